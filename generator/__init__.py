@@ -1,0 +1,1 @@
+"""From a registry to source files. Nothing here runs a kernel."""

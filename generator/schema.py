@@ -1,0 +1,91 @@
+"""What the runner knows of an op without reading the registry. Generated files hold these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+
+MAX_RANK = 16
+MAX_TENSORS = 10_000
+
+
+class Kind(StrEnum):
+    """How a value is represented."""
+
+    BOOL = "bool"
+    INT = "int"
+    FLOAT = "float"
+    SCALAR = "Scalar"  # a bool, an int or a float that remembers which
+    STR = "str"
+    DTYPE = "DType"
+    INTS = "int[]"
+    TENSOR = "Tensor"
+    TENSORS = "Tensor[]"
+
+
+class Required(Enum):
+    REQUIRED = "required"
+
+
+REQUIRED = Required.REQUIRED
+Default = Required | bool | int | float | str | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Param:
+    """One argument. The fields after `default` say what its type demands."""
+
+    name: str
+    kind: Kind
+    annotation: str  # as written in the registry
+    keyword_only: bool = False
+    optional: bool = False  # may be None
+    default: Default = REQUIRED  # a dtype's is its name
+    mutable: bool = False  # written in place
+    dtypes: tuple[str, ...] = ()  # of a tensor, or of each in a list
+    pattern: tuple[str | int, ...] | None = None  # dims: 3, "M", "_", "*S" or "*_"
+    choices: tuple[str, ...] = ()
+    minimum: int | None = None  # of an int, or of each in a list
+    axis_of: str | None = None  # the tensor whose dims this names
+    length: str | None = None  # an expression; one number is repeated to this length
+    per_dim: bool = False  # a list with at most MAX_RANK entries
+
+    @property
+    def takes_one_number(self) -> bool:
+        """Whether a number may stand for a one-element list."""
+        return self.kind is Kind.INTS and (self.length is not None or self.axis_of is not None)
+
+    def __str__(self) -> str:
+        if self.default is REQUIRED:
+            return f"{self.name}: {self.annotation}"
+        shown = list(self.default) if isinstance(self.default, tuple) else self.default
+        return f"{self.name}: {self.annotation} = {shown!r}"
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str  # with its namespace: "aten::add.Tensor"
+    params: tuple[Param, ...]
+    results: tuple[str, ...]  # new tensors, or the arguments that are returned
+    family: str
+    doc: str = ""
+    returns_list: bool = False  # the one result is a Tensor[]
+    writes_values: bool = True  # false when the results' contents are undefined
+    reference: str | None = None  # "file.py:function", relative to the registry
+    sample: str | None = None  # hints for drawing calls, or "python"
+    entry: str = ""  # the registry's text
+
+    @property
+    def short_name(self) -> str:
+        return self.name.partition("::")[2]
+
+    def param(self, name: str) -> Param | None:
+        return next((param for param in self.params if param.name == name), None)
+
+    def __str__(self) -> str:
+        words = [str(param) for param in self.params]
+        positional = sum(not param.keyword_only for param in self.params)
+        if positional < len(words):
+            words.insert(positional, "*")
+        results = ", ".join(self.results) + ("[]" if self.returns_list else "")
+        return f"{self.name}({', '.join(words)}) -> {results}"

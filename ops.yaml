@@ -1,0 +1,568 @@
+# The registry. docs/registry.md describes the language; run `opforge gen` after an edit.
+
+defs: |
+  def broadcast(a, b):
+      n = max(len(a), len(b))
+      x = [1] * (n - len(a)) + a
+      y = [1] * (n - len(b)) + b
+      assert all(p == q or p == 1 or q == 1 for p, q in zip(x, y)), "{a=} and {b=} do not broadcast"
+      return [q if p == 1 else p for p, q in zip(x, y)]
+
+  def broadcasts_into(a, b):
+      return len(a) <= len(b) and all(p == 1 or p == q for p, q in zip(a, b[len(b) - len(a):]))
+
+  def expanded(shape, size):
+      lead = len(size) - len(shape)
+      assert lead >= 0, "{size=} has fewer dims than {shape=}"
+      assert all(n >= 0 for n in size[:lead]), "{size=} has {n} in a new leading dim, which must be 0 or more"
+      assert all(n == -1 or n == s or (s == 1 and n >= 0) for s, n in zip(shape, size[lead:])), "cannot expand {shape=} to {size=}: a dim of {s} cannot become {n}"
+      return size[:lead] + [s if n == -1 else n for s, n in zip(shape, size[lead:])]
+
+  def replace(shape, d, n):
+      return [n if i == d else s for i, s in enumerate(shape)]
+
+  def at_least_1d(t):
+      return reshape(t, t.shape if t.rank > 0 else [1])
+
+  def reduced(shape, axes, keep):
+      return [1 if i in axes else s for i, s in enumerate(shape) if keep or i not in axes]
+
+  def axes_or_all(t, dim):
+      return range(t.rank) if dim is None or len(dim) == 0 else dim
+
+  def clamped(index, n):  # a slice bound, counted from the end when negative
+      return min(max(index + n if index < 0 else index, 0), n)
+
+  def dim_order(memory_format, rank):  # outermost dim first
+      if memory_format is None or memory_format in ['contiguous_format', 'preserve_format']:
+          return range(rank)
+      needed = 4 if memory_format == 'channels_last' else 5
+      assert rank == needed, "memory_format {memory_format} needs {needed} dims, but the result has {rank}"
+      return [0, *range(2, rank), 1]
+
+  def scaled_sum_dtype(a, b, alpha):
+      T = promote(a, b)
+      assert T == bool or promote(alpha) != bool, "{alpha=} is a bool, but the result is {T}"
+      assert is_float(T) or not is_float(promote(alpha)), "{alpha=} is a float, but the result is {T}"
+      return T
+
+ops:
+  # Elementwise
+
+  add.Tensor:
+    doc: Adds `other`, scaled by `alpha`.
+    args: "self: Any, other: Any, *, alpha: Scalar = 1"
+    rules: |
+      T = scaled_sum_dtype(self, other, alpha)
+      assert fits(alpha, T), "{alpha=} does not fit {T}"
+      out = new(broadcast(self.shape, other.shape), T)
+    map: out = self + alpha * other
+
+  sub.Tensor:
+    doc: Subtracts `other`, scaled by `alpha`.
+    args: "self: Real, other: Real, *, alpha: Scalar = 1"
+    rules: |
+      T = scaled_sum_dtype(self, other, alpha)
+      assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"
+      out = new(broadcast(self.shape, other.shape), T)
+    map: out = self - alpha * other
+
+  mul.Tensor:
+    doc: Multiplies two tensors.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
+    map: out = self * other
+
+  mul.Scalar:
+    doc: Multiplies by a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, promote(self, other))
+    map: out = self * other
+
+  eq.Scalar:
+    doc: Tests each element for equality with a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self == other
+
+  ge.Scalar:
+    doc: Tests whether each element is at least a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self >= other
+
+  logical_not:
+    doc: Tests each element for zero.
+    args: "self: Any"
+    rules: out = new(self.shape, bool)
+    map: out = not self
+
+  where.self:
+    doc: Takes `self` where `condition` holds, and `other` elsewhere.
+    args: "condition: Mask, self: Any, other: Any"
+    rules: out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))
+    map: out = self if condition else other
+
+  hardtanh:
+    doc: Clamps to [min_val, max_val].
+    args: "self: Real, min_val: Scalar = -1, max_val: Scalar = 1"
+    rules: |
+      assert fits(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"
+      assert fits(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"
+      assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"
+      out = new(self.shape, self.dtype)
+    map: out = min(max(self, min_val), max_val)
+    sample: |
+      min_val = pick(0, 1, 2.5) if self.dtype == u8 else pick(-1, 0, -0.5, 3)
+      max_val = pick(1, 6, 0.5)
+
+  tanh:
+    doc: The hyperbolic tangent.
+    args: "self: Any"
+    rules: out = new(self.shape, self.dtype if is_float(self.dtype) else f32)
+    map: out = tanh(self)
+
+  gelu:
+    doc: The Gaussian error linear unit, exact or by its tanh approximation.
+    args: "self: Float, *, approximate: Literal['none', 'tanh'] = 'none'"
+    rules: out = new(self.shape, self.dtype)
+    map: |
+      inner = sqrt(2 / pi) * (self + 0.044715 * self * self * self)
+      out = 0.5 * self * (1 + (tanh(inner) if approximate == 'tanh' else erf(self * sqrt(0.5))))
+
+  _native_batch_norm_legit_no_training:
+    doc: Normalises each channel by its running statistics. The two saved statistics are empty.
+    args: >
+      input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
+      running_mean: Float[C], running_var: Float[C], momentum: float, eps: float
+    rules: |
+      P = running_mean.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), "running_mean is {P}, but input is {input.dtype}"
+      assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"
+      assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but running_mean is {P}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
+      per_channel = [C] + [1] * (input.rank - 2)
+      gain = reshape(weight, per_channel)
+      shift = reshape(bias, per_channel)
+      mean = reshape(running_mean, per_channel)
+      variance = reshape(running_var, per_channel)
+      out = new(input.shape, input.dtype)
+      save_mean = new([0], P)
+      save_invstd = new([0], P)
+    compute: P
+    map: out = (input - mean) * (rsqrt(variance + eps) * default(gain, 1)) + default(shift, 0)
+    sample: |
+      input = tensor([size(), size()] + shape()[:3])
+      P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+      weight = pick(None, tensor(input.shape[1:2], P))
+      bias = pick(None, tensor(input.shape[1:2], P))
+      running_mean = tensor(input.shape[1:2], P)
+      running_var = uniform(input.shape[1:2], 0.1, 4, P)
+      eps = pick(1e-5, 0.001, 0.5)
+
+  # Creation
+
+  empty.memory_format:
+    doc: A tensor whose contents are undefined.
+    args: >
+      size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None,
+      memory_format: Literal['contiguous_format', 'channels_last', 'channels_last_3d'] | None = None
+    rules: out = new(size, default(dtype, f32), dim_order(memory_format, len(size)))
+    copy: []
+
+  scalar_tensor:
+    doc: A 0-d tensor that holds `s`.
+    args: >
+      s: Scalar, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None
+    rules: |
+      out = new([], default(dtype, f32))
+      assert fits(s, out.dtype), "{s=} does not fit {out.dtype}"
+    map: out = s
+
+  full_like:
+    doc: A tensor of the same shape, filled with `fill_value`.
+    args: >
+      self: Any, fill_value: Scalar, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None,
+      memory_format: MemoryFormat | None = None
+    rules: |
+      out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
+      assert fits(fill_value, out.dtype), "{fill_value=} does not fit {out.dtype}"
+    map: out = fill_value
+
+  arange.start_step:
+    doc: The numbers from `start` up to, but not including, `end`.
+    args: >
+      start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: DType | None = None,
+      layout: Layout | None = None, device: Device | None = None, pin_memory: bool | None = None
+    rules: |
+      whole = not is_float(promote(start, end, step))
+      T = default(dtype, i64 if whole else f32)
+      assert T != bool, "dtype must not be bool"
+      assert -inf < start < inf and -inf < end < inf, "{start=} and {end=} must be finite"
+      assert step > 0 or step < 0, "{step=} must be above or below zero"
+      assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"
+      assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"
+      out = new([-((int(start) - int(end)) // int(step)) if whole else ceil((end - start) / step)], T)
+      index = positions(out.shape)
+    compute: f64 if is_float(T) else i64
+    map: out = start + step * index
+    sample: |
+      start = pick(0, -3, 5, 0.5)
+      step = pick(1, 2, -1, -3, 1.5)
+      end = start + step * size() + pick(0, step // 2)
+
+  # Movement
+
+  clone:
+    doc: A copy.
+    args: "self: Any, *, memory_format: MemoryFormat | None = None"
+    rules: out = new(self.shape, self.dtype, dim_order(memory_format, self.rank))
+    copy: {from: self, to: out}
+
+  broadcast_to:
+    doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
+    args: "self: Any, size: Ints"
+    rules: out = new(expanded(self.shape, size), self.dtype)
+    copy: {from: self, to: out}
+    sample: &expand_sample |
+      s = shape()
+      self = tensor(shrunk(s))
+      size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]
+
+  expand_copy:
+    doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
+    args: "self: Any, size: Ints, *, implicit: bool = False"
+    rules: out = new(expanded(self.shape, size), self.dtype)
+    copy: {from: self, to: out}
+    sample: *expand_sample
+
+  view_copy:
+    doc: The same elements in another shape. One size may be -1, and is then inferred.
+    args: "self: Any, size: Ints"
+    rules: |
+      assert all(n >= -1 for n in size), "{size=} holds {n}, but sizes must be -1 or more"
+      unknown = len([n for n in size if n == -1])
+      known = prod(n for n in size if n != -1)
+      assert unknown <= 1, "{size=} may hold only one -1"
+      assert unknown == 0 or known > 0, "the -1 in {size=} could be anything, as another size is 0"
+      assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"
+      out = new([self.numel // known if n == -1 else n for n in size], self.dtype)
+    copy: {from: self, to: "reshape(out, self.shape)"}
+    sample: |
+      size = shuffled(self.shape + pick([], [1]))
+      size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)
+
+  unsqueeze_copy:
+    doc: Inserts a dim of size 1.
+    args: "self: Any, dim: int"
+    rules: |
+      d = axis(dim, self.rank + 1)
+      out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)
+    copy: {from: self, to: "reshape(out, self.shape)"}
+    sample: dim = pick(*range(-self.rank - 1, self.rank + 1))
+
+  permute_copy:
+    doc: Reorders the dims.
+    args: "self: Any, dims: Dims[self]"
+    rules: |
+      assert len(dims) == self.rank, "{dims=} must name each dim of {self=}"
+      moved = permute(self, dims)
+      out = new(moved.shape, self.dtype)
+    copy: {from: moved, to: out}
+    sample: dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]
+
+  slice_copy.Tensor:
+    doc: Every `step`-th element from `start` to `end` along a dim.
+    args: "self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None, step: Pos = 1"
+    rules: |
+      n = self.shape[dim]
+      low = clamped(default(start, 0), n)
+      high = clamped(default(end, n), n)
+      part = slice(self, dim, low, max((high - low - 1) // step + 1, 0), step)
+      out = new(part.shape, self.dtype)
+    copy: {from: part, to: out}
+
+  select_copy.int:
+    doc: One position along a dim, with that dim removed.
+    args: "self: Any[_, *_], dim: Dim[self], index: int"
+    rules: |
+      n = self.shape[dim]
+      assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
+      part = slice(self, dim, index + n if index < 0 else index, 1, 1)
+      out = new(reduced(self.shape, [dim], False), self.dtype)
+    copy: {from: part, to: "reshape(out, part.shape)"}
+    sample: index = pick(0, *range(-self.shape[dim], self.shape[dim]))
+
+  split_with_sizes_copy:
+    doc: Cuts a dim into chunks of the given sizes.
+    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"
+    rules: |
+      assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"
+      parts = chunks(self, dim, split_sizes)
+      out = [new(part.shape, self.dtype) for part in parts]
+    copy: {from: parts, to: out}
+    sample: split_sizes = partition(self.shape[dim])
+
+  split_with_sizes_copy.out:
+    doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.
+    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"
+    rules: |
+      assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"
+      assert len(out) == len(split_sizes), "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"
+      parts = chunks(self, dim, split_sizes)
+      assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"
+      assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), "self is {self.dtype}, which cannot be cast to out[{i}], {o}"
+      return out
+    copy: {from: parts, to: out}
+    sample: |
+      split_sizes = partition(self.shape[dim])
+      wider = [self.dtype, f32, f64] + ([f16, bf16] if is_float(self.dtype) else [i32, i64])
+      out = [tensor(grown(replace(self.shape, dim % self.rank, n)), pick(self.dtype, *wider)) for n in split_sizes]
+
+  cat:
+    doc: Joins tensors along a dim. Tensors of shape [0] are skipped.
+    args: "tensors: list[Any[_, *_]], dim: int = 0"
+    rules: |
+      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
+      model = first([t.shape for t in tensors if t.shape != [0]], [0])
+      d = axis(dim, len(model)) if model != [0] else 0
+      assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0) for i, t in enumerate(tensors)), "tensors[{i}] is {t}, which differs from {model} outside dim {d}"
+      sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]
+      out = new(replace(model, d, sum(sizes)), promote(*tensors))
+    copy: {from: tensors, to: "chunks(out, d, sizes)"}
+    sample: |
+      s = [size()] + shape()[:3]
+      dim = pick(*range(-len(s), len(s)))
+      tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]
+
+  # Indexing
+
+  embedding:
+    doc: Looks up rows of `weight`. The last three arguments only affect gradients.
+    args: >
+      weight: Any[V, D], indices: Index, padding_idx: int = -1,
+      scale_grad_by_freq: bool = False, sparse: bool = False
+    rules: |
+      out = new([*indices.shape, D], weight.dtype)
+      rows = at_least_1d(indices)
+      assert all(0 <= v < V for v in indices.data), "indices holds {v}, but {weight=} has {V} rows"
+    gather:
+      from: weight
+      dim: 0
+      index: reshape(rows, [*rows.shape, 1])
+      to: reshape(out, [*rows.shape, D])
+    sample: |
+      weight = tensor([size() + 1, size()])
+      indices = ints(shape()[:3], 0, weight.shape[0])
+
+  gather:
+    doc: Picks elements along a dim, one for each element of `index`.
+    args: "self: Any, dim: Dim[self], index: Index, *, sparse_grad: bool = False"
+    rules: |
+      source = at_least_1d(self)
+      picks = at_least_1d(index)
+      assert index.numel == 0 or picks.rank == source.rank, "{index=} must have as many dims as {self=}"
+      assert index.numel == 0 or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), "{index=} is larger than {self=} in dim {d}"
+      out = new(index.shape, self.dtype)
+      assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"
+    gather:
+      from: source
+      dim: dim
+      index: picks
+      to: reshape(out, picks.shape)
+    sample: |
+      self = tensor([n + 1 for n in shape()])
+      s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
+      index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
+
+  # Reductions
+
+  sum.dim_IntList:
+    doc: Sums over dims; over all of them when `dim` is None or empty.
+    args: "self: Any, dim: Dims[self] | None, keepdim: bool = False, *, dtype: DType | None = None"
+    rules: |
+      axes = axes_or_all(self, dim)
+      out = new(reduced(self.shape, axes, keepdim), default(dtype, self.dtype if is_float(self.dtype) else i64))
+    reduce: {over: axes, do: out = SUM(self)}
+
+  mean.dim:
+    doc: Averages over dims; over all of them when `dim` is None or empty.
+    args: "self: Any, dim: Dims[self] | None, keepdim: bool = False, *, dtype: DType | None = None"
+    rules: |
+      T = default(dtype, self.dtype)
+      assert is_float(T), "dtype, or self when there is none, must be a float, but is {T}"
+      axes = axes_or_all(self, dim)
+      out = new(reduced(self.shape, axes, keepdim), T)
+    compute: f64 if T == f64 else f32
+    reduce: {over: axes, do: out = SUM(self) / COUNT}
+
+  any.dim:
+    doc: Tests whether any element along a dim is non-zero.
+    args: "self: Any, dim: Dim[self], keepdim: bool = False"
+    rules: out = new(reduced(self.shape, [dim], keepdim), u8 if self.dtype == u8 else bool)
+    reduce: {over: dim, do: out = ANY(self)}
+
+  _softmax:
+    doc: Exponentiates and normalises along a dim.
+    args: "self: Float, dim: Dim[self], half_to_float: bool"
+    rules: |
+      assert not half_to_float, "half_to_float must be False on the CPU"
+      out = new(self.shape, self.dtype)
+    reduce:
+      over: dim
+      do: |
+        e = exp(self - MAX(self))
+        scale = 1 / SUM(e)
+        out = e * scale
+    sample: half_to_float = False
+
+  native_layer_norm:
+    doc: Normalises over the trailing dims, and returns the mean and reciprocal deviation too.
+    args: "input: Float, normalized_shape: Shape, weight: Float | None, bias: Float | None, eps: float"
+    rules: |
+      lead = input.rank - len(normalized_shape)
+      assert len(normalized_shape) > 0, "normalized_shape must not be empty"
+      assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"
+      assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"
+      assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"
+      P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), "weight or bias is {P}, but input is {input.dtype}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"
+      axes = range(lead, input.rank)
+      out = new(input.shape, input.dtype)
+      mean = new(reduced(input.shape, axes, True), P)
+      rstd = new(mean.shape, P)
+    compute: P
+    reduce:
+      over: axes
+      do: |
+        mean = SUM(input) / max(COUNT, 1)
+        rstd = rsqrt(SUM((input - mean) * (input - mean)) / COUNT + eps)
+        out = (input - mean) * rstd * default(weight, 1) + default(bias, 0)
+    sample: |
+      input = tensor(shape()[:3] + [size()])
+      normalized_shape = input.shape[pick(*range(input.rank)):]
+      P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+      weight = pick(None, tensor(normalized_shape, P))
+      bias = pick(None, tensor(normalized_shape, P))
+      eps = pick(1e-5, 0.001, 0.5)
+
+  # Products
+
+  mm:
+    doc: The matrix product.
+    args: "self: Real[M, K], mat2: Real[K, N]"
+    rules: |
+      assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"
+      out = new([M, N], self.dtype)
+    matmul: out = DOT(self, mat2)
+
+  bmm:
+    doc: A batch of matrix products.
+    args: "self: Real[B, M, K], mat2: Real[B, K, N]"
+    rules: |
+      assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"
+      out = new([B, M, N], self.dtype)
+    matmul: out = DOT(self, mat2)
+
+  addmm:
+    doc: "`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included."
+    args: "self: Real, mat1: Real[M, K], mat2: Real[K, N], *, beta: Scalar = 1, alpha: Scalar = 1"
+    rules: |
+      T = mat1.dtype
+      assert mat2.dtype == T, "mat2 is {mat2.dtype}, but mat1 is {T}"
+      assert self.dtype == T, "self is {self.dtype}, but mat1 is {T}"
+      assert broadcasts_into(self.shape, [M, N]), "{self=} does not broadcast to the product's shape {[M, N]}"
+      factor = f32 if T in [f16, bf16] else T
+      assert fits(beta, factor), "{beta=} does not fit {factor}"
+      assert fits(alpha, factor), "{alpha=} does not fit {factor}"
+      out = new([M, N], T)
+    matmul: out = (0 if beta == 0 else beta * self) + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2))
+    sample: |
+      mat1 = tensor([size(), size()])
+      mat2 = tensor([mat1.shape[1], size()], mat1.dtype)
+      self = tensor(shrunk([mat1.shape[0], mat2.shape[1]]), mat1.dtype)
+
+  convolution:
+    doc: Convolution, or its transpose, over 1 to 3 spatial dims.
+    args: >
+      input: Real[N, C, *S], weight: Real[A, B, *K], bias: Real[_] | None,
+      stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)],
+      transposed: bool, output_padding: Nat[len(K)], groups: Pos
+    rules: |
+      assert 1 <= len(K) <= 3 and len(S) == len(K), "{input=} and {weight=} must have the same 1 to 3 spatial dims"
+      assert min([A, B, *K]) > 0, "{weight=} must not be empty"
+      assert N == 0 or min(S) > 0, "{input=} may be empty only when its batch is"
+      assert A % groups == 0, "dim 0 of {weight=} must be a multiple of {groups=}"
+      channels_in = A if transposed else B * groups
+      channels_out = B * groups if transposed else A
+      assert C == channels_in, "{input=} has {C} channels, but {weight=} with {groups=} takes {channels_in}"
+      assert weight.dtype == input.dtype, "weight is {weight.dtype}, but input is {input.dtype}"
+      assert bias is None or (bias.shape == [channels_out] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{channels_out}]"
+      assert not transposed or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), "{output_padding=} must be below {stride=} or {dilation=}"
+      reach = [d * (k - 1) + 1 for k, d in zip(K, dilation)]
+      size = [(n - 1) * s + r + e - 2 * p if transposed else (n + 2 * p - r) // s + 1
+              for n, r, s, p, e in zip(S, reach, stride, padding, output_padding)]
+      assert min(size) > 0, "{weight=} does not fit {input=} with {padding=} and {dilation=}: the result's size would be {size}"
+      out = new([N, channels_out, *size], input.dtype)
+    own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
+    sample: |
+      n = pick(1, 2, 2, 2, 3)
+      groups = pick(1, 1, 2, 3, 8)
+      kernel = pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)])
+      weight = tensor([groups * pick(1, 1, 2, 7), pick(1, 1, 3, 5)] + kernel)
+      transposed = pick(False, False, True)
+      channels = [weight.shape[0], weight.shape[1] * groups]
+      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, 9, 18 if n < 3 else 6) for _ in range(n)], weight.dtype)
+      bias = pick(None, tensor([channels[1 if transposed else 0]], weight.dtype))
+      stride = pick([1], [2], [pick(1, 2, 3) for _ in range(n)])
+      padding = pick([0], [1], [pick(0, 1, 2) for _ in range(n)])
+      dilation = pick([1], [1], [pick(1, 2) for _ in range(n)])
+      output_padding = [pick(0, min(stride) - 1)]
+
+  # Recommendation models
+
+  fbgemm::remap_indices_update_utils:
+    doc: Maps embedding indices through a table, in place, and counts how often each row is used.
+    args: >
+      iter: int, buffer_idx: Any, feature_lengths: Any, feature_offsets: Any, values: Mut[Any],
+      address_lookup: Any, row_util: Mut[Any], buffer_offsets: Any,
+      full_values_list: list[Any] | None = None, update_util: bool | None = None
+    rules: |
+      if buffer_offsets.numel <= 1 or values.numel == 0:
+          return values
+      buffer_idx: i32[F]
+      feature_lengths: i64[F]
+      feature_offsets: i64[F]
+      values: Index[V]
+      address_lookup: i64[R]
+      row_util: f32[R]
+      buffer_offsets: i64[E]
+      due = iter < 10 or (iter < 100 and (iter + 1) % 19 == 0) or iter % 39 == 38
+      update = default(update_util, due)
+      full = default(full_values_list, [])
+      assert full_values_list is None or len(full) == F, "full_values_list has {len(full)} tensors, but there are {F} features"
+      edge = buffer_offsets.data
+      table = buffer_idx.data
+      start = feature_offsets.data
+      count = feature_lengths.data
+      assert all(0 <= e <= R for e in edge), "buffer_offsets holds {e}, but address_lookup has {R} rows"
+      assert all(edge[t] <= edge[t + 1] for t in range(E - 1)), "buffer_offsets must not fall, but {edge[t]} is followed by {edge[t + 1]}"
+      live = [f for f in range(F) if count[f] != 0]
+      assert all(0 <= table[f] < E - 1 for f in live), "buffer_idx[{f}] is {table[f]}, but there are {E - 1} tables"
+      assert all(0 <= start[f] <= V and 0 < count[f] <= V - start[f] for f in live), "feature_offsets[{f}] is {start[f]} and feature_lengths[{f}] is {count[f]}, but values has {V} elements"
+      end = [s + n for s, n in zip(start, count)]
+      in_order = ascending(bound for f in live for bound in [start[f], end[f]])
+      assert in_order or all(end[f] <= start[g] or end[g] <= start[f] for f in live for g in range(f) if count[g] != 0), "feature_offsets and feature_lengths make features {g} and {f} overlap"
+      base = [edge[t] for t in table]
+      rows = [edge[t + 1] - edge[t] for t in table]
+      assert all(0 <= v < rows[f] for f in live for v in values.data[start[f]:end[f]]), "values holds {v} in feature {f}, whose table has {rows[f]} rows"
+      assert len(full) == 0 or not update or all(full[f].rank == 1 and full[f].dtype in [i32, i64] for f in live), "full_values_list[{f}] is {full[f]}, but must be 1-D int32 or int64"
+      assert len(full) == 0 or not update or all(0 <= v < rows[f] for f in live for v in full[f].data), "full_values_list[{f}] holds {v}, but its table has {rows[f]} rows"
+      assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
+      return values
+    own: remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update)
+    sample: python

@@ -1,0 +1,1 @@
+"""Builds, runs, checks and times the generated kernels."""

@@ -1,0 +1,139 @@
+/* The calling convention of every generated kernel. C11, no heap, no global state. */
+#ifndef OPFORGE_H
+#define OPFORGE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define OF_MAX_RANK 16
+#define OF_MAX_TENSORS 10000
+#define OF_SCRATCH_ALIGNMENT 64
+
+/* Macros, so that `#if OF_COMPUTE == OF_FLOAT32` works. */
+#define OF_BOOL 0
+#define OF_UINT8 1
+#define OF_INT8 2
+#define OF_INT16 3
+#define OF_INT32 4
+#define OF_INT64 5
+#define OF_FLOAT16 6
+#define OF_BFLOAT16 7
+#define OF_FLOAT32 8
+#define OF_FLOAT64 9
+#define OF_DTYPE_COUNT 10
+#define OF_ANY_DTYPE (-1)
+typedef int of_dtype;
+
+typedef enum {
+    OF_STORED,   /* ordinary data */
+    OF_NUMBER,   /* a 0-d bool, int64 or float64 that promotes as a Python number does */
+    OF_POSITION, /* no data: each int64 element is its own offset */
+    OF_ABSENT    /* an optional tensor that was not given */
+} of_origin;
+
+/* `data` is aligned to the element size. Strides count elements and may be zero or negative. */
+typedef struct {
+    void *data;
+    of_dtype dtype;
+    of_origin origin;
+    int64_t rank;
+    int64_t shape[OF_MAX_RANK];
+    int64_t strides[OF_MAX_RANK];
+} of_tensor;
+
+typedef struct {
+    const int64_t *items;
+    int64_t count;
+} of_ints;
+
+typedef struct {
+    const of_tensor *items;
+    int64_t count;
+} of_tensors;
+
+/* `dtype` is OF_BOOL or OF_INT64 for `integer`, and OF_FLOAT64 for `real`. */
+typedef struct {
+    of_dtype dtype;
+    int64_t integer;
+    double real;
+} of_scalar;
+
+/* One argument. The op's schema says which member is set; a tensor that is None is also `none`. */
+typedef struct {
+    bool none;
+    union {
+        bool flag;
+        int64_t integer;
+        double real;
+        of_scalar scalar;
+        const char *text;
+        of_dtype dtype;
+        of_ints ints;
+        const of_tensor *tensor;
+        of_tensors tensors;
+    } as;
+} of_value;
+
+/* `worker` is below the context's `threads`, and no two running tasks share one. */
+typedef void (*of_task)(void *closure, int64_t index, int worker);
+
+typedef struct {
+    int threads;
+    /* Runs tasks 0 to count - 1 and waits for them. May be NULL when `threads` is 1. */
+    void (*parallel)(void *pool, of_task task, void *closure, int64_t count);
+    void *pool;
+    void *scratch; /* as many bytes as `plan` asked for, aligned to OF_SCRATCH_ALIGNMENT */
+} of_context;
+
+typedef enum {
+    OF_OK,
+    OF_INVALID,    /* the call is refused; `message` says why; nothing has been written */
+    OF_NEED_ROOM,  /* there are more results than `output_capacity` */
+    OF_WRONG_BUILD /* this object was not compiled with OF_COMPUTE set to `compute` */
+} of_status;
+
+/* `plan` describes the results in `outputs`. The caller sets each one's `data`, provides scratch,
+ * and passes the same call to `run`. Results must not overlap the arguments. */
+typedef struct {
+    of_context context;
+    of_tensor *outputs;
+    int64_t output_capacity;
+    int64_t output_count;
+    int64_t scratch_bytes;
+    of_dtype compute;
+    bool running;
+    of_status status;
+    char message[512];
+} of_call;
+
+typedef of_status (*of_entry_point)(const of_value *args, of_call *call);
+
+static inline int64_t of_item_size(of_dtype dtype) { return "\1\1\1\2\4\10\2\2\4\10"[dtype]; }
+static inline int64_t of_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t of_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t of_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+static inline bool of_absent(const of_tensor *t) { return t->origin == OF_ABSENT; }
+
+static inline int64_t of_numel(const of_tensor *t) {
+    int64_t count = 1;
+    for (int64_t d = 0; d < t->rank; d++) count *= t->shape[d];
+    return count;
+}
+
+/* The address `offset` elements after a tensor's first. */
+static inline char *of_address(const of_tensor *t, int64_t offset) {
+    return (char *)t->data + offset * of_item_size(t->dtype);
+}
+
+/* Workers take neighbouring tasks, so equal calls find their data in the same core's cache. */
+static inline void of_parallel(const of_context *context, of_task task, void *closure,
+                               int64_t count) {
+    if (context->threads > 1 && count > 1) {
+        context->parallel(context->pool, task, closure, count);
+        return;
+    }
+    for (int64_t index = 0; index < count; index++) task(closure, index, 0);
+}
+
+#endif
