@@ -1,0 +1,26 @@
+import importlib
+import os
+import shutil
+
+import pytest
+
+
+def missing(what):
+    """An optional tool may be absent on a user's machine, but never in CI."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is not installed")
+    pytest.skip(f"{what} is not installed")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    try:
+        return importlib.import_module("torch")
+    except ImportError:
+        missing("torch")
+
+
+@pytest.fixture(scope="session")
+def require_tool():
+    """`require_tool("clang")` gives the program's path."""
+    return lambda name: shutil.which(name) or missing(name)
