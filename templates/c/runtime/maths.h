@@ -96,10 +96,14 @@ static inline of_real of_floor_div(of_real a, of_real b) {
     return below + (nearly_whole - below > (of_real)0.5);
 }
 
+#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
+#include "maths_float32.h"
+#else
 OF_BY_LANE(v_exp, OF_LIBM(exp))
 OF_BY_LANE(v_log, OF_LIBM(log))
 OF_BY_LANE(v_tanh, OF_LIBM(tanh))
 OF_BY_LANE(v_erf, OF_LIBM(erf))
+#endif
 OF_BY_LANE(v_expm1, OF_LIBM(expm1))
 OF_BY_LANE(v_log1p, OF_LIBM(log1p))
 OF_BY_LANE(v_log2, OF_LIBM(log2))

@@ -32,6 +32,7 @@
 #define OF_NATIVE_SQRT(a) OF_X86(sqrt, 512_mask)(a, a, -1, OF_USUAL_ROUNDING)
 #endif
 #define OF_NATIVE_ROUND(a, way) OF_X86(rndscale, _mask)(a, way, a, -1, OF_USUAL_ROUNDING)
+#define OF_NATIVE_SCALE(a, power) OF_X86(scalef, 512_mask)(a, power, a, -1, OF_USUAL_ROUNDING)
 #elif OF_VECTOR_BYTES == 32 && defined(__AVX__)
 #define OF_NATIVE_MAX OF_X86(max, 256)
 #define OF_NATIVE_MIN OF_X86(min, 256)
@@ -62,18 +63,15 @@
 #else
 #define OF_NEON(operand) "%" #operand ".2d"
 #endif
-#define OF_NEON_UNARY(name, a)                                           \
-    __extension__({                                                      \
-        of_vec result;                                                   \
-        __asm__(name " " OF_NEON(0) "," OF_NEON(1) : "=w"(result) : "w"(a)); \
-        result;                                                          \
+#define OF_NEON_RUN(instruction, ...)                      \
+    __extension__({                                        \
+        of_vec result;                                     \
+        __asm__(instruction : "=w"(result) : __VA_ARGS__); \
+        result;                                            \
     })
-#define OF_NEON_BINARY(name, a, b)                                                              \
-    __extension__({                                                                             \
-        of_vec result;                                                                          \
-        __asm__(name " " OF_NEON(0) "," OF_NEON(1) "," OF_NEON(2) : "=w"(result) : "w"(a), "w"(b)); \
-        result;                                                                                 \
-    })
+#define OF_NEON_UNARY(name, a) OF_NEON_RUN(name " " OF_NEON(0) "," OF_NEON(1), "w"(a))
+#define OF_NEON_BINARY(name, a, b) \
+    OF_NEON_RUN(name " " OF_NEON(0) "," OF_NEON(1) "," OF_NEON(2), "w"(a), "w"(b))
 #define OF_TO_EVEN "frintn"
 #define OF_DOWN "frintm"
 #define OF_UP "frintp"
