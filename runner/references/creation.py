@@ -1,0 +1,45 @@
+"""Ops that make a tensor from numbers. The backend lays the result out in its memory format."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from .numbers import FLOAT32, FLOAT64, INT64, Array, DType, Scalar, convert, is_float, promote
+from .table import reference
+
+
+def _or(dtype: DType | None, default: DType) -> DType:
+    return default if dtype is None else dtype
+
+
+@reference("empty.memory_format")
+def empty(size: list[int], *, dtype: DType | None, **_: object) -> Array:
+    return np.zeros(size, _or(dtype, FLOAT32))
+
+
+@reference("scalar_tensor")
+def scalar_tensor(s: Scalar, *, dtype: DType | None, **_: object) -> Array:
+    return convert(s, _or(dtype, FLOAT32))
+
+
+@reference("full_like")
+def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: object) -> Array:
+    return np.full(self.shape, convert(fill_value, _or(dtype, self.dtype)))
+
+
+def _start_cancels(start: Scalar, *_: Scalar, dtype: DType | None, **__: object) -> list[Array]:
+    """The steps are taken in float64, so only a float64 result feels much of their rounding."""
+    return [np.array(abs(start) * (1.0 if dtype is not None and dtype == FLOAT64 else 2.0**-29))]
+
+
+@reference("arange.start_step", magnitude=_start_cancels)
+def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_: object) -> Array:
+    dtype = _or(dtype, promote(start, end, step, 0))
+    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        count = len(range(start, end, step))
+    else:
+        count = math.ceil((float(end) - float(start)) / float(step))
+    exact = FLOAT64 if is_float(dtype) else INT64
+    return convert(convert(start, exact) + convert(step, exact) * np.arange(count), dtype)
