@@ -1,0 +1,133 @@
+"""Whether results are right, and by how much they miss.
+
+Integers, bools and moved elements must be equal. A computed float may be off by `ULPS` units in
+the last place of the precision it was computed in, counted on the larger of its own size and its
+magnitude (the scale of what was summed or cancelled). 16-bit floats are computed in float32, and
+get one unit of their own for the final rounding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..arrays import Array, describe
+
+# A maths function may miss by 4, the reference rounds too, and a formula has a few more steps.
+ULPS = 6
+
+
+@dataclass(frozen=True)
+class Comparison:
+    problem: str | None = None  # the first one found
+    largest_error: float = 0.0  # absolute; infinite where only one side is finite and that is wrong
+
+    @property
+    def ok(self) -> bool:
+        return self.problem is None
+
+
+def compare(
+    got: Sequence[Array],
+    expected: Sequence[Array],
+    *,
+    magnitudes: Sequence[Array | None] | None = None,
+    exact: bool = False,
+    values: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    stepwise: bool = False,
+    names: Sequence[str] | None = None,
+) -> Comparison:
+    """Compares shapes and dtypes and, unless `values` is false, elements.
+
+    `rtol` or `atol` replace every other allowance. `stepwise` is for a side that rounds to a
+    16-bit result's dtype after each step, as NumPy and parts of PyTorch do.
+    """
+    if len(got) != len(expected):
+        return Comparison(f"{len(got)} results, expected {len(expected)}", np.inf)
+    names = names or (["out"] if len(got) == 1 else [f"out{i}" for i in range(len(got))])
+    problem, largest = None, 0.0
+    for name, ours, theirs, magnitude in zip(
+        names, got, expected, magnitudes or [None] * len(got), strict=True
+    ):
+        if not isinstance(ours, np.ndarray):
+            return Comparison(f"{name} is a {type(ours).__name__}, expected an ndarray", np.inf)
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return Comparison(f"{name} is {describe(ours)}, expected {describe(theirs)}", np.inf)
+        if not values or same_bits(ours, theirs):
+            continue
+        with np.errstate(all="ignore"):
+            error = _distance(ours, theirs)
+            if rtol is not None or atol is not None:
+                size = np.abs(theirs.astype(np.float64))
+                allowed = (atol or 0) + (rtol or 0) * np.where(np.isfinite(size), size, 0)
+                wrong = (error > allowed) | np.isinf(error)
+            elif ours.dtype.kind in "biu":
+                wrong = error > 0
+            elif exact:
+                other_zero = (theirs == 0) & (np.signbit(ours) != np.signbit(theirs))
+                wrong = (error > 0) | other_zero
+            else:
+                wrong = ~_within_rounding(ours, theirs, error, magnitude, stepwise)
+        largest = max(largest, float(np.max(error, where=wrong | np.isfinite(error), initial=0)))
+        if problem is None and wrong.any():
+            problem = _first_wrong(name, ours, theirs, wrong)
+    return Comparison(problem, largest)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    bits = f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+
+
+def float_limits(dtype: np.dtype[Any]) -> Any:
+    """np.finfo, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def _distance(got: Array, expected: Array) -> Array:
+    """|got - expected| as float64: 0 for two NaNs, infinite for one."""
+    if got.dtype.kind == "b":  # as bytes, since C can leave a mask of 255 where 1 belongs
+        got, expected = got.view(np.uint8), expected.view(np.uint8)
+    if got.dtype.kind in "iu":  # float64 cannot tell large neighbours apart
+        high, low = np.maximum(got, expected), np.minimum(got, expected)
+        return np.asarray(high.astype(np.uint64) - low.astype(np.uint64), np.float64)
+    a, b = got.astype(np.float64), expected.astype(np.float64)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+
+
+def _within_rounding(
+    got: Array, expected: Array, error: Array, magnitude: Array | None, stepwise: bool
+) -> Array:
+    stored = float_limits(got.dtype)
+    working = np.finfo(np.float32) if got.itemsize < 4 and not stepwise else stored
+    # Just past the largest float lies infinity, and rounding may fall on either side.
+    highest = float(stored.max)
+    a, b = (np.clip(x.astype(np.float64), -highest, highest) for x in (got, expected))
+    scale = np.nan_to_num(0.0 if magnitude is None else magnitude, nan=np.inf, posinf=np.inf)
+
+    allowed = ULPS * float(working.eps) * np.maximum(np.abs(b), scale)
+    if working.bits > stored.bits:
+        allowed += float(stored.eps) * np.abs(b)
+    # Hardware and fast exponentials flush denormals to zero.
+    allowed += max(float(working.tiny), float(stored.smallest_subnormal))
+
+    # Where a step may overflow, the order of the steps decides between a number, inf and NaN.
+    overflowed = (scale >= float(working.max)) & (~np.isfinite(got) | np.isinf(scale))
+    return np.asarray((error == 0) | (np.abs(a - b) <= allowed) | overflowed)
+
+
+def _first_wrong(name: str, got: Array, expected: Array, wrong: Array) -> str:
+    at = np.unravel_index(np.argmax(wrong), wrong.shape)
+    place = f"{name}[{','.join(map(str, at))}]" if at else name
+    shown = str(got[at])
+    if got.dtype.kind == "b" and (byte := got.view(np.uint8)[at]) > 1:
+        shown = f"the byte {byte}"
+    count = np.count_nonzero(wrong)
+    return f"{count} of {wrong.size} wrong; {place} is {shown}, expected {expected[at]!s}"
