@@ -185,7 +185,7 @@ static void remap_warm(const remap_feature *feature) {
 }
 
 /* Also counts the values, given `counts`: that is nearly free while waiting for the table. */
-OF_INLINE void remap_look_up(const remap_feature *feature, int32_t *counts) {
+static void remap_look_up(const remap_feature *feature, int32_t *counts) {
     of_real *values = feature->values;
     const int64_t *address = feature->address;
     int64_t stride = feature->value_stride, address_stride = feature->address_stride;
@@ -201,16 +201,16 @@ OF_INLINE void remap_look_up(const remap_feature *feature, int32_t *counts) {
 static void remap_one(const remap_feature *feature, bool counts_itself, void *counters) {
     if (remap_is_spread(feature)) remap_warm(feature);
     remap_indices counted = feature->counted;
-    if (!remap_is_dense(feature)) {
-        if (counted.count) remap_count_hashed(feature, counters);
-        remap_look_up(feature, NULL);
-        return;
+    int32_t *counts = NULL;
+    if (remap_is_dense(feature)) {
+        counts = memset(counters, 0, (size_t)feature->rows * sizeof *counts);
+        if (!counts_itself)
+            for (int64_t i = 0; i < counted.count; i++) counts[remap_index(counted, i)]++;
+    } else if (counted.count) {
+        remap_count_hashed(feature, counters);
     }
-    int32_t *counts = memset(counters, 0, (size_t)feature->rows * sizeof *counts);
-    if (!counts_itself)
-        for (int64_t i = 0; i < counted.count; i++) counts[remap_index(counted, i)]++;
     remap_look_up(feature, counts_itself ? counts : NULL);
-    remap_add_counts(feature, counts);
+    if (counts) remap_add_counts(feature, counts);
 }
 
 static void remap_group(void *closure, int64_t group, int worker) {
