@@ -1,0 +1,71 @@
+"""The options and arguments that several commands share, and their shell completion."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..generator.errors import BadInput
+from .output import note
+
+if TYPE_CHECKING:
+    from ..runner.catalog import Catalog
+
+
+def open_catalog(registry: Path | None) -> Catalog:
+    """The built-in ops and those of `registry`, with a note if generated/ has fallen behind."""
+    from ..runner.catalog import load_catalog
+
+    catalog = load_catalog(registry)
+    if catalog.stale:
+        note("generated/ is out of date, so the current registry is used; `opforge gen` updates it")
+    return catalog
+
+
+def complete_op(context: typer.Context, incomplete: str) -> list[str]:
+    from ..runner.catalog import load_catalog
+
+    registry = context.params.get("registry")
+    try:
+        names = load_catalog(Path(registry) if registry else None).names
+    except (BadInput, OSError):
+        return []  # the command itself will say what is wrong
+    if ":" not in incomplete:
+        names = tuple(name.partition("::")[2] for name in names)
+    return sorted(name for name in names if name.startswith(incomplete))
+
+
+def complete_backend(incomplete: str) -> list[str]:
+    from ..runner.backends import BACKENDS
+
+    return [name for name in BACKENDS if name.startswith(incomplete)]
+
+
+OpName = Annotated[
+    str,
+    typer.Argument(
+        metavar="OP", help="An op, such as gelu or aten::add.Tensor.", autocompletion=complete_op
+    ),
+]
+Patterns = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[OP or GLOB]...",
+        help="Ops to include; all of them by default.",
+        autocompletion=complete_op,
+    ),
+]
+Registry = Annotated[
+    Path | None,
+    typer.Option("--registry", metavar="FILE", help="A registry of your own ops."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Seed = Annotated[int, typer.Option("--seed", metavar="N", min=0, help="Seeds the random data.")]
+BackendName = Annotated[
+    str,
+    typer.Option(
+        "--backend", "-b", metavar="NAME", help="Where to run.", autocompletion=complete_backend
+    ),
+]

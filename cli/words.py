@@ -1,0 +1,222 @@
+"""From the words of a command line to a call, and back. docs/commands.md lists the forms."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..generator import dtypes
+from ..generator.errors import OpError, did_you_mean
+from ..generator.schema import REQUIRED, Kind, Param, Schema
+from ..runner.arrays import Array
+from ..runner.binding import Arguments, bind
+from ..runner.checking.draw import draw_valid, fit_indices, random_array
+from ..runner.memory import check_fits
+from ..runner.tensor_files import TensorFile, load_tensor
+from . import word_values as values
+from .word_tensors import RandomTensor, read_tensor, read_tensors
+from .word_values import Misread, quoted
+
+if TYPE_CHECKING:
+    from ..runner.catalog import Catalog
+    from ..runner.op import Op
+
+MOST_TYPED_IN = 256  # a larger integer tensor is spelled as random data
+MOST_UNNAMED = 3  # a call with more required arguments is spelled with their names
+
+_READERS: dict[Kind, Callable[[str, Param], object]] = {
+    Kind.BOOL: lambda word, _: values.read_bool(word),
+    Kind.INT: lambda word, _: values.read_int(word),
+    Kind.FLOAT: lambda word, _: values.read_float(word),
+    Kind.SCALAR: lambda word, _: values.read_scalar(word),
+    Kind.DTYPE: lambda word, _: values.read_dtype(word),
+    Kind.INTS: lambda word, _: values.read_ints(word),
+    Kind.STR: values.read_choice,
+    Kind.TENSOR: read_tensor,
+    Kind.TENSORS: read_tensors,
+}
+_SHORT_DTYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What the words mean to one overload."""
+
+    op: Op
+    values: dict[str, Any]
+    numbers_as_tensors: int
+
+
+def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> tuple[Op, Arguments]:
+    """The overload that the words fit, and its arguments. No words means a generated call."""
+    overloads = catalog.overloads(name)
+    if not words:
+        words = example_words(overloads[0], seed)
+        overloads = overloads[:1]
+    reading = _choose(name, overloads, [_unquoted(word) for word in words])
+    return reading.op, _make_arguments(reading, np.random.default_rng(seed))
+
+
+def example_words(op: Op, seed: int) -> list[str]:
+    """The words of a small valid call."""
+    return spell_call(op, draw_valid(op, np.random.default_rng(seed), plain=True))
+
+
+def _unquoted(word: str) -> str:
+    """Takes off the quotes of `spell_call`, where no shell has done so."""
+    word = word.strip()
+    if len(word) > 1 and word[0] == word[-1] == "'":
+        return word[1:-1].replace("'\"'\"'", "'")
+    return word
+
+
+def _choose(name: str, overloads: list[Op], words: list[str]) -> _Reading:
+    readings, causes = [], {}
+    for op in overloads:
+        try:
+            readings.append(_read(op, words))
+        except Misread as cause:
+            causes[op.schema] = str(cause)
+    if not readings:
+        if len(set(causes.values())) == 1:
+            shown = overloads[0].schema.short_name if len(overloads) == 1 else name
+            usage = "".join(f"\n  {schema}" for schema in causes)
+            raise OpError(f"{shown}: {next(iter(causes.values()))}{usage}")
+        reasons = "".join(f"\n  {schema}\n    {cause}" for schema, cause in causes.items())
+        raise OpError(f"{name}: the arguments fit none of its overloads{reasons}")
+
+    # A plain number prefers a Scalar parameter to the size of a 1-D tensor.
+    fewest = min(reading.numbers_as_tensors for reading in readings)
+    best = [reading for reading in readings if reading.numbers_as_tensors == fewest]
+    exact = [each for each in best if name in (each.op.schema.name, each.op.schema.short_name)]
+    if len(exact or best) > 1:
+        candidates = "".join(f"\n  {reading.op.schema}" for reading in best)
+        raise OpError(f"{name}: the arguments fit several ops; name one of them{candidates}")
+    return (exact or best)[0]
+
+
+def _read(op: Op, words: list[str]) -> _Reading:
+    given = _assign(op.schema, words)
+    read = {param.name: _read_word(word, param) for param, word in given.items()}
+    missing = [p.name for p in op.schema.params if p.default is REQUIRED and p not in given]
+    if missing:
+        raise Misread(f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
+    numbers = sum(
+        param.kind in (Kind.TENSOR, Kind.TENSORS) and word.isdigit()
+        for param, word in given.items()
+    )
+    return _Reading(op, read, numbers)
+
+
+def _assign(schema: Schema, words: list[str]) -> dict[Param, str]:
+    """Pairs words with parameters as Python would, but named words may come anywhere."""
+    positional = [param for param in schema.params if not param.keyword_only]
+    remaining = iter(positional)
+    given: dict[Param, str] = {}
+    for word in words:
+        if named := re.fullmatch(r"([^\W\d]\w*)=(.*)", word, re.DOTALL):
+            param, word = schema.param(named[1]), named[2].strip()
+            if param is None:
+                advice = did_you_mean(named[1], [param.name for param in schema.params])
+                raise Misread(f"there is no argument named {quoted(named[1])}{advice}")
+        elif (param := next(remaining, None)) is None:
+            keywords = [param.name for param in schema.params if param.keyword_only]
+            advice = f"; give {', '.join(keywords)} as name=value" if keywords else ""
+            raise Misread(f"{quoted(word)} is one argument too many{advice}")
+        if param in given:
+            raise Misread(f"{param.name} is given twice: {quoted(given[param])} and {quoted(word)}")
+        given[param] = word
+    return {param: given[param] for param in schema.params if param in given}
+
+
+def _read_word(word: str, param: Param) -> object:
+    try:
+        if values.is_none(word) and param.optional and word not in param.choices:
+            return None
+        if values.is_none(word) and param.kind is not Kind.STR:
+            raise Misread("it is not optional")
+        if not word and param.kind is not Kind.STR:
+            raise Misread("the word is empty; an empty list is '[]'")
+        return _READERS[param.kind](word, param)
+    except Misread as cause:
+        raise Misread(f"cannot read {param.name} from {quoted(word)}: {cause}") from None
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
+    schema = reading.op.schema
+    everything = [item for value in reading.values.values() for item in _items(value)]
+    needed = sum(item.nbytes for item in everything if isinstance(item, RandomTensor))
+    check_fits(needed, f"{schema.short_name}: the random tensors")
+
+    def make(value: Any) -> Any:
+        if isinstance(value, list):
+            return [make(item) for item in value]
+        if isinstance(value, RandomTensor):
+            return random_array(rng, value.shape, value.dtype)
+        return load_tensor(value) if isinstance(value, TensorFile) else value
+
+    arguments = bind(schema, (), {name: make(value) for name, value in reading.values.items()})
+    # Only random integers may be redrawn: what the user typed or stored stays as it is.
+    drawn = [
+        name
+        for name, value in reading.values.items()
+        if all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in _items(value))
+        and _items(value)
+    ]
+    if drawn:
+        fit_indices(reading.op, arguments, drawn, rng)
+    return arguments
+
+
+def spell_call(op: Op, arguments: Arguments) -> list[str]:
+    """The words after the op's name, each quoted for a shell.
+
+    They read back to the same shapes, dtypes and other values, and to the same contents for small
+    integer tensors. Strides are not kept.
+    """
+    params = op.schema.params
+    with_names = sum(param.default is REQUIRED for param in params) > MOST_UNNAMED
+    words = []
+    for param in params:
+        word = _spell(arguments[param.name], param)
+        if param.default is REQUIRED:
+            named = with_names or param.keyword_only or "=" in word
+            words.append(f"{param.name}={word}" if named else word)
+        elif word != _spell(param.default, param):
+            words.append(f"{param.name}={word}")
+    return [shlex.quote(word) for word in words]
+
+
+def _spell(value: Any, param: Param, in_list: bool = False) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, np.ndarray):
+        return _spell_tensor(value, in_list)
+    if isinstance(value, list | tuple):
+        items = ",".join(_spell(item, param, True) for item in value)
+        return f"[{items}]" if items in ("", "none") else items
+    if param.kind is Kind.DTYPE:
+        return _SHORT_DTYPES[str(value)]
+    word = str(value).lower() if isinstance(value, bool) else str(value)
+    if param.kind is Kind.TENSORS or param.kind is Kind.TENSOR:
+        return f"@{word}"
+    return word
+
+
+def _spell_tensor(array: Array, in_list: bool) -> str:
+    dtype = _SHORT_DTYPES[array.dtype.name]
+    sizes = "x".join(map(str, array.shape))
+    head = f"{dtype}:{sizes}" if array.ndim else f"{dtype}[]"
+    if array.dtype.kind in "iu" and 0 < array.size <= MOST_TYPED_IN:
+        numbers = ",".join(map(str, array.flat))
+        return f"{dtype if array.ndim == 1 else head}@{f'[{numbers}]' if in_list else numbers}"
+    return sizes if dtype == "f32" and array.ndim > 1 else head

@@ -1,0 +1,240 @@
+"""Tensors in .npy, .npz and .safetensors files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ..generator.errors import BadInput, did_you_mean
+from ..generator.schema import MAX_RANK
+from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
+from .memory import check_fits
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+_MOST_NAMES_SHOWN = 20
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+}
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    """A file, and perhaps the name of one tensor in it."""
+
+    path: Path
+    name: str | None = None
+
+    @staticmethod
+    def named(word: str) -> TensorFile | None:
+        """Reads `x.npy` or `d.npz:name`; None if the word names no tensor file."""
+        match = re.fullmatch(r"(.*?\.(?:npy|npz|safetensors))(?::(.*))?", word, re.IGNORECASE)
+        return TensorFile(Path(os.path.expanduser(match[1])), match[2] or None) if match else None
+
+    @property
+    def is_archive(self) -> bool:
+        return _suffix(self.path) != ".npy"
+
+    def __str__(self) -> str:
+        return str(self.path) if self.name is None else f"{self.path}:{self.name}"
+
+
+def _suffix(path: Path) -> str:
+    return "." + path.name.rpartition(".")[2].lower() if "." in path.name else ""
+
+
+def shape_problem(shape: Sequence[int], dtype: np.dtype[Any]) -> str | None:
+    """Why no array can have this shape, as the rest of a sentence about it."""
+    if len(shape) > MAX_RANK:
+        return f"has {len(shape)} dims, but the limit on rank is {MAX_RANK}"
+    if min(shape, default=0) < 0:
+        return f"has a negative size, {min(shape)}"
+    if math.prod(size or 1 for size in shape) * dtype.itemsize >= 2**63:
+        return "is past the limit on memory: its sizes and strides do not fit 64 bits"
+    return None
+
+
+def tensor_names(path: Path) -> list[str]:
+    """What an .npz file holds, in its own order, or a .safetensors file, in sorted order."""
+    with _reading(path):
+        if _suffix(path) == ".safetensors":
+            with _open_safetensors(path) as archive:
+                return list(archive.keys())
+
+        import zipfile
+
+        with zipfile.ZipFile(path) as archive:
+            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+
+
+def load_tensor(file: TensorFile) -> Array:
+    """A writable array in this machine's byte order. Fortran order is kept."""
+    if not file.is_archive:
+        if file.name is not None:
+            raise BadInput(f"{file}: an .npy file holds one tensor, which has no name")
+        with _reading(file.path), file.path.open("rb") as stream:
+            return _read_npy(stream, file.path.stat().st_size, file)
+
+    name = _pick(file, tensor_names(file.path))
+    file = TensorFile(file.path, name)
+    with _reading(file.path):
+        if _suffix(file.path) == ".safetensors":
+            return _read_safetensors(file)
+
+        import zipfile
+
+        with zipfile.ZipFile(file.path) as archive, archive.open(f"{name}.npy") as member:
+            return _read_npy(member, archive.getinfo(f"{name}.npy").file_size, file)
+
+
+def _pick(file: TensorFile, names: list[str]) -> str:
+    if file.name in names:
+        return file.name
+    if not names:
+        raise BadInput(f"{file.path}: it holds no tensors")
+    if file.name is None and len(names) == 1:
+        return names[0]
+    listed = ", ".join(names[:_MOST_NAMES_SHOWN])
+    if len(names) > _MOST_NAMES_SHOWN:
+        listed += f" and {len(names) - _MOST_NAMES_SHOWN} more"
+    if file.name is None:
+        raise BadInput(f"{file}: it holds {listed}; name one, as in {file}:{names[0]}")
+    advice = did_you_mean(file.name, names)
+    raise BadInput(f"{file.path}: it holds no '{file.name}', only {listed}{advice}")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    if not path.is_file():
+        cause = "it is not a regular file" if path.exists() else "there is no such file"
+        raise BadInput(f"{path}: {cause}")
+    try:
+        yield
+    except (BadInput, MemoryError):
+        raise
+    except PermissionError as error:
+        raise BadInput(f"{path}: permission to read it is denied") from error
+    except Exception as error:  # zipfile, zlib, tokenize and safetensors each raise their own
+        raise BadInput(f"{path}: it is damaged, or not a {_suffix(path)} file: {error}") from error
+
+
+def _check_header(file: TensorFile, shape: Sequence[int], dtype: np.dtype[Any]) -> int:
+    """The size in bytes of a tensor that may be loaded."""
+    if dtype.hasobject:
+        raise BadInput(f"{file}: it holds pickled Python objects, which are never opened")
+    if dtype == np.dtype("V2"):
+        raise BadInput(f"{file}: it holds untyped 2-byte items; store bfloat16 in .safetensors")
+    if dtype.newbyteorder("=") not in DTYPE_NAMES and dtype not in DTYPE_NAMES:
+        raise _unknown_dtype(file, str(dtype))
+    if problem := shape_problem(shape, dtype):
+        raise BadInput(f"{file}: it {problem}")
+    return math.prod(shape) * dtype.itemsize
+
+
+def _unknown_dtype(file: TensorFile, dtype: str) -> BadInput:
+    return BadInput(f"{file}: its dtype is {dtype}, not one of {', '.join(NUMPY_DTYPES)}")
+
+
+def _read_npy(stream: IO[bytes], length: int, file: TensorFile) -> Array:
+    npy: Any = np.lib.format
+    # Version 3 differs from 2 only in how field names are encoded.
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    promised, held = _check_header(file, shape, dtype), length - stream.tell()
+    if promised > held:
+        raise BadInput(f"{file}: it is cut short, with {held:,} of {promised:,} bytes of data")
+    check_fits(promised, str(file))
+    stream.seek(0)
+    array: Array = npy.read_array(stream, allow_pickle=False)
+    return array if dtype.isnative else array.byteswap(inplace=True).view(dtype.newbyteorder("="))
+
+
+def _open_safetensors(path: Path) -> Any:
+    from safetensors import safe_open
+
+    return safe_open(path, framework="np")
+
+
+def _read_safetensors(file: TensorFile) -> Array:
+    with _open_safetensors(file.path) as archive:
+        entry = archive.get_slice(file.name)
+        if entry.get_dtype() not in _SAFETENSORS_DTYPES:
+            raise _unknown_dtype(file, entry.get_dtype())
+        dtype = NUMPY_DTYPES[_SAFETENSORS_DTYPES[entry.get_dtype()]]
+        check_fits(_check_header(file, entry.get_shape(), dtype), str(file))
+        return np.require(archive.get_tensor(file.name), requirements="W")
+
+
+def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
+    """Refuses a path that could not take tensors of these dtypes, before any work is done."""
+    dtypes = list(dtypes)
+    suffix, folder = _suffix(path), path.resolve().parent
+    if suffix not in SUFFIXES:
+        cause = "its name must end in .npy, .npz or .safetensors"
+    elif path.exists() and not path.is_file():
+        cause = "it is not a regular file"
+    elif not folder.is_dir():
+        cause = f"there is no folder {folder}"
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        cause = f"{folder} is not writable"
+    elif suffix != ".safetensors" and "bfloat16" in dtypes:
+        cause = f"{suffix} has no bfloat16; use .safetensors"
+    elif suffix == ".npy" and len(dtypes) > 1:
+        cause = f".npy holds one tensor, not {len(dtypes)}; use .npz or .safetensors"
+    else:
+        return
+    raise BadInput(f"cannot save to {path}: {cause}")
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
+    """Writes the whole file or leaves it as it was."""
+    check_target(path, [array.dtype.name for array in tensors.values()])
+    if not tensors and _suffix(path) == ".npy":
+        raise BadInput(f"cannot save to {path}: there is no tensor; use .npz or .safetensors")
+    target = path.resolve()
+    temporary = target.with_name(f".opforge-{os.urandom(6).hex()}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            _write(stream, _suffix(path), tensors)
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(target)
+    except OSError as error:
+        raise BadInput(f"cannot save to {path}: {error.strerror or error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write(stream: IO[bytes], suffix: str, tensors: Mapping[str, Array]) -> None:
+    if suffix == ".npy":
+        np.save(stream, next(iter(tensors.values())), allow_pickle=False)
+    elif suffix == ".npz":
+        import zipfile
+
+        # np.savez would take a tensor named `file` for its own argument.
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, array in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    else:
+        from safetensors.numpy import save
+
+        # The library reads raw memory, whatever the strides.
+        stream.write(save({name: np.asarray(array, order="C") for name, array in tensors.items()}))
