@@ -1,0 +1,171 @@
+/* The innermost loops of a matrix product: a register tile, and dot products of a few rows. */
+#ifndef OF_GEMM_TILE_H
+#define OF_GEMM_TILE_H
+
+#include "vec.h"
+
+/* 12 sums of 16 registers, or 24 of 32. Tall and short tiles add up to any even row count. */
+enum {
+    GEMM_ROWS = 6,
+    GEMM_SHORT_ROWS = 4,
+    GEMM_VECTORS = OF_VECTOR_REGISTERS / 8,
+    GEMM_COLUMNS = GEMM_VECTORS * OF_LANES
+};
+
+#ifdef OF_PORTABLE
+#define GEMM_UNROLL
+#define GEMM_OUTLINE static
+#define GEMM_PREFETCH(base, bytes) ((void)(base), (void)(bytes))
+#define GEMM_TUNED_FLOAT32 0
+#else
+#ifdef __clang__
+#define GEMM_UNROLL _Pragma("unroll")
+#define GEMM_OUTLINE static __attribute__((noinline))
+#else
+#define GEMM_UNROLL _Pragma("GCC unroll 16")
+#define GEMM_OUTLINE static __attribute__((noinline, noclone))
+#endif
+/* The address may lie outside the tensor, so it is not formed as a pointer. */
+#define GEMM_PREFETCH(base, bytes) \
+    __builtin_prefetch((const void *)((uintptr_t)(base) + (uintptr_t)(bytes)))
+#define GEMM_TUNED_FLOAT32 (OF_COMPUTE == OF_FLOAT32)
+#endif
+
+/* gcc fuses some chains of multiply-adds and not others. Every tile must round alike, or the
+ * result would depend on how the rows are shared among threads. */
+OF_INLINE of_vec gemm_fma(of_vec a, of_vec b, of_vec sum) {
+#if !defined(OF_PORTABLE) && !defined(__clang__) && OF_IS_FLOAT && defined(__FMA__) && \
+    (OF_VECTOR_BYTES <= 32 || defined(__AVX512F__))
+#if OF_REAL_BYTES == 4
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+#else
+    __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+#endif
+    return sum;
+#else
+    return v_fma(a, b, sum);
+#endif
+}
+
+#if OF_IS_FLOAT
+OF_INLINE of_real gemm_add(of_real a, of_real b) { return a + b; }
+OF_INLINE of_real gemm_mul(of_real a, of_real b) { return a * b; }
+#else
+OF_INLINE of_real gemm_add(of_real a, of_real b) { return (of_real)((uint64_t)a + (uint64_t)b); }
+OF_INLINE of_real gemm_mul(of_real a, of_real b) { return (of_real)((uint64_t)a * (uint64_t)b); }
+#endif
+
+#if GEMM_TUNED_FLOAT32
+typedef float gemm_quad __attribute__((vector_size(16)));
+#ifdef __clang__
+#define GEMM_SHUFFLE(Mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define GEMM_SHUFFLE(Mask, a, b, ...) __builtin_shuffle(a, b, (Mask){__VA_ARGS__})
+#endif
+#endif
+
+OF_INLINE of_real gemm_sum_lanes(of_vec v) {
+#if GEMM_TUNED_FLOAT32
+    union {
+        of_vec whole;
+        gemm_quad quads[OF_LANES / 4];
+    } parts = {v};
+    gemm_quad sum = parts.quads[0];
+    GEMM_UNROLL for (int i = 1; i < OF_LANES / 4; i++) sum += parts.quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+#else
+    of_real sum = OF_LANE(v, 0);
+    for (int lane = 1; lane < OF_LANES; lane++) sum = gemm_add(sum, OF_LANE(v, lane));
+    return sum;
+#endif
+}
+
+/* Up to GEMM_ROWS rows of the left operand. The slots past `rows` repeat a real row. */
+typedef struct {
+    const of_real *a[GEMM_ROWS]; /* each dense, `depth` long */
+    of_real bias[GEMM_ROWS];
+    int64_t rows, depth;
+} gemm_strip;
+
+/* Where a strip's sums go. */
+typedef struct {
+    of_real *c;
+    int64_t row_stride;
+    bool accumulate;
+} gemm_target;
+
+/* A panel is `depth` rows of GEMM_COLUMNS elements. */
+OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *strip,
+                          const of_real *b, int64_t panels, const gemm_target *target) {
+    const int64_t depth = strip->depth, row_stride = target->row_stride;
+    const of_real *a[GEMM_ROWS];
+    GEMM_UNROLL for (int r = 0; r < rows; r++) a[r] = strip->a[r];
+    for (int64_t panel = 0; panel < panels; panel++) {
+        of_vec sums[GEMM_ROWS][GEMM_VECTORS];
+        GEMM_UNROLL for (int r = 0; r < rows; r++) {
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(strip->bias[r]);
+        }
+        int64_t k = 0;
+        do {
+            of_vec right[GEMM_VECTORS];
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) right[v] = v_load(b + v * OF_LANES);
+            GEMM_UNROLL for (int r = 0; r < rows; r++) {
+                of_vec left = v_splat(a[r][k]);
+                GEMM_UNROLL for (int v = 0; v < vectors; v++)
+                    sums[r][v] = gemm_fma(right[v], left, sums[r][v]);
+            }
+            b += GEMM_COLUMNS;
+        } while (++k < depth);
+        GEMM_UNROLL for (int r = 0; r < rows; r++) {
+            if (r >= strip->rows) break;
+            of_real *c = target->c + r * row_stride + panel * GEMM_COLUMNS;
+            if (target->accumulate) {
+                GEMM_UNROLL for (int v = 0; v < vectors; v++)
+                    sums[r][v] = v_add(sums[r][v], v_load(c + v * OF_LANES));
+            }
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) v_store(c + v * OF_LANES, sums[r][v]);
+        }
+    }
+}
+
+/* Multiplies a strip by the first `vectors` vectors of each of `panels` panels. */
+GEMM_OUTLINE void gemm_run_tiles(const gemm_strip *strip, const of_real *b, int64_t panels,
+                                 int64_t vectors, const gemm_target *target) {
+    bool is_short = OF_IS_FLOAT && strip->rows <= GEMM_SHORT_ROWS;
+    if (vectors == GEMM_VECTORS) {
+        if (is_short) gemm_tiles(GEMM_SHORT_ROWS, GEMM_VECTORS, strip, b, panels, target);
+        else gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target);
+#if OF_VECTOR_REGISTERS > 16
+    } else if (vectors == 3) {
+        gemm_tiles(GEMM_ROWS, 3, strip, b, panels, target);
+    } else if (vectors == 2) {
+        gemm_tiles(GEMM_ROWS, 2, strip, b, panels, target);
+#endif
+    } else {
+        gemm_tiles(GEMM_ROWS, 1, strip, b, panels, target);
+    }
+}
+
+/* Multiplies a strip by one dense column, with the lanes along the depth. */
+GEMM_OUTLINE void gemm_run_dots(const gemm_strip *strip, const of_real *column,
+                                const gemm_target *target) {
+    const int64_t depth = strip->depth, whole = depth - depth % OF_LANES;
+    of_vec sums[GEMM_ROWS];
+    of_real totals[GEMM_ROWS];
+    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) sums[r] = v_splat(0);
+    for (int64_t k = 0; k < whole; k += OF_LANES) {
+        of_vec right = v_load(column + k);
+        GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++)
+            sums[r] = gemm_fma(right, v_load(strip->a[r] + k), sums[r]);
+    }
+    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) totals[r] = gemm_sum_lanes(sums[r]);
+    for (int64_t r = 0; r < strip->rows; r++) {
+        of_real total = gemm_add(totals[r], strip->bias[r]);
+        of_real *c = target->c + r * target->row_stride;
+        for (int64_t k = whole; k < depth; k++)
+            total = gemm_add(total, gemm_mul(strip->a[r][k], column[k]));
+        *c = target->accumulate ? gemm_add(total, *c) : total;
+    }
+}
+
+#endif
