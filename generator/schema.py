@@ -79,6 +79,12 @@ class Schema:
     def short_name(self) -> str:
         return self.name.partition("::")[2]
 
+    @property
+    def returned_argument(self) -> str | None:
+        """The argument that the op writes and returns, if it makes no new result."""
+        param = self.param(self.results[0])
+        return param.name if param and param.mutable else None
+
     def param(self, name: str) -> Param | None:
         return next((param for param in self.params if param.name == name), None)
 

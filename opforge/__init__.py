@@ -1,11 +1,40 @@
-"""Write a tensor op once; run it, checked, on any backend."""
+"""Write a tensor op once; run it, checked, on any backend.
 
-from pathlib import Path
+y = opforge.call("add.Tensor", a, b, alpha=2)
+mine = opforge.load("my_ops.yaml")  # mine.call(...) knows these ops and the built-in ones
+"""
 
-if not (Path(__file__).parent / "_data").is_dir():
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+if not os.path.isdir(os.path.join(_HERE, "_data")):
     # In a checkout, the subpackages are this folder's siblings.
-    __path__.append(str(Path(__file__).parent.parent))
+    __path__.append(os.path.dirname(_HERE))
 
-from .generator.errors import OpError, Unsupported
+from .generator.errors import BadInput, OpError, Unsupported  # noqa: E402
 
-__all__ = ["OpError", "Unsupported"]
+if TYPE_CHECKING:
+    from .runner.catalog import Catalog
+
+    call = Catalog([]).call
+
+__all__ = ["BadInput", "OpError", "Unsupported", "call", "load"]
+
+
+def load(registry: str | os.PathLike[str]) -> Catalog:
+    """The ops of a registry file, together with the built-in ones."""
+    from .runner.catalog import load_catalog
+
+    return load_catalog(registry)
+
+
+def __getattr__(name: str) -> Any:
+    # `call` is made on first use, so that commands which run no op need not import NumPy.
+    if name != "call":
+        raise AttributeError(f"module 'opforge' has no attribute '{name}'")
+    from .runner.catalog import load_catalog
+
+    return globals().setdefault("call", load_catalog().call)

@@ -1,0 +1,110 @@
+"""From a loaded registry to frozen ops."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import SourceError
+from .families import analyze_family
+from .load import Entry, load
+from .model import Op, identifier_of
+from .paths import REGISTRY
+from .rules import ir
+from .rules.op_rules import OpRules
+from .rules.statements import DefCalls, Definitions, read_defs
+from .rules.tidy import without_unused
+from .schema import Kind, Schema
+from .signature import read_signature
+
+
+@dataclass(frozen=True)
+class Analysis:
+    ops: tuple[Op, ...]
+    defs: str  # the source of every def that its ops may call
+
+
+def analyze(path: Path) -> Analysis:
+    """A user's registry may call the built-in defs, but not reuse a built-in op's name."""
+    registry = load(path)
+    built_in = None if path == REGISTRY else load(REGISTRY)
+    definitions: Definitions = {}
+    sources = [each.defs for each in (built_in, registry) if each and each.defs]
+    for snippet in sources:
+        definitions = read_defs(snippet, definitions)
+    # Some file systems ignore case.
+    taken = {identifier_of(e.name).lower(): e for e in built_in.entries} if built_in else {}
+    ops = []
+    for entry in registry.entries:
+        other = taken.setdefault(identifier_of(entry.name).lower(), entry)
+        if other is not entry:
+            cause = f"{entry.name} clashes with {other.name} at {other.location}"
+            raise SourceError(entry.location, f"{cause}; choose another name or namespace")
+        try:
+            ops.append(_analyze_entry(entry, definitions))
+        except SourceError as error:
+            name = entry.name.removeprefix("aten::")
+            raise SourceError(error.location, f"{name}: {error.cause}") from None
+        except RecursionError:
+            raise SourceError(entry.location, f"{entry.name}: nested too deep (a limit)") from None
+    return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
+
+
+def _analyze_entry(entry: Entry, definitions: Definitions) -> Op:
+    params = read_signature(entry.fields["args"])
+    defs = DefCalls(definitions)
+    rules = OpRules(defs, entry.fields["args"], params)
+    rules.lower_all(entry.fields["rules"])
+    kernel = analyze_family(entry, rules)
+    blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies]
+    checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
+    if rules.returned_argument:
+        results: tuple[str, ...] = (rules.returned_argument,)
+        result_kind = rules.params[rules.returned_argument].kind
+    else:
+        results = tuple(result.name for result in rules.results)
+        result_kind = rules.results[0].value.kind
+    schema = Schema(
+        name=entry.name,
+        params=tuple(params),
+        results=results,
+        family=entry.family,
+        doc=" ".join(entry.fields["doc"].text.split()) if "doc" in entry.fields else "",
+        returns_list=result_kind is Kind.TENSORS,
+        writes_values=bool(entry.family_fields),
+        reference=_reference(entry),
+        sample=_sample(entry),
+        entry=entry.text,
+    )
+    functions = _used(defs.functions, checks + data_rules + kernel.copies, kernel.operands)
+    return Op(schema, entry.location, functions, checks, data_rules, kernel)
+
+
+def _used(
+    functions: list[ir.Function], block: ir.Block, operands: tuple[tuple[str, ir.Expr], ...]
+) -> tuple[ir.Function, ...]:
+    block += tuple(ir.Do(value) for _, value in operands)
+    used: list[ir.Function] = []
+    for function in reversed(functions):
+        if any(isinstance(e, ir.CallDef) and e.name == function.name for e in ir.read_by(block)):
+            used.insert(0, function)
+            block += function.body
+    return tuple(used)
+
+
+def _reference(entry: Entry) -> str | None:
+    snippet = entry.fields.get("reference")
+    if snippet and not re.fullmatch(r".+\.py:[A-Za-z_]\w*", snippet.text):
+        raise SourceError(snippet.locate(), "a reference is written 'file.py:function'")
+    return snippet.text if snippet else None
+
+
+def _sample(entry: Entry) -> str | None:
+    snippet = entry.fields.get("sample")
+    if snippet and snippet.text != "python":
+        for node in snippet.parse().body:
+            if not isinstance(node, ast.Assign):
+                raise snippet.error(node, "a sample is a series of 'name = expression'")
+    return snippet.text if snippet else None

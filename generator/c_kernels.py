@@ -1,0 +1,114 @@
+"""Prepares formulas for the C templates, so that those hold little logic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import formula as f
+from .formula import Formula, Operand, Output, Step, names_read, parts_of
+from .rules.printing import c_number
+
+_IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
+_COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}
+
+
+def vector_code(node: f.Node, formula: Formula) -> str:
+    match node:
+        case f.Number(value):
+            return f"v_splat({c_number(value)})"
+        case f.Load(name) | f.Local(name):
+            return name
+        case f.Uniform(name):
+            return f"v_splat(u.{name})"
+        case f.Flag(name):
+            return f"u.{name}"
+        case f.Apply("nonzero", (f.Load(name),)):
+            if any(operand.name == name and operand.is_truth for operand in formula.operands):
+                return name
+        case f.Apply("select", (f.Flag(), _, _) as args):
+            return "({} ? {} : {})".format(*(vector_code(arg, formula) for arg in args))
+    assert isinstance(node, f.Apply)
+    return f"v_{node.name}({', '.join(vector_code(arg, formula) for arg in node.args)})"
+
+
+def is_costly(step: Step) -> bool:
+    return any(isinstance(n, f.Apply) and n.name in f.FLOAT_FUNCTIONS for n in parts_of(step.value))
+
+
+def cost(formula: Formula) -> int:
+    """Roughly the time per element, in additions. It decides when threads pay."""
+    return 1 + 4 * sum(map(is_costly, formula.steps))
+
+
+def is_bare_product(formula: Formula) -> bool:
+    return [type(step.value) for step in formula.steps] == [f.Load]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    step: Step
+    identity: str
+    combine: str
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One walk along a row."""
+
+    loads: tuple[Operand, ...]
+    steps: tuple[Step, ...]  # for each element
+    row_inputs: tuple[Step, ...]
+    reducers: tuple[Reducer, ...]
+    stores: tuple[Output, ...]
+    then: tuple[Step, ...]  # for the row, once the walk is over
+    keeps: tuple[Step, ...]  # costly values that a later pass wants again
+    reuses: tuple[Step, ...]
+
+
+def passes(formula: Formula) -> list[Pass]:
+    """A pass for each level of reducers, and one more when there are per-element results."""
+    levels = max(step.stage for step in formula.steps)
+    stores = tuple(output for output in formula.outputs if not output.step.per_row)
+    reduced = [
+        [step for step in formula.steps if step.reducer and step.stage == level + 1]
+        for level in range(levels)
+    ]
+    wanted = [set().union(*(names_read(step.value) for step in steps)) for steps in reduced]
+    if stores:
+        wanted.append({output.step.name for output in stores})
+    for names in wanted:
+        for step in reversed(formula.steps):
+            if step.name in names and not step.per_row:
+                names |= names_read(step.value)
+    result = []
+    for level, names in enumerate(wanted):
+        steps = tuple(s for s in formula.steps if s.name in names and not s.per_row)
+        costly = [step for step in steps if is_costly(step) and not step.is_truth]
+        reuses = tuple(s for s in costly if any(s.name in before for before in wanted[:level]))
+        again = [s for s in costly if any(s.name in later for later in wanted[level + 1 :])]
+        result.append(
+            Pass(
+                loads=tuple(operand for operand in formula.operands if operand.name in names),
+                steps=steps,
+                row_inputs=tuple(s for s in formula.steps if s.name in names and s.per_row),
+                reducers=tuple(
+                    Reducer(step, _IDENTITIES[step.reducer], _COMBINERS[step.reducer])
+                    for step in (reduced[level] if level < levels else [])
+                    if step.reducer
+                ),
+                stores=stores if level == levels else (),
+                then=row_steps(formula, level + 1),
+                keeps=tuple(step for step in again if step not in reuses),
+                reuses=reuses,
+            )
+        )
+    return result
+
+
+def row_steps(formula: Formula, stage: int) -> tuple[Step, ...]:
+    return tuple(s for s in formula.steps if s.per_row and not s.reducer and s.stage == stage)
+
+
+def row_inputs(formula: Formula, step: Step) -> list[Step]:
+    """The row values that a row step reads, apart from those known before any pass."""
+    return [s for s in formula.steps if s.name in names_read(step.value) and s.stage > 0]

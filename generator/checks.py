@@ -1,0 +1,382 @@
+"""What the generated Python checks call. templates/c/runtime/rules.c does the same, in the same
+words, for the generated C; a change here needs its twin there."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from . import dtypes as dtypes
+from .dtypes import can_cast as can_cast
+from .errors import OpError
+from .schema import MAX_RANK, MAX_TENSORS
+from .tensor import Tensor as Tensor
+from .tensor import View, dense_strides
+
+Item = TypeVar("Item")
+
+ABSENT = Tensor.dense([0], "bool")
+_MESSAGE_BYTES = 511
+_SHOWN_ENTRIES = 16
+_OVERFLOW = "a size or an integer overflows 64 bits (a limit)"
+_TOO_MANY_DIMS = f"a shape would have more than {MAX_RANK} dims (a limit)"
+
+
+class Refusal(OpError):
+    """A broken rule. The caller adds the op's name."""
+
+
+def _shown(value: Any) -> str:
+    if value is ABSENT:
+        return "None"
+    if isinstance(value, float):
+        text = f"{value:.15g}"
+        return text + ".0" * text.lstrip("-").isdigit()
+    if isinstance(value, list):
+        entries = [*map(str, value[:_SHOWN_ENTRIES])] + ["..."] * (len(value) > _SHOWN_ENTRIES)
+        return f"[{', '.join(entries)}]"
+    return str(value)
+
+
+def refusal(template: str, *values: object) -> Refusal:
+    """Each % and the letter after it stand for the next value; C needs the letter."""
+    shown = iter(values)
+    pieces = [piece.split("%") for piece in template.split("%%")]
+    text = "%".join(
+        head + "".join(_shown(next(shown)) + part[1:] for part in rest) for head, *rest in pieces
+    )
+    return Refusal(text.encode()[:_MESSAGE_BYTES].decode(errors="replace"))
+
+
+# Numbers
+
+
+def checked(value: int) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise Refusal(_OVERFLOW)
+    return value
+
+
+def _divisor(value: int) -> int:
+    if value == 0:
+        raise Refusal("a rule divides by zero")
+    return value
+
+
+def floor_divide(a: int, b: int) -> int:
+    return checked(a // _divisor(b))
+
+
+def modulo(a: int, b: int) -> int:
+    return a % _divisor(b)
+
+
+def divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def truncate(value: float) -> int:
+    if not math.isfinite(value):
+        raise Refusal(_OVERFLOW)
+    return checked(int(value))
+
+
+def ceil(value: float) -> int:
+    return truncate(value) + (truncate(value) < value)
+
+
+def floor(value: float) -> int:
+    return truncate(value) - (truncate(value) > value)
+
+
+def scalar(value: float) -> float:
+    return value
+
+
+def negate_scalar(value: float) -> float:
+    return -value if isinstance(value, float) else checked(-int(value))
+
+
+# dtypes
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in dtypes.FLOATS
+
+
+def fits(value: float, dtype: str) -> bool:
+    if dtype == "bool":
+        return True
+    if is_float(dtype):
+        return not math.isfinite(value) or abs(float(value)) <= dtypes.LARGEST_FLOAT[dtype]
+    low, high = dtypes.integer_range(dtype)
+    if isinstance(value, float):
+        return low <= value <= high
+    # PyTorch lets a negative integer wrap into uint8.
+    return (low or -high) <= value <= high
+
+
+# A vote for the promoted dtype. The highest category wins; within it, tensors with dims, then 0-d
+# tensors, then numbers; equal votes promote their dtypes.
+def _vote(dtype: str, standing: int) -> int:
+    return (dtypes.category(dtype) * 3 + standing) * 16 + dtypes.ALL.index(dtype)
+
+
+def dtype_vote(dtype: str) -> int:
+    return _vote(dtype, 2)
+
+
+def tensor_vote(tensor: Tensor) -> int:
+    return _vote(tensor.dtype, 0 if tensor.number is not None else 2 if tensor.rank else 1)
+
+
+def scalar_vote(value: float) -> int:
+    return tensor_vote(Tensor.of_number(value))
+
+
+def elected(vote: int) -> str:
+    return dtypes.ALL[vote % 16]
+
+
+def join_votes(a: int, b: int) -> int:
+    if a // 16 != b // 16:
+        return max(a, b)
+    return a // 16 * 16 + dtypes.ALL.index(dtypes.promote_pair(elected(a), elected(b)))
+
+
+# Lists
+
+
+def position(index: int, length: int) -> int:
+    if not -length <= index < length:
+        raise refusal("a rule reads entry %i of a list of %i", index, length)
+    return index + length if index < 0 else index
+
+
+def at(items: list[Item], index: int) -> Item:
+    return items[position(index, len(items))]
+
+
+def bound(index: int, length: int) -> int:
+    return min(max(index + length if index < 0 else index, 0), length)
+
+
+def push(dims: list[int], value: int) -> None:
+    if len(dims) == MAX_RANK:
+        raise Refusal(_TOO_MANY_DIMS)
+    dims.append(value)
+
+
+def extend(dims: list[int], values: list[int]) -> None:
+    for value in values:
+        push(dims, value)
+
+
+def axis(name: str, dim: int, rank: int) -> int:
+    """A 0-d tensor counts as having one dim."""
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise refusal(
+            "%s %i is out of range: it must be from %i to %i", name, dim, -count, count - 1
+        )
+    return dim % count
+
+
+def axes(name: str, dims: list[int], rank: int) -> list[int]:
+    result: list[int] = []
+    for dim in dims:
+        wrapped = axis(name, dim, rank)
+        if wrapped in result:
+            raise refusal("%s %l names dim %i twice", name, dims, wrapped)
+        push(result, wrapped)
+    return result
+
+
+# Views
+
+
+def _require_shape(shape: list[int], item_size: int) -> None:
+    if len(shape) > MAX_RANK:
+        raise Refusal(_TOO_MANY_DIMS)
+    if min(shape, default=0) < 0:
+        raise refusal("the shape %l has a negative size", shape)
+    if math.prod(max(n, 1) for n in shape) * item_size >= 2**63:
+        raise refusal("the size of shape %l overflows 64 bits (a limit)", shape)
+
+
+def _require_permutation(dims: list[int], rank: int) -> None:
+    if sorted(dims) != list(range(rank)):
+        raise refusal("%l is not an order of %i dims", dims, rank)
+
+
+def permute(tensor: Tensor, dims: list[int]) -> Tensor:
+    if tensor is ABSENT:
+        return tensor
+    _require_permutation(dims, tensor.rank)
+    shape, strides = [tensor.shape[d] for d in dims], [tensor.strides[d] for d in dims]
+    data = None if tensor.data is None else tensor.data.transpose(dims)
+    return _viewed(View("permute", tensor, tuple(dims)), shape, strides, data)
+
+
+def reshape(tensor: Tensor, shape: list[int]) -> Tensor:
+    if tensor is ABSENT:
+        return tensor
+    _require_shape(shape, 1)
+    if math.prod(shape) != tensor.numel:
+        raise refusal("%t cannot be viewed as %l", tensor, shape)
+    long = [(n, step) for n, step in zip(tensor.shape, tensor.strides, strict=True) if n != 1]
+    if tensor.is_row_major:
+        strides = dense_strides(shape)
+    elif [n for n, _ in long] == [n for n in shape if n != 1]:
+        steps = (step for _, step in long)
+        strides = [0 if n == 1 else next(steps) for n in shape]
+    else:
+        raise refusal("%t is not row-major, so it cannot be viewed as %l", tensor, shape)
+    data = None if tensor.data is None else tensor.data.reshape(shape)
+    return _viewed(View("reshape", tensor), shape, strides, data)
+
+
+def slice(tensor: Tensor, dim: int, start: int, count: int, step: int) -> Tensor:
+    if tensor is ABSENT:
+        return tensor
+    inside = 0 <= dim < tensor.rank and min(start, count) >= 0 and step > 0
+    if not inside or (count and start + (count - 1) * step >= tensor.shape[dim]):
+        raise refusal("dim %i of %t has no %i elements from %i on", dim, tensor, count, start)
+    if tensor.is_positions:
+        raise Refusal("positions cannot be sliced")
+    step = step if count > 1 else 1
+    shape, strides = list(tensor.shape), list(tensor.strides)
+    shape[dim], strides[dim] = count, strides[dim] * step
+    data = tensor.data
+    if data is not None:
+        data = data.swapaxes(0, dim)[start::step][:count].swapaxes(0, dim)
+    return _viewed(View("slice", tensor, (dim, start, count, step)), shape, strides, data)
+
+
+def _viewed(view: View, shape: list[int], strides: list[int], data: Any) -> Tensor:
+    base = view.base
+    return Tensor(
+        list(shape), base.dtype, strides, base.name, data, base.number, base.is_positions, view
+    )
+
+
+def positions(shape: list[int]) -> Tensor:
+    _require_shape(shape, 8)
+    return Tensor(list(shape), "int64", dense_strides(shape), is_positions=True)
+
+
+def constant(value: float) -> Tensor:
+    return Tensor.of_number(value)
+
+
+# Data
+
+
+def _values(tensor: Tensor) -> Any:
+    if is_float(tensor.dtype) or tensor.data is None:
+        raise refusal("rules read only the data of integer arguments, not of %t", tensor)
+    return tensor.data
+
+
+def item(tensor: Tensor, index: int) -> int:
+    values = _values(tensor)
+    return int(values.item(position(index, values.size)))
+
+
+def _first_outside(values: Any, low: int, high: int) -> int:
+    if values.size == 0 or low <= int(values.min()) <= int(values.max()) <= high:
+        return -1
+    wide = values.astype("int64")
+    return int(((wide < low) | (wide > high)).argmax())
+
+
+def first_outside(tensor: Tensor, start: int, stop: int, low: int, high: int) -> int:
+    """Counted from `start`; -1 when all of the elements are within [low, high]."""
+    if start >= stop:
+        return -1
+    tensor.root.bounds.append((low, high))
+    return _first_outside(_values(tensor).reshape(-1)[start:stop], low, high)
+
+
+def first_taken_outside(
+    table: Tensor, table_start: int, table_stop: int, indices: Tensor, *span_and_range: int
+) -> int:
+    start, stop, low, high = span_and_range
+    if start >= stop:
+        return -1
+    length = table_stop - table_start
+    if (stray := first_outside(indices, start, stop, -length, length - 1)) >= 0:
+        position(item(indices, start + stray), length)
+    picks = _values(indices).reshape(-1)[start:stop].astype("int64")
+    return _first_outside(_values(table).reshape(-1)[table_start:table_stop][picks], low, high)
+
+
+# What kernels need of their operands. These fail only when an op's own rules miss something.
+
+
+def require_broadcast(name: str, tensor: Tensor, shape: list[int]) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.rank > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
+        raise refusal("%s is %t, which does not broadcast to %l", name, tensor, shape)
+
+
+def require_gather(source: Tensor, dim: int, index: Tensor, target: Tensor) -> None:
+    if target.numel == 0:
+        return
+    require_broadcast("the index", index, target.shape)
+    lead = target.rank - source.rank
+    fitting = lead >= 0 and 0 <= dim < source.rank and not is_float(index.dtype)
+    if not fitting or any(
+        d != dim and n < target.shape[lead + d] for d, n in enumerate(source.shape)
+    ):
+        raise refusal("cannot gather %t along dim %i of %t by %t", target, dim, source, index)
+
+
+def reduced_count(tensor: Tensor, over: list[int]) -> int:
+    return math.prod(n for d, n in enumerate(tensor.shape) if d in over)
+
+
+def require_row_result(result: Tensor, tensor: Tensor, over: list[int]) -> None:
+    rows = math.prod(n for d, n in enumerate(tensor.shape) if d not in over)
+    if result.numel != rows or not result.is_row_major:
+        raise refusal("reducing %t over %l does not give %t", tensor, over, result)
+
+
+@dataclass
+class Plan:
+    """What a call makes, and what its family's kernel is given."""
+
+    has_data: bool = True  # when false, the rules that read tensor data are left out
+    outputs: list[Tensor] = field(default_factory=list)
+    compute: str | None = None  # the dtype that arithmetic is done in
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # source, target
+    operands: dict[str, Any] = field(default_factory=dict)
+
+    def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
+        if len(self.outputs) == MAX_TENSORS:
+            raise Refusal(f"there would be more than {MAX_TENSORS} results (a limit)")
+        _require_shape(shape, dtypes.ITEM_SIZE[dtype])
+        if dim_order:
+            _require_permutation(dim_order, len(shape))
+        self.outputs.append(Tensor.dense(shape, dtype, dim_order))
+        return self.outputs[-1]
+
+    def compute_in(self, dtype: str, needs_float: bool) -> None:
+        if dtype in ("float16", "bfloat16"):
+            dtype = "float32"
+        self.compute = "float64" if needs_float and not is_float(dtype) else dtype
+
+    def plan_copy(self, source: Tensor, target: Tensor) -> None:
+        if target.numel:
+            require_broadcast("the source", source, target.shape)
+            self.copies.append((source, target))
+
+    def require_product(self, result: Tensor, a: Tensor, b: Tensor) -> None:
+        fitting = (
+            a.rank in (2, 3)
+            and b.shape[:-1] == [*a.shape[:-2], a.shape[-1]]
+            and result.shape == [*a.shape[:-1], b.shape[-1]]
+        )
+        if not fitting or not result.is_row_major or self.compute == "bool":
+            raise refusal("cannot multiply %t by %t into %t", a, b, result)

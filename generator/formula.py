@@ -1,0 +1,126 @@
+"""What a map, reduce or matmul op computes, in a form that every target can print."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .rules import ir
+
+
+@dataclass(frozen=True)
+class Number:
+    value: int | float
+
+
+@dataclass(frozen=True)
+class Load:
+    """An operand's element."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """A number that is the same for the whole call."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A condition that is the same for the whole call."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Local:
+    name: str
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A function from FUNCTIONS or OPERATORS, or one of `select`, `nonzero` and `number`."""
+
+    name: str
+    args: tuple[Node, ...]
+
+
+Node = Number | Load | Uniform | Flag | Local | Apply
+
+# Name: how many arguments it takes.
+ANY_DTYPE_FUNCTIONS = {
+    **dict.fromkeys(("abs", "floor", "ceil", "trunc", "round", "sign", "isnan", "isinf"), 1),
+    **dict.fromkeys(("min", "max"), 2),
+}
+FLOAT_FUNCTIONS = {
+    **dict.fromkeys(("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10"), 1),
+    **dict.fromkeys(
+        ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf"), 1
+    ),
+    **dict.fromkeys(("atan2", "pow"), 2),
+}
+FUNCTIONS = ANY_DTYPE_FUNCTIONS | FLOAT_FUNCTIONS
+TESTS = frozenset(
+    ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "nonzero", "isnan", "isinf")
+)
+OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg")
+
+
+@dataclass(frozen=True)
+class Step:
+    """`name = value`. With a reducer (sum, prod, max or min), `value` is reduced first."""
+
+    name: str
+    value: Node
+    is_truth: bool = False
+    reducer: str | None = None
+    per_row: bool = False  # one value for each reduced row, not for each element
+    stage: int = 0  # how many passes over the row must come before it is known
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    tensor: ir.Expr
+    is_truth: bool = False  # only ever tested, so it is read as bytes
+
+
+@dataclass(frozen=True)
+class Output:
+    step: Step
+    tensor: ir.Expr
+
+
+@dataclass(frozen=True)
+class Formula:
+    operands: tuple[Operand, ...]
+    uniforms: tuple[tuple[str, ir.Expr], ...]
+    flags: tuple[tuple[str, ir.Expr], ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+
+    @property
+    def only_tests(self) -> bool:
+        return all(output.step.is_truth for output in self.outputs)
+
+    @property
+    def needs_float(self) -> bool:
+        return any(
+            (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
+            or (isinstance(node, Number) and isinstance(node.value, float))
+            for step in self.steps
+            for node in parts_of(step.value)
+        )
+
+
+def parts_of(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, Apply):
+        for arg in node.args:
+            yield from parts_of(arg)
+
+
+def names_read(node: Node) -> set[str]:
+    return {part.name for part in parts_of(node) if isinstance(part, Load | Local)}

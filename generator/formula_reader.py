@@ -1,0 +1,323 @@
+"""Reads a formula. Whatever is the same for the whole call is handed to the rules."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from .errors import SourceError, did_you_mean
+from .formula import (
+    FUNCTIONS,
+    TESTS,
+    Apply,
+    Flag,
+    Formula,
+    Load,
+    Local,
+    Node,
+    Number,
+    Operand,
+    Output,
+    Step,
+    Uniform,
+    names_read,
+    parts_of,
+)
+from .rules import ir, values
+from .rules.builder import safe_name
+from .rules.expressions import located
+from .rules.lists import Maybe, Mistake
+from .rules.op_rules import OpRules
+from .rules.primitives import apply
+from .schema import Kind
+from .source import Snippet, names_in
+
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floor_div",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.And: "and",
+    ast.Or: "or",
+}
+_FOLDED: dict[str, Callable[..., float]] = {
+    "neg": lambda a: -a,
+    "div": lambda a, b: a / b,
+    "sqrt": math.sqrt,
+    "log": math.log,
+}
+_REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL")
+# The variables of the kernel templates.
+_TAKEN = frozenset(
+    """
+    u i j n row rows count start end last streams closure formula results uniforms problem offsets
+    fresh whole step tile kernel lanes
+    """.split()  # noqa: SIM905
+)
+_TAKEN_ENDINGS = ("_row", "_line", "_dense", "_buffer", "_total", "_partial", "_kept", "_at")
+
+
+class FormulaReader:
+    def __init__(self, rules: OpRules, family: str, snippet: Snippet) -> None:
+        self.rules = rules
+        self.family = family
+        self.scope = rules.scope.within(snippet)
+        self.operands: dict[str, Operand] = {}
+        self.uniforms: dict[str, ir.Expr] = {}
+        self.flags: dict[str, ir.Expr] = {}
+        self.steps: dict[str, Step] = {}
+        self.factors: tuple[ir.Expr, ir.Expr] | None = None  # of DOT
+        self._locals: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # by the text that they stand for
+
+    def read(self) -> Formula:
+        snippet = self.scope.snippet
+        for node in snippet.parse().body:
+            match node:
+                case ast.Assign([ast.Name(name)], value):
+                    self._assign(node, name, value)
+                case _:
+                    raise snippet.error(node, "a formula is a series of 'name = expression'")
+        outputs = []
+        for result in self.rules.results:
+            if result.name in self._locals and result.value.kind is Kind.TENSOR:
+                outputs.append(Output(self.steps[self._locals[result.name]], result.value))
+            elif not result.always_empty:
+                raise SourceError(snippet.locate(), f"the formula must assign '{result.name}'")
+        if not outputs:
+            raise SourceError(snippet.locate(), "the formula must assign a result made by new()")
+        return self._finished(outputs)
+
+    def _assign(self, node: ast.stmt, name: str, value: ast.expr) -> None:
+        if name in self._locals:
+            raise self.scope.snippet.error(node, f"'{name}' is assigned twice")
+        lowered = self._node(value)
+        if isinstance(lowered, Flag):
+            lowered = self._truth(lowered)
+        self._locals[name] = self._step(self._name(f"{name} =", name), lowered).name
+
+    def _finished(self, outputs: list[Output]) -> Formula:
+        """Drops what no output needs, and finds the operands that are only ever tested."""
+        needed = {output.step.name for output in outputs}
+        for step in reversed(self.steps.values()):
+            needed |= names_read(step.value) if step.name in needed else set()
+        steps = tuple(step for step in self.steps.values() if step.name in needed)
+        nodes = [node for step in steps for node in parts_of(step.value)]
+        operands = [operand for name, operand in self.operands.items() if name in needed]
+        tested = [
+            nodes.count(Load(operand.name)) == nodes.count(Apply("nonzero", (Load(operand.name),)))
+            for operand in operands
+        ]
+        computes = not all(tested) or not all(output.step.is_truth for output in outputs)
+        if computes and self.family != "reduce":
+            operands = [replace(o, is_truth=only) for o, only in zip(operands, tested, strict=True)]
+        return Formula(
+            tuple(operands),
+            tuple(item for item in self.uniforms.items() if Uniform(item[0]) in nodes),
+            tuple(item for item in self.flags.items() if Flag(item[0]) in nodes),
+            steps,
+            tuple(outputs),
+        )
+
+    def _name(self, text: str, hint: str) -> str:
+        if text not in self._names:
+            name = safe_name(hint)
+            while name in _TAKEN or name.endswith(_TAKEN_ENDINGS) or name in self._names.values():
+                name += "_"
+            self._names[text] = name
+        return self._names[text]
+
+    def _step(self, name: str, value: Node, reducer: str | None = None) -> Local:
+        inputs = [self.steps[read] for read in names_read(value) if read in self.steps]
+        stage = max((step.stage for step in inputs), default=0) + bool(reducer)
+        per_row = self.family == "reduce" and (bool(reducer) or self._is_per_row(value))
+        self.steps[name] = Step(name, value, self._is_truth(value), reducer, per_row, stage)
+        return Local(name)
+
+    def _is_per_row(self, node: Node) -> bool:
+        return all(name in self.steps and self.steps[name].per_row for name in names_read(node))
+
+    def _is_truth(self, node: Node) -> bool:
+        if isinstance(node, Local):
+            return self.steps[node.name].is_truth
+        return isinstance(node, Flag) or (isinstance(node, Apply) and node.name in TESTS)
+
+    def _truth(self, node: Node) -> Node:
+        if isinstance(node, Flag):
+            return Apply("nonzero", (self._number(node),))
+        return node if self._is_truth(node) else Apply("nonzero", (node,))
+
+    def _number(self, node: Node) -> Node:
+        if isinstance(node, Flag):
+            return Apply("select", (node, Number(1), Number(0)))
+        return Apply("number", (node,)) if self._is_truth(node) else node
+
+    def _apply(self, name: str, *args: ast.expr) -> Node:
+        numbers = tuple(self._number(self._node(arg)) for arg in args)
+        constants = [number.value for number in numbers if isinstance(number, Number)]
+        if name in _FOLDED and len(constants) == len(numbers):
+            try:
+                return Number(_FOLDED[name](*constants))
+            except (ValueError, ArithmeticError):
+                raise Mistake("this constant is undefined") from None
+        if name == "pow" and numbers[1] == Number(2):
+            return Apply("mul", (numbers[0], numbers[0]))
+        return Apply(name, numbers)
+
+    def _varies(self, node: ast.expr) -> bool:
+        """Whether the value can differ from element to element."""
+        match node:
+            case ast.Attribute():
+                return False
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+                return False
+            case ast.Name(name):
+                value = self.scope.values.get(name)
+                value = value.value if isinstance(value, Maybe) else value
+                is_tensor = isinstance(value, ir.Expr) and value.kind is Kind.TENSOR
+                return is_tensor or name in self._locals or name == "COUNT"
+        children = ast.iter_child_nodes(node)
+        return any(self._varies(child) for child in children if isinstance(child, ast.expr))
+
+    def _node(self, node: ast.expr) -> Node:
+        with located(self.scope, node):
+            return self._lowered(node)
+
+    def _lowered(self, node: ast.expr) -> Node:
+        match node:
+            case ast.Name(name) if name in self._locals:
+                return Local(self._locals[name])
+            case ast.Name("COUNT") if self.family == "reduce":
+                return Uniform(self._name("COUNT", "COUNT"))
+            case ast.Compare() | ast.BoolOp() if not self._varies(node):
+                return self._from_rules(node)
+            case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+                return self._apply(_OPERATORS[type(sign)], left, right)
+            case ast.UnaryOp(ast.USub(), inner):
+                return self._apply("neg", inner)
+            case ast.UnaryOp(ast.Not(), inner) if self._varies(inner):
+                return Apply("not", (self._truth(self._node(inner)),))
+            case ast.Compare(first, tests, rest) if all(type(t) in _OPERATORS for t in tests):
+                pairs = zip(tests, [first, *rest], rest, strict=False)
+                return _joined("and", [self._apply(_OPERATORS[type(t)], a, b) for t, a, b in pairs])
+            case ast.BoolOp(sign, parts):
+                return _joined(_OPERATORS[type(sign)], [self._truth(self._node(p)) for p in parts])
+            case ast.IfExp(test, then, otherwise):
+                return self._choice(test, then, otherwise)
+            case ast.Call(ast.Name(name), args, []):
+                return self._call(node, name, args)
+            case ast.Name() | ast.Constant():
+                return self._from_rules(node)
+            case _ if not self._varies(node):
+                return self._from_rules(node)
+        raise Mistake(f"'{ast.unparse(node)}' is not part of a formula")
+
+    def _choice(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Node:
+        condition = self._node(test)
+        condition = condition if isinstance(condition, Flag) else self._truth(condition)
+        outer, arms = self.scope, []
+        for arm, holds in ((then, True), (otherwise, False)):
+            self.scope = outer.knowing(test, holds)
+            arms.append(self._number(self._node(arm)))
+        self.scope = outer
+        return Apply("select", (condition, *arms))
+
+    def _call(self, node: ast.expr, name: str, args: list[ast.expr]) -> Node:
+        special = {"reduce": dict.fromkeys(_REDUCERS, 1), "matmul": {"DOT": 2}}
+        known = FUNCTIONS | special.get(self.family, {}) | {"default": 2}
+        if name not in known:
+            if not self._varies(node) and name not in (*_REDUCERS, "DOT"):
+                return self._from_rules(node)
+            family = next((f for f, names in special.items() if name in names), None)
+            hint = f"; it belongs in a {family} formula" if family else did_you_mean(name, known)
+            raise Mistake(f"unknown function '{name}'{hint}")
+        if len(args) != known[name]:
+            raise Mistake(f"{name} takes {known[name]} argument{'s' * (known[name] > 1)}")
+        if name == "default":
+            return self._defaulted(node, *args)
+        if name == "DOT":
+            return self._product(args)
+        return self._reduced(name, args[0]) if name in _REDUCERS else self._apply(name, *args)
+
+    def _defaulted(self, node: ast.expr, optional: ast.expr, otherwise: ast.expr) -> Node:
+        if not self._varies(optional):
+            return self._from_rules(node)
+        fallback = self._node(otherwise)
+        if not isinstance(fallback, Number):
+            raise Mistake("the default of a tensor must be a constant")
+        value = self.rules.lower(optional, self.scope)
+        return self._operand(ast.unparse(node), _hint(optional), value, fallback.value)
+
+    def _product(self, args: list[ast.expr]) -> Node:
+        left, right = (self.rules.typed(arg, self.scope, Kind.TENSOR) for arg in args)
+        if self.factors not in (None, (left, right)):
+            raise Mistake("a formula has one DOT")
+        self.factors = left, right
+        name = self._name("DOT", "product")
+        self.operands[name] = Operand(name, self.rules.results[0].value)
+        return Load(name)
+
+    def _reduced(self, reducer: str, arg: ast.expr) -> Node:
+        value = self._node(arg)
+        if self._is_per_row(value):
+            raise Mistake(f"{reducer} needs a value that varies along the row")
+        name = self._name(f"{reducer}({ast.unparse(arg)})", f"{reducer.lower()}_{len(self.steps)}")
+        if reducer not in ("ANY", "ALL"):
+            return self._step(name, self._number(value), reducer.lower())
+        witness = self._truth(value) if reducer == "ANY" else Apply("not", (self._truth(value),))
+        found = self._step(name, self._number(witness), "max")
+        return Apply("gt" if reducer == "ANY" else "le", (found, Number(0)))
+
+    def _from_rules(self, node: ast.expr) -> Node:
+        text = ast.unparse(node)
+        if isinstance(node, ast.Name) and any(text == r.name for r in self.rules.results):
+            raise Mistake(f"'{text}' is read before it is assigned")
+        if isinstance(node, ast.Name) and text not in self.scope.values:
+            if hint := did_you_mean(text, self._locals):
+                raise Mistake(f"unknown name '{text}'{hint}")
+        value = self.rules.lower(node, self.scope)
+        if isinstance(value, ir.Const) and isinstance(value.value, int | float):
+            return Number(+value.value)
+        if isinstance(value, ir.Expr) and value.kind is Kind.TENSOR:
+            declared = self.rules.scope.values.get(text)
+            return self._operand(text, _hint(node), value if declared is None else declared, 0)
+        if not isinstance(value, ir.Expr) or value.kind not in values.NUMBERS:
+            raise Mistake(f"a formula cannot use {values.noun(value)}")
+        if value.kind is Kind.BOOL:
+            name = self._name(text, text if text.isidentifier() else f"{_hint(node)}_test")
+            self.flags[name] = value
+            return Flag(name)
+        name = self._name(text, _hint(node))
+        self.uniforms[name] = values.convert(self.rules.builder, value, Kind.SCALAR)
+        return Uniform(name)
+
+    def _operand(self, text: str, hint: str, value: object, fallback: float) -> Load:
+        name = self._name(text, hint)
+        tensor = value.value if isinstance(value, Maybe) else value
+        if not isinstance(tensor, ir.Expr) or tensor.kind is not Kind.TENSOR:
+            raise Mistake("expected a tensor")
+        if isinstance(value, Maybe):
+            stand_in = apply("constant", ir.Const(float(fallback), Kind.FLOAT))
+            tensor = apply("choose", value.present, tensor, stand_in)
+        if name not in self.operands:
+            self.operands[name] = Operand(name, self.rules.builder.let(f"{hint}_operand", tensor))
+        return Load(name)
+
+
+def _hint(node: ast.expr) -> str:
+    return min(names_in(node), default="value")
+
+
+def _joined(name: str, parts: list[Node]) -> Node:
+    return parts[0] if len(parts) == 1 else Apply(name, (parts[0], _joined(name, parts[1:])))

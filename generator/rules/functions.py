@@ -1,0 +1,319 @@
+"""The builtin functions of the rule language."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..schema import Kind
+from . import ir, lists
+from .builder import Builder
+from .lists import Computed, Data, Indexed, Maybe, Mistake, Seq, Stream, Taken, Value
+from .primitives import apply, builds, minus, negate, plus
+from .values import NUMBERS, as_expr, as_list, choose, convert, noun, wrap
+
+INT, BOOL, INTS, TENSOR, DTYPE = Kind.INT, Kind.BOOL, Kind.INTS, Kind.TENSOR, Kind.DTYPE
+ZERO, ONE = ir.integer(0), ir.integer(1)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a builtin."""
+
+    builder: Builder
+    labels: list[str]  # each argument as the user wrote it
+    hint: str
+
+    def typed(self, value: Value, kind: Kind) -> ir.Expr:
+        return convert(self.builder, value, kind)
+
+    def result(self, expr: ir.Expr) -> Value:
+        return wrap(self.builder.declare(self.hint, expr) if builds(expr) else expr)
+
+
+Builtin = Callable[..., Value]
+BUILTINS: dict[str, Builtin] = {}
+
+
+def call_builtin(
+    name: str, builder: Builder, args: list[Value], labels: list[str], hint: str | None
+) -> Value:
+    site = Site(builder, labels, hint or f"{name}_result")
+    signature = inspect.signature(BUILTINS[name])
+    try:
+        signature.bind(site, *args)
+    except TypeError:
+        usage = ", ".join(list(signature.parameters)[1:])
+        raise Mistake(f"wrong number of arguments for {name}({usage})") from None
+    return BUILTINS[name](site, *args)
+
+
+def builtin(function: Builtin) -> Builtin:
+    BUILTINS[function.__name__.strip("_")] = function
+    return function
+
+
+# Lists
+
+
+@builtin
+def _len(site: Site, items: Value) -> Value:
+    return as_list(items).length(site.builder)
+
+
+@builtin
+def _range(site: Site, start: Value, stop: Value = None) -> Value:
+    low, high = (ZERO, start) if stop is None else (site.typed(start, INT), stop)
+    count = apply("max", minus(site.typed(high, INT), low), ZERO)
+    return Computed(count, lambda index, trusted: plus(low, index))
+
+
+@builtin
+def _zip(site: Site, first: Value, *others: Value) -> Value:
+    return lists.zipped(site.builder, [as_list(items) for items in (first, *others)])
+
+
+@builtin
+def _enumerate(site: Site, items: Value) -> Value:
+    builder, seq = site.builder, as_list(items)
+    if isinstance(seq, Indexed):
+        count = seq.length(builder)
+        return Computed(count, lambda i, trusted: (i, seq.at(builder, i, trusted)), seq.per_dim)
+    return Stream(
+        lambda visit: lists.each_numbered(builder, seq, lambda i, item: visit((i, item))),
+        seq.per_dim,
+    )
+
+
+def _fold(site: Site, items: Value, primitive: str, start: int) -> ir.Expr:
+    total = site.builder.declare(site.hint, ir.integer(start))
+
+    def step(item: Value) -> None:
+        site.builder.emit(ir.Assign(total, apply(primitive, total, site.typed(item, INT))))
+
+    as_list(items).each(site.builder, step)
+    return total
+
+
+@builtin
+def _sum(site: Site, items: Value) -> Value:
+    return _fold(site, items, "add", 0)
+
+
+@builtin
+def _prod(site: Site, items: Value) -> Value:
+    return _fold(site, items, "multiply", 1)
+
+
+@builtin
+def _min(site: Site, a: Value, b: Value = None) -> Value:
+    if b is None:
+        return _fold(site, a, "min", 2**63 - 1)
+    return apply("min", site.typed(a, INT), site.typed(b, INT))
+
+
+@builtin
+def _max(site: Site, a: Value, b: Value = None) -> Value:
+    if b is None:
+        return _fold(site, a, "max", -(2**63))
+    return apply("max", site.typed(a, INT), site.typed(b, INT))
+
+
+def _search(site: Site, conditions: Value, wanted: bool) -> ir.Var:
+    found = site.builder.declare("found", ir.FALSE)
+
+    def step(item: Value) -> None:
+        condition = site.typed(item, BOOL)
+        hit = condition if wanted else negate(condition)
+        site.builder.emit(ir.Assign(found, apply("or", found, hit)))
+
+    as_list(conditions).each(site.builder, step)
+    return found
+
+
+@builtin
+def _any(site: Site, conditions: Value) -> Value:
+    return _search(site, conditions, True)
+
+
+@builtin
+def _all(site: Site, conditions: Value) -> Value:
+    return negate(_search(site, conditions, False))
+
+
+@builtin
+def _ascending(site: Site, items: Value) -> Value:
+    builder = site.builder
+    holds = builder.declare(site.hint, ir.TRUE)
+    previous = builder.declare("previous", ir.integer(-(2**63)))
+
+    def step(item: Value) -> None:
+        current = builder.let("current", site.typed(item, INT))
+        builder.emit(
+            ir.Assign(holds, apply("and", holds, apply("<=", previous, current))),
+            ir.Assign(previous, current),
+        )
+
+    as_list(items).each(builder, step)
+    return holds
+
+
+@builtin
+def _first(site: Site, items: Value, otherwise: Value) -> Value:
+    builder = site.builder
+    kind = INTS if isinstance(otherwise, Seq) else as_expr(builder, otherwise).kind
+    result = builder.declare(site.hint, ir.Const(None, kind), owned=kind in (INTS, TENSOR))
+    found = builder.declare("found", ir.FALSE)
+
+    def take(item: Value) -> None:
+        with builder.when(negate(found)):
+            if kind is INTS:
+                lists.append_all(builder, result, as_list(item))
+            else:
+                builder.emit(ir.Assign(result, site.typed(item, kind)))
+            builder.emit(ir.Assign(found, ir.TRUE))
+
+    as_list(items).each(builder, take)
+    take(otherwise)
+    return wrap(result)
+
+
+@builtin
+def _take(site: Site, table: Value, indices: Value) -> Value:
+    if not (isinstance(table, Data) and isinstance(indices, Data)):
+        raise Mistake("take needs the .data of two tensors, or slices of it")
+    return Taken(table, indices)
+
+
+# Numbers and dims
+
+
+@builtin
+def _default(site: Site, value: Value, otherwise: Value) -> Value:
+    if not isinstance(value, Maybe):
+        return otherwise if value is None else value
+    return choose(site.builder, value.present, lambda: value.value, lambda: otherwise, site.hint)
+
+
+@builtin
+def _abs(site: Site, number: Value) -> Value:
+    value = site.builder.let("value", site.typed(number, INT))
+    return apply("max", value, minus(ZERO, value))
+
+
+@builtin
+def _int(site: Site, number: Value) -> Value:
+    return apply("truncate", site.typed(number, Kind.SCALAR))
+
+
+@builtin
+def _ceil(site: Site, number: Value) -> Value:
+    return apply("ceil", site.typed(number, Kind.FLOAT))
+
+
+@builtin
+def _floor(site: Site, number: Value) -> Value:
+    return apply("floor", site.typed(number, Kind.FLOAT))
+
+
+@builtin
+def _axis(site: Site, dim: Value, rank: Value) -> Value:
+    return apply("axis", ir.text(site.labels[0]), site.typed(dim, INT), site.typed(rank, INT))
+
+
+@builtin
+def _axes(site: Site, dims: Value, rank: Value) -> Value:
+    label = ir.text(site.labels[0])
+    return site.result(apply("axes", label, site.typed(dims, INTS), site.typed(rank, INT)))
+
+
+# dtypes
+
+
+def _vote(builder: Builder, voter: Value) -> ir.Expr:
+    kind = voter.kind if isinstance(voter, ir.Expr) else None
+    if kind in NUMBERS:
+        return apply("scalar_vote", convert(builder, voter, Kind.SCALAR))
+    if kind not in (TENSOR, DTYPE):
+        raise Mistake(f"promote takes tensors, numbers and dtypes, not {noun(voter)}")
+    return apply("tensor_vote" if kind is TENSOR else "dtype_vote", as_expr(builder, voter))
+
+
+@builtin
+def _promote(site: Site, voters: Value) -> Value:
+    builder, seq = site.builder, as_list(voters)
+    if isinstance(seq, lists.Literal) and seq.items:
+        joined = _vote(builder, seq.items[0])
+        for voter in seq.items[1:]:
+            joined = apply("join_votes", joined, _vote(builder, voter))
+        return apply("elected", joined)
+    votes = builder.declare("votes", ZERO)
+
+    def step(voter: Value) -> None:
+        builder.emit(ir.Assign(votes, apply("join_votes", votes, _vote(builder, voter))))
+
+    seq.each(builder, step)
+    return apply("elected", votes)
+
+
+@builtin
+def _is_float(site: Site, dtype: Value) -> Value:
+    return apply("is_float", site.typed(dtype, DTYPE))
+
+
+@builtin
+def _can_cast(site: Site, source: Value, target: Value) -> Value:
+    return apply("can_cast", site.typed(source, DTYPE), site.typed(target, DTYPE))
+
+
+@builtin
+def _fits(site: Site, number: Value, dtype: Value) -> Value:
+    return apply("fits", site.typed(number, Kind.SCALAR), site.typed(dtype, DTYPE))
+
+
+# Views. A tensor that is None stays None.
+
+
+def _view(site: Site, name: str, tensor: Value, *args: ir.Expr) -> Value:
+    if isinstance(tensor, Maybe):
+        return Maybe(tensor.present, _view(site, name, tensor.value, *args))
+    return site.result(apply(name, site.typed(tensor, TENSOR), *args))
+
+
+@builtin
+def _permute(site: Site, tensor: Value, dims: Value) -> Value:
+    return _view(site, "permute", tensor, site.typed(dims, INTS))
+
+
+@builtin
+def _reshape(site: Site, tensor: Value, shape: Value) -> Value:
+    return _view(site, "reshape", tensor, site.typed(shape, INTS))
+
+
+@builtin
+def _slice(site: Site, tensor: Value, dim: Value, start: Value, count: Value, step: Value) -> Value:
+    return _view(site, "slice", tensor, *(site.typed(n, INT) for n in (dim, start, count, step)))
+
+
+@builtin
+def _positions(site: Site, shape: Value) -> Value:
+    return site.result(apply("positions", site.typed(shape, INTS)))
+
+
+@builtin
+def _chunks(site: Site, tensor: Value, dim: Value, sizes: Value) -> Value:
+    builder, seq = site.builder, as_list(sizes)
+    whole, axis = site.typed(tensor, TENSOR), site.typed(dim, INT)
+
+    def walk(visit: lists.Visit) -> None:
+        offset = builder.declare("offset", ZERO)
+
+        def step(item: Value) -> None:
+            size = builder.let("size", site.typed(item, INT))
+            visit(builder.declare("chunk", apply("slice", whole, axis, offset, size, ONE)))
+            builder.emit(ir.Assign(offset, plus(offset, size)))
+
+        seq.each(builder, step)
+
+    return Stream(walk)

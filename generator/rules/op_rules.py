@@ -1,0 +1,150 @@
+"""Lowers an op's argument types and `rules`, and finds its results."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from ..errors import SourceError
+from ..schema import Kind, Param
+from ..signature import read_type
+from ..source import Snippet, moved_to
+from . import ir, values
+from .builder import Builder
+from .expressions import located
+from .lists import Maybe, Mistake, Stored, Value
+from .primitives import PRIMITIVES, apply
+from .scope import Scope
+from .statements import DefCalls, Statements
+from .type_checks import rules_for
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    value: ir.Expr
+    always_empty: bool = False
+
+
+class OpRules(Statements):
+    """After `lower_all`, the builder holds the rules that need no tensor data, and `scope` what
+    they define. The rest are in `data_rules`, to run just before the kernel."""
+
+    defs: DefCalls
+
+    def __init__(self, defs: DefCalls, args: Snippet, params: dict[Param, ast.arg]) -> None:
+        super().__init__(Builder(), defs)
+        self.params = {param.name: param for param in params}
+        self.results: list[Result] = []
+        self.returned_argument: str | None = None
+        self.data_rules: ir.Block = ()
+        self._dims: dict[str, str] = {}
+        self._nested = False
+        self.scope = Scope(args, {p.name: self._argument(i, p) for i, p in enumerate(params)})
+        # Tensors come first: the other types may speak of their dims.
+        for param in sorted(params, key=lambda p: p.kind not in (Kind.TENSOR, Kind.TENSORS)):
+            node = params[param]
+            self.scope = self._check_type(param, node.annotation or node, self.scope)
+
+    def lower_all(self, rules: Snippet) -> None:
+        scope, split = self.scope.within(rules), None
+        self.scope = scope
+        body = rules.parse().body
+        for node in body:
+            start, results = len(self.builder.statements), len(self.results)
+            if isinstance(node, ast.Return) and node is not body[-1]:
+                raise rules.error(node, "the rules after this return would never run")
+            scope = self.run([node], scope)
+            if split is None and self._reads_data(tuple(self.builder.statements[start:])):
+                split = start
+            if split is None:
+                self.scope = scope
+            elif len(self.results) > results:
+                raise rules.error(node, "new() must come before the rules that read .data")
+        if split is not None:
+            self.data_rules = tuple(self.builder.statements[split:])
+            del self.builder.statements[split:]
+        if bool(self.results) == bool(self.returned_argument):
+            cause = "the rules must make results with new(shape, dtype), or return a Mut argument"
+            raise SourceError(rules.locate(), cause + (", not both" if self.results else ""))
+
+    def _argument(self, position: int, param: Param) -> Value:
+        variable = self.builder.declare(
+            param.name, ir.Argument(position, param.name, param.kind, param.optional)
+        )
+        value = values.wrap(variable, param.per_dim)
+        if not param.optional:
+            return value
+        given = self.builder.declare(f"{param.name}_given", ir.Given(position, param.name))
+        return Maybe(given, value)
+
+    def _check_type(self, param: Param, place: ast.expr | ast.arg, scope: Scope) -> Scope:
+        with located(scope, place):
+            for name in param.pattern or ():
+                if str(name).lstrip("*") in self.params:
+                    raise Mistake(f"the dim '{name}' has the name of an argument")
+            module = ast.parse("\n".join(rules_for(param, self._dims)))
+        moved_to(module, place.lineno, place.col_offset)
+        return self.run(module.body, scope)
+
+    def _reads_data(self, block: ir.Block) -> bool:
+        bodies = {function.name: function.body for function in self.defs.functions}
+        return any(
+            (isinstance(expr, ir.Apply) and PRIMITIVES[expr.name].reads_data)
+            or (isinstance(expr, ir.CallDef) and self._reads_data(bodies[expr.name]))
+            for expr in ir.read_by(block)
+        )
+
+    def statement(self, node: ast.stmt, scope: Scope) -> Scope:
+        match node:
+            case ast.AnnAssign(ast.Name(name), annotation, None):
+                scope.lookup(name)
+                return self._check_type(
+                    read_type(scope.snippet, name, annotation), annotation, scope
+                )
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("new"), args, [])):
+                tensor = self.builder.declare(name, self._new(args, scope))
+                self._add_result(Result(name, tensor, ast.unparse(args[0]) == "[0]"))
+                return scope.bind(name, tensor)
+            case ast.Assign([ast.Name(name)], ast.ListComp(ast.Call(ast.Name("new"), args), loops)):
+                first = self.builder.declare("first", apply("output_count"))
+                self.loops(loops, scope, lambda at: self.builder.emit(ir.Do(self._new(args, at))))
+                tensors = self.builder.declare(name, apply("outputs_from", first))
+                self._add_result(Result(name, tensors))
+                return scope.bind(name, Stored(tensors, per_dim=False))
+            case ast.Assign([ast.Name(name)]) if any(name == r.name for r in self.results):
+                raise Mistake(f"'{name}' is a result, and cannot be assigned again")
+            case ast.If():
+                nested, self._nested = self._nested, True
+                scope = super().statement(node, scope)
+                self._nested = nested
+                return scope
+        return super().statement(node, scope)
+
+    def _new(self, args: list[ast.expr], scope: Scope) -> ir.Expr:
+        if len(args) not in (2, 3):
+            raise Mistake("wrong number of arguments for new(shape, dtype, dim_order)")
+        kinds = (Kind.INTS, Kind.DTYPE, Kind.INTS)
+        lowered = [self.typed(arg, scope, kind) for arg, kind in zip(args, kinds, strict=False)]
+        return apply("new", *(*lowered, ir.Const(None, Kind.INTS))[:3])
+
+    def _add_result(self, result: Result) -> None:
+        if self._nested:
+            raise Mistake("new() cannot stand inside an if")
+        if result.name in self.params:
+            raise Mistake(f"the result '{result.name}' has the name of an argument")
+        if any(known.name == result.name for known in self.results):
+            raise Mistake(f"there are two results named '{result.name}'")
+        self.results.append(result)
+        if len(self.results) > 1 and any(r.value.kind is Kind.TENSORS for r in self.results):
+            raise Mistake("a list of results must be the op's only result")
+
+    def returned(self, node: ast.Return, scope: Scope) -> None:
+        name = node.value.id if isinstance(node.value, ast.Name) else ""
+        if name not in self.params or not self.params[name].mutable:
+            raise Mistake("only a Mut argument is returned; each new() is a result already")
+        if self.returned_argument not in (None, name):
+            raise Mistake(f"another rule returns '{self.returned_argument}'")
+        self.returned_argument = name
+        if self._nested:
+            self.builder.emit(ir.Return())

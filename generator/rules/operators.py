@@ -1,0 +1,123 @@
+"""Arithmetic and comparison in rules. Integers are checked int64, and divide as Python's do."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+
+from ..schema import Kind
+from . import ir, lists
+from .builder import Builder
+from .lists import Computed, Joined, Literal, Maybe, Mistake, Seq, Value
+from .primitives import apply, either, negate
+from .values import NUMBERS, as_list, convert, noun
+
+_ON_INTEGERS: dict[type[ast.operator], tuple[str, Callable[[int, int], int]]] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("subtract", operator.sub),
+    ast.Mult: ("multiply", operator.mul),
+    ast.FloorDiv: ("floor_divide", operator.floordiv),
+    ast.Mod: ("modulo", operator.mod),
+}
+_ON_FLOATS: dict[type[ast.operator], str] = {
+    ast.Add: "float+",
+    ast.Sub: "float-",
+    ast.Mult: "float*",
+    ast.Div: "float/",
+}
+_SIGNS: dict[type[ast.cmpop], str] = {
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+}
+
+
+def whole_number(value: int) -> ir.Const:
+    if not -(2**63) <= value < 2**63:
+        raise Mistake("this number does not fit int64 (a limit)")
+    return ir.integer(value)
+
+
+def _kind(value: Value) -> Kind | None:
+    return value.kind if isinstance(value, ir.Expr) else None
+
+
+def _are_integers(*values: Value) -> bool:
+    return all(_kind(value) in (Kind.BOOL, Kind.INT) for value in values)
+
+
+def arithmetic(builder: Builder, sign: ast.operator, left: Value, right: Value) -> Value:
+    match sign, left, right:
+        case ast.Add(), Seq(), Seq():
+            return Joined((as_list(left), as_list(right)))
+        case ast.Mult(), Literal((item,)), _:
+            count = apply("max", convert(builder, right, Kind.INT), ir.integer(0))
+            return Computed(count, lambda index, trusted: item, per_dim=True)
+        case ast.Pow(), ir.Const(int(base)), ir.Const(int(power)) if power >= 0:
+            return whole_number(base ** min(power, 64 + power % 2))
+    if _are_integers(left, right) and type(sign) in _ON_INTEGERS:
+        name, fold = _ON_INTEGERS[type(sign)]
+        match left, right:
+            case ir.Const(int(a)), ir.Const(int(b)) if b != 0:
+                return whole_number(fold(a, b))
+        return apply(name, convert(builder, left, Kind.INT), convert(builder, right, Kind.INT))
+    if _kind(left) in NUMBERS and _kind(right) in NUMBERS and type(sign) in _ON_FLOATS:
+        operands = (convert(builder, side, Kind.FLOAT) for side in (left, right))
+        return apply(_ON_FLOATS[type(sign)], *operands)
+    raise Mistake(f"this operator does not apply to {noun(left)} and {noun(right)}")
+
+
+def minus_sign(builder: Builder, value: Value) -> Value:
+    match value:
+        case ir.Const(float(number)):
+            return ir.Const(-number, Kind.FLOAT)
+        case _ if _kind(value) is Kind.SCALAR:
+            return apply("negate_scalar", convert(builder, value, Kind.SCALAR))
+    return arithmetic(builder, ast.Sub(), ir.integer(0), value)
+
+
+def compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> ir.Expr:
+    match test:
+        case ast.Is() | ast.IsNot():
+            if right is not None:
+                raise Mistake("'is' only compares with None")
+            given = (
+                left.present if isinstance(left, Maybe) else ir.Const(left is not None, Kind.BOOL)
+            )
+            return given if isinstance(test, ast.IsNot) else negate(given)
+        case ast.In() | ast.NotIn():
+            found = _contains(builder, as_list(right), left)
+            return found if isinstance(test, ast.In) else negate(found)
+    sign = _SIGNS[type(test)]
+    if _kind(left) in NUMBERS and _kind(right) in NUMBERS:
+        kind = Kind.INT if _are_integers(left, right) else Kind.FLOAT
+        return apply(sign, convert(builder, left, kind), convert(builder, right, kind))
+    if sign in ("==", "!="):
+        same = _equal(builder, left, right)
+        return same if sign == "==" else negate(same)
+    raise Mistake(f"cannot order {noun(left)} and {noun(right)}")
+
+
+def _equal(builder: Builder, left: Value, right: Value) -> ir.Expr:
+    if isinstance(left, Maybe) and not isinstance(right, Maybe):
+        return apply("and", left.present, compare(builder, ast.Eq(), left.value, right))
+    if isinstance(left, Seq) and isinstance(right, Seq):
+        return apply("same_ints", *(convert(builder, side, Kind.INTS) for side in (left, right)))
+    kind = _kind(left)
+    if kind in (Kind.STR, Kind.DTYPE) and _kind(right) is kind:
+        sides = (convert(builder, side, kind) for side in (left, right))
+        return apply("same_text" if kind is Kind.STR else "==", *sides)
+    raise Mistake(f"cannot compare {noun(left)} with {noun(right)}")
+
+
+def _contains(builder: Builder, seq: Seq, wanted: Value) -> ir.Expr:
+    if not isinstance(seq, Literal):
+        return apply("contains", lists.stored(builder, seq), convert(builder, wanted, Kind.INT))
+    found: ir.Expr = ir.FALSE
+    for item in seq.items:
+        found = either(found, compare(builder, ast.Eq(), wanted, item))
+    return found

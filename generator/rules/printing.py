@@ -1,0 +1,300 @@
+"""Prints lowered rules as Python and as C."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ..schema import Kind
+from . import ir
+from .primitives import ATOM, COMPARISON, PRIMITIVES, Primitive, builds
+
+INDENT = "    "
+
+
+class Printer:
+    def block(self, block: ir.Block) -> str:
+        return "\n".join(self.lines(block))
+
+    def lines(self, block: ir.Block) -> Iterator[str]:
+        for statement in block:
+            yield from self.statement(statement)
+
+    def indented(self, block: ir.Block) -> Iterator[str]:
+        return (INDENT + line for line in self.lines(block))
+
+    def statement(self, statement: ir.Statement) -> Iterator[str]:
+        raise NotImplementedError
+
+    def expr(self, expr: ir.Expr) -> str:
+        raise NotImplementedError
+
+    def spelled(self, expr: ir.Apply, spelling: str, **extra: str) -> str:
+        outer = PRIMITIVES[expr.name]
+        operands = []
+        for position, arg in enumerate(expr.args):
+            text = self.expr(arg)
+            if isinstance(arg, ir.Apply) and self._needs_brackets(spelling, position, expr, arg):
+                text = f"({text})"
+            operands.append(text)
+        listed = ", ".join(self.expr(arg) for arg in expr.args) if outer.binding == ATOM else ""
+        return spelling.format(*operands, all=listed, **extra)
+
+    def _needs_brackets(self, spelling: str, position: int, outer: ir.Apply, arg: ir.Apply) -> bool:
+        before, _, after = spelling.partition(f"{{{position}}}")
+        if before.endswith(("(", ", ", "[", ":")) and after.startswith((")", ",", "]", ":")):
+            return False
+        if arg.name == outer.name and arg.name in ("and", "or"):
+            return False
+        return self.binding(PRIMITIVES[arg.name]) < min(self.operand_binding(outer), ATOM)
+
+    def binding(self, primitive: Primitive) -> int:
+        return primitive.binding
+
+    def operand_binding(self, outer: ir.Apply) -> int:
+        return PRIMITIVES[outer.name].binding + 1
+
+
+class PythonPrinter(Printer):
+    TYPES = {  # noqa: RUF012
+        Kind.BOOL: "bool",
+        Kind.INT: "int",
+        Kind.FLOAT: "float",
+        Kind.SCALAR: "float",
+        Kind.STR: "str",
+        Kind.DTYPE: "str",
+        Kind.INTS: "list[int]",
+        Kind.TENSOR: "rt.Tensor",
+        Kind.TENSORS: "list[rt.Tensor]",
+    }
+    _EMPTY = {  # noqa: RUF012
+        Kind.BOOL: "False",
+        Kind.INT: "0",
+        Kind.FLOAT: "0.0",
+        Kind.SCALAR: "rt.scalar(0)",
+        Kind.STR: "''",
+        Kind.DTYPE: "'bool'",
+        Kind.INTS: "list[int]()",
+        Kind.TENSOR: "rt.ABSENT",
+        Kind.TENSORS: "list[rt.Tensor]()",
+    }
+
+    def function(self, function: ir.Function) -> str:
+        params = ", ".join(f"{p.name}: {self.TYPES[p.kind]}" for p in function.params)
+        head = f"def {function.name}({params}) -> {self.TYPES[function.result]}:"
+        return "\n".join([head, *self.indented(function.body)])
+
+    def statement(self, statement: ir.Statement) -> Iterator[str]:
+        match statement:
+            case ir.Let(target, value) | ir.Assign(target, value):
+                yield f"{target.name} = {self.expr(value)}"
+            case ir.Do(effect):
+                is_call = (text := self.expr(effect)).startswith(("rt.", "call.", "rule_"))
+                yield text if is_call and text.endswith(")") else f"_ = {text}"
+            case ir.If(condition, then, otherwise):
+                yield f"if {self.expr(condition)}:"
+                yield from self.indented(then)
+                if otherwise:
+                    yield "else:"
+                    yield from self.indented(otherwise)
+            case ir.For(index, count, body):
+                used = index in ir.read_by(body)
+                yield f"for {index.name if used else '_turn'} in range({self.expr(count)}):"
+                yield from self.indented(body)
+            case ir.Refuse(message):
+                template, shown = message_format(message)
+                yield f"raise rt.refusal({', '.join([repr(template), *map(self.expr, shown)])})"
+            case ir.Return(result):
+                yield "return" if result is None else f"return {self.expr(result)}"
+
+    def expr(self, expr: ir.Expr) -> str:
+        match expr:
+            case ir.Const(None, kind):
+                return self._EMPTY[kind]
+            case ir.Const(float(value)) if math.isinf(value):
+                return f"float('{value}')"
+            case ir.Const(value):
+                return repr(value)
+            case ir.Var(name):
+                return name
+            case ir.Apply(name):
+                return self.spelled(expr, PRIMITIVES[name].python)
+            case ir.CallDef(name, args):
+                return f"{name}({', '.join(map(self.expr, args))})"
+            case ir.Argument(_, name, kind, optional):
+                if optional:
+                    return f"{self._EMPTY[kind]} if args[{name!r}] is None else args[{name!r}]"
+                return f"args[{name!r}]"
+            case ir.Given(_, name):
+                return f"args[{name!r}] is not None"
+
+
+class CPrinter(Printer):
+    """A refusal inside an expression is recorded in `call`, and evaluation goes on harmlessly:
+    only the first one counts, and loops stop."""
+
+    TYPES = {  # noqa: RUF012
+        Kind.BOOL: "bool ",
+        Kind.INT: "int64_t ",
+        Kind.FLOAT: "double ",
+        Kind.SCALAR: "of_scalar ",
+        Kind.STR: "const char *",
+        Kind.DTYPE: "of_dtype ",
+        Kind.INTS: "of_ints ",
+        Kind.TENSOR: "const of_tensor *",
+        Kind.TENSORS: "of_tensors ",
+    }
+    _STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # noqa: RUF012
+    _MEMBER_AND_EMPTY = {  # noqa: RUF012
+        Kind.BOOL: ("flag", "false"),
+        Kind.INT: ("integer", "0"),
+        Kind.FLOAT: ("real", "0.0"),
+        Kind.SCALAR: ("scalar", "of_int_scalar(0)"),
+        Kind.STR: ("text", '""'),
+        Kind.DTYPE: ("dtype", "OF_BOOL"),
+        Kind.INTS: ("ints", "OF_NO_INTS"),
+        Kind.TENSOR: ("tensor", "(&of_no_tensor)"),
+        Kind.TENSORS: ("tensors", "OF_NO_TENSORS"),
+    }
+
+    def __init__(self, result: Kind | None = None) -> None:
+        self.result = result  # of the def being printed
+
+    def function(self, function: ir.Function) -> str:
+        result = self._STORAGE.get(function.result, self.TYPES[function.result])
+        params = "".join(f", {self.TYPES[p.kind]}{p.name}" for p in function.params)
+        body = list(CPrinter(function.result).indented(function.body))
+        read = set(ir.read_by(function.body))
+        unused = [p.name for p in function.params if p not in read]
+        if not any("(call" in line or "call->" in line for line in body):
+            unused.insert(0, "call")
+        head = f"static {result}{function.name}(of_call *call{params}) {{"
+        return "\n".join([head, *(f"{INDENT}(void){name};" for name in unused), *body, "}"])
+
+    def statement(self, statement: ir.Statement) -> Iterator[str]:
+        match statement:
+            case ir.Let(ir.Var(name, Kind.INTS, True), ir.Const()):
+                yield f"of_dims {name} = {{0}};"
+            case ir.Let(target, value):
+                declared = (self._STORAGE if target.owned else self.TYPES)[target.kind]
+                yield f"{declared}{target.name} = {self._stored(value, target.owned)};"
+            case ir.Assign(target, value):
+                yield f"{target.name} = {self._stored(value, target.owned)};"
+            case ir.Do(effect):
+                is_call = isinstance(effect, ir.CallDef) or (
+                    isinstance(effect, ir.Apply) and PRIMITIVES[effect.name].c.startswith("of_")
+                )
+                yield f"{self.expr(effect)};" if is_call else f"(void)({self.expr(effect)});"
+            case ir.If(condition, then, otherwise):
+                yield f"if ({self.expr(condition)}) {{"
+                yield from self.indented(then)
+                if otherwise:
+                    yield "} else {"
+                    yield from self.indented(otherwise)
+                yield "}"
+            case ir.For(ir.Var(i), count, body):
+                limit = self.expr(count)
+                if isinstance(count, ir.Apply) and PRIMITIVES[count.name].binding < ATOM:
+                    limit = f"({limit})"
+                yield f"for (int64_t {i} = 0; {i} < {limit} && of_ok(call); {i}++) {{"
+                yield from self.indented(body)
+                yield "}"
+            case ir.Refuse(message):
+                template, shown = message_format(message)
+                args = "".join(f", {self._variadic(part)}" for part in shown)
+                refusal = f"of_refuse(call, {c_string(template)}{args});"
+                if self.result is None:
+                    yield f"return {refusal}"
+                else:
+                    yield refusal
+                    storage = self._STORAGE.get(self.result)
+                    empty = self._MEMBER_AND_EMPTY[self.result][1]
+                    yield f"return ({storage.strip()}){{0}};" if storage else f"return {empty};"
+            case ir.Return(None):
+                yield "return call->status;"
+            case ir.Return(result) if result is not None:
+                yield f"return {self._stored(result, result.kind in self._STORAGE)};"
+
+    def _variadic(self, expr: ir.Expr) -> str:
+        # A literal would travel as a plain int.
+        literal = isinstance(expr, ir.Const) or getattr(expr, "name", "") == "choose"
+        cast = literal and expr.kind is Kind.INT
+        return f"(int64_t)({self.expr(expr)})" if cast else self.expr(expr)
+
+    def _stored(self, value: ir.Expr, owned: bool) -> str:
+        """What to write on the right of `=`, when the left holds storage or only points to it."""
+        if not owned or builds(value):
+            return self.expr(value)
+        if isinstance(value, ir.Var):
+            return value.name if value.owned else f"*{value.name}"
+        return f"*({self.expr(value)})"
+
+    def binding(self, primitive: Primitive) -> int:
+        is_call = primitive.c.startswith(("of_", "!"))
+        return ATOM if is_call else primitive.binding
+
+    def operand_binding(self, outer: ir.Apply) -> int:
+        return max(super().operand_binding(outer), COMPARISON + 1 if outer.name == "not" else 0)
+
+    def expr(self, expr: ir.Expr) -> str:
+        match expr:
+            case ir.Const(None, kind):
+                return self._MEMBER_AND_EMPTY[kind][1]
+            case ir.Const(bool(value)):
+                return str(value).lower()
+            case ir.Const(str(value), kind):
+                return f"OF_{value.upper()}" if kind is Kind.DTYPE else c_string(value)
+            case ir.Const(int(number) | float(number)):
+                return c_number(number)
+            case ir.Var(name, kind, True):
+                return f"of_list(&{name})" if kind is Kind.INTS else f"(&{name})"
+            case ir.Var(name):
+                return name
+            case ir.Apply(name, args):
+                owner = f"&{args[0].name}" if args and isinstance(args[0], ir.Var) else ""
+                return self.spelled(expr, PRIMITIVES[name].c, owner=owner)
+            case ir.CallDef(name, args):
+                return f"{name}({', '.join(['call', *map(self.expr, args)])})"
+            case ir.Argument(position, _, kind, optional):
+                member, empty = self._MEMBER_AND_EMPTY[kind]
+                value = f"args[{position}].as.{member}"
+                return f"args[{position}].none ? {empty} : {value}" if optional else value
+            case ir.Given(position):
+                return f"!args[{position}].none"
+        raise AssertionError(expr)
+
+
+_PLACEHOLDERS = {
+    Kind.BOOL: "%b",
+    Kind.INT: "%i",
+    Kind.FLOAT: "%f",
+    Kind.SCALAR: "%n",
+    Kind.STR: "%s",
+    Kind.DTYPE: "%d",
+    Kind.INTS: "%l",
+    Kind.TENSOR: "%t",
+}
+
+
+def message_format(message: tuple[str | ir.Expr, ...]) -> tuple[str, list[ir.Expr]]:
+    """One format for both sides: `rt.refusal` and `of_refuse` read the same placeholders."""
+    template = "".join(
+        part.replace("%", "%%") if isinstance(part, str) else _PLACEHOLDERS[part.kind]
+        for part in message
+    )
+    return template, [part for part in message if not isinstance(part, str)]
+
+
+def c_string(text: str) -> str:
+    # Octal escapes have a fixed length, and "?" could start a trigraph.
+    plain = (
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}"
+        for byte in text.encode()
+    )
+    return f'"{"".join(plain)}"'
+
+
+def c_number(value: int | float) -> str:
+    if isinstance(value, float):
+        return repr(value).replace("inf", "INFINITY").replace("nan", "NAN")
+    return {-(2**63): "INT64_MIN", 2**63 - 1: "INT64_MAX"}.get(value, str(value))

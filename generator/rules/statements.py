@@ -1,0 +1,256 @@
+"""Lowers the statements of the rule language, and the defs that they call."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..errors import SourceError
+from ..schema import Kind
+from ..source import Snippet, moved_to, names_in
+from . import ir, lists, values
+from .builder import Builder
+from .expressions import Expressions, located
+from .functions import BUILTINS
+from .lists import Data, Maybe, Mistake, Stored, Taken, Value
+from .primitives import apply, minus, negate, plus
+from .scope import Scope
+from .tidy import without_unused
+
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+MAX_DEF_CALLS = 1000
+
+
+class Statements(Expressions):
+    """Subclasses say what `return` means."""
+
+    def returned(self, node: ast.Return, scope: Scope) -> None:
+        raise NotImplementedError
+
+    def run(self, body: list[ast.stmt], scope: Scope) -> Scope:
+        for node in body:
+            with located(scope, node):
+                scope = self.statement(node, scope)
+        return scope
+
+    def statement(self, node: ast.stmt, scope: Scope) -> Scope:
+        match node:
+            case ast.Assign([target], value):
+                hint = target.id if isinstance(target, ast.Name) else None
+                lowered = self.lower(value, scope, hint)
+                if isinstance(lowered, lists.Seq):
+                    # A list that is never used must still be correct.
+                    lowered.example(self.builder)
+                return self.unpack(target, lowered, scope)
+            case ast.Assert(test, message):
+                self.require(test, scope, lambda inner: self.refuse(node, message, inner))
+                return scope.knowing(test, True)
+            case ast.If(test, then, otherwise):
+                return self.branch(test, then, otherwise, scope)
+            case ast.Return():
+                self.returned(node, scope)
+                return scope
+            case ast.For() | ast.While():
+                raise Mistake("rules have no loops; use a comprehension, or all(...)")
+        raise Mistake("a rule is an assignment, an assert, an if or a return")
+
+    def branch(
+        self, test: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt], scope: Scope
+    ) -> Scope:
+        condition = self.typed(test, scope, Kind.BOOL)
+        blocks = []
+        for body, holds in ((then, True), (otherwise, False)):
+            for node in body:
+                for target in node.targets if isinstance(node, ast.Assign) else []:
+                    if names_in(target) & scope.values.keys():
+                        cause = "an if cannot change a name from outside it; use 'a if c else b'"
+                        raise scope.snippet.error(target, cause)
+            with self.builder.block() as block:
+                self.run(body, scope.knowing(test, holds))
+            blocks.append(tuple(block))
+        self.builder.emit(ir.If(condition, *blocks))
+        return scope.knowing(test, False) if always_returns(then) else scope
+
+    def require(self, test: ast.expr, scope: Scope, refuse: Callable[[Scope], None]) -> None:
+        """Refuses inside the loops of `all(...)`, so that the message can name the culprit."""
+        match test:
+            case ast.Call(ast.Name("all"), [ast.GeneratorExp(each, clauses)], []):
+                *outer, last = clauses
+                self.loops(
+                    outer, scope, lambda inner: self._require_each(each, last, inner, refuse)
+                )
+            case ast.BoolOp(ast.Or(), [*excuses, last]):
+                excuse = excuses[0] if len(excuses) == 1 else ast.BoolOp(ast.Or(), excuses)
+                with self.builder.when(negate(self.typed(excuse, scope, Kind.BOOL))):
+                    self.require(last, scope.knowing(excuse, False), refuse)
+            case _:
+                with self.builder.when(negate(self.typed(test, scope, Kind.BOOL))):
+                    refuse(scope)
+
+    def _require_each(
+        self,
+        test: ast.expr,
+        clause: ast.comprehension,
+        scope: Scope,
+        refuse: Callable[[Scope], None],
+    ) -> None:
+        source = self.listed(clause.iter, scope)
+        bounds = self._bounds(test, clause, scope) if isinstance(source, Data | Taken) else None
+        if bounds is None or not isinstance(source, Data | Taken):
+            self.loops([clause], scope, lambda inner: self.require(test, inner, refuse), source)
+            return
+        culprit = self.builder.declare("culprit", source.first_outside(*bounds))
+        with self.builder.when(apply(">=", culprit, ir.integer(0))):
+            refuse(self.unpack(clause.target, source.at(self.builder, culprit, True), scope))
+
+    def _bounds(
+        self, test: ast.expr, clause: ast.comprehension, scope: Scope
+    ) -> tuple[ir.Expr, ir.Expr] | None:
+        """The lowest and highest value that `low <= v < high` allows: one scan checks those."""
+        match test, clause:
+            case (
+                ast.Compare(low, [ast.Lt() | ast.LtE(), ast.Lt() | ast.LtE()] as signs, [v, high]),
+                ast.comprehension(ast.Name(name), _, []),
+            ) if ast.unparse(v) == name and name not in names_in(low) | names_in(high):
+                first, last = self.typed(low, scope, Kind.INT), self.typed(high, scope, Kind.INT)
+                above, below = (ir.integer(int(isinstance(sign, ast.Lt))) for sign in signs)
+                return plus(first, above), minus(last, below)
+        return None
+
+    def refuse(self, rule: ast.Assert, message: ast.expr | None, scope: Scope) -> None:
+        if message is None:
+            self.builder.emit(ir.Refuse((f"the rule '{ast.unparse(rule.test)}' does not hold",)))
+            return
+        if not (isinstance(message, ast.Constant) and isinstance(message.value, str)):
+            raise scope.snippet.error(message, 'a message is a plain string: "n is {n}"')
+        template, done = message.value, 0
+        if not template.replace("\n", "").replace("\t", "").isprintable():
+            raise scope.snippet.error(message, "a message cannot hold control characters")
+        parts: list[str | ir.Expr] = []
+        for field in _FIELD.finditer(template):
+            parts.append(template[done : field.start()])
+            done = field.end()
+            if field[1] is None:
+                parts.append(field[0][0])
+                continue
+            column = message.col_offset + 1 + field.start(1)
+            place = scope.snippet.locate(message.lineno, column)
+            try:
+                node = Snippet(field[1].removesuffix("=").strip(), "", place).expression()
+            except SourceError as error:
+                raise SourceError(place, f"in {field[0]}: {error.cause}") from None
+            moved_to(node, message.lineno, column)
+            if field[1].endswith("="):
+                parts.append(f"{scope.label(node)} ")
+            with located(scope, node):
+                parts.append(self._shown(self.lower(node, scope)))
+        self.builder.emit(ir.Refuse((*parts, template[done:])))
+
+    def _shown(self, value: Value) -> ir.Expr:
+        shown = values.as_expr(self.builder, value)
+        if shown.kind is Kind.TENSORS:
+            raise Mistake("a message cannot show a list of tensors")
+        return shown
+
+
+def always_returns(body: list[ast.stmt]) -> bool:
+    match body:
+        case [*_, ast.Return()]:
+            return True
+        case [*_, ast.If(_, then, otherwise)]:
+            return always_returns(then) and always_returns(otherwise)
+    return False
+
+
+Definitions = dict[str, tuple[ast.FunctionDef, Snippet]]
+
+
+def read_defs(snippet: Snippet, inherited: Definitions) -> Definitions:
+    found = dict(inherited)
+    for node in snippet.parse().body:
+        if not isinstance(node, ast.FunctionDef):
+            raise snippet.error(node, "'defs' holds only def statements")
+        if node.name in found or node.name in BUILTINS or node.name == "new":
+            raise snippet.error(node, f"there is already a function named '{node.name}'")
+        if ast.unparse(node.args) != ", ".join(arg.arg for arg in node.args.args):
+            raise snippet.error(node, "a def takes plain names, with no types or defaults")
+        if not always_returns(node.body):
+            raise snippet.error(node, f"'{node.name}' must end with a return")
+        found[node.name] = node, snippet
+    return found
+
+
+class DefCalls:
+    """The defs that one op uses, each lowered for the kinds of its arguments."""
+
+    def __init__(self, definitions: Definitions) -> None:
+        self.definitions = definitions
+        self.functions: list[ir.Function] = []
+        self._active: list[str] = []
+        self._calls = 0
+
+    def names(self) -> list[str]:
+        return list(self.definitions)
+
+    def call(self, builder: Builder, name: str, args: list[Value], labels: list[str]) -> ir.Expr:
+        node, snippet = self.definitions[name]
+        names = [arg.arg for arg in node.args.args]
+        if len(args) != len(names):
+            raise Mistake(f"wrong number of arguments for {name}({', '.join(names)})")
+        if name in self._active:
+            raise Mistake(f"'{name}' calls itself, and rules have no recursion")
+        self._calls += 1
+        if self._calls > MAX_DEF_CALLS:
+            raise Mistake(f"an op may make at most {MAX_DEF_CALLS} calls to defs (a limit)")
+        body = _DefBody(Builder(), self)
+        passed: dict[ir.Var, ir.Expr] = {}
+
+        def parameter(hint: str, value: Value) -> Value:
+            if isinstance(value, Maybe):
+                given = body.builder.variable(f"{hint}_given", Kind.BOOL)
+                passed[given] = value.present
+                return Maybe(given, parameter(hint, value.value))
+            expr = values.as_expr(builder, value)
+            variable = body.builder.variable(hint, expr.kind)
+            passed[variable] = expr
+            return values.wrap(variable, value.per_dim if isinstance(value, Stored) else True)
+
+        bound = {hint: parameter(hint, value) for hint, value in zip(names, args, strict=True)}
+        self._active.append(name)
+        try:
+            body.run(node.body, Scope(snippet, bound, dict(zip(names, labels, strict=True))))
+        except SourceError as error:
+            raise Mistake(f"in {name}(), at {error}") from None
+        finally:
+            self._active.pop()
+        assert body.result is not None
+        (statements,) = without_unused([tuple(body.builder.statements)])
+        function = self._registered(ir.Function(name, tuple(passed), body.result, statements))
+        return ir.CallDef(function.name, tuple(passed.values()), function.result)
+
+    def _registered(self, function: ir.Function) -> ir.Function:
+        for known in self.functions:
+            if replace(known, name=function.name) == function:
+                return known
+        name, taken = f"rule_{function.name}", {known.name for known in self.functions}
+        while name in taken:
+            name += "_"
+        self.functions.append(replace(function, name=name))
+        return self.functions[-1]
+
+
+class _DefBody(Statements):
+    result: Kind | None = None
+
+    def returned(self, node: ast.Return, scope: Scope) -> None:
+        if node.value is None:
+            raise Mistake("a def must return a value")
+        value = self.lower(node.value, scope, "result")
+        if isinstance(value, lists.Seq):
+            if not (isinstance(value, Stored) and getattr(value.expr, "owned", False)):
+                value = Stored(lists.stored(self.builder, lists.Joined((value,)), "result"))
+        result = values.as_expr(self.builder, value)
+        self.result = self.result or result.kind
+        self.builder.emit(ir.Return(values.convert(self.builder, result, self.result)))

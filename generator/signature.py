@@ -1,0 +1,171 @@
+"""Reads `args`: a Python parameter list whose annotations are the registry's types."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+from . import dtypes
+from .errors import SourceError, did_you_mean
+from .schema import REQUIRED, Default, Kind, Param
+from .source import Snippet
+
+_TENSOR_TYPES = {
+    "Any": dtypes.ALL,
+    "Real": dtypes.INTEGERS + dtypes.FLOATS,
+    "Float": dtypes.FLOATS,
+    "Integer": dtypes.INTEGERS,
+    "Index": ("int32", "int64"),
+    "Bool": ("bool",),
+    "Mask": ("bool", "uint8"),
+    **{short: (name,) for short, name in dtypes.SHORT_NAMES.items() if short != "bool"},
+}
+_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+_PLAIN_TYPES: dict[str, dict[str, Any]] = {
+    "bool": {"kind": Kind.BOOL},
+    "int": {"kind": Kind.INT},
+    "Nat": {"kind": Kind.INT, "minimum": 0},
+    "Pos": {"kind": Kind.INT, "minimum": 1},
+    "float": {"kind": Kind.FLOAT},
+    "Scalar": {"kind": Kind.SCALAR},
+    "DType": {"kind": Kind.DTYPE},
+    "Ints": {"kind": Kind.INTS, "per_dim": True},
+    "Shape": {"kind": Kind.INTS, "per_dim": True, "minimum": 0},
+    "Layout": {"kind": Kind.STR, "choices": ("strided",)},
+    "Device": {"kind": Kind.STR, "choices": ("cpu",)},
+    "MemoryFormat": {"kind": Kind.STR, "choices": _MEMORY_FORMATS},
+}
+_GENERIC_TYPES = {
+    "Dim": "Dim[self]",
+    "Dims": "Dims[self]",
+    "Literal": "Literal['a', 'b']",
+    "Mut": "Mut[Any]",
+    "list": "list[Any]",
+}
+_DEFAULT_TYPES: dict[Kind, tuple[type, ...]] = {
+    Kind.BOOL: (bool,),
+    Kind.INT: (int,),
+    Kind.FLOAT: (int, float),
+    Kind.SCALAR: (bool, int, float),
+    Kind.STR: (str,),
+}
+
+
+def read_signature(snippet: Snippet) -> dict[Param, ast.arg]:
+    """The parameters in order, each with its place in the text."""
+    match snippet.parse("def op(", "\n): ...").body:
+        case [ast.FunctionDef(args=listed, returns=None)]:
+            pass
+        case _:
+            raise SourceError(snippet.locate(), "expected a parameter list such as 'self: Any'")
+    for unusual in (listed.vararg, listed.kwarg, *listed.posonlyargs):
+        if unusual:
+            raise snippet.error(unusual, "*args, **kwargs and / are not supported")
+    missing = [None] * (len(listed.args) - len(listed.defaults))
+    defaults = [*missing, *listed.defaults, *listed.kw_defaults]
+    params: dict[Param, ast.arg] = {}
+    for node, default in zip(listed.args + listed.kwonlyargs, defaults, strict=True):
+        if node.annotation is None:
+            raise snippet.error(node, f"'{node.arg}' needs a type, such as '{node.arg}: Float'")
+        if node.arg in ("backend", "seed"):
+            raise snippet.error(node, f"'{node.arg}' is taken by opforge.call; choose another name")
+        if any(param.name == node.arg for param in params):
+            raise snippet.error(node, f"there are two parameters named '{node.arg}'")
+        param = read_type(snippet, node.arg, node.annotation)
+        value = REQUIRED if default is None else _read_default(snippet, param, default)
+        params[replace(param, keyword_only=node in listed.kwonlyargs, default=value)] = node
+    return params
+
+
+def read_type(snippet: Snippet, name: str, node: ast.expr) -> Param:
+    return Param(name=name, annotation=ast.unparse(node), **_demands(snippet, node))
+
+
+def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
+    """The fields of Param that a type sets."""
+    match node:
+        case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)):
+            return {**_demands(snippet, inner), "optional": True}
+        case ast.Name(name) if name in _TENSOR_TYPES:
+            return {"kind": Kind.TENSOR, "dtypes": _TENSOR_TYPES[name]}
+        case ast.Name(name) if name in _PLAIN_TYPES:
+            return _PLAIN_TYPES[name]
+        case ast.Subscript(ast.Name(name) as base, inside) if name in _TENSOR_TYPES:
+            return {**_demands(snippet, base), "pattern": _read_pattern(snippet, inside)}
+        case ast.Subscript(ast.Name("int" | "Nat" | "Pos") as base, length):
+            demands = _demands(snippet, base)
+            return {**demands, "kind": Kind.INTS, "per_dim": True, "length": ast.unparse(length)}
+        case ast.Subscript(ast.Name("Dim"), ast.Name(tensor)):
+            return {"kind": Kind.INT, "axis_of": tensor}
+        case ast.Subscript(ast.Name("Dims"), ast.Name(tensor)):
+            return {"kind": Kind.INTS, "axis_of": tensor, "per_dim": True}
+        case ast.Subscript(ast.Name("Literal"), inside):
+            words = [getattr(item, "value", None) for item in _items(inside)]
+            if words and all(isinstance(word, str) and word.isprintable() for word in words):
+                return {"kind": Kind.STR, "choices": tuple(words)}
+        case ast.Subscript(ast.Name("Mut"), inside):
+            demands = _demands(snippet, inside)
+            if demands["kind"] not in (Kind.TENSOR, Kind.TENSORS):
+                raise snippet.error(inside, "only tensors can be written in place")
+            return {**demands, "mutable": True}
+        case ast.Subscript(ast.Name("list"), inside):
+            demands = _demands(snippet, inside)
+            plural = {Kind.INT: Kind.INTS, Kind.TENSOR: Kind.TENSORS}.get(demands["kind"])
+            if plural is None or demands.keys() & {"optional", "axis_of"}:
+                raise snippet.error(inside, "a list holds tensors, int, Nat or Pos")
+            return {**demands, "kind": plural}
+    base = node.value if isinstance(node, ast.Subscript) else node
+    name = ast.unparse(base)
+    if name in _GENERIC_TYPES:
+        raise snippet.error(node, f"write {name} as in {_GENERIC_TYPES[name]}")
+    if name in _PLAIN_TYPES:
+        raise snippet.error(node, f"{name} takes nothing in brackets")
+    hint = did_you_mean(name, [*_TENSOR_TYPES, *_PLAIN_TYPES, *_GENERIC_TYPES])
+    if name == "Tensor":
+        hint = "; a tensor's type names its dtypes, as Any, Real and Float do"
+    raise snippet.error(node, f"unknown type '{name}'{hint}")
+
+
+def _items(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple) else [node]
+
+
+def _read_pattern(snippet: Snippet, node: ast.expr) -> tuple[str | int, ...]:
+    pattern: list[str | int] = []
+    for item in _items(node):
+        match item:
+            case ast.Name(name):
+                pattern.append(name)
+            case ast.Constant(int(size)) if size < 2**63:
+                pattern.append(int(size))
+            case ast.Starred(ast.Name(name)) if not any(str(dim)[0] == "*" for dim in pattern):
+                pattern.append(f"*{name}")
+            case _:
+                raise snippet.error(item, "a dim is a name, a number or _; one may have a *")
+    return tuple(pattern)
+
+
+def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
+    text = ast.unparse(node)
+    if param.kind is Kind.DTYPE and text in dtypes.SHORT_NAMES:
+        return dtypes.SHORT_NAMES[text]
+    value: Any
+    try:
+        value = float(text) if text in ("inf", "-inf") else ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise snippet.error(node, f"the default of '{param.name}' must be a constant") from None
+    if value is None and param.optional:
+        return None
+    if type(value) is int and param.takes_one_number:
+        value = [value]
+    items = value if isinstance(value, list) else [value]
+    if all(type(item) is not int or -(2**63) <= item < 2**63 for item in items):
+        if param.kind is Kind.INTS and items is value and all(type(n) is int for n in value):
+            return tuple(value)
+        allowed = not param.choices or value in param.choices
+        if allowed and type(value) in _DEFAULT_TYPES.get(param.kind, ()):
+            constant: Default = float(value) if param.kind is Kind.FLOAT else value
+            return constant
+    hint = "; add '| None' to the type" if value is None else ""
+    raise snippet.error(node, f"{text} cannot be the default of {param.annotation}{hint}")

@@ -1,0 +1,70 @@
+"""A tensor as the generated Python checks see it: a shape and a dtype, and perhaps data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def dense_strides(shape: list[int], dim_order: list[int] | None = None) -> list[int]:
+    """`dim_order` lists the dims from outermost to innermost; row-major by default."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(dim_order or range(len(shape))):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return strides
+
+
+@dataclass(frozen=True)
+class View:
+    """How a view was made, for targets that have no strides."""
+
+    kind: str  # "permute", "reshape" or "slice"
+    base: Tensor
+    args: tuple[int, ...] = ()  # permute: the dims; slice: dim, start, count, step
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: list[int]
+    dtype: str
+    strides: list[int]  # in elements
+    name: str = ""  # of the argument
+    data: Any = None  # a NumPy array, when the values are known
+    number: bool | int | float | None = None  # the Python number that this stands for
+    is_positions: bool = False  # each element is its own row-major index
+    view: View | None = None
+    # Each inclusive range that the rules demanded of some of its values.
+    bounds: list[tuple[int, int]] = field(default_factory=list)
+
+    @staticmethod
+    def dense(shape: list[int], dtype: str, dim_order: list[int] | None = None) -> Tensor:
+        return Tensor(list(shape), dtype, dense_strides(shape, dim_order))
+
+    @staticmethod
+    def of_number(number: bool | int | float) -> Tensor:
+        dtype = {bool: "bool", int: "int64", float: "float32"}[type(number)]
+        return Tensor([], dtype, [], number=number)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def root(self) -> Tensor:
+        return self.view.base.root if self.view else self
+
+    @property
+    def is_row_major(self) -> bool:
+        expected = dense_strides(self.shape)
+        return self.numel == 0 or all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"

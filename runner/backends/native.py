@@ -1,0 +1,134 @@
+"""The `cpu` and `portable` backends: the generated C, compiled on first use."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...generator import dtypes
+from ...generator.errors import OpError, Unsupported
+from ...generator.schema import Kind
+from ..arrays import NUMPY_DTYPES, Array, Result
+from ..binding import Arguments, plain_default
+from ..build import C_FOLDER, Library, build
+from ..memory import check_fits
+from ..op import Op
+from ..overlap import separated
+from ..settings import thread_count
+from ..toolchain import native_flags, python_headers
+from .base import Backend, Shortcut
+
+TUNED_FLAGS = (
+    "-std=gnu11",
+    "-O2",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fno-strict-aliasing",
+)
+PORTABLE_FLAGS = ("-std=c11", "-O1", "-DOF_PORTABLE")
+_MOVERS = ("copy", "gather")  # families with one build for every dtype
+
+_dispatcher: Any = None
+
+
+class NativeBackend(Backend):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.flags = (*TUNED_FLAGS, *native_flags()) if name == "cpu" else PORTABLE_FLAGS
+        self.threads = thread_count() if name == "cpu" else 1
+        self._kernels: dict[Op, Shortcut] = {}
+
+    def shortcut(self, op: Op) -> Shortcut | None:
+        writes_in_place = any(param.mutable for param in op.schema.params)
+        return None if writes_in_place else self._kernels.get(op)
+
+    def run(self, op: Op, arguments: Arguments) -> Result:
+        stand_ins: list[tuple[Array, Array]] = []
+        plain = dict(separated(op.schema, arguments))
+        for param in op.schema.params:
+            if param.kind in (Kind.TENSOR, Kind.TENSORS):
+                plain[param.name] = _native(plain[param.name], stand_ins if param.mutable else [])
+        result = self._kernels[op]((), plain) if op in self._kernels else NotImplemented
+        if result is NotImplemented:
+            # The Python checks say which build is needed, and refuse even with no compiler.
+            compute = op.plan(plain).compute
+            returned_early = compute is None and op.schema.family not in _MOVERS
+            if not returned_early:
+                result = self._load(op, compute or "float32")((), plain)
+        for original, stand_in in stand_ins:
+            original[...] = stand_in
+        returned = op.schema.returned_argument
+        final: Result = arguments[returned] if returned else result
+        assert final is not NotImplemented, "the Python and the C checks disagree"
+        return final
+
+    def _load(self, op: Op, compute: str) -> Shortcut:
+        global _dispatcher
+        libraries = [
+            Library(op.sources()["c"], self.flags, (f"-DOF_COMPUTE=OF_{compute.upper()}",))
+        ]
+        if _dispatcher is None:
+            libraries.insert(0, _dispatcher_library())
+        paths = build(libraries)
+        try:
+            _dispatcher = _dispatcher or _import_dispatcher(paths[0])
+            library = ctypes.CDLL(str(paths[-1]))
+        except (ImportError, OSError) as error:
+            raise Unsupported(f"cannot load a compiled kernel: {error}") from None
+        kernel = self._kernels.setdefault(op, self._new_kernel(op))
+        entry_points = (
+            ctypes.cast(library[f"{op.identifier}_{stage}"], ctypes.c_void_p).value
+            for stage in ("plan", "run")
+        )
+        _dispatcher.add_build(kernel, dtypes.ALL.index(compute), *entry_points)
+        return kernel
+
+    def _new_kernel(self, op: Op) -> Shortcut:
+        schema = op.schema
+        params = tuple(
+            (
+                sys.intern(param.name),
+                plain_default(param),
+                list(Kind).index(param.kind),
+                param.optional,
+            )
+            for param in schema.params
+        )
+        positional = sum(not param.keyword_only for param in schema.params)
+        kernel: Shortcut = _dispatcher.new_kernel(
+            schema.short_name, params, positional, schema.returns_list, self.threads
+        )
+        return kernel
+
+
+def _native(value: Any, stand_ins: list[tuple[Array, Array]]) -> Any:
+    """Kernels need aligned elements in this machine's byte order; other arrays are copied."""
+    if isinstance(value, list):
+        return [_native(item, stand_ins) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    dtype = NUMPY_DTYPES[value.dtype.name]
+    if value.flags.aligned and value.dtype.isnative:
+        return value if value.dtype.num == dtype.num else value.view(dtype)
+    stand_ins.append((value, value.astype(dtype)))
+    return stand_ins[-1][1]
+
+
+def _dispatcher_library() -> Library:
+    headers = (f"-I{python_headers()}", f"-I{np.get_include()}")
+    versions = f"{sys.version} {np.__version__}"
+    return Library(C_FOLDER / "host" / "dispatch.c", ("-std=gnu11", "-O1"), headers, versions)
+
+
+def _import_dispatcher(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location("opforge_dispatch", path)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    module.configure(tuple(NUMPY_DTYPES.values()), OpError, check_fits)
+    return module

@@ -1,0 +1,189 @@
+"""Matches Python arguments to a schema, and makes each one plain."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..generator import dtypes
+from ..generator.errors import OpError, did_you_mean
+from ..generator.schema import MAX_RANK, MAX_TENSORS, REQUIRED, Kind, Param, Schema
+from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
+
+# Every parameter, in order: an ndarray (or a Python number that stands for a tensor), a list of
+# those, a list of ints, a bool, int, float or str, a NumPy dtype, or None.
+Arguments = dict[str, Any]
+
+_EXPECTED = {
+    Kind.BOOL: "True or False",
+    Kind.INT: "an integer",
+    Kind.FLOAT: "a number",
+    Kind.SCALAR: "a number",
+    Kind.STR: "a string",
+    Kind.DTYPE: f"one of {', '.join(dtypes.ALL)}",
+    Kind.INTS: "a list of integers",
+    Kind.TENSOR: "a tensor: a NumPy array, or a CPU object with DLPack",
+    Kind.TENSORS: "a list of tensors",
+}
+
+
+class _Wrong(Exception):
+    """What follows the argument's name in the message."""
+
+
+def bind(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    op = schema.short_name
+    positional = [param.name for param in schema.params if not param.keyword_only]
+    if len(args) > len(positional):
+        takes = f"at most {len(positional)} arguments by position ({', '.join(positional)})"
+        raise OpError(f"{op}: takes {takes}, but got {len(args)}")
+    given = dict(zip(positional, args, strict=False))
+    for name, value in kwargs.items():
+        if name in given:
+            raise OpError(f"{op}: {name} was given twice, by position and by name")
+        if schema.param(name) is None:
+            known = [param.name for param in schema.params]
+            hint = did_you_mean(name, known) or f"; it takes {', '.join(known)}"
+            raise OpError(f"{op}: there is no argument '{name}'{hint}")
+        given[name] = value
+    arguments = {}
+    for param in schema.params:
+        if param.name not in given and param.default is REQUIRED:
+            raise OpError(f"{op}: the argument '{param}' is missing")
+        try:
+            arguments[param.name] = _plain(param, given.get(param.name, param.default))
+        except _Wrong as wrong:
+            raise OpError(f"{op}: {param.name}{wrong}") from None
+    return arguments
+
+
+def plain_default(param: Param) -> Any:
+    return NotImplemented if param.default is REQUIRED else _plain(param, param.default)
+
+
+def tensors_of(schema: Schema, arguments: Arguments) -> Iterator[tuple[Param, str, Any]]:
+    """Each tensor argument and each element of a list of them, with its name for messages."""
+    for param in schema.params:
+        value = arguments[param.name]
+        if param.kind is Kind.TENSOR and value is not None:
+            yield param, param.name, value
+        elif param.kind is Kind.TENSORS and value is not None:
+            yield from ((param, f"{param.name}[{i}]", item) for i, item in enumerate(value))
+
+
+def as_buffer(op: str, name: str, value: Any) -> Array:
+    """A tensor that will be written."""
+    try:
+        array: Array = _tensor(value, mutable=True)
+    except _Wrong as wrong:
+        raise OpError(f"{op}: {name}{wrong}") from None
+    return array
+
+
+def _plain(param: Param, value: Any) -> Any:
+    if value is None and param.optional:
+        return None
+    match param.kind:
+        case Kind.TENSOR:
+            return _tensor(value, param.mutable)
+        case Kind.TENSORS if isinstance(value, list | tuple):
+            if len(value) > MAX_TENSORS:
+                raise _Wrong(f" has {len(value)} tensors, but the limit is {MAX_TENSORS}")
+            return _each(value, lambda item: _tensor(item, param.mutable))
+        case Kind.INTS:
+            if isinstance(value, np.ndarray) and value.ndim == 1:
+                value = value.tolist()
+            if isinstance(value, list | tuple | range):
+                return _each(value, lambda item: _number(item, Kind.INT))
+            if param.takes_one_number and isinstance(value, int | np.integer):
+                return [_number(value, Kind.INT)]
+        case Kind.DTYPE:
+            if (dtype := _dtype(value)) is not None:
+                return dtype
+        case Kind.STR:
+            text = _torch_name(value) or value
+            if isinstance(text, str) and text.isprintable():
+                return str(text)
+        case Kind.BOOL | Kind.INT | Kind.FLOAT | Kind.SCALAR:
+            return _number(value, param.kind)
+    raise _mismatch(value, param.kind)
+
+
+def _each(items: Sequence[Any], convert: Any) -> list[Any]:
+    converted: list[Any] = []
+    try:
+        converted.extend(map(convert, items))
+    except _Wrong as wrong:
+        raise _Wrong(f"[{len(converted)}]{wrong}") from None
+    return converted
+
+
+def _mismatch(value: Any, kind: Kind) -> _Wrong:
+    import reprlib
+
+    shown = describe(value) if isinstance(value, np.ndarray) else reprlib.repr(value)
+    hint = did_you_mean(value, dtypes.ALL) if kind is Kind.DTYPE and isinstance(value, str) else ""
+    return _Wrong(f" is {shown}, but must be {_EXPECTED[kind]}{hint}")
+
+
+def _number(value: Any, kind: Kind) -> bool | int | float:
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, bool):
+        if kind in (Kind.BOOL, Kind.SCALAR, Kind.TENSOR):
+            return number
+    elif isinstance(number, int) and kind is not Kind.BOOL:
+        if not -(2**63) <= number < 2**63:
+            shown = number if number.bit_length() < 200 else f"a {number.bit_length()}-bit integer"
+            raise _Wrong(f" is {shown}, but the limit is what fits int64")
+        return float(number) if kind is Kind.FLOAT else int(number)
+    elif isinstance(number, float) and kind not in (Kind.BOOL, Kind.INT):
+        return float(number)
+    raise _mismatch(value, kind)
+
+
+def _torch_name(value: Any) -> str | None:
+    """Such as "float32" or "channels_last", for PyTorch's dtypes, layouts, devices and formats."""
+    is_torch = type(value).__module__ == "torch" and not hasattr(value, "shape")
+    return str(value).removeprefix("torch.") if is_torch else None
+
+
+def _dtype(value: Any) -> np.dtype[Any] | None:
+    if isinstance(word := _torch_name(value) or (value if isinstance(value, str) else None), str):
+        return dtype_named(word)
+    if isinstance(value, np.dtype | type):
+        return NUMPY_DTYPES.get(np.dtype(value).name)
+    return None
+
+
+def _tensor(value: Any, mutable: bool) -> Any:
+    if not isinstance(value, np.ndarray):
+        if not hasattr(value, "__dlpack__"):
+            if mutable:
+                raise _mismatch(value, Kind.TENSOR)
+            return _number(value, Kind.TENSOR)
+        value = _from_dlpack(value)
+    array = np.asarray(value)
+    if array.dtype not in DTYPE_NAMES and array.dtype.name not in NUMPY_DTYPES:
+        raise _Wrong(f" is {describe(array)}, but its dtype must be {_EXPECTED[Kind.DTYPE]}")
+    if array.ndim > MAX_RANK:
+        raise _Wrong(f" has {array.ndim} dims, but the limit is rank {MAX_RANK}")
+    if mutable and not array.flags.writeable:
+        raise _Wrong(" is read-only, but must be written in place")
+    return (
+        array if mutable or array.dtype.isnative else array.astype(NUMPY_DTYPES[array.dtype.name])
+    )
+
+
+def _from_dlpack(value: Any) -> Array:
+    torch = sys.modules.get("torch")
+    try:
+        if torch is not None and isinstance(value, torch.Tensor):
+            value = value.detach().resolve_neg()
+            if value.dtype is torch.bfloat16:  # NumPy's DLPack has no bfloat16
+                return np.from_dlpack(value.view(torch.int16)).view(NUMPY_DTYPES["bfloat16"])
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _Wrong(f" cannot be read as a CPU tensor: {error}") from None

@@ -1,0 +1,240 @@
+"""The ops of one or two registries, by name, and calls to them."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..generator.errors import BadInput, OpError, did_you_mean
+from ..generator.fingerprint import INDEX, fingerprint
+from ..generator.paths import GENERATED, REGISTRY
+from .arrays import Result
+from .backends import Shortcut, get_backend
+from .binding import Arguments, bind, tensors_of
+from .op import Op
+from .out_buffers import fill, require_buffers
+from .settings import cache_subfolder, unwritable_cache
+
+
+class _Generated:
+    """A folder of generated files that is known to match its registry."""
+
+    def __init__(self, registry: Path, committed: Path | None) -> None:
+        self.registry = registry
+        self.stamp = fingerprint(registry)
+        index = self._index(committed) if committed else None
+        self.stale = committed is not None and index is None
+        self.folder = committed if committed and index else self._cached()
+        index = index or self._index(self.folder)
+        if index is None:
+            raise BadInput(f"{registry} changed while it was being read; try again")
+        self.identifiers: dict[str, str] = index["ops"]
+        self.defs: str = index["defs"]
+        self._ops: dict[str, Op] = {}
+
+    def op(self, name: str) -> Op:
+        if name not in self._ops:
+            try:
+                self._ops[name] = Op(self.folder, self.identifiers[name], self.registry, self.defs)
+            except OSError as error:
+                raise BadInput(f"cannot read {error.filename}; `opforge gen` restores it") from None
+        return self._ops[name]
+
+    def _index(self, folder: Path) -> Any:
+        try:
+            index = json.loads((folder / INDEX).read_bytes())
+            return index if index["fingerprint"] == self.stamp else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _cached(self) -> Path:
+        folder = cache_subfolder("generated") / self.stamp
+        if self._index(folder) is None:
+            import tempfile
+
+            from ..generator.generate import generate
+
+            # Made aside and renamed, since other processes may want the same folder.
+            try:
+                with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as aside:
+                    generate(self.registry, Path(aside, "generated"))
+                    if self._index(Path(aside, "generated")) and not self._index(folder):
+                        if folder.exists():
+                            folder.rename(Path(aside, "damaged"))
+                        Path(aside, "generated").rename(folder)
+            except OSError as error:
+                if self._index(folder) is None:
+                    raise unwritable_cache(error) from None
+        return folder
+
+
+class Catalog:
+    def __init__(self, parts: Sequence[_Generated]) -> None:
+        self._owners = {name: part for part in parts for name in part.identifiers}
+        self.names = tuple(self._owners)
+        self.stale = any(part.stale for part in parts)
+        self._overloads: dict[str, list[Op]] = {}
+        self._shortcuts: dict[tuple[str, str], Shortcut] = {}
+
+    def call(
+        self,
+        op: str,
+        /,
+        *args: Any,
+        backend: str = "cpu",
+        seed: int | None = None,
+        out: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs an op, whose arguments are those of its schema.
+
+        `out` is an array, or several, of exactly the result's shape and dtype. `seed` is for
+        random ops. An invalid call raises OpError, and one that the backend cannot run raises
+        Unsupported.
+        """
+        if out is None and seed is None:
+            try:
+                result = self._shortcuts[op, backend](args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            except (KeyError, TypeError):
+                pass
+        return self._call_in_full(op, args, kwargs, backend, seed, out)
+
+    def _call_in_full(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        where: str,
+        seed: Any,
+        out: Any,
+    ) -> Result:
+        backend = get_backend(where)
+        candidates = self.overloads(name)
+        if out is not None and any(op.schema.param("out") for op in candidates):
+            kwargs, out = {**kwargs, "out": out}, None
+        op, arguments = self.resolve(name, args, kwargs)
+        if not isinstance(seed, int | np.integer | None):
+            raise OpError(f"{op.schema.short_name}: seed is {seed!r}, but must be an integer")
+        if out is not None:
+            buffers = require_buffers(op, arguments, out)
+            return fill(buffers, backend.run(op, arguments))
+        result = backend.run(op, arguments)
+        is_first_choice = op is candidates[0] and (len(candidates) == 1 or _is_exact(op, name))
+        if is_first_choice and (shortcut := backend.shortcut(op)):
+            self._shortcuts[name, where] = shortcut
+        return result
+
+    def overloads(self, name: str) -> list[Op]:
+        """The ops that `name` could mean. One with exactly that name comes first."""
+        if not isinstance(name, str):
+            raise OpError(f"the first argument must be an op's name, not {type(name).__name__}")
+        if name not in self._overloads:
+            self._overloads[name] = [self._owners[n].op(n) for n in self._matching(name)]
+        return self._overloads[name]
+
+    def _matching(self, name: str) -> list[str]:
+        namespace, _, short = name.rpartition("::")
+        found = [
+            known
+            for known in self.names
+            if namespace in ("", known.partition("::")[0])
+            and short in (_short(known), _short(known).partition(".")[0])
+        ]
+        if not found:
+            shorts = [_short(known) for known in self.names]
+            spellings = [*self.names, *shorts, *(known.partition(".")[0] for known in shorts)]
+            hint = did_you_mean(name, spellings) or "; `opforge list` shows them all"
+            raise OpError(f"there is no op '{name}'{hint}")
+        if len({known.partition("::")[0] for known in found}) > 1:
+            raise _ambiguous(name, found)
+        return sorted(found, key=lambda known: _short(known) != short)
+
+    def op(self, name: str) -> Op:
+        first, *others = self.overloads(name)
+        if others and not _is_exact(first, name):
+            raise _ambiguous(name, [op.schema.name for op in (first, *others)])
+        return first
+
+    def select(self, patterns: Sequence[str]) -> list[Op]:
+        """By name or glob. An op's exact name selects that one overload; no pattern selects all."""
+        chosen = set() if patterns else set(self.names)
+        for pattern in patterns:
+            if not set(pattern) & set("*?["):
+                ops = self.overloads(pattern)
+                chosen |= {
+                    op.schema.name for op in (ops[:1] if _is_exact(ops[0], pattern) else ops)
+                }
+                continue
+            matches = {
+                name
+                for name in self.names
+                if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(_short(name), pattern)
+            }
+            if not matches:
+                raise BadInput(f"no op matches '{pattern}'; `opforge list` shows them all")
+            chosen |= matches
+        return [self._owners[name].op(name) for name in self.names if name in chosen]
+
+    def resolve(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Op, Arguments]:
+        """The overload that the arguments fit. A plain number prefers a Scalar to a tensor."""
+        candidates = self.overloads(name)
+        fitting: dict[int, list[tuple[Op, Arguments]]] = {}
+        errors = []
+        for op in candidates:
+            try:
+                arguments = bind(op.schema, args, kwargs)
+            except OpError as error:
+                errors.append(error)
+                continue
+            if _is_exact(op, name):
+                return op, arguments
+            tensors = tensors_of(op.schema, arguments)
+            numbers = sum(not isinstance(tensor, np.ndarray) for _, _, tensor in tensors)
+            fitting.setdefault(numbers, []).append((op, arguments))
+        if not fitting:
+            if len(errors) == 1:
+                raise errors[0]
+            reasons = "".join(f"\n  {error}" for error in errors)
+            raise OpError(f"{name}: the arguments fit none of its overloads:{reasons}")
+        best = fitting[min(fitting)]
+        if len(best) > 1:
+            raise _ambiguous(name, [op.schema.name for op, _ in best])
+        return best[0]
+
+
+def _short(name: str) -> str:
+    return name.partition("::")[2]
+
+
+def _is_exact(op: Op, name: str) -> bool:
+    return name in (op.schema.name, op.schema.short_name)
+
+
+def _ambiguous(name: str, candidates: Sequence[str]) -> OpError:
+    return OpError(f"'{name}' could mean {' or '.join(candidates)}; name one of them")
+
+
+_built_in: dict[str, _Generated] = {}
+
+
+def load_catalog(registry: str | os.PathLike[str] | None = None) -> Catalog:
+    """The built-in ops, and those of the user's registry, as the files are now. When generated/
+    is behind them, what it should hold is generated into the cache and used from there."""
+    stamp = fingerprint(REGISTRY)
+    if stamp not in _built_in:
+        _built_in[stamp] = _Generated(REGISTRY, GENERATED)
+    parts = [_built_in[stamp]]
+    if registry is not None and Path(registry).resolve() != REGISTRY:
+        parts.append(_Generated(Path(registry), None))
+        parts[-1].registry = Path(registry).absolute()
+    return Catalog(parts)

@@ -1,0 +1,71 @@
+/* What generated formula kernels use besides arithmetic: numbers, broadcasts and truth values. */
+#ifndef OF_LANES_H
+#define OF_LANES_H
+
+#include "convert.h"
+#include "loops.h"
+#include "maths.h"
+
+static inline of_real of_real_from(of_scalar value, of_dtype through) {
+    const bool is_real = value.dtype == OF_FLOAT64;
+    int64_t rounded;
+    of_real result;
+    of_convert(&rounded, through, 1, is_real ? (const void *)&value.real : &value.integer,
+               is_real ? OF_FLOAT64 : OF_INT64, 1, 1);
+    of_convert(&result, OF_COMPUTE, 1, &rounded, through, 1, 1);
+    return result;
+}
+
+/* As in PyTorch, a 0-d operand is not rounded to a 16-bit float on its way to float32. */
+static inline of_operand of_arithmetic_operand(const of_tensor *t, of_dtype promoted) {
+    return (of_operand){t, OF_COMPUTE, t->rank ? promoted : OF_COMPUTE};
+}
+
+OF_INLINE of_vec v_read(const of_real *row, bool dense, int64_t i) {
+    return dense ? v_load(row + i) : v_splat(*row);
+}
+
+#ifdef OF_PORTABLE
+
+OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
+    return OF_MASK(row[dense ? i : 0] != 0);
+}
+OF_INLINE void v_store_truth(uint8_t *to, of_mask m) { *to = m != 0; }
+
+#else
+
+/* gcc widens and narrows 32-bit lanes one at a time unless it is told how. */
+#if OF_REAL_BYTES == 4 && OF_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
+#define OF_TRUTH_BY_HAND
+#endif
+typedef int8_t of_truths __attribute__((vector_size(OF_LANES)));
+
+OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
+    if (!dense) return (of_mask){0} - (of_signed)(*row != 0);
+    of_mask wide;
+#ifdef OF_TRUTH_BY_HAND
+    __asm__("vpmovzxbd %1, %0" : "=x"(wide) : "m"(*(const uint8_t(*)[OF_LANES])(row + i)));
+#else
+    of_truths bytes;
+    memcpy(&bytes, row + i, sizeof bytes);
+    wide = __builtin_convertvector(bytes, of_mask);
+#endif
+    return (of_mask)(wide != 0);
+}
+
+OF_INLINE void v_store_truth(uint8_t *to, of_mask m) {
+#ifdef OF_TRUTH_BY_HAND
+    typedef int ints __attribute__((vector_size(16)));
+    typedef short shorts __attribute__((vector_size(16)));
+    const shorts half = __builtin_ia32_packssdw128((ints){m[0], m[1], m[2], m[3]},
+                                                   (ints){m[4], m[5], m[6], m[7]});
+    const ints bytes = (ints)__builtin_ia32_packsswb128(half, half) & 0x01010101;
+#else
+    const of_truths bytes = __builtin_convertvector(m, of_truths) & 1;
+#endif
+    memcpy(to, &bytes, OF_LANES);
+}
+
+#endif
+
+#endif

@@ -1,0 +1,51 @@
+/* A loop nest over several tensors, reduced to as few dims as their strides allow. */
+#ifndef OF_LOOPS_H
+#define OF_LOOPS_H
+
+#include "opforge.h"
+
+#define OF_MAX_OPERANDS 12
+
+/* A tensor as a kernel sees it: rounded to `through`, then converted to `dtype`. */
+typedef struct {
+    const of_tensor *tensor;
+    of_dtype dtype;
+    of_dtype through;
+} of_operand;
+
+/* Dim 0 is the innermost. Dims past `rank` have size 1, so the first two always exist. */
+typedef struct {
+    int operand_count;
+    int rank;
+    int64_t total;
+    int64_t shape[OF_MAX_RANK + 1];
+    int64_t strides[OF_MAX_RANK + 1][OF_MAX_OPERANDS];
+} of_loop;
+
+static inline bool of_needs_no_conversion(const of_operand *operand) {
+    const of_tensor *t = operand->tensor;
+    return t->origin != OF_POSITION && t->dtype == operand->dtype && t->dtype == operand->through;
+}
+
+/* The stride of `t` along dim `d` of a shape of `rank` dims that it is broadcast to. */
+static inline int64_t of_broadcast_stride(const of_tensor *t, int64_t rank, int64_t d) {
+    d -= rank - t->rank;
+    return d < 0 || t->shape[d] == 1 ? 0 : t->strides[d];
+}
+
+void of_loop_start(of_loop *loop, int operand_count);
+/* Dims are kept in the order of the first operand's strides. */
+void of_loop_add(of_loop *loop, int64_t size, const int64_t *strides);
+/* Merges the neighbouring dims that every operand walks as one. */
+void of_loop_finish(of_loop *loop);
+
+/* Each operand's offset at position `index` of the dims from `first_dim` outwards. */
+void of_loop_offsets(const of_loop *loop, int first_dim, int64_t index, int64_t *offsets);
+
+/* Calls `visit` on rectangles of the two inner dims that together cover the loop, on as many
+ * threads as pay. `cost` is the time per element, in additions. */
+typedef void (*of_visitor)(const void *closure, const int64_t *offsets, int64_t rows, int64_t count);
+void of_loop_run(const of_context *context, const of_loop *loop, int64_t cost, of_visitor visit,
+                 const void *closure);
+
+#endif

@@ -1,0 +1,94 @@
+#include "reduce.h"
+
+#include <string.h>
+
+#include "convert.h"
+
+/* Below this many elements in a row, lanes are better spent across rows. */
+enum { SHORT_ROW = 8 };
+
+typedef struct {
+    const of_reduce_job *job;
+    of_reduction problem;
+    of_loop kept;
+    bool across;
+} reducing;
+
+void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t start, int64_t count,
+                  void *buffer, bool store) {
+    const of_loop *line = problem->line;
+    const of_operand *operand = &problem->operands[k];
+    const of_tensor *t = operand->tensor;
+    const int64_t size = of_item_size(operand->dtype), step = line->strides[0][k];
+    if (!store && count < problem->lanes) memset(buffer, 0, (size_t)(problem->lanes * size));
+    for (int64_t done = 0, n; done < count; done += n) {
+        int64_t offsets[OF_MAX_OPERANDS];
+        of_loop_offsets(line, 0, start + done, offsets);
+        n = of_min(count - done, line->shape[0] - (start + done) % line->shape[0]);
+        char *packed = (char *)buffer + done * size;
+        if (store) of_convert(of_address(t, offset + offsets[k]), t->dtype, step, packed, operand->dtype, 1, n);
+        else of_read(packed, operand->dtype, operand->through, t, offset + offsets[k], step, n);
+    }
+}
+
+static void visit(const void *closure, const int64_t *first, int64_t lines, int64_t rows) {
+    const reducing *r = closure;
+    const of_reduce_job *job = r->job;
+    const int64_t batch = r->across ? OF_LINE : rows;
+    int64_t offsets[OF_MAX_OPERANDS];
+    for (int64_t line = 0; line < lines; line++) {
+        for (int64_t row = 0; row < rows; row += batch) {
+            for (int k = 0; k < job->operand_count; k++)
+                offsets[k] = first[k] + line * r->kept.strides[1][k] + row * r->kept.strides[0][k];
+            (r->across ? job->across : job->along)(&r->problem, offsets, of_min(batch, rows - row),
+                                                   job->uniforms);
+        }
+    }
+}
+
+static void split_dims(reducing *r) {
+    const of_reduce_job *job = r->job;
+    const of_tensor *domain = job->operands[0].tensor;
+    of_loop_start(&r->kept, job->operand_count);
+    of_loop_start(&r->problem.reduced, job->operand_count);
+    int64_t row_result_stride = 1;
+    for (int64_t d = domain->rank - 1; d >= 0; d--) {
+        bool is_reduced = false;
+        for (int64_t i = 0; i < job->over.count; i++) is_reduced |= job->over.items[i] == d;
+        int64_t strides[OF_MAX_OPERANDS];
+        for (int k = 0; k < job->operand_count; k++) {
+            if (job->per_row >> k & 1) strides[k] = is_reduced ? 0 : row_result_stride;
+            else strides[k] = of_broadcast_stride(job->operands[k].tensor, domain->rank, d);
+        }
+        of_loop_add(is_reduced ? &r->problem.reduced : &r->kept, domain->shape[d], strides);
+        if (!is_reduced) row_result_stride *= domain->shape[d];
+    }
+    of_loop_finish(&r->kept);
+    of_loop_finish(&r->problem.reduced);
+}
+
+void of_reduce(const of_context *context, const of_reduce_job *job) {
+    reducing r;
+    of_reduction *problem = &r.problem;
+    r.job = job;
+    split_dims(&r);
+    const of_loop *reduced = &problem->reduced;
+    problem->operands = job->operands;
+    problem->count = reduced->total;
+    problem->lanes = job->lanes;
+    problem->row_strides = r.kept.strides[0];
+
+    const int64_t neighbours = r.kept.shape[0];
+    const bool rows_interleave = r.kept.strides[0][0] == 1 && reduced->strides[0][0] != 1;
+    r.across = (rows_interleave && neighbours >= SHORT_ROW) ||
+               (reduced->shape[0] < SHORT_ROW && neighbours >= 2 * SHORT_ROW);
+    const of_loop *line = problem->line = r.across ? &r.kept : reduced;
+    for (int k = 0; k < job->operand_count; k++) {
+        bool dense = line->strides[0][k] == 1;
+        for (int d = 1; !r.across && d < line->rank; d++)
+            dense &= line->strides[d][k] == line->strides[d - 1][k] * line->shape[d - 1];
+        const of_operand *operand = &job->operands[k];
+        problem->in_place[k] = dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
+    }
+    of_loop_run(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20), visit, &r);
+}

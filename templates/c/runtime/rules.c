@@ -1,0 +1,247 @@
+#include "rules.h"
+
+#include <float.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+const of_tensor of_no_tensor = {.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1};
+
+of_call *of_begin(of_call *call, bool running) {
+    call->running = running;
+    call->status = OF_OK;
+    call->message[0] = '\0';
+    call->output_count = 0;
+    call->scratch_bytes = 0;
+    call->compute = OF_ANY_DTYPE;
+    return call;
+}
+
+/* Messages */
+
+static void say(of_call *call, const char *text) {
+    size_t used = strlen(call->message);
+    snprintf(call->message + used, sizeof call->message - used, "%s", text);
+}
+
+static void say_integer(of_call *call, int64_t value) {
+    char text[24];
+    snprintf(text, sizeof text, "%lld", (long long)value);
+    say(call, text);
+}
+
+static void say_float(of_call *call, double value) {
+    char text[32];
+    snprintf(text, sizeof text, "%.15g", isnan(value) ? fabs(value) : value);
+    char *comma = strchr(text, ','); /* from the locale */
+    if (comma) *comma = '.';
+    say(call, text);
+    if (!strpbrk(text, ".en")) say(call, ".0");
+}
+
+static void say_list(of_call *call, of_ints list, const char *separator) {
+    say(call, "[");
+    for (int64_t i = 0; i < list.count && i <= OF_MAX_RANK; i++) {
+        if (i) say(call, separator);
+        if (i < OF_MAX_RANK) say_integer(call, list.items[i]);
+        else say(call, "...");
+    }
+    say(call, "]");
+}
+
+static void say_dtype(of_call *call, of_dtype dtype) {
+    static const char names[][9] = {"bool",  "uint8",   "int8",     "int16",   "int32",
+                                    "int64", "float16", "bfloat16", "float32", "float64"};
+    say(call, names[dtype]);
+}
+
+static void say_scalar(of_call *call, of_scalar value) {
+    if (value.dtype == OF_FLOAT64) say_float(call, value.real);
+    else if (value.dtype == OF_INT64) say_integer(call, value.integer);
+    else say(call, value.integer ? "True" : "False");
+}
+
+static void say_tensor(of_call *call, const of_tensor *t) {
+    if (of_absent(t)) {
+        say(call, "None");
+        return;
+    }
+    say_dtype(call, of_dtype_of(t));
+    say_list(call, of_shape(t), ",");
+}
+
+of_status of_refuse(of_call *call, const char *format, ...) {
+    if (!of_ok(call)) return call->status;
+    va_list values;
+    va_start(values, format);
+    for (; *format; format++) {
+        switch (*format == '%' ? *++format : '%') {
+        case 'i': say_integer(call, va_arg(values, int64_t)); break;
+        case 'b': say_scalar(call, of_bool_scalar(va_arg(values, int))); break;
+        case 'f': say_float(call, va_arg(values, double)); break;
+        case 'n': say_scalar(call, va_arg(values, of_scalar)); break;
+        case 's': say(call, va_arg(values, const char *)); break;
+        case 'd': say_dtype(call, va_arg(values, of_dtype)); break;
+        case 'l': say_list(call, va_arg(values, of_ints), ", "); break;
+        case 't': say_tensor(call, va_arg(values, const of_tensor *)); break;
+        default: say(call, (const char[]){*format, '\0'});
+        }
+    }
+    va_end(values);
+    return call->status = OF_INVALID;
+}
+
+/* Numbers */
+
+static int64_t overflow(of_call *call) {
+    of_refuse(call, "a size or an integer overflows 64 bits (a limit)");
+    return 0;
+}
+
+int64_t of_add(of_call *call, int64_t a, int64_t b) {
+    return (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) ? overflow(call) : a + b;
+}
+
+int64_t of_subtract(of_call *call, int64_t a, int64_t b) {
+    return (b < 0 ? a > INT64_MAX + b : a < INT64_MIN + b) ? overflow(call) : a - b;
+}
+
+int64_t of_multiply(of_call *call, int64_t a, int64_t b) {
+    uint64_t x = a < 0 ? -(uint64_t)a : (uint64_t)a, y = b < 0 ? -(uint64_t)b : (uint64_t)b;
+    uint64_t limit = (uint64_t)INT64_MAX + ((a < 0) != (b < 0));
+    return (x | y) >> 31 && x && y > limit / x ? overflow(call) : a * b;
+}
+
+static bool can_divide(of_call *call, int64_t divisor) {
+    if (divisor == 0) of_refuse(call, "a rule divides by zero");
+    return divisor != 0;
+}
+
+int64_t of_floor_divide(of_call *call, int64_t a, int64_t b) {
+    if (!can_divide(call, b)) return 0;
+    return b == -1 ? of_subtract(call, 0, a) : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+int64_t of_modulo(of_call *call, int64_t a, int64_t b) {
+    if (!can_divide(call, b) || b == -1) return 0;
+    return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
+
+int64_t of_truncate(of_call *call, of_scalar value) {
+    if (value.dtype != OF_FLOAT64) return value.integer;
+    return value.real >= -0x1p63 && value.real < 0x1p63 ? (int64_t)value.real : overflow(call);
+}
+
+int64_t of_ceil(of_call *call, double value) {
+    return of_truncate(call, of_float_scalar(ceil(value)));
+}
+
+int64_t of_floor(of_call *call, double value) {
+    return of_truncate(call, of_float_scalar(floor(value)));
+}
+
+of_scalar of_negate_scalar(of_call *call, of_scalar value) {
+    if (value.dtype == OF_FLOAT64) return of_float_scalar(-value.real);
+    return of_int_scalar(of_subtract(call, 0, value.integer));
+}
+
+/* dtypes */
+
+static int category(of_dtype dtype) { return of_is_float(dtype) ? 2 : dtype != OF_BOOL; }
+
+bool of_can_cast(of_dtype source, of_dtype target) { return category(source) <= category(target); }
+
+bool of_fits(of_scalar value, of_dtype dtype) {
+    static const double largest[] = {65504.0, 0x1.fep127, FLT_MAX, DBL_MAX};
+    double real = of_scalar_value(value);
+    if (dtype == OF_BOOL) return true;
+    if (of_is_float(dtype)) return !isfinite(real) || fabs(real) <= largest[dtype - OF_FLOAT16];
+    int64_t high = dtype == OF_UINT8 ? 255 : INT64_MAX >> (64 - 8 * of_item_size(dtype));
+    int64_t low = dtype == OF_UINT8 ? 0 : -high - 1;
+    if (value.dtype == OF_FLOAT64) return (double)low <= real && real <= (double)high && real < 0x1p63;
+    /* PyTorch lets a negative integer wrap into uint8. */
+    return (low ? low : -high) <= value.integer && value.integer <= high;
+}
+
+/* The highest category wins; within it, tensors with dims, then 0-d tensors, then numbers. */
+static int64_t vote(of_dtype dtype, int standing) {
+    return (category(dtype) * 3 + standing) * 16 + dtype;
+}
+
+int64_t of_dtype_vote(of_dtype dtype) { return vote(dtype, 2); }
+
+int64_t of_tensor_vote(const of_tensor *t) {
+    return vote(of_dtype_of(t), t->origin == OF_NUMBER ? 0 : t->rank ? 2 : 1);
+}
+
+int64_t of_scalar_vote(of_scalar value) {
+    return vote(value.dtype == OF_FLOAT64 ? OF_FLOAT32 : value.dtype, 0);
+}
+
+int64_t of_join_votes(int64_t a, int64_t b) {
+    int64_t low = of_min(a, b), high = of_max(a, b);
+    /* Neither of uint8 and int8 holds the other, nor of the 16-bit floats; the next dtype does. */
+    bool rivals = high == low + 1 && (of_elected(low) == OF_UINT8 || of_elected(low) == OF_FLOAT16);
+    return high + rivals;
+}
+
+/* Lists */
+
+of_ints of_sublist(of_ints list, int64_t start, int64_t stop) {
+    return start < stop ? (of_ints){list.items + start, stop - start} : OF_NO_INTS;
+}
+
+bool of_same_ints(of_ints a, of_ints b) {
+    bool same = a.count == b.count;
+    for (int64_t i = 0; same && i < a.count; i++) same = a.items[i] == b.items[i];
+    return same;
+}
+
+bool of_contains(of_ints list, int64_t value) {
+    for (int64_t i = 0; i < list.count; i++)
+        if (list.items[i] == value) return true;
+    return false;
+}
+
+int64_t of_position(of_call *call, int64_t index, int64_t length) {
+    if (-length <= index && index < length) return index < 0 ? index + length : index;
+    of_refuse(call, "a rule reads entry %i of a list of %i", index, length);
+    return 0;
+}
+
+int64_t of_int_at(of_call *call, of_ints list, int64_t index) {
+    index = of_position(call, index, list.count);
+    return of_ok(call) ? list.items[index] : 0;
+}
+
+const of_tensor *of_tensor_at(of_call *call, of_tensors list, int64_t index) {
+    index = of_position(call, index, list.count);
+    return of_ok(call) ? &list.items[index] : &of_no_tensor;
+}
+
+void of_push(of_call *call, of_dims *dims, int64_t value) {
+    if (dims->count < OF_MAX_RANK) dims->items[dims->count++] = value;
+    else of_refuse(call, "a shape would have more than %i dims (a limit)", (int64_t)OF_MAX_RANK);
+}
+
+void of_extend(of_call *call, of_dims *dims, of_ints values) {
+    for (int64_t i = 0; i < values.count; i++) of_push(call, dims, values.items[i]);
+}
+
+/* A 0-d tensor counts as having one dim. */
+int64_t of_axis(of_call *call, const char *name, int64_t dim, int64_t rank) {
+    int64_t count = of_max(rank, 1);
+    if (-count <= dim && dim < count) return dim < 0 ? dim + count : dim;
+    of_refuse(call, "%s %i is out of range: it must be from %i to %i", name, dim, -count, count - 1);
+    return 0;
+}
+
+of_dims of_axes(of_call *call, const char *name, of_ints dims, int64_t rank) {
+    of_dims result = {0};
+    for (int64_t i = 0; i < dims.count && of_ok(call); i++) {
+        int64_t wrapped = of_axis(call, name, dims.items[i], rank);
+        if (of_contains(of_list(&result), wrapped))
+            of_refuse(call, "%s %l names dim %i twice", name, dims, wrapped);
+        of_push(call, &result, wrapped);
+    }
+    return result;
+}

@@ -1,0 +1,82 @@
+#include "rules.h"
+
+static bool readable(of_call *call, const of_tensor *t) {
+    if (of_is_float(t->dtype) || !t->data)
+        of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
+    return of_ok(call);
+}
+
+static inline int64_t element(const of_tensor *t, int64_t index) {
+    int64_t offset = 0;
+    for (int64_t d = t->rank - 1; d > 0; index /= t->shape[d--])
+        offset += index % t->shape[d] * t->strides[d];
+    if (t->rank) offset += index * t->strides[0];
+    if (t->dtype == OF_INT64) return ((const int64_t *)t->data)[offset];
+    if (t->dtype == OF_INT32) return ((const int32_t *)t->data)[offset];
+    if (t->dtype == OF_INT16) return ((const int16_t *)t->data)[offset];
+    if (t->dtype == OF_INT8) return ((const int8_t *)t->data)[offset];
+    uint8_t byte = ((const uint8_t *)t->data)[offset];
+    return t->dtype == OF_BOOL ? byte != 0 : byte;
+}
+
+int64_t of_item(of_call *call, const of_tensor *t, int64_t index) {
+    if (!readable(call, t)) return 0;
+    index = of_position(call, index, of_numel(t));
+    return of_ok(call) ? element(t, index) : 0;
+}
+
+enum { GROUP = 64 };
+
+/* How many leading elements are in range, in whole groups. A fixed count and no early exit let
+ * the compiler use vectors. */
+#define DEFINE_SCAN(name, Unsigned)                                                             \
+    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) {  \
+        int64_t done = 0;                                                                       \
+        for (; done + GROUP <= count; done += GROUP) {                                          \
+            Unsigned outside = 0;                                                               \
+            for (int i = 0; i < GROUP; i++) outside |= (Unsigned)(values[done + i] - low) > span; \
+            if (outside) break;                                                                 \
+        }                                                                                       \
+        return done;                                                                            \
+    }
+DEFINE_SCAN(scan_32, uint32_t)
+DEFINE_SCAN(scan_64, uint64_t)
+
+static int64_t quickly_passed(const of_tensor *t, int64_t start, int64_t count, int64_t low,
+                              int64_t high) {
+    bool narrow = t->dtype == OF_INT32;
+    if (narrow) low = of_max(low, INT32_MIN), high = of_min(high, INT32_MAX);
+    if (low > high || !of_is_row_major(t) || !(narrow || t->dtype == OF_INT64)) return 0;
+    const void *values = of_address(t, start);
+    uint64_t span = (uint64_t)high - (uint64_t)low;
+    return narrow ? scan_32(values, count, (uint32_t)low, (uint32_t)span)
+                  : scan_64(values, count, (uint64_t)low, span);
+}
+
+int64_t of_first_outside(of_call *call, const of_tensor *t, int64_t start, int64_t stop,
+                         int64_t low, int64_t high) {
+    if (start >= stop || !readable(call, t)) return -1;
+    for (int64_t i = quickly_passed(t, start, stop - start, low, high); i < stop - start; i++) {
+        int64_t value = element(t, start + i);
+        if (value < low || value > high) return i;
+    }
+    return -1;
+}
+
+int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t table_start,
+                               int64_t table_stop, const of_tensor *indices, int64_t start,
+                               int64_t stop, int64_t low, int64_t high) {
+    int64_t length = table_stop - table_start;
+    int64_t stray = of_first_outside(call, indices, start, stop, -length, length - 1);
+    if (stray >= 0) of_position(call, element(indices, start + stray), length);
+    if (start >= stop || !readable(call, table)) return -1;
+    /* Reading a short table in order is quicker than picking from it. */
+    if (length / 4 <= stop - start && of_first_outside(call, table, table_start, table_stop, low, high) < 0)
+        return -1;
+    for (int64_t i = 0; i < stop - start; i++) {
+        int64_t index = element(indices, start + i);
+        int64_t value = element(table, table_start + index + (index < 0 ? length : 0));
+        if (value < low || value > high) return i;
+    }
+    return -1;
+}

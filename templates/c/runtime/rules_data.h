@@ -1,0 +1,12 @@
+/* Reading the data of integer arguments, in row-major order. Part of rules.h. */
+
+int64_t of_item(of_call *call, const of_tensor *t, int64_t index);
+
+/* Counted from `start`; -1 when all of the elements are within [low, high]. */
+int64_t of_first_outside(of_call *call, const of_tensor *t, int64_t start, int64_t stop,
+                         int64_t low, int64_t high);
+
+/* The same for the elements of a span of `table` that a span of `indices` picks. */
+int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t table_start,
+                               int64_t table_stop, const of_tensor *indices, int64_t start,
+                               int64_t stop, int64_t low, int64_t high);
