@@ -4,6 +4,8 @@
 #ifndef OF_CONVOLUTION_H
 #define OF_CONVOLUTION_H
 
+#include "convolution_depthwise.h"
+#include "convolution_depthwise3x3.h"
 #include "convolution_forward.h"
 #include "convolution_transposed.h"
 
@@ -20,6 +22,14 @@ static int64_t convolution_scratch(int threads, const of_tensor *out, const of_t
         conv_plan_transposed(&job, &shape, threads);
         return gemm_scratch_bytes(threads, job.threads, job.per_worker);
     }
+#if GEMM_TUNED_FLOAT32
+    window3_job window3;
+    if (window3_plan(&window3, &shape, threads))
+        return gemm_scratch_bytes(threads, window3.threads, window3.per_worker);
+#endif
+    depthwise_job depthwise;
+    if (depthwise_plan(&depthwise, &shape, threads))
+        return gemm_scratch_bytes(threads, depthwise.threads, depthwise.per_worker);
     const gemm_plan plan = conv_plan_forward(&shape, threads);
     return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
 }
@@ -30,7 +40,19 @@ static void convolution_run(const of_context *context, const of_tensor *out, con
     conv_shape shape;
     if (!out->shape[0]) return;
     conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
-    if (transposed) conv_run_transposed(context, &shape);
+    if (transposed) {
+        conv_run_transposed(context, &shape);
+        return;
+    }
+#if GEMM_TUNED_FLOAT32
+    window3_job window3;
+    if (window3_plan(&window3, &shape, context->threads)) {
+        window3_run(context, &window3);
+        return;
+    }
+#endif
+    depthwise_job depthwise;
+    if (depthwise_plan(&depthwise, &shape, context->threads)) depthwise_run(context, &depthwise);
     else conv_run_forward(context, &shape);
 }
 

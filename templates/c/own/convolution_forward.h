@@ -5,8 +5,8 @@
 
 #include "convolution_shape.h"
 
-static inline conv_range conv_clip(conv_range range, int64_t first, int64_t count) {
-    return (conv_range){of_min(of_max(range.low - first, 0), count),
+static inline gemm_range conv_clip(gemm_range range, int64_t first, int64_t count) {
+    return (gemm_range){of_min(of_max(range.low - first, 0), count),
                         of_min(of_max(range.high - first, 0), count)};
 }
 
@@ -19,25 +19,26 @@ static void conv_unfold(const gemm_job *job, of_real *panels, int64_t offset, ge
     const int64_t taps = shape->taps, channel_stride = job->right_row_stride;
     const conv_point corner = conv_unravel(columns.first, y->out, x->out);
     gemm_runs runs = {&job->right, conv_window_stride(x), 0, channel_stride,
-                      of_min(taps, depth.count) * GEMM_COLUMNS};
+                      of_min(taps, depth.count) * GEMM_COLUMNS, depth.count};
     for (int64_t row = 0; row < of_min(taps, depth.count); row++) {
         const int64_t channel = offset + (depth.first + row) / taps * channel_stride;
         const conv_point tap = conv_unravel((depth.first + row) % taps, y->taps, x->taps);
         const conv_point start = {conv_tap_start(z, tap.z), conv_tap_start(y, tap.y),
                                   conv_tap_start(x, tap.x)};
-        const conv_range across = conv_inside(start.x, x->stride, x->out, x->in);
+        const gemm_range across = conv_inside(start.x, x->stride, x->out, x->in);
         conv_point at = corner;
         runs.repeats = of_ceil_div(depth.count - row, taps);
         for (int64_t done = 0, count; done < columns.count; done += count) {
             const int64_t in_z = start.z + at.z * z->stride, in_y = start.y + at.y * y->stride;
             count = of_min(x->out - at.x, columns.count - done);
-            conv_range inside = conv_clip(across, at.x, count);
+            gemm_range inside = conv_clip(across, at.x, count);
             int64_t from = 0;
             if (in_z < 0 || in_z >= z->in || in_y < 0 || in_y >= y->in) inside.high = inside.low;
             if (inside.low < inside.high)
                 from = channel + in_z * z->input_stride + in_y * y->input_stride +
                        (start.x + (at.x + inside.low) * x->stride) * x->input_stride;
-            conv_pack_run(&runs, panels + row * GEMM_COLUMNS, depth.count, done, count, inside, from);
+            gemm_pack_runs(&runs, panels + row * GEMM_COLUMNS, (gemm_span){done, count}, inside,
+                           from);
             at.x = 0;
             if (++at.y == y->out) at = (conv_point){at.z + 1, 0, 0};
         }
@@ -65,7 +66,7 @@ static void conv_run_forward(const of_context *context, const conv_shape *shape)
         .c = shape->out,
         .bias = shape->bias,
         .groups = shape->groups,
-        .left = gemm_left_of(weight, weight->strides[0], shape->inputs, weight->strides[1]),
+        .left = conv_weight_rows(shape),
         .left_group_stride = shape->outputs * weight->strides[0],
         .right = gemm_source_of(input),
         .right_image_stride = input->strides[0],
@@ -75,8 +76,6 @@ static void conv_run_forward(const of_context *context, const conv_shape *shape)
         .unfold = conv_is_pointwise(shape) ? NULL : conv_unfold,
         .unfold_state = shape,
     };
-    for (int64_t d = 2; d < weight->rank; d++)
-        gemm_extend_depth(&job.left, weight->shape[d], weight->strides[d]);
     gemm_run_job(context, &job);
 }
 

@@ -6,7 +6,7 @@
 
 typedef struct {
     int64_t in, out, taps, stride, padding, dilation;
-    int64_t input_stride, weight_stride;
+    int64_t input_stride;
 } conv_axis;
 
 typedef struct {
@@ -19,7 +19,8 @@ typedef struct {
 /* A step that is never taken may be huge, so it is replaced with 1. */
 GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const of_tensor *input,
                                 const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                                of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
+                                of_ints padding, of_ints dilation, bool transposed,
+                                int64_t groups) {
     conv_axis *axes[] = {&shape->x, &shape->y, &shape->z};
     int used = 0;
     *shape = (conv_shape){.out = out, .input = input, .weight = weight, .groups = groups};
@@ -27,11 +28,11 @@ GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const o
     shape->images = input->shape[0];
     shape->inputs = input->shape[1] / groups;
     shape->outputs = out->shape[1] / groups;
-    shape->x = shape->y = shape->z = (conv_axis){1, 1, 1, 1, 0, 1, 0, 0};
+    shape->x = shape->y = shape->z = (conv_axis){1, 1, 1, 1, 0, 1, 0};
     for (int64_t d = input->rank - 1; d >= 2; d--) {
         conv_axis axis = {input->shape[d],      out->shape[d],        weight->shape[d],
                           stride.items[d - 2],  padding.items[d - 2], dilation.items[d - 2],
-                          input->strides[d],    weight->strides[d]};
+                          input->strides[d]};
         if ((transposed ? axis.in : axis.out) == 1) axis.stride = 1;
         if (axis.taps == 1) axis.dilation = 1;
         if (axis.in == 1) axis.input_stride = 1;
@@ -41,19 +42,24 @@ GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const o
     shape->positions = shape->z.out * shape->y.out * shape->x.out;
 }
 
-typedef struct {
-    int64_t low, high;
-} conv_range;
+/* The weights as a matrix, with one row for each index of their first dim. */
+GEMM_OUTLINE gemm_left conv_weight_rows(const conv_shape *shape) {
+    const of_tensor *weight = shape->weight;
+    gemm_left rows = gemm_left_of(weight, weight->strides[0], 1, 1);
+    for (int64_t d = 1; d < weight->rank; d++)
+        gemm_extend_depth(&rows, weight->shape[d], weight->strides[d]);
+    return rows;
+}
 
 /* The `i` below `count` for which `start + i * step` lies in [0, size). `low <= high`. */
-GEMM_OUTLINE conv_range conv_inside(int64_t start, int64_t step, int64_t count, int64_t size) {
+GEMM_OUTLINE gemm_range conv_inside(int64_t start, int64_t step, int64_t count, int64_t size) {
     int64_t low = of_max(0, -start), high = start < size ? size - start : 0;
     if (step > 1) {
         low = of_ceil_div(low, step);
         high = of_ceil_div(high, step);
     }
     high = of_min(high, count);
-    return (conv_range){of_min(low, high), high};
+    return (gemm_range){of_min(low, high), high};
 }
 
 /* Where a tap falls for the first window. It may lie in the padding. */
@@ -61,7 +67,7 @@ static inline int64_t conv_tap_start(const conv_axis *axis, int64_t tap) {
     return tap * axis->dilation - axis->padding;
 }
 
-/* The input stride between neighbouring windows. Past the input's size only one window is inside. */
+/* The input stride between windows. It goes unused when only one of them can be inside. */
 static inline int64_t conv_window_stride(const conv_axis *axis) {
     return axis->stride < axis->in ? axis->stride * axis->input_stride : 1;
 }
@@ -70,24 +76,9 @@ typedef struct {
     int64_t z, y, x;
 } conv_point;
 
-static inline conv_point conv_unravel(int64_t index, int64_t height, int64_t width) {
+GEMM_OUTLINE conv_point conv_unravel(int64_t index, int64_t height, int64_t width) {
+    if (height == 1 && width == 1) return (conv_point){index, 0, 0};
     return (conv_point){index / width / height, index / width % height, index % width};
-}
-
-/* Packs `count` columns from `column` on. Those in `inside` come from `offset` on, and the others
- * are zero. Calls must fill the columns in order. */
-GEMM_OUTLINE void conv_pack_run(const gemm_runs *runs, of_real *panels, int64_t depth,
-                                int64_t column, int64_t count, conv_range inside, int64_t offset) {
-    const int64_t low = column + inside.low, high = column + inside.high;
-    for (int64_t at = column - column % OF_LANES; at < column + count; at += OF_LANES) {
-        of_real *to = gemm_column(panels, depth, at);
-        const int64_t first = of_max(at, low), end = of_min(at + OF_LANES, high);
-        if (first < end)
-            gemm_pack_lanes(runs, to, offset + (first - low) * runs->stride, first - at, end - at,
-                            at < column);
-        else if (at >= column)
-            for (int64_t i = 0; i < runs->repeats; i++) v_store(to + i * runs->to_step, v_splat(0));
-    }
 }
 
 #endif

@@ -14,7 +14,8 @@ typedef struct {
 } gemm_axes;
 
 static inline gemm_axes gemm_shape(const of_tensor *t) {
-    return (gemm_axes){t->rank == 3 ? t->shape[0] : 1, t->shape[t->rank - 2], t->shape[t->rank - 1]};
+    return (gemm_axes){t->rank == 3 ? t->shape[0] : 1, t->shape[t->rank - 2],
+                       t->shape[t->rank - 1]};
 }
 
 /* A dim of size 1 counts as dense, whatever stride it was given. */

@@ -5,17 +5,11 @@
 
 #include "gemm_pack.h"
 
-#ifndef TUNE_DEPTH
-#define TUNE_DEPTH 384
-#endif
-#ifndef TUNE_BYTES
-#define TUNE_BYTES 192
-#endif
 enum {
-    GEMM_MAX_DEPTH = TUNE_DEPTH,            /* a strip stays in L1, and long sums are blocked */
-    GEMM_BLOCK_BYTES = TUNE_BYTES * 1024,   /* the packed panels stay in L2 */
-    GEMM_MAX_STAGED_ROWS = 192,      /* of float32 sums that wait to be rounded to 16 bits */
-    GEMM_MAX_DOTS = OF_LANES / 2,    /* columns past the last whole vector that become dots */
+    GEMM_MAX_DEPTH = 384,               /* a strip stays in L1, and long sums are blocked */
+    GEMM_BLOCK_BYTES = 128 * 1024,      /* the packed panels stay in L2 */
+    GEMM_MAX_STAGED_ROWS = 192,         /* of float32 sums that wait to be rounded to 16 bits */
+    GEMM_MAX_DOTS = OF_LANES / 2,       /* columns past the last whole vector that become dots */
     GEMM_THREAD_WORK = 12000 * OF_LANES /* multiply-adds that pay for another thread */
 };
 
@@ -75,11 +69,9 @@ static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t 
     }
     for (int64_t r = 0; !in_place && r < strip->rows; r++)
         gemm_pack_row(block->spare + r * stride, left, offset + r * left->row_stride, block->depth);
-    for (int64_t r = 0; r < GEMM_ROWS; r++) strip->a[r] = first + (r < strip->rows ? r * stride : 0);
-    if (bias)
-        of_convert(strip->bias, OF_COMPUTE, 1,
-                   of_address(bias, (block->first_bias + row) * bias->strides[0]), bias->dtype,
-                   bias->strides[0], strip->rows);
+    for (int64_t r = 0; r < GEMM_ROWS; r++)
+        strip->a[r] = first + (r < strip->rows ? r * stride : 0);
+    if (bias) gemm_read_bias(strip->bias, bias, block->first_bias + row, strip->rows);
 }
 
 /* The last panel, when its last vector is partial, goes through a tile on the stack. */
@@ -111,7 +103,8 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
     for (int64_t row = 0; row < block->rows; row += strip.rows) {
         gemm_take_strip(&strip, block, row);
         target.c = c + row * target.row_stride;
-        if (whole) gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
+        if (whole)
+            gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
         target.c += whole;
         const of_real *last = block->panels + whole * depth;
         if (rest % OF_LANES) gemm_run_ragged(&strip, last, rest, &target);
@@ -135,8 +128,8 @@ GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t ba
     gemm_plan plan = {.batches = batches, .m = m, .n = n, .k = k};
     const bool staged = result != OF_COMPUTE;
     const int64_t panels = of_ceil_div(n, GEMM_COLUMNS);
-    plan.threads = gemm_useful_threads(
-        threads, (double)batches * (double)(m + GEMM_ROWS) * (double)(n + OF_LANES) * (double)(k + 8));
+    plan.threads = gemm_useful_threads(threads, (double)batches * (double)(m + GEMM_ROWS) *
+                                                    (double)(n + OF_LANES) * (double)(k + 8));
     plan.depth = of_min(k, gemm_aligned(of_ceil_div(k, of_ceil_div(k, GEMM_MAX_DEPTH))));
     int64_t widest = of_min(GEMM_MAX_COLUMNS, GEMM_BLOCK_BYTES / OF_REAL_BYTES / plan.depth);
     plan.column_parts = of_ceil_div(panels, of_max(1, widest / GEMM_COLUMNS));
@@ -158,7 +151,8 @@ GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t ba
     int64_t columns = of_ceil_div(panels, plan.column_parts) * GEMM_COLUMNS;
     plan.spare_at = gemm_aligned(columns * plan.depth);
     plan.staged_at = plan.spare_at + gemm_spare_count(plan.depth);
-    plan.per_worker = plan.staged_at + (staged ? gemm_aligned((m / plan.row_parts + 4) * columns) : 0);
+    plan.per_worker =
+        plan.staged_at + (staged ? gemm_aligned((m / plan.row_parts + 4) * columns) : 0);
     return plan;
 }
 
@@ -187,7 +181,8 @@ static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, ge
                           of_real *scratch) {
     const gemm_plan *plan = &job->plan;
     const int64_t group = batch % job->groups;
-    const int64_t right = batch / job->groups * job->right_image_stride + group * job->right_group_stride;
+    const int64_t right =
+        batch / job->groups * job->right_image_stride + group * job->right_group_stride;
     const int64_t corner = (batch * plan->m + rows.first) * plan->n + columns.first;
     const bool staged = job->c->dtype != OF_COMPUTE;
     gemm_target target = {scratch + plan->staged_at, columns.count, false};
@@ -207,7 +202,8 @@ static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, ge
         if (job->unfold) {
             job->unfold(job, scratch, right, block.depth, columns);
         } else {
-            int64_t at = right + k * job->right_row_stride + columns.first * job->right_column_stride;
+            int64_t at =
+                right + k * job->right_row_stride + columns.first * job->right_column_stride;
             gemm_pack_matrix(scratch, &job->right, at, job->right_row_stride,
                              job->right_column_stride, block.depth.count, columns.count);
         }
@@ -216,8 +212,7 @@ static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, ge
         target.accumulate = true;
     }
     for (int64_t r = 0; staged && r < rows.count; r++)
-        of_convert(of_address(job->c, corner + r * plan->n), job->c->dtype, 1,
-                   target.c + r * columns.count, OF_COMPUTE, 1, columns.count);
+        gemm_write(job->c, corner + r * plan->n, target.c + r * columns.count, columns.count);
 }
 
 static void gemm_run_task(void *closure, int64_t task, int worker) {
@@ -227,10 +222,10 @@ static void gemm_run_task(void *closure, int64_t task, int worker) {
     const gemm_span blocks = gemm_share(plan->batches * parts, 1, plan->tasks, task);
     for (int64_t i = blocks.first; i < blocks.first + blocks.count; i++) {
         int64_t part = i % parts;
-        gemm_run_part(job, i / parts,
-                      gemm_share(plan->m, 2, plan->row_parts, part / plan->column_parts),
-                      gemm_share(plan->n, GEMM_COLUMNS, plan->column_parts, part % plan->column_parts),
-                      job->scratch + worker * plan->per_worker);
+        gemm_run_part(
+            job, i / parts, gemm_share(plan->m, 2, plan->row_parts, part / plan->column_parts),
+            gemm_share(plan->n, GEMM_COLUMNS, plan->column_parts, part % plan->column_parts),
+            job->scratch + worker * plan->per_worker);
     }
 }
 

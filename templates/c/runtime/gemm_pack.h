@@ -36,14 +36,23 @@ GEMM_OUTLINE void gemm_read(of_real *to, const gemm_source *source, int64_t offs
                source->dtype, stride, count);
 }
 
+GEMM_OUTLINE void gemm_read_bias(of_real *to, const of_tensor *bias, int64_t first, int64_t count) {
+    of_convert(to, OF_COMPUTE, 1, of_address(bias, first * bias->strides[0]), bias->dtype,
+               bias->strides[0], count);
+}
+
+GEMM_OUTLINE void gemm_write(const of_tensor *out, int64_t offset, const of_real *from,
+                             int64_t count) {
+    of_convert(of_address(out, offset), out->dtype, 1, from, OF_COMPUTE, 1, count);
+}
+
 static inline void gemm_clear(of_real *to, int64_t count) {
     memset(to, 0, (size_t)count * sizeof(of_real));
 }
 
 /* Rounds a count of elements up, so that what follows them in scratch stays aligned. */
 static inline int64_t gemm_aligned(int64_t count) {
-    const int64_t line = OF_SCRATCH_ALIGNMENT / OF_REAL_BYTES;
-    return (count + line - 1) / line * line;
+    return (count + GEMM_LINE - 1) & -(int64_t)GEMM_LINE;
 }
 
 #if GEMM_TUNED_FLOAT32
@@ -52,8 +61,9 @@ static inline int64_t gemm_aligned(int64_t count) {
 #elif OF_LANES == 8
 #define GEMM_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
-#define GEMM_EACH_LANE(f) \
-    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define GEMM_EACH_LANE(f)                           \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), \
+    f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #endif
 #define GEMM_SAME(lane) (lane)
 #define GEMM_TWICE(lane) (2 * (lane))
@@ -72,53 +82,93 @@ OF_INLINE of_vec gemm_load_every_other(const of_real *from) {
 }
 #endif
 
-/* `repeats` runs of elements, and how they are laid out on both sides. */
-typedef struct {
-    const gemm_source *source;
-    int64_t stride; /* within a run of the source */
-    int64_t repeats, from_step, to_step;
-} gemm_runs;
-
-/* Fills lanes `low` up to `high` of one vector per run, from `offset` on.
- * The other lanes keep their values if `keep`, and become zero if not. */
-GEMM_OUTLINE void gemm_pack_lanes(const gemm_runs *runs, of_real *to, int64_t offset, int64_t low,
-                                  int64_t high, bool keep) {
-    const gemm_source *source = runs->source;
-    const int64_t stride = runs->stride, repeats = runs->repeats;
-    const int64_t from_step = runs->from_step, to_step = runs->to_step;
-    const of_real *from = gemm_reals(source);
-    int64_t i = 0;
-    while (i < repeats) {
-#if GEMM_TUNED_FLOAT32
-        if (source->dtype == OF_COMPUTE && (stride == 1 || stride == 2)) {
-            const of_mask mask = gemm_lane_mask(low, high);
-            const int64_t lowest = source->lowest, last = source->highest + 1 - stride * OF_LANES;
-            int64_t at = offset + i * from_step - low * stride;
-            for (; i < repeats && at >= lowest && at <= last; i++, at += from_step) {
-                of_vec v = stride == 1 ? v_load(from + at) : gemm_load_every_other(from + at);
-                of_real *vector = to + i * to_step;
-                v_store(vector, keep ? v_select(mask, v, v_load(vector)) : gemm_masked(v, mask));
-            }
-            if (i == repeats) return;
-        }
-#endif
-        of_real *vector = to + i * to_step;
-        int64_t at = offset + i++ * from_step;
-        if (!keep) v_store(vector, v_splat(0));
-        if (source->dtype != OF_COMPUTE) gemm_read(vector + low, source, at, stride, high - low);
-        else for (int64_t j = 0; j < high - low; j++) vector[low + j] = from[at + j * stride];
-    }
-}
-
-/* The address of a column in the first row of its panel. */
+/* The address of a column in the first row of its panel. With one row, panels are a plain array. */
 OF_INLINE of_real *gemm_column(of_real *panels, int64_t depth, int64_t column) {
     uint64_t within = (uint64_t)column % GEMM_COLUMNS;
     return panels + (column - (int64_t)within) * depth + within;
 }
 
+typedef struct {
+    int64_t low, high;
+} gemm_range;
+
+/* `repeats` runs of elements, and how they are laid out on both sides. */
+typedef struct {
+    const gemm_source *source;
+    int64_t stride; /* within a run of the source */
+    int64_t repeats, from_step, to_step;
+    int64_t depth; /* of the panels */
+} gemm_runs;
+
+/* Fills lanes `low` up to `high` of one vector per run, for any dtype and stride. */
+GEMM_OUTLINE void gemm_pack_lanes(const gemm_runs *runs, of_real *to, int64_t offset, int64_t low,
+                                  int64_t high, bool keep) {
+    const gemm_source *source = runs->source;
+    const int64_t stride = runs->stride;
+    for (int64_t i = 0; i < runs->repeats; i++) {
+        of_real *vector = to + i * runs->to_step;
+        const int64_t at = offset + i * runs->from_step;
+        if (!keep) v_store(vector, v_splat(0));
+        if (source->dtype != OF_COMPUTE) {
+            if (low < high) gemm_read(vector + low, source, at, stride, high - low);
+            continue;
+        }
+        for (int64_t j = 0; j < high - low; j++)
+            vector[low + j] = gemm_reals(source)[at + j * stride];
+    }
+}
+
+/* Packs a span of columns in each run. Those `inside` the span come from `offset` on; the others,
+ * and the rest of the last vector, become zero. Spans must therefore be packed left to right. */
+GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_span columns,
+                                 gemm_range inside, int64_t offset) {
+    const int64_t low = columns.first + inside.low, high = columns.first + inside.high;
+    const int64_t end = columns.first + columns.count, stride = runs->stride, depth = runs->depth;
+    int64_t at = columns.first & -(int64_t)OF_LANES;
+#if GEMM_TUNED_FLOAT32
+    const gemm_source *source = runs->source;
+    const int64_t repeats = runs->repeats, from_step = runs->from_step, to_step = runs->to_step;
+    const int64_t reach = (repeats - 1) * from_step;
+    const int64_t lowest = source->lowest - of_min(reach, 0);
+    const int64_t highest = source->highest - of_max(reach, 0) + 1 - stride * OF_LANES;
+    const bool by_vectors = source->dtype == OF_COMPUTE && (stride == 1 || stride == 2);
+#endif
+    for (; at < end; at += OF_LANES) {
+        of_real *to = gemm_column(panels, depth, at);
+        const int64_t first = of_max(low - at, 0), last = of_min(high - at, OF_LANES);
+        const bool keep = at < columns.first;
+#if GEMM_TUNED_FLOAT32
+        const int64_t start = by_vectors && first < last ? offset + (at - low) * stride : INT64_MIN;
+        if (start >= lowest && start <= highest) {
+            const of_mask mask = gemm_lane_mask(first, last);
+            const of_real *from = gemm_reals(source) + start;
+#define GEMM_EACH_RUN(value)                           \
+    for (int64_t i = 0; i < repeats; i++) {            \
+        const of_real *run = from + i * from_step;     \
+        v_store(to + i * to_step, value);              \
+    }
+            if (keep) {
+                GEMM_EACH_RUN(v_select(mask, stride == 1 ? v_load(run) : gemm_load_every_other(run),
+                                       v_load(to + i * to_step)))
+            } else if (stride == 1) {
+                GEMM_EACH_RUN(gemm_masked(v_load(run), mask))
+            } else {
+                GEMM_EACH_RUN(gemm_masked(gemm_load_every_other(run), mask))
+            }
+#undef GEMM_EACH_RUN
+            continue;
+        }
+#endif
+        if (first < last)
+            gemm_pack_lanes(runs, to, offset + (at + first - low) * stride, first, last, keep);
+        else if (!keep) gemm_pack_lanes(runs, to, 0, 0, 0, false);
+    }
+}
+
 #if GEMM_TUNED_FLOAT32
 /* Packs four dense columns, `stride` apart, by transposing 4x4 blocks. */
-static void gemm_pack_four_columns(of_real *to, const of_real *from, int64_t stride, int64_t depth) {
+static void gemm_pack_four_columns(of_real *to, const of_real *from, int64_t stride,
+                                   int64_t depth) {
     typedef int32_t quad_mask __attribute__((vector_size(16), unused));
     int64_t k = 0;
     for (; k + 4 <= depth; k += 4) {
@@ -141,7 +191,21 @@ static void gemm_pack_four_columns(of_real *to, const of_real *from, int64_t str
 }
 #endif
 
-enum { GEMM_MAX_COLUMNS = 512, GEMM_ROWS_AHEAD = 8 };
+/* Panels often lie a power of two apart, so one row at a time would write to a single cache set. */
+enum { GEMM_MAX_COLUMNS = 512, GEMM_PACKED_TOGETHER = 8 };
+
+GEMM_OUTLINE void gemm_pack_rows(of_real *panels, int64_t depth, const of_real *from,
+                                 int64_t row_stride, int64_t rows, int64_t columns) {
+    for (int64_t j = 0; j < columns; j += GEMM_COLUMNS) {
+        for (int64_t r = 0; r < rows; r++) {
+            const of_real *row = from + r * row_stride + j;
+            GEMM_UNROLL for (int v = 0; v < GEMM_COLUMNS; v += OF_LANES) {
+                if (v % GEMM_LINE == 0) GEMM_PREFETCH(row + v, rows * row_stride * OF_REAL_BYTES);
+                v_store(panels + j * depth + r * GEMM_COLUMNS + v, v_load(row + v));
+            }
+        }
+    }
+}
 
 /* Packs a matrix of `depth` rows and at most GEMM_MAX_COLUMNS columns into panels.
  * The last vector is completed with zeros. */
@@ -150,20 +214,18 @@ GEMM_OUTLINE void gemm_pack_matrix(of_real *panels, const gemm_source *source, i
                                    int64_t columns) {
     const bool native = source->dtype == OF_COMPUTE;
     int64_t done = 0;
-    if (columns >= GEMM_COLUMNS && (stride == 1 || !native)) {
+    if (native && stride == 1) {
+        done = columns - columns % GEMM_COLUMNS;
+        for (int64_t k = 0; done && k < depth; k += GEMM_PACKED_TOGETHER)
+            gemm_pack_rows(panels + k * GEMM_COLUMNS, depth,
+                           gemm_reals(source) + offset + k * row_stride, row_stride,
+                           of_min(GEMM_PACKED_TOGETHER, depth - k), done);
+    } else if (!native && columns >= GEMM_COLUMNS) {
         of_real converted[GEMM_MAX_COLUMNS];
         done = columns - columns % GEMM_COLUMNS;
         for (int64_t k = 0; k < depth; k++) {
-            const of_real *row = native ? gemm_reals(source) + offset + k * row_stride : converted;
-            const int64_t ahead = native ? GEMM_ROWS_AHEAD * row_stride * OF_REAL_BYTES : 0;
-            of_real *to = panels + k * GEMM_COLUMNS;
-            if (!native) gemm_read(converted, source, offset + k * row_stride, stride, done);
-            for (int64_t j = 0; j < done; j += GEMM_COLUMNS) {
-                GEMM_UNROLL for (int v = 0; v < GEMM_COLUMNS; v += OF_LANES) {
-                    if (v * OF_REAL_BYTES % 64 == 0) GEMM_PREFETCH(row + j + v, ahead);
-                    v_store(to + j * depth + v, v_load(row + j + v));
-                }
-            }
+            gemm_read(converted, source, offset + k * row_stride, stride, done);
+            gemm_pack_rows(panels + k * GEMM_COLUMNS, depth, converted, 0, 1, done);
         }
     }
 #if GEMM_TUNED_FLOAT32
@@ -173,10 +235,10 @@ GEMM_OUTLINE void gemm_pack_matrix(of_real *panels, const gemm_source *source, i
                                    gemm_reals(source) + offset + done * stride, stride, depth);
     }
 #endif
-    const gemm_runs runs = {source, stride, depth, row_stride, GEMM_COLUMNS};
-    for (; done < columns; done += OF_LANES)
-        gemm_pack_lanes(&runs, gemm_column(panels, depth, done), offset + done * stride, 0,
-                        of_min(OF_LANES, columns - done), false);
+    if (done < columns)
+        gemm_pack_runs(&(gemm_runs){source, stride, depth, row_stride, GEMM_COLUMNS, depth}, panels,
+                       (gemm_span){done, columns - done}, (gemm_range){0, columns - done},
+                       offset + done * stride);
 }
 
 /* A left operand. Its depth runs over up to four dims, as a convolution's weights do. */

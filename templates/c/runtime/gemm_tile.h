@@ -9,7 +9,8 @@ enum {
     GEMM_ROWS = 6,
     GEMM_SHORT_ROWS = 4,
     GEMM_VECTORS = OF_VECTOR_REGISTERS / 8,
-    GEMM_COLUMNS = GEMM_VECTORS * OF_LANES
+    GEMM_COLUMNS = GEMM_VECTORS * OF_LANES,
+    GEMM_LINE = 64 / OF_REAL_BYTES /* elements in a cache line */
 };
 
 #ifdef OF_PORTABLE
@@ -31,21 +32,28 @@ enum {
 #define GEMM_TUNED_FLOAT32 (OF_COMPUTE == OF_FLOAT32)
 #endif
 
+/* Stops the compiler from loading a vector again for each use. */
+#if GEMM_TUNED_FLOAT32 && defined(__AVX2__) && (OF_VECTOR_BYTES <= 32 || defined(__AVX512F__))
+#define GEMM_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define GEMM_KEEP_IN_REGISTER(vector) ((void)0)
+#endif
+
 /* gcc fuses some chains of multiply-adds and not others. Every tile must round alike, or the
  * result would depend on how the rows are shared among threads. */
-OF_INLINE of_vec gemm_fma(of_vec a, of_vec b, of_vec sum) {
-#if !defined(OF_PORTABLE) && !defined(__clang__) && OF_IS_FLOAT && defined(__FMA__) && \
-    (OF_VECTOR_BYTES <= 32 || defined(__AVX512F__))
-#if OF_REAL_BYTES == 4
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+#if defined(OF_PORTABLE) || !OF_IS_FLOAT || defined(__clang__)
+#define gemm_fma v_fma
+#elif defined(__AVX512F__) && OF_VECTOR_BYTES == 64 && OF_REAL_BYTES == 4
+#define gemm_fma(a, b, sum) __builtin_ia32_vfmaddps512_mask(a, b, sum, -1, 4)
+#elif defined(__AVX512F__) && OF_VECTOR_BYTES == 64
+#define gemm_fma(a, b, sum) __builtin_ia32_vfmaddpd512_mask(a, b, sum, -1, 4)
+#elif defined(__FMA__) && OF_VECTOR_BYTES == 32 && OF_REAL_BYTES == 4
+#define gemm_fma __builtin_ia32_vfmaddps256
+#elif defined(__FMA__) && OF_VECTOR_BYTES == 32
+#define gemm_fma __builtin_ia32_vfmaddpd256
 #else
-    __asm__("vfmadd231pd %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+#define gemm_fma v_fma
 #endif
-    return sum;
-#else
-    return v_fma(a, b, sum);
-#endif
-}
 
 #if OF_IS_FLOAT
 OF_INLINE of_real gemm_add(of_real a, of_real b) { return a + b; }
@@ -94,32 +102,41 @@ typedef struct {
     bool accumulate;
 } gemm_target;
 
-/* A panel is `depth` rows of GEMM_COLUMNS elements. */
+OF_INLINE void gemm_step(const int rows, const int vectors, of_vec sums[][GEMM_VECTORS],
+                         const of_real *const *a, int64_t k, const of_real *b) {
+    of_vec right[GEMM_VECTORS];
+    GEMM_UNROLL for (int v = 0; v < vectors; v++) right[v] = v_load(b + v * OF_LANES);
+    GEMM_UNROLL for (int r = 0; r < rows; r++) {
+        const of_vec left = v_splat(a[r][k]);
+        GEMM_UNROLL for (int v = 0; v < vectors; v++)
+            sums[r][v] = gemm_fma(right[v], left, sums[r][v]);
+    }
+}
+
+/* A panel is `depth` rows of GEMM_COLUMNS elements. Only the widest tiles are worth unrolling. */
 OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *strip,
                           const of_real *b, int64_t panels, const gemm_target *target) {
-    const int64_t depth = strip->depth, row_stride = target->row_stride;
+    const int64_t depth = strip->depth, stored_rows = strip->rows, row_stride = target->row_stride;
+    const bool accumulate = target->accumulate;
+    of_real *const corner = target->c;
     const of_real *a[GEMM_ROWS];
     GEMM_UNROLL for (int r = 0; r < rows; r++) a[r] = strip->a[r];
-    for (int64_t panel = 0; panel < panels; panel++) {
+    for (int64_t column = 0; column < panels * GEMM_COLUMNS; column += GEMM_COLUMNS) {
         of_vec sums[GEMM_ROWS][GEMM_VECTORS];
         GEMM_UNROLL for (int r = 0; r < rows; r++) {
             GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(strip->bias[r]);
         }
         int64_t k = 0;
-        do {
-            of_vec right[GEMM_VECTORS];
-            GEMM_UNROLL for (int v = 0; v < vectors; v++) right[v] = v_load(b + v * OF_LANES);
-            GEMM_UNROLL for (int r = 0; r < rows; r++) {
-                of_vec left = v_splat(a[r][k]);
-                GEMM_UNROLL for (int v = 0; v < vectors; v++)
-                    sums[r][v] = gemm_fma(right[v], left, sums[r][v]);
-            }
-            b += GEMM_COLUMNS;
-        } while (++k < depth);
+        for (; OF_IS_FLOAT && vectors == GEMM_VECTORS && k + 4 <= depth; k += 4) {
+            GEMM_UNROLL for (int i = 0; i < 4; i++, b += GEMM_COLUMNS)
+                gemm_step(rows, vectors, sums, a, k + i, b);
+        }
+        for (; k < depth; k++, b += GEMM_COLUMNS) gemm_step(rows, vectors, sums, a, k, b);
+        of_real *c = corner + column;
         GEMM_UNROLL for (int r = 0; r < rows; r++) {
-            if (r >= strip->rows) break;
-            of_real *c = target->c + r * row_stride + panel * GEMM_COLUMNS;
-            if (target->accumulate) {
+            if (r && r >= stored_rows) break;
+            if (r) c += row_stride;
+            if (accumulate) {
                 GEMM_UNROLL for (int v = 0; v < vectors; v++)
                     sums[r][v] = v_add(sums[r][v], v_load(c + v * OF_LANES));
             }

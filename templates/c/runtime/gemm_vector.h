@@ -4,15 +4,12 @@
 
 #include "gemm_blocks.h"
 
-#ifndef TUNE_GV
-#define TUNE_GV 8
-#endif
 enum {
     GEMV_MAX_COLUMNS = 4096,
-    GEMV_ROWS = TUNE_GV,                  /* streams read side by side */
-    GEMV_DEPTH = 256,               /* terms in a partial sum */
-    GEMV_DOT_DEPTH = 256 * OF_LANES,
-    GEMV_COST = 8                   /* of an element, in multiply-adds of a tile */
+    GEMV_ROWS = 4,                   /* streams read side by side */
+    GEMV_DEPTH = 256,                /* terms in a partial sum */
+    GEMV_DOT_DEPTH = 256 * OF_LANES, /* the same, in each lane of a dot product */
+    GEMV_COST = 8                    /* of an element, in multiply-adds of a tile */
 };
 
 /* out[n] = vector[k] x matrix[k, n], for each batch. */
@@ -74,7 +71,8 @@ static void gemv_by_rows(const gemv_job *job, of_real *sums, of_real *row, const
     for (; k < depth; k++) gemv_add_rows(1, sums, factors + k, matrix + k * stride, 0, whole);
     for (int64_t j = whole; j < columns; j++) {
         of_real sum = 0;
-        for (k = 0; k < depth; k++) sum = gemm_add(sum, gemm_mul(factors[k], matrix[k * stride + j]));
+        for (k = 0; k < depth; k++)
+            sum = gemm_add(sum, gemm_mul(factors[k], matrix[k * stride + j]));
         sums[j] = sum;
     }
 }
@@ -103,20 +101,21 @@ static void gemv_run_part(const gemv_job *job, int64_t batch, gemm_span columns,
     of_real *spare = factors + gemm_aligned(job->depth);
     for (int64_t k = 0; k < job->k; k += job->depth) {
         const int64_t depth = of_min(job->depth, job->k - k);
-        const char *corner = of_address(job->matrix, batch * job->batch_stride + k * job->row_stride +
-                                                         columns.first * job->column_stride);
+        const char *corner =
+            of_address(job->matrix, batch * job->batch_stride + k * job->row_stride +
+                                        columns.first * job->column_stride);
         of_real *sums = k ? partial : totals;
-        of_convert(factors, OF_COMPUTE, 1,
-                   of_address(job->vector, batch * job->vector_batch_stride + k * job->vector_stride),
-                   job->vector->dtype, job->vector_stride, depth);
+        of_convert(
+            factors, OF_COMPUTE, 1,
+            of_address(job->vector, batch * job->vector_batch_stride + k * job->vector_stride),
+            job->vector->dtype, job->vector_stride, depth);
         gemm_clear(sums, gemm_aligned(columns.count));
         if (job->by_dots) gemv_by_dots(job, sums, spare, factors, corner, depth, columns.count);
         else gemv_by_rows(job, sums, spare, factors, corner, depth, columns.count);
         for (int64_t j = 0; k && j < columns.count; j += OF_LANES)
             v_store(totals + j, v_add(v_load(totals + j), v_load(partial + j)));
     }
-    of_convert(of_address(job->out, batch * job->n + columns.first), job->out->dtype, 1, totals,
-               OF_COMPUTE, 1, columns.count);
+    gemm_write(job->out, batch * job->n + columns.first, totals, columns.count);
 }
 
 static void gemv_run_task(void *closure, int64_t task, int worker) {
