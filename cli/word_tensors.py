@@ -42,6 +42,10 @@ class RandomTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def hollow(self) -> Array:
+        """The same shape and dtype, over a single element."""
+        return np.ndarray(self.shape, self.dtype, bytearray(8), strides=[0] * len(self.shape))
+
 
 TensorWord = RandomTensor | TensorFile | Array | Number
 

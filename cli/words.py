@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from ..generator.errors import OpError, did_you_mean
 from ..generator.schema import REQUIRED, Kind, Param, Schema
 from ..runner.arrays import Array
 from ..runner.binding import Arguments, bind
-from ..runner.checking.draw import draw_valid, fit_indices, random_array
+from ..runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
 from ..runner.memory import check_fits
 from ..runner.tensor_files import TensorFile, load_tensor
 from . import word_values as values
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ..runner.op import Op
 
 MOST_TYPED_IN = 256  # a larger integer tensor is spelled as random data
+EXAMPLE_DRAWS, EXAMPLE_CHARACTERS = 40, 80
+QUICK_TO_DRAW = 1 << 24  # bytes
 MOST_UNNAMED = 3  # a call with more required arguments is spelled with their names
 
 _READERS: dict[Kind, Callable[[str, Param], object]] = {
@@ -63,8 +65,20 @@ def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> t
 
 
 def example_words(op: Op, seed: int) -> list[str]:
-    """The words of a small valid call."""
-    return spell_call(op, draw_valid(op, np.random.default_rng(seed), plain=True))
+    """The words of a valid call that is short enough to edit."""
+    rng = np.random.default_rng(seed)
+    drawn = []
+    for _ in range(EXAMPLE_DRAWS):
+        drawn.append(draw_valid(op, rng, plain=True))
+        if _typing_effort(drawn[-1]) <= EXAMPLE_CHARACTERS:
+            break
+    return spell_call(op, min(drawn, key=_typing_effort))
+
+
+def _typing_effort(arguments: Arguments) -> int:
+    """The characters that it takes to type in every integer tensor."""
+    integers = [t for t in tensors_in(list(arguments.values())) if t.dtype.kind in "iu"]
+    return sum(len(str(value)) + 1 for t in integers for value in t.ravel().tolist())
 
 
 def _unquoted(word: str) -> str:
@@ -101,19 +115,18 @@ def _choose(name: str, overloads: list[Op], words: list[str]) -> _Reading:
 
 
 def _read(op: Op, words: list[str]) -> _Reading:
-    given = _assign(op.schema, words)
-    read = {param.name: _read_word(word, param) for param, word in given.items()}
-    missing = [p.name for p in op.schema.params if p.default is REQUIRED and p not in given]
-    if missing:
+    params = op.schema.params
+    read, numbers = {}, 0
+    for param, word in _assign(op.schema, words):
+        read[param.name] = _read_word(word, param)
+        numbers += param.kind in (Kind.TENSOR, Kind.TENSORS) and word.isdigit()
+    if missing := [p.name for p in params if p.default is REQUIRED and p.name not in read]:
         raise Misread(f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
-    numbers = sum(
-        param.kind in (Kind.TENSOR, Kind.TENSORS) and word.isdigit()
-        for param, word in given.items()
-    )
-    return _Reading(op, read, numbers)
+    # In the schema's order, so that a seed gives the same data however the words are ordered.
+    return _Reading(op, {p.name: read[p.name] for p in params if p.name in read}, numbers)
 
 
-def _assign(schema: Schema, words: list[str]) -> dict[Param, str]:
+def _assign(schema: Schema, words: list[str]) -> Iterator[tuple[Param, str]]:
     """Pairs words with parameters as Python would, but named words may come anywhere."""
     positional = [param for param in schema.params if not param.keyword_only]
     remaining = iter(positional)
@@ -131,7 +144,7 @@ def _assign(schema: Schema, words: list[str]) -> dict[Param, str]:
         if param in given:
             raise Misread(f"{param.name} is given twice: {quoted(given[param])} and {quoted(word)}")
         given[param] = word
-    return {param: given[param] for param in schema.params if param in given}
+        yield param, word
 
 
 def _read_word(word: str, param: Param) -> object:
@@ -151,20 +164,33 @@ def _items(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
-    schema = reading.op.schema
-    everything = [item for value in reading.values.values() for item in _items(value)]
-    needed = sum(item.nbytes for item in everything if isinstance(item, RandomTensor))
-    check_fits(needed, f"{schema.short_name}: the random tensors")
-
-    def make(value: Any) -> Any:
+def _replaced(given: dict[str, Any], kind: type, make: Callable[[Any], object]) -> dict[str, Any]:
+    def replace(value: Any) -> object:
         if isinstance(value, list):
-            return [make(item) for item in value]
-        if isinstance(value, RandomTensor):
-            return random_array(rng, value.shape, value.dtype)
-        return load_tensor(value) if isinstance(value, TensorFile) else value
+            return [replace(item) for item in value]
+        return make(value) if isinstance(value, kind) else value
 
-    arguments = bind(schema, (), {name: make(value) for name, value in reading.values.items()})
+    return {name: replace(value) for name, value in given.items()}
+
+
+def _refuse_before_drawing(op: Op, given: dict[str, Any]) -> None:
+    """Drawing a large tensor takes seconds, so first see that the call is valid and will fit."""
+    everything = [item for value in given.values() for item in _items(value)]
+    size = sum(item.nbytes for item in everything if isinstance(item, RandomTensor))
+    if size < QUICK_TO_DRAW:
+        return
+    what = f"{op.schema.short_name}: the call"
+    check_fits(size, what)
+    hollow = bind(op.schema, (), _replaced(given, RandomTensor, RandomTensor.hollow))
+    results = op.plan(hollow, has_data=False).outputs
+    check_fits(size + sum(t.numel * dtypes.ITEM_SIZE[t.dtype] for t in results), what)
+
+
+def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
+    given = _replaced(reading.values, TensorFile, load_tensor)
+    _refuse_before_drawing(reading.op, given)
+    given = _replaced(given, RandomTensor, lambda word: random_array(rng, word.shape, word.dtype))
+    arguments = bind(reading.op.schema, (), given)
     # Only random integers may be redrawn: what the user typed or stored stays as it is.
     drawn = [
         name

@@ -179,7 +179,8 @@ def _read_safetensors(file: TensorFile) -> Array:
             raise _unknown_dtype(file, entry.get_dtype())
         dtype = NUMPY_DTYPES[_SAFETENSORS_DTYPES[entry.get_dtype()]]
         check_fits(_check_header(file, entry.get_shape(), dtype), str(file))
-        return np.require(archive.get_tensor(file.name), requirements="W")
+        array: Array = archive.get_tensor(file.name)
+        return array if array.flags.writeable else array.copy()
 
 
 def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:

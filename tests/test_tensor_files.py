@@ -1,0 +1,179 @@
+import json
+import os
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from opforge.generator.errors import BadInput
+from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.runner.tensor_files import TensorFile, check_target, load_tensor, save_tensors
+
+SAMPLE = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def load(word):
+    return load_tensor(TensorFile.named(word))
+
+
+def assert_same(got, expected):
+    np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def write_header(stream, shape):
+    header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+@pytest.mark.parametrize("byte_order", "<>")
+@pytest.mark.parametrize("order", "CF")
+def test_every_npy_layout_reads_as_the_same_native_array(version, byte_order, order):
+    with open("x.npy", "wb") as stream:
+        np.lib.format.write_array(stream, SAMPLE.astype(f"{byte_order}f4", order=order), version)
+    got = load("x.npy")
+    assert_same(got, SAMPLE)
+    assert got.flags.writeable
+    assert got.flags.f_contiguous == (order == "F")
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
+@pytest.mark.parametrize("dtype", NUMPY_DTYPES)
+@pytest.mark.parametrize("view", [np.s_[...], np.s_[::-1, ::2], np.s_[:0], np.s_[1, 2, ...]])
+def test_a_saved_tensor_comes_back_or_is_refused_with_advice(tmp_path, suffix, dtype, view):
+    array = SAMPLE.astype(NUMPY_DTYPES[dtype]).T[view]
+    if dtype == "bfloat16" and suffix != ".safetensors":
+        with pytest.raises(BadInput, match=r"no bfloat16; use \.safetensors"):
+            save_tensors(tmp_path / f"y{suffix}", {"out": array})
+        assert os.listdir() == []
+    else:
+        save_tensors(tmp_path / f"y{suffix}", {"out": array})
+        assert_same(load(f"y{suffix}"), array)
+        assert load(f"y{suffix}").flags.writeable
+        assert os.listdir() == [f"y{suffix}"]
+
+
+@pytest.mark.parametrize("name, read", [("d.npz", np.load), ("d.safetensors", load_file)])
+def test_other_libraries_read_what_is_saved(tmp_path, name, read):
+    save_tensors(tmp_path / name, {"file": SAMPLE.T, "mean": SAMPLE[0]})
+    stored = dict(read(name))
+    assert stored.keys() == {"file", "mean"}
+    assert_same(stored["file"], SAMPLE.T)
+
+
+@pytest.mark.parametrize(
+    "name, write",
+    [
+        ("d.npz", lambda tensors, name: np.savez_compressed(name, **tensors)),
+        ("my weights.safetensors", save_file),
+    ],
+)
+def test_names_in_an_archive(name, write):
+    write({"layer.0:weight": SAMPLE, "bias": SAMPLE[0]}, name)
+    assert_same(load(f"{name}:layer.0:weight"), SAMPLE)
+    with pytest.raises(BadInput, match=r"holds no 'bais', only .*weight.*did you mean 'bias'"):
+        load(f"{name}:bais")
+    with pytest.raises(BadInput, match=r"bias.*name one, as in"):
+        load(name)
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors"])
+def test_every_truncation_is_bad_input(tmp_path, suffix):
+    path = tmp_path / f"x{suffix}"
+    save_tensors(path, {"out": SAMPLE})
+    whole = path.read_bytes()
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(BadInput, match=rf"x\{suffix}: it is (damaged|cut short)"):
+            load(path.name)
+
+
+def test_a_changed_byte_in_an_npz_is_noticed(tmp_path):
+    np.savez("d.npz", x=SAMPLE)
+    path = tmp_path / "d.npz"
+    path.write_bytes(path.read_bytes().replace(SAMPLE.tobytes(), SAMPLE[::-1].tobytes()))
+    with pytest.raises(BadInput, match="damaged"):
+        load("d.npz:x")
+
+
+def test_a_header_that_promises_too_much_takes_no_memory():
+    with open("x.npy", "wb") as stream:
+        write_header(stream, (10**6, 10**6))
+    with zipfile.ZipFile("d.npz", "w") as archive, archive.open("x.npy", "w") as stream:
+        write_header(stream, (10**6, 10**6))
+    for word in ("x.npy", "d.npz:x"):
+        with pytest.raises(BadInput, match="cut short, with 0 of 4,000,000,000,000 bytes"):
+            load(word)
+
+
+@pytest.mark.parametrize(
+    "array, cause",
+    [
+        (np.array([{"a": 1}], object), "pickled Python objects"),
+        (np.zeros(2, np.uint16), "its dtype is uint16"),
+        (np.array(["a"]), "its dtype is <U1"),
+        (np.zeros(2, NUMPY_DTYPES["bfloat16"]), r"store bfloat16 in \.safetensors"),
+        (np.zeros((1,) * 17), "limit on rank is 16"),
+    ],
+)
+def test_contents_that_are_no_tensor_of_ours(array, cause):
+    np.save("x.npy", array)
+    np.savez("d.npz", x=array)
+    for word in ("x.npy", "d.npz:x"):
+        with pytest.raises(BadInput, match=cause):
+            load(word)
+
+
+def test_an_unknown_safetensors_dtype_is_named(tmp_path):
+    header = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    (tmp_path / "w.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\0\0")
+    with pytest.raises(BadInput, match="its dtype is F8_E4M3"):
+        load("w.safetensors")
+
+
+def test_paths_that_hold_no_tensor():
+    os.mkdir("folder.npy")
+    np.save("x.npy", SAMPLE)
+    np.savez("empty.npz")
+    for word, cause in [
+        ("absent.npy", "no such file"),
+        ("folder.npy", "not a regular file"),
+        ("x.npy:out", "has no name"),
+        ("empty.npz", "holds no tensors"),
+    ]:
+        with pytest.raises(BadInput, match=cause):
+            load(word)
+
+
+@pytest.mark.parametrize(
+    "name, dtypes, cause",
+    [
+        ("y.txt", [], "must end in"),
+        ("absent/y.npy", [], "there is no folder"),
+        ("folder.npz", [], "not a regular file"),
+        ("y.npy", ["float32", "float32"], "holds one tensor, not 2"),
+    ],
+)
+def test_a_bad_target_is_refused(tmp_path, name, dtypes, cause):
+    os.mkdir("folder.npz")
+    with pytest.raises(BadInput, match=cause):
+        check_target(tmp_path / name, dtypes)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    np.save("y.npy", SAMPLE)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(BadInput, match="No space left"):
+        save_tensors(tmp_path / "y.npy", {"out": SAMPLE + 1})
+    assert_same(np.load("y.npy"), SAMPLE)
+    assert os.listdir() == ["y.npy"]
