@@ -24,17 +24,31 @@ def open_catalog(registry: Path | None) -> Catalog:
     return catalog
 
 
-def complete_op(context: typer.Context, incomplete: str) -> list[str]:
+def _catalog_for_completion(context: typer.Context) -> Catalog:
     from ..runner.catalog import load_catalog
 
     registry = context.params.get("registry")
+    return load_catalog(Path(registry) if registry else None)
+
+
+def complete_op(context: typer.Context, incomplete: str) -> list[str]:
     try:
-        names = load_catalog(Path(registry) if registry else None).names
+        names = _catalog_for_completion(context).names
     except (BadInput, OSError):
         return []  # the command itself will say what is wrong
     if ":" not in incomplete:
         names = tuple(name.partition("::")[2] for name in names)
     return sorted(name for name in names if name.startswith(incomplete))
+
+
+def complete_words(context: typer.Context, incomplete: str) -> list[str]:
+    """Offers `name=` for each of the op's parameters."""
+    try:
+        ops = _catalog_for_completion(context).overloads(context.params.get("name") or "")
+    except (BadInput, OSError):
+        return []
+    words = {f"{param.name}=" for op in ops for param in op.schema.params}
+    return sorted(word for word in words if word.startswith(incomplete))
 
 
 def complete_backend(incomplete: str) -> list[str]:
@@ -52,7 +66,7 @@ OpName = Annotated[
 Patterns = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[OP or GLOB]...",
+        metavar="OP|GLOB",
         help="Ops to include; all of them by default.",
         autocompletion=complete_op,
     ),

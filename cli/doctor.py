@@ -1,0 +1,111 @@
+"""`opforge doctor`: what this machine offers, and the remedy for what it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import shlex
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+
+import typer
+
+from ..generator.errors import BadInput, Unsupported
+from .options import Json, Registry
+from .output import Style, print_json, say
+
+_STYLES: dict[str, Style] = {"ok": "good", "note": "note", "missing": "bad", "wrong": "bad"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str  # a key of _STYLES
+    detail: str
+
+
+def doctor(registry: Registry = None, as_json: Json = False) -> None:
+    """Check the compiler, instruction set, threads, cache and generated files."""
+    from ..runner import settings, toolchain
+
+    probes: dict[str, Callable[[], Finding]] = {
+        "opforge": _versions,
+        "compiler": _compiler,
+        "python headers": lambda: Finding("ok", str(toolchain.python_headers())),
+        "cpu": lambda: Finding("ok", toolchain.cpu_model()),
+        "instruction set": lambda: Finding("ok", toolchain.instruction_set()),
+        "threads": lambda: Finding("ok", str(settings.thread_count())),
+        "cache": lambda: _cache(settings.cache_folder()),
+        "generated": lambda: _generated(registry),
+        "torch": _torch,
+    }
+    findings = {name: _examine(probe) for name, probe in probes.items()}
+    statuses = {finding.status for finding in findings.values()}
+    status = 3 if "missing" in statuses else 2 if "wrong" in statuses else 0
+    if as_json:
+        report = {name.replace(" ", "_"): asdict(each) for name, each in findings.items()}
+        print_json({"ok": status == 0, **report})
+    else:
+        for name, each in findings.items():
+            say((f"{each.status:<9}", _STYLES[each.status]), f"{name:<17}{each.detail}")
+    raise typer.Exit(status)
+
+
+def version() -> str:
+    return _installed("opforge") or "(a checkout that is not installed)"
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _examine(probe: Callable[[], Finding]) -> Finding:
+    try:
+        return probe()
+    except Unsupported as error:
+        return Finding("missing", str(error))
+    except (BadInput, OSError) as error:
+        return Finding("wrong", str(error))
+
+
+def _versions() -> Finding:
+    python = platform.python_version()
+    return Finding("ok", f"{version()}, on Python {python} with NumPy {_installed('numpy')}")
+
+
+def _compiler() -> Finding:
+    from ..runner.toolchain import find_compiler
+
+    compiler = find_compiler()
+    return Finding("ok", f"{shlex.join(compiler.command)}: {compiler.version()}")
+
+
+def _cache(folder: Path) -> Finding:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        return Finding("wrong", f"{nearest} is not a writable folder; set OPFORGE_CACHE to one")
+    size = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # another process may be building
+            size += path.stat().st_size if path.is_file() else 0
+    return Finding("ok", f"{folder}, {size / 1e6:.1f} MB")
+
+
+def _generated(registry: Path | None) -> Finding:
+    from ..runner.catalog import load_catalog
+
+    catalog = load_catalog(registry)
+    if catalog.stale:
+        return Finding("note", "generated/ is out of date; `opforge gen` updates it")
+    return Finding("ok", f"up to date; {len(catalog.names)} ops")
+
+
+def _torch() -> Finding:
+    if installed := _installed("torch"):
+        return Finding("ok", installed)
+    return Finding("note", "optional, and not installed; `pip install torch` adds it as a peer")

@@ -1,0 +1,146 @@
+"""What `opforge run` prints."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..runner.arrays import Array, describe
+from .output import format_seconds, print_json, say
+
+if TYPE_CHECKING:
+    from ..runner.binding import Arguments
+    from ..runner.op import Op
+    from .run_once import Outcome
+
+MOST_LISTED = 8  # tensors of a list
+WHOLE_UP_TO = 64  # a tensor of no more elements is shown in full
+
+
+@dataclass(frozen=True)
+class Report:
+    op: Op
+    arguments: Arguments
+    backend: str
+    seed: int
+    command: str
+    outcome: Outcome
+    seconds: float | None  # a wrong result is not timed
+    saved_to: Path | None
+    saved_names: list[str]
+
+    def print_text(self) -> None:
+        schema, outcome = self.op.schema, self.outcome
+        call = ", ".join(
+            f"{param.name}={_shown(self.arguments[param.name])}"
+            for param in schema.params
+            if self.arguments[param.name] is not None
+        )
+        say((schema.short_name, "bold"), f"({call})")
+        tensors = list(outcome.tensors.items())
+        for name, array in tensors[:MOST_LISTED]:
+            remark = "  written in place" if name in outcome.written else ""
+            say(f"  {name}: ", (describe(array), "bold"), (remark, "faint"))
+            if array.size and schema.writes_values:
+                say(preview(array, indent=4))
+        if len(tensors) > MOST_LISTED:
+            say(f"  and {len(tensors) - MOST_LISTED} more; --json and --save have them all")
+        if self.saved_to:
+            say(f"saved {_listed(self.saved_names) or 'no tensors'} to {self.saved_to}")
+        self._print_verdict()
+
+    def _print_verdict(self) -> None:
+        comparison, basis = self.outcome.comparison, self.outcome.basis
+        where = f" {self.op.schema.short_name} on {self.backend}: "
+        took = "" if self.seconds is None else f"; {format_seconds(self.seconds)} per warm call"
+        if comparison is None:
+            say(("ran", "note"), f"{where}not checked, as {basis}{took}")
+        elif not comparison.ok:
+            say(("FAIL", "bad"), f"{where}{comparison.problem}")
+            say(f"  largest error {comparison.largest_error:.3g}, against {basis}")
+            say(f"  rerun: {self.command}")
+        elif self.op.schema.writes_values:
+            error = f"largest error {comparison.largest_error:.3g}"
+            say(("ok", "good"), f"{where}matches {basis}, {error}{took}")
+        else:
+            checked = f"only shape and dtype were checked against {basis}"
+            say(("ok", "good"), f"{where}the contents are undefined, so {checked}{took}")
+
+    def print_json(self) -> None:
+        schema, outcome, comparison = self.op.schema, self.outcome, self.outcome.comparison
+        has_values = schema.writes_values
+        print_json(
+            {
+                "op": schema.name,
+                "backend": self.backend,
+                "seed": self.seed,
+                "command": self.command,
+                "status": "failed" if outcome.failed else "ok" if comparison else "not checked",
+                "checked": comparison and ("values" if has_values else "shape and dtype"),
+                "against": outcome.basis if comparison else None,
+                "problem": comparison.problem if comparison else None,
+                "not_checked_because": None if comparison else outcome.basis,
+                "largest_error": comparison.largest_error if comparison and has_values else None,
+                "seconds": self.seconds,
+                "arguments": {name: _fields(value) for name, value in self.arguments.items()},
+                "results": _entries(outcome.results, has_values),
+                "written": _entries(outcome.written, has_values),
+                "saved": self.saved_to,
+            }
+        )
+
+
+def preview(array: Array, indent: int) -> str:
+    """All of a small tensor; of a large one, the corners of its first matrix."""
+    lead = ""
+    if array.size > WHOLE_UP_TO and array.ndim > 2:
+        lead = f"[{'0,' * (array.ndim - 2)}:,:] = "
+        array = array[(0,) * (array.ndim - 2)]
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    lead = " " * indent + lead
+    with np.errstate(all="ignore"):
+        return lead + np.array2string(
+            array,
+            max_line_width=100,
+            precision=4,
+            separator=", ",
+            prefix=lead,
+            threshold=WHOLE_UP_TO if array.size > WHOLE_UP_TO else sys.maxsize,
+            edgeitems=2 if array.ndim > 1 else 3,
+        )
+
+
+def _listed(words: list[str]) -> str:
+    hidden = len(words) - MOST_LISTED
+    return ", ".join(words[:MOST_LISTED]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{_listed([_shown(item) for item in value])}]"
+    return describe(value) if isinstance(value, np.ndarray) else str(value)
+
+
+def _fields(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_fields(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return {"dtype": value.dtype.name, "shape": value.shape}
+    return value.name if isinstance(value, np.dtype) else value
+
+
+def _entries(tensors: dict[str, Array], has_values: bool) -> list[dict[str, Any]]:
+    """Each preview holds the first elements in row-major order."""
+    return [
+        {
+            "name": name,
+            **_fields(array),
+            "preview": array.flat[:WHOLE_UP_TO] if has_values else None,
+        }
+        for name, array in tensors.items()
+    ]
