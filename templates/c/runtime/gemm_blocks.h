@@ -7,7 +7,7 @@
 
 enum {
     GEMM_MAX_DEPTH = 384,               /* a strip stays in L1, and long sums are blocked */
-    GEMM_BLOCK_BYTES = 128 * 1024,      /* the packed panels stay in L2 */
+    GEMM_BLOCK_BYTES = 224 * 1024,      /* the packed panels stay in L2 */
     GEMM_MAX_STAGED_ROWS = 192,         /* of float32 sums that wait to be rounded to 16 bits */
     GEMM_MAX_DOTS = OF_LANES / 2,       /* columns past the last whole vector that become dots */
     GEMM_THREAD_WORK = 12000 * OF_LANES /* multiply-adds that pay for another thread */

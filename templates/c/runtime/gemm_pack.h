@@ -118,6 +118,21 @@ GEMM_OUTLINE void gemm_pack_lanes(const gemm_runs *runs, of_real *to, int64_t of
     }
 }
 
+#if GEMM_TUNED_FLOAT32
+/* Packs whole vectors one run at a time, which is quicker for a few long runs. */
+GEMM_OUTLINE void gemm_pack_long_runs(const gemm_runs *runs, of_real *panels, gemm_span columns,
+                                      const of_real *from) {
+    const int64_t depth = runs->depth, stride = runs->stride;
+    for (int64_t i = 0; i < runs->repeats; i++) {
+        const of_real *run = from + i * runs->from_step;
+        of_real *row = panels + i * runs->to_step;
+        for (int64_t j = 0; j < columns.count; j += OF_LANES)
+            v_store(gemm_column(row, depth, columns.first + j),
+                    stride == 1 ? v_load(run + j) : gemm_load_every_other(run + 2 * j));
+    }
+}
+#endif
+
 /* Packs a span of columns in each run. Those `inside` the span come from `offset` on; the others,
  * and the rest of the last vector, become zero. Spans must therefore be packed left to right. */
 GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_span columns,
@@ -140,8 +155,14 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
 #if GEMM_TUNED_FLOAT32
         const int64_t start = by_vectors && first < last ? offset + (at - low) * stride : INT64_MIN;
         if (start >= lowest && start <= highest) {
-            const of_mask mask = gemm_lane_mask(first, last);
             const of_real *from = gemm_reals(source) + start;
+            const int64_t whole = (high - at) & -(int64_t)OF_LANES;
+            if (!first && whole > repeats * OF_LANES && start + whole * stride <= highest) {
+                gemm_pack_long_runs(runs, panels, (gemm_span){at, whole}, from);
+                at += whole - OF_LANES;
+                continue;
+            }
+            const of_mask mask = gemm_lane_mask(first, last);
 #define GEMM_EACH_RUN(value)                           \
     for (int64_t i = 0; i < repeats; i++) {            \
         const of_real *run = from + i * from_step;     \
