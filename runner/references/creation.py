@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from .magnitudes import size_of
 from .numbers import FLOAT32, FLOAT64, INT64, Array, DType, Scalar, convert, is_float, promote
 from .table import reference
 
@@ -29,12 +30,7 @@ def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: obje
     return np.full(self.shape, convert(fill_value, _or(dtype, self.dtype)))
 
 
-def _start_cancels(start: Scalar, *_: Scalar, dtype: DType | None, **__: object) -> list[Array]:
-    """The steps are taken in float64, so only a float64 result feels much of their rounding."""
-    return [np.array(abs(start) * (1.0 if dtype is not None and dtype == FLOAT64 else 2.0**-29))]
-
-
-@reference("arange.start_step", magnitude=_start_cancels)
+@reference("arange.start_step", magnitude=lambda start, *_, **__: [size_of(start)])
 def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_: object) -> Array:
     dtype = _or(dtype, promote(start, end, step, 0))
     if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
