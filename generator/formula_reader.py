@@ -31,6 +31,7 @@ from .rules.expressions import located
 from .rules.lists import Maybe, Mistake
 from .rules.op_rules import OpRules
 from .rules.primitives import apply
+from .rules.scope import CONSTANTS
 from .schema import Kind
 from .source import Snippet, names_in
 
@@ -283,9 +284,9 @@ class FormulaReader:
         text = ast.unparse(node)
         if isinstance(node, ast.Name) and any(text == r.name for r in self.rules.results):
             raise Mistake(f"'{text}' is read before it is assigned")
-        if isinstance(node, ast.Name) and text not in self.scope.values:
-            if hint := did_you_mean(text, self._locals):
-                raise Mistake(f"unknown name '{text}'{hint}")
+        is_unknown = text.isidentifier() and text not in {**CONSTANTS, **self.scope.values}
+        if is_unknown and (hint := did_you_mean(text, self._locals)):
+            raise Mistake(f"unknown name '{text}'{hint}")
         value = self.rules.lower(node, self.scope)
         if isinstance(value, ir.Const) and isinstance(value.value, int | float):
             return Number(+value.value)

@@ -65,7 +65,7 @@ def _is_ours(path: Path) -> bool:
 def _changes(files: dict[str, bytes], target: Path) -> Changes:
     present = {
         path.relative_to(target).as_posix(): path
-        for folder in {(target / name).parent for name in files} | {target / "c", target / "tests"}
+        for folder in (target, *target.glob("[!._]*"))
         if folder.is_dir()
         for path in folder.iterdir()
         if path.is_file()

@@ -15,6 +15,7 @@ from .source import Snippet
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_YAML_DEPTH = 20
+_TOO_DEEP = f"YAML may be nested at most {MAX_YAML_DEPTH} deep (a limit)"
 FAMILIES = ("map", "copy", "reduce", "gather", "matmul", "own")
 _TEXT_KEYS = ("doc", "args", "rules", "compute", "sample", "reference")
 _OP_NAME = re.compile(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", re.ASCII)
@@ -91,8 +92,7 @@ class _Reader:
                 depth += isinstance(event, yaml.CollectionStartEvent)
                 depth -= isinstance(event, yaml.CollectionEndEvent)
                 if depth > MAX_YAML_DEPTH:
-                    cause = f"YAML may be nested at most {MAX_YAML_DEPTH} deep (a limit)"
-                    raise SourceError(self.locate(event.start_mark), cause)
+                    raise SourceError(self.locate(event.start_mark), _TOO_DEEP)
             node: yaml.Node | None = yaml.compose(self.text, loader)
         except yaml.MarkedYAMLError as error:
             place = self.locate(error.problem_mark)
@@ -100,6 +100,8 @@ class _Reader:
             hint = ""
             if "\t" in line[: place.column]:
                 hint = "; indent with spaces, not tabs"
+            elif "nesting" in str(error.problem):
+                hint = f"; {_TOO_DEEP}"
             elif "mapping values" in str(error.problem):
                 hint = "; put text that holds ': ' in quotes"
             raise SourceError(place, f"{error.problem}{hint}") from None
@@ -120,6 +122,7 @@ class _Reader:
             place = items[families[1]][0] if families else key
             raise self.error(place, f"{written}: needs exactly one of {', '.join(FAMILIES)}")
         family_key, family_body = items[families[0]]
+        parts: dict[str, yaml.Node]
         if isinstance(family_body, yaml.ScalarNode):
             parts = {"do": family_body}
         elif isinstance(family_body, yaml.SequenceNode) and not family_body.value:

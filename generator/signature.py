@@ -115,8 +115,7 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
             if plural is None or demands.keys() & {"optional", "axis_of"}:
                 raise snippet.error(inside, "a list holds tensors, int, Nat or Pos")
             return {**demands, "kind": plural}
-    base = node.value if isinstance(node, ast.Subscript) else node
-    name = ast.unparse(base)
+    name = ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
     if name in _GENERIC_TYPES:
         raise snippet.error(node, f"write {name} as in {_GENERIC_TYPES[name]}")
     if name in _PLAIN_TYPES:

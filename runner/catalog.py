@@ -34,16 +34,14 @@ class _Generated:
         index = index or self._index(self.folder)
         if index is None:
             raise BadInput(f"{registry} changed while it was being read; try again")
-        self.identifiers: dict[str, str] = index["ops"]
+        self.files: dict[str, list[str]] = index["files"]
         self.defs: str = index["defs"]
         self._ops: dict[str, Op] = {}
 
     def op(self, name: str) -> Op:
         if name not in self._ops:
-            try:
-                self._ops[name] = Op(self.folder, self.identifiers[name], self.registry, self.defs)
-            except OSError as error:
-                raise BadInput(f"cannot read {error.filename}; `opforge gen` restores it") from None
+            files = [self.folder / file for file in self.files[name]]
+            self._ops[name] = Op(files, self.registry, self.defs)
         return self._ops[name]
 
     def _index(self, folder: Path) -> Any:
@@ -76,7 +74,7 @@ class _Generated:
 
 class Catalog:
     def __init__(self, parts: Sequence[_Generated]) -> None:
-        self._owners = {name: part for part in parts for name in part.identifiers}
+        self._owners = {name: part for part in parts for name in part.files}
         self.names = tuple(self._owners)
         self.stale = any(part.stale for part in parts)
         self._overloads: dict[str, list[Op]] = {}

@@ -4,48 +4,59 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..generator.checks import Plan, Refusal
-from ..generator.errors import OpError
+from ..generator.errors import BadInput, OpError
 from ..generator.schema import Kind, Schema
 from ..generator.tensor import Tensor
 from .binding import Arguments
 
 
 class Op:
-    def __init__(self, folder: Path, identifier: str, registry: Path, defs: str) -> None:
-        self.folder = folder
-        self.identifier = identifier
+    def __init__(self, files: Sequence[Path], registry: Path, defs: str) -> None:
+        self.files = files  # those in one folder belong to the target that it is named after
         self.registry = registry
         self.defs = defs
-        path = self.sources()["python"]
-        # Compiled from the source: a .pyc is judged by a timestamp, which a quick edit can fool.
-        module = types.ModuleType(identifier)
-        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
-        self.schema: Schema = module.SCHEMA
-        self._plan: Callable[[Plan, Mapping[str, Any]], None] = module.plan
+        self._modules: dict[str, types.ModuleType] = {}
+        self.identifier = self.sources()["python"].stem
+        self.schema: Schema = self.module("python").SCHEMA
+        self._plan: Callable[[Plan, Mapping[str, Any]], None] = self.module("python").plan
 
     def __repr__(self) -> str:
         return f"<op {self.schema.name}>"
 
     def sources(self) -> dict[str, Path]:
-        return {
-            "python": self.folder / "python" / f"{self.identifier}.py",
-            "c": self.folder / "c" / f"{self.identifier}.c",
-            "tests": self.folder / "tests" / f"test_{self.identifier}.py",
-        }
+        """Each target's first file."""
+        found: dict[str, Path] = {}
+        for path in self.files:
+            found.setdefault(path.parent.name, path)
+        return found
+
+    def module(self, target: str) -> types.ModuleType:
+        """The target's generated Python."""
+        if target not in self._modules:
+            path = next(p for p in self.files if p.parent.name == target and p.suffix == ".py")
+            try:
+                source = path.read_bytes()
+            except OSError:
+                raise BadInput(f"cannot read {path}; `opforge gen` restores it") from None
+            # Not imported: a .pyc is judged by a timestamp, which a quick edit can fool.
+            module = types.ModuleType(path.stem)
+            exec(compile(source, path, "exec"), module.__dict__)
+            self._modules[target] = module
+        return self._modules[target]
 
     def plan(self, arguments: Arguments, *, has_data: bool = True) -> Plan:
         """Checks a call. A tensor may be given as a `Tensor`, with no data."""
         return self._planned(self._described(arguments), has_data)
 
     def index_bounds(self, arguments: Arguments) -> dict[str, tuple[int, int]]:
-        """For each tensor, the [low, high) that the rules, as far as they got, want of its values."""
+        """The [low, high) that the rules, as far as they got, want of each tensor's values."""
         described = self._described(arguments)
         with contextlib.suppress(OpError):
             self._planned(described, has_data=True)
@@ -71,15 +82,15 @@ class Op:
             if value is None:
                 continue
             if param.kind is Kind.TENSOR:
-                described[param.name] = _tensor(param.name, value)
+                described[param.name] = tensor_of(param.name, value)
             elif param.kind is Kind.TENSORS:
-                described[param.name] = [_tensor(param.name, item) for item in value]
+                described[param.name] = [tensor_of(param.name, item) for item in value]
             elif param.kind is Kind.DTYPE:
                 described[param.name] = value.name
         return described
 
 
-def _tensor(name: str, value: Any) -> Tensor:
+def tensor_of(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, np.ndarray):

@@ -61,9 +61,9 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *input = args[0].as.tensor;
-    const of_tensor *weight = args[1].none ? (&of_no_tensor) : args[1].as.tensor;
+    const of_tensor *weight = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weight_given = !args[1].none;
-    const of_tensor *bias = args[2].none ? (&of_no_tensor) : args[2].as.tensor;
+    const of_tensor *bias = args[2].none ? &of_no_tensor : args[2].as.tensor;
     bool bias_given = !args[2].none;
     const of_tensor *running_mean = args[3].as.tensor;
     const of_tensor *running_var = args[4].as.tensor;
@@ -75,35 +75,23 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "input is %t, but must have at least 2 dims", input);
     }
     int64_t C = of_int_at(call, of_shape(input), 1);
-    if (weight_given) {
-        if (!of_is_float(of_dtype_of(weight))) {
-            return of_refuse(call, "weight is %t, but must have a float dtype", weight);
-        }
+    if (!(!weight_given || of_is_float(of_dtype_of(weight)))) {
+        return of_refuse(call, "weight is %t, but must have a float dtype", weight);
     }
-    if (weight_given) {
-        if (weight->rank != 1) {
-            return of_refuse(call, "weight is %t, but must have 1 dim", weight);
-        }
+    if (!(!weight_given || weight->rank == 1)) {
+        return of_refuse(call, "weight is %t, but must have 1 dim", weight);
     }
-    if (weight_given) {
-        if (of_int_at(call, of_shape(weight), 0) != C) {
-            return of_refuse(call, "weight is %t, but its dim 0 must be %i, to match input %t", weight, C, input);
-        }
+    if (!(!weight_given || of_int_at(call, of_shape(weight), 0) == C)) {
+        return of_refuse(call, "weight is %t, but its dim 0 must be %i, to match input %t", weight, C, input);
     }
-    if (bias_given) {
-        if (!of_is_float(of_dtype_of(bias))) {
-            return of_refuse(call, "bias is %t, but must have a float dtype", bias);
-        }
+    if (!(!bias_given || of_is_float(of_dtype_of(bias)))) {
+        return of_refuse(call, "bias is %t, but must have a float dtype", bias);
     }
-    if (bias_given) {
-        if (bias->rank != 1) {
-            return of_refuse(call, "bias is %t, but must have 1 dim", bias);
-        }
+    if (!(!bias_given || bias->rank == 1)) {
+        return of_refuse(call, "bias is %t, but must have 1 dim", bias);
     }
-    if (bias_given) {
-        if (of_int_at(call, of_shape(bias), 0) != C) {
-            return of_refuse(call, "bias is %t, but its dim 0 must be %i, to match input %t", bias, C, input);
-        }
+    if (!(!bias_given || of_int_at(call, of_shape(bias), 0) == C)) {
+        return of_refuse(call, "bias is %t, but its dim 0 must be %i, to match input %t", bias, C, input);
     }
     if (!of_is_float(of_dtype_of(running_mean))) {
         return of_refuse(call, "running_mean is %t, but must have a float dtype", running_mean);
@@ -124,23 +112,17 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "running_var is %t, but its dim 0 must be %i, to match input %t", running_var, C, input);
     }
     of_dtype P = of_dtype_of(running_mean);
-    if (P != of_dtype_of(input)) {
-        if (!(P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64)) {
-            return of_refuse(call, "running_mean is %d, but input is %d", P, of_dtype_of(input));
-        }
+    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
+        return of_refuse(call, "running_mean is %d, but input is %d", P, of_dtype_of(input));
     }
     if (of_dtype_of(running_var) != P) {
         return of_refuse(call, "running_var is %d, but running_mean is %d", of_dtype_of(running_var), P);
     }
-    if (weight_given) {
-        if (of_dtype_of(weight) != P) {
-            return of_refuse(call, "weight is %d, but running_mean is %d", of_dtype_of(weight), P);
-        }
+    if (!(!weight_given || of_dtype_of(weight) == P)) {
+        return of_refuse(call, "weight is %d, but running_mean is %d", of_dtype_of(weight), P);
     }
-    if (bias_given) {
-        if (of_dtype_of(bias) != P) {
-            return of_refuse(call, "bias is %d, but running_mean is %d", of_dtype_of(bias), P);
-        }
+    if (!(!bias_given || of_dtype_of(bias) == P)) {
+        return of_refuse(call, "bias is %d, but running_mean is %d", of_dtype_of(bias), P);
     }
     of_dims per_channel = {0};
     of_push(call, &per_channel, C);
@@ -155,11 +137,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_shape(input), of_dtype_of(input), OF_NO_INTS);
     of_new(call, OF_INTS(0), P, OF_NO_INTS);
     of_new(call, OF_INTS(0), P, OF_NO_INTS);
-    const of_tensor *gain_operand = weight_given ? (&gain) : OF_CONSTANT(1.0);
-    const of_tensor *shift_operand = bias_given ? (&shift) : OF_CONSTANT(0.0);
+    const of_tensor *gain_operand = weight_given ? &gain : OF_CONSTANT(1.0);
+    const of_tensor *shift_operand = bias_given ? &shift : OF_CONSTANT(0.0);
     of_require_broadcast(call, "input", input, of_shape(out));
-    of_require_broadcast(call, "mean", (&mean), of_shape(out));
-    of_require_broadcast(call, "variance", (&variance), of_shape(out));
+    of_require_broadcast(call, "mean", &mean, of_shape(out));
+    of_require_broadcast(call, "variance", &variance, of_shape(out));
     of_require_broadcast(call, "gain", gain_operand, of_shape(out));
     of_require_broadcast(call, "shift", shift_operand, of_shape(out));
     of_compute_in(call, P, true);
@@ -172,8 +154,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
         of_arithmetic_operand(input, P),
-        of_arithmetic_operand((&mean), P),
-        of_arithmetic_operand((&variance), P),
+        of_arithmetic_operand(&mean, P),
+        of_arithmetic_operand(&variance, P),
         of_arithmetic_operand(gain_operand, P),
         of_arithmetic_operand(shift_operand, P),
     };

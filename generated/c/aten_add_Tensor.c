@@ -51,17 +51,13 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
 
 static of_dtype rule_scaled_sum_dtype(of_call *call, const of_tensor *a, const of_tensor *b, of_scalar alpha) {
     of_dtype T = of_elected(of_join_votes(of_tensor_vote(a), of_tensor_vote(b)));
-    if (T != OF_BOOL) {
-        if (of_elected(of_scalar_vote(alpha)) == OF_BOOL) {
-            of_refuse(call, "alpha %n is a bool, but the result is %d", alpha, T);
-            return OF_BOOL;
-        }
+    if (!(T == OF_BOOL || of_elected(of_scalar_vote(alpha)) != OF_BOOL)) {
+        of_refuse(call, "alpha %n is a bool, but the result is %d", alpha, T);
+        return OF_BOOL;
     }
-    if (!of_is_float(T)) {
-        if (of_is_float(of_elected(of_scalar_vote(alpha)))) {
-            of_refuse(call, "alpha %n is a float, but the result is %d", alpha, T);
-            return OF_BOOL;
-        }
+    if (!(of_is_float(T) || !of_is_float(of_elected(of_scalar_vote(alpha))))) {
+        of_refuse(call, "alpha %n is a float, but the result is %d", alpha, T);
+        return OF_BOOL;
     }
     return T;
 }
@@ -80,20 +76,18 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
         of_push(call, &y, 1);
     }
     of_extend(call, &y, b);
-    for (int64_t i = 0; i < of_min(of_list(&x).count, of_list(&y).count) && of_ok(call); i++) {
-        int64_t p = of_list(&x).items[i];
-        int64_t q = of_list(&y).items[i];
-        if (!(p == q || p == 1)) {
-            if (q != 1) {
-                of_refuse(call, "self.shape %l and other.shape %l do not broadcast", a, b);
-                return (of_dims){0};
-            }
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
+        if (!(p == q || p == 1 || q == 1)) {
+            of_refuse(call, "self.shape %l and other.shape %l do not broadcast", a, b);
+            return (of_dims){0};
         }
     }
     of_dims result = {0};
-    for (int64_t i = 0; i < of_min(of_list(&x).count, of_list(&y).count) && of_ok(call); i++) {
-        int64_t p = of_list(&x).items[i];
-        int64_t q = of_list(&y).items[i];
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
         of_push(call, &result, p == 1 ? q : p);
     }
     return result;

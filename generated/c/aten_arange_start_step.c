@@ -48,15 +48,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool layout_given = !args[4].none;
     const char *device = args[5].none ? "" : args[5].as.text;
     bool device_given = !args[5].none;
-    if (layout_given) {
-        if (!(strcmp(layout, "strided") == 0)) {
-            return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
-        }
+    if (!(!layout_given || strcmp(layout, "strided") == 0)) {
+        return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
     }
-    if (device_given) {
-        if (!(strcmp(device, "cpu") == 0)) {
-            return of_refuse(call, "device is '%s', but must be 'cpu'", device);
-        }
+    if (!(!device_given || strcmp(device, "cpu") == 0)) {
+        return of_refuse(call, "device is '%s', but must be 'cpu'", device);
     }
     bool whole = !of_is_float(of_elected(of_join_votes(of_join_votes(of_scalar_vote(start), of_scalar_vote(end)), of_scalar_vote(step))));
     of_dtype T = dtype_given ? dtype : (whole ? OF_INT64 : OF_FLOAT32);
@@ -66,22 +62,18 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(-INFINITY < of_scalar_value(start) && of_scalar_value(start) < INFINITY && -INFINITY < of_scalar_value(end) && of_scalar_value(end) < INFINITY)) {
         return of_refuse(call, "start %n and end %n must be finite", start, end);
     }
-    if (!(of_scalar_value(step) > 0.0)) {
-        if (!(of_scalar_value(step) < 0.0)) {
-            return of_refuse(call, "step %n must be above or below zero", step);
-        }
+    if (!(of_scalar_value(step) > 0.0 || of_scalar_value(step) < 0.0)) {
+        return of_refuse(call, "step %n must be above or below zero", step);
     }
     if (!(of_scalar_value(step) > 0.0 ? of_scalar_value(end) >= of_scalar_value(start) : of_scalar_value(end) <= of_scalar_value(start))) {
         return of_refuse(call, "step %n leads away from end %n, with start %n", step, end, start);
     }
-    if (!of_is_float(T)) {
-        if (!(of_fits(start, OF_INT64) && of_fits(step, OF_INT64))) {
-            return of_refuse(call, "start %n and step %n must fit int64 for a result of %d", start, step, T);
-        }
+    if (!(of_is_float(T) || (of_fits(start, OF_INT64) && of_fits(step, OF_INT64)))) {
+        return of_refuse(call, "start %n and step %n must fit int64 for a result of %d", start, step, T);
     }
     const of_tensor *out = of_new(call, OF_INTS(whole ? of_subtract(call, 0, of_floor_divide(call, of_subtract(call, of_truncate(call, start), of_truncate(call, end)), of_truncate(call, step))) : of_ceil(call, of_divide(of_scalar_value(end) - of_scalar_value(start), of_scalar_value(step)))), T, OF_NO_INTS);
     of_tensor index = of_positions(call, of_shape(out));
-    of_require_broadcast(call, "index", (&index), of_shape(out));
+    of_require_broadcast(call, "index", &index, of_shape(out));
     of_dtype dtype_2 = of_is_float(T) ? OF_FLOAT64 : OF_INT64;
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -93,7 +85,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
-        of_arithmetic_operand((&index), dtype_2),
+        of_arithmetic_operand(&index, dtype_2),
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,

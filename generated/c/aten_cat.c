@@ -21,9 +21,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "tensors has %i tensors, but the limit is 10000", tensors.count);
     }
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *tensor_ = (&tensors.items[i]);
-        if (tensor_->rank < 1) {
-            return of_refuse(call, "tensors[%i] is %t, but must have at least 1 dim", i, tensor_);
+        const of_tensor *each_tensor = &tensors.items[i];
+        if (each_tensor->rank < 1) {
+            return of_refuse(call, "tensors[%i] is %t, but must have at least 1 dim", i, each_tensor);
         }
     }
     if (tensors.count <= 0) {
@@ -32,7 +32,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dims model = {0};
     bool found = false;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *t = (&tensors.items[i]);
+        const of_tensor *t = &tensors.items[i];
         if (!of_same_ints(of_shape(t), OF_INTS(0))) {
             if (!found) {
                 of_extend(call, &model, of_shape(t));
@@ -43,36 +43,38 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!found) {
         of_push(call, &model, 0);
     }
-    int64_t d = !of_same_ints(of_list(&model), OF_INTS(0)) ? of_axis(call, "dim", dim, of_list(&model).count) : 0;
+    int64_t d = !of_same_ints(of_list(&model), OF_INTS(0)) ? of_axis(call, "dim", dim, model.count) : 0;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *t = (&tensors.items[i]);
-        if (!of_same_ints(of_shape(t), OF_INTS(0))) {
+        const of_tensor *t = &tensors.items[i];
+        bool holds = of_same_ints(of_shape(t), OF_INTS(0));
+        if (!holds) {
             of_dims replace = rule_replace(call, of_shape(t), d, 0);
             of_dims replace_2 = rule_replace(call, of_list(&model), d, 0);
-            if (!of_same_ints(of_list(&replace), of_list(&replace_2))) {
-                return of_refuse(call, "tensors[%i] is %t, which differs from %l outside dim %i", i, t, of_list(&model), d);
-            }
+            holds = of_same_ints(of_list(&replace), of_list(&replace_2));
+        }
+        if (!holds) {
+            return of_refuse(call, "tensors[%i] is %t, which differs from %l outside dim %i", i, t, of_list(&model), d);
         }
     }
     int64_t sum_result = 0;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *t = (&tensors.items[i]);
+        const of_tensor *t = &tensors.items[i];
         sum_result = of_add(call, sum_result, of_same_ints(of_shape(t), OF_INTS(0)) ? 0 : of_int_at(call, of_shape(t), d));
     }
     of_dims replace = rule_replace(call, of_list(&model), d, sum_result);
     int64_t votes = 0;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        votes = of_join_votes(votes, of_tensor_vote((&tensors.items[i])));
+        votes = of_join_votes(votes, of_tensor_vote(&tensors.items[i]));
     }
     const of_tensor *out = of_new(call, of_list(&replace), of_elected(votes), OF_NO_INTS);
     int64_t number = 0;
     int64_t offset = 0;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *t = (&tensors.items[i]);
+        const of_tensor *t = &tensors.items[i];
         int64_t size = of_same_ints(of_shape(t), OF_INTS(0)) ? 0 : of_int_at(call, of_shape(t), d);
         of_tensor chunk = of_slice(call, out, d, offset, size, 1);
         if (number < tensors.count) {
-            of_plan_copy(call, (&tensors.items[number]), (&chunk));
+            of_plan_copy(call, &tensors.items[number], &chunk);
         }
         number = of_add(call, number, 1);
         offset = of_add(call, offset, size);
@@ -82,11 +84,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t number_2 = 0;
     int64_t offset_2 = 0;
     for (int64_t i = 0; i < tensors.count && of_ok(call); i++) {
-        const of_tensor *t = (&tensors.items[i]);
+        const of_tensor *t = &tensors.items[i];
         int64_t size = of_same_ints(of_shape(t), OF_INTS(0)) ? 0 : of_int_at(call, of_shape(t), d);
         of_tensor chunk = of_slice(call, out, d, offset_2, size, 1);
         if (number_2 < tensors.count) {
-            of_copy(&call->context, (&chunk), (&tensors.items[number_2]));
+            of_copy(&call->context, &chunk, &tensors.items[number_2]);
         }
         number_2 = of_add(call, number_2, 1);
         offset_2 = of_add(call, offset_2, size);

@@ -33,10 +33,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
     const char *memory_format = args[1].none ? "" : args[1].as.text;
     bool memory_format_given = !args[1].none;
-    if (memory_format_given) {
-        if (!(strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "preserve_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
-            return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format);
-        }
+    if (!(!memory_format_given || strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "preserve_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
+        return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format);
     }
     of_dims dim_order = rule_dim_order(call, memory_format_given, memory_format, self->rank);
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), of_list(&dim_order));

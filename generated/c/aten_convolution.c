@@ -8,7 +8,7 @@
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].as.tensor;
-    const of_tensor *bias = args[2].none ? (&of_no_tensor) : args[2].as.tensor;
+    const of_tensor *bias = args[2].none ? &of_no_tensor : args[2].as.tensor;
     bool bias_given = !args[2].none;
     of_ints stride = args[3].as.ints;
     of_ints padding = args[4].as.ints;
@@ -36,15 +36,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t B = of_int_at(call, of_shape(weight), 1);
     int64_t low_2 = of_bound(2, weight->rank);
     of_ints K = of_sublist(of_shape(weight), low_2, weight->rank);
-    if (bias_given) {
-        if (of_dtype_of(bias) == OF_BOOL) {
-            return of_refuse(call, "bias is %t, but must not be bool", bias);
-        }
+    if (!(!bias_given || of_dtype_of(bias) != OF_BOOL)) {
+        return of_refuse(call, "bias is %t, but must not be bool", bias);
     }
-    if (bias_given) {
-        if (bias->rank != 1) {
-            return of_refuse(call, "bias is %t, but must have 1 dim", bias);
-        }
+    if (!(!bias_given || bias->rank == 1)) {
+        return of_refuse(call, "bias is %t, but must have 1 dim", bias);
     }
     if (stride.count > 16) {
         return of_refuse(call, "stride has %i entries, but the limit is rank 16", stride.count);
@@ -53,8 +49,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "stride is %l, but must have 1 or %i entries", stride, K.count);
     }
     for (int64_t i = 0; i < stride.count && of_ok(call); i++) {
-        int64_t entry_ = stride.items[i];
-        if (entry_ < 1) {
+        int64_t each_entry = stride.items[i];
+        if (each_entry < 1) {
             return of_refuse(call, "stride is %l, but each entry must be 1 or more", stride);
         }
     }
@@ -74,8 +70,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "padding is %l, but must have 1 or %i entries", padding, K.count);
     }
     for (int64_t i = 0; i < padding.count && of_ok(call); i++) {
-        int64_t entry_ = padding.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = padding.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "padding is %l, but each entry must be 0 or more", padding);
         }
     }
@@ -95,8 +91,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "dilation is %l, but must have 1 or %i entries", dilation, K.count);
     }
     for (int64_t i = 0; i < dilation.count && of_ok(call); i++) {
-        int64_t entry_ = dilation.items[i];
-        if (entry_ < 1) {
+        int64_t each_entry = dilation.items[i];
+        if (each_entry < 1) {
             return of_refuse(call, "dilation is %l, but each entry must be 1 or more", dilation);
         }
     }
@@ -116,8 +112,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "output_padding is %l, but must have 1 or %i entries", output_padding, K.count);
     }
     for (int64_t i = 0; i < output_padding.count && of_ok(call); i++) {
-        int64_t entry_ = output_padding.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = output_padding.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "output_padding is %l, but each entry must be 0 or more", output_padding);
         }
     }
@@ -145,14 +141,16 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (min_result <= 0) {
         return of_refuse(call, "weight %t must not be empty", weight);
     }
-    if (N != 0) {
+    bool holds = N == 0;
+    if (!holds) {
         int64_t min_result_2 = INT64_MAX;
         for (int64_t i = 0; i < S.count && of_ok(call); i++) {
             min_result_2 = of_min(min_result_2, S.items[i]);
         }
-        if (min_result_2 <= 0) {
-            return of_refuse(call, "input %t may be empty only when its batch is", input);
-        }
+        holds = min_result_2 > 0;
+    }
+    if (!holds) {
+        return of_refuse(call, "input %t may be empty only when its batch is", input);
     }
     if (of_modulo(call, A, groups) != 0) {
         return of_refuse(call, "dim 0 of weight %t must be a multiple of groups %i", weight, groups);
@@ -165,39 +163,37 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (of_dtype_of(weight) != of_dtype_of(input)) {
         return of_refuse(call, "weight is %d, but input is %d", of_dtype_of(weight), of_dtype_of(input));
     }
-    if (bias_given) {
-        if (!(of_same_ints(of_shape(bias), OF_INTS(channels_out)) && of_dtype_of(bias) == of_dtype_of(input))) {
-            return of_refuse(call, "bias is %t, but must be %d[%i]", bias, of_dtype_of(input), channels_out);
-        }
+    if (!(!bias_given || (of_same_ints(of_shape(bias), OF_INTS(channels_out)) && of_dtype_of(bias) == of_dtype_of(input)))) {
+        return of_refuse(call, "bias is %t, but must be %d[%i]", bias, of_dtype_of(input), channels_out);
     }
     if (transposed) {
-        for (int64_t i = 0; i < of_min(of_min(of_list(&output_padding_2).count, of_list(&stride_2).count), of_list(&dilation_2).count) && of_ok(call); i++) {
-            int64_t e = of_list(&output_padding_2).items[i];
-            int64_t s = of_list(&stride_2).items[i];
-            int64_t d = of_list(&dilation_2).items[i];
+        for (int64_t i = 0; i < of_min(of_min(output_padding_2.count, stride_2.count), dilation_2.count) && of_ok(call); i++) {
+            int64_t e = output_padding_2.items[i];
+            int64_t s = stride_2.items[i];
+            int64_t d = dilation_2.items[i];
             if (e >= of_max(s, d)) {
                 return of_refuse(call, "output_padding %l must be below stride %l or dilation %l", of_list(&output_padding_2), of_list(&stride_2), of_list(&dilation_2));
             }
         }
     }
     of_dims reach = {0};
-    for (int64_t i = 0; i < of_min(K.count, of_list(&dilation_2).count) && of_ok(call); i++) {
+    for (int64_t i = 0; i < of_min(K.count, dilation_2.count) && of_ok(call); i++) {
         int64_t k = K.items[i];
-        int64_t d = of_list(&dilation_2).items[i];
+        int64_t d = dilation_2.items[i];
         of_push(call, &reach, of_add(call, of_multiply(call, d, of_subtract(call, k, 1)), 1));
     }
     of_dims size = {0};
-    for (int64_t i = 0; i < of_min(of_min(of_min(of_min(S.count, of_list(&reach).count), of_list(&stride_2).count), of_list(&padding_2).count), of_list(&output_padding_2).count) && of_ok(call); i++) {
+    for (int64_t i = 0; i < of_min(of_min(of_min(of_min(S.count, reach.count), stride_2.count), padding_2.count), output_padding_2.count) && of_ok(call); i++) {
         int64_t n = S.items[i];
-        int64_t r = of_list(&reach).items[i];
-        int64_t s = of_list(&stride_2).items[i];
-        int64_t p = of_list(&padding_2).items[i];
-        int64_t e = of_list(&output_padding_2).items[i];
+        int64_t r = reach.items[i];
+        int64_t s = stride_2.items[i];
+        int64_t p = padding_2.items[i];
+        int64_t e = output_padding_2.items[i];
         of_push(call, &size, transposed ? of_subtract(call, of_add(call, of_add(call, of_multiply(call, of_subtract(call, n, 1), s), r), e), of_multiply(call, 2, p)) : of_add(call, of_floor_divide(call, of_subtract(call, of_add(call, n, of_multiply(call, 2, p)), r), s), 1));
     }
     int64_t min_result_2 = INT64_MAX;
-    for (int64_t i = 0; i < of_list(&size).count && of_ok(call); i++) {
-        min_result_2 = of_min(min_result_2, of_list(&size).items[i]);
+    for (int64_t i = 0; i < size.count && of_ok(call); i++) {
+        min_result_2 = of_min(min_result_2, size.items[i]);
     }
     if (min_result_2 <= 0) {
         return of_refuse(call, "weight %t does not fit input %t with padding %l and dilation %l: the result's size would be %l", weight, input, of_list(&padding_2), of_list(&dilation_2), of_list(&size));

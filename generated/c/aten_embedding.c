@@ -27,14 +27,14 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_list(&dims), of_dtype_of(weight), OF_NO_INTS);
     of_tensor rows = rule_at_least_1d(call, indices);
     of_dims dims_2 = {0};
-    of_extend(call, &dims_2, of_shape((&rows)));
+    of_extend(call, &dims_2, of_shape(&rows));
     of_push(call, &dims_2, 1);
-    of_tensor index = of_reshape(call, (&rows), of_list(&dims_2));
+    of_tensor index = of_reshape(call, &rows, of_list(&dims_2));
     of_dims dims_3 = {0};
-    of_extend(call, &dims_3, of_shape((&rows)));
+    of_extend(call, &dims_3, of_shape(&rows));
     of_push(call, &dims_3, D);
     of_tensor target = of_reshape(call, out, of_list(&dims_3));
-    of_require_gather(call, weight, 0, (&index), (&target));
+    of_require_gather(call, weight, 0, &index, &target);
     if (!call->running || !of_ok(call)) return call->status;
 
     int64_t culprit = of_first_outside(call, indices, 0, of_numel(indices), 0, of_subtract(call, V, 1));
@@ -44,7 +44,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
-    of_gather(&call->context, (&target), weight, 0, (&index));
+    of_gather(&call->context, &target, weight, 0, &index);
     return call->status;
 }
 

@@ -42,25 +42,19 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "size has %i entries, but the limit is rank 16", size.count);
     }
     for (int64_t i = 0; i < size.count && of_ok(call); i++) {
-        int64_t entry_ = size.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = size.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "size is %l, but each entry must be 0 or more", size);
         }
     }
-    if (layout_given) {
-        if (!(strcmp(layout, "strided") == 0)) {
-            return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
-        }
+    if (!(!layout_given || strcmp(layout, "strided") == 0)) {
+        return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
     }
-    if (device_given) {
-        if (!(strcmp(device, "cpu") == 0)) {
-            return of_refuse(call, "device is '%s', but must be 'cpu'", device);
-        }
+    if (!(!device_given || strcmp(device, "cpu") == 0)) {
+        return of_refuse(call, "device is '%s', but must be 'cpu'", device);
     }
-    if (memory_format_given) {
-        if (!(strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
-            return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'channels_last' or 'channels_last_3d'", memory_format);
-        }
+    if (!(!memory_format_given || strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
+        return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'channels_last' or 'channels_last_3d'", memory_format);
     }
     of_dims dim_order = rule_dim_order(call, memory_format_given, memory_format, size.count);
     of_new(call, size, dtype_given ? dtype : OF_FLOAT32, of_list(&dim_order));

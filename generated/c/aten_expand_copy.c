@@ -24,11 +24,9 @@ static of_dims rule_expanded(of_call *call, of_ints shape, of_ints size) {
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         int64_t s = shape.items[i];
         int64_t n = of_sublist(size, low, size.count).items[i];
-        if (!(n == -1 || n == s)) {
-            if (!(s == 1 && n >= 0)) {
-                of_refuse(call, "cannot expand self.shape %l to size %l: a dim of %i cannot become %i", shape, size, s, n);
-                return (of_dims){0};
-            }
+        if (!(n == -1 || n == s || (s == 1 && n >= 0))) {
+            of_refuse(call, "cannot expand self.shape %l to size %l: a dim of %i cannot become %i", shape, size, s, n);
+            return (of_dims){0};
         }
     }
     int64_t high_2 = of_bound(lead, size.count);

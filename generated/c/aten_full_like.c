@@ -70,20 +70,14 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool device_given = !args[4].none;
     const char *memory_format = args[6].none ? "" : args[6].as.text;
     bool memory_format_given = !args[6].none;
-    if (layout_given) {
-        if (!(strcmp(layout, "strided") == 0)) {
-            return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
-        }
+    if (!(!layout_given || strcmp(layout, "strided") == 0)) {
+        return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
     }
-    if (device_given) {
-        if (!(strcmp(device, "cpu") == 0)) {
-            return of_refuse(call, "device is '%s', but must be 'cpu'", device);
-        }
+    if (!(!device_given || strcmp(device, "cpu") == 0)) {
+        return of_refuse(call, "device is '%s', but must be 'cpu'", device);
     }
-    if (memory_format_given) {
-        if (!(strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "preserve_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
-            return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format);
-        }
+    if (!(!memory_format_given || strcmp(memory_format, "contiguous_format") == 0 || strcmp(memory_format, "preserve_format") == 0 || strcmp(memory_format, "channels_last") == 0 || strcmp(memory_format, "channels_last_3d") == 0)) {
+        return of_refuse(call, "memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format);
     }
     of_dims dim_order = rule_dim_order(call, memory_format_given, memory_format, self->rank);
     const of_tensor *out = of_new(call, of_shape(self), dtype_given ? dtype : of_dtype_of(self), of_list(&dim_order));

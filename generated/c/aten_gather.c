@@ -20,34 +20,30 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
     of_tensor source = rule_at_least_1d(call, self);
     of_tensor picks = rule_at_least_1d(call, index);
-    if (of_numel(index) != 0) {
-        if ((&picks)->rank != (&source)->rank) {
-            return of_refuse(call, "index %t must have as many dims as self %t", index, self);
-        }
+    if (!(of_numel(index) == 0 || picks.rank == source.rank)) {
+        return of_refuse(call, "index %t must have as many dims as self %t", index, self);
     }
     if (of_numel(index) != 0) {
-        int64_t length = of_max((&source)->rank, 0);
+        int64_t length = of_max(source.rank, 0);
         for (int64_t i = 0; i < length && of_ok(call); i++) {
-            if (i != dim_2) {
-                if (of_int_at(call, of_shape((&picks)), i) > of_int_at(call, of_shape((&source)), i)) {
-                    return of_refuse(call, "index %t is larger than self %t in dim %i", index, self, i);
-                }
+            if (!(i == dim_2 || of_int_at(call, of_shape(&picks), i) <= of_int_at(call, of_shape(&source), i))) {
+                return of_refuse(call, "index %t is larger than self %t in dim %i", index, self, i);
             }
         }
     }
     const of_tensor *out = of_new(call, of_shape(index), of_dtype_of(self), OF_NO_INTS);
-    of_tensor target = of_reshape(call, out, of_shape((&picks)));
-    of_require_gather(call, (&source), dim_2, (&picks), (&target));
+    of_tensor target = of_reshape(call, out, of_shape(&picks));
+    of_require_gather(call, &source, dim_2, &picks, &target);
     if (!call->running || !of_ok(call)) return call->status;
 
-    int64_t culprit = of_first_outside(call, index, 0, of_numel(index), 0, of_subtract(call, of_int_at(call, of_shape((&source)), dim_2), 1));
+    int64_t culprit = of_first_outside(call, index, 0, of_numel(index), 0, of_subtract(call, of_int_at(call, of_shape(&source), dim_2), 1));
     if (culprit >= 0) {
         int64_t v = of_item(call, index, culprit);
         return of_refuse(call, "index holds %i, which is outside dim %i of self %t", v, dim_2, self);
     }
     if (!of_ok(call)) return call->status;
 
-    of_gather(&call->context, (&target), (&source), dim_2, (&picks));
+    of_gather(&call->context, &target, &source, dim_2, &picks);
     return call->status;
 }
 

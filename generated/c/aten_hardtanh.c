@@ -51,10 +51,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!of_fits(max_val, of_dtype_of(self))) {
         return of_refuse(call, "max_val %n does not fit %d", max_val, of_dtype_of(self));
     }
-    if (of_dtype_of(self) == OF_UINT8) {
-        if (!(of_scalar_value(min_val) > -1.0 && of_scalar_value(max_val) > -1.0)) {
-            return of_refuse(call, "min_val %n and max_val %n must not be negative for uint8", min_val, max_val);
-        }
+    if (!(of_dtype_of(self) != OF_UINT8 || (of_scalar_value(min_val) > -1.0 && of_scalar_value(max_val) > -1.0))) {
+        return of_refuse(call, "min_val %n and max_val %n must not be negative for uint8", min_val, max_val);
     }
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));

@@ -98,10 +98,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool keepdim = args[2].as.flag;
     of_dtype dtype = args[3].none ? OF_BOOL : args[3].as.dtype;
     bool dtype_given = !args[3].none;
-    if (dim_given) {
-        if (dim.count > 16) {
-            return of_refuse(call, "dim has %i entries, but the limit is rank 16", dim.count);
-        }
+    if (!(!dim_given || dim.count <= 16)) {
+        return of_refuse(call, "dim has %i entries, but the limit is rank 16", dim.count);
     }
     of_dims dim_2 = {0};
     bool dim_given_2 = false;

@@ -64,20 +64,18 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
         of_push(call, &y, 1);
     }
     of_extend(call, &y, b);
-    for (int64_t i = 0; i < of_min(of_list(&x).count, of_list(&y).count) && of_ok(call); i++) {
-        int64_t p = of_list(&x).items[i];
-        int64_t q = of_list(&y).items[i];
-        if (!(p == q || p == 1)) {
-            if (q != 1) {
-                of_refuse(call, "self.shape %l and other.shape %l do not broadcast", a, b);
-                return (of_dims){0};
-            }
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
+        if (!(p == q || p == 1 || q == 1)) {
+            of_refuse(call, "self.shape %l and other.shape %l do not broadcast", a, b);
+            return (of_dims){0};
         }
     }
     of_dims result = {0};
-    for (int64_t i = 0; i < of_min(of_list(&x).count, of_list(&y).count) && of_ok(call); i++) {
-        int64_t p = of_list(&x).items[i];
-        int64_t q = of_list(&y).items[i];
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
         of_push(call, &result, p == 1 ? q : p);
     }
     return result;

@@ -164,30 +164,26 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *input = args[0].as.tensor;
     of_ints normalized_shape = args[1].as.ints;
-    const of_tensor *weight = args[2].none ? (&of_no_tensor) : args[2].as.tensor;
+    const of_tensor *weight = args[2].none ? &of_no_tensor : args[2].as.tensor;
     bool weight_given = !args[2].none;
-    const of_tensor *bias = args[3].none ? (&of_no_tensor) : args[3].as.tensor;
+    const of_tensor *bias = args[3].none ? &of_no_tensor : args[3].as.tensor;
     bool bias_given = !args[3].none;
     double eps = args[4].as.real;
     if (!of_is_float(of_dtype_of(input))) {
         return of_refuse(call, "input is %t, but must have a float dtype", input);
     }
-    if (weight_given) {
-        if (!of_is_float(of_dtype_of(weight))) {
-            return of_refuse(call, "weight is %t, but must have a float dtype", weight);
-        }
+    if (!(!weight_given || of_is_float(of_dtype_of(weight)))) {
+        return of_refuse(call, "weight is %t, but must have a float dtype", weight);
     }
-    if (bias_given) {
-        if (!of_is_float(of_dtype_of(bias))) {
-            return of_refuse(call, "bias is %t, but must have a float dtype", bias);
-        }
+    if (!(!bias_given || of_is_float(of_dtype_of(bias)))) {
+        return of_refuse(call, "bias is %t, but must have a float dtype", bias);
     }
     if (normalized_shape.count > 16) {
         return of_refuse(call, "normalized_shape has %i entries, but the limit is rank 16", normalized_shape.count);
     }
     for (int64_t i = 0; i < normalized_shape.count && of_ok(call); i++) {
-        int64_t entry_ = normalized_shape.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = normalized_shape.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "normalized_shape is %l, but each entry must be 0 or more", normalized_shape);
         }
     }
@@ -203,26 +199,18 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!holds) {
         return of_refuse(call, "input %t must end with normalized_shape %l", input, normalized_shape);
     }
-    if (weight_given) {
-        if (!of_same_ints(of_shape(weight), normalized_shape)) {
-            return of_refuse(call, "weight %t must have normalized_shape %l", weight, normalized_shape);
-        }
+    if (!(!weight_given || of_same_ints(of_shape(weight), normalized_shape))) {
+        return of_refuse(call, "weight %t must have normalized_shape %l", weight, normalized_shape);
     }
-    if (bias_given) {
-        if (!of_same_ints(of_shape(bias), normalized_shape)) {
-            return of_refuse(call, "bias %t must have normalized_shape %l", bias, normalized_shape);
-        }
+    if (!(!bias_given || of_same_ints(of_shape(bias), normalized_shape))) {
+        return of_refuse(call, "bias %t must have normalized_shape %l", bias, normalized_shape);
     }
     of_dtype P = weight_given ? of_dtype_of(weight) : (bias_given ? of_dtype_of(bias) : of_dtype_of(input));
-    if (P != of_dtype_of(input)) {
-        if (!(P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64)) {
-            return of_refuse(call, "weight or bias is %d, but input is %d", P, of_dtype_of(input));
-        }
+    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
+        return of_refuse(call, "weight or bias is %d, but input is %d", P, of_dtype_of(input));
     }
-    if (bias_given) {
-        if (of_dtype_of(bias) != P) {
-            return of_refuse(call, "bias is %d, but weight is %d", of_dtype_of(bias), P);
-        }
+    if (!(!bias_given || of_dtype_of(bias) == P)) {
+        return of_refuse(call, "bias is %d, but weight is %d", of_dtype_of(bias), P);
     }
     const of_tensor *out = of_new(call, of_shape(input), of_dtype_of(input), OF_NO_INTS);
     of_dims dims = {0};

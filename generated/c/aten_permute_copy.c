@@ -12,15 +12,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "dims has %i entries, but the limit is rank 16", dims.count);
     }
     of_dims dims_2 = of_axes(call, "dims", dims, self->rank);
-    if (of_list(&dims_2).count != self->rank) {
+    if (dims_2.count != self->rank) {
         return of_refuse(call, "dims %l must name each dim of self %t", of_list(&dims_2), self);
     }
     of_tensor moved = of_permute(call, self, of_list(&dims_2));
-    const of_tensor *out = of_new(call, of_shape((&moved)), of_dtype_of(self), OF_NO_INTS);
-    of_plan_copy(call, (&moved), out);
+    const of_tensor *out = of_new(call, of_shape(&moved), of_dtype_of(self), OF_NO_INTS);
+    of_plan_copy(call, &moved, out);
     if (!call->running || !of_ok(call)) return call->status;
 
-    of_copy(&call->context, out, (&moved));
+    of_copy(&call->context, out, &moved);
     return call->status;
 }
 

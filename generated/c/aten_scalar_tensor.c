@@ -43,15 +43,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool layout_given = !args[2].none;
     const char *device = args[3].none ? "" : args[3].as.text;
     bool device_given = !args[3].none;
-    if (layout_given) {
-        if (!(strcmp(layout, "strided") == 0)) {
-            return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
-        }
+    if (!(!layout_given || strcmp(layout, "strided") == 0)) {
+        return of_refuse(call, "layout is '%s', but must be 'strided'", layout);
     }
-    if (device_given) {
-        if (!(strcmp(device, "cpu") == 0)) {
-            return of_refuse(call, "device is '%s', but must be 'cpu'", device);
-        }
+    if (!(!device_given || strcmp(device, "cpu") == 0)) {
+        return of_refuse(call, "device is '%s', but must be 'cpu'", device);
     }
     const of_tensor *out = of_new(call, OF_NO_INTS, dtype_given ? dtype : OF_FLOAT32, OF_NO_INTS);
     if (!of_fits(s, of_dtype_of(out))) {

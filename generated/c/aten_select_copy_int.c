@@ -31,11 +31,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor part = of_slice(call, self, dim_2, index < 0 ? of_add(call, index, n) : index, 1, 1);
     of_dims reduced = rule_reduced(call, of_shape(self), OF_INTS(dim_2), false);
     const of_tensor *out = of_new(call, of_list(&reduced), of_dtype_of(self), OF_NO_INTS);
-    of_tensor target = of_reshape(call, out, of_shape((&part)));
-    of_plan_copy(call, (&part), (&target));
+    of_tensor target = of_reshape(call, out, of_shape(&part));
+    of_plan_copy(call, &part, &target);
     if (!call->running || !of_ok(call)) return call->status;
 
-    of_copy(&call->context, (&target), (&part));
+    of_copy(&call->context, &target, &part);
     return call->status;
 }
 

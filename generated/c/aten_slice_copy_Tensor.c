@@ -28,11 +28,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t low = rule_clamped(call, start_given ? start : 0, n);
     int64_t high = rule_clamped(call, end_given ? end : n, n);
     of_tensor part = of_slice(call, self, dim_2, low, of_max(of_add(call, of_floor_divide(call, of_subtract(call, of_subtract(call, high, low), 1), step), 1), 0), step);
-    const of_tensor *out = of_new(call, of_shape((&part)), of_dtype_of(self), OF_NO_INTS);
-    of_plan_copy(call, (&part), out);
+    const of_tensor *out = of_new(call, of_shape(&part), of_dtype_of(self), OF_NO_INTS);
+    of_plan_copy(call, &part, out);
     if (!call->running || !of_ok(call)) return call->status;
 
-    of_copy(&call->context, out, (&part));
+    of_copy(&call->context, out, &part);
     return call->status;
 }
 

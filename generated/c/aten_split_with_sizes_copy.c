@@ -13,8 +13,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
-        int64_t entry_ = split_sizes.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = split_sizes.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "split_sizes is %l, but each entry must be 0 or more", split_sizes);
         }
     }
@@ -35,7 +35,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset, size, 1);
-        of_new(call, of_shape((&chunk)), of_dtype_of(self), OF_NO_INTS);
+        of_new(call, of_shape(&chunk), of_dtype_of(self), OF_NO_INTS);
         offset = of_add(call, offset, size);
     }
     of_tensors out = of_outputs_from(call, first);
@@ -45,7 +45,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset_2, size, 1);
         if (number < out.count) {
-            of_plan_copy(call, (&chunk), (&out.items[number]));
+            of_plan_copy(call, &chunk, &out.items[number]);
         }
         number = of_add(call, number, 1);
         offset_2 = of_add(call, offset_2, size);
@@ -58,7 +58,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset_3, size, 1);
         if (number_2 < out.count) {
-            of_copy(&call->context, (&out.items[number_2]), (&chunk));
+            of_copy(&call->context, &out.items[number_2], &chunk);
         }
         number_2 = of_add(call, number_2, 1);
         offset_3 = of_add(call, offset_3, size);

@@ -33,8 +33,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "out has %i tensors, but the limit is 10000", out.count);
     }
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
-        int64_t entry_ = split_sizes.items[i];
-        if (entry_ < 0) {
+        int64_t each_entry = split_sizes.items[i];
+        if (each_entry < 0) {
             return of_refuse(call, "split_sizes is %l, but each entry must be 0 or more", split_sizes);
         }
     }
@@ -58,15 +58,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset, size, 1);
-        bool broadcasts_into = rule_broadcasts_into(call, of_shape((&chunk)), of_shape(of_tensor_at(call, out, number)));
+        bool broadcasts_into = rule_broadcasts_into(call, of_shape(&chunk), of_shape(of_tensor_at(call, out, number)));
         if (!broadcasts_into) {
-            return of_refuse(call, "chunk %i has shape %l, which does not broadcast into out[%i], %t", number, of_shape((&chunk)), number, of_tensor_at(call, out, number));
+            return of_refuse(call, "chunk %i has shape %l, which does not broadcast into out[%i], %t", number, of_shape(&chunk), number, of_tensor_at(call, out, number));
         }
         number = of_add(call, number, 1);
         offset = of_add(call, offset, size);
     }
     for (int64_t i = 0; i < out.count && of_ok(call); i++) {
-        const of_tensor *o = (&out.items[i]);
+        const of_tensor *o = &out.items[i];
         if (!of_can_cast(of_dtype_of(self), of_dtype_of(o))) {
             return of_refuse(call, "self is %d, which cannot be cast to out[%i], %t", of_dtype_of(self), i, o);
         }
@@ -77,7 +77,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset_2, size, 1);
         if (number_2 < out.count) {
-            of_plan_copy(call, (&chunk), (&out.items[number_2]));
+            of_plan_copy(call, &chunk, &out.items[number_2]);
         }
         number_2 = of_add(call, number_2, 1);
         offset_2 = of_add(call, offset_2, size);
@@ -90,7 +90,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         int64_t size = split_sizes.items[i];
         of_tensor chunk = of_slice(call, self, dim_2, offset_3, size, 1);
         if (number_3 < out.count) {
-            of_copy(&call->context, (&out.items[number_3]), (&chunk));
+            of_copy(&call->context, &out.items[number_3], &chunk);
         }
         number_3 = of_add(call, number_3, 1);
         offset_3 = of_add(call, offset_3, size);

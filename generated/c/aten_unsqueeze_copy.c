@@ -17,10 +17,10 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_extend(call, &dims, of_sublist(of_shape(self), low, self->rank));
     const of_tensor *out = of_new(call, of_list(&dims), of_dtype_of(self), OF_NO_INTS);
     of_tensor target = of_reshape(call, out, of_shape(self));
-    of_plan_copy(call, self, (&target));
+    of_plan_copy(call, self, &target);
     if (!call->running || !of_ok(call)) return call->status;
 
-    of_copy(&call->context, (&target), self);
+    of_copy(&call->context, &target, self);
     return call->status;
 }
 

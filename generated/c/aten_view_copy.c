@@ -34,10 +34,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (count > 1) {
         return of_refuse(call, "size %l may hold only one -1", size);
     }
-    if (count != 0) {
-        if (known <= 0) {
-            return of_refuse(call, "the -1 in size %l could be anything, as another size is 0", size);
-        }
+    if (!(count == 0 || known > 0)) {
+        return of_refuse(call, "the -1 in size %l could be anything, as another size is 0", size);
     }
     if (!(count == 0 ? known == of_numel(self) : of_modulo(call, of_numel(self), known) == 0)) {
         return of_refuse(call, "size %l cannot hold the %i elements of self %t", size, of_numel(self), self);
@@ -49,10 +47,10 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     const of_tensor *out = of_new(call, of_list(&dims), of_dtype_of(self), OF_NO_INTS);
     of_tensor target = of_reshape(call, out, of_shape(self));
-    of_plan_copy(call, self, (&target));
+    of_plan_copy(call, self, &target);
     if (!call->running || !of_ok(call)) return call->status;
 
-    of_copy(&call->context, (&target), self);
+    of_copy(&call->context, &target, self);
     return call->status;
 }
 

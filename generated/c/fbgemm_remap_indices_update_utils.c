@@ -18,10 +18,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool full_values_list_given = !args[8].none;
     bool update_util = args[9].none ? false : args[9].as.flag;
     bool update_util_given = !args[9].none;
-    if (full_values_list_given) {
-        if (full_values_list.count > 10000) {
-            return of_refuse(call, "full_values_list has %i tensors, but the limit is 10000", full_values_list.count);
-        }
+    if (!(!full_values_list_given || full_values_list.count <= 10000)) {
+        return of_refuse(call, "full_values_list has %i tensors, but the limit is 10000", full_values_list.count);
     }
     if (of_numel(buffer_offsets) <= 1 || of_numel(values) == 0) {
         return call->status;
@@ -84,10 +82,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool due = iter < 10 || (iter < 100 && of_modulo(call, of_add(call, iter, 1), 19) == 0) || of_modulo(call, iter, 39) == 38;
     bool update = update_util_given ? update_util : due;
     of_tensors full = full_values_list_given ? full_values_list : OF_NO_TENSORS;
-    if (full_values_list_given) {
-        if (full.count != F) {
-            return of_refuse(call, "full_values_list has %i tensors, but there are %i features", full.count, F);
-        }
+    if (!(!full_values_list_given || full.count == F)) {
+        return of_refuse(call, "full_values_list has %i tensors, but there are %i features", full.count, F);
     }
     of_dtype dtype = of_dtype_of(values);
     of_compute_in(call, dtype, false);
@@ -148,13 +144,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
                         int64_t at = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
                         int64_t s = of_item(call, feature_offsets, at);
                         int64_t n = of_item(call, feature_lengths, at);
-                        if (of_add(call, s, n) > of_item(call, feature_offsets, j)) {
+                        bool holds = of_add(call, s, n) <= of_item(call, feature_offsets, j);
+                        if (!holds) {
                             int64_t at_2 = of_position(call, j, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
                             int64_t s_2 = of_item(call, feature_offsets, at_2);
                             int64_t n_2 = of_item(call, feature_lengths, at_2);
-                            if (of_add(call, s_2, n_2) > of_item(call, feature_offsets, i)) {
-                                return of_refuse(call, "feature_offsets and feature_lengths make features %i and %i overlap", j, i);
-                            }
+                            holds = of_add(call, s_2, n_2) <= of_item(call, feature_offsets, i);
+                        }
+                        if (!holds) {
+                            return of_refuse(call, "feature_offsets and feature_lengths make features %i and %i overlap", j, i);
                         }
                     }
                 }

@@ -78,24 +78,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if input.rank < 2:
         raise rt.refusal('input is %t, but must have at least 2 dims', input)
     C = rt.at(input.shape, 1)
-    if weight_given:
-        if not rt.is_float(weight.dtype):
-            raise rt.refusal('weight is %t, but must have a float dtype', weight)
-    if weight_given:
-        if weight.rank != 1:
-            raise rt.refusal('weight is %t, but must have 1 dim', weight)
-    if weight_given:
-        if rt.at(weight.shape, 0) != C:
-            raise rt.refusal('weight is %t, but its dim 0 must be %i, to match input %t', weight, C, input)
-    if bias_given:
-        if not rt.is_float(bias.dtype):
-            raise rt.refusal('bias is %t, but must have a float dtype', bias)
-    if bias_given:
-        if bias.rank != 1:
-            raise rt.refusal('bias is %t, but must have 1 dim', bias)
-    if bias_given:
-        if rt.at(bias.shape, 0) != C:
-            raise rt.refusal('bias is %t, but its dim 0 must be %i, to match input %t', bias, C, input)
+    if not (not weight_given or rt.is_float(weight.dtype)):
+        raise rt.refusal('weight is %t, but must have a float dtype', weight)
+    if not (not weight_given or weight.rank == 1):
+        raise rt.refusal('weight is %t, but must have 1 dim', weight)
+    if not (not weight_given or rt.at(weight.shape, 0) == C):
+        raise rt.refusal('weight is %t, but its dim 0 must be %i, to match input %t', weight, C, input)
+    if not (not bias_given or rt.is_float(bias.dtype)):
+        raise rt.refusal('bias is %t, but must have a float dtype', bias)
+    if not (not bias_given or bias.rank == 1):
+        raise rt.refusal('bias is %t, but must have 1 dim', bias)
+    if not (not bias_given or rt.at(bias.shape, 0) == C):
+        raise rt.refusal('bias is %t, but its dim 0 must be %i, to match input %t', bias, C, input)
     if not rt.is_float(running_mean.dtype):
         raise rt.refusal('running_mean is %t, but must have a float dtype', running_mean)
     if running_mean.rank != 1:
@@ -109,17 +103,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if rt.at(running_var.shape, 0) != C:
         raise rt.refusal('running_var is %t, but its dim 0 must be %i, to match input %t', running_var, C, input)
     P = running_mean.dtype
-    if P != input.dtype:
-        if not (P == 'float32' and input.dtype != 'float64'):
-            raise rt.refusal('running_mean is %d, but input is %d', P, input.dtype)
+    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
+        raise rt.refusal('running_mean is %d, but input is %d', P, input.dtype)
     if running_var.dtype != P:
         raise rt.refusal('running_var is %d, but running_mean is %d', running_var.dtype, P)
-    if weight_given:
-        if weight.dtype != P:
-            raise rt.refusal('weight is %d, but running_mean is %d', weight.dtype, P)
-    if bias_given:
-        if bias.dtype != P:
-            raise rt.refusal('bias is %d, but running_mean is %d', bias.dtype, P)
+    if not (not weight_given or weight.dtype == P):
+        raise rt.refusal('weight is %d, but running_mean is %d', weight.dtype, P)
+    if not (not bias_given or bias.dtype == P):
+        raise rt.refusal('bias is %d, but running_mean is %d', bias.dtype, P)
     per_channel = list[int]()
     rt.push(per_channel, C)
     length = max(rt.checked(input.rank - 2), 0)

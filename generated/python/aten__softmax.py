@@ -47,7 +47,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('half_to_float must be False on the CPU')
     out = call.new(self.shape, self.dtype, list[int]())
     over = [dim_2]
-    if not (out.shape == self.shape):
+    if out.shape != self.shape:
         raise rt.refusal('out is %t, but must have shape %l', out, self.shape)
     dtype = out.dtype
     call.compute_in(dtype, True)

@@ -62,26 +62,22 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     layout_given = args['layout'] is not None
     device = '' if args['device'] is None else args['device']
     device_given = args['device'] is not None
-    if layout_given:
-        if not (layout == 'strided'):
-            raise rt.refusal("layout is '%s', but must be 'strided'", layout)
-    if device_given:
-        if not (device == 'cpu'):
-            raise rt.refusal("device is '%s', but must be 'cpu'", device)
+    if not (not layout_given or layout == 'strided'):
+        raise rt.refusal("layout is '%s', but must be 'strided'", layout)
+    if not (not device_given or device == 'cpu'):
+        raise rt.refusal("device is '%s', but must be 'cpu'", device)
     whole = not rt.is_float(rt.elected(rt.join_votes(rt.join_votes(rt.scalar_vote(start), rt.scalar_vote(end)), rt.scalar_vote(step))))
     T = dtype if dtype_given else ('int64' if whole else 'float32')
     if T == 'bool':
         raise rt.refusal('dtype must not be bool')
     if not (float('-inf') < float(start) and float(start) < float('inf') and float('-inf') < float(end) and float(end) < float('inf')):
         raise rt.refusal('start %n and end %n must be finite', start, end)
-    if not (float(step) > 0.0):
-        if not (float(step) < 0.0):
-            raise rt.refusal('step %n must be above or below zero', step)
+    if not (float(step) > 0.0 or float(step) < 0.0):
+        raise rt.refusal('step %n must be above or below zero', step)
     if not (float(end) >= float(start) if float(step) > 0.0 else float(end) <= float(start)):
         raise rt.refusal('step %n leads away from end %n, with start %n', step, end, start)
-    if not rt.is_float(T):
-        if not (rt.fits(start, 'int64') and rt.fits(step, 'int64')):
-            raise rt.refusal('start %n and step %n must fit int64 for a result of %d', start, step, T)
+    if not (rt.is_float(T) or (rt.fits(start, 'int64') and rt.fits(step, 'int64'))):
+        raise rt.refusal('start %n and step %n must fit int64 for a result of %d', start, step, T)
     out = call.new([rt.checked(0 - rt.floor_divide(rt.checked(rt.truncate(start) - rt.truncate(end)), rt.truncate(step))) if whole else rt.ceil(rt.divide(float(end) - float(start), float(step)))], T, list[int]())
     index = rt.positions(out.shape)
     rt.require_broadcast('index', index, out.shape)

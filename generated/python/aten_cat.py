@@ -55,29 +55,31 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(tensors) > 10000:
         raise rt.refusal('tensors has %i tensors, but the limit is 10000', len(tensors))
     for i in range(len(tensors)):
-        tensor_ = tensors[i]
-        if tensor_.rank < 1:
-            raise rt.refusal('tensors[%i] is %t, but must have at least 1 dim', i, tensor_)
+        each_tensor = tensors[i]
+        if each_tensor.rank < 1:
+            raise rt.refusal('tensors[%i] is %t, but must have at least 1 dim', i, each_tensor)
     if len(tensors) <= 0:
         raise rt.refusal('tensors is empty, but at least one tensor is needed')
     model = list[int]()
     found = False
     for i in range(len(tensors)):
         t = tensors[i]
-        if not (t.shape == [0]):
+        if t.shape != [0]:
             if not found:
                 rt.extend(model, t.shape)
                 found = True
     if not found:
         rt.push(model, 0)
-    d = rt.axis('dim', dim, len(model)) if not (model == [0]) else 0
+    d = rt.axis('dim', dim, len(model)) if model != [0] else 0
     for i in range(len(tensors)):
         t = tensors[i]
-        if not (t.shape == [0]):
+        holds = t.shape == [0]
+        if not holds:
             replace = rule_replace(t.shape, d, 0)
             replace_2 = rule_replace(model, d, 0)
-            if not (replace == replace_2):
-                raise rt.refusal('tensors[%i] is %t, which differs from %l outside dim %i', i, t, model, d)
+            holds = replace == replace_2
+        if not holds:
+            raise rt.refusal('tensors[%i] is %t, which differs from %l outside dim %i', i, t, model, d)
     sum_result = 0
     for i in range(len(tensors)):
         t = tensors[i]

@@ -49,9 +49,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     memory_format = '' if args['memory_format'] is None else args['memory_format']
     memory_format_given = args['memory_format'] is not None
-    if memory_format_given:
-        if not (memory_format == 'contiguous_format' or memory_format == 'preserve_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
-            raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format)
+    if not (not memory_format_given or memory_format == 'contiguous_format' or memory_format == 'preserve_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
+        raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format)
     dim_order = rule_dim_order(memory_format_given, memory_format, self.rank)
     out = call.new(self.shape, self.dtype, dim_order)
     call.plan_copy(self, out)

@@ -105,19 +105,17 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     B = rt.at(weight.shape, 1)
     low_2 = rt.bound(2, weight.rank)
     K = weight.shape[low_2:weight.rank]
-    if bias_given:
-        if bias.dtype == 'bool':
-            raise rt.refusal('bias is %t, but must not be bool', bias)
-    if bias_given:
-        if bias.rank != 1:
-            raise rt.refusal('bias is %t, but must have 1 dim', bias)
+    if not (not bias_given or bias.dtype != 'bool'):
+        raise rt.refusal('bias is %t, but must not be bool', bias)
+    if not (not bias_given or bias.rank == 1):
+        raise rt.refusal('bias is %t, but must have 1 dim', bias)
     if len(stride) > 16:
         raise rt.refusal('stride has %i entries, but the limit is rank 16', len(stride))
     if not (len(stride) == 1 or len(stride) == len(K)):
         raise rt.refusal('stride is %l, but must have 1 or %i entries', stride, len(K))
     for i in range(len(stride)):
-        entry_ = stride[i]
-        if entry_ < 1:
+        each_entry = stride[i]
+        if each_entry < 1:
             raise rt.refusal('stride is %l, but each entry must be 1 or more', stride)
     stride_2 = list[int]()
     if len(stride) == 1:
@@ -131,8 +129,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (len(padding) == 1 or len(padding) == len(K)):
         raise rt.refusal('padding is %l, but must have 1 or %i entries', padding, len(K))
     for i in range(len(padding)):
-        entry_ = padding[i]
-        if entry_ < 0:
+        each_entry = padding[i]
+        if each_entry < 0:
             raise rt.refusal('padding is %l, but each entry must be 0 or more', padding)
     padding_2 = list[int]()
     if len(padding) == 1:
@@ -146,8 +144,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (len(dilation) == 1 or len(dilation) == len(K)):
         raise rt.refusal('dilation is %l, but must have 1 or %i entries', dilation, len(K))
     for i in range(len(dilation)):
-        entry_ = dilation[i]
-        if entry_ < 1:
+        each_entry = dilation[i]
+        if each_entry < 1:
             raise rt.refusal('dilation is %l, but each entry must be 1 or more', dilation)
     dilation_2 = list[int]()
     if len(dilation) == 1:
@@ -161,8 +159,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (len(output_padding) == 1 or len(output_padding) == len(K)):
         raise rt.refusal('output_padding is %l, but must have 1 or %i entries', output_padding, len(K))
     for i in range(len(output_padding)):
-        entry_ = output_padding[i]
-        if entry_ < 0:
+        each_entry = output_padding[i]
+        if each_entry < 0:
             raise rt.refusal('output_padding is %l, but each entry must be 0 or more', output_padding)
     output_padding_2 = list[int]()
     if len(output_padding) == 1:
@@ -182,12 +180,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         min_result = min(min_result, K[i])
     if min_result <= 0:
         raise rt.refusal('weight %t must not be empty', weight)
-    if N != 0:
+    holds = N == 0
+    if not holds:
         min_result_2 = 9223372036854775807
         for i in range(len(S)):
             min_result_2 = min(min_result_2, S[i])
-        if min_result_2 <= 0:
-            raise rt.refusal('input %t may be empty only when its batch is', input)
+        holds = min_result_2 > 0
+    if not holds:
+        raise rt.refusal('input %t may be empty only when its batch is', input)
     if rt.modulo(A, groups) != 0:
         raise rt.refusal('dim 0 of weight %t must be a multiple of groups %i', weight, groups)
     channels_in = A if transposed else rt.checked(B * groups)
@@ -196,9 +196,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('input %t has %i channels, but weight %t with groups %i takes %i', input, C, weight, groups, channels_in)
     if weight.dtype != input.dtype:
         raise rt.refusal('weight is %d, but input is %d', weight.dtype, input.dtype)
-    if bias_given:
-        if not (bias.shape == [channels_out] and bias.dtype == input.dtype):
-            raise rt.refusal('bias is %t, but must be %d[%i]', bias, input.dtype, channels_out)
+    if not (not bias_given or (bias.shape == [channels_out] and bias.dtype == input.dtype)):
+        raise rt.refusal('bias is %t, but must be %d[%i]', bias, input.dtype, channels_out)
     if transposed:
         for i in range(min(min(len(output_padding_2), len(stride_2)), len(dilation_2))):
             e = output_padding_2[i]

@@ -66,17 +66,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(size) > 16:
         raise rt.refusal('size has %i entries, but the limit is rank 16', len(size))
     for i in range(len(size)):
-        entry_ = size[i]
-        if entry_ < 0:
+        each_entry = size[i]
+        if each_entry < 0:
             raise rt.refusal('size is %l, but each entry must be 0 or more', size)
-    if layout_given:
-        if not (layout == 'strided'):
-            raise rt.refusal("layout is '%s', but must be 'strided'", layout)
-    if device_given:
-        if not (device == 'cpu'):
-            raise rt.refusal("device is '%s', but must be 'cpu'", device)
-    if memory_format_given:
-        if not (memory_format == 'contiguous_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
-            raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'channels_last' or 'channels_last_3d'", memory_format)
+    if not (not layout_given or layout == 'strided'):
+        raise rt.refusal("layout is '%s', but must be 'strided'", layout)
+    if not (not device_given or device == 'cpu'):
+        raise rt.refusal("device is '%s', but must be 'cpu'", device)
+    if not (not memory_format_given or memory_format == 'contiguous_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
+        raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'channels_last' or 'channels_last_3d'", memory_format)
     dim_order = rule_dim_order(memory_format_given, memory_format, len(size))
     call.new(size, dtype if dtype_given else 'float32', dim_order)

@@ -48,9 +48,8 @@ def rule_expanded(shape: list[int], size: list[int]) -> list[int]:
     for i in range(length_2):
         s = shape[i]
         n = size[low:len(size)][i]
-        if not (n == -1 or n == s):
-            if not (s == 1 and n >= 0):
-                raise rt.refusal('cannot expand self.shape %l to size %l: a dim of %i cannot become %i', shape, size, s, n)
+        if not (n == -1 or n == s or (s == 1 and n >= 0)):
+            raise rt.refusal('cannot expand self.shape %l to size %l: a dim of %i cannot become %i', shape, size, s, n)
     high_2 = rt.bound(lead, len(size))
     low_2 = rt.bound(lead, len(size))
     result = list[int]()

@@ -66,15 +66,12 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     device_given = args['device'] is not None
     memory_format = '' if args['memory_format'] is None else args['memory_format']
     memory_format_given = args['memory_format'] is not None
-    if layout_given:
-        if not (layout == 'strided'):
-            raise rt.refusal("layout is '%s', but must be 'strided'", layout)
-    if device_given:
-        if not (device == 'cpu'):
-            raise rt.refusal("device is '%s', but must be 'cpu'", device)
-    if memory_format_given:
-        if not (memory_format == 'contiguous_format' or memory_format == 'preserve_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
-            raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format)
+    if not (not layout_given or layout == 'strided'):
+        raise rt.refusal("layout is '%s', but must be 'strided'", layout)
+    if not (not device_given or device == 'cpu'):
+        raise rt.refusal("device is '%s', but must be 'cpu'", device)
+    if not (not memory_format_given or memory_format == 'contiguous_format' or memory_format == 'preserve_format' or memory_format == 'channels_last' or memory_format == 'channels_last_3d'):
+        raise rt.refusal("memory_format is '%s', but must be 'contiguous_format', 'preserve_format', 'channels_last' or 'channels_last_3d'", memory_format)
     dim_order = rule_dim_order(memory_format_given, memory_format, self.rank)
     out = call.new(self.shape, dtype if dtype_given else self.dtype, dim_order)
     if not rt.fits(fill_value, out.dtype):

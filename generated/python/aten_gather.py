@@ -61,15 +61,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dim_2 = rt.axis('dim', dim, self.rank)
     source = rule_at_least_1d(self)
     picks = rule_at_least_1d(index)
-    if index.numel != 0:
-        if picks.rank != source.rank:
-            raise rt.refusal('index %t must have as many dims as self %t', index, self)
+    if not (index.numel == 0 or picks.rank == source.rank):
+        raise rt.refusal('index %t must have as many dims as self %t', index, self)
     if index.numel != 0:
         length = max(source.rank, 0)
         for i in range(length):
-            if i != dim_2:
-                if rt.at(picks.shape, i) > rt.at(source.shape, i):
-                    raise rt.refusal('index %t is larger than self %t in dim %i', index, self, i)
+            if not (i == dim_2 or rt.at(picks.shape, i) <= rt.at(source.shape, i)):
+                raise rt.refusal('index %t is larger than self %t in dim %i', index, self, i)
     out = call.new(index.shape, self.dtype, list[int]())
     target = rt.reshape(out, picks.shape)
     rt.require_gather(source, dim_2, picks, target)

@@ -48,9 +48,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('min_val %n does not fit %d', min_val, self.dtype)
     if not rt.fits(max_val, self.dtype):
         raise rt.refusal('max_val %n does not fit %d', max_val, self.dtype)
-    if self.dtype == 'uint8':
-        if not (float(min_val) > -1.0 and float(max_val) > -1.0):
-            raise rt.refusal('min_val %n and max_val %n must not be negative for uint8', min_val, max_val)
+    if not (self.dtype != 'uint8' or (float(min_val) > -1.0 and float(max_val) > -1.0)):
+        raise rt.refusal('min_val %n and max_val %n must not be negative for uint8', min_val, max_val)
     out = call.new(self.shape, self.dtype, list[int]())
     rt.require_broadcast('self', self, out.shape)
     dtype = out.dtype

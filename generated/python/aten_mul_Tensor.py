@@ -41,9 +41,8 @@ def rule_broadcast(a: list[int], b: list[int]) -> list[int]:
     for i in range(min(len(x), len(y))):
         p = x[i]
         q = y[i]
-        if not (p == q or p == 1):
-            if q != 1:
-                raise rt.refusal('self.shape %l and other.shape %l do not broadcast', a, b)
+        if not (p == q or p == 1 or q == 1):
+            raise rt.refusal('self.shape %l and other.shape %l do not broadcast', a, b)
     result = list[int]()
     for i in range(min(len(x), len(y))):
         p = x[i]

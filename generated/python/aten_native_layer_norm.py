@@ -81,17 +81,15 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     eps = args['eps']
     if not rt.is_float(input.dtype):
         raise rt.refusal('input is %t, but must have a float dtype', input)
-    if weight_given:
-        if not rt.is_float(weight.dtype):
-            raise rt.refusal('weight is %t, but must have a float dtype', weight)
-    if bias_given:
-        if not rt.is_float(bias.dtype):
-            raise rt.refusal('bias is %t, but must have a float dtype', bias)
+    if not (not weight_given or rt.is_float(weight.dtype)):
+        raise rt.refusal('weight is %t, but must have a float dtype', weight)
+    if not (not bias_given or rt.is_float(bias.dtype)):
+        raise rt.refusal('bias is %t, but must have a float dtype', bias)
     if len(normalized_shape) > 16:
         raise rt.refusal('normalized_shape has %i entries, but the limit is rank 16', len(normalized_shape))
     for i in range(len(normalized_shape)):
-        entry_ = normalized_shape[i]
-        if entry_ < 0:
+        each_entry = normalized_shape[i]
+        if each_entry < 0:
             raise rt.refusal('normalized_shape is %l, but each entry must be 0 or more', normalized_shape)
     lead = rt.checked(input.rank - len(normalized_shape))
     if len(normalized_shape) <= 0:
@@ -102,19 +100,15 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         holds = input.shape[low:input.rank] == normalized_shape
     if not holds:
         raise rt.refusal('input %t must end with normalized_shape %l', input, normalized_shape)
-    if weight_given:
-        if not (weight.shape == normalized_shape):
-            raise rt.refusal('weight %t must have normalized_shape %l', weight, normalized_shape)
-    if bias_given:
-        if not (bias.shape == normalized_shape):
-            raise rt.refusal('bias %t must have normalized_shape %l', bias, normalized_shape)
+    if not (not weight_given or weight.shape == normalized_shape):
+        raise rt.refusal('weight %t must have normalized_shape %l', weight, normalized_shape)
+    if not (not bias_given or bias.shape == normalized_shape):
+        raise rt.refusal('bias %t must have normalized_shape %l', bias, normalized_shape)
     P = weight.dtype if weight_given else (bias.dtype if bias_given else input.dtype)
-    if P != input.dtype:
-        if not (P == 'float32' and input.dtype != 'float64'):
-            raise rt.refusal('weight or bias is %d, but input is %d', P, input.dtype)
-    if bias_given:
-        if bias.dtype != P:
-            raise rt.refusal('bias is %d, but weight is %d', bias.dtype, P)
+    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
+        raise rt.refusal('weight or bias is %d, but input is %d', P, input.dtype)
+    if not (not bias_given or bias.dtype == P):
+        raise rt.refusal('bias is %d, but weight is %d', bias.dtype, P)
     out = call.new(input.shape, input.dtype, list[int]())
     dims = list[int]()
     length = max(rt.checked(input.rank - lead), 0)
@@ -132,7 +126,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     count = rt.reduced_count(input, dims_2)
     rt.require_broadcast('weight', weight_operand, input.shape)
     rt.require_broadcast('bias', bias_operand, input.shape)
-    if not (out.shape == input.shape):
+    if out.shape != input.shape:
         raise rt.refusal('out is %t, but must have shape %l', out, input.shape)
     rt.require_row_result(mean, input, dims_2)
     rt.require_row_result(rstd, input, dims_2)

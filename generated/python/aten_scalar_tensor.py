@@ -41,12 +41,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     layout_given = args['layout'] is not None
     device = '' if args['device'] is None else args['device']
     device_given = args['device'] is not None
-    if layout_given:
-        if not (layout == 'strided'):
-            raise rt.refusal("layout is '%s', but must be 'strided'", layout)
-    if device_given:
-        if not (device == 'cpu'):
-            raise rt.refusal("device is '%s', but must be 'cpu'", device)
+    if not (not layout_given or layout == 'strided'):
+        raise rt.refusal("layout is '%s', but must be 'strided'", layout)
+    if not (not device_given or device == 'cpu'):
+        raise rt.refusal("device is '%s', but must be 'cpu'", device)
     out = call.new(list[int](), dtype if dtype_given else 'float32', list[int]())
     if not rt.fits(s, out.dtype):
         raise rt.refusal('s %n does not fit %d', s, out.dtype)

@@ -40,8 +40,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     for i in range(len(split_sizes)):
-        entry_ = split_sizes[i]
-        if entry_ < 0:
+        each_entry = split_sizes[i]
+        if each_entry < 0:
             raise rt.refusal('split_sizes is %l, but each entry must be 0 or more', split_sizes)
     dim_2 = rt.axis('dim', dim, self.rank)
     sum_result = 0

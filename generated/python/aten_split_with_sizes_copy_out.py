@@ -68,8 +68,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(out) > 10000:
         raise rt.refusal('out has %i tensors, but the limit is 10000', len(out))
     for i in range(len(split_sizes)):
-        entry_ = split_sizes[i]
-        if entry_ < 0:
+        each_entry = split_sizes[i]
+        if each_entry < 0:
             raise rt.refusal('split_sizes is %l, but each entry must be 0 or more', split_sizes)
     dim_2 = rt.axis('dim', dim, self.rank)
     sum_result = 0

@@ -32,12 +32,10 @@ SCHEMA = Schema(
 
 def rule_scaled_sum_dtype(a: rt.Tensor, b: rt.Tensor, alpha: float) -> str:
     T = rt.elected(rt.join_votes(rt.tensor_vote(a), rt.tensor_vote(b)))
-    if T != 'bool':
-        if rt.elected(rt.scalar_vote(alpha)) == 'bool':
-            raise rt.refusal('alpha %n is a bool, but the result is %d', alpha, T)
-    if not rt.is_float(T):
-        if rt.is_float(rt.elected(rt.scalar_vote(alpha))):
-            raise rt.refusal('alpha %n is a float, but the result is %d', alpha, T)
+    if not (T == 'bool' or rt.elected(rt.scalar_vote(alpha)) != 'bool'):
+        raise rt.refusal('alpha %n is a bool, but the result is %d', alpha, T)
+    if not (rt.is_float(T) or not rt.is_float(rt.elected(rt.scalar_vote(alpha)))):
+        raise rt.refusal('alpha %n is a float, but the result is %d', alpha, T)
     return T
 
 
@@ -56,9 +54,8 @@ def rule_broadcast(a: list[int], b: list[int]) -> list[int]:
     for i in range(min(len(x), len(y))):
         p = x[i]
         q = y[i]
-        if not (p == q or p == 1):
-            if q != 1:
-                raise rt.refusal('self.shape %l and other.shape %l do not broadcast', a, b)
+        if not (p == q or p == 1 or q == 1):
+            raise rt.refusal('self.shape %l and other.shape %l do not broadcast', a, b)
     result = list[int]()
     for i in range(min(len(x), len(y))):
         p = x[i]

@@ -57,9 +57,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     keepdim = args['keepdim']
     dtype = 'bool' if args['dtype'] is None else args['dtype']
     dtype_given = args['dtype'] is not None
-    if dim_given:
-        if len(dim) > 16:
-            raise rt.refusal('dim has %i entries, but the limit is rank 16', len(dim))
+    if not (not dim_given or len(dim) <= 16):
+        raise rt.refusal('dim has %i entries, but the limit is rank 16', len(dim))
     dim_2 = list[int]()
     dim_given_2 = False
     if dim_given:

@@ -61,9 +61,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             known = rt.checked(known * n)
     if count > 1:
         raise rt.refusal('size %l may hold only one -1', size)
-    if count != 0:
-        if known <= 0:
-            raise rt.refusal('the -1 in size %l could be anything, as another size is 0', size)
+    if not (count == 0 or known > 0):
+        raise rt.refusal('the -1 in size %l could be anything, as another size is 0', size)
     if not (known == self.numel if count == 0 else rt.modulo(self.numel, known) == 0):
         raise rt.refusal('size %l cannot hold the %i elements of self %t', size, self.numel, self)
     dims = list[int]()

@@ -84,9 +84,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     full_values_list_given = args['full_values_list'] is not None
     update_util = False if args['update_util'] is None else args['update_util']
     update_util_given = args['update_util'] is not None
-    if full_values_list_given:
-        if len(full_values_list) > 10000:
-            raise rt.refusal('full_values_list has %i tensors, but the limit is 10000', len(full_values_list))
+    if not (not full_values_list_given or len(full_values_list) <= 10000):
+        raise rt.refusal('full_values_list has %i tensors, but the limit is 10000', len(full_values_list))
     if buffer_offsets.numel <= 1 or values.numel == 0:
         return
     if buffer_idx.dtype != 'int32':
@@ -130,9 +129,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     due = iter < 10 or (iter < 100 and rt.modulo(rt.checked(iter + 1), 19) == 0) or rt.modulo(iter, 39) == 38
     update = update_util if update_util_given else due
     full = full_values_list if full_values_list_given else list[rt.Tensor]()
-    if full_values_list_given:
-        if len(full) != F:
-            raise rt.refusal('full_values_list has %i tensors, but there are %i features', len(full), F)
+    if not (not full_values_list_given or len(full) == F):
+        raise rt.refusal('full_values_list has %i tensors, but there are %i features', len(full), F)
     dtype = values.dtype
     call.compute_in(dtype, False)
     call.operands = {
@@ -190,12 +188,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                         at = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
                         s = rt.item(feature_offsets, at)
                         n = rt.item(feature_lengths, at)
-                        if rt.checked(s + n) > rt.item(feature_offsets, j):
+                        holds = rt.checked(s + n) <= rt.item(feature_offsets, j)
+                        if not holds:
                             at_2 = rt.position(j, min(feature_offsets.numel, feature_lengths.numel))
                             s_2 = rt.item(feature_offsets, at_2)
                             n_2 = rt.item(feature_lengths, at_2)
-                            if rt.checked(s_2 + n_2) > rt.item(feature_offsets, i):
-                                raise rt.refusal('feature_offsets and feature_lengths make features %i and %i overlap', j, i)
+                            holds = rt.checked(s_2 + n_2) <= rt.item(feature_offsets, i)
+                        if not holds:
+                            raise rt.refusal('feature_offsets and feature_lengths make features %i and %i overlap', j, i)
     length_5 = max(F, 0)
     for i in range(length_5):
         if rt.item(feature_lengths, i) != 0:

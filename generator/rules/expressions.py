@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Protocol
 
 from ..errors import did_you_mean
@@ -115,7 +116,7 @@ class Expressions:
     def _logic(self, is_and: bool, parts: list[ast.expr], scope: Scope) -> ir.Expr:
         builder = self.builder
         result = self.typed(parts[0], scope, Kind.BOOL)
-        for before, part in zip(parts, parts[1:], strict=False):
+        for before, part in pairwise(parts):
             scope = scope.knowing(before, is_and)
             name = builder.reserve("holds", Kind.BOOL)
             with builder.block() as block:

@@ -58,6 +58,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **{sign: _infix(BOOL, sign, sign, COMPARISON) for sign in ("==", "!=", "<", "<=", ">", ">=")},
     "same_text": Primitive(BOOL, "{0} == {1}", "strcmp({0}, {1}) == 0", COMPARISON),
     "same_ints": Primitive(BOOL, "{0} == {1}", "of_same_ints({0}, {1})", COMPARISON),
+    "other_ints": Primitive(BOOL, "{0} != {1}", "!of_same_ints({0}, {1})", COMPARISON),
     "contains": Primitive(BOOL, "{1} in {0}", "of_contains({0}, {1})", COMPARISON),
     # Integers
     "add": _checked("add", "+"),
@@ -93,7 +94,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "list": Primitive(INTS, "[{all}]", "OF_INTS({all})"),
     "length": Primitive(INT, "len({0})", "{0}.count"),
     "known_int": Primitive(INT, "{0}[{1}]", "{0}.items[{1}]"),
-    "known_tensor": Primitive(TENSOR, "{0}[{1}]", "(&{0}.items[{1}])"),
+    "known_tensor": Primitive(TENSOR, "{0}[{1}]", "&{0}.items[{1}]"),
     "int_at": Primitive(INT, "rt.at({all})", "of_int_at(call, {all})"),
     "tensor_at": Primitive(TENSOR, "rt.at({all})", "of_tensor_at(call, {all})"),
     "position": _function("position", INT, refuses=True),
@@ -158,6 +159,8 @@ def negate(condition: ir.Expr) -> ir.Expr:
             return ir.Const(not value, BOOL)
         case ir.Apply("not", (inner,)):
             return inner
+        case ir.Apply("same_ints" | "other_ints" as name, sides):
+            return apply("other_ints" if name == "same_ints" else "same_ints", *sides)
         # With NaN about, "not less" is not "at least".
         case ir.Apply(sign, (left, right)) if sign in _OPPOSITES and left.kind is not FLOAT:
             return apply(_OPPOSITES[sign], left, right)

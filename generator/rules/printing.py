@@ -153,7 +153,7 @@ class CPrinter(Printer):
         Kind.STR: ("text", '""'),
         Kind.DTYPE: ("dtype", "OF_BOOL"),
         Kind.INTS: ("ints", "OF_NO_INTS"),
-        Kind.TENSOR: ("tensor", "(&of_no_tensor)"),
+        Kind.TENSOR: ("tensor", "&of_no_tensor"),
         Kind.TENSORS: ("tensors", "OF_NO_TENSORS"),
     }
 
@@ -247,9 +247,15 @@ class CPrinter(Printer):
             case ir.Const(int(number) | float(number)):
                 return c_number(number)
             case ir.Var(name, kind, True):
-                return f"of_list(&{name})" if kind is Kind.INTS else f"(&{name})"
+                return f"of_list(&{name})" if kind is Kind.INTS else f"&{name}"
             case ir.Var(name):
                 return name
+            case ir.Apply("length", (ir.Var(name, _, True),)):
+                return f"{name}.count"
+            case ir.Apply("known_int", (ir.Var(name, _, True), index)):
+                return f"{name}.items[{self.expr(index)}]"
+            case ir.Apply("rank", (tensor,)) if (address := self.expr(tensor)).startswith("&"):
+                return f"{address[1:]}.rank"
             case ir.Apply(name, args):
                 owner = f"&{args[0].name}" if args and isinstance(args[0], ir.Var) else ""
                 return self.spelled(expr, PRIMITIVES[name].c, owner=owner)

@@ -81,13 +81,13 @@ class Statements(Expressions):
                 self.loops(
                     outer, scope, lambda inner: self._require_each(each, last, inner, refuse)
                 )
-            case ast.BoolOp(ast.Or(), [*excuses, last]):
+            case ast.BoolOp(ast.Or(), [*excuses, ast.Call(ast.Name("all")) as last]):
                 excuse = excuses[0] if len(excuses) == 1 else ast.BoolOp(ast.Or(), excuses)
                 with self.builder.when(negate(self.typed(excuse, scope, Kind.BOOL))):
                     self.require(last, scope.knowing(excuse, False), refuse)
             case _:
                 with self.builder.when(negate(self.typed(test, scope, Kind.BOOL))):
-                    refuse(scope)
+                    refuse(scope.knowing(test, False))
 
     def _require_each(
         self,
@@ -248,9 +248,9 @@ class _DefBody(Statements):
         if node.value is None:
             raise Mistake("a def must return a value")
         value = self.lower(node.value, scope, "result")
-        if isinstance(value, lists.Seq):
-            if not (isinstance(value, Stored) and getattr(value.expr, "owned", False)):
-                value = Stored(lists.stored(self.builder, lists.Joined((value,)), "result"))
+        is_owned = isinstance(value, Stored) and getattr(value.expr, "owned", False)
+        if isinstance(value, lists.Seq) and not is_owned:
+            value = Stored(lists.stored(self.builder, lists.Joined((value,)), "result"))
         result = values.as_expr(self.builder, value)
         self.result = self.result or result.kind
         self.builder.emit(ir.Return(values.convert(self.builder, result, self.result)))

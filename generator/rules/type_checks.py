@@ -58,7 +58,7 @@ def _integer_rules(param: Param) -> Iterator[str]:
     if param.minimum is not None:
         test = f"{name} >= {param.minimum}"
         if param.kind is Kind.INTS:
-            test = f"all(entry_ >= {param.minimum} for entry_ in {name})"
+            test = f"all(each_entry >= {param.minimum} for each_entry in {name})"
         subject = "each entry " if param.kind is Kind.INTS else ""
         yield _rule(param, test, f"is {{{name}}}, but {subject}must be {param.minimum} or more")
     if param.length is not None:
@@ -70,14 +70,14 @@ def _integer_rules(param: Param) -> Iterator[str]:
 
 def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]:
     is_list = param.kind is Kind.TENSORS
-    tensor = "tensor_" if is_list else param.name
+    tensor = "each_tensor" if is_list else param.name
 
     def rule(test: str, demand: str) -> str:
         cause = f"is {{{tensor}}}, but {demand}"
         if not is_list:
             return _rule(param, test, cause)
-        each = f"all({test} for number_, tensor_ in enumerate({param.name}))"
-        return _rule(param, each, f"[{{number_}}] {cause}")
+        each = f"all({test} for each_number, each_tensor in enumerate({param.name}))"
+        return _rule(param, each, f"[{{each_number}}] {cause}")
 
     if param.dtypes == dtypes.ALL[1:]:
         yield rule(f"{tensor}.dtype != bool", "must not be bool")

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+
 from ...generator.errors import BadInput, did_you_mean
 from .base import Backend as Backend
 from .base import Shortcut as Shortcut
 
-BACKENDS = ("cpu", "portable", "reference")
+# Each backend's module and class. The class is given the name.
+_CLASSES = {
+    "cpu": ("native", "NativeBackend"),
+    "portable": ("native", "NativeBackend"),
+    "reference": ("reference", "ReferenceBackend"),
+}
+BACKENDS = tuple(_CLASSES)
 _started: dict[str, Backend] = {}
 
 
@@ -15,15 +23,8 @@ def get_backend(name: str) -> Backend:
         hint = did_you_mean(str(name), BACKENDS) or f"; the backends are {', '.join(BACKENDS)}"
         raise BadInput(f"there is no backend '{name}'{hint}")
     if name not in _started:
-        _started.setdefault(name, _start(name))
+        module, backend_class = _CLASSES[name]
+        _started.setdefault(
+            name, getattr(import_module(f".{module}", __name__), backend_class)(name)
+        )
     return _started[name]
-
-
-def _start(name: str) -> Backend:
-    if name == "reference":
-        from .reference import ReferenceBackend
-
-        return ReferenceBackend()
-    from .native import NativeBackend
-
-    return NativeBackend(name)

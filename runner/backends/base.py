@@ -2,23 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..arrays import Result
+from ..arrays import Array, Result, flatten
 from ..binding import Arguments
 from ..op import Op
+from ..programs.model import Program
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Backend:
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def run(self, op: Op, arguments: Arguments) -> Result:
         """Raises OpError before anything is written, or Unsupported for a valid call."""
         raise NotImplementedError
+
+    def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        """The program's outputs, which share no memory with an input or with each other.
+
+        `inputs` match the program's, and those that it writes overlap no other. The caller keeps
+        them safe from a refusal in a late step.
+        """
+        arrays = dict(zip(program.inputs, inputs, strict=True))
+        for step, finished in zip(program.steps, program.last_uses(), strict=True):
+            with step.blamed():
+                result = self.run(step.op, step.arguments_from(arrays))
+            if step.plan.outputs:
+                arrays.update(zip(step.plan.outputs, flatten(result), strict=True))
+            for tensor in finished:
+                del arrays[tensor]
+        taken, outputs = set(program.inputs), []
+        for tensor in program.outputs:
+            outputs.append(arrays[tensor].copy() if tensor in taken else arrays[tensor])
+            taken.add(tensor)
+        return outputs
+
+    def lacks(self, op: Op) -> str | None:
+        """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
+        return None
 
     def shortcut(self, op: Op) -> Shortcut | None:
         """A quicker way to make later calls, for an op that has run."""

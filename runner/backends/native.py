@@ -39,7 +39,7 @@ _dispatcher: Any = None
 
 class NativeBackend(Backend):
     def __init__(self, name: str) -> None:
-        self.name = name
+        super().__init__(name)
         self.flags = (*TUNED_FLAGS, *native_flags()) if name == "cpu" else PORTABLE_FLAGS
         self.threads = thread_count() if name == "cpu" else 1
         self._kernels: dict[Op, Shortcut] = {}

@@ -25,7 +25,8 @@ _users_functions: WeakKeyDictionary[Op, Callable[..., Any]] = WeakKeyDictionary(
 
 
 class ReferenceBackend(Backend):
-    name = "reference"
+    def lacks(self, op: Op) -> str | None:
+        return None if has_reference(op) else "its entry names no reference"
 
     def run(self, op: Op, arguments: Arguments) -> Result:
         schema = op.schema

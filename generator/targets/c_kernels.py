@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from . import formula as f
-from .formula import Formula, Operand, Output, Step, names_read, parts_of
-from .rules.printing import c_number
+from .. import formula as f
+from ..formula import Formula, Operand, Output, Step, names_read, parts_of
+from ..rules.printing import c_number
 
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
 _COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+OPFORGE := $(VENV)/bin/opforge
+
+.PHONY: demo test setup dev lint
+
+demo: setup
+	$(OPFORGE) run split_with_sizes_copy 128x2304 768,768,768 dim=1
+	$(OPFORGE) run split_with_sizes_copy.out '@[[0.0,1,2],[3,4,5]]' 1,2 dim=1 out=2x4,2x2
+	$(OPFORGE) run broadcast_to f16:3x1x8 -1,5,-1
+	$(OPFORGE) run expand_copy i64:3x1 2,-1,4
+	$(OPFORGE) run empty.memory_format 2,0,4,4 memory_format=channels_last
+	$(OPFORGE) run convolution 1x32x56x56 32x1x3x3 32 1 1 1 false 0 32
+	$(OPFORGE) run remap_indices_update_utils
+
+test: setup
+	$(VENV)/bin/python -m pytest -q -n auto
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e '.[test]'
+	touch $@
+
+# Adds the linters, and PyTorch as a second judge and a peer.
+dev: setup
+	$(VENV)/bin/python -m pip install -q -e '.[dev]'
+
+lint:
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(OPFORGE) gen --check

@@ -1,0 +1,11 @@
+"""The targets: for each, which template makes which file, and the helpers that they may call."""
+
+from .c import C
+from .python import PYTHON
+from .tests import TESTS
+
+TARGETS = (
+    PYTHON,
+    C,
+    TESTS,
+)

@@ -1,0 +1,1 @@
+"""Programs: straight-line series of op calls, with every shape known."""

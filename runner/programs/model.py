@@ -1,0 +1,108 @@
+"""A program. Its values are the `Tensor` objects of the steps' plans, told apart by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...generator.checks import Plan
+from ...generator.errors import Location, OpError, Unsupported
+from ...generator.schema import Kind
+from ...generator.tensor import Tensor
+from ..arrays import Array
+from ..binding import Arguments, tensors_of
+from ..op import Op
+
+
+@dataclass(frozen=True)
+class Step:
+    op: Op
+    arguments: Arguments  # a tensor is a value of the program, or a Python number
+    # Made without data. Its outputs are the step's new values; the `root` of each of its operands
+    # is a value, a number or `positions`.
+    plan: Plan
+    location: Location | None = None
+
+    @staticmethod
+    def of(op: Op, arguments: Arguments, location: Location | None = None) -> Step:
+        return Step(op, arguments, op.plan(arguments, has_data=False), location)
+
+    def reads(self) -> list[Tensor]:
+        tensors = tensors_of(self.op.schema, self.arguments)
+        return [tensor for _, _, tensor in tensors if isinstance(tensor, Tensor)]
+
+    def writes(self) -> list[Tensor]:
+        """The values that it changes in place."""
+        tensors = tensors_of(self.op.schema, self.arguments)
+        return [tensor for param, _, tensor in tensors if param.mutable]
+
+    def arguments_from(self, replacements: Mapping[Tensor, Any]) -> Arguments:
+        return _map_tensors(
+            self.op,
+            self.arguments,
+            lambda _, t: replacements.get(t, t) if isinstance(t, Tensor) else t,
+        )
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Adds the step's place in its file to a refusal."""
+        try:
+            yield
+        except (OpError, Unsupported) as error:
+            if self.location is None:
+                raise
+            raise type(error)(f"{self.location}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    inputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Tensor, ...]  # as they are after the last step; may repeat, or be inputs
+
+    def written_inputs(self) -> list[Tensor]:
+        written = {tensor for step in self.steps for tensor in step.writes()}
+        return [tensor for tensor in self.inputs if tensor in written]
+
+    def last_uses(self) -> list[list[Tensor]]:
+        """For each step, the intermediate values that nothing needs after it."""
+        needed = {*self.inputs, *self.outputs}
+        finished = []
+        for step in reversed(self.steps):
+            used = dict.fromkeys([*step.reads(), *step.plan.outputs])
+            finished.append([tensor for tensor in used if tensor not in needed])
+            needed.update(used)
+        return finished[::-1]
+
+
+def program_of_call(op: Op, arguments: Arguments) -> tuple[Program, list[Array]]:
+    """One call as a program, and the arrays that are its inputs. It outputs the new results."""
+    inputs: dict[Tensor, Array] = {}
+
+    def as_input(name: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        tensor = Tensor.dense(list(value.shape), value.dtype.name)
+        tensor.name = name
+        inputs[tensor] = value
+        return tensor
+
+    step = Step.of(op, _map_tensors(op, arguments, as_input))
+    program = Program(op.schema.short_name, tuple(inputs), (step,), tuple(step.plan.outputs))
+    return program, list(inputs.values())
+
+
+def _map_tensors(op: Op, arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:
+    changed = dict(arguments)
+    for param in op.schema.params:
+        value = arguments[param.name]
+        if param.kind is Kind.TENSOR:
+            changed[param.name] = change(param.name, value)
+        elif param.kind is Kind.TENSORS and value is not None:
+            changed[param.name] = [change(f"{param.name}_{i}", t) for i, t in enumerate(value)]
+    return changed

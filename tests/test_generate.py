@@ -1,0 +1,88 @@
+import os
+
+import pytest
+from registries import write
+
+from opforge.generator.errors import BadInput, SourceError
+from opforge.generator.generate import generate, stale_files
+from opforge.generator.paths import GENERATED, REGISTRY
+
+
+def entry(name, formula):
+    return (
+        f"  acme::{name}:\n    args: 'self: Float'\n"
+        f"    rules: out = new(self.shape, self.dtype)\n    map: out = {formula}\n"
+    )
+
+
+def contents(folder):
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def project(tmp_path):
+    registry = write(tmp_path, "ops:\n" + entry("twice", "2 * self") + entry("half", "self / 2"))
+    generate(registry, tmp_path / "generated")
+    return registry, tmp_path / "generated"
+
+
+def test_committed_files_are_current():
+    changes = stale_files(REGISTRY, GENERATED)
+    assert changes.written + changes.removed == (), "run `opforge gen`"
+
+
+def test_second_run_touches_nothing(project):
+    before = contents(project[1])
+    assert generate(*project).written == ()
+    assert contents(project[1]) == before
+
+
+def test_only_what_changed_is_rewritten(project):
+    registry, _ = project
+    registry.write_text(registry.read_text().replace("2 * self", "self + self"))
+    expected = ("c/acme_twice.c", "index.json", "python/acme_twice.py")
+    assert stale_files(*project).written == expected
+    assert generate(*project).written == expected
+    assert stale_files(*project).written == ()
+
+
+def test_orphans_go_and_other_files_stay(project):
+    registry, target = project
+    (target / "c" / "notes.txt").write_text("mine")
+    registry.write_text("ops:\n" + entry("twice", "2 * self"))
+    assert len(generate(*project).removed) == 3
+    assert sorted(path.name for path in (target / "c").iterdir()) == ["acme_twice.c", "notes.txt"]
+
+
+def test_a_file_of_the_users_is_not_replaced(project):
+    (project[1] / "c" / "acme_half.c").write_text("int mine;")
+    with pytest.raises(BadInput, match="not written by opforge"):
+        generate(*project)
+    assert (project[1] / "c" / "acme_half.c").read_text() == "int mine;"
+
+
+def test_a_wrong_entry_changes_nothing(project):
+    registry, target = project
+    before = contents(target)
+    registry.write_text("ops:\n" + entry("twice", "3 * self") + entry("half", "slef"))
+    with pytest.raises(SourceError):
+        generate(*project)
+    assert contents(target) == before
+
+
+@pytest.mark.parametrize("failing_rename", range(6))
+def test_a_failed_write_changes_nothing(project, monkeypatch, failing_rename):
+    registry, target = project
+    before = contents(target)
+    registry.write_text("ops:\n" + entry("twice", "3 * self") + entry("third", "self / 3"))
+    renames, replace = iter(range(100)), os.replace
+
+    def flaky(source, destination):
+        if next(renames) == 2 * failing_rename:
+            raise OSError(28, "No space left on device")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", flaky)
+    with pytest.raises(BadInput, match="No space left"):
+        generate(*project)
+    assert contents(target) == before
