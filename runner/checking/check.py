@@ -1,0 +1,180 @@
+"""Checks a backend on drawn calls: results against the reference, refusals against the rules."""
+
+from __future__ import annotations
+
+import shlex
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...generator.errors import BadInput, OpError, Unsupported
+from ...generator.paths import REGISTRY
+from ..arrays import describe
+from ..backends import Backend
+from ..binding import Arguments
+from ..op import Op
+from .chance import Scale
+from .draw import draw_valid, main_dtypes, tensors_in
+from .invalid import draw_invalid
+from .verify import verify
+
+DEFAULT_COUNT = 100
+# Its length shares no factor with the number of dtypes of any built-in type, so all pairs occur.
+_SCALES = (Scale.SMALL, Scale.VECTOR) * 5 + (Scale.LARGE, Scale.SMALL, Scale.VECTOR)
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Failure:
+    op: str
+    backend: str
+    problem: str
+    call: str
+    rerun: str
+
+    def __str__(self) -> str:
+        return (
+            f"FAIL {self.op} on {self.backend}: {self.problem}\n"
+            f"  call: {self.call}\n  rerun: {self.rerun}"
+        )
+
+
+@dataclass
+class Report:
+    compared: int = 0  # failures included
+    unchecked: int = 0  # ran, but the op has no reference
+    unsupported: int = 0
+    unsupported_reason: str | None = None  # of the first
+    failures: list[Failure] = field(default_factory=list)
+
+
+def check_valid(
+    op: Op, backend: Backend, seed: int = 0, count: int = DEFAULT_COUNT, *, first: int = 0
+) -> Report:
+    """Runs calls number `first` onwards, and compares each result with the reference's."""
+    report = Report()
+    for index in range(first, first + count):
+        arguments = valid_call(op, seed, index)
+        try:
+            comparison = verify(op, arguments, backend).comparison
+        except Unsupported as error:
+            _count_unsupported(report, error)
+            continue
+        except OpError as error:
+            problem: str | None = f"refused a valid call: {error}"
+        except BadInput:
+            raise  # a wrong setting or registry, and no fault of this call
+        except Exception as error:
+            problem = _crash(error)
+        else:
+            if comparison is None:
+                report.unchecked += 1
+                continue
+            problem = comparison.problem
+        report.compared += 1
+        if problem:
+            report.failures.append(_failure(op, backend, seed, index, arguments, problem))
+    return report
+
+
+def check_invalid(
+    op: Op, backend: Backend, seed: int = 0, count: int = DEFAULT_COUNT, *, first: int = 0
+) -> Report:
+    """The backend must refuse each call in the words of `op.plan`, and write nothing."""
+    report = Report()
+    try:
+        # Until an op has run, a backend may refuse through the Python checks and not its own.
+        backend.run(op, draw_valid(op, _generator(op, seed, 0, "first"), plain=True))
+    except Unsupported as error:
+        if backend.name != "reference":
+            return Report(unsupported=count, unsupported_reason=str(error))
+    except Exception:
+        pass  # faults on valid calls are for `check_valid` to report
+    for index in range(first, first + count):
+        call = draw_invalid(op, _generator(op, seed, index, "invalid"), index)
+        if call is None:
+            continue
+        try:
+            problem = _refusal_problem(op, backend, call.arguments, call.refusal)
+        except Unsupported as error:
+            _count_unsupported(report, error)
+            continue
+        report.compared += 1
+        if problem:
+            report.failures.append(_failure(op, backend, seed, index, call.arguments, problem))
+    return report
+
+
+def valid_call(op: Op, seed: int, index: int) -> Arguments:
+    """Calls go round the dtypes. Every other one is float32, which has the most tuned paths."""
+    allowed = main_dtypes(op)
+    everyday = index % 2 == 0 and "float32" in allowed
+    return draw_valid(
+        op,
+        _generator(op, seed, index, "valid"),
+        dtype="float32" if everyday else allowed[(index // 2 + seed) % len(allowed)],
+        scale=_SCALES[index % len(_SCALES)],
+    )
+
+
+def _generator(op: Op, seed: int, index: int, kind: str) -> np.random.Generator:
+    """One for each call, so that a call can be drawn again without those before it."""
+    return np.random.default_rng([seed, index, zlib.crc32(f"{op.schema.name} {kind}".encode())])
+
+
+def _count_unsupported(report: Report, error: Unsupported) -> None:
+    report.unsupported += 1
+    report.unsupported_reason = report.unsupported_reason or str(error)
+
+
+def _crash(error: Exception) -> str:
+    return f"raised {type(error).__name__}: {error}"
+
+
+def _contents(arguments: Arguments) -> dict[str, list[bytes]]:
+    return {name: [t.tobytes() for t in tensors_in(value)] for name, value in arguments.items()}
+
+
+def _refusal_problem(op: Op, backend: Backend, arguments: Arguments, refusal: str) -> str | None:
+    before = _contents(arguments)
+    try:
+        backend.run(op, arguments)
+    except OpError as error:
+        if str(error) != refusal:
+            return f'refused with "{error}", expected "{refusal}"'
+    except (BadInput, Unsupported):
+        raise
+    except Exception as error:
+        return f'{_crash(error)}, expected "{refusal}"'
+    else:
+        return f'accepted an invalid call, expected "{refusal}"'
+    written = [name for name, after in _contents(arguments).items() if after != before[name]]
+    return f"wrote to {' and '.join(written)} before refusing the call" if written else None
+
+
+def _failure(
+    op: Op, backend: Backend, seed: int, index: int, arguments: Arguments, problem: str
+) -> Failure:
+    name = op.schema.name.removeprefix("aten::")
+    words = ["opforge", "check", name, "--backend", backend.name]
+    words += ["--seed", str(seed), "--only", str(index)]
+    if op.registry != REGISTRY:
+        words += ["--registry", str(op.registry)]
+    call = ", ".join(f"{key}={_show(value)}" for key, value in arguments.items())
+    return Failure(name, backend.name, problem, f"{name}({call})", shlex.join(words))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        rest = [f"{len(value) - _MOST_LISTED} more"] * (len(value) > _MOST_LISTED)
+        return f"[{', '.join([*map(_show, value[:_MOST_LISTED]), *rest])}]"
+    if not isinstance(value, np.ndarray):
+        return value.name if isinstance(value, np.dtype) else repr(value)
+    words = [describe(value)]
+    if not value.flags.c_contiguous:
+        words.append(f"strides {[stride // value.itemsize for stride in value.strides]}")
+    if not value.flags.aligned:
+        words.append("unaligned")
+    return " ".join(words)
