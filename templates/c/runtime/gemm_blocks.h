@@ -46,6 +46,7 @@ typedef struct {
     of_real *panels;
     int64_t columns;
     of_real *spare; /* gemm_spare_count elements */
+    gemm_unpacked unpacked; /* if set, the first strip packs the whole panels */
 } gemm_block;
 
 static inline int64_t gemm_spare_count(int64_t depth) {
@@ -75,7 +76,7 @@ static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t 
 }
 
 /* The last panel, when its last vector is partial, goes through a tile on the stack. */
-static void gemm_run_ragged(const gemm_strip *strip, const of_real *panel, int64_t columns,
+static void gemm_run_ragged(const gemm_strip *strip, of_real *panel, int64_t columns,
                             const gemm_target *target) {
     of_real tile[GEMM_ROWS * GEMM_COLUMNS];
     gemm_run_tiles(strip, panel, 1, of_ceil_div(columns, OF_LANES),
@@ -103,10 +104,13 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
     for (int64_t row = 0; row < block->rows; row += strip.rows) {
         gemm_take_strip(&strip, block, row);
         target.c = c + row * target.row_stride;
-        if (whole)
+        if (GEMM_TUNED_FLOAT32 && row == 0 && block->unpacked.corner)
+            gemm_run_packing_tiles(&strip, block->panels, whole / GEMM_COLUMNS, &target,
+                                   block->unpacked);
+        else if (whole)
             gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
         target.c += whole;
-        const of_real *last = block->panels + whole * depth;
+        of_real *last = block->panels + whole * depth;
         if (rest % OF_LANES) gemm_run_ragged(&strip, last, rest, &target);
         else if (rest) gemm_run_tiles(&strip, last, 1, rest / OF_LANES, &target);
         target.c += rest;
@@ -204,8 +208,17 @@ static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, ge
         } else {
             int64_t at =
                 right + k * job->right_row_stride + columns.first * job->right_column_stride;
-            gemm_pack_matrix(scratch, &job->right, at, job->right_row_stride,
-                             job->right_column_stride, block.depth.count, columns.count);
+            int64_t deferred = 0;
+            if (GEMM_TUNED_FLOAT32 && job->right.dtype == OF_COMPUTE &&
+                job->right_column_stride == 1) {
+                block.unpacked =
+                    (gemm_unpacked){gemm_reals(&job->right) + at, job->right_row_stride};
+                deferred = columns.count - columns.count % GEMM_COLUMNS;
+            }
+            if (deferred < columns.count)
+                gemm_pack_matrix(scratch + deferred * block.depth.count, &job->right, at + deferred,
+                                 job->right_row_stride, job->right_column_stride, block.depth.count,
+                                 columns.count - deferred);
         }
         gemm_run_block(&block, target);
         block.bias = NULL;

@@ -113,9 +113,16 @@ OF_INLINE void gemm_step(const int rows, const int vectors, of_vec sums[][GEMM_V
     }
 }
 
+/* Dense rows of the right operand that have yet to be packed. */
+typedef struct {
+    const of_real *corner;
+    int64_t row_stride;
+} gemm_unpacked;
+
 /* A panel is `depth` rows of GEMM_COLUMNS elements. Only the widest tiles are worth unrolling. */
 OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *strip,
-                          const of_real *b, int64_t panels, const gemm_target *target) {
+                          of_real *b, int64_t panels, const gemm_target *target,
+                          const bool packing, gemm_unpacked from) {
     const int64_t depth = strip->depth, stored_rows = strip->rows, row_stride = target->row_stride;
     const bool accumulate = target->accumulate;
     of_real *const corner = target->c;
@@ -127,6 +134,16 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
             GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(strip->bias[r]);
         }
         int64_t k = 0;
+        for (; packing && k < depth; k++, b += GEMM_COLUMNS) {
+            const of_real *row = from.corner + k * from.row_stride + column;
+            GEMM_UNROLL for (int v = 0; v < GEMM_COLUMNS; v += OF_LANES) {
+                /* The end of the same line in the next panel. */
+                if (v % GEMM_LINE == 0)
+                    GEMM_PREFETCH(row + v, (GEMM_COLUMNS + GEMM_LINE - 1) * OF_REAL_BYTES);
+                v_store(b + v, v_load(row + v));
+            }
+            gemm_step(rows, vectors, sums, a, k, b);
+        }
         for (; OF_IS_FLOAT && vectors == GEMM_VECTORS && k + 4 <= depth; k += 4) {
             GEMM_UNROLL for (int i = 0; i < 4; i++, b += GEMM_COLUMNS)
                 gemm_step(rows, vectors, sums, a, k + i, b);
@@ -146,21 +163,29 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
 }
 
 /* Multiplies a strip by the first `vectors` vectors of each of `panels` panels. */
-GEMM_OUTLINE void gemm_run_tiles(const gemm_strip *strip, const of_real *b, int64_t panels,
+GEMM_OUTLINE void gemm_run_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
                                  int64_t vectors, const gemm_target *target) {
+    const gemm_unpacked none = {NULL, 0};
     bool is_short = OF_IS_FLOAT && strip->rows <= GEMM_SHORT_ROWS;
     if (vectors == GEMM_VECTORS) {
-        if (is_short) gemm_tiles(GEMM_SHORT_ROWS, GEMM_VECTORS, strip, b, panels, target);
-        else gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target);
+        if (is_short)
+            gemm_tiles(GEMM_SHORT_ROWS, GEMM_VECTORS, strip, b, panels, target, false, none);
+        else gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, false, none);
 #if OF_VECTOR_REGISTERS > 16
     } else if (vectors == 3) {
-        gemm_tiles(GEMM_ROWS, 3, strip, b, panels, target);
+        gemm_tiles(GEMM_ROWS, 3, strip, b, panels, target, false, none);
     } else if (vectors == 2) {
-        gemm_tiles(GEMM_ROWS, 2, strip, b, panels, target);
+        gemm_tiles(GEMM_ROWS, 2, strip, b, panels, target, false, none);
 #endif
     } else {
-        gemm_tiles(GEMM_ROWS, 1, strip, b, panels, target);
+        gemm_tiles(GEMM_ROWS, 1, strip, b, panels, target, false, none);
     }
+}
+
+/* The same for whole panels, which it packs as it goes: the arithmetic hides the copying. */
+GEMM_OUTLINE void gemm_run_packing_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
+                                         const gemm_target *target, gemm_unpacked from) {
+    gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, true, from);
 }
 
 /* Multiplies a strip by one dense column, with the lanes along the depth. */
