@@ -58,7 +58,7 @@ def check(
     count: Annotated[
         int | None,
         typer.Option(
-            metavar="N", min=1, help="Valid calls for each op, and as many invalid. [default: 100]"
+            metavar="N", min=1, help="Valid calls for each op (100), and as many invalid."
         ),
     ] = None,
     only: Annotated[

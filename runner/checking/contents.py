@@ -60,7 +60,7 @@ def with_extremes(chance: Chance, array: Array) -> Array:
     if name == "bool":
         return array
     if is_float(array):
-        limits = ml_dtypes.finfo(array.dtype)
+        limits = ml_dtypes.finfo(array.dtype)  # type: ignore[no-untyped-call, unused-ignore]
         ends = [limits.min, limits.max, limits.smallest_normal, limits.smallest_subnormal]
         return _sprinkle(chance, array, np.array(ends, array.dtype))
     low, high = dtypes.integer_range(name)

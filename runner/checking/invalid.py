@@ -25,13 +25,13 @@ Change = Callable[[Chance, Any], Any]
 
 _CALLS_PER_CHANGE = 3
 _TRIES_PER_CALL = 4
+_MOST_RESULT_ELEMENTS = 10**7
 _OVERFLOWING = (2**31, 2**32 + 1, 2**61, 2**62, 2**63 - 1, -(2**63))
 
 
 @dataclass(frozen=True)
 class InvalidCall:
     arguments: Arguments
-    changed: str  # the argument's name
     refusal: str  # the words of `op.plan`
 
 
@@ -52,8 +52,18 @@ def draw_invalid(op: Op, rng: np.random.Generator, turn: int = 0) -> InvalidCall
             try:
                 op.plan(arguments)
             except OpError as error:
-                return InvalidCall(arguments, param.name, str(error))
+                if not _may_exhaust_memory(op, arguments):
+                    return InvalidCall(arguments, str(error))
     return None
+
+
+def _may_exhaust_memory(op: Op, arguments: Arguments) -> bool:
+    """Results are allocated before data is read, so such a call has two right refusals."""
+    try:
+        outputs = op.plan(arguments, has_data=False).outputs
+    except OpError:
+        return False
+    return sum(output.numel for output in outputs) > _MOST_RESULT_ELEMENTS
 
 
 def _changes_for(param: Param) -> list[Change]:
