@@ -1,0 +1,1 @@
+"""Times calls beside other libraries, each in a process of its own."""

@@ -1,0 +1,77 @@
+"""Times, and the ratios that sum them up. A ratio is the peer's time over ours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+
+from .library import OURS
+
+LARGE_ELEMENTS = 10_000
+
+
+@dataclass
+class Row:
+    call: str
+    count: int
+    elements: int  # of the largest tensor
+    view: bool
+    checked: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)  # the minimum, by library
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by peer
+
+    def ratio(self, peer: str) -> float | None:
+        timed = peer in self.seconds and OURS in self.seconds
+        return self.seconds[peer] / self.seconds[OURS] if timed else None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Over the calls that both libraries made. A figure that no call counts towards is None."""
+
+    calls: int
+    our_seconds: float  # count x time, without views
+    peer_seconds: float
+    model_ratio: float | None
+    large_calls: int
+    geometric_mean: float | None  # this and the worst are over large calls, views included
+    worst_ratio: float | None
+    worst_call: str | None
+
+
+@dataclass
+class Measurement:
+    workload: str
+    backend: str
+    threads: int
+    versions: dict[str, str] = field(default_factory=dict)  # of the libraries that started
+    missing_peers: dict[str, str] = field(default_factory=dict)  # with the reason
+    failures: list[str] = field(default_factory=list)  # ours
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def timed_peers(self) -> list[str]:
+        peers = [name for name in self.versions if name != OURS]
+        return [peer for peer in peers if any(row.ratio(peer) for row in self.rows)]
+
+    def summary(self, peer: str) -> Summary:
+        rows = [row for row in self.rows if row.ratio(peer)]
+        ours, theirs = (
+            sum(row.count * row.seconds[library] for row in rows if not row.view)
+            for library in (OURS, peer)
+        )
+        large = sorted(
+            (row.seconds[peer] / row.seconds[OURS], row.call)
+            for row in rows
+            if row.elements >= LARGE_ELEMENTS
+        )
+        return Summary(
+            calls=len(rows),
+            our_seconds=ours,
+            peer_seconds=theirs,
+            model_ratio=theirs / ours if ours else None,
+            large_calls=len(large),
+            geometric_mean=geometric_mean(ratio for ratio, _ in large) if large else None,
+            worst_ratio=large[0][0] if large else None,
+            worst_call=large[0][1] if large else None,
+        )

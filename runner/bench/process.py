@@ -1,0 +1,95 @@
+"""Starts a library's worker process, and talks to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from ..arrays import Result
+from ..backends import Backend
+from ..binding import Arguments
+from ..checking.draw import tensors_in
+from ..op import Op
+from .library import OURS
+from .worker import Crash
+from .workloads import Item
+
+_THREAD_SETTINGS = ("OPFORGE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_SLOWING_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they override the detected CPU
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if name not in _SLOWING_SETTINGS}
+    return {
+        **kept,
+        **dict.fromkeys(_THREAD_SETTINGS, str(threads)),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+
+class Worker:
+    def __init__(self, library: str, threads: int) -> None:
+        self.library = library
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__package__}.worker import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=worker_environment(threads),
+            process_group=0,  # so that Ctrl-C reaches only the parent, which then closes us
+        )
+
+    @property
+    def is_ours(self) -> bool:
+        return self.library == OURS
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: str, *args: Any) -> Any:
+        """Calls a method of `worker.Server`."""
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((request, args), self._process.stdin)
+            self._process.stdin.flush()
+            reply = pickle.load(self._process.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
+            status = self._process.wait()
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            raise Crash(f"its process died: {cause}") from error
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.__exit__(None, None, None)
+        self._process.wait()
+
+
+class Remote(Backend):
+    """A worker in the shape of a backend, so that what gets checked is just what gets timed."""
+
+    def __init__(self, worker: Worker, key: int) -> None:
+        super().__init__(worker.library)
+        self._worker = worker
+        self._key = key
+
+    def run(self, op: Op, arguments: Arguments) -> Result:
+        call = Item(op, arguments).call
+        results, written = self._worker.ask("prepare", self._key, call)
+        targets = tensors_in([call.argument(place) for place in call.written])
+        for target, values in zip(targets, written, strict=True):
+            target[...] = values
+        schema = op.schema
+        if schema.returned_argument:
+            results = tensors_in(arguments[schema.returned_argument])
+        if schema.returns_list:
+            return list(results)
+        return results[0] if len(results) == 1 else tuple(results)

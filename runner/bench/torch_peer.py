@@ -1,0 +1,81 @@
+"""PyTorch, through whichever public spelling of the same op is fastest."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import NUMPY_DTYPES
+from .call import Call
+from .library import Library, Setup
+
+_SAME_WORK = {"aten::broadcast_to": "aten::expand_copy"}  # PyTorch's own returns a view
+
+
+class Torch(Library):
+    def __init__(self, setup: Setup) -> None:
+        self._torch = torch = importlib.import_module("torch")
+        self.version = str(torch.__version__)
+        torch.set_num_threads(setup.threads)
+        self._inference = torch.inference_mode()
+        self._inference.__enter__()  # for the life of this process
+
+    def imported(self, call: Call) -> Call:
+        return call.converted(self._import)
+
+    def exported(self, tensor: Any) -> Any:
+        if tensor.dtype == self._torch.bfloat16:
+            return tensor.view(self._torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])
+        return tensor.numpy()
+
+    def spellings(self, call: Call) -> list[Callable[[], Any]]:
+        torch = self._torch
+        if call.name == "aten::split_with_sizes_copy.out":
+            return [functools.partial(_split_into, *call.args, **call.kwargs)]
+        namespace, _, name = _SAME_WORK.get(call.name, call.name).partition("::")
+        stem, _, overload = name.partition(".")
+        packet = getattr(getattr(torch.ops, namespace), stem, None)
+        exact = getattr(packet, overload or "default", None)
+        if exact is None:
+            return []
+        owners = (torch, torch.Tensor, torch.nn.functional)
+        functions = [exact, *(getattr(owner, stem) for owner in owners if hasattr(owner, stem))]
+        first, *others = (functools.partial(f, *call.args, **call.kwargs) for f in functions)
+        expected = _outline(first())
+        return [first, *(other for other in others if _gives(other, expected))]
+
+    def _import(self, value: Any) -> Any:
+        torch = self._torch
+        if isinstance(value, np.ndarray):
+            # Cloned into PyTorch's own memory, which is aligned as its kernels like it.
+            bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}")).clone()
+            return bits.view(getattr(torch, value.dtype.name))
+        if isinstance(value, np.dtype):
+            return getattr(torch, value.name)
+        if isinstance(value, str):
+            constant = vars(torch).get(value)
+            return constant if isinstance(constant, torch.layout | torch.memory_format) else value
+        return value
+
+
+def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -> list[Any]:
+    """PyTorch's own `.out` form resizes the buffers, where ours broadcasts into them."""
+    chunks = tensor.split_with_sizes(sizes, dim)
+    return [buffer.copy_(chunk) for buffer, chunk in zip(out, chunks, strict=True)]
+
+
+def _outline(result: Any) -> list[tuple[Any, Any]]:
+    tensors = result if isinstance(result, list | tuple) else [result]
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def _gives(spelling: Callable[[], Any], expected: list[tuple[Any, Any]]) -> bool:
+    """A function of the same name may take other arguments."""
+    try:
+        return _outline(spelling()) == expected
+    except Exception:
+        return False

@@ -1,0 +1,121 @@
+"""The process in which one library is timed. It answers pickled requests on standard input."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...generator.errors import BadInput, Unsupported
+from ..arrays import Array
+from .call import Call
+from .library import OURS, Library, Opforge, Setup
+from .numpy_peer import NumPy
+from .torch_peer import Torch
+
+PEERS: dict[str, Callable[[Setup], Library]] = {"torch": Torch, "numpy": NumPy}
+
+_FEWEST_RUNS = 3
+_TRIAL_SECONDS = 0.002
+
+
+class Crash(Exception):
+    """The library raised something other than a refusal, or its process died."""
+
+
+class Timer:
+    """One call, ready to be made again and again on the same inputs."""
+
+    def __init__(self, library: Library, call: Call) -> None:
+        self._library = library
+        own = library.imported(call)
+        self.written = [
+            tensor for place in call.written for tensor in self.exported(own.argument(place))
+        ]
+        self._originals = [tensor.copy() for tensor in self.written]
+        spellings = library.spellings(own)
+        if not spellings:
+            raise Unsupported("no such op")
+        self._run = spellings[0]
+        if len(spellings) > 1:
+            self._run = min(spellings * 2, key=lambda run: self._fastest(run, _TRIAL_SECONDS))
+
+    def exported(self, value: Any) -> list[Array]:
+        """NumPy views of a tensor or of several."""
+        tensors = value if isinstance(value, list | tuple) else [value]
+        return [self._library.exported(tensor) for tensor in tensors]
+
+    def results(self) -> list[Array]:
+        self._restore()
+        return self.exported(self._run())
+
+    def fastest(self, seconds: float) -> float:
+        return self._fastest(self._run, seconds)
+
+    def _restore(self) -> None:
+        for tensor, original in zip(self.written, self._originals, strict=True):
+            np.copyto(tensor, original)
+
+    def _fastest(self, run: Callable[[], Any], seconds: float) -> float:
+        clock = time.perf_counter
+        best, runs, deadline = float("inf"), 0, clock() + seconds
+        while runs < _FEWEST_RUNS or clock() < deadline:
+            if self.written:
+                self._restore()
+            start = clock()
+            run()
+            best = min(best, clock() - start)
+            runs += 1
+        return best
+
+
+class Server:
+    """Its methods are the requests."""
+
+    def __init__(self) -> None:
+        self._timers: dict[int, Timer] = {}
+
+    def start(self, library: str, setup: Setup) -> str:
+        try:
+            self._library = {OURS: Opforge, **PEERS}[library](setup)
+        except ImportError as error:
+            raise Unsupported(f"it cannot be imported: {error}") from error
+        return self._library.version
+
+    def prepare(self, key: int, call: Call) -> tuple[list[Array], list[Array]]:
+        """Makes the call once: its results, and the tensors that it writes in place."""
+        timer = self._timers[key] = Timer(self._library, call)
+        return timer.results(), timer.written
+
+    def time(self, keys: list[int], seconds_each: float) -> dict[int, float]:
+        gc.disable()
+        try:
+            return {key: self._timers[key].fastest(seconds_each) for key in keys}
+        finally:
+            gc.enable()
+
+
+def main() -> None:
+    # Whatever a library prints must not get into the replies.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    server = Server()
+    while True:
+        try:
+            request, args = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            reply = getattr(server, request)(*args)
+        except (BadInput, Unsupported) as error:
+            reply = error
+        except Exception as error:
+            reply = Crash(f"raised {type(error).__name__}: {error}".splitlines()[0])
+        pickle.dump(reply, replies)
+        replies.flush()
