@@ -1,0 +1,103 @@
+"""Compiles GLSL to SPIR-V, and caches it by the source, its includes, defines and the compiler."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ...generator.errors import Unsupported
+from ...generator.paths import TEMPLATES
+from ..settings import cache_subfolder, unwritable_cache
+
+GLSL = TEMPLATES / "glsl"
+Defines = Mapping[str, str | int]
+
+_OPTIONS = {
+    "glslangValidator": ("--quiet", "--target-env", "vulkan1.1", "-S", "comp"),
+    "glslang": ("--quiet", "--target-env", "vulkan1.1", "-S", "comp"),
+    "glslc": ("--target-env=vulkan1.1", "-fshader-stage=compute"),
+}
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+_DIGEST_BYTES = 32
+_ERROR_LINES = 12
+
+
+def find_compiler() -> Path:
+    for name in _OPTIONS:
+        if found := shutil.which(name):
+            return Path(found)
+    raise Unsupported(
+        "there is no GLSL compiler; install glslangValidator or glslc "
+        "(Debian and Ubuntu: `apt install glslang-tools`; macOS: `brew install glslang`)"
+    )
+
+
+def compile_shader(source: Path, defines: Defines) -> bytes:
+    """`#include` looks beside the including file, then in templates/glsl."""
+    compiler = find_compiler()
+    options = [*_OPTIONS[compiler.stem]]
+    options += [
+        f"-D{name}={int(value) if isinstance(value, bool) else value}"
+        for name, value in sorted(defines.items())
+    ]
+    key = _key(compiler, options, source)
+    entry = cache_subfolder("spirv") / f"{source.stem}-{key}.spv"
+    if code := _read_entry(entry):
+        return code
+
+    import subprocess
+    import tempfile
+
+    try:
+        # Another process may be making the same file; whichever rename comes last wins, whole.
+        with tempfile.TemporaryDirectory(prefix="building-", dir=entry.parent) as folder:
+            partial = Path(folder, entry.name)
+            command = [str(compiler), *options, f"-I{GLSL}", str(source), "-o", str(partial)]
+            try:
+                answer = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            except OSError as error:
+                raise Unsupported(f"cannot run {compiler}: {error.strerror}") from None
+            if answer.returncode or not partial.exists():
+                said = "\n".join((answer.stdout + answer.stderr).strip().split("\n")[:_ERROR_LINES])
+                raise Unsupported(f"{compiler.name} could not compile {source.name}:\n{said}")
+            if _key(compiler, options, source) != key:
+                raise Unsupported("a shader changed while it was being compiled; try again")
+            code = partial.read_bytes()
+            partial.write_bytes(code + hashlib.sha256(code).digest())
+            partial.replace(entry)
+    except OSError as error:
+        raise unwritable_cache(error) from None
+    return code
+
+
+def _read_entry(entry: Path) -> bytes | None:
+    """An entry ends with its own digest, because damaged SPIR-V would crash the driver."""
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    code, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _key(compiler: Path, options: list[str], source: Path) -> str:
+    installed = compiler.stat()
+    digest = hashlib.sha256(
+        repr((str(compiler), installed.st_size, installed.st_mtime_ns, options)).encode()
+    )
+    files = [source.resolve()]
+    for file in files:
+        try:
+            text = file.read_bytes()
+        except OSError as error:
+            raise Unsupported(f"cannot read the shader {file}: {error.strerror}") from None
+        digest.update(hashlib.sha256(text).digest())
+        for name in _INCLUDE.findall(text):
+            for folder in (file.parent, source.parent, GLSL):
+                included = folder / name.decode()
+                if included.is_file() and included.resolve() not in files:
+                    files.append(included.resolve())
+    return digest.hexdigest()[:32]
