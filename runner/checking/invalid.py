@@ -76,7 +76,7 @@ def _changes_for(param: Param) -> list[Change]:
         Kind.SCALAR: [_nearby, _negative, _overflowing, _other_number],
         Kind.STR: [_other_word],
         Kind.DTYPE: [lambda chance, value: NUMPY_DTYPES[chance.pick(*dtypes.ALL)]],
-        Kind.INTS: [_other_length, _too_long, _all_overflowing, *map(_in_list, of_int)],
+        Kind.INTS: [_other_length, _too_long, _all_overflowing, _inferred, *map(_in_list, of_int)],
         Kind.TENSOR: [*map(_on_array, of_tensor)],
         Kind.TENSORS: [_other_length, *(_in_list(_on_array(change)) for change in of_tensor)],
     }
@@ -129,7 +129,8 @@ def _vast_but_empty(chance: Chance, tensor: Array) -> Array:
 
 def _other_dtype(chance: Chance, tensor: Array) -> Array:
     with np.errstate(all="ignore"):
-        return tensor.astype(NUMPY_DTYPES[chance.pick(*dtypes.ALL)])
+        # Many ops take every dtype but bool.
+        return tensor.astype(NUMPY_DTYPES[chance.pick("bool", chance.pick(*dtypes.ALL))])
 
 
 def _other_element(chance: Chance, tensor: Array) -> Array:
@@ -183,3 +184,8 @@ def _too_long(chance: Chance, items: list[int] | None) -> list[int]:
 def _all_overflowing(chance: Chance, items: list[int] | None) -> list[int]:
     """Each fits 64 bits, but their sum or their product does not."""
     return [chance.pick(2**32, 2**62)] * max(len(items or []), chance.pick(1, 2, 4))
+
+
+def _inferred(chance: Chance, items: list[int] | None) -> list[int]:
+    """A size of -1 that nothing decides."""
+    return [-1, *(items or [])[2:], chance.pick(-1, 0)]
