@@ -181,6 +181,16 @@ ops:
       assert fits(s, out.dtype), "{s=} does not fit {out.dtype}"
     map: out = s
 
+  full:
+    doc: A tensor filled with `fill_value`.
+    args: >
+      size: Shape, fill_value: Scalar, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None
+    rules: |
+      out = new(size, default(dtype, promote(fill_value)))
+      assert fits(fill_value, out.dtype), "{fill_value=} does not fit {out.dtype}"
+    map: out = fill_value
+
   full_like:
     doc: A tensor of the same shape, filled with `fill_value`.
     args: >
@@ -221,12 +231,30 @@ ops:
     args: "self: Any, *, memory_format: MemoryFormat | None = None"
     rules: out = new(self.shape, self.dtype, dim_order(memory_format, self.rank))
     copy: {from: self, to: out}
+    fold: {to: self}
+
+  _to_copy:
+    doc: A copy in another dtype. Integers wrap, and floats are truncated on the way to one.
+    args: >
+      self: Any, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None, non_blocking: bool = False,
+      memory_format: MemoryFormat | None = None
+    rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
+    copy: {from: self, to: out}
+    fold: {to: self, when: out.dtype == self.dtype}
 
   broadcast_to:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
     args: "self: Any, size: Ints"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
+    fold: &expand_folds
+      - {to: self, when: out.shape == self.shape}
+      - {after: self = broadcast_to(x), to: "broadcast_to(x, out.shape)"}
+      - {after: self = expand_copy(x), to: "broadcast_to(x, out.shape)"}
+      - {after: "self = full(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}
+      - {after: "self = full_like(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}
+      - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}
     sample: &expand_sample |
       s = shape()
       self = tensor(shrunk(s))
@@ -237,6 +265,7 @@ ops:
     args: "self: Any, size: Ints, *, implicit: bool = False"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
+    fold: *expand_folds
     sample: *expand_sample
 
   view_copy:
@@ -251,6 +280,7 @@ ops:
       assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"
       out = new([self.numel // known if n == -1 else n for n in size], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
+    fold: {to: self, when: out.shape == self.shape}
     sample: |
       size = shuffled(self.shape + pick([], [1]))
       size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)
@@ -272,6 +302,9 @@ ops:
       moved = permute(self, dims)
       out = new(moved.shape, self.dtype)
     copy: {from: moved, to: out}
+    fold:
+      to: self
+      when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)
     sample: dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]
 
   slice_copy.Tensor:
@@ -284,6 +317,7 @@ ops:
       part = slice(self, dim, low, max((high - low - 1) // step + 1, 0), step)
       out = new(part.shape, self.dtype)
     copy: {from: part, to: out}
+    fold: {to: self, when: out.shape == self.shape}
 
   select_copy.int:
     doc: One position along a dim, with that dim removed.
@@ -333,6 +367,7 @@ ops:
       sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]
       out = new(replace(model, d, sum(sizes)), promote(*tensors))
     copy: {from: tensors, to: "chunks(out, d, sizes)"}
+    fold: {to: "tensors[0]", when: len(tensors) == 1}
     sample: |
       s = [size()] + shape()[:3]
       dim = pick(*range(-len(s), len(s)))

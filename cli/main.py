@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from ..generator.errors import BadInput, Unsupported
+from ..generator.errors import BadInput, ToolCrash, Unsupported
 from .output import complain
 
 # Each command's module, function and summary. Only the one that is asked for is imported.
 COMMANDS = {
-    "run": ("run", "run", "Run one call, checked and timed."),
+    "run": ("run", "run", "Run one call or a program, checked and timed."),
     "check": ("check", "check", "Check ops on drawn calls, valid and invalid."),
     "bench": ("bench", "bench", "Time a call or a workload beside other libraries."),
     "gen": ("gen", "gen", "Generate checks, kernels and tests from the registry."),
@@ -131,6 +131,8 @@ def _explain(error: Exception) -> tuple[str, int]:
             return str(error), BAD_INPUT
         case Unsupported():
             return str(error), UNSUPPORTED
+        case ToolCrash():
+            return str(error), WRONG
         case typer.TyperException():
             context = getattr(error, "ctx", None)
             command = context.command_path if context else "opforge"

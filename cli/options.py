@@ -24,6 +24,11 @@ def open_catalog(registry: Path | None) -> Catalog:
     return catalog
 
 
+def is_program(word: str) -> bool:
+    """An op's name has no slash, and no overload is called `ops`."""
+    return "/" in word or Path(word).suffix.lower() in (".ops", ".py", ".txt", ".mlir")
+
+
 def _catalog_for_completion(context: typer.Context) -> Catalog:
     from ..runner.catalog import load_catalog
 
@@ -63,6 +68,18 @@ OpName = Annotated[
         metavar="OP", help="An op, such as gelu or aten::add.Tensor.", autocompletion=complete_op
     ),
 ]
+Subject = Annotated[
+    str,
+    typer.Argument(
+        metavar="OP|PROGRAM",
+        help="An op, such as gelu, or a .ops file.",
+        autocompletion=complete_op,
+    ),
+]
+Explain = Annotated[
+    bool, typer.Option("--explain", help="List each fold, with its line in the registry.")
+]
+NoFold = Annotated[bool, typer.Option("--no-fold", help="Keep every step of a program.")]
 Patterns = Annotated[
     list[str] | None,
     typer.Argument(

@@ -1,15 +1,27 @@
-"""`opforge run`: one call, checked and timed."""
+"""`opforge run`: one call or a program, checked and timed."""
 
 from __future__ import annotations
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..generator.errors import BadInput
-from .options import BackendName, Json, OpName, Registry, Seed, complete_words, open_catalog
+from .options import (
+    BackendName,
+    Explain,
+    Json,
+    NoFold,
+    Registry,
+    Seed,
+    Subject,
+    complete_words,
+    is_program,
+    open_catalog,
+)
 from .output import say
 
 if TYPE_CHECKING:
@@ -18,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def run(
-    name: OpName,
+    name: Subject,
     words: Annotated[
         list[str] | None,
         typer.Argument(
@@ -44,10 +56,12 @@ def run(
     atol: Annotated[
         float | None, typer.Option(metavar="X", help="The absolute error allowed by --expect.")
     ] = None,
+    explain: Explain = False,
+    no_fold: NoFold = False,
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Run an op once, check its results against the reference, and time it.
+    """Run an op or a program once, check its results against the reference, and time it.
 
     \b
     Each argument is read by its parameter's type:
@@ -60,10 +74,11 @@ def run(
     \b
       opforge run add.Tensor 2x3 3 alpha=2 --save y.npy
       opforge run split_with_sizes_copy 2x3 1,2 dim=1 out=2x4,2x2
+      opforge run block.ops x=x.npy --backend tosa --explain
     """
     from ..runner.backends import get_backend
     from ..runner.tensor_files import check_target, save_tensors
-    from . import run_once, run_report
+    from . import run_once, run_report, subjects
     from .words import example_words, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
@@ -80,27 +95,44 @@ def run(
         "--atol": atol,
     }
 
-    op, arguments = read_call(catalog, name, words or [], seed)
-    spelled = [shlex.quote(word.strip()) for word in words] if words else example_words(op, seed)
-    command = _command_line(catalog, op, spelled, options)
-    if not words and not as_json:
-        say((command, "bold"))
+    spelled = [shlex.quote(word.strip()) for word in words or []]
+    flags = [f"{key} {shlex.quote(str(val))}" for key, val in options.items() if val is not None]
+    subject: subjects.Subject
+    if is_program(name):
+        from .program_run import ProgramRun
+        from .programs import prepare, read_inputs
+
+        prepared = prepare(Path(name), catalog, no_fold)
+        subject = ProgramRun(name, prepared, read_inputs(prepared.written, words or [], seed))
+        flags += ["--no-fold"] * no_fold
+        command = " ".join(["opforge run", shlex.quote(name), *spelled, *flags])
+        for line in prepared.explanation() if explain and not as_json else []:
+            say(line)
+    else:
+        op, arguments = read_call(catalog, name, words or [], seed)
+        subject = subjects.Call(op, arguments)
+        spelled = spelled or example_words(op, seed)
+        command = " ".join(["opforge run", _shortest_name(catalog, op), *spelled, *flags])
+        if not words and not as_json:
+            say((command, "bold"))
+        if explain and not as_json:
+            say("nothing was folded: a single call runs as it is")
     if save:
-        check_target(save, run_once.planned_dtypes(op, arguments))
+        check_target(save, subject.result_dtypes())
 
     if expect:
-        outcome = run_once.against_file(op, arguments, chosen, expect, rtol, atol)
+        outcome = run_once.against_file(subject, chosen, expect, rtol, atol)
     elif no_check:
-        outcome = run_once.unchecked(op, arguments, chosen, "--no-check was given")
+        outcome = replace(subject.run(chosen), basis="--no-check was given")
     else:
-        outcome = run_once.against_reference(op, arguments, chosen)
-    seconds = None if outcome.failed else run_once.warm_seconds(op, arguments, chosen)
+        outcome = subject.against_reference(chosen)
+    seconds = None if outcome.failed else run_once.warm_seconds(subject, chosen)
 
     saved = outcome.tensors_for(save) if save else {}
     if save:
         save_tensors(save, saved)
     report = run_report.Report(
-        op, arguments, chosen.name, seed, command, outcome, seconds, save, list(saved)
+        subject, chosen.name, seed, command, outcome, seconds, save, list(saved)
     )
     if as_json:
         report.print_json()
@@ -122,8 +154,7 @@ def _check_options(expect: str | None, no_check: bool, limits: dict[str, float |
             raise BadInput(f"{option} is {limit}, but must be finite and not negative")
 
 
-def _command_line(catalog: Catalog, op: Op, words: list[str], options: dict[str, object]) -> str:
+def _shortest_name(catalog: Catalog, op: Op) -> str:
     short = op.schema.short_name
     is_unique = sum(name.partition("::")[2] == short for name in catalog.names) == 1
-    flags = [f"{key} {shlex.quote(str(val))}" for key, val in options.items() if val is not None]
-    return " ".join(["opforge run", short if is_unique else op.schema.name, *words, *flags])
+    return short if is_unique else op.schema.name

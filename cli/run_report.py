@@ -13,9 +13,9 @@ from ..runner.arrays import Array, describe
 from .output import format_seconds, print_json, say
 
 if TYPE_CHECKING:
-    from ..runner.binding import Arguments
-    from ..runner.op import Op
-    from .run_once import Outcome
+    from collections.abc import Sequence
+
+    from .subjects import Outcome, Subject
 
 MOST_LISTED = 8  # tensors of a list
 WHOLE_UP_TO = 64  # a tensor of no more elements is shown in full
@@ -23,8 +23,7 @@ WHOLE_UP_TO = 64  # a tensor of no more elements is shown in full
 
 @dataclass(frozen=True)
 class Report:
-    op: Op
-    arguments: Arguments
+    subject: Subject
     backend: str
     seed: int
     command: str
@@ -34,18 +33,14 @@ class Report:
     saved_names: list[str]
 
     def print_text(self) -> None:
-        schema, outcome = self.op.schema, self.outcome
-        call = ", ".join(
-            f"{param.name}={_shown(self.arguments[param.name])}"
-            for param in schema.params
-            if self.arguments[param.name] is not None
-        )
-        say((schema.short_name, "bold"), f"({call})")
+        subject, outcome = self.subject, self.outcome
+        given = ((name, value) for name, value in subject.arguments.items() if value is not None)
+        say((subject.title, "bold"), f"({', '.join(f'{n}={_shown(value)}' for n, value in given)})")
         tensors = list(outcome.tensors.items())
         for name, array in tensors[:MOST_LISTED]:
             remark = "  written in place" if name in outcome.written else ""
             say(f"  {name}: ", (describe(array), "bold"), (remark, "faint"))
-            if array.size and schema.writes_values:
+            if array.size and name not in subject.undefined:
                 say(preview(array, indent=4))
         if len(tensors) > MOST_LISTED:
             say(f"  and {len(tensors) - MOST_LISTED} more; --json and --save have them all")
@@ -55,7 +50,7 @@ class Report:
 
     def _print_verdict(self) -> None:
         comparison, basis = self.outcome.comparison, self.outcome.basis
-        where = f" {self.op.schema.short_name} on {self.backend}: "
+        where = f" {self.subject.title} on {self.backend}: "
         took = "" if self.seconds is None else f"; {format_seconds(self.seconds)} per warm call"
         if comparison is None:
             say(("ran", "note"), f"{where}not checked, as {basis}{took}")
@@ -63,19 +58,26 @@ class Report:
             say(("FAIL", "bad"), f"{where}{comparison.problem}")
             say(f"  largest error {comparison.largest_error:.3g}, against {basis}")
             say(f"  rerun: {self.command}")
-        elif self.op.schema.writes_values:
+        elif self._has_values():
             error = f"largest error {comparison.largest_error:.3g}"
+            if self.subject.undefined:
+                error += f" (the contents of {_listed([*self.subject.undefined])} are undefined)"
             say(("ok", "good"), f"{where}matches {basis}, {error}{took}")
         else:
             checked = f"only shape and dtype were checked against {basis}"
             say(("ok", "good"), f"{where}the contents are undefined, so {checked}{took}")
 
+    def _has_values(self) -> bool:
+        return not self.subject.undefined or bool(
+            self.outcome.tensors.keys() - self.subject.undefined
+        )
+
     def print_json(self) -> None:
-        schema, outcome, comparison = self.op.schema, self.outcome, self.outcome.comparison
-        has_values = schema.writes_values
+        subject, outcome, comparison = self.subject, self.outcome, self.outcome.comparison
+        has_values = self._has_values()
         print_json(
             {
-                "op": schema.name,
+                **subject.identity,
                 "backend": self.backend,
                 "seed": self.seed,
                 "command": self.command,
@@ -86,9 +88,9 @@ class Report:
                 "not_checked_because": None if comparison else outcome.basis,
                 "largest_error": comparison.largest_error if comparison and has_values else None,
                 "seconds": self.seconds,
-                "arguments": {name: _fields(value) for name, value in self.arguments.items()},
-                "results": _entries(outcome.results, has_values),
-                "written": _entries(outcome.written, has_values),
+                "arguments": {name: _fields(value) for name, value in subject.arguments.items()},
+                "results": _entries(outcome.results, subject.undefined),
+                "written": _entries(outcome.written, subject.undefined),
                 "saved": self.saved_to,
             }
         )
@@ -134,13 +136,13 @@ def _fields(value: Any) -> Any:
     return value.name if isinstance(value, np.dtype) else value
 
 
-def _entries(tensors: dict[str, Array], has_values: bool) -> list[dict[str, Any]]:
+def _entries(tensors: dict[str, Array], undefined: Sequence[str]) -> list[dict[str, Any]]:
     """Each preview holds the first elements in row-major order."""
     return [
         {
             "name": name,
             **_fields(array),
-            "preview": array.flat[:WHOLE_UP_TO] if has_values else None,
+            "preview": None if name in undefined else array.flat[:WHOLE_UP_TO],
         }
         for name, array in tensors.items()
     ]

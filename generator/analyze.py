@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from .errors import SourceError
 from .families import analyze_family
+from .folds import Signatures, read_folds
 from .load import Entry, load
 from .model import Op, identifier_of
 from .paths import REGISTRY
 from .rules import ir
 from .rules.op_rules import OpRules
 from .rules.statements import DefCalls, Definitions, read_defs
-from .rules.tidy import without_unused
-from .schema import Kind, Schema
+from .rules.tidy import without_checks, without_unused
+from .schema import Kind, Param, Schema
 from .signature import read_signature
 
 
@@ -36,6 +38,8 @@ def analyze(path: Path) -> Analysis:
         definitions = read_defs(snippet, definitions)
     # Some file systems ignore case.
     taken = {identifier_of(e.name).lower(): e for e in built_in.entries} if built_in else {}
+    everything = [*taken.values(), *registry.entries]
+    signatures = {entry.name: partial(_params_of, entry) for entry in everything}
     ops = []
     for entry in registry.entries:
         other = taken.setdefault(identifier_of(entry.name).lower(), entry)
@@ -43,7 +47,7 @@ def analyze(path: Path) -> Analysis:
             cause = f"{entry.name} clashes with {other.name} at {other.location}"
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
         try:
-            ops.append(_analyze_entry(entry, definitions))
+            ops.append(_analyze_entry(entry, definitions, signatures))
         except SourceError as error:
             name = entry.name.removeprefix("aten::")
             raise SourceError(error.location, f"{name}: {error.cause}") from None
@@ -52,11 +56,18 @@ def analyze(path: Path) -> Analysis:
     return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
 
 
-def _analyze_entry(entry: Entry, definitions: Definitions) -> Op:
+def _params_of(entry: Entry) -> list[Param]:
+    return list(read_signature(entry.fields["args"]))
+
+
+def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signatures) -> Op:
     params = read_signature(entry.fields["args"])
     defs = DefCalls(definitions)
     rules = OpRules(defs, entry.fields["args"], params)
     rules.lower_all(entry.fields["rules"])
+    folds = read_folds(entry, rules, signatures)
+    fold_reads = tuple(statement for fold in folds for statement in fold.reads)
+    fold_rules = without_checks(tuple(rules.builder.statements), fold_reads)
     kernel = analyze_family(entry, rules)
     blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies]
     checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
@@ -78,14 +89,24 @@ def _analyze_entry(entry: Entry, definitions: Definitions) -> Op:
         sample=_sample(entry),
         entry=entry.text,
     )
-    functions = _used(defs.functions, checks + data_rules + kernel.copies, kernel.operands)
-    return Op(schema, entry.location, functions, checks, data_rules, kernel)
+    operands = tuple(ir.Do(value) for _, value in kernel.operands)
+    functions = _used(defs.functions, checks + data_rules + kernel.copies + operands)
+    for_folds = _used(defs.functions, fold_rules + fold_reads)
+    fold_functions = tuple(function for function in for_folds if function not in functions)
+    return Op(
+        schema,
+        entry.location,
+        functions,
+        checks,
+        data_rules,
+        kernel,
+        fold_functions,
+        fold_rules,
+        folds,
+    )
 
 
-def _used(
-    functions: list[ir.Function], block: ir.Block, operands: tuple[tuple[str, ir.Expr], ...]
-) -> tuple[ir.Function, ...]:
-    block += tuple(ir.Do(value) for _, value in operands)
+def _used(functions: list[ir.Function], block: ir.Block) -> tuple[ir.Function, ...]:
     used: list[ir.Function] = []
     for function in reversed(functions):
         if any(isinstance(e, ir.CallDef) and e.name == function.name for e in ir.read_by(block)):

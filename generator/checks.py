@@ -4,6 +4,7 @@ words, for the generated C; a change here needs its twin there."""
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -341,6 +342,19 @@ def require_row_result(result: Tensor, tensor: Tensor, over: list[int]) -> None:
     rows = math.prod(n for d, n in enumerate(tensor.shape) if d not in over)
     if result.numel != rows or not result.is_row_major:
         raise refusal("reducing %t over %l does not give %t", tensor, over, result)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A fold that applies: a call to make instead or, with no op, the tensor to use."""
+
+    line: int  # of the fold, counted from its entry's first
+    op: str | None
+    arguments: dict[str, Any]
+
+
+# The arguments of the call that made a tensor, if that was a call to the named op.
+MadeBy = Callable[[Tensor, str], dict[str, Any] | None]
 
 
 @dataclass

@@ -18,6 +18,10 @@ class Unsupported(Exception):
     """The call is valid, but this backend cannot run it or a tool is missing (exit 3)."""
 
 
+class ToolCrash(RuntimeError):
+    """An outside tool died, or rejected what opforge made for it (exit 1)."""
+
+
 @dataclass(frozen=True)
 class Location:
     file: str

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import yaml
 
-from .errors import BadInput, Location, SourceError, did_you_mean
+from .errors import Location, SourceError, did_you_mean
 from .paths import REGISTRY
-from .source import Snippet
+from .source import Snippet, read_text
 
-MAX_BYTES = 10 * 1024 * 1024
 MAX_YAML_DEPTH = 20
 _TOO_DEEP = f"YAML may be nested at most {MAX_YAML_DEPTH} deep (a limit)"
 FAMILIES = ("map", "copy", "reduce", "gather", "matmul", "own")
@@ -31,6 +30,7 @@ class Entry:
     family_location: Location
     # A family given as plain text has it under "do"; `copy: []` has nothing.
     family_fields: Mapping[str, Snippet]
+    folds: tuple[Mapping[str, Snippet], ...]
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,6 @@ class Registry:
 
 def load(path: Path) -> Registry:
     return _Reader(path).registry()
-
-
-def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with any line ends."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise BadInput(f"{path} is larger than 10 MB (a limit)")
-    try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SourceError(Location(str(path), line, 1), "this is not UTF-8 text") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class _Reader:
@@ -113,7 +94,7 @@ class _Reader:
         written = key.value
         if not _OP_NAME.fullmatch(written):
             raise self.error(key, f"{written!r} is not an op name such as 'acme::scale.Tensor'")
-        items = self.mapping(body, written, _TEXT_KEYS + FAMILIES)
+        items = self.mapping(body, written, (*_TEXT_KEYS, *FAMILIES, "fold"))
         for required in ("args", "rules"):
             if required not in items:
                 raise self.error(key, f"{written}: needs '{required}'")
@@ -144,7 +125,17 @@ class _Reader:
             family_fields={
                 name: self.snippet(node, f"{written}: '{name}'") for name, node in parts.items()
             },
+            folds=self.folds(items["fold"][1], f"{written}: a fold") if "fold" in items else (),
         )
+
+    def folds(self, node: yaml.Node, what: str) -> tuple[dict[str, Snippet], ...]:
+        folds = []
+        for each in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            parts = self.mapping(each, what, ("after", "when", "to"))
+            if "to" not in parts:
+                raise self.error(each, f"{what} needs 'to'")
+            folds.append({key: self.snippet(value, what) for key, (_, value) in parts.items()})
+        return tuple(folds)
 
     def lines_of(self, key: yaml.Node) -> str:
         """The key's line and the deeper ones that follow it, without the key's indent."""

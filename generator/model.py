@@ -39,6 +39,32 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Maker:
+    """The earlier call that a fold looks for: the op that made one of the arguments."""
+
+    tensor: ir.Expr
+    op: str
+    captures: tuple[tuple[ir.Var, str], ...]  # each with the argument of that call which it names
+
+
+@dataclass(frozen=True)
+class Fold:
+    line: int  # counted from the entry's first
+    maker: Maker | None
+    tests: ir.Block
+    condition: ir.Expr
+    preparation: ir.Block
+    op: str | None  # the call to make instead; None when the one argument is the result
+    arguments: tuple[tuple[str, ir.Expr], ...]
+
+    @property
+    def reads(self) -> ir.Block:
+        used = [self.condition, *(value for _, value in self.arguments)]
+        used += [self.maker.tensor] if self.maker else []
+        return (*self.tests, *self.preparation, *map(ir.Do, used))
+
+
+@dataclass(frozen=True)
 class Op:
     schema: Schema
     location: Location
@@ -46,6 +72,9 @@ class Op:
     rules: ir.Block  # need shapes and dtypes only
     data_rules: ir.Block  # read tensor data; run just before the kernel
     kernel: Kernel
+    fold_functions: tuple[ir.Function, ...]  # the defs that only its folds use
+    fold_rules: ir.Block  # as much of `rules` as the folds need
+    folds: tuple[Fold, ...]
 
     @property
     def identifier(self) -> str:

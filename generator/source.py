@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from .errors import Location, SourceError
+from .errors import BadInput, Location, SourceError
 
+MAX_BYTES = 10 * 1024 * 1024
 MAX_NESTING = 100
 
 
@@ -32,6 +35,9 @@ class Snippet:
 
     def locate(self, line: int = 1, column: int = 0) -> Location:
         """The place in the file of a position in `text`, counted as `ast` does."""
+        if self.raw == self.text:
+            shift = self.start.column if line == 1 else 1
+            return Location(self.start.file, self.start.line + line - 1, max(column, 0) + shift)
         offset = sum(len(before) + 1 for before in self.text.split("\n")[: line - 1]) + column
         before = self.raw[: self._raw_offsets[max(min(offset, len(self.text)), 0)]]
         if "\n" not in before:
@@ -81,6 +87,37 @@ class Snippet:
 
 
 _TOO_DEEP = f"expressions may be nested at most {MAX_NESTING} deep (a limit)"
+
+
+def read_text(path: Path) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with any line ends."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"{path} is larger than 10 MB (a limit)")
+    try:
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        )
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SourceError(Location(str(path), line, 1), "this is not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def op_name(node: ast.expr, namespaces: Collection[str]) -> str | None:
+    """The op that a dotted name spells, such as `sub.Tensor` or `torch.ops.aten.cat.default`."""
+    parts: list[str] = []
+    while isinstance(node, ast.Attribute):
+        parts.insert(0, node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name):
+        return None
+    name = ".".join([node.id, *parts]).removeprefix("torch.ops.").removesuffix(".default")
+    return name.replace(".", "::", 1) if name.partition(".")[0] in namespaces else name
 
 
 def moved_to(node: ast.AST, line: int, column: int) -> None:

@@ -14,14 +14,15 @@ if not os.path.isdir(os.path.join(_HERE, "_data")):
     # In a checkout, the subpackages are this folder's siblings.
     __path__.append(os.path.dirname(_HERE))
 
-from .generator.errors import BadInput, OpError, Unsupported  # noqa: E402
+from .generator.errors import BadInput, OpError, ToolCrash, Unsupported  # noqa: E402
 
 if TYPE_CHECKING:
     from .runner.catalog import Catalog
+    from .runner.programs.running import Runnable
 
     call = Catalog([]).call
 
-__all__ = ["BadInput", "OpError", "Unsupported", "call", "load"]
+__all__ = ["BadInput", "OpError", "ToolCrash", "Unsupported", "call", "load", "program"]
 
 
 def load(registry: str | os.PathLike[str]) -> Catalog:
@@ -29,6 +30,13 @@ def load(registry: str | os.PathLike[str]) -> Catalog:
     from .runner.catalog import load_catalog
 
     return load_catalog(registry)
+
+
+def program(path: str | os.PathLike[str], *, backend: str = "cpu", fold: bool = True) -> Runnable:
+    """Reads a `.ops` file. The result is called with the program's inputs."""
+    from .runner.catalog import load_catalog
+
+    return load_catalog().program(path, backend=backend, fold=fold)
 
 
 def __getattr__(name: str) -> Any:

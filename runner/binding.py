@@ -11,6 +11,7 @@ import numpy as np
 from ..generator import dtypes
 from ..generator.errors import OpError, did_you_mean
 from ..generator.schema import MAX_RANK, MAX_TENSORS, REQUIRED, Kind, Param, Schema
+from ..generator.tensor import Tensor
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
 
 # Every parameter, in order: an ndarray (or a Python number that stands for a tensor), a list of
@@ -74,12 +75,14 @@ def tensors_of(schema: Schema, arguments: Arguments) -> Iterator[tuple[Param, st
             yield from ((param, f"{param.name}[{i}]", item) for i, item in enumerate(value))
 
 
-def as_buffer(op: str, name: str, value: Any) -> Array:
-    """A tensor that will be written."""
+def as_array(owner: str, name: str, value: Any, mutable: bool) -> Array:
+    """A tensor that is no argument of an op, so that no number may stand for it."""
     try:
-        array: Array = _tensor(value, mutable=True)
+        array = _tensor(value, mutable)
+        if not isinstance(array, np.ndarray):
+            raise _mismatch(value, Kind.TENSOR)
     except _Wrong as wrong:
-        raise OpError(f"{op}: {name}{wrong}") from None
+        raise OpError(f"{owner}: {name}{wrong}") from None
     return array
 
 
@@ -125,6 +128,7 @@ def _mismatch(value: Any, kind: Kind) -> _Wrong:
     import reprlib
 
     shown = describe(value) if isinstance(value, np.ndarray) else reprlib.repr(value)
+    shown = str(value) if isinstance(value, Tensor | np.dtype) else shown
     hint = did_you_mean(value, dtypes.ALL) if kind is Kind.DTYPE and isinstance(value, str) else ""
     return _Wrong(f" is {shown}, but must be {_EXPECTED[kind]}{hint}")
 
@@ -159,6 +163,8 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
 
 
 def _tensor(value: Any, mutable: bool) -> Any:
+    if isinstance(value, Tensor):  # a value of a program
+        return value
     if not isinstance(value, np.ndarray):
         if not hasattr(value, "__dlpack__"):
             if mutable:

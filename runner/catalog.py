@@ -19,6 +19,7 @@ from .backends import Shortcut, get_backend
 from .binding import Arguments, bind, tensors_of
 from .op import Op
 from .out_buffers import fill, require_buffers
+from .programs.running import Runnable
 from .settings import cache_subfolder, unwritable_cache
 
 
@@ -35,13 +36,14 @@ class _Generated:
         if index is None:
             raise BadInput(f"{registry} changed while it was being read; try again")
         self.files: dict[str, list[str]] = index["files"]
+        self.lines: dict[str, int] = index["lines"]
         self.defs: str = index["defs"]
         self._ops: dict[str, Op] = {}
 
     def op(self, name: str) -> Op:
         if name not in self._ops:
             files = [self.folder / file for file in self.files[name]]
-            self._ops[name] = Op(files, self.registry, self.defs)
+            self._ops[name] = Op(files, self.registry, self.lines[name], self.defs)
         return self._ops[name]
 
     def _index(self, folder: Path) -> Any:
@@ -130,6 +132,16 @@ class Catalog:
             self._shortcuts[name, where] = shortcut
         return result
 
+    def program(
+        self, path: str | os.PathLike[str], *, backend: str = "cpu", fold: bool = True
+    ) -> Runnable:
+        """Reads a `.ops` file. The result is called with the program's inputs."""
+        from .programs import fold as folding
+        from .programs.parse import read_program
+
+        chosen, program = get_backend(backend), read_program(Path(path), self)
+        return Runnable(folding.fold(program, self)[0] if fold else program, chosen)
+
     def overloads(self, name: str) -> list[Op]:
         """The ops that `name` could mean. One with exactly that name comes first."""
         if not isinstance(name, str):
@@ -197,7 +209,7 @@ class Catalog:
             if _is_exact(op, name):
                 return op, arguments
             tensors = tensors_of(op.schema, arguments)
-            numbers = sum(not isinstance(tensor, np.ndarray) for _, _, tensor in tensors)
+            numbers = sum(isinstance(tensor, int | float) for _, _, tensor in tensors)
             fitting.setdefault(numbers, []).append((op, arguments))
         if not fitting:
             if len(errors) == 1:

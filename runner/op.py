@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..generator.checks import Plan, Refusal
-from ..generator.errors import BadInput, OpError
+from ..generator.errors import BadInput, Location, OpError
+from ..generator.paths import REGISTRY
 from ..generator.schema import Kind, Schema
 from ..generator.tensor import Tensor
 from .binding import Arguments
 
 
 class Op:
-    def __init__(self, files: Sequence[Path], registry: Path, defs: str) -> None:
+    def __init__(self, files: Sequence[Path], registry: Path, line: int, defs: str) -> None:
         self.files = files  # those in one folder belong to the target that it is named after
         self.registry = registry
+        self.location = Location(registry.name if registry == REGISTRY else str(registry), line, 1)
         self.defs = defs
         self._modules: dict[str, types.ModuleType] = {}
         self.identifier = self.sources()["python"].stem
@@ -53,11 +56,14 @@ class Op:
 
     def plan(self, arguments: Arguments, *, has_data: bool = True) -> Plan:
         """Checks a call. A tensor may be given as a `Tensor`, with no data."""
-        return self._planned(self._described(arguments), has_data)
+        return self._planned(self.described(arguments), has_data)
 
     def index_bounds(self, arguments: Arguments) -> dict[str, tuple[int, int]]:
         """The [low, high) that the rules, as far as they got, want of each tensor's values."""
-        described = self._described(arguments)
+        described = self.described(arguments)
+        for name, value in described.items():
+            if isinstance(value, Tensor):  # a program's value may have bounds from other steps
+                described[name] = replace(value, bounds=[])
         with contextlib.suppress(OpError):
             self._planned(described, has_data=True)
         found = {}
@@ -75,7 +81,8 @@ class Op:
             raise OpError(f"{self.schema.short_name}: {refusal}") from None
         return plan
 
-    def _described(self, arguments: Arguments) -> dict[str, Any]:
+    def described(self, arguments: Arguments) -> dict[str, Any]:
+        """The arguments as generated Python takes them."""
         described = dict(arguments)
         for param in self.schema.params:
             value = arguments[param.name]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..generator.errors import OpError
 from .arrays import Array, Result, describe, flatten
-from .binding import Arguments, as_buffer
+from .binding import Arguments, as_array
 from .op import Op
 from .overlap import require_distinct
 
@@ -20,7 +20,7 @@ def require_buffers(op: Op, arguments: Arguments, out: Any) -> list[Array]:
     given = {f"out[{i}]": item for i, item in enumerate(out)} if several else {"out": out}
     if len(given) != len(planned):
         raise OpError(f"{name}: out has {len(given)} arrays, but there are {len(planned)} results")
-    buffers = [(label, as_buffer(name, label, value)) for label, value in given.items()]
+    buffers = [(label, as_array(name, label, value, True)) for label, value in given.items()]
     for (label, buffer), result in zip(buffers, planned, strict=True):
         if describe(buffer) != str(result):
             raise OpError(f"{name}: {label} is {describe(buffer)}, but the result is {result}")

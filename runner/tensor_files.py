@@ -209,11 +209,18 @@ def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
     check_target(path, [array.dtype.name for array in tensors.values()])
     if not tensors and _suffix(path) == ".npy":
         raise BadInput(f"cannot save to {path}: there is no tensor; use .npz or .safetensors")
+    with replacing(path) as stream:
+        _write(stream, _suffix(path), tensors)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream whose contents take the file's place once they are whole."""
     target = path.resolve()
     temporary = target.with_name(f".opforge-{os.urandom(6).hex()}.tmp")
     try:
         with temporary.open("xb") as stream:
-            _write(stream, _suffix(path), tensors)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(target)

@@ -48,7 +48,7 @@ def rule_reduced(shape: list[int], axes: list[int], keep: bool) -> list[int]:
     result = list[int]()
     for i in range(len(shape)):
         s = shape[i]
-        if keep or not (i in axes):
+        if keep or i not in axes:
             rt.push(result, 1 if i in axes else s)
     return result
 

@@ -16,8 +16,8 @@ _RESERVED = frozenset(
     auto bool break case char const continue default do double else enum extern false float for
     goto if inline int long register restrict return short signed sizeof static struct switch true
     typedef typeof union unsigned void volatile while asm linux unix errno strcmp memcpy size_t
-    int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math kernel uniforms
-    reduce_along reduce_across
+    int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math
+    kernel uniforms made_ made_by reduce_along reduce_across
     """.split()  # noqa: SIM905
 )
 _RESERVED_PREFIXES = ("of_", "the_", "OF_", "v_", "rule_", "M_", "FP_", "INT", "UINT", "HUGE", "_")

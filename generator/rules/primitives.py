@@ -59,6 +59,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "same_text": Primitive(BOOL, "{0} == {1}", "strcmp({0}, {1}) == 0", COMPARISON),
     "same_ints": Primitive(BOOL, "{0} == {1}", "of_same_ints({0}, {1})", COMPARISON),
     "other_ints": Primitive(BOOL, "{0} != {1}", "!of_same_ints({0}, {1})", COMPARISON),
+    "omits": Primitive(BOOL, "{1} not in {0}", "!of_contains({0}, {1})", COMPARISON),
     "contains": Primitive(BOOL, "{1} in {0}", "of_contains({0}, {1})", COMPARISON),
     # Integers
     "add": _checked("add", "+"),
@@ -131,6 +132,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "require_row_result": _function("require_row_result", BOOL, refuses=True),
     "copy": Primitive(BOOL, "", "of_copy(&call->context, {1}, {0})"),
 }
+_COMPLEMENTS = {"same_ints": "other_ints", "contains": "omits"}
+_COMPLEMENTS |= {second: first for first, second in _COMPLEMENTS.items()}
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
@@ -159,8 +162,8 @@ def negate(condition: ir.Expr) -> ir.Expr:
             return ir.Const(not value, BOOL)
         case ir.Apply("not", (inner,)):
             return inner
-        case ir.Apply("same_ints" | "other_ints" as name, sides):
-            return apply("other_ints" if name == "same_ints" else "same_ints", *sides)
+        case ir.Apply(name, sides) if name in _COMPLEMENTS:
+            return apply(_COMPLEMENTS[name], *sides)
         # With NaN about, "not less" is not "at least".
         case ir.Apply(sign, (left, right)) if sign in _OPPOSITES and left.kind is not FLOAT:
             return apply(_OPPOSITES[sign], left, right)

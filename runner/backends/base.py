@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..arrays import Array, Result, flatten
 from ..binding import Arguments
@@ -38,7 +38,8 @@ class Backend:
                 del arrays[tensor]
         taken, outputs = set(program.inputs), []
         for tensor in program.outputs:
-            outputs.append(arrays[tensor].copy() if tensor in taken else arrays[tensor])
+            order: Literal["C", "K"] = "C" if tensor.is_row_major else "K"
+            outputs.append(arrays[tensor].copy(order) if tensor in taken else arrays[tensor])
             taken.add(tensor)
         return outputs
 

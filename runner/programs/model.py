@@ -11,10 +11,10 @@ import numpy as np
 
 from ...generator.checks import Plan
 from ...generator.errors import Location, OpError, Unsupported
-from ...generator.schema import Kind
+from ...generator.schema import REQUIRED, Kind
 from ...generator.tensor import Tensor
 from ..arrays import Array
-from ..binding import Arguments, tensors_of
+from ..binding import Arguments, plain_default, tensors_of
 from ..op import Op
 
 
@@ -45,6 +45,23 @@ class Step:
             self.op,
             self.arguments,
             lambda _, t: replacements.get(t, t) if isinstance(t, Tensor) else t,
+        )
+
+    def call_text(self) -> str:
+        """Roughly as a program spells it, leaving out the defaults."""
+        words = []
+        for param in self.op.schema.params:
+            value = self.arguments[param.name]
+            if param.default is REQUIRED and not param.keyword_only:
+                words.append(_spelled(value))
+            elif _spelled(value) != _spelled(plain_default(param)):
+                words.append(f"{param.name}={_spelled(value)}")
+        return f"{self.op.schema.short_name}({', '.join(words)})"
+
+    def __str__(self) -> str:
+        names = [tensor.name or "_" for tensor in self.plan.outputs]
+        return (
+            f"{', '.join(names)} = {self.call_text()}" if set(names) - {"_"} else self.call_text()
         )
 
     @contextmanager
@@ -95,6 +112,14 @@ def program_of_call(op: Op, arguments: Arguments) -> tuple[Program, list[Array]]
     step = Step.of(op, _map_tensors(op, arguments, as_input))
     program = Program(op.schema.short_name, tuple(inputs), (step,), tuple(step.plan.outputs))
     return program, list(inputs.values())
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spelled, value))}]"
+    if isinstance(value, Tensor):
+        return value.name or str(value)
+    return value.name if isinstance(value, np.dtype) else repr(value)
 
 
 def _map_tensors(op: Op, arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:

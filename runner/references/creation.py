@@ -25,6 +25,11 @@ def scalar_tensor(s: Scalar, *, dtype: DType | None, **_: object) -> Array:
     return convert(s, _or(dtype, FLOAT32))
 
 
+@reference("full")
+def full(size: list[int], fill_value: Scalar, *, dtype: DType | None, **_: object) -> Array:
+    return np.full(size, convert(fill_value, _or(dtype, promote(fill_value))))
+
+
 @reference("full_like")
 def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: object) -> Array:
     return np.full(self.shape, convert(fill_value, _or(dtype, self.dtype)))

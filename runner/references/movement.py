@@ -6,13 +6,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from .numbers import Array, convert, promote
+from .numbers import Array, DType, convert, promote
 from .table import reference
 
 
 @reference("clone")
 def clone(self: Array, **_: object) -> Array:
     return self
+
+
+@reference("_to_copy")
+def to_copy(self: Array, *, dtype: DType | None, **_: object) -> Array:
+    return convert(self, self.dtype if dtype is None else dtype)
 
 
 @reference("broadcast_to", "expand_copy")

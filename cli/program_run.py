@@ -1,0 +1,73 @@
+"""A program as the subject of `opforge run`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..runner.arrays import Array
+from ..runner.backends.reference import has_reference
+from ..runner.checking.compare import Comparison, compare
+from ..runner.checking.programs import effects, judge, undefined_values
+from .programs import Prepared
+from .subjects import Outcome
+
+if TYPE_CHECKING:
+    from ..runner.backends import Backend
+
+
+class ProgramRun:
+    def __init__(self, file: str, prepared: Prepared, inputs: list[Array]) -> None:
+        self.program, self.folded, self.inputs = prepared.written, prepared.folded, inputs
+        self.title = self.program.name
+        self.identity: dict[str, Any] = {
+            "program": file,
+            "steps": len(self.folded.steps),
+            "folds": [str(change) for change in prepared.changes],
+        }
+        self.arguments = {t.name: a for t, a in zip(self.program.inputs, inputs, strict=True)}
+        self._written = [tensor.name for tensor in self.program.written_inputs()]
+        self._results = self._result_names()
+        undefined = undefined_values(self.program)
+        named = zip(self._results, self.program.outputs, strict=True)
+        self.undefined: Sequence[str] = [name for name, tensor in named if tensor in undefined]
+        self._unjudged = next((s.op for s in self.program.steps if not has_reference(s.op)), None)
+
+    def _result_names(self) -> list[str]:
+        """As the program calls them, if that tells them apart."""
+        names = [tensor.name for tensor in self.program.outputs]
+        if all(names) and len({*names, *self._written}) == len(names) + len(self._written):
+            return names
+        stem = "out"
+        while any(name.startswith(stem) for name in self._written):
+            stem = f"_{stem}"
+        return [stem] if len(names) == 1 else [f"{stem}_{i}" for i in range(len(names))]
+
+    def result_dtypes(self) -> list[str]:
+        return [tensor.dtype for tensor in self.program.outputs]
+
+    def run(self, backend: Backend) -> Outcome:
+        arrays = iter(effects(self.folded, backend, self.inputs))
+        results = {name: next(arrays) for name in self._results}
+        return Outcome(results, {name: next(arrays) for name in self._written})
+
+    def against_reference(self, backend: Backend) -> Outcome:
+        ran = self.run(backend)
+        if self._unjudged:
+            why = f"{self._unjudged.schema.short_name} has no reference"
+            return Outcome(ran.results, ran.written, None, why)
+        if backend.name == "reference" and not self.identity["folds"]:
+            return Outcome(ran.results, ran.written, None, "the reference cannot judge itself")
+        comparison = judge(self.program, self.inputs, list(ran.tensors.values()), list(ran.tensors))
+        return Outcome(ran.results, ran.written, comparison, "the reference")
+
+    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+        got, names = list(ran.tensors.values()), list(ran.tensors)
+        wanted = list((ran.tensors | expected).values())
+        if self._unjudged:
+            return compare(got, wanted, names=names)
+        return judge(self.program, self.inputs, got, names, wanted)
+
+    def ready_call(self, backend: Backend) -> Callable[[], object]:
+        used = [a.copy() if name in self._written else a for name, a in self.arguments.items()]
+        return lambda: backend.run_program(self.folded, used)

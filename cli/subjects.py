@@ -1,0 +1,128 @@
+"""What `opforge run` runs: one call, or a program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from ..runner.arrays import Array, Result, flatten
+from ..runner.backends.reference import has_reference, magnitudes
+from ..runner.checking.compare import Comparison, compare
+from ..runner.checking.verify import fresh_arguments, is_exact, verify
+from ..runner.tensor_files import TensorFile
+
+if TYPE_CHECKING:
+    from ..runner.backends import Backend
+    from ..runner.binding import Arguments
+    from ..runner.op import Op
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: dict[str, Array]
+    written: dict[str, Array]  # every argument written in place; some may be results too
+    comparison: Comparison | None = None
+    basis: str = ""  # what it was compared with, or why it was not
+
+    @property
+    def failed(self) -> bool:
+        return self.comparison is not None and not self.comparison.ok
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        return self.results | self.written
+
+    def tensors_for(self, path: Path) -> dict[str, Array]:
+        """An archive takes the arguments that were written in place as well."""
+        return self.tensors if TensorFile(path).is_archive else self.results
+
+
+class Subject(Protocol):
+    title: str
+    identity: dict[str, Any]  # what a JSON report says of it
+    arguments: dict[str, Any]
+    undefined: Sequence[str]  # the results whose contents mean nothing
+
+    def result_dtypes(self) -> list[str]:
+        """Known without running it."""
+
+    def run(self, backend: Backend) -> Outcome: ...
+
+    def against_reference(self, backend: Backend) -> Outcome: ...
+
+    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+        """Another device may sum in another order, so it is allowed what a backend is."""
+
+    def ready_call(self, backend: Backend) -> Callable[[], object]:
+        """One more run, with nothing in it but the work to be timed."""
+
+
+class Call:
+    def __init__(self, op: Op, arguments: Arguments) -> None:
+        self.op = op
+        self.arguments = arguments
+        self.title = op.schema.short_name
+        self.identity: dict[str, Any] = {"op": op.schema.name}
+        self.undefined: Sequence[str] = () if op.schema.writes_values else op.schema.results
+
+    def result_dtypes(self) -> list[str]:
+        planned = self.op.plan(self.arguments, has_data=False).outputs
+        if returned := self.op.schema.returned_argument:
+            return [array.dtype.name for array in flatten(self.arguments[returned])]
+        return [tensor.dtype for tensor in planned]
+
+    def run(self, backend: Backend) -> Outcome:
+        used = fresh_arguments(self.op, self.arguments)
+        return Outcome(self._results(backend.run(self.op, used)), self._written(used))
+
+    def against_reference(self, backend: Backend) -> Outcome:
+        if backend.name == "reference":
+            ran = self.run(backend)
+            return Outcome(ran.results, ran.written, None, "the reference cannot judge itself")
+        verdict = verify(self.op, self.arguments, backend)
+        basis = "the reference" if verdict.comparison else "this op has no reference"
+        results, written = self._results(verdict.result), self._written(verdict.arguments)
+        return Outcome(results, written, verdict.comparison, basis)
+
+    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+        def judge(scales: list[Array | None]) -> Comparison:
+            return compare(
+                [ran.tensors[name] for name in expected],
+                list(expected.values()),
+                magnitudes=scales + [None] * (len(expected) - len(scales)),
+                exact=is_exact(self.op),
+                values=self.op.schema.writes_values,
+                names=list(expected),
+            )
+
+        comparison = judge([])
+        if comparison.ok or not has_reference(self.op):
+            return comparison
+        return judge(magnitudes(self.op, self.arguments) or [])
+
+    def ready_call(self, backend: Backend) -> Callable[[], object]:
+        used = fresh_arguments(self.op, self.arguments)
+        return lambda: backend.run(self.op, used)
+
+    def _results(self, result: Result) -> dict[str, Array]:
+        if self.op.schema.returns_list:
+            return _numbered(self.op.schema.results[0], result)
+        return dict(zip(self.op.schema.results, flatten(result), strict=False))
+
+    def _written(self, arguments: Arguments) -> dict[str, Array]:
+        written: dict[str, Array] = {}
+        for param in self.op.schema.params:
+            if param.mutable:
+                written |= _numbered(param.name, arguments[param.name])
+        return written
+
+
+def _numbered(name: str, value: object) -> dict[str, Array]:
+    """Names that need no quoting in `parts.npz:out_0`."""
+    items = enumerate(value) if isinstance(value, list) else []
+    named = {f"{name}_{i}": item for i, item in items} or {name: value}
+    return {key: item for key, item in named.items() if isinstance(item, np.ndarray)}

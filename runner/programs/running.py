@@ -1,0 +1,68 @@
+"""A program that is ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...generator.errors import OpError, did_you_mean
+from ..arrays import Array, describe
+from ..backends import Backend
+from ..binding import as_array
+from ..overlap import require_distinct
+from .model import Program
+
+
+class Runnable:
+    """Call it with its inputs, by position or by name. Several results come as a tuple."""
+
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self.program = program
+        self.backend = backend
+        self._written = set(program.written_inputs())
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self.program.inputs)
+        return f"<program {self.program.name}({inputs}) on {self.backend.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = self.run(self.bind(args, kwargs))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+        title, names = self.program.name, [tensor.name for tensor in self.program.inputs]
+        if len(args) > len(names):
+            takes = f"{len(names)} inputs ({', '.join(names)})"
+            raise OpError(f"{title}: takes {takes}, but got {len(args)}")
+        given = dict(zip(names, args, strict=False))
+        for name, value in kwargs.items():
+            if name not in names:
+                raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
+            if name in given:
+                raise OpError(f"{title}: {name} was given twice, by position and by name")
+            given[name] = value
+        arrays = []
+        for tensor in self.program.inputs:
+            if tensor.name not in given:
+                raise OpError(f"{title}: the input '{tensor.name}: {tensor}' is missing")
+            array = as_array(title, tensor.name, given[tensor.name], tensor in self._written)
+            if describe(array) != str(tensor):
+                raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {tensor}")
+            arrays.append(array)
+        return arrays
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Inputs that the program writes change only once every step has succeeded."""
+        pairs = list(zip(self.program.inputs, inputs, strict=True))
+        written = [(tensor.name, array) for tensor, array in pairs if tensor in self._written]
+        require_distinct(self.program.name, written)
+        copies = {
+            name: np.array(array, array.dtype.newbyteorder("="), order="C")
+            for name, array in written
+        }
+        results = self.backend.run_program(self.program, [copies.get(t.name, a) for t, a in pairs])
+        for name, array in written:
+            array[...] = copies[name]
+        return results
