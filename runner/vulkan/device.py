@@ -115,12 +115,9 @@ class Device:
             try:
                 yield batch
                 batch.submit()
-            except DeviceLost as error:
-                self.ended = str(error)
-                raise
             finally:
                 batch.is_open, batch.timed = nested, was_timed
-                if not (nested or self.ended or _process.forked):
+                if not (nested or _process.forked):
                     batch.discard()
                     batch.pool.trim()
 
@@ -176,7 +173,11 @@ class Device:
         with self._lock:
             if self.ended:
                 raise DeviceLost(self.ended)
-            yield
+            try:
+                yield
+            except DeviceLost as error:
+                self.ended = str(error)
+                raise
 
 
 class _Process:

@@ -37,6 +37,7 @@ class Instance:
     def __init__(self, validation: Validation) -> None:
         self.vk = vk = load()
         self.handle = c_void_p()
+        self.validation = validation
         self._messages: list[str] = []
         self._messenger = c_uint64()
         offered = listed(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections import deque
 from collections.abc import Callable
 from ctypes import byref
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..memory import available_bytes
 from . import structs
 from .errors import OutOfMemory, past_limit
 from .handles import Handles
@@ -51,6 +53,7 @@ _BUFFER_USAGE = 0x1 | 0x2 | 0x10 | 0x20  # copied from and to, uniform, storage
 _IMAGE_USAGE = 0x1 | 0x2 | 0x4 | 0x8  # copied from and to, sampled, storage
 _3D = 2
 _SMALLEST = 256
+_LARGE = 1 << 26
 _IDLE_BLOCKS = 256
 _IDLE_BYTES = 1 << 30
 
@@ -137,6 +140,8 @@ class Pool:
             raise ValueError(f"a buffer cannot have {size} bytes")
         largest = self._check_size(padded(size), "a buffer")
         capacity = min(_size_class(padded(size)), largest)
+        if self._handles.instance.validation == "gpu":
+            capacity = padded(size)  # the layers judge an access by the buffer, not by its binding
         place = use or ("unified" if self._handles.features.unified_memory else "local")
         block = self._take((place, capacity), lambda new: self._make_buffer(new, capacity, place))
         return Buffer(block, self._returned, size)
@@ -246,8 +251,9 @@ class Pool:
             self._handles.vk.vkMapMemory(
                 self._handles.device, block.memory, 0, structs.WHOLE_SIZE, 0, byref(address)
             )
-            pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8 * (1 << 40)))
-            block.mapped = np.frombuffer(pointer.contents, np.uint8, size)
+            # One array type for all sizes, because ctypes keeps each type that it makes.
+            everything = (ctypes.c_uint8 * (sys.maxsize // 2)).from_address(address.value or 0)
+            block.mapped = np.frombuffer(memoryview(everything), np.uint8, size)
             block.coherent = bool(flags & HOST_COHERENT)
 
     def _make_image(self, block: Block, extent: Extent, format: str) -> None:
@@ -284,6 +290,10 @@ class Pool:
         )
         info = structs.MemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=index)
         try:
+            # Memory that is the machine's own is promised freely, and using it ends the process.
+            is_hosts = self._handles.physical.kind == "software" or not flags & DEVICE_LOCAL
+            if is_hosts and needs.size >= _LARGE and needs.size > available_bytes():
+                raise OutOfMemory("the machine is out of memory")
             block.memory = self._create(block, "Memory", info)
         except OutOfMemory as error:
             raise OutOfMemory(
