@@ -1,11 +1,13 @@
 """The targets: for each, which template makes which file, and the helpers that they may call."""
 
 from .c import C
+from .glsl import GLSL
 from .python import PYTHON
 from .tests import TESTS
 
 TARGETS = (
     PYTHON,
     C,
+    GLSL,
     TESTS,
 )

@@ -12,6 +12,7 @@ from .base import Shortcut as Shortcut
 _CLASSES = {
     "cpu": ("native", "NativeBackend"),
     "portable": ("native", "NativeBackend"),
+    "vulkan": ("vulkan", "VulkanBackend"),
     "reference": ("reference", "ReferenceBackend"),
 }
 BACKENDS = tuple(_CLASSES)

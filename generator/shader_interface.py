@@ -1,0 +1,22 @@
+"""What the host must know of an op's shaders. The names are keys of `Plan.operands`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ShaderInterface:
+    launcher: str  # the family, or the routine of an `own` op
+    reads_data: bool = False  # whether any rule looks at tensor data
+    arguments: tuple[str, ...] = ()  # a routine's, in order
+    outputs: tuple[str, ...] = ()
+    operands: tuple[str, ...] = ()
+    uniforms: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    truths: tuple[str, ...] = ()  # the operands that are only ever tested
+    only_tests: bool = False  # every output is a truth value
+    row_outputs: tuple[str, ...] = ()  # the outputs with one value for each reduced row
+    reducers: int = 0
+    reducing_passes: int = 0
+    loop_steps: int = 0  # the most that the formula's functions can loop, for one element

@@ -1,0 +1,67 @@
+"""The compute shaders. An op has them when its family or routine has a template."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from ..formula import Apply, parts_of
+from ..model import Op
+from ..paths import TEMPLATES
+from ..shader_interface import ShaderInterface
+from . import glsl_formula
+from .base import Target
+
+# The loops of of_fmod and of_far_angle in float64, if a driver unrolls none.
+_LOOP_STEPS = {"mod": 193, "floor_div": 193, "sin": 16, "cos": 16, "tan": 16}
+
+
+def _files(op: Op) -> dict[str, str]:
+    """NAME.comp.j2 makes the op's shader, and each NAME.VARIANT.comp.j2 one more."""
+    folder = "glsl/own" if op.kernel.routine else "glsl"
+    name = op.kernel.routine or op.schema.family
+    templates = sorted(path.name for path in (TEMPLATES / folder).glob(f"{name}.*comp.j2"))
+    templates.sort(key=lambda template: template != f"{name}.comp.j2")
+    shaders = {
+        f"glsl/{op.identifier}{template[len(name) : -len('.j2')]}": f"{folder}/{template}"
+        for template in templates
+    }
+    return shaders and {**shaders, f"glsl/{op.identifier}.py": "glsl/interface.py.j2"}
+
+
+def _interface(op: Op) -> ShaderInterface:
+    kernel, formula = op.kernel, op.kernel.formula
+    launcher, reads_data = kernel.routine or op.schema.family, bool(op.data_rules)
+    if formula is None:
+        return ShaderInterface(launcher, reads_data, tuple(name for name, _ in kernel.values))
+    nodes = [node for step in formula.steps for node in parts_of(step.value)]
+    return ShaderInterface(
+        launcher,
+        reads_data,
+        outputs=tuple(output.step.name for output in formula.outputs),
+        operands=tuple(operand.name for operand in formula.operands),
+        uniforms=tuple(name for name, _ in formula.uniforms),
+        flags=tuple(name for name, _ in formula.flags),
+        truths=tuple(operand.name for operand in formula.operands if operand.is_truth),
+        only_tests=formula.only_tests,
+        row_outputs=tuple(output.step.name for output in formula.outputs if output.step.per_row),
+        reducers=sum(step.reducer is not None for step in formula.steps),
+        reducing_passes=max(step.stage for step in formula.steps),
+        loop_steps=sum(_LOOP_STEPS.get(n.name, 0) for n in nodes if isinstance(n, Apply)),
+    )
+
+
+def _set_fields(op: Op) -> list[tuple[str, object]]:
+    interface = _interface(op)
+    pairs = ((field.name, getattr(interface, field.name)) for field in fields(interface))
+    return [(name, value) for name, value in pairs if value]
+
+
+GLSL = Target(
+    files=_files,
+    filters={
+        "glsl_code": glsl_formula.code,
+        "glsl_name": glsl_formula.name,
+        "glsl_value": glsl_formula.value,
+    },
+    functions={"shader_interface": _set_fields},
+)

@@ -1,0 +1,44 @@
+"""Prints formulas as GLSL, in the functions of templates/glsl/maths.glsl."""
+
+from __future__ import annotations
+
+import math
+
+from .. import formula as f
+
+_LOGIC = {"and": "({} && {})", "or": "({} || {})", "not": "!{}", "select": "({} ? {} : {})"}
+
+
+def name(text: str) -> str:
+    """A formula's name in ASCII. It always gets a prefix, so GLSL's keywords do no harm."""
+    return "".join(letter if letter.isascii() else f"U{ord(letter):06x}" for letter in text)
+
+
+def value(text: str) -> str:
+    return f"v_{name(text)}"
+
+
+def code(node: f.Node) -> str:
+    match node:
+        case f.Number(number):
+            return _number(number)
+        case f.Apply(function, args) if function in _LOGIC:
+            return _LOGIC[function].format(*map(code, args))
+        case f.Apply(function, args):
+            return f"of_{function}({', '.join(map(code, args))})"
+    return value(node.name)
+
+
+def _number(number: float) -> str:
+    if isinstance(number, int):
+        if number in (0, 1):  # the same in every dtype
+            return f"of_real({number})"
+        low, high = number % 2**32, (number >> 32) % 2**32
+        return f"of_whole({low:#x}u, {high:#x}u)" if high else f"of_whole({low}u, 0u)"
+    if math.isnan(number):
+        return "of_nan()"
+    if math.isinf(number):
+        return "of_highest()" if number > 0 else "of_lowest()"
+    if math.copysign(1, number) < 0:
+        return f"of_neg({_number(-number)})"
+    return f"OF_LITERAL({number!r}, {number!r}LF)"

@@ -1,0 +1,60 @@
+"""The `vulkan` backend: the generated compute shaders, on storage buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...generator import dtypes
+from ...generator.errors import Unsupported
+from ..arrays import Array, Result
+from ..binding import Arguments
+from ..memory import check_fits
+from ..op import Op
+from ..overlap import separated
+from ..programs.model import Program, program_of_call
+from ..shaders.call import interface_of, shader_file
+from ..shaders.execution import Execution
+from ..shaders.indexing import preferred_index_bits
+from ..shaders.kernels import Kernels
+from ..shaders.launchers import has_launcher
+from ..vulkan import open_device
+from .base import Backend
+
+
+class VulkanBackend(Backend):
+    def lacks(self, op: Op) -> str | None:
+        if shader_file(op) is None:
+            family = op.schema.family
+            what = "its own routine" if family == "own" else f"the {family} family"
+            return f"{what} has no shader in templates/glsl"
+        name = interface_of(op).launcher
+        return None if has_launcher(name) else f"{name} has no launcher in runner/shaders/launchers"
+
+    def run(self, op: Op, arguments: Arguments) -> Result:
+        schema = op.schema
+        apart = separated(schema, arguments)
+        op.plan(apart)
+        results = self._execute(*program_of_call(op, apart), checks_data=False)
+        if schema.returned_argument:
+            written: Result = arguments[schema.returned_argument]
+            return written
+        if schema.returns_list:
+            return results
+        return results[0] if len(schema.results) == 1 else tuple(results)
+
+    def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        return self._execute(program, inputs, checks_data=True)
+
+    def _execute(self, program: Program, inputs: Sequence[Array], checks_data: bool) -> list[Array]:
+        size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.outputs)
+        check_fits(size, f"{program.name}: the call")
+        index_bits = preferred_index_bits()
+        for step in program.steps:
+            if reason := self.lacks(step.op):
+                with step.blamed():
+                    raise Unsupported(
+                        f"{step.op.schema.short_name} cannot run on {self.name}: {reason}"
+                    )
+        device = open_device()
+        with device.batch() as batch:
+            return Execution(Kernels(device, batch, index_bits), program, inputs).run(checks_data)

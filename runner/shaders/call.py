@@ -1,0 +1,93 @@
+"""One step of a program, as its launcher sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...generator import dtypes
+from ...generator.checks import Plan
+from ...generator.shader_interface import ShaderInterface
+from ...generator.tensor import Tensor
+from ..op import Op
+from .indexing import Row
+from .kernels import Bound, Kernels, Shader
+from .tensors import DeviceTensor, number_as
+
+
+def shader_file(op: Op, variant: str = "") -> Path | None:
+    """What NAME.comp.j2, or NAME.VARIANT.comp.j2, made for the op."""
+    name = f"{op.identifier}.{variant}.comp" if variant else f"{op.identifier}.comp"
+    return next((path for path in op.files if path.name == name), None)
+
+
+def interface_of(op: Op) -> ShaderInterface:
+    interface: ShaderInterface = op.module("glsl").INTERFACE
+    return interface
+
+
+def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
+    """A comparison sees its numbers rounded to the tensors' dtype; arithmetic keeps them wide."""
+    rows: list[Row] = []
+    for name in interface.uniforms:
+        assert plan.compute is not None
+        through = plan.operands[":dtype"] if interface.only_tests else plan.compute
+        number = number_as(plan.operands[name], through, plan.compute)
+        bits = int(number.view(f"u{number.itemsize}"))
+        rows.append((bits % 2**32, bits >> 32))
+    return rows + [(int(plan.operands[name]),) for name in interface.flags]
+
+
+def rounding_dtype(interface: ShaderInterface, plan: Plan, name: str) -> str:
+    """The dtype that a formula's operand passes through on its way to the compute dtype."""
+    if name in interface.truths:
+        return "bool"
+    # As in PyTorch, a 0-d operand is not rounded to a 16-bit float on its way to float32.
+    stays_wide = not (plan.operands[name].rank or interface.only_tests or interface.reducers)
+    return str(plan.compute if stays_wide else plan.operands[":dtype"])
+
+
+class Call:
+    def __init__(
+        self, kernels: Kernels, op: Op, plan: Plan, value: Callable[[Tensor], DeviceTensor]
+    ) -> None:
+        self.kernels = kernels
+        self.op = op
+        self.plan = plan
+        self.interface = interface_of(op)
+        self._value = value
+
+    def arguments(self) -> list[Any]:
+        """A routine's, in order, as the rules made them; `tensor` puts a Tensor on the device."""
+        return [self.plan.operands[name] for name in self.interface.arguments]
+
+    def shader(self, variant: str = "", **defines: int | str) -> Shader:
+        source = shader_file(self.op, variant)
+        assert source is not None, f"{self.op} has no shader '{variant}'"
+        return Shader(source, self.plan.compute, uniform_rows(self.interface, self.plan), defines)
+
+    def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        """An operand by name, or any tensor of the plan. If it stands for a number, that is
+        converted to each of `number_dtypes` in turn, or else to the tensor's own dtype."""
+        tensor: Tensor = self.plan.operands[which] if isinstance(which, str) else which
+        if tensor.is_positions:
+            return DeviceTensor(None, tensor.dtype, tensor.shape, tensor.strides)
+        if tensor.number is not None:
+            held = self.kernels.upload(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
+            return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
+        offset, base = 0, tensor
+        while base.view is not None:
+            if base.view.kind == "slice":
+                dim, start, _, _ = base.view.args
+                offset += start * base.view.base.strides[dim]
+            base = base.view.base
+        buffer = self._value(base).buffer
+        return DeviceTensor(buffer, tensor.dtype, tensor.shape, tensor.strides, offset)
+
+    def operand(self, name: str) -> Bound:
+        """A formula's operand, rounded as the C kernels round it."""
+        compute = self.plan.compute
+        assert compute in dtypes.ALL
+        through = rounding_dtype(self.interface, self.plan, name)
+        return Bound(self.tensor(name, through, compute), through)

@@ -1,0 +1,130 @@
+"""Runs a program's steps in one batch. Its values stay on the device from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...generator.tensor import Tensor
+from ..arrays import NUMPY_DTYPES, Array
+from ..binding import tensors_of
+from ..programs.model import Program, Step
+from .call import Call, interface_of
+from .kernels import Kernels
+from .launchers import launcher
+from .tensors import DeviceTensor, dim_order
+
+
+class Execution:
+    def __init__(self, kernels: Kernels, program: Program, inputs: Sequence[Array]) -> None:
+        self._kernels = kernels
+        self._program = program
+        self._inputs = dict(zip(program.inputs, inputs, strict=True))
+        # A value is in either place or in both. An input is uploaded when a shader first needs it.
+        self._on_host = dict(self._inputs)
+        self._on_device: dict[Tensor, DeviceTensor] = {}
+
+    def run(self, checks_data: bool = True) -> list[Array]:
+        """Writes the caller's inputs only after the last step has succeeded."""
+        program = self._program
+        for step, finished in zip(program.steps, program.last_uses(), strict=True):
+            with step.blamed():
+                if checks_data and interface_of(step.op).reads_data:
+                    self._check_data(step)
+                self._launch(step)
+            for tensor in finished:
+                self._on_host.pop(tensor, None)
+                self._on_device.pop(tensor, None)
+        outputs = [self._fetch(tensor) for tensor in program.outputs]
+        written = {t: self._fetch(t) for t in program.written_inputs() if t in self._on_device}
+        self._kernels.batch.submit()
+        for tensor, array in written.items():
+            self._inputs[tensor][...] = array
+        return outputs
+
+    def _launch(self, step: Step) -> None:
+        plan, writes = step.plan, step.writes()
+        if not (plan.copies or plan.operands):  # there is nothing to do, or the rules said so
+            return
+        if writes and self._reads_what_it_writes(step):
+            step = self._with_copied_inputs(step)
+        call = Call(self._kernels, step.op, step.plan, self._value)
+        launcher(call.interface.launcher)(call)
+        for tensor in writes:
+            if tensor in self._on_device:
+                self._on_host.pop(tensor, None)
+
+    def _value(self, tensor: Tensor) -> DeviceTensor:
+        if tensor not in self._on_device:
+            kernels, array = self._kernels, self._on_host.get(tensor)
+            self._on_device[tensor] = (
+                kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
+                if array is None
+                else kernels.upload(array, tensor.strides)
+            )
+        return self._on_device[tensor]
+
+    def _fetch(self, tensor: Tensor) -> Array:
+        """A new array in the tensor's layout, which is complete after the next submission."""
+        order = dim_order(tensor.strides)
+        array = np.empty([tensor.shape[dim] for dim in order], NUMPY_DTYPES[tensor.dtype])
+        array = array.transpose([order.index(dim) for dim in range(tensor.rank)])
+        if tensor in self._on_host:
+            array[...] = self._on_host[tensor]
+        elif tensor in self._on_device:
+            self._kernels.download(self._on_device[tensor], array)
+        return array
+
+    def _read_back(self, tensor: Tensor) -> Array:
+        if tensor not in self._on_host:
+            self._value(tensor)  # so that rules and shaders agree even on undefined contents
+            self._on_host[tensor] = self._fetch(tensor)
+            self._kernels.batch.submit()
+        return self._on_host[tensor]
+
+    def _check_data(self, step: Step) -> None:
+        def with_data(tensor: Tensor) -> Tensor:
+            data = _Deferred(lambda: self._read_back(tensor))
+            return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
+
+        step.op.plan(step.arguments_from({tensor: with_data(tensor) for tensor in step.reads()}))
+
+    @staticmethod
+    def _reads_what_it_writes(step: Step) -> bool:
+        written = set(step.writes())
+        tensors = tensors_of(step.op.schema, step.arguments)
+        return any(tensor in written for param, _, tensor in tensors if not param.mutable)
+
+    def _with_copied_inputs(self, step: Step) -> Step:
+        """The same step, reading a copy of each value that it also writes."""
+        copies = {t: Tensor(t.shape, t.dtype, t.strides, t.name) for t in step.writes()}
+        for original, copy in copies.items():
+            self._kernels.copy(self._value(original), self._value(copy))
+        arguments = step.arguments_from(copies)
+        arguments |= {p.name: step.arguments[p.name] for p in step.op.schema.params if p.mutable}
+        copied = Step.of(step.op, arguments, step.location)
+        for new, old in zip(copied.plan.outputs, step.plan.outputs, strict=True):
+            self._on_device[new] = self._value(old)
+        return copied
+
+
+class _Deferred:
+    """An array that is read back only if a rule looks at its elements; making a view is no look."""
+
+    def __init__(self, make: Callable[[], Array]) -> None:
+        self._make = make
+
+    @cached_property
+    def _array(self) -> Array:
+        return self._make()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("reshape", "swapaxes", "transpose"):
+            return lambda *args: _Deferred(lambda: getattr(self._array, name)(*args))
+        return getattr(self._array, name)
+
+    def __getitem__(self, key: Any) -> _Deferred:
+        return _Deferred(lambda: self._array[key])

@@ -1,0 +1,10 @@
+"""The copy family."""
+
+from __future__ import annotations
+
+from ..call import Call
+
+
+def launch(call: Call) -> None:
+    for source, target in call.plan.copies:
+        call.kernels.copy(call.tensor(source, target.dtype), call.tensor(target))

@@ -1,0 +1,150 @@
+// Conversion between any two dtypes, with the results of templates/c/runtime/convert.c.
+//
+// An element is its bits in a uvec2, low word first. All of this is 32-bit integer arithmetic, so
+// it needs no device feature and depends on no rounding or denormal mode. Dtypes are
+// specialisation constants, so a pipeline keeps only the path that it takes.
+#ifndef OF_DTYPES_GLSL
+#define OF_DTYPES_GLSL
+
+// The order is that of generator/dtypes.py.
+#define OF_BOOL 0
+#define OF_UINT8 1
+#define OF_INT8 2
+#define OF_INT16 3
+#define OF_INT32 4
+#define OF_INT64 5
+#define OF_FLOAT16 6
+#define OF_BFLOAT16 7
+#define OF_FLOAT32 8
+#define OF_FLOAT64 9
+
+// In bytes; a hex digit for each dtype.
+#define OF_SIZE_OF(dtype) ((dtype) < 8 ? 0x22842111u >> 4 * (dtype) & 15u : 4 * ((dtype) - 7))
+
+uvec2 of_negate64(uvec2 a) { return uvec2(-a.x, ~a.y + uint(a.x == 0)); }
+
+// Shifts are by 0 to 63. The two-step ones avoid a shift by 32, which is undefined.
+uvec2 of_shift_left64(uvec2 a, int n) {
+    return n >= 32 ? uvec2(0, a.x << (n & 31)) : uvec2(a.x << n, a.y << n | a.x >> 1 >> (31 - n));
+}
+
+uvec2 of_shift_right64(uvec2 a, int n) {
+    return n >= 32 ? uvec2(a.y >> (n & 31), 0) : uvec2(a.x >> n | a.y << 1 << (31 - n), a.y >> n);
+}
+
+// Drops 1 to 31 low bits, rounding to nearest even.
+uint of_round_off(uint bits, int dropped) {
+    return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1u)) >> dropped;
+}
+
+uint of_widen_float16(uint bits) {
+    const uint rest = bits & 0x7fffu;
+    const uint normal = (rest << 13) + ((rest >= 0x7c00 ? 255u - 31u : 127u - 15u) << 23);
+    const uint denormal = floatBitsToUint(float(rest) * (1.0 / 16777216.0));
+    return (bits & 0x8000u) << 16 | (rest < 0x400 ? denormal : normal);
+}
+
+uint of_narrow_float16(uint bits) {
+    const uint rest = bits & 0x7fffffffu;
+    const int exponent = int(rest >> 23) - 112;
+    const uint rounded = exponent > 0
+        ? of_round_off(rest - (112u << 23), 13)
+        : of_round_off(rest & 0x7fffffu | 0x800000u, min(14 - exponent, 31));
+    return bits >> 16 & 0x8000u | (rest > 0x7f800000 ? 0x7e00u : min(rounded, 0x7c00u));
+}
+
+uint of_narrow_bfloat16(uint bits) {
+    return (bits & 0x7fffffffu) > 0x7f800000 ? 0x7fc0u : of_round_off(bits, 16);
+}
+
+// Any value, exactly: digits * 2^(exponent - 63). The top bit of `digits` is set unless it is 0.
+struct of_parts {
+    uint sign;  // in the top bit
+    int exponent;
+    uvec2 digits;
+};
+#define OF_INFINITE 2048  // the exponent of infinities and NaNs
+
+of_parts of_normalised(uint sign, uvec2 whole, int power) {
+    const int top = whole.y != 0 ? 32 + findMSB(whole.y) : max(findMSB(whole.x), 0);
+    return of_parts(sign & 0x80000000u, power + top, of_shift_left64(whole, 63 - top));
+}
+
+of_parts of_parts_of_float(uvec2 bits, bool is_float64) {
+    const uint high = is_float64 ? bits.y : bits.x;
+    const int point = is_float64 ? 20 : 23, bias = is_float64 ? 1023 : 127;
+    const int biased = int((high & 0x7fffffffu) >> point);
+    const uint leading = high & ((1u << point) - 1) | uint(biased != 0) << point;
+    const uvec2 whole = is_float64 ? uvec2(bits.x, leading) : uvec2(leading, 0);
+    of_parts parts = of_normalised(high, whole, max(biased, 1) - bias - (is_float64 ? 52 : 23));
+    if (biased == 2 * bias + 1) parts.exponent = OF_INFINITE;
+    return parts;
+}
+
+bool of_is_nan(of_parts parts) {
+    return parts.exponent == OF_INFINITE && parts.digits != uvec2(0, 0x80000000u);
+}
+
+uint of_float32_of(of_parts parts) {
+    const int biased = parts.exponent + 127;
+    if (parts.digits.y == 0) return parts.sign;
+    if (of_is_nan(parts)) return parts.sign | 0x7fc00000u | parts.digits.y >> 8;
+    if (biased >= 255) return parts.sign | 0x7f800000u;
+    const uint kept = parts.digits.y >> 2 | uint((parts.digits.y << 30 | parts.digits.x) != 0);
+    const uint rounded = of_round_off(kept, clamp(7 - biased, 6, 31));
+    return parts.sign | rounded + (uint(max(biased - 1, 0)) << 23);
+}
+
+// No other dtype holds a value that overflows float64 or is denormal in it.
+uvec2 of_float64_of(of_parts parts) {
+    if (parts.digits.y == 0) return uvec2(0, parts.sign);
+    uvec2 bits = of_shift_right64(parts.digits, 11);
+    uint carry;
+    bits.x = uaddCarry(bits.x, uint((parts.digits.x & 0x7ffu) + (bits.x & 1u) > 0x400), carry);
+    bits.y += carry + (uint(min(parts.exponent, 1024) + 1022) << 20);
+    return uvec2(bits.x, parts.sign | bits.y | (of_is_nan(parts) ? 0x80000u : 0u));
+}
+
+// Truncates and saturates; NaN gives 0.
+uvec2 of_int64_of(of_parts parts) {
+    if (parts.exponent < 0 || of_is_nan(parts)) return uvec2(0);
+    if (parts.exponent >= 63) return parts.sign != 0 ? uvec2(0, 1u << 31) : ~uvec2(0, 1u << 31);
+    const uvec2 size = of_shift_right64(parts.digits, 63 - parts.exponent);
+    return parts.sign != 0 ? of_negate64(size) : size;
+}
+
+// Bits above the dtype's size are ignored in the argument, and arbitrary in the result.
+uvec2 of_convert(uvec2 bits, uint from, uint to) {
+    if (from == to && from != OF_BOOL) return bits;
+
+    // Widen to int64, float32 or float64.
+    const bool from_float = from >= OF_FLOAT16;
+    if (from <= OF_UINT8) bits.x &= 0xffu;
+    if (from == OF_BOOL) bits.x = uint(bits.x != 0);
+    if (from == OF_INT8) bits.x = uint(bitfieldExtract(int(bits.x), 0, 8));
+    if (from == OF_INT16) bits.x = uint(bitfieldExtract(int(bits.x), 0, 16));
+    if (from < OF_INT64) bits.y = uint(int(bits.x) >> 31);
+    if (from == OF_FLOAT16) bits.x = of_widen_float16(bits.x);
+    if (from == OF_BFLOAT16) bits.x <<= 16;
+
+    if (to == OF_BOOL) {
+        const uint high = from == OF_FLOAT64 ? bits.y << 1 : from_float ? 0u : bits.y;
+        const uint low = from_float && from != OF_FLOAT64 ? bits.x << 1 : bits.x;
+        return uvec2((high | low) != 0, 0);
+    }
+    if (!from_float && to < OF_FLOAT16) return bits;
+
+    const of_parts parts = from_float
+        ? of_parts_of_float(bits, from == OF_FLOAT64)
+        : of_normalised(bits.y, int(bits.y) < 0 ? of_negate64(bits) : bits, 0);
+    if (to < OF_FLOAT16) return of_int64_of(parts);
+    if (to == OF_FLOAT64) return of_float64_of(parts);
+
+    if (from < OF_INT32) bits.x = floatBitsToUint(float(int(bits.x)));
+    else if (!from_float || from == OF_FLOAT64) bits.x = of_float32_of(parts);
+    if (to == OF_FLOAT16) bits.x = of_narrow_float16(bits.x);
+    if (to == OF_BFLOAT16) bits.x = of_narrow_bfloat16(bits.x);
+    return uvec2(bits.x, 0);
+}
+
+#endif

@@ -1,0 +1,17 @@
+// A dispatch's shapes, strides and numbers, as rows of four words. runner/shaders/kernels.py
+// packs them: first a row for each of the formula's numbers and flags, then the launcher's rows.
+#ifndef OF_PARAMETERS_GLSL
+#define OF_PARAMETERS_GLSL
+
+#ifndef OF_UNIFORMS
+#define OF_UNIFORMS 0
+#endif
+
+// As many rows as every device allows; only those in use are bound.
+layout(std140, binding = 0) uniform Parameters { uvec4 of_rows[1024]; };
+
+uvec2 of_uniform_bits(uint number) { return of_rows[number].xy; }
+bool of_flag(uint number) { return of_rows[number].x != 0; }
+uvec4 of_parameter(uint row) { return of_rows[OF_UNIFORMS + row]; }
+
+#endif

@@ -1,0 +1,112 @@
+// What every reduction shares. A workgroup takes a few rows, and deals each to a power of two of
+// lanes, which then combine their results in shared memory.
+//
+// Unless OF_SPLIT, one dispatch makes every pass over whole rows. Otherwise each row is cut into
+// parts, a workgroup for each, and there is a dispatch for each stage: it combines the parts'
+// results of the earlier passes, makes its own pass, and leaves its results in `of_partials`.
+#ifndef OF_REDUCE_GLSL
+#define OF_REDUCE_GLSL
+
+#include "indexing.glsl"
+#include "maths.glsl"
+#include "tensors.glsl"
+
+layout(local_size_x = OF_GROUP_SIZE) in;
+layout(constant_id = 1) const bool OF_SPLIT = false;
+
+OF_OUTPUT(OF_OPERANDS + 1, of_partials)
+shared of_real of_lane_results[OF_GROUP_SIZE];
+
+#define OF_SUM 0
+#define OF_PROD 1
+#define OF_MAX 2
+#define OF_MIN 3
+
+of_real of_identity(uint reducer) {
+    if (reducer == OF_SUM || reducer == OF_PROD) return of_real(reducer == OF_PROD);
+    return reducer == OF_MAX ? of_lowest() : of_highest();
+}
+
+of_real of_combine(uint reducer, of_real a, of_real b) {
+    if (reducer == OF_SUM) return of_add(a, b);
+    if (reducer == OF_PROD) return of_mul(a, b);
+    return reducer == OF_MAX ? of_max(a, b) : of_min(a, b);
+}
+
+// An invocation's share of the work: elements first, first + lanes, ... of a row, up to `end`.
+struct of_share {
+    uint row, rows;
+    uint lane, lanes, lane_stride;  // the stride is between the lanes' places in the workgroup
+    uint part, parts, stage;
+    uint first, end;
+    uint row_at[OF_OPERANDS];
+    of_nest along;
+};
+
+of_share of_find_share() {
+    // Bits of the number of lanes; whether the rows are neighbours; the nest along a row; stage.
+    const uvec4 tiling = of_parameter(0);
+    // Of the parts: this dispatch's first, how many it has, how many there are, their length.
+    const uvec4 parts = of_parameter(1);
+    const of_nest rows = of_nest_at(2);
+    of_share share;
+    share.along = of_nest_at(tiling.z);
+    share.rows = rows.count;
+    share.parts = parts.z;
+    share.stage = tiling.w;
+
+    // Neighbouring invocations read neighbouring elements: of one row when the reduced dims are
+    // innermost, and of neighbouring rows when they are not.
+    const uint row_bits = findMSB(OF_GROUP_SIZE) - tiling.x, local = gl_LocalInvocationIndex;
+    const bool across = tiling.y != 0;
+    share.lanes = 1u << tiling.x;
+    share.lane_stride = across ? 1u << row_bits : 1u;
+    share.lane = across ? local >> row_bits : local & (share.lanes - 1);
+    const uint tile = OF_SPLIT ? of_group_index() / parts.y : of_group_index();
+    share.row = (tile << row_bits) + (across ? local & (share.lane_stride - 1) : local >> tiling.x);
+
+    const uint part = OF_SPLIT ? of_group_index() - tile * parts.y : 0u;
+    share.part = parts.x + part;
+    share.first = part * parts.w + share.lane;
+    // An invocation past the last row has no elements, but must still reach every barrier.
+    share.end = share.row < rows.count ? min((part + 1) * parts.w, share.along.count) : 0u;
+    of_locate(rows, min(share.row, rows.count - 1), share.row_at);
+    return share;
+}
+
+// Where the pass ends; one that belongs to another stage is over before it starts.
+uint of_end(of_share share, uint pass) { return !OF_SPLIT || pass == share.stage ? share.end : 0u; }
+bool of_stops_after(of_share share, uint pass) { return OF_SPLIT && pass == share.stage; }
+bool of_leads(of_share share) { return share.lane == 0 && share.row < share.rows; }
+
+void of_locate_element(of_share share, uint index, out uint at[OF_OPERANDS]) {
+    of_locate(share.along, index, at);
+    OF_EACH_OPERAND(k) at[k] += share.row_at[k];
+}
+
+// From a lane's result to the row's. `number` counts the formula's reducers.
+of_real of_finish(of_share share, uint pass, uint number, uint reducer, of_real result) {
+    const uint partials = (number * share.rows + share.row) * share.parts;
+    if (OF_SPLIT && pass < share.stage && share.row < share.rows)
+        for (uint part = share.lane; part < share.parts; part += share.lanes)
+            result = of_combine(reducer, result, of_real_of(read_of_partials(partials + part)));
+
+    const uint local = gl_LocalInvocationIndex;
+    of_lane_results[local] = result;
+    barrier();
+    for (uint apart = share.lanes / 2; apart > 0; apart /= 2) {
+        if (share.lane < apart) {
+            const of_real other = of_lane_results[local + apart * share.lane_stride];
+            of_lane_results[local] = of_combine(reducer, of_lane_results[local], other);
+        }
+        barrier();
+    }
+    result = of_lane_results[local - share.lane * share.lane_stride];
+    barrier();
+
+    if (of_stops_after(share, pass) && of_leads(share))
+        write_of_partials(partials + share.part, of_words(result));
+    return result;
+}
+
+#endif
