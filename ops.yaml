@@ -40,6 +40,9 @@ defs: |
       assert rank == needed, "memory_format {memory_format} needs {needed} dims, but the result has {rank}"
       return [0, *range(2, rank), 1]
 
+  def fits_truncated(number, T):
+      return fits(number, T) if is_float(T) else fits(number, i64) and fits(int(number), T)
+
   def scaled_sum_dtype(a, b, alpha):
       T = promote(a, b)
       assert T == bool or promote(alpha) != bool, "{alpha=} is a bool, but the result is {T}"
@@ -107,8 +110,8 @@ ops:
     doc: Clamps to [min_val, max_val].
     args: "self: Real, min_val: Scalar = -1, max_val: Scalar = 1"
     rules: |
-      assert fits(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"
-      assert fits(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"
+      assert fits_truncated(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"
+      assert fits_truncated(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"
       assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"
       out = new(self.shape, self.dtype)
     map: out = min(max(self, min_val), max_val)
@@ -215,7 +218,9 @@ ops:
       assert step > 0 or step < 0, "{step=} must be above or below zero"
       assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"
       assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"
-      out = new([-((int(start) - int(end)) // int(step)) if whole else ceil((end - start) / step)], T)
+      truncated = whole or T == i64  # as PyTorch counts
+      assert not truncated or int(step) != 0, "{step=} is 0 as {T}"
+      out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)
       index = positions(out.shape)
     compute: f64 if is_float(T) else i64
     map: out = start + step * index
@@ -475,7 +480,11 @@ ops:
       over: axes
       do: |
         mean = SUM(input) / max(COUNT, 1)
-        rstd = rsqrt(SUM((input - mean) * (input - mean)) / COUNT + eps)
+        shrink = 1 / max(SUM(abs(input) * 1e-9), 1)  # 1, unless squares might overflow
+        deviation = (input - mean) * shrink
+        variance = SUM(deviation * deviation) / COUNT
+        unit = 1 if variance == 0 else shrink
+        rstd = unit * rsqrt(variance + eps * unit * unit)
         out = (input - mean) * rstd * default(weight, 1) + default(bias, 0)
     sample: |
       input = tensor(shape()[:3] + [size()])
@@ -551,7 +560,7 @@ ops:
       weight = tensor([groups * pick(1, 1, 2, 7), pick(1, 1, 3, 5)] + kernel)
       transposed = pick(False, False, True)
       channels = [weight.shape[0], weight.shape[1] * groups]
-      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, 9, 18 if n < 3 else 6) for _ in range(n)], weight.dtype)
+      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, size() + 1, size() + 1) for _ in range(n)], weight.dtype)
       bias = pick(None, tensor([channels[1 if transposed else 0]], weight.dtype))
       stride = pick([1], [2], [pick(1, 2, 3) for _ in range(n)])
       padding = pick([0], [1], [pick(0, 1, 2) for _ in range(n)])
@@ -589,15 +598,15 @@ ops:
       live = [f for f in range(F) if count[f] != 0]
       assert all(0 <= table[f] < E - 1 for f in live), "buffer_idx[{f}] is {table[f]}, but there are {E - 1} tables"
       assert all(0 <= start[f] <= V and 0 < count[f] <= V - start[f] for f in live), "feature_offsets[{f}] is {start[f]} and feature_lengths[{f}] is {count[f]}, but values has {V} elements"
+      shared = first_shared(start, count)
+      assert shared < 0, "feature_offsets and feature_lengths make two features overlap, at values[{shared}]"
       end = [s + n for s, n in zip(start, count)]
-      in_order = ascending(bound for f in live for bound in [start[f], end[f]])
-      assert in_order or all(end[f] <= start[g] or end[g] <= start[f] for f in live for g in range(f) if count[g] != 0), "feature_offsets and feature_lengths make features {g} and {f} overlap"
       base = [edge[t] for t in table]
       rows = [edge[t + 1] - edge[t] for t in table]
       assert all(0 <= v < rows[f] for f in live for v in values.data[start[f]:end[f]]), "values holds {v} in feature {f}, whose table has {rows[f]} rows"
       assert len(full) == 0 or not update or all(full[f].rank == 1 and full[f].dtype in [i32, i64] for f in live), "full_values_list[{f}] is {full[f]}, but must be 1-D int32 or int64"
       assert len(full) == 0 or not update or all(0 <= v < rows[f] for f in live for v in full[f].data), "full_values_list[{f}] holds {v}, but its table has {rows[f]} rows"
-      assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
+      assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:base[f] + rows[f]], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
       return values
     own: remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update)
     sample: python

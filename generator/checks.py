@@ -96,7 +96,8 @@ def scalar(value: float) -> float:
 
 
 def negate_scalar(value: float) -> float:
-    return -value if isinstance(value, float) else checked(-int(value))
+    """The lowest int64 is its own negative, as in PyTorch."""
+    return -value if isinstance(value, float) or value != -(2**63) else value
 
 
 # dtypes
@@ -311,6 +312,20 @@ def first_taken_outside(
         position(item(indices, start + stray), length)
     picks = _values(indices).reshape(-1)[start:stop].astype("int64")
     return _first_outside(_values(table).reshape(-1)[table_start:table_stop][picks], low, high)
+
+
+def first_shared(starts: Tensor, counts: Tensor) -> int:
+    """The lowest position that lies in two of the spans; -1 if none does. A span with a negative
+    start is left out."""
+    pairs = zip(
+        _values(starts).reshape(-1).tolist(), _values(counts).reshape(-1).tolist(), strict=False
+    )
+    reach = 0
+    for start, count in sorted(pair for pair in pairs if pair[0] >= 0 and pair[1] > 0):
+        if start < reach:
+            return int(start)
+        reach = start + count
+    return -1
 
 
 # What kernels need of their operands. These fail only when an op's own rules miss something.

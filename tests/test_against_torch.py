@@ -44,9 +44,11 @@ def wrong_channel_count(arguments):
     return image.ndim >= 2 and any(tensor.shape != image.shape[1:2] for tensor in per_channel)
 
 
-def fractions_as_int64(a):
-    whole = all(float(a[name]).is_integer() for name in ("start", "end", "step"))
-    return a["dtype"] is not None and a["dtype"] == np.int64 and not whole
+def overflows_integer(source, dtype):
+    if dtype is None or dtype.kind not in "iu" or np.asarray(source).dtype.kind in "biu":
+        return False
+    whole, limits = np.trunc(np.asarray(source, np.float64)), np.iinfo(dtype)
+    return not ((limits.min <= whole) & (whole < limits.max + 1)).all()
 
 
 BATCH_NORM = "_native_batch_norm_legit_no_training"
@@ -79,18 +81,17 @@ ONLY_WE_ACCEPT = [
         ["addmm"],
         lambda a, words: a["mat1"].size == 0 and "can't be cast" in words,
     ),
-    ("a step below 1 is not cut to 0", ["arange.start_step"], lambda a, _: fractions_as_int64(a)),
 ]
 OTHER_RESULTS = [
+    (
+        "PyTorch leaves undefined the cast of a float that the integer dtype cannot hold",
+        ["_to_copy"],
+        lambda a, _: overflows_integer(a["self"], a["dtype"]),
+    ),
     (
         "with alpha 0, PyTorch skips the product for only some dtypes",
         ["addmm"],
         lambda a, words: a["alpha"] == 0 and any_not_finite(a) and "expected nan" in words,
-    ),
-    (
-        "for int64 alone, PyTorch drops the fractions before it counts the steps",
-        ["arange.start_step"],
-        lambda a, _: fractions_as_int64(a),
     ),
     (
         "PyTorch's order of steps turns some infinities into NaN",
@@ -215,6 +216,6 @@ def test_valid_calls_give_pytorchs_results(torch, name):
 def test_pytorch_refuses_invalid_calls_too(torch, name):
     op = CATALOG.op(name)
     calls = [draw_invalid(op, generator(name, turn), turn) for turn in range(INVALID_CALLS)]
-    assert any(calls)
+    assert any(calls) == (op.schema.short_name not in ("eq.Scalar", "ge.Scalar", "logical_not"))
     for call in filter(None, calls):
         assert difference_on_invalid(torch, op, call) is None, show(call.arguments)

@@ -136,3 +136,10 @@ def test_every_16_bit_float_converts_both_ways(backend, name):
         for source in (near, near[::-1]):
             got, expected = converted(source, halves.dtype), source.astype(halves.dtype)
             np.testing.assert_array_equal(got.astype(np.float32), expected.astype(np.float32))
+
+
+@backends
+def test_layer_norm_of_values_whose_squares_overflow(backend):
+    x = np.float32([[1e30, -1e30], [3e38, -3e38], [1e30, 1e30]])
+    out, _, _ = opforge.call("native_layer_norm", x, [2], None, None, 1e-5, backend=backend)
+    np.testing.assert_allclose(out, [[1, -1], [1, -1], [0, 0]], rtol=1e-6)

@@ -320,3 +320,19 @@ def test_refuses_with_nothing_written(remap, changes, message):
     with pytest.raises(opforge.OpError, match=message):
         remap(arguments)
     assert written(arguments) == before
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_thousands_of_features_out_of_order(remap, seed):
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(2500)
+    features = {"buffer_idx": [0] * 2500, "feature_offsets": list(2 * order), "values": [1] * 5000}
+    lengths = [2] * 2500
+    assert (remap(call(feature_lengths=lengths, **features)) == 11).all()
+    too_long = rng.choice(np.flatnonzero(order < 2499), 2)
+    for feature in too_long:
+        lengths[feature] = 3
+    with pytest.raises(
+        opforge.OpError, match=rf"overlap, at values\[{2 * min(order[too_long]) + 2}]"
+    ):
+        remap(call(feature_lengths=lengths, **features))

@@ -71,7 +71,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(of_is_float(T) || (of_fits(start, OF_INT64) && of_fits(step, OF_INT64)))) {
         return of_refuse(call, "start %n and step %n must fit int64 for a result of %d", start, step, T);
     }
-    const of_tensor *out = of_new(call, OF_INTS(whole ? of_subtract(call, 0, of_floor_divide(call, of_subtract(call, of_truncate(call, start), of_truncate(call, end)), of_truncate(call, step))) : of_ceil(call, of_divide(of_scalar_value(end) - of_scalar_value(start), of_scalar_value(step)))), T, OF_NO_INTS);
+    bool truncated = whole || T == OF_INT64;
+    if (!(!truncated || of_truncate(call, step) != 0)) {
+        return of_refuse(call, "step %n is 0 as %d", step, T);
+    }
+    const of_tensor *out = of_new(call, OF_INTS(truncated ? of_subtract(call, 0, of_floor_divide(call, of_subtract(call, of_truncate(call, start), of_truncate(call, end)), of_truncate(call, step))) : of_ceil(call, of_divide(of_scalar_value(end) - of_scalar_value(start), of_scalar_value(step)))), T, OF_NO_INTS);
     of_tensor index = of_positions(call, of_shape(out));
     of_require_broadcast(call, "index", &index, of_shape(out));
     of_dtype dtype_2 = of_is_float(T) ? OF_FLOAT64 : OF_INT64;

@@ -37,6 +37,10 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+static bool rule_fits_truncated(of_call *call, of_scalar number, of_dtype T) {
+    return of_is_float(T) ? of_fits(number, T) : of_fits(number, OF_INT64) && of_fits(of_int_scalar(of_truncate(call, number)), T);
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -45,10 +49,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (of_dtype_of(self) == OF_BOOL) {
         return of_refuse(call, "self is %t, but must not be bool", self);
     }
-    if (!of_fits(min_val, of_dtype_of(self))) {
+    bool fits_truncated = rule_fits_truncated(call, min_val, of_dtype_of(self));
+    if (!fits_truncated) {
         return of_refuse(call, "min_val %n does not fit %d", min_val, of_dtype_of(self));
     }
-    if (!of_fits(max_val, of_dtype_of(self))) {
+    bool fits_truncated_2 = rule_fits_truncated(call, max_val, of_dtype_of(self));
+    if (!fits_truncated_2) {
         return of_refuse(call, "max_val %n does not fit %d", max_val, of_dtype_of(self));
     }
     if (!(of_dtype_of(self) != OF_UINT8 || (of_scalar_value(min_val) > -1.0 && of_scalar_value(max_val) > -1.0))) {

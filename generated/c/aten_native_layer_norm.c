@@ -19,45 +19,56 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     of_real out_buffer[OF_LINE];
     for (int64_t row = 0; row < rows; row++) {
         of_wide sum_0_total = 0;
+        of_wide sum_2_total = 0;
         for (int64_t start = 0; start < count; start += OF_LINE) {
             const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *input_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, input_buffer);
             of_partial sum_0_partial = of_partial_from(0);
+            of_partial sum_2_partial = of_partial_from(0);
             int64_t i = 0;
             for (; i + OF_LANES <= n; i += OF_LANES) {
                 const of_vec input = v_load(input_line + i);
                 OF_ACCUMULATE(sum_0_partial, v_add, input);
+                OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_abs(input), v_splat(1e-09)));
             }
             if (i < n) {
                 const of_mask fresh = v_lanes_between(i - end, n - end);
                 i = end;
                 const of_vec input = v_load(input_line + i);
                 OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, input, v_splat(0)));
+                OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_mul(v_abs(input), v_splat(1e-09)), v_splat(0)));
             }
             sum_0_total = of_fold_sum(sum_0_total, of_finish_sum(sum_0_partial));
+            sum_2_total = of_fold_sum(sum_2_total, of_finish_sum(sum_2_partial));
         }
         const of_vec sum_0 = v_splat((of_real)sum_0_total);
+        const of_vec sum_2 = v_splat((of_real)sum_2_total);
         const of_vec mean = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
-        of_wide sum_2_total = 0;
+        const of_vec shrink = v_div(v_splat(1), v_max(sum_2, v_splat(1)));
+        of_wide sum_5_total = 0;
         for (int64_t start = 0; start < count; start += OF_LINE) {
             const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *input_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, input_buffer);
-            of_partial sum_2_partial = of_partial_from(0);
+            of_partial sum_5_partial = of_partial_from(0);
             int64_t i = 0;
             for (; i + OF_LANES <= n; i += OF_LANES) {
                 const of_vec input = v_load(input_line + i);
-                OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_sub(input, mean), v_sub(input, mean)));
+                const of_vec deviation = v_mul(v_sub(input, mean), shrink);
+                OF_ACCUMULATE(sum_5_partial, v_add, v_mul(deviation, deviation));
             }
             if (i < n) {
                 const of_mask fresh = v_lanes_between(i - end, n - end);
                 i = end;
                 const of_vec input = v_load(input_line + i);
-                OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_mul(v_sub(input, mean), v_sub(input, mean)), v_splat(0)));
+                const of_vec deviation = v_mul(v_sub(input, mean), shrink);
+                OF_ACCUMULATE(sum_5_partial, v_add, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
             }
-            sum_2_total = of_fold_sum(sum_2_total, of_finish_sum(sum_2_partial));
+            sum_5_total = of_fold_sum(sum_5_total, of_finish_sum(sum_5_partial));
         }
-        const of_vec sum_2 = v_splat((of_real)sum_2_total);
-        const of_vec rstd = v_rsqrt(v_add(v_div(sum_2, v_splat(u.COUNT)), v_splat(u.eps)));
+        const of_vec sum_5 = v_splat((of_real)sum_5_total);
+        const of_vec variance = v_div(sum_5, v_splat(u.COUNT));
+        const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
+        const of_vec rstd = v_mul(unit, v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
         for (int64_t start = 0; start < count; start += OF_LINE) {
             const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *input_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, input_buffer);
@@ -91,39 +102,63 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec sum_0_row[OF_LINE / OF_LANES];
     of_vec mean_row[OF_LINE / OF_LANES];
     of_vec sum_2_row[OF_LINE / OF_LANES];
+    of_vec shrink_row[OF_LINE / OF_LANES];
+    of_vec sum_5_row[OF_LINE / OF_LANES];
+    of_vec variance_row[OF_LINE / OF_LANES];
+    of_vec unit_row[OF_LINE / OF_LANES];
     of_vec rstd_row[OF_LINE / OF_LANES];
 
     of_wide sum_0_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
-    for (int64_t step = 0; step < count; step++) {
-        const of_real *input_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, input_buffer);
-        for (int64_t j = 0; j < tile; j++) {
-            const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec input = v_load(input_line + i);
-            sum_0_row[j] = v_add(sum_0_row[j], input);
-        }
-        of_carry_columns(sum_0_total, sum_0_row, tile, step, count);
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_0 = sum_0_row[j];
-        mean_row[j] = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
-    }
-
     of_wide sum_2_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
     for (int64_t step = 0; step < count; step++) {
         const of_real *input_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, input_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec mean = mean_row[j];
             const of_vec input = v_load(input_line + i);
-            sum_2_row[j] = v_add(sum_2_row[j], v_mul(v_sub(input, mean), v_sub(input, mean)));
+            sum_0_row[j] = v_add(sum_0_row[j], input);
+            sum_2_row[j] = v_add(sum_2_row[j], v_mul(v_abs(input), v_splat(1e-09)));
         }
+        of_carry_columns(sum_0_total, sum_0_row, tile, step, count);
         of_carry_columns(sum_2_total, sum_2_row, tile, step, count);
     }
     for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_0 = sum_0_row[j];
+        mean_row[j] = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
+    }
+    for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_2 = sum_2_row[j];
-        rstd_row[j] = v_rsqrt(v_add(v_div(sum_2, v_splat(u.COUNT)), v_splat(u.eps)));
+        shrink_row[j] = v_div(v_splat(1), v_max(sum_2, v_splat(1)));
+    }
+
+    of_wide sum_5_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
+    for (int64_t step = 0; step < count; step++) {
+        const of_real *input_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, input_buffer);
+        for (int64_t j = 0; j < tile; j++) {
+            const int64_t i = of_min(j * OF_LANES, end);
+            const of_vec mean = mean_row[j];
+            const of_vec shrink = shrink_row[j];
+            const of_vec input = v_load(input_line + i);
+            const of_vec deviation = v_mul(v_sub(input, mean), shrink);
+            sum_5_row[j] = v_add(sum_5_row[j], v_mul(deviation, deviation));
+        }
+        of_carry_columns(sum_5_total, sum_5_row, tile, step, count);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_5 = sum_5_row[j];
+        variance_row[j] = v_div(sum_5, v_splat(u.COUNT));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec shrink = shrink_row[j];
+        const of_vec variance = variance_row[j];
+        unit_row[j] = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec variance = variance_row[j];
+        const of_vec unit = unit_row[j];
+        rstd_row[j] = v_mul(unit, v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
     }
 
     for (int64_t step = 0; step < count; step++) {

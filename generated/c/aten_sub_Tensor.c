@@ -105,7 +105,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "other is %t, but must not be bool", other);
     }
     of_dtype T = rule_scaled_sum_dtype(call, self, other, alpha);
-    if (!of_fits(of_negate_scalar(call, alpha), T)) {
+    if (!of_fits(of_negate_scalar(alpha), T)) {
         return of_refuse(call, "alpha %n does not fit %d once negated", alpha, T);
     }
     of_dims broadcast = rule_broadcast(call, of_shape(self), of_shape(other));

@@ -118,49 +118,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
             }
         }
     }
-    bool in_order = true;
-    int64_t previous = INT64_MIN;
+    int64_t shared = of_first_shared(call, feature_offsets, feature_lengths);
+    if (shared >= 0) {
+        return of_refuse(call, "feature_offsets and feature_lengths make two features overlap, at values[%i]", shared);
+    }
     int64_t length_4 = of_max(F, 0);
     for (int64_t i = 0; i < length_4 && of_ok(call); i++) {
-        if (of_item(call, feature_lengths, i) != 0) {
-            int64_t at = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
-            int64_t s = of_item(call, feature_offsets, at);
-            int64_t n = of_item(call, feature_lengths, at);
-            int64_t bound = of_item(call, feature_offsets, i);
-            in_order = in_order && previous <= bound;
-            previous = bound;
-            int64_t bound_2 = of_add(call, s, n);
-            in_order = in_order && previous <= bound_2;
-            previous = bound_2;
-        }
-    }
-    if (!in_order) {
-        int64_t length_5 = of_max(F, 0);
-        for (int64_t i = 0; i < length_5 && of_ok(call); i++) {
-            if (of_item(call, feature_lengths, i) != 0) {
-                int64_t length_6 = of_max(i, 0);
-                for (int64_t j = 0; j < length_6 && of_ok(call); j++) {
-                    if (of_item(call, feature_lengths, j) != 0) {
-                        int64_t at = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
-                        int64_t s = of_item(call, feature_offsets, at);
-                        int64_t n = of_item(call, feature_lengths, at);
-                        bool holds = of_add(call, s, n) <= of_item(call, feature_offsets, j);
-                        if (!holds) {
-                            int64_t at_2 = of_position(call, j, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
-                            int64_t s_2 = of_item(call, feature_offsets, at_2);
-                            int64_t n_2 = of_item(call, feature_lengths, at_2);
-                            holds = of_add(call, s_2, n_2) <= of_item(call, feature_offsets, i);
-                        }
-                        if (!holds) {
-                            return of_refuse(call, "feature_offsets and feature_lengths make features %i and %i overlap", j, i);
-                        }
-                    }
-                }
-            }
-        }
-    }
-    int64_t length_5 = of_max(F, 0);
-    for (int64_t i = 0; i < length_5 && of_ok(call); i++) {
         if (of_item(call, feature_lengths, i) != 0) {
             int64_t low = of_bound(of_item(call, feature_offsets, i), of_numel(values));
             int64_t at = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
@@ -179,8 +142,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!(full.count == 0 || !update)) {
-        int64_t length_6 = of_max(F, 0);
-        for (int64_t i = 0; i < length_6 && of_ok(call); i++) {
+        int64_t length_5 = of_max(F, 0);
+        for (int64_t i = 0; i < length_5 && of_ok(call); i++) {
             if (of_item(call, feature_lengths, i) != 0) {
                 if (!(of_tensor_at(call, full, i)->rank == 1 && (of_dtype_of(of_tensor_at(call, full, i)) == OF_INT32 || of_dtype_of(of_tensor_at(call, full, i)) == OF_INT64))) {
                     return of_refuse(call, "full_values_list[%i] is %t, but must be 1-D int32 or int64", i, of_tensor_at(call, full, i));
@@ -189,8 +152,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!(full.count == 0 || !update)) {
-        int64_t length_6 = of_max(F, 0);
-        for (int64_t i = 0; i < length_6 && of_ok(call); i++) {
+        int64_t length_5 = of_max(F, 0);
+        for (int64_t i = 0; i < length_5 && of_ok(call); i++) {
             if (of_item(call, feature_lengths, i) != 0) {
                 int64_t at = of_position(call, i, of_numel(buffer_idx));
                 int64_t t = of_item(call, buffer_idx, at);
@@ -205,21 +168,26 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (of_dtype_of(values) != OF_INT64) {
-        int64_t length_6 = of_max(F, 0);
-        for (int64_t i = 0; i < length_6 && of_ok(call); i++) {
+        int64_t length_5 = of_max(F, 0);
+        for (int64_t i = 0; i < length_5 && of_ok(call); i++) {
             if (of_item(call, feature_lengths, i) != 0) {
                 int64_t at = of_position(call, i, of_numel(buffer_idx));
                 int64_t t = of_item(call, buffer_idx, at);
                 int64_t low = of_bound(of_item(call, buffer_offsets, t), of_numel(address_lookup));
+                int64_t at_2 = of_position(call, i, of_numel(buffer_idx));
+                int64_t t_2 = of_item(call, buffer_idx, at_2);
+                int64_t at_3 = of_position(call, i, of_numel(buffer_idx));
+                int64_t t_3 = of_item(call, buffer_idx, at_3);
+                int64_t high = of_max(of_bound(of_add(call, of_item(call, buffer_offsets, t_2), of_subtract(call, of_item(call, buffer_offsets, of_add(call, t_3, 1)), of_item(call, buffer_offsets, t_3))), of_numel(address_lookup)), low);
                 int64_t low_2 = of_bound(of_item(call, feature_offsets, i), of_numel(values));
-                int64_t at_2 = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
-                int64_t s = of_item(call, feature_offsets, at_2);
-                int64_t n = of_item(call, feature_lengths, at_2);
-                int64_t high = of_max(of_bound(of_add(call, s, n), of_numel(values)), low_2);
-                int64_t culprit_2 = of_first_taken_outside(call, address_lookup, low, of_numel(address_lookup), values, low_2, high, -2147483648, 2147483647);
+                int64_t at_4 = of_position(call, i, of_min(of_numel(feature_offsets), of_numel(feature_lengths)));
+                int64_t s = of_item(call, feature_offsets, at_4);
+                int64_t n = of_item(call, feature_lengths, at_4);
+                int64_t high_2 = of_max(of_bound(of_add(call, s, n), of_numel(values)), low_2);
+                int64_t culprit_2 = of_first_taken_outside(call, address_lookup, low, high, values, low_2, high_2, -2147483648, 2147483647);
                 if (culprit_2 >= 0) {
-                    int64_t at_3 = of_position(call, of_item(call, values, of_add(call, low_2, culprit_2)), of_subtract(call, of_numel(address_lookup), low));
-                    int64_t a = of_item(call, address_lookup, of_add(call, low, at_3));
+                    int64_t at_5 = of_position(call, of_item(call, values, of_add(call, low_2, culprit_2)), of_subtract(call, high, low));
+                    int64_t a = of_item(call, address_lookup, of_add(call, low, at_5));
                     return of_refuse(call, "address_lookup holds %i for feature %i, which does not fit values, %t", a, i, values);
                 }
             }

@@ -20,24 +20,31 @@ void main() {
     const of_real v_COUNT = of_real_of(of_uniform_bits(1));
 
     of_real v_sum_0 = of_identity(OF_SUM);
+    of_real v_sum_2 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 0); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_input = load_input(at[3]);
         v_sum_0 = of_combine(OF_SUM, v_sum_0, v_input);
+        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_mul(of_abs(v_input), OF_LITERAL(1e-09, 1e-09LF)));
     }
     v_sum_0 = of_finish(share, 0, 0, OF_SUM, v_sum_0);
+    v_sum_2 = of_finish(share, 0, 1, OF_SUM, v_sum_2);
     if (of_stops_after(share, 0)) return;
     const of_real v_mean = of_div(v_sum_0, of_max(v_COUNT, of_real(1)));
+    const of_real v_shrink = of_div(of_real(1), of_max(v_sum_2, of_real(1)));
 
-    of_real v_sum_2 = of_identity(OF_SUM);
+    of_real v_sum_5 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_input = load_input(at[3]);
-        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_mul(of_sub(v_input, v_mean), of_sub(v_input, v_mean)));
+        const of_real v_deviation = of_mul(of_sub(v_input, v_mean), v_shrink);
+        v_sum_5 = of_combine(OF_SUM, v_sum_5, of_mul(v_deviation, v_deviation));
     }
-    v_sum_2 = of_finish(share, 1, 1, OF_SUM, v_sum_2);
+    v_sum_5 = of_finish(share, 1, 2, OF_SUM, v_sum_5);
     if (of_stops_after(share, 1)) return;
-    const of_real v_rstd = of_rsqrt(of_add(of_div(v_sum_2, v_COUNT), v_eps));
+    const of_real v_variance = of_div(v_sum_5, v_COUNT);
+    const of_real v_unit = (of_eq(v_variance, of_real(0)) ? of_real(1) : v_shrink);
+    const of_real v_rstd = of_mul(v_unit, of_rsqrt(of_add(v_variance, of_mul(of_mul(v_eps, v_unit), v_unit))));
 
     for (uint i = share.first; i < of_end(share, 2); i += share.lanes) {
         of_locate_element(share, i, at);

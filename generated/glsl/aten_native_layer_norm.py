@@ -9,6 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('input', 'weight', 'bias'),
     uniforms=('eps', 'COUNT'),
     row_outputs=('mean', 'rstd'),
-    reducers=2,
+    reducers=3,
     reducing_passes=2,
 )

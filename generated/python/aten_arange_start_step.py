@@ -40,7 +40,9 @@ SCHEMA = Schema(
         '    assert step > 0 or step < 0, "{step=} must be above or below zero"\n'
         '    assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"\n'
         '    assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"\n'
-        '    out = new([-((int(start) - int(end)) // int(step)) if whole else ceil((end - start) / step)], T)\n'
+        '    truncated = whole or T == i64  # as PyTorch counts\n'
+        '    assert not truncated or int(step) != 0, "{step=} is 0 as {T}"\n'
+        '    out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)\n'
         '    index = positions(out.shape)\n'
         '  compute: f64 if is_float(T) else i64\n'
         '  map: out = start + step * index\n'
@@ -78,7 +80,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('step %n leads away from end %n, with start %n', step, end, start)
     if not (rt.is_float(T) or (rt.fits(start, 'int64') and rt.fits(step, 'int64'))):
         raise rt.refusal('start %n and step %n must fit int64 for a result of %d', start, step, T)
-    out = call.new([rt.checked(0 - rt.floor_divide(rt.checked(rt.truncate(start) - rt.truncate(end)), rt.truncate(step))) if whole else rt.ceil(rt.divide(float(end) - float(start), float(step)))], T, list[int]())
+    truncated = whole or T == 'int64'
+    if not (not truncated or rt.truncate(step) != 0):
+        raise rt.refusal('step %n is 0 as %d', step, T)
+    out = call.new([rt.checked(0 - rt.floor_divide(rt.checked(rt.truncate(start) - rt.truncate(end)), rt.truncate(step))) if truncated else rt.ceil(rt.divide(float(end) - float(start), float(step)))], T, list[int]())
     index = rt.positions(out.shape)
     rt.require_broadcast('index', index, out.shape)
     dtype_2 = 'float64' if rt.is_float(T) else 'int64'

@@ -26,8 +26,8 @@ SCHEMA = Schema(
         '  doc: Clamps to [min_val, max_val].\n'
         '  args: "self: Real, min_val: Scalar = -1, max_val: Scalar = 1"\n'
         '  rules: |\n'
-        '    assert fits(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"\n'
-        '    assert fits(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"\n'
+        '    assert fits_truncated(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"\n'
+        '    assert fits_truncated(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"\n'
         '    assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"\n'
         '    out = new(self.shape, self.dtype)\n'
         '  map: out = min(max(self, min_val), max_val)\n'
@@ -38,15 +38,21 @@ SCHEMA = Schema(
 )
 
 
+def rule_fits_truncated(number: float, T: str) -> bool:
+    return rt.fits(number, T) if rt.is_float(T) else rt.fits(number, 'int64') and rt.fits(rt.scalar(rt.truncate(number)), T)
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     min_val = args['min_val']
     max_val = args['max_val']
     if self.dtype == 'bool':
         raise rt.refusal('self is %t, but must not be bool', self)
-    if not rt.fits(min_val, self.dtype):
+    fits_truncated = rule_fits_truncated(min_val, self.dtype)
+    if not fits_truncated:
         raise rt.refusal('min_val %n does not fit %d', min_val, self.dtype)
-    if not rt.fits(max_val, self.dtype):
+    fits_truncated_2 = rule_fits_truncated(max_val, self.dtype)
+    if not fits_truncated_2:
         raise rt.refusal('max_val %n does not fit %d', max_val, self.dtype)
     if not (self.dtype != 'uint8' or (float(min_val) > -1.0 and float(max_val) > -1.0)):
         raise rt.refusal('min_val %n and max_val %n must not be negative for uint8', min_val, max_val)

@@ -55,15 +55,15 @@ SCHEMA = Schema(
         '    live = [f for f in range(F) if count[f] != 0]\n'
         '    assert all(0 <= table[f] < E - 1 for f in live), "buffer_idx[{f}] is {table[f]}, but there are {E - 1} tables"\n'
         '    assert all(0 <= start[f] <= V and 0 < count[f] <= V - start[f] for f in live), "feature_offsets[{f}] is {start[f]} and feature_lengths[{f}] is {count[f]}, but values has {V} elements"\n'
+        '    shared = first_shared(start, count)\n'
+        '    assert shared < 0, "feature_offsets and feature_lengths make two features overlap, at values[{shared}]"\n'
         '    end = [s + n for s, n in zip(start, count)]\n'
-        '    in_order = ascending(bound for f in live for bound in [start[f], end[f]])\n'
-        '    assert in_order or all(end[f] <= start[g] or end[g] <= start[f] for f in live for g in range(f) if count[g] != 0), "feature_offsets and feature_lengths make features {g} and {f} overlap"\n'
         '    base = [edge[t] for t in table]\n'
         '    rows = [edge[t + 1] - edge[t] for t in table]\n'
         '    assert all(0 <= v < rows[f] for f in live for v in values.data[start[f]:end[f]]), "values holds {v} in feature {f}, whose table has {rows[f]} rows"\n'
         '    assert len(full) == 0 or not update or all(full[f].rank == 1 and full[f].dtype in [i32, i64] for f in live), "full_values_list[{f}] is {full[f]}, but must be 1-D int32 or int64"\n'
         '    assert len(full) == 0 or not update or all(0 <= v < rows[f] for f in live for v in full[f].data), "full_values_list[{f}] holds {v}, but its table has {rows[f]} rows"\n'
-        '    assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"\n'
+        '    assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:base[f] + rows[f]], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"\n'
         '    return values\n'
         '  own: remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update)\n'
         '  sample: python'
@@ -164,40 +164,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         if rt.item(feature_lengths, i) != 0:
             if not (0 <= rt.item(feature_offsets, i) and rt.item(feature_offsets, i) <= V and 0 < rt.item(feature_lengths, i) and rt.item(feature_lengths, i) <= rt.checked(V - rt.item(feature_offsets, i))):
                 raise rt.refusal('feature_offsets[%i] is %i and feature_lengths[%i] is %i, but values has %i elements', i, rt.item(feature_offsets, i), i, rt.item(feature_lengths, i), V)
-    in_order = True
-    previous = -9223372036854775808
+    shared = rt.first_shared(feature_offsets, feature_lengths)
+    if shared >= 0:
+        raise rt.refusal('feature_offsets and feature_lengths make two features overlap, at values[%i]', shared)
     length_4 = max(F, 0)
     for i in range(length_4):
-        if rt.item(feature_lengths, i) != 0:
-            at = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
-            s = rt.item(feature_offsets, at)
-            n = rt.item(feature_lengths, at)
-            bound = rt.item(feature_offsets, i)
-            in_order = in_order and previous <= bound
-            previous = bound
-            bound_2 = rt.checked(s + n)
-            in_order = in_order and previous <= bound_2
-            previous = bound_2
-    if not in_order:
-        length_5 = max(F, 0)
-        for i in range(length_5):
-            if rt.item(feature_lengths, i) != 0:
-                length_6 = max(i, 0)
-                for j in range(length_6):
-                    if rt.item(feature_lengths, j) != 0:
-                        at = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
-                        s = rt.item(feature_offsets, at)
-                        n = rt.item(feature_lengths, at)
-                        holds = rt.checked(s + n) <= rt.item(feature_offsets, j)
-                        if not holds:
-                            at_2 = rt.position(j, min(feature_offsets.numel, feature_lengths.numel))
-                            s_2 = rt.item(feature_offsets, at_2)
-                            n_2 = rt.item(feature_lengths, at_2)
-                            holds = rt.checked(s_2 + n_2) <= rt.item(feature_offsets, i)
-                        if not holds:
-                            raise rt.refusal('feature_offsets and feature_lengths make features %i and %i overlap', j, i)
-    length_5 = max(F, 0)
-    for i in range(length_5):
         if rt.item(feature_lengths, i) != 0:
             low = rt.bound(rt.item(feature_offsets, i), values.numel)
             at = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
@@ -213,14 +184,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                 t_2 = rt.item(buffer_idx, at_3)
                 raise rt.refusal('values holds %i in feature %i, whose table has %i rows', v, i, rt.checked(rt.item(buffer_offsets, rt.checked(t_2 + 1)) - rt.item(buffer_offsets, t_2)))
     if not (len(full) == 0 or not update):
-        length_6 = max(F, 0)
-        for i in range(length_6):
+        length_5 = max(F, 0)
+        for i in range(length_5):
             if rt.item(feature_lengths, i) != 0:
                 if not (rt.at(full, i).rank == 1 and (rt.at(full, i).dtype == 'int32' or rt.at(full, i).dtype == 'int64')):
                     raise rt.refusal('full_values_list[%i] is %t, but must be 1-D int32 or int64', i, rt.at(full, i))
     if not (len(full) == 0 or not update):
-        length_6 = max(F, 0)
-        for i in range(length_6):
+        length_5 = max(F, 0)
+        for i in range(length_5):
             if rt.item(feature_lengths, i) != 0:
                 at = rt.position(i, buffer_idx.numel)
                 t = rt.item(buffer_idx, at)
@@ -231,19 +202,24 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                     t_2 = rt.item(buffer_idx, at_2)
                     raise rt.refusal('full_values_list[%i] holds %i, but its table has %i rows', i, v, rt.checked(rt.item(buffer_offsets, rt.checked(t_2 + 1)) - rt.item(buffer_offsets, t_2)))
     if values.dtype != 'int64':
-        length_6 = max(F, 0)
-        for i in range(length_6):
+        length_5 = max(F, 0)
+        for i in range(length_5):
             if rt.item(feature_lengths, i) != 0:
                 at = rt.position(i, buffer_idx.numel)
                 t = rt.item(buffer_idx, at)
                 low = rt.bound(rt.item(buffer_offsets, t), address_lookup.numel)
+                at_2 = rt.position(i, buffer_idx.numel)
+                t_2 = rt.item(buffer_idx, at_2)
+                at_3 = rt.position(i, buffer_idx.numel)
+                t_3 = rt.item(buffer_idx, at_3)
+                high = max(rt.bound(rt.checked(rt.item(buffer_offsets, t_2) + rt.checked(rt.item(buffer_offsets, rt.checked(t_3 + 1)) - rt.item(buffer_offsets, t_3))), address_lookup.numel), low)
                 low_2 = rt.bound(rt.item(feature_offsets, i), values.numel)
-                at_2 = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
-                s = rt.item(feature_offsets, at_2)
-                n = rt.item(feature_lengths, at_2)
-                high = max(rt.bound(rt.checked(s + n), values.numel), low_2)
-                culprit_2 = rt.first_taken_outside(address_lookup, low, address_lookup.numel, values, low_2, high, -2147483648, 2147483647)
+                at_4 = rt.position(i, min(feature_offsets.numel, feature_lengths.numel))
+                s = rt.item(feature_offsets, at_4)
+                n = rt.item(feature_lengths, at_4)
+                high_2 = max(rt.bound(rt.checked(s + n), values.numel), low_2)
+                culprit_2 = rt.first_taken_outside(address_lookup, low, high, values, low_2, high_2, -2147483648, 2147483647)
                 if culprit_2 >= 0:
-                    at_3 = rt.position(rt.item(values, rt.checked(low_2 + culprit_2)), rt.checked(address_lookup.numel - low))
-                    a = rt.item(address_lookup, rt.checked(low + at_3))
+                    at_5 = rt.position(rt.item(values, rt.checked(low_2 + culprit_2)), rt.checked(high - low))
+                    a = rt.item(address_lookup, rt.checked(low + at_5))
                     raise rt.refusal('address_lookup holds %i for feature %i, which does not fit values, %t', a, i, values)

@@ -186,6 +186,14 @@ def _take(site: Site, table: Value, indices: Value) -> Value:
     return Taken(table, indices)
 
 
+@builtin
+def _first_shared(site: Site, starts: Value, counts: Value) -> Value:
+    whole = [d.tensor for d in (starts, counts) if isinstance(d, Data) and d.is_whole]
+    if len(whole) != 2:
+        raise Mistake("first_shared needs the whole .data of two tensors")
+    return apply("first_shared", *whole)
+
+
 # Numbers and dims
 
 

@@ -123,6 +123,10 @@ class Data(Indexed):
     start: ir.Expr
     stop: ir.Expr
 
+    @property
+    def is_whole(self) -> bool:
+        return self.start == ir.integer(0) and self.stop == apply("numel", self.tensor)
+
     def length(self, builder: Builder) -> ir.Expr:
         return minus(self.stop, self.start)
 
@@ -130,7 +134,7 @@ class Data(Indexed):
         return apply("item", self.tensor, plus(self.start, index))
 
     def get(self, builder: Builder, index: ir.Expr) -> Value:
-        if self.start == ir.integer(0) and self.stop == apply("numel", self.tensor):
+        if self.is_whole:
             return apply("item", self.tensor, index)
         return super().get(builder, index)
 

@@ -75,7 +75,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "ceil": _function("ceil", INT, refuses=True),
     "floor": _function("floor", INT, refuses=True),
     "truncate": _function("truncate", INT, refuses=True),
-    "negate_scalar": _function("negate_scalar", SCALAR, refuses=True),
+    "negate_scalar": _function("negate_scalar", SCALAR),
     "bool_to_int": Primitive(INT, "int({0})", "(int64_t)({0})"),
     "int_to_float": Primitive(FLOAT, "float({0})", "(double)({0})"),
     "scalar_to_float": Primitive(FLOAT, "float({0})", "of_scalar_value({0})"),
@@ -119,6 +119,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "item": _function("item", INT, refuses=True, reads_data=True),
     "first_outside": _function("first_outside", INT, refuses=True, reads_data=True),
     "first_taken_outside": _function("first_taken_outside", INT, refuses=True, reads_data=True),
+    "first_shared": _function("first_shared", INT, refuses=True, reads_data=True),
     # The plan
     "new": _planning("new", TENSOR),
     "output_count": Primitive(INT, "len(call.outputs)", "call->output_count"),

@@ -31,9 +31,10 @@ class ReferenceBackend(Backend):
     def run(self, op: Op, arguments: Arguments) -> Result:
         schema = op.schema
         apart = separated(schema, arguments)
-        planned = op.plan(apart).outputs
+        planned = op.plan(apart, has_data=False).outputs
         size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in planned)
         check_fits(size, f"{schema.short_name}: the call")
+        op.plan(apart)  # as in C, the rules that read data come after the results are made
         answer = _evaluate(op, _function(op), apart)
         if schema.returned_argument:
             written: Result = arguments[schema.returned_argument]

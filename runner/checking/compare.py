@@ -87,7 +87,8 @@ def same_bits(a: Array, b: Array) -> bool:
 
 def float_limits(dtype: np.dtype[Any]) -> Any:
     """np.finfo, for bfloat16 too."""
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
+    finfo: Any = ml_dtypes.finfo  # typed in some versions only
+    return finfo(dtype)
 
 
 def _distance(got: Array, expected: Array) -> Array:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...generator import dtypes
 from ..arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .chance import Chance
+from .compare import float_limits
 
 # Scalar arguments come from these too, so that comparisons meet equal values.
 ROUND_INTEGERS = (0, 1, -1, 2, 3, -7)
@@ -60,7 +60,7 @@ def with_extremes(chance: Chance, array: Array) -> Array:
     if name == "bool":
         return array
     if is_float(array):
-        limits = ml_dtypes.finfo(array.dtype)  # type: ignore[no-untyped-call, unused-ignore]
+        limits = float_limits(array.dtype)
         ends = [limits.min, limits.max, limits.smallest_normal, limits.smallest_subnormal]
         return _sprinkle(chance, array, np.array(ends, array.dtype))
     low, high = dtypes.integer_range(name)

@@ -38,8 +38,8 @@ def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: obje
 @reference("arange.start_step", magnitude=lambda start, *_, **__: [size_of(start)])
 def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_: object) -> Array:
     dtype = _or(dtype, promote(start, end, step, 0))
-    if isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
-        count = len(range(start, end, step))
+    if dtype == INT64 or all(isinstance(number, int) for number in (start, end, step)):
+        count = len(range(int(start), int(end), int(step)))
     else:
         count = math.ceil((float(end) - float(start)) / float(step))
     exact = FLOAT64 if is_float(dtype) else INT64

@@ -50,7 +50,7 @@ def ge(self: Array, other: Array | Scalar) -> Array:
 
 @reference("logical_not")
 def logical_not(self: Array) -> Array:
-    return ~self.astype(bool)
+    return np.asarray(~self.astype(bool))
 
 
 @reference("where.self")

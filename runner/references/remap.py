@@ -29,6 +29,7 @@ def _sample(rng: np.random.Generator) -> dict[str, Any]:
     features = pick(1, 2, 3, 4, 9)
     tables = rng.integers(len(table_rows), size=features).astype(np.int32)
     lengths = rng.choice([0, 1, 2, 3, 8, 33, 130], features).astype(np.int64)
+    lengths *= pick(*[1] * 12, 300)  # now and then, enough for threads
     offsets = np.zeros(features, np.int64)
     full = [indices(table, pick(0, 1, 6, 50)) for table in tables]
 

@@ -24,7 +24,8 @@ static size_t *remove_kept(int i) {
 
 void *of_block_take(size_t bytes) {
     for (int i = kept_count - 1; i >= 0; i--)
-        if (*kept[i] >= bytes && *kept[i] - bytes <= bytes / 2) return (char *)remove_kept(i) + HEADER;
+        if (*kept[i] >= bytes && *kept[i] - bytes <= bytes / 2)
+            return (char *)remove_kept(i) + HEADER;
     void *block;
     const bool is_huge = bytes >= 2 * HUGE_PAGE;
     if (posix_memalign(&block, is_huge ? HUGE_PAGE : HEADER, HEADER + bytes)) return NULL;

@@ -79,7 +79,8 @@ static bool has_room(const kernel *k, const of_call *call, arena *a) {
     }
     if (bytes < CHECKED_BYTES) return true;
     PyObject *what = PyUnicode_FromFormat("%U: the call", k->name);
-    PyObject *none = what ? PyObject_CallFunction(check_fits, "NN", PyLong_FromDouble(bytes), what) : NULL;
+    PyObject *none =
+        what ? PyObject_CallFunction(check_fits, "NN", PyLong_FromDouble(bytes), what) : NULL;
     Py_XDECREF(none);
     return none;
 }
@@ -94,7 +95,8 @@ static PyObject *run(const kernel *k, const of_value *values, of_call *call, are
         else Py_CLEAR(results);
     }
     if (!results) return NULL;
-    if (call->scratch_bytes && !(call->context.scratch = of_block_take((size_t)call->scratch_bytes))) {
+    if (call->scratch_bytes &&
+        !(call->context.scratch = of_block_take((size_t)call->scratch_bytes))) {
         Py_DECREF(results);
         return PyErr_NoMemory();
     }
@@ -127,7 +129,8 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_
     for (int i = 0; i < k->param_count; i++) {
         kept[i] = NULL;
         values[i].none = plain && given[i] == Py_None && k->params[i].optional;
-        plain = plain && (values[i].none || read_value(given[i], k->params[i].kind, &values[i], &a, &kept[i]));
+        plain = plain && (values[i].none ||
+                          read_value(given[i], k->params[i].kind, &values[i], &a, &kept[i]));
     }
     of_call call;
     call.context = (of_context){k->threads, of_pool_run, &k->threads, NULL};
@@ -144,7 +147,8 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_
         result = call.status == OF_NEED_ROOM ? PyErr_NoMemory() : refuse(k, &call);
     }
     if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
-        PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)", k->name);
+        PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",
+                     k->name);
     for (int i = 0; i < k->param_count; i++) Py_XDECREF(kept[i]);
     arena_free(&a);
     return result;
@@ -158,18 +162,20 @@ static void free_kernel(PyObject *capsule) {
 
 /* new_kernel(name, params, positional, returns_list, threads) -> call */
 static PyObject *new_kernel(PyObject *module, PyObject *args) {
-    static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL, NULL};
+    static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL,
+                                 NULL};
     kernel k = {.description = args};
     PyObject *params;
     if (!PyArg_ParseTuple(args, "UO!ipi", &k.name, &PyTuple_Type, &params, &k.positional,
                           &k.returns_list, &k.threads))
         return NULL;
     if ((k.param_count = (int)PyTuple_GET_SIZE(params)) > MOST_PARAMS)
-        return PyErr_Format(op_error, "%U has more than %d parameters (a limit)", k.name, MOST_PARAMS);
+        return PyErr_Format(op_error, "%U has more than %d parameters (a limit)", k.name,
+                            MOST_PARAMS);
     k.threads = (int)of_min(k.threads, OF_MAX_THREADS);
     for (param *p = k.params; p < k.params + k.param_count; p++)
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(params, p - k.params), "UOip", &p->name, &p->fallback,
-                              &p->kind, &p->optional))
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(params, p - k.params), "UOip", &p->name,
+                              &p->fallback, &p->kind, &p->optional))
             return NULL;
     kernel *copy = PyMem_Malloc(sizeof k);
     if (!copy) return PyErr_NoMemory();
@@ -187,11 +193,13 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
     PyObject *call;
     unsigned char compute;
     unsigned long long plan_address, run_address;
-    if (!PyArg_ParseTuple(args, "O!bKK", &PyCFunction_Type, &call, &compute, &plan_address, &run_address))
+    if (!PyArg_ParseTuple(args, "O!bKK", &PyCFunction_Type, &call, &compute, &plan_address,
+                          &run_address))
         return NULL;
     kernel *k = PyCapsule_GetPointer(PyCFunction_GET_SELF(call), NULL);
     if (!k) return NULL;
-    k->latest = (build){(of_entry_point)(uintptr_t)plan_address, (of_entry_point)(uintptr_t)run_address};
+    k->latest =
+        (build){(of_entry_point)(uintptr_t)plan_address, (of_entry_point)(uintptr_t)run_address};
     k->builds[compute % OF_DTYPE_COUNT] = k->latest;
     Py_RETURN_NONE;
 }
@@ -200,7 +208,8 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *dtypes;
-    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &dtypes, &op_error, &check_fits)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &dtypes, &op_error, &check_fits))
+        return NULL;
     Py_INCREF(args);
     for (int i = 0; i < OF_DTYPE_COUNT; i++)
         if (!(descriptors[i] = (PyArray_Descr *)PyTuple_GetItem(dtypes, i))) return NULL;

@@ -66,7 +66,8 @@ static uint64_t await_job_after(uint64_t job) {
     }
     pthread_mutex_lock(&pool.lock);
     atomic_fetch_add(&pool.sleepers, 1);
-    while ((gate = atomic_load(&pool.gate)) / NEXT_JOB == job) pthread_cond_wait(&pool.wake, &pool.lock);
+    while ((gate = atomic_load(&pool.gate)) / NEXT_JOB == job)
+        pthread_cond_wait(&pool.wake, &pool.lock);
     atomic_fetch_sub(&pool.sleepers, 1);
     pthread_mutex_unlock(&pool.lock);
     return gate;

@@ -36,7 +36,8 @@ static void arena_free(arena *a) {
 
 static bool read_dtype(PyArray_Descr *descriptor, of_dtype *dtype) {
     for (*dtype = OF_DTYPE_COUNT - 1; *dtype >= 0; --*dtype)
-        if (descriptors[*dtype]->type_num == descriptor->type_num) return PyArray_ISNBO(descriptor->byteorder);
+        if (descriptors[*dtype]->type_num == descriptor->type_num)
+            return PyArray_ISNBO(descriptor->byteorder);
     return false;
 }
 
@@ -65,7 +66,8 @@ static bool read_tensor(PyObject *object, of_tensor *t, arena *a) {
         return true;
     }
     PyArrayObject *array = (PyArrayObject *)object;
-    if (PyArray_NDIM(array) > OF_MAX_RANK || !read_dtype(PyArray_DESCR(array), &t->dtype)) return false;
+    if (PyArray_NDIM(array) > OF_MAX_RANK || !read_dtype(PyArray_DESCR(array), &t->dtype))
+        return false;
     const int shift = __builtin_ctzll((unsigned long long)of_item_size(t->dtype));
     uintptr_t low_bits = (uintptr_t)PyArray_DATA(array);
     t->origin = OF_STORED, t->data = PyArray_DATA(array), t->rank = PyArray_NDIM(array);
@@ -90,7 +92,8 @@ static bool read_list(PyObject *object, int kind, of_value *value, arena *a, PyO
         value->as.ints = (of_ints){ints, count};
         return ints;
     }
-    of_tensor *tensors = count > OF_MAX_TENSORS ? NULL : arena_take(a, (size_t)count * sizeof *tensors);
+    of_tensor *tensors =
+        count > OF_MAX_TENSORS ? NULL : arena_take(a, (size_t)count * sizeof *tensors);
     if (!tensors || !(*keep = PySequence_Tuple(object))) return false;
     for (Py_ssize_t i = 0; i < count; i++)
         if (!read_tensor(PyTuple_GET_ITEM(*keep, i), &tensors[i], a)) return false;
@@ -140,8 +143,9 @@ static PyObject *new_array(of_tensor *t) {
         }
     }
     Py_INCREF(descriptors[t->dtype]);
-    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, descriptors[t->dtype], (int)t->rank, shape,
-                                           strides, t->data, owner ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    PyObject *array =
+        PyArray_NewFromDescr(&PyArray_Type, descriptors[t->dtype], (int)t->rank, shape, strides,
+                             t->data, owner ? NPY_ARRAY_WRITEABLE : 0, NULL);
     if (!array) Py_XDECREF(owner);
     else if (owner && PyArray_SetBaseObject((PyArrayObject *)array, owner) < 0) Py_CLEAR(array);
     else t->data = PyArray_DATA((PyArrayObject *)array);

@@ -49,11 +49,11 @@ static inline int64_t truncated(double value) {
     return value == value ? (int64_t)value : 0;
 }
 
-#define EACH(To, From, expression)                  \
-    for (int64_t i = 0; i < count; i++) {           \
+#define EACH(To, From, expression)                      \
+    for (int64_t i = 0; i < count; i++) {               \
         From x = ((const From *)from)[i * from_stride]; \
-        ((To *)to)[i * to_stride] = (To)(expression); \
-    }                                               \
+        ((To *)to)[i * to_stride] = (To)(expression);   \
+    }                                                   \
     return
 
 /* Every value passes through int64 or float64, which hold it exactly. */
@@ -73,30 +73,30 @@ static void widen(void *to, const void *from, of_dtype dtype, int64_t from_strid
     }
 }
 
-#define NARROW(name, From, as_integer)                                                       \
-    static void name(void *to, of_dtype dtype, int64_t to_stride, const void *from,          \
-                     int64_t count) {                                                        \
-        const int64_t from_stride = 1;                                                       \
-        switch (dtype) {                                                                     \
-        case OF_BOOL: EACH(uint8_t, From, x != 0);                                           \
-        case OF_UINT8:                                                                       \
-        case OF_INT8: EACH(uint8_t, From, as_integer);                                       \
-        case OF_INT16: EACH(uint16_t, From, as_integer);                                     \
-        case OF_INT32: EACH(uint32_t, From, as_integer);                                     \
-        case OF_INT64: EACH(int64_t, From, as_integer);                                      \
-        case OF_FLOAT16: EACH(uint16_t, From, narrow_float16((float)x));                     \
-        case OF_BFLOAT16: EACH(uint16_t, From, narrow_bfloat16((float)x));                   \
-        case OF_FLOAT32: EACH(float, From, x);                                               \
-        default: EACH(double, From, x);                                                      \
-        }                                                                                    \
+#define NARROW(name, From, as_integer)                                              \
+    static void name(void *to, of_dtype dtype, int64_t to_stride, const void *from, \
+                     int64_t count) {                                               \
+        const int64_t from_stride = 1;                                              \
+        switch (dtype) {                                                            \
+        case OF_BOOL: EACH(uint8_t, From, x != 0);                                  \
+        case OF_UINT8:                                                              \
+        case OF_INT8: EACH(uint8_t, From, as_integer);                              \
+        case OF_INT16: EACH(uint16_t, From, as_integer);                            \
+        case OF_INT32: EACH(uint32_t, From, as_integer);                            \
+        case OF_INT64: EACH(int64_t, From, as_integer);                             \
+        case OF_FLOAT16: EACH(uint16_t, From, narrow_float16((float)x));            \
+        case OF_BFLOAT16: EACH(uint16_t, From, narrow_bfloat16((float)x));          \
+        case OF_FLOAT32: EACH(float, From, x);                                      \
+        default: EACH(double, From, x);                                             \
+        }                                                                           \
     }
 NARROW(narrow_integers, int64_t, x)
 NARROW(narrow_floats, double, truncated(x))
 
 /* Elements move as bytes, so that no type is assumed and a NaN keeps its payload. */
-#define MOVE(size)                                                                           \
-    for (int64_t i = 0; i < count; i++)                                                      \
-        memcpy(to + i * to_stride * size, from + i * from_stride * size, size);              \
+#define MOVE(size)                                                              \
+    for (int64_t i = 0; i < count; i++)                                         \
+        memcpy(to + i * to_stride * size, from + i * from_stride * size, size); \
     return
 
 static void fill(char *to, const char *from, int64_t size, int64_t count) {
@@ -130,13 +130,13 @@ static int64_t convert_dense_halves(void *to, of_dtype to_dtype, const void *fro
                                     of_dtype from_dtype, int64_t count) {
     enum { LANES = 8 };
     int64_t done = 0;
-#define GROUPS(To, From, statement)                        \
-    for (; done + LANES <= count; done += LANES) {         \
-        From in[LANES];                                    \
-        To out[LANES];                                     \
-        memcpy(in, (const From *)from + done, sizeof in);  \
-        statement;                                         \
-        memcpy((To *)to + done, out, sizeof out);          \
+#define GROUPS(To, From, statement)                       \
+    for (; done + LANES <= count; done += LANES) {        \
+        From in[LANES];                                   \
+        To out[LANES];                                    \
+        memcpy(in, (const From *)from + done, sizeof in); \
+        statement;                                        \
+        memcpy((To *)to + done, out, sizeof out);         \
     }
     if (from_dtype == OF_BFLOAT16 && to_dtype == OF_FLOAT32)
         GROUPS(float, uint16_t, for (int i = 0; i < LANES; i++) out[i] = widen_bfloat16(in[i]))
@@ -176,7 +176,8 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
     for (; done < count; done += BLOCK) {
         int64_t n = of_min(BLOCK, count - done);
         char *target = (char *)to + done * to_stride * to_size;
-        widen(&wide, (const char *)from + done * from_stride * from_size, from_dtype, from_stride, n);
+        widen(&wide, (const char *)from + done * from_stride * from_size, from_dtype, from_stride,
+              n);
         (from_dtype >= OF_FLOAT16 ? narrow_floats : narrow_integers)(target, to_dtype, to_stride,
                                                                      &wide, n);
     }

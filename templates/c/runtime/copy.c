@@ -45,33 +45,50 @@ static void transpose_words(uint32_t *to, int64_t to_row, const uint32_t *from, 
 }
 #endif
 
+/* For short runs, calling memcpy costs more than the copying. */
+static void copy_bytes(char *to, const char *from, int64_t bytes) {
+    enum { PIECE = 32, SHORT_RUN = 512 };
+    if (bytes < PIECE || bytes > SHORT_RUN) {
+        memcpy(to, from, (size_t)bytes);
+        return;
+    }
+    for (int64_t i = 0; i < bytes - PIECE; i += PIECE) memcpy(to + i, from + i, PIECE);
+    memcpy(to + bytes - PIECE, from + bytes - PIECE, PIECE);
+}
+
 /* Copies a rectangle in lines along `dim`. */
 static void copy_lines(const copying *c, int64_t to, int64_t from, int dim, int64_t lines,
                        int64_t length) {
     const int64_t *along = c->loop.strides[dim], *across = c->loop.strides[1 - dim];
     const of_tensor *target = c->target, *source = c->source;
-    const bool is_memcpy = target->dtype == source->dtype && along[TARGET] == 1 && along[SOURCE] == 1;
-    for (int64_t line = 0; line < lines; line++, to += across[TARGET], from += across[SOURCE]) {
+    const bool is_stored = source->origin != OF_POSITION;
+    if (is_stored && target->dtype == source->dtype && along[TARGET] == 1 && along[SOURCE] == 1) {
+        const int64_t size = of_item_size(target->dtype);
+        const int64_t to_step = across[TARGET] * size, from_step = across[SOURCE] * size;
         char *out = of_address(target, to);
-        if (source->origin == OF_POSITION) {
-            for (int64_t i = 0; i < length; i++)
-                of_read(of_address(target, to + i * along[TARGET]), target->dtype, target->dtype,
-                        source, from + i * along[SOURCE], 1, 1);
-        } else if (is_memcpy) {
-            memcpy(out, of_address(source, from), (size_t)(length * of_item_size(target->dtype)));
-        } else {
-            of_convert(out, target->dtype, along[TARGET], of_address(source, from), source->dtype,
-                       along[SOURCE], length);
-        }
+        const char *in = of_address(source, from);
+        for (int64_t line = 0; line < lines; line++)
+            copy_bytes(out + line * to_step, in + line * from_step, length * size);
+        return;
+    }
+    for (int64_t line = 0; line < lines; line++, to += across[TARGET], from += across[SOURCE]) {
+        if (is_stored)
+            of_convert(of_address(target, to), target->dtype, along[TARGET],
+                       of_address(source, from), source->dtype, along[SOURCE], length);
+        for (int64_t i = 0; !is_stored && i < length; i++)
+            of_read(of_address(target, to + i * along[TARGET]), target->dtype, target->dtype,
+                    source, from + i * along[SOURCE], 1, 1);
     }
 }
 
 static void copy_tile(const copying *c, int64_t to, int64_t from, int64_t rows, int64_t count) {
 #ifdef OF_HAS_SHUFFLES
     const of_dtype dtype = c->target->dtype;
-    if (c->transposes && dtype == c->source->dtype && of_item_size(dtype) == 4 && !((rows | count) & 3)) {
+    if (c->transposes && dtype == c->source->dtype && of_item_size(dtype) == 4 &&
+        !((rows | count) & 3)) {
         transpose_words((uint32_t *)c->target->data + to, c->loop.strides[1][TARGET],
-                        (const uint32_t *)c->source->data + from, c->loop.strides[0][SOURCE], rows, count);
+                        (const uint32_t *)c->source->data + from, c->loop.strides[0][SOURCE], rows,
+                        count);
         return;
     }
 #endif
@@ -83,7 +100,9 @@ static void visit(const void *closure, const int64_t *offsets, int64_t rows, int
     const copying *c = closure;
     const int64_t *step = c->loop.strides[0], *row_step = c->loop.strides[1];
     /* Tiles keep both sides in cache whenever one of them is walked against its grain. */
-    const int64_t width = c->transposes && rows >= SHORT_ROW ? TILE : c->transposes ? LONG_TILE : count;
+    const int64_t width = c->transposes && rows >= SHORT_ROW ? TILE
+                          : c->transposes                    ? LONG_TILE
+                                                             : count;
     const int64_t height = count < SHORT_ROW ? LONG_TILE : c->transposes ? TILE : rows;
     for (int64_t r = 0; r < rows; r += height)
         for (int64_t i = 0; i < count; i += width)
@@ -115,10 +134,12 @@ void of_copy(const of_context *context, const of_tensor *target, const of_tensor
     c.source = source;
     of_loop_start(&c.loop, 2);
     for (int64_t d = 0; d < target->rank; d++) {
-        const int64_t strides[] = {target->strides[d], of_broadcast_stride(source, target->rank, d)};
+        const int64_t strides[] = {target->strides[d],
+                                   of_broadcast_stride(source, target->rank, d)};
         of_loop_add(&c.loop, target->shape[d], strides);
     }
     of_loop_finish(&c.loop);
     c.transposes = source->origin != OF_POSITION && arrange_transposition(&c.loop);
-    of_loop_run(context, &c.loop, c.transposes || target->dtype != source->dtype ? 3 : 1, visit, &c);
+    of_loop_run(context, &c.loop, c.transposes || target->dtype != source->dtype ? 3 : 1, visit,
+                &c);
 }

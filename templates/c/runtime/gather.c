@@ -14,9 +14,8 @@ typedef struct {
     int64_t last, stride; /* of the gathered dim */
 } gathering;
 
-#define PICK(size)                                                     \
-    for (int64_t i = 0; i < count; i++)                                \
-        memcpy(to + i * size, from + offsets[i] * size, size);         \
+#define PICK(size)                                                                             \
+    for (int64_t i = 0; i < count; i++) memcpy(to + i * size, from + offsets[i] * size, size); \
     return
 
 static void pick(char *to, const char *from, const int64_t *offsets, int64_t size, int64_t count) {
@@ -56,8 +55,8 @@ static void visit(const void *closure, const int64_t *offsets, int64_t rows, int
             int64_t n = of_min(BLOCK, count - i);
             locate(g, found, 0, from + i * step[SOURCE], index_at + i * step[INDEX], n);
             pick((char *)picked, source->data, found, of_item_size(source->dtype), n);
-            of_convert(of_address(target, to + i * step[TARGET]), target->dtype, step[TARGET], picked,
-                       source->dtype, 1, n);
+            of_convert(of_address(target, to + i * step[TARGET]), target->dtype, step[TARGET],
+                       picked, source->dtype, 1, n);
         }
     }
 }

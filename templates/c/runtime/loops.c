@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-/* About 2.5 microseconds of work: a task shorter than that costs more to hand over than it saves. */
+/* About 2.5 microseconds of work: a task shorter than that costs more to hand over than it saves.
+ */
 enum { WORK_PER_TASK = 16384, CUT_ALIGNMENT = 64 };
 
 void of_loop_start(of_loop *loop, int operand_count) {
@@ -48,7 +49,7 @@ void of_loop_finish(of_loop *loop) {
 void of_loop_offsets(const of_loop *loop, int first_dim, int64_t index, int64_t *offsets) {
     for (int k = 0; k < loop->operand_count; k++) offsets[k] = 0;
     for (int d = first_dim; d < loop->rank && index; d++) {
-        int64_t at = index % loop->shape[d];
+        const int64_t at = index % loop->shape[d];
         index /= loop->shape[d];
         for (int k = 0; k < loop->operand_count; k++) offsets[k] += at * loop->strides[d][k];
     }

@@ -44,7 +44,8 @@ void of_loop_offsets(const of_loop *loop, int first_dim, int64_t index, int64_t 
 
 /* Calls `visit` on rectangles of the two inner dims that together cover the loop, on as many
  * threads as pay. `cost` is the time per element, in additions. */
-typedef void (*of_visitor)(const void *closure, const int64_t *offsets, int64_t rows, int64_t count);
+typedef void (*of_visitor)(const void *closure, const int64_t *offsets, int64_t rows,
+                           int64_t count);
 void of_loop_run(const of_context *context, const of_loop *loop, int64_t cost, of_visitor visit,
                  const void *closure);
 

@@ -40,11 +40,12 @@ static void transfer(const mapping *m, int k, char *block, int64_t offset, int64
         int64_t n = by_columns ? rows : count, stride = by_columns ? row_step : step;
         int64_t packed_stride = by_columns ? count : 1;
         if (k < m->job->output_count)
-            of_convert(of_address(t, at), t->dtype, stride, packed, operand->dtype, packed_stride, n);
+            of_convert(of_address(t, at), t->dtype, stride, packed, operand->dtype, packed_stride,
+                       n);
         else if (is_plain)
-            of_convert(packed, operand->dtype, packed_stride, of_address(t, at), t->dtype, stride, n);
-        else
-            of_read(packed, operand->dtype, operand->through, t, at, stride, n);
+            of_convert(packed, operand->dtype, packed_stride, of_address(t, at), t->dtype, stride,
+                       n);
+        else of_read(packed, operand->dtype, operand->through, t, at, stride, n);
     }
 }
 
@@ -60,8 +61,10 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
     const int64_t band = of_max(BLOCK / all_columns, 1);
     for (int64_t row = 0; row < all_rows; row += band) {
         for (int64_t column = 0; column < all_columns; column += BLOCK) {
-            int64_t rows = of_min(band, all_rows - row), count = of_min(BLOCK, all_columns - column);
-            /* Rows shorter than a vector are joined into one, which is padded if still too short. */
+            int64_t rows = of_min(band, all_rows - row),
+                    count = of_min(BLOCK, all_columns - column);
+            /* Rows shorter than a vector are joined into one, which is padded if still too short.
+             */
             const bool joined = count < job->lanes, padded = rows * count < job->lanes;
             for (int k = 0; k < job->operand_count; k++) {
                 const int64_t step = m->loop.strides[0][k], row_step = m->loop.strides[1][k];
@@ -76,7 +79,8 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
                 const int64_t size = of_item_size(job->operands[k].dtype);
                 streams[k] = (of_stream){block, count * size, true};
                 /* An operand that repeats from band to band is packed once. */
-                bool is_held = held[k].offset == at[k] && held[k].rows == rows && held[k].count == count;
+                bool is_held =
+                    held[k].offset == at[k] && held[k].rows == rows && held[k].count == count;
                 if (k < job->output_count || is_held) continue;
                 if (padded) memset(block, 0, (size_t)(job->lanes * size));
                 transfer(m, k, block, at[k], rows, count);

@@ -26,7 +26,9 @@ void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t st
         of_loop_offsets(line, 0, start + done, offsets);
         n = of_min(count - done, line->shape[0] - (start + done) % line->shape[0]);
         char *packed = (char *)buffer + done * size;
-        if (store) of_convert(of_address(t, offset + offsets[k]), t->dtype, step, packed, operand->dtype, 1, n);
+        if (store)
+            of_convert(of_address(t, offset + offsets[k]), t->dtype, step, packed, operand->dtype,
+                       1, n);
         else of_read(packed, operand->dtype, operand->through, t, offset + offsets[k], step, n);
     }
 }
@@ -88,7 +90,8 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
         for (int d = 1; !r.across && d < line->rank; d++)
             dense &= line->strides[d][k] == line->strides[d - 1][k] * line->shape[d - 1];
         const of_operand *operand = &job->operands[k];
-        problem->in_place[k] = dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
+        problem->in_place[k] =
+            dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
     }
     of_loop_run(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20), visit, &r);
 }

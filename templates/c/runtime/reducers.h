@@ -64,7 +64,8 @@ OF_INLINE of_mask v_lanes_between(int64_t first, int64_t stop) {
 OF_INLINE of_vec v_swap_lanes(of_vec v, int distance) {
 #if defined(OF_PORTABLE) || defined(__clang__)
     of_vec swapped = v;
-    for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(swapped, lane) = OF_LANE(v, lane ^ distance);
+    for (int lane = 0; lane < OF_LANES; lane++)
+        OF_LANE(swapped, lane) = OF_LANE(v, lane ^ distance);
     return swapped;
 #else
     of_mask order;
@@ -99,24 +100,24 @@ OF_INLINE of_partial of_partial_from(of_real identity) {
     if (OF_LANES > distance) v = combine(v, v_swap_lanes(v, distance % OF_LANES))
 
 /* of_finish_* reduces a partial to one value, and of_fold_* adds that to a total. */
-#define OF_DEFINE_REDUCER(name, combine, wide_result)                                  \
-    OF_INLINE of_real of_finish_##name(of_partial p) {                                 \
-        of_vec v = combine(combine(p.next, p.second), combine(p.third, p.fourth));     \
-        OF_HALVE(v, combine, 32);                                                      \
-        OF_HALVE(v, combine, 16);                                                      \
-        OF_HALVE(v, combine, 8);                                                       \
-        OF_HALVE(v, combine, 4);                                                       \
-        OF_HALVE(v, combine, 2);                                                       \
-        OF_HALVE(v, combine, 1);                                                       \
-        return OF_LANE(v, 0);                                                          \
-    }                                                                                  \
-    OF_INLINE of_wide of_fold_##name(of_wide total, of_real x) {                       \
-        if (OF_IS_FLOAT) return (of_wide)(wide_result);                                \
-        of_vec v = combine(v_splat((of_real)total), v_splat(x));                       \
-        return OF_LANE(v, 0);                                                          \
+#define OF_DEFINE_REDUCER(name, combine, wide_result)                              \
+    OF_INLINE of_real of_finish_##name(of_partial p) {                             \
+        of_vec v = combine(combine(p.next, p.second), combine(p.third, p.fourth)); \
+        OF_HALVE(v, combine, 32);                                                  \
+        OF_HALVE(v, combine, 16);                                                  \
+        OF_HALVE(v, combine, 8);                                                   \
+        OF_HALVE(v, combine, 4);                                                   \
+        OF_HALVE(v, combine, 2);                                                   \
+        OF_HALVE(v, combine, 1);                                                   \
+        return OF_LANE(v, 0);                                                      \
+    }                                                                              \
+    OF_INLINE of_wide of_fold_##name(of_wide total, of_real x) {                   \
+        if (OF_IS_FLOAT) return (of_wide)(wide_result);                            \
+        of_vec v = combine(v_splat((of_real)total), v_splat(x));                   \
+        return OF_LANE(v, 0);                                                      \
     }
 OF_DEFINE_REDUCER(sum, v_add, (double)total + (double)x)
-OF_DEFINE_REDUCER(prod, v_mul, (double)total * (double)x)
+OF_DEFINE_REDUCER(prod, v_mul, (double)total *(double)x)
 OF_DEFINE_REDUCER(max, v_max, x > total || isnan((double)x) ? x : total)
 OF_DEFINE_REDUCER(min, v_min, x < total || isnan((double)x) ? x : total)
 

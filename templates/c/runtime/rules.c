@@ -139,9 +139,9 @@ int64_t of_floor(of_call *call, double value) {
     return of_truncate(call, of_float_scalar(floor(value)));
 }
 
-of_scalar of_negate_scalar(of_call *call, of_scalar value) {
+of_scalar of_negate_scalar(of_scalar value) {
     if (value.dtype == OF_FLOAT64) return of_float_scalar(-value.real);
-    return of_int_scalar(of_subtract(call, 0, value.integer));
+    return of_int_scalar(value.integer == INT64_MIN ? INT64_MIN : -value.integer);
 }
 
 /* dtypes */
@@ -157,7 +157,8 @@ bool of_fits(of_scalar value, of_dtype dtype) {
     if (of_is_float(dtype)) return !isfinite(real) || fabs(real) <= largest[dtype - OF_FLOAT16];
     int64_t high = dtype == OF_UINT8 ? 255 : INT64_MAX >> (64 - 8 * of_item_size(dtype));
     int64_t low = dtype == OF_UINT8 ? 0 : -high - 1;
-    if (value.dtype == OF_FLOAT64) return (double)low <= real && real <= (double)high && real < 0x1p63;
+    if (value.dtype == OF_FLOAT64)
+        return (double)low <= real && real <= (double)high && real < 0x1p63;
     /* PyTorch lets a negative integer wrap into uint8. */
     return (low ? low : -high) <= value.integer && value.integer <= high;
 }
@@ -231,7 +232,8 @@ void of_extend(of_call *call, of_dims *dims, of_ints values) {
 int64_t of_axis(of_call *call, const char *name, int64_t dim, int64_t rank) {
     int64_t count = of_max(rank, 1);
     if (-count <= dim && dim < count) return dim < 0 ? dim + count : dim;
-    of_refuse(call, "%s %i is out of range: it must be from %i to %i", name, dim, -count, count - 1);
+    of_refuse(call, "%s %i is out of range: it must be from %i to %i", name, dim, -count,
+              count - 1);
     return 0;
 }
 

@@ -41,7 +41,7 @@ int64_t of_modulo(of_call *call, int64_t a, int64_t b);
 int64_t of_truncate(of_call *call, of_scalar value);
 int64_t of_ceil(of_call *call, double value);
 int64_t of_floor(of_call *call, double value);
-of_scalar of_negate_scalar(of_call *call, of_scalar value);
+of_scalar of_negate_scalar(of_scalar value);
 static inline double of_divide(double a, double b) { return a / b; }
 static inline of_scalar of_bool_scalar(bool value) { return (of_scalar){OF_BOOL, value, 0}; }
 static inline of_scalar of_int_scalar(int64_t value) { return (of_scalar){OF_INT64, value, 0}; }

@@ -29,15 +29,15 @@ enum { GROUP = 64 };
 
 /* How many leading elements are in range, in whole groups. A fixed count and no early exit let
  * the compiler use vectors. */
-#define DEFINE_SCAN(name, Unsigned)                                                             \
-    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) {  \
-        int64_t done = 0;                                                                       \
-        for (; done + GROUP <= count; done += GROUP) {                                          \
-            Unsigned outside = 0;                                                               \
+#define DEFINE_SCAN(name, Unsigned)                                                               \
+    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) {     \
+        int64_t done = 0;                                                                         \
+        for (; done + GROUP <= count; done += GROUP) {                                            \
+            Unsigned outside = 0;                                                                 \
             for (int i = 0; i < GROUP; i++) outside |= (Unsigned)(values[done + i] - low) > span; \
-            if (outside) break;                                                                 \
-        }                                                                                       \
-        return done;                                                                            \
+            if (outside) break;                                                                   \
+        }                                                                                         \
+        return done;                                                                              \
     }
 DEFINE_SCAN(scan_32, uint32_t)
 DEFINE_SCAN(scan_64, uint64_t)
@@ -71,7 +71,8 @@ int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t ta
     if (stray >= 0) of_position(call, element(indices, start + stray), length);
     if (start >= stop || !readable(call, table)) return -1;
     /* Reading a short table in order is quicker than picking from it. */
-    if (length / 4 <= stop - start && of_first_outside(call, table, table_start, table_stop, low, high) < 0)
+    if (length / 4 <= stop - start &&
+        of_first_outside(call, table, table_start, table_stop, low, high) < 0)
         return -1;
     for (int64_t i = 0; i < stop - start; i++) {
         int64_t index = element(indices, start + i);
@@ -79,4 +80,60 @@ int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t ta
         if (value < low || value > high) return i;
     }
     return -1;
+}
+
+typedef struct {
+    uint64_t start, end;
+} span;
+
+static bool read_span(const of_tensor *starts, const of_tensor *counts, int64_t i, span *s) {
+    int64_t start = element(starts, i), count = element(counts, i);
+    *s = (span){(uint64_t)start, (uint64_t)start + (uint64_t)count};
+    return start >= 0 && count > 0;
+}
+
+/* How many of the sorted spans start at or before `position`. */
+static int64_t rank_of(const span *sorted, int64_t count, uint64_t position) {
+    int64_t low = 0;
+    while (low < count) {
+        int64_t middle = (low + count) / 2;
+        if (sorted[middle].start <= position) low = middle + 1;
+        else count = middle;
+    }
+    return low;
+}
+
+/* Spans are usually in order, which one pass shows. If not, there is no heap to sort them in, so
+ * one block at a time is sorted on the stack, and every span is looked up in it. */
+int64_t of_first_shared(of_call *call, const of_tensor *starts, const of_tensor *counts) {
+    enum { BLOCK = 1024 };
+    const int64_t total = of_min(of_numel(starts), of_numel(counts));
+    if (!readable(call, starts) || !readable(call, counts)) return -1;
+    span s, sorted[BLOCK];
+    uint64_t reach = 0, lowest = UINT64_MAX;
+    bool in_order = true;
+    for (int64_t i = 0; in_order && i < total; i++)
+        if (read_span(starts, counts, i, &s)) in_order = s.start >= reach, reach = s.end;
+    for (int64_t first = 0; !in_order && first < total; first += BLOCK) {
+        const int64_t stop = of_min(first + BLOCK, total);
+        int64_t count = 0;
+        for (int64_t i = first; i < stop; i++) {
+            if (!read_span(starts, counts, i, &s)) continue;
+            int64_t at = rank_of(sorted, count, s.start);
+            memmove(&sorted[at + 1], &sorted[at], (size_t)(count++ - at) * sizeof s);
+            sorted[at] = s;
+        }
+        /* From here on, each end is the furthest of those so far. */
+        for (int64_t k = 1; k < count; k++) {
+            if (sorted[k].start < sorted[k - 1].end && sorted[k].start < lowest)
+                lowest = sorted[k].start;
+            if (sorted[k].end < sorted[k - 1].end) sorted[k].end = sorted[k - 1].end;
+        }
+        for (int64_t i = 0; i < total; i++) {
+            if ((first <= i && i < stop) || !read_span(starts, counts, i, &s)) continue;
+            int64_t before = rank_of(sorted, count, s.start);
+            if (before && s.start < sorted[before - 1].end && s.start < lowest) lowest = s.start;
+        }
+    }
+    return lowest == UINT64_MAX ? -1 : (int64_t)lowest;
 }

@@ -79,7 +79,8 @@ of_tensor of_slice(of_call *call, const of_tensor *t, int64_t dim, int64_t start
     bool inside = 0 <= dim && dim < t->rank && start >= 0 && count >= 0 && step > 0;
     if (inside && count)
         inside = start < t->shape[dim] && count - 1 <= (t->shape[dim] - 1 - start) / step;
-    if (!inside) of_refuse(call, "dim %i of %t has no %i elements from %i on", dim, t, count, start);
+    if (!inside)
+        of_refuse(call, "dim %i of %t has no %i elements from %i on", dim, t, count, start);
     if (t->origin == OF_POSITION) of_refuse(call, "positions cannot be sliced");
     if (!of_ok(call)) return of_no_tensor;
     of_tensor view = *t;
@@ -119,7 +120,9 @@ const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints di
     bool matches = result->dtype == dtype && of_same_ints(of_shape(result), shape);
     for (int64_t d = 0; matches && d < shape.count; d++)
         matches = result->strides[d] == planned.strides[d];
-    if (!matches) of_refuse(call, "result %i is not the %t that was planned", call->output_count - 1, &planned);
+    if (!matches)
+        of_refuse(call, "result %i is not the %t that was planned", call->output_count - 1,
+                  &planned);
     return matches ? result : &of_no_tensor;
 }
 
@@ -159,7 +162,8 @@ void of_require_gather(of_call *call, const of_tensor *source, int64_t dim, cons
     bool fits = lead >= 0 && 0 <= dim && dim < source->rank && !of_is_float(index->dtype);
     for (int64_t d = 0; fits && d < source->rank; d++)
         fits = d == dim || source->shape[d] >= target->shape[lead + d];
-    if (!fits) of_refuse(call, "cannot gather %t along dim %i of %t by %t", target, dim, source, index);
+    if (!fits)
+        of_refuse(call, "cannot gather %t along dim %i of %t by %t", target, dim, source, index);
 }
 
 void of_require_product(of_call *call, const of_tensor *result, const of_tensor *a,
