@@ -53,6 +53,8 @@ class Features:
     float64: bool
     storage8: bool  # 8-bit values in storage buffers
     storage16: bool
+    float32_specials: bool  # a shader may ask that NaN, infinities and signed zeros be kept
+    float64_specials: bool
     timestamps: bool
     unified_memory: bool  # the host reads and writes buffers in place, without staging
     coherent_memory: bool  # when False, mapped memory is flushed even if the driver needs no flush
@@ -153,6 +155,10 @@ class PhysicalDevice:
             shaderInt64=core.shaderInt64,
             shaderInt16=core.shaderInt16,
         )
+        controls = structs.PhysicalDeviceFloatControlsProperties()
+        if _FLOAT_CONTROLS in self.extensions:
+            chain = structs.PhysicalDeviceProperties2(pNext=controls)
+            self._vk.vkGetPhysicalDeviceProperties2(self.handle, byref(chain))
         shares_memory = any(flags & UNIFIED == UNIFIED for flags in self.memory_flags)
         self.features = Features(
             int8=bool(narrow.shaderInt8),
@@ -162,6 +168,8 @@ class PhysicalDevice:
             float64=bool(core.shaderFloat64),
             storage8=bool(storage8.storageBuffer8BitAccess),
             storage16=bool(storage16.storageBuffer16BitAccess),
+            float32_specials=bool(controls.shaderSignedZeroInfNanPreserveFloat32),
+            float64_specials=bool(controls.shaderSignedZeroInfNanPreserveFloat64),
             timestamps=self.timestamp_bits > 0,
             unified_memory=shares_memory and self.kind != "discrete",
             coherent_memory=True,

@@ -142,6 +142,12 @@ PhysicalDeviceDriverProperties = _struct(
     1000196000,
     "driverID driverName:char*256 driverInfo:char*256 skipped:char*4",
 )
+PhysicalDeviceFloatControlsProperties = _struct(
+    "PhysicalDeviceFloatControlsProperties",
+    1000197000,
+    "skipped0:u32*3 shaderSignedZeroInfNanPreserveFloat32 shaderSignedZeroInfNanPreserveFloat64 "
+    "skipped1:u32*12",
+)
 PhysicalDeviceFeatures = _struct(
     "PhysicalDeviceFeatures",
     None,
