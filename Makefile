@@ -11,7 +11,8 @@ demo: setup
 	$(OPFORGE) run expand_copy i64:3x1 2,-1,4
 	$(OPFORGE) run empty.memory_format 2,0,4,4 memory_format=channels_last
 	$(OPFORGE) run convolution 1x32x56x56 32x1x3x3 32 1 1 1 false 0 32
-	$(OPFORGE) run remap_indices_update_utils
+	$(OPFORGE) run remap_indices_update_utils 0 i32@0,1 i64@3,4 i64@0,3 i64@2,0,2,3,1,3,3 \
+		i64@10,11,12,20,21,22,23 @0,0,0,0,0,0,0 i64@0,3,7
 
 test: setup
 	$(VENV)/bin/python -m pytest -q -n auto

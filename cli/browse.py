@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,21 +18,30 @@ _LANGUAGES = {"python": "python", "c": "c", "tests": "python"}  # of each target
 
 
 def list_ops(patterns: Patterns = None, registry: Registry = None, as_json: Json = False) -> None:
-    """List the ops, with their families and the backends that can run them."""
+    """List the ops, and the backends that have each. `show` says why one does not."""
+    from ..runner.backends import BACKENDS
+
     ops = open_catalog(registry).select(patterns or [])
+    summaries = [_summary(op) for op in ops]
     if as_json:
-        print_json({"ops": [_summary(op) for op in ops]})
+        print_json({"ops": summaries})
         return
+
+    def mark(summary: dict[str, Any], backend: str) -> str:
+        if backend in summary["unsupported"]:
+            return "-"
+        return "xfail" if backend in summary["expected_failures"] else "yes"
+
     rows = [
         [
-            op.schema.name.removeprefix("aten::"),
-            op.schema.family,
-            ",".join(_backends(op)),
-            op.schema.doc.strip().partition("\n")[0],
+            each["name"].removeprefix("aten::"),
+            each["family"],
+            *(mark(each, b) for b in BACKENDS),
+            each["doc"],
         ]
-        for op in ops
+        for each in summaries
     ]
-    print_table([["op", "family", "backends", "doc"], *rows])
+    print_table([["op", "family", *BACKENDS, "doc"], *rows])
 
 
 def _complete_target(incomplete: str) -> list[str]:
@@ -75,7 +84,12 @@ def show(
         say((str(op.schema), "bold"))
         if op.schema.doc:
             say(op.schema.doc.strip())
-        say(f"family: {op.schema.family}; backends: {', '.join(_backends(op))}")
+        summary = _summary(op)
+        say(f"family: {op.schema.family}; backends: {', '.join(summary['backends'])}")
+        for backend, why in summary["unsupported"].items():
+            say(f"not on {backend}: {why}")
+        for backend, reasons in summary["expected_failures"].items():
+            say(f"known to fail on {backend}: {'; '.join(reasons)}")
         overloads = catalog.overloads(op.schema.name.partition(".")[0])
         if others := [other.schema.name for other in overloads if other is not op]:
             say(f"other overloads: {', '.join(others)}")
@@ -84,20 +98,23 @@ def show(
             _print_section(f"{each}: {path}", texts[each], _LANGUAGES.get(each, "text"))
 
 
-def _backends(op: Op) -> list[str]:
-    from ..runner.backends import BACKENDS
-    from ..runner.backends.reference import has_reference
+def _summary(op: Op) -> dict[str, Any]:
+    from ..runner.backends import BACKENDS, get_backend
+    from ..runner.checking.expected_failures import expected_failures
 
-    return [name for name in BACKENDS if name != "reference" or has_reference(op)]
-
-
-def _summary(op: Op) -> dict[str, object]:
     schema = op.schema
+    unsupported = {name: why for name in BACKENDS if (why := get_backend(name).lacks(op))}
+    listed = {
+        name: [e.reason for e in expected_failures(op.registry, name) if e.names(schema.name)]
+        for name in BACKENDS
+    }
     return {
         "name": schema.name,
         "schema": str(schema),
         "family": schema.family,
-        "backends": _backends(op),
+        "backends": [name for name in BACKENDS if name not in unsupported],
+        "unsupported": unsupported,
+        "expected_failures": {name: reasons for name, reasons in listed.items() if reasons},
         "doc": schema.doc,
     }
 

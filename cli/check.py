@@ -39,6 +39,8 @@ class Outcome:
             return "FAIL"
         if self.valid.compared:
             return "ok"
+        if self.valid.expected:
+            return "expected to fail"
         return "not checked: no reference" if self.valid.unchecked else "unsupported"
 
 
@@ -73,10 +75,18 @@ def check(
     """Check ops on drawn calls: results against the reference, and refusals against the rules."""
     from ..runner.backends import BACKENDS, get_backend
     from ..runner.checking.check import DEFAULT_COUNT, check_invalid, check_valid
+    from ..runner.checking.expected_failures import expected_failures, naming_no_op
 
     names = [name for name in BACKENDS if name != "reference"] if backend == "all" else [backend]
     backends = [get_backend(name) for name in names]
-    ops = open_catalog(registry).select(patterns or [])
+    catalog = open_catalog(registry)
+    ops = catalog.select(patterns or [])
+    stray = [
+        advice
+        for path in dict.fromkeys(op.registry for op in ops)
+        for name in names
+        for advice in naming_no_op(expected_failures(path, name), catalog.names)
+    ]
     first, count = (0, count or DEFAULT_COUNT) if only is None else (only, 1)
     pairs = [(op, each) for op in ops for each in backends]
     outcomes = [
@@ -89,13 +99,21 @@ def check(
         for op, each in progress(pairs, "checking", lambda pair: pair[0].schema.short_name)
     ]
 
-    failed = any(outcome.failures for outcome in outcomes)
+    failed = bool(stray) or any(outcome.failures for outcome in outcomes)
     passed = not failed and any(outcome.valid.compared for outcome in outcomes)
     if as_json:
         checks = [{"status": outcome.status, **asdict(outcome)} for outcome in outcomes]
-        print_json({"passed": passed, "seed": seed, **_totals(outcomes), "checks": checks})
+        print_json(
+            {
+                "passed": passed,
+                "seed": seed,
+                **_totals(outcomes),
+                "stray_expected_failures": stray,
+                "checks": checks,
+            }
+        )
     else:
-        _print_report(outcomes, passed)
+        _print_report(outcomes, stray, passed)
     if failed:
         raise typer.Exit(1)
     if not passed:
@@ -109,11 +127,12 @@ def _totals(outcomes: list[Outcome]) -> dict[str, int]:
         "refusals": sum(outcome.invalid.compared for outcome in outcomes),
         "unsupported": sum(outcome.unsupported for outcome in outcomes),
         "unchecked": sum(outcome.valid.unchecked for outcome in outcomes),
+        "expected_failures": sum(outcome.valid.expected for outcome in outcomes),
         "failed": sum(len(outcome.failures) for outcome in outcomes),
     }
 
 
-def _print_report(outcomes: list[Outcome], passed: bool) -> None:
+def _print_report(outcomes: list[Outcome], stray: list[str], passed: bool) -> None:
     rows = [["op", "backend", "results", "refusals", "unsupported", "failed", "status"]]
     for each in outcomes:
         counts = (each.valid.compared, each.invalid.compared, each.unsupported, len(each.failures))
@@ -127,15 +146,19 @@ def _print_report(outcomes: list[Outcome], passed: bool) -> None:
             say(f"  and {hidden} more of {each.op} on {each.backend}; --json lists them all")
         if passed and each.valid.unsupported_reason:
             say(f"unsupported: {each.op} on {each.backend}: {each.valid.unsupported_reason}")
+    for advice in stray:
+        say(("FAIL", "bad"), f" {advice}")
 
     totals = _totals(outcomes)
     parts = [
         f"{counted(totals['compared'], 'result')} and {counted(totals['refusals'], 'refusal')} "
         f"compared, {totals['failed']} failed"
     ]
+    if totals["expected_failures"]:
+        parts.append(f"{totals['expected_failures']} expected to fail")
     if totals["unsupported"]:
         parts.append(f"{totals['unsupported']} unsupported")
     if totals["unchecked"]:
         parts.append(f"{totals['unchecked']} not checked for want of a reference")
-    verdict = "passed" if passed else "failed" if totals["failed"] else "not checked"
+    verdict = "passed" if passed else "failed" if totals["failed"] or stray else "not checked"
     say((verdict, "good" if passed else "bad"), f": {', '.join(parts)}")

@@ -43,6 +43,20 @@ def load(path: Path) -> Registry:
     return _Reader(path).registry()
 
 
+def read_records(path: Path, keys: Collection[str]) -> list[tuple[Location, dict[str, str]]]:
+    """A YAML list of small mappings, each with its place. An empty file is an empty list."""
+    reader = _Reader(path)
+    root = reader.compose()
+    if root is not None and not isinstance(root, yaml.SequenceNode):
+        raise reader.error(root, "expected a list, whose items start with '- '")
+    records = []
+    for node in root.value if root else []:
+        fields = reader.mapping(node, "an item", keys).items()
+        texts = {key: reader.snippet(value, f"'{key}'").text for key, (_, value) in fields}
+        records.append((reader.locate(node.start_mark), texts))
+    return records
+
+
 class _Reader:
     """Works on YAML's node tree: it keeps positions, and guesses no types."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opforge import OpError, Unsupported
-from opforge.runner.backends import get_backend
+from opforge.runner.backends import BACKENDS, get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.check import check_invalid, check_valid
 
@@ -160,11 +160,15 @@ def test_a_wrong_refusal_is_found(refuse, problem):
 
 
 def test_command_passes_on_every_backend(registry):
-    done = opforge("check", "right", "--backend", "all", "--registry", registry, "--json")
+    done = opforge(
+        "check", "right", "--backend", "all", "--count", "30", "--registry", registry, "--json"
+    )
     report = json.loads(done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
-    assert report["passed"] and (report["compared"], report["refusals"]) == (200, 200)
-    assert [check["backend"] for check in report["checks"]] == ["cpu", "portable"]
+    checks = {check["backend"]: check for check in report["checks"]}
+    assert report["passed"] and list(checks) == [name for name in BACKENDS if name != "reference"]
+    assert {check["invalid"]["compared"] for check in checks.values()} == {30}
+    assert checks["cpu"]["valid"]["compared"] == checks["portable"]["valid"]["compared"] == 30
 
 
 def test_command_fails_on_a_wrong_formula_and_says_how_to_rerun(registry):

@@ -12,6 +12,7 @@ import pytest
 
 from opforge.cli.main import COMMANDS, main
 from opforge.runner import catalog
+from opforge.runner.backends import BACKENDS
 
 ENTRY = """\
 ops:
@@ -156,13 +157,13 @@ def test_shell_completion(line, expected):
 
 def test_list(opforge):
     status, out, _ = opforge("list", "mul.*", "remap*")
-    rows = sorted(line.split()[:3] for line in out.splitlines()[1:])
+    header, *rows = (line.split() for line in out.splitlines())
     assert status == 0
-    assert rows == [
-        ["fbgemm::remap_indices_update_utils", "own", "cpu,portable,reference"],
-        ["mul.Scalar", "map", "cpu,portable,reference"],
-        ["mul.Tensor", "map", "cpu,portable,reference"],
-    ]
+    assert header == ["op", "family", *BACKENDS, "doc"]
+    table = {row[0]: dict(zip(header, row, strict=False)) for row in rows}
+    assert list(table) == ["mul.Tensor", "mul.Scalar", "fbgemm::remap_indices_update_utils"]
+    assert {table["mul.Scalar"][backend] for backend in BACKENDS} == {"yes"}
+    assert table["fbgemm::remap_indices_update_utils"]["family"] == "own"
     listed = json.loads(opforge("list", "--json")[1])["ops"]
     assert {op["name"] for op in listed} == set(catalog.load_catalog().names)
 

@@ -3,22 +3,26 @@
 
 import pytest
 
-from opforge.runner.backends import get_backend
+from opforge.runner.backends import BACKENDS
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.check import check_invalid, check_valid
+from opforge.runner.checking.suite import COMPLETE, JUDGED, call_count, working_backend
 
 OP = load_catalog().op('aten::eq.Scalar')
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
-def test_valid_calls_match_the_reference(backend):
-    report = check_valid(OP, get_backend(backend), seed=0)
+@pytest.mark.parametrize("name", JUDGED)
+def test_valid_calls_match_the_reference(name):
+    backend = working_backend(name)
+    report = check_valid(OP, backend, seed=0, count=call_count(backend))
     assert not report.failures, "\n".join(map(str, report.failures))
-    assert report.compared > 0
-    assert report.unsupported == 0
+    assert (report.compared > 0) != bool(backend.lacks(OP)), report.unsupported_reason
+    assert name not in COMPLETE or report.unsupported == 0
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable", "reference"])
-def test_invalid_calls_are_refused_in_the_same_words(backend):
-    report = check_invalid(OP, get_backend(backend), seed=0)
+@pytest.mark.parametrize("name", BACKENDS)
+def test_invalid_calls_are_refused_in_the_same_words(name):
+    backend = working_backend(name)
+    report = check_invalid(OP, backend, seed=0, count=call_count(backend))
     assert not report.failures, "\n".join(map(str, report.failures))
+    assert report.unsupported == 0, report.unsupported_reason

@@ -17,10 +17,12 @@ from ..binding import Arguments
 from ..op import Op
 from .chance import Scale
 from .draw import draw_valid, main_dtypes, tensors_in
+from .expected_failures import expected_failures
 from .invalid import draw_invalid
 from .verify import verify
 
 DEFAULT_COUNT = 100
+FEWEST_TO_JUDGE_A_LIST = 26
 # Its length shares no factor with the number of dtypes of any built-in type, so all pairs occur.
 _SCALES = (Scale.SMALL, Scale.VECTOR) * 5 + (Scale.LARGE, Scale.SMALL, Scale.VECTOR)
 _MOST_LISTED = 6
@@ -45,6 +47,7 @@ class Failure:
 class Report:
     compared: int = 0  # failures included
     unchecked: int = 0  # ran, but the op has no reference
+    expected: int = 0  # failed, as the backend's list says they do
     unsupported: int = 0
     unsupported_reason: str | None = None  # of the first
     failures: list[Failure] = field(default_factory=list)
@@ -55,6 +58,8 @@ def check_valid(
 ) -> Report:
     """Runs calls number `first` onwards, and compares each result with the reference's."""
     report = Report()
+    listed = [e for e in expected_failures(op.registry, backend.name) if e.names(op.schema.name)]
+    covering, confirmed = set(), set()
     for index in range(first, first + count):
         arguments = valid_call(op, seed, index)
         try:
@@ -73,9 +78,23 @@ def check_valid(
                 report.unchecked += 1
                 continue
             problem = comparison.problem
+        entries = {entry for entry in listed if entry.covers(op, arguments)}
+        covering |= entries
+        if problem and (excuses := {entry for entry in entries if entry.problem in problem}):
+            confirmed |= excuses
+            report.expected += 1
+            continue
         report.compared += 1
         if problem:
             report.failures.append(_failure(op, backend, seed, index, arguments, problem))
+    # A short run, or one whose tools are missing, may simply not have met the failure.
+    for entry in listed if count >= FEWEST_TO_JUDGE_A_LIST and report.compared else []:
+        if entry not in confirmed:
+            finding = "passes now" if entry in covering else "matches no call"
+            problem = entry.advice(f"the expected failure '{entry.reason}' {finding}")
+            name = op.schema.name.removeprefix("aten::")
+            rerun = _rerun(op, backend, seed, ["--count", str(count)])
+            report.failures.append(Failure(name, backend.name, problem, "(all of them)", rerun))
     return report
 
 
@@ -158,12 +177,22 @@ def _failure(
     op: Op, backend: Backend, seed: int, index: int, arguments: Arguments, problem: str
 ) -> Failure:
     name = op.schema.name.removeprefix("aten::")
-    words = ["opforge", "check", name, "--backend", backend.name]
-    words += ["--seed", str(seed), "--only", str(index)]
+    call = ", ".join(f"{key}={_show(value)}" for key, value in arguments.items())
+    return Failure(
+        name,
+        backend.name,
+        problem,
+        f"{name}({call})",
+        _rerun(op, backend, seed, ["--only", str(index)]),
+    )
+
+
+def _rerun(op: Op, backend: Backend, seed: int, options: list[str]) -> str:
+    words = ["opforge", "check", op.schema.name.removeprefix("aten::"), "--backend", backend.name]
+    words += ["--seed", str(seed), *options]
     if op.registry != REGISTRY:
         words += ["--registry", str(op.registry)]
-    call = ", ".join(f"{key}={_show(value)}" for key, value in arguments.items())
-    return Failure(name, backend.name, problem, f"{name}({call})", shlex.join(words))
+    return shlex.join(words)
 
 
 def _show(value: Any) -> str:
