@@ -2,6 +2,7 @@
 
 from .c import C
 from .glsl import GLSL
+from .mlir import STABLEHLO, TOSA
 from .python import PYTHON
 from .tests import TESTS
 
@@ -9,5 +10,7 @@ TARGETS = (
     PYTHON,
     C,
     GLSL,
+    TOSA,
+    STABLEHLO,
     TESTS,
 )

@@ -13,6 +13,8 @@ _CLASSES = {
     "cpu": ("native", "NativeBackend"),
     "portable": ("native", "NativeBackend"),
     "vulkan": ("vulkan", "VulkanBackend"),
+    "tosa": ("mlir", "MlirBackend"),
+    "stablehlo": ("mlir", "MlirBackend"),
     "reference": ("reference", "ReferenceBackend"),
 }
 BACKENDS = tuple(_CLASSES)

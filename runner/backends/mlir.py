@@ -1,0 +1,158 @@
+"""The `tosa` and `stablehlo` backends: a program is lowered whole, and its module is run."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ...generator import dtypes
+from ...generator.errors import Unsupported
+from ...generator.tensor import Tensor
+from ..arrays import NUMPY_DTYPES, Array, Result
+from ..binding import Arguments
+from ..lowering import Lowered
+from ..lowering.constants import has_denormals
+from ..lowering.dialects import require_tool
+from ..lowering.lowered import Port
+from ..lowering.module import lacks, lower_program, reads_data
+from ..lowering.tools import TOOLS, crash
+from ..memory import check_fits
+from ..op import Op
+from ..overlap import separated
+from ..programs.model import Program, program_of_call
+from .base import Backend
+
+# In scalar operations. The interpreter takes about a microsecond for each; XLA needs tens of
+# milliseconds to compile, and flushes denormals to zero.
+_WORTH_COMPILING = 50_000
+_TOO_SLOW_TO_INTERPRET = 30_000_000
+
+
+class MlirBackend(Backend):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._lowered: dict[int, Lowered] = {}  # by the identity of a program that still lives
+
+    def lacks(self, op: Op) -> str | None:
+        return lacks(op, self.name)
+
+    def run(self, op: Op, arguments: Arguments) -> Result:
+        schema = op.schema
+        apart = separated(schema, arguments)
+        op.plan(apart)
+        results = self._run(*program_of_call(op, apart), late=[])
+        if schema.returned_argument:
+            written: Result = arguments[schema.returned_argument]
+            return written
+        if schema.returns_list:
+            return results
+        return tuple(results) if len(schema.results) > 1 else results[0]
+
+    def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        """Rules that read data are checked in order: before the run for as long as they read only
+        inputs, and from then on after it, but before any input is written."""
+        given = dict(zip(program.inputs, inputs, strict=True))
+        unchanged = set(given)
+        late, of_inputs = list[int](), list[int]()
+        for position, step in enumerate(program.steps):
+            if read := reads_data(step, self.name):
+                if unchanged.issuperset(read):
+                    of_inputs.append(position)
+                if late or not unchanged.issuperset(read):
+                    late.append(position)
+                else:
+                    _check(program, [position], given, {})
+            unchanged.difference_update(step.writes())
+        try:
+            return self._run(program, inputs, late)
+        except Unsupported:
+            _check(program, of_inputs, given, {})  # that the inputs are invalid matters more
+            raise
+
+    def _run(self, program: Program, inputs: Sequence[Array], late: list[int]) -> list[Array]:
+        check_fits(_bytes(program.outputs), f"{program.name}: the call")
+        lowered = self._lower(program, late)
+        require_tool(self.name)
+        given = dict(zip(program.inputs, inputs, strict=True))
+        check_fits(_bytes(port.tensor for port in lowered.parameters), f"{program.name}: the call")
+        arrays = [_stored(port, given[port.tensor]) for port in lowered.parameters]
+        answers = TOOLS.run(_engine(lowered, arrays), lowered.text, arrays)
+        expected = [math.prod(p.shape) * dtypes.ITEM_SIZE[p.dtype] for p in lowered.results]
+        if (sizes := [answer.nbytes for answer in answers]) != expected:
+            raise crash(f"the tool gave results of {sizes} bytes, not {expected}", lowered.text)
+
+        found: dict[int | None, dict[Tensor, Array]] = {None: {}}
+        for port, answer in zip(lowered.results, answers, strict=True):
+            stored = np.frombuffer(
+                np.ascontiguousarray(answer).reshape(-1).view("u1"), NUMPY_DTYPES[port.dtype]
+            )
+            found.setdefault(port.checked_by, {})[port.tensor] = stored.reshape(port.tensor.shape)
+        _check(program, late, given, found)
+        outputs = [_restored(tensor, found[None].get(tensor)) for tensor in program.outputs]
+        for tensor in program.written_inputs():
+            given[tensor][...] = _restored(tensor, found[None].get(tensor))
+        return outputs
+
+    def _lower(self, program: Program, late: list[int]) -> Lowered:
+        key = id(program)
+        if key not in self._lowered:
+            self._lowered[key] = lower_program(program, self.name, frozenset(late))
+            weakref.finalize(program, self._lowered.pop, key, None)
+        return self._lowered[key]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in tensors)
+
+
+def _check(
+    program: Program,
+    positions: list[int],
+    inputs: Mapping[Tensor, Array],
+    computed: Mapping[int | None, Mapping[Tensor, Array]],
+) -> None:
+    for position in positions:
+        step, watched = program.steps[position], computed.get(position, {})
+        arrays = {tensor: inputs[tensor] for tensor in step.reads() if tensor in inputs}
+        for tensor in step.reads():
+            if tensor in watched or tensor.numel == 0:
+                arrays[tensor] = _restored(tensor, watched.get(tensor))
+        with step.blamed():
+            step.op.plan(step.arguments_from(arrays))
+
+
+def _engine(lowered: Lowered, arrays: list[Array]) -> str:
+    if lowered.dialect == "tosa":
+        return "tosa"
+    if lowered.work < _WORTH_COMPILING:
+        return "interpreter"
+    if lowered.work > _TOO_SLOW_TO_INTERPRET:
+        return "xla"
+    return "interpreter" if lowered.has_denormals or any(map(has_denormals, arrays)) else "xla"
+
+
+def _stored(port: Port, array: Array) -> Array:
+    """An input in the form that the module takes."""
+    if array.dtype == np.bool_:
+        array = array.view(np.uint8) != 0
+    if (port.tensor.dtype, port.dtype) == ("int64", "int32"):
+        low, high = dtypes.integer_range("int32")
+        for value in (int(array.min()), int(array.max())):
+            if not low <= value <= high:
+                name = port.tensor.name
+                raise Unsupported(f"{name} holds {value}, but TOSA 1.0 has no int64 to carry it")
+    return np.array(array, NUMPY_DTYPES[port.dtype], order="C").reshape(port.shape)
+
+
+def _restored(tensor: Tensor, stored: Array | None) -> Array:
+    """In fresh memory, with the planned dtype and layout. An empty result may have no array."""
+    order = sorted(range(tensor.rank), key=lambda dim: -tensor.strides[dim])
+    result = np.empty([tensor.shape[dim] for dim in order], NUMPY_DTYPES[tensor.dtype])
+    result = result.transpose(np.argsort(order))
+    if stored is not None:
+        with np.errstate(invalid="ignore"):
+            result[...] = stored
+    return result

@@ -1,0 +1,320 @@
+"""What the dialects share: a graph of values in which nothing idle is ever built.
+
+The public methods fold constants, skip whatever changes nothing and keep empty tensors away from
+every op. A dialect fills in the `emit_` methods, which see only what is left.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ...generator import dtypes
+from ...generator.formula import TESTS
+from ..arrays import DTYPE_NAMES, Array
+from . import constants, maths
+from .value import Bounds, Made, Shape, Value, replaced
+
+if TYPE_CHECKING:
+    from ..programs.model import Step
+    from .convolution import Geometry
+
+_ELEMENT_TYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()} | {
+    "bool": "i1",
+    "uint8": "ui8",
+}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor", "ne": "xor"}
+_LOGIC = ("and", "or", "xor", "not", "select")
+# The operand that leaves the other as it is, and whether it may stand on the left too.
+_NEUTRAL = {"mul": (1, True), "and": (1, True), "or": (0, True), "xor": (0, True)}
+_NEUTRAL |= {"add": (0, True), "sub": (0, False), "div": (1, False)}
+
+
+class Builder(ABC):
+    TITLE: ClassVar[str]
+    HAS_EMPTY_TENSORS: ClassVar[bool]
+    # Functions of floats for which the dialect has no op, or none that is right everywhere.
+    DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]]
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []  # each after its operands
+        self.step: Step | None = None  # the one being lowered
+        self._built: dict[Any, Value] = {}
+
+    # What a dialect says
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        """The shape under which a tensor crosses the signature."""
+        return shape
+
+    def stored_dtype(self, dtype: str) -> str:
+        return dtype
+
+    def obstacle(self, value: Value) -> str | None:
+        """Why the value cannot be in a module."""
+        return value.text if value.made is Made.IMPOSSIBLE else None
+
+    def result_obstacle(self, value: Value) -> str | None:
+        return None
+
+    def clamp_index(self, index: Value, last: int) -> Value:
+        """An index that no gather can trip over, whatever it held."""
+        return index
+
+    @abstractmethod
+    def constant_text(self, value: Value) -> str: ...
+    @abstractmethod
+    def positions(self, count: int) -> Value: ...
+    @abstractmethod
+    def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value: ...
+    @abstractmethod
+    def emit_convert(self, value: Value, dtype: str) -> Value: ...
+    @abstractmethod
+    def emit_reshape(self, value: Value, shape: Shape) -> Value: ...
+    @abstractmethod
+    def emit_transpose(self, value: Value, dims: Shape, shape: Shape) -> Value: ...
+    @abstractmethod
+    def emit_broadcast(self, value: Value, shape: Shape) -> Value: ...
+    @abstractmethod
+    def emit_slice(self, value: Value, dim: int, start: int, count: int, step: int) -> Value: ...
+    @abstractmethod
+    def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value: ...
+    @abstractmethod
+    def emit_pad(self, value: Value, dim: int, low: int, high: int, step: int) -> Value: ...
+    @abstractmethod
+    def emit_reduce(self, reducer: str, value: Value, dims: Shape) -> Value:
+        """The reduced dims stay, with size 1."""
+
+    @abstractmethod
+    def emit_matmul(self, left: Value, right: Value) -> Value:
+        """[M, K] by [K, N], with or without a leading batch dim."""
+
+    @abstractmethod
+    def emit_gather(self, source: Value, index: Value) -> Value:
+        """From [N, K, C] by [N, W], giving [N, W, C]."""
+
+    @abstractmethod
+    def emit_convolution(
+        self, image: Value, weight: Value, bias: Value | None, geometry: Geometry
+    ) -> Value | None:
+        """None when no op of the dialect has this form."""
+
+    # Making values
+
+    def type_of(self, value: Value) -> str:
+        return self.type(value.shape, value.dtype)
+
+    def type(self, shape: Shape, dtype: str) -> str:
+        return _tensor_type(shape, self.stored_dtype(dtype))
+
+    def add(self, made: Made, shape: Shape, dtype: str, **fields: Any) -> Value:
+        self.values.append(Value(self, made, shape, dtype, step=self.step, **fields))
+        return self.values[-1]
+
+    def op(
+        self,
+        text: str,
+        operands: Sequence[Value],
+        shape: Shape,
+        dtype: str,
+        bounds: Bounds | None = None,
+        work: int = 0,
+    ) -> Value:
+        """The same op of the same operands is built once."""
+        key = (text, dtype, *operands)
+        if key not in self._built:
+            self._built[key] = self.add(
+                Made.OP, shape, dtype, text=text, operands=tuple(operands), bounds=bounds, work=work
+            )
+        return self._built[key]
+
+    def impossible(self, why: str, shape: Shape, dtype: str, *operands: Value) -> Value:
+        """`operands` are named so that a reason found earlier in the program comes first."""
+        return self.add(Made.IMPOSSIBLE, shape, dtype, text=why, operands=operands)
+
+    def constant(self, number: float, dtype: str, shape: Shape = ()) -> Value:
+        key = (repr(number), dtype, shape)
+        if key not in self._built:
+            self._built[key] = self.known(constants.converted(np.array(number), dtype), shape)
+        return self._built[key]
+
+    def either_zero(self, dtype: str) -> Value:
+        """A zero that need not be added: only -0.0 would show the difference."""
+        zero = self.constant(0, dtype)
+        return self.add(Made.CONSTANT, (), dtype, known=zero.known, is_either_zero=True)
+
+    def known(self, array: Array, shape: Shape) -> Value:
+        dtype = DTYPE_NAMES[array.dtype]
+        if array.size > 1:
+            return self.add(Made.CONSTANT, shape, dtype, known=array.reshape(shape))
+        key = (array.tobytes(), dtype, shape)
+        if key not in self._built:
+            self._built[key] = self.add(Made.CONSTANT, shape, dtype, known=array.reshape(()))
+        return self._built[key]
+
+    # Elements
+
+    def apply(self, name: str, *given: Value | float) -> Value:
+        """A primitive of formulas. Operands have one dtype, and broadcast."""
+        dtype = next(a.dtype for a in given[name == "select" :] if isinstance(a, Value))
+        args = [a if isinstance(a, Value) else self.constant(a, dtype) for a in given]
+        shape = _joint_shape(args)
+        if 0 in shape:
+            return self.constant(0, "bool" if name in TESTS else dtype, shape)
+        args = [self.known(a.known, ()) if a.shape and a.is_splat else a for a in args]
+        return self.broadcast(self._applied(name, args, dtype), shape)
+
+    def _applied(self, name: str, args: list[Value], dtype: str) -> Value:
+        result_dtype = "bool" if name in TESTS else dtype
+        if (simpler := _simplified(name, args)) is not None:
+            return simpler
+        if dtype == "bool" and name not in _LOGIC:
+            if name in _ON_BOOLS:
+                return self.apply(_ON_BOOLS[name], *args)
+            return self.convert(self.apply(name, *(self.convert(a, "int32") for a in args)), dtype)
+        if dtype in dtypes.INTEGERS and name in maths.NEEDLESS_FOR_INTEGERS:
+            return self.constant(0, "bool") if name in TESTS else args[0]
+        shape = _joint_shape(args)
+        if name in constants.FOLDS and all(a.known is not None for a in args):
+            is_small = math.prod(shape) <= max(a.numel for a in args)
+            if is_small:
+                array = constants.folded(name, [a.known for a in args], result_dtype)
+                return self.known(array, array.shape)
+        if dtype in dtypes.FLOATS:
+            rule = self.DECOMPOSED.get(name) or maths.OF_FLOATS.get(name)
+        else:
+            rule = maths.OF_INTEGERS.get(name)
+        return rule(*args) if rule else self.emit_elementwise(name, args, shape, result_dtype)
+
+    def convert(self, value: Value, dtype: str) -> Value:
+        if value.dtype == dtype:
+            return value
+        if value.widened_from is not None:
+            return self.convert(value.widened_from, dtype)
+        if value.known is not None:
+            return self.known(constants.converted(value.known, dtype), value.shape)
+        if value.numel == 0:
+            return self.constant(0, dtype, value.shape)
+        source = value
+        if {value.dtype, dtype} & {"float16", "bfloat16"} and "float32" not in (value.dtype, dtype):
+            source = self.convert(value, "float32")
+        result = source.apply("ne", 0) if dtype == "bool" else self.emit_convert(source, dtype)
+        if constants.is_lossless(value.dtype, dtype):
+            result.widened_from = value
+        return result
+
+    # Movement
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        shape = tuple(shape)
+        if value.shape == shape:
+            return value
+        if value.reshaped_from is not None:
+            return self.reshape(value.reshaped_from, shape)
+        if value.known is not None:
+            return self.known(value.known, shape)
+        if 0 in shape:
+            return self.constant(0, value.dtype, shape)
+        result = self.emit_reshape(value, shape)
+        result.reshaped_from = value
+        return result
+
+    def transpose(self, value: Value, dims: Sequence[int]) -> Value:
+        shape = tuple(value.shape[d] for d in dims)
+        long = [d for d in dims if value.shape[d] > 1]
+        if value.is_splat or 0 in shape or long == sorted(long):
+            return self.reshape(value, shape)
+        if value.known is not None:
+            return self.known(value.known.transpose(dims), shape)
+        return self.emit_transpose(value, tuple(dims), shape)
+
+    def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
+        shape = tuple(shape)
+        if value.shape == shape:
+            return value
+        if 0 in shape:
+            return self.constant(0, value.dtype, shape)
+        if value.is_splat or value.numel == math.prod(shape):
+            return self.reshape(value, shape)
+        return self.emit_broadcast(value, shape)
+
+    def slice(self, value: Value, dim: int, start: int, count: int, step: int = 1) -> Value:
+        shape = replaced(value.shape, dim, count)
+        if shape == value.shape:
+            return value
+        if 0 in shape:
+            return self.constant(0, value.dtype, shape)
+        if value.is_splat:
+            return self.known(value.known, shape)
+        if value.known is not None:
+            return self.known(value.known.take(start + step * np.arange(count), dim), shape)
+        return self.emit_slice(value, dim, start, count, step if count > 1 else 1)
+
+    def concat(self, values: Sequence[Value], dim: int) -> Value:
+        first = values[0]
+        shape = replaced(first.shape, dim, sum(value.shape[dim] for value in values))
+        if 0 in shape:
+            return self.constant(0, first.dtype, shape)
+        parts = [value for value in values if value.shape[dim]]
+        return parts[0] if len(parts) == 1 else self.emit_concat(parts, dim, shape)
+
+    def pad(self, value: Value, dim: int, low: int, high: int, step: int = 1) -> Value:
+        """Sets the elements `step` apart and adds to each end, with zeros. Negative ends crop."""
+        count = value.shape[dim]
+        size = low + (count - 1) * step + 1 + high
+        first, last = max(-(low // step), 0), min((size - 1 - low) // step, count - 1)
+        if first > last or value.numel == 0:
+            return self.constant(0, value.dtype, replaced(value.shape, dim, size))
+        value = self.slice(value, dim, first, last - first + 1)
+        if value.shape[dim] == size:
+            return value
+        low, high = low + first * step, size - 1 - low - last * step
+        return self.emit_pad(value, dim, low, high, step if last > first else 1)
+
+
+@functools.lru_cache(4096)
+def _tensor_type(shape: Shape, dtype: str) -> str:
+    return f"tensor<{''.join(f'{n}x' for n in shape)}{_ELEMENT_TYPES[dtype]}>"
+
+
+def _joint_shape(values: Sequence[Value]) -> Shape:
+    shape: Shape = ()
+    for value in values:
+        if value.shape and value.shape != shape:
+            rank = max(len(shape), value.rank)
+            pairs = zip(aligned(shape, rank), aligned(value.shape, rank), strict=True)
+            shape = tuple(b if a == 1 else a for a, b in pairs)
+    return shape
+
+
+def aligned(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _simplified(name: str, args: list[Value]) -> Value | None:
+    first = args[0]
+    if name == "select" and (first.is_splat or args[1] is args[2]):
+        return args[2] if first.is_all(0) else args[1]
+    if name in ("gt", "ne") and args[1].is_all(0) and (narrow := first.widened_from):
+        return narrow if narrow.dtype == "bool" else None
+    if name not in _NEUTRAL:
+        return None
+    neutral, commutes = _NEUTRAL[name]
+    for kept, other in [args, args[::-1]][: 1 + commutes]:
+        if other.is_all(neutral) and (name not in ("add", "sub") or _adds_nothing(name, other)):
+            return kept
+        if name in ("and", "or") and other.is_all(1 - neutral):
+            return other
+    return None
+
+
+def _adds_nothing(name: str, zero: Value) -> bool:
+    """-0.0 + 0.0 is 0.0, so for floats only adding -0.0 and subtracting 0.0 change nothing."""
+    if zero.is_either_zero or zero.dtype not in dtypes.FLOATS:
+        return True
+    return (math.copysign(1, float(zero.known)) < 0) == (name == "add")

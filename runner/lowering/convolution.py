@@ -1,0 +1,84 @@
+"""Convolution: by the dialect's own op where it has one, and otherwise as a matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .sums import matmul
+from .value import Shape, Value
+
+
+@dataclass(frozen=True)
+class Geometry:
+    shape: Shape  # of the result
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    groups: int
+
+
+def convolution(image: Value, weight: Value, bias: Value | None, geometry: Geometry) -> Value:
+    """Everything is laid out as in PyTorch."""
+    builder = image.builder
+    if 0 in geometry.shape:
+        return builder.constant(0, image.dtype, geometry.shape)
+    if (native := builder.emit_convolution(image, weight, bias, geometry)) is not None:
+        return native
+    by_product = _transposed if geometry.transposed else _forward
+    return with_bias(by_product(image, weight, geometry), bias)
+
+
+def with_bias(result: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return result
+    return result + result.builder.reshape(bias, bias.shape + (1,) * (result.rank - 2))
+
+
+def _mix_channels(matrices: Value, image: Value) -> Value:
+    """[groups, out, in] applied at each position of [batch, groups * in, *space]."""
+    builder = image.builder
+    (groups, outputs, inputs), (batch, _, *space) = matrices.shape, image.shape
+    channels_first = builder.transpose(image, (1, 0, *range(2, image.rank)))
+    columns = builder.reshape(channels_first, (groups, inputs, batch * math.prod(space)))
+    mixed = builder.reshape(matmul(matrices, columns), (groups * outputs, batch, *space))
+    return builder.transpose(mixed, (1, 0, *range(2, image.rank)))
+
+
+def _forward(image: Value, weight: Value, geometry: Geometry) -> Value:
+    """Each spatial dim in turn has its window unfolded into the channels."""
+    builder, groups = image.builder, geometry.groups
+    for dim, taps in enumerate(weight.shape[2:], 2):
+        padding, dilation = geometry.padding[dim - 2], geometry.dilation[dim - 2]
+        padded = builder.pad(image, dim, padding, padding)
+        shifted = [
+            builder.slice(padded, dim, k * dilation, geometry.shape[dim], geometry.stride[dim - 2])
+            for k in range(taps)
+        ]
+        batch, channels, *space = shifted[0].shape
+        planes = [builder.reshape(s, (batch, channels, math.prod(space))) for s in shifted]
+        image = builder.reshape(builder.concat(planes, 2), (batch, channels * taps, *space))
+    shape = (groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
+    return _mix_channels(builder.reshape(weight, shape), image)
+
+
+def _transposed(image: Value, weight: Value, geometry: Geometry) -> Value:
+    """What each element of the kernel contributes is a channel at first. Then each spatial dim in
+    turn has those added up, each spread out and moved to its place."""
+    builder, groups = image.builder, geometry.groups
+    shape = (groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
+    image = _mix_channels(builder.transpose(builder.reshape(weight, shape), (0, 2, 1)), image)
+    for dim in reversed(range(2, weight.rank)):
+        taps, stride = weight.shape[dim], geometry.stride[dim - 2]
+        batch, channels, *space = image.shape
+        by_tap = builder.reshape(image, (batch, channels // taps, taps, *space))
+        spare = geometry.shape[dim] - (image.shape[dim] - 1) * stride - 1
+        image = builder.either_zero(image.dtype)
+        for k in range(taps):
+            part = builder.slice(by_tap, 2, k, 1)
+            part = builder.reshape(part, (batch, channels // taps, *space))
+            low = k * geometry.dilation[dim - 2] - geometry.padding[dim - 2]
+            image = image + builder.pad(part, dim, low, spare - low, stride)
+    return image

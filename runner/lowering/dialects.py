@@ -1,0 +1,35 @@
+"""The dialects, and the package that runs each."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from ...generator.errors import Unsupported
+
+_PACKAGES = {"tosa": "tosa-tools", "stablehlo": "jaxlib"}
+DIALECTS = tuple(_PACKAGES)
+
+
+def tool_status() -> dict[str, str | None]:
+    """The version of each dialect's tool, or None when it is missing."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    status: dict[str, str | None] = {}
+    for dialect, package in _PACKAGES.items():
+        try:
+            status[dialect] = f"{package} {version(package)}" if _is_installed(dialect) else None
+        except PackageNotFoundError:
+            status[dialect] = package
+    return status
+
+
+def require_tool(dialect: str) -> None:
+    if not _is_installed(dialect):
+        raise Unsupported(
+            f"the {dialect} backend needs {_PACKAGES[dialect]}, which is not installed; "
+            f"run: pip install 'opforge[{dialect}]'"
+        )
+
+
+def _is_installed(dialect: str) -> bool:
+    return find_spec(_PACKAGES[dialect].replace("-", "_")) is not None

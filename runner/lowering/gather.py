@@ -1,0 +1,36 @@
+"""Brings any gather into the one form that both dialects have."""
+
+from __future__ import annotations
+
+import math
+
+from .builder import aligned
+from .value import Shape, Value
+
+
+def gather(source: Value, dim: int, index: Value, shape: Shape) -> Value:
+    """`index` broadcasts to `shape`, whose last dims run along those of `source`."""
+    builder = source.builder
+    if 0 in shape or source.numel == 0:
+        return builder.constant(0, source.dtype, shape)
+    lead = len(shape) - source.rank
+    index = builder.reshape(index, aligned(index.shape, len(shape)))
+    others = [d for d in range(lead, len(shape)) if d != lead + dim]
+    for d in others:
+        source = builder.slice(source, d - lead, 0, shape[d])
+
+    # The index picks anew along a batch dim, and one index serves all of a window dim.
+    batch = [d for d in others if index.shape[d] > 1]
+    window = [d for d in others if index.shape[d] == 1]
+    picks = [*range(lead), lead + dim]
+    order = batch + picks + window
+    batches, count, width = (math.prod(shape[d] for d in dims) for dims in (batch, picks, window))
+
+    table = builder.transpose(source, [d - lead for d in (*batch, lead + dim, *window)])
+    index = builder.broadcast(index, [1 if d in window else n for d, n in enumerate(shape)])
+    picked = builder.emit_gather(
+        builder.reshape(table, (batches, source.shape[dim], width)),
+        builder.reshape(builder.transpose(index, order), (batches, count)),
+    )
+    picked = builder.reshape(picked, [shape[d] for d in order])
+    return builder.transpose(picked, [order.index(d) for d in range(len(shape))])

@@ -1,0 +1,28 @@
+"""A lowered program: its text, and how its signature relates to the program's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...generator.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Port:
+    """A parameter or a result of `main`: the value that it carries, and in what form."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    dtype: str
+    # For a result that is there so that a step's rules can read it: that step's position.
+    checked_by: int | None = None
+
+
+@dataclass(frozen=True)
+class Lowered:
+    dialect: str
+    text: str
+    parameters: tuple[Port, ...]  # the inputs, less those that the module's comments name
+    results: tuple[Port, ...]  # the outputs, then inputs written in place; in TOSA none is empty
+    work: int  # roughly how many scalar operations a run takes
+    has_denormals: bool  # among its constants

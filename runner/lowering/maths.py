@@ -1,0 +1,153 @@
+"""Formula functions in terms of simpler ones, for dialects that have no op for them.
+
+Both arms of a choice are computed for every element, so an arm may hold rubbish where it is not
+chosen, but it must not do what a dialect leaves undefined.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .value import Value
+
+NEEDLESS_FOR_INTEGERS = ("floor", "ceil", "trunc", "round", "isnan", "isinf")
+_EXP_NEARS_OVERFLOW = 80.0  # in float32
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _sign(x: Value) -> Value:
+    return x.builder.convert(x > 0, x.dtype) - x.builder.convert(x < 0, x.dtype)
+
+
+def _leans_the_wrong_way(rest: Value, divisor: Value) -> Value:
+    return rest.apply("ne", 0) & ((rest < 0) ^ (divisor < 0))
+
+
+# Floats
+
+
+def _mod(a: Value, b: Value) -> Value:
+    rest = a.apply("fmod", b)
+    moved = _leans_the_wrong_way(rest, b).choose(rest + b, rest)
+    return rest.equals(0).choose((b < 0).choose(a.like(-0.0), 0), moved)
+
+
+def _floor_div(a: Value, b: Value) -> Value:
+    """Not floor(a / b), whose quotient may round up to a whole number."""
+    rest, quotient = a.apply("fmod", b), a / b
+    nearly_whole = (a - rest) / b - a.builder.convert(_leans_the_wrong_way(rest, b), a.dtype)
+    below = nearly_whole.apply("floor")
+    whole = (nearly_whole - below > 0.5).choose(below + 1, below)
+    return b.equals(0).choose(quotient, nearly_whole.equals(0).choose(quotient * 0, whole))
+
+
+def _other_leg(x: Value) -> Value:
+    return ((1 - x) * (1 + x)).apply("sqrt")
+
+
+def _half_exp(size: Value) -> Value:
+    """exp(size) / 2, which is finite for a little longer than exp(size) is."""
+    root = (0.5 * size).apply("exp")
+    return (0.5 * root) * root
+
+
+def _sinh(x: Value) -> Value:
+    grown = x.apply("expm1")
+    shrunk = (-x).apply("expm1")
+    large = _half_exp(abs(x))
+    return (abs(x) > _EXP_NEARS_OVERFLOW).choose(
+        (x < 0).choose(-large, large), x.equals(0).choose(x, 0.5 * (grown - shrunk))
+    )
+
+
+def _cosh(x: Value) -> Value:
+    grown = abs(x).apply("exp")
+    return (abs(x) > _EXP_NEARS_OVERFLOW).choose(_half_exp(abs(x)), 0.5 * (grown + 1 / grown))
+
+
+OF_FLOATS: dict[str, Callable[..., Value]] = {
+    "sign": _sign,
+    "isnan": lambda x: x.apply("ne", x),
+    "isinf": lambda x: abs(x).equals(math.inf),
+    "trunc": lambda x: (x < 0).choose(x.apply("ceil"), x.apply("floor")),
+    "mod": _mod,
+    "floor_div": _floor_div,
+    "log2": lambda x: x.apply("log") * (1 / math.log(2)),
+    "log10": lambda x: x.apply("log") * (1 / math.log(10)),
+    "atan": lambda x: x.apply("atan2", 1),
+    "asin": lambda x: x.apply("atan2", _other_leg(x)),
+    "acos": lambda x: _other_leg(x).apply("atan2", x),
+    "sinh": _sinh,
+    "cosh": _cosh,
+}
+
+# erf is 1 to the last bit from here on; the terms of its series; the degree of its tail's fit.
+_ERF_PRECISION = {"float32": (4.0, 10, 6), "float64": (6.0, 18, 16)}
+
+
+@functools.cache
+def _erf_tail(end: float, degree: int) -> tuple[float, float, list[float]]:
+    """erfc(x) exp(x^2) on [1, end], as a polynomial in offset + scale / (x + 2)."""
+    scale = 2 / (1 / 3 - 1 / (end + 2))
+    offset = 1 - scale / 3
+
+    def scaled_erfc(points: Sequence[float]) -> list[float]:
+        return [math.erfc(x) * math.exp(x * x) for x in (scale / (t - offset) - 2 for t in points)]
+
+    fit = np.polynomial.Chebyshev.interpolate(scaled_erfc, degree)  # type: ignore[arg-type, unused-ignore]
+    return offset, scale, [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def erf(x: Value) -> Value:
+    end, terms, degree = _ERF_PRECISION[x.dtype]
+    factor = 2 / math.sqrt(math.pi)
+    series = [factor * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
+    offset, scale, tail = _erf_tail(end, degree)
+    size = abs(x).apply("min", end)
+    square = size * size
+    far = 1 - (-square).apply("exp") * polynomial(offset + scale / (size + 2), tail)
+    return (size < 1).choose(x * polynomial(square, series), (x < 0).choose(-far, far))
+
+
+# Integers. "quotient" truncates, and is undefined where C's division is.
+
+
+def _divided(a: Value, b: Value) -> tuple[Value, Value, Value]:
+    """The truncated quotient, its remainder, and where flooring would give others. The divisors
+    0 and -1 count as 1."""
+    is_awkward = b.equals(0) if b.dtype == "uint8" else b.equals(0) | b.equals(-1)
+    divisor = is_awkward.choose(1, b)
+    quotient = a.apply("quotient", divisor)
+    rest = a.apply("remainder", divisor)
+    return quotient, rest, _leans_the_wrong_way(rest, divisor)
+
+
+def _integer_mod(a: Value, b: Value) -> Value:
+    _, rest, is_short = _divided(a, b)
+    return is_short.choose(rest + b, rest)
+
+
+def _integer_floor_div(a: Value, b: Value) -> Value:
+    quotient, _, is_short = _divided(a, b)
+    if a.dtype != "uint8":
+        quotient = b.equals(-1).choose(-a, quotient - a.builder.convert(is_short, a.dtype))
+    return b.equals(0).choose(0, quotient)
+
+
+OF_INTEGERS: dict[str, Callable[..., Value]] = {
+    "sign": _sign,
+    "abs": lambda x: x if x.dtype == "uint8" else x.apply("max", -x),
+    "mod": _integer_mod,
+    "floor_div": _integer_floor_div,
+}

@@ -1,0 +1,72 @@
+"""A graph of values as the text of a module."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from .builder import Builder
+from .value import Made, Value
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_]|^(?=[0-9])")
+_NOT_IN_A_COMMENT = re.compile(r"[^ -~]")
+
+
+def suggest_name(value: Value, name: str) -> None:
+    while value.made is Made.ALIAS:
+        value = value.operands[0]
+    value.name = value.name or name
+
+
+def needed(values: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """Those that the results are made from, in order."""
+    wanted, found = set(results), []
+    for value in reversed(values):
+        if value in wanted:
+            wanted.update(value.operands)
+            found.append(value)
+    return found[::-1]
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._of: dict[Value, str] = {}
+        self._taken: set[str] = set()
+        self._counts: dict[str, int] = {}
+
+    def __getitem__(self, value: Value) -> str:
+        return self[value.operands[0]] if value.made is Made.ALIAS else self._of[value]
+
+    def assign(self, value: Value) -> str:
+        stem = _NOT_IN_A_NAME.sub("_", value.name or ("cst" if value.made is Made.CONSTANT else ""))
+        while True:
+            count = self._counts[stem] = self._counts.get(stem, -1) + 1
+            name = f"%{count}" if not stem else f"%{stem}_{count}" if count else f"%{stem}"
+            if name not in self._taken:
+                self._taken.add(name)
+                self._of[value] = name
+                return name
+
+
+def module_text(
+    builder: Builder,
+    comments: Sequence[str],
+    parameters: Sequence[Value],
+    values: Sequence[Value],
+    results: Sequence[Value],
+) -> str:
+    names = _Names()
+    declared = ", ".join(f"{names.assign(p)}: {builder.type_of(p)}" for p in parameters)
+    types = ", ".join(map(builder.type_of, results))
+    returns = "" if not results else f" -> {types}" if len(results) == 1 else f" -> ({types})"
+    lines = [f"// {_NOT_IN_A_COMMENT.sub('?', comment)}" for comment in comments]
+    lines += ["module {", f"  func.func @main({declared}){returns} {{"]
+    for value in values:
+        if value.made is Made.CONSTANT:
+            lines.append(f"    {names.assign(value)} = {builder.constant_text(value)}")
+        elif value.made is Made.OP:
+            text = value.text % tuple(names[operand] for operand in value.operands)
+            lines.append(f"    {names.assign(value)} = {text}")
+    returned = ", ".join(names[result] for result in results)
+    lines += [f"    func.return {returned} : {types}" if results else "    func.return", "  }", "}"]
+    return "\n".join(lines) + "\n"

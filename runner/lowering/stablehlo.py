@@ -1,0 +1,174 @@
+"""StableHLO's spellings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar
+
+from ...generator import dtypes
+from . import constants, maths
+from .builder import Builder, aligned
+from .convolution import Geometry, with_bias
+from .value import Shape, Value, replaced
+
+_SAME_NAME = "add abs floor ceil sqrt rsqrt log tan tanh atan2 remainder and or xor not"
+_ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "quotient": "divide",
+    "fmod": "remainder",
+    "neg": "negate",
+    "min": "minimum",
+    "max": "maximum",
+    "round": "round_nearest_even",
+    "exp": "exponential",
+    "expm1": "exponential_minus_one",
+    "log1p": "log_plus_one",
+    "sin": "sine",
+    "cos": "cosine",
+    "pow": "power",
+}
+_REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_BOOL_REDUCERS = {"max": "or", "min": "and"}
+
+
+def _list(items: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, items))}]"
+
+
+class StableHlo(Builder):
+    TITLE = "StableHLO"
+    HAS_EMPTY_TENSORS = True
+    DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = {"erf": maths.erf}
+
+    def _op(
+        self, text: str, operands: Sequence[Value], shape: Shape, dtype: str = "", work: int = 0
+    ) -> Value:
+        dtype = dtype or operands[0].dtype
+        types = f"({', '.join(map(self.type_of, operands))}) -> {self.type(shape, dtype)}"
+        return self.op(f"{text} : {types}", operands, shape, dtype, work=work)
+
+    def constant_text(self, value: Value) -> str:
+        literal = constants.literal(value.known) if value.numel else "dense<>"
+        return f"stablehlo.constant {literal} : {self.type_of(value)}"
+
+    def positions(self, count: int) -> Value:
+        return self.op(f"stablehlo.iota dim = 0 : tensor<{count}xi64>", [], (count,), "int64")
+
+    def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value:
+        args = [self.broadcast(arg, shape) for arg in args]
+        if name == "select":
+            return self._op("stablehlo.select %s, %s, %s", args, shape, dtype)
+        if name not in _ELEMENTWISE:
+            return self._op(f"stablehlo.compare {name.upper()}, %s, %s", args, shape, dtype)
+        text = f"stablehlo.{_ELEMENTWISE[name]} {', '.join(['%s'] * len(args))}"
+        return self.op(f"{text} : {self.type(shape, dtype)}", args, shape, dtype)
+
+    def emit_convert(self, value: Value, dtype: str) -> Value:
+        if value.dtype not in dtypes.FLOATS or dtype in dtypes.FLOATS:
+            return self._op("stablehlo.convert %s", [value], value.shape, dtype)
+        # What does not fit is left undefined by StableHLO. Ours saturates to int64, then wraps.
+        end = 2.0**63
+        inside = (abs(value) < end).choose(value, 0)
+        whole = self._op("stablehlo.convert %s", [inside], value.shape, "int64")
+        whole = (value >= end).choose(2**63 - 1, (value <= -end).choose(-(2**63), whole))
+        return self.convert(whole, dtype)
+
+    def emit_reshape(self, value: Value, shape: Shape) -> Value:
+        return self._op("stablehlo.reshape %s", [value], shape)
+
+    def emit_transpose(self, value: Value, dims: Shape, shape: Shape) -> Value:
+        return self._op(f"stablehlo.transpose %s, dims = {_list(dims)}", [value], shape)
+
+    def emit_broadcast(self, value: Value, shape: Shape) -> Value:
+        dims = list(range(len(shape) - value.rank, len(shape)))
+        # This op inserts dims of size 1 by itself, so a reshape that did only that can go.
+        long = [d for d, n in enumerate(aligned(value.shape, len(shape))) if n != 1]
+        base = value.reshaped_from
+        if base is not None and base.shape == tuple(shape[d] for d in long):
+            value, dims = base, long
+        return self._op(f"stablehlo.broadcast_in_dim %s, dims = {_list(dims)}", [value], shape)
+
+    def emit_slice(self, value: Value, dim: int, start: int, count: int, step: int) -> Value:
+        ranges = [f"0:{n}" for n in value.shape]
+        ranges[dim] = f"{start}:{start + (count - 1) * step + 1}" + f":{step}" * (step > 1)
+        shape = replaced(value.shape, dim, count)
+        return self._op(f"stablehlo.slice %s {_list(ranges)}", [value], shape)
+
+    def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value:
+        return self._op(f"stablehlo.concatenate {'%s, ' * len(values)}dim = {dim}", values, shape)
+
+    def emit_pad(self, value: Value, dim: int, low: int, high: int, step: int) -> Value:
+        amounts = (
+            f"{key} = {_list(replaced((0,) * value.rank, dim, amount))}"
+            for key, amount in (("low", low), ("high", high), ("interior", step - 1))
+        )
+        shape = replaced(value.shape, dim, low + (value.shape[dim] - 1) * step + 1 + high)
+        return self._op(
+            f"stablehlo.pad %s, %s, {', '.join(amounts)}", [value, value.like(0)], shape
+        )
+
+    def emit_reduce(self, reducer: str, value: Value, dims: Shape) -> Value:
+        combine = (_BOOL_REDUCERS if value.dtype == "bool" else _REDUCERS)[reducer]
+        reduced = self._op(
+            f"stablehlo.reduce(%s init: %s) applies stablehlo.{combine} "
+            f"across dimensions = {_list(dims)}",
+            [value, value.like(constants.identity(reducer, value.dtype))],
+            tuple(n for d, n in enumerate(value.shape) if d not in dims),
+            work=8 * value.numel,  # the interpreter runs a region for each element
+        )
+        return self.reshape(reduced, [1 if d in dims else n for d, n in enumerate(value.shape)])
+
+    def emit_matmul(self, left: Value, right: Value) -> Value:
+        dims = "contracting_dims = [1] x [0]"
+        if left.rank == 3:
+            dims = "batching_dims = [0] x [0], contracting_dims = [2] x [1]"
+        return self._op(
+            f"stablehlo.dot_general %s, %s, {dims}, precision = [HIGHEST, HIGHEST]",
+            [left, right],
+            (*left.shape[:-1], right.shape[-1]),
+            work=2 * left.numel * right.shape[-1],
+        )
+
+    def emit_gather(self, source: Value, index: Value) -> Value:
+        (batches, rows, width), count = source.shape, index.shape[1]
+        batch, window = (batches,) * (batches > 1), (width,) * (width > 1)
+        dim = len(batch)
+        numbers = [
+            *[f"offset_dims = [{dim + 1}]"] * len(window),
+            f"collapsed_slice_dims = [{dim}]",
+            *["operand_batching_dims = [0], start_indices_batching_dims = [0]"] * dim,
+            f"start_index_map = [{dim}], index_vector_dim = {dim + 1}",
+        ]
+        sizes = ", ".join(map(str, (1,) * (dim + 1) + window))
+        picked = self._op(
+            f'"stablehlo.gather"(%s, %s) <{{dimension_numbers = '
+            f"#stablehlo.gather<{', '.join(numbers)}>, slice_sizes = array<i64: {sizes}>}}>",
+            [self.reshape(source, (*batch, rows, *window)), self.reshape(index, (*batch, count))],
+            (*batch, count, *window),
+            work=4 * batches * count * width,
+        )
+        return self.reshape(picked, (batches, count, width))
+
+    def emit_convolution(
+        self, image: Value, weight: Value, bias: Value | None, geometry: Geometry
+    ) -> Value | None:
+        # `lhs_dilate` would multiply the weights by inserted zeros, and so spread an infinite
+        # weight, as NaN, over results that it has no part in.
+        if geometry.transposed:
+            return None
+        space = range(image.rank - 2)
+        layout = _list(["b", "f", *space])
+        result = self._op(
+            f"stablehlo.convolution(%s, %s) dim_numbers = {layout}x{_list(['o', 'i', *space])}"
+            f"->{layout}, window = {{stride = {_list(geometry.stride)}, "
+            f"pad = {_list([p, p] for p in geometry.padding)}, "
+            f"rhs_dilate = {_list(geometry.dilation)}}} "
+            f"{{batch_group_count = 1 : i64, feature_group_count = {geometry.groups} : i64}}",
+            [image, weight],
+            geometry.shape,
+            work=math.prod(geometry.shape) * (16 + 4 * math.prod(weight.shape[1:])),
+        )
+        return with_bias(result, bias)

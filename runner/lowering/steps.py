@@ -1,0 +1,128 @@
+"""What an op's generated lowering is given."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...generator.checks import ABSENT, Plan
+from ...generator.tensor import Tensor
+from . import sums
+from .builder import Builder, aligned
+from .gather import gather
+from .value import Value as Value
+from .views import Views
+
+
+class StepLowering:
+    def __init__(self, builder: Builder, plan: Plan, views: Views, clamps_indices: bool) -> None:
+        self.builder = builder
+        self.plan = plan
+        self.read = views.read
+        self.write = views.write
+        self._clamps_indices = clamps_indices
+
+    def __getitem__(self, name: str) -> Any:
+        """What the rules computed under that name."""
+        return self.plan.operands[name]
+
+    def computable(self, tensor: Tensor) -> Value:
+        """In the dtype that arithmetic is done in."""
+        assert self.plan.compute is not None
+        return self.builder.convert(self.read(tensor), self.plan.compute)
+
+    def optional(self, tensor: Tensor) -> Value | None:
+        return None if tensor is ABSENT else self.computable(tensor)
+
+    def gather(self, source: Tensor, dim: int, index: Tensor, shape: list[int]) -> Value:
+        picks = self.read(index)
+        if self._clamps_indices and 0 not in shape:
+            picks = self.builder.clamp_index(picks, source.shape[dim] - 1)
+        return gather(self.read(source), dim, picks, tuple(shape))
+
+    def elementwise(self, *, only_tests: bool = False) -> Formula:
+        return Formula(self, only_tests)
+
+    def reduction(self, domain: str) -> Reduction:
+        return Reduction(self, self[domain])
+
+
+class Formula:
+    """Operands enter and results leave with the roundings of the C kernels."""
+
+    def __init__(self, step: StepLowering, only_tests: bool) -> None:
+        assert step.plan.compute is not None
+        self._step = step
+        self._builder = step.builder
+        self._compute = step.plan.compute
+        self._promoted: str = step[":dtype"]
+        self._only_tests = only_tests
+        self.apply = step.builder.apply
+
+    def load(self, name: str) -> Value:
+        tensor = self._step[name]
+        root = tensor.root
+        if root.number == 0 and not root.name:  # stands for an absent tensor
+            return self.number(0)
+        return self._entered(self._step.read(tensor), self._is_rounded(tensor))
+
+    def _is_rounded(self, tensor: Tensor) -> bool:
+        # As in PyTorch, arithmetic does not round a 0-d operand to a 16-bit float.
+        return self._only_tests or tensor.rank > 0
+
+    def _entered(self, value: Value, is_rounded: bool) -> Value:
+        if is_rounded:
+            value = self._builder.convert(value, self._promoted)
+        return self._builder.convert(value, self._compute)
+
+    def load_truth(self, name: str) -> Value:
+        return self._builder.convert(self._step.read(self._step[name]), "bool")
+
+    def uniform(self, name: str) -> Value:
+        dtype = self._promoted if self._only_tests else self._compute
+        return self._entered(self._builder.constant(self._step[name], dtype), is_rounded=False)
+
+    def flag(self, name: str) -> bool:
+        return bool(self._step[name])
+
+    def number(self, number: float) -> Value:
+        if number == 0 and not str(number).startswith("-"):
+            return self._builder.either_zero(self._compute)
+        return self._builder.constant(number, self._compute)
+
+    def as_number(self, truth: Value) -> Value:
+        return self._builder.convert(truth, self._compute)
+
+    def product(self) -> Value:
+        step = self._step
+        return sums.matmul(step.computable(step[":left"]), step.computable(step[":right"]))
+
+    def product_truth(self) -> Value:
+        return self._builder.convert(self.product(), "bool")
+
+    def store(self, name: str, value: Value) -> None:
+        self._step.write(self._step[name], value)
+
+
+class Reduction(Formula):
+    """A value for each row has size 1 in the reduced dims, so that it broadcasts along them."""
+
+    def __init__(self, step: StepLowering, domain: Tensor) -> None:
+        super().__init__(step, only_tests=False)
+        self._domain = domain.shape
+        self._over: list[int] = step[":over"]
+
+    def _is_rounded(self, tensor: Tensor) -> bool:
+        return True
+
+    def reduce(self, reducer: str, value: Value) -> Value:
+        shape = list(aligned(value.shape, len(self._domain)))
+        for dim, size in enumerate(self._domain):
+            if dim in self._over:
+                shape[dim] = size
+        return sums.reduce(reducer, self._builder.broadcast(value, shape), self._over)
+
+    def store_rows(self, name: str, value: Value) -> None:
+        builder, tensor = self._builder, self._step[name]
+        rows = [1 if dim in self._over else size for dim, size in enumerate(self._domain)]
+        value = builder.broadcast(builder.convert(value, tensor.dtype), rows)
+        self._step.write(tensor, builder.reshape(value, tensor.shape))

@@ -1,0 +1,107 @@
+"""Runs a module's text in the worker process, and reports what goes wrong there."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from ...generator.errors import ToolCrash, Unsupported
+from ..arrays import Array
+from ..settings import cache_subfolder
+
+_TOOLS = {
+    "tosa": "tosa-tools",
+    "interpreter": "jaxlib's StableHLO interpreter",
+    "xla": "jaxlib's XLA",
+}
+_SHOWN_LINES, _SHOWN_WIDTH = 6, 300
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+
+    def ask(self, engine: str, text: str, arrays: list[Array]) -> list[Array] | str:
+        requests, answers = self.process.stdin, self.process.stdout
+        assert requests is not None and answers is not None
+        self.log.truncate(0)
+        try:
+            pickle.dump((engine, text, arrays), requests, pickle.HIGHEST_PROTOCOL)
+            requests.flush()
+            answer: list[Array] | str = pickle.load(answers)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            status = self.process.wait()
+            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            return f"{_TOOLS[engine]} crashed ({how})"
+        return answer
+
+    def said(self) -> list[str]:
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").splitlines()
+        return [line[:_SHOWN_WIDTH] for line in lines if line.strip()][:_SHOWN_LINES]
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(BrokenPipeError), self.process, self.log:
+            pass
+
+
+class _Tools:
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+        atexit.register(self.stop)
+
+    def forget(self) -> None:
+        """A forked process starts a worker of its own."""
+        self.lock = threading.Lock()
+        self.worker: _Worker | None = None
+
+    def stop(self) -> None:
+        if self.worker is not None:
+            self.worker.stop()
+            self.worker = None
+
+    def run(self, engine: str, text: str, arrays: list[Array]) -> list[Array]:
+        """Each result is an array of the right bytes, but of any shape and dtype."""
+        with self.lock:
+            if self.worker is not None and self.worker.process.poll() is not None:
+                self.stop()
+            worker = self.worker = self.worker or _Worker()
+            try:
+                answer = worker.ask(engine, text, arrays)
+                if isinstance(answer, str):
+                    raise crash("\n  ".join([answer, *worker.said()]), text)
+            except BaseException:  # an interrupt too, which would leave an answer in the pipe
+                self.stop()
+                raise
+            return answer
+
+
+def crash(what: str, text: str) -> ToolCrash:
+    try:
+        name = hashlib.sha256(text.encode()).hexdigest()[:16]
+        path = cache_subfolder("crashes") / f"{name}.mlir"
+        path.write_text(text)
+    except (OSError, Unsupported) as error:
+        return ToolCrash(f"{what}\nthe module could not be saved: {error}")
+    return ToolCrash(f"{what}\nthe module is saved for a bug report: {path}")
+
+
+TOOLS = _Tools()

@@ -1,0 +1,168 @@
+"""The child process that holds the MLIR tools, so that their crashes are not ours.
+
+It is run by path and imports nothing of opforge. It reads pickled (engine, text, arrays) requests
+and answers each with a list of arrays, or with a sentence that says what failed.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import pickle
+import subprocess
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_KEPT_MODULES = 32
+_STRICT_VALIDATION = (
+    "--tosa-attach-target=specification_version=1.0 profiles=pro_int,pro_fp level=8k",
+    "--tosa-validate=strict-op-spec-alignment",
+)
+_XLA_OPTIONS = {
+    "xla_allow_excess_precision": False,
+    "xla_cpu_enable_fast_math": False,
+    "xla_cpu_enable_fast_min_max": False,
+}
+
+
+class _Failure(Exception):
+    pass
+
+
+def _tosa_tool(name: str, source: bytes, *options: str) -> bytes:
+    package = find_spec("tosa_tools")
+    assert package is not None and package.submodule_search_locations
+    program = Path(next(iter(package.submodule_search_locations)), "bin", name)
+    done = subprocess.run([program, *options, "-o", "-"], input=source, stdout=subprocess.PIPE)
+    if done.returncode < 0:
+        raise _Failure(f"{name} crashed with signal {-done.returncode}")
+    if done.returncode:
+        raise _Failure(f"{name} rejected a module that opforge made")
+    return done.stdout
+
+
+@functools.lru_cache(_KEPT_MODULES)
+def _serialized(text: str) -> bytes:
+    valid = _tosa_tool("tosa-opt", text.encode(), *_STRICT_VALIDATION)
+    return _tosa_tool("tosa-translate", valid, "--serialize")
+
+
+def _run_tosa(text: str, arrays: list[Any]) -> list[Any]:
+    model = importlib.import_module("tosa_tools.tosa_reference_model")
+    results, status = model.run(_serialized(text), arrays)
+    if status != model.GraphStatus.TOSA_VALID:
+        raise _Failure(f"the TOSA reference model ended with {status.name}")
+    return list(results)
+
+
+@functools.cache
+def _mlir() -> tuple[Any, Any, Any]:
+    ir = importlib.import_module("jaxlib.mlir.ir")
+    stablehlo = importlib.import_module("jaxlib.mlir.dialects.stablehlo")
+    context, registry = ir.Context(), ir.DialectRegistry()
+    importlib.import_module("jaxlib.mlir._mlir_libs._jax_mlir_ext").register_dialects(registry)
+    context.append_dialect_registry(registry)
+    stablehlo.register_dialect(context)
+    return ir, stablehlo, context
+
+
+@functools.lru_cache(_KEPT_MODULES)
+def _parsed(text: str) -> Any:
+    """With bfloat16 results as their bits, since MLIR cannot hand them to NumPy."""
+    ir, stablehlo, _ = _mlir()
+    try:
+        module = ir.Module.parse(text)
+    except ir.MLIRError as error:
+        raise _Failure(f"jaxlib rejected a module that opforge made: {error}") from None
+    main = module.body.operations[0]
+    block = main.regions[0].blocks[0]
+    end = block.operations[len(block.operations) - 1]
+    with ir.InsertionPoint(end):
+        for i, result in enumerate(end.operands):
+            if str(result.type.element_type) == "bf16":
+                bits = ir.RankedTensorType.get(result.type.shape, ir.IntegerType.get_unsigned(16))
+                end.operands[i] = stablehlo.bitcast_convert(bits, result)
+    signature = ir.FunctionType.get(block.arguments.types, [v.type for v in end.operands])
+    main.attributes["function_type"] = ir.TypeAttr.get(signature)
+    return module
+
+
+def _interpret(text: str, arrays: list[Any]) -> list[Any]:
+    ir, stablehlo, context = _mlir()
+    with context, ir.Location.unknown():
+        module = _parsed(text)
+        types = module.body.operations[0].regions[0].blocks[0].arguments.types
+        inputs = [
+            ir.DenseElementsAttr.get(a.view("u2") if a.dtype.name == "bfloat16" else a, type=kind)
+            for a, kind in zip(arrays, types, strict=True)
+        ]
+        return [np.array(result) for result in stablehlo.eval_module(module, inputs)]
+
+
+@functools.cache
+def _xla() -> tuple[Any, Any]:
+    xla = importlib.import_module("jaxlib.xla_client")
+    return xla, xla.make_cpu_client(asynchronous=False)
+
+
+@functools.lru_cache(_KEPT_MODULES)
+def _compiled(text: str) -> Any:
+    xla, client = _xla()
+    options = xla.CompileOptions()
+    options.env_option_overrides = list(_XLA_OPTIONS.items())
+    return client.compile_and_load(text, client.devices()[:1], options)
+
+
+class _Form:
+    """What jaxlib asks of an array's description."""
+
+    weak_type = False
+
+    def __init__(self, array: Any) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+
+
+def _run_xla(text: str, arrays: list[Any]) -> list[Any]:
+    xla, client = _xla()
+    runtime = importlib.import_module("jaxlib._jax")
+    devices = client.devices()[:1]
+    whole = runtime.GSPMDSharding(devices, xla.HloSharding.replicate())
+    inputs = [
+        runtime.batched_device_put(_Form(a), whole, [a], devices, enable_x64=True) for a in arrays
+    ]
+    results = _compiled(text).execute(inputs)
+    return [result._single_device_array_to_np_array_did_copy()[0] for result in results]
+
+
+_ENGINES: dict[str, Callable[[str, list[Any]], list[Any]]] = {
+    "tosa": _run_tosa,
+    "interpreter": _interpret,
+    "xla": _run_xla,
+}
+
+
+def _answer(engine: str, text: str, arrays: list[Any]) -> list[Any] | str:
+    try:
+        return _ENGINES[engine](text, arrays)
+    except _Failure as failure:
+        return str(failure)
+    except Exception as error:
+        return f"the tool raised {type(error).__name__}: {error}"
+
+
+def main() -> None:
+    # The tools print to standard output, which must not reach the answers.
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while requests.peek(1):
+        pickle.dump(_answer(*pickle.load(requests)), answers, pickle.HIGHEST_PROTOCOL)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()
