@@ -6,10 +6,10 @@
 #include "vec.h"
 
 /* Define a vector function that applies a scalar one to each lane. */
-#define OF_BY_LANE(name, scalar)                                                                 \
-    OF_INLINE of_vec name(of_vec a) {                                                            \
-        for (int i = 0; i < OF_LANES; i++) OF_LANE(a, i) = scalar(OF_LANE(a, i));                \
-        return a;                                                                                \
+#define OF_BY_LANE(name, scalar)                                                  \
+    OF_INLINE of_vec name(of_vec a) {                                             \
+        for (int i = 0; i < OF_LANES; i++) OF_LANE(a, i) = scalar(OF_LANE(a, i)); \
+        return a;                                                                 \
     }
 #define OF_BY_LANE_PAIR(name, scalar)                                                            \
     OF_INLINE of_vec name(of_vec a, of_vec b) {                                                  \
@@ -79,6 +79,9 @@ OF_BY_LANE(v_sqrt, OF_LIBM(sqrt))
 #endif
 OF_INLINE of_vec v_rsqrt(of_vec a) { return v_div(v_splat(1), v_sqrt(a)); }
 
+OF_BY_LANE_PAIR(v_fmod, OF_LIBM(fmod))
+OF_INLINE of_vec v_trunc_div(of_vec a, of_vec b) { return v_trunc(v_div(a, b)); }
+
 /* The remainder takes the sign of the divisor, even when it is zero. */
 static inline of_real of_mod(of_real a, of_real b) {
     of_real rest = OF_LIBM(fmod)(a, b);
@@ -116,33 +119,14 @@ OF_BY_LANE(v_acos, OF_LIBM(acos))
 OF_BY_LANE(v_atan, OF_LIBM(atan))
 OF_BY_LANE(v_sinh, OF_LIBM(sinh))
 OF_BY_LANE(v_cosh, OF_LIBM(cosh))
+OF_BY_LANE(v_asinh, OF_LIBM(asinh))
+OF_BY_LANE(v_acosh, OF_LIBM(acosh))
+OF_BY_LANE(v_atanh, OF_LIBM(atanh))
 OF_BY_LANE_PAIR(v_atan2, OF_LIBM(atan2))
 OF_BY_LANE_PAIR(v_pow, OF_LIBM(pow))
 
 #else
-
-OF_INLINE of_vec v_max(of_vec a, of_vec b) { return v_select(v_gt(b, a), b, a); }
-OF_INLINE of_vec v_min(of_vec a, of_vec b) { return v_select(v_lt(b, a), b, a); }
-OF_INLINE of_vec v_abs(of_vec a) { return v_select(v_lt(a, v_splat(0)), v_neg(a), a); }
-OF_INLINE of_mask v_isinf(of_vec a) { return v_ne(a, a); }
-OF_INLINE of_vec v_floor(of_vec a) { return a; }
-OF_INLINE of_vec v_ceil(of_vec a) { return a; }
-OF_INLINE of_vec v_trunc(of_vec a) { return a; }
-OF_INLINE of_vec v_round(of_vec a) { return a; }
-
-/* Dividing by zero gives 0. Dividing by -1 is set apart, as the lowest integer would trap. */
-static inline of_real of_mod(int64_t a, int64_t b) {
-    if (b == 0 || b == -1) return 0;
-    int64_t rest = a % b;
-    return (of_real)(rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest);
-}
-
-static inline of_real of_floor_div(int64_t a, int64_t b) {
-    if (b == 0) return 0;
-    if (b == -1) return (of_real)(0 - (uint64_t)a);
-    return (of_real)(a / b - (a % b != 0 && (a < 0) != (b < 0)));
-}
-
+#include "maths_integer.h"
 #endif
 
 OF_BY_LANE_PAIR(v_mod, of_mod)
