@@ -14,7 +14,15 @@ from .output import has_colour, print_json, print_table, printable, say
 if TYPE_CHECKING:
     from ..runner.op import Op
 
-_LANGUAGES = {"python": "python", "c": "c", "tests": "python"}  # of each target
+_LANGUAGES = {
+    "python": "python",
+    "c": "c",
+    "glsl": "glsl",
+    "texture": "glsl",
+    "tosa": "python",
+    "stablehlo": "python",
+    "tests": "python",
+}
 
 
 def list_ops(patterns: Patterns = None, registry: Registry = None, as_json: Json = False) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import platform
 import shlex
+import textwrap
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -27,7 +28,7 @@ class Finding:
 
 
 def doctor(registry: Registry = None, as_json: Json = False) -> None:
-    """Check the compiler, instruction set, threads, cache and generated files."""
+    """Check the compiler, instruction set, threads, cache, generated files and optional tools."""
     from ..runner import settings, toolchain
 
     probes: dict[str, Callable[[], Finding]] = {
@@ -39,6 +40,9 @@ def doctor(registry: Registry = None, as_json: Json = False) -> None:
         "threads": lambda: Finding("ok", str(settings.thread_count())),
         "cache": lambda: _cache(settings.cache_folder()),
         "generated": lambda: _generated(registry),
+        "vulkan": _vulkan,
+        "tosa": lambda: _dialect("tosa"),
+        "stablehlo": lambda: _dialect("stablehlo"),
         "torch": _torch,
     }
     findings = {name: _examine(probe) for name, probe in probes.items()}
@@ -49,7 +53,8 @@ def doctor(registry: Registry = None, as_json: Json = False) -> None:
         print_json({"ok": status == 0, **report})
     else:
         for name, each in findings.items():
-            say((f"{each.status:<9}", _STYLES[each.status]), f"{name:<17}{each.detail}")
+            detail = each.detail.replace("\n", "\n" + " " * 26)
+            say((f"{each.status:<9}", _STYLES[each.status]), f"{name:<17}{detail}")
     raise typer.Exit(status)
 
 
@@ -105,7 +110,37 @@ def _generated(registry: Path | None) -> Finding:
     return Finding("ok", f"up to date; {len(catalog.names)} ops")
 
 
+def _vulkan() -> Finding:
+    from ..runner.vulkan import status
+
+    found = status()
+    if found.missing:
+        return Finding("note", f"optional, and not usable: {found.summary()}")
+    limits = ", ".join(f"{key}={value}".replace(" ", "") for key, value in found.limits.items())
+    lacking = [feature for feature, present in found.features.items() if not present]
+    lacking += [] if found.validation_layers else ["the validation layers"]
+    lines = [
+        found.summary(),
+        *([f"devices: {'; '.join(found.all_devices)}"] if len(found.all_devices) > 1 else []),
+        f"shader compiler: {found.compiler}",
+        *textwrap.wrap(f"limits: {limits}", 74, subsequent_indent="  "),
+        f"lacks: {', '.join(lacking) or 'nothing that opforge uses'}",
+    ]
+    return Finding("ok", "\n".join(lines))
+
+
+def _dialect(name: str) -> Finding:
+    from ..runner.lowering import tool_status
+
+    if found := tool_status()[name]:
+        return Finding("ok", found)
+    remedy = f"`pip install 'opforge[{name}]'` runs what `opforge lower` prints"
+    return Finding("note", f"optional, and not installed; {remedy}")
+
+
 def _torch() -> Finding:
     if installed := _installed("torch"):
         return Finding("ok", installed)
-    return Finding("note", "optional, and not installed; `pip install torch` adds it as a peer")
+    return Finding(
+        "note", "optional, and not installed; `pip install 'opforge[torch]'` adds it as a peer"
+    )

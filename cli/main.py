@@ -20,6 +20,7 @@ COMMANDS = {
     "run": ("run", "run", "Run one call or a program, checked and timed."),
     "check": ("check", "check", "Check ops on drawn calls, valid and invalid."),
     "bench": ("bench", "bench", "Time a call or a workload beside other libraries."),
+    "lower": ("lower", "lower", "Print a program or one call as TOSA or StableHLO."),
     "gen": ("gen", "gen", "Generate checks, kernels and tests from the registry."),
     "list": ("browse", "list_ops", "List the ops."),
     "show": ("browse", "show", "Show an op's schema, rules and generated source."),

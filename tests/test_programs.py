@@ -1,6 +1,7 @@
 """Reading, folding and running `.ops` programs."""
 
 import json
+import re
 import textwrap
 
 import numpy as np
@@ -14,6 +15,7 @@ from opforge.generator.paths import REGISTRY
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.programs import effects, judge, random_input
+from opforge.runner.checking.suite import working_backend
 from opforge.runner.programs.fold import fold
 from opforge.runner.programs.parse import parse_program
 
@@ -237,3 +239,30 @@ def test_the_judge_allows_rounding_but_not_a_small_fault():
     assert not judge(program, inputs, [weights * np.float32(1.0005), signs]).ok
     signs[3, 5] ^= True
     assert not judge(program, inputs, [weights, signs]).ok
+
+
+@pytest.mark.parametrize(("dialect", "op"), [("tosa", "sub"), ("stablehlo", "subtract")])
+def test_the_example_lowers_to_one_op(tmp_path, capsys, dialect, op):
+    assert main(["lower", saved(tmp_path, EXAMPLE), "--to", dialect, "--explain"]) == 0
+    module, explanation = capsys.readouterr()
+    assert re.findall(rf"{dialect}\.(\w+)", module) == [op]
+    assert explanation.endswith("1 of 3 steps remain\n")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tosa", "stablehlo", "vulkan"])
+def test_the_example_runs(tmp_path, backend):
+    working_backend(backend)
+    x = np.arange(24, dtype=np.float32).reshape(3, 1, 8)
+    net = opforge.program(saved(tmp_path, EXAMPLE), backend=backend)
+    np.testing.assert_array_equal(net(3 * x, x), 2 * x, strict=True)
+
+
+def test_lower_takes_one_call(tmp_path, capsys):
+    target = tmp_path / "gelu.mlir"
+    assert main(["lower", "tanh", "2x3", "--to", "tosa", "-o", str(target)]) == 0
+    assert "tosa.tanh" in target.read_text()
+    assert main(["lower", "tanh", "f64:2", "--to", "tosa"]) == 3
+    assert "float64" in capsys.readouterr().err
+    assert main(["lower", "mm", "2x3", "2x3", "--to", "tosa"]) == 2
+    assert main(["lower", "tanh", "2", "--to", "tossa"]) == 2
+    assert "did you mean 'tosa'?" in capsys.readouterr().err

@@ -100,7 +100,7 @@ def test_folding_changes_no_bit_and_reaches_a_fixed_point():
     assert len(folds) == 12  # every fold in the registry
 
 
-@pytest.mark.parametrize("name", ["cpu"])
+@pytest.mark.parametrize("name", ["cpu", "tosa", "stablehlo", "vulkan"])
 @pytest.mark.parametrize("seed", range(20))
 def test_every_backend_agrees_with_the_reference(name, seed):
     assert_right(working_backend(name), seed, lambda p: (p, fold(p, CATALOG)[0]))
