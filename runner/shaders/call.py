@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ...generator import dtypes
 from ...generator.checks import Plan
 from ...generator.shader_interface import ShaderInterface
 from ...generator.tensor import Tensor
+from ..arrays import Array
 from ..op import Op
 from .indexing import Row
 from .kernels import Bound, Kernels, Shader
@@ -48,14 +49,29 @@ def rounding_dtype(interface: ShaderInterface, plan: Plan, name: str) -> str:
     return str(plan.compute if stays_wide else plan.operands[":dtype"])
 
 
+class Host(Protocol):
+    """For a launcher that moves only a few elements of a large input."""
+
+    def read_back(self, tensor: Tensor) -> Array: ...
+    def is_only_on_host(self, tensor: Tensor) -> bool: ...
+    def may_patch(self, tensor: Tensor) -> bool: ...
+    def patch(self, tensor: Tensor, places: Array, elements: DeviceTensor) -> None: ...
+
+
 class Call:
     def __init__(
-        self, kernels: Kernels, op: Op, plan: Plan, value: Callable[[Tensor], DeviceTensor]
+        self,
+        kernels: Kernels,
+        op: Op,
+        plan: Plan,
+        value: Callable[[Tensor], DeviceTensor],
+        host: Host | None = None,
     ) -> None:
         self.kernels = kernels
         self.op = op
         self.plan = plan
         self.interface = interface_of(op)
+        self.host = host
         self._value = value
 
     def arguments(self) -> list[Any]:

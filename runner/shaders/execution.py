@@ -26,6 +26,7 @@ class Execution:
         # A value is in either place or in both. An input is uploaded when a shader first needs it.
         self._on_host = dict(self._inputs)
         self._on_device: dict[Tensor, DeviceTensor] = {}
+        self._patches: list[tuple[Tensor, Array, Array]] = []
 
     def run(self, checks_data: bool = True) -> list[Array]:
         """Writes the caller's inputs only after the last step has succeeded."""
@@ -43,7 +44,23 @@ class Execution:
         self._kernels.batch.submit()
         for tensor, array in written.items():
             self._inputs[tensor][...] = array
+        for tensor, places, array in self._patches:
+            self._inputs[tensor][places] = array
         return outputs
+
+    def is_only_on_host(self, tensor: Tensor) -> bool:
+        return tensor in self._inputs and tensor not in self._on_device
+
+    def may_patch(self, tensor: Tensor) -> bool:
+        """Whether only the caller will see what the current step writes to it."""
+        users = sum(tensor in step.reads() for step in self._program.steps)
+        return self.is_only_on_host(tensor) and users == 1 and tensor not in self._program.outputs
+
+    def patch(self, tensor: Tensor, places: Array, elements: DeviceTensor) -> None:
+        """Sets those places of an input that was never uploaded, once the program has succeeded."""
+        array = np.empty(elements.shape, NUMPY_DTYPES[elements.dtype])
+        self._kernels.download(elements, array)
+        self._patches.append((tensor, places, array))
 
     def _launch(self, step: Step) -> None:
         plan, writes = step.plan, step.writes()
@@ -51,7 +68,7 @@ class Execution:
             return
         if writes and self._reads_what_it_writes(step):
             step = self._with_copied_inputs(step)
-        call = Call(self._kernels, step.op, step.plan, self._value)
+        call = Call(self._kernels, step.op, step.plan, self._value, self)
         launcher(call.interface.launcher)(call)
         for tensor in writes:
             if tensor in self._on_device:
@@ -78,7 +95,7 @@ class Execution:
             self._kernels.download(self._on_device[tensor], array)
         return array
 
-    def _read_back(self, tensor: Tensor) -> Array:
+    def read_back(self, tensor: Tensor) -> Array:
         if tensor not in self._on_host:
             self._value(tensor)  # so that rules and shaders agree even on undefined contents
             self._on_host[tensor] = self._fetch(tensor)
@@ -87,7 +104,7 @@ class Execution:
 
     def _check_data(self, step: Step) -> None:
         def with_data(tensor: Tensor) -> Tensor:
-            data = _Deferred(lambda: self._read_back(tensor))
+            data = _Deferred(lambda: self.read_back(tensor))
             return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
 
         step.op.plan(step.arguments_from({tensor: with_data(tensor) for tensor in step.reads()}))

@@ -1,0 +1,27 @@
+// Sums of products, for the matmul family and convolution.
+#ifndef OF_PRODUCTS_GLSL
+#define OF_PRODUCTS_GLSL
+
+#include "indexing.glsl"
+#include "parameters.glsl"
+#include "maths.glsl"
+#include "tensors.glsl"
+
+layout(local_size_x = OF_GROUP_SIZE) in;
+
+// Terms are summed in blocks of this many, so that small ones are not lost on a large total.
+#define OF_BLOCK 64u
+
+#define OF_UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+
+// sum + a * b. A narrow integer is left unwrapped; the of_add that ends each block wraps it.
+of_real of_add_product(of_real sum, of_real a, of_real b) {
+#if OF_REAL >= OF_FLOAT32
+    precise of_real result = fma(a, b, sum);
+    return result;
+#else
+    return of_real(of_bits(sum) + of_bits(a) * of_bits(b));
+#endif
+}
+
+#endif
