@@ -28,7 +28,7 @@ def copy(kernels: Kernels, source: DeviceTensor, target: DeviceTensor) -> None:
         return
     tensors = as_bits(target, source)
     for large in nest_over(tensors).pieces([kernels.reach(tensor) for tensor in tensors]):
-        for nest in without_ragged_end(large):
+        for nest in without_ragged_end(large, max(16 // target.item_size, 4)):
             if (axis := _transposed_axis(nest)) is not None:
                 _transpose(kernels, tensors, nest, axis)
             else:

@@ -20,9 +20,9 @@ def nest_over(tensors: Sequence[DeviceTensor]) -> Nest:
     return Nest.of(in_memory_order(dims, 0), [tensor.offset for tensor in tensors])
 
 
-def without_ragged_end(nest: Nest) -> Iterator[Nest]:
+def without_ragged_end(nest: Nest, multiple: int = _WIDTH) -> Iterator[Nest]:
     """A long run, cut so that all but a few elements can take wide accesses."""
-    spare = nest.count % 16
+    spare = nest.count % multiple
     is_ragged = len(nest.dims) == 1 and nest.count >= WIDE_FROM and spare
     yield from nest.cut(0, nest.count - spare) if is_ragged else [nest]
 

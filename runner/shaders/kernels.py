@@ -149,7 +149,7 @@ class Kernels:
         if tensor.buffer is None:
             if first + count > 2**32:
                 need = f"positions up to {first + count} are needed"
-                raise past_limit(need, "32-bit indices", 2**32)
+                raise past_limit(need, "32-bit index limit", 2**32)
             return bytes(_WIDEST)
         if count == 0:
             return tensor.buffer.range(0, 0)

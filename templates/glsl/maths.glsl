@@ -1,6 +1,6 @@
 // The compute type, of_real, and every function that a formula may call, with the meanings of
 // templates/c/runtime/maths.h. GLSL leaves many of them undefined at the edges and lets drivers be
-// far less accurate than we promise, so only +, -, * and rounding to whole numbers are trusted.
+// far less accurate than we promise, so only +, - and * are trusted to be exact.
 //
 // OF_REAL is OF_FLOAT32, OF_FLOAT64, OF_INT64 or OF_INT32. The last also serves the narrower
 // integers and bool, which OF_COMPUTE tells apart.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...vulkan.errors import past_limit
 from ..call import Call
 from ..copies import as_bits
 from ..elements import for_each_element
@@ -22,6 +23,8 @@ def launch(call: Call) -> None:
 
     # A source that no binding can hold takes a dispatch for each window of the gathered dim.
     length, step, reach = source.shape[dim], source.strides[dim], kernels.reach(source)
+    if length > 2**32:
+        raise past_limit(f"a dim of {length} elements is indexed", "32-bit index limit", 2**32)
     window = max(length, 1) if source.span <= reach else reach * 7 // 8 // max(step, 1) + 1
     for first in range(0, length, window):
         nest = Nest.of(dims, [target.offset, source.offset + first * step, tensors[2].offset])

@@ -70,19 +70,21 @@ of_real of_add(of_real a, of_real b) { precise of_real sum = a + b; return sum; 
 of_real of_sub(of_real a, of_real b) { precise of_real difference = a - b; return difference; }
 of_real of_mul(of_real a, of_real b) { precise of_real product = a * b; return product; }
 
-// A denormal becomes a normal number that is still tiny, which no device takes for zero.
-of_real of_unflushed(of_real a) {
-    const bool is_denormal = !of_is_zero(a) && of_size(a) < OF_LEADING_ONE;
-    return is_denormal ? of_from_bits(of_to_bits(a) | OF_LEADING_ONE) : a;
+// Some drivers truncate and round float64 wrongly, and floor() may take a denormal for zero.
+of_real of_trunc(of_real a) {
+    const int exponent = int(of_size(a) >> OF_FRACTION_BITS) - OF_BIAS;
+    const of_bits fraction = (OF_LEADING_ONE - 1) >> clamp(exponent, 0, OF_FRACTION_BITS);
+    return of_from_bits(of_to_bits(a) & (exponent < 0 ? OF_TOP_BIT : ~fraction));
 }
-// From 2^OF_FRACTION_BITS on, every number is whole.
-of_real of_rounded_to(of_real whole, of_real a) {
-    return of_size(a) < of_to_bits(of_real(OF_LEADING_ONE)) ? of_with_sign_of(a, whole) : a;
+of_real of_floor(of_real a) { return of_lt(a, of_trunc(a)) ? of_sub(of_trunc(a), 1) : of_trunc(a); }
+of_real of_ceil(of_real a) { return of_neg(of_floor(of_neg(a))); }
+
+// From 2^OF_FRACTION_BITS on every number is whole, so adding that rounds to even.
+of_real of_round(of_real a) {
+    const of_real large = of_real(OF_LEADING_ONE);
+    const of_bits whole = of_to_bits(of_add(of_abs(a), large)) - of_to_bits(large);
+    return of_lt(of_abs(a), large) ? of_with_sign_of(a, of_real(whole)) : a;
 }
-of_real of_floor(of_real a) { return of_rounded_to(floor(of_unflushed(a)), a); }
-of_real of_ceil(of_real a) { return of_rounded_to(ceil(of_unflushed(a)), a); }
-of_real of_trunc(of_real a) { return of_rounded_to(trunc(a), a); }
-of_real of_round(of_real a) { return of_rounded_to(roundEven(a), a); }
 
 // |a| = digits * 2^(exponent - OF_FRACTION_BITS), with a leading one, for an ordinary `a`.
 of_bits of_digits(of_real a, out int exponent) {
@@ -147,10 +149,26 @@ of_real of_quotient(of_real a, of_real b) {
     return of_add(rough, of_mul(of_residual(a, rough, b), inverse));
 }
 
+// Correctly rounded, for a quotient in [1, 2). The driver's estimate is off by a few units, so
+// the remainder is small, and exact even though its terms wrap.
+of_real of_ratio_of_digits(of_bits above, of_bits below) {
+    of_real inverse = 1 / of_real(below);
+#if OF_BITS == 64
+    inverse += inverse * (1 - inverse * of_real(below));
+#endif
+    of_bits digits = of_bits(of_real(above) * of_real(OF_LEADING_ONE) * inverse);
+    const of_bits whole = above << OF_FRACTION_BITS;
+    digits += of_bits(of_signed(of_real(of_signed(whole - digits * below)) * inverse));
+    const of_signed twice_left = 2 * of_signed(whole - digits * below);
+    digits += of_bits(twice_left > of_signed(below)) - of_bits(twice_left < -of_signed(below));
+    return of_from_bits(of_to_bits(of_real(0.5)) + digits);
+}
+
 of_real of_div(of_real a, of_real b) {
     int above, below;
-    const of_real ratio = of_quotient(of_mantissa(a, above), of_mantissa(b, below));
-    of_real size = of_scale(ratio, above - below);
+    const of_bits dividend = of_digits(a, above), divisor = of_digits(b, below);
+    const int shift = int(dividend < divisor);
+    of_real size = of_scale(of_ratio_of_digits(dividend << shift, divisor), above - below - shift);
     if (!of_is_ordinary(a) || !of_is_ordinary(b)) {
         if (!of_are_ordered(a, b) || of_size(a) == of_size(b)) return of_nan();
         size = of_size(a) > of_size(b) ? of_highest() : of_real(0);
