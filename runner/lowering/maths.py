@@ -93,7 +93,7 @@ OF_FLOATS: dict[str, Callable[..., Value]] = {
 }
 
 # erf is 1 to the last bit from here on; the terms of its series; the degree of its tail's fit.
-_ERF_PRECISION = {"float32": (4.0, 10, 6), "float64": (6.0, 18, 16)}
+_ERF_PRECISION = {"float32": (4.0, 10, 5), "float64": (6.0, 18, 14)}
 
 
 @functools.cache
@@ -101,12 +101,15 @@ def _erf_tail(end: float, degree: int) -> tuple[float, float, list[float]]:
     """erfc(x) exp(x^2) on [1, end], as a polynomial in offset + scale / (x + 2)."""
     scale = 2 / (1 / 3 - 1 / (end + 2))
     offset = 1 - scale / 3
-
-    def scaled_erfc(points: Sequence[float]) -> list[float]:
-        return [math.erfc(x) * math.exp(x * x) for x in (scale / (t - offset) - 2 for t in points)]
-
-    fit = np.polynomial.Chebyshev.interpolate(scaled_erfc, degree)  # type: ignore[arg-type, unused-ignore]
-    return offset, scale, [float(c) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+    # Chebyshev interpolation. NumPy's own rounds too much for float64.
+    angles = [math.pi * (i + 0.5) / (degree + 1) for i in range(degree + 1)]
+    points = (scale / (math.cos(angle) - offset) - 2 for angle in angles)
+    samples = [(a, math.erfc(x) * math.exp(x * x)) for a, x in zip(angles, points, strict=True)]
+    series = [
+        math.fsum(y * math.cos(k * angle) for angle, y in samples) * (2 if k else 1) / (degree + 1)
+        for k in range(degree + 1)
+    ]
+    return offset, scale, [float(c) for c in np.polynomial.chebyshev.cheb2poly(series)]
 
 
 def erf(x: Value) -> Value:

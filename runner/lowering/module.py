@@ -76,6 +76,11 @@ class _Module:
             for tensor in reads_data(step, self.dialect):
                 if tensor in self.makers:
                     self.watched.append((tensor, self.values[tensor], checked_at))
+        if not builder.HAS_EMPTY_TENSORS:
+            for tensor in step.reads():
+                if tensor.numel == 0 and tensor in self.makers:
+                    what = f"{tensor.name or 'an operand'} of {step.op.schema.short_name}"
+                    self.notes.append(f"Left out, as it is empty: {what}, {tensor}.")
         views = Views(builder, self.values)
         if plan.operands or plan.copies:
             lowering = StepLowering(builder, plan, views, clamps_indices=checked_at is not None)

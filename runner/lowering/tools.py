@@ -28,7 +28,7 @@ _SHOWN_LINES, _SHOWN_WIDTH = 6, 300
 
 class _Worker:
     def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("worker.py")],
             stdin=subprocess.PIPE,
@@ -40,7 +40,8 @@ class _Worker:
     def ask(self, engine: str, text: str, arrays: list[Array]) -> list[Array] | str:
         requests, answers = self.process.stdin, self.process.stdout
         assert requests is not None and answers is not None
-        self.log.truncate(0)
+        self.log.seek(0)
+        self.log.truncate()
         try:
             pickle.dump((engine, text, arrays), requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
