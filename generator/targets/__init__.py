@@ -5,11 +5,13 @@ from .glsl import GLSL
 from .mlir import STABLEHLO, TOSA
 from .python import PYTHON
 from .tests import TESTS
+from .texture import TEXTURE
 
 TARGETS = (
     PYTHON,
     C,
     GLSL,
+    TEXTURE,
     TOSA,
     STABLEHLO,
     TESTS,

@@ -13,6 +13,7 @@ _CLASSES = {
     "cpu": ("native", "NativeBackend"),
     "portable": ("native", "NativeBackend"),
     "vulkan": ("vulkan", "VulkanBackend"),
+    "vulkan-texture": ("vulkan_texture", "VulkanTextureBackend"),
     "tosa": ("mlir", "MlirBackend"),
     "stablehlo": ("mlir", "MlirBackend"),
     "reference": ("reference", "ReferenceBackend"),

@@ -48,6 +48,29 @@ uint of_offset_of(of_position position, uvec3 strides) {
     return terms.x + terms.y + terms.z;
 }
 
+// Texel packing. A tensor is seen as [outer, channels, inner], where the channels are dim 1, or the
+// only dim. Four of them share a texel, and texels are numbered as [outer, channels / 4, inner].
+// Texel i lies at of_position_of(i, the image's extents); runner/textures/layout.py picks those.
+uint of_texel_count(uint channels) { return (channels + 3) / 4; }
+
+// Of the element at a row-major offset.
+uvec2 of_texel_and_lane(uint offset, uint channels, uint inner) {
+    const uint line = offset / inner, outer = line / channels, channel = line - outer * channels;
+    const uint texel = outer * of_texel_count(channels) + channel / 4;
+    return uvec2(texel * inner + offset - line * inner, channel % 4);
+}
+
+#define OF_DIRECT 0    // the image's extents are the unfolded ones
+#define OF_FLAT 1      // those with y, which is 1, moved last
+#define OF_REFOLDED 2  // any others
+
+// From (last dim, the other inner dims, outer and channels) to the position in the image.
+of_position of_fold(of_position position, uint placement, uvec3 unfolded, uvec3 extents) {
+    if (placement == OF_DIRECT) return position;
+    if (placement == OF_FLAT) return position.xzy;
+    return of_position_of(of_index_of(position, unfolded), extents);
+}
+
 // A loop nest of any rank over OF_OPERANDS tensors. The host merges its dims and packs them in
 // blocks of three, innermost first. Its parameter rows are (count, blocks), then for each block
 // (extents, their product) and, for each operand, (strides, start).

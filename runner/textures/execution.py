@@ -1,0 +1,35 @@
+"""Runs a program's steps in one batch. Its values stay on the device from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..arrays import Array
+from ..programs.model import Program
+from ..shaders.call import interface_of
+from ..shaders.kernels import Kernels
+from . import convolution, map
+from .dispatch import Dispatcher
+from .values import Values
+
+_LAUNCHERS = {"map": map.launch, "convolution": convolution.launch}
+
+
+def execute(
+    kernels: Kernels, program: Program, inputs: Sequence[Array], checks_data: bool
+) -> list[Array]:
+    values = Values(Dispatcher(kernels), dict(zip(program.inputs, inputs, strict=True)))
+    for step, finished in zip(program.steps, program.last_uses(), strict=True):
+        interface = interface_of(step.op)
+        with step.blamed():
+            if checks_data and interface.reads_data:
+                known = {t: replace(t, data=values.read_back(t)) for t in step.reads()}
+                step.op.plan(step.arguments_from(known))
+            if step.plan.operands:  # or else the rules returned early
+                _LAUNCHERS[interface.launcher](values, step.op, step.plan)
+        for value in finished:
+            values.forget(value)
+    outputs = [values.fetch(value) for value in program.outputs]
+    values.finish()
+    return outputs

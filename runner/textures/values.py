@@ -1,0 +1,98 @@
+"""A program's values: uploaded when a shader first needs them, and fetched only when asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...generator.tensor import Tensor, dense_strides
+from ..arrays import NUMPY_DTYPES, Array
+from ..shaders.tensors import dim_order
+from .dispatch import Dispatcher, Texture
+from .elements import View, repacked
+from .layout import Layout
+
+
+class Values:
+    """Each is written once: no op that has a texture shader works in place."""
+
+    def __init__(self, dispatcher: Dispatcher, inputs: Mapping[Tensor, Array]) -> None:
+        self.dispatcher = dispatcher
+        self._on_host = dict(inputs)
+        self._on_device: dict[Tensor, Texture] = {}
+        self._to_unpack: list[tuple[Layout, Array, Array]] = []
+
+    def define(self, value: Tensor, texture: Texture) -> None:
+        self._on_device[value] = texture
+
+    def forget(self, value: Tensor) -> None:
+        self._on_host.pop(value, None)
+        self._on_device.pop(value, None)
+
+    def view(self, tensor: Tensor) -> View:
+        """Images have no strides, so a view is retraced from its value's row-major order."""
+        if tensor.view is None:
+            return View.of(self._texture(tensor), tensor.shape)
+        base, args = self.view(tensor.view.base), tensor.view.args
+        strides, offset = list(base.strides), base.offset
+        if tensor.view.kind == "permute":
+            strides = [base.strides[dim] for dim in args]
+        elif tensor.view.kind == "slice":
+            dim, start, _, step = args
+            offset += start * strides[dim]
+            strides[dim] *= step
+        else:
+            return self._reshaped(base, tensor.shape)
+        return View(base.source, tensor.shape, strides, offset)
+
+    def packed_as(self, tensor: Tensor, shape: list[int]) -> Texture:
+        """A texture of just that tensor, reshaped: a weight wants other channels in its lanes."""
+        if tensor.view is None and tensor.shape == shape:
+            return self._texture(tensor)
+        if tensor in self._on_host:
+            return self.dispatcher.upload(self._on_host[tensor].reshape(shape), tensor.dtype)
+        return repacked(self.dispatcher, self._reshaped(self.view(tensor), shape))
+
+    def fetch(self, value: Tensor) -> Array:
+        """A new array with the value's strides, which is complete after `finish`."""
+        order = dim_order(value.strides)
+        array = np.empty([value.shape[dim] for dim in order], NUMPY_DTYPES[value.dtype])
+        array = array.transpose([order.index(dim) for dim in range(value.rank)])
+        if value in self._on_host:
+            array[...] = self._on_host[value]
+        elif value in self._on_device:
+            texture = self._on_device[value]
+            if (texels := texture.layout.as_texels(array)) is None:
+                texels = texture.layout.new_texels()
+                self._to_unpack.append((texture.layout, texels, array))
+            self.dispatcher.batch.download(texture.image, texels)
+        return array
+
+    def finish(self) -> None:
+        self.dispatcher.batch.submit()
+        for layout, texels, array in self._to_unpack:
+            layout.unpack(texels, array)
+        self._to_unpack.clear()
+
+    def read_back(self, value: Tensor) -> Array:
+        if value not in self._on_host:
+            self._on_host[value] = self.fetch(value)
+            self.finish()
+        return self._on_host[value]
+
+    def _texture(self, value: Tensor) -> Texture:
+        if value not in self._on_device:
+            array = self._on_host.get(value)
+            self._on_device[value] = (
+                self.dispatcher.empty(value.shape, value.dtype)
+                if array is None
+                else self.dispatcher.upload(array, value.dtype)
+            )
+        return self._on_device[value]
+
+    def _reshaped(self, view: View, shape: list[int]) -> View:
+        if not view.is_row_major:
+            view = View.of(repacked(self.dispatcher, view), view.shape)
+        return replace(view, shape=shape, strides=dense_strides(shape))
