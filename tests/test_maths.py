@@ -16,13 +16,11 @@ from opforge.runner.toolchain import find_compiler
 
 RUNTIME = Path(__file__).parents[1] / "templates" / "c" / "runtime"
 
-VECTORISED = {
+APPROXIMATE = {
     "exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[float]),
-}
-APPROXIMATE = VECTORISED | {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "expm1": np.expm1,
     "log1p": np.log1p,
@@ -37,6 +35,7 @@ APPROXIMATE = VECTORISED | {
     "sinh": np.sinh,
     "cosh": np.cosh,
 }
+OF_TWO = {"pow": np.power, "atan2": np.arctan2}
 EXACT = {
     "abs": np.abs,
     "floor": np.floor,
@@ -110,16 +109,42 @@ def edges(dtype):
 
 @functools.cache
 def samples(dtype, count=60_000):
-    """Every exponent, the everyday range, and where exp overflows or turns denormal."""
+    """Every exponent, the everyday range, and where results overflow, vanish or turn denormal."""
     rng = np.random.default_rng(0)
     any_bits = np.frombuffer(rng.bytes(count * np.dtype(dtype).itemsize), dtype)
     ranges = [(-0.1, 0.1), (0.6, 1.5), (-10, 10), (-110, 90), (-180, -170), (88.72, 88.725)]
     spread = [rng.uniform(low, high, count).astype(dtype) for low, high in ranges]
-    return np.concatenate([edges(dtype), any_bits, *spread])
+    spread.append(rng.uniform(89.41, 89.42, count // 10).astype(dtype))
+    right_angles = (np.arange(3 * count) * (np.pi / 2)).astype(dtype)
+    return np.concatenate([edges(dtype), any_bits, *spread, right_angles])
+
+
+@functools.cache
+def sample_pairs(dtype, count=20_000):
+    """Edges, any bits, whole powers of either sign, and powers that span the range of results."""
+    rng = np.random.default_rng(2)
+    anything = rng.choice(samples(dtype)[:60_000], (3, count))
+    everyday = rng.uniform(-4, 4, (3, count))
+    bases = np.concatenate([np.abs(anything[2]), rng.uniform(0.5, 2, count)]).astype(dtype)
+    groups = [
+        pairs(edges(dtype)),
+        anything[:2],
+        everyday[:2],
+        (everyday[2], rng.integers(-40, 40, count)),
+        (bases, rng.uniform(-152, 130, len(bases)) / np.log2(bases)),
+    ]
+    return np.concatenate(groups, axis=1).astype(dtype)
 
 
 def pairs(values):
     return np.repeat(values, len(values)), np.tile(values, len(values))
+
+
+def near_multiples(dtype, count=20_000):
+    """Pairs whose quotient is a rounding error from a whole number."""
+    rng = np.random.default_rng(4)
+    b = rng.normal(size=count).astype(dtype)
+    return b * np.rint(2 ** rng.uniform(0, 26, count)).astype(dtype), b
 
 
 def assert_same(got, expected):
@@ -142,15 +167,36 @@ def assert_within_4_ulp(got, exact, x):
 @floats
 @pytest.mark.parametrize("name", APPROXIMATE)
 def test_is_within_4_ulp(apply, name, dtype):
-    x = samples(dtype) if name in VECTORISED and dtype == "float32" else samples(dtype, 1000)
+    x = samples(dtype) if dtype == "float32" else samples(dtype, 1000)
     assert_within_4_ulp(apply(name, x), APPROXIMATE[name](x.astype(float)), x)
 
 
 @floats
-@pytest.mark.parametrize(("name", "exact"), [("pow", np.power), ("atan2", np.arctan2)])
+@pytest.mark.parametrize(("name", "exact"), OF_TWO.items())
 def test_function_of_two_is_within_4_ulp(apply, name, exact, dtype):
-    a, b = pairs(edges(dtype))
+    a, b = sample_pairs(dtype)
     assert_within_4_ulp(apply(name, a, b), exact(a.astype(float), b.astype(float)), a)
+
+
+def test_a_power_that_fits_a_float_is_exact(apply):
+    cases = [(a, b, a**b) for a in range(-4096, 4097) for b in range(25) if abs(a**b) <= 2**24]
+    cases += [(2, b, 2.0**b) for b in range(-149, 128)]
+    cases += [(a * a, 0.5, a) for a in range(4097)]
+    a, b, expected = np.float32(cases).T
+    assert_same(apply("pow", a, b), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "powers"), [("log2", 2, (-149, 128)), ("log10", 10, (0, 11))]
+)
+def test_logarithm_of_a_power_of_its_base_is_whole(apply, name, base, powers):
+    whole = np.arange(*powers, dtype=float)
+    assert_same(apply(name, np.float32(base**whole)), np.float32(whole))
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_reach_one_and_never_pass_it(apply, name):
+    assert np.nanmax(np.abs(apply(name, samples("float32")))) == 1
 
 
 @floats
@@ -173,7 +219,7 @@ def test_softmax_sees_exact_ones_and_zeros(apply):
     assert_same(apply("exp", scores), np.float32([1, 1, 0, 0, 0, 0, 0, 0]))
 
 
-@pytest.mark.parametrize("name", VECTORISED)
+@pytest.mark.parametrize("name", APPROXIMATE)
 def test_result_does_not_depend_on_position_or_neighbours(apply, name):
     rng = np.random.default_rng(1)
     x = rng.permutation(np.append(edges("float32"), rng.normal(0, 3, 222).astype(np.float32)))
@@ -182,6 +228,13 @@ def test_result_does_not_depend_on_position_or_neighbours(apply, name):
     assert_same(apply(name, x[::-1])[::-1], body)
     for start in range(1, 17):
         assert_same(apply(name, x[start:]), body[start:])
+
+
+@pytest.mark.parametrize("name", [*OF_TWO, "mod"])
+def test_result_of_two_does_not_depend_on_neighbours(apply, name):
+    a, b = sample_pairs("float32")
+    order = np.random.default_rng(3).permutation(len(a))
+    assert_same(apply(name, a[order], b[order]), apply(name, a, b)[order])
 
 
 @floats
@@ -193,7 +246,7 @@ def test_nan_wins_from_either_side(apply, name, exact, dtype):
 
 @floats
 def test_float_division_floors(apply, dtype):
-    a, b = pairs(edges(dtype))
+    a, b = np.append(sample_pairs(dtype), near_multiples(dtype), axis=1)
     assert_same(apply("floor_div", a, b), np.floor_divide(a, b))
     assert_same(apply("mod", a, b), np.remainder(a, b))
 
@@ -244,9 +297,8 @@ HARNESS = """
     }
 #define ONE(name) EXPORT(name, v_load(a + i))
 #define TWO(name) EXPORT(name, v_load(a + i), v_load(b + i))
-ONE(exp) ONE(log) ONE(tanh) ONE(erf) ONE(sqrt) ONE(floor) ONE(ceil) ONE(trunc) ONE(round)
-TWO(min) TWO(max)
-"""
+ONE(sqrt) ONE(floor) ONE(ceil) ONE(trunc) ONE(round) TWO(min) TWO(max) TWO(mod) TWO(pow) TWO(atan2)
+""" + " ".join(f"ONE({name})" for name in APPROXIMATE)
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 64])
@@ -266,10 +318,13 @@ def test_holds_without_fma_or_recent_instructions(tmp_path, vector_bytes):
         return arrays[0][:count]
 
     x = samples("float32")
-    for name, exact in VECTORISED.items():
+    for name, exact in APPROXIMATE.items():
         assert_within_4_ulp(apply(name, x), exact(x.astype(float)), x)
     for name in ["sqrt", "floor", "ceil", "trunc", "round"]:
         assert_same(apply(name, x), EXACT[name](x))
-    a, b = pairs(edges("float32"))
+    a, b = np.append(sample_pairs("float32"), near_multiples("float32"), axis=1)
+    for name, exact in OF_TWO.items():
+        assert_within_4_ulp(apply(name, a, b), exact(a.astype(float), b.astype(float)), a)
+    assert_same(apply("mod", a, b), np.remainder(a, b))
     np.testing.assert_array_equal(apply("min", a, b), np.minimum(a, b))
     np.testing.assert_array_equal(apply("max", a, b), np.maximum(a, b))

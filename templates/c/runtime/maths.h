@@ -38,6 +38,11 @@ OF_INLINE of_vec v_at_least(of_vec a, of_vec bound) { return v_select(v_gt(bound
 OF_INLINE of_vec v_at_most(of_vec a, of_vec bound) { return v_select(v_lt(bound, a), bound, a); }
 #endif
 
+#ifndef OF_PORTABLE
+/* A lane of all ones is a NaN. */
+OF_INLINE of_vec v_nan_where(of_mask m, of_vec a) { return (of_vec)(m | (of_mask)a); }
+#endif
+
 /* NaN in either operand gives NaN. Only `b` needs a test, so put a running result in `a`, and
  * whatever does not change in a loop in `b`. */
 #if defined(OF_PORTABLE)
@@ -47,8 +52,6 @@ OF_INLINE of_vec v_min(of_vec a, of_vec b) { return b < a || b != b ? b : a; }
 OF_INLINE of_vec v_max(of_vec a, of_vec b) { return v_at_least(a, b); }
 OF_INLINE of_vec v_min(of_vec a, of_vec b) { return v_at_most(a, b); }
 #else
-/* A lane of all ones is a NaN. */
-OF_INLINE of_vec v_nan_where(of_mask m, of_vec a) { return (of_vec)(m | (of_mask)a); }
 OF_INLINE of_vec v_max(of_vec a, of_vec b) { return v_nan_where(v_isnan(b), v_at_least(a, b)); }
 OF_INLINE of_vec v_min(of_vec a, of_vec b) { return v_nan_where(v_isnan(b), v_at_most(a, b)); }
 #endif
@@ -79,26 +82,6 @@ OF_BY_LANE(v_sqrt, OF_LIBM(sqrt))
 #endif
 OF_INLINE of_vec v_rsqrt(of_vec a) { return v_div(v_splat(1), v_sqrt(a)); }
 
-OF_BY_LANE_PAIR(v_fmod, OF_LIBM(fmod))
-OF_INLINE of_vec v_trunc_div(of_vec a, of_vec b) { return v_trunc(v_div(a, b)); }
-
-/* The remainder takes the sign of the divisor, even when it is zero. */
-static inline of_real of_mod(of_real a, of_real b) {
-    of_real rest = OF_LIBM(fmod)(a, b);
-    if (rest == 0) return OF_LIBM(copysign)(0, b);
-    return (rest < 0) != (b < 0) ? rest + b : rest;
-}
-
-/* Not floor(a / b), whose quotient may round up to a whole number: 1 // 0.1 is 9. */
-static inline of_real of_floor_div(of_real a, of_real b) {
-    if (b == 0) return a / b;
-    of_real rest = OF_LIBM(fmod)(a, b);
-    of_real nearly_whole = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
-    if (nearly_whole == 0) return OF_LIBM(copysign)(0, a / b);
-    of_real below = OF_LIBM(floor)(nearly_whole);
-    return below + (nearly_whole - below > (of_real)0.5);
-}
-
 #if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
 #include "maths_float32.h"
 #else
@@ -106,7 +89,6 @@ OF_BY_LANE(v_exp, OF_LIBM(exp))
 OF_BY_LANE(v_log, OF_LIBM(log))
 OF_BY_LANE(v_tanh, OF_LIBM(tanh))
 OF_BY_LANE(v_erf, OF_LIBM(erf))
-#endif
 OF_BY_LANE(v_expm1, OF_LIBM(expm1))
 OF_BY_LANE(v_log1p, OF_LIBM(log1p))
 OF_BY_LANE(v_log2, OF_LIBM(log2))
@@ -124,12 +106,33 @@ OF_BY_LANE(v_acosh, OF_LIBM(acosh))
 OF_BY_LANE(v_atanh, OF_LIBM(atanh))
 OF_BY_LANE_PAIR(v_atan2, OF_LIBM(atan2))
 OF_BY_LANE_PAIR(v_pow, OF_LIBM(pow))
+OF_BY_LANE_PAIR(v_fmod, OF_LIBM(fmod))
+#endif
+
+OF_INLINE of_vec v_trunc_div(of_vec a, of_vec b) { return v_trunc(v_div(a, b)); }
+
+/* Where fmod's remainder came from rounding a negative quotient up. */
+OF_INLINE of_mask v_opposes(of_vec rest, of_vec b) {
+    return v_nonzero(rest) & (v_lt(rest, v_splat(0)) ^ v_lt(b, v_splat(0)));
+}
+
+/* The remainder takes the sign of the divisor, even when it is zero. */
+OF_INLINE of_vec v_mod(of_vec a, of_vec b) {
+    of_vec rest = v_fmod(a, b), zero = v_select(v_lt(b, v_splat(0)), -v_splat(0), v_splat(0));
+    return v_select(v_nonzero(rest), v_select(v_opposes(rest, b), rest + b, rest), zero);
+}
+
+/* Not floor(a / b), whose quotient may round up to a whole number: 1 // 0.1 is 9. */
+OF_INLINE of_vec v_floor_div(of_vec a, of_vec b) {
+    of_vec rest = v_fmod(a, b), nearly_whole = (a - rest) / b - v_number(v_opposes(rest, b));
+    of_vec below = v_floor(nearly_whole);
+    of_vec whole = below + v_number(v_gt(nearly_whole - below, v_splat(0.5)));
+    of_vec quotient = a / b, signed_zero = quotient * 0;
+    return v_select(v_nonzero(b), v_select(v_nonzero(nearly_whole), whole, signed_zero), quotient);
+}
 
 #else
 #include "maths_integer.h"
 #endif
-
-OF_BY_LANE_PAIR(v_mod, of_mod)
-OF_BY_LANE_PAIR(v_floor_div, of_floor_div)
 
 #endif

@@ -33,15 +33,28 @@
 #endif
 #define OF_NATIVE_ROUND(a, way) OF_X86(rndscale, _mask)(a, way, a, -1, OF_USUAL_ROUNDING)
 #define OF_NATIVE_SCALE(a, power) OF_X86(scalef, 512_mask)(a, power, a, -1, OF_USUAL_ROUNDING)
+#define OF_NATIVE_FMA(a, b, c) OF_X86(vfmadd, 512_mask)(a, b, c, -1, OF_USUAL_ROUNDING)
+#if OF_COMPUTE == OF_FLOAT32
+#define OF_NOT_EQUAL 4
+#define OF_NATIVE_ANY(m) __builtin_ia32_cmpd512_mask(m, (of_mask){0}, OF_NOT_EQUAL, -1)
+#endif
 #elif OF_VECTOR_BYTES == 32 && defined(__AVX__)
 #define OF_NATIVE_MAX OF_X86(max, 256)
 #define OF_NATIVE_MIN OF_X86(min, 256)
 #define OF_NATIVE_SQRT OF_X86(sqrt, 256)
 #define OF_NATIVE_ROUND OF_X86(round, 256)
+#define OF_NATIVE_ANY(m) OF_X86(movmsk, 256)((of_vec)(m))
+#ifdef __FMA__
+#define OF_NATIVE_FMA OF_X86(vfmadd, 256)
+#endif
 #elif OF_VECTOR_BYTES == 16
 #define OF_NATIVE_MAX OF_X86(max, )
 #define OF_NATIVE_MIN OF_X86(min, )
 #define OF_NATIVE_SQRT OF_X86(sqrt, )
+#define OF_NATIVE_ANY(m) OF_X86(movmsk, )((of_vec)(m))
+#ifdef __FMA__
+#define OF_NATIVE_FMA OF_X86(vfmadd, )
+#endif
 #ifdef __SSE4_1__
 #define OF_NATIVE_ROUND OF_X86(round, )
 #endif
@@ -52,6 +65,10 @@
 #if __has_builtin(__builtin_elementwise_sqrt)
 #undef OF_NATIVE_SQRT
 #define OF_NATIVE_SQRT __builtin_elementwise_sqrt
+#endif
+#if __has_builtin(__builtin_elementwise_fma) && defined(OF_NATIVE_FMA)
+#undef OF_NATIVE_FMA
+#define OF_NATIVE_FMA __builtin_elementwise_fma
 #endif
 #endif
 
@@ -82,6 +99,9 @@
 #define OF_NATIVE_MIN(a, b) OF_NEON_BINARY("fmin", a, b)
 #define OF_NATIVE_SQRT(a) OF_NEON_UNARY("fsqrt", a)
 #define OF_NATIVE_ROUND(a, way) OF_NEON_UNARY(way, a)
+#define OF_NATIVE_FMA(a, b, c) \
+    OF_NEON_RUN("fmla " OF_NEON(0) "," OF_NEON(1) "," OF_NEON(2), "w"(a), "w"(b), "0"(c))
+#define OF_NATIVE_ANY(m) ((of_mask)OF_NEON_RUN("umaxv %s0, %1.4s", "w"(m)))[0]
 
 #endif
 #endif
