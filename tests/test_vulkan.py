@@ -107,9 +107,9 @@ def test_a_large_add(count):
 
 def test_names_that_glsl_keeps_for_itself(tmp_path):
     entry = {
-        "args": "input: Float, sample: Float, step: float, lane: bool",
+        "args": "input: Float, VULKAN: Float, step: float, lane: bool",
         "rules": "out = new(input.shape, input.dtype)\nfilter = new(input.shape, bool)",
-        "map": "at = input * step\nout = at + sample if lane else at\nfilter = at > sample",
+        "map": "at = input * step\nout = at + VULKAN if lane else at\nfilter = at > VULKAN",
     }
     a, b = np.array([[1, 2, 3], [4, 4, 4]], np.float32)
     out, larger = load_ops(tmp_path, {"my::op": entry}).call(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -9,8 +10,9 @@ from vulkan_setup import load_ops, validated_device
 
 from opforge.generator import dtypes, formula
 from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.shaders.kernels import Kernels
+from opforge.runner.shaders.kernels import Bound, Kernels, Shader
 from opforge.runner.shaders.tensors import number_as
+from opforge.runner.vulkan import GLSL
 
 APPROXIMATE = {
     "exp(a)": np.exp,
@@ -70,6 +72,24 @@ ARITHMETIC = {
 _FLOAT_ONLY, _ANY = [*APPROXIMATE, *APPROXIMATE_PAIRS], [*EXACT, *ARITHMETIC]
 GROUPS = [_FLOAT_ONLY[:10], _FLOAT_ONLY[10:18], _FLOAT_ONLY[18:], _ANY[:10], _ANY[10:]]
 
+CALLER = """#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "indexing.glsl"
+#include "parameters.glsl"
+#include "maths.glsl"
+#include "tensors.glsl"
+layout(local_size_x = OF_GROUP_SIZE) in;
+OF_OUTPUT(1, results)
+OF_INPUT(2, a)
+OF_INPUT(3, b)
+void main() {
+    const uint i = of_invocation_index(OF_GROUP_SIZE), count = of_parameter(0).x;
+    if (i >= count) return;
+    const of_real a = load_a(i), b = load_b(i), results[] = {CALLS};
+    OF_EACH_LANE(k, results.length()) store_results(k * count + i, results[k]);
+}
+"""
+
 floats = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
@@ -100,6 +120,25 @@ def apply(device, tmp_path_factory):
             for pair in zip(np.split(a, cuts), np.split(b, cuts), strict=True)
         ]
         return np.concatenate([result[GROUPS[number].index(text)] for result in results])
+
+    return call
+
+
+@pytest.fixture
+def call_directly(device, tmp_path):
+    """Calls functions of maths.glsl from a hand-written shader."""
+
+    def call(calls, a, b):
+        source, dtype = tmp_path / "caller.comp", a.dtype.name
+        source.write_text(CALLER.replace("CALLS", ", ".join(f"of_{text}" for text in calls)))
+        results = np.empty((len(calls), len(a)), dtype)
+        with device.batch() as batch:
+            kernels = Kernels(device, batch, 32)
+            tensors = kernels.empty(results.shape, dtype), kernels.upload(a), kernels.upload(b)
+            groups = len(a) // 128 + 1
+            kernels.dispatch(Shader(source, dtype), [*map(Bound, tensors)], [[len(a)]], groups)
+            kernels.download(tensors[0], results)
+        return results
 
     return call
 
@@ -169,9 +208,52 @@ def assert_within_4_ulp(got, exact, *arguments):
     assert errors[worst] <= 4, f"{got[worst]} at {at}, expected {exact[worst]}"
 
 
-def test_every_function_of_the_language_is_tested():
-    texts = " ".join(text for group in GROUPS for text in group)
-    assert [name for name in formula.FUNCTIONS if f"{name}(" not in texts] == []
+def test_every_function_of_the_language_is_defined():
+    text = "".join(path.read_text() for path in [GLSL / "maths.glsl", *GLSL.glob("maths/*")])
+    defined = set(re.findall(r"^(?:of_real|bool) of_(\w+)\(", text, re.MULTILINE))
+    assert {*formula.FUNCTIONS, *formula.OPERATORS} - defined == set()
+
+
+@floats
+def test_inverse_hyperbolics_are_within_4_ulp(call_directly, dtype):
+    x = samples(dtype)
+    results = call_directly(["asinh(a)", "acosh(a)", "atanh(a)"], x, x)
+    for got, exact in zip(results, [np.arcsinh, np.arccosh, np.arctanh], strict=True):
+        assert_within_4_ulp(got, exact(x.astype(np.longdouble)), x)
+
+
+@floats
+def test_truncating_float_division(call_directly, dtype):
+    a, b = pairs(dtype)
+    quotient, rest = call_directly(["trunc_div(a, b)", "fmod(a, b)"], a, b)
+    assert_same(quotient, np.trunc(a / b))
+    kept = ~is_denormal(np.fmod(a, b))
+    assert_same(rest[kept], np.fmod(a, b)[kept])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "int64"])
+def test_integer_powers_truncation_and_bits(call_directly, dtype):
+    width = 8 * dtypes.ITEM_SIZE[dtype]
+
+    def truncated(a, b):
+        return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
+
+    expected = {
+        "trunc_div(a, b)": truncated,
+        "fmod(a, b)": lambda a, b: a - truncated(a, b) * b if b else 0,
+        "pow(a, b)": lambda a, b: pow(a, abs(b), 2**64) if b >= 0 or abs(a) == 1 else 0,
+        "bit_and(a, b)": lambda a, b: a & b,
+        "bit_or(a, b)": lambda a, b: a | b,
+        "bit_xor(a, b)": lambda a, b: a ^ b,
+        "bit_not(a)": lambda a, b: ~a,
+        "shift_left(a, b)": lambda a, b: a << b if 0 <= b < width else 0,
+        "shift_right(a, b)": lambda a, b: a >> (b if 0 <= b < width else width),
+    }
+    a, b = pairs(dtype, 300)
+    b[-70:] = np.arange(70)
+    for got, (text, exact) in zip(call_directly(expected, a, b), expected.items(), strict=True):
+        wide = [exact(*pair) % 2**64 for pair in zip(a.tolist(), b.tolist(), strict=True)]
+        np.testing.assert_array_equal(got, np.array(wide, np.uint64).astype(dtype), text)
 
 
 @floats

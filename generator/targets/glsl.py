@@ -11,8 +11,12 @@ from ..shader_interface import ShaderInterface
 from . import glsl_formula
 from .base import Target
 
-# The loops of of_fmod and of_far_angle in float64, if a driver unrolls none.
-_LOOP_STEPS = {"mod": 193, "floor_div": 193, "sin": 16, "cos": 16, "tan": 16}
+# The loops of of_fmod, of_far_angle and the integer of_pow in 64 bits, if a driver unrolls none.
+_LOOP_STEPS = {
+    **dict.fromkeys(("fmod", "mod", "floor_div"), 193),
+    **dict.fromkeys(("sin", "cos", "tan"), 16),
+    "pow": 65,
+}
 
 
 def _files(op: Op) -> dict[str, str]:

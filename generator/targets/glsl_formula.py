@@ -10,8 +10,8 @@ _LOGIC = {"and": "({} && {})", "or": "({} || {})", "not": "!{}", "select": "({} 
 
 
 def name(text: str) -> str:
-    """A formula's name in ASCII. It always gets a prefix, so GLSL's keywords do no harm."""
-    return "".join(letter if letter.isascii() else f"U{ord(letter):06x}" for letter in text)
+    """A name is always pasted to a prefix, so keywords do no harm; predefined macros would."""
+    return f"my_{text}" if text == "VULKAN" or text.startswith("GL_") else text
 
 
 def value(text: str) -> str:

@@ -121,4 +121,4 @@ def dims_of(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Dim]
 
 def in_memory_order(dims: Sequence[Dim], operand: int) -> list[Dim]:
     """Innermost first, so that neighbouring invocations touch the operand's neighbours."""
-    return sorted(dims[::-1], key=lambda dim: dim.strides[operand])
+    return sorted(dims, key=lambda dim: -dim.strides[operand])[::-1]

@@ -139,7 +139,10 @@ class Kernels:
     def maths_defines(self, compute: str) -> dict[str, int]:
         """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""
         defines = {"OF_REAL": max(_CODES[compute], _CODES["int32"])}
-        if getattr(self.device.features, f"{compute}_specials", False):
+        features = self.device.features
+        if {"float32": features.float32_specials, "float64": features.float64_specials}.get(
+            compute
+        ):
             defines["OF_PRESERVES_SPECIALS"] = 1
         return defines
 

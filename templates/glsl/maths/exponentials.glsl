@@ -131,6 +131,31 @@ of_real of_log1p(of_real x) {
     return of_is_finite(y) && x < 1e18 ? of_add(y, sum.y / sum.x) : y;
 }
 
+// From here on, sqrt(x^2 + 1) and sqrt(x^2 - 1) are just x.
+const of_real OF_HUGE = 1e9;
+of_real of_log_of_twice(of_real x) { return of_add(of_log(x), OF_SHORT_LN2.x + OF_SHORT_LN2.y); }
+
+of_real of_asinh(of_real x) {
+    const of_real a = of_abs(x);
+    if (of_is_tiny(x)) return x;
+    if (!of_lt(a, OF_HUGE)) return of_with_sign_of(x, of_log_of_twice(a));
+    const of_real excess = of_quotient(a * a, of_add(1, of_sqrt(fma(a, a, 1))));
+    return of_with_sign_of(x, of_log1p(of_add(a, excess)));
+}
+
+of_real of_acosh(of_real x) {
+    if (!of_le(1, x)) return of_nan();
+    if (!of_lt(x, OF_HUGE)) return of_log_of_twice(x);
+    const of_real t = of_sub(x, 1);
+    return of_log1p(of_add(t, of_sqrt(fma(t, t, 2 * t))));
+}
+
+of_real of_atanh(of_real x) {
+    const of_real a = of_abs(x);
+    if (!of_le(a, 1)) return of_nan();
+    return of_is_tiny(x) ? x : of_with_sign_of(x, 0.5 * of_log1p(of_div(2 * a, of_sub(1, a))));
+}
+
 // log |x|, with about 12 more bits than of_real has.
 of_pair of_log_pair(of_real x) {
     int n;

@@ -58,3 +58,40 @@ of_real of_floor_div(of_real a, of_real b) {
 of_real of_mod(of_real a, of_real b) {
     return b == 0 ? of_real(0) : of_sub(a, of_mul(of_floor_div(a, b), b));
 }
+
+// These two truncate instead, as C does.
+of_real of_trunc_div(of_real a, of_real b) {
+    if (b == 0) return of_real(0);
+    const of_bits quotient = of_size(a) / of_size(b);
+    return of_from_bits((a < 0) == (b < 0) ? quotient : of_bits(0) - quotient);
+}
+
+of_real of_fmod(of_real a, of_real b) {
+    return b == 0 ? of_real(0) : of_sub(a, of_mul(of_trunc_div(a, b), b));
+}
+
+// A negative power is a fraction, and so 0, unless the base is 1 or -1.
+of_real of_pow(of_real base, of_real power) {
+    if (power < 0 && of_size(base) != 1) return of_real(0);
+    of_bits result = 1, factor = of_bits(base);
+    for (of_bits left = of_size(power); left != 0; left >>= 1, factor *= factor)
+        if (left % 2 != 0) result *= factor;
+    return of_from_bits(result);
+}
+
+of_real of_bit_and(of_real a, of_real b) { return a & b; }
+of_real of_bit_or(of_real a, of_real b) { return a | b; }
+of_real of_bit_xor(of_real a, of_real b) { return a ^ b; }
+of_real of_bit_not(of_real a) { return OF_COMPUTE == OF_BOOL ? 1 - a : of_from_bits(~of_bits(a)); }
+
+// A count that is negative or past the top bit shifts every bit out. Bool is one bit wide.
+bool of_count_fits(of_real count) {
+    const uint width = OF_COMPUTE == OF_BOOL ? 1 : 8 * OF_SIZE_OF(OF_COMPUTE);
+    return of_bits(count) < OF_BITS && uint(count) < width;
+}
+of_real of_shift_left(of_real a, of_real count) {
+    return of_count_fits(count) ? of_from_bits(of_bits(a) << int(count)) : of_real(0);
+}
+of_real of_shift_right(of_real a, of_real count) {
+    return a >> (of_count_fits(count) ? int(count) : OF_BITS - 1);
+}
