@@ -107,7 +107,7 @@ class Builder(ABC):
     # Making values
 
     def type_of(self, value: Value) -> str:
-        return self.type(value.shape, value.dtype)
+        return _tensor_type(value.shape, self.stored_dtype(value.dtype))
 
     def type(self, shape: Shape, dtype: str) -> str:
         return _tensor_type(shape, self.stored_dtype(dtype))
@@ -161,9 +161,10 @@ class Builder(ABC):
 
     def apply(self, name: str, *given: Value | float) -> Value:
         """A primitive of formulas. Operands have one dtype, and broadcast."""
-        dtype = next(a.dtype for a in given[name == "select" :] if isinstance(a, Value))
+        typed = given[1:] if name == "select" else given
+        dtype = next(a.dtype for a in typed if isinstance(a, Value))
         args = [a if isinstance(a, Value) else self.constant(a, dtype) for a in given]
-        shape = _joint_shape(args)
+        shape = _joint_shape(*[a.shape for a in args])
         if 0 in shape:
             return self.constant(0, "bool" if name in TESTS else dtype, shape)
         args = [self.known(a.known, ()) if a.shape and a.is_splat else a for a in args]
@@ -179,12 +180,11 @@ class Builder(ABC):
             return self.convert(self.apply(name, *(self.convert(a, "int32") for a in args)), dtype)
         if dtype in dtypes.INTEGERS and name in maths.NEEDLESS_FOR_INTEGERS:
             return self.constant(0, "bool") if name in TESTS else args[0]
-        shape = _joint_shape(args)
-        if name in constants.FOLDS and all(a.known is not None for a in args):
-            is_small = math.prod(shape) <= max(a.numel for a in args)
-            if is_small:
-                array = constants.folded(name, [a.known for a in args], result_dtype)
-                return self.known(array, array.shape)
+        shape = _joint_shape(*[a.shape for a in args])
+        is_foldable = name in constants.FOLDS and all(a.known is not None for a in args)
+        if is_foldable and math.prod(shape) <= max(a.numel for a in args):  # or it would grow
+            array = constants.folded(name, [a.known for a in args], result_dtype)
+            return self.known(array, array.shape)
         if dtype in dtypes.FLOATS:
             rule = self.DECOMPOSED.get(name) or maths.OF_FLOATS.get(name)
         else:
@@ -282,14 +282,11 @@ def _tensor_type(shape: Shape, dtype: str) -> str:
     return f"tensor<{''.join(f'{n}x' for n in shape)}{_ELEMENT_TYPES[dtype]}>"
 
 
-def _joint_shape(values: Sequence[Value]) -> Shape:
-    shape: Shape = ()
-    for value in values:
-        if value.shape and value.shape != shape:
-            rank = max(len(shape), value.rank)
-            pairs = zip(aligned(shape, rank), aligned(value.shape, rank), strict=True)
-            shape = tuple(b if a == 1 else a for a, b in pairs)
-    return shape
+@functools.lru_cache(4096)
+def _joint_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    columns = zip(*(aligned(shape, rank) for shape in shapes), strict=True)
+    return tuple(max(sizes) if min(sizes) else 0 for sizes in columns)
 
 
 def aligned(shape: Shape, rank: int) -> Shape:

@@ -88,7 +88,7 @@ class Tosa(Builder):
     def type_of(self, value: Value) -> str:
         if value.dtype == "shape":
             return f"!tosa.shape<{value.numel}>"
-        return self.type(value.shape, value.dtype)
+        return super().type_of(value)
 
     def tosa(
         self,

@@ -86,9 +86,9 @@ def _atan2(y: Value, x: Value) -> Value:
 def _pow(a: Value, b: Value) -> Value:
     """tosa.pow is defined only for finite operands and a positive base, and may lose as much as
     exp(b * log(a)) does."""
-    for power in (1, 2, 3, 4):
-        if b.is_all(power):
-            return functools.reduce(operator.mul, [a] * power)
+    for factors in (1, 2, 3, 4):
+        if b.is_all(factors):
+            return functools.reduce(operator.mul, [a] * factors)
     size = abs(a)
     is_usual_base, is_usual_power = (size > 0) & (size < math.inf), abs(b) < math.inf
     usual = is_usual_base.choose(size, 1).apply("bare_pow", is_usual_power.choose(b, 1))

@@ -53,7 +53,7 @@ class Value:
         return self.known is not None and self.known.ndim == 0
 
     def is_all(self, number: float) -> bool:
-        return self.is_splat and bool(self.known == number)
+        return self.is_splat and bool(self.known.item() == number)
 
     def like(self, number: float) -> Value:
         """A 0-d constant of the same dtype."""
