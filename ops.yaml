@@ -426,6 +426,7 @@ ops:
     rules: |
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), default(dtype, self.dtype if is_float(self.dtype) else i64))
+    compute: out.dtype
     reduce: {over: axes, do: out = SUM(self)}
 
   mean.dim:

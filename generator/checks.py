@@ -381,6 +381,14 @@ class Plan:
     compute: str | None = None  # the dtype that arithmetic is done in
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # source, target
     operands: dict[str, Any] = field(default_factory=dict)
+    # The arguments that their types changed: dims counted from 0, and lists at their full length.
+    normalised: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, name: str, value: object) -> None:
+        self.normalised[name] = value
+
+    def normalise(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {k: v if v is None else self.normalised.get(k, v) for k, v in arguments.items()}
 
     def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
         if len(self.outputs) == MAX_TENSORS:

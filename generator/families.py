@@ -4,6 +4,7 @@ kernel inside its operands, whatever the op's own rules forget."""
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from .formula import Formula, Load, Operand, Uniform, parts_of
 from .formula_reader import FormulaReader
 from .load import Entry
 from .model import Kernel
+from .ownership import check_moves
 from .paths import TEMPLATES
 from .rules import ir, lists, values
 from .rules.expressions import located
@@ -73,17 +75,26 @@ class _Family:
             raise self.error(f"a formula may use at most {MAX_OPERANDS} tensors (a limit)")
         return formula, reader
 
-    def formula_dtype(self, formula: Formula) -> ir.Expr:
-        """That of the first numeric result; for a comparison, that of what it compares."""
+    def formula_dtype(self, formula: Formula, factors: tuple[ir.Expr, ...] = ()) -> ir.Expr:
+        """That of the first numeric result if it is a float. Otherwise the operands have a say,
+        so that none is cut to an integer before the formula sees it."""
+        results = {output.tensor for output in formula.outputs}
+        tensors = [o.tensor for o in formula.operands if not o.is_truth and o.tensor not in results]
+
+        def promoted(*voters: ir.Expr) -> ir.Expr:
+            everyone = Literal((*voters, *tensors, *factors))
+            return values.as_expr(
+                self.builder, call_builtin("promote", self.builder, [everyone], [], None)
+            )
 
         def natural() -> ir.Expr:
-            for output in formula.outputs:
-                if not output.step.is_truth:
-                    return apply("dtype", output.tensor)
-            voters = [operand.tensor for operand in formula.operands if not operand.is_truth]
-            voters += [value for _, value in formula.uniforms]
-            promoted = call_builtin("promote", self.builder, [Literal(tuple(voters))], [], None)
-            return values.as_expr(self.builder, promoted)
+            numeric = [output.tensor for output in formula.outputs if not output.step.is_truth]
+            if not numeric:
+                return promoted(*(value for _, value in formula.uniforms))
+            result = apply("dtype", numeric[0])
+            if not tensors and not factors:
+                return result
+            return apply("choose", apply("is_float", result), result, promoted(result))
 
         return self.compute_in(natural, formula.needs_float)
 
@@ -113,7 +124,7 @@ def _matmul(family: _Family) -> Kernel:
     if reader.factors is None or len(family.rules.results) != 1:
         raise family.error("a matmul formula has one result, made from DOT(a, b)")
     out, (left, right) = formula.outputs[0].tensor, reader.factors
-    dtype = family.formula_dtype(formula)
+    dtype = family.formula_dtype(formula, reader.factors)
     family.do("require_product", out, left, right)
     family.fit_elements(formula, out)
     return Kernel((("dtype", dtype), ("left", left), ("right", right)), formula)
@@ -128,11 +139,13 @@ def _reduce(family: _Family) -> Kernel:
             builder, value if isinstance(value, Seq) else Literal((value,)), Kind.INTS
         )
 
-    over = builder.let("over", values.as_expr(builder, family.field("over", listed)))
+    written = values.as_expr(builder, family.field("over", listed))
     formula, _ = family.formula()
     if not any(step.reducer for step in formula.steps):
         raise family.error("a reduce formula needs SUM, PROD, MAX, MIN, ANY or ALL")
     domain = _reduced_operand(formula)
+    rank = apply("rank", domain.tensor)
+    over = builder.declare("over", apply("axes", ir.text("the reduced dim"), written, rank))
     formula = replace(formula, operands=(domain, *(o for o in formula.operands if o != domain)))
     if any(node == Uniform("COUNT") for step in formula.steps for node in parts_of(step.value)):
         count = builder.declare("count", apply("reduced_count", domain.tensor, over))
@@ -177,8 +190,14 @@ def _copy(family: _Family) -> Kernel:
         else:
             visit((sources, targets))
 
+    if isinstance(sources, Seq) and isinstance(targets, Seq):
+        given, wanted = sources.length(builder), targets.length(builder)
+        if given != wanted:
+            with builder.when(apply("!=", given, wanted)):
+                builder.emit(ir.Refuse(("cannot copy ", given, " tensors into ", wanted)))
     each_pair("plan_copy")
-    with builder.block(resume=None) as copies:
+    check_moves(family.rules)
+    with builder.block() as copies:
         each_pair("copy")
     return Kernel(copies=tuple(copies))
 
@@ -188,18 +207,27 @@ def _gather(family: _Family) -> Kernel:
     kinds = {"from": Kind.TENSOR, "dim": Kind.INT, "index": Kind.TENSOR, "to": Kind.TENSOR}
     given = {key: family.typed(key, kind) for key, kind in kinds.items()}
     family.do("require_gather", *given.values())
-    if not family.rules.data_rules:
-        builder, index = family.builder, given["index"]
-        with builder.block() as check:
-            size = apply("int_at", apply("shape", given["from"]), given["dim"])
-            data = lists.Data(index, ir.integer(0), apply("numel", index))
-            outside = data.first_outside(ir.integer(0), minus(size, ir.integer(1)))
-            culprit = builder.declare("culprit", outside)
-            with builder.when(apply(">=", culprit, ir.integer(0))):
-                value = data.at(builder, culprit, trusted=True)
-                builder.emit(ir.Refuse(("the index ", value, " is outside a dim of size ", size)))
-        family.rules.data_rules = tuple(check)
+    check_moves(family.rules)
+    builder, index, zero = family.builder, given["index"], ir.integer(0)
+    # The entry's own rule, if it has one, comes first and has the better words.
+    with builder.block() as check, builder.when(apply(">", apply("numel", given["to"]), zero)):
+        size = builder.let("size", apply("int_at", apply("shape", given["from"]), given["dim"]))
+        data = lists.Data(index, zero, apply("numel", index))
+        culprit = builder.declare("culprit", data.first_outside(zero, minus(size, ir.integer(1))))
+        with builder.when(apply(">=", culprit, zero)):
+            value = data.at(builder, culprit, trusted=True)
+            builder.emit(ir.Refuse(("the index ", value, " is outside a dim of size ", size)))
+    family.rules.data_rules += tuple(check)
     return Kernel(tuple(given.items()))
+
+
+def _routines() -> dict[str, int]:
+    """Each `own` kernel, and how many arguments it takes after the context."""
+    found = {}
+    for path in (TEMPLATES / "c" / "own").glob("*.h"):
+        if declared := re.search(rf"\bvoid {path.stem}_run\(([^)]*)\)", path.read_text("utf-8")):
+            found[path.stem] = declared[1].count(",")
+    return found
 
 
 def _own(family: _Family) -> Kernel:
@@ -209,11 +237,12 @@ def _own(family: _Family) -> Kernel:
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.keywords):
         raise snippet.error(node, "'own' is a call, such as convolution(out, input, weight)")
     routine = node.func.id
-    if not (TEMPLATES / "c" / "own" / f"{routine}.h").is_file():
-        known = (path.stem for path in (TEMPLATES / "c" / "own").glob("*.h"))
-        raise snippet.error(
-            node, f"there is no templates/c/own/{routine}.h{did_you_mean(routine, known)}"
-        )
+    routines = _routines()
+    if routine not in routines:
+        hint = did_you_mean(routine, routines)
+        raise snippet.error(node, f"there is no templates/c/own/{routine}.h with a routine{hint}")
+    if len(node.args) != routines[routine]:
+        raise snippet.error(node, f"{routine} takes {routines[routine]} arguments")
     given = []
     for arg in node.args:
         with located(scope, arg):

@@ -107,7 +107,9 @@ class Formula:
 
     @property
     def needs_float(self) -> bool:
-        return any(
+        # A Scalar takes the tensors' dtype, as in PyTorch, but a `float` stays one.
+        declared = (getattr(value, "name", "") == "float_to_scalar" for _, value in self.uniforms)
+        return any(declared) or any(
             (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
             or (isinstance(node, Number) and isinstance(node.value, float))
             for step in self.steps

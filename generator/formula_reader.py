@@ -120,6 +120,8 @@ class FormulaReader:
             nodes.count(Load(operand.name)) == nodes.count(Apply("nonzero", (Load(operand.name),)))
             for operand in operands
         ]
+        product = self._names.get("DOT")
+        tested = [only and o.name != product for o, only in zip(operands, tested, strict=True)]
         computes = not all(tested) or not all(output.step.is_truth for output in outputs)
         if computes and self.family != "reduce":
             operands = [replace(o, is_truth=only) for o, only in zip(operands, tested, strict=True)]
@@ -230,9 +232,10 @@ class FormulaReader:
         outer, arms = self.scope, []
         for arm, holds in ((then, True), (otherwise, False)):
             self.scope = outer.knowing(test, holds)
-            arms.append(self._number(self._node(arm)))
+            arms.append(self._node(arm))
         self.scope = outer
-        return Apply("select", (condition, *arms))
+        chosen = Apply("select", (condition, *map(self._number, arms)))
+        return self._truth(chosen) if all(map(self._is_truth, arms)) else chosen
 
     def _call(self, node: ast.expr, name: str, args: list[ast.expr]) -> Node:
         special = {"reduce": dict.fromkeys(_REDUCERS, 1), "matmul": {"DOT": 2}}

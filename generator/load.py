@@ -108,6 +108,8 @@ class _Reader:
         written = key.value
         if not _OP_NAME.fullmatch(written):
             raise self.error(key, f"{written!r} is not an op name such as 'acme::scale.Tensor'")
+        if written.lower().startswith(("of::", "v::", "rule::")):
+            raise self.error(key, f"the namespace of {written} is taken by the C runtime")
         items = self.mapping(body, written, (*_TEXT_KEYS, *FAMILIES, "fold"))
         for required in ("args", "rules"):
             if required not in items:

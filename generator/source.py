@@ -72,6 +72,8 @@ class Snippet:
                 node.col_offset -= len(prefix)
             if depth > MAX_NESTING:
                 raise self.error(node, _TOO_DEEP)
+            if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value >> 64:
+                raise self.error(node, "this number does not fit int64 (a limit)")
             name = getattr(node, "id", None) or getattr(node, "arg", None) or ""
             if not name.isascii():
                 raise self.error(node, f"the name '{name}' must be ASCII")

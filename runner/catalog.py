@@ -151,7 +151,7 @@ class Catalog:
         return self._overloads[name]
 
     def _matching(self, name: str) -> list[str]:
-        namespace, _, short = name.rpartition("::")
+        namespace, _, short = name.removesuffix(".default").rpartition("::")
         found = [
             known
             for known in self.names
@@ -227,7 +227,7 @@ def _short(name: str) -> str:
 
 
 def _is_exact(op: Op, name: str) -> bool:
-    return name in (op.schema.name, op.schema.short_name)
+    return name.removesuffix(".default") in (op.schema.name, op.schema.short_name)
 
 
 def _ambiguous(name: str, candidates: Sequence[str]) -> OpError:

@@ -5,6 +5,7 @@ import pytest
 from registries import load
 
 import opforge
+from opforge.runner.checking.suite import JUDGED, working_backend
 
 REGISTRY = """
 ops:
@@ -49,15 +50,63 @@ ops:
     matmul: out = max(DOT(a, b) + default(bias, 0), 0)
   test::unchecked_take:
     args: "x: Any[_], index: Index"
-    rules: out = new([index.numel], x.dtype)
+    rules: |
+      out = new([index.numel], x.dtype)
+      assert all(v >= 0 for v in index.data)
     gather: {from: x, dim: 0, index: index, to: out}
+  test::quantize:
+    args: "x: Float, scale: float"
+    rules: |
+      level = new(x.shape, i8)
+      is_odd_one = new(x.shape, bool)
+    map: |
+      level = round(x / scale)
+      is_odd_one = x > 0.1 if x < 0.25 else x < 0
+  test::scaled:
+    args: "x: Integer, SIZE_MAX: float"
+    rules: out = new(x.shape, x.dtype)
+    map: out = x * SIZE_MAX
+  test::count_in_last:
+    args: "x: Any"
+    rules: out = new(x.shape[:-1], i64)
+    reduce: {over: -1, do: out = SUM(x != 0)}
+  test::connected:
+    args: "a: Real[M, K], b: Real[K, N]"
+    rules: out = new([M, N], bool)
+    matmul: out = not not DOT(a, b)
+  test::join:
+    args: "x: Any[A], y: Any[B], parts: Pos = 2"
+    rules: out = new([A + B], x.dtype)
+    copy: {from: "[x, y]", to: "chunks(out, 0, [A, B][:parts])"}
+  test::scale_by_area:
+    args: "x: Float, size: Pos[2], dim: Dim[x] = -1"
+    rules: out = new(x.shape, x.dtype)
+    map: out = x * prod(size)
+    fold: {after: "x = scale_by_area(y, inner)", to: "scale_by_area(y, [prod(inner), prod(size)])"}
+    reference: refs.py:scale_by_area
+"""
+REFERENCES = """
+from __future__ import annotations
+from dataclasses import dataclass
+from area_of import area
+
+@dataclass
+class Scale:
+    by: int
+
+def scale_by_area(x, size, dim):
+    assert dim == x.ndim - 1
+    return x * Scale(area(size)).by
 """
 backends = pytest.mark.parametrize("backend", ["cpu", "portable"])
 
 
 @pytest.fixture(scope="module")
 def mine(tmp_path_factory):
-    return load(tmp_path_factory.mktemp("families"), REGISTRY)
+    folder = tmp_path_factory.mktemp("families")
+    (folder / "area_of.py").write_text("def area(size):\n    return size[0] * size[1]\n")
+    (folder / "refs.py").write_text(REFERENCES)
+    return load(folder, REGISTRY)
 
 
 @backends
@@ -143,3 +192,46 @@ def test_layer_norm_of_values_whose_squares_overflow(backend):
     x = np.float32([[1e30, -1e30], [3e38, -3e38], [1e30, 1e30]])
     out, _, _ = opforge.call("native_layer_norm", x, [2], None, None, 1e-5, backend=backend)
     np.testing.assert_allclose(out, [[1, -1], [1, -1], [0, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", JUDGED)
+def test_operands_are_not_cut_to_an_integer_result_first(mine, name):
+    backend = working_backend(name).name
+    x = np.float32([0.5, 0.2, 3, 0])
+    level, is_odd_one = mine.call("quantize", x, 0.1, backend=backend)
+    assert level.tolist() == [5, 2, 30, 0]
+    assert is_odd_one.tolist() == [False, True, False, False]
+
+
+def test_more_integer_and_truth_results_of_floats(mine):
+    assert mine.call("scaled", np.int64([6]), 0.5).tolist() == [3]
+    assert mine.call("count_in_last", np.float32([[0.5, 0, 0.2]])).tolist() == [2]
+    a = np.float32([[0.5, 0], [256, 0], [0, 0]])
+    assert mine.call("connected", a, np.float32([[0.5], [1]])).tolist() == [[True], [True], [False]]
+
+
+def test_a_written_out_list_of_tensors(mine):
+    x, y = np.int32([1, 2]), np.int32([3])
+    assert mine.call("join", x, y).tolist() == [1, 2, 3]
+    with pytest.raises(opforge.OpError, match="cannot copy 2 tensors into 1"):
+        mine.call("join", x, y, parts=1)
+
+
+def test_references_and_folds_see_normalised_arguments(mine, tmp_path):
+    x = np.ones((1, 1), np.float32)
+    assert mine.call("scale_by_area", x, 3, backend="reference").item() == 9
+    text = "def main(x: f32[1, 1]):\n    return scale_by_area(scale_by_area(x, 3), 2)"
+    (tmp_path / "twice.ops").write_text(text)
+    net = mine.program(tmp_path / "twice.ops")
+    assert (len(net.program.steps), net(x).item()) == (1, 36)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable", "reference"])
+def test_huge_sizes_that_hold_no_work(backend):
+    empty = np.empty((2**40, 0), np.float32)
+    assert opforge.call("_softmax", empty, 1, False, backend=backend).shape == empty.shape
+    x, far = np.full((1, 1, 3), 2, np.float32), [2**40]
+    got = opforge.call(
+        "convolution", x, x[..., :1], None, far, far, 1, False, 0, 1, backend=backend
+    )
+    assert got.tolist() == [[[0, 4, 0]]]

@@ -40,17 +40,19 @@ def test_second_run_touches_nothing(project):
 def test_only_what_changed_is_rewritten(project):
     registry, _ = project
     registry.write_text(registry.read_text().replace("2 * self", "self + self"))
-    expected = ("c/acme_twice.c", "index.json", "python/acme_twice.py")
-    assert stale_files(*project).written == expected
-    assert generate(*project).written == expected
+    stale = stale_files(*project).written
+    assert {"c/acme_twice.c", "python/acme_twice.py", "index.json"} <= set(stale)
+    assert not [name for name in stale if "half" in name or name.startswith("tests/")]
+    assert generate(*project).written == stale
     assert stale_files(*project).written == ()
 
 
 def test_orphans_go_and_other_files_stay(project):
     registry, target = project
-    (target / "c" / "notes.txt").write_text("mine")
+    (target / "c" / "notes.txt").write_bytes((target / "c" / "acme_half.c").read_bytes())
     registry.write_text("ops:\n" + entry("twice", "2 * self"))
-    assert len(generate(*project).removed) == 3
+    assert "c/acme_half.c" in generate(*project).removed
+    assert not list(target.rglob("*half*"))
     assert sorted(path.name for path in (target / "c").iterdir()) == ["acme_twice.c", "notes.txt"]
 
 

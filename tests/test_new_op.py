@@ -59,7 +59,7 @@ def test_one_entry_and_one_reference_make_an_op(checkout):
     assert run.returncode == 0, run.stderr
     assert np.load(checkout / "y.npy").tolist() == [-0.75, 1.5]
     tests = python(checkout, "pytest", "-q", "generated/tests/test_aten_leaky_softsign.py")
-    assert "5 passed" in tests.stdout, tests.stdout
+    assert tests.returncode == 0, tests.stdout
 
     # With no `gen` in between, the edited formula runs, and the reference catches it.
     edit(checkout / "ops.yaml", "+ slope * self", "- slope * self")

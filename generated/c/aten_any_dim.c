@@ -83,10 +83,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t dim = args[1].as.integer;
     bool keepdim = args[2].as.flag;
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     of_dims reduced = rule_reduced(call, of_shape(self), OF_INTS(dim_2), keepdim);
     const of_tensor *out = of_new(call, of_list(&reduced), of_dtype_of(self) == OF_UINT8 ? OF_UINT8 : OF_BOOL, OF_NO_INTS);
-    of_ints over = OF_INTS(dim_2);
-    of_require_row_result(call, out, self, over);
+    of_dims over = of_axes(call, "the reduced dim", OF_INTS(dim_2), self->rank);
+    of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype = of_elected(of_tensor_vote(self));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -104,7 +105,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = over,
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

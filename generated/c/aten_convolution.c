@@ -46,7 +46,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "stride has %i entries, but the limit is rank 16", stride.count);
     }
     if (!(stride.count == 1 || stride.count == K.count)) {
-        return of_refuse(call, "stride is %l, but must have 1 or %i entries", stride, K.count);
+        return of_refuse(call, "stride is %l, but must have %i entries, or one for all", stride, K.count);
     }
     for (int64_t i = 0; i < stride.count && of_ok(call); i++) {
         int64_t each_entry = stride.items[i];
@@ -63,11 +63,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     } else {
         of_extend(call, &stride_2, stride);
     }
+    (void)(of_list(&stride_2));
     if (padding.count > 16) {
         return of_refuse(call, "padding has %i entries, but the limit is rank 16", padding.count);
     }
     if (!(padding.count == 1 || padding.count == K.count)) {
-        return of_refuse(call, "padding is %l, but must have 1 or %i entries", padding, K.count);
+        return of_refuse(call, "padding is %l, but must have %i entries, or one for all", padding, K.count);
     }
     for (int64_t i = 0; i < padding.count && of_ok(call); i++) {
         int64_t each_entry = padding.items[i];
@@ -84,11 +85,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     } else {
         of_extend(call, &padding_2, padding);
     }
+    (void)(of_list(&padding_2));
     if (dilation.count > 16) {
         return of_refuse(call, "dilation has %i entries, but the limit is rank 16", dilation.count);
     }
     if (!(dilation.count == 1 || dilation.count == K.count)) {
-        return of_refuse(call, "dilation is %l, but must have 1 or %i entries", dilation, K.count);
+        return of_refuse(call, "dilation is %l, but must have %i entries, or one for all", dilation, K.count);
     }
     for (int64_t i = 0; i < dilation.count && of_ok(call); i++) {
         int64_t each_entry = dilation.items[i];
@@ -105,11 +107,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     } else {
         of_extend(call, &dilation_2, dilation);
     }
+    (void)(of_list(&dilation_2));
     if (output_padding.count > 16) {
         return of_refuse(call, "output_padding has %i entries, but the limit is rank 16", output_padding.count);
     }
     if (!(output_padding.count == 1 || output_padding.count == K.count)) {
-        return of_refuse(call, "output_padding is %l, but must have 1 or %i entries", output_padding, K.count);
+        return of_refuse(call, "output_padding is %l, but must have %i entries, or one for all", output_padding, K.count);
     }
     for (int64_t i = 0; i < output_padding.count && of_ok(call); i++) {
         int64_t each_entry = output_padding.items[i];
@@ -126,6 +129,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     } else {
         of_extend(call, &output_padding_2, output_padding);
     }
+    (void)(of_list(&output_padding_2));
     if (groups < 1) {
         return of_refuse(call, "groups is %i, but must be 1 or more", groups);
     }

@@ -42,6 +42,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
         int64_t v = of_item(call, indices, culprit);
         return of_refuse(call, "indices holds %i, but weight %t has %i rows", v, weight, V);
     }
+    if (of_numel(&target) > 0) {
+        int64_t size = of_int_at(call, of_shape(weight), 0);
+        int64_t culprit_2 = of_first_outside(call, &index, 0, of_numel(&index), 0, of_subtract(call, size, 1));
+        if (culprit_2 >= 0) {
+            return of_refuse(call, "the index %i is outside a dim of size %i", of_item(call, &index, culprit_2), size);
+        }
+    }
     if (!of_ok(call)) return call->status;
 
     of_gather(&call->context, &target, weight, 0, &index);

@@ -263,14 +263,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     const of_tensor *weight_operand = weight_given ? weight : OF_CONSTANT(1.0);
     const of_tensor *bias_operand = bias_given ? bias : OF_CONSTANT(0.0);
-    int64_t count = of_reduced_count(input, of_list(&dims_2));
+    of_dims over = of_axes(call, "the reduced dim", of_list(&dims_2), input->rank);
+    int64_t count = of_reduced_count(input, of_list(&over));
     of_require_broadcast(call, "weight", weight_operand, of_shape(input));
     of_require_broadcast(call, "bias", bias_operand, of_shape(input));
     if (!of_same_ints(of_shape(out), of_shape(input))) {
         return of_refuse(call, "out is %t, but must have shape %l", out, of_shape(input));
     }
-    of_require_row_result(call, mean, input, of_list(&dims_2));
-    of_require_row_result(call, rstd, input, of_list(&dims_2));
+    of_require_row_result(call, mean, input, of_list(&over));
+    of_require_row_result(call, rstd, input, of_list(&over));
     of_compute_in(call, P, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;
@@ -294,7 +295,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 6,
         .per_row = 0 | 1 << 4 | 1 << 5,
-        .over = of_list(&dims_2),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 7,
     });

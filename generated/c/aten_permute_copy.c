@@ -12,6 +12,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "dims has %i entries, but the limit is rank 16", dims.count);
     }
     of_dims dims_2 = of_axes(call, "dims", dims, self->rank);
+    (void)(of_list(&dims_2));
     if (dims_2.count != self->rank) {
         return of_refuse(call, "dims %l must name each dim of self %t", of_list(&dims_2), self);
     }

@@ -24,6 +24,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t n = of_int_at(call, of_shape(self), dim_2);
     if (!(of_subtract(call, 0, n) <= index && index < n)) {
         return of_refuse(call, "index %i is outside dim %i of self %t", index, dim_2, self);

@@ -21,6 +21,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     if (step < 1) {
         return of_refuse(call, "step is %i, but must be 1 or more", step);
     }

@@ -19,6 +19,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t sum_result = 0;
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
         sum_result = of_add(call, sum_result, split_sizes.items[i]);
@@ -39,6 +40,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         offset = of_add(call, offset, size);
     }
     of_tensors out = of_outputs_from(call, first);
+    if (split_sizes.count != out.count) {
+        return of_refuse(call, "cannot copy %i tensors into %i", split_sizes.count, out.count);
+    }
     int64_t number = 0;
     int64_t offset_2 = 0;
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {

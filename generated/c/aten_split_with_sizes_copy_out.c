@@ -39,6 +39,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t sum_result = 0;
     for (int64_t i = 0; i < split_sizes.count && of_ok(call); i++) {
         sum_result = of_add(call, sum_result, split_sizes.items[i]);
@@ -70,6 +71,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         if (!of_can_cast(of_dtype_of(self), of_dtype_of(o))) {
             return of_refuse(call, "self is %d, which cannot be cast to out[%i], %t", of_dtype_of(self), i, o);
         }
+    }
+    if (split_sizes.count != out.count) {
+        return of_refuse(call, "cannot copy %i tensors into %i", split_sizes.count, out.count);
     }
     int64_t number_2 = 0;
     int64_t offset_2 = 0;

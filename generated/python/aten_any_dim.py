@@ -41,9 +41,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dim = args['dim']
     keepdim = args['keepdim']
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     reduced = rule_reduced(self.shape, [dim_2], keepdim)
     out = call.new(reduced, 'uint8' if self.dtype == 'uint8' else 'bool', list[int]())
-    over = [dim_2]
+    over = rt.axes('the reduced dim', [dim_2], self.rank)
     rt.require_row_result(out, self, over)
     dtype = rt.elected(rt.tensor_vote(self))
     call.compute_in(dtype, False)

@@ -112,7 +112,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(stride) > 16:
         raise rt.refusal('stride has %i entries, but the limit is rank 16', len(stride))
     if not (len(stride) == 1 or len(stride) == len(K)):
-        raise rt.refusal('stride is %l, but must have 1 or %i entries', stride, len(K))
+        raise rt.refusal('stride is %l, but must have %i entries, or one for all', stride, len(K))
     for i in range(len(stride)):
         each_entry = stride[i]
         if each_entry < 1:
@@ -124,10 +124,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             rt.push(stride_2, rt.at(stride, 0))
     else:
         rt.extend(stride_2, stride)
+    call.note('stride', stride_2)
     if len(padding) > 16:
         raise rt.refusal('padding has %i entries, but the limit is rank 16', len(padding))
     if not (len(padding) == 1 or len(padding) == len(K)):
-        raise rt.refusal('padding is %l, but must have 1 or %i entries', padding, len(K))
+        raise rt.refusal('padding is %l, but must have %i entries, or one for all', padding, len(K))
     for i in range(len(padding)):
         each_entry = padding[i]
         if each_entry < 0:
@@ -139,10 +140,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             rt.push(padding_2, rt.at(padding, 0))
     else:
         rt.extend(padding_2, padding)
+    call.note('padding', padding_2)
     if len(dilation) > 16:
         raise rt.refusal('dilation has %i entries, but the limit is rank 16', len(dilation))
     if not (len(dilation) == 1 or len(dilation) == len(K)):
-        raise rt.refusal('dilation is %l, but must have 1 or %i entries', dilation, len(K))
+        raise rt.refusal('dilation is %l, but must have %i entries, or one for all', dilation, len(K))
     for i in range(len(dilation)):
         each_entry = dilation[i]
         if each_entry < 1:
@@ -154,10 +156,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             rt.push(dilation_2, rt.at(dilation, 0))
     else:
         rt.extend(dilation_2, dilation)
+    call.note('dilation', dilation_2)
     if len(output_padding) > 16:
         raise rt.refusal('output_padding has %i entries, but the limit is rank 16', len(output_padding))
     if not (len(output_padding) == 1 or len(output_padding) == len(K)):
-        raise rt.refusal('output_padding is %l, but must have 1 or %i entries', output_padding, len(K))
+        raise rt.refusal('output_padding is %l, but must have %i entries, or one for all', output_padding, len(K))
     for i in range(len(output_padding)):
         each_entry = output_padding[i]
         if each_entry < 0:
@@ -169,6 +172,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             rt.push(output_padding_2, rt.at(output_padding, 0))
     else:
         rt.extend(output_padding_2, output_padding)
+    call.note('output_padding', output_padding_2)
     if groups < 1:
         raise rt.refusal('groups is %i, but must be 1 or more', groups)
     if not (1 <= len(K) and len(K) <= 3 and len(S) == len(K)):

@@ -85,3 +85,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if culprit >= 0:
         v = rt.item(indices, culprit)
         raise rt.refusal('indices holds %i, but weight %t has %i rows', v, weight, V)
+    if target.numel > 0:
+        size = rt.at(weight.shape, 0)
+        culprit_2 = rt.first_outside(index, 0, index.numel, 0, rt.checked(size - 1))
+        if culprit_2 >= 0:
+            raise rt.refusal('the index %i is outside a dim of size %i', rt.item(index, culprit_2), size)

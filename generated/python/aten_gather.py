@@ -59,6 +59,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (index.dtype == 'int32' or index.dtype == 'int64'):
         raise rt.refusal('index is %t, but must be int32 or int64', index)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     source = rule_at_least_1d(self)
     picks = rule_at_least_1d(index)
     if not (index.numel == 0 or picks.rank == source.rank):
@@ -83,3 +84,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if culprit >= 0:
         v = rt.item(index, culprit)
         raise rt.refusal('index holds %i, which is outside dim %i of self %t', v, dim_2, self)
+    if target.numel > 0:
+        size = rt.at(source.shape, dim_2)
+        culprit_2 = rt.first_outside(picks, 0, picks.numel, 0, rt.checked(size - 1))
+        if culprit_2 >= 0:
+            raise rt.refusal('the index %i is outside a dim of size %i', rt.item(picks, culprit_2), size)

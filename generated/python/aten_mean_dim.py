@@ -68,19 +68,21 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         axes_result = rt.axes('dim', dim, self.rank)
         rt.extend(dim_2, axes_result)
         dim_given_2 = True
+    call.note('dim', dim_2)
     T = dtype if dtype_given else self.dtype
     if not rt.is_float(T):
         raise rt.refusal('dtype, or self when there is none, must be a float, but is %d', T)
     axes = rule_axes_or_all(self, dim_given_2, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, T, list[int]())
-    count = rt.reduced_count(self, axes)
-    rt.require_row_result(out, self, axes)
+    over = rt.axes('the reduced dim', axes, self.rank)
+    count = rt.reduced_count(self, over)
+    rt.require_row_result(out, self, over)
     dtype_2 = 'float64' if T == 'float64' else 'float32'
     call.compute_in(dtype_2, True)
     call.operands = {
         ':dtype': dtype_2,
-        ':over': axes,
+        ':over': over,
         'self': self,
         'COUNT': rt.scalar(count),
         'out': out,

@@ -127,17 +127,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         rt.push(dims_2, rt.checked(lead + i))
     weight_operand = weight if weight_given else rt.constant(1.0)
     bias_operand = bias if bias_given else rt.constant(0.0)
-    count = rt.reduced_count(input, dims_2)
+    over = rt.axes('the reduced dim', dims_2, input.rank)
+    count = rt.reduced_count(input, over)
     rt.require_broadcast('weight', weight_operand, input.shape)
     rt.require_broadcast('bias', bias_operand, input.shape)
     if out.shape != input.shape:
         raise rt.refusal('out is %t, but must have shape %l', out, input.shape)
-    rt.require_row_result(mean, input, dims_2)
-    rt.require_row_result(rstd, input, dims_2)
+    rt.require_row_result(mean, input, over)
+    rt.require_row_result(rstd, input, over)
     call.compute_in(P, True)
     call.operands = {
         ':dtype': P,
-        ':over': dims_2,
+        ':over': over,
         'input': input,
         'weight': weight_operand,
         'bias': bias_operand,

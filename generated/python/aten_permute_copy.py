@@ -40,6 +40,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(dims) > 16:
         raise rt.refusal('dims has %i entries, but the limit is rank 16', len(dims))
     dims_2 = rt.axes('dims', dims, self.rank)
+    call.note('dims', dims_2)
     if len(dims_2) != self.rank:
         raise rt.refusal('dims %l must name each dim of self %t', dims_2, self)
     moved = rt.permute(self, dims_2)

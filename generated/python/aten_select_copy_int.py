@@ -49,6 +49,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     n = rt.at(self.shape, dim_2)
     if not (rt.checked(0 - n) <= index and index < n):
         raise rt.refusal('index %i is outside dim %i of self %t', index, dim_2, self)

@@ -50,6 +50,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     if step < 1:
         raise rt.refusal('step is %i, but must be 1 or more', step)
     n = rt.at(self.shape, dim_2)

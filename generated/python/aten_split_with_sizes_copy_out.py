@@ -72,6 +72,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         if each_entry < 0:
             raise rt.refusal('split_sizes is %l, but each entry must be 0 or more', split_sizes)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     sum_result = 0
     for i in range(len(split_sizes)):
         sum_result = rt.checked(sum_result + split_sizes[i])
@@ -96,6 +97,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         o = out[i]
         if not rt.can_cast(self.dtype, o.dtype):
             raise rt.refusal('self is %d, which cannot be cast to out[%i], %t', self.dtype, i, o)
+    if len(split_sizes) != len(out):
+        raise rt.refusal('cannot copy %i tensors into %i', len(split_sizes), len(out))
     number_2 = 0
     offset_2 = 0
     for i in range(len(split_sizes)):

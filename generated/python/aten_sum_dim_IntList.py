@@ -25,6 +25,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    axes = axes_or_all(self, dim)\n'
         '    out = new(reduced(self.shape, axes, keepdim), default(dtype, self.dtype if is_float(self.dtype) else i64))\n'
+        '  compute: out.dtype\n'
         '  reduce: {over: axes, do: out = SUM(self)}'
     ),
 )
@@ -65,15 +66,17 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         axes_result = rt.axes('dim', dim, self.rank)
         rt.extend(dim_2, axes_result)
         dim_given_2 = True
+    call.note('dim', dim_2)
     axes = rule_axes_or_all(self, dim_given_2, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, dtype if dtype_given else (self.dtype if rt.is_float(self.dtype) else 'int64'), list[int]())
-    rt.require_row_result(out, self, axes)
+    over = rt.axes('the reduced dim', axes, self.rank)
+    rt.require_row_result(out, self, over)
     dtype_2 = out.dtype
     call.compute_in(dtype_2, False)
     call.operands = {
         ':dtype': dtype_2,
-        ':over': axes,
+        ':over': over,
         'self': self,
         'out': out,
     }

@@ -17,7 +17,7 @@ _RESERVED = frozenset(
     goto if inline int long register restrict return short signed sizeof static struct switch true
     typedef typeof union unsigned void volatile while asm linux unix errno strcmp memcpy size_t
     int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math
-    kernel uniforms made_ made_by reduce_along reduce_across
+    kernel uniforms made_ made_by math_errhandling reduce_along reduce_across
     """.split()  # noqa: SIM905
 )
 _RESERVED_PREFIXES = ("of_", "the_", "OF_", "v_", "rule_", "M_", "FP_", "INT", "UINT", "HUGE", "_")
@@ -27,7 +27,10 @@ def safe_name(name: str) -> str:
     """`name`, or something close to it when Python or C has other uses for it."""
     if name.startswith(_RESERVED_PREFIXES):
         return f"my_{name}"
-    return f"{name}_" if name in _RESERVED or keyword.iskeyword(name) else name
+    looks_like_a_macro = name.isupper() and "_" in name
+    return (
+        f"{name}_" if looks_like_a_macro or name in _RESERVED or keyword.iskeyword(name) else name
+    )
 
 
 class Builder:

@@ -324,4 +324,4 @@ def _chunks(site: Site, tensor: Value, dim: Value, sizes: Value) -> Value:
 
         seq.each(builder, step)
 
-    return Stream(walk)
+    return Stream(walk, as_long_as=seq)

@@ -192,6 +192,10 @@ class Stream(Seq):
 
     walk: Callable[[Visit], None]
     per_dim: bool = False
+    as_long_as: Seq | None = None
+
+    def length(self, builder: Builder) -> ir.Expr:
+        return self.as_long_as.length(builder) if self.as_long_as else super().length(builder)
 
     def each(self, builder: Builder, visit: Visit) -> None:
         self.walk(visit)
@@ -199,6 +203,7 @@ class Stream(Seq):
 
 def zipped(builder: Builder, lists: list[Seq]) -> Seq:
     """Tuples, as many as the shortest list has. One list at most may be a stream."""
+    lists = [_choice_among(seq) or seq for seq in lists]
     streams = [seq for seq in lists if not isinstance(seq, Indexed)]
     leader = next((seq for seq in streams if not holds_ints(builder, seq)), None)
     leader = leader or next((seq for seq in streams if not seq.per_dim), None)
@@ -246,7 +251,24 @@ def holds_ints(builder: Builder, seq: Seq) -> bool:
 
 
 def indexed(builder: Builder, seq: Seq) -> Indexed:
-    return seq if isinstance(seq, Indexed) else Stored(stored(builder, seq))
+    return seq if isinstance(seq, Indexed) else _choice_among(seq) or Stored(stored(builder, seq))
+
+
+def _choice_among(seq: Seq) -> Indexed | None:
+    """A list of tensors, or of anything else that cannot be stored, that was written out."""
+    if not isinstance(seq, Literal) or borrowed(seq) is not None:
+        return None
+    items = [item for item in seq.items if isinstance(item, ir.Expr)]
+    if len(items) < len(seq.items) or len({item.kind for item in items}) > 1:
+        return None
+
+    def at(index: ir.Expr, trusted: bool) -> Value:
+        chosen = items[-1]
+        for number, item in reversed(list(enumerate(items[:-1]))):
+            chosen = apply("choose", apply("==", index, ir.integer(number)), item, chosen)
+        return chosen
+
+    return Computed(ir.integer(len(items)), at, per_dim=True)
 
 
 def append_all(builder: Builder, target: ir.Var, seq: Seq) -> None:

@@ -45,6 +45,12 @@ class OpRules(Statements):
         for param in sorted(params, key=lambda p: p.kind not in (Kind.TENSOR, Kind.TENSORS)):
             node = params[param]
             self.scope = self._check_type(param, node.annotation or node, self.scope)
+            if param.length is not None or param.axis_of is not None:
+                value = self.scope.values[param.name]
+                plain = values.as_expr(
+                    self.builder, value.value if isinstance(value, Maybe) else value
+                )
+                self.builder.emit(ir.Do(apply("normalised", ir.text(param.name), plain)))
 
     def lower_all(self, rules: Snippet) -> None:
         scope, split = self.scope.within(rules), None

@@ -124,6 +124,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "new": _planning("new", TENSOR),
     "output_count": Primitive(INT, "len(call.outputs)", "call->output_count"),
     "outputs_from": Primitive(TENSORS, "call.outputs[{0}:]", "of_outputs_from(call, {0})"),
+    "normalised": Primitive(BOOL, "call.note({all})", "{1}"),
     "compute_in": _planning("compute_in", BOOL),
     "plan_copy": _planning("plan_copy", BOOL),
     "require_broadcast": _function("require_broadcast", BOOL, refuses=True),

@@ -53,7 +53,7 @@ def _integer_rules(param: Param) -> Iterator[str]:
     if param.length is not None:
         if isinstance(param.default, tuple) and param.default:
             yield _update(param, f"{list(param.default)} if len({name}) == 0 else {name}")
-        cause = f"is {{{name}}}, but must have 1 or {{{param.length}}} entries"
+        cause = f"is {{{name}}}, but must have {{{param.length}}} entries, or one for all"
         yield _rule(param, f"len({name}) in [1, {param.length}]", cause)
     if param.minimum is not None:
         test = f"{name} >= {param.minimum}"

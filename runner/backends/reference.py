@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ...generator import dtypes
-from ...generator.errors import BadInput, Unsupported, did_you_mean
+from ...generator.errors import BadInput, OpError, Unsupported, did_you_mean
 from ...generator.schema import Kind
 from ...generator.tensor import Tensor
 from .. import references
@@ -34,8 +35,17 @@ class ReferenceBackend(Backend):
         planned = op.plan(apart, has_data=False).outputs
         size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in planned)
         check_fits(size, f"{schema.short_name}: the call")
-        op.plan(apart)  # as in C, the rules that read data come after the results are made
-        answer = _evaluate(op, _function(op), apart)
+        plan = op.plan(apart)  # as in C, the rules that read data come after the results are made
+        if schema.reference:  # built-in references do this for themselves, as a second opinion
+            apart = plan.normalise(apart)
+        try:
+            answer = _evaluate(op, _function(op), apart)
+        except MemoryError:  # its working arrays may be far larger than the results
+            if size or schema.returned_argument:
+                cause = "the reference needs more than the available memory (a limit)"
+                raise OpError(f"{schema.short_name}: {cause}") from None
+            empties = [np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype]) for tensor in planned]
+            answer = empties if schema.returns_list or len(empties) > 1 else empties[0]
         if schema.returned_argument:
             written: Result = arguments[schema.returned_argument]
             return written
@@ -79,15 +89,18 @@ def _function(op: Op) -> Callable[..., Any]:
 def _load_function(op: Op, reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     path = op.registry.parent / file
-    module = types.ModuleType(path.stem)
+    name_in_python = f"opforge_reference_{len(_users_functions)}_{path.stem}"
+    module = sys.modules[name_in_python] = types.ModuleType(name_in_python)
     module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))  # so that it can import the files beside it
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
     except Exception as error:
         cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-        raise BadInput(
-            f"{op.schema.short_name}: cannot load its reference {path}: {cause}"
-        ) from error
+        problem = f"cannot load its reference {path}: {cause}"
+        raise BadInput(f"{op.schema.short_name}: {problem}") from error
+    finally:
+        sys.path.remove(str(path.parent))
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         hint = did_you_mean(name, vars(module))

@@ -96,7 +96,7 @@ class _Folder:
         maker = self._makers.get(tensor)
         if maker is None or maker.op.schema.name != name or not self._is_steady(maker):
             return None
-        return maker.op.described(maker.arguments)
+        return maker.op.described(maker.plan.normalise(maker.arguments))
 
     def _changes_to(self, step: Step) -> Iterator[Change]:
         op = step.op
@@ -104,7 +104,11 @@ class _Folder:
             return
         result = step.plan.outputs[0]
         plan = Plan(has_data=False)
-        for rewrite in folds(plan, op.described(step.arguments), self._made_by):
+        try:
+            rewrites = list(folds(plan, op.described(step.arguments), self._made_by))
+        except OpError as error:
+            raise SourceError(op.location, f"a fold fails on {step}: {error}") from None
+        for rewrite in rewrites:
             rule = Location(op.location.file, op.location.line + rewrite.line, 1)
             arguments = {
                 key: _argument(each, plan, rule) for key, each in rewrite.arguments.items()

@@ -23,7 +23,7 @@ _CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
 _COMMENT_OR_TEXT = re.compile(r'#.*|"""(?s:.*?)"""|"[^"\n]*"|\'[^\'\n]*\'')
 _CALL = re.compile(r"\b(?<!def )(?!return\b)\w+ *\(")
 # `f32[]` is how a 0-d tensor is written everywhere else, but it is not Python.
-_NO_DIMS = re.compile(r"(: *\w+)(\[ *\])")
+_NO_DIMS = re.compile(r"((?::|->) *\w+)(\[ *\])")
 
 
 def read_program(path: Path, catalog: Catalog) -> Program:
@@ -82,6 +82,10 @@ class _Reader:
         outputs = [output for node in returned for output in _flattened(self._value(node))]
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise self.snippet.error(last.value, "a program returns one or more tensors")
+        if function.returns:
+            raise self.snippet.error(
+                function.returns, "the results' types are inferred; drop the ->"
+            )
         return Program(function.name, inputs, tuple(self.steps), tuple(outputs))
 
     def _input(self, arg: ast.arg) -> Tensor:

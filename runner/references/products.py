@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -38,10 +39,19 @@ def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar)
     return convert(out, self.dtype)
 
 
-def _window(tap: tuple[int, ...], counts: Array, stride: Array, dilation: Array) -> tuple[Any, ...]:
-    """The positions that one element of the kernel meets on its way over the larger image."""
-    steps = zip(tap * dilation, counts, stride, strict=True)
-    return (..., *(slice(first, first + n * step, step) for first, n, step in steps))
+def _landing(
+    counts: Iterable[int], lengths: Iterable[int], starts: Iterable[int], steps: Iterable[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """On each axis, the i below `count` for which start + i * step lies within `length`, and those
+    places. Padding is never built, since it may be far larger than any tensor."""
+    taken, places = [slice(None)] * 2, [slice(None)] * 2
+    for axis in zip(counts, lengths, starts, steps, strict=True):
+        count, length, start, step = map(int, axis)
+        first = max(-(start // step), 0)
+        stop = max(min((length - 1 - start) // step + 1, count), first)
+        taken.append(slice(first, stop))
+        places.append(slice(start + first * step, start + stop * step, step))
+    return tuple(taken), tuple(places)
 
 
 def _mix_channels(matrices: Array, image: Array) -> Array:
@@ -81,18 +91,19 @@ def convolution(
     reach = gap * np.subtract(kernel, 1) + 1
     taps = widen(weight).reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
     if transposed:
-        size = np.subtract(space, 1) * step + reach + extra
-        uncropped = np.zeros((batch, groups * weight.shape[1], *size), x.dtype)
+        size = np.subtract(space, 1) * step + reach + extra - 2 * pad
+        out = np.zeros((batch, groups * weight.shape[1], *size), x.dtype)
         for tap in np.ndindex(kernel):
-            spread = _mix_channels(taps[(..., *tap)].swapaxes(1, 2), x)
-            uncropped[_window(tap, np.array(space), step, gap)] += spread
-        out = uncropped[(slice(None), slice(None), *map(slice, pad, size - pad))]
+            from_input, into_output = _landing(space, size, tap * gap - pad, step)
+            out[into_output] += _mix_channels(taps[(..., *tap)].swapaxes(1, 2), x)[from_input]
     else:
         size = (space + 2 * pad - reach) // step + 1
-        padded = np.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)])
         out = np.zeros((batch, weight.shape[0], *size), x.dtype)
         for tap in np.ndindex(kernel):
-            out += _mix_channels(taps[(..., *tap)], padded[_window(tap, size, step, gap)])
+            into_window, from_input = _landing(size, space, tap * gap - pad, step)
+            window = np.zeros((*x.shape[:2], *size), x.dtype)
+            window[into_window] = x[from_input]
+            out += _mix_channels(taps[(..., *tap)], window)
     if bias is not None:
         out += widen(bias).reshape(bias.shape + (1,) * len(kernel))
     return convert(out, input.dtype)

@@ -75,6 +75,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
     r.job = job;
     split_dims(&r);
     const of_loop *reduced = &problem->reduced;
+    if (reduced->total == 0 && !job->per_row) return;
     problem->operands = job->operands;
     problem->count = reduced->total;
     problem->lanes = job->lanes;
