@@ -65,10 +65,11 @@ def folder(tmp_path_factory):
         yield folder
 
 
-@pytest.fixture(scope="module", params=["direct", "staged"])
+@pytest.fixture(scope="module", params=["direct", "direct and flushed", "staged"])
 def either_device(request, folder):
     device = vulkan.Device(validation="core", staging=request.param == "staged")
-    yield device
+    with device.restricted(coherent_memory=request.param == "direct"):
+        yield device
     device.close()  # raises if the layers object to the teardown
 
 

@@ -80,6 +80,7 @@ class Batch:
         if block.mapped is not None and block not in self._commands.used:
             if block in self._awaited:
                 self.submit()
+            self.pool.invalidate(block)  # or the flush could put stale neighbours back
             np.copyto(_mapped_like(array, block, offset), array)
             self.pool.flush(block)
             return
