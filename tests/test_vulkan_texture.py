@@ -217,6 +217,13 @@ def test_an_infinity_reaches_only_the_outputs_that_read_it(case):
     assert_right(op, x, *rest)
 
 
+@pytest.mark.parametrize("kernel", [(1, 40_000, 1), (1, 1, 40_000), (1, 200, 200)], ids=str)
+def test_a_long_sum_keeps_its_small_terms(kernel):
+    tenths, ones = np.full(kernel, 0.1, np.float32), np.ones(kernel, np.float32)
+    call = "convolution", tenths, ones, None, 1, 0, 1, False, 0, 1
+    assert opforge.call(*call, backend=BACKEND).item() == pytest.approx(4000, rel=1e-5)
+
+
 def test_a_step_that_is_never_taken_may_be_huge():
     assert_right(*convolution((1, 2, 3, 9), (2, 1, 1, 3), [2**40, 1], 0, [2**40, 1], groups=2))
 
@@ -245,10 +252,9 @@ def test_a_tensor_too_large_for_any_image_names_the_limit(device):
     [
         lambda n: convolution((1, 4 * n, 2), (1, 4 * n, 1)),
         lambda n: convolution((1, 1, n), (1, 1, n - 2)),
-        lambda n: convolution((1, 1, n, 5), (1, 1, n, 2)),
         lambda n: convolution((1, n - 4, 2), (2, n // 2 - 2, 2), groups=2),
     ],
-    ids=["pointwise", "depthwise", "depthwise_tiled", "general"],
+    ids=["pointwise", "depthwise", "general"],
 )
 def test_a_long_sum_is_right_up_to_the_loop_cap_and_refused_past_it(call, device):
     assert_right(*call(65_000))

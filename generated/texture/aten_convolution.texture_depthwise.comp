@@ -15,14 +15,16 @@ void main() {
     const uvec2 place = of_image_and_channels(position.z);
     const of_depthwise_source from = of_find_source(g, position.z, place);
     const uvec3 origin = of_window_origin(g, position.x, position.y);
-    of_real4 sum = of_bias_at(place.y);
+    of_real4 sum = of_bias_at(place.y), aside = of_real4(0);
+    uint step = 0;
     for (uint z = 0; z < g.kernel.z; z++) {
         for (uint y = 0; y < g.kernel.y; y++) {
             for (uint x = 0; x < g.kernel.x; x++) {
                 const of_real4 texel = of_depthwise_at(g, origin + uvec3(x, y, z) * g.dilation, from);
                 sum += texel * of_weight_at(x, z * g.kernel.y + y, place.y);
+                of_set_aside(step++, sum, aside);
             }
         }
     }
-    of_store(position.x, position.y, position.z, sum);
+    of_store(position.x, position.y, position.z, of_total(sum, aside));
 }

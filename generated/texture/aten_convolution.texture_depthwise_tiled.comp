@@ -7,8 +7,8 @@
 #include "indexing.glsl"
 #include "texture/convolution.glsl"
 
-layout(constant_id = 4) const uint KERNEL_WIDTH = 3;
-layout(constant_id = 5) const uint STRIDE = 1;  // along a row
+layout(constant_id = 5) const uint KERNEL_WIDTH = 3;
+layout(constant_id = 6) const uint STRIDE = 1;  // along a row
 const uint SPAN = (TILE_WIDTH - 1) * STRIDE + KERNEL_WIDTH;
 
 #define EACH(i, count) [[unroll]] for (uint i = 0; i < count; i++)

@@ -6,8 +6,8 @@
 #include "indexing.glsl"
 #include "texture/convolution.glsl"
 
-layout(constant_id = 4) const bool TRANSPOSED = false;
-layout(constant_id = 5) const bool WHOLE_TEXELS = true;  // no texel has channels of two groups
+layout(constant_id = 5) const bool TRANSPOSED = false;
+layout(constant_id = 6) const bool WHOLE_TEXELS = true;  // no texel has channels of two groups
 
 void main() {
     const of_geometry g = of_find_geometry();
@@ -21,7 +21,8 @@ void main() {
     const uvec4 first = made / g.group_results * g.group_sources;
     const uvec3 point = of_result_point(g, position.x, position.y);
     const uint taps = g.kernel.x * g.kernel.y * g.kernel.z;
-    of_real4 sum = of_bias_at(place.y);
+    of_real4 sum = of_bias_at(place.y), aside = of_real4(0);
+    uint step = 0;
     for (uint tap = 0; tap < taps; tap++) {
         const uvec3 reach = uvec3(of_position_of(tap, g.kernel)) * g.dilation;
         uvec3 at = point * g.stride - g.padding + reach;
@@ -43,7 +44,8 @@ void main() {
                     picked[lane] = of_source_at(g, at, first_z + channels[lane] / 4)[channels[lane] % 4];
                 sum += picked * of_weight_at(tap, c, place.y);
             }
+            of_set_aside(step++, sum, aside);
         }
     }
-    of_store(position.x, position.y, position.z, sum);
+    of_store(position.x, position.y, position.z, of_total(sum, aside));
 }

@@ -18,8 +18,8 @@ void main() {
     const uvec2 place = of_image_and_channels(tile.z);
     const uvec3 origin = of_window_origin(g, column, tile.y);
     const of_real4 bias = of_bias_at(place.y);
-    of_real4 sums[TILE_WIDTH], texels[TILE_WIDTH];
-    EACH_OUTPUT(x) sums[x] = bias;
+    of_real4 sums[TILE_WIDTH], aside[TILE_WIDTH], texels[TILE_WIDTH];
+    EACH_OUTPUT(x) sums[x] = bias, aside[x] = of_real4(0);
 
     uint z = place.x * of_texel_count(channels);
     for (uint first = 0; first < channels; first += 4, z++) {
@@ -29,6 +29,7 @@ void main() {
             const of_real4 weight = of_weight_at(first + lane, 0, place.y);
             EACH_OUTPUT(x) sums[x] += texels[x][lane] * weight;
         }
+        EACH_OUTPUT(x) of_set_aside(first / 4, sums[x], aside[x]);
     }
-    EACH_OUTPUT(x) of_store(column + x, tile.y, tile.z, sums[x]);
+    EACH_OUTPUT(x) of_store(column + x, tile.y, tile.z, of_total(sums[x], aside[x]));
 }

@@ -19,6 +19,7 @@ from .values import Values
 
 _TILE_WIDTH, _TILE_HEIGHT = 4, 2
 _WIDEST_TILED_KERNEL, _LONGEST_TILED_STRIDE = 7, 2  # beyond these a row outgrows the registers
+_SHORT_SUM = 64  # terms; a longer one is made in blocks, which takes twice the registers
 
 
 class Window(NamedTuple):
@@ -37,7 +38,7 @@ class Form(NamedTuple):
     weight_size: tuple[int, int]  # the rows and columns of each output channel's weights
     iterations: int  # of one invocation's loops
     tile: tuple[int, int] = (1, 1)
-    options: Sequence[int] = ()  # the specialisation constants from 3 on
+    options: Sequence[int] = ()  # the specialisation constants from 4 on
 
 
 def launch(values: Values, op: Op, plan: Plan) -> None:
@@ -73,7 +74,8 @@ def launch(values: Values, op: Op, plan: Plan) -> None:
         (*tiles, math.prod(tiles)),
         (*window.source, group_results),
         (*window.result, group_sources),
-        *window[2:],
+        (*window.kernel, 1 << form.iterations.bit_length() // 2),  # a block: about the root
+        *window[3:],
     ]
     source = shader_file(op, f"texture_{form.name}")
     assert source is not None
@@ -84,7 +86,7 @@ def launch(values: Values, op: Op, plan: Plan) -> None:
         rows,
         math.prod(tiles),
         max(tiles) - 1,
-        options=[*form.tile, *form.options],
+        options=[*form.tile, math.prod(form.weight_size) > _SHORT_SUM, *form.options],
         folds=True,
     )
     values.define(out, result)
@@ -129,6 +131,7 @@ def _depthwise(window: Window, multiplier: int) -> Form:
         is_flat
         and max(window.dilation) == 1
         and 1 < width <= _WIDEST_TILED_KERNEL
+        and width * height <= _SHORT_SUM
         and max(window.stride) <= _LONGEST_TILED_STRIDE
         and window.result[0] >= _TILE_WIDTH
     ):

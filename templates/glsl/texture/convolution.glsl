@@ -12,7 +12,8 @@
 
 layout(constant_id = 1) const uint TILE_WIDTH = 1;  // the outputs that one invocation makes
 layout(constant_id = 2) const uint TILE_HEIGHT = 1;
-layout(constant_id = 3) const bool MULTIPLIED = false;  // several outputs to each input channel
+layout(constant_id = 3) const bool LONG_SUM = false;
+layout(constant_id = 4) const bool MULTIPLIED = false;  // several outputs to each input channel
 
 OF_OUTPUT(1, result, OF_FORMAT_1)
 OF_INPUT(2, source)
@@ -66,6 +67,17 @@ of_real4 of_weight_at(uint column, uint row, uint channels) {
 of_real4 of_bias_at(uint channels) {
     return of_decode(tensor_bias(), of_read(image_bias, tensor_bias(), channels, of_position(0)));
 }
+
+// A long sum is set aside after each block of steps, so that small terms are not lost on a large
+// total. A block's length is a power of two.
+void of_set_aside(uint step, inout of_real4 sum, inout of_real4 aside) {
+    if (LONG_SUM && (step + 1 & of_parameter(11).w - 1) == 0) {
+        aside += sum;
+        sum = of_real4(0);
+    }
+}
+
+of_real4 of_total(of_real4 sum, of_real4 aside) { return LONG_SUM ? aside + sum : sum; }
 
 // A tile may hang over the edge.
 void of_store(uint column, uint row, uint z, of_real4 sum) {
