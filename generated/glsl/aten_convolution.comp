@@ -44,7 +44,7 @@ void main() {
     for (uint t = 0; t < window.x * window.y * window.z; t++) {
         const of_position tap = of_position_of(t, window);
         bool inside[PIXELS];
-        uint at[PIXELS], tap_at = of_offset_of(tap, WEIGHT_STRIDES);
+        uint at[PIXELS], tap_at = of_offset_of(tap, WEIGHT_STRIDES.xyz);
         OF_UNROLLED(j, PIXELS) inside[j] = meets(uvec3(pixels[j]), uvec3(tap), at[j]);
         if (TRANSPOSED && !(inside[0] || inside[1] || inside[2] || inside[3])) continue;
 
@@ -67,14 +67,15 @@ void main() {
         }
     }
 
-    OF_UNROLLED(c, CHANNELS) if (plane.x + c < RESULT_CHANNELS) {
+    OF_UNROLLED(i, SLOTS) totals[i] = of_add(totals[i], sums[i]);
+    OF_ROLLED(c, min(CHANNELS, RESULT_CHANNELS - plane.x)) {
         const uvec3 own = plane + uvec3(c, 0, 0);
         const of_real bias = bias_of(own);
         OF_UNROLLED(j, PIXELS) if (position.x + j * GRID.x < area) {
-            const uint slot = c * PIXELS + j;
-            const of_real sum = carried(index, slot, of_add(totals[slot], sums[slot]));
-            const uint at = result_plane(own) + of_offset_of(pixels[j], RESULT_STRIDES);
+            const of_real sum = carried(index, c * PIXELS + j, totals[j]);
+            const uint at = result_plane(own) + of_offset_of(pixels[j], RESULT_STRIDES.xyz);
             if (FINISHES) store_result(at, of_add(sum, bias));
         }
+        OF_DROP_ROW(totals, SLOTS, PIXELS);
     }
 }

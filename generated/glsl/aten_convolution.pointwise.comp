@@ -44,16 +44,16 @@ void main() {
         OF_UNROLLED(i, SLOTS) totals[i] = of_add(totals[i], sums[i]);
     }
 
-    OF_UNROLLED(c, CHANNELS) if (plane.x + c < RESULT_CHANNELS) {
+    OF_ROLLED(c, min(CHANNELS, RESULT_CHANNELS - plane.x)) {
         const uvec3 own = plane + uvec3(c, 0, 0);
         const of_real bias = bias_of(own);
         const uvec4 at = result_plane(own) + pixels * RESULT_STRIDES.x;
         of_quad bits;
         OF_UNROLLED(j, PIXELS) {
-            const uint slot = c * PIXELS + j;
-            bits[j] = encode_result(of_add(carried(index, slot, totals[slot]), bias));
+            bits[j] = encode_result(of_add(carried(index, c * PIXELS + j, totals[j]), bias));
             if (FINISHES && !WIDE && pixels[j] < RESULT_SIZE.x) write_result(at[j], bits[j]);
         }
         if (FINISHES && WIDE) write4_result(at.x, bits);
+        OF_DROP_ROW(totals, SLOTS, PIXELS);
     }
 }

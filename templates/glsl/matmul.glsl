@@ -22,14 +22,14 @@ OF_INPUT(2, of_right)
 OF_OUTPUT(3, of_partials)
 
 // Positions are (column, row, matrix). A tensor's row of parameters is (strides, start).
-#define OF_PRODUCT_SIZE of_parameter(0).xyz
-#define OF_DEPTH of_parameter(0).w
-#define OF_PARTS of_parameter(1).x
-#define OF_PART_DEPTH of_parameter(1).y
-#define OF_RESUMES (of_parameter(1).z != 0)  // an earlier dispatch has left totals for these parts
-#define OF_LANE_BITS of_parameter(1).w
-#define OF_LEFT of_parameter(2)   // over (k, row, matrix)
-#define OF_RIGHT of_parameter(3)  // over (k, column, matrix)
+uvec3 OF_PRODUCT_SIZE = of_parameter(0).xyz;
+uint OF_DEPTH = of_parameter(0).w;
+uint OF_PARTS = of_parameter(1).x;
+uint OF_PART_DEPTH = of_parameter(1).y;
+bool OF_RESUMES = of_parameter(1).z != 0;  // an earlier dispatch has left totals for these parts
+uint OF_LANE_BITS = of_parameter(1).w;
+uvec4 OF_LEFT = of_parameter(2);   // over (k, row, matrix)
+uvec4 OF_RIGHT = of_parameter(3);  // over (k, column, matrix)
 
 // Of the formula's tensors, the result first.
 uint of_offset_in(uint tensor, of_position position) {
@@ -119,10 +119,12 @@ void of_multiply_tile() {
         OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) totals[i] = of_add(totals[i], sums[i]);
     }
 
-    OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) {
-        const uint x = column + i % OF_COLUMNS * OF_ACROSS, y = row + i / OF_COLUMNS;
-        const uvec3 p = corner + uvec3(x, y, 0);
-        if (p.x < size.x && p.y < size.y) of_deliver(of_position(p), part, totals[i]);
+    OF_ROLLED(y, OF_ROWS) {
+        OF_UNROLLED(x, OF_COLUMNS) {
+            const uvec3 p = corner + uvec3(column + x * OF_ACROSS, row + y, 0);
+            if (p.x < size.x && p.y < size.y) of_deliver(of_position(p), part, totals[x]);
+        }
+        OF_DROP_ROW(totals, OF_ROWS * OF_COLUMNS, OF_COLUMNS);
     }
 }
 

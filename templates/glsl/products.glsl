@@ -14,6 +14,11 @@ layout(local_size_x = OF_GROUP_SIZE) in;
 
 #define OF_UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
 
+// Walks a tile of registers whose rows are `width` long, with the current row always the first.
+// The body is compiled once, and yet no register is indexed by a variable.
+#define OF_ROLLED(row, rows) [[dont_unroll]] for (uint row = 0; row < (rows); row++)
+#define OF_DROP_ROW(tile, size, width) OF_UNROLLED(i, (size) - (width)) tile[i] = tile[i + (width)]
+
 // sum + a * b. A narrow integer is left unwrapped; the of_add that ends each block wraps it.
 of_real of_add_product(of_real sum, of_real a, of_real b) {
 #if OF_REAL >= OF_FLOAT32

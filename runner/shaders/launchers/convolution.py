@@ -28,7 +28,7 @@ _GENERAL, _DEPTHWISE, _POINTWISE = "", "depthwise", "pointwise"
 _PIXELS = 4
 _DEPTHWISE_TAPS = 128  # its sum is not blocked
 _SHARED_HEIGHTS, _SHARED_STEPS = (3, 5, 7), (1, 2)  # each pair is a pipeline
-_STEPS_A_TERM, _OTHER_STEPS = 72, 256
+_STEPS_A_TERM, _OTHER_STEPS = 72, 512
 
 
 @dataclass(frozen=True)
