@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ..runner.bench.workloads import Workload
     from ..runner.catalog import Catalog
 
+_ON_DEVICE = ("vulkan", "vulkan-texture")
+
 
 def bench(
     words: Annotated[
@@ -24,13 +26,16 @@ def bench(
         typer.Argument(
             metavar="[OP ARGS... | WORKLOAD]",
             help="A call as for `run`; a .jsonl file; or a built-in workload: "
-            "minilm_l6, mobilenet_v2, remap. By default, all three.",
+            "minilm_l6, mobilenet_v2, remap. By default, all three; on Vulkan, a small suite.",
             autocompletion=complete_op,
         ),
     ] = None,
     against: Annotated[
-        str, typer.Option(metavar="PEERS", help="Libraries to compare with, or `none`.")
-    ] = "torch,numpy",
+        str | None,
+        typer.Option(
+            metavar="PEERS", help="Libraries to compare with, or `none`; torch,numpy by default."
+        ),
+    ] = None,
     threads: Annotated[
         str | None,
         typer.Option(metavar="N,...", help="Thread counts to time; OPFORGE_THREADS by default."),
@@ -40,14 +45,22 @@ def bench(
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Time a call or a workload beside other libraries, once its results have been checked."""
+    """Time a call or a workload beside other libraries, once its results have been checked.
+
+    On Vulkan, compare index widths and storages by the device's timestamps instead, unless
+    --against or --threads is given.
+    """
+    if backend in _ON_DEVICE and against is None and threads is None:
+        _bench_on_device(open_catalog(registry), words, seed, as_json)
+        return
+
     from ..runner.backends import get_backend
     from ..runner.bench.library import Setup
     from ..runner.bench.measure import measure, peers_named
     from ..runner.settings import thread_count
     from ..runner.toolchain import cpu_model
 
-    peers = peers_named(against)
+    peers = peers_named("torch,numpy" if against is None else against)
     thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
     get_backend(backend)
     measurements = []
@@ -60,6 +73,15 @@ def bench(
     if as_json:
         print_json({"cpu": cpu_model(), "measurements": [*map(_fields, measurements)]})
     if any(measurement.failures for measurement in measurements):
+        raise typer.Exit(1)
+
+
+def _bench_on_device(catalog: Catalog, words: list[str] | None, seed: int, as_json: bool) -> None:
+    from ..runner.bench.workloads import shader_suite
+    from .bench_device import bench_on_device
+
+    workloads = _workloads(catalog, words, seed) if words else [shader_suite(catalog, seed)]
+    if not bench_on_device(workloads, as_json):
         raise typer.Exit(1)
 
 

@@ -109,6 +109,33 @@ def load_workload(catalog: Catalog, word: str, seed: int = 0) -> Workload:
     return Workload(path.stem, tuple(items))
 
 
+def shader_suite(catalog: Catalog, seed: int = 0) -> Workload:
+    """Large maps and copies, and a mobile network's depthwise and pointwise convolutions."""
+
+    def floats(*shape: int) -> dict[str, Any]:
+        return {"dtype": "float32", "shape": list(shape)}
+
+    def convolution(image: list[int], weight: list[int], stride: int) -> list[Any]:
+        tensors = floats(*image), floats(*weight), floats(weight[0])
+        geometry = [stride], [weight[2] // 2], [1], False, [0], image[1] // weight[1]
+        return ["convolution", *tensors, *geometry]
+
+    large = floats(1, 32, 512, 512)
+    calls: list[list[Any]] = [
+        ["add.Tensor", large, large],
+        ["mul.Tensor", large, floats(32, 1, 1)],
+        ["clone", large],
+        ["permute_copy", large, [0, 1, 3, 2]],
+        convolution([1, 144, 56, 56], [144, 1, 3, 3], 1),
+        convolution([1, 96, 112, 112], [96, 1, 3, 3], 2),
+        convolution([1, 24, 56, 56], [144, 24, 1, 1], 1),
+        convolution([1, 384, 14, 14], [96, 384, 1, 1], 1),
+    ]
+    rng = np.random.default_rng(seed)
+    lines = [{"op": op, "args": args, "kwargs": {}, "count": 1} for op, *args in calls]
+    return Workload("shader suite", tuple(_item(catalog, line, rng) for line in lines))
+
+
 def single_call(op: Op, arguments: Arguments) -> Workload:
     op.plan(arguments)
     return Workload(op.schema.short_name, (Item(op, _with_positive_variances(arguments)),))
