@@ -10,7 +10,7 @@ import yaml
 from lowerings import dialects, installed
 
 import opforge
-from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS
+from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS, OPERATORS
 from opforge.runner.checking.compare import compare
 
 FORMULAS = {name: f"{name}({', '.join('ab'[:count])})" for name, count in FUNCTIONS.items()}
@@ -18,13 +18,14 @@ FORMULAS |= {sign: f"a {sign} b" for sign in "+ - * / // % == != < <= > >= and o
 FORMULAS |= {"neg": "-a", "not": "not a"}
 OF_FLOATS = [*FLOAT_FUNCTIONS, "/"]
 OF_ANY = [name for name in FORMULAS if name not in OF_FLOATS]
-INEXACT = [*OF_FLOATS, "//"]
+OF_BITS = ["a & b", "a | b", "a ^ b", "a << b", "a >> b", "~a"] * ("bit_and" in OPERATORS)
+INEXACT = [*OF_FLOATS, "//", "pow", "divide"]
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 DTYPES = [*map(np.dtype, DTYPES), np.dtype(ml_dtypes.bfloat16)]
 
 
 def entry(names):
-    branches = [f"({FORMULAS[name]}) if which == '{name}' else" for name in names]
+    branches = [f"({FORMULAS.get(name, name)}) if which == '{name}' else" for name in names]
     return {
         "args": f"a: Any, b: Any, which: Literal{names}",
         "rules": "out = new(broadcast(a.shape, b.shape), a.dtype)",
@@ -36,11 +37,13 @@ def entry(names):
 def apply(tmp_path_factory):
     registry = tmp_path_factory.mktemp("lowered_maths") / "ops.yaml"
     ops = {"test::of_floats": entry(OF_FLOATS), "test::of_any": entry(OF_ANY)}
+    if OF_BITS:
+        ops["test::of_bits"] = entry(OF_BITS)
     registry.write_text(yaml.safe_dump({"ops": ops}, width=10_000))
     catalog = opforge.load(registry)
 
     def call(name, a, b, where):
-        op = "of_floats" if name in OF_FLOATS else "of_any"
+        op = "of_floats" if name in OF_FLOATS else "of_bits" if name in OF_BITS else "of_any"
         return catalog.call(op, a, b, name, backend=where)
 
     return call
@@ -117,7 +120,7 @@ def test_integers_wrap_and_floor_as_in_c(apply, dialect, dtype):
         with pytest.raises(opforge.Unsupported, match="no int64"):
             apply("+", a, b, backend)
         return
-    for name in OF_ANY:
+    for name in OF_ANY + OF_BITS:
         assert apply(name, a, b, backend).tolist() == apply(name, a, b, "portable").tolist(), name
 
 

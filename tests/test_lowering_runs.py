@@ -193,6 +193,15 @@ def test_convolution(
     assert tosa_op in ops_of(lower(made, "tosa").text)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("size", [5, 60])
+def test_an_infinite_weight_spreads_as_in_c(backend, size, transposed):
+    for dtype in ["float32"] if backend == "tosa" else ["float32", "float64"]:
+        image, weight = numbers(1, 2, size, size, dtype=dtype), numbers(2, 2, 3, 3, dtype=dtype)
+        weight[0, 0, 0, 0] = np.inf
+        agrees(backend, "convolution", image + 9, weight, None, [2], [1], [1], transposed, [0], 1)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", ml_dtypes.bfloat16])
 def test_large_tensors_keep_their_denormals(dtype):
     x = numbers(100_000, dtype=dtype)

@@ -29,6 +29,7 @@ _ELEMENT_TYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()} | {
     "uint8": "ui8",
 }
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor", "ne": "xor"}
+_ON_BOOLS |= {f"bit_{name}": name for name in ("and", "or", "xor", "not")}
 _LOGIC = ("and", "or", "xor", "not", "select")
 # The operand that leaves the other as it is, and whether it may stand on the left too.
 _NEUTRAL = {"mul": (1, True), "and": (1, True), "or": (0, True), "xor": (0, True)}
@@ -177,19 +178,23 @@ class Builder(ABC):
         if dtype == "bool" and name not in _LOGIC:
             if name in _ON_BOOLS:
                 return self.apply(_ON_BOOLS[name], *args)
+            if name in ("shift_left", "shift_right"):  # bool is one bit wide
+                return args[0] & ~args[1]
             return self.convert(self.apply(name, *(self.convert(a, "int32") for a in args)), dtype)
         if dtype in dtypes.INTEGERS and name in maths.NEEDLESS_FOR_INTEGERS:
             return self.constant(0, "bool") if name in TESTS else args[0]
+        if dtype in dtypes.INTEGERS and name in maths.OF_INTEGERS:
+            return maths.OF_INTEGERS[name](*args)
         shape = _joint_shape(*[a.shape for a in args])
         is_foldable = name in constants.FOLDS and all(a.known is not None for a in args)
         if is_foldable and math.prod(shape) <= max(a.numel for a in args):  # or it would grow
             array = constants.folded(name, [a.known for a in args], result_dtype)
             return self.known(array, array.shape)
-        if dtype in dtypes.FLOATS:
-            rule = self.DECOMPOSED.get(name) or maths.OF_FLOATS.get(name)
-        else:
-            rule = maths.OF_INTEGERS.get(name)
-        return rule(*args) if rule else self.emit_elementwise(name, args, shape, result_dtype)
+        if dtype in dtypes.FLOATS and (
+            rule := self.DECOMPOSED.get(name, maths.OF_FLOATS.get(name))
+        ):
+            return rule(*args)
+        return self.emit_elementwise(name, args, shape, result_dtype)
 
     def convert(self, value: Value, dtype: str) -> Value:
         if value.dtype == dtype:

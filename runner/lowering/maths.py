@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...generator import dtypes
 from .value import Value
 
 NEEDLESS_FOR_INTEGERS = ("floor", "ceil", "trunc", "round", "isnan", "isinf")
 _EXP_NEARS_OVERFLOW = 80.0  # in float32
+_SQUARE_HIDES_ONE = 2.0**27  # in float64
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -76,6 +78,25 @@ def _cosh(x: Value) -> Value:
     return (abs(x) > _EXP_NEARS_OVERFLOW).choose(_half_exp(abs(x)), 0.5 * (grown + 1 / grown))
 
 
+def _odd(x: Value, of_size: Value) -> Value:
+    return (x < 0).choose(-of_size, x.equals(0).choose(x, of_size))
+
+
+def _log_of_double(size: Value) -> Value:
+    return size.apply("log") + math.log(2)
+
+
+def _asinh(x: Value) -> Value:
+    size, square = abs(x), x * x
+    usual = (size + square / (1 + (1 + square).apply("sqrt"))).apply("log1p")
+    return _odd(x, (size > _SQUARE_HIDES_ONE).choose(_log_of_double(size), usual))
+
+
+def _acosh(x: Value) -> Value:
+    usual = (x - 1 + ((x - 1) * (x + 1)).apply("sqrt")).apply("log1p")
+    return (x < 1).choose(math.nan, (x > _SQUARE_HIDES_ONE).choose(_log_of_double(x), usual))
+
+
 OF_FLOATS: dict[str, Callable[..., Value]] = {
     "sign": _sign,
     "isnan": lambda x: x.apply("ne", x),
@@ -90,6 +111,10 @@ OF_FLOATS: dict[str, Callable[..., Value]] = {
     "acos": lambda x: _other_leg(x).apply("atan2", x),
     "sinh": _sinh,
     "cosh": _cosh,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": lambda x: _odd(x, 0.5 * (2 * abs(x) / (1 - abs(x))).apply("log1p")),
+    "divide": lambda a, b: a / b,
 }
 
 # erf is 1 to the last bit from here on; the terms of its series; the degree of its tail's fit.
@@ -123,34 +148,61 @@ def erf(x: Value) -> Value:
     return (size < 1).choose(x * polynomial(square, series), (x < 0).choose(-far, far))
 
 
-# Integers. "quotient" truncates, and is undefined where C's division is.
+# Integers. "quotient" and "remainder" truncate, and are undefined where C's division is. So are
+# the "bare_" shifts where C's are.
 
 
-def _divided(a: Value, b: Value) -> tuple[Value, Value, Value]:
-    """The truncated quotient, its remainder, and where flooring would give others. The divisors
-    0 and -1 count as 1."""
-    is_awkward = b.equals(0) if b.dtype == "uint8" else b.equals(0) | b.equals(-1)
-    divisor = is_awkward.choose(1, b)
-    quotient = a.apply("quotient", divisor)
-    rest = a.apply("remainder", divisor)
-    return quotient, rest, _leans_the_wrong_way(rest, divisor)
+def _harmless(divisor: Value) -> Value:
+    """0 and -1 become 1, which leaves the right remainder."""
+    is_zero = divisor.equals(0)
+    return (is_zero if divisor.dtype == "uint8" else is_zero | divisor.equals(-1)).choose(
+        1, divisor
+    )
+
+
+def _integer_divide(a: Value, b: Value) -> Value:
+    quotient = a.apply("quotient", _harmless(b))
+    if a.dtype != "uint8":
+        quotient = b.equals(-1).choose(-a, quotient)
+    return b.equals(0).choose(0, quotient)
 
 
 def _integer_mod(a: Value, b: Value) -> Value:
-    _, rest, is_short = _divided(a, b)
-    return is_short.choose(rest + b, rest)
+    rest = a.apply("fmod", b)
+    return _leans_the_wrong_way(rest, b).choose(rest + b, rest)
 
 
 def _integer_floor_div(a: Value, b: Value) -> Value:
-    quotient, _, is_short = _divided(a, b)
-    if a.dtype != "uint8":
-        quotient = b.equals(-1).choose(-a, quotient - a.builder.convert(is_short, a.dtype))
-    return b.equals(0).choose(0, quotient)
+    is_above = _leans_the_wrong_way(a.apply("fmod", b), b)
+    return _integer_divide(a, b) - a.builder.convert(is_above, a.dtype)
+
+
+def _integer_pow(base: Value, power: Value) -> Value:
+    """By squaring. A negative power is a fraction, and so 0, unless the base is 1 or -1."""
+    result, factor = base.like(1), base
+    for bit in range(dtypes.integer_range(base.dtype)[1].bit_length()):
+        result = power.apply("bit_and", 1 << bit).equals(0).choose(result, result * factor)
+        factor = factor * factor
+    if base.dtype == "uint8":
+        return result
+    return ((power < 0) & abs(base).apply("ne", 1)).choose(0, result)
+
+
+def _shifted(name: str, a: Value, count: Value) -> Value:
+    """A count that is negative or past the top bit shifts every bit out."""
+    possible = count.apply("max", 0).apply("min", 8 * dtypes.ITEM_SIZE[a.dtype] - 1)
+    rest = a.like(0) if name == "bare_shift_left" else (a < 0).choose(a.like(-1), 0)
+    return possible.equals(count).choose(a.apply(name, possible), rest)
 
 
 OF_INTEGERS: dict[str, Callable[..., Value]] = {
     "sign": _sign,
     "abs": lambda x: x if x.dtype == "uint8" else x.apply("max", -x),
+    "fmod": lambda a, b: a.apply("remainder", _harmless(b)),
+    "divide": _integer_divide,
     "mod": _integer_mod,
     "floor_div": _integer_floor_div,
+    "pow": _integer_pow,
+    "shift_left": functools.partial(_shifted, "bare_shift_left"),
+    "shift_right": functools.partial(_shifted, "bare_shift_right"),
 }

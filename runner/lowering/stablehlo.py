@@ -29,6 +29,9 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "sin": "sine",
     "cos": "cosine",
     "pow": "power",
+    **{f"bit_{name}": name for name in ("and", "or", "xor", "not")},
+    "bare_shift_left": "shift_left",
+    "bare_shift_right": "shift_right_arithmetic",
 }
 _REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _BOOL_REDUCERS = {"max": "or", "min": "and"}
@@ -63,7 +66,9 @@ class StableHlo(Builder):
             return self._op("stablehlo.select %s, %s, %s", args, shape, dtype)
         if name not in _ELEMENTWISE:
             return self._op(f"stablehlo.compare {name.upper()}, %s, %s", args, shape, dtype)
-        text = f"stablehlo.{_ELEMENTWISE[name]} {', '.join(['%s'] * len(args))}"
+        is_logical = (name, dtype) == ("bare_shift_right", "uint8")
+        spelling = "shift_right_logical" if is_logical else _ELEMENTWISE[name]
+        text = f"stablehlo.{spelling} {', '.join(['%s'] * len(args))}"
         return self.op(f"{text} : {self.type(shape, dtype)}", args, shape, dtype)
 
     def emit_convert(self, value: Value, dtype: str) -> Value:
@@ -158,6 +163,9 @@ class StableHlo(Builder):
         # `lhs_dilate` would multiply the weights by inserted zeros, and so spread an infinite
         # weight, as NaN, over results that it has no part in.
         if geometry.transposed:
+            return None
+        # XLA's float64 loops skip the padding, where an infinite weight must give NaN.
+        if image.dtype == "float64" and any(geometry.padding):
             return None
         space = range(image.rank - 2)
         layout = _list(["b", "f", *space])

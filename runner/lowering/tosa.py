@@ -37,6 +37,9 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "quotient": "intdiv",
     "bare_tanh": "tanh",
     "bare_pow": "pow",
+    **{f"bit_{name}": f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
+    "bare_shift_left": "logical_left_shift",
+    "bare_shift_right": "arithmetic_right_shift",
 }
 _MIRRORED = {"lt": "gt", "le": "ge"}
 _REDUCERS = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
@@ -146,7 +149,8 @@ class Tosa(Builder):
             operands.append(self.constant(0, "int8", (1,)))  # its shift
         if name == "neg":
             operands += [self.zero_point(args[0])] * 2
-        return self.tosa(_ELEMENTWISE.get(name, name), operands, shape, dtype, bounds=bounds)
+        attributes = "round = false" if name == "bare_shift_right" else ""
+        return self.tosa(_ELEMENTWISE.get(name, name), operands, shape, dtype, attributes, bounds)
 
     def emit_convert(self, value: Value, dtype: str) -> Value:
         if value.rank > MAX_RANK:
@@ -234,6 +238,12 @@ class Tosa(Builder):
             return self.pad(value, dim, low, high - (step - 1))
         ends = [zeros(replaced(shape, dim, size)) for size in (low, high)]
         return self.concat([ends[0], value, ends[1]], dim)
+
+    def pad_floats(self, value: Value, ends: list[int]) -> Value:
+        """`ends` has how many zeros go before and after each dim."""
+        shape = tuple(n + sum(ends[2 * d : 2 * d + 2]) for d, n in enumerate(value.shape))
+        operands = [value, self._shape(ends), self.zero_point(value)]
+        return self.tosa("pad", operands, shape, value.dtype) if any(ends) else value
 
     # Sums and picks
 

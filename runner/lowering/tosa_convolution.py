@@ -70,7 +70,10 @@ def _forward(tosa: Tosa, image: Value, weight: Value, geometry: Geometry) -> _Fo
             return None
         padding += [low, max(used - image.shape[dim], 0)]
         image = tosa.slice(image, dim, 0, min(used, image.shape[dim]))
-    attributes = f"{_attribute('dilation', geometry.dilation)}, {_attribute('pad', padding)}"
+    # The op's own `pad` skips the padding, where an infinite weight must give NaN.
+    image = tosa.pad_floats(image, [0] * 4 + padding)
+    no_padding = _attribute("pad", [0] * len(padding))
+    attributes = f"{_attribute('dilation', geometry.dilation)}, {no_padding}"
     if groups > 1:
         weight = tosa.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[2:]))
         return "depthwise_conv2d", image, tosa.transpose(weight, (2, 3, 0, 1)), attributes

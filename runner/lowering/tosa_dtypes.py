@@ -130,7 +130,11 @@ def integer_op(tosa: Tosa, name: str, args: list[Value], shape: Shape, dtype: st
     wide = [_widened(tosa, arg) for arg in args]
     if dtype == "bool":
         return tosa.elementwise(name, wide, shape, dtype)
-    bounds = _bounds_after(name, *map(bounds_of, args))
+    if (name, dtype) == ("bare_shift_right", "int64"):
+        wide[1] = wide[1].apply("min", 31)
+    bounds = _bounds_after(name, bounds_of(args[0]), bounds_of(args[-1]))
+    if name == "bare_shift_left" and bounds_of(args[1])[1] > 31:
+        return tosa.impossible(NO_INT64, shape, dtype, *args)
     if fits(bounds) and name == "remainder":
         quotient = tosa.elementwise("quotient", wide, shape, "int32")
         whole = tosa.elementwise("mul", [quotient, wide[1]], shape, "int32")
@@ -141,7 +145,7 @@ def integer_op(tosa: Tosa, name: str, args: list[Value], shape: Shape, dtype: st
         return tosa.impossible(NO_INT64, shape, dtype, *args)
     elif name in ("add", "sub"):
         result = _wrapping(tosa, name, wide[0], wide[1], shape)
-    else:  # tosa.mul is defined to wrap, and no quotient of ours overflows
+    else:  # products and shifts are defined to wrap, and no quotient of ours overflows
         result = tosa.elementwise(name, wide, shape, "int32")
     return _narrowed(tosa, result, dtype)
 
@@ -159,9 +163,16 @@ def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
             return min(a[0], b[0]), min(a[1], b[1])
         case "max":
             return max(a[0], b[0]), max(a[1], b[1])
+        case "bit_and" | "bit_or" | "bit_xor":
+            end = 1 << max(max(n, ~n) for n in (*a, *b)).bit_length()
+            return -end if min(*a, *b) < 0 else 0, end - 1
+        case "bit_not":
+            return ~a[1], ~a[0]
+        case "bare_shift_left":
+            return min(a[0], 0) << min(b[1], 63), max(a[1], 0) << min(b[1], 63)
         case "quotient" if b[0] < 0:
             return -max(map(abs, a)), max(map(abs, a))
-    return min(a[0], 0), max(a[1], 0)  # a remainder, or a quotient by a positive number
+    return min(a[0], 0), max(a[1], 0)  # a remainder, or whatever else moves toward 0
 
 
 def _wrapping(tosa: Tosa, name: str, a: Value, b: Value, shape: Shape) -> Value:

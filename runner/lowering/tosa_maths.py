@@ -30,6 +30,13 @@ def _div(a: Value, b: Value) -> Value:
     return (a * scale) * (1 / (b * scale))
 
 
+def _divide(a: Value, b: Value) -> Value:
+    """A whole quotient comes out whole, so that it can be truncated."""
+    quotient = a / b
+    whole = (quotient + 0.5).apply("floor")
+    return ((whole * b).equals(a) & (abs(quotient) > 0.5)).choose(whole, quotient)
+
+
 def _round(x: Value) -> Value:
     below = x.apply("floor")
     rest = x - below
@@ -37,7 +44,7 @@ def _round(x: Value) -> Value:
 
 
 def _fmod(a: Value, b: Value) -> Value:
-    """Long division, one bit at a time: each subtraction is exact. The sign of zero is lost."""
+    """Long division, one bit at a time: each subtraction is exact."""
     multiples = [abs(b)]
     while len(multiples) < _BINADES and not multiples[-1].is_all(math.inf):
         multiples.append(multiples[-1] + multiples[-1])
@@ -45,7 +52,7 @@ def _fmod(a: Value, b: Value) -> Value:
     for multiple in reversed(multiples):
         rest = (rest >= multiple).choose(rest - multiple, rest)
     is_defined = (abs(a) < math.inf) & (abs(b) > 0)
-    return is_defined.choose((a < 0).choose(-rest, rest), math.nan)
+    return is_defined.choose(_has_sign_bit(a).choose(rest * -1, rest), math.nan)
 
 
 def _expm1(x: Value) -> Value:
@@ -100,6 +107,7 @@ def _pow(a: Value, b: Value) -> Value:
 
 DECOMPOSED: dict[str, Callable[..., Value]] = {
     "div": _div,
+    "divide": _divide,
     "round": _round,
     "fmod": _fmod,
     "sqrt": lambda x: 1 / x.apply("rsqrt"),
