@@ -107,7 +107,7 @@ def check_invalid(
         # Until an op has run, a backend may refuse through the Python checks and not its own.
         backend.run(op, draw_valid(op, _generator(op, seed, 0, "first"), plain=True))
     except Unsupported as error:
-        if backend.name != "reference":
+        if backend.name in ("cpu", "portable"):  # no C was built, so none of its checks can run
             return Report(unsupported=count, unsupported_reason=str(error))
     except Exception:
         pass  # faults on valid calls are for `check_valid` to report
