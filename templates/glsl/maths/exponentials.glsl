@@ -41,8 +41,9 @@ of_real of_exp_curve(of_real r) {
 #else
     const of_real rest = OF_ONE_OVER(40320);
 #endif
-    return r * r * of_horner(r, 0.5, OF_ONE_OVER(6), OF_ONE_OVER(24),
-                             of_horner(r, OF_ONE_OVER(120), OF_ONE_OVER(720), OF_ONE_OVER(5040), rest));
+    return r * r *
+           of_horner(r, 0.5, OF_ONE_OVER(6), OF_ONE_OVER(24),
+           of_horner(r, OF_ONE_OVER(120), OF_ONE_OVER(720), OF_ONE_OVER(5040), rest));
 }
 
 // exp(x) = 2^n (1 + the result)
@@ -207,7 +208,7 @@ of_real of_erf_excess(of_real s) {
 #if OF_BITS == 64
     return of_horner(s, 0.1283791670955126LF, -0.3761263890318375LF, 0.11283791670954879LF,
            of_horner(s, -0.026866170645076792LF, 0.0052239776248180145LF, -8.54832698083379e-04LF,
-           of_horner(s, 1.205533111164271e-04LF, -1.4925595266831182e-05LF, 1.6461000484121368e-06LF,
+           of_horner(s, 1.205533111164271e-04LF, -1.4925595266831182e-5LF, 1.6461000484121368e-6LF,
            of_horner(s, -1.6350312701054695e-07LF, 1.4659775274047436e-08LF,
                      -1.1372848856791674e-09LF, 5.957176147748911e-11LF))));
 #else
@@ -222,7 +223,7 @@ of_real of_scaled_erfc(of_real t) {
     return of_horner(t, 0.2553956763105057LF, -0.4271858474139585LF, 0.24165819424248763LF,
            of_horner(t, -0.07897858101571269LF, 0.0037328924016564484LF, 0.006997461739200575LF,
            of_horner(t, -8.471431229415333e-04LF, -9.819771114740715e-04LF, 4.355265359817883e-05LF,
-           of_horner(t, 1.7436477257256738e-04LF, 2.7560352756678313e-05LF, -2.7640727821912852e-05LF,
+           of_horner(t, 1.7436477257256738e-4LF, 2.7560352756678313e-5LF, -2.7640727821912852e-5LF,
            of_horner(t, -1.4166339069117108e-05LF, 1.859427387429402e-06LF,
                      4.146302183268488e-06LF, -2.22812957637235e-07LF)))));
 #else

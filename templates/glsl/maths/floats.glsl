@@ -61,7 +61,9 @@ of_real of_with_sign_of(of_real signed, of_real a) {
 of_signed of_order(of_real a) {
     return of_has_sign(a) ? -of_signed(of_size(a)) : of_signed(of_size(a));
 }
-bool of_are_ordered(of_real a, of_real b) { return max(of_size(a), of_size(b)) <= OF_INFINITY_BITS; }
+bool of_are_ordered(of_real a, of_real b) {
+    return max(of_size(a), of_size(b)) <= OF_INFINITY_BITS;
+}
 bool of_eq(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) == of_order(b); }
 bool of_lt(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) < of_order(b); }
 bool of_le(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) <= of_order(b); }

@@ -44,7 +44,8 @@ of_pair of_far_angle(of_real x, out uint quadrant) {
     [[unroll]] for (int i = 4; i < 12; i++) {
         const uint word = is_back ? ~product[i / 2] : product[i / 2];
         const uint piece = word >> 16 * (i % 2) & (i == 11 ? 0x3fffu : 0xffffu);
-        fraction = of_pair_sum(of_pair(of_real(piece) * of_power_of_two(16 * i - 190), 0), fraction);
+        const of_real term = of_real(piece) * of_power_of_two(16 * i - 190);
+        fraction = of_pair_sum(of_pair(term, 0), fraction);
     }
     return of_pair_product(is_back ? -fraction : fraction, OF_HALF_PI);
 }
@@ -69,8 +70,9 @@ of_pair of_angle(of_real x, out uint quadrant) {
 of_real of_near_sin(of_pair r) {
     const of_real s = r.x * r.x;
 #if OF_BITS == 64
-    const of_real rest = of_horner(s, OF_ONE_OVER(362880), -OF_ONE_OVER(39916800), 1 / 6227020800.0LF,
-                                   fma(s, 1 / 355687428096000.0LF, -1 / 1307674368000.0LF));
+    const of_real rest =
+        of_horner(s, OF_ONE_OVER(362880), -OF_ONE_OVER(39916800), 1 / 6227020800.0LF,
+                  fma(s, 1 / 355687428096000.0LF, -1 / 1307674368000.0LF));
 #else
     const of_real rest = OF_ONE_OVER(362880);
 #endif
@@ -86,12 +88,14 @@ of_real of_near_cos(of_pair r) {
 #else
     const of_real rest = -OF_ONE_OVER(3628800);
 #endif
-    const of_real curve = of_horner(s, OF_ONE_OVER(24), -OF_ONE_OVER(720), OF_ONE_OVER(40320), rest);
+    const of_real curve =
+        of_horner(s, OF_ONE_OVER(24), -OF_ONE_OVER(720), OF_ONE_OVER(40320), rest);
     return of_sub(1, of_sub(0.5 * s, fma(s * s, curve, -r.x * r.y)));
 }
 
 of_real of_sine_in(uint quadrant, of_pair r) {
-    return of_negated_if((quadrant & 2u) != 0, (quadrant & 1u) != 0 ? of_near_cos(r) : of_near_sin(r));
+    const of_real sine = (quadrant & 1u) != 0 ? of_near_cos(r) : of_near_sin(r);
+    return of_negated_if((quadrant & 2u) != 0, sine);
 }
 
 of_real of_sin(of_real x) {
