@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from .indexing import GROUP_SIZE, Dim, Nest, Row, ceil_div, dims_of, in_memory_order
 from .kernels import Access, Bound, Kernels, Shader
@@ -49,6 +50,9 @@ def for_each_element(
     that the shader steps along by itself."""
     if nest.count == 0:
         return
+    if kernels.device.is_software and nest.count < WIDE_FROM:
+        # With a uniform block, lavapipe spends 1 ms on each dispatch of a short shader.
+        shader = replace(shader, defines={**shader.defines, "OF_PARAMETERS_IN_STORAGE": 1})
     leap = leap or Dim(1, (0,) * len(tensors))
     beyond = [(leap.extent - 1) * step for step in leap.strides]
     reaches = [kernels.reach(each.tensor) - far for each, far in zip(tensors, beyond, strict=True)]

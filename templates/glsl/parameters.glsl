@@ -7,8 +7,12 @@
 #define OF_UNIFORMS 0
 #endif
 
+#ifdef OF_PARAMETERS_IN_STORAGE
+layout(std430, binding = 0) readonly buffer Parameters { uvec4 of_rows[]; };
+#else
 // As many rows as every device allows; only those in use are bound.
 layout(std140, binding = 0) uniform Parameters { uvec4 of_rows[1024]; };
+#endif
 
 uvec2 of_uniform_bits(uint number) { return of_rows[number].xy; }
 bool of_flag(uint number) { return of_rows[number].x != 0; }
