@@ -43,6 +43,42 @@ defs: |
   def fits_truncated(number, T):
       return fits(number, T) if is_float(T) else fits(number, i64) and fits(int(number), T)
 
+  def as_float(T):
+      return T if is_float(T) else f32
+
+  def as_total(T):  # the dtype of a sum or a product
+      return T if is_float(T) else i64
+
+  def is_zero_as(n, T):  # once wrapped to T
+      return n == 0 or (T != i64 and n % (2**32 if T == i32 else 2**16 if T == i16 else 2**8) == 0)
+
+  def quotient_dtype(a, b, rounding_mode):
+      T = promote(a, b)
+      assert rounding_mode is None or T != bool, "self and other are both bool, and cannot be divided with rounding"
+      return as_float(T) if rounding_mode is None else T
+
+  def check_divisor(divisor, result):
+      assert is_float(result.dtype) or result.numel == 0 or all(not is_zero_as(v, result.dtype) for v in divisor.data), "{divisor=} holds {v}: an integer division by zero"
+      return True
+
+  def check_scalar_divisor(divisor, result):
+      assert is_float(result.dtype) or result.numel == 0 or not is_zero_as(int(divisor), result.dtype), "{divisor=} makes an integer division by zero"
+      return True
+
+  def real_dtype(a, b):
+      T = promote(a, b)
+      assert T != bool, "{a=} and {b=} must not both be bool"
+      return T
+
+  def bits_dtype(a, b):
+      T = promote(a, b)
+      assert not is_float(T), "{a=} and {b=} must be integers or bool"
+      return T
+
+  def check_filled(t, axes):
+      assert all(t.shape[d] > 0 for d in axes if t.rank > 0), "{t=} is empty in dim {d}, so it has no extreme there"
+      return True
+
   def scaled_sum_dtype(a, b, alpha):
       T = promote(a, b)
       assert T == bool or promote(alpha) != bool, "{alpha=} is a bool, but the result is {T}"
@@ -50,7 +86,7 @@ defs: |
       return T
 
 ops:
-  # Elementwise
+  # Arithmetic
 
   add.Tensor:
     doc: Adds `other`, scaled by `alpha`.
@@ -82,11 +118,249 @@ ops:
     rules: out = new(self.shape, promote(self, other))
     map: out = self * other
 
+  add.Scalar:
+    doc: Adds a number, scaled by `alpha`.
+    args: "self: Any, other: Scalar, alpha: Scalar = 1"
+    rules: |
+      T = scaled_sum_dtype(self, other, alpha)
+      assert fits(alpha, T), "{alpha=} does not fit {T}"
+      out = new(self.shape, T)
+    map: out = self + alpha * other
+
+  sub.Scalar:
+    doc: Subtracts a number, scaled by `alpha`.
+    args: "self: Real, other: Scalar, alpha: Scalar = 1"
+    rules: |
+      assert promote(other) != bool, "{other=} must not be a bool"
+      T = scaled_sum_dtype(self, other, alpha)
+      assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"
+      out = new(self.shape, T)
+    map: out = self - alpha * other
+
+  rsub.Scalar:
+    doc: Subtracts `self`, scaled by `alpha`, from a number.
+    args: "self: Real, other: Scalar, alpha: Scalar = 1"
+    rules: |
+      assert promote(other) != bool, "{other=} must not be a bool"
+      T = scaled_sum_dtype(self, other, alpha)
+      assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"
+      out = new(self.shape, T)
+    map: out = other - alpha * self
+
+  div.Tensor:
+    doc: Divides, giving floats.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))
+    map: out = self / other
+
+  div.Scalar:
+    doc: Divides by a number, giving floats.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, as_float(promote(self, other)))
+    map: out = self / other
+
+  div.Tensor_mode:
+    doc: Divides, and rounds towards zero, down, or not at all.
+    args: "self: Any, other: Any, *, rounding_mode: Literal['trunc', 'floor'] | None"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), quotient_dtype(self, other, rounding_mode))
+      check_divisor(other, out)
+    map: |
+      exact = divide(self, other)
+      out = self // other if rounding_mode == 'floor' else trunc(exact) if rounding_mode == 'trunc' else exact
+
+  div.Scalar_mode:
+    doc: Divides by a number, and rounds towards zero, down, or not at all.
+    args: "self: Any, other: Scalar, *, rounding_mode: Literal['trunc', 'floor'] | None"
+    rules: |
+      out = new(self.shape, quotient_dtype(self, other, rounding_mode))
+      check_scalar_divisor(other, out)
+    map: |
+      exact = divide(self, other)
+      out = self // other if rounding_mode == 'floor' else trunc(exact) if rounding_mode == 'trunc' else exact
+
+  floor_divide:
+    doc: Divides and rounds down, as Python does.
+    args: "self: Any, other: Any"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), real_dtype(self, other))
+      check_divisor(other, out)
+    map: out = self // other
+
+  remainder.Tensor:
+    doc: The remainder, with the sign of the divisor.
+    args: "self: Any, other: Any"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), real_dtype(self, other))
+      check_divisor(other, out)
+    map: out = self % other
+
+  remainder.Scalar:
+    doc: The remainder by a number, with the sign of the divisor.
+    args: "self: Any, other: Scalar"
+    rules: |
+      out = new(self.shape, real_dtype(self, other))
+      check_scalar_divisor(other, out)
+    map: out = self % other
+
+  fmod.Tensor:
+    doc: The remainder, with the sign of the dividend.
+    args: "self: Any, other: Any"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), real_dtype(self, other))
+      check_divisor(other, out)
+    map: out = fmod(self, other)
+
+  fmod.Scalar:
+    doc: The remainder by a number, with the sign of the dividend.
+    args: "self: Any, other: Scalar"
+    rules: |
+      out = new(self.shape, real_dtype(self, other))
+      check_scalar_divisor(other, out)
+    map: out = fmod(self, other)
+
+  pow.Tensor_Tensor:
+    doc: Raises to a power. A negative power of an integer other than 1 or -1 is 0.
+    args: "self: Any, exponent: Any"
+    rules: out = new(broadcast(self.shape, exponent.shape), real_dtype(self, exponent))
+    map: out = self ** exponent
+
+  pow.Tensor_Scalar:
+    doc: Raises each element to one power.
+    args: "self: Any, exponent: Scalar"
+    rules: |
+      T = promote(self, exponent)
+      assert is_float(T) or exponent >= 0, "{exponent=} is negative, but self is {self.dtype}"
+      assert T in [f32, f64] or fits(exponent, T), "{exponent=} does not fit {T}"
+      out = new(self.shape, T)
+    map: out = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
+
+  pow.Scalar:
+    doc: Raises a number to each power.
+    args: "self: Scalar, exponent: Any"
+    rules: out = new(exponent.shape, promote(self, exponent))
+    map: out = self ** exponent
+
+  atan2:
+    doc: The angle of the point (other, self).
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))
+    map: out = atan2(self, other)
+
+  maximum:
+    doc: The larger of each pair; NaN if either is.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
+    map: out = max(self, other)
+
+  minimum:
+    doc: The smaller of each pair; NaN if either is.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
+    map: out = min(self, other)
+
+  clamp:
+    doc: Limits to [min, max]. Where `min` is the larger, the result is `max`.
+    args: "self: Any, min: Scalar | None = None, max: Scalar | None = None"
+    rules: |
+      assert min is not None or max is not None, "min and max must not both be None"
+      T = promote(self, default(min, False), default(max, False))
+      assert T != bool, "self, min and max must not all be bool"
+      assert min is None or fits(min, T), "{min=} does not fit {T}"
+      assert max is None or fits(max, T), "{max=} does not fit {T}"
+      out = new(self.shape, T)
+    map: |
+      raised = self if min is None else max(self, min)
+      out = raised if max is None else min(raised, max)
+
+  clamp.Tensor:
+    doc: Limits to [min, max], element by element.
+    args: "self: Any, min: Any | None = None, max: Any | None = None"
+    rules: |
+      assert min is not None or max is not None, "min and max must not both be None"
+      T = promote(self, default(min, self), default(max, self))
+      assert T != bool or min is None or max is None, "self, min and max must not all be bool"
+      with_min = self.shape if min is None else broadcast(self.shape, min.shape)
+      out = new(with_min if max is None else broadcast(with_min, max.shape), T)
+    map: |
+      raised = self if min is None else max(self, min)
+      out = raised if max is None else min(raised, max)
+
+  masked_fill.Scalar:
+    doc: Replaces the elements where `mask` holds by `value`.
+    args: "self: Any, mask: Bool, value: Scalar"
+    rules: |
+      assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      out = new(broadcast(self.shape, mask.shape), self.dtype)
+    map: out = value if mask else self
+
+  # Comparison and logic
+
+  eq.Tensor:
+    doc: Tests whether each element equals its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self == other
+
   eq.Scalar:
-    doc: Tests each element for equality with a number.
+    doc: Tests whether each element equals a number.
     args: "self: Any, other: Scalar"
     rules: out = new(self.shape, bool)
     map: out = self == other
+
+  ne.Tensor:
+    doc: Tests whether each element differs from its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self != other
+
+  ne.Scalar:
+    doc: Tests whether each element differs from a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self != other
+
+  lt.Tensor:
+    doc: Tests whether each element is below its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self < other
+
+  lt.Scalar:
+    doc: Tests whether each element is below a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self < other
+
+  le.Tensor:
+    doc: Tests whether each element is at most its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self <= other
+
+  le.Scalar:
+    doc: Tests whether each element is at most a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self <= other
+
+  gt.Tensor:
+    doc: Tests whether each element is above its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self > other
+
+  gt.Scalar:
+    doc: Tests whether each element is above a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bool)
+    map: out = self > other
+
+  ge.Tensor:
+    doc: Tests whether each element is at least its partner.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self >= other
 
   ge.Scalar:
     doc: Tests whether each element is at least a number.
@@ -94,17 +368,354 @@ ops:
     rules: out = new(self.shape, bool)
     map: out = self >= other
 
+  logical_and:
+    doc: Tests whether both elements are non-zero.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self and other
+
+  logical_or:
+    doc: Tests whether either element is non-zero.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = self or other
+
+  logical_xor:
+    doc: Tests whether exactly one element is non-zero.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bool)
+    map: out = (not self) != (not other)
+
   logical_not:
     doc: Tests each element for zero.
     args: "self: Any"
     rules: out = new(self.shape, bool)
     map: out = not self
 
+  isnan:
+    doc: Tests each element for NaN.
+    args: "self: Any"
+    rules: out = new(self.shape, bool)
+    map: out = isnan(self)
+
+  isinf:
+    doc: Tests each element for an infinity.
+    args: "self: Any"
+    rules: out = new(self.shape, bool)
+    map: out = isinf(self)
+
   where.self:
     doc: Takes `self` where `condition` holds, and `other` elsewhere.
     args: "condition: Mask, self: Any, other: Any"
     rules: out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))
     map: out = self if condition else other
+
+  # Bits
+
+  bitwise_and.Tensor:
+    doc: The bitwise and of each pair.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bits_dtype(self, other))
+    map: out = self & other
+
+  bitwise_and.Scalar:
+    doc: The bitwise and with a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bits_dtype(self, other))
+    map: out = self & other
+
+  bitwise_or.Tensor:
+    doc: The bitwise or of each pair.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bits_dtype(self, other))
+    map: out = self | other
+
+  bitwise_or.Scalar:
+    doc: The bitwise or with a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bits_dtype(self, other))
+    map: out = self | other
+
+  bitwise_xor.Tensor:
+    doc: The bitwise xor of each pair.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), bits_dtype(self, other))
+    map: out = self ^ other
+
+  bitwise_xor.Scalar:
+    doc: The bitwise xor with a number.
+    args: "self: Any, other: Scalar"
+    rules: out = new(self.shape, bits_dtype(self, other))
+    map: out = self ^ other
+
+  bitwise_not:
+    doc: Inverts every bit; for bool, the logical not.
+    args: "self: Any"
+    rules: |
+      assert not is_float(self.dtype), "{self=} must be an integer or bool"
+      out = new(self.shape, self.dtype)
+    map: out = ~self
+
+  bitwise_left_shift.Tensor:
+    doc: Shifts left. A count that is negative or past the width gives 0.
+    args: "self: Any, other: Any"
+    rules: |
+      T = bits_dtype(self, other)
+      assert T != bool, "self and other must not both be bool"
+      out = new(broadcast(self.shape, other.shape), T)
+    map: out = self << other
+
+  bitwise_left_shift.Tensor_Scalar:
+    doc: Shifts left by one count. If that is negative or past the width, it gives 0.
+    args: "self: Any, other: Scalar"
+    rules: |
+      T = bits_dtype(self, other)
+      assert T != bool, "self and other must not both be bool"
+      out = new(self.shape, T)
+    map: out = self << other
+
+  bitwise_right_shift.Tensor:
+    doc: Shifts right. A count that is negative or past the width gives the sign.
+    args: "self: Any, other: Any"
+    rules: |
+      T = bits_dtype(self, other)
+      assert T != bool, "self and other must not both be bool"
+      out = new(broadcast(self.shape, other.shape), T)
+    map: out = self >> other
+
+  bitwise_right_shift.Tensor_Scalar:
+    doc: Shifts right by one count. If that is negative or past the width, it gives the sign.
+    args: "self: Any, other: Scalar"
+    rules: |
+      T = bits_dtype(self, other)
+      assert T != bool, "self and other must not both be bool"
+      out = new(self.shape, T)
+    map: out = self >> other
+
+  # Functions of one element
+
+  neg:
+    doc: The negative.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = -self
+
+  abs:
+    doc: The absolute value.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = abs(self)
+
+  sign:
+    doc: -1, 0 or 1; 0 for NaN.
+    args: "self: Any"
+    rules: out = new(self.shape, self.dtype)
+    map: out = sign(self)
+
+  floor:
+    doc: Rounds down.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = floor(self)
+
+  ceil:
+    doc: Rounds up.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = ceil(self)
+
+  trunc:
+    doc: Rounds towards zero.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = trunc(self)
+
+  round:
+    doc: Rounds to the nearest whole number, and halves to the even one.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = round(self)
+
+  reciprocal:
+    doc: One divided by each element.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = 1 / self
+
+  sqrt:
+    doc: The square root.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = sqrt(self)
+
+  rsqrt:
+    doc: One divided by the square root.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = rsqrt(self)
+
+  exp:
+    doc: The exponential.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = exp(self)
+
+  expm1:
+    doc: The exponential less one, accurate near zero.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = expm1(self)
+
+  log:
+    doc: The natural logarithm.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = log(self)
+
+  log1p:
+    doc: The logarithm of one more, accurate near zero.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = log1p(self)
+
+  log2:
+    doc: The logarithm to base 2.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = log2(self)
+
+  log10:
+    doc: The logarithm to base 10.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = log10(self)
+
+  erf:
+    doc: The error function.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = erf(self)
+
+  sin:
+    doc: The sine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = sin(self)
+
+  cos:
+    doc: The cosine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = cos(self)
+
+  tan:
+    doc: The tangent.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = tan(self)
+
+  asin:
+    doc: The inverse sine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = asin(self)
+
+  acos:
+    doc: The inverse cosine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = acos(self)
+
+  atan:
+    doc: The inverse tangent.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = atan(self)
+
+  sinh:
+    doc: The hyperbolic sine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = sinh(self)
+
+  cosh:
+    doc: The hyperbolic cosine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = cosh(self)
+
+  asinh:
+    doc: The inverse hyperbolic sine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = asinh(self)
+
+  acosh:
+    doc: The inverse hyperbolic cosine.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = acosh(self)
+
+  atanh:
+    doc: The inverse hyperbolic tangent.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = atanh(self)
+
+  # Activations
+
+  relu:
+    doc: Replaces negative elements by zero.
+    args: "self: Real"
+    rules: out = new(self.shape, self.dtype)
+    map: out = max(self, 0)
+
+  leaky_relu:
+    doc: Scales negative elements by `negative_slope`.
+    args: "self: Float, negative_slope: Scalar = 0.01"
+    rules: |
+      assert fits(negative_slope, f64 if self.dtype == f64 else f32), "{negative_slope=} does not fit float32"
+      out = new(self.shape, self.dtype)
+    map: out = self if self > 0 else self * negative_slope
+
+  elu:
+    doc: The exponential linear unit.
+    args: "self: Float, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1"
+    rules: |
+      assert all(fits(factor, f64 if self.dtype == f64 else f32) for factor in [alpha, scale, input_scale]), "alpha, scale and input_scale must fit float32, but one is {factor}"
+      out = new(self.shape, self.dtype)
+    map: out = expm1(self * input_scale) * (alpha * scale) if self < 0 else self * scale
+
+  sigmoid:
+    doc: The logistic function.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = 1 / (1 + exp(-self))
+
+  logit:
+    doc: The inverse of the logistic function. A non-negative `eps` first limits to [eps, 1 - eps].
+    args: "self: Any, eps: float | None = None"
+    rules: |
+      edge = default(eps, -1)
+      out = new(self.shape, as_float(self.dtype))
+    map: |
+      p = self if edge < 0 else edge if self < edge else 1 - edge if self > 1 - edge else self
+      out = log(p / (1 - p))
+
+  glu:
+    doc: Gates the first half of a dim by the sigmoid of the second.
+    args: "self: Float[_, *_], dim: Dim[self] = -1"
+    rules: |
+      half = self.shape[dim] // 2
+      assert self.shape[dim] % 2 == 0, "dim {dim} of {self=} must have an even size"
+      value = slice(self, dim, 0, half, 1)
+      gate = slice(self, dim, half, half, 1)
+      out = new(value.shape, self.dtype)
+    map: out = value / (1 + exp(-gate))
+    sample: |
+      s = shape()[:3] + [size()]
+      dim = pick(*range(-len(s), len(s)))
+      self = tensor(replace(s, dim % len(s), 2 * s[dim]))
 
   hardtanh:
     doc: Clamps to [min_val, max_val].
@@ -122,7 +733,7 @@ ops:
   tanh:
     doc: The hyperbolic tangent.
     args: "self: Any"
-    rules: out = new(self.shape, self.dtype if is_float(self.dtype) else f32)
+    rules: out = new(self.shape, as_float(self.dtype))
     map: out = tanh(self)
 
   gelu:
@@ -205,6 +816,51 @@ ops:
       assert fits(fill_value, out.dtype), "{fill_value=} does not fit {out.dtype}"
     map: out = fill_value
 
+  zeros:
+    doc: A tensor of zeros.
+    args: >
+      size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None
+    rules: out = new(size, default(dtype, f32))
+    map: out = 0
+
+  ones:
+    doc: A tensor of ones.
+    args: >
+      size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None
+    rules: out = new(size, default(dtype, f32))
+    map: out = 1
+
+  fill.Scalar:
+    doc: A tensor like `self`, filled with a number.
+    args: "self: Any, value: Scalar"
+    rules: |
+      assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      out = new(self.shape, self.dtype)
+    map: out = value
+
+  fill.Tensor:
+    doc: A tensor like `self`, filled with a 0-d tensor.
+    args: "self: Any, value: Any[()]"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: value, to: out}
+
+  arange:
+    doc: The whole numbers from 0 up to, but not including, `end`.
+    args: >
+      end: Scalar, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None
+    rules: |
+      whole = not is_float(promote(end))
+      T = default(dtype, i64 if whole else f32)
+      assert T != bool, "dtype must not be bool"
+      assert 0 <= end < inf, "{end=} must be finite, and 0 or more"
+      out = new([int(end) if whole or T == i64 else ceil(end)], T)
+      index = positions(out.shape)
+    map: out = index
+    sample: end = size() + pick(0, 0, 0.5)
+
   arange.start_step:
     doc: The numbers from `start` up to, but not including, `end`.
     args: >
@@ -247,6 +903,45 @@ ops:
     rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
     copy: {from: self, to: out}
     fold: {to: self, when: out.dtype == self.dtype}
+
+  alias_copy:
+    doc: A copy, for an alias.
+    args: "self: Any"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: self, to: out}
+    fold: {to: self}
+
+  detach_copy:
+    doc: A copy, for a detached view.
+    args: "self: Any"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: self, to: out}
+    fold: {to: self}
+
+  lift_fresh_copy:
+    doc: A copy of a constant.
+    args: "self: Any"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: self, to: out}
+    fold: {to: self}
+
+  copy:
+    doc: "`src`, broadcast to the shape of `self` and converted to its dtype."
+    args: "self: Any, src: Any, non_blocking: bool = False"
+    rules: |
+      assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
+      out = new(self.shape, self.dtype)
+    copy: {from: src, to: out}
+    sample: src = tensor(shrunk(self.shape))
+
+  copy_:
+    doc: Broadcasts and converts `src` into `self`.
+    args: "self: Mut[Any], src: Any, non_blocking: bool = False"
+    rules: |
+      assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
+      return self
+    copy: {from: src, to: self}
+    sample: src = tensor(shrunk(self.shape))
 
   broadcast_to:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
@@ -299,6 +994,40 @@ ops:
     copy: {from: self, to: "reshape(out, self.shape)"}
     sample: dim = pick(*range(-self.rank - 1, self.rank + 1))
 
+  squeeze_copy.dim:
+    doc: Removes a dim if its size is 1.
+    args: "self: Any, dim: Dim[self]"
+    rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d != dim], self.dtype)
+    copy: {from: self, to: "reshape(out, self.shape)"}
+    fold: {to: self, when: out.shape == self.shape}
+
+  squeeze_copy.dims:
+    doc: Removes those of the dims whose size is 1.
+    args: "self: Any, dim: Dims[self]"
+    rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d not in dim], self.dtype)
+    copy: {from: self, to: "reshape(out, self.shape)"}
+    fold: {to: self, when: out.shape == self.shape}
+
+  t_copy:
+    doc: Transposes a matrix. A vector or a number stays as it is.
+    args: "self: Any"
+    rules: |
+      assert self.rank <= 2, "{self=} must have at most 2 dims"
+      moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])
+      out = new(moved.shape, self.dtype)
+    copy: {from: moved, to: out}
+    fold: {to: self, when: self.rank < 2}
+    sample: self = tensor(pick([size(), size()], [size(), size()], shape()[:2]))
+
+  transpose_copy.int:
+    doc: Swaps two dims.
+    args: "self: Any, dim0: Dim[self], dim1: Dim[self]"
+    rules: |
+      moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d for d in range(self.rank)])
+      out = new(moved.shape, self.dtype)
+    copy: {from: moved, to: out}
+    fold: {to: self, when: dim0 == dim1}
+
   permute_copy:
     doc: Reorders the dims.
     args: "self: Any, dims: Dims[self]"
@@ -323,6 +1052,23 @@ ops:
       out = new(part.shape, self.dtype)
     copy: {from: part, to: out}
     fold: {to: self, when: out.shape == self.shape}
+
+  narrow_copy:
+    doc: "`length` elements from `start` on, along a dim."
+    args: "self: Any[_, *_], dim: Dim[self], start: int, length: Nat"
+    rules: |
+      n = self.shape[dim]
+      assert -n <= start <= n, "{start=} is outside dim {dim} of {self=}"
+      low = start + n if start < 0 else start
+      assert length <= n - low, "{length=} from {start=} runs past dim {dim} of {self=}"
+      part = slice(self, dim, low, length, 1)
+      out = new(part.shape, self.dtype)
+    copy: {from: part, to: out}
+    fold: {to: self, when: out.shape == self.shape}
+    sample: |
+      n = self.shape[dim]
+      start = pick(0, *range(-n, n + 1))
+      length = pick(*range(n - (start + n if start < 0 else start) + 1))
 
   select_copy.int:
     doc: One position along a dim, with that dim removed.
@@ -361,6 +1107,48 @@ ops:
       wider = [self.dtype, f32, f64] + ([f16, bf16] if is_float(self.dtype) else [i32, i64])
       out = [tensor(grown(replace(self.shape, dim % self.rank, n)), pick(self.dtype, *wider)) for n in split_sizes]
 
+  split_copy.Tensor:
+    doc: Cuts a dim into chunks of one size. The last may be smaller.
+    args: "self: Any[_, *_], split_size: Nat, dim: Dim[self] = 0"
+    rules: |
+      n = self.shape[dim]
+      assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"
+      count = (n - 1) // split_size + 1 if n > 0 else 1
+      parts = chunks(self, dim, [min(split_size, n - i * split_size) for i in range(count)])
+      out = [new(part.shape, self.dtype) for part in parts]
+    copy: {from: parts, to: out}
+    sample: split_size = self.shape[dim] // pick(1, 2, 3, 5) + pick(0, 1)
+
+  unbind_copy.int:
+    doc: Every position along a dim, with that dim removed.
+    args: "self: Any[_, *_], dim: Dim[self] = 0"
+    rules: |
+      parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])
+      out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]
+    copy: {from: parts, to: "[reshape(each, replace(self.shape, dim, 1)) for each in out]"}
+    sample: |
+      s = [size()] + shape()[:3]
+      dim = pick(*range(-len(s), len(s)))
+      self = tensor(replace(s, dim % len(s), min(s[dim], 9)))
+
+  stack:
+    doc: Joins tensors of one shape along a new dim.
+    args: "tensors: list[Any], dim: int = 0"
+    rules: |
+      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
+      model = tensors[0].shape
+      d = axis(dim, len(model) + 1)
+      assert all(t.shape == model for i, t in enumerate(tensors)), "tensors[{i}] is {t}, but the first has shape {model}"
+      slot = model[:d] + [1] + model[d:]
+      out = new(replace(slot, d, len(tensors)), promote(*tensors))
+    copy:
+      from: "[reshape(t, slot) for t in tensors]"
+      to: chunks(out, d, [1 for _ in tensors])
+    sample: |
+      s = shape()[:4]
+      dim = pick(*range(-len(s) - 1, len(s) + 1))
+      tensors = [tensor(s) for _ in range(pick(1, 2, 3, 9))]
+
   cat:
     doc: Joins tensors along a dim. Tensors of shape [0] are skipped.
     args: "tensors: list[Any[_, *_]], dim: int = 0"
@@ -398,6 +1186,24 @@ ops:
       weight = tensor([size() + 1, size()])
       indices = ints(shape()[:3], 0, weight.shape[0])
 
+  index_select:
+    doc: Picks whole slices along a dim.
+    args: "self: Any, dim: Dim[self], index: Index"
+    rules: |
+      source = at_least_1d(self)
+      assert index.rank <= 1, "{index=} must have 0 or 1 dims"
+      assert self.rank > 0 or index.numel == 1, "{self=} takes exactly one index, but index is {index}"
+      out = new(replace(self.shape, dim, index.numel), self.dtype)
+      assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"
+    gather:
+      from: source
+      dim: dim
+      index: reshape(index, [index.numel] + [1] * (source.rank - 1 - dim))
+      to: at_least_1d(out)
+    sample: |
+      self = tensor([n + 1 for n in shape()])
+      index = ints(pick([], [size()], [size()]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)
+
   gather:
     doc: Picks elements along a dim, one for each element of `index`.
     args: "self: Any, dim: Dim[self], index: Index, *, sparse_grad: bool = False"
@@ -425,7 +1231,7 @@ ops:
     args: "self: Any, dim: Dims[self] | None, keepdim: bool = False, *, dtype: DType | None = None"
     rules: |
       axes = axes_or_all(self, dim)
-      out = new(reduced(self.shape, axes, keepdim), default(dtype, self.dtype if is_float(self.dtype) else i64))
+      out = new(reduced(self.shape, axes, keepdim), default(dtype, as_total(self.dtype)))
     compute: out.dtype
     reduce: {over: axes, do: out = SUM(self)}
 
@@ -439,6 +1245,115 @@ ops:
       out = new(reduced(self.shape, axes, keepdim), T)
     compute: f64 if T == f64 else f32
     reduce: {over: axes, do: out = SUM(self) / COUNT}
+
+  mean:
+    doc: Averages every element.
+    args: "self: Any, *, dtype: DType | None = None"
+    rules: |
+      T = default(dtype, self.dtype)
+      assert is_float(T), "dtype, or self when there is none, must be a float, but is {T}"
+      out = new([], T)
+    compute: f64 if T == f64 else f32
+    reduce: {over: range(self.rank), do: out = SUM(self) / COUNT}
+
+  prod:
+    doc: Multiplies every element.
+    args: "self: Any, *, dtype: DType | None = None"
+    rules: out = new([], default(dtype, as_total(self.dtype)))
+    compute: out.dtype
+    reduce: {over: range(self.rank), do: out = PROD(self)}
+
+  prod.dim_int:
+    doc: Multiplies along a dim.
+    args: "self: Any, dim: Dim[self], keepdim: bool = False, *, dtype: DType | None = None"
+    rules: out = new(reduced(self.shape, [dim], keepdim), default(dtype, as_total(self.dtype)))
+    compute: out.dtype
+    reduce: {over: dim, do: out = PROD(self)}
+
+  max:
+    doc: The largest element; NaN if there is one.
+    args: "self: Any"
+    rules: |
+      check_filled(self, range(self.rank))
+      out = new([], self.dtype)
+    reduce: {over: range(self.rank), do: out = MAX(self)}
+
+  amax:
+    doc: The largest element over dims; over all of them when `dim` is empty.
+    args: "self: Any, dim: Dims[self] = [], keepdim: bool = False"
+    rules: |
+      axes = axes_or_all(self, dim)
+      check_filled(self, axes)
+      out = new(reduced(self.shape, axes, keepdim), self.dtype)
+    reduce: {over: axes, do: out = MAX(self)}
+
+  min:
+    doc: The smallest element; NaN if there is one.
+    args: "self: Any"
+    rules: |
+      check_filled(self, range(self.rank))
+      out = new([], self.dtype)
+    reduce: {over: range(self.rank), do: out = MIN(self)}
+
+  amin:
+    doc: The smallest element over dims; over all of them when `dim` is empty.
+    args: "self: Any, dim: Dims[self] = [], keepdim: bool = False"
+    rules: |
+      axes = axes_or_all(self, dim)
+      check_filled(self, axes)
+      out = new(reduced(self.shape, axes, keepdim), self.dtype)
+    reduce: {over: axes, do: out = MIN(self)}
+
+  var.correction:
+    doc: The variance over dims, with `correction` fewer degrees of freedom (1 by default).
+    args: "self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False"
+    rules: |
+      axes = axes_or_all(self, dim)
+      out = new(reduced(self.shape, axes, keepdim), self.dtype)
+    reduce:
+      over: axes
+      do: |
+        centre = SUM(self) / COUNT
+        out = SUM((self - centre) ** 2) / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
+
+  var.dim:
+    doc: The variance over dims.
+    args: "self: Float, dim: Dims[self] | None, unbiased: bool = True, keepdim: bool = False"
+    rules: |
+      axes = axes_or_all(self, dim)
+      out = new(reduced(self.shape, axes, keepdim), self.dtype)
+    reduce:
+      over: axes
+      do: |
+        centre = SUM(self) / COUNT
+        out = SUM((self - centre) ** 2) / (max(COUNT - unbiased, 0) if COUNT > 0 else 0)
+
+  var_mean.correction:
+    doc: The variance and the mean over dims.
+    args: "self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False"
+    rules: |
+      axes = axes_or_all(self, dim)
+      out = new(reduced(self.shape, axes, keepdim), self.dtype)
+      mean = new(out.shape, self.dtype)
+    reduce:
+      over: axes
+      do: |
+        mean = SUM(self) / COUNT
+        out = SUM((self - mean) ** 2) / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
+
+  any:
+    doc: Tests whether any element is non-zero.
+    args: "self: Any"
+    rules: out = new([], u8 if self.dtype == u8 else bool)
+    reduce: {over: range(self.rank), do: out = ANY(self)}
+
+  any.dims:
+    doc: Tests whether any element over dims is non-zero. None is every dim, and [] is none.
+    args: "self: Any, dim: Dims[self] | None = None, keepdim: bool = False"
+    rules: |
+      axes = range(self.rank) if dim is None else dim
+      out = new(reduced(self.shape, axes, keepdim), u8 if self.dtype == u8 else bool)
+    reduce: {over: axes, do: out = ANY(self)}
 
   any.dim:
     doc: Tests whether any element along a dim is non-zero.
@@ -458,6 +1373,20 @@ ops:
         e = exp(self - MAX(self))
         scale = 1 / SUM(e)
         out = e * scale
+    sample: half_to_float = False
+
+  _log_softmax:
+    doc: The logarithm of the softmax along a dim.
+    args: "self: Float, dim: Dim[self], half_to_float: bool"
+    rules: |
+      assert not half_to_float, "half_to_float must be False on the CPU"
+      out = new(self.shape, self.dtype)
+    reduce:
+      over: dim
+      do: |
+        shifted = self - MAX(self)
+        total = log(SUM(exp(shifted)))
+        out = shifted - total
     sample: half_to_float = False
 
   native_layer_norm:

@@ -96,7 +96,13 @@ class _Family:
                 return result
             return apply("choose", apply("is_float", result), result, promoted(result))
 
-        return self.compute_in(natural, formula.needs_float)
+        dtype = self.compute_in(natural, formula.needs_float)
+        if formula.needs_integers:
+            if formula.needs_float:
+                raise self.error("a formula cannot mix bit operators with float maths")
+            with self.builder.when(apply("is_float", dtype)):
+                self.builder.emit(ir.Refuse(("the formula works on bits, so it cannot be ", dtype)))
+        return dtype
 
     def fit_elements(self, formula: Formula, domain: ir.Expr) -> None:
         shape = apply("shape", domain)

@@ -52,20 +52,22 @@ Node = Number | Load | Uniform | Flag | Local | Apply
 # Name: how many arguments it takes.
 ANY_DTYPE_FUNCTIONS = {
     **dict.fromkeys(("abs", "floor", "ceil", "trunc", "round", "sign", "isnan", "isinf"), 1),
-    **dict.fromkeys(("min", "max"), 2),
+    **dict.fromkeys(("min", "max", "pow", "fmod", "divide"), 2),
 }
 FLOAT_FUNCTIONS = {
     **dict.fromkeys(("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10"), 1),
     **dict.fromkeys(
         ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "erf"), 1
     ),
-    **dict.fromkeys(("atan2", "pow"), 2),
+    **dict.fromkeys(("asinh", "acosh", "atanh"), 1),
+    "atan2": 2,
 }
 FUNCTIONS = ANY_DTYPE_FUNCTIONS | FLOAT_FUNCTIONS
 TESTS = frozenset(
     ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "nonzero", "isnan", "isinf")
 )
-OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg")
+BIT_OPERATORS = ("bit_and", "bit_or", "bit_xor", "bit_not", "shift_left", "shift_right")
+OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg", *BIT_OPERATORS)
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,11 @@ class Formula:
     @property
     def only_tests(self) -> bool:
         return all(output.step.is_truth for output in self.outputs)
+
+    @property
+    def needs_integers(self) -> bool:
+        nodes = (node for step in self.steps for node in parts_of(step.value))
+        return any(isinstance(node, Apply) and node.name in BIT_OPERATORS for node in nodes)
 
     @property
     def needs_float(self) -> bool:

@@ -43,6 +43,11 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.FloorDiv: "floor_div",
     ast.Mod: "mod",
     ast.Pow: "pow",
+    ast.BitAnd: "bit_and",
+    ast.BitOr: "bit_or",
+    ast.BitXor: "bit_xor",
+    ast.LShift: "shift_left",
+    ast.RShift: "shift_right",
     ast.Eq: "eq",
     ast.NotEq: "ne",
     ast.Lt: "lt",
@@ -209,6 +214,8 @@ class FormulaReader:
                 return self._apply(_OPERATORS[type(sign)], left, right)
             case ast.UnaryOp(ast.USub(), inner):
                 return self._apply("neg", inner)
+            case ast.UnaryOp(ast.Invert(), inner):
+                return self._apply("bit_not", inner)
             case ast.UnaryOp(ast.Not(), inner) if self._varies(inner):
                 return Apply("not", (self._truth(self._node(inner)),))
             case ast.Compare(first, tests, rest) if all(type(t) in _OPERATORS for t in tests):

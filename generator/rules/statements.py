@@ -52,9 +52,12 @@ class Statements(Expressions):
             case ast.Return():
                 self.returned(node, scope)
                 return scope
+            case ast.Expr(ast.Call(ast.Name(name)) as call) if name in self.defs.names():
+                self.lower(call, scope)  # for its asserts
+                return scope
             case ast.For() | ast.While():
                 raise Mistake("rules have no loops; use a comprehension, or all(...)")
-        raise Mistake("a rule is an assignment, an assert, an if or a return")
+        raise Mistake("a rule is an assignment, an assert, a call to a def, an if or a return")
 
     def branch(
         self, test: ast.expr, then: list[ast.stmt], otherwise: list[ast.stmt], scope: Scope

@@ -8,6 +8,7 @@ from .. import formula as f
 from ..formula import Formula, Operand, Output, Step, names_read, parts_of
 from ..rules.printing import c_number
 
+_COSTLY = {*f.FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
 _COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}
 
@@ -32,7 +33,7 @@ def vector_code(node: f.Node, formula: Formula) -> str:
 
 
 def is_costly(step: Step) -> bool:
-    return any(isinstance(n, f.Apply) and n.name in f.FLOAT_FUNCTIONS for n in parts_of(step.value))
+    return any(isinstance(node, f.Apply) and node.name in _COSTLY for node in parts_of(step.value))
 
 
 def cost(formula: Formula) -> int:
