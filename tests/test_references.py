@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from opforge.runner import references
 from opforge.runner.arrays import NUMPY_DTYPES
 from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.compare import compare
 from opforge.runner.references import find, number_tensor
 from opforge.runner.references.numbers import convert, promote
 from opforge.runner.references.table import REFERENCES, reference
@@ -221,3 +222,114 @@ def test_layer_norm_returns_its_statistics_in_the_dtype_of_its_parameters():
     same(out, [[-1, 2]], np.float16)
     same(mean, [[2]], np.float32)
     same(rstd, [[1 / math.sqrt(1 + 3)]], np.float32)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def test_rounded_division_of_floats_follows_the_steps_of_its_precision():
+    same(call("floor_divide", np.ones(1), number_tensor(0.1)), [9], np.float64)
+    same(call("div.Scalar_mode", floats(1), 0.1, rounding_mode="floor"), [9], np.float32)
+    same(call("div.Scalar_mode", floats(1), 0.1, rounding_mode="trunc"), [10], np.float32)
+
+
+def test_integer_division_is_exact_and_wraps():
+    a, b = np.array([-7, 7, 2**62 + 1, -(2**63)]), np.array([2, -2, 1, -1])
+    truncated = call("div.Tensor_mode", a, b, rounding_mode="trunc")
+    same(truncated, [-3, -3, 2**62 + 1, -(2**63)], np.int64)
+    same(call("floor_divide", a, b), [-4, -4, 2**62 + 1, -(2**63)], np.int64)
+    same(call("fmod.Tensor", a, b), [-1, 1, 0, 0], np.int64)
+    same(call("remainder.Tensor", a, b), [1, -1, 0, 0], np.int64)
+
+
+def test_negative_integer_powers_are_zero_unless_the_base_is_one_or_minus_one():
+    bases, exponents = np.array([[2], [1], [-1], [0]], np.int8), np.array([-3, -2], np.int8)
+    same(call("pow.Tensor_Tensor", bases, exponents), [[0, 0], [1, 1], [-1, 1], [0, 0]], np.int8)
+
+
+def test_a_shift_outside_the_width_leaves_only_the_sign():
+    x, counts = np.array([[5], [-5]], np.int8), np.array([-1, 8, 1], np.int8)
+    same(call("bitwise_left_shift.Tensor", x, counts), [[0, 0, 10], [0, 0, -10]], np.int8)
+    same(call("bitwise_right_shift.Tensor", x, counts), [[0, 0, 2], [-1, -1, -3]], np.int8)
+
+
+def test_no_dims_means_all_of_them_except_for_any():
+    x = np.array([[0, 2], [0, 0]], np.uint8)
+    same(call("amax", x, [], False), 2, np.uint8)
+    same(call("any.dims", x, [], False), [[0, 1], [0, 0]], np.uint8)
+    same(call("any.dims", x, None, True), [[1]], np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("values", "correction", "expected"),
+    [((1, 3), None, 2), ((1, 3), 0, 1), ((1, 3), 5, np.inf), ((1,), 1, np.nan), ((), -1, np.nan)],
+)
+def test_variance_and_its_degrees_of_freedom(values, correction, expected):
+    got = call("var.correction", floats(*values), None, correction=correction, keepdim=False)
+    same(got, expected, np.float32)
+
+
+def sum_in_order(x):
+    return np.cumsum(x, -1, x.dtype)[..., -1]
+
+
+def two_pass_variance(x):
+    mean = sum_in_order(x) / x.shape[-1]
+    return sum_in_order(np.square(x - mean[..., None])) / (x.shape[-1] - 1)
+
+
+def running_variance(x):
+    mean, squares = np.zeros((2, len(x)), x.dtype)
+    for seen, column in enumerate(x.T, 1):
+        step = column - mean
+        mean += step / seen
+        squares += step * (column - mean)
+    return squares / (x.shape[-1] - 1)
+
+
+def plain_log_softmax(x):
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(sum_in_order(np.exp(shifted)))[..., None]
+
+
+def plain_glu(x):
+    value, gate = np.split(x, 2, -1)
+    return value * (1 / (1 + np.exp(-gate)))
+
+
+def plain_elu(x):
+    return np.where(x > 0, x * 0.3, np.expm1(x * -1.7) * 1.1 * 0.3)
+
+
+# The op, its other arguments, a kernel in float32, and the centre and spread of its input.
+FLOAT32_KERNELS = [
+    ("var.dim", ([-1], True, False), {}, two_pass_variance, 0, 1),
+    ("var.dim", ([-1], True, False), {}, two_pass_variance, 100, 1),
+    ("var.dim", ([-1], True, False), {}, running_variance, 100, 1),
+    ("prod.dim_int", (-1, False), {"dtype": None}, lambda x: np.cumprod(x, -1)[:, -1], 1, 0.01),
+    ("_log_softmax", (-1, False), {}, plain_log_softmax, 0, 20),
+    ("logit", (None,), {}, lambda x: np.log(x / (1 - x)), 0.5, 0.01),
+    ("elu", (1.1, 0.3, -1.7), {}, plain_elu, -20, 5),
+    ("glu", (-1,), {}, plain_glu, 0, 50),
+]
+
+
+@pytest.mark.parametrize("length", [2, 10, 3000])
+@pytest.mark.parametrize(("name", "args", "kwargs", "kernel", "centre", "spread"), FLOAT32_KERNELS)
+def test_magnitudes_excuse_rounding_but_not_a_small_error(
+    name, args, kwargs, kernel, centre, spread, length
+):
+    x = np.random.default_rng(0).normal(centre, spread, (100, length)).astype(np.float32)
+    expected = [call(name, x, *args, **kwargs)]
+    with np.errstate(all="ignore"):
+        got, scales = kernel(x), find(f"aten::{name}").magnitude(x, *args, **kwargs)
+    assert compare([got], expected, magnitudes=scales).problem is None
+    assert not compare([got * 1.0005], expected, magnitudes=scales).ok
+
+
+def test_a_variance_that_cancels_its_digits_is_caught():
+    x = np.random.default_rng(0).normal(1000, 1, (20, 50)).astype(np.float32)
+    cancelled = np.square(x).mean(-1) - np.square(x.mean(-1))
+    scales = find("aten::var.dim").magnitude(x, [-1], False, False)
+    assert not compare([cancelled], [call("var.dim", x, [-1], False, False)], magnitudes=scales).ok

@@ -14,7 +14,18 @@ from .table import REFERENCES, Reference
 
 __all__ = ["TOPICS", "Reference", "find", "number_tensor"]
 
-TOPICS = ("elementwise", "movement", "creation", "reductions", "norms", "products", "remap")
+TOPICS = (
+    "elementwise",
+    "maths",
+    "activations",
+    "logic",
+    "movement",
+    "creation",
+    "reductions",
+    "norms",
+    "products",
+    "remap",
+)
 
 
 def find(name: str) -> Reference | None:

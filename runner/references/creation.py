@@ -30,6 +30,21 @@ def full(size: list[int], fill_value: Scalar, *, dtype: DType | None, **_: objec
     return np.full(size, convert(fill_value, _or(dtype, promote(fill_value))))
 
 
+@reference("zeros")
+def zeros(size: list[int], *, dtype: DType | None, **_: object) -> Array:
+    return full(size, 0.0, dtype=dtype)
+
+
+@reference("ones")
+def ones(size: list[int], *, dtype: DType | None, **_: object) -> Array:
+    return full(size, 1.0, dtype=dtype)
+
+
+@reference("fill.Scalar", "fill.Tensor")
+def fill(self: Array, value: Array | Scalar) -> Array:
+    return np.full(self.shape, convert(value, self.dtype))
+
+
 @reference("full_like")
 def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: object) -> Array:
     return np.full(self.shape, convert(fill_value, _or(dtype, self.dtype)))
@@ -44,3 +59,8 @@ def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_
         count = math.ceil((float(end) - float(start)) / float(step))
     exact = FLOAT64 if is_float(dtype) else INT64
     return convert(convert(start, exact) + convert(step, exact) * np.arange(count), dtype)
+
+
+@reference("arange")
+def arange_from_zero(end: Scalar, *, dtype: DType | None, **_: object) -> Array:
+    return arange(0, end, 1, dtype=dtype)

@@ -1,85 +1,148 @@
-"""Ops that treat each element by itself."""
+"""Arithmetic on pairs of elements."""
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 
 from .magnitudes import size_of
-from .numbers import FLOAT64, Array, Scalar, convert, float_or_default, operand, promote
+from .numbers import (
+    Array,
+    DType,
+    Scalar,
+    convert,
+    float_or_default,
+    in_common_dtype,
+    is_float,
+    operand,
+    promote,
+    widen,
+    working_dtype,
+)
 from .table import reference
 
+Operand = Array | Scalar
 
-def _two_terms(self: Array, other: Array, *, alpha: Scalar) -> list[Array]:
+
+def _two_terms(self: Operand, other: Operand, alpha: Scalar) -> list[Array]:
     return [size_of(self) + size_of(alpha) * size_of(other)]
 
 
-@reference("add.Tensor", magnitude=_two_terms)
-def add(self: Array, other: Array, *, alpha: Scalar) -> Array:
+@reference("add.Tensor", "add.Scalar", magnitude=_two_terms)
+def add(self: Array, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
     return convert(operand(self, dtype) + operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
-@reference("sub.Tensor", magnitude=_two_terms)
-def sub(self: Array, other: Array, *, alpha: Scalar) -> Array:
+@reference("sub.Tensor", "sub.Scalar", magnitude=_two_terms)
+def sub(self: Operand, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
     return convert(operand(self, dtype) - operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
+@reference("rsub.Scalar", magnitude=lambda self, other, alpha: _two_terms(other, self, alpha))
+def rsub(self: Array, other: Scalar, alpha: Scalar) -> Array:
+    return sub(other, self, alpha)
+
+
 @reference("mul.Tensor", "mul.Scalar")
-def mul(self: Array, other: Array | Scalar) -> Array:
+def mul(self: Array, other: Operand) -> Array:
     dtype = promote(self, other)
     return convert(operand(self, dtype) * operand(other, dtype), dtype)
 
 
-def _in_common_dtype(*operands: Array | Scalar) -> list[Array]:
-    dtype = promote(*operands)
-    return [convert(x, dtype) for x in operands]
+@reference("div.Tensor", "div.Scalar")
+def divide(self: Array, other: Operand) -> Array:
+    dtype = float_or_default(promote(self, other))
+    return convert(operand(self, dtype) / operand(other, dtype), dtype)
 
 
-@reference("eq.Scalar")
-def eq(self: Array, other: Array | Scalar) -> Array:
-    return np.asarray(np.equal(*_in_common_dtype(self, other)))
+def _dividend_and_divisor(self: Array, other: Operand, dtype: DType) -> tuple[Array, Array]:
+    """Not widened: a rounded quotient jumps, so the precision of its steps is part of its meaning.
+
+    16-bit floats are divided in float32. As in PyTorch, a 0-d divisor is not rounded to 16 bits
+    on the way, but a 0-d dividend is.
+    """
+    working = working_dtype(dtype)
+    return convert(convert(self, dtype), working), convert(operand(other, dtype), working)
 
 
-@reference("ge.Scalar")
-def ge(self: Array, other: Array | Scalar) -> Array:
-    return np.asarray(np.greater_equal(*_in_common_dtype(self, other)))
+@reference("floor_divide")
+def floor_divide(self: Array, other: Operand) -> Array:
+    """NumPy and PyTorch both take Python's steps, from the exact remainder: 1.0 // 0.1 is 9."""
+    dtype = promote(self, other)
+    return convert(np.floor_divide(*_dividend_and_divisor(self, other, dtype)), dtype)
 
 
-@reference("logical_not")
-def logical_not(self: Array) -> Array:
-    return np.asarray(~self.astype(bool))
+def _trunc_divide(self: Array, other: Operand) -> Array:
+    dtype = promote(self, other)
+    a, b = _dividend_and_divisor(self, other, dtype)
+    return convert(np.trunc(a / b) if is_float(dtype) else (a - np.fmod(a, b)) // b, dtype)
 
 
-@reference("where.self")
-def where(condition: Array, self: Array, other: Array) -> Array:
-    chosen, otherwise = _in_common_dtype(self, other)
-    return np.where(condition.astype(bool), chosen, otherwise)
+@reference("div.Tensor_mode", "div.Scalar_mode")
+def divide_and_round(self: Array, other: Operand, *, rounding_mode: str | None) -> Array:
+    by_mode = {None: divide, "floor": floor_divide, "trunc": _trunc_divide}
+    return by_mode[rounding_mode](self, other)
 
 
-@reference("hardtanh")
-def hardtanh(self: Array, min_val: Scalar, max_val: Scalar) -> Array:
-    x, low, high = (operand(value, self.dtype) for value in (self, min_val, max_val))
-    return convert(np.minimum(np.maximum(x, low), high), self.dtype)
+@reference("fmod.Tensor", "fmod.Scalar")
+def fmod(self: Array, other: Operand) -> Array:
+    """Exact once both operands are rounded to the result's dtype, as even a number is here."""
+    a, b = in_common_dtype(self, other)
+    return convert(np.fmod(widen(a), widen(b)), a.dtype)
 
 
-@reference("tanh")
-def tanh(self: Array) -> Array:
-    return convert(np.tanh(self.astype(FLOAT64)), float_or_default(self.dtype))
+@reference("remainder.Tensor", "remainder.Scalar")
+def remainder(self: Array, other: Operand) -> Array:
+    """fmod, moved to the divisor's side. Unlike in Python, a zero keeps the dividend's sign."""
+    a, b = in_common_dtype(self, other)
+    rest, divisor = widen(fmod(a, b)), widen(b)
+    other_side = (rest != 0) & ((rest < 0) != (divisor < 0))
+    return convert(np.where(other_side, rest + divisor, rest), a.dtype)
 
 
-def _erfc(x: Array) -> Array:
-    return np.fromiter(map(math.erfc, np.ravel(x).tolist()), FLOAT64).reshape(x.shape)
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """A negative power is a fraction cut to 0, unless the base is 1 or -1."""
+    power = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (base != 1) & (base != -1), 0, power)
 
 
-@reference("gelu", magnitude=lambda self, *, approximate: [size_of(self)])
-def gelu(self: Array, *, approximate: str) -> Array:
-    """x times the normal distribution function, in forms that do not cancel below zero."""
-    x = operand(self, self.dtype)
-    if approximate == "tanh":
-        share = 1 / (1 + np.exp(-math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
-    else:
-        share = _erfc(-x / math.sqrt(2)) / 2
-    return convert(x * share, self.dtype)
+def _of_power(self: Operand, exponent: Operand) -> list[Array]:
+    """Half an ulp in the exponent moves the result by its own logarithm's worth of them."""
+    size = size_of(power(self, exponent))
+    return [size * np.maximum(1, size_of(np.log(size)) / 8)]
+
+
+@reference("pow.Tensor_Tensor", "pow.Scalar")
+def power(self: Operand, exponent: Operand) -> Array:
+    a, b = in_common_dtype(self, exponent)
+    raised = np.power if is_float(a.dtype) else _integer_power
+    return convert(raised(widen(a), widen(b)), a.dtype)
+
+
+@reference("pow.Tensor_Scalar", magnitude=_of_power)
+def power_of_number(self: Array, exponent: Scalar) -> Array:
+    dtype = promote(self, exponent)
+    if abs(exponent) == 0.5 and dtype != np.float16:
+        # PyTorch takes the square root, which differs from the power at -0 and -inf.
+        root = np.sqrt(widen(convert(self, dtype)))
+        return convert(root if exponent > 0 else 1 / root, dtype)
+    return power(self, exponent)
+
+
+@reference("atan2")
+def atan2(self: Array, other: Array) -> Array:
+    dtype = float_or_default(promote(self, other))
+    return convert(np.arctan2(widen(convert(self, dtype)), widen(convert(other, dtype))), dtype)
+
+
+@reference("maximum")
+def maximum(self: Array, other: Array) -> Array:
+    a, b = in_common_dtype(self, other)
+    return convert(np.maximum(widen(a), widen(b)), a.dtype)
+
+
+@reference("minimum")
+def minimum(self: Array, other: Array) -> Array:
+    a, b = in_common_dtype(self, other)
+    return convert(np.minimum(widen(a), widen(b)), a.dtype)

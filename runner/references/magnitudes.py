@@ -37,3 +37,9 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
 def unless_overflowing(step: Array, dtype: DType) -> Array:
     """Infinite where a step is too large to compute, so that later scaling cannot hide that."""
     return np.where(step < np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).max, step, np.inf)
+
+
+def underflow_in(dtype: DType) -> float:
+    """The magnitude of a step whose result may be flushed to zero."""
+    limits = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    return float(limits.tiny / limits.eps)

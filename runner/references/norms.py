@@ -36,6 +36,17 @@ def softmax(self: Array, dim: int, half_to_float: bool) -> Array:
     return convert(np.exp(_log_softmax(self, dim)), self.dtype)
 
 
+def _of_log_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
+    """The sum's relative error becomes its logarithm's absolute one."""
+    count = self.shape[dim] if self.ndim else 1
+    return [size_of(_log_softmax(self, dim)) + of_sum(1, 1, count)]
+
+
+@reference("_log_softmax", magnitude=_of_log_softmax)
+def log_softmax(self: Array, dim: int, half_to_float: bool) -> Array:
+    return convert(_log_softmax(self, dim), self.dtype)
+
+
 def _moments(x: Array, shape: list[int], eps: float) -> tuple[Array, Array]:
     """The mean and the reciprocal deviation over the trailing dims. The mean of nothing is 0."""
     axes, count = tuple(range(-len(shape), 0)), math.prod(shape)

@@ -103,3 +103,13 @@ def operand(x: Array | Scalar, dtype: DType) -> Array:
     Beside 16-bit floats, a number or a 0-d tensor keeps the precision of float32.
     """
     return widen(convert(x, FLOAT32 if dtype in HALVES and np.ndim(x) == 0 else dtype))
+
+
+def in_common_dtype(*operands: Array | Scalar) -> list[Array]:
+    dtype = promote(*operands)
+    return [convert(x, dtype) for x in operands]
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The dtype in which a kernel computes."""
+    return FLOAT32 if dtype in HALVES else dtype

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from .magnitudes import finite, of_sum, unless_overflowing
-from .numbers import BOOL, FLOAT32, HALVES, INT64, Array, DType, convert, is_float, widen
+from .magnitudes import LONGEST_CHAIN, finite, of_sum, size_of, underflow_in, unless_overflowing
+from .numbers import BOOL, INT64, Array, DType, Scalar, convert, is_float, widen, working_dtype
 from .table import reference
 
 Dims = list[int] | None
@@ -15,11 +15,15 @@ Dims = list[int] | None
 
 def axes_of(x: Array, dim: Dims) -> tuple[int, ...]:
     """No dims means all of them. A 0-d tensor accepts dim 0 or -1, and has nothing to reduce."""
-    return tuple(dim if dim and x.ndim else range(x.ndim))
+    return tuple(axis % x.ndim for axis in dim) if dim and x.ndim else tuple(range(x.ndim))
 
 
 def _count(x: Array, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes_of(x, dim))
+
+
+def _accumulated(x: Array, dtype: DType | None) -> DType:
+    return dtype if dtype is not None else x.dtype if is_float(x.dtype) else INT64
 
 
 def _of_sum(self: Array, dim: Dims, keepdim: bool, **_: object) -> list[Array]:
@@ -28,7 +32,9 @@ def _of_sum(self: Array, dim: Dims, keepdim: bool, **_: object) -> list[Array]:
     return [of_sum(total, sizes, _count(self, dim))]
 
 
-def _of_mean(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> list[Array]:
+def _of_mean(
+    self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None
+) -> list[Array]:
     [summed] = _of_sum(self, dim, keepdim)
     summed = unless_overflowing(summed, self.dtype if dtype is None else dtype)
     return [summed / max(_count(self, dim), 1)]
@@ -36,20 +42,150 @@ def _of_mean(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> l
 
 @reference("sum.dim_IntList", magnitude=_of_sum)
 def total(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> Array:
-    if dtype is None:
-        dtype = self.dtype if is_float(self.dtype) else INT64
+    dtype = _accumulated(self, dtype)
     return convert(widen(convert(self, dtype)).sum(axes_of(self, dim), keepdims=keepdim), dtype)
 
 
-@reference("mean.dim", magnitude=_of_mean)
-def mean(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> Array:
+@reference("mean", "mean.dim", magnitude=_of_mean)
+def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None) -> Array:
     dtype = self.dtype if dtype is None else dtype
     # Unlike sum, PyTorch's mean does not round its terms to a 16-bit dtype first.
-    terms = widen(convert(self, FLOAT32 if dtype in HALVES else dtype))
+    terms = widen(convert(self, working_dtype(dtype)))
     return convert(terms.sum(axes_of(self, dim), keepdims=keepdim) / _count(self, dim), dtype)
+
+
+@reference("any.dims")
+def any_over(self: Array, dim: Dims, keepdim: bool) -> Array:
+    """Here alone, an empty list of dims reduces nothing."""
+    found = self.astype(bool).any(() if dim == [] else axes_of(self, dim), keepdims=keepdim)
+    return np.asarray(found, self.dtype if self.dtype == np.uint8 else BOOL)
 
 
 @reference("any.dim")
 def any_along(self: Array, dim: int, keepdim: bool) -> Array:
-    found = self.astype(bool).any(axes_of(self, [dim]), keepdims=keepdim)
-    return np.asarray(found, self.dtype if self.dtype == np.uint8 else BOOL)
+    return any_over(self, [dim], keepdim)
+
+
+@reference("any")
+def any_of_all(self: Array) -> Array:
+    return any_over(self, None, False)
+
+
+@reference("amax")
+def amax(self: Array, dim: Dims, keepdim: bool) -> Array:
+    return convert(widen(self).max(axes_of(self, dim), keepdims=keepdim), self.dtype)
+
+
+@reference("amin")
+def amin(self: Array, dim: Dims, keepdim: bool) -> Array:
+    return convert(widen(self).min(axes_of(self, dim), keepdims=keepdim), self.dtype)
+
+
+@reference("max")
+def largest(self: Array) -> Array:
+    return amax(self, None, False)
+
+
+@reference("min")
+def smallest(self: Array) -> Array:
+    return amin(self, None, False)
+
+
+def _factors(self: Array, dtype: DType | None) -> Array:
+    return convert(self, _accumulated(self, dtype))
+
+
+def _of_product(
+    self: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None
+) -> list[Array | None]:
+    """Each factor adds a rounding. In some order, the large or the small ones may all meet."""
+    factors, dims = _factors(self, dtype), None if dim is None else [dim]
+    if not is_float(factors.dtype):
+        return [None]
+    sizes, axes = size_of(factors), axes_of(self, dims)
+    large, small = (
+        np.prod(sizes, axes, keepdims=keepdim, where=among)
+        for among in (sizes > 1, (sizes > 0) & (sizes < 1))
+    )
+    count = _count(self, dims)
+    roundings = 1 + max(math.sqrt(count) / 2, min(count, LONGEST_CHAIN) / 40)
+    scale = size_of(np.prod(sizes, axes, keepdims=keepdim)) * roundings
+    in_range = np.isfinite(unless_overflowing(large, factors.dtype))
+    underflows = small < np.finfo(working_dtype(factors.dtype)).tiny
+    # What an underflow loses, the large factors then scale. Times infinity, it is NaN.
+    lost = np.where(np.isinf(widen(factors)).any(axes, keepdims=keepdim), np.inf, large)
+    scale = scale + np.where(underflows, lost * underflow_in(factors.dtype), 0)
+    return [np.where(in_range, scale, np.inf)]
+
+
+@reference("prod", "prod.dim_int", magnitude=_of_product)
+def product(
+    self: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None
+) -> Array:
+    factors, axes = _factors(self, dtype), axes_of(self, None if dim is None else [dim])
+    return convert(widen(factors).prod(axes, keepdims=keepdim), factors.dtype)
+
+
+def _freedom(self: Array, dim: Dims, correction: Scalar | None) -> Array:
+    """What the squares are divided by. The variance of nothing is NaN, whatever the correction."""
+    count, spent = _count(self, dim), 1.0 if correction is None else float(correction)
+    return np.asarray(np.fmax(count - spent, 0) if count else 0.0)
+
+
+def _deviations(x: Array, dim: Dims) -> Array:
+    """Taken from the first element, so that equal elements give exactly 0."""
+    axes = axes_of(x, dim)
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    shifted = x - first
+    return np.asarray(shifted - shifted.sum(axes, keepdims=True) / _count(x, dim))
+
+
+def _of_variance(
+    self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
+) -> list[Array]:
+    """An error in the mean adds its square, and a running mean's error meets every deviation.
+
+    This is far less than a mean of squares minus a squared mean would need.
+    """
+    x, axes, count = finite(self), axes_of(self, dim), _count(self, dim)
+    deviations = np.abs(_deviations(x, dim))
+    squares = np.square(deviations).sum(axes, keepdims=keepdim)
+    drift = (deviations * np.abs(x)).sum(axes, keepdims=keepdim) / 4
+    [of_mean] = _of_mean(self, dim, keepdim, dtype=None)
+    eps = float(np.finfo(working_dtype(self.dtype)).eps)
+    summed = of_sum(squares, 2 * squares, count) + drift + count * eps * of_mean * of_mean
+    summed = unless_overflowing(summed, self.dtype) + count * underflow_in(self.dtype)
+    freedom = _freedom(self, dim, correction)
+    # With no freedom left, a sum that is 0 gives NaN and one that is nearly 0 gives infinity.
+    undecided = (count > 1) & (squares <= eps * summed)
+    return [np.where(freedom > 0, summed / freedom, np.where(undecided, np.inf, 0))]
+
+
+@reference("var.correction", magnitude=_of_variance)
+def variance(self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Array:
+    squares = np.square(_deviations(widen(self), dim)).sum(axes_of(self, dim), keepdims=keepdim)
+    return convert(squares / _freedom(self, dim, correction), self.dtype)
+
+
+def _of_variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) -> list[Array]:
+    return _of_variance(self, dim, correction=unbiased, keepdim=keepdim)
+
+
+@reference("var.dim", magnitude=_of_variance_by_flag)
+def variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) -> Array:
+    return variance(self, dim, correction=unbiased, keepdim=keepdim)
+
+
+def _of_variance_and_mean(
+    self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
+) -> list[Array]:
+    of_variance = _of_variance(self, dim, correction=correction, keepdim=keepdim)
+    return of_variance + _of_mean(self, dim, keepdim, dtype=None)
+
+
+@reference("var_mean.correction", magnitude=_of_variance_and_mean)
+def variance_and_mean(
+    self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
+) -> tuple[Array, Array]:
+    spread = variance(self, dim, correction=correction, keepdim=keepdim)
+    return spread, mean(self, dim, keepdim, dtype=None)
