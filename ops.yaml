@@ -232,8 +232,12 @@ ops:
       T = promote(self, exponent)
       assert is_float(T) or exponent >= 0, "{exponent=} is negative, but self is {self.dtype}"
       assert T in [f32, f64] or fits(exponent, T), "{exponent=} does not fit {T}"
+      is_root = T != f16 and exponent in [0.5, -0.5]  # as in PyTorch, which differs at -0 and -inf
       out = new(self.shape, T)
-    map: out = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
+    map: |
+      power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
+      at_zero = self if exponent > 0 else divide(1, self)
+      out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power
 
   pow.Scalar:
     doc: Raises a number to each power.
@@ -697,6 +701,7 @@ ops:
     args: "self: Any, eps: float | None = None"
     rules: |
       edge = default(eps, -1)
+      assert self.dtype == f64 or fits(edge, f32), "eps {edge} does not fit float32"
       out = new(self.shape, as_float(self.dtype))
     map: |
       p = self if edge < 0 else edge if self < edge else 1 - edge if self > 1 - edge else self

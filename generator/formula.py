@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from .rules import ir
@@ -68,6 +68,7 @@ TESTS = frozenset(
 )
 BIT_OPERATORS = ("bit_and", "bit_or", "bit_xor", "bit_not", "shift_left", "shift_right")
 OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg", *BIT_OPERATORS)
+_SENSITIVE = ("mod", "fmod", "pow", "atan2")
 
 
 @dataclass(frozen=True)
@@ -105,12 +106,17 @@ class Formula:
 
     @property
     def only_tests(self) -> bool:
-        return all(output.step.is_truth for output in self.outputs)
+        """Whether numbers and 0-d tensors are rounded to a 16-bit float like any other operand.
+        PyTorch spares them that only in plain arithmetic."""
+        return all(output.step.is_truth for output in self.outputs) or self._applies(_SENSITIVE)
+
+    def _applies(self, names: Collection[str]) -> bool:
+        nodes = (node for step in self.steps for node in parts_of(step.value))
+        return any(isinstance(node, Apply) and node.name in names for node in nodes)
 
     @property
     def needs_integers(self) -> bool:
-        nodes = (node for step in self.steps for node in parts_of(step.value))
-        return any(isinstance(node, Apply) and node.name in BIT_OPERATORS for node in nodes)
+        return self._applies(BIT_OPERATORS)
 
     @property
     def needs_float(self) -> bool:

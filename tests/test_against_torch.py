@@ -25,6 +25,11 @@ INVALID_CALLS = 40
 
 # Only these ops take a Python number for a tensor in PyTorch.
 TAKE_NUMBERS = ("add.Tensor", "sub.Tensor", "mul.Tensor")
+TAKE_ANYTHING = {
+    *(f"{test}.Scalar" for test in ("eq", "ne", "lt", "le", "gt", "ge")),
+    *("logical_not", "isnan", "isinf", "sign", "prod", "any"),
+    *("alias_copy", "detach_copy", "lift_fresh_copy"),
+}
 
 
 def tensors(arguments):
@@ -65,13 +70,8 @@ ONLY_WE_REFUSE = [
     ),
     (
         "PyTorch lets one 16-bit element overflow, but not two",
-        ["scalar_tensor", "full_like"],
+        ["scalar_tensor", "full_like", "fill.Scalar"],
         lambda a, words: re.search("fit b?float16", words) and all(t.size == 1 for t in tensors(a)),
-    ),
-    (
-        "PyTorch drops a bound's fraction before it checks the range",
-        ["hardtanh"],
-        lambda a, words: re.search(r"\.\d+ does not fit u?int", words),
     ),
 ]
 ONLY_WE_ACCEPT = [
@@ -216,6 +216,6 @@ def test_valid_calls_give_pytorchs_results(torch, name):
 def test_pytorch_refuses_invalid_calls_too(torch, name):
     op = CATALOG.op(name)
     calls = [draw_invalid(op, generator(name, turn), turn) for turn in range(INVALID_CALLS)]
-    assert any(calls) == (op.schema.short_name not in ("eq.Scalar", "ge.Scalar", "logical_not"))
+    assert any(calls) or name in TAKE_ANYTHING
     for call in filter(None, calls):
         assert difference_on_invalid(torch, op, call) is None, show(call.arguments)

@@ -1,6 +1,7 @@
 """Compiling, caching and threads."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -138,7 +139,7 @@ def test_all_c_compiles_without_warnings(require_tool, tmp_path, compiler, flags
     if "-march=skylake-avx512" in flags and os.uname().machine != "x86_64":
         pytest.skip("needs an x86-64 compiler")
     sources = [*(C_FOLDER / "runtime").glob("*.c"), *(GENERATED / "c").glob("*.c")]
-    needs_integers = [source for source in sources if "remap" in source.name]
+    needs_integers = [source for source in sources if re.search("remap|bitwise", source.name)]
     command = [require_tool(compiler), *flags, "-Wall", "-Wextra", "-Werror", "-c"]
     command += [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     for dtype, files in (

@@ -76,11 +76,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!call->running || !of_ok(call)) return call->status;
 
     const uniforms the_uniforms = {
-        .other = of_real_from(other, OF_COMPUTE),
+        .other = of_real_from(other, dtype),
     };
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
-        of_arithmetic_operand(self, dtype),
+        {self, OF_COMPUTE, dtype},
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,

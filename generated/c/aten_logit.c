@@ -49,6 +49,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     double eps = args[1].none ? 0.0 : args[1].as.real;
     bool eps_given = !args[1].none;
     double edge = eps_given ? eps : -1.0;
+    if (!(of_dtype_of(self) == OF_FLOAT64 || of_fits(of_float_scalar(edge), OF_FLOAT32))) {
+        return of_refuse(call, "eps %f does not fit float32", edge);
+    }
     of_dtype as_float = rule_as_float(call, of_dtype_of(self));
     const of_tensor *out = of_new(call, of_shape(self), as_float, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));

@@ -48,11 +48,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!call->running || !of_ok(call)) return call->status;
 
     const uniforms the_uniforms = {
-        .self = of_real_from(self, OF_COMPUTE),
+        .self = of_real_from(self, dtype),
     };
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
-        of_arithmetic_operand(exponent, dtype),
+        {exponent, OF_COMPUTE, dtype},
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,

@@ -9,6 +9,8 @@ typedef struct {
     of_real exponent;
     bool exponent_test;
     bool exponent_test_;
+    bool exponent_test__;
+    bool is_root;
 } uniforms;
 
 typedef struct {
@@ -16,7 +18,9 @@ typedef struct {
 } results;
 
 OF_INLINE results formula(const uniforms u, of_vec self) {
-    const of_vec out = (u.exponent_test ? v_mul(self, self) : (u.exponent_test_ ? v_mul(v_mul(self, self), self) : v_pow(self, v_splat(u.exponent))));
+    const of_vec power = (u.exponent_test ? v_mul(self, self) : (u.exponent_test_ ? v_mul(v_mul(self, self), self) : v_pow(self, v_splat(u.exponent))));
+    const of_vec at_zero = (u.exponent_test__ ? self : v_divide(v_splat(1), self));
+    const of_vec out = (u.is_root ? v_select(v_eq(self, v_splat(0)), at_zero, v_select(v_and(v_lt(self, v_splat(0)), v_isinf(self)), v_sub(self, self), power)) : power);
     return (results){out};
 }
 
@@ -49,6 +53,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(T == OF_FLOAT32 || T == OF_FLOAT64 || of_fits(exponent, T))) {
         return of_refuse(call, "exponent %n does not fit %d", exponent, T);
     }
+    bool is_root = T != OF_FLOAT16 && (of_scalar_value(exponent) == 0.5 || of_scalar_value(exponent) == -0.5);
     const of_tensor *out = of_new(call, of_shape(self), T, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
     of_dtype dtype = of_dtype_of(out);
@@ -57,13 +62,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!call->running || !of_ok(call)) return call->status;
 
     const uniforms the_uniforms = {
-        .exponent = of_real_from(exponent, OF_COMPUTE),
+        .exponent = of_real_from(exponent, dtype),
         .exponent_test = of_scalar_value(exponent) == 2.0,
         .exponent_test_ = of_scalar_value(exponent) == 3.0,
+        .exponent_test__ = of_scalar_value(exponent) > 0.0,
+        .is_root = is_root,
     };
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
-        of_arithmetic_operand(self, dtype),
+        {self, OF_COMPUTE, dtype},
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,

@@ -8,4 +8,5 @@ INTERFACE = ShaderInterface(
     reads_data=True,
     outputs=('out',),
     operands=('self', 'other'),
+    only_tests=True,
 )

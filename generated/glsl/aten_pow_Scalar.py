@@ -8,4 +8,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('exponent',),
     uniforms=('self',),
+    only_tests=True,
 )

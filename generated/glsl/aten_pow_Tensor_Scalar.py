@@ -8,5 +8,6 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('exponent',),
-    flags=('exponent_test', 'exponent_test_'),
+    flags=('exponent_test', 'exponent_test_', 'exponent_test__', 'is_root'),
+    only_tests=True,
 )

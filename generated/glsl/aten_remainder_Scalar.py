@@ -8,5 +8,6 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('other',),
+    only_tests=True,
     loop_steps=193,
 )

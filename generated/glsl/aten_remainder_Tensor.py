@@ -8,5 +8,6 @@ INTERFACE = ShaderInterface(
     reads_data=True,
     outputs=('out',),
     operands=('self', 'other'),
+    only_tests=True,
     loop_steps=193,
 )

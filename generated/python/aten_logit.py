@@ -22,6 +22,7 @@ SCHEMA = Schema(
         '  args: "self: Any, eps: float | None = None"\n'
         '  rules: |\n'
         '    edge = default(eps, -1)\n'
+        '    assert self.dtype == f64 or fits(edge, f32), "eps {edge} does not fit float32"\n'
         '    out = new(self.shape, as_float(self.dtype))\n'
         '  map: |\n'
         '    p = self if edge < 0 else edge if self < edge else 1 - edge if self > 1 - edge else self\n'
@@ -39,6 +40,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     eps = 0.0 if args['eps'] is None else args['eps']
     eps_given = args['eps'] is not None
     edge = eps if eps_given else -1.0
+    if not (self.dtype == 'float64' or rt.fits(rt.scalar(edge), 'float32')):
+        raise rt.refusal('eps %f does not fit float32', edge)
     as_float = rule_as_float(self.dtype)
     out = call.new(self.shape, as_float, list[int]())
     rt.require_broadcast('self', self, out.shape)

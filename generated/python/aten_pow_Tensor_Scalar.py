@@ -24,8 +24,12 @@ SCHEMA = Schema(
         '    T = promote(self, exponent)\n'
         '    assert is_float(T) or exponent >= 0, "{exponent=} is negative, but self is {self.dtype}"\n'
         '    assert T in [f32, f64] or fits(exponent, T), "{exponent=} does not fit {T}"\n'
+        '    is_root = T != f16 and exponent in [0.5, -0.5]  # as in PyTorch, which differs at -0 and -inf\n'
         '    out = new(self.shape, T)\n'
-        '  map: out = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent'
+        '  map: |\n'
+        '    power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent\n'
+        '    at_zero = self if exponent > 0 else divide(1, self)\n'
+        '    out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power'
     ),
 )
 
@@ -38,6 +42,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('exponent %n is negative, but self is %d', exponent, self.dtype)
     if not (T == 'float32' or T == 'float64' or rt.fits(exponent, T)):
         raise rt.refusal('exponent %n does not fit %d', exponent, T)
+    is_root = T != 'float16' and (float(exponent) == 0.5 or float(exponent) == -0.5)
     out = call.new(self.shape, T, list[int]())
     rt.require_broadcast('self', self, out.shape)
     dtype = out.dtype
@@ -48,5 +53,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'exponent': exponent,
         'exponent_test': float(exponent) == 2.0,
         'exponent_test_': float(exponent) == 3.0,
+        'exponent_test__': float(exponent) > 0.0,
+        'is_root': is_root,
         'out': out,
     }

@@ -37,7 +37,7 @@ def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> l
 @reference("elu", magnitude=_of_elu)
 def elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
     x, a, outer, inner = (operand(v, self.dtype) for v in (self, alpha, scale, input_scale))
-    return convert(np.where(x > 0, x * outer, np.expm1(x * inner) * (a * outer)), self.dtype)
+    return convert(np.where(x >= 0, x * outer, np.expm1(x * inner) * (a * outer)), self.dtype)
 
 
 @reference("hardtanh")

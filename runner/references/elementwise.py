@@ -59,11 +59,11 @@ def divide(self: Array, other: Operand) -> Array:
 def _dividend_and_divisor(self: Array, other: Operand, dtype: DType) -> tuple[Array, Array]:
     """Not widened: a rounded quotient jumps, so the precision of its steps is part of its meaning.
 
-    16-bit floats are divided in float32. As in PyTorch, a 0-d divisor is not rounded to 16 bits
-    on the way, but a 0-d dividend is.
+    16-bit floats are divided in float32. A 0-d operand is not rounded to 16 bits on the way,
+    though PyTorch does that to a dividend.
     """
     working = working_dtype(dtype)
-    return convert(convert(self, dtype), working), convert(operand(other, dtype), working)
+    return convert(operand(self, dtype), working), convert(operand(other, dtype), working)
 
 
 @reference("floor_divide")

@@ -61,11 +61,3 @@ def where(condition: Array, self: Array, other: Array) -> Array:
 @reference("masked_fill.Scalar")
 def masked_fill(self: Array, mask: Array, value: Scalar) -> Array:
     return np.where(mask.astype(bool), convert(value, self.dtype), np.asarray(self))
-
-
-@reference("tril")
-def tril(self: Array, diagonal: int) -> Array:
-    if self.size == 0:
-        return self
-    row, column = np.indices(self.shape[-2:], sparse=True)
-    return np.where(column - row <= diagonal, self, np.zeros((), self.dtype))
