@@ -138,15 +138,16 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have a float dtype", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     if (half_to_float) {
         return of_refuse(call, "half_to_float must be False on the CPU");
     }
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
-    of_ints over = OF_INTS(dim_2);
+    of_dims over = of_axes(call, "the reduced dim", OF_INTS(dim_2), self->rank);
     if (!of_same_ints(of_shape(out), of_shape(self))) {
         return of_refuse(call, "out is %t, but must have shape %l", out, of_shape(self));
     }
-    of_dtype dtype = of_dtype_of(out);
+    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;
@@ -163,7 +164,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0,
-        .over = over,
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 11,
     });

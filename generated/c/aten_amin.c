@@ -112,12 +112,14 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "dim has %i entries, but the limit is rank 16", dim.count);
     }
     of_dims dim_2 = of_axes(call, "dim", dim, self->rank);
+    (void)(of_list(&dim_2));
     of_dims axes = rule_axes_or_all(call, self, of_list(&dim_2));
     rule_check_filled(call, self, of_list(&axes));
     of_dims reduced = rule_reduced(call, of_shape(self), of_list(&axes), keepdim);
     const of_tensor *out = of_new(call, of_list(&reduced), of_dtype_of(self), OF_NO_INTS);
-    of_require_row_result(call, out, self, of_list(&axes));
-    of_dtype dtype = of_dtype_of(out);
+    of_dims over = of_axes(call, "the reduced dim", of_list(&axes), self->rank);
+    of_require_row_result(call, out, self, of_list(&over));
+    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;
@@ -134,7 +136,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = of_list(&axes),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

@@ -93,6 +93,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_extend(call, &dim_2, of_list(&axes_result));
         dim_given_2 = true;
     }
+    (void)(of_list(&dim_2));
     of_dims axes = {0};
     if (!dim_given_2) {
         int64_t length = of_max(self->rank, 0);
@@ -104,7 +105,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     of_dims reduced = rule_reduced(call, of_shape(self), of_list(&axes), keepdim);
     const of_tensor *out = of_new(call, of_list(&reduced), of_dtype_of(self) == OF_UINT8 ? OF_UINT8 : OF_BOOL, OF_NO_INTS);
-    of_require_row_result(call, out, self, of_list(&axes));
+    of_dims over = of_axes(call, "the reduced dim", of_list(&axes), self->rank);
+    of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype = of_elected(of_tensor_vote(self));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -122,7 +124,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = of_list(&axes),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

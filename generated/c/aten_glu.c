@@ -61,6 +61,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t half = of_floor_divide(call, of_int_at(call, of_shape(self), dim_2), 2);
     if (of_modulo(call, of_int_at(call, of_shape(self), dim_2), 2) != 0) {
         return of_refuse(call, "dim %i of self %t must have an even size", dim_2, self);
@@ -70,7 +71,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_shape(&value), of_dtype_of(self), OF_NO_INTS);
     of_require_broadcast(call, "value", &value, of_shape(out));
     of_require_broadcast(call, "gate", &gate, of_shape(out));
-    of_dtype dtype = of_dtype_of(out);
+    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(&value)), of_tensor_vote(&gate)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;

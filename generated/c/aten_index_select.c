@@ -27,6 +27,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "index is %t, but must be int32 or int64", index);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     of_tensor source = rule_at_least_1d(call, self);
     if (index->rank > 1) {
         return of_refuse(call, "index %t must have 0 or 1 dims", index);
@@ -51,6 +52,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (culprit >= 0) {
         int64_t v = of_item(call, index, culprit);
         return of_refuse(call, "index holds %i, which is outside dim %i of self %t", v, dim_2, self);
+    }
+    if (of_numel(&target) > 0) {
+        int64_t size = of_int_at(call, of_shape(&source), dim_2);
+        int64_t culprit_2 = of_first_outside(call, &index_2, 0, of_numel(&index_2), 0, of_subtract(call, size, 1));
+        if (culprit_2 >= 0) {
+            return of_refuse(call, "the index %i is outside a dim of size %i", of_item(call, &index_2, culprit_2), size);
+        }
     }
     if (!of_ok(call)) return call->status;
 

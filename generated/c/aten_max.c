@@ -94,8 +94,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &dims_2, i);
     }
-    of_require_row_result(call, out, self, of_list(&dims_2));
-    of_dtype dtype = of_dtype_of(out);
+    of_dims over = of_axes(call, "the reduced dim", of_list(&dims_2), self->rank);
+    of_require_row_result(call, out, self, of_list(&over));
+    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;
@@ -112,7 +113,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = of_list(&dims_2),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

@@ -81,8 +81,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < length && of_ok(call); i++) {
         of_push(call, &dims, i);
     }
-    int64_t count = of_reduced_count(self, of_list(&dims));
-    of_require_row_result(call, out, self, of_list(&dims));
+    of_dims over = of_axes(call, "the reduced dim", of_list(&dims), self->rank);
+    int64_t count = of_reduced_count(self, of_list(&over));
+    of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype_2 = T == OF_FLOAT64 ? OF_FLOAT64 : OF_FLOAT32;
     of_compute_in(call, dtype_2, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -102,7 +103,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = of_list(&dims),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

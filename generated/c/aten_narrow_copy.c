@@ -14,6 +14,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     if (length < 0) {
         return of_refuse(call, "length is %i, but must be 0 or more", length);
     }

@@ -42,7 +42,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_scalar other = args[1].as.scalar;
     const of_tensor *out = of_new(call, of_shape(self), OF_BOOL, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
-    of_dtype dtype = of_elected(of_join_votes(of_tensor_vote(self), of_scalar_vote(other)));
+    of_dtype dtype = of_elected(of_join_votes(of_scalar_vote(other), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;

@@ -90,11 +90,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype = args[3].none ? OF_BOOL : args[3].as.dtype;
     bool dtype_given = !args[3].none;
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     of_dims reduced = rule_reduced(call, of_shape(self), OF_INTS(dim_2), keepdim);
     of_dtype as_total = rule_as_total(call, of_dtype_of(self));
     const of_tensor *out = of_new(call, of_list(&reduced), dtype_given ? dtype : as_total, OF_NO_INTS);
-    of_ints over = OF_INTS(dim_2);
-    of_require_row_result(call, out, self, over);
+    of_dims over = of_axes(call, "the reduced dim", OF_INTS(dim_2), self->rank);
+    of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype_2 = of_dtype_of(out);
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -112,7 +113,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 2,
         .per_row = 0 | 1 << 1,
-        .over = over,
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
     });

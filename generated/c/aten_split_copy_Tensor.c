@@ -16,6 +16,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "split_size is %i, but must be 0 or more", split_size);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t n = of_int_at(call, of_shape(self), dim_2);
     if (!(split_size > 0 || n == 0)) {
         return of_refuse(call, "split_size is 0, but dim %i of self %t is not empty", dim_2, self);
@@ -31,6 +32,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         offset = of_add(call, offset, size);
     }
     of_tensors out = of_outputs_from(call, first);
+    if (of_max(count, 0) != out.count) {
+        return of_refuse(call, "cannot copy %i tensors into %i", of_max(count, 0), out.count);
+    }
     int64_t number = 0;
     int64_t offset_2 = 0;
     int64_t length_2 = of_max(count, 0);

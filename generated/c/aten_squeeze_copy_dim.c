@@ -9,6 +9,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     of_dims dims = {0};
     for (int64_t i = 0; i < self->rank && of_ok(call); i++) {
         int64_t n = of_shape(self).items[i];

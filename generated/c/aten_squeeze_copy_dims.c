@@ -12,6 +12,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "dim has %i entries, but the limit is rank 16", dim.count);
     }
     of_dims dim_2 = of_axes(call, "dim", dim, self->rank);
+    (void)(of_list(&dim_2));
     of_dims dims = {0};
     for (int64_t i = 0; i < self->rank && of_ok(call); i++) {
         int64_t n = of_shape(self).items[i];

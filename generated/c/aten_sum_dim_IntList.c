@@ -92,6 +92,11 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
     return result;
 }
 
+static of_dtype rule_as_total(of_call *call, of_dtype T) {
+    (void)call;
+    return of_is_float(T) ? T : OF_INT64;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -113,7 +118,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     (void)(of_list(&dim_2));
     of_dims axes = rule_axes_or_all(call, self, dim_given_2, of_list(&dim_2));
     of_dims reduced = rule_reduced(call, of_shape(self), of_list(&axes), keepdim);
-    const of_tensor *out = of_new(call, of_list(&reduced), dtype_given ? dtype : (of_is_float(of_dtype_of(self)) ? of_dtype_of(self) : OF_INT64), OF_NO_INTS);
+    of_dtype as_total = rule_as_total(call, of_dtype_of(self));
+    const of_tensor *out = of_new(call, of_list(&reduced), dtype_given ? dtype : as_total, OF_NO_INTS);
     of_dims over = of_axes(call, "the reduced dim", of_list(&axes), self->rank);
     of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype_2 = of_dtype_of(out);

@@ -37,10 +37,16 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+static of_dtype rule_as_float(of_call *call, of_dtype T) {
+    (void)call;
+    return of_is_float(T) ? T : OF_FLOAT32;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
-    const of_tensor *out = of_new(call, of_shape(self), of_is_float(of_dtype_of(self)) ? of_dtype_of(self) : OF_FLOAT32, OF_NO_INTS);
+    of_dtype as_float = rule_as_float(call, of_dtype_of(self));
+    const of_tensor *out = of_new(call, of_shape(self), as_float, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
     of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);

@@ -10,7 +10,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t dim0 = args[1].as.integer;
     int64_t dim1 = args[2].as.integer;
     int64_t dim0_2 = of_axis(call, "dim0", dim0, self->rank);
+    (void)(dim0_2);
     int64_t dim1_2 = of_axis(call, "dim1", dim1, self->rank);
+    (void)(dim1_2);
     of_dims dims = {0};
     int64_t length = of_max(self->rank, 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {

@@ -32,6 +32,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %t, but must have at least 1 dim", self);
     }
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
+    (void)(dim_2);
     int64_t first = call->output_count;
     int64_t offset = 0;
     int64_t length = of_max(of_int_at(call, of_shape(self), dim_2), 0);
@@ -42,6 +43,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         offset = of_add(call, offset, 1);
     }
     of_tensors out = of_outputs_from(call, first);
+    if (of_max(of_int_at(call, of_shape(self), dim_2), 0) != out.count) {
+        return of_refuse(call, "cannot copy %i tensors into %i", of_max(of_int_at(call, of_shape(self), dim_2), 0), out.count);
+    }
     int64_t number = 0;
     int64_t offset_2 = 0;
     int64_t length_2 = of_max(of_int_at(call, of_shape(self), dim_2), 0);

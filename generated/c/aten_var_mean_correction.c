@@ -154,14 +154,16 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_extend(call, &dim_2, of_list(&axes_result));
         dim_given_2 = true;
     }
+    (void)(of_list(&dim_2));
     of_dims axes = rule_axes_or_all(call, self, dim_given_2, of_list(&dim_2));
     of_dims reduced = rule_reduced(call, of_shape(self), of_list(&axes), keepdim);
     const of_tensor *out = of_new(call, of_list(&reduced), of_dtype_of(self), OF_NO_INTS);
     const of_tensor *mean = of_new(call, of_shape(out), of_dtype_of(self), OF_NO_INTS);
-    int64_t count = of_reduced_count(self, of_list(&axes));
-    of_require_row_result(call, out, self, of_list(&axes));
-    of_require_row_result(call, mean, self, of_list(&axes));
-    of_dtype dtype = of_dtype_of(out);
+    of_dims over = of_axes(call, "the reduced dim", of_list(&axes), self->rank);
+    int64_t count = of_reduced_count(self, of_list(&over));
+    of_require_row_result(call, out, self, of_list(&over));
+    of_require_row_result(call, mean, self, of_list(&over));
+    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_ok(call)) return call->status;
@@ -182,7 +184,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .operands = the_operands,
         .operand_count = 3,
         .per_row = 0 | 1 << 1 | 1 << 2,
-        .over = of_list(&axes),
+        .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 2,
     });

@@ -9,4 +9,5 @@ INTERFACE = ShaderInterface(
     operands=('self',),
     uniforms=('other',),
     only_tests=True,
+    loop_steps=193,
 )

@@ -9,4 +9,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self', 'other'),
     only_tests=True,
+    loop_steps=193,
 )

@@ -9,4 +9,5 @@ INTERFACE = ShaderInterface(
     operands=('exponent',),
     uniforms=('self',),
     only_tests=True,
+    loop_steps=65,
 )

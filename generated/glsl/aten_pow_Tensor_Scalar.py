@@ -10,4 +10,5 @@ INTERFACE = ShaderInterface(
     uniforms=('exponent',),
     flags=('exponent_test', 'exponent_test_', 'exponent_test__', 'is_root'),
     only_tests=True,
+    loop_steps=65,
 )

@@ -8,4 +8,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self', 'exponent'),
     only_tests=True,
+    loop_steps=65,
 )

@@ -43,13 +43,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not rt.is_float(self.dtype):
         raise rt.refusal('self is %t, but must have a float dtype', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     if half_to_float:
         raise rt.refusal('half_to_float must be False on the CPU')
     out = call.new(self.shape, self.dtype, list[int]())
-    over = [dim_2]
+    over = rt.axes('the reduced dim', [dim_2], self.rank)
     if out.shape != self.shape:
         raise rt.refusal('out is %t, but must have shape %l', out, self.shape)
-    dtype = out.dtype
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

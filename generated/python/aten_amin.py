@@ -66,16 +66,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(dim) > 16:
         raise rt.refusal('dim has %i entries, but the limit is rank 16', len(dim))
     dim_2 = rt.axes('dim', dim, self.rank)
+    call.note('dim', dim_2)
     axes = rule_axes_or_all(self, dim_2)
     rule_check_filled(self, axes)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, self.dtype, list[int]())
-    rt.require_row_result(out, self, axes)
-    dtype = out.dtype
+    over = rt.axes('the reduced dim', axes, self.rank)
+    rt.require_row_result(out, self, over)
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,
-        ':over': axes,
+        ':over': over,
         'self': self,
         'out': out,
     }

@@ -32,12 +32,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length = max(self.rank, 0)
     for i in range(length):
         rt.push(dims, i)
-    rt.require_row_result(out, self, dims)
+    over = rt.axes('the reduced dim', dims, self.rank)
+    rt.require_row_result(out, self, over)
     dtype = rt.elected(rt.tensor_vote(self))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,
-        ':over': dims,
+        ':over': over,
         'self': self,
         'out': out,
     }

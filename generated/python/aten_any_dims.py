@@ -51,6 +51,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         axes_result = rt.axes('dim', dim, self.rank)
         rt.extend(dim_2, axes_result)
         dim_given_2 = True
+    call.note('dim', dim_2)
     axes = list[int]()
     if not dim_given_2:
         length = max(self.rank, 0)
@@ -60,12 +61,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         rt.extend(axes, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, 'uint8' if self.dtype == 'uint8' else 'bool', list[int]())
-    rt.require_row_result(out, self, axes)
+    over = rt.axes('the reduced dim', axes, self.rank)
+    rt.require_row_result(out, self, over)
     dtype = rt.elected(rt.tensor_vote(self))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,
-        ':over': axes,
+        ':over': over,
         'self': self,
         'out': out,
     }

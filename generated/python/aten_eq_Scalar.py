@@ -15,10 +15,10 @@ SCHEMA = Schema(
     ),
     results=('out',),
     family='map',
-    doc='Tests each element for equality with a number.',
+    doc='Tests whether each element equals a number.',
     entry=(
         'eq.Scalar:\n'
-        '  doc: Tests each element for equality with a number.\n'
+        '  doc: Tests whether each element equals a number.\n'
         '  args: "self: Any, other: Scalar"\n'
         '  rules: out = new(self.shape, bool)\n'
         '  map: out = self == other'

@@ -48,6 +48,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     half = rt.floor_divide(rt.at(self.shape, dim_2), 2)
     if rt.modulo(rt.at(self.shape, dim_2), 2) != 0:
         raise rt.refusal('dim %i of self %t must have an even size', dim_2, self)
@@ -56,7 +57,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(value.shape, self.dtype, list[int]())
     rt.require_broadcast('value', value, out.shape)
     rt.require_broadcast('gate', gate, out.shape)
-    dtype = out.dtype
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(value)), rt.tensor_vote(gate)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

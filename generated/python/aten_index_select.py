@@ -63,6 +63,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (index.dtype == 'int32' or index.dtype == 'int64'):
         raise rt.refusal('index is %t, but must be int32 or int64', index)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     source = rule_at_least_1d(self)
     if index.rank > 1:
         raise rt.refusal('index %t must have 0 or 1 dims', index)
@@ -90,3 +91,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if culprit >= 0:
         v = rt.item(index, culprit)
         raise rt.refusal('index holds %i, which is outside dim %i of self %t', v, dim_2, self)
+    if target.numel > 0:
+        size = rt.at(source.shape, dim_2)
+        culprit_2 = rt.first_outside(index_2, 0, index_2.numel, 0, rt.checked(size - 1))
+        if culprit_2 >= 0:
+            raise rt.refusal('the index %i is outside a dim of size %i', rt.item(index_2, culprit_2), size)

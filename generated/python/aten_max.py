@@ -48,12 +48,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length_2 = max(self.rank, 0)
     for i in range(length_2):
         rt.push(dims_2, i)
-    rt.require_row_result(out, self, dims_2)
-    dtype = out.dtype
+    over = rt.axes('the reduced dim', dims_2, self.rank)
+    rt.require_row_result(out, self, over)
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,
-        ':over': dims_2,
+        ':over': over,
         'self': self,
         'out': out,
     }

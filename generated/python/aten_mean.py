@@ -42,13 +42,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length = max(self.rank, 0)
     for i in range(length):
         rt.push(dims, i)
-    count = rt.reduced_count(self, dims)
-    rt.require_row_result(out, self, dims)
+    over = rt.axes('the reduced dim', dims, self.rank)
+    count = rt.reduced_count(self, over)
+    rt.require_row_result(out, self, over)
     dtype_2 = 'float64' if T == 'float64' else 'float32'
     call.compute_in(dtype_2, True)
     call.operands = {
         ':dtype': dtype_2,
-        ':over': dims,
+        ':over': over,
         'self': self,
         'COUNT': rt.scalar(count),
         'out': out,

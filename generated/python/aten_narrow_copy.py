@@ -52,6 +52,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     if length < 0:
         raise rt.refusal('length is %i, but must be 0 or more', length)
     n = rt.at(self.shape, dim_2)

@@ -31,7 +31,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     other = args['other']
     out = call.new(self.shape, 'bool', list[int]())
     rt.require_broadcast('self', self, out.shape)
-    dtype = rt.elected(rt.join_votes(rt.tensor_vote(self), rt.scalar_vote(other)))
+    dtype = rt.elected(rt.join_votes(rt.scalar_vote(other), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

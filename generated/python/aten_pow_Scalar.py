@@ -31,7 +31,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     exponent = args['exponent']
     out = call.new(exponent.shape, rt.elected(rt.join_votes(rt.scalar_vote(self), rt.tensor_vote(exponent))), list[int]())
     rt.require_broadcast('exponent', exponent, out.shape)
-    dtype = out.dtype
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(exponent)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

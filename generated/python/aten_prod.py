@@ -21,6 +21,7 @@ SCHEMA = Schema(
         '  doc: Multiplies every element.\n'
         '  args: "self: Any, *, dtype: DType | None = None"\n'
         '  rules: out = new([], default(dtype, as_total(self.dtype)))\n'
+        '  compute: out.dtype\n'
         '  reduce: {over: range(self.rank), do: out = PROD(self)}'
     ),
 )
@@ -40,12 +41,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length = max(self.rank, 0)
     for i in range(length):
         rt.push(dims, i)
-    rt.require_row_result(out, self, dims)
+    over = rt.axes('the reduced dim', dims, self.rank)
+    rt.require_row_result(out, self, over)
     dtype_2 = out.dtype
     call.compute_in(dtype_2, False)
     call.operands = {
         ':dtype': dtype_2,
-        ':over': dims,
+        ':over': over,
         'self': self,
         'out': out,
     }

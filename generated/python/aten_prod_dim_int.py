@@ -23,6 +23,7 @@ SCHEMA = Schema(
         '  doc: Multiplies along a dim.\n'
         '  args: "self: Any, dim: Dim[self], keepdim: bool = False, *, dtype: DType | None = None"\n'
         '  rules: out = new(reduced(self.shape, [dim], keepdim), default(dtype, as_total(self.dtype)))\n'
+        '  compute: out.dtype\n'
         '  reduce: {over: dim, do: out = PROD(self)}'
     ),
 )
@@ -48,10 +49,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dtype = 'bool' if args['dtype'] is None else args['dtype']
     dtype_given = args['dtype'] is not None
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     reduced = rule_reduced(self.shape, [dim_2], keepdim)
     as_total = rule_as_total(self.dtype)
     out = call.new(reduced, dtype if dtype_given else as_total, list[int]())
-    over = [dim_2]
+    over = rt.axes('the reduced dim', [dim_2], self.rank)
     rt.require_row_result(out, self, over)
     dtype_2 = out.dtype
     call.compute_in(dtype_2, False)

@@ -44,6 +44,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if split_size < 0:
         raise rt.refusal('split_size is %i, but must be 0 or more', split_size)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     n = rt.at(self.shape, dim_2)
     if not (split_size > 0 or n == 0):
         raise rt.refusal('split_size is 0, but dim %i of self %t is not empty', dim_2, self)
@@ -57,6 +58,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         call.new(chunk.shape, self.dtype, list[int]())
         offset = rt.checked(offset + size)
     out = call.outputs[first:]
+    if max(count, 0) != len(out):
+        raise rt.refusal('cannot copy %i tensors into %i', max(count, 0), len(out))
     number = 0
     offset_2 = 0
     length_2 = max(count, 0)

@@ -31,6 +31,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     dim = args['dim']
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     dims = list[int]()
     for i in range(self.rank):
         n = self.shape[i]

@@ -33,6 +33,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if len(dim) > 16:
         raise rt.refusal('dim has %i entries, but the limit is rank 16', len(dim))
     dim_2 = rt.axes('dim', dim, self.rank)
+    call.note('dim', dim_2)
     dims = list[int]()
     for i in range(self.rank):
         n = self.shape[i]

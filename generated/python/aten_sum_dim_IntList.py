@@ -24,7 +24,7 @@ SCHEMA = Schema(
         '  args: "self: Any, dim: Dims[self] | None, keepdim: bool = False, *, dtype: DType | None = None"\n'
         '  rules: |\n'
         '    axes = axes_or_all(self, dim)\n'
-        '    out = new(reduced(self.shape, axes, keepdim), default(dtype, self.dtype if is_float(self.dtype) else i64))\n'
+        '    out = new(reduced(self.shape, axes, keepdim), default(dtype, as_total(self.dtype)))\n'
         '  compute: out.dtype\n'
         '  reduce: {over: axes, do: out = SUM(self)}'
     ),
@@ -51,6 +51,10 @@ def rule_reduced(shape: list[int], axes: list[int], keep: bool) -> list[int]:
     return result
 
 
+def rule_as_total(T: str) -> str:
+    return T if rt.is_float(T) else 'int64'
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     dim = list[int]() if args['dim'] is None else args['dim']
@@ -69,7 +73,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     call.note('dim', dim_2)
     axes = rule_axes_or_all(self, dim_given_2, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
-    out = call.new(reduced, dtype if dtype_given else (self.dtype if rt.is_float(self.dtype) else 'int64'), list[int]())
+    as_total = rule_as_total(self.dtype)
+    out = call.new(reduced, dtype if dtype_given else as_total, list[int]())
     over = rt.axes('the reduced dim', axes, self.rank)
     rt.require_row_result(out, self, over)
     dtype_2 = out.dtype

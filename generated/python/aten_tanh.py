@@ -19,15 +19,20 @@ SCHEMA = Schema(
         'tanh:\n'
         '  doc: The hyperbolic tangent.\n'
         '  args: "self: Any"\n'
-        '  rules: out = new(self.shape, self.dtype if is_float(self.dtype) else f32)\n'
+        '  rules: out = new(self.shape, as_float(self.dtype))\n'
         '  map: out = tanh(self)'
     ),
 )
 
 
+def rule_as_float(T: str) -> str:
+    return T if rt.is_float(T) else 'float32'
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
-    out = call.new(self.shape, self.dtype if rt.is_float(self.dtype) else 'float32', list[int]())
+    as_float = rule_as_float(self.dtype)
+    out = call.new(self.shape, as_float, list[int]())
     rt.require_broadcast('self', self, out.shape)
     dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)

@@ -35,7 +35,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dim0 = args['dim0']
     dim1 = args['dim1']
     dim0_2 = rt.axis('dim0', dim0, self.rank)
+    call.note('dim0', dim0_2)
     dim1_2 = rt.axis('dim1', dim1, self.rank)
+    call.note('dim1', dim1_2)
     dims = list[int]()
     length = max(self.rank, 0)
     for i in range(length):

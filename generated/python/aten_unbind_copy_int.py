@@ -61,6 +61,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.rank < 1:
         raise rt.refusal('self is %t, but must have at least 1 dim', self)
     dim_2 = rt.axis('dim', dim, self.rank)
+    call.note('dim', dim_2)
     first = len(call.outputs)
     offset = 0
     length = max(rt.at(self.shape, dim_2), 0)
@@ -70,6 +71,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         call.new(reduced, self.dtype, list[int]())
         offset = rt.checked(offset + 1)
     out = call.outputs[first:]
+    if max(rt.at(self.shape, dim_2), 0) != len(out):
+        raise rt.refusal('cannot copy %i tensors into %i', max(rt.at(self.shape, dim_2), 0), len(out))
     number = 0
     offset_2 = 0
     length_2 = max(rt.at(self.shape, dim_2), 0)

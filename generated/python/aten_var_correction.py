@@ -71,16 +71,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         axes_result = rt.axes('dim', dim, self.rank)
         rt.extend(dim_2, axes_result)
         dim_given_2 = True
+    call.note('dim', dim_2)
     axes = rule_axes_or_all(self, dim_given_2, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, self.dtype, list[int]())
-    count = rt.reduced_count(self, axes)
-    rt.require_row_result(out, self, axes)
-    dtype = out.dtype
+    over = rt.axes('the reduced dim', axes, self.rank)
+    count = rt.reduced_count(self, over)
+    rt.require_row_result(out, self, over)
+    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,
-        ':over': axes,
+        ':over': over,
         'self': self,
         'correction': correction if correction_given else rt.scalar(1),
         'COUNT': rt.scalar(count),

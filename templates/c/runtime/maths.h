@@ -109,7 +109,7 @@ OF_BY_LANE_PAIR(v_pow, OF_LIBM(pow))
 OF_BY_LANE_PAIR(v_fmod, OF_LIBM(fmod))
 #endif
 
-OF_INLINE of_vec v_trunc_div(of_vec a, of_vec b) { return v_trunc(v_div(a, b)); }
+OF_INLINE of_vec v_divide(of_vec a, of_vec b) { return v_div(a, b); }
 
 /* Where fmod's remainder came from rounding a negative quotient up. */
 OF_INLINE of_mask v_opposes(of_vec rest, of_vec b) {

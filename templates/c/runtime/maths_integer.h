@@ -40,7 +40,7 @@ static inline of_real of_pow(int64_t base, int64_t power) {
 }
 
 OF_BY_LANE_PAIR(v_fmod, of_fmod)
-OF_BY_LANE_PAIR(v_trunc_div, of_trunc_div)
+OF_BY_LANE_PAIR(v_divide, of_trunc_div)
 OF_BY_LANE_PAIR(v_mod, of_mod)
 OF_BY_LANE_PAIR(v_floor_div, of_floor_div)
 OF_BY_LANE_PAIR(v_pow, of_pow)

@@ -219,7 +219,7 @@ of_real of_fmod(of_real a, of_real b) {
     return of_with_sign_of(a, of_scale(of_real(rest) * OF_ONE_OVER(OF_LEADING_ONE), below));
 }
 
-of_real of_trunc_div(of_real a, of_real b) { return of_trunc(of_div(a, b)); }
+of_real of_divide(of_real a, of_real b) { return of_div(a, b); }
 
 // The remainder takes the sign of the divisor, even when it is zero.
 of_real of_mod(of_real a, of_real b) {

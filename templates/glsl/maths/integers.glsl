@@ -60,14 +60,14 @@ of_real of_mod(of_real a, of_real b) {
 }
 
 // These two truncate instead, as C does.
-of_real of_trunc_div(of_real a, of_real b) {
+of_real of_divide(of_real a, of_real b) {
     if (b == 0) return of_real(0);
     const of_bits quotient = of_size(a) / of_size(b);
     return of_from_bits((a < 0) == (b < 0) ? quotient : of_bits(0) - quotient);
 }
 
 of_real of_fmod(of_real a, of_real b) {
-    return b == 0 ? of_real(0) : of_sub(a, of_mul(of_trunc_div(a, b), b));
+    return b == 0 ? of_real(0) : of_sub(a, of_mul(of_divide(a, b), b));
 }
 
 // A negative power is a fraction, and so 0, unless the base is 1 or -1.
