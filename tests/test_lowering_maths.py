@@ -10,7 +10,7 @@ import yaml
 from lowerings import dialects, installed
 
 import opforge
-from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS, OPERATORS
+from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS
 from opforge.runner.checking.compare import compare
 
 FORMULAS = {name: f"{name}({', '.join('ab'[:count])})" for name, count in FUNCTIONS.items()}
@@ -18,7 +18,7 @@ FORMULAS |= {sign: f"a {sign} b" for sign in "+ - * / // % == != < <= > >= and o
 FORMULAS |= {"neg": "-a", "not": "not a"}
 OF_FLOATS = [*FLOAT_FUNCTIONS, "/"]
 OF_ANY = [name for name in FORMULAS if name not in OF_FLOATS]
-OF_BITS = ["a & b", "a | b", "a ^ b", "a << b", "a >> b", "~a"] * ("bit_and" in OPERATORS)
+OF_BITS = ["a & b", "a | b", "a ^ b", "a << b", "a >> b", "~a"]
 INEXACT = [*OF_FLOATS, "//", "pow", "divide"]
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 DTYPES = [*map(np.dtype, DTYPES), np.dtype(ml_dtypes.bfloat16)]
@@ -73,15 +73,8 @@ def operands(dtype):
     return np.concatenate([[a, b], usual.astype(dtype)], axis=1)
 
 
-def assert_close(got, expected, exact, magnitude=None):
-    assert compare([got], [expected], exact=exact, magnitudes=[magnitude]).problem is None
-
-
-def magnitude_of_tosa_pow(power):
-    """tosa.pow is exp(b * log(a)), so a rounding in the exponent counts in proportion to it."""
-    with np.errstate(all="ignore"):
-        size = np.abs(power.astype(np.float64))
-        return np.nan_to_num(size * np.abs(np.log(size)) / 4, posinf=0)
+def assert_close(got, expected, exact):
+    assert compare([got], [expected], exact=exact).problem is None
 
 
 FLOAT_CASES = [("tosa", "float32"), ("stablehlo", "float32"), ("stablehlo", "float64")]
@@ -94,8 +87,7 @@ def test_floats_match_the_c_library(apply, where, dtype, name):
     if name in ("min", "max"):  # which of two zeros wins is left open
         a, b = a + 0, b + 0
     got, expected = (apply(name, a, b, side) for side in (installed(where), "portable"))
-    magnitude = magnitude_of_tosa_pow(expected) if (name, where) == ("pow", "tosa") else None
-    assert_close(got, expected, name not in INEXACT, magnitude)
+    assert_close(got, expected, name not in INEXACT)
     zeros = (expected == 0) & (got == 0)
     assert np.array_equal(np.signbit(got[zeros]), np.signbit(expected[zeros]))
 
@@ -107,8 +99,7 @@ def test_a_constant_operand_folds_the_guards_away_rightly(apply, dialect, name):
     a = a[np.abs(a) < 8] if name == "pow" else a
     for b in (3.0, -1.0, 0.0, math.inf):
         got, expected = (apply(name, a, b, side) for side in (installed(dialect), "portable"))
-        magnitude = magnitude_of_tosa_pow(expected) if (name, dialect) == ("pow", "tosa") else None
-        assert_close(got, expected, False, magnitude)
+        assert_close(got, expected, False)
 
 
 @dialects

@@ -34,6 +34,9 @@ APPROXIMATE = {
     "atan": np.arctan,
     "sinh": np.sinh,
     "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
 }
 OF_TWO = {"pow": np.power, "atan2": np.arctan2}
 EXACT = {

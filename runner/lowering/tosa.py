@@ -36,7 +36,6 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "ge": "greater_equal",
     "quotient": "intdiv",
     "bare_tanh": "tanh",
-    "bare_pow": "pow",
     **{f"bit_{name}": f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
     "bare_shift_left": "logical_left_shift",
     "bare_shift_right": "arithmetic_right_shift",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from .maths import polynomial
 from .value import Value
 
+_LN2_TOP = 2839 / 4096
 _BINADES = 277  # from the smallest float32 denormal to the largest finite number
 
 
@@ -90,15 +91,50 @@ def _atan2(y: Value, x: Value) -> Value:
     return _has_sign_bit(y).choose(angle * -1, angle)
 
 
+def _top_half(x: Value) -> Value:
+    """The leading 12 bits, so that a product of two such is exact."""
+    spread = x * (2.0**12 + 1)
+    return spread - (spread - x)
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """The logarithm of a positive finite number, as its top half and a rest: about 30 bits."""
+    binades = x.like(0)
+    for step in (64, 64, 32, 16, 8, 4, 2, 1):
+        is_large, is_small = x >= 2.0 ** (step - 0.5), x < 2.0 ** (0.5 - step)
+        x = x * is_large.choose(2.0**-step, is_small.choose(x.like(2.0**step), 1))
+        binades = binades + is_large.choose(step, is_small.choose(x.like(-step), 0))
+    # log(x) is 2 atanh(s), for s = f / (2 + f).
+    f = x - 1
+    inverse = 1 / (2 + f)
+    s, f_top = _top_half(f * inverse), _top_half(f)
+    s_rest = (((f - 2 * s) - s * f_top) - s * (f - f_top)) * inverse
+    square = (s + s_rest) * (s + s_rest)
+    curve = (s + s_rest) * square * polynomial(square, [2 / (2 * n + 3) for n in range(5)])
+    whole, rest = binades * _LN2_TOP, 2 * s_rest + curve + binades * (math.log(2) - _LN2_TOP)
+    top = _top_half(whole + 2 * s + rest)
+    return top, ((whole - top) + 2 * s) + rest
+
+
+def _usual_pow(a: Value, b: Value) -> Value:
+    log, log_rest = _long_log(a)
+    b = b.apply("max", -(2.0**40)).apply("min", 2.0**40)
+    b_top = _top_half(b)
+    # The second factor is near 1 unless the result is 0 or infinite anyway.
+    root = (0.5 * (log * b_top)).apply("exp")
+    nudge = (log * (b - b_top) + log_rest * b).apply("max", -1).apply("min", 1)
+    return (root * nudge.apply("exp")) * root
+
+
 def _pow(a: Value, b: Value) -> Value:
     """tosa.pow is defined only for finite operands and a positive base, and may lose as much as
-    exp(b * log(a)) does."""
+    exp(b * log(a)) does in float32: dozens of ulp."""
     for factors in (1, 2, 3, 4):
         if b.is_all(factors):
             return functools.reduce(operator.mul, [a] * factors)
     size = abs(a)
     is_usual_base, is_usual_power = (size > 0) & (size < math.inf), abs(b) < math.inf
-    usual = is_usual_base.choose(size, 1).apply("bare_pow", is_usual_power.choose(b, 1))
+    usual = _usual_pow(is_usual_base.choose(size, 1), is_usual_power.choose(b, 1))
     power = (is_usual_base & is_usual_power).choose(usual, (b * size.apply("log")).apply("exp"))
     power = (_has_sign_bit(a) & _is_odd(b)).choose(power * -1, power)
     power = (b.apply("floor").apply("ne", b) & is_usual_base & (a < 0)).choose(math.nan, power)
