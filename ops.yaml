@@ -242,7 +242,7 @@ ops:
   pow.Scalar:
     doc: Raises a number to each power.
     args: "self: Scalar, exponent: Any"
-    rules: out = new(exponent.shape, promote(self, exponent))
+    rules: out = new(exponent.shape, real_dtype(self, exponent))
     map: out = self ** exponent
 
   atan2:

@@ -105,7 +105,7 @@ class Formula:
     outputs: tuple[Output, ...]
 
     @property
-    def only_tests(self) -> bool:
+    def rounds_numbers(self) -> bool:
         """Whether numbers and 0-d tensors are rounded to a 16-bit float like any other operand.
         PyTorch spares them that only in plain arithmetic."""
         return all(output.step.is_truth for output in self.outputs) or self._applies(_SENSITIVE)

@@ -15,7 +15,7 @@ class ShaderInterface:
     uniforms: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     truths: tuple[str, ...] = ()  # the operands that are only ever tested
-    only_tests: bool = False  # every output is a truth value
+    rounds_numbers: bool = False  # to a 16-bit float, like any other operand
     row_outputs: tuple[str, ...] = ()  # the outputs with one value for each reduced row
     reducers: int = 0
     reducing_passes: int = 0

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from .errors import BadInput, Location, SourceError
 
@@ -65,21 +66,28 @@ class Snippet:
             raise SourceError(self.locate(), _TOO_DEEP) from None
         except ValueError as error:
             raise SourceError(self.locate(), str(error)) from None
-        pending: list[tuple[ast.AST, int]] = [(module, 0)]
+        self._vet(module, len(prefix))
+        return module
+
+    def _vet(self, module: ast.Module, shift: int) -> None:
+        pending: list[tuple[Any, int]] = [(module, 0)]
         while pending:
             node, depth = pending.pop()
-            if isinstance(node, ast.expr | ast.stmt | ast.arg) and node.lineno == 1:
-                node.col_offset -= len(prefix)
+            kind = type(node)
+            if shift and getattr(node, "lineno", 0) == 1:
+                node.col_offset -= shift
             if depth > MAX_NESTING:
                 raise self.error(node, _TOO_DEEP)
-            if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value >> 64:
-                raise self.error(node, "this number does not fit int64 (a limit)")
-            name = getattr(node, "id", None) or getattr(node, "arg", None) or ""
+            if kind is ast.Constant:
+                if type(node.value) is int and node.value >> 64:
+                    raise self.error(node, "this number does not fit int64 (a limit)")
+                continue
+            name = node.id if kind is ast.Name else node.arg if kind is ast.arg else ""
             if not name.isascii():
                 raise self.error(node, f"the name '{name}' must be ASCII")
-            depth += isinstance(node, ast.expr)
-            pending += [(child, depth) for child in ast.iter_child_nodes(node)]
-        return module
+            if kind is not ast.Name:
+                depth += isinstance(node, ast.expr)
+                pending += [(child, depth) for child in ast.iter_child_nodes(node)]
 
     def expression(self) -> ast.expr:
         match self.parse().body:

@@ -80,7 +80,7 @@ class Catalog:
         self.names = tuple(self._owners)
         self.stale = any(part.stale for part in parts)
         self._overloads: dict[str, list[Op]] = {}
-        self._shortcuts: dict[tuple[str, str], Shortcut] = {}
+        self._shortcuts: dict[tuple[object, ...], Shortcut] = {}
 
     def call(
         self,
@@ -118,6 +118,12 @@ class Catalog:
     ) -> Result:
         backend = get_backend(where)
         candidates = self.overloads(name)
+        # Where a name has several overloads, arguments of the same types pick the same one.
+        form = (name, where, *map(type, args), *kwargs, *map(type, kwargs.values()))
+        if out is None and seed is None and form in self._shortcuts:
+            quick: Result = self._shortcuts[form](tuple(args), kwargs)
+            if quick is not NotImplemented:
+                return quick
         if out is not None and any(op.schema.param("out") for op in candidates):
             kwargs, out = {**kwargs, "out": out}, None
         op, arguments = self.resolve(name, args, kwargs)
@@ -128,8 +134,8 @@ class Catalog:
             return fill(buffers, backend.run(op, arguments))
         result = backend.run(op, arguments)
         is_first_choice = op is candidates[0] and (len(candidates) == 1 or _is_exact(op, name))
-        if is_first_choice and (shortcut := backend.shortcut(op)):
-            self._shortcuts[name, where] = shortcut
+        if shortcut := backend.shortcut(op):
+            self._shortcuts[(name, where) if is_first_choice else form] = shortcut
         return result
 
     def program(

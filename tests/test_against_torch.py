@@ -95,7 +95,7 @@ OTHER_RESULTS = [
     ),
     (
         "PyTorch's order of steps turns some infinities into NaN",
-        [BATCH_NORM, "native_layer_norm"],
+        [BATCH_NORM, "native_layer_norm", "var_mean.correction"],
         lambda a, words: any_not_finite(a) and "inf, expected nan" in words,
     ),
 ]

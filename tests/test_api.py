@@ -24,6 +24,8 @@ def refused(message, *args, **kwargs):
 def test_names(name):
     for _ in range(2):  # the second call takes the short way
         assert call(name, X, 2).tolist() == [[0, 2, 4], [6, 8, 10]]
+        if not name.endswith("Scalar"):
+            assert call(name, X, X[0]).tolist() == [[0, 1, 4], [0, 4, 10]]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_folding_changes_no_bit_and_reaches_a_fixed_point():
         inputs = random_input(program, np.random.default_rng(seed))
         before, after = (effects(each, backend, inputs) for each in (program, folded))
         assert [(a.shape, a.tobytes()) for a in before] == [(a.shape, a.tobytes()) for a in after]
-    assert len(folds) == 12  # every fold in the registry
+    assert len(folds) == 12  # every fold of the ops that are drawn
 
 
 @pytest.mark.parametrize("name", ["cpu", "tosa", "stablehlo", "vulkan"])

@@ -36,11 +36,21 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+static of_dtype rule_real_dtype(of_call *call, of_scalar a, const of_tensor *b) {
+    of_dtype T = of_elected(of_join_votes(of_scalar_vote(a), of_tensor_vote(b)));
+    if (T == OF_BOOL) {
+        of_refuse(call, "self %n and exponent %t must not both be bool", a, b);
+        return OF_BOOL;
+    }
+    return T;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     of_scalar self = args[0].as.scalar;
     const of_tensor *exponent = args[1].as.tensor;
-    const of_tensor *out = of_new(call, of_shape(exponent), of_elected(of_join_votes(of_scalar_vote(self), of_tensor_vote(exponent))), OF_NO_INTS);
+    of_dtype real_dtype = rule_real_dtype(call, self, exponent);
+    const of_tensor *out = of_new(call, of_shape(exponent), real_dtype, OF_NO_INTS);
     of_require_broadcast(call, "exponent", exponent, of_shape(out));
     of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(exponent)));
     of_compute_in(call, dtype, false);

@@ -8,6 +8,6 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('other',),
-    only_tests=True,
+    rounds_numbers=True,
     loop_steps=193,
 )

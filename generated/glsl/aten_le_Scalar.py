@@ -8,5 +8,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('other',),
-    only_tests=True,
+    rounds_numbers=True,
 )

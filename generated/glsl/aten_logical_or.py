@@ -7,5 +7,5 @@ INTERFACE = ShaderInterface(
     launcher='map',
     outputs=('out',),
     operands=('self', 'other'),
-    only_tests=True,
+    rounds_numbers=True,
 )

@@ -8,6 +8,6 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('exponent',),
     uniforms=('self',),
-    only_tests=True,
+    rounds_numbers=True,
     loop_steps=65,
 )

@@ -9,6 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('self',),
     uniforms=('exponent',),
     flags=('exponent_test', 'exponent_test_', 'exponent_test__', 'is_root'),
-    only_tests=True,
+    rounds_numbers=True,
     loop_steps=65,
 )

@@ -7,6 +7,6 @@ INTERFACE = ShaderInterface(
     launcher='map',
     outputs=('out',),
     operands=('self', 'exponent'),
-    only_tests=True,
+    rounds_numbers=True,
     loop_steps=65,
 )

@@ -8,6 +8,6 @@ INTERFACE = ShaderInterface(
     reads_data=True,
     outputs=('out',),
     operands=('self', 'other'),
-    only_tests=True,
+    rounds_numbers=True,
     loop_steps=193,
 )

@@ -20,16 +20,24 @@ SCHEMA = Schema(
         'pow.Scalar:\n'
         '  doc: Raises a number to each power.\n'
         '  args: "self: Scalar, exponent: Any"\n'
-        '  rules: out = new(exponent.shape, promote(self, exponent))\n'
+        '  rules: out = new(exponent.shape, real_dtype(self, exponent))\n'
         '  map: out = self ** exponent'
     ),
 )
 
 
+def rule_real_dtype(a: float, b: rt.Tensor) -> str:
+    T = rt.elected(rt.join_votes(rt.scalar_vote(a), rt.tensor_vote(b)))
+    if T == 'bool':
+        raise rt.refusal('self %n and exponent %t must not both be bool', a, b)
+    return T
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     exponent = args['exponent']
-    out = call.new(exponent.shape, rt.elected(rt.join_votes(rt.scalar_vote(self), rt.tensor_vote(exponent))), list[int]())
+    real_dtype = rule_real_dtype(self, exponent)
+    out = call.new(exponent.shape, real_dtype, list[int]())
     rt.require_broadcast('exponent', exponent, out.shape)
     dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(exponent)))
     call.compute_in(dtype, False)

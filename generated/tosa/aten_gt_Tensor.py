@@ -5,7 +5,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    formula = step.elementwise(only_tests=True)
+    formula = step.elementwise(rounds_numbers=True)
     self = formula.load("self")
     other = formula.load("other")
     out = formula.apply("gt", self, other)

@@ -5,7 +5,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    formula = step.elementwise(only_tests=True)
+    formula = step.elementwise(rounds_numbers=True)
     self = formula.load("self")
     exponent = formula.uniform("exponent")
     power = self * self if formula.flag("exponent_test") else self * self * self if formula.flag("exponent_test_") else formula.apply("pow", self, exponent)

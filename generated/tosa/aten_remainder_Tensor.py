@@ -7,7 +7,7 @@ RULES_READ_DATA = True
 
 
 def lower(step: StepLowering) -> None:
-    formula = step.elementwise(only_tests=True)
+    formula = step.elementwise(rounds_numbers=True)
     self = formula.load("self")
     other = formula.load("other")
     out = formula.apply("mod", self, other)

@@ -46,7 +46,7 @@ def _interface(op: Op) -> ShaderInterface:
         uniforms=tuple(name for name, _ in formula.uniforms),
         flags=tuple(name for name, _ in formula.flags),
         truths=tuple(operand.name for operand in formula.operands if operand.is_truth),
-        only_tests=formula.only_tests,
+        rounds_numbers=formula.rounds_numbers,
         row_outputs=tuple(output.step.name for output in formula.outputs if output.step.per_row),
         reducers=sum(step.reducer is not None for step in formula.steps),
         reducing_passes=max(step.stage for step in formula.steps),

@@ -57,4 +57,9 @@ class VulkanBackend(Backend):
                     )
         device = open_device()
         with device.batch() as batch:
-            return Execution(Kernels(device, batch, index_bits), program, inputs).run(checks_data)
+            return self.launch(Kernels(device, batch, index_bits), program, inputs, checks_data)
+
+    def launch(
+        self, kernels: Kernels, program: Program, inputs: Sequence[Array], checks_data: bool
+    ) -> list[Array]:
+        return Execution(kernels, program, inputs).run(checks_data)

@@ -18,7 +18,7 @@ JUDGED = tuple(name for name in BACKENDS if name != "reference")
 
 
 def call_count(backend: Backend) -> int:
-    return DEFAULT_COUNT if backend.name in COMPLETE else FEWEST_TO_JUDGE_A_LIST
+    return DEFAULT_COUNT if backend.name == "cpu" else FEWEST_TO_JUDGE_A_LIST
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import NoReturn
 from ...generator.errors import BadInput, Unsupported, did_you_mean
 from ...generator.tensor import Tensor
 from ..op import Op
+from ..programs.collector import collector_paused
 from ..programs.model import Program, Step
 from . import printing
 from .builder import Builder
@@ -35,6 +36,7 @@ def reads_data(step: Step, dialect: str) -> list[Tensor]:
     return [tensor for tensor in step.reads() if "float" not in tensor.dtype]
 
 
+@collector_paused()
 def lower_program(program: Program, dialect: str, checked_late: Collection[int] = ()) -> Lowered:
     """The steps at the positions `checked_late` have their rules checked after the run. What those
     read becomes further results, and indices are made harmless meanwhile."""

@@ -39,8 +39,8 @@ class StepLowering:
             picks = self.builder.clamp_index(picks, source.shape[dim] - 1)
         return gather(self.read(source), dim, picks, tuple(shape))
 
-    def elementwise(self, *, only_tests: bool = False) -> Formula:
-        return Formula(self, only_tests)
+    def elementwise(self, *, rounds_numbers: bool = False) -> Formula:
+        return Formula(self, rounds_numbers)
 
     def reduction(self, domain: str) -> Reduction:
         return Reduction(self, self[domain])
@@ -49,13 +49,13 @@ class StepLowering:
 class Formula:
     """Operands enter and results leave with the roundings of the C kernels."""
 
-    def __init__(self, step: StepLowering, only_tests: bool) -> None:
+    def __init__(self, step: StepLowering, rounds_numbers: bool) -> None:
         assert step.plan.compute is not None
         self._step = step
         self._builder = step.builder
         self._compute = step.plan.compute
         self._promoted: str = step[":dtype"]
-        self._only_tests = only_tests
+        self._rounds_numbers = rounds_numbers
         self.apply = step.builder.apply
 
     def load(self, name: str) -> Value:
@@ -67,7 +67,7 @@ class Formula:
 
     def _is_rounded(self, tensor: Tensor) -> bool:
         # As in PyTorch, arithmetic does not round a 0-d operand to a 16-bit float.
-        return self._only_tests or tensor.rank > 0
+        return self._rounds_numbers or tensor.rank > 0
 
     def _entered(self, value: Value, is_rounded: bool) -> Value:
         if is_rounded:
@@ -78,7 +78,7 @@ class Formula:
         return self._builder.convert(self._step.read(self._step[name]), "bool")
 
     def uniform(self, name: str) -> Value:
-        dtype = self._promoted if self._only_tests else self._compute
+        dtype = self._promoted if self._rounds_numbers else self._compute
         return self._entered(self._builder.constant(self._step[name], dtype), is_rounded=False)
 
     def flag(self, name: str) -> bool:
@@ -107,7 +107,7 @@ class Reduction(Formula):
     """A value for each row has size 1 in the reduced dims, so that it broadcasts along them."""
 
     def __init__(self, step: StepLowering, domain: Tensor) -> None:
-        super().__init__(step, only_tests=False)
+        super().__init__(step, rounds_numbers=False)
         self._domain = domain.shape
         self._over: list[int] = step[":over"]
 

@@ -14,6 +14,7 @@ from ...generator.checks import Plan
 from ...generator.errors import Location, OpError, SourceError
 from ...generator.tensor import Tensor
 from ..binding import bind
+from .collector import collector_paused
 from .model import Program, Step
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Change:
         return f"{place}{self.step} folds to {shown} ({self.rule.file}:{self.rule.line})"
 
 
+@collector_paused()
 def fold(program: Program, catalog: Catalog) -> tuple[Program, list[Change]]:
     folder = _Folder(program, catalog)
     steps = [kept for step in program.steps if (kept := folder.folded(step))]

@@ -13,6 +13,7 @@ from ...generator.errors import BadInput, Location, OpError, SourceError, did_yo
 from ...generator.source import Snippet, op_name, read_text
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, dtype_named
+from .collector import collector_paused
 from .model import Program, Step
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ def read_program(path: Path, catalog: Catalog) -> Program:
     return parse_program(read_text(path), str(path), catalog)
 
 
+@collector_paused()
 def parse_program(text: str, file: str, catalog: Catalog) -> Program:
     start = Location(file, 1, 1)
     # Counted before parsing, which would take seconds.

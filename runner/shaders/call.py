@@ -33,7 +33,7 @@ def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
     rows: list[Row] = []
     for name in interface.uniforms:
         assert plan.compute is not None
-        through = plan.operands[":dtype"] if interface.only_tests else plan.compute
+        through = plan.operands[":dtype"] if interface.rounds_numbers else plan.compute
         number = number_as(plan.operands[name], through, plan.compute)
         bits = int(number.view(f"u{number.itemsize}"))
         rows.append((bits % 2**32, bits >> 32))
@@ -45,7 +45,7 @@ def rounding_dtype(interface: ShaderInterface, plan: Plan, name: str) -> str:
     if name in interface.truths:
         return "bool"
     # As in PyTorch, a 0-d operand is not rounded to a 16-bit float on its way to float32.
-    stays_wide = not (plan.operands[name].rank or interface.only_tests or interface.reducers)
+    stays_wide = not (plan.operands[name].rank or interface.rounds_numbers or interface.reducers)
     return str(plan.compute if stays_wide else plan.operands[":dtype"])
 
 

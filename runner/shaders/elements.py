@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from .indexing import GROUP_SIZE, Dim, Nest, Row, ceil_div, dims_of, in_memory_order
 from .kernels import Access, Bound, Kernels, Shader
@@ -50,9 +49,7 @@ def for_each_element(
     that the shader steps along by itself."""
     if nest.count == 0:
         return
-    if kernels.device.is_software and nest.count < WIDE_FROM:
-        # With a uniform block, lavapipe spends 1 ms on each dispatch of a short shader.
-        shader = replace(shader, defines={**shader.defines, "OF_PARAMETERS_IN_STORAGE": 1})
+    shader = kernels.suited(shader, is_short=nest.count < WIDE_FROM)
     leap = leap or Dim(1, (0,) * len(tensors))
     beyond = [(leap.extent - 1) * step for step in leap.strides]
     reaches = [kernels.reach(each.tensor) - far for each, far in zip(tensors, beyond, strict=True)]

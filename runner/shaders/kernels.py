@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -108,6 +108,12 @@ class Kernels:
         """The offset at which a shader finds the first element of the tensor, or of a window."""
         first = tensor.offset if first is None else first
         return first if tensor.buffer is None else first % (self._alignment // tensor.item_size)
+
+    def suited(self, shader: Shader, is_short: bool) -> Shader:
+        """With a uniform block, lavapipe spends 1 ms or more on each dispatch, however short."""
+        if not (self.device.is_software and is_short):
+            return shader
+        return replace(shader, defines={**shader.defines, "OF_PARAMETERS_IN_STORAGE": 1})
 
     def dispatch(
         self,

@@ -194,7 +194,7 @@ class _Convolution:
             coordinates += [*result.shape[:3], *weight.shape[:3]]
         tensors = [Bound(result, access=access), Bound(image, access=access)]
         kernels.dispatch(
-            self.shader,
+            kernels.suited(self.shader, is_short=math.prod(grid) <= 4 * GROUP_SIZE),
             [*tensors, Bound(weight), Bound(bias), Bound(partials)],
             rows,
             ceil_div(math.prod(grid), GROUP_SIZE),
