@@ -96,6 +96,10 @@ def _workloads(catalog: Catalog, words: list[str], seed: int) -> list[Workload]:
     from ..runner.bench.workloads import built_in_names, is_workload, load_workload, single_call
     from .words import read_call
 
+    if words and words[0].lower().endswith(".ops"):
+        raise BadInput(
+            f"bench takes a call or a workload; `opforge run {words[0]}` times a program"
+        )
     if not words or is_workload(words[0]):
         if strays := [word for word in words if not is_workload(word)]:
             raise BadInput(f"the workload {words[0]} takes no arguments, but got '{strays[0]}'")

@@ -111,8 +111,10 @@ def _generated(registry: Path | None) -> Finding:
 
 
 def _vulkan() -> Finding:
+    from ..runner.shaders.indexing import preferred_index_bits
     from ..runner.vulkan import status
 
+    preferred_index_bits()  # refuses a wrong setting
     found = status()
     if found.missing:
         return Finding("note", f"optional, and not usable: {found.summary()}")

@@ -1,7 +1,10 @@
 """Reading, folding and running `.ops` programs."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 import textwrap
 
 import numpy as np
@@ -266,3 +269,39 @@ def test_lower_takes_one_call(tmp_path, capsys):
     assert main(["lower", "mm", "2x3", "2x3", "--to", "tosa"]) == 2
     assert main(["lower", "tanh", "2", "--to", "tossa"]) == 2
     assert "did you mean 'tosa'?" in capsys.readouterr().err
+
+
+POSITIONS = """
+    def main(table: f32[4, 2], ids: i64[30]):
+        return embedding(table, ids), ne(ids, 0), embedding(cat([table, table]), add(ids, 1))
+"""
+
+
+@pytest.mark.parametrize("backend", ["cpu", "tosa", "vulkan"])
+def test_indices_may_also_be_computed_with(tmp_path, backend):
+    working_backend(backend)
+    assert main(["run", saved(tmp_path, POSITIONS), "--backend", backend]) == 0
+
+
+def test_a_constant_index_is_never_narrowed(tmp_path, capsys):
+    text = "def main(w: f32[4]):\n    return index_select(w, 0, full([2], 4294967296))"
+    assert main(["lower", saved(tmp_path, text), "--to", "tosa"]) == 3
+    assert "no int64" in capsys.readouterr().err
+
+
+def spawn(*words, **environment):
+    command = [sys.executable, "-m", "opforge", *words]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_missing_tools_are_exit_3_unless_the_input_is_invalid(tmp_path):
+    assert spawn("check", "neg", "-b", "vulkan", "--count", "30", PATH="").returncode == 3
+    ids = "ids=@" + ",".join(["9"] * 30)
+    refused = spawn("run", saved(tmp_path, POSITIONS), ids, "-b", "vulkan", PATH="")
+    assert (refused.returncode, "indices holds 9" in refused.stderr) == (2, True)
+
+    (tmp_path / "jaxlib").mkdir()
+    (tmp_path / "jaxlib/__init__.py").write_text("raise ImportError('damaged')")
+    folders = os.pathsep.join([str(tmp_path), *sys.path])
+    broken = spawn("run", "neg", "3", "-b", "stablehlo", PYTHONPATH=folders)
+    assert (broken.returncode, "pip install" in broken.stderr) == (3, True)

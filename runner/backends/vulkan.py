@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Sequence
 
 from ...generator import dtypes
@@ -18,7 +20,24 @@ from ..shaders.indexing import preferred_index_bits
 from ..shaders.kernels import Kernels
 from ..shaders.launchers import has_launcher
 from ..vulkan import open_device
+from ..vulkan.shaders import find_compiler
 from .base import Backend
+
+
+@functools.cache
+def _require_compiler(search_path: str | None) -> None:
+    find_compiler()
+
+
+def _check_inputs(program: Program, inputs: Sequence[Array]) -> None:
+    """Runs the rules that read data, where all that they could read is an input."""
+    unchanged = dict(zip(program.inputs, inputs, strict=True))
+    for step in program.steps:
+        if all(tensor in unchanged or tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
+            with step.blamed():
+                step.op.plan(step.arguments_from(unchanged))
+        for tensor in step.writes():
+            unchanged.pop(tensor, None)
 
 
 class VulkanBackend(Backend):
@@ -43,7 +62,11 @@ class VulkanBackend(Backend):
         return results[0] if len(schema.results) == 1 else tuple(results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
-        return self._execute(program, inputs, checks_data=True)
+        try:
+            return self._execute(program, inputs, checks_data=True)
+        except Unsupported:
+            _check_inputs(program, inputs)  # that they are invalid matters more
+            raise
 
     def _execute(self, program: Program, inputs: Sequence[Array], checks_data: bool) -> list[Array]:
         size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.outputs)
@@ -56,6 +79,7 @@ class VulkanBackend(Backend):
                         f"{step.op.schema.short_name} cannot run on {self.name}: {reason}"
                     )
         device = open_device()
+        _require_compiler(os.environ.get("PATH"))  # or empty calls would seem to work without one
         with device.batch() as batch:
             return self.launch(Kernels(device, batch, index_bits), program, inputs, checks_data)
 

@@ -53,6 +53,12 @@ def _index_bounds(program: Program) -> dict[Tensor, tuple[int, int]]:
         for source, target in step.plan.copies:
             if target.root in bounds:
                 narrow(source.root, *bounds[target.root])
+        if step.op.schema.family == "gather" and step.plan.operands["to"].root in bounds:
+            narrow(step.plan.operands["from"].root, *bounds[step.plan.operands["to"].root])
+        elif step.op.schema.family != "copy" and any(t in bounds for t in step.plan.outputs):
+            # What arithmetic makes of them is not known; the smallest have the best chance.
+            for tensor in step.reads():
+                narrow(tensor, 0, 2)
         if any(tensor.dtype in ("int32", "int64") for tensor in step.reads()):
             for name, wanted in step.op.index_bounds(step.arguments).items():
                 if isinstance(step.arguments[name], Tensor):

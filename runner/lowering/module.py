@@ -18,7 +18,7 @@ from .lowered import Lowered, Port
 from .stablehlo import StableHlo
 from .steps import StepLowering
 from .tosa import Tosa
-from .value import Made, Value
+from .value import Bounds, Made, Value
 from .views import Views
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
@@ -43,14 +43,27 @@ def lower_program(program: Program, dialect: str, checked_late: Collection[int] 
     if dialect not in DIALECTS:
         hint = did_you_mean(str(dialect), DIALECTS) or f"; the dialects are {', '.join(DIALECTS)}"
         raise BadInput(f"there is no dialect '{dialect}'{hint}")
-    module = _Module(program, dialect)
+    module = _Module(program, dialect, _index_bounds(program, checked_late))
     for position, step in enumerate(program.steps):
         module.lower(step, position if position in checked_late else None)
     return module.finish()
 
 
+def _index_bounds(program: Program, checked_late: Collection[int]) -> dict[Tensor, Bounds]:
+    """The range of each input that a gather takes whole as its indices, and so has checked."""
+    steady = set(program.inputs) - set(program.written_inputs())
+    bounds = {}
+    for position, step in enumerate(program.steps):
+        given = step.plan.operands
+        if step.op.schema.family == "gather" and position not in checked_late and given["to"].numel:
+            index = given["index"]
+            if index.root in steady and index.numel == index.root.numel:
+                bounds[index.root] = 0, max(given["from"].shape[given["dim"]] - 1, 0)
+    return bounds
+
+
 class _Module:
-    def __init__(self, program: Program, dialect: str) -> None:
+    def __init__(self, program: Program, dialect: str, bounds: dict[Tensor, Bounds]) -> None:
         self.program = program
         self.dialect = dialect
         self.builder = builder = _BUILDERS[dialect]()
@@ -62,6 +75,7 @@ class _Module:
         for tensor in program.inputs:
             shape = builder.stored_shape(tuple(tensor.shape))
             parameter = builder.add(Made.INPUT, shape, tensor.dtype, name=tensor.name or "arg")
+            parameter.bounds = bounds.get(tensor)
             self.parameters[tensor] = parameter
             self.values[tensor] = (
                 builder.reshape(parameter, tensor.shape)

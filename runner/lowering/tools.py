@@ -37,7 +37,7 @@ class _Worker:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
 
-    def ask(self, engine: str, text: str, arrays: list[Array]) -> list[Array] | str:
+    def ask(self, engine: str, text: str, arrays: list[Array]) -> list[Array] | str | ImportError:
         requests, answers = self.process.stdin, self.process.stdout
         assert requests is not None and answers is not None
         self.log.seek(0)
@@ -45,7 +45,7 @@ class _Worker:
         try:
             pickle.dump((engine, text, arrays), requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
-            answer: list[Array] | str = pickle.load(answers)
+            answer: list[Array] | str | ImportError = pickle.load(answers)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = self.process.wait()
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -87,6 +87,12 @@ class _Tools:
             worker = self.worker = self.worker or _Worker()
             try:
                 answer = worker.ask(engine, text, arrays)
+                if isinstance(answer, ImportError):
+                    extra = "tosa" if engine == "tosa" else "stablehlo"
+                    cause = f"{_TOOLS[engine]} is installed, but cannot be imported ({answer})"
+                    raise Unsupported(
+                        f"{cause}; reinstall it with `pip install 'opforge[{extra}]'`"
+                    )
                 if isinstance(answer, str):
                     raise crash("\n  ".join([answer, *worker.said()]), text)
             except BaseException:  # an interrupt too, which would leave an answer in the pipe

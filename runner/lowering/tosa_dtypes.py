@@ -48,7 +48,9 @@ def _cast(tosa: Tosa, value: Value, dtype: str, bounds: Bounds | None = None) ->
 
 def as_int32(tosa: Tosa, index: Value) -> Value:
     """An index is in range, and so fits, by the rules of its op."""
-    if index.dtype == "int64" and index.known is None and not fits(bounds_of(index)):
+    if index.dtype == "int64" and not fits(bounds_of(index)):
+        if index.known is not None:
+            return tosa.impossible(NO_INT64, index.shape, "int32")
         return _alias(tosa, index, "int32")
     return tosa.convert(index, "int32")
 

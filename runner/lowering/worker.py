@@ -146,11 +146,13 @@ _ENGINES: dict[str, Callable[[str, list[Any]], list[Any]]] = {
 }
 
 
-def _answer(engine: str, text: str, arrays: list[Any]) -> list[Any] | str:
+def _answer(engine: str, text: str, arrays: list[Any]) -> list[Any] | str | ImportError:
     try:
         return _ENGINES[engine](text, arrays)
     except _Failure as failure:
         return str(failure)
+    except ImportError as error:
+        return ImportError(str(error))
     except Exception as error:
         return f"the tool raised {type(error).__name__}: {error}"
 
