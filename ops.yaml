@@ -276,6 +276,10 @@ ops:
     map: |
       raised = self if min is None else max(self, min)
       out = raised if max is None else min(raised, max)
+    sample: |
+      bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])
+      min = bounds[0]
+      max = bounds[1]
 
   clamp.Tensor:
     doc: Limits to [min, max], element by element.

@@ -319,7 +319,12 @@ class FormulaReader:
         if not isinstance(tensor, ir.Expr) or tensor.kind is not Kind.TENSOR:
             raise Mistake("expected a tensor")
         if isinstance(value, Maybe):
-            stand_in = apply("constant", ir.Const(float(fallback), Kind.FLOAT))
+            # A whole number must not make the formula compute integers as floats.
+            stand_in = (
+                apply("whole_constant", ir.integer(fallback))
+                if isinstance(fallback, int)
+                else apply("constant", ir.Const(fallback, Kind.FLOAT))
+            )
             tensor = apply("choose", value.present, tensor, stand_in)
         if name not in self.operands:
             self.operands[name] = Operand(name, self.rules.builder.let(f"{hint}_operand", tensor))

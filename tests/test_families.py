@@ -235,3 +235,10 @@ def test_huge_sizes_that_hold_no_work(backend):
         "convolution", x, x[..., :1], None, far, far, 1, False, 0, 1, backend=backend
     )
     assert got.tolist() == [[[0, 4, 0]]]
+
+
+@backends
+def test_an_absent_tensor_does_not_turn_integers_into_floats(mine, backend):
+    large = np.int64([[2**62 + 1]])
+    assert opforge.call("clamp.Tensor", large, large - 1, backend=backend).item() == 2**62 + 1
+    assert mine.call("dense_relu", large, np.int64([[1]]), backend=backend).item() == 2**62 + 1

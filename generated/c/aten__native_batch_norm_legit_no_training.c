@@ -137,8 +137,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_shape(input), of_dtype_of(input), OF_NO_INTS);
     of_new(call, OF_INTS(0), P, OF_NO_INTS);
     of_new(call, OF_INTS(0), P, OF_NO_INTS);
-    const of_tensor *gain_operand = weight_given ? &gain : OF_CONSTANT(1.0);
-    const of_tensor *shift_operand = bias_given ? &shift : OF_CONSTANT(0.0);
+    const of_tensor *gain_operand = weight_given ? &gain : OF_WHOLE_CONSTANT(1);
+    const of_tensor *shift_operand = bias_given ? &shift : OF_WHOLE_CONSTANT(0);
     of_require_broadcast(call, "input", input, of_shape(out));
     of_require_broadcast(call, "mean", &mean, of_shape(out));
     of_require_broadcast(call, "variance", &variance, of_shape(out));

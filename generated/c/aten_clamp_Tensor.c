@@ -145,8 +145,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_extend(call, &chosen, of_list(&broadcast));
     }
     const of_tensor *out = of_new(call, of_list(&chosen), T, OF_NO_INTS);
-    const of_tensor *min_operand = min_given ? min_ : OF_CONSTANT(0.0);
-    const of_tensor *max_operand = max_given ? max_ : OF_CONSTANT(0.0);
+    const of_tensor *min_operand = min_given ? min_ : OF_WHOLE_CONSTANT(0);
+    const of_tensor *max_operand = max_given ? max_ : OF_WHOLE_CONSTANT(0);
     of_require_broadcast(call, "self", self, of_shape(out));
     of_require_broadcast(call, "min_", min_operand, of_shape(out));
     of_require_broadcast(call, "max_", max_operand, of_shape(out));

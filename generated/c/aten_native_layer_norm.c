@@ -261,8 +261,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &dims_2, of_add(call, lead, i));
     }
-    const of_tensor *weight_operand = weight_given ? weight : OF_CONSTANT(1.0);
-    const of_tensor *bias_operand = bias_given ? bias : OF_CONSTANT(0.0);
+    const of_tensor *weight_operand = weight_given ? weight : OF_WHOLE_CONSTANT(1);
+    const of_tensor *bias_operand = bias_given ? bias : OF_WHOLE_CONSTANT(0);
     of_dims over = of_axes(call, "the reduced dim", of_list(&dims_2), input->rank);
     int64_t count = of_reduced_count(input, of_list(&over));
     of_require_broadcast(call, "weight", weight_operand, of_shape(input));

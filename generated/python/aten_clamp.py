@@ -17,6 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Limits to [min, max]. Where `min` is the larger, the result is `max`.',
+    sample=(
+        'bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])\n'
+        'min = bounds[0]\n'
+        'max = bounds[1]\n'
+    ),
     entry=(
         'clamp:\n'
         '  doc: Limits to [min, max]. Where `min` is the larger, the result is `max`.\n'
@@ -30,7 +35,11 @@ SCHEMA = Schema(
         '    out = new(self.shape, T)\n'
         '  map: |\n'
         '    raised = self if min is None else max(self, min)\n'
-        '    out = raised if max is None else min(raised, max)'
+        '    out = raised if max is None else min(raised, max)\n'
+        '  sample: |\n'
+        '    bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])\n'
+        '    min = bounds[0]\n'
+        '    max = bounds[1]'
     ),
 )
 

@@ -125,8 +125,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length_2 = max(rt.checked(input.rank - lead), 0)
     for i in range(length_2):
         rt.push(dims_2, rt.checked(lead + i))
-    weight_operand = weight if weight_given else rt.constant(1.0)
-    bias_operand = bias if bias_given else rt.constant(0.0)
+    weight_operand = weight if weight_given else rt.constant(1)
+    bias_operand = bias if bias_given else rt.constant(0)
     over = rt.axes('the reduced dim', dims_2, input.rank)
     count = rt.reduced_count(input, over)
     rt.require_broadcast('weight', weight_operand, input.shape)

@@ -116,6 +116,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "slice": _function("slice", TENSOR, refuses=True, builds=True),
     "positions": _function("positions", TENSOR, refuses=True, builds=True),
     "constant": Primitive(TENSOR, "rt.constant({0})", "OF_CONSTANT({0})"),
+    "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),
     "item": _function("item", INT, refuses=True, reads_data=True),
     "first_outside": _function("first_outside", INT, refuses=True, reads_data=True),
     "first_taken_outside": _function("first_taken_outside", INT, refuses=True, reads_data=True),

@@ -267,7 +267,7 @@ class CPrinter(Printer):
                 return f"args[{position}].none ? {empty} : {value}" if optional else value
             case ir.Given(position):
                 return f"!args[{position}].none"
-        raise AssertionError(expr)
+        raise TypeError(f"{expr} is not a value from the rules")
 
 
 _PLACEHOLDERS = {

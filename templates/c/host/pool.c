@@ -88,7 +88,9 @@ static void *serve(void *number) {
 
 static void forget_workers(void) {
     pool.started = 0;
-    pool.gate = pool.sleepers = pool.busy = 0;
+    atomic_store(&pool.gate, 0);
+    atomic_store(&pool.sleepers, 0);
+    atomic_store(&pool.busy, false);
     pthread_mutex_init(&pool.lock, NULL);
     pthread_cond_init(&pool.wake, NULL);
 }

@@ -22,6 +22,8 @@ typedef struct {
 #define OF_NO_TENSORS ((of_tensors){NULL, 0})
 #define OF_CONSTANT(value) \
     (&(of_tensor){.data = &(double){value}, .dtype = OF_FLOAT64, .origin = OF_NUMBER})
+#define OF_WHOLE_CONSTANT(value) \
+    (&(of_tensor){.data = &(int64_t){value}, .dtype = OF_INT64, .origin = OF_NUMBER})
 
 extern const of_tensor of_no_tensor;
 
