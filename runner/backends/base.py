@@ -14,6 +14,17 @@ from ..programs.model import Program
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
+def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
+    """What a call returns, given its new tensors in order."""
+    schema = op.schema
+    if schema.returned_argument:
+        written: Result = arguments[schema.returned_argument]
+        return written
+    if schema.returns_list:
+        return outputs
+    return outputs[0] if len(schema.results) == 1 else tuple(outputs)
+
+
 class Backend:
     def __init__(self, name: str) -> None:
         self.name = name

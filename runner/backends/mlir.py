@@ -23,7 +23,7 @@ from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
 from ..programs.model import Program, program_of_call
-from .base import Backend
+from .base import Backend, as_result
 
 # In scalar operations. The interpreter takes about a microsecond for each; XLA needs tens of
 # milliseconds to compile, and flushes denormals to zero.
@@ -40,16 +40,10 @@ class MlirBackend(Backend):
         return lacks(op, self.name)
 
     def run(self, op: Op, arguments: Arguments) -> Result:
-        schema = op.schema
-        apart = separated(schema, arguments)
+        apart = separated(op.schema, arguments)
         op.plan(apart)
         results = self._run(*program_of_call(op, apart), late=[])
-        if schema.returned_argument:
-            written: Result = arguments[schema.returned_argument]
-            return written
-        if schema.returns_list:
-            return results
-        return tuple(results) if len(schema.results) > 1 else results[0]
+        return as_result(op, arguments, results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
         """Rules that read data are checked in order: before the run for as long as they read only

@@ -21,7 +21,7 @@ from ..shaders.kernels import Kernels
 from ..shaders.launchers import has_launcher
 from ..vulkan import open_device
 from ..vulkan.shaders import find_compiler
-from .base import Backend
+from .base import Backend, as_result
 
 
 @functools.cache
@@ -50,16 +50,10 @@ class VulkanBackend(Backend):
         return None if has_launcher(name) else f"{name} has no launcher in runner/shaders/launchers"
 
     def run(self, op: Op, arguments: Arguments) -> Result:
-        schema = op.schema
-        apart = separated(schema, arguments)
+        apart = separated(op.schema, arguments)
         op.plan(apart)
         results = self._execute(*program_of_call(op, apart), checks_data=False)
-        if schema.returned_argument:
-            written: Result = arguments[schema.returned_argument]
-            return written
-        if schema.returns_list:
-            return results
-        return results[0] if len(schema.results) == 1 else tuple(results)
+        return as_result(op, arguments, results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
         try:
