@@ -70,7 +70,7 @@ class Builder(ABC):
     @abstractmethod
     def constant_text(self, value: Value) -> str: ...
     @abstractmethod
-    def positions(self, count: int) -> Value: ...
+    def emit_iota(self, shape: Shape, dim: int, dtype: str) -> Value: ...
     @abstractmethod
     def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value: ...
     @abstractmethod
@@ -83,6 +83,8 @@ class Builder(ABC):
     def emit_broadcast(self, value: Value, shape: Shape) -> Value: ...
     @abstractmethod
     def emit_slice(self, value: Value, dim: int, start: int, count: int, step: int) -> Value: ...
+    @abstractmethod
+    def emit_reverse(self, value: Value, dims: Shape) -> Value: ...
     @abstractmethod
     def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value: ...
     @abstractmethod
@@ -98,6 +100,11 @@ class Builder(ABC):
     @abstractmethod
     def emit_gather(self, source: Value, index: Value) -> Value:
         """From [N, K, C] by [N, W], giving [N, W, C]."""
+
+    @abstractmethod
+    def emit_scatter(self, reducer: str, table: Value, index: Value, updates: Value) -> Value:
+        """Into [N, K, C] by [N, W] from [N, W, C]. The reducer is "sum", "max", or "set" if no
+        index comes twice."""
 
     @abstractmethod
     def emit_convolution(
@@ -157,6 +164,16 @@ class Builder(ABC):
         if key not in self._built:
             self._built[key] = self.add(Made.CONSTANT, shape, dtype, known=array.reshape(()))
         return self._built[key]
+
+    def iota(self, shape: Sequence[int], dim: int, dtype: str = "int64") -> Value:
+        """Each element's index along `dim`. Sizes of 1 elsewhere keep it small, and broadcast."""
+        shape = tuple(shape)
+        if 0 in shape or shape[dim] == 1:
+            return self.constant(0, dtype, shape)
+        return self.emit_iota(shape, dim, dtype)
+
+    def positions(self, count: int) -> Value:
+        return self.iota((count,), 0)
 
     # Elements
 
@@ -259,6 +276,14 @@ class Builder(ABC):
         if value.known is not None:
             return self.known(value.known.take(start + step * np.arange(count), dim), shape)
         return self.emit_slice(value, dim, start, count, step if count > 1 else 1)
+
+    def reverse(self, value: Value, dims: Sequence[int]) -> Value:
+        long = tuple(sorted(d for d in dims if value.shape[d] > 1))
+        if not long or value.is_splat or value.numel == 0:
+            return value
+        if value.known is not None:
+            return self.known(np.flip(value.known, long), value.shape)
+        return self.emit_reverse(value, long)
 
     def concat(self, values: Sequence[Value], dim: int) -> Value:
         first = values[0]

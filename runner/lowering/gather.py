@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .builder import aligned
-from .value import Shape, Value
+from .value import Shape, Value, replaced
 
 
 def gather(source: Value, dim: int, index: Value, shape: Shape) -> Value:
@@ -34,3 +34,9 @@ def gather(source: Value, dim: int, index: Value, shape: Shape) -> Value:
     )
     picked = builder.reshape(picked, [shape[d] for d in order])
     return builder.transpose(picked, [order.index(d) for d in range(len(shape))])
+
+
+def take_along(source: Value, dim: int, index: Value) -> Value:
+    """`index` has the rank of `source` and is in range. In the other dims it has the size of
+    `source`, or 1 to serve the whole dim."""
+    return gather(source, dim, index, replaced(source.shape, dim, index.shape[dim]))

@@ -34,7 +34,8 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "bare_shift_right": "shift_right_arithmetic",
 }
 _REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-_BOOL_REDUCERS = {"max": "or", "min": "and"}
+_BOOL_REDUCERS = {"sum": "or", "max": "or", "min": "and"}
+_INDENT = "\n      "  # of a line in a region
 
 
 def _list(items: Iterable[object]) -> str:
@@ -57,8 +58,8 @@ class StableHlo(Builder):
         literal = constants.literal(value.known) if value.numel else "dense<>"
         return f"stablehlo.constant {literal} : {self.type_of(value)}"
 
-    def positions(self, count: int) -> Value:
-        return self.op(f"stablehlo.iota dim = 0 : tensor<{count}xi64>", [], (count,), "int64")
+    def emit_iota(self, shape: Shape, dim: int, dtype: str) -> Value:
+        return self.op(f"stablehlo.iota dim = {dim} : {self.type(shape, dtype)}", [], shape, dtype)
 
     def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value:
         args = [self.broadcast(arg, shape) for arg in args]
@@ -101,6 +102,10 @@ class StableHlo(Builder):
         ranges[dim] = f"{start}:{start + (count - 1) * step + 1}" + f":{step}" * (step > 1)
         shape = replaced(value.shape, dim, count)
         return self._op(f"stablehlo.slice %s {_list(ranges)}", [value], shape)
+
+    def emit_reverse(self, value: Value, dims: Shape) -> Value:
+        text = f"stablehlo.reverse %s, dims = {_list(dims)} : {self.type_of(value)}"
+        return self.op(text, [value], value.shape, value.dtype)
 
     def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value:
         return self._op(f"stablehlo.concatenate {'%s, ' * len(values)}dim = {dim}", values, shape)
@@ -156,6 +161,39 @@ class StableHlo(Builder):
             work=4 * batches * count * width,
         )
         return self.reshape(picked, (batches, count, width))
+
+    def _region(self, reducer: str, dtype: str) -> str:
+        """Combines two elements. Its names have a dot, which no other value's has."""
+        kind = self.type((), dtype)
+        body = "stablehlo.return %%new."
+        if reducer != "set":
+            combine = (_BOOL_REDUCERS if dtype == "bool" else _REDUCERS)[reducer]
+            body = f"%%both. = stablehlo.{combine} %%old., %%new. : {kind}{_INDENT}"
+            body += "stablehlo.return %%both."
+        return f"({{ ^bb0(%%old.: {kind}, %%new.: {kind}):{_INDENT}{body} : {kind}\n    }})"
+
+    def emit_scatter(self, reducer: str, table: Value, index: Value, updates: Value) -> Value:
+        (batches, rows, width), count = table.shape, index.shape[1]
+        batch, window = (batches,) * (batches > 1), (width,) * (width > 1)
+        dim = len(batch)
+        numbers = [
+            *[f"update_window_dims = [{dim + 1}]"] * len(window),
+            f"inserted_window_dims = [{dim}]",
+            *["input_batching_dims = [0], scatter_indices_batching_dims = [0]"] * dim,
+            f"scatter_dims_to_operand_dims = [{dim}], index_vector_dim = {dim + 1}",
+        ]
+        result = self._op(
+            f'"stablehlo.scatter"(%s, %s, %s) <{{scatter_dimension_numbers = '
+            f"#stablehlo.scatter<{', '.join(numbers)}>}}> {self._region(reducer, table.dtype)}",
+            [
+                self.reshape(table, (*batch, rows, *window)),
+                self.reshape(index, (*batch, count)),
+                self.reshape(updates, (*batch, count, *window)),
+            ],
+            (*batch, rows, *window),
+            work=table.numel + 12 * updates.numel,
+        )
+        return self.reshape(result, table.shape)
 
     def emit_convolution(
         self, image: Value, weight: Value, bias: Value | None, geometry: Geometry

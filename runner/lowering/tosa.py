@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from ...generator import dtypes
-from . import constants, tosa_dtypes, tosa_maths
+from . import constants, tosa_dtypes, tosa_maths, tosa_scatter
 from .builder import Builder, aligned
 from .convolution import Geometry
 from .sums import reduce
@@ -119,11 +119,12 @@ class Tosa(Builder):
         value.name = "shape"
         return value
 
-    def positions(self, count: int) -> Value:
-        if count > MAX_POSITIONS:
+    def emit_iota(self, shape: Shape, dim: int, dtype: str) -> Value:
+        if (count := shape[dim]) > MAX_POSITIONS:
             why = f"TOSA has no iota, and {count} positions are too many for a constant"
-            return self.impossible(why, (count,), "int64")
-        return self.known(np.arange(count, dtype=np.int64), (count,))
+            return self.impossible(why, shape, dtype)
+        line = constants.converted(np.arange(count, dtype=np.int64), dtype)
+        return self.broadcast(self.known(line, replaced((1,) * len(shape), dim, count)), shape)
 
     # Elements
 
@@ -213,6 +214,14 @@ class Tosa(Builder):
         rows = self.reshape(rows, around(shape, dim, count, step))
         return self.reshape(self.slice(rows, 2, start - first, 1), shape)
 
+    def emit_reverse(self, value: Value, dims: Shape) -> Value:
+        shape = value.shape
+        for dim in dims:
+            if len(shape) > MAX_RANK:
+                value, dim = self.reshape(value, around(shape, dim, shape[dim])), 1
+            value = self._moved("reverse", [value], value.shape, attributes=f"axis = {dim} : i32")
+        return self.reshape(value, shape)
+
     def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value:
         if len(shape) > MAX_RANK:
             merged = [self.reshape(v, around(shape, dim, v.shape[dim])) for v in values]
@@ -288,6 +297,16 @@ class Tosa(Builder):
         return self.tosa(
             "gather", operands, (*index.shape, source.shape[2]), source.dtype, "", bounds
         )
+
+    def emit_scatter(self, reducer: str, table: Value, index: Value, updates: Value) -> Value:
+        if reducer != "set":
+            return tosa_scatter.combined(self, reducer, table, index, updates)
+        if table.dtype == "bool":
+            table, updates = self.convert(table, "int8"), self.convert(updates, "int8")
+            return self.convert(self.emit_scatter(reducer, table, index, updates), "bool")
+        bounds = tosa_dtypes.hull([table, updates]) if table.dtype in dtypes.INTEGERS else None
+        operands = [table, tosa_dtypes.as_int32(self, index), updates]
+        return self.tosa("scatter", operands, table.shape, table.dtype, "", bounds)
 
     def emit_convolution(
         self, image: Value, weight: Value, bias: Value | None, geometry: Geometry

@@ -6,7 +6,19 @@ import numpy as np
 
 from ...generator.tensor import Tensor
 from .builder import Builder
-from .value import Value, around, replaced
+from .value import Shape, Value, around, replaced
+
+
+def placed(base: Value, piece: Value, starts: Shape) -> Value:
+    """`base`, with the box that begins at `starts` replaced by `piece`."""
+    builder = base.builder
+    dim = next((d for d, n in enumerate(piece.shape) if n != base.shape[d]), None)
+    if dim is None:
+        return piece
+    start, count = starts[dim], piece.shape[dim]
+    middle = placed(builder.slice(base, dim, start, count), piece, starts)
+    after = builder.slice(base, dim, start + count, base.shape[dim] - start - count)
+    return builder.concat([builder.slice(base, dim, 0, start), middle, after], dim)
 
 
 class Views:
