@@ -81,6 +81,11 @@ def _parsed(text: str) -> Any:
         raise _Failure(f"jaxlib rejected a module that opforge made: {error}") from None
     main = module.body.operations[0]
     block = main.regions[0].blocks[0]
+    # The interpreter scatters in place, which spoils the operand for whatever else reads it.
+    for op in list(block.operations) if "stablehlo.scatter" in text else []:
+        if op.operation.name == "stablehlo.scatter":
+            with ir.InsertionPoint(op):
+                op.operands[0] = stablehlo.reshape(op.operands[0].type, op.operands[0])
     end = block.operations[len(block.operations) - 1]
     with ir.InsertionPoint(end):
         for i, result in enumerate(end.operands):
