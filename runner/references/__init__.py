@@ -24,6 +24,13 @@ TOPICS = (
     "reductions",
     "norms",
     "products",
+    "rearranging",
+    "indexing",
+    "ranking",
+    "pooling",
+    "resampling",
+    "distances",
+    "noise",
     "remap",
 )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .magnitudes import finite, of_sum, size_of
 from .numbers import Array, convert, widen
-from .reductions import axes_of
+from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .table import reference
 
 Three = tuple[Array, Array, Array]
@@ -110,3 +112,102 @@ def batch_norm(
     out = (normalized * _or(weight, 1) + _or(bias, 0)).swapaxes(1, -1)
     nothing_saved = np.zeros(0, running_mean.dtype)
     return convert(out, input.dtype), nothing_saved, nothing_saved
+
+
+def _grouped(
+    input: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int
+) -> tuple[Array, list[int], Array | None, Array | None]:
+    """The arguments of the layer norm that does the same."""
+    weight, bias = (x if x is None else x.reshape(groups, c // groups, 1) for x in (weight, bias))
+    return input.reshape(n, groups, c // groups, area), [c // groups, area], weight, bias
+
+
+def _ungrouped(input: Array, out: Array, mean: Array, rstd: Array) -> Three:
+    return out.reshape(input.shape), mean[..., 0, 0], rstd[..., 0, 0]
+
+
+def _of_group_norm(input: Array, *rest: Any) -> list[Array]:
+    return list(_ungrouped(input, *_of_layer_norm(*_grouped(input, *rest[:-1]), rest[-1])))
+
+
+@reference("native_group_norm", magnitude=_of_group_norm)
+def group_norm(input: Array, *rest: Any) -> Three:
+    """The rest: weight, bias, N, C, HxW, group and eps."""
+    return _ungrouped(input, *layer_norm(*_grouped(input, *rest[:-1]), rest[-1]))
+
+
+def _channel_rows(input: Array) -> Array:
+    channels, count = input.shape[1], len(input) * math.prod(input.shape[2:])
+    return np.ascontiguousarray(input.swapaxes(0, 1)).reshape(channels, count)
+
+
+def _per_channel(
+    norm: Callable[..., Any], input: Array, weight: Array | None, bias: Array | None, eps: float
+) -> Three:
+    """Applies layer norm, or its magnitude, to all the elements of each channel."""
+    rows = _channel_rows(input)
+    weight, bias = (x if x is None else x[:, None] for x in (weight, bias))
+    out, mean, rstd = norm(rows, [rows.shape[1]], weight, bias, eps)
+    return out.reshape(input.swapaxes(0, 1).shape).swapaxes(0, 1), mean[:, 0], rstd[:, 0]
+
+
+def _of_batch_statistics(
+    input: Array, weight: Array | None, bias: Array | None, *rest: Any
+) -> list[Array]:
+    return list(_per_channel(_of_layer_norm, input, weight, bias, rest[-1]))
+
+
+@reference("_native_batch_norm_legit.no_stats", magnitude=_of_batch_statistics)
+def batch_norm_by_own_statistics(
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Three:
+    return _per_channel(layer_norm, input, weight, bias, eps)
+
+
+def _of_tracking_batch_norm(
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    mean: Array,
+    var: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Array | None]:
+    """Of the results, then of the two running statistics."""
+    if not training:
+        return [*_of_batch_norm(input, weight, bias, mean, var, momentum, eps), None, None]
+    of_var, of_mean = of_variance_and_mean(_channel_rows(input), [1], correction=1, keepdim=False)
+    blended = [
+        size_of(old) * (1 + abs(momentum)) + of_new * abs(momentum)
+        for old, of_new in ((mean, of_mean), (var, of_var))
+    ]
+    return [*_of_batch_statistics(input, weight, bias, eps), *blended]
+
+
+@reference("_native_batch_norm_legit", magnitude=_of_tracking_batch_norm)
+def tracking_batch_norm(
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Three:
+    """The running variance is unbiased, though the one that normalises is not."""
+    if not training:
+        return batch_norm(input, weight, bias, running_mean, running_var, momentum, eps)
+    wide = [x if x is None else widen(x) for x in (weight, bias)]
+    out, mean, rstd = _per_channel(layer_norm, widen(input), wide[0], wide[1], eps)
+    var, _ = variance_and_mean(widen(_channel_rows(input)), [1], correction=1, keepdim=False)
+    for running, new in ((running_mean, mean), (running_var, var)):
+        running[...] = convert(momentum * new + (1 - momentum) * widen(running), running.dtype)
+    saved = running_mean.dtype
+    return convert(out, input.dtype), convert(mean, saved), convert(rstd, saved)

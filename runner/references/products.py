@@ -107,3 +107,64 @@ def convolution(
     if bias is not None:
         out += widen(bias).reshape(bias.shape + (1,) * len(kernel))
     return convert(out, input.dtype)
+
+
+def _gradients(
+    grad_output: Array,
+    input: Array,
+    weight: Array,
+    bias_sizes: list[int] | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+    output_mask: list[bool],
+) -> list[Array]:
+    """Each kernel element pairs all of one image with shifted positions of the other."""
+    kernel, grad_input, grad_weight = weight.shape[2:], np.zeros_like(input), np.zeros_like(weight)
+    step, pad, gap = (
+        np.broadcast_to(values or [default], len(kernel))
+        for values, default in ((stride, 1), (padding, 0), (dilation, 1))
+    )
+    whole, shifted = (input, grad_output) if transposed else (grad_output, input)
+    taps = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+
+    def by_group(image: Array) -> Array:
+        count = len(image) * math.prod(image.shape[2:])
+        return image.swapaxes(0, 1).reshape(groups, image.shape[1] // groups, count)
+
+    rows = by_group(whole)
+    for tap in np.ndindex(kernel):
+        taken, places = _landing(whole.shape[2:], shifted.shape[2:], tap * gap - pad, step)
+        window = np.zeros((*shifted.shape[:2], *whole.shape[2:]), input.dtype)
+        window[taken] = shifted[places]
+        pairs = rows @ by_group(window).swapaxes(1, 2)
+        grad_weight[(..., *tap)] = pairs.reshape(weight.shape[:2])
+        if transposed:
+            grad_input += _mix_channels(taps[(..., *tap)], window)
+        else:
+            grad_input[places] += _mix_channels(taps[(..., *tap)].swapaxes(1, 2), whole)[taken]
+    grad_bias = np.ascontiguousarray(by_group(grad_output)).sum(-1).reshape(-1)
+    wanted = zip((grad_input, grad_weight, grad_bias), output_mask, strict=True)
+    return [gradient if is_wanted else np.zeros(0) for gradient, is_wanted in wanted]
+
+
+def _of_gradients(grad_output: Array, input: Array, weight: Array, *rest: Any) -> list[Array]:
+    totals, sizes = (
+        _gradients(part(grad_output), part(input), part(weight), *rest)
+        for part in (finite, size_of)
+    )
+    pixels = [x.size // max(x.shape[1], 1) for x in (grad_output, input)]
+    counts = (weight.size // max(input.shape[1], 1), max(pixels), pixels[0])
+    return [of_sum(*each) for each in zip(totals, sizes, counts, strict=True)]
+
+
+@reference("convolution_backward", magnitude=_of_gradients)
+def convolution_backward(
+    grad_output: Array, input: Array, weight: Array, *rest: Any
+) -> tuple[Array, ...]:
+    """A gradient that is not wanted has shape [0]."""
+    gradients = _gradients(widen(grad_output), widen(input), widen(weight), *rest)
+    return tuple(convert(gradient, input.dtype) for gradient in gradients)

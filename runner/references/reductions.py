@@ -176,16 +176,34 @@ def variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) -> A
     return variance(self, dim, correction=unbiased, keepdim=keepdim)
 
 
-def _of_variance_and_mean(
+def of_variance_and_mean(
     self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> list[Array]:
     of_variance = _of_variance(self, dim, correction=correction, keepdim=keepdim)
     return of_variance + _of_mean(self, dim, keepdim, dtype=None)
 
 
-@reference("var_mean.correction", magnitude=_of_variance_and_mean)
+@reference("var_mean.correction", magnitude=of_variance_and_mean)
 def variance_and_mean(
     self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> tuple[Array, Array]:
     spread = variance(self, dim, correction=correction, keepdim=keepdim)
     return spread, mean(self, dim, keepdim, dtype=None)
+
+
+def _running_total(terms: Array, dim: int) -> Array:
+    """NumPy adds these one by one, so float64 would drift."""
+    wide = terms.astype(np.longdouble if is_float(terms.dtype) else terms.dtype)
+    return np.cumsum(np.atleast_1d(wide), dim).reshape(terms.shape).astype(terms.dtype)
+
+
+def _of_cumsum(self: Array, dim: int, *, dtype: DType | None) -> list[Array]:
+    terms = finite(convert(self, _accumulated(self, dtype)))
+    total, sizes = (_running_total(x, dim) for x in (terms, np.abs(terms)))
+    return [of_sum(total, sizes, _count(self, [dim]))]
+
+
+@reference("cumsum", magnitude=_of_cumsum)
+def cumsum(self: Array, dim: int, *, dtype: DType | None) -> Array:
+    dtype = _accumulated(self, dtype)
+    return convert(_running_total(widen(convert(self, dtype)), dim), dtype)

@@ -1,0 +1,136 @@
+"""Pooling over the last two dims, one dim after the other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .magnitudes import finite, of_sum, size_of, unless_overflowing
+from .numbers import Array, convert, is_float, widen
+from .table import reference
+
+# For each output position on one axis, a row of input positions and a row of their weights.
+Taps = tuple[Array, Array]
+Windows = tuple[list[Taps], Array]  # the taps of both axes, and each output's divisor
+
+
+def pair(values: list[int]) -> list[int]:
+    return values * 2 if len(values) == 1 else values
+
+
+def taps_between(starts: Array, stops: Array, length: int, step: int = 1) -> Taps:
+    """Weights are true or false. Padding is never built, since it may be far larger than the
+    input."""
+    first, stops = np.where(starts < 0, starts % step, starts), np.minimum(stops, length)
+    most = -(-int((stops - first).max(initial=1)) // step)
+    positions = first[:, None] + step * np.arange(most)
+    return np.minimum(positions, length - 1), positions < stops[:, None]
+
+
+def weighted_sum(x: Array, axes: Iterable[Taps]) -> Array:
+    """A tap with no weight is not read, so its NaN does not spread."""
+    for positions, weights in axes:
+        terms = x.swapaxes(-1, -2)[..., positions] * weights
+        x = np.ascontiguousarray(np.where(weights != 0, terms, 0)).sum(-1)
+    return x
+
+
+def _starts(length: int, reach: int, stride: int, padding: int, ceil_mode: bool) -> Array:
+    """With ceil_mode the last window may stick out, but must not start beyond the input."""
+    count = (length + 2 * padding - reach + (stride - 1) * ceil_mode) // stride + 1
+    if ceil_mode and (count - 1) * stride >= length + padding:
+        count -= 1
+    return np.array(range(-padding, count * stride - padding, stride), np.int64)
+
+
+def _regular_windows(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Windows:
+    axes, counts = [], []
+    geometry = map(pair, (kernel_size, stride or kernel_size, padding or [0]))
+    for length, size, step, pad in zip(self.shape[-2:], *geometry, strict=True):
+        starts = _starts(length, size, step, pad, ceil_mode)
+        axes.append(taps_between(starts, starts + size, length))
+        padded = np.minimum(size, length + pad - starts)
+        counts.append(padded if count_include_pad else axes[-1][1].sum(-1))
+    return axes, np.asarray(divisor_override or np.outer(*counts))
+
+
+def _adaptive_windows(self: Array, output_size: list[int]) -> Windows:
+    axes = []
+    for length, count in zip(self.shape[-2:], pair(output_size), strict=True):
+        edges = np.arange(count + 1) * length
+        axes.append(taps_between(edges[:-1] // count, -(-edges[1:] // count), length))
+    return axes, np.outer(axes[0][1].sum(-1), axes[1][1].sum(-1))
+
+
+def _average(self: Array, axes: list[Taps], divisor: Array) -> Array:
+    total = weighted_sum(widen(self), axes)
+    if is_float(self.dtype):
+        return convert(total / divisor, self.dtype)
+    return convert((total - np.fmod(total, divisor)) // divisor, self.dtype)
+
+
+def _of_average(windows: Callable[..., Windows]) -> Callable[..., list[Array]]:
+    def magnitude(self: Array, *geometry: Any) -> list[Array]:
+        axes, divisor = windows(self, *geometry)
+        total, sizes = (weighted_sum(part(self), axes) for part in (finite, size_of))
+        summed = of_sum(total, sizes, axes[0][0].shape[1] * axes[1][0].shape[1])
+        return [unless_overflowing(summed, self.dtype) / size_of(divisor)]
+
+    return magnitude
+
+
+@reference("avg_pool2d", magnitude=_of_average(_regular_windows))
+def average_pool(self: Array, *geometry: Any) -> Array:
+    return _average(self, *_regular_windows(self, *geometry))
+
+
+@reference("_adaptive_avg_pool2d", magnitude=_of_average(_adaptive_windows))
+def adaptive_average_pool(self: Array, output_size: list[int]) -> Array:
+    return _average(self, *_adaptive_windows(self, output_size))
+
+
+def _winners(values: Array, origins: Array, taps: Taps) -> tuple[Array, Array]:
+    """Along the last dim, the first of the largest or else the last NaN. Then swaps the dims."""
+    positions, inside = taps
+    # A tap outside repeats the one before it, which changes no winner.
+    positions = np.maximum.accumulate(np.where(inside, positions, 0), -1)
+    candidates = values[..., positions]
+    nans = np.isnan(candidates)
+    last_nan = positions.shape[1] - 1 - nans[..., ::-1].argmax(-1)
+    best = np.where(nans.any(-1), last_nan, candidates.argmax(-1))
+    chosen = positions[np.arange(len(positions)), best]
+    values, origins = (np.take_along_axis(x, chosen, -1) for x in (values, origins))
+    return values.swapaxes(-1, -2), origins.swapaxes(-1, -2)
+
+
+@reference("max_pool2d_with_indices", exact=True)
+def max_pool(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> tuple[Array, Array]:
+    """A dilated window may miss the input. It then gives the lowest value, at position 0."""
+    axes, (height, width) = [], self.shape[-2:]
+    geometry = map(pair, (kernel_size, stride or kernel_size, padding or [0], dilation or [1]))
+    for length, size, step, pad, gap in zip((height, width), *geometry, strict=True):
+        reach = (size - 1) * gap + 1
+        starts = _starts(length, reach, step, pad, ceil_mode)
+        axes.append(taps_between(starts, starts + reach, length, gap))
+    origins = np.broadcast_to(np.arange(height * width).reshape(height, width), self.shape)
+    values, origins = _winners(*_winners(widen(self), origins, axes[1]), axes[0])
+    found = np.outer(axes[0][1].any(-1), axes[1][1].any(-1))
+    lowest = -np.inf if is_float(self.dtype) else np.iinfo(self.dtype).min
+    return convert(np.where(found, values, lowest), self.dtype), np.where(found, origins, 0)
