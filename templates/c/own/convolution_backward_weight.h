@@ -1,0 +1,140 @@
+/* The weights' gradient as a product: `out` [outputs, images x positions] times the windows of
+ * `input` [images x positions, inputs x taps]. The shape describes a plain convolution whose
+ * `weight` is the result; a transposed one has its two sides exchanged. */
+#ifndef OF_CONVOLUTION_BACKWARD_WEIGHT_H
+#define OF_CONVOLUTION_BACKWARD_WEIGHT_H
+
+#include "convolution_forward.h"
+#include "pieces.h"
+
+enum { CONV_DOTS_TOGETHER = 32 };
+
+/* A tensor as a matrix, with one row for each channel. */
+GEMM_OUTLINE gemm_left conv_channel_rows(const of_tensor *t) {
+    gemm_left rows = gemm_left_of(t, t->strides[1], t->shape[0], t->strides[0]);
+    for (int64_t d = 2; d < t->rank; d++) gemm_extend_depth(&rows, t->shape[d], t->strides[d]);
+    return rows;
+}
+
+OF_INLINE void conv_copy_run(of_real *to, const of_tensor *input, int64_t offset, int64_t stride,
+                             int64_t count) {
+    if (input->dtype != OF_COMPUTE) {
+        of_read(to, OF_COMPUTE, OF_COMPUTE, input, offset, stride, count);
+        return;
+    }
+    const of_real *from = (const of_real *)input->data + offset;
+    if (stride != 1 || count < OF_LANES) {
+        for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
+        return;
+    }
+    for (int64_t i = 0; i < count - OF_LANES; i += OF_LANES) v_store(to + i, v_load(from + i));
+    v_store(to + count - OF_LANES, v_load(from + count - OF_LANES));
+}
+
+/* What one weight, number `column` of its row, meets in a span of the windows of all images. */
+GEMM_OUTLINE void conv_read_column(of_real *to, const conv_shape *shape, int64_t offset,
+                                   int64_t column, gemm_span windows) {
+    const conv_axis *z = &shape->z, *y = &shape->y, *x = &shape->x;
+    const int64_t *strides = shape->input->strides;
+    const conv_point tap = conv_unravel(column % shape->taps, y->taps, x->taps);
+    const conv_point start = {conv_tap_start(z, tap.z), conv_tap_start(y, tap.y),
+                              conv_tap_start(x, tap.x)};
+    const gemm_range across = conv_inside(start.x, x->stride, x->out, x->in);
+    conv_point at = conv_unravel(windows.first % shape->positions, y->out, x->out);
+    int64_t image = windows.first / shape->positions;
+    offset += column / shape->taps * strides[1];
+    gemm_clear(to, windows.count);
+    for (int64_t done = 0, count; done < windows.count; done += count) {
+        const int64_t in_z = start.z + at.z * z->stride, in_y = start.y + at.y * y->stride;
+        count = of_min(x->out - at.x, windows.count - done);
+        const gemm_range inside = conv_clip(across, at.x, count);
+        if (inside.low < inside.high && in_z >= 0 && in_z < z->in && in_y >= 0 && in_y < y->in)
+            conv_copy_run(to + done + inside.low, shape->input,
+                          offset + image * strides[0] + in_z * z->input_stride +
+                              in_y * y->input_stride +
+                              (start.x + (at.x + inside.low) * x->stride) * x->input_stride,
+                          conv_window_stride(x), inside.high - inside.low);
+        at.x = 0;
+        if (++at.y == y->out) at = (conv_point){at.z + 1, 0, 0};
+        if (at.z == z->out) at.z = 0, image++;
+    }
+}
+
+static void conv_unfold_columns(const gemm_job *job, of_real *panels, int64_t offset,
+                                gemm_span depth, gemm_span columns) {
+    of_real read[OF_LANES * GEMM_MAX_DEPTH];
+    for (int64_t done = 0; done < columns.count; done += OF_LANES) {
+        const int64_t count = of_min(OF_LANES, columns.count - done);
+        const gemm_source source = {(const char *)read, OF_COMPUTE, 0, OF_LANES * depth.count - 1};
+        for (int64_t j = 0; j < count; j++)
+            conv_read_column(read + j * depth.count, job->unfold_state, offset,
+                             columns.first + done + j, depth);
+        gemm_clear(read + count * depth.count, (OF_LANES - count) * depth.count);
+        gemm_pack_matrix(gemm_column(panels, depth.count, done), &source, 0, 1, depth.count,
+                         depth.count, OF_LANES);
+    }
+}
+
+/* With one output in a group, as in a depthwise convolution, packing would not pay. */
+static void conv_weight_dots(const void *closure, int64_t first, int64_t end, int64_t share) {
+    (void)share;
+    const conv_shape *shape = closure;
+    const gemm_left rows = conv_channel_rows(shape->out);
+    const int64_t length = shape->images * shape->positions, width = shape->inputs * shape->taps;
+    const int64_t parts = of_ceil_div(width, CONV_DOTS_TOGETHER);
+    of_real left[PIECE], right[PIECE];
+    for (int64_t part = first; part < end; part++) {
+        const int64_t group = part / parts, column = part % parts * CONV_DOTS_TOGETHER;
+        const int64_t columns = of_min(CONV_DOTS_TOGETHER, width - column);
+        piece_total totals[CONV_DOTS_TOGETHER] = {0};
+        for (int64_t done = 0; done < length; done += PIECE) {
+            const gemm_span windows = {done, of_min(PIECE, length - done)};
+            gemm_clear(left + windows.count, -windows.count & (OF_LANES - 1));
+            gemm_clear(right + windows.count, -windows.count & (OF_LANES - 1));
+            gemm_pack_row(left, &rows, group * rows.row_stride, windows);
+            for (int64_t j = 0; j < columns; j++) {
+                conv_read_column(right, shape, group * shape->inputs * shape->input->strides[1],
+                                 column + j, windows);
+                of_vec sums = v_splat(0);
+                for (int64_t i = 0; i < windows.count; i += OF_LANES)
+                    sums = gemm_fma(v_load(left + i), v_load(right + i), sums);
+                totals[j] = piece_add(totals[j], gemm_sum_lanes(sums));
+            }
+        }
+        for (int64_t j = 0; j < columns; j++) left[j] = (of_real)totals[j];
+        gemm_write(shape->weight, group * width + column, left, columns);
+    }
+}
+
+static inline gemm_plan conv_plan_weight(const conv_shape *shape, int threads) {
+    return gemm_plan_blocks(threads, shape->weight->dtype, shape->groups, shape->outputs,
+                            shape->inputs * shape->taps, shape->images * shape->positions);
+}
+
+static int64_t conv_weight_scratch(int threads, const conv_shape *shape) {
+    if (shape->outputs == 1) return 0;
+    const gemm_plan plan = conv_plan_weight(shape, threads);
+    return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
+}
+
+static void conv_run_weight(const of_context *context, const conv_shape *shape) {
+    if (shape->outputs == 1) {
+        const int64_t parts = of_ceil_div(shape->inputs * shape->taps, CONV_DOTS_TOGETHER);
+        piece_run(context, conv_weight_dots, shape, shape->groups * parts,
+                  shape->images * shape->positions * of_min(shape->taps, CONV_DOTS_TOGETHER));
+        return;
+    }
+    gemm_job job = {
+        .plan = conv_plan_weight(shape, context->threads),
+        .c = shape->weight,
+        .groups = shape->groups,
+        .left = conv_channel_rows(shape->out),
+        .left_group_stride = shape->outputs * shape->out->strides[1],
+        .right_group_stride = shape->inputs * shape->input->strides[1],
+        .unfold = conv_unfold_columns,
+        .unfold_state = shape,
+    };
+    gemm_run_job(context, &job);
+}
+
+#endif

@@ -1,0 +1,130 @@
+/* Running sums along a dim. Floats are summed in float64, and each result is rounded from that. */
+#ifndef OF_CUMSUM_H
+#define OF_CUMSUM_H
+
+#include "copy.h"
+#include "pieces.h"
+
+/* Both tensors are row-major [outer, length, inner]. They may be the same one. */
+typedef struct {
+    const of_tensor *out, *source;
+    int64_t length, inner, tiles;
+} cumsum_job;
+
+#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
+
+#if PIECE_LANES == 2
+#define CUMSUM_EACH_LANE(f, by) f(0, by), f(1, by)
+#elif PIECE_LANES == 4
+#define CUMSUM_EACH_LANE(f, by) f(0, by), f(1, by), f(2, by), f(3, by)
+#else
+#define CUMSUM_EACH_LANE(f, by) \
+    f(0, by), f(1, by), f(2, by), f(3, by), f(4, by), f(5, by), f(6, by), f(7, by)
+#endif
+#define CUMSUM_EARLIER(lane, by) ((lane) < (by) ? PIECE_LANES : (lane) - (by))
+#define CUMSUM_ONLY(lane, chosen) (chosen)
+/* Lane number PIECE_LANES is a zero. */
+#ifdef __clang__
+#define CUMSUM_PICK(v, f, by) __builtin_shufflevector(v, (piece_totals){0}, CUMSUM_EACH_LANE(f, by))
+#else
+typedef int64_t cumsum_lanes __attribute__((vector_size(OF_VECTOR_BYTES)));
+#define CUMSUM_PICK(v, f, by) \
+    __builtin_shuffle(v, (piece_totals){0}, (cumsum_lanes){CUMSUM_EACH_LANE(f, by)})
+#endif
+
+/* Scans whole registers, and returns how many elements that was. */
+static inline int64_t cumsum_scan_vectors(of_real *to, const of_real *from, int64_t count,
+                                          piece_total *total) {
+    piece_totals before = *total - (piece_totals){0};
+    int64_t i = 0;
+    for (; i + PIECE_LANES <= count; i += PIECE_LANES) {
+        piece_totals sums = piece_widen(from + i);
+        sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 1);
+        if (PIECE_LANES > 2) sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 2);
+        if (PIECE_LANES > 4) sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 4);
+        piece_narrow(to + i, before + sums);
+        before += CUMSUM_PICK(sums, CUMSUM_ONLY, PIECE_LANES - 1);
+    }
+    *total = before[0];
+    return i;
+}
+
+#else
+#define cumsum_scan_vectors(to, from, count, total) 0
+#endif
+
+static void cumsum_rows(const void *closure, int64_t first, int64_t end, int64_t share) {
+    (void)share;
+    const cumsum_job *job = closure;
+    of_real buffer[PIECE];
+    for (int64_t row = first; row < end; row++) {
+        piece_total total = 0;
+        for (int64_t done = 0; done < job->length; done += PIECE) {
+            const int64_t at = row * job->length + done, count = of_min(PIECE, job->length - done);
+            const of_real *from = piece_read(buffer, job->source, job->out->dtype, at, 1, count);
+            of_real *to = piece_target(buffer, job->out, at);
+            for (int64_t i = cumsum_scan_vectors(to, from, count, &total); i < count; i++)
+                to[i] = (of_real)(total = piece_add(total, from[i]));
+            piece_write(job->out, at, to, count);
+        }
+    }
+}
+
+static inline void cumsum_add_row(of_real *to, const of_real *from, piece_total *totals,
+                                  int64_t count) {
+    int64_t i = 0;
+    for (; i + PIECE_LANES <= count; i += PIECE_LANES) {
+#if OF_IS_FLOAT
+        const piece_totals sums = piece_load(totals + i) + piece_widen(from + i);
+#else
+        const piece_totals sums = v_add(piece_load(totals + i), piece_widen(from + i));
+#endif
+        piece_store(totals + i, sums);
+        piece_narrow(to + i, sums);
+    }
+    for (; i < count; i++) to[i] = (of_real)(totals[i] = piece_add(totals[i], from[i]));
+}
+
+/* A tile is up to PIECE neighbouring columns. Short rows are converted several at a time. */
+static void cumsum_tiles(const void *closure, int64_t first, int64_t end, int64_t share) {
+    (void)share;
+    const cumsum_job *job = closure;
+    const int64_t together = of_max(1, PIECE / job->inner);
+    of_real buffer[PIECE];
+    piece_total totals[PIECE];
+    for (int64_t tile = first; tile < end; tile++) {
+        const int64_t column = tile % job->tiles * PIECE;
+        const int64_t width = of_min(PIECE, job->inner - column);
+        memset(totals, 0, (size_t)width * sizeof *totals);
+        for (int64_t row = 0; row < job->length; row += together) {
+            const int64_t at = (tile / job->tiles * job->length + row) * job->inner + column;
+            const int64_t count = of_min(together, job->length - row) * width;
+            const of_real *from = piece_read(buffer, job->source, job->out->dtype, at, 1, count);
+            of_real *to = piece_target(buffer, job->out, at);
+            for (int64_t i = 0; i < count; i += width)
+                cumsum_add_row(to + i, from + i, totals, width);
+            piece_write(job->out, at, to, count);
+        }
+    }
+}
+
+static int64_t cumsum_scratch(int threads, const of_tensor *out, const of_tensor *source,
+                              int64_t dim) {
+    (void)threads, (void)out, (void)source, (void)dim;
+    return 0;
+}
+
+static void cumsum_run(const of_context *context, const of_tensor *out, const of_tensor *source,
+                       int64_t dim) {
+    if (of_numel(out) == 0) return;
+    if (!piece_is_row_major(source)) {
+        of_copy(context, out, source);
+        source = out;
+    }
+    const int64_t length = out->shape[dim], inner = piece_inner(out, dim);
+    const cumsum_job job = {out, source, length, inner, of_ceil_div(inner, PIECE)};
+    piece_run(context, inner == 1 ? cumsum_rows : cumsum_tiles, &job,
+              of_numel(out) / length / inner * job.tiles, length * of_min(inner, PIECE));
+}
+
+#endif
