@@ -64,7 +64,8 @@ def _of_layer_norm(
     x, count = finite(input), math.prod(shape)
     mean, rstd = map(finite, _moments(x, shape, eps))
     of_mean = of_sum(mean, _moments(np.abs(x), shape, eps)[0], count)
-    relative = 1 + of_sum(1, 1, count) / 2 + np.abs(mean) * rstd
+    cancelled = 1 + size_of(min(eps, 0) * rstd * rstd)  # by a negative eps
+    relative = (1 + of_sum(1, 1, count) / 2 + np.abs(mean) * rstd) * cancelled
     of_normalized = (of_mean + np.abs(x - mean) * relative) * rstd
     of_out = of_normalized * size_of(_or(weight, 1)) + size_of(_or(bias, 0))
     return [of_out, of_mean, rstd * relative]
@@ -151,6 +152,16 @@ def _per_channel(
     return out.reshape(input.swapaxes(0, 1).shape).swapaxes(0, 1), mean[:, 0], rstd[:, 0]
 
 
+def _by_batch_statistics(
+    input: Array, weight: Array | None, bias: Array | None, eps: float
+) -> Three:
+    """Not yet rounded. With no eps, a constant channel is scaled by 0 rather than infinity."""
+    out, mean, rstd = _per_channel(layer_norm, widen(input), None, None, eps)
+    constant = np.isinf(rstd) & (eps == 0)
+    out = np.where(constant, 0, out.swapaxes(1, -1)) * _or(weight, 1) + _or(bias, 0)
+    return out.swapaxes(1, -1), mean, np.where(constant, 0, rstd)
+
+
 def _of_batch_statistics(
     input: Array, weight: Array | None, bias: Array | None, *rest: Any
 ) -> list[Array]:
@@ -166,7 +177,9 @@ def batch_norm_by_own_statistics(
     momentum: float,
     eps: float,
 ) -> Three:
-    return _per_channel(layer_norm, input, weight, bias, eps)
+    out, mean, rstd = _by_batch_statistics(input, weight, bias, eps)
+    saved = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
+    return convert(out, input.dtype), convert(mean, saved), convert(rstd, saved)
 
 
 def _of_tracking_batch_norm(
@@ -204,8 +217,7 @@ def tracking_batch_norm(
     """The running variance is unbiased, though the one that normalises is not."""
     if not training:
         return batch_norm(input, weight, bias, running_mean, running_var, momentum, eps)
-    wide = [x if x is None else widen(x) for x in (weight, bias)]
-    out, mean, rstd = _per_channel(layer_norm, widen(input), wide[0], wide[1], eps)
+    out, mean, rstd = _by_batch_statistics(input, weight, bias, eps)
     var, _ = variance_and_mean(widen(_channel_rows(input)), [1], correction=1, keepdim=False)
     for running, new in ((running_mean, mean), (running_var, var)):
         running[...] = convert(momentum * new + (1 - momentum) * widen(running), running.dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from .movement import slice_along
@@ -28,7 +30,7 @@ def pad_with_constant(self: Array, pad: list[int], value: Scalar) -> Array:
     return out
 
 
-def _pad_from_itself(self: Array, padding: list[int], dims: int, reflect: bool) -> Array:
+def _pad_from_itself(self: Array, padding: list[int], *, dims: int, reflect: bool) -> Array:
     """Negative padding cuts only afterwards, so the other side may still show what was cut."""
     for dim, before, after in _sides(self, padding * 2 * dims if len(padding) == 1 else padding):
         last = self.shape[dim] - 1
@@ -38,18 +40,10 @@ def _pad_from_itself(self: Array, padding: list[int], dims: int, reflect: bool) 
     return self
 
 
-def _add_pads(dims: int) -> None:
-    @reference(f"reflection_pad{dims}d", exact=True)
-    def reflect(self: Array, padding: list[int]) -> Array:
-        return _pad_from_itself(self, padding, dims, reflect=True)
-
-    @reference(f"replication_pad{dims}d", exact=True)
-    def replicate(self: Array, padding: list[int]) -> Array:
-        return _pad_from_itself(self, padding, dims, reflect=False)
-
-
 for _dims in (1, 2, 3):
-    _add_pads(_dims)
+    _pad = partial(_pad_from_itself, dims=_dims)
+    reference(f"reflection_pad{_dims}d", exact=True)(partial(_pad, reflect=True))
+    reference(f"replication_pad{_dims}d", exact=True)(partial(_pad, reflect=False))
 
 
 @reference("flip", exact=True)

@@ -192,7 +192,9 @@ def _sources(input: Array, grid: Array, mode: int, align_corners: bool) -> list[
 
 def _of_grid_sample(
     input: Array, grid: Array, mode: int, padding_mode: int, align_corners: bool
-) -> list[Array]:
+) -> list[Array | None]:
+    if grid.size == 0:
+        return [None]
     limits, sources = (
         np.finfo(working_dtype(input.dtype)),
         _sources(input, grid, mode, align_corners),
