@@ -134,7 +134,8 @@ static void norm_tiles(const void *closure, int64_t first, int64_t end, int64_t 
         tile.channels = of_min(job->together, job->channels - tile.first);
         if (job->training) {
             for (int64_t c = 0; c < tile.channels; c++)
-                tile.mean[c] = job->images ? norm_get(job->input, (tile.first + c) * job->inner) : 0;
+                tile.mean[c] =
+                    job->images ? norm_get(job->input, (tile.first + c) * job->inner) : 0;
             norm_measure(job, &tile);
             /* Only float64 data has no digits to spare for a poor first guess. */
             if (OF_COMPUTE == OF_FLOAT64) norm_measure(job, &tile);
@@ -164,7 +165,7 @@ static void batch_norm_run(const of_context *context, const of_tensor *out,
         of_copy(context, out, input);
         input = out;
     }
-    norm_job job = {out,          save_mean,   save_invstd, input,    weight, bias,
+    norm_job job = {out,          save_mean,   save_invstd, input,    weight,    bias,
                     running_mean, running_var, training,    momentum, .eps = eps};
     job.images = empty ? 0 : out->shape[0];
     job.channels = out->shape[1];

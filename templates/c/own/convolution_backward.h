@@ -37,13 +37,11 @@ static void conv_zero(const of_tensor *t) {
     if (of_numel(t)) memset(t->data, 0, (size_t)(of_numel(t) * of_item_size(t->dtype)));
 }
 
-static int64_t convolution_backward_scratch(int threads, const of_tensor *grad_input,
-                                            const of_tensor *grad_weight,
-                                            const of_tensor *grad_bias,
-                                            const of_tensor *grad_output, const of_tensor *input,
-                                            const of_tensor *weight, of_ints stride,
-                                            of_ints padding, of_ints dilation, bool transposed,
-                                            int64_t groups) {
+static int64_t
+convolution_backward_scratch(int threads, const of_tensor *grad_input, const of_tensor *grad_weight,
+                             const of_tensor *grad_bias, const of_tensor *grad_output,
+                             const of_tensor *input, const of_tensor *weight, of_ints stride,
+                             of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
     (void)grad_bias;
     const of_tensor no_bias = {.origin = OF_ABSENT};
     if (!of_numel(input) || !of_numel(grad_output)) return 0;

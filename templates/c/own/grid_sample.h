@@ -186,9 +186,9 @@ static void grid_sample_blocks(const void *closure, int64_t first, int64_t end, 
         const int64_t image = block / job->blocks, start = block % job->blocks * GRID_POINTS;
         const int64_t count = of_min(GRID_POINTS, job->points - start);
         grid_describe(job, points, image, start, count);
-        (by_pixels ? grid_sample_pixels : grid_sample_planes)(
-            job, points, count, image * input->strides[0],
-            image * input->shape[1] * job->points + start);
+        (by_pixels ? grid_sample_pixels
+                   : grid_sample_planes)(job, points, count, image * input->strides[0],
+                                         image * input->shape[1] * job->points + start);
     }
 }
 
@@ -206,8 +206,8 @@ static void grid_sample_run(const of_context *context, const of_tensor *out, con
     if (of_numel(out) == 0) return;
     const int taps = interpolation_mode == GRID_NEAREST ? 1 : interpolation_mode ? 4 : 2;
     const int64_t points = out->shape[2] * out->shape[3], blocks = of_ceil_div(points, GRID_POINTS);
-    const grid_job job = {out,           input, grid,   interpolation_mode, padding_mode,
-                          align_corners, taps,  points, blocks};
+    const grid_job job = {out,  input,  grid,  interpolation_mode, padding_mode, align_corners,
+                          taps, points, blocks};
     piece_run(context, grid_sample_blocks, &job, out->shape[0] * blocks,
               of_min(points, GRID_POINTS) * (out->shape[1] + 8) * taps * taps);
 }

@@ -1,0 +1,43 @@
+"""Batch normalisation that keeps running statistics."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...generator.checks import ABSENT
+from ...generator.tensor import Tensor
+from .steps import StepLowering
+from .sums import reduce
+from .value import Value
+
+
+def batch_norm(step: StepLowering, *arguments: Any) -> None:
+    out, save_mean, save_invstd, source, weight, bias, running_mean, running_var = arguments[:8]
+    training, momentum, eps = arguments[8:]
+    builder, (images, channels, *space) = step.builder, source.shape
+    x = builder.reshape(step.computable(source), (images, channels, math.prod(space)))
+
+    def read(tensor: Tensor) -> Value:
+        return builder.reshape(step.computable(tensor), (1, channels, 1))
+
+    def write(tensor: Tensor, value: Value) -> None:
+        if tensor.numel:
+            step.write(tensor, builder.reshape(value, tensor.shape))
+
+    if training:
+        count = images * math.prod(space)
+        mean = reduce("sum", x, [0, 2]) / count
+        squares = reduce("sum", (x - mean) * (x - mean), [0, 2])
+        variance = squares / count
+    else:
+        mean, variance = read(running_mean), read(running_var)
+    invstd = (variance + eps).apply("rsqrt")
+    result = (x - mean) * invstd
+    result = result if weight is ABSENT else result * read(weight)
+    write(out, result if bias is ABSENT else result + read(bias))
+    if training:
+        write(save_mean, mean)
+        write(save_invstd, invstd)
+        for running, new in ((running_mean, mean), (running_var, squares / (count - 1))):
+            write(running, new * momentum + read(running) * (1 - momentum))

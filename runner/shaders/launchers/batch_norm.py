@@ -1,0 +1,54 @@
+"""Batch normalisation. The variance is summed in a second pass, from the mean."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ....generator.checks import ABSENT
+from ..call import Call
+from ..chains import Chains
+from ..items import Walked, for_each_item, number_row
+from ..tensors import DeviceTensor, number_as
+
+_QUOTIENT, _INVSTD, _BLEND = range(3)
+
+
+def launch(call: Call) -> None:
+    *tensors, training, momentum, eps = call.arguments()
+    out, save_mean, save_invstd, source, weight, bias, running_mean, running_var = (
+        None if tensor is ABSENT else call.tensor(tensor) for tensor in tensors
+    )
+    kernels, compute = call.kernels, call.plan.compute
+    assert out and save_mean and save_invstd and source and running_mean and running_var and compute
+    if out.numel == 0 and not save_mean.numel:
+        return
+    images, channels, *space = out.shape
+    count = images * math.prod(space)
+
+    def update(step: int, result: DeviceTensor, given: DeviceTensor, *numbers: float) -> None:
+        rows = [(step,), *(number_row(number, compute) for number in (*numbers, 0, 0)[:3])]
+        both = [Walked(result), Walked(given)]
+        for_each_item(kernels, call.shader("channels"), [channels], both, rows)
+
+    mean, invstd = running_mean, kernels.empty([channels], compute)
+    if training:
+        chains, mean = Chains(kernels, call.shader("sums")), kernels.empty([channels], compute)
+        update(_QUOTIENT, mean, chains.channel_totals(source), count)
+        squares = chains.channel_totals(source, mean)
+        update(_INVSTD, invstd, squares, count, eps)
+        update(_BLEND, running_mean, mean, 1, momentum, 1 - momentum)
+        update(_BLEND, running_var, squares, count - 1, momentum, 1 - momentum)
+        kernels.copy(mean, save_mean)
+        kernels.copy(invstd, save_invstd)
+    else:
+        update(_INVSTD, invstd, running_var, 1, eps)
+
+    def by_channel(line: DeviceTensor) -> DeviceTensor:
+        ones = [1] * len(space)
+        return replace(line, shape=[*line.shape, *ones], strides=[*line.strides, *ones])
+
+    weight = weight or kernels.upload(number_as(1, compute))
+    bias = bias or kernels.upload(number_as(0, compute))
+    operands = [out, source, *map(by_channel, (mean, invstd, weight, bias))]
+    for_each_item(kernels, call.shader(), out.shape, [Walked(tensor) for tensor in operands])
