@@ -33,6 +33,9 @@ defs: |
   def clamped(index, n):  # a slice bound, counted from the end when negative
       return min(max(index + n if index < 0 else index, 0), n)
 
+  def slice_length(low, high, step):
+      return max((high - low - 1) // step + 1, 0)
+
   def dim_order(memory_format, rank):  # outermost dim first
       if memory_format is None or memory_format in ['contiguous_format', 'preserve_format']:
           return range(rank)
@@ -84,6 +87,207 @@ defs: |
       assert T == bool or promote(alpha) != bool, "{alpha=} is a bool, but the result is {T}"
       assert is_float(T) or not is_float(promote(alpha)), "{alpha=} is a float, but the result is {T}"
       return T
+
+  def row_major_strides(shape):
+      return [prod(shape[d + 1:]) for d in range(len(shape))]
+
+  def power(base, exponent):
+      return prod(base for _ in range(exponent))
+
+  def stored(items):  # computed once, where a long list is computed at each use
+      return items
+
+  def check_images(t, axes):  # channels and that many spatial dims, perhaps in a batch
+      assert t.rank in [axes + 1, axes + 2], "{t=} must have {axes + 1} or {axes + 2} dims"
+      assert all(n > 0 for n in t.shape[t.rank - axes - 1:]), "{t=} may be empty only in its batch dim"
+      return True
+
+  def statistics_dtype(input, weight, bias):
+      P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), "weight or bias is {P}, but input is {input.dtype}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"
+      return P
+
+  def running_dtype(input, weight, bias, running_mean, running_var):
+      P = running_mean.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), "running_mean is {P}, but input is {input.dtype}"
+      assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"
+      assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but running_mean is {P}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
+      return P
+
+  def pads(padding, rank, side):  # for each dim: the pairs in `padding` start from the last
+      return [padding[2 * (rank - 1 - d) + side] if 2 * (rank - d) <= len(padding) else 0 for d in range(rank)]
+
+  def padded_image(t, padding):
+      check_images(t, len(padding) // 2)
+      shape = [n + p + q for n, p, q in zip(t.shape, pads(padding, t.rank, 0), pads(padding, t.rank, 1))]
+      size = shape[t.rank - len(padding) // 2:]
+      assert min(size) >= 0 and max(size) > 0, "{padding=} leaves {t=} with a size of {size}"
+      return shape
+
+  def check_reflection(t, padding):
+      assert all(p < t.shape[-1 - i // 2] for i, p in enumerate(padding)), "{padding=} holds {p}, but can reflect only less than that dim of {t=}"
+      return True
+
+  def pad_sides(rank, padding, piece):  # in each dim, that piece lies 0 before, 1 in or 2 after the input
+      return [piece // power(3, rank - 1 - d) % 3 if 2 * (rank - d) <= len(padding) else 1 for d in range(rank)]
+
+  def pad_starts(shape, size, before, sides):  # where those sides start in the result; side 3 is its end
+      return [0 if s == 0 else m if s == 3 else min(max(p + (s - 1) * n, 0), m) for s, p, n, m in zip(sides, before, size, shape)]
+
+  def pad_counts(shape, size, before, sides):
+      ends = pad_starts(shape, size, before, [s + 1 for s in sides])
+      return [b - a for a, b in zip(pad_starts(shape, size, before, sides), ends)]
+
+  def pad_target(out, size, padding, piece):
+      sides = pad_sides(out.rank, padding, piece)
+      before = pads(padding, out.rank, 0)
+      return box(out, pad_starts(out.shape, size, before, sides), pad_counts(out.shape, size, before, sides))
+
+  def pad_source(shape, t, padding, piece, reflect):
+      sides = pad_sides(t.rank, padding, piece)
+      before = pads(padding, t.rank, 0)
+      counts = pad_counts(shape, t.shape, before, sides)
+      mirrored = [p + 1 - c if s == 0 else 2 * n - 1 + p - m for s, p, c, n, m in zip(sides, before, counts, t.shape, shape)]
+      starts = [-p if s == 1 else r if reflect else s // 2 * (n - 1) for s, p, r, n in zip(sides, before, mirrored, t.shape)]
+      part = box(t, [max(x, 0) for x in starts], [c if reflect or s == 1 else min(c, 1) for s, c in zip(sides, counts)])
+      return flip(part, [d for d, s in enumerate(sides) if s != 1])
+
+  def rolled_box(t, shift, piece, moved):  # each shifted dim is cut in two, which change places
+      wraps = [piece // prod(2 for e in shift[:d] if e > 0) % 2 if s > 0 else 0 for d, s in enumerate(shift)]
+      starts = [(1 - w) * s if moved else w * (n - s) for w, s, n in zip(wraps, shift, t.shape)]
+      return box(t, starts, [s if w == 1 else n - s for w, s, n in zip(wraps, shift, t.shape)])
+
+  def window_count(n, k, step, pad, dilation, ceil_mode):
+      count = (n + 2 * pad - dilation * (k - 1) - 1 + (step - 1 if ceil_mode else 0)) // step + 1
+      return count - 1 if ceil_mode and (count - 1) * step >= n + pad else count
+
+  def pool_stride(stride, kernel_size):
+      assert len(stride) <= 2, "{stride=} must have 2 entries, one for all, or none for kernel_size"
+      assert all(s > 0 for s in stride), "{stride=} must be 1 or more"
+      return kernel_size if len(stride) == 0 else [stride[0], stride[-1]]
+
+  def pooled(t, kernel_size, stride, padding, dilation, ceil_mode):
+      check_images(t, 2)
+      assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), "{padding=} must be at most half of {kernel_size=}"
+      size = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
+      assert min(size) > 0, "{kernel_size=} does not fit {t=}: the result's size would be {size}"
+      return t.shape[:-2] + size
+
+  def resized(t, output_size, scale_factors):
+      assert t.rank == 4, "{t=} must have 4 dims"
+      assert (output_size is None) != (scale_factors is None), "give exactly one of output_size and scale_factors"
+      assert output_size is None or len(output_size) == 2, "{output_size=} must have 2 entries"
+      assert scale_factors is None or len(scale_factors) == 2, "scale_factors has {len(scale_factors)} entries, but must have 2"
+      size = [int(n * f) for n, f in zip(t.shape[2:], scale_factors)] if scale_factors is not None else default(output_size, [])
+      assert min(size) > 0, "the result's size would be {size}, but must not be empty"
+      check_images(t, 2)
+      return t.shape[:2] + size
+
+  def source_step(n, m, factor, align_corners):  # input positions for each output position
+      if align_corners:
+          return (n - 1) / (m - 1) if m > 1 else 0.0
+      return 1 / factor if factor > 0 else n / m
+
+  def linear_source(o, n, m, factor, align_corners):
+      step = 1 if n == m else source_step(n, m, factor, align_corners)
+      return min(step * o if align_corners else max(step * (o + 0.5) - 0.5, 0), n - 1)
+
+  def nearest_source(o, n, m, factor):  # in float32, as PyTorch finds it
+      if m == n or m == 2 * n:
+          return o * n // m
+      return floor(min(single(single(o) * single(source_step(n, m, factor, False))), n - 1))
+
+  def unless_zero(x):
+      return x if x != 0 else 1.0
+
+  def fraction(x):
+      return x - floor(x)
+
+  def tent_start(o, step):
+      return max(int(step * (o + 0.5) - max(step, 1) + 0.5), 0)
+
+  def tent_weight(o, step, k, n):
+      tap = tent_start(o, step) + k
+      return max(1 - abs(tap + 0.5 - step * (o + 0.5)) / max(step, 1), 0) if tap < n else 0.0
+
+  def scatter_index(t, dim, index):
+      target = at_least_1d(t)
+      picks = at_least_1d(index) if index.numel > 0 else reshape(index, [0] * target.rank)
+      assert picks.rank == target.rank, "{index=} must have as many dims as {t=}"
+      assert all(d == dim or picks.shape[d] <= target.shape[d] for d in range(target.rank)), "{index=} is larger than {t=} in dim {d}"
+      return picks
+
+  def scatter_source(t, src, index):
+      assert src.dtype == t.dtype, "src is {src.dtype}, but self is {t.dtype}"
+      values = at_least_1d(src)
+      assert index.numel == 0 or values.rank == index.rank, "{src=} must have as many dims as {t=}"
+      assert index.numel == 0 or all(n <= m for n, m in zip(index.shape, values.shape)), "index is larger than {src=}: {n} against {m}"
+      return box(values, [0] * index.rank, index.shape) if index.numel > 0 else index
+
+  def is_mask(t):
+      return t is not None and t.dtype in [bool, u8]
+
+  def first_dims(indices):  # the dim at which each index starts, and last the end of them all
+      return [sum(t.rank if is_mask(t) else 1 for t in indices[:i]) for i in range(len(indices) + 1)]
+
+  def mask_counts(indices):
+      return [count_nonzero(t) if is_mask(t) else 0 for t in indices]
+
+  def index_size(t, count, back):  # its size in the dim that is `back` from the last
+      if is_mask(t):
+          return count if back == 0 else 1
+      return t.shape[-1 - back] if t is not None and back < t.rank else 1
+
+  def check_indices(self, indices):
+      assert len(indices) <= min(self.rank, 15), "indices has {len(indices)} entries: too many for {self=}"
+      assert any(t is not None for t in indices), "indices must hold at least one tensor"
+      at = first_dims(indices)
+      assert at[-1] <= self.rank, "indices cover {at[-1]} dims: too many for {self=}"
+      assert all(t.rank > 0 and t.shape == self.shape[d:d + t.rank] for t, d in zip(indices, at) if is_mask(t)), "the mask {t} does not match {self=} from dim {d} on"
+      return at
+
+  def indexed_shape(self, indices, at):
+      counts = mask_counts(indices)
+      rank = max(1 if is_mask(t) else t.rank for t in indices if t is not None)
+      picked = stored([first([index_size(t, c, rank - 1 - d) for t, c in zip(indices, counts) if index_size(t, c, rank - 1 - d) != 1], 1) for d in range(rank)])
+      assert all(index_size(t, c, rank - 1 - d) in [1, n] for t, c in zip(indices, counts) for d, n in enumerate(picked)), "the index {t} does not broadcast with the others to {picked}"
+      taken = stored([d for i, t in enumerate(indices) if t is not None for d in range(at[i], at[i + 1])])
+      if taken[-1] - taken[0] < len(taken):
+          return self.shape[:taken[0]] + picked + self.shape[taken[-1] + 1:]
+      return picked + [n for d, n in enumerate(self.shape) if d not in taken]
+
+  def check_index_values(self, indices, at):
+      assert all(-self.shape[d] <= v < self.shape[d] for t, d in zip(indices, at) if t is not None and not is_mask(t) for v in t.data), "an index holds {v}, which is outside dim {d} of {self=}"
+      return True
+
+  def check_put(self, indices, values):
+      assert values.dtype == self.dtype, "values is {values.dtype}, but self is {self.dtype}"
+      return check_indices(self, indices)
+
+  def check_put_data(self, indices, values, at):
+      shape = indexed_shape(self, indices, at)
+      assert broadcasts_into(values.shape, shape), "{values=} does not broadcast to {shape}, which the indices select"
+      return check_index_values(self, indices, at)
+
+  def convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups):
+      S = input.shape[2:]
+      K = weight.shape[2:]
+      assert 1 <= len(K) <= 3 and len(S) == len(K), "{input=} and {weight=} must have the same 1 to 3 spatial dims"
+      assert weight.numel > 0, "{weight=} must not be empty"
+      assert input.shape[0] == 0 or min(S) > 0, "{input=} may be empty only when its batch is"
+      assert weight.shape[0] % groups == 0, "dim 0 of {weight=} must be a multiple of {groups=}"
+      channels = [weight.shape[0], weight.shape[1] * groups]
+      channels_in = channels[0 if transposed else 1]
+      assert input.shape[1] == channels_in, "{input=} has {input.shape[1]} channels, but {weight=} with {groups=} takes {channels_in}"
+      assert weight.dtype == input.dtype, "weight is {weight.dtype}, but input is {input.dtype}"
+      assert not transposed or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), "{output_padding=} must be below {stride=} or {dilation=}"
+      reach = [d * (k - 1) + 1 for k, d in zip(K, dilation)]
+      size = [(n - 1) * s + r + e - 2 * p if transposed else (n + 2 * p - r) // s + 1
+              for n, r, s, p, e in zip(S, reach, stride, padding, output_padding)]
+      assert min(size) > 0, "{weight=} does not fit {input=} with {padding=} and {dilation=}: the result's size would be {size}"
+      return [input.shape[0], channels[1 if transposed else 0], *size]
 
 ops:
   # Arithmetic
@@ -759,11 +963,7 @@ ops:
       input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
       running_mean: Float[C], running_var: Float[C], momentum: float, eps: float
     rules: |
-      P = running_mean.dtype
-      assert P == input.dtype or (P == f32 and input.dtype != f64), "running_mean is {P}, but input is {input.dtype}"
-      assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"
-      assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but running_mean is {P}"
-      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
+      P = running_dtype(input, weight, bias, running_mean, running_var)
       per_channel = [C] + [1] * (input.rank - 2)
       gain = reshape(weight, per_channel)
       shift = reshape(bias, per_channel)
@@ -893,6 +1093,52 @@ ops:
       start = pick(0, -3, 5, 0.5)
       step = pick(1, 2, -1, -3, 1.5)
       end = start + step * size() + pick(0, step // 2)
+
+  # Random. `noise` is the same on every backend, and depends only on the seed and the position.
+
+  rand:
+    doc: Random numbers, uniform in [0, 1).
+    args: &random_args >
+      size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None, seed: Seed
+    rules: |
+      T = default(dtype, f32)
+      assert is_float(T), "dtype is {T}, but must be a float dtype"
+      out = new(size, T)
+      u = noise(size, seed, 0)
+      v = noise(size if T == f64 else [], seed, 1)
+      levels = 2**11 if T == f16 else 2**8 if T == bf16 else 2**24  # so that none rounds up to 1
+    compute: promote(T, f32)
+    map: out = u + v / levels if T == f64 else floor(u * levels) / levels
+
+  randn:
+    doc: Random numbers from the standard normal distribution.
+    args: *random_args
+    rules: |
+      T = default(dtype, f32)
+      assert is_float(T), "dtype is {T}, but must be a float dtype"
+      out = new(size, T)
+      u = noise(size, seed, 0)
+      v = noise(size, seed, 1)
+    compute: promote(T, f32)
+    map: out = sqrt(-2 * log(1 - u)) * cos(2 * pi * v)
+
+  native_dropout:
+    doc: Zeroes each element with probability `p`, scales the rest, and returns which it kept.
+    args: "input: Float, p: float, train: bool | None, *, seed: Seed"
+    rules: |
+      assert 0 <= p <= 1, "{p=} must be from 0 to 1"
+      chance = p if default(train, True) else 0.0
+      out = new(input.shape, input.dtype)
+      mask = new(input.shape, bool)
+      u = noise(input.shape, seed, 0)
+      least = ceil(chance * 2**24) / 2**24  # exact in float32, as u is
+      scale = 1 / (1 - chance) if chance < 1 else 0.0
+    compute: promote(input.dtype, f32)
+    map: |
+      mask = u >= least
+      out = input * mask * scale
+    sample: p = pick(0.0, 0.1, 0.5, 0.9, 1.0)
 
   # Movement
 
@@ -1057,7 +1303,7 @@ ops:
       n = self.shape[dim]
       low = clamped(default(start, 0), n)
       high = clamped(default(end, n), n)
-      part = slice(self, dim, low, max((high - low - 1) // step + 1, 0), step)
+      part = slice(self, dim, low, slice_length(low, high, step), step)
       out = new(part.shape, self.dtype)
     copy: {from: part, to: out}
     fold: {to: self, when: out.shape == self.shape}
@@ -1175,6 +1421,258 @@ ops:
       dim = pick(*range(-len(s), len(s)))
       tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]
 
+  flip:
+    doc: Reverses the order of the elements along dims.
+    args: "self: Any, dims: Dims[self]"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: "flip(self, dims)", to: out}
+
+  roll:
+    doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.
+    args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"
+    rules: |
+      assert len(shifts) == max(len(dims), 1), "{shifts=} must have an entry for each of {dims=}, or one when there are none"
+      assert self.rank > 0 or len(dims) == 0, "{self=} has no dims to roll along"
+      out = new(self.shape, self.dtype)
+      source = self if len(dims) > 0 else flat(self)
+      along = [axis(dim, self.rank) for dim in dims] if len(dims) > 0 else [0]
+      shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0 for d, n in enumerate(source.shape)]
+      pieces = range(prod(2 for s in shift if s > 0))
+      target = reshape(out, source.shape)
+    copy:
+      from: "[rolled_box(source, shift, piece, False) for piece in pieces]"
+      to: "[rolled_box(target, shift, piece, True) for piece in pieces]"
+    sample: |
+      dims = [pick(*range(-self.rank, self.rank)) for _ in range(pick(0, 1, 1, 2, 3) if self.rank > 0 else 0)]
+      shifts = [pick(-9, -1, 0, 1, 2, 3, 1000) for _ in range(max(len(dims), 1))]
+
+  repeat:
+    doc: Tiles a tensor, as many times along each dim as `repeats` says.
+    args: "self: Any, repeats: Shape"
+    rules: |
+      assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"
+      shape = [1] * (len(repeats) - self.rank) + self.shape
+      out = new([r * n for r, n in zip(repeats, shape)], self.dtype)
+      tiles = [size for r, n in zip(repeats, shape) for size in [r, n] if size != 1]
+      tile = [n if inner else 1 for r, n in zip(repeats, shape) for inner in [False, True] if (n if inner else r) != 1]
+    copy: {from: "reshape(self, tile)", to: "reshape(out, tiles)"}
+    sample: repeats = [pick(0, 1, 1, 1, 1, 2, 2, 3) for _ in range(self.rank + pick(0, 0, 1))]
+
+  as_strided_copy:
+    doc: Reads `self`, taken in row-major order, with other sizes and strides.
+    args: "self: Any, size: Shape, stride: Shape, storage_offset: Nat | None = None"
+    rules: |
+      assert len(stride) == len(size), "{size=} and {stride=} must have the same length"
+      out = new(size, self.dtype)
+      offset = default(storage_offset, 0)
+      last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1
+      assert last < self.numel, "{size=} and {stride=} reach element {last}, which is outside {self=}"
+    copy: {from: "strided(flat(self), size, stride, offset)", to: out}
+    sample: |
+      size = shape()[:3]
+      stride = [pick(0, 1, 1, 2, 3, 7) for _ in size]
+      storage_offset = pick(None, 0, 1, 5)
+      self = tensor([(8 + sum([n * step for n, step in zip(size, stride)])) // 2, 2])
+
+  diagonal_copy:
+    doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.
+    args: "self: Any, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"
+    rules: |
+      assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"
+      rows = self.shape[dim1]
+      columns = self.shape[dim2]
+      count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)
+      others = [d for d in range(self.rank) if d != dim1 and d != dim2]
+      out = new([self.shape[d] for d in others] + [count], self.dtype)
+      steps = row_major_strides(self.shape)
+      start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]
+      diagonal = strided(flat(self), out.shape, [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)
+    copy: {from: diagonal, to: out}
+    sample: self = tensor(shape()[:3] + [size(), size()])
+
+  unfold_copy:
+    doc: Windows of `size` elements, `step` apart along a dim, with each window as a new last dim.
+    args: "self: Any, dimension: Dim[self], size: Nat, step: Pos"
+    rules: |
+      n = at_least_1d(self).shape[dimension]
+      assert size <= n, "{size=} is larger than dim {dimension} of {self=}"
+      out = new(replace(self.shape, dimension, (n - size) // step + 1) + [size], self.dtype)
+      steps = row_major_strides(self.shape)
+      inner = prod(self.shape[dimension + 1:])
+      windows = strided(flat(self), out.shape, replace(steps, dimension, inner * min(step, n)) + [inner], 0)
+    copy: {from: windows, to: out}
+    sample: size = min(pick(0, 1, 2, 3, 9), (self.shape or [1])[dimension])
+
+  pixel_shuffle:
+    doc: Moves blocks of channels into squares of pixels.
+    args: "self: Any[*B, C, H, W], upscale_factor: Pos"
+    rules: |
+      r = upscale_factor
+      assert C % (r * r) == 0, "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"
+      out = new([*B, C // (r * r), H * r, W * r], self.dtype)
+      blocks = reshape(self, [*B, C // (r * r), r, r, H, W])
+      squares = permute(blocks, [*range(len(B) + 1)] + [len(B) + d for d in [3, 1, 4, 2]])
+    copy: {from: squares, to: "reshape(out, squares.shape)"}
+    sample: |
+      upscale_factor = pick(1, 2, 2, 3)
+      self = tensor(shape()[:2] + [pick(0, 1, 1, 2, 3) * upscale_factor * upscale_factor, size(), size()])
+
+  pixel_unshuffle:
+    doc: Moves squares of pixels into blocks of channels.
+    args: "self: Any[*B, C, H, W], downscale_factor: Pos"
+    rules: |
+      r = downscale_factor
+      assert H % r == 0 and W % r == 0, "the height and width of {self=} must be multiples of {downscale_factor=}"
+      out = new([*B, C * r * r, H // r, W // r], self.dtype)
+      squares = reshape(self, [*B, C, H // r, r, W // r, r])
+      blocks = permute(squares, [*range(len(B) + 1)] + [len(B) + d for d in [2, 4, 1, 3]])
+    copy: {from: blocks, to: "reshape(out, blocks.shape)"}
+    sample: |
+      downscale_factor = pick(1, 2, 2, 3)
+      self = tensor(shape()[:2] + [pick(1, 2, 3), size() * downscale_factor, size() * downscale_factor])
+
+  select_scatter:
+    doc: A copy with one position along a dim replaced by `src`.
+    args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"
+    rules: |
+      n = self.shape[dim]
+      assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
+      shape = reduced(self.shape, [dim], False)
+      assert src.shape == shape, "{src=} must have shape {shape}"
+      out = new(self.shape, self.dtype)
+      part = slice(out, dim, index % n, 1, 1)
+    copy: {from: "[self, reshape(src, part.shape)]", to: "[out, part]"}
+    sample: |
+      index = pick(0, -1, -self.shape[dim], self.shape[dim] // 2)
+      src = tensor(reduced(self.shape, [dim % self.rank], False))
+
+  slice_scatter:
+    doc: A copy with a slice along a dim replaced by `src`.
+    args: >
+      self: Any[_, *_], src: Any, dim: Dim[self] = 0, start: int | None = None,
+      end: int | None = None, step: Pos = 1
+    rules: |
+      n = self.shape[dim]
+      low = clamped(default(start, 0), n)
+      out = new(self.shape, self.dtype)
+      part = slice(out, dim, low, slice_length(low, clamped(default(end, n), n), step), step)
+      assert src.shape == part.shape, "{src=} must have the slice's shape, {part.shape}"
+    copy: {from: "[self, src]", to: "[out, part]"}
+    sample: |
+      n = self.shape[dim]
+      count = slice_length(0 if start is None else clamped(start, n), n if end is None else clamped(end, n), step)
+      src = tensor(replace(self.shape, dim % self.rank, count))
+
+  tril:
+    doc: Zeroes the elements above a diagonal of each matrix.
+    args: "self: Any[*_, M, N], diagonal: int = 0"
+    rules: |
+      out = new(self.shape, self.dtype)
+      below = at_most([M, N], [-1, 1], diagonal)
+    map: out = self if below else 0
+
+  view_as_real_copy:
+    doc: The real and imaginary parts, as a new last dim.
+    args: "self: Complex"
+    rules: |
+      pairs = parts(self)
+      out = new(pairs.shape, pairs.dtype)
+    copy: {from: pairs, to: out}
+
+  _conj_physical:
+    doc: Negates the imaginary parts, if there are any.
+    args: "self: Any | Complex"
+    rules: |
+      out = new(self.shape, self.dtype)
+      pairs = parts(self)
+      conjugates = parts(out)
+      is_real = at_most(pairs.shape[-1:], [1], 0)
+    map: conjugates = pairs if is_real else -pairs
+
+  # Padding. The pairs of amounts start from the last dim, and a negative one crops.
+
+  constant_pad_nd:
+    doc: Pads the last dims with a number.
+    args: "self: Any, pad: list[int], value: Scalar = 0"
+    rules: |
+      assert len(pad) % 2 == 0, "{pad=} must hold pairs"
+      assert len(pad) <= 2 * self.rank, "{pad=} has more pairs than {self=} has dims"
+      before = pads(pad, self.rank, 0)
+      after = pads(pad, self.rank, 1)
+      kept = [n + min(p, 0) + min(q, 0) for n, p, q in zip(self.shape, before, after)]
+      assert all(n >= 0 for n in kept), "{pad=} crops more than there is of {self=}"
+      assert all(p <= 0 for p in pad) or fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      out = new([n + p + q for n, p, q in zip(self.shape, before, after)], self.dtype)
+    copy:
+      from: "[constant(value), box(self, [max(-p, 0) for p in before], kept)]"
+      to: "[out, box(out, [max(p, 0) for p in before], kept)]"
+    sample: pad = [pick(-1, 0, 0, 1, 1, 2, 9) for _ in range(2 * pick(*range(self.rank + 1)))]
+
+  reflection_pad1d:
+    doc: Pads the last dim with mirror images of the elements inside its edges.
+    args: "self: Real, padding: int[2]"
+    rules: &reflection_rules |
+      shape = padded_image(self, padding)
+      check_reflection(self, padding)
+      out = new(shape, self.dtype)
+      pieces = range(power(3, len(padding) // 2))
+    copy: &reflection_copies
+      from: "[pad_source(shape, self, padding, piece, True) for piece in pieces]"
+      to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])
+      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(2)]
+
+  reflection_pad2d:
+    doc: Pads the last 2 dims with mirror images of the elements inside their edges.
+    args: "self: Real, padding: int[4]"
+    rules: *reflection_rules
+    copy: *reflection_copies
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
+      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(4)]
+
+  reflection_pad3d:
+    doc: Pads the last 3 dims with mirror images of the elements inside their edges.
+    args: "self: Real, padding: int[6]"
+    rules: *reflection_rules
+    copy: *reflection_copies
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
+      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(6)]
+
+  replication_pad1d:
+    doc: Pads the last dim with copies of the elements at its edges.
+    args: "self: Real, padding: int[2]"
+    rules: &replication_rules |
+      shape = padded_image(self, padding)
+      out = new(shape, self.dtype)
+      pieces = range(power(3, len(padding) // 2))
+    copy: &replication_copies
+      from: "[pad_source(shape, self, padding, piece, False) for piece in pieces]"
+      to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])
+      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(2)]
+
+  replication_pad2d:
+    doc: Pads the last 2 dims with copies of the elements at their edges.
+    args: "self: Real, padding: int[4]"
+    rules: *replication_rules
+    copy: *replication_copies
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
+      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(4)]
+
+  replication_pad3d:
+    doc: Pads the last 3 dims with copies of the elements at their edges.
+    args: "self: Real, padding: int[6]"
+    rules: *replication_rules
+    copy: *replication_copies
+    sample: |
+      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
+      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(6)]
+
   # Indexing
 
   embedding:
@@ -1232,6 +1730,96 @@ ops:
       self = tensor([n + 1 for n in shape()])
       s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
       index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
+
+  index.Tensor:
+    doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.
+    args: "self: Any, indices: list[Index | Mask | None]"
+    rules: |
+      at = check_indices(self, indices)
+      out = new(indexed_shape(self, indices, at), self.dtype)
+      check_index_values(self, indices, at)
+    compute: f32  # it only moves bytes, so one build serves every dtype
+    own: index(out, self, indices)
+    sample: |
+      self = tensor([size() + 1] + shape()[:3])
+      s = shape()[:2]
+      picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
+      indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], bool)], [tensor(self.shape[:pick(1, 2)], bool)])
+
+  index_put:
+    doc: A copy with `values` written, or added, where advanced indexing selects.
+    args: "self: Any, indices: list[Index | Mask | None], values: Any, accumulate: bool = False"
+    rules: |
+      at = check_put(self, indices, values)
+      out = new(self.shape, self.dtype)
+      check_put_data(self, indices, values, at)
+    own: index_put(out, self, indices, values, accumulate)
+    sample: &index_put_sample |
+      self = tensor([size() + 1] + shape()[:3])
+      s = shape()[:2]
+      picks = [pick(None, ints(s, -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
+      indices = pick(picks, picks, [tensor(self.shape[:1], bool)])
+      rest = self.shape[len(indices):]
+      values = tensor(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), self.dtype)
+
+  index_put_:
+    doc: Writes, or adds, `values` into `self` where advanced indexing selects.
+    args: "self: Mut[Any], indices: list[Index | Mask | None], values: Any, accumulate: bool = False"
+    rules: |
+      at = check_put(self, indices, values)
+      check_put_data(self, indices, values, at)
+      return self
+    own: index_put(self, self, indices, values, accumulate)
+    sample: *index_put_sample
+
+  masked_select:
+    doc: The elements where `mask` is true, in row-major order.
+    args: "self: Any, mask: Bool"
+    rules: |
+      shape = broadcast(self.shape, mask.shape)
+      chosen = expand(mask, shape)
+      out = new([count_nonzero(chosen)], self.dtype)
+    compute: f32
+    own: masked_select(out, expand(self, shape), chosen)
+
+  masked_scatter:
+    doc: A copy with the elements where `mask` is true replaced by those of `source`, in order.
+    args: "self: Any, mask: Bool, source: Any"
+    rules: |
+      assert source.dtype == self.dtype, "source is {source.dtype}, but self is {self.dtype}"
+      out = new(broadcast(self.shape, mask.shape), self.dtype)
+      base = expand(self, out.shape)
+      chosen = expand(mask, out.shape)
+      assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), "{source=} has fewer elements than mask selects"
+    compute: f32
+    own: masked_scatter(out, base, chosen, source)
+    sample: |
+      s = shape()
+      self = tensor(pick(s, s, shrunk(s)))
+      mask = tensor(pick(s, shrunk(s)), bool)
+      source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)
+
+  nonzero:
+    doc: The position of each element that is not zero, as a row.
+    args: "self: Any"
+    rules: out = new([count_nonzero(self), self.rank], i64)
+    compute: f32
+    own: nonzero(out, self)
+
+  repeat_interleave.Tensor:
+    doc: Each position, as many times as `repeats` says there.
+    args: "repeats: Index[_], *, output_size: Nat | None = None"
+    rules: |
+      out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)
+      assert all(n >= 0 for n in repeats.data), "repeats holds {n}, but must not be negative"
+      assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"
+    compute: f32
+    own: repeat_interleave(out, repeats)
+    sample: |
+      n = size()
+      each = pick(0, 1, 3)
+      output_size = pick(None, None, n * each)
+      repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)
 
   # Reductions
 
@@ -1407,9 +1995,7 @@ ops:
       assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"
       assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"
       assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"
-      P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype
-      assert P == input.dtype or (P == f32 and input.dtype != f64), "weight or bias is {P}, but input is {input.dtype}"
-      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"
+      P = statistics_dtype(input, weight, bias)
       axes = range(lead, input.rank)
       out = new(input.shape, input.dtype)
       mean = new(reduced(input.shape, axes, True), P)
@@ -1432,6 +2018,166 @@ ops:
       weight = pick(None, tensor(normalized_shape, P))
       bias = pick(None, tensor(normalized_shape, P))
       eps = pick(1e-5, 0.001, 0.5)
+
+  topk:
+    doc: The `k` largest or smallest elements along a dim, in order, and their positions.
+    args: "self: Real, k: Nat, dim: Dim[self] = -1, largest: bool = True, sorted: bool = True"
+    rules: |
+      source = at_least_1d(self)
+      assert k <= source.shape[dim], "{k=} is larger than dim {dim} of {self=}"
+      values = new(replace(self.shape, dim, k), self.dtype)
+      indices = new(values.shape, i64)
+    own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)
+    sample: |
+      n = (self.shape or [1])[dim]
+      k = min(pick(0, 1, 2, 5, n // 2, n), n)
+
+  cumsum:
+    doc: Running sums along a dim. Integers and bools are summed as int64.
+    args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"
+    rules: |
+      out = new(self.shape, default(dtype, as_total(self.dtype)))
+      assert out.dtype != bool, "dtype must not be bool"
+    own: cumsum(at_least_1d(out), at_least_1d(self), dim)
+
+  native_group_norm:
+    doc: Normalises groups of channels, and returns each one's mean and reciprocal deviation too.
+    args: >
+      input: Float, weight: Float | None, bias: Float | None, N: Nat, C: Nat, HxW: Nat, group: Pos,
+      eps: float
+    rules: |
+      assert C % group == 0, "{C=} must be a multiple of {group=}"
+      assert input.rank >= 2 and input.numel == N * C * HxW, "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"
+      assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"
+      assert bias is None or bias.shape == [C], "{bias=} must have {C=} elements in one dim"
+      P = statistics_dtype(input, weight, bias)
+      out = new(input.shape, input.dtype)
+      mean = new([N, group], P)
+      rstd = new([N, group], P)
+      x = reshape(flat(input), [N, group, C // group, HxW])
+      y = reshape(out, x.shape)
+      gain = reshape(weight, [group, C // group, 1])
+      shift = reshape(bias, [group, C // group, 1])
+    compute: P
+    reduce:
+      over: "[2, 3]"
+      do: &normalise |
+        mean = SUM(x) / max(COUNT, 1)
+        shrink = 1 / max(SUM(abs(x) * 1e-9), 1)  # 1, unless squares might overflow
+        deviation = (x - mean) * shrink
+        variance = SUM(deviation * deviation) / COUNT
+        unit = 1 if variance == 0 else shrink
+        rstd = unit * rsqrt(variance + eps * unit * unit)
+        y = (x - mean) * rstd * default(gain, 1) + default(shift, 0)
+    sample: |
+      group = pick(1, 2, 3)
+      N = pick(0, 1, 1, 2, 3)
+      C = group * pick(1, 2, 5)
+      input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])
+      HxW = prod(input.shape[2:])
+      weight = pick(None, tensor([C], input.dtype))
+      bias = pick(None, tensor([C], input.dtype))
+      eps = pick(1e-5, 0.5)
+
+  _native_batch_norm_legit.no_stats:
+    doc: Normalises each channel by the batch's statistics, and returns those too.
+    args: >
+      input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None, training: bool,
+      momentum: float, eps: float
+    rules: |
+      assert training, "training must be true, as there are no running statistics"
+      assert input.numel > 0, "{input=} must not be empty"
+      P = statistics_dtype(input, weight, bias)
+      out = new(input.shape, input.dtype)
+      mean = new([C], P)
+      rstd = new([C], P)
+      x = input
+      y = out
+      gain = reshape(weight, [C] + [1] * (input.rank - 2))
+      shift = reshape(bias, [C] + [1] * (input.rank - 2))
+    compute: P
+    reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}
+    sample: |
+      training = True
+      eps = pick(1e-5, 0.5)
+
+  _native_batch_norm_legit:
+    doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.
+    args: >
+      input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
+      running_mean: Mut[Float[C]], running_var: Mut[Float[C]], training: bool, momentum: float,
+      eps: float
+    rules: |
+      assert input.numel > 0 or not training, "{input=} must not be empty in training"
+      P = running_dtype(input, weight, bias, running_mean, running_var)
+      out = new(input.shape, input.dtype)
+      save_mean = new([C if training else 0], P)
+      save_invstd = new(save_mean.shape, P)
+    own: >
+      batch_norm(out, save_mean, save_invstd, input, weight, bias, running_mean, running_var,
+                 training, momentum, eps)
+    sample: |
+      running_var = uniform([C], 0.1, 4, running_mean.dtype)
+      momentum = pick(0.0, 0.1, 1.0)
+      eps = pick(1e-5, 0.5)
+
+  _cdist_forward:
+    doc: The p-norm distance from each row of `x1` to each row of `x2`.
+    args: "x1: Float[*A, P, M], x2: Float[*B, R, M], p: float, compute_mode: int | None"
+    rules: |
+      assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"
+      assert p >= 0, "{p=} must be 0 or more"
+      assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"
+      out = new([*broadcast(A, B), P, R], x1.dtype)
+      left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])
+      right = reshape(x2, [*B, 1, R, M])
+    compute: promote(x1.dtype, f32)
+    reduce:
+      over: -1
+      do: |
+        d = abs(left - right)
+        total = SUM(d * d if p == 2 else d if p == 1 or p == inf else min(ceil(d), 1) if p == 0 else d ** p)
+        out = sqrt(total) if p == 2 else max(MAX(d), 0) if p == inf else total if p == 0 or p == 1 else total ** (1 / p)
+    sample: |
+      s = shape()[:2]
+      x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])
+      x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)
+      p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
+      compute_mode = pick(None, 0, 1, 2)
+
+  _pdist_forward:
+    doc: The p-norm distance between each pair of rows.
+    args: "self: Any[N, M], p: float = 2.0"
+    rules: |
+      assert is_float(self.dtype) or N < 2 or M == 0, "{self=} must have a float dtype"
+      assert p >= 0, "{p=} must be 0 or more"
+      out = new([N * (N - 1) // 2], self.dtype)
+    compute: as_float(self.dtype)
+    own: pdist(out, self, p)
+    sample: |
+      self = tensor([pick(0, 1, 2, 3, 5, 9, 34), size()])
+      p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
+
+  # Pooling and resampling
+
+  grid_sampler_2d:
+    doc: Samples images at the points of `grid`, where -1 and 1 are their edges.
+    args: >
+      input: Float[N, C, H, W], grid: Float[N, _, _, 2], interpolation_mode: Nat, padding_mode: Nat,
+      align_corners: bool
+    rules: |
+      assert grid.dtype == input.dtype, "grid is {grid.dtype}, but input is {input.dtype}"
+      assert H > 0 and W > 0, "{input=} must have a height and a width"
+      assert interpolation_mode <= 2, "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"
+      assert padding_mode <= 2, "{padding_mode=} must be 0 (zeros), 1 (border) or 2 (reflection)"
+      out = new([N, C, *grid.shape[1:3]], input.dtype)
+    own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)
+    sample: |
+      input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
+      reach = pick(1, 1.5, 5)
+      grid = uniform([input.shape[0], size(), size(), 2], -reach, reach, input.dtype)
+      interpolation_mode = pick(0, 1, 2)
+      padding_mode = pick(0, 1, 2)
 
   # Products
 
@@ -1472,25 +2218,12 @@ ops:
   convolution:
     doc: Convolution, or its transpose, over 1 to 3 spatial dims.
     args: >
-      input: Real[N, C, *S], weight: Real[A, B, *K], bias: Real[_] | None,
+      input: Real[_, _, *_], weight: Real[_, _, *K], bias: Real[_] | None,
       stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)],
       transposed: bool, output_padding: Nat[len(K)], groups: Pos
     rules: |
-      assert 1 <= len(K) <= 3 and len(S) == len(K), "{input=} and {weight=} must have the same 1 to 3 spatial dims"
-      assert min([A, B, *K]) > 0, "{weight=} must not be empty"
-      assert N == 0 or min(S) > 0, "{input=} may be empty only when its batch is"
-      assert A % groups == 0, "dim 0 of {weight=} must be a multiple of {groups=}"
-      channels_in = A if transposed else B * groups
-      channels_out = B * groups if transposed else A
-      assert C == channels_in, "{input=} has {C} channels, but {weight=} with {groups=} takes {channels_in}"
-      assert weight.dtype == input.dtype, "weight is {weight.dtype}, but input is {input.dtype}"
-      assert bias is None or (bias.shape == [channels_out] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{channels_out}]"
-      assert not transposed or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), "{output_padding=} must be below {stride=} or {dilation=}"
-      reach = [d * (k - 1) + 1 for k, d in zip(K, dilation)]
-      size = [(n - 1) * s + r + e - 2 * p if transposed else (n + 2 * p - r) // s + 1
-              for n, r, s, p, e in zip(S, reach, stride, padding, output_padding)]
-      assert min(size) > 0, "{weight=} does not fit {input=} with {padding=} and {dilation=}: the result's size would be {size}"
-      out = new([N, channels_out, *size], input.dtype)
+      out = new(convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups), input.dtype)
+      assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
     sample: |
       n = pick(1, 2, 2, 2, 3)
@@ -1505,6 +2238,37 @@ ops:
       padding = pick([0], [1], [pick(0, 1, 2) for _ in range(n)])
       dilation = pick([1], [1], [pick(1, 2) for _ in range(n)])
       output_padding = [pick(0, min(stride) - 1)]
+
+  convolution_backward:
+    doc: The gradients of a convolution. One that `output_mask` leaves out is empty.
+    args: >
+      grad_output: Float, input: Float[_, _, *_], weight: Float[_, _, *K], bias_sizes: Ints | None,
+      stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)], transposed: bool,
+      output_padding: Nat[len(K)], groups: Pos, output_mask: bool[3]
+    rules: |
+      shape = convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups)
+      assert grad_output.shape == shape and grad_output.dtype == input.dtype, "grad_output is {grad_output}, but must be {input.dtype} of shape {shape}"
+      grad_input = new(input.shape if output_mask[0] == 1 else [0], input.dtype)
+      grad_weight = new(weight.shape if output_mask[1] == 1 else [0], input.dtype)
+      grad_bias = new([shape[1] * output_mask[2]], input.dtype)
+    own: >
+      convolution_backward(grad_input, grad_weight, grad_bias, grad_output, input, weight, stride,
+                           padding, dilation, transposed, groups)
+    sample: |
+      n = pick(1, 2, 2, 2, 3)
+      groups = pick(1, 1, 2, 3)
+      weight = tensor([groups * pick(1, 2, 7), pick(1, 1, 3)] + [pick(1, 2, 3) for _ in range(n)])
+      channels = [weight.shape[0], weight.shape[1] * groups]
+      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, size() + 5) for _ in range(n)], weight.dtype)
+      stride = [pick(1, 1, 2, 3) for _ in range(n)]
+      padding = [pick(0, 1, 2) for _ in range(n)]
+      dilation = [pick(1, 1, 2) for _ in range(n)]
+      output_padding = [pick(0, s - 1) for s in stride]
+      sizes = [max((m - 1) * s + d * (k - 1) + 1 + e - 2 * p, 0) if transposed else window_count(m, k, s, p, d, False)
+               for m, k, s, p, d, e in zip(input.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding)]
+      grad_output = tensor([input.shape[0], channels[1 if transposed else 0]] + sizes, weight.dtype)
+      bias_sizes = pick(None, grad_output.shape[1:2])
+      output_mask = [pick(True, True, False) for _ in range(3)]
 
   # Recommendation models
 

@@ -69,7 +69,7 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
     fold_reads = tuple(statement for fold in folds for statement in fold.reads)
     fold_rules = without_checks(tuple(rules.builder.statements), fold_reads)
     kernel = analyze_family(entry, rules)
-    blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies]
+    blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies + kernel.tables]
     checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
     if rules.returned_argument:
         results: tuple[str, ...] = (rules.returned_argument,)
@@ -85,12 +85,15 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
         doc=" ".join(entry.fields["doc"].text.split()) if "doc" in entry.fields else "",
         returns_list=result_kind is Kind.TENSORS,
         writes_values=bool(entry.family_fields),
+        shapes_read_data=rules.shapes_read_data,
         reference=_reference(entry),
         sample=_sample(entry),
         entry=entry.text,
     )
     operands = tuple(ir.Do(value) for _, value in kernel.operands)
-    functions = _used(defs.functions, checks + data_rules + kernel.copies + operands)
+    functions = _used(
+        defs.functions, checks + data_rules + kernel.copies + kernel.tables + operands
+    )
     for_folds = _used(defs.functions, fold_rules + fold_reads)
     fold_functions = tuple(function for function in for_folds if function not in functions)
     return Op(

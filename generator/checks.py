@@ -4,59 +4,42 @@ words, for the generated C; a change here needs its twin there."""
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from . import dtypes as dtypes
 from .dtypes import can_cast as can_cast
-from .errors import OpError
+from .refusals import ABSENT as ABSENT
+from .refusals import OVERFLOW, TOO_MANY_DIMS, NoData
+from .refusals import Refusal as Refusal
+from .refusals import checked as checked
+from .refusals import refusal as refusal
 from .schema import MAX_RANK, MAX_TENSORS
 from .tensor import Tensor as Tensor
-from .tensor import View, dense_strides
+from .views import at_most as at_most
+from .views import box as box
+from .views import constant as constant
+from .views import expand as expand
+from .views import flat as flat
+from .views import flip as flip
+from .views import noise as noise
+from .views import parts as parts
+from .views import permute as permute
+from .views import positions as positions
+from .views import require_broadcast as require_broadcast
+from .views import require_permutation, require_shape
+from .views import reshape as reshape
+from .views import slice as slice
+from .views import strided as strided
 
 Item = TypeVar("Item")
-
-ABSENT = Tensor.dense([0], "bool")
-_MESSAGE_BYTES = 511
-_SHOWN_ENTRIES = 16
-_OVERFLOW = "a size or an integer overflows 64 bits (a limit)"
-_TOO_MANY_DIMS = f"a shape would have more than {MAX_RANK} dims (a limit)"
-
-
-class Refusal(OpError):
-    """A broken rule. The caller adds the op's name."""
-
-
-def _shown(value: Any) -> str:
-    if value is ABSENT:
-        return "None"
-    if isinstance(value, float):
-        text = f"{value:.15g}"
-        return text + ".0" * text.lstrip("-").isdigit()
-    if isinstance(value, list):
-        entries = [*map(str, value[:_SHOWN_ENTRIES])] + ["..."] * (len(value) > _SHOWN_ENTRIES)
-        return f"[{', '.join(entries)}]"
-    return str(value)
-
-
-def refusal(template: str, *values: object) -> Refusal:
-    """Each % and the letter after it stand for the next value; C needs the letter."""
-    shown = iter(values)
-    pieces = [piece.split("%") for piece in template.split("%%")]
-    text = "%".join(
-        head + "".join(_shown(next(shown)) + part[1:] for part in rest) for head, *rest in pieces
-    )
-    return Refusal(text.encode()[:_MESSAGE_BYTES].decode(errors="replace"))
+MAX_WINDOW_AXES = 3
+_FAR = 2**61  # kernels may add a few starts and steps with no overflow
 
 
 # Numbers
-
-
-def checked(value: int) -> int:
-    if not -(2**63) <= value < 2**63:
-        raise Refusal(_OVERFLOW)
-    return value
 
 
 def _divisor(value: int) -> int:
@@ -79,7 +62,7 @@ def divide(a: float, b: float) -> float:
 
 def truncate(value: float) -> int:
     if not math.isfinite(value):
-        raise Refusal(_OVERFLOW)
+        raise Refusal(OVERFLOW)
     return checked(int(value))
 
 
@@ -89,6 +72,13 @@ def ceil(value: float) -> int:
 
 def floor(value: float) -> int:
     return truncate(value) - (truncate(value) > value)
+
+
+def single(value: float) -> float:
+    try:
+        return float(struct.unpack("f", struct.pack("f", value))[0])
+    except OverflowError:
+        return math.copysign(math.inf, value)
 
 
 def scalar(value: float) -> float:
@@ -166,7 +156,7 @@ def bound(index: int, length: int) -> int:
 
 def push(dims: list[int], value: int) -> None:
     if len(dims) == MAX_RANK:
-        raise Refusal(_TOO_MANY_DIMS)
+        raise Refusal(TOO_MANY_DIMS)
     dims.append(value)
 
 
@@ -195,90 +185,23 @@ def axes(name: str, dims: list[int], rank: int) -> list[int]:
     return result
 
 
-# Views
-
-
-def _require_shape(shape: list[int], item_size: int) -> None:
-    if len(shape) > MAX_RANK:
-        raise Refusal(_TOO_MANY_DIMS)
-    if min(shape, default=0) < 0:
-        raise refusal("the shape %l has a negative size", shape)
-    if math.prod(max(n, 1) for n in shape) * item_size >= 2**63:
-        raise refusal("the size of shape %l overflows 64 bits (a limit)", shape)
-
-
-def _require_permutation(dims: list[int], rank: int) -> None:
-    if sorted(dims) != list(range(rank)):
-        raise refusal("%l is not an order of %i dims", dims, rank)
-
-
-def permute(tensor: Tensor, dims: list[int]) -> Tensor:
-    if tensor is ABSENT:
-        return tensor
-    _require_permutation(dims, tensor.rank)
-    shape, strides = [tensor.shape[d] for d in dims], [tensor.strides[d] for d in dims]
-    data = None if tensor.data is None else tensor.data.transpose(dims)
-    return _viewed(View("permute", tensor, tuple(dims)), shape, strides, data)
-
-
-def reshape(tensor: Tensor, shape: list[int]) -> Tensor:
-    if tensor is ABSENT:
-        return tensor
-    _require_shape(shape, 1)
-    if math.prod(shape) != tensor.numel:
-        raise refusal("%t cannot be viewed as %l", tensor, shape)
-    long = [(n, step) for n, step in zip(tensor.shape, tensor.strides, strict=True) if n != 1]
-    if tensor.is_row_major:
-        strides = dense_strides(shape)
-    elif [n for n, _ in long] == [n for n in shape if n != 1]:
-        steps = (step for _, step in long)
-        strides = [0 if n == 1 else next(steps) for n in shape]
-    else:
-        raise refusal("%t is not row-major, so it cannot be viewed as %l", tensor, shape)
-    data = None if tensor.data is None else tensor.data.reshape(shape)
-    return _viewed(View("reshape", tensor), shape, strides, data)
-
-
-def slice(tensor: Tensor, dim: int, start: int, count: int, step: int) -> Tensor:
-    if tensor is ABSENT:
-        return tensor
-    inside = 0 <= dim < tensor.rank and min(start, count) >= 0 and step > 0
-    if not inside or (count and start + (count - 1) * step >= tensor.shape[dim]):
-        raise refusal("dim %i of %t has no %i elements from %i on", dim, tensor, count, start)
-    if tensor.is_positions:
-        raise Refusal("positions cannot be sliced")
-    step = step if count > 1 else 1
-    shape, strides = list(tensor.shape), list(tensor.strides)
-    shape[dim], strides[dim] = count, strides[dim] * step
-    data = tensor.data
-    if data is not None:
-        data = data.swapaxes(0, dim)[start::step][:count].swapaxes(0, dim)
-    return _viewed(View("slice", tensor, (dim, start, count, step)), shape, strides, data)
-
-
-def _viewed(view: View, shape: list[int], strides: list[int], data: Any) -> Tensor:
-    base = view.base
-    return Tensor(
-        list(shape), base.dtype, strides, base.name, data, base.number, base.is_positions, view
-    )
-
-
-def positions(shape: list[int]) -> Tensor:
-    _require_shape(shape, 8)
-    return Tensor(list(shape), "int64", dense_strides(shape), is_positions=True)
-
-
-def constant(value: float) -> Tensor:
-    return Tensor.of_number(value)
-
-
 # Data
 
 
 def _values(tensor: Tensor) -> Any:
-    if is_float(tensor.dtype) or tensor.data is None:
+    if tensor.dtype not in ("bool", *dtypes.INTEGERS):
         raise refusal("rules read only the data of integer arguments, not of %t", tensor)
+    return _any_values(tensor)
+
+
+def _any_values(tensor: Tensor) -> Any:
+    if tensor.data is None:
+        raise NoData(f"rules read only the data of integer arguments, not of {tensor}")
     return tensor.data
+
+
+def count_nonzero(tensor: Tensor) -> int:
+    return int((_any_values(tensor) != 0).sum()) if tensor.numel else 0
 
 
 def item(tensor: Tensor, index: int) -> int:
@@ -331,12 +254,6 @@ def first_shared(starts: Tensor, counts: Tensor) -> int:
 # What kernels need of their operands. These fail only when an op's own rules miss something.
 
 
-def require_broadcast(name: str, tensor: Tensor, shape: list[int]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.rank > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
-        raise refusal("%s is %t, which does not broadcast to %l", name, tensor, shape)
-
-
 def require_gather(source: Tensor, dim: int, index: Tensor, target: Tensor) -> None:
     if target.numel == 0:
         return
@@ -349,6 +266,15 @@ def require_gather(source: Tensor, dim: int, index: Tensor, target: Tensor) -> N
         raise refusal("cannot gather %t along dim %i of %t by %t", target, dim, source, index)
 
 
+def require_scatter(source: Tensor, dim: int, index: Tensor, target: Tensor) -> None:
+    require_broadcast("the source", source, index.shape)
+    fitting = index.rank == target.rank and 0 <= dim < target.rank
+    if not (fitting and index.dtype in ("int32", "int64")) or (
+        index.numel and any(d != dim and n > target.shape[d] for d, n in enumerate(index.shape))
+    ):
+        raise refusal("cannot scatter along dim %i of %t by %t", dim, target, index)
+
+
 def reduced_count(tensor: Tensor, over: list[int]) -> int:
     return math.prod(n for d, n in enumerate(tensor.shape) if d in over)
 
@@ -357,6 +283,17 @@ def require_row_result(result: Tensor, tensor: Tensor, over: list[int]) -> None:
     rows = math.prod(n for d, n in enumerate(tensor.shape) if d not in over)
     if result.numel != rows or not result.is_row_major:
         raise refusal("reducing %t over %l does not give %t", tensor, over, result)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The taps of one output position along one axis: `start + k * step` for k below `count`."""
+
+    start: int
+    count: int
+    step: int
+    divisor: float
+    weights: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -383,6 +320,9 @@ class Plan:
     operands: dict[str, Any] = field(default_factory=dict)
     # The arguments that their types changed: dims counted from 0, and lists at their full length.
     normalised: dict[str, Any] = field(default_factory=dict)
+    # Calls add_window and add_weight. That takes time, so it waits until a backend asks.
+    list_windows: Callable[[], None] | None = None
+    _windows: list[list[Window]] = field(default_factory=list)
 
     def note(self, name: str, value: object) -> None:
         self.normalised[name] = value
@@ -393,9 +333,9 @@ class Plan:
     def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
         if len(self.outputs) == MAX_TENSORS:
             raise Refusal(f"there would be more than {MAX_TENSORS} results (a limit)")
-        _require_shape(shape, dtypes.ITEM_SIZE[dtype])
+        require_shape(shape, dtypes.ITEM_SIZE[dtype])
         if dim_order:
-            _require_permutation(dim_order, len(shape))
+            require_permutation(dim_order, len(shape))
         self.outputs.append(Tensor.dense(shape, dtype, dim_order))
         return self.outputs[-1]
 
@@ -417,3 +357,32 @@ class Plan:
         )
         if not fitting or not result.is_row_major or self.compute == "bool":
             raise refusal("cannot multiply %t by %t into %t", a, b, result)
+
+    def plan_windows(self, source: Tensor, target: Tensor, axes: int) -> None:
+        lead = source.rank - axes
+        fitting = 1 <= axes <= MAX_WINDOW_AXES and lead >= 0 and target.rank == source.rank
+        if not fitting or (source.dtype, source.shape[:lead]) != (
+            target.dtype,
+            target.shape[:lead],
+        ):
+            raise refusal("windows over %i dims of %t do not give %t", axes, source, target)
+        self._windows = [[] for _ in range(axes)]
+
+    def plan_weights(self, windows: int, count: int) -> None:
+        checked(windows * max(count, 0) * 8)
+
+    def add_window(self, axis: int, start: int, count: int, step: int, divisor: float) -> None:
+        if count < 0 or step < 1 or not -_FAR < start < _FAR or step >= _FAR:
+            raise refusal("a window cannot have %i taps from %i on, %i apart", count, start, step)
+        self._windows[axis].append(Window(start, count, step, divisor))
+
+    def add_weight(self, axis: int, weight: float) -> None:
+        self._windows[axis][-1].weights.append(weight)
+
+    def windows(self) -> list[list[Window]]:
+        """For each axis, the window of each output position. There are none if it is empty."""
+        if self.list_windows:
+            self._windows = [[] for _ in self._windows]
+            self.list_windows()
+            self.list_windows = None
+        return self._windows

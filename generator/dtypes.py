@@ -14,13 +14,19 @@ ITEM_SIZE = {
     "bfloat16": 2,
     "float32": 4,
     "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
 }
-ALL = tuple(ITEM_SIZE)
+ALL = tuple(ITEM_SIZE)[:10]
+# Only stored and viewed, never computed in: each with the dtype of its two parts.
+PART_OF = {"complex64": "float32", "complex128": "float64"}
+COMPLEX = tuple(PART_OF)
 INTEGERS = ALL[1:6]
 FLOATS = ALL[6:]
 SHORT_NAMES = dict(
     zip(("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), ALL, strict=True)
 )
+NAMES_IN_RULES = SHORT_NAMES | {"c64": "complex64", "c128": "complex128"}
 LARGEST_FLOAT = {
     "float16": 65504.0,
     "bfloat16": 3.3895313892515355e38,

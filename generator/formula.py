@@ -73,7 +73,8 @@ _SENSITIVE = ("mod", "fmod", "pow", "atan2")
 
 @dataclass(frozen=True)
 class Step:
-    """`name = value`. With a reducer (sum, prod, max or min), `value` is reduced first."""
+    """`name = value`. With a reducer (sum, prod, max, min, argmax or argmin), `value` is reduced
+    first. The last two give a position, which is an output and which no other step reads."""
 
     name: str
     value: Node
@@ -81,6 +82,10 @@ class Step:
     reducer: str | None = None
     per_row: bool = False  # one value for each reduced row, not for each element
     stage: int = 0  # how many passes over the row must come before it is known
+
+    @property
+    def is_position(self) -> bool:
+        return self.reducer in ("argmax", "argmin")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ _FOLDED: dict[str, Callable[..., float]] = {
     "sqrt": math.sqrt,
     "log": math.log,
 }
-_REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL")
+_REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL", "ARGMAX", "ARGMIN")
+_POSITION_ALONE = "a position is a result by itself, as in 'indices = ARGMAX(self)'"
 # The variables of the kernel templates.
 _TAKEN = frozenset(
     """
@@ -96,9 +97,13 @@ class FormulaReader:
                 case _:
                     raise snippet.error(node, "a formula is a series of 'name = expression'")
         outputs = []
+        targets = {name: self.scope.values.get(name) for name in self._locals}
         for result in self.rules.results:
-            if result.name in self._locals and result.value.kind is Kind.TENSOR:
-                outputs.append(Output(self.steps[self._locals[result.name]], result.value))
+            names = [n for n in targets if self.rules.result_seen_through(targets[n]) == result]
+            if names and result.value.kind is Kind.TENSOR:
+                name = result.name if result.name in names else names[-1]
+                target = values.as_expr(self.rules.builder, targets[name])
+                outputs.append(Output(self.steps[self._locals[name]], target))
             elif not result.always_empty:
                 raise SourceError(snippet.locate(), f"the formula must assign '{result.name}'")
         if not outputs:
@@ -108,6 +113,15 @@ class FormulaReader:
     def _assign(self, node: ast.stmt, name: str, value: ast.expr) -> None:
         if name in self._locals:
             raise self.scope.snippet.error(node, f"'{name}' is assigned twice")
+        match value:
+            case ast.Call(ast.Name("ARGMAX" | "ARGMIN" as reducer), [arg], []) if (
+                self.family == "reduce"
+            ):
+                with located(self.scope, value):
+                    along = self._number(self._along_the_row(reducer, arg))
+                step = self._step(self._name(f"{name} =", name), along, reducer.lower())
+                self._locals[name] = step.name
+                return
         lowered = self._node(value)
         if isinstance(lowered, Flag):
             lowered = self._truth(lowered)
@@ -205,6 +219,8 @@ class FormulaReader:
     def _lowered(self, node: ast.expr) -> Node:
         match node:
             case ast.Name(name) if name in self._locals:
+                if self.steps[self._locals[name]].is_position:
+                    raise Mistake(_POSITION_ALONE)
                 return Local(self._locals[name])
             case ast.Name("COUNT") if self.family == "reduce":
                 return Uniform(self._name("COUNT", "COUNT"))
@@ -279,10 +295,16 @@ class FormulaReader:
         self.operands[name] = Operand(name, self.rules.results[0].value)
         return Load(name)
 
-    def _reduced(self, reducer: str, arg: ast.expr) -> Node:
+    def _along_the_row(self, reducer: str, arg: ast.expr) -> Node:
         value = self._node(arg)
         if self._is_per_row(value):
             raise Mistake(f"{reducer} needs a value that varies along the row")
+        return value
+
+    def _reduced(self, reducer: str, arg: ast.expr) -> Node:
+        if reducer.startswith("ARG"):
+            raise Mistake(_POSITION_ALONE)
+        value = self._along_the_row(reducer, arg)
         name = self._name(f"{reducer}({ast.unparse(arg)})", f"{reducer.lower()}_{len(self.steps)}")
         if reducer not in ("ANY", "ALL"):
             return self._step(name, self._number(value), reducer.lower())
@@ -292,7 +314,9 @@ class FormulaReader:
 
     def _from_rules(self, node: ast.expr) -> Node:
         text = ast.unparse(node)
-        if isinstance(node, ast.Name) and any(text == r.name for r in self.rules.results):
+        if isinstance(node, ast.Name) and self.rules.result_seen_through(
+            self.scope.values.get(text)
+        ):
             raise Mistake(f"'{text}' is read before it is assigned")
         is_unknown = text.isidentifier() and text not in {**CONSTANTS, **self.scope.values}
         if is_unknown and (hint := did_you_mean(text, self._locals)):

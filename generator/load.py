@@ -15,7 +15,7 @@ from .source import Snippet, read_text
 
 MAX_YAML_DEPTH = 20
 _TOO_DEEP = f"YAML may be nested at most {MAX_YAML_DEPTH} deep (a limit)"
-FAMILIES = ("map", "copy", "reduce", "gather", "matmul", "own")
+FAMILIES = ("map", "copy", "reduce", "gather", "scatter", "window", "matmul", "own")
 _TEXT_KEYS = ("doc", "args", "rules", "compute", "sample", "reference")
 _OP_NAME = re.compile(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", re.ASCII)
 

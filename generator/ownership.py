@@ -10,11 +10,14 @@ from .schema import Kind
 _TENSORS = (Kind.TENSOR, Kind.TENSORS)
 _MADE_UP = "positions()"
 # The primitives that move data, with the places of their source and their target.
-_MOVES = {"plan_copy": (0, 1), "require_gather": (0, 3)}
+_MOVES = {"plan_copy": (0, 1), "require_gather": (0, 3), "require_scatter": (0, 3)}
+_MOVES["plan_windows"] = (0, 1)
+# These may be a copy, or show an element twice.
+_READ_ONLY = ("flat", "expand", "strided")
 
 
-def check_moves(rules: OpRules) -> None:
-    """For the copy and gather families, once their statements are in the builder."""
+def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
+    """For the families that move data, once their statements are in the builder."""
     results = {result.value: result for result in rules.results}
     writable = {name for name, param in rules.params.items() if param.mutable}
     new = {result.name for result in rules.results}
@@ -24,8 +27,10 @@ def check_moves(rules: OpRules) -> None:
         match expr:
             case ir.Argument(name=name):
                 return {name}
-            case ir.Apply("positions"):
-                return {_MADE_UP}
+            case ir.Apply(name, args) if name in _READ_ONLY:
+                return roots_of(args[0]) | {f"{name}()"}
+            case ir.Apply("number"):
+                return {"constant()"}
             case ir.Apply(args=args) | ir.CallDef(args=args):
                 found = set().union(*(roots_of(arg) for arg in args if arg.kind in _TENSORS))
                 return found or {_MADE_UP}
@@ -46,9 +51,10 @@ def check_moves(rules: OpRules) -> None:
                     raise Mistake(f"'to' looks into {min(wrong)}, which is neither new nor Mut")
                 if wrong := sources & (new | targets):
                     raise Mistake(f"'from' looks into {min(wrong)}, which is being written")
-                if name == "require_gather" and _MADE_UP in sources:
+                if name != "plan_copy" and _MADE_UP in sources:
                     raise Mistake("'from' must be an argument, or a view of one")
                 written |= targets
+    written |= roots_of(also_written) if also_written else set()
     for result in rules.results:
         if result.name not in written and not result.always_empty:
             raise Mistake(f"'to' leaves the result '{result.name}' unwritten")

@@ -21,6 +21,7 @@ class Kind(StrEnum):
     INTS = "int[]"
     TENSOR = "Tensor"
     TENSORS = "Tensor[]"
+    FLOATS = "float[]"
 
 
 class Required(Enum):
@@ -49,11 +50,16 @@ class Param:
     axis_of: str | None = None  # the tensor whose dims this names
     length: str | None = None  # an expression; one number is repeated to this length
     per_dim: bool = False  # a list with at most MAX_RANK entries
+    one_or_more: bool = False  # a list of any length, for which one number may stand
+    truths: bool = False  # a list of bools, which rules see as 0 and 1
+    holes: bool = False  # a list of tensors in which an entry may be None
+    is_seed: bool = False  # drawn afresh when a call leaves it out
 
     @property
     def takes_one_number(self) -> bool:
         """Whether a number may stand for a one-element list."""
-        return self.kind is Kind.INTS and (self.length is not None or self.axis_of is not None)
+        listed = self.one_or_more or self.length is not None or self.axis_of is not None
+        return self.kind is Kind.INTS and listed and not self.truths
 
     def __str__(self) -> str:
         if self.default is REQUIRED:
@@ -71,6 +77,7 @@ class Schema:
     doc: str = ""
     returns_list: bool = False  # the one result is a Tensor[]
     writes_values: bool = True  # false when the results' contents are undefined
+    shapes_read_data: bool = False  # a result's shape may depend on the arguments' values
     reference: str | None = None  # "file.py:function", relative to the registry
     sample: str | None = None  # hints for drawing calls, or "python"
     entry: str = ""  # the registry's text

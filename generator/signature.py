@@ -19,6 +19,7 @@ _TENSOR_TYPES = {
     "Index": ("int32", "int64"),
     "Bool": ("bool",),
     "Mask": ("bool", "uint8"),
+    "Complex": dtypes.COMPLEX,
     **{short: (name,) for short, name in dtypes.SHORT_NAMES.items() if short != "bool"},
 }
 _MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
@@ -31,6 +32,8 @@ _PLAIN_TYPES: dict[str, dict[str, Any]] = {
     "Scalar": {"kind": Kind.SCALAR},
     "DType": {"kind": Kind.DTYPE},
     "Ints": {"kind": Kind.INTS, "per_dim": True},
+    "OneOrMore": {"kind": Kind.INTS, "per_dim": True, "one_or_more": True},
+    "Seed": {"kind": Kind.INT, "is_seed": True},
     "Shape": {"kind": Kind.INTS, "per_dim": True, "minimum": 0},
     "Layout": {"kind": Kind.STR, "choices": ("strided",)},
     "Device": {"kind": Kind.STR, "choices": ("cpu",)},
@@ -43,6 +46,7 @@ _GENERIC_TYPES = {
     "Mut": "Mut[Any]",
     "list": "list[Any]",
 }
+_PLURALS = {Kind.INT: Kind.INTS, Kind.FLOAT: Kind.FLOATS, Kind.TENSOR: Kind.TENSORS}
 _DEFAULT_TYPES: dict[Kind, tuple[type, ...]] = {
     Kind.BOOL: (bool,),
     Kind.INT: (int,),
@@ -68,11 +72,14 @@ def read_signature(snippet: Snippet) -> dict[Param, ast.arg]:
     for node, default in zip(listed.args + listed.kwonlyargs, defaults, strict=True):
         if node.annotation is None:
             raise snippet.error(node, f"'{node.arg}' needs a type, such as '{node.arg}: Float'")
-        if node.arg in ("backend", "seed"):
-            raise snippet.error(node, f"'{node.arg}' is taken by opforge.call; choose another name")
         if any(param.name == node.arg for param in params):
             raise snippet.error(node, f"there are two parameters named '{node.arg}'")
         param = read_type(snippet, node.arg, node.annotation)
+        if param.is_seed:
+            if ast.unparse(node) != "seed: Seed" or node not in listed.kwonlyargs or default:
+                raise snippet.error(node, "a random op's parameters end with '*, seed: Seed'")
+        elif node.arg in ("backend", "seed"):
+            raise snippet.error(node, f"'{node.arg}' is taken by opforge.call; choose another name")
         value = REQUIRED if default is None else _read_default(snippet, param, default)
         params[replace(param, keyword_only=node in listed.kwonlyargs, default=value)] = node
     return params
@@ -87,6 +94,14 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
     match node:
         case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)):
             return {**_demands(snippet, inner), "optional": True}
+        case ast.BinOp(left, ast.BitOr(), right):
+            sides = [_demands(snippet, side) for side in (left, right)]
+            if any(side.keys() != {"kind", "dtypes"} for side in sides):
+                raise snippet.error(node, "| joins two plain tensor types, or a type and None")
+            allowed = sides[0]["dtypes"] + sides[1]["dtypes"]
+            return {**sides[0], "dtypes": tuple(n for n in dtypes.ITEM_SIZE if n in allowed)}
+        case ast.Subscript(ast.Name("bool"), length):
+            return {"kind": Kind.INTS, "truths": True, "length": ast.unparse(length)}
         case ast.Name(name) if name in _TENSOR_TYPES:
             return {"kind": Kind.TENSOR, "dtypes": _TENSOR_TYPES[name]}
         case ast.Name(name) if name in _PLAIN_TYPES:
@@ -108,12 +123,16 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
             demands = _demands(snippet, inside)
             if demands["kind"] not in (Kind.TENSOR, Kind.TENSORS):
                 raise snippet.error(inside, "only tensors can be written in place")
+            if demands.get("holes"):
+                raise snippet.error(inside, "a list that is written in place cannot hold None")
             return {**demands, "mutable": True}
         case ast.Subscript(ast.Name("list"), inside):
             demands = _demands(snippet, inside)
-            plural = {Kind.INT: Kind.INTS, Kind.TENSOR: Kind.TENSORS}.get(demands["kind"])
-            if plural is None or demands.keys() & {"optional", "axis_of"}:
-                raise snippet.error(inside, "a list holds tensors, int, Nat or Pos")
+            plural = _PLURALS.get(demands["kind"])
+            if plural is Kind.TENSORS and "mutable" not in demands and "optional" in demands:
+                demands = {**demands, "optional": False, "holes": True}
+            if plural is None or any(map(demands.get, ("optional", "axis_of", "is_seed"))):
+                raise snippet.error(inside, "a list holds tensors, int, Nat, Pos or float")
             return {**demands, "kind": plural}
     name = ast.unparse(node.value if isinstance(node, ast.Subscript) else node)
     if name in _GENERIC_TYPES:

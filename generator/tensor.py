@@ -20,21 +20,39 @@ def dense_strides(shape: list[int], dim_order: list[int] | None = None) -> list[
 class View:
     """How a view was made, for targets that have no strides."""
 
-    kind: str  # "permute", "reshape" or "slice"
+    kind: str  # permute, reshape, slice, flip, expand, flat, strided or parts
     base: Tensor
-    args: tuple[int, ...] = ()  # permute: the dims; slice: dim, start, count, step
+    # permute and flip: the dims; slice: dim, start, count, step; strided: offset, each stride
+    args: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """An element is whether its offset is at most `limit`."""
+
+    limit: int
+
+
+@dataclass(frozen=True)
+class Noise:
+    """An element is the top 24 bits, as a fraction, of one word of Threefry-2x32-20. The seed is
+    the key, and the element's offset is the counter."""
+
+    seed: int
+    word: int
 
 
 @dataclass(eq=False)
 class Tensor:
     shape: list[int]
     dtype: str
-    strides: list[int]  # in elements
+    strides: list[int]  # in elements of the root, or of the nearest flat view
     name: str = ""  # of the argument
     data: Any = None  # a NumPy array, when the values are known
     number: bool | int | float | None = None  # the Python number that this stands for
-    is_positions: bool = False  # each element is its own row-major index
+    is_positions: bool = False  # has no data: each element follows from its offset, by the strides
     view: View | None = None
+    made_from: Threshold | Noise | None = None  # None: the element is the offset itself
     # Each inclusive range that the rules demanded of some of its values.
     bounds: list[tuple[int, int]] = field(default_factory=list)
 

@@ -14,11 +14,11 @@ Array = NDArray[Any]
 Result = Array | tuple[Array, ...] | list[Array]
 
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in dtypes.ALL
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in dtypes.ITEM_SIZE
 }
 DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 _OTHER_SPELLINGS = {
-    **dtypes.SHORT_NAMES,
+    **dtypes.NAMES_IN_RULES,
     "fp16": "float16",
     "fp32": "float32",
     "fp64": "float64",

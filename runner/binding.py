@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from ..generator.tensor import Tensor
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
 
 # Every parameter, in order: an ndarray (or a Python number that stands for a tensor), a list of
-# those, a list of ints, a bool, int, float or str, a NumPy dtype, or None.
+# those, a list of ints, floats or bools, a bool, int, float or str, a NumPy dtype, or None.
 Arguments = dict[str, Any]
 
 _EXPECTED = {
@@ -28,6 +29,7 @@ _EXPECTED = {
     Kind.INTS: "a list of integers",
     Kind.TENSOR: "a tensor: a NumPy array, or a CPU object with DLPack",
     Kind.TENSORS: "a list of tensors",
+    Kind.FLOATS: "a list of numbers",
 }
 
 
@@ -52,6 +54,8 @@ def bind(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argu
         given[name] = value
     arguments = {}
     for param in schema.params:
+        if param.is_seed:
+            given["seed"] = _seed(given.get("seed"))
         if param.name not in given and param.default is REQUIRED:
             raise OpError(f"{op}: the argument '{param}' is missing")
         try:
@@ -59,6 +63,14 @@ def bind(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Argu
         except _Wrong as wrong:
             raise OpError(f"{op}: {param.name}{wrong}") from None
     return arguments
+
+
+def _seed(given: Any) -> Any:
+    """A fresh one for None. Seeds up to 2**64 wrap to the int64 with the same bits."""
+    if given is None:
+        return int.from_bytes(os.urandom(8)) >> 1
+    is_high = isinstance(given, int | np.integer) and 2**63 <= int(given) < 2**64
+    return int(given) - 2**64 if is_high else given
 
 
 def plain_default(param: Param) -> Any:
@@ -72,13 +84,14 @@ def tensors_of(schema: Schema, arguments: Arguments) -> Iterator[tuple[Param, st
         if param.kind is Kind.TENSOR and value is not None:
             yield param, param.name, value
         elif param.kind is Kind.TENSORS and value is not None:
-            yield from ((param, f"{param.name}[{i}]", item) for i, item in enumerate(value))
+            given = ((i, item) for i, item in enumerate(value) if item is not None)
+            yield from ((param, f"{param.name}[{i}]", item) for i, item in given)
 
 
 def as_array(owner: str, name: str, value: Any, mutable: bool) -> Array:
     """A tensor that is no argument of an op, so that no number may stand for it."""
     try:
-        array = _tensor(value, mutable)
+        array = _tensor(value, mutable, takes_complex=True)
         if not isinstance(array, np.ndarray):
             raise _mismatch(value, Kind.TENSOR)
     except _Wrong as wrong:
@@ -89,22 +102,31 @@ def as_array(owner: str, name: str, value: Any, mutable: bool) -> Array:
 def _plain(param: Param, value: Any) -> Any:
     if value is None and param.optional:
         return None
+
+    def tensor(item: Any) -> Any:
+        if item is None and param.holes:
+            return None
+        return _tensor(item, param.mutable, dtypes.COMPLEX[0] in param.dtypes)
+
     match param.kind:
         case Kind.TENSOR:
-            return _tensor(value, param.mutable)
+            return tensor(value)
         case Kind.TENSORS if isinstance(value, list | tuple):
             if len(value) > MAX_TENSORS:
                 raise _Wrong(f" has {len(value)} tensors, but the limit is {MAX_TENSORS}")
-            return _each(value, lambda item: _tensor(item, param.mutable))
-        case Kind.INTS:
+            return _each(value, tensor)
+        case Kind.INTS | Kind.FLOATS:
+            each = (
+                Kind.BOOL if param.truths else Kind.INT if param.kind is Kind.INTS else Kind.FLOAT
+            )
             if isinstance(value, np.ndarray) and value.ndim == 1:
                 value = value.tolist()
             if isinstance(value, list | tuple | range):
-                return _each(value, lambda item: _number(item, Kind.INT))
+                return _each(value, lambda item: _number(item, each))
             if param.takes_one_number and isinstance(value, int | np.integer):
                 return [_number(value, Kind.INT)]
         case Kind.DTYPE:
-            if (dtype := _dtype(value)) is not None:
+            if (dtype := _dtype(value)) is not None and dtype.kind != "c":
                 return dtype
         case Kind.STR:
             text = _torch_name(value) or value
@@ -162,8 +184,10 @@ def _dtype(value: Any) -> np.dtype[Any] | None:
     return None
 
 
-def _tensor(value: Any, mutable: bool) -> Any:
+def _tensor(value: Any, mutable: bool, takes_complex: bool) -> Any:
     if isinstance(value, Tensor):  # a value of a program
+        if value.dtype in dtypes.COMPLEX and not takes_complex:
+            raise _Wrong(f" is {value}, but its dtype must be {_EXPECTED[Kind.DTYPE]}")
         return value
     if not isinstance(value, np.ndarray):
         if not hasattr(value, "__dlpack__"):
@@ -172,7 +196,8 @@ def _tensor(value: Any, mutable: bool) -> Any:
             return _number(value, Kind.TENSOR)
         value = _from_dlpack(value)
     array = np.asarray(value)
-    if array.dtype not in DTYPE_NAMES and array.dtype.name not in NUMPY_DTYPES:
+    is_known = array.dtype in DTYPE_NAMES or array.dtype.name in NUMPY_DTYPES
+    if not is_known or (array.dtype.kind == "c" and not takes_complex):
         raise _Wrong(f" is {describe(array)}, but its dtype must be {_EXPECTED[Kind.DTYPE]}")
     if array.ndim > MAX_RANK:
         raise _Wrong(f" has {array.ndim} dims, but the limit is rank {MAX_RANK}")
@@ -187,7 +212,7 @@ def _from_dlpack(value: Any) -> Array:
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(value, torch.Tensor):
-            value = value.detach().resolve_neg()
+            value = value.detach().resolve_conj().resolve_neg()
             if value.dtype is torch.bfloat16:  # NumPy's DLPack has no bfloat16
                 return np.from_dlpack(value.view(torch.int16)).view(NUMPY_DTYPES["bfloat16"])
         return np.from_dlpack(value)

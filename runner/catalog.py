@@ -94,9 +94,9 @@ class Catalog:
     ) -> Any:
         """Runs an op, whose arguments are those of its schema.
 
-        `out` is an array, or several, of exactly the result's shape and dtype. `seed` is for
-        random ops. An invalid call raises OpError, and one that the backend cannot run raises
-        Unsupported.
+        `out` is an array, or several, of exactly the result's shape and dtype. `seed` fixes the
+        stream of a random op, which otherwise draws a fresh one. An invalid call raises OpError,
+        and one that the backend cannot run raises Unsupported.
         """
         if out is None and seed is None:
             try:
@@ -126,9 +126,11 @@ class Catalog:
                 return quick
         if out is not None and any(op.schema.param("out") for op in candidates):
             kwargs, out = {**kwargs, "out": out}, None
-        op, arguments = self.resolve(name, args, kwargs)
         if not isinstance(seed, int | np.integer | None):
-            raise OpError(f"{op.schema.short_name}: seed is {seed!r}, but must be an integer")
+            raise OpError(f"{name}: seed is {seed!r}, but must be an integer")
+        if seed is not None and all(op.schema.param("seed") for op in candidates):
+            kwargs = {**kwargs, "seed": seed}
+        op, arguments = self.resolve(name, args, kwargs)
         if out is not None:
             buffers = require_buffers(op, arguments, out)
             return fill(buffers, backend.run(op, arguments))

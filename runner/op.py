@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..generator.checks import Plan, Refusal
-from ..generator.errors import BadInput, Location, OpError
+from ..generator.checks import Plan
+from ..generator.errors import BadInput, Location, OpError, Unsupported
 from ..generator.paths import REGISTRY
+from ..generator.refusals import ABSENT, NoData, Refusal
 from ..generator.schema import Kind, Schema
 from ..generator.tensor import Tensor
 from .binding import Arguments
@@ -78,6 +79,9 @@ class Op:
         try:
             self._plan(plan, described)
         except Refusal as refusal:
+            if isinstance(refusal, NoData) and not has_data:
+                cause = "its result's shape depends on data, and a program's shapes are fixed"
+                raise Unsupported(f"{self.schema.short_name}: {cause}") from None
             raise OpError(f"{self.schema.short_name}: {refusal}") from None
         return plan
 
@@ -94,12 +98,16 @@ class Op:
                 described[param.name] = [tensor_of(param.name, item) for item in value]
             elif param.kind is Kind.DTYPE:
                 described[param.name] = value.name
+            elif param.truths:
+                described[param.name] = [int(truth) for truth in value]
         return described
 
 
 def tensor_of(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if value is None:  # a hole in a list
+        return ABSENT
     if isinstance(value, np.ndarray):
         strides = [step // value.itemsize for step in value.strides]
         return Tensor(list(value.shape), value.dtype.name, strides, name, value)

@@ -58,6 +58,27 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+static of_dtype rule_running_dtype(of_call *call, const of_tensor *input, bool weight_given, const of_tensor *weight, bool bias_given, const of_tensor *bias, const of_tensor *running_mean, const of_tensor *running_var) {
+    of_dtype P = of_dtype_of(running_mean);
+    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
+        of_refuse(call, "running_mean is %d, but input is %d", P, of_dtype_of(input));
+        return OF_BOOL;
+    }
+    if (of_dtype_of(running_var) != P) {
+        of_refuse(call, "running_var is %d, but running_mean is %d", of_dtype_of(running_var), P);
+        return OF_BOOL;
+    }
+    if (!(!weight_given || of_dtype_of(weight) == P)) {
+        of_refuse(call, "weight is %d, but running_mean is %d", of_dtype_of(weight), P);
+        return OF_BOOL;
+    }
+    if (!(!bias_given || of_dtype_of(bias) == P)) {
+        of_refuse(call, "bias is %d, but running_mean is %d", of_dtype_of(bias), P);
+        return OF_BOOL;
+    }
+    return P;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *input = args[0].as.tensor;
@@ -111,19 +132,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (of_int_at(call, of_shape(running_var), 0) != C) {
         return of_refuse(call, "running_var is %t, but its dim 0 must be %i, to match input %t", running_var, C, input);
     }
-    of_dtype P = of_dtype_of(running_mean);
-    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
-        return of_refuse(call, "running_mean is %d, but input is %d", P, of_dtype_of(input));
-    }
-    if (of_dtype_of(running_var) != P) {
-        return of_refuse(call, "running_var is %d, but running_mean is %d", of_dtype_of(running_var), P);
-    }
-    if (!(!weight_given || of_dtype_of(weight) == P)) {
-        return of_refuse(call, "weight is %d, but running_mean is %d", of_dtype_of(weight), P);
-    }
-    if (!(!bias_given || of_dtype_of(bias) == P)) {
-        return of_refuse(call, "bias is %d, but running_mean is %d", of_dtype_of(bias), P);
-    }
+    of_dtype P = rule_running_dtype(call, input, weight_given, weight, bias_given, bias, running_mean, running_var);
     of_dims per_channel = {0};
     of_push(call, &per_channel, C);
     int64_t length = of_max(of_subtract(call, input->rank, 2), 0);
@@ -172,9 +181,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
 }
 
 of_status aten__native_batch_norm_legit_no_training_plan(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, false));
+    return of_evaluate(evaluate, args, call, false);
 }
 
 of_status aten__native_batch_norm_legit_no_training_run(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, true));
+    return of_evaluate(evaluate, args, call, true);
 }

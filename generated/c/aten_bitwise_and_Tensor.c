@@ -126,9 +126,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
 }
 
 of_status aten_bitwise_and_Tensor_plan(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, false));
+    return of_evaluate(evaluate, args, call, false);
 }
 
 of_status aten_bitwise_and_Tensor_run(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, true));
+    return of_evaluate(evaluate, args, call, true);
 }

@@ -184,6 +184,19 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         of_row_results(problem, 5, offsets[5], of_min(j * OF_LANES, end), n, rstd_row[j]);
 }
 
+static of_dtype rule_statistics_dtype(of_call *call, const of_tensor *input, bool weight_given, const of_tensor *weight, bool bias_given, const of_tensor *bias) {
+    of_dtype P = weight_given ? of_dtype_of(weight) : (bias_given ? of_dtype_of(bias) : of_dtype_of(input));
+    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
+        of_refuse(call, "weight or bias is %d, but input is %d", P, of_dtype_of(input));
+        return OF_BOOL;
+    }
+    if (!(!bias_given || of_dtype_of(bias) == P)) {
+        of_refuse(call, "bias is %d, but weight is %d", of_dtype_of(bias), P);
+        return OF_BOOL;
+    }
+    return P;
+}
+
 static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool keep) {
     of_dims result = {0};
     for (int64_t i = 0; i < shape.count && of_ok(call); i++) {
@@ -240,13 +253,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(!bias_given || of_same_ints(of_shape(bias), normalized_shape))) {
         return of_refuse(call, "bias %t must have normalized_shape %l", bias, normalized_shape);
     }
-    of_dtype P = weight_given ? of_dtype_of(weight) : (bias_given ? of_dtype_of(bias) : of_dtype_of(input));
-    if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
-        return of_refuse(call, "weight or bias is %d, but input is %d", P, of_dtype_of(input));
-    }
-    if (!(!bias_given || of_dtype_of(bias) == P)) {
-        return of_refuse(call, "bias is %d, but weight is %d", of_dtype_of(bias), P);
-    }
+    of_dtype P = rule_statistics_dtype(call, input, weight_given, weight, bias_given, bias);
     const of_tensor *out = of_new(call, of_shape(input), of_dtype_of(input), OF_NO_INTS);
     of_dims dims = {0};
     int64_t length = of_max(of_subtract(call, input->rank, lead), 0);
@@ -303,9 +310,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
 }
 
 of_status aten_native_layer_norm_plan(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, false));
+    return of_evaluate(evaluate, args, call, false);
 }
 
 of_status aten_native_layer_norm_run(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, true));
+    return of_evaluate(evaluate, args, call, true);
 }

@@ -8,6 +8,10 @@ static int64_t rule_clamped(of_call *call, int64_t index, int64_t n) {
     return of_min(of_max(index < 0 ? of_add(call, index, n) : index, 0), n);
 }
 
+static int64_t rule_slice_length(of_call *call, int64_t low, int64_t high, int64_t step) {
+    return of_max(of_add(call, of_floor_divide(call, of_subtract(call, of_subtract(call, high, low), 1), step), 1), 0);
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -28,7 +32,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t n = of_int_at(call, of_shape(self), dim_2);
     int64_t low = rule_clamped(call, start_given ? start : 0, n);
     int64_t high = rule_clamped(call, end_given ? end : n, n);
-    of_tensor part = of_slice(call, self, dim_2, low, of_max(of_add(call, of_floor_divide(call, of_subtract(call, of_subtract(call, high, low), 1), step), 1), 0), step);
+    int64_t slice_length = rule_slice_length(call, low, high, step);
+    of_tensor part = of_slice(call, self, dim_2, low, slice_length, step);
     const of_tensor *out = of_new(call, of_shape(&part), of_dtype_of(self), OF_NO_INTS);
     of_plan_copy(call, &part, out);
     if (!call->running || !of_ok(call)) return call->status;
@@ -38,9 +43,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
 }
 
 of_status aten_slice_copy_Tensor_plan(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, false));
+    return of_evaluate(evaluate, args, call, false);
 }
 
 of_status aten_slice_copy_Tensor_run(const of_value *args, of_call *call) {
-    return evaluate(args, of_begin(call, true));
+    return of_evaluate(evaluate, args, call, true);
 }

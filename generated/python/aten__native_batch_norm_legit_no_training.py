@@ -37,11 +37,7 @@ SCHEMA = Schema(
         '    input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,\n'
         '    running_mean: Float[C], running_var: Float[C], momentum: float, eps: float\n'
         '  rules: |\n'
-        '    P = running_mean.dtype\n'
-        '    assert P == input.dtype or (P == f32 and input.dtype != f64), "running_mean is {P}, but input is {input.dtype}"\n'
-        '    assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"\n'
-        '    assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but running_mean is {P}"\n'
-        '    assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"\n'
+        '    P = running_dtype(input, weight, bias, running_mean, running_var)\n'
         '    per_channel = [C] + [1] * (input.rank - 2)\n'
         '    gain = reshape(weight, per_channel)\n'
         '    shift = reshape(bias, per_channel)\n'
@@ -62,6 +58,19 @@ SCHEMA = Schema(
         '    eps = pick(1e-5, 0.001, 0.5)'
     ),
 )
+
+
+def rule_running_dtype(input: rt.Tensor, weight_given: bool, weight: rt.Tensor, bias_given: bool, bias: rt.Tensor, running_mean: rt.Tensor, running_var: rt.Tensor) -> str:
+    P = running_mean.dtype
+    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
+        raise rt.refusal('running_mean is %d, but input is %d', P, input.dtype)
+    if running_var.dtype != P:
+        raise rt.refusal('running_var is %d, but running_mean is %d', running_var.dtype, P)
+    if not (not weight_given or weight.dtype == P):
+        raise rt.refusal('weight is %d, but running_mean is %d', weight.dtype, P)
+    if not (not bias_given or bias.dtype == P):
+        raise rt.refusal('bias is %d, but running_mean is %d', bias.dtype, P)
+    return P
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -102,15 +111,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('running_var is %t, but must have 1 dim', running_var)
     if rt.at(running_var.shape, 0) != C:
         raise rt.refusal('running_var is %t, but its dim 0 must be %i, to match input %t', running_var, C, input)
-    P = running_mean.dtype
-    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
-        raise rt.refusal('running_mean is %d, but input is %d', P, input.dtype)
-    if running_var.dtype != P:
-        raise rt.refusal('running_var is %d, but running_mean is %d', running_var.dtype, P)
-    if not (not weight_given or weight.dtype == P):
-        raise rt.refusal('weight is %d, but running_mean is %d', weight.dtype, P)
-    if not (not bias_given or bias.dtype == P):
-        raise rt.refusal('bias is %d, but running_mean is %d', bias.dtype, P)
+    P = rule_running_dtype(input, weight_given, weight, bias_given, bias, running_mean, running_var)
     per_channel = list[int]()
     rt.push(per_channel, C)
     length = max(rt.checked(input.rank - 2), 0)

@@ -10,8 +10,8 @@ from opforge.generator.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::convolution',
     params=(
-        Param(name='input', kind=Kind.TENSOR, annotation='Real[N, C, *S]', dtypes=rt.dtypes.ALL[1:], pattern=('N', 'C', '*S')),
-        Param(name='weight', kind=Kind.TENSOR, annotation='Real[A, B, *K]', dtypes=rt.dtypes.ALL[1:], pattern=('A', 'B', '*K')),
+        Param(name='input', kind=Kind.TENSOR, annotation='Real[_, _, *_]', dtypes=rt.dtypes.ALL[1:], pattern=('_', '_', '*_')),
+        Param(name='weight', kind=Kind.TENSOR, annotation='Real[_, _, *K]', dtypes=rt.dtypes.ALL[1:], pattern=('_', '_', '*K')),
         Param(name='bias', kind=Kind.TENSOR, annotation='Real[_] | None', optional=True, dtypes=rt.dtypes.ALL[1:], pattern=('_',)),
         Param(name='stride', kind=Kind.INTS, annotation='Pos[len(K)]', minimum=1, length='len(K)', per_dim=True),
         Param(name='padding', kind=Kind.INTS, annotation='Nat[len(K)]', minimum=0, length='len(K)', per_dim=True),
@@ -41,25 +41,12 @@ SCHEMA = Schema(
         'convolution:\n'
         '  doc: Convolution, or its transpose, over 1 to 3 spatial dims.\n'
         '  args: >\n'
-        '    input: Real[N, C, *S], weight: Real[A, B, *K], bias: Real[_] | None,\n'
+        '    input: Real[_, _, *_], weight: Real[_, _, *K], bias: Real[_] | None,\n'
         '    stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)],\n'
         '    transposed: bool, output_padding: Nat[len(K)], groups: Pos\n'
         '  rules: |\n'
-        '    assert 1 <= len(K) <= 3 and len(S) == len(K), "{input=} and {weight=} must have the same 1 to 3 spatial dims"\n'
-        '    assert min([A, B, *K]) > 0, "{weight=} must not be empty"\n'
-        '    assert N == 0 or min(S) > 0, "{input=} may be empty only when its batch is"\n'
-        '    assert A % groups == 0, "dim 0 of {weight=} must be a multiple of {groups=}"\n'
-        '    channels_in = A if transposed else B * groups\n'
-        '    channels_out = B * groups if transposed else A\n'
-        '    assert C == channels_in, "{input=} has {C} channels, but {weight=} with {groups=} takes {channels_in}"\n'
-        '    assert weight.dtype == input.dtype, "weight is {weight.dtype}, but input is {input.dtype}"\n'
-        '    assert bias is None or (bias.shape == [channels_out] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{channels_out}]"\n'
-        '    assert not transposed or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), "{output_padding=} must be below {stride=} or {dilation=}"\n'
-        '    reach = [d * (k - 1) + 1 for k, d in zip(K, dilation)]\n'
-        '    size = [(n - 1) * s + r + e - 2 * p if transposed else (n + 2 * p - r) // s + 1\n'
-        '            for n, r, s, p, e in zip(S, reach, stride, padding, output_padding)]\n'
-        '    assert min(size) > 0, "{weight=} does not fit {input=} with {padding=} and {dilation=}: the result\'s size would be {size}"\n'
-        '    out = new([N, channels_out, *size], input.dtype)\n'
+        '    out = new(convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups), input.dtype)\n'
+        '    assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"\n'
         '  own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)\n'
         '  sample: |\n'
         '    n = pick(1, 2, 2, 2, 3)\n'
@@ -78,6 +65,63 @@ SCHEMA = Schema(
 )
 
 
+def rule_convolved(input: rt.Tensor, weight: rt.Tensor, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int) -> list[int]:
+    low = rt.bound(2, input.rank)
+    S = input.shape[low:input.rank]
+    low_2 = rt.bound(2, weight.rank)
+    K = weight.shape[low_2:weight.rank]
+    if not (1 <= len(K) and len(K) <= 3 and len(S) == len(K)):
+        raise rt.refusal('input %t and weight %t must have the same 1 to 3 spatial dims', input, weight)
+    if weight.numel <= 0:
+        raise rt.refusal('weight %t must not be empty', weight)
+    holds = rt.at(input.shape, 0) == 0
+    if not holds:
+        min_result = 9223372036854775807
+        for i in range(len(S)):
+            min_result = min(min_result, S[i])
+        holds = min_result > 0
+    if not holds:
+        raise rt.refusal('input %t may be empty only when its batch is', input)
+    if rt.modulo(rt.at(weight.shape, 0), groups) != 0:
+        raise rt.refusal('dim 0 of weight %t must be a multiple of groups %i', weight, groups)
+    channels = [rt.at(weight.shape, 0), rt.checked(rt.at(weight.shape, 1) * groups)]
+    channels_in = rt.at(channels, 0 if transposed else 1)
+    if rt.at(input.shape, 1) != channels_in:
+        raise rt.refusal('input %t has %i channels, but weight %t with groups %i takes %i', input, rt.at(input.shape, 1), weight, groups, channels_in)
+    if weight.dtype != input.dtype:
+        raise rt.refusal('weight is %d, but input is %d', weight.dtype, input.dtype)
+    if transposed:
+        for i in range(min(min(len(output_padding), len(stride)), len(dilation))):
+            e = output_padding[i]
+            s = stride[i]
+            d = dilation[i]
+            if e >= max(s, d):
+                raise rt.refusal('output_padding %l must be below stride %l or dilation %l', output_padding, stride, dilation)
+    reach = list[int]()
+    for i in range(min(len(K), len(dilation))):
+        k = K[i]
+        d = dilation[i]
+        rt.push(reach, rt.checked(rt.checked(d * rt.checked(k - 1)) + 1))
+    size = list[int]()
+    for i in range(min(min(min(min(len(S), len(reach)), len(stride)), len(padding)), len(output_padding))):
+        n = S[i]
+        r = reach[i]
+        s = stride[i]
+        p = padding[i]
+        e = output_padding[i]
+        rt.push(size, rt.checked(rt.checked(rt.checked(rt.checked(rt.checked(n - 1) * s) + r) + e) - rt.checked(2 * p)) if transposed else rt.checked(rt.floor_divide(rt.checked(rt.checked(n + rt.checked(2 * p)) - r), s) + 1))
+    min_result = 9223372036854775807
+    for i in range(len(size)):
+        min_result = min(min_result, size[i])
+    if min_result <= 0:
+        raise rt.refusal("weight %t does not fit input %t with padding %l and dilation %l: the result's size would be %l", weight, input, padding, dilation, size)
+    result = list[int]()
+    rt.push(result, rt.at(input.shape, 0))
+    rt.push(result, rt.at(channels, 1 if transposed else 0))
+    rt.extend(result, size)
+    return result
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     input = args['input']
     weight = args['weight']
@@ -93,18 +137,12 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('input is %t, but must not be bool', input)
     if input.rank < 2:
         raise rt.refusal('input is %t, but must have at least 2 dims', input)
-    N = rt.at(input.shape, 0)
-    C = rt.at(input.shape, 1)
-    low = rt.bound(2, input.rank)
-    S = input.shape[low:input.rank]
     if weight.dtype == 'bool':
         raise rt.refusal('weight is %t, but must not be bool', weight)
     if weight.rank < 2:
         raise rt.refusal('weight is %t, but must have at least 2 dims', weight)
-    A = rt.at(weight.shape, 0)
-    B = rt.at(weight.shape, 1)
-    low_2 = rt.bound(2, weight.rank)
-    K = weight.shape[low_2:weight.rank]
+    low = rt.bound(2, weight.rank)
+    K = weight.shape[low:weight.rank]
     if not (not bias_given or bias.dtype != 'bool'):
         raise rt.refusal('bias is %t, but must not be bool', bias)
     if not (not bias_given or bias.rank == 1):
@@ -175,63 +213,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     call.note('output_padding', output_padding_2)
     if groups < 1:
         raise rt.refusal('groups is %i, but must be 1 or more', groups)
-    if not (1 <= len(K) and len(K) <= 3 and len(S) == len(K)):
-        raise rt.refusal('input %t and weight %t must have the same 1 to 3 spatial dims', input, weight)
-    min_result = 9223372036854775807
-    min_result = min(min_result, A)
-    min_result = min(min_result, B)
-    for i in range(len(K)):
-        min_result = min(min_result, K[i])
-    if min_result <= 0:
-        raise rt.refusal('weight %t must not be empty', weight)
-    holds = N == 0
-    if not holds:
-        min_result_2 = 9223372036854775807
-        for i in range(len(S)):
-            min_result_2 = min(min_result_2, S[i])
-        holds = min_result_2 > 0
-    if not holds:
-        raise rt.refusal('input %t may be empty only when its batch is', input)
-    if rt.modulo(A, groups) != 0:
-        raise rt.refusal('dim 0 of weight %t must be a multiple of groups %i', weight, groups)
-    channels_in = A if transposed else rt.checked(B * groups)
-    channels_out = rt.checked(B * groups) if transposed else A
-    if C != channels_in:
-        raise rt.refusal('input %t has %i channels, but weight %t with groups %i takes %i', input, C, weight, groups, channels_in)
-    if weight.dtype != input.dtype:
-        raise rt.refusal('weight is %d, but input is %d', weight.dtype, input.dtype)
-    if not (not bias_given or (bias.shape == [channels_out] and bias.dtype == input.dtype)):
-        raise rt.refusal('bias is %t, but must be %d[%i]', bias, input.dtype, channels_out)
-    if transposed:
-        for i in range(min(min(len(output_padding_2), len(stride_2)), len(dilation_2))):
-            e = output_padding_2[i]
-            s = stride_2[i]
-            d = dilation_2[i]
-            if e >= max(s, d):
-                raise rt.refusal('output_padding %l must be below stride %l or dilation %l', output_padding_2, stride_2, dilation_2)
-    reach = list[int]()
-    for i in range(min(len(K), len(dilation_2))):
-        k = K[i]
-        d = dilation_2[i]
-        rt.push(reach, rt.checked(rt.checked(d * rt.checked(k - 1)) + 1))
-    size = list[int]()
-    for i in range(min(min(min(min(len(S), len(reach)), len(stride_2)), len(padding_2)), len(output_padding_2))):
-        n = S[i]
-        r = reach[i]
-        s = stride_2[i]
-        p = padding_2[i]
-        e = output_padding_2[i]
-        rt.push(size, rt.checked(rt.checked(rt.checked(rt.checked(rt.checked(n - 1) * s) + r) + e) - rt.checked(2 * p)) if transposed else rt.checked(rt.floor_divide(rt.checked(rt.checked(n + rt.checked(2 * p)) - r), s) + 1))
-    min_result_2 = 9223372036854775807
-    for i in range(len(size)):
-        min_result_2 = min(min_result_2, size[i])
-    if min_result_2 <= 0:
-        raise rt.refusal("weight %t does not fit input %t with padding %l and dilation %l: the result's size would be %l", weight, input, padding_2, dilation_2, size)
-    dims = list[int]()
-    rt.push(dims, N)
-    rt.push(dims, channels_out)
-    rt.extend(dims, size)
-    out = call.new(dims, input.dtype, list[int]())
+    convolved = rule_convolved(input, weight, stride_2, padding_2, dilation_2, transposed, output_padding_2, groups)
+    out = call.new(convolved, input.dtype, list[int]())
+    if not (not bias_given or (bias.shape == [rt.at(out.shape, 1)] and bias.dtype == input.dtype)):
+        raise rt.refusal('bias is %t, but must be %d[%i]', bias, input.dtype, rt.at(out.shape, 1))
     dtype = out.dtype
     call.compute_in(dtype, False)
     call.operands = {

@@ -37,9 +37,7 @@ SCHEMA = Schema(
         '    assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"\n'
         '    assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"\n'
         '    assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"\n'
-        '    P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype\n'
-        '    assert P == input.dtype or (P == f32 and input.dtype != f64), "weight or bias is {P}, but input is {input.dtype}"\n'
-        '    assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"\n'
+        '    P = statistics_dtype(input, weight, bias)\n'
         '    axes = range(lead, input.rank)\n'
         '    out = new(input.shape, input.dtype)\n'
         '    mean = new(reduced(input.shape, axes, True), P)\n'
@@ -64,6 +62,15 @@ SCHEMA = Schema(
         '    eps = pick(1e-5, 0.001, 0.5)'
     ),
 )
+
+
+def rule_statistics_dtype(input: rt.Tensor, weight_given: bool, weight: rt.Tensor, bias_given: bool, bias: rt.Tensor) -> str:
+    P = weight.dtype if weight_given else (bias.dtype if bias_given else input.dtype)
+    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
+        raise rt.refusal('weight or bias is %d, but input is %d', P, input.dtype)
+    if not (not bias_given or bias.dtype == P):
+        raise rt.refusal('bias is %d, but weight is %d', bias.dtype, P)
+    return P
 
 
 def rule_reduced(shape: list[int], axes: list[int], keep: bool) -> list[int]:
@@ -108,11 +115,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('weight %t must have normalized_shape %l', weight, normalized_shape)
     if not (not bias_given or bias.shape == normalized_shape):
         raise rt.refusal('bias %t must have normalized_shape %l', bias, normalized_shape)
-    P = weight.dtype if weight_given else (bias.dtype if bias_given else input.dtype)
-    if not (P == input.dtype or (P == 'float32' and input.dtype != 'float64')):
-        raise rt.refusal('weight or bias is %d, but input is %d', P, input.dtype)
-    if not (not bias_given or bias.dtype == P):
-        raise rt.refusal('bias is %d, but weight is %d', bias.dtype, P)
+    P = rule_statistics_dtype(input, weight_given, weight, bias_given, bias)
     out = call.new(input.shape, input.dtype, list[int]())
     dims = list[int]()
     length = max(rt.checked(input.rank - lead), 0)

@@ -27,7 +27,7 @@ SCHEMA = Schema(
         '    n = self.shape[dim]\n'
         '    low = clamped(default(start, 0), n)\n'
         '    high = clamped(default(end, n), n)\n'
-        '    part = slice(self, dim, low, max((high - low - 1) // step + 1, 0), step)\n'
+        '    part = slice(self, dim, low, slice_length(low, high, step), step)\n'
         '    out = new(part.shape, self.dtype)\n'
         '  copy: {from: part, to: out}\n'
         '  fold: {to: self, when: out.shape == self.shape}'
@@ -37,6 +37,10 @@ SCHEMA = Schema(
 
 def rule_clamped(index: int, n: int) -> int:
     return min(max(rt.checked(index + n) if index < 0 else index, 0), n)
+
+
+def rule_slice_length(low: int, high: int, step: int) -> int:
+    return max(rt.checked(rt.floor_divide(rt.checked(rt.checked(high - low) - 1), step) + 1), 0)
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -56,7 +60,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     n = rt.at(self.shape, dim_2)
     low = rule_clamped(start if start_given else 0, n)
     high = rule_clamped(end if end_given else n, n)
-    part = rt.slice(self, dim_2, low, max(rt.checked(rt.floor_divide(rt.checked(rt.checked(high - low) - 1), step) + 1), 0), step)
+    slice_length = rule_slice_length(low, high, step)
+    part = rt.slice(self, dim_2, low, slice_length, step)
     out = call.new(part.shape, self.dtype, list[int]())
     call.plan_copy(part, out)
 
@@ -73,7 +78,8 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
     n = rt.at(self.shape, dim_2)
     low = rule_clamped(start if start_given else 0, n)
     high = rule_clamped(end if end_given else n, n)
-    part = rt.slice(self, dim_2, low, max(rt.checked(rt.floor_divide(rt.checked(rt.checked(high - low) - 1), step) + 1), 0), step)
+    slice_length = rule_slice_length(low, high, step)
+    part = rt.slice(self, dim_2, low, slice_length, step)
     out = call.new(part.shape, self.dtype, list[int]())
     if out.shape == self.shape:
         yield rt.Rewrite(10, None, {'': self})

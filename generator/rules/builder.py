@@ -17,7 +17,7 @@ _RESERVED = frozenset(
     goto if inline int long register restrict return short signed sizeof static struct switch true
     typedef typeof union unsigned void volatile while asm linux unix errno strcmp memcpy size_t
     int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math
-    kernel uniforms made_ made_by math_errhandling reduce_along reduce_across
+    kernel uniforms made_ made_by list_windows math_errhandling reduce_along reduce_across
     """.split()  # noqa: SIM905
 )
 _RESERVED_PREFIXES = ("of_", "the_", "OF_", "v_", "rule_", "M_", "FP_", "INT", "UINT", "HUGE", "_")

@@ -10,10 +10,12 @@ from ..schema import Kind
 from . import ir, lists
 from .builder import Builder
 from .lists import Computed, Data, Indexed, Maybe, Mistake, Seq, Stream, Taken, Value
+from .operators import minus_sign
 from .primitives import apply, builds, minus, negate, plus
 from .values import NUMBERS, as_expr, as_list, choose, convert, noun, wrap
 
 INT, BOOL, INTS, TENSOR, DTYPE = Kind.INT, Kind.BOOL, Kind.INTS, Kind.TENSOR, Kind.DTYPE
+FLOAT = Kind.FLOAT
 ZERO, ONE = ir.integer(0), ir.integer(1)
 
 
@@ -86,11 +88,22 @@ def _enumerate(site: Site, items: Value) -> Value:
     )
 
 
-def _fold(site: Site, items: Value, primitive: str, start: int) -> ir.Expr:
-    total = site.builder.declare(site.hint, ir.integer(start))
+def _is_fraction(*values: Value) -> bool:
+    return any(isinstance(value, ir.Expr) and value.kind is FLOAT for value in values)
+
+
+def _extreme(site: Site, name: str, a: Value, b: Value) -> ir.Expr:
+    if not _is_fraction(a, b):
+        return apply(name, site.typed(a, INT), site.typed(b, INT))
+    x, y = (site.builder.let("side", site.typed(side, FLOAT)) for side in (a, b))
+    return apply("choose", apply("<" if name == "min" else ">", y, x), y, x)
+
+
+def _fold(site: Site, items: Value, primitive: str, start: ir.Const) -> ir.Expr:
+    total = site.builder.declare(site.hint, start)
 
     def step(item: Value) -> None:
-        site.builder.emit(ir.Assign(total, apply(primitive, total, site.typed(item, INT))))
+        site.builder.emit(ir.Assign(total, apply(primitive, total, site.typed(item, start.kind))))
 
     as_list(items).each(site.builder, step)
     return total
@@ -98,26 +111,28 @@ def _fold(site: Site, items: Value, primitive: str, start: int) -> ir.Expr:
 
 @builtin
 def _sum(site: Site, items: Value) -> Value:
-    return _fold(site, items, "add", 0)
+    if not _is_fraction(as_list(items).example(site.builder)):
+        return _fold(site, items, "add", ZERO)
+    return _fold(site, items, "float+", ir.Const(0.0, FLOAT))
 
 
 @builtin
 def _prod(site: Site, items: Value) -> Value:
-    return _fold(site, items, "multiply", 1)
+    return _fold(site, items, "multiply", ONE)
 
 
 @builtin
 def _min(site: Site, a: Value, b: Value = None) -> Value:
     if b is None:
-        return _fold(site, a, "min", 2**63 - 1)
-    return apply("min", site.typed(a, INT), site.typed(b, INT))
+        return _fold(site, a, "min", ir.integer(2**63 - 1))
+    return _extreme(site, "min", a, b)
 
 
 @builtin
 def _max(site: Site, a: Value, b: Value = None) -> Value:
     if b is None:
-        return _fold(site, a, "max", -(2**63))
-    return apply("max", site.typed(a, INT), site.typed(b, INT))
+        return _fold(site, a, "max", ir.integer(-(2**63)))
+    return _extreme(site, "max", a, b)
 
 
 def _search(site: Site, conditions: Value, wanted: bool) -> ir.Var:
@@ -194,6 +209,11 @@ def _first_shared(site: Site, starts: Value, counts: Value) -> Value:
     return apply("first_shared", *whole)
 
 
+@builtin
+def _count_nonzero(site: Site, tensor: Value) -> Value:
+    return apply("count_nonzero", site.typed(tensor, TENSOR))
+
+
 # Numbers and dims
 
 
@@ -206,8 +226,13 @@ def _default(site: Site, value: Value, otherwise: Value) -> Value:
 
 @builtin
 def _abs(site: Site, number: Value) -> Value:
-    value = site.builder.let("value", site.typed(number, INT))
-    return apply("max", value, minus(ZERO, value))
+    value = site.builder.let("value", site.typed(number, FLOAT if _is_fraction(number) else INT))
+    return _extreme(site, "max", value, minus_sign(site.builder, value))
+
+
+@builtin
+def _single(site: Site, number: Value) -> Value:
+    return apply("single", site.typed(number, FLOAT))
 
 
 @builtin
@@ -302,6 +327,54 @@ def _reshape(site: Site, tensor: Value, shape: Value) -> Value:
 @builtin
 def _slice(site: Site, tensor: Value, dim: Value, start: Value, count: Value, step: Value) -> Value:
     return _view(site, "slice", tensor, *(site.typed(n, INT) for n in (dim, start, count, step)))
+
+
+@builtin
+def _box(site: Site, tensor: Value, starts: Value, counts: Value) -> Value:
+    return _view(site, "box", tensor, site.typed(starts, INTS), site.typed(counts, INTS))
+
+
+@builtin
+def _flip(site: Site, tensor: Value, dims: Value) -> Value:
+    return _view(site, "flip", tensor, site.typed(dims, INTS))
+
+
+@builtin
+def _expand(site: Site, tensor: Value, shape: Value) -> Value:
+    return _view(site, "expand", tensor, site.typed(shape, INTS))
+
+
+@builtin
+def _flat(site: Site, tensor: Value) -> Value:
+    return _view(site, "flat", tensor)
+
+
+@builtin
+def _strided(site: Site, tensor: Value, shape: Value, strides: Value, offset: Value) -> Value:
+    layout = site.typed(shape, INTS), site.typed(strides, INTS), site.typed(offset, INT)
+    return _view(site, "strided", tensor, *layout)
+
+
+@builtin
+def _parts(site: Site, tensor: Value) -> Value:
+    return _view(site, "parts", tensor)
+
+
+@builtin
+def _constant(site: Site, number: Value) -> Value:
+    return site.result(apply("number", site.typed(number, Kind.SCALAR)))
+
+
+@builtin
+def _at_most(site: Site, shape: Value, weights: Value, limit: Value) -> Value:
+    given = site.typed(shape, INTS), site.typed(weights, INTS), site.typed(limit, INT)
+    return site.result(apply("at_most", *given))
+
+
+@builtin
+def _noise(site: Site, shape: Value, seed: Value, word: Value) -> Value:
+    given = site.typed(shape, INTS), site.typed(seed, INT), site.typed(word, INT)
+    return site.result(apply("noise", *given))
 
 
 @builtin

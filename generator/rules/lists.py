@@ -90,14 +90,14 @@ class Stored(Indexed):
         return apply("length", self.expr)
 
     def at(self, builder: Builder, index: ir.Expr, trusted: bool) -> Value:
-        element = "int" if self.expr.kind is Kind.INTS else "tensor"
+        element = {Kind.INTS: "int", Kind.FLOATS: "float", Kind.TENSORS: "tensor"}[self.expr.kind]
         return apply(f"known_{element}" if trusted else f"{element}_at", self.expr, index)
 
     def get(self, builder: Builder, index: ir.Expr) -> Value:
         return self.at(builder, index, trusted=False)
 
     def between(self, builder: Builder, start: ir.Expr, stop: ir.Expr) -> Indexed:
-        if self.expr.kind is Kind.TENSORS:
+        if self.expr.kind is not Kind.INTS:
             return super().between(builder, start, stop)
         return Stored(apply("sublist", self.expr, start, stop), self.per_dim)
 

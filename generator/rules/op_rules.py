@@ -24,6 +24,7 @@ class Result:
     name: str
     value: ir.Expr
     always_empty: bool = False
+    is_row_major: bool = True
 
 
 class OpRules(Statements):
@@ -38,6 +39,7 @@ class OpRules(Statements):
         self.results: list[Result] = []
         self.returned_argument: str | None = None
         self.data_rules: ir.Block = ()
+        self.shapes_read_data = False  # some rules that read data come before a new()
         self._dims: dict[str, str] = {}
         self._nested = False
         self.scope = Scope(args, {p.name: self._argument(i, p) for i, p in enumerate(params)})
@@ -63,16 +65,26 @@ class OpRules(Statements):
             scope = self.run([node], scope)
             if split is None and self._reads_data(tuple(self.builder.statements[start:])):
                 split = start
+            if split is not None and len(self.results) > results:
+                split, self.shapes_read_data = None, True
             if split is None:
                 self.scope = scope
-            elif len(self.results) > results:
-                raise rules.error(node, "new() must come before the rules that read .data")
         if split is not None:
             self.data_rules = tuple(self.builder.statements[split:])
             del self.builder.statements[split:]
         if bool(self.results) == bool(self.returned_argument):
             cause = "the rules must make results with new(shape, dtype), or return a Mut argument"
             raise SourceError(rules.locate(), cause + (", not both" if self.results else ""))
+
+    def result_seen_through(self, value: Value) -> Result | None:
+        """The result that the value is, or that it views whole and in order."""
+        made = {s.target: s.value for s in self.builder.statements if isinstance(s, ir.Let)}
+        results = {result.value: result for result in self.results}
+        while isinstance(value, ir.Var) and value not in results:
+            view = made.get(value)
+            is_whole = isinstance(view, ir.Apply) and view.name in ("reshape", "parts")
+            value = view.args[0] if isinstance(view, ir.Apply) and is_whole else None
+        return results[value] if isinstance(value, ir.Var) else None
 
     def _argument(self, position: int, param: Param) -> Value:
         variable = self.builder.declare(
@@ -110,7 +122,9 @@ class OpRules(Statements):
                 )
             case ast.Assign([ast.Name(name)], ast.Call(ast.Name("new"), args, [])):
                 tensor = self.builder.declare(name, self._new(args, scope))
-                self._add_result(Result(name, tensor, ast.unparse(args[0]) == "[0]"))
+                self._add_result(
+                    Result(name, tensor, ast.unparse(args[0]) == "[0]", len(args) == 2)
+                )
                 return scope.bind(name, tensor)
             case ast.Assign([ast.Name(name)], ast.ListComp(ast.Call(ast.Name("new"), args), loops)):
                 first = self.builder.declare("first", apply("output_count"))

@@ -85,9 +85,11 @@ def compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> ir.
         case ast.Is() | ast.IsNot():
             if right is not None:
                 raise Mistake("'is' only compares with None")
-            given = (
-                left.present if isinstance(left, Maybe) else ir.Const(left is not None, Kind.BOOL)
-            )
+            given: ir.Expr = ir.Const(left is not None, Kind.BOOL)
+            if isinstance(left, Maybe):
+                given = left.present
+            elif isinstance(left, ir.Expr) and left.kind is Kind.TENSOR:  # from a list with holes
+                given = apply("present", left)
             return given if isinstance(test, ast.IsNot) else negate(given)
         case ast.In() | ast.NotIn():
             found = _contains(builder, as_list(right), left)

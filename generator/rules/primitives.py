@@ -6,13 +6,15 @@ spelling that takes `call` can refuse the call.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..schema import Kind
 from . import ir
 
 BOOL, INT, FLOAT, SCALAR = Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR
 DTYPE, INTS, TENSOR, TENSORS = Kind.DTYPE, Kind.INTS, Kind.TENSOR, Kind.TENSORS
+
+VIEWS = ("permute", "reshape", "slice", "box", "flip", "expand", "strided", "parts")
 
 # How tightly a spelling binds; an operand that binds no tighter gets brackets.
 CHOICE, LOGIC, COMPARISON, ARITHMETIC, ATOM = range(5)
@@ -26,6 +28,7 @@ class Primitive:
     binding: int = ATOM
     reads_data: bool = False
     builds: bool = False  # in C, returns storage and not a pointer to it
+    header: str | None = None  # what C must include for it, besides rules.h
 
     @property
     def can_refuse(self) -> bool:
@@ -70,7 +73,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "min": Primitive(INT, "min({all})", "of_min({all})"),
     "max": Primitive(INT, "max({all})", "of_max({all})"),
     # Floats and scalars
-    **{f"float{sign}": _infix(FLOAT, sign, sign, ARITHMETIC) for sign in "+-*"},
+    **{f"float{sign}": _infix(FLOAT, sign, sign, ARITHMETIC) for sign in "+-"},
+    "float*": Primitive(FLOAT, "{0} * {1}", "of_times({0}, {1})", ARITHMETIC),
+    "single": _function("single", FLOAT),
     "float/": Primitive(FLOAT, "rt.divide({all})", "of_divide({all})"),
     "ceil": _function("ceil", INT, refuses=True),
     "floor": _function("floor", INT, refuses=True),
@@ -96,6 +101,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "length": Primitive(INT, "len({0})", "{0}.count"),
     "known_int": Primitive(INT, "{0}[{1}]", "{0}.items[{1}]"),
     "known_tensor": Primitive(TENSOR, "{0}[{1}]", "&{0}.items[{1}]"),
+    "known_float": Primitive(FLOAT, "{0}[{1}]", "{0}.items[{1}]"),
+    "float_at": Primitive(FLOAT, "rt.at({all})", "of_float_at(call, {all})"),
     "int_at": Primitive(INT, "rt.at({all})", "of_int_at(call, {all})"),
     "tensor_at": Primitive(TENSOR, "rt.at({all})", "of_tensor_at(call, {all})"),
     "position": _function("position", INT, refuses=True),
@@ -111,10 +118,15 @@ PRIMITIVES: dict[str, Primitive] = {
     "numel": Primitive(INT, "{0}.numel", "of_numel({0})"),
     "dtype": Primitive(DTYPE, "{0}.dtype", "of_dtype_of({0})"),
     "present": Primitive(BOOL, "{0} is not rt.ABSENT", "!of_absent({0})", COMPARISON),
-    "permute": _function("permute", TENSOR, refuses=True, builds=True),
-    "reshape": _function("reshape", TENSOR, refuses=True, builds=True),
-    "slice": _function("slice", TENSOR, refuses=True, builds=True),
-    "positions": _function("positions", TENSOR, refuses=True, builds=True),
+    **{
+        name: _function(name, TENSOR, refuses=True, builds=True)
+        for name in (*VIEWS, "positions", "at_most", "noise")
+    },
+    "flat": replace(_function("flat", TENSOR, refuses=True, builds=True), header="flat.h"),
+    "number": Primitive(TENSOR, "rt.constant({0})", "of_number(call, {0})", builds=True),
+    "count_nonzero": replace(
+        _function("count_nonzero", INT, refuses=True, reads_data=True), header="count.h"
+    ),
     "constant": Primitive(TENSOR, "rt.constant({0})", "OF_CONSTANT({0})"),
     "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),
     "item": _function("item", INT, refuses=True, reads_data=True),
@@ -130,6 +142,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "plan_copy": _planning("plan_copy", BOOL),
     "require_broadcast": _function("require_broadcast", BOOL, refuses=True),
     "require_gather": _function("require_gather", BOOL, refuses=True),
+    "require_scatter": _function("require_scatter", BOOL, refuses=True),
+    "plan_windows": _planning("plan_windows", BOOL),
+    "plan_weights": _planning("plan_weights", BOOL),
+    "add_window": Primitive(
+        BOOL, "call.add_window({all})", "of_add_window(call, {1}, {2}, {3}, {4})"
+    ),
+    "add_weight": Primitive(BOOL, "call.add_weight({all})", "of_add_weight(call, {1})"),
     "require_product": _planning("require_product", BOOL),
     "reduced_count": _function("reduced_count", INT),
     "require_row_result": _function("require_row_result", BOOL, refuses=True),

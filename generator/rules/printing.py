@@ -66,6 +66,7 @@ class PythonPrinter(Printer):
         Kind.INTS: "list[int]",
         Kind.TENSOR: "rt.Tensor",
         Kind.TENSORS: "list[rt.Tensor]",
+        Kind.FLOATS: "list[float]",
     }
     _EMPTY = {  # noqa: RUF012
         Kind.BOOL: "False",
@@ -77,6 +78,7 @@ class PythonPrinter(Printer):
         Kind.INTS: "list[int]()",
         Kind.TENSOR: "rt.ABSENT",
         Kind.TENSORS: "list[rt.Tensor]()",
+        Kind.FLOATS: "list[float]()",
     }
 
     def function(self, function: ir.Function) -> str:
@@ -143,6 +145,7 @@ class CPrinter(Printer):
         Kind.INTS: "of_ints ",
         Kind.TENSOR: "const of_tensor *",
         Kind.TENSORS: "of_tensors ",
+        Kind.FLOATS: "of_floats ",
     }
     _STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # noqa: RUF012
     _MEMBER_AND_EMPTY = {  # noqa: RUF012
@@ -155,6 +158,7 @@ class CPrinter(Printer):
         Kind.INTS: ("ints", "OF_NO_INTS"),
         Kind.TENSOR: ("tensor", "&of_no_tensor"),
         Kind.TENSORS: ("tensors", "OF_NO_TENSORS"),
+        Kind.FLOATS: ("floats", "OF_NO_FLOATS"),
     }
 
     def __init__(self, result: Kind | None = None) -> None:

@@ -17,7 +17,7 @@ from .lists import Maybe, Mistake, Value
 CONSTANTS: dict[str, Value] = {
     "pi": ir.Const(math.pi, Kind.FLOAT),
     "inf": ir.Const(math.inf, Kind.FLOAT),
-    **{short: ir.Const(name, Kind.DTYPE) for short, name in dtypes.SHORT_NAMES.items()},
+    **{short: ir.Const(name, Kind.DTYPE) for short, name in dtypes.NAMES_IN_RULES.items()},
 }
 
 

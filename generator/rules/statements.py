@@ -153,8 +153,8 @@ class Statements(Expressions):
 
     def _shown(self, value: Value) -> ir.Expr:
         shown = values.as_expr(self.builder, value)
-        if shown.kind is Kind.TENSORS:
-            raise Mistake("a message cannot show a list of tensors")
+        if shown.kind in (Kind.TENSORS, Kind.FLOATS):
+            raise Mistake(f"a message cannot show {values.noun(shown)}")
         return shown
 
 

@@ -8,7 +8,7 @@ from .. import dtypes
 from ..schema import MAX_RANK, MAX_TENSORS, Kind, Param
 from .lists import Mistake
 
-_SHORT_NAMES = {name: short for short, name in dtypes.SHORT_NAMES.items()}
+_SHORT_NAMES = {name: short for short, name in dtypes.NAMES_IN_RULES.items()}
 
 
 def rules_for(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]:
@@ -54,14 +54,17 @@ def _integer_rules(param: Param) -> Iterator[str]:
         if isinstance(param.default, tuple) and param.default:
             yield _update(param, f"{list(param.default)} if len({name}) == 0 else {name}")
         cause = f"is {{{name}}}, but must have {{{param.length}}} entries, or one for all"
-        yield _rule(param, f"len({name}) in [1, {param.length}]", cause)
+        if param.truths:
+            cause = f"has {{len({name})}} entries, but must have {{{param.length}}}"
+        lengths = param.length if param.truths else f"1, {param.length}"
+        yield _rule(param, f"len({name}) in [{lengths}]", cause)
     if param.minimum is not None:
         test = f"{name} >= {param.minimum}"
         if param.kind is Kind.INTS:
             test = f"all(each_entry >= {param.minimum} for each_entry in {name})"
         subject = "each entry " if param.kind is Kind.INTS else ""
         yield _rule(param, test, f"is {{{name}}}, but {subject}must be {param.minimum} or more")
-    if param.length is not None:
+    if param.length is not None and not param.truths:
         yield _update(param, f"[{name}[0]] * ({param.length}) if len({name}) == 1 else {name}")
     if param.axis_of is not None:
         function = "axis" if param.kind is Kind.INT else "axes"
@@ -76,6 +79,7 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
         cause = f"is {{{tensor}}}, but {demand}"
         if not is_list:
             return _rule(param, test, cause)
+        test = f"each_tensor is None or {test}" if param.holes else test
         each = f"all({test} for each_number, each_tensor in enumerate({param.name}))"
         return _rule(param, each, f"[{{each_number}}] {cause}")
 
@@ -83,7 +87,7 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
         yield rule(f"{tensor}.dtype != bool", "must not be bool")
     elif param.dtypes == dtypes.FLOATS:
         yield rule(f"is_float({tensor}.dtype)", "must have a float dtype")
-    elif param.dtypes != dtypes.ALL:
+    elif not set(param.dtypes) >= set(dtypes.ALL):
         allowed = ", ".join(_SHORT_NAMES[name] for name in param.dtypes)
         yield rule(f"{tensor}.dtype in [{allowed}]", f"must be {_either(list(param.dtypes))}")
     if param.pattern is None:

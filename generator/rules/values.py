@@ -11,7 +11,7 @@ from .lists import Maybe, Mistake, Seq, Stored, Value
 from .primitives import apply
 
 NUMBERS = (Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR)
-LISTS = (Kind.INTS, Kind.TENSORS)
+LISTS = (Kind.INTS, Kind.TENSORS, Kind.FLOATS)
 _NOUNS = {
     Kind.BOOL: "a condition",
     Kind.INT: "an integer",
@@ -22,6 +22,7 @@ _NOUNS = {
     Kind.INTS: "a list of integers",
     Kind.TENSOR: "a tensor",
     Kind.TENSORS: "a list of tensors",
+    Kind.FLOATS: "a list of floats",
 }
 _CONVERSIONS = {
     (Kind.BOOL, Kind.INT): ("bool_to_int",),
@@ -67,7 +68,7 @@ def convert(builder: Builder, value: Value, kind: Kind) -> ir.Expr:
         expr = as_expr(builder, value)
         if expr.kind is kind:
             return expr
-        if expr == ir.Const(None, Kind.INTS) and kind is Kind.TENSORS:
+        if expr == ir.Const(None, Kind.INTS) and kind in LISTS:
             return ir.Const(None, kind)
         if isinstance(expr, ir.Const) and expr.kind is Kind.INT and kind is Kind.FLOAT:
             return ir.Const(float(expr.value or 0), kind)

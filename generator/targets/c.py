@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from ..model import Op
+from ..rules import ir
+from ..rules.primitives import PRIMITIVES
 from ..rules.printing import CPrinter
 from . import c_kernels
 from .base import Target
 
 _PRINTER = CPrinter()
+
+
+def _headers(op: Op) -> list[str]:
+    """Those that only some rules need, so that other ops do not link their code."""
+    bodies = [op.rules, op.data_rules, op.kernel.copies, *(each.body for each in op.functions)]
+    used = {e.name for body in bodies for e in ir.read_by(body) if isinstance(e, ir.Apply)}
+    return sorted({header for name in used if (header := PRIMITIVES[name].header)})
+
 
 C = Target(
     files=lambda op: {f"c/{op.identifier}.c": f"c/{op.schema.family}.c.j2"},
@@ -18,6 +29,7 @@ C = Target(
     },
     functions={
         "cost": c_kernels.cost,
+        "headers": _headers,
         "is_bare_product": c_kernels.is_bare_product,
         "passes": c_kernels.passes,
         "row_inputs": c_kernels.row_inputs,

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import OpError, Unsupported
-from ...generator.schema import Kind
+from ...generator.schema import Kind, Param
 from ..arrays import NUMPY_DTYPES, Array, Result
 from ..binding import Arguments, plain_default
 from ..build import C_FOLDER, Library, build
@@ -32,7 +32,7 @@ TUNED_FLAGS = (
     "-fno-strict-aliasing",
 )
 PORTABLE_FLAGS = ("-std=c11", "-O1", "-DOF_PORTABLE")
-_MOVERS = ("copy", "gather")  # families with one build for every dtype
+_MOVERS = ("copy", "gather", "scatter")  # families that may have one build for every dtype
 
 _dispatcher: Any = None
 
@@ -96,7 +96,7 @@ class NativeBackend(Backend):
                 sys.intern(param.name),
                 plain_default(param),
                 list(Kind).index(param.kind),
-                param.optional,
+                _options(param),
             )
             for param in schema.params
         )
@@ -107,6 +107,11 @@ class NativeBackend(Backend):
         return kernel
 
 
+def _options(param: Param) -> int:
+    takes = param.optional, param.holes, param.truths, dtypes.COMPLEX[0] in param.dtypes
+    return sum(flag << bit for bit, flag in enumerate(takes))
+
+
 def _native(value: Any, stand_ins: list[tuple[Array, Array]]) -> Any:
     """Kernels need aligned elements in this machine's byte order; other arrays are copied."""
     if isinstance(value, list):
@@ -114,7 +119,11 @@ def _native(value: Any, stand_ins: list[tuple[Array, Array]]) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     dtype = NUMPY_DTYPES[value.dtype.name]
-    if value.flags.aligned and value.dtype.isnative:
+    # NumPy aligns a complex number only to one of its parts.
+    straddles = dtype.kind == "c" and any(
+        n % dtype.itemsize for n in (value.ctypes.data, *value.strides)
+    )
+    if value.flags.aligned and value.dtype.isnative and not straddles:
         return value if value.dtype.num == dtype.num else value.view(dtype)
     stand_ins.append((value, value.astype(dtype)))
     return stand_ins[-1][1]

@@ -106,10 +106,13 @@ def program_of_call(op: Op, arguments: Arguments) -> tuple[Program, list[Array]]
             return value
         tensor = Tensor.dense(list(value.shape), value.dtype.name)
         tensor.name = name
+        tensor.data = value if op.schema.shapes_read_data else None
         inputs[tensor] = value
         return tensor
 
     step = Step.of(op, _map_tensors(op, arguments, as_input))
+    for tensor in inputs:
+        tensor.data = None
     program = Program(op.schema.short_name, tuple(inputs), (step,), tuple(step.plan.outputs))
     return program, list(inputs.values())
 

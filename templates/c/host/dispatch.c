@@ -21,7 +21,7 @@ typedef struct {
     PyObject *name;
     PyObject *fallback; /* the default, or NotImplemented */
     int kind;
-    int optional;
+    int options;
 } param;
 
 typedef struct {
@@ -128,9 +128,10 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_
     bool plain = k->latest.plan && match_arguments(k, args[0], args[1], given);
     for (int i = 0; i < k->param_count; i++) {
         kept[i] = NULL;
-        values[i].none = plain && given[i] == Py_None && k->params[i].optional;
-        plain = plain && (values[i].none ||
-                          read_value(given[i], k->params[i].kind, &values[i], &a, &kept[i]));
+        values[i].none = plain && given[i] == Py_None && k->params[i].options & OPTIONAL;
+        plain =
+            plain && (values[i].none || read_value(given[i], k->params[i].kind,
+                                                   k->params[i].options, &values[i], &a, &kept[i]));
     }
     of_call call;
     call.context = (of_context){k->threads, of_pool_run, &k->threads, NULL};
@@ -174,8 +175,8 @@ static PyObject *new_kernel(PyObject *module, PyObject *args) {
                             MOST_PARAMS);
     k.threads = (int)of_min(k.threads, OF_MAX_THREADS);
     for (param *p = k.params; p < k.params + k.param_count; p++)
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(params, p - k.params), "UOip", &p->name,
-                              &p->fallback, &p->kind, &p->optional))
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(params, p - k.params), "UOii", &p->name,
+                              &p->fallback, &p->kind, &p->options))
             return NULL;
     kernel *copy = PyMem_Malloc(sizeof k);
     if (!copy) return PyErr_NoMemory();

@@ -4,7 +4,9 @@
  * runner/binding.py either makes the value plain or says what is wrong with it. */
 
 /* In the order of generator.schema.Kind. */
-enum { BOOL, INT, FLOAT, SCALAR, STR, DTYPE, INTS, TENSOR, TENSORS };
+enum { BOOL, INT, FLOAT, SCALAR, STR, DTYPE, INTS, TENSOR, TENSORS, FLOATS };
+/* What else a parameter takes, in the order of runner.backends.native._options. */
+enum { OPTIONAL = 1, HOLES = 2, TRUTHS = 4, COMPLEX = 8 };
 
 enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
 
@@ -34,8 +36,8 @@ static void arena_free(arena *a) {
     }
 }
 
-static bool read_dtype(PyArray_Descr *descriptor, of_dtype *dtype) {
-    for (*dtype = OF_DTYPE_COUNT - 1; *dtype >= 0; --*dtype)
+static bool read_dtype(PyArray_Descr *descriptor, int options, of_dtype *dtype) {
+    for (*dtype = options & COMPLEX ? OF_COMPLEX128 : OF_FLOAT64; *dtype >= 0; --*dtype)
         if (descriptors[*dtype]->type_num == descriptor->type_num)
             return PyArray_ISNBO(descriptor->byteorder);
     return false;
@@ -56,7 +58,11 @@ static bool read_scalar(PyObject *object, of_scalar *scalar) {
     return true;
 }
 
-static bool read_tensor(PyObject *object, of_tensor *t, arena *a) {
+static bool read_tensor(PyObject *object, int options, of_tensor *t, arena *a) {
+    if (object == Py_None && options & HOLES) {
+        *t = (of_tensor){.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1};
+        return true;
+    }
     if (!PyArray_CheckExact(object)) {
         of_scalar *number = arena_take(a, sizeof *number);
         if (!number || !read_scalar(object, number)) return false;
@@ -66,7 +72,7 @@ static bool read_tensor(PyObject *object, of_tensor *t, arena *a) {
         return true;
     }
     PyArrayObject *array = (PyArrayObject *)object;
-    if (PyArray_NDIM(array) > OF_MAX_RANK || !read_dtype(PyArray_DESCR(array), &t->dtype))
+    if (PyArray_NDIM(array) > OF_MAX_RANK || !read_dtype(PyArray_DESCR(array), options, &t->dtype))
         return false;
     const int shift = __builtin_ctzll((unsigned long long)of_item_size(t->dtype));
     uintptr_t low_bits = (uintptr_t)PyArray_DATA(array);
@@ -81,27 +87,41 @@ static bool read_tensor(PyObject *object, of_tensor *t, arena *a) {
 }
 
 /* `keep` takes a reference to each tensor: another thread could empty the list meanwhile. */
-static bool read_list(PyObject *object, int kind, of_value *value, arena *a, PyObject **keep) {
+static bool read_list(PyObject *object, int kind, int options, of_value *value, arena *a,
+                      PyObject **keep) {
     if (!PyList_CheckExact(object) && !PyTuple_CheckExact(object)) return false;
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
     PyObject **items = PySequence_Fast_ITEMS(object);
     if (kind == INTS) {
         int64_t *ints = arena_take(a, (size_t)count * sizeof *ints);
-        for (Py_ssize_t i = 0; ints && i < count; i++)
-            if (!read_integer(items[i], &ints[i])) return false;
+        for (Py_ssize_t i = 0; ints && i < count; i++) {
+            ints[i] = items[i] == Py_True;
+            if (!(options & TRUTHS ? PyBool_Check(items[i]) : read_integer(items[i], &ints[i])))
+                return false;
+        }
         value->as.ints = (of_ints){ints, count};
         return ints;
+    }
+    if (kind == FLOATS) {
+        double *floats = arena_take(a, (size_t)count * sizeof *floats);
+        for (Py_ssize_t i = 0; floats && i < count; i++) {
+            if (!PyFloat_CheckExact(items[i])) return false;
+            floats[i] = PyFloat_AS_DOUBLE(items[i]);
+        }
+        value->as.floats = (of_floats){floats, count};
+        return floats;
     }
     of_tensor *tensors =
         count > OF_MAX_TENSORS ? NULL : arena_take(a, (size_t)count * sizeof *tensors);
     if (!tensors || !(*keep = PySequence_Tuple(object))) return false;
     for (Py_ssize_t i = 0; i < count; i++)
-        if (!read_tensor(PyTuple_GET_ITEM(*keep, i), &tensors[i], a)) return false;
+        if (!read_tensor(PyTuple_GET_ITEM(*keep, i), options, &tensors[i], a)) return false;
     value->as.tensors = (of_tensors){tensors, count};
     return true;
 }
 
-static bool read_value(PyObject *object, int kind, of_value *value, arena *a, PyObject **keep) {
+static bool read_value(PyObject *object, int kind, int options, of_value *value, arena *a,
+                       PyObject **keep) {
     switch (kind) {
     case BOOL: value->as.flag = object == Py_True; return PyBool_Check(object);
     case INT: return read_integer(object, &value->as.integer);
@@ -117,13 +137,14 @@ static bool read_value(PyObject *object, int kind, of_value *value, arena *a, Py
         return value->as.text && strlen(value->as.text) == (size_t)length;
     }
     case DTYPE:
-        return PyArray_DescrCheck(object) && read_dtype((PyArray_Descr *)object, &value->as.dtype);
+        return PyArray_DescrCheck(object) &&
+               read_dtype((PyArray_Descr *)object, 0, &value->as.dtype);
     case TENSOR: {
         of_tensor *t = arena_take(a, sizeof *t);
         value->as.tensor = t;
-        return t && read_tensor(object, t, a);
+        return t && read_tensor(object, options, t, a);
     }
-    default: return read_list(object, kind, value, a, keep);
+    default: return read_list(object, kind, options, value, a, keep);
     }
 }
 

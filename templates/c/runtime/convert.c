@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "noise.h"
+
 enum { BLOCK = 256 };
 
 static inline float float_from_bits(uint32_t bits) {
@@ -183,6 +185,22 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
     }
 }
 
+/* At most BLOCK elements of a tensor that has no data. */
+static void make_up(void *to, of_dtype to_dtype, const of_tensor *t, int64_t first, int64_t stride,
+                    int64_t count) {
+    union {
+        int64_t positions[BLOCK];
+        float noise[BLOCK];
+        uint8_t truths[BLOCK];
+    } made;
+    if (t->dtype == OF_FLOAT32) make_noise(made.noise, t->key, t->word, first, stride, count);
+    else if (t->dtype == OF_BOOL)
+        for (int64_t i = 0; i < count; i++) made.truths[i] = first + i * stride <= t->key;
+    else
+        for (int64_t i = 0; i < count; i++) made.positions[i] = first + i * stride;
+    of_convert(to, to_dtype, 1, &made, t->dtype, 1, count);
+}
+
 void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, int64_t offset,
              int64_t stride, int64_t count) {
     if (t->origin != OF_POSITION && (through == to_dtype || through == t->dtype)) {
@@ -191,10 +209,9 @@ void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, 
     }
     for (int64_t done = 0; done < count; done += BLOCK) {
         int64_t n = of_min(BLOCK, count - done), first = offset + done * stride;
-        int64_t positions[BLOCK], rounded[BLOCK];
+        int64_t rounded[BLOCK];
         if (t->origin == OF_POSITION) {
-            for (int64_t i = 0; i < n; i++) positions[i] = first + i * stride;
-            of_convert(rounded, through, 1, positions, OF_INT64, 1, n);
+            make_up(rounded, through, t, first, stride, n);
         } else {
             of_convert(rounded, through, 1, of_address(t, first), t->dtype, stride, n);
         }

@@ -21,14 +21,16 @@
 #define OF_BFLOAT16 7
 #define OF_FLOAT32 8
 #define OF_FLOAT64 9
-#define OF_DTYPE_COUNT 10
+#define OF_COMPLEX64 10 /* only for parameters whose type says Complex */
+#define OF_COMPLEX128 11
+#define OF_DTYPE_COUNT 12
 #define OF_ANY_DTYPE (-1)
 typedef int of_dtype;
 
 typedef enum {
     OF_STORED,   /* ordinary data */
     OF_NUMBER,   /* a 0-d bool, int64 or float64 that promotes as a Python number does */
-    OF_POSITION, /* no data: each int64 element is its own offset */
+    OF_POSITION, /* no data: an element follows from its offset, as `key` describes */
     OF_ABSENT    /* an optional tensor that was not given */
 } of_origin;
 
@@ -40,12 +42,20 @@ typedef struct {
     int64_t rank;
     int64_t shape[OF_MAX_RANK];
     int64_t strides[OF_MAX_RANK];
+    /* For OF_POSITION alone. An int64 element is its offset, a bool is whether that is at most
+     * `key`, and a float32 is noise with `key` as its seed. */
+    int64_t key, word;
 } of_tensor;
 
 typedef struct {
     const int64_t *items;
     int64_t count;
 } of_ints;
+
+typedef struct {
+    const double *items;
+    int64_t count;
+} of_floats;
 
 typedef struct {
     const of_tensor *items;
@@ -70,6 +80,7 @@ typedef struct {
         const char *text;
         of_dtype dtype;
         of_ints ints;
+        of_floats floats;
         const of_tensor *tensor;
         of_tensors tensors;
     } as;
@@ -93,6 +104,12 @@ typedef enum {
     OF_WRONG_BUILD /* this object was not compiled with OF_COMPUTE set to `compute` */
 } of_status;
 
+/* The taps of one output position along one axis: `start + k * step` for k below `count`. */
+typedef struct {
+    int64_t start, count, step;
+    double divisor;
+} of_window;
+
 /* `plan` describes the results in `outputs`. The caller sets each one's `data`, provides scratch,
  * and passes the same call to `run`. Results must not overlap the arguments. */
 typedef struct {
@@ -105,11 +122,16 @@ typedef struct {
     bool running;
     of_status status;
     char message[512];
+    /* The kernel's own, while it runs. */
+    int64_t reserved; /* how much of the scratch the rules have taken */
+    of_window *windows;
+    double *weights;
+    int64_t window_count, weight_count;
 } of_call;
 
 typedef of_status (*of_entry_point)(const of_value *args, of_call *call);
 
-static inline int64_t of_item_size(of_dtype dtype) { return "\1\1\1\2\4\10\2\2\4\10"[dtype]; }
+static inline int64_t of_item_size(of_dtype dtype) { return "\1\1\1\2\4\10\2\2\4\10\10\20"[dtype]; }
 static inline int64_t of_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t of_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t of_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }

@@ -6,14 +6,29 @@
 
 const of_tensor of_no_tensor = {.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1};
 
-of_call *of_begin(of_call *call, bool running) {
+of_status of_evaluate(of_entry_point rules, const of_value *args, of_call *call, bool running) {
+    void *const scratch = call->context.scratch;
     call->running = running;
     call->status = OF_OK;
     call->message[0] = '\0';
     call->output_count = 0;
     call->scratch_bytes = 0;
     call->compute = OF_ANY_DTYPE;
-    return call;
+    call->reserved = call->window_count = call->weight_count = 0;
+    call->windows = NULL, call->weights = NULL;
+    rules(args, call);
+    call->context.scratch = scratch;
+    call->scratch_bytes = of_add(call, call->scratch_bytes, call->reserved);
+    return call->status;
+}
+
+void *of_reserve(of_call *call, int64_t bytes) {
+    bytes = of_add(call, bytes, OF_SCRATCH_ALIGNMENT - 1) & -OF_SCRATCH_ALIGNMENT;
+    call->reserved = of_add(call, call->reserved, bytes);
+    if (!call->running || !of_ok(call) || !bytes) return NULL;
+    char *taken = call->context.scratch;
+    call->context.scratch = taken + bytes;
+    return taken;
 }
 
 /* Messages */
@@ -49,8 +64,9 @@ static void say_list(of_call *call, of_ints list, const char *separator) {
 }
 
 static void say_dtype(of_call *call, of_dtype dtype) {
-    static const char names[][9] = {"bool",  "uint8",   "int8",     "int16",   "int32",
-                                    "int64", "float16", "bfloat16", "float32", "float64"};
+    static const char names[][11] = {"bool",    "uint8",   "int8",      "int16",
+                                     "int32",   "int64",   "float16",   "bfloat16",
+                                     "float32", "float64", "complex64", "complex128"};
     say(call, names[dtype]);
 }
 
@@ -139,6 +155,8 @@ int64_t of_floor(of_call *call, double value) {
     return of_truncate(call, of_float_scalar(floor(value)));
 }
 
+double of_times(double a, double b) { return a * b; }
+
 of_scalar of_negate_scalar(of_scalar value) {
     if (value.dtype == OF_FLOAT64) return of_float_scalar(-value.real);
     return of_int_scalar(value.integer == INT64_MIN ? INT64_MIN : -value.integer);
@@ -210,6 +228,11 @@ int64_t of_position(of_call *call, int64_t index, int64_t length) {
 }
 
 int64_t of_int_at(of_call *call, of_ints list, int64_t index) {
+    index = of_position(call, index, list.count);
+    return of_ok(call) ? list.items[index] : 0;
+}
+
+double of_float_at(of_call *call, of_floats list, int64_t index) {
     index = of_position(call, index, list.count);
     return of_ok(call) ? list.items[index] : 0;
 }

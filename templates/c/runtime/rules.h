@@ -19,6 +19,7 @@ typedef struct {
 #define OF_INTS(...) \
     ((of_ints){(const int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)})
 #define OF_NO_INTS ((of_ints){NULL, 0})
+#define OF_NO_FLOATS ((of_floats){NULL, 0})
 #define OF_NO_TENSORS ((of_tensors){NULL, 0})
 #define OF_CONSTANT(value) \
     (&(of_tensor){.data = &(double){value}, .dtype = OF_FLOAT64, .origin = OF_NUMBER})
@@ -28,7 +29,10 @@ typedef struct {
 extern const of_tensor of_no_tensor;
 
 static inline bool of_ok(const of_call *call) { return call->status == OF_OK; }
-of_call *of_begin(of_call *call, bool running);
+of_status of_evaluate(of_entry_point rules, const of_value *args, of_call *call, bool running);
+
+/* Takes bytes from the front of the scratch. NULL while planning, and after a refusal. */
+void *of_reserve(of_call *call, int64_t bytes);
 
 /* Placeholders: %i int64_t, %b bool, %f double, %n of_scalar, %s text, %d of_dtype, %l of_ints,
  * %t const of_tensor *. */
@@ -44,6 +48,9 @@ int64_t of_truncate(of_call *call, of_scalar value);
 int64_t of_ceil(of_call *call, double value);
 int64_t of_floor(of_call *call, double value);
 of_scalar of_negate_scalar(of_scalar value);
+/* Out of line, so that no compiler fuses it with an addition, as Python would not. */
+double of_times(double a, double b);
+static inline double of_single(double value) { return (float)value; }
 static inline double of_divide(double a, double b) { return a / b; }
 static inline of_scalar of_bool_scalar(bool value) { return (of_scalar){OF_BOOL, value, 0}; }
 static inline of_scalar of_int_scalar(int64_t value) { return (of_scalar){OF_INT64, value, 0}; }
@@ -53,7 +60,9 @@ static inline double of_scalar_value(of_scalar value) {
 }
 
 /* dtypes */
-static inline bool of_is_float(of_dtype dtype) { return dtype >= OF_FLOAT16; }
+static inline bool of_is_float(of_dtype dtype) {
+    return OF_FLOAT16 <= dtype && dtype <= OF_FLOAT64;
+}
 static inline of_dtype of_dtype_of(const of_tensor *t) {
     return t->origin == OF_NUMBER && t->dtype == OF_FLOAT64 ? OF_FLOAT32 : t->dtype;
 }
@@ -76,6 +85,7 @@ bool of_same_ints(of_ints a, of_ints b);
 bool of_contains(of_ints list, int64_t value);
 int64_t of_position(of_call *call, int64_t index, int64_t length);
 int64_t of_int_at(of_call *call, of_ints list, int64_t index);
+double of_float_at(of_call *call, of_floats list, int64_t index);
 const of_tensor *of_tensor_at(of_call *call, of_tensors list, int64_t index);
 void of_push(of_call *call, of_dims *dims, int64_t value);
 void of_extend(of_call *call, of_dims *dims, of_ints values);
@@ -84,5 +94,6 @@ of_dims of_axes(of_call *call, const char *name, of_ints dims, int64_t rank);
 
 #include "rules_data.h"
 #include "rules_tensors.h"
+#include "rules_views.h"
 
 #endif

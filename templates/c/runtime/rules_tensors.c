@@ -1,109 +1,10 @@
 #include "rules.h"
 
-static bool valid_shape(of_call *call, of_ints shape, int64_t item_size) {
-    of_dims checked = {0};
-    of_extend(call, &checked, shape);
-    for (int64_t d = 0; d < checked.count; d++)
-        if (shape.items[d] < 0) of_refuse(call, "the shape %l has a negative size", shape);
-    int64_t bytes = item_size;
-    for (int64_t d = 0; d < checked.count && of_ok(call); d++) {
-        int64_t size = of_max(shape.items[d], 1);
-        if ((size | bytes) >> 31 && size > INT64_MAX / bytes)
-            of_refuse(call, "the size of shape %l overflows 64 bits (a limit)", shape);
-        else bytes *= size;
-    }
-    return of_ok(call);
-}
-
-static bool valid_order(of_call *call, of_ints dims, int64_t rank) {
-    bool valid = dims.count == rank;
-    for (int64_t d = 0; valid && d < rank; d++) valid = of_contains(dims, d);
-    if (!valid) of_refuse(call, "%l is not an order of %i dims", dims, rank);
-    return of_ok(call);
-}
-
-/* `dim_order` lists the dims from outermost to innermost; when empty, row-major. */
-static void make_dense(of_tensor *t, of_ints shape, of_ints dim_order) {
-    int64_t step = 1;
-    t->rank = shape.count;
-    for (int64_t i = shape.count - 1; i >= 0; i--) {
-        int64_t d = dim_order.count ? dim_order.items[i] : i;
-        t->shape[d] = shape.items[d];
-        t->strides[d] = step;
-        step *= of_max(shape.items[d], 1);
-    }
-}
-
-bool of_is_row_major(const of_tensor *t) {
-    int64_t step = 1;
-    if (of_numel(t) == 0) return true;
-    for (int64_t d = t->rank - 1; d >= 0; step *= t->shape[d--])
-        if (t->shape[d] != 1 && t->strides[d] != step) return false;
-    return true;
-}
-
-/* Views */
-
-of_tensor of_permute(of_call *call, const of_tensor *t, of_ints dims) {
-    if (of_absent(t) || !valid_order(call, dims, t->rank)) return of_no_tensor;
-    of_tensor view = *t;
-    for (int64_t d = 0; d < t->rank; d++) {
-        view.shape[d] = t->shape[dims.items[d]];
-        view.strides[d] = t->strides[dims.items[d]];
-    }
-    return view;
-}
-
-of_tensor of_reshape(of_call *call, const of_tensor *t, of_ints shape) {
-    if (of_absent(t) || !valid_shape(call, shape, 1)) return of_no_tensor;
-    of_tensor view = *t;
-    make_dense(&view, shape, OF_NO_INTS);
-    if (of_numel(&view) != of_numel(t)) of_refuse(call, "%t cannot be viewed as %l", t, shape);
-    if (!of_ok(call)) return of_no_tensor;
-    if (of_is_row_major(t)) return view;
-    for (int64_t d = 0, from = 0; d < view.rank; d++) {
-        if (view.shape[d] == 1) continue;
-        while (t->shape[from] == 1) from++;
-        if (t->shape[from] != view.shape[d]) {
-            of_refuse(call, "%t is not row-major, so it cannot be viewed as %l", t, shape);
-            return of_no_tensor;
-        }
-        view.strides[d] = t->strides[from++];
-    }
-    return view;
-}
-
-of_tensor of_slice(of_call *call, const of_tensor *t, int64_t dim, int64_t start, int64_t count,
-                   int64_t step) {
-    if (of_absent(t)) return of_no_tensor;
-    bool inside = 0 <= dim && dim < t->rank && start >= 0 && count >= 0 && step > 0;
-    if (inside && count)
-        inside = start < t->shape[dim] && count - 1 <= (t->shape[dim] - 1 - start) / step;
-    if (!inside)
-        of_refuse(call, "dim %i of %t has no %i elements from %i on", dim, t, count, start);
-    if (t->origin == OF_POSITION) of_refuse(call, "positions cannot be sliced");
-    if (!of_ok(call)) return of_no_tensor;
-    of_tensor view = *t;
-    view.shape[dim] = count;
-    if (count > 1) view.strides[dim] *= step;
-    /* A result has no data while planning. */
-    if (t->data && of_numel(&view)) view.data = of_address(t, start * t->strides[dim]);
-    return view;
-}
-
-of_tensor of_positions(of_call *call, of_ints shape) {
-    of_tensor t = {.dtype = OF_INT64, .origin = OF_POSITION};
-    if (valid_shape(call, shape, 8)) make_dense(&t, shape, OF_NO_INTS);
-    return t;
-}
-
-/* Results */
-
 const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order) {
     if (call->output_count == OF_MAX_TENSORS)
         of_refuse(call, "there would be more than %i results (a limit)", (int64_t)OF_MAX_TENSORS);
-    if (!valid_shape(call, shape, of_item_size(dtype))) return &of_no_tensor;
-    if (dim_order.count && !valid_order(call, dim_order, shape.count)) return &of_no_tensor;
+    if (!of_valid_shape(call, shape, of_item_size(dtype))) return &of_no_tensor;
+    if (dim_order.count && !of_valid_order(call, dim_order, shape.count)) return &of_no_tensor;
     if (call->output_count == call->output_capacity) {
         call->status = OF_NEED_ROOM;
         return &of_no_tensor;
@@ -112,7 +13,7 @@ const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints di
     planned.data = NULL;
     planned.dtype = dtype;
     planned.origin = OF_STORED;
-    make_dense(&planned, shape, dim_order);
+    of_make_dense(&planned, shape, dim_order);
     if (!call->running) {
         *result = planned;
         return result;
@@ -142,14 +43,6 @@ bool of_built_for(of_call *call, of_dtype compiled) {
 
 /* What kernels need */
 
-void of_require_broadcast(of_call *call, const char *name, const of_tensor *t, of_ints shape) {
-    int64_t lead = shape.count - t->rank;
-    bool fits = lead >= 0;
-    for (int64_t d = 0; fits && d < t->rank; d++)
-        fits = t->shape[d] == 1 || t->shape[d] == shape.items[lead + d];
-    if (!fits) of_refuse(call, "%s is %t, which does not broadcast to %l", name, t, shape);
-}
-
 void of_plan_copy(of_call *call, const of_tensor *source, const of_tensor *target) {
     if (of_numel(target)) of_require_broadcast(call, "the source", source, of_shape(target));
 }
@@ -164,6 +57,43 @@ void of_require_gather(of_call *call, const of_tensor *source, int64_t dim, cons
         fits = d == dim || source->shape[d] >= target->shape[lead + d];
     if (!fits)
         of_refuse(call, "cannot gather %t along dim %i of %t by %t", target, dim, source, index);
+}
+
+void of_require_scatter(of_call *call, const of_tensor *source, int64_t dim, const of_tensor *index,
+                        const of_tensor *target) {
+    of_require_broadcast(call, "the source", source, of_shape(index));
+    bool fits = index->rank == target->rank && 0 <= dim && dim < target->rank &&
+                (index->dtype == OF_INT32 || index->dtype == OF_INT64);
+    for (int64_t d = 0; fits && of_numel(index) && d < index->rank; d++)
+        fits = d == dim || index->shape[d] <= target->shape[d];
+    if (!fits) of_refuse(call, "cannot scatter along dim %i of %t by %t", dim, target, index);
+}
+
+void of_plan_windows(of_call *call, const of_tensor *source, const of_tensor *target,
+                     int64_t axes) {
+    bool fits = 1 <= axes && axes <= of_min(source->rank, OF_MAX_WINDOW_AXES) &&
+                target->rank == source->rank && of_dtype_of(source) == target->dtype;
+    int64_t count = 0;
+    for (int64_t d = 0; fits && d < source->rank; d++) {
+        if (d < source->rank - axes) fits = source->shape[d] == target->shape[d];
+        else if (of_numel(target)) count += target->shape[d];
+    }
+    if (!fits) of_refuse(call, "windows over %i dims of %t do not give %t", axes, source, target);
+    call->windows = of_reserve(call, of_multiply(call, count, sizeof(of_window)));
+}
+
+/* Successive reservations are adjacent, so the first one's address serves for all the axes. */
+void of_plan_weights(of_call *call, int64_t windows, int64_t count) {
+    const int64_t total = of_multiply(call, windows, of_max(count, 0));
+    double *weights = of_reserve(call, of_multiply(call, total, sizeof *weights));
+    if (!call->weights) call->weights = weights;
+}
+
+void of_add_window(of_call *call, int64_t start, int64_t count, int64_t step, double divisor) {
+    const int64_t far = (int64_t)1 << 61; /* kernels may add a few starts and steps */
+    if (count < 0 || step < 1 || start <= -far || start >= far || step >= far)
+        of_refuse(call, "a window cannot have %i taps from %i on, %i apart", count, start, step);
+    if (of_ok(call)) call->windows[call->window_count++] = (of_window){start, count, step, divisor};
 }
 
 void of_require_product(of_call *call, const of_tensor *result, const of_tensor *a,

@@ -1,0 +1,35 @@
+"""Analyses what each family's key says. Besides a Kernel, each adds the checks that keep its
+kernel inside its operands, whatever the op's own rules forget."""
+
+from __future__ import annotations
+
+from ..errors import SourceError
+from ..load import Entry
+from ..model import Kernel
+from ..rules.lists import Mistake
+from ..rules.op_rules import OpRules
+from .base import Family
+from .formulas import analyze_map, analyze_matmul, analyze_reduce
+from .moves import analyze_copy, analyze_gather, analyze_scatter
+from .own import analyze_own
+from .window import analyze_window
+
+_FAMILIES = {
+    "map": analyze_map,
+    "matmul": analyze_matmul,
+    "reduce": analyze_reduce,
+    "copy": analyze_copy,
+    "gather": analyze_gather,
+    "scatter": analyze_scatter,
+    "window": analyze_window,
+    "own": analyze_own,
+}
+
+
+def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
+    if "compute" in entry.fields and entry.family in ("copy", "gather"):
+        raise SourceError(entry.fields["compute"].locate(), f"{entry.family} computes nothing")
+    try:
+        return _FAMILIES[entry.family](Family(entry, rules))
+    except Mistake as mistake:
+        raise SourceError(entry.family_location, str(mistake)) from None

@@ -1,0 +1,122 @@
+"""What the analysis of every family can do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..errors import SourceError, did_you_mean
+from ..formula import Formula
+from ..formula_reader import FormulaReader
+from ..load import Entry
+from ..rules import ir, values
+from ..rules.expressions import located
+from ..rules.functions import call_builtin
+from ..rules.lists import Literal, Value
+from ..rules.op_rules import OpRules
+from ..rules.primitives import apply, negate
+from ..schema import Kind
+
+MAX_OPERANDS = 12  # OF_MAX_OPERANDS in loops.h
+
+
+class Family:
+    def __init__(self, entry: Entry, rules: OpRules) -> None:
+        self.entry = entry
+        self.rules = rules
+        self.builder = rules.builder
+
+    def error(self, cause: str) -> SourceError:
+        return SourceError(self.entry.family_location, cause)
+
+    def expect(self, *keys: str, optional: tuple[str, ...] = ()) -> None:
+        family = self.entry.family
+        for key, snippet in self.entry.family_fields.items():
+            if key not in (known := keys + optional):
+                hint = did_you_mean(key, known) or f"; its keys are {', '.join(known)}"
+                raise SourceError(snippet.locate(), f"{family} has no key '{key}'{hint}")
+        for key in keys:
+            if key not in self.entry.family_fields:
+                raise self.error(f"{family} needs '{key}'")
+
+    def field(self, key: str, convert: Callable[[Value], Value] = lambda value: value) -> Value:
+        snippet = self.entry.family_fields.get(key) or self.entry.fields[key]
+        node, scope = snippet.expression(), self.rules.scope.within(snippet)
+        with located(scope, node):
+            return convert(self.rules.lower(node, scope, _VARIABLE_NAMES.get(key, key)))
+
+    def typed(self, key: str, kind: Kind) -> ir.Expr:
+        value = self.field(key, lambda value: values.convert(self.builder, value, kind))
+        return self.builder.let(_VARIABLE_NAMES.get(key, key), values.as_expr(self.builder, value))
+
+    def do(self, primitive: str, *args: ir.Expr) -> None:
+        self.builder.emit(ir.Do(apply(primitive, *args)))
+
+    def require_shape(self, name: str, tensor: ir.Expr, shape: ir.Expr) -> None:
+        with self.builder.when(negate(apply("same_ints", apply("shape", tensor), shape))):
+            self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but must have shape ", shape)))
+
+    def require_int64(self, name: str, tensor: ir.Expr) -> None:
+        with self.builder.when(apply("!=", apply("dtype", tensor), ir.Const("int64", Kind.DTYPE))):
+            self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but positions are int64")))
+
+    def require_new(self, name: str, tensor: ir.Expr) -> None:
+        """For kernels that write a whole result in row-major order."""
+        result = self.rules.result_seen_through(tensor)
+        if result is None or not result.is_row_major:
+            raise self.error(f"'{name}' must be a row-major result, or a reshape of one")
+
+    def compute_in(self, natural: Callable[[], ir.Expr], needs_float: bool = False) -> ir.Expr:
+        dtype = self.typed("compute", Kind.DTYPE) if "compute" in self.entry.fields else natural()
+        dtype = self.builder.let("dtype", dtype)
+        self.do("compute_in", dtype, ir.Const(needs_float, Kind.BOOL))
+        return dtype
+
+    def formula(self) -> tuple[Formula, FormulaReader]:
+        reader = FormulaReader(self.rules, self.entry.family, self.entry.family_fields["do"])
+        formula = reader.read()
+        if len(formula.operands) + len(formula.outputs) > MAX_OPERANDS:
+            raise self.error(f"a formula may use at most {MAX_OPERANDS} tensors (a limit)")
+        return formula, reader
+
+    def formula_dtype(self, formula: Formula, factors: tuple[ir.Expr, ...] = ()) -> ir.Expr:
+        """That of the first numeric result if it is a float. Otherwise the operands have a say,
+        so that none is cut to an integer before the formula sees it."""
+        results = {output.tensor for output in formula.outputs}
+        tensors = [o.tensor for o in formula.operands if not o.is_truth and o.tensor not in results]
+
+        def promoted(*voters: ir.Expr) -> ir.Expr:
+            everyone = Literal((*voters, *tensors, *factors))
+            return values.as_expr(
+                self.builder, call_builtin("promote", self.builder, [everyone], [], None)
+            )
+
+        def natural() -> ir.Expr:
+            numeric = [
+                o.tensor for o in formula.outputs if not (o.step.is_truth or o.step.is_position)
+            ]
+            if not numeric:
+                return promoted(*(value for _, value in formula.uniforms))
+            result = apply("dtype", numeric[0])
+            if not tensors and not factors:
+                return result
+            return apply("choose", apply("is_float", result), result, promoted(result))
+
+        dtype = self.compute_in(natural, formula.needs_float)
+        if formula.needs_integers:
+            if formula.needs_float:
+                raise self.error("a formula cannot mix bit operators with float maths")
+            with self.builder.when(apply("is_float", dtype)):
+                self.builder.emit(ir.Refuse(("the formula works on bits, so it cannot be ", dtype)))
+        return dtype
+
+    def fit_elements(self, formula: Formula, domain: ir.Expr) -> None:
+        shape = apply("shape", domain)
+        for operand in formula.operands:
+            if operand.tensor != domain:
+                self.do("require_broadcast", ir.text(operand.name), operand.tensor, shape)
+        for output in formula.outputs:
+            if output.tensor != domain and not output.step.per_row:
+                self.require_shape(output.step.name, output.tensor, shape)
+
+
+_VARIABLE_NAMES = {"from": "source", "to": "target", "compute": "dtype"}

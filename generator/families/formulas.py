@@ -1,0 +1,68 @@
+"""The map, matmul and reduce families."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..formula import Formula, Load, Operand, Uniform, parts_of
+from ..model import Kernel
+from ..rules import ir, values
+from ..rules.lists import Literal, Seq, Value
+from ..rules.primitives import apply
+from ..schema import Kind
+from .base import Family
+
+
+def analyze_map(family: Family) -> Kernel:
+    family.expect("do")
+    formula, _ = family.formula()
+    family.fit_elements(formula, formula.outputs[0].tensor)
+    return Kernel((("dtype", family.formula_dtype(formula)),), formula)
+
+
+def analyze_matmul(family: Family) -> Kernel:
+    family.expect("do")
+    formula, reader = family.formula()
+    if reader.factors is None or len(family.rules.results) != 1:
+        raise family.error("a matmul formula has one result, made from DOT(a, b)")
+    out, (left, right) = formula.outputs[0].tensor, reader.factors
+    dtype = family.formula_dtype(formula, reader.factors)
+    family.do("require_product", out, left, right)
+    family.fit_elements(formula, out)
+    return Kernel((("dtype", dtype), ("left", left), ("right", right)), formula)
+
+
+def analyze_reduce(family: Family) -> Kernel:
+    family.expect("over", "do")
+    builder = family.builder
+
+    def listed(value: Value) -> Value:
+        return values.convert(
+            builder, value if isinstance(value, Seq) else Literal((value,)), Kind.INTS
+        )
+
+    written = values.as_expr(builder, family.field("over", listed))
+    formula, _ = family.formula()
+    if not any(step.reducer for step in formula.steps):
+        raise family.error("a reduce formula needs SUM, PROD, MAX, MIN, ANY, ALL, ARGMAX or ARGMIN")
+    domain = _reduced_operand(formula)
+    rank = apply("rank", domain.tensor)
+    over = builder.declare("over", apply("axes", ir.text("the reduced dim"), written, rank))
+    formula = replace(formula, operands=(domain, *(o for o in formula.operands if o != domain)))
+    if any(node == Uniform("COUNT") for step in formula.steps for node in parts_of(step.value)):
+        count = builder.declare("count", apply("reduced_count", domain.tensor, over))
+        counted = ("COUNT", values.convert(builder, count, Kind.SCALAR))
+        formula = replace(formula, uniforms=(*formula.uniforms, counted))
+    family.fit_elements(formula, domain.tensor)
+    for output in formula.outputs:
+        if output.step.per_row:
+            family.do("require_row_result", output.tensor, domain.tensor, over)
+        if output.step.is_position:
+            family.require_int64(output.step.name, output.tensor)
+    return Kernel((("dtype", family.formula_dtype(formula)), ("over", over)), formula)
+
+
+def _reduced_operand(formula: Formula) -> Operand:
+    """The first tensor that the formula reads; `over` names its dims."""
+    first = next(n for step in formula.steps for n in parts_of(step.value) if isinstance(n, Load))
+    return next(operand for operand in formula.operands if operand.name == first.name)

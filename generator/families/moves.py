@@ -1,0 +1,93 @@
+"""The copy, gather and scatter families."""
+
+from __future__ import annotations
+
+from ..errors import SourceError
+from ..model import Kernel
+from ..ownership import check_moves
+from ..rules import ir, lists, values
+from ..rules.lists import Seq, Value
+from ..rules.primitives import apply, minus
+from ..schema import Kind
+from .base import Family
+
+
+def analyze_copy(family: Family) -> Kernel:
+    if not family.entry.family_fields:
+        return Kernel()
+    family.expect("from", "to")
+    builder = family.builder
+
+    def tensors(value: Value) -> Value:
+        values.convert(
+            builder, value.example(builder) if isinstance(value, Seq) else value, Kind.TENSOR
+        )
+        return value
+
+    sources, targets = family.field("from", tensors), family.field("to", tensors)
+    if isinstance(sources, Seq) != isinstance(targets, Seq):
+        raise family.error("'from' and 'to' must be two tensors, or two lists of tensors")
+
+    def each_pair(primitive: str) -> None:
+        def visit(pair: Value) -> None:
+            assert isinstance(pair, tuple)
+            family.do(primitive, *(values.convert(builder, side, Kind.TENSOR) for side in pair))
+
+        if isinstance(sources, Seq) and isinstance(targets, Seq):
+            lists.zipped(builder, [sources, targets]).each(builder, visit)
+        else:
+            visit((sources, targets))
+
+    if isinstance(sources, Seq) and isinstance(targets, Seq):
+        given, wanted = sources.length(builder), targets.length(builder)
+        if given != wanted:
+            with builder.when(apply("!=", given, wanted)):
+                builder.emit(ir.Refuse(("cannot copy ", given, " tensors into ", wanted)))
+    each_pair("plan_copy")
+    check_moves(family.rules)
+    with builder.block() as copies:
+        each_pair("copy")
+    return Kernel(copies=tuple(copies))
+
+
+def analyze_gather(family: Family) -> Kernel:
+    family.expect("from", "dim", "index", "to")
+    kinds = {"from": Kind.TENSOR, "dim": Kind.INT, "index": Kind.TENSOR, "to": Kind.TENSOR}
+    given = {key: family.typed(key, kind) for key, kind in kinds.items()}
+    family.do("require_gather", *given.values())
+    check_moves(family.rules)
+    _require_in_range(family, given["index"], given["from"], given["dim"], used_by=given["to"])
+    return Kernel(tuple(given.items()))
+
+
+def analyze_scatter(family: Family) -> Kernel:
+    family.expect("onto", "from", "dim", "index", "to", optional=("combine",))
+    keys = ("onto", "from", "dim", "index", "to")
+    given = {key: family.typed(key, Kind.INT if key == "dim" else Kind.TENSOR) for key in keys}
+    combine = family.entry.family_fields.get("combine")
+    if combine and combine.text not in ("set", "add"):
+        raise SourceError(combine.locate(), "'combine' is set or add")
+    reducer = combine.text if combine else "set"
+    family.require_new("to", given["to"])
+    family.do("require_broadcast", ir.text("onto"), given["onto"], apply("shape", given["to"]))
+    family.do("require_scatter", *(given[key] for key in keys[1:]))
+    check_moves(family.rules)
+    if reducer == "add":
+        family.compute_in(lambda: apply("dtype", given["to"]))
+    _require_in_range(family, given["index"], given["to"], given["dim"], used_by=given["index"])
+    return Kernel((*given.items(), ("add", ir.Const(reducer == "add", Kind.BOOL))), reducer=reducer)
+
+
+def _require_in_range(
+    family: Family, index: ir.Expr, indexed: ir.Expr, dim: ir.Expr, used_by: ir.Expr
+) -> None:
+    builder, zero = family.builder, ir.integer(0)
+    # The entry's own rule, if it has one, comes first and has the better words.
+    with builder.block() as check, builder.when(apply(">", apply("numel", used_by), zero)):
+        size = builder.let("size", apply("int_at", apply("shape", indexed), dim))
+        data = lists.Data(index, zero, apply("numel", index))
+        culprit = builder.declare("culprit", data.first_outside(zero, minus(size, ir.integer(1))))
+        with builder.when(apply(">=", culprit, zero)):
+            value = data.at(builder, culprit, trusted=True)
+            builder.emit(ir.Refuse(("the index ", value, " is outside a dim of size ", size)))
+    family.rules.data_rules += tuple(check)

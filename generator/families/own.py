@@ -1,0 +1,58 @@
+"""The `own` family: a call to a hand-written routine."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from ..errors import did_you_mean
+from ..model import Kernel
+from ..paths import TEMPLATES
+from ..rules import ir, values
+from ..rules.expressions import located
+from ..rules.lists import Maybe
+from ..rules.primitives import apply
+from ..schema import Kind
+from .base import Family
+
+
+def _routines() -> dict[str, int]:
+    """Each `own` kernel, and how many arguments it takes after the context."""
+    found = {}
+    for path in (TEMPLATES / "c" / "own").glob("*.h"):
+        if declared := re.search(rf"\bvoid {path.stem}_run\(([^)]*)\)", path.read_text("utf-8")):
+            found[path.stem] = declared[1].count(",")
+    return found
+
+
+def analyze_own(family: Family) -> Kernel:
+    family.expect("do")
+    snippet = family.entry.family_fields["do"]
+    node, scope = snippet.expression(), family.rules.scope.within(snippet)
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.keywords):
+        raise snippet.error(node, "'own' is a call, such as convolution(out, input, weight)")
+    routine = node.func.id
+    routines = _routines()
+    if routine not in routines:
+        hint = did_you_mean(routine, routines)
+        raise snippet.error(node, f"there is no templates/c/own/{routine}.h with a routine{hint}")
+    if len(node.args) != routines[routine]:
+        raise snippet.error(node, f"{routine} takes {routines[routine]} arguments")
+    given = []
+    for arg in node.args:
+        with located(scope, arg):
+            value = family.rules.lower(arg, scope)
+            inner = value.value if isinstance(value, Maybe) else value
+            is_tensor = isinstance(inner, ir.Expr) and inner.kind is Kind.TENSOR
+            given.append(
+                (ast.unparse(arg), values.as_expr(family.builder, inner if is_tensor else value))
+            )
+
+    def natural() -> ir.Expr:
+        for _, value in given:
+            if value.kind is Kind.TENSOR:
+                return apply("dtype", value)
+        raise snippet.error(node, "with no tensor argument, 'compute' must name the dtype")
+
+    family.compute_in(natural)
+    return Kernel(tuple(given), routine=routine)
