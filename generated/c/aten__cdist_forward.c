@@ -14,16 +14,17 @@ typedef struct {
 } uniforms;
 
 /* Lanes run along the reduced dims, and rows are taken one at a time. */
-static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const void *closure) {
+static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real left_buffer[OF_LINE];
     of_real right_buffer[OF_LINE];
+    const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     for (int64_t row = 0; row < rows; row++) {
-        of_wide sum_1_total = 0;
-        of_wide max_3_total = OF_LOWEST;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total sum_1_total = {0, 0};
+        of_total max_3_total = {OF_LOWEST, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *left_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, left_buffer);
             const of_real *right_line = of_line_in(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, right_buffer);
             of_partial sum_1_partial = of_partial_from(0);
@@ -45,11 +46,26 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 OF_ACCUMULATE(sum_1_partial, v_add, v_select(fresh, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))), v_splat(0)));
                 OF_ACCUMULATE(max_3_partial, v_max, v_select(fresh, d, v_splat(OF_LOWEST)));
             }
-            sum_1_total = of_fold_sum(sum_1_total, of_finish_sum(sum_1_partial));
-            max_3_total = of_fold_max(max_3_total, of_finish_max(max_3_partial));
+            const of_real sum_1_line_total = of_finish_sum(sum_1_partial);
+            sum_1_total.value = of_fold_sum(sum_1_total.value, sum_1_line_total);
+            const of_real max_3_line_total = of_finish_max(max_3_partial);
+            max_3_total.value = of_fold_max(max_3_total.value, max_3_line_total);
         }
-        const of_vec sum_1 = v_splat((of_real)sum_1_total);
-        const of_vec max_3 = v_splat((of_real)max_3_total);
+        if (the_part && the_part->pass == 0) {
+            of_part_totals(the_part, 0)[the_part->own] = sum_1_total;
+            of_part_totals(the_part, 1)[the_part->own] = max_3_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
+            sum_1_total.value = of_fold_sum(sum_1_total.value, left.value);
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
+            max_3_total.value = of_fold_max(max_3_total.value, left.value);
+        }
+        const of_vec sum_1 = v_splat((of_real)sum_1_total.value);
+        const of_vec max_3 = v_splat((of_real)max_3_total.value);
         const of_vec total = sum_1;
         const of_vec out = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test__ ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
         of_row_result(problem, 2, offsets[2] + row * problem->row_strides[2], out);
@@ -209,6 +225,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {&right, OF_COMPUTE, dtype},
         {out, OF_COMPUTE, OF_COMPUTE},
     };
+    of_total the_totals[2 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -219,6 +236,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 9,
+        .passes = 1,
+        .in_order = false,
+        .totals = the_totals,
     });
     return call->status;
 }

@@ -10,18 +10,19 @@ typedef struct {
 } uniforms;
 
 /* Lanes run along the reduced dims, and rows are taken one at a time. */
-static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const void *closure) {
+static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real x_buffer[OF_LINE];
     of_real gain_buffer[OF_LINE];
     of_real shift_buffer[OF_LINE];
     of_real y_buffer[OF_LINE];
+    const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     for (int64_t row = 0; row < rows; row++) {
-        of_wide sum_0_total = 0;
-        of_wide sum_2_total = 0;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total sum_0_total = {0, 0};
+        of_total sum_2_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
             of_partial sum_0_partial = of_partial_from(0);
             of_partial sum_2_partial = of_partial_from(0);
@@ -38,16 +39,31 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, x, v_splat(0)));
                 OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
             }
-            sum_0_total = of_fold_sum(sum_0_total, of_finish_sum(sum_0_partial));
-            sum_2_total = of_fold_sum(sum_2_total, of_finish_sum(sum_2_partial));
+            const of_real sum_0_line_total = of_finish_sum(sum_0_partial);
+            sum_0_total.value = of_fold_sum(sum_0_total.value, sum_0_line_total);
+            const of_real sum_2_line_total = of_finish_sum(sum_2_partial);
+            sum_2_total.value = of_fold_sum(sum_2_total.value, sum_2_line_total);
         }
-        const of_vec sum_0 = v_splat((of_real)sum_0_total);
-        const of_vec sum_2 = v_splat((of_real)sum_2_total);
+        if (the_part && the_part->pass == 0) {
+            of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
+            of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
+            sum_0_total.value = of_fold_sum(sum_0_total.value, left.value);
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
+            sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
+        }
+        const of_vec sum_0 = v_splat((of_real)sum_0_total.value);
+        const of_vec sum_2 = v_splat((of_real)sum_2_total.value);
         const of_vec mean = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
         const of_vec shrink = v_div(v_splat(1), v_max(sum_2, v_splat(1)));
-        of_wide sum_5_total = 0;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total sum_5_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
             of_partial sum_5_partial = of_partial_from(0);
             int64_t i = 0;
@@ -63,14 +79,23 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec deviation = v_mul(v_sub(x, mean), shrink);
                 OF_ACCUMULATE(sum_5_partial, v_add, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
             }
-            sum_5_total = of_fold_sum(sum_5_total, of_finish_sum(sum_5_partial));
+            const of_real sum_5_line_total = of_finish_sum(sum_5_partial);
+            sum_5_total.value = of_fold_sum(sum_5_total.value, sum_5_line_total);
         }
-        const of_vec sum_5 = v_splat((of_real)sum_5_total);
+        if (the_part && the_part->pass == 1) {
+            of_part_totals(the_part, 2)[the_part->own] = sum_5_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
+            sum_5_total.value = of_fold_sum(sum_5_total.value, left.value);
+        }
+        const of_vec sum_5 = v_splat((of_real)sum_5_total.value);
         const of_vec variance = v_div(sum_5, v_splat(u.COUNT));
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
         const of_vec rstd = v_mul(unit, v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
             const of_real *gain_line = of_line_in(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, gain_buffer);
             const of_real *shift_line = of_line_in(problem, 2, offsets[2] + row * problem->row_strides[2], start, n, shift_buffer);
@@ -84,6 +109,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 v_store(y_line + i, y);
             }
             of_line_done(problem, 3, offsets[3] + row * problem->row_strides[3], start, n, y_buffer);
+        }
+        if (the_part && the_part->pass == 2) {
+            return;
         }
         of_row_result(problem, 4, offsets[4] + row * problem->row_strides[4], mean);
         of_row_result(problem, 5, offsets[5] + row * problem->row_strides[5], rstd);
@@ -288,6 +316,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {mean, OF_COMPUTE, OF_COMPUTE},
         {rstd, OF_COMPUTE, OF_COMPUTE},
     };
+    of_total the_totals[3 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -298,6 +327,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 7,
+        .passes = 3,
+        .in_order = false,
+        .totals = the_totals,
     });
     return call->status;
 }

@@ -9,15 +9,16 @@ typedef struct {
 } uniforms;
 
 /* Lanes run along the reduced dims, and rows are taken one at a time. */
-static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const void *closure) {
+static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     (void)u;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
+    const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     for (int64_t row = 0; row < rows; row++) {
-        of_wide any_0_total = OF_LOWEST;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total any_0_total = {OF_LOWEST, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
             of_partial any_0_partial = of_partial_from(OF_LOWEST);
             int64_t i = 0;
@@ -31,9 +32,18 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec self = v_load(self_line + i);
                 OF_ACCUMULATE(any_0_partial, v_max, v_select(fresh, v_number(v_nonzero(self)), v_splat(OF_LOWEST)));
             }
-            any_0_total = of_fold_max(any_0_total, of_finish_max(any_0_partial));
+            const of_real any_0_line_total = of_finish_max(any_0_partial);
+            any_0_total.value = of_fold_max(any_0_total.value, any_0_line_total);
         }
-        const of_vec any_0 = v_splat((of_real)any_0_total);
+        if (the_part && the_part->pass == 0) {
+            of_part_totals(the_part, 0)[the_part->own] = any_0_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
+            any_0_total.value = of_fold_max(any_0_total.value, left.value);
+        }
+        const of_vec any_0 = v_splat((of_real)any_0_total.value);
         const of_mask out = v_gt(any_0, v_splat(0));
         of_row_result(problem, 1, offsets[1] + row * problem->row_strides[1], v_number(out));
     }
@@ -87,6 +97,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {self, OF_COMPUTE, dtype},
         {out, OF_COMPUTE, OF_COMPUTE},
     };
+    of_total the_totals[1 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -97,6 +108,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 1,
+        .passes = 1,
+        .in_order = false,
+        .totals = the_totals,
     });
     return call->status;
 }

@@ -10,14 +10,15 @@ typedef struct {
 } uniforms;
 
 /* Lanes run along the reduced dims, and rows are taken one at a time. */
-static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const void *closure) {
+static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
+    const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     for (int64_t row = 0; row < rows; row++) {
-        of_wide sum_0_total = 0;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total sum_0_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
             of_partial sum_0_partial = of_partial_from(0);
             int64_t i = 0;
@@ -31,13 +32,22 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec self = v_load(self_line + i);
                 OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, self, v_splat(0)));
             }
-            sum_0_total = of_fold_sum(sum_0_total, of_finish_sum(sum_0_partial));
+            const of_real sum_0_line_total = of_finish_sum(sum_0_partial);
+            sum_0_total.value = of_fold_sum(sum_0_total.value, sum_0_line_total);
         }
-        const of_vec sum_0 = v_splat((of_real)sum_0_total);
+        if (the_part && the_part->pass == 0) {
+            of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
+            sum_0_total.value = of_fold_sum(sum_0_total.value, left.value);
+        }
+        const of_vec sum_0 = v_splat((of_real)sum_0_total.value);
         const of_vec centre = v_div(sum_0, v_splat(u.COUNT));
-        of_wide sum_2_total = 0;
-        for (int64_t start = 0; start < count; start += OF_LINE) {
-            const int64_t n = of_min(count - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        of_total sum_2_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
             of_partial sum_2_partial = of_partial_from(0);
             int64_t i = 0;
@@ -51,9 +61,18 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec self = v_load(self_line + i);
                 OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_mul(v_sub(self, centre), v_sub(self, centre)), v_splat(0)));
             }
-            sum_2_total = of_fold_sum(sum_2_total, of_finish_sum(sum_2_partial));
+            const of_real sum_2_line_total = of_finish_sum(sum_2_partial);
+            sum_2_total.value = of_fold_sum(sum_2_total.value, sum_2_line_total);
         }
-        const of_vec sum_2 = v_splat((of_real)sum_2_total);
+        if (the_part && the_part->pass == 1) {
+            of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
+            sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
+        }
+        const of_vec sum_2 = v_splat((of_real)sum_2_total.value);
         const of_vec out = v_div(sum_2, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), (u.unbiased ? v_splat(1) : v_splat(0))), v_splat(0)), v_splat(0)));
         of_row_result(problem, 1, offsets[1] + row * problem->row_strides[1], out);
     }
@@ -170,6 +189,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {self, OF_COMPUTE, dtype},
         {out, OF_COMPUTE, OF_COMPUTE},
     };
+    of_total the_totals[2 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -180,6 +200,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 2,
+        .passes = 2,
+        .in_order = false,
+        .totals = the_totals,
     });
     return call->status;
 }

@@ -48,8 +48,22 @@ def is_bare_product(formula: Formula) -> bool:
 @dataclass(frozen=True)
 class Reducer:
     step: Step
-    identity: str
-    combine: str
+    kind: str  # sum, prod, max or min
+    locates: bool  # the result is where the extreme is
+    number: int  # among all of the formula's reducers
+
+    @property
+    def identity(self) -> str:
+        return _IDENTITIES[self.kind]
+
+    @property
+    def combine(self) -> str:
+        return _COMBINERS[self.kind]
+
+    @property
+    def operand(self) -> str | None:
+        """The operand that is reduced as it is, if any."""
+        return self.step.value.name if isinstance(self.step.value, f.Load) else None
 
 
 @dataclass(frozen=True)
@@ -66,15 +80,21 @@ class Pass:
     reuses: tuple[Step, ...]
 
 
+def _reducers(formula: Formula) -> list[Reducer]:
+    found = [(step, step.reducer) for step in formula.steps if step.reducer]
+    return [
+        Reducer(step, name.removeprefix("arg"), name.startswith("arg"), number)
+        for number, (step, name) in enumerate(found)
+    ]
+
+
 def passes(formula: Formula) -> list[Pass]:
     """A pass for each level of reducers, and one more when there are per-element results."""
     levels = max(step.stage for step in formula.steps)
     stores = tuple(output for output in formula.outputs if not output.step.per_row)
-    reduced = [
-        [step for step in formula.steps if step.reducer and step.stage == level + 1]
-        for level in range(levels)
-    ]
-    wanted = [set().union(*(names_read(step.value) for step in steps)) for steps in reduced]
+    reducers = _reducers(formula)
+    reduced = [tuple(r for r in reducers if r.step.stage == level + 1) for level in range(levels)]
+    wanted = [set().union(*(names_read(r.step.value) for r in each)) for each in reduced]
     if stores:
         wanted.append({output.step.name for output in stores})
     for names in wanted:
@@ -92,11 +112,7 @@ def passes(formula: Formula) -> list[Pass]:
                 loads=tuple(operand for operand in formula.operands if operand.name in names),
                 steps=steps,
                 row_inputs=tuple(s for s in formula.steps if s.name in names and s.per_row),
-                reducers=tuple(
-                    Reducer(step, _IDENTITIES[step.reducer], _COMBINERS[step.reducer])
-                    for step in (reduced[level] if level < levels else [])
-                    if step.reducer
-                ),
+                reducers=reduced[level] if level < levels else (),
                 stores=stores if level == levels else (),
                 then=row_steps(formula, level + 1),
                 keeps=tuple(step for step in again if step not in reuses),

@@ -6,12 +6,16 @@
 
 /* Below this many elements in a row, lanes are better spent across rows. */
 enum { SHORT_ROW = 8 };
+/* The least work, in additions, that is made a part of its own. */
+enum { WORK_PER_PART = 32768 };
 
 typedef struct {
     const of_reduce_job *job;
     of_reduction problem;
     of_loop kept;
     bool across;
+    int64_t parts; /* of each row */
+    int pass;
 } reducing;
 
 void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t start, int64_t count,
@@ -33,6 +37,20 @@ void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t st
     }
 }
 
+const void *of_fetch_line(const of_reduction *problem, int k, int64_t offset, int64_t start,
+                          int64_t count, void *buffer) {
+    const of_loop *line = problem->line;
+    const of_operand *operand = &problem->operands[k];
+    if (line->strides[0][k] == 1 && count >= problem->lanes && of_needs_no_conversion(operand) &&
+        start % line->shape[0] + count <= line->shape[0]) {
+        int64_t offsets[OF_MAX_OPERANDS];
+        of_loop_offsets(line, 0, start, offsets);
+        return of_address(operand->tensor, offset + offsets[k]);
+    }
+    of_move_line(problem, k, offset, start, count, buffer, false);
+    return buffer;
+}
+
 static void visit(const void *closure, const int64_t *first, int64_t lines, int64_t rows) {
     const reducing *r = closure;
     const of_reduce_job *job = r->job;
@@ -42,10 +60,58 @@ static void visit(const void *closure, const int64_t *first, int64_t lines, int6
         for (int64_t row = 0; row < rows; row += batch) {
             for (int k = 0; k < job->operand_count; k++)
                 offsets[k] = first[k] + line * r->kept.strides[1][k] + row * r->kept.strides[0][k];
-            (r->across ? job->across : job->along)(&r->problem, offsets, of_min(batch, rows - row),
-                                                   job->uniforms);
+            if (r->across)
+                job->across(&r->problem, offsets, of_min(batch, rows - row), job->uniforms);
+            else job->along(&r->problem, offsets, rows, NULL, job->uniforms);
         }
     }
+}
+
+static int64_t part_start(const reducing *r, int64_t part) {
+    const int64_t count = r->problem.count;
+    return part == r->parts ? count : count / OF_LINE * part / r->parts * OF_LINE;
+}
+
+static void reduce_part(void *closure, int64_t index, int worker) {
+    (void)worker;
+    const reducing *r = closure;
+    const int64_t at = index % r->parts;
+    const of_part part = {
+        .pass = r->pass,
+        .start = part_start(r, at),
+        .stop = part_start(r, at + 1),
+        .first = index - at,
+        .own = index,
+        .count = r->parts,
+        .totals = r->job->totals,
+    };
+    int64_t offsets[OF_MAX_OPERANDS];
+    of_loop_offsets(&r->kept, 0, index / r->parts, offsets);
+    r->job->along(&r->problem, offsets, 1, &part, r->job->uniforms);
+}
+
+static void reduce_in_parts(const of_context *context, reducing *r) {
+    for (r->pass = 0; r->pass < r->job->passes; r->pass++)
+        of_parallel(context, reduce_part, r, r->kept.total * r->parts);
+    for (int64_t row = 0; r->job->per_row && row < r->kept.total; row++)
+        reduce_part(r, row * r->parts, 0);
+}
+
+/* A power of two, so that the usual thread counts share the parts evenly. */
+static int64_t parts_per_row(const reducing *r) {
+    const int64_t least = of_max(WORK_PER_PART / r->job->cost, OF_LINE), rows = r->kept.total;
+    if (r->across || rows == 0 || rows > OF_MAX_PARTS / 4) return 1;
+    const int64_t most = of_min(r->problem.count / least, OF_MAX_PARTS / rows);
+    int64_t parts = 1;
+    while (2 * parts <= most) parts *= 2;
+    return parts;
+}
+
+static void add_outermost(of_loop *loop, int64_t size, const int64_t *strides) {
+    if (size == 1) return;
+    memcpy(loop->strides[loop->rank], strides, (size_t)loop->operand_count * sizeof *strides);
+    loop->shape[loop->rank++] = size;
+    loop->total *= size;
 }
 
 static void split_dims(reducing *r) {
@@ -62,7 +128,9 @@ static void split_dims(reducing *r) {
             if (job->per_row >> k & 1) strides[k] = is_reduced ? 0 : row_result_stride;
             else strides[k] = of_broadcast_stride(job->operands[k].tensor, domain->rank, d);
         }
-        of_loop_add(is_reduced ? &r->problem.reduced : &r->kept, domain->shape[d], strides);
+        if (is_reduced && job->in_order)
+            add_outermost(&r->problem.reduced, domain->shape[d], strides);
+        else of_loop_add(is_reduced ? &r->problem.reduced : &r->kept, domain->shape[d], strides);
         if (!is_reduced) row_result_stride *= domain->shape[d];
     }
     of_loop_finish(&r->kept);
@@ -94,5 +162,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
         problem->in_place[k] =
             dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
     }
-    of_loop_run(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20), visit, &r);
+    r.parts = parts_per_row(&r);
+    if (r.parts > 1) reduce_in_parts(context, &r);
+    else of_loop_run(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20), visit, &r);
 }

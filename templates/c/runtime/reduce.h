@@ -1,14 +1,16 @@
 /* Drives a reduction kernel over operands of any strides and dtypes.
  *
  * A row is the elements that are reduced together. A line is what a kernel's lanes run along: part
- * of a row, or one element from each of several neighbouring rows. Each row is reduced by one
- * thread, in an order that depends only on the layout, so thread counts never change a result. */
+ * of a row, or one element from each of several neighbouring rows. A few long rows are cut into
+ * parts for threads to share. The cuts and the order depend only on the layout, so thread counts
+ * never change a result. */
 #ifndef OF_REDUCE_H
 #define OF_REDUCE_H
 
 #include "loops.h"
 
 #define OF_LINE 1024
+#define OF_MAX_PARTS 64
 
 typedef struct {
     const of_operand *operands;
@@ -20,12 +22,22 @@ typedef struct {
     char *in_place[OF_MAX_OPERANDS]; /* the data, when its lines are dense and need no conversion */
 } of_reduction;
 
-typedef void (*of_reduce_kernel)(const of_reduction *problem, const int64_t *offsets, int64_t rows,
-                                 const void *uniforms);
+/* One pass over part of a row. The kernel merges what all parts left in earlier passes, makes this
+ * one and stops. The pass after the last only merges, and writes the row's own results. */
+typedef struct {
+    int pass;
+    int64_t start, stop;
+    int64_t first, own, count; /* the numbers of the row's parts, below OF_MAX_PARTS */
+    void *totals;
+} of_part;
 
 typedef struct {
-    of_reduce_kernel along;
-    of_reduce_kernel across; /* takes at most OF_LINE rows */
+    /* `part` is NULL for whole rows. */
+    void (*along)(const of_reduction *problem, const int64_t *offsets, int64_t rows,
+                  const of_part *part, const void *uniforms);
+    /* Takes at most OF_LINE rows. */
+    void (*across)(const of_reduction *problem, const int64_t *offsets, int64_t rows,
+                   const void *uniforms);
     const void *uniforms;
     const of_operand *operands; /* `over` names dims of the first, and the rest broadcast to it */
     int operand_count;
@@ -33,9 +45,17 @@ typedef struct {
     of_ints over;
     int64_t lanes;
     int64_t cost;
+    int passes;
+    bool in_order; /* rows must be walked in row-major order */
+    void *totals;  /* room for OF_MAX_PARTS totals of each reducer */
 } of_reduce_job;
 
 void of_reduce(const of_context *context, const of_reduce_job *job);
+
+/* Elements `start` to `start + count` of operand k's line: where they lie if they are dense and
+ * need no conversion, and otherwise in `buffer`. */
+const void *of_fetch_line(const of_reduction *problem, int k, int64_t offset, int64_t start,
+                          int64_t count, void *buffer);
 
 /* Moves elements `start` to `start + count` of a line between operand k and a dense buffer. */
 void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t start, int64_t count,

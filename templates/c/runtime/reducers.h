@@ -14,8 +14,7 @@ OF_INLINE of_real *of_line_in_place(const of_reduction *problem, int k, int64_t 
 OF_INLINE const of_real *of_line_in(const of_reduction *problem, int k, int64_t offset,
                                     int64_t start, int64_t n, of_real *buffer) {
     const of_real *line = of_line_in_place(problem, k, offset + start, n);
-    if (!line) of_move_line(problem, k, offset, start, n, buffer, false);
-    return line ? line : buffer;
+    return line ? line : of_fetch_line(problem, k, offset, start, n, buffer);
 }
 
 OF_INLINE of_real *of_line_out(const of_reduction *problem, int k, int64_t offset, int64_t start,
@@ -54,9 +53,14 @@ OF_INLINE void of_row_results(const of_reduction *problem, int k, int64_t offset
 
 /* Lanes */
 
+OF_INLINE of_vec v_lane_numbers(void) {
+    of_real numbers[OF_LANES];
+    for (int lane = 0; lane < OF_LANES; lane++) numbers[lane] = (of_real)lane;
+    return v_load(numbers);
+}
+
 OF_INLINE of_mask v_lanes_between(int64_t first, int64_t stop) {
-    of_vec lanes = v_splat(0);
-    for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(lanes, lane) = (of_real)lane;
+    const of_vec lanes = v_lane_numbers();
     return v_and(v_ge(lanes, v_splat((of_real)first)), v_lt(lanes, v_splat((of_real)stop)));
 }
 
@@ -82,6 +86,16 @@ typedef double of_wide;
 #else
 typedef of_real of_wide;
 #endif
+
+/* What a part of a row leaves for the passes after it. */
+typedef struct {
+    of_wide value;
+    int64_t position;
+} of_total;
+
+OF_INLINE of_total *of_part_totals(const of_part *part, int reducer) {
+    return (of_total *)part->totals + reducer * OF_MAX_PARTS;
+}
 
 /* Four vectors take turns, so that no step waits for the one before. */
 typedef struct {
@@ -111,9 +125,9 @@ OF_INLINE of_partial of_partial_from(of_real identity) {
         OF_HALVE(v, combine, 1);                                                   \
         return OF_LANE(v, 0);                                                      \
     }                                                                              \
-    OF_INLINE of_wide of_fold_##name(of_wide total, of_real x) {                   \
+    OF_INLINE of_wide of_fold_##name(of_wide total, of_wide x) {                   \
         if (OF_IS_FLOAT) return (of_wide)(wide_result);                            \
-        of_vec v = combine(v_splat((of_real)total), v_splat(x));                   \
+        of_vec v = combine(v_splat((of_real)total), v_splat((of_real)x));          \
         return OF_LANE(v, 0);                                                      \
     }
 OF_DEFINE_REDUCER(sum, v_add, (double)total + (double)x)

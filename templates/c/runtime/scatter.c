@@ -1,0 +1,216 @@
+#include "scatter.h"
+
+#include <string.h>
+
+#include "convert.h"
+#include "copy.h"
+#include "loops.h"
+#include "shares.h"
+
+enum { TO, INDEX, FROM, ONTO, OPERANDS };
+/* A tile is neighbouring lines that one thread walks side by side. */
+enum { RUN = 512, NARROW_TILE = 16, WIDENED_TILE_ELEMENTS = 65536 };
+
+/* Element i goes to `to[i * step + index[i] * line_step]`. Steps count elements. */
+typedef struct {
+    int64_t step, line_step, index_step, from_step;
+} steps;
+typedef void (*updater)(void *to, const int64_t *index, const void *from, int64_t n, steps s);
+
+/* When a whole run shares one index it is a dense update, in groups that compilers vectorise. */
+#define UPDATER(name, T, result)                                                                   \
+    static void name(void *target, const int64_t *index, const void *source, int64_t n, steps s) { \
+        enum { GROUP = 32 / sizeof(T) };                                                           \
+        T *to = target;                                                                            \
+        const T *from = source;                                                                    \
+        int64_t i = 0;                                                                             \
+        if (s.index_step == 0 && s.step == 1 && s.from_step == 1) {                                \
+            for (T *row = to + *index * s.line_step; i + GROUP <= n; i += GROUP) {                 \
+                T olds[GROUP], news[GROUP];                                                        \
+                memcpy(olds, row + i, sizeof olds);                                                \
+                memcpy(news, from + i, sizeof news);                                               \
+                for (int j = 0; j < GROUP; j++) olds[j] = (T)result(olds[j], news[j]);             \
+                memcpy(row + i, olds, sizeof olds);                                                \
+            }                                                                                      \
+        }                                                                                          \
+        for (; i < n; i++) {                                                                       \
+            T *place = to + i * s.step + index[i * s.index_step] * s.line_step, old, new;          \
+            memcpy(&old, place, sizeof old);                                                       \
+            memcpy(&new, from + i * s.from_step, sizeof new);                                      \
+            old = (T)result(old, new);                                                             \
+            memcpy(place, &old, sizeof old);                                                       \
+        }                                                                                          \
+    }
+#define SET(old, new) (new)
+#define ADD(old, new) ((old) + (new))
+#define EITHER(old, new) (((old) | (new)) != 0)
+UPDATER(set8, uint8_t, SET)
+UPDATER(set16, uint16_t, SET)
+UPDATER(set32, uint32_t, SET)
+UPDATER(set64, uint64_t, SET)
+UPDATER(add_bool, uint8_t, EITHER)
+UPDATER(add8, uint8_t, ADD)
+UPDATER(add16, uint16_t, ADD)
+UPDATER(add32, uint32_t, ADD)
+UPDATER(add64, uint64_t, ADD)
+UPDATER(add_float32, float, ADD)
+UPDATER(add_float64, double, ADD)
+
+static updater updater_for(of_dtype dtype, bool add) {
+    if (add && dtype == OF_BOOL) return add_bool;
+    if (add && dtype >= OF_FLOAT16) return dtype == OF_FLOAT64 ? add_float64 : add_float32;
+    switch (of_item_size(dtype)) {
+    case 1: return add ? add8 : set8;
+    case 2: return add ? add16 : set16;
+    case 4: return add ? add32 : set32;
+    default: return add ? add64 : set64;
+    }
+}
+
+typedef struct {
+    of_operand operands[OPERANDS];
+    of_loop lines;
+    int64_t along[OPERANDS]; /* strides along the dim */
+    int64_t size, length;    /* of `to` and of the index, along the dim */
+    int64_t tile;
+    bool fills_lines; /* each line takes its part of `onto` just before it is updated */
+    updater update;
+    char *widened; /* NULL when `to` is updated in place */
+    int64_t widened_bytes;
+} scattering;
+
+/* n elements of an operand, as the updater wants them. `*step` becomes their stride. */
+static const void *fetch(const of_operand *operand, int64_t offset, int64_t *step, int64_t n,
+                         void *buffer) {
+    if (of_needs_no_conversion(operand)) return of_address(operand->tensor, offset);
+    of_read(buffer, operand->dtype, operand->through, operand->tensor, offset, *step,
+            *step ? n : 1);
+    *step = *step != 0;
+    return buffer;
+}
+
+static void update_run(const scattering *c, char *to, int64_t index_at, int64_t from_at, int64_t n,
+                       steps s) {
+    int64_t indices[RUN], values[RUN];
+    const int64_t *index = fetch(&c->operands[INDEX], index_at, &s.index_step, n, indices);
+    const void *from = fetch(&c->operands[FROM], from_at, &s.from_step, n, values);
+    c->update(to, index, from, n, s);
+}
+
+/* Converts a tile between `to` and float32 rows of `width`. */
+static void move_tile(const scattering *c, char *tile, float *wide, int64_t width, bool back) {
+    const of_dtype dtype = c->operands[TO].tensor->dtype;
+    const int64_t rows = width == 1 ? 1 : c->size, n = width == 1 ? c->size : width;
+    const int64_t step = width == 1 ? c->along[TO] : c->lines.strides[0][TO];
+    for (int64_t row = 0; row < rows; row++) {
+        char *narrow = tile + row * c->along[TO] * of_item_size(dtype);
+        if (back) of_convert(narrow, dtype, step, wide + row * n, OF_FLOAT32, 1, n);
+        else of_convert(wide + row * n, OF_FLOAT32, 1, narrow, dtype, step, n);
+    }
+}
+
+static void scatter_tile(const scattering *c, const int64_t *at, int64_t width, float *wide) {
+    const of_tensor *to = c->operands[TO].tensor;
+    const int64_t *along = c->along, *across = c->lines.strides[0];
+    char *tile = of_address(to, at[TO]), *target = wide ? (char *)wide : tile;
+    if (c->fills_lines)
+        of_read(tile, to->dtype, to->dtype, c->operands[ONTO].tensor, at[ONTO], along[ONTO],
+                c->size);
+    if (wide) move_tile(c, tile, wide, width, false);
+    const int64_t line_step = wide ? width : along[TO];
+    const steps down = {0, line_step, along[INDEX], along[FROM]};
+    const steps over = {wide ? 1 : across[TO], line_step, across[INDEX], across[FROM]};
+    for (int64_t k = 0; k < c->length; k += width == 1 ? RUN : 1)
+        update_run(c, target, at[INDEX] + k * along[INDEX], at[FROM] + k * along[FROM],
+                   width == 1 ? of_min(RUN, c->length - k) : width, width == 1 ? down : over);
+    if (wide) move_tile(c, tile, wide, width, true);
+}
+
+static void scatter_tiles(const void *closure, int64_t first, int64_t stop, int worker) {
+    const scattering *c = closure;
+    const int64_t columns = c->lines.shape[0], per_row = of_ceil_div(columns, c->tile);
+    float *wide = c->widened ? (float *)(c->widened + worker * c->widened_bytes) : NULL;
+    for (int64_t unit = first; unit < stop; unit++) {
+        const int64_t column = unit % per_row * c->tile;
+        int64_t at[OF_MAX_OPERANDS];
+        of_loop_offsets(&c->lines, 0, unit / per_row * columns + column, at);
+        scatter_tile(c, at, of_min(c->tile, columns - column), wide);
+    }
+}
+
+static bool widens(const of_tensor *to, bool add) {
+    return add && (to->dtype == OF_FLOAT16 || to->dtype == OF_BFLOAT16) && of_numel(to) > 0;
+}
+
+static int64_t size_along(const of_tensor *t, int64_t dim) { return t->rank ? t->shape[dim] : 1; }
+
+/* How many lines a worker holds in float32 at once. */
+static int64_t widened_lines(const of_tensor *to, int64_t dim) {
+    const int64_t size = size_along(to, dim);
+    if (to->rank == 0 || (to->strides[dim] == 1 && size > RUN)) return 1;
+    return of_min(of_max(WIDENED_TILE_ELEMENTS / size, NARROW_TILE), of_numel(to) / size);
+}
+
+static int64_t widened_bytes(const of_tensor *to, int64_t dim) {
+    const int64_t bytes = widened_lines(to, dim) * size_along(to, dim) * (int64_t)sizeof(float);
+    return of_ceil_div(bytes, OF_SCRATCH_ALIGNMENT) * OF_SCRATCH_ALIGNMENT;
+}
+
+int64_t of_scatter_scratch(int threads, const of_tensor *to, int64_t dim, bool add) {
+    if (!widens(to, add)) return 0;
+    /* No such tensor can be allocated, and the product below would overflow. */
+    if (of_numel(to) > INT64_MAX / 8 / threads) return INT64_MAX / 2;
+    return (of_numel(to) > size_along(to, dim) ? threads : 1) * widened_bytes(to, dim);
+}
+
+/* Lines go side by side when they interleave in `to`, or are too short to be worth a run each. */
+static int64_t tile_width(const scattering *c, int threads) {
+    const int64_t columns = c->lines.shape[0];
+    if (columns < 4 || (c->along[TO] == 1 && c->length >= of_min(columns, 8))) return 1;
+    const int64_t wanted = of_ceil_div(threads, c->lines.total / columns);
+    const int64_t tiles = of_max(wanted, of_ceil_div(columns, RUN));
+    return of_ceil_div(of_ceil_div(columns, tiles), NARROW_TILE) * NARROW_TILE;
+}
+
+void of_scatter(const of_context *context, const of_tensor *to, const of_tensor *onto,
+                const of_tensor *from, int64_t dim, const of_tensor *index, bool add) {
+    if (of_numel(index) == 0 || of_numel(to) == 0) {
+        of_copy(context, to, onto);
+        return;
+    }
+    const of_dtype dtype = widens(to, add) ? OF_FLOAT32 : to->dtype;
+    scattering c = {
+        .operands = {{to, dtype, dtype},
+                     {index, OF_INT64, OF_INT64},
+                     {from, dtype, to->dtype},
+                     {onto, to->dtype, to->dtype}},
+        .size = size_along(to, dim),
+        .length = size_along(index, dim),
+        .update = updater_for(dtype, add),
+    };
+    of_loop_start(&c.lines, OPERANDS);
+    for (int64_t d = to->rank - 1; d >= 0; d--) {
+        int64_t strides[OPERANDS];
+        for (int k = 0; k < OPERANDS; k++)
+            strides[k] = of_broadcast_stride(c.operands[k].tensor, to->rank, d);
+        if (d == dim) memcpy(c.along, strides, sizeof strides);
+        else of_loop_add(&c.lines, index->shape[d], strides);
+    }
+    of_loop_finish(&c.lines);
+    c.tile = tile_width(&c, context->threads);
+    if (widens(to, add)) {
+        c.tile = of_min(c.tile, widened_lines(to, dim));
+        c.widened = context->scratch;
+        c.widened_bytes = c.lines.total > 1 ? widened_bytes(to, dim) : 0;
+    }
+    c.fills_lines = c.tile == 1 && c.along[TO] == 1 && c.size >= 64 &&
+                    (c.along[ONTO] == 0 || c.along[ONTO] == 1) &&
+                    c.lines.total >= context->threads && c.lines.total * c.size == of_numel(to);
+    if (!c.fills_lines) of_copy(context, to, onto);
+
+    const int64_t columns = c.lines.shape[0];
+    const double per_line =
+        6 * (double)c.length + (c.fills_lines || c.widened ? (double)c.size : 0);
+    of_share(context, c.lines.total / columns * of_ceil_div(columns, c.tile),
+             64 + per_line * (double)of_min(c.tile, columns), scatter_tiles, &c);
+}

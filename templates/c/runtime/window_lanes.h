@@ -1,0 +1,112 @@
+/* What the window kernels do to a vector of taps. The op's file sets OF_WINDOW to OF_WINDOW_SUM,
+ * OF_WINDOW_MAX or OF_WINDOW_MIN, and OF_WINDOW_WEIGHTED and OF_WINDOW_LOCATES to 0 or 1. */
+#ifndef OF_WINDOW_LANES_H
+#define OF_WINDOW_LANES_H
+
+#include "convert.h"
+#include "window.h"
+
+#ifndef OF_COMPUTE
+#define OF_COMPUTE OF_FLOAT32
+#endif
+enum { OF_WINDOW_BUILD = OF_COMPUTE };
+/* Narrow integers are widened, so that a lane can also hold a position. */
+#if OF_COMPUTE < OF_INT32
+#undef OF_COMPUTE
+#define OF_COMPUTE OF_INT32
+#endif
+
+#include "reducers.h"
+
+#define OF_WINDOW_SUM 0
+#define OF_WINDOW_MAX 1
+#define OF_WINDOW_MIN 2
+#define OF_WINDOW_SUMS (OF_WINDOW == OF_WINDOW_SUM)
+
+/* A sum, or an extreme and where it is. */
+typedef struct {
+    of_vec value;
+    of_mask position;
+} of_pooled;
+
+/* The result of a window with no taps. */
+OF_INLINE of_real of_window_identity(void) {
+    if (OF_WINDOW_SUMS) return 0;
+    const bool is_max = OF_WINDOW == OF_WINDOW_MAX;
+    switch ((int)OF_WINDOW_BUILD) {
+    case OF_BOOL: return is_max ? 0 : 1;
+    case OF_UINT8: return is_max ? 0 : UINT8_MAX;
+    case OF_INT8: return is_max ? INT8_MIN : INT8_MAX;
+    case OF_INT16: return is_max ? INT16_MIN : INT16_MAX;
+    default: return is_max ? OF_LOWEST : OF_HIGHEST;
+    }
+}
+
+OF_INLINE of_mask v_same_position(int64_t position) { return (of_mask){0} + (of_signed)position; }
+
+/* `first_tap` is reported if no tap beats the identity. */
+OF_INLINE of_pooled v_pool_start(of_mask first_tap) {
+    return (of_pooled){v_splat(of_window_identity()), first_tap};
+}
+
+/* Takes in one tap, in the lanes that are `valid`. */
+OF_INLINE of_pooled v_pool(of_pooled so_far, of_vec x, of_vec weight, of_mask position,
+                           of_mask valid) {
+    if (OF_WINDOW_SUMS) {
+        x = v_select(valid, x, v_splat(0));
+        so_far.value = OF_WINDOW_WEIGHTED ? v_fma(x, weight, so_far.value) : v_add(so_far.value, x);
+        return so_far;
+    }
+    const of_mask better =
+        OF_WINDOW == OF_WINDOW_MAX ? v_gt(x, so_far.value) : v_lt(x, so_far.value);
+    const of_mask takes = v_and(v_or(better, v_isnan(x)), valid);
+    so_far.value = v_select(takes, x, so_far.value);
+    if (OF_WINDOW_LOCATES) so_far.position ^= takes & (so_far.position ^ position);
+    return so_far;
+}
+
+OF_INLINE void v_store_positions(int64_t *to, of_mask positions) {
+#ifdef OF_PORTABLE
+    *to = positions;
+#else
+    typedef int64_t wide __attribute__((vector_size(8 * OF_LANES), aligned(8), may_alias));
+    *(wide *)to = __builtin_convertvector(positions, wide);
+#endif
+}
+
+/* Lane i of the result is lane `order[i]` of `a` followed by `b`. */
+OF_INLINE of_vec v_shuffle_two(of_vec a, of_vec b, of_mask order) {
+#if defined(OF_PORTABLE) || defined(__clang__)
+    of_vec from_a = a, from_b = b;
+    for (int lane = 0; lane < OF_LANES; lane++) {
+        OF_LANE(from_a, lane) = OF_LANE(a, OF_LANE(order, lane) & (OF_LANES - 1));
+        OF_LANE(from_b, lane) = OF_LANE(b, OF_LANE(order, lane) & (OF_LANES - 1));
+    }
+    return v_select(OF_MASK(order < OF_LANES), from_a, from_b);
+#else
+    return __builtin_shuffle(a, b, order);
+#endif
+}
+
+OF_INLINE of_vec v_shuffle(of_vec a, of_mask order) {
+#if defined(OF_PORTABLE) || defined(__clang__)
+    return v_shuffle_two(a, a, order);
+#else
+    return __builtin_shuffle(a, order);
+#endif
+}
+
+#ifdef __GNUC__
+#define OF_UNROLLED _Pragma("GCC unroll 16")
+#else
+#define OF_UNROLLED
+#endif
+
+OF_INLINE of_vec v_even_lanes(of_vec a, of_vec b) {
+    of_mask order = {0};
+    OF_UNROLLED
+    for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(order, lane) = 2 * lane;
+    return v_shuffle_two(a, b, order);
+}
+
+#endif
