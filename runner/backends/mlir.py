@@ -83,6 +83,8 @@ class MlirBackend(Backend):
             stored = np.frombuffer(
                 np.ascontiguousarray(answer).reshape(-1).view("u1"), NUMPY_DTYPES[port.dtype]
             )
+            if port.tensor.dtype in dtypes.COMPLEX:
+                stored = stored.view(NUMPY_DTYPES[port.tensor.dtype])
             found.setdefault(port.checked_by, {})[port.tensor] = stored.reshape(port.tensor.shape)
         _check(program, late, given, found)
         outputs = [_restored(tensor, found[None].get(tensor)) for tensor in program.outputs]
@@ -132,6 +134,8 @@ def _stored(port: Port, array: Array) -> Array:
     """An input in the form that the module takes."""
     if array.dtype == np.bool_:
         array = array.view(np.uint8) != 0
+    if port.tensor.dtype in dtypes.COMPLEX:
+        array = np.stack([array.real, array.imag], axis=-1)
     if (port.tensor.dtype, port.dtype) == ("int64", "int32"):
         low, high = dtypes.integer_range("int32")
         for value in (int(array.min()), int(array.max())):

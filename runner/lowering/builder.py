@@ -18,11 +18,12 @@ from ...generator import dtypes
 from ...generator.formula import TESTS
 from ..arrays import DTYPE_NAMES, Array
 from . import constants, maths
-from .value import Bounds, Made, Shape, Value, replaced
+from .value import Bounds, Ends, Made, Shape, Value, replaced
 
 if TYPE_CHECKING:
     from ..programs.model import Step
     from .convolution import Geometry
+    from .taps import Sliding
 
 _ELEMENT_TYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()} | {
     "bool": "i1",
@@ -39,6 +40,7 @@ _NEUTRAL |= {"add": (0, True), "sub": (0, False), "div": (1, False)}
 class Builder(ABC):
     TITLE: ClassVar[str]
     HAS_EMPTY_TENSORS: ClassVar[bool]
+    HAS_IOTA: ClassVar[bool]
     # Functions of floats for which the dialect has no op, or none that is right everywhere.
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]]
 
@@ -67,6 +69,10 @@ class Builder(ABC):
         """An index that no gather can trip over, whatever it held."""
         return index
 
+    def emit_position_of(self, reducer: str, value: Value, dim: int) -> Value | None:
+        """The int64 index of the first "max" or "min", if one op finds it."""
+        return None
+
     @abstractmethod
     def constant_text(self, value: Value) -> str: ...
     @abstractmethod
@@ -89,6 +95,17 @@ class Builder(ABC):
     def emit_concat(self, values: list[Value], dim: int, shape: Shape) -> Value: ...
     @abstractmethod
     def emit_pad(self, value: Value, dim: int, low: int, high: int, step: int) -> Value: ...
+    @abstractmethod
+    def emit_surround(self, value: Value, fill: Value, ends: Ends, shape: Shape) -> Value: ...
+    @abstractmethod
+    def emit_update(self, base: Value, piece: Value, starts: Shape) -> Value: ...
+    @abstractmethod
+    def emit_pool(
+        self, reducer: str, value: Value, slides: list[Sliding], shape: Shape
+    ) -> Value | None:
+        """Over the last dims, or None when no op of the dialect has this form. Besides "sum", "max"
+        and "min" there are "mean", of the taps inside, and "padded_mean", of them all."""
+
     @abstractmethod
     def emit_reduce(self, reducer: str, value: Value, dims: Shape) -> Value:
         """The reduced dims stay, with size 1."""
@@ -292,6 +309,15 @@ class Builder(ABC):
             return self.constant(0, first.dtype, shape)
         parts = [value for value in values if value.shape[dim]]
         return parts[0] if len(parts) == 1 else self.emit_concat(parts, dim, shape)
+
+    def surround(self, value: Value, fill: Value, ends: Ends) -> Value:
+        """Adds so many of the 0-d constant `fill` before and after each dim."""
+        shape = tuple(n + low + high for n, (low, high) in zip(value.shape, ends, strict=True))
+        if shape == value.shape:
+            return value
+        if value.numel == 0:
+            return self.broadcast(fill, shape)
+        return self.emit_surround(value, fill, ends, shape)
 
     def pad(self, value: Value, dim: int, low: int, high: int, step: int = 1) -> Value:
         """Sets the elements `step` apart and adds to each end, with zeros. Negative ends crop."""

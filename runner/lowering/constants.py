@@ -30,6 +30,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
     "bare_shift_left": np.left_shift,
     "bare_shift_right": np.right_shift,
+    "bare_shift_right_logical": lambda a, b: a.astype(np.uint32) >> b.astype(np.uint32),
     "neg": np.negative,
     "floor_div": np.floor_divide,
     "pow": np.power,

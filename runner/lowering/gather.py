@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from ..arrays import Array
 from .builder import aligned
-from .value import Shape, Value, replaced
+from .value import Shape, Value, around, replaced
 
 
 def gather(source: Value, dim: int, index: Value, shape: Shape) -> Value:
@@ -40,3 +43,20 @@ def take_along(source: Value, dim: int, index: Value) -> Value:
     """`index` has the rank of `source` and is in range. In the other dims it has the size of
     `source`, or 1 to serve the whole dim."""
     return gather(source, dim, index, replaced(source.shape, dim, index.shape[dim]))
+
+
+def take(source: Value, dim: int, places: Array) -> Value:
+    """By a list that is known, and so may turn out to be a slice, or one with its elements
+    repeated."""
+    builder = source.builder
+    repeats = int((places != places[0]).argmax()) or len(places)
+    heads = places[::repeats]
+    step = int(heads[1] - heads[0]) if len(heads) > 1 else 1
+    evenly = (places[0] + step * np.arange(len(heads))).repeat(repeats)
+    if step < 1 or not np.array_equal(places, evenly):
+        index = builder.known(places, replaced((1,) * source.rank, dim, len(places)))
+        return take_along(source, dim, index)
+    part = builder.slice(source, dim, int(places[0]), len(heads), step)
+    column = builder.reshape(part, around(source.shape, dim, len(heads), 1))
+    spread = builder.broadcast(column, around(source.shape, dim, len(heads), repeats))
+    return builder.reshape(spread, replaced(source.shape, dim, len(places)))

@@ -19,7 +19,7 @@ from .stablehlo import StableHlo
 from .steps import StepLowering
 from .tosa import Tosa
 from .value import Bounds, Made, Value
-from .views import Views
+from .views import Views, held_as, zeros
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 
@@ -73,14 +73,14 @@ class _Module:
         self.watched: list[tuple[Tensor, Value, int | None]] = []
         self.notes: list[str] = []
         for tensor in program.inputs:
-            shape = builder.stored_shape(tuple(tensor.shape))
-            parameter = builder.add(Made.INPUT, shape, tensor.dtype, name=tensor.name or "arg")
+            shape, dtype = held_as(tensor)
+            parameter = builder.add(
+                Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
+            )
             parameter.bounds = bounds.get(tensor)
             self.parameters[tensor] = parameter
             self.values[tensor] = (
-                builder.reshape(parameter, tensor.shape)
-                if tensor.numel
-                else builder.constant(0, tensor.dtype, tuple(tensor.shape))
+                builder.reshape(parameter, shape) if tensor.numel else zeros(builder, tensor)
             )
 
     def lower(self, step: Step, checked_at: int | None) -> None:
@@ -104,7 +104,7 @@ class _Module:
         written = views.finish()
         for tensor in plan.outputs:
             if tensor not in written:
-                written[tensor] = builder.constant(0, tensor.dtype, tuple(tensor.shape))
+                written[tensor] = zeros(builder, tensor)
         for tensor, value in written.items():
             self.values[tensor], self.makers[tensor] = value, step
             printing.suggest_name(value, tensor.name)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from .boxes import placed
 from .builder import aligned
 from .value import Value
-from .views import placed
 
 
 def scatter(onto: Value, dim: int, index: Value, updates: Value, *, add: bool = False) -> Value:

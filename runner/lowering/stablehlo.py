@@ -10,7 +10,8 @@ from ...generator import dtypes
 from . import constants, maths
 from .builder import Builder, aligned
 from .convolution import Geometry, with_bias
-from .value import Shape, Value, replaced
+from .taps import Sliding
+from .value import Ends, Shape, Value, replaced
 
 _SAME_NAME = "add abs floor ceil sqrt rsqrt log tan tanh atan2 remainder and or xor not"
 _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
@@ -32,6 +33,7 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     **{f"bit_{name}": name for name in ("and", "or", "xor", "not")},
     "bare_shift_left": "shift_left",
     "bare_shift_right": "shift_right_arithmetic",
+    "bare_shift_right_logical": "shift_right_logical",
 }
 _REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _BOOL_REDUCERS = {"sum": "or", "max": "or", "min": "and"}
@@ -45,6 +47,7 @@ def _list(items: Iterable[object]) -> str:
 class StableHlo(Builder):
     TITLE = "StableHLO"
     HAS_EMPTY_TENSORS = True
+    HAS_IOTA = True
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = {"erf": maths.erf}
 
     def _op(
@@ -118,6 +121,38 @@ class StableHlo(Builder):
         shape = replaced(value.shape, dim, low + (value.shape[dim] - 1) * step + 1 + high)
         return self._op(
             f"stablehlo.pad %s, %s, {', '.join(amounts)}", [value, value.like(0)], shape
+        )
+
+    def emit_surround(self, value: Value, fill: Value, ends: Ends, shape: Shape) -> Value:
+        low, high = map(_list, zip(*ends, strict=True))
+        amounts = f"low = {low}, high = {high}, interior = {_list([0] * value.rank)}"
+        return self._op(f"stablehlo.pad %s, %s, {amounts}", [value, fill], shape)
+
+    def emit_update(self, base: Value, piece: Value, starts: Shape) -> Value:
+        operands = [base, piece, *(self.constant(start, "int64") for start in starts)]
+        text = f"stablehlo.dynamic_update_slice {', '.join(['%s'] * len(operands))}"
+        return self._op(text, operands, base.shape)
+
+    def emit_pool(
+        self, reducer: str, value: Value, slides: list[Sliding], shape: Shape
+    ) -> Value | None:
+        if reducer not in _REDUCERS:
+            return None
+        dims = [Sliding(1, 1, 1, 0, 0)] * (value.rank - len(slides)) + slides
+        lists = {
+            "window_dimensions": [slide.size for slide in dims],
+            "window_strides": [slide.stride for slide in dims],
+            "window_dilations": [slide.dilation for slide in dims],
+        }
+        attributes = [f"{key} = array<i64: {_list(sizes)[1:-1]}>" for key, sizes in lists.items()]
+        padding = _list([slide.low, slide.high] for slide in dims)
+        attributes.append(f"padding = dense<{padding}> : tensor<{value.rank}x2xi64>")
+        return self._op(
+            f'"stablehlo.reduce_window"(%s, %s) <{{{", ".join(attributes)}}}> '
+            + self._region(reducer, value.dtype),
+            [value, value.like(constants.identity(reducer, value.dtype))],
+            shape,
+            work=8 * math.prod(shape) * (2 + math.prod(lists["window_dimensions"])),
         )
 
     def emit_reduce(self, reducer: str, value: Value, dims: Shape) -> Value:

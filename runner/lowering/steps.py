@@ -8,9 +8,13 @@ from ...generator.checks import ABSENT, Plan
 from ...generator.tensor import Tensor
 from . import sums
 from .builder import Builder, aligned
+from .extremes import position_of
 from .gather import gather
+from .scatter import scatter
+from .taps import Taps
 from .value import Value as Value
 from .views import Views
+from .windows import Pooling
 
 
 class StepLowering:
@@ -18,6 +22,7 @@ class StepLowering:
         self.builder = builder
         self.plan = plan
         self.read = views.read
+        self.read_compact = views.read_compact
         self.write = views.write
         self._clamps_indices = clamps_indices
 
@@ -33,11 +38,42 @@ class StepLowering:
     def optional(self, tensor: Tensor) -> Value | None:
         return None if tensor is ABSENT else self.computable(tensor)
 
+    def _index(self, index: Tensor, size: int) -> Value:
+        """Harmless even where its range is checked only after the run."""
+        picks = self.read_compact(index)
+        if self._clamps_indices and index.numel:
+            picks = self.builder.clamp_index(picks, size - 1)
+        return picks
+
     def gather(self, source: Tensor, dim: int, index: Tensor, shape: list[int]) -> Value:
-        picks = self.read(index)
-        if self._clamps_indices and 0 not in shape:
-            picks = self.builder.clamp_index(picks, source.shape[dim] - 1)
+        picks = self.read(index) if 0 in shape else self._index(index, source.shape[dim])
         return gather(self.read(source), dim, picks, tuple(shape))
+
+    def scatter(self, *, add: bool) -> None:
+        builder, target, index, dim = self.builder, self["to"], self["index"], self["dim"]
+        onto, updates = (
+            builder.broadcast(builder.convert(self.read_compact(self[name]), target.dtype), shape)
+            for name, shape in (("onto", target.shape), ("from", index.shape))
+        )
+        if index.numel:
+            onto = scatter(onto, dim, self._index(index, target.shape[dim]), updates, add=add)
+        self.write(target, onto)
+
+    def pool(self, reducer: str, *, is_weighted: bool = False) -> None:
+        source, target = self["from"], self["to"]
+        if target.numel == 0:
+            return
+        axes = zip(self.plan.windows(), source.shape[-self["axes"] :], strict=True)
+        pooling = Pooling(self.read(source), [Taps(windows, length) for windows, length in axes])
+        if reducer == "pick":
+            self.write(target, pooling.picked())
+        elif reducer == "sum":
+            self.write(target, pooling.summed(is_weighted))
+        else:
+            values, positions = pooling.extreme(reducer)
+            self.write(target, values)
+            if self["positions"] is not ABSENT:
+                self.write(self["positions"], positions)
 
     def elementwise(self, *, rounds_numbers: bool = False) -> Formula:
         return Formula(self, rounds_numbers)
@@ -63,7 +99,7 @@ class Formula:
         root = tensor.root
         if root.number == 0 and not root.name:  # stands for an absent tensor
             return self.number(0)
-        return self._entered(self._step.read(tensor), self._is_rounded(tensor))
+        return self._entered(self._step.read_compact(tensor), self._is_rounded(tensor))
 
     def _is_rounded(self, tensor: Tensor) -> bool:
         # As in PyTorch, arithmetic does not round a 0-d operand to a 16-bit float.
@@ -75,7 +111,7 @@ class Formula:
         return self._builder.convert(value, self._compute)
 
     def load_truth(self, name: str) -> Value:
-        return self._builder.convert(self._step.read(self._step[name]), "bool")
+        return self._builder.convert(self._step.read_compact(self._step[name]), "bool")
 
     def uniform(self, name: str) -> Value:
         dtype = self._promoted if self._rounds_numbers else self._compute
@@ -119,7 +155,10 @@ class Reduction(Formula):
         for dim, size in enumerate(self._domain):
             if dim in self._over:
                 shape[dim] = size
-        return sums.reduce(reducer, self._builder.broadcast(value, shape), self._over)
+        value = self._builder.broadcast(value, shape)
+        if reducer in ("argmax", "argmin"):
+            return position_of(reducer.removeprefix("arg"), value, self._over)
+        return sums.reduce(reducer, value, self._over)
 
     def store_rows(self, name: str, value: Value) -> None:
         builder, tensor = self._builder, self._step[name]

@@ -17,8 +17,10 @@ from . import constants, tosa_dtypes, tosa_maths, tosa_scatter
 from .builder import Builder, aligned
 from .convolution import Geometry
 from .sums import reduce
+from .taps import Sliding
 from .tosa_convolution import native_convolution
-from .value import Bounds, Made, Shape, Value, around, replaced
+from .tosa_pooling import native_pool
+from .value import Bounds, Ends, Made, Shape, Value, around, replaced
 
 MAX_RANK = 6
 MAX_JOINED = 64
@@ -39,6 +41,7 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     **{f"bit_{name}": f"bitwise_{name}" for name in ("and", "or", "xor", "not")},
     "bare_shift_left": "logical_left_shift",
     "bare_shift_right": "arithmetic_right_shift",
+    "bare_shift_right_logical": "logical_right_shift",
 }
 _MIRRORED = {"lt": "gt", "le": "ge"}
 _REDUCERS = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
@@ -52,6 +55,7 @@ def _numbers(items: Iterable[int]) -> str:
 class Tosa(Builder):
     TITLE = "TOSA 1.0"
     HAS_EMPTY_TENSORS = False
+    HAS_IOTA = False
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = tosa_maths.DECOMPOSED
 
     def stored_shape(self, shape: Shape) -> Shape:
@@ -235,23 +239,39 @@ class Tosa(Builder):
         return self._moved("concat", values, shape, attributes=f"axis = {dim} : i32")
 
     def emit_pad(self, value: Value, dim: int, low: int, high: int, step: int) -> Value:
-        def zeros(shape: Shape) -> Value:
-            return self.constant(0, value.dtype, shape)
-
         shape, count = value.shape, value.shape[dim]
         if step > 1:
             column = self.reshape(value, around(shape, dim, count, 1))
-            rows = self.concat([column, zeros(around(shape, dim, count, step - 1))], 2)
+            rows = self.pad(column, 2, 0, step - 1)
             value = self.reshape(rows, replaced(shape, dim, count * step))
             return self.pad(value, dim, low, high - (step - 1))
-        ends = [zeros(replaced(shape, dim, size)) for size in (low, high)]
-        return self.concat([ends[0], value, ends[1]], dim)
+        ends = [(low, high) if d == dim else (0, 0) for d in range(value.rank)]
+        return self.surround(value, value.like(0), ends)
+
+    def emit_surround(self, value: Value, fill: Value, ends: Ends, shape: Shape) -> Value:
+        if value.rank > MAX_RANK:
+            sizes = value.shape
+            for dim, end in enumerate(ends):
+                merged = self.reshape(value, around(sizes, dim, sizes[dim]))
+                value = self.surround(merged, fill, [(0, 0), end, (0, 0)])
+                sizes = replaced(sizes, dim, shape[dim])
+            return self.reshape(value, shape)
+        bounds = tosa_dtypes.hull([value, fill]) if value.dtype in dtypes.INTEGERS else None
+        operands = [value, self._shape([n for end in ends for n in end]), self.reshape(fill, (1,))]
+        return self.tosa("pad", operands, shape, value.dtype, "", bounds)
 
     def pad_floats(self, value: Value, ends: list[int]) -> Value:
         """`ends` has how many zeros go before and after each dim."""
-        shape = tuple(n + sum(ends[2 * d : 2 * d + 2]) for d, n in enumerate(value.shape))
-        operands = [value, self._shape(ends), self.zero_point(value)]
-        return self.tosa("pad", operands, shape, value.dtype) if any(ends) else value
+        return self.surround(value, value.like(0), list(zip(ends[::2], ends[1::2], strict=True)))
+
+    def emit_update(self, base: Value, piece: Value, starts: Shape) -> Value:
+        dim = next((d for d, n in enumerate(piece.shape) if n != base.shape[d]), None)
+        if dim is None:
+            return piece
+        start, count = starts[dim], piece.shape[dim]
+        middle = self.emit_update(self.slice(base, dim, start, count), piece, starts)
+        after = self.slice(base, dim, start + count, base.shape[dim] - start - count)
+        return self.concat([self.slice(base, dim, 0, start), middle, after], dim)
 
     # Sums and picks
 
@@ -275,6 +295,22 @@ class Tosa(Builder):
         return self.tosa(
             f"reduce_{name}", [value], shape, value.dtype, f"axis = {dim} : i32", bounds
         )
+
+    def emit_position_of(self, reducer: str, value: Value, dim: int) -> Value | None:
+        if value.dtype not in ("int8", "float32"):
+            return None
+        if value.rank > MAX_RANK:
+            value, dim = self.reshape(value, around(value.shape, dim, value.shape[dim])), 1
+        if reducer == "min":
+            value = value.apply("bit_not" if value.dtype == "int8" else "neg")
+        shape, bounds = value.shape[:dim] + value.shape[dim + 1 :], (0, value.shape[dim] - 1)
+        found = self.tosa("argmax", [value], shape, "int32", f"axis = {dim} : i32", bounds)
+        return self.convert(found, "int64")
+
+    def emit_pool(
+        self, reducer: str, value: Value, slides: list[Sliding], shape: Shape
+    ) -> Value | None:
+        return native_pool(self, reducer, value, slides, shape)
 
     def emit_matmul(self, left: Value, right: Value) -> Value:
         dtype, shape = left.dtype, (*left.shape[:-1], right.shape[-1])

@@ -172,6 +172,8 @@ def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
             return ~a[1], ~a[0]
         case "bare_shift_left":
             return min(a[0], 0) << min(b[1], 63), max(a[1], 0) << min(b[1], 63)
+        case "bare_shift_right_logical" if a[0] < 0:
+            return (0, (2**32 - 1) >> b[0]) if b[0] > 0 else (a[0], 2**31 - 1)
         case "quotient" if b[0] < 0:
             return -max(map(abs, a)), max(map(abs, a))
     return min(a[0], 0), max(a[1], 0)  # a remainder, or whatever else moves toward 0

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 Bounds = tuple[int, int]
+Ends = list[tuple[int, int]]  # how many elements go before and after each dim
 
 
 class Made(enum.Enum):
