@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 
 import pytest
 from lowerings import dialects, ops_of, program
@@ -140,5 +141,6 @@ def test_an_unknown_dialect_is_bad_input():
 
 @dialects
 def test_a_long_chain_needs_no_recursion(dialect):
-    body = "x = sub.Tensor(x, y)\n" * 3000 + "return x"
-    assert len(ops_of(lowered(XY, body, dialect))) == 3000
+    steps = sys.getrecursionlimit() + 100
+    body = "x = sub.Tensor(x, y)\n" * steps + "return x"
+    assert len(ops_of(lowered(XY, body, dialect))) == steps

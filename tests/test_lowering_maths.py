@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import yaml
-from lowerings import dialects, installed
+from lowerings import dialects, installed, together, unoptimised_c
 
 import opforge
 from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS
@@ -34,19 +34,21 @@ def entry(names):
 
 
 @pytest.fixture(scope="module")
-def apply(tmp_path_factory):
+def both(tmp_path_factory):
+    """Each formula of `a` and `b`, as a dialect and as C compute it."""
     registry = tmp_path_factory.mktemp("lowered_maths") / "ops.yaml"
-    ops = {"test::of_floats": entry(OF_FLOATS), "test::of_any": entry(OF_ANY)}
-    if OF_BITS:
-        ops["test::of_bits"] = entry(OF_BITS)
+    groups = {"of_floats": OF_FLOATS, "of_any": OF_ANY, "of_bits": OF_BITS}
+    ops = {f"test::{op}": entry(names) for op, names in groups.items()}
     registry.write_text(yaml.safe_dump({"ops": ops}, width=10_000))
     catalog = opforge.load(registry)
+    op_of = {name: op for op, names in groups.items() for name in names}
 
-    def call(name, a, b, where):
-        op = "of_floats" if name in OF_FLOATS else "of_bits" if name in OF_BITS else "of_any"
-        return catalog.call(op, a, b, name, backend=where)
+    def results(where, cases):
+        calls = [(op_of[name], a, b, name) for name, a, b in cases]
+        for (op, *args), [got] in zip(calls, together(where, calls, catalog), strict=True):
+            yield args[-1], got, unoptimised_c().run(*catalog.resolve(op, args, {}))
 
-    return call
+    return results
 
 
 def edges(dtype):
@@ -73,61 +75,62 @@ def operands(dtype):
     return np.concatenate([[a, b], usual.astype(dtype)], axis=1)
 
 
-def assert_close(got, expected, exact):
-    assert compare([got], [expected], exact=exact).problem is None
+def assert_close(got, expected, exact, name=""):
+    assert compare([got], [expected], exact=exact).problem is None, name
 
 
 FLOAT_CASES = [("tosa", "float32"), ("stablehlo", "float32"), ("stablehlo", "float64")]
 
 
 @pytest.mark.parametrize(("where", "dtype"), FLOAT_CASES)
-@pytest.mark.parametrize("name", FORMULAS)
-def test_floats_match_the_c_library(apply, where, dtype, name):
+def test_floats_match_the_c_library(both, where, dtype):
     a, b = operands(np.dtype(dtype))
-    if name in ("min", "max"):  # which of two zeros wins is left open
-        a, b = a + 0, b + 0
-    got, expected = (apply(name, a, b, side) for side in (installed(where), "portable"))
-    assert_close(got, expected, name not in INEXACT)
-    zeros = (expected == 0) & (got == 0)
-    assert np.array_equal(np.signbit(got[zeros]), np.signbit(expected[zeros]))
+    # Which of two zeros wins is left open.
+    cases = [(name, a + 0, b + 0) if name in ("min", "max") else (name, a, b) for name in FORMULAS]
+    for name, got, expected in both(where, cases):
+        assert_close(got, expected, name not in INEXACT, name)
+        zeros = (expected == 0) & (got == 0)
+        assert np.array_equal(np.signbit(got[zeros]), np.signbit(expected[zeros])), name
 
 
 @dialects
-@pytest.mark.parametrize("name", ["pow", "/", "%", "//", "atan2", "min"])
-def test_a_constant_operand_folds_the_guards_away_rightly(apply, dialect, name):
+def test_a_constant_operand_folds_the_guards_away_rightly(both, dialect):
     a = edges(np.dtype("float32"))
-    a = a[np.abs(a) < 8] if name == "pow" else a
-    for b in (3.0, -1.0, 0.0, math.inf):
-        got, expected = (apply(name, a, b, side) for side in (installed(dialect), "portable"))
-        assert_close(got, expected, False)
+    cases = [
+        (name, a[np.abs(a) < 8] if name == "pow" else a, b)
+        for name in ("pow", "/", "%", "//", "atan2", "min")
+        for b in (3.0, -1.0, 0.0, math.inf)
+    ]
+    for name, got, expected in both(dialect, cases):
+        assert_close(got, expected, False, name)
 
 
 @dialects
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int32", "int64"])
-def test_integers_wrap_and_floor_as_in_c(apply, dialect, dtype):
-    backend = installed(dialect)
+def test_integers_wrap_and_floor_as_in_c(both, dialect, dtype):
     a, b = operands(np.dtype(dtype))
-    if (backend, dtype) == ("tosa", "int64"):
+    if (dialect, dtype) == ("tosa", "int64"):
         with pytest.raises(opforge.Unsupported, match="no int64"):
-            apply("+", a, b, backend)
+            next(both(dialect, [("+", a, b)]))
         return
-    for name in OF_ANY + OF_BITS:
-        assert apply(name, a, b, backend).tolist() == apply(name, a, b, "portable").tolist(), name
+    for name, got, expected in both(dialect, [(name, a, b) for name in OF_ANY + OF_BITS]):
+        assert got.tolist() == expected.tolist(), name
 
 
 @dialects
-@pytest.mark.parametrize("source", DTYPES, ids=str)
-def test_conversions_match_c(dialect, source):
-    backend = installed(dialect)
-    x = edges(source)
-    for target in DTYPES:
-        expected = opforge.call("_to_copy", x, dtype=target, backend="portable")
+def test_conversions_match_c(dialect):
+    backend, calls = installed(dialect), []
+    for source, target in itertools.product(DTYPES, repeat=2):
+        call = ("copy", np.zeros(edges(source).shape, target), edges(source))
         is_wide = source.itemsize == 8 or target == np.float64
         if backend == "tosa" and (is_wide or (target == np.int64 and source.kind not in "biu")):
             with pytest.raises(opforge.Unsupported, match=r"no (int|float)64"):
-                opforge.call("_to_copy", x, dtype=target, backend=backend)
+                opforge.call(*call, backend=backend)
         else:
-            assert_close(opforge.call("_to_copy", x, dtype=target, backend=backend), expected, True)
+            calls.append(call)
+    for (_, like, x), [got] in zip(calls, together(backend, calls), strict=True):
+        expected = opforge.call("_to_copy", x, dtype=like.dtype, backend="portable")
+        assert_close(got, expected, True, f"{x.dtype} to {like.dtype}")
 
 
 def test_tosa_rounds_to_bfloat16_on_and_beside_every_tie():

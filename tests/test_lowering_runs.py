@@ -1,6 +1,5 @@
 """Lowered programs, run by the dialects' tools: views, ranks, sums, convolution and bad input."""
 
-import math
 import os
 import re
 import signal
@@ -9,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from lowerings import installed, ops_of, program
+from lowerings import all_agree, installed, numbers, ops_of, program, unoptimised_c
 from registries import load
 
 import opforge
@@ -66,20 +65,14 @@ def mine(tmp_path_factory):
     return load(tmp_path_factory.mktemp("lowered"), REGISTRY)
 
 
-def numbers(*shape, dtype=np.float32):
-    """Small whole numbers, so that sums are exact in any order."""
-    return np.random.default_rng(math.prod(shape)).integers(-4, 5, shape).astype(dtype)
-
-
 def assert_same(got, expected):
     got, expected = ([r] if isinstance(r, np.ndarray) else r for r in (got, expected))
     for ours, theirs in zip(got, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
-def agrees(backend, op, *args, call=None, judge="reference", **kwargs):
-    call = call or opforge.call
-    assert_same(*(call(op, *args, backend=side, **kwargs) for side in (backend, judge)))
+def agrees(backend, op, *args):
+    assert_same(*(opforge.call(op, *args, backend=side) for side in (backend, "reference")))
 
 
 def run(backend, made, *inputs):
@@ -90,11 +83,14 @@ def test_empty_tensors(backend):
     x, none = numbers(2, 3), numbers(0, 3)
     for size in ([0, 3], [2, 0]):
         assert opforge.call("empty.memory_format", size, backend=backend).shape == tuple(size)
-    agrees(backend, "cat", [none, x, none])
-    agrees(backend, "sum.dim_IntList", none, [0])
-    agrees(backend, "mean.dim", none, [0])
-    agrees(backend, "split_with_sizes_copy", x, [0, 2])
-    agrees(backend, "mm", none.T, none)
+    calls = [
+        ("cat", [none, x, none]),
+        ("sum.dim_IntList", none, [0]),
+        ("mean.dim", none, [0]),
+        ("split_with_sizes_copy", x, [0, 2]),
+        ("mm", none.T, none),
+    ]
+    all_agree(backend, calls)
 
 
 def test_empty_lowers_to_zeros(backend):
@@ -104,12 +100,15 @@ def test_empty_lowers_to_zeros(backend):
 @pytest.mark.parametrize("dtype", ["float32", "int16", "bool"])
 def test_ranks_above_six(backend, dtype):
     x = numbers(2, 3, 2, 1, 2, 3, 2, 2, dtype=dtype)
-    agrees(backend, "permute_copy", x, [7, 5, 0, 2, 3, 6, 1, 4])
-    agrees(backend, "mul.Tensor", x, numbers(3, 1, 2, 1, 3, 1, 2, dtype=dtype))
-    agrees(backend, "slice_copy.Tensor", x, 5, 0, 3, 2)
-    agrees(backend, "cat", [x, x], 4)
-    agrees(backend, "sum.dim_IntList", x, [1, 4, 7])
-    agrees(backend, "gather", x, 1, np.abs(numbers(2, 4, 1, 1, 2, 2, 2, 2, dtype="i8")) % 3)
+    calls = [
+        ("permute_copy", x, [7, 5, 0, 2, 3, 6, 1, 4]),
+        ("mul.Tensor", x, numbers(3, 1, 2, 1, 3, 1, 2, dtype=dtype)),
+        ("slice_copy.Tensor", x, 5, 0, 3, 2),
+        ("cat", [x, x], 4),
+        ("sum.dim_IntList", x, [1, 4, 7]),
+        ("gather", x, 1, np.abs(numbers(2, 4, 1, 1, 2, 2, 2, 2, dtype="i8")) % 3),
+    ]
+    all_agree(backend, calls)
 
 
 def test_more_tensors_than_one_concat_takes(backend):
@@ -146,8 +145,8 @@ def test_reducers(backend, mine, dtype):
     x = numbers(3, 4, 5, dtype=dtype)
     if dtype == "int32":
         x = x * np.int32(500_000_001) + 1
-    for tensor, dims in ((x, [0, 2]), (x[:0], [0]), (x, [])):
-        agrees(backend, "spread", tensor, dims, call=mine.call, judge="portable")
+    calls = [("spread", x, [0, 2]), ("spread", x[:0], [0]), ("spread", x, [])]
+    all_agree(backend, calls, mine, unoptimised_c())
 
 
 @pytest.mark.parametrize("count", [300_000, 300_007])
@@ -185,9 +184,9 @@ def test_convolution(
 ):
     geometry = (stride, padding, dilation, transposed, [int(transposed)], groups)
     channels = weight[1] * groups if transposed else weight[0]
-    for dtype in ("float32", "int32"):
-        tensors = (numbers(*shape, dtype=dtype) for shape in (image, weight, [channels]))
-        agrees(backend, "convolution", *tensors, *geometry)
+    shapes = image, weight, [channels]
+    tensors = ([numbers(*shape, dtype=dtype) for shape in shapes] for dtype in ("f4", "i4"))
+    all_agree(backend, [("convolution", *three, *geometry) for three in tensors])
     call = f"return convolution(x, w, None, {', '.join(map(str, geometry))})"
     made = program(f"x: f32{list(image)}, w: f32{list(weight)}", call)
     assert tosa_op in ops_of(lower(made, "tosa").text)
