@@ -16,7 +16,8 @@ def launch(call: Call) -> None:
     *tensors, dim, largest = call.arguments()
     if tensors[0].numel == 0:
         return
-    values, indices, source = (moved_last(call.tensor(tensor), dim) for tensor in tensors)
+    dtype = tensors[0].dtype  # which a source that is a number takes
+    values, indices, source = (moved_last(call.tensor(tensor, dtype), dim) for tensor in tensors)
     kernels = call.kernels
     # An invocation may reach all of a row, so one that is spread too far is made dense.
     if not 0 <= _row(source).beyond <= kernels.reach(source) // 2:

@@ -166,9 +166,9 @@ static void topk_rows(const void *closure, int64_t first, int64_t end, int64_t s
             const int64_t index = pile.entries[i].index;
             const char *value = of_address(job->source, offset + index * stride);
             ((int64_t *)job->indices->data)[at] = index;
-            if (job->values->dtype == OF_COMPUTE)
-                memcpy(of_address(job->values, at), value, sizeof(of_real));
-            else memcpy(of_address(job->values, at), value, sizeof(uint16_t));
+            char *to = of_address(job->values, at);
+            if (job->source->dtype == OF_COMPUTE) memcpy(to, value, sizeof(of_real));
+            else of_convert(to, job->values->dtype, 1, value, job->source->dtype, 1, 1);
         }
     }
 }
