@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 OPFORGE := $(VENV)/bin/opforge
 
-.PHONY: demo test setup dev lint
+.PHONY: demo test setup dev generate lint
 
 demo: setup
 	$(OPFORGE) run split_with_sizes_copy 128x2304 768,768,768 dim=1
@@ -28,7 +28,13 @@ $(VENV)/.installed: pyproject.toml
 dev: setup
 	$(VENV)/bin/python -m pip install -q -e '.[dev]'
 
+# After an edit of ops.yaml, a template or the generator.
+generate:
+	$(OPFORGE) gen
+	$(OPFORGE) list --markdown > docs/ops.md.new && mv docs/ops.md.new docs/ops.md
+
 lint:
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(OPFORGE) gen --check
+	$(OPFORGE) list --markdown | diff docs/ops.md -

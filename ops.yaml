@@ -119,10 +119,11 @@ defs: |
   def pads(padding, rank, side):  # for each dim: the pairs in `padding` start from the last
       return [padding[2 * (rank - 1 - d) + side] if 2 * (rank - d) <= len(padding) else 0 for d in range(rank)]
 
-  def padded_image(t, padding):
-      check_images(t, len(padding) // 2)
+  def padded_image(t, padding, axes):
+      assert len(padding) == 2 * axes, "{padding=} must have {2 * axes} entries"
+      check_images(t, axes)
       shape = [n + p + q for n, p, q in zip(t.shape, pads(padding, t.rank, 0), pads(padding, t.rank, 1))]
-      size = shape[t.rank - len(padding) // 2:]
+      size = shape[-axes:]
       assert min(size) >= 0 and max(size) > 0, "{padding=} leaves {t=} with a size of {size}"
       return shape
 
@@ -1610,12 +1611,12 @@ ops:
 
   reflection_pad1d:
     doc: Pads the last dim with mirror images of the elements inside its edges.
-    args: "self: Real, padding: int[2]"
-    rules: &reflection_rules |
-      shape = padded_image(self, padding)
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 1)
       check_reflection(self, padding)
       out = new(shape, self.dtype)
-      pieces = range(power(3, len(padding) // 2))
+      pieces = range(3)
     copy: &reflection_copies
       from: "[pad_source(shape, self, padding, piece, True) for piece in pieces]"
       to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
@@ -1625,8 +1626,12 @@ ops:
 
   reflection_pad2d:
     doc: Pads the last 2 dims with mirror images of the elements inside their edges.
-    args: "self: Real, padding: int[4]"
-    rules: *reflection_rules
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 2)
+      check_reflection(self, padding)
+      out = new(shape, self.dtype)
+      pieces = range(9)
     copy: *reflection_copies
     sample: |
       self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
@@ -1634,8 +1639,12 @@ ops:
 
   reflection_pad3d:
     doc: Pads the last 3 dims with mirror images of the elements inside their edges.
-    args: "self: Real, padding: int[6]"
-    rules: *reflection_rules
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 3)
+      check_reflection(self, padding)
+      out = new(shape, self.dtype)
+      pieces = range(27)
     copy: *reflection_copies
     sample: |
       self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
@@ -1643,11 +1652,11 @@ ops:
 
   replication_pad1d:
     doc: Pads the last dim with copies of the elements at its edges.
-    args: "self: Real, padding: int[2]"
-    rules: &replication_rules |
-      shape = padded_image(self, padding)
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 1)
       out = new(shape, self.dtype)
-      pieces = range(power(3, len(padding) // 2))
+      pieces = range(3)
     copy: &replication_copies
       from: "[pad_source(shape, self, padding, piece, False) for piece in pieces]"
       to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
@@ -1657,8 +1666,11 @@ ops:
 
   replication_pad2d:
     doc: Pads the last 2 dims with copies of the elements at their edges.
-    args: "self: Real, padding: int[4]"
-    rules: *replication_rules
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 2)
+      out = new(shape, self.dtype)
+      pieces = range(9)
     copy: *replication_copies
     sample: |
       self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
@@ -1666,8 +1678,11 @@ ops:
 
   replication_pad3d:
     doc: Pads the last 3 dims with copies of the elements at their edges.
-    args: "self: Real, padding: int[6]"
-    rules: *replication_rules
+    args: "self: Real, padding: list[int]"
+    rules: |
+      shape = padded_image(self, padding, 3)
+      out = new(shape, self.dtype)
+      pieces = range(27)
     copy: *replication_copies
     sample: |
       self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
@@ -1730,6 +1745,40 @@ ops:
       self = tensor([n + 1 for n in shape()])
       s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
       index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
+
+  scatter.src:
+    doc: A copy with elements of `src` written at `index` along a dim. The last of duplicates wins.
+    args: &scatter_args "self: Any, dim: Dim[self], index: Index, src: Any"
+    rules: &scatter_rules |
+      picks = scatter_index(self, dim, index)
+      values = scatter_source(self, src, picks)
+      out = new(self.shape, self.dtype)
+      target = reshape(out, at_least_1d(self).shape)
+    scatter: {onto: self, from: values, dim: dim, index: picks, to: target}
+    sample: &scatter_sample |
+      s = self.shape or [1]
+      index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])
+      src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
+
+  scatter.value:
+    doc: A copy with a number written at `index` along a dim.
+    args: "self: Any, dim: Dim[self], index: Index, value: Scalar"
+    rules: |
+      picks = scatter_index(self, dim, index)
+      assert index.numel == 0 or fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      out = new(self.shape, self.dtype)
+      target = reshape(out, at_least_1d(self).shape)
+    scatter: {onto: self, from: constant(value), dim: dim, index: picks, to: target}
+    sample: |
+      s = self.shape or [1]
+      index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])
+
+  scatter_add:
+    doc: A copy with elements of `src` added at `index` along a dim.
+    args: *scatter_args
+    rules: *scatter_rules
+    scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}
+    sample: *scatter_sample
 
   index.Tensor:
     doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.
@@ -2019,6 +2068,50 @@ ops:
       bias = pick(None, tensor(normalized_shape, P))
       eps = pick(1e-5, 0.001, 0.5)
 
+  argmax:
+    doc: The position of the first largest element along a dim, or in row-major order. NaN wins.
+    args: "self: Real, dim: Dim[self] | None = None, keepdim: bool = False"
+    rules: |
+      axes = range(self.rank) if dim is None else [dim]
+      check_filled(self, axes)
+      out = new(reduced(self.shape, axes, keepdim), i64)
+    reduce: {over: axes, do: out = ARGMAX(self)}
+
+  max.dim:
+    doc: The largest element along a dim, and its first position. NaN wins.
+    args: "self: Any, dim: Dim[self], keepdim: bool = False"
+    rules: |
+      check_filled(self, [dim])
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+    reduce:
+      over: dim
+      do: |
+        values = MAX(self)
+        indices = ARGMAX(self)
+
+  argmin:
+    doc: The position of the first smallest element along a dim, or in row-major order. NaN wins.
+    args: "self: Real, dim: Dim[self] | None = None, keepdim: bool = False"
+    rules: |
+      axes = range(self.rank) if dim is None else [dim]
+      check_filled(self, axes)
+      out = new(reduced(self.shape, axes, keepdim), i64)
+    reduce: {over: axes, do: out = ARGMIN(self)}
+
+  min.dim:
+    doc: The smallest element along a dim, and its first position. NaN wins.
+    args: "self: Any, dim: Dim[self], keepdim: bool = False"
+    rules: |
+      check_filled(self, [dim])
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+    reduce:
+      over: dim
+      do: |
+        values = MIN(self)
+        indices = ARGMIN(self)
+
   topk:
     doc: The `k` largest or smallest elements along a dim, in order, and their positions.
     args: "self: Real, k: Nat, dim: Dim[self] = -1, largest: bool = True, sorted: bool = True"
@@ -2037,7 +2130,7 @@ ops:
     args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"
     rules: |
       out = new(self.shape, default(dtype, as_total(self.dtype)))
-      assert out.dtype != bool, "dtype must not be bool"
+      assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"
     own: cumsum(at_least_1d(out), at_least_1d(self), dim)
 
   native_group_norm:
@@ -2159,6 +2252,152 @@ ops:
       p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
 
   # Pooling and resampling
+
+  avg_pool2d:
+    doc: The mean of each window.
+    args: >
+      self: Float | i64, kernel_size: Pos[2], stride: OneOrMore = [], padding: Nat[2] = 0,
+      ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None
+    rules: |
+      assert default(divisor_override, 1) != 0, "divisor_override must not be zero"
+      steps = pool_stride(stride, kernel_size)
+      out = new(pooled(self, kernel_size, steps, padding, [1, 1], ceil_mode), self.dtype)
+      counted = padding if count_include_pad else [0, 0]
+    window:
+      axes: 2
+      start: o * steps[a] - padding[a]
+      count: kernel_size[a]
+      divisor: >
+        (divisor_override if a == 0 else 1) if divisor_override is not None else
+        min(o * steps[a] - padding[a] + kernel_size[a], self.shape[a - 2] + counted[a])
+        - max(o * steps[a] - padding[a], -counted[a])
+      do: out = SUM(self)
+    sample: &pool_sample |
+      kernel_size = pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)])
+      stride = pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)])
+      padding = [pick(0, k // 2) for k in kernel_size]
+      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2])
+
+  max_pool2d_with_indices:
+    doc: The largest element of each window, and its position in its image. NaN wins.
+    args: >
+      self: Real, kernel_size: Pos[2], stride: OneOrMore = [], padding: Nat[2] = 0,
+      dilation: Pos[2] = 1, ceil_mode: bool = False
+    rules: |
+      steps = pool_stride(stride, kernel_size)
+      out = new(pooled(self, kernel_size, steps, padding, dilation, ceil_mode), self.dtype)
+      indices = new(out.shape, i64)
+    window:
+      axes: 2
+      start: o * steps[a] - padding[a]
+      count: kernel_size[a]
+      step: dilation[a]
+      do: |
+        out = MAX(self)
+        indices = ARGMAX(self)
+    sample: *pool_sample
+
+  max_pool2d_with_indices_backward:
+    doc: Adds each gradient at the position that max pooling chose.
+    args: >
+      grad_output: Float, self: Float, kernel_size: Pos[2], stride: OneOrMore, padding: Nat[2],
+      dilation: Pos[2], ceil_mode: bool, indices: i64
+    rules: |
+      shape = pooled(self, kernel_size, pool_stride(stride, kernel_size), padding, dilation, ceil_mode)
+      assert grad_output.dtype == self.dtype, "grad_output is {grad_output.dtype}, but self is {self.dtype}"
+      assert grad_output.shape == shape, "{grad_output=} must have the pooled shape, {shape}"
+      assert indices.shape == shape, "{indices=} must have the pooled shape, {shape}"
+      out = new(self.shape, self.dtype)
+      images = reshape(out, [prod(shape[:-2]), prod(self.shape[-2:])])
+      rows = [prod(shape[:-2]), prod(shape[-2:])]
+    scatter:
+      onto: constant(0)
+      from: reshape(flat(grad_output), rows)
+      dim: 1
+      index: reshape(flat(indices), rows)
+      to: images
+      combine: add
+    sample: |
+      kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])
+      stride = [pick(1, 2, 3), pick(1, 2)]
+      padding = [pick(0, k // 2) for k in kernel_size]
+      dilation = [pick(1, 1, 2), 1]
+      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), size() + 5, size() + 3])
+      counts = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(self.shape[-2:], kernel_size, stride, padding, dilation)]
+      grad_output = tensor(self.shape[:-2] + counts, self.dtype)
+      indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))
+
+  _adaptive_avg_pool2d:
+    doc: The mean of each of `output_size` windows that cover the image.
+    args: "self: Float, output_size: Nat[2]"
+    rules: |
+      assert self.rank in [3, 4], "{self=} must have 3 or 4 dims"
+      size = self.shape[-2:]
+      assert min(size) > 0, "{self=} must have a height and a width"
+      out = new(self.shape[:-2] + output_size, self.dtype)
+    window:
+      axes: 2
+      start: o * size[a] // output_size[a]
+      count: &adaptive_count ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
+      divisor: *adaptive_count
+      do: out = SUM(self)
+    sample: |
+      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1])
+      output_size = pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)])
+
+  upsample_nearest2d.vec:
+    doc: Resizes images, taking the nearest pixel at or before each position.
+    args: "input: Float | u8, output_size: Ints | None, scale_factors: list[float] | None"
+    rules: out = new(resized(input, output_size, scale_factors), input.dtype)
+    window:
+      axes: 2
+      start: nearest_source(o, input.shape[2 + a], out.shape[2 + a], 0.0 if scale_factors is None else scale_factors[a])
+      do: out = input
+    sample: &resize_sample |
+      input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
+      output_size = pick(None, [size() + 1, size() + 1])
+      scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None
+
+  upsample_bilinear2d.vec:
+    doc: Resizes images by bilinear interpolation.
+    args: >
+      input: Float, output_size: Ints | None, align_corners: bool,
+      scale_factors: list[float] | None
+    rules: |
+      out = new(resized(input, output_size, scale_factors), input.dtype)
+      factors = [0.0 if scale_factors is None else scale_factors[0], 0.0 if scale_factors is None else scale_factors[1]]
+    window:
+      axes: 2
+      start: floor(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners))
+      count: 2
+      weight: abs(1 - k - fraction(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners)))
+      do: out = SUM(input)
+    sample: *resize_sample
+
+  _upsample_bilinear2d_aa:
+    doc: Resizes images with a tent filter that widens as they shrink, against aliasing.
+    args: >
+      self: Float[_, _, H, W], output_size: Pos[2], align_corners: bool,
+      scales_h: float | None = None, scales_w: float | None = None
+    rules: |
+      check_images(self, 2)
+      out = new(self.shape[:2] + output_size, self.dtype)
+      size = [H, W]
+      steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),
+               1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]
+      taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]
+    window:
+      axes: 2
+      start: tent_start(o, steps[a])
+      count: taps[a]
+      weight: tent_weight(o, steps[a], k, size[a])
+      divisor: unless_zero(sum(tent_weight(o, steps[a], k, size[a]) for k in range(taps[a])))
+      do: out = SUM(self)
+    sample: |
+      self = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
+      output_size = [size() + 1, size() + 1]
+      scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])
+      scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])
 
   grid_sampler_2d:
     doc: Samples images at the points of `grid`, where -1 and 1 are their edges.

@@ -25,12 +25,28 @@ _LANGUAGES = {
 }
 
 
-def list_ops(patterns: Patterns = None, registry: Registry = None, as_json: Json = False) -> None:
+def list_ops(
+    patterns: Patterns = None,
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print a reference page: schemas, dtypes and rules.")
+    ] = False,
+    registry: Registry = None,
+    as_json: Json = False,
+) -> None:
     """List the ops, and the backends that have each. `show` says why one does not."""
     from ..runner.backends import BACKENDS
 
     ops = open_catalog(registry).select(patterns or [])
     summaries = [_summary(op) for op in ops]
+    if markdown:
+        from .op_reference import reference_page
+
+        if as_json:
+            raise BadInput("give one of --markdown and --json")
+        sys.stdout.write(
+            printable(reference_page(ops, [each["unsupported"] for each in summaries]))
+        )
+        return
     if as_json:
         print_json({"ops": summaries})
         return

@@ -88,6 +88,7 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
         shapes_read_data=rules.shapes_read_data,
         reference=_reference(entry),
         sample=_sample(entry),
+        rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
     )
     operands = tuple(ir.Do(value) for _, value in kernel.operands)

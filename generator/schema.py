@@ -80,6 +80,7 @@ class Schema:
     shapes_read_data: bool = False  # a result's shape may depend on the arguments' values
     reference: str | None = None  # "file.py:function", relative to the registry
     sample: str | None = None  # hints for drawing calls, or "python"
+    rules: str = ""  # as written, where `entry` may have only a YAML alias
     entry: str = ""  # the registry's text
 
     @property

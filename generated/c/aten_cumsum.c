@@ -24,7 +24,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     (void)(dim_2);
     of_dtype as_total = rule_as_total(call, of_dtype_of(self));
     const of_tensor *out = of_new(call, of_shape(self), dtype_given ? dtype : as_total, OF_NO_INTS);
-    if (of_dtype_of(out) == OF_BOOL) {
+    if (!(of_dtype_of(out) != OF_BOOL || self->rank == 0 || of_numel(self) == 0)) {
         return of_refuse(call, "dtype must not be bool");
     }
     of_tensor at_least_1d = rule_at_least_1d(call, out);

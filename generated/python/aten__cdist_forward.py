@@ -25,6 +25,14 @@ SCHEMA = Schema(
         'p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)\n'
         'compute_mode = pick(None, 0, 1, 2)\n'
     ),
+    rules=(
+        'assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"\n'
+        'assert p >= 0, "{p=} must be 0 or more"\n'
+        'assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
+        'out = new([*broadcast(A, B), P, R], x1.dtype)\n'
+        'left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
+        'right = reshape(x2, [*B, 1, R, M])'
+    ),
     entry=(
         '_cdist_forward:\n'
         '  doc: The p-norm distance from each row of `x1` to each row of `x2`.\n'

@@ -15,6 +15,12 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Negates the imaginary parts, if there are any.',
+    rules=(
+        'out = new(self.shape, self.dtype)\n'
+        'pairs = parts(self)\n'
+        'conjugates = parts(out)\n'
+        'is_real = at_most(pairs.shape[-1:], [1], 0)'
+    ),
     entry=(
         '_conj_physical:\n'
         '  doc: Negates the imaginary parts, if there are any.\n'

@@ -27,6 +27,13 @@ SCHEMA = Schema(
         'momentum = pick(0.0, 0.1, 1.0)\n'
         'eps = pick(1e-5, 0.5)\n'
     ),
+    rules=(
+        'assert input.numel > 0 or not training, "{input=} must not be empty in training"\n'
+        'P = running_dtype(input, weight, bias, running_mean, running_var)\n'
+        'out = new(input.shape, input.dtype)\n'
+        'save_mean = new([C if training else 0], P)\n'
+        'save_invstd = new(save_mean.shape, P)'
+    ),
     entry=(
         '_native_batch_norm_legit:\n'
         "  doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.\n"

@@ -24,6 +24,18 @@ SCHEMA = Schema(
         'training = True\n'
         'eps = pick(1e-5, 0.5)\n'
     ),
+    rules=(
+        'assert training, "training must be true, as there are no running statistics"\n'
+        'assert input.numel > 0, "{input=} must not be empty"\n'
+        'P = statistics_dtype(input, weight, bias)\n'
+        'out = new(input.shape, input.dtype)\n'
+        'mean = new([C], P)\n'
+        'rstd = new([C], P)\n'
+        'x = input\n'
+        'y = out\n'
+        'gain = reshape(weight, [C] + [1] * (input.rank - 2))\n'
+        'shift = reshape(bias, [C] + [1] * (input.rank - 2))'
+    ),
     entry=(
         '_native_batch_norm_legit.no_stats:\n'
         "  doc: Normalises each channel by the batch's statistics, and returns those too.\n"

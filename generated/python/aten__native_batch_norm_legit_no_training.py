@@ -30,6 +30,17 @@ SCHEMA = Schema(
         'running_var = uniform(input.shape[1:2], 0.1, 4, P)\n'
         'eps = pick(1e-5, 0.001, 0.5)\n'
     ),
+    rules=(
+        'P = running_dtype(input, weight, bias, running_mean, running_var)\n'
+        'per_channel = [C] + [1] * (input.rank - 2)\n'
+        'gain = reshape(weight, per_channel)\n'
+        'shift = reshape(bias, per_channel)\n'
+        'mean = reshape(running_mean, per_channel)\n'
+        'variance = reshape(running_var, per_channel)\n'
+        'out = new(input.shape, input.dtype)\n'
+        'save_mean = new([0], P)\n'
+        'save_invstd = new([0], P)'
+    ),
     entry=(
         '_native_batch_norm_legit_no_training:\n'
         '  doc: Normalises each channel by its running statistics. The two saved statistics are empty.\n'

@@ -20,6 +20,11 @@ SCHEMA = Schema(
         'self = tensor([pick(0, 1, 2, 3, 5, 9, 34), size()])\n'
         'p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)\n'
     ),
+    rules=(
+        'assert is_float(self.dtype) or N < 2 or M == 0, "{self=} must have a float dtype"\n'
+        'assert p >= 0, "{p=} must be 0 or more"\n'
+        'out = new([N * (N - 1) // 2], self.dtype)'
+    ),
     entry=(
         '_pdist_forward:\n'
         '  doc: The p-norm distance between each pair of rows.\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     family='reduce',
     doc='Exponentiates and normalises along a dim.',
     sample='half_to_float = False',
+    rules=(
+        'assert not half_to_float, "half_to_float must be False on the CPU"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         '_softmax:\n'
         '  doc: Exponentiates and normalises along a dim.\n'

@@ -21,6 +21,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy in another dtype. Integers wrap, and floats are truncated on the way to one.',
+    rules='out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))',
     entry=(
         '_to_copy:\n'
         '  doc: A copy in another dtype. Integers wrap, and floats are truncated on the way to one.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The absolute value.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'abs:\n'
         '  doc: The absolute value.\n'

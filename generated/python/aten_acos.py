@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse cosine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'acos:\n'
         '  doc: The inverse cosine.\n'

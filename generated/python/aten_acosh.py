@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse hyperbolic cosine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'acosh:\n'
         '  doc: The inverse hyperbolic cosine.\n'

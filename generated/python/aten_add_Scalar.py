@@ -17,6 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Adds a number, scaled by `alpha`.',
+    rules=(
+        'T = scaled_sum_dtype(self, other, alpha)\n'
+        'assert fits(alpha, T), "{alpha=} does not fit {T}"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'add.Scalar:\n'
         '  doc: Adds a number, scaled by `alpha`.\n'

@@ -17,6 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Adds `other`, scaled by `alpha`.',
+    rules=(
+        'T = scaled_sum_dtype(self, other, alpha)\n'
+        'assert fits(alpha, T), "{alpha=} does not fit {T}"\n'
+        'out = new(broadcast(self.shape, other.shape), T)'
+    ),
     entry=(
         'add.Tensor:\n'
         '  doc: Adds `other`, scaled by `alpha`.\n'

@@ -24,6 +24,16 @@ SCHEMA = Schema(
         'mat2 = tensor([mat1.shape[1], size()], mat1.dtype)\n'
         'self = tensor(shrunk([mat1.shape[0], mat2.shape[1]]), mat1.dtype)\n'
     ),
+    rules=(
+        'T = mat1.dtype\n'
+        'assert mat2.dtype == T, "mat2 is {mat2.dtype}, but mat1 is {T}"\n'
+        'assert self.dtype == T, "self is {self.dtype}, but mat1 is {T}"\n'
+        'assert broadcasts_into(self.shape, [M, N]), "{self=} does not broadcast to the product\'s shape {[M, N]}"\n'
+        'factor = f32 if T in [f16, bf16] else T\n'
+        'assert fits(beta, factor), "{beta=} does not fit {factor}"\n'
+        'assert fits(alpha, factor), "{alpha=} does not fit {factor}"\n'
+        'out = new([M, N], T)'
+    ),
     entry=(
         'addmm:\n'
         '  doc: "`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included."\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy, for an alias.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'alias_copy:\n'
         '  doc: A copy, for an alias.\n'

@@ -17,6 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The smallest element over dims; over all of them when `dim` is empty.',
+    rules=(
+        'axes = axes_or_all(self, dim)\n'
+        'check_filled(self, axes)\n'
+        'out = new(reduced(self.shape, axes, keepdim), self.dtype)'
+    ),
     entry=(
         'amin:\n'
         '  doc: The smallest element over dims; over all of them when `dim` is empty.\n'

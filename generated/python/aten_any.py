@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Tests whether any element is non-zero.',
+    rules='out = new([], u8 if self.dtype == u8 else bool)',
     entry=(
         'any:\n'
         '  doc: Tests whether any element is non-zero.\n'

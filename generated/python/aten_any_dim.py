@@ -17,6 +17,7 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Tests whether any element along a dim is non-zero.',
+    rules='out = new(reduced(self.shape, [dim], keepdim), u8 if self.dtype == u8 else bool)',
     entry=(
         'any.dim:\n'
         '  doc: Tests whether any element along a dim is non-zero.\n'

@@ -17,6 +17,10 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Tests whether any element over dims is non-zero. None is every dim, and [] is none.',
+    rules=(
+        'axes = range(self.rank) if dim is None else dim\n'
+        'out = new(reduced(self.shape, axes, keepdim), u8 if self.dtype == u8 else bool)'
+    ),
     entry=(
         'any.dims:\n'
         '  doc: Tests whether any element over dims is non-zero. None is every dim, and [] is none.\n'

@@ -26,6 +26,19 @@ SCHEMA = Schema(
         'step = pick(1, 2, -1, -3, 1.5)\n'
         'end = start + step * size() + pick(0, step // 2)\n'
     ),
+    rules=(
+        'whole = not is_float(promote(start, end, step))\n'
+        'T = default(dtype, i64 if whole else f32)\n'
+        'assert T != bool, "dtype must not be bool"\n'
+        'assert -inf < start < inf and -inf < end < inf, "{start=} and {end=} must be finite"\n'
+        'assert step > 0 or step < 0, "{step=} must be above or below zero"\n'
+        'assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"\n'
+        'assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"\n'
+        'truncated = whole or T == i64  # as PyTorch counts\n'
+        'assert not truncated or int(step) != 0, "{step=} is 0 as {T}"\n'
+        'out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)\n'
+        'index = positions(out.shape)'
+    ),
     entry=(
         'arange.start_step:\n'
         '  doc: The numbers from `start` up to, but not including, `end`.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse sine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'asin:\n'
         '  doc: The inverse sine.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse hyperbolic sine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'asinh:\n'
         '  doc: The inverse hyperbolic sine.\n'

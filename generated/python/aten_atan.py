@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse tangent.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'atan:\n'
         '  doc: The inverse tangent.\n'

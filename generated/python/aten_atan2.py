@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The angle of the point (other, self).',
+    rules='out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))',
     entry=(
         'atan2:\n'
         '  doc: The angle of the point (other, self).\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse hyperbolic tangent.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'atanh:\n'
         '  doc: The inverse hyperbolic tangent.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The bitwise and with a number.',
+    rules='out = new(self.shape, bits_dtype(self, other))',
     entry=(
         'bitwise_and.Scalar:\n'
         '  doc: The bitwise and with a number.\n'

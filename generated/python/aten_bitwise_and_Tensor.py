@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The bitwise and of each pair.',
+    rules='out = new(broadcast(self.shape, other.shape), bits_dtype(self, other))',
     entry=(
         'bitwise_and.Tensor:\n'
         '  doc: The bitwise and of each pair.\n'

@@ -16,6 +16,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Shifts left by one count. If that is negative or past the width, it gives 0.',
+    rules=(
+        'T = bits_dtype(self, other)\n'
+        'assert T != bool, "self and other must not both be bool"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'bitwise_left_shift.Tensor_Scalar:\n'
         '  doc: Shifts left by one count. If that is negative or past the width, it gives 0.\n'

@@ -15,6 +15,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Inverts every bit; for bool, the logical not.',
+    rules=(
+        'assert not is_float(self.dtype), "{self=} must be an integer or bool"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         'bitwise_not:\n'
         '  doc: Inverts every bit; for bool, the logical not.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The bitwise or with a number.',
+    rules='out = new(self.shape, bits_dtype(self, other))',
     entry=(
         'bitwise_or.Scalar:\n'
         '  doc: The bitwise or with a number.\n'

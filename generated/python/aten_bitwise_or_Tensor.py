@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The bitwise or of each pair.',
+    rules='out = new(broadcast(self.shape, other.shape), bits_dtype(self, other))',
     entry=(
         'bitwise_or.Tensor:\n'
         '  doc: The bitwise or of each pair.\n'

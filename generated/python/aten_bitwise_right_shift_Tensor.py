@@ -16,6 +16,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Shifts right. A count that is negative or past the width gives the sign.',
+    rules=(
+        'T = bits_dtype(self, other)\n'
+        'assert T != bool, "self and other must not both be bool"\n'
+        'out = new(broadcast(self.shape, other.shape), T)'
+    ),
     entry=(
         'bitwise_right_shift.Tensor:\n'
         '  doc: Shifts right. A count that is negative or past the width gives the sign.\n'

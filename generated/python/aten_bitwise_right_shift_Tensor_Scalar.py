@@ -16,6 +16,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Shifts right by one count. If that is negative or past the width, it gives the sign.',
+    rules=(
+        'T = bits_dtype(self, other)\n'
+        'assert T != bool, "self and other must not both be bool"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'bitwise_right_shift.Tensor_Scalar:\n'
         '  doc: Shifts right by one count. If that is negative or past the width, it gives the sign.\n'

@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='matmul',
     doc='A batch of matrix products.',
+    rules=(
+        'assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"\n'
+        'out = new([B, M, N], self.dtype)'
+    ),
     entry=(
         'bmm:\n'
         '  doc: A batch of matrix products.\n'

@@ -21,6 +21,14 @@ SCHEMA = Schema(
         'dim = pick(*range(-len(s), len(s)))\n'
         'tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]\n'
     ),
+    rules=(
+        'assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
+        'model = first([t.shape for t in tensors if t.shape != [0]], [0])\n'
+        'd = axis(dim, len(model)) if model != [0] else 0\n'
+        'assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0) for i, t in enumerate(tensors)), "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
+        'sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]\n'
+        'out = new(replace(model, d, sum(sizes)), promote(*tensors))'
+    ),
     entry=(
         'cat:\n'
         '  doc: Joins tensors along a dim. Tensors of shape [0] are skipped.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Rounds up.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'ceil:\n'
         '  doc: Rounds up.\n'

@@ -22,6 +22,14 @@ SCHEMA = Schema(
         'min = bounds[0]\n'
         'max = bounds[1]\n'
     ),
+    rules=(
+        'assert min is not None or max is not None, "min and max must not both be None"\n'
+        'T = promote(self, default(min, False), default(max, False))\n'
+        'assert T != bool, "self, min and max must not all be bool"\n'
+        'assert min is None or fits(min, T), "{min=} does not fit {T}"\n'
+        'assert max is None or fits(max, T), "{max=} does not fit {T}"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'clamp:\n'
         '  doc: Limits to [min, max]. Where `min` is the larger, the result is `max`.\n'

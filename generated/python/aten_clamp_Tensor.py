@@ -17,6 +17,13 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Limits to [min, max], element by element.',
+    rules=(
+        'assert min is not None or max is not None, "min and max must not both be None"\n'
+        'T = promote(self, default(min, self), default(max, self))\n'
+        'assert T != bool or min is None or max is None, "self, min and max must not all be bool"\n'
+        'with_min = self.shape if min is None else broadcast(self.shape, min.shape)\n'
+        'out = new(with_min if max is None else broadcast(with_min, max.shape), T)'
+    ),
     entry=(
         'clamp.Tensor:\n'
         '  doc: Limits to [min, max], element by element.\n'

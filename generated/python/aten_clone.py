@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy.',
+    rules='out = new(self.shape, self.dtype, dim_order(memory_format, self.rank))',
     entry=(
         'clone:\n'
         '  doc: A copy.\n'

@@ -37,6 +37,10 @@ SCHEMA = Schema(
         'dilation = pick([1], [1], [pick(1, 2) for _ in range(n)])\n'
         'output_padding = [pick(0, min(stride) - 1)]\n'
     ),
+    rules=(
+        'out = new(convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups), input.dtype)\n'
+        'assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"'
+    ),
     entry=(
         'convolution:\n'
         '  doc: Convolution, or its transpose, over 1 to 3 spatial dims.\n'

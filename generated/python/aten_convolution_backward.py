@@ -41,6 +41,13 @@ SCHEMA = Schema(
         'bias_sizes = pick(None, grad_output.shape[1:2])\n'
         'output_mask = [pick(True, True, False) for _ in range(3)]\n'
     ),
+    rules=(
+        'shape = convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups)\n'
+        'assert grad_output.shape == shape and grad_output.dtype == input.dtype, "grad_output is {grad_output}, but must be {input.dtype} of shape {shape}"\n'
+        'grad_input = new(input.shape if output_mask[0] == 1 else [0], input.dtype)\n'
+        'grad_weight = new(weight.shape if output_mask[1] == 1 else [0], input.dtype)\n'
+        'grad_bias = new([shape[1] * output_mask[2]], input.dtype)'
+    ),
     entry=(
         'convolution_backward:\n'
         '  doc: The gradients of a convolution. One that `output_mask` leaves out is empty.\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     family='copy',
     doc='`src`, broadcast to the shape of `self` and converted to its dtype.',
     sample='src = tensor(shrunk(self.shape))',
+    rules=(
+        'assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         'copy:\n'
         '  doc: "`src`, broadcast to the shape of `self` and converted to its dtype."\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     family='copy',
     doc='Broadcasts and converts `src` into `self`.',
     sample='src = tensor(shrunk(self.shape))',
+    rules=(
+        'assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
+        'return self'
+    ),
     entry=(
         'copy_:\n'
         '  doc: Broadcasts and converts `src` into `self`.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The cosine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'cos:\n'
         '  doc: The cosine.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The hyperbolic cosine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'cosh:\n'
         '  doc: The hyperbolic cosine.\n'

@@ -17,13 +17,17 @@ SCHEMA = Schema(
     results=('out',),
     family='own',
     doc='Running sums along a dim. Integers and bools are summed as int64.',
+    rules=(
+        'out = new(self.shape, default(dtype, as_total(self.dtype)))\n'
+        'assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"'
+    ),
     entry=(
         'cumsum:\n'
         '  doc: Running sums along a dim. Integers and bools are summed as int64.\n'
         '  args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"\n'
         '  rules: |\n'
         '    out = new(self.shape, default(dtype, as_total(self.dtype)))\n'
-        '    assert out.dtype != bool, "dtype must not be bool"\n'
+        '    assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"\n'
         '  own: cumsum(at_least_1d(out), at_least_1d(self), dim)'
     ),
 )
@@ -47,7 +51,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     call.note('dim', dim_2)
     as_total = rule_as_total(self.dtype)
     out = call.new(self.shape, dtype if dtype_given else as_total, list[int]())
-    if out.dtype == 'bool':
+    if not (out.dtype != 'bool' or self.rank == 0 or self.numel == 0):
         raise rt.refusal('dtype must not be bool')
     at_least_1d = rule_at_least_1d(out)
     at_least_1d_2 = rule_at_least_1d(self)

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy, for a detached view.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'detach_copy:\n'
         '  doc: A copy, for a detached view.\n'

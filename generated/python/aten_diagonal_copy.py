@@ -19,6 +19,17 @@ SCHEMA = Schema(
     family='copy',
     doc='The diagonal of two dims, as the last dim. A positive `offset` is above the main one.',
     sample='self = tensor(shape()[:3] + [size(), size()])',
+    rules=(
+        'assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"\n'
+        'rows = self.shape[dim1]\n'
+        'columns = self.shape[dim2]\n'
+        'count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)\n'
+        'others = [d for d in range(self.rank) if d != dim1 and d != dim2]\n'
+        'out = new([self.shape[d] for d in others] + [count], self.dtype)\n'
+        'steps = row_major_strides(self.shape)\n'
+        'start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]\n'
+        'diagonal = strided(flat(self), out.shape, [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)'
+    ),
     entry=(
         'diagonal_copy:\n'
         '  doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Divides by a number, giving floats.',
+    rules='out = new(self.shape, as_float(promote(self, other)))',
     entry=(
         'div.Scalar:\n'
         '  doc: Divides by a number, giving floats.\n'

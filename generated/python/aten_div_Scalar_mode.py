@@ -17,6 +17,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Divides by a number, and rounds towards zero, down, or not at all.',
+    rules=(
+        'out = new(self.shape, quotient_dtype(self, other, rounding_mode))\n'
+        'check_scalar_divisor(other, out)'
+    ),
     entry=(
         'div.Scalar_mode:\n'
         '  doc: Divides by a number, and rounds towards zero, down, or not at all.\n'

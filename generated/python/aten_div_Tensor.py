@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Divides, giving floats.',
+    rules='out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))',
     entry=(
         'div.Tensor:\n'
         '  doc: Divides, giving floats.\n'

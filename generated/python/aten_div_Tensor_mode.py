@@ -17,6 +17,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Divides, and rounds towards zero, down, or not at all.',
+    rules=(
+        'out = new(broadcast(self.shape, other.shape), quotient_dtype(self, other, rounding_mode))\n'
+        'check_divisor(other, out)'
+    ),
     entry=(
         'div.Tensor_mode:\n'
         '  doc: Divides, and rounds towards zero, down, or not at all.\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The exponential linear unit.',
+    rules=(
+        'assert all(fits(factor, f64 if self.dtype == f64 else f32) for factor in [alpha, scale, input_scale]), "alpha, scale and input_scale must fit float32, but one is {factor}"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         'elu:\n'
         '  doc: The exponential linear unit.\n'

@@ -23,6 +23,11 @@ SCHEMA = Schema(
         'weight = tensor([size() + 1, size()])\n'
         'indices = ints(shape()[:3], 0, weight.shape[0])\n'
     ),
+    rules=(
+        'out = new([*indices.shape, D], weight.dtype)\n'
+        'rows = at_least_1d(indices)\n'
+        'assert all(0 <= v < V for v in indices.data), "indices holds {v}, but {weight=} has {V} rows"'
+    ),
     entry=(
         'embedding:\n'
         '  doc: Looks up rows of `weight`. The last three arguments only affect gradients.\n'

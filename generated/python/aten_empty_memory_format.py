@@ -21,6 +21,7 @@ SCHEMA = Schema(
     family='copy',
     doc='A tensor whose contents are undefined.',
     writes_values=False,
+    rules='out = new(size, default(dtype, f32), dim_order(memory_format, len(size)))',
     entry=(
         'empty.memory_format:\n'
         '  doc: A tensor whose contents are undefined.\n'

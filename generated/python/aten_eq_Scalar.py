@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element equals a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'eq.Scalar:\n'
         '  doc: Tests whether each element equals a number.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The error function.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'erf:\n'
         '  doc: The error function.\n'

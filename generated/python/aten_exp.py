@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The exponential.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'exp:\n'
         '  doc: The exponential.\n'

@@ -22,6 +22,7 @@ SCHEMA = Schema(
         'self = tensor(shrunk(s))\n'
         'size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]\n'
     ),
+    rules='out = new(expanded(self.shape, size), self.dtype)',
     entry=(
         'expand_copy:\n'
         '  doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.\n'

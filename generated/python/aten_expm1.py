@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The exponential less one, accurate near zero.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'expm1:\n'
         '  doc: The exponential less one, accurate near zero.\n'

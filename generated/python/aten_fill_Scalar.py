@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A tensor like `self`, filled with a number.',
+    rules=(
+        'assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         'fill.Scalar:\n'
         '  doc: A tensor like `self`, filled with a number.\n'

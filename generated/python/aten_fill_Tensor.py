@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A tensor like `self`, filled with a 0-d tensor.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'fill.Tensor:\n'
         '  doc: A tensor like `self`, filled with a 0-d tensor.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Reverses the order of the elements along dims.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'flip:\n'
         '  doc: Reverses the order of the elements along dims.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Rounds down.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'floor:\n'
         '  doc: Rounds down.\n'

@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Divides and rounds down, as Python does.',
+    rules=(
+        'out = new(broadcast(self.shape, other.shape), real_dtype(self, other))\n'
+        'check_divisor(other, out)'
+    ),
     entry=(
         'floor_divide:\n'
         '  doc: Divides and rounds down, as Python does.\n'

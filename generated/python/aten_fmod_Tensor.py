@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The remainder, with the sign of the dividend.',
+    rules=(
+        'out = new(broadcast(self.shape, other.shape), real_dtype(self, other))\n'
+        'check_divisor(other, out)'
+    ),
     entry=(
         'fmod.Tensor:\n'
         '  doc: The remainder, with the sign of the dividend.\n'

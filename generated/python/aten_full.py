@@ -20,6 +20,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A tensor filled with `fill_value`.',
+    rules=(
+        'out = new(size, default(dtype, promote(fill_value)))\n'
+        'assert fits(fill_value, out.dtype), "{fill_value=} does not fit {out.dtype}"'
+    ),
     entry=(
         'full:\n'
         '  doc: A tensor filled with `fill_value`.\n'

@@ -21,6 +21,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A tensor of the same shape, filled with `fill_value`.',
+    rules=(
+        'out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))\n'
+        'assert fits(fill_value, out.dtype), "{fill_value=} does not fit {out.dtype}"'
+    ),
     entry=(
         'full_like:\n'
         '  doc: A tensor of the same shape, filled with `fill_value`.\n'

@@ -23,6 +23,14 @@ SCHEMA = Schema(
         's = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]\n'
         'index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)\n'
     ),
+    rules=(
+        'source = at_least_1d(self)\n'
+        'picks = at_least_1d(index)\n'
+        'assert index.numel == 0 or picks.rank == source.rank, "{index=} must have as many dims as {self=}"\n'
+        'assert index.numel == 0 or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), "{index=} is larger than {self=} in dim {d}"\n'
+        'out = new(index.shape, self.dtype)\n'
+        'assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"'
+    ),
     entry=(
         'gather:\n'
         '  doc: Picks elements along a dim, one for each element of `index`.\n'

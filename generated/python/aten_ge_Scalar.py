@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is at least a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'ge.Scalar:\n'
         '  doc: Tests whether each element is at least a number.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is at least its partner.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'ge.Tensor:\n'
         '  doc: Tests whether each element is at least its partner.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The Gaussian error linear unit, exact or by its tanh approximation.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'gelu:\n'
         '  doc: The Gaussian error linear unit, exact or by its tanh approximation.\n'

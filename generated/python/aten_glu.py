@@ -21,6 +21,13 @@ SCHEMA = Schema(
         'dim = pick(*range(-len(s), len(s)))\n'
         'self = tensor(replace(s, dim % len(s), 2 * s[dim]))\n'
     ),
+    rules=(
+        'half = self.shape[dim] // 2\n'
+        'assert self.shape[dim] % 2 == 0, "dim {dim} of {self=} must have an even size"\n'
+        'value = slice(self, dim, 0, half, 1)\n'
+        'gate = slice(self, dim, half, half, 1)\n'
+        'out = new(value.shape, self.dtype)'
+    ),
     entry=(
         'glu:\n'
         '  doc: Gates the first half of a dim by the sigmoid of the second.\n'

@@ -26,6 +26,13 @@ SCHEMA = Schema(
         'interpolation_mode = pick(0, 1, 2)\n'
         'padding_mode = pick(0, 1, 2)\n'
     ),
+    rules=(
+        'assert grid.dtype == input.dtype, "grid is {grid.dtype}, but input is {input.dtype}"\n'
+        'assert H > 0 and W > 0, "{input=} must have a height and a width"\n'
+        'assert interpolation_mode <= 2, "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"\n'
+        'assert padding_mode <= 2, "{padding_mode=} must be 0 (zeros), 1 (border) or 2 (reflection)"\n'
+        'out = new([N, C, *grid.shape[1:3]], input.dtype)'
+    ),
     entry=(
         'grid_sampler_2d:\n'
         '  doc: Samples images at the points of `grid`, where -1 and 1 are their edges.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is above a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'gt.Scalar:\n'
         '  doc: Tests whether each element is above a number.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is above its partner.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'gt.Tensor:\n'
         '  doc: Tests whether each element is above its partner.\n'

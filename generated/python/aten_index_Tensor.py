@@ -23,6 +23,11 @@ SCHEMA = Schema(
         'picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
         'indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], bool)], [tensor(self.shape[:pick(1, 2)], bool)])\n'
     ),
+    rules=(
+        'at = check_indices(self, indices)\n'
+        'out = new(indexed_shape(self, indices, at), self.dtype)\n'
+        'check_index_values(self, indices, at)'
+    ),
     entry=(
         'index.Tensor:\n'
         '  doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.\n'

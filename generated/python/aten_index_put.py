@@ -26,6 +26,11 @@ SCHEMA = Schema(
         'rest = self.shape[len(indices):]\n'
         'values = tensor(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), self.dtype)\n'
     ),
+    rules=(
+        'at = check_put(self, indices, values)\n'
+        'out = new(self.shape, self.dtype)\n'
+        'check_put_data(self, indices, values, at)'
+    ),
     entry=(
         'index_put:\n'
         '  doc: A copy with `values` written, or added, where advanced indexing selects.\n'

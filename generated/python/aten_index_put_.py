@@ -26,6 +26,11 @@ SCHEMA = Schema(
         'rest = self.shape[len(indices):]\n'
         'values = tensor(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), self.dtype)\n'
     ),
+    rules=(
+        'at = check_put(self, indices, values)\n'
+        'check_put_data(self, indices, values, at)\n'
+        'return self'
+    ),
     entry=(
         'index_put_:\n'
         '  doc: Writes, or adds, `values` into `self` where advanced indexing selects.\n'

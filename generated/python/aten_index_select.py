@@ -21,6 +21,13 @@ SCHEMA = Schema(
         'self = tensor([n + 1 for n in shape()])\n'
         'index = ints(pick([], [size()], [size()]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)\n'
     ),
+    rules=(
+        'source = at_least_1d(self)\n'
+        'assert index.rank <= 1, "{index=} must have 0 or 1 dims"\n'
+        'assert self.rank > 0 or index.numel == 1, "{self=} takes exactly one index, but index is {index}"\n'
+        'out = new(replace(self.shape, dim, index.numel), self.dtype)\n'
+        'assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"'
+    ),
     entry=(
         'index_select:\n'
         '  doc: Picks whole slices along a dim.\n'

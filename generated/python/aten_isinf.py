@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests each element for an infinity.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'isinf:\n'
         '  doc: Tests each element for an infinity.\n'

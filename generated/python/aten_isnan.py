@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests each element for NaN.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'isnan:\n'
         '  doc: Tests each element for NaN.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is at most a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'le.Scalar:\n'
         '  doc: Tests whether each element is at most a number.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is at most its partner.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'le.Tensor:\n'
         '  doc: Tests whether each element is at most its partner.\n'

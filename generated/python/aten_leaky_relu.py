@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Scales negative elements by `negative_slope`.',
+    rules=(
+        'assert fits(negative_slope, f64 if self.dtype == f64 else f32), "{negative_slope=} does not fit float32"\n'
+        'out = new(self.shape, self.dtype)'
+    ),
     entry=(
         'leaky_relu:\n'
         '  doc: Scales negative elements by `negative_slope`.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy of a constant.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'lift_fresh_copy:\n'
         '  doc: A copy of a constant.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The natural logarithm.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'log:\n'
         '  doc: The natural logarithm.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The logarithm to base 10.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'log10:\n'
         '  doc: The logarithm to base 10.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The logarithm of one more, accurate near zero.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'log1p:\n'
         '  doc: The logarithm of one more, accurate near zero.\n'

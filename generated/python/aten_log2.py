@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The logarithm to base 2.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'log2:\n'
         '  doc: The logarithm to base 2.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether both elements are non-zero.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'logical_and:\n'
         '  doc: Tests whether both elements are non-zero.\n'

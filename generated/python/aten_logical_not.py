@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests each element for zero.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'logical_not:\n'
         '  doc: Tests each element for zero.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether either element is non-zero.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'logical_or:\n'
         '  doc: Tests whether either element is non-zero.\n'

@@ -16,6 +16,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse of the logistic function. A non-negative `eps` first limits to [eps, 1 - eps].',
+    rules=(
+        'edge = default(eps, -1)\n'
+        'assert self.dtype == f64 or fits(edge, f32), "eps {edge} does not fit float32"\n'
+        'out = new(self.shape, as_float(self.dtype))'
+    ),
     entry=(
         'logit:\n'
         '  doc: The inverse of the logistic function. A non-negative `eps` first limits to [eps, 1 - eps].\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element is below a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'lt.Scalar:\n'
         '  doc: Tests whether each element is below a number.\n'

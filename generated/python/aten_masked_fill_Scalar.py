@@ -17,6 +17,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Replaces the elements where `mask` holds by `value`.',
+    rules=(
+        'assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
+        'out = new(broadcast(self.shape, mask.shape), self.dtype)'
+    ),
     entry=(
         'masked_fill.Scalar:\n'
         '  doc: Replaces the elements where `mask` holds by `value`.\n'

@@ -23,6 +23,13 @@ SCHEMA = Schema(
         'mask = tensor(pick(s, shrunk(s)), bool)\n'
         'source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)\n'
     ),
+    rules=(
+        'assert source.dtype == self.dtype, "source is {source.dtype}, but self is {self.dtype}"\n'
+        'out = new(broadcast(self.shape, mask.shape), self.dtype)\n'
+        'base = expand(self, out.shape)\n'
+        'chosen = expand(mask, out.shape)\n'
+        'assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), "{source=} has fewer elements than mask selects"'
+    ),
     entry=(
         'masked_scatter:\n'
         '  doc: A copy with the elements where `mask` is true replaced by those of `source`, in order.\n'

@@ -17,6 +17,11 @@ SCHEMA = Schema(
     family='own',
     doc='The elements where `mask` is true, in row-major order.',
     shapes_read_data=True,
+    rules=(
+        'shape = broadcast(self.shape, mask.shape)\n'
+        'chosen = expand(mask, shape)\n'
+        'out = new([count_nonzero(chosen)], self.dtype)'
+    ),
     entry=(
         'masked_select:\n'
         '  doc: The elements where `mask` is true, in row-major order.\n'

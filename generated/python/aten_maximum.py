@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The larger of each pair; NaN if either is.',
+    rules='out = new(broadcast(self.shape, other.shape), promote(self, other))',
     entry=(
         'maximum:\n'
         '  doc: The larger of each pair; NaN if either is.\n'

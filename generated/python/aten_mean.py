@@ -16,6 +16,11 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Averages every element.',
+    rules=(
+        'T = default(dtype, self.dtype)\n'
+        'assert is_float(T), "dtype, or self when there is none, must be a float, but is {T}"\n'
+        'out = new([], T)'
+    ),
     entry=(
         'mean:\n'
         '  doc: Averages every element.\n'

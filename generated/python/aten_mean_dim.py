@@ -18,6 +18,12 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Averages over dims; over all of them when `dim` is None or empty.',
+    rules=(
+        'T = default(dtype, self.dtype)\n'
+        'assert is_float(T), "dtype, or self when there is none, must be a float, but is {T}"\n'
+        'axes = axes_or_all(self, dim)\n'
+        'out = new(reduced(self.shape, axes, keepdim), T)'
+    ),
     entry=(
         'mean.dim:\n'
         '  doc: Averages over dims; over all of them when `dim` is None or empty.\n'

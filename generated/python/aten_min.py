@@ -15,6 +15,10 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The smallest element; NaN if there is one.',
+    rules=(
+        'check_filled(self, range(self.rank))\n'
+        'out = new([], self.dtype)'
+    ),
     entry=(
         'min:\n'
         '  doc: The smallest element; NaN if there is one.\n'

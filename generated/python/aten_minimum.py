@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The smaller of each pair; NaN if either is.',
+    rules='out = new(broadcast(self.shape, other.shape), promote(self, other))',
     entry=(
         'minimum:\n'
         '  doc: The smaller of each pair; NaN if either is.\n'

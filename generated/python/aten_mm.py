@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='matmul',
     doc='The matrix product.',
+    rules=(
+        'assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"\n'
+        'out = new([M, N], self.dtype)'
+    ),
     entry=(
         'mm:\n'
         '  doc: The matrix product.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Multiplies by a number.',
+    rules='out = new(self.shape, promote(self, other))',
     entry=(
         'mul.Scalar:\n'
         '  doc: Multiplies by a number.\n'

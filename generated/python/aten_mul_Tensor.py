@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Multiplies two tensors.',
+    rules='out = new(broadcast(self.shape, other.shape), promote(self, other))',
     entry=(
         'mul.Tensor:\n'
         '  doc: Multiplies two tensors.\n'

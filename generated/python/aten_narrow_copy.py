@@ -23,6 +23,14 @@ SCHEMA = Schema(
         'start = pick(0, *range(-n, n + 1))\n'
         'length = pick(*range(n - (start + n if start < 0 else start) + 1))\n'
     ),
+    rules=(
+        'n = self.shape[dim]\n'
+        'assert -n <= start <= n, "{start=} is outside dim {dim} of {self=}"\n'
+        'low = start + n if start < 0 else start\n'
+        'assert length <= n - low, "{length=} from {start=} runs past dim {dim} of {self=}"\n'
+        'part = slice(self, dim, low, length, 1)\n'
+        'out = new(part.shape, self.dtype)'
+    ),
     entry=(
         'narrow_copy:\n'
         '  doc: "`length` elements from `start` on, along a dim."\n'

@@ -19,6 +19,15 @@ SCHEMA = Schema(
     family='map',
     doc='Zeroes each element with probability `p`, scales the rest, and returns which it kept.',
     sample='p = pick(0.0, 0.1, 0.5, 0.9, 1.0)',
+    rules=(
+        'assert 0 <= p <= 1, "{p=} must be from 0 to 1"\n'
+        'chance = p if default(train, True) else 0.0\n'
+        'out = new(input.shape, input.dtype)\n'
+        'mask = new(input.shape, bool)\n'
+        'u = noise(input.shape, seed, 0)\n'
+        'least = ceil(chance * 2**24) / 2**24  # exact in float32, as u is\n'
+        'scale = 1 / (1 - chance) if chance < 1 else 0.0'
+    ),
     entry=(
         'native_dropout:\n'
         '  doc: Zeroes each element with probability `p`, scales the rest, and returns which it kept.\n'

@@ -32,6 +32,20 @@ SCHEMA = Schema(
         'bias = pick(None, tensor([C], input.dtype))\n'
         'eps = pick(1e-5, 0.5)\n'
     ),
+    rules=(
+        'assert C % group == 0, "{C=} must be a multiple of {group=}"\n'
+        'assert input.rank >= 2 and input.numel == N * C * HxW, "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"\n'
+        'assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"\n'
+        'assert bias is None or bias.shape == [C], "{bias=} must have {C=} elements in one dim"\n'
+        'P = statistics_dtype(input, weight, bias)\n'
+        'out = new(input.shape, input.dtype)\n'
+        'mean = new([N, group], P)\n'
+        'rstd = new([N, group], P)\n'
+        'x = reshape(flat(input), [N, group, C // group, HxW])\n'
+        'y = reshape(out, x.shape)\n'
+        'gain = reshape(weight, [group, C // group, 1])\n'
+        'shift = reshape(bias, [group, C // group, 1])'
+    ),
     entry=(
         'native_group_norm:\n'
         "  doc: Normalises groups of channels, and returns each one's mean and reciprocal deviation too.\n"

@@ -27,6 +27,18 @@ SCHEMA = Schema(
         'bias = pick(None, tensor(normalized_shape, P))\n'
         'eps = pick(1e-5, 0.001, 0.5)\n'
     ),
+    rules=(
+        'lead = input.rank - len(normalized_shape)\n'
+        'assert len(normalized_shape) > 0, "normalized_shape must not be empty"\n'
+        'assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"\n'
+        'assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"\n'
+        'assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"\n'
+        'P = statistics_dtype(input, weight, bias)\n'
+        'axes = range(lead, input.rank)\n'
+        'out = new(input.shape, input.dtype)\n'
+        'mean = new(reduced(input.shape, axes, True), P)\n'
+        'rstd = new(mean.shape, P)'
+    ),
     entry=(
         'native_layer_norm:\n'
         '  doc: Normalises over the trailing dims, and returns the mean and reciprocal deviation too.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element differs from a number.',
+    rules='out = new(self.shape, bool)',
     entry=(
         'ne.Scalar:\n'
         '  doc: Tests whether each element differs from a number.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Tests whether each element differs from its partner.',
+    rules='out = new(broadcast(self.shape, other.shape), bool)',
     entry=(
         'ne.Tensor:\n'
         '  doc: Tests whether each element differs from its partner.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The negative.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'neg:\n'
         '  doc: The negative.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     family='own',
     doc='The position of each element that is not zero, as a row.',
     shapes_read_data=True,
+    rules='out = new([count_nonzero(self), self.rank], i64)',
     entry=(
         'nonzero:\n'
         '  doc: The position of each element that is not zero, as a row.\n'

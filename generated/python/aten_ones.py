@@ -19,6 +19,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A tensor of ones.',
+    rules='out = new(size, default(dtype, f32))',
     entry=(
         'ones:\n'
         '  doc: A tensor of ones.\n'

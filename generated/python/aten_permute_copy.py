@@ -17,6 +17,11 @@ SCHEMA = Schema(
     family='copy',
     doc='Reorders the dims.',
     sample='dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]',
+    rules=(
+        'assert len(dims) == self.rank, "{dims=} must name each dim of {self=}"\n'
+        'moved = permute(self, dims)\n'
+        'out = new(moved.shape, self.dtype)'
+    ),
     entry=(
         'permute_copy:\n'
         '  doc: Reorders the dims.\n'

@@ -20,6 +20,13 @@ SCHEMA = Schema(
         'upscale_factor = pick(1, 2, 2, 3)\n'
         'self = tensor(shape()[:2] + [pick(0, 1, 1, 2, 3) * upscale_factor * upscale_factor, size(), size()])\n'
     ),
+    rules=(
+        'r = upscale_factor\n'
+        'assert C % (r * r) == 0, "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"\n'
+        'out = new([*B, C // (r * r), H * r, W * r], self.dtype)\n'
+        'blocks = reshape(self, [*B, C // (r * r), r, r, H, W])\n'
+        'squares = permute(blocks, [*range(len(B) + 1)] + [len(B) + d for d in [3, 1, 4, 2]])'
+    ),
     entry=(
         'pixel_shuffle:\n'
         '  doc: Moves blocks of channels into squares of pixels.\n'

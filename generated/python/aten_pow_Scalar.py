@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Raises a number to each power.',
+    rules='out = new(exponent.shape, real_dtype(self, exponent))',
     entry=(
         'pow.Scalar:\n'
         '  doc: Raises a number to each power.\n'

@@ -16,6 +16,13 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Raises each element to one power.',
+    rules=(
+        'T = promote(self, exponent)\n'
+        'assert is_float(T) or exponent >= 0, "{exponent=} is negative, but self is {self.dtype}"\n'
+        'assert T in [f32, f64] or fits(exponent, T), "{exponent=} does not fit {T}"\n'
+        'is_root = T != f16 and exponent in [0.5, -0.5]  # as in PyTorch, which differs at -0 and -inf\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'pow.Tensor_Scalar:\n'
         '  doc: Raises each element to one power.\n'

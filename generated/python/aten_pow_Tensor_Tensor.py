@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Raises to a power. A negative power of an integer other than 1 or -1 is 0.',
+    rules='out = new(broadcast(self.shape, exponent.shape), real_dtype(self, exponent))',
     entry=(
         'pow.Tensor_Tensor:\n'
         '  doc: Raises to a power. A negative power of an integer other than 1 or -1 is 0.\n'

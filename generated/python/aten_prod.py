@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Multiplies every element.',
+    rules='out = new([], default(dtype, as_total(self.dtype)))',
     entry=(
         'prod:\n'
         '  doc: Multiplies every element.\n'

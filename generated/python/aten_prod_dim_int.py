@@ -18,6 +18,7 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Multiplies along a dim.',
+    rules='out = new(reduced(self.shape, [dim], keepdim), default(dtype, as_total(self.dtype)))',
     entry=(
         'prod.dim_int:\n'
         '  doc: Multiplies along a dim.\n'

@@ -20,6 +20,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Random numbers, uniform in [0, 1).',
+    rules=(
+        'T = default(dtype, f32)\n'
+        'assert is_float(T), "dtype is {T}, but must be a float dtype"\n'
+        'out = new(size, T)\n'
+        'u = noise(size, seed, 0)\n'
+        'v = noise(size if T == f64 else [], seed, 1)\n'
+        'levels = 2**11 if T == f16 else 2**8 if T == bf16 else 2**24  # so that none rounds up to 1'
+    ),
     entry=(
         'rand:\n'
         '  doc: Random numbers, uniform in [0, 1).\n'

@@ -20,6 +20,13 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Random numbers from the standard normal distribution.',
+    rules=(
+        'T = default(dtype, f32)\n'
+        'assert is_float(T), "dtype is {T}, but must be a float dtype"\n'
+        'out = new(size, T)\n'
+        'u = noise(size, seed, 0)\n'
+        'v = noise(size, seed, 1)'
+    ),
     entry=(
         'randn:\n'
         '  doc: Random numbers from the standard normal distribution.\n'

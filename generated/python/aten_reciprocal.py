@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='One divided by each element.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'reciprocal:\n'
         '  doc: One divided by each element.\n'

@@ -11,7 +11,7 @@ SCHEMA = Schema(
     name='aten::reflection_pad2d',
     params=(
         Param(name='self', kind=Kind.TENSOR, annotation='Real', dtypes=rt.dtypes.ALL[1:]),
-        Param(name='padding', kind=Kind.INTS, annotation='int[4]', length='4', per_dim=True),
+        Param(name='padding', kind=Kind.INTS, annotation='list[int]'),
     ),
     results=('out',),
     family='copy',
@@ -20,11 +20,21 @@ SCHEMA = Schema(
         'self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])\n'
         'padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(4)]\n'
     ),
+    rules=(
+        'shape = padded_image(self, padding, 2)\n'
+        'check_reflection(self, padding)\n'
+        'out = new(shape, self.dtype)\n'
+        'pieces = range(9)'
+    ),
     entry=(
         'reflection_pad2d:\n'
         '  doc: Pads the last 2 dims with mirror images of the elements inside their edges.\n'
-        '  args: "self: Real, padding: int[4]"\n'
-        '  rules: *reflection_rules\n'
+        '  args: "self: Real, padding: list[int]"\n'
+        '  rules: |\n'
+        '    shape = padded_image(self, padding, 2)\n'
+        '    check_reflection(self, padding)\n'
+        '    out = new(shape, self.dtype)\n'
+        '    pieces = range(9)\n'
         '  copy: *reflection_copies\n'
         '  sample: |\n'
         '    self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])\n'
@@ -53,8 +63,10 @@ def rule_pads(padding: list[int], rank: int, side: int) -> list[int]:
     return result
 
 
-def rule_padded_image(t: rt.Tensor, padding: list[int]) -> list[int]:
-    rule_check_images(t, rt.floor_divide(len(padding), 2))
+def rule_padded_image(t: rt.Tensor, padding: list[int], axes: int) -> list[int]:
+    if len(padding) != rt.checked(2 * axes):
+        raise rt.refusal('padding %l must have %i entries', padding, rt.checked(2 * axes))
+    rule_check_images(t, axes)
     pads = rule_pads(padding, t.rank, 0)
     pads_2 = rule_pads(padding, t.rank, 1)
     shape = list[int]()
@@ -63,7 +75,7 @@ def rule_padded_image(t: rt.Tensor, padding: list[int]) -> list[int]:
         p = pads[i]
         q = pads_2[i]
         rt.push(shape, rt.checked(rt.checked(n + p) + q))
-    low = rt.bound(rt.checked(t.rank - rt.floor_divide(len(padding), 2)), len(shape))
+    low = rt.bound(rt.checked(0 - axes), len(shape))
     size = shape[low:len(shape)]
     min_result = 9223372036854775807
     for i in range(len(size)):
@@ -187,24 +199,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     padding = args['padding']
     if self.dtype == 'bool':
         raise rt.refusal('self is %t, but must not be bool', self)
-    if len(padding) > 16:
-        raise rt.refusal('padding has %i entries, but the limit is rank 16', len(padding))
-    if not (len(padding) == 1 or len(padding) == 4):
-        raise rt.refusal('padding is %l, but must have %i entries, or one for all', padding, 4)
-    padding_2 = list[int]()
-    if len(padding) == 1:
-        length = max(4, 0)
-        for _turn in range(length):
-            rt.push(padding_2, rt.at(padding, 0))
-    else:
-        rt.extend(padding_2, padding)
-    call.note('padding', padding_2)
-    shape = rule_padded_image(self, padding_2)
-    rule_check_reflection(self, padding_2)
+    shape = rule_padded_image(self, padding, 2)
+    rule_check_reflection(self, padding)
     out = call.new(shape, self.dtype, list[int]())
-    power = rule_power(3, rt.floor_divide(len(padding_2), 2))
-    length = min(max(power, 0), max(power, 0))
+    length = min(max(9, 0), max(9, 0))
     for i in range(length):
-        pad_source = rule_pad_source(shape, self, padding_2, i, True)
-        pad_target = rule_pad_target(out, self.shape, padding_2, i)
+        pad_source = rule_pad_source(shape, self, padding, i, True)
+        pad_target = rule_pad_target(out, self.shape, padding, i)
         call.plan_copy(pad_source, pad_target)

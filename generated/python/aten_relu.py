@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Replaces negative elements by zero.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'relu:\n'
         '  doc: Replaces negative elements by zero.\n'

@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The remainder by a number, with the sign of the divisor.',
+    rules=(
+        'out = new(self.shape, real_dtype(self, other))\n'
+        'check_scalar_divisor(other, out)'
+    ),
     entry=(
         'remainder.Scalar:\n'
         '  doc: The remainder by a number, with the sign of the divisor.\n'

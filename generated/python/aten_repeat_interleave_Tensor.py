@@ -23,6 +23,11 @@ SCHEMA = Schema(
         'output_size = pick(None, None, n * each)\n'
         'repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)\n'
     ),
+    rules=(
+        'out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)\n'
+        'assert all(n >= 0 for n in repeats.data), "repeats holds {n}, but must not be negative"\n'
+        'assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"'
+    ),
     entry=(
         'repeat_interleave.Tensor:\n'
         '  doc: Each position, as many times as `repeats` says there.\n'

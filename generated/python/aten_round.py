@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Rounds to the nearest whole number, and halves to the even one.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'round:\n'
         '  doc: Rounds to the nearest whole number, and halves to the even one.\n'

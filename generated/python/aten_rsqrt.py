@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='One divided by the square root.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'rsqrt:\n'
         '  doc: One divided by the square root.\n'

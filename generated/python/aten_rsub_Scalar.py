@@ -17,6 +17,12 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Subtracts `self`, scaled by `alpha`, from a number.',
+    rules=(
+        'assert promote(other) != bool, "{other=} must not be a bool"\n'
+        'T = scaled_sum_dtype(self, other, alpha)\n'
+        'assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'rsub.Scalar:\n'
         '  doc: Subtracts `self`, scaled by `alpha`, from a number.\n'

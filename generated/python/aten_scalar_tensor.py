@@ -19,6 +19,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A 0-d tensor that holds `s`.',
+    rules=(
+        'out = new([], default(dtype, f32))\n'
+        'assert fits(s, out.dtype), "{s=} does not fit {out.dtype}"'
+    ),
     entry=(
         'scalar_tensor:\n'
         '  doc: A 0-d tensor that holds `s`.\n'

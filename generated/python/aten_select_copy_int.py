@@ -18,6 +18,12 @@ SCHEMA = Schema(
     family='copy',
     doc='One position along a dim, with that dim removed.',
     sample='index = pick(0, *range(-self.shape[dim], self.shape[dim]))',
+    rules=(
+        'n = self.shape[dim]\n'
+        'assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'
+        'part = slice(self, dim, index + n if index < 0 else index, 1, 1)\n'
+        'out = new(reduced(self.shape, [dim], False), self.dtype)'
+    ),
     entry=(
         'select_copy.int:\n'
         '  doc: One position along a dim, with that dim removed.\n'

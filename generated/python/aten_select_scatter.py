@@ -22,6 +22,14 @@ SCHEMA = Schema(
         'index = pick(0, -1, -self.shape[dim], self.shape[dim] // 2)\n'
         'src = tensor(reduced(self.shape, [dim % self.rank], False))\n'
     ),
+    rules=(
+        'n = self.shape[dim]\n'
+        'assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'
+        'shape = reduced(self.shape, [dim], False)\n'
+        'assert src.shape == shape, "{src=} must have shape {shape}"\n'
+        'out = new(self.shape, self.dtype)\n'
+        'part = slice(out, dim, index % n, 1, 1)'
+    ),
     entry=(
         'select_scatter:\n'
         '  doc: A copy with one position along a dim replaced by `src`.\n'

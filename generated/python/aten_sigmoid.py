@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The logistic function.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'sigmoid:\n'
         '  doc: The logistic function.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='-1, 0 or 1; 0 for NaN.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'sign:\n'
         '  doc: -1, 0 or 1; 0 for NaN.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The sine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'sin:\n'
         '  doc: The sine.\n'

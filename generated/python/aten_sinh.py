@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The hyperbolic sine.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'sinh:\n'
         '  doc: The hyperbolic sine.\n'

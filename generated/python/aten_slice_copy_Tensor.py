@@ -19,6 +19,13 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Every `step`-th element from `start` to `end` along a dim.',
+    rules=(
+        'n = self.shape[dim]\n'
+        'low = clamped(default(start, 0), n)\n'
+        'high = clamped(default(end, n), n)\n'
+        'part = slice(self, dim, low, slice_length(low, high, step), step)\n'
+        'out = new(part.shape, self.dtype)'
+    ),
     entry=(
         'slice_copy.Tensor:\n'
         '  doc: Every `step`-th element from `start` to `end` along a dim.\n'

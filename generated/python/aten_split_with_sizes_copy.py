@@ -19,6 +19,11 @@ SCHEMA = Schema(
     doc='Cuts a dim into chunks of the given sizes.',
     returns_list=True,
     sample='split_sizes = partition(self.shape[dim])',
+    rules=(
+        'assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"\n'
+        'parts = chunks(self, dim, split_sizes)\n'
+        'out = [new(part.shape, self.dtype) for part in parts]'
+    ),
     entry=(
         'split_with_sizes_copy:\n'
         '  doc: Cuts a dim into chunks of the given sizes.\n'

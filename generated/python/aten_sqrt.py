@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The square root.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'sqrt:\n'
         '  doc: The square root.\n'

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Removes a dim if its size is 1.',
+    rules='out = new([n for d, n in enumerate(self.shape) if n != 1 or d != dim], self.dtype)',
     entry=(
         'squeeze_copy.dim:\n'
         '  doc: Removes a dim if its size is 1.\n'

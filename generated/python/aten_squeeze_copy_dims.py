@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Removes those of the dims whose size is 1.',
+    rules='out = new([n for d, n in enumerate(self.shape) if n != 1 or d not in dim], self.dtype)',
     entry=(
         'squeeze_copy.dims:\n'
         '  doc: Removes those of the dims whose size is 1.\n'

@@ -21,6 +21,14 @@ SCHEMA = Schema(
         'dim = pick(*range(-len(s) - 1, len(s) + 1))\n'
         'tensors = [tensor(s) for _ in range(pick(1, 2, 3, 9))]\n'
     ),
+    rules=(
+        'assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
+        'model = tensors[0].shape\n'
+        'd = axis(dim, len(model) + 1)\n'
+        'assert all(t.shape == model for i, t in enumerate(tensors)), "tensors[{i}] is {t}, but the first has shape {model}"\n'
+        'slot = model[:d] + [1] + model[d:]\n'
+        'out = new(replace(slot, d, len(tensors)), promote(*tensors))'
+    ),
     entry=(
         'stack:\n'
         '  doc: Joins tensors of one shape along a new dim.\n'

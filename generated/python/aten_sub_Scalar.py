@@ -17,6 +17,12 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Subtracts a number, scaled by `alpha`.',
+    rules=(
+        'assert promote(other) != bool, "{other=} must not be a bool"\n'
+        'T = scaled_sum_dtype(self, other, alpha)\n'
+        'assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"\n'
+        'out = new(self.shape, T)'
+    ),
     entry=(
         'sub.Scalar:\n'
         '  doc: Subtracts a number, scaled by `alpha`.\n'

@@ -17,6 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Subtracts `other`, scaled by `alpha`.',
+    rules=(
+        'T = scaled_sum_dtype(self, other, alpha)\n'
+        'assert fits(-alpha, T), "{alpha=} does not fit {T} once negated"\n'
+        'out = new(broadcast(self.shape, other.shape), T)'
+    ),
     entry=(
         'sub.Tensor:\n'
         '  doc: Subtracts `other`, scaled by `alpha`.\n'

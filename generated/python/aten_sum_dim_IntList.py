@@ -18,6 +18,10 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Sums over dims; over all of them when `dim` is None or empty.',
+    rules=(
+        'axes = axes_or_all(self, dim)\n'
+        'out = new(reduced(self.shape, axes, keepdim), default(dtype, as_total(self.dtype)))'
+    ),
     entry=(
         'sum.dim_IntList:\n'
         '  doc: Sums over dims; over all of them when `dim` is None or empty.\n'

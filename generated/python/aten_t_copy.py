@@ -16,6 +16,11 @@ SCHEMA = Schema(
     family='copy',
     doc='Transposes a matrix. A vector or a number stays as it is.',
     sample='self = tensor(pick([size(), size()], [size(), size()], shape()[:2]))',
+    rules=(
+        'assert self.rank <= 2, "{self=} must have at most 2 dims"\n'
+        'moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])\n'
+        'out = new(moved.shape, self.dtype)'
+    ),
     entry=(
         't_copy:\n'
         '  doc: Transposes a matrix. A vector or a number stays as it is.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The tangent.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'tan:\n'
         '  doc: The tangent.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The hyperbolic tangent.',
+    rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'tanh:\n'
         '  doc: The hyperbolic tangent.\n'

@@ -23,6 +23,12 @@ SCHEMA = Schema(
         'n = (self.shape or [1])[dim]\n'
         'k = min(pick(0, 1, 2, 5, n // 2, n), n)\n'
     ),
+    rules=(
+        'source = at_least_1d(self)\n'
+        'assert k <= source.shape[dim], "{k=} is larger than dim {dim} of {self=}"\n'
+        'values = new(replace(self.shape, dim, k), self.dtype)\n'
+        'indices = new(values.shape, i64)'
+    ),
     entry=(
         'topk:\n'
         '  doc: The `k` largest or smallest elements along a dim, in order, and their positions.\n'

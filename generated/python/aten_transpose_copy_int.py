@@ -17,6 +17,10 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Swaps two dims.',
+    rules=(
+        'moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d for d in range(self.rank)])\n'
+        'out = new(moved.shape, self.dtype)'
+    ),
     entry=(
         'transpose_copy.int:\n'
         '  doc: Swaps two dims.\n'

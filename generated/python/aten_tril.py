@@ -16,6 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Zeroes the elements above a diagonal of each matrix.',
+    rules=(
+        'out = new(self.shape, self.dtype)\n'
+        'below = at_most([M, N], [-1, 1], diagonal)'
+    ),
     entry=(
         'tril:\n'
         '  doc: Zeroes the elements above a diagonal of each matrix.\n'

@@ -15,6 +15,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Rounds towards zero.',
+    rules='out = new(self.shape, self.dtype)',
     entry=(
         'trunc:\n'
         '  doc: Rounds towards zero.\n'

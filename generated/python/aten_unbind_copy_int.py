@@ -22,6 +22,10 @@ SCHEMA = Schema(
         'dim = pick(*range(-len(s), len(s)))\n'
         'self = tensor(replace(s, dim % len(s), min(s[dim], 9)))\n'
     ),
+    rules=(
+        'parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])\n'
+        'out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]'
+    ),
     entry=(
         'unbind_copy.int:\n'
         '  doc: Every position along a dim, with that dim removed.\n'

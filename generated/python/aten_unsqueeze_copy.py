@@ -17,6 +17,10 @@ SCHEMA = Schema(
     family='copy',
     doc='Inserts a dim of size 1.',
     sample='dim = pick(*range(-self.rank - 1, self.rank + 1))',
+    rules=(
+        'd = axis(dim, self.rank + 1)\n'
+        'out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)'
+    ),
     entry=(
         'unsqueeze_copy:\n'
         '  doc: Inserts a dim of size 1.\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The variance over dims, with `correction` fewer degrees of freedom (1 by default).',
+    rules=(
+        'axes = axes_or_all(self, dim)\n'
+        'out = new(reduced(self.shape, axes, keepdim), self.dtype)'
+    ),
     entry=(
         'var.correction:\n'
         '  doc: The variance over dims, with `correction` fewer degrees of freedom (1 by default).\n'

@@ -18,6 +18,10 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The variance over dims.',
+    rules=(
+        'axes = axes_or_all(self, dim)\n'
+        'out = new(reduced(self.shape, axes, keepdim), self.dtype)'
+    ),
     entry=(
         'var.dim:\n'
         '  doc: The variance over dims.\n'

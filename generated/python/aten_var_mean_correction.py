@@ -18,6 +18,11 @@ SCHEMA = Schema(
     results=('out', 'mean'),
     family='reduce',
     doc='The variance and the mean over dims.',
+    rules=(
+        'axes = axes_or_all(self, dim)\n'
+        'out = new(reduced(self.shape, axes, keepdim), self.dtype)\n'
+        'mean = new(out.shape, self.dtype)'
+    ),
     entry=(
         'var_mean.correction:\n'
         '  doc: The variance and the mean over dims.\n'

@@ -15,6 +15,10 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='The real and imaginary parts, as a new last dim.',
+    rules=(
+        'pairs = parts(self)\n'
+        'out = new(pairs.shape, pairs.dtype)'
+    ),
     entry=(
         'view_as_real_copy:\n'
         '  doc: The real and imaginary parts, as a new last dim.\n'

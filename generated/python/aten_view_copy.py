@@ -20,6 +20,15 @@ SCHEMA = Schema(
         'size = shuffled(self.shape + pick([], [1]))\n'
         'size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)\n'
     ),
+    rules=(
+        'assert all(n >= -1 for n in size), "{size=} holds {n}, but sizes must be -1 or more"\n'
+        'unknown = len([n for n in size if n == -1])\n'
+        'known = prod(n for n in size if n != -1)\n'
+        'assert unknown <= 1, "{size=} may hold only one -1"\n'
+        'assert unknown == 0 or known > 0, "the -1 in {size=} could be anything, as another size is 0"\n'
+        'assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"\n'
+        'out = new([self.numel // known if n == -1 else n for n in size], self.dtype)'
+    ),
     entry=(
         'view_copy:\n'
         '  doc: The same elements in another shape. One size may be -1, and is then inferred.\n'

@@ -17,6 +17,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Takes `self` where `condition` holds, and `other` elsewhere.',
+    rules='out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))',
     entry=(
         'where.self:\n'
         '  doc: Takes `self` where `condition` holds, and `other` elsewhere.\n'

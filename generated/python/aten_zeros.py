@@ -19,6 +19,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='A tensor of zeros.',
+    rules='out = new(size, default(dtype, f32))',
     entry=(
         'zeros:\n'
         '  doc: A tensor of zeros.\n'
