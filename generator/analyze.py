@@ -71,6 +71,8 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
     kernel = analyze_family(entry, rules)
     blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies + kernel.tables]
     checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
+    after_planning = data_rules + kernel.copies + kernel.tables
+    _check_scratch(entry, defs, after_planning + (checks if rules.shapes_read_data else ()))
     if rules.returned_argument:
         results: tuple[str, ...] = (rules.returned_argument,)
         result_kind = rules.params[rules.returned_argument].kind
@@ -108,6 +110,18 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
         fold_rules,
         folds,
     )
+
+
+def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
+    """Scratch is sized by planning, and filled only afterwards."""
+    bodies = (block, *(function.body for function in _used(defs.functions, block)))
+    used = {e.name for body in bodies for e in ir.read_by(body) if isinstance(e, ir.Apply)}
+    if used & {"flat", "number"}:
+        raise SourceError(
+            entry.fields["rules"].locate(),
+            "flat() and constant() take scratch: name their results in the rules, outside any "
+            "comprehension and before any rule that reads data, and size no result by data",
+        )
 
 
 def _used(functions: list[ir.Function], block: ir.Block) -> tuple[ir.Function, ...]:

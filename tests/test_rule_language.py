@@ -44,6 +44,19 @@ SHOWN = [
     ("permute(t, [1, 0])", {}, "int8[3,2]"),
     ("[v for v in permute(t, [1, 0]).data[1:4]]", {}, "[3, 1, 4]"),
     ("slice(t, 1, 0, 2, 2).data[-1]", {}, "5"),
+    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, 1]).data]", {"a": 1}, "[5, 4, 2, 1]"),
+    ("[v for v in expand(box(t, [0, 1], [2, 1]), [2, 2]).data]", {}, "[1, 1, 4, 4]"),
+    (
+        "[v for v in strided(backwards, [2, 2], [1, a], b).data]",
+        {"a": 2, "b": 1},
+        "[1, 5, 0, 4]",
+    ),
+    ("[v for v in reshape(flip(t, [0, 1]), [3, 2]).data]", {}, "[5, 4, 3, 2, 1, 0]"),
+    ("count_nonzero(expand(t, [a, 2, 3]))", {"a": 7}, "35"),
+    ("parts(t)", {}, "int8[2,3,1]"),
+    ("sum(min(abs(x - 3.5), 1) for x in xs)", {}, "2.5"),
+    ("single(s) == s", {"s": 0.1}, "False"),
+    ("single(s)", {"s": -1e39}, "-inf"),
 ]
 REFUSED = [
     ("a * b", {"a": 2**62, "b": 2}, "overflows 64 bits"),
@@ -55,6 +68,14 @@ REFUSED = [
     ("[0] * a + xs[:1]", {"a": BIG}, "more than 16 dims"),
     ("[sum(xs), prod(xs), min(xs), max(xs), len(xs)]", {"xs": [BIG, 1]}, "overflows 64 bits"),
     ("reshape(permute(t, [1, 0]), [6])", {}, "is not row-major"),
+    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, 1]).data]", {"a": 2}, "has no 2 elements"),
+    ("count_nonzero(expand(t, [a, 2, 3]))", {"a": -1}, "negative size"),
+    ("expand(t, [3, 3])", {}, "does not broadcast"),
+    ("strided(backwards, [3], [a], b)", {"a": 2, "b": 2}, "has no [3] with strides [2] from 2 on"),
+    ("strided(backwards, [3], [a], b)", {"a": BIG, "b": 0}, "has no [3]"),
+    ("at_most([3], [a], b)", {"a": BIG}, "overflows 64 bits"),
+    ("flip(noise([2], a, b), [0])", {}, "a tensor with no data"),
+    ("flip(noise([2], a, b), [0])", {"b": 2}, "words 0 and 1"),
     ("slice(t, 1, a, 2, 1)", {"a": 2}, "has no 2 elements from 2 on"),
 ]
 EXPRESSIONS = list(dict.fromkeys(case[0] for case in SHOWN + REFUSED))
@@ -76,6 +97,7 @@ ops:
     args: "which: int, t: Any, a: int = 0, b: int = 0, xs: list[int] = [3, 2, 5], s: Scalar = 0"
     rules: |
       out = new([], f32)
+      backwards = flat(flip(t, [1]))
       assert which != -2, {escaped}
 {asserts}
     copy: []

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...generator import checks, dtypes
-from ...generator.errors import BadInput, Location, OpError, SourceError, did_you_mean
+from ...generator.errors import BadInput, Location, OpError, SourceError, Unsupported, did_you_mean
 from ...generator.source import Snippet, op_name, read_text
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, dtype_named
@@ -219,6 +219,8 @@ class _Reader:
             step = Step.of(*self.catalog.resolve(name, args, kwargs), place)
         except OpError as error:
             raise ProgramError(place, str(error)) from None
+        except Unsupported as error:
+            raise Unsupported(f"{place}: {error}") from None
         written = step.writes()
         if len(set(written)) < len(written):
             raise ProgramError(place, f"{step.op.schema.short_name}: one tensor is written twice")
