@@ -7,7 +7,7 @@ from opforge.generator import dtypes
 from opforge.generator.errors import BadInput
 from opforge.runner.arrays import NUMPY_DTYPES
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking import contents
+from opforge.runner.checking import contents, layouts
 from opforge.runner.checking.chance import Chance
 from opforge.runner.checking.check import DEFAULT_COUNT, valid_call
 from opforge.runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
@@ -118,14 +118,12 @@ def test_written_arguments_never_overlap_themselves():
             assert buffer.tobytes() == noise.tobytes()
 
 
-@pytest.mark.parametrize(
-    "layout", list(dict.fromkeys(contents.WRITABLE_LAYOUTS)), ids=lambda f: f.__name__
-)
+@pytest.mark.parametrize("layout", layouts.WRITABLE_LAYOUTS)
 @pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 4)])
 def test_layouts_keep_the_values(layout, shape):
     for name in dtypes.ALL:
         array = random_array(rng(0), shape, NUMPY_DTYPES[name])
-        moved = layout(Chance(rng(1)), array)
+        moved = layouts.LAYOUTS[layout](Chance(rng(1)), array)
         assert isinstance(moved, np.ndarray)
         assert (moved.dtype, moved.shape, moved.tobytes()) == (array.dtype, shape, array.tobytes())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,16 +14,13 @@ from ..arrays import describe
 from ..backends import Backend
 from ..binding import Arguments
 from ..op import Op
-from .chance import Scale
-from .draw import draw_valid, main_dtypes, tensors_in
+from .draw import draw_valid, tensors_in
 from .expected_failures import expected_failures
-from .invalid import draw_invalid
+from .schedule import invalid_call, valid_call
 from .verify import verify
 
 DEFAULT_COUNT = 100
 FEWEST_TO_JUDGE_A_LIST = 26
-# Its length shares no factor with the number of dtypes of any built-in type, so all pairs occur.
-_SCALES = (Scale.SMALL, Scale.VECTOR) * 5 + (Scale.LARGE, Scale.SMALL, Scale.VECTOR)
 _MOST_LISTED = 6
 
 
@@ -105,14 +101,14 @@ def check_invalid(
     report = Report()
     try:
         # Until an op has run, a backend may refuse through the Python checks and not its own.
-        backend.run(op, draw_valid(op, _generator(op, seed, 0, "first"), plain=True))
+        backend.run(op, draw_valid(op, np.random.default_rng(seed), plain=True))
     except Unsupported as error:
         if backend.name in ("cpu", "portable"):  # no C was built, so none of its checks can run
             return Report(unsupported=count, unsupported_reason=str(error))
     except Exception:
         pass  # faults on valid calls are for `check_valid` to report
     for index in range(first, first + count):
-        call = draw_invalid(op, _generator(op, seed, index, "invalid"), index)
+        call = invalid_call(op, seed, index)
         if call is None:
             continue
         try:
@@ -124,23 +120,6 @@ def check_invalid(
         if problem:
             report.failures.append(_failure(op, backend, seed, index, call.arguments, problem))
     return report
-
-
-def valid_call(op: Op, seed: int, index: int) -> Arguments:
-    """Calls go round the dtypes. Every other one is float32, which has the most tuned paths."""
-    allowed = main_dtypes(op)
-    everyday = index % 2 == 0 and "float32" in allowed
-    return draw_valid(
-        op,
-        _generator(op, seed, index, "valid"),
-        dtype="float32" if everyday else allowed[(index // 2 + seed) % len(allowed)],
-        scale=_SCALES[index % len(_SCALES)],
-    )
-
-
-def _generator(op: Op, seed: int, index: int, kind: str) -> np.random.Generator:
-    """One for each call, so that a call can be drawn again without those before it."""
-    return np.random.default_rng([seed, index, zlib.crc32(f"{op.schema.name} {kind}".encode())])
 
 
 def _count_unsupported(report: Report, error: Unsupported) -> None:

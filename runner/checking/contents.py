@@ -1,9 +1,10 @@
-"""What drawn tensors hold, and how they lie in memory."""
+"""What drawn tensors hold."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from .compare import float_limits
 ROUND_INTEGERS = (0, 1, -1, 2, 3, -7)
 ROUND_FLOATS = (0.0, 1.0, 0.5, -1.5, 2.0, 0.1)
 SPECIAL_FLOATS = (math.nan, math.inf, -math.inf, -0.0)
+MOST_EDGES = 33  # a tensor of this many squared holds every pair
+
+Style = Callable[[Chance, Array], Array]
 
 
 def is_float(array: Array) -> bool:
@@ -34,9 +38,31 @@ def random_array(
         values = rng.standard_normal(size, np.float64 if name == "float64" else np.float32)
     elif name == "bool":
         values = rng.integers(0, 2, size, np.int8)
-    else:
+    elif name in dtypes.INTEGERS:
         values = rng.integers(0 if name == "uint8" else -9, 10, size, np.int8)
+    else:
+        values = rng.standard_normal(size) + 1j * rng.standard_normal(size)
     return np.asarray(values).astype(NUMPY_DTYPES[name], copy=False)
+
+
+def integers_with_ends(
+    rng: np.random.Generator, low: int, high: int, shape: Sequence[int]
+) -> Array:
+    """From `low` up to, but not including, `high`. Both ends occur, given a few elements."""
+    values = np.asarray(rng.integers(low, high, tuple(shape)))
+    if values.size >= 4:
+        values.flat[rng.choice(values.size, 2, replace=False)] = low, high - 1
+    return values
+
+
+def restyled(style: Style, chance: Chance, array: Array) -> Array:
+    """A new row-major array. Each half of a complex number takes the style by itself."""
+    if array.dtype.kind == "c":
+        both = np.empty_like(array)
+        both.real, both.imag = (restyled(style, chance, x) for x in (array.real, array.imag))
+        return both
+    with np.errstate(all="ignore"):
+        return np.array(style(chance, array), order="C").astype(array.dtype, copy=False)
 
 
 def with_ties(chance: Chance, array: Array) -> Array:
@@ -51,69 +77,131 @@ def mostly_zero(chance: Chance, array: Array) -> Array:
 
 def with_specials(chance: Chance, array: Array) -> Array:
     """NaN, infinities and -0 among floats."""
+    if not is_float(array):
+        return with_extremes(chance, array)
     return _sprinkle(chance, array, np.array(SPECIAL_FLOATS).astype(array.dtype))
 
 
-def with_extremes(chance: Chance, array: Array) -> Array:
-    """The ends of the dtype's range."""
+def with_extremes(chance: Chance, array: Array, largest: float = math.inf) -> Array:
+    """The ends of the dtype's range, or for floats of the range up to `largest`."""
     name = DTYPE_NAMES[array.dtype]
     if name == "bool":
         return array
     if is_float(array):
         limits = float_limits(array.dtype)
-        ends = [limits.min, limits.max, limits.smallest_normal, limits.smallest_subnormal]
+        highest = min(float(limits.max), largest)
+        ends = [-highest, highest, limits.smallest_normal, limits.smallest_subnormal]
         return _sprinkle(chance, array, np.array(ends, array.dtype))
     low, high = dtypes.integer_range(name)
     return _sprinkle(chance, array, np.array([low, low + 1, high - 1, high], array.dtype))
 
 
+def with_denormals(chance: Chance, array: Array) -> Array:
+    if not is_float(array):
+        return with_ties(chance, array)
+    tiny = float(float_limits(array.dtype).smallest_normal)
+    return _sprinkle(chance, array, (np.array([0.75, -0.25, 0.01, 1]) * tiny).astype(array.dtype))
+
+
+def far_from_zero(chance: Chance, array: Array) -> Array:
+    """A large mean with a small variance."""
+    if not is_float(array):
+        return np.asarray(array.astype(np.int64) + 110)
+    return np.asarray(array + np.float32(chance.pick(1, -1) * (1000 if array.itemsize > 2 else 30)))
+
+
+def spread(chance: Chance, array: Array) -> Array:
+    """Sizes from 0.001 to 300: where series end, and exponentials saturate and overflow."""
+    if not is_float(array):
+        return any_bits(chance, array)
+    return np.copysign(10 ** chance.rng.uniform(-3, 2.5, array.shape), array.astype(np.float32))
+
+
+def any_bits(chance: Chance, array: Array) -> Array:
+    """Every exponent of a float, and every bit of an integer."""
+    if array.dtype == bool:
+        return array
+    bits = chance.rng.integers(0, 256, array.nbytes, np.uint8).view(array.dtype)
+    return np.where(bits == bits, bits, array.reshape(-1)).reshape(array.shape)  # no signalling NaN
+
+
+def near_one(chance: Chance, array: Array) -> Array:
+    """So that a long product neither vanishes nor overflows."""
+    if not is_float(array):
+        return np.asarray(array.astype(np.int64) | 1)
+    return np.asarray(1 + array.astype(np.float64) / 64)
+
+
+def halves(chance: Chance, array: Array) -> Array:
+    """Whole numbers, and the ties of rounding."""
+    return np.asarray(np.round(array.astype(np.float64) * 6) / 2) if is_float(array) else array
+
+
+def one_sign(chance: Chance, array: Array, sign: int) -> Array:
+    """Shows up a maximum or a minimum that starts from zero."""
+    if array.dtype.kind in "bu":
+        return np.asarray(array.astype(np.int64) + 1) if sign > 0 else np.zeros_like(array)
+    return np.asarray(sign * (np.abs(array.astype(np.float64)) + (not is_float(array))))
+
+
+def ramp(chance: Chance, array: Array) -> Array:
+    """Along every dim, the extremes lie at the two ends."""
+    ends = chance.pick((-4, 4), (4, -4)) if is_float(array) else chance.pick((0, 120), (120, 0))
+    return np.linspace(*ends, array.size).reshape(array.shape)
+
+
+def edges(chance: Chance, array: Array, operand: int = 0) -> Array:
+    """Between any two operands, every pair of edge values meets in one element."""
+    pool = _edge_values(DTYPE_NAMES[array.dtype])
+    across, down = np.divmod(np.arange(array.size), MOST_EDGES)[::-1]
+    position = across if operand == 0 else down + (operand - 1) * across
+    return pool[position % MOST_EDGES % len(pool)].reshape(array.shape)
+
+
+@functools.cache
+def _edge_values(name: str) -> Array:
+    dtype = NUMPY_DTYPES[name]
+    if name == "bool":
+        return np.array([False, True])
+    if name in dtypes.INTEGERS:
+        low, high = dtypes.integer_range(name)
+        bits = 8 * dtype.itemsize
+        wanted = [low, -1, high, low + 1, high - 1, *ROUND_INTEGERS, -2, 7, bits - 1, bits, 100]
+        wanted += [bits + 1, 128, 256, 2**24 + 1, 2**31, 2**32, -(2**32) - 1, 2**53 + 1]
+        return np.array([n for n in dict.fromkeys(wanted) if low <= n <= high], dtype)
+    limits = float_limits(dtype)
+    eps, denormal = float(limits.eps), float(limits.smallest_subnormal)
+    signed = [math.inf, float(limits.max), denormal, 0.5, 1, 1.5, 2, 2.5, 3, 100, 1 / eps + 1]
+    others = [math.nan, 0.0, -0.0, float(limits.smallest_normal), 1 + eps, 1 - eps / 2, 0.1]
+    others += [0.5 - eps / 4, math.pi, 2.0**31, 2.0**63]
+    return np.array([*others, *signed, *(-x for x in signed)]).astype(dtype)
+
+
 def _sprinkle(chance: Chance, array: Array, pool: Array) -> Array:
-    """So few that most rows of a reduction or a product stay clear of them."""
+    """So few that most rows of a reduction or a product stay clear of them. Often at an end."""
     flat = array.flatten()
     if flat.size:
         count = chance.between(1, math.isqrt(flat.size) // 2 + 1)
-        flat[chance.rng.integers(0, flat.size, count)] = chance.rng.choice(pool, count)
+        places = chance.rng.integers(0, flat.size, count)
+        places[0] = chance.pick(0, -1, -1, places[0])
+        flat[places] = np.resize(chance.rng.permutation(pool), count)
     return flat.reshape(array.shape)
 
 
-def transposed(chance: Chance, array: Array) -> Array:
-    order = chance.shuffled(range(array.ndim))
-    return array.transpose(order).copy().transpose(np.argsort(order))
-
-
-def sliced(chance: Chance, array: Array) -> Array:
-    """A part of a larger array, whose other elements would spoil a result if they were read."""
-    steps = [1] * array.ndim
-    if steps:
-        steps[chance.between(0, array.ndim - 1)] = chance.pick(1, 2, 3)
-    spans = [n * step for n, step in zip(array.shape, steps, strict=True)]
-    margins = [chance.between(0, 1) for _ in spans]
-    whole = np.full(
-        [span + margin for span, margin in zip(spans, margins, strict=True)],
-        math.nan if is_float(array) else 101,
-        array.dtype,
-    )
-    part: Array = whole[(*map(slice, margins, whole.shape, steps), ...)]
-    part[...] = array
-    return part
-
-
-def reversed_(chance: Chance, array: Array) -> Array:
-    flips = (*(slice(None, None, chance.pick(-1, -1, 1)) for _ in array.shape), ...)
-    return array[flips].copy()[flips]
-
-
-def unaligned(chance: Chance, array: Array) -> Array:
-    moved: Array = np.ndarray(array.shape, array.dtype, np.empty(array.nbytes + 1, np.uint8), 1)
-    moved[...] = array
-    return moved
-
-
-def repeated(chance: Chance, array: Array) -> Array:
-    """Stride 0 in some dims. Unlike the other layouts, this one changes the values."""
-    kept = (*(slice(chance.pick(1, None)) for _ in array.shape), ...)
-    return np.broadcast_to(array[kept].copy(), array.shape)
-
-
-WRITABLE_LAYOUTS = (transposed, transposed, sliced, sliced, reversed_, unaligned)
-LAYOUTS = (*WRITABLE_LAYOUTS, repeated)
+STYLES: dict[str, Style] = {
+    "everyday": lambda chance, array: array,
+    "ties": with_ties,
+    "mostly zero": mostly_zero,
+    "specials": with_specials,
+    "extremes": with_extremes,
+    "denormals": with_denormals,
+    "far from zero": far_from_zero,
+    "spread": spread,
+    "any bits": any_bits,
+    "near one": near_one,
+    "halves": halves,
+    "negative": functools.partial(one_sign, sign=-1),
+    "positive": functools.partial(one_sign, sign=1),
+    "ramp": ramp,
+    "edges": edges,
+}

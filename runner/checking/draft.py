@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, assert_never
+from typing import Any
 
 import numpy as np
 
@@ -14,29 +15,30 @@ from ..arrays import NUMPY_DTYPES, Array
 from ..binding import Arguments, bind
 from ..op import Op
 from .chance import THREADED_ELEMENTS, Chance, Scale
-from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, random_array
+from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
 from .hints import HintError, Interpreter, Names, Redraw
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS
+_GIVEN = object()  # among an argument's options: neither its default nor None
+_FLOATS = (1e-5, 0.01, 0.5, 1.0, 2.5)
 _INTEGER_EDGES = (127, 128, -129, 255, 256, 2**31 - 1, 2**31, -(2**63), 2**63 - 1)
 
 
 class Draft:
-    def __init__(self, op: Op, chance: Chance, dtype: str) -> None:
-        """Tensors take `dtype` where their type allows it, except in the odd mixed call."""
+    def __init__(self, op: Op, chance: Chance, data: np.random.Generator | None) -> None:
+        """Elements come from `data`, so that a draft without it has the same shapes, in zeros."""
         self._schema = op.schema
         self._chance = chance
+        self._recipe = chance.recipe
+        self._data = data
         self._plain = chance.scale is Scale.PLAIN
-        self._dtype = dtype
-        self._mixed = not self._plain and chance.happens(0.2)
-        self._broadcasts = not self._plain and chance.happens(0.5)
-        self._common_shape = chance.shape()
+        self._broadcasts = bool(self._recipe.broadcast) or (not self._plain and chance.happens(0.5))
         self._values: dict[str, Any] = {}  # parameters and temporaries
         self._dims: dict[str, Any] = {}  # pattern names: an int, or a list for a starred one
         self._target: Param | None = None
         self.ranged: list[Array] = []  # tensors whose values a hint chose
         self.functions: Names = {
-            "pick": chance.pick,
+            "pick": chance.next_option,
             "size": chance.size,
             "shape": chance.shape,
             "shrunk": chance.shrunk,
@@ -48,6 +50,10 @@ class Draft:
             "uniform": self._uniform,
         }
         self._interpreter = Interpreter(self, op.defs)
+
+    @functools.cached_property
+    def _common_shape(self) -> list[int]:
+        return self._chance.shape()
 
     def arguments(self) -> Arguments:
         self._interpreter.run(self._schema.sample or "")
@@ -81,18 +87,21 @@ class Draft:
     def _tensor(self, shape: Sequence[int], dtype: str | None = None) -> Array:
         if not isinstance(shape, list) or not all(isinstance(n, int) for n in shape):
             raise HintError(f"a shape must be a list of integers, not {shape!r}")
-        if dtype is not None and dtype not in dtypes.ALL:
+        if dtype is not None and dtype not in NUMPY_DTYPES:
             raise HintError(f"{dtype!r} is not a dtype")
         if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MOST_ELEMENTS:
             raise Redraw(f"shape {shape} is negative or has over {MOST_ELEMENTS} elements")
-        return random_array(self._chance.rng, shape, dtype or self._target_dtype(dtypes.ALL))
+        dtype = dtype or self._target_dtype(None)
+        if self._data is None:
+            return np.zeros(shape, NUMPY_DTYPES[dtype])
+        return random_array(self._data, shape, dtype)
 
     def _ints(self, shape: Sequence[int], low: int, high: int, dtype: str | None = None) -> Array:
         tensor = self._tensor(shape, dtype or self._target_dtype(("int32", "int64")))
-        if tensor.size:
-            if low >= high:
-                raise Redraw(f"there is no integer from {low} up to {high}")
-            tensor[...] = self._chance.rng.integers(low, high, tensor.shape)
+        if tensor.size and low >= high:
+            raise Redraw(f"there is no integer from {low} up to {high}")
+        if tensor.size and self._data is not None:
+            tensor[...] = integers_with_ends(self._data, low, high, tensor.shape)
         self.ranged.append(tensor)
         return tensor
 
@@ -100,22 +109,27 @@ class Draft:
         self, shape: Sequence[int], low: float, high: float, dtype: str | None = None
     ) -> Array:
         tensor = self._tensor(shape, dtype or self._target_dtype(dtypes.FLOATS))
-        tensor[...] = self._chance.rng.uniform(low, high, tensor.shape)
+        if self._data is not None:
+            tensor[...] = self._data.uniform(low, high, tensor.shape)
         self.ranged.append(tensor)
         return tensor
 
     # Dtypes and shapes
 
-    def _target_dtype(self, suitable: tuple[str, ...]) -> str:
-        allowed = (self._target and self._target.dtypes) or suitable
-        return self._dtype_among([name for name in allowed if name in suitable] or allowed)
+    def _target_dtype(self, suitable: tuple[str, ...] | None) -> str:
+        allowed = (self._target and self._target.dtypes) or suitable or dtypes.ALL
+        return self._dtype_among([name for name in allowed if name in (suitable or ())] or allowed)
 
     def _dtype_among(self, allowed: Sequence[str]) -> str:
-        if self._dtype in allowed and not (self._mixed and self._chance.happens(0.5)):
-            return self._dtype
+        """The recipe's, where the type allows it, except in a mixed call."""
+        recipe = self._recipe
+        if recipe.dtype in allowed and not (recipe.mixed and self._chance.happens(0.5)):
+            return recipe.dtype
         if self._plain:
             return next((name for name in ("float32", "int64") if name in allowed), allowed[0])
-        return self._chance.pick(*allowed)
+        if recipe.dtype not in allowed and len(allowed) <= 2:  # an index, which needs no build
+            return self._chance.pick(*allowed)
+        return self._chance.pick(*[name for name in allowed if name in recipe.dtypes] or allowed)
 
     def _owners(self, dim: str) -> list[Param]:
         return [p for p in self._schema.params if {dim, f"*{dim}"} & set(p.pattern or ())]
@@ -137,11 +151,16 @@ class Draft:
             if isinstance(item, str) and item.lstrip("*") != "_" and (starred or sizes):
                 self._dims.setdefault(item.lstrip("*"), sizes if starred else sizes[0])
 
+    def _has_operands(self) -> bool:
+        """Whether several tensors take the common shape, so that one may be smaller."""
+        free = [param for param in self._schema.params if param.pattern is None]
+        return sum({Kind.TENSOR: 1, Kind.TENSORS: 2}.get(param.kind, 0) for param in free) > 1
+
     def _shape_for(self, param: Param) -> list[int]:
         chance = self._chance
         if param.pattern is None:
-            if self._broadcasts and not param.mutable and chance.happens(0.6):
-                return chance.shrunk(self._common_shape)
+            if self._broadcasts and not param.mutable and self._has_operands():
+                return chance.operand(self._common_shape)
             return self._common_shape
         if set(param.pattern) == {"_", "*_"} and len(self._common_shape) >= len(param.pattern):
             return self._common_shape
@@ -161,38 +180,66 @@ class Draft:
 
     def _draw(self, param: Param) -> Any:
         chance = self._chance
-        if param.default is not REQUIRED and (self._plain or chance.happens(0.35)):
-            return list(param.default) if isinstance(param.default, tuple) else param.default
-        if param.optional and not self._plain and chance.happens(0.2):
-            return None
+        if getattr(param, "is_seed", False):  # left out, it would differ from run to run
+            return self._draw_int(param)
+        default = list(param.default) if isinstance(param.default, tuple) else param.default
+        if self._plain:
+            return self._draw_given(param) if default is REQUIRED else default
+        if param.kind is Kind.SCALAR and self._recipe.number is not None:
+            first = next(p for p in self._schema.params if p.kind is Kind.SCALAR)
+            return self._recipe.number if param is first or default is REQUIRED else default
+        named: Sequence[Any] = (False, True) if param.kind is Kind.BOOL else param.choices
+        options = [*(named or [_GIVEN] * 2), *[None] * param.optional]
+        if default is not REQUIRED and default not in options:
+            options.append(default)
+        option = chance.option(param.name, options)
+        return self._draw_given(param) if option is _GIVEN else option
+
+    def _draw_given(self, param: Param) -> Any:
+        chance = self._chance
         match param.kind:
             case Kind.BOOL:
                 return chance.happens(0.5)
             case Kind.INT:
                 return self._draw_dim(param) if param.axis_of else self._draw_int(param)
             case Kind.FLOAT:
-                return chance.pick(1e-5, 0.01, 0.5, 1.0, 2.5)
+                return chance.pick(*_FLOATS)
             case Kind.SCALAR:
                 return self._draw_scalar()
             case Kind.STR:
                 return chance.pick(*param.choices or ("",))
             case Kind.DTYPE:
-                return NUMPY_DTYPES[chance.pick(self._dtype, chance.pick(*dtypes.ALL))]
+                others = [name for name in self._recipe.dtypes if name in dtypes.ALL]
+                return NUMPY_DTYPES[
+                    chance.pick(self._recipe.dtype, chance.pick(*others or dtypes.ALL))
+                ]
             case Kind.INTS:
                 return self._draw_ints(param)
             case Kind.TENSOR:
                 return self._draw_tensor(param)
             case Kind.TENSORS:
                 count = 2 if self._plain else chance.pick(0, 1, 2, 2, 3, 3, 5)
-                return [self._draw_tensor(param) for _ in range(count)]
+                holes = [
+                    getattr(param, "holes", False) and chance.happens(0.3) for _ in range(count)
+                ]
+                return [None if hole else self._draw_tensor(param) for hole in holes]
             case _:
-                assert_never(param.kind)
+                return [
+                    chance.pick(*_FLOATS) for _ in range(self._length(param, chance.pick(1, 2, 3)))
+                ]
+
+    def _length(self, param: Param, otherwise: int) -> int:
+        return int(self._interpreter.evaluate(param.length)) if param.length else otherwise
 
     def _draw_tensor(self, param: Param) -> Array:
         return self._tensor(self._shape_for(param), self._dtype_among(param.dtypes or dtypes.ALL))
 
     def _draw_int(self, param: Param) -> int:
         chance = self._chance
+        if getattr(param, "truths", False):
+            return chance.happens(0.6)
+        if getattr(param, "is_seed", False):
+            return chance.pick(0, -1, chance.between(0, 99), chance.between(-(2**63), 2**63 - 2))
         if param.minimum is not None:
             return param.minimum + chance.pick(0, 0, 0, 1, 1, 2, 4)
         if self._plain:
@@ -206,7 +253,7 @@ class Draft:
         if self._plain:
             return chance.pick(2, 3)
         # Elsewhere, a huge factor would magnify rounding past any tolerance.
-        if self._schema.family == "map" and chance.happens(0.15):
+        if self._schema.family in ("map", "copy") and chance.happens(0.2):
             return chance.pick(*SPECIAL_FLOATS, *_INTEGER_EDGES)
         if chance.happens(0.1):
             return chance.happens(0.5)
@@ -230,6 +277,7 @@ class Draft:
             count = chance.pick(1, chance.between(int(self._plain), rank))
             return [chance.pick(d, d - rank) for d in chance.shuffled(range(rank))[:count]]
         if param.length:
-            length = chance.pick(1, *[self._interpreter.evaluate(param.length)] * 3)
+            short = not getattr(param, "truths", False) and chance.happens(0.25)
+            length = 1 if short else self._length(param, 1)
             return [self._draw_int(param) for _ in range(length)]
-        return list(chance.pick(self._common_shape, chance.shape()))
+        return list(self._common_shape if chance.happens(0.5) else chance.shape())

@@ -3,56 +3,65 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import BadInput, OpError
-from ...generator.schema import Kind
 from .. import references
-from ..arrays import DTYPE_NAMES, Array
+from ..arrays import DTYPE_NAMES
 from ..binding import Arguments, bind
 from ..op import Op
-from . import contents
-from .chance import THREADED_ELEMENTS, Chance, Scale
-from .contents import random_array
-from .draft import MOST_ELEMENTS, Draft
+from .chance import THREADED_ELEMENTS, Chance
+from .contents import integers_with_ends, is_float, random_array
+from .draft import Draft
+from .harden import Candidate, harden, planned_results, without_zeros
 from .hints import HintError, Redraw
+from .recipe import Focus, Place, Recipe, Scale
+from .tensors import is_among, map_tensors, tensors_in
 
-__all__ = ["draw_valid", "fit_indices", "main_dtypes", "random_array", "tensors_in"]
+__all__ = [
+    "draw_by",
+    "draw_valid",
+    "drawn_dtypes",
+    "fit_indices",
+    "main_dtypes",
+    "random_array",
+    "tensors_in",
+]
 
 _ATTEMPTS = 600
-_ATTEMPTS_AT_DTYPE = 40  # after these, the rules are taken to refuse the dtype asked for
+# After so many attempts, the recipe gives way:
+_ATTEMPTS_IN_TURN = 3  # its options and broadcasts
+_ATTEMPTS_AT_PLACE = 30  # the place of its focus
+_ATTEMPTS_AT_SIZE = 40  # the size
+_ATTEMPTS_AT_DTYPE = 70  # the dtype and the scale
 _CANDIDATES = 25  # valid calls among which to look for one of the scale asked for
 _MOST_PLAIN_ELEMENTS = 2000
-_MOVING_FAMILIES = ("copy", "gather")
-_IEEE_FAMILIES = ("map", "reduce", "matmul")  # NaN and infinity spread alike in any order
 
-Restyle = Callable[[Chance, Array], Array]
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    arguments: Arguments
-    result_sizes: list[int]
-    result_dtypes: list[str]
-    ranged: Sequence[Array]  # tensors whose values are not free
-
-
-def tensors_in(value: Any) -> list[Array]:
-    """The arrays in an argument, or in a list of arguments."""
-    if isinstance(value, list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, np.ndarray) else []
+_drawn_dtypes: WeakKeyDictionary[Op, tuple[str, ...]] = WeakKeyDictionary()
 
 
 def main_dtypes(op: Op) -> tuple[str, ...]:
     """The dtypes of the op's least restricted tensor."""
     return max((param.dtypes for param in op.schema.params), key=len, default=()) or dtypes.ALL
+
+
+def drawn_dtypes(op: Op) -> tuple[str, ...]:
+    """Those of the main dtypes with which the rules accept a call."""
+
+    def occurs(dtype: str) -> bool:
+        recipe = Recipe(Scale.SMALL, dtype, (dtype,))
+        calls = _candidates(op, recipe, np.random.default_rng(0), _ATTEMPTS_AT_SIZE)
+        return any(isinstance(call, Candidate) and _has_dtype(call, dtype) for call in calls)
+
+    if op not in _drawn_dtypes:
+        _drawn_dtypes[op] = tuple(filter(occurs, main_dtypes(op))) or main_dtypes(op)
+    return _drawn_dtypes[op]
 
 
 def fit_indices(
@@ -69,7 +78,7 @@ def fit_indices(
             lowest, highest = dtypes.integer_range(DTYPE_NAMES[tensor.dtype])
             low, high = max(low, lowest), min(high, highest + 1)
         if low < high:
-            arguments[name] = np.asarray(rng.integers(low, high, tensor.shape)).astype(tensor.dtype)
+            arguments[name] = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
 
 
 def draw_valid(
@@ -85,60 +94,99 @@ def draw_valid(
     A plain call is small, contiguous and not empty, holds everyday values, and is float32.
     """
     chance = Chance(rng)
-    chance.scale = Scale.PLAIN if plain else scale or chance.pick(Scale.SMALL, Scale.VECTOR)
-    dtype = dtype or ("float32" if plain else chance.pick(*main_dtypes(op)))
-    seen: list[tuple[float, _Candidate]] = []
-    for candidate in islice(_candidates(op, chance, dtype), _CANDIDATES):
-        seen.append((_misfit(candidate, chance.scale), candidate))
+    recipe = Recipe(
+        Scale.PLAIN if plain else scale or chance.pick(Scale.SMALL, Scale.VECTOR),
+        dtype or ("float32" if plain else chance.pick(*main_dtypes(op))),
+        mixed=not plain and chance.happens(0.2),
+    )
+    return draw_by(op, recipe, rng)
+
+
+def draw_by(op: Op, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+    """The valid call nearest to the recipe."""
+    refusals: list[str] = []
+
+    def valid_ones() -> Iterator[Candidate]:
+        for call in _candidates(op, recipe, rng, _ATTEMPTS):
+            if isinstance(call, Candidate):
+                yield call
+            else:
+                refusals.append(call)
+
+    seen: list[tuple[float, Candidate]] = []
+    for candidate in islice(valid_ones(), _CANDIDATES):
+        seen.append((_misfit(candidate, recipe), candidate))
         if seen[-1][0] == 0:
             break
-    best = min(seen, key=lambda pair: pair[0])[1]
-    return best.arguments if plain else _harden(op, chance, best)
-
-
-def _candidates(op: Op, chance: Chance, dtype: str) -> Iterator[_Candidate]:
-    """Yields at least one call, or says why there is none."""
-    found = False
-    refusal = ""
-    scale = chance.scale
-    for attempt in range(_ATTEMPTS):
-        loosened = not found and attempt >= _ATTEMPTS_AT_DTYPE
-        if loosened:
-            dtype = chance.pick(*main_dtypes(op))
-            scale = chance.pick(chance.scale, Scale.SMALL)
-        try:
-            yield _attempt(op, Chance(chance.rng, scale), dtype)
-            found = True
-        except (OpError, Redraw) as error:
-            refusal = str(error)
-        except HintError as error:
-            raise BadInput(f"{op.schema.name}: its `sample` hint fails: {error}") from error
-    if not found:
+    if not seen:
         advice = "check its `sample` hint" if op.schema.sample else "give it a `sample` hint"
         raise BadInput(
             f"{op.schema.name}: none of {_ATTEMPTS} drawn calls was valid, so {advice}. "
-            f"The last was refused with: {refusal}"
+            f"The last was refused with: {refusals[-1]}"
         )
+    best = min(seen, key=lambda pair: pair[0])[1]
+    return best.arguments if recipe.scale is Scale.PLAIN else harden(op, Chance(rng, recipe), best)
 
 
-def _attempt(op: Op, chance: Chance, dtype: str) -> _Candidate:
+def _candidates(
+    op: Op, recipe: Recipe, rng: np.random.Generator, attempts: int
+) -> Iterator[Candidate | str]:
+    """Valid calls, and the reasons for which the others were refused."""
+    data = np.random.default_rng(rng.integers(2**63))
+    chance = Chance(rng)
+    found, refused = False, 0
+    for attempt in range(attempts):
+        asked = recipe
+        if refused >= _ATTEMPTS_IN_TURN or (attempt >= _ATTEMPTS_AT_PLACE // 2):
+            whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
+            asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
+        if not found and attempt >= _ATTEMPTS_AT_DTYPE:
+            allowed = main_dtypes(op) if len(recipe.dtypes) > 1 else recipe.dtypes
+            scale = chance.pick(recipe.scale, Scale.SMALL)
+            asked = Recipe(scale, chance.pick(*allowed), recipe.dtypes, chance.happens(0.2))
+        try:
+            if asked.focus and attempt < _ATTEMPTS_AT_SIZE and op.schema.sample != "python":
+                # Shapes alone are quick to draw, and most of them miss.
+                state = rng.bit_generator.state
+                shapes = Draft(op, Chance(rng, asked), None).arguments()
+                if _missed_focus(op, shapes, asked.focus) > (attempt >= _ATTEMPTS_AT_PLACE):
+                    continue
+                rng.bit_generator.state = state
+            yield _attempt(op, Chance(rng, asked), data)
+            found = True
+        except (OpError, Redraw) as error:
+            refused += 1
+            yield str(error)
+        except HintError as error:
+            raise BadInput(f"{op.schema.name}: its `sample` hint fails: {error}") from error
+
+
+def _attempt(op: Op, chance: Chance, data: np.random.Generator) -> Candidate:
     if op.schema.sample == "python":
         arguments = _python_sample(op, chance.rng)
         ranged = tensors_in(list(arguments.values()))
-    else:
-        draft = Draft(op, chance, dtype)
-        arguments = draft.arguments()
-        ranged = draft.ranged
-        indices = [
-            name for name in op.index_bounds(arguments) if not _among(arguments[name], ranged)
-        ]
-        fit_indices(op, arguments, indices, chance.rng)
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    draft = Draft(op, chance, data)
+    arguments, ranged = draft.arguments(), draft.ranged
+    free = [
+        name
+        for name, value in arguments.items()
+        if any(not is_float(t) and not is_among(t, ranged) for t in tensors_in(value))
+    ]
+    if not free:
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    indices = [name for name in op.index_bounds(arguments) if name in free]
+    if indices:
+        fit_indices(op, arguments, indices, data)
         ranged += tensors_in([arguments[name] for name in indices])
-    outputs = op.plan(arguments).outputs
-    sizes = [math.prod(output.shape) for output in outputs]
-    if any(math.prod(max(n, 1) for n in output.shape) > MOST_ELEMENTS for output in outputs):
-        raise Redraw(f"a result has over {MOST_ELEMENTS} elements")
-    return _Candidate(arguments, sizes, [output.dtype for output in outputs], ranged)
+    try:
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    except OpError:
+        others = [name for name in free if name not in indices]
+        if not others:
+            raise
+    arguments[others[-1]] = map_tensors(without_zeros, arguments[others[-1]])
+    return Candidate(arguments, planned_results(op, arguments), ranged)
 
 
 def _python_sample(op: Op, rng: np.random.Generator) -> Arguments:
@@ -148,71 +196,51 @@ def _python_sample(op: Op, rng: np.random.Generator) -> Arguments:
     return bind(op.schema, (), reference.sample(rng))
 
 
-def _among(tensor: object, tensors: Sequence[Array]) -> bool:
-    return any(tensor is other for other in tensors)
-
-
-def _misfit(candidate: _Candidate, scale: Scale) -> float:
-    """How far a call is from its scale; 0 when it will do."""
+def _has_dtype(candidate: Candidate, dtype: str) -> bool:
     tensors = tensors_in(list(candidate.arguments.values()))
-    sizes = [tensor.size for tensor in tensors] + candidate.result_sizes[:1]
+    return dtype in ([t.dtype.name for t in tensors] or [t.dtype for t in candidate.results])
+
+
+def _misfit(candidate: Candidate, recipe: Recipe) -> float:
+    """How far a call is from its recipe; 0 when it will do."""
+    if len(recipe.dtypes) == 1 and not _has_dtype(candidate, recipe.dtype):
+        return math.inf
+    tensors = tensors_in(list(candidate.arguments.values()))
+    first = candidate.results[:1]
+    sizes = [tensor.size for tensor in tensors] + [result.numel for result in first]
     largest = max(sizes, default=0)
-    if scale is Scale.LARGE:
+    if recipe.focus:
+        shapes = [list(result.shape) for result in first if not tensors]
+        return sum(not _focused_dims(shape, recipe.focus) for shape in shapes)
+    if recipe.scale is Scale.LARGE:
         return max(THREADED_ELEMENTS * 0.8 - largest, 0) + THREADED_ELEMENTS * (0 in sizes)
-    if scale is Scale.PLAIN:
-        unusual = sum(contents.is_float(t) and t.dtype != np.float32 for t in tensors)
+    if recipe.scale is Scale.PLAIN:
+        unusual = sum(is_float(t) and t.dtype != np.float32 for t in tensors)
         trivial = 10 * (0 in sizes) + (largest < 4)
         return trivial + unusual + max(1 - _MOST_PLAIN_ELEMENTS / max(largest, 1), 0)
-    return 0 in sizes if scale is Scale.VECTOR else 0
+    return 0 in sizes if recipe.scale is Scale.VECTOR else 0
 
 
-def _harden(op: Op, chance: Chance, candidate: _Candidate) -> Arguments:
-    """Gives a call awkward values, layouts and Python numbers, where the rules still accept it."""
-    arguments = candidate.arguments
-    awkward_values = chance.happens(0.5)
-    awkward_layouts = chance.happens(0.6)
-
-    def restyled(tensor: Array, mutable: bool) -> Array:
-        if awkward_values and not _among(tensor, candidate.ranged) and chance.happens(0.7):
-            tensor = chance.pick(*_value_styles(op, candidate, tensor))(chance, tensor)
-        if awkward_layouts and chance.happens(0.7):
-            layouts = contents.WRITABLE_LAYOUTS if mutable else contents.LAYOUTS
-            tensor = chance.pick(*layouts)(chance, tensor)
-        return tensor
-
-    for param in op.schema.params:
-        value = arguments[param.name]
-        if param.kind is Kind.TENSORS and value is not None:
-            value = [restyled(t, param.mutable) if tensors_in(t) else t for t in value]
-        elif isinstance(value, np.ndarray):
-            value = restyled(value, param.mutable)
-            if value.ndim == 0 and not param.mutable and chance.happens(0.4):
-                value = float(value) if contents.is_float(value) else value.item()
-        else:
-            continue
-        changed = {**arguments, param.name: value}
-        try:
-            op.plan(changed)
-        except OpError:
-            continue
-        arguments = changed
-    return arguments
+def _focused_dims(shape: list[int], focus: Focus) -> list[int]:
+    """A hint may have added to the size, or doubled it."""
+    most = 2 * focus.size + 1 if focus.size > 1 else focus.size
+    return [dim for dim, n in enumerate(shape) if focus.size <= n <= most]
 
 
-def _value_styles(op: Op, candidate: _Candidate, tensor: Array) -> list[Restyle]:
-    """Those with which the call still has a single right answer."""
-    styles: list[Restyle] = [contents.with_ties, contents.mostly_zero]
-    if op.schema.family in _MOVING_FAMILIES:
-        styles += [contents.with_extremes] * 2
-    tensors = tensors_in(list(candidate.arguments.values()))
-    results = set(candidate.result_dtypes)
-    if contents.is_float(tensor):
-        # NaN and infinity have no integer value.
-        if op.schema.family in _MOVING_FAMILIES + _IEEE_FAMILIES and results.isdisjoint(
-            dtypes.INTEGERS
-        ):
-            styles += [contents.with_specials] * 3
-    elif results.isdisjoint(dtypes.FLOATS) and not any(map(contents.is_float, tensors)):
-        # Integers wrap alike in any order, whereas floats may or may not overflow on the way.
-        styles += [contents.with_extremes] * 3
-    return styles
+def _missed_focus(op: Op, arguments: Arguments, focus: Focus) -> int:
+    """0 when a dim is as the focus says, 1 when it lies elsewhere, and 2 when there is none."""
+    tensors = tensors_in(list(arguments.values()))
+    if focus.size and any(tensor.size == 0 for tensor in tensors):
+        return 2
+    named = next((param for param in op.schema.params if param.axis_of), None)
+    missed = 2 if tensors else 0
+    for position, tensor in enumerate(tensors):
+        for dim in _focused_dims(list(tensor.shape), focus):
+            place = Place.INNER if dim == tensor.ndim - 1 else Place.MIDDLE if dim else Place.OUTER
+            if named:
+                along = np.ravel(arguments[named.name] if arguments[named.name] is not None else [])
+                leading = along.size == 0 or dim in along % tensor.ndim
+            else:
+                leading = position == 0 if len(tensors) > 1 else focus.leading
+            missed = min(missed, int((place, leading) != (focus.place, focus.leading)))
+    return missed

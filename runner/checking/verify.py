@@ -2,85 +2,144 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import contextlib
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import references
+from ...generator.errors import BadInput, OpError, Unsupported
 from ..arrays import Array, Result, flatten
 from ..backends import get_backend
 from ..backends.reference import has_reference, magnitudes
-from .compare import Comparison, compare, same_bits
+from .compare import Comparison, compare, right_elements, same_bits
+from .guards import Guarded, fresh_arguments
+from .tensors import map_tensors, named_tensors
+from .traits import is_exact
 
 if TYPE_CHECKING:
     from ..backends import Backend
     from ..binding import Arguments
     from ..op import Op
 
-MOVING_FAMILIES = ("copy", "gather")
+__all__ = ["Verdict", "fresh_arguments", "is_exact", "verify"]
+
+_KEEPING_DENORMALS = ("cpu", "portable", "reference")
 
 
 @dataclass(frozen=True)
 class Verdict:
     result: Result
     arguments: Arguments  # as the backend left them
-    comparison: Comparison | None  # None: there is no reference, and no promise was broken
+    comparison: Comparison | None  # None: there is no judge, and no promise was broken
 
 
-def verify(op: Op, arguments: Arguments, backend: Backend) -> Verdict:
-    """Leaves the arguments that the op writes as they were. Refusals propagate."""
-    used = fresh_arguments(op, arguments)
-    spare = {name: _map_tensors(np.copy, value) for name, value in arguments.items()}
-    result = backend.run(op, used)
-    if problem := next(_broken_promises(op, result, used, spare), None):
-        return Verdict(result, used, Comparison(problem, np.inf))
-    if not has_reference(op):
+def verify(
+    op: Op,
+    arguments: Arguments,
+    backend: Backend,
+    *,
+    judge: Backend | None = None,
+    foreign: bool = False,
+) -> Verdict:
+    """Leaves the caller's arguments as they were. The backend's refusals propagate.
+
+    The judge is the reference unless another is given. `foreign` says that either side is someone
+    else's code, which may give any right answer, and may round 16-bit floats after each step.
+    """
+    guarded = Guarded(op, arguments)
+    used = guarded.arguments
+    spare = {name: map_tensors(np.copy, value) for name, value in arguments.items()}
+    watch = getattr(backend, "guarding", None)  # for memory that the backend makes itself
+    with watch() if watch else contextlib.nullcontext([]) as damage:
+        result = backend.run(op, used)
+    problems = [*damage, *guarded.damage(), *_broken_promises(op, result, used, spare)]
+    if problems:
+        return Verdict(result, used, Comparison(problems[0], np.inf))
+    if judge is None and not has_reference(op):
         return Verdict(result, used, None)
-    return Verdict(result, used, _judge(op, _effects(op, result, used), spare))
+    hearing = _Hearing(op, spare, judge or get_backend("reference"), foreign)
+    flushes = foreign or {backend.name, hearing.judge.name}.difference(_KEEPING_DENORMALS)
+    return Verdict(result, used, hearing.decide(_effects(op, result, used), bool(flushes)))
 
 
-def fresh_arguments(op: Op, arguments: Arguments) -> Arguments:
-    """The same call, with its own copy of each argument that is written in place."""
-    written = {param.name for param in op.schema.params if param.mutable}
-    return {
-        name: _map_tensors(_copy_with_layout, value) if name in written else value
-        for name, value in arguments.items()
-    }
+@dataclass(frozen=True)
+class _Hearing:
+    op: Op
+    arguments: Arguments
+    judge: Backend
+    foreign: bool
 
-
-def is_exact(op: Op) -> bool:
-    """Whether float results have one right value."""
-    built_in = None if op.schema.reference else references.find(op.schema.name)
-    return op.schema.family in MOVING_FAMILIES or (built_in is not None and built_in.exact)
-
-
-def _judge(op: Op, got: dict[str, Array], arguments: Arguments) -> Comparison:
-    def evaluate(arguments: Arguments) -> list[Array]:
-        own = fresh_arguments(op, arguments)
-        return list(_effects(op, get_backend("reference").run(op, own), own).values())
-
-    def against(scales: list[Array | None]) -> Comparison:
-        return compare(
-            list(got.values()),
-            expected,
-            magnitudes=scales + [None] * (len(got) - len(scales)),
+    def decide(self, got: dict[str, Array], flushes: bool) -> Comparison:
+        op, ours = self.op, list(got.values())
+        try:
+            expected = self._evaluate(self.judge, self.arguments)
+        except Exception as error:
+            is_setting = isinstance(error, BadInput) and not isinstance(error, OpError)
+            if is_setting or isinstance(error, Unsupported):
+                raise
+            cause = f"{self.judge.name} raised {type(error).__name__}: {error}"
+            return Comparison(f"the rules accept this call, but {cause}", np.inf)
+        against = functools.partial(
+            compare,
+            ours,
             exact=is_exact(op),
             values=op.schema.writes_values,
+            stepwise=self.foreign,
             names=list(got),
         )
+        # Everything below only widens what is allowed, and can cost more than the judge itself.
+        comparison = against(expected)
+        if comparison.ok or _forms(ours) != _forms(expected):
+            return comparison
+        scales = self._magnitudes(self.arguments, len(ours))
+        comparison = against(expected, magnitudes=scales)
+        if comparison.ok or not flushes:
+            return comparison
+        return against(self._nearest_right_answer(ours, expected), magnitudes=scales)
 
-    expected = evaluate(arguments)
-    # Magnitudes only widen what is allowed, and can cost more than the reference itself.
-    comparison = against([])
-    if comparison.ok or is_exact(op) or _forms(list(got.values())) != _forms(expected):
-        return comparison
-    if op.schema.reference is None:
-        return against(magnitudes(op, arguments) or [])
-    from .sensitivity import measured_magnitudes
+    def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
+        own = fresh_arguments(self.op, arguments)
+        return list(_effects(self.op, backend.run(self.op, own), own).values())
 
-    return against(measured_magnitudes(evaluate, arguments, expected))
+    def _magnitudes(self, arguments: Arguments, count: int) -> list[Array | None]:
+        """Stated by a built-in reference, whoever judges, and otherwise measured."""
+        op = self.op
+        if is_exact(op):
+            scales: list[Array | None] = []
+        elif op.schema.reference is None and has_reference(op):
+            scales = magnitudes(op, arguments) or []
+        else:
+            from .sensitivity import measured_magnitudes
+
+            evaluate = functools.partial(self._evaluate, self.judge)
+            scales = measured_magnitudes(evaluate, arguments, evaluate(arguments))
+        return scales + [None] * (count - len(scales))
+
+    def _nearest_right_answer(self, got: list[Array], expected: list[Array]) -> list[Array]:
+        """The judge's answer, but with each element of `got` that is right as well."""
+        from . import answers
+
+        def matches(arguments: Arguments) -> answers.Masks:
+            others = self._evaluate(self.judge, arguments)
+            if _forms(others) != _forms(got):
+                return [False] * len(got)
+            right = functools.partial(
+                right_elements, exact=is_exact(self.op), stepwise=self.foreign
+            )
+            return list(map(right, got, others, self._magnitudes(arguments, len(got))))
+
+        evaluate = functools.partial(self._evaluate, self.judge)
+        trial = answers.Trial(self.op, self.arguments, got, expected, evaluate, matches)
+        nearest = expected
+        with np.errstate(all="ignore"):
+            excuses = [*answers.with_denormals_flushed(trial)]
+            excuses += answers.other_right_answers(trial) if self.foreign else []
+        for masks in excuses:
+            nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
+        return nearest
 
 
 def _forms(arrays: list[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
@@ -92,7 +151,7 @@ def _effects(op: Op, result: Result, arguments: Arguments) -> dict[str, Array]:
     effects = dict(_named_results(op, result))
     for param in op.schema.params:
         if param.mutable:
-            for name, tensor in _named(param.name, arguments[param.name]):
+            for name, tensor in named_tensors(param.name, arguments[param.name]):
                 effects.setdefault(name, tensor)
     return effects
 
@@ -113,12 +172,14 @@ def _broken_promises(op: Op, result: Any, used: Arguments, before: Arguments) ->
 
     for param in schema.params:
         if not param.mutable:
-            after = _named(param.name, used[param.name])
-            for (name, now), (_, then) in zip(after, _named("", before[param.name]), strict=True):
+            after = named_tensors(param.name, used[param.name])
+            for (name, now), (_, then) in zip(
+                after, named_tensors("", before[param.name]), strict=True
+            ):
                 if not same_bits(now, then):
                     yield f"the input {name} was changed"
 
-    inputs = [pair for name, value in used.items() for pair in _named(name, value)]
+    inputs = [pair for name, value in used.items() for pair in named_tensors(name, value)]
     written = {param.name for param in schema.params if param.mutable}
     by_name = dict(inputs)
     for name, array in _named_results(op, result):
@@ -137,33 +198,5 @@ def _same_memory(a: Array, b: Array) -> bool:
 
 def _named_results(op: Op, result: Result) -> list[tuple[str, Array]]:
     if op.schema.returns_list:
-        return _named(op.schema.results[0], result)
+        return named_tensors(op.schema.results[0], result)
     return list(zip(op.schema.results, flatten(result), strict=True))
-
-
-def _named(name: str, value: Any) -> list[tuple[str, Array]]:
-    """The tensors in an argument."""
-    if isinstance(value, list):
-        return [pair for i, item in enumerate(value) for pair in _named(f"{name}[{i}]", item)]
-    return [(name, value)] if isinstance(value, np.ndarray) else []
-
-
-def _map_tensors(function: Callable[[Array], Array], value: Any) -> Any:
-    if isinstance(value, list):
-        return [_map_tensors(function, item) for item in value]
-    return function(value) if isinstance(value, np.ndarray) else value
-
-
-def _copy_with_layout(array: Array) -> Array:
-    """Keeps strides, misalignment and the read-only flag: each may decide a kernel's path."""
-    if array.size == 0:
-        copy = array.copy()
-    else:
-        low, high = np.lib.array_utils.byte_bounds(array)
-        misalignment = low % array.itemsize
-        memory = np.zeros(misalignment + high - low, np.uint8)
-        offset = misalignment + array.ctypes.data - low
-        copy = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-        copy[...] = array
-    copy.flags.writeable = array.flags.writeable
-    return copy

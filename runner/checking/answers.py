@@ -1,0 +1,115 @@
+"""Where several answers are right, which elements hold one of the others.
+
+Our own backends keep to one answer, except that a device may flush denormals. All the rest is for
+other people's code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...generator.schema import Kind
+from ..arrays import Array
+from ..binding import Arguments
+from ..op import Op
+from .choices import other_choices
+from .compare import float_limits
+from .contents import is_float
+from .tensors import map_tensors, tensors_in
+from .traits import MOVING_FAMILIES, has_free_order
+
+Masks = list[Any]  # for each result: True where its element is accepted, or one bool for all
+
+_SQUARE_OVERFLOWS = 1e18  # in float32, near enough
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: Op
+    arguments: Arguments
+    got: list[Array]
+    expected: list[Array]
+    evaluate: Callable[[Arguments], list[Array]]  # the judge
+    matches: Callable[[Arguments], Masks]  # where `got` is right for these other arguments
+
+    @property
+    def floats(self) -> list[Array]:
+        return list(filter(is_float, tensors_in(list(self.arguments.values()))))
+
+
+def with_denormals_flushed(trial: Trial) -> Iterator[Masks]:
+    """A denormal input may count as zero, unless it is only moved."""
+
+    def flushed(x: Array) -> Array:
+        if not is_float(x):
+            return x
+        return np.where(np.abs(x) < float_limits(x.dtype).smallest_normal, x * np.zeros_like(x), x)
+
+    dtypes = {x.dtype for x in trial.floats + trial.expected}
+    if trial.op.schema.family in MOVING_FAMILIES and len(dtypes) == 1:
+        return
+    if any((x[flushed(x) == 0] != 0).any() for x in trial.floats):
+        yield trial.matches({k: map_tensors(flushed, v) for k, v in trial.arguments.items()})
+
+
+def other_right_answers(trial: Trial) -> Iterator[Masks]:
+    op = trial.op
+    if any(getattr(param, "is_seed", False) for param in op.schema.params):
+        yield [True] * len(trial.got)  # another generator gives other bits
+        return
+    yield from other_choices(op, trial.arguments, trial.got, trial.expected)
+    yield from _undefined_casts(trial)
+    if op.schema.family not in MOVING_FAMILIES:  # the maximum of 0 and -0 is either
+        yield [(a == 0) & (b == 0) for a, b in zip(trial.got, trial.expected, strict=True)]
+    if has_free_order(op):
+        yield from _overflows_on_the_way(trial)
+
+
+def _undefined_casts(trial: Trial) -> Iterator[Masks]:
+    """C leaves open what an integer makes of a float that it cannot hold."""
+    op = trial.op
+    converts = op.schema.family in MOVING_FAMILIES or any(
+        param.kind is Kind.DTYPE for param in op.schema.params
+    )
+    for dtype in {x.dtype for x in trial.expected if converts and x.dtype.kind in "iu"}:
+        low, high = np.iinfo(dtype).min - 1.0, np.iinfo(dtype).max + 1.0
+
+        def unfit(x: Array, low: float = low, high: float = high) -> Array:
+            return ~((low < x) & (x < high))
+
+        masks = _depending_on(trial, unfit)
+        yield [mask & (x.dtype == dtype) for mask, x in zip(masks, trial.expected, strict=True)]
+
+
+def _overflows_on_the_way(trial: Trial) -> Iterator[Masks]:
+    """The order of steps decides whether an infinity becomes NaN, and whether a square fits."""
+    if any(np.isinf(x).any() for x in trial.floats):
+        yield [
+            np.isnan(a) & np.isinf(b) | np.isinf(a) & np.isnan(b)
+            for a, b in zip(trial.got, trial.expected, strict=True)
+        ]
+    if all(x.dtype != np.float64 for x in trial.expected):
+        masks = _depending_on(trial, lambda x: np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS))
+        # An overflow leaves infinity or NaN, or zero once something is divided by it.
+        yield [
+            mask & is_float(x) & (~np.isfinite(x) | (x == 0))
+            for mask, x in zip(masks, trial.got, strict=True)
+        ]
+
+
+def _depending_on(trial: Trial, chosen: Callable[[Array], Array]) -> Masks:
+    """The elements of the results that change with the chosen elements of the float inputs."""
+
+    def answer_with(number: int) -> list[Array]:
+        def replaced(x: Array) -> Array:
+            return np.where(chosen(x.astype(float)), x.dtype.type(number), x) if is_float(x) else x
+
+        return trial.evaluate({k: map_tensors(replaced, v) for k, v in trial.arguments.items()})
+
+    if not any(chosen(x.astype(float)).any() for x in trial.floats):
+        return [False] * len(trial.got)
+    return [a != b for a, b in zip(answer_with(1), answer_with(101), strict=True)]

@@ -1,0 +1,267 @@
+"""Ways to change a valid call, each of which may break a rule."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...generator import dtypes
+from ...generator.schema import MAX_RANK, Kind, Param
+from ..arrays import NUMPY_DTYPES, Array
+from ..binding import Arguments
+from ..op import Op
+from .chance import Chance
+from .tensors import map_tensors, tensors_in
+
+Change = Callable[[Chance, Any], Any]  # of one argument
+Way = Callable[[Chance, Arguments], Arguments]
+
+_OVERFLOWING = (2**31, 2**32 + 1, 2**61, 2**62, 2**63 - 1, -(2**63))
+
+
+def ways_to_change(op: Op, *, vast: bool) -> list[Way]:
+    """Without `vast`, a call that the rules still accept stays cheap enough to run."""
+    params = op.schema.params
+    ways: list[Way] = [
+        functools.partial(_on_argument, param, change)
+        for param in params
+        for change in _gentle_changes(param) + (_vast_changes(param) if vast else [])
+    ]
+    with_tensors = [param for param in params if param.dtypes]
+    for param in with_tensors:
+        if set(param.dtypes) & set(dtypes.INTEGERS):
+            ways.append(functools.partial(_just_outside, op, param))
+    if len(with_tensors) > 1:
+        ways += [_one_dtype, _one_size, _one_rank]
+    return ways
+
+
+def _on_argument(param: Param, change: Change, chance: Chance, call: Arguments) -> Arguments:
+    value = call[param.name]
+    if value is None and param.kind is Kind.TENSOR:  # any other tensor gives a start
+        value = chance.pick(np.ones(2, np.float32), *tensors_in(list(call.values()))).copy()
+    return {**call, param.name: change(chance, value)}
+
+
+def _gentle_changes(param: Param) -> list[Change]:
+    of_tensor = [_other_size, _other_rank, _other_dtype]
+    if set(param.dtypes) & set(dtypes.INTEGERS):
+        of_tensor.append(_other_element)
+    by_kind: dict[str, list[Change]] = {
+        Kind.BOOL: [_opposite],
+        Kind.INT: [_nearby, _negative],
+        Kind.FLOAT: [_other_float],
+        Kind.SCALAR: [_nearby, _negative, _other_number],
+        Kind.STR: [_other_word],
+        Kind.DTYPE: [lambda chance, value: NUMPY_DTYPES[chance.pick(*chance.recipe.dtypes)]],
+        Kind.INTS: [_other_length, _inferred, _in_list(_nearby), _in_list(_negative)],
+        "float[]": [_other_length, _in_list(_other_float)],
+        Kind.TENSOR: [*map(_on_array, of_tensor)],
+        Kind.TENSORS: [_other_length, *(_in_list(_on_array(change)) for change in of_tensor)],
+    }
+    changes = by_kind[param.kind]
+    if getattr(param, "truths", False):
+        changes = [_other_length, _in_list(_opposite)]
+    if getattr(param, "holes", False):
+        changes.append(_with_hole)
+    if param.choices:
+        changes.append(lambda chance, value: chance.pick(*param.choices))
+    if param.optional and not getattr(param, "is_seed", False):
+        changes.append(lambda chance, value: None)
+    return changes
+
+
+def _vast_changes(param: Param) -> list[Change]:
+    by_kind: dict[str, list[Change]] = {
+        Kind.INT: [_overflowing],
+        Kind.FLOAT: [_not_finite],
+        Kind.SCALAR: [_overflowing, _not_finite],
+        Kind.INTS: [_too_long, _all_overflowing, _in_list(_overflowing)],
+        "float[]": [_in_list(_not_finite)],
+        Kind.TENSOR: [_on_array(_vast_but_empty)],
+        Kind.TENSORS: [_in_list(_on_array(_vast_but_empty))],
+    }
+    return [] if getattr(param, "truths", False) else by_kind.get(param.kind, [])
+
+
+# Whole calls
+
+
+def _on_every_tensor(change: Callable[[Array], Array], call: Arguments) -> Arguments:
+    return {name: map_tensors(change, value) for name, value in call.items()}
+
+
+def _one_dtype(chance: Chance, call: Arguments) -> Arguments:
+    """The tensors that share a dtype all take another."""
+    old = chance.pick(None, *(tensor.dtype for tensor in tensors_in(list(call.values()))))
+    new = chance.pick(*chance.recipe.dtypes)
+    return _on_every_tensor(
+        lambda t: _converted(t, new) if old in (None, t.dtype.name) else t, call
+    )
+
+
+def _one_size(chance: Chance, call: Arguments) -> Arguments:
+    """Dims that agreed still agree."""
+    old = chance.pick(1, *(n for tensor in tensors_in(list(call.values())) for n in tensor.shape))
+    new = chance.pick(0, 0, 1, old + 1)
+    return _on_every_tensor(lambda t: _resized(t, [new if n == old else n for n in t.shape]), call)
+
+
+def _one_rank(chance: Chance, call: Arguments) -> Arguments:
+    kept = chance.pick(slice(1, None), slice(-1), slice(0), None)
+    return _on_every_tensor(
+        lambda t: _resized(t, [*t.shape[kept]] if kept else [*t.shape, 1]), call
+    )
+
+
+def _just_outside(op: Op, param: Param, chance: Chance, call: Arguments) -> Arguments:
+    """One element takes a value next to a bound that the rules set, on either side of it."""
+    low, high = op.index_bounds(call).get(param.name, (0, 1))
+    value = min(max(chance.pick(low - 1, high, high, low, high - 1), -(2**63)), 2**63 - 1)
+    change = _on_array(lambda chance, tensor: _with_element(chance, tensor, value))
+    change = _in_list(change) if param.kind is Kind.TENSORS else change
+    return {
+        **call,
+        param.name: call[param.name]
+        if call[param.name] is None
+        else change(chance, call[param.name]),
+    }
+
+
+def _in_list(change: Change) -> Change:
+    def change_one(chance: Chance, items: list[Any] | None) -> list[Any]:
+        changed = list(items or [])
+        if changed:
+            position = chance.between(0, len(changed) - 1)
+            changed[position] = change(chance, changed[position])
+        return changed
+
+    return change_one
+
+
+def _on_array(change: Change) -> Change:
+    """Leaves alone a Python number that stands for a tensor."""
+    return lambda chance, value: change(chance, value) if tensors_in(value) else value
+
+
+# Tensors
+
+
+def _resized(tensor: Array, shape: list[int]) -> Array:
+    return np.resize(tensor, math.prod(shape)).reshape(shape)
+
+
+def _other_size(chance: Chance, tensor: Array) -> Array:
+    shape = list(tensor.shape) or [1]
+    dim = chance.between(0, len(shape) - 1)
+    shape[dim] = chance.pick(0, 1, max(shape[dim] - 1, 0), shape[dim] + 1, shape[dim] + 2)
+    return _resized(tensor, shape)
+
+
+def _other_rank(chance: Chance, tensor: Array) -> Array:
+    shape = list(tensor.shape)
+    return _resized(tensor, chance.pick([], shape[1:], shape[:-1], [1, *shape], [*shape, 2]))
+
+
+def _vast_but_empty(chance: Chance, tensor: Array) -> Array:
+    """So large that the size of any wider or longer result overflows."""
+    shape = [0, (2**63 - 1) // tensor.itemsize] + [1] * (tensor.ndim - 2)
+    return np.empty(chance.shuffled(shape), tensor.dtype)
+
+
+def _converted(tensor: Array, dtype: str) -> Array:
+    with np.errstate(all="ignore"):
+        real = tensor.real if tensor.dtype.kind == "c" else tensor
+        return real.astype(NUMPY_DTYPES[dtype])
+
+
+def _other_dtype(chance: Chance, tensor: Array) -> Array:
+    others = chance.recipe.dtypes
+    # Many ops take every dtype but bool.
+    return _converted(tensor, chance.pick(others[0], chance.pick(*others), chance.pick(*others)))
+
+
+def _other_element(chance: Chance, tensor: Array) -> Array:
+    if tensor.size == 0 or tensor.dtype.kind not in "biu":
+        return tensor
+    highest = min(int(tensor.max()), 2**62)
+    beyond = chance.pick(-1, 0, highest + 1, highest + 2, -highest - 2, *_OVERFLOWING[:2])
+    return _with_element(chance, tensor, beyond)
+
+
+def _with_element(chance: Chance, tensor: Array, value: int) -> Array:
+    if tensor.size == 0 or tensor.dtype.kind not in "biu":
+        return tensor
+    changed = tensor.copy()
+    position = chance.pick(0, tensor.size - 1, chance.between(0, tensor.size - 1))
+    changed.flat[position] = np.array(value).astype(tensor.dtype)
+    return changed
+
+
+def _with_hole(chance: Chance, items: list[Any]) -> list[Any]:
+    at = chance.between(0, len(items))
+    return [*items[:at], None, *items[at + chance.pick(0, 1) :]]
+
+
+# Numbers, words and lists
+
+
+def _within_int64(number: float) -> float:
+    return number if isinstance(number, float) else min(max(number, -(2**63)), 2**63 - 1)
+
+
+def _opposite(chance: Chance, truth: bool | None) -> bool:
+    return not truth
+
+
+def _other_float(chance: Chance, number: float | None) -> float:
+    return chance.pick(0.0, -1.0, 1.0, 1.5, -(number or 0.5))
+
+
+def _not_finite(chance: Chance, number: float | None) -> float:
+    return chance.pick(1e39, -1e300, math.inf, -math.inf, math.nan)
+
+
+def _nearby(chance: Chance, number: float | None) -> float:
+    return _within_int64((number or 0) + chance.pick(1, 1, -1, -1, 2, -2, 7))
+
+
+def _negative(chance: Chance, number: float | None) -> float:
+    return _within_int64(chance.pick(0, -1, -2, -abs(number or 0) - 1, -MAX_RANK - 1))
+
+
+def _overflowing(chance: Chance, number: float | None) -> int:
+    return chance.pick(*_OVERFLOWING)
+
+
+def _other_number(chance: Chance, number: float | None) -> float:
+    return chance.pick(True, 0.5, 256, -129, 70000.0)
+
+
+def _other_word(chance: Chance, word: str | None) -> str:
+    return chance.pick("", "unheard_of", f"{word}s", str(word).upper())
+
+
+def _other_length(chance: Chance, items: list[Any] | None) -> list[Any]:
+    items = items or []
+    extra = [copy.copy(item) for item in items[-1:] * chance.pick(1, 2)]
+    return chance.pick([], items[1:], items[:-1], items + extra, extra + items)
+
+
+def _too_long(chance: Chance, items: list[int] | None) -> list[int]:
+    return [1] * (MAX_RANK + 1 - len(items or [])) + (items or [])
+
+
+def _all_overflowing(chance: Chance, items: list[int] | None) -> list[int]:
+    """Each fits 64 bits, but their sum or their product does not."""
+    return [chance.pick(2**32, 2**62)] * max(len(items or []), chance.pick(1, 2, 4))
+
+
+def _inferred(chance: Chance, items: list[int] | None) -> list[int]:
+    """A size of -1 that nothing decides."""
+    return [-1, *(items or [])[2:], chance.pick(-1, 0)]

@@ -1,0 +1,33 @@
+"""The arrays in an argument, which may be one array, a list, or something else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+
+
+def tensors_in(value: Any) -> list[Array]:
+    """The arrays in an argument, or in a list of arguments."""
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+def named_tensors(name: str, value: Any) -> list[tuple[str, Array]]:
+    if isinstance(value, list):
+        return [pair for i, x in enumerate(value) for pair in named_tensors(f"{name}[{i}]", x)]
+    return [(name, value)] if isinstance(value, np.ndarray) else []
+
+
+def map_tensors(function: Callable[[Array], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def is_among(tensor: object, tensors: Sequence[Array]) -> bool:
+    return any(tensor is other for other in tensors)
