@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib.util
 import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +37,10 @@ TUNED_FLAGS = (
 PORTABLE_FLAGS = ("-std=c11", "-O1", "-DOF_PORTABLE")
 _MOVERS = ("copy", "gather", "scatter")  # families that may have one build for every dtype
 
+Kernel = Callable[..., Any]  # a shortcut, which may also be given a list for damage
+
 _dispatcher: Any = None
+_damage: ContextVar[list[str] | None] = ContextVar("damage", default=None)
 
 
 class NativeBackend(Backend):
@@ -42,11 +48,21 @@ class NativeBackend(Backend):
         super().__init__(name)
         self.flags = (*TUNED_FLAGS, *native_flags()) if name == "cpu" else PORTABLE_FLAGS
         self.threads = thread_count() if name == "cpu" else 1
-        self._kernels: dict[Op, Shortcut] = {}
+        self._kernels: dict[Op, Kernel] = {}
 
     def shortcut(self, op: Op) -> Shortcut | None:
         writes_in_place = any(param.mutable for param in op.schema.params)
         return None if writes_in_place else self._kernels.get(op)
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[list[str]]:
+        """Meanwhile `run` poisons and guards results and scratch, and lists the stray writes."""
+        damage: list[str] = []
+        token = _damage.set(damage)
+        try:
+            yield damage
+        finally:
+            _damage.reset(token)
 
     def run(self, op: Op, arguments: Arguments) -> Result:
         stand_ins: list[tuple[Array, Array]] = []
@@ -54,13 +70,15 @@ class NativeBackend(Backend):
         for param in op.schema.params:
             if param.kind in (Kind.TENSOR, Kind.TENSORS):
                 plain[param.name] = _native(plain[param.name], stand_ins if param.mutable else [])
-        result = self._kernels[op]((), plain) if op in self._kernels else NotImplemented
+        damage = _damage.get()
+        given = ((), plain) if damage is None else ((), plain, damage)
+        result = self._kernels[op](*given) if op in self._kernels else NotImplemented
         if result is NotImplemented:
             # The Python checks say which build is needed, and refuse even with no compiler.
             compute = op.plan(plain).compute
             returned_early = compute is None and op.schema.family not in _MOVERS
             if not returned_early:
-                result = self._load(op, compute or "float32")((), plain)
+                result = self._load(op, compute or "float32")(*given)
         for original, stand_in in stand_ins:
             original[...] = stand_in
         returned = op.schema.returned_argument
@@ -68,7 +86,7 @@ class NativeBackend(Backend):
         assert final is not NotImplemented, "the Python and the C checks disagree"
         return final
 
-    def _load(self, op: Op, compute: str) -> Shortcut:
+    def _load(self, op: Op, compute: str) -> Kernel:
         global _dispatcher
         libraries = [
             Library(op.sources()["c"], self.flags, (f"-DOF_COMPUTE=OF_{compute.upper()}",))
@@ -89,7 +107,7 @@ class NativeBackend(Backend):
         _dispatcher.add_build(kernel, dtypes.ALL.index(compute), *entry_points)
         return kernel
 
-    def _new_kernel(self, op: Op) -> Shortcut:
+    def _new_kernel(self, op: Op) -> Kernel:
         schema = op.schema
         params = tuple(
             (
@@ -101,7 +119,7 @@ class NativeBackend(Backend):
             for param in schema.params
         )
         positional = sum(not param.keyword_only for param in schema.params)
-        kernel: Shortcut = _dispatcher.new_kernel(
+        kernel: Kernel = _dispatcher.new_kernel(
             schema.short_name, params, positional, schema.returns_list, self.threads
         )
         return kernel

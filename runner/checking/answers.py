@@ -58,7 +58,7 @@ def with_denormals_flushed(trial: Trial) -> Iterator[Masks]:
 
 def other_right_answers(trial: Trial) -> Iterator[Masks]:
     op = trial.op
-    if any(getattr(param, "is_seed", False) for param in op.schema.params):
+    if any(param.is_seed for param in op.schema.params):
         yield [True] * len(trial.got)  # another generator gives other bits
         return
     yield from other_choices(op, trial.arguments, trial.got, trial.expected)

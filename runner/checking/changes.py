@@ -52,7 +52,7 @@ def _gentle_changes(param: Param) -> list[Change]:
     of_tensor = [_other_size, _other_rank, _other_dtype]
     if set(param.dtypes) & set(dtypes.INTEGERS):
         of_tensor.append(_other_element)
-    by_kind: dict[str, list[Change]] = {
+    by_kind: dict[Kind, list[Change]] = {
         Kind.BOOL: [_opposite],
         Kind.INT: [_nearby, _negative],
         Kind.FLOAT: [_other_float],
@@ -60,33 +60,33 @@ def _gentle_changes(param: Param) -> list[Change]:
         Kind.STR: [_other_word],
         Kind.DTYPE: [lambda chance, value: NUMPY_DTYPES[chance.pick(*chance.recipe.dtypes)]],
         Kind.INTS: [_other_length, _inferred, _in_list(_nearby), _in_list(_negative)],
-        "float[]": [_other_length, _in_list(_other_float)],
+        Kind.FLOATS: [_other_length, _in_list(_other_float)],
         Kind.TENSOR: [*map(_on_array, of_tensor)],
         Kind.TENSORS: [_other_length, *(_in_list(_on_array(change)) for change in of_tensor)],
     }
     changes = by_kind[param.kind]
-    if getattr(param, "truths", False):
+    if param.truths:
         changes = [_other_length, _in_list(_opposite)]
-    if getattr(param, "holes", False):
+    if param.holes:
         changes.append(_with_hole)
     if param.choices:
         changes.append(lambda chance, value: chance.pick(*param.choices))
-    if param.optional and not getattr(param, "is_seed", False):
+    if param.optional and not param.is_seed:
         changes.append(lambda chance, value: None)
     return changes
 
 
 def _vast_changes(param: Param) -> list[Change]:
-    by_kind: dict[str, list[Change]] = {
+    by_kind: dict[Kind, list[Change]] = {
         Kind.INT: [_overflowing],
         Kind.FLOAT: [_not_finite],
         Kind.SCALAR: [_overflowing, _not_finite],
         Kind.INTS: [_too_long, _all_overflowing, _in_list(_overflowing)],
-        "float[]": [_in_list(_not_finite)],
+        Kind.FLOATS: [_in_list(_not_finite)],
         Kind.TENSOR: [_on_array(_vast_but_empty)],
         Kind.TENSORS: [_in_list(_on_array(_vast_but_empty))],
     }
-    return [] if getattr(param, "truths", False) else by_kind.get(param.kind, [])
+    return [] if param.truths else by_kind.get(param.kind, [])
 
 
 # Whole calls

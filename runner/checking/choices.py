@@ -64,7 +64,7 @@ def _top(op: Op, arguments: Arguments, got: list[Array], expected: list[Array]) 
 
 def _pooled(op: Op, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
     """Any position in the window that holds the extreme."""
-    plan: Any = op.plan(arguments)
+    plan = op.plan(arguments)
     source, positions = plan.operands["from"].data, plan.operands["positions"]
     at = next((i for i, result in enumerate(plan.outputs) if result is positions), None)
     masks: Masks = [False] * len(got)

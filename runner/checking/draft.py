@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -180,7 +180,7 @@ class Draft:
 
     def _draw(self, param: Param) -> Any:
         chance = self._chance
-        if getattr(param, "is_seed", False):  # left out, it would differ from run to run
+        if param.is_seed:  # left out, it would differ from run to run
             return self._draw_int(param)
         default = list(param.default) if isinstance(param.default, tuple) else param.default
         if self._plain:
@@ -219,14 +219,13 @@ class Draft:
                 return self._draw_tensor(param)
             case Kind.TENSORS:
                 count = 2 if self._plain else chance.pick(0, 1, 2, 2, 3, 3, 5)
-                holes = [
-                    getattr(param, "holes", False) and chance.happens(0.3) for _ in range(count)
-                ]
+                holes = [param.holes and chance.happens(0.3) for _ in range(count)]
                 return [None if hole else self._draw_tensor(param) for hole in holes]
+            case Kind.FLOATS:
+                count = self._length(param, chance.pick(1, 2, 3))
+                return [chance.pick(*_FLOATS) for _ in range(count)]
             case _:
-                return [
-                    chance.pick(*_FLOATS) for _ in range(self._length(param, chance.pick(1, 2, 3)))
-                ]
+                assert_never(param.kind)
 
     def _length(self, param: Param, otherwise: int) -> int:
         return int(self._interpreter.evaluate(param.length)) if param.length else otherwise
@@ -236,9 +235,9 @@ class Draft:
 
     def _draw_int(self, param: Param) -> int:
         chance = self._chance
-        if getattr(param, "truths", False):
+        if param.truths:
             return chance.happens(0.6)
-        if getattr(param, "is_seed", False):
+        if param.is_seed:
             return chance.pick(0, -1, chance.between(0, 99), chance.between(-(2**63), 2**63 - 2))
         if param.minimum is not None:
             return param.minimum + chance.pick(0, 0, 0, 1, 1, 2, 4)
@@ -277,7 +276,7 @@ class Draft:
             count = chance.pick(1, chance.between(int(self._plain), rank))
             return [chance.pick(d, d - rank) for d in chance.shuffled(range(rank))[:count]]
         if param.length:
-            short = not getattr(param, "truths", False) and chance.happens(0.25)
+            short = not param.truths and chance.happens(0.25)
             length = 1 if short else self._length(param, 1)
             return [self._draw_int(param) for _ in range(length)]
         return list(self._common_shape if chance.happens(0.5) else chance.shape())

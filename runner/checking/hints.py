@@ -46,7 +46,7 @@ _TENSOR_FIELDS: dict[str, Callable[[Any], Any]] = {
     "numel": lambda array: array.size,
 }
 _BUILTINS: dict[str, Any] = {
-    **dtypes.SHORT_NAMES,
+    **dtypes.NAMES_IN_RULES,
     **{function.__name__: function for function in (len, min, max, sum, abs, all, any)},
     "inf": math.inf,
     "pi": math.pi,

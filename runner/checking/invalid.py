@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...generator import dtypes
 from ...generator.errors import OpError, Unsupported
-from ..arrays import NUMPY_DTYPES, flatten
+from ..arrays import flatten
 from ..backends import get_backend
 from ..binding import Arguments, bind
 from ..op import Op
 from .chance import Chance
 from .changes import Way, ways_to_change
 from .coverage import rules_of
-from .draw import draw_by, drawn_dtypes
+from .draw import draw_by, drawn_dtypes, main_dtypes
 from .guards import fresh_arguments
 from .recipe import Recipe, Scale
 from .tensors import tensors_in
@@ -44,7 +45,8 @@ def draw_invalid(
 
     None if nothing is refused.
     """
-    chance = Chance(rng, Recipe(Scale.SMALL, "", tuple(NUMPY_DTYPES)))
+    every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
+    chance = Chance(rng, Recipe(Scale.SMALL, "", every_dtype))
     ways, rules = ways_to_change(op, vast=True), rules_of(op)
     if not ways:
         return None
@@ -88,18 +90,22 @@ def _is_small(arguments: Arguments) -> bool:
 
 
 def _refused(op: Op, arguments: Arguments) -> InvalidCall | None:
-    try:
-        outputs = op.plan(arguments, has_data=False).outputs
-        # Results are allocated before data is read, so such a call has two right refusals.
-        if sum(output.numel for output in outputs) > _MOST_RESULT_ELEMENTS:
-            return None
-    except (OpError, Unsupported):
-        pass
+    if not _binds(op, arguments):
+        return None
     try:
         op.plan(arguments)
     except OpError as error:
-        return InvalidCall(arguments, str(error)) if _binds(op, arguments) else None
+        return None if _may_exhaust_memory(op, arguments) else InvalidCall(arguments, str(error))
     return None
+
+
+def _may_exhaust_memory(op: Op, arguments: Arguments) -> bool:
+    """Results are allocated before data is read, so such a call has two right refusals."""
+    try:
+        outputs = op.plan(arguments, has_data=False).outputs
+    except (OpError, Unsupported):
+        return False
+    return sum(output.numel for output in outputs) > _MOST_RESULT_ELEMENTS
 
 
 def _binds(op: Op, arguments: Arguments) -> bool:
@@ -126,10 +132,12 @@ def draw_borderline(op: Op, recipe: Recipe, rng: np.random.Generator) -> Argumen
         if not ways:
             break
         arguments = ways[attempt % len(ways)](chance, valid)
+        if not _binds(op, arguments):
+            continue
         with contextlib.suppress(OpError):
             results = op.plan(arguments).outputs
             size = sum(math.prod(max(n, 1) for n in result.shape) for result in results)
-            if size > _MOST_BORDERLINE_ELEMENTS or not _binds(op, arguments):
+            if size > _MOST_BORDERLINE_ELEMENTS:
                 continue
             if _confounds_reference(op, arguments, [tuple(result.shape) for result in results]):
                 return arguments

@@ -38,7 +38,7 @@ void *of_block_take(size_t bytes) {
 
 void of_block_give(void *data) {
     size_t *block = (size_t *)((char *)data - HEADER);
-    if (*block > MOST_BYTES) {
+    if (OF_IS_SANITIZED || *block > MOST_BYTES) {
         free(block);
         return;
     }

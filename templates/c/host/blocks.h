@@ -5,6 +5,12 @@
 
 #include <stddef.h>
 
+#if defined(OF_SANITIZE) || defined(__SANITIZE_ADDRESS__)
+#define OF_IS_SANITIZED 1 /* no block is kept, so that each ends where its user's bytes do */
+#else
+#define OF_IS_SANITIZED 0
+#endif
+
 void *of_block_take(size_t bytes); /* NULL when there is no memory */
 void of_block_give(void *data);
 

@@ -8,6 +8,8 @@
 #include "blocks.h"
 #include "opforge.h"
 #include "pool.h"
+
+#include "guards.h"
 #include "python_values.h"
 
 enum { MOST_PARAMS = 64, FEW_RESULTS = 4 };
@@ -85,28 +87,45 @@ static bool has_room(const kernel *k, const of_call *call, arena *a) {
     return none;
 }
 
-/* Returns the new results in a list. */
-static PyObject *run(const kernel *k, const of_value *values, of_call *call, arena *a) {
+static bool check_memory(PyObject *damage, const of_call *call, PyObject *results, void *scratch,
+                         size_t scratch_bytes) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(results); i++) {
+        PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(results, i);
+        char name[32];
+        snprintf(name, sizeof name, "result %zd", i);
+        if (!check_guards(damage, name, PyArray_DATA(array), (size_t)PyArray_NBYTES(array),
+                          poison_for(call->outputs[i].dtype)))
+            return false;
+    }
+    return !scratch || check_guards(damage, "the scratch", scratch, scratch_bytes, NAN_POISON);
+}
+
+/* Returns the new results in a list. With a list for `damage`, their memory is guarded. */
+static PyObject *run(const kernel *k, const of_value *values, of_call *call, arena *a,
+                     PyObject *damage) {
     const of_entry_point entry_point = k->latest.run;
     PyObject *results = has_room(k, call, a) ? PyList_New(call->output_count) : NULL;
     for (int64_t i = 0; results && i < call->output_count; i++) {
-        PyObject *array = new_array(&call->outputs[i]);
+        PyObject *array = new_array(&call->outputs[i], damage);
         if (array) PyList_SET_ITEM(results, i, array);
         else Py_CLEAR(results);
     }
     if (!results) return NULL;
-    if (call->scratch_bytes &&
-        !(call->context.scratch = of_block_take((size_t)call->scratch_bytes))) {
+    const size_t bytes = (size_t)call->scratch_bytes;
+    void *scratch = !bytes ? NULL : damage ? guarded_take(bytes, NAN_POISON) : of_block_take(bytes);
+    call->context.scratch = scratch;
+    if (bytes && !scratch) {
         Py_DECREF(results);
         return PyErr_NoMemory();
     }
     PyThreadState *state = a->elements >= UNLOCKED_ELEMENTS ? PyEval_SaveThread() : NULL;
     entry_point(values, call);
     if (state) PyEval_RestoreThread(state);
-    if (call->context.scratch) of_block_give(call->context.scratch);
-    if (call->status == OF_OK) return results;
+    const bool noted = !damage || check_memory(damage, call, results, scratch, bytes);
+    if (scratch) (damage ? guarded_give : of_block_give)(scratch);
+    if (noted && call->status == OF_OK) return results;
     Py_DECREF(results);
-    return refuse(k, call);
+    return noted ? refuse(k, call) : NULL;
 }
 
 static PyObject *shaped_as_schema(const kernel *k, PyObject *results) {
@@ -115,11 +134,12 @@ static PyObject *shaped_as_schema(const kernel *k, PyObject *results) {
     return PyList_AsTuple(results);
 }
 
-/* call(args, kwargs). NotImplemented means that Python must bind the arguments, or build. */
+/* call(args, kwargs[, damage]). NotImplemented means that Python must bind them, or build. */
 static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
     kernel *k = PyCapsule_GetPointer(capsule, NULL);
-    if (count != 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple and a dict");
+    PyObject *damage = count == 3 && PyList_Check(args[2]) ? args[2] : NULL;
+    if (count != (damage ? 3 : 2) || !PyTuple_Check(args[0]) || !PyDict_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple, a dict and perhaps a list");
     PyObject *given[MOST_PARAMS], *kept[MOST_PARAMS], *result = NULL;
     of_value values[MOST_PARAMS];
     of_tensor outputs[FEW_RESULTS];
@@ -141,7 +161,7 @@ static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_
         PyErr_Clear();
         result = Py_NewRef(Py_NotImplemented);
     } else if (call.status == OF_OK) {
-        PyObject *results = run(k, values, &call, &a);
+        PyObject *results = run(k, values, &call, &a, damage);
         if (results) result = shaped_as_schema(k, results);
         Py_XDECREF(results);
     } else {

@@ -150,16 +150,22 @@ static bool read_value(PyObject *object, int kind, int options, of_value *value,
 
 static void give_back(PyObject *capsule) { of_block_give(PyCapsule_GetPointer(capsule, NULL)); }
 
+static void give_back_guarded(PyObject *capsule) {
+    guarded_give(PyCapsule_GetPointer(capsule, NULL));
+}
+
 /* Allocates a planned result, and sets its `data`. */
-static PyObject *new_array(of_tensor *t) {
+static PyObject *new_array(of_tensor *t, bool guarded) {
     const int64_t size = of_item_size(t->dtype), bytes = of_numel(t) * size;
     npy_intp shape[OF_MAX_RANK], strides[OF_MAX_RANK];
     for (int d = 0; d < t->rank; d++) shape[d] = t->shape[d], strides[d] = t->strides[d] * size;
     PyObject *owner = NULL;
-    if (bytes >= POOLED_BYTES) {
-        if (!(t->data = of_block_take((size_t)bytes))) return PyErr_NoMemory();
-        if (!(owner = PyCapsule_New(t->data, NULL, give_back))) {
-            of_block_give(t->data);
+    if (guarded || bytes >= POOLED_BYTES) {
+        t->data = guarded ? guarded_take((size_t)bytes, poison_for(t->dtype))
+                          : of_block_take((size_t)bytes);
+        if (!t->data) return PyErr_NoMemory();
+        if (!(owner = PyCapsule_New(t->data, NULL, guarded ? give_back_guarded : give_back))) {
+            (guarded ? guarded_give : of_block_give)(t->data);
             return NULL;
         }
     }

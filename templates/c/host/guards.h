@@ -1,0 +1,36 @@
+/* Results and scratch for a call that is being checked: full of poison, between guard bytes.
+ * Part of dispatch.c. runner/checking/guards.py does the same for the arguments. */
+
+/* A sanitizer's own guards show reads too, so ours must not stand in their way. */
+enum { GUARD_BYTES = OF_IS_SANITIZED ? 0 : 8 * OF_SCRATCH_ALIGNMENT };
+enum { NAN_POISON = 0xFF, INTEGER_POISON = 0xA5 };
+
+static int poison_for(of_dtype dtype) { return dtype < OF_FLOAT16 ? INTEGER_POISON : NAN_POISON; }
+
+/* NULL when there is no memory. */
+static void *guarded_take(size_t bytes, int poison) {
+    void *block;
+    const size_t total = bytes + 2 * GUARD_BYTES;
+    if (posix_memalign(&block, OF_SCRATCH_ALIGNMENT, total ? total : 1)) return NULL;
+    return (char *)memset(block, poison, total) + GUARD_BYTES;
+}
+
+static void guarded_give(void *data) { free((char *)data - GUARD_BYTES); }
+
+/* Appends a sentence to the list `damage` for each guard that has changed. */
+static bool check_guards(PyObject *damage, const char *name, const void *data, size_t bytes,
+                         int poison) {
+    const unsigned char *start = data;
+    for (int after = 0; after < 2; after++) {
+        const unsigned char *guard = after ? start + bytes : start - GUARD_BYTES;
+        int i = 0;
+        while (i < GUARD_BYTES && guard[i] == poison) i++;
+        if (i == GUARD_BYTES) continue;
+        PyObject *text =
+            PyUnicode_FromFormat("memory %s %s was written", after ? "after" : "before", name);
+        const bool noted = text && PyList_Append(damage, text) == 0;
+        Py_XDECREF(text);
+        if (!noted) return false;
+    }
+    return true;
+}
