@@ -44,8 +44,8 @@ OF_INLINE void of_start_positions(of_column_positions *columns, int64_t n) {
 
 OF_INLINE void of_track(of_vec *best, of_mask *recent, of_vec x, of_mask no_better, int64_t step) {
     const of_mask stays = v_or(no_better, v_isnan(*best));
-    *best = v_select(stays, *best, x);
-    *recent = (stays & *recent) | (~stays & (of_signed)(step & (OF_POSITION_BLOCK - 1)));
+    *best = v_blend_values(stays, *best, x);
+    *recent = v_blend(stays, *recent, (of_mask){0} + (of_signed)(step & (OF_POSITION_BLOCK - 1)));
 }
 OF_INLINE void of_track_max(of_vec *best, of_mask *recent, of_vec x, int64_t step) {
     of_track(best, recent, x, v_le(x, *best), step);

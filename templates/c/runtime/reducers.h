@@ -64,6 +64,24 @@ OF_INLINE of_mask v_lanes_between(int64_t first, int64_t stop) {
     return v_and(v_ge(lanes, v_splat((of_real)first)), v_lt(lanes, v_splat((of_real)stop)));
 }
 
+/* v_select for bits of any meaning. AVX2 has one instruction for it, which gcc does not find. */
+OF_INLINE of_mask v_blend(of_mask m, of_mask a, of_mask b) {
+#if !defined(OF_PORTABLE) && OF_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
+    __asm__("vpblendvb %3, %2, %1, %0" : "=x"(b) : "x"(b), "xm"(a), "x"(m));
+    return b;
+#else
+    return (m & a) | (~m & b);
+#endif
+}
+
+OF_INLINE of_vec v_blend_values(of_mask m, of_vec a, of_vec b) {
+#ifdef OF_PORTABLE
+    return v_select(m, a, b);
+#else
+    return (of_vec)v_blend(m, (of_mask)a, (of_mask)b);
+#endif
+}
+
 /* Each lane trades places with the one `distance` away. */
 OF_INLINE of_vec v_swap_lanes(of_vec v, int distance) {
 #if defined(OF_PORTABLE) || defined(__clang__)

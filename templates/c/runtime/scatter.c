@@ -9,7 +9,7 @@
 
 enum { TO, INDEX, FROM, ONTO, OPERANDS };
 /* A tile is neighbouring lines that one thread walks side by side. */
-enum { RUN = 512, NARROW_TILE = 16, WIDENED_TILE_ELEMENTS = 65536 };
+enum { RUN = 512, NARROW_TILE = 16, GROUP_BYTES = 32 };
 
 /* Element i goes to `to[i * step + index[i] * line_step]`. Steps count elements. */
 typedef struct {
@@ -19,20 +19,17 @@ typedef void (*updater)(void *to, const int64_t *index, const void *from, int64_
 
 /* When a whole run shares one index it is a dense update, in groups that compilers vectorise. */
 #define UPDATER(name, T, result)                                                                   \
+    static void name##_group(T *restrict to, const T *restrict from) {                             \
+        for (size_t j = 0; j < GROUP_BYTES / sizeof(T); j++) to[j] = (T)result(to[j], from[j]);    \
+    }                                                                                              \
     static void name(void *target, const int64_t *index, const void *source, int64_t n, steps s) { \
-        enum { GROUP = 32 / sizeof(T) };                                                           \
+        enum { GROUP = GROUP_BYTES / sizeof(T) };                                                  \
         T *to = target;                                                                            \
         const T *from = source;                                                                    \
         int64_t i = 0;                                                                             \
-        if (s.index_step == 0 && s.step == 1 && s.from_step == 1) {                                \
-            for (T *row = to + *index * s.line_step; i + GROUP <= n; i += GROUP) {                 \
-                T olds[GROUP], news[GROUP];                                                        \
-                memcpy(olds, row + i, sizeof olds);                                                \
-                memcpy(news, from + i, sizeof news);                                               \
-                for (int j = 0; j < GROUP; j++) olds[j] = (T)result(olds[j], news[j]);             \
-                memcpy(row + i, olds, sizeof olds);                                                \
-            }                                                                                      \
-        }                                                                                          \
+        if (s.index_step == 0 && s.step == 1 && s.from_step == 1)                                  \
+            for (; i + GROUP <= n; i += GROUP)                                                     \
+                name##_group(to + *index * s.line_step + i, from + i);                             \
         for (; i < n; i++) {                                                                       \
             T *place = to + i * s.step + index[i * s.index_step] * s.line_step, old, new;          \
             memcpy(&old, place, sizeof old);                                                       \
@@ -144,11 +141,14 @@ static bool widens(const of_tensor *to, bool add) {
 
 static int64_t size_along(const of_tensor *t, int64_t dim) { return t->rank ? t->shape[dim] : 1; }
 
-/* How many lines a worker holds in float32 at once. */
+/* How many lines a worker holds in float32 at once: what fits the cache, but more if that would
+ * waste most of each cache line of `to`. */
 static int64_t widened_lines(const of_tensor *to, int64_t dim) {
+    enum { CACHED_ELEMENTS = 1 << 16, MOST_ELEMENTS = 1 << 20 };
     const int64_t size = size_along(to, dim);
     if (to->rank == 0 || (to->strides[dim] == 1 && size > RUN)) return 1;
-    return of_min(of_max(WIDENED_TILE_ELEMENTS / size, NARROW_TILE), of_numel(to) / size);
+    const int64_t fewest = of_max(of_min(NARROW_TILE, MOST_ELEMENTS / size), 1);
+    return of_min(of_max(CACHED_ELEMENTS / size, fewest), of_numel(to) / size);
 }
 
 static int64_t widened_bytes(const of_tensor *to, int64_t dim) {

@@ -60,18 +60,9 @@ OF_INLINE of_pooled v_pool(of_pooled so_far, of_vec x, of_vec weight, of_mask po
     const of_mask better =
         OF_WINDOW == OF_WINDOW_MAX ? v_gt(x, so_far.value) : v_lt(x, so_far.value);
     const of_mask takes = v_and(v_or(better, v_isnan(x)), valid);
-    so_far.value = v_select(takes, x, so_far.value);
-    if (OF_WINDOW_LOCATES) so_far.position ^= takes & (so_far.position ^ position);
+    so_far.value = v_blend_values(takes, x, so_far.value);
+    if (OF_WINDOW_LOCATES) so_far.position = v_blend(takes, position, so_far.position);
     return so_far;
-}
-
-OF_INLINE void v_store_positions(int64_t *to, of_mask positions) {
-#ifdef OF_PORTABLE
-    *to = positions;
-#else
-    typedef int64_t wide __attribute__((vector_size(8 * OF_LANES), aligned(8), may_alias));
-    *(wide *)to = __builtin_convertvector(positions, wide);
-#endif
 }
 
 /* Lane i of the result is lane `order[i]` of `a` followed by `b`. */
@@ -103,10 +94,35 @@ OF_INLINE of_vec v_shuffle(of_vec a, of_mask order) {
 #endif
 
 OF_INLINE of_vec v_even_lanes(of_vec a, of_vec b) {
+#if !defined(OF_PORTABLE) && OF_VECTOR_BYTES == 32 && OF_LANES == 8 && defined(__AVX2__) && \
+    !defined(__clang__)
+    /* gcc would use two shuffles across the halves, which are the slow kind. */
+    typedef int64_t pairs __attribute__((vector_size(32)));
+    typedef float floats __attribute__((vector_size(32)));
+    const pairs halves = (pairs)__builtin_ia32_shufps256((floats)a, (floats)b, 0x88);
+    return (of_vec)__builtin_shuffle(halves, (pairs){0, 2, 1, 3});
+#else
     of_mask order = {0};
     OF_UNROLLED
     for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(order, lane) = 2 * lane;
     return v_shuffle_two(a, b, order);
+#endif
+}
+
+/* Positions are never negative, so they widen by taking turns with zeros. */
+OF_INLINE void v_store_positions(int64_t *to, of_mask positions) {
+#if defined(OF_PORTABLE) || defined(__clang__) || OF_REAL_BYTES == 8 || \
+    __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+    for (int lane = 0; lane < OF_LANES; lane++) to[lane] = OF_LANE(positions, lane);
+#else
+    of_mask order = {0};
+    OF_UNROLLED
+    for (int lane = 0; lane < OF_LANES; lane++) order[lane] = lane / 2 + lane % 2 * OF_LANES;
+    const of_mask low = __builtin_shuffle(positions, (of_mask){0}, order);
+    const of_mask high = __builtin_shuffle(positions, (of_mask){0}, order + OF_LANES / 2);
+    memcpy(to, &low, sizeof low);
+    memcpy(to + OF_LANES / 2, &high, sizeof high);
+#endif
 }
 
 #endif

@@ -6,7 +6,7 @@
 #include "window.h"
 
 /* A unit of work is a tile of columns by a band of rows, of planes that share cache lines. */
-enum { TILE = 1024, BAND = 32, INTERLEAVED_PLANES = 16 };
+enum { TILE = 1024, BAND = 32, INTERLEAVED_PLANES = 16, GROUP_BYTES = 32 };
 
 typedef struct {
     int64_t first, count;
@@ -37,19 +37,20 @@ static void find_columns(columns *c, const of_window_axis *axis, int64_t first) 
 
 /* Doubling goes in groups that compilers turn into shuffles. */
 #define ROW_PICKER(name, T)                                                              \
+    static void name##_twice(char *restrict to, const char *restrict from) {             \
+        for (size_t at = 0; at < GROUP_BYTES; at += sizeof(T)) {                         \
+            T x;                                                                         \
+            memcpy(&x, from + at, sizeof x);                                             \
+            memcpy(to + 2 * at, &x, sizeof x);                                           \
+            memcpy(to + 2 * at + sizeof x, &x, sizeof x);                                \
+        }                                                                                \
+    }                                                                                    \
     static void name(char *to, const char *from, const columns *c) {                     \
-        enum { SIZE = sizeof(T), GROUP = 16 / SIZE };                                    \
+        enum { SIZE = sizeof(T), GROUP = 2 * GROUP_BYTES / SIZE };                       \
         const int64_t count = c->count;                                                  \
         int64_t i = 0;                                                                   \
-        if (c->repeats == 2) {                                                           \
-            for (const char *run = from + c->offsets[0] * SIZE; i + 2 * GROUP <= count;  \
-                 i += 2 * GROUP) {                                                       \
-                T in[GROUP], out[2 * GROUP];                                             \
-                memcpy(in, run + i / 2 * SIZE, sizeof in);                               \
-                for (int j = 0; j < GROUP; j++) out[2 * j] = out[2 * j + 1] = in[j];     \
-                memcpy(to + i * SIZE, out, sizeof out);                                  \
-            }                                                                            \
-        }                                                                                \
+        for (; c->repeats == 2 && i + GROUP <= count; i += GROUP)                        \
+            name##_twice(to + i * SIZE, from + (c->offsets[0] + i / 2) * SIZE);          \
         for (; i + 4 <= count; i += 4) {                                                 \
             const int64_t *at = c->offsets + i;                                          \
             T out[4];                                                                    \
