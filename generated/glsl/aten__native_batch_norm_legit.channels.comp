@@ -11,9 +11,10 @@
 OF_OUTPUT(1, result)
 OF_INPUT(2, given)
 
-#define QUOTIENT 0  // given / a
-#define INVSTD 1    // 1 / sqrt(given / a + b)
-#define BLEND 2     // given / a * b + result * c
+#define QUOTIENT 0     // given / a
+#define INVSTD 1       // 1 / sqrt(given / a + b)
+#define BLEND 2        // given / a * b + result * c
+#define SAFE_INVSTD 3  // as INVSTD, but 0 when both terms are, as PyTorch has it in training
 
 void main() {
     uint at[OF_OPERANDS], lane_stride[OF_OPERANDS];
@@ -21,7 +22,8 @@ void main() {
     const uint step = of_parameter(0).x;
     const of_real b = of_real_of(of_parameter(2).xy), c = of_real_of(of_parameter(3).xy);
     of_real x = of_div(load_given(at[1]), of_real_of(of_parameter(1).xy));
-    if (step == INVSTD) x = of_rsqrt(of_add(x, b));
+    const bool is_flat = step == SAFE_INVSTD && of_is_zero(x) && of_is_zero(b);
+    if ((step == INVSTD || step == SAFE_INVSTD) && !is_flat) x = of_rsqrt(of_add(x, b));
     if (step == BLEND) x = of_add(of_mul(x, b), of_mul(load_result(at[0]), c));
     store_result(at[0], x);
 }

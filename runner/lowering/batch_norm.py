@@ -33,6 +33,8 @@ def batch_norm(step: StepLowering, *arguments: Any) -> None:
     else:
         mean, variance = read(running_mean), read(running_var)
     invstd = (variance + eps).apply("rsqrt")
+    if training and eps == 0:  # as in PyTorch, a channel with no spread becomes its bias
+        invstd = variance.equals(0).choose(0, invstd)
     result = (x - mean) * invstd
     result = result if weight is ABSENT else result * read(weight)
     write(out, result if bias is ABSENT else result + read(bias))

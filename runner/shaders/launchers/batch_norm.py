@@ -11,7 +11,7 @@ from ..chains import Chains
 from ..items import Walked, for_each_item, number_row
 from ..tensors import DeviceTensor, number_as
 
-_QUOTIENT, _INVSTD, _BLEND = range(3)
+_QUOTIENT, _INVSTD, _BLEND, _SAFE_INVSTD = range(4)
 
 
 def launch(call: Call) -> None:
@@ -36,7 +36,7 @@ def launch(call: Call) -> None:
         chains, mean = Chains(kernels, call.shader("sums")), kernels.empty([channels], compute)
         update(_QUOTIENT, mean, chains.channel_totals(source), count)
         squares = chains.channel_totals(source, mean)
-        update(_INVSTD, invstd, squares, count, eps)
+        update(_SAFE_INVSTD, invstd, squares, count, eps)
         update(_BLEND, running_mean, mean, 1, momentum, 1 - momentum)
         update(_BLEND, running_var, squares, count - 1, momentum, 1 - momentum)
         kernels.copy(mean, save_mean)

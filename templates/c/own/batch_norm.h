@@ -87,6 +87,7 @@ static double norm_settle(const norm_job *job, norm_tile *tile, int64_t c) {
         return 1 / sqrt(norm_of_channel(job->running_var, channel, 1) + job->eps);
     }
     const double count = (double)(job->images * job->inner), variance = tile->squares[c] / count;
+    /* As in PyTorch, a channel with no spread and no eps becomes its bias, not NaN. */
     const double invstd = variance == 0 && job->eps == 0 ? 0 : 1 / sqrt(variance + job->eps);
     norm_set(job->save_mean, channel, tile->mean[c]);
     norm_set(job->save_invstd, channel, invstd);

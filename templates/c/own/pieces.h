@@ -85,9 +85,11 @@ typedef of_vec piece_reals;
 OF_INLINE piece_totals piece_widen(const of_real *from) {
     piece_reals reals;
     memcpy(&reals, from, sizeof reals);
-#if PIECE_LANES == 8 && OF_COMPUTE == OF_FLOAT32 && defined(__AVX512F__) && !defined(__clang__)
     /* gcc would convert each half by itself. */
+#if PIECE_LANES == 8 && OF_COMPUTE == OF_FLOAT32 && defined(__AVX512F__) && !defined(__clang__)
     return __builtin_ia32_cvtps2pd512_mask(reals, (piece_totals){0}, -1, 4);
+#elif PIECE_LANES == 4 && OF_COMPUTE == OF_FLOAT32 && defined(__AVX__) && !defined(__clang__)
+    return __builtin_ia32_cvtps2pd256(reals);
 #else
     return PIECE_CONVERT(reals, piece_totals);
 #endif
