@@ -249,8 +249,7 @@ defs: |
       assert all(t.rank > 0 and t.shape == self.shape[d:d + t.rank] for t, d in zip(indices, at) if is_mask(t)), "the mask {t} does not match {self=} from dim {d} on"
       return at
 
-  def indexed_shape(self, indices, at):
-      counts = mask_counts(indices)
+  def indexed_shape(self, indices, at, counts):
       rank = max(1 if is_mask(t) else t.rank for t in indices if t is not None)
       picked = stored([first([index_size(t, c, rank - 1 - d) for t, c in zip(indices, counts) if index_size(t, c, rank - 1 - d) != 1], 1) for d in range(rank)])
       assert all(index_size(t, c, rank - 1 - d) in [1, n] for t, c in zip(indices, counts) for d, n in enumerate(picked)), "the index {t} does not broadcast with the others to {picked}"
@@ -263,13 +262,21 @@ defs: |
       assert all(-self.shape[d] <= v < self.shape[d] for t, d in zip(indices, at) if t is not None and not is_mask(t) for v in t.data), "an index holds {v}, which is outside dim {d} of {self=}"
       return True
 
+  def check_put_shape(self, indices, values, at, counts):
+      shape = indexed_shape(self, indices, at, counts)
+      assert broadcasts_into(values.shape, shape), "{values=} does not broadcast to {shape}, which the indices select"
+      return True
+
   def check_put(self, indices, values):
       assert values.dtype == self.dtype, "values is {values.dtype}, but self is {self.dtype}"
-      return check_indices(self, indices)
+      at = check_indices(self, indices)
+      if not any(is_mask(t) for t in indices):
+          check_put_shape(self, indices, values, at, [0] * len(indices))
+      return at
 
   def check_put_data(self, indices, values, at):
-      shape = indexed_shape(self, indices, at)
-      assert broadcasts_into(values.shape, shape), "{values=} does not broadcast to {shape}, which the indices select"
+      if any(is_mask(t) for t in indices):
+          check_put_shape(self, indices, values, at, mask_counts(indices))
       return check_index_values(self, indices, at)
 
   def convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups):
@@ -1785,7 +1792,7 @@ ops:
     args: "self: Any, indices: list[Index | Mask | None]"
     rules: |
       at = check_indices(self, indices)
-      out = new(indexed_shape(self, indices, at), self.dtype)
+      out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)
       check_index_values(self, indices, at)
     compute: f32  # it only moves bytes, so one build serves every dtype
     own: index(out, self, indices)

@@ -115,7 +115,7 @@ def require_broadcast(name: str, tensor: Tensor, shape: list[int]) -> None:
 def expand(tensor: Tensor, shape: list[int]) -> Tensor:
     if tensor is ABSENT:
         return tensor
-    require_shape(shape, 1)
+    require_shape(shape, 8)
     require_broadcast("the tensor to expand", tensor, shape)
     if shape == tensor.shape:
         return tensor
@@ -138,7 +138,7 @@ def strided(tensor: Tensor, shape: list[int], strides: list[int], offset: int) -
     if tensor is ABSENT:
         return tensor
     _require_stored(tensor)
-    require_shape(shape, 1)
+    require_shape(shape, 8)
     fitting = tensor.rank == 1 and len(strides) == len(shape) and min([offset, *strides]) >= 0
     if fitting and all(shape):
         reach = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))

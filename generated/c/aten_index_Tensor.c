@@ -89,8 +89,7 @@ static of_dims rule_stored(of_call *call, of_ints items) {
     return result;
 }
 
-static of_dims rule_indexed_shape(of_call *call, const of_tensor *self, of_tensors indices, of_ints at) {
-    of_dims counts = rule_mask_counts(call, indices);
+static of_dims rule_indexed_shape(of_call *call, const of_tensor *self, of_tensors indices, of_ints at, of_ints counts) {
     int64_t rank = INT64_MIN;
     for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
         const of_tensor *t = &indices.items[i];
@@ -201,7 +200,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     of_dims at = rule_check_indices(call, self, indices);
-    of_dims indexed_shape = rule_indexed_shape(call, self, indices, of_list(&at));
+    of_dims mask_counts = rule_mask_counts(call, indices);
+    of_dims indexed_shape = rule_indexed_shape(call, self, indices, of_list(&at), of_list(&mask_counts));
     const of_tensor *out = of_new(call, of_list(&indexed_shape), of_dtype_of(self), OF_NO_INTS);
     of_compute_in(call, OF_FLOAT32, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;

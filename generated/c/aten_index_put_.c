@@ -65,25 +65,6 @@ static of_dims rule_check_indices(of_call *call, const of_tensor *self, of_tenso
     return at;
 }
 
-static of_dims rule_check_put(of_call *call, const of_tensor *self, of_tensors indices, const of_tensor *values) {
-    if (of_dtype_of(values) != of_dtype_of(self)) {
-        of_refuse(call, "values is %d, but self is %d", of_dtype_of(values), of_dtype_of(self));
-        return (of_dims){0};
-    }
-    of_dims result = rule_check_indices(call, self, indices);
-    return result;
-}
-
-static of_dims rule_mask_counts(of_call *call, of_tensors indices) {
-    of_dims result = {0};
-    for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
-        const of_tensor *t = &indices.items[i];
-        bool is_mask = rule_is_mask(call, t);
-        of_push(call, &result, is_mask ? of_count_nonzero(call, t) : 0);
-    }
-    return result;
-}
-
 static int64_t rule_index_size(of_call *call, const of_tensor *t, int64_t count, int64_t back) {
     bool is_mask = rule_is_mask(call, t);
     if (is_mask) {
@@ -98,8 +79,7 @@ static of_dims rule_stored(of_call *call, of_ints items) {
     return result;
 }
 
-static of_dims rule_indexed_shape(of_call *call, const of_tensor *self, of_tensors indices, of_ints at) {
-    of_dims counts = rule_mask_counts(call, indices);
+static of_dims rule_indexed_shape(of_call *call, const of_tensor *self, of_tensors indices, of_ints at, of_ints counts) {
     int64_t rank = INT64_MIN;
     for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
         const of_tensor *t = &indices.items[i];
@@ -191,6 +171,49 @@ static bool rule_broadcasts_into(of_call *call, of_ints a, of_ints b) {
     return holds;
 }
 
+static bool rule_check_put_shape(of_call *call, const of_tensor *self, of_tensors indices, const of_tensor *values, of_ints at, of_ints counts) {
+    of_dims shape = rule_indexed_shape(call, self, indices, at, counts);
+    bool broadcasts_into = rule_broadcasts_into(call, of_shape(values), of_list(&shape));
+    if (!broadcasts_into) {
+        of_refuse(call, "values %t does not broadcast to %l, which the indices select", values, of_list(&shape));
+        return false;
+    }
+    return true;
+}
+
+static of_dims rule_check_put(of_call *call, const of_tensor *self, of_tensors indices, const of_tensor *values) {
+    if (of_dtype_of(values) != of_dtype_of(self)) {
+        of_refuse(call, "values is %d, but self is %d", of_dtype_of(values), of_dtype_of(self));
+        return (of_dims){0};
+    }
+    of_dims at = rule_check_indices(call, self, indices);
+    bool found = false;
+    for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
+        const of_tensor *t = &indices.items[i];
+        bool is_mask = rule_is_mask(call, t);
+        found = found || is_mask;
+    }
+    if (!found) {
+        of_dims dims = {0};
+        int64_t length = of_max(indices.count, 0);
+        for (int64_t i = 0; i < length && of_ok(call); i++) {
+            of_push(call, &dims, 0);
+        }
+        rule_check_put_shape(call, self, indices, values, of_list(&at), of_list(&dims));
+    }
+    return at;
+}
+
+static of_dims rule_mask_counts(of_call *call, of_tensors indices) {
+    of_dims result = {0};
+    for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
+        const of_tensor *t = &indices.items[i];
+        bool is_mask = rule_is_mask(call, t);
+        of_push(call, &result, is_mask ? of_count_nonzero(call, t) : 0);
+    }
+    return result;
+}
+
 static bool rule_check_index_values(of_call *call, const of_tensor *self, of_tensors indices, of_ints at) {
     for (int64_t i = 0; i < of_min(indices.count, at.count) && of_ok(call); i++) {
         const of_tensor *t = &indices.items[i];
@@ -213,11 +236,15 @@ static bool rule_check_index_values(of_call *call, const of_tensor *self, of_ten
 }
 
 static bool rule_check_put_data(of_call *call, const of_tensor *self, of_tensors indices, const of_tensor *values, of_ints at) {
-    of_dims shape = rule_indexed_shape(call, self, indices, at);
-    bool broadcasts_into = rule_broadcasts_into(call, of_shape(values), of_list(&shape));
-    if (!broadcasts_into) {
-        of_refuse(call, "values %t does not broadcast to %l, which the indices select", values, of_list(&shape));
-        return false;
+    bool found = false;
+    for (int64_t i = 0; i < indices.count && of_ok(call); i++) {
+        const of_tensor *t = &indices.items[i];
+        bool is_mask = rule_is_mask(call, t);
+        found = found || is_mask;
+    }
+    if (found) {
+        of_dims mask_counts = rule_mask_counts(call, indices);
+        rule_check_put_shape(call, self, indices, values, at, of_list(&mask_counts));
     }
     bool result = rule_check_index_values(call, self, indices, at);
     return result;

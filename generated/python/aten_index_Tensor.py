@@ -25,7 +25,7 @@ SCHEMA = Schema(
     ),
     rules=(
         'at = check_indices(self, indices)\n'
-        'out = new(indexed_shape(self, indices, at), self.dtype)\n'
+        'out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)\n'
         'check_index_values(self, indices, at)'
     ),
     entry=(
@@ -34,7 +34,7 @@ SCHEMA = Schema(
         '  args: "self: Any, indices: list[Index | Mask | None]"\n'
         '  rules: |\n'
         '    at = check_indices(self, indices)\n'
-        '    out = new(indexed_shape(self, indices, at), self.dtype)\n'
+        '    out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)\n'
         '    check_index_values(self, indices, at)\n'
         '  compute: f32  # it only moves bytes, so one build serves every dtype\n'
         '  own: index(out, self, indices)\n'
@@ -114,8 +114,7 @@ def rule_stored(items: list[int]) -> list[int]:
     return result
 
 
-def rule_indexed_shape(self: rt.Tensor, indices: list[rt.Tensor], at: list[int]) -> list[int]:
-    counts = rule_mask_counts(indices)
+def rule_indexed_shape(self: rt.Tensor, indices: list[rt.Tensor], at: list[int], counts: list[int]) -> list[int]:
     rank = -9223372036854775808
     for i in range(len(indices)):
         t = indices[i]
@@ -200,7 +199,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         if not (not (each_tensor is not rt.ABSENT) or each_tensor.dtype == 'bool' or each_tensor.dtype == 'uint8' or each_tensor.dtype == 'int32' or each_tensor.dtype == 'int64'):
             raise rt.refusal('indices[%i] is %t, but must be bool, uint8, int32 or int64', i, each_tensor)
     at = rule_check_indices(self, indices)
-    indexed_shape = rule_indexed_shape(self, indices, at)
+    mask_counts = rule_mask_counts(indices)
+    indexed_shape = rule_indexed_shape(self, indices, at, mask_counts)
     out = call.new(indexed_shape, self.dtype, list[int]())
     call.compute_in('float32', False)
     call.operands = {

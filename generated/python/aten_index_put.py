@@ -96,22 +96,6 @@ def rule_check_indices(self: rt.Tensor, indices: list[rt.Tensor]) -> list[int]:
     return at
 
 
-def rule_check_put(self: rt.Tensor, indices: list[rt.Tensor], values: rt.Tensor) -> list[int]:
-    if values.dtype != self.dtype:
-        raise rt.refusal('values is %d, but self is %d', values.dtype, self.dtype)
-    result = rule_check_indices(self, indices)
-    return result
-
-
-def rule_mask_counts(indices: list[rt.Tensor]) -> list[int]:
-    result = list[int]()
-    for i in range(len(indices)):
-        t = indices[i]
-        is_mask = rule_is_mask(t)
-        rt.push(result, rt.count_nonzero(t) if is_mask else 0)
-    return result
-
-
 def rule_index_size(t: rt.Tensor, count: int, back: int) -> int:
     is_mask = rule_is_mask(t)
     if is_mask:
@@ -125,8 +109,7 @@ def rule_stored(items: list[int]) -> list[int]:
     return result
 
 
-def rule_indexed_shape(self: rt.Tensor, indices: list[rt.Tensor], at: list[int]) -> list[int]:
-    counts = rule_mask_counts(indices)
+def rule_indexed_shape(self: rt.Tensor, indices: list[rt.Tensor], at: list[int], counts: list[int]) -> list[int]:
     rank = -9223372036854775808
     for i in range(len(indices)):
         t = indices[i]
@@ -199,6 +182,41 @@ def rule_broadcasts_into(a: list[int], b: list[int]) -> bool:
     return holds
 
 
+def rule_check_put_shape(self: rt.Tensor, indices: list[rt.Tensor], values: rt.Tensor, at: list[int], counts: list[int]) -> bool:
+    shape = rule_indexed_shape(self, indices, at, counts)
+    broadcasts_into = rule_broadcasts_into(values.shape, shape)
+    if not broadcasts_into:
+        raise rt.refusal('values %t does not broadcast to %l, which the indices select', values, shape)
+    return True
+
+
+def rule_check_put(self: rt.Tensor, indices: list[rt.Tensor], values: rt.Tensor) -> list[int]:
+    if values.dtype != self.dtype:
+        raise rt.refusal('values is %d, but self is %d', values.dtype, self.dtype)
+    at = rule_check_indices(self, indices)
+    found = False
+    for i in range(len(indices)):
+        t = indices[i]
+        is_mask = rule_is_mask(t)
+        found = found or is_mask
+    if not found:
+        dims = list[int]()
+        length = max(len(indices), 0)
+        for _turn in range(length):
+            rt.push(dims, 0)
+        rule_check_put_shape(self, indices, values, at, dims)
+    return at
+
+
+def rule_mask_counts(indices: list[rt.Tensor]) -> list[int]:
+    result = list[int]()
+    for i in range(len(indices)):
+        t = indices[i]
+        is_mask = rule_is_mask(t)
+        rt.push(result, rt.count_nonzero(t) if is_mask else 0)
+    return result
+
+
 def rule_check_index_values(self: rt.Tensor, indices: list[rt.Tensor], at: list[int]) -> bool:
     for i in range(min(len(indices), len(at))):
         t = indices[i]
@@ -216,10 +234,14 @@ def rule_check_index_values(self: rt.Tensor, indices: list[rt.Tensor], at: list[
 
 
 def rule_check_put_data(self: rt.Tensor, indices: list[rt.Tensor], values: rt.Tensor, at: list[int]) -> bool:
-    shape = rule_indexed_shape(self, indices, at)
-    broadcasts_into = rule_broadcasts_into(values.shape, shape)
-    if not broadcasts_into:
-        raise rt.refusal('values %t does not broadcast to %l, which the indices select', values, shape)
+    found = False
+    for i in range(len(indices)):
+        t = indices[i]
+        is_mask = rule_is_mask(t)
+        found = found or is_mask
+    if found:
+        mask_counts = rule_mask_counts(indices)
+        rule_check_put_shape(self, indices, values, at, mask_counts)
     result = rule_check_index_values(self, indices, at)
     return result
 

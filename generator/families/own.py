@@ -38,15 +38,16 @@ def analyze_own(family: Family) -> Kernel:
         raise snippet.error(node, f"there is no templates/c/own/{routine}.h with a routine{hint}")
     if len(node.args) != routines[routine]:
         raise snippet.error(node, f"{routine} takes {routines[routine]} arguments")
-    given = []
+    given: list[tuple[str, ir.Expr]] = []
     for arg in node.args:
         with located(scope, arg):
             value = family.rules.lower(arg, scope)
             inner = value.value if isinstance(value, Maybe) else value
             is_tensor = isinstance(inner, ir.Expr) and inner.kind is Kind.TENSOR
-            given.append(
-                (ast.unparse(arg), values.as_expr(family.builder, inner if is_tensor else value))
-            )
+            name = ast.unparse(arg)
+            while name in dict(given):
+                name += "_"
+            given.append((name, values.as_expr(family.builder, inner if is_tensor else value)))
 
     def natural() -> ir.Expr:
         for _, value in given:

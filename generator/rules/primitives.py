@@ -6,7 +6,8 @@ spelling that takes `call` can refuse the call.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from ..schema import Kind
 from . import ir
@@ -35,7 +36,7 @@ class Primitive:
         return "(call" in self.c
 
 
-def _function(name: str, result: Kind, *, refuses: bool = False, **flags: bool) -> Primitive:
+def _function(name: str, result: Kind, *, refuses: bool = False, **flags: Any) -> Primitive:
     """A primitive that is a function of the same name on both sides."""
     first = "call, " if refuses else ""
     return Primitive(result, f"rt.{name}({{all}})", f"of_{name}({first}{{all}})", ATOM, **flags)
@@ -122,10 +123,10 @@ PRIMITIVES: dict[str, Primitive] = {
         name: _function(name, TENSOR, refuses=True, builds=True)
         for name in (*VIEWS, "positions", "at_most", "noise")
     },
-    "flat": replace(_function("flat", TENSOR, refuses=True, builds=True), header="flat.h"),
+    "flat": _function("flat", TENSOR, refuses=True, builds=True, header="flat.h"),
     "number": Primitive(TENSOR, "rt.constant({0})", "of_number(call, {0})", builds=True),
-    "count_nonzero": replace(
-        _function("count_nonzero", INT, refuses=True, reads_data=True), header="count.h"
+    "count_nonzero": _function(
+        "count_nonzero", INT, refuses=True, reads_data=True, header="count.h"
     ),
     "constant": Primitive(TENSOR, "rt.constant({0})", "OF_CONSTANT({0})"),
     "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),

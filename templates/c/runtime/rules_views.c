@@ -131,7 +131,7 @@ void of_require_broadcast(of_call *call, const char *name, const of_tensor *t, o
 }
 
 of_tensor of_expand(of_call *call, const of_tensor *t, of_ints shape) {
-    if (of_absent(t) || !of_valid_shape(call, shape, 1)) return of_no_tensor;
+    if (of_absent(t) || !of_valid_shape(call, shape, 8)) return of_no_tensor;
     of_require_broadcast(call, "the tensor to expand", t, shape);
     if (!of_ok(call)) return of_no_tensor;
     of_tensor view = *t;
@@ -145,7 +145,7 @@ of_tensor of_expand(of_call *call, const of_tensor *t, of_ints shape) {
 
 of_tensor of_strided(of_call *call, const of_tensor *t, of_ints shape, of_ints strides,
                      int64_t offset) {
-    if (of_absent(t) || !of_require_stored(call, t) || !of_valid_shape(call, shape, 1))
+    if (of_absent(t) || !of_require_stored(call, t) || !of_valid_shape(call, shape, 8))
         return of_no_tensor;
     of_tensor view = *t;
     of_make_dense(&view, shape, OF_NO_INTS);
