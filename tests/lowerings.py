@@ -69,4 +69,4 @@ def program(parameters, body, catalog=None):
 
 def ops_of(text):
     """The module's ops in order, without their dialect."""
-    return re.findall(r'^ +%\w+ = "?\w+\.(\w+)', text, re.MULTILINE)
+    return re.findall(r'^ +%[\w:]+ = "?\w+\.(\w+)', text, re.MULTILINE)

@@ -73,6 +73,12 @@ class Builder(ABC):
         """The int64 index of the first "max" or "min", if one op finds it."""
         return None
 
+    def emit_pooled_keys(
+        self, reducer: str, value: Value, keys: Value, slides: list[Sliding], shape: Shape
+    ) -> Value | None:
+        """The lowest key among each window's "max" or "min" elements, if one op finds it."""
+        return None
+
     @abstractmethod
     def constant_text(self, value: Value) -> str: ...
     @abstractmethod

@@ -35,7 +35,9 @@ class _Names:
         self._counts: dict[str, int] = {}
 
     def __getitem__(self, value: Value) -> str:
-        return self[value.operands[0]] if value.made is Made.ALIAS else self._of[value]
+        if value.made is Made.ALIAS:
+            return self[value.operands[0]]
+        return self._of[value] + "#1" * value.is_second_result
 
     def assign(self, value: Value) -> str:
         stem = _NOT_IN_A_NAME.sub("_", value.name or ("cst" if value.made is Made.CONSTANT else ""))
@@ -66,7 +68,7 @@ def module_text(
             lines.append(f"    {names.assign(value)} = {builder.constant_text(value)}")
         elif value.made is Made.OP:
             text = value.text % tuple(names[operand] for operand in value.operands)
-            lines.append(f"    {names.assign(value)} = {text}")
+            lines.append(f"    {names.assign(value)}{':2' * value.is_second_result} = {text}")
     returned = ", ".join(names[result] for result in results)
     lines += [f"    func.return {returned} : {types}" if results else "    func.return", "  }", "}"]
     return "\n".join(lines) + "\n"

@@ -10,6 +10,7 @@ from ...generator import dtypes
 from . import constants, maths
 from .builder import Builder, aligned
 from .convolution import Geometry, with_bias
+from .stablehlo_regions import REDUCERS, choosing, combiner, combining
 from .taps import Sliding
 from .value import Ends, Shape, Value, replaced
 
@@ -35,13 +36,28 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "bare_shift_right": "shift_right_arithmetic",
     "bare_shift_right_logical": "shift_right_logical",
 }
-_REDUCERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-_BOOL_REDUCERS = {"sum": "or", "max": "or", "min": "and"}
-_INDENT = "\n      "  # of a line in a region
+_CHOICE_WORK = 40  # the interpreter's, to choose between two elements with keys
 
 
 def _list(items: Iterable[object]) -> str:
     return f"[{', '.join(map(str, items))}]"
+
+
+def _window(slides: list[Sliding], rank: int) -> str:
+    dims = [Sliding(1, 1, 1, 0, 0)] * (rank - len(slides)) + slides
+    lists = {
+        "dimensions": [slide.size for slide in dims],
+        "strides": [slide.stride for slide in dims],
+        "dilations": [slide.dilation for slide in dims],
+    }
+    attributes = [f"window_{key} = array<i64: {_list(ns)[1:-1]}>" for key, ns in lists.items()]
+    padding = _list([slide.low, slide.high] for slide in dims)
+    return ", ".join([*attributes, f"padding = dense<{padding}> : tensor<{rank}x2xi64>"])
+
+
+def _taps(slides: list[Sliding], shape: Shape) -> int:
+    """In all windows, with two more for each to begin and end it."""
+    return math.prod(shape) * (2 + math.prod(slide.size for slide in slides))
 
 
 class StableHlo(Builder):
@@ -136,29 +152,57 @@ class StableHlo(Builder):
     def emit_pool(
         self, reducer: str, value: Value, slides: list[Sliding], shape: Shape
     ) -> Value | None:
-        if reducer not in _REDUCERS:
+        if reducer not in REDUCERS:
             return None
-        dims = [Sliding(1, 1, 1, 0, 0)] * (value.rank - len(slides)) + slides
-        lists = {
-            "window_dimensions": [slide.size for slide in dims],
-            "window_strides": [slide.stride for slide in dims],
-            "window_dilations": [slide.dilation for slide in dims],
-        }
-        attributes = [f"{key} = array<i64: {_list(sizes)[1:-1]}>" for key, sizes in lists.items()]
-        padding = _list([slide.low, slide.high] for slide in dims)
-        attributes.append(f"padding = dense<{padding}> : tensor<{value.rank}x2xi64>")
         return self._op(
-            f'"stablehlo.reduce_window"(%s, %s) <{{{", ".join(attributes)}}}> '
-            + self._region(reducer, value.dtype),
+            f'"stablehlo.reduce_window"(%s, %s) <{{{_window(slides, value.rank)}}}> '
+            + combining(reducer, value.dtype, self.type((), value.dtype)),
             [value, value.like(constants.identity(reducer, value.dtype))],
             shape,
-            work=8 * math.prod(shape) * (2 + math.prod(lists["window_dimensions"])),
+            work=8 * _taps(slides, shape),
         )
 
+    def emit_pooled_keys(
+        self, reducer: str, value: Value, keys: Value, slides: list[Sliding], shape: Shape
+    ) -> Value:
+        window = _window(slides, value.rank)
+        return self._best_key(
+            "reduce_window", window, reducer, value, keys, shape, _taps(slides, shape)
+        )
+
+    def emit_position_of(self, reducer: str, value: Value, dim: int) -> Value:
+        shape, keys = value.shape[:dim] + value.shape[dim + 1 :], self.iota(value.shape, dim)
+        over = f"dimensions = array<i64: {dim}>"
+        return self._best_key("reduce", over, reducer, value, keys, shape, value.numel)
+
+    def _best_key(
+        self,
+        name: str,
+        attributes: str,
+        reducer: str,
+        value: Value,
+        keys: Value,
+        shape: Shape,
+        choices: int,
+    ) -> Value:
+        starts = (
+            value.like(constants.identity(reducer, value.dtype)),
+            keys.like(constants.identity("min", keys.dtype)),
+        )
+        operands = [value, keys, *starts]
+        text = (
+            f'"stablehlo.{name}"(%s, %s, %s, %s) <{{{attributes}}}> '
+            f"{choosing(reducer, *map(self.type_of, starts))} : "
+            f"({', '.join(map(self.type_of, operands))}) -> "
+            f"({self.type(shape, value.dtype)}, {self.type(shape, keys.dtype)})"
+        )
+        result = self.op(text, operands, shape, keys.dtype, work=_CHOICE_WORK * choices)
+        result.is_second_result = True
+        return result
+
     def emit_reduce(self, reducer: str, value: Value, dims: Shape) -> Value:
-        combine = (_BOOL_REDUCERS if value.dtype == "bool" else _REDUCERS)[reducer]
         reduced = self._op(
-            f"stablehlo.reduce(%s init: %s) applies stablehlo.{combine} "
+            f"stablehlo.reduce(%s init: %s) applies stablehlo.{combiner(reducer, value.dtype)} "
             f"across dimensions = {_list(dims)}",
             [value, value.like(constants.identity(reducer, value.dtype))],
             tuple(n for d, n in enumerate(value.shape) if d not in dims),
@@ -197,16 +241,6 @@ class StableHlo(Builder):
         )
         return self.reshape(picked, (batches, count, width))
 
-    def _region(self, reducer: str, dtype: str) -> str:
-        """Combines two elements. Its names have a dot, which no other value's has."""
-        kind = self.type((), dtype)
-        body = "stablehlo.return %%new."
-        if reducer != "set":
-            combine = (_BOOL_REDUCERS if dtype == "bool" else _REDUCERS)[reducer]
-            body = f"%%both. = stablehlo.{combine} %%old., %%new. : {kind}{_INDENT}"
-            body += "stablehlo.return %%both."
-        return f"({{ ^bb0(%%old.: {kind}, %%new.: {kind}):{_INDENT}{body} : {kind}\n    }})"
-
     def emit_scatter(self, reducer: str, table: Value, index: Value, updates: Value) -> Value:
         (batches, rows, width), count = table.shape, index.shape[1]
         batch, window = (batches,) * (batches > 1), (width,) * (width > 1)
@@ -219,7 +253,8 @@ class StableHlo(Builder):
         ]
         result = self._op(
             f'"stablehlo.scatter"(%s, %s, %s) <{{scatter_dimension_numbers = '
-            f"#stablehlo.scatter<{', '.join(numbers)}>}}> {self._region(reducer, table.dtype)}",
+            f"#stablehlo.scatter<{', '.join(numbers)}>}}> "
+            + combining(reducer, table.dtype, self.type((), table.dtype)),
             [
                 self.reshape(table, (*batch, rows, *window)),
                 self.reshape(index, (*batch, count)),

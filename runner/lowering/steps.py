@@ -64,7 +64,8 @@ class StepLowering:
         if target.numel == 0:
             return
         axes = zip(self.plan.windows(), source.shape[-self["axes"] :], strict=True)
-        pooling = Pooling(self.read(source), [Taps(windows, length) for windows, length in axes])
+        value = self.computable(source) if reducer == "sum" else self.read(source)
+        pooling = Pooling(value, [Taps(windows, length) for windows, length in axes])
         if reducer == "pick":
             self.write(target, pooling.picked())
         elif reducer == "sum":

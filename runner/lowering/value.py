@@ -39,6 +39,7 @@ class Value:
     work: int = 0  # scalar operations, where that is not one for each element
     reshaped_from: Value | None = None
     widened_from: Value | None = None  # by a conversion that lost nothing
+    is_second_result: bool = False  # of an op that has two
     is_either_zero: bool = False  # a zero whose sign does not matter
 
     @property

@@ -10,7 +10,6 @@ import numpy as np
 from ...generator import dtypes
 from ...generator.tensor import Tensor
 from .boxes import Box, assembled
-from .boxes import placed as placed
 from .builder import Builder
 from .gather import take_along
 from .made_up import made_up, offsets

@@ -41,8 +41,7 @@ class Pooling:
         return self._or_else(value, 0)
 
     def summed(self, is_weighted: bool) -> Value:
-        builder, dtype = self._builder, self._source.dtype
-        value = builder.convert(self._source, "float32" if "float16" in dtype else dtype)
+        value = self._source
         divisors = _outer([axis.divisors for axis in self._axes.values()])
         if not self._has_taps.any():
             return self._or_else(value, 0)
@@ -76,20 +75,28 @@ class Pooling:
         if best.dtype in dtypes.FLOATS:
             keys = best.apply("isnan").choose(keys.apply("bit_not"), keys)
         keys = builder.broadcast(keys, best.shape)
-        slides = self._slides()
-        pooled = self._pool(reducer, best, slides) if slides else None
-        for dim, axis in reversed(self._axes.items()):
-            shape, taps = replaced(best.shape, dim, len(axis.windows)), _taps(best, dim, axis)
-            if pooled and dim == min(self._axes):
-                best = builder.reshape(pooled, replaced(taps.shape, 2, 1))
-            else:
-                best = reduce(reducer, taps, [2])
-            keys = is_extreme(taps, best).choose(_taps(keys, dim, axis), count - 1)
-            keys = builder.reshape(reduce("min", keys, [2]), shape)
-            best = builder.reshape(best, shape)
+        pooled = found = None
+        if slides := self._slides():
+            pooled = self._pool(reducer, best, slides)
+            pair = self._cropped(best, slides), self._cropped(keys, slides)
+            found = builder.emit_pooled_keys(reducer, *pair, _without_crops(slides), self._shape)
+        if pooled and found:
+            best, keys = pooled, found
+        else:
+            best, keys = self._chosen_by_axis(reducer, keys, count - 1)
+            best = pooled or best
         if best.dtype in dtypes.FLOATS:
             keys = keys.apply("max", keys.apply("bit_not"))
         return self._or_else(best, nothing), builder.convert(self._or_else(keys, 0), "int64")
+
+    def _chosen_by_axis(self, reducer: str, keys: Value, last_key: int) -> tuple[Value, Value]:
+        builder, best = self._builder, self._source
+        for dim, axis in reversed(self._axes.items()):
+            shape, taps = replaced(best.shape, dim, len(axis.windows)), _taps(best, dim, axis)
+            best = reduce(reducer, taps, [2])
+            keys = is_extreme(taps, best).choose(_taps(keys, dim, axis), last_key)
+            best, keys = (builder.reshape(part, shape) for part in (best, reduce("min", keys, [2])))
+        return best, keys
 
     def _by_growth(self) -> list[tuple[int, Taps]]:
         return sorted(self._axes.items(), key=lambda item: len(item[1].windows) / item[1].length)
@@ -100,16 +107,24 @@ class Pooling:
         return slides if len(slides) == len(self._axes) and not is_one_window else None
 
     def _pool(self, reducer: str, value: Value, slides: list[Sliding]) -> Value | None:
+        cropped = self._cropped(value, slides)
+        return self._builder.emit_pool(reducer, cropped, _without_crops(slides), self._shape)
+
+    def _cropped(self, value: Value, slides: list[Sliding]) -> Value:
+        """Less what lies after the last window."""
         for dim, slide in zip(self._axes, slides, strict=True):
             value = self._builder.slice(value, dim, 0, value.shape[dim] + min(slide.high, 0))
-        cropped = [replace(slide, high=max(slide.high, 0)) for slide in slides]
-        return self._builder.emit_pool(reducer, value, cropped, self._shape)
+        return value
 
     def _or_else(self, value: Value, number: float) -> Value:
         """With `number` for each window that has no taps."""
         if not self._has_taps.any():
             return self._builder.constant(number, value.dtype, self._shape)
         return _table(self._builder, self._has_taps, "bool").choose(value, number)
+
+
+def _without_crops(slides: list[Sliding]) -> list[Sliding]:
+    return [replace(slide, high=max(slide.high, 0)) for slide in slides]
 
 
 def _outer(lines: Sequence[Array]) -> Array:
