@@ -18,5 +18,6 @@ class ShaderInterface:
     rounds_numbers: bool = False  # to a 16-bit float, like any other operand
     row_outputs: tuple[str, ...] = ()  # the outputs with one value for each reduced row
     reducers: int = 0
+    searches: int = 0  # how many of the reducers give a position
     reducing_passes: int = 0
     loop_steps: int = 0  # the most that the formula's functions can loop, for one element

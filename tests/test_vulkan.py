@@ -1,21 +1,15 @@
 """The `vulkan` backend's map, copy, gather and reduce families, under the validation layers."""
 
-import contextlib
-
 import numpy as np
 import pytest
-from vulkan_setup import load_ops, validated_device
+from vulkan_setup import any_bits, call, check, counting, data, load_ops, validated_device
 
 import opforge
 from opforge.generator import dtypes
 from opforge.generator.errors import OpError, Unsupported
-from opforge.runner.arrays import NUMPY_DTYPES
 from opforge.runner.backends import get_backend
-from opforge.runner.binding import bind
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.compare import same_bits
-from opforge.runner.checking.contents import random_array
-from opforge.runner.checking.verify import verify
 from opforge.runner.shaders.kernels import Access, Kernels
 
 
@@ -23,28 +17,6 @@ from opforge.runner.shaders.kernels import Access, Kernels
 def device():
     with validated_device() as device:
         yield device
-
-
-def call(name, *args, **kwargs):
-    return opforge.call(name, *args, backend="vulkan", **kwargs)
-
-
-def check(name, *args, **kwargs):
-    """Against the reference, with the tolerances of `opforge check`."""
-    op = load_catalog().op(name)
-    verdict = verify(op, bind(op.schema, args, kwargs), get_backend("vulkan"))
-    assert verdict.comparison.ok, verdict.comparison.problem
-    return verdict.result
-
-
-def data(*shape, dtype="float32"):
-    return random_array(np.random.default_rng(shape), shape, dtype)
-
-
-def any_bits(*shape, dtype):
-    dtype = NUMPY_DTYPES[dtype]
-    noise = np.random.default_rng(0).bytes(int(np.prod(shape)) * dtype.itemsize)
-    return np.frombuffer(noise, dtype).reshape(shape)
 
 
 @pytest.fixture
@@ -58,16 +30,6 @@ def dispatched(monkeypatch):
 
     monkeypatch.setattr(Kernels, "dispatch", recording)
     return seen
-
-
-@contextlib.contextmanager
-def counting(device):
-    """Gives a dict that, afterwards, says what the device was asked to do."""
-    counts, names = {}, ("uploads", "downloads", "dispatches")
-    with device.batch() as batch:
-        before = [getattr(batch, name) for name in names]
-    yield counts
-    counts.update({name: getattr(batch, name) - n for name, n in zip(names, before, strict=True)})
 
 
 # Maps
@@ -290,7 +252,7 @@ def test_refusals_have_the_same_words_and_need_no_device(monkeypatch):
 def test_every_op_of_these_families_shows_a_shader():
     catalog = load_catalog()
     for op in map(catalog.op, catalog.names):
-        if op.schema.family in ("map", "copy", "gather", "reduce"):
+        if op.schema.family in ("map", "copy", "gather", "reduce", "window", "scatter"):
             assert get_backend("vulkan").lacks(op) is None
             assert "#version 450" in op.sources()["glsl"].read_text()
 

@@ -2,12 +2,19 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import yaml
 from conftest import missing
 
 import opforge
 from opforge.runner import vulkan
+from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.runner.backends import get_backend
+from opforge.runner.binding import bind
+from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.contents import random_array
+from opforge.runner.checking.verify import verify
 
 
 @contextlib.contextmanager
@@ -28,3 +35,35 @@ def load_ops(folder, entries):
     ops = {name: {"doc": "For a test.", **entry} for name, entry in entries.items()}
     registry.write_text(yaml.safe_dump({"ops": ops}, width=10_000, sort_keys=False))
     return opforge.load(registry)
+
+
+def call(name, *args, **kwargs):
+    return opforge.call(name, *args, backend="vulkan", **kwargs)
+
+
+def check(name, *args, **kwargs):
+    """Against the reference, with the tolerances of `opforge check`."""
+    op = load_catalog().op(name)
+    verdict = verify(op, bind(op.schema, args, kwargs), get_backend("vulkan"))
+    assert verdict.comparison.ok, verdict.comparison.problem
+    return verdict.result
+
+
+def data(*shape, dtype="float32"):
+    return random_array(np.random.default_rng(shape), shape, dtype)
+
+
+def any_bits(*shape, dtype):
+    dtype = NUMPY_DTYPES[dtype]
+    noise = np.random.default_rng(0).bytes(int(np.prod(shape)) * dtype.itemsize)
+    return np.frombuffer(noise, dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def counting(device):
+    """Gives a dict that, afterwards, says what the device was asked to do."""
+    counts, names = {}, ("uploads", "downloads", "dispatches")
+    with device.batch() as batch:
+        before = [getattr(batch, name) for name in names]
+    yield counts
+    counts.update({name: getattr(batch, name) - n for name, n in zip(names, before, strict=True)})

@@ -49,6 +49,7 @@ def _interface(op: Op) -> ShaderInterface:
         rounds_numbers=formula.rounds_numbers,
         row_outputs=tuple(output.step.name for output in formula.outputs if output.step.per_row),
         reducers=sum(step.reducer is not None for step in formula.steps),
+        searches=sum(step.is_position for step in formula.steps),
         reducing_passes=max(step.stage for step in formula.steps),
         loop_steps=sum(_LOOP_STEPS.get(n.name, 0) for n in nodes if isinstance(n, Apply)),
     )

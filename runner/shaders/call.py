@@ -14,7 +14,7 @@ from ..arrays import Array
 from ..op import Op
 from .indexing import Row
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, number_as
+from .tensors import DeviceTensor, number_as, skipped_by
 
 
 def shader_file(op: Op, variant: str = "") -> Path | None:
@@ -86,24 +86,38 @@ class Call:
     def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
         """An operand by name, or any tensor of the plan. If it stands for a number, that is
         converted to each of `number_dtypes` in turn, or else to the tensor's own dtype."""
+        view = self.view(which, *number_dtypes)
+        return (
+            self.kernels.dense(view)
+            if min(view.strides_in(len(view.shape)), default=0) < 0
+            else view
+        )
+
+    def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        """Like `tensor`, but one that runs backwards is not copied to spare the caller that."""
         tensor: Tensor = self.plan.operands[which] if isinstance(which, str) else which
         if tensor.is_positions:
-            return DeviceTensor(None, tensor.dtype, tensor.shape, tensor.strides)
+            return DeviceTensor(
+                None, tensor.dtype, tensor.shape, tensor.strides, 0, tensor.made_from
+            )
         if tensor.number is not None:
             held = self.kernels.upload(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
             return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
-        offset, base = 0, tensor
-        while base.view is not None:
-            if base.view.kind == "slice":
-                dim, start, _, _ = base.view.args
-                offset += start * base.view.base.strides[dim]
-            base = base.view.base
-        buffer = self._value(base).buffer
-        return DeviceTensor(buffer, tensor.dtype, tensor.shape, tensor.strides, offset)
+        if tensor.view is None:
+            return DeviceTensor(
+                self._value(tensor).buffer, tensor.dtype, tensor.shape, tensor.strides
+            )
+        base = self.view(tensor.view.base)
+        if tensor.view.kind == "flat" and not base.is_row_major:
+            base = self.kernels.dense(base)
+        offset = base.offset + skipped_by(tensor.view, base.strides)
+        if tensor.view.kind == "parts":
+            offset *= base.item_size // dtypes.ITEM_SIZE[tensor.dtype]
+        return DeviceTensor(base.buffer, tensor.dtype, tensor.shape, tensor.strides, offset)
 
-    def operand(self, name: str) -> Bound:
+    def operand(self, name: str, may_reverse: bool = False) -> Bound:
         """A formula's operand, rounded as the C kernels round it."""
         compute = self.plan.compute
         assert compute in dtypes.ALL
         through = rounding_dtype(self.interface, self.plan, name)
-        return Bound(self.tensor(name, through, compute), through)
+        return Bound((self.view if may_reverse else self.tensor)(name, through, compute), through)

@@ -41,6 +41,7 @@ def _in_words(tensors: list[DeviceTensor], nest: Nest) -> tuple[list[DeviceTenso
     target, source = tensors
     per_word = 4 // target.item_size
     pays = per_word > 1 and nest.count >= WIDE_FROM and source.dtype == target.dtype
+    pays = pays and source.buffer is not None
     if not (pays and is_aligned(nest, 0, per_word) and is_aligned(nest, 1, per_word)):
         return tensors, nest
     inner, *outer = nest.dims
@@ -65,10 +66,13 @@ def _transpose(kernels: Kernels, tensors: list[DeviceTensor], nest: Nest, axis: 
     x, y = nest.dims[0], nest.dims[axis]
     planes = Nest.of([*nest.dims[1:axis], *nest.dims[axis + 1 :]], nest.starts)
     tiles = ceil_div(x.extent, _TILE), ceil_div(y.extent, _TILE), planes.count
-    starts = [kernels.start(*pair) for pair in zip(tensors, nest.starts, strict=True)]
+    lowest = [nest.lowest(k) for k in range(len(tensors))]
+    starts = [
+        kernels.start(t, lowest[k]) + nest.starts[k] - lowest[k] for k, t in enumerate(tensors)
+    ]
     kernels.dispatch(
         _SHADER,
-        [Bound(t, window=(nest.starts[k], nest.reach(k) + 1)) for k, t in enumerate(tensors)],
+        [Bound(t, window=(lowest[k], nest.reach(k) + 1)) for k, t in enumerate(tensors)],
         [(x.extent, y.extent, x.strides[1], y.strides[0]), *planes.rows(starts)],
         tiles[0] * tiles[1] * tiles[2],
         options=[1, True],

@@ -59,9 +59,10 @@ def for_each_element(
         bound, starts = [], []
         for k, (each, first) in enumerate(zip(tensors, piece.starts, strict=True)):
             access = _access(each.tensor, piece, k, leap) if is_wide else Access.SINGLE
-            window = first, piece.reach(k) + beyond[k] + 1
+            lowest = piece.lowest(k)
+            window = lowest, piece.reach(k) + beyond[k] + 1
             bound.append(Bound(each.tensor, each.through, access, window))
-            starts.append(kernels.start(each.tensor, first))
+            starts.append(kernels.start(each.tensor, lowest) + first - lowest)
         walked = _in_fours(piece) if is_wide else piece
         kernels.dispatch(
             shader,

@@ -145,3 +145,6 @@ class _Deferred:
 
     def __getitem__(self, key: Any) -> _Deferred:
         return _Deferred(lambda: self._array[key])
+
+    def __ne__(self, other: object) -> Any:
+        return self._array != other

@@ -30,6 +30,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two_from(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def grid(groups: int, most_along_x: int) -> tuple[int, int, int]:
     """At least `groups` workgroups, as `of_group_index` counts them."""
     lines = max(ceil_div(groups, most_along_x), 1)
@@ -77,8 +81,13 @@ class Nest:
         return ceil_div(len(self.dims), 3)
 
     def reach(self, operand: int) -> int:
-        """How far the operand's last element is from its first."""
-        return sum(max(dim.extent - 1, 0) * dim.strides[operand] for dim in self.dims)
+        """How far the operand's highest offset is from its lowest."""
+        return sum(max(dim.extent - 1, 0) * abs(dim.strides[operand]) for dim in self.dims)
+
+    def lowest(self, operand: int) -> int:
+        """Of the operand's offsets. It is the start unless a stride is negative."""
+        back = sum(max(dim.extent - 1, 0) * min(dim.strides[operand], 0) for dim in self.dims)
+        return self.starts[operand] + back
 
     def cut(self, axis: int, at: int) -> tuple[Nest, Nest]:
         dim, inner, outer = self.dims[axis], self.dims[:axis], self.dims[axis + 1 :]
@@ -92,7 +101,7 @@ class Nest:
         """Halves it until no piece has more than `count` elements or reaches further than given."""
         too_far = [k for k, allowed in enumerate(reaches) if self.reach(k) > allowed]
         if too_far:
-            lengths = [(dim.extent - 1) * dim.strides[too_far[0]] for dim in self.dims]
+            lengths = [(dim.extent - 1) * abs(dim.strides[too_far[0]]) for dim in self.dims]
             axis = lengths.index(max(lengths))
         elif self.count > count:
             axis = len(self.dims) - 1
@@ -121,4 +130,4 @@ def dims_of(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Dim]
 
 def in_memory_order(dims: Sequence[Dim], operand: int) -> list[Dim]:
     """Innermost first, so that neighbouring invocations touch the operand's neighbours."""
-    return sorted(dims, key=lambda dim: -dim.strides[operand])[::-1]
+    return sorted(dims, key=lambda dim: -abs(dim.strides[operand]))[::-1]

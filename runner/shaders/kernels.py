@@ -10,7 +10,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from ...generator import dtypes
-from ...generator.tensor import dense_strides
+from ...generator.tensor import Noise, Threshold, dense_strides
 from ..arrays import NUMPY_DTYPES, Array
 from ..vulkan import Batch, Binding, Device
 from ..vulkan.errors import past_limit
@@ -107,7 +107,9 @@ class Kernels:
     def start(self, tensor: DeviceTensor, first: int | None = None) -> int:
         """The offset at which a shader finds the first element of the tensor, or of a window."""
         first = tensor.offset if first is None else first
-        return first if tensor.buffer is None else first % (self._alignment // tensor.item_size)
+        if tensor.buffer is None:
+            return first if tensor.made_from is None else 0
+        return first % (self._alignment // tensor.item_size)
 
     def suited(self, shader: Shader, is_short: bool) -> Shader:
         """With a uniform block, lavapipe spends 1 ms or more on each dispatch, however short."""
@@ -131,6 +133,8 @@ class Kernels:
         defines: dict[str, int | str] = {"OF_INDEX_BITS": index_bits, **shader.defines}
         if device.features.storage8 and device.features.storage16:
             defines["OF_NARROW_STORAGE"] = 1
+        if any(isinstance(bound.tensor.made_from, Noise) for bound in tensors):
+            defines["OF_HAS_NOISE"] = 1
         if shader.compute is not None:
             defines |= self.maths_defines(shader.compute)
         constants = [_CODES[shader.compute or "float32"], *options]
@@ -155,6 +159,11 @@ class Kernels:
     def _binding(self, bound: Bound) -> Binding:
         tensor = bound.tensor
         first, count = bound.window or (tensor.offset, tensor.span)
+        match tensor.made_from:
+            case Threshold(limit):
+                return packed([(min(max(limit + 1 - first, 0), count),)])
+            case Noise(seed):
+                return struct.pack("QQ", seed % 2**64, first % 2**64)
         if tensor.buffer is None:
             if first + count > 2**32:
                 need = f"positions up to {first + count} are needed"
@@ -179,5 +188,14 @@ def packed(rows: Sequence[Row]) -> bytes:
 def _form(bound: Bound, compute: str | None) -> int:
     tensor = bound.tensor
     through = bound.through or compute or tensor.dtype
-    is_positions = tensor.buffer is None
-    return _CODES[tensor.dtype] | _CODES[through] << 4 | bound.access << 8 | is_positions << 12
+    return _CODES[tensor.dtype] | _CODES[through] << 4 | bound.access << 8 | _origin(tensor) << 12
+
+
+def _origin(tensor: DeviceTensor) -> int:
+    """OF_ORIGIN"""
+    match tensor.made_from:
+        case Threshold():
+            return 2
+        case Noise(_, word):
+            return 3 + word
+    return int(tensor.buffer is None)

@@ -9,19 +9,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...generator import dtypes
+from ...generator.tensor import Noise, Threshold, View
 from ..arrays import NUMPY_DTYPES, Array
 from ..vulkan import Buffer
 
 
 @dataclass(frozen=True)
 class DeviceTensor:
-    """A view of a buffer, which lives as long as any view of it. Strides are never negative."""
+    """A view of a buffer, which lives as long as any view of it. Only `Call.view` gives negative
+    strides, and only `Kernels.copy` and `for_each_element` take them."""
 
-    buffer: Buffer | None  # None for `positions`: each element is its own offset
+    buffer: Buffer | None  # None when each element is made from its offset
     dtype: str
     shape: Sequence[int]
     strides: Sequence[int]  # in elements, as is the offset
     offset: int = 0
+    made_from: Threshold | Noise | None = None  # or else an element is the offset itself
 
     @property
     def numel(self) -> int:
@@ -55,6 +58,18 @@ class DeviceTensor:
 def dim_order(strides: Sequence[int]) -> list[int]:
     """Outermost first."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def skipped_by(view: View, strides: Sequence[int]) -> int:
+    """How far a view's first element is from that of its base, which has those strides."""
+    match view.kind, view.args:
+        case "slice", (dim, start, _, _):
+            return start * strides[dim]
+        case "strided", (start, *_):
+            return start * strides[0]
+        case "flip", dims:
+            return sum(max(view.base.shape[dim] - 1, 0) * strides[dim] for dim in dims)
+    return 0
 
 
 def number_as(number: float, *steps: str) -> Array:

@@ -28,6 +28,9 @@ class Access(IntEnum):
     GATHERED = 3
     CONSTANT = 4
     POSITIONS = 5
+    THRESHOLD = 6
+    NOISE = 7
+    SECOND_NOISE = 8
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,12 @@ class Texture:
 class Bound:
     """One of a shader's OF_INPUTs or OF_OUTPUTs."""
 
-    texture: Texture | None  # None for a constant and for positions
+    texture: Texture | None  # None for a constant and for made-up elements
     dtype: str
     through: str | None = None  # the dtype that it is rounded to on the way to of_real
     access: Access = Access.ALIGNED
     lane_stride: int = 0
-    bits: int = 0  # of a constant
+    bits: int = 0  # of a constant or a key, or the first offset past a threshold
 
     def rows(self) -> list[Row]:
         if self.texture is None:
@@ -105,6 +108,8 @@ class Dispatcher:
             **{f"OF_FORMAT_{i}": each.layout.format for i, each in enumerate(outputs, 1)},
             **(self._kernels.maths_defines(shader.compute) if shader.compute else {}),
         }
+        if any(bound.access >= Access.NOISE for bound in inputs):
+            defines["OF_HAS_NOISE"] = 1
         constants = [dtypes.ALL.index(shader.compute or "float32"), *options]
         constants += [0] * (_FIRST_FORM_ID - len(constants))
         constants += [bound.form(folds) for bound in tensors]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ...generator import dtypes
+from ...generator.errors import Unsupported
 from ..arrays import Array
 from ..programs.model import Program
 from ..shaders.call import interface_of
@@ -23,6 +25,8 @@ def execute(
     for step, finished in zip(program.steps, program.last_uses(), strict=True):
         interface = interface_of(step.op)
         with step.blamed():
+            if any(t.dtype in dtypes.COMPLEX for t in (*step.reads(), *step.plan.outputs)):
+                raise Unsupported("images hold no complex numbers; the vulkan backend takes them")
             if checks_data and interface.reads_data:
                 known = {t: replace(t, data=values.read_back(t)) for t in step.reads()}
                 step.op.plan(step.arguments_from(known))

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...generator.checks import Plan
-from ...generator.tensor import Tensor
+from ...generator.tensor import Noise, Tensor, Threshold
 from ..op import Op
 from ..shaders.call import interface_of, rounding_dtype, uniform_rows
 from ..shaders.kernels import Shader
 from ..shaders.tensors import number_as
+from ..vulkan.errors import past_limit
 from .dispatch import Access, Bound
 from .elements import View, for_each_texel
 from .layout import LANES
@@ -37,10 +38,27 @@ def launch(values: Values, op: Op, plan: Plan) -> None:
 
 def _operand(values: Values, tensor: Tensor, through: str, compute: str) -> View:
     if tensor.is_positions:
-        return View(Bound(None, "int64", through, Access.POSITIONS), tensor.shape, tensor.strides)
+        return _made_up(tensor, through)
     if tensor.number is not None:
         number = number_as(tensor.number, through, compute)
         bits = int(number.view(f"u{number.itemsize}"))
         return View(Bound(None, compute, access=Access.CONSTANT, bits=bits), [], [])
     view = values.view(tensor)
     return replace(view, source=replace(view.source, through=through))
+
+
+def _made_up(tensor: Tensor, through: str) -> View:
+    """Offsets are counted from the lowest, so that none is negative."""
+    reaches = [(n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True)]
+    back, count = -sum(min(far, 0) for far in reaches), sum(map(abs, reaches)) + 1
+    if count >= 2**32:
+        raise past_limit(f"positions up to {count} are needed", "32-bit index limit", 2**32)
+    match tensor.made_from:
+        case Threshold(limit):
+            access, bits = Access.THRESHOLD, min(max(limit + back + 1, 0), count)
+        case Noise(seed, word):
+            access, bits = Access(Access.NOISE + word), seed % 2**64
+        case _:
+            access, bits = Access.POSITIONS, 0
+    source = Bound(None, tensor.dtype, through, access, bits=bits)
+    return View(source, tensor.shape, tensor.strides, back)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...generator.tensor import Tensor, dense_strides
 from ..arrays import NUMPY_DTYPES, Array
-from ..shaders.tensors import dim_order
+from ..shaders.tensors import dim_order, skipped_by
 from .dispatch import Dispatcher, Texture
 from .elements import View, repacked
 from .layout import Layout
@@ -24,7 +24,11 @@ class Values:
         self._on_device: dict[Tensor, Texture] = {}
         self._to_unpack: list[tuple[Layout, Array, Array]] = []
 
-    def define(self, value: Tensor, texture: Texture) -> None:
+    def define(self, result: Tensor, texture: Texture) -> None:
+        """The result is a value, or a reshaped one, and the texture has its shape."""
+        value = result.root
+        if value.shape != result.shape:
+            texture = repacked(self.dispatcher, View.of(texture, value.shape))
         self._on_device[value] = texture
 
     def forget(self, value: Tensor) -> None:
@@ -36,15 +40,22 @@ class Values:
         if tensor.view is None:
             return View.of(self._texture(tensor), tensor.shape)
         base, args = self.view(tensor.view.base), tensor.view.args
-        strides, offset = list(base.strides), base.offset
-        if tensor.view.kind == "permute":
-            strides = [base.strides[dim] for dim in args]
-        elif tensor.view.kind == "slice":
-            dim, start, _, step = args
-            offset += start * strides[dim]
-            strides[dim] *= step
-        else:
-            return self._reshaped(base, tensor.shape)
+        strides = list(base.strides)
+        match tensor.view.kind:
+            case "permute":
+                strides = [base.strides[dim] for dim in args]
+            case "slice":
+                strides[args[0]] *= args[3]
+            case "flip":
+                strides = [-step if dim in args else step for dim, step in enumerate(strides)]
+            case "expand":
+                own = [step * (n > 1) for n, step in zip(base.shape, strides, strict=True)]
+                strides = [0] * (tensor.rank - len(own)) + own
+            case "strided":
+                strides = [step * strides[0] for step in args[1:]]
+            case _:
+                return self._reshaped(base, tensor.shape)
+        offset = base.offset + skipped_by(tensor.view, base.strides)
         return View(base.source, tensor.shape, strides, offset)
 
     def packed_as(self, tensor: Tensor, shape: list[int]) -> Texture:

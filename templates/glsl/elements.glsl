@@ -14,7 +14,7 @@ bool of_locate_elements(uint row, out uint at[OF_OPERANDS], out uint stride[OF_O
     const uint index = of_invocation_index(OF_GROUP_SIZE);
     if (index >= nest.count) return false;
     of_locate(nest, index, at);
-    OF_EACH_OPERAND(k) stride[k] = nest.strides[k].x / OF_WIDTH;
+    OF_EACH_OPERAND(k) stride[k] = int(nest.strides[k].x) >> findMSB(OF_WIDTH);
     return true;
 }
 

@@ -9,6 +9,9 @@
 
 #include "indexing.glsl"
 #include "maths.glsl"
+#ifdef OF_SEARCHES
+#include "extremes.glsl"
+#endif
 #include "tensors.glsl"
 
 layout(local_size_x = OF_GROUP_SIZE) in;
@@ -108,5 +111,49 @@ of_real of_finish(of_share share, uint pass, uint number, uint reducer, of_real 
         write_of_partials(partials + share.part, of_words(result));
     return result;
 }
+
+// ARGMAX and ARGMIN. The last operand is each element's position in its row.
+#ifdef OF_SEARCHES
+OF_INPUT(OF_OPERANDS, of_row_positions)
+shared uint of_lane_positions[OF_GROUP_SIZE];
+
+of_extreme of_consider(bool seeks_max, of_extreme best, of_real value, uint at[OF_OPERANDS]) {
+    const uint position = read_of_row_positions(at[OF_OPERANDS - 1]).x;
+    return of_better(best, of_extreme(value, position), seeks_max, false);
+}
+
+of_extreme of_lane_extreme(uint local) {
+    return of_extreme(of_lane_results[local], of_lane_positions[local]);
+}
+
+// As of_finish. Of the partial results, it takes those of `number` and of the next number.
+uint of_finish_search(of_share share, uint pass, uint number, bool seeks_max, of_extreme best) {
+    const uint values = (number * share.rows + share.row) * share.parts;
+    const uint positions = values + share.rows * share.parts;
+    if (OF_SPLIT && pass < share.stage && share.row < share.rows) {
+        for (uint part = share.lane; part < share.parts; part += share.lanes) {
+            const of_real value = of_real_of(read_of_partials(values + part));
+            const of_extreme other = of_extreme(value, read_of_partials(positions + part).x);
+            best = of_better(best, other, seeks_max, false);
+        }
+    }
+
+    const uint local = gl_LocalInvocationIndex;
+    for (uint apart = share.lanes / 2; apart > 0; apart /= 2) {
+        of_lane_results[local] = best.value;
+        of_lane_positions[local] = best.position;
+        barrier();
+        if (share.lane < apart)
+            best = of_better(best, of_lane_extreme(local + apart * share.lane_stride), seeks_max, false);
+        barrier();
+    }
+
+    if (of_stops_after(share, pass) && of_leads(share)) {
+        write_of_partials(values + share.part, of_words(best.value));
+        write_of_partials(positions + share.part, uvec2(best.position, 0));
+    }
+    return best.position == OF_NOWHERE ? 0u : best.position;  // only the leading lane's is right
+}
+#endif
 
 #endif

@@ -19,14 +19,28 @@
 
 #include "dtypes.glsl"
 
+// A made-up tensor has no elements in its buffer, only a uvec4 that says how to make them.
+#define OF_STORED 0
+#define OF_POSITIONS 1  // each element is its own offset
+#define OF_THRESHOLD 2  // true at the first x offsets
+#define OF_NOISE 3      // the key, and the offset of the first element; 4 takes the second word
+
+#ifdef OF_HAS_NOISE
+#include "noise.glsl"
+#define OF_MADE_UP(origin, recipe, at) \
+    (origin >= OF_NOISE ? of_noise(recipe.xy, recipe.zw, at, origin > OF_NOISE) : uint(at < recipe.x))
+#else
+#define OF_MADE_UP(origin, recipe, at) uint(at < recipe.x)
+#endif
+
 // A tensor's form is a specialisation constant: its dtype, the dtype that it is rounded through
-// on its way to of_real, its access, and whether each element is just its own offset.
+// on its way to of_real, its access, and where its elements come from.
 #define OF_FORM_ID(binding) (8 + (binding))
 #define OF_DTYPE(name) (form_##name & 15u)
 #define OF_SIZE(name) OF_SIZE_OF(OF_DTYPE(name))
 #define OF_THROUGH(name) (form_##name >> 4 & 15u)
 #define OF_ACCESS(name) (form_##name >> 8 & 15u)
-#define OF_IS_POSITIONS(name) (form_##name >> 12 != 0)
+#define OF_ORIGIN(name) (form_##name >> 12)
 
 #define OF_SINGLE 0   // one element stands for all four
 #define OF_WIDE 1     // four neighbours from a multiple of four, in one access
@@ -57,7 +71,9 @@ uint of_pack_bytes(uvec4 lanes) {
     OF_VIEW(slot, qualifier, uvec2, pairs_##name)                                                 \
     OF_VIEW(slot, qualifier, uvec4, quads_##name)                                                 \
     uvec2 read_##name(uint at) {                                                                  \
-        if (OF_IS_POSITIONS(name)) return uvec2(at, 0);                                           \
+        if (OF_ORIGIN(name) == OF_POSITIONS) return uvec2(at, 0);                                 \
+        if (OF_ORIGIN(name) != OF_STORED)                                                         \
+            return uvec2(OF_MADE_UP(OF_ORIGIN(name), quads_##name[0], at), 0);                    \
         if (OF_SIZE(name) == 8) return pairs_##name[at];                                          \
         if (OF_SIZE(name) == 4) return uvec2(words_##name[at], 0);                                \
         if (OF_SIZE(name) == 2) return uvec2(words_##name[at / 2] >> at % 2 * 16 & 0xffffu, 0);   \
@@ -82,8 +98,8 @@ uint of_pack_bytes(uvec4 lanes) {
 // element is cleared and set atomically.
 #ifdef OF_NARROW_STORAGE
 #define OF_NARROW_WRITER(slot, name)                                                              \
-    OF_VIEW(slot, writeonly, uint8_t, bytes_##name)                                               \
-    OF_VIEW(slot, writeonly, uint16_t, halves_##name)                                             \
+    OF_VIEW(slot, OF_READ_WRITE writeonly, uint8_t, bytes_##name)                                 \
+    OF_VIEW(slot, OF_READ_WRITE writeonly, uint16_t, halves_##name)                               \
     void narrow_##name(uint at, uint bits) {                                                      \
         if (OF_SIZE(name) == 1) bytes_##name[at] = uint8_t(bits);                                 \
         else halves_##name[at] = uint16_t(bits);                                                  \
@@ -128,7 +144,10 @@ uint of_pack_bytes(uvec4 lanes) {
 #define OF_STORERS(name)
 #endif
 
+// A shader whose invocations see each other's writes defines this as `coherent`.
+#ifndef OF_READ_WRITE
 #define OF_READ_WRITE
+#endif
 #define OF_INPUT(slot, name) OF_READERS(slot, name, readonly) OF_LOADERS(name)
 #define OF_OUTPUT(slot, name) \
     OF_READERS(slot, name, OF_READ_WRITE) OF_LOADERS(name) OF_WRITERS(slot, name) OF_STORERS(name)

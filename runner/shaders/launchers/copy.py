@@ -7,4 +7,4 @@ from ..call import Call
 
 def launch(call: Call) -> None:
     for source, target in call.plan.copies:
-        call.kernels.copy(call.tensor(source, target.dtype), call.tensor(target))
+        call.kernels.copy(call.view(source, target.dtype), call.view(target))

@@ -17,8 +17,8 @@ def launch(call: Call) -> None:
         need = f"the formula needs {names.loop_steps} loop iterations, and indexing more"
         raise past_limit(need, "loop cap for one invocation", cap)
     may_widen = not cap or 4 * names.loop_steps <= cap // 2
-    tensors = [Bound(call.tensor(name)) for name in names.outputs]
-    tensors += map(call.operand, names.operands)
+    tensors = [Bound(call.view(name)) for name in names.outputs]
+    tensors += (call.operand(name, may_reverse=True) for name in names.operands)
     nest = nest_over([bound.tensor for bound in tensors])
     for_each_element(
         call.kernels, call.shader(), tensors, nest, len(names.outputs), may_widen=may_widen

@@ -9,8 +9,17 @@ from dataclasses import dataclass, replace
 from ....generator.tensor import dense_strides
 from ...vulkan.errors import past_limit
 from ..call import Call
-from ..indexing import GROUP_SIZE, MAX_COUNT, Nest, ceil_div, dims_of, in_memory_order
+from ..indexing import (
+    GROUP_SIZE,
+    MAX_COUNT,
+    Nest,
+    ceil_div,
+    dims_of,
+    in_memory_order,
+    power_of_two_from,
+)
 from ..kernels import Bound
+from ..tensors import DeviceTensor
 
 _LONGEST_CHAIN = 1024  # elements that one lane combines in turn, which bounds a sum's rounding
 _SHORTEST_CHAIN = 16  # with fewer, another part costs more than it gains
@@ -37,11 +46,15 @@ def launch(call: Call) -> None:
         return
     tensors = [Bound(call.tensor(name)) for name in names.outputs]
     tensors += map(call.operand, names.operands)
+    reaches = [kernels.reach(bound.tensor) for bound in tensors]
+    if names.searches:
+        shape = tensors[len(names.outputs)].tensor.shape
+        tensors.append(Bound(_positions(shape, call.plan.operands[":over"])))
+        reaches.append(2**32)
     rows, along = _nests(call, tensors)
     tiling = _tiling(call, rows, along)
 
     # A binding must hold a piece of the rows together with a stretch along them.
-    reaches = [kernels.reach(bound.tensor) for bound in tensors]
     fits = all(rows.reach(k) + along.reach(k) <= reach for k, reach in enumerate(reaches))
     stretches = list(along.pieces(reaches if fits else [reach * 3 // 4 for reach in reaches]))
     left = [reach - max(each.reach(k) for each in stretches) for k, reach in enumerate(reaches)]
@@ -49,7 +62,7 @@ def launch(call: Call) -> None:
     _check_loops(call, tiling, rows, along, parts)
     most_rows = MAX_COUNT // (parts * tiling.lanes)
     if parts > 1:
-        partial_bytes = 8 * parts * names.reducers
+        partial_bytes = 8 * parts * (names.reducers + names.searches)
         most_rows = min(most_rows, kernels.device.limits.binding_range // partial_bytes)
     for piece in rows.pieces(left, max(most_rows, 1)):
         _reduce(call, tensors, tiling, piece, stretches)
@@ -62,10 +75,9 @@ def _nests(call: Call, tensors: Sequence[Bound]) -> tuple[Nest, Nest]:
     shape = tensors[domain].tensor.shape
     kept = [1 if d in over else n for d, n in enumerate(shape)]
     per_row = [0 if d in over else step for d, step in enumerate(dense_strides(kept))]
-    strides = [
-        per_row if name in names.row_outputs else bound.tensor.strides_in(len(shape))
-        for name, bound in zip([*names.outputs, *names.operands], tensors, strict=True)
-    ]
+    strides = [bound.tensor.strides_in(len(shape)) for bound in tensors]
+    for name in names.row_outputs:
+        strides[names.outputs.index(name)] = per_row
     dims = dims_of(shape, strides)
     rows = in_memory_order([dim for d, dim in enumerate(dims) if d not in over], domain)
     along = in_memory_order([dim for d, dim in enumerate(dims) if d in over], domain)
@@ -73,18 +85,20 @@ def _nests(call: Call, tensors: Sequence[Bound]) -> tuple[Nest, Nest]:
     return Nest.of(rows, starts), Nest.of(along, [0] * len(tensors))
 
 
-def _power_of_two_from(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
+def _positions(shape: Sequence[int], over: Sequence[int]) -> DeviceTensor:
+    """Of each element within its row, for ARGMAX and ARGMIN."""
+    row = [n if d in over else 1 for d, n in enumerate(shape)]
+    return DeviceTensor(None, "int64", row, dense_strides(row))
 
 
 def _tiling(call: Call, rows: Nest, along: Nest) -> _Tiling:
     domain, count = len(call.interface.outputs), along.count
     across = rows.count > 1 and rows.dims[0].strides[domain] < along.dims[0].strides[domain]
     if across:
-        neighbours = min(_power_of_two_from(rows.count), _COALESCED)
-        lanes = min(GROUP_SIZE // neighbours, _power_of_two_from(ceil_div(count, 4)))
+        neighbours = min(power_of_two_from(rows.count), _COALESCED)
+        lanes = min(GROUP_SIZE // neighbours, power_of_two_from(ceil_div(count, 4)))
     else:
-        lanes = _power_of_two_from(max(min(count, _COALESCED), count // 8))
+        lanes = power_of_two_from(max(min(count, _COALESCED), count // 8))
         lanes = min(lanes, GROUP_SIZE)
 
     chain = _LONGEST_CHAIN
@@ -104,8 +118,7 @@ def _passes(call: Call) -> int:
 
 def _loops_per_element(call: Call, nest: Nest) -> int:
     """At most, were no loop unrolled. Leaving a loop counts as an iteration too."""
-    operands = len(call.interface.outputs) + len(call.interface.operands)
-    return 1 + (nest.blocks + 2) * (operands + 2) + call.interface.loop_steps
+    return 1 + (nest.blocks + 2) * (len(nest.starts) + 2) + call.interface.loop_steps
 
 
 def _check_loops(call: Call, tiling: _Tiling, rows: Nest, along: Nest, parts: int) -> None:
@@ -125,7 +138,8 @@ def _reduce(
     is_split = parts > 1
     # A partial result is kept as it is in registers.
     held = "int64" if shader.compute in ("int64", "float64") else "int32"
-    partials = Bound(kernels.empty([names.reducers * rows.count * parts * is_split], held))
+    results = names.reducers + names.searches  # a search keeps a value and a position
+    partials = Bound(kernels.empty([results * rows.count * parts * is_split], held))
 
     def dispatch(stage: int, along: Nest, first_part: int, count: int) -> None:
         bound, starts = [], []

@@ -9,6 +9,9 @@
 #include "indexing.glsl"
 #include "parameters.glsl"
 #include "dtypes.glsl"
+#ifdef OF_HAS_NOISE
+#include "noise.glsl"
+#endif
 
 layout(local_size_x = OF_GROUP_SIZE) in;
 
@@ -19,8 +22,11 @@ layout(local_size_x = OF_GROUP_SIZE) in;
 #define OF_TEXEL 1      // a whole texel, by its index
 #define OF_SPLAT 2      // one element, by its row-major offset, for all lanes
 #define OF_GATHERED 3   // four elements, a stride apart
-#define OF_CONSTANT 4   // a number; the image is never read
-#define OF_POSITIONS 5  // each element is its own offset; the image is never read
+// With these the image is never read, and `extents.xy` holds a 64-bit number instead.
+#define OF_CONSTANT 4   // each element is the number
+#define OF_POSITIONS 5  // each element is its own offset
+#define OF_THRESHOLD 6  // true at offsets below the number
+#define OF_NOISE 7      // the number is the key; 8 takes the second word
 
 struct of_tensor {
     uint dtype, through, access, placement;
@@ -59,8 +65,15 @@ uvec2 of_fetch_element(usampler3D image, of_tensor tensor, uint offset) {
 // `at` counts what the tensor's access says. `position` is that of the result's texel.
 of_texel of_read(usampler3D image, of_tensor tensor, uint at, of_position position) {
     if (tensor.access == OF_CONSTANT) return of_splat(tensor.extents.xy);
-    if (tensor.access == OF_POSITIONS)
-        return of_texel(at + uvec4(0, 1, 2, 3) * tensor.lane_stride, uvec4(0));
+    if (tensor.access >= OF_POSITIONS) {
+        uvec4 lanes = at + uvec4(0, 1, 2, 3) * tensor.lane_stride;
+        if (tensor.access == OF_THRESHOLD) lanes = uvec4(lessThan(lanes, tensor.extents.xxxx));
+#ifdef OF_HAS_NOISE
+        if (tensor.access >= OF_NOISE)
+            OF_LANES(i) lanes[i] = of_noise(tensor.extents.xy, uvec2(0), lanes[i], tensor.access > OF_NOISE);
+#endif
+        return of_texel(lanes, uvec4(0));
+    }
     if (tensor.access == OF_ALIGNED) return of_fetch(image, tensor, position);
     if (tensor.access == OF_TEXEL) return of_fetch(image, tensor, of_position_of(at, tensor.extents));
     of_texel texel = of_splat(of_fetch_element(image, tensor, at));
