@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
@@ -22,6 +22,11 @@ _FIRST_FORM_ID = 9  # OF_FORM_ID(1)
 _WIDEST = 16  # bytes of a uvec4
 _MAX_ROWS = 1024  # of_rows
 _PADDING = (0, 0, 0, 0)
+_KINDS = {
+    "int64": {"bool", *dtypes.INTEGERS},
+    "float32": {"bool", "float16", "bfloat16", "float32"},
+    "float64": {"float64"},
+}
 
 
 class Access(IntEnum):
@@ -137,6 +142,9 @@ class Kernels:
             defines["OF_HAS_NOISE"] = 1
         if shader.compute is not None:
             defines |= self.maths_defines(shader.compute)
+        defines |= kind_defines(
+            [shader.compute, *(d for b in tensors for d in (b.tensor.dtype, b.through))]
+        )
         constants = [_CODES[shader.compute or "float32"], *options]
         constants += [0] * (_FIRST_FORM_ID - len(constants))
         constants += [_form(bound, shader.compute) for bound in tensors]
@@ -174,6 +182,12 @@ class Kernels:
         lead = self.start(tensor, first)
         size = tensor.item_size
         return tensor.buffer.range((first - lead) * size, (lead + count) * size)
+
+
+def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
+    """Tells `of_convert_bound` if the dtypes are all of one kind."""
+    present = {dtype for dtype in used if dtype}
+    return next(({"OF_ONE_KIND": _CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
 
 
 def packed(rows: Sequence[Row]) -> bytes:

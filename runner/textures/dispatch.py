@@ -10,7 +10,7 @@ from functools import cached_property
 from ...generator import dtypes
 from ..arrays import Array
 from ..shaders.indexing import GROUP_SIZE, Row, ceil_div, grid
-from ..shaders.kernels import Kernels, Shader, packed
+from ..shaders.kernels import Kernels, Shader, kind_defines, packed
 from ..vulkan import Image
 from ..vulkan.errors import past_limit
 from .layout import Layout
@@ -107,6 +107,7 @@ class Dispatcher:
             "OF_INDEX_BITS": self._kernels.index_bits(max(highest_coordinate, longest - 1)),
             **{f"OF_FORMAT_{i}": each.layout.format for i, each in enumerate(outputs, 1)},
             **(self._kernels.maths_defines(shader.compute) if shader.compute else {}),
+            **kind_defines([shader.compute, *(d for b in tensors for d in (b.dtype, b.through))]),
         }
         if any(bound.access >= Access.NOISE for bound in inputs):
             defines["OF_HAS_NOISE"] = 1

@@ -10,7 +10,7 @@ OF_INPUT(2, source)
 
 uvec2 converted(uvec2 bits) {
     if (OF_DTYPE(source) == OF_DTYPE(target)) return bits;
-    return of_convert(bits, OF_DTYPE(source), OF_DTYPE(target));
+    return of_convert_bound(bits, OF_DTYPE(source), OF_DTYPE(target));
 }
 
 // The spare column puts the elements of a column in different banks.

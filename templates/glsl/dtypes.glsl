@@ -113,20 +113,29 @@ uvec2 of_int64_of(of_parts parts) {
     return parts.sign != 0 ? of_negate64(size) : size;
 }
 
+uvec2 of_widened_integer(uvec2 bits, uint from) {
+    const int spare = from == OF_INT8 ? 24 : from == OF_INT16 ? 16 : 0;
+    int whole = from <= OF_UINT8 ? int(bits.x & 0xffu) : int(bits.x) << spare >> spare;
+    whole = from == OF_BOOL ? min(whole, 1) : whole;
+    return uvec2(whole, from == OF_INT64 ? bits.y : uint(whole >> 31));
+}
+
+// A 16-bit float becomes a float32; the low word of a wider one stays as it is.
+uint of_widened_float(uint bits, uint from) {
+    const uint of_float16 = of_widen_float16(bits);
+    return from == OF_FLOAT16 ? of_float16 : bits << (from == OF_BFLOAT16 ? 16 : 0);
+}
+
+uvec2 of_narrowed(uint single, uint to) {
+    if (to == OF_FLOAT16) return uvec2(of_narrow_float16(single), 0);
+    return uvec2(to == OF_BFLOAT16 ? of_narrow_bfloat16(single) : single, 0);
+}
+
 // Bits above the dtype's size are ignored in the argument, and arbitrary in the result.
 uvec2 of_convert(uvec2 bits, uint from, uint to) {
     if (from == to && from != OF_BOOL) return bits;
-
-    // Widen to int64, float32 or float64.
     const bool from_float = from >= OF_FLOAT16;
-    if (from <= OF_UINT8) bits.x &= 0xffu;
-    if (from == OF_BOOL) bits.x = uint(bits.x != 0);
-    if (from == OF_INT8) bits.x = uint(bitfieldExtract(int(bits.x), 0, 8));
-    if (from == OF_INT16) bits.x = uint(bitfieldExtract(int(bits.x), 0, 16));
-    if (from < OF_INT64) bits.y = uint(int(bits.x) >> 31);
-    if (from == OF_FLOAT16) bits.x = of_widen_float16(bits.x);
-    if (from == OF_BFLOAT16) bits.x <<= 16;
-
+    bits = from_float ? uvec2(of_widened_float(bits.x, from), bits.y) : of_widened_integer(bits, from);
     if (to == OF_BOOL) {
         const uint high = from == OF_FLOAT64 ? bits.y << 1 : from_float ? 0u : bits.y;
         const uint low = from_float && from != OF_FLOAT64 ? bits.x << 1 : bits.x;
@@ -142,9 +151,27 @@ uvec2 of_convert(uvec2 bits, uint from, uint to) {
 
     if (from < OF_INT32) bits.x = floatBitsToUint(float(int(bits.x)));
     else if (!from_float || from == OF_FLOAT64) bits.x = of_float32_of(parts);
-    if (to == OF_FLOAT16) bits.x = of_narrow_float16(bits.x);
-    if (to == OF_BFLOAT16) bits.x = of_narrow_bfloat16(bits.x);
-    return uvec2(bits.x, 0);
+    return of_narrowed(bits.x, to);
 }
+
+// of_convert, between two of the dtypes that the dispatch has: its tensors' and OF_COMPUTE. A driver
+// may inline every path before it drops any, so the host says when the dtypes are of one kind.
+#if !defined(OF_ONE_KIND)
+#define of_convert_bound of_convert
+#elif OF_ONE_KIND == OF_FLOAT64
+#define of_convert_bound(bits, from, to) (bits)
+#elif OF_ONE_KIND == OF_FLOAT32  // and the narrower floats, and bool
+uvec2 of_convert_bound(uvec2 bits, uint from, uint to) {
+    if (from == to && from != OF_BOOL) return bits;
+    uint single = of_widened_float(bits.x, from);
+    if (from == OF_BOOL) single = floatBitsToUint(float((bits.x & 0xffu) != 0));
+    return to == OF_BOOL ? uvec2(single << 1 != 0, 0) : of_narrowed(single, to);
+}
+#else  // the integers and bool
+uvec2 of_convert_bound(uvec2 bits, uint from, uint to) {
+    const uvec2 wide = of_widened_integer(bits, from);
+    return to == OF_BOOL ? uvec2((wide.x | wide.y) != 0, 0) : wide;
+}
+#endif
 
 #endif

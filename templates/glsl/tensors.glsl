@@ -132,12 +132,14 @@ uint of_pack_bytes(uvec4 lanes) {
 #ifdef OF_MATHS_GLSL
 #define OF_LOADERS(name)                                                                          \
     of_real decode_##name(uvec2 bits) {                                                           \
-        const uvec2 rounded = of_convert(bits, OF_DTYPE(name), OF_THROUGH(name));                 \
-        return of_real_of(of_convert(rounded, OF_THROUGH(name), OF_COMPUTE));                     \
+        const uvec2 rounded = of_convert_bound(bits, OF_DTYPE(name), OF_THROUGH(name));           \
+        return of_real_of(of_convert_bound(rounded, OF_THROUGH(name), OF_COMPUTE));               \
     }                                                                                             \
     of_real load_##name(uint at) { return decode_##name(read_##name(at)); }
 #define OF_STORERS(name)                                                                          \
-    uvec2 encode_##name(of_real a) { return of_convert(of_words(a), OF_COMPUTE, OF_DTYPE(name)); } \
+    uvec2 encode_##name(of_real a) {                                                              \
+        return of_convert_bound(of_words(a), OF_COMPUTE, OF_DTYPE(name));                         \
+    }                                                                                             \
     void store_##name(uint at, of_real a) { write_##name(at, encode_##name(a)); }
 #else
 #define OF_LOADERS(name)

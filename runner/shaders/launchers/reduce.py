@@ -137,7 +137,7 @@ def _reduce(
     parts = sum(map(tiling.parts, stretches))
     is_split = parts > 1
     # A partial result is kept as it is in registers.
-    held = "int64" if shader.compute in ("int64", "float64") else "int32"
+    held = shader.compute if shader.compute in ("int64", "float32", "float64") else "int32"
     results = names.reducers + names.searches  # a search keeps a value and a position
     partials = Bound(kernels.empty([results * rows.count * parts * is_split], held))
 

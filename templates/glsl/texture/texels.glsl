@@ -124,8 +124,8 @@ of_texel of_read(usampler3D image, of_tensor tensor, uint at, of_position positi
 of_real4 of_decode(of_tensor tensor, of_texel texel) {
     of_real4 values;
     OF_LANES(lane) {
-        const uvec2 rounded = of_convert(of_lane(texel, lane), tensor.dtype, tensor.through);
-        values[lane] = of_real_of(of_convert(rounded, tensor.through, OF_COMPUTE));
+        const uvec2 rounded = of_convert_bound(of_lane(texel, lane), tensor.dtype, tensor.through);
+        values[lane] = of_real_of(of_convert_bound(rounded, tensor.through, OF_COMPUTE));
     }
     return values;
 }
@@ -133,7 +133,7 @@ of_real4 of_decode(of_tensor tensor, of_texel texel) {
 of_texel of_encode(of_tensor tensor, of_real4 values) {
     of_texel texel;
     OF_LANES(lane) {
-        const uvec2 bits = of_convert(of_words(values[lane]), OF_COMPUTE, tensor.dtype);
+        const uvec2 bits = of_convert_bound(of_words(values[lane]), OF_COMPUTE, tensor.dtype);
         texel.low[lane] = bits.x;
         texel.high[lane] = bits.y;
     }
