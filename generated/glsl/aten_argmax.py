@@ -9,5 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('self',),
     row_outputs=('out',),
     reducers=1,
+    searches=1,
     reducing_passes=1,
 )

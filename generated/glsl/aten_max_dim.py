@@ -9,5 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('self',),
     row_outputs=('values', 'indices'),
     reducers=2,
+    searches=1,
     reducing_passes=1,
 )
