@@ -7,7 +7,7 @@ from registries import load
 import opforge
 from opforge.runner.arrays import NUMPY_DTYPES
 
-ARGS = "size: list[int], up: list[int], down: list[int], pad: list[int], taps: list[int], gap: list[int]"
+ARGS = ", ".join(f"{name}: list[int]" for name in ["size", "up", "down", "pad", "taps", "gap"])
 SHAPE = "x.shape[:-len(size)] + size"
 WINDOW = """axes: len(size)
       start: o * down[a] // up[a] - pad[a]"""
