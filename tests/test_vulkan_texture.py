@@ -346,17 +346,17 @@ def resident_bytes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("backend", ["vulkan", BACKEND])
-def test_10000_calls_leak_no_memory_or_handles(backend, device):
+def test_10000_calls_leak_no_memory_or_handles(device):
     operands = [whole(1, 5, n) for n in range(1, 11)]
 
     def state_after(rounds):
         for x in operands * rounds:
-            opforge.call("add.Tensor", x, x, backend=backend)
+            for backend in ("vulkan", BACKEND):
+                opforge.call("add.Tensor", x, x, backend=backend)
         gc.collect()
         return device.usage(), sys.getallocatedblocks(), resident_bytes()
 
-    before, after = state_after(30), state_after(1000)
+    before, after = state_after(30), state_after(500)
     assert after[0] == before[0]
-    assert after[1] - before[1] < 1000
-    assert after[2] - before[2] < 2 << 20
+    assert after[1] - before[1] < 500
+    assert after[2] - before[2] < 1 << 20

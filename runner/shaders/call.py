@@ -87,33 +87,27 @@ class Call:
         """An operand by name, or any tensor of the plan. If it stands for a number, that is
         converted to each of `number_dtypes` in turn, or else to the tensor's own dtype."""
         view = self.view(which, *number_dtypes)
-        return (
-            self.kernels.dense(view)
-            if min(view.strides_in(len(view.shape)), default=0) < 0
-            else view
-        )
+        runs_backwards = any(step < 0 for step in view.strides_in(len(view.shape)))
+        return self.kernels.dense(view) if runs_backwards else view
 
     def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
-        """Like `tensor`, but one that runs backwards is not copied to spare the caller that."""
+        """Like `tensor`, but with any negative strides left as they are."""
         tensor: Tensor = self.plan.operands[which] if isinstance(which, str) else which
+        layout = tensor.dtype, tensor.shape, tensor.strides
         if tensor.is_positions:
-            return DeviceTensor(
-                None, tensor.dtype, tensor.shape, tensor.strides, 0, tensor.made_from
-            )
+            return DeviceTensor(None, *layout, made_from=tensor.made_from)
         if tensor.number is not None:
             held = self.kernels.upload(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
             return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
         if tensor.view is None:
-            return DeviceTensor(
-                self._value(tensor).buffer, tensor.dtype, tensor.shape, tensor.strides
-            )
+            return DeviceTensor(self._value(tensor).buffer, *layout)
         base = self.view(tensor.view.base)
         if tensor.view.kind == "flat" and not base.is_row_major:
             base = self.kernels.dense(base)
         offset = base.offset + skipped_by(tensor.view, base.strides)
         if tensor.view.kind == "parts":
             offset *= base.item_size // dtypes.ITEM_SIZE[tensor.dtype]
-        return DeviceTensor(base.buffer, tensor.dtype, tensor.shape, tensor.strides, offset)
+        return DeviceTensor(base.buffer, *layout, offset)
 
     def operand(self, name: str, may_reverse: bool = False) -> Bound:
         """A formula's operand, rounded as the C kernels round it."""

@@ -67,7 +67,7 @@ class Bound:
 
 class Dispatcher:
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self.kernels = kernels
         self.device = kernels.device
         self.batch = kernels.batch
 
@@ -104,9 +104,10 @@ class Dispatcher:
         layouts = [bound.texture.layout for bound in tensors if bound.texture]
         longest = max(max(each.extents + (each.unfolded if folds else ())) for each in layouts)
         defines: dict[str, int | str] = {
-            "OF_INDEX_BITS": self._kernels.index_bits(max(highest_coordinate, longest - 1)),
+            **shader.defines,
+            "OF_INDEX_BITS": self.kernels.index_bits(max(highest_coordinate, longest - 1)),
             **{f"OF_FORMAT_{i}": each.layout.format for i, each in enumerate(outputs, 1)},
-            **(self._kernels.maths_defines(shader.compute) if shader.compute else {}),
+            **(self.kernels.maths_defines(shader.compute) if shader.compute else {}),
             **kind_defines([shader.compute, *(d for b in tensors for d in (b.dtype, b.through))]),
         }
         if any(bound.access >= Access.NOISE for bound in inputs):

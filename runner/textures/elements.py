@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...generator.tensor import Tensor, dense_strides
+from ..shaders.elements import WIDE_FROM
 from ..shaders.indexing import Nest, ceil_div, dims_of
 from ..shaders.kernels import Shader
 from ..vulkan import GLSL
@@ -49,6 +50,7 @@ def for_each_texel(
     nest = Nest.of(dims_of(texels, strides)[::-1], starts)
     bound = [each for each, _ in reads]
     rows = nest.rows(starts)
+    shader = dispatcher.kernels.suited(shader, is_short=nest.count * LANES < WIDE_FROM)
     dispatcher.dispatch(shader, outputs, bound, rows, nest.count, nest.highest_coordinate)
 
 

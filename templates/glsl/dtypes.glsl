@@ -122,8 +122,7 @@ uvec2 of_widened_integer(uvec2 bits, uint from) {
 
 // A 16-bit float becomes a float32; the low word of a wider one stays as it is.
 uint of_widened_float(uint bits, uint from) {
-    const uint of_float16 = of_widen_float16(bits);
-    return from == OF_FLOAT16 ? of_float16 : bits << (from == OF_BFLOAT16 ? 16 : 0);
+    return from == OF_FLOAT16 ? of_widen_float16(bits) : bits << (from == OF_BFLOAT16 ? 16 : 0);
 }
 
 uvec2 of_narrowed(uint single, uint to) {

@@ -22,7 +22,7 @@ from ..indexing import (
 from ..kernels import Bound, Kernels, Shader
 from ..tensors import DeviceTensor
 
-_SOURCE = GLSL / "scatter.comp"
+SOURCE = GLSL / "scatter.comp"
 _BUSY_INVOCATIONS = 1 << 15  # enough to fill a GPU
 _SOFTWARE_LANES = 8  # each lane looks at all the others, which costs a CPU more than it gains
 _MOST_TILES = 1 << 12  # of one dispatch; each waits for memory, and drivers have watchdogs
@@ -40,19 +40,20 @@ def launch(call: Call) -> None:
     source, picks = call.tensor("from", result.dtype), Bound(call.tensor("index"))
     if not operands["add"]:
         bits = [Bound(tensor) for tensor in as_bits(result, source)]
-        _scatter(kernels, Shader(_SOURCE), [*bits, picks], operands["dim"])
+        scatter(kernels, Shader(SOURCE), [*bits, picks], operands["dim"])
         return
     compute, sums = call.plan.compute, result
     if compute != result.dtype:  # so that each sum is rounded once
         assert compute is not None
         sums = kernels.dense(result, compute)
     tensors = [Bound(sums), Bound(source, result.dtype), picks]
-    _scatter(kernels, Shader(_SOURCE, compute), tensors, operands["dim"])
+    scatter(kernels, Shader(SOURCE, compute), tensors, operands["dim"])
     if sums is not result:
         kernels.copy(sums, result)
 
 
-def _scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) -> None:
+def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) -> None:
+    """`tensors` are the target, the source and the picks. The shader adds if it computes."""
     target, source, picks = (bound.tensor for bound in tensors)
     if (size := target.shape[dim]) >= 2**32:
         raise past_limit(f"a dim of {size} elements is indexed", "32-bit index limit", 2**32)
