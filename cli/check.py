@@ -1,61 +1,49 @@
-"""`opforge check`: drawn calls, valid and invalid, on each chosen op and backend."""
+"""`opforge check`: drawn or recorded calls, valid and invalid, on each chosen op and backend."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import Unsupported
+from ..generator.errors import BadInput, OpError, Unsupported
 from .options import Json, Patterns, Registry, Seed, complete_backend, open_catalog
-from .output import counted, print_json, print_table, progress, say
+from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
-    from ..runner.checking.check import Failure, Report
+    from ..runner.catalog import Catalog
+    from ..runner.checking.case_files import Recorded
+    from ..runner.op import Op
 
-_FAILURES_SHOWN = 3  # for each op and backend
-
-
-@dataclass(frozen=True)
-class Outcome:
-    op: str
-    backend: str
-    valid: Report
-    invalid: Report
-
-    @property
-    def failures(self) -> list[Failure]:
-        return self.valid.failures + self.invalid.failures
-
-    @property
-    def unsupported(self) -> int:
-        return self.valid.unsupported + self.invalid.unsupported
-
-    @property
-    def status(self) -> str:
-        """Refusals alone make no pass: both sides of that comparison come from the registry."""
-        if self.failures:
-            return "FAIL"
-        if self.valid.compared:
-            return "ok"
-        if self.valid.expected:
-            return "expected to fail"
-        return "not checked: no reference" if self.valid.unchecked else "unsupported"
+MOST_JOBS = 256
 
 
 def check(
     patterns: Patterns = None,
     backend: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--backend",
             "-b",
-            metavar="NAME|all",
-            help="Where to run; `all` is every backend but the reference, which is the judge.",
+            metavar="NAME,...|all",
+            help="Where to run (cpu); `all` is every backend but the reference.",
             autocompletion=complete_backend,
         ),
-    ] = "cpu",
+    ] = None,
+    impl: Impl = None,
+    against: Against = None,
+    cases: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Replay the calls of a .jsonl or .jsonl.xz file."),
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="NAME,...", help="Only calls of these dtypes.")
+    ] = None,
+    valid_only: Annotated[
+        bool, typer.Option("--valid-only", help="Leave out the calls that must be refused.")
+    ] = False,
     seed: Seed = 0,
     count: Annotated[
         int | None,
@@ -65,100 +53,184 @@ def check(
     ] = None,
     only: Annotated[
         int | None,
+        typer.Option(metavar="N", min=0, help="Just the calls with this number, or on this line."),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Go on drawing calls for this long, and no longer."),
+    ] = None,
+    jobs: Annotated[
+        int | None,
         typer.Option(
-            metavar="N", min=0, help="Draw just the calls with this number, to rerun one."
+            "--jobs", "-j", metavar="N", min=1, max=MOST_JOBS, help="Workers (one for each core)."
         ),
+    ] = None,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", show_default=False, help="Run part I of N, from 1.")
+    ] = "1/1",
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="After this a call has hung (120; 20 for --impl)."),
+    ] = None,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Build our C with ASan and UBSan.")
+    ] = False,
+    no_shrink: Annotated[
+        bool, typer.Option("--no-shrink", help="Report failures as they were drawn.")
+    ] = False,
+    failures: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where shrunk failures are saved (the cache)."),
+    ] = None,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a JUnit XML report as well.")
     ] = None,
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Check ops on drawn calls: results against the reference, and refusals against the rules."""
-    from ..runner.backends import BACKENDS, get_backend
-    from ..runner.checking.check import DEFAULT_COUNT, check_invalid, check_valid
-    from ..runner.checking.expected_failures import expected_failures, naming_no_op
+    """Check ops on drawn calls: results against the reference, and refusals against the rules.
 
-    names = [name for name in BACKENDS if name != "reference"] if backend == "all" else [backend]
-    backends = [get_backend(name) for name in names]
+    A failure is shrunk, saved, and printed with a command that reruns it.
+
+    \b
+      opforge check gelu 'split*' --backend all
+      opforge check _softmax --impl kernels.py:softmax --dtype f32 --valid-only
+      opforge check --sanitize --shard 1/4 --junit report.xml
+    """
+    from ..runner.checking.campaign import Check, Selection, run_checks, select
+    from ..runner.checking.check import DEFAULT_COUNT
+    from ..runner.checking.expected_failures import expected_failures, naming_no_op
+    from ..runner.checking.worker import Target
+    from ..runner.checking.workers import Nursery
+    from ..runner.settings import usable_cores
+    from .check_progress import progress_bar
+    from .check_report import Summary
+
+    require_one_target(backend, impl, against)
+    require_seconds("--budget", budget)
+    require_seconds("--timeout", timeout)
+    _require_places(junit, failures)
+    names = _target_names(backend, impl, sanitize)
+    if impl and ":" in impl and not patterns and not cases:
+        raise BadInput(f"name the op that {impl} implements: opforge check OP --impl {impl}")
+
     catalog = open_catalog(registry)
     ops = catalog.select(patterns or [])
+    recorded = _recorded(cases, catalog, ops if patterns else None) if cases else {}
+    selection = Selection(
+        seed=seed,
+        count=count or (None if budget or cases else DEFAULT_COUNT),
+        only=only,
+        dtypes=_dtype_names(dtype or []),
+        valid_only=valid_only,
+        shard=_shard(shard),
+        file=cases,
+        recorded=recorded,
+    )
+    ops = [op for op in ops if next(selection.tickets(op), None)]
+    if not ops:
+        raise BadInput(_why_no_calls(cases, patterns, selection.dtypes, only, valid_only))
     stray = [
         advice
         for path in dict.fromkeys(op.registry for op in ops)
         for name in names
         for advice in naming_no_op(expected_failures(path, name), catalog.names)
     ]
-    first, count = (0, count or DEFAULT_COUNT) if only is None else (only, 1)
-    pairs = [(op, each) for op in ops for each in backends]
-    outcomes = [
-        Outcome(
-            op.schema.name.removeprefix("aten::"),
-            each.name,
-            check_valid(op, each, seed, count, first=first),
-            check_invalid(op, each, seed, count, first=first),
-        )
-        for op, each in progress(pairs, "checking", lambda pair: pair[0].schema.short_name)
-    ]
 
-    failed = bool(stray) or any(outcome.failures for outcome in outcomes)
-    passed = not failed and any(outcome.valid.compared for outcome in outcomes)
-    if as_json:
-        checks = [{"status": outcome.status, **asdict(outcome)} for outcome in outcomes]
-        print_json(
-            {
-                "passed": passed,
-                "seed": seed,
-                **_totals(outcomes),
-                "stray_expected_failures": stray,
-                "checks": checks,
-            }
-        )
-    else:
-        _print_report(outcomes, stray, passed)
-    if failed:
+    targets = [Target(name, impl is not None, against, registry) for name in names]
+    options = ["--sanitize"] * sanitize + ["--timeout", f"{timeout or 0:g}"] * bool(timeout)
+    checks = select([Check(op, t, options, timeout) for op in ops for t in targets], selection)
+    with Nursery(targets, sanitize) as nursery:
+        with progress_bar(checks, selection, budget) as advance:
+            run_checks(nursery, checks, selection, jobs or usable_cores(), budget, advance)
+        if not no_shrink and any(each.tally.failures for each in checks):
+            from .check_failures import Shrinking
+
+            Shrinking(nursery, catalog, failures, sanitize).apply(checks)
+
+    summary = Summary(checks, selection, stray, budget)
+    summary.print_json() if as_json else summary.print_text()
+    if junit:
+        from .check_junit import write_junit
+
+        write_junit(junit, summary)
+    if summary.failed:
         raise typer.Exit(1)
-    if not passed:
-        reason = outcomes[0].valid.unsupported_reason or f"{outcomes[0].op} has no reference"
-        raise Unsupported(f"no result was compared: {reason}")
+    if not summary.passed:
+        raise Unsupported(f"no result was compared: {summary.why_nothing_was_compared()}")
 
 
-def _totals(outcomes: list[Outcome]) -> dict[str, int]:
-    return {
-        "compared": sum(outcome.valid.compared for outcome in outcomes),
-        "refusals": sum(outcome.invalid.compared for outcome in outcomes),
-        "unsupported": sum(outcome.unsupported for outcome in outcomes),
-        "unchecked": sum(outcome.valid.unchecked for outcome in outcomes),
-        "expected_failures": sum(outcome.valid.expected for outcome in outcomes),
-        "failed": sum(len(outcome.failures) for outcome in outcomes),
-    }
+def _target_names(backend: str | None, impl: str | None, sanitize: bool) -> list[str]:
+    from ..runner.backends import BACKENDS, get_backend
+    from ..runner.backends.native import NativeBackend
+
+    if impl:
+        if sanitize:
+            raise BadInput("--sanitize builds our own C, so it does not go with --impl")
+        return [impl]
+    if backend == "all":
+        names = [name for name in BACKENDS if name != "reference"]
+        return [n for n in names if not sanitize or isinstance(get_backend(n), NativeBackend)]
+    names = list(dict.fromkeys(("cpu" if backend is None else backend).split(",")))
+    for name in names:
+        if not isinstance(get_backend(name), NativeBackend) and sanitize:
+            raise BadInput(f"--sanitize builds our C, and the {name} backend runs none")
+    return names
 
 
-def _print_report(outcomes: list[Outcome], stray: list[str], passed: bool) -> None:
-    rows = [["op", "backend", "results", "refusals", "unsupported", "failed", "status"]]
-    for each in outcomes:
-        counts = (each.valid.compared, each.invalid.compared, each.unsupported, len(each.failures))
-        rows.append([each.op, each.backend, *map(str, counts), each.status])
-    print_table(rows)
-    say()
-    for each in outcomes:
-        for failure in each.failures[:_FAILURES_SHOWN]:
-            say(("FAIL", "bad"), str(failure).removeprefix("FAIL"))
-        if (hidden := len(each.failures) - _FAILURES_SHOWN) > 0:
-            say(f"  and {hidden} more of {each.op} on {each.backend}; --json lists them all")
-        if passed and each.valid.unsupported_reason:
-            say(f"unsupported: {each.op} on {each.backend}: {each.valid.unsupported_reason}")
-    for advice in stray:
-        say(("FAIL", "bad"), f" {advice}")
+def _require_places(junit: Path | None, failures: Path | None) -> None:
+    """Now, and not after a long run."""
+    if junit and not junit.parent.is_dir():
+        raise BadInput(f"cannot save to {junit}: there is no folder {junit.parent}")
+    if junit and junit.exists() and not junit.is_file():
+        raise BadInput(f"cannot save to {junit}: it is not a regular file")
+    if failures and failures.exists() and not failures.is_dir():
+        raise BadInput(f"--failures needs a folder, but {failures} is a file")
 
-    totals = _totals(outcomes)
-    parts = [
-        f"{counted(totals['compared'], 'result')} and {counted(totals['refusals'], 'refusal')} "
-        f"compared, {totals['failed']} failed"
-    ]
-    if totals["expected_failures"]:
-        parts.append(f"{totals['expected_failures']} expected to fail")
-    if totals["unsupported"]:
-        parts.append(f"{totals['unsupported']} unsupported")
-    if totals["unchecked"]:
-        parts.append(f"{totals['unchecked']} not checked for want of a reference")
-    verdict = "passed" if passed else "failed" if totals["failed"] or stray else "not checked"
-    say((verdict, "good" if passed else "bad"), f": {', '.join(parts)}")
+
+def _dtype_names(words: list[str]) -> tuple[str, ...]:
+    from .word_values import Misread, read_dtype
+
+    try:
+        names = [read_dtype(item.strip()).name for word in words for item in word.split(",")]
+    except Misread as cause:
+        raise BadInput(f"--dtype: {cause}") from None
+    return tuple(dict.fromkeys(names))
+
+
+def _shard(word: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", word.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise BadInput(f"--shard is '{word}', but must be I/N with I from 1 to N, such as 1/4")
+    return int(match[1]), int(match[2])
+
+
+def _recorded(path: Path, catalog: Catalog, chosen: list[Op] | None) -> dict[str, list[Recorded]]:
+    """By the op's full name. Once ops are named, the file may hold others that nobody knows."""
+    from ..runner.checking.case_files import read_cases
+
+    by_op: dict[str, list[Recorded]] = {}
+    for case in read_cases(path):
+        name = case.fields["op"]
+        try:
+            name = name if name in catalog.names else catalog.op(name).schema.name
+        except OpError as error:
+            if chosen is None:
+                raise BadInput(f"{path}:{case.index}: {error}") from None
+        by_op.setdefault(name, []).append(case)
+    return by_op
+
+
+def _why_no_calls(
+    cases: Path | None,
+    patterns: list[str] | None,
+    dtypes: tuple[str, ...],
+    only: int | None,
+    valid_only: bool,
+) -> str:
+    named = " or ".join(patterns or [])
+    if cases is None:
+        return f"--dtype matches nothing: no call of {named or 'any op'} is {' or '.join(dtypes)}"
+    wanted = [f"of {named}"] * bool(named) + [f"with {' or '.join(dtypes)}"] * bool(dtypes)
+    wanted += [f"on line {only}"] * (only is not None)
+    return f"{cases} holds no {'valid ' * valid_only}call {' '.join(wanted)}".rstrip()

@@ -10,21 +10,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput
+from .crash_guard import CrashGuard
 from .options import (
-    BackendName,
     Explain,
     Json,
     NoFold,
     Registry,
     Seed,
     Subject,
+    complete_backend,
     complete_words,
     is_program,
     open_catalog,
 )
 from .output import say
+from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
+    from ..runner.backends import Backend
     from ..runner.catalog import Catalog
     from ..runner.op import Op
 
@@ -39,7 +42,18 @@ def run(
             autocompletion=complete_words,
         ),
     ] = None,
-    backend: BackendName = "cpu",
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            "--backend",
+            "-b",
+            metavar="NAME",
+            help="Where to run (cpu).",
+            autocompletion=complete_backend,
+        ),
+    ] = None,
+    impl: Impl = None,
+    against: Against = None,
     seed: Seed = 0,
     no_check: Annotated[bool, typer.Option("--no-check", help="Skip the reference.")] = False,
     save: Annotated[
@@ -55,6 +69,9 @@ def run(
     ] = None,
     atol: Annotated[
         float | None, typer.Option(metavar="X", help="The absolute error allowed by --expect.")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Fail if it has not answered by then.")
     ] = None,
     explain: Explain = False,
     no_fold: NoFold = False,
@@ -74,25 +91,44 @@ def run(
     \b
       opforge run add.Tensor 2x3 3 alpha=2 --save y.npy
       opforge run split_with_sizes_copy 2x3 1,2 dim=1 out=2x4,2x2
+      opforge run gelu 2x3 --impl kernels.py:gelu --against torch
       opforge run block.ops x=x.npy --backend tosa --explain
     """
+    require_seconds("--timeout", timeout)
+    guard = CrashGuard(timeout, as_json)
+
     from ..runner.backends import get_backend
     from ..runner.tensor_files import check_target, save_tensors
     from . import run_once, run_report, subjects
+    from .judged_call import JudgedCall
     from .words import example_words, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
+    if against and (expect is not None or no_check):
+        raise BadInput("--against names a judge, so it goes with neither --expect nor --no-check")
+    if is_program(name) and (impl or against not in (None, "reference")):
+        raise BadInput("--impl and --against take a single call, not a program")
+    require_one_target(backend, impl, against)
     if save:
         check_target(save)
-    chosen = get_backend(backend)
+    if impl:
+        from ..runner.peers import load_peer
+
+        with guard.loading(impl):
+            chosen: Backend = load_peer(impl)
+    else:
+        chosen = get_backend(backend or "cpu")
     catalog = open_catalog(registry)
     options: dict[str, object] = {
         "--backend": None if backend == "cpu" else backend,
+        "--impl": impl,
+        "--against": against,
         "--seed": seed or None,
         "--registry": registry,
         "--expect": expect,
         "--rtol": rtol,
         "--atol": atol,
+        "--timeout": timeout and f"{timeout:g}",
     }
 
     spelled = [shlex.quote(word.strip()) for word in words or []]
@@ -110,9 +146,9 @@ def run(
             say(line)
     else:
         op, arguments = read_call(catalog, name, words or [], seed)
-        subject = subjects.Call(op, arguments)
+        subject = JudgedCall(op, arguments, chosen, against, guard.judging)
         spelled = spelled or example_words(op, seed)
-        command = " ".join(["opforge run", _shortest_name(catalog, op), *spelled, *flags])
+        command = " ".join(["opforge run", shortest_name(catalog, op), *spelled, *flags])
         if not words and not as_json:
             say((command, "bold"))
         if explain and not as_json:
@@ -120,14 +156,18 @@ def run(
     if save:
         check_target(save, subject.result_dtypes())
 
-    if expect:
-        outcome = run_once.against_file(subject, chosen, expect, rtol, atol)
-    elif no_check:
-        outcome = replace(subject.run(chosen), basis="--no-check was given")
-    else:
-        outcome = subject.against_reference(chosen)
-    seconds = None if outcome.failed else run_once.warm_seconds(subject, chosen)
+    with guard.running(subject.title, subject.identity, chosen.name, command):
+        if expect:
+            outcome = run_once.against_file(subject, chosen, expect, rtol, atol)
+        elif no_check:
+            outcome = replace(subject.run(chosen), basis="--no-check was given")
+        else:
+            outcome = subject.against_reference(chosen)
+        is_timed = not outcome.failed and (outcome.comparison or outcome.tensors)
+        seconds = run_once.warm_seconds(subject, chosen) if is_timed else None
 
+    if outcome.failed and not outcome.tensors:
+        save = None
     saved = outcome.tensors_for(save) if save else {}
     if save:
         save_tensors(save, saved)
@@ -154,7 +194,7 @@ def _check_options(expect: str | None, no_check: bool, limits: dict[str, float |
             raise BadInput(f"{option} is {limit}, but must be finite and not negative")
 
 
-def _shortest_name(catalog: Catalog, op: Op) -> str:
+def shortest_name(catalog: Catalog, op: Op) -> str:
     short = op.schema.short_name
     is_unique = sum(name.partition("::")[2] == short for name in catalog.names) == 1
     return short if is_unique else op.schema.name

@@ -56,7 +56,8 @@ class Report:
             say(("ran", "note"), f"{where}not checked, as {basis}{took}")
         elif not comparison.ok:
             say(("FAIL", "bad"), f"{where}{comparison.problem}")
-            say(f"  largest error {comparison.largest_error:.3g}, against {basis}")
+            if self.outcome.tensors:
+                say(f"  largest error {comparison.largest_error:.3g}, against {basis}")
             say(f"  rerun: {self.command}")
         elif self._has_values():
             error = f"largest error {comparison.largest_error:.3g}"

@@ -24,13 +24,13 @@ from .word_values import (
     list_items,
     quoted,
     read_dtype,
+    read_element,
     read_int,
-    read_scalar,
 )
 
 _FORMS = "write a tensor as 2x3, f16:2x3, 'f32[]', @1,2,3, x.npy, d.npz:name or w.safetensors:name"
 # With no dtype in its word, a tensor gets the first of these that its parameter allows.
-_NATURAL_DTYPES = ("float32", "float64", "int64", "bool", "int32", *dtypes.ALL)
+_NATURAL_DTYPES = ("float32", "float64", "int64", "bool", "int32", *dtypes.ITEM_SIZE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RandomTensor:
 
     def hollow(self) -> Array:
         """The same shape and dtype, over a single element."""
-        return np.ndarray(self.shape, self.dtype, bytearray(8), strides=[0] * len(self.shape))
+        return np.ndarray(self.shape, self.dtype, bytearray(16), strides=[0] * len(self.shape))
 
 
 TensorWord = RandomTensor | TensorFile | Array | Number
@@ -71,6 +71,8 @@ def read_tensors(word: str, param: Param) -> list[TensorWord | None]:
     for item, following in pairwise(items):
         if "@" in item and not item.endswith(("]", ")")) and is_number(following):
             raise Misread("in a list, typed-in values need brackets, as in 'i64@[0,2],i64@[1]'")
+    if not param.holes and any(map(is_none, items)):
+        raise Misread("this list cannot hold none")
     return [None if is_none(item) else read_tensor(item, param) for item in items]
 
 
@@ -111,8 +113,11 @@ def _typed_in(head: str, text: str, param: Param) -> Array | Number:
     dtype, shape = _dtype_and_shape(head)
     nested_shape, values = _nested_values(text, 1)
     is_one_number = len(values) == 1 and "," not in text and not is_bracketed(text)
-    if is_one_number and not head:
-        return values[0]
+    if is_one_number and not head and not isinstance(values[0], complex):
+        number: Number = values[0]
+        return number
+    if dtype is None and any(isinstance(value, complex) for value in values):
+        dtype = NUMPY_DTYPES["complex64"]
     if shape is None:
         shape = () if is_one_number and param.pattern == () else nested_shape
     if dtype is None:
@@ -125,13 +130,13 @@ def _typed_in(head: str, text: str, param: Param) -> Array | Number:
     return _to_array(values, dtype).reshape(shape)
 
 
-def _nested_values(text: str, depth: int) -> tuple[tuple[int, ...], list[Number]]:
+def _nested_values(text: str, depth: int) -> tuple[tuple[int, ...], list[Any]]:
     """The shape of a list of lists, and its values in row-major order."""
     if depth > MAX_RANK:
         raise Misread(f"its brackets nest too deep: the limit on rank is {MAX_RANK}")
     items = list_items(text)
     if not any(map(is_bracketed, items)):
-        return (len(items),), [read_scalar(item) for item in items]
+        return (len(items),), [read_element(item) for item in items]
     if not all(map(is_bracketed, items)):
         raise Misread(f"{quoted(text)} mixes numbers and lists")
     rows = [_nested_values(item, depth + 1) for item in items]
@@ -141,11 +146,13 @@ def _nested_values(text: str, depth: int) -> tuple[tuple[int, ...], list[Number]
     return (len(rows), *rows[0][0]), [value for _, values in rows for value in values]
 
 
-def _to_array(values: list[Number], dtype: np.dtype[Any]) -> Array:
+def _to_array(values: list[Any], dtype: np.dtype[Any]) -> Array:
     """Rounds to a float dtype, but never wraps, truncates or overflows."""
     name = DTYPE_NAMES[dtype]
-    if name in dtypes.FLOATS:
-        exact = np.array(values, np.float64)
+    if name not in dtypes.COMPLEX and (odd := [v for v in values if isinstance(v, complex)]):
+        misfits = odd
+    elif name in dtypes.FLOATS or name in dtypes.COMPLEX:
+        exact = np.array(values, np.complex128 if name in dtypes.COMPLEX else np.float64)
         with np.errstate(over="ignore"):
             array = exact.astype(dtype)
         misfits = exact[np.isinf(array) & np.isfinite(exact)].tolist()

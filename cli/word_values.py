@@ -109,11 +109,29 @@ def read_ints(word: str) -> list[int]:
     return [read_int(item) for item in list_items(word)]
 
 
+def read_floats(word: str) -> list[float]:
+    return [read_float(item) for item in list_items(word)]
+
+
+def read_bools(word: str) -> list[bool]:
+    return [read_bool(item) for item in list_items(word)]
+
+
+def read_element(word: str) -> Number | complex:
+    """Of a typed-in tensor: a scalar, or a complex number such as 1-2j."""
+    if not word.lower().endswith("j"):
+        return read_scalar(word)
+    try:
+        return complex(word)
+    except ValueError:
+        raise Misread(f"{quoted(word)} is not a complex number, such as 1-2j") from None
+
+
 def read_dtype(word: str) -> np.dtype[Any]:
     dtype = dtype_named(word)
     if dtype is None:
-        advice = did_you_mean(word.lower(), [*dtypes.ALL, *dtypes.SHORT_NAMES])
-        advice = advice or f"; the dtypes are {', '.join(dtypes.SHORT_NAMES)}"
+        advice = did_you_mean(word.lower(), [*dtypes.ITEM_SIZE, *dtypes.NAMES_IN_RULES])
+        advice = advice or f"; the dtypes are {', '.join(dtypes.NAMES_IN_RULES)}"
         raise Misread(f"unknown dtype {quoted(word)}{advice}")
     return dtype
 

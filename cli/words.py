@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -37,12 +38,13 @@ _READERS: dict[Kind, Callable[[str, Param], object]] = {
     Kind.FLOAT: lambda word, _: values.read_float(word),
     Kind.SCALAR: lambda word, _: values.read_scalar(word),
     Kind.DTYPE: lambda word, _: values.read_dtype(word),
-    Kind.INTS: lambda word, _: values.read_ints(word),
+    Kind.INTS: lambda word, param: (values.read_bools if param.truths else values.read_ints)(word),
+    Kind.FLOATS: lambda word, _: values.read_floats(word),
     Kind.STR: values.read_choice,
     Kind.TENSOR: read_tensor,
     Kind.TENSORS: read_tensors,
 }
-_SHORT_DTYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()}
+_SHORT_DTYPES = {name: short for short, name in dtypes.NAMES_IN_RULES.items()}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,9 @@ def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> t
         words = example_words(overloads[0], seed)
         overloads = overloads[:1]
     reading = _choose(name, overloads, [_unquoted(word) for word in words])
+    for param in reading.op.schema.params:
+        if param.is_seed and reading.values.get(param.name) is None:
+            reading.values[param.name] = seed % 2**63
     return reading.op, _make_arguments(reading, np.random.default_rng(seed))
 
 
@@ -72,7 +77,9 @@ def example_words(op: Op, seed: int) -> list[str]:
         drawn.append(draw_valid(op, rng, plain=True))
         if _typing_effort(drawn[-1]) <= EXAMPLE_CHARACTERS:
             break
-    return spell_call(op, min(drawn, key=_typing_effort))
+    seeds = tuple(f"{param.name}=" for param in op.schema.params if param.is_seed)
+    words = spell_call(op, min(drawn, key=_typing_effort))
+    return [word for word in words if not word.startswith(seeds)]  # --seed stands for them
 
 
 def _typing_effort(arguments: Arguments) -> int:
@@ -120,7 +127,8 @@ def _read(op: Op, words: list[str]) -> _Reading:
     for param, word in _assign(op.schema, words):
         read[param.name] = _read_word(word, param)
         numbers += param.kind in (Kind.TENSOR, Kind.TENSORS) and word.isdigit()
-    if missing := [p.name for p in params if p.default is REQUIRED and p.name not in read]:
+    required = [p.name for p in params if p.default is REQUIRED and not p.is_seed]
+    if missing := [name for name in required if name not in read]:
         raise Misread(f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} missing")
     # In the schema's order, so that a seed gives the same data however the words are ordered.
     return _Reading(op, {p.name: read[p.name] for p in params if p.name in read}, numbers)
@@ -182,6 +190,8 @@ def _refuse_before_drawing(op: Op, given: dict[str, Any]) -> None:
     what = f"{op.schema.short_name}: the call"
     check_fits(size, what)
     hollow = bind(op.schema, (), _replaced(given, RandomTensor, RandomTensor.hollow))
+    if op.schema.shapes_read_data:
+        return
     results = op.plan(hollow, has_data=False).outputs
     check_fits(size + sum(t.numel * dtypes.ITEM_SIZE[t.dtype] for t in results), what)
 
@@ -195,40 +205,61 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
     drawn = [
         name
         for name, value in reading.values.items()
-        if all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in _items(value))
-        and _items(value)
+        if (tensors := [item for item in _items(value) if item is not None])
+        and all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in tensors)
     ]
     if drawn:
         fit_indices(reading.op, arguments, drawn, rng)
+        _fit_index_lists(reading.op, arguments, drawn, rng)
     return arguments
 
 
-def spell_call(op: Op, arguments: Arguments) -> list[str]:
+def _fit_index_lists(
+    op: Op, arguments: Arguments, names: list[str], rng: np.random.Generator
+) -> None:
+    """Each entry indexes another dim, and the rules stop at the first that is out of range."""
+    for name in (name for name in names if isinstance(arguments[name], list)):
+        entries = arguments[name]
+        zeros = [entry if entry is None else np.zeros_like(entry) for entry in entries]
+        described = op.described({**arguments, name: zeros})
+        with contextlib.suppress(OpError):
+            op.plan({**arguments, name: described[name]})
+        for position, entry in enumerate(entries):
+            if entry is not None and (bounds := described[name][position].bounds):
+                low = max(0, *(low for low, _ in bounds))
+                high = min(np.iinfo(entry.dtype).max, *(high for _, high in bounds))
+                if low <= high:
+                    entries[position] = rng.integers(low, high + 1, entry.shape, entry.dtype)
+
+
+def spell_call(op: Op, arguments: Arguments, *, all_values: bool = False) -> list[str]:
     """The words after the op's name, each quoted for a shell.
 
     They read back to the same shapes, dtypes and other values, and to the same contents for small
-    integer tensors. Strides are not kept.
+    tensors of integers or, with `all_values`, of anything. Strides are not kept.
     """
     params = op.schema.params
-    with_names = sum(param.default is REQUIRED for param in params) > MOST_UNNAMED
+    with_names = sum(p.default is REQUIRED and not p.is_seed for p in params) > MOST_UNNAMED
+    # A mask decides the shape of some results, and whether a source is long enough.
+    kinds = "iubfVc" if all_values else "iub" if op.schema.family == "own" else "iu"
     words = []
     for param in params:
-        word = _spell(arguments[param.name], param)
+        word = _spell(arguments[param.name], param, kinds)
         if param.default is REQUIRED:
             named = with_names or param.keyword_only or "=" in word
             words.append(f"{param.name}={word}" if named else word)
-        elif word != _spell(param.default, param):
+        elif word != _spell(param.default, param, kinds):
             words.append(f"{param.name}={word}")
     return [shlex.quote(word) for word in words]
 
 
-def _spell(value: Any, param: Param, in_list: bool = False) -> str:
+def _spell(value: Any, param: Param, typed_kinds: str, in_list: bool = False) -> str:
     if value is None:
         return "none"
     if isinstance(value, np.ndarray):
-        return _spell_tensor(value, in_list)
+        return _spell_tensor(value, typed_kinds, in_list)
     if isinstance(value, list | tuple):
-        items = ",".join(_spell(item, param, True) for item in value)
+        items = ",".join(_spell(item, param, typed_kinds, True) for item in value)
         return f"[{items}]" if items in ("", "none") else items
     if param.kind is Kind.DTYPE:
         return _SHORT_DTYPES[str(value)]
@@ -238,11 +269,16 @@ def _spell(value: Any, param: Param, in_list: bool = False) -> str:
     return word
 
 
-def _spell_tensor(array: Array, in_list: bool) -> str:
+def _spell_tensor(array: Array, typed_kinds: str, in_list: bool) -> str:
     dtype = _SHORT_DTYPES[array.dtype.name]
     sizes = "x".join(map(str, array.shape))
     head = f"{dtype}:{sizes}" if array.ndim else f"{dtype}[]"
-    if array.dtype.kind in "iu" and 0 < array.size <= MOST_TYPED_IN:
-        numbers = ",".join(map(str, array.flat))
+    if array.dtype.kind in typed_kinds and 0 < array.size <= MOST_TYPED_IN:
+        numbers = ",".join(map(_spell_element, array.flat))
         return f"{dtype if array.ndim == 1 else head}@{f'[{numbers}]' if in_list else numbers}"
     return sizes if dtype == "f32" and array.ndim > 1 else head
+
+
+def _spell_element(element: np.generic) -> str:
+    word = str(element).lower().strip("()").removesuffix(".0")
+    return "-0.0" if word == "-0" else word

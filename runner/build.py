@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import re
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -107,13 +109,31 @@ class _Keys:
         return all(path.read_bytes() == content for path, content in self.contents.items())
 
 
+@contextlib.contextmanager
+def _alone_with(target: Path) -> Iterator[None]:
+    """Waits for a process that is making the same file. This only saves work: where locks fail,
+    whichever rename comes last wins, whole."""
+    lock = target.with_name(f"{target.name}.lock")
+    with lock.open("ab") as stream:
+        with contextlib.suppress(OSError):
+            fcntl.flock(stream, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
 def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys) -> None:
     if not jobs:
         return
     from concurrent.futures import ThreadPoolExecutor
 
     def run(target: Path) -> None:
-        # Another process may be making the same file; whichever rename comes last wins, whole.
+        with _alone_with(target):
+            if not target.exists():
+                make(target)
+
+    def make(target: Path) -> None:
         with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as folder:
             partial = Path(folder, target.name)
             answer = compiler.run(*jobs[target], "-o", str(partial))

@@ -181,7 +181,7 @@ def test_command_fails_on_a_wrong_formula_and_says_how_to_rerun(registry):
     rerun = next(line for line in lines if line.startswith("  rerun: opforge "))
     again = opforge(*shlex.split(rerun)[2:])
     assert again.returncode == 1
-    assert failure in again.stdout
+    assert failure.replace("acme::", "") in again.stdout
 
 
 def test_command_never_passes_an_op_without_a_reference(registry):

@@ -18,7 +18,7 @@ def read(line, seed=0):
 
 
 def tensor(word):
-    return read_call(CATALOG, "clone", [word], 0)[1]["self"]
+    return read_call(CATALOG, "_conj_physical", [word], 0)[1]["self"]
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,8 @@ def test_random_tensors(word, expected):
         ("@true,False", np.array([True, False])),
         ("i64@[]", np.int64([])),
         ("@[[],[]]", np.zeros((2, 0), np.float32)),
+        ("@1-2j,3", np.complex64([1 - 2j, 3])),
+        ("c128[]@infj", np.array(complex(0, np.inf))),
     ],
 )
 def test_typed_in_tensors(word, expected):
@@ -85,6 +87,9 @@ def test_typed_in_tensors(word, expected):
         ("gelu 2 approximate=none", "approximate", "none"),
         ("gelu 2 approximate=tanh", "approximate", "tanh"),
         ("native_layer_norm 2x3 3 none none 1", "eps", 1.0),
+        ("upsample_nearest2d.vec 1x1x2x2 none 2,1.5", "scale_factors", [2.0, 1.5]),
+        ("rand 3", "seed", 0),
+        ("rand 3 seed=-4", "seed", -4),
     ],
 )
 def test_the_parameter_decides_how_a_word_is_read(line, name, expected):
@@ -143,6 +148,23 @@ def test_the_seed_decides_the_data():
     assert not np.array_equal(first["self"], first["other"])
 
 
+def test_an_index_list_may_have_holes():
+    absent, drawn = read("index 2x5 none,200")[1]["indices"]
+    assert absent is None and set(drawn.tolist()) <= set(range(-5, 5))
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64", "c64", "bool"])
+def test_values_can_be_spelled_exactly(dtype):
+    op, arguments = read(f"_conj_physical {dtype}:5x9")
+    if "f" in dtype:
+        arguments["self"][0, :4] = [-0.0, np.inf, np.nan, 2.0**-24]
+    words = spell_call(op, arguments, all_values=True)
+    assert (
+        read_call(CATALOG, "_conj_physical", words, 1)[1]["self"].tobytes()
+        == arguments["self"].tobytes()
+    )
+
+
 def test_files_in_words(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("a=b@1.npy", np.int8([1, 2]))
@@ -178,6 +200,8 @@ def test_files_in_words(tmp_path, monkeypatch):
         ("clone i64@1.5,2", "1.5 does not fit int64"),
         ("clone i64@nan,2", "nan does not fit int64"),
         ("clone f16@70000,1", "70000.0 does not fit float16"),
+        ("clone f32@1j,2", "1j does not fit float32"),
+        ("cat none,2", "cannot hold none"),
         ("clone 2x2@1,2,3", "holds 4 values, not 3"),
         ("cat i64@0,2,1", "typed-in values need brackets"),
         ("sum 2x3 1.5", "'1.5' is not an integer"),

@@ -1,188 +1,169 @@
-"""Checks a backend on drawn calls: results against the reference, refusals against the rules."""
+"""Counts what came of an op's calls. `check_valid` and `check_invalid` run them in this process."""
 
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from ...generator.errors import BadInput, OpError, Unsupported
 from ...generator.paths import REGISTRY
-from ..arrays import describe
 from ..backends import Backend
-from ..binding import Arguments
 from ..op import Op
-from .draw import draw_valid, tensors_in
-from .expected_failures import expected_failures
-from .schedule import invalid_call, valid_call
-from .verify import verify
+from .expected_failures import ExpectedFailure, expected_failures
+from .findings import Finding, Status
+from .schedule import valid_call as valid_call
+from .trial import Case, Drawn, Ticket, Trial, case_of, op_label, show_call
 
 DEFAULT_COUNT = 100
 FEWEST_TO_JUDGE_A_LIST = 26
-_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Heading:
+    """What is known of a call before it runs, and so outlives a crash."""
+
+    call: str = ""
+    refusal: str | None = None
+    listed: frozenset[ExpectedFailure] = frozenset()  # the entries that cover it
+
+    @staticmethod
+    def of(op: Op, case: Case, entries: Iterable[ExpectedFailure]) -> Heading:
+        covering = (e for e in entries if case.refusal is None and e.covers(op, case.arguments))
+        return Heading(show_call(op, case.arguments), case.refusal, frozenset(covering))
+
+    def excuses(self, finding: Finding) -> set[ExpectedFailure]:
+        return {entry for entry in self.listed if finding.failed and entry.problem in finding.text}
 
 
 @dataclass(frozen=True)
 class Failure:
     op: str
     backend: str
-    problem: str
+    finding: Finding
     call: str
     rerun: str
+    ticket: Ticket | None = None
+    shrunk_from: str | None = None  # the call as it was drawn
+    elements: int | None = None  # in the arguments, once shrunk
+    saved: str | None = None
+    remark: str | None = None
+
+    @property
+    def problem(self) -> str:
+        return self.finding.text
 
     def __str__(self) -> str:
-        return (
-            f"FAIL {self.op} on {self.backend}: {self.problem}\n"
-            f"  call: {self.call}\n  rerun: {self.rerun}"
-        )
+        labelled = {
+            "call": self.call,
+            "shrunk from": self.shrunk_from,
+            "note": self.remark,
+            "saved": self.saved,
+            "rerun": self.rerun,
+        }
+        lines = [f"FAIL {self.op} on {self.backend}: {self.problem}"]
+        lines += [f"  | {line}" for line in self.finding.output.splitlines()]
+        return "\n".join(lines + [f"  {key}: {text}" for key, text in labelled.items() if text])
 
 
 @dataclass
 class Report:
     compared: int = 0  # failures included
-    unchecked: int = 0  # ran, but the op has no reference
+    unchecked: int = 0  # ran, but nothing could judge it
+    unchecked_reason: str | None = None  # of the first
     expected: int = 0  # failed, as the backend's list says they do
     unsupported: int = 0
-    unsupported_reason: str | None = None  # of the first
+    unsupported_reason: str | None = None
+    documented: dict[str, int] = field(default_factory=dict)  # a peer's differences, by reason
     failures: list[Failure] = field(default_factory=list)
+
+
+class Tally:
+    """Of one op on one backend. `options` are those that a command needs to run it again."""
+
+    def __init__(self, op: Op, backend: str, options: Iterable[str]) -> None:
+        self.op, self.backend = op, backend
+        self.valid, self.invalid = Report(), Report()
+        self.refusals: set[str] = set()
+        self.entries = listed_for(op, backend)
+        self.options = [*options, *["--registry", str(op.registry)] * (op.registry != REGISTRY)]
+        self._covering: set[ExpectedFailure] = set()
+        self._confirmed: set[ExpectedFailure] = set()
+
+    @property
+    def failures(self) -> list[Failure]:
+        return self.valid.failures + self.invalid.failures
+
+    def command(self, *more: str) -> str:
+        return shlex.join(["opforge", "check", op_label(self.op), *self.options, *more])
+
+    def add(self, ticket: Ticket, heading: Heading, finding: Finding, origin: list[str]) -> None:
+        """`origin` are the options that say where the ticket came from."""
+        report = self.valid if ticket.valid else self.invalid
+        if heading.refusal:
+            self.refusals.add(heading.refusal)
+        if finding.status is Status.UNSUPPORTED:
+            report.unsupported += 1
+            report.unsupported_reason = report.unsupported_reason or finding.text
+        elif finding.status is Status.UNCHECKED:
+            report.unchecked += 1
+            report.unchecked_reason = report.unchecked_reason or finding.text
+        elif finding.status is Status.EXCUSED:
+            report.documented[finding.text] = report.documented.get(finding.text, 0) + 1
+        elif finding.status is not Status.SKIPPED:
+            self._covering |= heading.listed
+            if excuses := heading.excuses(finding):
+                self._confirmed |= excuses
+                report.expected += 1
+                return
+            report.compared += 1
+            if finding.failed:
+                rerun = self.command(*origin, "--only", str(ticket.index))
+                failure = Failure(
+                    op_label(self.op), self.backend, finding, heading.call, rerun, ticket
+                )
+                report.failures.append(failure)
+
+    def judge_the_list(self, seed: int, count: int) -> None:
+        """A short run, or one whose tools are missing, may simply not have met the failure."""
+        if count < FEWEST_TO_JUDGE_A_LIST or not self.valid.compared:
+            return
+        for entry in self.entries:
+            if entry not in self._confirmed:
+                state = "passes now" if entry in self._covering else "matches no call"
+                problem = entry.advice(f"the expected failure '{entry.reason}' {state}")
+                finding = Finding(Status.STALE, problem)
+                rerun = self.command("--seed", str(seed), "--count", str(count))
+                failure = Failure(op_label(self.op), self.backend, finding, "", rerun)
+                self.valid.failures.append(failure)
+
+
+def listed_for(op: Op, backend: str) -> list[ExpectedFailure]:
+    return [e for e in expected_failures(op.registry, backend) if e.names(op.schema.name)]
 
 
 def check_valid(
     op: Op, backend: Backend, seed: int = 0, count: int = DEFAULT_COUNT, *, first: int = 0
 ) -> Report:
     """Runs calls number `first` onwards, and compares each result with the reference's."""
-    report = Report()
-    listed = [e for e in expected_failures(op.registry, backend.name) if e.names(op.schema.name)]
-    covering, confirmed = set(), set()
-    for index in range(first, first + count):
-        arguments = valid_call(op, seed, index)
-        try:
-            comparison = verify(op, arguments, backend).comparison
-        except Unsupported as error:
-            _count_unsupported(report, error)
-            continue
-        except OpError as error:
-            problem: str | None = f"refused a valid call: {error}"
-        except BadInput:
-            raise  # a wrong setting or registry, and no fault of this call
-        except Exception as error:
-            problem = _crash(error)
-        else:
-            if comparison is None:
-                report.unchecked += 1
-                continue
-            problem = comparison.problem
-        entries = {entry for entry in listed if entry.covers(op, arguments)}
-        covering |= entries
-        if problem and (excuses := {entry for entry in entries if entry.problem in problem}):
-            confirmed |= excuses
-            report.expected += 1
-            continue
-        report.compared += 1
-        if problem:
-            report.failures.append(_failure(op, backend, seed, index, arguments, problem))
-    # A short run, or one whose tools are missing, may simply not have met the failure.
-    for entry in listed if count >= FEWEST_TO_JUDGE_A_LIST and report.compared else []:
-        if entry not in confirmed:
-            finding = "passes now" if entry in covering else "matches no call"
-            problem = entry.advice(f"the expected failure '{entry.reason}' {finding}")
-            name = op.schema.name.removeprefix("aten::")
-            rerun = _rerun(op, backend, seed, ["--count", str(count)])
-            report.failures.append(Failure(name, backend.name, problem, "(all of them)", rerun))
-    return report
+    tally = _run_here(op, Trial(backend), seed, range(first, first + count), valid=True)
+    tally.judge_the_list(seed, count)
+    return tally.valid
 
 
 def check_invalid(
     op: Op, backend: Backend, seed: int = 0, count: int = DEFAULT_COUNT, *, first: int = 0
 ) -> Report:
     """The backend must refuse each call in the words of `op.plan`, and write nothing."""
-    report = Report()
-    try:
-        # Until an op has run, a backend may refuse through the Python checks and not its own.
-        backend.run(op, draw_valid(op, np.random.default_rng(seed), plain=True))
-    except Unsupported as error:
-        if backend.name in ("cpu", "portable"):  # no C was built, so none of its checks can run
-            return Report(unsupported=count, unsupported_reason=str(error))
-    except Exception:
-        pass  # faults on valid calls are for `check_valid` to report
-    for index in range(first, first + count):
-        call = invalid_call(op, seed, index)
-        if call is None:
-            continue
-        try:
-            problem = _refusal_problem(op, backend, call.arguments, call.refusal)
-        except Unsupported as error:
-            _count_unsupported(report, error)
-            continue
-        report.compared += 1
-        if problem:
-            report.failures.append(_failure(op, backend, seed, index, call.arguments, problem))
-    return report
+    trial = Trial(backend)
+    trial.warm_up(op)
+    return _run_here(op, trial, seed, range(first, first + count), valid=False).invalid
 
 
-def _count_unsupported(report: Report, error: Unsupported) -> None:
-    report.unsupported += 1
-    report.unsupported_reason = report.unsupported_reason or str(error)
-
-
-def _crash(error: Exception) -> str:
-    return f"raised {type(error).__name__}: {error}"
-
-
-def _contents(arguments: Arguments) -> dict[str, list[bytes]]:
-    return {name: [t.tobytes() for t in tensors_in(value)] for name, value in arguments.items()}
-
-
-def _refusal_problem(op: Op, backend: Backend, arguments: Arguments, refusal: str) -> str | None:
-    before = _contents(arguments)
-    try:
-        backend.run(op, arguments)
-    except OpError as error:
-        if str(error) != refusal:
-            return f'refused with "{error}", expected "{refusal}"'
-    except (BadInput, Unsupported):
-        raise
-    except Exception as error:
-        return f'{_crash(error)}, expected "{refusal}"'
-    else:
-        return f'accepted an invalid call, expected "{refusal}"'
-    written = [name for name, after in _contents(arguments).items() if after != before[name]]
-    return f"wrote to {' and '.join(written)} before refusing the call" if written else None
-
-
-def _failure(
-    op: Op, backend: Backend, seed: int, index: int, arguments: Arguments, problem: str
-) -> Failure:
-    name = op.schema.name.removeprefix("aten::")
-    call = ", ".join(f"{key}={_show(value)}" for key, value in arguments.items())
-    return Failure(
-        name,
-        backend.name,
-        problem,
-        f"{name}({call})",
-        _rerun(op, backend, seed, ["--only", str(index)]),
-    )
-
-
-def _rerun(op: Op, backend: Backend, seed: int, options: list[str]) -> str:
-    words = ["opforge", "check", op.schema.name.removeprefix("aten::"), "--backend", backend.name]
-    words += ["--seed", str(seed), *options]
-    if op.registry != REGISTRY:
-        words += ["--registry", str(op.registry)]
-    return shlex.join(words)
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, list):
-        rest = [f"{len(value) - _MOST_LISTED} more"] * (len(value) > _MOST_LISTED)
-        return f"[{', '.join([*map(_show, value[:_MOST_LISTED]), *rest])}]"
-    if not isinstance(value, np.ndarray):
-        return value.name if isinstance(value, np.dtype) else repr(value)
-    words = [describe(value)]
-    if not value.flags.c_contiguous:
-        words.append(f"strides {[stride // value.itemsize for stride in value.strides]}")
-    if not value.flags.aligned:
-        words.append("unaligned")
-    return " ".join(words)
+def _run_here(op: Op, trial: Trial, seed: int, indices: range, valid: bool) -> Tally:
+    tally = Tally(op, trial.backend.name, ["--backend", trial.backend.name])
+    for index in indices:
+        ticket = Drawn(seed, index, valid)
+        if isinstance(case := case_of(op, ticket, trial.is_foreign(valid)), Case):
+            heading = Heading.of(op, case, tally.entries)
+            tally.add(ticket, heading, trial.attempt(op, case), ["--seed", str(seed)])
+    return tally

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...generator import dtypes
-from ...generator.errors import Location, SourceError
+from ...generator.errors import Location, OpError, SourceError
 from ..binding import Arguments
 from ..op import Op
 from .draw import tensors_in
@@ -29,8 +30,9 @@ class ExpectedFailure:
         if self.dtype is None:
             return True
         given = [tensor.dtype.name for tensor in tensors_in(list(arguments.values()))]
-        made = [tensor.dtype for tensor in op.plan(arguments, has_data=False).outputs]
-        return self.dtype in given + made
+        with contextlib.suppress(OpError):  # a case file may hold a call that the rules refuse
+            given += [tensor.dtype for tensor in op.plan(arguments).outputs]
+        return self.dtype in given
 
     def advice(self, finding: str) -> str:
         return f"{finding}; delete line {self.location.line} of {self.location.file}"
@@ -48,8 +50,8 @@ def expected_failures(registry: Path, backend: str) -> list[ExpectedFailure]:
             if not fields.get(key, "").strip():
                 raise SourceError(location, f"an expected failure needs its '{key}'")
         if "dtype" in fields:
-            fields["dtype"] = dtypes.SHORT_NAMES.get(fields["dtype"], fields["dtype"])
-            if fields["dtype"] not in dtypes.ALL:
+            fields["dtype"] = dtypes.NAMES_IN_RULES.get(fields["dtype"], fields["dtype"])
+            if fields["dtype"] not in dtypes.ITEM_SIZE:
                 raise SourceError(location, f"unknown dtype '{fields['dtype']}'")
         entries.append(ExpectedFailure(location, **fields))
     return entries

@@ -1,0 +1,168 @@
+"""What `opforge check` does with a failure: shrink it, save it, and find a command to rerun it."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..generator.errors import BadInput, Unsupported
+from ..generator.paths import REGISTRY
+from ..runner.binding import Arguments
+from ..runner.catalog import Catalog
+from ..runner.checking.campaign import Check
+from ..runner.checking.case_files import Recorded, record, save_case
+from ..runner.checking.check import Failure
+from ..runner.checking.findings import Finding, Status
+from ..runner.checking.recorded import shapes_alone
+from ..runner.checking.shrink import elements, shrink
+from ..runner.checking.trial import Case, refusal_of, show_call
+from ..runner.checking.workers import Nursery, Worker
+from ..runner.settings import cache_subfolder
+from .run import shortest_name
+from .words import read_call, spell_call
+
+SECONDS_FOR_ONE, SECONDS_FOR_ALL = 10.0, 120.0
+KINDS_SHOWN = 4  # for each op and backend
+LONGEST_COMMAND = 1000
+_HANG_WHILE_SHRINKING = 0.5  # seconds; the outcome is confirmed with the whole timeout
+
+
+def distinct(failures: Sequence[Failure]) -> list[Failure]:
+    """The first failure of each kind, the gravest first. Every status gets a place before any
+    gets two."""
+    kinds: dict[tuple[str, ...], Failure] = {}
+    for failure in failures:
+        is_stale = failure.finding.status is Status.STALE
+        kinds.setdefault((failure.problem,) if is_stale else failure.finding.signature, failure)
+    by_gravity = sorted(kinds.values(), key=lambda failure: -failure.finding.status.gravity)
+    firsts = list({failure.finding.status: failure for failure in reversed(by_gravity)}.values())
+    room = max(KINDS_SHOWN - len(firsts), 0)
+    chosen = firsts + [failure for failure in by_gravity if failure not in firsts][:room]
+    return [failure for failure in by_gravity if failure in chosen]
+
+
+class Shrinking:
+    def __init__(
+        self, nursery: Nursery, catalog: Catalog, folder: Path | None, sanitize: bool
+    ) -> None:
+        self._nursery, self._catalog = nursery, catalog
+        self._folder, self._sanitize = folder, sanitize
+
+    def apply(self, checks: Sequence[Check]) -> None:
+        """Replaces the failures that will be shown by their shrunk forms, as far as time allows."""
+        shown = [(check, failure) for check in checks for failure in distinct(check.tally.failures)]
+        shown.sort(key=lambda pair: -pair[1].finding.status.gravity)
+        deadline = time.monotonic() + SECONDS_FOR_ALL
+        with Worker(self._nursery) as worker:
+            for check, failure in shown:
+                if failure.ticket is None or time.monotonic() > deadline:
+                    continue
+                report = check.tally.valid if failure.ticket.valid else check.tally.invalid
+                probe = _Probe(worker, check, failure)
+                report.failures[report.failures.index(failure)] = self._shrunk(probe, failure)
+
+    def _shrunk(self, probe: _Probe, failure: Failure) -> Failure:
+        check, op = probe.check, probe.check.op
+        assert failure.ticket is not None
+        case = check.target.case_of(op, failure.ticket)
+        if not isinstance(case, Case):
+            return failure
+        if case.recorded and probe.valid != (refusal_of(op, case.arguments) is None):
+            return failure  # the file and the rules disagree, and shrinking has only the rules
+        if not probe.fails(case.arguments, alone=True):
+            if case.recorded:
+                return failure  # only the recorded answers tell that it is wrong
+            remark = "it did not fail again alone, so it turns on chance or on earlier calls"
+            return replace(failure, remark=remark, rerun=failure.rerun.rpartition(" --only")[0])
+        smallest = shrink(op, case.arguments, probe.fails, SECONDS_FOR_ONE)
+        if smallest is case.arguments or not (finding := probe.confirm(smallest)):
+            smallest, finding = case.arguments, failure.finding
+        command = None
+        for words, arguments in self._spellings(probe, smallest):
+            if said := probe.confirm(arguments):
+                smallest, finding, command = arguments, said, words
+                break
+        call = show_call(op, smallest)
+        failure = replace(
+            failure,
+            finding=finding,
+            call=call,
+            shrunk_from=failure.call if failure.call != call else None,
+            elements=elements(smallest),
+        )
+        try:
+            path = self._save(probe, smallest)
+        except (BadInput, Unsupported, OSError) as error:
+            return replace(failure, remark=f"not saved: {error}", rerun=command or failure.rerun)
+        replay = check.tally.command("--cases", str(path), *probe.timeout_options)
+        return replace(failure, saved=str(path), rerun=command or replay)
+
+    def _spellings(self, probe: _Probe, call: Arguments) -> Iterator[tuple[str, Arguments]]:
+        """`opforge run` lines that come near the call, each with the call that it really makes."""
+        op, target = probe.check.op, probe.check.target
+        if self._sanitize or not probe.valid or target.name == "reference":
+            return
+        name = shortest_name(self._catalog, op)
+        options = [*(target.options if target.options != ["--backend", "cpu"] else [])]
+        options += ["--registry", str(op.registry)] * (op.registry != REGISTRY)
+        options += probe.timeout_options
+        for all_values in (True, False):
+            words = spell_call(op, call, all_values=all_values)
+            command = " ".join(["opforge run", name, *words, *map(shlex.quote, options)])
+            if len(command) > LONGEST_COMMAND or not words:
+                continue
+            try:
+                same_op, arguments = read_call(self._catalog, name, words, 0)
+            except BadInput:
+                continue
+            if same_op is op and refusal_of(op, arguments) is None:
+                yield command, arguments
+
+    def _save(self, probe: _Probe, arguments: Arguments) -> Path:
+        check = probe.check
+        case = record(check.op, arguments, probe.valid)
+        fields = case.fields
+        if probe.valid:
+            answers = probe.worker.answers(check.target, check.op, case)
+            fields = fields | (answers or shapes_alone(check.op, arguments))
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        return save_case(self._folder or cache_subfolder("failures"), fields)
+
+
+class _Probe:
+    """Tries calls, by way of the file format, for a failure of the same kind as the one found."""
+
+    def __init__(self, worker: Worker, check: Check, failure: Failure) -> None:
+        self.worker, self.check = worker, check
+        self.valid = failure.ticket is not None and failure.ticket.valid
+        self._signature = failure.finding.signature
+        self._hangs = failure.finding.status is Status.HANG
+        self.timeout_options = ["--timeout", f"{check.timeout:g}"] if self._hangs else []
+
+    def fails(self, arguments: Arguments, alone: bool = False) -> bool:
+        if alone:
+            self.worker.restart()
+        timeout = _HANG_WHILE_SHRINKING if self._hangs else SECONDS_FOR_ONE
+        if alone and not self._hangs:
+            timeout = self.check.timeout
+        return self._attempt(arguments, min(timeout, self.check.timeout)) is not None
+
+    def confirm(self, arguments: Arguments) -> Finding | None:
+        """In a fresh process, as the user's rerun will be."""
+        self.worker.restart()
+        return self._attempt(arguments, self.check.timeout)
+
+    def _attempt(self, arguments: Arguments, timeout: float) -> Finding | None:
+        check = self.check
+        case: Recorded = record(check.op, arguments, self.valid)
+        try:
+            attempt = self.worker.attempt(check.target, check.op, case, timeout)
+        except BadInput:
+            return None  # a user's reference may balk at a call that is never drawn
+        finding = attempt.finding
+        is_alike = finding.signature == self._signature and not attempt.heading.excuses(finding)
+        return finding if is_alike else None

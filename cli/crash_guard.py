@@ -1,0 +1,108 @@
+"""Lets `opforge run` outlive a kernel that crashes or hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from ..generator.errors import BadInput, Unsupported
+from .output import print_json, say
+
+_PR_SET_PDEATHSIG = 1
+
+
+class CrashGuard:
+    """The command goes on in a child, and tells its parent what to report should it be lost.
+
+    A fork costs a millisecond, where a worker like those of `check` would double the start-up.
+    """
+
+    def __init__(self, timeout: float | None, as_json: bool) -> None:
+        self._pipe: int | None = None
+        self._state: dict[str, Any] = {}
+        if "numpy" in sys.modules:
+            return  # called from a program, whose threads and devices might not survive a fork
+        reader, writer = os.pipe()
+        if child := os.fork():
+            os.close(writer)
+            raise typer.Exit(_watch(child, reader, timeout, as_json))
+        os.close(reader)
+        self._pipe = writer
+        if sys.platform == "linux":
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def loading(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._during({"loading": name})
+
+    def running(
+        self, title: str, identity: dict[str, Any], backend: str, command: str
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._during({"title": title, **identity, "backend": backend, "command": command})
+
+    def judging(self, started: bool) -> None:
+        self._tell({**self._state, "judging": started})
+
+    @contextlib.contextmanager
+    def _during(self, state: dict[str, Any]) -> Iterator[None]:
+        self._tell(state)
+        try:
+            yield
+        finally:
+            self._tell({})
+
+    def _tell(self, state: dict[str, Any]) -> None:
+        self._state = state
+        message = json.dumps(state).encode() + b"\n"
+        while self._pipe is not None and message:
+            message = message[os.write(self._pipe, message) :]
+
+
+def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
+    state: dict[str, Any] = {}
+    problem, unread = None, b""
+    try:
+        while True:
+            if not select.select([pipe], [], [], timeout if "command" in state else None)[0]:
+                problem = f"gave no answer in {timeout:g} s"
+                os.kill(child, signal.SIGKILL)
+                break
+            if not (more := os.read(pipe, 1 << 16)):
+                break
+            *lines, unread = (unread + more).split(b"\n")
+            state = json.loads(lines[-1]) if lines else state
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except KeyboardInterrupt:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)  # inside a kernel, it would not notice Ctrl-C
+        raise
+    if status >= 0 and not state:
+        return status
+    from ..runner.checking.findings import ending
+
+    _report(state, problem or ending(status), as_json)
+    return 1
+
+
+def _report(state: dict[str, Any], problem: str, as_json: bool) -> None:
+    if "loading" in state:
+        raise BadInput(f"loading {state['loading']} {problem}")
+    if state.pop("judging", False):
+        raise Unsupported(f"nothing was compared: the judge {problem}")
+    title = state.pop("title", None)
+    if as_json:
+        print_json({**state, "status": "failed", "problem": problem})
+    elif title:
+        say(("FAIL", "bad"), f" {title} on {state['backend']}: {problem}")
+        say(f"  rerun: {state['command']}")
+    else:
+        say(("FAIL", "bad"), f" opforge {problem}")

@@ -1,0 +1,93 @@
+"""What every foreign implementation does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...generator import dtypes
+from ...generator.errors import OpError
+from ...generator.schema import Kind
+from ..arrays import Result
+from ..backends.base import Backend
+from ..binding import Arguments, tensors_of
+from ..op import Op
+
+_VIEWS = ("aten::broadcast_to",)  # elsewhere these return a view, where ours copy
+_DEFAULT_DTYPES = {bool: "bool", int: "int64", float: "float32"}
+
+
+class Peer(Backend):
+    """A subclass gives `call`. Unlike a backend it never sees the rules, so it may be wrong about
+    which calls are valid."""
+
+    def call(self, op: Op, arguments: Arguments) -> Any:
+        """The results as arrays. Raises OpError to refuse, in any words, or Unsupported."""
+        raise NotImplementedError
+
+    def require(self, op: Op) -> None:
+        """Raises BadInput if no call of the op could be made."""
+
+    def may_accept(self, op: Op, arguments: Arguments, refusal: str) -> str | None:
+        """The documented difference, if any, by which it accepts a call that the rules refuse."""
+        if any(tensor.size == 0 for tensor in arrays_of(op, arguments)):
+            return "for opforge, being empty excuses no invalid argument"
+        return None
+
+    def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
+        """The documented difference, if any, by which it refuses a valid call or answers it
+        otherwise."""
+        return None
+
+    def run(self, op: Op, arguments: Arguments) -> Result:
+        schema = op.schema
+        answer = self.call(op, arguments)
+        if schema.returned_argument:
+            answer = arguments[schema.returned_argument]
+        elif schema.name in _VIEWS and isinstance(answer, np.ndarray):
+            answer = answer.copy()
+        elif isinstance(answer, list | tuple) and (schema.returns_list or len(schema.results) > 1):
+            answer = list(answer) if schema.returns_list else tuple(answer)
+        result: Result = answer  # whatever else it is, verifying will say so
+        return result
+
+
+def is_our_limit(refusal: str) -> bool:
+    """Nobody else need refuse such a call, and making it could take all the memory."""
+    return re.search(r"\blimit\b", refusal) is not None
+
+
+def arrays_of(op: Op, arguments: Arguments) -> Iterator[np.ndarray[Any, Any]]:
+    return (t for _, _, t in tensors_of(op.schema, arguments) if isinstance(t, np.ndarray))
+
+
+def without_numbers(op: Op, arguments: Arguments) -> Arguments:
+    """The call with a 0-d array for each Python number that stands for a tensor.
+
+    Like the number, the array goes along with the call's other tensors where it can.
+    """
+    if not any(type(t) in _DEFAULT_DTYPES for _, _, t in tensors_of(op.schema, arguments)):
+        return arguments
+    present = [array.dtype.name for array in arrays_of(op, arguments)]
+
+    def converted(companions: list[str]) -> Arguments:
+        def convert(value: Any) -> Any:
+            if isinstance(value, list):
+                return [convert(item) for item in value]
+            if (default := _DEFAULT_DTYPES.get(type(value))) is None:
+                return value
+            alike = (n for n in companions if dtypes.category(n) == dtypes.category(default))
+            with np.errstate(all="ignore"):
+                return np.array(value).astype(next(alike, default))
+
+        tensors = [p.name for p in op.schema.params if p.kind in (Kind.TENSOR, Kind.TENSORS)]
+        return arguments | {name: convert(arguments[name]) for name in tensors}
+
+    try:
+        op.plan(alike := converted(present))
+    except OpError:
+        return converted([])
+    return alike

@@ -1,0 +1,95 @@
+"""PyTorch's CPU kernels, each called through its exact overload."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...generator.errors import OpError, Unsupported
+from ..bench.call import Call
+from ..bench.library import Setup
+from ..bench.torch_peer import Torch
+from ..bench.workloads import Item
+from ..binding import Arguments
+from ..checking.draw import tensors_in
+from ..op import Op
+from ..settings import thread_count
+from . import pytorch_differences as differences
+from .base import Peer
+
+_OURS_IN_ITS_WORDS = ("aten::split_with_sizes_copy.out",)  # a split, then `copy_`
+
+
+class PyTorch(Peer):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._torch = importlib.import_module("torch")
+        self._library = Torch(Setup(thread_count()))
+
+    def may_accept(self, op: Op, arguments: Arguments, refusal: str) -> str | None:
+        return super().may_accept(op, arguments, refusal) or differences.find(
+            differences.ONLY_WE_REFUSE, op, arguments, refusal
+        )
+
+    def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
+        return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
+
+    def call(self, op: Op, arguments: Arguments) -> Any:
+        call = Item(op, arguments).call
+        # We ignore pin_memory, for which PyTorch would need an accelerator.
+        ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
+        call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
+        try:
+            theirs = call.converted(self._imported)
+            with warnings.catch_warnings(action="ignore"):
+                answer = self._evaluate(theirs)
+        except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+            words = str(error).strip().partition("\n")[0]
+            if "not implemented for" in words:
+                raise Unsupported(f"PyTorch says: {words}") from error
+            raise OpError(words) from error
+        for place in call.written:
+            written = theirs.argument(place)
+            listed = written if isinstance(written, list) else [written]
+            for array, tensor in zip(tensors_in(call.argument(place)), listed, strict=False):
+                array[...] = self._exported(tensor)
+        if isinstance(answer, list | tuple):
+            return [self._exported(tensor) for tensor in answer]
+        return self._exported(answer)
+
+    def _evaluate(self, call: Call) -> Any:
+        if call.name in _OURS_IN_ITS_WORDS:
+            return self._library.spellings(call)[0]()
+        namespace, _, name = call.name.partition("::")
+        stem, _, overload = name.partition(".")
+        packet = getattr(getattr(self._torch.ops, namespace), stem, None)
+        function = getattr(packet, overload or "default", None)
+        if function is None:
+            raise Unsupported(f"PyTorch has no {call.name}")
+        return function(*call.args, **call.kwargs)
+
+    def _imported(self, value: Any) -> Any:
+        """Strides choose among PyTorch's kernels, so they are kept; it has no negative ones."""
+        if not isinstance(value, np.ndarray) or not value.size or value.flags.c_contiguous:
+            return self._dense(value)
+        if any(step < 0 or step % value.itemsize for step in value.strides):
+            return self._dense(value)
+        distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
+        dense = self._dense(distinct)
+        strides = [step // value.itemsize for step in value.strides]
+        laid_out = self._torch.empty_strided(distinct.shape, strides, dtype=dense.dtype)
+        return laid_out.copy_(dense).expand(value.shape)
+
+    def _dense(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind == "c":
+            return self._torch.from_numpy(value.copy())
+        return self._library.imported(Call("", (value,), {})).args[0]
+
+    def _exported(self, tensor: Any) -> Any:
+        if tensor is None:  # a gradient that was not wanted
+            return None
+        return self._library.exported(tensor).copy()

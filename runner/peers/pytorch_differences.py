@@ -1,0 +1,104 @@
+"""Where our ops differ from PyTorch's on purpose. docs/registry.md gives the reasons."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Array
+from ..binding import Arguments
+from ..checking.draw import tensors_in
+from ..op import Op
+
+
+class Difference(NamedTuple):
+    reason: str
+    ops: str  # names or globs, apart by spaces
+    applies: Callable[[Arguments, str], object]  # is given the refusal or the problem too
+
+
+def find(table: Sequence[Difference], op: Op, arguments: Arguments, words: str) -> str | None:
+    for reason, ops, applies in table:
+        named = any(fnmatch.fnmatchcase(op.schema.short_name, name) for name in ops.split())
+        if named and applies(arguments, words):
+            return reason
+    return None
+
+
+def _tensors(arguments: Arguments) -> list[Array]:
+    return tensors_in(list(arguments.values()))
+
+
+def _any_not_finite(arguments: Arguments) -> bool:
+    return not all(np.isfinite(tensor).all() for tensor in _tensors(arguments))
+
+
+def _overflows_integer(source: Any, dtype: np.dtype[Any] | None) -> bool:
+    if dtype is None or dtype.kind not in "iu" or np.asarray(source).dtype.kind in "biu":
+        return False
+    whole, limits = np.trunc(np.asarray(source, np.float64)), np.iinfo(dtype)
+    return not ((limits.min <= whole) & (whole < limits.max + 1)).all()
+
+
+def _wrong_channel_count(arguments: Arguments) -> bool:
+    image, *per_channel = _tensors(arguments)
+    return image.ndim >= 2 and any(tensor.shape != image.shape[1:2] for tensor in per_channel)
+
+
+_BATCH_NORMS = "_native_batch_norm_legit*"
+
+ONLY_WE_REFUSE = (
+    Difference(
+        "PyTorch does not check the number of channels",
+        _BATCH_NORMS,
+        lambda a, _: _wrong_channel_count(a),
+    ),
+    Difference(
+        "PyTorch checks the bias's dtype on only some of its paths",
+        "convolution",
+        lambda a, _: a["bias"] is not None and a["bias"].dtype != a["input"].dtype,
+    ),
+    Difference(
+        "PyTorch lets one 16-bit element overflow, but not two",
+        "scalar_tensor full full_like fill.Scalar",
+        lambda a, words: (
+            re.search("fit b?float16", words) and all(t.size == 1 for t in _tensors(a))
+        ),
+    ),
+    Difference(
+        "opforge has only the cpu device and the strided layout",
+        "*",
+        lambda _, words: re.search(r": (device|layout) is ", words),
+    ),
+    Difference(
+        "PyTorch's copy_ casts to any dtype",
+        "split_with_sizes_copy.out",
+        lambda a, _: any(buffer.dtype != a["self"].dtype for buffer in a["out"]),
+    ),
+)
+ON_VALID_CALLS = (
+    Difference(
+        "opforge cuts beta to an integer even when the product is empty",
+        "addmm",
+        lambda a, words: a["mat1"].size == 0 and "can't be cast" in words,
+    ),
+    Difference(
+        "PyTorch leaves undefined the cast of a float that the integer dtype cannot hold",
+        "_to_copy",
+        lambda a, _: _overflows_integer(a["self"], a["dtype"]),
+    ),
+    Difference(
+        "with alpha 0, PyTorch skips the product for only some dtypes",
+        "addmm",
+        lambda a, words: a["alpha"] == 0 and _any_not_finite(a) and "nan" in words,
+    ),
+    Difference(
+        "PyTorch's order of steps turns some infinities into NaN",
+        f"{_BATCH_NORMS} native_layer_norm native_group_norm var_mean.* var.*",
+        lambda a, words: _any_not_finite(a) and "inf" in words and "nan" in words,
+    ),
+)
