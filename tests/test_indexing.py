@@ -1,0 +1,142 @@
+"""Indexing, masks and repeats on every backend, against NumPy's own indexing."""
+
+import contextlib
+import math
+
+import numpy as np
+import pytest
+from lowerings import DIALECTS, installed
+from vulkan_setup import validated_device
+
+import opforge
+
+ALL = slice(None)
+
+
+@pytest.fixture(params=["cpu", "portable", "vulkan", "stablehlo", "tosa"])
+def backend(request):
+    name = request.param
+    with validated_device() if name == "vulkan" else contextlib.nullcontext():
+        yield installed(name) if name in DIALECTS else name
+
+
+def numbered(*shape, dtype=np.float32):
+    return (np.arange(math.prod(shape)) % 251).astype(dtype).reshape(shape)
+
+
+def random_mask(*shape, share=0.5):
+    return np.random.default_rng(math.prod(shape)).random(shape) < share
+
+
+def random_indices(size, *shape):
+    return np.random.default_rng(size).integers(-size, size, shape)
+
+
+def flags(text):
+    return np.array([letter == "x" for letter in text])
+
+
+def key_of(indices):
+    return tuple(ALL if index is None else index for index in indices)
+
+
+def same(result, expected):
+    np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def put_in_order(x, indices, values, accumulate):
+    places = np.arange(x.size).reshape(x.shape)[key_of(indices)]
+    result, values = x.flatten(), np.broadcast_to(values, places.shape).ravel()
+    if accumulate:
+        np.add.at(result, places.ravel(), values)
+    else:
+        kept, last = np.unique(places.ravel()[::-1], return_index=True)
+        result[kept] = values[::-1][last]
+    return result.reshape(x.shape)
+
+
+def check_indexing(x, indices, **options):
+    picked = x[key_of(indices)]
+    same(opforge.call("index.Tensor", x, indices, **options), picked)
+    values = numbered(*picked.shape, dtype=x.dtype)
+    for accumulate in (False, True):
+        result = opforge.call("index_put", x, indices, values, accumulate, **options)
+        same(result, put_in_order(x, indices, values, accumulate))
+
+
+def check_masks(x, mask, **options):
+    whole = np.broadcast_to(mask, x.shape)
+    same(opforge.call("masked_select", x, mask, **options), x[whole])
+    same(opforge.call("nonzero", x * whole, **options), np.argwhere(x * whole))
+    for source in (numbered(x.size, dtype=x.dtype), numbered(3, x.size, dtype=x.dtype).T):
+        expected = x.copy()
+        expected[whole] = source.ravel()[: whole.sum()]
+        same(opforge.call("masked_scatter", x, mask, source, **options), expected)
+
+
+def check_repeats(repeats, **options):
+    expected = np.repeat(np.arange(repeats.size, dtype=repeats.dtype), repeats)
+    same(opforge.call("repeat_interleave.Tensor", repeats, **options), expected)
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [
+        [None, np.array([[3], [-1], [0]]), np.array([4, -1], np.int32)],
+        [None, np.array([1, 1, -4]), None, np.array([[0], [-2]])],
+        [flags("x.x"), None, flags("...x."), np.array([[1], [1]])],
+        [None, random_mask(4, 5)],
+    ],
+    ids=["neighbours", "apart", "broadcast masks", "one mask"],
+)
+def test_picks_take_their_place_and_repeat_in_order(backend, indices):
+    check_indexing(numbered(2, 5, 3, 4).transpose(2, 3, 1, 0)[::-1], indices, backend=backend)
+
+
+@pytest.mark.parametrize("rows", ["....", ".x..", "xx.x"])
+def test_a_put_needs_no_known_count_of_a_mask(backend, rows):
+    x, values = numbered(4, 3, 2), np.float32([100, 200])
+    for indices in [flags(rows)], [flags(rows), np.array([[2], [0], [2]])]:
+        result = opforge.call("index_put", x, indices, values, True, backend=backend)
+        same(result, put_in_order(x, indices, values, True))
+
+
+def test_16_bit_sums_are_rounded_once(backend):
+    memory = np.full((3, 4), 2048, np.float16)
+    indices, one = [np.array([0, -3, 0, 0, 2, 2])], np.array(1, np.float16)
+    opforge.call("index_put_", memory[::-1, ::2], indices, one, True, backend=backend)
+    assert memory.tolist() == [[2050, 2048] * 2, [2048] * 4, [2052, 2048] * 2]
+
+
+def test_masks_and_repeats(backend):
+    check_masks(numbered(7, 3, 5).transpose(1, 0, 2), random_mask(7, 1), backend=backend)
+    check_repeats(np.array([0, 0, 3, 1, 0, 20, 2, 0])[::-1], backend=backend)
+
+
+def test_nan_is_not_zero_and_minus_zero_is(backend):
+    x = np.float32([0, -0.0, np.nan, 1e-45, -np.inf])
+    assert opforge.call("nonzero", x, backend=backend).tolist() == [[2], [3], [4]]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_large_calls_are_shared_between_threads(threads):
+    for x, indices in [
+        (numbered(5000), [random_indices(5000, 70, 1001)]),
+        (numbered(90, 100), [random_indices(90, 3000)]),
+        (numbered(3, 90_001), [random_indices(3, 4)]),
+        (numbered(40, 700, 3), [None, random_indices(700, 900)]),
+        (numbered(500, 701), [random_mask(701, 500).T]),
+        (numbered(7, 50_000), [random_indices(7, 5, 1), random_mask(50_000, share=0.3)]),
+    ]:
+        check_indexing(x, indices, threads=threads)
+    for mask in random_mask(300, 701), random_mask(300, 701, share=0.01), random_mask(300, 1):
+        check_masks(numbered(300, 701), mask, threads=threads)
+    check_repeats((random_indices(12, 90_000).clip(0)).astype(np.int32), threads=threads)
+
+
+def test_work_past_the_binding_range_is_split():
+    with validated_device() as device, device.restricted(binding_range=16_384):
+        check_indexing(numbered(9000), [random_indices(9000, 5000)], backend="vulkan")
+        check_indexing(numbered(2, 40, 128), [None, random_indices(40, 70)], backend="vulkan")
+        check_masks(numbered(90, 101), random_mask(90, 101), backend="vulkan")
+        check_repeats(random_indices(4, 9000).clip(0), backend="vulkan")
