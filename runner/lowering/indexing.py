@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...generator.errors import OpError
 from ...generator.tensor import Tensor
 from ..advanced_indexing import Indexing
 from .builder import aligned
@@ -30,13 +31,17 @@ def index_put(
     onto, updates = step.read(self), builder.convert(step.read(values), self.dtype)
     picks = indexing.pick_shape()
     rank = len(indexing.result_shape(self.shape, picks))
-    updates = builder.reshape(updates, aligned(updates.shape, rank)[-rank:] if rank else ())
-    if onto.numel == 0 or updates.numel == 0 or 0 in picks:
+    # How many elements a mask has set is data, unless it must match a size other than 1.
+    if indexing.masks and picks[-1] == 1 and updates.rank <= rank:
+        picks[-1] = indexing.picks_in(aligned(updates.shape, rank))[-1]
+    for entry in indexing.entries:
+        if not entry.is_mask:
+            _require_broadcast(step, entry.tensor, picks)
+    _require_broadcast(step, values, indexing.result_shape(self.shape, picks))
+    if onto.numel == 0 or 0 in picks:
         return onto
 
-    # How many elements a mask has set is data, unless it must match a size other than 1.
-    if indexing.masks and picks[-1] == 1:
-        picks[-1] = indexing.picks_in(updates.shape)[-1]
+    updates = builder.reshape(updates, aligned(updates.shape, rank))
     is_open = bool(indexing.masks) and picks[-1] == 1
     if is_open and len(indexing.entries) == 1:
         return _put_where(onto, indexing, step.read(indexing.masks[0].tensor), updates, accumulate)
@@ -55,6 +60,16 @@ def index_put(
     order = [*indexing.before, *indexing.picked, *indexing.after]
     table = builder.reshape(table, [self.shape[d] for d in order])
     return builder.transpose(table, [order.index(d) for d in range(self.rank)])
+
+
+def _require_broadcast(step: StepLowering, tensor: Tensor, shape: list[int]) -> None:
+    """The rules check these shapes along with the data, which may come after lowering."""
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.rank > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        current = step.builder.step
+        assert current is not None
+        with current.blamed():
+            raise OpError(f"{current.op.schema.short_name}: {tensor} does not broadcast to {shape}")
 
 
 def _as_table(value: Value, indexing: Indexing) -> Value:

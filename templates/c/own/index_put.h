@@ -115,13 +115,6 @@ static void index_put_run(const of_context *context, const of_tensor *out, const
                           of_tensors indices, const of_tensor *values, bool accumulate) {
     if (of_numel(out) == 0) return;
     if (out->data != self->data) of_copy(context, out, self);
-    of_tensor number;
-    of_real room;                      /* no narrower than an element of `out` */
-    if (values->dtype != out->dtype) { /* only a number can differ */
-        of_convert(&room, out->dtype, 1, values->data, values->dtype, 1, 1);
-        number = (of_tensor){.data = &room, .dtype = out->dtype};
-        values = &number;
-    }
     index_plan plan;
     index_describe(context, &plan, out, indices, values);
     if (!accumulate || !index_put_is_narrow(out)) {
