@@ -2,6 +2,10 @@
 
 import contextlib
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,8 +122,18 @@ def test_nan_is_not_zero_and_minus_zero_is(backend):
     assert opforge.call("nonzero", x, backend=backend).tolist() == [[2], [3], [4]]
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_large_calls_are_shared_between_threads(threads):
+def test_a_python_float_counts_as_float32(backend):
+    x, mask = numbered(3), flags(".x.")
+    for name, arguments, expected in [
+        ("index_put", (x, [mask], 2.5), [0, 2.5, 2]),
+        ("masked_select", (2.5, mask), [2.5]),
+        ("masked_scatter", (x, mask, 2.5), [0, 2.5, 2]),
+        ("masked_scatter", (2.5, mask, x), [2.5, 0, 2.5]),
+    ]:
+        same(opforge.call(name, *arguments, backend=backend), np.float32(expected))
+
+
+def check_large_calls():
     for x, indices in [
         (numbered(5000), [random_indices(5000, 70, 1001)]),
         (numbered(90, 100), [random_indices(90, 3000)]),
@@ -128,10 +142,20 @@ def test_large_calls_are_shared_between_threads(threads):
         (numbered(500, 701), [random_mask(701, 500).T]),
         (numbered(7, 50_000), [random_indices(7, 5, 1), random_mask(50_000, share=0.3)]),
     ]:
-        check_indexing(x, indices, threads=threads)
+        check_indexing(x, indices)
     for mask in random_mask(300, 701), random_mask(300, 701, share=0.01), random_mask(300, 1):
-        check_masks(numbered(300, 701), mask, threads=threads)
-    check_repeats((random_indices(12, 90_000).clip(0)).astype(np.int32), threads=threads)
+        check_masks(numbered(300, 701), mask)
+    check_repeats((random_indices(12, 90_000).clip(0)).astype(np.int32))
+
+
+@pytest.mark.parametrize("threads", ["1", "3"])
+def test_large_calls_are_shared_between_threads(threads):
+    subprocess.run(
+        [sys.executable, "-c", "import test_indexing; test_indexing.check_large_calls()"],
+        env={**os.environ, "OPFORGE_THREADS": threads},
+        cwd=Path(__file__).parent,
+        check=True,
+    )
 
 
 def test_work_past_the_binding_range_is_split():

@@ -63,7 +63,7 @@ def index_put(
 
 
 def _require_broadcast(step: StepLowering, tensor: Tensor, shape: list[int]) -> None:
-    """The rules check these shapes along with the data, which may come after lowering."""
+    """Beside a mask, the rules check shapes with the data, which may come after lowering."""
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.rank > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
         current = step.builder.step
