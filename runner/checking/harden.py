@@ -55,7 +55,16 @@ def without_zeros(tensor: Array) -> Array:
 def harden(op: Op, chance: Chance, candidate: Candidate) -> Arguments:
     params = [p for p in op.schema.params if p.kind in (Kind.TENSOR, Kind.TENSORS)]
     arguments = _accepted(op, candidate.arguments, _with_values(op, chance, candidate, params))
-    return _accepted(op, arguments, _with_layouts(chance, arguments, params))
+    moved = _with_layouts(chance, arguments, params)
+    # No rule reads strides, and one that reads data may take longer than the kernel.
+    unchanged = {name: x for name, x in moved.items() if _has_same_values(x, arguments[name])}
+    others = {name: x for name, x in moved.items() if name not in unchanged}
+    return _accepted(op, {**arguments, **unchanged}, others)
+
+
+def _has_same_values(moved: Any, value: Any) -> bool:
+    """Only a repeated tensor is read-only."""
+    return sum(tensor.flags.writeable for tensor in tensors_in(moved)) == len(tensors_in(value))
 
 
 def _accepted(op: Op, arguments: Arguments, changes: Arguments) -> Arguments:

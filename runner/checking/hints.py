@@ -89,15 +89,15 @@ def _parse(source: str) -> list[ast.stmt]:
         raise HintError(f"line {error.lineno}: {error.msg}") from error
 
 
+@functools.cache
+def _definitions(source: str) -> dict[str, ast.FunctionDef]:
+    return {node.name: node for node in _parse(source) if isinstance(node, ast.FunctionDef)}
+
+
 class Interpreter:
     def __init__(self, scope: Scope, defs: str) -> None:
         self._scope = scope
-        shared = {
-            node.name: functools.partial(self._call_def, node)
-            for node in _parse(defs)
-            if isinstance(node, ast.FunctionDef)
-        }
-        self._globals = {**_BUILTINS, **shared, **scope.functions}
+        self._defs = _definitions(defs)
 
     def run(self, source: str) -> None:
         for statement in _parse(source):
@@ -116,7 +116,7 @@ class Interpreter:
     def _assign(self, statement: ast.stmt) -> None:
         match statement:
             case ast.Assign(targets=[target], value=value):
-                self._scope.begin(ast.unparse(target))
+                self._scope.begin(target.id if isinstance(target, ast.Name) else "")
                 for name, part in _unpack(target, self._value(value, {})).items():
                     self._scope.assign(name, part)
             case _:
@@ -189,9 +189,14 @@ class Interpreter:
         raise HintError(f"a hint cannot use `{ast.unparse(node)}`")
 
     def _global(self, name: str) -> Any:
-        if name not in self._globals:
-            raise HintError(f"unknown name '{name}'{did_you_mean(name, self._globals)}")
-        return self._globals[name]
+        if name in self._scope.functions:
+            return self._scope.functions[name]
+        if name in self._defs:
+            return functools.partial(self._call_def, self._defs[name])
+        if name not in _BUILTINS:
+            known = [*self._scope.functions, *self._defs, *_BUILTINS]
+            raise HintError(f"unknown name '{name}'{did_you_mean(name, known)}")
+        return _BUILTINS[name]
 
     def _values(self, nodes: list[ast.expr], local: Names) -> list[Any]:
         values: list[Any] = []
