@@ -32,6 +32,21 @@ def test_the_problem_names_the_first_wrong_element():
     assert comparison.largest_error == np.inf
 
 
+def test_the_reason_says_what_was_allowed():
+    def reason(got, expected, **options):
+        return compare([got], [expected], **options).reason
+
+    assert reason(f32(3), f32(2)) == "rounding explains at most 1.43e-06: 6 ulp of itself"
+    assert "6 ulp of 500, the size of what" in reason(f32(3), f32(2), magnitudes=[f32(500)])
+    assert reason(np.int8([1]), np.int8([2])) == "integers and bools must be equal"
+
+
+def test_each_part_of_a_complex_number_counts():
+    expected = np.complex128([1 + 2j, complex(np.nan, 3)])
+    assert agree(expected.copy(), expected, exact=True)
+    assert not agree(np.complex128([1 + 2j, complex(np.nan, -3)]), expected)
+
+
 def test_the_largest_error_is_taken_over_all_results():
     comparison = compare([f32(1), f32(2, 5).reshape(1, 2)], [f32(1), f32(2.5, 3).reshape(1, 2)])
     assert comparison.problem == "2 of 2 wrong; out1[0,0] is 2.0, expected 2.5"

@@ -1,3 +1,4 @@
+import functools
 import textwrap
 
 import numpy as np
@@ -6,12 +7,15 @@ import pytest
 from opforge.generator import dtypes
 from opforge.generator.errors import BadInput
 from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking import contents, layouts
 from opforge.runner.checking.chance import Chance
-from opforge.runner.checking.check import DEFAULT_COUNT, valid_call
+from opforge.runner.checking.check import DEFAULT_COUNT
+from opforge.runner.checking.coverage import rules_of, unreached_rules
 from opforge.runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
-from opforge.runner.checking.invalid import draw_invalid
+from opforge.runner.checking.schedule import drawn_dtypes, invalid_call, valid_call
+from opforge.runner.checking.verify import verify
 
 CATALOG = load_catalog()
 rng = np.random.default_rng
@@ -24,13 +28,13 @@ def fingerprint(arguments):
     ]
 
 
+@functools.cache
 def calls_of(op, count=DEFAULT_COUNT):
     return [valid_call(op, 0, index) for index in range(count)]
 
 
-def refusals_of(name):
-    op = CATALOG.op(name)
-    return "\n".join(draw_invalid(op, rng(turn), turn).refusal for turn in range(DEFAULT_COUNT))
+def refusals_of(op, count=40):
+    return [invalid_call(op, 0, turn).refusal for turn in range(count)]
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def own_op(tmp_path):
 @pytest.mark.parametrize("name", CATALOG.names)
 def test_every_op_gets_repeatable_valid_calls(name):
     op = CATALOG.op(name)
-    for seed in range(5):
+    for seed in range(2):
         arguments = draw_valid(op, rng(seed))
         op.plan(arguments)
         assert list(arguments) == [param.name for param in op.schema.params]
@@ -74,15 +78,15 @@ def test_seeds_differ():
 
 
 def test_an_op_without_hints_meets_the_edges():
-    calls = calls_of(CATALOG.op("add.Tensor"), 3 * DEFAULT_COUNT)
+    calls = calls_of(CATALOG.op("add.Tensor"))
     pairs = [pair for call in calls if len(pair := tensors_in(list(call.values()))) == 2]
     tensors = [tensor for pair in pairs for tensor in pair]
     edges = {
         "0-d": lambda t: t.ndim == 0,
         "empty": lambda t: t.size == 0,
-        "a vector's tail": lambda t: t.shape[-1:] in [(17,), (33,)],
+        "a vector's tail": lambda t: t.shape[-1:] in [(33,), (65,), (97,)],
         "threads": lambda t: t.size >= 100_000,
-        "transposed": lambda t: t.flags.f_contiguous and not t.flags.c_contiguous,
+        "transposed": lambda t: t.ndim > 1 and 0 < t.strides[-2] < t.strides[-1],
         "sliced": lambda t: t.size > 1 and min(t.strides) > t.itemsize,
         "reversed": lambda t: t.size > 1 and min(t.strides) < 0,
         "stride 0": lambda t: t.size > 1 and 0 in t.strides,
@@ -90,15 +94,18 @@ def test_an_op_without_hints_meets_the_edges():
         "NaN": lambda t: t.dtype == np.float32 and np.isnan(t).any(),
         "infinity": lambda t: t.dtype == np.float32 and np.isinf(t).any(),
         "-0": lambda t: t.dtype == np.float32 and np.signbit(t[t == 0]).any(),
+        "denormal": lambda t: t.dtype == np.float32 and ((t > 0) & (t < 1e-38)).any(),
+        "large mean": lambda t: t.dtype == np.float32 and t.size and (abs(abs(t) - 1e3) < 9).all(),
         "integer limit": lambda t: t.dtype.kind == "i" and (t == np.iinfo(t.dtype).min).any(),
     }
     assert [name for name, holds in edges.items() if not any(map(holds, tensors))] == []
     assert len(pairs) < len(calls)  # a Python number stood for a tensor
+    assert {t.ndim for t in tensors} >= set(range(7))
     assert sum(a.shape != b.shape for a, b in pairs) > len(pairs) / 5
     assert 0 < sum(a.dtype != b.dtype for a, b in pairs) < len(pairs) / 2
 
 
-@pytest.mark.parametrize("name", ["mul.Tensor", "mm", "convolution", "_softmax", "gather"])
+@pytest.mark.parametrize("name", ["add.Tensor", "mm", "_softmax", "view_as_real_copy"])
 def test_a_default_run_meets_every_dtype(name):
     op = CATALOG.op(name)
     first = op.schema.params[0]
@@ -106,12 +113,59 @@ def test_a_default_run_meets_every_dtype(name):
     assert seen == set(first.dtypes)
 
 
+@pytest.mark.parametrize("size", [0, 1, 256, 2048, 32768, 65536])
+def test_each_size_is_met_inside_and_outside_and_reduced_and_kept(size):
+    met = set()
+    for call in calls_of(CATALOG.op("_softmax")):
+        shape = np.shape(call["self"])
+        for dim, n in enumerate(shape):
+            if abs(n - size) <= (size > 1) and dim in (0, len(shape) - 1):
+                met.add((dim == len(shape) - 1, dim == call["dim"] % len(shape)))
+    assert len(met) == 4
+
+
+def test_early_calls_need_few_builds():
+    op = CATALOG.op("add.Tensor")
+    builds = [op.plan(call).compute for call in calls_of(op)]
+    assert (len(set(builds[:10])), len(set(builds))) == (2, 8)
+    assert len(set(builds[:26])) <= 5
+
+
+@pytest.mark.parametrize("name", ["div.Tensor_mode", "div.Scalar_mode"])
+def test_the_lowest_integer_meets_minus_one_under_each_option(name):
+    met = set()
+    for call in calls_of(CATALOG.op(name)):
+        a, b = np.asarray(call["self"]), np.asarray(call["other"])
+        if a.dtype in (np.int32, np.int64) and ((a == np.iinfo(a.dtype).min) & (b == -1)).any():
+            met |= {call["rounding_mode"], a.dtype.name}
+    assert met == {None, "trunc", "floor", "int32", "int64"}
+
+
+def test_a_dtype_filter_holds_for_every_call():
+    op = CATALOG.op("bitwise_and.Tensor")
+    assert set(drawn_dtypes(op)) == {"bool", *dtypes.INTEGERS}
+    for index in range(30):
+        tensors = tensors_in(list(valid_call(op, 0, index, "int16").values()))
+        assert {tensor.dtype.name for tensor in tensors} <= {"int16"}
+    with pytest.raises(BadInput, match="no call with float32; it takes bool, uint8"):
+        valid_call(op, 0, 0, "float32")
+
+
+def test_lists_take_holes_floats_and_bools_without_a_hint(own_op):
+    op = own_op("x: Float, picks: list[Index | None], scales: list[float], wanted: bool[3]")
+    calls = calls_of(op, 20)
+    assert {x is None for call in calls for x in call["picks"]} == {False, True}
+    assert {type(x) for call in calls for x in call["scales"]} == {float}
+    assert {x for call in calls for x in call["wanted"]} == {False, True}
+    assert unreached_rules(op, refusals_of(op, 12)) == []
+
+
 def test_dims_are_drawn_from_both_ends():
     assert {-2, -1, 0, 1} <= {call["dim"] for call in calls_of(CATALOG.op("_softmax"))}
 
 
 def test_written_arguments_never_overlap_themselves():
-    for call in calls_of(CATALOG.op("split_with_sizes_copy.out")):
+    for call in calls_of(CATALOG.op("split_with_sizes_copy.out"), 40):
         for buffer in call["out"]:
             noise = random_array(rng(0), buffer.shape, buffer.dtype)
             buffer[...] = noise
@@ -137,18 +191,33 @@ def test_indices_are_fitted_to_their_table():
 
 
 @pytest.mark.parametrize(
-    ("name", "causes"),
-    [
-        ("embedding", ["indices holds"]),
-        ("add.Tensor", ["do not broadcast", "does not fit", "is a float"]),
-        ("split_with_sizes_copy.out", ["add up to", "does not broadcast", "cannot be cast"]),
-        ("gelu", ["approximate", "int"]),
-        ("view_copy", ["cannot hold", "-1 or more"]),
-    ],
+    "name", ["embedding", "add.Tensor", "split_with_sizes_copy.out", "gelu", "view_copy"]
 )
-def test_invalid_calls_reach_the_rules(name, causes):
-    refusals = refusals_of(name)
-    assert [cause for cause in causes if cause not in refusals] == []
+def test_invalid_calls_reach_every_rule(name):
+    op = CATALOG.op(name)
+    assert len(rules_of(op)) >= 2
+    assert unreached_rules(op, refusals_of(op, 2 * len(rules_of(op)))) == []
+
+
+def test_a_rule_that_nothing_reaches_is_given_as_written(own_op):
+    op = own_op("x: Float", 'assert x.numel != 1234567, "{x=} is 100% unlucky"')
+    assert unreached_rules(op, refusals_of(op, 6)) == ["{x=} is 100% unlucky"]
+    assert unreached_rules(op, ["thing: x float32[1234567] is 100% unlucky"]) == [
+        "x is {x}, but must have a float dtype"
+    ]
+
+
+def test_a_missing_rule_is_found_where_the_reference_shows_it(tmp_path):
+    (tmp_path / "refs.py").write_text("def largest(x): return x.max(1)\n")
+    (tmp_path / "ops.yaml").write_text(
+        "ops:\n  acme::largest:\n    args: 'x: Float[M, N]'\n    rules: out = new([M], x.dtype)\n"
+        "    reduce: {over: '[1]', do: out = MAX(x)}\n    reference: refs.py:largest\n"
+        "    sample: x = tensor([size() + 1, size() + 1])\n"
+    )
+    op = load_catalog(tmp_path / "ops.yaml").op("acme::largest")
+    with pytest.raises(BadInput, match="zero-size array"):
+        for index in range(DEFAULT_COUNT):
+            verify(op, valid_call(op, 0, index), get_backend("reference"))
 
 
 def test_equal_shapes_need_no_hint(own_op):

@@ -6,11 +6,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from ...generator import dtypes
+from ...generator.checks import Plan
 from ...generator.errors import OpError
 from ...generator.schema import Kind, Param
 from ...generator.tensor import Tensor
@@ -25,6 +27,7 @@ from .layouts import LAYOUTS, WRITABLE_LAYOUTS
 from .tensors import is_among, map_tensors, tensors_in
 from .traits import MOVING_FAMILIES, has_free_order
 
+_MOST_STEPS = 5 * MOST_ELEMENTS
 # Their references say where a step may overflow. In the others, no square of a value may.
 _FAMILIES_THAT_BOUND_OVERFLOW = ("reduce", "matmul")
 
@@ -37,10 +40,25 @@ class Candidate:
 
 
 def planned_results(op: Op, arguments: Arguments) -> list[Tensor]:
-    results = op.plan(arguments).outputs
-    if any(math.prod(max(n, 1) for n in result.shape) > MOST_ELEMENTS for result in results):
+    plan = op.plan(arguments)
+    if any(math.prod(max(n, 1) for n in result.shape) > MOST_ELEMENTS for result in plan.outputs):
         raise Redraw(f"a result has over {MOST_ELEMENTS} elements")
-    return results
+    if _steps(op, arguments, plan) > _MOST_STEPS:
+        raise Redraw(f"the call takes over {_MOST_STEPS} steps")
+    return plan.outputs
+
+
+def _steps(op: Op, arguments: Arguments, plan: Plan) -> int:
+    """Work that no argument or result shows: over an expanded view, or a slice for each index."""
+    steps = [x.numel for x in plan.operands.values() if isinstance(x, Tensor)]
+    for param in op.schema.params:
+        indices = arguments[param.name] if param.holes else []
+        count = max((x.size for x in tensors_in(indices) if x.itemsize > 1), default=0)
+        if count:
+            shape = np.shape(arguments[op.schema.params[0].name])
+            whole = [n for n, index in zip_longest(shape, indices[: len(shape)]) if index is None]
+            steps.append(count * math.prod(whole))
+    return max(steps, default=0)
 
 
 def without_zeros(tensor: Array) -> Array:

@@ -1,0 +1,164 @@
+"""Guards, other judges, and calls that have several right answers."""
+
+import shutil
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+from opforge.generator.errors import OpError
+from opforge.runner.backends import native
+from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.schedule import valid_call
+from opforge.runner.checking.verify import verify
+
+CATALOG = load_catalog()
+NAN, INF = np.nan, np.inf
+
+
+def f32(*values):
+    return np.array(values, np.float32)
+
+
+def i64(*values):
+    return np.array(values, np.int64)
+
+
+class Kernel:
+    name = "planted"
+
+    def __init__(self, function):
+        self.function = function
+
+    def run(self, op, arguments):
+        return self.function(*arguments.values())
+
+
+def problem_of(function, name, *args, judge=None, foreign=False, **kwargs):
+    op, arguments = CATALOG.resolve(name, args, kwargs)
+    return verify(op, arguments, Kernel(function), judge=judge, foreign=foreign).comparison.problem
+
+
+def beside(x, offset):
+    """The element that lies `offset` elements from the first, whoever owns it."""
+    return as_strided(x, (2,), (offset * x.itemsize,), writeable=True)[1:]
+
+
+@pytest.mark.parametrize(("offset", "place"), [(-1, "before"), (1, "in a gap of"), (5, "after")])
+def test_a_stray_write_near_an_argument_is_caught(offset, place):
+    def copy(target, source, _):
+        target[...] = source
+        beside(target, offset)[0] = 7
+        return target
+
+    target = np.zeros(5, np.float32)[::2]
+    assert problem_of(copy, "copy_", target, f32(1)) == f"memory {place} self was written"
+
+
+def test_a_stray_read_finds_poison():
+    problem = problem_of(lambda x, _: beside(x, 1).copy(), "clone", i64(4))
+    assert "that is poison" in problem
+
+
+@pytest.mark.parametrize(
+    ("after_the_kernel", "problem"),
+    [
+        ("((char *)call->outputs[0].data)[12] = 0;", "memory after result 0 was written"),
+        ("((char *)call->outputs[0].data)[-1] = 0;", "memory before result 0 was written"),
+        ("((char *)call->context.scratch)[64] = 0;", "memory after the scratch was written"),
+        ("*(float *)call->outputs[0].data = *(float *)call->context.scratch;", "that is poison"),
+        (None, "3 of 3 wrong; out[0] is nan, expected 1.0 (that is poison"),
+    ],
+)
+def test_the_memory_of_a_c_kernel_is_guarded(tmp_path, monkeypatch, after_the_kernel, problem):
+    op, arguments = CATALOG.resolve("alias_copy", [f32(1, 2, 3)], {})
+    shutil.copy(op.sources()["c"], tmp_path / "sound.h")
+    body = f"sound_run(args, call); {after_the_kernel}" if after_the_kernel else ""
+    (tmp_path / "faulty.c").write_text(
+        f"""
+        #define {op.identifier}_plan sound_plan
+        #define {op.identifier}_run sound_run
+        #include "sound.h"
+        #undef {op.identifier}_plan
+        #undef {op.identifier}_run
+        void {op.identifier}_plan(const of_value *args, of_call *call) {{
+            sound_plan(args, call);
+            call->scratch_bytes = 64;
+        }}
+        void {op.identifier}_run(const of_value *args, of_call *call) {{ {body} }}
+        """
+    )
+    monkeypatch.setattr(op, "sources", lambda: {"c": tmp_path / "faulty.c"})
+    assert problem in verify(op, arguments, native.NativeBackend("portable")).comparison.problem
+
+
+def test_another_judge_decides():
+    def refuse(_):
+        raise OpError("too negative")
+
+    assert problem_of(np.negative, "abs", f32(2), judge=Kernel(np.negative)) is None
+    assert problem_of(np.abs, "abs", f32(2), judge=Kernel(np.negative))
+    assert problem_of(np.abs, "abs", f32(2), judge=Kernel(refuse)) == (
+        "the rules accept this call, but planted raised OpError: too negative"
+    )
+
+
+IMAGE = f32(5, 5, 5, 1, 0, 0, 0, 0).reshape(1, 2, 4)
+# The op and its arguments, a right answer that is not ours, and a wrong one.
+CHOICES = {
+    "argmax": ([f32(3, NAN, NAN)], np.array(2), np.array(0)),
+    "min.dim": ([f32(1, 1, 2)[None], 1], (f32(1), i64(1)), (f32(1), i64(2))),
+    "topk": ([f32(4, 4, 4, 1), 2], (f32(4, 4), i64(2, 0)), (f32(4, 4), i64(2, 2))),
+    "max_pool2d_with_indices": (
+        [IMAGE, [2]],
+        (f32(5, 5)[None, None], i64(1, 2)[None, None]),
+        (f32(5, 5)[None, None], i64(2, 2)[None, None]),
+    ),
+    "scatter.src": ([f32(0, 0), 0, i64(1, 1), f32(7, 8)], f32(0, 7), f32(7, 7)),
+    "index_put": ([f32(0, 0), [i64(1, -1)], f32(7, 8)], f32(0, 7), f32(0, 0)),
+    "copy": ([i64(0, 0), f32(NAN, 3)], i64(-(2**63), 3), i64(0, 4)),
+    "native_layer_norm": (
+        [f32(3e38, -3e38)[None], [2], None, None, 1e-5],
+        (f32(0, 0)[None], f32(0)[None], f32(0)[None]),
+        (f32(2, 2)[None], f32(0)[None], f32(0)[None]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_other_peoples_code_may_give_any_right_answer(name):
+    args, right, wrong = CHOICES[name]
+    assert problem_of(lambda *_: right, name, *args)
+    assert problem_of(lambda *_: right, name, *args, foreign=True) is None
+    assert problem_of(lambda *_: wrong, name, *args, foreign=True)
+
+
+def test_only_a_device_may_flush_a_denormal_input():
+    op, arguments = CATALOG.resolve("log", [f32(1e-40, 1)], {})
+    flushing = Kernel(lambda x: f32(-INF, 0))
+    assert verify(op, arguments, flushing).comparison.ok
+    flushing.name = "cpu"
+    assert not verify(op, arguments, flushing).comparison.ok
+    assert problem_of(lambda x, _: f32(0), "clone", f32(1e-40), foreign=True)
+
+
+@pytest.mark.parametrize("name", ["_softmax", "sum.dim_IntList", "add.Tensor", "avg_pool2d"])
+def test_pytorchs_float32_kernels_raise_no_alarm(torch, name):
+    op = CATALOG.op(name)
+    stem, _, overload = name.partition(".")
+    function = getattr(getattr(torch.ops.aten, stem), overload or "default")
+
+    def run(*values):
+        args, kwargs = [], {}
+        for param, value in zip(op.schema.params, values, strict=True):
+            if param.dtypes:
+                is_array = isinstance(value, np.ndarray)
+                value = torch.from_numpy(value.copy()) if is_array else torch.tensor(value)
+            elif isinstance(value, np.dtype):
+                value = getattr(torch, value.name)
+            kwargs.update({param.name: value}) if param.keyword_only else args.append(value)
+        return function(*args, **kwargs).numpy()
+
+    for index in range(60):
+        arguments = valid_call(op, 0, index, "float32")
+        assert verify(op, arguments, Kernel(run), foreign=True).comparison.problem is None, index
