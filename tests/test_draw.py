@@ -233,7 +233,7 @@ def test_hints_run_in_order_and_bind_pattern_names(own_op):
         "k = x.numel + y.rank if 0 < x.rank <= 2 and is_float(x.dtype) else -1"
     )
     op = own_op("x: Float[M, K], y: Float[K, _, M], k: int", sample=hint)
-    for call in calls_of(op, 20):
+    for call in (draw_valid(op, rng(seed)) for seed in range(20)):
         assert call["x"].shape == (12, 14)
         assert call["x"].min() >= 2 and call["x"].max() <= 3
         assert call["y"].shape[::2] == (14, 12)

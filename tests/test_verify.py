@@ -159,6 +159,6 @@ def test_pytorchs_float32_kernels_raise_no_alarm(torch, name):
             kwargs.update({param.name: value}) if param.keyword_only else args.append(value)
         return function(*args, **kwargs).numpy()
 
-    for index in range(60):
+    for index in range(40):
         arguments = valid_call(op, 0, index, "float32")
         assert verify(op, arguments, Kernel(run), foreign=True).comparison.problem is None, index

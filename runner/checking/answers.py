@@ -81,7 +81,7 @@ def _undefined_casts(trial: Trial) -> Iterator[Masks]:
         def unfit(x: Array, low: float = low, high: float = high) -> Array:
             return ~((low < x) & (x < high))
 
-        masks = _depending_on(trial, unfit)
+        masks = _depending_on(trial, unfit, 1, 101)
         yield [mask & (x.dtype == dtype) for mask, x in zip(masks, trial.expected, strict=True)]
 
 
@@ -93,7 +93,9 @@ def _overflows_on_the_way(trial: Trial) -> Iterator[Masks]:
             for a, b in zip(trial.got, trial.expected, strict=True)
         ]
     if all(x.dtype != np.float64 for x in trial.expected):
-        masks = _depending_on(trial, lambda x: np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS))
+        masks = _depending_on(
+            trial, lambda x: np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS), 1, np.nan
+        )
         # An overflow leaves infinity or NaN, or zero once something is divided by it.
         yield [
             mask & is_float(x) & (~np.isfinite(x) | (x == 0))
@@ -101,10 +103,10 @@ def _overflows_on_the_way(trial: Trial) -> Iterator[Masks]:
         ]
 
 
-def _depending_on(trial: Trial, chosen: Callable[[Array], Array]) -> Masks:
-    """The elements of the results that change with the chosen elements of the float inputs."""
+def _depending_on(trial: Trial, chosen: Callable[[Array], Array], *numbers: float) -> Masks:
+    """The elements of the results that differ as the chosen floats take one number or another."""
 
-    def answer_with(number: int) -> list[Array]:
+    def answer_with(number: float) -> list[Array]:
         def replaced(x: Array) -> Array:
             return np.where(chosen(x.astype(float)), x.dtype.type(number), x) if is_float(x) else x
 
@@ -112,4 +114,5 @@ def _depending_on(trial: Trial, chosen: Callable[[Array], Array]) -> Masks:
 
     if not any(chosen(x.astype(float)).any() for x in trial.floats):
         return [False] * len(trial.got)
-    return [a != b for a, b in zip(answer_with(1), answer_with(101), strict=True)]
+    pairs = zip(*map(answer_with, numbers), strict=True)
+    return [(a != b) & (a == a) for a, b in pairs]

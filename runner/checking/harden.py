@@ -28,7 +28,8 @@ from .tensors import is_among, map_tensors, tensors_in
 from .traits import MOVING_FAMILIES, has_free_order
 
 _MOST_STEPS = 5 * MOST_ELEMENTS
-# Their references say where a step may overflow. In the others, no square of a value may.
+# Their references say where a step may overflow, except in the norms, which have several results.
+# Elsewhere, no square of a value may.
 _FAMILIES_THAT_BOUND_OVERFLOW = ("reduce", "matmul")
 
 
@@ -146,7 +147,9 @@ def _style(op: Op, name: str, tensor: Array) -> contents.Style:
             return contents.spread
         if name == "extremes":
             # The reference works in float64, and must not overflow itself.
-            bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
+            bounded = (
+                op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW and len(op.schema.results) == 1
+            )
             largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
             return functools.partial(contents.with_extremes, largest=largest)
     return contents.STYLES[name]
