@@ -17,6 +17,7 @@ from opforge.runner.checking.draw import draw_valid, tensors_in
 from opforge.runner.checking.invalid import draw_invalid
 from opforge.runner.checking.verify import fresh_arguments, is_exact
 from opforge.runner.references import number_tensor
+from opforge.runner.references.indexing import index as advanced_index
 from opforge.runner.references.numbers import widen
 
 CATALOG = load_catalog()
@@ -60,6 +61,13 @@ def overflows_integer(source, dtype):
 def by_matrix_product(arguments):
     rows, mode = max(x.shape[-2] for x in tensors(arguments)), arguments["compute_mode"]
     return arguments["p"] == 2 and (mode == 1 or (not mode and rows > 25))
+
+
+def overwrites_in_parallel(arguments):
+    source = arguments["self"]
+    written = advanced_index(np.arange(source.size).reshape(source.shape), arguments["indices"])
+    repeats = written.size > np.unique(written).size
+    return repeats and written.size > 3000 and not arguments["accumulate"]
 
 
 def has_short_list(arguments):
@@ -142,6 +150,7 @@ OTHER_RESULTS = [
         ["select_scatter", "slice_scatter"],
         lambda a, _: overflows_integer(a["src"], a["self"].dtype),
     ),
+    ("PyTorch's threads race", ["index_put", "index_put_"], lambda a, _: overwrites_in_parallel(a)),
     (
         "of an empty input, PyTorch returns a copy whatever the result should be",
         ["pixel_unshuffle", "native_dropout"],
@@ -311,7 +320,8 @@ def generator(name, index):
 
 def share_of(calls, op):
     """Fewer where a call takes long to draw and to plan."""
-    return calls // 3 if op.schema.family in ("own", "window", "scatter") else calls
+    slow = op.schema.family in ("own", "scatter") or op.schema.short_name in WINDOWED
+    return calls // 3 if slow else calls
 
 
 @pytest.mark.parametrize("name", ATEN)

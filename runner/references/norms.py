@@ -119,6 +119,9 @@ def _grouped(
     input: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int
 ) -> tuple[Array, list[int], Array | None, Array | None]:
     """The arguments of the layer norm that does the same."""
+    if input.size == 0:  # its other sizes may be too large for NumPy
+        weight, bias = (x if x is None else x[:0] for x in (weight, bias))
+        return input.reshape(n, groups, 0, 0), [0, 0], weight, bias
     weight, bias = (x if x is None else x.reshape(groups, c // groups, 1) for x in (weight, bias))
     return input.reshape(n, groups, c // groups, area), [c // groups, area], weight, bias
 
