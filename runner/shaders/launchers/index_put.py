@@ -13,7 +13,7 @@ from ..kernels import Bound, Kernels, Shader
 from ..picks import keep_last, place, vector
 from ..tensors import DeviceTensor
 from .index import Located, locate, mask_counts
-from .scatter import _SOURCE, _scatter
+from .scatter import SOURCE, scatter
 
 
 def launch(call: Call) -> None:
@@ -66,4 +66,4 @@ def _add(kernels: Kernels, found: Located, values: DeviceTensor, pick_dims: rang
         Bound(merged(values, run.extent, run.strides[0]), values.dtype),
         Bound(merged(found.picks, run.extent, 1)),
     ]
-    _scatter(kernels, Shader(_SOURCE, found.origins.dtype), tensors, first)
+    scatter(kernels, Shader(SOURCE, found.origins.dtype), tensors, first)
