@@ -37,7 +37,7 @@ def permute(tensor: Tensor, dims: list[int]) -> Tensor:
 def reshape(tensor: Tensor, shape: list[int]) -> Tensor:
     if tensor is ABSENT:
         return tensor
-    require_shape(shape, 1)
+    require_shape(shape, 8)
     if math.prod(shape) != tensor.numel:
         raise refusal("%t cannot be viewed as %l", tensor, shape)
     strides = dense_strides(shape) if tensor.is_row_major else _regrouped_strides(tensor, shape)

@@ -52,7 +52,7 @@ of_tensor of_permute(of_call *call, const of_tensor *t, of_ints dims) {
 }
 
 of_tensor of_reshape(of_call *call, const of_tensor *t, of_ints shape) {
-    if (of_absent(t) || !of_valid_shape(call, shape, 1)) return of_no_tensor;
+    if (of_absent(t) || !of_valid_shape(call, shape, 8)) return of_no_tensor;
     of_tensor view = *t;
     of_make_dense(&view, shape, OF_NO_INTS);
     if (of_numel(&view) != of_numel(t)) of_refuse(call, "%t cannot be viewed as %l", t, shape);
