@@ -98,7 +98,7 @@ def _on_every_tensor(change: Callable[[Array], Array], call: Arguments) -> Argum
 
 def _one_dtype(chance: Chance, call: Arguments) -> Arguments:
     """The tensors that share a dtype all take another."""
-    old = chance.pick(None, *(tensor.dtype for tensor in tensors_in(list(call.values()))))
+    old = chance.pick(None, *(tensor.dtype.name for tensor in tensors_in(list(call.values()))))
     new = chance.pick(*chance.recipe.dtypes)
     return _on_every_tensor(
         lambda t: _converted(t, new) if old in (None, t.dtype.name) else t, call

@@ -38,7 +38,8 @@ def _rows(arguments: Arguments) -> Array:
 def _pointing_at(rows: Array, positions: Array, values: Array) -> Array:
     """Whether each position, along the last dim of `rows`, holds that value."""
     inside = (positions >= 0) & (positions < rows.shape[-1])
-    return inside & _equal(np.take_along_axis(rows, np.where(inside, positions, 0), -1), values)
+    held = np.take_along_axis(rows, np.where(inside, positions, 0), -1)
+    return np.asarray(inside & _equal(held, values))
 
 
 def _extreme(op: Op, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:

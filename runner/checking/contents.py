@@ -155,7 +155,7 @@ def edges(chance: Chance, array: Array, operand: int = 0) -> Array:
     pool = _edge_values(DTYPE_NAMES[array.dtype])
     across, down = np.divmod(np.arange(array.size), MOST_EDGES)[::-1]
     position = across if operand == 0 else down + (operand - 1) * across
-    return pool[position % MOST_EDGES % len(pool)].reshape(array.shape)
+    return np.reshape(pool[position % MOST_EDGES % len(pool)], array.shape)
 
 
 @functools.cache

@@ -89,22 +89,18 @@ def _has_same_values(moved: Any, value: Any) -> bool:
 def _accepted(op: Op, arguments: Arguments, changes: Arguments) -> Arguments:
     """As many of the changes as the rules accept."""
 
-    def first_accepted(*tries: Callable[[], Arguments]) -> Arguments | None:
-        for attempt in tries:
-            changed = {**arguments, **attempt()}
-            try:
-                planned_results(op, changed)
-            except (OpError, Redraw):
-                continue
-            return changed
-        return None
+    def accepts(changed: Arguments) -> bool:
+        try:
+            planned_results(op, changed)
+        except (OpError, Redraw):
+            return False
+        return True
 
-    if changes and (changed := first_accepted(lambda: changes)):
-        return changed
+    if not changes or accepts({**arguments, **changes}):
+        return {**arguments, **changes}
     for name, value in changes.items():
-        as_is = functools.partial(dict, {name: value})
-        mended = functools.partial(dict, {name: map_tensors(without_zeros, value)})
-        arguments = first_accepted(as_is, mended) or arguments
+        tries = ({**arguments, name: x} for x in (value, map_tensors(without_zeros, value)))
+        arguments = next(filter(accepts, tries), arguments)
     return arguments
 
 

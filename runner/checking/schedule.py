@@ -93,9 +93,9 @@ def _round(op: Op, seed: int, number: int, only: str | None) -> list[Recipe]:
     order = _dtypes_in_order(chance, drawn)
     edges = _edge_recipes(order)
     # float32 has the most tuned paths, so it takes every other call, and has decks of its own.
-    values, layouts, patterns = (
-        [_deck(chance, cards) for _ in range(2)] for cards in (_VALUES, _LAYOUTS, _PATTERNS)
-    )
+    values = [_deck(chance, _VALUES) for _ in range(2)]
+    layouts = [_deck(chance, _LAYOUTS) for _ in range(2)]
+    patterns = [_deck(chance, _PATTERNS) for _ in range(2)]
     mixed = _deck(chance, [False] * 3 + [only is None])
     others: dict[tuple[str, ...], Iterator[str]] = {}
     first_turn = chance.between(0, 10**6) * 27720  # which every count of options divides
