@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..generator.checks import ABSENT
 from ..generator.tensor import Tensor
+
+_LONG_SUM = 256
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -63,6 +66,11 @@ class Indexing:
             for dim, size in enumerate(sizes, len(shape) - len(sizes)):
                 shape[dim] = shape[dim] if size == 1 else size
         return shape
+
+    @property
+    def has_long_sums(self) -> bool:
+        """Whether a place may be picked so often that a float32 sum there would drift."""
+        return math.prod(e.tensor.numel for e in self.entries if not e.is_mask) > _LONG_SUM
 
     def picks_in(self, result: Sequence[int]) -> list[int]:
         return list(result[len(self.before) : len(result) - len(self.after)])

@@ -112,6 +112,12 @@ def test_16_bit_sums_are_rounded_once(backend):
     assert memory.tolist() == [[2050, 2048] * 2, [2048] * 4, [2052, 2048] * 2]
 
 
+def test_a_long_sum_does_not_drift(backend):
+    x, indices = numbered(2, 3), [np.ones(9000, np.int32)]
+    result = opforge.call("index_put", x, indices, np.array(0.1, x.dtype), True, backend=backend)
+    np.testing.assert_allclose(result, [[0, 1, 2], [903, 904, 905]], rtol=1e-5)
+
+
 def test_masks_and_repeats(backend):
     check_masks(numbered(7, 3, 5).transpose(1, 0, 2), random_mask(7, 1), backend=backend)
     check_repeats(np.array([0, 0, 3, 1, 0, 20, 2, 0])[::-1], backend=backend)

@@ -37,6 +37,9 @@ def launch(call: Call) -> None:
         return
     compute = call.plan.compute
     assert compute is not None
+    features = kernels.device.features
+    if compute == "float32" and indexing.has_long_sums and features.float64 and features.int64:
+        compute = "float64"
     sums = result if compute == out.dtype else kernels.dense(result, compute)  # to round once
     found = locate(call, indexing, sums, shape, counts)
     _add(kernels, found, values, range(len(indexing.before), len(indexing.before) + len(shape)))
