@@ -30,15 +30,14 @@ class Printer:
         raise NotImplementedError
 
     def spelled(self, expr: ir.Apply, spelling: str, **extra: str) -> str:
-        outer = PRIMITIVES[expr.name]
-        operands = []
-        for position, arg in enumerate(expr.args):
-            text = self.expr(arg)
-            if isinstance(arg, ir.Apply) and self._needs_brackets(spelling, position, expr, arg):
-                text = f"({text})"
-            operands.append(text)
-        listed = ", ".join(self.expr(arg) for arg in expr.args) if outer.binding == ATOM else ""
-        return spelling.format(*operands, all=listed, **extra)
+        texts = [self.expr(arg) for arg in expr.args]
+        operands = [
+            f"({text})"
+            if isinstance(arg, ir.Apply) and self._needs_brackets(spelling, position, expr, arg)
+            else text
+            for position, (arg, text) in enumerate(zip(expr.args, texts, strict=True))
+        ]
+        return spelling.format(*operands, all=", ".join(texts), **extra)
 
     def _needs_brackets(self, spelling: str, position: int, outer: ir.Apply, arg: ir.Apply) -> bool:
         before, _, after = spelling.partition(f"{{{position}}}")

@@ -193,6 +193,7 @@ class DefCalls:
         self.functions: list[ir.Function] = []
         self._active: list[str] = []
         self._calls = 0
+        self._lowered: dict[tuple[object, ...], ir.Function] = {}
 
     def names(self) -> list[str]:
         return list(self.definitions)
@@ -221,6 +222,9 @@ class DefCalls:
             return values.wrap(variable, value.per_dim if isinstance(value, Stored) else True)
 
         bound = {hint: parameter(hint, value) for hint, value in zip(names, args, strict=True)}
+        form = (name, *labels, *passed, *(getattr(v, "per_dim", None) for v in bound.values()))
+        if known := self._lowered.get(form):
+            return ir.CallDef(known.name, tuple(passed.values()), known.result)
         self._active.append(name)
         try:
             body.run(node.body, Scope(snippet, bound, dict(zip(names, labels, strict=True))))
@@ -231,6 +235,7 @@ class DefCalls:
         assert body.result is not None
         (statements,) = without_unused([tuple(body.builder.statements)])
         function = self._registered(ir.Function(name, tuple(passed), body.result, statements))
+        self._lowered[form] = function
         return ir.CallDef(function.name, tuple(passed.values()), function.result)
 
     def _registered(self, function: ir.Function) -> ir.Function:
