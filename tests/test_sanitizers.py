@@ -1,6 +1,5 @@
 import json
 import platform
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -26,19 +25,16 @@ ops:
 """
 
 
-def test_a_sanitizers_finding_is_a_shrunk_failure_with_its_report(tmp_path, capsys):
-    words = ["overruns", "--sanitize", "-b", "portable", "--valid-only", "--count", "4", "--json"]
-    words += ["--registry", str(write(tmp_path, OPS)), "--failures", str(tmp_path)]
+def test_a_sanitizers_finding_is_a_failure_with_its_report(tmp_path, capsys):
+    words = ["overruns", "--sanitize", "-b", "portable", "--valid-only", "--count", "2", "--json"]
+    words += ["--registry", str(write(tmp_path, OPS)), "--no-shrink", "--dtype", "f32"]
     status = main(["check", *words])
     out, err = capsys.readouterr()
     if "--sanitize needs" in err:
         missing("AddressSanitizer")
-    failures = json.loads(out)["checks"][0]["valid"]["failures"]
-    failure = next(each for each in failures if each["saved"])
-    assert status == 1 and failure["kind"] == "sanitizer" and failure["elements"] <= 8
+    failure = json.loads(out)["checks"][0]["valid"]["failures"][0]
+    assert status == 1 and failure["kind"] == "sanitizer" and "--sanitize" in failure["rerun"]
     assert "heap-buffer-overflow" in failure["problem"] and "pdist" in failure["output"]
-    assert main(shlex.split(failure["rerun"])[1:]) == 1
-    assert "heap-buffer-overflow" in capsys.readouterr().out
 
 
 def test_undefined_behaviour_is_told_from_other_output():

@@ -37,6 +37,10 @@ def _any_not_finite(arguments: Arguments) -> bool:
     return not all(np.isfinite(tensor).all() for tensor in _tensors(arguments))
 
 
+def _any_16_bit(arguments: Arguments) -> bool:
+    return any(tensor.dtype.name.endswith("float16") for tensor in _tensors(arguments))
+
+
 def _overflows_integer(source: Any, dtype: np.dtype[Any] | None) -> bool:
     if dtype is None or dtype.kind not in "iu" or np.asarray(source).dtype.kind in "biu":
         return False
@@ -81,6 +85,11 @@ ONLY_WE_REFUSE = (
     ),
 )
 ON_VALID_CALLS = (
+    Difference(
+        "PyTorch rounds a 16-bit quotient before cutting it to a whole number",
+        "div.*_mode floor_divide*",
+        lambda a, words: a.get("rounding_mode", "floor") and _any_16_bit(a) and " wrong; " in words,
+    ),
     Difference(
         "opforge cuts beta to an integer even when the product is empty",
         "addmm",
