@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..runner.checking.case_files import Recorded
     from ..runner.op import Op
 
-MOST_JOBS = 256
+USUAL_JOBS, MOST_JOBS = 8, 256  # each may have a thread for every core, or a device of its own
 
 
 def check(
@@ -62,7 +62,7 @@ def check(
     jobs: Annotated[
         int | None,
         typer.Option(
-            "--jobs", "-j", metavar="N", min=1, max=MOST_JOBS, help="Workers (one for each core)."
+            "--jobs", "-j", metavar="N", min=1, max=MOST_JOBS, help="Workers (one a core, up to 8)."
         ),
     ] = None,
     shard: Annotated[
@@ -142,7 +142,8 @@ def check(
     checks = select([Check(op, t, options, timeout) for op in ops for t in targets], selection)
     with Nursery(targets, sanitize) as nursery:
         with progress_bar(checks, selection, budget) as advance:
-            run_checks(nursery, checks, selection, jobs or usable_cores(), budget, advance)
+            workers = jobs or min(usable_cores(), USUAL_JOBS)
+            run_checks(nursery, checks, selection, workers, budget, advance)
         if not no_shrink and any(each.tally.failures for each in checks):
             from .check_failures import Shrinking
 

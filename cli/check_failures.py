@@ -76,7 +76,9 @@ class Shrinking:
             if case.recorded:
                 return failure  # only the recorded answers tell that it is wrong
             remark = "it did not fail again alone, so it turns on chance or on earlier calls"
-            return replace(failure, remark=remark, rerun=failure.rerun.rpartition(" --only")[0])
+            earlier = f"--count {failure.ticket.index + 1} --jobs 1"
+            rerun = f"{failure.rerun.rpartition(' --only ')[0]} {earlier}"
+            return replace(failure, remark=remark, rerun=rerun)
         smallest = shrink(op, case.arguments, probe.fails, SECONDS_FOR_ONE)
         if smallest is case.arguments or not (finding := probe.confirm(smallest)):
             smallest, finding = case.arguments, failure.finding

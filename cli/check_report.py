@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runner.checking.campaign import Check, Selection
-from ..runner.checking.check import Failure, Report
+from ..runner.checking.check import DEFAULT_COUNT, Failure, Report
 from ..runner.checking.coverage import unreached_rules
 from ..runner.checking.findings import Status
 from ..runner.checking.trial import op_label
@@ -165,7 +165,8 @@ class Summary:
         return rows
 
     def _print_notes(self, by_op: dict[str, list[Check]]) -> None:
-        for op, checks in by_op.items():
+        is_thorough = (self.selection.count or DEFAULT_COUNT) >= DEFAULT_COUNT
+        for op, checks in by_op.items() if is_thorough else []:
             for rule in self.unreached(checks):
                 say(("unreached", "note"), f': {op}: no call broke the rule "{rule}"')
         for check in self.checks if len(by_op) <= _OPS_WITH_NOTES else []:

@@ -41,6 +41,11 @@ def hangs(x):
         time.sleep(1)
     return -x
 
+calls = []
+def tires(x):
+    calls.append(x)
+    return -x if len(calls) < 3 else x
+
 def lenient(x):
     return ~x if x.dtype == bool else -x
 
@@ -130,6 +135,12 @@ def test_a_crash_costs_one_case(check):
     assert (
         again.returncode == 1 and "FAIL neg on k.py:crashes: crashed with SIGSEGV" in again.stdout
     )
+
+
+def test_a_failure_that_needs_earlier_calls_is_rerun_with_them(check):
+    failure = failures(check("neg --impl k.py:tires --valid-only --count 3 --jobs 1")[1])[0]
+    assert "did not fail again alone" in failure["note"] and failure["saved"] is None
+    assert check(failure["rerun"].removeprefix("opforge check"))[0] == 1
 
 
 def test_a_hang_costs_one_case(check):
