@@ -22,6 +22,8 @@ from . import pytorch_differences as differences
 from .base import Peer
 
 _OURS_IN_ITS_WORDS = ("aten::split_with_sizes_copy.out",)  # a split, then `copy_`
+# The first would address the storage, and the second leaves it to its callers to copy.
+_GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm")
 
 
 class PyTorch(Peer):
@@ -39,12 +41,14 @@ class PyTorch(Peer):
         return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
-        call = Item(op, arguments).call
+        call = Item(op, _with_full_lists(op, arguments)).call
         # We ignore pin_memory, for which PyTorch would need an accelerator.
         ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
         call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
         try:
-            theirs = call.converted(self._imported)
+            theirs = call.converted(
+                self._dense if call.name in _GIVEN_ROW_MAJOR else self._imported
+            )
             with warnings.catch_warnings(action="ignore"):
                 answer = self._evaluate(theirs)
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
@@ -57,6 +61,10 @@ class PyTorch(Peer):
             listed = written if isinstance(written, list) else [written]
             for array, tensor in zip(tensors_in(call.argument(place)), listed, strict=False):
                 array[...] = self._exported(tensor)
+        if call.name == "aten::convolution_backward":  # ours are empty where they are not wanted
+            nothing = theirs.args[0].new_empty(0)
+            wanted = zip(answer, arguments["output_mask"], strict=True)
+            answer = [gradient if is_wanted else nothing for gradient, is_wanted in wanted]
         if isinstance(answer, list | tuple):
             return [self._exported(tensor) for tensor in answer]
         return self._exported(answer)
@@ -90,6 +98,16 @@ class PyTorch(Peer):
         return self._library.imported(Call("", (value,), {})).args[0]
 
     def _exported(self, tensor: Any) -> Any:
-        if tensor is None:  # a gradient that was not wanted
-            return None
-        return self._library.exported(tensor).copy()
+        return None if tensor is None else self._library.exported(tensor).copy()
+
+
+def _with_full_lists(op: Op, arguments: Arguments) -> Arguments:
+    """PyTorch's public functions repeat the one entry of an `int[2]` before they call the op."""
+    return arguments | {
+        param.name: value * int(param.length)
+        for param in op.schema.params
+        if param.length
+        and param.length.isdigit()
+        and len(value := arguments[param.name] or ()) == 1
+        if not param.truths
+    }

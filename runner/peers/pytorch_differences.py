@@ -41,6 +41,14 @@ def _any_16_bit(arguments: Arguments) -> bool:
     return any(tensor.dtype.name.endswith("float16") for tensor in _tensors(arguments))
 
 
+def _quotient_overflows(dividend: Any, divisor: Any) -> bool:
+    is_wide = any(getattr(each, "dtype", None) == np.float64 for each in (dividend, divisor))
+    a, b = np.asarray(dividend, np.float64), np.asarray(divisor, np.float64)
+    with np.errstate(all="ignore"):
+        overflows = np.abs(a / b) > np.finfo(np.float64 if is_wide else np.float32).max
+    return bool((overflows & np.isfinite(a) & (b != 0)).any())
+
+
 def _overflows_integer(source: Any, dtype: np.dtype[Any] | None) -> bool:
     if dtype is None or dtype.kind not in "iu" or np.asarray(source).dtype.kind in "biu":
         return False
@@ -56,6 +64,26 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
 _BATCH_NORMS = "_native_batch_norm_legit*"
 
 ONLY_WE_REFUSE = (
+    Difference(
+        "PyTorch leaves this check to the functions that call the op",
+        "_pdist_forward native_dropout grid_sampler_2d",
+        lambda _, words: re.search(r": (p|\w+_mode|self|input) ", words),
+    ),
+    Difference(
+        "PyTorch checks only what the wanted gradients use",
+        "convolution_backward",
+        lambda a, _: not all(a["output_mask"]),
+    ),
+    Difference(
+        "opforge resizes no uint8 bilinearly",
+        "*upsample_bilinear2d*",
+        lambda a, _: _tensors(a)[0].dtype == np.uint8,
+    ),
+    Difference(
+        "in opforge a mask with no dims cannot index",
+        "index.Tensor index_put index_put_",
+        lambda a, _: any(t.ndim == 0 and t.itemsize == 1 for t in tensors_in(a["indices"])),
+    ),
     Difference(
         "PyTorch does not check the number of channels",
         _BATCH_NORMS,
@@ -85,6 +113,31 @@ ONLY_WE_REFUSE = (
     ),
 )
 ON_VALID_CALLS = (
+    Difference(
+        "opforge is exact even where the quotient overflows",
+        "fmod.* remainder.*",
+        lambda a, words: "nan" in words and _quotient_overflows(a["self"], a["other"]),
+    ),
+    Difference(
+        "opforge skips a tap of weight 0, where PyTorch makes NaN of an infinite one",
+        "*upsample_bilinear2d*",
+        lambda a, words: _any_not_finite(a) and "nan" in words,
+    ),
+    Difference(
+        "opforge passes NaN on when p is infinite",
+        "_cdist_forward",
+        lambda a, words: a["p"] == np.inf and _any_not_finite(a) and "nan" in words,
+    ),
+    Difference(
+        "PyTorch finds coordinates in 16 bits, where opforge uses float32",
+        "grid_sampler_2d",
+        lambda a, words: _any_16_bit(a) and " wrong; " in words,
+    ),
+    Difference(
+        "opforge ignores output_padding unless the convolution is transposed",
+        "convolution_backward",
+        lambda _, words: "output_padding is not supported" in words,
+    ),
     Difference(
         "PyTorch rounds a 16-bit quotient before cutting it to a whole number",
         "div.*_mode floor_divide*",
