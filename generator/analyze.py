@@ -16,7 +16,7 @@ from .model import Op, identifier_of
 from .paths import REGISTRY
 from .rules import ir
 from .rules.op_rules import OpRules
-from .rules.statements import DefCalls, Definitions, read_defs
+from .rules.statements import DefCalls, Definitions, Lowered, read_defs
 from .rules.tidy import without_checks, without_unused
 from .schema import Kind, Param, Schema
 from .signature import read_signature
@@ -41,13 +41,14 @@ def analyze(path: Path) -> Analysis:
     everything = [*taken.values(), *registry.entries]
     signatures = {entry.name: partial(_params_of, entry) for entry in everything}
     ops = []
+    lowered: Lowered = {}
     for entry in registry.entries:
         other = taken.setdefault(identifier_of(entry.name).lower(), entry)
         if other is not entry:
             cause = f"{entry.name} clashes with {other.name} at {other.location}"
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
         try:
-            ops.append(_analyze_entry(entry, definitions, signatures))
+            ops.append(_analyze_entry(entry, DefCalls(definitions, lowered), signatures))
         except SourceError as error:
             name = entry.name.removeprefix("aten::")
             raise SourceError(error.location, f"{name}: {error.cause}") from None
@@ -60,9 +61,8 @@ def _params_of(entry: Entry) -> list[Param]:
     return list(read_signature(entry.fields["args"]))
 
 
-def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signatures) -> Op:
+def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
     params = read_signature(entry.fields["args"])
-    defs = DefCalls(definitions)
     rules = OpRules(defs, entry.fields["args"], params)
     rules.lower_all(entry.fields["rules"])
     folds = read_folds(entry, rules, signatures)
@@ -94,10 +94,8 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
         entry=entry.text,
     )
     operands = tuple(ir.Do(value) for _, value in kernel.operands)
-    functions = _used(
-        defs.functions, checks + data_rules + kernel.copies + kernel.tables + operands
-    )
-    for_folds = _used(defs.functions, fold_rules + fold_reads)
+    functions = defs.used_by(checks + data_rules + kernel.copies + kernel.tables + operands)
+    for_folds = defs.used_by(fold_rules + fold_reads)
     fold_functions = tuple(function for function in for_folds if function not in functions)
     return Op(
         schema,
@@ -114,7 +112,7 @@ def _analyze_entry(entry: Entry, definitions: Definitions, signatures: Signature
 
 def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
     """Scratch is sized by planning, and filled only afterwards."""
-    bodies = (block, *(function.body for function in _used(defs.functions, block)))
+    bodies = (block, *(function.body for function in defs.used_by(block)))
     used = {e.name for body in bodies for e in ir.read_by(body) if isinstance(e, ir.Apply)}
     if used & {"flat", "number"}:
         raise SourceError(
@@ -122,15 +120,6 @@ def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
             "flat() and constant() take scratch: name their results in the rules, outside any "
             "comprehension and before any rule that reads data, and size no result by data",
         )
-
-
-def _used(functions: list[ir.Function], block: ir.Block) -> tuple[ir.Function, ...]:
-    used: list[ir.Function] = []
-    for function in reversed(functions):
-        if any(isinstance(e, ir.CallDef) and e.name == function.name for e in ir.read_by(block)):
-            used.insert(0, function)
-            block += function.body
-    return tuple(used)
 
 
 def _reference(entry: Entry) -> str | None:

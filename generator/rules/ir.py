@@ -127,10 +127,11 @@ def text(value: str) -> Const:
 
 
 def parts_of(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    if isinstance(expr, Apply | CallDef):
-        for arg in expr.args:
-            yield from parts_of(arg)
+    pending = [expr]
+    while pending:
+        yield (part := pending.pop())
+        if isinstance(part, (Apply, CallDef)):
+            pending += part.args[::-1]
 
 
 def statements_in(block: Block) -> Iterator[Statement]:

@@ -168,6 +168,8 @@ def always_returns(body: list[ast.stmt]) -> bool:
 
 
 Definitions = dict[str, tuple[ast.FunctionDef, Snippet]]
+# Shared by a registry's ops: for each form of call, the def as lowered, after all that it calls.
+Lowered = dict[tuple[object, ...], tuple[ir.Function, ...]]
 
 
 def read_defs(snippet: Snippet, inherited: Definitions) -> Definitions:
@@ -185,15 +187,19 @@ def read_defs(snippet: Snippet, inherited: Definitions) -> Definitions:
     return found
 
 
+def _called_by(block: ir.Block) -> set[str]:
+    return {expr.name for expr in ir.read_by(block) if isinstance(expr, ir.CallDef)}
+
+
 class DefCalls:
     """The defs that one op uses, each lowered for the kinds of its arguments."""
 
-    def __init__(self, definitions: Definitions) -> None:
+    def __init__(self, definitions: Definitions, lowered: Lowered) -> None:
         self.definitions = definitions
         self.functions: list[ir.Function] = []
         self._active: list[str] = []
         self._calls = 0
-        self._lowered: dict[tuple[object, ...], ir.Function] = {}
+        self._lowered = lowered
 
     def names(self) -> list[str]:
         return list(self.definitions)
@@ -223,8 +229,8 @@ class DefCalls:
 
         bound = {hint: parameter(hint, value) for hint, value in zip(names, args, strict=True)}
         form = (name, *labels, *passed, *(getattr(v, "per_dim", None) for v in bound.values()))
-        if known := self._lowered.get(form):
-            return ir.CallDef(known.name, tuple(passed.values()), known.result)
+        if (known := self._lowered.get(form)) and self._adopted(known):
+            return ir.CallDef(known[-1].name, tuple(passed.values()), known[-1].result)
         self._active.append(name)
         try:
             body.run(node.body, Scope(snippet, bound, dict(zip(names, labels, strict=True))))
@@ -235,8 +241,26 @@ class DefCalls:
         assert body.result is not None
         (statements,) = without_unused([tuple(body.builder.statements)])
         function = self._registered(ir.Function(name, tuple(passed), body.result, statements))
-        self._lowered[form] = function
+        self._lowered[form] = (*self.used_by(function.body), function)
         return ir.CallDef(function.name, tuple(passed.values()), function.result)
+
+    def used_by(self, block: ir.Block) -> tuple[ir.Function, ...]:
+        """Each before its callers."""
+        used: list[ir.Function] = []
+        called = _called_by(block)
+        for function in reversed(self.functions):
+            if function.name in called:
+                used.insert(0, function)
+                called |= _called_by(function.body)
+        return tuple(used)
+
+    def _adopted(self, functions: tuple[ir.Function, ...]) -> bool:
+        """Takes defs that another op lowered, unless this op has other uses for their names."""
+        own = {function.name: function for function in self.functions}
+        if any(own.get(function.name, function) != function for function in functions):
+            return False
+        self.functions += [function for function in functions if function.name not in own]
+        return True
 
     def _registered(self, function: ir.Function) -> ir.Function:
         for known in self.functions:
