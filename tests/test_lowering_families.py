@@ -144,6 +144,12 @@ def test_the_first_extreme_or_nan_is_found(engine):
     all_agree(engine, calls)
 
 
+def test_a_compiled_reduction_of_long_rows_keeps_nan():
+    x = numbers(32, 1089)
+    x[np.arange(0, 32, 2), np.arange(16) * 70] = np.nan
+    all_agree("xla", [("max.dim", x, 1), ("amin", x, [1]), ("amax", x, [0])])
+
+
 @dialects
 def test_a_position_counts_through_dims_that_are_apart(dialect, mine):
     x = numbers(3, 4, 5, 2)

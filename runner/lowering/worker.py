@@ -10,6 +10,7 @@ import functools
 import importlib
 import os
 import pickle
+import re
 import subprocess
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -28,6 +29,9 @@ _XLA_OPTIONS = {
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
 }
+# YNNPACK's reductions to a maximum or a minimum drop NaN. Its sums are better than XLA's own.
+_WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_REDUCES_TO_EXTREME = re.compile(r"(applies|%both\. =) stablehlo\.(maximum|minimum)")
 
 
 class _Failure(Exception):
@@ -119,7 +123,8 @@ def _xla() -> tuple[Any, Any]:
 def _compiled(text: str) -> Any:
     xla, client = _xla()
     options = xla.CompileOptions()
-    options.env_option_overrides = list(_XLA_OPTIONS.items())
+    extra = _WITHOUT_YNNPACK if _REDUCES_TO_EXTREME.search(text) else {}
+    options.env_option_overrides = [*_XLA_OPTIONS.items(), *extra.items()]
     return client.compile_and_load(text, client.devices()[:1], options)
 
 
