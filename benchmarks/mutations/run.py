@@ -8,6 +8,7 @@ Each result is appended to the file as it comes, and a later run goes on from th
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -180,7 +181,8 @@ def main() -> None:
         lines = options.results.read_text().splitlines() if options.results.exists() else []
         return {result["name"]: result for result in map(json.loads, lines)}
 
-    with tempfile.TemporaryDirectory(prefix="mutations-") as folder:
+    scratch = tempfile.TemporaryDirectory(prefix="mutations-")
+    with contextlib.suppress(KeyboardInterrupt), scratch as folder:
         trial = Trial(Path(folder))
         faults = [
             f for f in sample(trial.sound.folder, options.seed) if options.kind in (None, f.kind)

@@ -130,10 +130,13 @@ def _round(op: Op, seed: int, number: int, only: str | None) -> list[Recipe]:
 
 
 def _dtypes_in_order(chance: Chance, names: tuple[str, ...]) -> tuple[str, ...]:
-    """Those computed as float32, then a wide integer. The rest differ from op to op."""
-    wide = chance.pick("int32", "int64")
-    shuffled = chance.shuffled(names)
-    return tuple(sorted(shuffled, key=lambda name: (name not in _AS_FLOAT32, name != wide)))
+    """Those computed as float32, then int32 and int64. The rest differ from op to op."""
+    return tuple(
+        sorted(
+            chance.shuffled(names),
+            key=lambda name: (name not in _AS_FLOAT32, name != "int32", name != "int64"),
+        )
+    )
 
 
 def _usable(order: tuple[str, ...], index: int) -> tuple[str, ...]:
