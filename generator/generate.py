@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .analyze import analyze
+from .collector import collector_paused
 from .errors import BadInput
 from .fingerprint import INDEX, fingerprint
 from .fingerprint import source_files as source_files
@@ -53,7 +54,8 @@ def _rendered(registry: Path) -> dict[str, bytes]:
     registry = REGISTRY if registry.resolve() == REGISTRY else registry
     # Taken first: an edit made meanwhile then leaves the files stale, not wrongly current.
     stamp = fingerprint(registry)
-    files = render(analyze(registry), registry, stamp)
+    with collector_paused():
+        files = render(analyze(registry), registry, stamp)
     return {name: text.encode() for name, text in sorted(files.items())}
 
 

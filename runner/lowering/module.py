@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NoReturn
 
+from ...generator.collector import collector_paused
 from ...generator.errors import BadInput, Unsupported, did_you_mean
 from ...generator.tensor import Tensor
 from ..op import Op
-from ..programs.collector import collector_paused
 from ..programs.model import Program, Step
 from . import printing
 from .builder import Builder

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...generator.checks import Plan
+from ...generator.collector import collector_paused
 from ...generator.errors import Location, OpError, SourceError
 from ...generator.tensor import Tensor
 from ..binding import bind
-from .collector import collector_paused
 from .model import Program, Step
 
 if TYPE_CHECKING:

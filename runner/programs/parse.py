@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...generator import checks, dtypes
+from ...generator.collector import collector_paused
 from ...generator.errors import BadInput, Location, OpError, SourceError, Unsupported, did_you_mean
 from ...generator.source import Snippet, op_name, read_text
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, dtype_named
-from .collector import collector_paused
 from .model import Program, Step
 
 if TYPE_CHECKING:

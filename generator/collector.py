@@ -1,5 +1,5 @@
-"""Python's cycle collector finds nothing to free in a growing program, and takes a third of the
-time looking."""
+"""Python's cycle collector finds nothing to free in a growing registry or program, and takes up
+to a third of the time looking."""
 
 from __future__ import annotations
 
