@@ -61,7 +61,8 @@ defs: |
       return as_float(T) if rounding_mode is None else T
 
   def check_divisor(divisor, result):
-      assert is_float(result.dtype) or result.numel == 0 or all(not is_zero_as(v, result.dtype) for v in divisor.data), "{divisor=} holds {v}: an integer division by zero"
+      is_safe = is_float(result.dtype) or result.numel == 0 or (divisor.rank > 0 and count_nonzero(divisor) == divisor.numel)
+      assert is_safe or all(not is_zero_as(v, result.dtype) for v in divisor.data), "{divisor=} holds {v}: an integer division by zero"
       return True
 
   def check_scalar_divisor(divisor, result):

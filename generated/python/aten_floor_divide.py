@@ -69,7 +69,8 @@ def rule_is_zero_as(n: int, T: str) -> bool:
 
 
 def rule_check_divisor(divisor: rt.Tensor, result: rt.Tensor) -> bool:
-    if not (rt.is_float(result.dtype) or result.numel == 0):
+    is_safe = rt.is_float(result.dtype) or result.numel == 0 or (divisor.rank > 0 and rt.count_nonzero(divisor) == divisor.numel)
+    if not is_safe:
         length = divisor.numel
         for i in range(length):
             v = rt.item(divisor, i)
