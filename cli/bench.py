@@ -26,7 +26,8 @@ def bench(
         typer.Argument(
             metavar="[OP ARGS... | WORKLOAD]",
             help="A call as for `run`; a .jsonl file; or a built-in workload: "
-            "minilm_l6, mobilenet_v2, remap. By default, all three; on Vulkan, a small suite.",
+            "distilgpt2, minilm_l6, mobilenet_v2, resnet18, smollm2_135m, remap, facts or "
+            "catalogue. By default, the models and remap; on Vulkan, a small suite.",
             autocompletion=complete_op,
         ),
     ] = None,
@@ -40,6 +41,13 @@ def bench(
         str | None,
         typer.Option(metavar="N,...", help="Thread counts to time; OPFORGE_THREADS by default."),
     ] = None,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option("--op", metavar="OP|GLOB,...", help="Only a workload's calls of these ops."),
+    ] = None,
+    turns: Annotated[
+        int, typer.Option(metavar="N", min=1, max=1000, help="Turns that each library takes.")
+    ] = 8,
     backend: BackendName = "cpu",
     seed: Seed = 0,
     registry: Registry = None,
@@ -51,7 +59,7 @@ def bench(
     --against or --threads is given.
     """
     if backend in _ON_DEVICE and against is None and threads is None:
-        _bench_on_device(open_catalog(registry), words, seed, as_json)
+        _bench_on_device(open_catalog(registry), words, ops, seed, as_json)
         return
 
     from ..runner.backends import get_backend
@@ -64,10 +72,10 @@ def bench(
     thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
     get_backend(backend)
     measurements = []
-    for workload in _workloads(open_catalog(registry), words or [], seed):
+    for workload in _workloads(open_catalog(registry), words or [], ops, seed):
         for count in thread_counts:
             setup = Setup(count, backend, str(registry) if registry else None)
-            measurements.append(measure(workload, setup, peers, progress))
+            measurements.append(measure(workload, setup, peers, progress, turns))
             if not as_json:
                 _print_measurement(measurements[-1], cpu_model())
     if as_json:
@@ -76,11 +84,17 @@ def bench(
         raise typer.Exit(1)
 
 
-def _bench_on_device(catalog: Catalog, words: list[str] | None, seed: int, as_json: bool) -> None:
+def _bench_on_device(
+    catalog: Catalog, words: list[str] | None, ops: list[str] | None, seed: int, as_json: bool
+) -> None:
     from ..runner.bench.workloads import shader_suite
     from .bench_device import bench_on_device
 
-    workloads = _workloads(catalog, words, seed) if words else [shader_suite(catalog, seed)]
+    workloads = (
+        _workloads(catalog, words or [], ops, seed)
+        if words or ops
+        else [shader_suite(catalog, seed)]
+    )
     if not bench_on_device(workloads, as_json):
         raise typer.Exit(1)
 
@@ -92,8 +106,16 @@ def _thread_counts(text: str) -> list[int]:
     return [int(word) for word in words]
 
 
-def _workloads(catalog: Catalog, words: list[str], seed: int) -> list[Workload]:
-    from ..runner.bench.workloads import built_in_names, is_workload, load_workload, single_call
+def _workloads(
+    catalog: Catalog, words: list[str], ops: list[str] | None, seed: int
+) -> list[Workload]:
+    from ..runner.bench.workloads import (
+        SUITES,
+        built_in_names,
+        is_workload,
+        load_workload,
+        single_call,
+    )
     from .words import read_call
 
     if words and words[0].lower().endswith(".ops"):
@@ -103,7 +125,15 @@ def _workloads(catalog: Catalog, words: list[str], seed: int) -> list[Workload]:
     if not words or is_workload(words[0]):
         if strays := [word for word in words if not is_workload(word)]:
             raise BadInput(f"the workload {words[0]} takes no arguments, but got '{strays[0]}'")
-        return [load_workload(catalog, word, seed) for word in words or built_in_names()]
+        patterns = [pattern for listed in ops or [] for pattern in listed.split(",")]
+        kept = {op.schema.name for op in catalog.select(patterns)} if patterns else None
+        names = words or [name for name in built_in_names() if name not in SUITES]
+        workloads = [load_workload(catalog, name, seed, kept) for name in names]
+        if not any(workload.items for workload in workloads):
+            raise BadInput(f"no call in {', '.join(names)} matches --op {','.join(patterns)}")
+        return [workload for workload in workloads if workload.items]
+    if ops:
+        raise BadInput("--op picks among a workload's calls, but one call was given")
     name, *rest = words
     try:
         catalog.overloads(name)
@@ -115,7 +145,7 @@ def _workloads(catalog: Catalog, words: list[str], seed: int) -> list[Workload]:
 
 
 def _fields(measurement: Measurement) -> dict[str, object]:
-    summaries = {peer: asdict(measurement.summary(peer)) for peer in measurement.timed_peers}
+    summaries = {peer: asdict(measurement.summary(peer)) for peer in measurement.compared}
     return {**asdict(measurement), "summaries": summaries}
 
 
@@ -141,7 +171,7 @@ def _print_measurement(measurement: Measurement, cpu: str) -> None:
     )
     for (peer, op, reason), calls in skipped.items():
         say(("skipped ", "note"), f"{peer} for {counted(calls, 'call')} of {op}: {reason}")
-    for peer in peers if len(measurement.rows) > 1 else []:
+    for peer in measurement.compared if len(measurement.rows) > 1 else []:
         _print_summary(measurement, peer)
     say()
 

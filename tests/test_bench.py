@@ -151,11 +151,12 @@ def test_a_dead_worker_is_a_crash():
     worker.close()
 
 
-def test_peers_make_the_same_calls(torch, monkeypatch):
-    monkeypatch.setattr(measuring, "ROUNDS", 1)
+def test_peers_make_the_same_calls(torch):
     ops = CATALOG.select([])
     items = tuple(Item(op, draw_valid(op, np.random.default_rng(0), plain=True)) for op in ops)
-    done = measuring.measure(Workload("all", items), Setup(1, "reference"), ["torch", "numpy"])
+    done = measuring.measure(
+        Workload("all", items), Setup(1, "reference"), ["torch", "numpy"], turns=1
+    )
     assert (done.failures, done.missing_peers) == ([], {})
     assert {reason for row in done.rows for reason in row.skipped.values()} == {"no such op"}
     without_torch = [row.call.split()[0] for row in done.rows if "torch" not in row.seconds]

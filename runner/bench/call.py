@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     written: tuple[int | str, ...] = ()  # positions and keywords of arguments changed in place
+    channels_last: bool = False  # a peer may hold its images that way, if that is faster
 
     def argument(self, place: int | str) -> Any:
         return self.args[place] if isinstance(place, int) else self.kwargs[place]
@@ -24,4 +25,4 @@ class Call:
             return [convert(item) for item in value] if isinstance(value, list) else convert(value)
 
         kwargs = {name: each(value) for name, value in self.kwargs.items()}
-        return Call(self.name, tuple(map(each, self.args)), kwargs, self.written)
+        return replace(self, args=tuple(map(each, self.args)), kwargs=kwargs)

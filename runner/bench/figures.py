@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from .library import OURS
 
 LARGE_ELEMENTS = 10_000
+FASTEST = "fastest peer"  # stands for a different one in each row
 
 
 @dataclass
@@ -21,8 +22,14 @@ class Row:
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by peer
 
     def ratio(self, peer: str) -> float | None:
-        timed = peer in self.seconds and OURS in self.seconds
-        return self.seconds[peer] / self.seconds[OURS] if timed else None
+        theirs = self.time(peer)
+        return theirs / self.seconds[OURS] if theirs and OURS in self.seconds else None
+
+    def time(self, library: str) -> float:
+        """0 if it was not timed."""
+        if library == FASTEST:
+            return min((time for name, time in self.seconds.items() if name != OURS), default=0)
+        return self.seconds.get(library, 0)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Measurement:
     workload: str
     backend: str
     threads: int
+    is_model: bool = True
     versions: dict[str, str] = field(default_factory=dict)  # of the libraries that started
     missing_peers: dict[str, str] = field(default_factory=dict)  # with the reason
     failures: list[str] = field(default_factory=list)  # ours
@@ -54,14 +62,19 @@ class Measurement:
         peers = [name for name in self.versions if name != OURS]
         return [peer for peer in peers if any(row.ratio(peer) for row in self.rows)]
 
+    @property
+    def compared(self) -> list[str]:
+        peers = self.timed_peers
+        return [*peers, FASTEST] if len(peers) > 1 else peers
+
     def summary(self, peer: str) -> Summary:
         rows = [row for row in self.rows if row.ratio(peer)]
         ours, theirs = (
-            sum(row.count * row.seconds[library] for row in rows if not row.view)
+            sum(row.count * row.time(library) for row in rows if not row.view)
             for library in (OURS, peer)
         )
         large = sorted(
-            (row.seconds[peer] / row.seconds[OURS], row.call)
+            (row.time(peer) / row.time(OURS), row.call)
             for row in rows
             if row.elements >= LARGE_ELEMENTS
         )
@@ -69,7 +82,7 @@ class Measurement:
             calls=len(rows),
             our_seconds=ours,
             peer_seconds=theirs,
-            model_ratio=theirs / ours if ours else None,
+            model_ratio=theirs / ours if ours and self.is_model else None,
             large_calls=len(large),
             geometric_mean=geometric_mean(ratio for ratio, _ in large) if large else None,
             worst_ratio=large[0][0] if large else None,

@@ -14,7 +14,7 @@ from .process import Remote, Worker
 from .worker import PEERS, Crash
 from .workloads import Item, Workload
 
-ROUNDS = 8
+TURNS = 8
 _SECONDS_A_TURN = 0.5  # shared among the calls
 _MOST_SECONDS_A_CALL = 0.1
 _SECONDS_TO_SETTLE = 0.06  # idle OpenMP and OpenBLAS threads spin for less than this
@@ -36,9 +36,10 @@ def measure(
     setup: Setup,
     peers: Sequence[str],
     track: Callable[[range, str], Iterable[int]] = lambda steps, label: steps,
+    turns: int = TURNS,
 ) -> Measurement:
     """If any result of ours is wrong, nothing is timed. `track` may show progress."""
-    measurement = Measurement(workload.name, setup.backend, setup.threads)
+    measurement = Measurement(workload.name, setup.backend, setup.threads, workload.is_model)
     with contextlib.ExitStack() as stack:
         workers = _start(stack, setup, peers, measurement)
         ready: dict[Worker, list[int]] = {worker: [] for worker in workers}
@@ -56,7 +57,7 @@ def measure(
                     row.skipped[worker.library] = problem
             if not workers[0].alive:
                 break
-        for _ in track(range(ROUNDS), f"timing {workload.name}"):
+        for _ in track(range(turns), f"timing {workload.name}"):
             for worker, keys in ready.items():
                 if keys:
                     _take_turn(worker, keys, measurement)
@@ -85,14 +86,18 @@ def _start(
 def _check(worker: Worker, key: int, item: Item, row: Row) -> str | None:
     """Why this call must not be timed in this library, if there is a reason."""
     try:
-        comparison = verify(item.op, item.arguments, Remote(worker, key)).comparison
+        remote = Remote(worker, key, item)
+        comparison = verify(item.op, item.arguments, remote, foreign=not worker.is_ours).comparison
     except Crash as error:
         return str(error)
     except Unsupported as error:
         if worker.is_ours:
             raise
         return str(error)
-    row.checked = comparison is not None
+    if worker.is_ours:
+        row.checked = comparison is not None
+    elif any(param.is_seed for param in item.op.schema.params):
+        return None  # its random numbers are its own
     return None if comparison is None or comparison.ok else f"wrong result: {comparison.problem}"
 
 

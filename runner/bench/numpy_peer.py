@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...generator.errors import Unsupported
 from ..arrays import Array
 from .call import Call
 from .library import Library, Setup
@@ -52,6 +53,25 @@ def _addmm(bias: Array, a: Array, b: Array) -> Array:
     return product
 
 
+def _pointwise(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[int],
+    groups: int,
+) -> Array:
+    if {*weight.shape[2:], *stride, groups} != {1} or any(padding) or transposed:
+        raise Unsupported("only a pointwise convolution is a product")
+    product: Array = weight.reshape(weight.shape[:2]) @ x.reshape(*x.shape[:2], -1)
+    if bias is not None:
+        product += bias[:, None]
+    return product.reshape(*product.shape[:2], *x.shape[2:])
+
+
 def _reduction(method: Callable[..., Any]) -> Callable[..., Any]:
     def reduce(x: Array, dim: list[int] | None, keepdim: bool = False, dtype: Any = None) -> Any:
         return method(x, tuple(dim) if dim else None, dtype, keepdims=keepdim)
@@ -87,7 +107,6 @@ def _remap(
 
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
-    "aten::add.Tensor": np.add,
     "aten::addmm": _addmm,
     "aten::any.dim": lambda x, dim, keepdim=False: x.any(dim, keepdims=keepdim),
     "aten::arange.start_step": _arange,
@@ -95,26 +114,22 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "aten::broadcast_to": _expand,
     "aten::cat": np.concatenate,
     "aten::clone": lambda x, memory_format=None: x.copy(),
+    "aten::convolution": _pointwise,
     "aten::embedding": lambda weight, indices, *_: weight.take(indices, 0),
     "aten::empty.memory_format": lambda size, dtype=np.float32, **_: np.empty(size, dtype),
-    "aten::eq.Scalar": np.equal,
     "aten::expand_copy": _expand,
     "aten::full_like": lambda x, value, dtype=None, **_: np.full_like(x, value, dtype),
     "aten::gather": lambda x, dim, index: np.take_along_axis(x, index, dim),
-    "aten::ge.Scalar": np.greater_equal,
     "aten::hardtanh": lambda x, low=-1, high=1: x.clip(low, high),
     "aten::logical_not": np.logical_not,
     "aten::mean.dim": _reduction(np.ndarray.mean),
     "aten::mm": np.matmul,
-    "aten::mul.Scalar": np.multiply,
-    "aten::mul.Tensor": np.multiply,
     "aten::permute_copy": lambda x, dims: x.transpose(dims).copy(),
     "aten::scalar_tensor": lambda value, dtype=np.float32, **_: np.array(value, dtype),
     "aten::select_copy.int": lambda x, dim, index: x.take(index, dim),
     "aten::slice_copy.Tensor": _slice,
     "aten::split_with_sizes_copy": _split,
     "aten::split_with_sizes_copy.out": _split,
-    "aten::sub.Tensor": np.subtract,
     "aten::sum.dim_IntList": _reduction(np.add.reduce),
     "aten::tanh": np.tanh,
     "aten::unsqueeze_copy": lambda x, dim: np.expand_dims(x, dim).copy(),
@@ -122,6 +137,34 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "aten::where.self": np.where,
     "fbgemm::remap_indices_update_utils": _remap,
 }
+_UFUNCS = {
+    **{name: name for name in ("abs", "ceil", "cos", "cosh", "exp", "expm1", "floor", "isinf")},
+    **{name: name for name in ("isnan", "log", "log10", "log1p", "log2", "maximum", "minimum")},
+    **{name: name for name in ("reciprocal", "sign", "sin", "sinh", "sqrt", "tan", "trunc")},
+    **{f"logical_{name}": f"logical_{name}" for name in ("and", "or", "xor")},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+    "bitwise_not": "invert",
+    "floor_divide": "floor_divide",
+    "neg": "negative",
+    "round": "rint",
+}
+_BINARY_UFUNCS = {
+    **{name: name for name in ("add", "bitwise_and", "bitwise_or", "bitwise_xor", "fmod")},
+    "div": "divide",
+    "eq": "equal",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "le": "less_equal",
+    "lt": "less",
+    "mul": "multiply",
+    "ne": "not_equal",
+    "remainder": "remainder",
+    "sub": "subtract",
+}
+_UFUNCS |= {
+    f"{op}.{form}": name for op, name in _BINARY_UFUNCS.items() for form in ("Tensor", "Scalar")
+}
+_SPELLINGS |= {f"aten::{op}": getattr(np, name) for op, name in _UFUNCS.items()}
 
 
 class NumPy(Library):

@@ -8,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from typing import Any
 
 from ..arrays import Result
@@ -76,13 +77,14 @@ class Worker:
 class Remote(Backend):
     """A worker in the shape of a backend, so that what gets checked is just what gets timed."""
 
-    def __init__(self, worker: Worker, key: int) -> None:
+    def __init__(self, worker: Worker, key: int, item: Item) -> None:
         super().__init__(worker.library)
         self._worker = worker
         self._key = key
+        self._item = item
 
     def run(self, op: Op, arguments: Arguments) -> Result:
-        call = Item(op, arguments).call
+        call = replace(self._item, arguments=arguments).call
         results, written = self._worker.ask("prepare", self._key, call)
         targets = tensors_in([call.argument(place) for place in call.written])
         for target, values in zip(targets, written, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ class Torch(Library):
         self._inference.__enter__()  # for the life of this process
 
     def imported(self, call: Call) -> Call:
-        return call.converted(self._import)
+        # We ignore pin_memory, and a seed means something to us alone.
+        kwargs = {k: v for k, v in call.kwargs.items() if k not in ("pin_memory", "seed")}
+        return replace(call, kwargs=kwargs).converted(self._import)
 
     def exported(self, tensor: Any) -> Any:
         if tensor.dtype == self._torch.bfloat16:
@@ -34,6 +37,9 @@ class Torch(Library):
 
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
         torch = self._torch
+        if call.channels_last:
+            plain = replace(call, channels_last=False)
+            return self.spellings(plain) + self.spellings(plain.converted(self._channels_last))
         if call.name == "aten::split_with_sizes_copy.out":
             return [functools.partial(_split_into, *call.args, **call.kwargs)]
         namespace, _, name = _SAME_WORK.get(call.name, call.name).partition("::")
@@ -47,6 +53,10 @@ class Torch(Library):
         first, *others = (functools.partial(f, *call.args, **call.kwargs) for f in functions)
         expected = _outline(first())
         return [first, *(other for other in others if _gives(other, expected))]
+
+    def _channels_last(self, value: Any) -> Any:
+        is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4
+        return value.contiguous(memory_format=self._torch.channels_last) if is_image else value
 
     def _import(self, value: Any) -> Any:
         torch = self._torch

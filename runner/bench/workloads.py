@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from ...generator.errors import BadInput, OpError, Unsupported
 from ...generator.paths import DATA
-from ..arrays import describe, dtype_named
+from ..arrays import Array, describe, dtype_named
 from ..binding import Arguments
 from ..catalog import Catalog
 from ..checking.draw import fit_indices, random_array, tensors_in
@@ -22,9 +23,12 @@ from .call import Call
 
 FOLDER = DATA / "benchmarks" / "workloads"
 REMAP = "remap"
+REMAP_OP = "fbgemm::remap_indices_update_utils"
+SUITES = ("catalogue", "facts")  # of unrelated calls, so they have no model ratio
 REMAP_TABLES = 26
 REMAP_ROWS = 100_000
 REMAP_INDICES = 1_000_000
+_REMAP_LINE = {"op": REMAP_OP}
 _MOST_LISTED = 4
 
 
@@ -33,6 +37,7 @@ class Item:
     op: Op
     arguments: Arguments
     count: int = 1
+    channels_last: bool = False
 
     @property
     def call(self) -> Call:
@@ -50,6 +55,7 @@ class Item:
                 *(position for position, param in enumerate(positional) if param.mutable),
                 *(p.name for p in named if p.mutable and p.name not in defaults),
             ),
+            self.channels_last,
         )
 
     @property
@@ -80,6 +86,7 @@ class Item:
 class Workload:
     name: str
     items: tuple[Item, ...]
+    is_model: bool = True
 
 
 def built_in_names() -> list[str]:
@@ -90,23 +97,25 @@ def is_workload(word: str) -> bool:
     return word.endswith(".jsonl") or word in built_in_names()
 
 
-def load_workload(catalog: Catalog, word: str, seed: int = 0) -> Workload:
-    """`word` is a built-in name or the path of a .jsonl file."""
-    rng = np.random.default_rng(seed)
-    if word == REMAP:
-        return Workload(REMAP, (_remap_item(catalog, rng),))
+def load_workload(
+    catalog: Catalog, word: str, seed: int = 0, ops: Collection[str] | None = None
+) -> Workload:
+    """`word` is a built-in name or the path of a .jsonl file. `ops` are the only ones to keep."""
     path = FOLDER / f"{word}.jsonl" if word in built_in_names() else Path(word)
-    lines = _read_lines(path)
+    lines = {1: _REMAP_LINE} if word == REMAP else _read_lines(path)
+    if ops is not None:
+        lines = {n: line for n, line in lines.items() if _may_call(catalog, line["op"], ops)}
     lacking = sorted({line["op"] for line in lines.values() if not _has(catalog, line["op"])})
     if lacking:
         raise Unsupported(f"{path} calls ops that the registry lacks: {', '.join(lacking)}")
     items = []
     for number, line in lines.items():
         try:
-            items.append(_item(catalog, line, rng))
+            items.append(_item(catalog, line, np.random.default_rng([seed, number])))
         except BadInput as error:
             raise BadInput(f"{path}:{number}: {error}") from error
-    return Workload(path.stem, tuple(items))
+    kept = tuple(item for item in items if ops is None or item.op.schema.name in ops)
+    return Workload(path.stem, kept, is_model=word not in SUITES)
 
 
 def shader_suite(catalog: Catalog, seed: int = 0) -> Workload:
@@ -148,6 +157,10 @@ def _has(catalog: Catalog, name: str) -> bool:
         return False
 
 
+def _may_call(catalog: Catalog, name: str, ops: Collection[str]) -> bool:
+    return _has(catalog, name) and any(op.schema.name in ops for op in catalog.overloads(name))
+
+
 def _read_lines(path: Path) -> dict[int, dict[str, Any]]:
     try:
         text = path.read_text(encoding="utf-8")
@@ -172,10 +185,13 @@ def _parse_line(text: str) -> dict[str, Any]:
         fields = json.loads(text)
     except json.JSONDecodeError as error:
         raise BadInput(f"not JSON at column {error.colno}: {error.msg}") from error
+    if fields == {"include": REMAP}:
+        return _REMAP_LINE
     if not isinstance(fields, dict):
         raise BadInput('a line must be an object with "op" and "args"')
-    line = {"kwargs": {}, "count": 1, **fields}
+    line = {"kwargs": {}, "count": 1, "channels_last": False, **fields}
     kinds = {"op": (str, "a name"), "args": (list, "a list"), "kwargs": (dict, "an object")}
+    kinds["channels_last"] = (bool, "true or false")
     for key, (kind, wanted) in kinds.items():
         if not isinstance(line.get(key), kind):
             raise BadInput(f'"{key}" must be {wanted}, but is {json.dumps(line.get(key))}')
@@ -185,11 +201,19 @@ def _parse_line(text: str) -> dict[str, Any]:
 
 
 def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> Item:
+    if line is _REMAP_LINE:
+        return _remap_item(catalog, rng)
     kwargs = {name: _value(value, rng) for name, value in line["kwargs"].items()}
     op, arguments = catalog.resolve(line["op"], _value(line["args"], rng), kwargs)
-    fit_indices(op, arguments, list(arguments), rng)
+    fields = dict(zip((p.name for p in op.schema.params), line["args"], strict=False))
+    ranged = {
+        n for n, f in (fields | line["kwargs"]).items() if isinstance(f, dict) and "range" in f
+    }
+    fit_indices(op, arguments, [name for name in arguments if name not in ranged], rng)
     op.plan(arguments)
-    return Item(op, _with_positive_variances(arguments), line["count"])
+    return Item(
+        op, _with_positive_variances(arguments), line["count"], line.get("channels_last", False)
+    )
 
 
 def _value(field: Any, rng: np.random.Generator) -> Any:
@@ -207,9 +231,32 @@ def _value(field: Any, rng: np.random.Generator) -> Any:
         raise BadInput(f"shape {json.dumps(shape)} must be a list of sizes, each 0 or more")
     check_fits(math.prod(shape) * dtype.itemsize, f"a tensor of shape {shape}")
     try:
-        return random_array(rng, shape, dtype)
+        values = random_array(rng, shape, dtype)
     except (MemoryError, ValueError) as error:
         raise BadInput(f"a tensor of shape {shape} cannot be allocated: {error}") from error
+    return _uniform_like(values, field["range"], rng) if "range" in field else values
+
+
+def _uniform_like(like: Array, bounds: Any, rng: np.random.Generator) -> Array:
+    is_whole = like.dtype.kind in "biu"
+    kinds = (int,) if is_whole else (int, float)
+    wrong = f"range {json.dumps(bounds)} must be [low, high) within {like.dtype.name}, not empty"
+    if (
+        not isinstance(bounds, list)
+        or len(bounds) != 2
+        or any(type(n) not in kinds for n in bounds)
+    ):
+        raise BadInput(wrong)
+    low, high = bounds
+    if not low < high:
+        raise BadInput(wrong)
+    try:
+        if is_whole:
+            return np.asarray(rng.integers(low, high, like.shape, like.dtype))
+        with np.errstate(over="raise"):
+            return np.asarray(rng.uniform(low, high, like.shape)).astype(like.dtype)
+    except (ValueError, ArithmeticError) as error:
+        raise BadInput(wrong) from error
 
 
 def _with_positive_variances(arguments: Arguments) -> Arguments:
@@ -239,7 +286,7 @@ def _remap_item(catalog: Catalog, rng: np.random.Generator) -> Item:
         "buffer_offsets": np.arange(REMAP_TABLES + 1) * REMAP_ROWS,
         "update_util": True,
     }
-    return Item(*catalog.resolve("fbgemm::remap_indices_update_utils", (), arguments))
+    return Item(*catalog.resolve(REMAP_OP, (), arguments))
 
 
 def _show(value: Any) -> str:
