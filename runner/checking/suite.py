@@ -8,17 +8,24 @@ import os
 import numpy as np
 import pytest
 
-from ...generator.errors import Unsupported
+from ...generator.errors import BadInput, Unsupported
 from ..backends import BACKENDS, Backend, get_backend
 from ..catalog import load_catalog
-from .check import DEFAULT_COUNT, FEWEST_TO_JUDGE_A_LIST
 
 COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupported
 JUDGED = tuple(name for name in BACKENDS if name != "reference")
+_CALLS = {"cpu": 10}
+_CALLS_ELSEWHERE = 4
 
 
 def call_count(backend: Backend) -> int:
-    return DEFAULT_COUNT if backend.name == "cpu" else FEWEST_TO_JUDGE_A_LIST
+    """Compiling takes most of the time, so by default an op gets only the first few of the calls
+    that `opforge check` makes. OPFORGE_TEST_CALLS=100 gives them all."""
+    if (asked := os.environ.get("OPFORGE_TEST_CALLS")) is None:
+        return _CALLS.get(backend.name, _CALLS_ELSEWHERE)
+    if not (asked.isascii() and asked.isdigit() and int(asked) > 0):
+        raise BadInput(f"OPFORGE_TEST_CALLS is '{asked}', but must be a whole number above 0")
+    return int(asked)
 
 
 @functools.cache
