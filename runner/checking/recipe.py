@@ -45,4 +45,4 @@ class Recipe:
     broadcast: tuple[str, str] | None = None  # a key of `chance.BROADCASTS` for each operand
     values: str | None = None  # a key of `contents.STYLES`; None keeps to a single right answer
     layout: str | None = None  # a key of `layouts.LAYOUTS`
-    number: int | None = None  # for the first Scalar argument
+    number: float | None = None  # for the first Scalar argument

@@ -145,10 +145,11 @@ def _usable(order: tuple[str, ...], index: int) -> tuple[str, ...]:
     return order[: free + extra]
 
 
-def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, int | None]]:
+def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | None]]:
     """The dtype, the turn and the number of each call that pairs edge values.
 
     The lowest integer meets -1, as a tensor and as a number, under each of three options.
+    Floats meet 0.5, which turns a power into a root.
     """
     single = [name for name in order if name == "float32"]
     built = [name for name in order if name not in _AS_FLOAT32]
@@ -158,7 +159,9 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, int | None
     turns = {"float32": itertools.count(), "wide": itertools.count(), "": itertools.count()}
     for name in itertools.cycle(names):
         group = "wide" if name in wide else name if name in single else ""
-        yield name, next(turns[group]), -1 if name in dtypes.INTEGERS[1:] else None
+        turn = next(turns[group])
+        of_floats = 0.5 if (group, turn) == ("float32", 1) else None
+        yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
 
 
 def _shapes(chance: Chance) -> list[Recipe]:
