@@ -2057,17 +2057,28 @@ ops:
       out = new(input.shape, input.dtype)
       mean = new(reduced(input.shape, axes, True), P)
       rstd = new(mean.shape, P)
+      x = input
+      y = out
+      gain = weight
+      shift = bias
     compute: P
     reduce:
       over: axes
-      do: |
-        mean = SUM(input) / max(COUNT, 1)
-        shrink = 1 / max(SUM(abs(input) * 1e-9), 1)  # 1, unless squares might overflow
-        deviation = (input - mean) * shrink
-        variance = SUM(deviation * deviation) / COUNT
+      do: &normalise |
+        # Both are 1, unless a sum, a difference or a square might overflow.
+        shrink = 1 / max(SUM(abs(x) * 1e-9), 1)
+        half = 1 if shrink == 1 else 0.5
+        n = max(COUNT, 1)
+        mean = SUM(x) / n if shrink == 1 else SUM(x * (1 / 4294967296)) / n * 4294967296
+        shrink_half = shrink / half
+        mean_half = mean * half
+        centred = x * half - mean_half
+        variance = SUM((centred * shrink_half) ** 2) / COUNT
         unit = 1 if variance == 0 else shrink
-        rstd = unit * rsqrt(variance + eps * unit * unit)
-        out = (input - mean) * rstd * default(weight, 1) + default(bias, 0)
+        unit_half = unit / half
+        scale = rsqrt(variance + eps * unit * unit)
+        rstd = unit * scale
+        y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)
     sample: |
       input = tensor(shape()[:3] + [size()])
       normalized_shape = input.shape[pick(*range(input.rank)):]
@@ -2162,14 +2173,7 @@ ops:
     compute: P
     reduce:
       over: "[2, 3]"
-      do: &normalise |
-        mean = SUM(x) / max(COUNT, 1)
-        shrink = 1 / max(SUM(abs(x) * 1e-9), 1)  # 1, unless squares might overflow
-        deviation = (x - mean) * shrink
-        variance = SUM(deviation * deviation) / COUNT
-        unit = 1 if variance == 0 else shrink
-        rstd = unit * rsqrt(variance + eps * unit * unit)
-        y = (x - mean) * rstd * default(gain, 1) + default(shift, 0)
+      do: *normalise
     sample: |
       group = pick(1, 2, 3)
       N = pick(0, 1, 1, 2, 3)

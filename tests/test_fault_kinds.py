@@ -161,6 +161,15 @@ def saturating_functions_do_not_overflow(judge):
     judge.expects(floats(0, 0, 1), "_softmax", floats(-1e30, 1e3, 1e30), 0, False)
 
 
+def norms_survive_the_largest_floats(judge):
+    x, signs = floats(3e38, 3e38, -3e38, 3e38)[None], floats(1, 1, -3, 1)[None] / np.float32(3**0.5)
+    judge.expects(signs, "native_layer_norm", x, [4], None, None, 1e-5, rtol=1e-6)
+    judge.expects(signs, "native_group_norm", x, None, None, 1, 4, 1, 1, 1e-5, rtol=1e-6)
+    judge.expects(
+        signs.T, "_native_batch_norm_legit.no_stats", x.T, None, None, True, 0, 0, rtol=1e-6
+    )
+
+
 def nan_is_passed_on(judge):
     x = np.where(np.arange(19) % 9 == 0, NAN, 30).astype(np.float32)  # in the body and the tail
     for op in "erf", "tanh", "sigmoid":
@@ -245,6 +254,7 @@ KINDS = (
     short_floats_are_summed_in_float32,
     textbook_formulas_do_not_cancel,
     saturating_functions_do_not_overflow,
+    norms_survive_the_largest_floats,
     nan_is_passed_on,
     extremes_start_from_infinity,
     remainders_are_exact_in_body_and_tail,

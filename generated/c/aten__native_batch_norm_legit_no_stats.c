@@ -17,36 +17,44 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     of_real gain_buffer[OF_LINE];
     of_real shift_buffer[OF_LINE];
     of_real y_buffer[OF_LINE];
+    const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     for (int64_t row = 0; row < rows; row++) {
         of_total sum_0_total = {0, 0};
-        of_total sum_2_total = {0, 0};
+        of_total sum_4_total = {0, 0};
+        of_total sum_5_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
             of_partial sum_0_partial = of_partial_from(0);
-            of_partial sum_2_partial = of_partial_from(0);
+            of_partial sum_4_partial = of_partial_from(0);
+            of_partial sum_5_partial = of_partial_from(0);
             int64_t i = 0;
             for (; i + OF_LANES <= n; i += OF_LANES) {
                 const of_vec x = v_load(x_line + i);
-                OF_ACCUMULATE(sum_0_partial, v_add, x);
-                OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                OF_ACCUMULATE(sum_4_partial, v_add, x);
+                OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
             }
             if (i < n) {
                 const of_mask fresh = v_lanes_between(i - end, n - end);
                 i = end;
                 const of_vec x = v_load(x_line + i);
-                OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, x, v_splat(0)));
-                OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
+                OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
+                OF_ACCUMULATE(sum_4_partial, v_add, v_select(fresh, x, v_splat(0)));
+                OF_ACCUMULATE(sum_5_partial, v_add, v_select(fresh, v_mul(x, v_splat(2.3283064365386963e-10)), v_splat(0)));
             }
             const of_real sum_0_line_total = of_finish_sum(sum_0_partial);
             sum_0_total.value = of_fold_sum(sum_0_total.value, sum_0_line_total);
-            const of_real sum_2_line_total = of_finish_sum(sum_2_partial);
-            sum_2_total.value = of_fold_sum(sum_2_total.value, sum_2_line_total);
+            const of_real sum_4_line_total = of_finish_sum(sum_4_partial);
+            sum_4_total.value = of_fold_sum(sum_4_total.value, sum_4_line_total);
+            const of_real sum_5_line_total = of_finish_sum(sum_5_partial);
+            sum_5_total.value = of_fold_sum(sum_5_total.value, sum_5_line_total);
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
-            of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
+            of_part_totals(the_part, 1)[the_part->own] = sum_4_total;
+            of_part_totals(the_part, 2)[the_part->own] = sum_5_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
@@ -55,45 +63,55 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
-            sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
-        }
-        const of_vec sum_0 = v_splat((of_real)sum_0_total.value);
-        const of_vec sum_2 = v_splat((of_real)sum_2_total.value);
-        const of_vec mean = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
-        const of_vec shrink = v_div(v_splat(1), v_max(sum_2, v_splat(1)));
-        of_total sum_5_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
-            of_partial sum_5_partial = of_partial_from(0);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec x = v_load(x_line + i);
-                const of_vec deviation = v_mul(v_sub(x, mean), shrink);
-                OF_ACCUMULATE(sum_5_partial, v_add, v_mul(deviation, deviation));
-            }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec x = v_load(x_line + i);
-                const of_vec deviation = v_mul(v_sub(x, mean), shrink);
-                OF_ACCUMULATE(sum_5_partial, v_add, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
-            }
-            const of_real sum_5_line_total = of_finish_sum(sum_5_partial);
-            sum_5_total.value = of_fold_sum(sum_5_total.value, sum_5_line_total);
-        }
-        if (the_part && the_part->pass == 1) {
-            of_part_totals(the_part, 2)[the_part->own] = sum_5_total;
-            return;
+            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
             sum_5_total.value = of_fold_sum(sum_5_total.value, left.value);
         }
+        const of_vec sum_0 = v_splat((of_real)sum_0_total.value);
+        const of_vec sum_4 = v_splat((of_real)sum_4_total.value);
         const of_vec sum_5 = v_splat((of_real)sum_5_total.value);
-        const of_vec variance = v_div(sum_5, v_splat(u.COUNT));
+        const of_vec shrink = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
+        const of_vec half = v_select(v_eq(shrink, v_splat(1)), v_splat(1), v_splat(0.5));
+        const of_vec mean = v_select(v_eq(shrink, v_splat(1)), v_div(sum_4, n_), v_mul(v_div(sum_5, n_), v_splat(4294967296)));
+        const of_vec shrink_half = v_div(shrink, half);
+        const of_vec mean_half = v_mul(mean, half);
+        of_total sum_10_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
+            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+            const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
+            of_partial sum_10_partial = of_partial_from(0);
+            int64_t i = 0;
+            for (; i + OF_LANES <= n; i += OF_LANES) {
+                const of_vec x = v_load(x_line + i);
+                const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+            }
+            if (i < n) {
+                const of_mask fresh = v_lanes_between(i - end, n - end);
+                i = end;
+                const of_vec x = v_load(x_line + i);
+                const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                OF_ACCUMULATE(sum_10_partial, v_add, v_select(fresh, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)), v_splat(0)));
+            }
+            const of_real sum_10_line_total = of_finish_sum(sum_10_partial);
+            sum_10_total.value = of_fold_sum(sum_10_total.value, sum_10_line_total);
+        }
+        if (the_part && the_part->pass == 1) {
+            of_part_totals(the_part, 3)[the_part->own] = sum_10_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
+            sum_10_total.value = of_fold_sum(sum_10_total.value, left.value);
+        }
+        const of_vec sum_10 = v_splat((of_real)sum_10_total.value);
+        const of_vec variance = v_div(sum_10, v_splat(u.COUNT));
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
-        const of_vec rstd = v_mul(unit, v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
+        const of_vec unit_half = v_div(unit, half);
+        const of_vec scale = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+        const of_vec rstd = v_mul(unit, scale);
         for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
             const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
@@ -105,7 +123,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec x = v_load(x_line + i);
                 const of_vec gain = v_load(gain_line + i);
                 const of_vec shift = v_load(shift_line + i);
-                const of_vec y = v_add(v_mul(v_mul(v_sub(x, mean), rstd), gain), shift);
+                const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
                 v_store(y_line + i, y);
             }
             of_line_done(problem, 3, offsets[3] + row * problem->row_strides[3], start, n, y_buffer);
@@ -126,57 +145,85 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_real gain_buffer[OF_LINE];
     of_real shift_buffer[OF_LINE];
     of_real y_buffer[OF_LINE];
+    const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
     const int64_t end = of_max(n - OF_LANES, 0), tile = of_ceil_div(n, OF_LANES);
     of_vec sum_0_row[OF_LINE / OF_LANES];
-    of_vec mean_row[OF_LINE / OF_LANES];
-    of_vec sum_2_row[OF_LINE / OF_LANES];
     of_vec shrink_row[OF_LINE / OF_LANES];
+    of_vec half_row[OF_LINE / OF_LANES];
+    of_vec sum_4_row[OF_LINE / OF_LANES];
     of_vec sum_5_row[OF_LINE / OF_LANES];
+    of_vec mean_row[OF_LINE / OF_LANES];
+    of_vec shrink_half_row[OF_LINE / OF_LANES];
+    of_vec mean_half_row[OF_LINE / OF_LANES];
+    of_vec sum_10_row[OF_LINE / OF_LANES];
     of_vec variance_row[OF_LINE / OF_LANES];
     of_vec unit_row[OF_LINE / OF_LANES];
+    of_vec unit_half_row[OF_LINE / OF_LANES];
+    of_vec scale_row[OF_LINE / OF_LANES];
     of_vec rstd_row[OF_LINE / OF_LANES];
 
     of_wide sum_0_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
-    of_wide sum_2_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
-    for (int64_t step = 0; step < count; step++) {
-        const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
-        for (int64_t j = 0; j < tile; j++) {
-            const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec x = v_load(x_line + i);
-            sum_0_row[j] = v_add(sum_0_row[j], x);
-            sum_2_row[j] = v_add(sum_2_row[j], v_mul(v_abs(x), v_splat(1e-09)));
-        }
-        of_carry_columns(sum_0_total, sum_0_row, tile, step, count);
-        of_carry_columns(sum_2_total, sum_2_row, tile, step, count);
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_0 = sum_0_row[j];
-        mean_row[j] = v_div(sum_0, v_max(v_splat(u.COUNT), v_splat(1)));
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_2 = sum_2_row[j];
-        shrink_row[j] = v_div(v_splat(1), v_max(sum_2, v_splat(1)));
-    }
-
+    of_wide sum_4_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     of_wide sum_5_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
     for (int64_t step = 0; step < count; step++) {
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec mean = mean_row[j];
-            const of_vec shrink = shrink_row[j];
             const of_vec x = v_load(x_line + i);
-            const of_vec deviation = v_mul(v_sub(x, mean), shrink);
-            sum_5_row[j] = v_add(sum_5_row[j], v_mul(deviation, deviation));
+            sum_0_row[j] = v_add(sum_0_row[j], v_mul(v_abs(x), v_splat(1e-09)));
+            sum_4_row[j] = v_add(sum_4_row[j], x);
+            sum_5_row[j] = v_add(sum_5_row[j], v_mul(x, v_splat(2.3283064365386963e-10)));
         }
+        of_carry_columns(sum_0_total, sum_0_row, tile, step, count);
+        of_carry_columns(sum_4_total, sum_4_row, tile, step, count);
         of_carry_columns(sum_5_total, sum_5_row, tile, step, count);
     }
     for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_0 = sum_0_row[j];
+        shrink_row[j] = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec shrink = shrink_row[j];
+        half_row[j] = v_select(v_eq(shrink, v_splat(1)), v_splat(1), v_splat(0.5));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec shrink = shrink_row[j];
+        const of_vec sum_4 = sum_4_row[j];
         const of_vec sum_5 = sum_5_row[j];
-        variance_row[j] = v_div(sum_5, v_splat(u.COUNT));
+        mean_row[j] = v_select(v_eq(shrink, v_splat(1)), v_div(sum_4, n_), v_mul(v_div(sum_5, n_), v_splat(4294967296)));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec shrink = shrink_row[j];
+        const of_vec half = half_row[j];
+        shrink_half_row[j] = v_div(shrink, half);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec half = half_row[j];
+        const of_vec mean = mean_row[j];
+        mean_half_row[j] = v_mul(mean, half);
+    }
+
+    of_wide sum_10_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_10_row[j] = v_splat(0);
+    for (int64_t step = 0; step < count; step++) {
+        const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
+        for (int64_t j = 0; j < tile; j++) {
+            const int64_t i = of_min(j * OF_LANES, end);
+            const of_vec half = half_row[j];
+            const of_vec shrink_half = shrink_half_row[j];
+            const of_vec mean_half = mean_half_row[j];
+            const of_vec x = v_load(x_line + i);
+            const of_vec centred = v_sub(v_mul(x, half), mean_half);
+            sum_10_row[j] = v_add(sum_10_row[j], v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+        }
+        of_carry_columns(sum_10_total, sum_10_row, tile, step, count);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_10 = sum_10_row[j];
+        variance_row[j] = v_div(sum_10, v_splat(u.COUNT));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
@@ -184,9 +231,19 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         unit_row[j] = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
     }
     for (int64_t j = 0; j < tile; j++) {
+        const of_vec half = half_row[j];
+        const of_vec unit = unit_row[j];
+        unit_half_row[j] = v_div(unit, half);
+    }
+    for (int64_t j = 0; j < tile; j++) {
         const of_vec variance = variance_row[j];
         const of_vec unit = unit_row[j];
-        rstd_row[j] = v_mul(unit, v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
+        scale_row[j] = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec unit = unit_row[j];
+        const of_vec scale = scale_row[j];
+        rstd_row[j] = v_mul(unit, scale);
     }
 
     for (int64_t step = 0; step < count; step++) {
@@ -196,12 +253,15 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         of_real *y_line = of_line_out(problem, 3, offsets[3] + of_step_offset(problem, 3, step), 0, n, y_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec mean = mean_row[j];
-            const of_vec rstd = rstd_row[j];
+            const of_vec half = half_row[j];
+            const of_vec mean_half = mean_half_row[j];
+            const of_vec unit_half = unit_half_row[j];
+            const of_vec scale = scale_row[j];
             const of_vec x = v_load(x_line + i);
             const of_vec gain = v_load(gain_line + i);
             const of_vec shift = v_load(shift_line + i);
-            const of_vec y = v_add(v_mul(v_mul(v_sub(x, mean), rstd), gain), shift);
+            const of_vec centred = v_sub(v_mul(x, half), mean_half);
+            const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
             v_store(y_line + i, y);
         }
         of_line_done(problem, 3, offsets[3] + of_step_offset(problem, 3, step), 0, n, y_buffer);
@@ -316,7 +376,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {mean, OF_COMPUTE, OF_COMPUTE},
         {rstd, OF_COMPUTE, OF_COMPUTE},
     };
-    of_total the_totals[3 * OF_MAX_PARTS];
+    of_total the_totals[4 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,

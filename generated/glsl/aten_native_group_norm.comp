@@ -18,40 +18,50 @@ void main() {
     uint at[OF_OPERANDS];
     const of_real v_eps = of_real_of(of_uniform_bits(0));
     const of_real v_COUNT = of_real_of(of_uniform_bits(1));
+    const of_real v_n_ = of_max(v_COUNT, of_real(1));
 
     of_real v_sum_0 = of_identity(OF_SUM);
-    of_real v_sum_2 = of_identity(OF_SUM);
+    of_real v_sum_4 = of_identity(OF_SUM);
+    of_real v_sum_5 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 0); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_x = load_x(at[3]);
-        v_sum_0 = of_combine(OF_SUM, v_sum_0, v_x);
-        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_mul(of_abs(v_x), OF_LITERAL(1e-09, 1e-09LF)));
+        v_sum_0 = of_combine(OF_SUM, v_sum_0, of_mul(of_abs(v_x), OF_LITERAL(1e-09, 1e-09LF)));
+        v_sum_4 = of_combine(OF_SUM, v_sum_4, v_x);
+        v_sum_5 = of_combine(OF_SUM, v_sum_5, of_mul(v_x, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)));
     }
     v_sum_0 = of_finish(share, 0, 0, OF_SUM, v_sum_0);
-    v_sum_2 = of_finish(share, 0, 1, OF_SUM, v_sum_2);
+    v_sum_4 = of_finish(share, 0, 1, OF_SUM, v_sum_4);
+    v_sum_5 = of_finish(share, 0, 2, OF_SUM, v_sum_5);
     if (of_stops_after(share, 0)) return;
-    const of_real v_mean = of_div(v_sum_0, of_max(v_COUNT, of_real(1)));
-    const of_real v_shrink = of_div(of_real(1), of_max(v_sum_2, of_real(1)));
+    const of_real v_shrink = of_div(of_real(1), of_max(v_sum_0, of_real(1)));
+    const of_real v_half = (of_eq(v_shrink, of_real(1)) ? of_real(1) : OF_LITERAL(0.5, 0.5LF));
+    const of_real v_mean = (of_eq(v_shrink, of_real(1)) ? of_div(v_sum_4, v_n_) : of_mul(of_div(v_sum_5, v_n_), of_whole(0x0u, 0x1u)));
+    const of_real v_shrink_half = of_div(v_shrink, v_half);
+    const of_real v_mean_half = of_mul(v_mean, v_half);
 
-    of_real v_sum_5 = of_identity(OF_SUM);
+    of_real v_sum_10 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_x = load_x(at[3]);
-        const of_real v_deviation = of_mul(of_sub(v_x, v_mean), v_shrink);
-        v_sum_5 = of_combine(OF_SUM, v_sum_5, of_mul(v_deviation, v_deviation));
+        const of_real v_centred = of_sub(of_mul(v_x, v_half), v_mean_half);
+        v_sum_10 = of_combine(OF_SUM, v_sum_10, of_mul(of_mul(v_centred, v_shrink_half), of_mul(v_centred, v_shrink_half)));
     }
-    v_sum_5 = of_finish(share, 1, 2, OF_SUM, v_sum_5);
+    v_sum_10 = of_finish(share, 1, 3, OF_SUM, v_sum_10);
     if (of_stops_after(share, 1)) return;
-    const of_real v_variance = of_div(v_sum_5, v_COUNT);
+    const of_real v_variance = of_div(v_sum_10, v_COUNT);
     const of_real v_unit = (of_eq(v_variance, of_real(0)) ? of_real(1) : v_shrink);
-    const of_real v_rstd = of_mul(v_unit, of_rsqrt(of_add(v_variance, of_mul(of_mul(v_eps, v_unit), v_unit))));
+    const of_real v_unit_half = of_div(v_unit, v_half);
+    const of_real v_scale = of_rsqrt(of_add(v_variance, of_mul(of_mul(v_eps, v_unit), v_unit)));
+    const of_real v_rstd = of_mul(v_unit, v_scale);
 
     for (uint i = share.first; i < of_end(share, 2); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_x = load_x(at[3]);
         const of_real v_gain = load_gain(at[4]);
         const of_real v_shift = load_shift(at[5]);
-        const of_real v_y = of_add(of_mul(of_mul(of_sub(v_x, v_mean), v_rstd), v_gain), v_shift);
+        const of_real v_centred = of_sub(of_mul(v_x, v_half), v_mean_half);
+        const of_real v_y = of_add(of_mul(of_mul(of_mul(v_centred, v_unit_half), v_scale), v_gain), v_shift);
         store_y(at[0], v_y);
     }
 

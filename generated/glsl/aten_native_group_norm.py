@@ -9,6 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
     row_outputs=('mean', 'rstd'),
-    reducers=3,
+    reducers=4,
     reducing_passes=2,
 )

@@ -5,10 +5,10 @@ from opforge.generator.shader_interface import ShaderInterface
 
 INTERFACE = ShaderInterface(
     launcher='reduce',
-    outputs=('out', 'mean', 'rstd'),
-    operands=('input', 'weight', 'bias'),
+    outputs=('y', 'mean', 'rstd'),
+    operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
     row_outputs=('mean', 'rstd'),
-    reducers=3,
+    reducers=4,
     reducing_passes=2,
 )

@@ -37,7 +37,11 @@ SCHEMA = Schema(
         'axes = range(lead, input.rank)\n'
         'out = new(input.shape, input.dtype)\n'
         'mean = new(reduced(input.shape, axes, True), P)\n'
-        'rstd = new(mean.shape, P)'
+        'rstd = new(mean.shape, P)\n'
+        'x = input\n'
+        'y = out\n'
+        'gain = weight\n'
+        'shift = bias'
     ),
     entry=(
         'native_layer_norm:\n'
@@ -54,17 +58,28 @@ SCHEMA = Schema(
         '    out = new(input.shape, input.dtype)\n'
         '    mean = new(reduced(input.shape, axes, True), P)\n'
         '    rstd = new(mean.shape, P)\n'
+        '    x = input\n'
+        '    y = out\n'
+        '    gain = weight\n'
+        '    shift = bias\n'
         '  compute: P\n'
         '  reduce:\n'
         '    over: axes\n'
-        '    do: |\n'
-        '      mean = SUM(input) / max(COUNT, 1)\n'
-        '      shrink = 1 / max(SUM(abs(input) * 1e-9), 1)  # 1, unless squares might overflow\n'
-        '      deviation = (input - mean) * shrink\n'
-        '      variance = SUM(deviation * deviation) / COUNT\n'
+        '    do: &normalise |\n'
+        '      # Both are 1, unless a sum, a difference or a square might overflow.\n'
+        '      shrink = 1 / max(SUM(abs(x) * 1e-9), 1)\n'
+        '      half = 1 if shrink == 1 else 0.5\n'
+        '      n = max(COUNT, 1)\n'
+        '      mean = SUM(x) / n if shrink == 1 else SUM(x * (1 / 4294967296)) / n * 4294967296\n'
+        '      shrink_half = shrink / half\n'
+        '      mean_half = mean * half\n'
+        '      centred = x * half - mean_half\n'
+        '      variance = SUM((centred * shrink_half) ** 2) / COUNT\n'
         '      unit = 1 if variance == 0 else shrink\n'
-        '      rstd = unit * rsqrt(variance + eps * unit * unit)\n'
-        '      out = (input - mean) * rstd * default(weight, 1) + default(bias, 0)\n'
+        '      unit_half = unit / half\n'
+        '      scale = rsqrt(variance + eps * unit * unit)\n'
+        '      rstd = unit * scale\n'
+        '      y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)\n'
         '  sample: |\n'
         '    input = tensor(shape()[:3] + [size()])\n'
         '    normalized_shape = input.shape[pick(*range(input.rank)):]\n'
@@ -140,26 +155,26 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length_2 = max(rt.checked(input.rank - lead), 0)
     for i in range(length_2):
         rt.push(dims_2, rt.checked(lead + i))
-    weight_operand = weight if weight_given else rt.constant(1)
-    bias_operand = bias if bias_given else rt.constant(0)
+    gain_operand = weight if weight_given else rt.constant(1)
+    shift_operand = bias if bias_given else rt.constant(0)
     over = rt.axes('the reduced dim', dims_2, input.rank)
     count = rt.reduced_count(input, over)
-    rt.require_broadcast('weight', weight_operand, input.shape)
-    rt.require_broadcast('bias', bias_operand, input.shape)
+    rt.require_broadcast('gain', gain_operand, input.shape)
+    rt.require_broadcast('shift', shift_operand, input.shape)
     if out.shape != input.shape:
-        raise rt.refusal('out is %t, but must have shape %l', out, input.shape)
+        raise rt.refusal('y is %t, but must have shape %l', out, input.shape)
     rt.require_row_result(mean, input, over)
     rt.require_row_result(rstd, input, over)
     call.compute_in(P, True)
     call.operands = {
         ':dtype': P,
         ':over': over,
-        'input': input,
-        'weight': weight_operand,
-        'bias': bias_operand,
+        'x': input,
+        'gain': gain_operand,
+        'shift': shift_operand,
         'eps': rt.scalar(eps),
         'COUNT': rt.scalar(count),
-        'out': out,
+        'y': out,
         'mean': mean,
         'rstd': rstd,
     }
