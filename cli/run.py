@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import shlex
+import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -95,13 +99,14 @@ def run(
       opforge run block.ops x=x.npy --backend tosa --explain
     """
     require_seconds("--timeout", timeout)
-    guard = CrashGuard(timeout, as_json)
+    with _starting_up():
+        guard = CrashGuard(timeout, as_json)
 
-    from ..runner.backends import get_backend
-    from ..runner.tensor_files import check_target, save_tensors
-    from . import run_once, run_report, subjects
-    from .judged_call import JudgedCall
-    from .words import example_words, read_call
+        from ..runner.backends import get_backend
+        from ..runner.tensor_files import check_target, save_tensors
+        from . import run_once, run_report, subjects
+        from .judged_call import JudgedCall
+        from .words import example_words, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
     if against and (expect is not None or no_check):
@@ -180,6 +185,20 @@ def run(
         report.print_text()
     if outcome.failed:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def _starting_up() -> Iterator[None]:
+    """Modules live as long as the process, so the cycle collector need never visit them."""
+    if "numpy" in sys.modules:  # called from a program, whose garbage is its own affair
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _check_options(expect: str | None, no_check: bool, limits: dict[str, float | None]) -> None:

@@ -16,7 +16,8 @@ from ..generator.errors import OpError, did_you_mean
 from ..generator.schema import REQUIRED, Kind, Param, Schema
 from ..runner.arrays import Array
 from ..runner.binding import Arguments, bind
-from ..runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
+from ..runner.checking.contents import random_array
+from ..runner.checking.tensors import tensors_in
 from ..runner.memory import check_fits
 from ..runner.tensor_files import TensorFile, load_tensor
 from . import word_values as values
@@ -71,6 +72,8 @@ def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> t
 
 def example_words(op: Op, seed: int) -> list[str]:
     """The words of a valid call that is short enough to edit."""
+    from ..runner.checking.draw import draw_valid
+
     rng = np.random.default_rng(seed)
     drawn = []
     for _ in range(EXAMPLE_DRAWS):
@@ -209,6 +212,8 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
         and all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in tensors)
     ]
     if drawn:
+        from ..runner.checking.draw import fit_indices
+
         fit_indices(reading.op, arguments, drawn, rng)
         _fit_index_lists(reading.op, arguments, drawn, rng)
     return arguments
