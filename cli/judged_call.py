@@ -10,7 +10,7 @@ import numpy as np
 
 from ..generator.errors import OpError, ToolCrash
 from ..runner.checking.compare import Comparison
-from ..runner.peers.base import Peer, is_our_limit, without_numbers
+from ..runner.peers.base import Peer, is_our_limit, without_shorthand
 from .subjects import Call, Outcome
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class JudgedCall(Call):
         self._is_foreign = isinstance(backend, Peer) or self._judge is not None
         if self._is_foreign:
             op.plan(arguments)  # a peer never sees the rules
-            arguments = without_numbers(op, arguments)
+            arguments = without_shorthand(op, arguments)
         if isinstance(backend, Peer):
             backend.require(op)
         super().__init__(op, arguments)

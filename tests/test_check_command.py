@@ -56,6 +56,10 @@ def add(a, b, *, alpha):
     assert type(a) is type(b) is np.ndarray
     return (a.astype("f8") + np.float32(alpha) * b.astype("f8")).astype("f4")
 
+def pool(x, kernel_size, stride, padding, *_):
+    assert (kernel_size, padding) == ([2, 2], [0, 0])
+    return x.reshape(1, 2, 2, 2, 2).mean((2, 4))
+
 def empty(size, *, dtype, layout, device, pin_memory, memory_format):
     assert dtype is None or isinstance(dtype, np.dtype)
     return np.empty(size, dtype or "f4")
@@ -218,3 +222,8 @@ def test_pytorch_can_judge(capsys, torch):
 def test_bad_input(capsys, line, cause):
     assert main(["check", *shlex.split(line)]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_function_gets_its_lists_in_full(capsys):
+    line = "run avg_pool2d 1x4x4 2 [] [] --impl k.py:pool"
+    assert main(shlex.split(line)) == 0, capsys.readouterr().out

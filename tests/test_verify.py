@@ -1,6 +1,8 @@
 """Guards, other judges, and calls that have several right answers."""
 
+import runpy
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,6 @@ from numpy.lib.stride_tricks import as_strided
 from opforge.generator.errors import OpError
 from opforge.runner.backends import native
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.schedule import valid_call
 from opforge.runner.checking.verify import verify
 
 CATALOG = load_catalog()
@@ -142,23 +143,35 @@ def test_only_a_device_may_flush_a_denormal_input():
     assert problem_of(lambda x, _: f32(0), "clone", f32(1e-40), foreign=True)
 
 
-@pytest.mark.parametrize("name", ["_softmax", "sum.dim_IntList", "add.Tensor", "avg_pool2d"])
-def test_pytorchs_float32_kernels_raise_no_alarm(torch, name):
-    op = CATALOG.op(name)
-    stem, _, overload = name.partition(".")
-    function = getattr(getattr(torch.ops.aten, stem), overload or "default")
+def test_a_window_that_misses_the_image_may_have_any_position():
+    def problem(dilation):
+        image = f32(-INF, -INF)[None, None]
+        answer = f32(-INF)[None, None], i64(2)[None, None]
+        args = image, [1, 2], [1, 2], [0, 1], [1, dilation]
+        return problem_of(lambda *_: answer, "max_pool2d_with_indices", *args, foreign=True)
 
-    def run(*values):
-        args, kwargs = [], {}
-        for param, value in zip(op.schema.params, values, strict=True):
-            if param.dtypes:
-                is_array = isinstance(value, np.ndarray)
-                value = torch.from_numpy(value.copy()) if is_array else torch.tensor(value)
-            elif isinstance(value, np.dtype):
-                value = getattr(torch, value.name)
-            kwargs.update({param.name: value}) if param.keyword_only else args.append(value)
-        return function(*args, **kwargs).numpy()
+    assert problem(dilation=3) is None  # the taps are -1 and 2
+    assert "indices[0,0,0] is 2, expected 1" in problem(dilation=2)
 
-    for index in range(40):
-        arguments = valid_call(op, 0, index, "float32")
-        assert verify(op, arguments, Kernel(run), foreign=True).comparison.problem is None, index
+
+def test_a_plain_loop_is_excused_only_for_the_drift_of_equal_terms():
+    def looped(x, *_):
+        return np.array(np.cumsum(x)[-1])
+
+    def just_as_far_off(x, *_):
+        return np.array(x.sum() * (looped(equal) / equal.sum()))
+
+    equal = np.full(65536, 0.1, np.float32)
+    varied = np.random.default_rng(0).random(65536, np.float32)
+    assert problem_of(looped, "sum.dim_IntList", equal, [0])
+    assert problem_of(looped, "sum.dim_IntList", equal, [0], foreign=True) is None
+    assert problem_of(looped, "sum.dim_IntList", varied, [0], foreign=True) is None
+    assert problem_of(just_as_far_off, "sum.dim_IntList", varied, [0], foreign=True)
+    assert problem_of(lambda x, *_: looped(x[256:]), "sum.dim_IntList", equal, [0], foreign=True)
+
+
+def test_pytorchs_float32_kernels_raise_no_alarm(torch):
+    """One seed of the twenty that the script runs by itself."""
+    script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "false_alarms.py"))
+    for name in script["WRAPPERS"]:
+        assert {finding.text for finding in script["findings"](name, 1)} == {""}, name

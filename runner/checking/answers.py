@@ -63,10 +63,24 @@ def other_right_answers(trial: Trial) -> Iterator[Masks]:
         return
     yield from other_choices(op, trial.arguments, trial.got, trial.expected)
     yield from _undefined_casts(trial)
+    if op.schema.family == "window":
+        yield _positions_of_nothing(trial)
     if op.schema.family not in MOVING_FAMILIES:  # the maximum of 0 and -0 is either
         yield [(a == 0) & (b == 0) for a, b in zip(trial.got, trial.expected, strict=True)]
     if has_free_order(op):
         yield from _overflows_on_the_way(trial)
+
+
+def _positions_of_nothing(trial: Trial) -> Masks:
+    """A window that lies wholly in the padding has no right position."""
+    plan = trial.op.plan(trial.arguments)
+    axes = plan.windows()
+    misses = np.array(False)
+    for windows, size in zip(axes, plan.operands["from"].shape[-len(axes) :], strict=True):
+        taps = (range(each.start, size, each.step)[: each.count] for each in windows)
+        misses = misses[..., None] | np.array([not row or row[-1] < 0 for row in taps], bool)
+    positions = plan.operands["positions"]
+    return [misses if result is positions and result.numel else False for result in plan.outputs]
 
 
 def _undefined_casts(trial: Trial) -> Iterator[Masks]:

@@ -13,7 +13,7 @@ from ..arrays import Result, describe
 from ..backends import Backend
 from ..binding import Arguments, bind
 from ..op import Op
-from ..peers.base import Peer, arrays_of, is_our_limit, without_numbers
+from ..peers.base import Peer, arrays_of, is_our_limit, without_shorthand
 from .case_files import Recorded
 from .draw import draw_valid
 from .findings import Finding, Status
@@ -59,7 +59,7 @@ def case_of(op: Op, ticket: Ticket, foreign: bool, judged: bool = False) -> Case
         return Finding(Status.SKIPPED)
 
     if foreign:
-        arguments = without_numbers(op, arguments)
+        arguments = without_shorthand(op, arguments)
     if isinstance(ticket, Recorded) and not ticket.is_ours and not (judged and ticket.valid):
         return Case(arguments, None if ticket.valid else refusal_of(op, arguments) or "", ticket)
     if isinstance(ticket, Drawn) and ticket.valid and not foreign:

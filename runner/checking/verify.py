@@ -14,9 +14,10 @@ from ...generator.errors import BadInput, OpError, Unsupported
 from ..arrays import Array, Result, flatten
 from ..backends import get_backend
 from ..backends.reference import has_reference, magnitudes
+from ..references.magnitudes import LONGEST_CHAIN, without_blocks
 from .compare import Comparison, compare, right_elements, same_bits
 from .guards import Guarded, fresh_arguments
-from .tensors import map_tensors, named_tensors
+from .tensors import map_tensors, named_tensors, tensors_in
 from .traits import is_exact
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["Verdict", "fresh_arguments", "is_exact", "verify"]
 
 _KEEPING_DENORMALS = ("cpu", "portable", "reference")
+_REPEATS = 256  # of each value, on average
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,18 @@ class _Hearing:
         comparison = against(expected, magnitudes=scales)
         if comparison.ok or not flushes:
             return comparison
+        if self.foreign and self._repeats_its_values():
+            with without_blocks():
+                scales = self._magnitudes(self.arguments, len(ours))
         return against(self._nearest_right_answer(ours, expected), magnitudes=scales)
+
+    def _repeats_its_values(self) -> bool:
+        """Only then do the errors of a long plain loop all lean one way. Ours add in blocks."""
+        return any(
+            x.size > LONGEST_CHAIN and x.size > _REPEATS * np.unique(x.astype(np.float64)).size
+            for x in tensors_in(list(self.arguments.values()))
+            if x.dtype.kind not in "biuc"
+        )
 
     def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)

@@ -64,6 +64,25 @@ def arrays_of(op: Op, arguments: Arguments) -> Iterator[np.ndarray[Any, Any]]:
     return (t for _, _, t in tensors_of(op.schema, arguments) if isinstance(t, np.ndarray))
 
 
+def without_shorthand(op: Op, arguments: Arguments) -> Arguments:
+    """The call as a kernel gets it, once a library's public function has spelled it out."""
+    return _with_full_lists(op, without_numbers(op, arguments))
+
+
+def _with_full_lists(op: Op, arguments: Arguments) -> Arguments:
+    """In a list of a fixed length, one entry stands for all, and none for the default."""
+    short = [
+        param.name
+        for param in op.schema.params
+        if param.length and arguments[param.name] is not None and len(arguments[param.name]) < 2
+    ]
+    try:
+        full = op.plan(arguments, has_data=False).normalise(arguments) if short else {}
+    except OpError:
+        return arguments
+    return arguments | {name: full[name] for name in short}
+
+
 def without_numbers(op: Op, arguments: Arguments) -> Arguments:
     """The call with a 0-d array for each Python number that stands for a tensor.
 

@@ -41,7 +41,7 @@ class PyTorch(Peer):
         return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
-        call = Item(op, _with_full_lists(op, arguments)).call
+        call = Item(op, arguments).call
         # We ignore pin_memory, for which PyTorch would need an accelerator.
         ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
         call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
@@ -99,15 +99,3 @@ class PyTorch(Peer):
 
     def _exported(self, tensor: Any) -> Any:
         return None if tensor is None else self._library.exported(tensor).copy()
-
-
-def _with_full_lists(op: Op, arguments: Arguments) -> Arguments:
-    """PyTorch's public functions repeat the one entry of an `int[2]` before they call the op."""
-    return arguments | {
-        param.name: value * int(param.length)
-        for param in op.schema.params
-        if param.length
-        and param.length.isdigit()
-        and len(value := arguments[param.name] or ()) == 1
-        if not param.truths
-    }

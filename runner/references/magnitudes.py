@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -11,6 +14,22 @@ from .numbers import FLOAT32, FLOAT64, Array, DType, Scalar
 # Errors that all lean one way are excused up to this many additions in a row. A longer sum has to
 # be done in blocks, or it would hide a wrong factor or a lost term.
 LONGEST_CHAIN = 4096
+_longest_chain: ContextVar[float] = ContextVar("longest_chain", default=LONGEST_CHAIN)
+
+
+@contextlib.contextmanager
+def without_blocks() -> Iterator[None]:
+    """Meanwhile, magnitudes allow for a plain loop over any number of terms."""
+    token = _longest_chain.set(math.inf)
+    try:
+        yield
+    finally:
+        _longest_chain.reset(token)
+
+
+def chain(count: int) -> float:
+    """How many of `count` steps may be taken in a row."""
+    return min(count, _longest_chain.get())
 
 
 def finite(x: Array | Scalar) -> Array:
@@ -31,7 +50,7 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     addition rounds a large partial sum, and equal terms all round the same way.
     """
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
-    return np.asarray(mixed + np.abs(total) * (min(count, LONGEST_CHAIN) / 40))
+    return np.asarray(mixed + np.abs(total) * (chain(count) / 40))
 
 
 def unless_overflowing(step: Array, dtype: DType) -> Array:
