@@ -24,7 +24,7 @@ $(VENV)/.installed: pyproject.toml
 	$(VENV)/bin/python -m pip install -q -e '.[test]'
 	touch $@
 
-# Adds the linters, and PyTorch as a second judge and a peer.
+# Adds the linters, the MLIR runners, and PyTorch and ExecuTorch as peers.
 dev: setup
 	$(VENV)/bin/python -m pip install -q -e '.[dev]'
 
