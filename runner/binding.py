@@ -126,7 +126,7 @@ def _plain(param: Param, value: Any) -> Any:
             if param.takes_one_number and isinstance(value, int | np.integer):
                 return [_number(value, Kind.INT)]
         case Kind.DTYPE:
-            if (dtype := _dtype(value)) is not None and dtype.kind != "c":
+            if (dtype := plain_dtype(value)) is not None and dtype.kind != "c":
                 return dtype
         case Kind.STR:
             text = _torch_name(value) or value
@@ -176,7 +176,7 @@ def _torch_name(value: Any) -> str | None:
     return str(value).removeprefix("torch.") if is_torch else None
 
 
-def _dtype(value: Any) -> np.dtype[Any] | None:
+def plain_dtype(value: Any) -> np.dtype[Any] | None:
     if isinstance(word := _torch_name(value) or (value if isinstance(value, str) else None), str):
         return dtype_named(word)
     if isinstance(value, np.dtype | type):

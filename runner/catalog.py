@@ -14,12 +14,12 @@ import numpy as np
 from ..generator.errors import BadInput, OpError, did_you_mean
 from ..generator.fingerprint import INDEX, fingerprint
 from ..generator.paths import GENERATED, REGISTRY
-from .arrays import Result
-from .backends import Shortcut, get_backend
+from .backends import get_backend
 from .binding import Arguments, bind, tensors_of
 from .op import Op
-from .out_buffers import fill, require_buffers
+from .out_buffers import require_buffers, run_into
 from .programs.running import Runnable
+from .routes import Routes, form_of
 from .settings import cache_subfolder, unwritable_cache
 
 
@@ -80,7 +80,8 @@ class Catalog:
         self.names = tuple(self._owners)
         self.stale = any(part.stale for part in parts)
         self._overloads: dict[str, list[Op]] = {}
-        self._shortcuts: dict[tuple[object, ...], Shortcut] = {}
+        self._routes = Routes(self.call)
+        vars(self)["call"] = self._routes.entry
 
     def call(
         self,
@@ -98,46 +99,27 @@ class Catalog:
         stream of a random op, which otherwise draws a fresh one. An invalid call raises OpError,
         and one that the backend cannot run raises Unsupported.
         """
-        if out is None and seed is None:
-            try:
-                result = self._shortcuts[op, backend](args, kwargs)
-                if result is not NotImplemented:
-                    return result
-            except (KeyError, TypeError):
-                pass
-        return self._call_in_full(op, args, kwargs, backend, seed, out)
-
-    def _call_in_full(
-        self,
-        name: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        where: str,
-        seed: Any,
-        out: Any,
-    ) -> Result:
-        backend = get_backend(where)
-        candidates = self.overloads(name)
-        # Where a name has several overloads, arguments of the same types pick the same one.
-        form = (name, where, *map(type, args), *kwargs, *map(type, kwargs.values()))
-        if out is None and seed is None and form in self._shortcuts:
-            quick: Result = self._shortcuts[form](tuple(args), kwargs)
-            if quick is not NotImplemented:
-                return quick
-        if out is not None and any(op.schema.param("out") for op in candidates):
-            kwargs, out = {**kwargs, "out": out}, None
+        where, candidates = get_backend(backend), self.overloads(op)
+        takes_out = [bool(each.schema.param("out")) for each in candidates]
+        if out is not None and any(takes_out):
+            kwargs["out"], out = out, None
         if not isinstance(seed, int | np.integer | None):
-            raise OpError(f"{name}: seed is {seed!r}, but must be an integer")
-        if seed is not None and all(op.schema.param("seed") for op in candidates):
-            kwargs = {**kwargs, "seed": seed}
-        op, arguments = self.resolve(name, args, kwargs)
-        if out is not None:
-            buffers = require_buffers(op, arguments, out)
-            return fill(buffers, backend.run(op, arguments))
-        result = backend.run(op, arguments)
-        is_first_choice = op is candidates[0] and (len(candidates) == 1 or _is_exact(op, name))
-        if shortcut := backend.shortcut(op):
-            self._shortcuts[(name, where) if is_first_choice else form] = shortcut
+            raise OpError(f"{op}: seed is {seed!r}, but must be an integer")
+        if seed is not None and all(each.schema.param("seed") for each in candidates):
+            kwargs["seed"] = seed
+        chosen, arguments = self.resolve(op, args, kwargs)
+        if seed is not None and chosen.schema.param("seed") and "seed" not in kwargs:
+            kwargs["seed"] = seed
+            arguments = bind(chosen.schema, args, kwargs)
+        if out is None:
+            result = where.run(chosen, arguments)
+        else:
+            result = run_into(require_buffers(chosen, arguments, out), where, chosen, arguments)
+        if shortcut := where.shortcut(chosen):
+            # Otherwise only arguments of the same types are sure to pick the same overload.
+            always = len(candidates) == 1 or (_is_exact(chosen, op) and not any(takes_out))
+            form = None if always else form_of(chosen.schema, args, kwargs, out)
+            self._routes.add(backend, op, shortcut, form)
         return result
 
     def program(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..generator.errors import OpError
 from .arrays import Array, Result, describe, flatten
+from .backends import Backend
 from .binding import Arguments, as_array
 from .op import Op
 from .overlap import require_distinct
@@ -13,7 +14,7 @@ from .overlap import require_distinct
 
 def require_buffers(op: Op, arguments: Arguments, out: Any) -> list[Array]:
     name = op.schema.short_name
-    planned = op.plan(arguments, has_data=False).outputs
+    planned = op.plan(arguments, has_data=op.schema.shapes_read_data).outputs
     if op.schema.returned_argument:
         raise OpError(f"{name}: takes no out, because it writes {op.schema.results[0]} in place")
     several = isinstance(out, list | tuple)
@@ -28,8 +29,14 @@ def require_buffers(op: Op, arguments: Arguments, out: Any) -> list[Array]:
     return [buffer for _, buffer in buffers]
 
 
-def fill(buffers: list[Array], result: Result) -> Result:
-    """The result is whole before any buffer is written, so a buffer may be an input too."""
+def run_into(buffers: list[Array], backend: Backend, op: Op, arguments: Arguments) -> Result:
+    """A shortcut writes straight into the buffers where it can. Otherwise the result is whole
+    before any buffer is written, so a buffer may be an input too."""
+    if shortcut := backend.shortcut(op):
+        delivered: Result = shortcut((), {**arguments, "out": buffers})
+        if delivered is not NotImplemented:
+            return delivered
+    result = backend.run(op, arguments)
     for buffer, array in zip(buffers, flatten(result), strict=True):
         buffer[...] = array
     if isinstance(result, list):

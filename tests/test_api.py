@@ -1,6 +1,9 @@
 """`opforge.call`, as the manual describes it."""
 
+import inspect
 import re
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -125,6 +128,118 @@ def test_out(backend):
     refused("out is float64[2,3], but the result is float32[2,3]", "tanh", X, out=wrong)
     refused("out is read-only", "tanh", X, out=X)
     assert not wrong.any()
+
+
+def frames_of(*args, **kwargs):
+    """The result, and the Python functions that the call entered once it had been made before."""
+    call(*args, **kwargs)
+    entered = []
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+    try:
+        result = call(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return result, entered
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs"),
+    [
+        (("add.Tensor", X, X), {"alpha": np.float32(2)}),
+        (("mul", X, 2), {}),
+        (("mul", X, X), {"backend": "portable"}),
+        (("sum", X, np.int64(1)), {}),
+        (("sum", X, 1), {"dtype": "double"}),
+        (("sum", X, (0,)), {"dtype": np.float64}),
+        (("native_layer_norm", X, [3], None, None, 1), {}),
+        (("rand", [5]), {"seed": 3}),
+        (("tanh", X), {"seed": 3, "out": None}),
+        (("tanh", X), {"out": np.zeros((3, 2), np.float32).T}),
+        (("copy_", np.zeros((4, 2, 3))[::2], X), {}),
+        (("split_with_sizes_copy", X, [1, 1]), {"out": (np.zeros((1, 3)), np.zeros((2, 3)))}),
+    ],
+)
+def test_common_calls_run_no_python(args, kwargs):
+    call(*args, **kwargs)  # a dtype's spelling is looked up once
+    result, entered = frames_of(*args, **kwargs)
+    assert entered == []
+    got = [np.copy(each) for each in (result if isinstance(result, list | tuple) else [result])]
+    expected = call(*args, **{**kwargs, "backend": "reference"})
+    assert type(result) is type(expected)
+    for ours, right in zip(got, expected if len(got) > 1 else [expected], strict=True):
+        np.testing.assert_allclose(ours, right, 1e-6, 1e-7, strict=True)
+
+
+def test_call_keeps_its_signature_and_docs():
+    call("tanh", X)
+    names = ["op", "args", "backend", "seed", "out", "kwargs"]
+    assert list(inspect.signature(call).parameters) == names
+    assert call.__doc__.startswith("Runs an op")
+
+
+def test_the_short_way_refuses_what_the_long_way_does():
+    for _ in range(2):
+        call("sum", X, 1), call("copy_", X.copy(), X), call("rand", [1])
+        refused("dim is True", "sum", X, True)
+        refused("dim[0] is 1.0", "sum", X, [1.0])
+        refused("what fits int64", "sum", X, np.uint64(2**63))
+        refused("dtype is 'complex64'", "sum", X, 1, dtype="complex64")
+        refused("self is read-only", "copy_", X, X.copy())
+        refused("self is 1.0, but must be a tensor", "copy_", 1.0, 2.0)
+        refused("share memory", "copy_", np.ndarray((2, 3), float, np.zeros(4), 0, (8, 8)), X)
+        refused("takes no out", "copy_", X.copy(), X, out=X.copy())
+        refused("seed is 1.5", "rand", [1], seed=1.5)
+        refused("seed is 'a'", "sum", X, 1, seed="a")
+    assert len({call("rand", [4]).tobytes() for _ in range(5)}) == 5
+
+
+def test_remembered_plans_are_told_apart():
+    """Far more plans than are kept, which differ in one thing that the rules read."""
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    for _ in range(2):
+        for n in range(300):
+            assert call("full", [n, 2], 1.5).shape == (n, 2)
+        for value, dtype in ((1, "int64"), (True, "bool"), (5e-324, "float32")):
+            assert call("full", [2], value).dtype == dtype
+        for other, dtype in ((1.0, "float32"), (np.ones(()), "float64"), (1, "int8")):
+            assert call("add.Tensor", np.ones(2, np.int8), other).dtype == dtype
+        for each in (x, np.asfortranarray(x), x[:, ::-1]):  # only some need scratch
+            assert call("as_strided_copy", each, [24], [1]).tolist() == each.ravel().tolist()
+        for form, step in (("contiguous_format", 12), ("channels_last", 1)):
+            assert call("clone", x[None], memory_format=form).strides[1] == 4 * step
+        for mask in (x > 3, x > 20):
+            assert call("masked_select", x, mask).tolist() == x[mask].tolist()
+
+
+def test_out_is_untouched_when_the_data_is_refused():
+    out = np.full((2, 3), 9, np.float32)
+    for _ in range(2):
+        assert call("embedding", X, np.array([1, 1]), out=out.copy()).tolist() == [[3, 4, 5]] * 2
+        refused("indices holds 2", "embedding", X, np.array([0, 2]), out=out)
+    assert (out == 9).all()
+
+
+def test_out_may_overlap_an_input_in_any_way():
+    for _ in range(2):
+        for shift in (0, 1, 40, 99, 100):
+            memory = np.arange(200, dtype=np.float32)
+            out = memory[shift : shift + 100]
+            assert call("flip", memory[:100], [0], out=out) is out
+            assert out.tolist() == list(range(99, -1, -1))
+        both = np.zeros((2, 1), np.float32)
+        refused("share memory", "var_mean", X, [1], out=(both[:, 0], both[:, 0]))
+        assert call("nonzero", X[0], out=np.zeros((2, 1), np.int64)).tolist() == [[1], [2]]
+        call("var_mean", X, [1])
+
+
+def test_out_needs_no_memory_of_its_own():
+    x = np.ones(4000, np.float32)  # below the size that is pooled, which tracemalloc misses
+    out = call("tanh", x)
+    tracemalloc.start()
+    call("tanh", x, out=out)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2
 
 
 @backends

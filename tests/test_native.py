@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,9 @@ import pytest
 import opforge
 from opforge.generator.paths import GENERATED
 from opforge.runner import build as building
-from opforge.runner.backends.native import TUNED_FLAGS
+from opforge.runner.backends.native import TUNED_FLAGS, NativeBackend
 from opforge.runner.build import C_FOLDER, INCLUDE_FOLDERS, Library, build
+from opforge.runner.catalog import load_catalog
 
 DIGEST = """
 import hashlib, numpy as np, opforge
@@ -58,10 +60,38 @@ for _ in range(3):
 
 def test_calls_from_many_threads():
     def job(i):
+        for size in range(20_000, 20_020):  # their plans push out those of running calls
+            assert (
+                opforge.call("add", np.zeros(size + 20 * i, np.float32), 1).sum() == size + 20 * i
+            )
         return np.unique(opforge.call("add", np.full(200_000, i, np.float32), 1)).tolist()
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(job, range(120))) == [[i + 1] for i in range(120)]
+
+
+def test_a_checked_call_reports_a_plan_that_should_not_have_been_remembered(tmp_path, monkeypatch):
+    op, arguments = load_catalog().resolve("alias_copy", [np.ones(3)], {})
+    shutil.copy(op.sources()["c"], tmp_path / "sound.h")
+    (tmp_path / "nosy.c").write_text(
+        f"""
+        #define {op.identifier}_plan sound_plan
+        #include "sound.h"
+        #undef {op.identifier}_plan
+        void {op.identifier}_plan(const of_value *args, of_call *call) {{
+            sound_plan(args, call);
+            call->scratch_bytes = 64 * *(double *)args[0].as.tensor->data;
+        }}
+        """
+    )
+    monkeypatch.setattr(op, "sources", lambda: {"c": tmp_path / "nosy.c"})
+    backend = NativeBackend("portable")
+    with backend.guarding() as damage:
+        for _ in range(2):
+            backend.run(op, arguments)
+        assert damage == []
+        backend.run(op, {"self": np.full(3, 2.0)})
+    assert damage == ["the remembered plan was wrong"]
 
 
 def test_without_a_compiler(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from ...generator import dtypes
 from ...generator.errors import OpError, Unsupported
 from ...generator.schema import Kind, Param
 from ..arrays import NUMPY_DTYPES, Array, Result
-from ..binding import Arguments, plain_default
+from ..binding import Arguments, plain_default, plain_dtype
 from ..build import C_FOLDER, Library, build
 from ..memory import check_fits
 from ..op import Op
@@ -33,11 +34,12 @@ TUNED_FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",
+    "-fno-semantic-interposition",
 )
 PORTABLE_FLAGS = ("-std=c11", "-O1", "-DOF_PORTABLE")
 _MOVERS = ("copy", "gather", "scatter")  # families that may have one build for every dtype
 
-Kernel = Callable[..., Any]  # a shortcut, which may also be given a list for damage
+Kernel = Callable[..., Any]  # a shortcut, which also takes a list for damage, and `is_separated`
 
 _dispatcher: Any = None
 _damage: ContextVar[list[str] | None] = ContextVar("damage", default=None)
@@ -51,8 +53,7 @@ class NativeBackend(Backend):
         self._kernels: dict[Op, Kernel] = {}
 
     def shortcut(self, op: Op) -> Shortcut | None:
-        writes_in_place = any(param.mutable for param in op.schema.params)
-        return None if writes_in_place else self._kernels.get(op)
+        return self._kernels.get(op)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[list[str]]:
@@ -65,13 +66,17 @@ class NativeBackend(Backend):
             _damage.reset(token)
 
     def run(self, op: Op, arguments: Arguments) -> Result:
+        damage = _damage.get()
+        if op in self._kernels:
+            quick: Result = self._kernels[op]((), arguments, damage)
+            if quick is not NotImplemented:
+                return quick
         stand_ins: list[tuple[Array, Array]] = []
         plain = dict(separated(op.schema, arguments))
         for param in op.schema.params:
             if param.kind in (Kind.TENSOR, Kind.TENSORS):
                 plain[param.name] = _native(plain[param.name], stand_ins if param.mutable else [])
-        damage = _damage.get()
-        given = ((), plain) if damage is None else ((), plain, damage)
+        given = (), plain, damage, True
         result = self._kernels[op](*given) if op in self._kernels else NotImplemented
         if result is NotImplemented:
             # The Python checks say which build is needed, and refuse even with no compiler.
@@ -119,14 +124,35 @@ class NativeBackend(Backend):
             for param in schema.params
         )
         positional = sum(not param.keyword_only for param in schema.params)
+        names, returned = [param.name for param in schema.params], schema.returned_argument
         kernel: Kernel = _dispatcher.new_kernel(
-            schema.short_name, params, positional, schema.returns_list, self.threads
+            schema.short_name,
+            params,
+            positional,
+            names.index(returned) if returned else -1,
+            schema.returns_list,
+            schema.shapes_read_data,
+            self.threads,
         )
         return kernel
 
 
+def router(routes: dict[str, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """A C function that takes `call`'s arguments. It needs a kernel to have been loaded."""
+    call: Callable[..., Any] = _dispatcher.new_router(routes, otherwise)
+    return call
+
+
 def _options(param: Param) -> int:
-    takes = param.optional, param.holes, param.truths, dtypes.COMPLEX[0] in param.dtypes
+    takes = (
+        param.optional,
+        param.holes,
+        param.truths,
+        dtypes.COMPLEX[0] in param.dtypes,
+        param.mutable,
+        param.takes_one_number,
+        param.is_seed,
+    )
     return sum(flag << bit for bit, flag in enumerate(takes))
 
 
@@ -157,5 +183,7 @@ def _import_dispatcher(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location("opforge_dispatch", path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    module.configure(tuple(NUMPY_DTYPES.values()), OpError, check_fits)
+    module.configure(
+        tuple(NUMPY_DTYPES.values()), functools.lru_cache(plain_dtype), OpError, check_fits
+    )
     return module

@@ -1,203 +1,153 @@
-/* The Python extension that calls generated kernels: read the arguments, plan, allocate, run.
- * runner/backends/native.py builds and drives it. */
+/* The Python extension that calls generated kernels. runner/backends/native.py builds it, and
+ * runner/catalog.py tells it which kernel a name means. */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
-#include <numpy/ndarrayobject.h>
+#include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
+#include <sys/random.h>
 
 #include "blocks.h"
 #include "opforge.h"
 #include "pool.h"
 
+/* Each of these needs the ones before it. */
 #include "guards.h"
+
 #include "python_values.h"
 
-enum { MOST_PARAMS = 64, FEW_RESULTS = 4 };
-/* Other Python threads may run during a call with a tensor this large. */
-enum { UNLOCKED_ELEMENTS = 16384 };
-#define CHECKED_BYTES 0x1p26
+#include "overlap.h"
 
-static PyObject *op_error, *check_fits;
+#include "plans.h"
 
-typedef struct {
-    PyObject *name;
-    PyObject *fallback; /* the default, or NotImplemented */
-    int kind;
-    int options;
-} param;
+#include "kernel.h"
 
-typedef struct {
-    of_entry_point plan, run;
-} build;
+static PyObject *backend_name, *default_backend;
 
-typedef struct {
-    PyObject *description; /* owns the objects below */
-    PyObject *name;
-    int positional, param_count, returns_list, threads;
-    param params[MOST_PARAMS];
-    build builds[OF_DTYPE_COUNT];
-    build latest;
-} kernel;
-
-/* Fills `given` with one borrowed object for each parameter. */
-static bool match_arguments(const kernel *k, PyObject *args, PyObject *kwargs, PyObject **given) {
-    const Py_ssize_t count = PyTuple_GET_SIZE(args);
-    Py_ssize_t unused = PyDict_GET_SIZE(kwargs);
-    if (count > k->positional) return false;
-    for (int i = 0; i < k->param_count; i++) {
-        if (i < count) given[i] = PyTuple_GET_ITEM(args, i);
-        else if (unused && (given[i] = PyDict_GetItem(kwargs, k->params[i].name))) unused--;
-        else if ((given[i] = k->params[i].fallback) == Py_NotImplemented) return false;
-    }
-    return unused == 0;
+static kernel *kernel_of(PyObject *shortcut) {
+    if (PyCFunction_Check(shortcut))
+        return PyCapsule_GetPointer(PyCFunction_GET_SELF(shortcut), NULL);
+    PyErr_SetString(PyExc_TypeError, "expected what new_kernel returned");
+    return NULL;
 }
 
-/* Leaves the status OF_WRONG_BUILD when the build that the call needs is not loaded. */
-static void plan(kernel *k, const of_value *values, of_call *call, arena *a) {
-    for (;;) {
-        k->latest.plan(values, call);
-        if (call->status == OF_WRONG_BUILD && k->builds[call->compute].plan) {
-            k->latest = k->builds[call->compute];
-        } else if (call->status == OF_NEED_ROOM) {
-            call->output_capacity *= 8;
-            call->outputs = arena_take(a, (size_t)call->output_capacity * sizeof *call->outputs);
-            if (!call->outputs) return;
-        } else {
-            return;
-        }
-    }
+static bool add_keyword(request *r, PyObject *name, PyObject *value) {
+    if (!PyUnicode_Check(name) || r->keyword_count == MOST_PARAMS) return false;
+    if (is_name(name, out_name)) r->out = value == Py_None ? NULL : value;
+    else if (is_name(name, seed_name)) r->seed = value == Py_None ? NULL : value;
+    else r->names[r->keyword_count] = name, r->keywords[r->keyword_count++] = value;
+    return true;
 }
 
-static PyObject *refuse(const kernel *k, const of_call *call) {
-    return PyErr_Format(op_error, "%U: %s", k->name, call->message);
+static void start_request(request *r, PyObject *const *args, Py_ssize_t count) {
+    r->args = args, r->count = count, r->keyword_count = 0;
+    r->out = r->seed = r->damage = NULL;
+    r->is_separated = false;
 }
 
-static bool has_room(const kernel *k, const of_call *call, arena *a) {
-    double bytes = (double)call->scratch_bytes;
-    for (int64_t i = 0; i < call->output_count; i++) {
-        const int64_t elements = of_numel(&call->outputs[i]);
-        bytes += (double)(elements * of_item_size(call->outputs[i].dtype));
-        a->elements = of_max(a->elements, elements);
-    }
-    if (bytes < CHECKED_BYTES) return true;
-    PyObject *what = PyUnicode_FromFormat("%U: the call", k->name);
-    PyObject *none =
-        what ? PyObject_CallFunction(check_fits, "NN", PyLong_FromDouble(bytes), what) : NULL;
-    Py_XDECREF(none);
-    return none;
-}
-
-static bool check_memory(PyObject *damage, const of_call *call, PyObject *results, void *scratch,
-                         size_t scratch_bytes) {
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(results); i++) {
-        PyArrayObject *array = (PyArrayObject *)PyList_GET_ITEM(results, i);
-        char name[32];
-        snprintf(name, sizeof name, "result %zd", i);
-        if (!check_guards(damage, name, PyArray_DATA(array), (size_t)PyArray_NBYTES(array),
-                          poison_for(call->outputs[i].dtype)))
-            return false;
-    }
-    return !scratch || check_guards(damage, "the scratch", scratch, scratch_bytes, NAN_POISON);
-}
-
-/* Returns the new results in a list. With a list for `damage`, their memory is guarded. */
-static PyObject *run(const kernel *k, const of_value *values, of_call *call, arena *a,
-                     PyObject *damage) {
-    const of_entry_point entry_point = k->latest.run;
-    PyObject *results = has_room(k, call, a) ? PyList_New(call->output_count) : NULL;
-    for (int64_t i = 0; results && i < call->output_count; i++) {
-        PyObject *array = new_array(&call->outputs[i], damage);
-        if (array) PyList_SET_ITEM(results, i, array);
-        else Py_CLEAR(results);
-    }
-    if (!results) return NULL;
-    const size_t bytes = (size_t)call->scratch_bytes;
-    void *scratch = !bytes ? NULL : damage ? guarded_take(bytes, NAN_POISON) : of_block_take(bytes);
-    call->context.scratch = scratch;
-    if (bytes && !scratch) {
-        Py_DECREF(results);
-        return PyErr_NoMemory();
-    }
-    PyThreadState *state = a->elements >= UNLOCKED_ELEMENTS ? PyEval_SaveThread() : NULL;
-    entry_point(values, call);
-    if (state) PyEval_RestoreThread(state);
-    const bool noted = !damage || check_memory(damage, call, results, scratch, bytes);
-    if (scratch) (damage ? guarded_give : of_block_give)(scratch);
-    if (noted && call->status == OF_OK) return results;
-    Py_DECREF(results);
-    return noted ? refuse(k, call) : NULL;
-}
-
-static PyObject *shaped_as_schema(const kernel *k, PyObject *results) {
-    if (k->returns_list) return Py_NewRef(results);
-    if (PyList_GET_SIZE(results) == 1) return Py_NewRef(PyList_GET_ITEM(results, 0));
-    return PyList_AsTuple(results);
-}
-
-/* call(args, kwargs[, damage]). NotImplemented means that Python must bind them, or build. */
-static PyObject *call_kernel(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
+/* shortcut(args, kwargs, damage=None, is_separated=False) */
+static PyObject *call_shortcut(PyObject *capsule, PyObject *const *args, Py_ssize_t count) {
+    if (count < 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected a tuple and a dict");
     kernel *k = PyCapsule_GetPointer(capsule, NULL);
-    PyObject *damage = count == 3 && PyList_Check(args[2]) ? args[2] : NULL;
-    if (count != (damage ? 3 : 2) || !PyTuple_Check(args[0]) || !PyDict_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple, a dict and perhaps a list");
-    PyObject *given[MOST_PARAMS], *kept[MOST_PARAMS], *result = NULL;
-    of_value values[MOST_PARAMS];
-    of_tensor outputs[FEW_RESULTS];
-    arena a;
-    a.used = 0, a.overflow = NULL, a.elements = 0;
-    bool plain = k->latest.plan && match_arguments(k, args[0], args[1], given);
-    for (int i = 0; i < k->param_count; i++) {
-        kept[i] = NULL;
-        values[i].none = plain && given[i] == Py_None && k->params[i].options & OPTIONAL;
-        plain =
-            plain && (values[i].none || read_value(given[i], k->params[i].kind,
-                                                   k->params[i].options, &values[i], &a, &kept[i]));
+    request r;
+    start_request(&r, PySequence_Fast_ITEMS(args[0]), PyTuple_GET_SIZE(args[0]));
+    if (count > 2 && PyList_Check(args[2])) r.damage = args[2];
+    r.is_separated = count > 3 && args[3] == Py_True;
+    PyObject *name, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(args[1], &at, &name, &value);)
+        if (!add_keyword(&r, name, value)) Py_RETURN_NOTIMPLEMENTED;
+    matched m;
+    if (!match_arguments(k, &r, &m)) Py_RETURN_NOTIMPLEMENTED;
+    return call_kernel(k, &r, &m);
+}
+
+static PyObject *type_or_none(PyObject *object) {
+    return object ? (PyObject *)Py_TYPE(object) : Py_None;
+}
+
+/* A form is how many arguments came by position, then the type of `out` and of each argument. */
+static bool has_form(PyObject *form, const kernel *k, const request *r, const matched *m) {
+    if (form == Py_None) return true;
+    PyObject **entries = PySequence_Fast_ITEMS(form);
+    bool same = PyLong_AsSsize_t(entries[0]) == r->count && entries[1] == type_or_none(m->buffers);
+    for (int i = 0; same && i < k->param_count; i++)
+        same = entries[2 + i] == type_or_none(m->given[i]);
+    return same;
+}
+
+/* `routes` maps a backend, and then a name, to a tuple of (shortcut, form or None). */
+static PyObject *follow_routes(PyObject *routes, PyObject *const *args, Py_ssize_t count,
+                               PyObject *names) {
+    if (count == 0 || !PyUnicode_CheckExact(args[0])) Py_RETURN_NOTIMPLEMENTED;
+    PyObject *backend = default_backend;
+    request r;
+    start_request(&r, args + 1, count - 1);
+    for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); i++) {
+        PyObject *name = PyTuple_GET_ITEM(names, i);
+        if (is_name(name, backend_name)) backend = args[count + i];
+        else if (!add_keyword(&r, name, args[count + i])) Py_RETURN_NOTIMPLEMENTED;
     }
-    of_call call;
-    call.context = (of_context){k->threads, of_pool_run, &k->threads, NULL};
-    call.outputs = outputs, call.output_capacity = FEW_RESULTS;
-    if (plain) plan(k, values, &call, &a);
-    if (!plain || call.status == OF_WRONG_BUILD) {
-        PyErr_Clear();
-        result = Py_NewRef(Py_NotImplemented);
-    } else if (call.status == OF_OK) {
-        PyObject *results = run(k, values, &call, &a, damage);
-        if (results) result = shaped_as_schema(k, results);
-        Py_XDECREF(results);
-    } else {
-        result = call.status == OF_NEED_ROOM ? PyErr_NoMemory() : refuse(k, &call);
+    PyObject *ops = PyUnicode_CheckExact(backend) ? PyDict_GetItemWithError(routes, backend) : NULL;
+    PyObject *choices = ops ? PyDict_GetItemWithError(ops, args[0]) : NULL;
+    if (!choices) Py_RETURN_NOTIMPLEMENTED;
+    Py_INCREF(choices); /* another thread may replace it meanwhile */
+    PyObject *result = Py_NewRef(Py_NotImplemented);
+    for (Py_ssize_t i = 0; result == Py_NotImplemented && i < PyTuple_GET_SIZE(choices); i++) {
+        PyObject *route = PyTuple_GET_ITEM(choices, i);
+        kernel *k = kernel_of(PyTuple_GET_ITEM(route, 0));
+        matched m;
+        if (!k) Py_CLEAR(result);
+        else if (match_arguments(k, &r, &m) && has_form(PyTuple_GET_ITEM(route, 1), k, &r, &m))
+            Py_SETREF(result, call_kernel(k, &r, &m));
     }
-    if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
-        PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",
-                     k->name);
-    for (int i = 0; i < k->param_count; i++) Py_XDECREF(kept[i]);
-    arena_free(&a);
+    Py_DECREF(choices);
     return result;
+}
+
+static PyObject *call_by_name(PyObject *state, PyObject *const *args, Py_ssize_t count,
+                              PyObject *names) {
+    PyObject *result = follow_routes(PyTuple_GET_ITEM(state, 0), args, count, names);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+    return PyObject_Vectorcall(PyTuple_GET_ITEM(state, 1), args, (size_t)count, names);
+}
+
+/* new_router(routes, what to call when none of them takes a call) -> call */
+static PyObject *new_router(PyObject *module, PyObject *args) {
+    static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call_by_name,
+                                 METH_FASTCALL | METH_KEYWORDS, NULL};
+    PyObject *routes, *otherwise;
+    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &routes, &otherwise)) return NULL;
+    return PyCFunction_NewEx(&method, args, module);
 }
 
 static void free_kernel(PyObject *capsule) {
     kernel *k = PyCapsule_GetPointer(capsule, NULL);
+    forget_plans(&k->plans);
     Py_DECREF(k->description);
     PyMem_Free(k);
 }
 
-/* new_kernel(name, params, positional, returns_list, threads) -> call */
+/* new_kernel(name, params, positional, returned, returns_list, shapes_read_data, threads) */
 static PyObject *new_kernel(PyObject *module, PyObject *args) {
-    static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call_kernel, METH_FASTCALL,
-                                 NULL};
+    static PyMethodDef method = {"shortcut", (PyCFunction)(void (*)(void))call_shortcut,
+                                 METH_FASTCALL, NULL};
     kernel k = {.description = args};
     PyObject *params;
-    if (!PyArg_ParseTuple(args, "UO!ipi", &k.name, &PyTuple_Type, &params, &k.positional,
-                          &k.returns_list, &k.threads))
+    if (!PyArg_ParseTuple(args, "UO!iippi", &k.name, &PyTuple_Type, &params, &k.positional,
+                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads))
         return NULL;
     if ((k.param_count = (int)PyTuple_GET_SIZE(params)) > MOST_PARAMS)
         return PyErr_Format(op_error, "%U has more than %d parameters (a limit)", k.name,
                             MOST_PARAMS);
     k.threads = (int)of_min(k.threads, OF_MAX_THREADS);
-    for (param *p = k.params; p < k.params + k.param_count; p++)
+    for (param *p = k.params; p < k.params + k.param_count; p++) {
         if (!PyArg_ParseTuple(PyTuple_GET_ITEM(params, p - k.params), "UOii", &p->name,
                               &p->fallback, &p->kind, &p->options))
             return NULL;
+        k.writes_in_place |= (p->options & WRITTEN) != 0;
+    }
     kernel *copy = PyMem_Malloc(sizeof k);
     if (!copy) return PyErr_NoMemory();
     *copy = k;
@@ -208,28 +158,28 @@ static PyObject *new_kernel(PyObject *module, PyObject *args) {
     return call;
 }
 
-/* add_build(call, compute dtype, plan's address, run's address) */
+/* add_build(shortcut, compute dtype, plan's address, run's address) */
 static PyObject *add_build(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *call;
-    unsigned char compute;
+    PyObject *shortcut;
+    unsigned char dtype;
     unsigned long long plan_address, run_address;
-    if (!PyArg_ParseTuple(args, "O!bKK", &PyCFunction_Type, &call, &compute, &plan_address,
-                          &run_address))
+    if (!PyArg_ParseTuple(args, "ObKK", &shortcut, &dtype, &plan_address, &run_address))
         return NULL;
-    kernel *k = PyCapsule_GetPointer(PyCFunction_GET_SELF(call), NULL);
+    kernel *k = kernel_of(shortcut);
     if (!k) return NULL;
     k->latest =
         (build){(of_entry_point)(uintptr_t)plan_address, (of_entry_point)(uintptr_t)run_address};
-    k->builds[compute % OF_DTYPE_COUNT] = k->latest;
+    k->builds[dtype % OF_DTYPE_COUNT] = k->latest;
     Py_RETURN_NONE;
 }
 
-/* configure(the NumPy dtypes in order, OpError, check_fits) */
+/* configure(the NumPy dtypes in order, the dtype for a name or a type, OpError, check_fits) */
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *dtypes;
-    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &dtypes, &op_error, &check_fits))
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &dtypes, &dtype_for, &op_error,
+                          &check_fits))
         return NULL;
     Py_INCREF(args);
     for (int i = 0; i < OF_DTYPE_COUNT; i++)
@@ -241,11 +191,17 @@ PyMODINIT_FUNC PyInit_opforge_dispatch(void) {
     static PyMethodDef methods[] = {
         {"configure", configure, METH_VARARGS, NULL},
         {"new_kernel", new_kernel, METH_VARARGS, NULL},
+        {"new_router", new_router, METH_VARARGS, NULL},
         {"add_build", add_build, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "opforge_dispatch", .m_size = -1,
                                  .m_methods = methods};
     import_array();
+    if (!(out_name = PyUnicode_InternFromString("out")) ||
+        !(seed_name = PyUnicode_InternFromString("seed")) ||
+        !(backend_name = PyUnicode_InternFromString("backend")) ||
+        !(default_backend = PyUnicode_InternFromString("cpu")))
+        return NULL;
     return PyModule_Create(&module);
 }

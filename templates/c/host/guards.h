@@ -17,6 +17,13 @@ static void *guarded_take(size_t bytes, int poison) {
 
 static void guarded_give(void *data) { free((char *)data - GUARD_BYTES); }
 
+/* Takes over `text`, which is NULL if it could not be made. */
+static bool note(PyObject *damage, PyObject *text) {
+    const bool noted = text && PyList_Append(damage, text) == 0;
+    Py_XDECREF(text);
+    return noted;
+}
+
 /* Appends a sentence to the list `damage` for each guard that has changed. */
 static bool check_guards(PyObject *damage, const char *name, const void *data, size_t bytes,
                          int poison) {
@@ -26,11 +33,9 @@ static bool check_guards(PyObject *damage, const char *name, const void *data, s
         int i = 0;
         while (i < GUARD_BYTES && guard[i] == poison) i++;
         if (i == GUARD_BYTES) continue;
-        PyObject *text =
-            PyUnicode_FromFormat("memory %s %s was written", after ? "after" : "before", name);
-        const bool noted = text && PyList_Append(damage, text) == 0;
-        Py_XDECREF(text);
-        if (!noted) return false;
+        const char *side = after ? "after" : "before";
+        if (!note(damage, PyUnicode_FromFormat("memory %s %s was written", side, name)))
+            return false;
     }
     return true;
 }

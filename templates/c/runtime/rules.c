@@ -108,23 +108,15 @@ of_status of_refuse(of_call *call, const char *format, ...) {
 
 /* Numbers */
 
-static int64_t overflow(of_call *call) {
+int64_t of_overflow(of_call *call) {
     of_refuse(call, "a size or an integer overflows 64 bits (a limit)");
     return 0;
-}
-
-int64_t of_add(of_call *call, int64_t a, int64_t b) {
-    return (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) ? overflow(call) : a + b;
-}
-
-int64_t of_subtract(of_call *call, int64_t a, int64_t b) {
-    return (b < 0 ? a > INT64_MAX + b : a < INT64_MIN + b) ? overflow(call) : a - b;
 }
 
 int64_t of_multiply(of_call *call, int64_t a, int64_t b) {
     uint64_t x = a < 0 ? -(uint64_t)a : (uint64_t)a, y = b < 0 ? -(uint64_t)b : (uint64_t)b;
     uint64_t limit = (uint64_t)INT64_MAX + ((a < 0) != (b < 0));
-    return (x | y) >> 31 && x && y > limit / x ? overflow(call) : a * b;
+    return (x | y) >> 31 && x && y > limit / x ? of_overflow(call) : a * b;
 }
 
 static bool can_divide(of_call *call, int64_t divisor) {
@@ -144,7 +136,7 @@ int64_t of_modulo(of_call *call, int64_t a, int64_t b) {
 
 int64_t of_truncate(of_call *call, of_scalar value) {
     if (value.dtype != OF_FLOAT64) return value.integer;
-    return value.real >= -0x1p63 && value.real < 0x1p63 ? (int64_t)value.real : overflow(call);
+    return value.real >= -0x1p63 && value.real < 0x1p63 ? (int64_t)value.real : of_overflow(call);
 }
 
 int64_t of_ceil(of_call *call, double value) {
@@ -164,9 +156,9 @@ of_scalar of_negate_scalar(of_scalar value) {
 
 /* dtypes */
 
-static int category(of_dtype dtype) { return of_is_float(dtype) ? 2 : dtype != OF_BOOL; }
-
-bool of_can_cast(of_dtype source, of_dtype target) { return category(source) <= category(target); }
+bool of_can_cast(of_dtype source, of_dtype target) {
+    return of_category(source) <= of_category(target);
+}
 
 bool of_fits(of_scalar value, of_dtype dtype) {
     static const double largest[] = {65504.0, 0x1.fep127, FLT_MAX, DBL_MAX};
@@ -181,19 +173,8 @@ bool of_fits(of_scalar value, of_dtype dtype) {
     return (low ? low : -high) <= value.integer && value.integer <= high;
 }
 
-/* The highest category wins; within it, tensors with dims, then 0-d tensors, then numbers. */
-static int64_t vote(of_dtype dtype, int standing) {
-    return (category(dtype) * 3 + standing) * 16 + dtype;
-}
-
-int64_t of_dtype_vote(of_dtype dtype) { return vote(dtype, 2); }
-
 int64_t of_tensor_vote(const of_tensor *t) {
-    return vote(of_dtype_of(t), t->origin == OF_NUMBER ? 0 : t->rank ? 2 : 1);
-}
-
-int64_t of_scalar_vote(of_scalar value) {
-    return vote(value.dtype == OF_FLOAT64 ? OF_FLOAT32 : value.dtype, 0);
+    return of_vote(of_dtype_of(t), t->origin == OF_NUMBER ? 0 : t->rank ? 2 : 1);
 }
 
 int64_t of_join_votes(int64_t a, int64_t b) {
@@ -227,11 +208,6 @@ int64_t of_position(of_call *call, int64_t index, int64_t length) {
     return 0;
 }
 
-int64_t of_int_at(of_call *call, of_ints list, int64_t index) {
-    index = of_position(call, index, list.count);
-    return of_ok(call) ? list.items[index] : 0;
-}
-
 double of_float_at(of_call *call, of_floats list, int64_t index) {
     index = of_position(call, index, list.count);
     return of_ok(call) ? list.items[index] : 0;
@@ -242,13 +218,15 @@ const of_tensor *of_tensor_at(of_call *call, of_tensors list, int64_t index) {
     return of_ok(call) ? &list.items[index] : &of_no_tensor;
 }
 
-void of_push(of_call *call, of_dims *dims, int64_t value) {
-    if (dims->count < OF_MAX_RANK) dims->items[dims->count++] = value;
-    else of_refuse(call, "a shape would have more than %i dims (a limit)", (int64_t)OF_MAX_RANK);
+void of_too_many_dims(of_call *call) {
+    of_refuse(call, "a shape would have more than %i dims (a limit)", (int64_t)OF_MAX_RANK);
 }
 
 void of_extend(of_call *call, of_dims *dims, of_ints values) {
-    for (int64_t i = 0; i < values.count; i++) of_push(call, dims, values.items[i]);
+    const int64_t start = dims->count, count = of_min(values.count, OF_MAX_RANK - start);
+    for (int64_t i = 0; i < count; i++) dims->items[start + i] = values.items[i];
+    dims->count += count;
+    if (count < values.count) of_too_many_dims(call);
 }
 
 /* A 0-d tensor counts as having one dim. */

@@ -39,8 +39,13 @@ void *of_reserve(of_call *call, int64_t bytes);
 of_status of_refuse(of_call *call, const char *format, ...);
 
 /* Numbers. Integers are checked, and divide as Python's do. */
-int64_t of_add(of_call *call, int64_t a, int64_t b);
-int64_t of_subtract(of_call *call, int64_t a, int64_t b);
+int64_t of_overflow(of_call *call);
+static inline int64_t of_add(of_call *call, int64_t a, int64_t b) {
+    return (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) ? of_overflow(call) : a + b;
+}
+static inline int64_t of_subtract(of_call *call, int64_t a, int64_t b) {
+    return (b < 0 ? a > INT64_MAX + b : a < INT64_MIN + b) ? of_overflow(call) : a - b;
+}
 int64_t of_multiply(of_call *call, int64_t a, int64_t b);
 int64_t of_floor_divide(of_call *call, int64_t a, int64_t b);
 int64_t of_modulo(of_call *call, int64_t a, int64_t b);
@@ -68,11 +73,19 @@ static inline of_dtype of_dtype_of(const of_tensor *t) {
 }
 bool of_can_cast(of_dtype source, of_dtype target);
 bool of_fits(of_scalar value, of_dtype dtype);
-int64_t of_dtype_vote(of_dtype dtype);
+
+/* The highest category wins; within it, tensors with dims, then 0-d tensors, then numbers. */
+static inline int of_category(of_dtype dtype) { return of_is_float(dtype) ? 2 : dtype != OF_BOOL; }
+static inline int64_t of_vote(of_dtype dtype, int standing) {
+    return (of_category(dtype) * 3 + standing) * 16 + dtype;
+}
+static inline int64_t of_dtype_vote(of_dtype dtype) { return of_vote(dtype, 2); }
+static inline int64_t of_scalar_vote(of_scalar value) {
+    return of_vote(value.dtype == OF_FLOAT64 ? OF_FLOAT32 : value.dtype, 0);
+}
 int64_t of_tensor_vote(const of_tensor *t);
-int64_t of_scalar_vote(of_scalar value);
 int64_t of_join_votes(int64_t a, int64_t b);
-static inline of_dtype of_elected(int64_t vote) { return (of_dtype)(vote % 16); }
+static inline of_dtype of_elected(int64_t vote) { return (of_dtype)(vote & 15); }
 
 /* Lists */
 static inline of_ints of_list(const of_dims *dims) { return (of_ints){dims->items, dims->count}; }
@@ -84,10 +97,17 @@ of_ints of_sublist(of_ints list, int64_t start, int64_t stop);
 bool of_same_ints(of_ints a, of_ints b);
 bool of_contains(of_ints list, int64_t value);
 int64_t of_position(of_call *call, int64_t index, int64_t length);
-int64_t of_int_at(of_call *call, of_ints list, int64_t index);
+static inline int64_t of_int_at(of_call *call, of_ints list, int64_t index) {
+    if ((uint64_t)index >= (uint64_t)list.count) index = of_position(call, index, list.count);
+    return of_ok(call) ? list.items[index] : 0;
+}
 double of_float_at(of_call *call, of_floats list, int64_t index);
 const of_tensor *of_tensor_at(of_call *call, of_tensors list, int64_t index);
-void of_push(of_call *call, of_dims *dims, int64_t value);
+void of_too_many_dims(of_call *call);
+static inline void of_push(of_call *call, of_dims *dims, int64_t value) {
+    if (dims->count < OF_MAX_RANK) dims->items[dims->count++] = value;
+    else of_too_many_dims(call);
+}
 void of_extend(of_call *call, of_dims *dims, of_ints values);
 int64_t of_axis(of_call *call, const char *name, int64_t dim, int64_t rank);
 of_dims of_axes(of_call *call, const char *name, of_ints dims, int64_t rank);

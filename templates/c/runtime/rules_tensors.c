@@ -10,17 +10,15 @@ const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints di
         return &of_no_tensor;
     }
     of_tensor *result = &call->outputs[call->output_count++], planned;
-    planned.data = NULL;
-    planned.dtype = dtype;
-    planned.origin = OF_STORED;
-    of_make_dense(&planned, shape, dim_order);
-    if (!call->running) {
-        *result = planned;
-        return result;
-    }
-    bool matches = result->dtype == dtype && of_same_ints(of_shape(result), shape);
+    of_tensor *described = call->running ? &planned : result;
+    described->data = NULL;
+    described->dtype = dtype;
+    described->origin = OF_STORED;
+    of_make_dense(described, shape, dim_order);
+    if (!call->running) return result;
+    bool matches = result->dtype == dtype && result->rank == shape.count;
     for (int64_t d = 0; matches && d < shape.count; d++)
-        matches = result->strides[d] == planned.strides[d];
+        matches = result->shape[d] == shape.items[d] && result->strides[d] == planned.strides[d];
     if (!matches)
         of_refuse(call, "result %i is not the %t that was planned", call->output_count - 1,
                   &planned);

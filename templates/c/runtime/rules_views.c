@@ -1,12 +1,11 @@
 #include "rules.h"
 
 bool of_valid_shape(of_call *call, of_ints shape, int64_t item_size) {
-    of_dims checked = {0};
-    of_extend(call, &checked, shape);
-    for (int64_t d = 0; d < checked.count; d++)
+    if (shape.count > OF_MAX_RANK) of_too_many_dims(call);
+    for (int64_t d = 0; d < shape.count && of_ok(call); d++)
         if (shape.items[d] < 0) of_refuse(call, "the shape %l has a negative size", shape);
     int64_t bytes = item_size;
-    for (int64_t d = 0; d < checked.count && of_ok(call); d++) {
+    for (int64_t d = 0; d < shape.count && of_ok(call); d++) {
         int64_t size = of_max(shape.items[d], 1);
         if ((size | bytes) >> 31 && size > INT64_MAX / bytes)
             of_refuse(call, "the size of shape %l overflows 64 bits (a limit)", shape);

@@ -1,0 +1,255 @@
+/* One call of one op: match and read the arguments, plan, allocate, run. Part of dispatch.c. */
+
+enum { MOST_PARAMS = 64 };
+/* Other Python threads may run during a call with a tensor this large. */
+enum { UNLOCKED_ELEMENTS = 16384 };
+enum { CHECKED_BYTES = 1 << 26 }; /* more than this is compared with the memory available */
+
+static PyObject *op_error, *check_fits, *out_name, *seed_name;
+
+typedef struct {
+    of_entry_point plan, run;
+} build;
+
+typedef struct {
+    PyObject *description; /* owns the objects below */
+    PyObject *name;
+    int positional, param_count, threads;
+    int returned; /* the parameter that is written and returned, or -1 */
+    int returns_list, shapes_read_data;
+    bool writes_in_place;
+    param params[MOST_PARAMS];
+    build builds[OF_DTYPE_COUNT];
+    build latest;
+    plan_cache plans;
+} kernel;
+
+/* A call as Python made it. Every reference is borrowed. */
+typedef struct {
+    PyObject *const *args;
+    Py_ssize_t count, keyword_count;
+    PyObject *names[MOST_PARAMS], *keywords[MOST_PARAMS];
+    PyObject *out,
+        *seed;         /* NULL when not given. They are the op's own if it has such a parameter */
+    PyObject *damage;  /* a list: guard the results' memory, and append what goes wrong */
+    bool is_separated; /* Python has seen to overlap among the arguments */
+} request;
+
+/* One object for each parameter, NULL where the call leaves it out. */
+typedef struct {
+    PyObject *given[MOST_PARAMS];
+    PyObject *buffers; /* `out`, when that is no parameter */
+} matched;
+
+/* `interned` is one of our names. A call's are nearly always interned too. */
+static inline bool is_name(PyObject *name, PyObject *interned) {
+    return name == interned ||
+           (!PyUnicode_CHECK_INTERNED(name) && PyUnicode_Compare(name, interned) == 0);
+}
+
+static bool match_arguments(const kernel *k, const request *r, matched *m) {
+    if (r->count > k->positional) return false;
+    Py_ssize_t unused = r->keyword_count;
+    PyObject *seed = r->seed;
+    m->buffers = r->out;
+    for (int i = 0; i < k->param_count; i++) {
+        PyObject *name = k->params[i].name, *given = NULL;
+        for (Py_ssize_t j = 0; unused && !given && j < r->keyword_count; j++)
+            if (is_name(r->names[j], name)) given = r->keywords[j], unused--;
+        if (!given && name == out_name) given = m->buffers, m->buffers = NULL;
+        if (!given && name == seed_name) given = seed, seed = NULL;
+        if (given && i < r->count) return false;
+        m->given[i] = i < r->count ? r->args[i] : given;
+    }
+    return unused == 0 && (!seed || PyLong_CheckExact(seed));
+}
+
+static bool read_arguments(const kernel *k, const matched *m, of_value *values, arena *a) {
+    for (int i = 0; i < k->param_count; i++) {
+        const param *p = &k->params[i];
+        if (!read_value(m->given[i] ? m->given[i] : p->fallback, p, &values[i], a)) return false;
+    }
+    return true;
+}
+
+/* Leaves the status OF_WRONG_BUILD when the build that the call needs is not loaded. */
+static of_entry_point plan_afresh(kernel *k, const of_value *values, of_call *call, arena *a) {
+    for (;;) {
+        k->latest.plan(values, call);
+        if (call->status == OF_WRONG_BUILD && k->builds[call->compute].plan) {
+            k->latest = k->builds[call->compute];
+        } else if (call->status == OF_NEED_ROOM) {
+            call->output_capacity *= 8;
+            call->outputs = arena_take(a, (size_t)call->output_capacity * sizeof *call->outputs);
+            if (!call->outputs) return NULL;
+        } else {
+            return k->latest.run;
+        }
+    }
+}
+
+/* A call that is being checked is planned both ways, and then runs on the remembered plan. */
+static of_entry_point plan(kernel *k, const of_value *values, of_call *call, arena *a,
+                           bool is_checked, bool *is_stale) {
+    if (k->shapes_read_data) return plan_afresh(k, values, call, a);
+    int64_t words[KEY_WORDS];
+    plan_key key = {0, 0, words};
+    for (int i = 0; i < k->param_count; i++) key_add_value(&key, &values[i], &k->params[i]);
+    const known_plan *known = find_plan(&k->plans, &key);
+    if (known && !is_checked) return recall_plan(known, call);
+    const of_entry_point run = plan_afresh(k, values, call, a);
+    *is_stale = known && !plan_agrees(known, call);
+    if (call->status != OF_OK) return run;
+    if (!known || *is_stale) known = keep_plan(&k->plans, &key, call, run);
+    return known && is_checked ? recall_plan(known, call) : run;
+}
+
+/* The caller's `out` arrays, one for each result. */
+typedef struct {
+    PyObject *const *arrays;
+    of_tensor *tensors;
+} buffers;
+
+/* False unless they are plain, apart from each other, and of the results' shapes and dtypes. A
+ * result gets a buffer's address if it has the same layout, and no argument lies near it. */
+static bool take_buffers(const kernel *k, PyObject *const *out, const of_value *values,
+                         of_call *call, arena *a, buffers *b) {
+    Py_ssize_t count = 1;
+    b->arrays = out;
+    if (PyList_CheckExact(*out) || PyTuple_CheckExact(*out))
+        b->arrays = held_items(*out, a, &count);
+    if (!b->arrays || k->returned >= 0 || count != call->output_count || count > MOST_WRITTEN)
+        return false;
+    if (!(b->tensors = arena_take(a, (size_t)count * sizeof *b->tensors))) return false;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        of_tensor *t = &b->tensors[i], *result = &call->outputs[i];
+        if (!read_tensor(b->arrays[i], WRITTEN | COMPLEX, t, a) || !same_form(t, result) ||
+            !nests(t) || !is_apart(t, (of_tensors){b->tensors, i}))
+            return false;
+        if (same_strides(t, result) &&
+            is_apart_from_arguments(t, values, k->params, k->param_count))
+            result->data = t->data;
+    }
+    return true;
+}
+
+static PyObject *refuse(const kernel *k, const of_call *call) {
+    return PyErr_Format(op_error, "%U: %s", k->name, call->message);
+}
+
+static bool has_room(const kernel *k, const of_call *call, arena *a) {
+    unsigned __int128 bytes = (uint64_t)call->scratch_bytes;
+    for (int64_t i = 0; i < call->output_count; i++) {
+        const int64_t elements = of_numel(&call->outputs[i]);
+        if (!call->outputs[i].data)
+            bytes += (uint64_t)(elements * of_item_size(call->outputs[i].dtype));
+        a->elements = of_max(a->elements, elements);
+    }
+    if (bytes < CHECKED_BYTES) return true;
+    PyObject *what = PyUnicode_FromFormat("%U: the call", k->name);
+    PyObject *none =
+        what ? PyObject_CallFunction(check_fits, "NN", PyLong_FromDouble((double)bytes), what)
+             : NULL;
+    Py_XDECREF(none);
+    return none;
+}
+
+static bool check_memory(PyObject *damage, const of_call *call, PyObject *const *results,
+                         int64_t count, void *scratch, size_t scratch_bytes) {
+    for (int64_t i = 0; i < count; i++) {
+        PyArrayObject *array = (PyArrayObject *)results[i];
+        char name[32];
+        snprintf(name, sizeof name, "result %d", (int)i);
+        if (!check_guards(damage, name, PyArray_DATA(array), (size_t)PyArray_NBYTES(array),
+                          poison_for(call->outputs[i].dtype)))
+            return false;
+    }
+    return !scratch || check_guards(damage, "the scratch", scratch, scratch_bytes, NAN_POISON);
+}
+
+static bool compute(const kernel *k, of_entry_point run, const of_value *values, of_call *call,
+                    const arena *a, PyObject *const *results, PyObject *damage) {
+    const int64_t count = call->output_count;
+    const size_t bytes = (size_t)call->scratch_bytes;
+    void *scratch = !bytes ? NULL : damage ? guarded_take(bytes, NAN_POISON) : of_block_take(bytes);
+    if (bytes && !scratch) return PyErr_NoMemory();
+    call->context.scratch = scratch;
+    PyThreadState *state = a->elements >= UNLOCKED_ELEMENTS ? PyEval_SaveThread() : NULL;
+    run(values, call);
+    if (state) PyEval_RestoreThread(state);
+    const bool noted = !damage || check_memory(damage, call, results, count, scratch, bytes);
+    if (scratch) (damage ? guarded_give : of_block_give)(scratch);
+    return noted && (call->status == OF_OK || refuse(k, call));
+}
+
+static PyObject *shaped_as_schema(const kernel *k, const matched *m, PyObject *const *results,
+                                  int64_t count) {
+    if (k->returned >= 0) {
+        PyObject *written = m->given[k->returned] ? m->given[k->returned] : Py_None;
+        return PyList_Check(written) || PyTuple_Check(written) ? PySequence_List(written)
+                                                               : Py_NewRef(written);
+    }
+    if (count == 1 && !k->returns_list) return Py_NewRef(results[0]);
+    PyObject *all = k->returns_list ? PyList_New(count) : PyTuple_New(count);
+    for (int64_t i = 0; all && i < count; i++)
+        PySequence_Fast_ITEMS(all)[i] = Py_NewRef(results[i]);
+    return all;
+}
+
+/* Kernels refuse before they write, and a buffer that they may not write is filled afterwards. */
+static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
+                         const of_value *values, of_call *call, arena *a, PyObject *const *out,
+                         PyObject *damage) {
+    const int64_t count = call->output_count;
+    PyObject **results = arena_take(a, (size_t)count * sizeof *results);
+    if (!results) return PyErr_NoMemory();
+    if (!has_room(k, call, a)) return NULL;
+    int64_t made = 0;
+    for (; made < count; made++) {
+        of_tensor *t = &call->outputs[made];
+        if (!(results[made] = t->data ? Py_NewRef(out[made]) : new_array(t, damage))) break;
+    }
+    bool done = made == count && compute(k, run, values, call, a, results, damage);
+    for (int64_t i = 0; done && out && i < count; i++)
+        if (results[i] != out[i])
+            done = PyArray_CopyInto((PyArrayObject *)out[i], (PyArrayObject *)results[i]) == 0;
+    PyObject *result = done ? shaped_as_schema(k, m, out ? out : results, count) : NULL;
+    while (made) Py_DECREF(results[--made]);
+    return result;
+}
+
+/* NotImplemented means that nothing was done: Python must bind the arguments, or build. */
+static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
+    of_value values[MOST_PARAMS];
+    of_tensor outputs[FEW_RESULTS];
+    of_entry_point run = NULL;
+    buffers out = {NULL, NULL};
+    arena a;
+    arena_start(&a);
+    of_call call;
+    call.context = (of_context){k->threads, of_pool_run, &k->threads, NULL};
+    call.outputs = outputs, call.output_capacity = FEW_RESULTS;
+    bool is_stale = false;
+    bool plain = k->latest.plan && read_arguments(k, m, values, &a) &&
+                 (!k->writes_in_place || r->is_separated ||
+                  written_are_apart(values, k->params, k->param_count));
+    if (plain) run = plan(k, values, &call, &a, r->damage, &is_stale);
+    if (plain && call.status == OF_OK && m->buffers)
+        plain = !r->damage && take_buffers(k, &m->buffers, values, &call, &a, &out);
+    PyObject *result = NULL;
+    if (is_stale && !note(r->damage, PyUnicode_FromString("the remembered plan was wrong"))) {
+        result = NULL;
+    } else if (!plain || call.status == OF_WRONG_BUILD) {
+        PyErr_Clear();
+        result = Py_NewRef(Py_NotImplemented);
+    } else if (call.status == OF_OK) {
+        result = deliver(k, m, run, values, &call, &a, out.arrays, r->damage);
+    } else {
+        result = call.status == OF_NEED_ROOM ? PyErr_NoMemory() : refuse(k, &call);
+    }
+    if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
+        PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",
+                     k->name);
+    arena_free(&a);
+    return result;
+}
