@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import asdict
+import itertools
+import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..generator.errors import BadInput, OpError, did_you_mean
 from .options import BackendName, Json, Registry, Seed, complete_op, open_catalog
-from .output import counted, format_seconds, print_json, print_table, progress, say
+from .output import counted, note, print_json, progress
 
 if TYPE_CHECKING:
-    from ..runner.bench.figures import Measurement, Row
+    from ..runner.bench.baseline import Baseline
     from ..runner.bench.workloads import Workload
     from ..runner.catalog import Catalog
 
@@ -34,8 +35,14 @@ def bench(
     against: Annotated[
         str | None,
         typer.Option(
-            metavar="PEERS", help="Libraries to compare with, or `none`; torch,numpy by default."
+            metavar="PEERS",
+            help="Among torch, numpy, executorch and xnnpack; or all, or none. "
+            "torch,numpy by default.",
         ),
+    ] = None,
+    impl: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.py:FUNCTION", help="Time your own function as well."),
     ] = None,
     threads: Annotated[
         str | None,
@@ -48,6 +55,19 @@ def bench(
     turns: Annotated[
         int, typer.Option(metavar="N", min=1, max=1000, help="Turns that each library takes.")
     ] = 8,
+    avx2: Annotated[
+        bool, typer.Option("--avx2", help="Limit opforge, PyTorch and NumPy to AVX2.")
+    ] = False,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Compare with a report that was saved.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the report as JSON, for --baseline.")
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the times as CSV.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Draw the ratios.")] = None,
     backend: BackendName = "cpu",
     seed: Seed = 0,
     registry: Registry = None,
@@ -56,32 +76,89 @@ def bench(
     """Time a call or a workload beside other libraries, once its results have been checked.
 
     On Vulkan, compare index widths and storages by the device's timestamps instead, unless
-    --against or --threads is given.
+    --against, --threads or another option about peers or files is given.
     """
-    if backend in _ON_DEVICE and against is None and threads is None:
+    files = [path for path in (save, csv, plot) if path]
+    if backend in _ON_DEVICE and not (against or threads or impl or baseline or files or avx2):
         _bench_on_device(open_catalog(registry), words, ops, seed, as_json)
         return
 
     from ..runner.backends import get_backend
+    from ..runner.bench.baseline import read_baseline
     from ..runner.bench.library import Setup
-    from ..runner.bench.measure import measure, peers_named
+    from ..runner.bench.measure import measure
+    from ..runner.bench.narrowing import require_avx2
+    from ..runner.bench.plot import as_svg
+    from ..runner.bench.report import as_csv, as_fields
     from ..runner.settings import thread_count
     from ..runner.toolchain import cpu_model
+    from .bench_report import print_measurement, require_writable, write_whole
 
-    peers = peers_named("torch,numpy" if against is None else against)
     thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
     get_backend(backend)
+    if avx2:
+        require_avx2()
+    for path in files:
+        require_writable(path)
+    if plot and plot.suffix.lower() != ".svg":
+        raise BadInput(f"--plot draws SVG, so its file must end in .svg, unlike {plot}")
+    earlier = read_baseline(baseline) if baseline else None
+    workloads = _workloads(open_catalog(registry), words or [], ops, seed)
+    peers = _peers(against, impl, workloads)
+    if plot and not (peers or earlier):
+        raise BadInput("--plot draws ratios, so it needs a peer or a baseline")
+    if earlier:
+        _require_overlap(earlier, workloads, backend, thread_counts)
+        if earlier.cpu != cpu_model():
+            note(f"{baseline} was measured on another CPU: {earlier.cpu}")
+
+    cpu = cpu_model() + " limited to AVX2" * avx2
     measurements = []
-    for workload in _workloads(open_catalog(registry), words or [], ops, seed):
-        for count in thread_counts:
-            setup = Setup(count, backend, str(registry) if registry else None)
-            measurements.append(measure(workload, setup, peers, progress, turns))
-            if not as_json:
-                _print_measurement(measurements[-1], cpu_model())
+    for workload, count in itertools.product(workloads, thread_counts):
+        setup = Setup(count, backend, str(registry) if registry else None, avx2)
+        measurements.append(measure(workload, setup, peers, progress, turns))
+        if earlier:
+            earlier.apply_to(measurements[-1])
+        if not as_json:
+            print_measurement(measurements[-1], cpu)
+    report = as_fields(measurements, cpu_model(), avx2)
     if as_json:
-        print_json({"cpu": cpu_model(), "measurements": [*map(_fields, measurements)]})
+        print_json(report)
     if any(measurement.failures for measurement in measurements):
         raise typer.Exit(1)
+    if save:
+        write_whole(save, json.dumps(report, indent=2) + "\n")
+    if csv:
+        write_whole(csv, as_csv(measurements))
+    if plot:
+        write_whole(plot, as_svg(measurements, cpu))
+
+
+def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> list[str]:
+    from ..runner.bench.measure import peers_named
+    from ..runner.bench.worker import PEERS
+
+    peers = peers_named("torch,numpy" if against is None else against)
+    if impl is None:
+        return peers
+    if impl not in PEERS:
+        from ..runner.peers.function import locate
+
+        locate(impl)
+        ops = {item.op.schema.name for workload in workloads for item in workload.items}
+        if len(ops) > 1:
+            raise BadInput(f"--impl {impl} is one op, but there are {len(ops)}; pick with --op")
+    return list(dict.fromkeys([impl, *peers]))
+
+
+def _require_overlap(
+    baseline: Baseline, workloads: list[Workload], backend: str, thread_counts: list[int]
+) -> None:
+    for workload, count in itertools.product(workloads, thread_counts):
+        if baseline.covers((workload.name, backend, count), (i.label for i in workload.items)):
+            return
+    held = [f"{name} on {on}, {counted(n, 'thread')}" for name, on, n in baseline.seconds]
+    raise BadInput(f"{baseline.path} has none of these calls; it has {'; '.join(held) or 'none'}")
 
 
 def _bench_on_device(
@@ -100,10 +177,13 @@ def _bench_on_device(
 
 
 def _thread_counts(text: str) -> list[int]:
+    from ..runner.settings import MAX_THREADS
+
     words = text.split(",")
-    if not all(word.isdecimal() and len(word) < 5 and int(word) > 0 for word in words):
-        raise BadInput(f"--threads takes counts from 1 to 9999, such as 1,2, but got '{text}'")
-    return [int(word) for word in words]
+    if not all(w.isdecimal() and len(w) < 5 and 1 <= int(w) <= MAX_THREADS for w in words):
+        wanted = f"counts from 1 to {MAX_THREADS}, such as 1,2"
+        raise BadInput(f"--threads takes {wanted}, but got '{text}'")
+    return list(dict.fromkeys(map(int, words)))
 
 
 def _workloads(
@@ -142,56 +222,3 @@ def _workloads(
             raise BadInput(f"unknown op or workload '{name}'{hint}") from error
         raise
     return [single_call(*read_call(catalog, name, rest, seed))]
-
-
-def _fields(measurement: Measurement) -> dict[str, object]:
-    summaries = {peer: asdict(measurement.summary(peer)) for peer in measurement.compared}
-    return {**asdict(measurement), "summaries": summaries}
-
-
-def _print_measurement(measurement: Measurement, cpu: str) -> None:
-    where = f"{measurement.backend}, {counted(measurement.threads, 'thread')}"
-    versions = ", ".join(f"{name} {version}" for name, version in measurement.versions.items())
-    say((f"{measurement.workload} on {where}", "bold"), (f"  ({cpu}; {versions})", "faint"))
-    for failure in measurement.failures:
-        say(("FAIL", "bad"), f" {failure}")
-    if measurement.failures:
-        say("nothing was timed")
-        return
-
-    peers = measurement.timed_peers
-    header = ["count", "opforge", *(word for peer in peers for word in (peer, "ratio")), "call"]
-    print_table([header, *(_cells(row, peers) for row in measurement.rows)])
-    for peer, reason in measurement.missing_peers.items():
-        say(("skipped ", "note"), f"{peer}: {reason}")
-    skipped = Counter(
-        (peer, row.call.split()[0], reason)
-        for row in measurement.rows
-        for peer, reason in row.skipped.items()
-    )
-    for (peer, op, reason), calls in skipped.items():
-        say(("skipped ", "note"), f"{peer} for {counted(calls, 'call')} of {op}: {reason}")
-    for peer in measurement.compared if len(measurement.rows) > 1 else []:
-        _print_summary(measurement, peer)
-    say()
-
-
-def _cells(row: Row, peers: list[str]) -> list[str]:
-    cells = [str(row.count), format_seconds(row.seconds["opforge"])]
-    for peer in peers:
-        ratio = row.ratio(peer)
-        cells += [format_seconds(row.seconds[peer]), f"{ratio:.2f}x"] if ratio else ["-", "-"]
-    return [*cells, row.call + ("" if row.checked else "  (not checked: no reference)")]
-
-
-def _print_summary(measurement: Measurement, peer: str) -> None:
-    summary = measurement.summary(peer)
-    covered = f"{summary.calls} of {len(measurement.rows)} calls"
-    say((f"against {peer}", "bold"), f", over {covered}; above 1x, opforge is faster")
-    if summary.model_ratio is not None:
-        times = f"{format_seconds(summary.peer_seconds)} to {format_seconds(summary.our_seconds)}"
-        say(f"  model ratio     {summary.model_ratio:.2f}x  {times}, without views")
-    if summary.geometric_mean is not None and summary.worst_ratio is not None:
-        large = f"{counted(summary.large_calls, 'call')} of 10,000 elements or more"
-        say(f"  geometric mean  {summary.geometric_mean:.2f}x  {large}")
-        say(f"  worst call      {summary.worst_ratio:.2f}x  {summary.worst_call}")

@@ -138,16 +138,17 @@ def test_written_arguments_are_restored_before_each_run():
 
 def test_workers_get_the_thread_count_and_no_slowing_settings(monkeypatch):
     monkeypatch.setenv("OPENBLAS_CORETYPE", "Prescott")
-    environment = worker_environment(3)
+    environment = worker_environment(Setup(3))
     assert "OPENBLAS_CORETYPE" not in environment
     assert environment["OPFORGE_THREADS"] == environment["OPENBLAS_NUM_THREADS"] == "3"
 
 
 def test_a_dead_worker_is_a_crash():
-    worker = Worker("numpy", 1)
+    worker = Worker("numpy", Setup(1))
     worker._process.kill()
     with pytest.raises(Crash, match="died"):
-        worker.ask("start", "numpy", Setup(1))
+        worker.start()
+    assert worker.start() == np.__version__  # in a new process
     worker.close()
 
 

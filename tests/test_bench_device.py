@@ -10,6 +10,7 @@ import pytest
 from conftest import missing
 
 from opforge.runner import vulkan
+from opforge.runner.backends import vulkan_texture
 from opforge.runner.bench import device as benching
 from opforge.runner.bench.workloads import shader_suite, single_call
 from opforge.runner.catalog import load_catalog
@@ -77,8 +78,10 @@ def test_a_large_map_is_set_against_a_copy_of_as_many_bytes(device, monkeypatch)
 
 
 def test_nothing_is_timed_after_a_wrong_result(device, monkeypatch):
-    execute = benching.execute
-    monkeypatch.setattr(benching, "execute", lambda *args: [out + 1 for out in execute(*args)])
+    execute = vulkan_texture.execute
+    monkeypatch.setattr(
+        vulkan_texture, "execute", lambda *args: [out + 1 for out in execute(*args)]
+    )
     measurement = measure(device, "tanh", np.ones(9, np.float32))
     assert ["on textures" in failure for failure in measurement.failures] == [True, True]
     assert all(timing.seconds is None for timing in measurement.rows[0].timings)

@@ -16,9 +16,7 @@ from ..backends.vulkan import VulkanBackend
 from ..checking.verify import fresh_arguments, verify
 from ..programs.model import Program
 from ..shaders.call import interface_of
-from ..shaders.execution import Execution
 from ..shaders.kernels import Kernels
-from ..textures.execution import execute
 from ..vulkan import Batch, Device
 from .workloads import Item, Workload
 
@@ -75,6 +73,9 @@ class _Variant(VulkanBackend):
 
     def __init__(self, device: Device, storage: str, index_bits: int) -> None:
         super().__init__(BACKENDS[storage])
+        backend = get_backend(self.name)
+        assert isinstance(backend, VulkanBackend)
+        self._backend = backend
         self.device = device
         self.timing = Timing(storage, index_bits)
         self.seconds = math.inf
@@ -83,10 +84,7 @@ class _Variant(VulkanBackend):
     def _execute(self, program: Program, inputs: Sequence[Array], checks_data: bool) -> list[Array]:
         with self.device.batch(timed=True) as batch:
             kernels = _WatchedKernels(self.device, batch, self.timing.index_bits)
-            if self.timing.storage == "textures":
-                results = execute(kernels, program, inputs, checks_data)
-            else:
-                results = Execution(kernels, program, inputs).run(checks_data)
+            results = self._backend.launch(kernels, program, inputs, checks_data)
             self.seconds, self.choices = batch.seconds, kernels.choices
         return results
 

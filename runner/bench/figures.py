@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from .library import OURS
+from .limits import Limits
+from .work import Work
 
 LARGE_ELEMENTS = 10_000
 FASTEST = "fastest peer"  # stands for a different one in each row
+BASELINE = "baseline"  # our own time, in an earlier report
 
 
 @dataclass
@@ -17,9 +20,25 @@ class Row:
     count: int
     elements: int  # of the largest tensor
     view: bool
+    work: Work = field(default_factory=Work)
     checked: bool = False
     seconds: dict[str, float] = field(default_factory=dict)  # the minimum, by library
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by peer
+    turns: dict[str, list[float]] = field(default_factory=dict)  # each one's minimum, by library
+    baseline_seconds: float | None = None
+
+    @property
+    def op(self) -> str:
+        return self.call.split()[0]
+
+    def add_turn(self, library: str, seconds: float) -> None:
+        self.turns.setdefault(library, []).append(seconds)
+        self.seconds[library] = min(self.turns[library])
+
+    def spread(self, library: str) -> float | None:
+        """How much slower than the best turn the median one was."""
+        turns = self.turns.get(library, [])
+        return median(turns) / min(turns) - 1 if len(turns) > 1 else None
 
     def ratio(self, peer: str) -> float | None:
         theirs = self.time(peer)
@@ -27,6 +46,8 @@ class Row:
 
     def time(self, library: str) -> float:
         """0 if it was not timed."""
+        if library == BASELINE:
+            return self.baseline_seconds or 0
         if library == FASTEST:
             return min((time for name, time in self.seconds.items() if name != OURS), default=0)
         return self.seconds.get(library, 0)
@@ -54,7 +75,8 @@ class Measurement:
     is_model: bool = True
     versions: dict[str, str] = field(default_factory=dict)  # of the libraries that started
     missing_peers: dict[str, str] = field(default_factory=dict)  # with the reason
-    failures: list[str] = field(default_factory=list)  # ours
+    failures: list[str] = field(default_factory=list)  # ours, and those of the user's function
+    limits: Limits = field(default_factory=Limits)
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -65,7 +87,11 @@ class Measurement:
     @property
     def compared(self) -> list[str]:
         peers = self.timed_peers
-        return [*peers, FASTEST] if len(peers) > 1 else peers
+        return [*peers, *[FASTEST] * (len(peers) > 1), *[BASELINE] * self.has_baseline]
+
+    @property
+    def has_baseline(self) -> bool:
+        return any(row.ratio(BASELINE) for row in self.rows)
 
     def summary(self, peer: str) -> Summary:
         rows = [row for row in self.rows if row.ratio(peer)]

@@ -6,6 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,11 @@ class Setup:
     threads: int
     backend: str = "cpu"
     registry: str | None = None
+    avx2: bool = False  # no wider vectors, even if the CPU has them
+
+    @property
+    def registry_path(self) -> Path | None:
+        return Path(self.registry) if self.registry else None
 
 
 class Library:

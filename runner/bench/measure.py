@@ -6,11 +6,13 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from ...generator.errors import BadInput, Unsupported, did_you_mean
+from ...generator.errors import BadInput, OpError, Unsupported, did_you_mean
 from ..checking.verify import verify
 from .figures import Measurement, Row
 from .library import OURS, Setup
+from .limits import Probe
 from .process import Remote, Worker
+from .work import work_of
 from .worker import PEERS, Crash
 from .workloads import Item, Workload
 
@@ -18,14 +20,16 @@ TURNS = 8
 _SECONDS_A_TURN = 0.5  # shared among the calls
 _MOST_SECONDS_A_CALL = 0.1
 _SECONDS_TO_SETTLE = 0.06  # idle OpenMP and OpenBLAS threads spin for less than this
-_PLANNED_PEERS = ("executorch",)
+_ON_THE_CPU = ("cpu", "portable")
 
 
 def peers_named(words: str) -> list[str]:
     """From a list such as "torch,numpy"."""
+    if words == "all":
+        return [*PEERS]
     names = [] if words in ("", "none") else list(dict.fromkeys(words.split(",")))
     for name in names:
-        if name not in (*PEERS, *_PLANNED_PEERS):
+        if name not in PEERS:
             hint = did_you_mean(name, PEERS) or f"; the peers are {', '.join(PEERS)}"
             raise BadInput(f"unknown peer '{name}'{hint}")
     return names
@@ -38,67 +42,98 @@ def measure(
     track: Callable[[range, str], Iterable[int]] = lambda steps, label: steps,
     turns: int = TURNS,
 ) -> Measurement:
-    """If any result of ours is wrong, nothing is timed. `track` may show progress."""
+    """A peer may be the user's `file.py:function`. If any result of that or of ours is wrong,
+    nothing is timed. `track` may show progress."""
     measurement = Measurement(workload.name, setup.backend, setup.threads, workload.is_model)
     with contextlib.ExitStack() as stack:
         workers = _start(stack, setup, peers, measurement)
         ready: dict[Worker, list[int]] = {worker: [] for worker in workers}
         for key in track(range(len(workload.items)), f"checking {workload.name}"):
             item = workload.items[key]
-            row = Row(item.label, item.count, item.elements, item.is_view)
+            row = Row(item.label, item.count, item.elements, item.is_view, work_of(item))
             measurement.rows.append(row)
             for worker in workers:
-                problem = _check(worker, key, item, row)
-                if problem is None:
+                if _check(worker, key, item, measurement):
                     ready[worker].append(key)
-                elif worker.is_ours:
-                    measurement.failures.append(f"{item.label} on {setup.backend}: {problem}")
-                else:
-                    row.skipped[worker.library] = problem
-            if not workers[0].alive:
-                break
+        if measurement.failures:
+            return measurement
+        probe = _probe(setup, measurement)
         for _ in track(range(turns), f"timing {workload.name}"):
+            if probe:
+                time.sleep(_SECONDS_TO_SETTLE)
+                probe.take_turn()
             for worker, keys in ready.items():
                 if keys:
                     _take_turn(worker, keys, measurement)
     return measurement
 
 
+def _is_on_trial(worker: Worker) -> bool:
+    return worker.library not in PEERS
+
+
+def _fail(worker: Worker, what: str, problem: object, measurement: Measurement) -> None:
+    where = measurement.backend if worker.is_ours else worker.library
+    measurement.failures.append(f"{what} on {where}: {problem}")
+
+
 def _start(
     stack: contextlib.ExitStack, setup: Setup, peers: Sequence[str], measurement: Measurement
 ) -> list[Worker]:
+    launched = [
+        stack.enter_context(contextlib.closing(Worker(name, setup))) for name in (OURS, *peers)
+    ]
     workers = []
-    for name in (OURS, *peers):
-        if name in _PLANNED_PEERS:
-            measurement.missing_peers[name] = "opforge cannot call it yet"
-            continue
-        worker = stack.enter_context(contextlib.closing(Worker(name, setup.threads)))
+    for worker in launched:
         try:
-            measurement.versions[name] = worker.ask("start", name, setup)
+            measurement.versions[worker.library] = worker.start()
             workers.append(worker)
         except (Unsupported, Crash) as error:
-            if worker.is_ours:
-                raise Unsupported(f"cannot start a process for opforge: {error}") from error
-            measurement.missing_peers[name] = str(error)
+            if _is_on_trial(worker):
+                raise Unsupported(f"cannot start {worker.library}: {error}") from error
+            measurement.missing_peers[worker.library] = str(error)
     return workers
 
 
-def _check(worker: Worker, key: int, item: Item, row: Row) -> str | None:
-    """Why this call must not be timed in this library, if there is a reason."""
+def _probe(setup: Setup, measurement: Measurement) -> Probe | None:
+    if setup.backend not in _ON_THE_CPU:
+        return None
     try:
-        remote = Remote(worker, key, item)
+        probe = Probe(setup, (row.work for row in measurement.rows))
+    except Unsupported as error:
+        measurement.missing_peers["the machine's limits"] = str(error)
+        return None
+    measurement.limits = probe.limits
+    return probe
+
+
+def _check(worker: Worker, key: int, item: Item, measurement: Measurement) -> bool:
+    """Whether this call may be timed in this library. If not, the reason is recorded."""
+    row, remote = measurement.rows[key], Remote(worker, key, item)
+    try:
+        if not worker.is_ours and any(param.is_seed for param in item.op.schema.params):
+            remote.run(item.op, item.arguments)  # its random numbers are its own
+            return True
         comparison = verify(item.op, item.arguments, remote, foreign=not worker.is_ours).comparison
-    except Crash as error:
-        return str(error)
+        if worker.is_ours:
+            row.checked = comparison is not None
+        if comparison is None or comparison.ok:
+            return True
+        problem = f"wrong result: {comparison.problem}"
     except Unsupported as error:
         if worker.is_ours:
             raise
-        return str(error)
-    if worker.is_ours:
-        row.checked = comparison is not None
-    elif any(param.is_seed for param in item.op.schema.params):
-        return None  # its random numbers are its own
-    return None if comparison is None or comparison.ok else f"wrong result: {comparison.problem}"
+        row.skipped[worker.library] = str(error)
+        return False
+    except OpError as error:
+        problem = f"refused the call: {error}"
+    except Crash as error:
+        problem = str(error)
+    if _is_on_trial(worker):
+        _fail(worker, item.label, problem, measurement)
+    else:
+        row.skipped[worker.library] = problem
+    return False
 
 
 def _take_turn(worker: Worker, keys: list[int], measurement: Measurement) -> None:
@@ -108,12 +143,11 @@ def _take_turn(worker: Worker, keys: list[int], measurement: Measurement) -> Non
     seconds_each = min(_SECONDS_A_TURN / len(measurement.rows), _MOST_SECONDS_A_CALL)
     try:
         times: dict[int, float] = worker.ask("time", keys, seconds_each)
-    except Crash as error:
-        if worker.is_ours:
-            measurement.failures.append(f"{measurement.workload} on {measurement.backend}: {error}")
+    except (Crash, OpError, Unsupported) as error:
+        if _is_on_trial(worker):
+            _fail(worker, measurement.workload, error, measurement)
         else:
             measurement.missing_peers[worker.library] = str(error)
         return
     for key, seconds in times.items():
-        kept = measurement.rows[key].seconds
-        kept[worker.library] = min(seconds, kept.get(worker.library, seconds))
+        measurement.rows[key].add_turn(worker.library, seconds)

@@ -11,12 +11,14 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from ..arrays import Result
+from ..arrays import Array, Result
 from ..backends import Backend
 from ..binding import Arguments
 from ..checking.draw import tensors_in
 from ..op import Op
-from .library import OURS
+from .call import Call
+from .library import OURS, Setup
+from .narrowing import narrowing_settings
 from .worker import Crash
 from .workloads import Item
 
@@ -24,23 +26,30 @@ _THREAD_SETTINGS = ("OPFORGE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OP
 _SLOWING_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they override the detected CPU
 
 
-def worker_environment(threads: int) -> dict[str, str]:
+def worker_environment(setup: Setup) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name not in _SLOWING_SETTINGS}
     return {
         **kept,
-        **dict.fromkeys(_THREAD_SETTINGS, str(threads)),
+        **dict.fromkeys(_THREAD_SETTINGS, str(setup.threads)),
+        **narrowing_settings(setup),
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
 
 
 class Worker:
-    def __init__(self, library: str, threads: int) -> None:
+    def __init__(self, library: str, setup: Setup) -> None:
         self.library = library
-        self._process = subprocess.Popen(
+        self._setup = setup
+        self._prepared: dict[int, Call] = {}
+        self._is_dead = False
+        self._process = self._launch()
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__package__}.worker import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=worker_environment(threads),
+            env=worker_environment(self._setup),
             process_group=0,  # so that Ctrl-C reaches only the parent, which then closes us
         )
 
@@ -48,19 +57,34 @@ class Worker:
     def is_ours(self) -> bool:
         return self.library == OURS
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def start(self) -> str:
+        """The library's version."""
+        return str(self.ask("start", self.library, self._setup))
+
+    def prepare(self, key: int, call: Call) -> tuple[list[Array], list[Array]]:
+        results, written = self.ask("prepare", key, call)
+        self._prepared[key] = call
+        return results, written
+
+    def _revive(self) -> None:
+        """So that a crash costs one call."""
+        self.close()
+        self._process, self._is_dead = self._launch(), False
+        self.start()
+        for key, call in self._prepared.items():
+            self.ask("prepare", key, call)
 
     def ask(self, request: str, *args: Any) -> Any:
         """Calls a method of `worker.Server`."""
+        if self._is_dead:
+            self._revive()
         assert self._process.stdin and self._process.stdout
         try:
             pickle.dump((request, args), self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError) as error:
-            status = self._process.wait()
+            status, self._is_dead = self._process.wait(), True
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             raise Crash(f"its process died: {cause}") from error
         if isinstance(reply, Exception):
@@ -85,7 +109,7 @@ class Remote(Backend):
 
     def run(self, op: Op, arguments: Arguments) -> Result:
         call = replace(self._item, arguments=arguments).call
-        results, written = self._worker.ask("prepare", self._key, call)
+        results, written = self._worker.prepare(self._key, call)
         targets = tensors_in([call.argument(place) for place in call.written])
         for target, values in zip(targets, written, strict=True):
             target[...] = values

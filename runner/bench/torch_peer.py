@@ -28,7 +28,7 @@ class Torch(Library):
     def imported(self, call: Call) -> Call:
         # We ignore pin_memory, and a seed means something to us alone.
         kwargs = {k: v for k, v in call.kwargs.items() if k not in ("pin_memory", "seed")}
-        return replace(call, kwargs=kwargs).converted(self._import)
+        return replace(call, kwargs=kwargs).converted(functools.partial(as_torch, self._torch))
 
     def exported(self, tensor: Any) -> Any:
         if tensor.dtype == self._torch.bfloat16:
@@ -58,18 +58,18 @@ class Torch(Library):
         is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4
         return value.contiguous(memory_format=self._torch.channels_last) if is_image else value
 
-    def _import(self, value: Any) -> Any:
-        torch = self._torch
-        if isinstance(value, np.ndarray):
-            # Cloned into PyTorch's own memory, which is aligned as its kernels like it.
-            bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}")).clone()
-            return bits.view(getattr(torch, value.dtype.name))
-        if isinstance(value, np.dtype):
-            return getattr(torch, value.name)
-        if isinstance(value, str):
-            constant = vars(torch).get(value)
-            return constant if isinstance(constant, torch.layout | torch.memory_format) else value
-        return value
+
+def as_torch(torch: Any, value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        # Cloned into PyTorch's own memory, which is aligned as its kernels like it.
+        bits = value.copy() if value.dtype.kind == "c" else value.copy().view(f"i{value.itemsize}")
+        return torch.from_numpy(bits).clone().view(getattr(torch, value.dtype.name))
+    if isinstance(value, np.dtype):
+        return getattr(torch, value.name)
+    if isinstance(value, str):
+        constant = vars(torch).get(value)
+        return constant if isinstance(constant, torch.layout | torch.memory_format) else value
+    return value
 
 
 def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import os
 import pickle
 import sys
@@ -14,14 +15,20 @@ import numpy as np
 
 from ...generator.errors import BadInput, Unsupported
 from ..arrays import Array
+from ..checking.draw import tensors_in
 from .call import Call
 from .library import OURS, Library, Opforge, Setup
-from .numpy_peer import NumPy
-from .torch_peer import Torch
 
-PEERS: dict[str, Callable[[Setup], Library]] = {"torch": Torch, "numpy": NumPy}
+# Our module for each, and the class there.
+PEERS = {
+    "torch": ("torch_peer", "Torch"),
+    "numpy": ("numpy_peer", "NumPy"),
+    "executorch": ("executorch_peer", "ExecuTorch"),
+    "xnnpack": ("executorch_peer", "Xnnpack"),
+}
 
 _FEWEST_RUNS = 3
+_LONG_SECONDS = 0.05  # a call that takes this long needs no warming
 _TRIAL_SECONDS = 0.002
 
 
@@ -35,13 +42,13 @@ class Timer:
     def __init__(self, library: Library, call: Call) -> None:
         self._library = library
         own = library.imported(call)
-        self.written = [
-            tensor for place in call.written for tensor in self.exported(own.argument(place))
-        ]
-        self._originals = [tensor.copy() for tensor in self.written]
+        self._originals = [t.copy() for t in tensors_in([*map(call.argument, call.written)])]
         spellings = library.spellings(own)
         if not spellings:
             raise Unsupported("no such op")
+        self.written = [
+            tensor for place in call.written for tensor in self.exported(own.argument(place))
+        ]
         self._run = spellings[0]
         if len(spellings) > 1:
             self._run = min(spellings * 2, key=lambda run: self._fastest(run, _TRIAL_SECONDS))
@@ -49,7 +56,7 @@ class Timer:
     def exported(self, value: Any) -> list[Array]:
         """NumPy views of a tensor or of several."""
         tensors = value if isinstance(value, list | tuple) else [value]
-        return [self._library.exported(tensor) for tensor in tensors]
+        return [self._library.exported(tensor) for tensor in tensors if tensor is not None]
 
     def results(self) -> list[Array]:
         self._restore()
@@ -65,7 +72,7 @@ class Timer:
     def _fastest(self, run: Callable[[], Any], seconds: float) -> float:
         clock = time.perf_counter
         best, runs, deadline = float("inf"), 0, clock() + seconds
-        while runs < _FEWEST_RUNS or clock() < deadline:
+        while not runs or (runs < _FEWEST_RUNS and best < _LONG_SECONDS) or clock() < deadline:
             if self.written:
                 self._restore()
             start = clock()
@@ -73,6 +80,18 @@ class Timer:
             best = min(best, clock() - start)
             runs += 1
         return best
+
+
+def _open(name: str, setup: Setup) -> Library:
+    if name == OURS:
+        return Opforge(setup)
+    if name not in PEERS:
+        from .function_peer import UserFunction
+
+        return UserFunction(name, setup)
+    module, kind = PEERS[name]
+    library: Library = getattr(importlib.import_module(f".{module}", __package__), kind)(setup)
+    return library
 
 
 class Server:
@@ -83,7 +102,7 @@ class Server:
 
     def start(self, library: str, setup: Setup) -> str:
         try:
-            self._library = {OURS: Opforge, **PEERS}[library](setup)
+            self._library = _open(library, setup)
         except ImportError as error:
             raise Unsupported(f"it cannot be imported: {error}") from error
         return self._library.version

@@ -9,7 +9,7 @@ from ...generator.errors import BadInput, Unsupported, did_you_mean
 from .base import Peer as Peer
 
 # By the name under which the library is imported: our module for it, and the class there.
-_CLASSES = {"torch": ("pytorch", "PyTorch")}
+_CLASSES = {"torch": ("pytorch", "PyTorch"), "executorch": ("executorch", "ExecuTorch")}
 LIBRARIES = tuple(_CLASSES)
 JUDGES = ("reference", "torch")
 
