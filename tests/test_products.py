@@ -107,6 +107,14 @@ def test_batches(backend, rng, sizes):
     assert_matches_reference(backend, "bmm", a, np.broadcast_to(draw(rng, (k, n)), b.shape))
 
 
+@pytest.mark.parametrize("m", [27, 32, 33, 38, 70])
+def test_strips_pack_the_next_block(rng, m):
+    """Blocks differ in depth and in width, and the last has a partial panel."""
+    for (k, n), layout in zip([(790, 675), (70, 7600)], ["cropped", "dense"], strict=True):
+        a, b = draw(rng, (2, m, k)), draw(rng, (2, k, n), layout=layout)
+        np.testing.assert_array_equal(opforge.call("bmm", a, b), a @ b)
+
+
 @both_backends
 def test_empty_products(backend, rng):
     for batch, m, k, n in itertools.product([0, 2], repeat=4):
@@ -183,6 +191,10 @@ CONVOLUTIONS = {
     "transposed 1d": conv((1, 2, 500), (2, 3, 2), 3, transposed=True, extra=2),
     "transposed 3d": conv((1, 2, 3, 4, 5), (2, 3, 3, 2, 2), [2, 3, 1], 1, transposed=True),
     "transposed depthwise": conv((1, 5, 9, 33), (5, 2, 3, 3), 2, 1, groups=5, transposed=True),
+    "transposed depthwise, stride 1": conv((2, 5, 9, 13), (5, 1, 3, 5), 1, [2, 1], 1, 5, True),
+    "transposed, in boxes": conv((1, 3, 20, 70), (3, 2, 4, 3), 2, 1, transposed=True),
+    "transposed, in depth": conv((1, 260, 2, 3), (260, 5, 2, 2), 2, transposed=True),
+    "transposed, taps far apart": conv((1, 2, 60, 70), (2, 2, 2, 2), 1, 9, 40, transposed=True),
     "no images": conv((0, 2, 5, 5), (3, 2, 3, 3)),
 }
 
@@ -243,14 +255,112 @@ def test_transposing_invents_no_nan(backend, channels):
     assert out[0, 0].tolist() == [np.inf, 0] * 19 + [np.inf]
 
 
+def test_a_mirrored_infinity_meets_no_padding(rng):
+    args = draw_conv(rng, CONVOLUTIONS["transposed depthwise, stride 1"])
+    args[1][-1, 0, -1, -1] = np.inf
+    assert_matches_reference("cpu", "convolution", *args)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_weight_gradients_over_several_blocks(rng, groups):
+    for width, stride, padding, window in itertools.product([7, 17, 35], [1, 2], [0, 1], [1, 3]):
+        x, w = draw(rng, (3, 4, 19, width)), draw(rng, (4, 4 // groups, window, window))
+        options = conv(x.shape, w.shape, stride, padding, groups=groups)[2]
+        grad = draw(rng, opforge.call("convolution", x, w, None, *options).shape)
+        args = ["convolution_backward", grad, x, w, [4], *options, [True] * 3]
+        expected = opforge.call(*args, backend="reference")
+        for ours, theirs in zip(opforge.call(*args), expected, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+# Winograd's transform, which is also exact on whole numbers
+
+WINOGRAD = {
+    "odd sizes, grouped": conv((2, 70, 13, 11), (10, 35, 3, 3), padding=1, groups=2),
+    "several patches": conv((1, 32, 31, 37), (3, 32, 3, 3), padding=[0, 2]),
+    "wide": conv((1, 32, 4, 403), (2, 32, 3, 3), padding=1),
+    "many channels": conv((1, 70, 14, 14), (55, 70, 3, 3), padding=1),
+    "transposed": conv((1, 66, 12, 13), (66, 7, 3, 3), padding=[0, 1], groups=2, transposed=True),
+}
+
+
+def draw_winograd(rng, name, layout="dense"):
+    """A zero weight is faint, and many would turn the call to the direct path."""
+    args = draw_conv(rng, WINOGRAD[name], layout=layout)
+    args[1] = np.ascontiguousarray(np.where(args[1] == 0, 4, args[1]))
+    return args
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_winograd_layouts(rng, name):
+    for layout in LAYOUTS:
+        assert_matches_reference("cpu", "convolution", *draw_winograd(rng, name, layout))
+
+
+def draw_normal(rng, name):
+    x, w, _, *options = draw_winograd(rng, name)
+    return *(rng.standard_normal(a.shape, np.float32) for a in (x, w)), options
+
+
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_ordinary_data_takes_winograd(rng, name):
+    """A NaN turns the whole call to the direct path, which rounds the other outputs differently."""
+    x, w, options = draw_normal(rng, name)
+    fast = opforge.call("convolution", x, w, None, *options)
+    x[-1, -1, -1, -1] = np.nan
+    direct = opforge.call("convolution", x, w, None, *options)
+    assert np.mean(fast != direct) > 0.5
+    assert np.nanmax(np.abs(fast - direct)) < 1e-4
+
+
+def one_in(rng, odds, like):
+    return rng.integers(odds, size=like.shape) == 0
+
+
+SPOILERS = {
+    "nothing": lambda rng, x, w: (x, w),
+    "relu": lambda rng, x, w: (np.maximum(x, 0), w),
+    "spikes": lambda rng, x, w: (np.where(one_in(rng, 2000, x), 1e6, x), w),
+    "sparse input": lambda rng, x, w: (x * one_in(rng, 300, x), w),
+    "pruned weights": lambda rng, x, w: (x * one_in(rng, 10, x), w * one_in(rng, 50, w)),
+    "masked taps": lambda rng, x, w: (x, w * np.array([[1], [0], [0]])),
+    "infinite input": lambda rng, x, w: (np.where(one_in(rng, 5000, x), np.inf, x), w),
+    "infinite weight": lambda rng, x, w: (x, np.where(one_in(rng, 9000, w), np.inf, w)),
+    "huge input": lambda rng, x, w: (np.sign(x) * 3e38, w * 1e-9),
+    "huge weights": lambda rng, x, w: (x * 1e-9, np.sign(w) * 3e38),
+    "tiny spikes": lambda rng, x, w: (x * one_in(rng, 300, x) * 1e-25, w),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_winograd_keeps_the_accuracy_of_a_direct_sum(rng, spoiler):
+    *tensors, options = draw_normal(rng, "many channels")
+    x, w = (a.astype(np.float32) for a in SPOILERS[spoiler](rng, *tensors))
+    got = opforge.call("convolution", x, w, None, *options)
+    with np.errstate(invalid="ignore"):
+        expected, size = (
+            opforge.call("convolution", *pair, None, *options, backend="reference")
+            for pair in [(x, w), (np.abs(x), np.abs(w))]
+        )
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    # No more than `opforge check` allows a sum of so many terms.
+    magnitude = size[finite] + np.abs(expected[finite]) * (w[0].size / 40)
+    assert np.all(np.abs(got[finite] - expected[finite]) <= 6 * 2.0**-23 * magnitude)
+
+
 # Other thread counts and vector widths, each in a process of its own
 
 
 def all_calls(rng):
-    for (m, k, n), layout in itertools.product([*PRODUCTS, (1, 300, 500)], LAYOUTS[:2]):
+    for (m, k, n), layout in itertools.product(
+        [*PRODUCTS, (1, 300, 500), (40, 790, 675)], LAYOUTS[:2]
+    ):
         yield "mm", [draw(rng, (m, k)), draw(rng, (k, n), layout=layout)]
     for case in CONVOLUTIONS.values():
         yield "convolution", draw_conv(rng, case)
+    for name in WINOGRAD:
+        yield "convolution", draw_winograd(rng, name)
 
 
 def run_elsewhere(path, divisor, **environment):

@@ -8,52 +8,111 @@
 #include "convolution_depthwise3x3.h"
 #include "convolution_forward.h"
 #include "convolution_transposed.h"
+#include "convolution_winograd.h"
 
-/* Bytes of scratch for `convolution_run`. Reads no data. */
-static int64_t convolution_scratch(int threads, const of_tensor *out, const of_tensor *input,
-                                   const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                                   of_ints padding, of_ints dilation, bool transposed,
-                                   int64_t groups) {
-    conv_shape shape;
-    if (!out->shape[0]) return 0;
-    conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
-    if (transposed) {
-        conv_transposed job;
-        conv_plan_transposed(&job, &shape, threads);
-        return gemm_scratch_bytes(threads, job.threads, job.per_worker);
-    }
+static int64_t conv_plain_scratch(int threads, const conv_shape *shape) {
 #if GEMM_TUNED_FLOAT32
     window3_job window3;
-    if (window3_plan(&window3, &shape, threads))
+    if (window3_plan(&window3, shape, threads))
         return gemm_scratch_bytes(threads, window3.threads, window3.per_worker);
 #endif
     depthwise_job depthwise;
-    if (depthwise_plan(&depthwise, &shape, threads))
+    if (depthwise_plan(&depthwise, shape, threads))
         return gemm_scratch_bytes(threads, depthwise.threads, depthwise.per_worker);
-    const gemm_plan plan = conv_plan_forward(&shape, threads);
+    const gemm_plan plan = conv_plan_forward(shape, threads);
     return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
 }
 
-static void convolution_run(const of_context *context, const of_tensor *out, const of_tensor *input,
-                            const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                            of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
-    conv_shape shape;
-    if (!out->shape[0]) return;
-    conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
-    if (transposed) {
-        conv_run_transposed(context, &shape);
-        return;
-    }
+static void conv_run_plain(const of_context *context, const conv_shape *shape) {
 #if GEMM_TUNED_FLOAT32
     window3_job window3;
-    if (window3_plan(&window3, &shape, context->threads)) {
+    if (window3_plan(&window3, shape, context->threads)) {
         window3_run(context, &window3);
         return;
     }
 #endif
     depthwise_job depthwise;
-    if (depthwise_plan(&depthwise, &shape, context->threads)) depthwise_run(context, &depthwise);
-    else conv_run_forward(context, &shape);
+    if (depthwise_plan(&depthwise, shape, context->threads)) depthwise_run(context, &depthwise);
+    else conv_run_forward(context, shape);
+}
+
+/* A transposed depthwise convolution of stride 1 is a plain one with mirrored weights, provided
+ * that they are finite: the plain one multiplies them by its padding. */
+GEMM_OUTLINE bool conv_mirror(conv_shape *plain, of_tensor *weight, const conv_shape *shape) {
+    conv_axis *axes[] = {&plain->x, &plain->y, &plain->z};
+    if (!GEMM_TUNED_FLOAT32 || shape->inputs > 1 || shape->outputs > 1) return false;
+    *plain = *shape;
+    for (int i = 0; i < 3; i++) {
+        conv_axis *axis = axes[i];
+        if (axis->stride > 1 || axis->dilation > 1 || axis->padding >= axis->taps ||
+            axis->out != axis->in + axis->taps - 1 - 2 * axis->padding)
+            return false;
+        axis->padding = axis->taps - 1 - axis->padding;
+    }
+    *weight = *shape->weight;
+    plain->weight = weight;
+    return true;
+}
+
+/* Turns the weights round, and says whether they are finite. */
+static bool conv_mirror_weights(of_tensor *weight, const conv_shape *shape) {
+    const gemm_left rows = conv_weight_rows(shape);
+    of_real taps[64], zero = 0;
+    for (int64_t group = 0; group < shape->groups; group++) {
+        for (int64_t done = 0; done < shape->taps; done += 64) {
+            const int64_t count = of_min(64, shape->taps - done);
+            gemm_pack_row(taps, &rows, group * rows.row_stride, (gemm_span){done, count});
+            for (int64_t i = 0; i < count; i++) zero = gemm_add(zero, gemm_mul(taps[i], 0));
+        }
+    }
+    for (int64_t d = 2; d < weight->rank; d++) {
+        if (weight->shape[d] == 1) continue;
+        weight->data = of_address(weight, (weight->shape[d] - 1) * weight->strides[d]);
+        weight->strides[d] = -weight->strides[d];
+    }
+    return zero == 0;
+}
+
+/* Bytes of scratch for `convolution_run`. Reads no data, so it allows for every path that the data
+ * may choose. */
+static int64_t convolution_scratch(int threads, const of_tensor *out, const of_tensor *input,
+                                   const of_tensor *weight, const of_tensor *bias, of_ints stride,
+                                   of_ints padding, of_ints dilation, bool transposed,
+                                   int64_t groups) {
+    conv_shape shape, plain;
+    of_tensor mirrored;
+    conv_transposed job;
+    int64_t bytes = 0;
+    if (!out->shape[0]) return 0;
+    conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
+#if GEMM_TUNED_FLOAT32
+    winograd_job winograd;
+    if (winograd_plan(&winograd, &shape, transposed, threads))
+        bytes = gemm_scratch_bytes(threads, winograd.threads, winograd.per_worker);
+#endif
+    if (!transposed) return of_max(bytes, conv_plain_scratch(threads, &shape));
+    if (conv_mirror(&plain, &mirrored, &shape)) bytes = conv_plain_scratch(threads, &plain);
+    conv_plan_transposed(&job, &shape, threads);
+    return of_max(bytes, gemm_scratch_bytes(threads, job.threads, job.per_worker));
+}
+
+static void convolution_run(const of_context *context, const of_tensor *out, const of_tensor *input,
+                            const of_tensor *weight, const of_tensor *bias, of_ints stride,
+                            of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
+    conv_shape shape, plain;
+    of_tensor mirrored;
+    if (!out->shape[0]) return;
+    conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
+#if GEMM_TUNED_FLOAT32
+    winograd_job winograd;
+    if (winograd_plan(&winograd, &shape, transposed, context->threads) &&
+        winograd_run(context, &winograd))
+        return;
+#endif
+    if (!transposed) conv_run_plain(context, &shape);
+    else if (conv_mirror(&plain, &mirrored, &shape) && conv_mirror_weights(&mirrored, &shape))
+        conv_run_plain(context, &plain);
+    else conv_run_transposed(context, &shape);
 }
 
 #endif

@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "convolution_backward_weight.h"
 #include "pieces.h"
+#include "shares.h"
 
 typedef struct {
     const of_tensor *grad_bias;
@@ -13,8 +14,8 @@ typedef struct {
     int64_t length;
 } conv_bias_job;
 
-static void conv_sum_channels(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void conv_sum_channels(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const conv_bias_job *job = closure;
     of_real terms[PIECE];
     for (int64_t channel = first; channel < end; channel++) {
@@ -74,7 +75,7 @@ static void convolution_backward_run(const of_context *context, const of_tensor 
     }
     const conv_bias_job job = {grad_bias, conv_channel_rows(grad_output),
                                of_numel(grad_output) / grad_output->shape[1]};
-    piece_run(context, conv_sum_channels, &job, of_numel(grad_bias), job.length);
+    of_share(context, of_numel(grad_bias), (double)job.length, conv_sum_channels, &job);
 }
 
 #endif

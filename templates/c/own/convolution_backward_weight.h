@@ -6,6 +6,7 @@
 
 #include "convolution_forward.h"
 #include "pieces.h"
+#include "shares.h"
 
 enum { CONV_DOTS_TOGETHER = 32 };
 
@@ -23,12 +24,19 @@ OF_INLINE void conv_copy_run(of_real *to, const of_tensor *input, int64_t offset
         return;
     }
     const of_real *from = (const of_real *)input->data + offset;
-    if (stride != 1 || count < OF_LANES) {
-        for (int64_t i = 0; i < count; i++) to[i] = from[i * stride];
+    if (stride == 1) {
+        gemm_copy(to, from, count);
         return;
     }
-    for (int64_t i = 0; i < count - OF_LANES; i += OF_LANES) v_store(to + i, v_load(from + i));
-    v_store(to + count - OF_LANES, v_load(from + count - OF_LANES));
+    int64_t i = 0;
+#if GEMM_TUNED_FLOAT32
+    /* A load takes in the element after its last, so the run's last is left to the next loop. */
+    for (; stride == 2 && count > OF_LANES && i < count - 1; i = of_min(i + OF_LANES, count - 1)) {
+        const int64_t at = of_min(i, count - 1 - OF_LANES);
+        v_store(to + at, gemm_load_every_other(from + 2 * at));
+    }
+#endif
+    for (; i < count; i++) to[i] = from[i * stride];
 }
 
 /* What one weight, number `column` of its row, meets in a span of the windows of all images. */
@@ -43,19 +51,34 @@ GEMM_OUTLINE void conv_read_column(of_real *to, const conv_shape *shape, int64_t
     conv_point at = conv_unravel(windows.first % shape->positions, y->out, x->out);
     int64_t image = windows.first / shape->positions;
     offset += column / shape->taps * strides[1];
+    const gemm_range down = conv_inside(start.y, y->stride, y->out, y->in);
+    const int64_t step = conv_window_stride(x), row_step = conv_window_stride(y);
+    /* If rows are as far apart as in the output, they are copied as one and then cut apart. */
+    const bool joined = row_step == x->out * step;
     gemm_clear(to, windows.count);
     for (int64_t done = 0, count; done < windows.count; done += count) {
-        const int64_t in_z = start.z + at.z * z->stride, in_y = start.y + at.y * y->stride;
-        count = of_min(x->out - at.x, windows.count - done);
-        const gemm_range inside = conv_clip(across, at.x, count);
-        if (inside.low < inside.high && in_z >= 0 && in_z < z->in && in_y >= 0 && in_y < y->in)
-            conv_copy_run(to + done + inside.low, shape->input,
-                          offset + image * strides[0] + in_z * z->input_stride +
-                              in_y * y->input_stride +
-                              (start.x + (at.x + inside.low) * x->stride) * x->input_stride,
-                          conv_window_stride(x), inside.high - inside.low);
-        at.x = 0;
-        if (++at.y == y->out) at = (conv_point){at.z + 1, 0, 0};
+        const int64_t in_z = start.z + at.z * z->stride, first = at.y * x->out + at.x;
+        count = of_min(y->out * x->out - first, windows.count - done);
+        if (in_z >= 0 && in_z < z->in && across.low < across.high && down.low < down.high) {
+            const int64_t corner = offset + image * strides[0] + in_z * z->input_stride +
+                                   (start.y + down.low * y->stride) * y->input_stride +
+                                   (start.x + across.low * x->stride) * x->input_stride;
+            const int64_t top = of_max(at.y, down.low), end = first + count;
+            const int64_t bottom = of_min((end - 1) / x->out + 1, down.high);
+            const int64_t rows = joined ? bottom - top : 1;
+            for (int64_t row = top; row < bottom; row += rows) {
+                const int64_t left = row * x->out + across.low, low = of_max(left, first);
+                const int64_t high = of_min((row + rows - 1) * x->out + across.high, end);
+                if (low < high)
+                    conv_copy_run(to + (done + low - first), shape->input,
+                                  corner + (row - down.low) * row_step + (low - left) * step, step,
+                                  high - low);
+            }
+            for (int64_t gap = across.high; joined && gap < x->out + across.low; gap++)
+                for (int64_t i = (top - 1) * x->out + gap; i < end; i += x->out)
+                    if (i >= first) to[done + i - first] = 0;
+        }
+        at = (conv_point){at.z + 1, 0, 0};
         if (at.z == z->out) at.z = 0, image++;
     }
 }
@@ -76,8 +99,8 @@ static void conv_unfold_columns(const gemm_job *job, of_real *panels, int64_t of
 }
 
 /* With one output in a group, as in a depthwise convolution, packing would not pay. */
-static void conv_weight_dots(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void conv_weight_dots(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const conv_shape *shape = closure;
     const gemm_left rows = conv_channel_rows(shape->out);
     const int64_t length = shape->images * shape->positions, width = shape->inputs * shape->taps;
@@ -89,16 +112,19 @@ static void conv_weight_dots(const void *closure, int64_t first, int64_t end, in
         piece_total totals[CONV_DOTS_TOGETHER] = {0};
         for (int64_t done = 0; done < length; done += PIECE) {
             const gemm_span windows = {done, of_min(PIECE, length - done)};
-            gemm_clear(left + windows.count, -windows.count & (OF_LANES - 1));
-            gemm_clear(right + windows.count, -windows.count & (OF_LANES - 1));
+            gemm_clear(left + windows.count, -windows.count & (4 * OF_LANES - 1));
+            gemm_clear(right + windows.count, -windows.count & (4 * OF_LANES - 1));
             gemm_pack_row(left, &rows, group * rows.row_stride, windows);
             for (int64_t j = 0; j < columns; j++) {
                 conv_read_column(right, shape, group * shape->inputs * shape->input->strides[1],
                                  column + j, windows);
-                of_vec sums = v_splat(0);
-                for (int64_t i = 0; i < windows.count; i += OF_LANES)
-                    sums = gemm_fma(v_load(left + i), v_load(right + i), sums);
-                totals[j] = piece_add(totals[j], gemm_sum_lanes(sums));
+                of_vec sums[4] = {v_splat(0), v_splat(0), v_splat(0), v_splat(0)};
+                for (int64_t i = 0; i < windows.count; i += 4 * OF_LANES) {
+                    GEMM_UNROLL for (int v = 0; v < 4; v++) sums[v] = gemm_fma(
+                        v_load(left + i + v * OF_LANES), v_load(right + i + v * OF_LANES), sums[v]);
+                }
+                const of_vec sum = v_add(v_add(sums[0], sums[1]), v_add(sums[2], sums[3]));
+                totals[j] = piece_add(totals[j], gemm_sum_lanes(sum));
             }
         }
         for (int64_t j = 0; j < columns; j++) left[j] = (of_real)totals[j];
@@ -108,7 +134,7 @@ static void conv_weight_dots(const void *closure, int64_t first, int64_t end, in
 
 static inline gemm_plan conv_plan_weight(const conv_shape *shape, int threads) {
     return gemm_plan_blocks(threads, shape->weight->dtype, shape->groups, shape->outputs,
-                            shape->inputs * shape->taps, shape->images * shape->positions);
+                            shape->inputs * shape->taps, shape->images * shape->positions, false);
 }
 
 static int64_t conv_weight_scratch(int threads, const conv_shape *shape) {
@@ -120,8 +146,10 @@ static int64_t conv_weight_scratch(int threads, const conv_shape *shape) {
 static void conv_run_weight(const of_context *context, const conv_shape *shape) {
     if (shape->outputs == 1) {
         const int64_t parts = of_ceil_div(shape->inputs * shape->taps, CONV_DOTS_TOGETHER);
-        piece_run(context, conv_weight_dots, shape, shape->groups * parts,
-                  shape->images * shape->positions * of_min(shape->taps, CONV_DOTS_TOGETHER));
+        const int64_t length = shape->images * shape->positions;
+        of_share(context, shape->groups * parts,
+                 (double)length * (double)of_min(shape->taps, CONV_DOTS_TOGETHER), conv_weight_dots,
+                 shape);
         return;
     }
     gemm_job job = {

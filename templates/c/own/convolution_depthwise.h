@@ -18,9 +18,9 @@ enum {
 
 typedef struct {
     const conv_shape *shape;
-    int64_t height, width;      /* of a tile of outputs */
-    int64_t block_rows;         /* that are summed together */
-    int64_t pitch, rows;        /* the stage is [z taps, rows, x stride, pitch] */
+    int64_t height, width; /* of a tile of outputs */
+    int64_t block_rows;    /* that are summed together */
+    int64_t pitch, rows;   /* the stage is [z taps, rows, x stride, pitch] */
     int64_t y_parts, x_parts, tiles, threads, tasks;
     int64_t sums_at, weights_at, per_worker;
     gemm_source input;
@@ -71,8 +71,8 @@ static void depthwise_stage(const depthwise_job *job, of_real *stage, int64_t ch
     const conv_axis *z = &job->shape->z, *y = &job->shape->y, *x = &job->shape->x;
     const int64_t row_pitch = x->stride * job->pitch, top = rows.first * y->stride - y->padding;
     const gemm_range down = conv_inside(top, 1, job->rows, y->in);
-    const gemm_runs runs = {&job->input, conv_window_stride(x), down.high - down.low,
-                            y->input_stride, row_pitch, 1};
+    const gemm_runs runs = {
+        &job->input, conv_window_stride(x), down.high - down.low, y->input_stride, row_pitch, 1};
     for (int64_t tap = 0; runs.repeats && tap < z->taps; tap++) {
         const int64_t in_z = conv_tap_start(z, tap) + out_z * z->stride;
         if (in_z < 0 || in_z >= z->in) continue;
@@ -135,8 +135,8 @@ GEMM_OUTLINE void depthwise_sum(const depthwise_taps *taps, const of_real *weigh
     for (int64_t t = taps->pairs; t < taps->count; t++) {
         const of_real *input = from + taps->offsets[t];
         const of_vec weight = v_splat(weights[taps->indices[t]]);
-        GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++)
-            sums[i] = gemm_fma(weight, v_load(input + i * from_step), sums[i]);
+        GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) sums[i] =
+            gemm_fma(weight, v_load(input + i * from_step), sums[i]);
     }
     GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) v_store(to + i * to_step, sums[i]);
 }

@@ -224,7 +224,8 @@ static void window3_task(void *closure, int64_t task, int worker) {
         };
         window3_find_input(job, &chunk,
                            place.image * strides[0] + channel / shape->outputs * strides[1] +
-                               (top + rows.low) * y->input_stride, stage);
+                               (top + rows.low) * y->input_stride,
+                           stage);
         if (shape->bias) gemm_read_bias(biases, shape->bias, channel, chunk.planes);
         for (int64_t c = 0; !dense_weights && c < chunk.planes; c++)
             gemm_pack_row(weights + 9 * c, &job->weights, (channel + c) * job->weights.row_stride,

@@ -18,8 +18,12 @@ static void conv_unfold(const gemm_job *job, of_real *panels, int64_t offset, ge
     const conv_axis *z = &shape->z, *y = &shape->y, *x = &shape->x;
     const int64_t taps = shape->taps, channel_stride = job->right_row_stride;
     const conv_point corner = conv_unravel(columns.first, y->out, x->out);
-    gemm_runs runs = {&job->right, conv_window_stride(x), 0, channel_stride,
-                      of_min(taps, depth.count) * GEMM_COLUMNS, depth.count};
+    gemm_runs runs = {&job->right,
+                      conv_window_stride(x),
+                      0,
+                      channel_stride,
+                      of_min(taps, depth.count) * GEMM_COLUMNS,
+                      depth.count};
     for (int64_t row = 0; row < of_min(taps, depth.count); row++) {
         const int64_t channel = offset + (depth.first + row) / taps * channel_stride;
         const conv_point tap = conv_unravel((depth.first + row) % taps, y->taps, x->taps);
@@ -56,7 +60,9 @@ static inline bool conv_is_pointwise(const conv_shape *shape) {
 
 static inline gemm_plan conv_plan_forward(const conv_shape *shape, int threads) {
     return gemm_plan_blocks(threads, shape->out->dtype, shape->images * shape->groups,
-                            shape->outputs, shape->positions, shape->inputs * shape->taps);
+                            shape->outputs, shape->positions, shape->inputs * shape->taps,
+                            conv_is_pointwise(shape) && shape->input->dtype == OF_COMPUTE &&
+                                shape->x.input_stride == 1);
 }
 
 static void conv_run_forward(const of_context *context, const conv_shape *shape) {

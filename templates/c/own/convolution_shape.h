@@ -30,8 +30,8 @@ GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const o
     shape->outputs = out->shape[1] / groups;
     shape->x = shape->y = shape->z = (conv_axis){1, 1, 1, 1, 0, 1, 0};
     for (int64_t d = input->rank - 1; d >= 2; d--) {
-        conv_axis axis = {input->shape[d],      out->shape[d],        weight->shape[d],
-                          stride.items[d - 2],  padding.items[d - 2], dilation.items[d - 2],
+        conv_axis axis = {input->shape[d],     out->shape[d],        weight->shape[d],
+                          stride.items[d - 2], padding.items[d - 2], dilation.items[d - 2],
                           input->strides[d]};
         if ((transposed ? axis.in : axis.out) == 1) axis.stride = 1;
         if (axis.taps == 1) axis.dilation = 1;

@@ -46,10 +46,12 @@ GEMM_OUTLINE bool gemm_as_vector(gemv_job *job, int threads, const of_tensor *c,
     return true;
 }
 
-static inline gemm_plan gemm_as_blocks(int threads, const of_tensor *c, const of_tensor *a) {
+static inline gemm_plan gemm_as_blocks(int threads, const of_tensor *c, const of_tensor *a,
+                                       const of_tensor *b) {
     const gemm_axes shape = gemm_shape(c);
     return gemm_plan_blocks(threads, c->dtype, shape.batch, shape.row, shape.column,
-                            gemm_shape(a).column);
+                            gemm_shape(a).column,
+                            b->dtype == OF_COMPUTE && gemm_strides(b).column == 1);
 }
 
 static inline bool gemm_is_empty(const of_tensor *c) {
@@ -64,7 +66,7 @@ static inline int64_t of_gemm_scratch(int threads, const of_tensor *c, const of_
     if (gemm_is_empty(c) || !gemm_shape(a).column) return 0;
     if (gemm_as_vector(&vector, threads, c, a, b))
         return gemm_scratch_bytes(threads, vector.threads, vector.per_worker);
-    const gemm_plan plan = gemm_as_blocks(threads, c, a);
+    const gemm_plan plan = gemm_as_blocks(threads, c, a, b);
     return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
 }
 
@@ -83,7 +85,7 @@ static inline void of_gemm(const of_context *context, const of_tensor *c, const 
     }
     const gemm_axes left = gemm_strides(a), right = gemm_strides(b);
     gemm_job job = {
-        .plan = gemm_as_blocks(context->threads, c, a),
+        .plan = gemm_as_blocks(context->threads, c, a, b),
         .c = c,
         .groups = gemm_shape(c).batch,
         .left = gemm_left_of(a, left.row, gemm_shape(a).column, left.column),

@@ -3,13 +3,15 @@
 #ifndef OF_GEMM_BLOCKS_H
 #define OF_GEMM_BLOCKS_H
 
-#include "gemm_pack.h"
+#include "gemm_strips.h"
 
 enum {
     GEMM_MAX_DEPTH = 384,               /* a strip stays in L1, and long sums are blocked */
     GEMM_BLOCK_BYTES = 224 * 1024,      /* the packed panels stay in L2 */
+    GEMM_PAIRED_BYTES = 144 * 1024,     /* the same, when there are two sets of them */
+    GEMM_DISTANT_BYTES = 2048 * 1024,   /* a right operand this large is slow to reach */
+    GEMM_MIN_ROWS_AHEAD = 27,           /* four tall strips can pack the next block */
     GEMM_MAX_STAGED_ROWS = 192,         /* of float32 sums that wait to be rounded to 16 bits */
-    GEMM_MAX_DOTS = OF_LANES / 2,       /* columns past the last whole vector that become dots */
     GEMM_THREAD_WORK = 12000 * OF_LANES /* multiply-adds that pay for another thread */
 };
 
@@ -36,106 +38,27 @@ static inline void gemm_dispatch(const of_context *context, int64_t threads, of_
     of_parallel(&limited, task, closure, count);
 }
 
-/* Packed columns of the right operand, and the rows that meet them. */
-typedef struct {
-    const gemm_left *left;
-    int64_t left_offset, rows;
-    const of_tensor *bias; /* one per row, or NULL */
-    int64_t first_bias;
-    gemm_span depth;
-    of_real *panels;
-    int64_t columns;
-    of_real *spare; /* gemm_spare_count elements */
-    gemm_unpacked unpacked; /* if set, the first strip packs the whole panels */
-} gemm_block;
-
-static inline int64_t gemm_spare_count(int64_t depth) {
-    return (GEMM_ROWS + GEMM_MAX_DOTS) * gemm_aligned(depth);
-}
-
-static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t row) {
-    const gemm_left *left = block->left;
-    const of_tensor *bias = block->bias;
-    const int64_t remaining = block->rows - row;
-    const bool in_place = gemm_is_in_place(left);
-    const of_real *first = block->spare;
-    int64_t offset = block->left_offset + row * left->row_stride;
-    int64_t stride = gemm_aligned(block->depth.count);
-    strip->rows = remaining > GEMM_ROWS && remaining <= 2 * GEMM_SHORT_ROWS
-                      ? GEMM_SHORT_ROWS
-                      : of_min(remaining, GEMM_ROWS);
-    if (in_place) {
-        first = gemm_reals(&left->source) + offset + block->depth.first;
-        stride = left->row_stride;
-    }
-    for (int64_t r = 0; !in_place && r < strip->rows; r++)
-        gemm_pack_row(block->spare + r * stride, left, offset + r * left->row_stride, block->depth);
-    for (int64_t r = 0; r < GEMM_ROWS; r++)
-        strip->a[r] = first + (r < strip->rows ? r * stride : 0);
-    if (bias) gemm_read_bias(strip->bias, bias, block->first_bias + row, strip->rows);
-}
-
-/* The last panel, when its last vector is partial, goes through a tile on the stack. */
-static void gemm_run_ragged(const gemm_strip *strip, of_real *panel, int64_t columns,
-                            const gemm_target *target) {
-    of_real tile[GEMM_ROWS * GEMM_COLUMNS];
-    gemm_run_tiles(strip, panel, 1, of_ceil_div(columns, OF_LANES),
-                   &(gemm_target){tile, GEMM_COLUMNS, false});
-    for (int64_t r = 0; r < strip->rows; r++) {
-        const of_real *sums = tile + r * GEMM_COLUMNS;
-        of_real *c = target->c + r * target->row_stride;
-        if (!target->accumulate) memcpy(c, sums, (size_t)columns * sizeof *c);
-        else for (int64_t j = 0; j < columns; j++) c[j] = gemm_add(sums[j], c[j]);
-    }
-}
-
-GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
-    const int64_t depth = block->depth.count, pitch = gemm_aligned(depth);
-    /* A few odd columns, as in a 7x7 or 14x14 image, would waste most of a vector. */
-    int64_t dots = block->columns % OF_LANES;
-    if (dots > GEMM_MAX_DOTS || depth < 16 * dots || depth < OF_LANES) dots = 0;
-    const int64_t tiled = block->columns - dots, rest = tiled % GEMM_COLUMNS, whole = tiled - rest;
-    of_real *dot_columns = block->spare + GEMM_ROWS * pitch, *c = target.c;
-    for (int64_t j = 0; j < dots; j++) {
-        const of_real *column = gemm_column(block->panels, depth, tiled + j);
-        for (int64_t k = 0; k < depth; k++) dot_columns[j * pitch + k] = column[k * GEMM_COLUMNS];
-    }
-    gemm_strip strip = {.depth = depth};
-    for (int64_t row = 0; row < block->rows; row += strip.rows) {
-        gemm_take_strip(&strip, block, row);
-        target.c = c + row * target.row_stride;
-        if (GEMM_TUNED_FLOAT32 && row == 0 && block->unpacked.corner)
-            gemm_run_packing_tiles(&strip, block->panels, whole / GEMM_COLUMNS, &target,
-                                   block->unpacked);
-        else if (whole)
-            gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
-        target.c += whole;
-        of_real *last = block->panels + whole * depth;
-        if (rest % OF_LANES) gemm_run_ragged(&strip, last, rest, &target);
-        else if (rest) gemm_run_tiles(&strip, last, 1, rest / OF_LANES, &target);
-        target.c += rest;
-        for (int64_t j = 0; j < dots; j++, target.c++)
-            gemm_run_dots(&strip, dot_columns + j * pitch, &target);
-    }
-}
-
 typedef struct {
     int64_t batches, m, n, k;
     int64_t threads, tasks, row_parts, column_parts;
-    int64_t depth;                           /* of every block but the last */
-    int64_t spare_at, staged_at, per_worker; /* a worker's scratch, in elements */
+    int64_t depth;    /* of every block but the last */
+    bool looks_ahead; /* there are two sets of panels, one in use and one being packed */
+    int64_t second_at, spare_at, staged_at, per_worker; /* a worker's scratch, in elements */
 } gemm_plan;
 
-/* No size may be zero. */
+/* No size may be zero. `dense_rows` is whether the right operand has them, of OF_COMPUTE. */
 GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t batches, int64_t m,
-                                        int64_t n, int64_t k) {
+                                        int64_t n, int64_t k, bool dense_rows) {
     gemm_plan plan = {.batches = batches, .m = m, .n = n, .k = k};
     const bool staged = result != OF_COMPUTE;
     const int64_t panels = of_ceil_div(n, GEMM_COLUMNS);
     plan.threads = gemm_useful_threads(threads, (double)batches * (double)(m + GEMM_ROWS) *
                                                     (double)(n + OF_LANES) * (double)(k + 8));
+    plan.looks_ahead = GEMM_TUNED_FLOAT32 && dense_rows && m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
+                       (double)n * (double)k * OF_REAL_BYTES >= GEMM_DISTANT_BYTES;
     plan.depth = of_min(k, gemm_aligned(of_ceil_div(k, of_ceil_div(k, GEMM_MAX_DEPTH))));
-    int64_t widest = of_min(GEMM_MAX_COLUMNS, GEMM_BLOCK_BYTES / OF_REAL_BYTES / plan.depth);
+    const int64_t bytes = plan.looks_ahead ? GEMM_PAIRED_BYTES : GEMM_BLOCK_BYTES;
+    const int64_t widest = of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / plan.depth);
     plan.column_parts = of_ceil_div(panels, of_max(1, widest / GEMM_COLUMNS));
     plan.row_parts = staged ? of_ceil_div(m, GEMM_MAX_STAGED_ROWS) : 1;
 
@@ -150,10 +73,11 @@ GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t ba
         else break;
         blocks = batches * plan.row_parts * plan.column_parts;
     }
-    plan.tasks = of_min(blocks, plan.threads == 1 ? 1 : 32 * plan.threads);
+    plan.tasks = of_min(blocks, plan.threads == 1 ? 1 : (plan.looks_ahead ? 4 : 32) * plan.threads);
 
     int64_t columns = of_ceil_div(panels, plan.column_parts) * GEMM_COLUMNS;
-    plan.spare_at = gemm_aligned(columns * plan.depth);
+    plan.second_at = plan.looks_ahead ? gemm_aligned(columns * plan.depth) : 0;
+    plan.spare_at = plan.second_at + gemm_aligned(columns * plan.depth);
     plan.staged_at = plan.spare_at + gemm_spare_count(plan.depth);
     plan.per_worker =
         plan.staged_at + (staged ? gemm_aligned((m / plan.row_parts + 4) * columns) : 0);
@@ -181,47 +105,87 @@ typedef struct gemm_job {
     of_real *scratch;
 } gemm_job;
 
-static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, gemm_span columns,
-                          of_real *scratch) {
+/* A rectangle of one product's result. */
+typedef struct {
+    int64_t batch, group;
+    gemm_span rows, columns;
+    int64_t right; /* the offset of its right operand */
+} gemm_part;
+
+GEMM_OUTLINE gemm_part gemm_part_at(const gemm_job *job, int64_t index) {
     const gemm_plan *plan = &job->plan;
-    const int64_t group = batch % job->groups;
-    const int64_t right =
-        batch / job->groups * job->right_image_stride + group * job->right_group_stride;
-    const int64_t corner = (batch * plan->m + rows.first) * plan->n + columns.first;
+    const int64_t batch = index / plan->column_parts / plan->row_parts, group = batch % job->groups;
+    return (gemm_part){
+        batch, group,
+        gemm_share(plan->m, 2, plan->row_parts, index / plan->column_parts % plan->row_parts),
+        gemm_share(plan->n, GEMM_COLUMNS, plan->column_parts, index % plan->column_parts),
+        batch / job->groups * job->right_image_stride + group * job->right_group_stride};
+}
+
+static inline int64_t gemm_right_offset(const gemm_job *job, const gemm_part *part, int64_t k) {
+    return part->right + k * job->right_row_stride + part->columns.first * job->right_column_stride;
+}
+
+/* Packs what the last block has not packed of this one, or leaves that to the first strip. */
+static void gemm_prepare_block(const gemm_job *job, const gemm_part *part, gemm_block *block) {
+    if (job->unfold) {
+        job->unfold(job, block->panels, part->right, block->depth, part->columns);
+        return;
+    }
+    const int64_t at = gemm_right_offset(job, part, block->depth.first);
+    int64_t done = block->next.panels * GEMM_COLUMNS;
+    block->unpacked.corner = NULL;
+    if (done) {
+        block->panels = block->next.to;
+    } else if (GEMM_TUNED_FLOAT32 && job->right.dtype == OF_COMPUTE &&
+               job->right_column_stride == 1) {
+        block->unpacked = (gemm_unpacked){gemm_reals(&job->right) + at, job->right_row_stride};
+        done = block->columns - block->columns % GEMM_COLUMNS;
+    }
+    if (done < block->columns)
+        gemm_pack_matrix(block->panels + done * block->depth.count, &job->right, at + done,
+                         job->right_row_stride, job->right_column_stride, block->depth.count,
+                         block->columns - done);
+    block->next = (gemm_errand){0};
+}
+
+/* Has `block` pack the rows from `k` on of `part`, if it has the time. */
+static void gemm_assign_errand(const gemm_job *job, const gemm_part *part, int64_t k,
+                               gemm_block *block, of_real *scratch) {
+    const int64_t rows = of_min(job->plan.depth, job->plan.k - k);
+    block->next = (gemm_errand){
+        {gemm_reals(&job->right) + gemm_right_offset(job, part, k), job->right_row_stride},
+        block->panels == scratch ? scratch + job->plan.second_at : scratch,
+        rows,
+        of_min(block->columns, part->columns.count) / GEMM_COLUMNS,
+        rows * GEMM_COLUMNS};
+    if (block->rows < GEMM_MIN_ROWS_AHEAD || 4 * gemm_errand_rows(block) > block->depth.count)
+        block->next = (gemm_errand){0};
+}
+
+/* `block` carries over from the part before. `following` may be NULL. */
+static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm_part *following,
+                          gemm_block *block, of_real *scratch) {
+    const gemm_plan *plan = &job->plan;
+    const gemm_span rows = part->rows, columns = part->columns;
+    const int64_t corner = (part->batch * plan->m + rows.first) * plan->n + columns.first;
     const bool staged = job->c->dtype != OF_COMPUTE;
     gemm_target target = {scratch + plan->staged_at, columns.count, false};
     if (!staged) target = (gemm_target){(of_real *)job->c->data + corner, plan->n, false};
-    gemm_block block = {
-        .left = &job->left,
-        .left_offset = group * job->left_group_stride + rows.first * job->left.row_stride,
-        .rows = rows.count,
-        .bias = job->bias,
-        .first_bias = group * plan->m + rows.first,
-        .panels = scratch,
-        .columns = columns.count,
-        .spare = scratch + plan->spare_at,
-    };
+    block->left_offset = part->group * job->left_group_stride + rows.first * job->left.row_stride;
+    block->rows = rows.count;
+    block->columns = columns.count;
+    block->bias = job->bias;
+    block->first_bias = part->group * plan->m + rows.first;
     for (int64_t k = 0; k < plan->k; k += plan->depth) {
-        block.depth = (gemm_span){k, of_min(plan->depth, plan->k - k)};
-        if (job->unfold) {
-            job->unfold(job, scratch, right, block.depth, columns);
-        } else {
-            int64_t at =
-                right + k * job->right_row_stride + columns.first * job->right_column_stride;
-            int64_t deferred = 0;
-            if (GEMM_TUNED_FLOAT32 && job->right.dtype == OF_COMPUTE &&
-                job->right_column_stride == 1) {
-                block.unpacked =
-                    (gemm_unpacked){gemm_reals(&job->right) + at, job->right_row_stride};
-                deferred = columns.count - columns.count % GEMM_COLUMNS;
-            }
-            if (deferred < columns.count)
-                gemm_pack_matrix(scratch + deferred * block.depth.count, &job->right, at + deferred,
-                                 job->right_row_stride, job->right_column_stride, block.depth.count,
-                                 columns.count - deferred);
-        }
-        gemm_run_block(&block, target);
-        block.bias = NULL;
+        const bool is_last = k + plan->depth >= plan->k;
+        block->depth = (gemm_span){k, of_min(plan->depth, plan->k - k)};
+        gemm_prepare_block(job, part, block);
+        if (GEMM_TUNED_FLOAT32 && plan->looks_ahead && (following || !is_last))
+            gemm_assign_errand(job, is_last ? following : part, is_last ? 0 : k + plan->depth,
+                               block, scratch);
+        gemm_run_block(block, target);
+        block->bias = NULL;
         target.accumulate = true;
     }
     for (int64_t r = 0; staged && r < rows.count; r++)
@@ -231,14 +195,18 @@ static void gemm_run_part(const gemm_job *job, int64_t batch, gemm_span rows, ge
 static void gemm_run_task(void *closure, int64_t task, int worker) {
     const gemm_job *job = closure;
     const gemm_plan *plan = &job->plan;
-    const int64_t parts = plan->row_parts * plan->column_parts;
-    const gemm_span blocks = gemm_share(plan->batches * parts, 1, plan->tasks, task);
-    for (int64_t i = blocks.first; i < blocks.first + blocks.count; i++) {
-        int64_t part = i % parts;
-        gemm_run_part(
-            job, i / parts, gemm_share(plan->m, 2, plan->row_parts, part / plan->column_parts),
-            gemm_share(plan->n, GEMM_COLUMNS, plan->column_parts, part % plan->column_parts),
-            job->scratch + worker * plan->per_worker);
+    const gemm_span parts =
+        gemm_share(plan->batches * plan->row_parts * plan->column_parts, 1, plan->tasks, task);
+    of_real *scratch = job->scratch + worker * plan->per_worker;
+    gemm_block block = {.left = &job->left,
+                        .panels = scratch,
+                        .spare = scratch + plan->spare_at,
+                        .looks_ahead = plan->looks_ahead};
+    gemm_part following = gemm_part_at(job, parts.first);
+    for (int64_t i = 1; i <= parts.count; i++) {
+        const gemm_part part = following;
+        if (i < parts.count) following = gemm_part_at(job, parts.first + i);
+        gemm_run_part(job, &part, i < parts.count ? &following : NULL, &block, scratch);
     }
 }
 

@@ -3,7 +3,7 @@
 #define OF_GEMM_PACK_H
 
 #include "convert.h"
-#include "gemm_tile.h"
+#include "gemm_shuffle.h"
 
 typedef struct {
     int64_t first, count;
@@ -50,37 +50,24 @@ static inline void gemm_clear(of_real *to, int64_t count) {
     memset(to, 0, (size_t)count * sizeof(of_real));
 }
 
+/* For short runs, where calling memcpy would cost more than the copy. */
+OF_INLINE void gemm_copy(of_real *to, const of_real *from, int64_t count) {
+    if (count >= OF_LANES) {
+        for (int64_t i = 0; i < count - OF_LANES; i += OF_LANES) v_store(to + i, v_load(from + i));
+        v_store(to + count - OF_LANES, v_load(from + count - OF_LANES));
+        return;
+    }
+    GEMM_UNROLL for (int piece = OF_LANES / 2; piece; piece /= 2) {
+        if (!(count & piece)) continue;
+        memcpy(to, from, (size_t)piece * sizeof *to);
+        to += piece, from += piece;
+    }
+}
+
 /* Rounds a count of elements up, so that what follows them in scratch stays aligned. */
 static inline int64_t gemm_aligned(int64_t count) {
     return (count + GEMM_LINE - 1) & -(int64_t)GEMM_LINE;
 }
-
-#if GEMM_TUNED_FLOAT32
-#if OF_LANES == 4
-#define GEMM_EACH_LANE(f) f(0), f(1), f(2), f(3)
-#elif OF_LANES == 8
-#define GEMM_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
-#else
-#define GEMM_EACH_LANE(f)                           \
-    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), \
-    f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
-#endif
-#define GEMM_SAME(lane) (lane)
-#define GEMM_TWICE(lane) (2 * (lane))
-
-/* Selects the lanes from `low` up to `high`. */
-OF_INLINE of_mask gemm_lane_mask(int64_t low, int64_t high) {
-    const of_mask lanes = {GEMM_EACH_LANE(GEMM_SAME)};
-    return (lanes >= (of_signed)low) & (lanes < (of_signed)high);
-}
-
-OF_INLINE of_vec gemm_masked(of_vec v, of_mask mask) { return (of_vec)((of_mask)v & mask); }
-
-/* Touches 2 * OF_LANES elements. */
-OF_INLINE of_vec gemm_load_every_other(const of_real *from) {
-    return GEMM_SHUFFLE(of_mask, v_load(from), v_load(from + OF_LANES), GEMM_EACH_LANE(GEMM_TWICE));
-}
-#endif
 
 /* The address of a column in the first row of its panel. With one row, panels are a plain array. */
 OF_INLINE of_real *gemm_column(of_real *panels, int64_t depth, int64_t column) {
@@ -163,10 +150,10 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
                 continue;
             }
             const of_mask mask = gemm_lane_mask(first, last);
-#define GEMM_EACH_RUN(value)                           \
-    for (int64_t i = 0; i < repeats; i++) {            \
-        const of_real *run = from + i * from_step;     \
-        v_store(to + i * to_step, value);              \
+#define GEMM_EACH_RUN(value)                       \
+    for (int64_t i = 0; i < repeats; i++) {        \
+        const of_real *run = from + i * from_step; \
+        v_store(to + i * to_step, value);          \
     }
             if (keep) {
                 GEMM_EACH_RUN(v_select(mask, stride == 1 ? v_load(run) : gemm_load_every_other(run),
@@ -185,32 +172,6 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
         else if (!keep) gemm_pack_lanes(runs, to, 0, 0, 0, false);
     }
 }
-
-#if GEMM_TUNED_FLOAT32
-/* Packs four dense columns, `stride` apart, by transposing 4x4 blocks. */
-static void gemm_pack_four_columns(of_real *to, const of_real *from, int64_t stride,
-                                   int64_t depth) {
-    typedef int32_t quad_mask __attribute__((vector_size(16), unused));
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4) {
-        gemm_quad in[4], out[4];
-        GEMM_UNROLL for (int j = 0; j < 4; j++) memcpy(&in[j], from + j * stride + k, sizeof in[j]);
-        GEMM_PREFETCH(from + k, (4 + k / 4 % 4) * stride * OF_REAL_BYTES);
-        gemm_quad low01 = GEMM_SHUFFLE(quad_mask, in[0], in[1], 0, 4, 1, 5);
-        gemm_quad low23 = GEMM_SHUFFLE(quad_mask, in[2], in[3], 0, 4, 1, 5);
-        gemm_quad high01 = GEMM_SHUFFLE(quad_mask, in[0], in[1], 2, 6, 3, 7);
-        gemm_quad high23 = GEMM_SHUFFLE(quad_mask, in[2], in[3], 2, 6, 3, 7);
-        out[0] = GEMM_SHUFFLE(quad_mask, low01, low23, 0, 1, 4, 5);
-        out[1] = GEMM_SHUFFLE(quad_mask, low01, low23, 2, 3, 6, 7);
-        out[2] = GEMM_SHUFFLE(quad_mask, high01, high23, 0, 1, 4, 5);
-        out[3] = GEMM_SHUFFLE(quad_mask, high01, high23, 2, 3, 6, 7);
-        GEMM_UNROLL for (int j = 0; j < 4; j++)
-            memcpy(to + (k + j) * GEMM_COLUMNS, &out[j], sizeof out[j]);
-    }
-    for (; k < depth; k++)
-        for (int j = 0; j < 4; j++) to[k * GEMM_COLUMNS + j] = from[j * stride + k];
-}
-#endif
 
 /* Panels often lie a power of two apart, so one row at a time would write to a single cache set. */
 enum { GEMM_MAX_COLUMNS = 512, GEMM_PACKED_TOGETHER = 8 };
@@ -250,10 +211,10 @@ GEMM_OUTLINE void gemm_pack_matrix(of_real *panels, const gemm_source *source, i
         }
     }
 #if GEMM_TUNED_FLOAT32
-    else if (native && row_stride == 1) {
-        for (; done < columns - columns % OF_LANES; done += 4)
-            gemm_pack_four_columns(gemm_column(panels, depth, done),
-                                   gemm_reals(source) + offset + done * stride, stride, depth);
+    else if (native && row_stride == 1 && depth >= 4) {
+        for (; done + OF_LANES <= columns; done += OF_LANES)
+            gemm_transpose(gemm_column(panels, depth, done), GEMM_COLUMNS,
+                           gemm_reals(source) + offset + done * stride, stride, depth);
     }
 #endif
     if (done < columns)
@@ -289,18 +250,43 @@ static inline bool gemm_is_in_place(const gemm_left *left) {
     return left->source.dtype == OF_COMPUTE && left->rank == 1 && left->strides[0] == 1;
 }
 
+/* Where element `index` of a row lies. */
+static inline int64_t gemm_depth_offset(const gemm_left *left, int64_t index) {
+    int64_t offset = 0;
+    for (int d = left->rank - 1; d > 0; index /= left->shape[d--])
+        offset += index % left->shape[d] * left->strides[d];
+    return offset + index * left->strides[0];
+}
+
 /* Copies a span of the row at `offset` into dense `to`. */
 GEMM_OUTLINE void gemm_pack_row(of_real *to, const gemm_left *left, int64_t offset,
                                 gemm_span depth) {
     const int inner = left->rank - 1;
     for (int64_t done = 0, count; done < depth.count; done += count) {
-        int64_t rest = depth.first + done, at = offset;
-        count = of_min(depth.count - done, left->shape[inner] - rest % left->shape[inner]);
-        for (int d = inner; d > 0; rest /= left->shape[d--])
-            at += rest % left->shape[d] * left->strides[d];
-        gemm_read(to + done, &left->source, at + rest * left->strides[0], left->strides[inner],
-                  count);
+        const int64_t index = depth.first + done;
+        count = of_min(depth.count - done, left->shape[inner] - index % left->shape[inner]);
+        gemm_read(to + done, &left->source, offset + gemm_depth_offset(left, index),
+                  left->strides[inner], count);
     }
+}
+
+/* The same for several rows, which end up `pitch` apart. */
+GEMM_OUTLINE void gemm_pack_left(of_real *to, int64_t pitch, const gemm_left *left, int64_t offset,
+                                 int64_t rows, gemm_span depth) {
+#if GEMM_TUNED_FLOAT32
+    if (left->source.dtype == OF_COMPUTE && left->rank == 1 && left->row_stride == 1 && rows >= 4 &&
+        depth.count >= OF_LANES) {
+        for (int64_t done = 0; done < depth.count; done += OF_LANES) {
+            const int64_t k = of_min(done, depth.count - OF_LANES), stride = left->strides[0];
+            gemm_transpose(to + k, pitch,
+                           gemm_reals(&left->source) + offset + (depth.first + k) * stride, stride,
+                           rows);
+        }
+        return;
+    }
+#endif
+    for (int64_t r = 0; r < rows; r++)
+        gemm_pack_row(to + r * pitch, left, offset + r * left->row_stride, depth);
 }
 
 #endif

@@ -25,8 +25,8 @@ typedef struct {
 static inline void gemv_plan(gemv_job *job, int threads) {
     const int64_t units = of_ceil_div(job->n, GEMM_COLUMNS);
     job->by_dots = job->row_stride == 1 && (job->column_stride != 1 || job->n == 1);
-    job->threads = gemm_useful_threads(
-        threads, GEMV_COST * (double)job->batches * (double)job->n * (double)job->k);
+    job->threads = gemm_useful_threads(threads, GEMV_COST * (double)job->batches * (double)job->n *
+                                                    (double)job->k);
     job->parts = of_ceil_div(job->n, GEMV_MAX_COLUMNS);
     if (job->batches < job->threads)
         job->parts = of_min(units, of_ceil_div(job->parts, job->threads) * job->threads);
@@ -43,8 +43,8 @@ OF_INLINE void gemv_add_rows(const int rows, of_real *sums, const of_real *facto
     GEMM_UNROLL for (int r = 0; r < rows; r++) scales[r] = v_splat(factors[r]);
     for (int64_t j = 0; j < columns; j += OF_LANES) {
         of_vec sum = v_load(sums + j);
-        GEMM_UNROLL for (int r = 0; r < rows; r++)
-            sum = gemm_fma(scales[r], v_load(matrix + r * row_stride + j), sum);
+        GEMM_UNROLL for (int r = 0; r < rows; r++) sum =
+            gemm_fma(scales[r], v_load(matrix + r * row_stride + j), sum);
         v_store(sums + j, sum);
     }
 }

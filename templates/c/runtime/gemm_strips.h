@@ -1,0 +1,114 @@
+/* Multiplies one packed block of the right operand by the left, a strip of rows at a time. */
+#ifndef OF_GEMM_STRIPS_H
+#define OF_GEMM_STRIPS_H
+
+#include "gemm_pack.h"
+
+enum { GEMM_MAX_DOTS = OF_LANES / 2 }; /* columns past the last whole vector that become dots */
+
+/* Packed columns of the right operand, and the rows that meet them. */
+typedef struct {
+    const gemm_left *left;
+    int64_t left_offset, rows;
+    const of_tensor *bias; /* one per row, or NULL */
+    int64_t first_bias;
+    gemm_span depth;
+    of_real *panels;
+    int64_t columns;
+    of_real *spare;         /* gemm_spare_count elements */
+    gemm_unpacked unpacked; /* if set, the first strip packs the whole panels */
+    bool looks_ahead;
+    gemm_errand next; /* all of the next block's rows, if the strips are to pack them */
+} gemm_block;
+
+static inline int64_t gemm_spare_count(int64_t depth) {
+    return (GEMM_ROWS + GEMM_MAX_DOTS) * gemm_aligned(depth);
+}
+
+static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t row) {
+    const gemm_left *left = block->left;
+    const of_tensor *bias = block->bias;
+    const int64_t remaining = block->rows - row;
+    const bool in_place = gemm_is_in_place(left);
+    const of_real *first = block->spare;
+    int64_t offset = block->left_offset + row * left->row_stride;
+    int64_t stride = gemm_aligned(block->depth.count);
+    strip->rows = remaining > GEMM_ROWS && remaining <= 2 * GEMM_SHORT_ROWS
+                      ? GEMM_SHORT_ROWS
+                      : of_min(remaining, GEMM_ROWS);
+    if (in_place) {
+        first = gemm_reals(&left->source) + offset + block->depth.first;
+        stride = left->row_stride;
+    }
+    if (!in_place) gemm_pack_left(block->spare, stride, left, offset, strip->rows, block->depth);
+    for (int64_t r = 0; r < GEMM_ROWS; r++)
+        strip->a[r] = first + (r < strip->rows ? r * stride : 0);
+    if (bias) gemm_read_bias(strip->bias, bias, block->first_bias + row, strip->rows);
+}
+
+/* The last panel, when its last vector is partial, goes through a tile on the stack. */
+static void gemm_run_ragged(const gemm_strip *strip, of_real *panel, int64_t columns,
+                            const gemm_target *target) {
+    of_real tile[GEMM_ROWS * GEMM_COLUMNS];
+    gemm_run_tiles(strip, panel, 1, of_ceil_div(columns, OF_LANES),
+                   &(gemm_target){tile, GEMM_COLUMNS, false});
+    for (int64_t r = 0; r < strip->rows; r++) {
+        const of_real *sums = tile + r * GEMM_COLUMNS;
+        of_real *c = target->c + r * target->row_stride;
+        if (!target->accumulate) gemm_copy(c, sums, columns);
+        else
+            for (int64_t j = 0; j < columns; j++) c[j] = gemm_add(sums[j], c[j]);
+    }
+}
+
+/* How many of the next block's rows each strip must pack. The first strip may be busy packing its
+ * own, and the last two may be short. */
+static inline int64_t gemm_errand_rows(const gemm_block *block) {
+    const int64_t strips = (block->rows - 3) / GEMM_ROWS - (block->unpacked.corner != NULL);
+    return of_ceil_div(block->next.rows, strips);
+}
+
+GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
+    const int64_t depth = block->depth.count, pitch = gemm_aligned(depth);
+    /* A few odd columns, as in a 7x7 or 14x14 image, would waste most of a vector. */
+    int64_t dots = block->columns % OF_LANES;
+    if (dots > GEMM_MAX_DOTS || depth < 16 * dots || depth < OF_LANES) dots = 0;
+    const int64_t tiled = block->columns - dots, rest = tiled % GEMM_COLUMNS, whole = tiled - rest;
+    of_real *dot_columns = block->spare + GEMM_ROWS * pitch, *c = target.c;
+    for (int64_t j = 0; j < dots; j++) {
+        const of_real *column = gemm_column(block->panels, depth, tiled + j);
+        for (int64_t k = 0; k < depth; k++) dot_columns[j * pitch + k] = column[k * GEMM_COLUMNS];
+    }
+    gemm_strip strip = {.depth = depth};
+    const int64_t errand_rows = block->next.rows ? gemm_errand_rows(block) : 0;
+    for (int64_t row = 0, packed = 0; row < block->rows; row += strip.rows) {
+        gemm_take_strip(&strip, block, row);
+        target.c = c + row * target.row_stride;
+        if (GEMM_TUNED_FLOAT32 && row == 0 && block->unpacked.corner) {
+            gemm_run_packing_tiles(&strip, block->panels, whole / GEMM_COLUMNS, &target,
+                                   block->unpacked);
+        } else if (GEMM_TUNED_FLOAT32 && block->looks_ahead && whole &&
+                   strip.rows > GEMM_SHORT_ROWS) {
+            gemm_errand errand = block->next;
+            errand.rows = of_min(errand_rows, errand.rows - packed);
+            if (errand.rows) {
+                errand.from.corner += packed * errand.from.row_stride;
+                errand.to += packed * GEMM_COLUMNS;
+                packed += errand.rows;
+            }
+            gemm_run_tiles_looking_ahead(&strip, block->panels, whole / GEMM_COLUMNS, &target,
+                                         &errand);
+        } else if (whole) {
+            gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
+        }
+        target.c += whole;
+        of_real *last = block->panels + whole * depth;
+        if (rest % OF_LANES) gemm_run_ragged(&strip, last, rest, &target);
+        else if (rest) gemm_run_tiles(&strip, last, 1, rest / OF_LANES, &target);
+        target.c += rest;
+        for (int64_t j = 0; j < dots; j++, target.c++)
+            gemm_run_dots(&strip, dot_columns + j * pitch, &target);
+    }
+}
+
+#endif
