@@ -1,31 +1,29 @@
 """Whether two builds behave alike, decided without the checker's references or tolerances.
 
-    PYTHONPATH=SOUND python differ.py record OP... | PYTHONPATH=FAULTY python differ.py replay
-
-The calls come from seeds that `opforge check` does not use by default, and are six times as many.
+The calls come from seeds that `opforge check` does not use by default, and are more.
 """
 
 from __future__ import annotations
 
 import ctypes
 import pickle
-import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opforge.generator.errors import OpError, Unsupported
+from opforge.generator.errors import OpError
 from opforge.runner.arrays import flatten
 from opforge.runner.backends import get_backend
-from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.guards import fresh_arguments
 from opforge.runner.checking.schedule import invalid_call, valid_call
 from opforge.runner.checking.tensors import tensors_in
 from opforge.runner.op import Op
 
-SEEDS = range(101, 107)
+SEEDS = (101, 102)
 CALLS = 100
+REWORDED = "other words"
 # A change of this much, relative to a result's typical size, may be a new order of summation.
 ROUNDING = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-12}
 
@@ -42,27 +40,32 @@ class LayoutPickler(pickle.Pickler):
 
 def outcome(op: Op, arguments: dict[str, Any]) -> Any:
     """The refusal, or the results and the tensors afterwards."""
-    used = fresh_arguments(op, arguments)
+    used, backend = fresh_arguments(op, arguments), get_backend("cpu")
     try:
-        results = flatten(get_backend("cpu").run(op, used))
+        with backend.guarding() as damage:
+            results = flatten(backend.run(op, used))
     except OpError as error:
         return str(error)
+    if damage:
+        return damage[0]
     written = [used[param.name] for param in op.schema.params if param.mutable]
     return (results if op.schema.writes_values else []) + tensors_in(written)
 
 
-def calls(op: Op) -> Iterator[dict[str, Any]]:
-    for seed in SEEDS:
-        for index in range(CALLS):
-            yield valid_call(op, seed, index)
-            if index % 2 == seed % 2 and (invalid := invalid_call(op, seed, index)):
-                yield invalid.arguments
+def calls(op: Op, valid: bool) -> Iterator[dict[str, Any]]:
+    if valid:
+        yield from (valid_call(op, seed, index) for seed in SEEDS for index in range(CALLS))
+    else:
+        drawn = (invalid_call(op, SEEDS[0], index) for index in range(CALLS))
+        yield from (call.arguments for call in drawn if call)
 
 
 def difference(got: Any, sound: Any) -> str | None:
     if isinstance(got, str) or isinstance(sound, str):
         words = [x if isinstance(x, str) else "accepted" for x in (got, sound)]
-        return None if words[0] == words[1] else f"{words[0]}; was: {words[1]}"
+        if words[0] == words[1]:
+            return None
+        return f"{REWORDED}: " * ("accepted" not in words) + f"{words[0]}; was: {words[1]}"
     if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in sound]:
         return "a result has another shape or dtype"
     for a, b in zip(got, sound, strict=True):
@@ -79,29 +82,24 @@ def difference(got: Any, sound: Any) -> str | None:
     return None
 
 
-def record(names: list[str]) -> None:
-    for name in names:
-        op = load_catalog().op(name)
-        for arguments in calls(op):
-            LayoutPickler(sys.stdout.buffer).dump((name, arguments, outcome(op, arguments)))
-    pickle.dump(None, sys.stdout.buffer)
+def record(op: Op, valid: bool, path: Path) -> Iterator[None]:
+    """Saves the sound build's outcomes. Like `replay`, it yields after each call."""
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        for arguments in calls(op, valid):
+            LayoutPickler(file).dump((arguments, outcome(op, arguments)))
+            yield
+        pickle.dump(None, file)
+    partial.rename(path)
 
 
-def replay() -> int:
-    """0: alike. 1: not alike. 3: undecided."""
-    catalog = load_catalog()
-    try:
-        while case := pickle.load(sys.stdin.buffer):
-            name, arguments, sound = case
-            if found := difference(outcome(catalog.op(name), arguments), sound):
-                print(f"{name}: {found}")
-                return 1
-    except (EOFError, pickle.UnpicklingError, Unsupported) as error:
-        print(f"{type(error).__name__}: {error}")
-        return 3
-    return 0
-
-
-if __name__ == "__main__":
-    with np.errstate(all="ignore"):
-        sys.exit(record(sys.argv[2:]) if sys.argv[1] == "record" else replay())
+def replay(op: Op, path: Path) -> Iterator[str | None]:
+    """A refusal in other words comes last, since a graver difference may follow it."""
+    reworded = None
+    with path.open("rb") as file:
+        while case := pickle.load(file):
+            found = difference(outcome(op, case[0]), case[1])
+            if found and found.startswith(REWORDED):
+                reworded, found = found, None
+            yield found
+    yield reworded

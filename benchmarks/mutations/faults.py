@@ -49,7 +49,8 @@ REGISTRY_CODE: Edits = {
 }
 RULES: Edits = {**REGISTRY_CODE, "lost rule": [(r"^\s*(?:assert |check_\w+\().*", "")]}
 TYPES: Edits = {
-    "looser type": [(r"\bReal\b|\bFloat\b", "Any"), (r"\bNat\b", "int"), (r"\bPos\b", "Nat")]
+    "looser type": [(r"\bReal\b|\bFloat\b", "Any"), (r"\bNat\b", "int"), (r"\bPos\b", "Nat")],
+    "narrower type": [(r"\bAny\b", "Real"), (r"\bReal\b", "Float"), (r"\bNat\b", "Pos")],
 }
 C_CODE: Edits = {
     **ANY_CODE,
@@ -67,8 +68,11 @@ USERS = {
     "matmul.c.j2": ["addmm"],
     "runtime/convert": ["_to_copy", "mul.Tensor"],
     "runtime/copy": ["permute_copy", "cat", "broadcast_to"],
+    "runtime/count": ["nonzero", "masked_select"],
+    "runtime/flat": ["as_strided_copy"],
     "runtime/gather": ["gather", "embedding"],
     "runtime/gemm": ["addmm", "bmm"],
+    "runtime/lanes": ["_softmax", "max.dim"],
     "runtime/loops": ["add.Tensor", "permute_copy"],
     "runtime/map": ["add.Tensor"],
     "runtime/maths_exp": ["exp", "expm1"],
@@ -81,6 +85,7 @@ USERS = {
     "runtime/noise": ["rand"],
     "runtime/reduce": ["sum.dim_IntList", "max.dim"],
     "runtime/rules": ["add.Tensor", "index_select", "view_copy"],
+    "runtime/shares": ["avg_pool2d", "scatter_add"],
     "runtime/scatter": ["scatter_add", "scatter.src"],
     "runtime/window": ["avg_pool2d", "max_pool2d_with_indices", "upsample_bilinear2d.vec"],
     "own/batch_norm": ["_native_batch_norm_legit"],
@@ -89,6 +94,11 @@ USERS = {
     "own/cumsum": ["cumsum"],
     "own/grid_sample": ["grid_sampler_2d"],
     "own/index": ["index.Tensor", "index_put"],
+    "own/masked_scatter": ["masked_scatter"],
+    "own/masked_select": ["masked_select"],
+    "own/nonzero": ["nonzero"],
+    "own/pieces": ["cumsum", "_native_batch_norm_legit", "_pdist_forward"],
+    "own/repeat_interleave": ["repeat_interleave.Tensor"],
     "own/pdist": ["_pdist_forward"],
     "own/remap": ["fbgemm::remap_indices_update_utils"],
     "own/topk": ["topk"],
@@ -109,6 +119,11 @@ class Fault:
     def name(self) -> str:
         """The same for as long as the line is, so that a run can be resumed."""
         return hashlib.sha256(repr((self.place, self.before, self.after)).encode()).hexdigest()[:10]
+
+    @property
+    def validities(self) -> list[bool]:
+        """Of the calls that are worth making: an invalid one never gets past the rules."""
+        return [True, False] if self.kind == "rule" or "rules" in self.place[0] else [True]
 
     def planted_in(self, text: str) -> str:
         lines = text.split("\n")

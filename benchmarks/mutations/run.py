@@ -11,34 +11,39 @@ import argparse
 import contextlib
 import copy
 import dataclasses
-import functools
+import itertools
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 from faults import Fault, sample
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-# A short run is the start of the default one, and spares most faults most of the builds.
-COUNTS = (["--count", "10"], ["--count", "26"], [])
-SECONDS = 900
-CAUGHT, SURVIVED, HARMLESS, UNBUILT, UNJUDGED = OUTCOMES = (
+SHRINK_EVERY, MOST_SHRUNK = 5, 30  # of the faults that are caught
+SHORT_COUNT = 26
+# The last -O counts. Without optimisation, the larger kernels build in a quarter of the time.
+QUICK_COMPILER = "sh -c 'exec cc \"$@\" -O0' cc"
+Answer = dict[str, Any]
+REWORDED_MARK = "other words"
+CAUGHT, BY_TORCH, SURVIVED, REWORDED, HARMLESS, UNBUILT, UNJUDGED = OUTCOMES = (
     "caught",
+    "by torch",
     "survived",
+    "reworded",
     "harmless",
     "not built",
     "not judged",
 )
+MISSED = (BY_TORCH, SURVIVED, REWORDED)
 
 
 class Dumper(yaml.SafeDumper):
@@ -55,16 +60,34 @@ Dumper.add_representer(
 
 
 class Tree:
-    """A copy of the project whose registry holds only the ops in question."""
+    """A copy of the project, and the process that answers for it."""
 
     def __init__(self, folder: Path, source: Path) -> None:
         self.folder = folder
-        for part in ("opforge", "cli", "generator", "runner", "templates"):
+        for part in ("opforge", "cli", "generator", "runner", "templates", "generated"):
             shutil.copytree(source / part, folder / part)
         shutil.copy(source / "ops.yaml", folder)
         self.registry = yaml.safe_load((source / "ops.yaml").read_text())
+        self.cpu_seconds = 0.0
+        self._place: dict[str, Any] = {
+            "cwd": folder,
+            "env": {**os.environ, "PYTHONPATH": str(folder), "CC": QUICK_COMPILER},
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.DEVNULL,
+            "text": True,
+        }
+        command = [sys.executable, str(HERE / "probe.py")]
+        self._probe = subprocess.Popen(command, stdin=subprocess.PIPE, **self._place)
+
+    def ask(self, *request: Any) -> Answer:
+        assert self._probe.stdin and self._probe.stdout
+        print(json.dumps(request), file=self._probe.stdin, flush=True)
+        answer: Answer = json.loads(self._probe.stdout.readline())
+        self.cpu_seconds += answer["cpu"]
+        return answer
 
     def prepare(self, ops: tuple[str, ...], fault: Fault | None = None) -> bool:
+        """Generates a registry of just these ops."""
         entries = {op: copy.deepcopy(self.registry["ops"][op]) for op in ops}
         for entry in entries.values():
             entry.pop("fold", None)  # they name other ops
@@ -75,83 +98,89 @@ class Tree:
             holder[fault.place[-1]] = fault.planted_in(holder[fault.place[-1]])
         text = yaml.dump(registry, Dumper=Dumper, sort_keys=False, width=10_000)
         (self.folder / "ops.yaml").write_text(text)
-        return self.run("-m", "opforge", "gen")[0] == 0
+        return bool(self.ask("gen")["status"] == "passed")
 
-    def start(self, *words: str, **streams: Any) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [sys.executable, *words],
-            cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": str(self.folder)},
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            **streams,
-        )
-
-    def run(self, *words: str, stdin: IO[bytes] | None = None) -> tuple[int, str]:
-        """The exit status and the output. A hang counts as a failure."""
-        with self.start(*words, stdin=stdin, stderr=subprocess.STDOUT) as process:
-            try:
-                output = process.communicate(timeout=SECONDS)[0]
-            except subprocess.TimeoutExpired:
-                return 1, f"no answer in {SECONDS} s"
-            finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-        return process.returncode, output.decode(errors="replace").strip()
-
-    def check(self, ops: tuple[str, ...], *options: str) -> tuple[int, str]:
-        status, output = self.run("-m", "opforge", "check", *ops, "--no-shrink", "-j1", *options)
-        lines = output.split("\n")
-        return status, next((line for line in lines if line.startswith("FAIL")), lines[-1])[:300]
+    def shrunk_size(self, op: str, index: int) -> int | None:
+        """The elements left in a failing call, as the command itself reports them."""
+        options = ["--only", str(index), "-j1", "--json", "--failures", "failures"]
+        command = [sys.executable, "-m", "opforge", "check", op, *options]
+        checks = json.loads(subprocess.run(command, **self._place).stdout or "{}").get("checks", [])
+        failures = [f for c in checks for kind in ("valid", "invalid") for f in c[kind]["failures"]]
+        return min((f["elements"] for f in failures if f["elements"] is not None), default=None)
 
 
 class Trial:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.sound = Tree(folder / "sound", ROOT)
         self.faulty = Tree(folder / "faulty", self.sound.folder)
-        self._passes = functools.cache(self._passes_unchanged)
 
-    def judge(self, fault: Fault) -> tuple[str, str]:
+    def judge(self, fault: Fault, shrink: bool, is_harmful: bool) -> Answer:
+        self.sound.cpu_seconds = self.faulty.cpu_seconds = 0
+        with self._planted(fault):
+            outcome, answer = self._outcome(fault, is_harmful)
+            result = {"outcome": outcome, "said": answer["said"][:300], "call": answer["call"]}
+            if shrink and outcome == CAUGHT and answer["call"] and answer["said"] != "hung":
+                result["elements"] = self.faulty.shrunk_size(*answer["call"][:2])
+        return result | {"cpu": round(self.sound.cpu_seconds + self.faulty.cpu_seconds, 1)}
+
+    @contextlib.contextmanager
+    def _planted(self, fault: Fault) -> Iterator[None]:
         if fault.kind in ("formula", "rule"):
-            return self._judge_planted(fault)
+            yield
+            return
         path = self.faulty.folder / "templates" / "c" / fault.place[0]
         text = path.read_text()
         path.write_text(fault.planted_in(text))
         try:
-            return self._judge_planted(fault)
+            yield
         finally:
             path.write_text(text)
 
-    def _passes_unchanged(self, ops: tuple[str, ...], options: tuple[str, ...]) -> bool:
-        return self.sound.prepare(ops) and self.sound.check(ops, *options)[0] == 0
-
-    def _judge_planted(self, fault: Fault) -> tuple[str, str]:
+    def _outcome(self, fault: Fault, is_harmful: bool) -> tuple[str, Answer]:
         if not self.faulty.prepare(fault.ops, fault):
-            return UNBUILT, "the generator refuses it"
-        for options in COUNTS:
-            status, said = self.faulty.check(fault.ops, *options)
-            if status == 3:
-                return UNBUILT, said
-            if status and not self._passes(fault.ops, tuple(options)):
-                return UNJUDGED, "the check fails without the fault too"
-            if status:
-                return CAUGHT, said
-        status, said = self._differ(fault.ops)
-        if status and status != 3 and fault.kind == "rule":
-            # The rules are the checker's own idea of what is valid, so only a peer can dispute it.
-            found = self.faulty.check(fault.ops, "--against", "torch")[0] == 1
-            if found and self._passes(fault.ops, ("--against", "torch")):
-                said += " (--against torch catches it)"
-        return {0: HARMLESS, 3: UNJUDGED}.get(status, SURVIVED), said[-300:]
+            return UNBUILT, {"said": "the generator refuses it", "call": None}
+        # Many faults in the C are harmless, which a recording that they share tells cheaply.
+        is_short = fault.kind in ("template", "support") and not is_harmful
+        whole = ("check", fault.ops, fault.validities)
+        short = ("check", fault.ops, [True], None, None, SHORT_COUNT)
+        answer = self.faulty.ask(*(short if is_short else whole))
+        if answer["status"] != "passed":
+            return self._of_failure(fault, answer), answer
+        outcome, difference = (SURVIVED, answer) if is_harmful else self._compare(fault)
+        if outcome not in MISSED:
+            return outcome, difference
+        if is_short and (answer := self.faulty.ask(*whole))["status"] != "passed":
+            return self._of_failure(fault, answer), answer
+        if fault.kind == "rule" and outcome == SURVIVED:
+            disputed = self.faulty.ask("check", fault.ops, [True], "torch")
+            if disputed["status"] == "failed" and self._is_to_blame(fault, disputed, "torch"):
+                return BY_TORCH, disputed
+        return outcome, difference
 
-    def _differ(self, ops: tuple[str, ...]) -> tuple[int, str]:
-        self.sound.prepare(ops)
-        script = str(HERE / "differ.py")
-        with self.sound.start(script, "record", *ops, stderr=subprocess.DEVNULL) as recorder:
-            try:
-                return self.faulty.run(script, "replay", stdin=recorder.stdout)
-            finally:
-                recorder.kill()
+    def _of_failure(self, fault: Fault, answer: Answer) -> str:
+        if answer["status"] == "unsupported":
+            return UNBUILT
+        return CAUGHT if self._is_to_blame(fault, answer) else UNJUDGED
+
+    def _compare(self, fault: Fault) -> tuple[str, Answer]:
+        for valid, op in itertools.product(fault.validities, fault.ops):
+            recording = self.folder / f"{op}.{valid}.calls"
+            if not recording.exists():
+                answer = self.sound.ask("record", op, valid, str(recording))
+                if answer["status"] != "passed":
+                    return UNJUDGED, answer
+            answer = self.faulty.ask("replay", op, str(recording))
+            if answer["status"] == "unsupported":
+                return UNBUILT, answer
+            if answer["status"] == "failed":
+                return REWORDED if answer["said"].startswith(REWORDED_MARK) else SURVIVED, answer
+        return HARMLESS, answer
+
+    def _is_to_blame(self, fault: Fault, answer: Answer, judge: str | None = None) -> bool:
+        """Without the fault, the call of that number must pass."""
+        sound = self.sound.ask("check", fault.ops, [True], judge, answer["call"])
+        return bool(sound["status"] == "passed")
 
 
 def report(results: list[dict[str, Any]]) -> None:
@@ -159,18 +188,19 @@ def report(results: list[dict[str, Any]]) -> None:
     for kind in [*sorted({result["kind"] for result in results}), "all"]:
         counts = Counter(r["outcome"] for r in results if kind in (r["kind"], "all"))
         print(f"{kind:10}" + "".join(f"{counts[outcome]:12}" for outcome in OUTCOMES))
-    if changing := counts[CAUGHT] + counts[SURVIVED]:
+    if changing := counts[CAUGHT] + counts[BY_TORCH] + counts[SURVIVED]:
         print(f"caught {counts[CAUGHT] / changing:.1%} of the {changing} that change behaviour")
+    print("elements once shrunk:", *sorted(r["elements"] for r in results if r.get("elements")))
     for result in results:
-        if result["outcome"] == SURVIVED:
-            print(f"\n{result['name']} survived in {' '.join(result['place'])}")
+        if result["outcome"] in MISSED:
+            print(f"\n{result['name']} {result['outcome']} in {' '.join(result['place'])}")
             print(f"- {result['before'].strip()}\n+ {result['after'].strip()}\n  {result['said']}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("results", type=Path, help="a JSON Lines file, made if it is missing")
-    parser.add_argument("--count", type=int, default=200, help="faults that change behaviour")
+    parser.add_argument("--count", type=int, default=200, help="faults that build")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kind", choices=["formula", "rule", "template", "support"])
     parser.add_argument("--again", action="store_true", help="first retry those that survived")
@@ -188,21 +218,21 @@ def main() -> None:
             f for f in sample(trial.sound.folder, options.seed) if options.kind in (None, f.kind)
         ]
         earlier = results()
-        retried = {n for n, r in earlier.items() if options.again and r["outcome"] == SURVIVED}
+        retried = {n for n, r in earlier.items() if options.again and r["outcome"] in MISSED}
         for fault in sorted(faults, key=lambda fault: fault.name not in retried):
             done = results()
             if fault.name not in retried:
-                if sum(r["outcome"] in (CAUGHT, SURVIVED) for r in done.values()) >= options.count:
+                if sum(r["outcome"] not in (UNBUILT, UNJUDGED) for r in done.values()) >= options.count:
                     break
                 if fault.name in done:
                     continue
-            start = time.monotonic()
-            outcome, said = trial.judge(fault)
-            seconds = round(time.monotonic() - start, 1)
-            result = {"name": fault.name, **dataclasses.asdict(fault), "outcome": outcome}
+            caught = sum(r["outcome"] == CAUGHT for r in done.values())
+            shrink = caught % SHRINK_EVERY == 0 and caught < SHRINK_EVERY * MOST_SHRUNK
+            verdict = trial.judge(fault, shrink, is_harmful=fault.name in retried)
+            result = {"name": fault.name, **dataclasses.asdict(fault), **verdict}
             with options.results.open("a") as file:
-                file.write(json.dumps({**result, "said": said, "seconds": seconds}) + "\n")
-            print(f"{outcome:11}{fault.edit:15}{' '.join(fault.place)}", flush=True)
+                file.write(json.dumps(result) + "\n")
+            print(f"{result['outcome']:11}{fault.edit:15}{' '.join(fault.place)}", flush=True)
     report(list(results().values()))
 
 
