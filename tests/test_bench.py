@@ -1,19 +1,24 @@
 """No test here asserts how long anything takes."""
 
+import csv
 import json
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from opforge.generator.errors import BadInput, Unsupported
 from opforge.runner.bench import measure as measuring
+from opforge.runner.bench.baseline import read_baseline
 from opforge.runner.bench.call import Call
-from opforge.runner.bench.figures import Measurement, Row
+from opforge.runner.bench.figures import FASTEST, Measurement, Row
 from opforge.runner.bench.library import Library, Setup
+from opforge.runner.bench.limits import Limits
 from opforge.runner.bench.process import Worker, worker_environment
+from opforge.runner.bench.work import Work, work_of
 from opforge.runner.bench.worker import Crash, Timer
 from opforge.runner.bench.workloads import Item, Workload, load_workload
 from opforge.runner.catalog import load_catalog
@@ -107,6 +112,8 @@ def test_remap_workload_is_zipf_distributed():
         (line("aten::tanh", tensor(2, dtype="float7")), "no known dtype"),
         (line("aten::tanh", tensor(-2)), "0 or more"),
         (line("aten::tanh", tensor(2**30, 2**30)), "memory"),
+        (line("aten::tanh", {**tensor(2), "range": [1, 1]}), "range"),
+        (line("aten::neg", {**tensor(2, dtype="int8"), "range": [0, 999]}), "within int8"),
         (line("aten::mm", tensor(2, 3), tensor(4, 5)), "mat2"),
     ],
 )
@@ -159,7 +166,8 @@ def test_peers_make_the_same_calls(torch):
         Workload("all", items), Setup(1, "reference"), ["torch", "numpy"], turns=1
     )
     assert (done.failures, done.missing_peers) == ([], {})
-    assert {reason for row in done.rows for reason in row.skipped.values()} == {"no such op"}
+    reasons = {reason for row in done.rows for reason in row.skipped.values()}
+    assert reasons <= {"no such op", "only a pointwise convolution is a product"}
     without_torch = [row.call.split()[0] for row in done.rows if "torch" not in row.seconds]
     assert without_torch == ["remap_indices_update_utils"]
 
@@ -169,7 +177,7 @@ def test_a_workload_is_reported_for_each_thread_count(workload):
         line("aten::mul.Tensor", tensor(100, 100), tensor(100), count=4),
         line("aten::gelu", tensor(8)),
     )
-    done = bench(path, "--against", "numpy", "--threads", "1,2", "--json")
+    done = bench(path, "--against", "numpy", "--threads", "1,2", "--turns", 2, "--json")
     one, two = json.loads(done.stdout)["measurements"]
     assert (done.returncode, one["threads"], two["threads"]) == (0, 1, 2)
     product, gelu = one["rows"]
@@ -180,7 +188,7 @@ def test_a_workload_is_reported_for_each_thread_count(workload):
 
 def test_a_missing_peer_is_named_and_skipped(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('not here')")
-    done = bench("sum.dim_IntList", "4x5", "-1", PYTHONPATH=str(tmp_path))
+    done = bench("sum.dim_IntList", "4x5", "-1", "--turns", 1, PYTHONPATH=str(tmp_path))
     assert done.returncode == 0
     assert "skipped torch: it cannot be imported" in done.stdout
     assert "sum.dim_IntList 4x5 [-1]" in done.stdout
@@ -188,7 +196,9 @@ def test_a_missing_peer_is_named_and_skipped(tmp_path):
 
 @pytest.mark.parametrize(("factor", "status"), [(2, 0), (2.01, 1)])
 def test_only_a_right_result_is_timed(registry, factor, status):
-    done = bench("twice", "64", "--registry", registry(factor), "--against", "none", "--json")
+    done = bench(
+        "twice", "64", "--registry", registry(factor), "--against", "none", "--turns", 1, "--json"
+    )
     (measurement,) = json.loads(done.stdout)["measurements"]
     assert done.returncode == len(measurement["failures"]) == status
     assert bool(measurement["rows"][0]["seconds"]) == (status == 0)
@@ -199,6 +209,9 @@ def test_only_a_right_result_is_timed(registry, factor, status):
     [
         (["remap", "--against", "troch"], "did you mean 'torch'"),
         (["remap", "--threads", "1,0"], "--threads"),
+        (["resnet18", "--op", "gelu"], "no call in resnet18"),
+        (["neg", "4", "--csv", "absent/times.csv"], "cannot write"),
+        (["neg", "4", "--impl", "absent.py:neg"], "no file"),
         (["remap", "2x3"], "takes no arguments"),
         (["mobilenet_v3"], "did you mean 'mobilenet_v2'"),
         (["absent.jsonl"], "cannot read absent.jsonl"),
@@ -209,3 +222,106 @@ def test_command_refuses_bad_input(words, cause):
     done = bench(*words)
     assert done.returncode == 2
     assert cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_catalogue_suite_has_every_op_once():
+    names = [item.op.schema.name for item in load_workload(CATALOG, "catalogue").items]
+    assert sorted(names) == sorted(CATALOG.names)
+
+
+def test_a_filter_keeps_each_calls_data():
+    (alone,) = load_workload(CATALOG, "catalogue", ops={"aten::log"}).items
+    _, among = load_workload(CATALOG, "catalogue", ops={"aten::log", "aten::exp"}).items
+    assert np.array_equal(alone.arguments["self"], among.arguments["self"])
+    assert alone.arguments["self"].min() > 0  # by its range
+
+
+def test_spread_and_the_fastest_peer():
+    row = Row("mm", 1, 1, False, seconds={"torch": 8, "numpy": 6})
+    for seconds in (9, 2, 3):
+        row.add_turn("opforge", seconds)
+    assert (row.spread("opforge"), row.ratio(FASTEST)) == (0.5, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "read", "written", "flops"),
+    [
+        (line("add.Tensor", tensor(5, 3), tensor(3)), 72, 60, 0),
+        (line("full_like", tensor(5), 1.0), 0, 20, 0),
+        (line("slice_copy.Tensor", tensor(100), 0, 0, 5), 20, 20, 0),
+        (line("expand_copy", tensor(5), [3, 5]), 20, 60, 0),
+        (line("embedding", tensor(100, 4), tensor(2, dtype="int64")), 48, 32, 0),
+        (line("bmm", tensor(2, 3, 4), tensor(2, 4, 5)), 256, 120, 240),
+        (
+            line(
+                "convolution", tensor(1, 4, 5), tensor(6, 2, 3), None, [1], [0], [1], False, [0], 2
+            ),
+            *(224, 72, 216),
+        ),
+    ],
+)
+def test_work_counts_what_must_be_touched(workload, text, read, written, flops):
+    (item,) = load_workload(CATALOG, workload(text)).items
+    assert work_of(item) == Work(read, written, flops)
+
+
+def test_the_slower_of_arithmetic_and_memory_is_the_limit():
+    limits = Limits(1e6, {"copy": {2**16: 1e5}, "read": {2**16: 2e5}})
+    assert limits.bound(Work(50_000, 50_000, 10)) == (1, False)
+    assert limits.bound(Work(100_000, 0, 10)) == (0.5, False)
+    assert limits.bound(Work(50_000, 50_000, 10**6, flop_bytes=8)) == (2, True)
+
+
+def test_avx2_reaches_every_library():
+    environment = worker_environment(Setup(1, avx2=True))
+    assert environment["CC"].endswith(" -mno-avx512f")
+    assert environment["ATEN_CPU_CAPABILITY"] == "avx2"
+    assert environment["ONEDNN_MAX_CPU_ISA"] == environment["MKL_ENABLE_INSTRUCTIONS"] == "AVX2"
+
+
+def test_a_saved_report_serves_as_a_baseline(tmp_path):
+    saved, table, plot = (tmp_path / name for name in ("b.json", "b.csv", "b.svg"))
+    call = ("mul.Tensor", "100x100", "100", "--turns", 1, "--threads", 1)
+    assert bench(*call, "--against", "none", "--save", saved).returncode == 0
+    (before,) = json.loads(saved.read_text())["measurements"]
+    done = bench(*call, "--against", "numpy", "--baseline", saved, "--csv", table, "--plot", plot)
+    assert "baseline" in done.stdout and "GB/s" in done.stdout
+    ours, theirs = csv.DictReader(table.read_text().splitlines())
+    assert float(ours["baseline_seconds"]) == before["rows"][0]["seconds"]["opforge"]
+    assert float(ours["gb_per_second"]) * float(ours["seconds"]) == pytest.approx(80_400e-9)
+    assert float(ours["share_of_limit"]) > 0
+    titles = [title.text for title in ElementTree.parse(plot).iterfind(".//{*}title")]
+    assert f"mul.Tensor 100x100 100: {float(theirs['ratio']):.2f}x numpy" in titles
+    other = bench("neg", "4", "--baseline", saved)
+    assert other.returncode == 2 and "none of these calls" in other.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("}]}]}", "", "not JSON"),
+        ("opforge bench", "other", "no baseline"),
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"rows"', '"lines"', '"rows" is missing'),
+        ("0.5", "NaN", "the time of neg is NaN"),
+        ("0.5", "0", "the time of neg is 0"),
+    ],
+)
+def test_a_damaged_baseline_is_refused(tmp_path, old, new, cause):
+    rows = [{"call": "neg", "seconds": {"opforge": 0.5}}]
+    runs = [{"workload": "neg", "backend": "cpu", "threads": 1, "rows": rows}]
+    text = json.dumps({"format": "opforge bench", "version": 1, "cpu": "", "measurements": runs})
+    (path := tmp_path / "b.json").write_text(text.replace(old, new))
+    with pytest.raises(BadInput, match=cause):
+        read_baseline(path)
+
+
+@pytest.mark.parametrize(("body", "status"), [("a + alpha * b", 0), ("a - b", 1)])
+def test_the_users_function_is_timed_only_if_it_is_right(tmp_path, body, status):
+    (tmp_path / "k.py").write_text(f"def add(a, b, *, alpha):\n    return {body}\n")
+    impl, saved = f"{tmp_path}/k.py:add", tmp_path / "b.json"
+    options = ("--against", "none", "--turns", 1, "--json", "--save", saved)
+    done = bench("add", "8", "8", "--impl", impl, *options)
+    (measurement,) = json.loads(done.stdout)["measurements"]
+    assert done.returncode == len(measurement["failures"]) == status
+    assert (impl in measurement["rows"][0]["seconds"]) == saved.exists() == (status == 0)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from ...generator.errors import OpError, Unsupported
 from ..binding import Arguments
@@ -18,20 +18,27 @@ from .executorch_shim import load_shim
 
 # How its kernels say that they were not written for a call.
 _LIMITS = re.compile(
-    r"unhandled dtype|not (yet |currently )?(supported|implemented)|unsupported|only support"
-    r"|dim.order",
+    r"unhandled dtype|expected dtype int64 for index|do not match: dtype|dim.order"
+    r"|\(false\): \(op_log_softmax"  # its default for a dtype that it lacks
+    r"|not (yet |currently )?(support|implemented)|unsupported|only .*support"
+    r"|non_blocking == false|to be 3-D or 4-D",
     re.IGNORECASE,
+)
+_DIFFERENCES = (
+    differences.Difference(
+        "opforge broadcasts and casts into the buffers, as ATen does not",
+        "split_with_sizes_copy.out",
+        lambda arguments, _: not _buffers_fit(arguments),
+    ),
+    *differences.ON_VALID_CALLS,  # it sets out to match PyTorch
 )
 
 
-@contextlib.contextmanager
-def limits_as_unsupported() -> Iterator[None]:
-    try:
-        yield
-    except OpError as error:
-        if _LIMITS.search(str(error)):
-            raise Unsupported(f"ExecuTorch says: {error}") from error
-        raise
+def _buffers_fit(arguments: Arguments) -> bool:
+    whole, dim = arguments["self"], arguments["dim"]
+    parts = np.split(whole, np.cumsum(arguments["split_sizes"], dtype=int)[:-1], dim)
+    pairs = zip(parts, arguments["out"], strict=False)
+    return all((part.shape, part.dtype) == (out.shape, out.dtype) for part, out in pairs)
 
 
 class ExecuTorch(Peer):
@@ -45,14 +52,16 @@ class ExecuTorch(Peer):
         return super().may_accept(op, arguments, refusal)
 
     def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
-        """It sets out to match PyTorch."""
-        return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
+        return differences.find(_DIFFERENCES, op, arguments, problem)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
         call = KernelCall(self._shim, op, without_numbers(op, arguments))
         try:
-            with limits_as_unsupported():
-                call.run()
+            call.run()
+        except OpError as error:
+            if _LIMITS.search(str(error)):
+                raise Unsupported(f"ExecuTorch says: {error}") from error
+            raise
         finally:
             for array, copy in call.inputs:
                 if not same_bits(array, copy.array):

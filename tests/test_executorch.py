@@ -1,0 +1,78 @@
+"""ExecuTorch's kernels, as code under test and as a peer."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+from conftest import missing
+
+from opforge.generator.errors import OpError, Unsupported
+from opforge.runner.bench.library import Setup
+from opforge.runner.bench.measure import measure
+from opforge.runner.bench.workloads import Item, Workload
+from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.draw import draw_valid
+from opforge.runner.peers import load_peer
+
+CATALOG = load_catalog()
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture(scope="module")
+def peer(require_tool):
+    if importlib.util.find_spec("executorch") is None:
+        missing("executorch")
+    require_tool("c++")
+    return load_peer("executorch")
+
+
+def run(peer, name, *args, **kwargs):
+    return peer.run(*CATALOG.resolve(name, args, kwargs))
+
+
+def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
+    def runs(op, seed):
+        try:
+            peer.run(op, draw_valid(op, np.random.default_rng(seed), plain=True))
+        except (OpError, Unsupported):
+            return False
+        return True
+
+    never = [op for op in CATALOG.select([]) if not any(runs(op, seed) for seed in range(40))]
+    # The second takes only complex numbers, and the third only one form of call.
+    lacking = {"remap_indices_update_utils", "_conj_physical", "index_put_"}
+    assert {op.schema.short_name for op in never} <= lacking
+
+
+def test_results_of_every_form(peer):
+    assert run(peer, "add.Tensor", X.T[::-1], 1, alpha=2).tolist() == [[4, 7], [3, 6], [2, 5]]
+    values, indices = run(peer, "max.dim", X, 1)
+    assert (values.tolist(), indices.tolist()) == ([2, 5], [2, 2])
+    assert [row.tolist() for row in run(peer, "unbind_copy.int", X)] == X.tolist()
+    assert run(peer, "nonzero", X > 3).tolist() == [[1, 1], [1, 2]]
+    assert run(peer, "index.Tensor", X, [None, np.array([2])]).tolist() == [[2], [5]]
+    assert run(peer, "copy_", target := np.zeros((3, 2), np.float32).T, X) is target
+    assert np.array_equal(target, X)
+    run(peer, "index_put_", target, [None, np.array([1])], X[:, :1])
+    assert target.tolist() == [[0, 0, 2], [3, 3, 5]]
+
+
+def test_a_refusal_has_its_reason(peer):
+    with pytest.raises(OpError, match=r"2 >= weight.size\(0\) 2 \(op_embedding.cpp:\d+\)"):
+        run(peer, "embedding", X, np.array([2]))
+    with pytest.raises(OpError, match=r"it aborts: .*nonempty"):
+        run(peer, "amax", np.zeros((3, 0), np.float32), [0])
+
+
+def test_a_dtype_that_it_does_not_build_is_unsupported(peer):
+    with pytest.raises(Unsupported, match="Unhandled dtype"):
+        run(peer, "_conj_physical", X)
+
+
+def test_both_peers_are_timed_where_they_take_the_call(peer):
+    calls = [("mm", (X, X.T.copy())), ("copy_", (X + 1, X))]
+    items = tuple(Item(*CATALOG.resolve(name, args, {})) for name, args in calls)
+    peers = ["executorch", "xnnpack"]
+    product, copy = measure(Workload("w", items), Setup(1, "reference"), peers, turns=1).rows
+    assert set(product.seconds) == {"opforge", *peers}
+    assert copy.skipped == {"xnnpack": "it does not take such a call"}
