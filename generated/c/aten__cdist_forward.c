@@ -13,43 +13,134 @@ typedef struct {
     bool p_test__;
 } uniforms;
 
-/* Lanes run along the reduced dims, and rows are taken one at a time. */
+/* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
+ * and between passes each row has one lane. */
 static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real left_buffer[OF_LINE];
     of_real right_buffer[OF_LINE];
+    of_vec the_batch_sum_1[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_1[i] = v_splat(0);
+    of_vec the_batch_max_3[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_max_3[i] = v_splat(OF_LOWEST);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
-    for (int64_t row = 0; row < rows; row++) {
+    int64_t the_strides[3];
+    memcpy(the_strides, problem->row_strides, sizeof the_strides);
+    const int64_t the_batch = of_batch_rows(count, 1);
+    const bool the_long = count > OF_LINE;
+    const of_mask fresh = v_fresh_lanes(the_stop - the_start);
+    for (int64_t row = 0; row < rows; row += the_batch) {
+        const int64_t the_rows = of_min(the_batch, rows - row);
         of_total sum_1_total = {0, 0};
         of_total max_3_total = {OF_LOWEST, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *left_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, left_buffer);
-            const of_real *right_line = of_line_in(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, right_buffer);
-            of_partial sum_1_partial = of_partial_from(0);
-            of_partial max_3_partial = of_partial_from(OF_LOWEST);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec left = v_load(left_line + i);
-                const of_vec right = v_load(right_line + i);
-                const of_vec d = v_abs(v_sub(left, right));
-                OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                OF_ACCUMULATE(max_3_partial, v_max, d);
+            of_real *const left_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            of_real *const right_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_real *left_line = OF_LIKELY(left_at) ? left_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, left_buffer);
+                const of_real *right_line = OF_LIKELY(right_at) ? right_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, right_buffer);
+                of_partial sum_1_partial = of_partial_from(0);
+                of_partial max_3_partial = of_partial_from(OF_LOWEST);
+                int64_t i = 0;
+                if (!u.p_test && u.inf_test) {
+                    uniforms u = *(const uniforms *)closure;
+                    u.p_test = false;
+                    u.inf_test = true;
+                    while (i + 4 * OF_LANES <= n) {
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                    }
+                }
+                if (u.p_test) {
+                    uniforms u = *(const uniforms *)closure;
+                    u.p_test = true;
+                    while (i + 4 * OF_LANES <= n) {
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                        {
+                            const of_vec left = v_load(left_line + i);
+                            const of_vec right = v_load(right_line + i);
+                            const of_vec d = v_abs(v_sub(left, right));
+                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            i += OF_LANES;
+                        }
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec left = v_load(left_line + i);
+                    const of_vec right = v_load(right_line + i);
+                    const of_vec d = v_abs(v_sub(left, right));
+                    OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                    OF_ACCUMULATE(max_3_partial, v_max, d);
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec left = v_load(left_line + i);
+                    const of_vec right = v_load(right_line + i);
+                    const of_vec d = v_abs(v_sub(left, right));
+                    sum_1_partial.next = v_add(sum_1_partial.next, v_select(fresh, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))), v_splat(0)));
+                    max_3_partial.next = v_max(max_3_partial.next, v_select(fresh, d, v_splat(OF_LOWEST)));
+                }
+                the_batch_sum_1[the_row] = of_merge_sum(sum_1_partial);
+                the_batch_max_3[the_row] = of_merge_max(max_3_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec left = v_load(left_line + i);
-                const of_vec right = v_load(right_line + i);
-                const of_vec d = v_abs(v_sub(left, right));
-                OF_ACCUMULATE(sum_1_partial, v_add, v_select(fresh, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))), v_splat(0)));
-                OF_ACCUMULATE(max_3_partial, v_max, v_select(fresh, d, v_splat(OF_LOWEST)));
-            }
-            const of_real sum_1_line_total = of_finish_sum(sum_1_partial);
-            sum_1_total.value = of_fold_sum(sum_1_total.value, sum_1_line_total);
-            const of_real max_3_line_total = of_finish_max(max_3_partial);
-            max_3_total.value = of_fold_max(max_3_total.value, max_3_line_total);
+            if (the_long) sum_1_total.value = of_fold_sum(sum_1_total.value, of_finish_vector_sum(the_batch_sum_1[0]));
+            if (the_long) max_3_total.value = of_fold_max(max_3_total.value, of_finish_vector_max(the_batch_max_3[0]));
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = sum_1_total;
@@ -64,11 +155,11 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
             max_3_total.value = of_fold_max(max_3_total.value, left.value);
         }
-        const of_vec sum_1 = v_splat((of_real)sum_1_total.value);
-        const of_vec max_3 = v_splat((of_real)max_3_total.value);
+        const of_vec sum_1 = the_long ? v_splat((of_real)sum_1_total.value) : of_finish_batch_sum(the_batch_sum_1);
+        const of_vec max_3 = the_long ? v_splat((of_real)max_3_total.value) : of_finish_batch_max(the_batch_max_3);
         const of_vec total = sum_1;
         const of_vec out = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test__ ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
-        of_row_result(problem, 2, offsets[2] + row * problem->row_strides[2], out);
+        of_batch_results(problem, 2, offsets[2] + row * the_strides[2], the_rows, out);
     }
 }
 
@@ -83,22 +174,31 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec total_row[OF_LINE / OF_LANES];
     of_vec max_3_row[OF_LINE / OF_LANES];
     of_vec out_row[OF_LINE / OF_LANES];
+    int64_t the_strides[3];
+    memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
     of_wide sum_1_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_1_row[j] = v_splat(0);
     for (int64_t j = 0; j < tile; j++) max_3_row[j] = v_splat(OF_LOWEST);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0 | 1 << 1, n));
         const of_real *left_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, left_buffer);
         const of_real *right_line = of_line_in(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, right_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec left = v_load(left_line + i);
-            const of_vec right = v_load(right_line + i);
-            const of_vec d = v_abs(v_sub(left, right));
-            sum_1_row[j] = v_add(sum_1_row[j], (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-            max_3_row[j] = v_max(max_3_row[j], d);
+            of_vec sum_1_partial = sum_1_row[j];
+            of_vec max_3_partial = max_3_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec left = v_load(left_line + i + the_step * the_strides[0]);
+                const of_vec right = v_load(right_line + i + the_step * the_strides[1]);
+                const of_vec d = v_abs(v_sub(left, right));
+                sum_1_partial = v_add(sum_1_partial, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                max_3_partial = v_max(max_3_partial, d);
+            }
+            sum_1_row[j] = sum_1_partial;
+            max_3_row[j] = max_3_partial;
         }
-        of_carry_columns(sum_1_total, sum_1_row, tile, step, count);
+        of_carry_columns(sum_1_total, sum_1_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_1 = sum_1_row[j];

@@ -19,21 +19,25 @@ OF_INLINE results formula(const uniforms u, of_mask is_real, of_vec pairs) {
     return (results){conjugates};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool is_real_dense = streams[1].dense;
-    const bool pairs_dense = streams[2].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
+    const int64_t is_real_dense = streams[1].step;
+    uint8_t is_real_buffer[OF_LANES];
+    const int64_t pairs_dense = streams[2].step;
+    of_real pairs_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *conjugates_row = of_stream_row(&streams[0], row);
-        const uint8_t *is_real_row = of_stream_row(&streams[1], row);
-        const of_real *pairs_row = of_stream_row(&streams[2], row);
+        of_real *conjugates_row = of_stream_row(&the_streams[0], row);
+        const uint8_t *is_real_row = of_stream_row(&the_streams[1], row);
+        const of_real *pairs_row = of_stream_row(&the_streams[2], row);
         if (pairs_dense && !is_real_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_mask is_real = v_read_truth(is_real_row, false, 0);
+            const of_mask is_real = v_splat_truth(*is_real_row);
             const results last = formula(u, is_real, v_load(pairs_row + end));
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, is_real, v_load(pairs_row + i));
                 v_store(conjugates_row + i, step.conjugates);
@@ -41,9 +45,12 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store(conjugates_row + end, last.conjugates);
             continue;
         }
-        const results last = formula(u, v_read_truth(is_real_row, is_real_dense, end), v_read(pairs_row, pairs_dense, end));
+        if (!is_real_dense) is_real_row = of_repeat_truth(is_real_buffer, *is_real_row);
+        if (!pairs_dense) pairs_row = of_repeat(pairs_buffer, *pairs_row);
+        const results last = formula(u, v_load_truth(is_real_row + end * is_real_dense), v_load(pairs_row + end * pairs_dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read_truth(is_real_row, is_real_dense, i), v_read(pairs_row, pairs_dense, i));
+            const results step = formula(u, v_load_truth(is_real_row + i * is_real_dense), v_load(pairs_row + i * pairs_dense));
             v_store(conjugates_row + i, step.conjugates);
         }
         v_store(conjugates_row + end, last.conjugates);

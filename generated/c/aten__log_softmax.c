@@ -8,33 +8,68 @@ typedef struct {
     char unused;
 } uniforms;
 
-/* Lanes run along the reduced dims, and rows are taken one at a time. */
+/* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
+ * and between passes each row has one lane. */
 static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     (void)u;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
     of_real out_buffer[OF_LINE];
+    of_vec the_batch_max_0[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_max_0[i] = v_splat(OF_LOWEST);
+    of_vec the_batch_sum_2[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_2[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
-    for (int64_t row = 0; row < rows; row++) {
+    int64_t the_strides[2];
+    memcpy(the_strides, problem->row_strides, sizeof the_strides);
+    const int64_t the_batch = of_batch_rows(count, 3);
+    const bool the_long = count > OF_LINE;
+    const of_mask fresh = v_fresh_lanes(the_stop - the_start);
+    for (int64_t row = 0; row < rows; row += the_batch) {
+        const int64_t the_rows = of_min(the_batch, rows - row);
         of_total max_0_total = {OF_LOWEST, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
-            of_partial max_0_partial = of_partial_from(OF_LOWEST);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec self = v_load(self_line + i);
-                OF_ACCUMULATE(max_0_partial, v_max, self);
+            of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                of_partial max_0_partial = of_partial_from(OF_LOWEST);
+                int64_t i = 0;
+                while (i + 4 * OF_LANES <= n) {
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        i += OF_LANES;
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec self = v_load(self_line + i);
+                    max_0_partial.next = v_max(max_0_partial.next, self);
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec self = v_load(self_line + i);
+                    max_0_partial.next = v_max(max_0_partial.next, v_select(fresh, self, v_splat(OF_LOWEST)));
+                }
+                the_batch_max_0[the_row] = of_merge_max(max_0_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec self = v_load(self_line + i);
-                OF_ACCUMULATE(max_0_partial, v_max, v_select(fresh, self, v_splat(OF_LOWEST)));
-            }
-            const of_real max_0_line_total = of_finish_max(max_0_partial);
-            max_0_total.value = of_fold_max(max_0_total.value, max_0_line_total);
+            if (the_long) max_0_total.value = of_fold_max(max_0_total.value, of_finish_vector_max(the_batch_max_0[0]));
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = max_0_total;
@@ -44,27 +79,31 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
             max_0_total.value = of_fold_max(max_0_total.value, left.value);
         }
-        const of_vec max_0 = v_splat((of_real)max_0_total.value);
+        const of_vec max_0 = the_long ? v_splat((of_real)max_0_total.value) : of_finish_batch_max(the_batch_max_0);
+        const of_vec max_0_row = max_0;
         of_total sum_2_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
-            of_partial sum_2_partial = of_partial_from(0);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec self = v_load(self_line + i);
-                const of_vec shifted = v_sub(self, max_0);
-                OF_ACCUMULATE(sum_2_partial, v_add, v_exp(shifted));
+            of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec max_0 = v_splat(OF_LANE(max_0_row, the_row));
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                of_partial sum_2_partial = of_partial_from(0);
+                int64_t i = 0;
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec shifted = v_sub(self, max_0);
+                    OF_ACCUMULATE(sum_2_partial, v_add, v_exp(shifted));
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec shifted = v_sub(self, max_0);
+                    sum_2_partial.next = v_add(sum_2_partial.next, v_select(fresh, v_exp(shifted), v_splat(0)));
+                }
+                the_batch_sum_2[the_row] = of_merge_sum(sum_2_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec self = v_load(self_line + i);
-                const of_vec shifted = v_sub(self, max_0);
-                OF_ACCUMULATE(sum_2_partial, v_add, v_select(fresh, v_exp(shifted), v_splat(0)));
-            }
-            const of_real sum_2_line_total = of_finish_sum(sum_2_partial);
-            sum_2_total.value = of_fold_sum(sum_2_total.value, sum_2_line_total);
+            if (the_long) sum_2_total.value = of_fold_sum(sum_2_total.value, of_finish_vector_sum(the_batch_sum_2[0]));
         }
         if (the_part && the_part->pass == 1) {
             of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
@@ -74,20 +113,36 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
             sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
         }
-        const of_vec sum_2 = v_splat((of_real)sum_2_total.value);
+        const of_vec sum_2 = the_long ? v_splat((of_real)sum_2_total.value) : of_finish_batch_sum(the_batch_sum_2);
         const of_vec total = v_log(sum_2);
+        const of_vec total_row = total;
         for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
-            of_real *out_line = of_line_out(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, out_buffer);
-            for (int64_t j = 0; j < n; j += OF_LANES) {
-                const int64_t i = of_min(j, end);
-                const of_vec self = v_load(self_line + i);
-                const of_vec shifted = v_sub(self, max_0);
-                const of_vec out = v_sub(shifted, total);
-                v_store(out_line + i, out);
+            of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            of_real *const out_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec max_0 = v_splat(OF_LANE(max_0_row, the_row));
+                const of_vec total = v_splat(OF_LANE(total_row, the_row));
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                of_real *out_line = out_at ? out_at + the_row * the_strides[1] : out_buffer;
+                of_vec the_last_out;
+                {
+                    const int64_t i = end;
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec shifted = v_sub(self, max_0);
+                    const of_vec out = v_sub(shifted, total);
+                    the_last_out = out;
+                }
+                OF_UNROLLED
+                for (int64_t i = 0; i < end; i += OF_LANES) {
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec shifted = v_sub(self, max_0);
+                    const of_vec out = v_sub(shifted, total);
+                    v_store(out_line + i, out);
+                }
+                v_store(out_line + end, the_last_out);
+                if (!out_at) of_move_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, out_buffer, true);
             }
-            of_line_done(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, out_buffer);
         }
         if (the_part && the_part->pass == 2) {
             return;
@@ -106,46 +161,61 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec max_0_row[OF_LINE / OF_LANES];
     of_vec sum_2_row[OF_LINE / OF_LANES];
     of_vec total_row[OF_LINE / OF_LANES];
+    int64_t the_strides[2];
+    memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
     for (int64_t j = 0; j < tile; j++) max_0_row[j] = v_splat(OF_LOWEST);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec self = v_load(self_line + i);
-            max_0_row[j] = v_max(max_0_row[j], self);
+            of_vec max_0_partial = max_0_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
+                max_0_partial = v_max(max_0_partial, self);
+            }
+            max_0_row[j] = max_0_partial;
         }
     }
 
     of_wide sum_2_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec max_0 = max_0_row[j];
-            const of_vec self = v_load(self_line + i);
-            const of_vec shifted = v_sub(self, max_0);
-            sum_2_row[j] = v_add(sum_2_row[j], v_exp(shifted));
+            of_vec sum_2_partial = sum_2_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
+                const of_vec shifted = v_sub(self, max_0);
+                sum_2_partial = v_add(sum_2_partial, v_exp(shifted));
+            }
+            sum_2_row[j] = sum_2_partial;
         }
-        of_carry_columns(sum_2_total, sum_2_row, tile, step, count);
+        of_carry_columns(sum_2_total, sum_2_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_2 = sum_2_row[j];
         total_row[j] = v_log(sum_2);
     }
 
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0 | 1 << 1, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         of_real *out_line = of_line_out(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, out_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec max_0 = max_0_row[j];
             const of_vec total = total_row[j];
-            const of_vec self = v_load(self_line + i);
-            const of_vec shifted = v_sub(self, max_0);
-            const of_vec out = v_sub(shifted, total);
-            v_store(out_line + i, out);
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
+                const of_vec shifted = v_sub(self, max_0);
+                const of_vec out = v_sub(shifted, total);
+                v_store(out_line + i + the_step * the_strides[1], out);
+            }
         }
         of_line_done(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, out_buffer);
     }

@@ -18,30 +18,37 @@ OF_INLINE results formula(const uniforms u, of_vec input, of_vec mean, of_vec va
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
-static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
+OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool input_dense = streams[1].dense;
-    const bool mean_dense = streams[2].dense;
-    const bool variance_dense = streams[3].dense;
-    const bool gain_dense = streams[4].dense;
-    const bool shift_dense = streams[5].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3], streams[4], streams[5]};
+    const int64_t input_dense = streams[1].step;
+    of_real input_buffer[OF_LANES];
+    const int64_t mean_dense = streams[2].step;
+    of_real mean_buffer[OF_LANES];
+    const int64_t variance_dense = streams[3].step;
+    of_real variance_buffer[OF_LANES];
+    const int64_t gain_dense = streams[4].step;
+    of_real gain_buffer[OF_LANES];
+    const int64_t shift_dense = streams[5].step;
+    of_real shift_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        const of_real *input_row = of_stream_row(&streams[1], row);
-        const of_real *mean_row = of_stream_row(&streams[2], row);
-        const of_real *variance_row = of_stream_row(&streams[3], row);
-        const of_real *gain_row = of_stream_row(&streams[4], row);
-        const of_real *shift_row = of_stream_row(&streams[5], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *input_row = of_stream_row(&the_streams[1], row);
+        const of_real *mean_row = of_stream_row(&the_streams[2], row);
+        const of_real *variance_row = of_stream_row(&the_streams[3], row);
+        const of_real *gain_row = of_stream_row(&the_streams[4], row);
+        const of_real *shift_row = of_stream_row(&the_streams[5], row);
         if (input_dense && !mean_dense && !variance_dense && !gain_dense && !shift_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec mean = v_read(mean_row, false, 0);
-            const of_vec variance = v_read(variance_row, false, 0);
-            const of_vec gain = v_read(gain_row, false, 0);
-            const of_vec shift = v_read(shift_row, false, 0);
+            const of_vec mean = v_splat(*mean_row);
+            const of_vec variance = v_splat(*variance_row);
+            const of_vec gain = v_splat(*gain_row);
+            const of_vec shift = v_splat(*shift_row);
             const results last = formula(u, v_load(input_row + end), mean, variance, gain, shift);
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(input_row + i), mean, variance, gain, shift);
                 v_store(out_row + i, step.out);
@@ -49,12 +56,18 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read(input_row, input_dense, end), v_read(mean_row, mean_dense, end), v_read(variance_row, variance_dense, end), v_read(gain_row, gain_dense, end), v_read(shift_row, shift_dense, end));
-        for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(input_row, input_dense, i), v_read(mean_row, mean_dense, i), v_read(variance_row, variance_dense, i), v_read(gain_row, gain_dense, i), v_read(shift_row, shift_dense, i));
+        if (!input_dense) input_row = of_repeat(input_buffer, *input_row);
+        if (!mean_dense) mean_row = of_repeat(mean_buffer, *mean_row);
+        if (!variance_dense) variance_row = of_repeat(variance_buffer, *variance_row);
+        if (!gain_dense) gain_row = of_repeat(gain_buffer, *gain_row);
+        if (!shift_dense) shift_row = of_repeat(shift_buffer, *shift_row);
+        for (int64_t start = of_first_pair(count); start < end; start += 2 * OF_LANES) {
+            const int64_t i = of_max(start, 0), j = of_min(start + OF_LANES, end);
+            const results step = formula(u, v_load(input_row + i * input_dense), v_load(mean_row + i * mean_dense), v_load(variance_row + i * variance_dense), v_load(gain_row + i * gain_dense), v_load(shift_row + i * shift_dense));
+            const results last = formula(u, v_load(input_row + j * input_dense), v_load(mean_row + j * mean_dense), v_load(variance_row + j * variance_dense), v_load(gain_row + j * gain_dense), v_load(shift_row + j * shift_dense));
             v_store(out_row + i, step.out);
+            v_store(out_row + j, last.out);
         }
-        v_store(out_row + end, last.out);
     }
 }
 

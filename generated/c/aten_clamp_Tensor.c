@@ -20,24 +20,29 @@ OF_INLINE results formula(const uniforms u, of_vec self, of_vec min_, of_vec max
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool self_dense = streams[1].dense;
-    const bool min__dense = streams[2].dense;
-    const bool max__dense = streams[3].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3]};
+    const int64_t self_dense = streams[1].step;
+    of_real self_buffer[OF_LANES];
+    const int64_t min__dense = streams[2].step;
+    of_real min__buffer[OF_LANES];
+    const int64_t max__dense = streams[3].step;
+    of_real max__buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        const of_real *self_row = of_stream_row(&streams[1], row);
-        const of_real *min__row = of_stream_row(&streams[2], row);
-        const of_real *max__row = of_stream_row(&streams[3], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *self_row = of_stream_row(&the_streams[1], row);
+        const of_real *min__row = of_stream_row(&the_streams[2], row);
+        const of_real *max__row = of_stream_row(&the_streams[3], row);
         if (self_dense && !min__dense && !max__dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec min_ = v_read(min__row, false, 0);
-            const of_vec max_ = v_read(max__row, false, 0);
+            const of_vec min_ = v_splat(*min__row);
+            const of_vec max_ = v_splat(*max__row);
             const results last = formula(u, v_load(self_row + end), min_, max_);
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(self_row + i), min_, max_);
                 v_store(out_row + i, step.out);
@@ -45,9 +50,13 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read(self_row, self_dense, end), v_read(min__row, min__dense, end), v_read(max__row, max__dense, end));
+        if (!self_dense) self_row = of_repeat(self_buffer, *self_row);
+        if (!min__dense) min__row = of_repeat(min__buffer, *min__row);
+        if (!max__dense) max__row = of_repeat(max__buffer, *max__row);
+        const results last = formula(u, v_load(self_row + end * self_dense), v_load(min__row + end * min__dense), v_load(max__row + end * max__dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(self_row, self_dense, i), v_read(min__row, min__dense, i), v_read(max__row, max__dense, i));
+            const results step = formula(u, v_load(self_row + i * self_dense), v_load(min__row + i * min__dense), v_load(max__row + i * max__dense));
             v_store(out_row + i, step.out);
         }
         v_store(out_row + end, last.out);

@@ -19,21 +19,25 @@ OF_INLINE results formula(const uniforms u, of_vec value, of_vec gate) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
-static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
+OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool value_dense = streams[1].dense;
-    const bool gate_dense = streams[2].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
+    const int64_t value_dense = streams[1].step;
+    of_real value_buffer[OF_LANES];
+    const int64_t gate_dense = streams[2].step;
+    of_real gate_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        const of_real *value_row = of_stream_row(&streams[1], row);
-        const of_real *gate_row = of_stream_row(&streams[2], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *value_row = of_stream_row(&the_streams[1], row);
+        const of_real *gate_row = of_stream_row(&the_streams[2], row);
         if (value_dense && !gate_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec gate = v_read(gate_row, false, 0);
+            const of_vec gate = v_splat(*gate_row);
             const results last = formula(u, v_load(value_row + end), gate);
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(value_row + i), gate);
                 v_store(out_row + i, step.out);
@@ -41,12 +45,15 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read(value_row, value_dense, end), v_read(gate_row, gate_dense, end));
-        for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(value_row, value_dense, i), v_read(gate_row, gate_dense, i));
+        if (!value_dense) value_row = of_repeat(value_buffer, *value_row);
+        if (!gate_dense) gate_row = of_repeat(gate_buffer, *gate_row);
+        for (int64_t start = of_first_pair(count); start < end; start += 2 * OF_LANES) {
+            const int64_t i = of_max(start, 0), j = of_min(start + OF_LANES, end);
+            const results step = formula(u, v_load(value_row + i * value_dense), v_load(gate_row + i * gate_dense));
+            const results last = formula(u, v_load(value_row + j * value_dense), v_load(gate_row + j * gate_dense));
             v_store(out_row + i, step.out);
+            v_store(out_row + j, last.out);
         }
-        v_store(out_row + end, last.out);
     }
 }
 

@@ -19,21 +19,25 @@ OF_INLINE results formula(const uniforms u, of_vec self, of_vec other) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool self_dense = streams[1].dense;
-    const bool other_dense = streams[2].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
+    const int64_t self_dense = streams[1].step;
+    of_real self_buffer[OF_LANES];
+    const int64_t other_dense = streams[2].step;
+    of_real other_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        uint8_t *out_row = of_stream_row(&streams[0], row);
-        const of_real *self_row = of_stream_row(&streams[1], row);
-        const of_real *other_row = of_stream_row(&streams[2], row);
+        uint8_t *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *self_row = of_stream_row(&the_streams[1], row);
+        const of_real *other_row = of_stream_row(&the_streams[2], row);
         if (self_dense && !other_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec other = v_read(other_row, false, 0);
+            const of_vec other = v_splat(*other_row);
             const results last = formula(u, v_load(self_row + end), other);
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(self_row + i), other);
                 v_store_truth(out_row + i, step.out);
@@ -41,9 +45,12 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store_truth(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read(self_row, self_dense, end), v_read(other_row, other_dense, end));
+        if (!self_dense) self_row = of_repeat(self_buffer, *self_row);
+        if (!other_dense) other_row = of_repeat(other_buffer, *other_row);
+        const results last = formula(u, v_load(self_row + end * self_dense), v_load(other_row + end * other_dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(self_row, self_dense, i), v_read(other_row, other_dense, i));
+            const results step = formula(u, v_load(self_row + i * self_dense), v_load(other_row + i * other_dense));
             v_store_truth(out_row + i, step.out);
         }
         v_store_truth(out_row + end, last.out);

@@ -19,18 +19,22 @@ OF_INLINE results formula(const uniforms u, of_vec self) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool self_dense = streams[1].dense;
+    const of_stream the_streams[] = {streams[0], streams[1]};
+    const int64_t self_dense = streams[1].step;
+    of_real self_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        uint8_t *out_row = of_stream_row(&streams[0], row);
-        const of_real *self_row = of_stream_row(&streams[1], row);
-        const results last = formula(u, v_read(self_row, self_dense, end));
+        uint8_t *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *self_row = of_stream_row(&the_streams[1], row);
+        if (!self_dense) self_row = of_repeat(self_buffer, *self_row);
+        const results last = formula(u, v_load(self_row + end * self_dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(self_row, self_dense, i));
+            const results step = formula(u, v_load(self_row + i * self_dense));
             v_store_truth(out_row + i, step.out);
         }
         v_store_truth(out_row + end, last.out);

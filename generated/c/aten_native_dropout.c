@@ -21,22 +21,26 @@ OF_INLINE results formula(const uniforms u, of_vec u_, of_vec input) {
     return (results){out, mask};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool u__dense = streams[2].dense;
-    const bool input_dense = streams[3].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3]};
+    const int64_t u__dense = streams[2].step;
+    of_real u__buffer[OF_LANES];
+    const int64_t input_dense = streams[3].step;
+    of_real input_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        uint8_t *mask_row = of_stream_row(&streams[1], row);
-        const of_real *u__row = of_stream_row(&streams[2], row);
-        const of_real *input_row = of_stream_row(&streams[3], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        uint8_t *mask_row = of_stream_row(&the_streams[1], row);
+        const of_real *u__row = of_stream_row(&the_streams[2], row);
+        const of_real *input_row = of_stream_row(&the_streams[3], row);
         if (u__dense && !input_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec input = v_read(input_row, false, 0);
+            const of_vec input = v_splat(*input_row);
             const results last = formula(u, v_load(u__row + end), input);
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(u__row + i), input);
                 v_store(out_row + i, step.out);
@@ -46,9 +50,12 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store_truth(mask_row + end, last.mask);
             continue;
         }
-        const results last = formula(u, v_read(u__row, u__dense, end), v_read(input_row, input_dense, end));
+        if (!u__dense) u__row = of_repeat(u__buffer, *u__row);
+        if (!input_dense) input_row = of_repeat(input_buffer, *input_row);
+        const results last = formula(u, v_load(u__row + end * u__dense), v_load(input_row + end * input_dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(u__row, u__dense, i), v_read(input_row, input_dense, i));
+            const results step = formula(u, v_load(u__row + i * u__dense), v_load(input_row + i * input_dense));
             v_store(out_row + i, step.out);
             v_store_truth(mask_row + i, step.mask);
         }

@@ -9,7 +9,8 @@ typedef struct {
     of_real COUNT;
 } uniforms;
 
-/* Lanes run along the reduced dims, and rows are taken one at a time. */
+/* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
+ * and between passes each row has one lane. */
 static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
@@ -18,38 +19,84 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     of_real shift_buffer[OF_LINE];
     of_real y_buffer[OF_LINE];
     const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
+    of_vec the_batch_sum_0[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_0[i] = v_splat(0);
+    of_vec the_batch_sum_4[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_4[i] = v_splat(0);
+    of_vec the_batch_sum_5[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_5[i] = v_splat(0);
+    of_vec the_batch_sum_10[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_10[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
-    for (int64_t row = 0; row < rows; row++) {
+    int64_t the_strides[6];
+    memcpy(the_strides, problem->row_strides, sizeof the_strides);
+    const int64_t the_batch = of_batch_rows(count, 3);
+    const bool the_long = count > OF_LINE;
+    const of_mask fresh = v_fresh_lanes(the_stop - the_start);
+    for (int64_t row = 0; row < rows; row += the_batch) {
+        const int64_t the_rows = of_min(the_batch, rows - row);
         of_total sum_0_total = {0, 0};
         of_total sum_4_total = {0, 0};
         of_total sum_5_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
-            of_partial sum_0_partial = of_partial_from(0);
-            of_partial sum_4_partial = of_partial_from(0);
-            of_partial sum_5_partial = of_partial_from(0);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec x = v_load(x_line + i);
-                OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
-                OF_ACCUMULATE(sum_4_partial, v_add, x);
-                OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+            of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                of_partial sum_0_partial = of_partial_from(0);
+                of_partial sum_4_partial = of_partial_from(0);
+                of_partial sum_5_partial = of_partial_from(0);
+                int64_t i = 0;
+                while (i + 4 * OF_LANES <= n) {
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                        OF_ACCUMULATE(sum_4_partial, v_add, x);
+                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                        OF_ACCUMULATE(sum_4_partial, v_add, x);
+                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                        OF_ACCUMULATE(sum_4_partial, v_add, x);
+                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
+                        OF_ACCUMULATE(sum_4_partial, v_add, x);
+                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec x = v_load(x_line + i);
+                    sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
+                    sum_4_partial.next = v_add(sum_4_partial.next, x);
+                    sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec x = v_load(x_line + i);
+                    sum_0_partial.next = v_add(sum_0_partial.next, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, x, v_splat(0)));
+                    sum_5_partial.next = v_add(sum_5_partial.next, v_select(fresh, v_mul(x, v_splat(2.3283064365386963e-10)), v_splat(0)));
+                }
+                the_batch_sum_0[the_row] = of_merge_sum(sum_0_partial);
+                the_batch_sum_4[the_row] = of_merge_sum(sum_4_partial);
+                the_batch_sum_5[the_row] = of_merge_sum(sum_5_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec x = v_load(x_line + i);
-                OF_ACCUMULATE(sum_0_partial, v_add, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
-                OF_ACCUMULATE(sum_4_partial, v_add, v_select(fresh, x, v_splat(0)));
-                OF_ACCUMULATE(sum_5_partial, v_add, v_select(fresh, v_mul(x, v_splat(2.3283064365386963e-10)), v_splat(0)));
-            }
-            const of_real sum_0_line_total = of_finish_sum(sum_0_partial);
-            sum_0_total.value = of_fold_sum(sum_0_total.value, sum_0_line_total);
-            const of_real sum_4_line_total = of_finish_sum(sum_4_partial);
-            sum_4_total.value = of_fold_sum(sum_4_total.value, sum_4_line_total);
-            const of_real sum_5_line_total = of_finish_sum(sum_5_partial);
-            sum_5_total.value = of_fold_sum(sum_5_total.value, sum_5_line_total);
+            if (the_long) sum_0_total.value = of_fold_sum(sum_0_total.value, of_finish_vector_sum(the_batch_sum_0[0]));
+            if (the_long) sum_4_total.value = of_fold_sum(sum_4_total.value, of_finish_vector_sum(the_batch_sum_4[0]));
+            if (the_long) sum_5_total.value = of_fold_sum(sum_5_total.value, of_finish_vector_sum(the_batch_sum_5[0]));
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
@@ -69,34 +116,68 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
             sum_5_total.value = of_fold_sum(sum_5_total.value, left.value);
         }
-        const of_vec sum_0 = v_splat((of_real)sum_0_total.value);
-        const of_vec sum_4 = v_splat((of_real)sum_4_total.value);
-        const of_vec sum_5 = v_splat((of_real)sum_5_total.value);
+        const of_vec sum_0 = the_long ? v_splat((of_real)sum_0_total.value) : of_finish_batch_sum(the_batch_sum_0);
+        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
+        const of_vec sum_5 = the_long ? v_splat((of_real)sum_5_total.value) : of_finish_batch_sum(the_batch_sum_5);
         const of_vec shrink = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
         const of_vec half = v_select(v_eq(shrink, v_splat(1)), v_splat(1), v_splat(0.5));
         const of_vec mean = v_select(v_eq(shrink, v_splat(1)), v_div(sum_4, n_), v_mul(v_div(sum_5, n_), v_splat(4294967296)));
         const of_vec shrink_half = v_div(shrink, half);
         const of_vec mean_half = v_mul(mean, half);
+        const of_vec half_row = half;
+        const of_vec shrink_half_row = shrink_half;
+        const of_vec mean_half_row = mean_half;
         of_total sum_10_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
-            of_partial sum_10_partial = of_partial_from(0);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec x = v_load(x_line + i);
-                const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+            of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec half = v_splat(OF_LANE(half_row, the_row));
+                const of_vec shrink_half = v_splat(OF_LANE(shrink_half_row, the_row));
+                const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                of_partial sum_10_partial = of_partial_from(0);
+                int64_t i = 0;
+                while (i + 4 * OF_LANES <= n) {
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        i += OF_LANES;
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec x = v_load(x_line + i);
+                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                    sum_10_partial.next = v_add(sum_10_partial.next, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec x = v_load(x_line + i);
+                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                    sum_10_partial.next = v_add(sum_10_partial.next, v_select(fresh, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)), v_splat(0)));
+                }
+                the_batch_sum_10[the_row] = of_merge_sum(sum_10_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec x = v_load(x_line + i);
-                const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                OF_ACCUMULATE(sum_10_partial, v_add, v_select(fresh, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)), v_splat(0)));
-            }
-            const of_real sum_10_line_total = of_finish_sum(sum_10_partial);
-            sum_10_total.value = of_fold_sum(sum_10_total.value, sum_10_line_total);
+            if (the_long) sum_10_total.value = of_fold_sum(sum_10_total.value, of_finish_vector_sum(the_batch_sum_10[0]));
         }
         if (the_part && the_part->pass == 1) {
             of_part_totals(the_part, 3)[the_part->own] = sum_10_total;
@@ -106,34 +187,57 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
             sum_10_total.value = of_fold_sum(sum_10_total.value, left.value);
         }
-        const of_vec sum_10 = v_splat((of_real)sum_10_total.value);
+        const of_vec sum_10 = the_long ? v_splat((of_real)sum_10_total.value) : of_finish_batch_sum(the_batch_sum_10);
         const of_vec variance = v_div(sum_10, v_splat(u.COUNT));
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
         const of_vec unit_half = v_div(unit, half);
         const of_vec scale = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
         const of_vec rstd = v_mul(unit, scale);
+        const of_vec unit_half_row = unit_half;
+        const of_vec scale_row = scale;
         for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *x_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, x_buffer);
-            const of_real *gain_line = of_line_in(problem, 1, offsets[1] + row * problem->row_strides[1], start, n, gain_buffer);
-            const of_real *shift_line = of_line_in(problem, 2, offsets[2] + row * problem->row_strides[2], start, n, shift_buffer);
-            of_real *y_line = of_line_out(problem, 3, offsets[3] + row * problem->row_strides[3], start, n, y_buffer);
-            for (int64_t j = 0; j < n; j += OF_LANES) {
-                const int64_t i = of_min(j, end);
-                const of_vec x = v_load(x_line + i);
-                const of_vec gain = v_load(gain_line + i);
-                const of_vec shift = v_load(shift_line + i);
-                const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
-                v_store(y_line + i, y);
+            of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            of_real *const gain_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
+            of_real *const shift_at = of_line_in_place(problem, 2, offsets[2] + row * the_strides[2] + start, n);
+            of_real *const y_at = of_line_in_place(problem, 3, offsets[3] + row * the_strides[3] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec half = v_splat(OF_LANE(half_row, the_row));
+                const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
+                const of_vec unit_half = v_splat(OF_LANE(unit_half_row, the_row));
+                const of_vec scale = v_splat(OF_LANE(scale_row, the_row));
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                const of_real *gain_line = OF_LIKELY(gain_at) ? gain_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, gain_buffer);
+                const of_real *shift_line = OF_LIKELY(shift_at) ? shift_at + the_row * the_strides[2] : of_fetch_line(problem, 2, offsets[2] + (row + the_row) * the_strides[2], start, n, shift_buffer);
+                of_real *y_line = y_at ? y_at + the_row * the_strides[3] : y_buffer;
+                of_vec the_last_y;
+                {
+                    const int64_t i = end;
+                    const of_vec x = v_load(x_line + i);
+                    const of_vec gain = v_load(gain_line + i);
+                    const of_vec shift = v_load(shift_line + i);
+                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                    the_last_y = y;
+                }
+                OF_UNROLLED
+                for (int64_t i = 0; i < end; i += OF_LANES) {
+                    const of_vec x = v_load(x_line + i);
+                    const of_vec gain = v_load(gain_line + i);
+                    const of_vec shift = v_load(shift_line + i);
+                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                    v_store(y_line + i, y);
+                }
+                v_store(y_line + end, the_last_y);
+                if (!y_at) of_move_line(problem, 3, offsets[3] + (row + the_row) * the_strides[3], start, n, y_buffer, true);
             }
-            of_line_done(problem, 3, offsets[3] + row * problem->row_strides[3], start, n, y_buffer);
         }
         if (the_part && the_part->pass == 2) {
             return;
         }
-        of_row_result(problem, 4, offsets[4] + row * problem->row_strides[4], mean);
-        of_row_result(problem, 5, offsets[5] + row * problem->row_strides[5], rstd);
+        of_batch_results(problem, 4, offsets[4] + row * the_strides[4], the_rows, mean);
+        of_batch_results(problem, 5, offsets[5] + row * the_strides[5], the_rows, rstd);
     }
 }
 
@@ -161,6 +265,8 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec unit_half_row[OF_LINE / OF_LANES];
     of_vec scale_row[OF_LINE / OF_LANES];
     of_vec rstd_row[OF_LINE / OF_LANES];
+    int64_t the_strides[6];
+    memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
     of_wide sum_0_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
@@ -168,18 +274,27 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     of_wide sum_5_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec x = v_load(x_line + i);
-            sum_0_row[j] = v_add(sum_0_row[j], v_mul(v_abs(x), v_splat(1e-09)));
-            sum_4_row[j] = v_add(sum_4_row[j], x);
-            sum_5_row[j] = v_add(sum_5_row[j], v_mul(x, v_splat(2.3283064365386963e-10)));
+            of_vec sum_0_partial = sum_0_row[j];
+            of_vec sum_4_partial = sum_4_row[j];
+            of_vec sum_5_partial = sum_5_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
+                sum_0_partial = v_add(sum_0_partial, v_mul(v_abs(x), v_splat(1e-09)));
+                sum_4_partial = v_add(sum_4_partial, x);
+                sum_5_partial = v_add(sum_5_partial, v_mul(x, v_splat(2.3283064365386963e-10)));
+            }
+            sum_0_row[j] = sum_0_partial;
+            sum_4_row[j] = sum_4_partial;
+            sum_5_row[j] = sum_5_partial;
         }
-        of_carry_columns(sum_0_total, sum_0_row, tile, step, count);
-        of_carry_columns(sum_4_total, sum_4_row, tile, step, count);
-        of_carry_columns(sum_5_total, sum_5_row, tile, step, count);
+        of_carry_columns(sum_0_total, sum_0_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_4_total, sum_4_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_5_total, sum_5_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_0 = sum_0_row[j];
@@ -208,18 +323,23 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     of_wide sum_10_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_10_row[j] = v_splat(0);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec half = half_row[j];
             const of_vec shrink_half = shrink_half_row[j];
             const of_vec mean_half = mean_half_row[j];
-            const of_vec x = v_load(x_line + i);
-            const of_vec centred = v_sub(v_mul(x, half), mean_half);
-            sum_10_row[j] = v_add(sum_10_row[j], v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+            of_vec sum_10_partial = sum_10_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
+                const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                sum_10_partial = v_add(sum_10_partial, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+            }
+            sum_10_row[j] = sum_10_partial;
         }
-        of_carry_columns(sum_10_total, sum_10_row, tile, step, count);
+        of_carry_columns(sum_10_total, sum_10_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_10 = sum_10_row[j];
@@ -246,7 +366,8 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         rstd_row[j] = v_mul(unit, scale);
     }
 
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         const of_real *gain_line = of_line_in(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, gain_buffer);
         const of_real *shift_line = of_line_in(problem, 2, offsets[2] + of_step_offset(problem, 2, step), 0, n, shift_buffer);
@@ -257,12 +378,14 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
             const of_vec mean_half = mean_half_row[j];
             const of_vec unit_half = unit_half_row[j];
             const of_vec scale = scale_row[j];
-            const of_vec x = v_load(x_line + i);
-            const of_vec gain = v_load(gain_line + i);
-            const of_vec shift = v_load(shift_line + i);
-            const of_vec centred = v_sub(v_mul(x, half), mean_half);
-            const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
-            v_store(y_line + i, y);
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
+                const of_vec gain = v_load(gain_line + i + the_step * the_strides[1]);
+                const of_vec shift = v_load(shift_line + i + the_step * the_strides[2]);
+                const of_vec centred = v_sub(v_mul(x, half), mean_half);
+                const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                v_store(y_line + i + the_step * the_strides[3], y);
+            }
         }
         of_line_done(problem, 3, offsets[3] + of_step_offset(problem, 3, step), 0, n, y_buffer);
     }

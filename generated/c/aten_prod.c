@@ -8,32 +8,65 @@ typedef struct {
     char unused;
 } uniforms;
 
-/* Lanes run along the reduced dims, and rows are taken one at a time. */
+/* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
+ * and between passes each row has one lane. */
 static void reduce_along(const of_reduction *problem, const int64_t *offsets, int64_t rows, const of_part *the_part, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     (void)u;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
+    of_vec the_batch_prod_0[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_prod_0[i] = v_splat(1);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
-    for (int64_t row = 0; row < rows; row++) {
+    int64_t the_strides[2];
+    memcpy(the_strides, problem->row_strides, sizeof the_strides);
+    const int64_t the_batch = of_batch_rows(count, 1);
+    const bool the_long = count > OF_LINE;
+    const of_mask fresh = v_fresh_lanes(the_stop - the_start);
+    for (int64_t row = 0; row < rows; row += the_batch) {
+        const int64_t the_rows = of_min(the_batch, rows - row);
         of_total prod_0_total = {1, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
             const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
-            const of_real *self_line = of_line_in(problem, 0, offsets[0] + row * problem->row_strides[0], start, n, self_buffer);
-            of_partial prod_0_partial = of_partial_from(1);
-            int64_t i = 0;
-            for (; i + OF_LANES <= n; i += OF_LANES) {
-                const of_vec self = v_load(self_line + i);
-                OF_ACCUMULATE(prod_0_partial, v_mul, self);
+            of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                of_partial prod_0_partial = of_partial_from(1);
+                int64_t i = 0;
+                while (i + 4 * OF_LANES <= n) {
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(prod_0_partial, v_mul, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(prod_0_partial, v_mul, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(prod_0_partial, v_mul, self);
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        OF_ACCUMULATE(prod_0_partial, v_mul, self);
+                        i += OF_LANES;
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec self = v_load(self_line + i);
+                    prod_0_partial.next = v_mul(prod_0_partial.next, self);
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec self = v_load(self_line + i);
+                    prod_0_partial.next = v_mul(prod_0_partial.next, v_select(fresh, self, v_splat(1)));
+                }
+                the_batch_prod_0[the_row] = of_merge_prod(prod_0_partial);
             }
-            if (i < n) {
-                const of_mask fresh = v_lanes_between(i - end, n - end);
-                i = end;
-                const of_vec self = v_load(self_line + i);
-                OF_ACCUMULATE(prod_0_partial, v_mul, v_select(fresh, self, v_splat(1)));
-            }
-            const of_real prod_0_line_total = of_finish_prod(prod_0_partial);
-            prod_0_total.value = of_fold_prod(prod_0_total.value, prod_0_line_total);
+            if (the_long) prod_0_total.value = of_fold_prod(prod_0_total.value, of_finish_vector_prod(the_batch_prod_0[0]));
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = prod_0_total;
@@ -43,9 +76,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
             prod_0_total.value = of_fold_prod(prod_0_total.value, left.value);
         }
-        const of_vec prod_0 = v_splat((of_real)prod_0_total.value);
+        const of_vec prod_0 = the_long ? v_splat((of_real)prod_0_total.value) : of_finish_batch_prod(the_batch_prod_0);
         const of_vec out = prod_0;
-        of_row_result(problem, 1, offsets[1] + row * problem->row_strides[1], out);
+        of_batch_results(problem, 1, offsets[1] + row * the_strides[1], the_rows, out);
     }
 }
 
@@ -58,14 +91,21 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     const int64_t end = of_max(n - OF_LANES, 0), tile = of_ceil_div(n, OF_LANES);
     of_vec prod_0_row[OF_LINE / OF_LANES];
     of_vec out_row[OF_LINE / OF_LANES];
+    int64_t the_strides[2];
+    memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
     for (int64_t j = 0; j < tile; j++) prod_0_row[j] = v_splat(1);
-    for (int64_t step = 0; step < count; step++) {
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec self = v_load(self_line + i);
-            prod_0_row[j] = v_mul(prod_0_row[j], self);
+            of_vec prod_0_partial = prod_0_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
+                prod_0_partial = v_mul(prod_0_partial, self);
+            }
+            prod_0_row[j] = prod_0_partial;
         }
     }
     for (int64_t j = 0; j < tile; j++) {

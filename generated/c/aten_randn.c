@@ -19,34 +19,41 @@ OF_INLINE results formula(const uniforms u, of_vec u_, of_vec v) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
-static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
+OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool u__dense = streams[1].dense;
-    const bool v_dense = streams[2].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
+    const int64_t u__dense = streams[1].step;
+    of_real u__buffer[OF_LANES];
+    const int64_t v_dense = streams[2].step;
+    of_real v_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        const of_real *u__row = of_stream_row(&streams[1], row);
-        const of_real *v_row = of_stream_row(&streams[2], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        const of_real *u__row = of_stream_row(&the_streams[1], row);
+        const of_real *v_row = of_stream_row(&the_streams[2], row);
         if (u__dense && !v_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_vec v = v_read(v_row, false, 0);
-            const results last = formula(u, v_load(u__row + end), v);
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            const of_vec v = v_splat(*v_row);
+            for (int64_t start = of_first_pair(count); start < end; start += 2 * OF_LANES) {
+                const int64_t i = of_max(start, 0), j = of_min(start + OF_LANES, end);
                 const results step = formula(u, v_load(u__row + i), v);
+                const results last = formula(u, v_load(u__row + j), v);
                 v_store(out_row + i, step.out);
+                v_store(out_row + j, last.out);
             }
-            v_store(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read(u__row, u__dense, end), v_read(v_row, v_dense, end));
-        for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read(u__row, u__dense, i), v_read(v_row, v_dense, i));
+        if (!u__dense) u__row = of_repeat(u__buffer, *u__row);
+        if (!v_dense) v_row = of_repeat(v_buffer, *v_row);
+        for (int64_t start = of_first_pair(count); start < end; start += 2 * OF_LANES) {
+            const int64_t i = of_max(start, 0), j = of_min(start + OF_LANES, end);
+            const results step = formula(u, v_load(u__row + i * u__dense), v_load(v_row + i * v_dense));
+            const results last = formula(u, v_load(u__row + j * u__dense), v_load(v_row + j * v_dense));
             v_store(out_row + i, step.out);
+            v_store(out_row + j, last.out);
         }
-        v_store(out_row + end, last.out);
     }
 }
 

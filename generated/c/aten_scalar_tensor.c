@@ -18,14 +18,16 @@ OF_INLINE results formula(const uniforms u) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
+    const of_stream the_streams[] = {streams[0]};
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
         const results last = formula(u);
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
             const results step = formula(u);
             v_store(out_row + i, step.out);

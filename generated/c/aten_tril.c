@@ -19,21 +19,25 @@ OF_INLINE results formula(const uniforms u, of_mask below, of_vec self) {
     return (results){out};
 }
 
-/* A row's last vector overlaps the one before. It is computed first, so that a result may take
- * the place of an operand. */
+/* A row's last vector overlaps the one before. It is computed before that is stored, so that a
+ * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
     const int64_t end = count - OF_LANES;
-    const bool below_dense = streams[1].dense;
-    const bool self_dense = streams[2].dense;
+    const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
+    const int64_t below_dense = streams[1].step;
+    uint8_t below_buffer[OF_LANES];
+    const int64_t self_dense = streams[2].step;
+    of_real self_buffer[OF_LANES];
     for (int64_t row = 0; row < rows; row++) {
-        of_real *out_row = of_stream_row(&streams[0], row);
-        const uint8_t *below_row = of_stream_row(&streams[1], row);
-        const of_real *self_row = of_stream_row(&streams[2], row);
+        of_real *out_row = of_stream_row(&the_streams[0], row);
+        const uint8_t *below_row = of_stream_row(&the_streams[1], row);
+        const of_real *self_row = of_stream_row(&the_streams[2], row);
         if (self_dense && !below_dense) {
             /* What depends only on these is computed once for the row. */
-            const of_mask below = v_read_truth(below_row, false, 0);
+            const of_mask below = v_splat_truth(*below_row);
             const results last = formula(u, below, v_load(self_row + end));
+            OF_UNROLLED
             for (int64_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, below, v_load(self_row + i));
                 v_store(out_row + i, step.out);
@@ -41,9 +45,12 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
             v_store(out_row + end, last.out);
             continue;
         }
-        const results last = formula(u, v_read_truth(below_row, below_dense, end), v_read(self_row, self_dense, end));
+        if (!below_dense) below_row = of_repeat_truth(below_buffer, *below_row);
+        if (!self_dense) self_row = of_repeat(self_buffer, *self_row);
+        const results last = formula(u, v_load_truth(below_row + end * below_dense), v_load(self_row + end * self_dense));
+        OF_UNROLLED
         for (int64_t i = 0; i < end; i += OF_LANES) {
-            const results step = formula(u, v_read_truth(below_row, below_dense, i), v_read(self_row, self_dense, i));
+            const results step = formula(u, v_load_truth(below_row + i * below_dense), v_load(self_row + i * self_dense));
             v_store(out_row + i, step.out);
         }
         v_store(out_row + end, last.out);

@@ -31,8 +31,10 @@ C = Target(
         "cost": c_kernels.cost,
         "headers": _headers,
         "is_bare_product": c_kernels.is_bare_product,
+        "is_cheap_along": c_kernels.is_cheap_along,
         "passes": c_kernels.passes,
         "row_inputs": c_kernels.row_inputs,
         "row_steps": c_kernels.row_steps,
+        "shortcuts": c_kernels.shortcuts,
     },
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from .. import formula as f
@@ -9,6 +10,8 @@ from ..formula import Formula, Operand, Output, Step, names_read, parts_of
 from ..rules.printing import c_number
 
 _COSTLY = {*f.FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}
+_MOST_SHORTCUTS = 2
+_MOST_FLAGS = 8  # that are searched for shortcuts
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
 _COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}
 
@@ -39,6 +42,56 @@ def is_costly(step: Step) -> bool:
 def cost(formula: Formula) -> int:
     """Roughly the time per element, in additions. It decides when threads pay."""
     return 1 + 4 * sum(map(is_costly, formula.steps))
+
+
+def is_cheap_along(formula: Formula, moving: Iterable[Operand]) -> bool:
+    """Whether no costly function depends on these operands."""
+    varying = {operand.name for operand in moving}
+    for step in formula.steps:
+        for node in parts_of(step.value):
+            if isinstance(node, f.Apply) and node.name in _COSTLY and names_read(node) & varying:
+                return False
+        if names_read(step.value) & varying:
+            varying.add(step.name)
+    return True
+
+
+def _reached(node: f.Node, steps: dict[str, f.Node], flags: dict[str, bool]) -> Iterator[f.Node]:
+    """What `node` needs, given some flags. A select on another flag shows only that flag."""
+    pending, seen = [node], set[str]()
+    while pending:
+        match pending.pop():
+            case f.Local(name) if name in steps and name not in seen:
+                seen.add(name)
+                pending.append(steps[name])
+            case f.Apply("select", (f.Flag(name) as flag, chosen, other)):
+                pending.append(flag if name not in flags else chosen if flags[name] else other)
+            case f.Apply(_, args) as applied:
+                yield applied
+                pending += args
+            case f.Flag() as flag:
+                yield flag
+
+
+def shortcuts(steps: Iterable[Step], wanted: Iterable[Step]) -> list[dict[str, bool]]:
+    """Settings of flags under which `wanted` needs no costly function, the simplest first.
+
+    Each is worth a loop of its own, in which nothing is tested. Cheap code that has no flags has
+    the one empty setting."""
+    values = {step.name: step.value for step in steps}
+    root = f.Apply("all", tuple(step.value for step in wanted))
+    found: list[tuple[int, dict[str, bool]]] = []
+    settings: list[dict[str, bool]] = [{}]
+    for flags in settings:
+        nodes = list(_reached(root, values, flags))
+        if any(isinstance(node, f.Apply) and node.name in _COSTLY for node in nodes):
+            continue
+        unknown = [n.name for n in nodes if isinstance(n, f.Flag) and n.name not in flags]
+        if not unknown:
+            found.append((len(nodes), flags))
+        elif len(flags) < _MOST_FLAGS:
+            settings += [flags | {unknown[0]: value} for value in (True, False)]
+    return [flags for _, flags in sorted(found, key=lambda each: each[0])[:_MOST_SHORTCUTS]]
 
 
 def is_bare_product(formula: Formula) -> bool:

@@ -97,18 +97,23 @@ NARROW(narrow_floats, double, truncated(x))
 
 /* Elements move as bytes, so that no type is assumed and a NaN keeps its payload. */
 #define MOVE(size)                                                              \
-    for (int64_t i = 0; i < count; i++)                                         \
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++)                 \
         memcpy(to + i * to_stride * size, from + i * from_stride * size, size); \
     return
 
+static inline void fill_piece(char *to, uint64_t word) {
+    for (int i = 0; i < 4; i++) memcpy(to + 8 * i, &word, 8);
+}
+
+/* At least 32 bytes. */
 static void fill(char *to, const char *from, int64_t size, int64_t count) {
-    char pattern[32];
     uint64_t word = 0;
-    for (int64_t i = 0; i < 8; i++) ((char *)&word)[i] = from[i & (size - 1)];
-    for (int i = 0; i < 32; i += 8) memcpy(pattern + i, &word, 8);
-    int64_t bytes = count * size;
-    for (int64_t i = 0; i < bytes - 32; i += 32) memcpy(to + i, pattern, 32);
-    memcpy(to + bytes - 32, pattern, 32);
+    if (size == 4) memcpy(&word, from, 4), word |= word << 32 | word >> 32;
+    for (int64_t i = 0; size != 4 && i < 8; i++) ((char *)&word)[i] = from[i & (size - 1)];
+    const int64_t end = count * size - 32;
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < end; at += 32) fill_piece(to + at, word);
+    fill_piece(to + end, word);
 }
 
 static void move(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t size,
@@ -126,36 +131,7 @@ static void move(char *to, int64_t to_stride, const char *from, int64_t from_str
     }
 }
 
-/* The 16-bit floats compute in float32, so these four conversions are the hot ones.
- * Returns how many leading elements were converted. */
-static int64_t convert_dense_halves(void *to, of_dtype to_dtype, const void *from,
-                                    of_dtype from_dtype, int64_t count) {
-    enum { LANES = 8 };
-    int64_t done = 0;
-#define GROUPS(To, From, statement)                       \
-    for (; done + LANES <= count; done += LANES) {        \
-        From in[LANES];                                   \
-        To out[LANES];                                    \
-        memcpy(in, (const From *)from + done, sizeof in); \
-        statement;                                        \
-        memcpy((To *)to + done, out, sizeof out);         \
-    }
-    if (from_dtype == OF_BFLOAT16 && to_dtype == OF_FLOAT32)
-        GROUPS(float, uint16_t, for (int i = 0; i < LANES; i++) out[i] = widen_bfloat16(in[i]))
-    if (from_dtype == OF_FLOAT32 && to_dtype == OF_BFLOAT16)
-        GROUPS(uint16_t, float, for (int i = 0; i < LANES; i++) out[i] = narrow_bfloat16(in[i]))
-#if defined(__F16C__) && !defined(OF_PORTABLE)
-    typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
-    typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));
-    if (from_dtype == OF_FLOAT16 && to_dtype == OF_FLOAT32)
-        GROUPS(float, uint16_t,
-               __asm__("vcvtph2ps %1, %0" : "=x"(*(floats *)out) : "x"(*(halves *)in)))
-    if (from_dtype == OF_FLOAT32 && to_dtype == OF_FLOAT16)
-        GROUPS(uint16_t, float,
-               __asm__("vcvtps2ph $0, %1, %0" : "=x"(*(halves *)out) : "x"(*(floats *)in)))
-#endif
-    return done;
-}
+#include "convert_dense.h"
 
 void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from,
                 of_dtype from_dtype, int64_t from_stride, int64_t count) {
@@ -173,8 +149,8 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
         move(to, to_stride, (const char *)&wide, 0, to_size, count);
         return;
     }
-    if (to_stride == 1 && from_stride == 1)
-        done = convert_dense_halves(to, to_dtype, from, from_dtype, count);
+    if (to_stride == 1 && from_stride == 1 && count >= 8)
+        done = convert_dense(to, to_dtype, from, from_dtype, count);
     for (; done < count; done += BLOCK) {
         int64_t n = of_min(BLOCK, count - done);
         char *target = (char *)to + done * to_stride * to_size;
@@ -185,6 +161,16 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
     }
 }
 
+/* Whether each offset is at most `key`. That changes once at most. */
+static void make_truths(uint8_t *to, int64_t key, int64_t first, int64_t stride, int64_t count) {
+    const bool starts_true = first <= key;
+    int64_t same = count;
+    if ((first + (count - 1) * stride <= key) != starts_true)
+        same = starts_true ? (key - first) / stride + 1 : of_ceil_div(first - key, -stride);
+    memset(to, starts_true, (size_t)same);
+    memset(to + same, !starts_true, (size_t)(count - same));
+}
+
 /* At most BLOCK elements of a tensor that has no data. */
 static void make_up(void *to, of_dtype to_dtype, const of_tensor *t, int64_t first, int64_t stride,
                     int64_t count) {
@@ -193,9 +179,8 @@ static void make_up(void *to, of_dtype to_dtype, const of_tensor *t, int64_t fir
         float noise[BLOCK];
         uint8_t truths[BLOCK];
     } made;
-    if (t->dtype == OF_FLOAT32) make_noise(made.noise, t->key, t->word, first, stride, count);
-    else if (t->dtype == OF_BOOL)
-        for (int64_t i = 0; i < count; i++) made.truths[i] = first + i * stride <= t->key;
+    if (t->dtype == OF_FLOAT32) of_make_noise(made.noise, t->key, t->word, first, stride, count);
+    else if (t->dtype == OF_BOOL) make_truths(made.truths, t->key, first, stride, count);
     else
         for (int64_t i = 0; i < count; i++) made.positions[i] = first + i * stride;
     of_convert(to, to_dtype, 1, &made, t->dtype, 1, count);
@@ -205,6 +190,10 @@ void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, 
              int64_t stride, int64_t count) {
     if (t->origin != OF_POSITION && (through == to_dtype || through == t->dtype)) {
         of_convert(to, to_dtype, 1, of_address(t, offset), t->dtype, stride, count);
+        return;
+    }
+    if (t->origin == OF_POSITION && t->dtype == OF_BOOL && to_dtype == OF_BOOL && count > 0) {
+        make_truths(to, t->key, offset, stride, count);
         return;
     }
     for (int64_t done = 0; done < count; done += BLOCK) {

@@ -27,12 +27,16 @@ OF_INLINE of_vec v_read(const of_real *row, bool dense, int64_t i) {
 
 #ifdef OF_PORTABLE
 
+#define OF_UNROLLED
+
 OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
     return OF_MASK(row[dense ? i : 0] != 0);
 }
 OF_INLINE void v_store_truth(uint8_t *to, of_mask m) { *to = m != 0; }
 
 #else
+
+#define OF_UNROLLED _Pragma("GCC unroll 4")
 
 /* gcc widens and narrows 32-bit lanes one at a time unless it is told how. */
 #if OF_REAL_BYTES == 4 && OF_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
@@ -44,7 +48,7 @@ OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
     if (!dense) return (of_mask){0} - (of_signed)(*row != 0);
     of_mask wide;
 #ifdef OF_TRUTH_BY_HAND
-    __asm__("vpmovzxbd %1, %0" : "=x"(wide) : "m"(*(const uint8_t(*)[OF_LANES])(row + i)));
+    __asm__("vpmovzxbd %1, %0" : "=x"(wide) : "m"(*(const uint8_t (*)[OF_LANES])(row + i)));
 #else
     of_truths bytes;
     memcpy(&bytes, row + i, sizeof bytes);
@@ -57,8 +61,8 @@ OF_INLINE void v_store_truth(uint8_t *to, of_mask m) {
 #ifdef OF_TRUTH_BY_HAND
     typedef int ints __attribute__((vector_size(16)));
     typedef short shorts __attribute__((vector_size(16)));
-    const shorts half = __builtin_ia32_packssdw128((ints){m[0], m[1], m[2], m[3]},
-                                                   (ints){m[4], m[5], m[6], m[7]});
+    const shorts half =
+        __builtin_ia32_packssdw128((ints){m[0], m[1], m[2], m[3]}, (ints){m[4], m[5], m[6], m[7]});
     const ints bytes = (ints)__builtin_ia32_packsswb128(half, half) & 0x01010101;
 #else
     const of_truths bytes = __builtin_convertvector(m, of_truths) & 1;
@@ -67,5 +71,29 @@ OF_INLINE void v_store_truth(uint8_t *to, of_mask m) {
 }
 
 #endif
+
+/* On x86, gcc leaves independent chains one after the other unless it is asked to mix them. */
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12 && !defined(OF_PORTABLE)
+#define OF_INTERLEAVED __attribute__((optimize("schedule-insns", "sched-pressure")))
+#else
+#define OF_INTERLEAVED
+#endif
+
+/* Where pairs of vectors start, so that a row's last two make one: 0, or a vector before that. */
+OF_INLINE int64_t of_first_pair(int64_t count) {
+    return -(of_ceil_div(count, OF_LANES) & 1) * OF_LANES;
+}
+
+OF_INLINE of_mask v_load_truth(const uint8_t *from) { return v_read_truth(from, true, 0); }
+OF_INLINE of_mask v_splat_truth(uint8_t x) { return v_read_truth(&x, false, 0); }
+
+/* One value as a vector in memory, so that a loop reads it as it does a row, without a test. */
+OF_INLINE const of_real *of_repeat(of_real *buffer, of_real x) {
+    v_store(buffer, v_splat(x));
+    return buffer;
+}
+OF_INLINE const uint8_t *of_repeat_truth(uint8_t *buffer, uint8_t x) {
+    return memset(buffer, x, OF_LANES);
+}
 
 #endif

@@ -73,15 +73,29 @@ static void walk_share(void *closure, int64_t index, int worker) {
         int64_t column = at % width, count = of_min(width - column, stop - at), rows = 1;
         if (count == width) rows = of_min(height - at / width % height, (stop - at) / width);
         of_loop_offsets(loop, 0, at, offsets);
-        w->visit(w->closure, offsets, rows, count);
-        at += rows * count;
+        /* Whole rectangles follow each other along the third dim, with nothing to divide. */
+        const int64_t area = rows * count;
+        int64_t left = 1;
+        if (area == width * height && loop->rank > 2)
+            left = of_min(loop->shape[2] - at / area % loop->shape[2], (stop - at) / area);
+        at += left * area;
+        for (;;) {
+            w->visit(w->closure, offsets, rows, count);
+            if (--left == 0) break;
+            for (int k = 0; k < loop->operand_count; k++) offsets[k] += loop->strides[2][k];
+        }
     }
 }
 
 void of_loop_run(const of_context *context, const of_loop *loop, int64_t cost, of_visitor visit,
                  const void *closure) {
+    of_loop_run_coarsely(context, loop, cost, 1, visit, closure);
+}
+
+void of_loop_run_coarsely(const of_context *context, const of_loop *loop, int64_t cost,
+                          int64_t least, of_visitor visit, const void *closure) {
     if (loop->total == 0) return;
-    int64_t least = of_ceil_div(WORK_PER_TASK, of_max(cost, 1));
+    least = of_max(least, of_ceil_div(WORK_PER_TASK, of_max(cost, 1)));
     int64_t tasks = context->threads > 1 ? of_min(loop->total / least, 4 * context->threads) : 1;
     if (tasks > context->threads) tasks -= tasks % context->threads;
     walk w = {loop, visit, closure, loop->total};

@@ -49,4 +49,8 @@ typedef void (*of_visitor)(const void *closure, const int64_t *offsets, int64_t 
 void of_loop_run(const of_context *context, const of_loop *loop, int64_t cost, of_visitor visit,
                  const void *closure);
 
+/* The same, where no thread is given fewer than `least` elements at a time. */
+void of_loop_run_coarsely(const of_context *context, const of_loop *loop, int64_t cost,
+                          int64_t least, of_visitor visit, const void *closure);
+
 #endif

@@ -3,9 +3,11 @@
 #include <string.h>
 
 #include "convert.h"
+#include "rectangle.h"
 
-/* Operands that the kernel cannot read in place pass through blocks of this many elements. */
-enum { BLOCK = 512 };
+/* Operands that the kernel cannot read in place pass through blocks. Where one is transposed, a
+ * block is a tile of rows, so that its cache lines are used whole. */
+enum { BLOCK_BYTES = 4096, TILE_ROWS = 16 };
 
 typedef struct {
     const of_map_job *job;
@@ -13,17 +15,18 @@ typedef struct {
     bool in_place[OF_MAX_OPERANDS];
     bool is_single[OF_MAX_OPERANDS];
     int64_t singles[OF_MAX_OPERANDS]; /* one-element operands, converted once */
-    bool all_in_place;
+    bool all_in_place, transposes;
+    int64_t block; /* in elements */
 } mapping;
 
 static of_stream stream_in_place(const mapping *m, int k, int64_t offset) {
     const of_tensor *t = m->job->operands[k].tensor;
-    if (m->is_single[k]) return (of_stream){(char *)&m->singles[k], 0, false};
+    if (m->is_single[k]) return (of_stream){(char *)&m->singles[k], 0, 0};
     int64_t row_bytes = m->loop.strides[1][k] * of_item_size(t->dtype);
     return (of_stream){of_address(t, offset), row_bytes, m->loop.strides[0][k] != 0};
 }
 
-/* Moves a rectangle between a tensor and a dense block, along whichever side is longer. */
+/* Moves a rectangle between a tensor and a dense block. */
 static void transfer(const mapping *m, int k, char *block, int64_t offset, int64_t rows,
                      int64_t count) {
     const of_operand *operand = &m->job->operands[k];
@@ -33,36 +36,35 @@ static void transfer(const mapping *m, int k, char *block, int64_t offset, int64
     const bool is_plain = t->origin != OF_POSITION &&
                           (operand->through == operand->dtype || operand->through == t->dtype);
     if (row_step == step * count) count *= rows, rows = 1;
-    const bool by_columns = is_plain && rows > count;
-    for (int64_t line = 0; line < (by_columns ? count : rows); line++) {
-        char *packed = block + (by_columns ? line : line * count) * size;
-        int64_t at = offset + line * (by_columns ? step : row_step);
-        int64_t n = by_columns ? rows : count, stride = by_columns ? row_step : step;
-        int64_t packed_stride = by_columns ? count : 1;
-        if (k < m->job->output_count)
-            of_convert(of_address(t, at), t->dtype, stride, packed, operand->dtype, packed_stride,
-                       n);
-        else if (is_plain)
-            of_convert(packed, operand->dtype, packed_stride, of_address(t, at), t->dtype, stride,
-                       n);
-        else of_read(packed, operand->dtype, operand->through, t, at, stride, n);
+    if (!is_plain && k >= m->job->output_count) {
+        for (int64_t row = 0; row < rows; row++)
+            of_read(block + row * count * size, operand->dtype, operand->through, t,
+                    offset + row * row_step, step, count);
+        return;
     }
+    const of_rectangle packed = {block, operand->dtype, 1, count};
+    const of_rectangle stored = of_loop_rectangle(&m->loop, k, t, offset);
+    if (k < m->job->output_count) of_copy_rectangle(stored, packed, rows, count);
+    else of_copy_rectangle(packed, stored, rows, count);
 }
 
 static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t all_rows,
                             int64_t all_columns) {
     const of_map_job *job = m->job;
-    int64_t blocks[OF_MAX_OPERANDS][BLOCK], at[OF_MAX_OPERANDS];
+    _Alignas(64) int64_t blocks[OF_MAX_OPERANDS][BLOCK_BYTES / 8];
+    int64_t at[OF_MAX_OPERANDS];
     struct {
         int64_t offset, rows, count;
     } held[OF_MAX_OPERANDS] = {{0}};
     of_stream streams[OF_MAX_OPERANDS];
     bool packed[OF_MAX_OPERANDS];
-    const int64_t band = of_max(BLOCK / all_columns, 1);
+    const int64_t width = m->block / (m->transposes ? of_min(TILE_ROWS, all_rows) : 1);
+    int64_t band = m->block / of_min(width, all_columns);
+    if (band > TILE_ROWS) band -= band % TILE_ROWS; /* joined rows then fill whole vectors */
     for (int64_t row = 0; row < all_rows; row += band) {
-        for (int64_t column = 0; column < all_columns; column += BLOCK) {
+        for (int64_t column = 0; column < all_columns; column += width) {
             int64_t rows = of_min(band, all_rows - row),
-                    count = of_min(BLOCK, all_columns - column);
+                    count = of_min(width, all_columns - column);
             /* Rows shorter than a vector are joined into one, which is padded if still too short.
              */
             const bool joined = count < job->lanes, padded = rows * count < job->lanes;
@@ -77,7 +79,7 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
                 }
                 char *block = (char *)blocks[k];
                 const int64_t size = of_item_size(job->operands[k].dtype);
-                streams[k] = (of_stream){block, count * size, true};
+                streams[k] = (of_stream){block, count * size, 1};
                 /* An operand that repeats from band to band is packed once. */
                 bool is_held =
                     held[k].offset == at[k] && held[k].rows == rows && held[k].count == count;
@@ -118,7 +120,7 @@ void of_map(const of_context *context, const of_map_job *job) {
         of_loop_add(&m.loop, domain->shape[d], strides);
     }
     of_loop_finish(&m.loop);
-    m.all_in_place = true;
+    m.all_in_place = true, m.transposes = false, m.block = BLOCK_BYTES;
     for (int k = 0; k < job->operand_count; k++) {
         const of_operand *operand = &job->operands[k];
         const bool is_input = k >= job->output_count;
@@ -129,6 +131,10 @@ void of_map(const of_context *context, const of_map_job *job) {
         m.in_place[k] = m.is_single[k] ||
                         (of_needs_no_conversion(operand) && (step == 1 || (step == 0 && is_input)));
         m.all_in_place &= m.in_place[k];
+        m.transposes |=
+            step > 1 && m.loop.strides[1][k] == 1 && operand->tensor->origin == OF_STORED;
+        m.block =
+            of_min(m.block, of_item_size(operand->dtype) > 4 ? BLOCK_BYTES / 8 : BLOCK_BYTES / 4);
     }
     of_loop_run(context, &m.loop, job->cost + (m.all_in_place ? 0 : 3), visit, &m);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     char *data;
     int64_t row_bytes;
-    bool dense;
+    int64_t step; /* 1 or 0 */
 } of_stream;
 
 static inline void *of_stream_row(const of_stream *stream, int64_t row) {

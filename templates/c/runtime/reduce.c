@@ -151,8 +151,10 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
 
     const int64_t neighbours = r.kept.shape[0];
     const bool rows_interleave = r.kept.strides[0][0] == 1 && reduced->strides[0][0] != 1;
+    const int64_t short_row = reduced->rank > 1 ? SHORT_ROW : of_max(job->lanes, SHORT_ROW);
     r.across = (rows_interleave && neighbours >= SHORT_ROW) ||
-               (reduced->shape[0] < SHORT_ROW && neighbours >= 2 * SHORT_ROW);
+               (reduced->shape[0] < short_row && neighbours >= 2 * SHORT_ROW);
+    problem->in_place_bits = 0;
     const of_loop *line = problem->line = r.across ? &r.kept : reduced;
     for (int k = 0; k < job->operand_count; k++) {
         bool dense = line->strides[0][k] == 1;
@@ -161,8 +163,14 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
         const of_operand *operand = &job->operands[k];
         problem->in_place[k] =
             dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
+        problem->in_place_bits |= (unsigned)(problem->in_place[k] != NULL) << k;
     }
     r.parts = parts_per_row(&r);
     if (r.parts > 1) reduce_in_parts(context, &r);
-    else of_loop_run(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20), visit, &r);
+    else {
+        /* Narrow lines would have every thread walk all of the memory. */
+        const int64_t width = of_max(of_min(neighbours / context->threads, OF_LINE / 2), 32);
+        of_loop_run_coarsely(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20),
+                             r.across ? width : 1, visit, &r);
+    }
 }

@@ -1,0 +1,113 @@
+"""Maps, reductions and copies at the sizes and layouts where the C changes its method."""
+
+import itertools
+
+import numpy as np
+import pytest
+from test_native import python
+
+import opforge
+from opforge.runner.arrays import NUMPY_DTYPES
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def any_bits(*shape):
+    return rng.integers(0, 2**32, shape, np.uint32).view(np.float32)
+
+
+def assert_same_bits(found, wanted):
+    assert found.shape == wanted.shape
+    assert found.tobytes() == wanted.tobytes()
+
+
+def test_transposing_keeps_every_bit():
+    sides = (1, 2, 3, 4, 5, 7, 8, 9, 17, 64, 67)
+    large = [(256, 1024), (1024, 256), (19, 1027), (1501, 1403)]
+    for shape in [*itertools.product(sides, sides), *large]:
+        x = any_bits(*shape)
+        assert_same_bits(opforge.call("permute_copy", x, [1, 0]), x.T)
+    page_apart = any_bits(256, 1024)[:, :67]
+    assert_same_bits(opforge.call("permute_copy", page_apart, [1, 0]), page_apart.T)
+    wide = np.zeros((67, 256), np.float32)
+    opforge.call("copy_", wide[:, :69], page_apart[:69].T)
+    assert_same_bits(wide, np.pad(page_apart[:69].T, [(0, 0), (0, 187)]))
+
+
+def test_every_order_of_short_dims_is_copied():
+    x = any_bits(3, 2, 9, 4, 11)
+    for order in itertools.permutations(range(5)):
+        assert_same_bits(opforge.call("permute_copy", x, list(order)), x.transpose(order))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+def test_short_runs_are_copied_reversed_and_padded(dtype):
+    for n in (*range(3, 20), 63, 64, 65, 128, 129):
+        x = rng.integers(0, 256, (2, 11, n)).astype(dtype)
+        assert_same_bits(opforge.call("slice_copy.Tensor", x, 2, 1), x[..., 1:])
+        assert_same_bits(opforge.call("flip", x, [2]), x[..., ::-1])
+        for op, mode in [("reflection_pad2d", "reflect"), ("replication_pad2d", "edge")]:
+            wanted = np.pad(x, [(0, 0), (1, 2), (2, min(n - 1, 9))], mode)
+            assert_same_bits(opforge.call(op, x, [2, min(n - 1, 9), 1, 2]), wanted)
+
+
+def test_dense_conversions_agree_with_strided_ones():
+    edges = [np.nan, np.inf, -np.inf, 2.0**31, -(2.0**31), 2.0**31 - 128, 1e19, 1e-40, -0.0]
+    floats = np.concatenate([normal(70) * 300, normal(70) * 1e8, edges, normal(70)])
+    integers = rng.integers(-(2**62), 2**62, 200) >> rng.integers(0, 63, 200)
+    dtypes = [dtype for name, dtype in NUMPY_DTYPES.items() if "complex" not in name]
+    for source, target in itertools.product(dtypes, dtypes):
+        x = opforge.call("_to_copy", integers if source.kind in "iu" else floats, dtype=source)
+        dense = opforge.call("_to_copy", x, dtype=target)
+        strided = opforge.call("_to_copy", np.repeat(x, 2)[::2], dtype=target)
+        np.testing.assert_array_equal(dense.astype(np.float64), strided.astype(np.float64))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8, 15, 16, 17, 33, 70, 1030])
+def test_maps_take_repeated_and_transposed_operands(count):
+    for rows in (5, 19, 1100):
+        x, mask = normal(rows, count), normal(rows, 1) > 0
+        for other in (normal(count), normal(rows, 1), normal(count, rows).T):
+            assert_same_bits(opforge.call("mul.Tensor", x, other), x * other)
+            assert_same_bits(opforge.call("where.self", mask, other, x), np.where(mask, other, x))
+        assert_same_bits(opforge.call("tril", x, -2), np.tril(x, -2))
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 15, 16, 33, 49, 384, 385, 1024, 1027, 1600, 3100])
+def test_each_row_of_a_batch_has_its_own_statistics(count):
+    x = normal(19, count) + np.arange(19, dtype=np.float32)[:, None]
+    wide, gain = x.astype(np.float64), normal(count)
+    mean, rstd = wide.mean(1, keepdims=True), (wide.var(1, keepdims=True) + 0.1) ** -0.5
+    found = opforge.call("native_layer_norm", x, [count], gain, None, 0.1)
+    for result, wanted in zip(found, [(wide - mean) * rstd * gain, mean, rstd], strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5, atol=2e-5)
+    shares = np.exp(wide) / np.exp(wide).sum(1, keepdims=True)
+    np.testing.assert_allclose(opforge.call("_softmax", x, 1, False), shares, rtol=1e-5)
+    np.testing.assert_allclose(opforge.call("_softmax", x.T.copy(), 0, False), shares.T, rtol=1e-5)
+    truths = rng.random((19, count)) < 0.7 / count
+    assert_same_bits(opforge.call("any.dim", truths, 1), truths.any(1))
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4, 8, 67, 200, 1030])
+def test_columns_are_summed_across_blocks_of_steps(columns):
+    for rows in (7, 33, 128, 129, 300, 2100):
+        x = rng.integers(-99, 99, (rows, columns)).astype(np.float32)
+        np.testing.assert_array_equal(opforge.call("sum", x, [0]), x.sum(0))
+
+
+def test_a_rows_place_in_its_batch_never_changes_a_bit():
+    code = """
+import hashlib, numpy as np, opforge
+results = []
+for shape in [(1003, 49), (333, 400), (9001, 5), (301, 1029)]:
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    results += [opforge.call("sum", x, [1]), opforge.call("sum", x, [0]),
+                opforge.call("_softmax", x, 1, False), opforge.call("_softmax", x, 0, False),
+                *opforge.call("native_layer_norm", x, [shape[1]], x[0], x[1], 1e-5)]
+print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
+"""
+    assert python(code, OPFORGE_THREADS="1") == python(code, OPFORGE_THREADS="3")
