@@ -68,7 +68,7 @@ PRODUCTS = [
     (9, 70, 1100),  # several blocks of columns
     (400, 70, 20),  # several blocks of staged rows, and rows shared among threads
     (1, 603, 77),
-    (1, 7, 9001),
+    (1, 7, 17001),
     (77, 603, 1),
     (1, 9001, 1),
 ]
@@ -113,6 +113,15 @@ def test_strips_pack_the_next_block(rng, m):
     for (k, n), layout in zip([(790, 675), (70, 7600)], ["cropped", "dense"], strict=True):
         a, b = draw(rng, (2, m, k)), draw(rng, (2, k, n), layout=layout)
         np.testing.assert_array_equal(opforge.call("bmm", a, b), a @ b)
+
+
+@both_backends
+@pytest.mark.parametrize("added", [(), (1100,), (70, 1), (70, 1100)])
+def test_each_part_of_a_product_gets_its_own_addends(backend, rng, added):
+    a, b = draw(rng, (70, 9)), draw(rng, (9, 1100))
+    c = np.asarray(draw(rng, added, layout="reversed"))
+    got = opforge.call("addmm", c, a, b, beta=2, alpha=3, backend=backend)
+    np.testing.assert_array_equal(got, 2 * c + 3 * (a @ b))
 
 
 @both_backends
@@ -171,6 +180,8 @@ CONVOLUTIONS = {
     "3x3, depth in blocks": conv((1, 50, 15, 15), (10, 50, 3, 3), padding=1),
     "3x3, stride 2": conv((2, 3, 50, 75), (8, 3, 3, 3), stride=2, padding=1),
     "patches": conv((1, 3, 24, 40), (7, 3, 4, 4), stride=4),
+    "stem": conv((2, 3, 30, 71), (5, 3, 7, 7), stride=2, padding=3),
+    "stem, even window": conv((1, 4, 19, 50), (4, 2, 3, 4), [1, 2], [0, 8], groups=2),
     "1d, window deeper than a block": conv((1, 2, 600), (3, 2, 450), padding=9),
     "a column": conv((1, 4, 40, 1), (5, 4, 3, 1), padding=[1, 0]),
     "3d": conv((2, 4, 6, 7, 19), (6, 2, 2, 3, 3), [2, 1, 3], [1, 0, 4], [1, 2, 2], groups=2),

@@ -58,16 +58,7 @@ typedef struct {
     int64_t height;          /* of the output */
 } window3_chunk;
 
-/* AVX2 shuffles cheaply only within halves. With stride 2 its lanes therefore hold the columns
- * 0 1 4 5 2 3 6 7, and are sorted once per output rather than once per tap. */
-#if OF_LANES == 8
-#define WINDOW3_COLUMN(lane) (((lane) & 1) | ((lane) & 2) << 1 | ((lane) & 4) >> 1)
-#else
-#define WINDOW3_COLUMN(lane) (lane)
-#endif
-#define WINDOW3_EVEN(lane) (2 * WINDOW3_COLUMN(lane))
-#define WINDOW3_ODD(lane) (2 * WINDOW3_COLUMN(lane) + 1)
-
+/* With stride 2 the lanes are loose, and are sorted once per output rather than once per tap. */
 typedef struct {
     of_vec taps[3];
 } window3_row;
@@ -81,10 +72,10 @@ OF_INLINE window3_row window3_load(const int stride, const of_real *from, const 
         of_vec low = v_load(from), high = v_load(from + OF_LANES);
         GEMM_KEEP_IN_REGISTER(low);
         GEMM_KEEP_IN_REGISTER(high);
-        row.taps[0] = GEMM_SHUFFLE(of_mask, low, high, GEMM_EACH_LANE(WINDOW3_EVEN));
-        row.taps[1] = GEMM_SHUFFLE(of_mask, low, high, GEMM_EACH_LANE(WINDOW3_ODD));
+        row.taps[0] = GEMM_SHUFFLE(of_mask, low, high, GEMM_EACH_LANE(GEMM_LOOSE_EVEN));
+        row.taps[1] = GEMM_SHUFFLE(of_mask, low, high, GEMM_EACH_LANE(GEMM_LOOSE_ODD));
         row.taps[2] = GEMM_SHUFFLE(of_mask, v_load(from + 2), v_load(from + 2 + OF_LANES),
-                                   GEMM_EACH_LANE(WINDOW3_EVEN));
+                                   GEMM_EACH_LANE(GEMM_LOOSE_EVEN));
     }
     GEMM_UNROLL for (int i = 0; i < 3; i++) row.taps[i] = gemm_masked(row.taps[i], masks[i]);
     return row;
@@ -99,7 +90,7 @@ OF_INLINE of_vec window3_add(of_vec sum, window3_row row, const of_vec *weights)
 OF_INLINE void window3_strip(const int stride, const window3_chunk *chunk, const conv_axis *x,
                              int64_t column) {
     static const of_real zeros[WINDOW3_MARGIN];
-    const of_mask order = {GEMM_EACH_LANE(WINDOW3_EVEN)}, lanes = {GEMM_EACH_LANE(GEMM_SAME)};
+    const of_mask order = {GEMM_EACH_LANE(GEMM_LOOSE_EVEN)}, lanes = {GEMM_EACH_LANE(GEMM_SAME)};
     const int64_t left = column * stride - x->padding, width = x->out, step = chunk->row_stride;
     const int64_t height = chunk->height;
     const uint64_t input_rows = (uint64_t)chunk->input_rows;
@@ -129,7 +120,7 @@ OF_INLINE void window3_strip(const int stride, const window3_chunk *chunk, const
             row = WINDOW3_NEXT_ROW();
             of_vec sum = window3_add(two_rows, row, w + 6);
             if (stride == 1) two_rows = window3_add(one_row, row, w + 3);
-            else sum = GEMM_SHUFFLE(of_mask, sum, sum, GEMM_EACH_LANE(WINDOW3_COLUMN));
+            else sum = gemm_sort_lanes(sum);
             one_row = window3_add(bias, row, w);
             v_store(to, sum);
         }

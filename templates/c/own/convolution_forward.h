@@ -3,7 +3,7 @@
 #ifndef OF_CONVOLUTION_FORWARD_H
 #define OF_CONVOLUTION_FORWARD_H
 
-#include "convolution_shape.h"
+#include "convolution_stem.h"
 
 static inline gemm_range conv_clip(gemm_range range, int64_t first, int64_t count) {
     return (gemm_range){of_min(of_max(range.low - first, 0), count),
@@ -12,8 +12,8 @@ static inline gemm_range conv_clip(gemm_range range, int64_t first, int64_t coun
 
 /* Row `channel * taps + tap` holds that tap of every window. The channels of a tap share their
  * edges, so they are the inner loop. */
-static void conv_unfold(const gemm_job *job, of_real *panels, int64_t offset, gemm_span depth,
-                        gemm_span columns) {
+GEMM_OUTLINE void conv_unfold_taps(const gemm_job *job, of_real *panels, int64_t offset,
+                                   gemm_span depth, gemm_span columns) {
     const conv_shape *shape = job->unfold_state;
     const conv_axis *z = &shape->z, *y = &shape->y, *x = &shape->x;
     const int64_t taps = shape->taps, channel_stride = job->right_row_stride;
@@ -47,6 +47,26 @@ static void conv_unfold(const gemm_job *job, of_real *panels, int64_t offset, ge
             if (++at.y == y->out) at = (conv_point){at.z + 1, 0, 0};
         }
     }
+}
+
+static void conv_unfold(const gemm_job *job, of_real *panels, int64_t offset, gemm_span depth,
+                        gemm_span columns) {
+    int64_t done = 0;
+#if GEMM_TUNED_FLOAT32
+    const gemm_range stem =
+        conv_clip(stem_positions(job->unfold_state), columns.first, columns.count);
+    const int64_t low = of_ceil_div(stem.low, GEMM_COLUMNS) * GEMM_COLUMNS;
+    const int64_t high = stem.high - stem.high % GEMM_COLUMNS;
+    if (depth.count == job->plan.k && low < high) {
+        if (low) conv_unfold_taps(job, panels, offset, depth, (gemm_span){columns.first, low});
+        stem_unfold(job->unfold_state, panels + low * depth.count, gemm_reals(&job->right) + offset,
+                    (gemm_span){columns.first + low, high - low});
+        done = high;
+    }
+#endif
+    if (done < columns.count)
+        conv_unfold_taps(job, panels + done * depth.count, offset, depth,
+                         (gemm_span){columns.first + done, columns.count - done});
 }
 
 /* Whether the input is already the matrix of windows. */

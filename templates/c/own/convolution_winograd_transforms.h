@@ -91,8 +91,6 @@ typedef struct {
     winograd_sizes *sizes; /* [vectors of tiles, rows] */
 } winograd_patch;
 
-#define WINOGRAD_ODD(lane) (2 * (lane) + 1)
-
 /* Transforms along x. The last vector of a row spills into the next row, so it goes first. */
 GEMM_OUTLINE void winograd_input_rows(const winograd_patch *patch) {
     static const of_real zeros[WINOGRAD_MARGIN];
@@ -113,11 +111,9 @@ GEMM_OUTLINE void winograd_input_rows(const winograd_patch *patch) {
             const of_real *from = y >= top && y < bottom ? input + (y - top) * stride : zeros;
             of_real *to = halves + (y & 1) * half + (y >> 1) * width;
             of_vec d[4];
-            GEMM_UNROLL for (int j = 0; j < 4; j += 2) {
-                const of_vec low = v_load(from + j), high = v_load(from + j + OF_LANES);
-                d[j] = gemm_masked(GEMM_MIX(low, high, GEMM_TWICE), masks[j]);
-                d[j + 1] = gemm_masked(GEMM_MIX(low, high, WINOGRAD_ODD), masks[j + 1]);
-            }
+            gemm_load_pairs(d, from);
+            gemm_load_pairs(d + 2, from + 2);
+            GEMM_UNROLL for (int j = 0; j < 4; j++) d[j] = gemm_masked(d[j], masks[j]);
             v_store(to, d[0] - d[2]);
             v_store(to + 2 * half, d[1] + d[2]);
             v_store(to + 4 * half, d[2] - d[1]);

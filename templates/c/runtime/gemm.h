@@ -70,8 +70,15 @@ static inline int64_t of_gemm_scratch(int threads, const of_tensor *c, const of_
     return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
 }
 
-static inline void of_gemm(const of_context *context, const of_tensor *c, const of_tensor *a,
-                           const of_tensor *b) {
+static inline bool gemm_is_blocked(const of_tensor *c, const of_tensor *a) {
+    const gemm_axes shape = gemm_shape(c);
+    return shape.batch && shape.row > 1 && shape.column > 1 && gemm_shape(a).column;
+}
+
+/* `finish` is called only if the product is blocked. */
+static inline void gemm_multiply(const of_context *context, const of_tensor *c, const of_tensor *a,
+                                 const of_tensor *b, gemm_finisher finish,
+                                 const void *finish_state) {
     gemv_job vector;
     if (gemm_is_empty(c)) return;
     if (!gemm_shape(a).column) {
@@ -94,8 +101,15 @@ static inline void of_gemm(const of_context *context, const of_tensor *c, const 
         .right_group_stride = right.batch,
         .right_row_stride = right.row,
         .right_column_stride = right.column,
+        .finish = finish,
+        .finish_state = finish_state,
     };
     gemm_run_job(context, &job);
+}
+
+static inline void of_gemm(const of_context *context, const of_tensor *c, const of_tensor *a,
+                           const of_tensor *b) {
+    gemm_multiply(context, c, a, b, NULL, NULL);
 }
 
 #endif

@@ -89,6 +89,15 @@ static inline int64_t gemm_scratch_bytes(int threads, int64_t useful, int64_t pe
     return (useful == 1 ? 1 : threads) * per_worker * OF_REAL_BYTES;
 }
 
+/* A rectangle of one product's result. */
+typedef struct {
+    int64_t batch, group;
+    gemm_span rows, columns;
+    int64_t right; /* the offset of its right operand */
+} gemm_part;
+
+typedef void (*gemm_finisher)(const void *state, const gemm_part *part);
+
 /* Product `batch` is group `batch % groups` of image `batch / groups`; images share `left`. */
 typedef struct gemm_job {
     gemm_plan plan;
@@ -102,15 +111,10 @@ typedef struct gemm_job {
     void (*unfold)(const struct gemm_job *job, of_real *panels, int64_t offset, gemm_span depth,
                    gemm_span columns);
     const void *unfold_state;
+    gemm_finisher finish; /* if set, is called on each part once it is written */
+    const void *finish_state;
     of_real *scratch;
 } gemm_job;
-
-/* A rectangle of one product's result. */
-typedef struct {
-    int64_t batch, group;
-    gemm_span rows, columns;
-    int64_t right; /* the offset of its right operand */
-} gemm_part;
 
 GEMM_OUTLINE gemm_part gemm_part_at(const gemm_job *job, int64_t index) {
     const gemm_plan *plan = &job->plan;
@@ -190,6 +194,7 @@ static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm
     }
     for (int64_t r = 0; staged && r < rows.count; r++)
         gemm_write(job->c, corner + r * plan->n, target.c + r * columns.count, columns.count);
+    if (job->finish) job->finish(job->finish_state, part);
 }
 
 static void gemm_run_task(void *closure, int64_t task, int worker) {

@@ -25,9 +25,39 @@ OF_INLINE of_mask gemm_lane_mask(int64_t low, int64_t high) {
 
 OF_INLINE of_vec gemm_masked(of_vec v, of_mask mask) { return (of_vec)((of_mask)v & mask); }
 
+/* AVX2 shuffles cheaply only within halves, which leaves the lanes in the order 0 1 4 5 2 3 6 7. */
+#if OF_LANES == 8
+#define GEMM_LOOSE(lane) (((lane) & 1) | ((lane) & 2) << 1 | ((lane) & 4) >> 1)
+#else
+#define GEMM_LOOSE(lane) (lane)
+#endif
+#define GEMM_LOOSE_EVEN(lane) (2 * GEMM_LOOSE(lane))
+#define GEMM_LOOSE_ODD(lane) (2 * GEMM_LOOSE(lane) + 1)
+#define GEMM_MIX(a, b, pattern) GEMM_SHUFFLE(of_mask, a, b, GEMM_EACH_LANE(pattern))
+
+/* Puts loose lanes in order. */
+OF_INLINE of_vec gemm_sort_lanes(of_vec v) {
+#if OF_LANES == 8
+    typedef double pairs __attribute__((vector_size(32)));
+    typedef int64_t pair_mask __attribute__((vector_size(32), unused));
+    return (of_vec)GEMM_SHUFFLE(pair_mask, (pairs)v, (pairs)v, 0, 2, 1, 3);
+#else
+    return v;
+#endif
+}
+
+/* The even and the odd ones of 2 * OF_LANES elements. */
+OF_INLINE void gemm_load_pairs(of_vec *to, const of_real *from) {
+    const of_vec low = v_load(from), high = v_load(from + OF_LANES);
+    to[0] = gemm_sort_lanes(GEMM_MIX(low, high, GEMM_LOOSE_EVEN));
+    to[1] = gemm_sort_lanes(GEMM_MIX(low, high, GEMM_LOOSE_ODD));
+}
+
 /* Touches 2 * OF_LANES elements. */
 OF_INLINE of_vec gemm_load_every_other(const of_real *from) {
-    return GEMM_SHUFFLE(of_mask, v_load(from), v_load(from + OF_LANES), GEMM_EACH_LANE(GEMM_TWICE));
+    of_vec pair[2];
+    gemm_load_pairs(pair, from);
+    return pair[0];
 }
 
 OF_INLINE gemm_quad gemm_load_quad(const of_real *from) {
@@ -65,7 +95,6 @@ OF_INLINE of_vec gemm_load_quads(const of_real *from, int64_t stride) {
 #define GEMM_HIGH_TWOS(lane) (GEMM_LOW_TWOS(lane) + 2)
 #define GEMM_FIRST_HALVES(lane) ((lane) / 2 + (lane) % 2 * OF_LANES)
 #define GEMM_SECOND_HALVES(lane) (GEMM_FIRST_HALVES(lane) + OF_LANES / 2)
-#define GEMM_MIX(a, b, pattern) GEMM_SHUFFLE(of_mask, a, b, GEMM_EACH_LANE(pattern))
 
 /* Lane `j` of `to[i]` becomes `from[j * stride + i]`, for four values of `i`. */
 OF_INLINE void gemm_load_transposed(of_vec *to, const of_real *from, int64_t stride) {

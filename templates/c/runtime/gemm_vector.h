@@ -5,8 +5,8 @@
 #include "gemm_blocks.h"
 
 enum {
-    GEMV_MAX_COLUMNS = 4096,
-    GEMV_ROWS = 8,                   /* streams read side by side */
+    GEMV_MAX_COLUMNS = 16384,
+    GEMV_ROWS = 4,                   /* streams read side by side */
     GEMV_DEPTH = 256,                /* terms in a partial sum */
     GEMV_DOT_DEPTH = 256 * OF_LANES, /* the same, in each lane of a dot product */
     GEMV_COST = 8                    /* of an element, in multiply-adds of a tile */
