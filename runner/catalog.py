@@ -26,9 +26,9 @@ from .settings import cache_subfolder, unwritable_cache
 class _Generated:
     """A folder of generated files that is known to match its registry."""
 
-    def __init__(self, registry: Path, committed: Path | None) -> None:
+    def __init__(self, registry: Path, stamp: str, committed: Path | None) -> None:
         self.registry = registry
-        self.stamp = fingerprint(registry)
+        self.stamp = stamp
         index = self._index(committed) if committed else None
         self.stale = committed is not None and index is None
         self.folder = committed if committed and index else self._cached()
@@ -232,9 +232,9 @@ def load_catalog(registry: str | os.PathLike[str] | None = None) -> Catalog:
     is behind them, what it should hold is generated into the cache and used from there."""
     stamp = fingerprint(REGISTRY)
     if stamp not in _built_in:
-        _built_in[stamp] = _Generated(REGISTRY, GENERATED)
+        _built_in[stamp] = _Generated(REGISTRY, stamp, GENERATED)
     parts = [_built_in[stamp]]
     if registry is not None and Path(registry).resolve() != REGISTRY:
-        parts.append(_Generated(Path(registry), None))
+        parts.append(_Generated(Path(registry), fingerprint(Path(registry)), None))
         parts[-1].registry = Path(registry).absolute()
     return Catalog(parts)

@@ -170,3 +170,15 @@ def test_work_past_the_binding_range_is_split():
         check_indexing(numbered(2, 40, 128), [None, random_indices(40, 70)], backend="vulkan")
         check_masks(numbered(90, 101), random_mask(90, 101), backend="vulkan")
         check_repeats(random_indices(4, 9000).clip(0), backend="vulkan")
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_first_stray_index_is_found_in_any_part_of_a_long_list(dtype):
+    """Indices are checked in groups of vectors, and a long list by several threads."""
+    table, limits = np.zeros((5, 1), np.float32), np.iinfo(dtype)
+    for place in (0, 63, 64, 50_000, 50_047, 50_048, 99_999, 100_002):
+        for stray in (5, -1, limits.min, limits.max, limits.min + 2):
+            indices = np.full(100_003, 4, dtype)
+            indices[-1], indices[place] = 6, stray
+            with pytest.raises(opforge.OpError, match=f"indices holds {stray},"):
+                opforge.call("embedding", table, indices)

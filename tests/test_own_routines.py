@@ -59,6 +59,8 @@ def check(backend, name, *args):
 
 
 def large_calls():
+    yield "topk", with_ties(300, 16), 16, 1, False
+    yield "topk", with_ties(128, 9), 2, 0
     yield "cumsum", whole(9, 4500), 1
     yield "cumsum", whole(3, 20, 1100), 1
     yield "cumsum", whole(3, 700).astype(np.float16).T, 0

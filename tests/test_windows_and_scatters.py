@@ -51,6 +51,12 @@ ops:
 GEOMETRIES = {
     "stride 1": ([2], (9, 9, 1, 1, 1, 3, 1), (37, 37, 1, 1, 1, 3, 1)),
     "stride 2": ([2, 37], (11, 6, 1, 2, 1, 3, 1), (70, 35, 1, 2, 1, 3, 1)),
+    "stride 2, past the end": ([3], (6, 4, 1, 2, 1, 3, 1), (38, 19, 1, 2, 0, 3, 1)),
+    "stride 2, few columns": ([3], (1, 2, 1, 1, 1, 2, 1), (9, 5, 1, 2, 1, 3, 1)),
+    "pairs": ([3], (7, 3, 1, 2, 0, 2, 1), (71, 33, 1, 2, 0, 2, 1)),
+    "padded pairs": ([2], (9, 4, 1, 2, 0, 3, 2), (36, 19, 1, 2, 1, 2, 1)),
+    "stride 1, no padding": ([2], (6, 5, 1, 1, 0, 2, 1), (20, 18, 1, 1, 0, 3, 1)),
+    "one axis of pairs": ([2, 3], (40, 20, 1, 2, 0, 2, 1)),
     "dilated stride 5": ([2], (20, 5, 1, 3, 2, 3, 4), (130, 27, 1, 5, 3, 3, 2)),
     "doubled": ([17], (5, 10, 2, 1, 0, 2, 1), (35, 70, 2, 1, 0, 2, 1)),
     "narrow": ([9], (3, 4, 1, 1, 1, 2, 1), (3, 5, 3, 2, 1, 2, 1)),
@@ -130,6 +136,7 @@ def expected(name, x, axes):
     [
         *((name, "float32", "cpu") for name in ["least", "total", "blend", "pick"]),
         *((name, "float16", "cpu") for name in ["least", "blend", "pick"]),
+        ("least", "float64", "cpu"),
         ("least", "int8", "cpu"),
         ("total", "int8", "portable"),
         ("blend", "float64", "portable"),

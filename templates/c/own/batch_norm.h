@@ -5,6 +5,8 @@
 
 #include "copy.h"
 #include "pieces.h"
+#include "rules.h"
+#include "shares.h"
 
 /* `input` and `out` are row-major [images, channels, inner]. They may be the same tensor. */
 typedef struct {
@@ -126,8 +128,8 @@ static void norm_apply(const norm_job *job, norm_tile *tile) {
     }
 }
 
-static void norm_tiles(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void norm_tiles(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const norm_job *job = closure;
     norm_tile tile;
     for (int64_t index = first; index < end; index++) {
@@ -162,7 +164,7 @@ static void batch_norm_run(const of_context *context, const of_tensor *out,
                            bool training, double momentum, double eps) {
     const bool empty = of_numel(out) == 0;
     if (empty && !training) return;
-    if (!empty && !piece_is_row_major(input)) {
+    if (!empty && !of_is_row_major(input)) {
         of_copy(context, out, input);
         input = out;
     }
@@ -174,8 +176,9 @@ static void batch_norm_run(const of_context *context, const of_tensor *out,
     /* Filling and adding up the columns must cost much less than the elements that use them. */
     job.together = of_max(1, PIECE / 4 / job.inner);
     job.columns = of_min(job.inner, job.images * job.inner >= 32 * PIECE ? PIECE : PIECE / 4);
-    piece_run(context, norm_tiles, &job, of_ceil_div(job.channels, job.together),
-              job.images * job.together * job.inner);
+    of_share(context, of_ceil_div(job.channels, job.together),
+             (training ? 4 : 2) * (double)(job.images * job.together * job.inner), norm_tiles,
+             &job);
 }
 
 #endif

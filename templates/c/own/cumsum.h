@@ -4,6 +4,8 @@
 
 #include "copy.h"
 #include "pieces.h"
+#include "rules.h"
+#include "shares.h"
 
 /* Both tensors are row-major [outer, length, inner]. They may be the same one. */
 typedef struct {
@@ -53,8 +55,8 @@ static inline int64_t cumsum_scan_vectors(of_real *to, const of_real *from, int6
 #define cumsum_scan_vectors(to, from, count, total) 0
 #endif
 
-static void cumsum_rows(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void cumsum_rows(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const cumsum_job *job = closure;
     of_real buffer[PIECE];
     for (int64_t row = first; row < end; row++) {
@@ -86,8 +88,8 @@ static inline void cumsum_add_row(of_real *to, const of_real *from, piece_total 
 }
 
 /* A tile is up to PIECE neighbouring columns. Short rows are converted several at a time. */
-static void cumsum_tiles(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void cumsum_tiles(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const cumsum_job *job = closure;
     const int64_t together = of_max(1, PIECE / job->inner);
     of_real buffer[PIECE];
@@ -117,14 +119,15 @@ static int64_t cumsum_scratch(int threads, const of_tensor *out, const of_tensor
 static void cumsum_run(const of_context *context, const of_tensor *out, const of_tensor *source,
                        int64_t dim) {
     if (of_numel(out) == 0) return;
-    if (!piece_is_row_major(source)) {
+    if (!of_is_row_major(source)) {
         of_copy(context, out, source);
         source = out;
     }
     const int64_t length = out->shape[dim], inner = piece_inner(out, dim);
     const cumsum_job job = {out, source, length, inner, of_ceil_div(inner, PIECE)};
-    piece_run(context, inner == 1 ? cumsum_rows : cumsum_tiles, &job,
-              of_numel(out) / length / inner * job.tiles, length * of_min(inner, PIECE));
+    of_share(context, of_numel(out) / length / inner * job.tiles,
+             2 * (double)(length * of_min(inner, PIECE)), inner == 1 ? cumsum_rows : cumsum_tiles,
+             &job);
 }
 
 #endif

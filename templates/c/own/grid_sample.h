@@ -5,6 +5,7 @@
 
 #include "maths.h"
 #include "pieces.h"
+#include "shares.h"
 
 enum { GRID_BILINEAR, GRID_NEAREST, GRID_BICUBIC };
 enum { GRID_ZEROS, GRID_BORDER, GRID_REFLECTION };
@@ -175,8 +176,8 @@ static void grid_sample_pixels(const grid_job *job, const grid_point *points, in
     }
 }
 
-static void grid_sample_blocks(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void grid_sample_blocks(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const grid_job *job = closure;
     const of_tensor *input = job->input;
     const bool by_pixels =
@@ -208,8 +209,9 @@ static void grid_sample_run(const of_context *context, const of_tensor *out, con
     const int64_t points = out->shape[2] * out->shape[3], blocks = of_ceil_div(points, GRID_POINTS);
     const grid_job job = {out,  input,  grid,  interpolation_mode, padding_mode, align_corners,
                           taps, points, blocks};
-    piece_run(context, grid_sample_blocks, &job, out->shape[0] * blocks,
-              of_min(points, GRID_POINTS) * (out->shape[1] + 8) * taps * taps);
+    of_share(context, out->shape[0] * blocks,
+             2 * (double)of_min(points, GRID_POINTS) * (double)(out->shape[1] + 8) * taps * taps,
+             grid_sample_blocks, &job);
 }
 
 #endif

@@ -7,6 +7,7 @@
 #include "copy.h"
 #include "maths.h"
 #include "pieces.h"
+#include "shares.h"
 
 enum {
     PDIST_BAND = 16,             /* rows that meet each later row while it is in the cache */
@@ -121,8 +122,8 @@ static inline int64_t pdist_group(const pdist_job *job) {
 }
 
 /* Early bands have the most pairs, so they alternate with late ones. */
-static void pdist_bands(const void *closure, int64_t first, int64_t end, int64_t share) {
-    (void)share;
+static void pdist_bands(const void *closure, int64_t first, int64_t end, int worker) {
+    (void)worker;
     const pdist_job *job = closure;
     const int64_t bands = of_ceil_div(job->rows, PDIST_BAND), group = pdist_group(job);
     for (int64_t turn = first; turn < end; turn++) {
@@ -173,8 +174,8 @@ static void pdist_run(const of_context *context, const of_tensor *out, const of_
     copy.strides[job.transposed] = job.pitch;
     copy.strides[!job.transposed] = 1;
     of_copy(context, &copy, self);
-    piece_run(context, pdist_bands, &job, of_ceil_div(job.rows, PDIST_BAND),
-              PDIST_BAND / 2 * of_numel(self));
+    of_share(context, of_ceil_div(job.rows, PDIST_BAND), PDIST_BAND * (double)of_numel(self),
+             pdist_bands, &job);
 }
 
 #endif

@@ -1,15 +1,12 @@
 /* For routines that work through a tensor a piece at a time: reading and writing in any dtype,
- * totals that do not drift, and sharing the work among threads. */
+ * and totals that do not drift. */
 #ifndef OF_PIECES_H
 #define OF_PIECES_H
 
 #include "convert.h"
 #include "vec.h"
 
-enum {
-    PIECE = 512,              /* elements */
-    PIECE_THREAD_WORK = 16384 /* additions that pay for another task */
-};
+enum { PIECE = 512 }; /* elements */
 
 /* Up to PIECE elements, rounded to `through`: where they lie if possible, or else in `buffer`. */
 static inline const of_real *piece_read(of_real *buffer, const of_tensor *t, of_dtype through,
@@ -29,13 +26,6 @@ static inline void piece_write(const of_tensor *out, int64_t offset, const of_re
                                int64_t count) {
     if (out->dtype != OF_COMPUTE)
         of_convert(of_address(out, offset), out->dtype, 1, target, OF_COMPUTE, 1, count);
-}
-
-static inline bool piece_is_row_major(const of_tensor *t) {
-    int64_t stride = 1;
-    for (int64_t d = t->rank - 1; d >= 0; stride *= t->shape[d--])
-        if (t->shape[d] > 1 && t->strides[d] != stride) return false;
-    return true;
 }
 
 /* The product of the sizes after `dim`. */
@@ -108,40 +98,6 @@ OF_INLINE piece_totals piece_load(const piece_total *from) {
 
 OF_INLINE void piece_store(piece_total *to, piece_totals totals) {
     memcpy(to, &totals, sizeof totals);
-}
-
-/* Does the items from `first` up to `end`. No two calls have the same `share`. */
-typedef void (*piece_visitor)(const void *job, int64_t first, int64_t end, int64_t share);
-
-typedef struct {
-    piece_visitor visit;
-    const void *job;
-    int64_t each, spare;
-} piece_shares;
-
-static inline void piece_run_share(void *closure, int64_t share, int worker) {
-    (void)worker;
-    const piece_shares *shares = closure;
-    const int64_t first = share * shares->each + of_min(share, shares->spare);
-    shares->visit(shares->job, first, first + shares->each + (share < shares->spare), share);
-}
-
-/* How many shares pay, at most `most`, for `count` items of `cost` additions each. */
-static inline int64_t piece_share_count(int64_t most, int64_t count, int64_t cost) {
-    const int64_t least = of_ceil_div(PIECE_THREAD_WORK, of_max(cost, 1));
-    return of_max(1, of_min(most, count / least));
-}
-
-static inline void piece_run_shares(const of_context *context, piece_visitor visit, const void *job,
-                                    int64_t count, int64_t shares) {
-    piece_shares closure = {visit, job, count / shares, count % shares};
-    of_parallel(context, piece_run_share, &closure, shares);
-}
-
-static inline void piece_run(const of_context *context, piece_visitor visit, const void *job,
-                             int64_t count, int64_t cost) {
-    const int64_t most = context->threads > 1 ? 4 * context->threads : 1;
-    piece_run_shares(context, visit, job, count, piece_share_count(most, count, cost));
 }
 
 #endif

@@ -7,8 +7,10 @@
 
 #include "maths_native.h"
 #include "pieces.h"
+#include "shares.h"
 
 enum { TOPK_MOST_INSERTED = 32, TOPK_LEAST_PILE = 256, TOPK_DIGITS = 256 };
+enum { TOPK_SHORT_WORK = 256 }; /* the most that k times a short row's length is */
 
 typedef struct {
     of_bits key; /* lower is better */
@@ -17,7 +19,8 @@ typedef struct {
 
 typedef struct {
     const of_tensor *values, *indices, *source;
-    int64_t dim, k, length, inner, rows, shares;
+    int64_t dim, k, length, inner, rows;
+    int workers;
     int64_t capacity; /* of a pile, or 0 when entries are inserted */
     bool largest;
     topk_entry *scratch;
@@ -39,7 +42,8 @@ OF_INLINE of_bits topk_rank(of_real x) {
 #if OF_IS_FLOAT
     const of_bits size = bits & ~TOPK_TOP_BIT;
     if (x != x) return (of_bits)-1;
-    return bits == size ? TOPK_TOP_BIT + size : TOPK_TOP_BIT - size;
+    const of_bits negative = (of_bits)0 - (bits >> (8 * OF_REAL_BYTES - 1)); /* with no branch */
+    return TOPK_TOP_BIT + ((size ^ negative) - negative);
 #else
     return OF_COMPUTE <= OF_UINT8 ? bits : bits ^ TOPK_TOP_BIT;
 #endif
@@ -141,6 +145,25 @@ static void topk_scan(const topk_job *job, topk_pile *pile, int64_t offset) {
     if (job->capacity && (pile->count > job->k || !pile->has_bar)) topk_sort(pile);
 }
 
+/* A short row is passed over k times, which has no branch to mispredict. A key and its index
+ * share a word, and those already taken wrap around to be the largest. */
+static void topk_select(const topk_job *job, topk_entry *entries, int64_t offset) {
+    const of_bits flip = job->largest ? (of_bits)-1 : 0;
+    of_real buffer[TOPK_SHORT_WORK];
+    uint64_t words[TOPK_SHORT_WORK], next = 0;
+    const of_real *from = piece_read(buffer, job->source, OF_COMPUTE, offset,
+                                     job->source->strides[job->dim], job->length);
+    for (int64_t i = 0; i < job->length; i++)
+        words[i] = (uint64_t)(of_bits)(topk_rank(from[i]) ^ flip) << 32 | (uint64_t)i;
+    for (int64_t j = 0; j < job->k; j++) {
+        uint64_t least = UINT64_MAX;
+        for (int64_t i = 0; i < job->length; i++)
+            least = words[i] - next < least ? words[i] - next : least;
+        entries[j].index = (uint32_t)(next + least);
+        next += least + 1;
+    }
+}
+
 static int64_t topk_row_offset(const topk_job *job, int64_t row) {
     const of_tensor *source = job->source;
     int64_t offset = 0;
@@ -152,15 +175,17 @@ static int64_t topk_row_offset(const topk_job *job, int64_t row) {
     return offset;
 }
 
-static void topk_rows(const void *closure, int64_t first, int64_t end, int64_t share) {
+static void topk_rows(const void *closure, int64_t first, int64_t end, int worker) {
     const topk_job *job = closure;
     const int64_t stride = job->source->strides[job->dim];
     topk_entry inserted[TOPK_MOST_INSERTED];
-    topk_entry *entries = job->capacity ? job->scratch + 2 * share * job->capacity : inserted;
+    topk_entry *entries = job->capacity ? job->scratch + 2 * worker * job->capacity : inserted;
+    const bool is_short = OF_REAL_BYTES <= 4 && job->length <= TOPK_SHORT_WORK / job->k;
     for (int64_t row = first; row < end; row++) {
         topk_pile pile = {.entries = entries, .spare = entries + job->capacity};
         const int64_t offset = topk_row_offset(job, row);
-        topk_scan(job, &pile, offset);
+        if (is_short) topk_select(job, entries, offset);
+        else topk_scan(job, &pile, offset);
         int64_t at = row / job->inner * job->k * job->inner + row % job->inner;
         for (int64_t i = 0; i < job->k; i++, at += job->inner) {
             const int64_t index = pile.entries[i].index;
@@ -182,7 +207,7 @@ static topk_job topk_plan(int threads, const of_tensor *values, const of_tensor 
     job.length = source->shape[dim];
     job.inner = piece_inner(values, dim);
     job.rows = of_numel(values) / job.k;
-    job.shares = piece_share_count(threads, job.rows, job.length);
+    job.workers = (int)of_min(threads, job.rows);
     /* No result of 2^50 elements can be allocated, and nothing overflows. */
     if (job.k > TOPK_MOST_INSERTED)
         job.capacity = of_min(job.length, of_max(2 * of_min(job.k, 1LL << 50), TOPK_LEAST_PILE));
@@ -193,7 +218,7 @@ static int64_t topk_scratch(int threads, const of_tensor *values, const of_tenso
                             const of_tensor *source, int64_t dim, bool largest) {
     if (of_numel(values) == 0) return 0;
     const topk_job job = topk_plan(threads, values, indices, source, dim, largest);
-    return of_min(job.shares * job.capacity, 1LL << 56) * 2 * (int64_t)sizeof(topk_entry);
+    return of_min(job.workers * job.capacity, 1LL << 56) * 2 * (int64_t)sizeof(topk_entry);
 }
 
 static void topk_run(const of_context *context, const of_tensor *values, const of_tensor *indices,
@@ -201,7 +226,9 @@ static void topk_run(const of_context *context, const of_tensor *values, const o
     if (of_numel(values) == 0) return;
     topk_job job = topk_plan(context->threads, values, indices, source, dim, largest);
     job.scratch = context->scratch;
-    piece_run_shares(context, topk_rows, &job, job.rows, job.shares);
+    of_context few = *context; /* only so many have a pile */
+    few.threads = job.workers;
+    of_share(&few, job.rows, 2 * (double)job.length + 64 * (double)job.k, topk_rows, &job);
 }
 
 #endif

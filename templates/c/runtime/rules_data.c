@@ -19,44 +19,82 @@ static inline int64_t element(const of_tensor *t, int64_t index) {
     return t->dtype == OF_BOOL ? byte != 0 : byte;
 }
 
-int64_t of_item(of_call *call, const of_tensor *t, int64_t index) {
+int64_t of_any_item(of_call *call, const of_tensor *t, int64_t index) {
     if (!readable(call, t)) return 0;
     index = of_position(call, index, of_numel(t));
     return of_ok(call) ? element(t, index) : 0;
 }
 
-enum { GROUP = 64 };
+enum { GROUP = 64, MOST_PARTS = 16, BYTES_PER_PART = 1 << 17 };
 
-/* How many leading elements are in range, in whole groups. A fixed count and no early exit let
- * the compiler use vectors. */
-#define DEFINE_SCAN(name, Unsigned)                                                               \
-    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) {     \
-        int64_t done = 0;                                                                         \
-        for (; done + GROUP <= count; done += GROUP) {                                            \
-            Unsigned outside = 0;                                                                 \
-            for (int i = 0; i < GROUP; i++) outside |= (Unsigned)(values[done + i] - low) > span; \
-            if (outside) break;                                                                   \
-        }                                                                                         \
-        return done;                                                                              \
+#if defined(__GNUC__) && !defined(__clang__)
+#define UNROLLED _Pragma("GCC unroll 4")
+#else
+#define UNROLLED
+#endif
+
+/* How many leading elements are surely in range. A fixed count and no early exit let the compiler
+ * use vectors. `span` is below half of the type's range, so one sign bit or the other tells. */
+#define DEFINE_SCAN(name, Unsigned)                                                           \
+    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) { \
+        int64_t done = 0;                                                                     \
+        for (; done + GROUP <= count; done += GROUP) {                                        \
+            Unsigned signs = 0;                                                               \
+            UNROLLED for (int i = 0; i < GROUP; i++) {                                        \
+                const Unsigned above = values[done + i] - low;                                \
+                signs |= above | (span - above);                                              \
+            }                                                                                 \
+            if (signs >> (8 * sizeof signs - 1)) break;                                       \
+        }                                                                                     \
+        return done;                                                                          \
     }
 DEFINE_SCAN(scan_32, uint32_t)
 DEFINE_SCAN(scan_64, uint64_t)
 
-static int64_t quickly_passed(const of_tensor *t, int64_t start, int64_t count, int64_t low,
-                              int64_t high) {
-    bool narrow = t->dtype == OF_INT32;
+typedef struct {
+    const of_tensor *t;
+    int64_t start, count, part, low;
+    uint64_t span;
+    int64_t passed[MOST_PARTS];
+} scanning;
+
+static void scan_part(void *closure, int64_t part, int worker) {
+    (void)worker;
+    scanning *s = closure;
+    const void *values = of_address(s->t, s->start + part * s->part);
+    const int64_t count = of_min(s->part, s->count - part * s->part);
+    s->passed[part] = s->t->dtype == OF_INT32
+                          ? scan_32(values, count, (uint32_t)s->low, (uint32_t)s->span)
+                          : scan_64(values, count, (uint64_t)s->low, s->span);
+}
+
+static int64_t quickly_passed(const of_context *context, const of_tensor *t, int64_t start,
+                              int64_t count, int64_t low, int64_t high) {
+    const bool narrow = t->dtype == OF_INT32;
     if (narrow) low = of_max(low, INT32_MIN), high = of_min(high, INT32_MAX);
-    if (low > high || !of_is_row_major(t) || !(narrow || t->dtype == OF_INT64)) return 0;
-    const void *values = of_address(t, start);
-    uint64_t span = (uint64_t)high - (uint64_t)low;
-    return narrow ? scan_32(values, count, (uint32_t)low, (uint32_t)span)
-                  : scan_64(values, count, (uint64_t)low, span);
+    if (count < GROUP || low > high || !of_is_row_major(t) || !(narrow || t->dtype == OF_INT64))
+        return 0;
+    /* A wider range is cut to the numbers that are not negative, which are the usual ones. */
+    if ((uint64_t)high - (uint64_t)low > (uint64_t)(narrow ? INT32_MAX : INT64_MAX)) low = 0;
+    const int64_t worthwhile = count / (BYTES_PER_PART / of_item_size(t->dtype));
+    const int64_t parts = of_max(of_min(of_min(context->threads, MOST_PARTS), worthwhile), 1);
+    scanning s = {.t = t, .start = start, .count = count, .low = low};
+    s.span = (uint64_t)high - (uint64_t)low;
+    s.part = of_ceil_div(count, parts * GROUP) * GROUP;
+    of_parallel(context, scan_part, &s, parts);
+    int64_t passed = 0;
+    for (int64_t part = 0; part < parts && passed == part * s.part; part++)
+        passed += s.passed[part];
+    return passed;
 }
 
 int64_t of_first_outside(of_call *call, const of_tensor *t, int64_t start, int64_t stop,
                          int64_t low, int64_t high) {
     if (start >= stop || !readable(call, t)) return -1;
-    for (int64_t i = quickly_passed(t, start, stop - start, low, high); i < stop - start; i++) {
+    /* Only a running call is sure to have been given threads. */
+    const of_context *context = call->running ? &call->context : &(of_context){.threads = 1};
+    for (int64_t i = quickly_passed(context, t, start, stop - start, low, high); i < stop - start;
+         i++) {
         int64_t value = element(t, start + i);
         if (value < low || value > high) return i;
     }

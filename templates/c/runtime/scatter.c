@@ -22,6 +22,13 @@ typedef void (*updater)(void *to, const int64_t *index, const void *from, int64_
     static void name##_group(T *restrict to, const T *restrict from) {                             \
         for (size_t j = 0; j < GROUP_BYTES / sizeof(T); j++) to[j] = (T)result(to[j], from[j]);    \
     }                                                                                              \
+    static inline void name##_one(T *place, const T *from) {                                       \
+        T old, new;                                                                                \
+        memcpy(&old, place, sizeof old);                                                           \
+        memcpy(&new, from, sizeof new);                                                            \
+        old = (T)result(old, new);                                                                 \
+        memcpy(place, &old, sizeof old);                                                           \
+    }                                                                                              \
     static void name(void *target, const int64_t *index, const void *source, int64_t n, steps s) { \
         enum { GROUP = GROUP_BYTES / sizeof(T) };                                                  \
         T *to = target;                                                                            \
@@ -30,13 +37,11 @@ typedef void (*updater)(void *to, const int64_t *index, const void *from, int64_
         if (s.index_step == 0 && s.step == 1 && s.from_step == 1)                                  \
             for (; i + GROUP <= n; i += GROUP)                                                     \
                 name##_group(to + *index * s.line_step + i, from + i);                             \
-        for (; i < n; i++) {                                                                       \
-            T *place = to + i * s.step + index[i * s.index_step] * s.line_step, old, new;          \
-            memcpy(&old, place, sizeof old);                                                       \
-            memcpy(&new, from + i * s.from_step, sizeof new);                                      \
-            old = (T)result(old, new);                                                             \
-            memcpy(place, &old, sizeof old);                                                       \
-        }                                                                                          \
+        if (s.step == 0 && s.line_step == 1 && s.index_step == 1)                                  \
+            for (; i < n; i++) name##_one(to + index[i], from + i * s.from_step);                  \
+        for (; i < n; i++)                                                                         \
+            name##_one(to + i * s.step + index[i * s.index_step] * s.line_step,                    \
+                       from + i * s.from_step);                                                    \
     }
 #define SET(old, new) (new)
 #define ADD(old, new) ((old) + (new))

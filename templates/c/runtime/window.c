@@ -82,3 +82,14 @@ int64_t of_most_taps(const of_window_axis *axis) {
         most = of_max(most, of_taps_at(axis, output).count);
     return most;
 }
+
+bool of_follows_pattern(const of_window_axis *axis, of_window_pattern pattern) {
+    for (int64_t output = 0; output < axis->outputs; output++) {
+        const of_taps taps = of_taps_at(axis, output);
+        const int64_t start = output * pattern.stride - pattern.padding;
+        if (taps.count == 0 || taps.step != 1 || taps.first != of_max(start, 0) ||
+            taps.first + taps.count != of_min(start + pattern.taps, axis->size))
+            return false;
+    }
+    return true;
+}

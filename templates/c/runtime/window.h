@@ -63,6 +63,14 @@ of_span of_span_of(const of_window_axis *axis, int64_t first_output, int64_t out
 int64_t of_longest_span(const of_window_axis *axis, int64_t group);
 int64_t of_most_taps(const of_window_axis *axis);
 
+/* Evenly spaced windows of adjacent taps, of which the first starts `padding` before the input. */
+typedef struct {
+    int64_t taps, stride, padding;
+} of_window_pattern;
+
+/* Whether each window has taps, and they are those of the pattern that lie inside the input. */
+bool of_follows_pattern(const of_window_axis *axis, of_window_pattern pattern);
+
 /* Whether neighbouring planes lie side by side in the input, as channels-last ones do. */
 static inline bool of_planes_interleave(const of_windows *w) {
     return w->planes.strides[0][0] == 1 && w->axes[OF_WIDTH].stride != 1;

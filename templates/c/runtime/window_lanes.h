@@ -93,21 +93,34 @@ OF_INLINE of_vec v_shuffle(of_vec a, of_mask order) {
 #define OF_UNROLLED
 #endif
 
-OF_INLINE of_vec v_even_lanes(of_vec a, of_vec b) {
+OF_INLINE of_mask v_lane_positions(void) {
+    of_mask numbers = {0};
+    OF_UNROLLED
+    for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(numbers, lane) = lane;
+    return numbers;
+}
+
+/* `v_every_other` gives the even or the odd lanes of `a` followed by `b`, in an order that
+ * `v_in_order` puts right. On AVX2, shuffles across the halves are the slow kind. */
 #if !defined(OF_PORTABLE) && OF_VECTOR_BYTES == 32 && OF_LANES == 8 && defined(__AVX2__) && \
     !defined(__clang__)
-    /* gcc would use two shuffles across the halves, which are the slow kind. */
-    typedef int64_t pairs __attribute__((vector_size(32)));
-    typedef float floats __attribute__((vector_size(32)));
-    const pairs halves = (pairs)__builtin_ia32_shufps256((floats)a, (floats)b, 0x88);
-    return (of_vec)__builtin_shuffle(halves, (pairs){0, 2, 1, 3});
-#else
-    of_mask order = {0};
-    OF_UNROLLED
-    for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(order, lane) = 2 * lane;
-    return v_shuffle_two(a, b, order);
-#endif
+OF_INLINE of_vec v_every_other(of_vec a, of_vec b, int odd) {
+    return __builtin_shuffle(a, b, (of_mask){0, 2, 8, 10, 4, 6, 12, 14} + odd);
 }
+
+OF_INLINE of_vec v_in_order(of_vec v) {
+    typedef int64_t pairs __attribute__((vector_size(32)));
+    return (of_vec)__builtin_shuffle((pairs)v, (pairs){0, 2, 1, 3});
+}
+#else
+OF_INLINE of_vec v_every_other(of_vec a, of_vec b, int odd) {
+    return v_shuffle_two(a, b, v_lane_positions() * 2 + odd);
+}
+
+OF_INLINE of_vec v_in_order(of_vec v) { return v; }
+#endif
+
+OF_INLINE of_vec v_even_lanes(of_vec a, of_vec b) { return v_in_order(v_every_other(a, b, 0)); }
 
 /* Positions are never negative, so they widen by taking turns with zeros. */
 OF_INLINE void v_store_positions(int64_t *to, of_mask positions) {

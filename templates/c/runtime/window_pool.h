@@ -5,6 +5,13 @@
 #include "window_columns.h"
 #include "window_points.h"
 
+#if OF_IS_FLOAT && !OF_WINDOW_WEIGHTED && !defined(OF_PORTABLE)
+#include "window_small.h"
+_Static_assert(sizeof(small_scratch) <= sizeof(column_tile), "they share the scratch");
+#else
+#define pool_small(context, w, taps) false
+#endif
+
 static inline int64_t of_window_scratch(int threads) {
     return threads * (int64_t)sizeof(column_tile);
 }
@@ -30,6 +37,7 @@ static void of_window_pool(const of_call *call, const of_tensor *to, const of_te
         plane *= (double)w.axes[a].size;
     }
     const bool lanes_hold_positions = OF_REAL_BYTES == 8 || plane <= INT32_MAX;
+    if (lanes_hold_positions && pool_small(&call->context, &w, taps)) return;
     const bool across = lanes_hold_positions && of_planes_interleave(&w) &&
                         w.planes.shape[0] >= of_max(OF_LANES, 8);
     column_plan plan;
