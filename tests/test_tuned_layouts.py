@@ -92,6 +92,24 @@ def test_each_row_of_a_batch_has_its_own_statistics(count):
     assert_same_bits(opforge.call("any.dim", truths, 1), truths.any(1))
 
 
+@pytest.mark.parametrize("pixels", [5, 127, 128, 131, 1027, 30_001])
+def test_each_channel_of_a_group_has_its_own_gain(pixels):
+    x, gain, shift = normal(2, 6, pixels), normal(6), normal(6)
+    groups = x.reshape(4, -1).astype(np.float64)
+    scaled = (groups - groups.mean(1, keepdims=True)) / np.sqrt(groups.var(1, keepdims=True) + 0.1)
+    wanted = scaled.reshape(x.shape) * gain[:, None] + shift[:, None]
+    found, _, _ = opforge.call("native_group_norm", x, gain, shift, 2, 6, pixels, 2, 0.1)
+    np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 9, 1024, 1030])
+def test_elements_are_gathered_across_blocks_of_indices(count):
+    x, index = any_bits(5, 70), rng.integers(0, 70, (5, count))
+    for view, picks in [(x, index), (x[:, ::-1], index.astype(np.int32))]:
+        assert_same_bits(opforge.call("index_select", view, 1, picks[0]), view[:, picks[0]])
+        assert_same_bits(opforge.call("gather", view, 1, picks), np.take_along_axis(view, picks, 1))
+
+
 @pytest.mark.parametrize("columns", [2, 3, 4, 8, 67, 200, 1030])
 def test_columns_are_summed_across_blocks_of_steps(columns):
     for rows in (7, 33, 128, 129, 300, 2100):

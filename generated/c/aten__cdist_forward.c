@@ -34,8 +34,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const int64_t the_rows = of_min(the_batch, rows - row);
         of_total sum_1_total = {0, 0};
         of_total max_3_total = {OF_LOWEST, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const left_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             of_real *const right_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
@@ -53,32 +54,32 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.next = v_add(sum_1_partial.next, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.next = v_max(max_3_partial.next, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.second = v_add(sum_1_partial.second, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.second = v_max(max_3_partial.second, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.third = v_add(sum_1_partial.third, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.third = v_max(max_3_partial.third, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.fourth = v_add(sum_1_partial.fourth, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.fourth = v_max(max_3_partial.fourth, d);
                             i += OF_LANES;
                         }
                     }
@@ -91,32 +92,32 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.next = v_add(sum_1_partial.next, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.next = v_max(max_3_partial.next, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.second = v_add(sum_1_partial.second, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.second = v_max(max_3_partial.second, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.third = v_add(sum_1_partial.third, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.third = v_max(max_3_partial.third, d);
                             i += OF_LANES;
                         }
                         {
                             const of_vec left = v_load(left_line + i);
                             const of_vec right = v_load(right_line + i);
                             const of_vec d = v_abs(v_sub(left, right));
-                            OF_ACCUMULATE(sum_1_partial, v_add, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
-                            OF_ACCUMULATE(max_3_partial, v_max, d);
+                            sum_1_partial.fourth = v_add(sum_1_partial.fourth, (u.p_test ? v_mul(d, d) : (u.inf_test ? d : (u.p_test_ ? v_min(v_ceil(d), v_splat(1)) : v_pow(d, v_splat(u.p))))));
+                            max_3_partial.fourth = v_max(max_3_partial.fourth, d);
                             i += OF_LANES;
                         }
                     }

@@ -30,8 +30,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
         of_total max_0_total = {OF_LOWEST, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
@@ -40,22 +41,22 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        max_0_partial.next = v_max(max_0_partial.next, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        max_0_partial.second = v_max(max_0_partial.second, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        max_0_partial.third = v_max(max_0_partial.third, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(max_0_partial, v_max, self);
+                        max_0_partial.fourth = v_max(max_0_partial.fourth, self);
                         i += OF_LANES;
                     }
                 }
@@ -83,8 +84,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec max_0 = the_long ? v_splat((of_real)max_0_total.value) : of_finish_batch_max(the_batch_max_0);
         const of_vec max_0_row = max_0;
         of_total sum_2_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             of_real *const the_place = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
@@ -121,8 +123,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec sum_2 = the_long ? v_splat((of_real)sum_2_total.value) : of_finish_batch_sum(the_batch_sum_2);
         const of_vec scale = v_div(v_splat(1), sum_2);
         const of_vec scale_row = scale;
-        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             of_real *const out_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             of_real *const the_place = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);

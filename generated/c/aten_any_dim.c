@@ -26,8 +26,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
         of_total any_0_total = {OF_LOWEST, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
@@ -36,22 +37,22 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(any_0_partial, v_max, v_number(v_nonzero(self)));
+                        any_0_partial.next = v_max(any_0_partial.next, v_number(v_nonzero(self)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(any_0_partial, v_max, v_number(v_nonzero(self)));
+                        any_0_partial.second = v_max(any_0_partial.second, v_number(v_nonzero(self)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(any_0_partial, v_max, v_number(v_nonzero(self)));
+                        any_0_partial.third = v_max(any_0_partial.third, v_number(v_nonzero(self)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(any_0_partial, v_max, v_number(v_nonzero(self)));
+                        any_0_partial.fourth = v_max(any_0_partial.fourth, v_number(v_nonzero(self)));
                         i += OF_LANES;
                     }
                 }

@@ -30,6 +30,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[6];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
+    const int64_t gain_dense = of_step_within_run(problem, 1);
+    const int64_t shift_dense = of_step_within_run(problem, 2);
     const int64_t the_batch = of_batch_rows(count, 3);
     const bool the_long = count > OF_LINE;
     const of_mask fresh = v_fresh_lanes(the_stop - the_start);
@@ -38,8 +40,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         of_total sum_0_total = {0, 0};
         of_total sum_4_total = {0, 0};
         of_total sum_5_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
@@ -47,33 +50,19 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 of_partial sum_4_partial = of_partial_from(0);
                 of_partial sum_5_partial = of_partial_from(0);
                 int64_t i = 0;
-                while (i + 4 * OF_LANES <= n) {
+                while (i + 2 * OF_LANES <= n) {
                     {
                         const of_vec x = v_load(x_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
-                        OF_ACCUMULATE(sum_4_partial, v_add, x);
-                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
+                        sum_4_partial.next = v_add(sum_4_partial.next, x);
+                        sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
-                        OF_ACCUMULATE(sum_4_partial, v_add, x);
-                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
-                        i += OF_LANES;
-                    }
-                    {
-                        const of_vec x = v_load(x_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
-                        OF_ACCUMULATE(sum_4_partial, v_add, x);
-                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
-                        i += OF_LANES;
-                    }
-                    {
-                        const of_vec x = v_load(x_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, v_mul(v_abs(x), v_splat(1e-09)));
-                        OF_ACCUMULATE(sum_4_partial, v_add, x);
-                        OF_ACCUMULATE(sum_5_partial, v_add, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        sum_0_partial.second = v_add(sum_0_partial.second, v_mul(v_abs(x), v_splat(1e-09)));
+                        sum_4_partial.second = v_add(sum_4_partial.second, x);
+                        sum_5_partial.second = v_add(sum_5_partial.second, v_mul(x, v_splat(2.3283064365386963e-10)));
                         i += OF_LANES;
                     }
                 }
@@ -128,8 +117,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec shrink_half_row = shrink_half;
         const of_vec mean_half_row = mean_half;
         of_total sum_10_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec half = v_splat(OF_LANE(half_row, the_row));
@@ -142,25 +132,25 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        sum_10_partial.next = v_add(sum_10_partial.next, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        sum_10_partial.second = v_add(sum_10_partial.second, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        sum_10_partial.third = v_add(sum_10_partial.third, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        OF_ACCUMULATE(sum_10_partial, v_add, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        sum_10_partial.fourth = v_add(sum_10_partial.fourth, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
                         i += OF_LANES;
                     }
                 }
@@ -195,8 +185,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec rstd = v_mul(unit, scale);
         const of_vec unit_half_row = unit_half;
         const of_vec scale_row = scale;
-        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_line_within_run(problem, start, the_stop);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             of_real *const gain_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             of_real *const shift_at = of_line_in_place(problem, 2, offsets[2] + row * the_strides[2] + start, n);
@@ -207,15 +198,15 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec unit_half = v_splat(OF_LANE(unit_half_row, the_row));
                 const of_vec scale = v_splat(OF_LANE(scale_row, the_row));
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
-                const of_real *gain_line = OF_LIKELY(gain_at) ? gain_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, gain_buffer);
-                const of_real *shift_line = OF_LIKELY(shift_at) ? shift_at + the_row * the_strides[2] : of_fetch_line(problem, 2, offsets[2] + (row + the_row) * the_strides[2], start, n, shift_buffer);
+                const of_real *gain_line = OF_LIKELY(gain_at) ? gain_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, gain_dense ? n : of_min(n, OF_LANES), gain_buffer);
+                const of_real *shift_line = OF_LIKELY(shift_at) ? shift_at + the_row * the_strides[2] : of_fetch_line(problem, 2, offsets[2] + (row + the_row) * the_strides[2], start, shift_dense ? n : of_min(n, OF_LANES), shift_buffer);
                 of_real *y_line = y_at ? y_at + the_row * the_strides[3] : y_buffer;
                 of_vec the_last_y;
                 {
                     const int64_t i = end;
                     const of_vec x = v_load(x_line + i);
-                    const of_vec gain = v_load(gain_line + i);
-                    const of_vec shift = v_load(shift_line + i);
+                    const of_vec gain = v_load(gain_line + i * gain_dense);
+                    const of_vec shift = v_load(shift_line + i * shift_dense);
                     const of_vec centred = v_sub(v_mul(x, half), mean_half);
                     const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
                     the_last_y = y;
@@ -223,8 +214,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 OF_UNROLLED
                 for (int64_t i = 0; i < end; i += OF_LANES) {
                     const of_vec x = v_load(x_line + i);
-                    const of_vec gain = v_load(gain_line + i);
-                    const of_vec shift = v_load(shift_line + i);
+                    const of_vec gain = v_load(gain_line + i * gain_dense);
+                    const of_vec shift = v_load(shift_line + i * shift_dense);
                     const of_vec centred = v_sub(v_mul(x, half), mean_half);
                     const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
                     v_store(y_line + i, y);

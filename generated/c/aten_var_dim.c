@@ -28,8 +28,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
         of_total sum_0_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
@@ -38,22 +39,22 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, self);
+                        sum_0_partial.next = v_add(sum_0_partial.next, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, self);
+                        sum_0_partial.second = v_add(sum_0_partial.second, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, self);
+                        sum_0_partial.third = v_add(sum_0_partial.third, self);
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_0_partial, v_add, self);
+                        sum_0_partial.fourth = v_add(sum_0_partial.fourth, self);
                         i += OF_LANES;
                     }
                 }
@@ -82,8 +83,9 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec centre = v_div(sum_0, v_splat(u.COUNT));
         const of_vec centre_row = centre;
         of_total sum_2_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start; start < the_stop; start += OF_LINE) {
-            const int64_t n = of_min(the_stop - start, OF_LINE), end = of_max(n - OF_LANES, 0);
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec centre = v_splat(OF_LANE(centre_row, the_row));
@@ -93,22 +95,22 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_sub(self, centre), v_sub(self, centre)));
+                        sum_2_partial.next = v_add(sum_2_partial.next, v_mul(v_sub(self, centre), v_sub(self, centre)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_sub(self, centre), v_sub(self, centre)));
+                        sum_2_partial.second = v_add(sum_2_partial.second, v_mul(v_sub(self, centre), v_sub(self, centre)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_sub(self, centre), v_sub(self, centre)));
+                        sum_2_partial.third = v_add(sum_2_partial.third, v_mul(v_sub(self, centre), v_sub(self, centre)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        OF_ACCUMULATE(sum_2_partial, v_add, v_mul(v_sub(self, centre), v_sub(self, centre)));
+                        sum_2_partial.fourth = v_add(sum_2_partial.fourth, v_mul(v_sub(self, centre), v_sub(self, centre)));
                         i += OF_LANES;
                     }
                 }

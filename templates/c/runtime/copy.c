@@ -7,6 +7,7 @@
 #include "rectangle.h"
 
 enum { TARGET, SOURCE };
+enum { LINE = 16, BAND_ROWS = 512 };
 
 typedef struct {
     const of_tensor *target, *source;
@@ -50,7 +51,14 @@ static bool arrange_transposition(of_loop *loop) {
 }
 
 void of_copy(const of_context *context, const of_tensor *target, const of_tensor *source) {
-    if (of_numel(target) == 0) return;
+    const int64_t total = of_numel(target);
+    if (total == 0) return;
+    const bool is_stored = source->origin != OF_POSITION;
+    if (total < 2 * OF_WORK_PER_TASK && is_stored && source->dtype == target->dtype &&
+        of_run_length(target) == total && of_run_length(source) == total) {
+        memcpy(target->data, source->data, (size_t)(total * of_item_size(target->dtype)));
+        return;
+    }
     copying c;
     c.target = target;
     c.source = source;
@@ -61,8 +69,17 @@ void of_copy(const of_context *context, const of_tensor *target, const of_tensor
         of_loop_add(&c.loop, target->shape[d], strides);
     }
     of_loop_finish(&c.loop);
-    const bool is_stored = source->origin != OF_POSITION;
     const bool transposes = is_stored && arrange_transposition(&c.loop);
-    of_loop_run(context, &c.loop, transposes || target->dtype != source->dtype ? 2 : 1,
-                is_stored ? visit_stored : visit_made_up, &c);
+    /* A border's cost is in its cache lines. Sharing it out finds them on the core that wrote the
+     * rest of them. */
+    const int64_t *shape = c.loop.shape;
+    const bool is_border =
+        c.loop.strides[0][TARGET] >= LINE ||
+        (shape[0] <= LINE / 2 && c.loop.strides[1][TARGET] >= LINE && !transposes);
+    const int64_t cost = is_border ? LINE : transposes || target->dtype != source->dtype ? 2 : 1;
+    /* Thin bands of a transposition would read the source in scraps. */
+    const int64_t band =
+        transposes ? of_min(total / context->threads, shape[0] * of_min(shape[1], BAND_ROWS)) : 1;
+    of_loop_run_coarsely(context, &c.loop, cost, band, is_stored ? visit_stored : visit_made_up,
+                         &c);
 }

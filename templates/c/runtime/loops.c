@@ -2,9 +2,7 @@
 
 #include <string.h>
 
-/* About 2.5 microseconds of work: a task shorter than that costs more to hand over than it saves.
- */
-enum { WORK_PER_TASK = 16384, CUT_ALIGNMENT = 64 };
+enum { CUT_ALIGNMENT = 64 };
 
 void of_loop_start(of_loop *loop, int operand_count) {
     loop->operand_count = operand_count;
@@ -95,7 +93,14 @@ void of_loop_run(const of_context *context, const of_loop *loop, int64_t cost, o
 void of_loop_run_coarsely(const of_context *context, const of_loop *loop, int64_t cost,
                           int64_t least, of_visitor visit, const void *closure) {
     if (loop->total == 0) return;
-    least = of_max(least, of_ceil_div(WORK_PER_TASK, of_max(cost, 1)));
+    const bool is_brief = loop->total < OF_WORK_PER_TASK && cost < OF_WORK_PER_TASK &&
+                          loop->total * cost < 2 * OF_WORK_PER_TASK;
+    if (loop->rank <= 2 && (is_brief || context->threads == 1)) {
+        const int64_t origin[OF_MAX_OPERANDS] = {0};
+        visit(closure, origin, loop->shape[1], loop->shape[0]);
+        return;
+    }
+    least = of_max(least, of_ceil_div(OF_WORK_PER_TASK, of_max(cost, 1)));
     int64_t tasks = context->threads > 1 ? of_min(loop->total / least, 4 * context->threads) : 1;
     if (tasks > context->threads) tasks -= tasks % context->threads;
     walk w = {loop, visit, closure, loop->total};

@@ -33,6 +33,18 @@ static inline int64_t of_broadcast_stride(const of_tensor *t, int64_t rank, int6
     return d < 0 || t->shape[d] == 1 ? 0 : t->strides[d];
 }
 
+/* How many elements `t` has if they lie in row-major order, and otherwise -1. */
+static inline int64_t of_run_length(const of_tensor *t) {
+    int64_t length = 1;
+    for (int64_t d = t->rank - 1; d >= 0; length *= t->shape[d--])
+        if (t->shape[d] != 1 && t->strides[d] != length) return -1;
+    return length;
+}
+
+/* About 2.5 microseconds of work, in additions: a task shorter than that costs more to hand over
+ * than it saves. */
+#define OF_WORK_PER_TASK 16384
+
 void of_loop_start(of_loop *loop, int operand_count);
 /* Dims are kept in the order of the first operand's strides. */
 void of_loop_add(of_loop *loop, int64_t size, const int64_t *strides);

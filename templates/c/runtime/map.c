@@ -107,9 +107,31 @@ static void visit(const void *closure, const int64_t *offsets, int64_t rows, int
     m->job->kernel(streams, rows, count, m->job->uniforms);
 }
 
+/* Most small calls are one row for one thread, and would spend longer arranging a loop. */
+static bool map_one_row(const of_map_job *job, int64_t count) {
+    of_stream streams[OF_MAX_OPERANDS];
+    int64_t singles[OF_MAX_OPERANDS];
+    for (int k = 0; k < job->operand_count; k++) {
+        const of_operand *operand = &job->operands[k];
+        const int64_t length = of_run_length(operand->tensor);
+        if (length == count && of_needs_no_conversion(operand)) {
+            streams[k] = (of_stream){operand->tensor->data, 0, 1};
+            continue;
+        }
+        if (length != 1 || k < job->output_count) return false;
+        of_read(&singles[k], operand->dtype, operand->through, operand->tensor, 0, 1, 1);
+        streams[k] = (of_stream){(char *)&singles[k], 0, 0};
+    }
+    job->kernel(streams, 1, count, job->uniforms);
+    return true;
+}
+
 void of_map(const of_context *context, const of_map_job *job) {
     const of_tensor *domain = job->operands[0].tensor;
-    if (of_numel(domain) == 0) return;
+    const int64_t total = of_numel(domain);
+    if (total == 0) return;
+    const bool is_brief = total < 2 * OF_WORK_PER_TASK && total * job->cost < 2 * OF_WORK_PER_TASK;
+    if (is_brief && total >= job->lanes && map_one_row(job, total)) return;
     mapping m;
     m.job = job;
     of_loop_start(&m.loop, job->operand_count);

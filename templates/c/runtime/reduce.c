@@ -6,6 +6,8 @@
 
 /* Below this many elements in a row, lanes are better spent across rows. */
 enum { SHORT_ROW = 8 };
+/* A dim this long is worth walking on its own. */
+enum { LONG_RUN = 128 };
 /* The least work, in additions, that is made a part of its own. */
 enum { WORK_PER_PART = 32768 };
 
@@ -165,6 +167,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
             dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
         problem->in_place_bits |= (unsigned)(problem->in_place[k] != NULL) << k;
     }
+    problem->run = reduced->rank <= 1 || reduced->shape[0] >= LONG_RUN ? reduced->shape[0] : 0;
     r.parts = parts_per_row(&r);
     if (r.parts > 1) reduce_in_parts(context, &r);
     else {

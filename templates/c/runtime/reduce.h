@@ -21,6 +21,7 @@ typedef struct {
     const int64_t *row_strides;
     char *in_place[OF_MAX_OPERANDS]; /* the data, when its lines are dense and need no conversion */
     unsigned in_place_bits;          /* one for each of those */
+    int64_t run; /* the last pass may cut rows into runs this long, each a stretch of one dim */
 } of_reduction;
 
 /* One pass over part of a row. The kernel merges what all parts left in earlier passes, makes this

@@ -42,6 +42,17 @@ OF_INLINE int64_t of_step_offset(const of_reduction *problem, int k, int64_t ste
     return offsets[k];
 }
 
+/* The length of the line at `start`, in a pass that ends lines with their runs. */
+OF_INLINE int64_t of_line_within_run(const of_reduction *problem, int64_t start, int64_t stop) {
+    const int64_t n = of_min(stop - start, OF_LINE), run = problem->run;
+    return run && run < problem->count ? of_min(n, run - start % run) : n;
+}
+
+/* In such a pass, 0 for an operand that is one value all along a line, and otherwise 1. */
+OF_INLINE int64_t of_step_within_run(const of_reduction *problem, int k) {
+    return !problem->run || problem->reduced.strides[0][k] != 0;
+}
+
 /* How many steps across rows may be taken at once: one, unless all of these operands' lines lie
  * evenly apart and in place. It divides OF_COLUMN_BLOCK. */
 OF_INLINE int64_t of_steps_at_once(const of_reduction *problem, unsigned operands, int64_t n) {
