@@ -321,7 +321,7 @@ def test_the_users_function_is_timed_only_if_it_is_right(tmp_path, body, status)
     (tmp_path / "k.py").write_text(f"def add(a, b, *, alpha):\n    return {body}\n")
     impl, saved = f"{tmp_path}/k.py:add", tmp_path / "b.json"
     options = ("--against", "none", "--turns", 1, "--json", "--save", saved)
-    done = bench("add", "8", "8", "--impl", impl, *options)
+    done = bench("add", "2x4", "2x4", "--impl", impl, *options)
     (measurement,) = json.loads(done.stdout)["measurements"]
     assert done.returncode == len(measurement["failures"]) == status
     assert (impl in measurement["rows"][0]["seconds"]) == saved.exists() == (status == 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def compiler_flags(setup: Setup) -> tuple[str, ...]:
 def narrowing_settings(setup: Setup) -> dict[str, str]:
     if not setup.avx2:
         return {}
-    features = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    configuration: Any = np.show_config  # its stub in NumPy 2.1 lacks `mode`
+    features = configuration(mode="dicts")["SIMD Extensions"].get("found", [])
     wider = [name for name in features if name.startswith(("AVX512", "X86_V4"))]
     return {
         "CC": shlex.join([*find_compiler().command, *compiler_flags(setup)]),

@@ -190,8 +190,12 @@ def _parse_line(text: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise BadInput('a line must be an object with "op" and "args"')
     line = {"kwargs": {}, "count": 1, "channels_last": False, **fields}
-    kinds = {"op": (str, "a name"), "args": (list, "a list"), "kwargs": (dict, "an object")}
-    kinds["channels_last"] = (bool, "true or false")
+    kinds: dict[str, tuple[type, str]] = {
+        "op": (str, "a name"),
+        "args": (list, "a list"),
+        "kwargs": (dict, "an object"),
+        "channels_last": (bool, "true or false"),
+    }
     for key, (kind, wanted) in kinds.items():
         if not isinstance(line.get(key), kind):
             raise BadInput(f'"{key}" must be {wanted}, but is {json.dumps(line.get(key))}')
