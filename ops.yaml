@@ -172,6 +172,7 @@ defs: |
 
   def pooled(t, kernel_size, stride, padding, dilation, ceil_mode):
       check_images(t, 2)
+      assert max(kernel_size + stride + dilation) < 2**31, "{kernel_size=}, {stride=} and {dilation=} must fit int32 (a limit)"
       assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), "{padding=} must be at most half of {kernel_size=}"
       size = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
       assert min(size) > 0, "{kernel_size=} does not fit {t=}: the result's size would be {size}"
@@ -200,6 +201,9 @@ defs: |
       if m == n or m == 2 * n:
           return o * n // m
       return floor(min(single(single(o) * single(source_step(n, m, factor, False))), n - 1))
+
+  def norm_order(p):  # one that float32 cannot hold is infinite
+      return inf if single(p) == inf else p
 
   def unless_zero(x):
       return x if x != 0 else 1.0
@@ -243,7 +247,8 @@ defs: |
       return t.shape[-1 - back] if t is not None and back < t.rank else 1
 
   def check_indices(self, indices):
-      assert len(indices) <= min(self.rank, 15), "indices has {len(indices)} entries: too many for {self=}"
+      assert len(indices) <= self.rank, "indices has {len(indices)} entries: too many for {self=}"
+      assert len(indices) < 16, "indices may have at most 15 entries (a limit)"
       assert any(t is not None for t in indices), "indices must hold at least one tensor"
       at = first_dims(indices)
       assert at[-1] <= self.rank, "indices cover {at[-1]} dims: too many for {self=}"
@@ -1868,7 +1873,7 @@ ops:
     args: "repeats: Index[_], *, output_size: Nat | None = None"
     rules: |
       out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)
-      assert all(n >= 0 for n in repeats.data), "repeats holds {n}, but must not be negative"
+      assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"
       assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"
     compute: f32
     own: repeat_interleave(out, repeats)
@@ -2061,6 +2066,7 @@ ops:
       y = out
       gain = weight
       shift = bias
+      zeroes_flat_rows = False
     compute: P
     reduce:
       over: axes
@@ -2076,7 +2082,7 @@ ops:
         variance = SUM((centred * shrink_half) ** 2) / COUNT
         unit = 1 if variance == 0 else shrink
         unit_half = unit / half
-        scale = rsqrt(variance + eps * unit * unit)
+        scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * unit * unit)
         rstd = unit * scale
         y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)
     sample: |
@@ -2170,6 +2176,7 @@ ops:
       y = reshape(out, x.shape)
       gain = reshape(weight, [group, C // group, 1])
       shift = reshape(bias, [group, C // group, 1])
+      zeroes_flat_rows = False
     compute: P
     reduce:
       over: "[2, 3]"
@@ -2200,6 +2207,7 @@ ops:
       y = out
       gain = reshape(weight, [C] + [1] * (input.rank - 2))
       shift = reshape(bias, [C] + [1] * (input.rank - 2))
+      zeroes_flat_rows = eps == 0  # where the other norms give NaN, as in PyTorch
     compute: P
     reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}
     sample: |
@@ -2236,6 +2244,7 @@ ops:
       out = new([*broadcast(A, B), P, R], x1.dtype)
       left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])
       right = reshape(x2, [*B, 1, R, M])
+      p = norm_order(p)
     compute: promote(x1.dtype, f32)
     reduce:
       over: -1
@@ -2258,7 +2267,7 @@ ops:
       assert p >= 0, "{p=} must be 0 or more"
       out = new([N * (N - 1) // 2], self.dtype)
     compute: as_float(self.dtype)
-    own: pdist(out, self, p)
+    own: pdist(out, self, norm_order(p))
     sample: |
       self = tensor([pick(0, 1, 2, 3, 5, 9, 34), size()])
       p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
@@ -2397,6 +2406,7 @@ ops:
       size = [H, W]
       steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),
                1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]
+      assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"
       taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]
     window:
       axes: 2

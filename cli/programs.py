@@ -40,9 +40,9 @@ class Prepared:
         return [*map(str, self.changes), summary]
 
 
-def prepare(program: Program | Path, catalog: Catalog, no_fold: bool) -> Prepared:
+def prepare(program: Program | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
     if isinstance(program, Path):
-        program = read_program(program, catalog)
+        program = read_program(program, catalog, seed)
     return Prepared(program, *((program, []) if no_fold else fold(program, catalog)))
 
 

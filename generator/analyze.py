@@ -71,8 +71,10 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
     kernel = analyze_family(entry, rules)
     blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies + kernel.tables]
     checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
+    operands = tuple(ir.Do(value) for _, value in kernel.operands)
+    plans_from_data = rules.reads_data(checks + kernel.tables + operands)
     after_planning = data_rules + kernel.copies + kernel.tables
-    _check_scratch(entry, defs, after_planning + (checks if rules.shapes_read_data else ()))
+    _check_scratch(entry, defs, after_planning + (checks if plans_from_data else ()))
     if rules.returned_argument:
         results: tuple[str, ...] = (rules.returned_argument,)
         result_kind = rules.params[rules.returned_argument].kind
@@ -87,13 +89,12 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
         doc=" ".join(entry.fields["doc"].text.split()) if "doc" in entry.fields else "",
         returns_list=result_kind is Kind.TENSORS,
         writes_values=bool(entry.family_fields),
-        shapes_read_data=rules.shapes_read_data,
+        shapes_read_data=plans_from_data,
         reference=_reference(entry),
         sample=_sample(entry),
         rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
     )
-    operands = tuple(ir.Do(value) for _, value in kernel.operands)
     functions = defs.used_by(checks + data_rules + kernel.copies + kernel.tables + operands)
     for_folds = defs.used_by(fold_rules + fold_reads)
     fold_functions = tuple(function for function in for_folds if function not in functions)

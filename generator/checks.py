@@ -201,7 +201,17 @@ def _any_values(tensor: Tensor) -> Any:
 
 
 def count_nonzero(tensor: Tensor) -> int:
-    return int((_any_values(tensor) != 0).sum()) if tensor.numel else 0
+    if not tensor.numel:
+        return 0
+    distinct = _distinct(_any_values(tensor))
+    return int((distinct != 0).sum()) * (tensor.numel // int(distinct.size))
+
+
+def _distinct(values: Any) -> Any:
+    """Without the repeats of a broadcast, which may be far too many to visit."""
+    for dim, step in enumerate(values.strides):
+        values = values if step else values.swapaxes(0, dim)[:1].swapaxes(0, dim)
+    return values
 
 
 def item(tensor: Tensor, index: int) -> int:
@@ -221,7 +231,10 @@ def first_outside(tensor: Tensor, start: int, stop: int, low: int, high: int) ->
     if start >= stop:
         return -1
     tensor.root.bounds.append((low, high))
-    return _first_outside(_values(tensor).reshape(-1)[start:stop], low, high)
+    values = _values(tensor)
+    if stop - start == values.size and _first_outside(_distinct(values), low, high) < 0:
+        return -1
+    return _first_outside(values.reshape(-1)[start:stop], low, high)
 
 
 def first_taken_outside(

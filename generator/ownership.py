@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .model import Kernel
 from .rules import ir
 from .rules.lists import Mistake
 from .rules.op_rules import OpRules
@@ -14,47 +15,70 @@ _MOVES = {"plan_copy": (0, 1), "require_gather": (0, 3), "require_scatter": (0, 
 _MOVES["plan_windows"] = (0, 1)
 # These may be a copy, or show an element twice.
 _READ_ONLY = ("flat", "expand", "strided")
+_READ_KEYS = ("onto", "index", "left", "right")
 
 
-def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
-    """For the families that move data, once their statements are in the builder."""
-    results = {result.value: result for result in rules.results}
-    writable = {name for name, param in rules.params.items() if param.mutable}
-    new = {result.name for result in rules.results}
-    roots: dict[ir.Expr, set[str]] = {}
+class _Roots:
+    """The names of the arguments and results that each view in the builder looks into."""
 
-    def roots_of(expr: ir.Expr) -> set[str]:
+    def __init__(self, rules: OpRules) -> None:
+        results = {result.value: result for result in rules.results}
+        self._known: dict[ir.Expr, set[str]] = {}
+        self.moves: list[tuple[str, set[str], set[str]]] = []  # primitive, sources, targets
+        for statement in ir.statements_in(tuple(rules.builder.statements)):
+            match statement:
+                case ir.Let(target) if target in results:
+                    self._known[target] = {results[target].name}
+                case ir.Let(target, value) if target.kind in _TENSORS:
+                    self._known[target] = self.of(value)
+                case ir.Assign(target, value) if target.kind in _TENSORS:
+                    self._known[target] = self._known[target] | self.of(value)
+                case ir.Do(ir.Apply(name, args)) if name in _MOVES:
+                    sources, targets = (self.of(args[place]) for place in _MOVES[name])
+                    self.moves.append((name, sources, targets))
+
+    def of(self, expr: ir.Expr) -> set[str]:
         match expr:
             case ir.Argument(name=name):
                 return {name}
             case ir.Apply(name, args) if name in _READ_ONLY:
-                return roots_of(args[0]) | {f"{name}()"}
+                return self.of(args[0]) | {f"{name}()"}
             case ir.Apply("number"):
                 return {"constant()"}
             case ir.Apply(args=args) | ir.CallDef(args=args):
-                found = set().union(*(roots_of(arg) for arg in args if arg.kind in _TENSORS))
+                found = set().union(*(self.of(arg) for arg in args if arg.kind in _TENSORS))
                 return found or {_MADE_UP}
-        return roots.get(expr, set())
+        return self._known.get(expr, set())
 
-    written: set[str] = set()
-    for statement in ir.statements_in(tuple(rules.builder.statements)):
-        match statement:
-            case ir.Let(target) if target in results:
-                roots[target] = {results[target].name}
-            case ir.Let(target, value) if target.kind in _TENSORS:
-                roots[target] = roots_of(value)
-            case ir.Assign(target, value) if target.kind in _TENSORS:
-                roots[target] = roots[target] | roots_of(value)
-            case ir.Do(ir.Apply(name, args)) if name in _MOVES:
-                sources, targets = (roots_of(args[place]) for place in _MOVES[name])
-                if wrong := targets - new - writable:
-                    raise Mistake(f"'to' looks into {min(wrong)}, which is neither new nor Mut")
-                if wrong := sources & (new | targets):
-                    raise Mistake(f"'from' looks into {min(wrong)}, which is being written")
-                if name != "plan_copy" and _MADE_UP in sources:
-                    raise Mistake("'from' must be an argument, or a view of one")
-                written |= targets
-    written |= roots_of(also_written) if also_written else set()
+
+def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
+    """For the families that move data, once their statements are in the builder."""
+    writable = {name for name, param in rules.params.items() if param.mutable}
+    new = {result.name for result in rules.results}
+    roots = _Roots(rules)
+    written = set(roots.of(also_written)) if also_written else set()
+    for name, sources, targets in roots.moves:
+        if wrong := targets - new - writable:
+            raise Mistake(f"'to' looks into {min(wrong)}, which is neither new nor Mut")
+        if wrong := sources & (new | targets):
+            raise Mistake(f"'from' looks into {min(wrong)}, which is being written")
+        if name != "plan_copy" and _MADE_UP in sources:
+            raise Mistake("'from' must be an argument, or a view of one")
+        written |= targets
     for result in rules.results:
         if result.name not in written and not result.always_empty:
             raise Mistake(f"'to' leaves the result '{result.name}' unwritten")
+
+
+def check_reads(rules: OpRules, kernel: Kernel) -> None:
+    """A result holds nothing until the kernel has written it."""
+    read = {name: value for name, value in kernel.values if name in _READ_KEYS}
+    if kernel.routine:
+        return
+    if kernel.formula:  # a product stands in the formula as its own result
+        product = kernel.formula.outputs[0].tensor if "left" in read else None
+        read |= {o.name: o.tensor for o in kernel.formula.operands if o.tensor != product}
+    roots, new = _Roots(rules), {result.name for result in rules.results}
+    for name, tensor in read.items():
+        if wrong := roots.of(tensor) & new:
+            raise Mistake(f"'{name}' looks into {min(wrong)}, which is not yet written")

@@ -77,7 +77,7 @@ class Schema:
     doc: str = ""
     returns_list: bool = False  # the one result is a Tensor[]
     writes_values: bool = True  # false when the results' contents are undefined
-    shapes_read_data: bool = False  # a result's shape may depend on the arguments' values
+    shapes_read_data: bool = False  # the plan, such as a result's shape, may depend on values
     reference: str | None = None  # "file.py:function", relative to the registry
     sample: str | None = None  # hints for drawing calls, or "python"
     rules: str = ""  # as written, where `entry` may have only a YAML alias

@@ -83,6 +83,9 @@ class Op:
                 cause = "its result's shape depends on data, and a program's shapes are fixed"
                 raise Unsupported(f"{self.schema.short_name}: {cause}") from None
             raise OpError(f"{self.schema.short_name}: {refusal}") from None
+        except MemoryError:
+            cause = "the call needs more memory than is available (a limit)"
+            raise OpError(f"{self.schema.short_name}: {cause}") from None
         return plan
 
     def described(self, arguments: Arguments) -> dict[str, Any]:

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from registries import write
+from registries import load, write
 
 import opforge
+from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.programs import random_input
+from opforge.runner.programs.parse import read_program
 
 IMAGE = np.arange(4, dtype=np.float32).reshape(1, 1, 2, 2)
 
@@ -58,3 +61,51 @@ def test_a_shape_from_data_fits_out_but_no_program(tmp_path):
     path = write(tmp_path, "def main(x: f32[3]):\n    return nonzero(x)\n", "a.ops")
     with pytest.raises(opforge.Unsupported, match=r"a\.ops:2:.*depends on data"):
         opforge.program(path)
+
+
+@pytest.mark.parametrize("family", ["map: out = self + 1", "copy: {from: self, to: out}"])
+def test_a_kernel_takes_only_the_parts_of_a_complex_tensor(tmp_path, family):
+    entry = f"args: 'self: Complex'\n    rules: out = new(self.shape, f32)\n    {family}"
+    catalog = load(tmp_path, f"ops:\n  acme::careless:\n    {entry}")
+    with pytest.raises(opforge.OpError, match=r"complex64\[2\]: use its parts"):
+        catalog.call("careless", np.ones(2, np.complex64))
+
+
+def test_windows_sized_by_data_are_planned_afresh(tmp_path):
+    catalog = load(
+        tmp_path,
+        """
+        ops:
+          acme::ahead:
+            args: "self: Float, k: i64[1]"
+            rules: out = new(self.shape, self.dtype)
+            window: {axes: 1, start: o, count: "k.data[0]", weight: "1.0", do: out = SUM(self)}
+        """,
+    )
+    for taps in 1, 1, 500:
+        got = catalog.call("ahead", np.ones(600, np.float32), np.array([taps]))
+        np.testing.assert_array_equal(got, np.minimum(np.arange(600, 0, -1), taps))
+
+
+def test_the_checks_do_not_visit_the_repeats_of_a_broadcast():
+    catalog, zeros = load_catalog(), np.broadcast_to(np.int64(0), [2**40])
+    for name, args in ("nonzero", [zeros]), ("embedding", [np.ones((3, 0)), zeros]):
+        op, arguments = catalog.resolve(name, args, {})
+        assert op.plan(arguments).outputs[0].numel == 0
+
+
+def test_a_seed_fixes_a_programs_steps_and_its_indices_are_drawn_in_range(tmp_path):
+    text = "def main(i: i64[30], j: i64[30]):\n    return index(rand([2, 3]), [i, j]), rand([2])\n"
+    path = write(tmp_path, text, "a.ops")
+    first, again, other = (read_program(path, load_catalog(), seed) for seed in (1, 1, 2))
+    seeds = [[s.arguments.get("seed") for s in each.steps] for each in (first, again, other)]
+    assert seeds[0] == seeds[1] != seeds[2]
+    assert seeds[0][0] != seeds[0][2]
+    i, j = random_input(first, np.random.default_rng(0))
+    assert (i.min(), i.max(), j.min(), j.max()) == (-2, 1, -3, 2)
+
+
+def test_batch_norm_of_a_flat_channel_with_no_eps_is_its_bias():
+    x, bias = np.ones((3, 2), np.float32), np.array([5, 7], np.float32)
+    out, _, rstd = opforge.call("_native_batch_norm_legit.no_stats", x, None, bias, True, 0.1, 0)
+    assert (out.tolist(), rstd.tolist()) == ([[5, 7]] * 3, [0, 0])

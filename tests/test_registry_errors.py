@@ -91,6 +91,18 @@ MISTAKES = [
         None,
         "scratch",
     ),
+    (
+        "map: out = self * by",
+        "scatter: {onto: out, from: self, dim: 0, index: self, to: out}",
+        None,
+        "not yet written",
+    ),
+    (
+        "    map: out = self * by",
+        "      y = flip(out, [0])\n    map: out = y",
+        None,
+        "not yet written",
+    ),
     ("by: float = 2", "by: Seed = 2", "by", "'*, seed: Seed'"),
     ("self: Float", "self: Float | int", "Float", "two plain tensor types"),
     ("    map: out = self * by\n", "", "acme::", "needs exactly one of map, copy"),

@@ -44,7 +44,7 @@ SHOWN = [
     ("permute(t, [1, 0])", {}, "int8[3,2]"),
     ("[v for v in permute(t, [1, 0]).data[1:4]]", {}, "[3, 1, 4]"),
     ("slice(t, 1, 0, 2, 2).data[-1]", {}, "5"),
-    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, 1]).data]", {"a": 1}, "[5, 4, 2, 1]"),
+    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, -1]).data]", {"a": 1}, "[5, 4, 2, 1]"),
     ("[v for v in expand(box(t, [0, 1], [2, 1]), [2, 2]).data]", {}, "[1, 1, 4, 4]"),
     (
         "[v for v in strided(backwards, [2, 2], [1, a], b).data]",
@@ -68,7 +68,7 @@ REFUSED = [
     ("[0] * a + xs[:1]", {"a": BIG}, "more than 16 dims"),
     ("[sum(xs), prod(xs), min(xs), max(xs), len(xs)]", {"xs": [BIG, 1]}, "overflows 64 bits"),
     ("reshape(permute(t, [1, 0]), [6])", {}, "is not row-major"),
-    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, 1]).data]", {"a": 2}, "has no 2 elements"),
+    ("[v for v in flip(box(t, [0, a], [2, 2]), [0, -1]).data]", {"a": 2}, "has no 2 elements"),
     ("count_nonzero(expand(t, [a, 2, 3]))", {"a": -1}, "negative size"),
     ("expand(t, [3, 3])", {}, "does not broadcast"),
     ("strided(backwards, [3], [a], b)", {"a": 2, "b": 2}, "has no [3] with strides [2] from 2 on"),

@@ -245,6 +245,11 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
     return result;
 }
 
+static double rule_norm_order(of_call *call, double p) {
+    (void)call;
+    return of_single(p) == INFINITY ? INFINITY : p;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *x1 = args[0].as.tensor;
@@ -305,6 +310,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_push(call, &dims_4, R);
     of_push(call, &dims_4, M);
     of_tensor right = of_reshape(call, x2, of_list(&dims_4));
+    double p_2 = rule_norm_order(call, p);
     of_dims over = of_axes(call, "the reduced dim", OF_INTS(-1), left.rank);
     of_require_broadcast(call, "right", &right, of_shape(&left));
     of_require_row_result(call, out, &left, of_list(&over));
@@ -314,12 +320,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!call->running || !of_ok(call)) return call->status;
 
     const uniforms the_uniforms = {
-        .p = of_real_from(of_float_scalar(p), dtype),
-        .p_test = p == 2.0,
-        .inf_test = p == 1.0 || p == INFINITY,
-        .p_test_ = p == 0.0,
-        .inf_test_ = p == INFINITY,
-        .p_test__ = p == 0.0 || p == 1.0,
+        .p = of_real_from(of_float_scalar(p_2), dtype),
+        .p_test = p_2 == 2.0,
+        .inf_test = p_2 == 1.0 || p_2 == INFINITY,
+        .p_test_ = p_2 == 0.0,
+        .inf_test_ = p_2 == INFINITY,
+        .p_test__ = p_2 == 0.0 || p_2 == 1.0,
     };
     const of_operand the_operands[] = {
         {&left, OF_COMPUTE, dtype},

@@ -7,6 +7,7 @@
 typedef struct {
     of_real eps;
     of_real COUNT;
+    bool zeroes_flat_rows;
 } uniforms;
 
 /* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
@@ -181,7 +182,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec variance = v_div(sum_10, v_splat(u.COUNT));
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
         const of_vec unit_half = v_div(unit, half);
-        const of_vec scale = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+        const of_vec scale = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
         const of_vec rstd = v_mul(unit, scale);
         const of_vec unit_half_row = unit_half;
         const of_vec scale_row = scale;
@@ -349,7 +350,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) {
         const of_vec variance = variance_row[j];
         const of_vec unit = unit_row[j];
-        scale_row[j] = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+        scale_row[j] = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec unit = unit_row[j];
@@ -457,6 +458,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_push(call, &dims_2, 1);
     }
     of_tensor shift = of_reshape(call, bias, of_list(&dims_2));
+    bool zeroes_flat_rows = eps == 0.0;
     of_dims dims_3 = {0};
     of_push(call, &dims_3, 0);
     int64_t length_3 = of_max(of_subtract(call, input->rank, 2), 0);
@@ -481,6 +483,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const uniforms the_uniforms = {
         .eps = of_real_from(of_float_scalar(eps), OF_COMPUTE),
         .COUNT = of_real_from(of_int_scalar(count), OF_COMPUTE),
+        .zeroes_flat_rows = zeroes_flat_rows,
     };
     const of_operand the_operands[] = {
         {input, OF_COMPUTE, P},

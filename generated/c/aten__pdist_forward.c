@@ -4,6 +4,11 @@
 #include "rules.h"
 #include "own/pdist.h"
 
+static double rule_norm_order(of_call *call, double p) {
+    (void)call;
+    return of_single(p) == INFINITY ? INFINITY : p;
+}
+
 static of_dtype rule_as_float(of_call *call, of_dtype T) {
     (void)call;
     return of_is_float(T) ? T : OF_FLOAT32;
@@ -25,13 +30,14 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "p %f must be 0 or more", p);
     }
     const of_tensor *out = of_new(call, OF_INTS(of_floor_divide(call, of_multiply(call, N, of_subtract(call, N, 1)), 2)), of_dtype_of(self), OF_NO_INTS);
+    double norm_order = rule_norm_order(call, p);
     of_dtype dtype = rule_as_float(call, of_dtype_of(self));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    call->scratch_bytes = pdist_scratch(call->context.threads, out, self, p);
+    call->scratch_bytes = pdist_scratch(call->context.threads, out, self, norm_order);
     if (!call->running || !of_ok(call)) return call->status;
 
-    pdist_run(&call->context, out, self, p);
+    pdist_run(&call->context, out, self, norm_order);
     return call->status;
 }
 

@@ -115,6 +115,12 @@ static of_status evaluate(const of_value *args, of_call *call) {
         double source_step = rule_source_step(call, W, of_int_at(call, of_list(&output_size_2), 1), scales_w_given ? scales_w : 0.0, align_corners);
         chosen_2 = source_step;
     }
+    if (!(chosen < 2147483648.0)) {
+        return of_refuse(call, "scales_h or scales_w is so small that a pixel would span %f others (a limit)", chosen);
+    }
+    if (!(chosen_2 < 2147483648.0)) {
+        return of_refuse(call, "scales_h or scales_w is so small that a pixel would span %f others (a limit)", chosen_2);
+    }
     of_dims taps = {0};
     for (int64_t i = 0; i < of_min(2, size.count) && of_ok(call); i++) {
         double step = i == 0 ? chosen : chosen_2;

@@ -14,7 +14,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dims dims_2 = of_axes(call, "dims", dims, self->rank);
     (void)(of_list(&dims_2));
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
-    of_tensor source = of_flip(call, self, of_list(&dims_2));
+    of_dims flipped = of_axes(call, "dims", of_list(&dims_2), self->rank);
+    of_tensor source = of_flip(call, self, of_list(&flipped));
     of_plan_copy(call, &source, out);
     if (!call->running || !of_ok(call)) return call->status;
 

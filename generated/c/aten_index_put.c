@@ -27,8 +27,12 @@ static of_dims rule_first_dims(of_call *call, of_tensors indices) {
 }
 
 static of_dims rule_check_indices(of_call *call, const of_tensor *self, of_tensors indices) {
-    if (indices.count > of_min(self->rank, 15)) {
+    if (indices.count > self->rank) {
         of_refuse(call, "indices has %i entries: too many for self %t", indices.count, self);
+        return (of_dims){0};
+    }
+    if (indices.count >= 16) {
+        of_refuse(call, "indices may have at most 15 entries (a limit)");
         return (of_dims){0};
     }
     bool found = false;

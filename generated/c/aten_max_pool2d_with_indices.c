@@ -48,6 +48,20 @@ static int64_t rule_window_count(of_call *call, int64_t n, int64_t k, int64_t st
 
 static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_size, of_ints stride, of_ints padding, of_ints dilation, bool ceil_mode) {
     rule_check_images(call, t, 2);
+    int64_t max_result = INT64_MIN;
+    for (int64_t i = 0; i < kernel_size.count && of_ok(call); i++) {
+        max_result = of_max(max_result, kernel_size.items[i]);
+    }
+    for (int64_t i = 0; i < stride.count && of_ok(call); i++) {
+        max_result = of_max(max_result, stride.items[i]);
+    }
+    for (int64_t i = 0; i < dilation.count && of_ok(call); i++) {
+        max_result = of_max(max_result, dilation.items[i]);
+    }
+    if (max_result >= 2147483648) {
+        of_refuse(call, "kernel_size %l, steps %l and dilation %l must fit int32 (a limit)", kernel_size, stride, dilation);
+        return (of_dims){0};
+    }
     for (int64_t i = 0; i < of_min(padding.count, kernel_size.count) && of_ok(call); i++) {
         int64_t p = padding.items[i];
         int64_t k = kernel_size.items[i];

@@ -182,7 +182,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec variance = v_div(sum_10, v_splat(u.COUNT));
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
         const of_vec unit_half = v_div(unit, half);
-        const of_vec scale = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+        const of_vec scale = v_select(v_and(v_nonzero(v_splat(0)), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
         const of_vec rstd = v_mul(unit, scale);
         const of_vec unit_half_row = unit_half;
         const of_vec scale_row = scale;
@@ -350,7 +350,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) {
         const of_vec variance = variance_row[j];
         const of_vec unit = unit_row[j];
-        scale_row[j] = v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit)));
+        scale_row[j] = v_select(v_and(v_nonzero(v_splat(0)), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec unit = unit_row[j];

@@ -36,26 +36,24 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = repeat_interleave_scratch(call->context.threads, out, repeats);
     if (!call->running || !of_ok(call)) return call->status;
 
-    int64_t length = of_numel(repeats);
-    for (int64_t i = 0; i < length && of_ok(call); i++) {
-        int64_t n = of_item(call, repeats, i);
-        if (n < 0) {
-            return of_refuse(call, "repeats holds %i, but must not be negative", n);
-        }
+    int64_t culprit = of_first_outside(call, repeats, 0, of_numel(repeats), 0, of_subtract(call, 4611686018427387904, 1));
+    if (culprit >= 0) {
+        int64_t n = of_item(call, repeats, culprit);
+        return of_refuse(call, "repeats holds %i, which is no count", n);
     }
     bool holds = !output_size_given;
     if (!holds) {
         int64_t sum_result = 0;
-        int64_t length_2 = of_numel(repeats);
-        for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
+        int64_t length = of_numel(repeats);
+        for (int64_t i = 0; i < length && of_ok(call); i++) {
             sum_result = of_add(call, sum_result, of_item(call, repeats, i));
         }
         holds = output_size == sum_result;
     }
     if (!holds) {
         int64_t sum_result = 0;
-        int64_t length_2 = of_numel(repeats);
-        for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
+        int64_t length = of_numel(repeats);
+        for (int64_t i = 0; i < length && of_ok(call); i++) {
             sum_result = of_add(call, sum_result, of_item(call, repeats, i));
         }
         return of_refuse(call, "repeats add up to %i, not to output_size %i", sum_result, output_size);

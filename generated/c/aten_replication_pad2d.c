@@ -160,7 +160,8 @@ static of_tensor rule_pad_source(of_call *call, of_ints shape, const of_tensor *
             of_push(call, &dims_3, i);
         }
     }
-    of_tensor result = of_flip(call, &part, of_list(&dims_3));
+    of_dims flipped = of_axes(call, "dims", of_list(&dims_3), part.rank);
+    of_tensor result = of_flip(call, &part, of_list(&flipped));
     return result;
 }
 

@@ -12,6 +12,18 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     of_tensor pairs = of_parts(call, self);
     const of_tensor *out = of_new(call, of_shape(&pairs), of_dtype_of(&pairs), OF_NO_INTS);
+    if (of_dtype_of(&pairs) == OF_COMPLEX64) {
+        return of_refuse(call, "the source is %t: use its parts()", &pairs);
+    }
+    if (of_dtype_of(&pairs) == OF_COMPLEX128) {
+        return of_refuse(call, "the source is %t: use its parts()", &pairs);
+    }
+    if (of_dtype_of(out) == OF_COMPLEX64) {
+        return of_refuse(call, "the target is %t: use its parts()", out);
+    }
+    if (of_dtype_of(out) == OF_COMPLEX128) {
+        return of_refuse(call, "the target is %t: use its parts()", out);
+    }
     of_plan_copy(call, &pairs, out);
     if (!call->running || !of_ok(call)) return call->status;
 

@@ -5,5 +5,5 @@ from opforge.generator.shader_interface import ShaderInterface
 
 INTERFACE = ShaderInterface(
     launcher='pdist',
-    arguments=('out', 'self', 'p'),
+    arguments=('out', 'self', 'norm_order(p)'),
 )

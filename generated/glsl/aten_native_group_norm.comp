@@ -52,7 +52,7 @@ void main() {
     const of_real v_variance = of_div(v_sum_10, v_COUNT);
     const of_real v_unit = (of_eq(v_variance, of_real(0)) ? of_real(1) : v_shrink);
     const of_real v_unit_half = of_div(v_unit, v_half);
-    const of_real v_scale = of_rsqrt(of_add(v_variance, of_mul(of_mul(v_eps, v_unit), v_unit)));
+    const of_real v_scale = ((of_nonzero(of_real(0)) && of_eq(v_variance, of_real(0))) ? of_real(0) : of_rsqrt(of_add(v_variance, of_mul(of_mul(v_eps, v_unit), v_unit))));
     const of_real v_rstd = of_mul(v_unit, v_scale);
 
     for (uint i = share.first; i < of_end(share, 2); i += share.lanes) {

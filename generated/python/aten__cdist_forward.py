@@ -31,7 +31,8 @@ SCHEMA = Schema(
         'assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
         'out = new([*broadcast(A, B), P, R], x1.dtype)\n'
         'left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
-        'right = reshape(x2, [*B, 1, R, M])'
+        'right = reshape(x2, [*B, 1, R, M])\n'
+        'p = norm_order(p)'
     ),
     entry=(
         '_cdist_forward:\n'
@@ -44,6 +45,7 @@ SCHEMA = Schema(
         '    out = new([*broadcast(A, B), P, R], x1.dtype)\n'
         '    left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
         '    right = reshape(x2, [*B, 1, R, M])\n'
+        '    p = norm_order(p)\n'
         '  compute: promote(x1.dtype, f32)\n'
         '  reduce:\n'
         '    over: -1\n'
@@ -84,6 +86,10 @@ def rule_broadcast(a: list[int], b: list[int]) -> list[int]:
         q = y[i]
         rt.push(result, q if p == 1 else p)
     return result
+
+
+def rule_norm_order(p: float) -> float:
+    return float('inf') if rt.single(p) == float('inf') else p
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -137,6 +143,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.push(dims_4, R)
     rt.push(dims_4, M)
     right = rt.reshape(x2, dims_4)
+    p_2 = rule_norm_order(p)
     over = rt.axes('the reduced dim', [-1], left.rank)
     rt.require_broadcast('right', right, left.shape)
     rt.require_row_result(out, left, over)
@@ -147,11 +154,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         ':over': over,
         'left': left,
         'right': right,
-        'p': rt.scalar(p),
-        'p_test': p == 2.0,
-        'inf_test': p == 1.0 or p == float('inf'),
-        'p_test_': p == 0.0,
-        'inf_test_': p == float('inf'),
-        'p_test__': p == 0.0 or p == 1.0,
+        'p': rt.scalar(p_2),
+        'p_test': p_2 == 2.0,
+        'inf_test': p_2 == 1.0 or p_2 == float('inf'),
+        'p_test_': p_2 == 0.0,
+        'inf_test_': p_2 == float('inf'),
+        'p_test__': p_2 == 0.0 or p_2 == 1.0,
         'out': out,
     }

@@ -44,6 +44,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     is_real = rt.at_most(pairs.shape[low:pairs.rank], [1], 0)
     rt.require_broadcast('is_real', is_real, conjugates.shape)
     rt.require_broadcast('pairs', pairs, conjugates.shape)
+    if is_real.dtype == 'complex64':
+        raise rt.refusal('is_real is %t: use its parts()', is_real)
+    if is_real.dtype == 'complex128':
+        raise rt.refusal('is_real is %t: use its parts()', is_real)
+    if pairs.dtype == 'complex64':
+        raise rt.refusal('pairs is %t: use its parts()', pairs)
+    if pairs.dtype == 'complex128':
+        raise rt.refusal('pairs is %t: use its parts()', pairs)
+    if conjugates.dtype == 'complex64':
+        raise rt.refusal('conjugates is %t: use its parts()', conjugates)
+    if conjugates.dtype == 'complex128':
+        raise rt.refusal('conjugates is %t: use its parts()', conjugates)
     dtype = conjugates.dtype if rt.is_float(conjugates.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(conjugates.dtype), rt.tensor_vote(pairs)))
     call.compute_in(dtype, False)
     call.operands = {

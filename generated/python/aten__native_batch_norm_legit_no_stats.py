@@ -34,7 +34,8 @@ SCHEMA = Schema(
         'x = input\n'
         'y = out\n'
         'gain = reshape(weight, [C] + [1] * (input.rank - 2))\n'
-        'shift = reshape(bias, [C] + [1] * (input.rank - 2))'
+        'shift = reshape(bias, [C] + [1] * (input.rank - 2))\n'
+        'zeroes_flat_rows = eps == 0  # where the other norms give NaN, as in PyTorch'
     ),
     entry=(
         '_native_batch_norm_legit.no_stats:\n'
@@ -53,6 +54,7 @@ SCHEMA = Schema(
         '    y = out\n'
         '    gain = reshape(weight, [C] + [1] * (input.rank - 2))\n'
         '    shift = reshape(bias, [C] + [1] * (input.rank - 2))\n'
+        '    zeroes_flat_rows = eps == 0  # where the other norms give NaN, as in PyTorch\n'
         '  compute: P\n'
         '  reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}\n'
         '  sample: |\n'
@@ -116,6 +118,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     for _turn in range(length_2):
         rt.push(dims_2, 1)
     shift = rt.reshape(bias, dims_2)
+    zeroes_flat_rows = eps == 0.0
     dims_3 = list[int]()
     rt.push(dims_3, 0)
     length_3 = max(rt.checked(input.rank - 2), 0)
@@ -140,6 +143,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'shift': shift_operand,
         'eps': rt.scalar(eps),
         'COUNT': rt.scalar(count),
+        'zeroes_flat_rows': zeroes_flat_rows,
         'y': out,
         'mean': mean,
         'rstd': rstd,

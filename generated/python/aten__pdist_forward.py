@@ -34,12 +34,16 @@ SCHEMA = Schema(
         '    assert p >= 0, "{p=} must be 0 or more"\n'
         '    out = new([N * (N - 1) // 2], self.dtype)\n'
         '  compute: as_float(self.dtype)\n'
-        '  own: pdist(out, self, p)\n'
+        '  own: pdist(out, self, norm_order(p))\n'
         '  sample: |\n'
         '    self = tensor([pick(0, 1, 2, 3, 5, 9, 34), size()])\n'
         '    p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)'
     ),
 )
+
+
+def rule_norm_order(p: float) -> float:
+    return float('inf') if rt.single(p) == float('inf') else p
 
 
 def rule_as_float(T: str) -> str:
@@ -58,10 +62,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (p >= 0.0):
         raise rt.refusal('p %f must be 0 or more', p)
     out = call.new([rt.floor_divide(rt.checked(N * rt.checked(N - 1)), 2)], self.dtype, list[int]())
+    norm_order = rule_norm_order(p)
     dtype = rule_as_float(self.dtype)
     call.compute_in(dtype, False)
     call.operands = {
         'out': out,
         'self': self,
-        'p': p,
+        'norm_order(p)': norm_order,
     }

@@ -31,6 +31,7 @@ SCHEMA = Schema(
         'size = [H, W]\n'
         'steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
         '         1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
+        'assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
         'taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]'
     ),
     entry=(
@@ -45,6 +46,7 @@ SCHEMA = Schema(
         '    size = [H, W]\n'
         '    steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
         '             1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
+        '    assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
         '    taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]\n'
         '  window:\n'
         '    axes: 2\n'
@@ -151,6 +153,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     else:
         source_step = rule_source_step(W, rt.at(output_size_2, 1), scales_w if scales_w_given else 0.0, align_corners)
         chosen_2 = source_step
+    if not (chosen < 2147483648.0):
+        raise rt.refusal('scales_h or scales_w is so small that a pixel would span %f others (a limit)', chosen)
+    if not (chosen_2 < 2147483648.0):
+        raise rt.refusal('scales_h or scales_w is so small that a pixel would span %f others (a limit)', chosen_2)
     taps = list[int]()
     for i in range(min(2, len(size))):
         step = chosen if i == 0 else chosen_2

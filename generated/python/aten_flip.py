@@ -35,5 +35,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dims_2 = rt.axes('dims', dims, self.rank)
     call.note('dims', dims_2)
     out = call.new(self.shape, self.dtype, list[int]())
-    source = rt.flip(self, dims_2)
+    flipped = rt.axes('dims', dims_2, self.rank)
+    source = rt.flip(self, flipped)
     call.plan_copy(source, out)

@@ -66,8 +66,10 @@ def rule_first_dims(indices: list[rt.Tensor]) -> list[int]:
 
 
 def rule_check_indices(self: rt.Tensor, indices: list[rt.Tensor]) -> list[int]:
-    if len(indices) > min(self.rank, 15):
+    if len(indices) > self.rank:
         raise rt.refusal('indices has %i entries: too many for self %t', len(indices), self)
+    if len(indices) >= 16:
+        raise rt.refusal('indices may have at most 15 entries (a limit)')
     found = False
     for i in range(len(indices)):
         t = indices[i]

@@ -106,6 +106,15 @@ def rule_window_count(n: int, k: int, step: int, pad: int, dilation: int, ceil_m
 
 def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool) -> list[int]:
     rule_check_images(t, 2)
+    max_result = -9223372036854775808
+    for i in range(len(kernel_size)):
+        max_result = max(max_result, kernel_size[i])
+    for i in range(len(stride)):
+        max_result = max(max_result, stride[i])
+    for i in range(len(dilation)):
+        max_result = max(max_result, dilation[i])
+    if max_result >= 2147483648:
+        raise rt.refusal('kernel_size %l, pool_stride(stride, kernel_size) %l and dilation %l must fit int32 (a limit)', kernel_size, stride, dilation)
     for i in range(min(len(padding), len(kernel_size))):
         p = padding[i]
         k = kernel_size[i]

@@ -44,7 +44,8 @@ SCHEMA = Schema(
         'x = reshape(flat(input), [N, group, C // group, HxW])\n'
         'y = reshape(out, x.shape)\n'
         'gain = reshape(weight, [group, C // group, 1])\n'
-        'shift = reshape(bias, [group, C // group, 1])'
+        'shift = reshape(bias, [group, C // group, 1])\n'
+        'zeroes_flat_rows = False'
     ),
     entry=(
         'native_group_norm:\n'
@@ -65,6 +66,7 @@ SCHEMA = Schema(
         '    y = reshape(out, x.shape)\n'
         '    gain = reshape(weight, [group, C // group, 1])\n'
         '    shift = reshape(bias, [group, C // group, 1])\n'
+        '    zeroes_flat_rows = False\n'
         '  compute: P\n'
         '  reduce:\n'
         '    over: "[2, 3]"\n'

@@ -41,7 +41,8 @@ SCHEMA = Schema(
         'x = input\n'
         'y = out\n'
         'gain = weight\n'
-        'shift = bias'
+        'shift = bias\n'
+        'zeroes_flat_rows = False'
     ),
     entry=(
         'native_layer_norm:\n'
@@ -62,6 +63,7 @@ SCHEMA = Schema(
         '    y = out\n'
         '    gain = weight\n'
         '    shift = bias\n'
+        '    zeroes_flat_rows = False\n'
         '  compute: P\n'
         '  reduce:\n'
         '    over: axes\n'
@@ -77,7 +79,7 @@ SCHEMA = Schema(
         '      variance = SUM((centred * shrink_half) ** 2) / COUNT\n'
         '      unit = 1 if variance == 0 else shrink\n'
         '      unit_half = unit / half\n'
-        '      scale = rsqrt(variance + eps * unit * unit)\n'
+        '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * unit * unit)\n'
         '      rstd = unit * scale\n'
         '      y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)\n'
         '  sample: |\n'

@@ -25,7 +25,7 @@ SCHEMA = Schema(
     ),
     rules=(
         'out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)\n'
-        'assert all(n >= 0 for n in repeats.data), "repeats holds {n}, but must not be negative"\n'
+        'assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"\n'
         'assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"'
     ),
     entry=(
@@ -34,7 +34,7 @@ SCHEMA = Schema(
         '  args: "repeats: Index[_], *, output_size: Nat | None = None"\n'
         '  rules: |\n'
         '    out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)\n'
-        '    assert all(n >= 0 for n in repeats.data), "repeats holds {n}, but must not be negative"\n'
+        '    assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"\n'
         '    assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"\n'
         '  compute: f32\n'
         '  own: repeat_interleave(out, repeats)\n'
@@ -75,21 +75,20 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     }
     if not call.has_data:
         return
-    length = repeats.numel
-    for i in range(length):
-        n = rt.item(repeats, i)
-        if n < 0:
-            raise rt.refusal('repeats holds %i, but must not be negative', n)
+    culprit = rt.first_outside(repeats, 0, repeats.numel, 0, rt.checked(4611686018427387904 - 1))
+    if culprit >= 0:
+        n = rt.item(repeats, culprit)
+        raise rt.refusal('repeats holds %i, which is no count', n)
     holds = not output_size_given
     if not holds:
         sum_result = 0
-        length_2 = repeats.numel
-        for i in range(length_2):
+        length = repeats.numel
+        for i in range(length):
             sum_result = rt.checked(sum_result + rt.item(repeats, i))
         holds = output_size == sum_result
     if not holds:
         sum_result = 0
-        length_2 = repeats.numel
-        for i in range(length_2):
+        length = repeats.numel
+        for i in range(length):
             sum_result = rt.checked(sum_result + rt.item(repeats, i))
         raise rt.refusal('repeats add up to %i, not to output_size %i', sum_result, output_size)

@@ -171,7 +171,8 @@ def rule_pad_source(shape: list[int], t: rt.Tensor, padding: list[int], piece: i
         s = sides[i]
         if s != 1:
             rt.push(dims_3, i)
-    result = rt.flip(part, dims_3)
+    flipped = rt.axes('dims', dims_3, part.rank)
+    result = rt.flip(part, flipped)
     return result
 
 

@@ -37,4 +37,12 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('self is %t, but must be complex64 or complex128', self)
     pairs = rt.parts(self)
     out = call.new(pairs.shape, pairs.dtype, list[int]())
+    if pairs.dtype == 'complex64':
+        raise rt.refusal('the source is %t: use its parts()', pairs)
+    if pairs.dtype == 'complex128':
+        raise rt.refusal('the source is %t: use its parts()', pairs)
+    if out.dtype == 'complex64':
+        raise rt.refusal('the target is %t: use its parts()', out)
+    if out.dtype == 'complex128':
+        raise rt.refusal('the target is %t: use its parts()', out)
     call.plan_copy(pairs, out)

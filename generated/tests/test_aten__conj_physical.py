@@ -26,3 +26,4 @@ def test_invalid_calls_are_refused_in_the_same_words(name):
     report = check_invalid(OP, backend, seed=0, count=call_count(backend))
     assert not report.failures, "\n".join(map(str, report.failures))
     assert report.unsupported == 0, report.unsupported_reason
+    assert report.compared > 0

@@ -6,4 +6,4 @@ from opforge.runner.lowering.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    step.write(step['out'], pdist(step.computable(step['self']), step['p']))
+    step.write(step['out'], pdist(step.computable(step['self']), step['norm_order(p)']))

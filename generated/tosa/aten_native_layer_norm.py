@@ -25,7 +25,7 @@ def lower(step: StepLowering) -> None:
     variance = sum_10 / COUNT
     unit = formula.apply("select", formula.apply("eq", variance, formula.number(0)), formula.number(1), shrink)
     unit_half = unit / half
-    scale = formula.apply("rsqrt", variance + eps * unit * unit)
+    scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * unit * unit))
     rstd = unit * scale
     y = centred * unit_half * scale * gain + shift
     formula.store("y", y)

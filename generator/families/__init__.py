@@ -6,6 +6,7 @@ from __future__ import annotations
 from ..errors import SourceError
 from ..load import Entry
 from ..model import Kernel
+from ..ownership import check_reads
 from ..rules.lists import Mistake
 from ..rules.op_rules import OpRules
 from .base import Family
@@ -30,6 +31,11 @@ def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
     if "compute" in entry.fields and entry.family in ("copy", "gather"):
         raise SourceError(entry.fields["compute"].locate(), f"{entry.family} computes nothing")
     try:
-        return _FAMILIES[entry.family](Family(entry, rules))
+        family = Family(entry, rules)
+        kernel = _FAMILIES[entry.family](family)
+        if kernel.formula is None:
+            family.refuse_complex(kernel)
+        check_reads(rules, kernel)
+        return kernel
     except Mistake as mistake:
         raise SourceError(entry.family_location, str(mistake)) from None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from .. import dtypes
 from ..errors import SourceError, did_you_mean
 from ..formula import Formula
 from ..formula_reader import FormulaReader
 from ..load import Entry
+from ..model import Kernel
 from ..rules import ir, values
 from ..rules.expressions import located
 from ..rules.functions import call_builtin
@@ -59,6 +61,28 @@ class Family:
         with self.builder.when(apply("!=", apply("dtype", tensor), ir.Const("int64", Kind.DTYPE))):
             self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but positions are int64")))
 
+    def refuse_complex(self, kernel: Kernel) -> None:
+        """Kernels take the `parts` of a complex tensor, never the tensor itself."""
+        if self.may_be_complex:
+            for name, value in kernel.operands:
+                if value.kind is Kind.TENSOR:
+                    self.require_real(name, value)
+
+    @property
+    def may_be_complex(self) -> bool:
+        named = {
+            e.value for e in ir.read_by(tuple(self.builder.statements)) if isinstance(e, ir.Const)
+        }
+        named |= {dtype for param in self.rules.params.values() for dtype in param.dtypes}
+        return not named.isdisjoint(dtypes.COMPLEX)
+
+    def require_real(self, name: str, tensor: ir.Expr) -> None:
+        for dtype in dtypes.COMPLEX:
+            with self.builder.when(
+                apply("==", apply("dtype", tensor), ir.Const(dtype, Kind.DTYPE))
+            ):
+                self.builder.emit(ir.Refuse((f"{name} is ", tensor, ": use its parts()")))
+
     def require_new(self, name: str, tensor: ir.Expr) -> None:
         """For kernels that write a whole result in row-major order."""
         result = self.rules.result_seen_through(tensor)
@@ -101,6 +125,7 @@ class Family:
                 return result
             return apply("choose", apply("is_float", result), result, promoted(result))
 
+        self.refuse_complex(Kernel(formula=formula))  # before they vote
         dtype = self.compute_in(natural, formula.needs_float)
         if formula.needs_integers:
             if formula.needs_float:

@@ -28,10 +28,16 @@ def analyze_copy(family: Family) -> Kernel:
     if isinstance(sources, Seq) != isinstance(targets, Seq):
         raise family.error("'from' and 'to' must be two tensors, or two lists of tensors")
 
+    may_be_complex = family.may_be_complex
+
     def each_pair(primitive: str) -> None:
         def visit(pair: Value) -> None:
             assert isinstance(pair, tuple)
-            family.do(primitive, *(values.convert(builder, side, Kind.TENSOR) for side in pair))
+            sides = [values.convert(builder, side, Kind.TENSOR) for side in pair]
+            if primitive == "plan_copy" and may_be_complex:
+                family.require_real("the source", sides[0])
+                family.require_real("the target", sides[1])
+            family.do(primitive, *sides)
 
         if isinstance(sources, Seq) and isinstance(targets, Seq):
             lists.zipped(builder, [sources, targets]).each(builder, visit)

@@ -336,7 +336,11 @@ def _box(site: Site, tensor: Value, starts: Value, counts: Value) -> Value:
 
 @builtin
 def _flip(site: Site, tensor: Value, dims: Value) -> Value:
-    return _view(site, "flip", tensor, site.typed(dims, INTS))
+    rank = apply("rank", site.typed(tensor, TENSOR))
+    wrapped = site.builder.declare(
+        "flipped", apply("axes", ir.text("dims"), site.typed(dims, INTS), rank)
+    )
+    return _view(site, "flip", tensor, wrapped)
 
 
 @builtin

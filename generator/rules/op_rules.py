@@ -39,7 +39,6 @@ class OpRules(Statements):
         self.results: list[Result] = []
         self.returned_argument: str | None = None
         self.data_rules: ir.Block = ()
-        self.shapes_read_data = False  # some rules that read data come before a new()
         self._dims: dict[str, str] = {}
         self._nested = False
         self.scope = Scope(args, {p.name: self._argument(i, p) for i, p in enumerate(params)})
@@ -63,10 +62,10 @@ class OpRules(Statements):
             if isinstance(node, ast.Return) and node is not body[-1]:
                 raise rules.error(node, "the rules after this return would never run")
             scope = self.run([node], scope)
-            if split is None and self._reads_data(tuple(self.builder.statements[start:])):
+            if split is None and self.reads_data(tuple(self.builder.statements[start:])):
                 split = start
             if split is not None and len(self.results) > results:
-                split, self.shapes_read_data = None, True
+                split = None  # a shape may depend on data, so those rules are part of planning
             if split is None:
                 self.scope = scope
         if split is not None:
@@ -105,11 +104,11 @@ class OpRules(Statements):
         moved_to(module, place.lineno, place.col_offset)
         return self.run(module.body, scope)
 
-    def _reads_data(self, block: ir.Block) -> bool:
+    def reads_data(self, block: ir.Block) -> bool:
         bodies = {function.name: function.body for function in self.defs.functions}
         return any(
             (isinstance(expr, ir.Apply) and PRIMITIVES[expr.name].reads_data)
-            or (isinstance(expr, ir.CallDef) and self._reads_data(bodies[expr.name]))
+            or (isinstance(expr, ir.CallDef) and self.reads_data(bodies[expr.name]))
             for expr in ir.read_by(block)
         )
 

@@ -6,18 +6,21 @@ with each computed result moved by as much as one op is allowed to be wrong.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...generator import dtypes
+from ...generator.errors import OpError
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array, Result, flatten
 from ..backends import Backend
 from ..backends.reference import ReferenceBackend, magnitudes
 from ..binding import Arguments
 from ..op import Op
-from ..programs.model import Program
+from ..programs.model import Program, Step
 from .compare import ULPS, Comparison, compare, float_limits
 from .contents import random_array
 from .verify import is_exact
@@ -60,10 +63,20 @@ def _index_bounds(program: Program) -> dict[Tensor, tuple[int, int]]:
             for tensor in step.reads():
                 narrow(tensor, 0, 2)
         if any(tensor.dtype in ("int32", "int64") for tensor in step.reads()):
-            for name, wanted in step.op.index_bounds(step.arguments).items():
-                if isinstance(step.arguments[name], Tensor):
-                    narrow(step.arguments[name], *wanted)
+            for tensor, low, high in _demanded_ranges(step):
+                narrow(tensor, low, high + 1)
     return bounds
+
+
+def _demanded_ranges(step: Step) -> Iterator[tuple[Tensor, int, int]]:
+    """The rules are shown zeros, so that they get past one index tensor to the next."""
+    shown = {
+        t: replace(t, bounds=[], data=np.broadcast_to(np.zeros((), NUMPY_DTYPES[t.dtype]), t.shape))
+        for t in step.reads()
+    }
+    with contextlib.suppress(OpError):
+        step.op.plan(step.arguments_from(shown))
+    return ((tensor, *each) for tensor, seen in shown.items() for each in seen.bounds)
 
 
 def undefined_values(program: Program) -> set[Tensor]:

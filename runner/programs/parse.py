@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import random
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,14 +28,15 @@ _CALL = re.compile(r"\b(?<!def )(?!return\b)\w+ *\(")
 _NO_DIMS = re.compile(r"((?::|->) *\w+)(\[ *\])")
 
 
-def read_program(path: Path, catalog: Catalog) -> Program:
+def read_program(path: Path, catalog: Catalog, seed: int | None = None) -> Program:
+    """`seed` fixes the streams of the random steps that name no seed of their own."""
     if path.suffix.lower() != ".ops":
         raise BadInput(f"{path} is not a program: the name of one ends in .ops")
-    return parse_program(read_text(path), str(path), catalog)
+    return parse_program(read_text(path), str(path), catalog, seed)
 
 
 @collector_paused()
-def parse_program(text: str, file: str, catalog: Catalog) -> Program:
+def parse_program(text: str, file: str, catalog: Catalog, seed: int | None = None) -> Program:
     start = Location(file, 1, 1)
     # Counted before parsing, which would take seconds.
     if (
@@ -46,7 +48,7 @@ def parse_program(text: str, file: str, catalog: Catalog) -> Program:
     snippet = Snippet(text, text, start)
     match _without_docstring(snippet.parse().body):
         case [ast.FunctionDef(decorator_list=[]) as function]:
-            return _Reader(snippet, catalog).program(function)
+            return _Reader(snippet, catalog, seed).program(function)
         case [ast.FunctionDef(decorator_list=[]), node, *_] | [node, *_]:
             raise snippet.error(
                 node, "a program is one function, such as 'def main(x: f32[2, 3]):'"
@@ -62,7 +64,8 @@ def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
 
 
 class _Reader:
-    def __init__(self, snippet: Snippet, catalog: Catalog) -> None:
+    def __init__(self, snippet: Snippet, catalog: Catalog, seed: int | None) -> None:
+        self.seeds = random.Random(seed)
         self.snippet = snippet
         self.catalog = catalog
         self.names: dict[str, Any] = {}
@@ -216,6 +219,8 @@ class _Reader:
             raise self.snippet.error(node, "an argument is given twice")
         place = Location(self.snippet.start.file, node.lineno, node.col_offset + 1)
         try:
+            if all(op.schema.param("seed") for op in self.catalog.overloads(name)):
+                kwargs.setdefault("seed", self.seeds.getrandbits(63))
             step = Step.of(*self.catalog.resolve(name, args, kwargs), place)
         except OpError as error:
             raise ProgramError(place, str(error)) from None
