@@ -266,6 +266,16 @@ def test_transposing_invents_no_nan(backend, channels):
     assert out[0, 0].tolist() == [np.inf, 0] * 19 + [np.inf]
 
 
+@pytest.mark.parametrize(
+    "name", ["pointwise 7x7", "stem", "depthwise 5x5", "transposed, many taps"]
+)
+def test_a_large_bias_swallows_no_small_terms(rng, name):
+    x, w, bias, *options = draw_conv(rng, CONVOLUTIONS[name])
+    args = [np.ones_like(x), np.full_like(w, 0.125), np.full_like(bias, 2**23), *options]
+    expected = opforge.call("convolution", *args, backend="reference")
+    np.testing.assert_allclose(opforge.call("convolution", *args), expected, rtol=0, atol=1)
+
+
 def test_a_mirrored_infinity_meets_no_padding(rng):
     args = draw_conv(rng, CONVOLUTIONS["transposed depthwise, stride 1"])
     args[1][-1, 0, -1, -1] = np.inf

@@ -121,7 +121,7 @@ GEMM_OUTLINE void depthwise_sum(const depthwise_taps *taps, const of_real *weigh
                                 of_real bias, const of_real *from, int64_t from_step, of_real *to,
                                 int64_t to_step) {
     of_vec sums[DEPTHWISE_SUMS];
-    GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) sums[i] = v_splat(bias);
+    GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) sums[i] = v_splat(0);
     for (int64_t t = 0; t < taps->pairs; t++) {
         const of_real *input = from + taps->offsets[t], *weight = weights + taps->indices[t];
         const of_vec upper = v_splat(weight[0]), lower = v_splat(weight[partner]);
@@ -138,7 +138,8 @@ GEMM_OUTLINE void depthwise_sum(const depthwise_taps *taps, const of_real *weigh
         GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) sums[i] =
             gemm_fma(weight, v_load(input + i * from_step), sums[i]);
     }
-    GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++) v_store(to + i * to_step, sums[i]);
+    GEMM_UNROLL for (int i = 0; i < DEPTHWISE_SUMS; i++)
+        v_store(to + i * to_step, v_add(sums[i], v_splat(bias)));
 }
 
 /* Fills a dense tile. The last vector of a row spills into the next row, so it goes first. */

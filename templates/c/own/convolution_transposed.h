@@ -216,11 +216,16 @@ static void conv_run_box(const conv_transposed *job, const conv_box *box, of_rea
     const of_tensor *bias = shape->bias;
     const int64_t area = box->y.count * box->x.count;
     const int64_t first = box->group * shape->outputs + box->channels.first;
-    if (!bias) gemm_clear(sums, box->channels.count * area);
-    for (int64_t c = 0; bias && c < box->channels.count; c++)
-        of_convert(sums + c * area, OF_COMPUTE, 1, of_address(bias, (first + c) * bias->strides[0]),
-                   bias->dtype, 0, area);
+    gemm_clear(sums, box->channels.count * area);
     for (int64_t tap = 0; tap < shape->z.taps; tap++) conv_add_slice(job, box, tap, sums);
+    for (int64_t c = 0; bias && c < box->channels.count; c++) {
+        of_real value, *plane = sums + c * area;
+        int64_t i = 0;
+        gemm_read_bias(&value, bias, first + c, 1);
+        for (; i + OF_LANES <= area; i += OF_LANES)
+            v_store(plane + i, v_add(v_load(plane + i), v_splat(value)));
+        for (; i < area; i++) plane[i] = gemm_add(plane[i], value);
+    }
     const int64_t corner = (box->image * shape->out->shape[1] + first) * shape->positions +
                            (box->z * shape->y.out + box->y.first) * shape->x.out + box->x.first;
     const int64_t run = box->x.count == shape->x.out ? area : box->x.count;

@@ -79,7 +79,7 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
         const of_real *column = gemm_column(block->panels, depth, tiled + j);
         for (int64_t k = 0; k < depth; k++) dot_columns[j * pitch + k] = column[k * GEMM_COLUMNS];
     }
-    gemm_strip strip = {.depth = depth};
+    gemm_strip strip = {.has_bias = block->bias != NULL, .depth = depth};
     const int64_t errand_rows = block->next.rows ? gemm_errand_rows(block) : 0;
     for (int64_t row = 0, packed = 0; row < block->rows; row += strip.rows) {
         gemm_take_strip(&strip, block, row);

@@ -100,7 +100,8 @@ OF_INLINE of_real gemm_sum_lanes(of_vec v) {
 /* Up to GEMM_ROWS rows of the left operand. The slots past `rows` repeat a real row. */
 typedef struct {
     const of_real *a[GEMM_ROWS]; /* each dense, `depth` long */
-    of_real bias[GEMM_ROWS];
+    of_real bias[GEMM_ROWS];     /* added last: a large one would round every small term */
+    bool has_bias;
     int64_t rows, depth;
 } gemm_strip;
 
@@ -163,7 +164,7 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
         const int64_t column = panel * GEMM_COLUMNS;
         of_vec sums[GEMM_ROWS][GEMM_VECTORS];
         GEMM_UNROLL for (int r = 0; r < rows; r++) {
-            GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(strip->bias[r]);
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(0);
         }
         int64_t k = 0;
         if (duty == GEMM_PACKING) {
@@ -196,6 +197,12 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
                 gemm_step(rows, vectors, sums, a, k + i, b);
         }
         for (; k < depth; k++, b += GEMM_COLUMNS) gemm_step(rows, vectors, sums, a, k, b);
+        if (strip->has_bias) {
+            GEMM_UNROLL for (int r = 0; r < rows; r++) {
+                GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
+                    v_add(sums[r][v], v_splat(strip->bias[r]));
+            }
+        }
         of_real *c = corner + column;
         GEMM_UNROLL for (int r = 0; r < rows; r++) {
             if (r && r >= stored_rows) break;
@@ -256,10 +263,11 @@ GEMM_OUTLINE void gemm_run_dots(const gemm_strip *strip, const of_real *column,
     }
     GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) totals[r] = gemm_sum_lanes(sums[r]);
     for (int64_t r = 0; r < strip->rows; r++) {
-        of_real total = gemm_add(totals[r], strip->bias[r]);
+        of_real total = totals[r];
         of_real *c = target->c + r * target->row_stride;
         for (int64_t k = whole; k < depth; k++)
             total = gemm_add(total, gemm_mul(strip->a[r][k], column[k]));
+        total = gemm_add(total, strip->bias[r]);
         *c = target->accumulate ? gemm_add(total, *c) : total;
     }
 }
