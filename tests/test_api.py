@@ -187,7 +187,7 @@ def test_the_short_way_refuses_what_the_long_way_does():
         refused("self is read-only", "copy_", X, X.copy())
         refused("self is 1.0, but must be a tensor", "copy_", 1.0, 2.0)
         refused("share memory", "copy_", np.ndarray((2, 3), float, np.zeros(4), 0, (8, 8)), X)
-        refused("takes no out", "copy_", X.copy(), X, out=X.copy())
+        refused("out can only be self", "copy_", X.copy(), X, out=X.copy())
         refused("seed is 1.5", "rand", [1], seed=1.5)
         refused("seed is 'a'", "sum", X, 1, seed="a")
     assert len({call("rand", [4]).tobytes() for _ in range(5)}) == 5
@@ -230,6 +230,17 @@ def test_out_may_overlap_an_input_in_any_way():
         refused("share memory", "var_mean", X, [1], out=(both[:, 0], both[:, 0]))
         assert call("nonzero", X[0], out=np.zeros((2, 1), np.int64)).tolist() == [[1], [2]]
         call("var_mean", X, [1])
+
+
+def test_out_and_arguments_that_are_written():
+    mean, var, spare = np.ones((3, 3), np.float32)
+    batch = "_native_batch_norm_legit", X, None, None, mean, var, True, 0.1, 1e-5
+    for _ in range(2):
+        x = np.zeros((2, 3), np.float32)
+        assert call("copy_", x, X, out=x) is x
+        assert x.tolist() == X.tolist()
+        refused("share memory", *batch, out=(x, mean, spare))
+        call(*batch)
 
 
 def test_out_needs_no_memory_of_its_own():

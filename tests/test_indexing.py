@@ -182,3 +182,12 @@ def test_the_first_stray_index_is_found_in_any_part_of_a_long_list(dtype):
             indices[-1], indices[place] = 6, stray
             with pytest.raises(opforge.OpError, match=f"indices holds {stray},"):
                 opforge.call("embedding", table, indices)
+
+
+def test_repeated_indices_are_checked_once():
+    table = np.zeros((3, 0), np.float32)
+    opforge.call("embedding", table, np.array([1]))  # from now on, the checks run in C
+    indices = np.broadcast_to(np.array([[1], [2]]), (2**20, 2, 2**20))
+    assert opforge.call("embedding", table, indices).shape == (2**20, 2, 2**20, 0)
+    with pytest.raises(opforge.OpError, match="indices holds 2,"):
+        opforge.call("embedding", table[:2], indices)

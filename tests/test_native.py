@@ -94,6 +94,25 @@ def test_a_checked_call_reports_a_plan_that_should_not_have_been_remembered(tmp_
     assert damage == ["the remembered plan was wrong"]
 
 
+def test_a_run_never_passes_the_scratch_that_was_planned(tmp_path, monkeypatch):
+    op, arguments = load_catalog().resolve("as_strided_copy", [np.ones((9, 2)).T, [1], [1]], {})
+    shutil.copy(op.sources()["c"], tmp_path / "sound.h")
+    (tmp_path / "stingy.c").write_text(
+        f"""
+        #define {op.identifier}_plan sound_plan
+        #include "sound.h"
+        #undef {op.identifier}_plan
+        void {op.identifier}_plan(const of_value *args, of_call *call) {{
+            sound_plan(args, call);
+            call->scratch_bytes -= 64;
+        }}
+        """
+    )
+    monkeypatch.setattr(op, "sources", lambda: {"c": tmp_path / "stingy.c"})
+    with pytest.raises(opforge.OpError, match="more scratch than was planned"):
+        NativeBackend("portable").run(op, arguments)
+
+
 def test_without_a_compiler(tmp_path):
     code = """
 import numpy as np, opforge

@@ -336,3 +336,12 @@ def test_thousands_of_features_out_of_order(remap, seed):
         opforge.OpError, match=rf"overlap, at values\[{2 * min(order[too_long]) + 2}]"
     ):
         remap(call(feature_lengths=lengths, **features))
+
+
+@pytest.mark.parametrize("uses", [2**16 - 1, 2**16])
+def test_a_count_does_not_wrap_where_the_counters_widen(uses):
+    usage, values = np.zeros(41, np.float32), np.full(uses, 7)
+    lists = np.zeros(1, np.int32), np.array([uses]), np.array([0])
+    table = np.arange(41), usage, np.array([0, 41])
+    opforge.call("remap_indices_update_utils", 0, *lists, values, *table)
+    assert usage.tolist() == [uses * (row == 7) for row in range(41)]

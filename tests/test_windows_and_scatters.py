@@ -40,6 +40,15 @@ ops:
       {TAPS}
       weight: (o + k + a) % 3
       do: out = SUM(x)
+  test::first:
+    args: "x: Any"
+    rules: |
+      row = reshape(x, [1])
+      out = new([2], x.dtype)
+    window:
+      axes: 1
+      start: o
+      do: out = row
   test::pick:
     args: "x: Real, {ARGS}"
     rules: out = new({SHAPE}, x.dtype)
@@ -153,6 +162,10 @@ def test_windows(mine, name, dtype, backend):
             got = mine.call(name, laid_out, *arguments, backend=backend)
             for result, right in zip(got if name == "least" else [got], wanted, strict=True):
                 np.testing.assert_array_equal(result, right, title, strict=True)
+
+
+def test_a_python_float_is_picked_as_float32(mine):
+    assert mine.call("first", 1.5).tolist() == [1.5, 0]
 
 
 def test_a_window_may_reach_far_outside(mine):

@@ -110,8 +110,9 @@ typedef struct {
     of_tensor *tensors;
 } buffers;
 
-/* False unless they are plain, apart from each other, and of the results' shapes and dtypes. A
- * result gets a buffer's address if it has the same layout, and no argument lies near it. */
+/* False unless they are plain, apart from all else that is written, and of the results' shapes and
+ * dtypes. A result gets a buffer's address if it has the same layout, and no argument lies near it.
+ */
 static bool take_buffers(const kernel *k, PyObject *const *out, const of_value *values,
                          of_call *call, arena *a, buffers *b) {
     Py_ssize_t count = 1;
@@ -124,7 +125,8 @@ static bool take_buffers(const kernel *k, PyObject *const *out, const of_value *
     for (Py_ssize_t i = 0; i < count; i++) {
         of_tensor *t = &b->tensors[i], *result = &call->outputs[i];
         if (!read_tensor(b->arrays[i], WRITTEN | COMPLEX, t, a) || !same_form(t, result) ||
-            !nests(t) || !is_apart(t, (of_tensors){b->tensors, i}))
+            !nests(t) || !is_apart(t, (of_tensors){b->tensors, i}) ||
+            !is_apart_from_written(t, values, k->params, k->param_count))
             return false;
         if (same_strides(t, result) &&
             is_apart_from_arguments(t, values, k->params, k->param_count))
@@ -234,7 +236,8 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
                  (!k->writes_in_place || r->is_separated ||
                   written_are_apart(values, k->params, k->param_count));
     if (plain) run = plan(k, values, &call, &a, r->damage, &is_stale);
-    if (plain && call.status == OF_OK && m->buffers)
+    const bool has_buffers = m->buffers && (k->returned < 0 || m->buffers != m->given[k->returned]);
+    if (plain && call.status == OF_OK && has_buffers)
         plain = !r->damage && take_buffers(k, &m->buffers, values, &call, &a, &out);
     PyObject *result = NULL;
     if (is_stale && !note(r->damage, PyUnicode_FromString("the remembered plan was wrong"))) {

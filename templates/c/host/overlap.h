@@ -67,6 +67,14 @@ static bool is_apart_from_arguments(const of_tensor *t, const of_value *values, 
     return true;
 }
 
+static bool is_apart_from_written(const of_tensor *t, const of_value *values, const param *params,
+                                  int count) {
+    for (int i = 0; i < count; i++)
+        if (params[i].options & WRITTEN && !is_apart(t, tensors_in(&values[i], &params[i])))
+            return false;
+    return true;
+}
+
 static bool written_are_apart(const of_value *values, const param *params, int count) {
     for (int i = 0; i < count; i++) {
         if (!(params[i].options & WRITTEN)) continue;

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "convert.h"
+#include "counted.h"
 #include "index_walk.h"
 
 #ifdef OF_PORTABLE
@@ -44,20 +44,6 @@ typedef struct {
 
 /* Within INDEX_EACH_ROW: the offset of a row that will soon be needed. */
 #define INDEX_COMING_ROW(b) (base + (b).found[of_min(pick + INDEX_ROWS_AHEAD, (b).picks - 1)])
-
-typedef struct {
-    of_tensor tensor;
-    float element;
-} index_number;
-
-/* A Python float counts as float32 but is held as float64, so its bytes cannot just be moved. */
-static inline const of_tensor *index_as_counted(const of_tensor *t, index_number *room) {
-    if (t->origin != OF_NUMBER || t->dtype != OF_FLOAT64) return t;
-    of_convert(&room->element, OF_FLOAT32, 1, t->data, OF_FLOAT64, 1, 1);
-    room->tensor = *t;
-    room->tensor.data = &room->element, room->tensor.dtype = OF_FLOAT32;
-    return &room->tensor;
-}
 
 /* For short runs, calling memcpy costs more than the copying. */
 static inline void index_copy_bytes(char *to, const char *from, int64_t bytes) {

@@ -180,8 +180,8 @@ static void index_put_run(const of_context *context, const of_tensor *out, const
                           of_tensors indices, const of_tensor *values, bool accumulate) {
     if (of_numel(out) == 0) return;
     if (out->data != self->data) of_copy(context, out, self);
-    index_number number;
-    values = index_as_counted(values, &number);
+    of_counted number;
+    values = of_as_counted(values, &number);
     index_plan plan;
     index_describe(context, &plan, out, indices, values);
     const bool is_long = accumulate && index_put_may_drift(indices) &&

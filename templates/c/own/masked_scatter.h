@@ -37,8 +37,8 @@ static void masked_scatter_run(const of_context *context, const of_tensor *out,
                                const of_tensor *source) {
     of_copy(context, out, self);
     if (of_numel(source) == 0) return;
-    index_number number;
-    source = index_as_counted(source, &number);
+    of_counted number;
+    source = of_as_counted(source, &number);
     masked_scatter_job job;
     job.pair = (index_pair){out, source};
     walk_start(&job.source);

@@ -12,8 +12,8 @@ static int64_t masked_select_scratch(int threads, const of_tensor *out, const of
 
 static void masked_select_run(const of_context *context, const of_tensor *out,
                               const of_tensor *source, const of_tensor *mask) {
-    index_number number;
-    source = index_as_counted(source, &number);
+    of_counted number;
+    source = of_as_counted(source, &number);
     mask_visit(context, mask, source->strides, of_numel(out), true, index_take,
                &(index_pair){out, source});
 }

@@ -12,6 +12,7 @@ enum {
     REMAP_STREAM_RATIO = 4,     /* with more rows per index than this, most lines go unused */
     REMAP_BYTES_PER_INDEX = 64, /* the most scratch that either way of counting needs */
     REMAP_AHEAD = 256,          /* how many indices ahead a row is asked for */
+    REMAP_NEAR = 64,            /* the same, where the rows must then stay in the first cache */
     REMAP_SAMPLES = 256,
     REMAP_ROWS_PER_LINE = 8,
     REMAP_THREADED_INDICES = 8192
@@ -94,6 +95,16 @@ static inline bool remap_is_dense(const remap_feature *feature) {
     return count <= INT32_MAX && feature->rows <= REMAP_DENSE_RATIO * count;
 }
 
+/* Half the counters' memory keeps them in the cache beside the table. */
+static inline bool remap_is_narrow(const remap_feature *feature) {
+    return feature->counted.count <= UINT16_MAX;
+}
+
+OF_INLINE void remap_tally(void *counts, bool narrow, int64_t row) {
+    if (narrow) ((uint16_t *)counts)[row]++;
+    else ((int32_t *)counts)[row]++;
+}
+
 /* log2 of the hash table's size: two to four slots for each row that might be used. */
 static int remap_slot_bits(const remap_feature *feature) {
     int bits = 1;
@@ -108,16 +119,21 @@ static int64_t remap_counter_bytes(const remap_feature *feature) {
 }
 
 /* Returns how many rows it has done. An unused row keeps its bits, which adding 0 would not. */
-static int64_t remap_add_vectors(float *util, const int32_t *counts, int64_t rows) {
+static int64_t remap_add_vectors(float *util, const void *counts, bool narrow, int64_t rows) {
     int64_t row = 0;
 #ifdef OF_PORTABLE
-    (void)util, (void)counts, (void)rows;
+    (void)util, (void)counts, (void)narrow, (void)rows;
 #else
     typedef float floats __attribute__((vector_size(OF_VECTOR_BYTES), aligned(4)));
     typedef int32_t ints __attribute__((vector_size(OF_VECTOR_BYTES), aligned(4)));
+    typedef uint16_t shorts __attribute__((vector_size(OF_VECTOR_BYTES / 2), aligned(2)));
     for (; row + OF_VECTOR_BYTES / 4 <= rows; row += OF_VECTOR_BYTES / 4) {
         REMAP_PREFETCH(util + of_min(row + 2 * REMAP_AHEAD, rows));
-        ints count = *(const ints *)(counts + row), unused = count == 0;
+        ints count =
+            narrow
+                ? __builtin_convertvector(*(const shorts *)((const uint16_t *)counts + row), ints)
+                : *(const ints *)((const int32_t *)counts + row);
+        ints unused = count == 0;
         floats before = *(floats *)(util + row);
         floats after = before + __builtin_convertvector(count, floats);
         *(ints *)(util + row) = (unused & (ints)before) | (~unused & (ints)after);
@@ -126,11 +142,15 @@ static int64_t remap_add_vectors(float *util, const int32_t *counts, int64_t row
     return row;
 }
 
-static void remap_add_counts(const remap_feature *feature, const int32_t *counts) {
+static void remap_add_counts(const remap_feature *feature, const void *counts) {
+    const bool narrow = remap_is_narrow(feature);
     int64_t rows = feature->rows, stride = feature->util_stride;
-    int64_t row = stride == 1 ? remap_add_vectors(feature->util, counts, rows) : 0;
-    for (; row < rows; row++)
-        if (counts[row]) feature->util[row * stride] += (float)counts[row];
+    int64_t row = stride == 1 ? remap_add_vectors(feature->util, counts, narrow, rows) : 0;
+    for (; row < rows; row++) {
+        const int32_t count =
+            narrow ? ((const uint16_t *)counts)[row] : ((const int32_t *)counts)[row];
+        if (count) feature->util[row * stride] += (float)count;
+    }
 }
 
 static void remap_count_hashed(const remap_feature *feature, remap_slot *slots) {
@@ -185,15 +205,19 @@ static void remap_warm(const remap_feature *feature) {
 }
 
 /* Also counts the values, given `counts`: that is nearly free while waiting for the table. */
-static void remap_look_up(const remap_feature *feature, int32_t *counts) {
+static void remap_look_up(const remap_feature *feature, char *counts) {
     of_real *values = feature->values;
     const int64_t *address = feature->address;
-    int64_t stride = feature->value_stride, address_stride = feature->address_stride;
+    const int64_t stride = feature->value_stride, address_stride = feature->address_stride;
+    const bool narrow = remap_is_narrow(feature);
     for (int64_t i = 0, length = feature->length; i < length; i++) {
-        if (i + REMAP_AHEAD < length)
-            REMAP_PREFETCH(address + values[(i + REMAP_AHEAD) * stride] * address_stride);
+        if (i + REMAP_NEAR < length) {
+            const int64_t coming = values[(i + REMAP_NEAR) * stride];
+            REMAP_PREFETCH(address + coming * address_stride);
+            if (counts) REMAP_PREFETCH(counts + coming * (narrow ? 2 : 4));
+        }
         int64_t row = values[i * stride];
-        if (counts) counts[row]++;
+        if (counts) remap_tally(counts, narrow, row);
         values[i * stride] = (of_real)address[row * address_stride];
     }
 }
@@ -201,11 +225,12 @@ static void remap_look_up(const remap_feature *feature, int32_t *counts) {
 static void remap_one(const remap_feature *feature, bool counts_itself, void *counters) {
     if (remap_is_spread(feature)) remap_warm(feature);
     remap_indices counted = feature->counted;
-    int32_t *counts = NULL;
+    const bool narrow = remap_is_narrow(feature);
+    void *counts = NULL;
     if (remap_is_dense(feature)) {
-        counts = memset(counters, 0, (size_t)feature->rows * sizeof *counts);
-        if (!counts_itself)
-            for (int64_t i = 0; i < counted.count; i++) counts[remap_index(counted, i)]++;
+        counts = memset(counters, 0, (size_t)feature->rows * (narrow ? 2 : 4));
+        for (int64_t i = 0; !counts_itself && i < counted.count; i++)
+            remap_tally(counts, narrow, remap_index(counted, i));
     } else if (counted.count) {
         remap_count_hashed(feature, counters);
     }
@@ -250,11 +275,18 @@ static void remap_run(const of_context *context, const of_tensor *values,
                       const of_tensor *row_util, const of_tensor *buffer_offsets, of_tensors full,
                       bool update) {
     int64_t features = buffer_idx->shape[0];
-    remap_job job = {
-        .values = values, .buffer_idx = buffer_idx, .feature_lengths = feature_lengths,
-        .feature_offsets = feature_offsets, .address_lookup = address_lookup, .row_util = row_util,
-        .buffer_offsets = buffer_offsets, .full = full, .update = update, .next = context->scratch,
-        .counters = (char *)context->scratch + remap_aligned(features * (int64_t)sizeof(int64_t))};
+    remap_job job = {.values = values,
+                     .buffer_idx = buffer_idx,
+                     .feature_lengths = feature_lengths,
+                     .feature_offsets = feature_offsets,
+                     .address_lookup = address_lookup,
+                     .row_util = row_util,
+                     .buffer_offsets = buffer_offsets,
+                     .full = full,
+                     .update = update,
+                     .next = context->scratch,
+                     .counters = (char *)context->scratch +
+                                 remap_aligned(features * (int64_t)sizeof(int64_t))};
 
     int64_t bytes[REMAP_GROUPS] = {0}, work = 0;
     for (int group = 0; group < REMAP_GROUPS; group++) job.first[group] = -1;

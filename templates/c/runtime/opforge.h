@@ -123,7 +123,7 @@ typedef struct {
     of_status status;
     char message[512];
     /* The kernel's own, while it runs. */
-    int64_t reserved; /* how much of the scratch the rules have taken */
+    int64_t reserved; /* the scratch that the rules have taken; while running, what is left */
     of_window *windows;
     double *weights;
     int64_t window_count, weight_count;

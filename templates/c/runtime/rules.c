@@ -8,24 +8,32 @@ const of_tensor of_no_tensor = {.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1
 
 of_status of_evaluate(of_entry_point rules, const of_value *args, of_call *call, bool running) {
     void *const scratch = call->context.scratch;
+    const int64_t planned = running ? call->scratch_bytes : 0;
     call->running = running;
     call->status = OF_OK;
     call->message[0] = '\0';
     call->output_count = 0;
     call->scratch_bytes = 0;
     call->compute = OF_ANY_DTYPE;
-    call->reserved = call->window_count = call->weight_count = 0;
+    call->reserved = planned;
+    call->window_count = call->weight_count = 0;
     call->windows = NULL, call->weights = NULL;
     rules(args, call);
     call->context.scratch = scratch;
-    call->scratch_bytes = of_add(call, call->scratch_bytes, call->reserved);
+    call->scratch_bytes = running ? planned : of_add(call, call->scratch_bytes, call->reserved);
     return call->status;
+}
+
+bool of_has_scratch(of_call *call, int64_t bytes) {
+    if (bytes > call->reserved) of_refuse(call, "the call needs more scratch than was planned");
+    return of_ok(call);
 }
 
 void *of_reserve(of_call *call, int64_t bytes) {
     bytes = of_add(call, bytes, OF_SCRATCH_ALIGNMENT - 1) & -OF_SCRATCH_ALIGNMENT;
-    call->reserved = of_add(call, call->reserved, bytes);
-    if (!call->running || !of_ok(call) || !bytes) return NULL;
+    if (!call->running) call->reserved = of_add(call, call->reserved, bytes);
+    if (!call->running || !of_has_scratch(call, bytes) || !bytes) return NULL;
+    call->reserved -= bytes;
     char *taken = call->context.scratch;
     call->context.scratch = taken + bytes;
     return taken;

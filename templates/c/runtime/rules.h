@@ -33,6 +33,8 @@ of_status of_evaluate(of_entry_point rules, const of_value *args, of_call *call,
 
 /* Takes bytes from the front of the scratch. NULL while planning, and after a refusal. */
 void *of_reserve(of_call *call, int64_t bytes);
+/* Refuses a running call that needs more scratch than is left, as when data has changed. */
+bool of_has_scratch(of_call *call, int64_t bytes);
 
 /* Placeholders: %i int64_t, %b bool, %f double, %n of_scalar, %s text, %d of_dtype, %l of_ints,
  * %t const of_tensor *. */

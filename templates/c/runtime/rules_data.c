@@ -25,7 +25,7 @@ int64_t of_any_item(of_call *call, const of_tensor *t, int64_t index) {
     return of_ok(call) ? element(t, index) : 0;
 }
 
-enum { GROUP = 64, MOST_PARTS = 16, BYTES_PER_PART = 1 << 17 };
+enum { GROUP = 64, AHEAD = 512, MOST_PARTS = 16, BYTES_PER_PART = 1 << 17 };
 
 #if defined(__GNUC__) && !defined(__clang__)
 #define UNROLLED _Pragma("GCC unroll 4")
@@ -33,20 +33,28 @@ enum { GROUP = 64, MOST_PARTS = 16, BYTES_PER_PART = 1 << 17 };
 #define UNROLLED
 #endif
 
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
+
 /* How many leading elements are surely in range. A fixed count and no early exit let the compiler
  * use vectors. `span` is below half of the type's range, so one sign bit or the other tells. */
-#define DEFINE_SCAN(name, Unsigned)                                                           \
-    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) { \
-        int64_t done = 0;                                                                     \
-        for (; done + GROUP <= count; done += GROUP) {                                        \
-            Unsigned signs = 0;                                                               \
-            UNROLLED for (int i = 0; i < GROUP; i++) {                                        \
-                const Unsigned above = values[done + i] - low;                                \
-                signs |= above | (span - above);                                              \
-            }                                                                                 \
-            if (signs >> (8 * sizeof signs - 1)) break;                                       \
-        }                                                                                     \
-        return done;                                                                          \
+#define DEFINE_SCAN(name, Unsigned)                                                               \
+    static int64_t name(const Unsigned *values, int64_t count, Unsigned low, Unsigned span) {     \
+        int64_t done = 0;                                                                         \
+        for (; done + GROUP <= count; done += GROUP) {                                            \
+            for (int64_t i = 0; done + AHEAD + GROUP <= count && i < GROUP; i += 64 / sizeof low) \
+                PREFETCH(values + done + AHEAD + i);                                              \
+            Unsigned signs = 0;                                                                   \
+            UNROLLED for (int i = 0; i < GROUP; i++) {                                            \
+                const Unsigned above = values[done + i] - low;                                    \
+                signs |= above | (span - above);                                                  \
+            }                                                                                     \
+            if (signs >> (8 * sizeof signs - 1)) break;                                           \
+        }                                                                                         \
+        return done;                                                                              \
     }
 DEFINE_SCAN(scan_32, uint32_t)
 DEFINE_SCAN(scan_64, uint64_t)
@@ -88,9 +96,30 @@ static int64_t quickly_passed(const of_context *context, const of_tensor *t, int
     return passed;
 }
 
+/* The first stray element has position 0 along each dim that only repeats. */
+static int64_t first_outside_unrepeated(of_call *call, const of_tensor *t, int64_t low,
+                                        int64_t high) {
+    of_tensor once = *t;
+    for (int64_t d = 0; d < t->rank; d++)
+        if (t->strides[d] == 0) once.shape[d] = 1;
+    int64_t rest = of_first_outside(call, &once, 0, of_numel(&once), low, high), index = 0;
+    if (rest < 0) return -1;
+    for (int64_t d = t->rank - 1, step = 1; d >= 0; rest /= once.shape[d], step *= t->shape[d--])
+        index += rest % once.shape[d] * step;
+    return index;
+}
+
+static bool repeats(const of_tensor *t) {
+    for (int64_t d = 0; d < t->rank; d++)
+        if (t->strides[d] == 0 && t->shape[d] > 1) return true;
+    return false;
+}
+
 int64_t of_first_outside(of_call *call, const of_tensor *t, int64_t start, int64_t stop,
                          int64_t low, int64_t high) {
     if (start >= stop || !readable(call, t)) return -1;
+    if (repeats(t) && (t->rank == 1 || stop - start == of_numel(t)))
+        return first_outside_unrepeated(call, t, low, high);
     /* Only a running call is sure to have been given threads. */
     const of_context *context = call->running ? &call->context : &(of_context){.threads = 1};
     for (int64_t i = quickly_passed(context, t, start, stop - start, low, high); i < stop - start;

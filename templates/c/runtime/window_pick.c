@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "counted.h"
 #include "shares.h"
 #include "window.h"
 
@@ -117,6 +118,8 @@ static void pick_units(const void *closure, int64_t first, int64_t stop, int wor
 
 void of_window_pick(const of_call *call, const of_tensor *to, const of_tensor *from, int64_t axes) {
     if (of_numel(to) == 0) return;
+    of_counted number;
+    from = of_as_counted(from, &number);
     picking p;
     of_describe_windows(&p.w, call, to, &(of_tensor){.origin = OF_ABSENT}, from, axes, false);
     const int64_t width = p.w.axes[OF_WIDTH].outputs, inner = p.w.planes.shape[0];

@@ -3,6 +3,7 @@
 #ifndef OF_WINDOW_POINTS_H
 #define OF_WINDOW_POINTS_H
 
+#include "rectangle.h"
 #include "shares.h"
 #include "window_lanes.h"
 
@@ -187,19 +188,11 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
         values[p] = divided(of_fold_sum(is_long ? totals[p] : 0, values[p]), b->divisor);
 }
 
-/* Results are gathered with planes innermost, and written along the longer side. */
-static void write_points(const of_tensor *to, int64_t at, int64_t plane_step, const void *results,
+/* Results are gathered with planes innermost. */
+static void write_points(const of_tensor *to, int64_t at, int64_t plane_step, void *results,
                          of_dtype dtype, int64_t planes, int64_t outputs) {
-    const bool by_plane = outputs >= of_min(planes, 8);
-    const int64_t size = of_item_size(dtype);
-    for (int64_t i = 0; i < (by_plane ? planes : outputs); i++) {
-        if (by_plane)
-            of_convert(of_address(to, at + i * plane_step), to->dtype, 1,
-                       (const char *)results + i * size, dtype, POINT_GROUP, outputs);
-        else
-            of_convert(of_address(to, at + i), to->dtype, plane_step,
-                       (const char *)results + i * POINT_GROUP * size, dtype, 1, planes);
-    }
+    of_copy_rectangle((of_rectangle){of_address(to, at), to->dtype, 1, plane_step},
+                      (of_rectangle){results, dtype, POINT_GROUP, 1}, planes, outputs);
 }
 
 static void pool_points(const void *closure, int64_t first, int64_t stop, int worker) {
