@@ -91,7 +91,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = batch_norm_scratch(call->context.threads, out, save_mean, save_invstd, input, weight, bias, running_mean, running_var, training, momentum, eps);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     batch_norm_run(&call->context, out, save_mean, save_invstd, input, weight, bias, running_mean, running_var, training, momentum, eps);
     return call->status;

@@ -478,7 +478,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_require_row_result(call, rstd, input, of_list(&over));
     of_compute_in(call, P, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {
         .eps = of_real_from(of_float_scalar(eps), OF_COMPUTE),

@@ -35,7 +35,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = pdist_scratch(call->context.threads, out, self, norm_order);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     pdist_run(&call->context, out, self, norm_order);
     return call->status;

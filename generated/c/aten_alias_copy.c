@@ -9,7 +9,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
     of_plan_copy(call, self, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, self);
     return call->status;

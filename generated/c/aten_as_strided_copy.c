@@ -56,7 +56,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor flat_result = of_flat(call, self);
     of_tensor source = of_strided(call, &flat_result, size, stride, offset);
     of_plan_copy(call, &source, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &source);
     return call->status;

@@ -170,7 +170,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_WINDOW_BUILD)) return call->status;
     call->scratch_bytes = of_add(call, call->scratch_bytes, of_window_scratch(call->context.threads));
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(out) > 0) {
         for (int64_t i = 0; i < 2 && of_ok(call); i++) {

@@ -55,7 +55,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "the formula works on bits, so it cannot be %d", dtype);
     }
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {0};
     const of_operand the_operands[] = {

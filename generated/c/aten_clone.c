@@ -39,7 +39,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dims dim_order = rule_dim_order(call, memory_format_given, memory_format, self->rank);
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), of_list(&dim_order));
     of_plan_copy(call, self, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, self);
     return call->status;

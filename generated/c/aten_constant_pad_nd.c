@@ -71,7 +71,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < of_min(2, 2) && of_ok(call); i++) {
         of_plan_copy(call, i == 0 ? &constant_result : &box_result, i == 0 ? out : &box_result_2);
     }
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     for (int64_t i = 0; i < of_min(2, 2) && of_ok(call); i++) {
         of_copy(&call->context, i == 0 ? out : &box_result_2, i == 0 ? &constant_result : &box_result);

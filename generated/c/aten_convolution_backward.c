@@ -224,7 +224,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = convolution_backward_scratch(call->context.threads, grad_input, grad_weight, grad_bias, grad_output, input, weight, of_list(&stride_2), of_list(&padding_2), of_list(&dilation_2), transposed, groups);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     convolution_backward_run(&call->context, grad_input, grad_weight, grad_bias, grad_output, input, weight, of_list(&stride_2), of_list(&padding_2), of_list(&dilation_2), transposed, groups);
     return call->status;

@@ -29,7 +29,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "src %t does not broadcast into self %t", src, self);
     }
     of_plan_copy(call, src, self);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, self, src);
     return call->status;

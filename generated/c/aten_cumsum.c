@@ -33,7 +33,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = cumsum_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, dim_2);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     cumsum_run(&call->context, &at_least_1d, &at_least_1d_2, dim_2);
     return call->status;

@@ -58,7 +58,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_push(call, &dims_2, of_add(call, of_int_at(call, of_list(&steps), dim1_2), of_int_at(call, of_list(&steps), dim2_2)));
     of_tensor diagonal = of_strided(call, &flat_result, of_shape(out), of_list(&dims_2), start);
     of_plan_copy(call, &diagonal, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &diagonal);
     return call->status;

@@ -35,7 +35,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_push(call, &dims_3, D);
     of_tensor target = of_reshape(call, out, of_list(&dims_3));
     of_require_gather(call, weight, 0, &index, &target);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t culprit = of_first_outside(call, indices, 0, of_numel(indices), 0, of_subtract(call, V, 1));
     if (culprit >= 0) {

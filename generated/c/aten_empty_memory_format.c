@@ -58,7 +58,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     of_dims dim_order = rule_dim_order(call, memory_format_given, memory_format, size.count);
     of_new(call, size, dtype_given ? dtype : OF_FLOAT32, of_list(&dim_order));
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     return call->status;
 }

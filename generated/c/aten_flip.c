@@ -17,7 +17,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dims flipped = of_axes(call, "dims", of_list(&dims_2), self->rank);
     of_tensor source = of_flip(call, self, of_list(&flipped));
     of_plan_copy(call, &source, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &source);
     return call->status;

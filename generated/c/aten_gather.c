@@ -35,7 +35,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_shape(index), of_dtype_of(self), OF_NO_INTS);
     of_tensor target = of_reshape(call, out, of_shape(&picks));
     of_require_gather(call, &source, dim_2, &picks, &target);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t culprit = of_first_outside(call, index, 0, of_numel(index), 0, of_subtract(call, of_int_at(call, of_shape(&source), dim_2), 1));
     if (culprit >= 0) {

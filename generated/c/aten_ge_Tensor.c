@@ -99,7 +99,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype = of_elected(of_join_votes(of_tensor_vote(self), of_tensor_vote(other)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {0};
     const of_operand the_operands[] = {

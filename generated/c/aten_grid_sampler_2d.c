@@ -62,7 +62,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = grid_sample_scratch(call->context.threads, out, input, grid, interpolation_mode, padding_mode, align_corners);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     grid_sample_run(&call->context, out, input, grid, interpolation_mode, padding_mode, align_corners);
     return call->status;

@@ -274,7 +274,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = index_put_scratch(call->context.threads, self, self, indices, values, accumulate);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     rule_check_put_data(call, self, indices, values, of_list(&at));
     if (!of_ok(call)) return call->status;

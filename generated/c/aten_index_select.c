@@ -46,7 +46,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor index_2 = of_reshape(call, index, of_list(&dims));
     of_tensor target = rule_at_least_1d(call, out);
     of_require_gather(call, &source, dim_2, &index_2, &target);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t culprit = of_first_outside(call, index, 0, of_numel(index), 0, of_subtract(call, of_int_at(call, of_shape(&source), dim_2), 1));
     if (culprit >= 0) {

@@ -54,7 +54,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, OF_FLOAT32, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = masked_scatter_scratch(call->context.threads, out, &base, &chosen, source);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (!(of_numel(source) >= of_numel(out) || of_numel(source) >= of_count_nonzero(call, &chosen))) {
         return of_refuse(call, "source %t has fewer elements than mask selects", source);

@@ -50,7 +50,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, OF_FLOAT32, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = masked_select_scratch(call->context.threads, out, &expand_result, &chosen);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     masked_select_run(&call->context, out, &expand_result, &chosen);
     return call->status;

@@ -173,7 +173,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype_2 = T == OF_FLOAT64 ? OF_FLOAT64 : OF_FLOAT32;
     of_compute_in(call, dtype_2, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {
         .COUNT = of_real_from(of_int_scalar(count), OF_COMPUTE),

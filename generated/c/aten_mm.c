@@ -38,7 +38,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t the_held;
     const of_tensor the_product = of_product_target(call, out, true, &the_held);
     call->scratch_bytes = of_add(call, the_held, of_gemm_scratch(call->context.threads, &the_product, self, mat2));
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_context the_context = call->context;
     if (the_held) the_context.scratch = (char *)the_context.scratch + the_held;

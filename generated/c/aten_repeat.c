@@ -58,7 +58,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     of_tensor target = of_reshape(call, out, of_list(&dims_3));
     of_plan_copy(call, &source, &target);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, &target, &source);
     return call->status;

@@ -34,7 +34,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, OF_FLOAT32, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = repeat_interleave_scratch(call->context.threads, out, repeats);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t culprit = of_first_outside(call, repeats, 0, of_numel(repeats), 0, of_subtract(call, 4611686018427387904, 1));
     if (culprit >= 0) {

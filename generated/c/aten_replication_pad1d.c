@@ -189,7 +189,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_tensor pad_target = rule_pad_target(call, out, of_shape(self), padding, i);
         of_plan_copy(call, &pad_source, &pad_target);
     }
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t length_2 = of_min(of_max(3, 0), of_max(3, 0));
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {

@@ -111,7 +111,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_tensor rolled_box_2 = rule_rolled_box(call, &target, of_list(&shift), i, true);
         of_plan_copy(call, &rolled_box, &rolled_box_2);
     }
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t length_2 = of_min(of_max(prod_result, 0), of_max(prod_result, 0));
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {

@@ -59,7 +59,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor source = of_number(call, value);
     of_require_broadcast(call, "onto", self, of_shape(&target));
     of_require_scatter(call, &source, dim_2, &picks, &target);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(&picks) > 0) {
         int64_t size = of_int_at(call, of_shape(&target), dim_2);

@@ -36,7 +36,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor part = of_slice(call, self, dim_2, low, slice_length, step);
     const of_tensor *out = of_new(call, of_shape(&part), of_dtype_of(self), OF_NO_INTS);
     of_plan_copy(call, &part, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &part);
     return call->status;

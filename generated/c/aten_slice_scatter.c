@@ -42,7 +42,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     for (int64_t i = 0; i < of_min(2, 2) && of_ok(call); i++) {
         of_plan_copy(call, i == 0 ? self : src, i == 0 ? out : &part);
     }
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     for (int64_t i = 0; i < of_min(2, 2) && of_ok(call); i++) {
         of_copy(&call->context, i == 0 ? out : &part, i == 0 ? self : src);

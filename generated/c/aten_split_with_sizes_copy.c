@@ -54,7 +54,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         number = of_add(call, number, 1);
         offset_2 = of_add(call, offset_2, size);
     }
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t number_2 = 0;
     int64_t offset_3 = 0;

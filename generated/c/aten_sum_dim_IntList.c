@@ -176,7 +176,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype_2 = of_dtype_of(out);
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {0};
     const of_operand the_operands[] = {

@@ -45,7 +45,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = topk_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, &source, dim_2, largest);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     topk_run(&call->context, &at_least_1d, &at_least_1d_2, &source, dim_2, largest);
     return call->status;

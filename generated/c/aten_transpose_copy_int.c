@@ -21,7 +21,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor moved = of_permute(call, self, of_list(&dims));
     const of_tensor *out = of_new(call, of_shape(&moved), of_dtype_of(self), OF_NO_INTS);
     of_plan_copy(call, &moved, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &moved);
     return call->status;

@@ -72,7 +72,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_push(call, &dims_2, inner);
     of_tensor windows = of_strided(call, &flat_result, of_shape(out), of_list(&dims_2), 0);
     of_plan_copy(call, &windows, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &windows);
     return call->status;

@@ -101,7 +101,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_plan_windows(call, input, out, 2);
     of_dtype dtype = of_dtype_of(out);
     of_compute_in(call, dtype, false);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(out) > 0) {
         for (int64_t i = 0; i < 2 && of_ok(call); i++) {

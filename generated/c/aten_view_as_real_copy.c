@@ -25,7 +25,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "the target is %t: use its parts()", out);
     }
     of_plan_copy(call, &pairs, out);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     of_copy(&call->context, out, &pairs);
     return call->status;

@@ -89,7 +89,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     call->scratch_bytes = remap_scratch(call->context.threads, values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update);
-    if (!call->running || !of_ok(call)) return call->status;
+    if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     int64_t culprit = of_first_outside(call, buffer_offsets, 0, of_numel(buffer_offsets), 0, R);
     if (culprit >= 0) {

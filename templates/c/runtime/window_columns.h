@@ -122,7 +122,7 @@ static void write_recipe(column_tile *t, const column_plan *plan, int64_t first)
 
 OF_INLINE of_vec v_load_lanes(const of_real *from, const of_mask *order) {
     of_vec v = v_splat(0);
-    OF_UNROLLED
+    OF_FULLY_UNROLLED
     for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(v, lane) = from[OF_LANE(*order, lane)];
     return v;
 }
@@ -130,7 +130,7 @@ OF_INLINE of_vec v_load_lanes(const of_real *from, const of_mask *order) {
 /* The pass along the width, from `count` rows into the middle rows from `first_row` on. */
 static void pool_columns(column_tile *t, int64_t taps, const of_real *from, int64_t pitch,
                          int64_t count, int64_t first_row) {
-#define EACH_ROW OF_UNROLLED for (int r = 0; r < ROWS_AT_ONCE; r++)
+#define EACH_ROW OF_FULLY_UNROLLED for (int r = 0; r < ROWS_AT_ONCE; r++)
 #if OF_WINDOW_SUMS
 #define TAKE(x) EACH_ROW pooled[r] = v_pool(pooled[r], x, load->weight, load->valid, load->valid)
 #define FIRST_TAP v_same_position(0)
@@ -210,7 +210,7 @@ OF_INLINE void pool_rows(of_pooled *results, const row_taps *list, const of_real
     results[0] = results[1] = v_pool_start(v_same_position(0));
     for (int64_t k = 0; k < list->count; k++) {
         const of_vec weight = v_splat(OF_WINDOW_WEIGHTED ? list->rows[k].weight : 1);
-        OF_UNROLLED
+        OF_FULLY_UNROLLED
         for (int v = 0; v < 2; v++) {
             const int64_t at = list->rows[k].offset + (v ? b : a);
             of_mask position = all;
@@ -240,7 +240,7 @@ OF_INLINE void finish_row(const of_windows *w, const column_tile *t, const row_t
         of_pooled results[2];
         pool_rows(results, list, (const of_real *)t->middle, (const of_signed *)t->middle_columns,
                   pair[0] * OF_LANES, pair[1] * OF_LANES);
-        OF_UNROLLED
+        OF_FULLY_UNROLLED
         for (int v = 0; v < 2; v++) {
             const int64_t i = vector_start(pair[v], count);
 #if OF_IS_FLOAT && OF_WINDOW_SUMS

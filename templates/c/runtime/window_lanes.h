@@ -88,14 +88,14 @@ OF_INLINE of_vec v_shuffle(of_vec a, of_mask order) {
 }
 
 #ifdef __GNUC__
-#define OF_UNROLLED _Pragma("GCC unroll 16")
+#define OF_FULLY_UNROLLED _Pragma("GCC unroll 16")
 #else
-#define OF_UNROLLED
+#define OF_FULLY_UNROLLED
 #endif
 
 OF_INLINE of_mask v_lane_positions(void) {
     of_mask numbers = {0};
-    OF_UNROLLED
+    OF_FULLY_UNROLLED
     for (int lane = 0; lane < OF_LANES; lane++) OF_LANE(numbers, lane) = lane;
     return numbers;
 }
@@ -129,7 +129,7 @@ OF_INLINE void v_store_positions(int64_t *to, of_mask positions) {
     for (int lane = 0; lane < OF_LANES; lane++) to[lane] = OF_LANE(positions, lane);
 #else
     of_mask order = {0};
-    OF_UNROLLED
+    OF_FULLY_UNROLLED
     for (int lane = 0; lane < OF_LANES; lane++) order[lane] = lane / 2 + lane % 2 * OF_LANES;
     const of_mask low = __builtin_shuffle(positions, (of_mask){0}, order);
     const of_mask high = __builtin_shuffle(positions, (of_mask){0}, order + OF_LANES / 2);

@@ -146,7 +146,7 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
     of_real buffer[POINT_GROUP];
     of_wide totals[POINT_GROUP];
     int64_t starts[GROUP_VECTORS], in_block = 0;
-#define EACH_VECTOR OF_UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
+#define EACH_VECTOR OF_FULLY_UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
     EACH_VECTOR {
         starts[v] = of_min(v * OF_LANES, n - OF_LANES);
         pooled[v] = v_pool_start(v_same_position(b->first_position));

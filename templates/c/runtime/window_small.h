@@ -62,7 +62,7 @@ OF_INLINE void pool_small_line(const small_plan *plan, const small_line *line,
             of_pooled one = {v_blend_values(is_padding, v_splat(of_window_identity()),
                                             v_small_tap(row, 0, stride)),
                              column - is_padding};
-            OF_UNROLLED
+            OF_FULLY_UNROLLED
             for (int k = 1; k < taps; k++)
                 one = v_pool(one, v_small_tap(row, k, stride), v_splat(1), column + (of_signed)k,
                              valid[k]);
