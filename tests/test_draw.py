@@ -1,4 +1,5 @@
 import functools
+import re
 import textwrap
 
 import numpy as np
@@ -7,15 +8,16 @@ import pytest
 from opforge.generator import dtypes
 from opforge.generator.errors import BadInput
 from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.backends import get_backend
+from opforge.runner.backends import Backend, get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking import contents, layouts
+from opforge.runner.checking import contents, disputes, layouts
 from opforge.runner.checking.chance import Chance
-from opforge.runner.checking.check import DEFAULT_COUNT
+from opforge.runner.checking.check import DEFAULT_COUNT, check_invalid, check_valid
 from opforge.runner.checking.coverage import rules_of, unreached_rules
 from opforge.runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
 from opforge.runner.checking.schedule import drawn_dtypes, invalid_call, valid_call
 from opforge.runner.checking.verify import verify
+from opforge.runner.references.domains import DOMAINS
 
 CATALOG = load_catalog()
 rng = np.random.default_rng
@@ -218,6 +220,53 @@ def test_a_missing_rule_is_found_where_the_reference_shows_it(tmp_path):
     with pytest.raises(BadInput, match="zero-size array"):
         for index in range(DEFAULT_COUNT):
             verify(op, valid_call(op, 0, index), get_backend("reference"))
+
+
+def test_every_domain_is_that_of_an_op():
+    assert set(DOMAINS) <= set(CATALOG.names)
+
+
+UNFOLD = "x: Any, dim: Dim[x], size: Nat, step: Pos"
+FITS = 'assert size <= at_least_1d(x).shape[dim], "too long"'
+
+
+@pytest.mark.parametrize(
+    ("args", "rules", "problem"),
+    [
+        (UNFOLD, FITS, None),
+        (UNFOLD, "", "accepted an invalid call.*movement.py.*0 <= size <= "),
+        (UNFOLD, FITS.replace("<=", "<"), 'refused a valid call.*"thing: too long"'),
+        (UNFOLD, FITS.replace(",", " or x.rank == 0,"), "accepted an invalid call"),
+        (UNFOLD.replace("Pos", "Nat"), FITS, r"accepted an invalid call.*at_least\(1, step"),
+        (UNFOLD.replace("Any", "Real"), FITS, "refused a valid call.*must not be bool"),
+    ],
+)
+def test_the_last_call_is_one_that_the_domain_disputes(own_op, monkeypatch, args, rules, problem):
+    op = own_op(args, rules)
+    monkeypatch.setattr(disputes, "REGISTRY", op.registry)
+    monkeypatch.setitem(DOMAINS, op.schema.name, DOMAINS["aten::unfold_copy"])
+    found = [
+        failure.problem
+        for check in (check_valid, check_invalid)
+        for failure in check(op, Refusing(), count=1, first=DEFAULT_COUNT - 1).failures
+    ]
+    assert len(found) == bool(problem)
+    assert problem is None or re.match(problem, found[0])
+
+
+class Refusing(Backend):
+    """Agrees with the rules, whatever they are, and builds nothing."""
+
+    def __init__(self):
+        super().__init__("rules")
+
+    def run(self, op, arguments):
+        op.plan(arguments)
+        return np.array(arguments["x"])
+
+
+def test_a_transposed_vector_has_gaps():
+    assert layouts.transposed(Chance(rng(0)), np.arange(5)).strides > (8,)
 
 
 def test_equal_shapes_need_no_hint(own_op):

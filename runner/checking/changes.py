@@ -41,6 +41,22 @@ def ways_to_change(op: Op, *, vast: bool) -> list[Way]:
     return ways
 
 
+def ways_to_edges(op: Op) -> list[Way]:
+    """More ways, which aim at the ends of dtypes and at relations between arguments."""
+    by_kind: dict[Kind, list[Change]] = {
+        Kind.SCALAR: [_end_of_a_dtype],
+        Kind.TENSOR: [_on_array(_wrapping_element), _on_array(_emptied), _on_array(_as_number)],
+        Kind.TENSORS: [_in_list(_on_array(_emptied))],
+    }
+    ways: list[Way] = [
+        functools.partial(_on_argument, param, change)
+        for param in op.schema.params
+        for change in by_kind.get(param.kind, [])
+    ]
+    counts = [p for p in op.schema.params if p.kind in (Kind.INT, Kind.INTS) and not p.truths]
+    return ways + [functools.partial(_like_a_size, param) for param in counts]
+
+
 def _on_argument(param: Param, change: Change, chance: Chance, call: Arguments) -> Arguments:
     value = call[param.name]
     if value is None and param.kind is Kind.TENSOR:  # any other tensor gives a start
@@ -121,16 +137,25 @@ def _one_rank(chance: Chance, call: Arguments) -> Arguments:
 
 def _just_outside(op: Op, param: Param, chance: Chance, call: Arguments) -> Arguments:
     """One element takes a value next to a bound that the rules set, on either side of it."""
+    if not any(tensor.dtype.kind in "biu" for tensor in tensors_in(call[param.name])):
+        return call
     low, high = op.index_bounds(call).get(param.name, (0, 1))
     value = min(max(chance.pick(low - 1, high, high, low, high - 1), -(2**63)), 2**63 - 1)
     change = _on_array(lambda chance, tensor: _with_element(chance, tensor, value))
     change = _in_list(change) if param.kind is Kind.TENSORS else change
-    return {
-        **call,
-        param.name: call[param.name]
-        if call[param.name] is None
-        else change(chance, call[param.name]),
-    }
+    return {**call, param.name: change(chance, call[param.name])}
+
+
+def _like_a_size(param: Param, chance: Chance, call: Arguments) -> Arguments:
+    """An integer comes next to one of the call's sizes or ranks."""
+    tensors = tensors_in(list(call.values()))
+    size = chance.pick(1, *(n for tensor in tensors for n in (*tensor.shape, tensor.ndim)))
+    number = chance.pick(size, size, -size) + chance.pick(-1, 0, 0, 1)
+
+    def change(chance: Chance, old: object) -> int:
+        return number
+
+    return _on_argument(param, change if param.kind is Kind.INT else _in_list(change), chance, call)
 
 
 def _in_list(change: Change) -> Change:
@@ -166,6 +191,24 @@ def _other_size(chance: Chance, tensor: Array) -> Array:
 def _other_rank(chance: Chance, tensor: Array) -> Array:
     shape = list(tensor.shape)
     return _resized(tensor, chance.pick([], shape[1:], shape[:-1], [1, *shape], [*shape, 2]))
+
+
+def _emptied(chance: Chance, tensor: Array) -> Array:
+    shape = list(tensor.shape) or [1]
+    shape[chance.between(0, len(shape) - 1)] = 0
+    return _resized(tensor, shape)
+
+
+def _as_number(chance: Chance, tensor: Array) -> Any:
+    if tensor.size == 0 or tensor.dtype.kind == "c":
+        return tensor
+    first = tensor.flat[0]
+    return first.item() if tensor.dtype.kind in "biu" else float(first)
+
+
+def _wrapping_element(chance: Chance, tensor: Array) -> Array:
+    """Zero in a narrower dtype."""
+    return _with_element(chance, tensor, chance.pick(0, 2**8, 2**16, 2**32))
 
 
 def _vast_but_empty(chance: Chance, tensor: Array) -> Array:
@@ -241,6 +284,11 @@ def _overflowing(chance: Chance, number: float | None) -> int:
 
 def _other_number(chance: Chance, number: float | None) -> float:
     return chance.pick(True, 0.5, 256, -129, 70000.0)
+
+
+def _end_of_a_dtype(chance: Chance, number: float | None) -> float:
+    end = chance.pick(0, 0, 2**7, 2**8, 2**15, 65504, 2**31) + chance.pick(-1, 0, 1, -0.5, 0.0)
+    return chance.pick(end, -end)
 
 
 def _other_word(chance: Chance, word: str | None) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...generator import dtypes
 from ..arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
-from .chance import Chance
 from .compare import float_limits
+
+if TYPE_CHECKING:
+    from .chance import Chance
 
 # Scalar arguments come from these too, so that comparisons meet equal values.
 ROUND_INTEGERS = (0, 1, -1, 2, 3, -7)
@@ -20,7 +22,7 @@ ROUND_FLOATS = (0.0, 1.0, 0.5, -1.5, 2.0, 0.1)
 SPECIAL_FLOATS = (math.nan, math.inf, -math.inf, -0.0)
 MOST_EDGES = 33  # a tensor of this many squared holds every pair
 
-Style = Callable[[Chance, Array], Array]
+Style = Callable[["Chance", Array], Array]
 
 
 def is_float(array: Array) -> bool:

@@ -19,12 +19,13 @@ from ..op import Op
 from .chance import THREADED_ELEMENTS, Chance
 from .contents import integers_with_ends, is_float, random_array
 from .draft import Draft
-from .harden import Candidate, harden, planned_results, without_zeros
+from .harden import Candidate, harden, planned_results, results_from_shapes, without_zeros
 from .hints import HintError, Redraw
 from .recipe import Focus, Place, Recipe, Scale
 from .tensors import is_among, map_tensors, tensors_in
 
 __all__ = [
+    "drafted",
     "draw_by",
     "draw_valid",
     "drawn_dtypes",
@@ -158,7 +159,21 @@ def _candidates(
             refused += 1
             yield str(error)
         except HintError as error:
-            raise BadInput(f"{op.schema.name}: its `sample` hint fails: {error}") from error
+            raise _bad_hint(op, error) from error
+
+
+def drafted(op: Op, chance: Chance) -> Arguments:
+    """A call from the hints and the types, which the rules have not seen. May raise Redraw."""
+    try:
+        if op.schema.sample == "python":
+            return _python_sample(op, chance.rng)
+        return Draft(op, chance, chance.rng).arguments()
+    except HintError as error:
+        raise _bad_hint(op, error) from error
+
+
+def _bad_hint(op: Op, error: HintError) -> BadInput:
+    return BadInput(f"{op.schema.name}: its `sample` hint fails: {error}")
 
 
 def _attempt(op: Op, chance: Chance, data: np.random.Generator) -> Candidate:
@@ -168,6 +183,8 @@ def _attempt(op: Op, chance: Chance, data: np.random.Generator) -> Candidate:
         return Candidate(arguments, planned_results(op, arguments), ranged)
     draft = Draft(op, chance, data)
     arguments, ranged = draft.arguments(), draft.ranged
+    if (results := results_from_shapes(op, arguments)) is not None:
+        return Candidate(arguments, results, ranged, reads_data=False)
     free = [
         name
         for name, value in arguments.items()

@@ -14,11 +14,12 @@ import numpy as np
 from ...generator import dtypes
 from ...generator.checks import Plan
 from ...generator.errors import OpError
+from ...generator.refusals import NoData
 from ...generator.schema import Kind, Param
 from ...generator.tensor import Tensor
 from ..arrays import Array
 from ..binding import Arguments
-from ..op import Op
+from ..op import Op, tensor_of
 from . import contents
 from .chance import Chance
 from .draft import MOST_ELEMENTS
@@ -28,8 +29,7 @@ from .tensors import is_among, map_tensors, tensors_in
 from .traits import MOVING_FAMILIES, has_free_order
 
 _MOST_STEPS = 5 * MOST_ELEMENTS
-# Their references say where a step may overflow, except in the norms, which have several results.
-# Elsewhere, no square of a value may.
+# Their references say where a step may overflow. In the others, no square of a value may.
 _FAMILIES_THAT_BOUND_OVERFLOW = ("reduce", "matmul")
 
 
@@ -38,10 +38,31 @@ class Candidate:
     arguments: Arguments
     results: Sequence[Tensor]
     ranged: Sequence[Array]  # tensors whose values are not free
+    reads_data: bool = True  # the rules may; otherwise they accept any values
+
+
+def results_from_shapes(op: Op, arguments: Arguments) -> list[Tensor] | None:
+    """None if the rules read data."""
+
+    def without_data(array: Array) -> Tensor:
+        tensor = tensor_of("", array)
+        tensor.data = None
+        return tensor
+
+    try:
+        plan = op.plan({name: map_tensors(without_data, x) for name, x in arguments.items()})
+    except OpError as error:
+        if isinstance(error.__context__, NoData):
+            return None
+        raise
+    return _if_affordable(op, arguments, plan)
 
 
 def planned_results(op: Op, arguments: Arguments) -> list[Tensor]:
-    plan = op.plan(arguments)
+    return _if_affordable(op, arguments, op.plan(arguments))
+
+
+def _if_affordable(op: Op, arguments: Arguments, plan: Plan) -> list[Tensor]:
     if any(math.prod(max(n, 1) for n in result.shape) > MOST_ELEMENTS for result in plan.outputs):
         raise Redraw(f"a result has over {MOST_ELEMENTS} elements")
     if _steps(op, arguments, plan) > _MOST_STEPS:
@@ -73,17 +94,20 @@ def without_zeros(tensor: Array) -> Array:
 
 def harden(op: Op, chance: Chance, candidate: Candidate) -> Arguments:
     params = [p for p in op.schema.params if p.kind in (Kind.TENSOR, Kind.TENSORS)]
-    arguments = _accepted(op, candidate.arguments, _with_values(op, chance, candidate, params))
+    values, reads_data = _with_values(op, chance, candidate, params), candidate.reads_data
+    arguments = candidate.arguments
+    arguments = _accepted(op, arguments, values) if reads_data else arguments | values
     moved = _with_layouts(chance, arguments, params)
     # No rule reads strides, and one that reads data may take longer than the kernel.
-    unchanged = {name: x for name, x in moved.items() if _has_same_values(x, arguments[name])}
+    unchanged = {name: x for name, x in moved.items() if _is_alike(x, arguments[name], reads_data)}
     others = {name: x for name, x in moved.items() if name not in unchanged}
     return _accepted(op, {**arguments, **unchanged}, others)
 
 
-def _has_same_values(moved: Any, value: Any) -> bool:
-    """Only a repeated tensor is read-only."""
-    return sum(tensor.flags.writeable for tensor in tensors_in(moved)) == len(tensors_in(value))
+def _is_alike(moved: Any, value: Any, reads_data: bool) -> bool:
+    """To the rules. Only a repeated tensor has other values, and only that is read-only."""
+    alike = [tensor for tensor in tensors_in(moved) if tensor.flags.writeable or not reads_data]
+    return len(alike) == len(tensors_in(value))
 
 
 def _accepted(op: Op, arguments: Arguments, changes: Arguments) -> Arguments:
@@ -143,9 +167,7 @@ def _style(op: Op, name: str, tensor: Array) -> contents.Style:
             return contents.spread
         if name == "extremes":
             # The reference works in float64, and must not overflow itself.
-            bounded = (
-                op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW and len(op.schema.results) == 1
-            )
+            bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
             largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
             return functools.partial(contents.with_extremes, largest=largest)
     return contents.STYLES[name]

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import OpError, Unsupported
+from ...generator.schema import MAX_RANK
 from ..arrays import flatten
 from ..backends import get_backend
 from ..binding import Arguments, bind
@@ -19,6 +20,7 @@ from ..op import Op
 from .chance import Chance
 from .changes import Way, ways_to_change
 from .coverage import rules_of
+from .disputes import domain_of, has_vast_dim, objection
 from .draw import draw_by, drawn_dtypes, main_dtypes
 from .guards import fresh_arguments
 from .recipe import Recipe, Scale
@@ -28,6 +30,7 @@ _CALLS_PER_WAY = 3
 _TRIES_PER_CALL = 4
 _TRIES_PER_RULE = 400
 _BORDERLINE_TRIES = 32
+_MOST_BORDERLINE_COPIES = 40  # each is planned three times, and padding has up to 27
 _MOST_RESULT_ELEMENTS = 10**7
 _MOST_BORDERLINE_ELEMENTS = 20_000
 
@@ -38,12 +41,24 @@ class InvalidCall:
     refusal: str  # the words of `op.plan`
 
 
+def draw_start(op: Op, rng: np.random.Generator, dtype: str | None = None) -> Arguments:
+    """A valid call to make invalid ones from."""
+    chance = Chance(rng)
+    scale = chance.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL, Scale.VECTOR)
+    allowed = (dtype,) if dtype else drawn_dtypes(op)
+    values = chance.pick("everyday", "ties")
+    return draw_by(op, Recipe(scale, chance.pick(*allowed), allowed, values=values), rng)
+
+
 def draw_invalid(
-    op: Op, rng: np.random.Generator, turn: int = 0, *, dtype: str | None = None
+    op: Op,
+    rng: np.random.Generator,
+    turn: int = 0,
+    start: Callable[[], Arguments] | None = None,
 ) -> InvalidCall | None:
     """Early turns seek out each rule, and the others take each way of changing each argument.
 
-    None if nothing is refused.
+    `start` gives a valid call, which is left as it is. None if nothing is refused.
     """
     every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
     chance = Chance(rng, Recipe(Scale.SMALL, "", every_dtype))
@@ -53,10 +68,7 @@ def draw_invalid(
 
     @functools.cache
     def valid_call(number: int) -> Arguments:
-        scale = chance.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL, Scale.VECTOR)
-        allowed = (dtype,) if dtype else drawn_dtypes(op)
-        values = chance.pick("everyday", "ties")
-        return draw_by(op, Recipe(scale, chance.pick(*allowed), allowed, values=values), rng)
+        return fresh_arguments(op, start()) if start else draw_start(op, rng)
 
     if turn % 2 == 0 and turn // 2 < len(rules):
         for arguments in _changed_at_random(chance, ways, valid_call):
@@ -90,13 +102,25 @@ def _is_small(arguments: Arguments) -> bool:
 
 
 def _refused(op: Op, arguments: Arguments) -> InvalidCall | None:
-    if not _binds(op, arguments):
+    if not _binds(op, arguments) or _is_plainly_valid(op, arguments):
         return None
     try:
         op.plan(arguments)
     except OpError as error:
         return None if _may_exhaust_memory(op, arguments) else InvalidCall(arguments, str(error))
     return None
+
+
+def _is_plainly_valid(op: Op, arguments: Arguments) -> bool:
+    """The domain is quicker to ask than the rules, which plan the call, but it knows no limits."""
+    lists = [value if isinstance(value, list) else [value] for value in arguments.values()]
+    numbers = [item for items in lists for item in items if isinstance(item, int | float)]
+    is_far_from_limits = (
+        all(len(items) <= MAX_RANK for items in lists)
+        and all(abs(number) < _MOST_RESULT_ELEMENTS for number in numbers)
+        and not has_vast_dim(arguments)
+    )
+    return is_far_from_limits and domain_of(op) is not None and objection(op, arguments) is None
 
 
 def _may_exhaust_memory(op: Op, arguments: Arguments) -> bool:
@@ -125,17 +149,18 @@ def draw_borderline(op: Op, recipe: Recipe, rng: np.random.Generator) -> Argumen
     chance = Chance(rng, recipe)
     ways = chance.shuffled(ways_to_change(op, vast=False))
     start = replace(recipe, turn=None, mixed=False, values="everyday", layout="contiguous")
-    first = None
+    first, copies = None, 0
     for attempt in range(_BORDERLINE_TRIES):
         if attempt % 8 == 0:
             valid = draw_by(op, replace(start, scale=Scale.SMALL, rank=chance.pick(1, 2, 3)), rng)
-        if not ways:
+        if not ways or (first and copies > _MOST_BORDERLINE_COPIES):
             break
         arguments = ways[attempt % len(ways)](chance, valid)
         if not _binds(op, arguments):
             continue
         with contextlib.suppress(OpError):
-            results = op.plan(arguments).outputs
+            plan = op.plan(arguments)
+            results, copies = plan.outputs, copies + len(plan.copies)
             size = sum(math.prod(max(n, 1) for n in result.shape) for result in results)
             if size > _MOST_BORDERLINE_ELEMENTS:
                 continue

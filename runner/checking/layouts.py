@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,14 @@ def _in_order(array: Array, order: list[int]) -> Array:
     return array.transpose(order).copy().transpose(np.argsort(order))
 
 
+def _filler(array: Array, shape: Sequence[int]) -> Array:
+    return np.full(shape, 101 if array.dtype.kind in "biu" else math.nan, array.dtype)
+
+
 def transposed(chance: Chance, array: Array) -> Array:
+    """With one long dim there is nothing to exchange, so it becomes a column of a matrix."""
+    if array.size > 1 and array.size in array.shape:
+        return np.stack([array, *[_filler(array, array.shape)] * chance.pick(1, 2)], -1)[..., 0]
     dims = list(range(array.ndim))
     channels_last = dims[:1] + dims[2:] + dims[1:2]
     order = chance.pick(chance.shuffled(dims), channels_last)
@@ -29,11 +36,7 @@ def sliced(chance: Chance, array: Array) -> Array:
         steps[chance.pick(-1, chance.between(0, array.ndim - 1))] = chance.pick(1, 2, 2, 3)
     spans = [n * step for n, step in zip(array.shape, steps, strict=True)]
     margins = [chance.between(0, 1) for _ in spans]
-    whole = np.full(
-        [span + margin for span, margin in zip(spans, margins, strict=True)],
-        101 if array.dtype.kind in "biu" else math.nan,
-        array.dtype,
-    )
+    whole = _filler(array, [span + margin for span, margin in zip(spans, margins, strict=True)])
     part: Array = whole[(*map(slice, margins, whole.shape, steps), ...)]
     part[...] = array
     return part

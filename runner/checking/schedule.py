@@ -19,10 +19,12 @@ from ...generator import dtypes
 from ...generator.errors import BadInput
 from ..binding import Arguments
 from ..op import Op
+from .audit import Disputed, audit
 from .chance import BROADCASTS, VECTOR_SIZES, Chance
 from .contents import MOST_EDGES, STYLES
+from .disputes import domain_of
 from .draw import draw_by, drawn_dtypes, main_dtypes
-from .invalid import InvalidCall, draw_borderline, draw_invalid
+from .invalid import InvalidCall, draw_borderline, draw_invalid, draw_start
 from .layouts import LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
 
@@ -31,6 +33,7 @@ __all__ = ["drawn_dtypes", "invalid_call", "valid_call"]
 T = TypeVar("T")
 
 ROUND = 100
+_STARTS = 40  # valid calls that a round's invalid ones share, since drawing them is the main cost
 # Each compute dtype costs a build. Before this call, use only so many beside float32.
 _EARLY_DTYPES = {10: 1, 26: 3}
 _AS_FLOAT32 = ("float32", "float16", "bfloat16")
@@ -55,6 +58,8 @@ _EDGES = Recipe(
 def valid_call(op: Op, seed: int, index: int, dtype: str | None = None) -> Arguments:
     """With `dtype`, which must be among `drawn_dtypes(op)`, every call has a tensor of it."""
     _check_dtype(op, dtype)
+    if (found := _disputed(op, seed, index, dtype)) and found.refusal is None:
+        return found.arguments
     recipe = _round(op, seed, index // ROUND, dtype)[index % ROUND]
     rng = _generator(op, seed, index, "valid")
     if recipe.scale is Scale.PLAIN:
@@ -65,7 +70,28 @@ def valid_call(op: Op, seed: int, index: int, dtype: str | None = None) -> Argum
 def invalid_call(op: Op, seed: int, index: int, dtype: str | None = None) -> InvalidCall | None:
     """With `dtype`, the valid call that is changed has a tensor of it."""
     _check_dtype(op, dtype)
-    return draw_invalid(op, _generator(op, seed, index, "invalid"), index, dtype=dtype)
+    if (found := _disputed(op, seed, index, dtype)) and found.refusal is not None:
+        return InvalidCall(found.arguments, found.refusal)
+    rng, first = _generator(op, seed, index, "invalid"), index // ROUND * _STARTS
+    return draw_invalid(
+        op, rng, index, lambda: _start(op, seed, first + int(rng.integers(_STARTS)), dtype)
+    )
+
+
+@functools.lru_cache(maxsize=2 * _STARTS)
+def _start(op: Op, seed: int, number: int, dtype: str | None) -> Arguments:
+    return draw_start(op, _generator(op, seed, number, "start"), dtype)
+
+
+def _disputed(op: Op, seed: int, index: int, dtype: str | None) -> Disputed | None:
+    """A call on which the rules and the domain disagree takes the place of a round's last."""
+    is_due = index % ROUND == ROUND - 1 and dtype is None and domain_of(op)
+    return _audit(op, seed, index) if is_due else None
+
+
+@functools.lru_cache(maxsize=4)
+def _audit(op: Op, seed: int, index: int) -> Disputed | None:
+    return audit(op, _generator(op, seed, index, "audit"))
 
 
 def _check_dtype(op: Op, dtype: str | None) -> None:

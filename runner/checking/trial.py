@@ -15,6 +15,7 @@ from ..binding import Arguments, bind
 from ..op import Op
 from ..peers.base import Peer, arrays_of, is_our_limit, without_shorthand
 from .case_files import Recorded
+from .disputes import dispute
 from .draw import draw_valid
 from .findings import Finding, Status
 from .recorded import recorded_problem
@@ -126,6 +127,9 @@ class Trial:
             pass  # faults on valid calls are reported with the valid calls
 
     def attempt(self, op: Op, case: Case) -> Finding:
+        is_ruled = case.recorded is None and case.refusal != ""
+        if is_ruled and (finding := dispute(op, case.arguments, case.refusal)):
+            return finding
         try:
             if case.refusal is not None:
                 return self._invalid(op, case.arguments, case.refusal)
