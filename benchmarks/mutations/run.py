@@ -203,7 +203,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200, help="faults that build")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kind", choices=["formula", "rule", "template", "support"])
-    parser.add_argument("--again", action="store_true", help="first retry those that survived")
+    parser.add_argument("--again", nargs="*", metavar="NAME", help="retry these, or all missed")
     options = parser.parse_args()
 
     def results() -> dict[str, dict[str, Any]]:
@@ -218,17 +218,23 @@ def main() -> None:
             f for f in sample(trial.sound.folder, options.seed) if options.kind in (None, f.kind)
         ]
         earlier = results()
-        retried = {n for n, r in earlier.items() if options.again and r["outcome"] in MISSED}
+        missed = {name for name, result in earlier.items() if result["outcome"] in MISSED}
+        retried = set() if options.again is None else set(options.again) or missed
         for fault in sorted(faults, key=lambda fault: fault.name not in retried):
             done = results()
             if fault.name not in retried:
-                if sum(r["outcome"] not in (UNBUILT, UNJUDGED) for r in done.values()) >= options.count:
+                if (
+                    sum(r["outcome"] not in (UNBUILT, UNJUDGED) for r in done.values())
+                    >= options.count
+                ):
                     break
                 if fault.name in done:
                     continue
             caught = sum(r["outcome"] == CAUGHT for r in done.values())
-            shrink = caught % SHRINK_EVERY == 0 and caught < SHRINK_EVERY * MOST_SHRUNK
-            verdict = trial.judge(fault, shrink, is_harmful=fault.name in retried)
+            shrink = (
+                not retried and caught % SHRINK_EVERY == 0 and caught < SHRINK_EVERY * MOST_SHRUNK
+            )
+            verdict = trial.judge(fault, shrink, is_harmful=fault.name in missed)
             result = {"name": fault.name, **dataclasses.asdict(fault), **verdict}
             with options.results.open("a") as file:
                 file.write(json.dumps(result) + "\n")
