@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 OPFORGE := $(VENV)/bin/opforge
+# Tests start many processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup dev generate lint
 

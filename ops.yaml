@@ -232,6 +232,10 @@ defs: |
       assert index.numel == 0 or all(n <= m for n, m in zip(index.shape, values.shape)), "index is larger than {src=}: {n} against {m}"
       return box(values, [0] * index.rank, index.shape) if index.numel > 0 else index
 
+  def total_count(repeats):
+      assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"
+      return sum(repeats.data)
+
   def is_mask(t):
       return t is not None and t.dtype in [bool, u8]
 
@@ -1872,9 +1876,8 @@ ops:
     doc: Each position, as many times as `repeats` says there.
     args: "repeats: Index[_], *, output_size: Nat | None = None"
     rules: |
-      out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)
-      assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"
-      assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"
+      out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)
+      assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"
     compute: f32
     own: repeat_interleave(out, repeats)
     sample: |

@@ -3,6 +3,7 @@ words, for the generated C; a change here needs its twin there."""
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Callable
@@ -217,6 +218,15 @@ def _distinct(values: Any) -> Any:
 def item(tensor: Tensor, index: int) -> int:
     values = _values(tensor)
     return int(values.item(position(index, values.size)))
+
+
+def total(tensor: Tensor) -> int:
+    if not tensor.numel:
+        return 0
+    values = _values(tensor)
+    if max(-int(values.min()), int(values.max())) * tensor.numel < 2**63:
+        return int(values.sum(dtype="int64"))
+    return functools.reduce(lambda a, b: checked(a + b), values.reshape(-1).tolist(), 0)
 
 
 def _first_outside(values: Any, low: int, high: int) -> int:

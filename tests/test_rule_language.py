@@ -53,6 +53,7 @@ SHOWN = [
     ),
     ("[v for v in reshape(flip(t, [0, 1]), [3, 2]).data]", {}, "[5, 4, 3, 2, 1, 0]"),
     ("count_nonzero(expand(t, [a, 2, 3]))", {"a": 7}, "35"),
+    ("sum(t.data)", {}, "15"),
     ("parts(t)", {}, "int8[2,3,1]"),
     ("sum(min(abs(x - 3.5), 1) for x in xs)", {}, "2.5"),
     ("single(s) == s", {"s": 0.1}, "False"),

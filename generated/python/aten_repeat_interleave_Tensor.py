@@ -24,18 +24,16 @@ SCHEMA = Schema(
         'repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)\n'
     ),
     rules=(
-        'out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)\n'
-        'assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"\n'
-        'assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"'
+        'out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)\n'
+        'assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"'
     ),
     entry=(
         'repeat_interleave.Tensor:\n'
         '  doc: Each position, as many times as `repeats` says there.\n'
         '  args: "repeats: Index[_], *, output_size: Nat | None = None"\n'
         '  rules: |\n'
-        '    out = new([sum(max(n, 0) for n in repeats.data) if output_size is None else output_size], repeats.dtype)\n'
-        '    assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"\n'
-        '    assert output_size is None or output_size == sum(repeats.data), "repeats add up to {sum(repeats.data)}, not to {output_size=}"\n'
+        '    out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)\n'
+        '    assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"\n'
         '  compute: f32\n'
         '  own: repeat_interleave(out, repeats)\n'
         '  sample: |\n'
@@ -45,6 +43,14 @@ SCHEMA = Schema(
         '    repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)'
     ),
 )
+
+
+def rule_total_count(repeats: rt.Tensor) -> int:
+    culprit = rt.first_outside(repeats, 0, repeats.numel, 0, rt.checked(4611686018427387904 - 1))
+    if culprit >= 0:
+        n = rt.item(repeats, culprit)
+        raise rt.refusal('repeats holds %i, which is no count', n)
+    return rt.total(repeats)
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -59,12 +65,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('output_size is %i, but must be 0 or more', output_size)
     chosen = 0
     if not output_size_given:
-        sum_result = 0
-        length = repeats.numel
-        for i in range(length):
-            n = rt.item(repeats, i)
-            sum_result = rt.checked(sum_result + max(n, 0))
-        chosen = sum_result
+        total_count = rule_total_count(repeats)
+        chosen = total_count
     else:
         chosen = output_size
     out = call.new([chosen], repeats.dtype, list[int]())
@@ -75,20 +77,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     }
     if not call.has_data:
         return
-    culprit = rt.first_outside(repeats, 0, repeats.numel, 0, rt.checked(4611686018427387904 - 1))
-    if culprit >= 0:
-        n = rt.item(repeats, culprit)
-        raise rt.refusal('repeats holds %i, which is no count', n)
     holds = not output_size_given
     if not holds:
-        sum_result = 0
-        length = repeats.numel
-        for i in range(length):
-            sum_result = rt.checked(sum_result + rt.item(repeats, i))
-        holds = output_size == sum_result
+        total_count = rule_total_count(repeats)
+        holds = output_size == total_count
     if not holds:
-        sum_result = 0
-        length = repeats.numel
-        for i in range(length):
-            sum_result = rt.checked(sum_result + rt.item(repeats, i))
-        raise rt.refusal('repeats add up to %i, not to output_size %i', sum_result, output_size)
+        total_count = rule_total_count(repeats)
+        raise rt.refusal('repeats add up to %i, not to output_size %i', total_count, output_size)

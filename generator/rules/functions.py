@@ -111,6 +111,8 @@ def _fold(site: Site, items: Value, primitive: str, start: ir.Const) -> ir.Expr:
 
 @builtin
 def _sum(site: Site, items: Value) -> Value:
+    if isinstance(items, Data) and items.is_whole:
+        return apply("total", items.tensor)
     if not _is_fraction(as_list(items).example(site.builder)):
         return _fold(site, items, "add", ZERO)
     return _fold(site, items, "float+", ir.Const(0.0, FLOAT))
