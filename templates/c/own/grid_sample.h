@@ -9,7 +9,7 @@
 
 enum { GRID_BILINEAR, GRID_NEAREST, GRID_BICUBIC };
 enum { GRID_ZEROS, GRID_BORDER, GRID_REFLECTION };
-enum { GRID_POINTS = 64, GRID_MOST_TAPS = 4, GRID_CHANNELS = 4 };
+enum { GRID_POINTS = 64, GRID_MOST_TAPS = 4, GRID_CHANNELS = 4, GRID_FEW_CHANNELS = 8 };
 
 typedef struct {
     const of_tensor *out, *input, *grid;
@@ -101,11 +101,10 @@ OF_INLINE void grid_list_taps(const of_tensor *input, grid_point *point, const g
     point->start = x->weights[0][i] * y->weights[0][i] * 0 + 0;
 }
 
-static void grid_describe(const grid_job *job, grid_point *points, int64_t image, int64_t first,
-                          int64_t count) {
+static void grid_locate(const grid_job *job, grid_axis *axes, int64_t image, int64_t first,
+                        int64_t count) {
     const of_tensor *grid = job->grid, *input = job->input;
     const int64_t width = grid->shape[2], *strides = grid->strides;
-    grid_axis axes[2];
     for (int axis = 0; axis < 2; axis++) {
         of_real coordinates[GRID_POINTS] = {0};
         for (int64_t done = 0, run; done < count; done += run) {
@@ -117,6 +116,11 @@ static void grid_describe(const grid_job *job, grid_point *points, int64_t image
         }
         grid_find_taps(job, &axes[axis], coordinates, count, input->shape[3 - axis]);
     }
+}
+
+static void grid_describe(const grid_job *job, grid_point *points, const grid_axis *axes,
+                          int64_t count) {
+    const of_tensor *input = job->input;
     for (int64_t i = 0; i < count; i++) {
         if (job->taps == 2) grid_list_taps(input, points + i, &axes[0], &axes[1], i, 2);
         else grid_list_taps(input, points + i, &axes[0], &axes[1], i, job->taps);
@@ -176,20 +180,77 @@ static void grid_sample_pixels(const grid_job *job, const grid_point *points, in
     }
 }
 
+/* Whether lanes should run across points: lists of taps do not pay for a few channels. Offsets
+ * are then worked out as floats, so they must be small enough to be exact. */
+static bool grid_goes_by_lanes(const grid_job *job) {
+    const of_tensor *input = job->input;
+    const double reach = fabs((double)input->shape[2] * (double)input->strides[2]) +
+                         fabs((double)input->shape[3] * (double)input->strides[3]);
+    return job->taps <= 2 && input->dtype == OF_COMPUTE && input->shape[1] <= GRID_FEW_CHANNELS &&
+           reach < 0x1p24 && of_numel(input) > 0;
+}
+
+/* A tap outside the image loads the first pixel, and is masked. */
+static void grid_sample_lanes(const grid_job *job, const grid_axis *axes, int64_t count,
+                              int64_t from, int64_t to) {
+    const of_tensor *input = job->input;
+    const grid_axis *x = &axes[0], *y = &axes[1];
+    const int64_t channels = input->shape[1];
+    const of_vec zero = v_splat(0);
+    of_real sums[GRID_FEW_CHANNELS][GRID_POINTS];
+    for (int64_t i = 0; i < count; i += OF_LANES) {
+        const of_vec start = v_load(x->weights[0] + i) * v_load(y->weights[0] + i) * 0 + 0;
+        for (int64_t c = 0; c < channels; c++) v_store(sums[c] + i, start);
+        for (int tap = 0; tap < job->taps * job->taps; tap++) {
+            const of_vec row = v_load(y->places[tap / 2] + i),
+                         column = v_load(x->places[tap % 2] + i);
+            const of_vec weight = v_load(y->weights[tap / 2] + i) * v_load(x->weights[tap % 2] + i);
+            const of_mask inside = v_ge(row, zero) & v_ge(column, zero);
+            of_real places[OF_LANES];
+            int32_t offsets[OF_LANES];
+            v_store(places,
+                    v_select(inside,
+                             row * (of_real)input->strides[2] + column * (of_real)input->strides[3],
+                             zero));
+            for (int lane = 0; lane < OF_LANES; lane++) offsets[lane] = (int32_t)places[lane];
+            for (int64_t c = 0; c < channels; c++) {
+                const of_real *plane = (const of_real *)input->data + from + c * input->strides[1];
+                of_vec pixels = zero;
+#ifdef __GNUC__
+#pragma GCC unroll 16
+#endif
+                for (int lane = 0; lane < OF_LANES; lane++)
+                    OF_LANE(pixels, lane) = plane[offsets[lane]];
+                v_store(sums[c] + i, v_load(sums[c] + i) + weight * v_select(inside, pixels, zero));
+            }
+        }
+    }
+    for (int64_t c = 0; c < channels; c++)
+        memcpy(of_address(job->out, to + c * job->points), sums[c],
+               (size_t)count * sizeof(of_real));
+}
+
 static void grid_sample_blocks(const void *closure, int64_t first, int64_t end, int worker) {
     (void)worker;
     const grid_job *job = closure;
     const of_tensor *input = job->input;
     const bool by_pixels =
         input->dtype != OF_COMPUTE || (input->strides[1] == 1 && input->shape[1] >= 32);
+    const bool by_lanes = grid_goes_by_lanes(job);
+    grid_axis axes[2];
     grid_point points[GRID_POINTS];
     for (int64_t block = first; block < end; block++) {
         const int64_t image = block / job->blocks, start = block % job->blocks * GRID_POINTS;
         const int64_t count = of_min(GRID_POINTS, job->points - start);
-        grid_describe(job, points, image, start, count);
-        (by_pixels ? grid_sample_pixels
-                   : grid_sample_planes)(job, points, count, image * input->strides[0],
-                                         image * input->shape[1] * job->points + start);
+        const int64_t from = image * input->strides[0];
+        const int64_t to = image * input->shape[1] * job->points + start;
+        grid_locate(job, axes, image, start, count);
+        if (by_lanes) {
+            grid_sample_lanes(job, axes, count, from, to);
+            continue;
+        }
+        grid_describe(job, points, axes, count);
+        (by_pixels ? grid_sample_pixels : grid_sample_planes)(job, points, count, from, to);
     }
 }
 
