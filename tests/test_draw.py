@@ -237,6 +237,7 @@ FITS = 'assert size <= at_least_1d(x).shape[dim], "too long"'
         (UNFOLD, "", "accepted an invalid call.*movement.py.*0 <= size <= "),
         (UNFOLD, FITS.replace("<=", "<"), 'refused a valid call.*"thing: too long"'),
         (UNFOLD, FITS.replace(",", " or x.rank == 0,"), "accepted an invalid call"),
+        (UNFOLD, "y = slice(at_least_1d(x), dim, 0, size, 1)", "no rule says what its domain"),
         (UNFOLD.replace("Pos", "Nat"), FITS, r"accepted an invalid call.*at_least\(1, step"),
         (UNFOLD.replace("Any", "Real"), FITS, "refused a valid call.*must not be bool"),
     ],

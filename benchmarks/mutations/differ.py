@@ -19,6 +19,7 @@ from opforge.runner.backends import get_backend
 from opforge.runner.checking.guards import fresh_arguments
 from opforge.runner.checking.schedule import invalid_call, valid_call
 from opforge.runner.checking.tensors import tensors_in
+from opforge.runner.checking.traits import is_exact
 from opforge.runner.op import Op
 
 SEEDS = (101, 102)
@@ -60,7 +61,7 @@ def calls(op: Op, valid: bool) -> Iterator[dict[str, Any]]:
         yield from (call.arguments for call in drawn if call)
 
 
-def difference(got: Any, sound: Any) -> str | None:
+def difference(got: Any, sound: Any, exact: bool) -> str | None:
     if isinstance(got, str) or isinstance(sound, str):
         words = [x if isinstance(x, str) else "accepted" for x in (got, sound)]
         if words[0] == words[1]:
@@ -71,7 +72,7 @@ def difference(got: Any, sound: Any) -> str | None:
     for a, b in zip(got, sound, strict=True):
         if a.tobytes() == b.tobytes():
             continue
-        if a.dtype.name not in ROUNDING:
+        if exact or a.dtype.name not in ROUNDING:
             return f"a {a.dtype}{list(a.shape)} result differs"
         x, y = a.astype(np.float64), b.astype(np.float64)
         typical = np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0
@@ -98,7 +99,7 @@ def replay(op: Op, path: Path) -> Iterator[str | None]:
     reworded = None
     with path.open("rb") as file:
         while case := pickle.load(file):
-            found = difference(outcome(op, case[0]), case[1])
+            found = difference(outcome(op, case[0]), case[1], is_exact(op))
             if found and found.startswith(REWORDED):
                 reworded, found = found, None
             yield found

@@ -15,7 +15,7 @@ from ..binding import Arguments, bind
 from ..op import Op
 from .chance import Chance
 from .changes import ways_to_change, ways_to_edges
-from .disputes import dispute, has_vast_dim, objection
+from .disputes import has_vast_dim, objection, ruling
 from .draw import drafted, main_dtypes
 from .hints import Redraw
 from .recipe import Recipe, Scale
@@ -53,16 +53,16 @@ def audit(op: Op, rng: np.random.Generator) -> Disputed | None:
             continue
         if has_vast_dim(call):
             continue
-        is_inside, refusal = objection(op, call) is None, None
-        if is_inside and _is_modest(call):
+        outside, refusal = objection(op, call), None
+        if not outside and _is_modest(call):
             inside = call
-        if is_inside and copies * steps > _MOST_COPIES * step:
+        if not outside and copies * steps > _MOST_COPIES * step:
             continue
         try:
             copies += len(op.plan(call).copies)
         except OpError as error:
             refusal = str(error)
-        if is_inside != (refusal is None) and dispute(op, call, refusal):
+        if ruling(op, outside, refusal):
             return Disputed(call, refusal)
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -39,14 +40,27 @@ def rules_of(op: Op) -> list[Rule]:
         written = _MESSAGE.findall(f"{op.schema.entry}\n{op.defs}")
         found: dict[str, Rule] = {}
         for template, values in _refusals_in(op):
-            parts = [re.escape(part.replace("%%", "%")) for part in _VALUE.split(template)]
             text = next((message for message in written if _reads_as(message, template)), None)
             if text is None and _is_of_a_type(op, template):
                 text = _filled(template, values)
             if text is not None:
-                found.setdefault(template, Rule(text, re.compile(".*".join(parts))))
+                found.setdefault(template, Rule(text, re.compile(_pattern(template))))
         _rules[op] = list(found.values())
     return _rules[op]
+
+
+def is_worded_by(op: Op, refusal: str) -> bool:
+    """Otherwise it comes from a limit, or from a view or a family that was given a misfit."""
+    return _any_message(op).fullmatch(refusal.partition(": ")[2]) is not None
+
+
+@functools.lru_cache(maxsize=16)
+def _any_message(op: Op) -> re.Pattern[str]:
+    return re.compile("|".join(_pattern(template) for template, _ in _refusals_in(op)))
+
+
+def _pattern(template: str) -> str:
+    return ".*".join(re.escape(part.replace("%%", "%")) for part in _VALUE.split(template))
 
 
 def _refusals_in(op: Op) -> Iterator[tuple[str, list[str]]]:

@@ -19,6 +19,7 @@ from ..op import Op
 from ..peers.base import is_our_limit
 from ..references import number_tensor
 from ..references.domains import DOMAINS, Outside
+from .coverage import is_worded_by
 from .findings import Finding, Status
 from .tensors import tensors_in
 
@@ -58,15 +59,23 @@ def has_vast_dim(arguments: Arguments) -> bool:
 
 def dispute(op: Op, arguments: Arguments, refusal: str | None) -> Finding | None:
     """`refusal` is that of the rules."""
-    if not domain_of(op) or has_vast_dim(arguments) or (refusal and is_our_limit(refusal)):
+    if not domain_of(op) or has_vast_dim(arguments):
         return None
-    outside = objection(op, arguments)
+    return ruling(op, objection(op, arguments), refusal)
+
+
+def ruling(op: Op, outside: Outside | None, refusal: str | None) -> Finding | None:
+    if refusal and is_our_limit(refusal):
+        return None
     if refusal and not outside:
         cause = f'the rules say "{refusal}", but its domain in references/domains holds it'
         return Finding(Status.REFUSED, f"refused a valid call: {cause}")
     if outside and not refusal:
         cause = f"the rules take it, but its domain does not ({_place(outside)})"
         return Finding(Status.ACCEPTED, f"accepted an invalid call: {cause}")
+    if outside and refusal and not is_worded_by(op, refusal):
+        cause = f"no rule says what its domain needs ({_place(outside)})"
+        return Finding(Status.BAD_REFUSAL, f'{cause}, so it was refused with "{refusal}"')
     return None
 
 

@@ -70,7 +70,7 @@ def add(self: Array, other: Operand, alpha: Scalar) -> None:
 @domain("sub.Tensor sub.Scalar rsub.Scalar")
 def subtract(self: Array, other: Operand, alpha: Scalar) -> None:
     need(BOOL not in (promote(self), promote(other), promote(alpha)))
-    add(self, other, -alpha)
+    add(self, other, alpha if alpha == -(2**63) else -alpha)  # negated in 64 bits
 
 
 @domain("pow.Tensor_Tensor pow.Scalar")
