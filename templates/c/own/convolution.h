@@ -10,7 +10,7 @@
 #include "convolution_transposed.h"
 #include "convolution_winograd.h"
 
-static int64_t conv_plain_scratch(int threads, const conv_shape *shape) {
+GEMM_SETUP int64_t conv_plain_scratch(int threads, const conv_shape *shape) {
 #if GEMM_TUNED_FLOAT32
     window3_job window3;
     if (window3_plan(&window3, shape, threads))
@@ -23,7 +23,7 @@ static int64_t conv_plain_scratch(int threads, const conv_shape *shape) {
     return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
 }
 
-static void conv_run_plain(const of_context *context, const conv_shape *shape) {
+GEMM_SETUP void conv_run_plain(const of_context *context, const conv_shape *shape) {
 #if GEMM_TUNED_FLOAT32
     window3_job window3;
     if (window3_plan(&window3, shape, context->threads)) {
@@ -38,7 +38,7 @@ static void conv_run_plain(const of_context *context, const conv_shape *shape) {
 
 /* A transposed depthwise convolution of stride 1 is a plain one with mirrored weights, provided
  * that they are finite: the plain one multiplies them by its padding. */
-GEMM_OUTLINE bool conv_mirror(conv_shape *plain, of_tensor *weight, const conv_shape *shape) {
+GEMM_SETUP bool conv_mirror(conv_shape *plain, of_tensor *weight, const conv_shape *shape) {
     conv_axis *axes[] = {&plain->x, &plain->y, &plain->z};
     if (!GEMM_TUNED_FLOAT32 || shape->inputs > 1 || shape->outputs > 1) return false;
     *plain = *shape;
@@ -55,7 +55,7 @@ GEMM_OUTLINE bool conv_mirror(conv_shape *plain, of_tensor *weight, const conv_s
 }
 
 /* Turns the weights round, and says whether they are finite. */
-static bool conv_mirror_weights(of_tensor *weight, const conv_shape *shape) {
+GEMM_SETUP bool conv_mirror_weights(of_tensor *weight, const conv_shape *shape) {
     const gemm_left rows = conv_weight_rows(shape);
     of_real taps[64], zero = 0;
     for (int64_t group = 0; group < shape->groups; group++) {
@@ -75,10 +75,10 @@ static bool conv_mirror_weights(of_tensor *weight, const conv_shape *shape) {
 
 /* Bytes of scratch for `convolution_run`. Reads no data, so it allows for every path that the data
  * may choose. */
-static int64_t convolution_scratch(int threads, const of_tensor *out, const of_tensor *input,
-                                   const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                                   of_ints padding, of_ints dilation, bool transposed,
-                                   int64_t groups) {
+GEMM_SETUP int64_t convolution_scratch(int threads, const of_tensor *out, const of_tensor *input,
+                                       const of_tensor *weight, const of_tensor *bias,
+                                       of_ints stride, of_ints padding, of_ints dilation,
+                                       bool transposed, int64_t groups) {
     conv_shape shape, plain;
     of_tensor mirrored;
     conv_transposed job;
@@ -96,9 +96,10 @@ static int64_t convolution_scratch(int threads, const of_tensor *out, const of_t
     return of_max(bytes, gemm_scratch_bytes(threads, job.threads, job.per_worker));
 }
 
-static void convolution_run(const of_context *context, const of_tensor *out, const of_tensor *input,
-                            const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                            of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
+GEMM_SETUP void convolution_run(const of_context *context, const of_tensor *out,
+                                const of_tensor *input, const of_tensor *weight,
+                                const of_tensor *bias, of_ints stride, of_ints padding,
+                                of_ints dilation, bool transposed, int64_t groups) {
     conv_shape shape, plain;
     of_tensor mirrored;
     if (!out->shape[0]) return;

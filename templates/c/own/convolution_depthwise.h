@@ -38,7 +38,7 @@ static inline int64_t depthwise_threads(const conv_shape *shape, int threads) {
 }
 
 /* Says whether this path takes the call. */
-GEMM_OUTLINE bool depthwise_plan(depthwise_job *job, const conv_shape *shape, int threads) {
+GEMM_SETUP bool depthwise_plan(depthwise_job *job, const conv_shape *shape, int threads) {
     const conv_axis *y = &shape->y, *x = &shape->x;
     if (shape->inputs > 1 || shape->outputs > DEPTHWISE_MAX_OUTPUTS ||
         shape->taps > DEPTHWISE_MAX_TAPS || of_max(y->stride, x->stride) > DEPTHWISE_MAX_STRIDE ||

@@ -26,7 +26,7 @@ typedef struct {
 } window3_job;
 
 /* Says whether this path takes the call. */
-GEMM_OUTLINE bool window3_plan(window3_job *job, const conv_shape *shape, int threads) {
+GEMM_SETUP bool window3_plan(window3_job *job, const conv_shape *shape, int threads) {
     const conv_axis *y = &shape->y, *x = &shape->x;
     if (shape->inputs > 1 || shape->outputs > DEPTHWISE_MAX_OUTPUTS || shape->taps != 9 ||
         y->taps != 3 || x->taps != 3 || y->dilation > 1 || x->dilation > 1 || x->stride > 2 ||

@@ -17,10 +17,9 @@ typedef struct {
 } conv_shape;
 
 /* A step that is never taken may be huge, so it is replaced with 1. */
-GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const of_tensor *input,
-                                const of_tensor *weight, const of_tensor *bias, of_ints stride,
-                                of_ints padding, of_ints dilation, bool transposed,
-                                int64_t groups) {
+GEMM_SETUP void conv_describe(conv_shape *shape, const of_tensor *out, const of_tensor *input,
+                              const of_tensor *weight, const of_tensor *bias, of_ints stride,
+                              of_ints padding, of_ints dilation, bool transposed, int64_t groups) {
     conv_axis *axes[] = {&shape->x, &shape->y, &shape->z};
     int used = 0;
     *shape = (conv_shape){.out = out, .input = input, .weight = weight, .groups = groups};
@@ -43,7 +42,7 @@ GEMM_OUTLINE void conv_describe(conv_shape *shape, const of_tensor *out, const o
 }
 
 /* The weights as a matrix, with one row for each index of their first dim. */
-GEMM_OUTLINE gemm_left conv_weight_rows(const conv_shape *shape) {
+GEMM_SETUP gemm_left conv_weight_rows(const conv_shape *shape) {
     const of_tensor *weight = shape->weight;
     gemm_left rows = gemm_left_of(weight, weight->strides[0], 1, 1);
     for (int64_t d = 1; d < weight->rank; d++)

@@ -33,7 +33,7 @@ static inline int64_t conv_inputs_needed(const conv_axis *axis, int64_t taps, in
     return inputs < (double)axis->in ? (int64_t)inputs : axis->in;
 }
 
-GEMM_OUTLINE void conv_plan_transposed(conv_transposed *job, const conv_shape *shape, int threads) {
+GEMM_SETUP void conv_plan_transposed(conv_transposed *job, const conv_shape *shape, int threads) {
     const conv_axis *y = &shape->y, *x = &shape->x;
     *job = (conv_transposed){.shape = shape, .taps = y->taps * x->taps};
     job->depth = of_ceil_div(shape->inputs, of_ceil_div(shape->inputs, CONV_BOX_DEPTH));
@@ -126,8 +126,8 @@ GEMM_OUTLINE void conv_scatter(const conv_shape *shape, const conv_box *box, con
 
 /* Row `channel * taps.count + tap` of a box's weights. In the tensor the depth is the slowest dim.
  */
-static void conv_pack_weights(const conv_transposed *job, const conv_box *box, gemm_span taps,
-                              gemm_span rows, gemm_span depth, of_real *to) {
+GEMM_SETUP void conv_pack_weights(const conv_transposed *job, const conv_box *box, gemm_span taps,
+                                  gemm_span rows, gemm_span depth, of_real *to) {
     const conv_shape *shape = job->shape;
     const gemm_left *weights = &job->weights;
     const gemm_left columns = {weights->source, 1, 1, {shape->inputs}, {weights->row_stride}};
@@ -198,8 +198,8 @@ static void conv_add_taps(const conv_transposed *job, const conv_box *box, gemm_
 }
 
 /* Adds the slice of the input, if any, that one tap in z carries into the box. */
-static void conv_add_slice(const conv_transposed *job, const conv_box *box, int64_t z_tap,
-                           of_real *sums) {
+GEMM_SETUP void conv_add_slice(const conv_transposed *job, const conv_box *box, int64_t z_tap,
+                               of_real *sums) {
     const conv_shape *shape = job->shape;
     const conv_reach z = conv_reach_of(&shape->z, z_tap, (gemm_span){box->z, 1});
     const int64_t *strides = shape->input->strides, taps = shape->y.taps * shape->x.taps;
@@ -211,7 +211,7 @@ static void conv_add_slice(const conv_transposed *job, const conv_box *box, int6
                           (gemm_span){k, of_min(job->depth, shape->inputs - k)}, sums);
 }
 
-static void conv_run_box(const conv_transposed *job, const conv_box *box, of_real *sums) {
+GEMM_SETUP void conv_run_box(const conv_transposed *job, const conv_box *box, of_real *sums) {
     const conv_shape *shape = job->shape;
     const of_tensor *bias = shape->bias;
     const int64_t area = box->y.count * box->x.count;
@@ -235,7 +235,7 @@ static void conv_run_box(const conv_transposed *job, const conv_box *box, of_rea
                        sums + c * area + i * run, run);
 }
 
-static void conv_transposed_task(void *closure, int64_t task, int worker) {
+GEMM_SETUP void conv_transposed_task(void *closure, int64_t task, int worker) {
     const conv_transposed *job = closure;
     const conv_shape *shape = job->shape;
     const gemm_span boxes = gemm_share(job->boxes, 1, job->tasks, task);

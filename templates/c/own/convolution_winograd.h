@@ -37,8 +37,8 @@ static inline bool winograd_takes_axis(const conv_axis *axis) {
 }
 
 /* Says whether this path takes the call. */
-GEMM_OUTLINE bool winograd_plan(winograd_job *job, const conv_shape *shape, bool transposed,
-                                int threads) {
+GEMM_SETUP bool winograd_plan(winograd_job *job, const conv_shape *shape, bool transposed,
+                              int threads) {
     const of_tensor *weight = shape->weight;
     if (weight->dtype != OF_COMPUTE || weight->rank != 4 || !winograd_takes_axis(&shape->y) ||
         !winograd_takes_axis(&shape->x) || weight->strides[2] != 3 || weight->strides[3] != 1 ||
@@ -90,8 +90,8 @@ typedef struct {
 } winograd_unit;
 
 /* Transforms the unit's input, and says whether it suits. */
-static bool winograd_take_input(const winograd_job *job, const winograd_unit *unit,
-                                of_real *scratch) {
+GEMM_SETUP bool winograd_take_input(const winograd_job *job, const winograd_unit *unit,
+                                    of_real *scratch) {
     const conv_shape *shape = job->shape;
     const conv_axis *y = &shape->y, *x = &shape->x;
     const int64_t *strides = shape->input->strides;
@@ -135,8 +135,8 @@ static bool winograd_take_input(const winograd_job *job, const winograd_unit *un
 }
 
 /* Transforms the weights of some output channels. Only one patch tests them. */
-static bool winograd_take_weights(const winograd_job *job, const winograd_unit *unit,
-                                  gemm_span channels, of_real *to) {
+GEMM_SETUP bool winograd_take_weights(const winograd_job *job, const winograd_unit *unit,
+                                      gemm_span channels, of_real *to) {
     const conv_shape *shape = job->shape;
     const int64_t *strides = shape->weight->strides, stride = strides[!job->transposed];
     const int64_t group_size = job->transposed ? shape->inputs : shape->outputs;
@@ -170,8 +170,8 @@ static void winograd_write(const winograd_job *job, const winograd_unit *unit, g
     }
 }
 
-static bool winograd_run_unit(const winograd_job *job, const winograd_unit *unit,
-                              of_real *scratch) {
+GEMM_SETUP bool winograd_run_unit(const winograd_job *job, const winograd_unit *unit,
+                                  of_real *scratch) {
     const int64_t depth = job->shape->inputs;
     const int64_t tiles = (unit->y.count + 1) / 2 * ((unit->x.count + 1) / 2);
     const gemm_left weights = {
@@ -198,7 +198,7 @@ static bool winograd_run_unit(const winograd_job *job, const winograd_unit *unit
     return true;
 }
 
-static void winograd_task(void *closure, int64_t task, int worker) {
+GEMM_SETUP void winograd_task(void *closure, int64_t task, int worker) {
     const winograd_job *job = closure;
     const conv_shape *shape = job->shape;
     const gemm_span units = gemm_share(job->units, 1, job->tasks, task);

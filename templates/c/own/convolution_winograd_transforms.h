@@ -146,7 +146,7 @@ GEMM_OUTLINE void winograd_input_columns(const winograd_patch *patch, of_real *p
 }
 
 /* Judges the windows of the first `height` by `width` outputs, once all channels are in. */
-GEMM_OUTLINE bool winograd_suits_input(const winograd_patch *patch, int64_t height, int64_t width) {
+GEMM_SETUP bool winograd_suits_input(const winograd_patch *patch, int64_t height, int64_t width) {
     const of_mask evens = {GEMM_EACH_LANE(GEMM_TWICE)};
     of_mask unsuited = {0};
     for (int64_t x = 0; x < patch->width; x += OF_LANES) {

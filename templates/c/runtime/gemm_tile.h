@@ -16,15 +16,19 @@ enum {
 #ifdef OF_PORTABLE
 #define GEMM_UNROLL
 #define GEMM_OUTLINE static
+#define GEMM_SETUP static
 #define GEMM_PREFETCH(base, bytes) ((void)(base), (void)(bytes))
 #define GEMM_TUNED_FLOAT32 0
 #else
 #ifdef __clang__
 #define GEMM_UNROLL _Pragma("unroll")
 #define GEMM_OUTLINE static __attribute__((noinline))
+#define GEMM_SETUP GEMM_OUTLINE
 #else
 #define GEMM_UNROLL _Pragma("GCC unroll 16")
 #define GEMM_OUTLINE static __attribute__((noinline, noclone))
+/* For code that only arranges the work. Optimising it less shortens the first use. */
+#define GEMM_SETUP static __attribute__((noinline, noclone, optimize("O1")))
 #endif
 /* The address may lie outside the tensor, so it is not formed as a pointer. */
 #define GEMM_PREFETCH(base, bytes) \
@@ -156,7 +160,7 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
                           const gemm_errand *errand) {
     const int64_t depth = strip->depth, stored_rows = strip->rows, row_stride = target->row_stride;
     const int64_t from_stride = duty == GEMM_PLAIN ? 0 : errand->from.row_stride;
-    const bool accumulate = target->accumulate;
+    const bool accumulate = target->accumulate, has_bias = strip->has_bias;
     of_real *const corner = target->c;
     const of_real *a[GEMM_ROWS];
     GEMM_UNROLL for (int r = 0; r < rows; r++) a[r] = strip->a[r];
@@ -197,7 +201,7 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
                 gemm_step(rows, vectors, sums, a, k + i, b);
         }
         for (; k < depth; k++, b += GEMM_COLUMNS) gemm_step(rows, vectors, sums, a, k, b);
-        if (strip->has_bias) {
+        if (has_bias) {
             GEMM_UNROLL for (int r = 0; r < rows; r++) {
                 GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
                     v_add(sums[r][v], v_splat(strip->bias[r]));
