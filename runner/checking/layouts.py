@@ -22,7 +22,8 @@ def _filler(array: Array, shape: Sequence[int]) -> Array:
 def transposed(chance: Chance, array: Array) -> Array:
     """With one long dim there is nothing to exchange, so it becomes a column of a matrix."""
     if array.size > 1 and array.size in array.shape:
-        return np.stack([array, *[_filler(array, array.shape)] * chance.pick(1, 2)], -1)[..., 0]
+        matrix: Array = np.stack([array, *[_filler(array, array.shape)] * chance.pick(1, 2)], -1)
+        return matrix[..., 0]
     dims = list(range(array.ndim))
     channels_last = dims[:1] + dims[2:] + dims[1:2]
     order = chance.pick(chance.shuffled(dims), channels_last)

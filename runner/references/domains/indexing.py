@@ -109,7 +109,7 @@ def masked_scatter(self: Array, mask: Array, source: Array) -> None:
 @domain("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Array, output_size: int | None) -> None:
     need(repeats.ndim == 1)
-    within(repeats, 0, 2**63)
+    within(repeats, 0, 2**62)
     need(output_size is None or output_size == sum(repeats.tolist()))
 
 

@@ -24,7 +24,7 @@ from .terms import (
 
 
 def _length(self: Array, dim: int) -> int:
-    return self.shape[position(dim, self.ndim)]
+    return int(self.shape[position(dim, self.ndim)])
 
 
 def _with_length(self: Array, dim: int, *length: int) -> tuple[int, ...]:

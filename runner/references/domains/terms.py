@@ -63,7 +63,8 @@ def within(indices: Array, low: int, end: int) -> None:
 def holds(dtype: DType, number: Scalar) -> None:
     """As PyTorch checks a Scalar: an integer may wrap into uint8 from as far below zero."""
     if is_float(dtype):
-        need(not math.isfinite(number) or abs(number) <= float(ml_dtypes.finfo(dtype).max))
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        need(not math.isfinite(number) or abs(number) <= largest)
     elif dtype != BOOL:
         limits = np.iinfo(dtype)
         wraps = dtype == np.uint8 and isinstance(number, int)
