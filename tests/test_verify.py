@@ -9,7 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from opforge.generator.errors import OpError
-from opforge.runner.backends import native
+from opforge.runner.backends import get_backend, native
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.verify import verify
 
@@ -154,7 +154,7 @@ def test_a_window_that_misses_the_image_may_have_any_position():
     assert "indices[0,0,0] is 2, expected 1" in problem(dilation=2)
 
 
-def test_a_plain_loop_is_excused_only_for_the_drift_of_equal_terms():
+def test_a_plain_loop_is_excused_only_for_the_drift_of_equal_or_sorted_terms():
     def looped(x, *_):
         return np.array(np.cumsum(x)[-1])
 
@@ -166,6 +166,8 @@ def test_a_plain_loop_is_excused_only_for_the_drift_of_equal_terms():
     assert problem_of(looped, "sum.dim_IntList", equal, [0])
     assert problem_of(looped, "sum.dim_IntList", equal, [0], foreign=True) is None
     assert problem_of(looped, "sum.dim_IntList", varied, [0], foreign=True) is None
+    ramp = np.linspace(-4, 4, 65536, dtype=np.float32)
+    assert problem_of(looped, "sum.dim_IntList", ramp, [0], foreign=True) is None
     assert problem_of(just_as_far_off, "sum.dim_IntList", varied, [0], foreign=True)
     assert problem_of(lambda x, *_: looped(x[256:]), "sum.dim_IntList", equal, [0], foreign=True)
 
@@ -175,3 +177,12 @@ def test_pytorchs_float32_kernels_raise_no_alarm(torch):
     script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "false_alarms.py"))
     for name in script["WRAPPERS"]:
         assert {finding.text for finding in script["findings"](name, 1)} == {""}, name
+
+
+def test_references_hold_at_vast_options():
+    def answer(name, *args):
+        return get_backend("reference").run(*CATALOG.resolve(name, args, {})).item()
+
+    assert answer("avg_pool2d", f32(3)[None, None], [2**40], [2**40], [2**39]) == 3 / 2**80
+    assert answer("avg_pool2d", i64(3)[None, None], [2**40], [2**40], [2**39]) == 0
+    assert answer("_cdist_forward", f32(3, 4)[None], f32(0, 0)[None], 1e300, None) == 4

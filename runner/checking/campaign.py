@@ -157,8 +157,8 @@ def run_checks(
                         attempt = worker.attempt(check.target, check.op, ticket, check.timeout)
                         check.learn(attempt)
                         news.put((check, ticket, attempt))
-                        if attempt.finding.status is Status.CRASH:
-                            worker.restart()  # an exception may leave a device in any state
+                        if attempt.finding.status in (Status.CRASH, Status.ACCEPTED):
+                            worker.restart()  # either may leave memory or a device in any state
         except Exception as error:
             news.put(error)
         finally:

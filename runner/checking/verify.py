@@ -14,7 +14,7 @@ from ...generator.errors import BadInput, OpError, Unsupported
 from ..arrays import Array, Result, flatten
 from ..backends import get_backend
 from ..backends.reference import has_reference, magnitudes
-from ..references.magnitudes import LONGEST_CHAIN, without_blocks
+from ..references.magnitudes import in_one_chain
 from .compare import Comparison, compare, right_elements, same_bits
 from .guards import Guarded, fresh_arguments
 from .tensors import map_tensors, named_tensors, tensors_in
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __all__ = ["Verdict", "fresh_arguments", "is_exact", "verify"]
 
 _KEEPING_DENORMALS = ("cpu", "portable", "reference")
-_REPEATS = 256  # of each value, on average
+_REPEATS = 64
 
 
 @dataclass(frozen=True)
@@ -100,18 +100,10 @@ class _Hearing:
         comparison = against(expected, magnitudes=scales)
         if comparison.ok or not flushes:
             return comparison
-        if self.foreign and self._repeats_its_values():
-            with without_blocks():
+        if self.foreign and any(map(_rounds_one_way, tensors_in([*self.arguments.values()]))):
+            with in_one_chain():
                 scales = self._magnitudes(self.arguments, len(ours))
         return against(self._nearest_right_answer(ours, expected), magnitudes=scales)
-
-    def _repeats_its_values(self) -> bool:
-        """Only then do the errors of a long plain loop all lean one way. Ours add in blocks."""
-        return any(
-            x.size > LONGEST_CHAIN and x.size > _REPEATS * np.unique(x.astype(np.float64)).size
-            for x in tensors_in(list(self.arguments.values()))
-            if x.dtype.kind not in "biuc"
-        )
 
     def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
@@ -153,6 +145,16 @@ class _Hearing:
         for masks in excuses:
             nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
         return nearest
+
+
+def _rounds_one_way(x: Array) -> bool:
+    """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat or
+    come in order."""
+    if x.dtype.kind in "biuc" or x.size <= _REPEATS:
+        return False
+    values = x.astype(np.float64).ravel()
+    in_order = (values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all()
+    return bool(in_order or values.size > _REPEATS * np.unique(values).size)
 
 
 def _forms(arrays: list[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:

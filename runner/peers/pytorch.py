@@ -22,8 +22,8 @@ from . import pytorch_differences as differences
 from .base import Peer
 
 _OURS_IN_ITS_WORDS = ("aten::split_with_sizes_copy.out",)  # a split, then `copy_`
-# The first would address the storage, and the second leaves it to its callers to copy.
-_GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm")
+# Their first argument: one would address its storage, and the others' callers make it dense.
+_GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
 
 
 class PyTorch(Peer):
@@ -45,10 +45,10 @@ class PyTorch(Peer):
         # We ignore pin_memory, for which PyTorch would need an accelerator.
         ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
         call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
+        if call.name in _GIVEN_ROW_MAJOR:
+            call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
         try:
-            theirs = call.converted(
-                self._dense if call.name in _GIVEN_ROW_MAJOR else self._imported
-            )
+            theirs = call.converted(self._imported)
             with warnings.catch_warnings(action="ignore"):
                 answer = self._evaluate(theirs)
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
@@ -98,4 +98,8 @@ class PyTorch(Peer):
         return self._library.imported(Call("", (value,), {})).args[0]
 
     def _exported(self, tensor: Any) -> Any:
-        return None if tensor is None else self._library.exported(tensor).copy()
+        if tensor is None:
+            return None
+        if min(tensor.shape, default=0) < 0:
+            raise RuntimeError(f"PyTorch made a tensor of shape {list(tensor.shape)}")
+        return self._library.exported(tensor).copy()

@@ -75,6 +75,16 @@ ONLY_WE_REFUSE = (
         lambda a, _: not all(a["output_mask"]),
     ),
     Difference(
+        "opforge finds gradients only of floats",
+        "convolution_backward",
+        lambda _, words: "must have a float dtype" in words,
+    ),
+    Difference(
+        "for opforge, being empty excuses no invalid argument",
+        "rand randn",
+        lambda a, _: min(a["size"], default=1) == 0,
+    ),
+    Difference(
         "opforge resizes no uint8 bilinearly",
         "*upsample_bilinear2d*",
         lambda a, _: _tensors(a)[0].dtype == np.uint8,

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from .magnitudes import of_sum, size_of, underflow_in, unless_overflowing
 from .numbers import Array, DType, convert, working_dtype
 from .table import reference
 
+_LARGEST_POWER = float(np.finfo(np.float32).max)  # any above it counts as infinite
+
 
 def _norm(gaps: Array, p: float) -> Array:
     if p == 0:
         return np.asarray(np.sign(gaps).sum(-1))
-    if p == math.inf:
+    if p > _LARGEST_POWER:
         return np.asarray(gaps.max(-1, initial=0))
     return np.asarray((gaps**p).sum(-1) ** (1 / p))
 
 
 def _of_norm(gaps: Array, p: float, dtype: DType) -> list[Array | None]:
     """The root divides the sum's relative error by p. A rounded exponent costs a logarithm."""
-    if p in (0, math.inf) or gaps.size == 0:
+    if p == 0 or p > _LARGEST_POWER or gaps.size == 0:
         return [None]
     powers, count = (size_of(gaps) ** p).sum(-1), gaps.shape[-1]
     norm, eps = powers ** (1 / p), float(np.finfo(working_dtype(dtype)).eps)

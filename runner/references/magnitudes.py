@@ -14,22 +14,22 @@ from .numbers import FLOAT32, FLOAT64, Array, DType, Scalar
 # Errors that all lean one way are excused up to this many additions in a row. A longer sum has to
 # be done in blocks, or it would hide a wrong factor or a lost term.
 LONGEST_CHAIN = 4096
-_longest_chain: ContextVar[float] = ContextVar("longest_chain", default=LONGEST_CHAIN)
+_in_one_chain = ContextVar("in_one_chain", default=False)
 
 
 @contextlib.contextmanager
-def without_blocks() -> Iterator[None]:
-    """Meanwhile, magnitudes allow for a plain loop over any number of terms."""
-    token = _longest_chain.set(math.inf)
+def in_one_chain() -> Iterator[None]:
+    """Meanwhile, magnitudes allow for the worst that a plain loop over all terms can do."""
+    token = _in_one_chain.set(True)
     try:
         yield
     finally:
-        _longest_chain.reset(token)
+        _in_one_chain.reset(token)
 
 
-def chain(count: int) -> float:
-    """How many of `count` steps may be taken in a row."""
-    return min(count, _longest_chain.get())
+def leaning(count: int) -> float:
+    """The relative magnitude of `count` steps that all round the same way."""
+    return count / 24 if _in_one_chain.get() else min(count, LONGEST_CHAIN) / 40
 
 
 def finite(x: Array | Scalar) -> Array:
@@ -50,7 +50,8 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     addition rounds a large partial sum, and equal terms all round the same way.
     """
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
-    return np.asarray(mixed + np.abs(total) * (chain(count) / 40))
+    partial = total_of_sizes if _in_one_chain.get() else np.abs(total)  # the signs may be sorted
+    return np.asarray(mixed + partial * leaning(count))
 
 
 def unless_overflowing(step: Array, dtype: DType) -> Array:

@@ -61,7 +61,10 @@ def _regular_windows(
         axes.append(taps_between(starts, starts + size, length))
         padded = np.minimum(size, length + pad - starts)
         counts.append(padded if count_include_pad else axes[-1][1].sum(-1))
-    return axes, np.asarray(divisor_override or np.outer(*counts))
+    areas = np.outer(*(count.astype(np.float64) for count in counts))
+    if not is_float(self.dtype):
+        areas = np.where(areas < 2.0**63, np.outer(*counts), np.iinfo(np.int64).max)
+    return axes, np.asarray(divisor_override or areas)
 
 
 def _adaptive_windows(self: Array, output_size: list[int]) -> Windows:

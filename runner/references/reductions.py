@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .magnitudes import chain, finite, of_sum, size_of, underflow_in, unless_overflowing
+from .magnitudes import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
 from .numbers import BOOL, INT64, Array, DType, Scalar, convert, is_float, widen, working_dtype
 from .table import reference
 
@@ -108,7 +108,7 @@ def _of_product(
         for among in (sizes > 1, (sizes > 0) & (sizes < 1))
     )
     count = _count(self, dims)
-    roundings = 1 + max(math.sqrt(count) / 2, chain(count) / 40)
+    roundings = 1 + max(math.sqrt(count) / 2, leaning(count))
     scale = size_of(np.prod(sizes, axes, keepdims=keepdim)) * roundings
     in_range = np.isfinite(unless_overflowing(large, factors.dtype))
     underflows = small < np.finfo(working_dtype(factors.dtype)).tiny

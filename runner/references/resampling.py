@@ -213,8 +213,8 @@ def _of_grid_sample(
         ]
 
     reflects = padding_mode == _REFLECTION
-    # A cubic weight is what is left of terms larger than 1.
-    raised = [[(at, np.abs(w) + (mode == _BICUBIC) / 2) for at, w in axis] for axis in taps(0, 0)]
+    # A cubic weight is what is left of terms as large as 6.
+    raised = [[(at, np.abs(w) + (mode == _BICUBIC)) for at, w in axis] for axis in taps(0, 0)]
     moved = _of_coordinates(lambda *errors: _read_grid(widen(input), *taps(*errors)), input.dtype)
     # PyTorch defines nothing for a coordinate that overflows, or whose reflection has no digits.
     farthest = 0.1 / float(limits.eps) if reflects else float(limits.max) / 4
