@@ -266,6 +266,11 @@ class Refusing(Backend):
         return np.array(arguments["x"])
 
 
+def test_a_size_that_the_hint_keeps_short_is_stretched(own_op):
+    op = own_op("x: Float[_, C], y: Float[C]", sample="x = tensor([size() + 4, 3])")
+    assert max(np.size(call["y"]) for call in calls_of(op)) >= 67
+
+
 def test_a_transposed_vector_has_gaps():
     assert layouts.transposed(Chance(rng(0)), np.arange(5)).strides > (8,)
 

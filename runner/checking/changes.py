@@ -21,6 +21,7 @@ from .tensors import map_tensors, tensors_in
 Change = Callable[[Chance, Any], Any]  # of one argument
 Way = Callable[[Chance, Arguments], Arguments]
 
+_MOST_STRETCHED = 20_000  # elements
 _OVERFLOWING = (2**31, 2**32 + 1, 2**61, 2**62, 2**63 - 1, -(2**63))
 
 
@@ -128,6 +129,19 @@ def _one_size(chance: Chance, call: Arguments) -> Arguments:
     return _on_every_tensor(lambda t: _resized(t, [new if n == old else n for n in t.shape]), call)
 
 
+def stretched(chance: Chance, call: Arguments) -> Arguments:
+    """One size, wherever it occurs, becomes long. Hints keep some short, such as the channels."""
+    shapes = [tensor.shape for tensor in tensors_in(list(call.values()))]
+    old = chance.pick(*[n for shape in shapes for n in shape if n] or [1])
+    new = chance.pick(67, 200, 300, 600)
+
+    def stretch(tensor: Array) -> Array:
+        shape = [new if n == old else n for n in tensor.shape]
+        return _resized(tensor, shape) if math.prod(shape) <= _MOST_STRETCHED else tensor
+
+    return _on_every_tensor(stretch, call)
+
+
 def _one_rank(chance: Chance, call: Arguments) -> Arguments:
     kept = chance.pick(slice(1, None), slice(-1), slice(0), None)
     return _on_every_tensor(
@@ -178,6 +192,8 @@ def _on_array(change: Change) -> Change:
 
 
 def _resized(tensor: Array, shape: list[int]) -> Array:
+    if list(tensor.shape) == shape:
+        return tensor
     return np.resize(tensor, math.prod(shape)).reshape(shape)
 
 

@@ -18,7 +18,7 @@ from ..backends import get_backend
 from ..binding import Arguments, bind
 from ..op import Op
 from .chance import Chance
-from .changes import Way, ways_to_change
+from .changes import Way, stretched, ways_to_change
 from .coverage import rules_of
 from .disputes import domain_of, has_vast_dim, objection
 from .draw import draw_by, drawn_dtypes, main_dtypes
@@ -148,12 +148,14 @@ def draw_borderline(op: Op, recipe: Recipe, rng: np.random.Generator) -> Argumen
     """
     chance = Chance(rng, recipe)
     ways = chance.shuffled(ways_to_change(op, vast=False))
+    if op.schema.sample and chance.happens(0.5):
+        ways = [stretched]
     start = replace(recipe, turn=None, mixed=False, values="everyday", layout="contiguous")
     first, copies = None, 0
     for attempt in range(_BORDERLINE_TRIES):
         if attempt % 8 == 0:
             valid = draw_by(op, replace(start, scale=Scale.SMALL, rank=chance.pick(1, 2, 3)), rng)
-        if not ways or (first and copies > _MOST_BORDERLINE_COPIES):
+        if not ways or (first and (len(ways) == 1 or copies > _MOST_BORDERLINE_COPIES)):
             break
         arguments = ways[attempt % len(ways)](chance, valid)
         if not _binds(op, arguments):

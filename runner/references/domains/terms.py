@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -63,7 +63,8 @@ def within(indices: Array, low: int, end: int) -> None:
 def holds(dtype: DType, number: Scalar) -> None:
     """As PyTorch checks a Scalar: an integer may wrap into uint8 from as far below zero."""
     if is_float(dtype):
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        finfo: Any = ml_dtypes.finfo  # typed in some versions only
+        largest = float(finfo(dtype).max)
         need(not math.isfinite(number) or abs(number) <= largest)
     elif dtype != BOOL:
         limits = np.iinfo(dtype)
