@@ -56,7 +56,6 @@ CALLS: dict[str, tuple[Any, ...]] = {
         *(ones(8, 8), ones(8, 0), ones(0, 8)),
     ),
     "max pooling of NaN": (lambda x: functional.max_pool2d(x, (1, 2)), tensor([[[1, NAN]]])),
-    "cat of empty tensors": (lambda a, b: torch.cat([a, b]), ones(2, 0), ones(3, 0)),
     "log_softmax of empty rows": (lambda x: x.log_softmax(-1), ones(5, 0)),
     "scatter_add into a 0-d tensor": (
         lambda x, index, source: x.scatter_add(0, index, source),

@@ -47,6 +47,7 @@ def stretched_step() -> Any:
 
 BIAS = torch.arange(8, dtype=bf16)[::2]
 VOLUME = ones(1, 2, 4, 2, 3).contiguous(memory_format=torch.channels_last_3d)
+BYTES = ones(1, 2, 16, 16, dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
 IMAGE = ones(1, 1, 1)
 
 # The call, and one that gives the right answer; None where it should be refused.
@@ -108,6 +109,10 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
     "pixel_shuffle of a channels-last volume": (
         lambda: functional.pixel_shuffle(VOLUME, 2),
         lambda: functional.pixel_shuffle(VOLUME.contiguous(), 2),
+    ),
+    "max_pool2d of channels-last bytes": (
+        lambda: functional.max_pool2d(BYTES, 16),
+        lambda: functional.max_pool2d(BYTES.contiguous(), 16),
     ),
     "a negative size from pooling": (
         lambda: tensor(aten._adaptive_avg_pool2d(IMAGE, [-1, 0]).shape),

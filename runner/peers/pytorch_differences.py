@@ -61,6 +61,11 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
     return image.ndim >= 2 and any(tensor.shape != image.shape[1:2] for tensor in per_channel)
 
 
+def _by_matrix_product(arguments: Arguments) -> bool:
+    rows, mode = max(x.shape[-2] for x in _tensors(arguments)), arguments["compute_mode"]
+    return bool(arguments["p"] == 2 and (mode == 1 or (not mode and rows > 25)))
+
+
 _BATCH_NORMS = "_native_batch_norm_legit*"
 
 ONLY_WE_REFUSE = (
@@ -137,6 +142,11 @@ ON_VALID_CALLS = (
         "opforge passes NaN on when p is infinite",
         "_cdist_forward",
         lambda a, words: a["p"] == np.inf and _any_not_finite(a) and "nan" in words,
+    ),
+    Difference(
+        "PyTorch may find distances by a matrix product, in which squares cancel",
+        "_cdist_forward",
+        lambda a, words: " wrong; " in words and _by_matrix_product(a),
     ),
     Difference(
         "PyTorch finds coordinates in 16 bits, where opforge uses float32",
