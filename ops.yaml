@@ -2490,17 +2490,20 @@ ops:
       assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
     sample: |
-      n = pick(1, 2, 2, 2, 3)
-      groups = pick(1, 1, 2, 3, 8)
-      kernel = pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)])
-      weight = tensor([groups * pick(1, 1, 2, 7), pick(1, 1, 3, 5)] + kernel)
+      deep = pick(False, False, False, True)
+      n = 2 if deep else pick(1, 2, 2, 2, 3)
+      groups = 1 if deep else pick(1, 1, 2, 3, 8)
+      kernel = [3, 3] if deep else pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)])
       transposed = pick(False, False, True)
+      sides = ([35, 3] if transposed else [3, 35]) if deep else [groups * pick(1, 1, 2, 7), pick(1, 1, 3, 5)]
+      weight = tensor(sides + kernel)
       channels = [weight.shape[0], weight.shape[1] * groups]
-      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, size() + 1, size() + 1) for _ in range(n)], weight.dtype)
+      space = [13, pick(14, 51)] if deep else [pick(5, 7, size() + 1, size() + 1) for _ in range(n)]
+      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + space, weight.dtype)
       bias = pick(None, tensor([channels[1 if transposed else 0]], weight.dtype))
-      stride = pick([1], [2], [pick(1, 2, 3) for _ in range(n)])
+      stride = pick([1], [1], [1], [2]) if deep else pick([1], [2], [pick(1, 2, 3) for _ in range(n)])
       padding = pick([0], [1], [pick(0, 1, 2) for _ in range(n)])
-      dilation = pick([1], [1], [pick(1, 2) for _ in range(n)])
+      dilation = [1] if deep else pick([1], [1], [pick(1, 2) for _ in range(n)])
       output_padding = [pick(0, min(stride) - 1)]
 
   convolution_backward:

@@ -143,7 +143,7 @@ def run(
         from .program_run import ProgramRun
         from .programs import prepare, read_inputs
 
-        prepared = prepare(Path(name), catalog, no_fold)
+        prepared = prepare(Path(name), catalog, no_fold, seed)
         subject = ProgramRun(name, prepared, read_inputs(prepared.written, words or [], seed))
         flags += ["--no-fold"] * no_fold
         command = " ".join(["opforge run", shlex.quote(name), *spelled, *flags])

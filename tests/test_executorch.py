@@ -51,7 +51,8 @@ def test_results_of_every_form(peer):
     assert [row.tolist() for row in run(peer, "unbind_copy.int", X)] == X.tolist()
     assert run(peer, "nonzero", X > 3).tolist() == [[1, 1], [1, 2]]
     assert run(peer, "index.Tensor", X, [None, np.array([2])]).tolist() == [[2], [5]]
-    assert run(peer, "copy_", target := np.zeros((3, 2), np.float32).T, X) is target
+    target = np.zeros((3, 2), np.float32).T
+    assert run(peer, "copy_", target, X) is target
     assert np.array_equal(target, X)
     run(peer, "index_put_", target, [None, np.array([1])], X[:, :1])
     assert target.tolist() == [[0, 0, 2], [3, 3, 5]]
