@@ -86,8 +86,8 @@ ONLY_WE_REFUSE = (
     ),
     Difference(
         "for opforge, being empty excuses no invalid argument",
-        "rand randn",
-        lambda a, _: min(a["size"], default=1) == 0,
+        "rand randn _adaptive_avg_pool2d",
+        lambda a, _: min(a.get("size") or a.get("output_size") or [1]) == 0,
     ),
     Difference(
         "opforge resizes no uint8 bilinearly",
