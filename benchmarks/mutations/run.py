@@ -115,10 +115,11 @@ class Trial:
         self.sound = Tree(folder / "sound", ROOT)
         self.faulty = Tree(folder / "faulty", self.sound.folder)
 
-    def judge(self, fault: Fault, shrink: bool, is_harmful: bool) -> Answer:
+    def judge(self, fault: Fault, shrink: bool, missed_as: str | None) -> Answer:
+        """A fault that was missed before need not be compared with the sound build again."""
         self.sound.cpu_seconds = self.faulty.cpu_seconds = 0
         with self._planted(fault):
-            outcome, answer = self._outcome(fault, is_harmful)
+            outcome, answer = self._outcome(fault, missed_as)
             result = {"outcome": outcome, "said": answer["said"][:300], "call": answer["call"]}
             if shrink and outcome == CAUGHT and answer["call"] and answer["said"] != "hung":
                 result["elements"] = self.faulty.shrunk_size(*answer["call"][:2])
@@ -137,17 +138,18 @@ class Trial:
         finally:
             path.write_text(text)
 
-    def _outcome(self, fault: Fault, is_harmful: bool) -> tuple[str, Answer]:
+    def _outcome(self, fault: Fault, missed_as: str | None) -> tuple[str, Answer]:
         if not self.faulty.prepare(fault.ops, fault):
             return UNBUILT, {"said": "the generator refuses it", "call": None}
         # Many faults in the C are harmless, which a recording that they share tells cheaply.
-        is_short = fault.kind in ("template", "support") and not is_harmful
+        is_short = fault.kind in ("template", "support") and not missed_as
         whole = ("check", fault.ops, fault.validities)
         short = ("check", fault.ops, [True], None, None, SHORT_COUNT)
         answer = self.faulty.ask(*(short if is_short else whole))
         if answer["status"] != "passed":
             return self._of_failure(fault, answer), answer
-        outcome, difference = (SURVIVED, answer) if is_harmful else self._compare(fault)
+        known = REWORDED if missed_as == REWORDED else SURVIVED
+        outcome, difference = (known, answer) if missed_as else self._compare(fault)
         if outcome not in MISSED:
             return outcome, difference
         if is_short and (answer := self.faulty.ask(*whole))["status"] != "passed":
@@ -190,7 +192,8 @@ def report(results: list[dict[str, Any]]) -> None:
         print(f"{kind:10}" + "".join(f"{counts[outcome]:12}" for outcome in OUTCOMES))
     if changing := counts[CAUGHT] + counts[BY_TORCH] + counts[SURVIVED]:
         print(f"caught {counts[CAUGHT] / changing:.1%} of the {changing} that change behaviour")
-    print("elements once shrunk:", *sorted(r["elements"] for r in results if r.get("elements")))
+    sizes = (result.get("elements") for result in results)
+    print("elements once shrunk:", *sorted(size for size in sizes if size is not None))
     for result in results:
         if result["outcome"] in MISSED:
             print(f"\n{result['name']} {result['outcome']} in {' '.join(result['place'])}")
@@ -218,8 +221,8 @@ def main() -> None:
             f for f in sample(trial.sound.folder, options.seed) if options.kind in (None, f.kind)
         ]
         earlier = results()
-        missed = {name for name, result in earlier.items() if result["outcome"] in MISSED}
-        retried = set() if options.again is None else set(options.again) or missed
+        missed = {name: r["outcome"] for name, r in earlier.items() if r["outcome"] in MISSED}
+        retried = set() if options.again is None else set(options.again or missed)
         for fault in sorted(faults, key=lambda fault: fault.name not in retried):
             done = results()
             if fault.name not in retried:
@@ -234,7 +237,7 @@ def main() -> None:
             shrink = (
                 not retried and caught % SHRINK_EVERY == 0 and caught < SHRINK_EVERY * MOST_SHRUNK
             )
-            verdict = trial.judge(fault, shrink, is_harmful=fault.name in missed)
+            verdict = trial.judge(fault, shrink, missed.get(fault.name))
             result = {"name": fault.name, **dataclasses.asdict(fault), **verdict}
             with options.results.open("a") as file:
                 file.write(json.dumps(result) + "\n")
