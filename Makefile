@@ -4,7 +4,7 @@ OPFORGE := $(VENV)/bin/opforge
 # Tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup dev generate lint
+.PHONY: demo test test-slow setup dev generate lint
 
 demo: setup
 	$(OPFORGE) run split_with_sizes_copy 128x2304 768,768,768 dim=1
@@ -17,7 +17,11 @@ demo: setup
 		i64@10,11,12,20,21,22,23 @0,0,0,0,0,0,0 i64@0,3,7
 
 test: setup
-	$(VENV)/bin/python -m pytest -q -n auto
+	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal -m 'not slow'
+
+# Other compilers and vector widths, leaks, validation layers, sanitizers and peers.
+test-slow: setup
+	$(VENV)/bin/python -m pytest -q -n auto -m slow tests
 
 setup: $(VENV)/.installed
 

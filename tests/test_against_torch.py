@@ -69,6 +69,7 @@ def calls(op):
 
 
 @pytest.mark.parametrize("name", ATEN)
+@pytest.mark.slow
 def test_pytorch_gives_the_same_results_and_refuses_the_same_calls(worker, name):
     op, agreed = CATALOG.op(name), 0
     for arguments, valid in calls(op):

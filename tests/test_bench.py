@@ -159,6 +159,7 @@ def test_a_dead_worker_is_a_crash():
     worker.close()
 
 
+@pytest.mark.slow
 def test_peers_make_the_same_calls(torch):
     ops = CATALOG.select([])
     items = tuple(Item(op, draw_valid(op, np.random.default_rng(0), plain=True)) for op in ops)

@@ -159,6 +159,7 @@ def test_a_wrong_refusal_is_found(refuse, problem):
     assert all(problem in failure.problem for failure in report.failures)
 
 
+@pytest.mark.slow
 def test_command_passes_on_every_backend(registry):
     done = opforge(
         "check", "right", "--backend", "all", "--count", "30", "--registry", registry, "--json"

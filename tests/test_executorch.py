@@ -70,6 +70,7 @@ def test_a_dtype_that_it_does_not_build_is_unsupported(peer):
         run(peer, "_conj_physical", X)
 
 
+@pytest.mark.slow
 def test_both_peers_are_timed_where_they_take_the_call(peer):
     calls = [("mm", (X, X.T.copy())), ("copy_", (X + 1, X))]
     items = tuple(Item(*CATALOG.resolve(name, args, {})) for name, args in calls)

@@ -49,5 +49,10 @@ def test_check_follows_the_list(tmp_path, capsys, listed, status, said):
     (tmp_path / "tests/xfail").mkdir(parents=True)
     (tmp_path / "tests/xfail/cpu.yaml").write_text(listed)
     (tmp_path / "refs.py").write_text(REFERENCES)
-    assert main(["check", "twice", "--registry", str(write(tmp_path, OPS))]) == status
+    assert (
+        main(
+            ["check", "twice", "-j", "1", "--count", "30", "--registry", str(write(tmp_path, OPS))]
+        )
+        == status
+    )
     assert said in "".join(capsys.readouterr())

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import opforge
-from opforge.generator.paths import GENERATED
 from opforge.runner import build as building
 from opforge.runner.backends.native import TUNED_FLAGS, NativeBackend
 from opforge.runner.build import C_FOLDER, INCLUDE_FOLDERS, Library, build
@@ -155,6 +154,7 @@ def test_the_cache_key_covers_source_flags_compiler_and_cpu(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("width", [16, 64])
+@pytest.mark.slow
 def test_other_vector_widths(require_tool, width):
     """Vector extensions run at any width on any CPU, which tests the logic of NEON and AVX-512."""
     code = """
@@ -184,17 +184,21 @@ for op in load_catalog().select(["where", "ge", "_softmax", "native_layer_norm"]
     ],
     ids=["portable", "clang-avx512", "gcc-avx512", "neon"],
 )
+@pytest.mark.slow
 def test_all_c_compiles_without_warnings(require_tool, tmp_path, compiler, flags):
     if "-march=skylake-avx512" in flags and os.uname().machine != "x86_64":
         pytest.skip("needs an x86-64 compiler")
-    sources = [*(C_FOLDER / "runtime").glob("*.c"), *(GENERATED / "c").glob("*.c")]
-    needs_integers = [source for source in sources if re.search("remap|bitwise", source.name)]
-    command = [require_tool(compiler), *flags, "-Wall", "-Wextra", "-Werror", "-c"]
+    # Optimising takes most of the time, so only one op of each family or routine goes that far.
+    ops = load_catalog().select([])
+    by_kind = {op.schema.name if op.schema.family == "own" else op.schema.family: op for op in ops}
+    whole = {*(C_FOLDER / "runtime").glob("*.c"), *(op.sources()["c"] for op in by_kind.values())}
+    batches = {}
+    for source in sorted(whole | {op.sources()["c"] for op in ops}):
+        dtype = "INT32" if re.search("remap|bitwise", source.name) else "FLOAT32"
+        batches.setdefault((dtype, "-c" if source in whole else "-fsyntax-only"), []).append(source)
+    command = [require_tool(compiler), *flags, "-Wall", "-Wextra", "-Werror"]
     command += [f"-I{folder}" for folder in INCLUDE_FOLDERS]
-    for dtype, files in (
-        ("FLOAT32", set(sources) - set(needs_integers)),
-        ("INT32", needs_integers),
-    ):
-        words = [*command, f"-DOF_COMPUTE=OF_{dtype}", *sorted(files)]
+    for (dtype, depth), files in batches.items():
+        words = [*command, depth, f"-DOF_COMPUTE=OF_{dtype}", *files]
         answer = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
         assert answer.returncode == 0, answer.stderr

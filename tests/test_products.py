@@ -398,6 +398,7 @@ def test_thread_counts_give_the_same_bits(tmp_path):
 
 
 @pytest.mark.parametrize("width", [16, 64])
+@pytest.mark.slow
 def test_vector_widths(tmp_path, require_tool, width):
     compiler = f"{require_tool('cc')} -DOF_VECTOR_BYTES={width} -Wno-psabi"
     results = run_elsewhere(tmp_path / "results.npz", 1, CC=compiler)

@@ -25,6 +25,7 @@ ops:
 """
 
 
+@pytest.mark.slow
 def test_a_sanitizers_finding_is_a_failure_with_its_report(tmp_path, capsys):
     words = ["overruns", "--sanitize", "-b", "portable", "--valid-only", "--count", "2", "--json"]
     words += ["--registry", str(write(tmp_path, OPS)), "--no-shrink", "--dtype", "f32"]

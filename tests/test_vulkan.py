@@ -257,6 +257,7 @@ def test_every_op_of_these_families_shows_a_shader():
             assert "#version 450" in op.sources()["glsl"].read_text()
 
 
+@pytest.mark.slow
 def test_gpu_assisted_validation_sees_no_stray_access():
     with validated_device("gpu") as device:
         for arguments in CALLS[:5] + CALLS[-2:-1]:

@@ -190,6 +190,7 @@ def test_a_stray_index_made_on_the_device_is_refused(tmp_path):
         opforge.program(path, backend="vulkan")(few(4), np.array([0, 2]))
 
 
+@pytest.mark.slow
 def test_gpu_assisted_validation_sees_no_stray_access():
     with validated_device("gpu") as device, device.restricted(**SMALL_BINDINGS):
         check_exactly(*WINDOWS[1])

@@ -358,6 +358,7 @@ def converted(values, dtype):
 
 
 @pytest.mark.parametrize("source", dtypes.ALL)
+@pytest.mark.slow
 def test_conversions_are_exact(device, source):
     values = hard_values(source)
     values = np.resize(values, -(-len(values) // 16) * 16)  # one pipeline, with no ragged end

@@ -366,6 +366,7 @@ def test_remap_of_tables_that_stay_on_the_device(device, tmp_path, binding_range
     assert effects["vulkan"] == effects["cpu"]
 
 
+@pytest.mark.slow
 def test_a_sample_under_gpu_assisted_validation(monkeypatch):
     monkeypatch.setenv("OPFORGE_VULKAN_VALIDATE", "gpu")
     check_exactly("addmm", small(19), small(21, 35), small(35, 19))

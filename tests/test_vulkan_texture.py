@@ -228,6 +228,7 @@ def test_a_step_that_is_never_taken_may_be_huge():
     assert_right(*convolution((1, 2, 3, 9), (2, 1, 1, 3), [2**40, 1], 0, [2**40, 1], groups=2))
 
 
+@pytest.mark.slow
 def test_a_sample_passes_gpu_assisted_validation(monkeypatch):
     monkeypatch.setenv("OPFORGE_VULKAN_VALIDATE", "gpu")
     assert_right("add.Tensor", whole(2, 6, 3, 5), whole(6, 3, 1))
@@ -346,6 +347,7 @@ def resident_bytes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_10000_calls_leak_no_memory_or_handles(device):
     operands = [whole(1, 5, n) for n in range(1, 11)]
 
