@@ -127,8 +127,9 @@ class Fault:
 
     @property
     def validities(self) -> list[bool]:
-        """Of the calls that are worth making: an invalid one never gets past the rules."""
-        return [True, False] if self.kind == "rule" or "rules" in self.place[0] else [True]
+        """Of the calls that are worth making: an invalid one never reaches a kernel."""
+        may_refuse = self.kind in ("formula", "rule") or "rules" in self.place[0]
+        return [True, False] if may_refuse else [True]
 
     def planted_in(self, text: str) -> str:
         lines = text.split("\n")
