@@ -337,6 +337,7 @@ class Plan:
     """What a call makes, and what its family's kernel is given."""
 
     has_data: bool = True  # when false, the rules that read tensor data are left out
+    left_out_rules: bool = False
     outputs: list[Tensor] = field(default_factory=list)
     compute: str | None = None  # the dtype that arithmetic is done in
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # source, target

@@ -85,6 +85,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'to': target,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     culprit = rt.first_outside(indices, 0, indices.numel, 0, rt.checked(V - 1))
     if culprit >= 0:

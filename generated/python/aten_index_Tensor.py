@@ -211,5 +211,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'indices': indices,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     rule_check_index_values(self, indices, at)

@@ -271,5 +271,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'accumulate': accumulate,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     rule_check_put_data(self, indices, values, at)

@@ -93,6 +93,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'to': target,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     culprit = rt.first_outside(index, 0, index.numel, 0, rt.checked(rt.at(source.shape, dim_2) - 1))
     if culprit >= 0:

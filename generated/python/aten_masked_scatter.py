@@ -96,6 +96,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'source': source,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     if not (source.numel >= out.numel or source.numel >= rt.count_nonzero(chosen)):
         raise rt.refusal('source %t has fewer elements than mask selects', source)

@@ -257,6 +257,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'add': True,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     if index.numel > 0:
         size = rt.at(images.shape, 1)

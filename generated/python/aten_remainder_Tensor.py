@@ -97,5 +97,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'out': out,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     rule_check_divisor(other, out)

@@ -76,6 +76,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'repeats': repeats,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     holds = not output_size_given
     if not holds:

@@ -124,6 +124,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'add': False,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     if picks.numel > 0:
         size = rt.at(target.shape, dim_2)

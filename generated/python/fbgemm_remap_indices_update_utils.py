@@ -179,6 +179,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'update': update,
     }
     if not call.has_data:
+        call.left_out_rules = True
         return
     culprit = rt.first_outside(buffer_offsets, 0, buffer_offsets.numel, 0, R)
     if culprit >= 0:

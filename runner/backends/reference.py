@@ -32,10 +32,12 @@ class ReferenceBackend(Backend):
     def run(self, op: Op, arguments: Arguments) -> Result:
         schema = op.schema
         apart = separated(schema, arguments)
-        planned = op.plan(apart, has_data=False).outputs
+        plan = op.plan(apart, has_data=False)
+        planned = plan.outputs
         size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in planned)
         check_fits(size, f"{schema.short_name}: the call")
-        plan = op.plan(apart)  # as in C, the rules that read data come after the results are made
+        if plan.left_out_rules:  # as in C, those that read data come after the results are made
+            plan = op.plan(apart)
         if schema.reference:  # built-in references do this for themselves, as a second opinion
             apart = plan.normalise(apart)
         try:
