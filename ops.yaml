@@ -172,7 +172,7 @@ defs: |
 
   def pooled(t, kernel_size, stride, padding, dilation, ceil_mode):
       check_images(t, 2)
-      assert max(kernel_size + stride + dilation) < 2**31, "{kernel_size=}, {stride=} and {dilation=} must fit int32 (a limit)"
+      assert max(kernel_size + stride + dilation) < 2**31, "kernel sizes, strides and dilations must fit int32 (a limit)"
       assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), "{padding=} must be at most half of {kernel_size=}"
       size = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
       assert min(size) > 0, "{kernel_size=} does not fit {t=}: the result's size would be {size}"

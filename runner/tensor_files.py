@@ -148,7 +148,9 @@ def _check_header(file: TensorFile, shape: Sequence[int], dtype: np.dtype[Any]) 
 
 
 def _unknown_dtype(file: TensorFile, dtype: str) -> BadInput:
-    return BadInput(f"{file}: its dtype is {dtype}, not one of {', '.join(NUMPY_DTYPES)}")
+    is_safetensors = _suffix(file.path) == ".safetensors"
+    known = _SAFETENSORS_DTYPES.values() if is_safetensors else NUMPY_DTYPES.keys()
+    return BadInput(f"{file}: its dtype is {dtype}, not one of {', '.join(known)}")
 
 
 def _read_npy(stream: IO[bytes], length: int, file: TensorFile) -> Array:
@@ -197,6 +199,8 @@ def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
         cause = f"{folder} is not writable"
     elif suffix != ".safetensors" and "bfloat16" in dtypes:
         cause = f"{suffix} has no bfloat16; use .safetensors"
+    elif suffix == ".safetensors" and any(name.startswith("complex") for name in dtypes):
+        cause = "complex tensors go in .npy or .npz"
     elif suffix == ".npy" and len(dtypes) > 1:
         cause = f".npy holds one tensor, not {len(dtypes)}; use .npz or .safetensors"
     else:

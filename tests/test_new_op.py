@@ -72,7 +72,7 @@ def test_one_entry_and_one_reference_make_an_op(checkout):
     ("file", "old", "new"),
     [
         ("templates/c/formula.c.j2", "= of_real_from(", "= 1 + of_real_from("),
-        ("templates/c/runtime/lanes.h", "return result;", "return result + 1;"),
+        ("templates/c/runtime/lanes.h", "(of_real)value.integer;", "(of_real)value.integer + 1;"),
     ],
 )
 def test_an_edited_template_runs_at_once(checkout, file, old, new):

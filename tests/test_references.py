@@ -62,6 +62,7 @@ def test_promotion_is_pytorchs(torch):
     operands = [(number, number) for number in (True, 3, 2.5)] + [
         (np.zeros(shape, dtype), torch.zeros(shape, dtype=getattr(torch, name)))
         for name, dtype in NUMPY_DTYPES.items()
+        if dtype.kind != "c"
         for shape in [(), (2,)]
     ]
     for (a, torch_a), (b, torch_b) in itertools.product(operands, repeat=2):

@@ -53,6 +53,9 @@ def test_a_saved_tensor_comes_back_or_is_refused_with_advice(tmp_path, suffix, d
         with pytest.raises(BadInput, match=r"no bfloat16; use \.safetensors"):
             save_tensors(tmp_path / f"y{suffix}", {"out": array})
         assert os.listdir() == []
+    elif dtype.startswith("complex") and suffix == ".safetensors":
+        with pytest.raises(BadInput, match=r"go in \.npy or \.npz"):
+            save_tensors(tmp_path / f"y{suffix}", {"out": array})
     else:
         save_tensors(tmp_path / f"y{suffix}", {"out": array})
         assert_same(load(f"y{suffix}"), array)

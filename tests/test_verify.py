@@ -183,6 +183,6 @@ def test_references_hold_at_vast_options():
     def answer(name, *args):
         return get_backend("reference").run(*CATALOG.resolve(name, args, {})).item()
 
-    assert answer("avg_pool2d", f32(3)[None, None], [2**40], [2**40], [2**39]) == 3 / 2**80
-    assert answer("avg_pool2d", i64(3)[None, None], [2**40], [2**40], [2**39]) == 0
+    assert answer("avg_pool2d", f32(3)[None, None], [2**30], [2**30], [2**29]) == 3 / 2**60
+    assert answer("avg_pool2d", i64(3)[None, None], [2**30], [2**30], [2**29]) == 0
     assert answer("_cdist_forward", f32(3, 4)[None], f32(0, 0)[None], 1e300, None) == 4

@@ -59,7 +59,7 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
         max_result = of_max(max_result, dilation.items[i]);
     }
     if (max_result >= 2147483648) {
-        of_refuse(call, "kernel_size %l, steps %l and [1, 1] %l must fit int32 (a limit)", kernel_size, stride, dilation);
+        of_refuse(call, "kernel sizes, strides and dilations must fit int32 (a limit)");
         return (of_dims){0};
     }
     for (int64_t i = 0; i < of_min(padding.count, kernel_size.count) && of_ok(call); i++) {

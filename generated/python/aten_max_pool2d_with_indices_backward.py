@@ -114,7 +114,7 @@ def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding
     for i in range(len(dilation)):
         max_result = max(max_result, dilation[i])
     if max_result >= 2147483648:
-        raise rt.refusal('kernel_size %l, pool_stride(stride, kernel_size) %l and dilation %l must fit int32 (a limit)', kernel_size, stride, dilation)
+        raise rt.refusal('kernel sizes, strides and dilations must fit int32 (a limit)')
     for i in range(min(len(padding), len(kernel_size))):
         p = padding[i]
         k = kernel_size[i]

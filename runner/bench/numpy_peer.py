@@ -14,6 +14,11 @@ from .call import Call
 from .library import Library, Setup
 
 
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    reached = (slice(None if d == dim % x.ndim else n) for d, n in enumerate(index.shape))
+    return np.take_along_axis(x[tuple(reached)], index, dim)
+
+
 def _expand(x: Array, size: list[int], implicit: bool = False) -> Array:
     out = np.empty(
         [x.shape[d] if size[d] == -1 else size[d] for d in range(-len(size), 0)], x.dtype
@@ -119,7 +124,7 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "aten::empty.memory_format": lambda size, dtype=np.float32, **_: np.empty(size, dtype),
     "aten::expand_copy": _expand,
     "aten::full_like": lambda x, value, dtype=None, **_: np.full_like(x, value, dtype),
-    "aten::gather": lambda x, dim, index: np.take_along_axis(x, index, dim),
+    "aten::gather": _gather,
     "aten::hardtanh": lambda x, low=-1, high=1: x.clip(low, high),
     "aten::logical_not": np.logical_not,
     "aten::mean.dim": _reduction(np.ndarray.mean),

@@ -80,7 +80,7 @@ def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) 
 
 def _outline(result: Any) -> list[tuple[Any, Any]]:
     tensors = result if isinstance(result, list | tuple) else [result]
-    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+    return [(tensor.shape, tensor.dtype) for tensor in tensors if tensor is not None]
 
 
 def _gives(spelling: Callable[[], Any], expected: list[tuple[Any, Any]]) -> bool:

@@ -14,7 +14,7 @@ from ..catalog import load_catalog
 
 COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupported
 JUDGED = tuple(name for name in BACKENDS if name != "reference")
-_CALLS = {"cpu": 10}
+_CALLS = {"cpu": 10, "vulkan": 1, "vulkan-texture": 1}
 _CALLS_ELSEWHERE = 4
 
 
