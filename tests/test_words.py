@@ -139,6 +139,7 @@ def test_random_indices_cover_their_range_and_typed_ones_are_kept():
     assert set(read("embedding 7x2 500")[1]["indices"].tolist()) == set(range(7))
     assert set(read("gather 2x5 -1 i32:2x200")[1]["index"].flat) == set(range(5))
     assert read("embedding 7x2 i64@99,-1")[1]["indices"].tolist() == [99, -1]
+    assert set(read("repeat_interleave i64:300")[1]["repeats"].tolist()) == set(range(10))
 
 
 def test_the_seed_decides_the_data():

@@ -75,6 +75,8 @@ def fit_indices(
         if name not in bounds or not isinstance(tensor, np.ndarray):
             continue
         low, high = bounds[name]
+        if low >= 0 and high >= 2**62:  # counts, not indices: no tensor is that long
+            high = low + 10
         if DTYPE_NAMES[tensor.dtype] in dtypes.INTEGERS:
             lowest, highest = dtypes.integer_range(DTYPE_NAMES[tensor.dtype])
             low, high = max(low, lowest), min(high, highest + 1)
