@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import registries
 from numpy.lib.stride_tricks import as_strided
 
 from opforge.generator.errors import OpError
@@ -186,3 +187,18 @@ def test_references_hold_at_vast_options():
     assert answer("avg_pool2d", f32(3)[None, None], [2**30], [2**30], [2**29]) == 3 / 2**60
     assert answer("avg_pool2d", i64(3)[None, None], [2**30], [2**30], [2**29]) == 0
     assert answer("_cdist_forward", f32(3, 4)[None], f32(0, 0)[None], 1e300, None) == 4
+
+
+def test_a_step_that_vanishes_may_make_nan_of_an_infinity_but_a_mild_one_may_not(tmp_path):
+    (tmp_path / "refs.py").write_text("import numpy\ndef f(a, b): return numpy.exp(a) * b")
+    entry = """
+      acme::{}:
+        args: "a: Float, b: Float"
+        rules: out = new(a.shape, a.dtype)
+        map: out = {}
+        reference: refs.py:f"""
+    text = entry.format("sound", "exp(a) * b") + entry.format("careless", "exp(a) * b + 0 * b")
+    catalog = registries.load(tmp_path, "ops:" + text)
+    for name, a, is_right in ("sound", -250, True), ("careless", -1, False):
+        call = catalog.resolve(name, [f32(a), f32(np.inf)], {})
+        assert verify(*call, get_backend("cpu")).comparison.ok == is_right

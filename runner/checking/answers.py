@@ -1,7 +1,7 @@
 """Where several answers are right, which elements hold one of the others.
 
-Our own backends keep to one answer, except that a device may flush denormals. All the rest is for
-other people's code.
+Our own backends keep to one answer, except that a device may flush denormals and a user's formula
+may lose an infinity. All the rest is for other people's code.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from .traits import MOVING_FAMILIES, has_free_order
 Masks = list[Any]  # for each result: True where its element is accepted, or one bool for all
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
+_MILD = 8.0  # the exp of its square still fits float32
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,19 @@ def with_denormals_flushed(trial: Trial) -> Iterator[Masks]:
         return
     if any((x[flushed(x) == 0] != 0).any() for x in trial.floats):
         yield trial.matches({k: map_tensors(flushed, v) for k, v in trial.arguments.items()})
+
+
+def lost_infinities(trial: Trial) -> Iterator[Masks]:
+    """Given an extreme input, a step of a user's formula may vanish or overflow where its float64
+    reference does not, and then make NaN of an infinite one."""
+
+    def is_extreme(x: Array) -> Array:
+        return np.isfinite(x) & (x != 0) & ((np.abs(x) > _MILD) | (np.abs(x) < _MILD**-4))
+
+    if any(np.isinf(x).any() for x in trial.floats):
+        masks = _depending_on(trial, is_extreme, 1, np.nan)
+        pairs = zip(masks, trial.got, trial.expected, strict=True)
+        yield [mask & np.isnan(got) & np.isinf(right) for mask, got, right in pairs]
 
 
 def other_right_answers(trial: Trial) -> Iterator[Masks]:

@@ -98,12 +98,12 @@ class _Hearing:
             return comparison
         scales = self._magnitudes(self.arguments, len(ours))
         comparison = against(expected, magnitudes=scales)
-        if comparison.ok or not flushes:
+        if comparison.ok or not (flushes or op.schema.reference):
             return comparison
         if self.foreign and any(map(_rounds_one_way, tensors_in([*self.arguments.values()]))):
             with in_one_chain():
                 scales = self._magnitudes(self.arguments, len(ours))
-        return against(self._nearest_right_answer(ours, expected), magnitudes=scales)
+        return against(self._nearest_right_answer(ours, expected, flushes), magnitudes=scales)
 
     def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
@@ -123,7 +123,9 @@ class _Hearing:
             scales = measured_magnitudes(evaluate, arguments, evaluate(arguments))
         return scales + [None] * (count - len(scales))
 
-    def _nearest_right_answer(self, got: list[Array], expected: list[Array]) -> list[Array]:
+    def _nearest_right_answer(
+        self, got: list[Array], expected: list[Array], flushes: bool
+    ) -> list[Array]:
         """The judge's answer, but with each element of `got` that is right as well."""
         from . import answers
 
@@ -140,7 +142,8 @@ class _Hearing:
         trial = answers.Trial(self.op, self.arguments, got, expected, evaluate, matches)
         nearest = expected
         with np.errstate(all="ignore"):
-            excuses = [*answers.with_denormals_flushed(trial)]
+            excuses = [*answers.with_denormals_flushed(trial)] if flushes else []
+            excuses += answers.lost_infinities(trial) if self.op.schema.reference else []
             excuses += answers.other_right_answers(trial) if self.foreign else []
         for masks in excuses:
             nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
