@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -215,26 +214,7 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
         from ..runner.checking.draw import fit_indices
 
         fit_indices(reading.op, arguments, drawn, rng)
-        _fit_index_lists(reading.op, arguments, drawn, rng)
     return arguments
-
-
-def _fit_index_lists(
-    op: Op, arguments: Arguments, names: list[str], rng: np.random.Generator
-) -> None:
-    """Each entry indexes another dim, and the rules stop at the first that is out of range."""
-    for name in (name for name in names if isinstance(arguments[name], list)):
-        entries = arguments[name]
-        zeros = [entry if entry is None else np.zeros_like(entry) for entry in entries]
-        described = op.described({**arguments, name: zeros})
-        with contextlib.suppress(OpError):
-            op.plan({**arguments, name: described[name]})
-        for position, entry in enumerate(entries):
-            if entry is not None and (bounds := described[name][position].bounds):
-                low = max(0, *(low for low, _ in bounds))
-                high = min(np.iinfo(entry.dtype).max, *(high for _, high in bounds))
-                if low <= high:
-                    entries[position] = rng.integers(low, high + 1, entry.shape, entry.dtype)
 
 
 def spell_call(op: Op, arguments: Arguments, *, all_values: bool = False) -> list[str]:

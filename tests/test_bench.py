@@ -94,6 +94,13 @@ def test_inputs_are_those_that_a_model_would_have():
     assert by_op["where.self"].elements == 128 * 128
 
 
+def test_each_entry_of_an_index_list_is_drawn_within_its_own_dim(workload):
+    indices = [tensor(1, 1, dtype="int64"), tensor(1, 200, dtype="int64")]
+    path = workload(line("aten::index.Tensor", tensor(1, 4), indices))
+    rows, columns = load_workload(CATALOG, str(path)).items[0].arguments["indices"]
+    assert (set(rows.flat), set(columns.flat)) == ({0}, {0, 1, 2, 3})
+
+
 def test_remap_workload_is_zipf_distributed():
     (item,) = load_workload(CATALOG, "remap").items
     values, lengths = item.arguments["values"], item.arguments["feature_lengths"]

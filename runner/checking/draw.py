@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -72,6 +73,8 @@ def fit_indices(
     bounds = op.index_bounds(arguments)
     for name in names:
         tensor = arguments[name]
+        if name in bounds and isinstance(tensor, list):
+            _fit_index_list(op, arguments, name, rng)
         if name not in bounds or not isinstance(tensor, np.ndarray):
             continue
         low, high = bounds[name]
@@ -82,6 +85,21 @@ def fit_indices(
             low, high = max(low, lowest), min(high, highest + 1)
         if low < high:
             arguments[name] = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
+
+
+def _fit_index_list(op: Op, arguments: Arguments, name: str, rng: np.random.Generator) -> None:
+    """Each entry indexes another dim, and the rules stop at the first that is out of range."""
+    entries = arguments[name]
+    zeros = [e if e is None or e.dtype.kind != "i" else np.zeros_like(e) for e in entries]
+    described = op.described({**arguments, name: zeros})
+    with contextlib.suppress(OpError):
+        op.plan({**arguments, name: described[name]})
+    for position, entry in enumerate(entries):
+        if entry is not None and (bounds := described[name][position].bounds):
+            low = max(0, *(low for low, _ in bounds))
+            high = min(np.iinfo(entry.dtype).max, *(high for _, high in bounds))
+            if low <= high:
+                entries[position] = rng.integers(low, high + 1, entry.shape, entry.dtype)
 
 
 def draw_valid(
