@@ -35,7 +35,7 @@ dev: setup
 	$(VENV)/bin/python -m pip install -q -e '.[dev]'
 
 # After an edit of ops.yaml, a template or the generator.
-generate:
+generate: setup
 	$(OPFORGE) gen
 	$(OPFORGE) list --markdown > docs/ops.md.new && mv docs/ops.md.new docs/ops.md
 
