@@ -62,7 +62,8 @@ def lost_infinities(trial: Trial) -> Iterator[Masks]:
     reference does not, and then make NaN of an infinite one."""
 
     def is_extreme(x: Array) -> Array:
-        return np.isfinite(x) & (x != 0) & ((np.abs(x) > _MILD) | (np.abs(x) < _MILD**-4))
+        is_mild = (x == 0) | ((np.abs(x) >= _MILD**-4) & (np.abs(x) <= _MILD))
+        return np.asarray(np.isfinite(x) & ~is_mild)
 
     if any(np.isinf(x).any() for x in trial.floats):
         masks = _depending_on(trial, is_extreme, 1, np.nan)
