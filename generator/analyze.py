@@ -113,8 +113,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
 
 def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
     """Scratch is sized by planning, and filled only afterwards."""
-    bodies = (block, *(function.body for function in defs.used_by(block)))
-    used = {e.name for body in bodies for e in ir.read_by(body) if isinstance(e, ir.Apply)}
+    used = ir.primitives_in(block, *(function.body for function in defs.used_by(block)))
     if used & {"flat", "number"}:
         raise SourceError(
             entry.fields["rules"].locate(),

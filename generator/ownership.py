@@ -11,8 +11,12 @@ from .schema import Kind
 _TENSORS = (Kind.TENSOR, Kind.TENSORS)
 _MADE_UP = "positions()"
 # The primitives that move data, with the places of their source and their target.
-_MOVES = {"plan_copy": (0, 1), "require_gather": (0, 3), "require_scatter": (0, 3)}
-_MOVES["plan_windows"] = (0, 1)
+_MOVES = {
+    "plan_copy": (0, 1),
+    "require_gather": (0, 3),
+    "require_scatter": (0, 3),
+    "plan_windows": (0, 1),
+}
 # These may be a copy, or show an element twice.
 _READ_ONLY = ("flat", "expand", "strided")
 _READ_KEYS = ("onto", "index", "left", "right")
@@ -72,9 +76,9 @@ def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
 
 def check_reads(rules: OpRules, kernel: Kernel) -> None:
     """A result holds nothing until the kernel has written it."""
-    read = {name: value for name, value in kernel.values if name in _READ_KEYS}
     if kernel.routine:
         return
+    read = {name: value for name, value in kernel.values if name in _READ_KEYS}
     if kernel.formula:  # a product stands in the formula as its own result
         product = kernel.formula.outputs[0].tensor if "left" in read else None
         read |= {o.name: o.tensor for o in kernel.formula.operands if o.tensor != product}

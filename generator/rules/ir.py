@@ -154,3 +154,7 @@ def read_by(block: Block) -> Iterator[Expr]:
                     yield from () if isinstance(part, str) else parts_of(part)
             case Return(result) if result is not None:
                 yield from parts_of(result)
+
+
+def primitives_in(*blocks: Block) -> set[str]:
+    return {expr.name for block in blocks for expr in read_by(block) if isinstance(expr, Apply)}

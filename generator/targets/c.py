@@ -15,7 +15,7 @@ _PRINTER = CPrinter()
 def _headers(op: Op) -> list[str]:
     """Those that only some rules need, so that other ops do not link their code."""
     bodies = [op.rules, op.data_rules, op.kernel.copies, *(each.body for each in op.functions)]
-    used = {e.name for body in bodies for e in ir.read_by(body) if isinstance(e, ir.Apply)}
+    used = ir.primitives_in(*bodies)
     return sorted({header for name in used if (header := PRIMITIVES[name].header)})
 
 
