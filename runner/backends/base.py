@@ -39,7 +39,7 @@ class Backend:
         `inputs` match the program's, and those that it writes overlap no other. The caller keeps
         them safe from a refusal in a late step.
         """
-        arrays = dict(zip(program.inputs, inputs, strict=True))
+        arrays = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
         for step, finished in zip(program.steps, program.last_uses(), strict=True):
             with step.blamed():
                 result = self.run(step.op, step.arguments_from(arrays))
@@ -47,7 +47,7 @@ class Backend:
                 arrays.update(zip(step.plan.outputs, flatten(result), strict=True))
             for tensor in finished:
                 del arrays[tensor]
-        taken, outputs = set(program.inputs), []
+        taken, outputs = {*program.inputs, *program.constants}, []
         for tensor in program.outputs:
             order: Literal["C", "K"] = "C" if tensor.is_row_major else "K"
             outputs.append(arrays[tensor].copy(order) if tensor in taken else arrays[tensor])

@@ -7,7 +7,7 @@ each step until it stops changing, reaches the fixed point.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...generator.checks import Plan
@@ -52,7 +52,7 @@ def fold(program: Program, catalog: Catalog) -> tuple[Program, list[Change]]:
             kept_steps.append(step)
         else:
             unused.append(Change(step, None, None))
-    folded = Program(program.name, program.inputs, tuple(reversed(kept_steps)), outputs)
+    folded = replace(program, steps=tuple(reversed(kept_steps)), outputs=outputs)
     return folded, folder.changes + unused[::-1]
 
 
@@ -68,7 +68,8 @@ class _Folder:
     def folded(self, original: Step) -> Step | None:
         step = original
         if any(tensor in self.replacements for tensor in step.reads()):
-            step = Step.of(step.op, step.arguments_from(self.replacements), step.location)
+            arguments = step.arguments_from(self.replacements)
+            step = Step.of(step.op, arguments, step.location, step.module)
             self._succeed(original, step)
         for _ in range(MAX_FOLDS_PER_STEP):
             change = next(self._changes_to(step), None) if self._is_steady(step) else None
@@ -129,7 +130,7 @@ class _Folder:
     def _call(self, name: str, arguments: dict[str, Any], step: Step, rule: Location) -> Step:
         op = self.catalog.op(name)
         try:
-            return Step.of(op, bind(op.schema, (), arguments), step.location)
+            return Step.of(op, bind(op.schema, (), arguments), step.location, step.module)
         except OpError as error:
             raise SourceError(rule, f"this fold makes {step} invalid: {error}") from None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,13 @@ class Step:
     # is a value, a number or `positions`.
     plan: Plan
     location: Location | None = None
+    module: str = ""  # in a model, the path of the module that made the call
 
     @staticmethod
-    def of(op: Op, arguments: Arguments, location: Location | None = None) -> Step:
-        return Step(op, arguments, op.plan(arguments, has_data=False), location)
+    def of(
+        op: Op, arguments: Arguments, location: Location | None = None, module: str = ""
+    ) -> Step:
+        return Step(op, arguments, op.plan(arguments, has_data=False), location, module)
 
     def reads(self) -> list[Tensor]:
         tensors = tensors_of(self.op.schema, self.arguments)
@@ -66,13 +69,13 @@ class Step:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Adds the step's place in its file to a refusal."""
+        """Adds the step's place in its file or model to a refusal."""
         try:
             yield
         except (OpError, Unsupported) as error:
-            if self.location is None:
+            if not (place := self.location or self.module):
                 raise
-            raise type(error)(f"{self.location}: {error}") from None
+            raise type(error)(f"{place}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,9 @@ class Program:
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Tensor, ...]  # as they are after the last step; may repeat, or be inputs
+    # Values known before any step, such as weights. They are row-major and read-only, may be
+    # memory-mapped, and are not among `inputs`. No step writes one; one may be an output.
+    constants: Mapping[Tensor, Array] = field(default_factory=dict)
 
     def written_inputs(self) -> list[Tensor]:
         written = {tensor for step in self.steps for tensor in step.writes()}
@@ -88,7 +94,7 @@ class Program:
 
     def last_uses(self) -> list[list[Tensor]]:
         """For each step, the intermediate values that nothing needs after it."""
-        needed = {*self.inputs, *self.outputs}
+        needed = {*self.inputs, *self.constants, *self.outputs}
         finished = []
         for step in reversed(self.steps):
             used = dict.fromkeys([*step.reads(), *step.plan.outputs])
