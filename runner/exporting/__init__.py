@@ -1,0 +1,23 @@
+"""Turns chosen ops into a project that builds without opforge."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .selection import Selection
+
+Files = dict[str, bytes]  # by relative path, with forward slashes
+Note = Callable[[str], None]  # tells the user of something that is not an error
+
+# Each target's module, which has `export(selection, note) -> Files` and is imported when used.
+TARGETS = {"c": "c", "torch": "pytorch", "executorch": "executorch", "vulkan": "vulkan"}
+
+
+def exported_files(target: str, selection: Selection, note: Note) -> Files:
+    """Nothing is written: `destination.write` does that."""
+    module = importlib.import_module(f".{TARGETS[target]}", __package__)
+    files: Files = module.export(selection, note)
+    return dict(sorted(files.items()))

@@ -1,0 +1,32 @@
+"""Renders the templates under templates/export/."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import jinja2
+
+from ...generator.paths import TEMPLATES
+from ...generator.render import comment, new_environment
+from ...generator.rules.printing import c_number, c_string
+
+FOLDER = TEMPLATES / "export"
+
+
+def render(template: str, /, **context: Any) -> bytes:
+    """`template` is relative to templates/export/. Users' text must pass through a filter:
+    `comment` for one line of a comment in any language, `c_string`, or `markdown`."""
+    return _environment().get_template(f"export/{template}").render(context).encode()
+
+
+def _markdown(text: object) -> str:
+    return re.sub(r"([`*_\[\]<>|&#~$])", r"\\\1", comment(text))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = new_environment()
+    environment.filters.update(c_number=c_number, c_string=c_string, markdown=_markdown)
+    return environment
