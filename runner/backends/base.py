@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from ..programs.model import Program
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+# `run_program` for one program.
+Prepared = Callable[[Sequence[Array]], list[Array]]
 
 
 def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
@@ -53,6 +56,14 @@ class Backend:
             outputs.append(arrays[tensor].copy(order) if tensor in taken else arrays[tensor])
             taken.add(tensor)
         return outputs
+
+    def prepare(self, program: Program) -> Prepared:
+        """Does once whatever the runs of a program can share."""
+        return functools.partial(self.run_program, program)
+
+    def explain(self, program: Program) -> list[str]:
+        """What `prepare` does to the program, a line for each change."""
+        return []
 
     def lacks(self, op: Op) -> str | None:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
