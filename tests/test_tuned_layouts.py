@@ -129,3 +129,23 @@ for shape in [(1003, 49), (333, 400), (9001, 5), (301, 1029)]:
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
     assert python(code, OPFORGE_THREADS="1") == python(code, OPFORGE_THREADS="3")
+
+
+@pytest.mark.parametrize("length", [2048, 2049, 5000])
+def test_a_run_is_copied_at_every_distance_within_a_cache_line(length):
+    memory = np.random.default_rng(0).integers(0, 256, 5 * 4096, dtype=np.uint8)
+    source = memory[7 : 7 + length]
+    for start in range(2 * 4096, 2 * 4096 + 72):
+        expected = memory.copy()
+        expected[start : start + length] = source
+        opforge.call("copy_", memory[start : start + length], source)
+        assert np.array_equal(memory, expected)
+        memory[2 * 4096 :] += 1
+
+
+@pytest.mark.parametrize("length", [300, 1024, 3000, 200_000])
+def test_any_stops_early_only_for_the_row_with_the_true_element(length):
+    for position in (0, 127, 128, 256, length // 2, length - 1):
+        flags = np.zeros((3, length), bool)
+        flags[1, position] = True
+        assert opforge.call("any.dim", flags, 1).tolist() == [False, True, False]

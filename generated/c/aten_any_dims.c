@@ -55,6 +55,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                         any_0_partial.fourth = v_max(any_0_partial.fourth, v_number(v_nonzero(self)));
                         i += OF_LANES;
                     }
+                    if (i == 4 * OF_LANES && of_finish_max(any_0_partial) > 0) i = n;
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec self = v_load(self_line + i);
@@ -68,6 +69,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 the_batch_any_0[the_row] = of_merge_max(any_0_partial);
             }
             if (the_long) any_0_total.value = of_fold_max(any_0_total.value, of_finish_vector_max(the_batch_any_0[0]));
+            if (any_0_total.value > 0) break;
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = any_0_total;

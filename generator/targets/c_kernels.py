@@ -114,6 +114,13 @@ class Reducer:
         return _COMBINERS[self.kind]
 
     @property
+    def seeks_witness(self) -> bool:
+        """Whether it is ANY or ALL, which one true element settles."""
+        value = self.step.value
+        is_of_truths = isinstance(value, f.Apply) and value.name == "number"
+        return self.kind == "max" and not self.locates and is_of_truths
+
+    @property
     def operand(self) -> str | None:
         """The operand that is reduced as it is, if any."""
         return self.step.value.name if isinstance(self.step.value, f.Load) else None
@@ -131,6 +138,10 @@ class Pass:
     then: tuple[Step, ...]  # for the row, once the walk is over
     keeps: tuple[Step, ...]  # costly values that a later pass wants again
     reuses: tuple[Step, ...]
+
+    @property
+    def may_end_early(self) -> bool:
+        return len(self.reducers) == 1 and self.reducers[0].seeks_witness and not self.keeps
 
 
 def _reducers(formula: Formula) -> list[Reducer]:

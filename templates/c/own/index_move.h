@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "counted.h"
 #include "index_walk.h"
 
@@ -50,7 +51,7 @@ static inline void index_copy_bytes(char *to, const char *from, int64_t bytes) {
 #define INDEX_BOTH_ENDS(piece) \
     memcpy(to, from, piece), memcpy(to + bytes - piece, from + bytes - piece, piece)
     if (bytes > 256) {
-        memcpy(to, from, (size_t)bytes);
+        of_copy_bytes(to, from, bytes);
     } else if (bytes >= 32) {
         for (int64_t i = 0; i < bytes - 32; i += 32) memcpy(to + i, from + i, 32);
         memcpy(to + bytes - 32, from + bytes - 32, 32);

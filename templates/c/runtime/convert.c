@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "noise.h"
 
 enum { BLOCK = 256 };
@@ -119,7 +120,7 @@ static void fill(char *to, const char *from, int64_t size, int64_t count) {
 static void move(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t size,
                  int64_t count) {
     if (to_stride == 1 && count * size >= 32 && (from_stride == 0 || from_stride == 1)) {
-        if (from_stride) memcpy(to, from, (size_t)(count * size));
+        if (from_stride) of_copy_bytes(to, from, count * size);
         else fill(to, from, size, count);
         return;
     }
@@ -171,6 +172,15 @@ static void make_truths(uint8_t *to, int64_t key, int64_t first, int64_t stride,
     memset(to + same, !starts_true, (size_t)(count - same));
 }
 
+static void make_positions(int64_t *to, int64_t first, int64_t stride, int64_t count) {
+    enum { RUN = 4 }; /* of a fixed length, so that it becomes vector code */
+    const int64_t steps[RUN] = {0, stride, 2 * stride, 3 * stride};
+    int64_t i = 0;
+    for (; i + RUN <= count; i += RUN)
+        for (int j = 0; j < RUN; j++) to[i + j] = first + i * stride + steps[j];
+    for (; i < count; i++) to[i] = first + i * stride;
+}
+
 /* At most BLOCK elements of a tensor that has no data. */
 static void make_up(void *to, of_dtype to_dtype, const of_tensor *t, int64_t first, int64_t stride,
                     int64_t count) {
@@ -181,8 +191,7 @@ static void make_up(void *to, of_dtype to_dtype, const of_tensor *t, int64_t fir
     } made;
     if (t->dtype == OF_FLOAT32) of_make_noise(made.noise, t->key, t->word, first, stride, count);
     else if (t->dtype == OF_BOOL) make_truths(made.truths, t->key, first, stride, count);
-    else
-        for (int64_t i = 0; i < count; i++) made.positions[i] = first + i * stride;
+    else make_positions(made.positions, first, stride, count);
     of_convert(to, to_dtype, 1, &made, t->dtype, 1, count);
 }
 
@@ -194,6 +203,11 @@ void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, 
     }
     if (t->origin == OF_POSITION && t->dtype == OF_BOOL && to_dtype == OF_BOOL && count > 0) {
         make_truths(to, t->key, offset, stride, count);
+        return;
+    }
+    if (t->origin == OF_POSITION && t->dtype == OF_INT64 && to_dtype == OF_INT64 &&
+        through == OF_INT64) {
+        make_positions(to, offset, stride, count);
         return;
     }
     for (int64_t done = 0; done < count; done += BLOCK) {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "convert.h"
 #include "loops.h"
 #include "rectangle.h"
@@ -56,7 +57,7 @@ void of_copy(const of_context *context, const of_tensor *target, const of_tensor
     const bool is_stored = source->origin != OF_POSITION;
     if (total < 2 * OF_WORK_PER_TASK && is_stored && source->dtype == target->dtype &&
         of_run_length(target) == total && of_run_length(source) == total) {
-        memcpy(target->data, source->data, (size_t)(total * of_item_size(target->dtype)));
+        of_copy_bytes(target->data, source->data, total * of_item_size(target->dtype));
         return;
     }
     copying c;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "convert.h"
 
 enum { TILE = 32, SHORT_ROW = 8, LONG_TILE = 256 };
@@ -25,7 +26,7 @@ static void copy_runs(char *to, int64_t to_row, const char *from, int64_t from_r
     case 16: RUNS(16);
     case 4: RUNS(4);
     }
-    for (int64_t r = 0; r < rows; r++) memcpy(to + r * to_row, from + r * from_row, (size_t)bytes);
+    for (int64_t r = 0; r < rows; r++) of_copy_bytes(to + r * to_row, from + r * from_row, bytes);
 }
 
 #if defined(__has_builtin) && !defined(OF_PORTABLE)
