@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 import shlex
@@ -16,7 +15,7 @@ import typer
 
 from ..generator.errors import BadInput, Unsupported
 from .options import Json, Registry
-from .output import Style, print_json, say
+from .output import Style, format_megabytes, print_json, say
 
 _STYLES: dict[str, Style] = {"ok": "good", "note": "note", "missing": "bad", "wrong": "bad"}
 
@@ -91,14 +90,16 @@ def _compiler() -> Finding:
 
 
 def _cache(folder: Path) -> Finding:
+    from ..runner.cache_upkeep import KINDS, entries
+    from ..runner.settings import cache_limit, require_private
+
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         return Finding("wrong", f"{nearest} is not a writable folder; set OPFORGE_CACHE to one")
-    size = 0
-    for path in folder.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):  # another process may be building
-            size += path.stat().st_size if path.is_file() else 0
-    return Finding("ok", f"{folder}, {size / 1e6:.1f} MB")
+    for each in filter(Path.exists, [folder, *(folder / kind for kind in KINDS)]):
+        require_private(each, is_root=each is folder)
+    size = format_megabytes(sum(entry.size for kind in KINDS for entry in entries(kind)))
+    return Finding("ok", f"{folder}, {size} of at most {format_megabytes(cache_limit())}")
 
 
 def _generated(registry: Path | None) -> Finding:

@@ -25,6 +25,7 @@ COMMANDS = {
     "gen": ("gen", "gen", "Generate checks, kernels and tests from the registry."),
     "list": ("browse", "list_ops", "List the ops."),
     "show": ("browse", "show", "Show an op's schema, rules and generated source."),
+    "cache": ("cache", "cache", "Show what the cache holds, or clear it."),
     "doctor": ("doctor", "doctor", "Check the compiler, the cache and the rest of the set-up."),
 }
 WRONG, BAD_INPUT, UNSUPPORTED = 1, 2, 3

@@ -115,5 +115,9 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
+def format_megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -15,6 +15,7 @@ if not os.path.isdir(os.path.join(_HERE, "_data")):
     __path__.append(os.path.dirname(_HERE))
 
 from .generator.errors import BadInput, OpError, ToolCrash, Unsupported  # noqa: E402
+from .runner.forking import delaying_fork  # noqa: E402
 
 if TYPE_CHECKING:
     from .runner.catalog import Catalog
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["BadInput", "OpError", "ToolCrash", "Unsupported", "call", "load", "program"]
 
 
+@delaying_fork()
 def load(registry: str | os.PathLike[str]) -> Catalog:
     """The ops of a registry file, together with the built-in ones."""
     from .runner.catalog import load_catalog
@@ -32,6 +34,7 @@ def load(registry: str | os.PathLike[str]) -> Catalog:
     return load_catalog(registry)
 
 
+@delaying_fork()
 def program(path: str | os.PathLike[str], *, backend: str = "cpu", fold: bool = True) -> Runnable:
     """Reads a `.ops` file. The result is called with the program's inputs."""
     from .runner.catalog import load_catalog
@@ -43,6 +46,7 @@ def __getattr__(name: str) -> Any:
     # `call` is made on first use, so that commands which run no op need not import NumPy.
     if name != "call":
         raise AttributeError(f"module 'opforge' has no attribute '{name}'")
-    from .runner.catalog import load_catalog
+    with delaying_fork():
+        from .runner.catalog import load_catalog
 
-    return globals().setdefault("call", load_catalog().call)
+        return globals().setdefault("call", load_catalog().call)

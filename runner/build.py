@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import hashlib
 import os
 import re
 import shlex
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..generator.errors import Unsupported
 from ..generator.paths import TEMPLATES
-from .settings import cache_subfolder, unwritable_cache, usable_cores
+from . import cache
+from .forking import delaying_fork
+from .settings import cache_subfolder, usable_cores
 from .toolchain import Compiler, cpu_identity, find_compiler
 
 C_FOLDER = TEMPLATES / "c"
@@ -35,6 +36,7 @@ class Library:
     depends_on: str = ""  # whatever else should make it stale
 
 
+@delaying_fork()
 def build(libraries: Sequence[Library]) -> list[Path]:
     """Compiles whatever is missing, side by side."""
     compiler = find_compiler()
@@ -48,18 +50,19 @@ def build(libraries: Sequence[Library]) -> list[Path]:
         for source in keys.support_for(library.source):
             units[keys.object_for(source, library.flags)] = source, library.flags
         paths.append(keys.path(library.source, ".so", [unit.name.encode() for unit in units]))
-        if paths[-1].exists():
+        if cache.read(paths[-1]) is not None:
             continue
         include = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
         for unit, (source, flags) in units.items():
-            if not unit.exists():
-                objects[unit] = [*flags, "-fPIC", "-pipe", *include, "-c", str(source)]
+            objects[unit] = [*flags, "-fPIC", "-pipe", *include, "-c", str(source)]
         lookup = (
             ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
         )
         links[paths[-1]] = ["-shared", *lookup, *map(str, units), "-lm", "-pthread"]
-    for step in (objects, links):
-        _run_all(compiler, step, keys)
+    if links:
+        with cache.locked(keys.folder, fcntl.LOCK_SH):  # or `cache clear` might take an object
+            for step in (objects, links):
+                _run_all(compiler, step, keys)
     return paths
 
 
@@ -109,45 +112,37 @@ class _Keys:
         return all(path.read_bytes() == content for path, content in self.contents.items())
 
 
-@contextlib.contextmanager
-def _alone_with(target: Path) -> Iterator[None]:
-    """Waits for a process that is making the same file. This only saves work: where locks fail,
-    whichever rename comes last wins, whole."""
-    lock = target.with_name(f"{target.name}.lock")
-    with lock.open("ab") as stream:
-        with contextlib.suppress(OSError):
-            fcntl.flock(stream, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            lock.unlink(missing_ok=True)
-
-
 def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys) -> None:
-    if not jobs:
-        return
-    from concurrent.futures import ThreadPoolExecutor
+    def make(partial: Path) -> None:
+        answer = compiler.run(*jobs[keys.folder / partial.name], "-o", str(partial))
+        if answer.returncode or not partial.exists():
+            compiler.version()
+            said = "\n".join(answer.stderr.strip().split("\n")[:_ERROR_LINES])
+            name = partial.name.rpartition("-")[0]
+            raise Unsupported(f"{compiler.command[0]} could not build {name}:\n{said}")
+        if not keys.still_hold():
+            raise Unsupported("a C source changed while it was being compiled; try again")
 
-    def run(target: Path) -> None:
-        with _alone_with(target):
-            if not target.exists():
-                make(target)
+    _side_by_side(lambda target: cache.file(target, make), list(jobs))
 
-    def make(target: Path) -> None:
-        with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as folder:
-            partial = Path(folder, target.name)
-            answer = compiler.run(*jobs[target], "-o", str(partial))
-            if answer.returncode or not partial.exists():
-                compiler.version()
-                said = "\n".join(answer.stderr.strip().split("\n")[:_ERROR_LINES])
-                name = target.name.rpartition("-")[0]
-                raise Unsupported(f"{compiler.command[0]} could not build {name}:\n{said}")
-            if not keys.still_hold():
-                raise Unsupported("a C source changed while it was being compiled; try again")
-            partial.replace(target)
 
-    try:
-        with ThreadPoolExecutor(usable_cores()) as pool:
-            list(pool.map(run, jobs))
-    except OSError as error:
-        raise unwritable_cache(error) from None
+def _side_by_side(run: Callable[[Path], object], targets: Sequence[Path]) -> None:
+    """Not concurrent.futures, which stops taking work while a fork waits for this to end."""
+    waiting = iter(targets)
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            while not errors and (target := next(waiting, None)):
+                run(target)
+        except BaseException as error:  # Ctrl-C too: the others must stop, and tidy up
+            errors.append(error)
+
+    helpers = [threading.Thread(target=work) for _ in targets[1 : usable_cores()]]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise next((error for error in errors if not isinstance(error, Exception)), errors[0])

@@ -14,13 +14,14 @@ import numpy as np
 from ..generator.errors import BadInput, OpError, did_you_mean
 from ..generator.fingerprint import INDEX, fingerprint
 from ..generator.paths import GENERATED, REGISTRY
+from . import cache
 from .backends import get_backend
 from .binding import Arguments, bind, tensors_of
 from .op import Op
 from .out_buffers import require_buffers, run_into
 from .programs.running import Runnable
 from .routes import Routes, form_of
-from .settings import cache_subfolder, unwritable_cache
+from .settings import cache_subfolder
 
 
 class _Generated:
@@ -32,9 +33,7 @@ class _Generated:
         index = self._index(committed) if committed else None
         self.stale = committed is not None and index is None
         self.folder = committed if committed and index else self._cached()
-        index = index or self._index(self.folder)
-        if index is None:
-            raise BadInput(f"{registry} changed while it was being read; try again")
+        index = index or self._current_index(self.folder)
         self.files: dict[str, list[str]] = index["files"]
         self.lines: dict[str, int] = index["lines"]
         self.defs: str = index["defs"]
@@ -54,24 +53,18 @@ class _Generated:
             return None
 
     def _cached(self) -> Path:
-        folder = cache_subfolder("generated") / self.stamp
-        if self._index(folder) is None:
-            import tempfile
-
+        def make(folder: Path) -> None:
             from ..generator.generate import generate
 
-            # Made aside and renamed, since other processes may want the same folder.
-            try:
-                with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as aside:
-                    generate(self.registry, Path(aside, "generated"))
-                    if self._index(Path(aside, "generated")) and not self._index(folder):
-                        if folder.exists():
-                            folder.rename(Path(aside, "damaged"))
-                        Path(aside, "generated").rename(folder)
-            except OSError as error:
-                if self._index(folder) is None:
-                    raise unwritable_cache(error) from None
-        return folder
+            generate(self.registry, folder)
+            self._current_index(folder)
+
+        return cache.folder(cache_subfolder("generated") / self.stamp, make)
+
+    def _current_index(self, folder: Path) -> Any:
+        if (index := self._index(folder)) is None:
+            raise BadInput(f"{self.registry} changed while it was being read; try again")
+        return index
 
 
 class Catalog:

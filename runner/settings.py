@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 from pathlib import Path
 
 from ..generator.errors import BadInput, Unsupported
 
 MAX_THREADS = 256  # OF_MAX_THREADS in pool.h
+_USUAL_CACHE_MB = 5000
 
 
 def usable_cores() -> int:
@@ -33,15 +35,37 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "opforge"
 
 
+def cache_limit() -> int:
+    """In bytes."""
+    word = os.environ.get("OPFORGE_CACHE_MB", "").strip() or str(_USUAL_CACHE_MB)
+    if not (word.isdecimal() and len(word) < 16):
+        raise BadInput(f"OPFORGE_CACHE_MB is {word!r}, but must be a whole number of megabytes")
+    return int(word) * 10**6
+
+
 def cache_subfolder(name: str) -> Path:
-    """Made when missing. The cache holds code that gets run, so only its owner may enter."""
+    """Made when missing. The cache holds code that gets run, so only its owner may change it."""
     root = cache_folder()
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (root / name).mkdir(mode=0o700, exist_ok=True)
+        for folder in (root, root / name):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            require_private(folder, is_root=folder is root)
     except OSError as error:
         raise unwritable_cache(error) from None
     return root / name
+
+
+def require_private(folder: Path, *, is_root: bool) -> None:
+    """The root may be like /tmp, where nobody can replace what another has made."""
+    status = folder.stat()
+    writers = stat.S_IWOTH | (0 if status.st_gid == os.getegid() else stat.S_IWGRP)
+    if status.st_uid != os.geteuid() and not (is_root and status.st_uid == 0):
+        cause = "belongs to another user; set OPFORGE_CACHE to a folder of your own"
+    elif status.st_mode & writers and not (is_root and status.st_mode & stat.S_ISVTX):
+        cause = "can be written by other users; give it mode 700, or set OPFORGE_CACHE to another"
+    else:
+        return
+    raise Unsupported(f"the cache holds code that gets run, but the folder {folder} {cause}")
 
 
 def unwritable_cache(error: OSError) -> Unsupported:

@@ -55,7 +55,7 @@ def test_help_lists_every_command(opforge, words):
     assert (status, listed) == (0, list(COMMANDS))
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "cache"])
 def test_every_command_takes_a_registry_and_prints_json(opforge, command):
     status, out, _ = opforge(command, "--help")
     assert status == 0 and "--registry FILE" in out and "--json" in out
@@ -261,12 +261,13 @@ def test_stale_generated_files_get_one_line(opforge, monkeypatch):
 
 
 def test_doctor(tmp_path):
-    (tmp_path / "filler").write_bytes(bytes(2_500_000))
+    (tmp_path / "crashes").mkdir()
+    (tmp_path / "crashes" / f"{0:016}.mlir").write_bytes(bytes(2_500_000))
     done = spawn("doctor", "--json", OPFORGE_THREADS="3", OPFORGE_CACHE=str(tmp_path))
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["ok"]
     assert report["threads"]["detail"] == "3"
-    assert report["cache"]["detail"] == f"{tmp_path}, 2.5 MB"
+    assert report["cache"]["detail"] == f"{tmp_path}, 2.5 MB of at most 5,000.0 MB"
     done = spawn("doctor", OPFORGE_THREADS="many")
     assert done.returncode == 2 and "OPFORGE_THREADS" in done.stdout
 

@@ -150,7 +150,7 @@ def test_the_cache_key_covers_source_flags_compiler_and_cpu(tmp_path, monkeypatc
     source.write_text("not C")
     with pytest.raises(opforge.Unsupported, match="could not build answer"):
         build([Library(source, ())])
-    assert not [path for path in paths[0].parent.iterdir() if path.is_dir()]
+    assert {path.suffix for path in paths[0].parent.iterdir()} == {".o", ".so"}
 
 
 @pytest.mark.parametrize("width", [16, 64])

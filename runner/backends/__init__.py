@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 
 from ...generator.errors import BadInput, did_you_mean
+from ..forking import delaying_fork
 from .base import Backend as Backend
 from .base import Shortcut as Shortcut
 
@@ -28,7 +29,7 @@ def get_backend(name: str) -> Backend:
         raise BadInput(f"there is no backend '{name}'{hint}")
     if name not in _started:
         module, backend_class = _CLASSES[name]
-        _started.setdefault(
-            name, getattr(import_module(f".{module}", __name__), backend_class)(name)
-        )
+        with delaying_fork():
+            make = getattr(import_module(f".{module}", __name__), backend_class)
+            _started.setdefault(name, make(name))
     return _started[name]

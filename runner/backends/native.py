@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -20,6 +21,7 @@ from ...generator.schema import Kind, Param
 from ..arrays import NUMPY_DTYPES, Array, Result
 from ..binding import Arguments, plain_default, plain_dtype
 from ..build import C_FOLDER, Library, build
+from ..forking import delaying_fork
 from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
@@ -42,6 +44,7 @@ _MOVERS = ("copy", "gather", "scatter")  # families that may have one build for 
 Kernel = Callable[..., Any]  # a shortcut, which also takes a list for damage, and `is_separated`
 
 _dispatcher: Any = None
+_importing = threading.Lock()
 _damage: ContextVar[list[str] | None] = ContextVar("damage", default=None)
 
 
@@ -91,6 +94,7 @@ class NativeBackend(Backend):
         assert final is not NotImplemented, "the Python and the C checks disagree"
         return final
 
+    @delaying_fork()
     def _load(self, op: Op, compute: str) -> Kernel:
         global _dispatcher
         libraries = [
@@ -100,7 +104,8 @@ class NativeBackend(Backend):
             libraries.insert(0, _dispatcher_library())
         paths = build(libraries)
         try:
-            _dispatcher = _dispatcher or _import_dispatcher(paths[0])
+            with _importing:
+                _dispatcher = _dispatcher or _import_dispatcher(paths[0])
             library = ctypes.CDLL(str(paths[-1]))
         except (ImportError, OSError) as error:
             raise Unsupported(f"cannot load a compiled kernel: {error}") from None

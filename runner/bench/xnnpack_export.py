@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from ...generator.errors import Unsupported
+from .. import cache
 from ..arrays import Array, describe
 from ..binding import Arguments
 from ..checking.draw import tensors_in
 from ..op import Op
-from ..peers.executorch_shim import cached, runtime_identity
+from ..peers.executorch_shim import cache_entry, runtime_identity
 from .torch_peer import as_torch
 from .workloads import Item
 
@@ -48,10 +49,8 @@ def delegated_program(op: Op, arguments: Arguments) -> bytes:
     if inputs and not any(param.mutable or param.is_seed for param in op.schema.params):
         call = repr([op.schema.name, *map(outline, arguments.values())])
         key = [runtime_identity(), Path(__file__).read_bytes(), call.encode()]
-        path = cached(
-            op.schema.short_name, ".pte", key, lambda to: to.write_bytes(_export(op, arguments))
-        )
-        program = path.read_bytes()
+        entry = cache_entry(op.schema.short_name, ".pte", key)
+        program = cache.contents(entry, lambda to: to.write_bytes(_export(op, arguments)))
     if not program:
         raise Unsupported("it does not take such a call")
     return program

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -11,9 +10,8 @@ import math
 import os
 import shlex
 import shutil
-import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -22,9 +20,10 @@ import numpy as np
 
 from ...generator.errors import OpError, Unsupported
 from ...generator.paths import TEMPLATES
+from .. import cache
 from ..arrays import NUMPY_DTYPES, Array
 from ..memory import check_fits
-from ..settings import cache_subfolder, unwritable_cache
+from ..settings import cache_subfolder
 from ..toolchain import Compiler
 
 _SOURCE = TEMPLATES / "peers" / "executorch.cpp"
@@ -66,23 +65,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 }
 
 
-def cached(name: str, suffix: str, key: Sequence[bytes], make: Callable[[Path], object]) -> Path:
-    """A file in the cache. `make` writes it if it is missing, while other processes wait."""
-    folder = cache_subfolder("executorch")
+def cache_entry(name: str, suffix: str, key: Sequence[bytes]) -> Path:
     digest = hashlib.sha256(b"\0".join(key)).hexdigest()
-    path = folder / f"{name}-{digest[:24]}{suffix}"
-    if path.exists():
-        return path
-    try:
-        with (folder / f"{suffix[1:]}.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not path.exists():
-                with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
-                    make(partial := Path(scratch, path.name))
-                    partial.replace(path)
-    except OSError as error:
-        raise unwritable_cache(error) from None
-    return path
+    return cache_subfolder("executorch") / f"{name}-{digest[:24]}{suffix}"
 
 
 def runtime_library() -> Path:
@@ -123,7 +108,9 @@ def _build(target: Path) -> None:
 
 @functools.cache
 def load_shim(threads: int) -> ctypes.CDLL:
-    path = cached("shim", ".so", [runtime_identity(), _SOURCE.read_bytes()], _build)
+    path = cache.file(
+        cache_entry("shim", ".so", [runtime_identity(), _SOURCE.read_bytes()]), _build
+    )
     try:
         shim = ctypes.CDLL(str(path))
     except OSError as error:

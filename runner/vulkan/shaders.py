@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ...generator.errors import Unsupported
 from ...generator.paths import TEMPLATES
-from ..settings import cache_subfolder, unwritable_cache
+from .. import cache
+from ..settings import cache_subfolder
 
 GLSL = TEMPLATES / "glsl"
 Defines = Mapping[str, str | int]
@@ -21,7 +22,6 @@ _OPTIONS = {
     "glslc": ("--target-env=vulkan1.1", "-fshader-stage=compute"),
 }
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
-_DIGEST_BYTES = 32
 _ERROR_LINES = 12
 
 
@@ -44,43 +44,22 @@ def compile_shader(source: Path, defines: Defines) -> bytes:
         for name, value in sorted(defines.items())
     ]
     key = _key(compiler, options, source)
-    entry = cache_subfolder("spirv") / f"{source.stem}-{key}.spv"
-    if code := _read_entry(entry):
-        return code
 
-    import subprocess
-    import tempfile
+    def make(partial: Path) -> None:
+        import subprocess
 
-    try:
-        # Another process may be making the same file; whichever rename comes last wins, whole.
-        with tempfile.TemporaryDirectory(prefix="building-", dir=entry.parent) as folder:
-            partial = Path(folder, entry.name)
-            command = [str(compiler), *options, f"-I{GLSL}", str(source), "-o", str(partial)]
-            try:
-                answer = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            except OSError as error:
-                raise Unsupported(f"cannot run {compiler}: {error.strerror}") from None
-            if answer.returncode or not partial.exists():
-                said = "\n".join((answer.stdout + answer.stderr).strip().split("\n")[:_ERROR_LINES])
-                raise Unsupported(f"{compiler.name} could not compile {source.name}:\n{said}")
-            if _key(compiler, options, source) != key:
-                raise Unsupported("a shader changed while it was being compiled; try again")
-            code = partial.read_bytes()
-            partial.write_bytes(code + hashlib.sha256(code).digest())
-            partial.replace(entry)
-    except OSError as error:
-        raise unwritable_cache(error) from None
-    return code
+        command = [str(compiler), *options, f"-I{GLSL}", str(source), "-o", str(partial)]
+        try:
+            answer = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        except OSError as error:
+            raise Unsupported(f"cannot run {compiler}: {error.strerror}") from None
+        if answer.returncode or not partial.exists():
+            said = "\n".join((answer.stdout + answer.stderr).strip().split("\n")[:_ERROR_LINES])
+            raise Unsupported(f"{compiler.name} could not compile {source.name}:\n{said}")
+        if _key(compiler, options, source) != key:
+            raise Unsupported("a shader changed while it was being compiled; try again")
 
-
-def _read_entry(entry: Path) -> bytes | None:
-    """An entry ends with its own digest, because damaged SPIR-V would crash the driver."""
-    try:
-        stored = entry.read_bytes()
-    except OSError:
-        return None
-    code, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    return cache.contents(cache_subfolder("spirv") / f"{source.stem}-{key}.spv", make)
 
 
 def _key(compiler: Path, options: list[str], source: Path) -> str:

@@ -1,0 +1,157 @@
+"""Entries of the cache: made aside by one process at a time, and verified at each use.
+
+Each carries a digest, since a damaged library or shader would crash the process that loads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from .forking import delaying_fork
+from .settings import cache_limit, unwritable_cache
+
+MARKED_EVERY = 60  # seconds. An entry's modification time is that of its last use, to within this.
+_DIGEST_BYTES = 32
+_CONTENTS = ".contents"  # in a folder: the names of its files, and then their digest
+_MOST_HELD = 64
+
+_held: dict[Path, int] = {}  # folders that this process may still read, each with a shared lock
+
+
+def file(path: Path, make: Callable[[Path], object]) -> Path:
+    """`path`, in a `cache_subfolder`. Unless it is whole, `make` writes it under another name."""
+    if read(path) is None:
+        with _making(path) as partial:
+            if read(path) is None:
+                make(partial)
+                with partial.open("r+b") as stream:
+                    stream.write(hashlib.sha256(stream.read()).digest())
+                partial.chmod(0o600)
+                partial.replace(path)
+    return path
+
+
+def read(path: Path) -> bytes | None:
+    """A file's contents without their digest, or None if it is missing or damaged."""
+    try:
+        with path.open("rb", buffering=0) as stream:
+            if not _mark_used(stream.fileno()):
+                return None
+            stored = stream.readall()
+    except OSError:
+        return None
+    body, digest = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
+    return body if hashlib.sha256(body).digest() == digest else None
+
+
+def contents(path: Path, make: Callable[[Path], object]) -> bytes:
+    """What `file` holds."""
+    found = read(path)
+    return file(path, make).read_bytes()[:-_DIGEST_BYTES] if found is None else found
+
+
+def folder(path: Path, make: Callable[[Path], object]) -> Path:
+    """As `file`, for a folder. It is not removed while this process lives."""
+    if not _is_whole(path):
+        with _making(path) as partial:
+            if not _is_whole(path):
+                partial.mkdir(mode=0o700)
+                make(partial)
+                files = (each for each in sorted(partial.rglob("*")) if each.is_file())
+                names = [str(each.relative_to(partial)) for each in files]
+                listing = "\n".join([*names, _digest_of(partial, names)])
+                (partial / _CONTENTS).write_bytes(os.fsencode(listing))
+                with contextlib.suppress(FileNotFoundError):
+                    path.rename(partial.with_name("damaged"))
+                _hold(partial, path)
+                partial.rename(path)
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        if not _hold(path, path):
+            return False
+        *names, digest = os.fsdecode((path / _CONTENTS).read_bytes()).split("\n")
+        return _digest_of(path, names) == digest
+    except (OSError, ValueError):
+        return False
+
+
+def _digest_of(top: Path, names: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        with open(os.path.join(top, name), "rb", buffering=0) as stream:
+            digest.update(hashlib.sha256(stream.readall()).digest())
+    return digest.hexdigest()
+
+
+def _hold(path: Path, known_as: Path) -> bool:
+    """A folder's files are read when an op is first called, which may be days later."""
+    descriptor = os.open(path, os.O_RDONLY)
+    lock(descriptor, fcntl.LOCK_SH)
+    is_there = _mark_used(descriptor)
+    for stale in (known_as, *list(_held)[:-_MOST_HELD]):
+        if (earlier := _held.pop(stale, None)) is not None:
+            os.close(earlier)
+    _held[known_as] = descriptor
+    return is_there
+
+
+def _mark_used(descriptor: int) -> bool:
+    """Keeps the entry from being evicted for a while. False if that comes too late."""
+    if time.time() - os.fstat(descriptor).st_mtime < MARKED_EVERY:
+        return True
+    lock(descriptor, fcntl.LOCK_SH)
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        os.utime(descriptor)
+    return os.fstat(descriptor).st_nlink > 0
+
+
+def lock(descriptor: int, how: int) -> bool:
+    """False only if another process is in the way: a file system may have no locks at all."""
+    try:
+        fcntl.flock(descriptor, how)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+@contextlib.contextmanager
+def locked(path: Path, how: int, flags: int = 0) -> Iterator[bool]:
+    descriptor = os.open(path, os.O_RDONLY | flags, 0o600)
+    try:
+        yield lock(descriptor, how)
+    finally:
+        lock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _making(target: Path) -> Iterator[Path]:
+    """Waits for whoever is making the same entry, and gives a place to make it. The wait only
+    saves work: where locks fail, whichever rename comes last wins, whole."""
+    from .cache_upkeep import trim_if_due
+
+    limit = cache_limit()
+    turn = target.with_name(f"{target.name}.lock")
+    aside = target.with_name(f"building-{os.urandom(8).hex()}")
+    try:
+        with delaying_fork(), locked(turn, fcntl.LOCK_EX, os.O_RDWR | os.O_CREAT):
+            try:
+                aside.mkdir(mode=0o700)
+                with locked(aside, fcntl.LOCK_SH):
+                    yield aside / target.name
+            finally:
+                shutil.rmtree(aside, ignore_errors=True)
+                turn.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable_cache(error) from None
+    trim_if_due(limit)

@@ -1,0 +1,100 @@
+"""Lists, bounds and clears the cache. OPFORGE_CACHE may name a folder that holds other files too,
+so only what has the name of an entry is ever counted or removed."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from .cache import MARKED_EVERY, locked
+from .settings import cache_folder
+
+SPARED_FOR = 10 * MARKED_EVERY  # seconds since its last use: a process may be about to load it
+_TRIMMED_EVERY = 60  # seconds
+_LAST_TRIM = ".opforge-trimmed"
+_ENTRY_NAMES = {
+    "kernels": r".+-[0-9a-f]{24}\.(o|so)",
+    "spirv": r".+-[0-9a-f]{32}\.spv",
+    "generated": r"[0-9a-f]{32}",
+    "executorch": r".+-[0-9a-f]{24}\.(so|pte)",
+    "failures": r".+-[0-9a-f]{10}\.jsonl",
+    "crashes": r"[0-9a-f]{16}\.mlir",
+}
+KINDS = tuple(_ENTRY_NAMES)
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used: float
+    is_unfinished: bool  # the lock or the scratch folder of a build, perhaps of a killed one
+
+
+def entries(kind: str) -> list[Entry]:
+    names = _ENTRY_NAMES[kind]
+    ours = re.compile(rf"(?P<whole>{names})|(?:{names})\.lock|building-[0-9a-f]{{16}}")
+    found = []
+    with contextlib.suppress(OSError), os.scandir(cache_folder() / kind) as listing:
+        for each in listing:
+            if (match := ours.fullmatch(each.name)) and not each.is_symlink():
+                with contextlib.suppress(FileNotFoundError):
+                    used = each.stat().st_mtime
+                    found.append(Entry(Path(each), _size(each), used, not match["whole"]))
+    return found
+
+
+def _size(entry: os.DirEntry[str]) -> int:
+    if not entry.is_dir(follow_symlinks=False):
+        return entry.stat(follow_symlinks=False).st_size
+    with os.scandir(entry) as listing:
+        return sum(map(_size, listing))
+
+
+def trim_if_due(limit: int) -> None:
+    """Called after a build. Listing a large cache takes longer than most builds do."""
+    stamp = cache_folder() / _LAST_TRIM
+    with contextlib.suppress(OSError):
+        if not stamp.exists() or abs(time.time() - stamp.stat().st_mtime) > _TRIMMED_EVERY:
+            stamp.touch(mode=0o600)
+            trim(limit)
+
+
+def trim(limit: int) -> None:
+    """Removes what killed builds left, and then the least recently used entries."""
+    found = [entry for kind in KINDS for entry in entries(kind)]
+    excess = sum(entry.size for entry in found) - limit
+    for entry in sorted(found, key=lambda entry: (not entry.is_unfinished, entry.used)):
+        if (entry.is_unfinished or excess > 0) and _remove(entry.path, SPARED_FOR):
+            excess -= entry.size
+
+
+def clear(kind: str) -> list[Entry]:
+    """Waits for builds under way, and removes all that no process holds. Returns what went."""
+    folder = cache_folder() / kind
+    if not folder.is_dir():
+        return []
+    with locked(folder, fcntl.LOCK_EX):
+        return [entry for entry in entries(kind) if _remove(entry.path, -math.inf)]
+
+
+def _remove(path: Path, unused_for: float) -> bool:
+    try:
+        with locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_free:
+            # Read under the lock, which a process also takes to mark its use.
+            if not is_free or time.time() - path.stat().st_mtime < unused_for:
+                return False
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    except FileNotFoundError:
+        return False
+    return True
