@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +12,10 @@ from ..generator.errors import BadInput, did_you_mean
 from ..runner.exporting import TARGETS, exported_files
 from .options import Json, Registry, complete_op, open_catalog
 from .output import counted, note, print_json, say
+
+if TYPE_CHECKING:
+    from ..runner.catalog import Catalog
+    from ..runner.exporting.selection import Example
 
 
 def _complete_target(incomplete: str) -> list[str]:
@@ -39,11 +44,21 @@ def export(
         list[str] | None,
         typer.Option(metavar="A,B", help="Such as float32,int64. By default, all."),
     ] = None,
+    calls: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--call", metavar="'OP ARGS'", help="For vulkan: a call to record, as for `run`."
+        ),
+    ] = None,
     namespace: Annotated[
         str | None, typer.Option(metavar="NAME", help="Replaces `aten` in exported names.")
     ] = None,
     tuned: Annotated[
-        bool, typer.Option("--tuned", help="Build the vector code by default, not the portable.")
+        bool,
+        typer.Option(
+            "--tuned",
+            help="Build the vector code by default, not the portable. For vulkan, use optional features.",
+        ),
     ] = False,
     registry: Registry = None,
     as_json: Json = False,
@@ -53,6 +68,7 @@ def export(
     \b
       opforge export --to c --ops add.Tensor,mm --dtypes float32 -o kernels
       opforge export --to torch --registry my_ops.yaml -o my_package
+      opforge export --to vulkan --call 'mm 128x768 768x768' -o shaders
     """
     from ..runner.exporting.destination import write
     from ..runner.exporting.selection import select
@@ -61,10 +77,15 @@ def export(
         hint = did_you_mean(to.lower(), TARGETS)
         raise BadInput(f"--to is '{to}', but must be one of {', '.join(TARGETS)}{hint}")
     notes: list[str] = []
+    if calls and to != "vulkan":
+        raise BadInput(f"--call is for --to vulkan; kernels for {to} take any shapes, so use --ops")
+    catalog = open_catalog(registry)
+    examples = [_example(catalog, call) for call in calls or []]
     selection = select(
-        open_catalog(registry),
+        catalog,
         _items("--ops", ops),
         [_dtype_name(word) for word in _items("--dtypes", dtypes)],
+        examples=examples,
         namespace=namespace,
         tuned=tuned,
         note=notes.append,
@@ -88,6 +109,20 @@ def export(
     files = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
     say(f"Exported {counted(len(selection.ops), 'op')} as {selection.name} (files: {files}).")
     say(f"{output / 'README.md'} says how to use them.")
+
+
+def _example(catalog: Catalog, call: str) -> Example:
+    from ..runner.exporting.selection import Example
+    from ..runner.programs.model import program_of_call
+    from .words import read_call
+
+    try:
+        name, *words = shlex.split(call)
+    except ValueError:
+        raise BadInput(f"--call {call!r} must be an op and its arguments: 'mm 8x4 4x2'") from None
+    op, arguments = read_call(catalog, name, words, seed=0)
+    op.plan(arguments)
+    return Example(*program_of_call(op, arguments))
 
 
 def _items(option: str, given: list[str] | None) -> list[str]:

@@ -63,12 +63,12 @@ def _index_bounds(program: Program) -> dict[Tensor, tuple[int, int]]:
             for tensor in step.reads():
                 narrow(tensor, 0, 2)
         if any(tensor.dtype in ("int32", "int64") for tensor in step.reads()):
-            for tensor, low, high in _demanded_ranges(step):
+            for tensor, low, high in demanded_ranges(step):
                 narrow(tensor, low, high + 1)
     return bounds
 
 
-def _demanded_ranges(step: Step) -> Iterator[tuple[Tensor, int, int]]:
+def demanded_ranges(step: Step) -> Iterator[tuple[Tensor, int, int]]:
     """The rules are shown zeros, so that they get past one index tensor to the next."""
     shown = {
         t: replace(t, bounds=[], data=np.broadcast_to(np.zeros((), NUMPY_DTYPES[t.dtype]), t.shape))

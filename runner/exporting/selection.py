@@ -11,14 +11,24 @@ from ...generator.errors import BadInput
 from ...generator.model import identifier_of
 from ...generator.paths import REGISTRY
 from ...generator.schema import Kind, Param
+from ..arrays import Array
 from ..catalog import Catalog
 from ..op import Op
+from ..programs.model import Program
 from . import Note
 
 DEFAULT_NAME = "opforge_ops"
 _NAMESPACE = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
 _LONGEST_NAMESPACE = 64
 _RESERVED = ("of", "opforge")  # the prefix and the header of the calling convention
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call or a program, with its shapes, for a target that exports what it dispatches."""
+
+    program: Program
+    inputs: Sequence[Array] | None = None  # for where their values decide a shape
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Selection:
     tuned: bool = False
     # By an op's name, where it needs fewer than `dtypes`, as a model's ops do.
     narrowed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    examples: tuple[Example, ...] = ()
 
     @property
     def name(self) -> str:
@@ -82,21 +93,26 @@ def select(
     dtypes: Collection[str] = (),
     *,
     needed: Mapping[str, Collection[str]] | None = None,
+    examples: Sequence[Example] = (),
     namespace: str | None = None,
     tuned: bool = False,
     note: Note,
 ) -> Selection:
     """With no patterns, the ops of the user's registry if there is one, and otherwise all.
 
-    `needed` adds ops by their full names, each in the given dtypes as well as in `dtypes`."""
+    `needed` adds ops by their full names, each in the given dtypes as well as in `dtypes`, and
+    `examples` add the ops that they call."""
     if namespace is not None and (problem := namespace_problem(namespace)):
         raise BadInput(f"--namespace {namespace!r} cannot be used: {problem}")
-    everything = catalog.select(patterns) if patterns or needed is None else []
+    everything = catalog.select(patterns) if patterns or (needed is None and not examples) else []
     own = [op for op in everything if op.registry != REGISTRY]
     asked = own if own and not patterns else everything
     wanted = {op.schema.name: set(dtypes or all_dtypes.ALL) for op in asked}
     for name, names in (needed or {}).items():
         wanted.setdefault(name, set(dtypes)).update(names)
+    for step in (step for example in examples for step in example.program.steps):
+        tensors = (*step.reads(), *step.plan.outputs)
+        wanted.setdefault(step.op.schema.name, set()).update(tensor.dtype for tensor in tensors)
     if not wanted:
         raise BadInput("there is no op to export")
     union = _in_order(set().union(*wanted.values()))
@@ -106,6 +122,7 @@ def select(
         namespace,
         tuned,
         {name: _in_order(names) for name, names in wanted.items() if len(names) < len(union)},
+        tuple(examples),
     )
     _refuse_clashes(selection)
     named = [pattern for pattern in patterns if not set(pattern) & set("*?[")]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array
-from ..binding import tensors_of
+from ..binding import Arguments, tensors_of
 from ..programs.model import Program, Step
 from .call import Call, interface_of
 from .kernels import Kernels
@@ -19,13 +19,21 @@ from .tensors import DeviceTensor, dim_order
 
 
 class Execution:
-    def __init__(self, kernels: Kernels, program: Program, inputs: Sequence[Array]) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        program: Program,
+        inputs: Sequence[Array],
+        resident: dict[Tensor, DeviceTensor] | None = None,
+    ) -> None:
+        """`resident` has the constants that earlier runs left on the device, and gains the rest."""
         self._kernels = kernels
         self._program = program
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
         # A value is in either place or in both. An input is uploaded when a shader first needs it.
-        self._on_host = dict(self._inputs)
-        self._on_device: dict[Tensor, DeviceTensor] = {}
+        self._on_host = {**program.constants, **self._inputs}
+        self._resident = {} if resident is None else resident
+        self._on_device = dict(self._resident)
         self._patches: list[tuple[Tensor, Array, Array]] = []
 
     def run(self, checks_data: bool = True) -> list[Array]:
@@ -34,7 +42,7 @@ class Execution:
         for step, finished in zip(program.steps, program.last_uses(), strict=True):
             with step.blamed():
                 if checks_data and interface_of(step.op).reads_data:
-                    self._check_data(step)
+                    step.op.plan(self._with_data(step))
                 self._launch(step)
             for tensor in finished:
                 self._on_host.pop(tensor, None)
@@ -42,6 +50,8 @@ class Execution:
         outputs = [self._fetch(tensor) for tensor in program.outputs]
         written = {t: self._fetch(t) for t in program.written_inputs() if t in self._on_device}
         self._kernels.batch.submit()
+        # Not earlier: a failed run's uploads are discarded.
+        self._resident |= {t: self._on_device[t] for t in program.constants if t in self._on_device}
         for tensor, array in written.items():
             self._inputs[tensor][...] = array
         for tensor, places, array in self._patches:
@@ -102,12 +112,12 @@ class Execution:
             self._kernels.batch.submit()
         return self._on_host[tensor]
 
-    def _check_data(self, step: Step) -> None:
+    def _with_data(self, step: Step) -> Arguments:
         def with_data(tensor: Tensor) -> Tensor:
             data = _Deferred(lambda: self.read_back(tensor))
             return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
 
-        step.op.plan(step.arguments_from({tensor: with_data(tensor) for tensor in step.reads()}))
+        return step.arguments_from({tensor: with_data(tensor) for tensor in step.reads()})
 
     @staticmethod
     def _reads_what_it_writes(step: Step) -> bool:
@@ -122,7 +132,7 @@ class Execution:
             self._kernels.copy(self._value(original), self._value(copy))
         arguments = step.arguments_from(copies)
         arguments |= {p.name: step.arguments[p.name] for p in step.op.schema.params if p.mutable}
-        copied = Step.of(step.op, arguments, step.location)
+        copied = Step.of(step.op, arguments, step.location, step.module)
         for new, old in zip(copied.plan.outputs, step.plan.outputs, strict=True):
             self._on_device[new] = self._value(old)
         return copied

@@ -18,7 +18,7 @@ from .indexing import Row, fits_16_bits, grid
 from .tensors import DeviceTensor, dim_order
 
 _CODES = {dtype: code for code, dtype in enumerate(dtypes.ALL)}
-_FIRST_FORM_ID = 9  # OF_FORM_ID(1)
+FIRST_FORM_ID = 9  # OF_FORM_ID(1)
 _WIDEST = 16  # bytes of a uvec4
 _MAX_ROWS = 1024  # of_rows
 _PADDING = (0, 0, 0, 0)
@@ -130,7 +130,6 @@ class Kernels:
         groups: int | tuple[int, int, int],
         options: Sequence[int] = (),
         index_bits: int = 32,
-        push: bytes = b"",
     ) -> None:
         """`tensors` go to bindings 1, 2, ..., `rows` to `of_parameter`, and up to eight `options`
         to the specialisation constants 1, 2, .... One number of groups is for `of_group_index`."""
@@ -146,13 +145,13 @@ class Kernels:
             [shader.compute, *(d for b in tensors for d in (b.tensor.dtype, b.through))]
         )
         constants = [_CODES[shader.compute or "float32"], *options]
-        constants += [0] * (_FIRST_FORM_ID - len(constants))
+        constants += [0] * (FIRST_FORM_ID - len(constants))
         constants += [_form(bound, shader.compute) for bound in tensors]
         pipeline = device.pipeline(shader.source, defines, constants)
         if isinstance(groups, int):
             groups = grid(groups, device.limits.workgroup_count[0])
         bindings = [packed([*shader.uniforms, *rows]), *map(self._binding, tensors)]
-        self.batch.dispatch(pipeline, bindings, groups, push)
+        self.batch.dispatch(pipeline, bindings, groups)
 
     def maths_defines(self, compute: str) -> dict[str, int]:
         """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""

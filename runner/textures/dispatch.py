@@ -10,12 +10,11 @@ from functools import cached_property
 from ...generator import dtypes
 from ..arrays import Array
 from ..shaders.indexing import GROUP_SIZE, Row, ceil_div, grid
-from ..shaders.kernels import Kernels, Shader, kind_defines, packed
+from ..shaders.kernels import FIRST_FORM_ID, Kernels, Shader, kind_defines, packed
 from ..vulkan import Image
 from ..vulkan.errors import past_limit
 from .layout import Layout
 
-_FIRST_FORM_ID = 9
 _OTHER_ITERATIONS = 512  # room for the loops that index and convert
 
 
@@ -113,7 +112,7 @@ class Dispatcher:
         if any(bound.access >= Access.NOISE for bound in inputs):
             defines["OF_HAS_NOISE"] = 1
         constants = [dtypes.ALL.index(shader.compute or "float32"), *options]
-        constants += [0] * (_FIRST_FORM_ID - len(constants))
+        constants += [0] * (FIRST_FORM_ID - len(constants))
         constants += [bound.form(folds) for bound in tensors]
         pipeline = self.device.pipeline(shader.source, defines, constants)
         parameters = [*shader.uniforms, *(row for bound in tensors for row in bound.rows()), *rows]

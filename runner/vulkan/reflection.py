@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from . import structs
 
-_EXECUTION_MODE, _CAPABILITY, _FUNCTION, _VARIABLE = 16, 17, 54, 59
+_NAME, _EXECUTION_MODE, _CAPABILITY, _FUNCTION, _VARIABLE = 5, 16, 17, 54, 59
 _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX, _IMAGE, _SAMPLED_IMAGE = 20, 21, 22, 23, 24, 25, 27
 _ARRAY, _STRUCT, _POINTER = 28, 30, 32
 _TRUE, _FALSE, _CONSTANT, _COMPOSITE = 41, 42, 43, 44
@@ -139,6 +140,17 @@ class _Module:
             return Slot(binding, structs.UNIFORM_BUFFER, False)
         writable = writable and len(self.readonly_members[kind]) < len(members)
         return Slot(binding, structs.STORAGE_BUFFER, writable)
+
+
+def constant_names(code: bytes) -> dict[int, str]:
+    """Of the specialisation constants, by their ids."""
+    names, ids = {}, {}
+    for opcode, words in _declarations(code):
+        if opcode == _NAME:
+            names[words[0]] = struct.pack(f"<{len(words) - 1}I", *words[1:]).rstrip(b"\0").decode()
+        elif opcode == _DECORATE and words[1] == _SPEC_ID:
+            ids[words[2]] = words[0]
+    return {number: names[constant] for number, constant in sorted(ids.items())}
 
 
 def reflect(code: bytes, constants: Sequence[int]) -> Needs:
