@@ -57,7 +57,8 @@ def export(
         bool,
         typer.Option(
             "--tuned",
-            help="Build the vector code by default, not the portable. For vulkan, use optional features.",
+            help="Build the vector code by default, not the portable. "
+            "For vulkan, use optional features.",
         ),
     ] = False,
     registry: Registry = None,

@@ -1,4 +1,7 @@
-"""The `tosa` and `stablehlo` backends: a program is lowered whole, and its module is run."""
+"""The `tosa` and `stablehlo` backends: a program is lowered whole, and its module is run.
+
+The module and a model's weights are kept while the program lives, so there is nothing to prepare.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +52,7 @@ class MlirBackend(Backend):
         """Rules that read data are checked in order: before the run for as long as they read only
         inputs, and from then on after it, but before any input is written."""
         given = dict(zip(program.inputs, inputs, strict=True))
+        given |= program.constants
         unchanged = set(given)
         late, of_inputs = list[int](), list[int]()
         for position, step in enumerate(program.steps):
@@ -70,10 +74,10 @@ class MlirBackend(Backend):
         check_fits(_bytes(program.outputs), f"{program.name}: the call")
         lowered = self._lower(program, late)
         require_tool(self.name)
-        given = dict(zip(program.inputs, inputs, strict=True))
+        given = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
         check_fits(_bytes(port.tensor for port in lowered.parameters), f"{program.name}: the call")
         arrays = [_stored(port, given[port.tensor]) for port in lowered.parameters]
-        answers = TOOLS.run(_engine(lowered, arrays), lowered.text, arrays)
+        answers = TOOLS.run(_engine(lowered, arrays), lowered.text, arrays, lowered)
         expected = [math.prod(p.shape) * dtypes.ITEM_SIZE[p.dtype] for p in lowered.results]
         if (sizes := [answer.nbytes for answer in answers]) != expected:
             raise crash(f"the tool gave results of {sizes} bytes, not {expected}", lowered.text)
@@ -95,7 +99,9 @@ class MlirBackend(Backend):
     def _lower(self, program: Program, late: list[int]) -> Lowered:
         key = id(program)
         if key not in self._lowered:
-            self._lowered[key] = lower_program(program, self.name, frozenset(late))
+            self._lowered[key] = lower_program(
+                program, self.name, frozenset(late), weights_apart=True
+            )
             weakref.finalize(program, self._lowered.pop, key, None)
         return self._lowered[key]
 
@@ -127,7 +133,7 @@ def _engine(lowered: Lowered, arrays: list[Array]) -> str:
         return "interpreter"
     if lowered.work > _TOO_SLOW_TO_INTERPRET:
         return "xla"
-    return "interpreter" if lowered.has_denormals or any(map(has_denormals, arrays)) else "xla"
+    return "interpreter" if any(map(has_denormals, (*lowered.constants, *arrays))) else "xla"
 
 
 def _stored(port: Port, array: Array) -> Array:

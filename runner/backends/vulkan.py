@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from ...generator import dtypes
 from ...generator.errors import Unsupported
@@ -19,9 +20,9 @@ from ..shaders.execution import Execution
 from ..shaders.indexing import preferred_index_bits
 from ..shaders.kernels import Kernels
 from ..shaders.launchers import has_launcher
-from ..vulkan import open_device
+from ..vulkan import Device, open_device
 from ..vulkan.shaders import find_compiler
-from .base import Backend, as_result
+from .base import Backend, Prepared, as_result
 
 
 @functools.cache
@@ -31,13 +32,27 @@ def _require_compiler(search_path: str | None) -> None:
 
 def _check_inputs(program: Program, inputs: Sequence[Array]) -> None:
     """Runs the rules that read data, where all that they could read is an input."""
-    unchanged = dict(zip(program.inputs, inputs, strict=True))
+    unchanged = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
     for step in program.steps:
         if all(tensor in unchanged or tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
             with step.blamed():
                 step.op.plan(step.arguments_from(unchanged))
         for tensor in step.writes():
             unchanged.pop(tensor, None)
+
+
+class Resident:
+    """What the runs of one program keep on the device: its constants, in the backend's own form."""
+
+    def __init__(self) -> None:
+        self._made_for: object = None
+        self._values: dict[Any, Any] = {}
+
+    def on(self, device: Device) -> dict[Any, Any]:
+        """Empty at first, and again once the device has been lost or changed."""
+        if self._made_for != (device, device.limits):
+            self._made_for, self._values = (device, device.limits), {}
+        return self._values
 
 
 class VulkanBackend(Backend):
@@ -52,17 +67,27 @@ class VulkanBackend(Backend):
     def run(self, op: Op, arguments: Arguments) -> Result:
         apart = separated(op.schema, arguments)
         op.plan(apart)
-        results = self._execute(*program_of_call(op, apart), checks_data=False)
+        results = self._execute(*program_of_call(op, apart), checks_data=False, resident=Resident())
         return as_result(op, arguments, results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+        return self._run_program(program, Resident(), inputs)
+
+    def prepare(self, program: Program) -> Prepared:
+        return functools.partial(self._run_program, program, Resident())
+
+    def _run_program(
+        self, program: Program, resident: Resident, inputs: Sequence[Array]
+    ) -> list[Array]:
         try:
-            return self._execute(program, inputs, checks_data=True)
+            return self._execute(program, inputs, checks_data=True, resident=resident)
         except Unsupported:
             _check_inputs(program, inputs)  # that they are invalid matters more
             raise
 
-    def _execute(self, program: Program, inputs: Sequence[Array], checks_data: bool) -> list[Array]:
+    def _execute(
+        self, program: Program, inputs: Sequence[Array], checks_data: bool, resident: Resident
+    ) -> list[Array]:
         size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.outputs)
         check_fits(size, f"{program.name}: the call")
         index_bits = preferred_index_bits()
@@ -75,9 +100,15 @@ class VulkanBackend(Backend):
         device = open_device()
         _require_compiler(os.environ.get("PATH"))  # or empty calls would seem to work without one
         with device.batch() as batch:
-            return self.launch(Kernels(device, batch, index_bits), program, inputs, checks_data)
+            kernels = Kernels(device, batch, index_bits)
+            return self.launch(kernels, program, inputs, checks_data, resident)
 
     def launch(
-        self, kernels: Kernels, program: Program, inputs: Sequence[Array], checks_data: bool
+        self,
+        kernels: Kernels,
+        program: Program,
+        inputs: Sequence[Array],
+        checks_data: bool,
+        resident: Resident,
     ) -> list[Array]:
-        return Execution(kernels, program, inputs).run(checks_data)
+        return Execution(kernels, program, inputs, resident.on(kernels.device)).run(checks_data)

@@ -9,7 +9,7 @@ from ..op import Op
 from ..programs.model import Program
 from ..shaders.kernels import Kernels
 from ..textures.execution import execute
-from .vulkan import VulkanBackend
+from .vulkan import Resident, VulkanBackend
 
 
 class VulkanTextureBackend(VulkanBackend):
@@ -19,6 +19,11 @@ class VulkanTextureBackend(VulkanBackend):
         return "only the map family and convolution have texture shaders"
 
     def launch(
-        self, kernels: Kernels, program: Program, inputs: Sequence[Array], checks_data: bool
+        self,
+        kernels: Kernels,
+        program: Program,
+        inputs: Sequence[Array],
+        checks_data: bool,
+        resident: Resident,
     ) -> list[Array]:
-        return execute(kernels, program, inputs, checks_data)
+        return execute(kernels, program, inputs, checks_data, resident.on(kernels.device))

@@ -12,7 +12,7 @@ from ...generator import dtypes
 from ...generator.errors import Unsupported
 from ..arrays import Array
 from ..backends import get_backend
-from ..backends.vulkan import VulkanBackend
+from ..backends.vulkan import Resident, VulkanBackend
 from ..checking.verify import fresh_arguments, verify
 from ..programs.model import Program
 from ..shaders.call import interface_of
@@ -81,10 +81,12 @@ class _Variant(VulkanBackend):
         self.seconds = math.inf
         self.choices: list[tuple[int, int]] = []
 
-    def _execute(self, program: Program, inputs: Sequence[Array], checks_data: bool) -> list[Array]:
+    def _execute(
+        self, program: Program, inputs: Sequence[Array], checks_data: bool, resident: Resident
+    ) -> list[Array]:
         with self.device.batch(timed=True) as batch:
             kernels = _WatchedKernels(self.device, batch, self.timing.index_bits)
-            results = self._backend.launch(kernels, program, inputs, checks_data)
+            results = self._backend.launch(kernels, program, inputs, checks_data, resident)
             self.seconds, self.choices = batch.seconds, kernels.choices
         return results
 

@@ -151,7 +151,7 @@ class _Recorder(Execution):
         hollow = [
             np.broadcast_to(np.zeros((), NUMPY_DTYPES[t.dtype]), t.shape) for t in program.inputs
         ]
-        super().__init__(Kernels(device, batch, 16), program, inputs or hollow)
+        super().__init__(Kernels(device, batch, 16), program, inputs or hollow, {})
 
     def record(self) -> Recording:
         program = self._program

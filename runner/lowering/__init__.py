@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from ..programs.model import Program
 
 
-def lower(program: Program, dialect: str) -> Lowered:
+def lower(program: Program, dialect: str, *, weights_apart: bool = False) -> Lowered:
     """The program as a module with one function, `main`. Raises Unsupported, with the step and
-    the reason, for what the dialect cannot express."""
+    the reason, for what the dialect cannot express.
+
+    With `weights_apart`, a model's larger constants are parameters rather than part of the text."""
     from .module import lower_program
 
-    return lower_program(program, dialect)
+    return lower_program(program, dialect, weights_apart=weights_apart)

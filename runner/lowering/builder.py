@@ -179,10 +179,11 @@ class Builder(ABC):
         zero = self.constant(0, dtype)
         return self.add(Made.CONSTANT, (), dtype, known=zero.known, is_either_zero=True)
 
-    def known(self, array: Array, shape: Shape) -> Value:
+    def known(self, array: Array, shape: Shape, name: str = "") -> Value:
+        """`name` lets a weight keep its own through whatever is folded into it."""
         dtype = DTYPE_NAMES[array.dtype]
         if array.size > 1:
-            return self.add(Made.CONSTANT, shape, dtype, known=array.reshape(shape))
+            return self.add(Made.CONSTANT, shape, dtype, known=array.reshape(shape), name=name)
         key = (array.tobytes(), dtype, shape)
         if key not in self._built:
             self._built[key] = self.add(Made.CONSTANT, shape, dtype, known=array.reshape(()))
@@ -242,7 +243,7 @@ class Builder(ABC):
         if value.widened_from is not None:
             return self.convert(value.widened_from, dtype)
         if value.known is not None:
-            return self.known(constants.converted(value.known, dtype), value.shape)
+            return self.known(constants.converted(value.known, dtype), value.shape, value.name)
         if value.numel == 0:
             return self.constant(0, dtype, value.shape)
         source = value
@@ -262,7 +263,7 @@ class Builder(ABC):
         if value.reshaped_from is not None:
             return self.reshape(value.reshaped_from, shape)
         if value.known is not None:
-            return self.known(value.known, shape)
+            return self.known(value.known, shape, value.name)
         if 0 in shape:
             return self.constant(0, value.dtype, shape)
         result = self.emit_reshape(value, shape)
@@ -275,7 +276,7 @@ class Builder(ABC):
         if value.is_splat or 0 in shape or long == sorted(long):
             return self.reshape(value, shape)
         if value.known is not None:
-            return self.known(value.known.transpose(dims), shape)
+            return self.known(value.known.transpose(dims), shape, value.name)
         return self.emit_transpose(value, tuple(dims), shape)
 
     def broadcast(self, value: Value, shape: Sequence[int]) -> Value:
@@ -297,7 +298,8 @@ class Builder(ABC):
         if value.is_splat:
             return self.known(value.known, shape)
         if value.known is not None:
-            return self.known(value.known.take(start + step * np.arange(count), dim), shape)
+            part = value.known.take(start + step * np.arange(count), dim)
+            return self.known(part, shape, value.name)
         return self.emit_slice(value, dim, start, count, step if count > 1 else 1)
 
     def reverse(self, value: Value, dims: Sequence[int]) -> Value:

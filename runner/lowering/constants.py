@@ -47,7 +47,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "select": np.where,
 }
-_MOST_LISTED = 64  # a longer constant is spelled as hexadecimal bytes
+MOST_LISTED = 64  # a longer constant is spelled as hexadecimal bytes
 
 
 def folded(name: str, args: list[Array], dtype: str) -> Array:
@@ -100,7 +100,9 @@ def has_denormals(array: Array) -> bool:
 
 def literal(array: Array) -> str:
     """An MLIR `dense` attribute, less its type."""
-    if array.size > _MOST_LISTED and array.dtype != np.bool_:
+    if array.dtype == np.bool_:
+        return f"dense<{str(array.tolist()).lower()}>"
+    if array.size > MOST_LISTED:
         return f'dense<"0x{array.tobytes().hex().upper()}">'
     return f"dense<{_listed(array)}>"
 
@@ -109,7 +111,7 @@ def _listed(array: Array) -> str:
     if array.ndim:
         return f"[{', '.join(_listed(array[i, ...]) for i in range(len(array)))}]"
     if DTYPE_NAMES[array.dtype] not in dtypes.FLOATS:
-        return str(array.item()).lower()
+        return str(array.item())
     if not math.isfinite(number := float(array)):
         return f"0x{array.view(f'u{array.itemsize}').item():X}"
     text = repr(number)

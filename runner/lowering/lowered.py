@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...generator.tensor import Tensor
+
+if TYPE_CHECKING:
+    from ..arrays import Array
 
 
 @dataclass(frozen=True)
@@ -18,11 +22,13 @@ class Port:
     checked_by: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowered:
     dialect: str
     text: str
     parameters: tuple[Port, ...]  # the inputs, less those that the module's comments name
     results: tuple[Port, ...]  # the outputs, then inputs written in place; in TOSA none is empty
     work: int  # roughly how many scalar operations a run takes
-    has_denormals: bool  # among its constants
+    constants: tuple[Array, ...]  # all that it computes with, spelled in the text or not
+    # The constants that are kept out of the text, by name. They are the last parameters, in order.
+    weights: dict[str, Array]

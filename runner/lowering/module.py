@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NoReturn
 
+import numpy as np
+
+from ...generator import dtypes
 from ...generator.collector import collector_paused
 from ...generator.errors import BadInput, Unsupported, did_you_mean
 from ...generator.tensor import Tensor
+from ..arrays import Array
 from ..op import Op
 from ..programs.model import Program, Step
 from . import printing
 from .builder import Builder
-from .constants import has_denormals
+from .constants import MOST_LISTED, converted
 from .dialects import DIALECTS
 from .lowered import Lowered, Port
 from .stablehlo import StableHlo
@@ -37,7 +41,9 @@ def reads_data(step: Step, dialect: str) -> list[Tensor]:
 
 
 @collector_paused()
-def lower_program(program: Program, dialect: str, checked_late: Collection[int] = ()) -> Lowered:
+def lower_program(
+    program: Program, dialect: str, checked_late: Collection[int] = (), weights_apart: bool = False
+) -> Lowered:
     """The steps at the positions `checked_late` have their rules checked after the run. What those
     read becomes further results, and indices are made harmless meanwhile."""
     if dialect not in DIALECTS:
@@ -46,7 +52,7 @@ def lower_program(program: Program, dialect: str, checked_late: Collection[int] 
     module = _Module(program, dialect, _index_bounds(program, checked_late))
     for position, step in enumerate(program.steps):
         module.lower(step, position if position in checked_late else None)
-    return module.finish()
+    return module.finish(weights_apart and bool(program.constants))
 
 
 def _index_bounds(program: Program, checked_late: Collection[int]) -> dict[Tensor, Bounds]:
@@ -78,10 +84,22 @@ class _Module:
                 Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
             )
             parameter.bounds = bounds.get(tensor)
+            # A model's int64 inputs are ids and masks, so it can ask its caller for narrower ones.
+            if program.constants and dtype == "int64" and not parameter.bounds:
+                parameter.bounds = dtypes.integer_range(builder.stored_dtype(dtype))
             self.parameters[tensor] = parameter
             self.values[tensor] = (
                 builder.reshape(parameter, shape) if tensor.numel else zeros(builder, tensor)
             )
+        for tensor, array in program.constants.items():
+            self.values[tensor] = self._constant(tensor, array)
+
+    def _constant(self, tensor: Tensor, array: Array) -> Value:
+        if tensor.numel == 0:
+            return zeros(self.builder, tensor)
+        if tensor.dtype in dtypes.COMPLEX:
+            array = np.stack([array.real, array.imag], axis=-1)
+        return self.builder.known(array, held_as(tensor)[0], tensor.name)
 
     def lower(self, step: Step, checked_at: int | None) -> None:
         builder, plan = self.builder, step.plan
@@ -109,7 +127,7 @@ class _Module:
             self.values[tensor], self.makers[tensor] = value, step
             printing.suggest_name(value, tensor.name)
 
-    def finish(self) -> Lowered:
+    def finish(self, weights_apart: bool) -> Lowered:
         builder = self.builder
         results = self._results()
         live = printing.needed(builder.values, [value for _, value in results])
@@ -125,20 +143,28 @@ class _Module:
             if port.checked_by is None:
                 self._require(builder.result_obstacle(value), maker)
         parameters = self._parameters(set(live))
+        known = [value for value in live if value.known is not None]
+        weights = [value for value in known if weights_apart and value.known.size > MOST_LISTED]
+        if weights:
+            self.notes.append(f"The last {len(weights)} parameters are the model's weights.")
+        declared = [*(value for _, value in parameters), *weights]
         text = printing.module_text(
             builder,
             [f"{self.program.name}, lowered to {builder.TITLE} by opforge.", *self.notes],
-            [value for _, value in parameters],
+            declared,
             live,
             [value for _, value in results],
         )
+        names = printing.parameter_names(declared)[len(parameters) :]
+        stored = (converted(value.known, builder.stored_dtype(value.dtype)) for value in weights)
         return Lowered(
             self.dialect,
             text,
             tuple(port for port, _ in parameters),
             tuple(port for port, _ in results),
             sum(value.work or value.numel for value in live),
-            any(has_denormals(value.known) for value in live if value.known is not None),
+            tuple(value.known for value in known),
+            dict(zip(names, stored, strict=True)),
         )
 
     def _require(self, obstacle: str | None, step: Step | None) -> None:

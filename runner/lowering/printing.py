@@ -50,6 +50,11 @@ class _Names:
                 return name
 
 
+def parameter_names(parameters: Sequence[Value]) -> list[str]:
+    """As `module_text` spells them, less the %."""
+    return [name[1:] for name in map(_Names().assign, parameters)]
+
+
 def module_text(
     builder: Builder,
     comments: Sequence[str],
@@ -63,12 +68,13 @@ def module_text(
     returns = "" if not results else f" -> {types}" if len(results) == 1 else f" -> ({types})"
     lines = [f"// {_NOT_IN_A_COMMENT.sub('?', comment)}" for comment in comments]
     lines += ["module {", f"  func.func @main({declared}){returns} {{"]
+    given = set(parameters)
     for value in values:
-        if value.made is Made.CONSTANT:
+        if value.made is Made.CONSTANT and value not in given:
             lines.append(f"    {names.assign(value)} = {builder.constant_text(value)}")
         elif value.made is Made.OP:
             text = value.text % tuple(names[operand] for operand in value.operands)
             lines.append(f"    {names.assign(value)}{':2' * value.is_second_result} = {text}")
     returned = ", ".join(names[result] for result in results)
-    lines += [f"    func.return {returned} : {types}" if results else "    func.return", "  }", "}"]
-    return "\n".join(lines) + "\n"
+    lines += [f"    func.return {returned} : {types}" if results else "    func.return", "  }"]
+    return "\n".join([*lines, "}\n"])

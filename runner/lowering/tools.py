@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import hashlib
+import itertools
 import os
 import pickle
 import signal
@@ -12,11 +13,15 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from pathlib import Path
+
+import numpy as np
 
 from ...generator.errors import ToolCrash, Unsupported
 from ..arrays import Array
 from ..settings import cache_subfolder
+from .lowered import Lowered
 
 _TOOLS = {
     "tosa": "tosa-tools",
@@ -36,14 +41,25 @@ class _Worker:
             stderr=self.log,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
+        # The key under which the process holds a module's weights, while that module lives.
+        self._keys: weakref.WeakKeyDictionary[Lowered, int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
 
-    def ask(self, engine: str, text: str, arrays: list[Array]) -> list[Array] | str | ImportError:
+    def ask(
+        self, engine: str, text: str, arrays: list[Array], owner: Lowered | None
+    ) -> list[Array] | str | ImportError:
         requests, answers = self.process.stdin, self.process.stdout
         assert requests is not None and answers is not None
         self.log.seek(0)
         self.log.truncate()
+        new: dict[int, list[Array]] = {}
+        if owner is not None and owner.weights and owner not in self._keys:
+            key = self._keys[owner] = next(self._numbers)
+            new[key] = [np.ascontiguousarray(array) for array in owner.weights.values()]
+        used = None if owner is None else self._keys.get(owner)
+        request = engine, text, arrays, used, new, set(self._keys.values())
         try:
-            pickle.dump((engine, text, arrays), requests, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
             answer: list[Array] | str | ImportError = pickle.load(answers)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
@@ -79,14 +95,18 @@ class _Tools:
             self.worker.stop()
             self.worker = None
 
-    def run(self, engine: str, text: str, arrays: list[Array]) -> list[Array]:
-        """Each result is an array of the right bytes, but of any shape and dtype."""
+    def run(
+        self, engine: str, text: str, arrays: list[Array], owner: Lowered | None = None
+    ) -> list[Array]:
+        """Each result is an array of the right bytes, but of any shape and dtype.
+
+        The weights of `owner` follow `arrays`. They are sent to the worker only once."""
         with self.lock:
             if self.worker is not None and self.worker.process.poll() is not None:
                 self.stop()
             worker = self.worker = self.worker or _Worker()
             try:
-                answer = worker.ask(engine, text, arrays)
+                answer = worker.ask(engine, text, arrays, owner)
                 if isinstance(answer, ImportError):
                     extra = "tosa" if engine == "tosa" else "stablehlo"
                     cause = f"{_TOOLS[engine]} is installed, but cannot be imported ({answer})"

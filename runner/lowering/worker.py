@@ -1,6 +1,6 @@
 """The child process that holds the MLIR tools, so that their crashes are not ours.
 
-It is run by path and imports nothing of opforge. It reads pickled (engine, text, arrays) requests
+It is run by path and imports nothing of opforge. It reads pickled requests, as `main` unpacks them,
 and answers each with a list of arrays, or with a sentence that says what failed.
 """
 
@@ -137,15 +137,18 @@ class _Form:
         self.shape, self.dtype = array.shape, array.dtype
 
 
-def _run_xla(text: str, arrays: list[Any]) -> list[Any]:
+def _on_xla(array: Any) -> Any:
+    if not isinstance(array, np.ndarray):
+        return array
     xla, client = _xla()
     runtime = importlib.import_module("jaxlib._jax")
     devices = client.devices()[:1]
     whole = runtime.GSPMDSharding(devices, xla.HloSharding.replicate())
-    inputs = [
-        runtime.batched_device_put(_Form(a), whole, [a], devices, enable_x64=True) for a in arrays
-    ]
-    results = _compiled(text).execute(inputs)
+    return runtime.batched_device_put(_Form(array), whole, [array], devices, enable_x64=True)
+
+
+def _run_xla(text: str, arrays: list[Any]) -> list[Any]:
+    results = _compiled(text).execute(list(map(_on_xla, arrays)))
     return [result._single_device_array_to_np_array_did_copy()[0] for result in results]
 
 
@@ -156,9 +159,21 @@ _ENGINES: dict[str, Callable[[str, list[Any]], list[Any]]] = {
 }
 
 
-def _answer(engine: str, text: str, arrays: list[Any]) -> list[Any] | str | ImportError:
+class _Weights:
+    def __init__(self, arrays: list[Any]) -> None:
+        self.arrays = arrays
+
+    @functools.cached_property
+    def on_xla(self) -> list[Any]:
+        return list(map(_on_xla, self.arrays))
+
+
+def _answer(
+    engine: str, text: str, arrays: list[Any], weights: _Weights
+) -> list[Any] | str | ImportError:
     try:
-        return _ENGINES[engine](text, arrays)
+        kept = weights.on_xla if engine == "xla" else weights.arrays
+        return _ENGINES[engine](text, [*arrays, *kept])
     except _Failure as failure:
         return str(failure)
     except ImportError as error:
@@ -171,8 +186,13 @@ def main() -> None:
     # The tools print to standard output, which must not reach the answers.
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    held: dict[int, _Weights] = {}
     while requests.peek(1):
-        pickle.dump(_answer(*pickle.load(requests)), answers, pickle.HIGHEST_PROTOCOL)
+        engine, text, arrays, used, new, alive = pickle.load(requests)
+        held = {key: weights for key, weights in held.items() if key in alive}
+        held |= {key: _Weights(weights) for key, weights in new.items()}
+        answer = _answer(engine, text, arrays, held.get(used) or _Weights([]))
+        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
 
 

@@ -24,7 +24,7 @@ class Execution:
         kernels: Kernels,
         program: Program,
         inputs: Sequence[Array],
-        resident: dict[Tensor, DeviceTensor] | None = None,
+        resident: dict[Tensor, DeviceTensor],
     ) -> None:
         """`resident` has the constants that earlier runs left on the device, and gains the rest."""
         self._kernels = kernels
@@ -32,7 +32,7 @@ class Execution:
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
         # A value is in either place or in both. An input is uploaded when a shader first needs it.
         self._on_host = {**program.constants, **self._inputs}
-        self._resident = {} if resident is None else resident
+        self._resident = resident
         self._on_device = dict(self._resident)
         self._patches: list[tuple[Tensor, Array, Array]] = []
 

@@ -13,15 +13,20 @@ from ..shaders.call import interface_of
 from ..shaders.kernels import Kernels
 from . import convolution, map
 from .dispatch import Dispatcher
-from .values import Values
+from .values import Textures, Values
 
 _LAUNCHERS = {"map": map.launch, "convolution": convolution.launch}
 
 
 def execute(
-    kernels: Kernels, program: Program, inputs: Sequence[Array], checks_data: bool
+    kernels: Kernels,
+    program: Program,
+    inputs: Sequence[Array],
+    checks_data: bool,
+    resident: Textures,
 ) -> list[Array]:
-    values = Values(Dispatcher(kernels), dict(zip(program.inputs, inputs, strict=True)))
+    given = dict(zip(program.inputs, inputs, strict=True))
+    values = Values(Dispatcher(kernels), given, program.constants, resident)
     for step, finished in zip(program.steps, program.last_uses(), strict=True):
         interface = interface_of(step.op)
         with step.blamed():

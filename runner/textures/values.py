@@ -14,13 +14,25 @@ from .dispatch import Dispatcher, Texture
 from .elements import View, repacked
 from .layout import Layout
 
+Textures = dict[tuple[Tensor, tuple[int, ...]], Texture]  # of values, by the shape they were given
+
 
 class Values:
     """Each is written once: no op that has a texture shader works in place."""
 
-    def __init__(self, dispatcher: Dispatcher, inputs: Mapping[Tensor, Array]) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        inputs: Mapping[Tensor, Array],
+        constants: Mapping[Tensor, Array],
+        resident: Textures,
+    ) -> None:
+        """`resident` has the constants that earlier runs left on the device, and gains the rest."""
         self.dispatcher = dispatcher
-        self._on_host = dict(inputs)
+        self._on_host = {**constants, **inputs}
+        self._constants = constants
+        self._resident = resident
+        self._sent = dict(resident)  # it joins `resident` once submitted
         self._on_device: dict[Tensor, Texture] = {}
         self._to_unpack: list[tuple[Layout, Array, Array]] = []
 
@@ -63,7 +75,7 @@ class Values:
         if tensor.view is None and tensor.shape == shape:
             return self._texture(tensor)
         if tensor in self._on_host:
-            return self.dispatcher.upload(self._on_host[tensor].reshape(shape), tensor.dtype)
+            return self._uploaded(tensor, shape)
         return repacked(self.dispatcher, self._reshaped(self.view(tensor), shape))
 
     def fetch(self, value: Tensor) -> Array:
@@ -83,6 +95,7 @@ class Values:
 
     def finish(self) -> None:
         self.dispatcher.batch.submit()
+        self._resident |= self._sent
         for layout, texels, array in self._to_unpack:
             layout.unpack(texels, array)
         self._to_unpack.clear()
@@ -95,13 +108,21 @@ class Values:
 
     def _texture(self, value: Tensor) -> Texture:
         if value not in self._on_device:
-            array = self._on_host.get(value)
             self._on_device[value] = (
-                self.dispatcher.empty(value.shape, value.dtype)
-                if array is None
-                else self.dispatcher.upload(array, value.dtype)
+                self._uploaded(value, value.shape)
+                if value in self._on_host
+                else self.dispatcher.empty(value.shape, value.dtype)
             )
         return self._on_device[value]
+
+    def _uploaded(self, value: Tensor, shape: list[int]) -> Texture:
+        texture = self._sent.get((value, tuple(shape)))
+        texture = texture or self.dispatcher.upload(
+            self._on_host[value].reshape(shape), value.dtype
+        )
+        if value in self._constants:
+            self._sent[value, tuple(shape)] = texture
+        return texture
 
     def _reshaped(self, view: View, shape: list[int]) -> View:
         if not view.is_row_major:
