@@ -196,7 +196,7 @@ def _workloads(
         load_workload,
         single_call,
     )
-    from .words import read_call
+    from .words import COPIES_TO_CHECK, read_call
 
     if words and words[0].lower().endswith(".ops"):
         raise BadInput(
@@ -221,4 +221,4 @@ def _workloads(
         if hint := did_you_mean(name, built_in_names()):
             raise BadInput(f"unknown op or workload '{name}'{hint}") from error
         raise
-    return [single_call(*read_call(catalog, name, rest, seed))]
+    return [single_call(*read_call(catalog, name, rest, seed, COPIES_TO_CHECK))]

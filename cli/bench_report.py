@@ -10,6 +10,7 @@ from ..generator.errors import BadInput
 from ..runner.bench.figures import BASELINE, Measurement, Row
 from ..runner.bench.library import OURS
 from ..runner.bench.limits import Limits
+from ..runner.replacing import replacing
 from .output import counted, format_seconds, print_table, say
 
 _MOST_NAMED = 4
@@ -24,17 +25,8 @@ def require_writable(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    is_device = path.exists() and not path.is_file()
-    target = path if is_device else path.resolve()
-    partial = target if is_device else target.with_name(f".bench-{os.getpid()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        if not is_device:
-            partial.replace(target)
-    except OSError as error:
-        if not is_device:
-            partial.unlink(missing_ok=True)
-        raise BadInput(f"cannot write {path}: {error.strerror}") from error
+    with replacing(path) as stream:
+        stream.write(text.encode(errors="replace"))
 
 
 def print_measurement(measurement: Measurement, cpu: str) -> None:

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from ..runner.checking.campaign import Check
 from ..runner.checking.trial import op_label
-from ..runner.tensor_files import replacing
+from ..runner.replacing import replacing
 from .check_failures import distinct
 from .check_report import Summary
 from .output import printable

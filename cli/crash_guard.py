@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..generator.errors import BadInput, Unsupported
 from .output import print_json, say
 
 _PR_SET_PDEATHSIG = 1
+_TIME_TO_TIDY = 1.0  # seconds
 
 
 class CrashGuard:
@@ -36,6 +38,8 @@ class CrashGuard:
             raise typer.Exit(_watch(child, reader, timeout, as_json))
         os.close(reader)
         self._pipe = writer
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt_once)
         if sys.platform == "linux":
             import ctypes
 
@@ -67,6 +71,21 @@ class CrashGuard:
             message = message[os.write(self._pipe, message) :]
 
 
+def _interrupt_once(*_: object) -> None:
+    """Ctrl-C comes from the terminal and again from the parent, while this process tidies up."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _interrupt(child: int) -> None:
+    os.kill(child, signal.SIGINT)
+    deadline = time.monotonic() + _TIME_TO_TIDY
+    while not os.waitpid(child, os.WNOHANG)[0]:
+        if time.monotonic() > deadline:  # inside a kernel, it does not notice
+            os.kill(child, signal.SIGKILL)
+        time.sleep(0.01)
+
+
 def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
     state: dict[str, Any] = {}
     problem, unread = None, b""
@@ -83,7 +102,7 @@ def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     except KeyboardInterrupt:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(child, signal.SIGKILL)  # inside a kernel, it would not notice Ctrl-C
+            _interrupt(child)
         raise
     if status >= 0 and not state:
         return status

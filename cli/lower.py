@@ -60,7 +60,7 @@ def lower(
     """
     from ..runner import lowering
     from ..runner.programs.model import program_of_call
-    from ..runner.tensor_files import replacing
+    from ..runner.replacing import replacing
     from .programs import prepare
     from .words import read_call
 

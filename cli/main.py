@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from ..generator.errors import BadInput, ToolCrash, Unsupported
-from .output import complain
+from .output import complain, say
 
 # Each command's module, function and summary. Only the one that is asked for is imported.
 COMMANDS = {
@@ -112,20 +113,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
     end = words.index("--") if "--" in words else len(words)
     debug = "--debug" in words[:end]
     words[:end] = [word for word in words[:end] if word != "--debug"]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may know only ASCII
     try:
         names = words[:1] if words and words[0] in COMMANDS else COMMANDS
         command = typer.main.get_command(_application(names))
-        return int(command.main(words, prog_name="opforge", standalone_mode=False) or 0)
+        status = int(command.main(words, prog_name="opforge", standalone_mode=False) or 0)
     except KeyboardInterrupt:
-        return INTERRUPTED
+        status = INTERRUPTED
     except Exception as error:
         if debug:
             import traceback
 
-            traceback.print_exc()
+            say(traceback.format_exc().rstrip(), stream=sys.stderr)
         message, status = _explain(error)
         complain(message)
-        return status
+        _drop_unwritable_output()
+    if status == INTERRUPTED:
+        from ..runner.cache_upkeep import sweep
+
+        sweep()  # workers were killed, perhaps while they compiled
+    return status
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more as it exits, and would replace the status if that failed."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -21,7 +21,8 @@ _ESCAPES: dict[Style, str] = {
     "bold": "1",
     "faint": "2",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# With Unicode's line separators, and the marks that would reorder a line as it is shown.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -54,6 +55,7 @@ def note(message: str) -> None:
 
 def print_table(rows: Sequence[Sequence[str]], *, header: bool = True, indent: int = 0) -> None:
     """Aligns columns and never wraps, so that each row stays one line for grep."""
+    rows = [[re.sub(r"[\t\n]", " ", printable(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for number, row in enumerate(rows):
         line = " " * indent + "  ".join(map(str.ljust, row, widths)).rstrip()

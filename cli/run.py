@@ -106,7 +106,7 @@ def run(
         from ..runner.tensor_files import check_target, save_tensors
         from . import run_once, run_report, subjects
         from .judged_call import JudgedCall
-        from .words import example_words, read_call
+        from .words import COPIES_TO_CHECK, example_words, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
     if against and (expect is not None or no_check):
@@ -150,7 +150,8 @@ def run(
         for line in prepared.explanation() if explain and not as_json else []:
             say(line)
     else:
-        op, arguments = read_call(catalog, name, words or [], seed)
+        copies = 1 if no_check or expect else COPIES_TO_CHECK
+        op, arguments = read_call(catalog, name, words or [], seed, copies)
         subject = JudgedCall(op, arguments, chosen, against, guard.judging)
         spelled = spelled or example_words(op, seed)
         command = " ".join(["opforge run", shortest_name(catalog, op), *spelled, *flags])

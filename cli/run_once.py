@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..generator.errors import BadInput
 from ..runner.arrays import Array
 from ..runner.checking.compare import compare
-from ..runner.tensor_files import TensorFile, load_tensor, tensor_names
+from ..runner.tensor_files import TensorFile, load_tensor, load_tensors
 from .output import counted
 from .subjects import Outcome, Subject
 
@@ -29,7 +28,7 @@ def against_file(
     if file is None:
         raise BadInput(f"--expect takes an .npy, .npz or .safetensors file, but got '{word}'")
     if file.is_archive and file.name is None:
-        stored = {name: load_tensor(TensorFile(file.path, name)) for name in _in_order(file.path)}
+        stored = _in_order(load_tensors(file.path))
     else:
         stored = {"": load_tensor(file)}
 
@@ -50,10 +49,11 @@ def against_file(
     return replace(ran, comparison=comparison, basis=str(file))
 
 
-def _in_order(path: Path) -> list[str]:
+def _in_order(stored: dict[str, Array]) -> dict[str, Array]:
     """Numbered names, such as arr_0 and arr_10, go by their numbers."""
-    names = tensor_names(path)
-    return sorted(names, key=lambda name: (len(name), name)) if _are_numbered(names) else names
+    if not _are_numbered(list(stored)):
+        return stored
+    return {name: stored[name] for name in sorted(stored, key=lambda name: (len(name), name))}
 
 
 def _are_numbered(names: list[str]) -> bool:

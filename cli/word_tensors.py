@@ -26,6 +26,7 @@ from .word_values import (
     read_dtype,
     read_element,
     read_int,
+    without_size_class,
 )
 
 _FORMS = "write a tensor as 2x3, f16:2x3, 'f32[]', @1,2,3, x.npy, d.npz:name or w.safetensors:name"
@@ -89,7 +90,8 @@ def _checked(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def _dtype_and_shape(word: str) -> tuple[np.dtype[Any] | None, tuple[int, ...] | None]:
     """Reads `2x3`, `f16:2x3`, `f16[2,3]` or `f16`."""
-    match = re.fullmatch(r"((?:torch\.)?[A-Za-z]\w*)?\s*(:)?\s*([-0-9[(].*)?", word)
+    word = without_size_class(word)
+    match = re.fullmatch(r"((?:torch\.)?[A-Za-z]\w*+)?\s*+(:)?\s*+([-0-9[(].*)?", word)
     if not match or (match[2] and not match[1]):
         raise Misread(_FORMS)
     name, _, sizes = match.groups()

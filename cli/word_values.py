@@ -104,9 +104,15 @@ def read_scalar(word: str) -> Number:
 
 def read_ints(word: str) -> list[int]:
     """A list, one number, or sizes such as 2x3."""
-    if re.fullmatch(rf"-?[0-9]+({TIMES}-?[0-9]+)+", word):
-        return [read_int(item) for item in re.split(TIMES, word)]
-    return [read_int(item) for item in list_items(word)]
+    if re.fullmatch(rf"-?[0-9]+( *{TIMES} *-?[0-9]+)+", word):
+        return [read_int(item.strip()) for item in re.split(TIMES, word)]
+    return [read_int(item) for item in list_items(without_size_class(word))]
+
+
+def without_size_class(word: str) -> str:
+    """PyTorch prints a shape as torch.Size([2, 3])."""
+    match = re.fullmatch(r"torch\.Size\((.*)\)", word)
+    return match[1] if match else word
 
 
 def read_floats(word: str) -> list[float]:
@@ -128,7 +134,7 @@ def read_element(word: str) -> Number | complex:
 
 
 def read_dtype(word: str) -> np.dtype[Any]:
-    dtype = dtype_named(word)
+    dtype = dtype_named(word.lower())
     if dtype is None:
         advice = did_you_mean(word.lower(), [*dtypes.ITEM_SIZE, *dtypes.NAMES_IN_RULES])
         advice = advice or f"; the dtypes are {', '.join(dtypes.NAMES_IN_RULES)}"
@@ -139,5 +145,7 @@ def read_dtype(word: str) -> np.dtype[Any]:
 def read_choice(word: str, param: Param) -> str:
     if not param.choices or word in param.choices:
         return word
+    if word.removeprefix("torch.") in param.choices:
+        return word.removeprefix("torch.")
     choices = ", ".join(param.choices)
     raise Misread(f"it must be one of {choices}{did_you_mean(word.lower(), param.choices)}")

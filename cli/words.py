@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..generator import dtypes
-from ..generator.errors import OpError, did_you_mean
+from ..generator.errors import OpError, Unsupported, did_you_mean
 from ..generator.schema import REQUIRED, Kind, Param, Schema
 from ..runner.arrays import Array
 from ..runner.binding import Arguments, bind
+from ..runner.catalog import is_exact
 from ..runner.checking.contents import random_array
 from ..runner.checking.tensors import tensors_in
 from ..runner.memory import check_fits
@@ -24,12 +26,14 @@ from .word_tensors import RandomTensor, read_tensor, read_tensors
 from .word_values import Misread, quoted
 
 if TYPE_CHECKING:
+    from ..generator.tensor import Tensor
     from ..runner.catalog import Catalog
     from ..runner.op import Op
 
 MOST_TYPED_IN = 256  # a larger integer tensor is spelled as random data
 EXAMPLE_DRAWS, EXAMPLE_CHARACTERS = 40, 80
 QUICK_TO_DRAW = 1 << 24  # bytes
+COPIES_TO_CHECK = 3  # of the arguments and results, at least: ours, guarded, and the reference's
 MOST_UNNAMED = 3  # a call with more required arguments is spelled with their names
 
 _READERS: dict[Kind, Callable[[str, Param], object]] = {
@@ -56,8 +60,13 @@ class _Reading:
     numbers_as_tensors: int
 
 
-def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> tuple[Op, Arguments]:
-    """The overload that the words fit, and its arguments. No words means a generated call."""
+def read_call(
+    catalog: Catalog, name: str, words: Sequence[str], seed: int, copies: int = 0
+) -> tuple[Op, Arguments]:
+    """The overload that the words fit, and its arguments. No words means a generated call.
+
+    If the call will be run, memory must hold `copies` of its arguments and results.
+    """
     overloads = catalog.overloads(name)
     if not words:
         words = example_words(overloads[0], seed)
@@ -66,7 +75,7 @@ def read_call(catalog: Catalog, name: str, words: Sequence[str], seed: int) -> t
     for param in reading.op.schema.params:
         if param.is_seed and reading.values.get(param.name) is None:
             reading.values[param.name] = seed % 2**63
-    return reading.op, _make_arguments(reading, np.random.default_rng(seed))
+    return reading.op, _make_arguments(reading, np.random.default_rng(seed), copies)
 
 
 def example_words(op: Op, seed: int) -> list[str]:
@@ -116,7 +125,7 @@ def _choose(name: str, overloads: list[Op], words: list[str]) -> _Reading:
     # A plain number prefers a Scalar parameter to the size of a 1-D tensor.
     fewest = min(reading.numbers_as_tensors for reading in readings)
     best = [reading for reading in readings if reading.numbers_as_tensors == fewest]
-    exact = [each for each in best if name in (each.op.schema.name, each.op.schema.short_name)]
+    exact = [each for each in best if is_exact(each.op, name)]
     if len(exact or best) > 1:
         candidates = "".join(f"\n  {reading.op.schema}" for reading in best)
         raise OpError(f"{name}: the arguments fit several ops; name one of them{candidates}")
@@ -183,24 +192,26 @@ def _replaced(given: dict[str, Any], kind: type, make: Callable[[Any], object]) 
     return {name: replace(value) for name, value in given.items()}
 
 
-def _refuse_before_drawing(op: Op, given: dict[str, Any]) -> None:
-    """Drawing a large tensor takes seconds, so first see that the call is valid and will fit."""
+def _refuse_before_drawing(op: Op, given: dict[str, Any], copies: int) -> None:
+    """Drawing a large tensor or compiling takes seconds, so first see that the call will fit."""
     everything = [item for value in given.values() for item in _items(value)]
-    size = sum(item.nbytes for item in everything if isinstance(item, RandomTensor))
-    if size < QUICK_TO_DRAW:
-        return
+    to_draw = sum(item.nbytes for item in everything if isinstance(item, RandomTensor))
     what = f"{op.schema.short_name}: the call"
-    check_fits(size, what)
-    hollow = bind(op.schema, (), _replaced(given, RandomTensor, RandomTensor.hollow))
-    if op.schema.shapes_read_data:
-        return
-    results = op.plan(hollow, has_data=False).outputs
-    check_fits(size + sum(t.numel * dtypes.ITEM_SIZE[t.dtype] for t in results), what)
+    check_fits(to_draw, what)
+    results: Sequence[Tensor] = []
+    # The backend can refuse a small call itself, and with the data in hand.
+    with contextlib.suppress(*(OpError, Unsupported) if to_draw < QUICK_TO_DRAW else ()):
+        hollow = bind(op.schema, (), _replaced(given, RandomTensor, RandomTensor.hollow))
+        if not op.schema.shapes_read_data:
+            results = op.plan(hollow, has_data=False).outputs
+    size = to_draw + sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in results)
+    check_fits(size * min(copies, 1), what)
+    check_fits(size * copies, f"{op.schema.short_name}: checking the call")
 
 
-def _make_arguments(reading: _Reading, rng: np.random.Generator) -> Arguments:
+def _make_arguments(reading: _Reading, rng: np.random.Generator, copies: int) -> Arguments:
     given = _replaced(reading.values, TensorFile, load_tensor)
-    _refuse_before_drawing(reading.op, given)
+    _refuse_before_drawing(reading.op, given, copies)
     given = _replaced(given, RandomTensor, lambda word: random_array(rng, word.shape, word.dtype))
     arguments = bind(reading.op.schema, (), given)
     # Only random integers may be redrawn: what the user typed or stored stays as it is.

@@ -115,6 +115,10 @@ def _mark_used(descriptor: int) -> bool:
     return os.fstat(descriptor).st_nlink > 0
 
 
+def machine() -> str:
+    return hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]
+
+
 def lock(descriptor: int, how: int) -> bool:
     """False only if another process is in the way: a file system may have no locks at all."""
     try:
@@ -142,7 +146,7 @@ def _making(target: Path) -> Iterator[Path]:
 
     limit = cache_limit()
     turn = target.with_name(f"{target.name}.lock")
-    aside = target.with_name(f"building-{os.urandom(8).hex()}")
+    aside = target.with_name(f"building-{machine()}-{os.getpid()}-{os.urandom(4).hex()}")
     try:
         with delaying_fork(), locked(turn, fcntl.LOCK_EX, os.O_RDWR | os.O_CREAT):
             try:

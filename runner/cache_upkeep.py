@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import MARKED_EVERY, locked
+from .cache import MARKED_EVERY, locked, machine
 from .settings import cache_folder
 
 SPARED_FOR = 10 * MARKED_EVERY  # seconds since its last use: a process may be about to load it
@@ -27,6 +27,7 @@ _ENTRY_NAMES = {
     "failures": r".+-[0-9a-f]{10}\.jsonl",
     "crashes": r"[0-9a-f]{16}\.mlir",
 }
+_BUILDING = re.compile(r"building-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")  # machine and process
 KINDS = tuple(_ENTRY_NAMES)
 
 
@@ -40,7 +41,7 @@ class Entry:
 
 def entries(kind: str) -> list[Entry]:
     names = _ENTRY_NAMES[kind]
-    ours = re.compile(rf"(?P<whole>{names})|(?:{names})\.lock|building-[0-9a-f]{{16}}")
+    ours = re.compile(rf"(?P<whole>{names})|(?:{names})\.lock|{_BUILDING.pattern}")
     found = []
     with contextlib.suppress(OSError), os.scandir(cache_folder() / kind) as listing:
         for each in listing:
@@ -69,11 +70,32 @@ def trim_if_due(limit: int) -> None:
 
 def trim(limit: int) -> None:
     """Removes what killed builds left, and then the least recently used entries."""
-    found = [entry for kind in KINDS for entry in entries(kind)]
+    found = sweep()
     excess = sum(entry.size for entry in found) - limit
-    for entry in sorted(found, key=lambda entry: (not entry.is_unfinished, entry.used)):
-        if (entry.is_unfinished or excess > 0) and _remove(entry.path, SPARED_FOR):
+    for entry in sorted(found, key=lambda entry: entry.used):
+        if excess > 0 and _remove(entry.path, SPARED_FOR):
             excess -= entry.size
+
+
+def sweep() -> list[Entry]:
+    """Removes what killed builds left, and returns the finished entries."""
+    found = [entry for kind in KINDS for entry in entries(kind)]
+    for path in (entry.path for entry in found if entry.is_unfinished):
+        with contextlib.suppress(OSError):
+            _remove(path, SPARED_FOR if _may_be_building(path) else -math.inf)
+    return [entry for entry in found if not entry.is_unfinished]
+
+
+def _may_be_building(path: Path) -> bool:
+    """The folder's lock says so too, but perhaps only on the machine that took it."""
+    if not (match := _BUILDING.fullmatch(path.name)):
+        return False
+    if match[1] == machine():
+        try:
+            os.kill(int(match[2]), 0)
+        except ProcessLookupError:
+            return False
+    return True
 
 
 def clear(kind: str) -> list[Entry]:

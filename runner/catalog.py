@@ -110,7 +110,7 @@ class Catalog:
             result = run_into(require_buffers(chosen, arguments, out), where, chosen, arguments)
         if shortcut := where.shortcut(chosen):
             # Otherwise only arguments of the same types are sure to pick the same overload.
-            always = len(candidates) == 1 or (_is_exact(chosen, op) and not any(takes_out))
+            always = len(candidates) == 1 or (is_exact(chosen, op) and not any(takes_out))
             form = None if always else form_of(chosen.schema, args, kwargs, out)
             self._routes.add(backend, op, shortcut, form)
         return result
@@ -134,25 +134,21 @@ class Catalog:
         return self._overloads[name]
 
     def _matching(self, name: str) -> list[str]:
-        namespace, _, short = name.removesuffix(".default").rpartition("::")
-        found = [
-            known
-            for known in self.names
-            if namespace in ("", known.partition("::")[0])
-            and short in (_short(known), _short(known).partition(".")[0])
-        ]
+        plain = _plain(name)
+        found = [known for known in self.names if plain in _spellings(known)]
+        found = found or [known for known in self.names if plain in _dotted_spellings(known)]
         if not found:
             shorts = [_short(known) for known in self.names]
             spellings = [*self.names, *shorts, *(known.partition(".")[0] for known in shorts)]
-            hint = did_you_mean(name, spellings) or "; `opforge list` shows them all"
+            hint = did_you_mean(plain, spellings) or "; `opforge list` shows them all"
             raise OpError(f"there is no op '{name}'{hint}")
         if len({known.partition("::")[0] for known in found}) > 1:
             raise _ambiguous(name, found)
-        return sorted(found, key=lambda known: _short(known) != short)
+        return sorted(found, key=lambda known: not _is_whole_name(plain, known))
 
     def op(self, name: str) -> Op:
         first, *others = self.overloads(name)
-        if others and not _is_exact(first, name):
+        if others and not is_exact(first, name):
             raise _ambiguous(name, [op.schema.name for op in (first, *others)])
         return first
 
@@ -162,14 +158,14 @@ class Catalog:
         for pattern in patterns:
             if not set(pattern) & set("*?["):
                 ops = self.overloads(pattern)
-                chosen |= {
-                    op.schema.name for op in (ops[:1] if _is_exact(ops[0], pattern) else ops)
-                }
+                chosen |= {op.schema.name for op in (ops[:1] if is_exact(ops[0], pattern) else ops)}
                 continue
             matches = {
+                name for name in self.names if fnmatch.filter([name, _short(name)], pattern)
+            } or {
                 name
                 for name in self.names
-                if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(_short(name), pattern)
+                if fnmatch.filter(_dotted_spellings(name), _plain(pattern))
             }
             if not matches:
                 raise BadInput(f"no op matches '{pattern}'; `opforge list` shows them all")
@@ -189,7 +185,7 @@ class Catalog:
             except OpError as error:
                 errors.append(error)
                 continue
-            if _is_exact(op, name):
+            if is_exact(op, name):
                 return op, arguments
             tensors = tensors_of(op.schema, arguments)
             numbers = sum(isinstance(tensor, int | float) for _, _, tensor in tensors)
@@ -209,8 +205,27 @@ def _short(name: str) -> str:
     return name.partition("::")[2]
 
 
-def _is_exact(op: Op, name: str) -> bool:
-    return name.removesuffix(".default") in (op.schema.name, op.schema.short_name)
+def _plain(name: str) -> str:
+    return name.removeprefix("torch.ops.").removesuffix(".default")
+
+
+def _spellings(known: str) -> tuple[str, ...]:
+    """With or without the namespace, and with or without the overload."""
+    return known, _short(known), known.partition(".")[0], _short(known).partition(".")[0]
+
+
+def _dotted_spellings(known: str) -> tuple[str, str]:
+    """As PyTorch prints it: aten.add.Tensor, or aten.add."""
+    return known.replace("::", "."), known.partition(".")[0].replace("::", ".")
+
+
+def _is_whole_name(plain: str, known: str) -> bool:
+    return plain in (known, _short(known), known.replace("::", "."))
+
+
+def is_exact(op: Op, name: str) -> bool:
+    """Whether `name` picks this overload, whatever the arguments."""
+    return _is_whole_name(_plain(name), op.schema.name)
 
 
 def _ambiguous(name: str, candidates: Sequence[str]) -> OpError:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,9 +20,15 @@ from ..generator.errors import BadInput, did_you_mean
 from ..generator.schema import MAX_RANK
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .memory import check_fits
+from .replacing import replacing as replacing
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _MOST_NAMES_SHOWN = 20
+_LONGEST_HEADER = 10_000  # of an .npy file, as in NumPy
+_LFS_POINTER = b"version https://git-lfs"
 _SAFETENSORS_DTYPES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -44,7 +53,7 @@ class TensorFile:
     @staticmethod
     def named(word: str) -> TensorFile | None:
         """Reads `x.npy` or `d.npz:name`; None if the word names no tensor file."""
-        match = re.fullmatch(r"(.*?\.(?:npy|npz|safetensors))(?::(.*))?", word, re.IGNORECASE)
+        match = re.fullmatch(r"(?is)(.*?\.(?:npy|npz|safetensors))(?::(.*))?", word)
         return TensorFile(Path(os.path.expanduser(match[1])), match[2] or None) if match else None
 
     @property
@@ -52,7 +61,12 @@ class TensorFile:
         return _suffix(self.path) != ".npy"
 
     def __str__(self) -> str:
-        return str(self.path) if self.name is None else f"{self.path}:{self.name}"
+        return _shown(str(self.path) if self.name is None else f"{self.path}:{self.name}")
+
+
+def _shown(name: str) -> str:
+    """On one line, whatever a file calls its tensors."""
+    return name if name.isprintable() else ascii(name)[1:-1]
 
 
 def _suffix(path: Path) -> str:
@@ -72,35 +86,48 @@ def shape_problem(shape: Sequence[int], dtype: np.dtype[Any]) -> str | None:
 
 def tensor_names(path: Path) -> list[str]:
     """What an .npz file holds, in its own order, or a .safetensors file, in sorted order."""
-    with _reading(path):
-        if _suffix(path) == ".safetensors":
-            with _open_safetensors(path) as archive:
-                return list(archive.keys())
-
-        import zipfile
-
-        with zipfile.ZipFile(path) as archive:
-            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+    with _archive(path) as (names, _, _):
+        return names
 
 
 def load_tensor(file: TensorFile) -> Array:
     """A writable array in this machine's byte order. Fortran order is kept."""
-    if not file.is_archive:
-        if file.name is not None:
-            raise BadInput(f"{file}: an .npy file holds one tensor, which has no name")
-        with _reading(file.path), file.path.open("rb") as stream:
-            return _read_npy(stream, file.path.stat().st_size, file)
+    if file.is_archive:
+        with _archive(file.path) as (names, _, read):
+            return read(_pick(file, names))
+    if file.name is not None:
+        raise BadInput(f"{file}: an .npy file holds one tensor, which has no name")
+    with _reading(file.path), file.path.open("rb") as stream:
+        return _read_npy(stream, file.path.stat().st_size, file)
 
-    name = _pick(file, tensor_names(file.path))
-    file = TensorFile(file.path, name)
-    with _reading(file.path):
-        if _suffix(file.path) == ".safetensors":
-            return _read_safetensors(file)
+
+def load_tensors(path: Path) -> dict[str, Array]:
+    """All of an archive, in the order of `tensor_names`."""
+    with _archive(path) as (names, size, read):
+        check_fits(size, f"{path}: unpacked, it")
+        return {name: read(name) for name in names}
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[tuple[list[str], int, Callable[[str], Array]]]:
+    """The names, the size of all the tensors, and a function that reads one."""
+    with _reading(path):
+        if _suffix(path) == ".safetensors":
+            from safetensors import safe_open
+
+            opener: Any = safe_open
+            with opener(path, framework="np") as archive:
+                read = functools.partial(_read_safetensors, archive, path)
+                yield list(archive.keys()), path.stat().st_size, read
+            return
 
         import zipfile
 
-        with zipfile.ZipFile(file.path) as archive, archive.open(f"{name}.npy") as member:
-            return _read_npy(member, archive.getinfo(f"{name}.npy").file_size, file)
+        with zipfile.ZipFile(path) as npz:
+            members = [each for each in npz.infolist() if each.filename.endswith(".npy")]
+            names = [each.filename.removesuffix(".npy") for each in members]
+            size = sum(each.file_size for each in members)
+            yield names, size, functools.partial(_read_member, npz, path)
 
 
 def _pick(file: TensorFile, names: list[str]) -> str:
@@ -110,13 +137,14 @@ def _pick(file: TensorFile, names: list[str]) -> str:
         raise BadInput(f"{file.path}: it holds no tensors")
     if file.name is None and len(names) == 1:
         return names[0]
-    listed = ", ".join(names[:_MOST_NAMES_SHOWN])
+    listed = ", ".join(map(_shown, names[:_MOST_NAMES_SHOWN]))
     if len(names) > _MOST_NAMES_SHOWN:
         listed += f" and {len(names) - _MOST_NAMES_SHOWN} more"
     if file.name is None:
-        raise BadInput(f"{file}: it holds {listed}; name one, as in {file}:{names[0]}")
-    advice = did_you_mean(file.name, names)
-    raise BadInput(f"{file.path}: it holds no '{file.name}', only {listed}{advice}")
+        example = shlex.quote(str(TensorFile(file.path, names[0])))
+        raise BadInput(f"{file}: it holds {listed}; name one, as in {example}")
+    advice = did_you_mean(file.name, map(_shown, names))
+    raise BadInput(f"{file.path}: it holds no '{_shown(file.name)}', only {listed}{advice}")
 
 
 @contextmanager
@@ -131,6 +159,11 @@ def _reading(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise BadInput(f"{path}: permission to read it is denied") from error
     except Exception as error:  # zipfile, zlib, tokenize and safetensors each raise their own
+        with suppress(OSError), path.open("rb") as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise BadInput(
+                    f"{path}: it is a pointer; `git lfs pull` fetches the data"
+                ) from None
         raise BadInput(f"{path}: it is damaged, or not a {_suffix(path)} file: {error}") from error
 
 
@@ -153,36 +186,52 @@ def _unknown_dtype(file: TensorFile, dtype: str) -> BadInput:
     return BadInput(f"{file}: its dtype is {dtype}, not one of {', '.join(known)}")
 
 
+def _read_member(archive: ZipFile, path: Path, name: str) -> Array:
+    from zipfile import ZIP_DEFLATED, ZIP_STORED
+
+    file, member = TensorFile(path, name), archive.getinfo(f"{name}.npy")
+    if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # others unpack with no bound
+        raise BadInput(f"{file}: it is not compressed as NumPy does it; use np.savez_compressed")
+    with archive.open(member) as stream:
+        return _read_npy(stream, member.file_size, file)
+
+
 def _read_npy(stream: IO[bytes], length: int, file: TensorFile) -> Array:
     npy: Any = np.lib.format
+    major, minor = npy.read_magic(stream)
+    if (major, minor) > (3, 0):
+        raise BadInput(f"{file}: it is in version {major}.{minor} of .npy; the newest known is 3.0")
+    start = stream.tell()
+    if (header := int.from_bytes(stream.read(2 if major == 1 else 4), "little")) > _LONGEST_HEADER:
+        raise BadInput(f"{file}: its header has {header:,} bytes; the limit is {_LONGEST_HEADER:,}")
+    stream.seek(start)
     # Version 3 differs from 2 only in how field names are encoded.
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
     promised, held = _check_header(file, shape, dtype), length - stream.tell()
     if promised > held:
         raise BadInput(f"{file}: it is cut short, with {held:,} of {promised:,} bytes of data")
     check_fits(promised, str(file))
     stream.seek(0)
-    array: Array = npy.read_array(stream, allow_pickle=False)
-    return array if dtype.isnative else array.byteswap(inplace=True).view(dtype.newbyteorder("="))
+    return _plain(npy.read_array(stream, allow_pickle=False))
 
 
-def _open_safetensors(path: Path) -> Any:
-    from safetensors import safe_open
+def _read_safetensors(archive: Any, path: Path, name: str) -> Array:
+    file, entry = TensorFile(path, name), archive.get_slice(name)
+    if entry.get_dtype() not in _SAFETENSORS_DTYPES:
+        raise _unknown_dtype(file, entry.get_dtype())
+    dtype = NUMPY_DTYPES[_SAFETENSORS_DTYPES[entry.get_dtype()]]
+    check_fits(_check_header(file, entry.get_shape(), dtype), str(file))
+    return _plain(archive.get_tensor(name))
 
-    return safe_open(path, framework="np")
 
-
-def _read_safetensors(file: TensorFile) -> Array:
-    with _open_safetensors(file.path) as archive:
-        entry = archive.get_slice(file.name)
-        if entry.get_dtype() not in _SAFETENSORS_DTYPES:
-            raise _unknown_dtype(file, entry.get_dtype())
-        dtype = NUMPY_DTYPES[_SAFETENSORS_DTYPES[entry.get_dtype()]]
-        check_fits(_check_header(file, entry.get_shape(), dtype), str(file))
-        array: Array = archive.get_tensor(file.name)
-        return array if array.flags.writeable else array.copy()
+def _plain(array: Array) -> Array:
+    array = array if array.flags.writeable else array.copy()
+    if array.dtype == np.bool_:  # in C, any byte but 0 and 1 is undefined
+        np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    if array.dtype.isnative:
+        return array
+    return array.byteswap(inplace=True).view(array.dtype.newbyteorder("="))
 
 
 def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
@@ -217,26 +266,11 @@ def save_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
         _write(stream, _suffix(path), tensors)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream whose contents take the file's place once they are whole."""
-    target = path.resolve()
-    temporary = target.with_name(f".opforge-{os.urandom(6).hex()}.tmp")
-    try:
-        with temporary.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise BadInput(f"cannot save to {path}: {error.strerror or error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
 def _write(stream: IO[bytes], suffix: str, tensors: Mapping[str, Array]) -> None:
     if suffix == ".npy":
-        np.save(stream, next(iter(tensors.values())), allow_pickle=False)
+        # Given a real file, NumPy writes to it in C, and loses the cause of a failure.
+        sink: Any = SimpleNamespace(write=stream.write)
+        np.save(sink, next(iter(tensors.values())), allow_pickle=False)
     elif suffix == ".npz":
         import zipfile
 

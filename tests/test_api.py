@@ -22,7 +22,11 @@ def refused(message, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
-    "name", ["aten::mul.Scalar", "mul.Scalar", "aten::mul", "mul", "mul.Tensor"]
+    "name",
+    [
+        *("aten::mul.Scalar", "mul.Scalar", "aten::mul", "mul", "mul.Tensor"),
+        *("aten.mul.Tensor", "aten.mul", "torch.ops.aten.mul.Scalar", "torch.ops.aten.mul.default"),
+    ],
 )
 def test_names(name):
     for _ in range(2):  # the second call takes the short way

@@ -188,18 +188,20 @@ def test_what_a_process_may_still_load_is_never_evicted():
     assert not held.exists()
 
 
-def test_what_killed_builds_left_is_swept(root):
+def test_what_killed_builds_left_is_swept():
     kept = add(0, 9)
-    dead, slow = (root / "kernels" / f"building-{number:016}" for number in range(2))
-    for folder in (dead, slow):
+    here, there = cache.machine(), "0" * 8
+    makers = [(here, 10**9 - 1), (here, os.getpid()), (there, 1), (there, 2), (there, 3)]
+    folders = [kept.with_name(f"building-{machine}-{pid}-{0:08}") for machine, pid in makers]
+    _, starting, elsewhere, slow, forgotten = folders
+    for folder in folders:
         folder.mkdir()
         (folder / "half.o").touch()
-        aged(folder, 1)
-    (turn := kept.with_suffix(".so.lock")).touch()
-    aged(turn, 1)
+        aged(folder, folder in (slow, forgotten))
+    kept.with_suffix(".so.lock").touch()
     with cache.locked(slow, fcntl.LOCK_SH):
         cache_upkeep.trim(10**9)
-    assert set(kept.parent.iterdir()) == {kept, slow}
+    assert set(kept.parent.iterdir()) == {kept, starting, elsewhere, slow}
 
 
 def test_a_warm_build_writes_nothing(root, library):

@@ -1,15 +1,25 @@
 import json
 import os
+import stat
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from opforge.generator.errors import BadInput
+from opforge.runner import memory
 from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.tensor_files import TensorFile, check_target, load_tensor, save_tensors
+from opforge.runner.replacing import replacing
+from opforge.runner.tensor_files import (
+    TensorFile,
+    check_target,
+    load_tensor,
+    load_tensors,
+    save_tensors,
+)
 
 SAMPLE = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -178,5 +188,80 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(BadInput, match="No space left"):
         save_tensors(tmp_path / "y.npy", {"out": SAMPLE + 1})
+    assert_same(np.load("y.npy"), SAMPLE)
+    assert os.listdir() == ["y.npy"]
+
+
+def test_a_compressed_npz_may_hold_any_layout():
+    np.savez_compressed("d.npz", x=SAMPLE.astype(">f4", order="F"))
+    assert_same(load("d.npz"), SAMPLE)
+
+
+def test_bfloat16_as_pytorch_saves_it():
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [2], "data_offsets": [0, 4]}}).encode()
+    Path("w.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\xc0\x3f\0\xc0")
+    assert_same(load("w.safetensors"), np.array([1.5, -2], NUMPY_DTYPES["bfloat16"]))
+
+
+def test_any_byte_but_zero_is_true():
+    np.save("x.npy", np.uint8([0, 1, 255]).view(bool))
+    assert load("x.npy").view(np.uint8).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "name, contents, cause",
+    [
+        ("x.npy", b"\x93NUMPY\4\0" + bytes(99), "version 4.0 of .npy; the newest known is 3.0"),
+        ("x.npy", b"\x93NUMPY\2\0\xff\xff\xff\xff{", "4,294,967,295 bytes; the limit is 10,000"),
+        ("w.safetensors", struct.pack("<Q", 2**40) + b"{}", "(?i)damaged.*header ?too ?large"),
+        ("w.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=["newer", "npy header", "safetensors header", "pointer"],
+)
+def test_a_file_that_cannot_be_read_says_why(name, contents, cause):
+    Path(name).write_bytes(contents)
+    with pytest.raises(BadInput, match=cause):
+        load(name)
+
+
+def test_an_archive_that_unpacks_to_too_much(monkeypatch):
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "_limits", lambda: [(3 << 20, "")])
+    np.savez_compressed("one.npz", np.zeros(4 << 20, np.int8))
+    np.savez_compressed("many.npz", *np.zeros((4, 1 << 20), np.int8))
+    with pytest.raises(BadInput, match="arr_0 needs 4 MiB, but the limit is the available memory"):
+        load("one.npz")
+    with pytest.raises(BadInput, match="unpacked, it needs 4 MiB"):
+        load_tensors(Path("many.npz"))
+    assert load("many.npz:arr_3").size == 1 << 20
+
+    with zipfile.ZipFile("d.npz", "w") as archive:
+        archive.writestr("x.npy", "")
+        archive.getinfo("x.npy").compress_type = zipfile.ZIP_BZIP2
+    with pytest.raises(BadInput, match="not compressed as NumPy does it"):
+        load("d.npz")
+
+
+def test_saving_keeps_links_modes_and_pipes():
+    np.save("y.npy", SAMPLE)
+    os.chmod("y.npy", 0o640)
+    os.symlink("y.npy", "link.npy")
+    save_tensors(Path("link.npy"), {"out": SAMPLE + 1})
+    assert_same(np.load("y.npy"), SAMPLE + 1)
+    assert stat.S_IMODE(os.stat("y.npy").st_mode) == 0o640
+
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    with replacing(Path("pipe")) as stream:
+        stream.write(b"through")
+    assert os.read(reader, 99) == b"through"
+    os.close(reader)
+
+
+def test_saving_where_files_must_have_names(monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    save_tensors(Path("y.npy"), {"out": SAMPLE})
+    with pytest.raises(KeyboardInterrupt), replacing(Path("y.npy")):
+        raise KeyboardInterrupt
     assert_same(np.load("y.npy"), SAMPLE)
     assert os.listdir() == ["y.npy"]

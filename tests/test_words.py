@@ -14,7 +14,7 @@ CATALOG = load_catalog()
 
 def read(line, seed=0):
     name, *words = shlex.split(line)
-    return read_call(CATALOG, name, words, seed)
+    return read_call(CATALOG, name, words, seed, copies=1)
 
 
 def tensor(word):
@@ -37,6 +37,13 @@ def tensor(word):
         ("(2, 3)", "float32[2,3]"),
         ("fp16[2, 3]", "float16[2,3]"),
         ("torch.float64:1", "float64[1]"),
+        ("2X3", "float32[2,3]"),
+        ("2 x 3", "float32[2,3]"),
+        ("(3,)", "float32[3]"),
+        ("half:2x3", "float16[2,3]"),
+        ("FP16:2x3", "float16[2,3]"),
+        ("torch.float16[2, 3]", "float16[2,3]"),
+        ("torch.Size([2, 3])", "float32[2,3]"),
     ],
 )
 def test_random_tensors(word, expected):
@@ -80,6 +87,13 @@ def test_typed_in_tensors(word, expected):
         ("empty 2x0x3", "size", [2, 0, 3]),
         ("empty 4", "size", [4]),
         ("empty 4 dtype=f16", "dtype", np.dtype("float16")),
+        ("empty 4 dtype=half", "dtype", np.dtype("float16")),
+        ("empty 4 dtype=torch.float16", "dtype", np.dtype("float16")),
+        ("empty 2X3", "size", [2, 3]),
+        ("empty '2 \N{MULTIPLICATION SIGN} 3'", "size", [2, 3]),
+        ("empty '(2, 3)'", "size", [2, 3]),
+        ("empty 'torch.Size([2, 3])'", "size", [2, 3]),
+        ("empty 1,1,1,1 memory_format=torch.channels_last", "memory_format", "channels_last"),
         ("empty 4 dtype=None", "dtype", None),
         ("sum 2x3 -1", "dim", [-1]),
         ("sum 2x3 none", "dim", None),
@@ -120,6 +134,10 @@ def test_lists_of_tensors(word, expected):
         ("mul 2x3 f32:3", "mul.Tensor"),
         ("mul 2x3 @2.5", "mul.Tensor"),
         ("mul.Tensor 2x3 3", "mul.Tensor"),
+        ("aten.mul.Tensor 2x3 3", "mul.Tensor"),
+        ("aten.mul 2x3 3", "mul.Scalar"),
+        ("torch.ops.aten.neg.default 2", "neg"),
+        ("torch.ops.aten.split_with_sizes_copy.default 3 1,2", "split_with_sizes_copy"),
         ("split_with_sizes_copy 2x3 1,2 dim=1", "split_with_sizes_copy"),
         ("split_with_sizes_copy 2x3 1,2 dim=1 out=2x4,2x2", "split_with_sizes_copy.out"),
         ("split_with_sizes_copy.out 2x3 1,2 1 out=2x4,2x2", "split_with_sizes_copy.out"),
@@ -222,10 +240,11 @@ def test_a_bad_word_is_explained(line, message):
         ("gelu", "@" + "[" * 5000 + "]" * 5000, "limit on rank is 16"),
         ("gelu", "10000000x10000000", "memory"),
         ("gelu", "0x4000000000x4000000000", "64 bits"),
+        ("gelu", "f" + " " * 100_000 + "!", "write a tensor as"),
         ("gelu", "9" * 5000, "does not fit int64"),
         ("cat", ",".join(["1"] * 10_001), "the limit is 10,000"),
     ],
-    ids=["rank", "nesting", "memory", "strides", "digits", "list"],
+    ids=["rank", "nesting", "memory", "strides", "blanks", "digits", "list"],
 )
 def test_limits(name, word, limit):
     with pytest.raises(OpError, match=limit):

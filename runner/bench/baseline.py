@@ -43,8 +43,11 @@ def read_baseline(path: Path) -> Baseline:
         raise BadInput(f"{path} is damaged: it is not JSON ({error})") from error
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise BadInput(f"{path} is no baseline; `opforge bench --save FILE` writes one")
-    if report.get("version") != VERSION:
-        found = json.dumps(report.get("version"))
+    if type(version := report.get("version")) is int and version > VERSION:
+        newer = f"format version {version}, newer than the {VERSION} that this opforge reads"
+        raise BadInput(f"{path} is a benchmark result of {newer}; upgrade opforge")
+    if version != VERSION:
+        found = json.dumps(version)
         raise BadInput(f"{path} has format version {found}, but this opforge reads {VERSION}")
     try:
         runs = dict(map(_times, _field(report, "measurements", list)))

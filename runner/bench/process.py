@@ -92,7 +92,8 @@ class Worker:
         return reply
 
     def close(self) -> None:
-        self._process.kill()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it started
         with contextlib.suppress(BrokenPipeError):
             self._process.__exit__(None, None, None)
         self._process.wait()

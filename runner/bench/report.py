@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -30,9 +31,7 @@ def as_fields(measurements: Sequence[Measurement], cpu: str, avx2: bool) -> dict
 
 def as_csv(measurements: Sequence[Measurement]) -> str:
     """A line for each call in each library."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
-    writer.writeheader()
+    lines: list[dict[str, object]] = []
     for each in measurements:
         run = {"workload": each.workload, "backend": each.backend, "threads": each.threads}
         for row in each.rows:
@@ -40,10 +39,22 @@ def as_csv(measurements: Sequence[Measurement]) -> str:
             for library, seconds in row.seconds.items():
                 timed = {"library": library, "seconds": seconds, **_figures(each, row, library)}
                 earlier = row.baseline_seconds if library == OURS else None
-                writer.writerow({**call, **timed, "baseline_seconds": earlier})
+                lines.append({**call, **timed, "baseline_seconds": earlier})
             for library, reason in row.skipped.items():
-                writer.writerow({**call, "library": library, "skipped": reason})
+                lines.append({**call, "library": library, "skipped": reason})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({column: _cell(value) for column, value in line.items()} for line in lines)
     return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """Text that no spreadsheet takes for a formula, even one that splits cells at semicolons."""
+    if not isinstance(value, str):
+        return value
+    plain = "".join(character if character.isprintable() else " " for character in value)
+    return re.sub(r"(^|;)(?=[ \"]*[-+=@])", r"\1'", plain)
 
 
 def _measurement_fields(measurement: Measurement) -> dict[str, object]:

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from ...generator.dtypes import ITEM_SIZE
 from ...generator.errors import BadInput, OpError, Unsupported
 from ...generator.paths import DATA
+from ...generator.source import read_text
 from ..arrays import Array, describe, dtype_named
 from ..binding import Arguments
 from ..catalog import Catalog
@@ -162,14 +164,8 @@ def _may_call(catalog: Catalog, name: str, ops: Collection[str]) -> bool:
 
 
 def _read_lines(path: Path) -> dict[int, dict[str, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text") from error
     lines = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if line.strip():
                 lines[number] = _parse_line(line)
@@ -214,7 +210,8 @@ def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> I
         n for n, f in (fields | line["kwargs"]).items() if isinstance(f, dict) and "range" in f
     }
     fit_indices(op, arguments, [name for name in arguments if name not in ranged], rng)
-    op.plan(arguments)
+    results = op.plan(arguments).outputs
+    check_fits(sum(each.numel * ITEM_SIZE[each.dtype] for each in results), "its result")
     return Item(
         op, _with_positive_variances(arguments), line["count"], line.get("channels_last", False)
     )

@@ -19,7 +19,8 @@ from ..arrays import NUMPY_DTYPES, Array
 from ..binding import Arguments
 from ..memory import check_fits
 from ..op import Op
-from ..tensor_files import replacing, shape_problem
+from ..replacing import replacing
+from ..tensor_files import shape_problem
 
 Fields = dict[str, Any]
 
