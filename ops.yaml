@@ -1176,6 +1176,9 @@ ops:
     rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
     copy: {from: self, to: out}
     fold: {to: self, when: out.dtype == self.dtype}
+    sample: |
+      every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]
+      dtype = pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every))
 
   alias_copy:
     doc: A copy, for an alias.
@@ -1290,7 +1293,8 @@ ops:
       out = new(moved.shape, self.dtype)
     copy: {from: moved, to: out}
     fold: {to: self, when: self.rank < 2}
-    sample: self = tensor(pick([size(), size()], [size(), size()], shape()[:2]))
+    sample: |
+      self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))
 
   transpose_copy.int:
     doc: Swaps two dims.
@@ -1773,8 +1777,11 @@ ops:
       target = reshape(out, at_least_1d(self).shape)
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target}
     sample: &scatter_sample |
+      self = tuned(self, tensor([between(20, 50), between(70, 100)]))
+      dim = tuned(dim, 0)
       s = self.shape or [1]
-      index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])
+      index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),
+                    repeated(ints([60, 1], 0, s[0]), [60, s[1]]))
       src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
 
   scatter.value:
@@ -1810,7 +1817,7 @@ ops:
       self = tensor([size() + 1] + shape()[:3])
       s = shape()[:2]
       picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
-      indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], bool)], [tensor(self.shape[:pick(1, 2)], bool)])
+      indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])
 
   index_put:
     doc: A copy with `values` written, or added, where advanced indexing selects.
@@ -1821,12 +1828,13 @@ ops:
       check_put_data(self, indices, values, at)
     own: index_put(out, self, indices, values, accumulate)
     sample: &index_put_sample |
-      self = tensor([size() + 1] + shape()[:3])
-      s = shape()[:2]
-      picks = [pick(None, ints(s, -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
-      indices = pick(picks, picks, [tensor(self.shape[:1], bool)])
+      self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530]))
+      s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)])
+      picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
+      indices = tuned(pick(picks, picks, [tensor(self.shape[:1], bool)]), picks)
       rest = self.shape[len(indices):]
-      values = tensor(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), self.dtype)
+      values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
+      accumulate = tuned(accumulate, pick(False, True), True, True, True)
 
   index_put_:
     doc: Writes, or adds, `values` into `self` where advanced indexing selects.
@@ -2272,8 +2280,8 @@ ops:
     compute: as_float(self.dtype)
     own: pdist(out, self, norm_order(p))
     sample: |
-      self = tensor([pick(0, 1, 2, 3, 5, 9, 34), size()])
-      p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
+      self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))
+      p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)
 
   # Pooling and resampling
 
@@ -2297,10 +2305,19 @@ ops:
         - max(o * steps[a] - padding[a], -counted[a])
       do: out = SUM(self)
     sample: &pool_sample |
-      kernel_size = pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)])
-      stride = pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)])
-      padding = [pick(0, k // 2) for k in kernel_size]
-      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2])
+      kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),
+                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2])
+      stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),
+                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1])
+      # The last windows step over the one row that there is.
+      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2])
+      padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]
+      self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),
+                   laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),
+                   laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),
+                   tensor([2, 5, between(30, 60), between(60, 120)]),
+                   tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
+                   tensor([2, 1, 5]))
 
   max_pool2d_with_indices:
     doc: The largest element of each window, and its position in its image. NaN wins.
@@ -2366,8 +2383,11 @@ ops:
       divisor: *adaptive_count
       do: out = SUM(self)
     sample: |
-      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1])
-      output_size = pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)])
+      self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),
+                   laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),
+                   laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),
+                   tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))
+      output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])
 
   upsample_nearest2d.vec:
     doc: Resizes images, taking the nearest pixel at or before each position.
@@ -2378,8 +2398,10 @@ ops:
       start: nearest_source(o, input.shape[2 + a], out.shape[2 + a], 0.0 if scale_factors is None else scale_factors[a])
       do: out = input
     sample: &resize_sample |
-      input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
-      output_size = pick(None, [size() + 1, size() + 1])
+      input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),
+                    laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),
+                    tensor([1, 2, between(17, 30), between(300, 600)]))
+      output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])
       scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None
 
   upsample_bilinear2d.vec:
@@ -2419,8 +2441,10 @@ ops:
       divisor: unless_zero(sum(tent_weight(o, steps[a], k, size[a]) for k in range(taps[a])))
       do: out = SUM(self)
     sample: |
-      self = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
-      output_size = [size() + 1, size() + 1]
+      self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),
+                   laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),
+                   laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))
+      output_size = tuned([size() + 1, size() + 1], [9, 11], [3, 4])
       scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])
       scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])
 
@@ -2437,9 +2461,12 @@ ops:
       out = new([N, C, *grid.shape[1:3]], input.dtype)
     own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)
     sample: |
-      input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])
-      reach = pick(1, 1.5, 5)
-      grid = uniform([input.shape[0], size(), size(), 2], -reach, reach, input.dtype)
+      input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),
+                    tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),
+                    laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),
+                    laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))
+      reach = tuned(pick(1, 1.5, 5), 1.2)
+      grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)
       interpolation_mode = pick(0, 1, 2)
       padding_mode = pick(0, 1, 2)
 
@@ -2452,6 +2479,9 @@ ops:
       assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"
       out = new([M, N], self.dtype)
     matmul: out = DOT(self, mat2)
+    sample: |
+      self = tuned(self, tensor([between(27, 32), between(700, 780)]), tensor([between(200, 230), 400]))
+      mat2 = tuned(mat2, tensor([K, between(760, 800)], self.dtype), laid_out(tensor([K, 37], self.dtype), [1, 0]))
 
   bmm:
     doc: A batch of matrix products.
@@ -2475,9 +2505,13 @@ ops:
       out = new([M, N], T)
     matmul: out = (0 if beta == 0 else beta * self) + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2))
     sample: |
-      mat1 = tensor([size(), size()])
-      mat2 = tensor([mat1.shape[1], size()], mat1.dtype)
-      self = tensor(shrunk([mat1.shape[0], mat2.shape[1]]), mat1.dtype)
+      m, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],
+                      [between(200, 230), between(390, 420), between(20, 70)],
+                      [1, between(520, 600), between(70, 130)])
+      mat1 = tensor([m, k])
+      mat2 = tensor([k, n], mat1.dtype)
+      self = tensor(shrunk([m, n]), mat1.dtype)
+      alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)
 
   convolution:
     doc: Convolution, or its transpose, over 1 to 3 spatial dims.
@@ -2490,20 +2524,35 @@ ops:
       assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
     sample: |
-      deep = pick(False, False, False, True)
-      n = 2 if deep else pick(1, 2, 2, 2, 3)
-      groups = 1 if deep else pick(1, 1, 2, 3, 8)
-      kernel = [3, 3] if deep else pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)])
-      transposed = pick(False, False, True)
-      sides = ([35, 3] if transposed else [3, 35]) if deep else [groups * pick(1, 1, 2, 7), pick(1, 1, 3, 5)]
+      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep")
+      n = pick(1, 2, 2, 2, 3)
+      # The channels are those of one group.
+      images, groups, inputs, outputs, kernel, space, stride, transposed = tuned(
+          [1, 1, 35, 3, [3, 3], [13, pick(14, 51)], [1], pick(False, False, True)] if kind == "deep"
+          else [pick(1, 2), pick(1, 3, 8), 1, pick(1, 1, 2), [3, 3], [size() + 2, size() + 2],
+                pick([1], [2], [pick(1, 2, 3), pick(1, 2, 3)]), pick(False, False, True)] if kind == "depthwise"
+          else [pick(0, 1, 1, 1, 2), pick(1, 1, 2, 3, 8), pick(1, 1, 3, 5), pick(1, 1, 2, 7),
+                pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)]),
+                [pick(5, 7, size() + 1, size() + 1) for _ in range(n)],
+                pick([1], [2], [pick(1, 2, 3) for _ in range(n)]), pick(False, False, True)],
+          [2, between(20, 40), 1, 1, [3, 3], [between(9, 20), between(17, 30)], [1], False],
+          [1, 5, 1, pick(1, 2), [3, 3], [between(60, 75), between(60, 75)], [2], False],
+          [1, 4, 1, 1, [5, 7], [between(60, 80), between(90, 130)], [pick(1, 2)], False],
+          [2, 3, 1, 1, [pick(4, 71)], [between(1100, 1500)], [1], True],
+          [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(20, 30), between(50, 80)], [2], False],
+          [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
+          [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
+          [1, 1, between(64, 70), between(100, 110), [3, 3], [14, 14], [1], False],
+          [1, 2, between(32, 40), 5, [3, 3], [between(30, 36), 31], [1], pick(False, True)],
+          [1, 1, between(260, 300), between(4, 9), [4, 4], [5, between(9, 20)], [2], True],
+          [2, 1, 5, between(100, 120), [3, 3], [7, 11], [3], True],
+          [1, 1, 3, 4, [9, 8], [between(20, 30), between(70, 80)], [pick(1, 2)], True])
+      sides = [groups * inputs, outputs] if transposed else [groups * outputs, inputs]
       weight = tensor(sides + kernel)
-      channels = [weight.shape[0], weight.shape[1] * groups]
-      space = [13, pick(14, 51)] if deep else [pick(5, 7, size() + 1, size() + 1) for _ in range(n)]
-      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + space, weight.dtype)
-      bias = pick(None, tensor([channels[1 if transposed else 0]], weight.dtype))
-      stride = pick([1], [1], [1], [2]) if deep else pick([1], [2], [pick(1, 2, 3) for _ in range(n)])
-      padding = pick([0], [1], [pick(0, 1, 2) for _ in range(n)])
-      dilation = [1] if deep else pick([1], [1], [pick(1, 2) for _ in range(n)])
+      input = tensor([images, groups * inputs] + space, weight.dtype)
+      bias = pick(None, tensor([groups * outputs], weight.dtype))
+      padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
+      dilation = tuned(pick([1], [1], [pick(1, 2) for _ in kernel]), [1])
       output_padding = [pick(0, min(stride) - 1)]
 
   convolution_backward:
@@ -2523,19 +2572,25 @@ ops:
                            padding, dilation, transposed, groups)
     sample: |
       n = pick(1, 2, 2, 2, 3)
-      groups = pick(1, 1, 2, 3)
-      weight = tensor([groups * pick(1, 2, 7), pick(1, 1, 3)] + [pick(1, 2, 3) for _ in range(n)])
+      groups, sides, kernel, space, stride = tuned(
+          [pick(1, 1, 2, 3), [pick(1, 2, 7), pick(1, 1, 3)], [pick(1, 2, 3) for _ in range(n)],
+           [pick(5, 7, size() + 5) for _ in range(n)], [pick(1, 1, 2, 3) for _ in range(n)]],
+          [1, [between(7, 20), between(3, 9)], [3, 3], [between(25, 35), between(35, 50)], [2, 2]],
+          [1, [between(33, 50), between(60, 70)], [3, 3], [13, 15], [1, 1]],
+          [5, [1, 1], [5, 7], [between(20, 30), between(35, 50)], [1, pick(1, 2)]],
+          [1, [between(20, 40), between(20, 40)], [1, 1], [between(20, 30), 23], [1, 1]])
+      transposed = tuned(transposed, False)
+      weight = tensor([groups * sides[0], sides[1]] + kernel)
       channels = [weight.shape[0], weight.shape[1] * groups]
-      input = tensor([pick(0, 1, 1, 1, 2), channels[0 if transposed else 1]] + [pick(5, 7, size() + 5) for _ in range(n)], weight.dtype)
-      stride = [pick(1, 1, 2, 3) for _ in range(n)]
-      padding = [pick(0, 1, 2) for _ in range(n)]
-      dilation = [pick(1, 1, 2) for _ in range(n)]
+      input = tensor([tuned(pick(0, 1, 1, 1, 2), 2), channels[0 if transposed else 1]] + space, weight.dtype)
+      padding = [pick(0, 1, 2) for _ in kernel]
+      dilation = [pick(1, 1, 2) for _ in kernel]
       output_padding = [pick(0, s - 1) for s in stride]
       sizes = [max((m - 1) * s + d * (k - 1) + 1 + e - 2 * p, 0) if transposed else window_count(m, k, s, p, d, False)
-               for m, k, s, p, d, e in zip(input.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding)]
+               for m, k, s, p, d, e in zip(space, kernel, stride, padding, dilation, output_padding)]
       grad_output = tensor([input.shape[0], channels[1 if transposed else 0]] + sizes, weight.dtype)
       bias_sizes = pick(None, grad_output.shape[1:2])
-      output_mask = [pick(True, True, False) for _ in range(3)]
+      output_mask = [tuned(pick(True, True, False), True) for _ in range(3)]
 
   # Recommendation models
 

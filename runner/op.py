@@ -17,6 +17,7 @@ from ..generator.paths import REGISTRY
 from ..generator.refusals import ABSENT, NoData, Refusal
 from ..generator.schema import Kind, Schema
 from ..generator.tensor import Tensor
+from .arrays import DTYPE_NAMES
 from .binding import Arguments
 
 
@@ -113,7 +114,8 @@ def tensor_of(name: str, value: Any) -> Tensor:
         return ABSENT
     if isinstance(value, np.ndarray):
         strides = [step // value.itemsize for step in value.strides]
-        return Tensor(list(value.shape), value.dtype.name, strides, name, value)
+        dtype = DTYPE_NAMES.get(value.dtype) or value.dtype.name  # which is slow
+        return Tensor(list(value.shape), dtype, strides, name, value)
     tensor = Tensor.of_number(value)
     tensor.name, tensor.data = name, np.array(value)
     return tensor

@@ -295,6 +295,25 @@ def test_hints_run_in_order_and_bind_pattern_names(own_op):
         assert call["k"] == 12 * 14 + 3
 
 
+def test_each_tuned_choice_comes_twice_and_once_as_plain_float32(own_op):
+    hint = "x = tuned(x, tensor([3, 701]), laid_out(tensor([3, 703]), [1, 0]))"
+    tensors = [call["x"] for call in calls_of(own_op("x: Real", sample=hint))]
+    for shape, strides in {(3, 701): (2804, 4), (3, 703): (4, 12)}.items():
+        first, _ = [x for x in tensors if np.shape(x) == shape]
+        assert (first.dtype, first.strides) == (np.float32, strides)
+        assert np.isfinite(first).all()
+
+
+def test_only_the_picked_choice_is_worked_out(own_op):
+    op = own_op("x: Float", sample="x = tensor([pick(2, 3), tuned(4, 1 // 0)])")
+    assert {draw_valid(op, rng(seed))["x"].shape for seed in range(9)} == {(2, 4), (3, 4)}
+
+
+def test_a_repeated_index_keeps_its_range():
+    calls = calls_of(CATALOG.op("scatter_add"))
+    assert any(np.shape(c["index"])[:1] == (60,) and c["index"].strides[1] == 0 for c in calls)
+
+
 @pytest.mark.parametrize(
     ("hint", "cause"),
     [

@@ -60,18 +60,20 @@ C_CODE: Edits = {
     "lost statement": [(r"^\s+[\w.>*\[\]-]+(?: [-+*]?= |\().*;$", ";")],
     "narrow integer": [(r"\bconst int64_t (?=\w+ = )", "const int16_t ")],
 }
+# The last -O counts. With nothing inlined, kernels build several times as fast.
+UNOPTIMISED = "-O0 -Dalways_inline=unused"
 FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "own")
 # The ops that run each file under templates/c. A header also serves its namesakes: gemm*.
 USERS = {
     "elementwise.c.j2": ["add.Tensor", "where.self"],
     "reduce.c.j2": ["_softmax", "max.dim", "var.correction"],
     "matmul.c.j2": ["addmm"],
-    "runtime/convert": ["_to_copy", "mul.Tensor"],
-    "runtime/copy": ["permute_copy", "cat", "broadcast_to"],
+    "runtime/convert": ["_to_copy", "mul.Tensor", "tril", "arange"],
+    "runtime/copy": ["permute_copy", "cat", "broadcast_to", "constant_pad_nd"],
     "runtime/count": ["nonzero", "masked_select"],
     "runtime/flat": ["as_strided_copy"],
     "runtime/gather": ["gather", "embedding"],
-    "runtime/gemm": ["addmm", "bmm"],
+    "runtime/gemm": ["addmm", "bmm", "convolution"],
     "runtime/lanes": ["_softmax", "max.dim"],
     "runtime/loops": ["add.Tensor", "permute_copy"],
     "runtime/map": ["add.Tensor"],
@@ -83,14 +85,27 @@ USERS = {
     "runtime/maths_saturating": ["tanh", "erf"],
     "runtime/maths_trig": ["sin", "tan", "atan2", "acos"],
     "runtime/noise": ["rand"],
+    "runtime/rectangle": ["t_copy", "permute_copy", "cat"],
     "runtime/reduce": ["sum.dim_IntList", "max.dim"],
-    "runtime/rules": ["add.Tensor", "index_select", "view_copy"],
+    "runtime/rules": ["sub.Tensor", "index_select", "view_copy"],
     "runtime/shares": ["avg_pool2d", "scatter_add"],
     "runtime/rules_data": ["index_select", "masked_scatter", "fbgemm::remap_indices_update_utils"],
     "runtime/rules_tensors": ["mean.dim", "addmm", "gather", "avg_pool2d"],
-    "runtime/rules_views": ["roll", "unfold_copy", "split_with_sizes_copy"],
+    "runtime/rules_views": [
+        "roll",
+        "unfold_copy",
+        "split_with_sizes_copy",
+        "flip",
+        "_conj_physical",
+    ],
     "runtime/scatter": ["scatter_add", "scatter.src"],
     "runtime/window": ["avg_pool2d", "max_pool2d_with_indices", "upsample_bilinear2d.vec"],
+    "runtime/window_points": [
+        "avg_pool2d",
+        "max_pool2d_with_indices",
+        "_adaptive_avg_pool2d",
+        "_upsample_bilinear2d_aa",
+    ],
     "runtime/window_pick": ["upsample_nearest2d.vec"],
     "own/batch_norm": ["_native_batch_norm_legit"],
     "own/convolution": ["convolution"],

@@ -46,7 +46,6 @@ class Chance:
         size = max(self._unplaced.size if self._unplaced else 1, 1)
         # The most that the sizes beside the focus may multiply to.
         self._room = min(max(_MOST_VECTOR_ELEMENTS // size, 40), _MOST_FOCUSED_ELEMENTS // size)
-        self._picks = 0
         self._operands = 0
 
     def happens(self, probability: float) -> bool:
@@ -72,10 +71,6 @@ class Chance:
         start = zlib.adler32(str(zlib.crc32(f"{name} {turn // len(choices)}".encode())).encode())
         return choices[(start + turn) % len(choices)]
 
-    def next_option(self, *choices: T) -> T:
-        self._picks += 1
-        return self.option(str(self._picks), choices)
-
     def shuffled(self, items: Iterable[T]) -> list[T]:
         ordered = list(items)
         return [ordered[i] for i in self.rng.permutation(len(ordered))]
@@ -87,6 +82,8 @@ class Chance:
             return self.between(2, 6)
         if self.scale is Scale.VECTOR and self.happens(0.65):
             return self.pick(*VECTOR_SIZES)
+        if self.scale is Scale.BLOCKS:
+            return self.between(9, 80)
         if self.scale is Scale.LARGE and self.happens(0.75):
             return self._threaded_count() if self.happens(0.1) else self.between(40, 500)
         return self.pick(*_SMALL_SIZES)
@@ -94,6 +91,9 @@ class Chance:
     def shape(self) -> list[int]:
         if self.recipe.focus:
             return self._shape_around(self.recipe.focus)
+        if self.scale is Scale.BLOCKS:
+            outer = [self.between(2, 5) for _ in range((self.recipe.rank or 3) - 2)]
+            return [*self.shuffled([*outer, self.between(9, 40)]), self.size()]
         if self.recipe.rank is not None:
             return [self.pick(*_SMALL_SIZES[1:-4]) for _ in range(self.recipe.rank)]
         if self.scale is Scale.LARGE and self.happens(0.7):

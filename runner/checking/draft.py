@@ -17,8 +17,11 @@ from ..op import Op
 from .chance import THREADED_ELEMENTS, Chance, Scale
 from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
 from .hints import HintError, Interpreter, Names, Redraw
+from .layouts import in_order
+from .tensors import is_among
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS
+_MOST_TUNED_ELEMENTS = 1 << 20
 _GIVEN = object()  # among an argument's options: neither its default nor None
 _FLOATS = (1e-5, 0.01, 0.5, 1.0, 2.5)
 _INTEGER_EDGES = (127, 128, -129, 255, 256, 2**31 - 1, 2**31, -(2**63), 2**63 - 1)
@@ -28,6 +31,7 @@ class Draft:
     def __init__(self, op: Op, chance: Chance, data: np.random.Generator | None) -> None:
         """Elements come from `data`, so that a draft without it has the same shapes, in zeros."""
         self._schema = op.schema
+        self._params = {param.name: param for param in op.schema.params}
         self._chance = chance
         self._recipe = chance.recipe
         self._data = data
@@ -38,7 +42,7 @@ class Draft:
         self._target: Param | None = None
         self.ranged: list[Array] = []  # tensors whose values a hint chose
         self.functions: Names = {
-            "pick": chance.next_option,
+            "between": chance.between,
             "size": chance.size,
             "shape": chance.shape,
             "shrunk": chance.shrunk,
@@ -48,6 +52,8 @@ class Draft:
             "tensor": self._tensor,
             "ints": self._ints,
             "uniform": self._uniform,
+            "laid_out": self._laid_out,
+            "repeated": self._repeated,
         }
         self._interpreter = Interpreter(self, op.defs)
 
@@ -62,23 +68,29 @@ class Draft:
 
     # What the interpreter sees
 
+    def choose(self, function: str, place: str, count: int) -> int:
+        if function == "pick":
+            return self._chance.option(place, range(count))
+        tuned = self._recipe.tuned
+        return 0 if tuned is None or count < 2 else 1 + tuned % (count - 1)
+
     def begin(self, name: str) -> None:
-        self._target = self._schema.param(name)
+        self._target = self._params.get(name)
 
     def assign(self, name: str, value: Any) -> None:
         self._values[name] = value
-        param = self._schema.param(name)
+        param = self._params.get(name)
         if param and param.pattern:
             for tensor in value if isinstance(value, list) else [value]:
                 if isinstance(tensor, np.ndarray):
                     self._bind_dims(param.pattern, list(tensor.shape))
 
     def knows(self, name: str) -> bool:
-        return name in self._values or bool(self._schema.param(name) or self._owners(name))
+        return name in self._values or bool(self._params.get(name) or self._owners(name))
 
     def read(self, name: str) -> Any:
         if name not in self._values:
-            param = self._schema.param(name)
+            param = self._params.get(name)
             if param is None:
                 return self._read_dim(name)
             self.assign(name, self._draw(param))
@@ -89,8 +101,9 @@ class Draft:
             raise HintError(f"a shape must be a list of integers, not {shape!r}")
         if dtype is not None and dtype not in NUMPY_DTYPES:
             raise HintError(f"{dtype!r} is not a dtype")
-        if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > MOST_ELEMENTS:
-            raise Redraw(f"shape {shape} is negative or has over {MOST_ELEMENTS} elements")
+        most = MOST_ELEMENTS if self._recipe.tuned is None else _MOST_TUNED_ELEMENTS
+        if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > most:
+            raise Redraw(f"shape {shape} is negative or has over {most} elements")
         dtype = dtype or self._target_dtype(None)
         if self._data is None:
             return np.zeros(shape, NUMPY_DTYPES[dtype])
@@ -113,6 +126,17 @@ class Draft:
             tensor[...] = self._data.uniform(low, high, tensor.shape)
         self.ranged.append(tensor)
         return tensor
+
+    def _laid_out(self, tensor: Array, order: list[int]) -> Array:
+        return self._in_place_of(tensor, in_order(tensor, order))
+
+    def _repeated(self, tensor: Array, shape: list[int]) -> Array:
+        return self._in_place_of(tensor, np.broadcast_to(tensor, shape))
+
+    def _in_place_of(self, tensor: Array, other: Array) -> Array:
+        if is_among(tensor, self.ranged):
+            self.ranged.append(other)
+        return other
 
     # Dtypes and shapes
 
@@ -274,7 +298,10 @@ class Draft:
         if param.axis_of:
             rank = self._rank_for_dims(param)
             count = chance.pick(1, chance.between(int(self._plain), rank))
-            return [chance.pick(d, d - rank) for d in chance.shuffled(range(rank))[:count]]
+            dims = chance.shuffled(range(rank))[:count]
+            if rank > 2 and chance.happens(0.7 if chance.scale is Scale.BLOCKS else 0.1):
+                dims = list(range(rank - chance.pick(1, 2, 2), -1, -2))  # no two can be merged
+            return [chance.pick(d, d - rank) for d in dims]
         if param.length:
             short = not param.truths and chance.happens(0.25)
             length = 1 if short else self._length(param, 1)

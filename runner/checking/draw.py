@@ -158,7 +158,7 @@ def _candidates(
     found, refused = False, 0
     for attempt in range(attempts):
         asked = recipe
-        if refused >= _ATTEMPTS_IN_TURN or (attempt >= _ATTEMPTS_AT_PLACE // 2):
+        if refused >= _ATTEMPTS_IN_TURN or attempt >= _ATTEMPTS_AT_PLACE // 2:
             whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
             asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
         if not found and attempt >= _ATTEMPTS_AT_DTYPE:
@@ -255,7 +255,7 @@ def _misfit(candidate: Candidate, recipe: Recipe) -> float:
         unusual = sum(is_float(t) and t.dtype != np.float32 for t in tensors)
         trivial = 10 * (0 in sizes) + (largest < 4)
         return trivial + unusual + max(1 - _MOST_PLAIN_ELEMENTS / max(largest, 1), 0)
-    return 0 in sizes if recipe.scale is Scale.VECTOR else 0
+    return 0 in sizes if recipe.scale in (Scale.VECTOR, Scale.BLOCKS) else 0
 
 
 def _focused_dims(shape: list[int], focus: Focus) -> list[int]:

@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from ...generator.errors import did_you_mean
 from ..arrays import DTYPE_NAMES
 
 Names = Mapping[str, Any]
+
+CHOOSERS = ("pick", "tuned")  # only the argument that they choose is worked out
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -71,6 +74,9 @@ class Scope(Protocol):
 
     functions: Names
 
+    def choose(self, function: str, place: str, count: int) -> int:
+        """Which argument one of `CHOOSERS` gives, where it is called at that place."""
+
     def begin(self, name: str) -> None:
         """Says that the value which is worked out next is for `name`."""
 
@@ -94,10 +100,18 @@ def _definitions(source: str) -> dict[str, ast.FunctionDef]:
     return {node.name: node for node in _parse(source) if isinstance(node, ast.FunctionDef)}
 
 
+def tuned_choices(source: str) -> int:
+    """The most that any `tuned` of the hint has, beside its first."""
+    nodes = (node for statement in _parse(source) for node in ast.walk(statement))
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    return max((len(c.args) - 1 for c in calls if ast.unparse(c.func) == "tuned"), default=0)
+
+
 class Interpreter:
     def __init__(self, scope: Scope, defs: str) -> None:
         self._scope = scope
         self._defs = _definitions(defs)
+        self._visits: Counter[ast.Call] = Counter()
 
     def run(self, source: str) -> None:
         for statement in _parse(source):
@@ -155,6 +169,12 @@ class Interpreter:
                 if name in local:
                     return local[name]
                 return self._scope.read(name) if self._scope.knows(name) else self._global(name)
+            case ast.Call(func=ast.Name(id=name), keywords=[]) if name in CHOOSERS:
+                return self._chosen(name, node, local)
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=keywords):
+                # Only globals are called, so a parameter named `size` does not hide `size()`.
+                named = {str(word.arg): self._value(word.value, local) for word in keywords}
+                return self._global(name)(*self._values(args, local), **named)
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return self._values(items, local)
             case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
@@ -182,11 +202,15 @@ class Interpreter:
                 return slice(*(part and self._value(part, local) for part in (lower, upper, step)))
             case ast.ListComp() | ast.GeneratorExp():
                 return [self._value(node.elt, row) for row in self._loop(node.generators, local)]
-            case ast.Call(func=ast.Name(id=name), args=args, keywords=keywords):
-                # Only globals are called, so a parameter named `size` does not hide `size()`.
-                named = {str(word.arg): self._value(word.value, local) for word in keywords}
-                return self._global(name)(*self._values(args, local), **named)
         raise HintError(f"a hint cannot use `{ast.unparse(node)}`")
+
+    def _chosen(self, function: str, call: ast.Call, local: Names) -> Any:
+        self._visits[call] += 1
+        place = f"{call.lineno} {call.col_offset} {self._visits[call]}"
+        if ast.Starred in map(type, call.args):
+            values = self._values(call.args, local)
+            return values[self._scope.choose(function, place, len(values))]
+        return self._value(call.args[self._scope.choose(function, place, len(call.args))], local)
 
     def _global(self, name: str) -> Any:
         if name in self._scope.functions:
@@ -194,7 +218,7 @@ class Interpreter:
         if name in self._defs:
             return functools.partial(self._call_def, self._defs[name])
         if name not in _BUILTINS:
-            known = [*self._scope.functions, *self._defs, *_BUILTINS]
+            known = [*CHOOSERS, *self._scope.functions, *self._defs, *_BUILTINS]
             raise HintError(f"unknown name '{name}'{did_you_mean(name, known)}")
         return _BUILTINS[name]
 

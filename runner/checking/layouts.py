@@ -11,7 +11,7 @@ from ..arrays import Array
 from .chance import Chance
 
 
-def _in_order(array: Array, order: list[int]) -> Array:
+def in_order(array: Array, order: list[int]) -> Array:
     return array.transpose(order).copy().transpose(np.argsort(order))
 
 
@@ -27,7 +27,7 @@ def transposed(chance: Chance, array: Array) -> Array:
     dims = list(range(array.ndim))
     channels_last = dims[:1] + dims[2:] + dims[1:2]
     order = chance.pick(chance.shuffled(dims), channels_last)
-    return _in_order(array, dims[::-1] if order == dims else order)
+    return in_order(array, dims[::-1] if order == dims else order)
 
 
 def sliced(chance: Chance, array: Array) -> Array:

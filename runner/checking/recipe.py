@@ -12,6 +12,7 @@ class Scale(Enum):
     PLAIN = "plain"  # small and never empty, for a person to read
     SMALL = "small"  # 0-d, zero-sized and dims of 1
     VECTOR = "vector"  # around the widths of vectors and tiles
+    BLOCKS = "blocks"  # several dims at once that are longer than a tile
     LARGE = "large"  # enough work for threads
 
 
@@ -46,3 +47,4 @@ class Recipe:
     values: str | None = None  # a key of `contents.STYLES`; None keeps to a single right answer
     layout: str | None = None  # a key of `layouts.LAYOUTS`
     number: float | None = None  # for the first Scalar argument
+    tuned: int | None = None  # which of the choices of a hint's `tuned`

@@ -24,6 +24,7 @@ from .chance import BROADCASTS, VECTOR_SIZES, Chance
 from .contents import MOST_EDGES, STYLES
 from .disputes import domain_of
 from .draw import draw_by, drawn_dtypes, main_dtypes
+from .hints import tuned_choices
 from .invalid import InvalidCall, draw_borderline, draw_invalid, draw_start
 from .layouts import LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
@@ -33,6 +34,7 @@ __all__ = ["drawn_dtypes", "invalid_call", "valid_call"]
 T = TypeVar("T")
 
 ROUND = 100
+_MOST_TUNED = 12
 _STARTS = 40  # valid calls that a round's invalid ones share, since drawing them is the main cost
 # Each compute dtype costs a build. Before this call, use only so many beside float32.
 _EARLY_DTYPES = {10: 1, 26: 3}
@@ -126,10 +128,11 @@ def _round(op: Op, seed: int, number: int, only: str | None) -> list[Recipe]:
     others: dict[tuple[str, ...], Iterator[str]] = {}
     first_turn = chance.between(0, 10**6) * 27720  # which every count of options divides
     recipes = []
-    for index, recipe in enumerate(_shapes(chance), number * ROUND):
+    for index, recipe in enumerate(_shapes(chance, _tuned(op, number)), number * ROUND):
         usable = _usable(order, index)
         partners = usable if only or usable != order else (*main_dtypes(op), *dtypes.ALL)
-        recipe = replace(recipe, dtypes=tuple(dict.fromkeys(partners)), turn=first_turn + index)
+        turn_or_none = first_turn + index if recipe.tuned is None else None
+        recipe = replace(recipe, dtypes=tuple(dict.fromkeys(partners)), turn=turn_or_none)
         if recipe.values == "edges":
             dtype, turn, scalar = next(edges)
             layout = chance.pick("contiguous", "contiguous", "sliced")
@@ -139,14 +142,14 @@ def _round(op: Op, seed: int, number: int, only: str | None) -> list[Recipe]:
             continue
         rest = [name for name in usable if name != "float32"] or usable
         dtype = "float32"
-        if index % 2 or dtype not in usable:
+        if (index % 2 and recipe.dtype != dtype) or dtype not in usable:
             dtype = next(others.setdefault(usable, _deck(chance, rest)))
         side = dtype == "float32"
         recipes.append(
             replace(
                 recipe,
                 dtype=dtype,
-                mixed=next(mixed),
+                mixed=not recipe.dtype and next(mixed),
                 broadcast=next(patterns[side]),
                 values=recipe.values or next(values[side]),
                 layout=recipe.layout or next(layouts[side]),
@@ -190,7 +193,16 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
         yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
 
 
-def _shapes(chance: Chance) -> list[Recipe]:
+def _tuned(op: Op, number: int) -> list[Recipe]:
+    """Each choice of a hint's `tuned` comes once as kernels are tuned for it, and once in whatever
+    dtype, layout and values are dealt. Those past the most wait for the next round."""
+    count = min(tuned_choices(op.schema.sample or ""), _MOST_TUNED)
+    dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
+    plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
+    return plain + dealt
+
+
+def _shapes(chance: Chance, tuned: list[Recipe]) -> list[Recipe]:
     """A round's sizes, in an order of which every beginning is a fair sample."""
     widths = _deck(chance, VECTOR_SIZES)
     offsets = {size: _deck(chance, (-1, 0, 1, 1)) for size in _LONG_SIZES}
@@ -235,12 +247,14 @@ def _shapes(chance: Chance) -> list[Recipe]:
         focused(2048, Place),
         chance.shuffled(focused(32768, ends) + focused(65536, ends)),
         chance.shuffled(ranked(rank) for rank in (0, 1, 1, 2, 3, 4, 4, 5, 6)),
-        [_EDGES] * 11,
         [large] * 3,
-        [_BORDERLINE] * 14,
-        [Recipe(Scale.SMALL, "")] * 4,
+        chance.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
+        tuned,
     ]
-    groups.append([Recipe(Scale.VECTOR, "")] * (ROUND - len(head) - sum(map(len, groups))))
+    plentiful = [[_EDGES] * 11, [_BORDERLINE] * 14, [Recipe(Scale.VECTOR, "")] * 8]
+    groups += [*plentiful, [Recipe(Scale.SMALL, "")] * 3]
+    for _ in range(len(head) + sum(map(len, groups)) - ROUND):
+        max(plentiful, key=len).pop()
     evenly = [
         ((place + chance.rng.random()) / len(group), recipe)
         for group in groups

@@ -35,7 +35,9 @@ class Nursery:
 
     def __init__(self, targets: Iterable[Target], sanitize: bool = False) -> None:
         names = {name for t in targets for name in (t.is_peer and t.name, t.against)}
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        # There is a worker for each core, and idle BLAS threads spin.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         environment |= sanitized_environment() if sanitize else {}
         self.cannot_warm_up: set[tuple[Target, Op]] = set()
         self._lock = threading.Lock()
