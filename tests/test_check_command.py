@@ -1,6 +1,7 @@
 """`opforge check` and `opforge run` on other people's kernels, with their options for CI."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -123,7 +124,7 @@ def test_a_failure_is_shrunk_saved_and_rerun_by_its_line(check):
 
 def test_a_failure_that_words_cannot_say_is_rerun_from_its_file(check):
     failure = shrunk(check("neg --impl k.py:strided --valid-only --dtype f32")[1])
-    assert failure["elements"] == 2 and "strides [-" in failure["call"]
+    assert failure["elements"] == 2 and re.search(r"strides \[.*-", failure["call"])
     status, again = check(failure["rerun"].removeprefix("opforge check"))
     assert "--cases" in failure["rerun"] and status == 1
     assert failures(again)[0]["problem"] == failure["problem"]

@@ -60,8 +60,6 @@ C_CODE: Edits = {
     "lost statement": [(r"^\s+[\w.>*\[\]-]+(?: [-+*]?= |\().*;$", ";")],
     "narrow integer": [(r"\bconst int64_t (?=\w+ = )", "const int16_t ")],
 }
-# The last -O counts. With nothing inlined, kernels build several times as fast.
-UNOPTIMISED = "-O0 -Dalways_inline=unused"
 FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "own")
 # The ops that run each file under templates/c. A header also serves its namesakes: gemm*.
 USERS = {

@@ -20,7 +20,7 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-from faults import UNOPTIMISED, USERS
+from faults import USERS
 
 from opforge.generator.errors import OpError
 from opforge.runner.backends import get_backend
@@ -34,6 +34,9 @@ from opforge.runner.op import Op
 # By file and line: whether it ran, and then whether each of its branches was taken.
 Reached = dict[str, dict[str, list[bool]]]
 Place = tuple[Path, int]
+
+# The last -O counts. Nothing is inlined, so that a line has the same branches in every build.
+COUNTING = "-O0 -Dalways_inline=unused --coverage -fprofile-update=atomic"
 
 
 def either(a: list[bool], b: list[bool]) -> list[bool]:
@@ -110,7 +113,7 @@ def main() -> None:
     counts, results = options.folder / "counts", options.folder / f"seed-{options.seed}"
     for folder in (counts, results):
         folder.mkdir(parents=True, exist_ok=True)
-    flags = f"{UNOPTIMISED} --coverage -fprofile-update=atomic -dumpdir {shlex.quote(f'{counts}/')}"
+    flags = f"{COUNTING} -dumpdir {shlex.quote(f'{counts}/')}"
     os.environ["CC"] = shlex.join(["sh", "-c", f'exec gcc "$@" {flags}', "gcc"])
     os.environ["OPFORGE_CACHE"] = str(options.folder / "cache")
     for op in map(load_catalog().op, options.ops):

@@ -17,8 +17,11 @@ SCHEMA = Schema(
     family='window',
     doc='The mean of each of `output_size` windows that cover the image.',
     sample=(
-        'self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1])\n'
-        'output_size = pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)])\n'
+        'self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),\n'
+        '             laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),\n'
+        '             laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),\n'
+        '             tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))\n'
+        'output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])\n'
     ),
     rules=(
         'assert self.rank in [3, 4], "{self=} must have 3 or 4 dims"\n'
@@ -42,8 +45,11 @@ SCHEMA = Schema(
         '    divisor: *adaptive_count\n'
         '    do: out = SUM(self)\n'
         '  sample: |\n'
-        '    self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1])\n'
-        '    output_size = pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)])'
+        '    self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),\n'
+        '                 laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),\n'
+        '                 laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),\n'
+        '                 tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))\n'
+        '    output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])'
     ),
 )
 

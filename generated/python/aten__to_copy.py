@@ -21,6 +21,10 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy in another dtype. Integers wrap, and floats are truncated on the way to one.',
+    sample=(
+        'every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]\n'
+        'dtype = pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every))\n'
+    ),
     rules='out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))',
     entry=(
         '_to_copy:\n'
@@ -31,7 +35,10 @@ SCHEMA = Schema(
         '    memory_format: MemoryFormat | None = None\n'
         '  rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))\n'
         '  copy: {from: self, to: out}\n'
-        '  fold: {to: self, when: out.dtype == self.dtype}'
+        '  fold: {to: self, when: out.dtype == self.dtype}\n'
+        '  sample: |\n'
+        '    every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]\n'
+        '    dtype = pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every))'
     ),
 )
 

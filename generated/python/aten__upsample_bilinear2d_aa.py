@@ -20,8 +20,10 @@ SCHEMA = Schema(
     family='window',
     doc='Resizes images with a tent filter that widens as they shrink, against aliasing.',
     sample=(
-        'self = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])\n'
-        'output_size = [size() + 1, size() + 1]\n'
+        'self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
+        '             laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
+        '             laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
+        'output_size = tuned([size() + 1, size() + 1], [9, 11], [3, 4])\n'
         'scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
         'scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])\n'
     ),
@@ -56,8 +58,10 @@ SCHEMA = Schema(
         '    divisor: unless_zero(sum(tent_weight(o, steps[a], k, size[a]) for k in range(taps[a])))\n'
         '    do: out = SUM(self)\n'
         '  sample: |\n'
-        '    self = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])\n'
-        '    output_size = [size() + 1, size() + 1]\n'
+        '    self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
+        '                 laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
+        '                 laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
+        '    output_size = tuned([size() + 1, size() + 1], [9, 11], [3, 4])\n'
         '    scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
         '    scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])'
     ),

@@ -20,9 +20,13 @@ SCHEMA = Schema(
     family='matmul',
     doc='`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included.',
     sample=(
-        'mat1 = tensor([size(), size()])\n'
-        'mat2 = tensor([mat1.shape[1], size()], mat1.dtype)\n'
-        'self = tensor(shrunk([mat1.shape[0], mat2.shape[1]]), mat1.dtype)\n'
+        'm, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],\n'
+        '                [between(200, 230), between(390, 420), between(20, 70)],\n'
+        '                [1, between(520, 600), between(70, 130)])\n'
+        'mat1 = tensor([m, k])\n'
+        'mat2 = tensor([k, n], mat1.dtype)\n'
+        'self = tensor(shrunk([m, n]), mat1.dtype)\n'
+        'alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)\n'
     ),
     rules=(
         'T = mat1.dtype\n'
@@ -49,9 +53,13 @@ SCHEMA = Schema(
         '    out = new([M, N], T)\n'
         '  matmul: out = (0 if beta == 0 else beta * self) + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2))\n'
         '  sample: |\n'
-        '    mat1 = tensor([size(), size()])\n'
-        '    mat2 = tensor([mat1.shape[1], size()], mat1.dtype)\n'
-        '    self = tensor(shrunk([mat1.shape[0], mat2.shape[1]]), mat1.dtype)'
+        '    m, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],\n'
+        '                    [between(200, 230), between(390, 420), between(20, 70)],\n'
+        '                    [1, between(520, 600), between(70, 130)])\n'
+        '    mat1 = tensor([m, k])\n'
+        '    mat2 = tensor([k, n], mat1.dtype)\n'
+        '    self = tensor(shrunk([m, n]), mat1.dtype)\n'
+        '    alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)'
     ),
 )
 

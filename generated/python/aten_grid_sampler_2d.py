@@ -20,9 +20,12 @@ SCHEMA = Schema(
     family='own',
     doc='Samples images at the points of `grid`, where -1 and 1 are their edges.',
     sample=(
-        'input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])\n'
-        'reach = pick(1, 1.5, 5)\n'
-        'grid = uniform([input.shape[0], size(), size(), 2], -reach, reach, input.dtype)\n'
+        'input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),\n'
+        '              tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),\n'
+        '              laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
+        '              laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))\n'
+        'reach = tuned(pick(1, 1.5, 5), 1.2)\n'
+        'grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)\n'
         'interpolation_mode = pick(0, 1, 2)\n'
         'padding_mode = pick(0, 1, 2)\n'
     ),
@@ -47,9 +50,12 @@ SCHEMA = Schema(
         '    out = new([N, C, *grid.shape[1:3]], input.dtype)\n'
         '  own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)\n'
         '  sample: |\n'
-        '    input = tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1])\n'
-        '    reach = pick(1, 1.5, 5)\n'
-        '    grid = uniform([input.shape[0], size(), size(), 2], -reach, reach, input.dtype)\n'
+        '    input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),\n'
+        '                  tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),\n'
+        '                  laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
+        '                  laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))\n'
+        '    reach = tuned(pick(1, 1.5, 5), 1.2)\n'
+        '    grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)\n'
         '    interpolation_mode = pick(0, 1, 2)\n'
         '    padding_mode = pick(0, 1, 2)'
     ),

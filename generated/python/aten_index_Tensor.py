@@ -21,7 +21,7 @@ SCHEMA = Schema(
         'self = tensor([size() + 1] + shape()[:3])\n'
         's = shape()[:2]\n'
         'picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        'indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], bool)], [tensor(self.shape[:pick(1, 2)], bool)])\n'
+        'indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])\n'
     ),
     rules=(
         'at = check_indices(self, indices)\n'
@@ -42,7 +42,7 @@ SCHEMA = Schema(
         '    self = tensor([size() + 1] + shape()[:3])\n'
         '    s = shape()[:2]\n'
         '    picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        '    indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], bool)], [tensor(self.shape[:pick(1, 2)], bool)])'
+        '    indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])'
     ),
 )
 

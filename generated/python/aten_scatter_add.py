@@ -19,8 +19,11 @@ SCHEMA = Schema(
     family='scatter',
     doc='A copy with elements of `src` added at `index` along a dim.',
     sample=(
+        'self = tuned(self, tensor([between(20, 50), between(70, 100)]))\n'
+        'dim = tuned(dim, 0)\n'
         's = self.shape or [1]\n'
-        'index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])\n'
+        'index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),\n'
+        '              repeated(ints([60, 1], 0, s[0]), [60, s[1]]))\n'
         'src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)\n'
     ),
     rules=(

@@ -15,7 +15,9 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Transposes a matrix. A vector or a number stays as it is.',
-    sample='self = tensor(pick([size(), size()], [size(), size()], shape()[:2]))',
+    sample=(
+        'self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))\n'
+    ),
     rules=(
         'assert self.rank <= 2, "{self=} must have at most 2 dims"\n'
         'moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])\n'
@@ -31,7 +33,8 @@ SCHEMA = Schema(
         '    out = new(moved.shape, self.dtype)\n'
         '  copy: {from: moved, to: out}\n'
         '  fold: {to: self, when: self.rank < 2}\n'
-        '  sample: self = tensor(pick([size(), size()], [size(), size()], shape()[:2]))'
+        '  sample: |\n'
+        '    self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))'
     ),
 )
 
