@@ -40,6 +40,10 @@ def export(
             autocompletion=complete_op,
         ),
     ] = None,
+    needed_by: Annotated[
+        Path | None,
+        typer.Option("--for", metavar="MODEL", help="Just what this model or program needs."),
+    ] = None,
     dtypes: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="Such as float32,int64. By default, all."),
@@ -68,6 +72,7 @@ def export(
 
     \b
       opforge export --to c --ops add.Tensor,mm --dtypes float32 -o kernels
+      opforge export --to c --for model.pt2 -o kernels
       opforge export --to torch --registry my_ops.yaml -o my_package
       opforge export --to vulkan --call 'mm 128x768 768x768' -o shaders
     """
@@ -82,6 +87,13 @@ def export(
         raise BadInput(f"--call is for --to vulkan; kernels for {to} take any shapes, so use --ops")
     catalog = open_catalog(registry)
     examples = [_example(catalog, call) for call in calls or []]
+    if needed_by:
+        from ..runner.exporting.selection import Example
+        from .programs import prepare_with_inputs
+
+        # Another runtime will call every op of the graph, but Vulkan replays what we record.
+        prepared, inputs = prepare_with_inputs(needed_by, catalog, [], to != "vulkan", seed=0)
+        examples.append(Example(prepared.folded, inputs))
     selection = select(
         catalog,
         _items("--ops", ops),

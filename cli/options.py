@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput
+from ..runner.models import is_model
 from .output import note
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def open_catalog(registry: Path | None) -> Catalog:
 
 def is_program(word: str) -> bool:
     """An op's name has no slash, and no overload is called `ops`."""
-    return "/" in word or Path(word).suffix.lower() in (".ops", ".py", ".txt", ".mlir")
+    is_text = Path(word).suffix.lower() in (".ops", ".py", ".txt", ".mlir")
+    return "/" in word or is_text or is_model(word)
 
 
 def _catalog_for_completion(context: typer.Context) -> Catalog:
@@ -72,7 +74,7 @@ Subject = Annotated[
     str,
     typer.Argument(
         metavar="OP|PROGRAM",
-        help="An op, such as gelu, or a .ops file.",
+        help="An op, such as gelu, a .ops file or a .pt2 model.",
         autocompletion=complete_op,
     ),
 ]

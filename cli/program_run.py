@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..runner.arrays import Array
 from ..runner.backends.reference import has_reference
 from ..runner.checking.compare import Comparison, compare
-from ..runner.checking.programs import effects, judge, undefined_values
+from ..runner.checking.programs import effects_of, judge, undefined_values
+from ..runner.programs.running import runner_of
 from .programs import Prepared
 from .subjects import Outcome
 
@@ -27,15 +29,16 @@ class ProgramRun:
         }
         self.arguments = {t.name: a for t, a in zip(self.program.inputs, inputs, strict=True)}
         self._written = [tensor.name for tensor in self.program.written_inputs()]
-        self._results = self._result_names()
+        self._results = self._result_names(prepared.result_names)
+        self._runner = functools.cache(lambda on: runner_of(self.folded, on, prepared.is_plain))
         undefined = undefined_values(self.program)
         named = zip(self._results, self.program.outputs, strict=True)
         self.undefined: Sequence[str] = [name for name, tensor in named if tensor in undefined]
         self._unjudged = next((s.op for s in self.program.steps if not has_reference(s.op)), None)
 
-    def _result_names(self) -> list[str]:
+    def _result_names(self, given: Sequence[str]) -> list[str]:
         """As the program calls them, if that tells them apart."""
-        names = [tensor.name for tensor in self.program.outputs]
+        names = [*given] or [tensor.name for tensor in self.program.outputs]
         if all(names) and len({*names, *self._written}) == len(names) + len(self._written):
             return names
         stem = "out"
@@ -47,7 +50,7 @@ class ProgramRun:
         return [tensor.dtype for tensor in self.program.outputs]
 
     def run(self, backend: Backend) -> Outcome:
-        arrays = iter(effects(self.folded, backend, self.inputs))
+        arrays = iter(effects_of(self._runner(backend), self.folded, self.inputs))
         results = {name: next(arrays) for name in self._results}
         return Outcome(results, {name: next(arrays) for name in self._written})
 
@@ -70,4 +73,4 @@ class ProgramRun:
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
         used = [a.copy() if name in self._written else a for name, a in self.arguments.items()]
-        return lambda: backend.run_program(self.folded, used)
+        return functools.partial(self._runner(backend), used)

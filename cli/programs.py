@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,10 +13,10 @@ import numpy as np
 from ..generator import dtypes
 from ..generator.errors import OpError, did_you_mean
 from ..generator.schema import Kind, Param
-from ..generator.tensor import Tensor
-from ..runner.arrays import Array, describe
+from ..runner.arrays import NUMPY_DTYPES, Array, describe
 from ..runner.checking.programs import random_input
 from ..runner.memory import check_fits
+from ..runner.models import is_model
 from ..runner.programs.fold import Change, fold
 from ..runner.programs.model import Program
 from ..runner.programs.parse import read_program
@@ -33,6 +33,8 @@ class Prepared:
     written: Program  # as it stands in the file
     folded: Program
     changes: list[Change]
+    is_plain: bool = False  # each step is to run as it stands
+    result_names: Sequence[str] = ()  # of a model
 
     def explanation(self) -> list[str]:
         before, after = len(self.written.steps), len(self.folded.steps)
@@ -41,25 +43,56 @@ class Prepared:
 
 
 def prepare(program: Program | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
-    if isinstance(program, Path):
+    """A model gets the shapes of its example inputs."""
+    if isinstance(program, Path) and is_model(program):
+        from ..runner.models.model import Model
+
+        program = Model(program, catalog, seed).program().program
+    elif isinstance(program, Path):
         program = read_program(program, catalog, seed)
-    return Prepared(program, *((program, []) if no_fold else fold(program, catalog)))
+    return Prepared(program, *((program, []) if no_fold else fold(program, catalog)), no_fold)
+
+
+def prepare_with_inputs(
+    path: Path, catalog: Catalog, words: Sequence[str], no_fold: bool, seed: int
+) -> tuple[Prepared, list[Array]]:
+    """A model gets the shapes that the words give."""
+    if not is_model(path):
+        prepared = prepare(path, catalog, no_fold, seed)
+        return prepared, read_inputs(prepared.written, words, seed)
+    from ..runner.models.model import Model
+    from .model_inputs import specialise
+
+    model = Model(path, catalog, seed)
+    program, inputs = specialise(model, words, seed)
+    return replace(prepare(program, catalog, no_fold), result_names=model.result_names()), inputs
 
 
 def read_inputs(program: Program, words: Sequence[str], seed: int) -> list[Array]:
     """An input with no word gets seeded random data. One archive may hold them all, by name."""
+    arrays = drawn_inputs(program, seed)
+    given = assign(program.name, [tensor.name for tensor in program.inputs], words)
+    for number, tensor in enumerate(program.inputs):
+        if tensor.name in given:
+            array, is_random = read_input(
+                program.name, tensor.name, tensor.dtype, given[tensor.name]
+            )
+            if describe(array) != str(tensor):
+                cause = f"{tensor.name} is {describe(array)}, but must be {tensor}"
+                raise OpError(f"{program.name}: {cause}")
+            arrays[number] = arrays[number] if is_random else array
+    return arrays
+
+
+def drawn_inputs(program: Program, seed: int) -> list[Array]:
     size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.inputs)
     check_fits(size, f"{program.name}: its input")
-    drawn = random_input(program, np.random.default_rng(seed))
-    given = _assign(program, [word.strip() for word in words])
-    return [
-        _read_input(program, tensor, given[tensor.name], array) if tensor.name in given else array
-        for tensor, array in zip(program.inputs, drawn, strict=True)
-    ]
+    return random_input(program, np.random.default_rng(seed))
 
 
-def _assign(program: Program, words: list[str]) -> dict[str, str]:
-    names = [tensor.name for tensor in program.inputs]
+def assign(title: str, names: Sequence[str], words: Sequence[str]) -> dict[str, str]:
+    """Each input's word."""
+    words = [word.strip() for word in words]
     if len(words) == 1 and "=" not in words[0] and (file := TensorFile.named(words[0])):
         stored = tensor_names(file.path) if file.is_archive and file.name is None else []
         if names and set(names) <= set(stored):
@@ -71,27 +104,25 @@ def _assign(program: Program, words: list[str]) -> dict[str, str]:
         name = named[1] if named else next(positions, None)
         if name is None:
             listed = ", ".join(names) or "none"
-            raise OpError(f"{program.name}: {quoted(word)} is one input too many; it has {listed}")
+            raise OpError(f"{title}: {quoted(word)} is one input too many; it has {listed}")
         if name not in names:
-            raise OpError(f"{program.name}: there is no input '{name}'{did_you_mean(name, names)}")
+            raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
         if name in given:
-            raise OpError(f"{program.name}: {name} is given twice")
+            raise OpError(f"{title}: {name} is given twice")
         given[name] = named[2] if named else word
     return given
 
 
-def _read_input(program: Program, tensor: Tensor, word: str, drawn: Array) -> Array:
+def read_input(title: str, name: str, dtype: str, word: str) -> tuple[Array, bool]:
+    """And whether the word asks for random data, in which case the array has only a shape."""
     try:
-        read = read_tensor(word, Param(tensor.name, Kind.TENSOR, "", dtypes=(tensor.dtype,)))
+        read = read_tensor(word, Param(name, Kind.TENSOR, "", dtypes=(dtype,)))
     except Misread as cause:
-        problem = f"cannot read {tensor.name} from {quoted(word)}: {cause}"
-        raise OpError(f"{program.name}: {problem}") from None
+        raise OpError(f"{title}: cannot read {name} from {quoted(word)}: {cause}") from None
+    if isinstance(read, RandomTensor):
+        return read.hollow(), True
     if isinstance(read, TensorFile):
-        array = load_tensor(read)
-    elif isinstance(read, RandomTensor):
-        array = read.hollow()
-    else:
-        array = read if isinstance(read, np.ndarray) else np.array(read).astype(drawn.dtype)
-    if describe(array) != str(tensor):
-        raise OpError(f"{program.name}: {tensor.name} is {describe(array)}, but must be {tensor}")
-    return drawn if isinstance(read, RandomTensor) else array
+        return load_tensor(read), False
+    return read if isinstance(read, np.ndarray) else np.array(read).astype(
+        NUMPY_DTYPES[dtype]
+    ), False

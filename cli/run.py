@@ -82,7 +82,7 @@ def run(
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Run an op or a program once, check its results against the reference, and time it.
+    """Run an op, a program or a model once, check its results against the reference, and time it.
 
     \b
     Each argument is read by its parameter's type:
@@ -97,6 +97,7 @@ def run(
       opforge run split_with_sizes_copy 2x3 1,2 dim=1 out=2x4,2x2
       opforge run gelu 2x3 --impl kernels.py:gelu --against torch
       opforge run block.ops x=x.npy --backend tosa --explain
+      opforge run model.pt2 --save y.npz
     """
     require_seconds("--timeout", timeout)
     with _starting_up():
@@ -141,14 +142,17 @@ def run(
     subject: subjects.Subject
     if is_program(name):
         from .program_run import ProgramRun
-        from .programs import prepare, read_inputs
+        from .programs import prepare_with_inputs
 
-        prepared = prepare(Path(name), catalog, no_fold, seed)
-        subject = ProgramRun(name, prepared, read_inputs(prepared.written, words or [], seed))
+        prepared, inputs = prepare_with_inputs(Path(name), catalog, words or [], no_fold, seed)
+        subject = ProgramRun(name, prepared, inputs)
         flags += ["--no-fold"] * no_fold
         command = " ".join(["opforge run", shlex.quote(name), *spelled, *flags])
-        for line in prepared.explanation() if explain and not as_json else []:
-            say(line)
+        if explain and not as_json:
+            for line in prepared.explanation() + (
+                [] if no_fold else chosen.explain(prepared.folded)
+            ):
+                say(line)
     else:
         copies = 1 if no_check or expect else COPIES_TO_CHECK
         op, arguments = read_call(catalog, name, words or [], seed, copies)

@@ -19,6 +19,7 @@ from .runner.forking import delaying_fork  # noqa: E402
 
 if TYPE_CHECKING:
     from .runner.catalog import Catalog
+    from .runner.models.running import RunnableModel
     from .runner.programs.running import Runnable
 
     call = Catalog([]).call
@@ -35,11 +36,17 @@ def load(registry: str | os.PathLike[str]) -> Catalog:
 
 
 @delaying_fork()
-def program(path: str | os.PathLike[str], *, backend: str = "cpu", fold: bool = True) -> Runnable:
-    """Reads a `.ops` file. The result is called with the program's inputs."""
+def program(
+    path: str | os.PathLike[str],
+    *,
+    backend: str = "cpu",
+    fold: bool = True,
+    seed: int | None = None,
+) -> Runnable | RunnableModel:
+    """Reads a `.ops` file or a `.pt2` model. The result is called with its inputs."""
     from .runner.catalog import load_catalog
 
-    return load_catalog().program(path, backend=backend, fold=fold)
+    return load_catalog().program(path, backend=backend, fold=fold, seed=seed)
 
 
 def __getattr__(name: str) -> Any:

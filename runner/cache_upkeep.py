@@ -24,6 +24,7 @@ _ENTRY_NAMES = {
     "spirv": r".+-[0-9a-f]{32}\.spv",
     "generated": r"[0-9a-f]{32}",
     "executorch": r".+-[0-9a-f]{24}\.(so|pte)",
+    "models": r"decomposed-[0-9a-f]{32}\.pt2",
     "failures": r".+-[0-9a-f]{10}\.jsonl",
     "crashes": r"[0-9a-f]{16}\.mlir",
 }

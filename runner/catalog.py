@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,11 +17,16 @@ from ..generator.paths import GENERATED, REGISTRY
 from . import cache
 from .backends import get_backend
 from .binding import Arguments, bind, tensors_of
+from .models import is_model
 from .op import Op
 from .out_buffers import require_buffers, run_into
 from .programs.running import Runnable
 from .routes import Routes, form_of
 from .settings import cache_subfolder
+
+if TYPE_CHECKING:
+    from .models.running import RunnableModel
+    from .programs.model import Program
 
 
 class _Generated:
@@ -116,14 +121,34 @@ class Catalog:
         return result
 
     def program(
-        self, path: str | os.PathLike[str], *, backend: str = "cpu", fold: bool = True
-    ) -> Runnable:
-        """Reads a `.ops` file. The result is called with the program's inputs."""
+        self,
+        path: str | os.PathLike[str],
+        *,
+        backend: str = "cpu",
+        fold: bool = True,
+        seed: int | None = None,
+    ) -> Runnable | RunnableModel:
+        """Reads a `.ops` file or a `.pt2` model. The result is called with its inputs.
+
+        `seed` fixes the streams of random steps, which otherwise get fresh ones at each load.
+        """
         from .programs import fold as folding
         from .programs.parse import read_program
 
-        chosen, program = get_backend(backend), read_program(Path(path), self)
-        return Runnable(folding.fold(program, self)[0] if fold else program, chosen)
+        chosen = get_backend(backend)
+        if not isinstance(seed, int | np.integer | None):
+            raise OpError(f"{path}: seed is {seed!r}, but must be an integer")
+        seed = None if seed is None else int(seed)
+
+        def ready(program: Program) -> Runnable:
+            return Runnable(folding.fold(program, self)[0] if fold else program, chosen, not fold)
+
+        if not is_model(path):
+            return ready(read_program(Path(path), self, seed))
+        from .models.model import Model
+        from .models.running import RunnableModel
+
+        return RunnableModel(Model(Path(path), self, seed), ready)
 
     def overloads(self, name: str) -> list[Op]:
         """The ops that `name` could mean. One with exactly that name comes first."""

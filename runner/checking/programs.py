@@ -1,12 +1,14 @@
 """A program's results, judged by the reference running the program as it was written.
 
 Rounding errors pass from step to step, and may grow. To learn how far, the reference runs again
-with each computed result moved by as much as one op is allowed to be wrong.
+with each computed result moved by as much as one op is allowed to be wrong. Each such probe
+only widens what is allowed, so they stop as soon as the results pass.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,6 +19,7 @@ from ...generator.errors import OpError
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array, Result, flatten
 from ..backends import Backend
+from ..backends.base import Prepared
 from ..backends.reference import ReferenceBackend, magnitudes
 from ..binding import Arguments
 from ..op import Op
@@ -95,10 +98,15 @@ def undefined_values(program: Program) -> set[Tensor]:
 
 
 def effects(program: Program, backend: Backend, inputs: Sequence[Array]) -> list[Array]:
+    """Of running each step as it stands."""
+    return effects_of(functools.partial(backend.run_program, program), program, inputs)
+
+
+def effects_of(run: Prepared, program: Program, inputs: Sequence[Array]) -> list[Array]:
     """The outputs, then the inputs that were written. `inputs` themselves stay as they are."""
     written = set(program.written_inputs())
     used = {t: a.copy() if t in written else a for t, a in zip(program.inputs, inputs, strict=True)}
-    outputs = backend.run_program(program, list(used.values()))
+    outputs = run(list(used.values()))
     return [*outputs, *(array for tensor, array in used.items() if tensor in written)]
 
 
@@ -123,21 +131,31 @@ def judge(
         return comparison
 
     spreads = [np.zeros(array.shape) for array in right]
-    with np.errstate(all="ignore"):
-        for probe in range(PROBES):
+    for probe in range(PROBES):
+        with np.errstate(all="ignore"):
             moved = effects(program, _Unsteady(probe), inputs)
             for spread, before, after in zip(spreads, right, moved, strict=True):
-                a, b = before.astype(np.float64), after.astype(np.float64)
-                same = (a == b) | (np.isnan(a) & np.isnan(b))
-                change = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
-                np.maximum(spread, change, out=spread)
-    # An integer that rounding can change, such as a close comparison, has no one right value.
-    got = [
-        np.where(spread > 0, theirs, ours) if ours.dtype.kind in "biu" else ours
-        for ours, theirs, spread in zip(got, expected, spreads, strict=True)
-    ]
-    scales = [SLACK * s / (ULPS * _working_eps(a)) for a, s in zip(right, spreads, strict=True)]
-    return compare(got, expected, magnitudes=scales, names=names)
+                np.maximum(spread, _change(before, after, bool(program.constants)), out=spread)
+        # An integer that rounding can change, such as a close comparison, has no one right value.
+        settled = [
+            np.where(spread > 0, theirs, ours) if ours.dtype.kind in "biu" else ours
+            for ours, theirs, spread in zip(got, expected, spreads, strict=True)
+        ]
+        scales = [SLACK * s / (ULPS * _working_eps(a)) for a, s in zip(right, spreads, strict=True)]
+        if (comparison := compare(settled, expected, magnitudes=scales, names=names)).ok:
+            break
+    return comparison
+
+
+def _change(before: Array, after: Array, is_model: bool) -> Array:
+    """Among a model's million results, some barely move in any one probe, and a probe is costly.
+    So each counts as having moved no less than the least tenth of them did."""
+    a, b = before.astype(np.float64), after.astype(np.float64)
+    same = (a == b) | (np.isnan(a) & np.isnan(b))
+    change = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+    if is_model and before.dtype.kind not in "biu" and change.size:
+        change = np.maximum(change, np.quantile(change, 0.1, method="lower"))
+    return change
 
 
 def _working_eps(array: Array) -> float:

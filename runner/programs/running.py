@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...generator.errors import OpError, did_you_mean
+from ...generator.errors import OpError, Unsupported, did_you_mean
 from ..arrays import Array, describe
 from ..backends import Backend
+from ..backends.base import Prepared
 from ..binding import as_array
 from ..overlap import require_distinct
 from .model import Program
 
 
+def runner_of(program: Program, backend: Backend, plain: bool = False) -> Prepared:
+    """Raises Unsupported with every op that the backend lacks, if there are several."""
+    ops = dict.fromkeys(step.op for step in program.steps)
+    lacking = [f"\n  {op.schema.name}: {why}" for op in ops if (why := backend.lacks(op))]
+    if len(lacking) > 1:
+        raise Unsupported(f"{program.name} needs ops that {backend.name} lacks:{''.join(lacking)}")
+    return functools.partial(backend.run_program, program) if plain else backend.prepare(program)
+
+
 class Runnable:
     """Call it with its inputs, by position or by name. Several results come as a tuple."""
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    def __init__(self, program: Program, backend: Backend, plain: bool = False) -> None:
+        """A `plain` one runs each step as it stands."""
         self.program = program
         self.backend = backend
+        self._run = runner_of(program, backend, plain)
         self._written = set(program.written_inputs())
 
     def __repr__(self) -> str:
@@ -62,7 +75,7 @@ class Runnable:
             name: np.array(array, array.dtype.newbyteorder("="), order="C")
             for name, array in written
         }
-        results = self.backend.run_program(self.program, [copies.get(t.name, a) for t, a in pairs])
+        results = self._run([copies.get(t.name, a) for t, a in pairs])
         for name, array in written:
             array[...] = copies[name]
         return results

@@ -1,0 +1,62 @@
+"""A model's inputs on the command line, which decide its dynamic dims."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..generator.errors import OpError
+from ..runner.arrays import Array, describe
+from ..runner.models.pickles import NotAllowed
+from ..runner.models.sizes import INTEGER
+from .output import note
+from .programs import assign, drawn_inputs, read_input
+from .word_values import quoted
+
+if TYPE_CHECKING:
+    from ..runner.models.model import Model
+    from ..runner.programs.model import Program
+
+
+def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Program, list[Array]]:
+    """An input with no word is the archive's example if that fits, and otherwise random."""
+    forms, title = model.sizes.forms, str(model.path)
+    given = assign(title, list(forms), words)
+    shapes: dict[str, tuple[int, ...]] = {}
+    arrays: dict[str, Array] = {}
+    for name, word in given.items():
+        if forms[name].dtype == INTEGER:
+            if not re.fullmatch(r"-?[0-9]{1,18}", word):
+                raise OpError(f"{title}: {name} is {quoted(word)}, but must be an integer")
+            shapes[name] = (int(word),)
+            continue
+        array, is_random = read_input(title, name, forms[name].dtype, word)
+        if array.dtype.name != forms[name].dtype:
+            wanted = model.sizes.pattern(name)
+            raise OpError(f"{title}: {name} is {describe(array)}, but must be {wanted}")
+        shapes[name] = array.shape
+        arrays |= {} if is_random else {name: array}
+
+    specialised = model.program(shapes)
+    program = specialised.program
+    arrays |= specialised.state
+    examples = _examples(model) if forms.keys() - given.keys() else {}
+    for tensor in program.inputs:
+        example = None if tensor.name in given else examples.get(tensor.name)
+        if example is not None and describe(example) == str(tensor):
+            arrays[tensor.name] = example
+    if len(arrays) < len(program.inputs):
+        drawn = zip(program.inputs, drawn_inputs(program, seed), strict=True)
+        arrays = {tensor.name: array for tensor, array in drawn} | arrays
+    return program, [arrays[tensor.name] for tensor in program.inputs]
+
+
+def _examples(model: Model) -> dict[str, Array]:
+    try:
+        return model.examples()
+    except NotAllowed as error:
+        note(
+            f"its example inputs are not plain tensors (they need {error}), so random ones are used"
+        )
+        return {}

@@ -1,0 +1,168 @@
+"""What an archive says of its model besides the graph: weights, arguments, results and sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...generator.errors import BadInput, Unsupported
+from ..arrays import NUMPY_DTYPES, Array
+from .archive import Archive, Damage, reading
+from .arithmetic import Expression, parse
+from .formats import model_in
+from .graph import Form, Graph, Ref, read_form, read_graph, read_size, typed, variant
+from .nesting import Tree, read_tree
+from .sizes import INTEGER, Condition, Sizes
+
+_STORED = ("parameter", "buffer", "tensor_constant")
+_GUARDED_INPUT = re.compile(r"L((?:\['\w+'\]|\[\d+\]|\.\w+(?![\w(]))+)(?:\.size\(\)\[(\d+)\])?")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter, a buffer or a constant."""
+
+    title: str  # its path in the model
+    member: str
+    form: Form | None  # None if it is pickled
+
+
+class Exported:
+    """Inputs and values go by their names in the graph."""
+
+    def __init__(self, archive: Archive) -> None:
+        self.archive = archive
+        self.name, document = model_in(archive)
+        with reading(archive.name):
+            module = document["graph_module"]
+            self.graph: Graph = read_graph(module["graph"], archive.name)
+            self.weights: dict[str, Weight] = {}
+            self.given: list[Any] = []  # for each leaf of `takes`: a Ref, or the traced constant
+            self.returned: list[Any] = []  # likewise for `gives`
+            self.mutations: dict[str, Ref] = {}  # the last value of each input that changes
+            self._read_inputs(module["signature"]["input_specs"])
+            self._read_outputs(module["signature"]["output_specs"])
+            self.takes, self.gives = _trees(module)
+            counts = [sum(1 for _ in tree.paths()) for tree in (self.takes, self.gives)]
+            if counts != [len(self.given), len(self.returned)]:
+                raise Damage("its signature does not fit its graph")
+            forms = {r.name: self._form(r, module["graph"]) for r in self.given if type(r) is Ref}
+            conditions = [*_ranges(document), *self._guards(document.get("guards_code", []))]
+            self.sizes = Sizes(forms, conditions)
+
+    def array(self, name: str) -> Array:
+        """A weight, in place and with its checksum not yet compared."""
+        weight, path = self.weights[name], self.archive.name
+        form, traced = weight.form, self.graph.forms[name]
+        if form is None or form.is_sparse or form.dtype not in NUMPY_DTYPES:
+            kind = "a tensor subclass" if form is None else "sparse" if form.is_sparse else None
+            raise Unsupported(
+                f"{path}: {weight.title} is {kind or traced.dtype}, which no op here takes; "
+                "export the model with plain tensors"
+            )
+        with reading(path):
+            if (form.dtype, form.shape) != (traced.dtype, traced.shape):
+                raise Damage(f"{weight.title} is not of the shape and dtype that its graph takes")
+            if self.archive.is_empty(weight.member) and 0 not in form.shape:
+                raise BadInput(
+                    f"{path} holds no values for {weight.title}; "
+                    "export a model whose weights are neither fake nor on the meta device"
+                )
+            layout: Any = form.shape, form.strides, form.offset
+            return self.archive.array(weight.member, form.dtype, *layout)
+
+    def _read_inputs(self, specs: Any) -> None:
+        table = {**self._table("constants"), **self._table("weights")}
+        for spec, value in zip(specs, self.graph.inputs, strict=True):
+            kind, fields = variant(spec)
+            if kind in _STORED:
+                if value.name not in self.graph.forms:
+                    raise Damage(f"the weight {value.name} is no tensor")
+                self.weights[value.name] = table[fields[f"{kind}_name"]]
+            elif kind in ("user_input", "constant_input") and not isinstance(value, list):
+                self.given.append(value)
+            else:
+                what = "a TorchScript object" if kind == "custom_obj" else "an op with side effects"
+                raise Unsupported(f"{self.archive.name} uses {what}, which a program cannot hold")
+
+    def _table(self, folder: str) -> dict[str, Weight]:
+        config = self.archive.json(f"data/{folder}/{self.name}_{folder}_config.json")["config"]
+        return {
+            title: Weight(
+                title,
+                f"data/{folder}/{typed(str, fields['path_name'])}",
+                None if fields["use_pickle"] else read_form(fields["tensor_meta"]),
+            )
+            for title, fields in config.items()
+        }
+
+    def _read_outputs(self, specs: Any) -> None:
+        by_title = {weight.title: name for name, weight in self.weights.items()}
+        for spec, value in zip(specs, self.graph.outputs, strict=True):
+            kind, fields = variant(spec)
+            if kind in ("user_output", "loss_output") and not isinstance(value, list):
+                self.returned.append(value)
+            elif kind.endswith("_mutation"):
+                title = fields[kind.replace("_mutation", "_name")]
+                name = title if kind == "user_input_mutation" else by_title[title]
+                if Ref(name) not in self.graph.inputs or {name, value.name} - {*self.graph.forms}:
+                    raise Damage(f"it changes {name}, which is not one of its tensors")
+                self.mutations[name] = value
+            else:
+                what = f"an output of the kind {kind[:40]}"
+                raise Unsupported(f"{self.archive.name} has {what}; export it for inference")
+
+    def _form(self, given: Ref, graph: Any) -> Form:
+        if given.name in self.graph.forms:
+            return self.graph.forms[given.name]
+        if given.name not in graph["sym_int_values"]:
+            what = f"the input {given.name} is a dynamic float or bool"
+            raise Unsupported(f"{self.archive.name}: {what}; make it a tensor")
+        size, traced = read_size(graph["sym_int_values"][given.name])
+        return Form(INTEGER, (size,), (), 0, (traced,))
+
+    def _guards(self, guards: Any) -> Iterator[Condition]:
+        """Python text, such as `L['x'].size()[0] % 4 == 0`. Those on strides do not apply."""
+        names = {}
+        for path, given in zip(self.takes.paths(), self.given, strict=True):
+            if isinstance(given, Ref):  # one of *args is called args_0
+                names["_".join(map(str, path))] = given.name
+
+        def symbol(found: re.Match[str]) -> str:
+            keys = re.findall(r"\w+", found[1])
+            name = names.get("_".join(keys)) or names["_".join(keys[1:])]
+            return f"Symbol('{name}.shape[{found[2] or 0}]')"
+
+        for guard in guards:
+            with contextlib.suppress(KeyError, Damage):
+                text = _GUARDED_INPUT.sub(symbol, typed(str, guard))
+                yield Condition(parse(text), re.sub(r"Symbol\('(.*?)'\)", r"\1", text))
+
+
+def _trees(module: Any) -> tuple[Tree, Tree]:
+    """The arguments, as a dict in the order of `forward`, and the results."""
+    signature = module["module_call_graph"][0]["signature"]
+    named_tuples = module.get("treespec_namedtuple_fields", {})
+    args, kwargs = read_tree(signature["in_spec"], named_tuples).children
+    names = [typed(str, name) for name in signature.get("forward_arg_names") or []]
+    names += [f"arg_{number}" for number in range(len(names), len(args.keys))]
+    keys = (*names[: len(args.keys)], *map(str, kwargs.keys))
+    if len(set(keys)) < len(keys):
+        raise Damage("two of its arguments have one name")
+    takes = Tree("dict", keys, args.children + kwargs.children)
+    return takes, read_tree(signature["out_spec"], named_tuples)
+
+
+def _ranges(document: Mapping[str, Any]) -> Iterator[Condition]:
+    for text, limits in document["range_constraints"].items():
+        size = parse(text)
+        low, high = limits["min_val"], limits["max_val"]
+        # PyTorch traces as if no size were 0 or 1, records that, and still accepts them.
+        if low is not None and typed(int, low) > 2:
+            yield Condition(Expression(("Ge", size.term, low), size.symbols), f"{text} >= {low}")
+        if high is not None:
+            term = ("Le", size.term, typed(int, high))
+            yield Condition(Expression(term, size.symbols), f"{text} <= {high}")

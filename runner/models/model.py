@@ -1,0 +1,291 @@
+"""A `.pt2` file as a source of programs, one for each set of input shapes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...generator import checks
+from ...generator.collector import collector_paused
+from ...generator.errors import OpError, Unsupported
+from ...generator.tensor import Tensor
+from ..arrays import NUMPY_DTYPES, Array
+from ..programs.model import Program
+from .archive import Archive, reading
+from .decomposing import NoTorch, Request, decompose
+from .exported import Exported
+from .formats import open_archive
+from .graph import Ref, refs_in
+from .nesting import Misfit
+from .pickles import NotAllowed, unpickle
+from .sizes import INTEGER, Shapes
+from .translation import NO_SUCH_OP, Gap, Translation, functional_ops, written_arguments
+
+if TYPE_CHECKING:
+    from ..catalog import Catalog
+
+
+@dataclass(frozen=True)
+class Specialised:
+    """The program's inputs are the model's tensors, and then the buffers that it changes."""
+
+    program: Program
+    state: dict[str, Array]  # those buffers, as they were saved
+    returned: tuple[Any, ...]  # the program's outputs, with any results that are no tensors
+    gaps: tuple[Gap, ...]  # if there are any, the program cannot be run
+
+
+class Model:
+    def __init__(self, path: Path, catalog: Catalog, seed: int | None = None) -> None:
+        """`seed` fixes the streams of the random steps."""
+        with collector_paused():
+            self.exported = Exported(open_archive(path))
+        self.path, self.catalog, self.seed = path, catalog, seed
+        self.name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
+        self.sizes = self.exported.sizes
+        self._known = functional_ops(catalog)
+        self._decompositions: list[Exported] = []
+        self._lacks_torch = False
+
+    def result_names(self) -> list[str]:
+        """Of the tensors: `out`, or `out_0` and so on, or their keys in a dict."""
+        leaves = zip(self.exported.gives.paths(), self.exported.returned, strict=True)
+        forms = self.exported.graph.forms
+        paths = [path for path, each in leaves if isinstance(each, Ref) and each.name in forms]
+        names = ["_".join(map(str, path)) for path in paths]
+        if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
+            return names
+        return ["out"] if len(names) == 1 else [f"out_{number}" for number in range(len(names))]
+
+    def examples(self) -> dict[str, Array]:
+        """The tensors that it was exported with, if it kept them. Raises NotAllowed if reading
+        them would take code."""
+        archive, takes = self.exported.archive, self.exported.takes
+        member = f"data/sample_inputs/{self.exported.name}.pt"
+        with reading(archive.name):
+            if member not in archive or archive.is_empty(member):
+                return {}
+            args, kwargs = unpickle(Archive(f"{archive.name}: {member}", archive.read(member)))
+            try:
+                leaves = takes.flatten(dict(zip(takes.keys, args, strict=False)) | kwargs, "")
+            except Misfit:
+                raise NotAllowed("a class of the model's own") from None
+        found = {}
+        for given, leaf in zip(self.exported.given, leaves, strict=True):
+            if isinstance(given, Ref) and isinstance(leaf, np.ndarray):
+                wanted = self.sizes.forms[given.name].dtype, self.sizes.traced[given.name]
+                if (leaf.dtype.name, leaf.shape) == wanted:
+                    found[given.name] = np.array(leaf, order="C")
+        return found
+
+    def program(self, shapes: Shapes | None = None) -> Specialised:
+        """For these shapes of some inputs, and the example's of the rest. Raises Unsupported with
+        every op that is missing."""
+        specialised = self.survey(shapes, verified=True)
+        self.require_no_gaps(specialised.gaps)
+        return specialised
+
+    @collector_paused()
+    def survey(self, shapes: Shapes | None = None, verified: bool = False) -> Specialised:
+        """As `program`, but it may have gaps."""
+        shapes = self.sizes.completed(shapes or {})
+        try:
+            symbols = self.sizes.solve(shapes)
+            source, symbols = self._decomposed(shapes) or (self.exported, symbols)
+            return self._translated(source, symbols, shapes, verified)
+        except OpError as error:
+            raise OpError(f"{self.path}: {error}") from None
+
+    def require_no_gaps(self, gaps: Sequence[Gap]) -> None:
+        kinds = collections.defaultdict(list)
+        for gap in (gap for gap in gaps if gap.why):
+            kinds[gap.op, gap.why].append(gap)
+        if not kinds:
+            return
+        lines = [f"{self.path} cannot run, for want of these ops:"]
+        for (op, why), (first, *more) in sorted(kinds.items()):
+            calls = f"{len(more) + 1} calls, the first" if more else "1 call"
+            place = f"in {first.module}" if first.module else "at the top level"
+            lines.append(f"  {op} ({calls} {place})" + ("" if first.is_missing else f": {why}"))
+        if self._lacks_torch:
+            lines.append(
+                "PyTorch could decompose those that are not Core ATen: pip install "
+                "'opforge[torch]', or call run_decompositions() on the model before saving it."
+            )
+        elif any(gap.is_missing for gap in gaps):
+            lines.append("Write them in a registry of your own, and name it with --registry.")
+        raise Unsupported("\n".join(lines))
+
+    def in_torch(self) -> Callable[..., Any]:
+        """As eager PyTorch runs it: from the tensors and dynamic integers that it takes, in order,
+        to a tuple of its results. This imports PyTorch, and copies the weights."""
+        from .in_torch import peer_module, tensor_of
+
+        request, exported = self._request(self.sizes.traced), self.exported
+        places = {(w.member, w.form): name for name, w in exported.weights.items()}
+        tensors = {}
+        for place, name in places.items():
+            tensors[place] = tensor_of(exported.array(name))
+            exported.archive.release()
+        weights = {name: tensors[w.member, w.form] for name, w in exported.weights.items()}
+        return peer_module(request, weights)
+
+    def _request(self, shapes: Shapes) -> Request:
+        """The graph as PyTorch is to be given it."""
+        exported = self.exported
+        ops = {node.op for node in exported.graph.nodes}
+        return Request(
+            replace(exported.graph, outputs=tuple(refs_in(exported.returned))),
+            exported.mutations,
+            self.sizes,
+            {name: tuple(shape) for name, shape in shapes.items()},
+            frozenset(op for op in self._known if op.startswith("aten::")),
+            {op: names for op in ops if (names := written_arguments(op, self.catalog))},
+        )
+
+    def _needs_decomposing(self) -> bool:
+        ops = {node.op for node in self.exported.graph.nodes if not node.copied}
+        unknown = (op.startswith(("aten::", "prims::")) for op in ops - self._known)
+        casts = (node.autocast for node in self.exported.graph.nodes)
+        return any(unknown) or any(casts) or any(written_arguments(op, self.catalog) for op in ops)
+
+    def _decomposed(self, shapes: Shapes) -> tuple[Exported, dict[str, int]] | None:
+        """One trace serves every shape, unless PyTorch had to assume more than the model did."""
+        if self._lacks_torch or not self._needs_decomposing():
+            return None
+        try:
+            if not self._decompositions:
+                traced = self._request(self.sizes.traced)
+                self._decompositions.append(decompose(self.exported, traced))
+            for inner in self._decompositions:
+                with contextlib.suppress(OpError):
+                    return inner, self._solved(inner, shapes)
+            self._decompositions.append(inner := decompose(self.exported, self._request(shapes)))
+        except NoTorch:
+            self._lacks_torch = True
+            return None
+        return inner, self._solved(inner, shapes)
+
+    def _inputs_of(self, inner: Exported) -> list[tuple[str, Any]]:
+        """The name of each of our inputs, with what stands for it in a decomposed graph."""
+        ours = (ref.name for ref in refs_in(list(self.exported.graph.inputs)))
+        return list(zip(ours, inner.given, strict=True))
+
+    def _solved(self, inner: Exported, shapes: Shapes) -> dict[str, int]:
+        given = [(shapes[name], each) for name, each in self._inputs_of(inner) if name in shapes]
+        if any(not isinstance(each, Ref) and (each,) != shape for shape, each in given):
+            raise OpError("PyTorch traced it for another value of an integer")
+        return inner.sizes.solve({each.name: s for s, each in given if isinstance(each, Ref)})
+
+    def _translated(
+        self, source: Exported, symbols: dict[str, int], shapes: Shapes, verified: bool
+    ) -> Specialised:
+        outer = self.exported
+        if source is outer:
+            names = {ref.name: ref.name for ref in refs_in(list(outer.graph.inputs))}
+        else:
+            names = {each.name: ours for ours, each in self._inputs_of(source) if type(each) is Ref}
+        used = {name for node in source.graph.nodes for name in node.reads()}
+        used |= {*source.mutations, *(ref.name for ref in refs_in(list(source.graph.outputs)))}
+        given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
+        values = {name: given[ours] for name, ours in names.items() if ours in given}
+        weights = _Weights()
+        for name in (ref.name for ref in refs_in(list(source.graph.inputs))):
+            if name in used and name not in values:
+                owner, ours = (outer, names[name]) if name in names else (source, name)
+                values[name] = weights.add(owner, ours, changes=name in source.mutations)
+
+        translation = Translation(
+            source.graph, self.catalog, values, weights.constants, symbols, self.seed
+        )
+        translation.run()
+        gaps = translation.gaps + self._vanished(translation.gaps)
+        if gaps and shapes != self.sizes.traced and not self.survey().gaps:
+            raise OpError(f"inputs of these sizes fail in {gaps[0].module or 'it'}: {gaps[0].why}")
+        results = iter(refs_in(source.returned) if source is outer else source.returned)
+        returned = [next(results) if isinstance(each, Ref) else each for each in outer.returned]
+        returned = [values.get(each.name) if isinstance(each, Ref) else each for each in returned]
+        if not gaps:
+            _write_back(translation, source.mutations, returned)
+        steps = tuple(translation.steps)
+        outputs = tuple(each for each in returned if isinstance(each, Tensor))
+        read = {*outputs, *(tensor for step in steps for tensor in step.reads())}
+        inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
+        constants = {t: weights.loaded(t, verified) for t in weights.constants if t in read}
+        state = {tensor.name: weights.loaded(tensor, verified) for tensor in weights.state}
+        program = Program(self.name, inputs, steps, outputs, constants)
+        return Specialised(program, state, tuple(returned), tuple(gaps))
+
+    def _input(self, name: str, shape: Sequence[int]) -> Tensor | int:
+        form = self.sizes.forms[name]
+        if form.dtype == INTEGER:
+            return shape[0]
+        if form.dtype not in NUMPY_DTYPES or form.is_sparse:
+            kind = "sparse" if form.is_sparse else form.dtype
+            raise Unsupported(f"{self.path}: the input {name} is {kind}, which no op here takes")
+        tensor = checks.Plan().new(list(shape), form.dtype, [])
+        tensor.name = name
+        return tensor
+
+    def _vanished(self, gaps: Sequence[Gap]) -> list[Gap]:
+        """PyTorch drops a custom op whose results are unused, but it may write in place."""
+        found = {*self._known, *(gap.op for gap in gaps)}
+        return [
+            Gap(node.op, None, node.module, NO_SUCH_OP)
+            for node in self.exported.graph.nodes
+            if node.op not in found and not node.op.startswith(("aten::", "prims::"))
+        ]
+
+
+def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:
+    """Copies each new value into its input, once what is still needed of the old ones is safe."""
+    values = translation.values
+    targets = [values[name] for name in mutations]
+
+    def safe(value: Any) -> Any:
+        return translation.call("clone", value) if any(value is t for t in targets) else value
+
+    returned[:] = map(safe, returned)
+    sources = [safe(values[ref.name]) for ref in mutations.values()]
+    for target, source in zip(targets, sources, strict=True):
+        translation.call("copy_", target, source)
+
+
+class _Weights:
+    """Tied weights are one value."""
+
+    def __init__(self) -> None:
+        self.constants: dict[Tensor, Array] = {}
+        self.state: dict[Tensor, Array] = {}
+        self._places: dict[tuple[Archive, str], dict[Any, Tensor]] = collections.defaultdict(dict)
+        self._homes: dict[Tensor, tuple[Archive, str]] = {}
+
+    def add(self, owner: Exported, name: str, changes: bool) -> Tensor:
+        array, weight = owner.array(name), owner.weights[name]
+        neighbours = self._places[owner.archive, weight.member]
+        if neighbours and (changes or not self.state.keys().isdisjoint(neighbours.values())):
+            cause = "shares its memory with another weight, and one of them changes"
+            raise Unsupported(f"{owner.archive.name}: {weight.title} {cause}")
+        if weight.form not in neighbours:
+            tensor = neighbours[weight.form] = Tensor.dense(list(array.shape), array.dtype.name)
+            tensor.name = name
+            (self.state if changes else self.constants)[tensor] = array
+            self._homes[tensor] = owner.archive, weight.member
+        return neighbours[weight.form]
+
+    def loaded(self, tensor: Tensor, verified: bool) -> Array:
+        array = self.state[tensor] if tensor in self.state else self.constants[tensor]
+        if verified:
+            archive, member = self._homes[tensor]
+            with reading(archive.name):
+                archive.verify(member)
+            array = np.require(array, requirements="CA")
+            array.flags.writeable = False
+        return array

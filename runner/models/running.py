@@ -1,0 +1,121 @@
+"""A model that is ready to call."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...generator.errors import OpError, did_you_mean
+from ...generator.tensor import Tensor
+from ..arrays import Array, describe
+from ..binding import as_array
+from ..programs.model import Program
+from ..programs.running import Runnable
+from .graph import Ref
+from .model import Model, Specialised
+from .nesting import ABSENT, Misfit
+from .sizes import INTEGER
+
+MOST_SHAPES = 32  # that stay prepared
+
+
+class RunnableModel:
+    """Call it as the PyTorch module was called. The results nest as the module's did.
+
+    `state` holds the buffers that the model changes, from one call to the next.
+    """
+
+    def __init__(self, model: Model, prepare: Callable[[Program], Runnable]) -> None:
+        self.model = model
+        self._prepare = prepare
+        self._prepared: dict[Any, tuple[Specialised, Runnable]] = {}
+        self._lock = threading.Lock()
+        specialised, first = self._for_shapes(model.sizes.traced)
+        self.program, self.backend = first.program, first.backend
+        self.state = {name: array.copy() for name, array in specialised.state.items()}
+
+    def __repr__(self) -> str:
+        sizes = self.model.sizes
+        inputs = ", ".join(f"{name}: {sizes.pattern(name)}" for name in sizes.forms)
+        return f"<program {self.model.name}({inputs}) on {self.backend.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        exported = self.model.exported
+        exported.archive.require_unchanged()
+        arrays, shapes = self._bind(args, kwargs)
+        specialised, runnable = self._for_shapes(shapes)
+        arrays |= self.state
+        inputs = runnable.bind([arrays[tensor.name] for tensor in runnable.program.inputs], {})
+        outputs = iter(runnable.run(inputs))
+        leaves = (next(outputs) if isinstance(t, Tensor) else t for t in specialised.returned)
+        return exported.gives.build(leaves)
+
+    def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Specialised, Runnable]:
+        key = tuple(shapes.values())
+        if found := self._prepared.get(key):
+            return found
+        with self._lock:
+            if key not in self._prepared:
+                specialised = self.model.program(shapes)
+                if len(self._prepared) == MOST_SHAPES:
+                    del self._prepared[next(iter(self._prepared))]
+                self._prepared[key] = specialised, self._prepare(specialised.program)
+            return self._prepared[key]
+
+    def _bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Array], dict[str, tuple[int, ...]]]:
+        title, sizes, exported = self.model.name, self.model.sizes, self.model.exported
+        arrays, shapes = {}, {}
+        leaves = zip(
+            exported.takes.paths(), exported.given, self._leaves(args, kwargs), strict=True
+        )
+        for path, given, value in leaves:
+            if not isinstance(given, Ref):
+                is_plain = isinstance(value, bool | int | float | str | np.generic | None)
+                if value is not ABSENT and not (is_plain and value == given):
+                    shown = repr(value) if is_plain else f"a {type(value).__name__}"
+                    name = "_".join(map(str, path))
+                    raise OpError(f"{title}: {name} is {shown}, but was exported as {given!r}")
+                continue
+            name, dtype = given.name, sizes.forms[given.name].dtype
+            if value is ABSENT:
+                raise OpError(f"{title}: the input '{name}: {sizes.pattern(name)}' is missing")
+            if dtype == INTEGER:
+                if not isinstance(value, int | np.integer):
+                    raise OpError(
+                        f"{title}: {name} is a {type(value).__name__}, but must be an int"
+                    )
+                shapes[name] = (operator.index(value),)
+                continue
+            array = arrays[name] = as_array(title, name, value, mutable=False)
+            if array.dtype.name != dtype:
+                wanted = sizes.pattern(name)
+                raise OpError(f"{title}: {name} is {describe(array)}, but must be {wanted}")
+            shapes[name] = array.shape
+        return arrays, shapes
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        title, takes = self.model.name, self.model.exported.takes
+        if len(args) > len(takes.keys):
+            listed = f"{len(takes.keys)} inputs ({', '.join(takes.keys)})"
+            raise OpError(f"{title}: takes {listed}, but got {len(args)}")
+        given = dict(zip(takes.keys, args, strict=False))
+        for name, value in kwargs.items():
+            if name not in takes.keys:
+                hint = did_you_mean(name, takes.keys)
+                raise OpError(f"{title}: there is no input '{name}'{hint}")
+            if name in given:
+                raise OpError(f"{title}: {name} was given twice, by position and by name")
+            given[name] = value
+        try:
+            trees = zip(takes.keys, takes.children, strict=True)
+            return [
+                leaf for key, tree in trees for leaf in tree.flatten(given.get(key, ABSENT), key)
+            ]
+        except Misfit as misfit:
+            raise OpError(f"{title}: {misfit}") from None

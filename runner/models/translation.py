@@ -1,0 +1,278 @@
+"""Turns a graph's nodes into steps, for inputs of known shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from ...generator.errors import OpError, Unsupported
+from ...generator.tensor import Tensor, dense_strides
+from ..arrays import NUMPY_DTYPES, Array
+from ..binding import bind
+from ..programs.model import Step
+from .arithmetic import NUMBER_OPS, Unknown, calculate, size_of
+from .graph import Graph, Node, Ref, Word, refs_in, substituted
+from .spellings import RENAMED, SPELLINGS, VIEWS
+
+if TYPE_CHECKING:
+    from ..catalog import Catalog
+
+# Checks of data and of how a tensor is stored, and hints to PyTorch's compilers.
+IGNORED = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("_assert_tensor_metadata", "_assert_async", "_assert_async.msg", "_print"),
+        *("sym_constrain_range", "sym_constrain_range_for_size"),
+    )
+)
+_ON_NUMBERS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("sym_size.int", "sym_numel", "sym_stride.int", "sym_storage_offset"),
+        *("_local_scalar_dense", "_assert_scalar"),
+    )
+)
+_FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
+# Every value is row-major on the CPU, whatever PyTorch did.
+_PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
+NO_SUCH_OP = "no registry has it"
+_DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A node that has no steps."""
+
+    op: str
+    dtype: str | None
+    module: str
+    why: str | None  # None if only the shape of an operand is unknown, after another gap
+
+    @property
+    def is_missing(self) -> bool:
+        return self.why == NO_SUCH_OP
+
+
+def functional_ops(catalog: Catalog) -> frozenset[str]:
+    """What can be translated, but for the ops of the catalog that write in place."""
+    special = {*IGNORED, *_ON_NUMBERS, *NUMBER_OPS, _FUNCTIONAL_BATCH_NORM}
+    return frozenset({*catalog.names, *RENAMED, *SPELLINGS, *special})
+
+
+def written_arguments(op: str, catalog: Catalog) -> tuple[str, ...]:
+    params = catalog.op(op).schema.params if op in catalog.names else ()
+    return tuple(param.name for param in params if param.mutable)
+
+
+class Translation:
+    """`values` holds the inputs to begin with. A node that cannot be translated leaves a gap, and
+    the rest goes on with the shapes that PyTorch recorded, so that every gap is found at once."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        catalog: Catalog,
+        values: dict[str, Any],
+        weights: Mapping[Tensor, Array],
+        symbols: Mapping[str, int],
+        seed: int | None,
+    ) -> None:
+        self.graph, self.catalog, self.values = graph, catalog, values
+        self.steps: list[Step] = []
+        self.gaps: list[Gap] = []
+        self._weights, self._symbols, self._seeds = weights, symbols, random.Random(seed)
+        self._known = functional_ops(catalog)
+        self._module = ""
+        self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
+        self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
+        self._needed = self._needed_values()
+
+    def run(self) -> None:
+        """Raises OpError if the model asserts that its inputs' sizes are wrong."""
+        for node in self.graph.nodes:
+            if node.op in IGNORED:
+                continue
+            if node.op == "aten::_assert_scalar":
+                self._assert(node)
+                continue
+            self._module, before = node.module, len(self.steps)
+            why = self._translate(node)
+            is_live = node.op not in self._known or not self._needed.isdisjoint(node.results)
+            if why is not None or not is_live:
+                del self.steps[before:]
+            if why is not None:
+                self._assume_results(node)
+            if why is not None and is_live and (why or self._is_tensor_op(node)):
+                forms = (
+                    self.graph.forms.get(name or "") for name in [*node.reads(), *node.results]
+                )
+                dtype = next((form.dtype for form in forms if form), None)
+                self.gaps.append(
+                    Gap(RENAMED.get(node.op, node.op), dtype, node.module, why or None)
+                )
+        self._module = ""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Adds a step. Several results come as a list."""
+        op = self.catalog.op(name if "::" in name else f"aten::{name}")
+        if op.schema.param("seed") and "seed" not in kwargs:
+            kwargs["seed"] = self._seeds.getrandbits(63)
+        step = Step.of(op, bind(op.schema, args, kwargs), module=self._module)
+        self.steps.append(step)
+        if returned := op.schema.returned_argument:
+            return step.arguments[returned]
+        several = op.schema.returns_list or len(op.schema.results) > 1
+        return list(step.plan.outputs) if several else step.plan.outputs[0]
+
+    def _needed_values(self) -> set[str | None]:
+        needed: set[str | None] = {ref.name for ref in refs_in(list(self.graph.outputs))}
+        for node in reversed(self.graph.nodes):
+            if node.op not in self._known or not needed.isdisjoint(node.results):
+                needed.update(node.reads())
+        return needed
+
+    def _is_tensor_op(self, node: Node) -> bool:
+        return node.op not in NUMBER_OPS and node.op not in _ON_NUMBERS
+
+    def _assert(self, node: Node) -> None:
+        condition, *message = [*node.arguments.values()] or [True]
+        if isinstance(condition, Ref):
+            condition = self.values.get(condition.name)
+        if condition is False:
+            raise OpError(f"its inputs' sizes fail an assertion: {str(*message[:1])[:200]}")
+
+    def _translate(self, node: Node) -> str | None:
+        """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
+        if node.op not in self._known:
+            return NO_SUCH_OP
+        if written_arguments(node.op, self.catalog) and not node.copied:
+            return "it writes in place"
+        if not all(name in self.values for name in node.reads()):
+            return ""
+        try:
+            arguments = {k: substituted(v, self._value) for k, v in node.arguments.items()}
+            made = self._results(node, arguments)
+            self._keep(node, made if isinstance(made, list) else [made])
+        except (OpError, Unsupported) as error:
+            return self._blamed(node, str(error).removeprefix(f"{node.op.partition('::')[2]}: "))
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, Unknown) as e:
+            return self._blamed(node, f"its arguments are not those of PyTorch's op ({e})")
+        return None
+
+    def _blamed(self, node: Node, cause: str) -> str:
+        operands = (self.values[name] for name in node.reads())
+        is_item = any(isinstance(each, Tensor) and each in self._items for each in operands)
+        return _DATA_DEPENDENT if is_item else cause
+
+    def _value(self, named: Ref | Word) -> Any:
+        if isinstance(named, Ref):
+            return self.values[named.name]
+        return NUMPY_DTYPES.get(named.name, named.name)
+
+    def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
+        op = node.op
+        if op in NUMBER_OPS:
+            return calculate(op, *arguments.values())
+        if op in _ON_NUMBERS:
+            return self._number(node, arguments)
+        if op in VIEWS:
+            base = self._bases.get(viewed := node.arguments["self"].name, viewed)
+            self._bases.update((name, base) for name in node.results if name)
+        if op in ("aten::as_strided", "aten::as_strided_copy"):
+            return self._as_strided(node.arguments["self"].name, **_without(arguments, "self"))
+        if op.startswith("aten::"):
+            if arguments.get("layout") not in (None, "strided"):
+                raise Unsupported("it makes a sparse tensor")
+            arguments = _without(arguments, *_PLACEMENT)
+        if op in SPELLINGS and op not in self.catalog.names:
+            return SPELLINGS[op](self.call, **arguments)
+        if op == _FUNCTIONAL_BATCH_NORM:
+            statistics = ("running_mean", "running_var")
+            node = replace(node, op=op.removesuffix("_functional"), copied=statistics)
+        if not node.copied:
+            return self.call(RENAMED.get(op, op), **arguments)
+        copies: list[Tensor] = []
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, list):
+                return [copy(item) for item in value]
+            copies.append(self.call("clone", value))
+            return copies[-1]
+
+        copied = {key: copy(arguments[key]) for key in node.copied}
+        made = self.call(node.op, **arguments | copied)
+        return (made if isinstance(made, list) else [made])[
+            : len(node.results) - len(copies)
+        ] + copies
+
+    def _number(self, node: Node, arguments: dict[str, Any]) -> Any:
+        tensor, form = arguments["self"], self.graph.forms[node.arguments["self"].name]
+        match node.op.removeprefix("aten::"):
+            case "sym_size.int":
+                return tensor.shape[arguments["dim"]]
+            case "sym_numel":
+                return tensor.numel
+            case "sym_stride.int":
+                return size_of(form.strides[arguments["dim"]], self._symbols)
+            case "sym_storage_offset":
+                return size_of(form.offset, self._symbols)
+        if tensor in self._weights:
+            return self._weights[tensor].item()
+        self._items.add(item := self.call("view_copy", tensor, []))
+        return item
+
+    def _as_strided(
+        self, viewed: str, size: Any, stride: Any, storage_offset: int | None = None
+    ) -> Any:
+        """It addresses PyTorch's memory: that of the tensor behind any views, in its dim order."""
+        name = self._bases.get(viewed, viewed)
+        base, form = self.values[name], self.graph.forms[name]
+        strides = [size_of(step, self._symbols) for step in form.strides]
+        order = sorted(range(base.rank), key=lambda dim: -strides[dim])
+        dims = zip(base.shape, strides, dense_strides(base.shape, order), strict=True)
+        if any(count > 1 and step != dense for count, step, dense in dims):
+            raise Unsupported("it addresses the memory of a tensor that is not dense")
+        if storage_offset is None:
+            storage_offset = size_of(self.graph.forms[viewed].offset, self._symbols)
+        offset = storage_offset - size_of(form.offset, self._symbols)
+        return self.call(
+            "as_strided_copy", self.call("permute_copy", base, order), size, stride, offset
+        )
+
+    def _keep(self, node: Node, made: Sequence[Any]) -> None:
+        if not self._needed.isdisjoint(filter(None, node.results[len(made) :])):
+            raise Unsupported(f"the model uses more than the {len(made)} results that it has here")
+        for name, value in zip(node.results, made, strict=False):
+            if name in self._needed and name in self.graph.forms:
+                recorded = self._recorded(name)
+                if not isinstance(value, Tensor) or (recorded and recorded.shape != value.shape):
+                    raise Unsupported(f"it gives {value} here, but gave {recorded} in PyTorch")
+                if (dtype := self.graph.forms[name].dtype) != value.dtype:
+                    value = self.call("_to_copy", value, dtype=dtype)
+            if name is not None:
+                self.values[name] = value
+                if isinstance(value, Tensor) and not value.name:
+                    value.name = name
+
+    def _recorded(self, name: str) -> Tensor | None:
+        form = self.graph.forms[name]
+        with contextlib.suppress(Unknown):
+            shape = [size_of(size, self._symbols) for size in form.shape]
+            if all(type(size) is int and size >= 0 for size in shape):
+                return Tensor.dense(shape, form.dtype)
+        return None
+
+    def _assume_results(self, node: Node) -> None:
+        for name in filter(None, node.results):
+            recorded = self._recorded(name) if name in self.graph.forms else None
+            if recorded and recorded.dtype in NUMPY_DTYPES:
+                self.values[name] = recorded
+            else:
+                self.values.pop(name, None)
+
+
+def _without(arguments: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}
