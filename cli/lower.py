@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,6 +22,8 @@ from .options import (
     open_catalog,
 )
 from .output import print_json, say
+
+_MOST_FOR_A_TERMINAL = 1 << 24
 
 
 def _complete_dialect(incomplete: str) -> list[str]:
@@ -46,27 +49,41 @@ def lower(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the module here.")
     ] = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Save a model's weights in this .safetensors or .npz file, as parameters. "
+            "By default they are in the module.",
+        ),
+    ] = None,
     explain: Explain = False,
     no_fold: NoFold = False,
     seed: Seed = 0,
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Fold a program, or one call, and print it as MLIR. It needs no MLIR tool.
+    """Fold a program, a model or one call, and print it as MLIR. It needs no MLIR tool.
 
     \b
       opforge lower block.ops --to tosa --explain
       opforge lower _softmax 4x10 -1 false --to stablehlo
+      opforge lower model.pt2 --to tosa -o model.mlir
     """
     from ..runner import lowering
     from ..runner.programs.model import program_of_call
     from ..runner.replacing import replacing
+    from ..runner.tensor_files import check_target, save_tensors
     from .programs import prepare
     from .words import read_call
 
     if to not in lowering.DIALECTS:
         hint = did_you_mean(to.lower(), lowering.DIALECTS)
         raise BadInput(f"--to is '{to}', but must be {' or '.join(lowering.DIALECTS)}{hint}")
+    if weights:
+        check_target(weights)
+    if weights and output and weights.resolve() == output.resolve():
+        raise BadInput(f"--weights and --output are both {output}")
     catalog = open_catalog(registry)
     if not is_program(name):
         op, arguments = read_call(catalog, name, words or [], seed)
@@ -79,14 +96,19 @@ def lower(
     if explain and not as_json:
         for line in prepared.explanation():
             say(line, stream=sys.stderr)
-    text = lowering.lower(prepared.folded, to).text.rstrip("\n")
-    if output:
-        with replacing(output) as stream:
-            stream.write(f"{text}\n".encode())
+    lowered = lowering.lower(prepared.folded, to, weights_apart=weights is not None)
+    text = lowered.text
+    if not output and len(text) > _MOST_FOR_A_TERMINAL and sys.stdout.isatty():
+        raise BadInput(f"the module has {len(text) >> 20} MB of text; give -o FILE, or redirect it")
+    # The module takes its place only if the weights could be saved too.
+    with replacing(output) if output else contextlib.nullcontext() as stream:
+        if stream:
+            stream.write(text.encode())
+        if weights:
+            save_tensors(weights, lowered.weights)
     if as_json:
         folds = [str(change) for change in prepared.changes]
-        print_json(
-            {"dialect": to, "steps": len(prepared.folded.steps), "folds": folds, "module": text}
-        )
+        fields = {"dialect": to, "steps": len(prepared.folded.steps), "folds": folds}
+        print_json({**fields, "weights": list(lowered.weights), "module": text.rstrip("\n")})
     elif not output:
-        say(text)
+        print(text, end="", flush=True)
