@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..generator.checks import ABSENT
 from ..generator.tensor import Tensor
 
-_LONG_SUM = 256
+LONG_SUM = 256  # a float32 sum of more terms, added in turn, may drift
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -70,7 +70,7 @@ class Indexing:
     @property
     def has_long_sums(self) -> bool:
         """Whether a place may be picked so often that a float32 sum there would drift."""
-        return math.prod(e.tensor.numel for e in self.entries if not e.is_mask) > _LONG_SUM
+        return math.prod(e.tensor.numel for e in self.entries if not e.is_mask) > LONG_SUM
 
     def picks_in(self, result: Sequence[int]) -> list[int]:
         return list(result[len(self.before) : len(result) - len(self.after)])

@@ -111,7 +111,7 @@ def test_weights_are_in_the_module_or_are_its_last_parameters(lookup, dialect):
     table, w, _ = lookup.constants.values()
     whole, apart = lower(lookup, dialect), lower(lookup, dialect, weights_apart=True)
     assert w.T.tobytes().hex().upper() in whole.text  # transposed while lowering
-    assert not whole.weights and "0x" not in apart.text
+    assert not whole.weights and '"0x' not in apart.text
     signature = next(line for line in apart.text.splitlines() if "func.func" in line)
     places = [signature.index(f"%{name}:") for name in ("ids", "mask", *apart.weights)]
     assert places == sorted(places)

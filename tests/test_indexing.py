@@ -118,6 +118,13 @@ def test_a_long_sum_does_not_drift(backend):
     np.testing.assert_allclose(result, [[0, 1, 2], [903, 904, 905]], rtol=1e-5)
 
 
+@pytest.mark.parametrize("backend", ["vulkan", "stablehlo"], indirect=True)
+def test_a_long_scatter_add_does_not_drift(backend):
+    index, terms = np.ones(9000, np.int64), np.full(9000, 0.1, np.float32)
+    result = opforge.call("scatter_add", numbered(3), 0, index, terms, backend=backend)
+    np.testing.assert_allclose(result, [0, 901, 2], rtol=1e-5)
+
+
 def test_masks_and_repeats(backend):
     check_masks(numbered(7, 3, 5).transpose(1, 0, 2), random_mask(7, 1), backend=backend)
     check_repeats(np.array([0, 0, 3, 1, 0, 20, 2, 0])[::-1], backend=backend)

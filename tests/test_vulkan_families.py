@@ -161,7 +161,8 @@ def test_a_scatter_is_a_plain_loop(device, monkeypatch, is_software):
     np.add.at(summed, index, source)
     for place, value in zip(index, source, strict=True):
         written[place] = value
-    assert same_bits(call("scatter_add", onto, 0, index, source), summed)
+    with device.restricted(float64=False):  # in which so long a line would be summed
+        assert same_bits(call("scatter_add", onto, 0, index, source), summed)
     assert same_bits(call("scatter.src", onto, 0, index, source), written)
 
 

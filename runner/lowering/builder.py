@@ -41,6 +41,7 @@ class Builder(ABC):
     TITLE: ClassVar[str]
     HAS_EMPTY_TENSORS: ClassVar[bool]
     HAS_IOTA: ClassVar[bool]
+    SCATTERS_IN_TURN: ClassVar[bool]  # rather than adding in blocks, so long sums need float64
     # Functions of floats for which the dialect has no op, or none that is right everywhere.
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]]
 

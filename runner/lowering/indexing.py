@@ -13,7 +13,6 @@ from .compaction import checked_between, counting_dtype, first_above, running_co
 from .gather import take_along
 from .scatter import scatter
 from .steps import StepLowering
-from .tosa import Tosa
 from .value import Value
 
 
@@ -57,10 +56,7 @@ def index_put(
         table = builder.pad(table, 1, 0, 1)
     updates = builder.broadcast(updates, indexing.result_shape(self.shape, picks))
     updates = builder.reshape(updates, (outer, rows.numel, inner))
-    may_drift = accumulate and indexing.has_long_sums and step.plan.compute == "float32"
-    if may_drift and not isinstance(builder, Tosa):  # whose scatter adds in blocks
-        table, updates = builder.convert(table, "float64"), builder.convert(updates, "float64")
-    table = builder.convert(scatter(table, 1, rows, updates, add=accumulate), self.dtype)
+    table = scatter(table, 1, rows, updates, add=accumulate, may_drift=indexing.has_long_sums)
     table = builder.slice(table, 1, 0, length)
     order = [*indexing.before, *indexing.picked, *indexing.after]
     table = builder.reshape(table, [self.shape[d] for d in order])

@@ -8,14 +8,28 @@ from .boxes import placed
 from .builder import aligned
 from .value import Value
 
+_NARROW_FLOATS = ("float16", "bfloat16", "float32")
 
-def scatter(onto: Value, dim: int, index: Value, updates: Value, *, add: bool = False) -> Value:
+
+def scatter(
+    onto: Value,
+    dim: int,
+    index: Value,
+    updates: Value,
+    *,
+    add: bool = False,
+    may_drift: bool = False,
+) -> Value:
     """`onto`, where the element at p, with p[dim] replaced by index[p], is set to updates[p] or
     has it added. `updates` has the rank and dtype of `onto`, and is no larger in the other dims.
-    `index` broadcasts to it and is in range. Of updates that set one element, the last wins."""
+    `index` broadcasts to it and is in range. Of updates that set one element, the last wins.
+    `may_drift` says that many may be added to one."""
     builder, shape = onto.builder, updates.shape
     if updates.numel == 0 or onto.numel == 0:
         return onto
+    if add and may_drift and onto.dtype in _NARROW_FLOATS and builder.SCATTERS_IN_TURN:
+        sums, terms = builder.convert(onto, "float64"), builder.convert(updates, "float64")
+        return builder.convert(scatter(sums, dim, index, terms, add=True), onto.dtype)
     index = builder.reshape(index, aligned(index.shape, onto.rank))
     others = [d for d in range(onto.rank) if d != dim]
     corner = onto

@@ -64,6 +64,7 @@ class StableHlo(Builder):
     TITLE = "StableHLO"
     HAS_EMPTY_TENSORS = True
     HAS_IOTA = True
+    SCATTERS_IN_TURN = True
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = {"erf": maths.erf}
 
     def _op(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...generator.checks import ABSENT, Plan
 from ...generator.tensor import Tensor
+from ..advanced_indexing import LONG_SUM
 from . import sums
 from .builder import Builder, aligned
 from .extremes import position_of
@@ -56,7 +57,8 @@ class StepLowering:
             for name, shape in (("onto", target.shape), ("from", index.shape))
         )
         if index.numel:
-            onto = scatter(onto, dim, self._index(index, target.shape[dim]), updates, add=add)
+            picks, may_drift = self._index(index, target.shape[dim]), index.shape[dim] > LONG_SUM
+            onto = scatter(onto, dim, picks, updates, add=add, may_drift=may_drift)
         self.write(target, onto)
 
     def pool(self, reducer: str, *, is_weighted: bool = False) -> None:

@@ -56,6 +56,7 @@ class Tosa(Builder):
     TITLE = "TOSA 1.0"
     HAS_EMPTY_TENSORS = False
     HAS_IOTA = False
+    SCATTERS_IN_TURN = False
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = tosa_maths.DECOMPOSED
 
     def stored_shape(self, shape: Shape) -> Shape:

@@ -13,7 +13,7 @@ from ..kernels import Bound, Kernels, Shader
 from ..picks import keep_last, place, vector
 from ..tensors import DeviceTensor
 from .index import Located, locate, mask_counts
-from .scatter import SOURCE, scatter
+from .scatter import SOURCE, scatter, summing_dtype
 
 
 def launch(call: Call) -> None:
@@ -35,11 +35,7 @@ def launch(call: Call) -> None:
             keep_last(kernels, vector(found.picks, count), found.along.extent)
         place(kernels, found.origins, values, found.picks, found.along)
         return
-    compute = call.plan.compute
-    assert compute is not None
-    features = kernels.device.features
-    if compute == "float32" and indexing.has_long_sums and features.float64 and features.int64:
-        compute = "float64"
+    compute = summing_dtype(call, indexing.has_long_sums)
     sums = result if compute == out.dtype else kernels.dense(result, compute)  # to round once
     found = locate(call, indexing, sums, shape, counts)
     _add(kernels, found, values, range(len(indexing.before), len(indexing.before) + len(shape)))

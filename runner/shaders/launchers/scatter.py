@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from ...advanced_indexing import LONG_SUM
 from ...vulkan import GLSL
 from ...vulkan.errors import past_limit
 from ..boxes import most_terms
@@ -42,14 +43,19 @@ def launch(call: Call) -> None:
         bits = [Bound(tensor) for tensor in as_bits(result, source)]
         scatter(kernels, Shader(SOURCE), [*bits, picks], operands["dim"])
         return
-    compute, sums = call.plan.compute, result
-    if compute != result.dtype:  # so that each sum is rounded once
-        assert compute is not None
-        sums = kernels.dense(result, compute)
+    compute = summing_dtype(call, may_drift=picks.tensor.shape[operands["dim"]] > LONG_SUM)
+    sums = result if compute == result.dtype else kernels.dense(result, compute)  # to round once
     tensors = [Bound(sums), Bound(source, result.dtype), picks]
     scatter(kernels, Shader(SOURCE, compute), tensors, operands["dim"])
     if sums is not result:
         kernels.copy(sums, result)
+
+
+def summing_dtype(call: Call, may_drift: bool) -> str:
+    compute, features = call.plan.compute, call.kernels.device.features
+    assert compute is not None
+    widens = may_drift and compute == "float32" and features.float64 and features.int64
+    return "float64" if widens else compute
 
 
 def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) -> None:
