@@ -3,4 +3,4 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 // Moves the elements. own/index_picks.glsl has found their places.
-#include "own/index_move.glsl"
+#include "gather.glsl"

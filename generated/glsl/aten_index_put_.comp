@@ -4,4 +4,4 @@
 #extension GL_GOOGLE_include_directive : require
 // Moves the elements. own/index_picks.glsl has found their places.
 #define PLACES
-#include "own/index_move.glsl"
+#include "gather.glsl"

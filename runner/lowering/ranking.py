@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from ...generator import dtypes
 from .gather import take_along
+from .sorting import Entries, Network
 from .value import Value, around, replaced
 
 # From rows [R, N], k and `largest` to the indices [R, k], best first.
 Ranking = Callable[[Value, int, bool], Value]
-_Entries = tuple[Value, Value]  # keys, and what breaks their ties
 
 
 def topk(source: Value, k: int, dim: int, largest: bool, ranking: Ranking) -> tuple[Value, Value]:
@@ -80,8 +80,7 @@ def _sorted(rows: Value) -> Value:
 
 
 def by_network(rows: Value, k: int, largest: bool) -> Value:
-    """For TOSA, which cannot sort. A bitonic network sorts blocks of about k, and then keeps the
-    better half of each two blocks until one is left."""
+    """For TOSA, which cannot sort. An entry is a key, and what breaks its ties."""
     builder, length = rows.builder, rows.shape[1]
     ties = builder.broadcast(builder.iota((1, length), 1, "int32"), rows.shape)
     if rows.dtype in dtypes.FLOATS:
@@ -93,63 +92,15 @@ def by_network(rows: Value, k: int, largest: bool) -> Value:
     else:
         key = rows if rows.dtype == "int64" else builder.convert(rows, "int32")
         worst = dtypes.integer_range("int32")[not largest]
-    network = _Network(largest, worst, 2 * length)
-    ties = builder.slice(network.best((key, ties), 1 << (k - 1).bit_length())[1], 1, 0, k)
+
+    def order(one: Entries, other: Entries) -> tuple[Entries, Entries]:
+        beats = one[0] > other[0] if largest else one[0] < other[0]
+        stays = beats | (one[0].equals(other[0]) & (one[1] < other[1]))
+        return list(map(stays.choose, one, other)), list(map(stays.choose, other, one))
+
+    _, ties = Network((worst, 2 * length), order).best((key, ties), k)
     if rows.dtype in dtypes.FLOATS and largest:
         ties = (ties < 0).choose(ties + length, ties)
     elif rows.dtype in dtypes.FLOATS:
         ties = (ties < length).choose(ties, ties - length)
     return builder.convert(ties, "int64")
-
-
-class _Network:
-    def __init__(self, largest: bool, worst_key: float, worst_tie: int) -> None:
-        self._largest = largest
-        self._worst = worst_key, worst_tie
-
-    def best(self, entries: _Entries, count: int) -> _Entries:
-        """The best `count` of each row, in order. `count` is a power of two."""
-        entries, run = self._padded(entries, count), 1
-        while run < count:
-            entries = self._cleaned(self._exchanged(entries, run, mirrors=True), run)
-            run *= 2
-        while entries[0].shape[1] > count:
-            entries = self._padded(entries, 2 * count)
-            entries = self._cleaned(self._exchanged(entries, count, True, keeps_worse=False), count)
-        return entries
-
-    def _padded(self, entries: _Entries, multiple: int) -> _Entries:
-        builder, (rows, length) = entries[0].builder, entries[0].shape
-        keys, ties = (
-            builder.concat(
-                [part, builder.constant(worst, part.dtype, (rows, -length % multiple))], 1
-            )
-            for part, worst in zip(entries, self._worst, strict=True)
-        )
-        return keys, ties
-
-    def _cleaned(self, entries: _Entries, run: int) -> _Entries:
-        """Sorts runs that are bitonic."""
-        while run := run // 2:
-            entries = self._exchanged(entries, run, mirrors=False)
-        return entries
-
-    def _exchanged(
-        self, entries: _Entries, run: int, mirrors: bool, keeps_worse: bool = True
-    ) -> _Entries:
-        """Of each two runs, the first takes the better of each pair of entries."""
-        builder, (rows, length) = entries[0].builder, entries[0].shape
-        pairs = []
-        for part in entries:
-            both = builder.reshape(part, (rows * length // (2 * run), 2 * run))
-            one, other = builder.slice(both, 1, 0, run), builder.slice(both, 1, run, run)
-            pairs.append((one, builder.reverse(other, [1]) if mirrors else other))
-        (key, other_key), (tie, other_tie) = pairs
-        beats = key > other_key if self._largest else key < other_key
-        stays = beats | (key.equals(other_key) & (tie < other_tie))
-
-        def ordered(one: Value, other: Value) -> Value:
-            halves = [stays.choose(one, other), stays.choose(other, one)][: 1 + keeps_worse]
-            return builder.reshape(builder.concat(halves, 1), (rows, length // 2 * len(halves)))
-
-        return ordered(*pairs[0]), ordered(*pairs[1])

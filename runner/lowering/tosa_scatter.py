@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from . import constants, tosa_dtypes
 from .gather import take_along
+from .sorting import Network
 from .sums import reduce
 from .value import Value
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 # Comparing every index with every row takes a few ops, and sorting takes hundreds.
 _FEW_ROWS = 64
 _FEW_PAIRS = 2**18
+_ASCENDING = Network(
+    [2**31 - 1], lambda a, b: ([a[0].apply("min", b[0])], [a[0].apply("max", b[0])])
+)
 
 
 def combined(tosa: Tosa, reducer: str, table: Value, index: Value, updates: Value) -> Value:
@@ -72,22 +76,7 @@ def _order(tosa: Tosa, index: Value, bits: int) -> Value:
         if bits > digit_bits:
             digits = digits.apply("bare_shift_right", shift).apply("bit_and", 2**digit_bits - 1)
         keys = digits.apply("bare_shift_left", place_bits).apply("bit_or", places)
-        moves = _sorted(tosa, keys).apply("bit_and", 2**place_bits - 1)
+        moves = _ASCENDING.best([keys], count)[0].apply("bit_and", 2**place_bits - 1)
         order = moves if order is None else take_along(order, 1, moves)
     assert order is not None
     return order
-
-
-def _sorted(tosa: Tosa, keys: Value) -> Value:
-    """Each row, by a bitonic network."""
-    batches, count = keys.shape
-    levels = (count - 1).bit_length()
-    keys = tosa.surround(keys, keys.like(2**31 - 1), [(0, 0), (0, 2**levels - count)])
-    for level in range(levels):
-        for half in (1 << bit for bit in range(level, -1, -1)):
-            pairs = tosa.reshape(keys, (keys.numel // (2 * half), 2 * half))
-            first, second = tosa.slice(pairs, 1, 0, half), tosa.slice(pairs, 1, half, half)
-            if half == 1 << level:  # two rising runs become one that rises and falls
-                second = tosa.reverse(second, [1])
-            keys = tosa.concat([first.apply("min", second), first.apply("max", second)], 1)
-    return tosa.slice(tosa.reshape(keys, (batches, 2**levels)), 1, 0, count)

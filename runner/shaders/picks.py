@@ -19,7 +19,7 @@ from .kernels import Bound, Kernels, Shader
 from .tensors import DeviceTensor
 
 _PICKS = Shader(GLSL / "own" / "index_picks.comp")
-_TAKE = Shader(GLSL / "own" / "index_move.comp")
+_TAKE = Shader(GLSL / "gather.comp")
 _PLACE = replace(_TAKE, defines={"PLACES": 1})
 _BLOCK = 16
 _MOST = 2**31 - 1

@@ -33,7 +33,7 @@ copy.glsl:
       int target_step: The target's stride along y.
     - nest: {prefix: "", over: "elements, or the planes of a transpose"}
 
-gather.glsl: &picked
+gather.glsl:
   groups: *each_element
   constants: *width
   rows:
@@ -41,8 +41,6 @@ gather.glsl: &picked
       uint window_length: How many it serves; the size of the indexed dim, if one binding holds that.
       int window_step: The stride of the indexed dim.
     - nest: {prefix: "", over: elements}
-
-own/index_move.glsl: *picked
 
 reduce.glsl:
   groups: ceil_div(rows_count, 128 >> lane_bits) * parts_here
