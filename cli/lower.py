@@ -43,7 +43,9 @@ def lower(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="ARGS", help="An op's arguments, as for `run`.", autocompletion=complete_words
+            metavar="ARGS",
+            help="An op's arguments, or a model's inputs, as for `run`.",
+            autocompletion=complete_words,
         ),
     ] = None,
     output: Annotated[
@@ -71,10 +73,11 @@ def lower(
       opforge lower model.pt2 --to tosa -o model.mlir
     """
     from ..runner import lowering
+    from ..runner.models import is_model
     from ..runner.programs.model import program_of_call
     from ..runner.replacing import replacing
     from ..runner.tensor_files import check_target, save_tensors
-    from .programs import prepare
+    from .programs import prepare, prepare_with_inputs
     from .words import read_call
 
     if to not in lowering.DIALECTS:
@@ -89,6 +92,8 @@ def lower(
         op, arguments = read_call(catalog, name, words or [], seed)
         op.plan(arguments)
         prepared = prepare(program_of_call(op, arguments)[0], catalog, no_fold)
+    elif words and is_model(Path(name)):
+        prepared, _ = prepare_with_inputs(Path(name), catalog, words, no_fold, seed)
     elif words:
         raise BadInput(f"{name} states its own shapes, so it takes no arguments here")
     else:

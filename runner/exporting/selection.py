@@ -146,7 +146,7 @@ def _refuse_clashes(selection: Selection) -> None:
 
 
 def _callable_part(selection: Selection, named: Sequence[Op], note: Note) -> Selection:
-    kept, left_out = [], []
+    kept, left_out = list[Op](), list[str]()
     for op in selection.ops:
         tensors = [p for p in op.schema.params if p.dtypes and not p.optional]
         stuck = next((p for p in tensors if not selection.dtypes_for(op, p)), None)

@@ -5,11 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Mapping
 
-import numpy as np
-
 from ..checking.programs import demanded_ranges
 from ..programs.model import Step
-from ..shaders.call import interface_of
 from ..vulkan import structs
 from ..vulkan.reflection import Needs, reflect
 from . import Files
@@ -179,12 +176,10 @@ class Manifest:
 def _host_checks(recording: Recording) -> Iterator[Json]:
     """What opforge would check of the data, or work out from it, and no shader does."""
     program = recording.program
-    for tensor, array in recording.shaped_by.items():
-        is_counts = interface_of(program.steps[0].op).launcher == "repeat_interleave"
-        kind, value = ("sum", array.sum()) if is_counts else ("nonzeros", np.count_nonzero(array))
-        must = f"add up to {value}" if is_counts else f"have {value} elements that are not zero"
+    for tensor, (kind, value) in recording.shaped_by.items():
+        must = f"add up to {value}" if kind == "sum" else f"have {value} elements that are not 0"
         text = f"{tensor.name} must {must}: shapes and dispatches follow from that number."
-        yield {"kind": kind, "tensor": tensor.name, "value": int(value), "text": text}
+        yield {"kind": kind, "tensor": tensor.name, "value": value, "text": text}
     for position, step in enumerate(program.steps):
         if not (unknown := checked_tensors(step, program)):
             continue

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -81,8 +81,8 @@ class Recording:
     commands: list[Dispatch | Fill] = field(default_factory=list)
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)  # of the program's values
     contents: dict[Buffer, Array] = field(default_factory=dict)  # that the host must upload
-    # The inputs whose values the commands were made for: masks, or counts.
-    shaped_by: dict[Tensor, Array] = field(default_factory=dict)
+    # The inputs whose values the commands were made for, and what of them matters.
+    shaped_by: dict[Tensor, tuple[Literal["nonzeros", "sum"], int]] = field(default_factory=dict)
 
 
 def record(program: Program, inputs: Sequence[Array] | None, tuned: bool) -> Recording:
@@ -181,7 +181,12 @@ class _Recorder(Execution):
                     f"{step.op.schema.short_name} cannot be exported to Vulkan in a program: its "
                     f"dispatches depend on the values of {tensor.name or tensor}"
                 )
-            self._recording.shaped_by[tensor] = self._on_host[tensor]
+            array = self._on_host[tensor]
+            self._recording.shaped_by[tensor] = (
+                ("sum", int(array.sum()))
+                if interface_of(step.op).launcher == "repeat_interleave"
+                else ("nonzeros", int(np.count_nonzero(array)))
+            )
         return self._on_host[tensor]
 
 
