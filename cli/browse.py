@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -27,6 +28,12 @@ _LANGUAGES = {
 
 def list_ops(
     patterns: Patterns = None,
+    needed_by: Annotated[
+        Path | None,
+        typer.Option(
+            "--for", metavar="MODEL", help="Those of a model or program, with counts and dtypes."
+        ),
+    ] = None,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print a reference page: schemas, dtypes and rules.")
     ] = False,
@@ -36,6 +43,13 @@ def list_ops(
     """List the ops, and the backends that have each. `show` says why one does not."""
     from ..runner.backends import BACKENDS
 
+    if needed_by:
+        from .model_ops import list_needs
+
+        if markdown:
+            raise BadInput("give one of --markdown and --for")
+        list_needs(needed_by, patterns or [], open_catalog(registry), as_json)
+        return
     ops = open_catalog(registry).select(patterns or [])
     summaries = [_summary(op) for op in ops]
     if markdown:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput, OpError, Unsupported
-from .options import Json, Patterns, Registry, Seed, complete_backend, open_catalog
+from .options import Json, Patterns, Registry, Seed, complete_backend, is_program, open_catalog
 from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
@@ -90,11 +90,13 @@ def check(
 ) -> None:
     """Check ops on drawn calls: results against the reference, and refusals against the rules.
 
-    A failure is shrunk, saved, and printed with a command that reruns it.
+    A failure is shrunk, saved, and printed with a command that reruns it. Given a model or a
+    program, and perhaps its inputs, it checks each step on that step's real inputs.
 
     \b
       opforge check gelu 'split*' --backend all
       opforge check _softmax --impl kernels.py:softmax --dtype f32 --valid-only
+      opforge check model.pt2 --impl executorch
       opforge check --sanitize --shard 1/4 --junit report.xml
     """
     from ..runner.checking.campaign import Check, Selection, run_checks, select
@@ -111,6 +113,23 @@ def check(
     require_seconds("--timeout", timeout)
     _require_places(junit, failures)
     names = _target_names(backend, impl, sanitize)
+    if patterns and is_program(patterns[0]):
+        from .model_check import check_program
+
+        drawing = {"--cases": cases, "--dtype": dtype, "--count": count, "--only": only}
+        drawing |= {"--budget": budget, "--junit": junit, "--shard": None if shard == "1/1" else 1}
+        if given := [option for option, value in drawing.items() if value is not None]:
+            raise BadInput(f"{given[0]} is for checking ops, not the steps of {patterns[0]}")
+        check_program(
+            patterns,
+            [Target(name, impl is not None, against, registry) for name in names],
+            seed=seed,
+            timeout=timeout,
+            sanitize=sanitize,
+            failures=failures,
+            as_json=as_json,
+        )
+        return
     if impl and ":" in impl and not patterns and not cases:
         raise BadInput(f"name the op that {impl} implements: opforge check OP --impl {impl}")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from .contents import random_array
 from .verify import is_exact
 
 PROBES = 8
+MODEL_PROBES = 4  # each costs seconds
 SLACK = 2  # for an element that every probe happened to move little
 
 
@@ -130,12 +132,18 @@ def judge(
     if comparison.ok or all(is_exact(step.op) for step in program.steps):
         return comparison
 
+    is_model = bool(program.constants)
+    if is_model:
+        steps = sum(not is_exact(step.op) for step in program.steps)
+        drifts = [_drift(array, steps) for array in right]
+        if (comparison := compare(got, expected, magnitudes=drifts, names=names)).ok:
+            return comparison
     spreads = [np.zeros(array.shape) for array in right]
-    for probe in range(PROBES):
+    for probe in range(MODEL_PROBES if is_model else PROBES):
         with np.errstate(all="ignore"):
             moved = effects(program, _Unsteady(probe), inputs)
             for spread, before, after in zip(spreads, right, moved, strict=True):
-                np.maximum(spread, _change(before, after, bool(program.constants)), out=spread)
+                np.maximum(spread, _change(before, after, is_model), out=spread)
         # An integer that rounding can change, such as a close comparison, has no one right value.
         settled = [
             np.where(spread > 0, theirs, ours) if ours.dtype.kind in "biu" else ours
@@ -145,6 +153,16 @@ def judge(
         if (comparison := compare(settled, expected, magnitudes=scales, names=names)).ok:
             break
     return comparison
+
+
+def _drift(array: Array, steps: int) -> Array | None:
+    """A magnitude that spares most models any probe: each step's error is a step of a random walk,
+    on the scale of the largest result. Masks and outliers are kept from setting that scale."""
+    if array.dtype.kind in "biuc":
+        return None
+    sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype(np.float64))
+    scale = min(sizes.max(), 100 * np.quantile(sizes, 0.1)) if sizes.size else 0
+    return np.asarray(math.sqrt(steps) * scale)
 
 
 def _change(before: Array, after: Array, is_model: bool) -> Array:

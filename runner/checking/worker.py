@@ -11,6 +11,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any
 
 from ...generator.errors import BadInput, Unsupported
 from ..backends import get_backend
-from ..catalog import load_catalog
+from ..catalog import Catalog, load_catalog
 from ..op import Op
 from ..peers import Peer, load_peer
 from .case_files import Fields, Recorded
@@ -29,6 +30,7 @@ from .trial import Case, Ticket, Trial, case_of
 
 FORK = b"fork"
 MESSAGE_BYTES = 32
+Task = Callable[[Trial, Catalog], Any]
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,12 @@ class _Server:
         self._listed = functools.cache(listed_for)
         self._trials: dict[Target, Trial] = {}
 
-    def prepare(self, target: Target, name: str) -> None:
+    def prepare(self, target: Target, name: str | None) -> None:
         if target not in self._trials:
             backend = (load_peer if target.is_peer else get_backend)(target.name)
             judge = load_peer(target.foreign_judge) if target.foreign_judge else None
             self._trials[target] = Trial(backend, judge, self._announce)
-        if isinstance(peer := self._trials[target].backend, Peer):
+        if name and isinstance(peer := self._trials[target].backend, Peer):
             peer.require(self._op(target, name))
 
     def warm_up(self, target: Target, name: str) -> None:
@@ -99,6 +101,10 @@ class _Server:
         assert isinstance(case, Case)
         judge = target.foreign_judge
         return answers(op, case.arguments, load_peer(judge) if judge else get_backend("reference"))
+
+    def perform(self, target: Target, name: None, task: Task) -> Any:
+        self.prepare(target, name)
+        return task(self._trials[target], self._catalog(target.registry))
 
     def _op(self, target: Target, name: str) -> Op:
         return self._catalog(target.registry).op(name)

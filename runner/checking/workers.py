@@ -23,7 +23,7 @@ from .check import Heading
 from .findings import Finding, Status, ending
 from .sanitizers import sanitized_environment, sanitizer_finding
 from .trial import Ticket
-from .worker import FORK, MESSAGE_BYTES, Judging, Reply, Target
+from .worker import FORK, MESSAGE_BYTES, Judging, Reply, Target, Task
 
 PATIENCE = 300.0  # seconds, for all that is not the code under test: loading, drawing, judging
 _MOST_OUTPUT_BYTES = 1 << 16
@@ -77,7 +77,7 @@ class Nursery:
                 raise ToolCrash("the process that starts the checker's workers has ended") from None
 
 
-class _Lost(Exception):
+class Lost(Exception):
     def __init__(self, finding: Finding) -> None:
         self.finding = finding
 
@@ -125,7 +125,7 @@ class Worker:
             finding = self._ask("attempt", target, op, ticket, timeout=timeout)
             if finding.failed:
                 finding = replace(finding, output=_last_lines(self._output()))
-        except _Lost as lost:
+        except Lost as lost:
             finding = lost.finding
             if self._heading is None and is_fresh:
                 error = BadInput if target.is_peer else ToolCrash
@@ -144,6 +144,15 @@ class Worker:
             return None
         return fields
 
+    def perform(self, target: Target, task: Task, timeout: float) -> Any:
+        """Raises Lost if it crashes or hangs."""
+        try:
+            return self._ask("perform", target, None, task, timeout=timeout)
+        except Lost as lost:
+            if self._judging:
+                lost.finding = Finding(Status.UNCHECKED, f"{target.against} {lost.finding.text}")
+            raise
+
     def _get_ready(self, target: Target, op: Op, is_warm: bool, timeout: float) -> None:
         if ("prepare", target, op) not in self._done:
             self._ask("prepare", target, op)
@@ -153,26 +162,26 @@ class Worker:
             try:
                 self._ask("warm_up", target, op, timeout=timeout)
                 self._done.add(("warm_up", target, op))
-            except _Lost:  # which the valid calls will report
+            except Lost:  # which the valid calls will report
                 self._nursery.cannot_warm_up.add((target, op))
                 self._get_ready(target, op, True, timeout)
 
     def _ask(
-        self, request: str, target: Target, op: Op, *args: Any, timeout: float = PATIENCE
+        self, request: str, target: Target, op: Op | None, *args: Any, timeout: float = PATIENCE
     ) -> Any:
         connection = self._connection or self._start()
         self._log.seek(0)  # for the worker too, which shares the position
         self._log.truncate()
         self._heading, self._judging = None, False
         try:
-            connection.send((request, (target, op.schema.name, *args)))
+            connection.send((request, (target, op and op.schema.name, *args)))
             while True:
                 is_tested = request != "attempt" or (self._heading and not self._judging)
                 limit = timeout if is_tested else max(timeout, PATIENCE)
                 if not connection.poll(limit):
                     self.restart()
                     problem = f"gave no answer in {limit:.3g} s"
-                    raise _Lost(Finding(Status.HANG, problem, _last_lines(self._output())))
+                    raise Lost(Finding(Status.HANG, problem, _last_lines(self._output())))
                 match message := connection.recv():
                     case Heading():
                         self._heading = message
@@ -181,7 +190,7 @@ class Worker:
                     case Reply():
                         break
         except (EOFError, OSError):
-            raise _Lost(self._cause_of_death()) from None
+            raise Lost(self._cause_of_death()) from None
         if message.error:
             raise message.error
         return message.value
