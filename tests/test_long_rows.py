@@ -52,3 +52,14 @@ results = [opforge.call("sum", rows, [1]), opforge.call("_softmax", rows, 1, Fal
 print(hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest())
 """
     assert python(code, OPFORGE_THREADS="1") == python(code, OPFORGE_THREADS="5")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("columns", [1, 20])
+def test_many_terms_scattered_onto_one_place_do_not_drift(backend, columns):
+    index = np.repeat(np.arange(200_000)[:, None] % 2, columns, 1)
+    index[:, :-1] = np.arange(200_000)[:, None] % 5000
+    terms, zeros = np.full(index.shape, 0.1, np.float32), np.zeros((5000, columns), np.float32)
+    sums = opforge.call("scatter_add", zeros, 0, index, terms, backend=backend)
+    assert sums[:3, -1].tolist() == [10_000, 10_000, 0]
+    assert np.allclose(sums[:, :-1], 4)

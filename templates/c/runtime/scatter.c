@@ -10,6 +10,8 @@
 enum { TO, INDEX, FROM, ONTO, OPERANDS };
 /* A tile is neighbouring lines that one thread walks side by side. */
 enum { RUN = 512, NARROW_TILE = 16, GROUP_BYTES = 32 };
+/* A float32 sum of more terms than this drifts, when they all round the same way. */
+enum { LONG_SUM = 4096 };
 
 /* Element i goes to `to[i * step + index[i] * line_step]`. Steps count elements. */
 typedef struct {
@@ -99,22 +101,23 @@ static void update_run(const scattering *c, char *to, int64_t index_at, int64_t 
     c->update(to, index, from, n, s);
 }
 
-/* Converts a tile between `to` and float32 rows of `width`. */
-static void move_tile(const scattering *c, char *tile, float *wide, int64_t width, bool back) {
-    const of_dtype dtype = c->operands[TO].tensor->dtype;
+/* Converts a tile between `to` and rows of `width` in the dtype of the sums. */
+static void move_tile(const scattering *c, char *tile, char *wide, int64_t width, bool back) {
+    const of_dtype dtype = c->operands[TO].tensor->dtype, sums = c->operands[TO].dtype;
     const int64_t rows = width == 1 ? 1 : c->size, n = width == 1 ? c->size : width;
     const int64_t step = width == 1 ? c->along[TO] : c->lines.strides[0][TO];
     for (int64_t row = 0; row < rows; row++) {
         char *narrow = tile + row * c->along[TO] * of_item_size(dtype);
-        if (back) of_convert(narrow, dtype, step, wide + row * n, OF_FLOAT32, 1, n);
-        else of_convert(wide + row * n, OF_FLOAT32, 1, narrow, dtype, step, n);
+        char *widened = wide + row * n * of_item_size(sums);
+        if (back) of_convert(narrow, dtype, step, widened, sums, 1, n);
+        else of_convert(widened, sums, 1, narrow, dtype, step, n);
     }
 }
 
-static void scatter_tile(const scattering *c, const int64_t *at, int64_t width, float *wide) {
+static void scatter_tile(const scattering *c, const int64_t *at, int64_t width, char *wide) {
     const of_tensor *to = c->operands[TO].tensor;
     const int64_t *along = c->along, *across = c->lines.strides[0];
-    char *tile = of_address(to, at[TO]), *target = wide ? (char *)wide : tile;
+    char *tile = of_address(to, at[TO]), *target = wide ? wide : tile;
     if (c->fills_lines)
         of_read(tile, to->dtype, to->dtype, c->operands[ONTO].tensor, at[ONTO], along[ONTO],
                 c->size);
@@ -131,7 +134,7 @@ static void scatter_tile(const scattering *c, const int64_t *at, int64_t width, 
 static void scatter_tiles(const void *closure, int64_t first, int64_t stop, int worker) {
     const scattering *c = closure;
     const int64_t columns = c->lines.shape[0], per_row = of_ceil_div(columns, c->tile);
-    float *wide = c->widened ? (float *)(c->widened + worker * c->widened_bytes) : NULL;
+    char *wide = c->widened ? c->widened + worker * c->widened_bytes : NULL;
     for (int64_t unit = first; unit < stop; unit++) {
         const int64_t column = unit % per_row * c->tile;
         int64_t at[OF_MAX_OPERANDS];
@@ -140,13 +143,37 @@ static void scatter_tiles(const void *closure, int64_t first, int64_t stop, int 
     }
 }
 
-static bool widens(const of_tensor *to, bool add) {
-    return add && (to->dtype == OF_FLOAT16 || to->dtype == OF_BFLOAT16) && of_numel(to) > 0;
-}
-
 static int64_t size_along(const of_tensor *t, int64_t dim) { return t->rank ? t->shape[dim] : 1; }
 
-/* How many lines a worker holds in float32 at once: what fits the cache, but more if that would
+/* The dtype that a place is updated in. */
+static of_dtype working_dtype(const of_tensor *to, bool add, bool is_long) {
+    if (!add || to->dtype < OF_FLOAT16 || to->dtype > OF_FLOAT32) return to->dtype;
+    return is_long ? OF_FLOAT64 : OF_FLOAT32;
+}
+
+/* Whether some place seems to get a long sum. It counts a sample of each line's indices in hashed
+ * buckets: one from each stretch, at an irregular offset so that no period hides from it. */
+static bool has_long_sum(const scattering *c) {
+    enum { STRETCH_BITS = 6, STRETCH = 1 << STRETCH_BITS, BUCKET_BITS = 12 };
+    const uint64_t golden = 0x9e3779b97f4a7c15u;
+    int64_t at[OF_MAX_OPERANDS], previous = 0;
+    for (int64_t line = 0; line < c->lines.total; line++, previous = at[INDEX]) {
+        of_loop_offsets(&c->lines, 0, line, at);
+        if (line && at[INDEX] == previous) continue;
+        uint8_t counts[1 << BUCKET_BITS] = {0};
+        for (int64_t start = 0; start + STRETCH <= c->length; start += STRETCH) {
+            const int64_t k = start + (int64_t)((uint64_t)start * golden >> (64 - STRETCH_BITS));
+            int64_t index;
+            of_read(&index, OF_INT64, OF_INT64, c->operands[INDEX].tensor,
+                    at[INDEX] + k * c->along[INDEX], 1, 1);
+            const uint64_t bucket = (uint64_t)index * golden >> (64 - BUCKET_BITS);
+            if (++counts[bucket] > LONG_SUM / STRETCH / 2) return true;
+        }
+    }
+    return false;
+}
+
+/* How many lines a worker holds widened at once: what fits the cache, but more if that would
  * waste most of each cache line of `to`. */
 static int64_t widened_lines(const of_tensor *to, int64_t dim) {
     enum { CACHED_ELEMENTS = 1 << 16, MOST_ELEMENTS = 1 << 20 };
@@ -156,16 +183,18 @@ static int64_t widened_lines(const of_tensor *to, int64_t dim) {
     return of_min(of_max(CACHED_ELEMENTS / size, fewest), of_numel(to) / size);
 }
 
-static int64_t widened_bytes(const of_tensor *to, int64_t dim) {
-    const int64_t bytes = widened_lines(to, dim) * size_along(to, dim) * (int64_t)sizeof(float);
+static int64_t widened_bytes(const of_tensor *to, int64_t dim, of_dtype dtype) {
+    const int64_t bytes = widened_lines(to, dim) * size_along(to, dim) * of_item_size(dtype);
     return of_ceil_div(bytes, OF_SCRATCH_ALIGNMENT) * OF_SCRATCH_ALIGNMENT;
 }
 
-int64_t of_scatter_scratch(int threads, const of_tensor *to, int64_t dim, bool add) {
-    if (!widens(to, add)) return 0;
+int64_t of_scatter_add_scratch(int threads, const of_tensor *to, int64_t dim,
+                               const of_tensor *index) {
+    const of_dtype dtype = working_dtype(to, true, size_along(index, dim) > LONG_SUM);
+    if (dtype == to->dtype || of_numel(to) == 0) return 0;
     /* No such tensor can be allocated, and the product below would overflow. */
-    if (of_numel(to) > INT64_MAX / 8 / threads) return INT64_MAX / 2;
-    return (of_numel(to) > size_along(to, dim) ? threads : 1) * widened_bytes(to, dim);
+    if (of_numel(to) > INT64_MAX / 16 / threads) return INT64_MAX / 2;
+    return (of_numel(to) > size_along(to, dim) ? threads : 1) * widened_bytes(to, dim, dtype);
 }
 
 /* Lines go side by side when they interleave in `to`, or are too short to be worth a run each. */
@@ -183,30 +212,31 @@ void of_scatter(const of_context *context, const of_tensor *to, const of_tensor 
         of_copy(context, to, onto);
         return;
     }
-    const of_dtype dtype = widens(to, add) ? OF_FLOAT32 : to->dtype;
     scattering c = {
-        .operands = {{to, dtype, dtype},
-                     {index, OF_INT64, OF_INT64},
-                     {from, dtype, to->dtype},
-                     {onto, to->dtype, to->dtype}},
+        .operands = {[INDEX] = {index, OF_INT64, OF_INT64}, [ONTO] = {onto, to->dtype, to->dtype}},
         .size = size_along(to, dim),
         .length = size_along(index, dim),
-        .update = updater_for(dtype, add),
     };
+    const of_tensor *const tensors[OPERANDS] = {to, index, from, onto};
     of_loop_start(&c.lines, OPERANDS);
     for (int64_t d = to->rank - 1; d >= 0; d--) {
         int64_t strides[OPERANDS];
         for (int k = 0; k < OPERANDS; k++)
-            strides[k] = of_broadcast_stride(c.operands[k].tensor, to->rank, d);
+            strides[k] = of_broadcast_stride(tensors[k], to->rank, d);
         if (d == dim) memcpy(c.along, strides, sizeof strides);
         else of_loop_add(&c.lines, index->shape[d], strides);
     }
     of_loop_finish(&c.lines);
+    const bool may_be_long = c.length > LONG_SUM && working_dtype(to, add, true) != to->dtype;
+    const of_dtype dtype = working_dtype(to, add, may_be_long && has_long_sum(&c));
+    c.operands[TO] = (of_operand){to, dtype, dtype};
+    c.operands[FROM] = (of_operand){from, dtype, to->dtype};
+    c.update = updater_for(dtype, add);
     c.tile = tile_width(&c, context->threads);
-    if (widens(to, add)) {
+    if (dtype != to->dtype) {
         c.tile = of_min(c.tile, widened_lines(to, dim));
         c.widened = context->scratch;
-        c.widened_bytes = c.lines.total > 1 ? widened_bytes(to, dim) : 0;
+        c.widened_bytes = c.lines.total > 1 ? widened_bytes(to, dim, dtype) : 0;
     }
     c.fills_lines = c.tile == 1 && c.along[TO] == 1 && c.size >= 64 &&
                     (c.along[ONTO] == 0 || c.along[ONTO] == 1) &&

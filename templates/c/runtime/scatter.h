@@ -4,8 +4,9 @@
 
 #include "opforge.h"
 
-/* Only sums of 16-bit floats need any: they are made in float32. */
-int64_t of_scatter_scratch(int threads, const of_tensor *to, int64_t dim, bool add);
+/* Sums of 16-bit floats are made in float32, and long sums in float64. */
+int64_t of_scatter_add_scratch(int threads, const of_tensor *to, int64_t dim,
+                               const of_tensor *index);
 
 /* Copies `onto` into `to`, then sets or adds each element of `from` where `index`, which is in
  * range, says along `dim`. One thread walks each line along `dim`, in order. */
