@@ -94,7 +94,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype = of_dtype_of(&target);
     of_compute_in(call, dtype, false);
     if (!of_ok(call)) return call->status;
-    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_scratch(call->context.threads, &target, dim_2, true));
+    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_add_scratch(call->context.threads, &target, dim_2, &picks));
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(&picks) > 0) {

@@ -59,6 +59,13 @@ def unless_overflowing(step: Array, dtype: DType) -> Array:
     return np.where(step < np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).max, step, np.inf)
 
 
+def of_scaled(value: Array, of_value: Array, factor: Array) -> Array:
+    """The magnitude of `value * factor`. An infinite factor leaves nothing known of a value that
+    rounding could move across zero."""
+    has_no_sign = np.abs(value) < 8 * np.finfo(FLOAT32).eps * of_value
+    return np.where(np.isinf(factor) & has_no_sign, np.inf, of_value * size_of(factor))
+
+
 def underflow_in(dtype: DType) -> float:
     """The magnitude of a step whose result may be flushed to zero."""
     limits = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)

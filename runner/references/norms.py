@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_sum, size_of
+from .magnitudes import finite, of_scaled, of_sum, size_of
 from .numbers import Array, convert, widen
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .table import reference
@@ -67,7 +67,7 @@ def _of_layer_norm(
     cancelled = 1 + size_of(min(eps, 0) * rstd * rstd)  # by a negative eps
     relative = (1 + of_sum(1, 1, count) / 2 + np.abs(mean) * rstd) * cancelled
     of_normalized = (of_mean + np.abs(x - mean) * relative) * rstd
-    of_out = of_normalized * size_of(_or(weight, 1)) + size_of(_or(bias, 0))
+    of_out = of_scaled((x - mean) * rstd, of_normalized, _or(weight, 1)) + size_of(_or(bias, 0))
     return [of_out, of_mean, rstd * relative]
 
 

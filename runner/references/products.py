@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_sum, size_of
+from .magnitudes import finite, of_sum, size_of, unless_overflowing
 from .numbers import Array, Scalar, convert, operand, widen
 from .table import reference
 
@@ -23,7 +23,8 @@ def matmul(self: Array, mat2: Array) -> Array:
 
 
 def _of_addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar) -> list[Array]:
-    return [size_of(beta) * size_of(self) + size_of(alpha) * _of_product(mat1, mat2)[0]]
+    of_product = unless_overflowing(_of_product(mat1, mat2)[0], self.dtype)
+    return [size_of(beta) * size_of(self) + (size_of(alpha) * of_product if alpha != 0 else 0)]
 
 
 @reference("addmm", magnitude=_of_addmm)

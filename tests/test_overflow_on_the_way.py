@@ -1,0 +1,26 @@
+"""Steps that overflow or cancel excuse the elements that they reach, and no others."""
+
+import numpy as np
+from test_verify import INF, f32, problem_of
+
+
+def test_a_product_may_overflow_before_it_is_scaled_down():
+    def problem(left):
+        return problem_of(
+            lambda *_: f32([INF]), "addmm", f32(0), f32([left]), f32([1.3]), alpha=0.5
+        )
+
+    assert problem(3e38) is None
+    assert "is inf" in problem(1e38)
+
+
+def test_an_infinite_weight_takes_either_sign_only_beside_the_mean():
+    x, weight = f32(-1e30, 1e10, 1e30), f32(INF, INF, INF)
+    statistics = f32(1e10 / 3), f32(np.sqrt(1.5) * 1e-30)
+
+    def problem(*out):
+        arguments = x, [3], weight, None, 1e-5
+        return problem_of(lambda *_: (f32(*out), *statistics), "native_layer_norm", *arguments)
+
+    assert problem(-INF, -INF, INF) is None
+    assert "out[2]" in problem(-INF, INF, -INF)
