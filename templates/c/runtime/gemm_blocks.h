@@ -7,6 +7,7 @@
 
 enum {
     GEMM_MAX_DEPTH = 384,               /* a strip stays in L1, and long sums are blocked */
+    GEMM_PAIRED_DEPTH = 256,            /* two sets of panels are then still wide */
     GEMM_BLOCK_BYTES = 224 * 1024,      /* the packed panels stay in L2 */
     GEMM_PAIRED_BYTES = 144 * 1024,     /* the same, when there are two sets of them */
     GEMM_DISTANT_BYTES = 2048 * 1024,   /* a right operand this large is slow to reach */
@@ -56,7 +57,8 @@ GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t ba
                                                     (double)(n + OF_LANES) * (double)(k + 8));
     plan.looks_ahead = GEMM_TUNED_FLOAT32 && dense_rows && m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
                        (double)n * (double)k * OF_REAL_BYTES >= GEMM_DISTANT_BYTES;
-    plan.depth = of_min(k, gemm_aligned(of_ceil_div(k, of_ceil_div(k, GEMM_MAX_DEPTH))));
+    const int64_t deepest = plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH;
+    plan.depth = of_min(k, gemm_aligned(of_ceil_div(k, of_ceil_div(k, deepest))));
     const int64_t bytes = plan.looks_ahead ? GEMM_PAIRED_BYTES : GEMM_BLOCK_BYTES;
     const int64_t widest = of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / plan.depth);
     plan.column_parts = of_ceil_div(panels, of_max(1, widest / GEMM_COLUMNS));

@@ -40,6 +40,8 @@ static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t 
         first = gemm_reals(&left->source) + offset + block->depth.first;
         stride = left->row_stride;
     }
+    strip->next_bytes =
+        in_place && remaining > strip->rows ? strip->rows * stride * OF_REAL_BYTES : 0;
     if (!in_place) gemm_pack_left(block->spare, stride, left, offset, strip->rows, block->depth);
     for (int64_t r = 0; r < GEMM_ROWS; r++)
         strip->a[r] = first + (r < strip->rows ? r * stride : 0);
