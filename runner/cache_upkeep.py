@@ -23,6 +23,7 @@ _ENTRY_NAMES = {
     "kernels": r".+-[0-9a-f]{24}\.(o|so)",
     "spirv": r".+-[0-9a-f]{32}\.spv",
     "generated": r"[0-9a-f]{32}",
+    "fused": r"[0-9a-f]{32}",
     "executorch": r".+-[0-9a-f]{24}\.(so|pte)",
     "models": r"decomposed-[0-9a-f]{32}\.pt2",
     "failures": r".+-[0-9a-f]{10}\.jsonl",

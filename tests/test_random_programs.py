@@ -1,6 +1,7 @@
 """Random programs give the same results as written, folded, and on every backend."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from opforge import OpError
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.programs import effects, judge, random_input
 from opforge.runner.checking.suite import working_backend
+from opforge.runner.engine.prepared import LEAST_ELEMENTS, PreparedProgram
 from opforge.runner.programs.fold import fold
 from opforge.runner.programs.parse import parse_program
 
@@ -104,3 +106,40 @@ def test_folding_changes_no_bit_and_reaches_a_fixed_point():
 @pytest.mark.parametrize("seed", range(20))
 def test_every_backend_agrees_with_the_reference(name, seed):
     assert_right(working_backend(name), seed, lambda p: (p, fold(p, CATALOG)[0]))
+
+
+def assert_prepared_as_plain(seed, least):
+    """The first input is a constant in every other program. Only a sum may round differently."""
+    backend, (program, text) = working_backend("cpu"), random_program(seed)
+    inputs = random_input(program, np.random.default_rng(seed))
+    if seed % 2 and program.inputs[0] not in program.written_inputs():
+        constants = {program.inputs[0]: inputs.pop(0)}
+        program = replace(program, inputs=program.inputs[1:], constants=constants)
+    prepared, outcomes = PreparedProgram(program, backend, least), []
+    for run in (lambda arrays: backend.run_program(program, arrays), prepared, prepared):
+        used = [array.copy() for array in inputs]
+        results = run(used)
+        for i, result in enumerate(results):
+            others = [*used, *program.constants.values(), *results[:i]]
+            assert not any(np.shares_memory(result, other) for other in others), text
+        written = program.written_inputs()
+        outcomes.append(
+            results + [a for t, a in zip(program.inputs, used, strict=True) if t in written]
+        )
+    plain, first, second = ([(a.shape, a.dtype, a.tobytes()) for a in each] for each in outcomes)
+    assert first == second, text
+    if any(step.op.schema.family in ("reduce", "matmul") for step in program.steps):
+        assert judge(program, inputs, outcomes[1]).problem is None, text
+    else:
+        assert first == plain, text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_prepared_program_runs_as_a_plain_one(seed):
+    assert_prepared_as_plain(seed, LEAST_ELEMENTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20, 36))
+def test_so_does_one_with_every_step_fused_that_can_be(seed):
+    assert_prepared_as_plain(seed, 0)

@@ -56,6 +56,7 @@ SCHEMA = Schema(
         '    eps = pick(1e-5, 0.5)'
     ),
 )
+ROUTINE = 'batch_norm'
 
 
 def rule_running_dtype(input: rt.Tensor, weight_given: bool, weight: rt.Tensor, bias_given: bool, bias: rt.Tensor, running_mean: rt.Tensor, running_var: rt.Tensor) -> str:

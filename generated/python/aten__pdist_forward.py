@@ -40,6 +40,7 @@ SCHEMA = Schema(
         '    p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)'
     ),
 )
+ROUTINE = 'pdist'
 
 
 def rule_norm_order(p: float) -> float:

@@ -75,3 +75,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'index': index,
         'out': out,
     }
+
+
+def trace(formula: Any) -> None:
+    """Spells the formula out, so that a program can fuse it with its neighbours."""
+    index = formula.load("index")
+    out = index
+    formula.store("out", out)

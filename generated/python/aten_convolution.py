@@ -103,6 +103,7 @@ SCHEMA = Schema(
         '    output_padding = [pick(0, min(stride) - 1)]'
     ),
 )
+ROUTINE = 'convolution'
 
 
 def rule_convolved(input: rt.Tensor, weight: rt.Tensor, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int) -> list[int]:

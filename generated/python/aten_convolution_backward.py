@@ -93,6 +93,7 @@ SCHEMA = Schema(
         '    output_mask = [tuned(pick(True, True, False), True) for _ in range(3)]'
     ),
 )
+ROUTINE = 'convolution_backward'
 
 
 def rule_convolved(input: rt.Tensor, weight: rt.Tensor, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int) -> list[int]:

@@ -60,6 +60,7 @@ SCHEMA = Schema(
         '    padding_mode = pick(0, 1, 2)'
     ),
 )
+ROUTINE = 'grid_sample'
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

@@ -45,6 +45,7 @@ SCHEMA = Schema(
         '    indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])'
     ),
 )
+ROUTINE = 'index'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

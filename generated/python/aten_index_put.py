@@ -51,6 +51,7 @@ SCHEMA = Schema(
         '    accumulate = tuned(accumulate, pick(False, True), True, True, True)'
     ),
 )
+ROUTINE = 'index_put'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

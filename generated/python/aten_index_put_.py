@@ -44,6 +44,7 @@ SCHEMA = Schema(
         '  sample: *index_put_sample'
     ),
 )
+ROUTINE = 'index_put'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

@@ -49,6 +49,7 @@ SCHEMA = Schema(
         '    source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)'
     ),
 )
+ROUTINE = 'masked_scatter'
 
 
 def rule_broadcast(a: list[int], b: list[int]) -> list[int]:

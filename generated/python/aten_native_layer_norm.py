@@ -180,3 +180,32 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'mean': mean,
         'rstd': rstd,
     }
+
+
+def trace(formula: Any) -> None:
+    """Spells the formula out, so that a program can fuse it with its neighbours."""
+    x = formula.load("x")
+    gain = formula.load("gain")
+    shift = formula.load("shift")
+    eps = formula.uniform("eps")
+    COUNT = formula.uniform("COUNT")
+    sum_0 = formula.reduce("sum", formula.apply("abs", x) * formula.number(1e-09))
+    shrink = formula.number(1) / formula.apply("max", sum_0, formula.number(1))
+    half = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), formula.number(1), formula.number(0.5))
+    n_ = formula.apply("max", COUNT, formula.number(1))
+    sum_4 = formula.reduce("sum", x)
+    sum_5 = formula.reduce("sum", x * formula.number(2.3283064365386963e-10))
+    mean = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), sum_4 / n_, sum_5 / n_ * formula.number(4294967296))
+    shrink_half = shrink / half
+    mean_half = mean * half
+    centred = x * half - mean_half
+    sum_10 = formula.reduce("sum", centred * shrink_half * (centred * shrink_half))
+    variance = sum_10 / COUNT
+    unit = formula.apply("select", formula.apply("eq", variance, formula.number(0)), formula.number(1), shrink)
+    unit_half = unit / half
+    scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * unit * unit))
+    rstd = unit * scale
+    y = centred * unit_half * scale * gain + shift
+    formula.store("y", y)
+    formula.store_rows("mean", mean)
+    formula.store_rows("rstd", rstd)

@@ -43,6 +43,7 @@ SCHEMA = Schema(
         '    repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)'
     ),
 )
+ROUTINE = 'repeat_interleave'
 
 
 def rule_total_count(repeats: rt.Tensor) -> int:

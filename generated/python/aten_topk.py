@@ -44,6 +44,7 @@ SCHEMA = Schema(
         '    k = min(pick(0, 1, 2, 5, n // 2, n), n)'
     ),
 )
+ROUTINE = 'topk'
 
 
 def rule_at_least_1d(t: rt.Tensor) -> rt.Tensor:

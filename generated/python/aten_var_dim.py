@@ -91,3 +91,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'unbiased': unbiased,
         'out': out,
     }
+
+
+def trace(formula: Any) -> None:
+    """Spells the formula out, so that a program can fuse it with its neighbours."""
+    self = formula.load("self")
+    COUNT = formula.uniform("COUNT")
+    sum_0 = formula.reduce("sum", self)
+    centre = sum_0 / COUNT
+    sum_2 = formula.reduce("sum", (self - centre) * (self - centre))
+    out = sum_2 / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - (formula.number(1) if formula.flag("unbiased") else formula.number(0)), formula.number(0)), formula.number(0))
+    formula.store_rows("out", out)

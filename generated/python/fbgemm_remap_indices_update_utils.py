@@ -103,6 +103,7 @@ SCHEMA = Schema(
         '  sample: python'
     ),
 )
+ROUTINE = 'remap'
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

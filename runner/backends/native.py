@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...generator import dtypes
+from ...generator.checks import Plan
 from ...generator.errors import OpError, Unsupported
 from ...generator.schema import Kind, Param
 from ..arrays import NUMPY_DTYPES, Array, Result
@@ -25,9 +26,10 @@ from ..forking import delaying_fork
 from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
+from ..programs.model import Program
 from ..settings import thread_count
 from ..toolchain import native_flags, python_headers
-from .base import Backend, Shortcut
+from .base import Backend, Prepared, Shortcut
 
 TUNED_FLAGS = (
     "-std=gnu11",
@@ -68,6 +70,16 @@ class NativeBackend(Backend):
         finally:
             _damage.reset(token)
 
+    def prepare(self, program: Program) -> Prepared:
+        from ..engine.prepared import PreparedProgram
+
+        return PreparedProgram(program, self) if self.name == "cpu" else super().prepare(program)
+
+    def explain(self, program: Program) -> list[str]:
+        from ..engine.prepared import explained
+
+        return explained(program, self) if self.name == "cpu" else []
+
     def run(self, op: Op, arguments: Arguments) -> Result:
         damage = _damage.get()
         if op in self._kernels:
@@ -83,10 +95,9 @@ class NativeBackend(Backend):
         result = self._kernels[op](*given) if op in self._kernels else NotImplemented
         if result is NotImplemented:
             # The Python checks say which build is needed, and refuse even with no compiler.
-            compute = op.plan(plain).compute
-            returned_early = compute is None and op.schema.family not in _MOVERS
-            if not returned_early:
-                result = self._load(op, compute or "float32")(*given)
+            plan = op.plan(plain)
+            if not returns_early(op, plan):
+                result = self._load(op, plan.compute or "float32")(*given)
         for original, stand_in in stand_ins:
             original[...] = stand_in
         returned = op.schema.returned_argument
@@ -94,12 +105,25 @@ class NativeBackend(Backend):
         assert final is not NotImplemented, "the Python and the C checks disagree"
         return final
 
+    def library(self, op: Op, compute: str | None) -> Library:
+        define = f"-DOF_COMPUTE=OF_{(compute or 'float32').upper()}"
+        return Library(op.sources()["c"], self.flags, (define,))
+
+    @delaying_fork()
+    def loaded(self, libraries: Sequence[Library]) -> tuple[dict[Library, ctypes.CDLL], int]:
+        """Builds what is missing side by side. Also gives the address of `of_pool_run`."""
+        paths = build([_dispatcher_library(), *libraries])
+        try:
+            dispatcher, *others = (ctypes.CDLL(str(path)) for path in paths)
+        except OSError as error:
+            raise Unsupported(f"cannot load a compiled kernel: {error}") from None
+        pool = ctypes.cast(dispatcher.of_pool_run, ctypes.c_void_p).value or 0
+        return dict(zip(libraries, others, strict=True)), pool
+
     @delaying_fork()
     def _load(self, op: Op, compute: str) -> Kernel:
         global _dispatcher
-        libraries = [
-            Library(op.sources()["c"], self.flags, (f"-DOF_COMPUTE=OF_{compute.upper()}",))
-        ]
+        libraries = [self.library(op, compute)]
         if _dispatcher is None:
             libraries.insert(0, _dispatcher_library())
         paths = build(libraries)
@@ -140,6 +164,11 @@ class NativeBackend(Backend):
             self.threads,
         )
         return kernel
+
+
+def returns_early(op: Op, plan: Plan) -> bool:
+    """Whether the rules leave nothing for a kernel to do."""
+    return plan.compute is None and op.schema.family not in _MOVERS
 
 
 def router(routes: dict[str, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:

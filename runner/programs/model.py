@@ -84,7 +84,7 @@ class Program:
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Tensor, ...]  # as they are after the last step; may repeat, or be inputs
-    # Values known before any step, such as weights. They are row-major and read-only, may be
+    # Values known before any step, such as weights. They are read-only, may be strided or
     # memory-mapped, and are not among `inputs`. No step writes one; one may be an output.
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
 

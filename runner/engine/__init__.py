@@ -1,0 +1,1 @@
+"""Runs a whole program on `cpu`: planned once, then replayed from C."""
