@@ -1,5 +1,6 @@
 """Guards, other judges, and calls that have several right answers."""
 
+import functools
 import runpy
 import shutil
 from pathlib import Path
@@ -202,3 +203,20 @@ def test_a_step_that_vanishes_may_make_nan_of_an_infinity_but_a_mild_one_may_not
     for name, a, is_right in ("sound", -250, True), ("careless", -1, False):
         call = catalog.resolve(name, [f32(a), f32(np.inf)], {})
         assert verify(*call, get_backend("cpu")).comparison.ok == is_right
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_foreign_code_may_round_16_bit_terms_but_not_lose_a_long_sum(dtype):
+    x = np.random.default_rng(0).standard_normal(20_000).astype(dtype)
+
+    def variance(x, *_, off=0.0, **__):
+        squares = np.square(x - x.astype("f4").mean().astype(dtype))
+        return np.array(squares.astype("f4").mean() + off).astype(dtype)
+
+    def looped(x, *_, **__):
+        return np.array(functools.reduce(np.add, x))
+
+    assert problem_of(variance, "var.correction", x, foreign=True) is None
+    assert problem_of(functools.partial(variance, off=0.1), "var.correction", x, foreign=True)
+    assert problem_of(looped, "sum.dim_IntList", np.abs(x[:30]), [0], foreign=True) is None
+    assert problem_of(looped, "sum.dim_IntList", np.abs(x), [0], foreign=True)

@@ -14,8 +14,8 @@ from ...generator.errors import BadInput, OpError, Unsupported
 from ..arrays import Array, Result, flatten
 from ..backends import get_backend
 from ..backends.reference import has_reference, magnitudes
-from ..references.magnitudes import in_one_chain
-from .compare import Comparison, compare, right_elements, same_bits
+from ..references.magnitudes import Adding, adding
+from .compare import Comparison, compare, float_limits, right_elements, same_bits
 from .guards import Guarded, fresh_arguments
 from .tensors import map_tensors, named_tensors, tensors_in
 from .traits import is_exact
@@ -96,32 +96,37 @@ class _Hearing:
         comparison = against(expected)
         if comparison.ok or _forms(ours) != _forms(expected):
             return comparison
-        scales = self._magnitudes(self.arguments, len(ours))
+        scales = self._magnitudes(self.arguments, ours)
         comparison = against(expected, magnitudes=scales)
         if comparison.ok or not (flushes or op.schema.reference):
             return comparison
         if self.foreign and any(map(_rounds_one_way, tensors_in([*self.arguments.values()]))):
-            with in_one_chain():
-                scales = self._magnitudes(self.arguments, len(ours))
+            with adding(Adding.IN_ONE_CHAIN):
+                scales = self._magnitudes(self.arguments, ours)
         return against(self._nearest_right_answer(ours, expected, flushes), magnitudes=scales)
 
     def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
         return list(_effects(self.op, backend.run(self.op, own), own).values())
 
-    def _magnitudes(self, arguments: Arguments, count: int) -> list[Array | None]:
+    def _magnitudes(self, arguments: Arguments, got: list[Array]) -> list[Array | None]:
         """Stated by a built-in reference, whoever judges, and otherwise measured."""
         op = self.op
         if is_exact(op):
             scales: list[Array | None] = []
         elif op.schema.reference is None and has_reference(op):
             scales = magnitudes(op, arguments) or []
+            # A foreign judge keeps the wider bound: its own errors are not the tested code's.
+            if self.foreign and self.judge.name == "reference" and any(map(_is_half, got)):
+                with adding(Adding.EXACTLY):
+                    of_terms = magnitudes(op, arguments) or []
+                scales = list(map(_summed_in_float32, got, scales, of_terms))
         else:
             from .sensitivity import measured_magnitudes
 
             evaluate = functools.partial(self._evaluate, self.judge)
             scales = measured_magnitudes(evaluate, arguments, evaluate(arguments))
-        return scales + [None] * (count - len(scales))
+        return scales + [None] * (len(got) - len(scales))
 
     def _nearest_right_answer(
         self, got: list[Array], expected: list[Array], flushes: bool
@@ -136,7 +141,7 @@ class _Hearing:
             right = functools.partial(
                 right_elements, exact=is_exact(self.op), stepwise=self.foreign
             )
-            return list(map(right, got, others, self._magnitudes(arguments, len(got))))
+            return list(map(right, got, others, self._magnitudes(arguments, got)))
 
         evaluate = functools.partial(self._evaluate, self.judge)
         trial = answers.Trial(self.op, self.arguments, got, expected, evaluate, matches)
@@ -148,6 +153,20 @@ class _Hearing:
         for masks in excuses:
             nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
         return nearest
+
+
+def _is_half(x: Array) -> bool:
+    return x.itemsize == 2 and x.dtype.kind not in "iu"
+
+
+def _summed_in_float32(got: Array, whole: Array | None, of_terms: Array | None) -> Array | None:
+    """Foreign code may round each term and each total to 16 bits, but not every partial sum of
+    many terms: a bound that allowed for that would pass any answer."""
+    if whole is None or of_terms is None or not _is_half(got):
+        return whole
+    finer = float(np.finfo(np.float32).eps) / float(float_limits(got.dtype).eps)
+    overflows = ~(whole < np.finfo(np.float32).max)
+    return np.where(overflows, whole, of_terms + finer * whole)
 
 
 def _rounds_one_way(x: Array) -> bool:

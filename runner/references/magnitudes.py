@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
+from enum import Enum, auto
 
 import numpy as np
 
@@ -14,22 +15,33 @@ from .numbers import FLOAT32, FLOAT64, Array, DType, Scalar
 # Errors that all lean one way are excused up to this many additions in a row. A longer sum has to
 # be done in blocks, or it would hide a wrong factor or a lost term.
 LONGEST_CHAIN = 4096
-_in_one_chain = ContextVar("in_one_chain", default=False)
+
+
+class Adding(Enum):
+    """Which roundings of a sum the magnitudes allow for."""
+
+    IN_BLOCKS = auto()
+    IN_ONE_CHAIN = auto()  # the worst that a plain loop over all terms can do
+    EXACTLY = auto()  # only those of the terms and of the total
+
+
+_adding = ContextVar("adding", default=Adding.IN_BLOCKS)
 
 
 @contextlib.contextmanager
-def in_one_chain() -> Iterator[None]:
-    """Meanwhile, magnitudes allow for the worst that a plain loop over all terms can do."""
-    token = _in_one_chain.set(True)
+def adding(way: Adding) -> Iterator[None]:
+    token = _adding.set(way)
     try:
         yield
     finally:
-        _in_one_chain.reset(token)
+        _adding.reset(token)
 
 
 def leaning(count: int) -> float:
     """The relative magnitude of `count` steps that all round the same way."""
-    return count / 24 if _in_one_chain.get() else min(count, LONGEST_CHAIN) / 40
+    if _adding.get() is Adding.EXACTLY:
+        return 0
+    return count / 24 if _adding.get() is Adding.IN_ONE_CHAIN else min(count, LONGEST_CHAIN) / 40
 
 
 def finite(x: Array | Scalar) -> Array:
@@ -49,8 +61,11 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     With mixed signs, the partial sums stay small and their errors cancel. With one sign, each
     addition rounds a large partial sum, and equal terms all round the same way.
     """
+    way = _adding.get()
+    if way is Adding.EXACTLY:  # the terms' own errors are independent
+        return np.asarray(np.abs(total) + total_of_sizes / math.sqrt(max(count, 1)))
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
-    partial = total_of_sizes if _in_one_chain.get() else np.abs(total)  # the signs may be sorted
+    partial = total_of_sizes if way is Adding.IN_ONE_CHAIN else np.abs(total)  # signs may be sorted
     return np.asarray(mixed + partial * leaning(count))
 
 
