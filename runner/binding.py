@@ -18,6 +18,7 @@ from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
 # Every parameter, in order: an ndarray (or a Python number that stands for a tensor), a list of
 # those, a list of ints, floats or bools, a bool, int, float or str, a NumPy dtype, or None.
 Arguments = dict[str, Any]
+Place = tuple[str, int | None]  # a parameter, and a position if it is a list
 
 _EXPECTED = {
     Kind.BOOL: "True or False",

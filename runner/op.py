@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from ..generator.paths import REGISTRY
 from ..generator.refusals import ABSENT, NoData, Refusal
 from ..generator.schema import Kind, Schema
 from ..generator.tensor import Tensor
-from .arrays import DTYPE_NAMES
-from .binding import Arguments
+from .arrays import DTYPE_NAMES, NUMPY_DTYPES
+from .binding import Arguments, Place
 
 
 class Op:
@@ -60,20 +60,39 @@ class Op:
         """Checks a call. A tensor may be given as a `Tensor`, with no data."""
         return self._planned(self.described(arguments), has_data)
 
-    def index_bounds(self, arguments: Arguments) -> dict[str, tuple[int, int]]:
-        """The [low, high) that the rules, as far as they got, want of each tensor's values."""
+    def index_bounds(
+        self, arguments: Arguments, unknown: Collection[str] = ()
+    ) -> dict[Place, tuple[int, int]]:
+        """The [low, high) that the rules, as far as they got, want of each tensor's values.
+
+        They are shown zeros for a tensor with no data, and for the indices of the `unknown`
+        parameters, so that they get past one to the next.
+        """
         described = self.described(arguments)
+        shown: dict[Place, Tensor] = {}
+
+        def fresh(place: Place, tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or tensor is ABSENT:
+                return tensor
+            data = tensor.data
+            if data is None or (place[0] in unknown and data.dtype.kind == "i"):
+                data = np.broadcast_to(np.zeros((), NUMPY_DTYPES[tensor.dtype]), tensor.shape)
+            # A program's value may have bounds from other steps.
+            shown[place] = replace(tensor, bounds=[], data=data)
+            return shown[place]
+
         for name, value in described.items():
-            if isinstance(value, Tensor):  # a program's value may have bounds from other steps
-                described[name] = replace(value, bounds=[])
+            if isinstance(value, list):
+                described[name] = [fresh((name, at), item) for at, item in enumerate(value)]
+            else:
+                described[name] = fresh((name, None), value)
         with contextlib.suppress(OpError):
             self._planned(described, has_data=True)
-        found = {}
-        for name, value in described.items():
-            tensors = value if isinstance(value, list) else [value]
-            if ranges := [each for t in tensors if isinstance(t, Tensor) for each in t.bounds]:
-                found[name] = max(low for low, _ in ranges), min(high for _, high in ranges) + 1
-        return found
+        return {
+            place: (max(low for low, _ in t.bounds), min(high for _, high in t.bounds) + 1)
+            for place, t in shown.items()
+            if t.bounds
+        }
 
     def _planned(self, described: dict[str, Any], has_data: bool) -> Plan:
         plan = Plan(has_data)

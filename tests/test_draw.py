@@ -192,6 +192,14 @@ def test_indices_are_fitted_to_their_table():
     assert not arguments["weight"].any()
 
 
+def test_each_index_of_a_list_is_fitted_to_its_own_dim():
+    op, far = CATALOG.op("index.Tensor"), np.full(50, 99)
+    arguments = {"self": np.ones((2, 3, 7)), "indices": [far, None, far]}
+    fit_indices(op, arguments, ["indices"], rng(0))
+    first, hole, last = arguments["indices"]
+    assert (first.min(), first.max(), hole, last.min(), last.max()) == (0, 1, None, 0, 6)
+
+
 @pytest.mark.parametrize(
     "name", ["embedding", "add.Tensor", "split_with_sizes_copy.out", "gelu", "view_copy"]
 )

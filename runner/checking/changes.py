@@ -16,7 +16,7 @@ from ..arrays import NUMPY_DTYPES, Array
 from ..binding import Arguments
 from ..op import Op
 from .chance import Chance
-from .tensors import map_tensors, tensors_in
+from .tensors import get, map_tensors, places, put, tensors_in
 
 Change = Callable[[Chance, Any], Any]  # of one argument
 Way = Callable[[Chance, Arguments], Arguments]
@@ -153,11 +153,10 @@ def _just_outside(op: Op, param: Param, chance: Chance, call: Arguments) -> Argu
     """One element takes a value next to a bound that the rules set, on either side of it."""
     if not any(tensor.dtype.kind in "biu" for tensor in tensors_in(call[param.name])):
         return call
-    low, high = op.index_bounds(call).get(param.name, (0, 1))
+    place = chance.pick(*(at for at, x in places(call) if at[0] == param.name and tensors_in(x)))
+    low, high = op.index_bounds(call).get(place, (0, 1))
     value = min(max(chance.pick(low - 1, high, high, low, high - 1), -(2**63)), 2**63 - 1)
-    change = _on_array(lambda chance, tensor: _with_element(chance, tensor, value))
-    change = _in_list(change) if param.kind is Kind.TENSORS else change
-    return {**call, param.name: change(chance, call[param.name])}
+    return put(call, place, _with_element(chance, get(call, place), value))
 
 
 def _like_a_size(param: Param, chance: Chance, call: Arguments) -> Arguments:

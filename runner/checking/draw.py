@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 from weakref import WeakKeyDictionary
@@ -23,7 +22,7 @@ from .draft import Draft
 from .harden import Candidate, harden, planned_results, results_from_shapes, without_zeros
 from .hints import HintError, Redraw
 from .recipe import Focus, Place, Recipe, Scale
-from .tensors import is_among, map_tensors, tensors_in
+from .tensors import get, is_among, map_tensors, put, tensors_in
 
 __all__ = [
     "drafted",
@@ -67,39 +66,23 @@ def drawn_dtypes(op: Op) -> tuple[str, ...]:
 
 
 def fit_indices(
-    op: Op, arguments: Arguments, names: Iterable[str], rng: np.random.Generator
+    op: Op, arguments: Arguments, names: Collection[str], rng: np.random.Generator
 ) -> None:
     """Redraws the named tensors within the bounds, if any, that the rules set on their values."""
-    bounds = op.index_bounds(arguments)
-    for name in names:
-        tensor = arguments[name]
-        if name in bounds and isinstance(tensor, list):
-            _fit_index_list(op, arguments, name, rng)
-        if name not in bounds or not isinstance(tensor, np.ndarray):
+    for place, (low, high) in op.index_bounds(arguments, names).items():
+        name, position = place
+        if name not in names or not isinstance(tensor := get(arguments, place), np.ndarray):
             continue
-        low, high = bounds[name]
+        if position is not None:  # as in a model, which seldom counts from the end
+            low = max(low, 0)
         if low >= 0 and high >= 2**62:  # counts, not indices: no tensor is that long
             high = low + 10
         if DTYPE_NAMES[tensor.dtype] in dtypes.INTEGERS:
             lowest, highest = dtypes.integer_range(DTYPE_NAMES[tensor.dtype])
             low, high = max(low, lowest), min(high, highest + 1)
         if low < high:
-            arguments[name] = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
-
-
-def _fit_index_list(op: Op, arguments: Arguments, name: str, rng: np.random.Generator) -> None:
-    """Each entry indexes another dim, and the rules stop at the first that is out of range."""
-    entries = arguments[name]
-    zeros = [e if e is None or e.dtype.kind != "i" else np.zeros_like(e) for e in entries]
-    described = op.described({**arguments, name: zeros})
-    with contextlib.suppress(OpError):
-        op.plan({**arguments, name: described[name]})
-    for position, entry in enumerate(entries):
-        if entry is not None and (bounds := described[name][position].bounds):
-            low = max(0, *(low for low, _ in bounds))
-            high = min(np.iinfo(entry.dtype).max, *(high for _, high in bounds))
-            if low <= high:
-                entries[position] = rng.integers(low, high + 1, entry.shape, entry.dtype)
+            fitted = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
+            arguments.update(put(arguments, place, fitted))
 
 
 def draw_valid(
@@ -212,7 +195,7 @@ def _attempt(op: Op, chance: Chance, data: np.random.Generator) -> Candidate:
     ]
     if not free:
         return Candidate(arguments, planned_results(op, arguments), ranged)
-    indices = [name for name in op.index_bounds(arguments) if name in free]
+    indices = [name for name, _ in op.index_bounds(arguments, free) if name in free]
     if indices:
         fit_indices(op, arguments, indices, data)
         ranged += tensors_in([arguments[name] for name in indices])

@@ -7,16 +7,13 @@ only widens what is allowed, so they stop as soon as the results pass.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from ...generator import dtypes
-from ...generator.errors import OpError
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array, Result, flatten
 from ..backends import Backend
@@ -27,6 +24,7 @@ from ..op import Op
 from ..programs.model import Program, Step
 from .compare import ULPS, Comparison, compare, float_limits
 from .contents import random_array
+from .tensors import get
 from .verify import is_exact
 
 PROBES = 8
@@ -74,14 +72,10 @@ def _index_bounds(program: Program) -> dict[Tensor, tuple[int, int]]:
 
 
 def demanded_ranges(step: Step) -> Iterator[tuple[Tensor, int, int]]:
-    """The rules are shown zeros, so that they get past one index tensor to the next."""
-    shown = {
-        t: replace(t, bounds=[], data=np.broadcast_to(np.zeros((), NUMPY_DTYPES[t.dtype]), t.shape))
-        for t in step.reads()
-    }
-    with contextlib.suppress(OpError):
-        step.op.plan(step.arguments_from(shown))
-    return ((tensor, *each) for tensor, seen in shown.items() for each in seen.bounds)
+    """Of the values that the step reads. Both ends are included."""
+    for place, (low, high) in step.op.index_bounds(step.arguments).items():
+        if isinstance(tensor := get(step.arguments, place), Tensor):
+            yield tensor, low, high - 1
 
 
 def undefined_values(program: Program) -> set[Tensor]:

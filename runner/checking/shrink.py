@@ -12,11 +12,12 @@ import numpy as np
 from ...generator.errors import OpError
 from ...generator.schema import REQUIRED, Kind, Param
 from ..arrays import Array
-from ..binding import Arguments, plain_default
+from ..binding import Arguments, Place, plain_default
 from ..op import Op
 from .case_files import decode, encode
 from .draw import tensors_in
-from .shrink_shapes import Place, fewer_dims, merged_dims, places, put, shorter_lists, smaller_sizes
+from .shrink_shapes import fewer_dims, merged_dims, shorter_lists, smaller_sizes
+from .tensors import get, places, put
 from .trial import refusal_of
 
 _HARMLESS_RESULT = 1 << 20  # elements; a simpler option may make a result larger, up to this
@@ -109,13 +110,14 @@ class _Shrinker:
 def _indices_in_range(op: Op, arguments: Arguments) -> Arguments | None:
     if not any(t.dtype.kind in "iu" for t in tensors_in(list(arguments.values()))):
         return None
-    fitted, bounds = arguments, op.index_bounds(arguments)
-    for place, tensor in places(arguments):
-        if isinstance(tensor, np.ndarray) and place[0] in bounds and tensor.dtype.kind in "iu":
-            low, high = bounds[place[0]]
-            if low < high and tensor.size and not low <= tensor.min() <= tensor.max() < high:
-                clipped = np.clip(tensor.astype(np.int64), low, high - 1)
-                fitted = put(fitted, place, _holding(tensor, clipped))
+    fitted = arguments
+    for place, (low, high) in op.index_bounds(arguments).items():
+        tensor = get(arguments, place)
+        if not isinstance(tensor, np.ndarray) or tensor.dtype.kind not in "iu":
+            continue
+        if low < high and tensor.size and not low <= tensor.min() <= tensor.max() < high:
+            clipped = np.clip(tensor.astype(np.int64), low, high - 1)
+            fitted = put(fitted, place, _holding(tensor, clipped))
     return None if fitted is arguments else fitted
 
 

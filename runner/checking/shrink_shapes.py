@@ -10,33 +10,12 @@ import numpy as np
 
 from ...generator.schema import Kind
 from ..arrays import Array
-from ..binding import Arguments
+from ..binding import Arguments, Place
 from ..op import Op
-
-Place = tuple[str, int | None]  # a parameter, and a position if it is a list
+from .tensors import get, places, put
 
 _MOST_FOR_ALL_SUBSETS = 4
 _MOST_MENDED = 3  # ways of changing a second size that are tried for one change of a first
-
-
-def places(arguments: Arguments) -> Iterator[tuple[Place, Any]]:
-    for name, value in arguments.items():
-        if isinstance(value, list):
-            yield from (((name, position), item) for position, item in enumerate(value))
-        else:
-            yield (name, None), value
-
-
-def get(arguments: Arguments, place: Place) -> Any:
-    name, position = place
-    return arguments[name] if position is None else arguments[name][position]
-
-
-def put(arguments: Arguments, place: Place, value: Any) -> Arguments:
-    name, position = place
-    if position is not None:
-        value = [*arguments[name][:position], value, *arguments[name][position + 1 :]]
-    return {**arguments, name: value}
 
 
 class _Slot(NamedTuple):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..arrays import Array
+from ..binding import Arguments, Place
 
 
 def tensors_in(value: Any) -> list[Array]:
@@ -31,3 +32,23 @@ def map_tensors(function: Callable[[Array], Any], value: Any) -> Any:
 
 def is_among(tensor: object, tensors: Sequence[Array]) -> bool:
     return any(tensor is other for other in tensors)
+
+
+def places(arguments: Arguments) -> Iterator[tuple[Place, Any]]:
+    for name, value in arguments.items():
+        if isinstance(value, list):
+            yield from (((name, position), item) for position, item in enumerate(value))
+        else:
+            yield (name, None), value
+
+
+def get(arguments: Arguments, place: Place) -> Any:
+    name, position = place
+    return arguments[name] if position is None else arguments[name][position]
+
+
+def put(arguments: Arguments, place: Place, value: Any) -> Arguments:
+    name, position = place
+    if position is not None:
+        value = [*arguments[name][:position], value, *arguments[name][position + 1 :]]
+    return {**arguments, name: value}
