@@ -38,6 +38,11 @@ def bias_gradient() -> Any:
     return aten.convolution_backward(*tensors, None, *options, [False, False, True])[2]
 
 
+def counted(dtype: Any) -> Any:
+    one = ones(1, dtype=dtype)
+    return one.index_put([torch.zeros(999, dtype=i32)], one, accumulate=True)
+
+
 def stretched_step() -> Any:
     """Pixel 49,153 comes from just before the step, at 16,383.99997."""
     step = (torch.arange(32768) >= 16384).to(f64).view(1, 1, 1, -1)
@@ -114,6 +119,7 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: functional.max_pool2d(BYTES, 16),
         lambda: functional.max_pool2d(BYTES.contiguous(), 16),
     ),
+    "index_put adding in bfloat16": (lambda: counted(bf16), lambda: counted(f64).to(bf16)),
     "a negative size from pooling": (
         lambda: tensor(aten._adaptive_avg_pool2d(IMAGE, [-1, 0]).shape),
         None,

@@ -41,6 +41,10 @@ class Library:
         """The call on freshly allocated tensors of this library."""
         return call.converted(lambda v: v.copy() if isinstance(v, np.ndarray) else v)
 
+    def completed(self, call: Call, answer: Any) -> Any:
+        """The answer to an imported call, with a tensor wherever ours has one."""
+        return answer
+
     def exported(self, tensor: Any) -> Any:
         return np.asarray(tensor)
 

@@ -119,10 +119,4 @@ class Remote(Backend):
             results = tensors_in(arguments[schema.returned_argument])
         if schema.returns_list:
             return list(results)
-        if 0 < len(results) < len(schema.results):  # PyTorch gives None where ours are empty
-            given = iter(results)
-            results = [
-                results[0].reshape(-1)[:0] if planned.shape == [0] else next(given, results[0])
-                for planned in op.plan(arguments).outputs
-            ]
         return results[0] if len(results) == 1 else tuple(results)

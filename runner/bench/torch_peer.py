@@ -30,6 +30,13 @@ class Torch(Library):
         kwargs = {k: v for k, v in call.kwargs.items() if k not in ("pin_memory", "seed")}
         return replace(call, kwargs=kwargs).converted(functools.partial(as_torch, self._torch))
 
+    def completed(self, call: Call, answer: Any) -> Any:
+        """A gradient that is not wanted is None or anything at all, where ours is empty."""
+        if call.name != "aten::convolution_backward":
+            return answer
+        wanted = zip(answer, call.args[-1], strict=True)
+        return [each if is_wanted else call.args[0].new_empty(0) for each, is_wanted in wanted]
+
     def exported(self, tensor: Any) -> Any:
         if tensor.dtype == self._torch.bfloat16:
             return tensor.view(self._torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])

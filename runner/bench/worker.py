@@ -41,7 +41,7 @@ class Timer:
 
     def __init__(self, library: Library, call: Call) -> None:
         self._library = library
-        own = library.imported(call)
+        self._call = own = library.imported(call)
         self._originals = [t.copy() for t in tensors_in([*map(call.argument, call.written)])]
         spellings = library.spellings(own)
         if not spellings:
@@ -60,7 +60,7 @@ class Timer:
 
     def results(self) -> list[Array]:
         self._restore()
-        return self.exported(self._run())
+        return self.exported(self._library.completed(self._call, self._run()))
 
     def fastest(self, seconds: float) -> float:
         return self._fastest(self._run, seconds)

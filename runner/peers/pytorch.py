@@ -50,7 +50,7 @@ class PyTorch(Peer):
         try:
             theirs = call.converted(self._imported)
             with warnings.catch_warnings(action="ignore"):
-                answer = self._evaluate(theirs)
+                answer = self._library.completed(theirs, self._evaluate(theirs))
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
             words = str(error).strip().partition("\n")[0]
             if "not implemented for" in words:
@@ -61,10 +61,6 @@ class PyTorch(Peer):
             listed = written if isinstance(written, list) else [written]
             for array, tensor in zip(tensors_in(call.argument(place)), listed, strict=False):
                 array[...] = self._exported(tensor)
-        if call.name == "aten::convolution_backward":  # ours are empty where they are not wanted
-            nothing = theirs.args[0].new_empty(0)
-            wanted = zip(answer, arguments["output_mask"], strict=True)
-            answer = [gradient if is_wanted else nothing for gradient, is_wanted in wanted]
         if isinstance(answer, list | tuple):
             return [self._exported(tensor) for tensor in answer]
         return self._exported(answer)

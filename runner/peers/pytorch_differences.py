@@ -129,6 +129,11 @@ ONLY_WE_REFUSE = (
 )
 ON_VALID_CALLS = (
     Difference(
+        "PyTorch negates alpha as an int64, so the lowest one makes it add floats",
+        "sub.* rsub.*",
+        lambda a, words: a["alpha"] == -(2**63) and " wrong; " in words,
+    ),
+    Difference(
         "opforge is exact even where the quotient overflows",
         "fmod.* remainder.*",
         lambda a, words: "nan" in words and _quotient_overflows(a["self"], a["other"]),
