@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from ..runner.checking.recorded import shapes_alone
 from ..runner.checking.shrink import elements, shrink
 from ..runner.checking.trial import Case, refusal_of, show_call
 from ..runner.checking.workers import Nursery, Worker
+from ..runner.quoting import shell_line
 from ..runner.settings import cache_subfolder
 from .run import shortest_name
 from .words import read_call, spell_call
@@ -113,7 +113,7 @@ class Shrinking:
         options += probe.timeout_options
         for all_values in (True, False):
             words = spell_call(op, call, all_values=all_values)
-            command = " ".join(["opforge run", name, *words, *map(shlex.quote, options)])
+            command = " ".join(["opforge run", name, *words, shell_line(options)]).rstrip()
             if len(command) > LONGEST_COMMAND or not words:
                 continue
             try:

@@ -12,6 +12,7 @@ from ..runner.checking.check import DEFAULT_COUNT, Failure, Report
 from ..runner.checking.coverage import unreached_rules
 from ..runner.checking.findings import Status
 from ..runner.checking.trial import op_label
+from ..runner.quoting import one_line
 from .output import counted, print_json, print_table, say
 
 _OPS_WITH_NOTES = 10  # a larger run keeps its notes on passing ops for --json
@@ -168,15 +169,16 @@ class Summary:
         is_thorough = (self.selection.count or DEFAULT_COUNT) >= DEFAULT_COUNT
         for op, checks in by_op.items() if is_thorough else []:
             for rule in self.unreached(checks):
-                say(("unreached", "note"), f': {op}: no call broke the rule "{rule}"')
+                say(("unreached", "note"), one_line(f': {op}: no call broke the rule "{rule}"'))
         for check in self.checks if len(by_op) <= _OPS_WITH_NOTES else []:
             valid, where = check.tally.valid, f"{op_label(check.op)} on {check.target.name}"
             if valid.unsupported_reason and (self.passed or self.failed):
-                say(f"unsupported: {where}: {valid.unsupported_reason}")
+                say(one_line(f"unsupported: {where}: {valid.unsupported_reason}"))
             if valid.unchecked_reason and check.target.foreign_judge:
-                say(f"not checked: {where}: {valid.unchecked_reason}")
+                say(one_line(f"not checked: {where}: {valid.unchecked_reason}"))
             for reason, number in (valid.documented | check.tally.invalid.documented).items():
-                say(f"documented difference: {where}: {reason} ({counted(number, 'call')})")
+                calls = counted(number, "call")
+                say(one_line(f"documented difference: {where}: {reason} ({calls})"))
 
     def _counts(self) -> str:
         totals, kinds = self.totals(), self.failures_by_kind()
@@ -209,7 +211,7 @@ def _print_failures(check: Check) -> None:
         say(("FAIL", "bad"), str(failure).removeprefix("FAIL"))
     if hidden := len(failures) - len(shown):
         where = f"{op_label(check.op)} on {check.target.name}"
-        say(f"  and {hidden} more of {where}; --json lists them all")
+        say(f"  and {hidden} more of {one_line(where)}; --json lists them all")
 
 
 def _fields(report: Report) -> dict[str, Any]:

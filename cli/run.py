@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput
+from ..runner.quoting import shell_word
 from .crash_guard import CrashGuard
 from .options import (
     Explain,
@@ -137,8 +137,8 @@ def run(
         "--timeout": timeout and f"{timeout:g}",
     }
 
-    spelled = [shlex.quote(word.strip()) for word in words or []]
-    flags = [f"{key} {shlex.quote(str(val))}" for key, val in options.items() if val is not None]
+    spelled = [shell_word(word.strip()) for word in words or []]
+    flags = [f"{key} {shell_word(str(val))}" for key, val in options.items() if val is not None]
     subject: subjects.Subject
     if is_program(name):
         from .program_run import ProgramRun
@@ -147,7 +147,7 @@ def run(
         prepared, inputs = prepare_with_inputs(Path(name), catalog, words or [], no_fold, seed)
         subject = ProgramRun(name, prepared, inputs)
         flags += ["--no-fold"] * no_fold
-        command = " ".join(["opforge run", shlex.quote(name), *spelled, *flags])
+        command = " ".join(["opforge run", shell_word(name), *spelled, *flags])
         if explain and not as_json:
             for line in prepared.explanation() + (
                 [] if no_fold else chosen.explain(prepared.folded)

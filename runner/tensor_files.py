@@ -20,6 +20,7 @@ from ..generator.errors import BadInput, did_you_mean
 from ..generator.schema import MAX_RANK
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .memory import check_fits
+from .quoting import one_line
 from .replacing import replacing as replacing
 
 if TYPE_CHECKING:
@@ -61,12 +62,7 @@ class TensorFile:
         return _suffix(self.path) != ".npy"
 
     def __str__(self) -> str:
-        return _shown(str(self.path) if self.name is None else f"{self.path}:{self.name}")
-
-
-def _shown(name: str) -> str:
-    """On one line, whatever a file calls its tensors."""
-    return name if name.isprintable() else ascii(name)[1:-1]
+        return one_line(str(self.path) if self.name is None else f"{self.path}:{self.name}")
 
 
 def _suffix(path: Path) -> str:
@@ -137,14 +133,14 @@ def _pick(file: TensorFile, names: list[str]) -> str:
         raise BadInput(f"{file.path}: it holds no tensors")
     if file.name is None and len(names) == 1:
         return names[0]
-    listed = ", ".join(map(_shown, names[:_MOST_NAMES_SHOWN]))
+    listed = ", ".join(map(one_line, names[:_MOST_NAMES_SHOWN]))
     if len(names) > _MOST_NAMES_SHOWN:
         listed += f" and {len(names) - _MOST_NAMES_SHOWN} more"
     if file.name is None:
         example = shlex.quote(str(TensorFile(file.path, names[0])))
         raise BadInput(f"{file}: it holds {listed}; name one, as in {example}")
-    advice = did_you_mean(file.name, map(_shown, names))
-    raise BadInput(f"{file.path}: it holds no '{_shown(file.name)}', only {listed}{advice}")
+    advice = did_you_mean(file.name, map(one_line, names))
+    raise BadInput(f"{file.path}: it holds no '{one_line(file.name)}', only {listed}{advice}")
 
 
 @contextmanager

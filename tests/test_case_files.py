@@ -95,6 +95,7 @@ def test_the_answers_that_are_saved_suit_another_reader(name):
         ("[" * 100_000, "damaged"),
         ("[]", "not an object"),
         (CASE | {"raises": "x"}, 'either "expect" or "raises"'),
+        (CASE | {"version": "1"}, "whole number"),
         (CASE | {"expect": [3]}, "must hold tensors"),
         (CASE | {"after": {"4": X}}, "no argument 4"),
         (CASE | {"args": [X | {"dtype": "object"}]}, "unknown dtype"),
@@ -111,6 +112,28 @@ def test_a_damaged_line_is_named(tmp_path, line, cause):
     path.write_text(f"{json.dumps(CASE)}\n{line if isinstance(line, str) else json.dumps(line)}\n")
     with pytest.raises(BadInput, match=f"cases.jsonl:2: .*{cause}"):
         read_cases(path)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_any_encoding_and_line_end_reads_the_same(tmp_path, encoding, end):
+    case = CASE | {"id": "é\u2028"}
+    line = json.dumps(case, ensure_ascii=False)
+    (tmp_path / "c.jsonl").write_bytes(f"{line} {end}{end}{line}".encode(encoding))
+    assert read_cases(tmp_path / "c.jsonl") == [Recorded(case, 1), Recorded(case, 3)]
+
+
+def test_a_newer_version_is_refused_by_name(tmp_path):
+    path = tmp_path / "cases.jsonl"
+    path.write_text(f'{json.dumps(CASE | {"version": 1})}\n{{"version": 2, "call": 0}}')
+    with pytest.raises(BadInput, match=r"jsonl:2: the case has format version 2, newer than the 1"):
+        read_cases(path)
+
+
+def test_bytes_that_are_not_text_are_named(tmp_path):
+    (tmp_path / "c.jsonl").write_bytes(b'{"op": "\xe9"}')
+    with pytest.raises(BadInput, match="not text in UTF-8"):
+        read_cases(tmp_path / "c.jsonl")
 
 
 def test_compressed_files(tmp_path):

@@ -50,6 +50,10 @@ def tires(x):
 def lenient(x):
     return ~x if x.dtype == bool else -x
 
+def forges(x):
+    print("]]></failure><testcase/>\\n  rerun: false\\r\\x1b[2J[bold]\\0", flush=True)
+    raise ValueError("<a b='\\x1b[31m'>&\\r  rerun: false\\ufffe")
+
 def unfinished(x):
     raise NotImplementedError("later")
 
@@ -162,6 +166,23 @@ def test_accepting_an_invalid_call_is_told_apart(check):
     suites = ElementTree.parse("out.xml").getroot()
     assert (suites.get("tests"), suites.get("failures")) == ("1", "1")
     assert "rerun: opforge check neg" in suites.find("*/testcase[@name='neg']/failure").text
+
+
+def test_users_text_changes_neither_the_xml_nor_the_terminal_nor_the_rerun(tmp_path, capsys):
+    odd = "it's $(false) `x` \\ \x1b[31m\n  rerun: é"
+    (tmp_path / f"{odd}.py").write_text(KERNELS)
+    impl = ["--impl", f"{odd}.py:forges"]
+    options = ["--count", "1", "--valid-only", "--failures", odd, "--junit", "out.xml"]
+    assert main(["check", "neg", *impl, *options]) == 1
+    printed = capsys.readouterr().out
+    suites = ElementTree.parse("out.xml").getroot()
+    tags = ["testsuites", "testsuite", "testcase", "failure", "system-out"]
+    assert [element.tag for element in suites.iter()] == tags
+    for text in (printed, suites.find("*/*/failure").text):
+        assert text.replace("\n", "").isprintable() and "]]></failure><testcase/>" in text
+        (line,) = re.findall("^  rerun: (.*)", text, re.MULTILINE)
+        words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"], text=True)
+        assert words.split("\0")[-3:-1] == impl
 
 
 def test_a_run_that_compares_nothing_is_no_pass(check):

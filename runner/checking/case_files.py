@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import io
 import json
 import lzma
 import math
@@ -25,6 +26,7 @@ from ..tensor_files import shape_problem
 Fields = dict[str, Any]
 
 OUR_SOURCE = "opforge check"
+VERSION = 1  # of the format. A case that names none has this one.
 _LONGEST_LINE = 1 << 28
 _MOST_NESTING = 2
 
@@ -159,7 +161,8 @@ def read_cases(path: Path) -> list[Recorded]:
         if not line.strip():
             continue
         try:
-            _vet_case(fields := json.loads(line))
+            _vet_version(fields := json.loads(line), f"{path}:{number}")
+            _vet_case(fields)
         except (ValueError, RecursionError) as error:
             cause = f"it is not JSON: {error.msg}" if hasattr(error, "msg") else error
             raise BadInput(f"{path}:{number}: the case is damaged: {cause}") from None
@@ -169,13 +172,17 @@ def read_cases(path: Path) -> list[Recorded]:
     return cases
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def _lines(path: Path) -> Iterator[str]:
+    """In any encoding that JSON may have, and with any line ends."""
     try:
-        with lzma.open(path) if path.suffix == ".xz" else path.open("rb") as stream:
+        with lzma.open(path) if path.suffix.lower() == ".xz" else path.open("rb") as raw:
+            stream = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
             while line := stream.readline(_LONGEST_LINE):
                 if len(line) == _LONGEST_LINE:
                     raise BadInput(f"{path}: a line is past the limit of {_LONGEST_LINE >> 20} MB")
                 yield line
+    except UnicodeError:
+        raise BadInput(f"{path}: it is damaged, or not text in UTF-8 or UTF-16") from None
     except (lzma.LZMAError, EOFError) as error:
         raise BadInput(f"{path}: it is damaged, or not an .xz file: {error}") from None
     except OSError as error:
@@ -185,6 +192,15 @@ def _lines(path: Path) -> Iterator[bytes]:
 def _need(condition: object, otherwise: str) -> None:
     if not condition:
         raise ValueError(otherwise)
+
+
+def _vet_version(case: Any, place: str) -> None:
+    """Comes first, since a newer format may differ in anything else."""
+    version = case.get("version", VERSION) if isinstance(case, dict) else VERSION
+    _need(type(version) is int and version > 0, '"version" must be a whole number above 0')
+    if version > VERSION:
+        newer = f"format version {version}, newer than the {VERSION} that this opforge reads"
+        raise BadInput(f"{place}: the case has {newer}; upgrade opforge")
 
 
 def _vet_case(case: Any) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...generator.paths import REGISTRY
 from ..backends import Backend
 from ..op import Op
+from ..quoting import one_line, shell_line
 from .expected_failures import ExpectedFailure, expected_failures
 from .findings import Finding, Status
 from .schedule import valid_call as valid_call
@@ -60,9 +60,11 @@ class Failure:
             "saved": self.saved,
             "rerun": self.rerun,
         }
-        lines = [f"FAIL {self.op} on {self.backend}: {self.problem}"]
-        lines += [f"  | {line}" for line in self.finding.output.splitlines()]
-        return "\n".join(lines + [f"  {key}: {text}" for key, text in labelled.items() if text])
+        first, *rest = self.problem.splitlines() or [""]
+        lines = [f"FAIL {self.op} on {self.backend}: {first}"]
+        lines += [f"  | {line}" for line in rest + self.finding.output.splitlines()]
+        lines += [f"  {key}: {text}" for key, text in labelled.items() if text]
+        return "\n".join(map(one_line, lines))  # so that nobody's text can pose as a rerun line
 
 
 @dataclass
@@ -94,7 +96,7 @@ class Tally:
         return self.valid.failures + self.invalid.failures
 
     def command(self, *more: str) -> str:
-        return shlex.join(["opforge", "check", op_label(self.op), *self.options, *more])
+        return shell_line(["opforge", "check", op_label(self.op), *self.options, *more])
 
     def add(self, ticket: Ticket, heading: Heading, finding: Finding, origin: list[str]) -> None:
         """`origin` are the options that say where the ticket came from."""
