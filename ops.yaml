@@ -2,9 +2,8 @@
 
 defs: |
   def broadcast(a, b):
-      n = max(len(a), len(b))
-      x = [1] * (n - len(a)) + a
-      y = [1] * (n - len(b)) + b
+      x = [1] * (len(b) - len(a)) + a
+      y = [1] * (len(a) - len(b)) + b
       assert all(p == q or p == 1 or q == 1 for p, q in zip(x, y)), "{a=} and {b=} do not broadcast"
       return [q if p == 1 else p for p, q in zip(x, y)]
 

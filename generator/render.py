@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import traceback
 from pathlib import Path
 
@@ -83,4 +84,4 @@ def new_environment() -> jinja2.Environment:
 def comment(text: object) -> str:
     """Text that can neither end a one-line comment nor be mistaken for code."""
     plain = "".join(c if c.isprintable() and c != "\\" else " " for c in str(text))
-    return plain.replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?")
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", plain)

@@ -215,15 +215,14 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 }
 
 static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
-    int64_t n = of_max(a.count, b.count);
     of_dims x = {0};
-    int64_t length = of_max(of_subtract(call, n, a.count), 0);
+    int64_t length = of_max(of_subtract(call, b.count, a.count), 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
         of_push(call, &x, 1);
     }
     of_extend(call, &x, a);
     of_dims y = {0};
-    int64_t length_2 = of_max(of_subtract(call, n, b.count), 0);
+    int64_t length_2 = of_max(of_subtract(call, a.count, b.count), 0);
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &y, 1);
     }

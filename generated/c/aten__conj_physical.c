@@ -23,22 +23,22 @@ OF_INLINE results formula(const uniforms u, of_mask is_real, of_vec pairs) {
  * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
-    const int64_t is_real_dense = streams[1].step;
+    const ptrdiff_t is_real_dense = streams[1].step;
     uint8_t is_real_buffer[OF_LANES];
-    const int64_t pairs_dense = streams[2].step;
+    const ptrdiff_t pairs_dense = streams[2].step;
     of_real pairs_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *conjugates_row = of_stream_row(&the_streams[0], row);
         const uint8_t *is_real_row = of_stream_row(&the_streams[1], row);
         const of_real *pairs_row = of_stream_row(&the_streams[2], row);
-        if (pairs_dense && !is_real_dense) {
+        if (OF_LANES > 1 && pairs_dense && !is_real_dense) {
             /* What depends only on these is computed once for the row. */
             const of_mask is_real = v_splat_truth(*is_real_row);
             const results last = formula(u, is_real, v_load(pairs_row + end));
             OF_UNROLLED
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, is_real, v_load(pairs_row + i));
                 v_store(conjugates_row + i, step.conjugates);
             }
@@ -49,7 +49,7 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
         if (!pairs_dense) pairs_row = of_repeat(pairs_buffer, *pairs_row);
         const results last = formula(u, v_load_truth(is_real_row + end * is_real_dense), v_load(pairs_row + end * pairs_dense));
         OF_UNROLLED
-        for (int64_t i = 0; i < end; i += OF_LANES) {
+        for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
             const results step = formula(u, v_load_truth(is_real_row + i * is_real_dense), v_load(pairs_row + i * pairs_dense));
             v_store(conjugates_row + i, step.conjugates);
         }

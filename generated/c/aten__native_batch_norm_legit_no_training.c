@@ -22,26 +22,26 @@ OF_INLINE results formula(const uniforms u, of_vec input, of_vec mean, of_vec va
  * result may take the place of an operand. */
 OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3], streams[4], streams[5]};
-    const int64_t input_dense = streams[1].step;
+    const ptrdiff_t input_dense = streams[1].step;
     of_real input_buffer[OF_LANES];
-    const int64_t mean_dense = streams[2].step;
+    const ptrdiff_t mean_dense = streams[2].step;
     of_real mean_buffer[OF_LANES];
-    const int64_t variance_dense = streams[3].step;
+    const ptrdiff_t variance_dense = streams[3].step;
     of_real variance_buffer[OF_LANES];
-    const int64_t gain_dense = streams[4].step;
+    const ptrdiff_t gain_dense = streams[4].step;
     of_real gain_buffer[OF_LANES];
-    const int64_t shift_dense = streams[5].step;
+    const ptrdiff_t shift_dense = streams[5].step;
     of_real shift_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         const of_real *input_row = of_stream_row(&the_streams[1], row);
         const of_real *mean_row = of_stream_row(&the_streams[2], row);
         const of_real *variance_row = of_stream_row(&the_streams[3], row);
         const of_real *gain_row = of_stream_row(&the_streams[4], row);
         const of_real *shift_row = of_stream_row(&the_streams[5], row);
-        if (input_dense && !mean_dense && !variance_dense && !gain_dense && !shift_dense) {
+        if (OF_LANES > 1 && input_dense && !mean_dense && !variance_dense && !gain_dense && !shift_dense) {
             /* What depends only on these is computed once for the row. */
             const of_vec mean = v_splat(*mean_row);
             const of_vec variance = v_splat(*variance_row);
@@ -49,7 +49,7 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
             const of_vec shift = v_splat(*shift_row);
             const results last = formula(u, v_load(input_row + end), mean, variance, gain, shift);
             OF_UNROLLED
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(input_row + i), mean, variance, gain, shift);
                 v_store(out_row + i, step.out);
             }

@@ -24,26 +24,26 @@ OF_INLINE results formula(const uniforms u, of_vec self, of_vec min_, of_vec max
  * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3]};
-    const int64_t self_dense = streams[1].step;
+    const ptrdiff_t self_dense = streams[1].step;
     of_real self_buffer[OF_LANES];
-    const int64_t min__dense = streams[2].step;
+    const ptrdiff_t min__dense = streams[2].step;
     of_real min__buffer[OF_LANES];
-    const int64_t max__dense = streams[3].step;
+    const ptrdiff_t max__dense = streams[3].step;
     of_real max__buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         const of_real *self_row = of_stream_row(&the_streams[1], row);
         const of_real *min__row = of_stream_row(&the_streams[2], row);
         const of_real *max__row = of_stream_row(&the_streams[3], row);
-        if (self_dense && !min__dense && !max__dense) {
+        if (OF_LANES > 1 && self_dense && !min__dense && !max__dense) {
             /* What depends only on these is computed once for the row. */
             const of_vec min_ = v_splat(*min__row);
             const of_vec max_ = v_splat(*max__row);
             const results last = formula(u, v_load(self_row + end), min_, max_);
             OF_UNROLLED
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(self_row + i), min_, max_);
                 v_store(out_row + i, step.out);
             }
@@ -55,7 +55,7 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
         if (!max__dense) max__row = of_repeat(max__buffer, *max__row);
         const results last = formula(u, v_load(self_row + end * self_dense), v_load(min__row + end * min__dense), v_load(max__row + end * max__dense));
         OF_UNROLLED
-        for (int64_t i = 0; i < end; i += OF_LANES) {
+        for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
             const results step = formula(u, v_load(self_row + i * self_dense), v_load(min__row + i * min__dense), v_load(max__row + i * max__dense));
             v_store(out_row + i, step.out);
         }
@@ -64,15 +64,14 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
 }
 
 static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
-    int64_t n = of_max(a.count, b.count);
     of_dims x = {0};
-    int64_t length = of_max(of_subtract(call, n, a.count), 0);
+    int64_t length = of_max(of_subtract(call, b.count, a.count), 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
         of_push(call, &x, 1);
     }
     of_extend(call, &x, a);
     of_dims y = {0};
-    int64_t length_2 = of_max(of_subtract(call, n, b.count), 0);
+    int64_t length_2 = of_max(of_subtract(call, a.count, b.count), 0);
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &y, 1);
     }
@@ -95,15 +94,14 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
 }
 
 static of_dims rule_broadcast_(of_call *call, of_ints a, of_ints b) {
-    int64_t n = of_max(a.count, b.count);
     of_dims x = {0};
-    int64_t length = of_max(of_subtract(call, n, a.count), 0);
+    int64_t length = of_max(of_subtract(call, b.count, a.count), 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
         of_push(call, &x, 1);
     }
     of_extend(call, &x, a);
     of_dims y = {0};
-    int64_t length_2 = of_max(of_subtract(call, n, b.count), 0);
+    int64_t length_2 = of_max(of_subtract(call, a.count, b.count), 0);
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &y, 1);
     }

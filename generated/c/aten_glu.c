@@ -23,22 +23,22 @@ OF_INLINE results formula(const uniforms u, of_vec value, of_vec gate) {
  * result may take the place of an operand. */
 OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
-    const int64_t value_dense = streams[1].step;
+    const ptrdiff_t value_dense = streams[1].step;
     of_real value_buffer[OF_LANES];
-    const int64_t gate_dense = streams[2].step;
+    const ptrdiff_t gate_dense = streams[2].step;
     of_real gate_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         const of_real *value_row = of_stream_row(&the_streams[1], row);
         const of_real *gate_row = of_stream_row(&the_streams[2], row);
-        if (value_dense && !gate_dense) {
+        if (OF_LANES > 1 && value_dense && !gate_dense) {
             /* What depends only on these is computed once for the row. */
             const of_vec gate = v_splat(*gate_row);
             const results last = formula(u, v_load(value_row + end), gate);
             OF_UNROLLED
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(value_row + i), gate);
                 v_store(out_row + i, step.out);
             }

@@ -23,17 +23,17 @@ OF_INLINE results formula(const uniforms u, of_vec self) {
  * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1]};
-    const int64_t self_dense = streams[1].step;
+    const ptrdiff_t self_dense = streams[1].step;
     of_real self_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         uint8_t *out_row = of_stream_row(&the_streams[0], row);
         const of_real *self_row = of_stream_row(&the_streams[1], row);
         if (!self_dense) self_row = of_repeat(self_buffer, *self_row);
         const results last = formula(u, v_load(self_row + end * self_dense));
         OF_UNROLLED
-        for (int64_t i = 0; i < end; i += OF_LANES) {
+        for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
             const results step = formula(u, v_load(self_row + i * self_dense));
             v_store_truth(out_row + i, step.out);
         }

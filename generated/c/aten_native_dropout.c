@@ -25,23 +25,23 @@ OF_INLINE results formula(const uniforms u, of_vec u_, of_vec input) {
  * result may take the place of an operand. */
 static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2], streams[3]};
-    const int64_t u__dense = streams[2].step;
+    const ptrdiff_t u__dense = streams[2].step;
     of_real u__buffer[OF_LANES];
-    const int64_t input_dense = streams[3].step;
+    const ptrdiff_t input_dense = streams[3].step;
     of_real input_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         uint8_t *mask_row = of_stream_row(&the_streams[1], row);
         const of_real *u__row = of_stream_row(&the_streams[2], row);
         const of_real *input_row = of_stream_row(&the_streams[3], row);
-        if (u__dense && !input_dense) {
+        if (OF_LANES > 1 && u__dense && !input_dense) {
             /* What depends only on these is computed once for the row. */
             const of_vec input = v_splat(*input_row);
             const results last = formula(u, v_load(u__row + end), input);
             OF_UNROLLED
-            for (int64_t i = 0; i < end; i += OF_LANES) {
+            for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
                 const results step = formula(u, v_load(u__row + i), input);
                 v_store(out_row + i, step.out);
                 v_store_truth(mask_row + i, step.mask);
@@ -54,7 +54,7 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
         if (!input_dense) input_row = of_repeat(input_buffer, *input_row);
         const results last = formula(u, v_load(u__row + end * u__dense), v_load(input_row + end * input_dense));
         OF_UNROLLED
-        for (int64_t i = 0; i < end; i += OF_LANES) {
+        for (ptrdiff_t i = 0; i < end; i += OF_LANES) {
             const results step = formula(u, v_load(u__row + i * u__dense), v_load(input_row + i * input_dense));
             v_store(out_row + i, step.out);
             v_store_truth(mask_row + i, step.mask);

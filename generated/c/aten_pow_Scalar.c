@@ -22,11 +22,11 @@ OF_INLINE results formula(const uniforms u, of_vec exponent) {
  * result may take the place of an operand. */
 OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1]};
-    const int64_t exponent_dense = streams[1].step;
+    const ptrdiff_t exponent_dense = streams[1].step;
     of_real exponent_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         const of_real *exponent_row = of_stream_row(&the_streams[1], row);
         if (!exponent_dense) exponent_row = of_repeat(exponent_buffer, *exponent_row);

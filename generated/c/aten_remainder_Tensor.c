@@ -24,17 +24,17 @@ OF_INLINE results formula(const uniforms u, of_vec self, of_vec other) {
  * result may take the place of an operand. */
 OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
     const uniforms u = *(const uniforms *)closure;
-    const int64_t end = count - OF_LANES;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
     const of_stream the_streams[] = {streams[0], streams[1], streams[2]};
-    const int64_t self_dense = streams[1].step;
+    const ptrdiff_t self_dense = streams[1].step;
     of_real self_buffer[OF_LANES];
-    const int64_t other_dense = streams[2].step;
+    const ptrdiff_t other_dense = streams[2].step;
     of_real other_buffer[OF_LANES];
-    for (int64_t row = 0; row < rows; row++) {
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
         of_real *out_row = of_stream_row(&the_streams[0], row);
         const of_real *self_row = of_stream_row(&the_streams[1], row);
         const of_real *other_row = of_stream_row(&the_streams[2], row);
-        if (self_dense && !other_dense) {
+        if (OF_LANES > 1 && self_dense && !other_dense) {
             /* What depends only on these is computed once for the row. */
             const of_vec other = v_splat(*other_row);
             for (int64_t start = of_first_pair(count); start < end; start += 2 * OF_LANES) {
@@ -59,15 +59,14 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
 }
 
 static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
-    int64_t n = of_max(a.count, b.count);
     of_dims x = {0};
-    int64_t length = of_max(of_subtract(call, n, a.count), 0);
+    int64_t length = of_max(of_subtract(call, b.count, a.count), 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
         of_push(call, &x, 1);
     }
     of_extend(call, &x, a);
     of_dims y = {0};
-    int64_t length_2 = of_max(of_subtract(call, n, b.count), 0);
+    int64_t length_2 = of_max(of_subtract(call, a.count, b.count), 0);
     for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
         of_push(call, &y, 1);
     }

@@ -28,14 +28,13 @@ SCHEMA = Schema(
 
 
 def rule_broadcast(a: list[int], b: list[int]) -> list[int]:
-    n = max(len(a), len(b))
     x = list[int]()
-    length = max(rt.checked(n - len(a)), 0)
+    length = max(rt.checked(len(b) - len(a)), 0)
     for _turn in range(length):
         rt.push(x, 1)
     rt.extend(x, a)
     y = list[int]()
-    length_2 = max(rt.checked(n - len(b)), 0)
+    length_2 = max(rt.checked(len(a) - len(b)), 0)
     for _turn in range(length_2):
         rt.push(y, 1)
     rt.extend(y, b)

@@ -13,6 +13,7 @@ from ...generator.paths import REGISTRY
 from ...generator.schema import Kind, Param
 from ..arrays import Array
 from ..catalog import Catalog
+from ..checking.draw import drawn_dtypes
 from ..op import Op
 from ..programs.model import Program
 from . import Note
@@ -68,11 +69,19 @@ class Selection:
         chosen = self.dtypes_of(op)
         if param.kind is Kind.DTYPE:
             return tuple(name for name in chosen if name in all_dtypes.ALL)
+        if re.search(rf"^\s*{re.escape(param.name)}\s*:", op.schema.rules, re.MULTILINE):
+            return param.dtypes  # the rules apply its real type
         is_fixed = len(param.dtypes) <= 2
         if not _takes_floats(param) and (is_fixed or any(map(_takes_floats, op.schema.params))):
             return param.dtypes
         kept = tuple(name for name in param.dtypes if name in chosen)
         return kept or (param.dtypes if is_fixed else ())
+
+    def main_dtypes(self, op: Op) -> tuple[str, ...]:
+        """The exported dtypes of the op's least restricted tensor that its rules accept."""
+        main = max(op.schema.params, key=lambda param: len(param.dtypes), default=None)
+        exported = self.dtypes_for(op, main) if main and main.dtypes else self.dtypes_of(op)
+        return tuple(name for name in drawn_dtypes(op) if name in exported)
 
 
 def _takes_floats(param: Param) -> bool:
@@ -126,7 +135,8 @@ def select(
     )
     _refuse_clashes(selection)
     named = [pattern for pattern in patterns if not set(pattern) & set("*?[")]
-    return _callable_part(selection, catalog.select(named) if named else [], note)
+    unusable = [op for op in asked if dtypes and _is_uncallable(selection, op)]
+    return _without(selection, unusable, catalog.select(named) if named else [], note)
 
 
 def _in_order(names: Collection[str]) -> tuple[str, ...]:
@@ -145,20 +155,23 @@ def _refuse_clashes(selection: Selection) -> None:
             )
 
 
-def _callable_part(selection: Selection, named: Sequence[Op], note: Note) -> Selection:
-    kept, left_out = list[Op](), list[str]()
-    for op in selection.ops:
-        tensors = [p for p in op.schema.params if p.dtypes and not p.optional]
-        stuck = next((p for p in tensors if not selection.dtypes_for(op, p)), None)
-        if stuck is None:
-            kept.append(op)
-        elif op in named or len(left_out) == len(selection.ops) - 1:
+def _is_uncallable(selection: Selection, op: Op) -> bool:
+    tensors = [param for param in op.schema.params if param.dtypes and not param.optional]
+    if not all(selection.dtypes_for(op, param) for param in tensors):
+        return True
+    return not selection.main_dtypes(op)
+
+
+def _without(selection: Selection, unusable: list[Op], named: list[Op], note: Note) -> Selection:
+    """Leaving an op out is an error if it was asked for by name, or if none would be left."""
+    kept = tuple(op for op in selection.ops if op not in unusable)
+    for op in unusable:
+        if op in named or not kept:
             raise BadInput(
-                f"{op.schema.short_name}: {stuck.name} takes {', '.join(stuck.dtypes)}, "
-                f"but --dtypes has only {', '.join(selection.dtypes_of(op))}"
+                f"{op.schema.short_name} has no call in {' or '.join(selection.dtypes_of(op))}; "
+                f"add one of {', '.join(drawn_dtypes(op))} to --dtypes"
             )
-        else:
-            left_out.append(op.schema.short_name)
-    if left_out:
-        note(f"left out, as they take none of these dtypes: {', '.join(left_out)}")
-    return replace(selection, ops=tuple(kept))
+    if unusable:
+        names = ", ".join(op.schema.short_name for op in unusable)
+        note(f"left out, as they take none of these dtypes: {names}")
+    return replace(selection, ops=kept)

@@ -46,6 +46,10 @@ static inline uint16_t narrow_bfloat16(float value) {
     return value != value ? 0x7fc0 : (uint16_t)round_off(bits_of_float(value), 16);
 }
 
+#ifdef OF_PORTABLE
+#include "convert_compact.h"
+#else
+
 static inline int64_t truncated(double value) {
     if (value >= 0x1p63) return INT64_MAX;
     if (value <= -0x1p63) return INT64_MIN;
@@ -221,3 +225,5 @@ void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, 
         of_convert((char *)to + done * of_item_size(to_dtype), to_dtype, 1, rounded, through, 1, n);
     }
 }
+
+#endif

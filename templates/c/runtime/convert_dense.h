@@ -16,7 +16,7 @@ enum { GROUP = 32 };
 #define TRUNCATED_GROUPS(To) \
     GROUPS_WHILE(fit_int32((const float *)from + done), To, float, (int32_t)x)
 
-#if defined(__F16C__) && !defined(OF_PORTABLE)
+#if defined(__F16C__)
 #define CONVERTS_FLOAT16
 typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));

@@ -8,7 +8,7 @@
 
 static inline of_real of_real_from(of_scalar value, of_dtype through) {
     const bool is_real = value.dtype == OF_FLOAT64;
-#if OF_IS_FLOAT
+#if OF_IS_FLOAT && !defined(OF_PORTABLE)
     if (through == OF_COMPUTE) return is_real ? (of_real)value.real : (of_real)value.integer;
 #endif
     int64_t rounded;

@@ -5,6 +5,10 @@
 #include "convert.h"
 #include "rectangle.h"
 
+#ifdef OF_PORTABLE
+#include "map_compact.h"
+#else
+
 /* Operands that the kernel cannot read in place pass through blocks. Where one is transposed, a
  * block is a tile of rows, so that its cache lines are used whole. */
 enum { BLOCK_BYTES = 4096, TILE_ROWS = 16 };
@@ -160,3 +164,5 @@ void of_map(const of_context *context, const of_map_job *job) {
     }
     of_loop_run(context, &m.loop, job->cost + (m.all_in_place ? 0 : 3), visit, &m);
 }
+
+#endif

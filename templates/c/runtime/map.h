@@ -7,8 +7,8 @@
 /* Rows of one operand. Within a row it is dense, or else one value. */
 typedef struct {
     char *data;
-    int64_t row_bytes;
-    int64_t step; /* 1 or 0 */
+    ptrdiff_t row_bytes;
+    ptrdiff_t step; /* 1 or 0 */
 } of_stream;
 
 static inline void *of_stream_row(const of_stream *stream, int64_t row) {

@@ -1,10 +1,13 @@
-/* The calling convention of every generated kernel. C11, no heap, no global state. */
+/* The calling convention of every opforge kernel. C11 or C++11, no heap, no global state. */
 #ifndef OPFORGE_H
 #define OPFORGE_H
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+/* Goes up when these types change, so that exports which disagree on them cannot be mixed. */
+#define OF_CONVENTION 1
 
 #define OF_MAX_RANK 16
 #define OF_MAX_TENSORS 10000
@@ -26,6 +29,12 @@
 #define OF_DTYPE_COUNT 12
 #define OF_ANY_DTYPE (-1)
 typedef int of_dtype;
+
+/* The dtypes that tensors can have, a bit each. An export narrows it, to leave out code. */
+#ifndef OF_DTYPES
+#define OF_DTYPES 0xfff
+#endif
+#define OF_HAS(dtype) (OF_DTYPES >> (dtype) & 1)
 
 typedef enum {
     OF_STORED,   /* ordinary data */
@@ -99,9 +108,10 @@ typedef struct {
 
 typedef enum {
     OF_OK,
-    OF_INVALID,    /* the call is refused; `message` says why; nothing has been written */
-    OF_NEED_ROOM,  /* there are more results than `output_capacity` */
-    OF_WRONG_BUILD /* this object was not compiled with OF_COMPUTE set to `compute` */
+    OF_INVALID,     /* the call is refused; `message` says why; nothing has been written */
+    OF_NEED_ROOM,   /* there are more results than `output_capacity` */
+    OF_WRONG_BUILD, /* internal: this object was not compiled with OF_COMPUTE set to `compute` */
+    OF_UNSUPPORTED  /* the call needs a dtype that was not exported; `message` says which */
 } of_status;
 
 /* The taps of one output position along one axis: `start + k * step` for k below `count`. */
@@ -118,6 +128,7 @@ typedef struct {
     int64_t output_capacity;
     int64_t output_count;
     int64_t scratch_bytes;
+    int64_t scratch_capacity; /* exported code alone: the scratch's size, or 0 for "as planned" */
     of_dtype compute;
     bool running;
     of_status status;
@@ -139,8 +150,51 @@ static inline bool of_absent(const of_tensor *t) { return t->origin == OF_ABSENT
 
 static inline int64_t of_numel(const of_tensor *t) {
     int64_t count = 1;
-    for (int64_t d = 0; d < t->rank; d++) count *= t->shape[d];
+    for (int d = 0; d < (int)t->rank; d++) count *= t->shape[d];
     return count;
+}
+
+static inline of_scalar of_bool_scalar(bool value) {
+    const of_scalar scalar = {OF_BOOL, value, 0};
+    return scalar;
+}
+
+static inline of_scalar of_int_scalar(int64_t value) {
+    const of_scalar scalar = {OF_INT64, value, 0};
+    return scalar;
+}
+
+static inline of_scalar of_float_scalar(double value) {
+    const of_scalar scalar = {OF_FLOAT64, 0, value};
+    return scalar;
+}
+
+/* A row-major tensor, which is how results are laid out. */
+static inline of_tensor of_dense(const void *data, of_dtype dtype, int rank, const int64_t *shape) {
+    of_tensor t = {(void *)(uintptr_t)data, dtype, OF_STORED, rank, {0}, {0}, 0, 0};
+    uint64_t step = 1; /* a rank or a size out of bounds is left for the op to refuse */
+    for (int d = rank <= OF_MAX_RANK ? rank - 1 : -1; d >= 0; d--) {
+        t.shape[d] = shape[d], t.strides[d] = (int64_t)step;
+        step *= (uint64_t)of_max(shape[d], 1);
+    }
+    return t;
+}
+
+/* None, as an entry of a list of tensors. */
+static inline of_tensor of_none(void) {
+    const of_tensor t = {NULL, OF_BOOL, OF_ABSENT, 1, {0}, {0}, 0, 0};
+    return t;
+}
+
+/* Readies a call for one thread. It serves any number of calls, one at a time. */
+static inline void of_start_call(of_call *call, void *scratch, int64_t scratch_bytes) {
+    const of_context context = {1, NULL, NULL, scratch_bytes > 0 ? scratch : NULL};
+    call->context = context;
+    call->outputs = NULL;
+    call->output_capacity = 0;
+    call->scratch_bytes = 0;
+    call->scratch_capacity = scratch_bytes;
+    call->compute = OF_ANY_DTYPE;
 }
 
 /* The address `offset` elements after a tensor's first. */

@@ -1,8 +1,6 @@
 #include "rules.h"
 
 #include <float.h>
-#include <stdarg.h>
-#include <stdio.h>
 
 const of_tensor of_no_tensor = {.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1};
 
@@ -37,81 +35,6 @@ void *of_reserve(of_call *call, int64_t bytes) {
     char *taken = call->context.scratch;
     call->context.scratch = taken + bytes;
     return taken;
-}
-
-/* Messages */
-
-static void say(of_call *call, const char *text) {
-    size_t used = strlen(call->message);
-    snprintf(call->message + used, sizeof call->message - used, "%s", text);
-}
-
-static void say_integer(of_call *call, int64_t value) {
-    char text[24];
-    snprintf(text, sizeof text, "%lld", (long long)value);
-    say(call, text);
-}
-
-static void say_float(of_call *call, double value) {
-    char text[32];
-    snprintf(text, sizeof text, "%.15g", isnan(value) ? fabs(value) : value);
-    char *comma = strchr(text, ','); /* from the locale */
-    if (comma) *comma = '.';
-    say(call, text);
-    if (!strpbrk(text, ".en")) say(call, ".0");
-}
-
-static void say_list(of_call *call, of_ints list, const char *separator) {
-    say(call, "[");
-    for (int64_t i = 0; i < list.count && i <= OF_MAX_RANK; i++) {
-        if (i) say(call, separator);
-        if (i < OF_MAX_RANK) say_integer(call, list.items[i]);
-        else say(call, "...");
-    }
-    say(call, "]");
-}
-
-static void say_dtype(of_call *call, of_dtype dtype) {
-    static const char names[][11] = {"bool",    "uint8",   "int8",      "int16",
-                                     "int32",   "int64",   "float16",   "bfloat16",
-                                     "float32", "float64", "complex64", "complex128"};
-    say(call, names[dtype]);
-}
-
-static void say_scalar(of_call *call, of_scalar value) {
-    if (value.dtype == OF_FLOAT64) say_float(call, value.real);
-    else if (value.dtype == OF_INT64) say_integer(call, value.integer);
-    else say(call, value.integer ? "True" : "False");
-}
-
-static void say_tensor(of_call *call, const of_tensor *t) {
-    if (of_absent(t)) {
-        say(call, "None");
-        return;
-    }
-    say_dtype(call, of_dtype_of(t));
-    say_list(call, of_shape(t), ",");
-}
-
-of_status of_refuse(of_call *call, const char *format, ...) {
-    if (!of_ok(call)) return call->status;
-    va_list values;
-    va_start(values, format);
-    for (; *format; format++) {
-        switch (*format == '%' ? *++format : '%') {
-        case 'i': say_integer(call, va_arg(values, int64_t)); break;
-        case 'b': say_scalar(call, of_bool_scalar(va_arg(values, int))); break;
-        case 'f': say_float(call, va_arg(values, double)); break;
-        case 'n': say_scalar(call, va_arg(values, of_scalar)); break;
-        case 's': say(call, va_arg(values, const char *)); break;
-        case 'd': say_dtype(call, va_arg(values, of_dtype)); break;
-        case 'l': say_list(call, va_arg(values, of_ints), ", "); break;
-        case 't': say_tensor(call, va_arg(values, const of_tensor *)); break;
-        default: say(call, (const char[]){*format, '\0'});
-        }
-    }
-    va_end(values);
-    return call->status = OF_INVALID;
 }
 
 /* Numbers */
@@ -168,11 +91,23 @@ bool of_can_cast(of_dtype source, of_dtype target) {
     return of_category(source) <= of_category(target);
 }
 
+/* Sizes are compared as bits, since a processor with no doubles would need a library for it. */
+static bool fits_float(of_scalar value, of_dtype dtype) {
+    if (value.dtype != OF_FLOAT64)
+        return dtype != OF_FLOAT16 || (-65504 <= value.integer && value.integer <= 65504);
+    const double largest = dtype == OF_FLOAT16    ? 65504.0
+                           : dtype == OF_BFLOAT16 ? 0x1.fep127
+                                                  : FLT_MAX;
+    uint64_t size, limit;
+    memcpy(&size, &value.real, sizeof size), memcpy(&limit, &largest, sizeof limit);
+    return dtype == OF_FLOAT64 || size << 1 <= limit << 1 || size << 1 >> 53 == 0x7ff;
+}
+
 bool of_fits(of_scalar value, of_dtype dtype) {
-    static const double largest[] = {65504.0, 0x1.fep127, FLT_MAX, DBL_MAX};
-    double real = of_scalar_value(value);
-    if (dtype == OF_BOOL) return true;
-    if (of_is_float(dtype)) return !isfinite(real) || fabs(real) <= largest[dtype - OF_FLOAT16];
+    const bool has_integers = OF_DTYPES & ((1 << OF_FLOAT16) - (1 << OF_UINT8));
+    if (of_is_float(dtype)) return fits_float(value, dtype);
+    if (dtype == OF_BOOL || !has_integers) return true;
+    const double real = value.real;
     int64_t high = dtype == OF_UINT8 ? 255 : INT64_MAX >> (64 - 8 * of_item_size(dtype));
     int64_t low = dtype == OF_UINT8 ? 0 : -high - 1;
     if (value.dtype == OF_FLOAT64)
@@ -181,12 +116,12 @@ bool of_fits(of_scalar value, of_dtype dtype) {
     return (low ? low : -high) <= value.integer && value.integer <= high;
 }
 
-int64_t of_tensor_vote(const of_tensor *t) {
+int of_tensor_vote(const of_tensor *t) {
     return of_vote(of_dtype_of(t), t->origin == OF_NUMBER ? 0 : t->rank ? 2 : 1);
 }
 
-int64_t of_join_votes(int64_t a, int64_t b) {
-    int64_t low = of_min(a, b), high = of_max(a, b);
+int of_join_votes(int a, int b) {
+    const int low = a < b ? a : b, high = a < b ? b : a;
     /* Neither of uint8 and int8 holds the other, nor of the 16-bit floats; the next dtype does. */
     bool rivals = high == low + 1 && (of_elected(low) == OF_UINT8 || of_elected(low) == OF_FLOAT16);
     return high + rivals;
@@ -230,11 +165,14 @@ void of_too_many_dims(of_call *call) {
     of_refuse(call, "a shape would have more than %i dims (a limit)", (int64_t)OF_MAX_RANK);
 }
 
+void of_push(of_call *call, of_dims *dims, int64_t value) {
+    const int count = (int)dims->count;
+    if (count < OF_MAX_RANK) dims->items[count] = value, dims->count = count + 1;
+    else of_too_many_dims(call);
+}
+
 void of_extend(of_call *call, of_dims *dims, of_ints values) {
-    const int64_t start = dims->count, count = of_min(values.count, OF_MAX_RANK - start);
-    for (int64_t i = 0; i < count; i++) dims->items[start + i] = values.items[i];
-    dims->count += count;
-    if (count < values.count) of_too_many_dims(call);
+    for (int i = 0; i < values.count && i <= OF_MAX_RANK; i++) of_push(call, dims, values.items[i]);
 }
 
 /* A 0-d tensor counts as having one dim. */

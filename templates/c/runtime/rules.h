@@ -36,17 +36,17 @@ void *of_reserve(of_call *call, int64_t bytes);
 /* Refuses a running call that needs more scratch than is left, as when data has changed. */
 bool of_has_scratch(of_call *call, int64_t bytes);
 
-/* Placeholders: %i int64_t, %b bool, %f double, %n of_scalar, %s text, %d of_dtype, %l of_ints,
- * %t const of_tensor *. */
-of_status of_refuse(of_call *call, const char *format, ...);
+#include "rules_messages.h"
 
 /* Numbers. Integers are checked, and divide as Python's do. */
 int64_t of_overflow(of_call *call);
 static inline int64_t of_add(of_call *call, int64_t a, int64_t b) {
-    return (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) ? of_overflow(call) : a + b;
+    const uint64_t sum = (uint64_t)a + (uint64_t)b;
+    return (((uint64_t)a ^ sum) & ((uint64_t)b ^ sum)) >> 63 ? of_overflow(call) : a + b;
 }
 static inline int64_t of_subtract(of_call *call, int64_t a, int64_t b) {
-    return (b < 0 ? a > INT64_MAX + b : a < INT64_MIN + b) ? of_overflow(call) : a - b;
+    const uint64_t difference = (uint64_t)a - (uint64_t)b;
+    return ((uint64_t)(a ^ b) & ((uint64_t)a ^ difference)) >> 63 ? of_overflow(call) : a - b;
 }
 int64_t of_multiply(of_call *call, int64_t a, int64_t b);
 int64_t of_floor_divide(of_call *call, int64_t a, int64_t b);
@@ -59,9 +59,6 @@ of_scalar of_negate_scalar(of_scalar value);
 double of_times(double a, double b);
 static inline double of_single(double value) { return (float)value; }
 static inline double of_divide(double a, double b) { return a / b; }
-static inline of_scalar of_bool_scalar(bool value) { return (of_scalar){OF_BOOL, value, 0}; }
-static inline of_scalar of_int_scalar(int64_t value) { return (of_scalar){OF_INT64, value, 0}; }
-static inline of_scalar of_float_scalar(double value) { return (of_scalar){OF_FLOAT64, 0, value}; }
 static inline double of_scalar_value(of_scalar value) {
     return value.dtype == OF_FLOAT64 ? value.real : (double)value.integer;
 }
@@ -78,16 +75,16 @@ bool of_fits(of_scalar value, of_dtype dtype);
 
 /* The highest category wins; within it, tensors with dims, then 0-d tensors, then numbers. */
 static inline int of_category(of_dtype dtype) { return of_is_float(dtype) ? 2 : dtype != OF_BOOL; }
-static inline int64_t of_vote(of_dtype dtype, int standing) {
+static inline int of_vote(of_dtype dtype, int standing) {
     return (of_category(dtype) * 3 + standing) * 16 + dtype;
 }
-static inline int64_t of_dtype_vote(of_dtype dtype) { return of_vote(dtype, 2); }
-static inline int64_t of_scalar_vote(of_scalar value) {
+static inline int of_dtype_vote(of_dtype dtype) { return of_vote(dtype, 2); }
+static inline int of_scalar_vote(of_scalar value) {
     return of_vote(value.dtype == OF_FLOAT64 ? OF_FLOAT32 : value.dtype, 0);
 }
-int64_t of_tensor_vote(const of_tensor *t);
-int64_t of_join_votes(int64_t a, int64_t b);
-static inline of_dtype of_elected(int64_t vote) { return (of_dtype)(vote & 15); }
+int of_tensor_vote(const of_tensor *t);
+int of_join_votes(int a, int b);
+static inline of_dtype of_elected(int vote) { return vote & 15; }
 
 /* Lists */
 static inline of_ints of_list(const of_dims *dims) { return (of_ints){dims->items, dims->count}; }
@@ -106,16 +103,14 @@ static inline int64_t of_int_at(of_call *call, of_ints list, int64_t index) {
 double of_float_at(of_call *call, of_floats list, int64_t index);
 const of_tensor *of_tensor_at(of_call *call, of_tensors list, int64_t index);
 void of_too_many_dims(of_call *call);
-static inline void of_push(of_call *call, of_dims *dims, int64_t value) {
-    if (dims->count < OF_MAX_RANK) dims->items[dims->count++] = value;
-    else of_too_many_dims(call);
-}
+void of_push(of_call *call, of_dims *dims, int64_t value);
 void of_extend(of_call *call, of_dims *dims, of_ints values);
 int64_t of_axis(of_call *call, const char *name, int64_t dim, int64_t rank);
 of_dims of_axes(of_call *call, const char *name, of_ints dims, int64_t rank);
 
 #include "rules_data.h"
-#include "rules_tensors.h"
 #include "rules_views.h"
+
+#include "rules_tensors.h"
 
 #endif

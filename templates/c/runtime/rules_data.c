@@ -1,7 +1,7 @@
 #include "rules.h"
 
 static bool readable(of_call *call, const of_tensor *t) {
-    if (t->dtype > OF_INT64 || !t->data)
+    if (t->dtype > OF_INT64 || (!t->data && of_numel(t)))
         of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
     return of_ok(call);
 }

@@ -1,28 +1,50 @@
 #include "rules.h"
 
-const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order) {
-    if (call->output_count == OF_MAX_TENSORS)
+static bool is_as_planned(const of_tensor *t, const of_tensor *planned) {
+    bool matches = t->dtype == planned->dtype && t->origin == OF_STORED && t->rank == planned->rank;
+    for (int d = 0; matches && d < (int)t->rank; d++)
+        matches = t->shape[d] == planned->shape[d] && t->strides[d] == planned->strides[d];
+    return matches;
+}
+
+const of_tensor *of_new_in_order(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order) {
+    const int count = (int)call->output_count;
+    if (count == OF_MAX_TENSORS)
         of_refuse(call, "there would be more than %i results (a limit)", (int64_t)OF_MAX_TENSORS);
-    if (!of_valid_shape(call, shape, of_item_size(dtype))) return &of_no_tensor;
-    if (dim_order.count && !of_valid_order(call, dim_order, shape.count)) return &of_no_tensor;
-    if (call->output_count == call->output_capacity) {
+    of_valid_shape(call, shape, of_item_size(dtype));
+    if (!OF_HAS(dtype)) of_refuse_dtype(call, "a result", dtype);
+    if (of_ok(call) && count == call->output_capacity) {
+        of_refuse(call, "outputs is too short");
         call->status = OF_NEED_ROOM;
-        return &of_no_tensor;
     }
-    of_tensor *result = &call->outputs[call->output_count++], planned;
+    if (!of_ok(call)) return &of_no_tensor;
+    call->output_count = count + 1;
+    of_tensor *result = &call->outputs[count], planned;
     of_tensor *described = call->running ? &planned : result;
     described->data = NULL;
     described->dtype = dtype;
     described->origin = OF_STORED;
     of_make_dense(described, shape, dim_order);
     if (!call->running) return result;
-    bool matches = result->dtype == dtype && result->rank == shape.count;
-    for (int64_t d = 0; matches && d < shape.count; d++)
-        matches = result->shape[d] == shape.items[d] && result->strides[d] == planned.strides[d];
-    if (!matches)
-        of_refuse(call, "result %i is not the %t that was planned", call->output_count - 1,
-                  &planned);
-    return matches ? result : &of_no_tensor;
+    if (!is_as_planned(result, &planned))
+        of_refuse(call, "result %i must be a dense %t", (int64_t)count, &planned);
+#ifdef OF_EXPORTED /* opforge's own callers make results that are sure to be sound */
+    else of_require_data(call, "a result", result);
+#endif
+    return of_ok(call) ? result : &of_no_tensor;
+}
+
+void of_refuse_dtype(of_call *call, const char *name, of_dtype dtype) {
+    if (!of_ok(call)) return;
+    of_refuse(call, "%s needs %d, which was not exported", name, dtype);
+    call->status = OF_UNSUPPORTED;
+}
+
+void of_require_data(of_call *call, const char *name, const of_tensor *t) {
+    const uintptr_t address = (uintptr_t)t->data;
+    const uintptr_t size = (uintptr_t)of_item_size(t->dtype) >> (t->dtype >= OF_COMPLEX64);
+    if (of_numel(t) && (!address || address & (size - 1) & (_Alignof(double) - 1)))
+        of_refuse(call, "%s has NULL or misaligned data", name);
 }
 
 of_tensors of_outputs_from(of_call *call, int64_t first) {

@@ -1,10 +1,20 @@
 /* Results, and what kernels need of their operands. Part of rules.h. */
 
 /* Planning describes the next result. Running returns the caller's, once it is seen to match. */
-const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order);
+const of_tensor *of_new_in_order(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order);
+/* Inline, so that an op which gives no order does not link the check of one. */
+static inline const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints order) {
+    if (order.count && of_valid_shape(call, shape, of_item_size(dtype)))
+        of_valid_order(call, order, shape.count);
+    return of_new_in_order(call, shape, dtype, order);
+}
 of_tensors of_outputs_from(of_call *call, int64_t first);
 void of_compute_in(of_call *call, of_dtype dtype, bool needs_float);
 bool of_built_for(of_call *call, of_dtype compiled);
+
+/* For exported code, whose callers nobody else checks. */
+void of_refuse_dtype(of_call *call, const char *name, of_dtype dtype);
+void of_require_data(of_call *call, const char *name, const of_tensor *t);
 
 /* These fail only when an op's own rules miss something. */
 void of_plan_copy(of_call *call, const of_tensor *source, const of_tensor *target);

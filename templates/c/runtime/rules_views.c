@@ -1,17 +1,26 @@
 #include "rules.h"
 
+/* Whether a product passes INT64_MAX. A 32-bit processor would need a library to divide. */
+static bool is_vast(uint64_t a, uint64_t b) {
+    const uint32_t a_high = (uint32_t)(a >> 32), b_high = (uint32_t)(b >> 32);
+    const uint64_t middle = (uint64_t)a_high * (uint32_t)b + (uint64_t)b_high * (uint32_t)a;
+    return (a_high && b_high) || (middle + ((uint64_t)(uint32_t)a * (uint32_t)b >> 32)) >> 31;
+}
+
 bool of_valid_shape(of_call *call, of_ints shape, int64_t item_size) {
     if (shape.count > OF_MAX_RANK) of_too_many_dims(call);
-    for (int64_t d = 0; d < shape.count && of_ok(call); d++)
-        if (shape.items[d] < 0) of_refuse(call, "the shape %l has a negative size", shape);
-    int64_t bytes = item_size;
-    for (int64_t d = 0; d < shape.count && of_ok(call); d++) {
-        int64_t size = of_max(shape.items[d], 1);
-        if ((size | bytes) >> 31 && size > INT64_MAX / bytes)
-            of_refuse(call, "the size of shape %l overflows 64 bits (a limit)", shape);
-        else bytes *= size;
+    if (!of_ok(call)) return false;
+    const char *problem = NULL;
+    uint64_t bytes = (uint64_t)item_size;
+    for (int d = 0; d < (int)shape.count; d++) {
+        const uint64_t size = (uint64_t)shape.items[d];
+        if (shape.items[d] < 0) problem = "the shape %l has a negative size";
+        else if (!problem && is_vast(bytes, size))
+            problem = "the size of shape %l overflows 64 bits (a limit)";
+        if (size) bytes *= size;
     }
-    return of_ok(call);
+    if (problem) of_refuse(call, problem, shape);
+    return !problem;
 }
 
 bool of_valid_order(of_call *call, of_ints dims, int64_t rank) {
@@ -24,11 +33,11 @@ bool of_valid_order(of_call *call, of_ints dims, int64_t rank) {
 void of_make_dense(of_tensor *t, of_ints shape, of_ints dim_order) {
     int64_t step = 1;
     t->rank = shape.count;
-    for (int64_t i = shape.count - 1; i >= 0; i--) {
-        int64_t d = dim_order.count ? dim_order.items[i] : i;
+    for (int i = (int)shape.count - 1; i >= 0; i--) {
+        const int d = dim_order.count ? (int)dim_order.items[i] : i;
         t->shape[d] = shape.items[d];
         t->strides[d] = step;
-        step *= of_max(shape.items[d], 1);
+        if (t->shape[d]) step *= t->shape[d];
     }
 }
 
@@ -122,9 +131,9 @@ of_tensor of_flip(of_call *call, const of_tensor *t, of_ints dims) {
 }
 
 void of_require_broadcast(of_call *call, const char *name, const of_tensor *t, of_ints shape) {
-    int64_t lead = shape.count - t->rank;
+    const int rank = (int)t->rank, lead = (int)shape.count - rank;
     bool fits = lead >= 0;
-    for (int64_t d = 0; fits && d < t->rank; d++)
+    for (int d = 0; fits && d < rank; d++)
         fits = t->shape[d] == 1 || t->shape[d] == shape.items[lead + d];
     if (!fits) of_refuse(call, "%s is %t, which does not broadcast to %l", name, t, shape);
 }
