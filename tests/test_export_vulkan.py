@@ -3,7 +3,6 @@ only the manifest and the SPIR-V, and under the validation layers, which check i
 
 import json
 import os
-import re
 import runpy
 import shlex
 import shutil
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import missing
+from small_models import relative_error, small_model
 from vulkan_setup import data
 
 from opforge.cli.main import main
@@ -234,6 +234,17 @@ def test_tuned_shaders_name_the_features_that_they_use(compiler, device, tmp_pat
     exported.check("aten_gelu", call)
 
 
+@pytest.mark.slow
+def test_a_model_runs_from_the_manifest(torch, compiler, device, tmp_path_factory, tmp_path):
+    model = small_model(torch, tmp_path_factory, "transformer")
+    exported = Exported(tmp_path, "--for", str(model.path))
+    ((name, call),) = exported.manifest["calls"].items()
+    (result,) = exported.run(name, [model.input])
+    assert relative_error(result, model.expected) < 1e-4
+    scratch = [each for each in call["buffers"].values() if each["role"] == "scratch"]
+    assert len(scratch) < len(call["steps"]) / 4
+
+
 def test_each_op_and_dtype_gets_a_sample_call(compiler, tmp_path, capsys):
     ops = ["--registry", str(EXAMPLES), "--ops", "rms_norm,mm,remap_indices_update_utils"]
     manifest = Exported(tmp_path, *ops, "--dtypes", "f32,bf16", "--namespace", "my").manifest
@@ -261,5 +272,5 @@ def test_each_op_and_dtype_gets_a_sample_call(compiler, tmp_path, capsys):
 )
 def test_what_cannot_be_exported_is_refused(compiler, tmp_path, capsys, words, status, message):
     assert main(["export", "--to", "vulkan", "-o", str(tmp_path / "out"), *words]) == status
-    assert re.search(message, capsys.readouterr().err)
+    assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
