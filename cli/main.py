@@ -23,6 +23,7 @@ COMMANDS = {
     "bench": ("bench", "bench", "Time a call or a workload beside other libraries."),
     "lower": ("lower", "lower", "Print a program or one call as TOSA or StableHLO."),
     "export": ("export", "export", "Write ops as C, or for PyTorch, ExecuTorch or Vulkan."),
+    "new": ("new", "new", "Start an op of your own, with its reference."),
     "gen": ("gen", "gen", "Generate checks, kernels and tests from the registry."),
     "list": ("browse", "list_ops", "List the ops."),
     "show": ("browse", "show", "Show an op's schema, rules and generated source."),

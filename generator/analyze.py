@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .errors import SourceError
+from . import keys
+from .errors import Mistake, SourceError
 from .families import analyze_family
 from .folds import Signatures, read_folds
-from .load import Entry, load
+from .load import Entry, Registry, load, read_registry
 from .model import Op, identifier_of
 from .paths import REGISTRY
 from .rules import ir
 from .rules.op_rules import OpRules
 from .rules.statements import DefCalls, Definitions, Lowered, read_defs
 from .rules.tidy import without_checks, without_unused
-from .schema import Kind, Param, Schema
+from .schema import Kind, Schema
 from .signature import read_signature
+from .source import read_text
+from .template_files import template_sources
+from .yaml_file import YamlFile
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,14 @@ class Analysis:
 def analyze(path: Path) -> Analysis:
     """A user's registry may call the built-in defs, but not reuse a built-in op's name."""
     registry = load(path)
-    built_in = None if path == REGISTRY else load(REGISTRY)
-    definitions: Definitions = {}
+    built_in, definitions = (None, {}) if path == REGISTRY else _built_in(read_text(REGISTRY))
+    if registry.defs:
+        definitions = read_defs(registry.defs, definitions)
     sources = [each.defs for each in (built_in, registry) if each and each.defs]
-    for snippet in sources:
-        definitions = read_defs(snippet, definitions)
     # Some file systems ignore case.
     taken = {identifier_of(e.name).lower(): e for e in built_in.entries} if built_in else {}
     everything = [*taken.values(), *registry.entries]
-    signatures = {entry.name: partial(_params_of, entry) for entry in everything}
+    signatures = Signatures(everything)
     ops = []
     lowered: Lowered = {}
     for entry in registry.entries:
@@ -48,17 +51,24 @@ def analyze(path: Path) -> Analysis:
             cause = f"{entry.name} clashes with {other.name} at {other.location}"
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
         try:
-            ops.append(_analyze_entry(entry, DefCalls(definitions, lowered), signatures))
+            op = _analyze_entry(entry, DefCalls(definitions, lowered), signatures)
+            if "template" in entry.fields:
+                op = replace(op, templates=tuple(template_sources(entry, path.parent).items()))
+            ops.append(op)
         except SourceError as error:
             name = entry.name.removeprefix("aten::")
             raise SourceError(error.location, f"{name}: {error.cause}") from None
+        except Mistake as mistake:
+            raise SourceError(entry.location, f"{entry.name}: {mistake}") from None
         except RecursionError:
             raise SourceError(entry.location, f"{entry.name}: nested too deep (a limit)") from None
     return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
 
 
-def _params_of(entry: Entry) -> list[Param]:
-    return list(read_signature(entry.fields["args"]))
+@functools.lru_cache(maxsize=1)
+def _built_in(text: str) -> tuple[Registry, Definitions]:
+    registry = read_registry(YamlFile(REGISTRY.name, text))
+    return registry, read_defs(registry.defs, {}) if registry.defs else {}
 
 
 def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
@@ -92,6 +102,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
         shapes_read_data=plans_from_data,
         reference=_reference(entry),
         sample=_sample(entry),
+        template=entry.fields["template"].text if "template" in entry.fields else None,
         rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
     )
@@ -124,7 +135,7 @@ def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
 
 def _reference(entry: Entry) -> str | None:
     snippet = entry.fields.get("reference")
-    if snippet and not re.fullmatch(r".+\.py:[A-Za-z_]\w*", snippet.text):
+    if snippet and not (re.fullmatch(keys.REFERENCE, snippet.text) and snippet.text.isprintable()):
         raise SourceError(snippet.locate(), "a reference is written 'file.py:function'")
     return snippet.text if snippet else None
 

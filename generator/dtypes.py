@@ -40,6 +40,10 @@ def category(dtype: str) -> int:
     return 2 if dtype in FLOATS else int(dtype != "bool")
 
 
+def is_float(dtype: str) -> bool:
+    return dtype in FLOATS
+
+
 def integer_range(dtype: str) -> tuple[int, int]:
     """The lowest and the highest value."""
     half = 1 << (8 * ITEM_SIZE[dtype] - 1)

@@ -28,6 +28,13 @@ class Location:
     line: int
     column: int
 
+    @classmethod
+    def within(cls, file: str, text: str, offset: int) -> Location:
+        return cls(file, text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset))
+
+    def shifted(self, columns: int) -> Location:
+        return Location(self.file, self.line, self.column + columns)
+
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
 
@@ -44,9 +51,15 @@ class SourceError(BadInput):
         return f"{self.location}: {self.cause}"
 
 
+class Mistake(Exception):
+    """A wrong rule or formula. The nearest expression being read adds the place."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A clause to append to a message; empty when nothing in `known` is close."""
     import difflib
 
-    close = difflib.get_close_matches(word, sorted(set(known)), n=1)
+    choices = sorted(set(known) - {word})
+    close = [each for each in choices if each.lower() == word.lower()]
+    close = close or difflib.get_close_matches(word[:200], choices, n=1)
     return f"; did you mean '{close[0]}'?" if close else ""

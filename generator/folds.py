@@ -7,21 +7,29 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from .errors import SourceError, did_you_mean
+from .errors import Mistake, SourceError, did_you_mean
 from .load import Entry
 from .model import Fold, Maker
 from .rules import ir, values
 from .rules.expressions import located
-from .rules.lists import Mistake
 from .rules.op_rules import OpRules
 from .rules.scope import Scope
 from .schema import REQUIRED, Kind, Param
+from .signature import read_signature
 from .source import Snippet, op_name
 
-# Each op's parameters, by its name with a namespace.
-Signatures = Mapping[str, Callable[[], Sequence[Param]]]
+
+class Signatures:
+    """The ops that a fold may name."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.entries = {entry.name: entry for entry in entries}
+        self.namespaces = {name.partition("::")[0] for name in self.entries}
+
+    def params(self, name: str) -> list[Param]:
+        return list(read_signature(self.entries[name].fields["args"]))
 
 
 def read_folds(entry: Entry, rules: OpRules, signatures: Signatures) -> tuple[Fold, ...]:
@@ -37,11 +45,11 @@ def _read_fold(
     namespace = entry.name.partition("::")[0]
 
     def matched(snippet: Snippet, call: ast.Call) -> tuple[str, dict[Param, ast.expr]]:
-        name = op_name(call.func, {known.partition("::")[0] for known in signatures}) or ""
+        name = op_name(call.func, signatures.namespaces) or ""
         for known in (name, f"{namespace}::{name}", f"aten::{name}"):
-            if known in signatures:
-                return known, _match(snippet, call, signatures[known]())
-        hint = did_you_mean(name, (known.partition("::")[2] for known in signatures))
+            if known in signatures.entries:
+                return known, _match(snippet, call, signatures.params(known))
+        hint = did_you_mean(name, (known.partition("::")[2] for known in signatures.entries))
         raise snippet.error(call, f"there is no op '{name}'{hint}")
 
     with rules.builder.block() as tests:
@@ -67,7 +75,7 @@ def _read_fold(
             kinds = {"": Kind.TENSOR}
             if isinstance(node, ast.Call):
                 op, given = matched(snippet, node)
-                for param in signatures[op]():
+                for param in signatures.params(op):
                     if param.default is REQUIRED and param not in given:
                         raise snippet.error(node, f"the argument '{param}' is missing")
                 arguments = {param.name: value for param, value in given.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .rules import ir
 
@@ -45,6 +45,15 @@ class Apply:
 
     name: str
     args: tuple[Node, ...]
+    # As printed. Arguments may be shared, so a walk could take far longer than making it did.
+    size: int = field(init=False, compare=False)
+    depth: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", 1 + sum(getattr(arg, "size", 1) for arg in self.args))
+        object.__setattr__(
+            self, "depth", 1 + max([0, *(getattr(arg, "depth", 0) for arg in self.args)])
+        )
 
 
 Node = Number | Load | Uniform | Flag | Local | Apply

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from .errors import SourceError, did_you_mean
+from .advice import for_formula, for_formula_function, for_name
+from .errors import Mistake, SourceError
 from .formula import (
     FUNCTIONS,
     TESTS,
@@ -25,13 +28,17 @@ from .formula import (
     names_read,
     parts_of,
 )
+from .formula_defs import inlined, parameters_of, shorthands
+from .names import formula_name
 from .rules import ir, values
-from .rules.builder import safe_name
+from .rules.budget import MAX_CALLS, check_size
 from .rules.expressions import located
-from .rules.lists import Maybe, Mistake
+from .rules.functions import BUILTINS
+from .rules.lists import Maybe
 from .rules.op_rules import OpRules
 from .rules.primitives import apply
 from .rules.scope import CONSTANTS
+from .rules.view_functions import VIEW_BUILTINS
 from .schema import Kind
 from .source import Snippet, names_in
 
@@ -63,16 +70,18 @@ _FOLDED: dict[str, Callable[..., float]] = {
     "sqrt": math.sqrt,
     "log": math.log,
 }
+_LOGIC = {"bit_and": "and", "bit_or": "or", "bit_not": "not"}
+_STATEMENT_ADVICE: dict[type[ast.AST], str] = {
+    **dict.fromkeys((ast.Expr, ast.Return), "; write 'out = ' before it"),
+    ast.If: "; write 'out = a if condition else b'",
+    ast.For: "; it applies to every element, with no loop",
+    ast.Assign: "; write one plain name, with no index, before each =",
+    ast.AugAssign: "; write 'y = y + ...'",
+    ast.Assert: "; checks belong in the rules",
+}
+MAX_STEPS = 500
 _REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL", "ARGMAX", "ARGMIN")
 _POSITION_ALONE = "a position is a result by itself, as in 'indices = ARGMAX(self)'"
-# The variables of the kernel templates.
-_TAKEN = frozenset(
-    """
-    u i j n row rows count start end last streams closure formula results uniforms problem offsets
-    fresh whole step tile kernel lanes
-    """.split()  # noqa: SIM905
-)
-_TAKEN_ENDINGS = ("_row", "_line", "_dense", "_buffer", "_total", "_partial", "_kept", "_at")
 
 
 class FormulaReader:
@@ -86,46 +95,52 @@ class FormulaReader:
         self.steps: dict[str, Step] = {}
         self.factors: tuple[ir.Expr, ir.Expr] | None = None  # of DOT
         self._locals: dict[str, str] = {}
-        self._names: dict[str, str] = {}  # by the text that they stand for
+        self._names: dict[str | Node, str] = {}  # by what they stand for
+        self._serial = itertools.count()
+        self._inlining: list[str] = []  # the defs whose lines are being read
 
     def read(self) -> Formula:
         snippet = self.scope.snippet
         for node in snippet.parse().body:
             match node:
                 case ast.Assign([ast.Name(name)], value):
-                    self._assign(node, name, value)
+                    with located(self.scope, value):
+                        self._assign(name, value, name)
                 case _:
-                    raise snippet.error(node, "a formula is a series of 'name = expression'")
+                    advice = _STATEMENT_ADVICE.get(type(node), "")
+                    raise snippet.error(
+                        node, f"a formula is a series of 'name = expression'{advice}"
+                    )
         outputs = []
-        targets = {name: self.scope.values.get(name) for name in self._locals}
+        targets = {name: value for name, value in self.scope.values.items() if name in self._locals}
+        seen = {name: self.rules.result_seen_through(value) for name, value in targets.items()}
         for result in self.rules.results:
-            names = [n for n in targets if self.rules.result_seen_through(targets[n]) == result]
+            names = [name for name in self._locals if seen.get(name) == result]
             if names and result.value.kind is Kind.TENSOR:
                 name = result.name if result.name in names else names[-1]
                 target = values.as_expr(self.rules.builder, targets[name])
                 outputs.append(Output(self.steps[self._locals[name]], target))
             elif not result.always_empty:
-                raise SourceError(snippet.locate(), f"the formula must assign '{result.name}'")
+                cause = f"the formula must assign '{result.name}', or a reshape of it"
+                raise SourceError(snippet.locate(), f"{cause}, since the rules make it with new()")
         if not outputs:
             raise SourceError(snippet.locate(), "the formula must assign a result made by new()")
         return self._finished(outputs)
 
-    def _assign(self, node: ast.stmt, name: str, value: ast.expr) -> None:
-        if name in self._locals:
-            raise self.scope.snippet.error(node, f"'{name}' is assigned twice")
+    def _assign(self, name: str, value: ast.expr, hint: str) -> None:
+        text = f"{name} = ... (step {len(self.steps)})"  # a name may be assigned again
         match value:
             case ast.Call(ast.Name("ARGMAX" | "ARGMIN" as reducer), [arg], []) if (
                 self.family == "reduce"
             ):
-                with located(self.scope, value):
-                    along = self._number(self._along_the_row(reducer, arg))
-                step = self._step(self._name(f"{name} =", name), along, reducer.lower())
+                along = self._number(self._along_the_row(reducer, arg))
+                step = self._step(self._name(text, hint), along, reducer.lower())
                 self._locals[name] = step.name
                 return
         lowered = self._node(value)
         if isinstance(lowered, Flag):
             lowered = self._truth(lowered)
-        self._locals[name] = self._step(self._name(f"{name} =", name), lowered).name
+        self._locals[name] = self._step(self._name(text, hint), lowered).name
 
     def _finished(self, outputs: list[Output]) -> Formula:
         """Drops what no output needs, and finds the operands that are only ever tested."""
@@ -152,15 +167,15 @@ class FormulaReader:
             tuple(outputs),
         )
 
-    def _name(self, text: str, hint: str) -> str:
+    def _name(self, text: str | Node, hint: str) -> str:
         if text not in self._names:
-            name = safe_name(hint)
-            while name in _TAKEN or name.endswith(_TAKEN_ENDINGS) or name in self._names.values():
-                name += "_"
-            self._names[text] = name
+            self._names[text] = formula_name(hint, set(self._names.values()))
         return self._names[text]
 
     def _step(self, name: str, value: Node, reducer: str | None = None) -> Local:
+        if len(self.steps) == MAX_STEPS:
+            raise Mistake(f"a formula may have at most {MAX_STEPS} steps (a limit)")
+        self.rules.builder.budget.spend(getattr(value, "size", 1))
         inputs = [self.steps[read] for read in names_read(value) if read in self.steps]
         stage = max((step.stage for step in inputs), default=0) + bool(reducer)
         per_row = self.family == "reduce" and (bool(reducer) or self._is_per_row(value))
@@ -186,15 +201,19 @@ class FormulaReader:
         return Apply("number", (node,)) if self._is_truth(node) else node
 
     def _apply(self, name: str, *args: ast.expr) -> Node:
-        numbers = tuple(self._number(self._node(arg)) for arg in args)
+        nodes = [self._node(arg) for arg in args]
+        if name in _LOGIC and all(map(self._is_truth, nodes)):  # as in NumPy
+            return Apply(_LOGIC[name], tuple(map(self._truth, nodes)))
+        numbers = tuple(map(self._number, nodes))
         constants = [number.value for number in numbers if isinstance(number, Number)]
         if name in _FOLDED and len(constants) == len(numbers):
             try:
                 return Number(_FOLDED[name](*constants))
             except (ValueError, ArithmeticError):
                 raise Mistake("this constant is undefined") from None
-        if name == "pow" and numbers[1] == Number(2):
-            return Apply("mul", (numbers[0], numbers[0]))
+        if name == "pow" and numbers[1] in (Number(2), Number(3)):
+            square = Apply("mul", (numbers[0], numbers[0]))
+            return square if numbers[1] == Number(2) else Apply("mul", (square, numbers[0]))
         return Apply(name, numbers)
 
     def _varies(self, node: ast.expr) -> bool:
@@ -214,7 +233,11 @@ class FormulaReader:
 
     def _node(self, node: ast.expr) -> Node:
         with located(self.scope, node):
-            return self._lowered(node)
+            self.rules.builder.budget.spend()
+            lowered = self._lowered(node)
+            if isinstance(lowered, Apply):
+                check_size(lowered.size, lowered.depth)
+            return lowered
 
     def _lowered(self, node: ast.expr) -> Node:
         match node:
@@ -230,6 +253,8 @@ class FormulaReader:
                 return self._apply(_OPERATORS[type(sign)], left, right)
             case ast.UnaryOp(ast.USub(), inner):
                 return self._apply("neg", inner)
+            case ast.UnaryOp(ast.UAdd(), inner):
+                return self._node(inner)
             case ast.UnaryOp(ast.Invert(), inner):
                 return self._apply("bit_not", inner)
             case ast.UnaryOp(ast.Not(), inner) if self._varies(inner):
@@ -241,13 +266,15 @@ class FormulaReader:
                 return _joined(_OPERATORS[type(sign)], [self._truth(self._node(p)) for p in parts])
             case ast.IfExp(test, then, otherwise):
                 return self._choice(test, then, otherwise)
-            case ast.Call(ast.Name(name), args, []):
-                return self._call(node, name, args)
+            case ast.Call(ast.Name(name), args, []) as call:
+                return self._call(call, name, args)
+            case ast.Call(ast.Attribute(_, name)) if name not in ("size", "dim", "numel"):
+                pass
             case ast.Name() | ast.Constant():
                 return self._from_rules(node)
             case _ if not self._varies(node):
                 return self._from_rules(node)
-        raise Mistake(f"'{ast.unparse(node)}' is not part of a formula")
+        raise Mistake(f"'{ast.unparse(node)[:80]}' is not part of a formula{for_formula(node)}")
 
     def _choice(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Node:
         condition = self._node(test)
@@ -260,22 +287,54 @@ class FormulaReader:
         chosen = Apply("select", (condition, *map(self._number, arms)))
         return self._truth(chosen) if all(map(self._is_truth, arms)) else chosen
 
-    def _call(self, node: ast.expr, name: str, args: list[ast.expr]) -> Node:
+    def _call(self, node: ast.Call, name: str, args: list[ast.expr]) -> Node:
         special = {"reduce": dict.fromkeys(_REDUCERS, 1), "matmul": {"DOT": 2}}
         known = FUNCTIONS | special.get(self.family, {}) | {"default": 2}
+        defs = self.rules.defs.definitions
         if name not in known:
-            if not self._varies(node) and name not in (*_REDUCERS, "DOT"):
+            if name in defs and self._varies(node):
+                return self._inlined(defs[name][0], node)
+            if name not in defs and name in shorthands():
+                return self._inlined(shorthands()[name][0], node)
+            if not self._varies(node) and (name in defs or name in BUILTINS):
                 return self._from_rules(node)
             family = next((f for f, names in special.items() if name in names), None)
-            hint = f"; it belongs in a {family} formula" if family else did_you_mean(name, known)
+            hint = for_formula_function(name, [*known, *shorthands()])
+            if family or name in VIEW_BUILTINS:
+                hint = f"; it belongs in {f'a {family} formula' if family else 'the rules'}"
             raise Mistake(f"unknown function '{name}'{hint}")
         if len(args) != known[name]:
-            raise Mistake(f"{name} takes {known[name]} argument{'s' * (known[name] > 1)}")
+            hint = "; 'over' names its dims" if name in _REDUCERS else ""
+            if name in ("min", "max") and len(args) == 1:
+                hint = f"; that of a row is {name.upper()}, in a reduce formula"
+            raise Mistake(f"{name} takes {known[name]} argument{'s' * (known[name] > 1)}{hint}")
         if name == "default":
             return self._defaulted(node, *args)
         if name == "DOT":
             return self._product(args)
         return self._reduced(name, args[0]) if name in _REDUCERS else self._apply(name, *args)
+
+    def _inlined(self, function: ast.FunctionDef, call: ast.Call) -> Node:
+        name = function.name
+        if name in self._inlining:
+            raise Mistake(f"'{name}' calls itself, and formulas have no recursion")
+        if len(self._inlining) == MAX_CALLS:
+            raise Mistake(f"calls to defs may be nested at most {MAX_CALLS} deep (a limit)")
+        pairs = zip(parameters_of(function, call), call.args, strict=True)
+        arguments = {param: self._kept(f"{name}_{param}", arg) for param, arg in pairs}
+        self._inlining.append(name)
+        result = self._node(inlined(function, call, arguments, self._kept))
+        self._inlining.pop()
+        return result
+
+    def _kept(self, hint: str, value: ast.expr) -> ast.expr:
+        """A short test of the arguments stays one, so that kernels can hoist it."""
+        is_short = len(list(ast.walk(value))) < 20
+        if isinstance(value, ast.Name) or (is_short and not self._varies(value)):
+            return value
+        name = f"_{hint} {next(self._serial)}"  # which no line can spell
+        self._assign(name, value, hint)
+        return ast.copy_location(ast.Name(name), value)
 
     def _defaulted(self, node: ast.expr, optional: ast.expr, otherwise: ast.expr) -> Node:
         if not self._varies(optional):
@@ -298,14 +357,14 @@ class FormulaReader:
     def _along_the_row(self, reducer: str, arg: ast.expr) -> Node:
         value = self._node(arg)
         if self._is_per_row(value):
-            raise Mistake(f"{reducer} needs a value that varies along the row")
+            raise Mistake(f"{reducer} needs a value that varies along the row, such as a tensor")
         return value
 
     def _reduced(self, reducer: str, arg: ast.expr) -> Node:
         if reducer.startswith("ARG"):
             raise Mistake(_POSITION_ALONE)
         value = self._along_the_row(reducer, arg)
-        name = self._name(f"{reducer}({ast.unparse(arg)})", f"{reducer.lower()}_{len(self.steps)}")
+        name = self._name(Apply(reducer, (value,)), f"{reducer.lower()}_{len(self.steps)}")
         if reducer not in ("ANY", "ALL"):
             return self._step(name, self._number(value), reducer.lower())
         witness = self._truth(value) if reducer == "ANY" else Apply("not", (self._truth(value),))
@@ -317,9 +376,10 @@ class FormulaReader:
         if isinstance(node, ast.Name) and self.rules.result_seen_through(
             self.scope.values.get(text)
         ):
-            raise Mistake(f"'{text}' is read before it is assigned")
-        is_unknown = text.isidentifier() and text not in {**CONSTANTS, **self.scope.values}
-        if is_unknown and (hint := did_you_mean(text, self._locals)):
+            raise Mistake(f"'{text}' is read before it is assigned; a result starts out empty")
+        if isinstance(node, ast.Name) and text not in CONSTANTS and text not in self.scope.values:
+            hint = for_name(text, [*self._locals, *self.scope.values], CONSTANTS)
+            hint = "; it belongs in a reduce formula" if text == "COUNT" else hint
             raise Mistake(f"unknown name '{text}'{hint}")
         value = self.rules.lower(node, self.scope)
         if isinstance(value, ir.Const) and isinstance(value.value, int | float):
@@ -328,7 +388,8 @@ class FormulaReader:
             declared = self.rules.scope.values.get(text)
             return self._operand(text, _hint(node), value if declared is None else declared, 0)
         if not isinstance(value, ir.Expr) or value.kind not in values.NUMBERS:
-            raise Mistake(f"a formula cannot use {values.noun(value)}")
+            hint = "" if isinstance(value, Maybe) else "; it takes tensors and numbers"
+            raise Mistake(f"a formula cannot use {values.noun(value)}{hint}")
         if value.kind is Kind.BOOL:
             name = self._name(text, text if text.isidentifier() else f"{_hint(node)}_test")
             self.flags[name] = value
@@ -360,4 +421,4 @@ def _hint(node: ast.expr) -> str:
 
 
 def _joined(name: str, parts: list[Node]) -> Node:
-    return parts[0] if len(parts) == 1 else Apply(name, (parts[0], _joined(name, parts[1:])))
+    return functools.reduce(lambda rest, part: Apply(name, (part, rest)), reversed(parts))

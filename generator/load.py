@@ -7,17 +7,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
+from yaml import Node, ScalarNode, SequenceNode
 
-from .errors import Location, SourceError, did_you_mean
+from . import keys
+from .advice import for_key
+from .errors import BadInput, Location, SourceError
 from .paths import REGISTRY
 from .source import Snippet, read_text
+from .yaml_file import Items, YamlFile, is_empty
 
-MAX_YAML_DEPTH = 20
-_TOO_DEEP = f"YAML may be nested at most {MAX_YAML_DEPTH} deep (a limit)"
-FAMILIES = ("map", "copy", "reduce", "gather", "scatter", "window", "matmul", "own")
-_TEXT_KEYS = ("doc", "args", "rules", "compute", "sample", "reference")
-_OP_NAME = re.compile(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", re.ASCII)
+# How the names of the C runtime begin, and Python's special files.
+_TAKEN_NAMESPACE = re.compile(r"(of|v|rule|_)(_|::)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,157 +40,133 @@ class Registry:
 
 
 def load(path: Path) -> Registry:
-    return _Reader(path).registry()
+    return read_registry(YamlFile(path.name if path == REGISTRY else str(path), read_text(path)))
 
 
-def read_records(path: Path, keys: Collection[str]) -> list[tuple[Location, dict[str, str]]]:
+def field_location(path: Path, op: str, key: str, line: int = 1, column: int = 0) -> Location:
+    """For a mistake that shows only when an op runs. Generated files keep no positions."""
+    try:
+        entry = next(entry for entry in load(path).entries if entry.name == op)
+        return entry.fields[key].locate(line, column)
+    except (BadInput, StopIteration, KeyError):  # it has been edited since
+        return Location(str(path), 1, 1)
+
+
+def read_records(path: Path, known: Collection[str]) -> list[tuple[Location, dict[str, str]]]:
     """A YAML list of small mappings, each with its place. An empty file is an empty list."""
-    reader = _Reader(path)
-    root = reader.compose()
-    if root is not None and not isinstance(root, yaml.SequenceNode):
-        raise reader.error(root, "expected a list, whose items start with '- '")
+    file = YamlFile(str(path), read_text(path))
+    if file.root is not None and not isinstance(file.root, SequenceNode):
+        raise file.error(file.root, "expected a list, whose items start with '- '")
     records = []
-    for node in root.value if root else []:
-        fields = reader.mapping(node, "an item", keys).items()
-        texts = {key: reader.snippet(value, f"'{key}'").text for key, (_, value) in fields}
-        records.append((reader.locate(node.start_mark), texts))
+    for node in file.root.value if file.root else []:
+        fields = _snippets(file, file.mapping(node, "an item", known), "an item")
+        records.append((file.locate(node.start_mark), {k: v.text for k, v in fields.items()}))
     return records
 
 
-class _Reader:
-    """Works on YAML's node tree: it keeps positions, and guesses no types."""
+def read_registry(file: YamlFile) -> Registry:
+    if file.root is None:
+        cause = "the registry is empty; it needs 'ops', which `opforge new NAME` writes"
+        raise SourceError(Location(file.name, 1, 1), cause)
+    top = file.mapping(file.root, "the registry")
+    if "version" in top:  # first, since a newer format may have other keys
+        _check_version(file.snippet(top["version"][1], "'version'"))
+    for name, (key, value) in top.items():
+        if name not in keys.TOP and not re.fullmatch(keys.FREE_KEY, name):
+            is_entry = "args" in file.text[value.start_mark.index : value.end_mark.index]
+            advice = for_key(name, keys.TOP)
+            if is_entry and "did you mean" not in advice:
+                advice = "; indent an op's entry under 'ops:'"
+            raise file.error(key, f"the registry: unknown key '{name}'{advice}")
+    if "ops" not in top:
+        raise file.error(file.root, "the registry needs 'ops:', with the entries indented under it")
+    entries: dict[str, Entry] = {}
+    ops = top["ops"][1]
+    for key, body in [] if is_empty(ops) else file.mapping(ops, "'ops'").values():
+        entry = _entry(file, key, body)
+        if (first := entries.setdefault(entry.name, entry)) is not entry:
+            cause = f"{entry.name} was already given on line {first.location.line}; keep one"
+            raise file.error(key, cause)
+    defs = file.snippet(top["defs"][1], "'defs'") if "defs" in top else None
+    return Registry(defs, tuple(entries.values()))
 
-    def __init__(self, path: Path) -> None:
-        self.file = path.name if path == REGISTRY else str(path)
-        self.text = read_text(path)
 
-    def registry(self) -> Registry:
-        root = self.compose()
-        if root is None:
-            raise SourceError(Location(self.file, 1, 1), "the registry is empty; it needs 'ops'")
-        top = self.mapping(root, "the registry", ("defs", "ops"))
-        if "ops" not in top:
-            raise self.error(root, "the registry needs 'ops'")
-        entries: dict[str, Entry] = {}
-        for key, body in self.mapping(top["ops"][1], "'ops'").values():
-            entry = self.entry(key, body)
-            if entries.setdefault(entry.name, entry) is not entry:
-                raise self.error(key, f"{entry.name} is defined twice")
-        defs = self.snippet(top["defs"][1], "'defs'") if "defs" in top else None
-        return Registry(defs, tuple(entries.values()))
+def name_problem(name: str) -> str | None:
+    """Why no op can have this name."""
+    if len(name) > keys.MAX_NAME_LENGTH:
+        return f"an op's name may have at most {keys.MAX_NAME_LENGTH} characters (a limit)"
+    if not re.fullmatch(keys.OP_NAME, name):
+        advice = "use letters, digits and _, as in 'scale' or 'acme::scale.Tensor'"
+        return f"{name!r} is not an op name; {advice}"
+    if "::" in name and _TAKEN_NAMESPACE.match(name):
+        return f"the namespace of {name} is taken by opforge's own code; choose another"
+    return None
 
-    def compose(self) -> yaml.Node | None:
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        try:
-            depth = 0
-            for event in yaml.parse(self.text, loader):
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
-                if depth > MAX_YAML_DEPTH:
-                    raise SourceError(self.locate(event.start_mark), _TOO_DEEP)
-            node: yaml.Node | None = yaml.compose(self.text, loader)
-        except yaml.MarkedYAMLError as error:
-            place = self.locate(error.problem_mark)
-            line = "".join(self.text.split("\n")[place.line - 1 : place.line])
-            hint = ""
-            if "\t" in line[: place.column]:
-                hint = "; indent with spaces, not tabs"
-            elif "nesting" in str(error.problem):
-                hint = f"; {_TOO_DEEP}"
-            elif "mapping values" in str(error.problem):
-                hint = "; put text that holds ': ' in quotes"
-            raise SourceError(place, f"{error.problem}{hint}") from None
-        except yaml.YAMLError as error:
-            raise SourceError(Location(self.file, 1, 1), str(error).split("\n")[0]) from None
-        return node
 
-    def entry(self, key: yaml.Node, body: yaml.Node) -> Entry:
-        written = key.value
-        if not _OP_NAME.fullmatch(written):
-            raise self.error(key, f"{written!r} is not an op name such as 'acme::scale.Tensor'")
-        if written.lower().startswith(("of::", "v::", "rule::")):
-            raise self.error(key, f"the namespace of {written} is taken by the C runtime")
-        items = self.mapping(body, written, (*_TEXT_KEYS, *FAMILIES, "fold"))
-        for required in ("args", "rules"):
-            if required not in items:
-                raise self.error(key, f"{written}: needs '{required}'")
-        families = [name for name in items if name in FAMILIES]
-        if len(families) != 1:
-            place = items[families[1]][0] if families else key
-            raise self.error(place, f"{written}: needs exactly one of {', '.join(FAMILIES)}")
-        family_key, family_body = items[families[0]]
-        parts: dict[str, yaml.Node]
-        if isinstance(family_body, yaml.ScalarNode):
-            parts = {"do": family_body}
-        elif isinstance(family_body, yaml.SequenceNode) and not family_body.value:
-            parts = {}
-        else:
-            inner = self.mapping(family_body, f"{written}: '{families[0]}'")
-            parts = {name: node for name, (_, node) in inner.items()}
-        return Entry(
-            name=written if "::" in written else f"aten::{written}",
-            location=self.locate(key.start_mark),
-            text=self.lines_of(key),
-            fields={
-                name: self.snippet(node, f"{written}: '{name}'")
-                for name, (_, node) in items.items()
-                if name in _TEXT_KEYS
-            },
-            family=families[0],
-            family_location=self.locate(family_key.start_mark),
-            family_fields={
-                name: self.snippet(node, f"{written}: '{name}'") for name, node in parts.items()
-            },
-            folds=self.folds(items["fold"][1], f"{written}: a fold") if "fold" in items else (),
-        )
+def _check_version(given: Snippet) -> None:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", given.text):
+        raise SourceError(given.start, f"'version' is the format's; write {keys.VERSION}")
+    if float(given.text) > keys.VERSION:
+        cause = f"this registry has format version {given.text}, which is newer than version"
+        raise SourceError(given.start, f"{cause} {keys.VERSION}; upgrade opforge to read it")
 
-    def folds(self, node: yaml.Node, what: str) -> tuple[dict[str, Snippet], ...]:
-        folds = []
-        for each in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-            parts = self.mapping(each, what, ("after", "when", "to"))
-            if "to" not in parts:
-                raise self.error(each, f"{what} needs 'to'")
-            folds.append({key: self.snippet(value, what) for key, (_, value) in parts.items()})
-        return tuple(folds)
 
-    def lines_of(self, key: yaml.Node) -> str:
-        """The key's line and the deeper ones that follow it, without the key's indent."""
-        indent = key.start_mark.column
-        block = re.compile(rf".*(\n+ {{{indent + 1}}}.*)*").match(self.text, key.start_mark.index)
-        return (block.group() if block else "").replace("\n" + " " * indent, "\n")
+def _entry(file: YamlFile, key: Node, body: Node) -> Entry:
+    written = key.value
+    if problem := name_problem(written):
+        raise file.error(key, problem)
+    if is_empty(body) or (written in keys.ENTRY and isinstance(body, ScalarNode)):
+        raise file.error(key, f"{written}: an entry's keys are indented under the op's name")
+    items = file.mapping(body, written, keys.ENTRY)
+    for required, example in keys.REQUIRED.items():
+        if required not in items:
+            raise file.error(key, f"{written}: needs '{required}', as in `{example}`")
+    families = [name for name in items if name in keys.FAMILIES]
+    if len(families) != 1:
+        place = items[families[1]][0] if families else key
+        cause = f"needs exactly one of {', '.join(keys.FAMILIES)}, indented as 'rules' is"
+        raise file.error(place, f"{written}: {cause}")
+    if "template" in items and families != ["own"]:
+        cause = "a template holds a routine, so it goes with `own: routine(out, x)`"
+        raise file.error(items["template"][0], f"{written}: {cause}")
+    family_key, family_body = items[families[0]]
+    return Entry(
+        name=(written if "::" in written else f"aten::{written}").removesuffix(".default"),
+        location=file.locate(key.start_mark),
+        fields=_snippets(file, {k: v for k, v in items.items() if k in keys.TEXTS}, written),
+        family=families[0],
+        family_location=file.locate(family_key.start_mark),
+        family_fields=_family_fields(file, family_key, family_body, written),
+        folds=_folds(file, items["fold"][1], f"{written}: a fold") if "fold" in items else (),
+        text=file.text_of(key, body),
+    )
 
-    def mapping(
-        self, node: yaml.Node, what: str, known: Collection[str] | None = None
-    ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        if not isinstance(node, yaml.MappingNode):
-            raise self.error(node, f"{what} must be a mapping of 'key: value' lines")
-        items: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self.error(key, f"{what}: a key must be plain text")
-            if key.value in items:
-                first = items[key.value][0].start_mark.line + 1
-                raise self.error(key, f"{what}: '{key.value}' was already given on line {first}")
-            if known is not None and key.value not in known:
-                hint = did_you_mean(key.value, known) or f"; the keys are {', '.join(known)}"
-                raise self.error(key, f"{what}: unknown key '{key.value}'{hint}")
-            items[key.value] = key, value
-        return items
 
-    def snippet(self, node: yaml.Node, what: str) -> Snippet:
-        if not isinstance(node, yaml.ScalarNode):
-            raise self.error(node, f"{what} must be text; put it in quotes")
-        raw = self.text[node.start_mark.index : node.end_mark.index]
-        if node.style in ("|", ">"):
-            return Snippet(
-                node.value,
-                raw.partition("\n")[2],
-                Location(self.file, node.start_mark.line + 2, 1),
-            )
-        return Snippet(node.value, raw, self.locate(node.start_mark))
+def _family_fields(file: YamlFile, key: Node, body: Node, op: str) -> dict[str, Snippet]:
+    name, family = key.value, keys.FAMILIES[key.value]
+    items: Items = {"do": (key, body)}
+    if isinstance(body, SequenceNode) and not body.value and name == "copy":
+        return {}
+    if not isinstance(body, ScalarNode | SequenceNode):
+        items = file.mapping(body, f"{op}: {name}", family.every)
+    for required in family.required:
+        if required not in items or is_empty(items[required][1]):
+            cause = f"{name} needs '{required}', as in `{name}: {family.example}`"
+            raise file.error(key, f"{op}: {cause}")
+    return _snippets(file, items, op)
 
-    def locate(self, mark: object) -> Location:
-        return Location(self.file, getattr(mark, "line", 0) + 1, getattr(mark, "column", 0) + 1)
 
-    def error(self, node: yaml.Node, cause: str) -> SourceError:
-        return SourceError(self.locate(node.start_mark), cause)
+def _folds(file: YamlFile, node: Node, what: str) -> tuple[dict[str, Snippet], ...]:
+    folds = []
+    for each in node.value if isinstance(node, SequenceNode) else [node]:
+        items = file.mapping(each, what, keys.FOLD)
+        if "to" not in items:
+            raise file.error(each, f"{what} needs 'to', as in `{{to: x, when: by == 1}}`")
+        folds.append(_snippets(file, items, what))
+    return tuple(folds)
+
+
+def _snippets(file: YamlFile, items: Items, what: str) -> dict[str, Snippet]:
+    return {
+        name: file.snippet(node, f"{what}: '{key.value}'") for name, (key, node) in items.items()
+    }

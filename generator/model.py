@@ -78,6 +78,7 @@ class Op:
     fold_functions: tuple[ir.Function, ...]  # the defs that only its folds use
     fold_rules: ir.Block  # as much of `rules` as the folds need
     folds: tuple[Fold, ...]
+    templates: tuple[tuple[str, str], ...] = ()  # the registry's own, by name, with their text
 
     @property
     def identifier(self) -> str:

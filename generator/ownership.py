@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from .errors import Mistake
 from .model import Kernel
 from .rules import ir
-from .rules.lists import Mistake
 from .rules.op_rules import OpRules
 from .schema import Kind
 
@@ -55,12 +55,24 @@ class _Roots:
         return self._known.get(expr, set())
 
 
-def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
-    """For the families that move data, once their statements are in the builder."""
+def check_ownership(rules: OpRules, kernel: Kernel) -> None:
+    """Once the family's statements are in the builder. A routine is trusted with what it gets."""
+    roots = _Roots(rules)
+    if kernel.routine:
+        given = set().union(*(roots.of(value) for _, value in kernel.values))
+        for result in rules.results:
+            if result.name not in given and not result.always_empty:
+                raise Mistake(f"{kernel.routine} cannot write '{result.name}'; pass it in the call")
+        return
+    if roots.moves:
+        _check_moves(rules, kernel, roots)
+    _check_reads(rules, kernel, roots)
+
+
+def _check_moves(rules: OpRules, kernel: Kernel, roots: _Roots) -> None:
     writable = {name for name, param in rules.params.items() if param.mutable}
     new = {result.name for result in rules.results}
-    roots = _Roots(rules)
-    written = set(roots.of(also_written)) if also_written else set()
+    written = set().union(*(roots.of(value) for key, value in kernel.values if key == "positions"))
     for name, sources, targets in roots.moves:
         if wrong := targets - new - writable:
             raise Mistake(f"'to' looks into {min(wrong)}, which is neither new nor Mut")
@@ -74,15 +86,13 @@ def check_moves(rules: OpRules, also_written: ir.Expr | None = None) -> None:
             raise Mistake(f"'to' leaves the result '{result.name}' unwritten")
 
 
-def check_reads(rules: OpRules, kernel: Kernel) -> None:
+def _check_reads(rules: OpRules, kernel: Kernel, roots: _Roots) -> None:
     """A result holds nothing until the kernel has written it."""
-    if kernel.routine:
-        return
     read = {name: value for name, value in kernel.values if name in _READ_KEYS}
     if kernel.formula:  # a product stands in the formula as its own result
         product = kernel.formula.outputs[0].tensor if "left" in read else None
         read |= {o.name: o.tensor for o in kernel.formula.operands if o.tensor != product}
-    roots, new = _Roots(rules), {result.name for result in rules.results}
+    new = {result.name for result in rules.results}
     for name, tensor in read.items():
         if wrong := roots.of(tensor) & new:
             raise Mistake(f"'{name}' looks into {min(wrong)}, which is not yet written")

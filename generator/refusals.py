@@ -49,3 +49,9 @@ def checked(value: int) -> int:
     if not -(2**63) <= value < 2**63:
         raise Refusal(OVERFLOW)
     return value
+
+
+def position(index: int, length: int) -> int:
+    if not -length <= index < length:
+        raise refusal("a rule reads entry %i of a list of %i", index, length)
+    return index + length if index < 0 else index

@@ -80,8 +80,9 @@ class Schema:
     shapes_read_data: bool = False  # the plan, such as a result's shape, may depend on values
     reference: str | None = None  # "file.py:function", relative to the registry
     sample: str | None = None  # hints for drawing calls, or "python"
-    rules: str = ""  # as written, where `entry` may have only a YAML alias
-    entry: str = ""  # the registry's text
+    template: str | None = None  # of the registry's own routine, relative to the registry
+    rules: str = ""  # as written
+    entry: str = ""  # the registry's text, with what any alias stands for
 
     @property
     def short_name(self) -> str:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import math
 from dataclasses import replace
 from typing import Any
 
 from . import dtypes
-from .errors import SourceError, did_you_mean
+from .advice import for_type
+from .errors import SourceError
 from .schema import REQUIRED, Default, Kind, Param
 from .source import Snippet
 
+MAX_PARAMS = 64
 _TENSOR_TYPES = {
     "Any": dtypes.ALL,
     "Real": dtypes.INTEGERS + dtypes.FLOATS,
@@ -47,6 +50,22 @@ _GENERIC_TYPES = {
     "list": "list[Any]",
 }
 _PLURALS = {Kind.INT: Kind.INTS, Kind.FLOAT: Kind.FLOATS, Kind.TENSOR: Kind.TENSORS}
+_WORDS = {
+    "inf": math.inf,
+    "-inf": -math.inf,
+    "none": None,
+    "null": None,
+    **dict.fromkeys(("true", "yes", "on"), True),  # as they are elsewhere in YAML
+    **dict.fromkeys(("false", "no", "off"), False),
+}
+_EXAMPLES = {
+    Kind.BOOL: "False",
+    Kind.INT: "1",
+    Kind.INTS: "[0, 1]",
+    Kind.STR: "'text'",
+    Kind.DTYPE: "f32",
+    **dict.fromkeys((Kind.TENSOR, Kind.TENSORS, Kind.FLOATS), "None, with '| None' in the type"),
+}
 _DEFAULT_TYPES: dict[Kind, tuple[type, ...]] = {
     Kind.BOOL: (bool,),
     Kind.INT: (int,),
@@ -58,6 +77,8 @@ _DEFAULT_TYPES: dict[Kind, tuple[type, ...]] = {
 
 def read_signature(snippet: Snippet) -> dict[Param, ast.arg]:
     """The parameters in order, each with its place in the text."""
+    if snippet.text.startswith("["):
+        raise SourceError(snippet.start, 'args are one text, such as "x: Float, by: float"')
     match snippet.parse("def op(", "\n): ...").body:
         case [ast.FunctionDef(args=listed, returns=None)]:
             pass
@@ -65,7 +86,11 @@ def read_signature(snippet: Snippet) -> dict[Param, ast.arg]:
             raise SourceError(snippet.locate(), "expected a parameter list such as 'self: Any'")
     for unusual in (listed.vararg, listed.kwarg, *listed.posonlyargs):
         if unusual:
-            raise snippet.error(unusual, "*args, **kwargs and / are not supported")
+            raise snippet.error(unusual, "there is no *args, **kwargs or /; a list is list[Float]")
+    if len(listed.args) + len(listed.kwonlyargs) > MAX_PARAMS:
+        raise SourceError(
+            snippet.start, f"an op may have at most {MAX_PARAMS} parameters (a limit)"
+        )
     missing = [None] * (len(listed.args) - len(listed.defaults))
     defaults = [*missing, *listed.defaults, *listed.kw_defaults]
     params: dict[Param, ast.arg] = {}
@@ -73,7 +98,9 @@ def read_signature(snippet: Snippet) -> dict[Param, ast.arg]:
         if node.annotation is None:
             raise snippet.error(node, f"'{node.arg}' needs a type, such as '{node.arg}: Float'")
         if any(param.name == node.arg for param in params):
-            raise snippet.error(node, f"there are two parameters named '{node.arg}'")
+            raise snippet.error(node, f"there are two parameters named '{node.arg}'; rename one")
+        if node.arg in (*dtypes.NAMES_IN_RULES, "COUNT", "_"):
+            raise snippet.error(node, f"rules have a use for '{node.arg}'; choose another name")
         param = read_type(snippet, node.arg, node.annotation)
         if param.is_seed:
             if ast.unparse(node) != "seed: Seed" or node not in listed.kwonlyargs or default:
@@ -139,7 +166,8 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
         raise snippet.error(node, f"write {name} as in {_GENERIC_TYPES[name]}")
     if name in _PLAIN_TYPES:
         raise snippet.error(node, f"{name} takes nothing in brackets")
-    hint = did_you_mean(name, [*_TENSOR_TYPES, *_PLAIN_TYPES, *_GENERIC_TYPES])
+    name = name.rpartition(".")[2][:80]
+    hint = for_type(name, [*_TENSOR_TYPES, *_PLAIN_TYPES, *_GENERIC_TYPES])
     if name == "Tensor":
         hint = "; a tensor's type names its dtypes, as Any, Real and Float do"
     raise snippet.error(node, f"unknown type '{name}'{hint}")
@@ -153,6 +181,8 @@ def _read_pattern(snippet: Snippet, node: ast.expr) -> tuple[str | int, ...]:
     pattern: list[str | int] = []
     for item in _items(node):
         match item:
+            case ast.Name(name) | ast.Starred(ast.Name(name)) if name in dtypes.NAMES_IN_RULES:
+                raise snippet.error(item, f"brackets hold dims; a dtype comes first: {name}[M, N]")
             case ast.Name(name):
                 pattern.append(name)
             case ast.Constant(int(size)) if size < 2**63:
@@ -160,7 +190,8 @@ def _read_pattern(snippet: Snippet, node: ast.expr) -> tuple[str | int, ...]:
             case ast.Starred(ast.Name(name)) if not any(str(dim)[0] == "*" for dim in pattern):
                 pattern.append(f"*{name}")
             case _:
-                raise snippet.error(item, "a dim is a name, a number or _; one may have a *")
+                advice = "one may have a *, as in [*_, D]; assert anything else in the rules"
+                raise snippet.error(item, f"a dim is a name, a number or _, and {advice}")
     return tuple(pattern)
 
 
@@ -170,11 +201,14 @@ def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
         return dtypes.SHORT_NAMES[text]
     value: Any
     try:
-        value = float(text) if text in ("inf", "-inf") else ast.literal_eval(node)
+        value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(node)
     except (ValueError, TypeError):
-        raise snippet.error(node, f"the default of '{param.name}' must be a constant") from None
+        example = _EXAMPLES.get(param.kind, "1e-5")
+        cause = f"the default of '{param.name}' must be a constant, such as {example}"
+        raise snippet.error(node, cause) from None
     if value is None and param.optional:
         return None
+    value = list(value) if isinstance(value, tuple) else value
     if type(value) is int and param.takes_one_number:
         value = [value]
     items = value if isinstance(value, list) else [value]
@@ -185,5 +219,9 @@ def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
         if allowed and type(value) in _DEFAULT_TYPES.get(param.kind, ()):
             constant: Default = float(value) if param.kind is Kind.FLOAT else value
             return constant
-    hint = "; add '| None' to the type" if value is None else ""
+    hint = f"; it needs one such as {_EXAMPLES.get(param.kind, '1e-5')}"
+    if value is None:
+        hint = "; add '| None' to the type"
+    elif param.choices:
+        hint = f"; choose one of {', '.join(map(repr, param.choices))}"
     raise snippet.error(node, f"{text} cannot be the default of {param.annotation}{hint}")

@@ -10,10 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .advice import for_syntax
 from .errors import BadInput, Location, SourceError
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_NESTING = 100
+MAX_CODE = 100_000  # characters under one key of a registry
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Snippet:
     text: str
     raw: str
     start: Location
+    longest: int = MAX_CODE
 
     @cached_property
     def _raw_offsets(self) -> list[int]:
@@ -47,13 +50,21 @@ class Snippet:
         return Location(self.start.file, line_in_file, len(before) - before.rfind("\n"))
 
     def location_of(self, node: ast.AST) -> Location:
-        return self.locate(getattr(node, "lineno", 1), getattr(node, "col_offset", 0))
+        line, column = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
+        in_bytes = self._line(line).encode(errors="replace")[: max(column, 0)]
+        return self.locate(line, len(in_bytes.decode(errors="ignore")))
+
+    def _line(self, number: int) -> str:
+        return "".join(self.text.split("\n", number)[number - 1 : number])
 
     def error(self, node: ast.AST, cause: str) -> SourceError:
         return SourceError(self.location_of(node), cause)
 
     def parse(self, prefix: str = "", suffix: str = "") -> ast.Module:
         """The text as statements. Positions leave out `prefix`, which must be one line."""
+        if len(self.text) > self.longest:
+            cause = f"the code under one key may have at most {self.longest:,} characters (a limit)"
+            raise SourceError(self.start, cause)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -61,13 +72,29 @@ class Snippet:
         except SyntaxError as error:
             line = error.lineno or 1
             column = (error.offset or 1) - 1 - (len(prefix) if line == 1 else 0)
-            raise SourceError(self.locate(line, column), error.msg) from None
+            raise SourceError(self.locate(line, column), self._explained(error, line)) from None
         except (RecursionError, MemoryError):
             raise SourceError(self.locate(), _TOO_DEEP) from None
         except ValueError as error:
             raise SourceError(self.locate(), str(error)) from None
         self._vet(module, len(prefix))
         return module
+
+    def _explained(self, error: SyntaxError, line: int) -> str:
+        if "too many" in error.msg:  # brackets, or levels of indentation
+            return _TOO_DEEP
+        if "Exceeds the limit" in error.msg:
+            return _TOO_LARGE
+        if isinstance(error, IndentationError):
+            return f"{error.msg}; line it up with its neighbours, with spaces"
+        if "default argument follows" in error.msg or "follows parameter with" in error.msg:
+            return (
+                "a parameter with no default follows one that has; reorder them, or put * between"
+            )
+        advice = for_syntax(self._line(line))
+        if not advice and "\n" in self.raw.strip() and "\n" not in self.text.strip():
+            advice = "; YAML joins these lines into one, unless | follows their key"
+        return error.msg + advice
 
     def _vet(self, module: ast.Module, shift: int) -> None:
         pending: list[tuple[Any, int]] = [(module, 0)]
@@ -80,13 +107,13 @@ class Snippet:
                 raise self.error(node, _TOO_DEEP)
             if kind is ast.Constant:
                 if type(node.value) is int and node.value >> 64:
-                    raise self.error(node, "this number does not fit int64 (a limit)")
+                    raise self.error(node, _TOO_LARGE)
                 continue
             name = node.id if kind is ast.Name else node.arg if kind is ast.arg else ""
             if not name.isascii():
-                raise self.error(node, f"the name '{name}' must be ASCII")
+                raise self.error(node, f"the name '{name}' must be ASCII; spell it out")
             if kind is not ast.Name:
-                depth += isinstance(node, ast.expr)
+                depth += isinstance(node, ast.expr | ast.If)
                 pending += [(child, depth) for child in ast.iter_child_nodes(node)]
 
     def expression(self) -> ast.expr:
@@ -97,10 +124,16 @@ class Snippet:
 
 
 _TOO_DEEP = f"expressions may be nested at most {MAX_NESTING} deep (a limit)"
+_TOO_LARGE = "this number does not fit int64 (a limit)"
 
 
 def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with any line ends."""
+    """A text file as editors save it: UTF-8 or UTF-16, with any line ends and trailing blanks."""
+    return plain_lines(text_as_saved(path)[0])
+
+
+def text_as_saved(path: Path) -> tuple[str, str]:
+    """With any byte order mark, and with the encoding that gives the file's bytes back."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -108,14 +141,20 @@ def read_text(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise BadInput(f"{path} is larger than 10 MB (a limit)")
+    encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
     try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+        return content.decode(encoding), encoding
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise SourceError(Location(str(path), line, 1), "this is not UTF-8 text") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        before = plain_lines(content[: error.start].decode(encoding) + "?")
+        place = Location.within(str(path), before, len(before) - 1)
+        raise SourceError(place, "this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def plain_lines(text: str) -> str:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if " \n" in text or "\t\n" in text:
+        text = "\n".join([line.rstrip(" \t") for line in text.split("\n")])
+    return text.rstrip(" \t")
 
 
 def op_name(node: ast.expr, namespaces: Collection[str]) -> str | None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..generator.errors import Unsupported
+from ..generator.errors import Location, SourceError, Unsupported
 from ..generator.paths import TEMPLATES
 from . import cache
 from .forking import delaying_fork
@@ -23,6 +23,7 @@ from .toolchain import Compiler, cpu_identity, find_compiler
 C_FOLDER = TEMPLATES / "c"
 INCLUDE_FOLDERS = (C_FOLDER, C_FOLDER / "runtime")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_TEMPLATE_ERROR = re.compile(r"^(.+\.j2):(\d+):(\d+): (?:fatal )?error: (.*)", re.MULTILINE)
 _ERROR_LINES = 30
 
 
@@ -117,6 +118,8 @@ def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys) -> No
         answer = compiler.run(*jobs[keys.folder / partial.name], "-o", str(partial))
         if answer.returncode or not partial.exists():
             compiler.version()
+            if found := _TEMPLATE_ERROR.search(answer.stderr):  # in the user's own C
+                raise SourceError(Location(found[1], int(found[2]), int(found[3])), found[4])
             said = "\n".join(answer.stderr.strip().split("\n")[:_ERROR_LINES])
             name = partial.name.rpartition("-")[0]
             raise Unsupported(f"{compiler.command[0]} could not build {name}:\n{said}")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..generator.checks import Plan
-from ..generator.errors import BadInput, Location, OpError, Unsupported
+from ..generator.errors import BadInput, Location, OpError, SourceError, Unsupported
 from ..generator.paths import REGISTRY
 from ..generator.refusals import ABSENT, NoData, Refusal
 from ..generator.schema import Kind, Schema
@@ -34,6 +34,13 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.schema.name}>"
+
+    def mistake(self, key: str, cause: str, line: int = 1, column: int = 0) -> SourceError:
+        """An error at that key of the op's entry, or at a place in its text."""
+        from ..generator.load import field_location
+
+        place = field_location(self.registry, self.schema.name, key, line, column)
+        return SourceError(place, f"{self.schema.name.removeprefix('aten::')}: {cause}")
 
     def sources(self) -> dict[str, Path]:
         """Each target's first file."""

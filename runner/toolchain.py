@@ -16,7 +16,8 @@ from ..generator.errors import Unsupported
 
 _HOW_TO_GET_ONE = (
     "install one (Debian and Ubuntu: apt install build-essential; Fedora: dnf install gcc; "
-    "macOS: xcode-select --install), or set CC to it. The reference backend needs none"
+    "macOS: xcode-select --install; anywhere: pip install 'opforge[compiler]'), or set CC to it. "
+    "The reference backend needs none"
 )
 
 
@@ -63,8 +64,18 @@ def find_compiler() -> Compiler:
     for name, *flags in candidates:
         if program := shutil.which(name):
             return Compiler((program, *flags))
+    if not chosen and (zig := _zig()):
+        return Compiler((zig, "cc"))
     cause = f"the C compiler CC={chosen!r} was not found" if chosen else "no C compiler was found"
     raise Unsupported(f"{cause}; {_HOW_TO_GET_ONE}")
+
+
+def _zig() -> str | None:
+    """The ziglang package's program, which holds clang, a linker and the C library's headers."""
+    import importlib.util
+
+    spec = importlib.util.find_spec("ziglang")
+    return shutil.which("zig", path=os.path.dirname(spec.origin)) if spec and spec.origin else None
 
 
 def python_headers() -> Path:

@@ -3,11 +3,10 @@ kernel inside its operands, whatever the op's own rules forget."""
 
 from __future__ import annotations
 
-from ..errors import SourceError
+from ..errors import Mistake, SourceError
 from ..load import Entry
 from ..model import Kernel
-from ..ownership import check_reads
-from ..rules.lists import Mistake
+from ..ownership import check_ownership
 from ..rules.op_rules import OpRules
 from .base import Family
 from .formulas import analyze_map, analyze_matmul, analyze_reduce
@@ -29,13 +28,15 @@ _FAMILIES = {
 
 def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
     if "compute" in entry.fields and entry.family in ("copy", "gather"):
-        raise SourceError(entry.fields["compute"].locate(), f"{entry.family} computes nothing")
+        raise SourceError(
+            entry.fields["compute"].locate(), f"{entry.family} computes nothing; drop 'compute'"
+        )
     try:
         family = Family(entry, rules)
         kernel = _FAMILIES[entry.family](family)
         if kernel.formula is None:
-            family.refuse_complex(kernel)
-        check_reads(rules, kernel)
+            family.require_real(kernel.operands)
+        check_ownership(rules, kernel)
         return kernel
     except Mistake as mistake:
         raise SourceError(entry.family_location, str(mistake)) from None

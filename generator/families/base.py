@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
 from .. import dtypes
-from ..errors import SourceError, did_you_mean
+from ..errors import SourceError
 from ..formula import Formula
 from ..formula_reader import FormulaReader
 from ..load import Entry
@@ -30,16 +31,6 @@ class Family:
     def error(self, cause: str) -> SourceError:
         return SourceError(self.entry.family_location, cause)
 
-    def expect(self, *keys: str, optional: tuple[str, ...] = ()) -> None:
-        family = self.entry.family
-        for key, snippet in self.entry.family_fields.items():
-            if key not in (known := keys + optional):
-                hint = did_you_mean(key, known) or f"; its keys are {', '.join(known)}"
-                raise SourceError(snippet.locate(), f"{family} has no key '{key}'{hint}")
-        for key in keys:
-            if key not in self.entry.family_fields:
-                raise self.error(f"{family} needs '{key}'")
-
     def field(self, key: str, convert: Callable[[Value], Value] = lambda value: value) -> Value:
         snippet = self.entry.family_fields.get(key) or self.entry.fields[key]
         node, scope = snippet.expression(), self.rules.scope.within(snippet)
@@ -61,27 +52,21 @@ class Family:
         with self.builder.when(apply("!=", apply("dtype", tensor), ir.Const("int64", Kind.DTYPE))):
             self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but positions are int64")))
 
-    def refuse_complex(self, kernel: Kernel) -> None:
+    def require_real(self, operands: Iterable[tuple[str, ir.Expr]]) -> None:
         """Kernels take the `parts` of a complex tensor, never the tensor itself."""
-        if self.may_be_complex:
-            for name, value in kernel.operands:
-                if value.kind is Kind.TENSOR:
-                    self.require_real(name, value)
+        for name, tensor in operands:
+            if tensor.kind is Kind.TENSOR and self._may_be_complex:
+                for dtype in dtypes.COMPLEX:
+                    is_that = apply("==", apply("dtype", tensor), ir.Const(dtype, Kind.DTYPE))
+                    with self.builder.when(is_that):
+                        self.builder.emit(ir.Refuse((f"{name} is ", tensor, ": use its parts()")))
 
-    @property
-    def may_be_complex(self) -> bool:
-        named = {
-            e.value for e in ir.read_by(tuple(self.builder.statements)) if isinstance(e, ir.Const)
-        }
+    @functools.cached_property
+    def _may_be_complex(self) -> bool:
+        read = ir.read_by(tuple(self.builder.statements))
+        named = {expr.value for expr in read if isinstance(expr, ir.Const)}
         named |= {dtype for param in self.rules.params.values() for dtype in param.dtypes}
         return not named.isdisjoint(dtypes.COMPLEX)
-
-    def require_real(self, name: str, tensor: ir.Expr) -> None:
-        for dtype in dtypes.COMPLEX:
-            with self.builder.when(
-                apply("==", apply("dtype", tensor), ir.Const(dtype, Kind.DTYPE))
-            ):
-                self.builder.emit(ir.Refuse((f"{name} is ", tensor, ": use its parts()")))
 
     def require_new(self, name: str, tensor: ir.Expr) -> None:
         """For kernels that write a whole result in row-major order."""
@@ -100,11 +85,13 @@ class Family:
         formula = reader.read()
         if len(formula.operands) + len(formula.outputs) > MAX_OPERANDS:
             raise self.error(f"a formula may use at most {MAX_OPERANDS} tensors (a limit)")
+        factors = zip(("left", "right"), reader.factors or (), strict=False)
+        self.require_real([*Kernel(formula=formula).operands, *factors])
         return formula, reader
 
     def formula_dtype(self, formula: Formula, factors: tuple[ir.Expr, ...] = ()) -> ir.Expr:
-        """That of the first numeric result if it is a float. Otherwise the operands have a say,
-        so that none is cut to an integer before the formula sees it."""
+        """What the first numeric result and the operands promote to, so that no operand is
+        narrowed before the formula sees it."""
         results = {output.tensor for output in formula.outputs}
         tensors = [o.tensor for o in formula.operands if not o.is_truth and o.tensor not in results]
 
@@ -121,15 +108,16 @@ class Family:
             if not numeric:
                 return promoted(*(value for _, value in formula.uniforms))
             result = apply("dtype", numeric[0])
-            if not tensors and not factors:
-                return result
-            return apply("choose", apply("is_float", result), result, promoted(result))
+            return promoted(result) if tensors or factors else result
 
-        self.refuse_complex(Kernel(formula=formula))  # before they vote
         dtype = self.compute_in(natural, formula.needs_float)
         if formula.needs_integers:
-            if formula.needs_float:
-                raise self.error("a formula cannot mix bit operators with float maths")
+            kinds = [param.dtypes for param in self.rules.params.values() if param.dtypes]
+            only_floats = bool(kinds) and all({*each} <= {*dtypes.FLOATS} for each in kinds)
+            if formula.needs_float or (only_floats and "compute" not in self.entry.fields):
+                raise self.error(
+                    "& | ^ ~ << >> work on integers, not floats; a power is written **"
+                )
             with self.builder.when(apply("is_float", dtype)):
                 self.builder.emit(ir.Refuse(("the formula works on bits, so it cannot be ", dtype)))
         return dtype

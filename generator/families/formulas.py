@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..formula import Formula, Load, Operand, Uniform, parts_of
+from ..formula import Formula, Operand, Uniform, names_read, parts_of
 from ..model import Kernel
 from ..rules import ir, values
 from ..rules.lists import Literal, Seq, Value
@@ -14,14 +14,12 @@ from .base import Family
 
 
 def analyze_map(family: Family) -> Kernel:
-    family.expect("do")
     formula, _ = family.formula()
     family.fit_elements(formula, formula.outputs[0].tensor)
     return Kernel((("dtype", family.formula_dtype(formula)),), formula)
 
 
 def analyze_matmul(family: Family) -> Kernel:
-    family.expect("do")
     formula, reader = family.formula()
     if reader.factors is None or len(family.rules.results) != 1:
         raise family.error("a matmul formula has one result, made from DOT(a, b)")
@@ -33,7 +31,6 @@ def analyze_matmul(family: Family) -> Kernel:
 
 
 def analyze_reduce(family: Family) -> Kernel:
-    family.expect("over", "do")
     builder = family.builder
 
     def listed(value: Value) -> Value:
@@ -45,10 +42,12 @@ def analyze_reduce(family: Family) -> Kernel:
     formula, _ = family.formula()
     if not any(step.reducer for step in formula.steps):
         raise family.error("a reduce formula needs SUM, PROD, MAX, MIN, ANY, ALL, ARGMAX or ARGMIN")
-    domain = _reduced_operand(formula)
+    as_written, domain = formula, _reduced_operand(family, formula)
     rank = apply("rank", domain.tensor)
     over = builder.declare("over", apply("axes", ir.text("the reduced dim"), written, rank))
-    formula = replace(formula, operands=(domain, *(o for o in formula.operands if o != domain)))
+    formula = replace(
+        formula, operands=(domain, *(o for o in formula.operands if o.name != domain.name))
+    )
     if any(node == Uniform("COUNT") for step in formula.steps for node in parts_of(step.value)):
         count = builder.declare("count", apply("reduced_count", domain.tensor, over))
         counted = ("COUNT", values.convert(builder, count, Kind.SCALAR))
@@ -59,10 +58,23 @@ def analyze_reduce(family: Family) -> Kernel:
             family.do("require_row_result", output.tensor, domain.tensor, over)
         if output.step.is_position:
             family.require_int64(output.step.name, output.tensor)
-    return Kernel((("dtype", family.formula_dtype(formula)), ("over", over)), formula)
+    return Kernel((("dtype", family.formula_dtype(as_written)), ("over", over)), formula)
 
 
-def _reduced_operand(formula: Formula) -> Operand:
-    """The first tensor that the formula reads; `over` names its dims."""
-    first = next(n for step in formula.steps for n in parts_of(step.value) if isinstance(n, Load))
-    return next(operand for operand in formula.operands if operand.name == first.name)
+def _reduced_operand(family: Family, formula: Formula) -> Operand:
+    """The first tensor that is reduced, broadcast with any others. `over` names its dims."""
+    needed = {step.name for step in formula.steps if step.reducer}
+    for step in reversed(formula.steps):
+        needed |= names_read(step.value) if step.name in needed else set()
+    first, *others = (operand for operand in formula.operands if operand.name in needed)
+    if not others:
+        return first
+    builder, shape = family.builder, apply("shape", first.tensor)
+    widest: ir.Expr = shape
+    for other in others:
+        shapes = [values.wrap(widest), values.wrap(apply("shape", other.tensor))]
+        labels = [f"{first.name}.shape", f"{other.name}.shape"]
+        widest = builder.declare(
+            "shape", family.rules.defs.call(builder, "broadcast", shapes, labels)
+        )
+    return replace(first, tensor=builder.declare(first.name, apply("expand", first.tensor, widest)))

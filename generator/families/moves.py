@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..errors import SourceError
 from ..model import Kernel
-from ..ownership import check_moves
 from ..rules import ir, lists, values
 from ..rules.lists import Seq, Value
 from ..rules.primitives import apply, minus
@@ -15,7 +14,6 @@ from .base import Family
 def analyze_copy(family: Family) -> Kernel:
     if not family.entry.family_fields:
         return Kernel()
-    family.expect("from", "to")
     builder = family.builder
 
     def tensors(value: Value) -> Value:
@@ -28,15 +26,12 @@ def analyze_copy(family: Family) -> Kernel:
     if isinstance(sources, Seq) != isinstance(targets, Seq):
         raise family.error("'from' and 'to' must be two tensors, or two lists of tensors")
 
-    may_be_complex = family.may_be_complex
-
     def each_pair(primitive: str) -> None:
         def visit(pair: Value) -> None:
             assert isinstance(pair, tuple)
             sides = [values.convert(builder, side, Kind.TENSOR) for side in pair]
-            if primitive == "plan_copy" and may_be_complex:
-                family.require_real("the source", sides[0])
-                family.require_real("the target", sides[1])
+            if primitive == "plan_copy":
+                family.require_real(zip(("the source", "the target"), sides, strict=True))
             family.do(primitive, *sides)
 
         if isinstance(sources, Seq) and isinstance(targets, Seq):
@@ -50,24 +45,20 @@ def analyze_copy(family: Family) -> Kernel:
             with builder.when(apply("!=", given, wanted)):
                 builder.emit(ir.Refuse(("cannot copy ", given, " tensors into ", wanted)))
     each_pair("plan_copy")
-    check_moves(family.rules)
     with builder.block() as copies:
         each_pair("copy")
     return Kernel(copies=tuple(copies))
 
 
 def analyze_gather(family: Family) -> Kernel:
-    family.expect("from", "dim", "index", "to")
     kinds = {"from": Kind.TENSOR, "dim": Kind.INT, "index": Kind.TENSOR, "to": Kind.TENSOR}
     given = {key: family.typed(key, kind) for key, kind in kinds.items()}
     family.do("require_gather", *given.values())
-    check_moves(family.rules)
     _require_in_range(family, given["index"], given["from"], given["dim"], used_by=given["to"])
     return Kernel(tuple(given.items()))
 
 
 def analyze_scatter(family: Family) -> Kernel:
-    family.expect("onto", "from", "dim", "index", "to", optional=("combine",))
     keys = ("onto", "from", "dim", "index", "to")
     given = {key: family.typed(key, Kind.INT if key == "dim" else Kind.TENSOR) for key in keys}
     combine = family.entry.family_fields.get("combine")
@@ -77,7 +68,6 @@ def analyze_scatter(family: Family) -> Kernel:
     family.require_new("to", given["to"])
     family.do("require_broadcast", ir.text("onto"), given["onto"], apply("shape", given["to"]))
     family.do("require_scatter", *(given[key] for key in keys[1:]))
-    check_moves(family.rules)
     if reducer == "add":
         family.compute_in(lambda: apply("dtype", given["to"]))
     _require_in_range(family, given["index"], given["to"], given["dim"], used_by=given["index"])

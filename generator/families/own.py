@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 
 from ..errors import did_you_mean
-from ..model import Kernel
+from ..model import Kernel, identifier_of
 from ..paths import TEMPLATES
 from ..rules import ir, values
 from ..rules.expressions import located
@@ -16,6 +17,7 @@ from ..schema import Kind
 from .base import Family
 
 
+@functools.cache
 def _routines() -> dict[str, int]:
     """Each `own` kernel, and how many arguments it takes after the context."""
     found = {}
@@ -26,17 +28,23 @@ def _routines() -> dict[str, int]:
 
 
 def analyze_own(family: Family) -> Kernel:
-    family.expect("do")
     snippet = family.entry.family_fields["do"]
     node, scope = snippet.expression(), family.rules.scope.within(snippet)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and not node.keywords):
         raise snippet.error(node, "'own' is a call, such as convolution(out, input, weight)")
     routine = node.func.id
     routines = _routines()
-    if routine not in routines:
-        hint = did_you_mean(routine, routines)
+    if "template" in family.entry.fields:
+        if routine == identifier_of(family.entry.name) or routine.startswith(
+            ("of_", "v_", "rule_")
+        ):
+            raise snippet.error(node, f"the C name {routine}_run is taken; rename the routine")
+        if not node.args:
+            raise snippet.error(node, f"pass the results and arguments, as in {routine}(out, x)")
+    elif routine not in routines:
+        hint = did_you_mean(routine, routines) or "; name the file that has yours under 'template'"
         raise snippet.error(node, f"there is no templates/c/own/{routine}.h with a routine{hint}")
-    if len(node.args) != routines[routine]:
+    elif len(node.args) != routines[routine]:
         raise snippet.error(node, f"{routine} takes {routines[routine]} arguments")
     given: list[tuple[str, ir.Expr]] = []
     for arg in node.args:

@@ -6,7 +6,6 @@ import ast
 
 from ..errors import SourceError
 from ..model import Kernel
-from ..ownership import check_moves
 from ..rules import ir, values
 from ..rules.primitives import apply, minus, negate
 from ..schema import Kind
@@ -18,7 +17,6 @@ _ONE = ir.integer(1)
 
 
 def analyze_window(family: Family) -> Kernel:
-    family.expect("axes", "start", "do", optional=("count", "step", "weight", "divisor"))
     fields, builder = family.entry.family_fields, family.builder
     reducer, source, target, positions = _read_formula(family)
     for key in {"pick": ("count", "step", "weight", "divisor"), "sum": ()}.get(
@@ -28,7 +26,6 @@ def analyze_window(family: Family) -> Kernel:
             raise SourceError(fields[key].locate(), f"'{key}' does not apply to this formula")
     axes = family.typed("axes", Kind.INT)
     family.do("plan_windows", source, target, axes)
-    check_moves(family.rules, also_written=positions)
     if positions:
         family.require_int64("the result of positions", positions)
         family.require_shape("the result of positions", positions, apply("shape", target))

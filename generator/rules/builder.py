@@ -2,45 +2,29 @@
 
 from __future__ import annotations
 
-import keyword
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..errors import Mistake
+from ..names import safe_name
 from ..schema import Kind
 from . import ir
+from .budget import MAX_BLOCKS, MAX_LOOPS, Budget
 from .primitives import builds
-
-# Names that the printed Python or C needs for itself.
-_RESERVED = frozenset(
-    """
-    auto bool break case char const continue default do double else enum extern false float for
-    goto if inline int long register restrict return short signed sizeof static struct switch true
-    typedef typeof union unsigned void volatile while asm linux unix errno strcmp memcpy size_t
-    int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math
-    kernel uniforms made_ made_by list_windows math_errhandling reduce_along reduce_across
-    """.split()  # noqa: SIM905
-)
-_RESERVED_PREFIXES = ("of_", "the_", "OF_", "v_", "rule_", "M_", "FP_", "INT", "UINT", "HUGE", "_")
-
-
-def safe_name(name: str) -> str:
-    """`name`, or something close to it when Python or C has other uses for it."""
-    if name.startswith(_RESERVED_PREFIXES):
-        return f"my_{name}"
-    looks_like_a_macro = name.isupper() and "_" in name
-    return (
-        f"{name}_" if looks_like_a_macro or name in _RESERVED or keyword.iskeyword(name) else name
-    )
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._blocks = self._loops = 0  # that are open
         self.statements: list[ir.Statement] = []
         self._live: set[str] = set()
         # Python has one scope per function, so a name keeps its type when it is used again.
         self._kinds: dict[str, Kind] = {}
 
     def emit(self, *statements: ir.Statement) -> None:
+        for statement in statements:
+            self.budget.spend(ir.size_of(statement))
         self.statements += statements
 
     def reserve(self, hint: str, kind: Kind | None = None) -> str:
@@ -48,6 +32,7 @@ class Builder:
         base = name = safe_name(hint)
         suffix = 1
         while name in self._live or self._kinds.get(name, kind) != kind:
+            self.budget.spend(suffix % 16 == 0)
             suffix += 1
             name = f"{base}_{suffix}"
         self._live.add(name)
@@ -75,6 +60,9 @@ class Builder:
     @contextmanager
     def block(self, resume: list[ir.Statement] | None = None) -> Iterator[list[ir.Statement]]:
         """Diverts statements into a list, for the caller to place."""
+        if self._blocks == MAX_BLOCKS:
+            raise Mistake(f"choices may be nested at most {MAX_BLOCKS} deep (a limit)")
+        self._blocks += 1
         outer, live = self.statements, set(self._live)
         self.statements = [] if resume is None else resume
         self._live |= {s.target.name for s in self.statements if isinstance(s, ir.Let)}
@@ -82,6 +70,7 @@ class Builder:
             yield self.statements
         finally:
             self.statements, self._live = outer, live
+            self._blocks -= 1
 
     @contextmanager
     def when(self, condition: ir.Expr) -> Iterator[None]:
@@ -95,9 +84,13 @@ class Builder:
             isinstance(part, ir.Apply) and part.name not in _CHEAP for part in ir.parts_of(count)
         ):
             count = self.declare("length", count)
+        if self._loops == MAX_LOOPS:
+            raise Mistake(f"walks over lists may be nested at most {MAX_LOOPS} deep (a limit)")
+        self._loops += 1
         with self.block() as body:
             index = self.variable(next((n for n in "ijk" if n not in self._live), "i"), Kind.INT)
             yield index
+        self._loops -= 1
         self.emit(ir.For(index, count, tuple(body)))
 
 

@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Protocol
 
-from ..errors import did_you_mean
+from .. import advice
+from ..errors import Mistake
+from ..formula import FUNCTIONS
 from ..schema import Kind
 from . import ir, lists, operators, values
 from .builder import Builder
 from .functions import BUILTINS, call_builtin
-from .lists import Computed, Data, Indexed, Joined, Literal, Mistake, Seq, Stream, Value
+from .lists import Computed, Data, Indexed, Joined, Literal, Seq, Stream, Value
 from .primitives import apply, both, either, negate
 from .scope import Scope
 
@@ -56,6 +58,7 @@ class Expressions:
 
     def _lower(self, node: ast.expr, scope: Scope, hint: str | None) -> Value:
         builder = self.builder
+        builder.budget.spend()
         match node:
             case ast.Constant(None):
                 return None
@@ -101,14 +104,16 @@ class Expressions:
                 return seq.get(builder, self.typed(index, scope, Kind.INT))
             case ast.Call(ast.Name(name), args, []):
                 return self._call(name, args, scope, hint)
+            case ast.Call(ast.Attribute() as method):
+                self.lower(method, scope)
+                raise Mistake(f"write {ast.unparse(method)} with no ()")
             case ast.Call(keywords=[_, *_]):
-                raise Mistake("arguments are given by position")
-        raise Mistake(f"'{ast.unparse(node)}' is not part of the rule language")
+                raise Mistake("arguments are given by position; leave out their names")
+        raise Mistake(f"'{ast.unparse(node)[:80]}' is not part of the rule language")
 
     def _attribute(self, tensor: ir.Expr, name: str) -> Value:
         if name not in _ATTRIBUTES:
-            hint = did_you_mean(name, _ATTRIBUTES) or f"; it has {', '.join(_ATTRIBUTES)}"
-            raise Mistake(f"a tensor has no '{name}'{hint}")
+            raise Mistake(f"a tensor has no '{name}'{advice.for_attribute(name, _ATTRIBUTES)}")
         if name == "data":
             return Data(tensor, ir.integer(0), apply("numel", tensor))
         return values.wrap(apply(name, tensor))
@@ -154,7 +159,9 @@ class Expressions:
 
     def _slice(self, seq: Seq, part: ast.Slice, scope: Scope) -> Seq:
         if part.step is not None:
-            raise Mistake("a slice takes no step")
+            raise Mistake(
+                "a slice takes no step; use a comprehension, or slice(t, dim, start, count, step)"
+            )
         builder = self.builder
         whole = lists.indexed(builder, seq)
         length = whole.length(builder)
@@ -229,8 +236,10 @@ class Expressions:
         if name == "new":
             raise Mistake("write 'name = new(...)', or 'name = [new(...) for ...]', as a rule")
         if name not in BUILTINS and name not in self.defs.names():
+            if name in FUNCTIONS:
+                raise Mistake(f"rules have no {name}(); work this out in the formula")
             known = [*BUILTINS, *self.defs.names(), "new"]
-            raise Mistake(f"unknown function '{name}'{did_you_mean(name, known)}")
+            raise Mistake(f"unknown function '{name}'{advice.for_rule_function(name, known)}")
         if name == "promote":
             return call_builtin(name, self.builder, [self._list(args, scope)], [], hint)
         lowered = [self.lower(arg, scope) for arg in args]

@@ -1,59 +1,42 @@
-"""The builtin functions of the rule language."""
+"""The builtins of the rule language for lists, numbers and dtypes, and calls to any builtin."""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
 
+from ..errors import Mistake
 from ..schema import Kind
 from . import ir, lists
 from .builder import Builder
-from .lists import Computed, Data, Indexed, Maybe, Mistake, Seq, Stream, Taken, Value
+from .lists import Computed, Data, Indexed, Maybe, Seq, Stream, Taken, Value
 from .operators import minus_sign
-from .primitives import apply, builds, minus, negate, plus
+from .primitives import apply, minus, negate, plus
+from .site import Builtins, Site
 from .values import NUMBERS, as_expr, as_list, choose, convert, noun, wrap
+from .view_functions import VIEW_BUILTINS
 
 INT, BOOL, INTS, TENSOR, DTYPE = Kind.INT, Kind.BOOL, Kind.INTS, Kind.TENSOR, Kind.DTYPE
 FLOAT = Kind.FLOAT
 ZERO, ONE = ir.integer(0), ir.integer(1)
 
 
-@dataclass(frozen=True)
-class Site:
-    """One call of a builtin."""
-
-    builder: Builder
-    labels: list[str]  # each argument as the user wrote it
-    hint: str
-
-    def typed(self, value: Value, kind: Kind) -> ir.Expr:
-        return convert(self.builder, value, kind)
-
-    def result(self, expr: ir.Expr) -> Value:
-        return wrap(self.builder.declare(self.hint, expr) if builds(expr) else expr)
-
-
-Builtin = Callable[..., Value]
-BUILTINS: dict[str, Builtin] = {}
+BUILTINS = Builtins(VIEW_BUILTINS)
+builtin = BUILTINS.add
+_signature = functools.cache(inspect.signature)
 
 
 def call_builtin(
     name: str, builder: Builder, args: list[Value], labels: list[str], hint: str | None
 ) -> Value:
     site = Site(builder, labels, hint or f"{name}_result")
-    signature = inspect.signature(BUILTINS[name])
+    signature = _signature(BUILTINS[name])
     try:
         signature.bind(site, *args)
     except TypeError:
         usage = ", ".join(list(signature.parameters)[1:])
         raise Mistake(f"wrong number of arguments for {name}({usage})") from None
     return BUILTINS[name](site, *args)
-
-
-def builtin(function: Builtin) -> Builtin:
-    BUILTINS[function.__name__.strip("_")] = function
-    return function
 
 
 # Lists
@@ -305,102 +288,3 @@ def _can_cast(site: Site, source: Value, target: Value) -> Value:
 @builtin
 def _fits(site: Site, number: Value, dtype: Value) -> Value:
     return apply("fits", site.typed(number, Kind.SCALAR), site.typed(dtype, DTYPE))
-
-
-# Views. A tensor that is None stays None.
-
-
-def _view(site: Site, name: str, tensor: Value, *args: ir.Expr) -> Value:
-    if isinstance(tensor, Maybe):
-        return Maybe(tensor.present, _view(site, name, tensor.value, *args))
-    return site.result(apply(name, site.typed(tensor, TENSOR), *args))
-
-
-@builtin
-def _permute(site: Site, tensor: Value, dims: Value) -> Value:
-    return _view(site, "permute", tensor, site.typed(dims, INTS))
-
-
-@builtin
-def _reshape(site: Site, tensor: Value, shape: Value) -> Value:
-    return _view(site, "reshape", tensor, site.typed(shape, INTS))
-
-
-@builtin
-def _slice(site: Site, tensor: Value, dim: Value, start: Value, count: Value, step: Value) -> Value:
-    return _view(site, "slice", tensor, *(site.typed(n, INT) for n in (dim, start, count, step)))
-
-
-@builtin
-def _box(site: Site, tensor: Value, starts: Value, counts: Value) -> Value:
-    return _view(site, "box", tensor, site.typed(starts, INTS), site.typed(counts, INTS))
-
-
-@builtin
-def _flip(site: Site, tensor: Value, dims: Value) -> Value:
-    rank = apply("rank", site.typed(tensor, TENSOR))
-    wrapped = site.builder.declare(
-        "flipped", apply("axes", ir.text("dims"), site.typed(dims, INTS), rank)
-    )
-    return _view(site, "flip", tensor, wrapped)
-
-
-@builtin
-def _expand(site: Site, tensor: Value, shape: Value) -> Value:
-    return _view(site, "expand", tensor, site.typed(shape, INTS))
-
-
-@builtin
-def _flat(site: Site, tensor: Value) -> Value:
-    return _view(site, "flat", tensor)
-
-
-@builtin
-def _strided(site: Site, tensor: Value, shape: Value, strides: Value, offset: Value) -> Value:
-    layout = site.typed(shape, INTS), site.typed(strides, INTS), site.typed(offset, INT)
-    return _view(site, "strided", tensor, *layout)
-
-
-@builtin
-def _parts(site: Site, tensor: Value) -> Value:
-    return _view(site, "parts", tensor)
-
-
-@builtin
-def _constant(site: Site, number: Value) -> Value:
-    return site.result(apply("number", site.typed(number, Kind.SCALAR)))
-
-
-@builtin
-def _at_most(site: Site, shape: Value, weights: Value, limit: Value) -> Value:
-    given = site.typed(shape, INTS), site.typed(weights, INTS), site.typed(limit, INT)
-    return site.result(apply("at_most", *given))
-
-
-@builtin
-def _noise(site: Site, shape: Value, seed: Value, word: Value) -> Value:
-    given = site.typed(shape, INTS), site.typed(seed, INT), site.typed(word, INT)
-    return site.result(apply("noise", *given))
-
-
-@builtin
-def _positions(site: Site, shape: Value) -> Value:
-    return site.result(apply("positions", site.typed(shape, INTS)))
-
-
-@builtin
-def _chunks(site: Site, tensor: Value, dim: Value, sizes: Value) -> Value:
-    builder, seq = site.builder, as_list(sizes)
-    whole, axis = site.typed(tensor, TENSOR), site.typed(dim, INT)
-
-    def walk(visit: lists.Visit) -> None:
-        offset = builder.declare("offset", ZERO)
-
-        def step(item: Value) -> None:
-            size = builder.let("size", site.typed(item, INT))
-            visit(builder.declare("chunk", apply("slice", whole, axis, offset, size, ONE)))
-            builder.emit(ir.Assign(offset, plus(offset, size)))
-
-        seq.each(builder, step)
-
-    return Stream(walk, as_long_as=seq)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..schema import Kind
 
@@ -28,6 +28,9 @@ class Apply:
     name: str
     args: tuple[Expr, ...]
     kind: Kind
+    # As printed. Arguments may be shared, so a walk could take far longer than making it did.
+    size: int = field(default=1, compare=False)
+    depth: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True)
@@ -158,3 +161,9 @@ def read_by(block: Block) -> Iterator[Expr]:
 
 def primitives_in(*blocks: Block) -> set[str]:
     return {expr.name for block in blocks for expr in read_by(block) if isinstance(expr, Apply)}
+
+
+def size_of(statement: Statement) -> int:
+    """Without the blocks inside it."""
+    parts = statement.message if isinstance(statement, Refuse) else vars(statement).values()
+    return 1 + sum(part.size for part in parts if isinstance(part, Apply))

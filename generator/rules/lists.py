@@ -10,14 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Union
 
+from ..errors import Mistake
 from ..schema import Kind
 from . import ir
 from .builder import Builder
 from .primitives import apply, minus, plus
-
-
-class Mistake(Exception):
-    """A wrong rule. The nearest expression being lowered adds the place."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +169,7 @@ class Literal(Seq):
         return ir.integer(len(self.items))
 
     def each(self, builder: Builder, visit: Visit) -> None:
+        builder.budget.spend(len(self.items))
         for item in self.items:
             visit(item)
 
@@ -182,6 +180,7 @@ class Joined(Seq):
     per_dim: bool = True
 
     def each(self, builder: Builder, visit: Visit) -> None:
+        builder.budget.spend()
         for part in self.parts:
             part.each(builder, visit)
 
@@ -274,12 +273,15 @@ def _choice_among(seq: Seq) -> Indexed | None:
 def append_all(builder: Builder, target: ir.Var, seq: Seq) -> None:
     def push(item: Value) -> None:
         if not (isinstance(item, ir.Expr) and item.kind is Kind.INT):
-            raise Mistake("expected a list of integers")
+            is_float = isinstance(item, ir.Expr) and item.kind is Kind.FLOAT
+            advice = "divide with //" if is_float else "spread a list inside another with *"
+            raise Mistake(f"expected a list of integers; {advice}")
         builder.emit(ir.Do(apply("push", target, item)))
 
     if isinstance(seq, Stored) and seq.expr.kind is Kind.INTS:
         builder.emit(ir.Do(apply("extend", target, seq.expr)))
     elif isinstance(seq, Joined):
+        builder.budget.spend()
         for part in seq.parts:
             append_all(builder, target, part)
     else:

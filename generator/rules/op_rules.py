@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from ..errors import SourceError
+from ..errors import Mistake, SourceError
 from ..schema import Kind, Param
 from ..signature import read_type
 from ..source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
 from .expressions import located
-from .lists import Maybe, Mistake, Stored, Value
+from .lists import Maybe, Stored, Value
 from .primitives import PRIMITIVES, apply
 from .scope import Scope
 from .statements import DefCalls, Statements
@@ -34,7 +34,7 @@ class OpRules(Statements):
     defs: DefCalls
 
     def __init__(self, defs: DefCalls, args: Snippet, params: dict[Param, ast.arg]) -> None:
-        super().__init__(Builder(), defs)
+        super().__init__(Builder(defs.budget), defs)
         self.params = {param.name: param for param in params}
         self.results: list[Result] = []
         self.returned_argument: str | None = None
@@ -72,7 +72,8 @@ class OpRules(Statements):
             self.data_rules = tuple(self.builder.statements[split:])
             del self.builder.statements[split:]
         if bool(self.results) == bool(self.returned_argument):
-            cause = "the rules must make results with new(shape, dtype), or return a Mut argument"
+            cause = "the rules must make results, as in 'out = new(x.shape, x.dtype)', or return a "
+            cause += "Mut argument"
             raise SourceError(rules.locate(), cause + (", not both" if self.results else ""))
 
     def result_seen_through(self, value: Value) -> Result | None:
@@ -99,18 +100,14 @@ class OpRules(Statements):
         with located(scope, place):
             for name in param.pattern or ():
                 if str(name).lstrip("*") in self.params:
-                    raise Mistake(f"the dim '{name}' has the name of an argument")
+                    raise Mistake(f"the dim '{name}' has the name of an argument; rename one")
             module = ast.parse("\n".join(rules_for(param, self._dims)))
         moved_to(module, place.lineno, place.col_offset)
         return self.run(module.body, scope)
 
     def reads_data(self, block: ir.Block) -> bool:
-        bodies = {function.name: function.body for function in self.defs.functions}
-        return any(
-            (isinstance(expr, ir.Apply) and PRIMITIVES[expr.name].reads_data)
-            or (isinstance(expr, ir.CallDef) and self.reads_data(bodies[expr.name]))
-            for expr in ir.read_by(block)
-        )
+        used = ir.primitives_in(block, *(function.body for function in self.defs.used_by(block)))
+        return any(PRIMITIVES[name].reads_data for name in used)
 
     def statement(self, node: ast.stmt, scope: Scope) -> Scope:
         match node:
@@ -132,7 +129,7 @@ class OpRules(Statements):
                 self._add_result(Result(name, tensors))
                 return scope.bind(name, Stored(tensors, per_dim=False))
             case ast.Assign([ast.Name(name)]) if any(name == r.name for r in self.results):
-                raise Mistake(f"'{name}' is a result, and cannot be assigned again")
+                raise Mistake(f"'{name}' is a result; its values come from the family, such as map")
             case ast.If():
                 nested, self._nested = self._nested, True
                 scope = super().statement(node, scope)
@@ -142,18 +139,18 @@ class OpRules(Statements):
 
     def _new(self, args: list[ast.expr], scope: Scope) -> ir.Expr:
         if len(args) not in (2, 3):
-            raise Mistake("wrong number of arguments for new(shape, dtype, dim_order)")
+            raise Mistake("new takes a shape and a dtype, as in new(x.shape, x.dtype)")
         kinds = (Kind.INTS, Kind.DTYPE, Kind.INTS)
         lowered = [self.typed(arg, scope, kind) for arg, kind in zip(args, kinds, strict=False)]
         return apply("new", *(*lowered, ir.Const(None, Kind.INTS))[:3])
 
     def _add_result(self, result: Result) -> None:
         if self._nested:
-            raise Mistake("new() cannot stand inside an if")
+            raise Mistake("new() cannot stand inside an if; use new(a if c else b, ...)")
         if result.name in self.params:
-            raise Mistake(f"the result '{result.name}' has the name of an argument")
+            raise Mistake(f"the result '{result.name}' has the name of an argument; rename one")
         if any(known.name == result.name for known in self.results):
-            raise Mistake(f"there are two results named '{result.name}'")
+            raise Mistake(f"there are two results named '{result.name}'; rename one")
         self.results.append(result)
         if len(self.results) > 1 and any(r.value.kind is Kind.TENSORS for r in self.results):
             raise Mistake("a list of results must be the op's only result")

@@ -6,10 +6,11 @@ import ast
 import operator
 from collections.abc import Callable
 
+from ..errors import Mistake
 from ..schema import Kind
 from . import ir, lists
 from .builder import Builder
-from .lists import Computed, Joined, Literal, Maybe, Mistake, Seq, Value
+from .lists import Computed, Joined, Literal, Maybe, Seq, Value
 from .primitives import apply, either, negate
 from .values import NUMBERS, as_list, convert, noun
 
@@ -68,7 +69,21 @@ def arithmetic(builder: Builder, sign: ast.operator, left: Value, right: Value) 
     if _kind(left) in NUMBERS and _kind(right) in NUMBERS and type(sign) in _ON_FLOATS:
         operands = (convert(builder, side, Kind.FLOAT) for side in (left, right))
         return apply(_ON_FLOATS[type(sign)], *operands)
-    raise Mistake(f"this operator does not apply to {noun(left)} and {noun(right)}")
+    cause = f"this operator does not apply to {noun(left)} and {noun(right)}"
+    raise Mistake(cause + _advice(left, right, "; in rules, numbers have + - * / // and %"))
+
+
+def _advice(left: Value, right: Value, for_numbers: str = "") -> str:
+    if left is None or right is None:
+        return "; write 'is None'"
+    kinds = {_kind(left), _kind(right)}
+    if Kind.TENSOR in kinds:
+        return "; rules see a tensor's .shape and .dtype, and only the formula sees its elements"
+    if kinds == {Kind.DTYPE, Kind.STR}:
+        return "; write a dtype such as f32, with no quotes"
+    if isinstance(left, Seq) != isinstance(right, Seq):
+        return "; put a lone number in [ ], or use len()"
+    return for_numbers if kinds <= {*NUMBERS} else ""
 
 
 def minus_sign(builder: Builder, value: Value) -> Value:
@@ -101,7 +116,7 @@ def compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> ir.
     if sign in ("==", "!="):
         same = _equal(builder, left, right)
         return same if sign == "==" else negate(same)
-    raise Mistake(f"cannot order {noun(left)} and {noun(right)}")
+    raise Mistake(f"cannot order {noun(left)} and {noun(right)}{_advice(left, right)}")
 
 
 def _equal(builder: Builder, left: Value, right: Value) -> ir.Expr:
@@ -113,7 +128,7 @@ def _equal(builder: Builder, left: Value, right: Value) -> ir.Expr:
     if kind in (Kind.STR, Kind.DTYPE) and _kind(right) is kind:
         sides = (convert(builder, side, kind) for side in (left, right))
         return apply("same_text" if kind is Kind.STR else "==", *sides)
-    raise Mistake(f"cannot compare {noun(left)} with {noun(right)}")
+    raise Mistake(f"cannot compare {noun(left)} with {noun(right)}{_advice(left, right)}")
 
 
 def _contains(builder: Builder, seq: Seq, wanted: Value) -> ir.Expr:

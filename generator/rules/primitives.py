@@ -11,6 +11,7 @@ from typing import Any
 
 from ..schema import Kind
 from . import ir
+from .budget import check_size
 
 BOOL, INT, FLOAT, SCALAR = Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR
 DTYPE, INTS, TENSOR, TENSORS = Kind.DTYPE, Kind.INTS, Kind.TENSOR, Kind.TENSORS
@@ -162,7 +163,12 @@ _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"
 
 
 def apply(name: str, *args: ir.Expr) -> ir.Apply:
-    return ir.Apply(name, args, PRIMITIVES[name].result or args[-1].kind)
+    size, depth = 1 + len(args), 1
+    for arg in args:
+        if isinstance(arg, ir.Apply):
+            size, depth = size + arg.size, max(depth, arg.depth + 1)
+    check_size(size, depth)
+    return ir.Apply(name, args, PRIMITIVES[name].result or args[-1].kind, size, depth)
 
 
 def builds(expr: ir.Expr) -> bool:

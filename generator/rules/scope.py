@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from .. import dtypes
-from ..errors import did_you_mean
+from ..advice import for_name
+from ..errors import Mistake
 from ..schema import Kind
 from ..source import Snippet
 from . import ir
-from .lists import Maybe, Mistake, Value
+from .lists import Maybe, Value
 
 CONSTANTS: dict[str, Value] = {
     "pi": ir.Const(math.pi, Kind.FLOAT),
@@ -33,7 +34,7 @@ class Scope:
             return self.values[name]
         if name in CONSTANTS:
             return CONSTANTS[name]
-        raise Mistake(f"unknown name '{name}'{did_you_mean(name, [*self.values, *CONSTANTS])}")
+        raise Mistake(f"unknown name '{name}'{for_name(name, self.values, CONSTANTS)}")
 
     def bind(self, name: str, value: Value) -> Scope:
         return replace(self, values={**self.values, name: value})

@@ -7,20 +7,20 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..errors import SourceError
+from ..errors import Mistake, SourceError
 from ..schema import Kind
 from ..source import Snippet, moved_to, names_in
 from . import ir, lists, values
+from .budget import MAX_CALLS, Budget
 from .builder import Builder
 from .expressions import Expressions, located
 from .functions import BUILTINS
-from .lists import Data, Maybe, Mistake, Stored, Taken, Value
+from .lists import Data, Maybe, Stored, Taken, Value
 from .primitives import apply, minus, negate, plus
 from .scope import Scope
 from .tidy import without_unused
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
-MAX_DEF_CALLS = 1000
 
 
 class Statements(Expressions):
@@ -44,6 +44,8 @@ class Statements(Expressions):
                     # A list that is never used must still be correct.
                     lowered.example(self.builder)
                 return self.unpack(target, lowered, scope)
+            case ast.Assert(ast.Tuple()):
+                raise Mistake('assert takes no brackets: assert condition, "message"')
             case ast.Assert(test, message):
                 self.require(test, scope, lambda inner: self.refuse(node, message, inner))
                 return scope.knowing(test, True)
@@ -57,6 +59,12 @@ class Statements(Expressions):
                 return scope
             case ast.For() | ast.While():
                 raise Mistake("rules have no loops; use a comprehension, or all(...)")
+            case ast.AugAssign(ast.Name(name)):
+                raise Mistake(f"write '{name} = {name} + ...'")
+            case ast.Expr(ast.Call(ast.Name("new"))):
+                raise Mistake("give the result a name: 'out = new(...)'")
+            case ast.Expr(ast.Compare()) | ast.Raise():
+                raise Mistake('a check is written: assert condition, "message"')
         raise Mistake("a rule is an assignment, an assert, a call to a def, an if or a return")
 
     def branch(
@@ -126,9 +134,9 @@ class Statements(Expressions):
         if message is None:
             self.builder.emit(ir.Refuse((f"the rule '{ast.unparse(rule.test)}' does not hold",)))
             return
-        if not (isinstance(message, ast.Constant) and isinstance(message.value, str)):
+        template, done = _message_text(message), 0
+        if template is None:
             raise scope.snippet.error(message, 'a message is a plain string: "n is {n}"')
-        template, done = message.value, 0
         if not template.replace("\n", "").replace("\t", "").isprintable():
             raise scope.snippet.error(message, "a message cannot hold control characters")
         parts: list[str | ir.Expr] = []
@@ -143,7 +151,9 @@ class Statements(Expressions):
             try:
                 node = Snippet(field[1].removesuffix("=").strip(), "", place).expression()
             except SourceError as error:
-                raise SourceError(place, f"in {field[0]}: {error.cause}") from None
+                has_format = re.search(r"(:[^\]]*|![rsa])$", field[1][-20:])
+                cause = "a value takes no format; leave it out" if has_format else error.cause
+                raise SourceError(place, f"in {field[0]}: {cause}") from None
             moved_to(node, message.lineno, column)
             if field[1].endswith("="):
                 parts.append(f"{scope.label(node)} ")
@@ -158,6 +168,24 @@ class Statements(Expressions):
         return shown
 
 
+def _message_text(message: ast.expr) -> str | None:
+    """An f-string means the same as the string without its f."""
+    match message:
+        case ast.Constant(str(text)):
+            return text
+        case ast.FormattedValue(value, format_spec=None):
+            return f"{{{ast.unparse(value)}}}"
+        case ast.JoinedStr(parts):
+            texts = []
+            for part in parts:
+                if (piece := _message_text(part)) is None:
+                    return None
+                is_plain = isinstance(part, ast.Constant)
+                texts.append(piece.replace("{", "{{").replace("}", "}}") if is_plain else piece)
+            return "".join(texts)
+    return None
+
+
 def always_returns(body: list[ast.stmt]) -> bool:
     match body:
         case [*_, ast.Return()]:
@@ -168,19 +196,28 @@ def always_returns(body: list[ast.stmt]) -> bool:
 
 
 Definitions = dict[str, tuple[ast.FunctionDef, Snippet]]
-# Shared by a registry's ops: for each form of call, the def as lowered, after all that it calls.
-Lowered = dict[tuple[object, ...], tuple[ir.Function, ...]]
+# Shared by a registry's ops: for each form of call, the def as lowered, after all that it calls,
+# and how much of the budget it takes.
+Lowered = dict[tuple[object, ...], tuple[tuple[ir.Function, ...], int]]
 
 
 def read_defs(snippet: Snippet, inherited: Definitions) -> Definitions:
     found = dict(inherited)
     for node in snippet.parse().body:
         if not isinstance(node, ast.FunctionDef):
-            raise snippet.error(node, "'defs' holds only def statements")
+            raise snippet.error(node, "'defs' holds only def statements, and needs no import")
         if node.name in found or node.name in BUILTINS or node.name == "new":
-            raise snippet.error(node, f"there is already a function named '{node.name}'")
-        if ast.unparse(node.args) != ", ".join(arg.arg for arg in node.args.args):
-            raise snippet.error(node, "a def takes plain names, with no types or defaults")
+            where = found.get(node.name)
+            place = f"at {where[1].location_of(where[0])}" if where else "in the rule language"
+            cause = f"there is already a function named '{node.name}', {place}"
+            raise snippet.error(node, f"{cause}; call that, or choose another name")
+        names = dict.fromkeys(arg.arg for arg in node.args.args)
+        if ast.unparse(node.args) != ", ".join(names) or node.decorator_list:
+            raise snippet.error(node, "a def takes distinct plain names, with no types or defaults")
+        if not node.name.isascii():
+            raise snippet.error(node, f"the name '{node.name}' must be ASCII; spell it out")
+        if ast.get_docstring(node) is not None:
+            del node.body[0]
         if not always_returns(node.body):
             raise snippet.error(node, f"'{node.name}' must end with a return")
         found[node.name] = node, snippet
@@ -198,7 +235,7 @@ class DefCalls:
         self.definitions = definitions
         self.functions: list[ir.Function] = []
         self._active: list[str] = []
-        self._calls = 0
+        self.budget = Budget()
         self._lowered = lowered
 
     def names(self) -> list[str]:
@@ -211,10 +248,9 @@ class DefCalls:
             raise Mistake(f"wrong number of arguments for {name}({', '.join(names)})")
         if name in self._active:
             raise Mistake(f"'{name}' calls itself, and rules have no recursion")
-        self._calls += 1
-        if self._calls > MAX_DEF_CALLS:
-            raise Mistake(f"an op may make at most {MAX_DEF_CALLS} calls to defs (a limit)")
-        body = _DefBody(Builder(), self)
+        if len(self._active) == MAX_CALLS:
+            raise Mistake(f"calls to defs may be nested at most {MAX_CALLS} deep (a limit)")
+        body = _DefBody(Builder(self.budget), self)
         passed: dict[ir.Var, ir.Expr] = {}
 
         def parameter(hint: str, value: Value) -> Value:
@@ -229,19 +265,23 @@ class DefCalls:
 
         bound = {hint: parameter(hint, value) for hint, value in zip(names, args, strict=True)}
         form = (name, *labels, *passed, *(getattr(v, "per_dim", None) for v in bound.values()))
-        if (known := self._lowered.get(form)) and self._adopted(known):
+        known, cost = self._lowered.get(form, ((), 0))
+        if known and self._adopted(known):
+            self.budget.spend(cost)  # a call takes as long, however little code it adds
             return ir.CallDef(known[-1].name, tuple(passed.values()), known[-1].result)
+        before = self.budget.spent
         self._active.append(name)
         try:
             body.run(node.body, Scope(snippet, bound, dict(zip(names, labels, strict=True))))
         except SourceError as error:
-            raise Mistake(f"in {name}(), at {error}") from None
+            is_limit = "(a limit)" in error.cause  # which no one line is to blame for
+            raise Mistake(error.cause if is_limit else f"in {name}(), at {error}") from None
         finally:
             self._active.pop()
         assert body.result is not None
         (statements,) = without_unused([tuple(body.builder.statements)])
         function = self._registered(ir.Function(name, tuple(passed), body.result, statements))
-        self._lowered[form] = (*self.used_by(function.body), function)
+        self._lowered[form] = (*self.used_by(function.body), function), self.budget.spent - before
         return ir.CallDef(function.name, tuple(passed.values()), function.result)
 
     def used_by(self, block: ir.Block) -> tuple[ir.Function, ...]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, MutableMapping
 
 from .. import dtypes
+from ..errors import Mistake
 from ..schema import MAX_RANK, MAX_TENSORS, Kind, Param
-from .lists import Mistake
 
 _SHORT_NAMES = {name: short for short, name in dtypes.NAMES_IN_RULES.items()}
 
@@ -116,6 +116,8 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
             yield rule(f"{size} == {name}", demand)
         elif name != "_":
             if is_list or param.optional:
-                raise Mistake(f"'{name}' must first appear in a single tensor that is never None")
+                raise Mistake(
+                    f"'{name}' must first appear in a single tensor that is never None; use _"
+                )
             dims[name] = param.name
             yield f"{name} = {size}"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..errors import Mistake
 from ..schema import Kind
 from . import ir, lists
 from .builder import Builder
-from .lists import Maybe, Mistake, Seq, Stored, Value
+from .lists import Maybe, Seq, Stored, Value
 from .primitives import apply
 
 NUMBERS = (Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR)
@@ -33,6 +34,18 @@ _CONVERSIONS = {
     (Kind.INT, Kind.SCALAR): ("int_to_scalar",),
     (Kind.FLOAT, Kind.SCALAR): ("float_to_scalar",),
 }
+_ADVICE: dict[tuple[Kind | None, Kind], str] = {
+    (
+        Kind.TENSOR,
+        Kind.INTS,
+    ): "; use its .shape, or a view such as slice(t, dim, start, count, step)",
+    (Kind.TENSOR, Kind.DTYPE): "; use its .dtype",
+    (Kind.INT, Kind.INTS): "; put it in [ ]",
+    (Kind.STR, Kind.DTYPE): "; write one such as f32, with no quotes",
+    (Kind.DTYPE, Kind.INTS): "; a shape comes before a dtype",
+    (Kind.FLOAT, Kind.INT): "; divide with //, or round with floor() or ceil()",
+    (Kind.SCALAR, Kind.INT): "; use int()",
+}
 
 
 def noun(value: Value) -> str:
@@ -51,7 +64,7 @@ def wrap(expr: ir.Expr, per_dim: bool = True) -> Value:
 
 def as_list(value: Value) -> Seq:
     if not isinstance(value, Seq):
-        raise Mistake(f"expected a list, but this is {noun(value)}")
+        raise Mistake(f"expected a list, but this is {noun(value)}{_advice(value, Kind.INTS)}")
     return value
 
 
@@ -77,7 +90,14 @@ def convert(builder: Builder, value: Value, kind: Kind) -> ir.Expr:
                 expr = apply(step, expr)
             return expr
         value = expr
-    raise Mistake(f"expected {_NOUNS[kind]}, but this is {noun(value)}")
+    raise Mistake(f"expected {_NOUNS[kind]}, but this is {noun(value)}{_advice(value, kind)}")
+
+
+def _advice(value: Value, wanted: Kind) -> str:
+    given = value.kind if isinstance(value, ir.Expr) else None
+    if wanted is Kind.BOOL and given is not Kind.TENSOR:
+        return "; compare it with something, as in 'n > 0'"
+    return _ADVICE.get((given, wanted), "")
 
 
 def named(builder: Builder, name: str, value: Value) -> Value:

@@ -21,6 +21,8 @@ _LOOP_STEPS = {
 
 def _files(op: Op) -> dict[str, str]:
     """NAME.comp.j2 makes the op's shader, and each NAME.VARIANT.comp.j2 one more."""
+    if op.templates:
+        return {}
     folder = "glsl/own" if op.kernel.routine else "glsl"
     name = op.kernel.routine or op.schema.family
     templates = sorted(path.name for path in (TEMPLATES / folder).glob(f"{name}.*comp.j2"))

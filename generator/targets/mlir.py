@@ -16,7 +16,7 @@ _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 
 def _files(op: Op, dialect: str) -> dict[str, str]:
     template = f"{dialect}/own/{op.kernel.routine}.py.j2"
-    if op.kernel.routine is None or not (TEMPLATES / template).is_file():
+    if op.kernel.routine is None or op.templates or not (TEMPLATES / template).is_file():
         template = f"{dialect}/{op.schema.family}.py.j2"
     return {f"{dialect}/{op.identifier}.py": template}
 

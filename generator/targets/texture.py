@@ -11,7 +11,7 @@ _CONVOLUTIONS = ("depthwise", "depthwise_tiled", "pointwise", "general")
 def _files(op: Op) -> dict[str, str]:
     if op.schema.family == "map":
         return {f"texture/{op.identifier}.texture.comp": "glsl/texture/map.comp.j2"}
-    forms = _CONVOLUTIONS if op.kernel.routine == "convolution" else ()
+    forms = _CONVOLUTIONS if op.kernel.routine == "convolution" and not op.templates else ()
     return {
         f"texture/{op.identifier}.texture_{form}.comp": f"glsl/texture/{form}.comp.j2"
         for form in forms

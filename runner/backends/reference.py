@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ...generator import dtypes
-from ...generator.errors import BadInput, OpError, Unsupported, did_you_mean
+from ...generator.errors import OpError, Unsupported, did_you_mean
 from ...generator.schema import Kind
 from ...generator.tensor import Tensor
 from .. import references
@@ -23,6 +26,7 @@ from ..overlap import separated
 from .base import Backend
 
 _users_functions: WeakKeyDictionary[Op, Callable[..., Any]] = WeakKeyDictionary()
+_least_float: ContextVar[type] = ContextVar("least_float", default=np.float64)
 
 
 class ReferenceBackend(Backend):
@@ -54,12 +58,20 @@ class ReferenceBackend(Backend):
         several = schema.returns_list or len(schema.results) > 1
         answers = list(answer) if several and isinstance(answer, list | tuple) else [answer]
         if len(answers) != len(planned):
-            raise BadInput(
-                f"{schema.short_name}: the reference gave {len(answers)} results, "
-                f"but the rules make {len(planned)}"
-            )
+            cause = f"the reference gave {len(answers)} results, but the rules make {len(planned)}"
+            raise op.mistake("reference", cause)
         results = [_result(op, *pair) for pair in zip(answers, planned, strict=True)]
         return results if schema.returns_list else tuple(results) if several else results[0]
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Meanwhile, a user's function gets floats in the precision that kernels compute in."""
+    token = _least_float.set(np.float32)
+    try:
+        yield
+    finally:
+        _least_float.reset(token)
 
 
 def has_reference(op: Op) -> bool:
@@ -97,17 +109,28 @@ def _load_function(op: Op, reference: str) -> Callable[..., Any]:
     sys.path.insert(0, str(path.parent))  # so that it can import the files beside it
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
-    except Exception as error:
-        cause = error.strerror if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-        problem = f"cannot load its reference {path}: {cause}"
-        raise BadInput(f"{op.schema.short_name}: {problem}") from error
+    except (Exception, SystemExit) as error:
+        cause = _described(error, path)
+        if isinstance(error, OSError) and not path.is_file():
+            advice = did_you_mean(file, (each.name for each in op.registry.parent.glob("*.py")))
+            cause = f"{error.strerror}{advice or '; its path starts at the registry'}"
+        raise op.mistake("reference", f"cannot load its reference {path}: {cause}") from error
     finally:
         sys.path.remove(str(path.parent))
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
-        hint = did_you_mean(name, vars(module))
-        raise BadInput(f"{op.schema.short_name}: {path} has no function '{name}'{hint}")
+        hint = did_you_mean(name, vars(module)) or f"; add `def {name}(...)` there"
+        raise op.mistake("reference", f"{path} has no function '{name}'{hint}", 1, len(file) + 1)
     return function
+
+
+def _described(error: BaseException, path: Path) -> str:
+    """With the last line of that file that it passed through."""
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f" ({path.name}, line {f.lineno})" for f in frames if f.filename == str(path)]
+    return f"{type(error).__name__}: {error}{''.join(lines[-1:])}"
 
 
 def _evaluate(op: Op, function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -123,12 +146,22 @@ def _evaluate(op: Op, function: Callable[..., Any], arguments: Arguments) -> Any
             args.append(value)
     try:
         with np.errstate(all="ignore"):
-            return function(*args, **kwargs)
+            answer = function(*args, **kwargs)
     except Exception as error:
         if not is_users:
             raise
-        cause = f"its reference {op.schema.reference} raised {type(error).__name__}: {error}"
-        raise BadInput(f"{op.schema.short_name}: {cause}") from error
+        reference = str(op.schema.reference)
+        cause = _described(error, op.registry.parent / reference.rpartition(":")[0])
+        if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+            given = [
+                *(p.name for p in op.schema.params[: len(args)]),
+                *(f"{k}=..." for k in kwargs),
+            ]
+            cause += f"; it is called with ({', '.join(given)})"
+        raise op.mistake("reference", f"its reference {reference} raised {cause}") from error
+    if is_users and answer is None and not op.schema.returned_argument:
+        raise op.mistake("reference", "its reference returned None; return the result")
+    return answer
 
 
 def _as_arrays(value: Any, widen: bool) -> Any:
@@ -138,7 +171,9 @@ def _as_arrays(value: Any, widen: bool) -> Any:
         return value and [_as_arrays(item, widen) for item in value]
     if not isinstance(value, np.ndarray):
         return np.array(value) if widen else references.number_tensor(value)
-    return value.astype(np.float64) if widen and value.dtype.name in dtypes.FLOATS else value
+    if widen and value.dtype.name in dtypes.FLOATS:
+        return value.astype(np.float64 if value.itemsize == 8 else _least_float.get())
+    return value
 
 
 def _result(op: Op, answer: Any, planned: Tensor) -> Array:

@@ -57,6 +57,8 @@ class Resident:
 
 class VulkanBackend(Backend):
     def lacks(self, op: Op) -> str | None:
+        if op.schema.template:
+            return f"its routine is written in C alone, in {op.schema.template}"
         if shader_file(op) is None:
             family = op.schema.family
             what = "its own routine" if family == "own" else f"the {family} family"

@@ -176,7 +176,7 @@ def drafted(op: Op, chance: Chance) -> Arguments:
 
 
 def _bad_hint(op: Op, error: HintError) -> BadInput:
-    return BadInput(f"{op.schema.name}: its `sample` hint fails: {error}")
+    return op.mistake("sample", f"its `sample` hint fails: {error}")
 
 
 def _attempt(op: Op, chance: Chance, data: np.random.Generator) -> Candidate:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import math
 import random
 import re
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...generator import checks, dtypes
 from ...generator.collector import collector_paused
 from ...generator.errors import BadInput, Location, OpError, SourceError, Unsupported, did_you_mean
-from ...generator.source import Snippet, op_name, read_text
+from ...generator.source import MAX_BYTES, Snippet, op_name, read_text
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, dtype_named
 from .model import Program, Step
@@ -24,6 +25,9 @@ MAX_STEPS = 100_000
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
 _COMMENT_OR_TEXT = re.compile(r'#.*|"""(?s:.*?)"""|"[^"\n]*"|\'[^\'\n]*\'')
 _CALL = re.compile(r"\b(?<!def )(?!return\b)\w+ *\(")
+_ASSIGNMENT = re.compile(r"[\n;][ \t]*\w+ *=(?![^\n]{0,200},$)", re.MULTILINE)  # not `dim=1,`
+_LONG_LIST = re.compile(rf"[(\[][^()\[\]]{{{MAX_STEPS},}}")
+_TOO_LONG = f"a list may have {MAX_STEPS:,} entries (a limit)"
 # `f32[]` is how a 0-d tensor is written everywhere else, but it is not Python.
 _NO_DIMS = re.compile(r"((?::|->) *\w+)(\[ *\])")
 
@@ -38,14 +42,9 @@ def read_program(path: Path, catalog: Catalog, seed: int | None = None) -> Progr
 @collector_paused()
 def parse_program(text: str, file: str, catalog: Catalog, seed: int | None = None) -> Program:
     start = Location(file, 1, 1)
-    # Counted before parsing, which would take seconds.
-    if (
-        text.count("(") > MAX_STEPS
-        and len(_CALL.findall(_COMMENT_OR_TEXT.sub("", text))) > MAX_STEPS
-    ):
-        raise SourceError(start, f"a program may have at most {MAX_STEPS:,} steps (a limit)")
+    _check_size(text, start)
     text = _NO_DIMS.sub(lambda found: found[1] + " " * len(found[2]), text)
-    snippet = Snippet(text, text, start)
+    snippet = Snippet(text, text, start, MAX_BYTES)
     match _without_docstring(snippet.parse().body):
         case [ast.FunctionDef(decorator_list=[]) as function]:
             return _Reader(snippet, catalog, seed).program(function)
@@ -54,6 +53,18 @@ def parse_program(text: str, file: str, catalog: Catalog, seed: int | None = Non
                 node, "a program is one function, such as 'def main(x: f32[2, 3]):'"
             )
     raise SourceError(start, "the program is empty; it needs a 'def main(...):'")
+
+
+def _check_size(text: str, start: Location) -> None:
+    """Before parsing, which would take seconds, and gigabytes."""
+    if max(map(text.count, "(,\n;")) <= MAX_STEPS:
+        return
+    code = _COMMENT_OR_TEXT.sub("", text)
+    for pattern in _CALL, _ASSIGNMENT:
+        if next(itertools.islice(pattern.finditer(code), MAX_STEPS, None), None):
+            raise SourceError(start, f"a program may have at most {MAX_STEPS:,} steps (a limit)")
+    if any(found[0].count(",") > MAX_STEPS for found in _LONG_LIST.finditer(code)):
+        raise SourceError(start, _TOO_LONG)
 
 
 def _without_docstring(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -197,7 +208,7 @@ class _Reader:
                 raise self.snippet.error(node, cause)
             items += value if is_spread else [value]
             if len(items) > MAX_STEPS:
-                raise self.snippet.error(node, f"a list may have {MAX_STEPS:,} entries (a limit)")
+                raise self.snippet.error(node, _TOO_LONG)
         return items
 
     def _named(self, node: ast.expr, name: str) -> Any:

@@ -1,0 +1,122 @@
+"""Makes the C of the routines that a registry brings in templates of its own."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import Location, SourceError, ToolCrash, did_you_mean
+from .model import Op
+from .names import safe_name
+from .paths import GENERATOR, TEMPLATES
+from .rules.printing import CPrinter, c_string
+from .source import MAX_BYTES
+
+MAX_SECONDS = 0.25  # of CPU time, for each template
+MAX_MEMORY = 512 << 20
+_RAN_AWAY = (
+    f"rendering may take at most {MAX_SECONDS} s and {MAX_MEMORY >> 20} MB, and make at most 10 MB "
+    "(a limit); look for a loop or a macro that runs away"
+)
+_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]*)"')
+_COMMENT = re.compile(r"//.*|/\*(?s:.*?)(?:\*/|\Z)")
+_RESUME = '#line 1 ""'
+
+Line = tuple[str, int, str]  # a template, the number of a line in it, and what that became
+
+
+def routine_sources(ops: Sequence[Op], folder: Path) -> dict[str, str]:
+    """By each op's name. `folder` is the registry's."""
+    ops = [op for op in ops if op.templates]
+    if not ops:
+        return {}
+    limits = {"seconds": MAX_SECONDS, "memory": MAX_MEMORY, "bytes": MAX_BYTES}
+    request = json.dumps({"limits": limits, "jobs": list(map(_job, ops))})
+    command = [sys.executable, "-P", str(GENERATOR / "sandbox.py")]
+    child = subprocess.run(command, input=request.encode(), capture_output=True)
+    if child.returncode > 0:
+        raise ToolCrash(f"cannot render templates: {child.stderr.decode(errors='replace')}")
+    answers = map(json.loads, child.stdout.split(b"\n")[:-1])
+    sources = {}
+    for op in ops:
+        answer = next(answers, {"name": op.schema.template, "line": 1, "cause": ""})
+        if "cause" in answer:
+            place = Location(str(folder / answer["name"]), answer["line"], 1)
+            raise SourceError(place, f"{op.schema.name}: {answer['cause'] or _RAN_AWAY}")
+        _check(op, answer["lines"], folder)
+        sources[op.schema.name] = "\n".join(_with_origins(op, answer["lines"]))
+    return sources
+
+
+def with_own_line_numbers(text: str, file: str) -> str:
+    """A whole C file, in which compilers count the lines after the routine as the file's own."""
+    before, _, after = text.rpartition(f"\n{_RESUME}\n")
+    number = before.count("\n") + 3
+    return f"{before}\n#line {number} {c_string(file)}\n{after}"
+
+
+def _job(op: Op) -> dict[str, Any]:
+    variables = {
+        "name": op.schema.name,
+        "routine": op.kernel.routine,
+        "arguments": _argument_names(op),
+        "parameters": _parameters(op),
+    }
+    return {"name": op.schema.template, "sources": dict(op.templates), "variables": variables}
+
+
+def _argument_names(op: Op) -> list[str]:
+    return [
+        safe_name(text) if text.isidentifier() and text != "context" else f"the_argument_{place}"
+        for place, (text, _) in enumerate(op.kernel.values)
+    ]
+
+
+def _parameters(op: Op) -> str:
+    typed = zip(op.kernel.values, _argument_names(op), strict=True)
+    return ", ".join(CPrinter.TYPES[value.kind] + name for (_, value), name in typed)
+
+
+def _head(op: Op) -> str:
+    return f"static void {op.kernel.routine}_run(const of_context *context, {_parameters(op)})"
+
+
+def _code(lines: Sequence[Line]) -> str:
+    return _COMMENT.sub("", "\n".join(text for _, _, text in lines))
+
+
+def _check(op: Op, lines: Sequence[Line], folder: Path) -> None:
+    def error(name: str, number: int, column: int, cause: str) -> SourceError:
+        place = Location(str(folder / name), number, column + 1)
+        return SourceError(place, f"{op.schema.name}: {cause}")
+
+    headers = {path.name for path in (TEMPLATES / "c" / "runtime").glob("*.h")}
+    for name, number, text in lines:
+        if not text.replace("\t", "").isprintable():
+            raise error(name, number, 0, "this line makes a control character; delete it")
+        if (found := _INCLUDE.match(text)) and found[1] not in headers:
+            advice = did_you_mean(found[1], headers) or '; take yours in with {% include "x.j2" %}'
+            raise error(name, number, found.start(1), f"opforge has no header {found[1]}{advice}")
+    if not re.search(rf"\b{op.kernel.routine}_run\s*\(", _code(lines)):
+        raise error(op.templates[0][0], 1, 0, f"the template must define `{_head(op)}`")
+
+
+def _with_origins(op: Op, lines: Sequence[Line]) -> Iterator[str]:
+    """Declared first, and marked with #line, so that a compiler blames the template."""
+    scratch = f"static int64_t {op.kernel.routine}_scratch(int threads, {_parameters(op)})"
+    has_scratch = re.search(rf"\b{op.kernel.routine}_scratch\s*\(", _code(lines))
+    yield f"{_head(op)};"
+    yield f"{scratch};" if has_scratch else f"#define {op.kernel.routine}_scratch(...) 0"
+    expected, continues = ("", 0), False
+    for name, number, text in lines:
+        if (name, number) != expected and not continues:
+            yield f"#line {number} {c_string(name)}"
+            expected = name, number
+        yield text
+        expected, continues = (expected[0], expected[1] + 1), text.endswith("\\")
+    yield from ("", _RESUME)

@@ -1,0 +1,37 @@
+"""What a builtin of the rule language is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..schema import Kind
+from . import ir
+from .builder import Builder
+from .lists import Value
+from .primitives import builds
+from .values import convert, wrap
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a builtin."""
+
+    builder: Builder
+    labels: list[str]  # each argument as the user wrote it
+    hint: str
+
+    def typed(self, value: Value, kind: Kind) -> ir.Expr:
+        return convert(self.builder, value, kind)
+
+    def result(self, expr: ir.Expr) -> Value:
+        return wrap(self.builder.declare(self.hint, expr) if builds(expr) else expr)
+
+
+Builtin = Callable[..., Value]
+
+
+class Builtins(dict[str, Builtin]):
+    def add(self, function: Builtin) -> Builtin:
+        self[function.__name__.strip("_")] = function
+        return function
