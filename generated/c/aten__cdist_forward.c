@@ -10,7 +10,7 @@ typedef struct {
     bool inf_test;
     bool p_test_;
     bool inf_test_;
-    bool p_test__;
+    bool p_test_11;
 } uniforms;
 
 /* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
@@ -159,7 +159,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec sum_1 = the_long ? v_splat((of_real)sum_1_total.value) : of_finish_batch_sum(the_batch_sum_1);
         const of_vec max_3 = the_long ? v_splat((of_real)max_3_total.value) : of_finish_batch_max(the_batch_max_3);
         const of_vec total = sum_1;
-        const of_vec out = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test__ ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
+        const of_vec out = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test_11 ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
         of_batch_results(problem, 2, offsets[2] + row * the_strides[2], the_rows, out);
     }
 }
@@ -208,7 +208,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) {
         const of_vec total = total_row[j];
         const of_vec max_3 = max_3_row[j];
-        out_row[j] = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test__ ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
+        out_row[j] = (u.p_test ? v_sqrt(total) : (u.inf_test_ ? v_max(max_3, v_splat(0)) : (u.p_test_11 ? total : v_pow(total, v_div(v_splat(1), v_splat(u.p))))));
     }
     for (int64_t j = 0; j < tile; j++)
         of_row_results(problem, 2, offsets[2], of_min(j * OF_LANES, end), n, out_row[j]);
@@ -247,6 +247,36 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
 static double rule_norm_order(of_call *call, double p) {
     (void)call;
     return of_single(p) == INFINITY ? INFINITY : p;
+}
+
+static of_dims rule_broadcast_(of_call *call, of_ints a, of_ints b) {
+    of_dims x = {0};
+    int64_t length = of_max(of_subtract(call, b.count, a.count), 0);
+    for (int64_t i = 0; i < length && of_ok(call); i++) {
+        of_push(call, &x, 1);
+    }
+    of_extend(call, &x, a);
+    of_dims y = {0};
+    int64_t length_2 = of_max(of_subtract(call, a.count, b.count), 0);
+    for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
+        of_push(call, &y, 1);
+    }
+    of_extend(call, &y, b);
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
+        if (!(p == q || p == 1 || q == 1)) {
+            of_refuse(call, "left.shape %l and right.shape %l do not broadcast", a, b);
+            return (of_dims){0};
+        }
+    }
+    of_dims result = {0};
+    for (int64_t i = 0; i < of_min(x.count, y.count) && of_ok(call); i++) {
+        int64_t p = x.items[i];
+        int64_t q = y.items[i];
+        of_push(call, &result, p == 1 ? q : p);
+    }
+    return result;
 }
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
@@ -310,9 +340,11 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_push(call, &dims_4, M);
     of_tensor right = of_reshape(call, x2, of_list(&dims_4));
     double p_2 = rule_norm_order(call, p);
-    of_dims over = of_axes(call, "the reduced dim", OF_INTS(-1), left.rank);
-    of_require_broadcast(call, "right", &right, of_shape(&left));
-    of_require_row_result(call, out, &left, of_list(&over));
+    of_dims shape = rule_broadcast_(call, of_shape(&left), of_shape(&right));
+    of_tensor left_2 = of_expand(call, &left, of_list(&shape));
+    of_dims over = of_axes(call, "the reduced dim", OF_INTS(-1), left_2.rank);
+    of_require_broadcast(call, "right", &right, of_shape(&left_2));
+    of_require_row_result(call, out, &left_2, of_list(&over));
     of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(x1)), of_dtype_vote(OF_FLOAT32)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
@@ -324,10 +356,10 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .inf_test = p_2 == 1.0 || p_2 == INFINITY,
         .p_test_ = p_2 == 0.0,
         .inf_test_ = p_2 == INFINITY,
-        .p_test__ = p_2 == 0.0 || p_2 == 1.0,
+        .p_test_11 = p_2 == 0.0 || p_2 == 1.0,
     };
     const of_operand the_operands[] = {
-        {&left, OF_COMPUTE, dtype},
+        {&left_2, OF_COMPUTE, dtype},
         {&right, OF_COMPUTE, dtype},
         {out, OF_COMPUTE, OF_COMPUTE},
     };

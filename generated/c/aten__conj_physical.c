@@ -65,8 +65,6 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_tensor conjugates = of_parts(call, out);
     int64_t low = of_bound(-1, pairs.rank);
     of_tensor is_real = of_at_most(call, of_sublist(of_shape(&pairs), low, pairs.rank), OF_INTS(1), 0);
-    of_require_broadcast(call, "is_real", &is_real, of_shape(&conjugates));
-    of_require_broadcast(call, "pairs", &pairs, of_shape(&conjugates));
     if (of_dtype_of(&is_real) == OF_COMPLEX64) {
         return of_refuse(call, "is_real is %t: use its parts()", &is_real);
     }
@@ -85,7 +83,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (of_dtype_of(&conjugates) == OF_COMPLEX128) {
         return of_refuse(call, "conjugates is %t: use its parts()", &conjugates);
     }
-    of_dtype dtype = of_is_float(of_dtype_of(&conjugates)) ? of_dtype_of(&conjugates) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(&conjugates)), of_tensor_vote(&pairs)));
+    of_require_broadcast(call, "is_real", &is_real, of_shape(&conjugates));
+    of_require_broadcast(call, "pairs", &pairs, of_shape(&conjugates));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(&conjugates)), of_tensor_vote(&pairs)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

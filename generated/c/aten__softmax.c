@@ -259,7 +259,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!of_same_ints(of_shape(out), of_shape(self))) {
         return of_refuse(call, "out is %t, but must have shape %l", out, of_shape(self));
     }
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

@@ -52,7 +52,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype as_float = rule_as_float(call, of_dtype_of(self));
     const of_tensor *out = of_new(call, of_shape(self), as_float, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

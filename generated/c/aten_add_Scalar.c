@@ -65,7 +65,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     const of_tensor *out = of_new(call, of_shape(self), T, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

@@ -122,7 +122,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "alpha %n does not fit %d", alpha, factor);
     }
     const of_tensor *out = of_new(call, OF_INTS(M, N), T, OF_NO_INTS);
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(mat1)), of_tensor_vote(mat2)));
+    of_dtype dtype = of_elected(of_join_votes(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(mat1)), of_tensor_vote(mat2)));
     of_compute_in(call, dtype, false);
     of_require_product(call, out, mat1, mat2);
     of_require_broadcast(call, "self", self, of_shape(out));

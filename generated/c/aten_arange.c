@@ -67,7 +67,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, OF_INTS(whole || T == OF_INT64 ? of_truncate(call, end) : of_ceil(call, of_scalar_value(end))), T, OF_NO_INTS);
     of_tensor index = of_positions(call, of_shape(out));
     of_require_broadcast(call, "index", &index, of_shape(out));
-    of_dtype dtype_2 = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(&index)));
+    of_dtype dtype_2 = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(&index)));
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

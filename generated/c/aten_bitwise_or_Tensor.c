@@ -105,7 +105,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *out = of_new(call, of_list(&broadcast), bits_dtype, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
     of_require_broadcast(call, "other", other, of_shape(out));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(other)));
+    of_dtype dtype = of_elected(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(other)));
     of_compute_in(call, dtype, false);
     if (of_is_float(dtype)) {
         return of_refuse(call, "the formula works on bits, so it cannot be %d", dtype);

@@ -157,7 +157,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_require_broadcast(call, "self", self, of_shape(out));
     of_require_broadcast(call, "min_", min_operand, of_shape(out));
     of_require_broadcast(call, "max_", max_operand, of_shape(out));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(min_operand)), of_tensor_vote(max_operand)));
+    of_dtype dtype = of_elected(of_join_votes(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(min_operand)), of_tensor_vote(max_operand)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

@@ -189,7 +189,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (of_dtype_of(indices) != OF_INT64) {
         return of_refuse(call, "indices is %t, but positions are int64", indices);
     }
-    of_dtype dtype = of_is_float(of_dtype_of(values)) ? of_dtype_of(values) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(values)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(values)), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

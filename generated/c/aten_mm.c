@@ -31,7 +31,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "self is %d, but mat2 is %d", of_dtype_of(self), of_dtype_of(mat2));
     }
     const of_tensor *out = of_new(call, OF_INTS(M, N), of_dtype_of(self), OF_NO_INTS);
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(mat2)));
+    of_dtype dtype = of_elected(of_join_votes(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)), of_tensor_vote(mat2)));
     of_compute_in(call, dtype, false);
     of_require_product(call, out, self, mat2);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;

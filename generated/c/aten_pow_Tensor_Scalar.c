@@ -9,7 +9,7 @@ typedef struct {
     of_real exponent;
     bool exponent_test;
     bool exponent_test_;
-    bool exponent_test__;
+    bool exponent_test_5;
     bool is_root;
 } uniforms;
 
@@ -19,7 +19,7 @@ typedef struct {
 
 OF_INLINE results formula(const uniforms u, of_vec self) {
     const of_vec power = (u.exponent_test ? v_mul(self, self) : (u.exponent_test_ ? v_mul(v_mul(self, self), self) : v_pow(self, v_splat(u.exponent))));
-    const of_vec at_zero = (u.exponent_test__ ? self : v_divide(v_splat(1), self));
+    const of_vec at_zero = (u.exponent_test_5 ? self : v_divide(v_splat(1), self));
     const of_vec out = (u.is_root ? v_select(v_eq(self, v_splat(0)), at_zero, v_select(v_and(v_lt(self, v_splat(0)), v_isinf(self)), v_sub(self, self), power)) : power);
     return (results){out};
 }
@@ -87,7 +87,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     bool is_root = T != OF_FLOAT16 && (of_scalar_value(exponent) == 0.5 || of_scalar_value(exponent) == -0.5);
     const of_tensor *out = of_new(call, of_shape(self), T, OF_NO_INTS);
     of_require_broadcast(call, "self", self, of_shape(out));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
@@ -96,7 +96,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .exponent = of_real_from(exponent, dtype),
         .exponent_test = of_scalar_value(exponent) == 2.0,
         .exponent_test_ = of_scalar_value(exponent) == 3.0,
-        .exponent_test__ = of_scalar_value(exponent) > 0.0,
+        .exponent_test_5 = of_scalar_value(exponent) > 0.0,
         .is_root = is_root,
     };
     const of_operand the_operands[] = {

@@ -252,7 +252,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dims over = of_axes(call, "the reduced dim", of_list(&axes), self->rank);
     int64_t count = of_reduced_count(self, of_list(&over));
     of_require_row_result(call, out, self, of_list(&over));
-    of_dtype dtype = of_is_float(of_dtype_of(out)) ? of_dtype_of(out) : of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
+    of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;

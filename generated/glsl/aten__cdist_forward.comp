@@ -18,7 +18,7 @@ void main() {
     const bool v_inf_test = of_flag(2);
     const bool v_p_test_ = of_flag(3);
     const bool v_inf_test_ = of_flag(4);
-    const bool v_p_test__ = of_flag(5);
+    const bool v_p_test_11 = of_flag(5);
 
     of_real v_sum_1 = of_identity(OF_SUM);
     of_real v_max_3 = of_identity(OF_MAX);
@@ -34,7 +34,7 @@ void main() {
     v_max_3 = of_finish(share, 0, 1, OF_MAX, v_max_3);
     if (of_stops_after(share, 0)) return;
     const of_real v_total = v_sum_1;
-    const of_real v_out = (v_p_test ? of_sqrt(v_total) : (v_inf_test_ ? of_max(v_max_3, of_real(0)) : (v_p_test__ ? v_total : of_pow(v_total, of_div(of_real(1), v_p)))));
+    const of_real v_out = (v_p_test ? of_sqrt(v_total) : (v_inf_test_ ? of_max(v_max_3, of_real(0)) : (v_p_test_11 ? v_total : of_pow(v_total, of_div(of_real(1), v_p)))));
 
     if (!of_leads(share) || share.part != 0) return;
     store_out(share.row_at[0], v_out);

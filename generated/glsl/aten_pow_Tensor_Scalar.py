@@ -8,7 +8,7 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('exponent',),
-    flags=('exponent_test', 'exponent_test_', 'exponent_test__', 'is_root'),
+    flags=('exponent_test', 'exponent_test_', 'exponent_test_5', 'is_root'),
     rounds_numbers=True,
     loop_steps=65,
 )

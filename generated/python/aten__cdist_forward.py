@@ -91,6 +91,30 @@ def rule_norm_order(p: float) -> float:
     return float('inf') if rt.single(p) == float('inf') else p
 
 
+def rule_broadcast_(a: list[int], b: list[int]) -> list[int]:
+    x = list[int]()
+    length = max(rt.checked(len(b) - len(a)), 0)
+    for _turn in range(length):
+        rt.push(x, 1)
+    rt.extend(x, a)
+    y = list[int]()
+    length_2 = max(rt.checked(len(a) - len(b)), 0)
+    for _turn in range(length_2):
+        rt.push(y, 1)
+    rt.extend(y, b)
+    for i in range(min(len(x), len(y))):
+        p = x[i]
+        q = y[i]
+        if not (p == q or p == 1 or q == 1):
+            raise rt.refusal('left.shape %l and right.shape %l do not broadcast', a, b)
+    result = list[int]()
+    for i in range(min(len(x), len(y))):
+        p = x[i]
+        q = y[i]
+        rt.push(result, q if p == 1 else p)
+    return result
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     x1 = args['x1']
     x2 = args['x2']
@@ -143,22 +167,24 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.push(dims_4, M)
     right = rt.reshape(x2, dims_4)
     p_2 = rule_norm_order(p)
-    over = rt.axes('the reduced dim', [-1], left.rank)
-    rt.require_broadcast('right', right, left.shape)
-    rt.require_row_result(out, left, over)
+    shape = rule_broadcast_(left.shape, right.shape)
+    left_2 = rt.expand(left, shape)
+    over = rt.axes('the reduced dim', [-1], left_2.rank)
+    rt.require_broadcast('right', right, left_2.shape)
+    rt.require_row_result(out, left_2, over)
     dtype = rt.elected(rt.join_votes(rt.dtype_vote(x1.dtype), rt.dtype_vote('float32')))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,
         ':over': over,
-        'left': left,
+        'left': left_2,
         'right': right,
         'p': rt.scalar(p_2),
         'p_test': p_2 == 2.0,
         'inf_test': p_2 == 1.0 or p_2 == float('inf'),
         'p_test_': p_2 == 0.0,
         'inf_test_': p_2 == float('inf'),
-        'p_test__': p_2 == 0.0 or p_2 == 1.0,
+        'p_test_11': p_2 == 0.0 or p_2 == 1.0,
         'out': out,
     }
 
@@ -172,5 +198,5 @@ def trace(formula: Any) -> None:
     sum_1 = formula.reduce("sum", d * d if formula.flag("p_test") else d if formula.flag("inf_test") else formula.apply("min", formula.apply("ceil", d), formula.number(1)) if formula.flag("p_test_") else formula.apply("pow", d, p))
     total = sum_1
     max_3 = formula.reduce("max", d)
-    out = formula.apply("sqrt", total) if formula.flag("p_test") else formula.apply("max", max_3, formula.number(0)) if formula.flag("inf_test_") else total if formula.flag("p_test__") else formula.apply("pow", total, formula.number(1) / p)
+    out = formula.apply("sqrt", total) if formula.flag("p_test") else formula.apply("max", max_3, formula.number(0)) if formula.flag("inf_test_") else total if formula.flag("p_test_11") else formula.apply("pow", total, formula.number(1) / p)
     formula.store_rows("out", out)

@@ -42,8 +42,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     conjugates = rt.parts(out)
     low = rt.bound(-1, pairs.rank)
     is_real = rt.at_most(pairs.shape[low:pairs.rank], [1], 0)
-    rt.require_broadcast('is_real', is_real, conjugates.shape)
-    rt.require_broadcast('pairs', pairs, conjugates.shape)
     if is_real.dtype == 'complex64':
         raise rt.refusal('is_real is %t: use its parts()', is_real)
     if is_real.dtype == 'complex128':
@@ -56,7 +54,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('conjugates is %t: use its parts()', conjugates)
     if conjugates.dtype == 'complex128':
         raise rt.refusal('conjugates is %t: use its parts()', conjugates)
-    dtype = conjugates.dtype if rt.is_float(conjugates.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(conjugates.dtype), rt.tensor_vote(pairs)))
+    rt.require_broadcast('is_real', is_real, conjugates.shape)
+    rt.require_broadcast('pairs', pairs, conjugates.shape)
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(conjugates.dtype), rt.tensor_vote(pairs)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

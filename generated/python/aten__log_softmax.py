@@ -54,7 +54,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     over = rt.axes('the reduced dim', [dim_2], self.rank)
     if out.shape != self.shape:
         raise rt.refusal('out is %t, but must have shape %l', out, self.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

@@ -113,7 +113,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not rt.fits(alpha, factor):
         raise rt.refusal('alpha %n does not fit %d', alpha, factor)
     out = call.new([M, N], T, list[int]())
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(mat1)), rt.tensor_vote(mat2)))
+    dtype = rt.elected(rt.join_votes(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(mat1)), rt.tensor_vote(mat2)))
     call.compute_in(dtype, False)
     call.require_product(out, mat1, mat2)
     rt.require_broadcast('self', self, out.shape)

@@ -78,7 +78,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(reduced, self.dtype, list[int]())
     over = rt.axes('the reduced dim', axes, self.rank)
     rt.require_row_result(out, self, over)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

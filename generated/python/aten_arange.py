@@ -68,7 +68,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new([rt.truncate(end) if whole or T == 'int64' else rt.ceil(float(end))], T, list[int]())
     index = rt.positions(out.shape)
     rt.require_broadcast('index', index, out.shape)
-    dtype_2 = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(index)))
+    dtype_2 = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(index)))
     call.compute_in(dtype_2, False)
     call.operands = {
         ':dtype': dtype_2,

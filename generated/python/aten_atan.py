@@ -35,7 +35,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     as_float = rule_as_float(self.dtype)
     out = call.new(self.shape, as_float, list[int]())
     rt.require_broadcast('self', self, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

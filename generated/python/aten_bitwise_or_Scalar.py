@@ -40,7 +40,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     bits_dtype = rule_bits_dtype(self, other)
     out = call.new(self.shape, bits_dtype, list[int]())
     rt.require_broadcast('self', self, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     if rt.is_float(dtype):
         raise rt.refusal('the formula works on bits, so it cannot be %d', dtype)

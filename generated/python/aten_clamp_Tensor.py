@@ -118,7 +118,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.require_broadcast('self', self, out.shape)
     rt.require_broadcast('min_', min_operand, out.shape)
     rt.require_broadcast('max_', max_operand, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(min_operand)), rt.tensor_vote(max_operand)))
+    dtype = rt.elected(rt.join_votes(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(min_operand)), rt.tensor_vote(max_operand)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

@@ -104,7 +104,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(broadcast, quotient_dtype, list[int]())
     rt.require_broadcast('self', self, out.shape)
     rt.require_broadcast('other', other, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(other)))
+    dtype = rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(other)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

@@ -29,8 +29,17 @@ SCHEMA = Schema(
         '  args: "self: Any, size: Ints, *, implicit: bool = False"\n'
         '  rules: out = new(expanded(self.shape, size), self.dtype)\n'
         '  copy: {from: self, to: out}\n'
-        '  fold: *expand_folds\n'
-        '  sample: *expand_sample'
+        '  fold:\n'
+        '  - {to: self, when: out.shape == self.shape}\n'
+        '  - {after: self = broadcast_to(x), to: "broadcast_to(x, out.shape)"}\n'
+        '  - {after: self = expand_copy(x), to: "broadcast_to(x, out.shape)"}\n'
+        '  - {after: "self = full(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
+        '  - {after: "self = full_like(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
+        '  - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}\n'
+        '  sample: |\n'
+        '    s = shape()\n'
+        '    self = tensor(shrunk(s))\n'
+        '    size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]'
     ),
 )
 

@@ -64,7 +64,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(value.shape, self.dtype, list[int]())
     rt.require_broadcast('value', value, out.shape)
     rt.require_broadcast('gate', gate, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(value)), rt.tensor_vote(gate)))
+    dtype = rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(value)), rt.tensor_vote(gate)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

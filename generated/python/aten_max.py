@@ -54,7 +54,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         rt.push(dims_2, i)
     over = rt.axes('the reduced dim', dims_2, self.rank)
     rt.require_row_result(out, self, over)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

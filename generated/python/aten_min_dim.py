@@ -72,7 +72,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.require_row_result(indices, self, over)
     if indices.dtype != 'int64':
         raise rt.refusal('indices is %t, but positions are int64', indices)
-    dtype = values.dtype if rt.is_float(values.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(values.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(values.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

@@ -58,7 +58,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if self.dtype != mat2.dtype:
         raise rt.refusal('self is %d, but mat2 is %d', self.dtype, mat2.dtype)
     out = call.new([M, N], self.dtype, list[int]())
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(mat2)))
+    dtype = rt.elected(rt.join_votes(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)), rt.tensor_vote(mat2)))
     call.compute_in(dtype, False)
     call.require_product(out, self, mat2)
     call.operands = {

@@ -32,7 +32,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     other = args['other']
     out = call.new(self.shape, rt.elected(rt.join_votes(rt.tensor_vote(self), rt.scalar_vote(other))), list[int]())
     rt.require_broadcast('self', self, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

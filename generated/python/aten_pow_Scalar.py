@@ -40,7 +40,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     real_dtype = rule_real_dtype(self, exponent)
     out = call.new(exponent.shape, real_dtype, list[int]())
     rt.require_broadcast('exponent', exponent, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(exponent)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(exponent)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

@@ -52,7 +52,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     is_root = T != 'float16' and (float(exponent) == 0.5 or float(exponent) == -0.5)
     out = call.new(self.shape, T, list[int]())
     rt.require_broadcast('self', self, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,
@@ -60,7 +60,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'exponent': exponent,
         'exponent_test': float(exponent) == 2.0,
         'exponent_test_': float(exponent) == 3.0,
-        'exponent_test__': float(exponent) > 0.0,
+        'exponent_test_5': float(exponent) > 0.0,
         'is_root': is_root,
         'out': out,
     }
@@ -71,6 +71,6 @@ def trace(formula: Any) -> None:
     self = formula.load("self")
     exponent = formula.uniform("exponent")
     power = self * self if formula.flag("exponent_test") else self * self * self if formula.flag("exponent_test_") else formula.apply("pow", self, exponent)
-    at_zero = self if formula.flag("exponent_test__") else formula.apply("divide", formula.number(1), self)
+    at_zero = self if formula.flag("exponent_test_5") else formula.apply("divide", formula.number(1), self)
     out = formula.apply("select", formula.apply("eq", self, formula.number(0)), at_zero, formula.apply("select", formula.apply("and", formula.apply("lt", self, formula.number(0)), formula.apply("isinf", self)), self - self, power)) if formula.flag("is_root") else power
     formula.store("out", out)

@@ -30,7 +30,8 @@ SCHEMA = Schema(
     entry=(
         'randn:\n'
         '  doc: Random numbers from the standard normal distribution.\n'
-        '  args: *random_args\n'
+        '  args: |\n'
+        '    size: Shape, *, dtype: DType | None = None, layout: Layout | None = None, device: Device | None = None, pin_memory: bool | None = None, seed: Seed\n'
         '  rules: |\n'
         '    T = default(dtype, f32)\n'
         '    assert is_float(T), "dtype is {T}, but must be a float dtype"\n'

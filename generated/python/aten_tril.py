@@ -43,7 +43,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     below = rt.at_most([M, N], [-1, 1], diagonal)
     rt.require_broadcast('below', below, out.shape)
     rt.require_broadcast('self', self, out.shape)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, False)
     call.operands = {
         ':dtype': dtype,

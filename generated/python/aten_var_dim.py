@@ -81,7 +81,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     over = rt.axes('the reduced dim', axes, self.rank)
     count = rt.reduced_count(self, over)
     rt.require_row_result(out, self, over)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

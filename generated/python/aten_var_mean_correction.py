@@ -86,7 +86,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     count = rt.reduced_count(self, over)
     rt.require_row_result(out, self, over)
     rt.require_row_result(mean, self, over)
-    dtype = out.dtype if rt.is_float(out.dtype) else rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
+    dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
     call.operands = {
         ':dtype': dtype,

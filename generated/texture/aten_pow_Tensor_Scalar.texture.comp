@@ -15,10 +15,10 @@ void formula(of_real v_self, out of_real to_out) {
     const of_real v_exponent = of_real_of(of_uniform_bits(0));
     const bool v_exponent_test = of_flag(1);
     const bool v_exponent_test_ = of_flag(2);
-    const bool v_exponent_test__ = of_flag(3);
+    const bool v_exponent_test_5 = of_flag(3);
     const bool v_is_root = of_flag(4);
     const of_real v_power = (v_exponent_test ? of_mul(v_self, v_self) : (v_exponent_test_ ? of_mul(of_mul(v_self, v_self), v_self) : of_pow(v_self, v_exponent)));
-    const of_real v_at_zero = (v_exponent_test__ ? v_self : of_divide(of_real(1), v_self));
+    const of_real v_at_zero = (v_exponent_test_5 ? v_self : of_divide(of_real(1), v_self));
     const of_real v_out = (v_is_root ? (of_eq(v_self, of_real(0)) ? v_at_zero : ((of_lt(v_self, of_real(0)) && of_isinf(v_self)) ? of_sub(v_self, v_self) : v_power)) : v_power);
     to_out = v_out;
 }

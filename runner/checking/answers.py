@@ -1,7 +1,7 @@
 """Where several answers are right, which elements hold one of the others.
 
 Our own backends keep to one answer, except that a device may flush denormals and a user's formula
-may lose an infinity. All the rest is for other people's code.
+may lose an infinity or round to the other side of a step. All the rest is for other people's code.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 
 from ...generator.schema import Kind
 from ..arrays import Array
+from ..backends.reference import in_float32
 from ..binding import Arguments
 from ..op import Op
 from .choices import other_choices
@@ -25,7 +26,7 @@ from .traits import MOVING_FAMILIES, has_free_order
 Masks = list[Any]  # for each result: True where its element is accepted, or one bool for all
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
-_MILD = 8.0  # the exp of its square still fits float32
+_MILD = 4.0  # in float32, its erf and its tanh are not yet 1
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,23 @@ def lost_infinities(trial: Trial) -> Iterator[Masks]:
     reference does not, and then make NaN of an infinite one."""
 
     def is_extreme(x: Array) -> Array:
-        is_mild = (x == 0) | ((np.abs(x) >= _MILD**-4) & (np.abs(x) <= _MILD))
+        is_mild = (x == 0) | ((np.abs(x) >= _MILD**-6) & (np.abs(x) <= _MILD))
         return np.asarray(np.isfinite(x) & ~is_mild)
 
     if any(np.isinf(x).any() for x in trial.floats):
         masks = _depending_on(trial, is_extreme, 1, np.nan)
         pairs = zip(masks, trial.got, trial.expected, strict=True)
         yield [mask & np.isnan(got) & np.isinf(right) for mask, got, right in pairs]
+
+
+def beside_a_step(trial: Trial) -> Iterator[Masks]:
+    """Rounding decides on which side of a step, such as that of `round(x / scale)`, a value falls.
+    So what a user's reference gives in float32 is right too, unless that may have overflowed."""
+    if not any((np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS)).any() for x in trial.floats):
+        with in_float32():
+            narrow = trial.evaluate(trial.arguments)
+        pairs = zip(trial.got, narrow, strict=True)
+        yield [a.shape == b.shape and (a == b) & np.isfinite(a) for a, b in pairs]
 
 
 def other_right_answers(trial: Trial) -> Iterator[Masks]:

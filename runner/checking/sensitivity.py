@@ -13,6 +13,7 @@ import numpy as np
 
 from ...generator.errors import OpError
 from ..arrays import Array
+from ..references.magnitudes import leaning
 from .compare import float_limits
 
 PROBES = 8
@@ -27,21 +28,25 @@ def measured_magnitudes(
     evaluate: Callable[[dict[str, Any]], list[Array]],
     arguments: dict[str, Any],
     expected: Sequence[Array],
+    adds_up: bool,
 ) -> list[Array | None]:
-    """`evaluate` runs the reference, and gave `expected` for `arguments`."""
+    """`evaluate` runs the reference, and gave `expected` for `arguments`. `adds_up` says that a
+    result may be a sum of many terms."""
     tensors = [x for value in arguments.values() for x in _items(value) if _is_float(x)]
     nudge = NUDGE_ULPS * max((_eps(x) for x in tensors), default=1.0)
     rng = np.random.default_rng(0)
     slopes = [np.zeros(result.shape) for result in expected]
+    # Equal terms all round the same way. So does the last probe, where random ones would cancel.
+    probes = [(-1, SLACK)] * PROBES + [(1, leaning(_most_terms(tensors, expected)))] * adds_up
     with np.errstate(all="ignore"):
-        for _ in range(PROBES):
+        for least, weight in probes:
             try:
-                moved = evaluate({key: _nudged(x, nudge, rng) for key, x in arguments.items()})
+                moved = evaluate({k: _nudged(x, nudge, least, rng) for k, x in arguments.items()})
             except OpError:  # the rules may read the values
                 continue
             for slope, before, after in zip(slopes, expected, moved, strict=True):
                 change = _size(after.astype(np.float64) - before.astype(np.float64))
-                np.maximum(slope, change / nudge, out=slope)
+                np.maximum(slope, weight * change / nudge, out=slope)
 
         magnitudes: list[Array | None] = []
         for slope, result in zip(slopes, expected, strict=True):
@@ -51,8 +56,14 @@ def measured_magnitudes(
                 if _broadcasts_into(x.shape, result.shape):
                     reach = np.maximum(reach, _size(x))
             ceiling = HIGHEST_RATIO * np.maximum(reach, _size(result).max(initial=0))
-            magnitudes.append(np.minimum(np.maximum(SLACK * slope, 4 * reach), ceiling))
+            magnitudes.append(np.minimum(np.maximum(slope, 4 * reach), ceiling))
     return magnitudes
+
+
+def _most_terms(tensors: Sequence[Array], results: Sequence[Array]) -> int:
+    """A guess: a whole dim, or all the elements that there are for each result."""
+    fewest = max(min((result.size for result in results), default=1), 1)
+    return max((max([*x.shape, x.size // fewest]) for x in tensors), default=1)
 
 
 def _items(value: Any) -> list[Any]:
@@ -76,10 +87,10 @@ def _broadcasts_into(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(n in (1, m) for n, m in pairs)
 
 
-def _nudged(value: Any, nudge: float, rng: np.random.Generator) -> Any:
+def _nudged(value: Any, nudge: float, least: float, rng: np.random.Generator) -> Any:
     if isinstance(value, list):
-        return [_nudged(item, nudge, rng) for item in value]
+        return [_nudged(item, nudge, least, rng) for item in value]
     if not _is_float(value):
         return value
-    factors = 1 + nudge * rng.uniform(-1, 1, value.shape)
+    factors = 1 + nudge * rng.uniform(least, 1, value.shape)
     return np.asarray(value.astype(np.float64) * factors).astype(value.dtype)

@@ -125,7 +125,8 @@ class _Hearing:
             from .sensitivity import measured_magnitudes
 
             evaluate = functools.partial(self._evaluate, self.judge)
-            scales = measured_magnitudes(evaluate, arguments, evaluate(arguments))
+            adds_up = op.schema.family != "map"
+            scales = measured_magnitudes(evaluate, arguments, evaluate(arguments), adds_up)
         return scales + [None] * (len(got) - len(scales))
 
     def _nearest_right_answer(
@@ -148,7 +149,8 @@ class _Hearing:
         nearest = expected
         with np.errstate(all="ignore"):
             excuses = [*answers.with_denormals_flushed(trial)] if flushes else []
-            excuses += answers.lost_infinities(trial) if self.op.schema.reference else []
+            if self.op.schema.reference:
+                excuses += [*answers.lost_infinities(trial), *answers.beside_a_step(trial)]
             excuses += answers.other_right_answers(trial) if self.foreign else []
         for masks in excuses:
             nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
