@@ -13,6 +13,7 @@ import numpy as np
 
 from ...generator.errors import OpError
 from ..arrays import Array
+from ..op import Op
 from ..references.magnitudes import leaning
 from .compare import float_limits
 
@@ -25,19 +26,20 @@ HIGHEST_RATIO = 256
 
 
 def measured_magnitudes(
+    op: Op,
     evaluate: Callable[[dict[str, Any]], list[Array]],
     arguments: dict[str, Any],
     expected: Sequence[Array],
-    adds_up: bool,
 ) -> list[Array | None]:
-    """`evaluate` runs the reference, and gave `expected` for `arguments`. `adds_up` says that a
-    result may be a sum of many terms."""
+    """`evaluate` runs the reference, and gave `expected` for `arguments`."""
     tensors = [x for value in arguments.values() for x in _items(value) if _is_float(x)]
     nudge = NUDGE_ULPS * max((_eps(x) for x in tensors), default=1.0)
     rng = np.random.default_rng(0)
     slopes = [np.zeros(result.shape) for result in expected]
-    # Equal terms all round the same way. So does the last probe, where random ones would cancel.
-    probes = [(-1, SLACK)] * PROBES + [(1, leaning(_most_terms(tensors, expected)))] * adds_up
+    probes: list[tuple[float, float]] = [(-1, SLACK)] * PROBES
+    if op.schema.family != "map":
+        # A sum's equal terms all round one way. So does this probe, where random ones would cancel.
+        probes.append((1, leaning(_most_terms(tensors, expected))))
     with np.errstate(all="ignore"):
         for least, weight in probes:
             try:

@@ -125,8 +125,7 @@ class _Hearing:
             from .sensitivity import measured_magnitudes
 
             evaluate = functools.partial(self._evaluate, self.judge)
-            adds_up = op.schema.family != "map"
-            scales = measured_magnitudes(evaluate, arguments, evaluate(arguments), adds_up)
+            scales = measured_magnitudes(op, evaluate, arguments, evaluate(arguments))
         return scales + [None] * (len(got) - len(scales))
 
     def _nearest_right_answer(

@@ -97,7 +97,7 @@ def _valid_case(op: Op, call: Arguments) -> Case:
     if is_exact(op):
         scales: list[Array | None] = []
     elif op.schema.reference:
-        scales = measured_magnitudes(functools.partial(_effects, op), call, effects)
+        scales = measured_magnitudes(op, functools.partial(_effects, op), call, effects)
     else:
         scales = magnitudes(op, call) or []
     places = [(0, 0)] * len(planned) + _written_places(op, call)
