@@ -42,7 +42,9 @@ def bench(
     ] = None,
     impl: Annotated[
         str | None,
-        typer.Option(metavar="FILE.py:FUNCTION", help="Time your own function as well."),
+        typer.Option(
+            metavar="FILE.py:FUNCTION|FILE.c|LIB.so", help="Time your own kernel as well."
+        ),
     ] = None,
     threads: Annotated[
         str | None,
@@ -137,11 +139,14 @@ def bench(
 def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> list[str]:
     from ..runner.bench.measure import peers_named
     from ..runner.bench.worker import PEERS
+    from ..runner.peers import is_compiled, require_peer
 
     peers = peers_named("torch,numpy" if against is None else against)
     if impl is None:
         return peers
-    if impl not in PEERS:
+    if is_compiled(impl):
+        require_peer(impl)
+    elif impl not in PEERS:
         from ..runner.peers.function import locate
 
         locate(impl)

@@ -104,6 +104,7 @@ def check(
     from ..runner.checking.expected_failures import expected_failures, naming_no_op
     from ..runner.checking.worker import Target
     from ..runner.checking.workers import Nursery
+    from ..runner.peers import is_compiled
     from ..runner.settings import usable_cores
     from .check_progress import progress_bar
     from .check_report import Summary
@@ -130,11 +131,15 @@ def check(
             as_json=as_json,
         )
         return
-    if impl and ":" in impl and not patterns and not cases:
+    if impl and ":" in impl and not is_compiled(impl) and not patterns and not cases:
         raise BadInput(f"name the op that {impl} implements: opforge check OP --impl {impl}")
 
     catalog = open_catalog(registry)
     ops = catalog.select(patterns or [])
+    if impl and is_compiled(impl) and not patterns:
+        from ..runner.peers.compiled_library import implemented
+
+        ops = implemented(impl, ops)
     recorded = _recorded(cases, catalog, ops if patterns else None) if cases else {}
     selection = Selection(
         seed=seed,

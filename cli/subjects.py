@@ -106,7 +106,8 @@ class Call:
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
         used = fresh_arguments(self.op, self.arguments)
-        return lambda: backend.run(self.op, used)
+        ready = getattr(backend, "ready_call", None)  # a C kernel, without the Python around it
+        return ready(self.op, used) if ready else lambda: backend.run(self.op, used)
 
     def _results(self, result: Result) -> dict[str, Array]:
         if self.op.schema.returns_list:

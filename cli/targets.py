@@ -13,7 +13,7 @@ Impl = Annotated[
     str | None,
     typer.Option(
         "--impl",
-        metavar="torch|FILE.py:FUNCTION",
+        metavar="torch|FILE.py:FUNCTION|FILE.c|LIB.so",
         help="Somebody else's kernel, in place of a backend.",
     ),
 ]

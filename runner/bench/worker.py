@@ -16,6 +16,7 @@ import numpy as np
 from ...generator.errors import BadInput, Unsupported
 from ..arrays import Array
 from ..checking.draw import tensors_in
+from ..peers import is_compiled
 from .call import Call
 from .library import OURS, Library, Opforge, Setup
 
@@ -85,6 +86,10 @@ class Timer:
 def _open(name: str, setup: Setup) -> Library:
     if name == OURS:
         return Opforge(setup)
+    if is_compiled(name):
+        from .compiled_peer import UserKernel
+
+        return UserKernel(name, setup)
     if name not in PEERS:
         from .function_peer import UserFunction
 

@@ -173,7 +173,7 @@ class Trial:
         peer = self.backend if isinstance(self.backend, Peer) else None
         if op in self._unbuilt:
             raise Unsupported(self._unbuilt[op])
-        if peer and is_our_limit(refusal):
+        if peer and (is_our_limit(refusal) or not peer.checks_calls(op)):
             return Finding(Status.SKIPPED)
         expected = f'expected "{refusal}"' if refusal else "expected a refusal"
         before = [array.tobytes() for array in arrays_of(op, arguments)]

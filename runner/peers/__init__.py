@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
 
 from ...generator.errors import BadInput, Unsupported, did_you_mean
 from .base import Peer as Peer
@@ -14,17 +15,26 @@ LIBRARIES = tuple(_CLASSES)
 JUDGES = ("reference", "torch")
 
 
+def is_compiled(word: str) -> bool:
+    """Whether it names a C file or a shared library."""
+    return re.search(r"\.(c|dylib|so(\.\d+)*)$", word) is not None
+
+
 def require_peer(word: str) -> None:
     """Refuses what can be seen to be wrong without running anybody's code."""
     if word in LIBRARIES:
         if importlib.util.find_spec(word) is None:
             raise Unsupported(f"{word} is not installed; pip install 'opforge[{word}]' adds it")
+    elif is_compiled(word):
+        from .compiled_library import locate as locate_file
+
+        locate_file(word)
     elif ":" in word or word.endswith(".py"):
         from .function import locate
 
         locate(word)
     else:
-        forms = f"; it takes {', '.join(LIBRARIES)} or file.py:function"
+        forms = f"; it takes {', '.join(LIBRARIES)}, file.py:function, kernel.c or lib.so"
         raise BadInput(f"--impl does not know '{word}'{did_you_mean(word, LIBRARIES) or forms}")
 
 
@@ -39,6 +49,10 @@ def require_judge(word: str) -> None:
 def load_peer(word: str) -> Peer:
     """Imports the library or runs the user's file."""
     require_peer(word)
+    if is_compiled(word):
+        from .compiled import Compiled
+
+        return Compiled(word)
     if word not in LIBRARIES:
         from .function import Function
 

@@ -31,6 +31,10 @@ class Peer(Backend):
     def require(self, op: Op) -> None:
         """Raises BadInput if no call of the op could be made."""
 
+    def checks_calls(self, op: Op) -> bool:
+        """Whether it is meant to refuse invalid calls. If not, it is given none."""
+        return True
+
     def may_accept(self, op: Op, arguments: Arguments, refusal: str) -> str | None:
         """The documented difference, if any, by which it accepts a call that the rules refuse."""
         if any(tensor.size == 0 for tensor in arrays_of(op, arguments)):
