@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput, OpError, did_you_mean
+from ..runner.models import is_model
 from .options import BackendName, Json, Registry, Seed, complete_op, open_catalog
 from .output import counted, note, print_json, progress
 
@@ -25,8 +26,9 @@ def bench(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP ARGS... | WORKLOAD]",
-            help="A call as for `run`; a .jsonl file; or a built-in workload: "
+            metavar="[OP ARGS... | PROGRAM INPUTS... | WORKLOAD]",
+            help="A call, a program or a model, as for `run`; a .jsonl file; "
+            "or a built-in workload: "
             "distilgpt2, minilm_l6, mobilenet_v2, resnet18, smollm2_135m, remap, facts or "
             "catalogue. By default, the models and remap; on Vulkan, a small suite.",
             autocompletion=complete_op,
@@ -37,7 +39,7 @@ def bench(
         typer.Option(
             metavar="PEERS",
             help="Among torch, numpy, executorch and xnnpack; or all, or none. "
-            "torch,numpy by default.",
+            "torch,numpy by default, and torch for a program.",
         ),
     ] = None,
     impl: Annotated[
@@ -75,13 +77,15 @@ def bench(
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Time a call or a workload beside other libraries, once its results have been checked.
+    """Time a call, a model or a workload beside other libraries, once its results are checked.
 
     On Vulkan, compare index widths and storages by the device's timestamps instead, unless
     --against, --threads or another option about peers or files is given.
     """
     files = [path for path in (save, csv, plot) if path]
-    if backend in _ON_DEVICE and not (against or threads or impl or baseline or files or avx2):
+    is_program = bool(words and (words[0].lower().endswith(".ops") or is_model(words[0])))
+    is_beside_peers = against or threads or impl or baseline or files or avx2 or is_program
+    if backend in _ON_DEVICE and not is_beside_peers:
         _bench_on_device(open_catalog(registry), words, ops, seed, as_json)
         return
 
@@ -102,6 +106,17 @@ def bench(
         require_avx2()
     for path in files:
         require_writable(path)
+    setups = [Setup(n, backend, str(registry) if registry else None, avx2) for n in thread_counts]
+    if words and is_program:
+        from .bench_program import bench_program, peers_of_program
+
+        unfit = {"--op": ops, "--baseline": baseline, "--csv": csv, "--plot": plot}
+        if given := [option for option, value in unfit.items() if value]:
+            raise BadInput(f"{given[0]} is for calls and workloads, but {words[0]} is a program")
+        peers = peers_of_program(against, impl)
+        outcome = bench_program(open_catalog(registry), words, setups, peers, turns, seed, as_json)
+        _conclude(*outcome, as_json, save)
+        return
     if plot and plot.suffix.lower() != ".svg":
         raise BadInput(f"--plot draws SVG, so its file must end in .svg, unlike {plot}")
     earlier = read_baseline(baseline) if baseline else None
@@ -116,24 +131,29 @@ def bench(
 
     cpu = cpu_model() + " limited to AVX2" * avx2
     measurements = []
-    for workload, count in itertools.product(workloads, thread_counts):
-        setup = Setup(count, backend, str(registry) if registry else None, avx2)
+    for workload, setup in itertools.product(workloads, setups):
         measurements.append(measure(workload, setup, peers, progress, turns))
         if earlier:
             earlier.apply_to(measurements[-1])
         if not as_json:
             print_measurement(measurements[-1], cpu)
-    report = as_fields(measurements, cpu_model(), avx2)
-    if as_json:
-        print_json(report)
-    if any(measurement.failures for measurement in measurements):
-        raise typer.Exit(1)
-    if save:
-        write_whole(save, json.dumps(report, indent=2) + "\n")
+    is_right = not any(measurement.failures for measurement in measurements)
+    _conclude(as_fields(measurements, cpu_model(), avx2), is_right, as_json, save)
     if csv:
         write_whole(csv, as_csv(measurements))
     if plot:
         write_whole(plot, as_svg(measurements, cpu))
+
+
+def _conclude(report: dict[str, object], is_right: bool, as_json: bool, save: Path | None) -> None:
+    from .bench_report import write_whole
+
+    if as_json:
+        print_json(report)
+    if not is_right:
+        raise typer.Exit(1)
+    if save:
+        write_whole(save, json.dumps(report, indent=2) + "\n")
 
 
 def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> list[str]:
@@ -203,10 +223,6 @@ def _workloads(
     )
     from .words import COPIES_TO_CHECK, read_call
 
-    if words and words[0].lower().endswith(".ops"):
-        raise BadInput(
-            f"bench takes a call or a workload; `opforge run {words[0]}` times a program"
-        )
     if not words or is_workload(words[0]):
         if strays := [word for word in words if not is_workload(word)]:
             raise BadInput(f"the workload {words[0]} takes no arguments, but got '{strays[0]}'")

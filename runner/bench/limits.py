@@ -55,7 +55,9 @@ class Probe:
         self.limits = Limits()
 
     def take_turn(self) -> None:
-        self.limits.flops = max(self.limits.flops, self._rate("multiply-add", 0, 200))
+        # New threads share their parent's core for some milliseconds.
+        repeats = 200 if self._threads == 1 else 4000
+        self.limits.flops = max(self.limits.flops, self._rate("multiply-add", 0, repeats))
         for kind, size in self._wanted:
             share = max(size // self._threads // 256, 1) * 256
             rate = self._rate(kind, share, max(_BYTES_A_ROUND // share, 1))

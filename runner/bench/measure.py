@@ -19,8 +19,8 @@ from .workloads import Item, Workload
 TURNS = 8
 _SECONDS_A_TURN = 0.5  # shared among the calls
 _MOST_SECONDS_A_CALL = 0.1
-_SECONDS_TO_SETTLE = 0.06  # idle OpenMP and OpenBLAS threads spin for less than this
-_ON_THE_CPU = ("cpu", "portable")
+SECONDS_TO_SETTLE = 0.06  # idle OpenMP and OpenBLAS threads spin for less than this
+ON_THE_CPU = ("cpu", "portable")
 
 
 def peers_named(words: str) -> list[str]:
@@ -60,7 +60,7 @@ def measure(
         probe = _probe(setup, measurement)
         for _ in track(range(turns), f"timing {workload.name}"):
             if probe:
-                time.sleep(_SECONDS_TO_SETTLE)
+                time.sleep(SECONDS_TO_SETTLE)
                 probe.take_turn()
             for worker, keys in ready.items():
                 if keys:
@@ -96,7 +96,7 @@ def _start(
 
 
 def _probe(setup: Setup, measurement: Measurement) -> Probe | None:
-    if setup.backend not in _ON_THE_CPU:
+    if setup.backend not in ON_THE_CPU:
         return None
     try:
         probe = Probe(setup, (row.work for row in measurement.rows))
@@ -139,7 +139,7 @@ def _check(worker: Worker, key: int, item: Item, measurement: Measurement) -> bo
 def _take_turn(worker: Worker, keys: list[int], measurement: Measurement) -> None:
     if measurement.failures or worker.library in measurement.missing_peers:
         return
-    time.sleep(_SECONDS_TO_SETTLE)
+    time.sleep(SECONDS_TO_SETTLE)
     seconds_each = min(_SECONDS_A_TURN / len(measurement.rows), _MOST_SECONDS_A_CALL)
     try:
         times: dict[int, float] = worker.ask("time", keys, seconds_each)

@@ -37,8 +37,9 @@ def worker_environment(setup: Setup) -> dict[str, str]:
 
 
 class Worker:
-    def __init__(self, library: str, setup: Setup) -> None:
+    def __init__(self, library: str, setup: Setup, module: str = "worker") -> None:
         self.library = library
+        self._module = module
         self._setup = setup
         self._prepared: dict[int, Call] = {}
         self._is_dead = False
@@ -46,7 +47,7 @@ class Worker:
 
     def _launch(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__package__}.worker import main; main()"],
+            [sys.executable, "-P", "-c", f"from {__package__}.{self._module} import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=worker_environment(self._setup),
@@ -75,7 +76,7 @@ class Worker:
             self.ask("prepare", key, call)
 
     def ask(self, request: str, *args: Any) -> Any:
-        """Calls a method of `worker.Server`."""
+        """Calls a method of its module's `Server`."""
         if self._is_dead:
             self._revive()
         assert self._process.stdin and self._process.stdout

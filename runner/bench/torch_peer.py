@@ -49,17 +49,22 @@ class Torch(Library):
             return self.spellings(plain) + self.spellings(plain.converted(self._channels_last))
         if call.name == "aten::split_with_sizes_copy.out":
             return [functools.partial(_split_into, *call.args, **call.kwargs)]
-        namespace, _, name = _SAME_WORK.get(call.name, call.name).partition("::")
-        stem, _, overload = name.partition(".")
-        packet = getattr(getattr(torch.ops, namespace), stem, None)
-        exact = getattr(packet, overload or "default", None)
+        exact = self.overload(call.name)
         if exact is None:
             return []
+        stem = exact.overloadpacket.__name__
         owners = (torch, torch.Tensor, torch.nn.functional)
         functions = [exact, *(getattr(owner, stem) for owner in owners if hasattr(owner, stem))]
         first, *others = (functools.partial(f, *call.args, **call.kwargs) for f in functions)
         expected = _outline(first())
         return [first, *(other for other in others if _gives(other, expected))]
+
+    def overload(self, op: str) -> Any:
+        """Its `torch.ops` function, or None."""
+        namespace, _, name = _SAME_WORK.get(op, op).partition("::")
+        stem, _, overload = name.partition(".")
+        packet = getattr(getattr(self._torch.ops, namespace), stem, None)
+        return getattr(packet, overload or "default", None)
 
     def _channels_last(self, value: Any) -> Any:
         is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4

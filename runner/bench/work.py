@@ -6,8 +6,11 @@ import math
 from dataclasses import dataclass
 
 from ...generator import dtypes
+from ...generator.checks import Plan
 from ...generator.tensor import Tensor
+from ..binding import Arguments
 from ..checking.draw import tensors_in
+from ..op import Op
 from .workloads import Item
 
 _PICKING = ("aten::index.Tensor", "aten::masked_scatter", "aten::masked_select")
@@ -44,7 +47,7 @@ def work_of(item: Item) -> Work:
     if schema.family == "gather" or schema.name in _PICKING:
         sizes = [min(size, written) for size in sizes]
     dtype = plan.outputs[0].dtype if plan.outputs else ""
-    flops = 2 * _multiply_adds(item, plan.outputs[0].numel) if dtype in dtypes.FLOATS else 0
+    flops = flops_of(item.op, item.arguments, plan)
     return Work(sum(sizes), written, flops, 8 if dtype == "float64" else 4)
 
 
@@ -55,14 +58,17 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return min(count, tensor.numel, tensor.root.numel) * dtypes.ITEM_SIZE[tensor.dtype]
 
 
-def _multiply_adds(item: Item, results: int) -> int:
-    schema, arguments = item.op.schema, item.arguments
-    if schema.family == "matmul" and "mat2" in arguments:
-        return results * int(arguments["mat2"].shape[-2])
+def flops_of(op: Op, arguments: Arguments, plan: Plan) -> int:
+    """The tensors may be arrays, or a program's values."""
+    if not plan.outputs or plan.outputs[0].dtype not in dtypes.FLOATS:
+        return 0
+    schema, results = op.schema, plan.outputs[0].numel
+    if schema.family == "matmul":
+        return 2 * results * int(plan.operands[":left"].shape[-1])
     if schema.name not in ("aten::convolution", "aten::convolution_backward"):
         return 0
     taps = math.prod(map(int, arguments["weight"].shape[1:]))
     if "grad_output" in arguments:
-        results = arguments["grad_output"].size
-    points: int = arguments["input"].size if arguments["transposed"] else results
-    return points * taps * sum(map(int, arguments.get("output_mask", [1])[:2]))
+        results = math.prod(arguments["grad_output"].shape)
+    points: int = math.prod(arguments["input"].shape) if arguments["transposed"] else results
+    return 2 * points * taps * sum(map(int, arguments.get("output_mask", [1])[:2]))

@@ -126,10 +126,13 @@ class Server:
 
 
 def main() -> None:
+    serve(Server())
+
+
+def serve(server: object) -> None:
     # Whatever a library prints must not get into the replies.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    server = Server()
     while True:
         try:
             request, args = pickle.load(sys.stdin.buffer)

@@ -39,7 +39,7 @@ class Function(Peer):
             known = [key for key, value in vars(module).items() if callable(value)]
             file = word.rpartition(":")[0]
             raise BadInput(f"{file} has no function '{name}'{did_you_mean(name, known)}")
-        self._function: Callable[..., Any] = function
+        self.function: Callable[..., Any] = function
 
     def _load(self) -> types.ModuleType:
         # Not imported: a .pyc is judged by a timestamp, which a quick edit can fool.
@@ -58,7 +58,7 @@ class Function(Peer):
     def require(self, op: Op) -> None:
         args, kwargs = _as_the_schema_reads(op, {p.name: p.name for p in op.schema.params})
         try:
-            inspect.signature(self._function).bind(*args, **kwargs)
+            inspect.signature(self.function).bind(*args, **kwargs)
         except ValueError:
             pass  # compiled functions may have no signature
         except TypeError as error:
@@ -71,7 +71,7 @@ class Function(Peer):
         args, kwargs = _as_the_schema_reads(op, arguments)
         try:
             with np.errstate(all="ignore"), contextlib.redirect_stdout(sys.stderr):
-                answer = self._function(*args, **kwargs)
+                answer = self.function(*args, **kwargs)
         except (NotImplementedError, Unsupported) as error:
             raise Unsupported(self._described(error)) from error
         except (Exception, SystemExit) as error:
