@@ -281,3 +281,9 @@ def test_the_limit_of_a_cgroup_above_ours_counts(monkeypatch, line, top, name, u
     memory.check_fits(200 << 20, "it")
     with pytest.raises(OpError, match=r"needs 201 MiB, .* 200 MiB in this container or cgroup"):
         memory.check_fits(201 << 20, "it")
+
+
+@pytest.mark.slow
+def test_mixed_calls_leave_memory_flat():
+    status, said = finish(start(sys.executable, DATA / "benchmarks/steady_memory.py", "40000"))
+    assert status == 0, said

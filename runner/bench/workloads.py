@@ -180,7 +180,8 @@ def _parse_line(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except json.JSONDecodeError as error:
-        raise BadInput(f"not JSON at column {error.colno}: {error.msg}") from error
+        advice = "each line must be one whole object"
+        raise BadInput(f"not JSON at column {error.colno}: {error.msg}; {advice}") from error
     if fields == {"include": REMAP}:
         return _REMAP_LINE
     if not isinstance(fields, dict):
