@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shlex
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from ..generator.schema import MAX_RANK
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .memory import check_fits
 from .quoting import one_line
-from .replacing import replacing as replacing
+from .replacing import replacing
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -54,7 +55,7 @@ class TensorFile:
     @staticmethod
     def named(word: str) -> TensorFile | None:
         """Reads `x.npy` or `d.npz:name`; None if the word names no tensor file."""
-        match = re.fullmatch(r"(?is)(.*?\.(?:npy|npz|safetensors))(?::(.*))?", word)
+        match = re.fullmatch(r"(?is)([^\0]*?\.(?:npy|npz|safetensors))(?::(.*))?", word)
         return TensorFile(Path(os.path.expanduser(match[1])), match[2] or None) if match else None
 
     @property
@@ -145,9 +146,13 @@ def _pick(file: TensorFile, names: list[str]) -> str:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    if not path.is_file():
-        cause = "it is not a regular file" if path.exists() else "there is no such file"
-        raise BadInput(f"{path}: {cause}")
+    try:
+        is_regular = stat.S_ISREG(path.stat().st_mode)
+    except OSError as error:
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error.strerror
+        raise BadInput(f"{one_line(str(path))}: {cause}") from None
+    if not is_regular:
+        raise BadInput(f"{path}: it is not a regular file")
     try:
         yield
     except (BadInput, MemoryError):

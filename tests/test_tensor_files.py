@@ -157,6 +157,7 @@ def test_paths_that_hold_no_tensor():
     np.savez("empty.npz")
     for word, cause in [
         ("absent.npy", "no such file"),
+        ("long" * 99 + ".npy", "name too long"),
         ("folder.npy", "not a regular file"),
         ("x.npy:out", "has no name"),
         ("empty.npz", "holds no tensors"),
