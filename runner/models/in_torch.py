@@ -26,6 +26,10 @@ torch: Any = importlib.import_module("torch")
 
 Results = Sequence[Any]
 _SYMBOLIC = ("sym_max", "sym_min", "sym_not", "sym_float", "sym_int", "sym_ite", "_sym_sqrt")
+# PyTorch knows how to write these in Core ATen, but does not do so unasked.
+_ALSO_DECOMPOSED = (
+    "aten::tril_indices", "aten::triu_indices", "aten::bucketize.Tensor", "aten::ldexp.Tensor"
+)
 
 
 def function_of(node: Node) -> Callable[..., Any] | None:
@@ -193,6 +197,9 @@ def _table(kept: frozenset[str]) -> Any:
     for op in filter(None, map(_overload, kept)):
         if op in table and not op.is_view and not op._schema.is_mutable:
             del table[op]
+    for op in filter(None, map(_overload, _ALSO_DECOMPOSED)):
+        if op.name() not in kept and op in torch._decomp.decomposition_table:
+            table[op] = torch._decomp.decomposition_table[op]
     return table
 
 
@@ -216,6 +223,8 @@ def _traced(request: Request, names: Sequence[str]) -> Any:
                 return contextlib.nullcontext()
 
             def call(function: Any, args: Any, kwargs: Any) -> Any:
+                if function is torch.ops.aten.view.default:  # decomposing may change the strides
+                    function = torch.ops.aten.reshape.default
                 return scopes[-1](function, args, kwargs) if scopes else function(*args, **kwargs)
 
             def opaque(number: int, look_up: Callable[[Any], Any]) -> Results:
