@@ -99,6 +99,9 @@ defs: |
 
   def check_images(t, axes):  # channels and that many spatial dims, perhaps in a batch
       assert t.rank in [axes + 1, axes + 2], "{t=} must have {axes + 1} or {axes + 2} dims"
+      return check_pixels(t, axes)
+
+  def check_pixels(t, axes):
       assert all(n > 0 for n in t.shape[t.rank - axes - 1:]), "{t=} may be empty only in its batch dim"
       return True
 
@@ -184,7 +187,7 @@ defs: |
       assert scale_factors is None or len(scale_factors) == 2, "scale_factors has {len(scale_factors)} entries, but must have 2"
       size = [int(n * f) for n, f in zip(t.shape[2:], scale_factors)] if scale_factors is not None else default(output_size, [])
       assert min(size) > 0, "the result's size would be {size}, but must not be empty"
-      check_images(t, 2)
+      check_pixels(t, 2)
       return t.shape[:2] + size
 
   def source_step(n, m, factor, align_corners):  # input positions for each output position
@@ -1110,6 +1113,7 @@ ops:
       start = pick(0, -3, 5, 0.5)
       step = pick(1, 2, -1, -3, 1.5)
       end = start + step * size() + pick(0, step // 2)
+      dtype = pick(dtype, dtype, dtype, i64)
 
   # Random. `noise` is the same on every backend, and depends only on the seed and the position.
 
@@ -2425,7 +2429,7 @@ ops:
       self: Float[_, _, H, W], output_size: Pos[2], align_corners: bool,
       scales_h: float | None = None, scales_w: float | None = None
     rules: |
-      check_images(self, 2)
+      check_pixels(self, 2)
       out = new(self.shape[:2] + output_size, self.dtype)
       size = [H, W]
       steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),

@@ -201,7 +201,15 @@ def test_each_index_of_a_list_is_fitted_to_its_own_dim():
 
 
 @pytest.mark.parametrize(
-    "name", ["embedding", "add.Tensor", "split_with_sizes_copy.out", "gelu", "view_copy"]
+    "name",
+    [
+        "embedding",
+        "add.Tensor",
+        "split_with_sizes_copy.out",
+        "gelu",
+        "view_copy",
+        "native_layer_norm",
+    ],
 )
 def test_invalid_calls_reach_every_rule(name):
     op = CATALOG.op(name)
@@ -215,6 +223,12 @@ def test_a_rule_that_nothing_reaches_is_given_as_written(own_op):
     assert unreached_rules(op, ["thing: x float32[1234567] is 100% unlucky"]) == [
         "x is {x}, but must have a float dtype"
     ]
+
+
+def test_rules_with_like_messages_are_told_apart(own_op):
+    rules = 'assert a > 0, "{a=} must be above 0"\nassert b > 0, "{b=} must be above 0"'
+    op = own_op("x: Any, a: int, b: int", rules)
+    assert unreached_rules(op, ["thing: a 0 must be above 0"]) == ["{b=} must be above 0"]
 
 
 def test_a_missing_rule_is_found_where_the_reference_shows_it(tmp_path):

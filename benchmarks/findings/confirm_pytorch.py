@@ -120,6 +120,10 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: functional.max_pool2d(BYTES.contiguous(), 16),
     ),
     "index_put adding in bfloat16": (lambda: counted(bf16), lambda: counted(f64).to(bf16)),
+    "sub with the lowest alpha": (
+        lambda: torch.sub(ones(1), ones(1), alpha=-(2**63)),
+        lambda: torch.sub(ones(1), ones(1), alpha=-(2.0**63)),
+    ),
     "a negative size from pooling": (
         lambda: tensor(aten._adaptive_avg_pool2d(IMAGE, [-1, 0]).shape),
         None,

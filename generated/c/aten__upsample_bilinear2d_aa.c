@@ -7,11 +7,7 @@
 #define OF_WINDOW_LOCATES 0
 #include "window_pool.h"
 
-static bool rule_check_images(of_call *call, const of_tensor *t, int64_t axes) {
-    if (!(t->rank == of_add(call, axes, 1) || t->rank == of_add(call, axes, 2))) {
-        of_refuse(call, "self %t must have %i or %i dims", t, of_add(call, axes, 1), of_add(call, axes, 2));
-        return false;
-    }
+static bool rule_check_pixels(of_call *call, const of_tensor *t, int64_t axes) {
     int64_t low = of_bound(of_subtract(call, of_subtract(call, t->rank, axes), 1), t->rank);
     int64_t length = of_sublist(of_shape(t), low, t->rank).count;
     for (int64_t i = 0; i < length && of_ok(call); i++) {
@@ -94,7 +90,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         of_extend(call, &output_size_2, output_size);
     }
     (void)(of_list(&output_size_2));
-    rule_check_images(call, self, 2);
+    rule_check_pixels(call, self, 2);
     int64_t high = of_bound(2, self->rank);
     of_dims dims = {0};
     of_extend(call, &dims, of_sublist(of_shape(self), 0, high));

@@ -4,11 +4,7 @@
 #include "rules.h"
 #include "copy.h"
 
-static bool rule_check_images(of_call *call, const of_tensor *t, int64_t axes) {
-    if (!(t->rank == of_add(call, axes, 1) || t->rank == of_add(call, axes, 2))) {
-        of_refuse(call, "self %t must have %i or %i dims", t, of_add(call, axes, 1), of_add(call, axes, 2));
-        return false;
-    }
+static bool rule_check_pixels(of_call *call, const of_tensor *t, int64_t axes) {
     int64_t low = of_bound(of_subtract(call, of_subtract(call, t->rank, axes), 1), t->rank);
     int64_t length = of_sublist(of_shape(t), low, t->rank).count;
     for (int64_t i = 0; i < length && of_ok(call); i++) {
@@ -19,6 +15,15 @@ static bool rule_check_images(of_call *call, const of_tensor *t, int64_t axes) {
         }
     }
     return true;
+}
+
+static bool rule_check_images(of_call *call, const of_tensor *t, int64_t axes) {
+    if (!(t->rank == of_add(call, axes, 1) || t->rank == of_add(call, axes, 2))) {
+        of_refuse(call, "self %t must have %i or %i dims", t, of_add(call, axes, 1), of_add(call, axes, 2));
+        return false;
+    }
+    bool result = rule_check_pixels(call, t, axes);
+    return result;
 }
 
 static of_dims rule_pads(of_call *call, of_ints padding, int64_t rank, int64_t side) {

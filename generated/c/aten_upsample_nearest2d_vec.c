@@ -4,11 +4,7 @@
 #include "rules.h"
 #include "window_pick.h"
 
-static bool rule_check_images(of_call *call, const of_tensor *t, int64_t axes) {
-    if (!(t->rank == of_add(call, axes, 1) || t->rank == of_add(call, axes, 2))) {
-        of_refuse(call, "input %t must have %i or %i dims", t, of_add(call, axes, 1), of_add(call, axes, 2));
-        return false;
-    }
+static bool rule_check_pixels(of_call *call, const of_tensor *t, int64_t axes) {
     int64_t low = of_bound(of_subtract(call, of_subtract(call, t->rank, axes), 1), t->rank);
     int64_t length = of_sublist(of_shape(t), low, t->rank).count;
     for (int64_t i = 0; i < length && of_ok(call); i++) {
@@ -58,7 +54,7 @@ static of_dims rule_resized(of_call *call, const of_tensor *t, bool output_size_
         of_refuse(call, "the result's size would be %l, but must not be empty", of_list(&size));
         return (of_dims){0};
     }
-    rule_check_images(call, t, 2);
+    rule_check_pixels(call, t, 2);
     int64_t high = of_bound(2, t->rank);
     of_dims result = {0};
     of_extend(call, &result, of_sublist(of_shape(t), 0, high));

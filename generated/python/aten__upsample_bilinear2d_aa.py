@@ -28,7 +28,7 @@ SCHEMA = Schema(
         'scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])\n'
     ),
     rules=(
-        'check_images(self, 2)\n'
+        'check_pixels(self, 2)\n'
         'out = new(self.shape[:2] + output_size, self.dtype)\n'
         'size = [H, W]\n'
         'steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
@@ -43,7 +43,7 @@ SCHEMA = Schema(
         '    self: Float[_, _, H, W], output_size: Pos[2], align_corners: bool,\n'
         '    scales_h: float | None = None, scales_w: float | None = None\n'
         '  rules: |\n'
-        '    check_images(self, 2)\n'
+        '    check_pixels(self, 2)\n'
         '    out = new(self.shape[:2] + output_size, self.dtype)\n'
         '    size = [H, W]\n'
         '    steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
@@ -68,9 +68,7 @@ SCHEMA = Schema(
 )
 
 
-def rule_check_images(t: rt.Tensor, axes: int) -> bool:
-    if not (t.rank == rt.checked(axes + 1) or t.rank == rt.checked(axes + 2)):
-        raise rt.refusal('self %t must have %i or %i dims', t, rt.checked(axes + 1), rt.checked(axes + 2))
+def rule_check_pixels(t: rt.Tensor, axes: int) -> bool:
     low = rt.bound(rt.checked(rt.checked(t.rank - axes) - 1), t.rank)
     length = len(t.shape[low:t.rank])
     for i in range(length):
@@ -138,7 +136,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     else:
         rt.extend(output_size_2, output_size)
     call.note('output_size', output_size_2)
-    rule_check_images(self, 2)
+    rule_check_pixels(self, 2)
     high = rt.bound(2, self.rank)
     dims = list[int]()
     rt.extend(dims, self.shape[0:high])

@@ -25,6 +25,7 @@ SCHEMA = Schema(
         'start = pick(0, -3, 5, 0.5)\n'
         'step = pick(1, 2, -1, -3, 1.5)\n'
         'end = start + step * size() + pick(0, step // 2)\n'
+        'dtype = pick(dtype, dtype, dtype, i64)\n'
     ),
     rules=(
         'whole = not is_float(promote(start, end, step))\n'
@@ -62,7 +63,8 @@ SCHEMA = Schema(
         '  sample: |\n'
         '    start = pick(0, -3, 5, 0.5)\n'
         '    step = pick(1, 2, -1, -3, 1.5)\n'
-        '    end = start + step * size() + pick(0, step // 2)'
+        '    end = start + step * size() + pick(0, step // 2)\n'
+        '    dtype = pick(dtype, dtype, dtype, i64)'
     ),
 )
 

@@ -43,9 +43,7 @@ SCHEMA = Schema(
 )
 
 
-def rule_check_images(t: rt.Tensor, axes: int) -> bool:
-    if not (t.rank == rt.checked(axes + 1) or t.rank == rt.checked(axes + 2)):
-        raise rt.refusal('self %t must have %i or %i dims', t, rt.checked(axes + 1), rt.checked(axes + 2))
+def rule_check_pixels(t: rt.Tensor, axes: int) -> bool:
     low = rt.bound(rt.checked(rt.checked(t.rank - axes) - 1), t.rank)
     length = len(t.shape[low:t.rank])
     for i in range(length):
@@ -53,6 +51,13 @@ def rule_check_images(t: rt.Tensor, axes: int) -> bool:
         if n <= 0:
             raise rt.refusal('self %t may be empty only in its batch dim', t)
     return True
+
+
+def rule_check_images(t: rt.Tensor, axes: int) -> bool:
+    if not (t.rank == rt.checked(axes + 1) or t.rank == rt.checked(axes + 2)):
+        raise rt.refusal('self %t must have %i or %i dims', t, rt.checked(axes + 1), rt.checked(axes + 2))
+    result = rule_check_pixels(t, axes)
+    return result
 
 
 def rule_pads(padding: list[int], rank: int, side: int) -> list[int]:

@@ -44,9 +44,7 @@ SCHEMA = Schema(
 )
 
 
-def rule_check_images(t: rt.Tensor, axes: int) -> bool:
-    if not (t.rank == rt.checked(axes + 1) or t.rank == rt.checked(axes + 2)):
-        raise rt.refusal('input %t must have %i or %i dims', t, rt.checked(axes + 1), rt.checked(axes + 2))
+def rule_check_pixels(t: rt.Tensor, axes: int) -> bool:
     low = rt.bound(rt.checked(rt.checked(t.rank - axes) - 1), t.rank)
     length = len(t.shape[low:t.rank])
     for i in range(length):
@@ -80,7 +78,7 @@ def rule_resized(t: rt.Tensor, output_size_given: bool, output_size: list[int], 
         min_result = min(min_result, size[i])
     if min_result <= 0:
         raise rt.refusal("the result's size would be %l, but must not be empty", size)
-    rule_check_images(t, 2)
+    rule_check_pixels(t, 2)
     high = rt.bound(2, t.rank)
     result = list[int]()
     rt.extend(result, t.shape[0:high])

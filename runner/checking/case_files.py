@@ -29,6 +29,7 @@ OUR_SOURCE = "opforge check"
 VERSION = 1  # of the format. A case that names none has this one.
 _LONGEST_LINE = 1 << 28
 _MOST_NESTING = 2
+_NOT_JSON = "it is not JSON (each line must hold one whole object)"
 
 
 @dataclass(frozen=True)
@@ -158,13 +159,13 @@ def read_cases(path: Path) -> list[Recorded]:
     """Every line is vetted before any is run."""
     cases = []
     for number, line in enumerate(_lines(path), 1):
-        if not line.strip():
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
             continue
         try:
             _vet_version(fields := json.loads(line), f"{path}:{number}")
             _vet_case(fields)
         except (ValueError, RecursionError) as error:
-            cause = f"it is not JSON: {error.msg}" if hasattr(error, "msg") else error
+            cause = f"{_NOT_JSON}: {error.msg}" if hasattr(error, "msg") else error
             raise BadInput(f"{path}:{number}: the case is damaged: {cause}") from None
         cases.append(Recorded(fields, number))
     if not cases:

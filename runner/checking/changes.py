@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,10 @@ _MOST_STRETCHED = 20_000  # elements
 _OVERFLOWING = (2**31, 2**32 + 1, 2**61, 2**62, 2**63 - 1, -(2**63))
 
 
-def ways_to_change(op: Op, *, vast: bool) -> list[Way]:
-    """Without `vast`, a call that the rules still accept stays cheap enough to run."""
-    params = op.schema.params
+def ways_to_change(op: Op, *, vast: bool, among: Collection[str] | None = None) -> list[Way]:
+    """Without `vast`, a call that the rules still accept stays cheap enough to run. `among` names
+    the parameters to change."""
+    params = [param for param in op.schema.params if among is None or param.name in among]
     ways: list[Way] = [
         functools.partial(_on_argument, param, change)
         for param in params

@@ -40,10 +40,11 @@ def rules_of(op: Op) -> list[Rule]:
         written = _MESSAGE.findall(f"{op.schema.entry}\n{op.defs}")
         found: dict[str, Rule] = {}
         for template, values in _refusals_in(op):
-            text = next((message for message in written if _reads_as(message, template)), None)
+            alike = [message for message in written if _reads_as(message, template)]
+            text = max(alike, key=functools.partial(_words_shared, template), default=None)
             if text is None and _is_of_a_type(op, template):
                 text = _filled(template, values)
-            if text is not None:
+            if text is not None and not text.endswith("(a limit)"):
                 found.setdefault(template, Rule(text, re.compile(_pattern(template))))
         _rules[op] = list(found.values())
     return _rules[op]
@@ -80,8 +81,12 @@ def _refusals_in(op: Op) -> Iterator[tuple[str, list[str]]]:
 
 def _reads_as(message: str, template: str) -> bool:
     """`{x=}` was expanded to a name and a value, and a constant may have become text."""
-    pattern = ".+".join(re.escape(part.replace("%", "%%")) for part in _FIELD.split(message))
-    return re.fullmatch(pattern, template) is not None
+    parts = (re.escape(part.replace("%", "%%")) for part in _FIELD.split(message))
+    return re.fullmatch("(?:%[a-z] )?[^%]*(?:%[a-z])?".join(parts), template) is not None
+
+
+def _words_shared(template: str, message: str) -> int:
+    return len(set(re.findall(r"\w+", template)) & set(re.findall(r"\w+", message)))
 
 
 def _is_of_a_type(op: Op, template: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -28,7 +29,7 @@ from .tensors import tensors_in
 
 _CALLS_PER_WAY = 3
 _TRIES_PER_CALL = 4
-_TRIES_PER_RULE = 400
+_TRIES_PER_RULE, _SINGLE_CHANGES = 800, 100
 _BORDERLINE_TRIES = 32
 _MOST_BORDERLINE_COPIES = 40  # each is planned three times, and padding has up to 27
 _MOST_RESULT_ELEMENTS = 10**7
@@ -71,9 +72,11 @@ def draw_invalid(
         return fresh_arguments(op, start()) if start else draw_start(op, rng)
 
     if turn % 2 == 0 and turn // 2 < len(rules):
-        for arguments in _changed_at_random(chance, ways, valid_call):
+        rule = rules[turn // 2]
+        likely = ways_to_change(op, vast=True, among=re.findall(r"\w+", rule.text))
+        for arguments in _changed_at_random(chance, ways + likely * 3, valid_call):
             call = _refused(op, arguments)
-            if call and rules[turn // 2].gave(call.refusal):
+            if call and rule.gave(call.refusal):
                 return call
     way_turn = turn // 2 if turn < 2 * len(rules) else turn - len(rules)
     # An op with no rules of its own is refused only at the limits, which few ways reach.
@@ -90,7 +93,7 @@ def _changed_at_random(
     """One change at first, and then up to three: some rules lie behind others."""
     for attempt in range(_TRIES_PER_RULE):
         arguments = valid_call(attempt // 10)
-        for _ in range(1 if attempt < _TRIES_PER_RULE // 4 else chance.pick(1, 2, 2, 3)):
+        for _ in range(1 if attempt < _SINGLE_CHANGES else chance.pick(1, 2, 2, 3)):
             if _is_small(arguments):
                 arguments = chance.pick(*ways)(chance, arguments)
         yield arguments
