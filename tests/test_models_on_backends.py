@@ -33,7 +33,7 @@ def test_a_model_matches_pytorch_on_vulkan(model):
         assert relative_error(net(model.input), model.expected) < 1e-4
         with counting(device) as counts:
             assert relative_error(net(model.input), model.expected) < 1e-4
-    assert counts["downloads"] == 1
+    assert (counts["uploads"], counts["downloads"]) == (1, 1)
 
 
 @dialects

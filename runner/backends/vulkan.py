@@ -14,6 +14,7 @@ from ..binding import Arguments
 from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
+from ..programs.constants import fold_constants
 from ..programs.model import Program, program_of_call
 from ..shaders.call import interface_of, shader_file
 from ..shaders.execution import Execution
@@ -76,7 +77,13 @@ class VulkanBackend(Backend):
         return self._run_program(program, Resident(), inputs)
 
     def prepare(self, program: Program) -> Prepared:
+        """What a model computes from weights alone is computed here, on the device, once."""
+        if program.constants:
+            program, _ = fold_constants(program, self)
         return functools.partial(self._run_program, program, Resident())
+
+    def explain(self, program: Program) -> list[str]:
+        return fold_constants(program, self)[1] if program.constants else []
 
     def _run_program(
         self, program: Program, resident: Resident, inputs: Sequence[Array]

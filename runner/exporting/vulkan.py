@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from ...generator.errors import BadInput, Unsupported
+from ..backends import get_backend
+from ..programs.constants import fold_constants
 from ..vulkan.shaders import find_compiler
 from . import Files, Note
 from .rendering import FOLDER, render
@@ -34,7 +36,10 @@ def export(selection: Selection, note: Note) -> Files:
 
 
 def _record(selection: Selection, example: Example) -> Recording:
-    return record(example.program, example.inputs, selection.tuned)
+    program = example.program
+    if program.constants:  # so that weights are stored as the shaders read them
+        program, _ = fold_constants(program, get_backend("reference"))
+    return record(program, example.inputs, selection.tuned)
 
 
 def _name(selection: Selection, example: Example) -> str:

@@ -97,7 +97,7 @@ class Call:
         if tensor.is_positions:
             return DeviceTensor(None, *layout, made_from=tensor.made_from)
         if tensor.number is not None:
-            held = self.kernels.upload(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
+            held = self.kernels.constant(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
             return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
         if tensor.view is None:
             return DeviceTensor(self._value(tensor).buffer, *layout)

@@ -50,7 +50,7 @@ class Chains:
         """Over all dims but dim 1, for which `centres` has an element each."""
         images, channels, *space = tensor.shape
         if tensor.numel == 0:
-            zero = self.kernels.upload(number_as(0, tensor.dtype))
+            zero = self.kernels.constant(number_as(0, tensor.dtype))
             return replace(zero, shape=[channels], strides=[0])
         shape = [images, channels, math.prod(space)]
         planes = replace(self.kernels.dense(tensor), shape=shape, strides=dense_strides(shape))

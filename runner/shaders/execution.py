@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -24,7 +24,7 @@ class Execution:
         kernels: Kernels,
         program: Program,
         inputs: Sequence[Array],
-        resident: dict[Tensor, DeviceTensor],
+        resident: dict[Hashable, DeviceTensor],
     ) -> None:
         """`resident` has the constants that earlier runs left on the device, and gains the rest."""
         self._kernels = kernels
@@ -32,8 +32,9 @@ class Execution:
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
         # A value is in either place or in both. An input is uploaded when a shader first needs it.
         self._on_host = {**program.constants, **self._inputs}
+        self._on_device: dict[Tensor, DeviceTensor] = {}
         self._resident = resident
-        self._on_device = dict(self._resident)
+        kernels.constants |= resident
         self._patches: list[tuple[Tensor, Array, Array]] = []
 
     def run(self, checks_data: bool = True) -> list[Array]:
@@ -50,8 +51,7 @@ class Execution:
         outputs = [self._fetch(tensor) for tensor in program.outputs]
         written = {t: self._fetch(t) for t in program.written_inputs() if t in self._on_device}
         self._kernels.batch.submit()
-        # Not earlier: a failed run's uploads are discarded.
-        self._resident |= {t: self._on_device[t] for t in program.constants if t in self._on_device}
+        self._resident |= self._kernels.constants  # not earlier: a failure discards uploads
         for tensor, array in written.items():
             self._inputs[tensor][...] = array
         for tensor, places, array in self._patches:
@@ -87,11 +87,13 @@ class Execution:
     def _value(self, tensor: Tensor) -> DeviceTensor:
         if tensor not in self._on_device:
             kernels, array = self._kernels, self._on_host.get(tensor)
-            self._on_device[tensor] = (
-                kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
-                if array is None
-                else kernels.upload(array, tensor.strides)
-            )
+            if array is None:
+                value = kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
+            elif tensor in self._program.constants:
+                value = kernels.constant(array, tensor.strides, key=tensor)
+            else:
+                value = kernels.upload(array, tensor.strides)
+            self._on_device[tensor] = value
         return self._on_device[tensor]
 
     def _fetch(self, tensor: Tensor) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
@@ -62,6 +62,7 @@ class Kernels:
         self.batch = batch
         self._may_narrow = index_bits == 16 and device.features.int16
         self._alignment = max(device.limits.binding_alignment, _WIDEST)
+        self.constants: dict[Hashable, DeviceTensor] = {}  # which later runs may be given
 
     def empty(
         self, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None
@@ -77,6 +78,15 @@ class Kernels:
         native = array if array.dtype.isnative else array.astype(NUMPY_DTYPES[dtype])
         self.batch.upload(tensor.buffer, native.transpose(dim_order(tensor.strides)))
         return tensor
+
+    def constant(
+        self, array: Array, strides: Sequence[int] | None = None, key: Hashable = None
+    ) -> DeviceTensor:
+        """For what no shader writes. It is uploaded once for each key, or else for its contents."""
+        key = key or (array.dtype, array.shape, array.tobytes())
+        if key not in self.constants:
+            self.constants[key] = self.upload(array, strides)
+        return self.constants[key]
 
     def download(self, tensor: DeviceTensor, into: Array) -> None:
         """Of a tensor that fills its buffer. `into` is filled by the next submission."""

@@ -48,7 +48,7 @@ def launch(call: Call) -> None:
         ones = [1] * len(space)
         return replace(line, shape=[*line.shape, *ones], strides=[*line.strides, *ones])
 
-    weight = weight or kernels.upload(number_as(1, compute))
-    bias = bias or kernels.upload(number_as(0, compute))
+    weight = weight or kernels.constant(number_as(1, compute))
+    bias = bias or kernels.constant(number_as(0, compute))
     operands = [out, source, *map(by_channel, (mean, invstd, weight, bias))]
     for_each_item(kernels, call.shader(), out.shape, [Walked(tensor) for tensor in operands])

@@ -37,7 +37,7 @@ def launch(call: Call) -> None:
     if not (grad_output.numel and image.numel):
         for gradient in (grad_input, grad_weight, grad_bias):
             if gradient.numel:
-                kernels.copy(kernels.upload(number_as(0, gradient.dtype)), gradient)
+                kernels.copy(kernels.constant(number_as(0, gradient.dtype)), gradient)
         return
     operands = [grad_input, grad_output, weight]
     convolution.launch(

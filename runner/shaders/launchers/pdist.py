@@ -22,7 +22,7 @@ def launch(call: Call) -> None:
     assert compute is not None
     result = call.tensor(out)
     if features == 0:
-        kernels.copy(kernels.upload(number_as(0, out.dtype)), result)
+        kernels.copy(kernels.constant(number_as(0, out.dtype)), result)
         return
     table = kernels.dense(call.tensor(source))
     stretch = min(most_terms(kernels, _STEPS_A_TERM, _OTHER_STEPS), _LONGEST_STRETCH)

@@ -125,9 +125,9 @@ class _Pooling:
     def _dispatch(self, source: _Planes, target: _Planes, taps: Sequence[Taps]) -> None:
         kernels, shape, strides = self.kernels, target.values.shape, source.values.strides
         entries, numbers = _tables(taps[::-1])
-        tensors = [target.values, source.values, kernels.upload(entries)]
+        tensors = [target.values, source.values, kernels.constant(entries)]
         if self.compute is not None:
-            tensors.append(kernels.upload(_converted(numbers, self.compute)))
+            tensors.append(kernels.constant(_converted(numbers, self.compute)))
             tensors += [target.positions or _UNUSED, source.positions or _UNUSED]
         # The tables count taps from the corner of the whole plane, which may not be bound.
         corner = sum(
