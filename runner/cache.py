@@ -20,7 +20,7 @@ from .settings import cache_limit, unwritable_cache
 MARKED_EVERY = 60  # seconds. An entry's modification time is that of its last use, to within this.
 _DIGEST_BYTES = 32
 _CONTENTS = ".contents"  # in a folder: the names of its files, and then their digest
-_MOST_HELD = 64
+_MOST_HELD = 32  # of each kind, as each costs a file descriptor
 
 _held: dict[Path, int] = {}  # folders that this process may still read, each with a shared lock
 
@@ -58,7 +58,7 @@ def contents(path: Path, make: Callable[[Path], object]) -> bytes:
 
 
 def folder(path: Path, make: Callable[[Path], object]) -> Path:
-    """As `file`, for a folder. It is not removed while this process lives."""
+    """As `file`, for a folder. The last few that a process asked for stay while it lives."""
     if not _is_whole(path):
         with _making(path) as partial:
             if not _is_whole(path):
@@ -98,7 +98,8 @@ def _hold(path: Path, known_as: Path) -> bool:
     descriptor = os.open(path, os.O_RDONLY)
     lock(descriptor, fcntl.LOCK_SH)
     is_there = _mark_used(descriptor)
-    for stale in (known_as, *list(_held)[:-_MOST_HELD]):
+    alike = [each for each in list(_held) if each.parent == known_as.parent]
+    for stale in (known_as, *alike[:-_MOST_HELD]):
         if (earlier := _held.pop(stale, None)) is not None:
             os.close(earlier)
     _held[known_as] = descriptor

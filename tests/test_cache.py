@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import resource
 import stat
 import time
 from pathlib import Path
@@ -101,6 +102,19 @@ def test_a_damaged_generated_folder_is_made_again(root, tmp_path):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+def test_a_full_disk_while_generating_is_named_and_the_next_load_works(root, tmp_path):
+    (tmp_path / "mine.yaml").write_text(TWICE)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1]))
+    try:
+        with pytest.raises((opforge.BadInput, opforge.Unsupported), match="File too large"):
+            opforge.load(tmp_path / "mine.yaml")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list((root / "generated").iterdir())
+    assert "acme::twice" in opforge.load(tmp_path / "mine.yaml").names
+
+
 def test_an_empty_entry_is_told_from_a_damaged_one():
     path, made = cache_subfolder("executorch") / f"op-{0:024}.pte", []
     for _ in range(2):
@@ -181,6 +195,9 @@ def test_a_build_evicts_what_was_used_longest_ago(root, monkeypatch):
 
 def test_what_a_process_may_still_load_is_never_evicted():
     just_used, held = add(0, 0), aged(add_folder(0), 100)
+    for number in range(40):  # of another kind, so they do not take its place
+        cache.folder(cache_subfolder("fused") / f"{number:032}", Path.exists)
+    assert len(cache._held) < 40
     cache_upkeep.trim(0)
     assert just_used.exists() and held.exists()
     let_go()

@@ -159,6 +159,28 @@ def test_ctrl_c_leaves_no_process_and_no_partial_file(cold, line):
     assert set(os.listdir()) == {"answer.c", "cache", "cc", "compilers", "stall", "stalled"}
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["gen", "--registry", DATA / "examples/ops.yaml", "-o", "out"],
+        ["export", "--to", "c", "--ops", "neg", "-o", "out"],
+        ["lower", "neg", "4", "--to", "tosa", "-o", "out"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_ctrl_c_as_the_output_takes_its_place_leaves_no_file(tmp_path, monkeypatch, words):
+    def interrupt(*arguments):
+        patch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("OPFORGE_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", interrupt)
+        patch.setattr(os, "replace", interrupt)
+        assert main([*map(str, words)]) == 130
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() or path.name[0] == "."]
+
+
 @needs_linux
 @pytest.mark.slow
 def test_ctrl_c_ends_a_kernel_that_does_not_notice_it():
