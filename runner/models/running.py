@@ -13,6 +13,7 @@ from ...generator.errors import OpError, did_you_mean
 from ...generator.tensor import Tensor
 from ..arrays import Array, describe
 from ..binding import as_array
+from ..forking import delaying_fork
 from ..programs.model import Program
 from ..programs.running import Runnable
 from .graph import Ref
@@ -58,7 +59,7 @@ class RunnableModel:
         key = tuple(shapes.values())
         if found := self._prepared.get(key):
             return found
-        with self._lock:
+        with delaying_fork(), self._lock:
             if key not in self._prepared:
                 specialised = self.model.program(shapes)
                 if len(self._prepared) == MOST_SHAPES:
