@@ -47,7 +47,9 @@ CONFIGURATIONS = {
     "aarch64-clang": Configuration("clang", AARCH64, emulator=QEMU),
     "neon-gcc": Configuration("aarch64-linux-gnu-gcc", "", True, QEMU),
     "neon-clang": Configuration("clang", AARCH64, True, QEMU),
-    "cortex-m4": Configuration("arm-none-eabi-gcc", CORTEX_M4, emulator=BOARD, linking=ON_BOARD),
+    "cortex-m4": Configuration(
+        "arm-none-eabi-gcc", f"{CORTEX_M4} -fstack-usage", emulator=BOARD, linking=ON_BOARD
+    ),
 }
 CALLER = """
 #include "opforge_ops.h"
