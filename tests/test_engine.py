@@ -198,6 +198,44 @@ def test_other_dtypes_round_at_every_step(dtype):
     assert titles(text) == ["mul", "add"]
 
 
+def test_padding_and_joining_keep_the_order_of_dims_and_padding_by_nothing_is_a_view():
+    text = """
+def main(x: f32[2, 5, 4, 3], y: i32[2, 3, 7, 5]):
+    same = constant_pad_nd(permute_copy(x, [0, 3, 1, 2]), [0, 0])
+    padded = constant_pad_nd(same, [2, -1, 0, 2], 7)
+    return permute_copy(cat([padded, y], 1), [0, 2, 3, 1])
+"""
+    assert titles(text) == [*["copy for constant_pad_nd"] * 3, *["copy for cat"] * 2]
+    assert_right(*program_of(text))
+
+
+def test_a_long_program_of_small_steps_compiles_no_kernels_of_its_own():
+    names = np.random.default_rng(0).choice(["neg", "abs", "relu"], (60, 8))
+    lines = [f"    x = cumsum({'('.join(row)}(x{')' * 8}, 0)\n" for row in names]
+    assert len(titles(f"def main(x: f32[64, 64]):\n{''.join(lines)}    return x")) == 60 * 9
+    assert len(titles(f"def main(x: f32[640, 64]):\n{''.join(lines[:9])}    return x")) == 9 * 2
+
+
+def test_programs_of_the_same_weights_share_their_packed_form():
+    program, _ = program_of(linear(3, 70, 70))
+    first, second = (on_threads(1).prepare(program) for _ in range(2))
+    assert [*map(id, first.packed.values())] == [*map(id, second.packed.values())] != []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [16, 64])
+def test_vector_widths(width):
+    backend = on_threads(2)
+    backend.flags = (*backend.flags, f"-DOF_VECTOR_BYTES={width}", "-Wno-psabi")
+    for arguments in [
+        ([1, 35, 13, 15], [81, 35, 3, 3]),
+        ([1, 45, 9, 9], [99, 45, 3, 3], 2),
+        ([2, 21, 6, 5], [21, 1, 3, 3], 1, 1, 1, 21),
+    ]:
+        program, inputs = program_of(convolution(*arguments))
+        assert judge(program, inputs, PreparedProgram(program, backend, 0)(inputs)).problem is None
+
+
 def test_views_launch_nothing_and_buffers_are_reused():
     turn = "    x = view_copy(permute_copy(slice_copy(cumsum(x, 0), 0), [1, 0]), [8, 1, 8])\n"
     text = f"def main(x: f32[8, 8]):\n{(turn + '    x = squeeze_copy.dim(x, 1)' + chr(10)) * 9}"

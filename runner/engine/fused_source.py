@@ -20,6 +20,7 @@ from .. import cache
 from ..programs.layout import Layout
 from ..settings import cache_subfolder
 from . import terms
+from .graph import Formula, Node, Product
 from .terms import Term
 
 if TYPE_CHECKING:
@@ -36,8 +37,24 @@ class Fused:
     operands: list[Layout]
     uniforms: list[float]
 
+    @functools.cached_property
+    def text(self) -> str:
+        """The same for two that one kernel serves."""
+        return f"{self.family} {self.formula!r}"
 
-def spelled(family: str, results: dict[Layout, Term], first_operand: Layout | None = None) -> Fused:
+
+def fused_of(node: Node) -> Fused | None:
+    """What must be compiled for this node alone."""
+    if isinstance(node, Formula):
+        return _spelled("reduce" if node.over else "map", node.results)
+    if isinstance(node, Product) and node.epilogue:
+        return _spelled("epilogue", {node.out: node.epilogue}, node.out)
+    return None
+
+
+def _spelled(
+    family: str, results: dict[Layout, Term], first_operand: Layout | None = None
+) -> Fused:
     reads = terms.layouts_read(results.values())
     # The templates walk the first operand, and are quickest where the others stand still.
     operands = sorted(reads, key=lambda each: (each != first_operand, each.is_broadcast))
@@ -103,7 +120,7 @@ def _argument(position: int, kind: Kind) -> ir.Argument:
 
 def source_of(fused: Fused, stamp: str) -> Path:
     """`stamp` is the generator's fingerprint. The entry points are `fused_kernel_*`."""
-    text = f"{stamp} {_own_stamp()} {fused.family} {fused.formula!r}"
+    text = f"{stamp} {_own_stamp()} {fused.text}"
     name = f"fused_{fused.family}.c"
     folder = cache_subfolder("fused") / hashlib.sha256(text.encode()).hexdigest()[:32]
     return cache.folder(folder, lambda new: (new / name).write_text(_rendered(fused))) / name

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...generator.tensor import Tensor
 from ..arrays import Array
-from ..programs.layout import Buffer, Layout
+from ..programs.layout import Box, Buffer, Layout
 from ..programs.model import Step
 from .terms import Term, layouts_read
 
@@ -109,7 +109,14 @@ class Graph:
     outputs: list[Layout] = field(default_factory=list)  # each is a buffer of its own, whole
     views: list[Step] = field(default_factory=list)
 
-    def copied(self, layout: Layout, step: Step, dim_order: list[int] | None = None) -> Layout:
-        target = Layout.new(layout.shape, layout.dtype, dim_order or ())
+    def copied(self, layout: Layout, step: Step) -> Layout:
+        target = Layout.new(layout.shape, layout.dtype)
         self.nodes.append(Copy([step], layout, target))
         return target
+
+    def fill_around(self, step: Step, value: Layout, whole: Layout, box: Box) -> None:
+        for dim, part in sorted(box.items()):
+            for side in (range(part.start), range(part.stop, whole.shape[dim])):
+                if side:
+                    self.nodes.append(Copy([step], value, whole.boxed({dim: side})))
+            whole = whole.boxed({dim: part})

@@ -14,7 +14,7 @@ from ...generator.paths import REGISTRY
 from ...generator.schema import Kind
 from ..build import C_FOLDER, Library
 from ..programs.layout import Layout
-from .fused_source import Fused, source_of, spelled
+from .fused_source import fused_of, source_of
 from .graph import Call, Copy, Formula, Node, Product
 from .weights import pack_all
 
@@ -40,20 +40,20 @@ class Launcher:
     def __init__(self, nodes: Sequence[Node], backend: NativeBackend, title: str) -> None:
         self._replay = Library(_FOLDER / "replay.c", backend.flags)
         self._products = Library(_FOLDER / "weighted.c", backend.flags)
-        self._fused = {node: fused for node in nodes if (fused := _fused(node))}
+        self._fused = {node: fused for node in nodes if (fused := fused_of(node))}
         stamp = fingerprint(REGISTRY) if self._fused else ""
         sources: dict[str, Library] = {}
         self._own: dict[Node, Library] = {}
         for node, fused in self._fused.items():
-            if (key := f"{fused.family} {fused.formula!r}") not in sources:
-                sources[key] = Library(source_of(fused, stamp), backend.flags)
-            self._own[node] = sources[key]
+            if fused.text not in sources:
+                sources[fused.text] = Library(source_of(fused, stamp), backend.flags)
+            self._own[node] = sources[fused.text]
         for node in nodes:
             if isinstance(node, Call):
                 step = node.steps[0]
                 self._own[node] = backend.library(step.op, step.plan.compute)
         products = [node for node in nodes if isinstance(node, Product)]
-        wanted = [self._replay, *[self._products][: len(products)], *self._own.values()]
+        wanted = [*([self._products] if products else []), *self._own.values(), self._replay]
         self._loaded, self.pool = backend.loaded(list(dict.fromkeys(wanted)))
         self.replay = self._loaded[self._replay]
         self.packed = pack_all(products, self._loaded[self._products], title) if products else {}
@@ -109,11 +109,3 @@ class Launcher:
         run = self._address(self._products, f"of_{node.routine}_run")
         plan = self._address(self._products, "of_winograd_plan")
         return Launch(node, run, arguments, plan if node.routine == "winograd" else None)
-
-
-def _fused(node: Node) -> Fused | None:
-    if isinstance(node, Formula):
-        return spelled("reduce" if node.over else "map", node.results)
-    if isinstance(node, Product) and node.epilogue:
-        return spelled("epilogue", {node.out: node.epilogue}, node.out)
-    return None

@@ -16,6 +16,7 @@ from ..programs.layout import Layout
 from ..programs.model import Program
 from . import winograd
 from .arena import place
+from .fused_source import fused_of
 from .fusion import fuse
 from .graph import Call, Formula, Graph, Node, Product
 from .launches import Launcher
@@ -25,6 +26,7 @@ from .workspace import Machine, Workspace
 
 # A step on fewer elements saves less by a kernel of its own than compiling that could repay.
 LEAST_ELEMENTS = 2048
+MOST_KERNELS = 48  # if a program would need more of its own, only its larger steps get them
 
 
 def planned(program: Program, backend: NativeBackend, least: int) -> tuple[Graph, list[str]]:
@@ -33,12 +35,15 @@ def planned(program: Program, backend: NativeBackend, least: int) -> tuple[Graph
     if computed:  # they would be compiled one by one
         backend.loaded(list({backend.library(step.op, step.plan.compute) for step in computed}))
     program, notes = fold_constants(program, backend)
-    graph = translate(program, least)
-    fuse(graph, least)
-    winograd.choose(graph)
-    nodes = (node.plain or node if isinstance(node, Formula) else node for node in graph.nodes)
-    graph.nodes = [node for node in nodes if not _does_nothing(node)]
-    return graph, notes
+    while True:
+        graph = translate(program, least)
+        fuse(graph, least)
+        nodes = (node.plain or node if isinstance(node, Formula) else node for node in graph.nodes)
+        graph.nodes = [node for node in nodes if not _does_nothing(node)]
+        if len({fused.text for fused in map(fused_of, graph.nodes) if fused}) <= MOST_KERNELS:
+            winograd.choose(graph)
+            return graph, notes
+        least = 16 * max(least, LEAST_ELEMENTS)
 
 
 def _does_nothing(node: Node) -> bool:
@@ -74,7 +79,7 @@ class PreparedProgram:
         launcher = Launcher(graph.nodes, backend, program.name)
         self.nodes = graph.nodes
         self._launches = [launcher.launch(node) for node in graph.nodes]
-        self._packed = launcher.packed
+        self.packed = launcher.packed  # held, so that other programs can share them
         self._machine = Machine(launcher.replay, backend.threads, launcher.pool)
         self._outputs = graph.outputs
         self._arrays = [*graph.inputs, *(layout.buffer for layout in graph.outputs)]

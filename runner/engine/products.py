@@ -114,13 +114,9 @@ def _padded(
     graph: Graph, step: Step, image: Layout, padding: Sequence[int], order: list[int]
 ) -> Layout:
     """A channels-last copy, within zeros."""
-    margins = [0, 0, *padding]
-    shape = [n + 2 * margin for n, margin in zip(image.shape, margins, strict=True)]
-    inside = whole = Layout.new(shape, "float32", order)
-    zero = Layout.of(np.zeros((), np.float32))
-    for dim, margin in enumerate(margins):
-        for start in (0, margin + image.shape[dim]) if margin else ():
-            graph.nodes.append(Copy([step], zero, inside.sliced(dim, start, margin)))
-        inside = inside.sliced(dim, margin, image.shape[dim])
-    graph.nodes.append(Copy([step], image, inside))
+    box = {d: range(p, p + image.shape[d]) for d, p in enumerate(padding, 2)}
+    shape = [*image.shape[:2], *(part.stop + part.start for part in box.values())]
+    whole = Layout.new(shape, "float32", order)
+    graph.fill_around(step, Layout.of(np.zeros((), np.float32)), whole, box)
+    graph.nodes.append(Copy([step], image, whole.boxed(box)))
     return whole

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 from ...generator.tensor import Tensor
 from ..binding import tensors_of
-from ..programs.layout import Layout, as_views, followed
+from ..programs.layout import Box, Layout, as_views, followed, lasting_copies
 from ..programs.model import Program, Step
 from . import products
 from .graph import Call, Copy, Formula, Graph
@@ -58,7 +60,7 @@ class _Translator:
     def _specialised(self, step: Step) -> list[Layout] | None:
         match step.op.schema.family:
             case "copy":
-                return self._views(step) or self._copies(step)
+                return self._views(step) or self._copies(step) or self._regrouped(step)
             case "map" | "reduce":
                 return self._formula(step)
             case "matmul":
@@ -90,27 +92,37 @@ class _Translator:
 
     def _copies(self, step: Step) -> list[Layout] | None:
         """Results keep the order of their sources' dims, so that a join transposes nothing."""
-        plan = step.plan
-        sources = [followed(source, self.layouts) for source, _ in plan.copies]
-        known = [source for source in sources if source is not None]
-        if not known or len(known) < len(sources):
+        copies = lasting_copies(step.plan)
+        sources = [
+            Layout.of(np.array(t.number)) if t.number is not None else followed(t, self.layouts)
+            for t, _ in copies
+        ]
+        boxes = [_box_of(target) for _, target in copies]
+        if not copies or None in sources or None in boxes:
             return None
-        for like in (known, []):
-            made = {tensor: _laid_out(tensor, like) for tensor in plan.outputs}
-            targets = [each for _, target in plan.copies if (each := followed(target, made))]
-            if len(targets) == len(known) and all(
-                self._keeps_dims(t, like) for _, t in plan.copies
-            ):
-                pairs = zip(known, targets, strict=True)
-                self.graph.nodes += [Copy([step], source, target) for source, target in pairs]
-                return list(made.values())
-        return None
+        like = [source for source in sources if source]
+        made = {tensor: _laid_out(tensor, like) for tensor in step.plan.outputs}
+        for source, (_, target), box, following in zip(
+            like, copies, boxes, [*boxes[1:], None], strict=True
+        ):
+            whole = made[target.root]
+            if len(made) == 1 and following and not box and not source.shape:
+                self.graph.fill_around(step, source, whole, following)
+            else:
+                self.graph.nodes.append(Copy([step], source, whole.boxed(box or {})))
+        return list(made.values())
 
-    @staticmethod
-    def _keeps_dims(target: Tensor, like: list[Layout]) -> bool:
-        while like and target.view and target.view.kind == "slice":
-            target = target.view.base
-        return not like or target.view is None
+    def _regrouped(self, step: Step) -> list[Layout] | None:
+        """Copies into any views of the results, which need no kernel of the op's own either."""
+        made = {tensor: Layout.declared(tensor) for tensor in step.plan.outputs}
+        nodes = []
+        for source, target in step.plan.copies:
+            read, written = followed(source, self.layouts), followed(target, made)
+            if read is None or written is None:
+                return None
+            nodes.append(Copy([step], read, written))
+        self.graph.nodes += nodes
+        return list(made.values()) if nodes else None
 
     def _formula(self, step: Step) -> list[Layout] | None:
         operands = step.plan.operands
@@ -150,3 +162,13 @@ def _laid_out(tensor: Tensor, like: Iterable[Layout]) -> Layout:
         if all(n == 1 or m > 1 for n, m in zip(tensor.shape, layout.shape, strict=True)):
             return Layout.new(tensor.shape, tensor.dtype, layout.dim_order)
     return Layout.declared(tensor)
+
+
+def _box_of(target: Tensor) -> Box | None:
+    """None unless it is a result, or a box within one."""
+    box: Box = {}
+    while view := target.view:
+        if view.kind != "slice" or view.args[3] != 1 or view.args[0] in box:
+            return None
+        box[view.args[0]], target = range(view.args[1], view.args[1] + view.args[2]), view.base
+    return box

@@ -9,10 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...generator import dtypes, views
+from ...generator.checks import Plan
 from ...generator.refusals import Refusal
 from ...generator.tensor import Tensor, dense_strides
 from ..arrays import Array
 from .model import Step
+
+Box = dict[int, range]  # for each dim that is cut, the part that is kept
 
 
 @dataclass(eq=False)
@@ -102,6 +105,12 @@ class Layout:
         shape[dim], strides[dim] = count, strides[dim] * step
         return self.seen_as(shape, strides, start * self.strides[dim])
 
+    def boxed(self, box: Box) -> Layout:
+        layout = self
+        for dim, part in box.items():
+            layout = layout.sliced(dim, part.start, len(part))
+        return layout
+
     def flipped(self, dims: Sequence[int]) -> Layout:
         strides = [-step if d in dims else step for d, step in enumerate(self.strides)]
         skip = sum((self.shape[d] - 1) * self.strides[d] for d in dims)
@@ -157,13 +166,24 @@ def _undone(target: Tensor, layout: Layout | None) -> Layout | None:
     return layout
 
 
+def lasting_copies(plan: Plan) -> list[tuple[Tensor, Tensor]]:
+    """Without those that a later one writes over, such as the fill of a padding of nothing."""
+    covered, lasting = set(), []
+    for source, target in reversed(plan.copies):
+        if target.root not in covered:
+            lasting.append((source, target))
+        if target.numel == target.root.numel:
+            covered.add(target.root)
+    return lasting[::-1]
+
+
 def as_views(step: Step, layouts: Mapping[Tensor, Layout]) -> list[Layout] | None:
     """The step's results as views of what it reads, if all that it does is move elements so."""
-    plan = step.plan
-    if plan.left_out_rules or not plan.outputs or len(plan.copies) != len(plan.outputs):
+    plan, copies = step.plan, lasting_copies(step.plan)
+    if plan.left_out_rules or not plan.outputs or len(copies) != len(plan.outputs):
         return None
     found = {}
-    for source, target in plan.copies:
+    for source, target in copies:
         layout = followed(source, layouts) if source.dtype == target.root.dtype else None
         if layout is None or (layout := _undone(target, layout.expanded(target.shape))) is None:
             return None

@@ -9,8 +9,9 @@
 #include "rows.h"
 
 enum {
-    PRODUCT_MAX_DEPTH = 384,           /* a strip stays in L1, and long sums are blocked */
-    PRODUCT_BLOCK_BYTES = 128 * 1024,  /* these weights and the next stay in L2 */
+    PRODUCT_MAX_DEPTH = 384, /* a strip stays in L1, and long sums are blocked */
+    /* These weights and the next stay in L2, which is 1 MB or more wherever vectors are widest. */
+    PRODUCT_BLOCK_BYTES = (OF_VECTOR_BYTES > 32 ? 256 : 128) * 1024,
     PRODUCT_MAX_ROWS = 44 * GEMM_ROWS, /* that meet a block of weights */
     PRODUCT_AMPLE_ROWS = 8 * GEMM_ROWS /* enough to hide the wait for one */
 };

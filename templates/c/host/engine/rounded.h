@@ -7,9 +7,10 @@
 /* `x` as if it had been stored: a product that made it is not contracted with a sum that follows.
  */
 OF_INLINE of_vec v_rounded(of_vec x) {
-#if defined(__x86_64__)
+#if defined(__AVX512F__) || (defined(__AVX__) && OF_VECTOR_BYTES <= 32) || \
+    (defined(__x86_64__) && OF_VECTOR_BYTES == 16)
     __asm__("" : "+v"(x));
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && OF_VECTOR_BYTES == 16
     __asm__("" : "+w"(x));
 #else
     __asm__("" : "+m"(x));
