@@ -320,6 +320,7 @@ class FormulaReader:
             raise Mistake(f"'{name}' calls itself, and formulas have no recursion")
         if len(self._inlining) == MAX_CALLS:
             raise Mistake(f"calls to defs may be nested at most {MAX_CALLS} deep (a limit)")
+        self.rules.builder.budget.spend(sum(1 for _ in ast.walk(function)))
         pairs = zip(parameters_of(function, call), call.args, strict=True)
         arguments = {param: self._kept(f"{name}_{param}", arg) for param, arg in pairs}
         self._inlining.append(name)

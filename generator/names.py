@@ -10,9 +10,10 @@ _RESERVED = frozenset(
     """
     auto bool break case char const continue default do double else enum extern false float for
     goto if inline int long register restrict return short signed sizeof static struct switch true
-    typedef typeof union unsigned void volatile while asm linux unix errno strcmp memcpy size_t
-    int64_t uint8_t INFINITY NAN NULL I args call rt len min max range list str math
-    kernel uniforms made_ made_by list_windows math_errhandling reduce_along reduce_across
+    typedef typeof union unsigned void volatile while asm alignas alignof constexpr nullptr
+    static_assert thread_local linux unix i386 errno strcmp memcpy size_t ptrdiff_t int64_t
+    uint64_t int32_t uint8_t INFINITY NAN NULL I math_errhandling args call rt len min max range
+    list str math kernel uniforms made_ made_by list_windows reduce_along reduce_across gemm_fma
     """.split()  # noqa: SIM905
 )
 _RESERVED_PREFIXES = ("of_", "the_", "OF_", "v_", "rule_", "M_", "FP_", "INT", "UINT", "HUGE", "_")

@@ -10,17 +10,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import Location, SourceError, ToolCrash, did_you_mean
+from .errors import Location, SourceError, ToolCrash
 from .model import Op
 from .names import safe_name
 from .paths import GENERATOR, TEMPLATES
 from .rules.printing import CPrinter, c_string
 from .source import MAX_BYTES
 
-MAX_SECONDS = 0.25  # of CPU time, for each template
-MAX_MEMORY = 512 << 20
+MAX_SECONDS = 0.15  # of CPU time, for each template
+COMPILED_PER_SECOND = 20_000  # characters, which are allowed for on top of that
+MAX_MEMORY = 256 << 20
 _RAN_AWAY = (
-    f"rendering may take at most {MAX_SECONDS} s and {MAX_MEMORY >> 20} MB, and make at most 10 MB "
+    f"rendering may take about {MAX_SECONDS} s and {MAX_MEMORY >> 20} MB, and make at most 10 MB "
     "(a limit); look for a loop or a macro that runs away"
 )
 _INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]*)"')
@@ -35,7 +36,7 @@ def routine_sources(ops: Sequence[Op], folder: Path) -> dict[str, str]:
     ops = [op for op in ops if op.templates]
     if not ops:
         return {}
-    limits = {"seconds": MAX_SECONDS, "memory": MAX_MEMORY, "bytes": MAX_BYTES}
+    limits = {"memory": MAX_MEMORY, "bytes": MAX_BYTES}
     request = json.dumps({"limits": limits, "jobs": list(map(_job, ops))})
     command = [sys.executable, "-P", str(GENERATOR / "sandbox.py")]
     child = subprocess.run(command, input=request.encode(), capture_output=True)
@@ -67,7 +68,12 @@ def _job(op: Op) -> dict[str, Any]:
         "arguments": _argument_names(op),
         "parameters": _parameters(op),
     }
-    return {"name": op.schema.template, "sources": dict(op.templates), "variables": variables}
+    return {
+        "name": op.schema.template,
+        "sources": dict(op.templates),
+        "variables": variables,
+        "seconds": MAX_SECONDS + sum(len(text) for _, text in op.templates) / COMPILED_PER_SECOND,
+    }
 
 
 def _argument_names(op: Op) -> list[str]:
@@ -100,7 +106,7 @@ def _check(op: Op, lines: Sequence[Line], folder: Path) -> None:
         if not text.replace("\t", "").isprintable():
             raise error(name, number, 0, "this line makes a control character; delete it")
         if (found := _INCLUDE.match(text)) and found[1] not in headers:
-            advice = did_you_mean(found[1], headers) or '; take yours in with {% include "x.j2" %}'
+            advice = '; take yours in with {% include "x.j2" %}'
             raise error(name, number, found.start(1), f"opforge has no header {found[1]}{advice}")
     if not re.search(rf"\b{op.kernel.routine}_run\s*\(", _code(lines)):
         raise error(op.templates[0][0], 1, 0, f"the template must define `{_head(op)}`")

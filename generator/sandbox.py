@@ -68,7 +68,9 @@ def _failure(error: BaseException, job: Mapping[str, Any]) -> dict[str, Any]:
     name, line = job["name"], 1
     for frame, number in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename in job["sources"]:
-            name, line = frame.f_code.co_filename, number
+            compiled = frame.f_globals.get("__jinja_template__")  # unless Jinja has mapped the line
+            name = frame.f_code.co_filename
+            line = compiled.get_corresponding_lineno(number) if compiled else number
     cause = f"{type(error).__name__}: {error}"[:300]
     match error:
         case _OutOfTime() | MemoryError() | RecursionError() | OverflowError():
@@ -93,8 +95,8 @@ def main() -> None:
     signal.signal(signal.SIGVTALRM, _stop)
     for job in request["jobs"]:
         # The first timer finds the line. The second kills what Python cannot interrupt.
-        signal.setitimer(signal.ITIMER_VIRTUAL, limits["seconds"])
-        signal.setitimer(signal.ITIMER_PROF, 1.5 * limits["seconds"])
+        signal.setitimer(signal.ITIMER_VIRTUAL, job["seconds"])
+        signal.setitimer(signal.ITIMER_PROF, 1.5 * job["seconds"])
         try:
             answer: dict[str, Any] = {"lines": _rendered(job, limits)}
         except (Exception, _OutOfTime) as error:

@@ -1,4 +1,6 @@
 import os
+import resource
+import shutil
 
 import pytest
 from registries import write
@@ -87,4 +89,42 @@ def test_a_failed_write_changes_nothing(project, monkeypatch, failing_rename):
     monkeypatch.setattr(os, "replace", flaky)
     with pytest.raises(BadInput, match="No space left"):
         generate(*project)
+    assert contents(target) == before
+
+
+@pytest.mark.parametrize("fatal_rename", [0, 1, 20])
+def test_the_run_after_a_kill_puts_all_right(project, monkeypatch, tmp_path, fatal_rename):
+    registry, target = project
+    (target / "notes.txt").write_text("mine")
+    registry.write_text("ops:\n" + entry("twice", "3 * self") + entry("third", "self / 3"))
+    renames, replace = iter(range(100)), os.replace
+
+    def killed_here(source, destination):
+        if next(renames) == fatal_rename:
+            shutil.copytree(target, tmp_path / "killed")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", killed_here)
+    generate(registry, target)
+    monkeypatch.undo()
+    assert "index.json" in stale_files(registry, tmp_path / "killed").written
+    generate(registry, tmp_path / "killed")
+    right, mended = (
+        {path.relative_to(folder): data for path, (data, _) in contents(folder).items()}
+        for folder in (target, tmp_path / "killed")
+    )
+    assert mended == right
+
+
+def test_a_full_disk_changes_nothing(project):
+    registry, target = project
+    before = contents(target)
+    registry.write_text("ops:\n" + entry("twice", "3 * self"))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(BadInput, match="cannot write to"):
+            generate(*project)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(target) == before

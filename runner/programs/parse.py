@@ -57,11 +57,12 @@ def parse_program(text: str, file: str, catalog: Catalog, seed: int | None = Non
 
 def _check_size(text: str, start: Location) -> None:
     """Before parsing, which would take seconds, and gigabytes."""
-    if max(map(text.count, "(,\n;")) <= MAX_STEPS:
+    if max(map(text.count, "(,=")) <= MAX_STEPS:
         return
-    code = _COMMENT_OR_TEXT.sub("", text)
-    for pattern in _CALL, _ASSIGNMENT:
-        if next(itertools.islice(pattern.finditer(code), MAX_STEPS, None), None):
+    code = _COMMENT_OR_TEXT.sub("", text) if any(sign in text for sign in "#'\"") else text
+    for sign, pattern in ("=", _ASSIGNMENT), ("(", _CALL):
+        past_the_limit = itertools.islice(pattern.finditer(code), MAX_STEPS, None)
+        if code.count(sign) > MAX_STEPS and next(past_the_limit, None):
             raise SourceError(start, f"a program may have at most {MAX_STEPS:,} steps (a limit)")
     if any(found[0].count(",") > MAX_STEPS for found in _LONG_LIST.finditer(code)):
         raise SourceError(start, _TOO_LONG)
