@@ -214,8 +214,10 @@ def _from_dlpack(value: Any) -> Array:
     try:
         if torch is not None and isinstance(value, torch.Tensor):
             value = value.detach().resolve_conj().resolve_neg()
-            if value.dtype is torch.bfloat16:  # NumPy's DLPack has no bfloat16
-                return np.from_dlpack(value.view(torch.int16)).view(NUMPY_DTYPES["bfloat16"])
+            # Not by DLPack: NumPy's has no bfloat16, and in NumPy 2.1 gives read-only arrays.
+            if value.dtype is torch.bfloat16:
+                return np.asarray(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
+            return np.asarray(value.numpy())
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _Wrong(f" cannot be read as a CPU tensor: {error}") from None

@@ -1,8 +1,8 @@
 """Exports three pretrained models, and saves what eager PyTorch computes for their example inputs.
 
-    pip install transformers
-    python benchmarks/models/export.py FOLDER [--core] [minilm distilgpt2 resnet50]
-    opforge run FOLDER/minilm.pt2 --expect FOLDER/minilm.npz
+pip install transformers
+python benchmarks/models/export.py FOLDER [--core] [minilm distilgpt2 resnet50]
+opforge run FOLDER/minilm.pt2 --expect FOLDER/minilm.npz
 """
 
 import argparse

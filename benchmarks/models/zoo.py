@@ -120,7 +120,9 @@ def dinov2():
 @model
 def swin():
     sizes = {"embed_dim": 8, "depths": [2, 1], "num_heads": [1, 2], "window_size": 2}
-    return hub("SwinModel", "Swin", image_size=16, patch_size=2, **sizes), (torch.randn(1, 3, 16, 16),)
+    return hub("SwinModel", "Swin", image_size=16, patch_size=2, **sizes), (
+        torch.randn(1, 3, 16, 16),
+    )
 
 
 @model
@@ -168,7 +170,11 @@ def unet():
         deep = F.interpolate(middle(skip), size=skip.shape[2:], mode="bilinear")
         return up(torch.cat([skip, deep], 1))
 
-    down = [nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"), nn.InstanceNorm2d(4), nn.PReLU(4)]
+    down = [
+        nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect"),
+        nn.InstanceNorm2d(4),
+        nn.PReLU(4),
+    ]
     middle = [nn.MaxPool2d(2), nn.ConvTranspose2d(4, 4, 3, 2), nn.GroupNorm(2, 4), nn.Mish()]
     up = [nn.Conv2d(8, 8, 1), nn.PixelShuffle(2), nn.Upsample(scale_factor=2), nn.Softplus()]
     net = Function(call, *(nn.Sequential(*layers) for layers in (down, middle, up)))
@@ -192,7 +198,10 @@ def encoder_decoder():
         causal = nn.Transformer.generate_square_subsequent_mask(y.shape[0])
         return net(x, y, tgt_mask=causal, tgt_is_causal=True, src_key_padding_mask=x[..., 0].T > 1)
 
-    return Function(call, nn.Transformer(8, 2, 1, 1, 16)), (torch.randn(5, 2, 8), torch.randn(3, 2, 8))
+    return Function(call, nn.Transformer(8, 2, 1, 1, 16)), (
+        torch.randn(5, 2, 8),
+        torch.randn(3, 2, 8),
+    )
 
 
 @model
@@ -235,7 +244,14 @@ def patches():
         small = F.interpolate(x, size=(3, 4), mode="bicubic")
         rows = x.flatten(2)
         others = x.logsumexp(1), x.std(2), x.triu(1), torch.cdist(rows, rows + 1), x.argsort(1)
-        return folded, sampled, small, x.repeat_interleave(2, 1), F.pad(x, [1] * 4, "circular"), others
+        return (
+            folded,
+            sampled,
+            small,
+            x.repeat_interleave(2, 1),
+            F.pad(x, [1] * 4, "circular"),
+            others,
+        )
 
     return Function(call), (torch.randn(1, 2, 6, 6),)
 
@@ -250,7 +266,9 @@ def export(name, path):
     torch.manual_seed(0)
     module, example, dynamic, others = (*ZOO[name](), None, [])[:4]
     torch.export.save(torch.export.export(module.eval(), example, dynamic_shapes=dynamic), path)
-    trials = [([x.numpy() for x in inputs], *eager(module, inputs)) for inputs in [example, *others]]
+    trials = [
+        ([x.numpy() for x in inputs], *eager(module, inputs)) for inputs in [example, *others]
+    ]
     path.with_suffix(".pickle").write_bytes(pickle.dumps(trials))
 
 
@@ -269,7 +287,9 @@ def matches(name, folder, backend):
     except (opforge.BadInput, opforge.Unsupported) as error:
         print(f"{name}: {error}")
         return False
-    print(f"{name}: {len(net.program.steps)} steps, off by {np.max(errors):.1e} of the largest result")
+    print(
+        f"{name}: {len(net.program.steps)} steps, off by {np.max(errors):.1e} of the largest result"
+    )
     return np.max(errors) <= allowed
 
 

@@ -60,6 +60,8 @@ class Archive:
         try:
             with zipfile.ZipFile(self._file or io.BytesIO(contents)) as listing:
                 entries = [entry for entry in listing.infolist() if not entry.is_dir()]
+                if min(entry.header_offset for entry in listing.infolist()) != 0:
+                    raise ValueError  # the index is that of a zip file inside this one
         except (zipfile.BadZipFile, NotImplementedError, ValueError, IndexError, OSError):
             raise BadInput(
                 f"{name} is truncated or damaged: it starts as a zip archive, but has no readable "

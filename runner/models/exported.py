@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ...generator.errors import BadInput, Unsupported
 from ..arrays import NUMPY_DTYPES, Array
 from .archive import Archive, Damage, reading
@@ -35,6 +37,7 @@ class Exported:
 
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
+        self._loaded: dict[str, Array] = {}
         self.name, document = model_in(archive)
         with reading(archive.name):
             module = document["graph_module"]
@@ -73,6 +76,18 @@ class Exported:
                 )
             layout: Any = form.shape, form.strides, form.offset
             return self.archive.array(weight.member, form.dtype, *layout)
+
+    def loaded(self, name: str) -> Array:
+        """A weight, verified and row-major. The programs for every shape share the one array."""
+        if name not in self._loaded:
+            array = self.array(name)
+            with reading(self.archive.name):
+                self.archive.verify(self.weights[name].member)
+            if (dense := np.require(array, requirements="CA")) is not array:
+                dense.flags.writeable = False
+                self.archive.release()
+            self._loaded[name] = dense
+        return self._loaded[name]
 
     def _read_inputs(self, specs: Any) -> None:
         table = {**self._table("constants"), **self._table("weights")}

@@ -12,6 +12,7 @@ import operator
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...generator.errors import Unsupported
@@ -28,7 +29,10 @@ Results = Sequence[Any]
 _SYMBOLIC = ("sym_max", "sym_min", "sym_not", "sym_float", "sym_int", "sym_ite", "_sym_sqrt")
 # PyTorch knows how to write these in Core ATen, but does not do so unasked.
 _ALSO_DECOMPOSED = (
-    "aten::tril_indices", "aten::triu_indices", "aten::bucketize.Tensor", "aten::ldexp.Tensor"
+    "aten::tril_indices",
+    "aten::triu_indices",
+    "aten::bucketize.Tensor",
+    "aten::ldexp.Tensor",
 )
 
 
@@ -140,21 +144,20 @@ def peer_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., A
 def main(target: str) -> int:
     request: Request = pickle.load(sys.stdin.buffer)  # from the parent, which made it
     try:
-        exported = _decomposed(request)
-        with open(target, "wb") as stream:
-            torch.export.save(exported, stream)
+        save_decomposed(request, Path(target))
     except Exception as error:
         print(f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0])
         return REFUSED
     return 0
 
 
-def _decomposed(request: Request) -> Any:
+def save_decomposed(request: Request, target: Path) -> None:
     if not hasattr(torch.ops.opforge_model, "opaque"):
         torch.library.define(
             OPAQUE, "(Tensor[] tensors, SymInt[] numbers, Tensor[] likes, int node) -> Tensor[]"
         )
         torch.library.register_fake(OPAQUE, lambda *args: [t.new_empty(t.shape) for t in args[2]])
+        torch.fx.node.has_side_effect(torch.ops.opforge_model.opaque.default)  # for all we know
     forms = {**request.graph.forms, **request.sizes.forms}
     symbols = request.sizes.symbols(request.shapes)
     names = [ref.name for ref in refs_in(list(request.graph.inputs))]
@@ -173,7 +176,8 @@ def _decomposed(request: Request) -> Any:
         for unread in ("stack_trace", "from_node"):
             node.meta.pop(unread, None)
     exported.example_inputs = None
-    return exported
+    with target.open("wb") as stream:
+        torch.export.save(exported, stream)
 
 
 def _example(form: Form, shape: Sequence[int] | None, symbols: Mapping[str, int]) -> Any:

@@ -26,7 +26,8 @@ from .graph import Ref, refs_in
 from .nesting import Misfit
 from .pickles import NotAllowed, unpickle
 from .sizes import INTEGER, Shapes
-from .translation import NO_SUCH_OP, Gap, Translation, functional_ops, written_arguments
+from .translation import Gap, Translation, functional_ops, written_arguments
+from .weights import Weights
 
 if TYPE_CHECKING:
     from ..catalog import Catalog
@@ -94,7 +95,7 @@ class Model:
 
     @collector_paused()
     def survey(self, shapes: Shapes | None = None, verified: bool = False) -> Specialised:
-        """As `program`, but it may have gaps."""
+        """As `program`, but it may have gaps. Unless `verified`, no weight is read through."""
         shapes = self.sizes.completed(shapes or {})
         try:
             symbols = self.sizes.solve(shapes)
@@ -196,7 +197,7 @@ class Model:
         used |= {*source.mutations, *(ref.name for ref in refs_in(list(source.graph.outputs)))}
         given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
         values = {name: given[ours] for name, ours in names.items() if ours in given}
-        weights = _Weights()
+        weights = Weights()
         for name in (ref.name for ref in refs_in(list(source.graph.inputs))):
             if name in used and name not in values:
                 owner, ours = (outer, names[name]) if name in names else (source, name)
@@ -206,7 +207,7 @@ class Model:
             source.graph, self.catalog, values, weights.constants, symbols, self.seed
         )
         translation.run()
-        gaps = translation.gaps + self._vanished(translation.gaps)
+        gaps = translation.gaps
         if gaps and shapes != self.sizes.traced and not self.survey().gaps:
             raise OpError(f"inputs of these sizes fail in {gaps[0].module or 'it'}: {gaps[0].why}")
         results = iter(refs_in(source.returned) if source is outer else source.returned)
@@ -218,8 +219,12 @@ class Model:
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
         read = {*outputs, *(tensor for step in steps for tensor in step.reads())}
         inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
-        constants = {t: weights.loaded(t, verified) for t in weights.constants if t in read}
-        state = {tensor.name: weights.loaded(tensor, verified) for tensor in weights.state}
+        constants = {
+            t: weights.loaded(t) if verified else a
+            for t, a in weights.constants.items()
+            if t in read
+        }
+        state = {t.name: weights.loaded(t) if verified else a for t, a in weights.state.items()}
         program = Program(self.name, inputs, steps, outputs, constants)
         return Specialised(program, state, tuple(returned), tuple(gaps))
 
@@ -234,15 +239,6 @@ class Model:
         tensor.name = name
         return tensor
 
-    def _vanished(self, gaps: Sequence[Gap]) -> list[Gap]:
-        """PyTorch drops a custom op whose results are unused, but it may write in place."""
-        found = {*self._known, *(gap.op for gap in gaps)}
-        return [
-            Gap(node.op, None, node.module, NO_SUCH_OP)
-            for node in self.exported.graph.nodes
-            if node.op not in found and not node.op.startswith(("aten::", "prims::"))
-        ]
-
 
 def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:
     """Copies each new value into its input, once what is still needed of the old ones is safe."""
@@ -256,36 +252,3 @@ def _write_back(translation: Translation, mutations: dict[str, Ref], returned: l
     sources = [safe(values[ref.name]) for ref in mutations.values()]
     for target, source in zip(targets, sources, strict=True):
         translation.call("copy_", target, source)
-
-
-class _Weights:
-    """Tied weights are one value."""
-
-    def __init__(self) -> None:
-        self.constants: dict[Tensor, Array] = {}
-        self.state: dict[Tensor, Array] = {}
-        self._places: dict[tuple[Archive, str], dict[Any, Tensor]] = collections.defaultdict(dict)
-        self._homes: dict[Tensor, tuple[Archive, str]] = {}
-
-    def add(self, owner: Exported, name: str, changes: bool) -> Tensor:
-        array, weight = owner.array(name), owner.weights[name]
-        neighbours = self._places[owner.archive, weight.member]
-        if neighbours and (changes or not self.state.keys().isdisjoint(neighbours.values())):
-            cause = "shares its memory with another weight, and one of them changes"
-            raise Unsupported(f"{owner.archive.name}: {weight.title} {cause}")
-        if weight.form not in neighbours:
-            tensor = neighbours[weight.form] = Tensor.dense(list(array.shape), array.dtype.name)
-            tensor.name = name
-            (self.state if changes else self.constants)[tensor] = array
-            self._homes[tensor] = owner.archive, weight.member
-        return neighbours[weight.form]
-
-    def loaded(self, tensor: Tensor, verified: bool) -> Array:
-        array = self.state[tensor] if tensor in self.state else self.constants[tensor]
-        if verified:
-            archive, member = self._homes[tensor]
-            with reading(archive.name):
-                archive.verify(member)
-            array = np.require(array, requirements="CA")
-            array.flags.writeable = False
-        return array

@@ -38,7 +38,7 @@ _ON_NUMBERS = frozenset(
 _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
 # Every value is row-major on the CPU, whatever PyTorch did.
 _PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
-NO_SUCH_OP = "no registry has it"
+_NO_SUCH_OP = "no registry has it"
 _DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
 
 
@@ -53,7 +53,7 @@ class Gap:
 
     @property
     def is_missing(self) -> bool:
-        return self.why == NO_SUCH_OP
+        return self.why == _NO_SUCH_OP
 
 
 def functional_ops(catalog: Catalog) -> frozenset[str]:
@@ -147,7 +147,7 @@ class Translation:
     def _translate(self, node: Node) -> str | None:
         """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
         if node.op not in self._known:
-            return NO_SUCH_OP
+            return _NO_SUCH_OP
         if written_arguments(node.op, self.catalog) and not node.copied:
             return "it writes in place"
         if not all(name in self.values for name in node.reads()):

@@ -1,0 +1,211 @@
+"""Models that PyTorch exports, against PyTorch running them eagerly."""
+
+import collections
+import copy
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from conftest import missing
+from fuzz._archives import Sketch, zipped
+from registries import load
+from small_models import BUILDERS, relative_error, small_model
+
+import opforge
+from opforge.cli.main import main
+from opforge.runner.models import decomposing
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+Pair = collections.namedtuple("Pair", ["low", "high"])
+REGISTRY = """
+    ops:
+      modeltest::scale:
+        args: "x: Float, by: int"
+        rules: out = new(x.shape, x.dtype)
+        map: out = x * by
+      modeltest::store:
+        args: "x: Mut[Float[N, M]], src: Float[N, M]"
+        rules: return x
+        copy: {from: src, to: x}
+"""
+
+
+@pytest.fixture
+def saved(torch, tmp_path, monkeypatch):
+    """Exports a module. PyTorch decomposes it in this process, which has already imported it."""
+    from opforge.runner.models import in_torch
+
+    def here(request, target, title):
+        in_torch.save_decomposed(request, target)
+
+    monkeypatch.setattr(decomposing, "_run_helper", here)
+
+    def export(module, *args, **options):
+        torch.export.save(torch.export.export(module, args, **options), tmp_path / "net.pt2")
+        return tmp_path / "net.pt2"
+
+    return export
+
+
+def module_of(torch, function, **parts):
+    module = type("Net", (torch.nn.Module,), {"forward": function})()
+    for name, part in parts.items():
+        is_tensor = isinstance(part, torch.Tensor)
+        module.register_buffer(name, part) if is_tensor else module.add_module(name, part)
+    return module
+
+
+def assert_same(torch, got, expected):
+    tree = torch.utils._pytree
+    pairs = zip(tree.tree_leaves(got), tree.tree_leaves(expected), strict=True)
+    for number, (ours, theirs) in enumerate(pairs):
+        if isinstance(theirs, torch.Tensor):
+            assert (ours.shape, f"torch.{ours.dtype}") == (theirs.shape, str(theirs.dtype)), number
+            ours, theirs = ours.astype(float), theirs.detach().double().numpy()
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=f"result {number}")
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_small_models_match_eager_and_pass_their_check(torch, tmp_path_factory, capsys, name):
+    model = small_model(torch, tmp_path_factory, name)
+    assert relative_error(opforge.program(model.path)(model.input), model.expected) < 1e-5
+    assert main(["check", str(model.path), "--json"]) == 0
+    (check,) = json.loads(capsys.readouterr().out)["checks"]
+    assert check["passed"] == check["steps"] >= 10 and check["whole"]["status"] == "passed"
+
+
+def test_a_plain_export_is_decomposed_apart_and_once(torch, tmp_path_factory, tmp_path):
+    model = small_model(torch, tmp_path_factory, "transformer")
+    code = f"""
+import sys, numpy, opforge
+from opforge.runner.models import decomposing
+net = opforge.program({str(model.plain_path)!r}, backend="reference")
+decomposing.has_torch = lambda: False
+net = opforge.program({str(model.plain_path)!r}, backend="reference")
+numpy.save({str(tmp_path / "y.npy")!r}, net(**net.model.examples()))
+print("torch" in sys.modules, *{{step.module for step in net.program.steps}})
+"""
+    environment = os.environ | {"OPFORGE_CACHE": str(tmp_path / "cache")}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    imported, *modules = done.stdout.decode().split() or [done.stderr.decode()]
+    assert imported == "False" and {"self_attn", "linear1", "norm2"} <= set(modules)
+    assert relative_error(np.load(tmp_path / "y.npy"), model.expected) < 1e-5
+
+
+def test_executorch_is_checked_on_a_models_steps(torch, tmp_path_factory, capsys):
+    if not importlib.util.find_spec("executorch"):
+        missing("executorch")
+    model = small_model(torch, tmp_path_factory, "convolutional")
+    assert main(["check", str(model.path), "--impl", "executorch", "--json"]) == 0
+    (check,) = json.loads(capsys.readouterr().out)["checks"]
+    assert check["passed"] >= 10
+
+
+def test_state_writes_in_place_wrappers_and_odd_arguments(torch, saved):
+    def forward(self, x, parts, flag, *, gain):
+        y = self.norm(x) * torch.tensor([1.0, 2.0, 3.0])
+        y[:, 1:].mul_(parts["b"]).relu_()
+        with torch.no_grad():
+            self.seen += y.sum(0)
+        with torch.autocast("cpu"):
+            rough = parts["a"] @ parts["a"].T
+        parts["b"].add_(1)
+        torch._assert_async((x == x).all(), "no NaN")
+        y = torch.nn.functional.dropout(y, 0.5, training=flag) * gain.item()
+        return {"pair": Pair(y, rough), "rest": [self.seen * 2, 7]}
+
+    torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="modeltest.Pair")
+    module = module_of(torch, forward, norm=torch.nn.BatchNorm1d(3), seen=torch.zeros(3))
+    inputs = torch.randn(4, 3), {"a": torch.randn(2, 2), "b": torch.randn(2)}, False
+    gain = {"gain": torch.tensor(1.5)}
+    net = opforge.program(saved(module, *copy.deepcopy(inputs), kwargs=gain), backend="reference")
+    ours = copy.deepcopy(inputs)
+    for _ in range(2):
+        got = net(*ours, **gain)
+        assert_same(torch, got, module(*inputs, **gain))
+    assert got["pair"]._fields == Pair._fields
+    assert ours[1]["b"].tolist() == inputs[1]["b"].tolist()
+    assert_same(torch, net.state["b_norm_running_var"], module.norm.running_var)
+    assert sorted(net.model.examples()) == ["gain", "parts_a", "parts_b", "x"]
+
+
+def test_dynamic_dims_with_custom_ops(torch, saved, tmp_path):
+    scale = torch.library.custom_op(
+        "modeltest::scale",
+        lambda x, by: x * by,
+        mutates_args=(),
+        schema="(Tensor x, SymInt by) -> Tensor",
+    )
+    scale.register_fake(lambda x, by: x.new_empty(x.shape))
+    store = torch.library.custom_op(
+        "modeltest::store",
+        lambda x, src: (x.copy_(src), None)[1],
+        mutates_args=["x"],
+        schema="(Tensor(a!) x, Tensor src) -> ()",
+    )
+
+    def forward(self, x, keep):
+        y = scale(self.linear(x), x.shape[1] // 2)
+        store(y[0], y[-1] + 1)
+        return y.reshape(-1, 4)[:, 1:] * keep, x.shape[1] + keep
+
+    module = module_of(torch, forward, linear=torch.nn.Linear(3, 2))
+    half = torch.export.Dim("half", max=8)
+    dims = {"x": {0: torch.export.Dim.DYNAMIC, 1: 2 * half}, "keep": torch.export.Dim.DYNAMIC}
+    path = saved(module, torch.randn(2, 4, 3), 3, dynamic_shapes=dims)
+    with pytest.raises(opforge.Unsupported, match=r"(?s)modeltest::store.*modeltest::scale"):
+        opforge.program(path)
+    net = load(tmp_path, REGISTRY).program(path, backend="portable", fold=False)
+    for shape, keep in ((2, 4, 3), 3), ((3, 10, 3), 5), ((1, 2, 3), 2):
+        assert_same(torch, net(x := torch.randn(shape), keep), module(x, keep))
+    with pytest.raises(
+        opforge.OpError, match=r"x is float32\[2,18,3\], but the model was exported"
+    ):
+        net(torch.randn(2, 18, 3), 3)
+    with pytest.raises(opforge.OpError, match=r"x is float32\[2,5,3\], but its dim 1 must be"):
+        net(torch.randn(2, 5, 3), 3)
+
+
+def test_ops_that_are_spelled_with_others(torch, saved):
+    F = torch.nn.functional
+
+    def forward(self, x, m, i):
+        starts = torch.tensor([0, 2, 2])
+        return (
+            [torch.linalg.vector_norm(x, order, 1) for order in (0, 1, 2, 3, -torch.inf)],
+            (x.norm(), x.exp2(), i << 2, torch.addmv(m[0], m, m[1], beta=2)),
+            (F.bilinear(m, m, x[0]), *m.round().sort(dim=0, descending=True, stable=True)),
+            m.scatter_reduce(0, i[None], m, "mean", include_self=False),
+            F.embedding_bag(i, m, starts, padding_idx=5),
+            F.embedding_bag(
+                i, m, starts, mode="sum", per_sample_weights=m[0, :4]
+            ),
+            (F.avg_pool1d(m, 3, 2, 1, True, False), F.adaptive_avg_pool1d(m, 4)),
+            (F.avg_pool3d(x, 3, 2, 1, True), F.avg_pool3d(x, 2, divisor_override=3)),
+            F.max_pool3d(x, (2, 3, 2), (1, 2, 2), 1, return_indices=True),
+            (F.adaptive_avg_pool3d(x, (3, 4, 2)), F.adaptive_max_pool3d(x, (3, 4, 2))),
+            F.adaptive_max_pool2d(x, (5, 7)),
+        )
+
+    module = module_of(torch, forward)
+    inputs = torch.randn(2, 4, 6, 6), torch.randn(6, 6), torch.tensor([2, 0, 5, 2])
+    assert_same(
+        torch,
+        opforge.program(saved(module, *inputs), backend="reference")(*inputs),
+        module(*inputs),
+    )
+
+
+def test_pytorch_is_given_no_op_that_touches_files(saved, tmp_path):
+    net, made = Sketch(), str(tmp_path / "made")
+    x = net.node("from_file.default", [4], filename=made, shared=True, size=4)
+    net.node("save.default", None, item=x, filename=made)
+    (tmp_path / "net.pt2").write_bytes(zipped(net.members(x)))
+    with pytest.raises(opforge.Unsupported, match=r"(?s)aten::from_file.*aten::save"):
+        opforge.program(tmp_path / "net.pt2")
+    assert not os.path.exists(made)
