@@ -1,0 +1,65 @@
+"""`--to executorch`: out-variant kernels as a CMake project, and the Python that export needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...generator.paths import REGISTRY
+from ..op import Op
+from . import Files, Note
+from .c_sources import c_sources
+from .executorch_kernels import kernel_problems, out_variant
+from .pytorch_fakes import definitions, python_files
+from .pytorch_schemas import problems, require_distinct, require_expressible, torch_schema
+from .rendering import FOLDER, render
+from .selection import Selection
+
+_RENDERED = (
+    "CMakeLists.txt",
+    "README.md",
+    "custom_ops.yaml",
+    "src/kernels.cpp",
+    "src/kernels.h",
+    "src/register.cpp",
+)
+_COPIED = ("src/kernel_call.h", "src/unboxing.h")
+
+
+def export(selection: Selection, note: Note) -> Files:
+    require_expressible("ExecuTorch", _problems(selection))
+    require_distinct(selection, selection.ops)
+    c = c_sources(selection, note)
+    package = f"{selection.name}_executorch"
+    context = {
+        "selection": selection,
+        "package": package,
+        "c": c,
+        "kernels": [out_variant(selection, op) for op in c.ops],
+        "stand_ins": [op for op in c.ops if _is_atens(op)],
+        "schemas": {op: torch_schema(selection, op) for op in c.ops},
+    }
+    modules = definitions(selection, c.ops) | python_files("executorch/package")
+    modules["__init__.py"] = render("executorch/package/__init__.py.j2", **context)
+    return {
+        **{f"{package}/{path}": text for path, text in modules.items()},
+        **{f"csrc/{path}": text for path, text in c.files.items()},
+        **{path: (FOLDER / "executorch" / path).read_bytes() for path in _COPIED},
+        **{path: render(f"executorch/{path}.j2", **context) for path in _RENDERED},
+    }
+
+
+def _is_atens(op: Op) -> bool:
+    return op.registry == REGISTRY and op.schema.name.startswith("aten::")
+
+
+def _problems(selection: Selection) -> Iterator[tuple[Op, str]]:
+    schemas = {
+        schema.name: schema for schema in (torch_schema(selection, op) for op in selection.ops)
+    }
+    for op in selection.ops:
+        reasons = [*problems(selection, op), *kernel_problems(op)]
+        yield from ((op, reason) for reason in reasons)
+        kernel = None if reasons else out_variant(selection, op)
+        for needed in filter(None, (kernel.pure, kernel.schema) if kernel else ()):
+            if schemas.setdefault(needed.name, needed) != needed:
+                yield op, f"its kernel needs the name {needed.name}, which another op has"
