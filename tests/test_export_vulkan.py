@@ -245,6 +245,18 @@ def test_a_model_runs_from_the_manifest(torch, compiler, device, tmp_path_factor
     assert len(scratch) < len(call["steps"]) / 4
 
 
+def test_a_program_says_what_its_host_must_check(compiler, tmp_path):
+    (tmp_path / "p.ops").write_text(
+        "def main(x: f32[9, 2], i: i32[4], n: i32[4]):\n"
+        "    j = floor_divide(i, n)\n"
+        "    return index_select(x, 0, j)\n"
+    )
+    exported = Exported(tmp_path / "out", "--for", str(tmp_path / "p.ops"))
+    division, index = exported.manifest["calls"]["main"]["host_checks"]
+    assert (division["kind"], division["step"]) == ("rules", 0)
+    assert index["text"] == "Every value of j, which an earlier step computes, must be from 0 to 8."
+
+
 def test_each_op_and_dtype_gets_a_sample_call(compiler, tmp_path, capsys):
     ops = ["--registry", str(EXAMPLES), "--ops", "rms_norm,mm,remap_indices_update_utils"]
     manifest = Exported(tmp_path, *ops, "--dtypes", "f32,bf16", "--namespace", "my").manifest

@@ -29,7 +29,7 @@ class Example:
     """A call or a program, with its shapes, for a target that exports what it dispatches."""
 
     program: Program
-    inputs: Sequence[Array] | None = None  # for where their values decide a shape
+    inputs: Sequence[Array]  # for where their values decide a shape
 
 
 @dataclass(frozen=True)

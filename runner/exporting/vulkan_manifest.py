@@ -26,7 +26,6 @@ from .vulkan_recording import (
     Recording,
     Specialised,
     Variant,
-    checked_tensors,
 )
 from .vulkan_shaders import Module
 
@@ -180,10 +179,9 @@ def _host_checks(recording: Recording) -> Iterator[Json]:
         must = f"add up to {value}" if kind == "sum" else f"have {value} elements that are not 0"
         text = f"{tensor.name} must {must}: shapes and dispatches follow from that number."
         yield {"kind": kind, "tensor": tensor.name, "value": value, "text": text}
-    for position, step in enumerate(program.steps):
-        if not (unknown := checked_tensors(step, program)):
-            continue
-        ranges = [each for each in demanded_ranges(step) if each[0] in unknown]
+    for position in recording.unchecked:
+        step = program.steps[position]
+        ranges = [each for each in demanded_ranges(step) if each[0] not in program.constants]
         for tensor, low, high in dict.fromkeys(ranges):
             name = tensor.name or str(tensor)
             whose = "" if tensor in program.inputs else ", which an earlier step computes,"

@@ -10,10 +10,9 @@ from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from ...generator import dtypes
 from ...generator.errors import Unsupported
 from ...generator.tensor import Tensor
-from ..arrays import NUMPY_DTYPES, Array
+from ..arrays import Array
 from ..backends import get_backend
 from ..op import Op
 from ..programs.model import Program, Step
@@ -81,11 +80,12 @@ class Recording:
     commands: list[Dispatch | Fill] = field(default_factory=list)
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)  # of the program's values
     contents: dict[Buffer, Array] = field(default_factory=dict)  # that the host must upload
+    unchecked: list[int] = field(default_factory=list)  # steps whose rules read a run's data
     # The inputs whose values the commands were made for, and what of them matters.
     shaped_by: dict[Tensor, tuple[Literal["nonzeros", "sum"], int]] = field(default_factory=dict)
 
 
-def record(program: Program, inputs: Sequence[Array] | None, tuned: bool) -> Recording:
+def record(program: Program, inputs: Sequence[Array], tuned: bool) -> Recording:
     """`inputs` matter only where data decides a shape. `tuned` uses optional features."""
     for step in program.steps:
         with step.blamed():
@@ -142,16 +142,16 @@ class _Notebook:
             self._recording.commands.append(Dispatch(self.step, pipeline, bindings, groups))
 
 
+class _NotConstant(Exception):
+    pass
+
+
 class _Recorder(Execution):
-    def __init__(self, program: Program, inputs: Sequence[Array] | None, tuned: bool) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Array], tuned: bool) -> None:
         self._recording = Recording(program)
         self._notebook = _Notebook(self._recording, tuned)
-        self._has_data = inputs is not None
         device, batch = cast(Device, self._notebook), cast(Batch, self._notebook)
-        hollow = [
-            np.broadcast_to(np.zeros((), NUMPY_DTYPES[t.dtype]), t.shape) for t in program.inputs
-        ]
-        super().__init__(Kernels(device, batch, 16), program, inputs or hollow, {})
+        super().__init__(Kernels(device, batch, 16), program, inputs, {})
 
     def record(self) -> Recording:
         program = self._program
@@ -159,13 +159,13 @@ class _Recorder(Execution):
             self._on_device[tensor] = self._kernels.empty(
                 tensor.shape, tensor.dtype, tensor.strides
             )
-        for step in program.steps:
+        for position, step in enumerate(program.steps):
             self._notebook.step = step
             with step.blamed():
                 if step.op.schema.shapes_read_data:  # to learn which values the shapes follow
-                    step.op.plan(self._with_data(step), has_data=False)
-                elif interface_of(step.op).reads_data and not checked_tensors(step, program):
-                    step.op.plan(self._with_data(step))
+                    step.op.plan(self._with_data(step, self.read_back), has_data=False)
+                if interface_of(step.op).reads_data and self._rules_need_a_run(step):
+                    self._recording.unchecked.append(position)
                 self._launch(step)
         for tensor in (*self._on_device, *program.outputs):
             buffer = self._value(tensor).buffer
@@ -173,10 +173,24 @@ class _Recorder(Execution):
             self._recording.buffers[tensor] = buffer
         return self._recording
 
+    def _rules_need_a_run(self, step: Step) -> bool:
+        """Rules that read only constants are checked here."""
+
+        def constant(tensor: Tensor) -> Array:
+            if tensor not in self._program.constants:
+                raise _NotConstant
+            return self._program.constants[tensor]
+
+        try:
+            step.op.plan(self._with_data(step, constant))
+        except _NotConstant:
+            return True
+        return False
+
     def read_back(self, tensor: Tensor) -> Array:
         step = self._notebook.step
         if tensor not in self._program.constants:
-            if not (self._has_data and tensor in self._on_host):
+            if tensor not in self._on_host:
                 raise Unsupported(
                     f"{step.op.schema.short_name} cannot be exported to Vulkan in a program: its "
                     f"dispatches depend on the values of {tensor.name or tensor}"
@@ -188,11 +202,3 @@ class _Recorder(Execution):
                 else ("nonzeros", int(np.count_nonzero(array)))
             )
         return self._on_host[tensor]
-
-
-def checked_tensors(step: Step, program: Program) -> list[Tensor]:
-    """Those that are unknown until the program runs, and whose values the rules may look at."""
-    if not interface_of(step.op).reads_data:
-        return []
-    unknown = (t for t in dict.fromkeys(step.reads()) if t not in program.constants)
-    return [tensor for tensor in unknown if tensor.dtype not in dtypes.FLOATS]

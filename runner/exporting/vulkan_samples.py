@@ -31,6 +31,8 @@ def samples(op: Op, names: Sequence[str]) -> Iterator[tuple[str, Example]]:
     """For each of those dtypes that the op takes."""
     typical = _typical_call(op)
     typed = _typed(op, typical)
+    if typed and not set(names) & set(typed[0].dtypes):  # it takes only indices or complex numbers
+        names = typed[0].dtypes
     for dtype in names:
         arguments = _in_dtype(op, typical, dtype)
         if arguments is None and typed and dtype in typed[0].dtypes and dtype in drawn_dtypes(op):

@@ -43,7 +43,7 @@ class Execution:
         for step, finished in zip(program.steps, program.last_uses(), strict=True):
             with step.blamed():
                 if checks_data and interface_of(step.op).reads_data:
-                    step.op.plan(self._with_data(step))
+                    step.op.plan(self._with_data(step, self.read_back))
                 self._launch(step)
             for tensor in finished:
                 self._on_host.pop(tensor, None)
@@ -114,9 +114,10 @@ class Execution:
             self._kernels.batch.submit()
         return self._on_host[tensor]
 
-    def _with_data(self, step: Step) -> Arguments:
+    @staticmethod
+    def _with_data(step: Step, read: Callable[[Tensor], Array]) -> Arguments:
         def with_data(tensor: Tensor) -> Tensor:
-            data = _Deferred(lambda: self.read_back(tensor))
+            data = _Deferred(lambda: read(tensor))
             return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
 
         return step.arguments_from({tensor: with_data(tensor) for tensor in step.reads()})
