@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from confirming import confirm, outcome, torch
+from confirming import REFUSAL, confirm, outcome, torch
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
@@ -32,7 +32,7 @@ def exported(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Any]:
     module.forward = lambda *given: function(*given)
     right = outcome(lambda: function(*inputs))
     if isinstance(right, str):
-        right = f"not PyTorch's answer: {right}"
+        right = REFUSAL if right.startswith(REFUSAL) else f"not PyTorch's answer: {right}"
     try:
         program = exir.to_edge(torch.export.export(module, inputs)).to_executorch().buffer
     except Exception as error:
@@ -70,6 +70,12 @@ CALLS: dict[str, tuple[Any, ...]] = {
     "sign of NaN": (torch.sign, tensor([NAN])),
     "amin of an empty batch": (lambda x: x.amin(1), ones(0, 2)),
     "sub of a lower rank": (torch.sub, ones(2, 2), ones(1, 2, 1)),
+    "remainder by a number that wraps to 0": (lambda x: x % 2**32, tensor([1]).int()),
+    "fmod by 0": (torch.fmod, tensor([7]), tensor([0])),
+    "convolution with a bool bias": (
+        functional.conv_transpose2d,
+        *(ones(1, 1, 2, 2).char(), ones(1, 2, 1, 1).char(), ones(2).bool()),
+    ),
 }
 
 if __name__ == "__main__":
