@@ -17,7 +17,7 @@ from .library import Library, Setup
 
 class _Bindable(Function):
     def bound(self, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        return functools.partial(self._function, *args, **kwargs)
+        return functools.partial(self.function, *args, **kwargs)
 
 
 class UserFunction(Library):

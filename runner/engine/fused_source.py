@@ -133,9 +133,9 @@ def _own_stamp() -> str:
 
 def _rendered(fused: Fused) -> str:
     formula = fused.formula
-    tensors = [*(output.step for output in formula.outputs), *formula.operands]
+    tensors = [each.step.name for each in formula.outputs] + [o.name for o in formula.operands]
     params = (
-        *(Param(each.name, Kind.TENSOR, "Any") for each in tensors),
+        *(Param(name, Kind.TENSOR, "Any") for name in tensors),
         *(Param(name, Kind.SCALAR, "Scalar") for name, _ in formula.uniforms),
         Param("over", Kind.INTS, "Ints"),
     )

@@ -129,7 +129,7 @@ def substituted(roots: list[Term], reads: Mapping[Layout, Term | Layout]) -> lis
     new: dict[Term, Term] = {}
     for term in ordered(roots):
         args = tuple(new[arg] for arg in term.args)
-        if term.layout in reads:
+        if term.layout and term.layout in reads:
             other = reads[term.layout]
             new[term] = other if isinstance(other, Term) else Term("read", layout=other)
         elif args == term.args:
