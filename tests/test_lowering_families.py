@@ -230,3 +230,8 @@ def test_scatters_leave_their_operand_to_other_readers():
     inputs = [np.ones(3, "f4"), np.int32([1, 1]), np.ones(2, "f4")]
     results = get_backend(installed("stablehlo")).run_program(made, inputs)
     assert [result.tolist() for result in results] == [[1, 3, 1], [-1, -1, -1]]
+
+
+def test_xla_keeps_a_nan_that_is_multiplied_by_false():
+    x = np.array([np.nan, np.inf, -2, np.nan], np.float32)
+    all_agree("xla", [("mul.Tensor", x, np.array([False, False, False, True]))])

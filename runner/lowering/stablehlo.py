@@ -93,6 +93,9 @@ class StableHlo(Builder):
         return self.op(f"{text} : {self.type(shape, dtype)}", args, shape, dtype)
 
     def emit_convert(self, value: Value, dtype: str) -> Value:
+        if value.dtype == "bool" and dtype in dtypes.FLOATS:
+            # XLA turns a product with a converted bool into a select, which loses NaN * 0.
+            value = self._op("stablehlo.convert %s", [value], value.shape, "int8")
         if value.dtype not in dtypes.FLOATS or dtype in dtypes.FLOATS:
             return self._op("stablehlo.convert %s", [value], value.shape, dtype)
         # What does not fit is left undefined by StableHLO. Ours saturates to int64, then wraps.
