@@ -98,12 +98,24 @@ class _Hearing:
             return comparison
         scales = self._magnitudes(self.arguments, ours)
         comparison = against(expected, magnitudes=scales)
+        if not comparison.ok and (way := self._unlucky_adding()):
+            with adding(way):
+                scales = self._magnitudes(self.arguments, ours)
+            comparison = against(expected, magnitudes=scales)
         if comparison.ok or not (flushes or op.schema.reference):
             return comparison
-        if self.foreign and any(map(_rounds_one_way, tensors_in([*self.arguments.values()]))):
-            with adding(Adding.IN_ONE_CHAIN):
-                scales = self._magnitudes(self.arguments, ours)
         return against(self._nearest_right_answer(ours, expected, flushes), magnitudes=scales)
+
+    def _unlucky_adding(self) -> Adding | None:
+        """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat
+        or come in order. Even in blocks, sorted terms cancel only at the end."""
+        tensors = tensors_in([*self.arguments.values()])
+        long = [x for x in tensors if x.dtype.kind not in "biuc" and x.size > _REPEATS]
+        values = [x.astype(np.float64).ravel() for x in long]
+        if any(map(_is_in_order, values)):
+            return Adding.IN_ONE_CHAIN if self.foreign else Adding.SORTED
+        repeats = self.foreign and any(x.size > _REPEATS * np.unique(x).size for x in values)
+        return Adding.IN_ONE_CHAIN if repeats else None
 
     def _evaluate(self, backend: Backend, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
@@ -170,14 +182,8 @@ def _summed_in_float32(got: Array, whole: Array | None, of_terms: Array | None) 
     return np.where(overflows, whole, of_terms + finer * whole)
 
 
-def _rounds_one_way(x: Array) -> bool:
-    """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat or
-    come in order."""
-    if x.dtype.kind in "biuc" or x.size <= _REPEATS:
-        return False
-    values = x.astype(np.float64).ravel()
-    in_order = (values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all()
-    return bool(in_order or values.size > _REPEATS * np.unique(values).size)
+def _is_in_order(values: Array) -> bool:
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
 
 
 def _forms(arrays: list[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:

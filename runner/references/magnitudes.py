@@ -21,6 +21,7 @@ class Adding(Enum):
     """Which roundings of a sum the magnitudes allow for."""
 
     IN_BLOCKS = auto()
+    SORTED = auto()  # in blocks, but one sign comes first, so that partial sums grow large
     IN_ONE_CHAIN = auto()  # the worst that a plain loop over all terms can do
     EXACTLY = auto()  # only those of the terms and of the total
 
@@ -65,7 +66,9 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     if way is Adding.EXACTLY:  # the terms' own errors are independent
         return np.asarray(np.abs(total) + total_of_sizes / math.sqrt(max(count, 1)))
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
-    partial = total_of_sizes if way is Adding.IN_ONE_CHAIN else np.abs(total)  # signs may be sorted
+    partial = np.abs(total)
+    if way is not Adding.IN_BLOCKS:
+        partial = total_of_sizes if way is Adding.IN_ONE_CHAIN else (total_of_sizes + partial) / 2
     return np.asarray(mixed + partial * leaning(count))
 
 

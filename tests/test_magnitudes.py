@@ -24,3 +24,14 @@ def test_an_infinite_weight_takes_either_sign_only_beside_the_mean():
 
     assert problem(-INF, -INF, INF) is None
     assert "out[2]" in problem(-INF, INF, -INF)
+
+
+def test_sorted_terms_may_miss_by_more_than_shuffled_ones():
+    ramp = np.linspace(-4, 4, 2001, dtype=np.float32)
+    shuffled = np.random.default_rng(0).permutation(ramp)
+
+    def problem(terms, total):
+        return problem_of(lambda *_: f32(total), "sum.dim_IntList", terms, [0], True)
+
+    assert problem(ramp, 0.02) is None
+    assert problem(shuffled, 0.02) and problem(ramp, 0.2)
