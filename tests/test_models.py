@@ -107,7 +107,7 @@ def test_executorch_is_checked_on_a_models_steps(torch, tmp_path_factory, capsys
 
 
 def test_state_writes_in_place_wrappers_and_odd_arguments(torch, saved):
-    def forward(self, x, parts, flag, *, gain):
+    def forward(self, x, parts, flag, *, Gain):
         y = self.norm(x) * torch.tensor([1.0, 2.0, 3.0])
         y[:, 1:].mul_(parts["b"]).relu_()
         with torch.no_grad():
@@ -116,13 +116,13 @@ def test_state_writes_in_place_wrappers_and_odd_arguments(torch, saved):
             rough = parts["a"] @ parts["a"].T
         parts["b"].add_(1)
         torch._assert_async((x == x).all(), "no NaN")
-        y = torch.nn.functional.dropout(y, 0.5, training=flag) * gain.item()
+        y = torch.nn.functional.dropout(y, 0.5, training=flag) * Gain.item()
         return {"pair": Pair(y, rough), "rest": [self.seen * 2, 7]}
 
     torch.utils._pytree._register_namedtuple(Pair, serialized_type_name="modeltest.Pair")
     module = module_of(torch, forward, norm=torch.nn.BatchNorm1d(3), seen=torch.zeros(3))
     inputs = torch.randn(4, 3), {"a": torch.randn(2, 2), "b": torch.randn(2)}, False
-    gain = {"gain": torch.tensor(1.5)}
+    gain = {"Gain": torch.tensor(1.5)}
     net = opforge.program(saved(module, *copy.deepcopy(inputs), kwargs=gain), backend="reference")
     ours = copy.deepcopy(inputs)
     for _ in range(2):
@@ -131,7 +131,7 @@ def test_state_writes_in_place_wrappers_and_odd_arguments(torch, saved):
     assert got["pair"]._fields == Pair._fields
     assert ours[1]["b"].tolist() == inputs[1]["b"].tolist()
     assert_same(torch, net.state["b_norm_running_var"], module.norm.running_var)
-    assert sorted(net.model.examples()) == ["gain", "parts_a", "parts_b", "x"]
+    assert sorted(net.model.examples()) == ["Gain", "parts_a", "parts_b", "x"]
 
 
 def test_dynamic_dims_with_custom_ops(torch, saved, tmp_path):
@@ -158,10 +158,10 @@ def test_dynamic_dims_with_custom_ops(torch, saved, tmp_path):
     half = torch.export.Dim("half", max=8)
     dims = {"x": {0: torch.export.Dim.DYNAMIC, 1: 2 * half}, "keep": torch.export.Dim.DYNAMIC}
     path = saved(module, torch.randn(2, 4, 3), 3, dynamic_shapes=dims)
-    with pytest.raises(opforge.Unsupported, match=r"(?s)modeltest::store.*modeltest::scale"):
+    with pytest.raises(opforge.Unsupported, match=r"(?s)modeltest::scale.*modeltest::store"):
         opforge.program(path)
     net = load(tmp_path, REGISTRY).program(path, backend="portable", fold=False)
-    for shape, keep in ((2, 4, 3), 3), ((3, 10, 3), 5), ((1, 2, 3), 2):
+    for shape, keep in ((2, 4, 3), 3), ((3, 10, 3), 5), ((1, 6, 3), 2):
         assert_same(torch, net(x := torch.randn(shape), keep), module(x, keep))
     with pytest.raises(
         opforge.OpError, match=r"x is float32\[2,18,3\], but the model was exported"
@@ -176,23 +176,23 @@ def test_ops_that_are_spelled_with_others(torch, saved):
 
     def forward(self, x, m, i):
         starts = torch.tensor([0, 2, 2])
+        turned = torch.view_as_complex(x.reshape(8, 6, 3, 2)) * self.turns[1:7].view(1, 6, 3)
         return (
             [torch.linalg.vector_norm(x, order, 1) for order in (0, 1, 2, 3, -torch.inf)],
             (x.norm(), x.exp2(), i << 2, torch.addmv(m[0], m, m[1], beta=2)),
             (F.bilinear(m, m, x[0]), *m.round().sort(dim=0, descending=True, stable=True)),
             m.scatter_reduce(0, i[None], m, "mean", include_self=False),
             F.embedding_bag(i, m, starts, padding_idx=5),
-            F.embedding_bag(
-                i, m, starts, mode="sum", per_sample_weights=m[0, :4]
-            ),
+            F.embedding_bag(i, m, starts, mode="sum", per_sample_weights=m[0, :4]),
             (F.avg_pool1d(m, 3, 2, 1, True, False), F.adaptive_avg_pool1d(m, 4)),
             (F.avg_pool3d(x, 3, 2, 1, True), F.avg_pool3d(x, 2, divisor_override=3)),
             F.max_pool3d(x, (2, 3, 2), (1, 2, 2), 1, return_indices=True),
             (F.adaptive_avg_pool3d(x, (3, 4, 2)), F.adaptive_max_pool3d(x, (3, 4, 2))),
             F.adaptive_max_pool2d(x, (5, 7)),
+            torch.view_as_real(2 * turned * torch.polar(m[:, :3], m[:, 3:])).flatten(2),
         )
 
-    module = module_of(torch, forward)
+    module = module_of(torch, forward, turns=torch.randn(9, 3, dtype=torch.complex64))
     inputs = torch.randn(2, 4, 6, 6), torch.randn(6, 6), torch.tensor([2, 0, 5, 2])
     assert_same(
         torch,

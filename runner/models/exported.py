@@ -15,7 +15,7 @@ from ..arrays import NUMPY_DTYPES, Array
 from .archive import Archive, Damage, reading
 from .arithmetic import Expression, parse
 from .formats import model_in
-from .graph import Form, Graph, Ref, read_form, read_graph, read_size, typed, variant
+from .graph import Form, Graph, Ref, names_in, read_form, read_graph, read_size, typed, variant
 from .nesting import Tree, read_tree
 from .sizes import INTEGER, Condition, Sizes
 
@@ -41,14 +41,15 @@ class Exported:
         self.name, document = model_in(archive)
         with reading(archive.name):
             module = document["graph_module"]
-            self.graph: Graph = read_graph(module["graph"], archive.name)
+            self.takes, self.gives = _trees(module)
+            self._renamed = _argument_names(module, self.takes)
+            self.graph: Graph = read_graph(module["graph"], archive.name, self._renamed)
             self.weights: dict[str, Weight] = {}
             self.given: list[Any] = []  # for each leaf of `takes`: a Ref, or the traced constant
             self.returned: list[Any] = []  # likewise for `gives`
             self.mutations: dict[str, Ref] = {}  # the last value of each input that changes
             self._read_inputs(module["signature"]["input_specs"])
             self._read_outputs(module["signature"]["output_specs"])
-            self.takes, self.gives = _trees(module)
             counts = [sum(1 for _ in tree.paths()) for tree in (self.takes, self.gives)]
             if counts != [len(self.given), len(self.returned)]:
                 raise Damage("its signature does not fit its graph")
@@ -122,7 +123,8 @@ class Exported:
                 self.returned.append(value)
             elif kind.endswith("_mutation"):
                 title = fields[kind.replace("_mutation", "_name")]
-                name = title if kind == "user_input_mutation" else by_title[title]
+                is_given = kind == "user_input_mutation"
+                name = self._renamed.get(title, title) if is_given else by_title[title]
                 if Ref(name) not in self.graph.inputs or {name, value.name} - {*self.graph.forms}:
                     raise Damage(f"it changes {name}, which is not one of its tensors")
                 self.mutations[name] = value
@@ -133,10 +135,11 @@ class Exported:
     def _form(self, given: Ref, graph: Any) -> Form:
         if given.name in self.graph.forms:
             return self.graph.forms[given.name]
-        if given.name not in graph["sym_int_values"]:
+        name = next((old for old, new in self._renamed.items() if new == given.name), given.name)
+        if name not in graph["sym_int_values"]:
             what = f"the input {given.name} is a dynamic float or bool"
             raise Unsupported(f"{self.archive.name}: {what}; make it a tensor")
-        size, traced = read_size(graph["sym_int_values"][given.name])
+        size, traced = read_size(graph["sym_int_values"][name])
         return Form(INTEGER, (size,), (), 0, (traced,))
 
     def _guards(self, guards: Any) -> Iterator[Condition]:
@@ -169,6 +172,19 @@ def _trees(module: Any) -> tuple[Tree, Tree]:
         raise Damage("two of its arguments have one name")
     takes = Tree("dict", keys, args.children + kwargs.children)
     return takes, read_tree(signature["out_spec"], named_tuples)
+
+
+def _argument_names(module: Any, takes: Tree) -> dict[str, str]:
+    """The graph's names for inputs, where they differ from those in `forward`, as by case."""
+    graph, specs = module["graph"], module["signature"]["input_specs"]
+    pairs = zip(specs, graph["inputs"], strict=True)
+    given = [names_in([each]) for spec, each in pairs if variant(spec)[0] not in _STORED]
+    taken, renamed = {*graph["tensor_values"], *graph["sym_int_values"]}, {}
+    for path, old in zip(takes.paths(), given, strict=False):
+        if re.fullmatch(r"[^\W\d]\w*", new := "_".join(map(str, path))) and new not in taken:
+            renamed[old[0]] = new
+            taken.add(new)
+    return renamed
 
 
 def _ranges(document: Mapping[str, Any]) -> Iterator[Condition]:

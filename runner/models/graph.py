@@ -137,8 +137,9 @@ def read_form(fields: Any) -> Form:
     )
 
 
-def read_graph(fields: Any, title: str) -> Graph:
-    reader = _Reader(title)
+def read_graph(fields: Any, title: str, renamed: Mapping[str, str]) -> Graph:
+    """`renamed` gives some inputs other names."""
+    reader = _Reader(title, renamed)
     scope: dict[str, Any] = {}
     inputs = [reader.define(each, fields, scope) for each in fields["inputs"]]
     outputs = reader.body(fields, scope, None)
@@ -201,8 +202,8 @@ def _argument(field: Any, named: Callable[[str, bool], Any]) -> Any:
 class _Reader:
     """A scope maps the names of one graph, or of one that is wrapped in it, to their values."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, renamed: Mapping[str, str]) -> None:
+        self.title, self._renamed = title, renamed
         self.nodes: list[Node] = []
         self.forms: dict[str, Form] = {}
         self._taken: set[str] = set()
@@ -211,7 +212,7 @@ class _Reader:
         def new(name: str, is_tensor: bool) -> Ref:
             if not _NAME.fullmatch(name):
                 raise Damage(f"{name[:60]!r} is not the name of a value")
-            unique = name
+            unique = self._renamed.get(name, name)
             while unique in self._taken:
                 unique = f"{unique}_{len(self._taken)}"
             self._taken.add(unique)
@@ -251,9 +252,9 @@ class _Reader:
         inner = node["inputs"][at]["arg"]["as_graph"]["graph"]
         if at > 1 and values[0] == "cpu":  # device, dtype, enabled
             autocast = (values[1] or Word("bfloat16")).name if values[2] else None
-        operands = zip(_names_in(inner["inputs"]), values[at + 1 :], strict=True)
+        operands = zip(names_in(inner["inputs"]), values[at + 1 :], strict=True)
         results = self.body(inner, dict(operands), autocast)
-        scope.update(zip(_names_in(node["outputs"]), results, strict=False))
+        scope.update(zip(names_in(node["outputs"]), results, strict=False))
 
 
 def _flat_names(values: Sequence[Any]) -> tuple[str | None, ...]:
@@ -261,7 +262,7 @@ def _flat_names(values: Sequence[Any]) -> tuple[str | None, ...]:
     return tuple(item.name if isinstance(item, Ref) else None for item in flat)
 
 
-def _names_in(fields: Any) -> list[str]:
+def names_in(fields: Any) -> list[str]:
     named = [_argument(each, lambda name, _: Ref(name)) for each in fields]
     return [name or "" for name in _flat_names(named)]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -188,45 +188,49 @@ class Model:
     def _translated(
         self, source: Exported, symbols: dict[str, int], shapes: Shapes, verified: bool
     ) -> Specialised:
-        outer = self.exported
-        if source is outer:
-            names = {ref.name: ref.name for ref in refs_in(list(outer.graph.inputs))}
-        else:
-            names = {each.name: ours for ours, each in self._inputs_of(source) if type(each) is Ref}
-        used = {name for node in source.graph.nodes for name in node.reads()}
-        used |= {*source.mutations, *(ref.name for ref in refs_in(list(source.graph.outputs)))}
+        """`source` is the model's own graph, or a decomposition of it."""
         given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
-        values = {name: given[ours] for name, ours in names.items() if ours in given}
-        weights = Weights()
-        for name in (ref.name for ref in refs_in(list(source.graph.inputs))):
-            if name in used and name not in values:
-                owner, ours = (outer, names[name]) if name in names else (source, name)
-                values[name] = weights.add(owner, ours, changes=name in source.mutations)
-
+        values, weights = self._first_values(source, given)
         translation = Translation(
             source.graph, self.catalog, values, weights.constants, symbols, self.seed
         )
         translation.run()
-        gaps = translation.gaps
-        if gaps and shapes != self.sizes.traced and not self.survey().gaps:
+        if (gaps := translation.gaps) and shapes != self.sizes.traced and not self.survey().gaps:
             raise OpError(f"inputs of these sizes fail in {gaps[0].module or 'it'}: {gaps[0].why}")
-        results = iter(refs_in(source.returned) if source is outer else source.returned)
-        returned = [next(results) if isinstance(each, Ref) else each for each in outer.returned]
-        returned = [values.get(each.name) if isinstance(each, Ref) else each for each in returned]
+
+        # PyTorch is not given the results that are constants, and may make constants of others.
+        results = iter(refs_in(source.returned) if source is self.exported else source.returned)
+        returned = [next(results) if type(r) is Ref else r for r in self.exported.returned]
+        returned = [values.get(r.name) if type(r) is Ref else r for r in returned]
         if not gaps:
             _write_back(translation, source.mutations, returned)
-        steps = tuple(translation.steps)
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
-        read = {*outputs, *(tensor for step in steps for tensor in step.reads())}
+        read = {*outputs, *(tensor for step in translation.steps for tensor in step.reads())}
+        arrays = {t: a for t, a in (weights.constants | weights.state).items() if t in read}
+        if verified:
+            arrays = {tensor: weights.loaded(tensor) for tensor in arrays}
+        state = {tensor.name: arrays.pop(tensor) for tensor in weights.state if tensor in arrays}
         inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
-        constants = {
-            t: weights.loaded(t) if verified else a
-            for t, a in weights.constants.items()
-            if t in read
-        }
-        state = {t.name: weights.loaded(t) if verified else a for t, a in weights.state.items()}
-        program = Program(self.name, inputs, steps, outputs, constants)
+        program = Program(self.name, inputs, tuple(translation.steps), outputs, arrays)
         return Specialised(program, state, tuple(returned), tuple(gaps))
+
+    def _first_values(
+        self, source: Exported, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Weights]:
+        """Of the graph's inputs. A decomposition may have constants of its own besides ours."""
+        graph, values, weights = source.graph, {}, Weights()
+        homes = {ref.name: (source, ref.name) for ref in refs_in(list(graph.inputs))}
+        if source is not self.exported:
+            pairs = self._inputs_of(source)
+            homes |= {r.name: (self.exported, name) for name, r in pairs if type(r) is Ref}
+        used = {*source.mutations, *(ref.name for ref in refs_in(list(graph.outputs)))}
+        used.update(name for node in graph.nodes for name in node.reads())
+        for name, (owner, there) in homes.items():
+            if there not in owner.weights:
+                values[name] = given[there]
+            elif name in used:
+                values[name] = weights.add(owner, there, changes=name in source.mutations)
+        return values, weights
 
     def _input(self, name: str, shape: Sequence[int]) -> Tensor | int:
         form = self.sizes.forms[name]

@@ -16,6 +16,7 @@ from ..programs.model import Step
 from .arithmetic import NUMBER_OPS, Unknown, calculate, size_of
 from .graph import Graph, Node, Ref, Word, refs_in, substituted
 from .spellings import RENAMED, SPELLINGS, VIEWS
+from .spellings.complexes import MAKERS, Pair, is_complex, on_complex
 
 if TYPE_CHECKING:
     from ..catalog import Catalog
@@ -39,6 +40,7 @@ _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
 # Every value is row-major on the CPU, whatever PyTorch did.
 _PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
 _NO_SUCH_OP = "no registry has it"
+_CONTROL_FLOW = "a program has no branches, loops or other graphs inside it"
 _DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
 
 
@@ -58,7 +60,7 @@ class Gap:
 
 def functional_ops(catalog: Catalog) -> frozenset[str]:
     """What can be translated, but for the ops of the catalog that write in place."""
-    special = {*IGNORED, *_ON_NUMBERS, *NUMBER_OPS, _FUNCTIONAL_BATCH_NORM}
+    special = {*IGNORED, *_ON_NUMBERS, *NUMBER_OPS, *MAKERS, _FUNCTIONAL_BATCH_NORM}
     return frozenset({*catalog.names, *RENAMED, *SPELLINGS, *special})
 
 
@@ -88,6 +90,7 @@ class Translation:
         self._module = ""
         self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
         self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
+        self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
         self._needed = self._needed_values()
 
     def run(self) -> None:
@@ -128,7 +131,7 @@ class Translation:
         return list(step.plan.outputs) if several else step.plan.outputs[0]
 
     def _needed_values(self) -> set[str | None]:
-        needed: set[str | None] = {ref.name for ref in refs_in(list(self.graph.outputs))}
+        needed: set[str | None] = set(self._returned)
         for node in reversed(self.graph.nodes):
             if node.op not in self._known or not needed.isdisjoint(node.results):
                 needed.update(node.reads())
@@ -147,7 +150,7 @@ class Translation:
     def _translate(self, node: Node) -> str | None:
         """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
         if node.op not in self._known:
-            return _NO_SUCH_OP
+            return _CONTROL_FLOW if node.op.startswith("higher_order::") else _NO_SUCH_OP
         if written_arguments(node.op, self.catalog) and not node.copied:
             return "it writes in place"
         if not all(name in self.values for name in node.reads()):
@@ -187,6 +190,8 @@ class Translation:
             if arguments.get("layout") not in (None, "strided"):
                 raise Unsupported("it makes a sparse tensor")
             arguments = _without(arguments, *_PLACEMENT)
+        if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
+            return on_complex(self.call, RENAMED.get(op, op), arguments)
         if op in SPELLINGS and op not in self.catalog.names:
             return SPELLINGS[op](self.call, **arguments)
         if op == _FUNCTIONAL_BATCH_NORM:
@@ -246,7 +251,10 @@ class Translation:
         if not self._needed.isdisjoint(filter(None, node.results[len(made) :])):
             raise Unsupported(f"the model uses more than the {len(made)} results that it has here")
         for name, value in zip(node.results, made, strict=False):
-            if name in self._needed and name in self.graph.forms:
+            if isinstance(value, Pair):
+                if name in self._returned:
+                    raise Unsupported("a model cannot return a complex tensor")
+            elif name in self._needed and name in self.graph.forms:
                 recorded = self._recorded(name)
                 if not isinstance(value, Tensor) or (recorded and recorded.shape != value.shape):
                     raise Unsupported(f"it gives {value} here, but gave {recorded} in PyTorch")
