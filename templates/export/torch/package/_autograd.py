@@ -69,7 +69,7 @@ def autograd_kernel(op: Op, cpu_kernel: Callable[..., Any]) -> Callable[..., Any
         if op.writes and torch.is_grad_enabled() and any(t.requires_grad for _, t in tensors):
             advice = "call it under torch.no_grad(), or detach its arguments"
             raise RuntimeError(f"{op.name} writes in place and has no gradient; {advice}")
-        if op.schema.returned_argument:
+        if op.returns_nothing:
             return below_autograd(keys, args, kwargs)
         inputs = [tensor for _, tensor in tensors]
         results = NoGradient.apply(op, lambda: below_autograd(keys, args, kwargs), *inputs)

@@ -25,7 +25,7 @@ def fake_for(op: Op) -> Callable[..., Any]:
         values = op.values(args, kwargs)
         try:
             _check(op, values)
-            return op.returned([] if op.schema.returned_argument else _results(op, values))
+            return op.returned([] if op.returns_nothing else _results(op, values))
         except checks.Refusal as refusal:
             raise op.error(refusal) from None
 

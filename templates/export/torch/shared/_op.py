@@ -62,6 +62,7 @@ class Op:
         self.positions = {param.name: position for position, param in enumerate(params)}
         self.is_random = any(param.is_seed for param in params)
         self.writes = any(param.mutable for param in params)
+        self.returns_nothing = bool(self.schema.returned_argument)
         self.tags = [torch.Tag.nondeterministic_seeded] * self.is_random
         self._defaults = [_default(param) for param in params]
         # No schema can spell these defaults, so None stands for them.
@@ -90,7 +91,7 @@ class Op:
                 yield from ((param, tensor) for tensor in listed if tensor is not None)
 
     def returned(self, results: Sequence[torch.Tensor]) -> Any:
-        if self.schema.returned_argument:
+        if self.returns_nothing:
             return None
         if self.schema.returns_list:
             return list(results)
