@@ -65,7 +65,7 @@ class _Translator:
                 return self._formula(step)
             case "matmul":
                 return products.add_linear(self.graph, step, self.layouts, self.least)
-            case "own" if step.op.module("python").ROUTINE == "convolution":
+            case "own" if getattr(step.op.module("python"), "ROUTINE", None) == "convolution":
                 return products.add_convolution(self.graph, step, self.layouts, self.least)
         return None
 
