@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...generator import dtypes
 from ...generator.errors import BadInput
-from ...generator.rules.builder import safe_name
+from ...generator.names import safe_name
 from ...generator.rules.printing import c_string
 from ...generator.schema import Kind, Param, Schema
 from ..op import Op

@@ -7,13 +7,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ...generator.errors import BadInput
 from ..build import C_FOLDER, INCLUDE_FOLDERS
-from .rendering import FOLDER
 
 CONFIG = "src/config.h"
 CONVENTION = "include/opforge.h"
 _INCLUDE = re.compile(r'^(\s*#\s*include\s+)"([^"\n]+)"', re.MULTILINE)
+_LINE_MARK = re.compile(r"^#line .*\n", re.MULTILINE)  # they name files that are not exported
 # A definition that the linker sees: a function or a variable, at the margin and not static.
 _EXTERNAL = re.compile(r"^(?!static|typedef|extern)\w[\w *]*[ *](of_\w+)(?:\(|\[| =)", re.MULTILINE)
 
@@ -23,16 +22,13 @@ class Runtime:
 
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}  # by path in the export
-        self._sources: dict[str, Path] = {}
 
     def add(self, source: Path, path: str) -> None:
         """Puts a file at `path` in the export, with all that it needs."""
-        if self._sources.setdefault(path, source) != source:
-            raise BadInput(f"{source} and {self._sources[path]} would both be exported as {path}")
         if path in self.texts:
             return
         self.texts[path] = ""  # headers may include each other
-        text = source.read_text(encoding="utf-8", errors="replace")
+        text = _LINE_MARK.sub("", source.read_text(encoding="utf-8"))
         text = _INCLUDE.sub(lambda match: self._redirected(match, source, path), text)
         if path.endswith(".c"):
             text = f'#include "{_way(path, CONFIG)}"\n\n{text}'
@@ -62,8 +58,7 @@ def _place(source: Path) -> str:
         return CONVENTION
     if source.is_relative_to(C_FOLDER):
         return f"src/{source.relative_to(C_FOLDER).as_posix()}"
-    folder = "runtime" if source.is_relative_to(FOLDER) else "custom"
-    return f"src/{folder}/{re.sub(r'[^A-Za-z0-9_.]', '_', source.name)}"
+    return f"src/runtime/{source.name}"
 
 
 def _way(start: str, end: str) -> str:

@@ -88,12 +88,19 @@ def planned_dtypes(
     """The dtypes computed in, and those of the results: of the calls, and of each with one
     argument changed in a way that may bear on them."""
     plans = []
-    for call in calls:
+    for call in (*calls, *map(_emptied, calls[:1])):
         for arguments in (call, *_neighbours(selection, op, call)):
             with contextlib.suppress(OpError, Unsupported):
                 plans.append(op.plan(arguments, has_data=op.schema.shapes_read_data))
     computed = {plan.compute for plan in plans if plan.compute}
     return computed, {result.dtype for plan in plans for result in plan.outputs}
+
+
+def _emptied(call: Arguments) -> Arguments:
+    """Rules may allow an empty tensor what they refuse others."""
+    return {
+        name: map_tensors(lambda t: t[:0] if t.ndim else t, value) for name, value in call.items()
+    }
 
 
 def _neighbours(selection: Selection, op: Op, call: Arguments) -> Iterator[Arguments]:

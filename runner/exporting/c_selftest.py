@@ -103,9 +103,9 @@ def _valid_case(op: Op, call: Arguments) -> Case:
     places = [(0, 0)] * len(planned) + _written_places(op, call)
     expected = []
     for number, (array, (index, entry)) in enumerate(zip(effects, places, strict=True)):
-        fields = [_form(array), f".argument = {index}, .entry = {entry}"][
-            : 1 + (number >= len(planned))
-        ]
+        fields = [_form(array)]
+        if number >= len(planned):
+            fields.append(f".argument = {index}, .entry = {entry}")
         if array.dtype.name in dtypes.FLOATS and not is_exact(op):
             fields.append(_allowance(array, scales[number] if number < len(scales) else None))
         if op.schema.writes_values:

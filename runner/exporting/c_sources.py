@@ -16,6 +16,8 @@ from .rendering import FOLDER, render
 from .selection import Selection
 
 _HALVES = ("float16", "bfloat16")
+# Comments and strings, whose words are the user's and must not be taken for code.
+_WORDS = re.compile(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _ANY = "any"  # the one build of a kernel that only moves data
 
 
@@ -63,7 +65,7 @@ def c_sources(selection: Selection, note: Note) -> CSources:
         interface, calls = interface_of(selection, op), valid_calls(selection, op)
         stem = f"src/{interface.symbol}"
         runtime.add(op.sources()["c"], f"{stem}.kernel.h")
-        kernels.append(runtime.texts[f"{stem}.kernel.h"])
+        kernels.append(_WORDS.sub("", runtime.texts[f"{stem}.kernel.h"]))
         computed, made = planned_dtypes(selection, op, calls)
         builds = _builds(selection, op, kernels[-1], computed)
         if not calls:
@@ -79,8 +81,7 @@ def c_sources(selection: Selection, note: Note) -> CSources:
             )
     interfaces = [each.interface for each in exported]
     files[f"include/{library}.h"] = public_header(selection, interfaces)
-    custom = [text for path, text in runtime.texts.items() if path.startswith("src/custom/")]
-    files[CONFIG] = _config(selection, stored, runtime, "".join(kernels + custom))
+    files[CONFIG] = _config(selection, stored, runtime, "".join(kernels))
     files |= {path: text.encode() for path, text in runtime.texts.items()}
     return CSources(files, library, tuple(exported))
 
@@ -103,8 +104,8 @@ def _stored_dtypes(interface: CInterface, kernel: str, made: set[str], is_known:
     if not is_known:
         return set(dtypes.ITEM_SIZE)
     names = made | {name for param in interface.params for name in param.exported}
-    names |= {name for name in _HALVES if dtype_macro(name) in kernel}
-    if "templates/c/map.c.j2" not in kernel:  # others hold sums and positions in any dtype
+    names |= {name for name in dtypes.ALL[1:] if dtype_macro(name) in kernel}
+    if interface.schema.family != "map":  # others hold sums and positions in any dtype
         return names | set(dtypes.ALL) - set(_HALVES)
     return names | ({"bool"} if "OF_BOOL, OF_BOOL" in kernel else set())
 

@@ -22,7 +22,10 @@ def render(template: str, /, **context: Any) -> bytes:
 
 
 def _markdown(text: object) -> str:
-    return re.sub(r"([`*_\[\]<>|&#~$])", r"\\\1", comment(text))
+    """Shown as it is, in a table's cell too, except that a name in backticks is code."""
+    return re.sub(
+        r"`\w+`|([`*_\[\]<>|&#~$])", lambda m: f"\\{m[1]}" if m[1] else m[0], comment(text)
+    )
 
 
 @functools.cache
