@@ -15,11 +15,12 @@ defs: |
       return max(x, leak)
 ops:
   acme::mixed:
-    args: "x: Float[*_, D], weight: Float[D]"
+    args: "x: Float[*_, D], weight: Float[D], counts: Index"
     rules: |
       centred = new(x.shape, x.dtype)
       band = new(x.shape, x.dtype)
       total = new(x.shape[:-1], x.dtype)
+      assert sum(counts.data) == count_nonzero(counts)  # whose C headers must not clash
     reduce:
       over: [-1]
       do: |
@@ -46,7 +47,7 @@ def registry(tmp_path_factory):
 def test_defs_shorthands_and_names_assigned_again(registry):
     x = np.float16([[-16, 2, 2], [1, 1, 4]])
     weight = np.float32([1, 4097, -4096])  # which float16 would round
-    centred, band, total = opforge.load(registry).call("mixed", x, weight)
+    centred, band, total = opforge.load(registry).call("mixed", x, weight, np.int32([1]))
     assert centred.tolist() == [[-9, 6, 6], [-1, -1, 2]]
     assert band.tolist() == [[99, 108, 108], [101, 101, 104]]
     assert total.tolist() == [-14, np.float16(4098 - 16384)]
@@ -58,3 +59,11 @@ def test_only_rounding_excuses_the_other_side_of_a_step(registry, capsys):
     assert "[4, 6]" in capsys.readouterr().out
     wrong = write(registry.parent, REGISTRY.replace("round(", "floor(0.4 + "), "wrong.yaml")
     assert main([*run[:2], "@0.355", *run[3:], str(wrong)]) == 1
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_converted_value_for_each_row(rows):
+    x = np.arange(3 * rows * 70, dtype=np.float32).reshape(3, rows, 70)
+    scales = np.arange(2 * rows, dtype=np.int8).reshape(-1, 1)
+    for scale in scales[:rows], scales[::-2]:
+        assert np.array_equal(opforge.call("mul.Tensor", x, scale), x * scale)

@@ -11,7 +11,7 @@
 
 /* Operands that the kernel cannot read in place pass through blocks. Where one is transposed, a
  * block is a tile of rows, so that its cache lines are used whole. */
-enum { BLOCK_BYTES = 4096, TILE_ROWS = 16 };
+enum { BLOCK_BYTES = 4096, TILE_ROWS = 16, FEW = 16 };
 
 typedef struct {
     const of_map_job *job;
@@ -83,13 +83,16 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
                 }
                 char *block = (char *)blocks[k];
                 const int64_t size = of_item_size(job->operands[k].dtype);
-                streams[k] = (of_stream){block, count * size, 1};
+                /* An input that is constant along a row is converted once for it. */
+                const bool is_steady = step == 0 && k >= job->output_count && !joined;
+                const int64_t length = is_steady ? 1 : count;
+                streams[k] = (of_stream){block, length * size, !is_steady};
                 /* An operand that repeats from band to band is packed once. */
                 bool is_held =
                     held[k].offset == at[k] && held[k].rows == rows && held[k].count == count;
                 if (k < job->output_count || is_held) continue;
                 if (padded) memset(block, 0, (size_t)(job->lanes * size));
-                transfer(m, k, block, at[k], rows, count);
+                transfer(m, k, block, at[k], rows, length);
                 held[k].offset = at[k], held[k].rows = rows, held[k].count = count;
             }
             if (joined) job->kernel(streams, 1, of_max(rows * count, job->lanes), job->uniforms);
@@ -130,14 +133,37 @@ static bool map_one_row(const of_map_job *job, int64_t count) {
     return true;
 }
 
+typedef struct {
+    of_tensor tensor;
+    int64_t items[FEW];
+} converted;
+
+/* An input of a few elements is converted once, so that it need not pass through blocks. */
+static of_operand converted_if_few(of_operand input, converted *room) {
+    const int64_t length = of_run_length(input.tensor);
+    if (length < 2 || length > FEW || of_needs_no_conversion(&input)) return input;
+    of_read(room->items, input.dtype, input.through, input.tensor, 0, 1, length);
+    room->tensor = *input.tensor;
+    room->tensor.data = room->items, room->tensor.dtype = input.dtype;
+    room->tensor.origin = OF_STORED;
+    return (of_operand){&room->tensor, input.dtype, input.dtype};
+}
+
 void of_map(const of_context *context, const of_map_job *job) {
     const of_tensor *domain = job->operands[0].tensor;
     const int64_t total = of_numel(domain);
     if (total == 0) return;
     const bool is_brief = total < 2 * OF_WORK_PER_TASK && total * job->cost < 2 * OF_WORK_PER_TASK;
     if (is_brief && total >= job->lanes && map_one_row(job, total)) return;
+    converted rooms[OF_MAX_OPERANDS];
+    of_operand operands[OF_MAX_OPERANDS];
+    for (int k = 0; k < job->operand_count; k++)
+        operands[k] = k < job->output_count ? job->operands[k]
+                                            : converted_if_few(job->operands[k], &rooms[k]);
+    of_map_job prepared = *job;
+    prepared.operands = operands;
     mapping m;
-    m.job = job;
+    m.job = job = &prepared;
     of_loop_start(&m.loop, job->operand_count);
     for (int64_t d = 0; d < domain->rank; d++) {
         int64_t strides[OF_MAX_OPERANDS];
