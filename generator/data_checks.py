@@ -41,7 +41,7 @@ def item(tensor: Tensor, index: int) -> int:
     return int(values.item(position(index, values.size)))
 
 
-def total(tensor: Tensor) -> int:
+def data_total(tensor: Tensor) -> int:
     if not tensor.numel:
         return 0
     values = _values(tensor)

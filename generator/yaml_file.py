@@ -116,6 +116,10 @@ class YamlFile:
         advice = next((f"; {text}" for words, text in _ADVICE.items() if words in problem), "")
         if "\t" in line[: len(line) - len(line.lstrip())]:
             return SourceError(place, "this line is indented with a tab; YAML needs spaces")
+        if "\xa0" in line:
+            advice = "; this line has a no-break space, so retype its spaces"
+        elif line.startswith("```"):
+            advice = "; delete the Markdown fence"
         return SourceError(place, problem + advice)
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:

@@ -156,6 +156,7 @@ MISTAKES = [
     ('"self: Float, weight: Float | None = None, by: float = 2"', "x: Float", ": Float", "quotes"),
     ('= 2"', "= 2", '"self', "close the quote"),
     ("rules: |", "rules:", "out = new", "unless | follows their key"),
+    ("args: ", "args:\xa0", None, "no-break space"),
     ("map:", "formula:", "formula", "did you mean 'map'?"),
     ("map: out = self * by", "reduce: {over: 0, do: out = max(SUM(self), 1)}", "1)", "in quotes"),
     ("ops:\n", "", None, "indent an op's entry under 'ops:'"),

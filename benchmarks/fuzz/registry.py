@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import textwrap
 from pathlib import Path
 
@@ -20,19 +21,34 @@ from .driver import mutated
 QUICK_RUNS = 50
 
 _BODIES = [entry.text.partition("\n")[2] for entry in load(REGISTRY).entries]
-_ATOMS = (
-    *("x", "w", "ts", "n", "dims", "by", "mode", "B", "D", "index.data", "x.shape", "x.dtype"),
-    *("0", "1", "-1", "2.5", "1e999", str(2**63 - 1), "True", "None", "f32", "'a'", "[]"),
-)
-_FORMS = (
-    *(f"({{}} {sign} {{}})" for sign in "+ - * / // % ** & < == in and or".split()),  # noqa: SIM905
-    *("({} if {} else {})", "(not {})", "(-{})", "({} is None)", "{}[{}]", "{}[{}:{}]"),
-    *("[{}, {}]", "[*{}, {}]", "[{} for v in {}]", "[v for v in {} if {}]", "({}).rank"),
-)
-_CALLED = (*BUILTINS, "broadcast", "reduced", "mine")
-_CALLED_IN_FORMULAS = (*FUNCTIONS, "SUM", "ANY", "ARGMAX", "DOT", "default", "clamp", "mine")
+_FUNCTIONS = "; ".join(f"{name}({', '.join(['$real'] * n)})" for name, n in FUNCTIONS.items())
+# The ways to write each kind of value. $kind stands for another.
+_WAYS = {
+    "int": f"""n; D; 0; -1; 2; {2**63 - 1}; ($int + $int); ($int * $int); ($int // $int); (-$int);
+        ($int % $int); len($list); sum($list); prod($list); max($list); min($int, $int); abs($int);
+        $list[$int]; $tensor.numel; ($int if $test else $int); first($list, $int); floor($float);
+        axis($int, $int); mine($int, $int); count_nonzero(index); int(by)""",
+    "float": "by; 2.5; 1e999; ($float / $int); ($float - $float); max($float, $int); (-$float)",
+    "list": """dims; B; []; index.data; $tensor.shape; [$int, $int]; [*$list, $int]; range($int);
+        ($list + $list); ([$int] * $int); $list[$int:$int]; [v + $int for v in $list];
+        [v for v in $list if $test]; [a * b for a, b in zip($list, $list)]; axes($list, $int);
+        [i for i, _ in enumerate($list)]; [t.rank for t in ts]; broadcast($list, $list);
+        ($list if $test else $list); [t.numel for t in chunks($tensor, $int, $list)]""",
+    "test": """True; (w is None); (mode == 'a'); ($int < $int <= $int); ($float > $int);
+        ($list == $list); ($int in $list); ($test and $test); ($test or $test); (not $test);
+        all(v > $int for v in $list); any([$test, $test]); is_float(promote($tensor, $float))""",
+    "tensor": """x; index; ts[$int]; default(w, $tensor); permute($tensor, $list); positions($list);
+        reshape($tensor, $list); slice($tensor, $int, $int, $int, 1); expand($tensor, $list);
+        flip($tensor, $list); ($tensor if $test else $tensor); first(ts, $tensor)""",
+    "real": f"""x; index; default(w, 1); $int; $float; $test; {_FUNCTIONS}; ($real * $real);
+        ($real / $real); ($real ** $real); ($real < $real); ($real & $real); (not $real);
+        ($real if $real else $real); ($real if $test else $real); clamp($real, $real, $real);
+        mine($real, $real); SUM($real); ANY($real); MEAN($real)""",
+}
+_FORMS = {kind: [form.strip() for form in ways.split(";")] for kind, ways in _WAYS.items()}
 _WORDS = (
-    *_ATOMS,
+    *BUILTINS,
+    *("x", "self", "out", "0", "-1", "2.5", "None", "f32", "[]", "Float", "int"),
     *keys.ENTRY,
     *"()[]{},.:*&!|>%#'\"\\\n\t =-?",
     *("<<: ", "&a ", "*a", "---", "if", "for", "assert", "return", "new", "é", "\\ud800"),
@@ -48,22 +64,19 @@ _ENTRY = """\
 """
 
 
-def _expression(chance: random.Random, called: tuple[str, ...], depth: int) -> str:
-    if depth == 0 or chance.random() < 0.3:
-        return chance.choice(_ATOMS)
-    parts = [_expression(chance, called, depth - 1) for _ in range(3)]
-    if chance.random() < 0.5:
-        return chance.choice(_FORMS).format(*parts)
-    return f"{chance.choice(called)}({', '.join(parts[: chance.randint(1, 3)])})"
+def _filled(chance: random.Random, form: str, depth: int) -> str:
+    def value(hole: re.Match[str]) -> str:
+        forms = _FORMS[hole[1] if chance.random() < 0.97 else chance.choice(list(_FORMS))]
+        forms = forms if depth else [each for each in forms if "$" not in each]
+        return _filled(chance, chance.choice(forms), depth - 1)
+
+    return re.sub(r"\$(\w+)", value, form)
 
 
 def _made_up_body(chance: random.Random) -> str:
-    rule, formula = "v = 1", "x"
-    if chance.random() < 0.6:
-        forms = ("v = {}", 'assert n > 0, "{{{}}}"', "assert {}", "assert all({} for v in dims)")
-        rule = chance.choice(forms).format(_expression(chance, _CALLED, 3))
-    else:
-        formula = _expression(chance, _CALLED_IN_FORMULAS, 3)
+    rules = ("u = $list", "u = $tensor", 'assert $test, "{$int} and {$list=}"')
+    rule = _filled(chance, chance.choice(rules), 3)
+    formula = _filled(chance, "$real", 2)
     families = ('map: "out = {}"', 'reduce: {{over: -1, do: "out = SUM(x) * {}"}}')
     family = chance.choice((*families, 'matmul: "out = DOT(x, x) + {}"')).format(formula)
     return _ENTRY.format(rule=rule, family=family)

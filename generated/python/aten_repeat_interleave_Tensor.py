@@ -51,7 +51,7 @@ def rule_total_count(repeats: rt.Tensor) -> int:
     if culprit >= 0:
         n = rt.item(repeats, culprit)
         raise rt.refusal('repeats holds %i, which is no count', n)
-    return rt.total(repeats)
+    return rt.data_total(repeats)
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

@@ -132,7 +132,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "constant": Primitive(TENSOR, "rt.constant({0})", "OF_CONSTANT({0})"),
     "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),
     "item": _function("item", INT, refuses=True, reads_data=True),
-    "total": _function("total", INT, refuses=True, reads_data=True, header="total.h"),
+    "total": _function("data_total", INT, refuses=True, reads_data=True, header="total.h"),
     "first_outside": _function("first_outside", INT, refuses=True, reads_data=True),
     "first_taken_outside": _function("first_taken_outside", INT, refuses=True, reads_data=True),
     "first_shared": _function("first_shared", INT, refuses=True, reads_data=True),
