@@ -208,7 +208,10 @@ def _read_npy(stream: IO[bytes], length: int, file: TensorFile) -> Array:
     stream.seek(start)
     # Version 3 differs from 2 only in how field names are encoded.
     read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
+    try:
+        shape, _, dtype = read_header(stream)
+    except MemoryError:  # which is how Python's parser says it
+        raise BadInput(f"{file}: it is damaged: its header nests too deep") from None
     promised, held = _check_header(file, shape, dtype), length - stream.tell()
     if promised > held:
         raise BadInput(f"{file}: it is cut short, with {held:,} of {promised:,} bytes of data")

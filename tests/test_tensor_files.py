@@ -214,10 +214,11 @@ def test_any_byte_but_zero_is_true():
     [
         ("x.npy", b"\x93NUMPY\4\0" + bytes(99), "version 4.0 of .npy; the newest known is 3.0"),
         ("x.npy", b"\x93NUMPY\2\0\xff\xff\xff\xff{", "4,294,967,295 bytes; the limit is 10,000"),
+        ("x.npy", b"\x93NUMPY\1\0\1\x20" + b"-" * 0x2000 + b"1", "it is damaged"),
         ("w.safetensors", struct.pack("<Q", 2**40) + b"{}", "(?i)damaged.*header ?too ?large"),
         ("w.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=["newer", "npy header", "safetensors header", "pointer"],
+    ids=["newer", "npy header", "nesting", "safetensors header", "pointer"],
 )
 def test_a_file_that_cannot_be_read_says_why(name, contents, cause):
     Path(name).write_bytes(contents)
