@@ -1747,8 +1747,9 @@ ops:
       index: reshape(index, [index.numel] + [1] * (source.rank - 1 - dim))
       to: at_least_1d(out)
     sample: |
-      self = tensor([n + 1 for n in shape()])
-      index = ints(pick([], [size()], [size()]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)
+      self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))
+      dim = tuned(dim, 1)
+      index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)
 
   gather:
     doc: Picks elements along a dim, one for each element of `index`.
@@ -1817,10 +1818,12 @@ ops:
     compute: f32  # it only moves bytes, so one build serves every dtype
     own: index(out, self, indices)
     sample: |
-      self = tensor([size() + 1] + shape()[:3])
-      s = shape()[:2]
+      self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),
+                   tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))
+      s = tuned(shape()[:2], [between(520, 600)])
       picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
-      indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])
+      indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),
+                      [ints(s, -self.shape[0], self.shape[0])])
 
   index_put:
     doc: A copy with `values` written, or added, where advanced indexing selects.
@@ -2533,7 +2536,7 @@ ops:
       images, groups, inputs, outputs, kernel, space, stride, transposed = tuned(
           [1, 1, 35, 3, [3, 3], [13, pick(14, 51)], [1], pick(False, False, True)] if kind == "deep"
           else [pick(1, 2), pick(1, 3, 8), 1, pick(1, 1, 2), [3, 3], [size() + 2, size() + 2],
-                pick([1], [2], [pick(1, 2, 3), pick(1, 2, 3)]), pick(False, False, True)] if kind == "depthwise"
+                pick([1], [2], [3], [pick(1, 2), pick(1, 2)]), pick(False, False, False, True)] if kind == "depthwise"
           else [pick(0, 1, 1, 1, 2), pick(1, 1, 2, 3, 8), pick(1, 1, 3, 5), pick(1, 1, 2, 7),
                 pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)]),
                 [pick(5, 7, size() + 1, size() + 1) for _ in range(n)],

@@ -69,7 +69,11 @@ def test_a_stray_read_finds_poison():
         ("((char *)call->outputs[0].data)[12] = 0;", "memory after result 0 was written"),
         ("((char *)call->outputs[0].data)[-1] = 0;", "memory before result 0 was written"),
         ("((char *)call->context.scratch)[64] = 0;", "memory after the scratch was written"),
-        ("*(float *)call->outputs[0].data = *(float *)call->context.scratch;", "that is poison"),
+        ("*(float *)call->outputs[0].data = *(float *)call->context.scratch;", "scratch held"),
+        (  # which is right as long as the scratch holds NaN
+            "if (*(float *)call->context.scratch > 0) *(float *)call->outputs[0].data = 0;",
+            "the result depends on what the scratch held",
+        ),
         (None, "3 of 3 wrong; out[0] is nan, expected 1.0 (that is poison"),
     ],
 )

@@ -64,13 +64,14 @@ FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "o
 # The ops that run each file under templates/c. A header also serves its namesakes: gemm*.
 USERS = {
     "elementwise.c.j2": ["add.Tensor", "where.self"],
-    "reduce.c.j2": ["_softmax", "max.dim", "var.correction"],
+    "reduce.c.j2": ["_softmax", "max.dim", "var.correction", "native_group_norm"],
     "matmul.c.j2": ["addmm"],
+    "runtime/bytes": ["cat", "index.Tensor", "embedding"],
     "runtime/convert": ["_to_copy", "mul.Tensor", "tril", "arange"],
     "runtime/copy": ["permute_copy", "cat", "broadcast_to", "constant_pad_nd"],
     "runtime/count": ["nonzero", "masked_select"],
     "runtime/flat": ["as_strided_copy"],
-    "runtime/gather": ["gather", "embedding"],
+    "runtime/gather": ["gather", "embedding", "index_select"],
     "runtime/gemm": ["addmm", "bmm", "convolution"],
     "runtime/lanes": ["_softmax", "max.dim"],
     "runtime/loops": ["add.Tensor", "permute_copy"],
@@ -85,6 +86,7 @@ USERS = {
     "runtime/noise": ["rand"],
     "runtime/rectangle": ["t_copy", "permute_copy", "cat"],
     "runtime/reduce": ["sum.dim_IntList", "max.dim"],
+    "runtime/reducers": ["sum.dim_IntList", "max.dim", "native_group_norm"],
     "runtime/rules": ["sub.Tensor", "index_select", "view_copy"],
     "runtime/shares": ["avg_pool2d", "scatter_add"],
     "runtime/rules_data": ["index_select", "masked_scatter", "fbgemm::remap_indices_update_utils"],
@@ -215,6 +217,8 @@ def _in_c(root: Path) -> Iterator[Fault]:
     folder = root / "templates" / "c"
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         name = path.relative_to(folder).as_posix()
+        if name.endswith("_compact.h"):  # which the cpu backend does not build
+            continue
         if prefixes := [prefix for prefix in USERS if name.startswith(prefix)]:
             kind = "support" if name.startswith("runtime/") else "template"
             ops = tuple(USERS[max(prefixes, key=len)])

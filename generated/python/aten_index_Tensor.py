@@ -18,10 +18,12 @@ SCHEMA = Schema(
     doc='Advanced indexing, by integer tensors and masks. None keeps a dim whole.',
     shapes_read_data=True,
     sample=(
-        'self = tensor([size() + 1] + shape()[:3])\n'
-        's = shape()[:2]\n'
+        'self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),\n'
+        '             tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))\n'
+        's = tuned(shape()[:2], [between(520, 600)])\n'
         'picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        'indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])\n'
+        'indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),\n'
+        '                [ints(s, -self.shape[0], self.shape[0])])\n'
     ),
     rules=(
         'at = check_indices(self, indices)\n'
@@ -39,10 +41,12 @@ SCHEMA = Schema(
         '  compute: f32  # it only moves bytes, so one build serves every dtype\n'
         '  own: index(out, self, indices)\n'
         '  sample: |\n'
-        '    self = tensor([size() + 1] + shape()[:3])\n'
-        '    s = shape()[:2]\n'
+        '    self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),\n'
+        '                 tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))\n'
+        '    s = tuned(shape()[:2], [between(520, 600)])\n'
         '    picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        '    indices = pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)])'
+        '    indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),\n'
+        '                    [ints(s, -self.shape[0], self.shape[0])])'
     ),
 )
 ROUTINE = 'index'

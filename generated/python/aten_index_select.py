@@ -18,8 +18,9 @@ SCHEMA = Schema(
     family='gather',
     doc='Picks whole slices along a dim.',
     sample=(
-        'self = tensor([n + 1 for n in shape()])\n'
-        'index = ints(pick([], [size()], [size()]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)\n'
+        'self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))\n'
+        'dim = tuned(dim, 1)\n'
+        'index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)\n'
     ),
     rules=(
         'source = at_least_1d(self)\n'
@@ -44,8 +45,9 @@ SCHEMA = Schema(
         '    index: reshape(index, [index.numel] + [1] * (source.rank - 1 - dim))\n'
         '    to: at_least_1d(out)\n'
         '  sample: |\n'
-        '    self = tensor([n + 1 for n in shape()])\n'
-        '    index = ints(pick([], [size()], [size()]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)'
+        '    self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))\n'
+        '    dim = tuned(dim, 1)\n'
+        '    index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)'
     ),
 )
 

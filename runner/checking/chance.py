@@ -77,7 +77,10 @@ class Chance:
 
     def size(self) -> int:
         if self.recipe.focus:
-            return self._place_focus() if self._unplaced and self.happens(0.5) else self._beside()
+            if self._unplaced and self.happens(0.5):
+                return self._place_focus()
+            # Such sizes seldom all meet in one tensor, and a 1 often picks a simpler path.
+            return self._beside() if self._room > 1 else self.pick(1, 2, 2)
         if self.scale is Scale.PLAIN:
             return self.between(2, 6)
         if self.scale is Scale.VECTOR and self.happens(0.65):
@@ -153,6 +156,8 @@ class Chance:
 
     def _shape_around(self, focus: Focus) -> list[int]:
         fewest = {Place.INNER: 0, Place.OUTER: 1, Place.MIDDLE: 2}[focus.place]
+        if focus.rows and self._unplaced:
+            return [focus.rows, self._place_focus()]
         shape = [self._beside() for _ in range(max(fewest, self.pick(0, 1, 1, 2, 2, 3)))]
         if self._unplaced and self.happens(0.75):
             at = {Place.INNER: len(shape), Place.OUTER: 0, Place.MIDDLE: 1}[focus.place]

@@ -144,6 +144,8 @@ def _candidates(
         if refused >= _ATTEMPTS_IN_TURN or attempt >= _ATTEMPTS_AT_PLACE // 2:
             whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
             asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
+        if attempt >= _ATTEMPTS_IN_TURN and len(recipe.dtypes) == 1:
+            asked = replace(asked, tuned=None)  # which may have named another dtype
         if not found and attempt >= _ATTEMPTS_AT_DTYPE:
             allowed = main_dtypes(op) if len(recipe.dtypes) > 1 else recipe.dtypes
             scale = chance.pick(recipe.scale, Scale.SMALL)

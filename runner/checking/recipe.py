@@ -30,6 +30,7 @@ class Focus:
     place: Place
     # It is a dim that the op works along or, if the op names none, one of its first tensor.
     leading: bool = True
+    rows: int | None = None  # the size of the one other dim
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ _PATTERNS = (
 _VALUES = (*(name for name in STYLES if name != "edges"), "everyday", "everyday", "specials")
 _LAYOUTS = (*LAYOUTS, "contiguous", "contiguous", "contiguous", "transposed", "sliced", None)
 _BORDERLINE = Recipe(Scale.PLAIN, "")  # stands for a changed call that the rules still accept
+# Too few to give each thread its own.
+_FEW_LONG_ROWS = Recipe(
+    Scale.VECTOR, "", focus=Focus(70_001, Place.INNER, rows=3), values="everyday"
+)
 _EDGES = Recipe(
     Scale.VECTOR, "", focus=Focus(MOST_EDGES**2, Place.INNER), broadcast=_WHOLE, values="edges"
 )
@@ -247,7 +251,7 @@ def _shapes(chance: Chance, tuned: list[Recipe]) -> list[Recipe]:
         focused(2048, Place),
         chance.shuffled(focused(32768, ends) + focused(65536, ends)),
         chance.shuffled(ranked(rank) for rank in (0, 1, 1, 2, 3, 4, 4, 5, 6)),
-        [large] * 3,
+        [large, _FEW_LONG_ROWS, large],
         chance.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
         tuned,
     ]

@@ -3,7 +3,7 @@
 
 /* A sanitizer's own guards show reads too, so ours must not stand in their way. */
 enum { GUARD_BYTES = OF_IS_SANITIZED ? 0 : 8 * OF_SCRATCH_ALIGNMENT };
-enum { NAN_POISON = 0xFF, INTEGER_POISON = 0xA5 };
+enum { NAN_POISON = 0xFF, INTEGER_POISON = 0xA5, MILD_POISON = 0x3F /* about 0.75 */ };
 
 static int poison_for(of_dtype dtype) { return dtype < OF_FLOAT16 ? INTEGER_POISON : NAN_POISON; }
 
@@ -16,6 +16,24 @@ static void *guarded_take(size_t bytes, int poison) {
 }
 
 static void guarded_give(void *data) { free((char *)data - GUARD_BYTES); }
+
+static uint64_t digest_of_results(const of_call *call) {
+    uint64_t digest = 0;
+    for (const of_tensor *t = call->outputs; t < call->outputs + call->output_count; t++)
+        for (int64_t i = 0, bytes = of_numel(t) * of_item_size(t->dtype); i < bytes; i++)
+            digest = digest * 0x100000001b3u + ((const uint8_t *)t->data)[i];
+    return digest;
+}
+
+/* A kernel that turns to a slower method when it meets NaN would hide a read of poisoned scratch.
+ * So a call is first made with ordinary numbers there, and must give the same bits. */
+static uint64_t rehearse(of_entry_point run, const of_value *values, const of_call *call) {
+    of_call copy = *call;
+    memset(call->context.scratch, MILD_POISON, (size_t)call->scratch_bytes);
+    run(values, &copy);
+    memset(call->context.scratch, NAN_POISON, (size_t)call->scratch_bytes);
+    return digest_of_results(call);
+}
 
 /* Takes over `text`, which is NULL if it could not be made. */
 static bool note(PyObject *damage, PyObject *text) {

@@ -177,9 +177,13 @@ static bool compute(const kernel *k, of_entry_point run, const of_value *values,
     if (bytes && !scratch) return PyErr_NoMemory();
     call->context.scratch = scratch;
     PyThreadState *state = a->elements >= UNLOCKED_ELEMENTS ? PyEval_SaveThread() : NULL;
+    const bool rehearses = damage && scratch && !k->writes_in_place;
+    const uint64_t rehearsed = rehearses ? rehearse(run, values, call) : 0;
     run(values, call);
     if (state) PyEval_RestoreThread(state);
-    const bool noted = !damage || check_memory(damage, call, results, count, scratch, bytes);
+    bool noted = !damage || check_memory(damage, call, results, count, scratch, bytes);
+    if (noted && rehearses && call->status == OF_OK && rehearsed != digest_of_results(call))
+        noted = note(damage, PyUnicode_FromString("the result depends on what the scratch held"));
     if (scratch) (damage ? guarded_give : of_block_give)(scratch);
     return noted && (call->status == OF_OK || refuse(k, call));
 }
