@@ -117,8 +117,9 @@ def check(
     if patterns and is_program(patterns[0]):
         from .model_check import check_program
 
-        drawing = {"--cases": cases, "--dtype": dtype, "--count": count, "--only": only}
-        drawing |= {"--budget": budget, "--junit": junit, "--shard": None if shard == "1/1" else 1}
+        drawing: dict[str, object] = {"--cases": cases, "--dtype": dtype, "--count": count}
+        drawing |= {"--only": only, "--budget": budget, "--junit": junit}
+        drawing["--shard"] = None if shard == "1/1" else shard
         if given := [option for option, value in drawing.items() if value is not None]:
             raise BadInput(f"{given[0]} is for checking ops, not the steps of {patterns[0]}")
         check_program(

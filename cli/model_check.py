@@ -121,11 +121,11 @@ class _Report:
             if place := pinned.whole_wrong_from:
                 say(f"  folded and fused, it is wrong from {_label(place)}: {place.text}")
         else:
-            verdict = ("ok", "good") if pinned.count(Status.PASSED) else ("not checked", "note")
+            compared = pinned.count(Status.PASSED) or not pinned.steps
             also = ""
             if whole and whole.status is Status.PASSED:
                 also = f"; so does the whole run, largest error {pinned.whole_error:.3g}"
-            say(verdict, f"{where}{matched} {judge}{also}")  # type: ignore[arg-type]
+            say(("ok", "good") if compared else ("ran", "note"), f"{where}{matched} {judge}{also}")
             if whole and whole.status is not Status.PASSED:
                 say(f"  the whole run is {whole.status}: {whole.text}")
         kinds: dict[tuple[Status, str], list[str]] = {}

@@ -84,7 +84,7 @@ class Exported:
             array = self.array(name)
             with reading(self.archive.name):
                 self.archive.verify(self.weights[name].member)
-            if (dense := np.require(array, requirements="CA")) is not array:
+            if (dense := np.require(array, requirements=["C", "A"])) is not array:
                 dense.flags.writeable = False
                 self.archive.release()
             self._loaded[name] = dense

@@ -71,7 +71,8 @@ class RunnableModel:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[dict[str, Array], dict[str, tuple[int, ...]]]:
         title, sizes, exported = self.model.name, self.model.sizes, self.model.exported
-        arrays, shapes = {}, {}
+        arrays: dict[str, Array] = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         leaves = zip(
             exported.takes.paths(), exported.given, self._leaves(args, kwargs), strict=True
         )

@@ -80,7 +80,8 @@ class Sizes:
 
     def solve(self, shapes: Shapes) -> dict[str, int]:
         """The symbols' values. Raises OpError, naming the input, if the model takes no such."""
-        known, places = self.symbols(shapes), {}
+        known = self.symbols(shapes)
+        places: dict[str, str] = {}  # where each symbol is first a whole dim
         for name, shape in shapes.items():
             form, got = self.forms[name], self._described(name, shape)
             fixed = (n == m for n, m in zip(form.shape, shape, strict=False) if type(n) is int)

@@ -251,6 +251,8 @@ class Translation:
         if not self._needed.isdisjoint(filter(None, node.results[len(made) :])):
             raise Unsupported(f"the model uses more than the {len(made)} results that it has here")
         for name, value in zip(node.results, made, strict=False):
+            if name is None:
+                continue
             if isinstance(value, Pair):
                 if name in self._returned:
                     raise Unsupported("a model cannot return a complex tensor")
@@ -260,10 +262,9 @@ class Translation:
                     raise Unsupported(f"it gives {value} here, but gave {recorded} in PyTorch")
                 if (dtype := self.graph.forms[name].dtype) != value.dtype:
                     value = self.call("_to_copy", value, dtype=dtype)
-            if name is not None:
-                self.values[name] = value
-                if isinstance(value, Tensor) and not value.name:
-                    value.name = name
+            self.values[name] = value
+            if isinstance(value, Tensor) and not value.name:
+                value.name = name
 
     def _recorded(self, name: str) -> Tensor | None:
         form = self.graph.forms[name]
