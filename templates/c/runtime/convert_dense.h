@@ -20,6 +20,12 @@ enum { GROUP = 32 };
 #define CONVERTS_FLOAT16
 typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));
+#if defined(__clang__) && __clang_major__ >= 18 /* which retires the x86 builtin */
+typedef _Float16 float16s __attribute__((vector_size(16)));
+#define WIDEN_HALVES(h) __builtin_convertvector((float16s)(h), floats)
+#else
+#define WIDEN_HALVES __builtin_ia32_vcvtph2ps256
+#endif
 #endif
 
 static inline bool fit_int32(const float *group) {
@@ -54,7 +60,7 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
 #ifdef CONVERTS_FLOAT16
     case PAIR(OF_FLOAT32, OF_FLOAT16):
         for (int64_t i = 0; i < count / 8; i++)
-            ((floats *)to)[i] = __builtin_ia32_vcvtph2ps256(((const halves *)from)[i]);
+            ((floats *)to)[i] = WIDEN_HALVES(((const halves *)from)[i]);
         return count / 8 * 8;
     case PAIR(OF_FLOAT16, OF_FLOAT32):
         for (int64_t i = 0; i < count / 8; i++)
