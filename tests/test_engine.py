@@ -192,6 +192,14 @@ def test_a_users_op_joins_a_product():
     assert [node.title for node in assert_right(program, inputs).nodes] == ["mm+swiglu"]
 
 
+def test_the_explanation_says_what_was_done():
+    lines = working_backend("cpu").explain(program_of(linear(40, 64, 64))[0])
+    assert lines[0] == "permute_copy(w_t, [1, 0]) is constant"
+    assert lines[1] == "addmm(w_bias, x, float32[64,64]) has its weights packed"
+    assert re.fullmatch(r"one kernel does addmm\(.*\); add.Tensor\(.*\); relu\(.*\)", lines[2])
+    assert lines[3:] == ["kernel launches: 1; bytes for values between them: 0"]
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "i32", "f64"])
 def test_other_dtypes_round_at_every_step(dtype):
     text = f"def main(x: {dtype}[70, 70]):\n    return add(mul(x, x), x)"

@@ -61,8 +61,7 @@ def explained(program: Program, backend: NativeBackend) -> list[str]:
         if len(steps) > 1:
             lines.append(f"one kernel does {'; '.join(map(str, steps))}")
     _, size = place(graph.nodes, {*graph.inputs, *(layout.buffer for layout in graph.outputs)})
-    counts = f"{len(program.steps)} steps run as {len(graph.nodes)} launches"
-    return [*lines, f"{counts}, with {size:,} bytes for the values between them"]
+    return [*lines, f"kernel launches: {len(graph.nodes)}; bytes for values between them: {size:,}"]
 
 
 class PreparedProgram:
