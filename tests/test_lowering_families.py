@@ -148,6 +148,7 @@ def test_a_compiled_reduction_of_long_rows_keeps_nan():
     x = numbers(32, 1089)
     x[np.arange(0, 32, 2), np.arange(16) * 70] = np.nan
     all_agree("xla", [("max.dim", x, 1), ("amin", x, [1]), ("amax", x, [0])])
+    all_agree("xla", [("_cdist_forward", x[:2], x, 0.0, None)])  # a minimum, fused into a sum
 
 
 @dialects

@@ -10,7 +10,8 @@ from .constants import identity
 from .value import Value, around, replaced
 
 LONGEST_SUM = 4096
-_BLOCK = 512
+_LONGEST_REDUCTION = 1024  # its terms are often equal, and then all round the same way
+_BLOCK = 256
 
 
 def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
@@ -27,7 +28,7 @@ def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
     narrow = value.widened_from
     if reducer != "sum" and narrow is not None and narrow.dtype == "bool":
         return builder.convert(reduce(reducer, narrow, dims), value.dtype)
-    if reducer != "sum" or math.prod(value.shape[d] for d in dims) <= LONGEST_SUM:
+    if reducer != "sum" or math.prod(value.shape[d] for d in dims) <= _LONGEST_REDUCTION:
         return builder.emit_reduce(reducer, value, dims)
     for dim in reversed(dims):
         value = _long_sum(value, dim)

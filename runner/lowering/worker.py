@@ -29,9 +29,10 @@ _XLA_OPTIONS = {
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
 }
-# YNNPACK's reductions to a maximum or a minimum drop NaN. Its sums are better than XLA's own.
+# YNNPACK's maximum and minimum drop NaN, in a reduction or fused before one.
+# Its sums are better than XLA's own.
 _WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_REDUCES_TO_EXTREME = re.compile(r"(applies|%both\. =) stablehlo\.(maximum|minimum)")
+_TAKES_AN_EXTREME = re.compile(r"stablehlo\.(maximum|minimum|clamp)")
 
 
 class _Failure(Exception):
@@ -123,7 +124,7 @@ def _xla() -> tuple[Any, Any]:
 def _compiled(text: str) -> Any:
     xla, client = _xla()
     options = xla.CompileOptions()
-    extra = _WITHOUT_YNNPACK if _REDUCES_TO_EXTREME.search(text) else {}
+    extra = _WITHOUT_YNNPACK if _TAKES_AN_EXTREME.search(text) else {}
     options.env_option_overrides = [*_XLA_OPTIONS.items(), *extra.items()]
     return client.compile_and_load(text, client.devices()[:1], options)
 
