@@ -251,7 +251,7 @@ class _Reader:
     ) -> None:
         inner = node["inputs"][at]["arg"]["as_graph"]["graph"]
         if at > 1 and values[0] == "cpu":  # device, dtype, enabled
-            autocast = (values[1] or Word("bfloat16")).name if values[2] else None
+            autocast = typed(Word, values[1] or Word("bfloat16")).name if values[2] else None
         operands = zip(names_in(inner["inputs"]), values[at + 1 :], strict=True)
         results = self.body(inner, dict(operands), autocast)
         scope.update(zip(names_in(node["outputs"]), results, strict=False))
