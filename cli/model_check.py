@@ -127,7 +127,8 @@ class _Report:
                 also = f"; so does the whole run, largest error {pinned.whole_error:.3g}"
             say(("ok", "good") if compared else ("ran", "note"), f"{where}{matched} {judge}{also}")
             if whole and whole.status is not Status.PASSED:
-                say(f"  the whole run is {whole.status}: {whole.text}")
+                why = whole.text.partition("\n")[0].removesuffix(":")  # the steps have the rest
+                say(f"  the whole run is {whole.status}: {why}")
         kinds: dict[tuple[Status, str], list[str]] = {}
         for place, finding in pinned.steps:
             if finding.status in _UNCOMPARED:

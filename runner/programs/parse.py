@@ -35,7 +35,9 @@ _NO_DIMS = re.compile(r"((?::|->) *\w+)(\[ *\])")
 def read_program(path: Path, catalog: Catalog, seed: int | None = None) -> Program:
     """`seed` fixes the streams of the random steps that name no seed of their own."""
     if path.suffix.lower() != ".ops":
-        raise BadInput(f"{path} is not a program: the name of one ends in .ops")
+        raise BadInput(
+            f"{path} is not a program: the name of one ends in .ops, or .pt2 for a model"
+        )
     return parse_program(read_text(path), str(path), catalog, seed)
 
 
