@@ -82,9 +82,10 @@ void of_read(void *to, of_dtype to_dtype, of_dtype through, const of_tensor *t, 
              int64_t stride, int64_t count) {
     float noise[OF_NOISE_RUN];
     for (ptrdiff_t i = 0; i < (ptrdiff_t)count; i++, offset += stride) {
-        const uint8_t truth = offset <= t->key;
+        const bool is_made_up = OF_HAS_MADE_UP_TENSORS && t->origin == OF_POSITION;
+        const uint8_t truth = is_made_up && offset <= t->key;
         const void *source = t->dtype == OF_BOOL ? (const void *)&truth : &offset;
-        if (!OF_HAS_MADE_UP_TENSORS || t->origin != OF_POSITION) {
+        if (!is_made_up) {
             source = of_address(t, offset);
         } else if (t->dtype == OF_FLOAT32) {
             if (i % OF_NOISE_RUN == 0) of_make_noise(noise, t->key, t->word, offset, stride, 1);

@@ -9,7 +9,11 @@
 
 #include "loops.h"
 
+#ifdef OF_PORTABLE
+#define OF_LINE 64 /* a kernel has a dozen lines or two on the stack, which may be small */
+#else
 #define OF_LINE 1024
+#endif
 #define OF_MAX_PARTS 64
 
 typedef struct {
