@@ -123,10 +123,10 @@ def _in_fork(request: str, arguments: list[Any]) -> Answer:
 
 def _work_less() -> None:
     """A fault is generated only for the cpu backend, from templates that are parsed once."""
-    plain = render.new_environment
+    plain = render.new_environment()  # with every target's filters
     cache = jinja2.FileSystemBytecodeCache(".")
     render.TARGETS = (PYTHON, C)
-    render.new_environment = lambda: plain().overlay(bytecode_cache=cache)
+    render.new_environment = lambda: plain.overlay(bytecode_cache=cache)
     references.find("")  # imports them all
     gc.freeze()
 

@@ -140,6 +140,8 @@ class Trial:
 
     def _outcome(self, fault: Fault, missed_as: str | None) -> tuple[str, Answer]:
         if not self.faulty.prepare(fault.ops, fault):
+            if not self.faulty.prepare(fault.ops) and fault.kind in ("formula", "rule"):
+                raise SystemExit(f"even without a fault: {self.faulty.ask('gen')['said']}")
             return UNBUILT, {"said": "the generator refuses it", "call": None}
         # Many faults in the C are harmless, which a recording that they share tells cheaply.
         is_short = fault.kind in ("template", "support") and not missed_as
