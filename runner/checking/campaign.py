@@ -139,6 +139,9 @@ def run_checks(
     """Fills each check's tally. Without a budget, the outcome does not depend on `jobs`."""
     size = None if budget is None and len(checks) >= 4 * jobs else _TURN
     turns, lock = _turns(checks, size, budget is not None), threading.Lock()
+    if len(checks) == 1 and jobs > 1 and budget is None and selection.count == DEFAULT_COUNT:
+        every = list(turns)  # the last has the walk along the domain, and would run on alone
+        turns = iter(every[-1:] + every[:-1])
     news: queue.SimpleQueue[tuple[Check, Ticket, Attempt] | Exception | None] = queue.SimpleQueue()
     deadline = math.inf  # the budget starts with the first answer, once libraries are loaded
 
