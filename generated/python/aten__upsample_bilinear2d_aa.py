@@ -23,7 +23,8 @@ SCHEMA = Schema(
         'self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
         '             laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
         '             laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
-        'output_size = tuned([size() + 1, size() + 1], [9, 11], [3, 4])\n'
+        '# Each column of the result may cost a pass over the whole input.\n'
+        'output_size = tuned([size() + 1, min(size() + 1, 4_000_000 // (self.numel + 1) + 2)], [9, 11], [3, 4])\n'
         'scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
         'scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])\n'
     ),
@@ -61,7 +62,8 @@ SCHEMA = Schema(
         '    self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
         '                 laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
         '                 laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
-        '    output_size = tuned([size() + 1, size() + 1], [9, 11], [3, 4])\n'
+        '    # Each column of the result may cost a pass over the whole input.\n'
+        '    output_size = tuned([size() + 1, min(size() + 1, 4_000_000 // (self.numel + 1) + 2)], [9, 11], [3, 4])\n'
         '    scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
         '    scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])'
     ),
