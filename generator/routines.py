@@ -42,7 +42,7 @@ def routine_sources(ops: Sequence[Op], folder: Path) -> dict[str, str]:
     child = subprocess.run(command, input=request.encode(), capture_output=True)
     if child.returncode > 0:
         raise ToolCrash(f"cannot render templates: {child.stderr.decode(errors='replace')}")
-    answers = map(json.loads, child.stdout.split(b"\n")[:-1])
+    answers: Iterator[dict[str, Any]] = map(json.loads, child.stdout.split(b"\n")[:-1])
     sources = {}
     for op in ops:
         answer = next(answers, {"name": op.schema.template, "line": 1, "cause": ""})

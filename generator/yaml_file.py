@@ -132,9 +132,10 @@ class YamlFile:
         if event.anchor:
             self._anchors[event.anchor] = None
         node: Node
+        marks: tuple[Any, Any] = event.start_mark, event.end_mark  # libyaml's, or Python's
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value)
-            node = ScalarNode("", event.value, event.start_mark, event.end_mark, event.style)
+            node = ScalarNode("", event.value, *marks, event.style)
         elif depth > MAX_DEPTH:
             raise self.error(event, _TOO_DEEP)
         else:

@@ -119,7 +119,9 @@ def test_a_damaged_line_is_named(tmp_path, line, cause):
 def test_any_encoding_and_line_end_reads_the_same(tmp_path, encoding, end):
     case = CASE | {"id": "é\u2028"}
     line = json.dumps(case, ensure_ascii=False)
-    (tmp_path / "c.jsonl").write_bytes(f"{line} {end}{end}# a{end}  // b{end}{line}".encode(encoding))
+    (tmp_path / "c.jsonl").write_bytes(
+        f"{line} {end}{end}# a{end}  // b{end}{line}".encode(encoding)
+    )
     assert read_cases(tmp_path / "c.jsonl") == [Recorded(case, 1), Recorded(case, 5)]
 
 

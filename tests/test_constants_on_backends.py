@@ -1,4 +1,4 @@
-"""A program's constants on the Vulkan and MLIR backends: sent once, and folded where they can be."""
+"""A program's constants on Vulkan and in MLIR: sent once, and folded where they can be."""
 
 import gc
 import pickle

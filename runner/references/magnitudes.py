@@ -66,7 +66,7 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     if way is Adding.EXACTLY:  # the terms' own errors are independent
         return np.asarray(np.abs(total) + total_of_sizes / math.sqrt(max(count, 1)))
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
-    partial = np.abs(total)
+    partial: Array | float = np.abs(total)
     if way is not Adding.IN_BLOCKS:
         partial = total_of_sizes if way is Adding.IN_ONE_CHAIN else (total_of_sizes + partial) / 2
     return np.asarray(mixed + partial * leaning(count))
