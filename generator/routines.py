@@ -42,10 +42,11 @@ def routine_sources(ops: Sequence[Op], folder: Path) -> dict[str, str]:
     child = subprocess.run(command, input=request.encode(), capture_output=True)
     if child.returncode > 0:
         raise ToolCrash(f"cannot render templates: {child.stderr.decode(errors='replace')}")
-    answers: Iterator[dict[str, Any]] = map(json.loads, child.stdout.split(b"\n")[:-1])
+    answers = map(json.loads, child.stdout.split(b"\n")[:-1])
     sources = {}
     for op in ops:
-        answer = next(answers, {"name": op.schema.template, "line": 1, "cause": ""})
+        unanswered: dict[str, Any] = {"name": op.schema.template, "line": 1, "cause": ""}
+        answer = next(answers, unanswered)
         if "cause" in answer:
             place = Location(str(folder / answer["name"]), answer["line"], 1)
             raise SourceError(place, f"{op.schema.name}: {answer['cause'] or _RAN_AWAY}")

@@ -132,21 +132,24 @@ class YamlFile:
         if event.anchor:
             self._anchors[event.anchor] = None
         node: Node
-        marks: tuple[Any, Any] = event.start_mark, event.end_mark  # libyaml's, or Python's
+        start: Any = event.start_mark  # libyaml's, or Python's
+        stop: Any = event.end_mark
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value)
-            node = ScalarNode("", event.value, *marks, event.style)
+            node = ScalarNode("", event.value, start, stop, event.style)
         elif depth > MAX_DEPTH:
             raise self.error(event, _TOO_DEEP)
         else:
             inside = []
             while not isinstance(end := next(events), yaml.CollectionEndEvent):
                 inside.append(self._node(end, events, depth + 1))
-            marks = event.start_mark, end.end_mark
+            stop = end.end_mark
             if isinstance(event, yaml.SequenceStartEvent):
-                node = SequenceNode("", inside, *marks, flow_style=event.flow_style)
+                node = SequenceNode("", inside, start, stop, flow_style=event.flow_style)
             else:
-                node = MappingNode("", self._merged(inside), *marks, flow_style=event.flow_style)
+                node = MappingNode(
+                    "", self._merged(inside), start, stop, flow_style=event.flow_style
+                )
         if event.anchor:
             self._anchors[event.anchor] = node, self._size - before
         return node
