@@ -16,8 +16,8 @@ from .load import Entry, Registry, load, read_registry
 from .model import Op, identifier_of
 from .paths import REGISTRY
 from .rules import ir
+from .rules.defs import DefCalls, Definitions, Lowered, read_defs
 from .rules.op_rules import OpRules
-from .rules.statements import DefCalls, Definitions, Lowered, read_defs
 from .rules.tidy import without_checks, without_unused
 from .schema import Kind, Schema
 from .signature import read_signature

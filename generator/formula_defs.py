@@ -8,8 +8,8 @@ import functools
 from collections.abc import Callable, Mapping
 
 from .errors import Location, Mistake
+from .rules.defs import Definitions, read_defs
 from .rules.scope import CONSTANTS
-from .rules.statements import Definitions, read_defs
 from .source import Snippet, moved_to
 
 # A registry's own def of the same name comes first.

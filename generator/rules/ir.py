@@ -163,6 +163,10 @@ def primitives_in(*blocks: Block) -> set[str]:
     return {expr.name for block in blocks for expr in read_by(block) if isinstance(expr, Apply)}
 
 
+def defs_called_in(block: Block) -> set[str]:
+    return {expr.name for expr in read_by(block) if isinstance(expr, CallDef)}
+
+
 def size_of(statement: Statement) -> int:
     """Without the blocks inside it."""
     parts = statement.message if isinstance(statement, Refuse) else vars(statement).values()

@@ -11,11 +11,12 @@ from ..signature import read_type
 from ..source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
+from .defs import DefCalls
 from .expressions import located
 from .lists import Maybe, Stored, Value
 from .primitives import PRIMITIVES, apply
 from .scope import Scope
-from .statements import DefCalls, Statements
+from .statements import Statements
 from .type_checks import rules_for
 
 

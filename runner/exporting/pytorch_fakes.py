@@ -108,18 +108,14 @@ def _standalone_checks(op: Op) -> bytes:
 
 def _shapes(op: AnalysedOp) -> bytes:
     body = without_checks(_keeping_results(op.rules), (ir.Do(_RESULTS),))
-    called, functions = _defs_called(body), list[ir.Function]()
+    called, functions = ir.defs_called_in(body), list[ir.Function]()
     for function in reversed(op.functions):  # callers come first
         if function.name in called:
             functions.insert(0, replace(function, body=without_checks(function.body, ())))
-            called |= _defs_called(functions[0].body)
+            called |= ir.defs_called_in(functions[0].body)
     printer = _SymbolicPrinter()
     texts = [printer.function(function) for function in functions]
     return render("torch/shapes.py.j2", op=op, functions=texts, body=printer.block(body))
-
-
-def _defs_called(block: ir.Block) -> set[str]:
-    return {expr.name for expr in ir.read_by(block) if isinstance(expr, ir.CallDef)}
 
 
 def _keeping_results(block: ir.Block) -> ir.Block:
