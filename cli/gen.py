@@ -134,7 +134,7 @@ def _of_generator(stamps: list[Stamp]) -> list[Stamp]:
 
 
 def _stamps(registry: Path) -> list[Stamp]:
-    from ..generator.generate import source_files
+    from ..generator.fingerprint import source_files
 
     try:
         looks = [(path, path.stat()) for path in source_files(registry)]

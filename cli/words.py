@@ -48,7 +48,6 @@ _READERS: dict[Kind, Callable[[str, Param], object]] = {
     Kind.TENSOR: read_tensor,
     Kind.TENSORS: read_tensors,
 }
-_SHORT_DTYPES = {name: short for short, name in dtypes.NAMES_IN_RULES.items()}
 
 
 @dataclass(frozen=True)
@@ -258,7 +257,7 @@ def _spell(value: Any, param: Param, typed_kinds: str, in_list: bool = False) ->
         items = ",".join(_spell(item, param, typed_kinds, True) for item in value)
         return f"[{items}]" if items in ("", "none") else items
     if param.kind is Kind.DTYPE:
-        return _SHORT_DTYPES[str(value)]
+        return dtypes.SHORT_NAME_OF[str(value)]
     word = str(value).lower() if isinstance(value, bool) else str(value)
     if param.kind is Kind.TENSORS or param.kind is Kind.TENSOR:
         return f"@{word}"
@@ -266,7 +265,7 @@ def _spell(value: Any, param: Param, typed_kinds: str, in_list: bool = False) ->
 
 
 def _spell_tensor(array: Array, typed_kinds: str, in_list: bool) -> str:
-    dtype = _SHORT_DTYPES[array.dtype.name]
+    dtype = dtypes.SHORT_NAME_OF[array.dtype.name]
     sizes = "x".join(map(str, array.shape))
     head = f"{dtype}:{sizes}" if array.ndim else f"{dtype}[]"
     if array.dtype.kind in typed_kinds and 0 < array.size <= MOST_TYPED_IN:

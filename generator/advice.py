@@ -28,7 +28,7 @@ _KEYS = {
     "over": "dim dims axis axes",
     "dim": "axis",
 }
-_DTYPES = {long: short for short, long in dtypes.NAMES_IN_RULES.items()} | _table(
+_DTYPES = dtypes.SHORT_NAME_OF | _table(
     f16="half fp16", f32="float fp32", f64="double fp64", i64="long"
 )
 _NAMES = _DTYPES | {

@@ -27,6 +27,7 @@ SHORT_NAMES = dict(
     zip(("bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"), ALL, strict=True)
 )
 NAMES_IN_RULES = SHORT_NAMES | {"c64": "complex64", "c128": "complex128"}
+SHORT_NAME_OF = {name: short for short, name in NAMES_IN_RULES.items()}
 LARGEST_FLOAT = {
     "float16": 65504.0,
     "bfloat16": 3.3895313892515355e38,

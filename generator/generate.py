@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from .analyze import analyze
 from .collector import collector_paused
 from .errors import BadInput
 from .fingerprint import INDEX, fingerprint
-from .fingerprint import source_files as source_files
+from .folder_lock import alone_in
 from .paths import GENERATED, REGISTRY
 from .render import render
 from .source import MAX_BYTES
@@ -47,18 +45,6 @@ def generate(registry: Path, target: Path) -> Changes:
             return _update(files, target)
     except OSError as error:
         raise BadInput(f"cannot write to {target}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def alone_in(folder: Path) -> Iterator[None]:
-    """Waits for any other process that is writing there, if the file system has locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _update(files: dict[str, bytes], target: Path) -> Changes:

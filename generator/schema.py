@@ -7,6 +7,8 @@ from enum import Enum, StrEnum
 
 MAX_RANK = 16
 MAX_TENSORS = 10_000
+# In the order of their numbers in PyTorch.
+MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 
 
 class Kind(StrEnum):

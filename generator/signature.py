@@ -10,7 +10,7 @@ from typing import Any
 from . import dtypes
 from .advice import for_type
 from .errors import SourceError
-from .schema import REQUIRED, Default, Kind, Param
+from .schema import MEMORY_FORMATS, REQUIRED, Default, Kind, Param
 from .source import Snippet
 
 MAX_PARAMS = 64
@@ -25,7 +25,6 @@ _TENSOR_TYPES = {
     "Complex": dtypes.COMPLEX,
     **{short: (name,) for short, name in dtypes.SHORT_NAMES.items() if short != "bool"},
 }
-_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 _PLAIN_TYPES: dict[str, dict[str, Any]] = {
     "bool": {"kind": Kind.BOOL},
     "int": {"kind": Kind.INT},
@@ -40,7 +39,7 @@ _PLAIN_TYPES: dict[str, dict[str, Any]] = {
     "Shape": {"kind": Kind.INTS, "per_dim": True, "minimum": 0},
     "Layout": {"kind": Kind.STR, "choices": ("strided",)},
     "Device": {"kind": Kind.STR, "choices": ("cpu",)},
-    "MemoryFormat": {"kind": Kind.STR, "choices": _MEMORY_FORMATS},
+    "MemoryFormat": {"kind": Kind.STR, "choices": MEMORY_FORMATS},
 }
 _GENERIC_TYPES = {
     "Dim": "Dim[self]",

@@ -16,7 +16,8 @@ from yaml import MappingNode
 
 from . import keys
 from .errors import BadInput, did_you_mean
-from .generate import alone_in, is_generated
+from .folder_lock import alone_in
+from .generate import is_generated
 from .json_schema import SCHEMA_FILE, json_schema
 from .load import Entry, load, name_problem, read_registry
 from .model import identifier_of

@@ -147,17 +147,29 @@ class CPrinter(Printer):
         Kind.FLOATS: "of_floats ",
     }
     _STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # noqa: RUF012
-    _MEMBER_AND_EMPTY = {  # noqa: RUF012
-        Kind.BOOL: ("flag", "false"),
-        Kind.INT: ("integer", "0"),
-        Kind.FLOAT: ("real", "0.0"),
-        Kind.SCALAR: ("scalar", "of_int_scalar(0)"),
-        Kind.STR: ("text", '""'),
-        Kind.DTYPE: ("dtype", "OF_BOOL"),
-        Kind.INTS: ("ints", "OF_NO_INTS"),
-        Kind.TENSOR: ("tensor", "&of_no_tensor"),
-        Kind.TENSORS: ("tensors", "OF_NO_TENSORS"),
-        Kind.FLOATS: ("floats", "OF_NO_FLOATS"),
+    MEMBERS = {  # of `of_value`  # noqa: RUF012
+        Kind.BOOL: "flag",
+        Kind.INT: "integer",
+        Kind.FLOAT: "real",
+        Kind.SCALAR: "scalar",
+        Kind.STR: "text",
+        Kind.DTYPE: "dtype",
+        Kind.INTS: "ints",
+        Kind.TENSOR: "tensor",
+        Kind.TENSORS: "tensors",
+        Kind.FLOATS: "floats",
+    }
+    _EMPTY = {  # noqa: RUF012
+        Kind.BOOL: "false",
+        Kind.INT: "0",
+        Kind.FLOAT: "0.0",
+        Kind.SCALAR: "of_int_scalar(0)",
+        Kind.STR: '""',
+        Kind.DTYPE: "OF_BOOL",
+        Kind.INTS: "OF_NO_INTS",
+        Kind.TENSOR: "&of_no_tensor",
+        Kind.TENSORS: "OF_NO_TENSORS",
+        Kind.FLOATS: "OF_NO_FLOATS",
     }
 
     def __init__(self, result: Kind | None = None) -> None:
@@ -211,7 +223,7 @@ class CPrinter(Printer):
                 else:
                     yield refusal
                     storage = self._STORAGE.get(self.result)
-                    empty = self._MEMBER_AND_EMPTY[self.result][1]
+                    empty = self._EMPTY[self.result]
                     yield f"return ({storage.strip()}){{0}};" if storage else f"return {empty};"
             case ir.Return(None):
                 yield "return call->status;"
@@ -242,7 +254,7 @@ class CPrinter(Printer):
     def expr(self, expr: ir.Expr) -> str:
         match expr:
             case ir.Const(None, kind):
-                return self._MEMBER_AND_EMPTY[kind][1]
+                return self._EMPTY[kind]
             case ir.Const(bool(value)):
                 return str(value).lower()
             case ir.Const(str(value), kind):
@@ -265,7 +277,7 @@ class CPrinter(Printer):
             case ir.CallDef(name, args):
                 return f"{name}({', '.join(['call', *map(self.expr, args)])})"
             case ir.Argument(position, _, kind, optional):
-                member, empty = self._MEMBER_AND_EMPTY[kind]
+                member, empty = self.MEMBERS[kind], self._EMPTY[kind]
                 value = f"args[{position}].as.{member}"
                 return f"args[{position}].none ? {empty} : {value}" if optional else value
             case ir.Given(position):

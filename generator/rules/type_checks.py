@@ -8,8 +8,6 @@ from .. import dtypes
 from ..errors import Mistake
 from ..schema import MAX_RANK, MAX_TENSORS, Kind, Param
 
-_SHORT_NAMES = {name: short for short, name in dtypes.NAMES_IN_RULES.items()}
-
 
 def rules_for(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]:
     """`dims` maps each pattern name met so far to the argument that gave it its value."""
@@ -88,7 +86,7 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
     elif param.dtypes == dtypes.FLOATS:
         yield rule(f"is_float({tensor}.dtype)", "must have a float dtype")
     elif not set(param.dtypes) >= set(dtypes.ALL):
-        allowed = ", ".join(_SHORT_NAMES[name] for name in param.dtypes)
+        allowed = ", ".join(dtypes.SHORT_NAME_OF[name] for name in param.dtypes)
         yield rule(f"{tensor}.dtype in [{allowed}]", f"must be {_either(list(param.dtypes))}")
     if param.pattern is None:
         return

@@ -35,10 +35,9 @@ _CONVERSIONS = {
     (Kind.FLOAT, Kind.SCALAR): ("float_to_scalar",),
 }
 _ADVICE: dict[tuple[Kind | None, Kind], str] = {
-    (
-        Kind.TENSOR,
-        Kind.INTS,
-    ): "; use its .shape, or a view such as slice(t, dim, start, count, step)",
+    (Kind.TENSOR, Kind.INTS): (
+        "; use its .shape, or a view such as slice(t, dim, start, count, step)"
+    ),
     (Kind.TENSOR, Kind.DTYPE): "; use its .dtype",
     (Kind.INT, Kind.INTS): "; put it in [ ]",
     (Kind.STR, Kind.DTYPE): "; write one such as f32, with no quotes",

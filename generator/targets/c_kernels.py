@@ -35,8 +35,12 @@ def vector_code(node: f.Node, formula: Formula) -> str:
     return f"v_{node.name}({', '.join(vector_code(arg, formula) for arg in node.args)})"
 
 
+def _is_costly_call(node: f.Node) -> bool:
+    return isinstance(node, f.Apply) and node.name in _COSTLY
+
+
 def is_costly(step: Step) -> bool:
-    return any(isinstance(node, f.Apply) and node.name in _COSTLY for node in parts_of(step.value))
+    return any(map(_is_costly_call, parts_of(step.value)))
 
 
 def cost(formula: Formula) -> int:
@@ -49,7 +53,7 @@ def is_cheap_along(formula: Formula, moving: Iterable[Operand]) -> bool:
     varying = {operand.name for operand in moving}
     for step in formula.steps:
         for node in parts_of(step.value):
-            if isinstance(node, f.Apply) and node.name in _COSTLY and names_read(node) & varying:
+            if _is_costly_call(node) and names_read(node) & varying:
                 return False
         if names_read(step.value) & varying:
             varying.add(step.name)
@@ -84,7 +88,7 @@ def shortcuts(steps: Iterable[Step], wanted: Iterable[Step]) -> list[dict[str, b
     settings: list[dict[str, bool]] = [{}]
     for flags in settings:
         nodes = list(_reached(root, values, flags))
-        if any(isinstance(node, f.Apply) and node.name in _COSTLY for node in nodes):
+        if any(map(_is_costly_call, nodes)):
             continue
         unknown = [n.name for n in nodes if isinstance(n, f.Flag) and n.name not in flags]
         if not unknown:

@@ -9,25 +9,12 @@ from dataclasses import dataclass
 from ...generator import dtypes
 from ...generator.errors import BadInput
 from ...generator.names import safe_name
-from ...generator.rules.printing import c_string
+from ...generator.rules.printing import CPrinter, c_string
 from ...generator.schema import Kind, Param, Schema
 from ..op import Op
 from .rendering import render
 from .selection import Selection
 
-# Each kind's member of `of_value`, and that member's type.
-MEMBERS = {
-    Kind.BOOL: ("flag", "bool"),
-    Kind.INT: ("integer", "int64_t"),
-    Kind.FLOAT: ("real", "double"),
-    Kind.SCALAR: ("scalar", "of_scalar"),
-    Kind.STR: ("text", "const char *"),
-    Kind.DTYPE: ("dtype", "of_dtype"),
-    Kind.INTS: ("ints", "of_ints"),
-    Kind.FLOATS: ("floats", "of_floats"),
-    Kind.TENSOR: ("tensor", "const of_tensor *"),
-    Kind.TENSORS: ("tensors", "of_tensors"),
-}
 # Beyond what `safe_name` knows: C++'s keywords, the C library's lower-case macros, and our locals.
 _TAKEN = frozenset(
     """
@@ -56,18 +43,17 @@ class CParam:
 
     @property
     def member(self) -> str:
-        return MEMBERS[self.param.kind][0]
+        return CPrinter.MEMBERS[self.param.kind]
 
     @property
     def is_boxed(self) -> bool:
         """Whether it is passed by address only so that NULL can stand for None."""
-        return self.param.optional and not MEMBERS[self.param.kind][1].endswith("*")
+        return self.param.optional and not CPrinter.TYPES[self.param.kind].endswith("*")
 
     @property
     def declaration(self) -> str:
-        plain = MEMBERS[self.param.kind][1]
-        spelled = f"const {plain} *" if self.is_boxed else plain
-        return f"{spelled}{'' if spelled.endswith('*') else ' '}{self.name}"
+        plain = CPrinter.TYPES[self.param.kind]
+        return f"const {plain}*{self.name}" if self.is_boxed else plain + self.name
 
     @property
     def remarks(self) -> str:

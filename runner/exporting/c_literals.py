@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ...generator.rules.printing import c_number, c_string
+from ...generator.rules.printing import CPrinter, c_number, c_string
 from ...generator.schema import Kind, Param
 from ..arrays import Array
-from .c_interface import MEMBERS, dtype_macro
+from .c_interface import dtype_macro
 
 _WIDTH = 84
 # The dtypes that C has no type for, as those in which their bits or parts are written.
@@ -47,7 +47,7 @@ def braced(numbers: Any) -> str:
 def argument(param: Param, value: Any) -> str:
     if value is None:
         return "{.none = true}"
-    return f"{{.as.{MEMBERS[param.kind][0]} = {_member(param, value)}}}"
+    return f"{{.as.{CPrinter.MEMBERS[param.kind]} = {_member(param, value)}}}"
 
 
 def _member(param: Param, value: Any) -> str:

@@ -7,7 +7,6 @@ been edited, and one that is not listed is the user's.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ...generator.errors import BadInput
+from ...generator.folder_lock import alone_in
 from . import Files
 
 RECORD = ".opforge-export.json"
@@ -43,10 +43,10 @@ def write(files: Files, folder: Path) -> Changes:
     try:
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(folder.parent):
+            with alone_in(folder.parent):
                 if not folder.exists():
                     return _create(files, folder)
-        with _locked(folder):
+        with alone_in(folder):
             return _update(files, folder)
     except OSError as error:
         raise BadInput(f"cannot write to {folder}: {error.strerror}") from None
@@ -56,17 +56,6 @@ def _stays_inside(name: str) -> bool:
     parts = name.split("/")
     is_plain = name.isprintable() and "\\" not in name and not {"", ".", ".."} & set(parts)
     return is_plain and parts[0] not in (RECORD, _STAGING)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

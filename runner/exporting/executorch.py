@@ -27,7 +27,7 @@ _COPIED = ("src/kernel_call.h", "src/unboxing.h")
 
 def export(selection: Selection, note: Note) -> Files:
     require_expressible("ExecuTorch", _problems(selection))
-    require_distinct(selection, selection.ops)
+    require_distinct(selection)
     c = c_sources(selection, note)
     package = f"{selection.name}_executorch"
     context = {

@@ -15,12 +15,12 @@ from .selection import Selection
 def export(selection: Selection, note: Note) -> Files:
     found = ((op, reason) for op in selection.ops for reason in problems(selection, op))
     require_expressible("PyTorch", found)
-    require_distinct(selection, selection.ops)
+    require_distinct(selection)
     c = c_sources(replace(selection, tuned=True), note)
     for schema in (op.schema for op in c.ops if not op.schema.returned_argument):
         if schema.returns_list and any(param.mutable for param in schema.params):
             note(f"torch.compile cannot trace {schema.name}: it writes in place and returns a list")
-    package = f"{selection.name.removesuffix('_ops')}_ops"
+    package = c.library
     context = {
         "selection": selection,
         "package": package,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import keyword
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ...generator.errors import BadInput, Unsupported
 from ...generator.paths import REGISTRY
-from ...generator.schema import REQUIRED, Kind, Param
+from ...generator.schema import MEMORY_FORMATS, REQUIRED, Kind, Param
 from ..op import Op
 from .selection import Selection
 
@@ -34,7 +34,6 @@ _DTYPE_CODES = {
     "bool": 11,
     "bfloat16": 15,
 }
-_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 _PLAIN_TEXT = re.compile(r"[A-Za-z0-9_.+ -]*")
 _PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "quantized", "c10d")
 # Each is already an attribute where `torch.ops.namespace.op.overload` would look for it.
@@ -117,7 +116,7 @@ def base_type(param: Param) -> str:
             return "Tensor"
         case Kind.TENSORS:
             return "Tensor?[]" if param.holes else "Tensor[]"
-        case Kind.STR if param.choices and set(param.choices) <= set(_MEMORY_FORMATS):
+        case Kind.STR if param.choices and set(param.choices) <= set(MEMORY_FORMATS):
             return "MemoryFormat"
         case Kind.STR:
             named = param.annotation.removesuffix(" | None")
@@ -138,7 +137,7 @@ def _default(param: Param) -> str | None:
         case str(name), "ScalarType":
             return str(_DTYPE_CODES[name])
         case str(name), "MemoryFormat":
-            return str(_MEMORY_FORMATS.index(name))
+            return str(MEMORY_FORMATS.index(name))
         case str(), "Layout":
             return "0"
         case str(text), _:
@@ -174,9 +173,9 @@ def require_expressible(target: str, found: Iterable[tuple[Op, str]]) -> None:
         raise Unsupported(f"cannot export to {target}; {advice}:{''.join(lines)}")
 
 
-def require_distinct(selection: Selection, ops: Sequence[Op]) -> None:
+def require_distinct(selection: Selection) -> None:
     seen: dict[str, Op] = {}
-    for op in ops:
+    for op in selection.ops:
         if (other := seen.setdefault(torch_name(selection, op), op)) is not op:
             both = f"{other.schema.name} and {op.schema.name}"
             raise BadInput(f"{both} would both be {torch_name(selection, op)}; rename one")

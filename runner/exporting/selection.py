@@ -101,7 +101,6 @@ def select(
     patterns: Sequence[str],
     dtypes: Collection[str] = (),
     *,
-    needed: Mapping[str, Collection[str]] | None = None,
     examples: Sequence[Example] = (),
     namespace: str | None = None,
     tuned: bool = False,
@@ -109,16 +108,13 @@ def select(
 ) -> Selection:
     """With no patterns, the ops of the user's registry if there is one, and otherwise all.
 
-    `needed` adds ops by their full names, each in the given dtypes as well as in `dtypes`, and
-    `examples` add the ops that they call."""
+    `examples` add the ops that they call, in the dtypes of those calls."""
     if namespace is not None and (problem := namespace_problem(namespace)):
         raise BadInput(f"--namespace {namespace!r} cannot be used: {problem}")
-    everything = catalog.select(patterns) if patterns or (needed is None and not examples) else []
+    everything = catalog.select(patterns) if patterns or not examples else []
     own = [op for op in everything if op.registry != REGISTRY]
     asked = own if own and not patterns else everything
     wanted = {op.schema.name: set(dtypes or all_dtypes.ALL) for op in asked}
-    for name, names in (needed or {}).items():
-        wanted.setdefault(name, set(dtypes)).update(names)
     for step in (step for example in examples for step in example.program.steps):
         tensors = (*step.reads(), *step.plan.outputs)
         wanted.setdefault(step.op.schema.name, set()).update(tensor.dtype for tensor in tensors)
