@@ -106,7 +106,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
         rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
     )
-    functions = defs.used_by(checks + data_rules + kernel.copies + kernel.tables + operands)
+    functions = defs.used_by(checks + data_rules + kernel.reads)
     for_folds = defs.used_by(fold_rules + fold_reads)
     fold_functions = tuple(function for function in for_folds if function not in functions)
     return Op(

@@ -40,6 +40,11 @@ class Kernel:
             *((output.step.name, output.tensor) for output in formula.outputs),
         )
 
+    @property
+    def reads(self) -> ir.Block:
+        """All of the rule language that is evaluated for it."""
+        return (*self.copies, *self.tables, *(ir.Do(value) for _, value in self.operands))
+
 
 @dataclass(frozen=True)
 class Maker:

@@ -133,3 +133,18 @@ def test_refusal(call, expression, values, cause):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_message_stays_text(call, backend):
     assert call(-2, backend) == f"show: {TEXT}"
+
+
+@pytest.mark.parametrize(
+    ("size", "family", "expected"),
+    [
+        (3, "map: out = x * sum(n.data)", [2, 4, 8]),
+        (1, "window: {axes: 1, start: count_nonzero(n), do: out = x}", [4]),
+    ],
+    ids=["formula", "window"],
+)
+def test_a_family_may_be_the_only_reader_of_data(tmp_path, size, family, expected):
+    entry = f"args: 'x: Float, n: i64'\n    rules: out = new([{size}], x.dtype)\n    {family}"
+    mine = load(tmp_path, f"ops:\n  test::reads:\n    {entry}\n")
+    result = mine.call("reads", np.float32([1, 2, 4]), np.int64([1, 0, 1]), backend="portable")
+    assert result.tolist() == expected

@@ -14,7 +14,7 @@ _PRINTER = CPrinter()
 
 def _headers(op: Op) -> list[str]:
     """Those that only some rules need, so that other ops do not link their code."""
-    bodies = [op.rules, op.data_rules, op.kernel.copies, *(each.body for each in op.functions)]
+    bodies = [op.rules, op.data_rules, op.kernel.reads, *(each.body for each in op.functions)]
     used = ir.primitives_in(*bodies)
     return sorted({header for name in used if (header := PRIMITIVES[name].header)})
 
