@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput, did_you_mean
-from ..runner.exporting import TARGETS, exported_files
+from ..runner.exporting import TARGETS, exported_project
 from .options import Json, Registry, complete_op, open_catalog
 from .output import counted, note, print_json, say
 
@@ -55,7 +55,7 @@ def export(
         ),
     ] = None,
     namespace: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Replaces `aten` in exported names.")
+        str | None, typer.Option(metavar="NAME", help="Replaces the ops' own, such as `aten`.")
     ] = None,
     tuned: Annotated[
         bool,
@@ -103,13 +103,14 @@ def export(
         tuned=tuned,
         note=notes.append,
     )
-    changes = write(exported_files(to, selection, notes.append), output)
+    files, left_out = exported_project(to, selection, notes.append)
+    changes = write(files, output)
+    exported = [name for name in map(selection.name_of, selection.ops) if name not in left_out]
     notes += [
         f"{name} is no longer exported, but was edited, so it stays" for name in changes.abandoned
     ]
     if as_json:
-        names = [selection.name_of(op) for op in selection.ops]
-        chosen = {"name": selection.name, "ops": names, "dtypes": selection.dtypes}
+        chosen = {"name": selection.name, "ops": exported, "dtypes": selection.dtypes}
         print_json({"to": to, "folder": output, **chosen, **vars(changes), "notes": notes})
         return
     for line in notes:
@@ -119,8 +120,8 @@ def export(
         "unchanged": changes.unchanged,
         "removed": changes.removed,
     }
-    files = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
-    say(f"Exported {counted(len(selection.ops), 'op')} as {selection.name} (files: {files}).")
+    tally = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
+    say(f"Exported {counted(len(exported), 'op')} as {selection.name} (files: {tally}).")
     say(f"{output / 'README.md'} says how to use them.")
 
 

@@ -14,7 +14,7 @@ from conftest import missing
 
 from opforge.generator.errors import Unsupported
 from opforge.runner.catalog import load_catalog
-from opforge.runner.exporting import exported_files
+from opforge.runner.exporting import exported_project
 from opforge.runner.exporting.destination import write
 from opforge.runner.exporting.pytorch_schemas import torch_schema
 from opforge.runner.exporting.selection import Selection, select
@@ -47,7 +47,7 @@ ops:
 
 def files_of(target, registry, ops, **options):
     selection = select(load_catalog(registry), ops, ["float32"], note=print, **options)
-    return exported_files(target, selection, print)
+    return exported_project(target, selection, print).files
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from .selection import Selection
@@ -12,12 +12,17 @@ if TYPE_CHECKING:
 Files = dict[str, bytes]  # by relative path, with forward slashes
 Note = Callable[[str], None]  # tells the user of something that is not an error
 
-# Each target's module, which has `export(selection, note) -> Files` and is imported when used.
+# Each target's module, which has `export(selection, note) -> Project` and is imported when used.
 TARGETS = {"c": "c", "torch": "pytorch", "executorch": "executorch", "vulkan": "vulkan"}
 
 
-def exported_files(target: str, selection: Selection, note: Note) -> Files:
+class Project(NamedTuple):
+    files: Files
+    left_out: tuple[str, ...] = ()  # selected ops that the target cannot hold, by exported name
+
+
+def exported_project(target: str, selection: Selection, note: Note) -> Project:
     """Nothing is written: `destination.write` does that."""
     module = importlib.import_module(f".{TARGETS[target]}", __package__)
-    files: Files = module.export(selection, note)
-    return dict(sorted(files.items()))
+    files, left_out = module.export(selection, note)
+    return Project(dict(sorted(files.items())), left_out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import Files, Note
+from . import Note, Project
 from .c_selftest import suite_of
 from .c_sources import c_sources
 from .rendering import FOLDER, render
@@ -11,7 +11,7 @@ from .selection import Selection
 _SPARE_RESULTS = 16  # a call that is refused may plan more results than any valid one
 
 
-def export(selection: Selection, note: Note) -> Files:
+def export(selection: Selection, note: Note) -> Project:
     sources = c_sources(selection, note)
     suites = [suite_of(selection, each) for each in sources.exported]
     for op, suite in zip(sources.ops, suites, strict=True):
@@ -20,7 +20,7 @@ def export(selection: Selection, note: Note) -> Files:
     results = max((len(case.results) for suite in suites for case in suite.cases), default=0)
     context = {"sources": sources, "suites": suites, "tuned": selection.tuned}
     dtypes = [selection.main_dtypes(op) for op in sources.ops]
-    return {
+    files = {
         **sources.files,
         "CMakeLists.txt": render("c/CMakeLists.txt.j2", **context),
         "README.md": render("c/README.md.j2", dtypes=dtypes, **context),
@@ -32,3 +32,4 @@ def export(selection: Selection, note: Note) -> Files:
             most_results=results + _SPARE_RESULTS,
         ),
     }
+    return Project(files)

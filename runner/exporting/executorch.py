@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...generator.paths import REGISTRY
 from ..op import Op
-from . import Files, Note
+from . import Note, Project
 from .c_sources import c_sources
 from .executorch_kernels import kernel_problems, out_variant
 from .pytorch_fakes import definitions, python_files
@@ -25,7 +25,7 @@ _RENDERED = (
 _COPIED = ("src/kernel_call.h", "src/unboxing.h")
 
 
-def export(selection: Selection, note: Note) -> Files:
+def export(selection: Selection, note: Note) -> Project:
     require_expressible("ExecuTorch", _problems(selection))
     require_distinct(selection)
     c = c_sources(selection, note)
@@ -40,12 +40,13 @@ def export(selection: Selection, note: Note) -> Files:
     }
     modules = definitions(selection, c.ops) | python_files("executorch/package")
     modules["__init__.py"] = render("executorch/package/__init__.py.j2", **context)
-    return {
+    files = {
         **{f"{package}/{path}": text for path, text in modules.items()},
         **{f"csrc/{path}": text for path, text in c.files.items()},
         **{path: (FOLDER / "executorch" / path).read_bytes() for path in _COPIED},
         **{path: render(f"executorch/{path}.j2", **context) for path in _RENDERED},
     }
+    return Project(files)
 
 
 def _is_atens(op: Op) -> bool:

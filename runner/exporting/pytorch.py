@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from . import Files, Note
+from . import Note, Project
 from .c_sources import c_sources
 from .pytorch_fakes import definitions, python_files
 from .pytorch_schemas import problems, require_distinct, require_expressible, torch_schema
@@ -12,7 +12,7 @@ from .rendering import FOLDER, render
 from .selection import Selection
 
 
-def export(selection: Selection, note: Note) -> Files:
+def export(selection: Selection, note: Note) -> Project:
     found = ((op, reason) for op in selection.ops for reason in problems(selection, op))
     require_expressible("PyTorch", found)
     require_distinct(selection)
@@ -29,7 +29,7 @@ def export(selection: Selection, note: Note) -> Files:
     }
     modules = definitions(selection, c.ops) | python_files("torch/package")
     modules["__init__.py"] = render("torch/package/__init__.py.j2", **context)
-    return {
+    files = {
         **{f"python/{package}/{path}": text for path, text in modules.items()},
         **{f"csrc/{path}": text for path, text in c.files.items()},
         "csrc/binding.c": (FOLDER / "torch" / "binding.c").read_bytes(),
@@ -40,3 +40,4 @@ def export(selection: Selection, note: Note) -> Files:
             for name in ("README.md", "pyproject.toml", "setup.py")
         },
     }
+    return Project(files)

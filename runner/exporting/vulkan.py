@@ -6,7 +6,7 @@ from ...generator.errors import BadInput, Unsupported
 from ..backends import get_backend
 from ..programs.constants import fold_constants
 from ..vulkan.shaders import find_compiler
-from . import Files, Note
+from . import Note, Project
 from .rendering import FOLDER, render
 from .selection import Example, Selection
 from .vulkan_manifest import VERSION, Manifest
@@ -17,7 +17,7 @@ from .vulkan_shaders import compiled
 _EXAMPLE_HOST = ("host.c", "run.py")
 
 
-def export(selection: Selection, note: Note) -> Files:
+def export(selection: Selection, note: Note) -> Project:
     find_compiler()
     recordings = [(_name(selection, each), _record(selection, each)) for each in selection.examples]
     left_out = _add_samples(selection, recordings)
@@ -32,7 +32,7 @@ def export(selection: Selection, note: Note) -> Files:
         note(f"{checked} of {len(recordings)} calls rely on the host to check data; see README.md")
     readme = render("vulkan/README.md.j2", name=selection.name, manifest=manifest, version=VERSION)
     host = {f"example/{name}": (FOLDER / "vulkan" / name).read_bytes() for name in _EXAMPLE_HOST}
-    return {"README.md": readme, **host, **manifest.files(left_out)}
+    return Project({"README.md": readme, **host, **manifest.files(left_out)}, tuple(left_out))
 
 
 def _record(selection: Selection, example: Example) -> Recording:
