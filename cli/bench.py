@@ -96,9 +96,10 @@ def bench(
     from ..runner.bench.narrowing import require_avx2
     from ..runner.bench.plot import as_svg
     from ..runner.bench.report import as_csv, as_fields
+    from ..runner.replacing import require_writable
     from ..runner.settings import thread_count
     from ..runner.toolchain import cpu_model
-    from .bench_report import print_measurement, require_writable, write_whole
+    from .bench_report import print_measurement, write_whole
 
     thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
     get_backend(backend)

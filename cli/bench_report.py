@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from pathlib import Path
 
-from ..generator.errors import BadInput
 from ..runner.bench.figures import BASELINE, Measurement, Row
 from ..runner.bench.library import OURS
 from ..runner.bench.limits import Limits
@@ -14,14 +12,6 @@ from ..runner.replacing import replacing
 from .output import counted, format_seconds, print_table, say
 
 _MOST_NAMED = 4
-
-
-def require_writable(path: Path) -> None:
-    """So that a long run is not lost at its end."""
-    if path.is_dir():
-        raise BadInput(f"cannot write {path}: it is a folder")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise BadInput(f"cannot write {path}: {path.parent} is no folder that you can write to")
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -206,10 +206,10 @@ def _target_names(backend: str | None, impl: str | None, sanitize: bool) -> list
 
 def _require_places(junit: Path | None, failures: Path | None) -> None:
     """Now, and not after a long run."""
-    if junit and not junit.parent.is_dir():
-        raise BadInput(f"cannot save to {junit}: there is no folder {junit.parent}")
-    if junit and junit.exists() and not junit.is_file():
-        raise BadInput(f"cannot save to {junit}: it is not a regular file")
+    from ..runner.replacing import require_writable
+
+    if junit:
+        require_writable(junit)
     if failures and failures.exists() and not failures.is_dir():
         raise BadInput(f"--failures needs a folder, but {failures} is a file")
 

@@ -12,12 +12,32 @@ from typing import IO
 from ..generator.errors import BadInput
 
 
+def require_writable(path: Path) -> None:
+    """Refuses now what `replacing` would refuse only after the work is done."""
+    folder = path.resolve().parent
+    if path.is_dir():
+        cause = "it is a folder, not a regular file"
+    elif _is_special(path):
+        return
+    elif not folder.is_dir():
+        cause = f"there is no folder {folder}"
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        cause = f"{folder} is not writable"
+    else:
+        return
+    raise BadInput(f"cannot save to {path}: {cause}")
+
+
+def _is_special(path: Path) -> bool:
+    """Such as /dev/stdout, which must be written to and not replaced."""
+    return path.exists() and not path.is_file()
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A stream whose contents take the file's place once they are whole."""
     try:
-        is_special = path.exists() and not path.is_file()  # such as /dev/stdout, which must stay
-        with path.open("wb") if is_special else _written_aside(path.resolve()) as stream:
+        with path.open("wb") if _is_special(path) else _written_aside(path.resolve()) as stream:
             yield stream
     except BrokenPipeError:
         raise

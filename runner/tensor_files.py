@@ -22,7 +22,7 @@ from ..generator.schema import MAX_RANK
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .memory import check_fits
 from .quoting import one_line
-from .replacing import replacing
+from .replacing import replacing, require_writable
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -241,15 +241,11 @@ def _plain(array: Array) -> Array:
 def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
     """Refuses a path that could not take tensors of these dtypes, before any work is done."""
     dtypes = list(dtypes)
-    suffix, folder = _suffix(path), path.resolve().parent
+    suffix = _suffix(path)
     if suffix not in SUFFIXES:
         cause = "its name must end in .npy, .npz or .safetensors"
     elif path.exists() and not path.is_file():
         cause = "it is not a regular file"
-    elif not folder.is_dir():
-        cause = f"there is no folder {folder}"
-    elif not os.access(folder, os.W_OK | os.X_OK):
-        cause = f"{folder} is not writable"
     elif suffix != ".safetensors" and "bfloat16" in dtypes:
         cause = f"{suffix} has no bfloat16; use .safetensors"
     elif suffix == ".safetensors" and any(name.startswith("complex") for name in dtypes):
@@ -257,6 +253,7 @@ def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
     elif suffix == ".npy" and len(dtypes) > 1:
         cause = f".npy holds one tensor, not {len(dtypes)}; use .npz or .safetensors"
     else:
+        require_writable(path)
         return
     raise BadInput(f"cannot save to {path}: {cause}")
 

@@ -218,7 +218,7 @@ def test_only_a_right_result_is_timed(registry, factor, status):
         (["remap", "--against", "troch"], "did you mean 'torch'"),
         (["remap", "--threads", "1,0"], "--threads"),
         (["resnet18", "--op", "gelu"], "no call in resnet18"),
-        (["neg", "4", "--csv", "absent/times.csv"], "cannot write"),
+        (["neg", "4", "--csv", "absent/times.csv"], "there is no folder"),
         (["neg", "4", "--impl", "absent.py:neg"], "no file"),
         (["remap", "2x3"], "takes no arguments"),
         (["mobilenet_v3"], "did you mean 'mobilenet_v2'"),

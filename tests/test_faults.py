@@ -1,6 +1,7 @@
 """Real processes on a bad day: racing, killed, interrupted, forked, and out of disk or memory."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
@@ -248,6 +249,44 @@ def test_a_save_to_a_full_disk_names_the_cause_and_keeps_the_old_file(capsys, na
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert status == 2 and f"cannot save to {name}: File too large" in capsys.readouterr().err
     assert os.listdir() == [name] and Path(name).read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run neg 4 --save y.npy",
+        "check neg --junit y.xml",
+        "bench neg 4 --against none --csv y.csv",
+    ],
+)
+def test_a_read_only_folder_is_named_before_any_work(cold, monkeypatch, capsys, line):
+    access, here = os.access, Path.cwd()
+    monkeypatch.setattr(os, "access", lambda path, mode: path != here and access(path, mode))
+    assert main(line.split()) == 2
+    assert f"cannot save to {line.split()[-1]}: {here} is not writable" in capsys.readouterr().err
+    assert not Path("compilers").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["gen", "--registry", DATA / "examples/ops.yaml"],
+        ["export", "--to", "c", "--ops", "neg", "--dtypes", "f32"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_output_to_a_read_only_disk_names_the_cause(monkeypatch, capsys, words):
+    def refusing(path, *mode):
+        if "disk" in Path(path).parts:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        mkdir(path, *mode)
+
+    mkdir = os.mkdir
+    mkdir("disk")
+    monkeypatch.setattr(os, "mkdir", refusing)
+    assert main([*map(str, words), "-o", "disk"]) == 2
+    assert "cannot write to disk: Read-only file system" in capsys.readouterr().err
+    assert not os.listdir("disk")
 
 
 def test_a_compiler_that_fills_the_disk_leaves_nothing_behind(cold):
