@@ -21,8 +21,8 @@ from ..runner.checking.trial import Case, refusal_of, show_call
 from ..runner.checking.workers import Nursery, Worker
 from ..runner.quoting import shell_line
 from ..runner.settings import cache_subfolder
-from .run import shortest_name
-from .words import read_call, spell_call
+from .word_spelling import shortest_name, spell_call
+from .words import read_call
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 10.0, 120.0
 KINDS_SHOWN = 4  # for each op and backend

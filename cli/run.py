@@ -32,8 +32,6 @@ from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
     from ..runner.backends import Backend
-    from ..runner.catalog import Catalog
-    from ..runner.op import Op
 
 
 def run(
@@ -107,7 +105,8 @@ def run(
         from ..runner.tensor_files import check_target, save_tensors
         from . import run_once, run_report, subjects
         from .judged_call import JudgedCall
-        from .words import COPIES_TO_CHECK, example_words, read_call
+        from .word_spelling import example_words, shortest_name
+        from .words import COPIES_TO_CHECK, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
     if against and (expect is not None or no_check):
@@ -149,9 +148,8 @@ def run(
         flags += ["--no-fold"] * no_fold
         command = " ".join(["opforge run", shell_word(name), *spelled, *flags])
         if explain and not as_json:
-            for line in prepared.explanation() + (
-                [] if no_fold else chosen.explain(prepared.folded)
-            ):
+            of_backend = [] if no_fold else chosen.explain(prepared.folded)
+            for line in prepared.explanation() + of_backend:
                 say(line)
     else:
         copies = 1 if no_check or expect else COPIES_TO_CHECK
@@ -216,9 +214,3 @@ def _check_options(expect: str | None, no_check: bool, limits: dict[str, float |
             raise BadInput(f"{option} applies only to --expect; the reference has its own bounds")
         if limit is not None and not 0 <= limit < float("inf"):
             raise BadInput(f"{option} is {limit}, but must be finite and not negative")
-
-
-def shortest_name(catalog: Catalog, op: Op) -> str:
-    short = op.schema.short_name
-    is_unique = sum(name.partition("::")[2] == short for name in catalog.names) == 1
-    return short if is_unique else op.schema.name

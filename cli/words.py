@@ -1,10 +1,9 @@
-"""From the words of a command line to a call, and back. docs/commands.md lists the forms."""
+"""From the words of a command line to a call. docs/commands.md lists the forms."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,14 +13,13 @@ import numpy as np
 from ..generator import dtypes
 from ..generator.errors import OpError, Unsupported, did_you_mean
 from ..generator.schema import REQUIRED, Kind, Param, Schema
-from ..runner.arrays import Array
 from ..runner.binding import Arguments, bind
 from ..runner.catalog import is_exact
 from ..runner.checking.contents import random_array
-from ..runner.checking.tensors import tensors_in
 from ..runner.memory import check_fits
 from ..runner.tensor_files import TensorFile, load_tensor
 from . import word_values as values
+from .word_spelling import example_words
 from .word_tensors import RandomTensor, read_tensor, read_tensors
 from .word_values import Misread, quoted
 
@@ -30,11 +28,8 @@ if TYPE_CHECKING:
     from ..runner.catalog import Catalog
     from ..runner.op import Op
 
-MOST_TYPED_IN = 256  # a larger integer tensor is spelled as random data
-EXAMPLE_DRAWS, EXAMPLE_CHARACTERS = 40, 80
 QUICK_TO_DRAW = 1 << 24  # bytes
 COPIES_TO_CHECK = 3  # of the arguments and results, at least: ours, guarded, and the reference's
-MOST_UNNAMED = 3  # a call with more required arguments is spelled with their names
 
 _READERS: dict[Kind, Callable[[str, Param], object]] = {
     Kind.BOOL: lambda word, _: values.read_bool(word),
@@ -75,27 +70,6 @@ def read_call(
         if param.is_seed and reading.values.get(param.name) is None:
             reading.values[param.name] = seed % 2**63
     return reading.op, _make_arguments(reading, np.random.default_rng(seed), copies)
-
-
-def example_words(op: Op, seed: int) -> list[str]:
-    """The words of a valid call that is short enough to edit."""
-    from ..runner.checking.draw import draw_valid
-
-    rng = np.random.default_rng(seed)
-    drawn = []
-    for _ in range(EXAMPLE_DRAWS):
-        drawn.append(draw_valid(op, rng, plain=True))
-        if _typing_effort(drawn[-1]) <= EXAMPLE_CHARACTERS:
-            break
-    seeds = tuple(f"{param.name}=" for param in op.schema.params if param.is_seed)
-    words = spell_call(op, min(drawn, key=_typing_effort))
-    return [word for word in words if not word.startswith(seeds)]  # --seed stands for them
-
-
-def _typing_effort(arguments: Arguments) -> int:
-    """The characters that it takes to type in every integer tensor."""
-    integers = [t for t in tensors_in(list(arguments.values())) if t.dtype.kind in "iu"]
-    return sum(len(str(value)) + 1 for t in integers for value in t.ravel().tolist())
 
 
 def _unquoted(word: str) -> str:
@@ -225,55 +199,3 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator, copies: int) ->
 
         fit_indices(reading.op, arguments, drawn, rng)
     return arguments
-
-
-def spell_call(op: Op, arguments: Arguments, *, all_values: bool = False) -> list[str]:
-    """The words after the op's name, each quoted for a shell.
-
-    They read back to the same shapes, dtypes and other values, and to the same contents for small
-    tensors of integers or, with `all_values`, of anything. Strides are not kept.
-    """
-    params = op.schema.params
-    with_names = sum(p.default is REQUIRED and not p.is_seed for p in params) > MOST_UNNAMED
-    # A mask decides the shape of some results, and whether a source is long enough.
-    kinds = "iubfVc" if all_values else "iub" if op.schema.family == "own" else "iu"
-    words = []
-    for param in params:
-        word = _spell(arguments[param.name], param, kinds)
-        if param.default is REQUIRED:
-            named = with_names or param.keyword_only or "=" in word
-            words.append(f"{param.name}={word}" if named else word)
-        elif word != _spell(param.default, param, kinds):
-            words.append(f"{param.name}={word}")
-    return [shlex.quote(word) for word in words]
-
-
-def _spell(value: Any, param: Param, typed_kinds: str, in_list: bool = False) -> str:
-    if value is None:
-        return "none"
-    if isinstance(value, np.ndarray):
-        return _spell_tensor(value, typed_kinds, in_list)
-    if isinstance(value, list | tuple):
-        items = ",".join(_spell(item, param, typed_kinds, True) for item in value)
-        return f"[{items}]" if items in ("", "none") else items
-    if param.kind is Kind.DTYPE:
-        return dtypes.SHORT_NAME_OF[str(value)]
-    word = str(value).lower() if isinstance(value, bool) else str(value)
-    if param.kind is Kind.TENSORS or param.kind is Kind.TENSOR:
-        return f"@{word}"
-    return word
-
-
-def _spell_tensor(array: Array, typed_kinds: str, in_list: bool) -> str:
-    dtype = dtypes.SHORT_NAME_OF[array.dtype.name]
-    sizes = "x".join(map(str, array.shape))
-    head = f"{dtype}:{sizes}" if array.ndim else f"{dtype}[]"
-    if array.dtype.kind in typed_kinds and 0 < array.size <= MOST_TYPED_IN:
-        numbers = ",".join(map(_spell_element, array.flat))
-        return f"{dtype if array.ndim == 1 else head}@{f'[{numbers}]' if in_list else numbers}"
-    return sizes if dtype == "f32" and array.ndim > 1 else head
-
-
-def _spell_element(element: np.generic) -> str:
-    word = str(element).lower().strip("()").removesuffix(".0")
-    return "-0.0" if word == "-0" else word

@@ -3,7 +3,8 @@ import shlex
 import numpy as np
 import pytest
 
-from opforge.cli.words import MOST_TYPED_IN, read_call, spell_call
+from opforge.cli.word_spelling import MOST_TYPED_IN, spell_call
+from opforge.cli.words import read_call
 from opforge.generator.errors import OpError
 from opforge.runner.arrays import describe
 from opforge.runner.catalog import load_catalog

@@ -8,7 +8,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from opforge import OpError
-from opforge.cli.words import read_call, spell_call
+from opforge.cli.word_spelling import spell_call
+from opforge.cli.words import read_call
 from opforge.runner import memory
 from opforge.runner.catalog import load_catalog
 
