@@ -16,6 +16,7 @@ from ..runner.bench.device import (
 )
 from ..runner.bench.workloads import Workload
 from ..runner.vulkan import Device, open_device
+from .bench_report import print_failures
 from .output import counted, format_seconds, print_json, print_table, progress, say
 
 _COLUMNS = [f"{storage} {bits}" for storage in BACKENDS for bits in INDEX_BITS]
@@ -58,10 +59,8 @@ def _warnings(device: Device) -> list[str]:
 def _print_measurement(measurement: DeviceMeasurement, device: Device) -> None:
     say()
     say((measurement.workload, "bold"), ": time on the device, without transfers")
-    for failure in measurement.failures:
-        say(("FAIL", "bad"), f" {failure}")
     if measurement.failures:
-        say("nothing was timed")
+        print_failures(measurement.failures)
         return
     rows = measurement.rows
     print_table([["count", *_COLUMNS, "32/16", "buf/tex", "call"], *map(_times, rows)])

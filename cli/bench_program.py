@@ -14,6 +14,7 @@ from ..runner.bench.program import FORMAT, VERSION, ProgramMeasurement, measure_
 from ..runner.bench.program_worker import Subject
 from ..runner.peers.function import locate
 from ..runner.toolchain import cpu_model
+from .bench_report import print_failures
 from .output import counted, format_megabytes, format_seconds, print_table, progress, say
 from .programs import prepare_with_inputs
 
@@ -76,10 +77,8 @@ def _print(measured: ProgramMeasurement, cpu: str) -> None:
     where = f"{measured.backend}, {counted(measured.threads, 'thread')}"
     versions = ", ".join(f"{name} {t.version}".strip() for name, t in measured.libraries.items())
     say((f"{measured.program} on {where}", "bold"), (f"  ({cpu}; {versions})", "faint"))
-    for failure in measured.failures:
-        say(("FAIL", "bad"), f" {failure}")
     if measured.failures:
-        say("nothing was timed")
+        print_failures(measured.failures)
         return
     header = ["", "time", "spread", "ratio", "of FMA peak", "peak memory", "load", "results"]
     print_table([header, *(_cells(measured, name) for name in measured.libraries)])

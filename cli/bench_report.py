@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..runner.bench.figures import BASELINE, Measurement, Row
@@ -19,14 +20,18 @@ def write_whole(path: Path, text: str) -> None:
         stream.write(text.encode(errors="replace"))
 
 
+def print_failures(failures: Sequence[str]) -> None:
+    for failure in failures:
+        say(("FAIL", "bad"), f" {failure}")
+    say("nothing was timed")
+
+
 def print_measurement(measurement: Measurement, cpu: str) -> None:
     where = f"{measurement.backend}, {counted(measurement.threads, 'thread')}"
     versions = ", ".join(f"{name} {v}".strip() for name, v in measurement.versions.items())
     say((f"{measurement.workload} on {where}", "bold"), (f"  ({cpu}; {versions})", "faint"))
-    for failure in measurement.failures:
-        say(("FAIL", "bad"), f" {failure}")
     if measurement.failures:
-        say("nothing was timed")
+        print_failures(measurement.failures)
         return
 
     peers = [*measurement.timed_peers, *[BASELINE] * measurement.has_baseline]

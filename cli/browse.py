@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..generator.errors import BadInput, did_you_mean
-from .options import Json, OpName, Patterns, Registry, open_catalog
+from .options import Json, OpName, Patterns, Registry, complete_among, open_catalog
 from .output import has_colour, print_json, print_table, printable, say
 
 if TYPE_CHECKING:
@@ -82,10 +82,6 @@ def list_ops(
     print_table([["op", "family", *BACKENDS, "doc"], *rows])
 
 
-def _complete_target(incomplete: str) -> list[str]:
-    return [target for target in _LANGUAGES if target.startswith(incomplete)]
-
-
 def show(
     name: OpName,
     target: Annotated[
@@ -95,7 +91,7 @@ def show(
             "-t",
             metavar="NAME",
             help=f"Print only the generated source for one of: {', '.join(_LANGUAGES)}.",
-            autocompletion=_complete_target,
+            autocompletion=complete_among(_LANGUAGES),
         ),
     ] = None,
     registry: Registry = None,

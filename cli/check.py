@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..generator.errors import BadInput, OpError, Unsupported
-from .options import Json, Patterns, Registry, Seed, complete_backend, is_program, open_catalog
+from .options import (
+    Json,
+    Patterns,
+    Registry,
+    Seed,
+    complete_backend,
+    dtype_names,
+    is_program,
+    open_catalog,
+)
 from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
@@ -114,6 +123,7 @@ def check(
     require_seconds("--timeout", timeout)
     _require_places(junit, failures)
     names = _target_names(backend, impl, sanitize)
+    targets = [Target(name, impl is not None, against, registry) for name in names]
     if patterns and is_program(patterns[0]):
         from .model_check import check_program
 
@@ -124,7 +134,7 @@ def check(
             raise BadInput(f"{given[0]} is for checking ops, not the steps of {patterns[0]}")
         check_program(
             patterns,
-            [Target(name, impl is not None, against, registry) for name in names],
+            targets,
             seed=seed,
             timeout=timeout,
             sanitize=sanitize,
@@ -146,7 +156,7 @@ def check(
         seed=seed,
         count=count or (None if budget or cases else DEFAULT_COUNT),
         only=only,
-        dtypes=_dtype_names(dtype or []),
+        dtypes=dtype_names("--dtype", [item for word in dtype or [] for item in word.split(",")]),
         valid_only=valid_only,
         shard=_shard(shard),
         file=cases,
@@ -162,7 +172,6 @@ def check(
         for advice in naming_no_op(expected_failures(path, name), catalog.names)
     ]
 
-    targets = [Target(name, impl is not None, against, registry) for name in names]
     options = ["--sanitize"] * sanitize + ["--timeout", f"{timeout or 0:g}"] * bool(timeout)
     checks = select([Check(op, t, options, timeout) for op in ops for t in targets], selection)
     with Nursery(targets, sanitize) as nursery:
@@ -175,7 +184,10 @@ def check(
             Shrinking(nursery, catalog, failures, sanitize).apply(checks)
 
     summary = Summary(checks, selection, stray, budget)
-    summary.print_json() if as_json else summary.print_text()
+    if as_json:
+        summary.print_json()
+    else:
+        summary.print_text()
     if junit:
         from .check_junit import write_junit
 
@@ -212,16 +224,6 @@ def _require_places(junit: Path | None, failures: Path | None) -> None:
         require_writable(junit)
     if failures and failures.exists() and not failures.is_dir():
         raise BadInput(f"--failures needs a folder, but {failures} is a file")
-
-
-def _dtype_names(words: list[str]) -> tuple[str, ...]:
-    from .word_values import Misread, read_dtype
-
-    try:
-        names = [read_dtype(item.strip()).name for word in words for item in word.split(",")]
-    except Misread as cause:
-        raise BadInput(f"--dtype: {cause}") from None
-    return tuple(dict.fromkeys(names))
 
 
 def _shard(word: str) -> tuple[int, int]:

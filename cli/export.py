@@ -10,7 +10,7 @@ import typer
 
 from ..generator.errors import BadInput, did_you_mean
 from ..runner.exporting import TARGETS, exported_project
-from .options import Json, Registry, complete_op, open_catalog
+from .options import Json, Registry, complete_among, complete_op, dtype_names, open_catalog
 from .output import counted, note, print_json, say
 
 if TYPE_CHECKING:
@@ -18,15 +18,11 @@ if TYPE_CHECKING:
     from ..runner.exporting.selection import Example
 
 
-def _complete_target(incomplete: str) -> list[str]:
-    return [name for name in TARGETS if name.startswith(incomplete)]
-
-
 def export(
     to: Annotated[
         str,
         typer.Option(
-            metavar="TARGET", help=f"{', '.join(TARGETS)}.", autocompletion=_complete_target
+            metavar="TARGET", help=f"{', '.join(TARGETS)}.", autocompletion=complete_among(TARGETS)
         ),
     ],
     output: Annotated[
@@ -97,7 +93,7 @@ def export(
     selection = select(
         catalog,
         _items("--ops", ops),
-        [_dtype_name(word) for word in _items("--dtypes", dtypes)],
+        dtype_names("--dtypes", _items("--dtypes", dtypes)),
         examples=examples,
         namespace=namespace,
         tuned=tuned,
@@ -144,12 +140,3 @@ def _items(option: str, given: list[str] | None) -> list[str]:
     if given and not items:
         raise BadInput(f"{option} is empty; leave it out to export all")
     return items
-
-
-def _dtype_name(word: str) -> str:
-    from .word_values import Misread, read_dtype
-
-    try:
-        return read_dtype(word).name
-    except Misread as error:
-        raise BadInput(f"--dtypes: {error}") from None

@@ -12,6 +12,7 @@ import typer
 
 from ..generator import paths
 from ..generator.errors import BadInput
+from ..runner.quoting import shell_line
 from .options import Json, Registry
 from .output import complain, counted, print_json, say
 
@@ -64,10 +65,8 @@ def gen(
 
 
 def _remedy(registry: Path | None, output: Path | None) -> str:
-    import shlex
-
     options = [("--registry", registry), ("-o", output)]
-    return shlex.join(["opforge", "gen", *(str(x) for pair in options if pair[1] for x in pair)])
+    return shell_line(["opforge", "gen", *(str(x) for pair in options if pair[1] for x in pair)])
 
 
 def _report_stale(changes: Changes, target: Path, as_json: bool, remedy: str) -> None:

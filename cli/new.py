@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..generator.keys import FAMILIES
-from .options import Json
+from ..runner.quoting import shell_line
+from .options import Json, complete_among
 from .output import print_json, say
 
 DEFAULT_REGISTRY = Path("my_ops.yaml")
-
-
-def _complete_family(incomplete: str) -> list[str]:
-    return [family for family in FAMILIES if family.startswith(incomplete)]
 
 
 def new(
@@ -30,7 +26,7 @@ def new(
             "-f",
             metavar="NAME",
             help=f"What kind of op to start from: {', '.join(FAMILIES)}.",
-            autocompletion=_complete_family,
+            autocompletion=complete_among(FAMILIES),
         ),
     ] = "map",
     registry: Annotated[
@@ -44,7 +40,7 @@ def new(
     started = start_op(name, family, registry)
     backends = "cpu,portable" if family == "own" else "all"
     commands = [
-        shlex.join(["opforge", *words, "--registry", str(registry)])
+        shell_line(["opforge", *words, "--registry", str(registry)])
         for words in (
             ["run", started.name, *started.words],
             ["check", started.name],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,15 @@ def is_program(word: str) -> bool:
     return "/" in word or is_text or is_model(word)
 
 
+def dtype_names(option: str, words: list[str]) -> tuple[str, ...]:
+    from .word_values import Misread, read_dtype
+
+    try:
+        return tuple(dict.fromkeys(read_dtype(word.strip()).name for word in words))
+    except Misread as cause:
+        raise BadInput(f"{option}: {cause}") from None
+
+
 def _catalog_for_completion(context: typer.Context) -> Catalog:
     from ..runner.catalog import load_catalog
 
@@ -56,6 +66,13 @@ def complete_words(context: typer.Context, incomplete: str) -> list[str]:
         return []
     words = {f"{param.name}=" for op in ops for param in op.schema.params}
     return sorted(word for word in words if word.startswith(incomplete))
+
+
+def complete_among(names: Collection[str]) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        return [name for name in names if name.startswith(incomplete)]
+
+    return complete
 
 
 def complete_backend(incomplete: str) -> list[str]:

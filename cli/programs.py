@@ -123,6 +123,6 @@ def read_input(title: str, name: str, dtype: str, word: str) -> tuple[Array, boo
         return read.hollow(), True
     if isinstance(read, TensorFile):
         return load_tensor(read), False
-    return read if isinstance(read, np.ndarray) else np.array(read).astype(
-        NUMPY_DTYPES[dtype]
-    ), False
+    if isinstance(read, np.ndarray):
+        return read, False
+    return np.array(read).astype(NUMPY_DTYPES[dtype]), False

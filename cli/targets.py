@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Annotated
 
 import typer
@@ -39,7 +38,7 @@ def require_one_target(backend: str | None, impl: str | None, against: str | Non
 
 
 def require_seconds(option: str, seconds: float | None) -> None:
-    if seconds is not None and not (0 < seconds <= 1e6 and math.isfinite(seconds)):
+    if seconds is not None and not 0 < seconds <= 1e6:
         raise BadInput(
             f"{option} is {seconds:g}, but must be above 0 and at most 1,000,000 seconds"
         )
