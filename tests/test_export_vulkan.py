@@ -269,7 +269,8 @@ def test_each_op_and_dtype_gets_a_sample_call(compiler, tmp_path, capsys):
         ("bfloat16", [128, 768]),
         ("bfloat16", [768]),
     ]
-    assert "remap_indices_update_utils" in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert "Exported 2 ops" in out and "left out my::remap_indices_update_utils" in err
 
 
 @pytest.mark.parametrize(
