@@ -198,11 +198,11 @@ def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
     text = ast.unparse(node)
     if param.kind is Kind.DTYPE and text in dtypes.SHORT_NAMES:
         return dtypes.SHORT_NAMES[text]
+    example = "[True, False]" if param.truths else _EXAMPLES.get(param.kind, "1e-5")
     value: Any
     try:
         value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(node)
     except (ValueError, TypeError):
-        example = _EXAMPLES.get(param.kind, "1e-5")
         cause = f"the default of '{param.name}' must be a constant, such as {example}"
         raise snippet.error(node, cause) from None
     if value is None and param.optional:
@@ -212,13 +212,14 @@ def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
         value = [value]
     items = value if isinstance(value, list) else [value]
     if all(type(item) is not int or -(2**63) <= item < 2**63 for item in items):
-        if param.kind is Kind.INTS and items is value and all(type(n) is int for n in value):
+        entry = bool if param.truths else int
+        if param.kind is Kind.INTS and items is value and all(type(n) is entry for n in value):
             return tuple(value)
         allowed = not param.choices or value in param.choices
         if allowed and type(value) in _DEFAULT_TYPES.get(param.kind, ()):
             constant: Default = float(value) if param.kind is Kind.FLOAT else value
             return constant
-    hint = f"; it needs one such as {_EXAMPLES.get(param.kind, '1e-5')}"
+    hint = f"; it needs one such as {example}"
     if value is None:
         hint = "; add '| None' to the type"
     elif param.choices:

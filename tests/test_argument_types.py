@@ -43,6 +43,19 @@ def test_a_list_of_bools_has_its_full_length():
             opforge.call("convolution_backward", *args, mask)
 
 
+def entry(args, formula):
+    rules = "out = new(x.shape, x.dtype)"
+    return f"ops:\n  t::op:\n    args: '{args}'\n    rules: {rules}\n    map: out = {formula}\n"
+
+
+def test_a_list_of_bools_may_have_a_default(tmp_path):
+    mine = load(tmp_path, entry("x: Float, on: bool[2] = [False, True]", "x + on[0] + 2 * on[1]"))
+    for _ in range(2):
+        assert mine.call("op", np.float32([10]), backend="portable").tolist() == [12]
+    with pytest.raises(opforge.BadInput, match=r"needs one such as \[True, False\]"):
+        load(tmp_path, entry("x: Float, on: bool[2] = [0, 1]", "x"))
+
+
 def test_complex_tensors_are_only_for_the_ops_that_say_so():
     floats = np.arange(9, dtype=np.float32)
     for z in floats[:8].view(np.complex64)[::-2], floats[1:].view(np.complex64):

@@ -49,7 +49,7 @@ def _integer_rules(param: Param) -> Iterator[str]:
         cause = f"has {{len({name})}} entries, but the limit is rank {MAX_RANK}"
         yield _rule(param, f"len({name}) <= {MAX_RANK}", cause)
     if param.length is not None:
-        if isinstance(param.default, tuple) and param.default:
+        if isinstance(param.default, tuple) and param.default and not param.truths:
             yield _update(param, f"{list(param.default)} if len({name}) == 0 else {name}")
         cause = f"is {{{name}}}, but must have {{{param.length}}} entries, or one for all"
         if param.truths:
