@@ -56,6 +56,11 @@ def test_a_list_of_bools_may_have_a_default(tmp_path):
         load(tmp_path, entry("x: Float, on: bool[2] = [0, 1]", "x"))
 
 
+def test_nan_may_stand_in_for_a_tensor(tmp_path):
+    mine = load(tmp_path, entry("x: Float, w: Float | None = None", "x * default(w, inf / inf)"))
+    assert np.isnan(mine.call("op", np.float32([1]), backend="portable")).all()
+
+
 def test_complex_tensors_are_only_for_the_ops_that_say_so():
     floats = np.arange(9, dtype=np.float32)
     for z in floats[:8].view(np.complex64)[::-2], floats[1:].view(np.complex64):

@@ -112,7 +112,7 @@ class PythonPrinter(Printer):
         match expr:
             case ir.Const(None, kind):
                 return self._EMPTY[kind]
-            case ir.Const(float(value)) if math.isinf(value):
+            case ir.Const(float(value)) if not math.isfinite(value):
                 return f"float('{value}')"
             case ir.Const(value):
                 return repr(value)
