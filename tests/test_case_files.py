@@ -128,8 +128,17 @@ def test_any_encoding_and_line_end_reads_the_same(tmp_path, encoding, end):
 def test_a_newer_version_is_refused_by_name(tmp_path):
     path = tmp_path / "cases.jsonl"
     path.write_text(f'{json.dumps(CASE | {"version": 1})}\n{{"version": 2, "call": 0}}')
-    with pytest.raises(BadInput, match=r"jsonl:2: the case has format version 2, newer than the 1"):
+    with pytest.raises(BadInput) as refusal:
         read_cases(path)
+    assert str(refusal.value).startswith(f"{path}:2: the case has format version 2, newer than")
+
+
+def test_a_tensor_past_the_memory_is_not_called_damage(tmp_path):
+    path = tmp_path / "cases.jsonl"
+    path.write_text(json.dumps(CASE | {"args": [{"dtype": "float32", "shape": [2**50]}]}))
+    with pytest.raises(BadInput) as refusal:
+        read_cases(path)
+    assert str(refusal.value).startswith(f"{path}:1: a tensor needs")
 
 
 def test_bytes_that_are_not_text_are_named(tmp_path):

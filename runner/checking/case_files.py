@@ -162,8 +162,10 @@ def read_cases(path: Path) -> list[Recorded]:
         if not line.strip() or line.lstrip().startswith(("#", "//")):
             continue
         try:
-            _vet_version(fields := json.loads(line), f"{path}:{number}")
+            _vet_version(fields := json.loads(line))
             _vet_case(fields)
+        except BadInput as error:  # too new or too large, which is no damage
+            raise BadInput(f"{path}:{number}: {error}") from None
         except (ValueError, RecursionError) as error:
             cause = f"{_NOT_JSON}: {error.msg}" if hasattr(error, "msg") else error
             raise BadInput(f"{path}:{number}: the case is damaged: {cause}") from None
@@ -195,13 +197,13 @@ def _need(condition: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _vet_version(case: Any, place: str) -> None:
+def _vet_version(case: Any) -> None:
     """Comes first, since a newer format may differ in anything else."""
     version = case.get("version", VERSION) if isinstance(case, dict) else VERSION
     _need(type(version) is int and version > 0, '"version" must be a whole number above 0')
     if version > VERSION:
         newer = f"format version {version}, newer than the {VERSION} that this opforge reads"
-        raise BadInput(f"{place}: the case has {newer}; upgrade opforge")
+        raise BadInput(f"the case has {newer}; upgrade opforge")
 
 
 def _vet_case(case: Any) -> None:
