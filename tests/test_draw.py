@@ -231,6 +231,22 @@ def test_rules_with_like_messages_are_told_apart(own_op):
     assert unreached_rules(op, ["thing: a 0 must be above 0"]) == ["{b=} must be above 0"]
 
 
+def test_the_rules_of_a_function_count_whatever_its_name(tmp_path):
+    (tmp_path / "ops.yaml").write_text("""
+defs: |
+  def unfolded(x):
+      assert x.rank == 2, "only a matrix unfolds"
+      return x.shape
+ops:
+  acme::thing:
+    args: "x: Any"
+    rules: out = new(unfolded(x), x.dtype)
+    map: out = x
+""")
+    op = load_catalog(tmp_path / "ops.yaml").op("thing")
+    assert unreached_rules(op, []) == ["only a matrix unfolds"]
+
+
 def test_a_missing_rule_is_found_where_the_reference_shows_it(tmp_path):
     (tmp_path / "refs.py").write_text("def largest(x): return x.max(1)\n")
     (tmp_path / "ops.yaml").write_text(

@@ -67,7 +67,7 @@ def _pattern(template: str) -> str:
 def _refusals_in(op: Op) -> Iterator[tuple[str, list[str]]]:
     """Each message of the generated Python checks, with the expressions that it shows."""
     functions = ast.parse(op.sources()["python"].read_bytes()).body
-    checks = [f for f in functions if isinstance(f, ast.FunctionDef) and "fold" not in f.name]
+    checks = [f for f in functions if isinstance(f, ast.FunctionDef) and f.name != "folds"]
     calls = [node for f in checks for node in ast.walk(f) if isinstance(node, ast.Call)]
     for call in sorted(calls, key=lambda node: node.lineno):
         match ast.unparse(call.func), call.args:
