@@ -1,7 +1,8 @@
-"""NumPy's side of the dtypes, and arrays in messages."""
+"""NumPy's side of dtypes and planned tensors, and arrays in messages."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..generator import dtypes
+from ..generator.tensor import Tensor
 
 Array = NDArray[Any]
 Result = Array | tuple[Array, ...] | list[Array]
@@ -44,3 +46,19 @@ def describe(array: Array) -> str:
 
 def flatten(result: Result) -> list[Array]:
     return list(result) if isinstance(result, list | tuple) else [result]
+
+
+def dim_order(strides: Sequence[int]) -> list[int]:
+    """Outermost first."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def empty_array(tensor: Tensor) -> Array:
+    """Uninitialised, with the shape, dtype and layout of a dense tensor."""
+    order = dim_order(tensor.strides)
+    array = np.empty([tensor.shape[dim] for dim in order], NUMPY_DTYPES[tensor.dtype])
+    return array.transpose([order.index(dim) for dim in range(tensor.rank)])
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in tensors)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from ...generator import dtypes
 from ..arrays import Array, Result, flatten
 from ..binding import Arguments
 from ..op import Op
@@ -26,6 +27,20 @@ def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
     if schema.returns_list:
         return outputs
     return outputs[0] if len(schema.results) == 1 else tuple(outputs)
+
+
+def check_inputs(program: Program, inputs: Sequence[Array]) -> None:
+    """Runs the rules that read data, where all that they could read is an input.
+
+    For a backend that cannot run the program: that its inputs are invalid matters more.
+    """
+    unchanged = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+    for step in program.steps:
+        if all(tensor in unchanged or tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
+            with step.blamed():
+                step.op.plan(step.arguments_from(unchanged))
+        for tensor in step.writes():
+            unchanged.pop(tensor, None)
 
 
 class Backend:

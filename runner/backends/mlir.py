@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import Unsupported
 from ...generator.tensor import Tensor
-from ..arrays import NUMPY_DTYPES, Array, Result
+from ..arrays import NUMPY_DTYPES, Array, Result, empty_array, total_bytes
 from ..binding import Arguments
 from ..lowering import Lowered
 from ..lowering.constants import has_denormals
@@ -26,7 +26,7 @@ from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
 from ..programs.model import Program, program_of_call
-from .base import Backend, as_result
+from .base import Backend, as_result, check_inputs
 
 # In scalar operations. The interpreter takes about a microsecond for each; XLA needs tens of
 # milliseconds to compile, and flushes denormals to zero.
@@ -54,28 +54,27 @@ class MlirBackend(Backend):
         given = dict(zip(program.inputs, inputs, strict=True))
         given |= program.constants
         unchanged = set(given)
-        late, of_inputs = list[int](), list[int]()
+        late: list[int] = []
         for position, step in enumerate(program.steps):
             if read := reads_data(step, self.name):
-                if unchanged.issuperset(read):
-                    of_inputs.append(position)
                 if late or not unchanged.issuperset(read):
                     late.append(position)
                 else:
-                    _check(program, [position], given, {})
+                    _check_steps(program, [position], given, {})
             unchanged.difference_update(step.writes())
         try:
             return self._run(program, inputs, late)
         except Unsupported:
-            _check(program, of_inputs, given, {})  # that the inputs are invalid matters more
+            check_inputs(program, inputs)
             raise
 
     def _run(self, program: Program, inputs: Sequence[Array], late: list[int]) -> list[Array]:
-        check_fits(_bytes(program.outputs), f"{program.name}: the call")
+        check_fits(total_bytes(program.outputs), f"{program.name}: the call")
         lowered = self._lower(program, late)
         require_tool(self.name)
         given = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
-        check_fits(_bytes(port.tensor for port in lowered.parameters), f"{program.name}: the call")
+        size = total_bytes(port.tensor for port in lowered.parameters)
+        check_fits(size, f"{program.name}: the call")
         arrays = [_stored(port, given[port.tensor]) for port in lowered.parameters]
         answers = TOOLS.run(_engine(lowered, arrays), lowered.text, arrays, lowered)
         expected = [math.prod(p.shape) * dtypes.ITEM_SIZE[p.dtype] for p in lowered.results]
@@ -90,7 +89,7 @@ class MlirBackend(Backend):
             if port.tensor.dtype in dtypes.COMPLEX:
                 stored = stored.view(NUMPY_DTYPES[port.tensor.dtype])
             found.setdefault(port.checked_by, {})[port.tensor] = stored.reshape(port.tensor.shape)
-        _check(program, late, given, found)
+        _check_steps(program, late, given, found)
         outputs = [_restored(tensor, found[None].get(tensor)) for tensor in program.outputs]
         for tensor in program.written_inputs():
             given[tensor][...] = _restored(tensor, found[None].get(tensor))
@@ -106,11 +105,7 @@ class MlirBackend(Backend):
         return self._lowered[key]
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in tensors)
-
-
-def _check(
+def _check_steps(
     program: Program,
     positions: list[int],
     inputs: Mapping[Tensor, Array],
@@ -153,9 +148,7 @@ def _stored(port: Port, array: Array) -> Array:
 
 def _restored(tensor: Tensor, stored: Array | None) -> Array:
     """In fresh memory, with the planned dtype and layout. An empty result may have no array."""
-    order = sorted(range(tensor.rank), key=lambda dim: -tensor.strides[dim])
-    result = np.empty([tensor.shape[dim] for dim in order], NUMPY_DTYPES[tensor.dtype])
-    result = result.transpose(np.argsort(order))
+    result = empty_array(tensor)
     if stored is not None:
         with np.errstate(invalid="ignore"):
             result[...] = stored

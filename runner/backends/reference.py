@@ -18,12 +18,12 @@ from ...generator.errors import OpError, Unsupported, did_you_mean
 from ...generator.schema import Kind
 from ...generator.tensor import Tensor
 from .. import references
-from ..arrays import NUMPY_DTYPES, Array, Result
+from ..arrays import NUMPY_DTYPES, Array, Result, empty_array, total_bytes
 from ..binding import Arguments
 from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
-from .base import Backend
+from .base import Backend, as_result
 
 _users_functions: WeakKeyDictionary[Op, Callable[..., Any]] = WeakKeyDictionary()
 _least_float: ContextVar[type] = ContextVar("least_float", default=np.float64)
@@ -38,9 +38,9 @@ class ReferenceBackend(Backend):
         apart = separated(schema, arguments)
         plan = op.plan(apart, has_data=False)
         planned = plan.outputs
-        size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in planned)
+        size = total_bytes(planned)
         check_fits(size, f"{schema.short_name}: the call")
-        if plan.left_out_rules:  # as in C, those that read data come after the results are made
+        if plan.left_out_rules:  # they read data, so as in C they come after the memory check
             plan = op.plan(apart)
         if schema.reference:  # built-in references do this for themselves, as a second opinion
             apart = plan.normalise(apart)
@@ -50,18 +50,17 @@ class ReferenceBackend(Backend):
             if size or schema.returned_argument:
                 cause = "the reference needs more than the available memory (a limit)"
                 raise OpError(f"{schema.short_name}: {cause}") from None
-            empties = [np.empty(tensor.shape, NUMPY_DTYPES[tensor.dtype]) for tensor in planned]
+            empties = [empty_array(tensor) for tensor in planned]
             answer = empties if schema.returns_list or len(empties) > 1 else empties[0]
         if schema.returned_argument:
-            written: Result = arguments[schema.returned_argument]
-            return written
+            return as_result(op, arguments, [])
         several = schema.returns_list or len(schema.results) > 1
         answers = list(answer) if several and isinstance(answer, list | tuple) else [answer]
         if len(answers) != len(planned):
             cause = f"the reference gave {len(answers)} results, but the rules make {len(planned)}"
             raise op.mistake("reference", cause)
         results = [_result(op, *pair) for pair in zip(answers, planned, strict=True)]
-        return results if schema.returns_list else tuple(results) if several else results[0]
+        return as_result(op, arguments, results)
 
 
 @contextlib.contextmanager
@@ -183,8 +182,7 @@ def _result(op: Op, answer: Any, planned: Tensor) -> Array:
     dtype = NUMPY_DTYPES[planned.dtype]
     if list(array.shape) != planned.shape or (array.dtype != dtype and not op.schema.reference):
         return array.copy()
-    order = sorted(range(planned.rank), key=lambda dim: -planned.strides[dim])
-    result = np.empty([planned.shape[dim] for dim in order], dtype).transpose(np.argsort(order))
+    result = empty_array(planned)
     if op.schema.writes_values:
         with np.errstate(all="ignore"):
             result[...] = array

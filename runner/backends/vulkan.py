@@ -7,9 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ...generator import dtypes
 from ...generator.errors import Unsupported
-from ..arrays import Array, Result
+from ..arrays import Array, Result, total_bytes
 from ..binding import Arguments
 from ..memory import check_fits
 from ..op import Op
@@ -23,23 +22,12 @@ from ..shaders.kernels import Kernels
 from ..shaders.launchers import has_launcher
 from ..vulkan import Device, open_device
 from ..vulkan.shaders import find_compiler
-from .base import Backend, Prepared, as_result
+from .base import Backend, Prepared, as_result, check_inputs
 
 
 @functools.cache
 def _require_compiler(search_path: str | None) -> None:
     find_compiler()
-
-
-def _check_inputs(program: Program, inputs: Sequence[Array]) -> None:
-    """Runs the rules that read data, where all that they could read is an input."""
-    unchanged = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
-    for step in program.steps:
-        if all(tensor in unchanged or tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
-            with step.blamed():
-                step.op.plan(step.arguments_from(unchanged))
-        for tensor in step.writes():
-            unchanged.pop(tensor, None)
 
 
 class Resident:
@@ -70,7 +58,7 @@ class VulkanBackend(Backend):
     def run(self, op: Op, arguments: Arguments) -> Result:
         apart = separated(op.schema, arguments)
         op.plan(apart)
-        results = self._execute(*program_of_call(op, apart), checks_data=False, resident=Resident())
+        results = self.execute(*program_of_call(op, apart), checks_data=False, resident=Resident())
         return as_result(op, arguments, results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
@@ -89,16 +77,16 @@ class VulkanBackend(Backend):
         self, program: Program, resident: Resident, inputs: Sequence[Array]
     ) -> list[Array]:
         try:
-            return self._execute(program, inputs, checks_data=True, resident=resident)
+            return self.execute(program, inputs, checks_data=True, resident=resident)
         except Unsupported:
-            _check_inputs(program, inputs)  # that they are invalid matters more
+            check_inputs(program, inputs)
             raise
 
-    def _execute(
+    def execute(
         self, program: Program, inputs: Sequence[Array], checks_data: bool, resident: Resident
     ) -> list[Array]:
-        size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.outputs)
-        check_fits(size, f"{program.name}: the call")
+        """Opens the device and a batch, for `launch`."""
+        check_fits(total_bytes(program.outputs), f"{program.name}: the call")
         index_bits = preferred_index_bits()
         for step in program.steps:
             if reason := self.lacks(step.op):

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...generator import dtypes
 from ...generator.errors import Unsupported
-from ..arrays import Array
+from ..arrays import Array, total_bytes
 from ..backends import get_backend
 from ..backends.vulkan import Resident, VulkanBackend
 from ..checking.verify import fresh_arguments, verify
@@ -81,7 +80,7 @@ class _Variant(VulkanBackend):
         self.seconds = math.inf
         self.choices: list[tuple[int, int]] = []
 
-    def _execute(
+    def execute(
         self, program: Program, inputs: Sequence[Array], checks_data: bool, resident: Resident
     ) -> list[Array]:
         with self.device.batch(timed=True) as batch:
@@ -180,7 +179,7 @@ def _bytes_moved(item: Item) -> int:
     if item.op.schema.family == "map" and plan.operands:
         names = interface_of(item.op)
         tensors = [plan.operands[name] for name in (*names.outputs, *names.operands)]
-    return sum(t.numel * dtypes.ITEM_SIZE[t.dtype] for t in tensors if not t.is_positions)
+    return total_bytes(tensor for tensor in tensors if not tensor.is_positions)
 
 
 def _copy_seconds(device: Device, size: int) -> float:

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ...generator.dtypes import ITEM_SIZE
 from ...generator.errors import BadInput, OpError, Unsupported
 from ...generator.paths import DATA
 from ...generator.source import read_text
-from ..arrays import Array, describe, dtype_named
+from ..arrays import Array, describe, dtype_named, total_bytes
 from ..binding import Arguments
 from ..catalog import Catalog
 from ..checking.draw import fit_indices, random_array, tensors_in
@@ -212,7 +211,7 @@ def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> I
     }
     fit_indices(op, arguments, [name for name in arguments if name not in ranged], rng)
     results = op.plan(arguments).outputs
-    check_fits(sum(each.numel * ITEM_SIZE[each.dtype] for each in results), "its result")
+    check_fits(total_bytes(results), "its result")
     return Item(
         op, _with_positive_variances(arguments), line["count"], line.get("channels_last", False)
     )

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...generator.tensor import Tensor
-from ..arrays import NUMPY_DTYPES, Array
+from ..arrays import NUMPY_DTYPES, Array, empty_array
 from ..binding import Arguments, tensors_of
 from ..programs.model import Program, Step
 from .call import Call, interface_of
 from .kernels import Kernels
 from .launchers import launcher
-from .tensors import DeviceTensor, dim_order
+from .tensors import DeviceTensor
 
 
 class Execution:
@@ -98,9 +98,7 @@ class Execution:
 
     def _fetch(self, tensor: Tensor) -> Array:
         """A new array in the tensor's layout, which is complete after the next submission."""
-        order = dim_order(tensor.strides)
-        array = np.empty([tensor.shape[dim] for dim in order], NUMPY_DTYPES[tensor.dtype])
-        array = array.transpose([order.index(dim) for dim in range(tensor.rank)])
+        array = empty_array(tensor)
         if tensor in self._on_host:
             array[...] = self._on_host[tensor]
         elif tensor in self._on_device:

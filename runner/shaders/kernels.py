@@ -11,11 +11,11 @@ from pathlib import Path
 
 from ...generator import dtypes
 from ...generator.tensor import Noise, Threshold, dense_strides
-from ..arrays import NUMPY_DTYPES, Array
+from ..arrays import NUMPY_DTYPES, Array, dim_order
 from ..vulkan import Batch, Binding, Device
 from ..vulkan.errors import past_limit
 from .indexing import Row, fits_16_bits, grid
-from .tensors import DeviceTensor, dim_order
+from .tensors import DeviceTensor
 
 _CODES = {dtype: code for code, dtype in enumerate(dtypes.ALL)}
 FIRST_FORM_ID = 9  # OF_FORM_ID(1)

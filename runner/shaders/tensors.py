@@ -55,11 +55,6 @@ class DeviceTensor:
         return [0] * (rank - len(own)) + own
 
 
-def dim_order(strides: Sequence[int]) -> list[int]:
-    """Outermost first."""
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
-
-
 def skipped_by(view: View, strides: Sequence[int]) -> int:
     """How far a view's first element is from that of its base, which has those strides."""
     match view.kind, view.args:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from ...generator.tensor import Tensor, dense_strides
-from ..arrays import NUMPY_DTYPES, Array
-from ..shaders.tensors import dim_order, skipped_by
+from ..arrays import Array, empty_array
+from ..shaders.tensors import skipped_by
 from .dispatch import Dispatcher, Texture
 from .elements import View, repacked
 from .layout import Layout
@@ -80,9 +78,7 @@ class Values:
 
     def fetch(self, value: Tensor) -> Array:
         """A new array with the value's strides, which is complete after `finish`."""
-        order = dim_order(value.strides)
-        array = np.empty([value.shape[dim] for dim in order], NUMPY_DTYPES[value.dtype])
-        array = array.transpose([order.index(dim) for dim in range(value.rank)])
+        array = empty_array(value)
         if value in self._on_host:
             array[...] = self._on_host[value]
         elif value in self._on_device:
