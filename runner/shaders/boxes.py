@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..vulkan.errors import past_limit
 from .indexing import MAX_COUNT, ceil_div
@@ -56,11 +56,6 @@ def most_terms(kernels: Kernels, steps_each: int, other_steps: int) -> int:
     if (least := other_steps + _FEWEST_TERMS * steps_each) > cap:
         raise past_limit(f"a sum of products needs {least} loop steps", "loop cap", cap)
     return (cap - other_steps) // steps_each // _FEWEST_TERMS * _FEWEST_TERMS
-
-
-def narrowed(tensor: DeviceTensor, ranges: Sequence[range]) -> DeviceTensor:
-    skipped = sum(part.start * stride for part, stride in zip(ranges, tensor.strides, strict=True))
-    return replace(tensor, shape=[len(part) for part in ranges], offset=tensor.offset + skipped)
 
 
 def fitting_extents(whole: Extents, budgets: Sequence[Budget]) -> list[int]:

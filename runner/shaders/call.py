@@ -14,7 +14,7 @@ from ..arrays import Array
 from ..op import Op
 from .indexing import Row
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, number_as, skipped_by
+from .tensors import DeviceTensor, bits_of, number_as, skipped_by
 
 
 def shader_file(op: Op, variant: str = "") -> Path | None:
@@ -34,8 +34,7 @@ def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
     for name in interface.uniforms:
         assert plan.compute is not None
         through = plan.operands[":dtype"] if interface.rounds_numbers else plan.compute
-        number = number_as(plan.operands[name], through, plan.compute)
-        bits = int(number.view(f"u{number.itemsize}"))
+        bits = bits_of(number_as(plan.operands[name], through, plan.compute))
         rows.append((bits % 2**32, bits >> 32))
     return rows + [(int(plan.operands[name]),) for name in interface.flags]
 

@@ -8,9 +8,10 @@ from enum import IntEnum
 
 from ...generator.tensor import dense_strides
 from .indexing import ceil_div
-from .items import Walked, for_each_item, moved_last, stepped
+from .items import Walked, for_each_item
 from .kernels import Kernels, Shader
 from .tensors import DeviceTensor, number_as
+from .views import moved_last, stepped
 
 _CHAIN = 64
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..vulkan.errors import past_limit
 from .elements import for_each_element
 from .indexing import Dim, Nest, Row, dims_of
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, number_as
+from .tensors import DeviceTensor, bits_of, number_as
 
 
 @dataclass(frozen=True)
@@ -52,24 +52,7 @@ def counter(*shape: int) -> Walked:
     return Walked(DeviceTensor(None, "uint8", shape, [1, *[0] * (len(shape) - 1)]))
 
 
-def stepped(tensor: DeviceTensor, dim: int, start: int, count: int, step: int = 1) -> DeviceTensor:
-    shape, strides = list(tensor.shape), list(tensor.strides)
-    offset = tensor.offset + start * strides[dim]
-    shape[dim], strides[dim] = count, strides[dim] * step
-    return replace(tensor, shape=shape, strides=strides, offset=offset)
-
-
-def permuted(tensor: DeviceTensor, dims: Sequence[int]) -> DeviceTensor:
-    shape, strides = ([sizes[dim] for dim in dims] for sizes in (tensor.shape, tensor.strides))
-    return replace(tensor, shape=shape, strides=strides)
-
-
-def moved_last(tensor: DeviceTensor, dim: int) -> DeviceTensor:
-    return permuted(tensor, [*(d for d in range(len(tensor.shape)) if d != dim), dim])
-
-
 def number_row(number: float, dtype: str) -> Row:
     """For `of_real_of(of_parameter(row).xy)`."""
-    converted = number_as(float(number), dtype)
-    bits = int(converted.view(f"u{converted.itemsize}"))
+    bits = bits_of(number_as(float(number), dtype))
     return bits % 2**32, bits >> 32

@@ -119,6 +119,11 @@ class Kernels:
         room = self.device.limits.binding_range - self._alignment - _WIDEST
         return room // tensor.item_size - 1
 
+    def window_length(self, tensor: DeviceTensor, step: int) -> int:
+        """How much of a dim with that stride to bind at once, when the whole tensor does not fit.
+        An eighth of the binding is left to the other dims."""
+        return self.reach(tensor) * 7 // 8 // max(step, 1) + 1
+
     def start(self, tensor: DeviceTensor, first: int | None = None) -> int:
         """The offset at which a shader finds the first element of the tensor, or of a window."""
         first = tensor.offset if first is None else first
@@ -167,9 +172,8 @@ class Kernels:
         """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""
         defines = {"OF_REAL": max(_CODES[compute], _CODES["int32"])}
         features = self.device.features
-        if {"float32": features.float32_specials, "float64": features.float64_specials}.get(
-            compute
-        ):
+        preserves = {"float32": features.float32_specials, "float64": features.float64_specials}
+        if preserves.get(compute):
             defines["OF_PRESERVES_SPECIALS"] = 1
         return defines
 

@@ -173,10 +173,9 @@ def _move(kernels: Kernels, tensors: list[DeviceTensor], along: Dim, scattered: 
 def _windows(
     kernels: Kernels, tensor: DeviceTensor, places: int, step: int
 ) -> Iterator[tuple[int, int]]:
-    """As many places at a time as one binding holds, leaving some of it to the tensor's dims."""
-    reach = kernels.reach(tensor)
-    fits = (places - 1) * step + tensor.span <= reach
-    most = places if fits else reach * 7 // 8 // step + 1
+    """The first place and the count of each stretch that one binding holds."""
+    fits = (places - 1) * step + tensor.span <= kernels.reach(tensor)
+    most = places if fits else kernels.window_length(tensor, step)
     return ((first, min(most, places - first)) for first in range(0, places, most))
 
 

@@ -80,5 +80,9 @@ def number_as(number: float, *steps: str) -> Array:
     return value
 
 
+def bits_of(number: Array) -> int:
+    return int(number.view(f"u{number.itemsize}"))
+
+
 def _truncated(value: float) -> int:
     return 0 if math.isnan(value) else int(min(max(value, -(2**63)), 2**63 - 1))

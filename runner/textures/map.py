@@ -9,7 +9,7 @@ from ...generator.tensor import Noise, Tensor, Threshold
 from ..op import Op
 from ..shaders.call import interface_of, rounding_dtype, uniform_rows
 from ..shaders.kernels import Shader
-from ..shaders.tensors import number_as
+from ..shaders.tensors import bits_of, number_as
 from ..vulkan.errors import past_limit
 from .dispatch import Access, Bound
 from .elements import View, for_each_texel
@@ -40,8 +40,7 @@ def _operand(values: Values, tensor: Tensor, through: str, compute: str) -> View
     if tensor.is_positions:
         return _made_up(tensor, through)
     if tensor.number is not None:
-        number = number_as(tensor.number, through, compute)
-        bits = int(number.view(f"u{number.itemsize}"))
+        bits = bits_of(number_as(tensor.number, through, compute))
         return View(Bound(None, compute, access=Access.CONSTANT, bits=bits), [], [])
     view = values.view(tensor)
     return replace(view, source=replace(view.source, through=through))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ....generator import dtypes
@@ -16,13 +15,13 @@ from ..boxes import (
     boxes,
     fitting_extents,
     most_terms,
-    narrowed,
     workgroup_budget,
 )
 from ..call import Call
 from ..indexing import GROUP_SIZE, MAX_COUNT, Row, ceil_div
 from ..kernels import Access, Bound
 from ..tensors import DeviceTensor
+from ..views import narrowed, permuted
 
 _GENERAL, _DEPTHWISE, _POINTWISE = "", "depthwise", "pointwise"
 _PIXELS = 4
@@ -80,7 +79,7 @@ class _Convolution:
         self.image = _grouped(call.tensor(image), 1, groups)
         self.weight = _grouped(call.tensor(weight), 0, groups)
         if transposed:
-            self.weight = _reordered(self.weight, (0, 1, 2, 5, 4, 3))
+            self.weight = permuted(self.weight, (0, 1, 2, 5, 4, 3))
         self.bias = None if bias is ABSENT else _grouped(call.tensor(bias), 0, groups)
         geometry = zip(image.shape[2:], stride, padding, dilation, strict=True)
         self.axes = [*reversed([Axis(*each) for each in geometry]), Axis(), Axis()][:3]
@@ -211,11 +210,6 @@ def _grouped(tensor: DeviceTensor, dim: int, groups: int) -> DeviceTensor:
     each = count // groups
     shape, strides = zip(*space, (each, step), (groups, each * step), dims[1 - dim], strict=True)
     return replace(tensor, shape=list(shape), strides=list(strides))
-
-
-def _reordered(tensor: DeviceTensor, dims: Sequence[int]) -> DeviceTensor:
-    shape, strides = ([sizes[dim] for dim in dims] for sizes in (tensor.shape, tensor.strides))
-    return replace(tensor, shape=shape, strides=strides)
 
 
 def _as_line(tensor: DeviceTensor) -> DeviceTensor | None:

@@ -9,8 +9,8 @@ from ....generator.checks import ABSENT
 from ....generator.tensor import Tensor, dense_strides
 from ..call import Call
 from ..chains import Chains
-from ..items import permuted
 from ..tensors import DeviceTensor, number_as
+from ..views import permuted
 from . import convolution
 
 

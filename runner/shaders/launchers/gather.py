@@ -25,7 +25,7 @@ def launch(call: Call) -> None:
     length, step, reach = source.shape[dim], source.strides[dim], kernels.reach(source)
     if length > 2**32:
         raise past_limit(f"a dim of {length} elements is indexed", "32-bit index limit", 2**32)
-    window = max(length, 1) if source.span <= reach else reach * 7 // 8 // max(step, 1) + 1
+    window = max(length, 1) if source.span <= reach else kernels.window_length(source, step)
     for first in range(0, length, window):
         nest = Nest.of(dims, [target.offset, source.offset + first * step, tensors[2].offset])
         count = min(window, length - first)

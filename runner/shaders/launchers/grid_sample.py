@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..call import Call
-from ..items import Walked, for_each_item, permuted, stepped
+from ..items import Walked, for_each_item
+from ..views import permuted, stepped
 
 
 def launch(call: Call) -> None:

@@ -15,13 +15,13 @@ from ..boxes import (
     boxes,
     fitting_extents,
     most_terms,
-    narrowed,
     workgroup_budget,
 )
 from ..call import Call
 from ..indexing import GROUP_SIZE, Row, ceil_div
 from ..kernels import Bound
 from ..tensors import DeviceTensor
+from ..views import narrowed, permuted
 
 _TILE_WIDTH, _TILE_STEP, _DOWN = 64, 16, 8  # OF_TILE_WIDTH, OF_STEP and OF_DOWN
 _THIN = 4  # with no more rows or columns than this, most of a tile would be idle
@@ -169,8 +169,7 @@ def _innermost_first(tensor: DeviceTensor, shape: Sequence[int]) -> DeviceTensor
 
 
 def _turned(tensor: DeviceTensor) -> DeviceTensor:
-    (x, y, z), (x_step, y_step, z_step) = tensor.shape, tensor.strides
-    return replace(tensor, shape=[y, x, z], strides=[y_step, x_step, z_step])
+    return permuted(tensor, (1, 0, 2))
 
 
 def _is_along_k(factor: DeviceTensor) -> bool:

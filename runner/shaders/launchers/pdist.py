@@ -6,8 +6,9 @@ import math
 
 from ..boxes import most_terms
 from ..call import Call
-from ..items import Walked, counter, for_each_item, number_row, permuted, stepped
+from ..items import Walked, counter, for_each_item, number_row
 from ..tensors import DeviceTensor, number_as
+from ..views import permuted, stepped
 
 _NORMS = {0: "COUNT", 1: "SUM", 2: "SQUARES", math.inf: "LARGEST"}
 _STEPS_A_TERM, _OTHER_STEPS = 16, 512

@@ -16,11 +16,11 @@ from ....generator.tensor import Tensor
 from ...arrays import Array
 from ...memory import check_fits
 from ...vulkan.errors import past_limit
-from ..boxes import narrowed
 from ..call import Call
 from ..indexing import GROUP_SIZE, MAX_COUNT, ceil_div
 from ..kernels import Bound
 from ..tensors import DeviceTensor
+from ..views import narrowed
 
 _SPARSE_RATIO = 8  # with more rows to an index than this, the used rows are listed
 _RUN_BYTES = 16

@@ -104,6 +104,5 @@ def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) ->
 
 
 def _bindable(kernels: Kernels, tensor: DeviceTensor, step: int, length: int) -> int:
-    """How much of a dim to bind at once, leaving some of the binding to the other dims."""
-    reach = kernels.reach(tensor)
-    return length if tensor.span <= reach else min(reach * 7 // 8 // max(step, 1) + 1, length)
+    fits = tensor.span <= kernels.reach(tensor)
+    return length if fits else min(kernels.window_length(tensor, step), length)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ..call import Call
 from ..indexing import ceil_div
-from ..items import Walked, counter, for_each_item, moved_last
+from ..items import Walked, counter, for_each_item
 from ..tensors import DeviceTensor
+from ..views import moved_last
 
 _FAN = 8
 

@@ -14,7 +14,7 @@ from ....generator.tensor import dense_strides
 from ...arrays import NUMPY_DTYPES, Array
 from ...vulkan import GLSL
 from ...vulkan.errors import past_limit
-from ..boxes import Box, most_terms, narrowed
+from ..boxes import Box, most_terms
 from ..call import Call
 from ..copies import as_bits
 from ..elements import WIDE_FROM
@@ -22,6 +22,7 @@ from ..indexing import GROUP_SIZE, MAX_COUNT, ceil_div
 from ..kernels import Bound, Kernels, Shader
 from ..taps import Taps
 from ..tensors import DeviceTensor
+from ..views import narrowed
 
 _SOURCE = GLSL / "window.comp"
 _REDUCERS = {"sum": 0, "max": 1, "min": 2, "pick": 0}
