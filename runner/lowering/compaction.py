@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from . import tosa_dtypes
 from .gather import take_along
+from .scan import cumsum
 from .tosa import Tosa
 from .value import Value
 
@@ -30,20 +31,11 @@ def flat(value: Value) -> Value:
     return value.builder.reshape(value, [value.numel])
 
 
-def running_totals(counts: Value) -> Value:
-    """Of a vector, in a number of steps that is the logarithm of its length."""
-    distance = 1
-    while distance < counts.numel:
-        counts += counts.builder.pad(counts, 0, distance, -distance)
-        distance *= 2
-    return counts
-
-
 def running_counts(mask: Value) -> Value:
     """How many elements are set, up to and with each one, in row-major order."""
     builder = mask.builder
     truths = flat(builder.convert(mask, "bool"))
-    return running_totals(builder.convert(truths, counting_dtype(mask.numel)))
+    return cumsum(builder.convert(truths, counting_dtype(mask.numel)), 0)
 
 
 def first_above(totals: Value, ranks: Value) -> Value:
@@ -95,5 +87,5 @@ def repeat_interleave(repeats: Value, total: int) -> Value:
     builder, dtype = repeats.builder, counting_dtype(total)
     if total == 0:
         return builder.constant(0, repeats.dtype, (0,))
-    totals = running_totals(checked_between(flat(repeats), 0, total, dtype))
+    totals = cumsum(checked_between(flat(repeats), 0, total, dtype), 0)
     return builder.convert(first_above(totals, builder.iota([total], 0, dtype)), repeats.dtype)

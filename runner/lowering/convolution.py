@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .sums import matmul
-from .value import Shape, Value
+from .value import Shape, Value, replaced
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,24 @@ def _mix_channels(matrices: Value, image: Value) -> Value:
     return builder.transpose(mixed, (1, 0, *range(2, image.rank)))
 
 
-def _forward(image: Value, weight: Value, geometry: Geometry) -> Value:
-    """Each spatial dim in turn has its window unfolded into the channels."""
-    builder, groups = image.builder, geometry.groups
-    for dim, taps in enumerate(weight.shape[2:], 2):
-        padding, dilation = geometry.padding[dim - 2], geometry.dilation[dim - 2]
+def unfolded(image: Value, at: int, kernel: Shape, windows: Shape, geometry: Geometry) -> Value:
+    """Each spatial dim in turn has its window unfolded into the channels, which are dim `at`.
+    `windows` says how many each has."""
+    builder = image.builder
+    axes = zip(kernel, windows, geometry.stride, geometry.padding, geometry.dilation, strict=True)
+    for dim, (taps, count, stride, padding, dilation) in enumerate(axes, 2):
         padded = builder.pad(image, dim, padding, padding)
-        shifted = [
-            builder.slice(padded, dim, k * dilation, geometry.shape[dim], geometry.stride[dim - 2])
-            for k in range(taps)
-        ]
-        batch, channels, *space = shifted[0].shape
-        planes = [builder.reshape(s, (batch, channels, math.prod(space))) for s in shifted]
-        image = builder.reshape(builder.concat(planes, 2), (batch, channels * taps, *space))
+        shifted = [builder.slice(padded, dim, k * dilation, count, stride) for k in range(taps)]
+        shape = shifted[0].shape
+        flat = (*shape[: at + 1], math.prod(shape[at + 1 :]))
+        joined = builder.concat([builder.reshape(part, flat) for part in shifted], at + 1)
+        image = builder.reshape(joined, replaced(shape, at, shape[at] * taps))
+    return image
+
+
+def _forward(image: Value, weight: Value, geometry: Geometry) -> Value:
+    builder, groups = image.builder, geometry.groups
+    image = unfolded(image, 1, weight.shape[2:], geometry.shape[2:], geometry)
     shape = (groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
     return _mix_channels(builder.reshape(weight, shape), image)
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from .convolution import Geometry, convolution
+from .convolution import Geometry, convolution, unfolded
 from .steps import StepLowering
 from .sums import matmul, reduce
 from .value import Shape, Value
@@ -48,16 +48,7 @@ def _of_weight(wide: Value, narrow: Value, shape: Shape, geometry: Geometry) -> 
         return builder.constant(0, wide.dtype, shape)
     order = (1, 0, *range(2, wide.rank))
     wide, narrow = builder.transpose(wide, order), builder.transpose(narrow, order)
-    for dim, taps in enumerate(shape[2:], 2):
-        padding, dilation = geometry.padding[dim - 2], geometry.dilation[dim - 2]
-        padded = builder.pad(wide, dim, padding, padding)
-        shifted = [
-            builder.slice(padded, dim, k * dilation, narrow.shape[dim], geometry.stride[dim - 2])
-            for k in range(taps)
-        ]
-        channels, *rest = shifted[0].shape
-        lines = [builder.reshape(part, (channels, math.prod(rest))) for part in shifted]
-        wide = builder.reshape(builder.concat(lines, 1), (channels * taps, *rest))
+    wide = unfolded(wide, 0, shape[2:], narrow.shape[2:], geometry)
     depth = math.prod(narrow.shape[1:])
     left = builder.reshape(narrow, (groups, shape[0] // groups, depth))
     right = builder.reshape(wide, (groups, math.prod(shape[1:]), depth))

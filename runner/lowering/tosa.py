@@ -261,7 +261,7 @@ class Tosa(Builder):
         operands = [value, self._shape([n for end in ends for n in end]), self.reshape(fill, (1,))]
         return self.tosa("pad", operands, shape, value.dtype, "", bounds)
 
-    def pad_floats(self, value: Value, ends: list[int]) -> Value:
+    def pad_with_zeros(self, value: Value, ends: list[int]) -> Value:
         """`ends` has how many zeros go before and after each dim."""
         return self.surround(value, value.like(0), list(zip(ends[::2], ends[1::2], strict=True)))
 

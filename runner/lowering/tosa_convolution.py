@@ -71,7 +71,7 @@ def _forward(tosa: Tosa, image: Value, weight: Value, geometry: Geometry) -> _Fo
         padding += [low, max(used - image.shape[dim], 0)]
         image = tosa.slice(image, dim, 0, min(used, image.shape[dim]))
     # The op's own `pad` skips the padding, where an infinite weight must give NaN.
-    image = tosa.pad_floats(image, [0] * 4 + padding)
+    image = tosa.pad_with_zeros(image, [0] * 4 + padding)
     no_padding = _attribute("pad", [0] * len(padding))
     attributes = f"{_attribute('dilation', geometry.dilation)}, {no_padding}"
     if groups > 1:

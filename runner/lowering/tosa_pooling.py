@@ -34,7 +34,7 @@ def native_pool(
     image = tosa.transpose(tosa.reshape(value, planes + before), (0, 2, 3, 1))
     pad = [rows.low, rows.high, columns.low, columns.high]
     if reducer == "padded_mean":  # avg_pool2d does not count its own padding
-        image, pad = tosa.pad_floats(image, [0, 0, *pad, 0, 0]), [0] * 4
+        image, pad = tosa.pad_with_zeros(image, [0, 0, *pad, 0, 0]), [0] * 4
     attributes = (
         f"kernel = array<i64: {rows.size}, {columns.size}>, "
         f"pad = array<i64: {', '.join(map(str, pad))}>, "
