@@ -10,21 +10,16 @@ import numpy as np
 
 from ..catalog import load_catalog
 from ..peers.base import without_numbers
-from ..peers.function import Function
+from ..peers.function import Function, as_the_schema_reads
 from .call import Call
 from .library import Library, Setup
-
-
-class _Bindable(Function):
-    def bound(self, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-        return functools.partial(self.function, *args, **kwargs)
 
 
 class UserFunction(Library):
     version = ""
 
     def __init__(self, word: str, setup: Setup) -> None:
-        self._peer = _Bindable(word)
+        self._peer = Function(word)
         self._catalog = load_catalog(setup.registry_path)
         np.seterr(all="ignore")
 
@@ -33,7 +28,5 @@ class UserFunction(Library):
         arguments = without_numbers(op, arguments)
         self._peer.require(op)
         self._peer.call(op, arguments)  # which says best why a call fails
-        params = [param for param in op.schema.params if not param.is_seed]
-        args = [arguments[param.name] for param in params if not param.keyword_only]
-        kwargs = {param.name: arguments[param.name] for param in params if param.keyword_only}
-        return [self._peer.bound(*args, **kwargs)]
+        args, kwargs = as_the_schema_reads(op, arguments)
+        return [functools.partial(self._peer.function, *args, **kwargs)]

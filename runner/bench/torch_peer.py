@@ -60,15 +60,20 @@ class Torch(Library):
         return [first, *(other for other in others if _gives(other, expected))]
 
     def overload(self, op: str) -> Any:
-        """Its `torch.ops` function, or None."""
-        namespace, _, name = _SAME_WORK.get(op, op).partition("::")
-        stem, _, overload = name.partition(".")
-        packet = getattr(getattr(self._torch.ops, namespace), stem, None)
-        return getattr(packet, overload or "default", None)
+        """The function that does the same work as the op, or None."""
+        return exact_overload(self._torch, _SAME_WORK.get(op, op))
 
     def _channels_last(self, value: Any) -> Any:
         is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4
         return value.contiguous(memory_format=self._torch.channels_last) if is_image else value
+
+
+def exact_overload(torch: Any, op: str) -> Any:
+    """The `torch.ops` function of a qualified name, or None."""
+    namespace, _, name = op.partition("::")
+    stem, _, overload = name.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), stem, None)
+    return getattr(packet, overload or "default", None)
 
 
 def as_torch(torch: Any, value: Any) -> Any:

@@ -21,7 +21,7 @@ from ..binding import Arguments
 from ..checking.draw import tensors_in
 from ..op import Op
 from ..peers.executorch_shim import cache_entry, runtime_identity
-from .torch_peer import as_torch
+from .torch_peer import as_torch, exact_overload
 from .workloads import Item
 
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")
@@ -80,10 +80,7 @@ def _export(op: Op, arguments: Arguments) -> bytes:
 
 
 def _as_module(torch: Any, op: Op, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:
-    namespace, _, name = op.schema.name.partition("::")
-    stem, _, overload = name.partition(".")
-    packet = getattr(getattr(torch.ops, namespace), stem, None)
-    if (function := getattr(packet, overload or "default", None)) is None:
+    if (function := exact_overload(torch, op.schema.name)) is None:
         raise Unsupported("no such op")
     call, inputs = Item(op, arguments).call, program_inputs(op, arguments)
     module = torch.nn.Module()

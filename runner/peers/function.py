@@ -56,7 +56,7 @@ class Function(Peer):
         return module
 
     def require(self, op: Op) -> None:
-        args, kwargs = _as_the_schema_reads(op, {p.name: p.name for p in op.schema.params})
+        args, kwargs = as_the_schema_reads(op, {p.name: p.name for p in op.schema.params})
         try:
             inspect.signature(self.function).bind(*args, **kwargs)
         except ValueError:
@@ -68,7 +68,7 @@ class Function(Peer):
             ) from None
 
     def call(self, op: Op, arguments: Arguments) -> Any:
-        args, kwargs = _as_the_schema_reads(op, arguments)
+        args, kwargs = as_the_schema_reads(op, arguments)
         try:
             with np.errstate(all="ignore"), contextlib.redirect_stdout(sys.stderr):
                 answer = self.function(*args, **kwargs)
@@ -89,7 +89,7 @@ class Function(Peer):
         return f"{type(error).__name__}{': ' if words else ''}{words}{place}"
 
 
-def _as_the_schema_reads(op: Op, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+def as_the_schema_reads(op: Op, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
     """Lists are copied, as the function may change them. A seed means something to us alone."""
     params = [param for param in op.schema.params if not param.is_seed]
     own = {

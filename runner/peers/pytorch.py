@@ -12,7 +12,7 @@ import numpy as np
 from ...generator.errors import OpError, Unsupported
 from ..bench.call import Call
 from ..bench.library import Setup
-from ..bench.torch_peer import Torch
+from ..bench.torch_peer import Torch, as_torch, exact_overload
 from ..bench.workloads import Item
 from ..binding import Arguments
 from ..checking.draw import tensors_in
@@ -68,30 +68,21 @@ class PyTorch(Peer):
     def _evaluate(self, call: Call) -> Any:
         if call.name in _OURS_IN_ITS_WORDS:
             return self._library.spellings(call)[0]()
-        namespace, _, name = call.name.partition("::")
-        stem, _, overload = name.partition(".")
-        packet = getattr(getattr(self._torch.ops, namespace), stem, None)
-        function = getattr(packet, overload or "default", None)
-        if function is None:
+        if (function := exact_overload(self._torch, call.name)) is None:
             raise Unsupported(f"PyTorch has no {call.name}")
         return function(*call.args, **call.kwargs)
 
     def _imported(self, value: Any) -> Any:
         """Strides choose among PyTorch's kernels, so they are kept; it has no negative ones."""
         if not isinstance(value, np.ndarray) or not value.size or value.flags.c_contiguous:
-            return self._dense(value)
+            return as_torch(self._torch, value)
         if any(step < 0 or step % value.itemsize for step in value.strides):
-            return self._dense(value)
+            return as_torch(self._torch, value)
         distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
-        dense = self._dense(distinct)
+        dense = as_torch(self._torch, distinct)
         strides = [step // value.itemsize for step in value.strides]
         laid_out = self._torch.empty_strided(distinct.shape, strides, dtype=dense.dtype)
         return laid_out.copy_(dense).expand(value.shape)
-
-    def _dense(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.dtype.kind == "c":
-            return self._torch.from_numpy(value.copy())
-        return self._library.imported(Call("", (value,), {})).args[0]
 
     def _exported(self, tensor: Any) -> Any:
         if tensor is None:
