@@ -13,10 +13,10 @@ from ..runner.binding import Arguments
 from ..runner.catalog import Catalog
 from ..runner.checking.campaign import Check
 from ..runner.checking.case_files import Recorded, record, save_case
-from ..runner.checking.check import Failure
 from ..runner.checking.findings import Finding, Status
 from ..runner.checking.recorded import shapes_alone
 from ..runner.checking.shrink import elements, shrink
+from ..runner.checking.tally import Failure
 from ..runner.checking.trial import Case, refusal_of, show_call
 from ..runner.checking.workers import Nursery, Worker
 from ..runner.quoting import shell_line

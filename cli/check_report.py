@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..runner.checking.campaign import Check, Selection
-from ..runner.checking.check import DEFAULT_COUNT, Failure, Report
+from ..runner.checking.check import DEFAULT_COUNT
 from ..runner.checking.coverage import unreached_rules
 from ..runner.checking.findings import Status
+from ..runner.checking.tally import Failure, Report
 from ..runner.checking.trial import op_label
 from ..runner.quoting import one_line
 from .output import counted, print_json, print_table, say

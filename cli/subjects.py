@@ -12,7 +12,9 @@ import numpy as np
 from ..runner.arrays import Array, Result, flatten
 from ..runner.backends.reference import has_reference, magnitudes
 from ..runner.checking.compare import Comparison, compare
-from ..runner.checking.verify import fresh_arguments, is_exact, verify
+from ..runner.checking.guards import fresh_arguments
+from ..runner.checking.traits import is_exact
+from ..runner.checking.verify import verify
 from ..runner.tensor_files import TensorFile
 
 if TYPE_CHECKING:

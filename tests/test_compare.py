@@ -9,7 +9,8 @@ from ml_dtypes import bfloat16
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.compare import compare
-from opforge.runner.checking.verify import fresh_arguments, verify
+from opforge.runner.checking.guards import fresh_arguments
+from opforge.runner.checking.verify import verify
 
 LARGEST = np.finfo(np.float32).max
 

@@ -13,9 +13,11 @@ from opforge.runner.catalog import load_catalog
 from opforge.runner.checking import contents, disputes, layouts
 from opforge.runner.checking.chance import Chance
 from opforge.runner.checking.check import DEFAULT_COUNT, check_invalid, check_valid
+from opforge.runner.checking.contents import random_array
 from opforge.runner.checking.coverage import rules_of, unreached_rules
-from opforge.runner.checking.draw import draw_valid, fit_indices, random_array, tensors_in
-from opforge.runner.checking.schedule import drawn_dtypes, invalid_call, valid_call
+from opforge.runner.checking.draw import draw_valid, drawn_dtypes, fit_indices
+from opforge.runner.checking.schedule import invalid_call, valid_call
+from opforge.runner.checking.tensors import tensors_in
 from opforge.runner.checking.verify import verify
 from opforge.runner.references.domains import DOMAINS
 

@@ -160,7 +160,7 @@ def test_other_vector_widths(require_tool, width):
     code = """
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import valid_call
+from opforge.runner.checking.schedule import valid_call
 from opforge.runner.checking.verify import verify
 for op in load_catalog().select(["where", "ge", "_softmax", "native_layer_norm"]):
     for index in range(0, 60, 2):

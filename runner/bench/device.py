@@ -12,7 +12,8 @@ from ...generator.errors import Unsupported
 from ..arrays import Array, total_bytes
 from ..backends import get_backend
 from ..backends.vulkan import Resident, VulkanBackend
-from ..checking.verify import fresh_arguments, verify
+from ..checking.guards import fresh_arguments
+from ..checking.verify import verify
 from ..programs.model import Program
 from ..shaders.call import interface_of
 from ..shaders.kernels import Kernels

@@ -14,7 +14,7 @@ from typing import Any
 from ..arrays import Array, Result
 from ..backends import Backend
 from ..binding import Arguments
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..op import Op
 from .call import Call
 from .library import OURS, Setup

@@ -9,7 +9,7 @@ from ...generator import dtypes
 from ...generator.checks import Plan
 from ...generator.tensor import Tensor
 from ..binding import Arguments
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..op import Op
 from .workloads import Item
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...generator.errors import BadInput, Unsupported
 from ..arrays import Array
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..peers import is_compiled
 from .call import Call
 from .library import OURS, Library, Opforge, Setup

@@ -17,7 +17,9 @@ from ...generator.source import read_text
 from ..arrays import Array, describe, dtype_named, total_bytes
 from ..binding import Arguments
 from ..catalog import Catalog
-from ..checking.draw import fit_indices, random_array, tensors_in
+from ..checking.contents import random_array
+from ..checking.draw import fit_indices
+from ..checking.tensors import tensors_in
 from ..memory import check_fits
 from ..op import Op
 from .call import Call

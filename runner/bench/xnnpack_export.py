@@ -18,7 +18,7 @@ from ...generator.errors import Unsupported
 from .. import cache
 from ..arrays import Array, describe
 from ..binding import Arguments
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..op import Op
 from ..peers.executorch_shim import cache_entry, runtime_identity
 from .torch_peer import as_torch, exact_overload

@@ -13,9 +13,10 @@ from pathlib import Path
 
 from ..op import Op
 from .case_files import Recorded
-from .check import DEFAULT_COUNT, Tally
+from .check import DEFAULT_COUNT
+from .draw import drawn_dtypes
 from .findings import Status
-from .schedule import drawn_dtypes
+from .tally import Tally
 from .trial import Drawn, Ticket
 from .worker import Target
 from .workers import Attempt, Nursery, Worker

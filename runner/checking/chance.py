@@ -12,8 +12,6 @@ import numpy as np
 
 from .recipe import Focus, Place, Recipe, Scale
 
-__all__ = ["BROADCASTS", "THREADED_ELEMENTS", "VECTOR_SIZES", "Chance", "Scale"]
-
 T = TypeVar("T")
 
 THREADED_ELEMENTS = 100_000

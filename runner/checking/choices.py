@@ -13,7 +13,7 @@ from ..binding import Arguments
 from ..op import Op
 from ..references.numbers import convert
 
-Masks = list[Any]
+Masks = list[Any]  # for each result: True where its element is accepted, or one bool for all
 
 
 def other_choices(

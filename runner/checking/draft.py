@@ -14,10 +14,11 @@ from ...generator.schema import REQUIRED, Kind, Param
 from ..arrays import NUMPY_DTYPES, Array
 from ..binding import Arguments, bind
 from ..op import Op
-from .chance import THREADED_ELEMENTS, Chance, Scale
+from .chance import THREADED_ELEMENTS, Chance
 from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
 from .hints import HintError, Interpreter, Names, Redraw
 from .layouts import in_order
+from .recipe import Scale
 from .tensors import is_among
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS

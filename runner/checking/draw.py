@@ -17,23 +17,12 @@ from ..arrays import DTYPE_NAMES
 from ..binding import Arguments, bind
 from ..op import Op
 from .chance import THREADED_ELEMENTS, Chance
-from .contents import integers_with_ends, is_float, random_array
+from .contents import integers_with_ends, is_float
 from .draft import Draft
 from .harden import Candidate, harden, planned_results, results_from_shapes, without_zeros
 from .hints import HintError, Redraw
 from .recipe import Focus, Place, Recipe, Scale
 from .tensors import get, is_among, map_tensors, put, tensors_in
-
-__all__ = [
-    "drafted",
-    "draw_by",
-    "draw_valid",
-    "drawn_dtypes",
-    "fit_indices",
-    "main_dtypes",
-    "random_array",
-    "tensors_in",
-]
 
 _ATTEMPTS = 600
 # After so many attempts, the recipe gives way:

@@ -12,7 +12,7 @@ from ...generator import dtypes
 from ...generator.errors import Location, OpError, SourceError
 from ..binding import Arguments
 from ..op import Op
-from .draw import tensors_in
+from .tensors import tensors_in
 
 
 @dataclass(frozen=True)

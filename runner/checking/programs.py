@@ -25,7 +25,7 @@ from ..programs.model import Program, Step
 from .compare import ULPS, Comparison, compare, float_limits
 from .contents import random_array
 from .tensors import get
-from .verify import is_exact
+from .traits import is_exact
 
 PROBES = 8
 MODEL_PROBES = 4  # each costs seconds

@@ -15,8 +15,9 @@ from ..op import Op
 from .case_files import Fields, Recorded, decode, encode, tensor_fields
 from .compare import ULPS, compare, float_limits
 from .contents import is_float
-from .draw import tensors_in
-from .verify import fresh_arguments, is_exact
+from .guards import fresh_arguments
+from .tensors import tensors_in
+from .traits import is_exact
 
 
 def recorded_problem(op: Op, arguments: Arguments, backend: Backend, case: Recorded) -> str | None:

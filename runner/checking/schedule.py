@@ -29,8 +29,6 @@ from .invalid import InvalidCall, draw_borderline, draw_invalid, draw_start
 from .layouts import LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
 
-__all__ = ["drawn_dtypes", "invalid_call", "valid_call"]
-
 T = TypeVar("T")
 
 ROUND = 100

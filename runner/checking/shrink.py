@@ -15,9 +15,8 @@ from ..arrays import Array
 from ..binding import Arguments, Place, plain_default
 from ..op import Op
 from .case_files import decode, encode
-from .draw import tensors_in
 from .shrink_shapes import fewer_dims, merged_dims, shorter_lists, smaller_sizes
-from .tensors import get, places, put
+from .tensors import get, places, put, tensors_in
 from .trial import refusal_of
 
 _HARMLESS_RESULT = 1 << 20  # elements; a simpler option may make a result larger, up to this

@@ -13,13 +13,14 @@ from ..arrays import Result, describe
 from ..backends import Backend
 from ..binding import Arguments, bind
 from ..op import Op
-from ..peers.base import Peer, arrays_of, is_our_limit, without_shorthand
+from ..peers.base import Peer, is_our_limit, without_shorthand
 from .case_files import Recorded
 from .disputes import dispute
 from .draw import draw_valid
 from .findings import Finding, Status
 from .recorded import recorded_problem
 from .schedule import invalid_call, valid_call
+from .tensors import tensors_in
 from .verify import Verdict, verify
 
 _MOST_LISTED = 6
@@ -176,7 +177,7 @@ class Trial:
         if peer and (is_our_limit(refusal) or not peer.checks_calls(op)):
             return Finding(Status.SKIPPED)
         expected = f'expected "{refusal}"' if refusal else "expected a refusal"
-        before = [array.tobytes() for array in arrays_of(op, arguments)]
+        before = _contents(arguments)
         try:
             self.backend.run(op, arguments)
         except OpError as error:
@@ -190,20 +191,14 @@ class Trial:
             if peer and (reason := peer.may_accept(op, arguments, refusal)):
                 return Finding(Status.EXCUSED, reason)
             return Finding(Status.ACCEPTED, f"accepted an invalid call, {expected}")
-        changed = [
-            array
-            for array, contents in zip(arrays_of(op, arguments), before, strict=True)
-            if array.tobytes() != contents
-        ]
-        if names := [name for name, value in arguments.items() if _holds_any(value, changed)]:
+        if names := [name for name, now in _contents(arguments).items() if now != before[name]]:
             problem = f"wrote to {' and '.join(names)} before refusing the call"
             return Finding(Status.BAD_REFUSAL, problem)
         return Finding(Status.PASSED)
 
 
-def _holds_any(value: Any, arrays: list[Any]) -> bool:
-    items = value if isinstance(value, list) else [value]
-    return any(item is array for item in items for array in arrays)
+def _contents(arguments: Arguments) -> dict[str, list[bytes]]:
+    return {name: [t.tobytes() for t in tensors_in(value)] for name, value in arguments.items()}
 
 
 def _raised(error: Exception) -> str:

@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from ..backends import Backend
     from ..binding import Arguments
     from ..op import Op
-
-__all__ = ["Verdict", "fresh_arguments", "is_exact", "verify"]
+    from .choices import Masks
 
 _KEEPING_DENORMALS = ("cpu", "portable", "reference")
 _REPEATS = 64
@@ -146,7 +145,7 @@ class _Hearing:
         """The judge's answer, but with each element of `got` that is right as well."""
         from . import answers
 
-        def matches(arguments: Arguments) -> answers.Masks:
+        def matches(arguments: Arguments) -> Masks:
             others = self._evaluate(self.judge, arguments)
             if _forms(others) != _forms(got):
                 return [False] * len(got)
@@ -156,13 +155,13 @@ class _Hearing:
             return list(map(right, got, others, self._magnitudes(arguments, got)))
 
         evaluate = functools.partial(self._evaluate, self.judge)
-        trial = answers.Trial(self.op, self.arguments, got, expected, evaluate, matches)
+        call = answers.Answered(self.op, self.arguments, got, expected, evaluate, matches)
         nearest = expected
         with np.errstate(all="ignore"):
-            excuses = [*answers.with_denormals_flushed(trial)] if flushes else []
+            excuses = [*answers.with_denormals_flushed(call)] if flushes else []
             if self.op.schema.reference:
-                excuses += [*answers.lost_infinities(trial), *answers.beside_a_step(trial)]
-            excuses += answers.other_right_answers(trial) if self.foreign else []
+                excuses += [*answers.lost_infinities(call), *answers.beside_a_step(call)]
+            excuses += answers.other_right_answers(call) if self.foreign else []
         for masks in excuses:
             nearest = [np.where(*choice) for choice in zip(masks, got, nearest, strict=True)]
         return nearest

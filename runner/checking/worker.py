@@ -23,9 +23,9 @@ from ..catalog import Catalog, load_catalog
 from ..op import Op
 from ..peers import Peer, load_peer
 from .case_files import Fields, Recorded
-from .check import Heading, listed_for
 from .findings import Finding
 from .recorded import answers
+from .tally import Heading, listed_for
 from .trial import Case, Ticket, Trial, case_of
 
 FORK = b"fork"

@@ -19,9 +19,9 @@ from ...generator.errors import BadInput, ToolCrash
 from ..op import Op
 from ..peers import LIBRARIES
 from .case_files import Fields, Recorded
-from .check import Heading
 from .findings import Finding, Status, ending
 from .sanitizers import sanitized_environment, sanitizer_finding
+from .tally import Heading
 from .trial import Ticket
 from .worker import FORK, MESSAGE_BYTES, Judging, Reply, Target, Task
 

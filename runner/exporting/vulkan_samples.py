@@ -16,8 +16,8 @@ from ..arrays import NUMPY_DTYPES, Array
 from ..bench.workloads import load_workload
 from ..binding import Arguments, bind
 from ..catalog import load_catalog
-from ..checking.draw import draw_valid, drawn_dtypes, fit_indices, tensors_in
-from ..checking.tensors import map_tensors
+from ..checking.draw import draw_valid, drawn_dtypes, fit_indices
+from ..checking.tensors import map_tensors, tensors_in
 from ..op import Op
 from ..programs.model import program_of_call
 from .selection import Example

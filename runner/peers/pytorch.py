@@ -15,7 +15,7 @@ from ..bench.library import Setup
 from ..bench.torch_peer import Torch, as_torch, exact_overload
 from ..bench.workloads import Item
 from ..binding import Arguments
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..op import Op
 from ..settings import thread_count
 from . import pytorch_differences as differences

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Array
 from ..binding import Arguments
-from ..checking.draw import tensors_in
+from ..checking.tensors import tensors_in
 from ..op import Op
 
 
