@@ -17,8 +17,10 @@ from typing import Any
 import jinja2
 from jinja2.ext import Extension
 from jinja2.lexer import TOKEN_DATA, Token, TokenStream
+from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
+_MAX_POWER_BITS = 1 << 16
 _ORIGIN = re.compile(r"\0(\d+) ([^\0\n]*)\0")
 
 
@@ -38,6 +40,18 @@ class _Origins(Extension):
             yield token
 
 
+class _Environment(SandboxedEnvironment):
+    """A huge power is refused beforehand, since no timer can interrupt it at its line."""
+
+    intercepted_binops = frozenset({"**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        are_whole = isinstance(left, int) and isinstance(right, int)
+        if are_whole and (left.bit_length() - 1) * right > _MAX_POWER_BITS:
+            raise OverflowError
+        return super().call_binop(context, operator, left, right)
+
+
 def _stop(*_: object) -> None:
     raise _OutOfTime
 
@@ -45,7 +59,7 @@ def _stop(*_: object) -> None:
 def _rendered(job: Mapping[str, Any], limits: Mapping[str, Any]) -> list[tuple[str, int, str]]:
     """Each line's template, its number there, and its text."""
     sources = job["sources"]
-    environment = SandboxedEnvironment(
+    environment = _Environment(
         loader=jinja2.FunctionLoader(lambda n: (sources[n], n, None) if n in sources else None),
         extensions=[_Origins],
         undefined=jinja2.StrictUndefined,
@@ -96,7 +110,7 @@ def main() -> None:
     for job in request["jobs"]:
         # The first timer finds the line. The second kills what Python cannot interrupt.
         signal.setitimer(signal.ITIMER_VIRTUAL, job["seconds"])
-        signal.setitimer(signal.ITIMER_PROF, 1.5 * job["seconds"])
+        signal.setitimer(signal.ITIMER_PROF, 3 * job["seconds"])
         try:
             answer: dict[str, Any] = {"lines": _rendered(job, limits)}
         except (Exception, _OutOfTime) as error:
