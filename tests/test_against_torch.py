@@ -36,6 +36,7 @@ PYTORCH_BUGS = [
         "pixel_unshuffle native_dropout": r"(out|mask) is \w+\[(\d+,)*0[],]",
         "_adaptive_avg_pool2d re*_pad?d": "made a tensor of shape",
         "index_put index_put_": "accepted .* values is",
+        "index.Tensor index_put index_put_": "accepted .* indices cover",
         "max_pool2d_with_indices": "Expected input_depth",
         "sinh cosh": r"is -?inf, expected -?\d\.\d+e\+38",
         "erf": r"is -?0(\.0)?, expected",

@@ -136,6 +136,10 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: ones(1, dtype=torch.bool).index_put([tensor([True])], tensor(0.0).half()),
         None,
     ),
+    "index past the last dim": (
+        lambda: tensor(aten.index(ones(2, 3), [ones(2, 3, dtype=torch.bool), None]).shape),
+        None,
+    ),
 }
 
 
