@@ -151,6 +151,35 @@ def test_wrong_inputs_are_named(capsys, words, message):
     assert message in said(capsys, "run", saved(dynamic()), *words, status=2)
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "L['batch']['input-ids'].size()[0] % 2 == 0",
+        "L['flat_args'][0].size()[0] % L['step'] == 0",
+        "L['kwargs']['batch']['input-ids'].size()[0] % 2 == (0 if 1 < 2 else 1)",
+    ],
+)
+def test_guards_hold_however_they_name_an_input(guard):
+    net = Sketch()
+    x = net.input("x", [N, 3])
+    net.takes, net.guards = {"batch": {"input-ids": 0}}, [guard]
+    net.constant_input("step", 2)
+    model = loaded(net.members(x))
+    assert model({"input-ids": np.resize(X, (4, 3))}).shape == (4, 3)
+    with pytest.raises(opforge.OpError, match=r"x is float32\[5,3\], but .* x.shape\[0\] % "):
+        model({"input-ids": np.resize(X, (5, 3))})
+
+
+@pytest.mark.parametrize("guard", ["L['y'].size()[0] < 3", "math.cos(L['x'].size()[0]) < 0"])
+def test_a_guard_that_cannot_be_tested_admits_only_the_examples_sizes(guard):
+    net, y = layer(N)
+    net.guards = [guard]
+    model = loaded(net.members(y))
+    assert model(X).shape == (2, 4)
+    with pytest.raises(opforge.OpError, match="takes only the sizes of its example"):
+        model(np.resize(X, (6, 3)))
+
+
 def test_as_strided_addresses_the_memory_that_pytorch_had():
     net = Sketch()
     x = net.input("x", [2, 3])

@@ -150,6 +150,8 @@ def parse(text: str) -> Expression:
                 function, operands = type(sign).__name__, [operand]
             case ast.BoolOp(joint, operands):
                 function = type(joint).__name__
+            case ast.IfExp(condition, yes, no):
+                function, operands = "torch.sym_ite", [condition, yes, no]
             case ast.Tuple(operands):  # in a Piecewise
                 function = "Tuple"
             case _:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +11,13 @@ import numpy as np
 from ...generator.errors import BadInput, Unsupported
 from ..arrays import NUMPY_DTYPES, Array
 from .archive import Archive, Damage, reading
-from .arithmetic import Expression, parse
+from .conditions import read_guards, read_ranges
 from .formats import model_in
 from .graph import Form, Graph, Ref, names_in, read_form, read_graph, read_size, typed, variant
 from .nesting import Tree, read_tree
-from .sizes import INTEGER, Condition, Sizes
+from .sizes import INTEGER, Sizes
 
 _STORED = ("parameter", "buffer", "tensor_constant")
-_GUARDED_INPUT = re.compile(r"L((?:\['\w+'\]|\[\d+\]|\.\w+(?![\w(]))+)(?:\.size\(\)\[(\d+)\])?")
 
 
 @dataclass(frozen=True)
@@ -54,8 +51,8 @@ class Exported:
             if counts != [len(self.given), len(self.returned)]:
                 raise Damage("its signature does not fit its graph")
             forms = {r.name: self._form(r, module["graph"]) for r in self.given if type(r) is Ref}
-            conditions = [*_ranges(document), *self._guards(document.get("guards_code", []))]
-            self.sizes = Sizes(forms, conditions)
+            guards = read_guards(document.get("guards_code", []), self.takes, self.given)
+            self.sizes = Sizes(forms, [*read_ranges(document["range_constraints"]), *guards])
 
     def array(self, name: str) -> Array:
         """A weight, in place and with its checksum not yet compared."""
@@ -142,23 +139,6 @@ class Exported:
         size, traced = read_size(graph["sym_int_values"][name])
         return Form(INTEGER, (size,), (), 0, (traced,))
 
-    def _guards(self, guards: Any) -> Iterator[Condition]:
-        """Python text, such as `L['x'].size()[0] % 4 == 0`. Those on strides do not apply."""
-        names = {}
-        for path, given in zip(self.takes.paths(), self.given, strict=True):
-            if isinstance(given, Ref):  # one of *args is called args_0
-                names["_".join(map(str, path))] = given.name
-
-        def symbol(found: re.Match[str]) -> str:
-            keys = re.findall(r"\w+", found[1])
-            name = names.get("_".join(keys)) or names["_".join(keys[1:])]
-            return f"Symbol('{name}.shape[{found[2] or 0}]')"
-
-        for guard in guards:
-            with contextlib.suppress(KeyError, Damage):
-                text = _GUARDED_INPUT.sub(symbol, typed(str, guard))
-                yield Condition(parse(text), re.sub(r"Symbol\('(.*?)'\)", r"\1", text))
-
 
 def _trees(module: Any) -> tuple[Tree, Tree]:
     """The arguments, as a dict in the order of `forward`, and the results."""
@@ -185,15 +165,3 @@ def _argument_names(module: Any, takes: Tree) -> dict[str, str]:
             renamed[old[0]] = new
             taken.add(new)
     return renamed
-
-
-def _ranges(document: Mapping[str, Any]) -> Iterator[Condition]:
-    for text, limits in document["range_constraints"].items():
-        size = parse(text)
-        low, high = limits["min_val"], limits["max_val"]
-        # PyTorch traces as if no size were 0 or 1, records that, and still accepts them.
-        if low is not None and typed(int, low) > 2:
-            yield Condition(Expression(("Ge", size.term, low), size.symbols), f"{text} >= {low}")
-        if high is not None:
-            term = ("Le", size.term, typed(int, high))
-            yield Condition(Expression(term, size.symbols), f"{text} <= {high}")

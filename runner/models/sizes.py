@@ -24,6 +24,7 @@ class Condition:
 
     holds: Expression
     text: str
+    is_guard: bool = False  # a range may be that of a size which depends on data
 
 
 class Sizes:
@@ -102,8 +103,15 @@ class Sizes:
                     wanted = wanted if others else f"a size such as {wanted}"
                     got = self._described(name, shape)
                     raise OpError(f"{name} is {got}, but its dim {dim} must be {wanted}{why}")
+        are_traced = all(tuple(shape) == self.traced[name] for name, shape in shapes.items())
         for condition in self._conditions:
-            if not _value(condition.holds, known, True):
+            holds = _value(condition.holds, known, None)
+            if holds is None and condition.is_guard and not are_traced:
+                raise OpError(
+                    f"it was exported for {condition.text[:200]!r}, which cannot be tested here, "
+                    "so it takes only the sizes of its example"
+                )
+            if holds is not None and not holds:
                 raise self._broken(condition, shapes, places)
         return known
 
