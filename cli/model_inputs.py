@@ -15,11 +15,10 @@ from .programs import assign, drawn_inputs, read_input
 from .word_values import quoted
 
 if TYPE_CHECKING:
-    from ..runner.models.model import Model
-    from ..runner.programs.model import Program
+    from ..runner.models.model import Model, Specialised
 
 
-def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Program, list[Array]]:
+def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialised, list[Array]]:
     """An input with no word is the archive's example if that fits, and otherwise random."""
     forms, title = model.sizes.forms, str(model.path)
     given = assign(title, list(forms), words)
@@ -49,7 +48,7 @@ def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Program, 
     if len(arrays) < len(program.inputs):
         drawn = zip(program.inputs, drawn_inputs(program, seed), strict=True)
         arrays = {tensor.name: array for tensor, array in drawn} | arrays
-    return program, [arrays[tensor.name] for tensor in program.inputs]
+    return specialised, [arrays[tensor.name] for tensor in program.inputs]
 
 
 def _examples(model: Model) -> dict[str, Array]:

@@ -63,9 +63,9 @@ def prepare_with_inputs(
     from ..runner.models.model import Model
     from .model_inputs import specialise
 
-    model = Model(path, catalog, seed)
-    program, inputs = specialise(model, words, seed)
-    return replace(prepare(program, catalog, no_fold), result_names=model.result_names()), inputs
+    specialised, inputs = specialise(Model(path, catalog, seed), words, seed)
+    prepared = prepare(specialised.program, catalog, no_fold)
+    return replace(prepared, result_names=specialised.result_names), inputs
 
 
 def read_inputs(program: Program, words: Sequence[str], seed: int) -> list[Array]:

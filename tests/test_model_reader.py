@@ -190,6 +190,39 @@ def test_as_strided_addresses_the_memory_that_pytorch_had():
     assert loaded(net.members(y))(X).tolist() == X.T.ravel()[2:5].tolist()
 
 
+def reading_a_number(dtype="int64"):
+    net = Sketch()
+    x, n = net.input("x", [3], "int64"), net.input("n", [1], dtype)
+    return net, x, net.node("_local_scalar_dense.default", "#", self=n)
+
+
+@pytest.mark.parametrize("function", ["_operator.eq", "_operator.ne", "torch.sym_ite"])
+def test_a_number_from_data_is_not_compared_at_load(function):
+    net, x, n = reading_a_number()
+    more = {"c": 4} if function == "torch.sym_ite" else {}
+    factor = net.node(function, "#", a=n, b=3, **more)
+    y = net.node("mul.Tensor", form([3], "int64"), self=x, other=factor)
+    with pytest.raises(opforge.Unsupported, match="needs a number that depends on data"):
+        loaded(net.members(y))
+
+
+def test_a_number_from_data_may_be_asserted_on_multiplied_by_and_returned(capsys):
+    net, x, n = reading_a_number("bfloat16")
+    net.node("_assert_scalar.default", None, self=net.node("_operator.eq", "#", a=n, b=3))
+    members = net.members((n, net.node("mul.Tensor", [3], self=x, other=n)))
+    number, y = loaded(members)(np.array([1, 257, 1001]), np.array([3], ml_dtypes.bfloat16))
+    assert (type(number), number, y.tolist()) == (float, 3, [3, 771, 3003])
+    assert "out_0: float32[]" in said(capsys, "run", saved(members), "--backend", "reference")
+
+
+def test_a_weight_that_only_gives_a_number_is_compared_with_its_checksum():
+    net, value = Sketch(), np.array([1.2345], np.float32)
+    number = net.node("_local_scalar_dense.default", "#", self=net.weight("w", value))
+    contents = zipped(net.members(number)).replace(value.tobytes(), (-value).tobytes())
+    with pytest.raises(opforge.BadInput, match="fails its checksum"):
+        loaded(contents)
+
+
 def test_the_seed_fixes_random_steps():
     net = Sketch()
     path = saved(net.members(net.node("rand.default", [8], size=[8])))

@@ -111,7 +111,6 @@ def probe(chance: random.Random, folder: Path) -> None:
         model = Model(path, _CATALOG)
         with contextlib.suppress(NotAllowed):
             model.examples()
-        model.result_names()
         model.program()
         if "x" in model.sizes.forms:
             model.program({"x": (chance.choice([4, 4, 0, 3, 66]), 3)})

@@ -40,6 +40,7 @@ class Specialised:
     program: Program
     state: dict[str, Array]  # those buffers, as they were saved
     returned: tuple[Any, ...]  # the program's outputs, with any results that are no tensors
+    result_names: tuple[str, ...]  # of its outputs
     gaps: tuple[Gap, ...]  # if there are any, the program cannot be run
 
 
@@ -54,16 +55,6 @@ class Model:
         self._known = functional_ops(catalog)
         self._decompositions: list[Exported] = []
         self._lacks_torch = False
-
-    def result_names(self) -> list[str]:
-        """Of the tensors: `out`, or `out_0` and so on, or their keys in a dict."""
-        leaves = zip(self.exported.gives.paths(), self.exported.returned, strict=True)
-        forms = self.exported.graph.forms
-        paths = [path for path, each in leaves if isinstance(each, Ref) and each.name in forms]
-        names = ["_".join(map(str, path)) for path in paths]
-        if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
-            return names
-        return ["out"] if len(names) == 1 else [f"out_{number}" for number in range(len(names))]
 
     def examples(self) -> dict[str, Array]:
         """The tensors that it was exported with, if it kept them. Raises NotAllowed if reading
@@ -206,13 +197,16 @@ class Model:
             _write_back(translation, source.mutations, returned)
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
         read = {*outputs, *(tensor for step in translation.steps for tensor in step.reads())}
-        arrays = {t: a for t, a in (weights.constants | weights.state).items() if t in read}
-        if verified:
+        arrays = weights.constants | weights.state
+        if verified:  # those that only gave a number too
             arrays = {tensor: weights.loaded(tensor) for tensor in arrays}
+        arrays = {tensor: array for tensor, array in arrays.items() if tensor in read}
         state = {tensor.name: arrays.pop(tensor) for tensor in weights.state if tensor in arrays}
         inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
         program = Program(self.name, inputs, tuple(translation.steps), outputs, arrays)
-        return Specialised(program, state, tuple(returned), tuple(gaps))
+        leaves = zip(self.exported.gives.paths(), returned, strict=True)
+        names = _result_names([path for path, each in leaves if isinstance(each, Tensor)])
+        return Specialised(program, state, tuple(returned), names, tuple(gaps))
 
     def _first_values(
         self, source: Exported, given: Mapping[str, Any]
@@ -242,6 +236,14 @@ class Model:
         tensor = checks.Plan().new(list(shape), form.dtype, [])
         tensor.name = name
         return tensor
+
+
+def _result_names(paths: Sequence[tuple[Any, ...]]) -> tuple[str, ...]:
+    """`out`, or `out_0` and so on, or their keys in a dict."""
+    names = tuple("_".join(map(str, path)) for path in paths)
+    if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
+        return names
+    return ("out",) if len(names) == 1 else tuple(f"out_{number}" for number in range(len(names)))
 
 
 def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,18 @@ class RunnableModel:
         specialised, runnable = self._for_shapes(shapes)
         arrays |= self.state
         inputs = runnable.bind([arrays[tensor.name] for tensor in runnable.program.inputs], {})
-        outputs = iter(runnable.run(inputs))
-        leaves = (next(outputs) if isinstance(t, Tensor) else t for t in specialised.returned)
-        return exported.gives.build(leaves)
+        return exported.gives.build(self._results(specialised, runnable.run(inputs)))
+
+    def _results(self, specialised: Specialised, outputs: Sequence[Array]) -> Iterator[Any]:
+        """A number that the model read from a tensor is 0-d in the program."""
+        exported, remaining = self.model.exported, iter(outputs)
+        for traced, made in zip(exported.returned, specialised.returned, strict=True):
+            if not isinstance(made, Tensor):
+                yield made
+            elif traced.name in exported.graph.forms:
+                yield next(remaining)
+            else:
+                yield next(remaining).item()
 
     def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Specialised, Runnable]:
         key = tuple(shapes.values())

@@ -39,6 +39,11 @@ _ON_NUMBERS = frozenset(
 _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
 # Every value is row-major on the CPU, whatever PyTorch did.
 _PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
+# A number that was read from a tensor must not narrow the arithmetic that it joins.
+_AS_NUMBER = {
+    **dict.fromkeys(("float16", "bfloat16"), "float32"),
+    **dict.fromkeys(("uint8", "int8", "int16"), "int32"),
+}
 _NO_SUCH_OP = "no registry has it"
 _CONTROL_FLOW = "a program has no branches, loops or other graphs inside it"
 _DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
@@ -178,6 +183,8 @@ class Translation:
     def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
         op = node.op
         if op in NUMBER_OPS:
+            if any(isinstance(each, Tensor) for each in arguments.values()):
+                raise Unsupported(_DATA_DEPENDENT)
             return calculate(op, *arguments.values())
         if op in _ON_NUMBERS:
             return self._number(node, arguments)
@@ -226,7 +233,10 @@ class Translation:
                 return size_of(form.offset, self._symbols)
         if tensor in self._weights:
             return self._weights[tensor].item()
-        self._items.add(item := self.call("view_copy", tensor, []))
+        item = self.call("view_copy", tensor, [])
+        if tensor.dtype in _AS_NUMBER:
+            item = self.call("_to_copy", item, dtype=_AS_NUMBER[tensor.dtype])
+        self._items.add(item)
         return item
 
     def _as_strided(
