@@ -134,6 +134,20 @@ def test_state_writes_in_place_wrappers_and_odd_arguments(torch, saved):
     assert sorted(net.model.examples()) == ["Gain", "parts_a", "parts_b", "x"]
 
 
+def test_a_functional_graph_keeps_old_values_when_it_is_decomposed(torch, saved, tmp_path):
+    def forward(self, x):
+        old = self.a.clone()
+        self.a.copy_(self.b)
+        self.b.copy_(old + torch.nn.functional.silu(x))
+        return self.a
+
+    module, x = module_of(torch, forward, a=torch.randn(2), b=torch.randn(2)), torch.randn(2)
+    torch.export.save(torch.export.export(module, (x,)).run_decompositions({}), tmp_path / "f.pt2")
+    net = opforge.program(tmp_path / "f.pt2", backend="reference")
+    for _ in range(3):
+        assert_same(torch, net(x), module(x))
+
+
 def test_dynamic_dims_with_custom_ops(torch, saved, tmp_path):
     scale = torch.library.custom_op(
         "modeltest::scale",

@@ -66,7 +66,9 @@ def replay(
     """`call(function, args, kwargs)` makes each call, and `other` gives the results of a node
     that PyTorch is not to run, from its number and a function that looks up its operands."""
     names = [ref.name for ref in refs_in(list(graph.inputs))]
-    values = dict(zip(names, inputs, strict=True))
+    given = dict(zip(names, inputs, strict=True))
+    # The graph may return an input's old value, or make it another's new one.
+    values = given | {n: call(torch.ops.aten.clone.default, (given[n],), {}) for n in mutations}
 
     def named(each: Ref | Word) -> Any:
         if isinstance(each, Ref):
@@ -83,11 +85,9 @@ def replay(
                 arguments = {key: substituted(each, named) for key, each in node.arguments.items()}
                 made = _called(node, function, arguments, call)
         values.update((name, each) for name, each in zip(node.results, made, strict=False) if name)
-    outputs = substituted(list(graph.outputs), named)
-    lasts = {name: values[ref.name] for name, ref in mutations.items()}
-    for name, last in lasts.items():
-        call(torch.ops.aten.copy_.default, (values[name], last), {})
-    return list(outputs)
+    for name, last in mutations.items():
+        call(torch.ops.aten.copy_.default, (given[name], values[last.name]), {})
+    return [substituted(output, named) for output in graph.outputs]
 
 
 def _called(node: Node, function: Any, arguments: dict[str, Any], call: Any) -> Results:
