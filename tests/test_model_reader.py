@@ -223,6 +223,14 @@ def test_a_weight_that_only_gives_a_number_is_compared_with_its_checksum():
         loaded(contents)
 
 
+def test_a_model_exported_with_float64_as_the_default_keeps_its_digits():
+    net, wide = Sketch(), form([2], "float64")
+    thirds = net.node("div.Tensor", wide, self=net.input("i", [2], "int64"), other=3)
+    tenths = net.node("full.default", wide, size=[2], fill_value=0.1)
+    got = loaded(net.members((thirds, tenths)))(np.array([1, 2]))
+    assert [array.tolist() for array in got] == [[1 / 3, 2 / 3], [0.1, 0.1]]
+
+
 def test_the_seed_fixes_random_steps():
     net = Sketch()
     path = saved(net.members(net.node("rand.default", [8], size=[8])))

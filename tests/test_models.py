@@ -148,6 +148,17 @@ def test_a_functional_graph_keeps_old_values_when_it_is_decomposed(torch, saved,
         assert_same(torch, net(x), module(x))
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+def test_decomposing_keeps_the_default_dtype_of_the_export(torch, saved, dtype):
+    module, i = module_of(torch, lambda _, i: (i / 4, torch.linspace(0, 1, 5))), torch.arange(3)
+    torch.set_default_dtype(getattr(torch, dtype))
+    try:
+        path, expected = saved(module, i), module(i)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(torch, opforge.program(path, backend="reference")(i), expected)
+
+
 def test_dynamic_dims_with_custom_ops(torch, saved, tmp_path):
     scale = torch.library.custom_op(
         "modeltest::scale",

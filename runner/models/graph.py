@@ -88,6 +88,16 @@ class Graph:
     outputs: tuple[Any, ...]
     forms: Mapping[str, Form]  # of every tensor
 
+    def default_dtype_in(self, node: Node) -> str | None:
+        """PyTorch's default float dtype at export, if this node shows it: it makes floats, and
+        no argument says which."""
+        made = self.forms.get(next(iter(node.results), None) or "")
+        if made is None or "float" not in made.dtype or not node.op.startswith("aten::"):
+            return None
+        named = [each.name for each in node.arguments.values() if isinstance(each, Word)]
+        named += [self.forms[name].dtype for name in node.reads() if name in self.forms]
+        return None if any("float" in name or "complex" in name for name in named) else made.dtype
+
 
 def refs_in(value: Any) -> Iterator[Ref]:
     if isinstance(value, Ref):

@@ -11,7 +11,7 @@ import importlib
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -164,7 +164,7 @@ def save_decomposed(request: Request, target: Path) -> None:
     examples = [_example(forms[name], request.shapes.get(name), symbols) for name in names]
     dynamic = [_dynamic_dims(forms[name]) for name in names]
     traced = _traced(request, names)
-    with torch.no_grad():
+    with torch.no_grad(), _default_dtype_of(request.graph):
         exported = torch.export.export(
             traced, (examples,), dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False
         )
@@ -178,6 +178,17 @@ def save_decomposed(request: Request, target: Path) -> None:
     exported.example_inputs = None
     with target.open("wb") as stream:
         torch.export.save(exported, stream)
+
+
+@contextlib.contextmanager
+def _default_dtype_of(graph: Graph) -> Iterator[None]:
+    shown = next(filter(None, map(graph.default_dtype_in, graph.nodes)), "float32")
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(getattr(torch, shown))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _example(form: Form, shape: Sequence[int] | None, symbols: Mapping[str, int]) -> Any:

@@ -197,6 +197,8 @@ class Translation:
             if arguments.get("layout") not in (None, "strided"):
                 raise Unsupported("it makes a sparse tensor")
             arguments = _without(arguments, *_PLACEMENT)
+        if self.graph.default_dtype_in(node) == "float64":
+            arguments = self._in_float64(op, arguments)
         if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
             return on_complex(self.call, RENAMED.get(op, op), arguments)
         if op in SPELLINGS and op not in self.catalog.names:
@@ -219,6 +221,15 @@ class Translation:
         return (made if isinstance(made, list) else [made])[
             : len(node.results) - len(copies)
         ] + copies
+
+    def _in_float64(self, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Our ops default to float32, and widening their results would bring back no digit."""
+        if op in self.catalog.names and self.catalog.op(op).schema.param("dtype"):
+            return arguments | {"dtype": "float64"}
+        return {
+            key: self.call("_to_copy", each, dtype="float64") if isinstance(each, Tensor) else each
+            for key, each in arguments.items()
+        }
 
     def _number(self, node: Node, arguments: dict[str, Any]) -> Any:
         tensor, form = arguments["self"], self.graph.forms[node.arguments["self"].name]
