@@ -6,6 +6,8 @@ import os
 import pickle
 import re
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -97,6 +99,38 @@ def test_buffers_keep_their_new_values_between_calls():
     model = loaded(net.members(a, changed={"a": total, "b": a}))
     assert [model(np.full(3, 10, np.float32))[0] for _ in range(3)] == [1, 12, 11]
     assert [array[0] for array in model.state.values()] == [22, 11]
+
+
+def test_threads_lose_no_change_to_a_buffer():
+    net = Sketch()
+    count = net.weight("count", np.zeros(50_000, np.float32), "buffer")
+    more = net.node("add.Tensor", [50_000], self=count, other=1)
+    model = loaded(net.members(more, changed={"count": more}))
+    with ThreadPoolExecutor(4) as pool:
+        assert sorted(pool.map(lambda _: model()[-1], range(100))) == [*range(1, 101)]
+
+
+def test_an_input_in_the_other_byte_order_is_written_too():
+    net = Sketch()
+    doubled = net.node("mul.Tensor", [2, 3], self=net.input("x", [2, 3]), other=2)
+    members = net.members(doubled, changed={"x": doubled})
+    specs = members[GRAPH]["graph_module"]["signature"]["output_specs"]
+    specs[0] = {"user_input_mutation": {"user_input_name": "x"}}
+    loaded(members)(x := X.astype(X.dtype.newbyteorder()))
+    assert x.tolist() == (2 * X).tolist()
+
+
+def test_a_field_that_was_none_at_export_is_not_ignored():
+    net = Sketch()
+    x = net.input("batch_x", [2, 3])
+    net.takes = {"batch": {"x": 0}}
+    members = net.members(x)
+    call = members[GRAPH]["graph_module"]["module_call_graph"][0]["signature"]
+    call["in_spec"] = call["in_spec"].replace(json.dumps('["x"]'), json.dumps('[["x"], ["mask"]]'))
+    model = loaded(members)
+    assert model(SimpleNamespace(x=X, mask=None)).tolist() == X.tolist()
+    with pytest.raises(opforge.OpError, match=r"batch\.mask must be None, as it was at export"):
+        model(SimpleNamespace(x=X, mask=X))
 
 
 def test_arguments_and_results_nest_as_they_did():
@@ -236,6 +270,13 @@ def test_the_seed_fixes_random_steps():
     path = saved(net.members(net.node("rand.default", [8], size=[8])))
     a, b, c = (opforge.program(path, backend="reference", seed=seed)() for seed in (1, 1, 2))
     assert a.tolist() == b.tolist() != c.tolist()
+
+
+def test_a_shape_that_is_prepared_again_has_the_same_random_numbers():
+    net = Sketch()
+    model = loaded(net.members(net.node("rand.default", [8], size=[8])))
+    again = model.model.program().program
+    assert model.backend.run_program(again, [])[0].tolist() == model().tolist()
 
 
 def test_run_uses_the_example_inputs_and_saves_and_expects(capsys):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,7 +50,8 @@ class Model:
         """`seed` fixes the streams of the random steps."""
         with collector_paused():
             self.exported = Exported(open_archive(path))
-        self.path, self.catalog, self.seed = path, catalog, seed
+        self.path, self.catalog = path, catalog
+        self.seed = secrets.randbits(63) if seed is None else seed  # the same for every shape
         self.name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
         self.sizes = self.exported.sizes
         self._known = functional_ops(catalog)

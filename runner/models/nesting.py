@@ -25,6 +25,7 @@ class Tree:
     kind: str  # leaf, tuple, list, dict or namedtuple; another class is read as a dict or a tuple
     keys: tuple[Any, ...] = ()
     children: tuple[Tree, ...] = ()
+    unset: tuple[str, ...] = ()  # a dataclass's fields that were None
 
     def paths(self) -> Iterator[tuple[Any, ...]]:
         """The keys that lead to each leaf."""
@@ -43,7 +44,10 @@ class Tree:
         elif isinstance(value, list | tuple) and len(value) == len(self.keys):
             items = list(value)
         elif self.kind == "dict" and all(hasattr(value, str(key)) for key in self.keys):
-            items = [getattr(value, key) for key in self.keys]
+            for key in self.unset:
+                if getattr(value, key, None) is not None:
+                    raise Misfit(f"{name}.{key} must be None, as it was at export")
+            items = [getattr(value, str(key)) for key in self.keys]
         elif self.kind == "dict":
             raise Misfit(f"{name} must be a dict with the keys {', '.join(map(repr, self.keys))}")
         else:
@@ -76,15 +80,16 @@ def read_tree(text: Any, named_tuples: Any) -> Tree:
         if (kind := fields["type"]) is None:
             return Tree("leaf")
         children = tuple(tree(child, depth + 1) for child in fields["children_spec"])
+        unset: Any = ()
         if kind == "collections.namedtuple":
             keys, kind = named_tuples.get(fields["context"], {}).get("field_names"), "namedtuple"
         elif kind != "builtins.list":
-            keys, kind = _keys(fields["context"]), "dict"
+            (keys, unset), kind = _keys(fields["context"]), "dict"
         else:
             return Tree("list", tuple(range(len(children))), children)
         are_keys = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
         if are_keys and len(set(keys)) == len(keys) == len(children):
-            return Tree(kind, tuple(keys), children)
+            return Tree(kind, tuple(keys), children, tuple(map(str, unset)))
         return Tree("tuple", tuple(range(len(children))), children)
 
     version, root = json.loads(typed(str, text))
@@ -93,10 +98,15 @@ def read_tree(text: Any, named_tuples: Any) -> Tree:
     return tree(root, 0)
 
 
-def _keys(context: Any) -> Any:
+def _keys(context: Any) -> tuple[Any, Any]:
     """A dataclass lists its fields that have values, and then those that are None."""
     try:
         keys = json.loads(context) if isinstance(context, str) else context["dict_context"]
     except (ValueError, KeyError, TypeError):
-        return None
-    return keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys
+        return None, ()
+    match keys:
+        case [list(present), list(unset)]:
+            return present, unset
+        case [list(present), *_]:
+            return present, ()
+    return keys, ()

@@ -47,11 +47,16 @@ class RunnableModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         exported = self.model.exported
         exported.archive.require_unchanged()
-        arrays, shapes = self._bind(args, kwargs)
+        tensors, shapes = self._bind(args, kwargs)
         specialised, runnable = self._for_shapes(shapes)
-        arrays |= self.state
-        inputs = runnable.bind([arrays[tensor.name] for tensor in runnable.program.inputs], {})
-        return exported.gives.build(self._results(specialised, runnable.run(inputs)))
+        tensors |= self.state
+        inputs = runnable.bind([tensors[tensor.name] for tensor in runnable.program.inputs], {})
+        if self.state:  # each call starts from the buffers that the last one left
+            with delaying_fork(), self._lock:
+                outputs = runnable.run(inputs)
+        else:
+            outputs = runnable.run(inputs)
+        return exported.gives.build(self._results(specialised, outputs))
 
     def _results(self, specialised: Specialised, outputs: Sequence[Array]) -> Iterator[Any]:
         """A number that the model read from a tensor is 0-d in the program."""
@@ -78,9 +83,10 @@ class RunnableModel:
 
     def _bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[dict[str, Array], dict[str, tuple[int, ...]]]:
+    ) -> tuple[dict[str, Any], dict[str, tuple[int, ...]]]:
+        """The tensors as they were given, since one may be written, and the inputs' shapes."""
         title, sizes, exported = self.model.name, self.model.sizes, self.model.exported
-        arrays: dict[str, Array] = {}
+        tensors: dict[str, Any] = {}
         shapes: dict[str, tuple[int, ...]] = {}
         leaves = zip(
             exported.takes.paths(), exported.given, self._leaves(args, kwargs), strict=True
@@ -103,12 +109,12 @@ class RunnableModel:
                     )
                 shapes[name] = (operator.index(value),)
                 continue
-            array = arrays[name] = as_array(title, name, value, mutable=False)
+            array = as_array(title, name, value, mutable=False)
             if array.dtype.name != dtype:
                 wanted = sizes.pattern(name)
                 raise OpError(f"{title}: {name} is {describe(array)}, but must be {wanted}")
-            shapes[name] = array.shape
-        return arrays, shapes
+            tensors[name], shapes[name] = value, array.shape
+        return tensors, shapes
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         title, takes = self.model.name, self.model.exported.takes

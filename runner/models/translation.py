@@ -85,7 +85,7 @@ class Translation:
         values: dict[str, Any],
         weights: Mapping[Tensor, Array],
         symbols: Mapping[str, int],
-        seed: int | None,
+        seed: int,
     ) -> None:
         self.graph, self.catalog, self.values = graph, catalog, values
         self.steps: list[Step] = []
