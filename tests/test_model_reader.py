@@ -189,6 +189,7 @@ def test_wrong_inputs_are_named(capsys, words, message):
     "guard",
     [
         "L['batch']['input-ids'].size()[0] % 2 == 0",
+        "L['X'].size()[0] % 2 == 0",
         "L['flat_args'][0].size()[0] % L['step'] == 0",
         "L['kwargs']['batch']['input-ids'].size()[0] % 2 == (0 if 1 < 2 else 1)",
     ],

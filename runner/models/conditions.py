@@ -29,21 +29,29 @@ def read_ranges(constraints: Mapping[str, Any]) -> Iterator[Condition]:
             yield Condition(Expression(term, size.symbols), f"{text} <= {high}")
 
 
-def read_guards(guards: Any, takes: Tree, given: Sequence[Any]) -> Iterator[Condition]:
+def read_guards(
+    guards: Any, takes: Tree, given: Sequence[Any], renamed: Mapping[str, str]
+) -> Iterator[Condition]:
     """From Python text, such as `L['x'].size()[0] % 4 == 0`. Those on strides do not apply."""
-    paths = (tuple(map(str, path)) for path in takes.paths())
-    leaves = {("flat_args", str(number)): leaf for number, leaf in enumerate(given)}  # if strict
-    leaves.update(zip(paths, given, strict=True))
+    leaves = dict(zip((tuple(map(str, path)) for path in takes.paths()), given, strict=True))
+    for number, leaf in enumerate(given):  # as a strict export names them
+        leaves.setdefault(("flat_args", str(number)), leaf)
+
+    def leaf_at(keys: tuple[str, ...]) -> Any:
+        for path in (keys, ("_".join(keys[:2]), *keys[2:])):  # one of *args is called args_0
+            if path in leaves:
+                return leaves[path]
+        # The keys of a class of the model's own are not saved, but the graph's names show them.
+        name = re.sub(r"\W", "_", "_".join(keys).lower(), flags=re.ASCII)
+        if (ref := Ref(renamed.get(name, name))) in given:
+            return ref
+        return leaves.get(keys[1:])  # one of **kwargs goes by its key alone
 
     def operand(found: re.Match[str]) -> str:
-        keys = tuple("".join(forms) for forms in _KEY.findall(found["keys"]))
-        # One of *args is called args_0, and one of **kwargs by its key alone.
-        for path in (keys, ("_".join(keys[:2]), *keys[2:]), keys[1:]):
-            if isinstance(leaf := leaves.get(path), Ref):
-                return f"Symbol('{leaf.name}.shape[{found['dim'] or 0}]')"
-            if isinstance(leaf, int | float):
-                return f"({leaf})"
-        return found[0]
+        leaf = leaf_at(tuple("".join(forms) for forms in _KEY.findall(found["keys"])))
+        if isinstance(leaf, Ref):
+            return f"Symbol('{leaf.name}.shape[{found['dim'] or 0}]')"
+        return f"({leaf})" if isinstance(leaf, int | float) else found[0]
 
     for guard in guards:
         if _ON_STORAGE.search(typed(str, guard)):

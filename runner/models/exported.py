@@ -51,7 +51,8 @@ class Exported:
             if counts != [len(self.given), len(self.returned)]:
                 raise Damage("its signature does not fit its graph")
             forms = {r.name: self._form(r, module["graph"]) for r in self.given if type(r) is Ref}
-            guards = read_guards(document.get("guards_code", []), self.takes, self.given)
+            code = document.get("guards_code", [])
+            guards = read_guards(code, self.takes, self.given, self._renamed)
             self.sizes = Sizes(forms, [*read_ranges(document["range_constraints"]), *guards])
 
     def array(self, name: str) -> Array:

@@ -39,10 +39,6 @@ class Sizes:
             if form.dtype == INTEGER:
                 self.traced[name] = (form.traced[0] or 0,)
 
-    @property
-    def are_dynamic(self) -> bool:
-        return any(isinstance(n, Expression) for form in self.forms.values() for n in form.shape)
-
     def pattern(self, name: str) -> str:
         """Such as float32[*,3], where * is dynamic."""
         form = self.forms[name]
