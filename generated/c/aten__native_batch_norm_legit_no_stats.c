@@ -267,7 +267,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_5_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -316,7 +316,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_10_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_10_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -359,7 +359,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     }
 
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         const of_real *gain_line = of_line_in(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, gain_buffer);
         const of_real *shift_line = of_line_in(problem, 2, offsets[2] + of_step_offset(problem, 2, step), 0, n, shift_buffer);
@@ -500,7 +500,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 6,
-        .per_row = 0 | 1 << 4 | 1 << 5,
+        .per_row = 1 << 4 | 1 << 5,
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 7,

@@ -148,14 +148,14 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     {
                         const int64_t i = end;
                         const of_vec self = v_load(self_line + i);
-                        const of_vec e = true ? v_load(e_kept + i) : v_exp(v_sub(self, max_0));
+                        const of_vec e = v_load(e_kept + i);
                         const of_vec out = v_mul(e, scale);
                         the_last_out = out;
                     }
                     OF_UNROLLED
                     for (int64_t i = 0; i < end; i += OF_LANES) {
                         const of_vec self = v_load(self_line + i);
-                        const of_vec e = true ? v_load(e_kept + i) : v_exp(v_sub(self, max_0));
+                        const of_vec e = v_load(e_kept + i);
                         const of_vec out = v_mul(e, scale);
                         v_store(out_line + i, out);
                     }
@@ -186,7 +186,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     for (int64_t j = 0; j < tile; j++) max_0_row[j] = v_splat(OF_LOWEST);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -202,7 +202,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_2_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -223,7 +223,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     }
 
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 0 | 1 << 0 | 1 << 1, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         of_real *out_line = of_line_out(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, out_buffer);
         for (int64_t j = 0; j < tile; j++) {
