@@ -41,17 +41,23 @@ OF_INLINE void v_store_truth(uint8_t *to, of_mask m) { *to = m != 0; }
 
 #define OF_UNROLLED _Pragma("GCC unroll 4")
 
-/* gcc widens and narrows 32-bit lanes one at a time unless it is told how. */
-#if OF_REAL_BYTES == 4 && OF_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
-#define OF_TRUTH_BY_HAND
+/* gcc widens bytes one at a time, and on AVX2 narrows them so, unless it is told how. */
+#if OF_REAL_BYTES >= 4 && !defined(__clang__) &&     \
+    ((OF_VECTOR_BYTES == 32 && defined(__AVX2__)) || \
+     (OF_VECTOR_BYTES == 64 && defined(__AVX512F__)))
+#if OF_REAL_BYTES == 4
+#define OF_WIDEN_BYTES "vpmovzxbd %1, %0"
+#else
+#define OF_WIDEN_BYTES "vpmovzxbq %1, %0"
+#endif
 #endif
 typedef int8_t of_truths __attribute__((vector_size(OF_LANES)));
 
 OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
     if (!dense) return (of_mask){0} - (of_signed)(*row != 0);
     of_mask wide;
-#ifdef OF_TRUTH_BY_HAND
-    __asm__("vpmovzxbd %1, %0" : "=x"(wide) : "m"(*(const uint8_t (*)[OF_LANES])(row + i)));
+#ifdef OF_WIDEN_BYTES
+    __asm__(OF_WIDEN_BYTES : "=x"(wide) : "m"(*(const uint8_t (*)[OF_LANES])(row + i)));
 #else
     of_truths bytes;
     memcpy(&bytes, row + i, sizeof bytes);
@@ -61,7 +67,7 @@ OF_INLINE of_mask v_read_truth(const uint8_t *row, bool dense, int64_t i) {
 }
 
 OF_INLINE void v_store_truth(uint8_t *to, of_mask m) {
-#ifdef OF_TRUTH_BY_HAND
+#if defined(OF_WIDEN_BYTES) && OF_VECTOR_BYTES == 32 && OF_LANES == 8
     typedef int ints __attribute__((vector_size(16)));
     typedef short shorts __attribute__((vector_size(16)));
     const shorts half =
