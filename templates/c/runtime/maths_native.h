@@ -37,6 +37,11 @@
 #if OF_COMPUTE == OF_FLOAT32
 #define OF_NOT_EQUAL 4
 #define OF_NATIVE_ANY(m) __builtin_ia32_cmpd512_mask(m, (of_mask){0}, OF_NOT_EQUAL, -1)
+#ifdef __clang__
+#define OF_NATIVE_PICK __builtin_ia32_permvarsf512
+#else
+#define OF_NATIVE_PICK __builtin_shuffle
+#endif
 #endif
 #elif OF_VECTOR_BYTES == 32 && defined(__AVX__)
 #define OF_NATIVE_MAX OF_X86(max, 256)
