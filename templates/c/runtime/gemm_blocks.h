@@ -5,15 +5,18 @@
 
 #include "gemm_strips.h"
 
+/* Cores with AVX-512 have 1 MB of L2 or more, where others may have half of that. */
+enum { GEMM_L2_KB = OF_LANES * OF_REAL_BYTES == 64 ? 1024 : 512 };
+
 enum {
-    GEMM_MAX_DEPTH = 384,               /* a strip stays in L1, and long sums are blocked */
-    GEMM_PAIRED_DEPTH = 256,            /* two sets of panels are then still wide */
-    GEMM_BLOCK_BYTES = 224 * 1024,      /* the packed panels stay in L2 */
-    GEMM_PAIRED_BYTES = 144 * 1024,     /* the same, when there are two sets of them */
-    GEMM_DISTANT_BYTES = 2048 * 1024,   /* a right operand this large is slow to reach */
-    GEMM_MIN_ROWS_AHEAD = 27,           /* four tall strips can pack the next block */
-    GEMM_MAX_STAGED_ROWS = 192,         /* of float32 sums that wait to be rounded to 16 bits */
-    GEMM_THREAD_WORK = 12000 * OF_LANES /* multiply-adds that pay for another thread */
+    GEMM_MAX_DEPTH = 384,                 /* a strip stays in L1, and long sums are blocked */
+    GEMM_PAIRED_DEPTH = 256,              /* two sets of panels are then still wide */
+    GEMM_BLOCK_BYTES = 448 * GEMM_L2_KB,  /* the packed panels stay in L2 */
+    GEMM_PAIRED_BYTES = 288 * GEMM_L2_KB, /* the same, when there are two sets of them */
+    GEMM_DISTANT_BYTES = 2048 * 1024,     /* a right operand this large is slow to reach */
+    GEMM_MIN_ROWS_AHEAD = 27,             /* four tall strips can pack the next block */
+    GEMM_MAX_STAGED_ROWS = 192,           /* of float32 sums that wait to be rounded to 16 bits */
+    GEMM_THREAD_WORK = 12000 * OF_LANES   /* multiply-adds that pay for another thread */
 };
 
 /* How many threads `work` multiply-adds keep busy. */
