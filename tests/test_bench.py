@@ -13,7 +13,6 @@ import pytest
 from opforge.generator.errors import BadInput, Unsupported
 from opforge.runner.bench import measure as measuring
 from opforge.runner.bench.baseline import read_baseline
-from opforge.runner.bench.call import Call
 from opforge.runner.bench.figures import FASTEST, Measurement, Row
 from opforge.runner.bench.library import Library, Setup
 from opforge.runner.bench.limits import Limits
@@ -23,6 +22,7 @@ from opforge.runner.bench.worker import Crash, Timer
 from opforge.runner.bench.workloads import Item, Workload, load_workload
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.draw import draw_valid
+from opforge.runner.peers.call import Call
 
 CATALOG = load_catalog()
 REGISTRY = """\

@@ -34,6 +34,15 @@ def test_imports_run_one_way(folder, allowed):
     assert {(file, name) for file, name in ours if not name.startswith(allowed)} == set()
 
 
+@pytest.mark.parametrize(
+    "folder", ["backends", "checking", "engine", "models", "peers", "programs"]
+)
+def test_running_and_checking_need_no_benchmark_code(folder):
+    found = {name for path in (DATA / "runner" / folder).rglob("*.py") for name in imports_of(path)}
+    assert found
+    assert not [name for name in found if name.startswith("opforge.runner.bench")]
+
+
 def test_no_backend_uses_pytorch():
     for folder in ("runner/backends", "runner/references"):
         for path in (DATA / folder).rglob("*.py"):

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..catalog import load_catalog
 from ..peers.base import without_shorthand
+from ..peers.call import Call
 from ..peers.compiled import Compiled
-from .call import Call
 from .library import Library, Setup
 
 

@@ -15,9 +15,9 @@ from ..binding import Arguments
 from ..catalog import load_catalog
 from ..op import Op
 from ..peers.base import without_numbers
+from ..peers.call import Call
 from ..peers.executorch_calls import KernelCall
 from ..peers.executorch_shim import Buffer, Stack, load_shim
-from .call import Call
 from .library import Library, Setup
 from .xnnpack_export import delegated_program, program_inputs
 

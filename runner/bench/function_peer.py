@@ -10,8 +10,8 @@ import numpy as np
 
 from ..catalog import load_catalog
 from ..peers.base import without_numbers
+from ..peers.call import Call
 from ..peers.function import Function, as_the_schema_reads
-from .call import Call
 from .library import Library, Setup
 
 

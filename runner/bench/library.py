@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .call import Call
+from ..peers.call import Call
 
 OURS = "opforge"
 

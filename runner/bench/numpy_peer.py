@@ -10,7 +10,7 @@ import numpy as np
 
 from ...generator.errors import Unsupported
 from ..arrays import Array
-from .call import Call
+from ..peers.call import Call
 from .library import Library, Setup
 
 

@@ -16,7 +16,7 @@ from ..backends import Backend
 from ..binding import Arguments
 from ..checking.tensors import tensors_in
 from ..op import Op
-from .call import Call
+from ..peers.call import Call
 from .library import OURS, Setup
 from .narrowing import narrowing_settings
 from .worker import Crash

@@ -23,12 +23,13 @@ from ..backends import get_backend
 from ..catalog import load_catalog
 from ..engine.prepared import PreparedProgram
 from ..models import is_model
+from ..peers.torch_calls import as_torch
 from ..programs.fold import fold
 from ..programs.model import Program
 from ..programs.parse import read_program
 from ..programs.running import runner_of
 from .library import OURS, Library, Opforge, Setup
-from .torch_peer import Torch, as_torch
+from .torch_peer import Torch
 from .worker import serve
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from ...generator.errors import BadInput, Unsupported
 from ..arrays import Array
 from ..checking.tensors import tensors_in
 from ..peers import is_compiled
-from .call import Call
+from ..peers.call import Call
 from .library import OURS, Library, Opforge, Setup
 
 # Our module for each, and the class there.

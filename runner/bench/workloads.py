@@ -22,7 +22,7 @@ from ..checking.draw import fit_indices
 from ..checking.tensors import tensors_in
 from ..memory import check_fits
 from ..op import Op
-from .call import Call
+from ..peers.call import Call, as_written
 
 FOLDER = DATA / "benchmarks" / "workloads"
 REMAP = "remap"
@@ -44,22 +44,7 @@ class Item:
 
     @property
     def call(self) -> Call:
-        """As a person would write it: by position where possible, and without defaults."""
-        positional = [param for param in self.op.schema.params if not param.keyword_only]
-        named = [param for param in self.op.schema.params if param.keyword_only]
-        defaults = {p.name for p in self.op.schema.params if self._equals(p.name, p.default)}
-        while positional and positional[-1].name in defaults:
-            positional.pop()
-        return Call(
-            self.op.schema.name,
-            tuple(self.arguments[param.name] for param in positional),
-            {p.name: self.arguments[p.name] for p in named if p.name not in defaults},
-            (
-                *(position for position, param in enumerate(positional) if param.mutable),
-                *(p.name for p in named if p.mutable and p.name not in defaults),
-            ),
-            self.channels_last,
-        )
+        return as_written(self.op, self.arguments, self.channels_last)
 
     @property
     def label(self) -> str:
@@ -79,10 +64,6 @@ class Item:
         """An eager model would make a view here, at no cost."""
         stem = self.op.schema.short_name.partition(".")[0]
         return stem.endswith("_copy") and stem != "_to_copy"
-
-    def _equals(self, name: str, default: object) -> bool:
-        value = self.arguments[name]
-        return type(value) is type(default) and value == default
 
 
 @dataclass(frozen=True)

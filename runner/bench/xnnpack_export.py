@@ -21,7 +21,7 @@ from ..binding import Arguments
 from ..checking.tensors import tensors_in
 from ..op import Op
 from ..peers.executorch_shim import cache_entry, runtime_identity
-from .torch_peer import as_torch, exact_overload
+from ..peers.torch_calls import as_torch, exact_overload
 from .workloads import Item
 
 _WEIGHTS = ("weight", "bias", "running_mean", "running_var")

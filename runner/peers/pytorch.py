@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -10,18 +9,23 @@ from typing import Any
 import numpy as np
 
 from ...generator.errors import OpError, Unsupported
-from ..bench.call import Call
-from ..bench.library import Setup
-from ..bench.torch_peer import Torch, as_torch, exact_overload
-from ..bench.workloads import Item
 from ..binding import Arguments
 from ..checking.tensors import tensors_in
 from ..op import Op
 from ..settings import thread_count
 from . import pytorch_differences as differences
 from .base import Peer
+from .call import Call, as_written
+from .torch_calls import (
+    SPLIT_INTO,
+    as_numpy,
+    as_torch,
+    exact_overload,
+    split_into,
+    start_torch,
+    with_empty_gradients,
+)
 
-_OURS_IN_ITS_WORDS = ("aten::split_with_sizes_copy.out",)  # a split, then `copy_`
 # Their first argument: one would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
 
@@ -29,8 +33,7 @@ _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_
 class PyTorch(Peer):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._torch = importlib.import_module("torch")
-        self._library = Torch(Setup(thread_count()))
+        self._torch = start_torch(thread_count())
 
     def may_accept(self, op: Op, arguments: Arguments, refusal: str) -> str | None:
         return super().may_accept(op, arguments, refusal) or differences.find(
@@ -41,7 +44,7 @@ class PyTorch(Peer):
         return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
-        call = Item(op, arguments).call
+        call = as_written(op, arguments)
         # We ignore pin_memory, for which PyTorch would need an accelerator.
         ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
         call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
@@ -50,7 +53,7 @@ class PyTorch(Peer):
         try:
             theirs = call.converted(self._imported)
             with warnings.catch_warnings(action="ignore"):
-                answer = self._library.completed(theirs, self._evaluate(theirs))
+                answer = with_empty_gradients(theirs, self._evaluate(theirs))
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
             words = str(error).strip().partition("\n")[0]
             if "not implemented for" in words:
@@ -66,8 +69,8 @@ class PyTorch(Peer):
         return self._exported(answer)
 
     def _evaluate(self, call: Call) -> Any:
-        if call.name in _OURS_IN_ITS_WORDS:
-            return self._library.spellings(call)[0]()
+        if call.name == SPLIT_INTO:
+            return split_into(*call.args, **call.kwargs)
         if (function := exact_overload(self._torch, call.name)) is None:
             raise Unsupported(f"PyTorch has no {call.name}")
         return function(*call.args, **call.kwargs)
@@ -89,4 +92,4 @@ class PyTorch(Peer):
             return None
         if min(tensor.shape, default=0) < 0:
             raise RuntimeError(f"PyTorch made a tensor of shape {list(tensor.shape)}")
-        return self._library.exported(tensor).copy()
+        return as_numpy(self._torch, tensor).copy()
