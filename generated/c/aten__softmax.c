@@ -148,14 +148,14 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     {
                         const int64_t i = end;
                         const of_vec self = v_load(self_line + i);
-                        const of_vec e = v_load(e_kept + i);
+                        const of_vec e = true ? v_load(e_kept + i) : v_exp(v_sub(self, max_0));
                         const of_vec out = v_mul(e, scale);
                         the_last_out = out;
                     }
                     OF_UNROLLED
                     for (int64_t i = 0; i < end; i += OF_LANES) {
                         const of_vec self = v_load(self_line + i);
-                        const of_vec e = v_load(e_kept + i);
+                        const of_vec e = true ? v_load(e_kept + i) : v_exp(v_sub(self, max_0));
                         const of_vec out = v_mul(e, scale);
                         v_store(out_line + i, out);
                     }
