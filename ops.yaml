@@ -462,6 +462,8 @@ ops:
       power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
       at_zero = self if exponent > 0 else divide(1, self)
       out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power
+    sample: |
+      exponent = pick(exponent, exponent, exponent, 0.5, -0.5, 2, 3)
 
   pow.Scalar:
     doc: Raises a number to each power.
@@ -1837,7 +1839,8 @@ ops:
       self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530]))
       s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)])
       picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
-      indices = tuned(pick(picks, picks, [tensor(self.shape[:1], bool)]), picks)
+      mask = tensor(self.shape[:1], bool)
+      indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
       rest = self.shape[len(indices):]
       values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
       accumulate = tuned(accumulate, pick(False, True), True, True, True)
@@ -2229,7 +2232,7 @@ ops:
     reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}
     sample: |
       training = True
-      eps = pick(1e-5, 0.5)
+      eps = pick(1e-5, 1e-5, 0.5, 0.0)
 
   _native_batch_norm_legit:
     doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.
@@ -2312,18 +2315,18 @@ ops:
       do: out = SUM(self)
     sample: &pool_sample |
       kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),
-                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2])
+                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3])
       stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),
-                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1])
+                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2])
       # The last windows step over the one row that there is.
-      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2])
+      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3])
       padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]
       self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),
                    laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),
                    laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),
                    tensor([2, 5, between(30, 60), between(60, 120)]),
                    tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
-                   tensor([2, 1, 5]))
+                   tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]))
 
   max_pool2d_with_indices:
     doc: The largest element of each window, and its position in its image. NaN wins.
@@ -2531,11 +2534,13 @@ ops:
       assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
     sample: |
-      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep")
+      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep", "volume")
       n = pick(1, 2, 2, 2, 3)
       # The channels are those of one group.
       images, groups, inputs, outputs, kernel, space, stride, transposed = tuned(
           [1, 1, 35, 3, [3, 3], [13, pick(14, 51)], [1], pick(False, False, True)] if kind == "deep"
+          else [1, pick(1, 2), pick(2, 5), pick(2, 8), [pick(2, 3), pick(1, 3), 2], [between(6, 9), 7, between(5, 9)],
+                [pick(2, 3), pick(1, 2), pick(1, 2)], pick(False, False, True)] if kind == "volume"
           else [pick(1, 2), pick(1, 3, 8), 1, pick(1, 1, 2), [3, 3], [size() + 2, size() + 2],
                 pick([1], [2], [3], [pick(1, 2), pick(1, 2)]), pick(False, False, False, True)] if kind == "depthwise"
           else [pick(0, 1, 1, 1, 2), pick(1, 1, 2, 3, 8), pick(1, 1, 3, 5), pick(1, 1, 2, 7),
@@ -2585,7 +2590,8 @@ ops:
           [1, [between(7, 20), between(3, 9)], [3, 3], [between(25, 35), between(35, 50)], [2, 2]],
           [1, [between(33, 50), between(60, 70)], [3, 3], [13, 15], [1, 1]],
           [5, [1, 1], [5, 7], [between(20, 30), between(35, 50)], [1, pick(1, 2)]],
-          [1, [between(20, 40), between(20, 40)], [1, 1], [between(20, 30), 23], [1, 1]])
+          [1, [between(20, 40), between(20, 40)], [1, 1], [between(20, 30), 23], [1, 1]],
+          [1, [between(2, 9), 3], [2, 3], [7, between(60, 80)], [1, 3]])
       transposed = tuned(transposed, False)
       weight = tensor([groups * sides[0], sides[1]] + kernel)
       channels = [weight.shape[0], weight.shape[1] * groups]

@@ -26,6 +26,17 @@ def test_an_infinite_weight_takes_either_sign_only_beside_the_mean():
     assert "out[2]" in problem(-INF, INF, -INF)
 
 
+def test_a_gain_that_underflows_loses_digits_but_no_more():
+    def problem(weight, out):
+        arguments = f32([-1e9]), f32(weight), None, f32(0), f32(2), 0.0, 0.0
+        name = "_native_batch_norm_legit_no_training"
+        return problem_of(lambda *_: (f32([out]), f32(), f32()), name, *arguments)
+
+    assert problem(1e-45, -1.4012985e-36) is None  # as PyTorch has it; exactly, -9.9e-37
+    assert "out[0,0]" in problem(1e-45, -1e-27)
+    assert "out[0,0]" in problem(1e-30, -7.072e-22)
+
+
 def test_sorted_terms_may_miss_by_more_than_shuffled_ones():
     ramp = np.linspace(-4, 4, 2001, dtype=np.float32)
     shuffled = np.random.default_rng(0).permutation(ramp)

@@ -73,7 +73,7 @@ USERS = {
     "runtime/flat": ["as_strided_copy"],
     "runtime/gather": ["gather", "embedding", "index_select"],
     "runtime/gemm": ["addmm", "bmm", "convolution"],
-    "runtime/lanes": ["_softmax", "max.dim"],
+    "runtime/lanes": ["_softmax", "max.dim", "where.self"],
     "runtime/loops": ["add.Tensor", "permute_copy"],
     "runtime/map": ["add.Tensor"],
     "runtime/maths_exp": ["exp", "expm1"],

@@ -22,7 +22,7 @@ SCHEMA = Schema(
     doc="Normalises each channel by the batch's statistics, and returns those too.",
     sample=(
         'training = True\n'
-        'eps = pick(1e-5, 0.5)\n'
+        'eps = pick(1e-5, 1e-5, 0.5, 0.0)\n'
     ),
     rules=(
         'assert training, "training must be true, as there are no running statistics"\n'
@@ -74,7 +74,7 @@ SCHEMA = Schema(
         '      y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)\n'
         '  sample: |\n'
         '    training = True\n'
-        '    eps = pick(1e-5, 0.5)'
+        '    eps = pick(1e-5, 1e-5, 0.5, 0.0)'
     ),
 )
 

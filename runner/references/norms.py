@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_scaled, of_sum, size_of
+from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in
 from .numbers import Array, convert, widen
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .table import reference
@@ -68,7 +68,9 @@ def _of_layer_norm(
     relative = (1 + of_sum(1, 1, count) / 2 + np.abs(mean) * rstd) * cancelled
     of_normalized = (of_mean + np.abs(x - mean) * relative) * rstd
     of_out = of_scaled((x - mean) * rstd, of_normalized, _or(weight, 1)) + size_of(_or(bias, 0))
-    return [of_out, of_mean, rstd * relative]
+    # A kernel may first multiply the weight by `rstd`, and round that to a denormal.
+    of_gain = np.finfo(np.float64 if input.dtype == np.float64 else np.float32).tiny
+    return [of_out + np.abs(x - mean) * of_gain, of_mean, rstd * relative]
 
 
 @reference("native_layer_norm", magnitude=_of_layer_norm)
@@ -92,7 +94,7 @@ def _of_batch_norm(
     eps: float,
 ) -> list[Array | None]:
     spread = widen(variance) + eps
-    gain = size_of(_or(weight, 1) / np.sqrt(spread))
+    gain = size_of(_or(weight, 1) / np.sqrt(spread)) + underflow_in(input.dtype)
     relative = 1 + size_of((size_of(variance) + abs(eps)) / spread)
     terms = (size_of(input).swapaxes(1, -1) + size_of(mean)) * gain * relative
     return [(terms + size_of(_or(bias, 0))).swapaxes(1, -1), None, None]
