@@ -17,7 +17,9 @@ import struct
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
+Entry = dict[str, Any]  # an object of the manifest
 HERE = Path(__file__).resolve().parent
 DESCRIPTOR_TYPES = {"uniform_buffer": 6, "storage_buffer": 7}
 FORMATS = {"uint": "I", "int": "i", "float": "f", "double": "d", "int64_t": "q"}
@@ -29,11 +31,11 @@ class Buffer(ctypes.Structure):
     _fields_ = (("mapped", ctypes.c_void_p), ("handle", ctypes.c_uint64))
 
 
-def ceil_div(a, b):
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def parameter_block(layout, values):
+def parameter_block(layout: Entry, values: Entry) -> bytes:
     block = bytearray(layout["bytes"])
     for field in layout["fields"]:
         value = values[field["name"]]
@@ -43,39 +45,46 @@ def parameter_block(layout, values):
     return bytes(block)
 
 
-def workgroups(layout, pipeline, values):
+def workgroups(layout: Entry, pipeline: Entry, values: Entry) -> list[int]:
     names = {each["name"]: each["value"] for each in pipeline["specialization"]}
     count = eval(layout["groups"], {"__builtins__": {}, "ceil_div": ceil_div}, names | values)
     lines = max(ceil_div(count, MOST_GROUPS), 1)
     return [ceil_div(count, lines), lines, 1]
 
 
-def tensor_bytes(port):
+def tensor_bytes(port: Entry) -> int:
     bits = re.search(r"\d+", port["dtype"])  # bool has none, and takes a byte
-    return math.prod(port["shape"]) * (int(bits[0]) // 8 if bits else 1)
+    return int(math.prod(port["shape"])) * (int(bits[0]) // 8 if bits else 1)
 
 
-def pairs(items):
+def pairs(items: list[tuple[int, int]]) -> tuple[bytes, int]:
     return struct.pack(f"{2 * len(items)}I", *(n for pair in items for n in pair)), len(items)
 
 
-def built_host():
+def built_host() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "host.so")
-        command = [*os.environ.get("CC", "cc").split(), "-shared", "-fPIC", HERE / "host.c"]
+        command = [*os.environ.get("CC", "cc").split(), "-shared", "-fPIC", f"{HERE}/host.c"]
         subprocess.run([*command, "-o", library, "-lvulkan"], check=True)
         host = ctypes.CDLL(str(library))
     host.host_pipeline.restype = ctypes.c_void_p
     return host
 
 
-def run(host, folder, manifest, call, inputs, device=0):
+def run(
+    host: ctypes.CDLL,
+    folder: Path,
+    manifest: Entry,
+    call: Entry,
+    inputs: dict[str, bytes],
+    device: int = 0,
+) -> dict[str, bytes]:
     """From each input's bytes, by name, to those of each output and of each written input."""
     needs = call["requires"]
     wanted = " ".join(needs["features"] + needs["extensions"]).encode()
     host.host_open(device, wanted, needs["limits"].get("maxPerStageDescriptorStorageBuffers", 0))
 
-    def new_buffer(size, data=b""):
+    def new_buffer(size: int, data: bytes = b"") -> Buffer:
         buffer = Buffer()
         host.host_buffer(ctypes.byref(buffer), ctypes.c_uint64(size))
         ctypes.memmove(buffer.mapped, data, min(len(data), size))
@@ -128,7 +137,7 @@ def run(host, folder, manifest, call, inputs, device=0):
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
