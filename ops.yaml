@@ -462,8 +462,6 @@ ops:
       power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
       at_zero = self if exponent > 0 else divide(1, self)
       out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power
-    sample: |
-      exponent = pick(exponent, exponent, exponent, 0.5, -0.5, 2, 3)
 
   pow.Scalar:
     doc: Raises a number to each power.

@@ -16,9 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Raises each element to one power.',
-    sample=(
-        'exponent = pick(exponent, exponent, exponent, 0.5, -0.5, 2, 3)\n'
-    ),
     rules=(
         'T = promote(self, exponent)\n'
         'assert is_float(T) or exponent >= 0, "{exponent=} is negative, but self is {self.dtype}"\n'
@@ -39,9 +36,7 @@ SCHEMA = Schema(
         '  map: |\n'
         '    power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent\n'
         '    at_zero = self if exponent > 0 else divide(1, self)\n'
-        '    out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power\n'
-        '  sample: |\n'
-        '    exponent = pick(exponent, exponent, exponent, 0.5, -0.5, 2, 3)'
+        '    out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power'
     ),
 )
 

@@ -180,7 +180,7 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
     """The dtype, the turn and the number of each call that pairs edge values.
 
     The lowest integer meets -1, as a tensor and as a number, under each of three options.
-    Floats meet 0.5, which turns a power into a root.
+    Floats meet 0.5 and -0.5, which turn a power into a root.
     """
     single = [name for name in order if name == "float32"]
     built = [name for name in order if name not in _AS_FLOAT32]
@@ -191,7 +191,7 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
     for name in itertools.cycle(names):
         group = "wide" if name in wide else name if name in single else ""
         turn = next(turns[group])
-        of_floats = 0.5 if (group, turn) == ("float32", 1) else None
+        of_floats = {1: 0.5, 2: -0.5}.get(turn) if group == "float32" else None
         yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
 
 
