@@ -38,8 +38,8 @@ typedef struct {
 } of_column_positions;
 
 OF_INLINE void of_start_positions(of_column_positions *columns, int64_t n) {
-    memset(columns->recent, -1, (size_t)of_ceil_div(n, OF_LANES) * sizeof(of_mask));
-    memset(columns->positions, 0, (size_t)n * sizeof(int64_t));
+    for (int64_t j = 0; j * OF_LANES < n; j++) columns->recent[j] = (of_mask){0} - 1;
+    for (int64_t i = 0; i < n; i++) columns->positions[i] = 0;
 }
 
 OF_INLINE void of_track(of_vec *best, of_mask *recent, of_vec x, of_mask no_better, int64_t step) {
