@@ -40,7 +40,7 @@ GEMM_SETUP void conv_run_plain(const of_context *context, const conv_shape *shap
  * that they are finite: the plain one multiplies them by its padding. */
 GEMM_SETUP bool conv_mirror(conv_shape *plain, of_tensor *weight, const conv_shape *shape) {
     conv_axis *axes[] = {&plain->x, &plain->y, &plain->z};
-    if (!GEMM_TUNED_FLOAT32 || shape->inputs > 1 || shape->outputs > 1) return false;
+    if (shape->inputs > 1 || shape->outputs > 1) return false;
     *plain = *shape;
     for (int i = 0; i < 3; i++) {
         conv_axis *axis = axes[i];
@@ -91,7 +91,8 @@ GEMM_SETUP int64_t convolution_scratch(int threads, const of_tensor *out, const 
         bytes = gemm_scratch_bytes(threads, winograd.threads, winograd.per_worker);
 #endif
     if (!transposed) return of_max(bytes, conv_plain_scratch(threads, &shape));
-    if (conv_mirror(&plain, &mirrored, &shape)) bytes = conv_plain_scratch(threads, &plain);
+    if (GEMM_TUNED_FLOAT32 && conv_mirror(&plain, &mirrored, &shape))
+        bytes = conv_plain_scratch(threads, &plain);
     conv_plan_transposed(&job, &shape, threads);
     return of_max(bytes, gemm_scratch_bytes(threads, job.threads, job.per_worker));
 }
@@ -111,7 +112,8 @@ GEMM_SETUP void convolution_run(const of_context *context, const of_tensor *out,
         return;
 #endif
     if (!transposed) conv_run_plain(context, &shape);
-    else if (conv_mirror(&plain, &mirrored, &shape) && conv_mirror_weights(&mirrored, &shape))
+    else if (GEMM_TUNED_FLOAT32 && conv_mirror(&plain, &mirrored, &shape) &&
+             conv_mirror_weights(&mirrored, &shape))
         conv_run_plain(context, &plain);
     else conv_run_transposed(context, &shape);
 }
