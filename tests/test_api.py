@@ -321,3 +321,10 @@ def test_being_empty_excuses_nothing(backend):
     refused("must be 0 or more", "empty", [0, -1], **options)
     refused("dim 2 is out of range", "_softmax", X[:0], 2, False, **options)
     refused("new leading dim", "broadcast_to", X[:0], [-1, 0, 3], **options)
+
+
+def test_a_large_result_starts_on_a_page():
+    """Just after the start of one, its stores would stall the loads of most NumPy inputs."""
+    for count in (4096, 2_000_000):
+        result = opforge.call("neg", np.ones(count, np.float32))
+        assert result.ctypes.data % 4096 == 0 and (result == -1).all()
