@@ -1781,11 +1781,11 @@ ops:
       target = reshape(out, at_least_1d(self).shape)
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target}
     sample: &scatter_sample |
-      self = tuned(self, tensor([between(20, 50), between(70, 100)]))
+      self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]))
       dim = tuned(dim, 0)
       s = self.shape or [1]
       index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),
-                    repeated(ints([60, 1], 0, s[0]), [60, s[1]]))
+                    repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900))
       src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
 
   scatter.value:
