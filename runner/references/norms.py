@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in
-from .numbers import Array, convert, widen
+from .numbers import Array, convert, widen, working_dtype
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .table import reference
 
@@ -69,7 +69,7 @@ def _of_layer_norm(
     of_normalized = (of_mean + np.abs(x - mean) * relative) * rstd
     of_out = of_scaled((x - mean) * rstd, of_normalized, _or(weight, 1)) + size_of(_or(bias, 0))
     # A kernel may first multiply the weight by `rstd`, and round that to a denormal.
-    of_gain = np.finfo(np.float64 if input.dtype == np.float64 else np.float32).tiny
+    of_gain = np.finfo(working_dtype(input.dtype)).tiny
     return [of_out + np.abs(x - mean) * of_gain, of_mean, rstd * relative]
 
 
