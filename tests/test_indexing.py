@@ -130,6 +130,24 @@ def test_masks_and_repeats(backend):
     check_repeats(np.array([0, 0, 3, 1, 0, 20, 2, 0])[::-1], backend=backend)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_repeats_are_totalled_in_groups_with_large_counts_apart(dtype):
+    for place in 0, 63, 64, 130, 199:
+        repeats = np.arange(200, dtype=dtype) % 3
+        check_repeats(repeats)
+        repeats[place] = 2**24
+        assert opforge.call("repeat_interleave.Tensor", repeats).size == repeats.sum()
+        repeats[place] = -1
+        with pytest.raises(opforge.OpError, match="holds -1"):
+            opforge.call("repeat_interleave.Tensor", repeats)
+
+
+def test_a_total_of_repeats_that_wraps_is_refused():
+    check_repeats(np.ones(64, np.int64))  # from now on, the checks run in C
+    with pytest.raises(opforge.OpError, match="overflow"):
+        opforge.call("repeat_interleave.Tensor", np.full(64, 2**58))
+
+
 def test_nan_is_not_zero_and_minus_zero_is(backend):
     x = np.float32([0, -0.0, np.nan, 1e-45, -np.inf])
     assert opforge.call("nonzero", x, backend=backend).tolist() == [[2], [3], [4]]
