@@ -40,8 +40,10 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             of_real *const left_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             of_real *const right_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
-                const of_real *left_line = OF_LIKELY(left_at) ? left_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, left_buffer);
-                const of_real *right_line = OF_LIKELY(right_at) ? right_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, right_buffer);
+                const of_real *left_line = OF_LIKELY(left_at) ? left_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, left_buffer);
+                const of_real *right_line = OF_LIKELY(right_at) ? right_at + the_row * the_strides[1]
+                    : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, n, right_buffer);
                 of_partial sum_1_partial = of_partial_from(0);
                 of_partial max_3_partial = of_partial_from(OF_LOWEST);
                 int64_t i = 0;

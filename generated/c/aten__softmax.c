@@ -35,7 +35,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
-                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
                 of_partial max_0_partial = of_partial_from(OF_LOWEST);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
@@ -91,7 +92,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             of_real *const the_place = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec max_0 = v_splat(OF_LANE(max_0_row, the_row));
-                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
                 of_real *const e_kept = the_place ? the_place + the_row * the_strides[1] : the_kept_e + the_row * of_max(n, OF_LANES);
                 of_partial sum_2_partial = of_partial_from(0);
                 int64_t i = 0;
@@ -133,7 +135,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec max_0 = v_splat(OF_LANE(max_0_row, the_row));
                 const of_vec scale = v_splat(OF_LANE(scale_row, the_row));
-                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
                 of_real *out_line = out_at ? out_at + the_row * the_strides[1] : out_buffer;
                 of_real *const e_kept = the_place ? the_place + the_row * the_strides[1] : the_kept_e + the_row * of_max(n, OF_LANES);
                 for (int64_t j = 0; !whole && j < n; j += OF_LANES) {

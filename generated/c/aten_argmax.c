@@ -30,7 +30,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
-                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
                 of_partial out_partial = of_partial_from(OF_LOWEST);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {

@@ -46,7 +46,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
-                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
                 of_partial sum_0_partial = of_partial_from(0);
                 of_partial sum_4_partial = of_partial_from(0);
                 of_partial sum_5_partial = of_partial_from(0);
@@ -126,7 +127,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec half = v_splat(OF_LANE(half_row, the_row));
                 const of_vec shrink_half = v_splat(OF_LANE(shrink_half_row, the_row));
                 const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
-                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
                 of_partial sum_10_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
@@ -193,14 +195,20 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             of_real *const gain_at = of_line_in_place(problem, 1, offsets[1] + row * the_strides[1] + start, n);
             of_real *const shift_at = of_line_in_place(problem, 2, offsets[2] + row * the_strides[2] + start, n);
             of_real *const y_at = of_line_in_place(problem, 3, offsets[3] + row * the_strides[3] + start, n);
+            const bool the_run_goes_on = start > the_start && problem->run && start % problem->run;
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec half = v_splat(OF_LANE(half_row, the_row));
                 const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
                 const of_vec unit_half = v_splat(OF_LANE(unit_half_row, the_row));
                 const of_vec scale = v_splat(OF_LANE(scale_row, the_row));
-                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0] : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
-                const of_real *gain_line = OF_LIKELY(gain_at) ? gain_at + the_row * the_strides[1] : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, gain_dense ? n : of_min(n, OF_LANES), gain_buffer);
-                const of_real *shift_line = OF_LIKELY(shift_at) ? shift_at + the_row * the_strides[2] : of_fetch_line(problem, 2, offsets[2] + (row + the_row) * the_strides[2], start, shift_dense ? n : of_min(n, OF_LANES), shift_buffer);
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                const of_real *gain_line = OF_LIKELY(gain_at) ? gain_at + the_row * the_strides[1]
+                    : !gain_dense && the_run_goes_on ? gain_buffer
+                    : of_fetch_line(problem, 1, offsets[1] + (row + the_row) * the_strides[1], start, gain_dense ? n : of_min(n, OF_LANES), gain_buffer);
+                const of_real *shift_line = OF_LIKELY(shift_at) ? shift_at + the_row * the_strides[2]
+                    : !shift_dense && the_run_goes_on ? shift_buffer
+                    : of_fetch_line(problem, 2, offsets[2] + (row + the_row) * the_strides[2], start, shift_dense ? n : of_min(n, OF_LANES), shift_buffer);
                 of_real *y_line = y_at ? y_at + the_row * the_strides[3] : y_buffer;
                 of_vec the_last_y;
                 {
