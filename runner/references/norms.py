@@ -11,6 +11,7 @@ import numpy as np
 from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in
 from .numbers import Array, convert, widen, working_dtype
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
+from .sums import summed
 from .table import reference
 
 Three = tuple[Array, Array, Array]
@@ -23,7 +24,7 @@ def _or(parameter: Array | None, default: float) -> Array:
 def _log_softmax(self: Array, dim: int) -> Array:
     x, axes = widen(self), axes_of(self, [dim])
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axes, keepdims=True)))
+    return np.asarray(shifted - np.log(summed(np.exp(shifted), axes, keepdims=True)))
 
 
 def _of_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
@@ -52,8 +53,8 @@ def log_softmax(self: Array, dim: int, half_to_float: bool) -> Array:
 def _moments(x: Array, shape: list[int], eps: float) -> tuple[Array, Array]:
     """The mean and the reciprocal deviation over the trailing dims. The mean of nothing is 0."""
     axes, count = tuple(range(-len(shape), 0)), math.prod(shape)
-    mean = x.sum(axes, keepdims=True) / max(count, 1)
-    variance = np.square(x - mean).sum(axes, keepdims=True) / count
+    mean = summed(x, axes, keepdims=True) / max(count, 1)
+    variance = summed(np.square(x - mean), axes, keepdims=True) / count
     return mean, 1 / np.sqrt(variance + eps)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from .magnitudes import finite, of_sum, size_of, unless_overflowing
 from .numbers import Array, Scalar, convert, operand, widen
+from .sums import matrix_product, summed
 from .table import reference
 
 
@@ -19,7 +20,7 @@ def _of_product(a: Array, b: Array) -> list[Array]:
 
 @reference("mm", "bmm", magnitude=_of_product)
 def matmul(self: Array, mat2: Array) -> Array:
-    return convert(widen(self) @ widen(mat2), self.dtype)
+    return convert(matrix_product(widen(self), widen(mat2)), self.dtype)
 
 
 def _of_addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar) -> list[Array]:
@@ -30,7 +31,7 @@ def _of_addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Sca
 @reference("addmm", magnitude=_of_addmm)
 def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar) -> Array:
     """As in BLAS, a term with a factor of zero is not read, so its NaNs do not spread."""
-    product = widen(mat1) @ widen(mat2)
+    product = matrix_product(widen(mat1), widen(mat2))
     of_self, of_product = operand(beta, self.dtype), operand(alpha, self.dtype)
     out = np.zeros_like(product)
     if of_self != 0:
@@ -59,7 +60,8 @@ def _mix_channels(matrices: Array, image: Array) -> Array:
     """[groups, out, in] applied at each position of [batch, groups * in, *space]."""
     (groups, outputs, inputs), (batch, _, *space) = matrices.shape, image.shape
     columns = image.reshape(batch, groups, inputs, math.prod(space))
-    mixed = matrices * columns if inputs == 1 else np.ascontiguousarray(matrices) @ columns
+    dense = np.ascontiguousarray(matrices)
+    mixed = dense * columns if inputs == 1 else matrix_product(dense, columns)
     return np.reshape(mixed, (batch, groups * outputs, *space))
 
 
@@ -141,13 +143,13 @@ def _gradients(
         taken, places = _landing(whole.shape[2:], shifted.shape[2:], tap * gap - pad, step)
         window = np.zeros((*shifted.shape[:2], *whole.shape[2:]), input.dtype)
         window[taken] = shifted[places]
-        pairs = rows @ by_group(window).swapaxes(1, 2)
+        pairs = matrix_product(rows, by_group(window).swapaxes(1, 2))
         grad_weight[(..., *tap)] = pairs.reshape(weight.shape[:2])
         if transposed:
             grad_input += _mix_channels(taps[(..., *tap)], window)
         else:
             grad_input[places] += _mix_channels(taps[(..., *tap)].swapaxes(1, 2), whole)[taken]
-    grad_bias = np.ascontiguousarray(by_group(grad_output)).sum(-1).reshape(-1)
+    grad_bias = summed(by_group(grad_output), [-1]).reshape(-1)
     wanted = zip((grad_input, grad_weight, grad_bias), output_mask, strict=True)
     return [gradient if is_wanted else np.zeros(0) for gradient, is_wanted in wanted]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .magnitudes import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
 from .numbers import BOOL, INT64, Array, DType, Scalar, convert, is_float, widen, working_dtype
+from .sums import summed
 from .table import reference
 
 Dims = list[int] | None
@@ -35,15 +36,15 @@ def _of_sum(self: Array, dim: Dims, keepdim: bool, **_: object) -> list[Array]:
 def _of_mean(
     self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None
 ) -> list[Array]:
-    [summed] = _of_sum(self, dim, keepdim)
-    summed = unless_overflowing(summed, self.dtype if dtype is None else dtype)
-    return [summed / max(_count(self, dim), 1)]
+    [of_total] = _of_sum(self, dim, keepdim)
+    of_total = unless_overflowing(of_total, self.dtype if dtype is None else dtype)
+    return [of_total / max(_count(self, dim), 1)]
 
 
 @reference("sum.dim_IntList", magnitude=_of_sum)
 def total(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> Array:
     dtype = _accumulated(self, dtype)
-    return convert(widen(convert(self, dtype)).sum(axes_of(self, dim), keepdims=keepdim), dtype)
+    return convert(summed(widen(convert(self, dtype)), axes_of(self, dim), keepdims=keepdim), dtype)
 
 
 @reference("mean", "mean.dim", magnitude=_of_mean)
@@ -51,7 +52,7 @@ def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType |
     dtype = self.dtype if dtype is None else dtype
     # Unlike sum, PyTorch's mean does not round its terms to a 16-bit dtype first.
     terms = widen(convert(self, working_dtype(dtype)))
-    return convert(terms.sum(axes_of(self, dim), keepdims=keepdim) / _count(self, dim), dtype)
+    return convert(summed(terms, axes_of(self, dim), keepdims=keepdim) / _count(self, dim), dtype)
 
 
 @reference("any.dims")
@@ -137,7 +138,7 @@ def _deviations(x: Array, dim: Dims) -> Array:
     axes = axes_of(x, dim)
     first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
     shifted = x - first
-    return np.asarray(shifted - shifted.sum(axes, keepdims=True) / _count(x, dim))
+    return np.asarray(shifted - summed(shifted, axes, keepdims=True) / _count(x, dim))
 
 
 def _of_variance(
@@ -153,17 +154,17 @@ def _of_variance(
     drift = (deviations * np.abs(x)).sum(axes, keepdims=keepdim) / 4
     [of_mean] = _of_mean(self, dim, keepdim, dtype=None)
     eps = float(np.finfo(working_dtype(self.dtype)).eps)
-    summed = of_sum(squares, 2 * squares, count) + drift + count * eps * of_mean * of_mean
-    summed = unless_overflowing(summed, self.dtype) + count * underflow_in(self.dtype)
+    of_squares = of_sum(squares, 2 * squares, count) + drift + count * eps * of_mean * of_mean
+    of_squares = unless_overflowing(of_squares, self.dtype) + count * underflow_in(self.dtype)
     freedom = _freedom(self, dim, correction)
     # With no freedom left, a sum that is 0 gives NaN and one that is nearly 0 gives infinity.
-    undecided = (count > 1) & (squares <= eps * summed)
-    return [np.where(freedom > 0, summed / freedom, np.where(undecided, np.inf, 0))]
+    undecided = (count > 1) & (squares <= eps * of_squares)
+    return [np.where(freedom > 0, of_squares / freedom, np.where(undecided, np.inf, 0))]
 
 
 @reference("var.correction", magnitude=_of_variance)
 def variance(self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Array:
-    squares = np.square(_deviations(widen(self), dim)).sum(axes_of(self, dim), keepdims=keepdim)
+    squares = summed(np.square(_deviations(widen(self), dim)), axes_of(self, dim), keepdims=keepdim)
     return convert(squares / _freedom(self, dim, correction), self.dtype)
 
 
