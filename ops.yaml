@@ -1989,9 +1989,13 @@ ops:
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
     reduce:
       over: axes
-      do: |
-        centre = SUM(self) / COUNT
-        out = SUM((self - centre) ** 2) / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
+      do: &variance |
+        mean = SUM(self) / COUNT
+        # The mean's rounding shifts every deviation alike. Taken out, a constant gives 0.
+        missed = SUM(self - mean)
+        squares = SUM((self - mean) ** 2)
+        spread = max(squares - missed * (missed / COUNT), 0) if squares < inf else squares
+        out = spread / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
 
   var.dim:
     doc: The variance over dims.
@@ -1999,11 +2003,8 @@ ops:
     rules: |
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
-    reduce:
-      over: axes
-      do: |
-        centre = SUM(self) / COUNT
-        out = SUM((self - centre) ** 2) / (max(COUNT - unbiased, 0) if COUNT > 0 else 0)
+      correction = 1 if unbiased else 0
+    reduce: {over: axes, do: *variance}
 
   var_mean.correction:
     doc: The variance and the mean over dims.
@@ -2012,11 +2013,7 @@ ops:
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
       mean = new(out.shape, self.dtype)
-    reduce:
-      over: axes
-      do: |
-        mean = SUM(self) / COUNT
-        out = SUM((self - mean) ** 2) / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
+    reduce: {over: axes, do: *variance}
 
   any:
     doc: Tests whether any element is non-zero.
@@ -2093,16 +2090,23 @@ ops:
         shrink = 1 / max(SUM(abs(x) * 1e-9), 1)
         half = 1 if shrink == 1 else 0.5
         n = max(COUNT, 1)
-        mean = SUM(x) / n if shrink == 1 else SUM(x * (1 / 4294967296)) / n * 4294967296
         shrink_half = shrink / half
+        # What rounding took from the first mean shows in the deviations, and is put back.
+        rough = SUM(x * (1 / 4294967296)) / n * 4294967296
+        rough_half = rough * half
+        deviation = (x * half - rough_half) * shrink_half
+        missed = SUM(deviation) / n
+        mean = rough + missed / shrink if missed == missed else rough
         mean_half = mean * half
-        centred = x * half - mean_half
-        variance = SUM((centred * shrink_half) ** 2) / COUNT
+        squares = SUM(deviation * deviation) / COUNT
+        spread = squares - missed * missed
+        noise = squares * 1e-4  # a spread below this is a flat row's
+        variance = (0 if eps == 0 else noise) if spread <= noise else spread
         unit = 1 if variance == 0 else shrink
         unit_half = unit / half
         scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * unit * unit)
         rstd = unit * scale
-        y = centred * unit_half * scale * default(gain, 1) + default(shift, 0)
+        y = (x * half - mean_half) * unit_half * scale * default(gain, 1) + default(shift, 0)
     sample: |
       input = tensor(shape()[:3] + [size()])
       normalized_shape = input.shape[pick(*range(input.rank)):]

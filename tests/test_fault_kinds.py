@@ -170,6 +170,32 @@ def norms_survive_the_largest_floats(judge):
     )
 
 
+def a_constant_has_no_spread(judge):
+    """Its mean is rounded, so its deviations are all alike, but not 0."""
+    zeros = np.zeros((2, 77), np.float32)
+    for value in 0.1, -3e20:  # from about 1e25, the square of that rounding overflows
+        judge.expects(zeros[:, 0], "var.dim", zeros + value, [1])
+        judge.expects(zeros[:, 0], "var_mean.correction", zeros + value, [1])
+    for x in zeros + 0.1, zeros - 3e30:
+        judge.expects(zeros, "native_layer_norm", x, [77], None, None, 1e-30)
+        judge.expects(zeros, "native_group_norm", x, None, None, 2, 77, 1, 1, 1e-30)
+        for eps in 0, 1e-30:
+            op = "_native_batch_norm_legit.no_stats"
+            judge.expects(zeros.T, op, x.T, None, None, True, 0, eps)
+
+
+def long_float64_sums_do_not_drift(judge):
+    """There is nothing wider to sum in. One term after another, these are off by 1e-12."""
+    n, rtol = 70_001, 1e-13
+    column = np.full((n, 2), 0.1)
+    totals = np.arange(1, n + 1)[:, None] * column
+    judge.expects(totals[-1], "sum.dim_IntList", column, [0], rtol=rtol)
+    judge.expects(totals[-1:], "mm", np.ones((1, n)), column, rtol=rtol)
+    judge.expects(column[None, :1], "_adaptive_avg_pool2d", column[None], [1, 2], rtol=rtol)
+    judge.expects(totals, "cumsum", column, 0, rtol=rtol)
+    judge.expects(totals.T, "cumsum", column.T.copy(), 1, rtol=rtol)
+
+
 def nan_is_passed_on(judge):
     x = np.where(np.arange(19) % 9 == 0, NAN, 30).astype(np.float32)  # in the body and the tail
     for op in "erf", "tanh", "sigmoid":
@@ -255,6 +281,8 @@ KINDS = (
     textbook_formulas_do_not_cancel,
     saturating_functions_do_not_overflow,
     norms_survive_the_largest_floats,
+    a_constant_has_no_spread,
+    long_float64_sums_do_not_drift,
     nan_is_passed_on,
     extremes_start_from_infinity,
     remainders_are_exact_in_body_and_tail,

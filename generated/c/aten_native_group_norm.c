@@ -8,6 +8,7 @@
 typedef struct {
     of_real eps;
     of_real COUNT;
+    bool eps_test;
 } uniforms;
 
 /* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
@@ -22,12 +23,12 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
     of_vec the_batch_sum_0[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_0[i] = v_splat(0);
-    of_vec the_batch_sum_4[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_4[i] = v_splat(0);
     of_vec the_batch_sum_5[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_5[i] = v_splat(0);
-    of_vec the_batch_sum_10[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_10[i] = v_splat(0);
+    of_vec the_batch_sum_9[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_9[i] = v_splat(0);
+    of_vec the_batch_sum_13[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_13[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[6];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
@@ -39,7 +40,6 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
         of_total sum_0_total = {0, 0};
-        of_total sum_4_total = {0, 0};
         of_total sum_5_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
@@ -49,50 +49,54 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
                 of_partial sum_0_partial = of_partial_from(0);
-                of_partial sum_4_partial = of_partial_from(0);
                 of_partial sum_5_partial = of_partial_from(0);
                 int64_t i = 0;
-                while (i + 2 * OF_LANES <= n) {
+                while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec x = v_load(x_line + i);
                         sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_4_partial.next = v_add(sum_4_partial.next, x);
                         sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         sum_0_partial.second = v_add(sum_0_partial.second, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_4_partial.second = v_add(sum_4_partial.second, x);
                         sum_5_partial.second = v_add(sum_5_partial.second, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        sum_0_partial.third = v_add(sum_0_partial.third, v_mul(v_abs(x), v_splat(1e-09)));
+                        sum_5_partial.third = v_add(sum_5_partial.third, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec x = v_load(x_line + i);
+                        sum_0_partial.fourth = v_add(sum_0_partial.fourth, v_mul(v_abs(x), v_splat(1e-09)));
+                        sum_5_partial.fourth = v_add(sum_5_partial.fourth, v_mul(x, v_splat(2.3283064365386963e-10)));
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec x = v_load(x_line + i);
                     sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
-                    sum_4_partial.next = v_add(sum_4_partial.next, x);
                     sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
                 }
                 if (i < n) {
                     i = end;
                     const of_vec x = v_load(x_line + i);
                     sum_0_partial.next = v_add(sum_0_partial.next, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
-                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, x, v_splat(0)));
                     sum_5_partial.next = v_add(sum_5_partial.next, v_select(fresh, v_mul(x, v_splat(2.3283064365386963e-10)), v_splat(0)));
                 }
                 the_batch_sum_0[the_row] = of_merge_sum(sum_0_partial);
-                the_batch_sum_4[the_row] = of_merge_sum(sum_4_partial);
                 the_batch_sum_5[the_row] = of_merge_sum(sum_5_partial);
             }
             if (the_long) sum_0_total.value = of_fold_sum(sum_0_total.value, of_finish_vector_sum(the_batch_sum_0[0]));
-            if (the_long) sum_4_total.value = of_fold_sum(sum_4_total.value, of_finish_vector_sum(the_batch_sum_4[0]));
             if (the_long) sum_5_total.value = of_fold_sum(sum_5_total.value, of_finish_vector_sum(the_batch_sum_5[0]));
         }
         if (the_part && the_part->pass == 0) {
             of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
-            of_part_totals(the_part, 1)[the_part->own] = sum_4_total;
-            of_part_totals(the_part, 2)[the_part->own] = sum_5_total;
+            of_part_totals(the_part, 1)[the_part->own] = sum_5_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
@@ -101,24 +105,20 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
-            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
-        }
-        for (int64_t i = 0; the_part && i < the_part->count; i++) {
-            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
             sum_5_total.value = of_fold_sum(sum_5_total.value, left.value);
         }
         const of_vec sum_0 = the_long ? v_splat((of_real)sum_0_total.value) : of_finish_batch_sum(the_batch_sum_0);
-        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
         const of_vec sum_5 = the_long ? v_splat((of_real)sum_5_total.value) : of_finish_batch_sum(the_batch_sum_5);
         const of_vec shrink = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
         const of_vec half = v_select(v_eq(shrink, v_splat(1)), v_splat(1), v_splat(0.5));
-        const of_vec mean = v_select(v_eq(shrink, v_splat(1)), v_div(sum_4, n_), v_mul(v_div(sum_5, n_), v_splat(4294967296)));
         const of_vec shrink_half = v_div(shrink, half);
-        const of_vec mean_half = v_mul(mean, half);
+        const of_vec rough = v_mul(v_div(sum_5, n_), v_splat(4294967296));
+        const of_vec rough_half = v_mul(rough, half);
         const of_vec half_row = half;
         const of_vec shrink_half_row = shrink_half;
-        const of_vec mean_half_row = mean_half;
-        of_total sum_10_total = {0, 0};
+        const of_vec rough_half_row = rough_half;
+        of_total sum_9_total = {0, 0};
+        of_total sum_13_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
             const int64_t end = of_max(n - OF_LANES, 0);
@@ -126,66 +126,88 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec half = v_splat(OF_LANE(half_row, the_row));
                 const of_vec shrink_half = v_splat(OF_LANE(shrink_half_row, the_row));
-                const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
+                const of_vec rough_half = v_splat(OF_LANE(rough_half_row, the_row));
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
-                of_partial sum_10_partial = of_partial_from(0);
+                of_partial sum_9_partial = of_partial_from(0);
+                of_partial sum_13_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec x = v_load(x_line + i);
-                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        sum_10_partial.next = v_add(sum_10_partial.next, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                        sum_9_partial.next = v_add(sum_9_partial.next, deviation);
+                        sum_13_partial.next = v_add(sum_13_partial.next, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        sum_10_partial.second = v_add(sum_10_partial.second, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                        sum_9_partial.second = v_add(sum_9_partial.second, deviation);
+                        sum_13_partial.second = v_add(sum_13_partial.second, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        sum_10_partial.third = v_add(sum_10_partial.third, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                        sum_9_partial.third = v_add(sum_9_partial.third, deviation);
+                        sum_13_partial.third = v_add(sum_13_partial.third, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                        sum_10_partial.fourth = v_add(sum_10_partial.fourth, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                        const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                        sum_9_partial.fourth = v_add(sum_9_partial.fourth, deviation);
+                        sum_13_partial.fourth = v_add(sum_13_partial.fourth, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec x = v_load(x_line + i);
-                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                    sum_10_partial.next = v_add(sum_10_partial.next, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                    const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                    sum_9_partial.next = v_add(sum_9_partial.next, deviation);
+                    sum_13_partial.next = v_add(sum_13_partial.next, v_mul(deviation, deviation));
                 }
                 if (i < n) {
                     i = end;
                     const of_vec x = v_load(x_line + i);
-                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                    sum_10_partial.next = v_add(sum_10_partial.next, v_select(fresh, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)), v_splat(0)));
+                    const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                    sum_9_partial.next = v_add(sum_9_partial.next, v_select(fresh, deviation, v_splat(0)));
+                    sum_13_partial.next = v_add(sum_13_partial.next, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
                 }
-                the_batch_sum_10[the_row] = of_merge_sum(sum_10_partial);
+                the_batch_sum_9[the_row] = of_merge_sum(sum_9_partial);
+                the_batch_sum_13[the_row] = of_merge_sum(sum_13_partial);
             }
-            if (the_long) sum_10_total.value = of_fold_sum(sum_10_total.value, of_finish_vector_sum(the_batch_sum_10[0]));
+            if (the_long) sum_9_total.value = of_fold_sum(sum_9_total.value, of_finish_vector_sum(the_batch_sum_9[0]));
+            if (the_long) sum_13_total.value = of_fold_sum(sum_13_total.value, of_finish_vector_sum(the_batch_sum_13[0]));
         }
         if (the_part && the_part->pass == 1) {
-            of_part_totals(the_part, 3)[the_part->own] = sum_10_total;
+            of_part_totals(the_part, 2)[the_part->own] = sum_9_total;
+            of_part_totals(the_part, 3)[the_part->own] = sum_13_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
-            const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
-            sum_10_total.value = of_fold_sum(sum_10_total.value, left.value);
+            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
+            sum_9_total.value = of_fold_sum(sum_9_total.value, left.value);
         }
-        const of_vec sum_10 = the_long ? v_splat((of_real)sum_10_total.value) : of_finish_batch_sum(the_batch_sum_10);
-        const of_vec variance = v_div(sum_10, v_splat(u.COUNT));
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
+            sum_13_total.value = of_fold_sum(sum_13_total.value, left.value);
+        }
+        const of_vec sum_9 = the_long ? v_splat((of_real)sum_9_total.value) : of_finish_batch_sum(the_batch_sum_9);
+        const of_vec sum_13 = the_long ? v_splat((of_real)sum_13_total.value) : of_finish_batch_sum(the_batch_sum_13);
+        const of_vec missed = v_div(sum_9, n_);
+        const of_vec mean = v_select(v_eq(missed, missed), v_add(rough, v_div(missed, shrink)), rough);
+        const of_vec mean_half = v_mul(mean, half);
+        const of_vec squares = v_div(sum_13, v_splat(u.COUNT));
+        const of_vec spread = v_sub(squares, v_mul(missed, missed));
+        const of_vec noise = v_mul(squares, v_splat(0.0001));
+        const of_vec variance = v_select(v_le(spread, noise), (u.eps_test ? v_splat(0) : noise), spread);
         const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
         const of_vec unit_half = v_div(unit, half);
         const of_vec scale = v_select(v_and(v_nonzero(v_splat(0)), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
         const of_vec rstd = v_mul(unit, scale);
+        const of_vec mean_half_row = mean_half;
         const of_vec unit_half_row = unit_half;
         const of_vec scale_row = scale;
         for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
@@ -216,8 +238,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_vec x = v_load(x_line + i);
                     const of_vec gain = v_load(gain_line + i * gain_dense);
                     const of_vec shift = v_load(shift_line + i * shift_dense);
-                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                    const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
                     the_last_y = y;
                 }
                 OF_UNROLLED
@@ -225,8 +246,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_vec x = v_load(x_line + i);
                     const of_vec gain = v_load(gain_line + i * gain_dense);
                     const of_vec shift = v_load(shift_line + i * shift_dense);
-                    const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                    const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
                     v_store(y_line + i, y);
                 }
                 v_store(y_line + end, the_last_y);
@@ -254,12 +274,18 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec sum_0_row[OF_LINE / OF_LANES];
     of_vec shrink_row[OF_LINE / OF_LANES];
     of_vec half_row[OF_LINE / OF_LANES];
-    of_vec sum_4_row[OF_LINE / OF_LANES];
-    of_vec sum_5_row[OF_LINE / OF_LANES];
-    of_vec mean_row[OF_LINE / OF_LANES];
     of_vec shrink_half_row[OF_LINE / OF_LANES];
+    of_vec sum_5_row[OF_LINE / OF_LANES];
+    of_vec rough_row[OF_LINE / OF_LANES];
+    of_vec rough_half_row[OF_LINE / OF_LANES];
+    of_vec sum_9_row[OF_LINE / OF_LANES];
+    of_vec missed_row[OF_LINE / OF_LANES];
+    of_vec mean_row[OF_LINE / OF_LANES];
     of_vec mean_half_row[OF_LINE / OF_LANES];
-    of_vec sum_10_row[OF_LINE / OF_LANES];
+    of_vec sum_13_row[OF_LINE / OF_LANES];
+    of_vec squares_row[OF_LINE / OF_LANES];
+    of_vec spread_row[OF_LINE / OF_LANES];
+    of_vec noise_row[OF_LINE / OF_LANES];
     of_vec variance_row[OF_LINE / OF_LANES];
     of_vec unit_row[OF_LINE / OF_LANES];
     of_vec unit_half_row[OF_LINE / OF_LANES];
@@ -270,8 +296,6 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     of_wide sum_0_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
-    of_wide sum_4_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     of_wide sum_5_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
@@ -280,20 +304,16 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
             of_vec sum_0_partial = sum_0_row[j];
-            of_vec sum_4_partial = sum_4_row[j];
             of_vec sum_5_partial = sum_5_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
                 sum_0_partial = v_add(sum_0_partial, v_mul(v_abs(x), v_splat(1e-09)));
-                sum_4_partial = v_add(sum_4_partial, x);
                 sum_5_partial = v_add(sum_5_partial, v_mul(x, v_splat(2.3283064365386963e-10)));
             }
             sum_0_row[j] = sum_0_partial;
-            sum_4_row[j] = sum_4_partial;
             sum_5_row[j] = sum_5_partial;
         }
         of_carry_columns(sum_0_total, sum_0_row, tile, step + the_steps - 1, count);
-        of_carry_columns(sum_4_total, sum_4_row, tile, step + the_steps - 1, count);
         of_carry_columns(sum_5_total, sum_5_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
@@ -306,23 +326,23 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
-        const of_vec sum_4 = sum_4_row[j];
-        const of_vec sum_5 = sum_5_row[j];
-        mean_row[j] = v_select(v_eq(shrink, v_splat(1)), v_div(sum_4, n_), v_mul(v_div(sum_5, n_), v_splat(4294967296)));
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec shrink = shrink_row[j];
         const of_vec half = half_row[j];
         shrink_half_row[j] = v_div(shrink, half);
     }
     for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_5 = sum_5_row[j];
+        rough_row[j] = v_mul(v_div(sum_5, n_), v_splat(4294967296));
+    }
+    for (int64_t j = 0; j < tile; j++) {
         const of_vec half = half_row[j];
-        const of_vec mean = mean_row[j];
-        mean_half_row[j] = v_mul(mean, half);
+        const of_vec rough = rough_row[j];
+        rough_half_row[j] = v_mul(rough, half);
     }
 
-    of_wide sum_10_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_10_row[j] = v_splat(0);
+    of_wide sum_9_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_9_row[j] = v_splat(0);
+    of_wide sum_13_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_13_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
         the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
@@ -330,20 +350,53 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec half = half_row[j];
             const of_vec shrink_half = shrink_half_row[j];
-            const of_vec mean_half = mean_half_row[j];
-            of_vec sum_10_partial = sum_10_row[j];
+            const of_vec rough_half = rough_half_row[j];
+            of_vec sum_9_partial = sum_9_row[j];
+            of_vec sum_13_partial = sum_13_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
-                const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                sum_10_partial = v_add(sum_10_partial, v_mul(v_mul(centred, shrink_half), v_mul(centred, shrink_half)));
+                const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
+                sum_9_partial = v_add(sum_9_partial, deviation);
+                sum_13_partial = v_add(sum_13_partial, v_mul(deviation, deviation));
             }
-            sum_10_row[j] = sum_10_partial;
+            sum_9_row[j] = sum_9_partial;
+            sum_13_row[j] = sum_13_partial;
         }
-        of_carry_columns(sum_10_total, sum_10_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_9_total, sum_9_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_13_total, sum_13_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_10 = sum_10_row[j];
-        variance_row[j] = v_div(sum_10, v_splat(u.COUNT));
+        const of_vec sum_9 = sum_9_row[j];
+        missed_row[j] = v_div(sum_9, n_);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec shrink = shrink_row[j];
+        const of_vec rough = rough_row[j];
+        const of_vec missed = missed_row[j];
+        mean_row[j] = v_select(v_eq(missed, missed), v_add(rough, v_div(missed, shrink)), rough);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec half = half_row[j];
+        const of_vec mean = mean_row[j];
+        mean_half_row[j] = v_mul(mean, half);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_13 = sum_13_row[j];
+        squares_row[j] = v_div(sum_13, v_splat(u.COUNT));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec missed = missed_row[j];
+        const of_vec squares = squares_row[j];
+        spread_row[j] = v_sub(squares, v_mul(missed, missed));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec squares = squares_row[j];
+        noise_row[j] = v_mul(squares, v_splat(0.0001));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec spread = spread_row[j];
+        const of_vec noise = noise_row[j];
+        variance_row[j] = v_select(v_le(spread, noise), (u.eps_test ? v_splat(0) : noise), spread);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
@@ -382,8 +435,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
                 const of_vec gain = v_load(gain_line + i + the_step * the_strides[1]);
                 const of_vec shift = v_load(shift_line + i + the_step * the_strides[2]);
-                const of_vec centred = v_sub(v_mul(x, half), mean_half);
-                const of_vec y = v_add(v_mul(v_mul(v_mul(centred, unit_half), scale), gain), shift);
+                const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
                 v_store(y_line + i + the_step * the_strides[3], y);
             }
         }
@@ -480,6 +532,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const uniforms the_uniforms = {
         .eps = of_real_from(of_float_scalar(eps), OF_COMPUTE),
         .COUNT = of_real_from(of_int_scalar(count), OF_COMPUTE),
+        .eps_test = eps == 0.0,
     };
     const of_operand the_operands[] = {
         {&x, OF_COMPUTE, P},

@@ -19,6 +19,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_0[i] = v_splat(0);
     of_vec the_batch_sum_2[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_2[i] = v_splat(0);
+    of_vec the_batch_sum_4[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_4[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[3];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
@@ -84,6 +86,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec mean = v_div(sum_0, v_splat(u.COUNT));
         const of_vec mean_row = mean;
         of_total sum_2_total = {0, 0};
+        of_total sum_4_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
             const int64_t end = of_max(n - OF_LANES, 0);
@@ -93,52 +96,70 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
                 of_partial sum_2_partial = of_partial_from(0);
+                of_partial sum_4_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.next = v_add(sum_2_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_2_partial.next = v_add(sum_2_partial.next, v_sub(self, mean));
+                        sum_4_partial.next = v_add(sum_4_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.second = v_add(sum_2_partial.second, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_2_partial.second = v_add(sum_2_partial.second, v_sub(self, mean));
+                        sum_4_partial.second = v_add(sum_4_partial.second, v_mul(v_sub(self, mean), v_sub(self, mean)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.third = v_add(sum_2_partial.third, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_2_partial.third = v_add(sum_2_partial.third, v_sub(self, mean));
+                        sum_4_partial.third = v_add(sum_4_partial.third, v_mul(v_sub(self, mean), v_sub(self, mean)));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.fourth = v_add(sum_2_partial.fourth, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_2_partial.fourth = v_add(sum_2_partial.fourth, v_sub(self, mean));
+                        sum_4_partial.fourth = v_add(sum_4_partial.fourth, v_mul(v_sub(self, mean), v_sub(self, mean)));
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec self = v_load(self_line + i);
-                    sum_2_partial.next = v_add(sum_2_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                    sum_2_partial.next = v_add(sum_2_partial.next, v_sub(self, mean));
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
                 }
                 if (i < n) {
                     i = end;
                     const of_vec self = v_load(self_line + i);
-                    sum_2_partial.next = v_add(sum_2_partial.next, v_select(fresh, v_mul(v_sub(self, mean), v_sub(self, mean)), v_splat(0)));
+                    sum_2_partial.next = v_add(sum_2_partial.next, v_select(fresh, v_sub(self, mean), v_splat(0)));
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, v_mul(v_sub(self, mean), v_sub(self, mean)), v_splat(0)));
                 }
                 the_batch_sum_2[the_row] = of_merge_sum(sum_2_partial);
+                the_batch_sum_4[the_row] = of_merge_sum(sum_4_partial);
             }
             if (the_long) sum_2_total.value = of_fold_sum(sum_2_total.value, of_finish_vector_sum(the_batch_sum_2[0]));
+            if (the_long) sum_4_total.value = of_fold_sum(sum_4_total.value, of_finish_vector_sum(the_batch_sum_4[0]));
         }
         if (the_part && the_part->pass == 1) {
             of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
+            of_part_totals(the_part, 2)[the_part->own] = sum_4_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
             sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
         }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
+            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
+        }
         const of_vec sum_2 = the_long ? v_splat((of_real)sum_2_total.value) : of_finish_batch_sum(the_batch_sum_2);
-        const of_vec out = v_div(sum_2, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
+        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
+        const of_vec missed = sum_2;
+        const of_vec squares = sum_4;
+        const of_vec spread = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(missed, v_div(missed, v_splat(u.COUNT)))), v_splat(0)), squares);
+        const of_vec out = v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
         of_batch_results(problem, 1, offsets[1] + row * the_strides[1], the_rows, out);
         of_batch_results(problem, 2, offsets[2] + row * the_strides[2], the_rows, mean);
     }
@@ -153,6 +174,10 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_vec sum_0_row[OF_LINE / OF_LANES];
     of_vec mean_row[OF_LINE / OF_LANES];
     of_vec sum_2_row[OF_LINE / OF_LANES];
+    of_vec missed_row[OF_LINE / OF_LANES];
+    of_vec sum_4_row[OF_LINE / OF_LANES];
+    of_vec squares_row[OF_LINE / OF_LANES];
+    of_vec spread_row[OF_LINE / OF_LANES];
     of_vec out_row[OF_LINE / OF_LANES];
     int64_t the_strides[3];
     memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
@@ -180,6 +205,8 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     of_wide sum_2_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
+    of_wide sum_4_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
         the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
@@ -187,17 +214,34 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec mean = mean_row[j];
             of_vec sum_2_partial = sum_2_row[j];
+            of_vec sum_4_partial = sum_4_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
-                sum_2_partial = v_add(sum_2_partial, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                sum_2_partial = v_add(sum_2_partial, v_sub(self, mean));
+                sum_4_partial = v_add(sum_4_partial, v_mul(v_sub(self, mean), v_sub(self, mean)));
             }
             sum_2_row[j] = sum_2_partial;
+            sum_4_row[j] = sum_4_partial;
         }
         of_carry_columns(sum_2_total, sum_2_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_4_total, sum_4_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec sum_2 = sum_2_row[j];
-        out_row[j] = v_div(sum_2, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
+        missed_row[j] = sum_2;
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_4 = sum_4_row[j];
+        squares_row[j] = sum_4;
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec missed = missed_row[j];
+        const of_vec squares = squares_row[j];
+        spread_row[j] = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(missed, v_div(missed, v_splat(u.COUNT)))), v_splat(0)), squares);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec spread = spread_row[j];
+        out_row[j] = v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
     }
     for (int64_t j = 0; j < tile; j++)
         of_row_results(problem, 1, offsets[1], of_min(j * OF_LANES, end), n, out_row[j]);
@@ -273,7 +317,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {out, OF_COMPUTE, OF_COMPUTE},
         {mean, OF_COMPUTE, OF_COMPUTE},
     };
-    of_total the_totals[2 * OF_MAX_PARTS];
+    of_total the_totals[3 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,

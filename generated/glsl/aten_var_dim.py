@@ -7,9 +7,8 @@ INTERFACE = ShaderInterface(
     launcher='reduce',
     outputs=('out',),
     operands=('self',),
-    uniforms=('COUNT',),
-    flags=('unbiased',),
+    uniforms=('correction', 'COUNT'),
     row_outputs=('out',),
-    reducers=2,
+    reducers=3,
     reducing_passes=2,
 )

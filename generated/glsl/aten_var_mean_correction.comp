@@ -27,14 +27,20 @@ void main() {
     const of_real v_mean = of_div(v_sum_0, v_COUNT);
 
     of_real v_sum_2 = of_identity(OF_SUM);
+    of_real v_sum_4 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_self = load_self(at[2]);
-        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_mul(of_sub(v_self, v_mean), of_sub(v_self, v_mean)));
+        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_sub(v_self, v_mean));
+        v_sum_4 = of_combine(OF_SUM, v_sum_4, of_mul(of_sub(v_self, v_mean), of_sub(v_self, v_mean)));
     }
     v_sum_2 = of_finish(share, 1, 1, OF_SUM, v_sum_2);
+    v_sum_4 = of_finish(share, 1, 2, OF_SUM, v_sum_4);
     if (of_stops_after(share, 1)) return;
-    const of_real v_out = of_div(v_sum_2, (of_gt(v_COUNT, of_real(0)) ? of_max(of_sub(v_COUNT, v_correction), of_real(0)) : of_real(0)));
+    const of_real v_missed = v_sum_2;
+    const of_real v_squares = v_sum_4;
+    const of_real v_spread = (of_lt(v_squares, of_highest()) ? of_max(of_sub(v_squares, of_mul(v_missed, of_div(v_missed, v_COUNT))), of_real(0)) : v_squares);
+    const of_real v_out = of_div(v_spread, (of_gt(v_COUNT, of_real(0)) ? of_max(of_sub(v_COUNT, v_correction), of_real(0)) : of_real(0)));
 
     if (!of_leads(share) || share.part != 0) return;
     store_out(share.row_at[0], v_out);

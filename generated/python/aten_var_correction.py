@@ -31,9 +31,13 @@ SCHEMA = Schema(
         '    out = new(reduced(self.shape, axes, keepdim), self.dtype)\n'
         '  reduce:\n'
         '    over: axes\n'
-        '    do: |\n'
-        '      centre = SUM(self) / COUNT\n'
-        '      out = SUM((self - centre) ** 2) / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)'
+        '    do: &variance |\n'
+        '      mean = SUM(self) / COUNT\n'
+        "      # The mean's rounding shifts every deviation alike. Taken out, a constant gives 0.\n"
+        '      missed = SUM(self - mean)\n'
+        '      squares = SUM((self - mean) ** 2)\n'
+        '      spread = max(squares - missed * (missed / COUNT), 0) if squares < inf else squares\n'
+        '      out = spread / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)'
     ),
 )
 
@@ -100,7 +104,11 @@ def trace(formula: Any) -> None:
     correction = formula.uniform("correction")
     COUNT = formula.uniform("COUNT")
     sum_0 = formula.reduce("sum", self)
-    centre = sum_0 / COUNT
-    sum_2 = formula.reduce("sum", (self - centre) * (self - centre))
-    out = sum_2 / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
+    mean = sum_0 / COUNT
+    sum_2 = formula.reduce("sum", self - mean)
+    missed = sum_2
+    sum_4 = formula.reduce("sum", (self - mean) * (self - mean))
+    squares = sum_4
+    spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * (missed / COUNT), formula.number(0)), squares)
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
     formula.store_rows("out", out)

@@ -20,7 +20,8 @@ SCHEMA = Schema(
     doc='The variance over dims.',
     rules=(
         'axes = axes_or_all(self, dim)\n'
-        'out = new(reduced(self.shape, axes, keepdim), self.dtype)'
+        'out = new(reduced(self.shape, axes, keepdim), self.dtype)\n'
+        'correction = 1 if unbiased else 0'
     ),
     entry=(
         'var.dim:\n'
@@ -29,11 +30,16 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    axes = axes_or_all(self, dim)\n'
         '    out = new(reduced(self.shape, axes, keepdim), self.dtype)\n'
+        '    correction = 1 if unbiased else 0\n'
         '  reduce:\n'
         '    over: axes\n'
         '    do: |\n'
-        '      centre = SUM(self) / COUNT\n'
-        '      out = SUM((self - centre) ** 2) / (max(COUNT - unbiased, 0) if COUNT > 0 else 0)'
+        '      mean = SUM(self) / COUNT\n'
+        "      # The mean's rounding shifts every deviation alike. Taken out, a constant gives 0.\n"
+        '      missed = SUM(self - mean)\n'
+        '      squares = SUM((self - mean) ** 2)\n'
+        '      spread = max(squares - missed * (missed / COUNT), 0) if squares < inf else squares\n'
+        '      out = spread / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)'
     ),
 )
 
@@ -78,6 +84,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     axes = rule_axes_or_all(self, dim_given_2, dim_2)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, self.dtype, list[int]())
+    correction = 1 if unbiased else 0
     over = rt.axes('the reduced dim', axes, self.rank)
     count = rt.reduced_count(self, over)
     rt.require_row_result(out, self, over)
@@ -87,8 +94,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         ':dtype': dtype,
         ':over': over,
         'self': self,
+        'correction': rt.scalar(correction),
         'COUNT': rt.scalar(count),
-        'unbiased': unbiased,
         'out': out,
     }
 
@@ -96,9 +103,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
 def trace(formula: Any) -> None:
     """Spells the formula out, so that a program can fuse it with its neighbours."""
     self = formula.load("self")
+    correction = formula.uniform("correction")
     COUNT = formula.uniform("COUNT")
     sum_0 = formula.reduce("sum", self)
-    centre = sum_0 / COUNT
-    sum_2 = formula.reduce("sum", (self - centre) * (self - centre))
-    out = sum_2 / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - (formula.number(1) if formula.flag("unbiased") else formula.number(0)), formula.number(0)), formula.number(0))
+    mean = sum_0 / COUNT
+    sum_2 = formula.reduce("sum", self - mean)
+    missed = sum_2
+    sum_4 = formula.reduce("sum", (self - mean) * (self - mean))
+    squares = sum_4
+    spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * (missed / COUNT), formula.number(0)), squares)
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
     formula.store_rows("out", out)

@@ -15,19 +15,25 @@ def lower(step: StepLowering) -> None:
     shrink = formula.number(1) / formula.apply("max", sum_0, formula.number(1))
     half = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), formula.number(1), formula.number(0.5))
     n_ = formula.apply("max", COUNT, formula.number(1))
-    sum_4 = formula.reduce("sum", x)
-    sum_5 = formula.reduce("sum", x * formula.number(2.3283064365386963e-10))
-    mean = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), sum_4 / n_, sum_5 / n_ * formula.number(4294967296))
     shrink_half = shrink / half
+    sum_5 = formula.reduce("sum", x * formula.number(2.3283064365386963e-10))
+    rough = sum_5 / n_ * formula.number(4294967296)
+    rough_half = rough * half
+    deviation = (x * half - rough_half) * shrink_half
+    sum_9 = formula.reduce("sum", deviation)
+    missed = sum_9 / n_
+    mean = formula.apply("select", formula.apply("eq", missed, missed), rough + missed / shrink, rough)
     mean_half = mean * half
-    centred = x * half - mean_half
-    sum_10 = formula.reduce("sum", centred * shrink_half * (centred * shrink_half))
-    variance = sum_10 / COUNT
+    sum_13 = formula.reduce("sum", deviation * deviation)
+    squares = sum_13 / COUNT
+    spread = squares - missed * missed
+    noise = squares * formula.number(0.0001)
+    variance = formula.apply("select", formula.apply("le", spread, noise), formula.number(0) if formula.flag("eps_test") else noise, spread)
     unit = formula.apply("select", formula.apply("eq", variance, formula.number(0)), formula.number(1), shrink)
     unit_half = unit / half
     scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * unit * unit))
     rstd = unit * scale
-    y = centred * unit_half * scale * gain + shift
+    y = (x * half - mean_half) * unit_half * scale * gain + shift
     formula.store("y", y)
     formula.store_rows("mean", mean)
     formula.store_rows("rstd", rstd)

@@ -7,9 +7,14 @@ from opforge.runner.lowering.steps import StepLowering
 def lower(step: StepLowering) -> None:
     formula = step.reduction("self")
     self = formula.load("self")
+    correction = formula.uniform("correction")
     COUNT = formula.uniform("COUNT")
     sum_0 = formula.reduce("sum", self)
-    centre = sum_0 / COUNT
-    sum_2 = formula.reduce("sum", (self - centre) * (self - centre))
-    out = sum_2 / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - (formula.number(1) if formula.flag("unbiased") else formula.number(0)), formula.number(0)), formula.number(0))
+    mean = sum_0 / COUNT
+    sum_2 = formula.reduce("sum", self - mean)
+    missed = sum_2
+    sum_4 = formula.reduce("sum", (self - mean) * (self - mean))
+    squares = sum_4
+    spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * (missed / COUNT), formula.number(0)), squares)
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
     formula.store_rows("out", out)

@@ -11,7 +11,11 @@ def lower(step: StepLowering) -> None:
     COUNT = formula.uniform("COUNT")
     sum_0 = formula.reduce("sum", self)
     mean = sum_0 / COUNT
-    sum_2 = formula.reduce("sum", (self - mean) * (self - mean))
-    out = sum_2 / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
+    sum_2 = formula.reduce("sum", self - mean)
+    missed = sum_2
+    sum_4 = formula.reduce("sum", (self - mean) * (self - mean))
+    squares = sum_4
+    spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * (missed / COUNT), formula.number(0)), squares)
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0))
     formula.store_rows("out", out)
     formula.store_rows("mean", mean)

@@ -27,7 +27,10 @@ def batch_norm(step: StepLowering, *arguments: Any) -> None:
 
     if training:
         count = images * math.prod(space)
-        mean = reduce("sum", x, [0, 2]) / count
+        rough = reduce("sum", x, [0, 2]) / count
+        # What rounding took is put back, so that a flat channel has no spread. inf - inf is NaN.
+        missed = reduce("sum", x - rough, [0, 2]) / count
+        mean = missed.equals(missed).choose(rough + missed, rough)
         squares = reduce("sum", (x - mean) * (x - mean), [0, 2])
         variance = squares / count
     else:

@@ -55,18 +55,27 @@ static inline int64_t cumsum_scan_vectors(of_real *to, const of_real *from, int6
 #define cumsum_scan_vectors(to, from, count, total) 0
 #endif
 
+/* float64 has nothing wider to be summed in. So its totals start again from 0 after PIECE terms,
+ * and those of the blocks before are added to each result. */
+enum { CUMSUM_IN_BLOCKS = OF_COMPUTE == OF_FLOAT64 };
+
 static void cumsum_rows(const void *closure, int64_t first, int64_t end, int worker) {
     (void)worker;
     const cumsum_job *job = closure;
     of_real buffer[PIECE];
     for (int64_t row = first; row < end; row++) {
         piece_total total = 0;
+        of_real before = 0;
         for (int64_t done = 0; done < job->length; done += PIECE) {
             const int64_t at = row * job->length + done, count = of_min(PIECE, job->length - done);
             const of_real *from = piece_read(buffer, job->source, job->out->dtype, at, 1, count);
             of_real *to = piece_target(buffer, job->out, at);
             for (int64_t i = cumsum_scan_vectors(to, from, count, &total); i < count; i++)
                 to[i] = (of_real)(total = piece_add(total, from[i]));
+            if (CUMSUM_IN_BLOCKS) {
+                for (int64_t i = 0; done && i < count; i++) to[i] += before;
+                before = to[count - 1], total = 0;
+            }
             piece_write(job->out, at, to, count);
         }
     }
@@ -94,17 +103,25 @@ static void cumsum_tiles(const void *closure, int64_t first, int64_t end, int wo
     const int64_t together = of_max(1, PIECE / job->inner);
     of_real buffer[PIECE];
     piece_total totals[PIECE];
+    of_real before[CUMSUM_IN_BLOCKS ? PIECE : 1];
     for (int64_t tile = first; tile < end; tile++) {
         const int64_t column = tile % job->tiles * PIECE;
         const int64_t width = of_min(PIECE, job->inner - column);
         memset(totals, 0, (size_t)width * sizeof *totals);
-        for (int64_t row = 0; row < job->length; row += together) {
+        for (int64_t row = 0, block = 0; row < job->length; row += together) {
             const int64_t at = (tile / job->tiles * job->length + row) * job->inner + column;
             const int64_t count = of_min(together, job->length - row) * width;
             const of_real *from = piece_read(buffer, job->source, job->out->dtype, at, 1, count);
             of_real *to = piece_target(buffer, job->out, at);
             for (int64_t i = 0; i < count; i += width)
                 cumsum_add_row(to + i, from + i, totals, width);
+            for (int64_t i = 0; CUMSUM_IN_BLOCKS && block && i < count; i += width)
+                for (int64_t j = 0; j < width; j++) to[i + j] += before[j];
+            if (CUMSUM_IN_BLOCKS && row + together - block >= PIECE) {
+                memcpy(before, to + count - width, (size_t)width * sizeof *before);
+                memset(totals, 0, (size_t)width * sizeof *totals);
+                block = row + together;
+            }
             piece_write(job->out, at, to, count);
         }
     }

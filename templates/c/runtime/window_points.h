@@ -104,12 +104,15 @@ OF_INLINE of_wide sum_of_taps(const of_real *taps, int64_t n, const double *weig
     return of_finish_sum(partial);
 }
 
-/* One plane. Long float32 sums are made a line at a time, and the lines are added in float64. */
+/* One plane. Long sums are made a line at a time, and the lines are added in float64: in blocks, if
+ * that is no wider than the terms. */
 OF_INLINE void pool_along(const of_windows *w, const window_box *b, int64_t plane, of_real *value,
                           int64_t *position) {
+    enum { LINES_PER_BLOCK = 256, IN_BLOCKS = OF_COMPUTE == OF_FLOAT64 };
     const int64_t stride = b->x.step * w->axes[OF_WIDTH].stride;
     of_real buffer[OF_LINE], best = of_window_identity();
-    of_wide sum = 0;
+    of_wide sum = 0, blocks = 0;
+    int64_t lines = 0;
     *position = b->first_position;
     for (int64_t i = 0; i < b->z.count; i++) {
         for (int64_t j = 0; j < b->y.count; j++) {
@@ -121,6 +124,7 @@ OF_INLINE void pool_along(const of_windows *w, const window_box *b, int64_t plan
                 if (OF_WINDOW_SUMS) {
                     const double *weights = OF_WINDOW_WEIGHTED ? b->x.weights + k : NULL;
                     sum = of_fold_sum(sum, row.weight * sum_of_taps(taps, n, weights));
+                    if (IN_BLOCKS && ++lines % LINES_PER_BLOCK == 0) blocks += sum, sum = 0;
                     continue;
                 }
                 for (int64_t t = 0; t < n; t++) {
@@ -133,6 +137,7 @@ OF_INLINE void pool_along(const of_windows *w, const window_box *b, int64_t plan
             }
         }
     }
+    if (IN_BLOCKS) sum += blocks;
     *value = OF_WINDOW_SUMS && b->z.count ? divided(sum, b->divisor) : best;
 }
 
