@@ -109,6 +109,14 @@ def test_an_op_without_hints_meets_the_edges():
     assert 0 < sum(a.dtype != b.dtype for a, b in pairs) < len(pairs) / 2
 
 
+@pytest.mark.parametrize("name", ["var.dim", "native_layer_norm"])
+def test_a_spread_is_taken_of_a_huge_constant(name):
+    op = CATALOG.op(name)
+    inputs = [np.asarray(call[op.schema.params[0].name], np.float64) for call in calls_of(op)]
+    constants = [x.flat[0] for x in inputs if x.size > 1 and (x == x.flat[0]).all()]
+    assert any(1e20 < abs(value) < np.inf for value in constants)
+
+
 @pytest.mark.parametrize("name", ["add.Tensor", "mm", "_softmax", "view_as_real_copy"])
 def test_a_default_run_meets_every_dtype(name):
     op = CATALOG.op(name)

@@ -152,6 +152,16 @@ def ramp(chance: Chance, array: Array) -> Array:
     return np.linspace(*ends, array.size).reshape(array.shape)
 
 
+def constant(chance: Chance, array: Array, largest: float = math.inf) -> Array:
+    """A variance of 0, and sums whose every step rounds the same way. Half the floats are huge."""
+    if not is_float(array):
+        return np.full(array.shape, chance.pick(*ROUND_INTEGERS))
+    highest = min(float(float_limits(array.dtype).max), largest)
+    # The mean of a power of two is exact, so its variance is 0 in any arithmetic.
+    size = chance.pick(0.1, 3.0, 0.3 * highest, 2.0 ** math.floor(math.log2(highest) - 1))
+    return np.full(array.shape, chance.pick(1, -1) * size)
+
+
 def edges(chance: Chance, array: Array, operand: int = 0) -> Array:
     """Between any two operands, every pair of edge values meets in one element."""
     pool = _edge_values(DTYPE_NAMES[array.dtype])
@@ -205,5 +215,6 @@ STYLES: dict[str, Style] = {
     "negative": functools.partial(one_sign, sign=-1),
     "positive": functools.partial(one_sign, sign=1),
     "ramp": ramp,
+    "constant": constant,
     "edges": edges,
 }

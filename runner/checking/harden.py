@@ -165,11 +165,13 @@ def _style(op: Op, name: str, tensor: Array) -> contents.Style:
             return contents.spread
         if name == "extremes" and op.schema.reference:  # nothing says where it overflows
             return contents.spread
-        if name == "extremes":
+        if name == "constant" and op.schema.reference:
+            return functools.partial(contents.constant, largest=300)
+        if name in ("extremes", "constant"):
             # The reference works in float64, and must not overflow itself.
             bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
             largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
-            return functools.partial(contents.with_extremes, largest=largest)
+            return functools.partial(contents.STYLES[name], largest=largest)
     return contents.STYLES[name]
 
 
