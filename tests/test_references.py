@@ -334,3 +334,21 @@ def test_a_variance_that_cancels_its_digits_is_caught():
     cancelled = np.square(x).mean(-1) - np.square(x.mean(-1))
     scales = find("aten::var.dim").magnitude(x, [-1], False, False)
     assert not compare([cancelled], [call("var.dim", x, [-1], False, False)], magnitudes=scales).ok
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "got", "is_right"),
+    [
+        (np.inf, 1e-45, np.nan, True),  # PyTorch's answer
+        (np.inf, 1e-44, np.nan, False),
+        (1e30, 1e-45, 0, True),
+        (1e30, 1e-45, np.nan, False),
+        (1e30, 1e-30, 0, False),
+    ],
+)
+def test_a_batch_norms_gain_may_vanish_only_where_it_underflows(x, weight, got, is_right):
+    name = "_native_batch_norm_legit_no_training"
+    x, weight, mean, variance = (np.float32(v) for v in ([[x]], [weight], [0], [4]))
+    args = x, weight, None, mean, variance, 0.0, 0.0
+    expected, scales = call(name, *args)[:1], find(f"aten::{name}").magnitude(*args)[:1]
+    assert compare([np.float32([[got]])], expected, magnitudes=scales).ok == is_right

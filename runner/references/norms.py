@@ -95,9 +95,16 @@ def _of_batch_norm(
     eps: float,
 ) -> list[Array | None]:
     spread = widen(variance) + eps
-    gain = size_of(_or(weight, 1) / np.sqrt(spread)) + underflow_in(input.dtype)
+    folded = _or(weight, 1) / np.sqrt(spread)
+    gain = size_of(folded) + underflow_in(input.dtype)
     relative = 1 + size_of((size_of(variance) + abs(eps)) / spread)
     terms = (size_of(input).swapaxes(1, -1) + size_of(mean)) * gain * relative
+    # As in PyTorch, the gain is folded first. If that rounds it to 0, an infinity becomes NaN.
+    vanishes = (folded != 0) & (
+        np.abs(folded) < np.finfo(working_dtype(input.dtype)).smallest_subnormal
+    )
+    meets_infinity = np.isinf(widen(input)).swapaxes(1, -1) | np.isinf(widen(mean))
+    terms = np.where(vanishes & meets_infinity, np.inf, terms)
     return [(terms + size_of(_or(bias, 0))).swapaxes(1, -1), None, None]
 
 
