@@ -340,7 +340,7 @@ def test_a_variance_that_cancels_its_digits_is_caught():
     ("x", "weight", "got", "is_right"),
     [
         (np.inf, 1e-45, np.nan, True),  # PyTorch's answer
-        (np.inf, 1e-44, np.nan, False),
+        (np.inf, 1e-37, np.nan, False),
         (1e30, 1e-45, 0, True),
         (1e30, 1e-45, np.nan, False),
         (1e30, 1e-30, 0, False),
@@ -352,3 +352,10 @@ def test_a_batch_norms_gain_may_vanish_only_where_it_underflows(x, weight, got, 
     args = x, weight, None, mean, variance, 0.0, 0.0
     expected, scales = call(name, *args)[:1], find(f"aten::{name}").magnitude(*args)[:1]
     assert compare([np.float32([[got]])], expected, magnitudes=scales).ok == is_right
+
+
+@pytest.mark.parametrize(("gate", "is_right"), [(-95, True), (-80, False)])
+def test_a_gate_that_underflows_may_turn_an_infinity_into_nan(gate, is_right):
+    x = np.float32([np.inf, gate])
+    scales = find("aten::glu").magnitude(x, 0)
+    assert compare([np.float32([np.nan])], [call("glu", x, 0)], magnitudes=scales).ok == is_right

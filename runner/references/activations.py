@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .magnitudes import finite, size_of, underflow_in, unless_overflowing
+from .magnitudes import finite, size_of, underflow_in, unless_lost, unless_overflowing
 from .maths import on_each, sigmoid
 from .numbers import Array, Scalar, convert, operand, promote, widen
 from .table import reference
@@ -71,7 +71,9 @@ def gelu(self: Array, *, approximate: str) -> Array:
 def _of_glu(self: Array, dim: int) -> list[Array]:
     """A gate too small for the dtype may be lost, however large the value that it scales."""
     value, gate = np.split(widen(self), 2, dim)
-    return [size_of(value) * (size_of(sigmoid(gate)) + underflow_in(self.dtype))]
+    share = sigmoid(gate)
+    of_product = size_of(value) * (size_of(share) + underflow_in(self.dtype))
+    return [unless_lost(of_product, value, share, self.dtype)]
 
 
 @reference("glu", magnitude=_of_glu)

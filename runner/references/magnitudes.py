@@ -88,3 +88,9 @@ def underflow_in(dtype: DType) -> float:
     """The magnitude of a step whose result may be flushed to zero."""
     limits = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
     return float(limits.tiny / limits.eps)
+
+
+def unless_lost(of_product: Array, value: Array, factor: Array, dtype: DType) -> Array:
+    """Infinite where a factor that may be flushed to zero meets an infinity, and so gives NaN."""
+    tiny = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).tiny
+    return np.where(np.isinf(value) & (factor != 0) & (np.abs(factor) < tiny), np.inf, of_product)

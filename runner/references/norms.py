@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in
+from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in, unless_lost
 from .numbers import Array, convert, widen, working_dtype
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .sums import summed
@@ -99,12 +99,7 @@ def _of_batch_norm(
     gain = size_of(folded) + underflow_in(input.dtype)
     relative = 1 + size_of((size_of(variance) + abs(eps)) / spread)
     terms = (size_of(input).swapaxes(1, -1) + size_of(mean)) * gain * relative
-    # As in PyTorch, the gain is folded first. If that rounds it to 0, an infinity becomes NaN.
-    vanishes = (folded != 0) & (
-        np.abs(folded) < np.finfo(working_dtype(input.dtype)).smallest_subnormal
-    )
-    meets_infinity = np.isinf(widen(input)).swapaxes(1, -1) | np.isinf(widen(mean))
-    terms = np.where(vanishes & meets_infinity, np.inf, terms)
+    terms = unless_lost(terms, widen(input).swapaxes(1, -1) - widen(mean), folded, input.dtype)
     return [(terms + size_of(_or(bias, 0))).swapaxes(1, -1), None, None]
 
 
