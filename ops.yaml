@@ -1834,14 +1834,14 @@ ops:
       check_put_data(self, indices, values, at)
     own: index_put(out, self, indices, values, accumulate)
     sample: &index_put_sample |
-      self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530]))
-      s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)])
+      self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))
+      s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])
       picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
       mask = tensor(self.shape[:1], bool)
       indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
       rest = self.shape[len(indices):]
       values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
-      accumulate = tuned(accumulate, pick(False, True), True, True, True)
+      accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))
 
   index_put_:
     doc: Writes, or adds, `values` into `self` where advanced indexing selects.
@@ -2317,18 +2317,19 @@ ops:
       do: out = SUM(self)
     sample: &pool_sample |
       kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),
-                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3])
+                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])
       stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),
-                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2])
-      # The last windows step over the one row that there is.
-      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3])
+                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])
+      # With [2], the windows step over the one row that there is.
+      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])
       padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]
       self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),
                    laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),
                    laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),
                    tensor([2, 5, between(30, 60), between(60, 120)]),
                    tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
-                   tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]))
+                   tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),
+                   tensor([2, 11, 70]))
 
   max_pool2d_with_indices:
     doc: The largest element of each window, and its position in its image. NaN wins.
