@@ -171,7 +171,8 @@ def _style(op: Op, name: str, tensor: Array) -> contents.Style:
             # The reference works in float64, and must not overflow itself.
             bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
             largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
-            return functools.partial(contents.STYLES[name], largest=largest)
+            style = contents.constant if name == "constant" else contents.with_extremes
+            return functools.partial(style, largest=largest)
     return contents.STYLES[name]
 
 
