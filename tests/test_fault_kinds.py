@@ -123,6 +123,15 @@ def a_number_takes_the_dtype_of_the_tensor(judge):
         judge.expects(np.array([1.5, -4.5, 0.75], dtype), "mul.Tensor", x, 1.5)
 
 
+def a_number_alone_is_a_float32(judge):
+    judge.expects(True, "logical_not", 1e-50)
+    judge.expects(False, "any", 1e-50)
+    judge.expects(True, "isinf", 1e50)
+    judge.expects(np.float32(0), "sign", 1e-50)
+    for op, nearly_one in ("floor", 1 - 1e-9), ("trunc", 1 - 1e-9), ("ceil", 1 + 1e-9):
+        judge.expects(np.float32(1), op, nearly_one)
+
+
 def true_ranks_above_false(judge):
     # A true byte need not be 1.
     x = np.array([[0, 255, 0], [128, 0, 1]], np.uint8).view(bool)
@@ -276,6 +285,7 @@ KINDS = (
     negative_dims_count_from_the_end,
     negative_padding_crops,
     a_number_takes_the_dtype_of_the_tensor,
+    a_number_alone_is_a_float32,
     true_ranks_above_false,
     short_floats_are_summed_in_float32,
     textbook_formulas_do_not_cancel,

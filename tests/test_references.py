@@ -359,3 +359,19 @@ def test_a_gate_that_underflows_may_turn_an_infinity_into_nan(gate, is_right):
     x = np.float32([np.inf, gate])
     scales = find("aten::glu").magnitude(x, 0)
     assert compare([np.float32([np.nan])], [call("glu", x, 0)], magnitudes=scales).ok == is_right
+
+
+@pytest.mark.parametrize(("x", "is_right"), [(-1e-45, True), (-1e-30, False)])
+def test_an_elu_that_underflows_may_turn_an_infinite_scale_into_nan(x, is_right):
+    args = np.float32([x]), 1, -np.inf, 0.5
+    scales = find("aten::elu").magnitude(*args)
+    assert compare([np.float32([np.nan])], [call("elu", *args)], magnitudes=scales).ok == is_right
+
+
+def test_equal_terms_added_to_a_large_start_may_all_round_one_way():
+    start, term = np.float32([89]), np.float32(0.21229164)
+    args = start, [np.zeros(34, np.int64)], np.array(term), True
+    expected, scales = [call("index_put", *args)], find("aten::index_put").magnitude(*args)
+    in_order = np.cumsum(np.float32([89] + 34 * [term]))[-1:]  # PyTorch's bits
+    assert compare([in_order], expected, magnitudes=scales).ok
+    assert not compare([in_order * np.float32(1.00001)], expected, magnitudes=scales).ok

@@ -31,7 +31,8 @@ def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> l
     curve = size_of(np.expm1(exponent)) * (1.5 + np.maximum(finite(exponent), 0) / 8)
     # Either factor may leave the dtype's range before the other brings it back.
     factors = (unless_overflowing(f, self.dtype) + underflow_in(self.dtype) for f in (gain, curve))
-    return [np.where(x > 0, 0, math.prod(factors))]
+    of_product = unless_lost(math.prod(factors), np.array(alpha * scale, float), curve, self.dtype)
+    return [np.where(x > 0, 0, of_product)]
 
 
 @reference("elu", magnitude=_of_elu)

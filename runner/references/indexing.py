@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_sum, size_of
+from .magnitudes import finite, leaning, of_sum, size_of
 from .numbers import Array, Scalar, convert, widen
 from .table import reference
 
@@ -35,7 +35,11 @@ def _of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:
     def magnitude(*arguments: Any) -> list[Array]:
         self, positions, values = writes(*arguments)
         total, sizes = (_added(part(self), positions, part(values)) for part in (finite, size_of))
-        return [of_sum(total, sizes, 1 + int(np.bincount(positions.reshape(-1)).max(initial=0)))]
+        counts = np.bincount(positions.reshape(-1), minlength=self.size).reshape(self.shape)
+        most = int(counts.max(initial=0))
+        # The other terms are in half of the partial sums, on average. What was there is in all.
+        of_start = 2 * size_of(self) * leaning(most) * counts / max(most, 1)
+        return [of_sum(total, sizes, 1 + most) + of_start]
 
     return magnitude
 

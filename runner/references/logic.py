@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .numbers import Array, Scalar, convert, in_common_dtype
+from .numbers import Array, Scalar, alone, convert, in_common_dtype
 from .table import reference
 
 Binary = Callable[[Array, Array | Scalar], Array]
@@ -49,7 +49,7 @@ for _name, _function in _SHIFTS.items():
 
 @reference("logical_not")
 def logical_not(self: Array) -> Array:
-    return np.asarray(~self.astype(bool))
+    return np.asarray(~alone(self).astype(bool))
 
 
 @reference("where.self")

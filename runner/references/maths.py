@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .magnitudes import size_of
-from .numbers import FLOAT64, Array, convert, float_or_default, is_float, operand, widen
+from .numbers import FLOAT64, Array, alone, convert, float_or_default, is_float, operand, widen
 from .table import reference
 
 Unary = Callable[[Array], Array]
@@ -76,7 +76,7 @@ def _real(function: Unary) -> Unary:
 
 
 def _exact(function: Unary) -> Unary:
-    return lambda self: convert(function(widen(self)), self.dtype)
+    return lambda self: convert(function(widen(alone(self))), self.dtype)
 
 
 for _name, _function in _REAL.items():
@@ -87,7 +87,7 @@ for _name, _function in _EXACT.items():
 
 @reference("isinf")
 def isinf(self: Array) -> Array:
-    return np.asarray(np.isinf(widen(self)))
+    return np.asarray(np.isinf(widen(alone(self))))
 
 
 @reference("isnan")

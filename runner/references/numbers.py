@@ -51,6 +51,11 @@ def number_tensor(value: Scalar) -> Array:
     return number
 
 
+def alone(x: Array) -> Array:
+    """With no operand to promote it, a number is the float32 that it rounds to."""
+    return np.asarray(x)
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind not in "biu"  # bfloat16 has a kind of its own
 

@@ -7,7 +7,18 @@ import math
 import numpy as np
 
 from .magnitudes import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
-from .numbers import BOOL, INT64, Array, DType, Scalar, convert, is_float, widen, working_dtype
+from .numbers import (
+    BOOL,
+    INT64,
+    Array,
+    DType,
+    Scalar,
+    alone,
+    convert,
+    is_float,
+    widen,
+    working_dtype,
+)
 from .sums import summed
 from .table import reference
 
@@ -58,7 +69,7 @@ def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType |
 @reference("any.dims")
 def any_over(self: Array, dim: Dims, keepdim: bool) -> Array:
     """Here alone, an empty list of dims reduces nothing."""
-    found = self.astype(bool).any(() if dim == [] else axes_of(self, dim), keepdims=keepdim)
+    found = alone(self).astype(bool).any(() if dim == [] else axes_of(self, dim), keepdims=keepdim)
     return np.asarray(found, self.dtype if self.dtype == np.uint8 else BOOL)
 
 
