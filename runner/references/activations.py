@@ -30,8 +30,8 @@ def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> l
     exponent = x * input_scale
     curve = size_of(np.expm1(exponent)) * (1.5 + np.maximum(finite(exponent), 0) / 8)
     # Either factor may leave the dtype's range before the other brings it back.
-    factors = (unless_overflowing(f, self.dtype) + underflow_in(self.dtype) for f in (gain, curve))
-    of_product = unless_lost(math.prod(factors), np.array(alpha * scale, float), curve, self.dtype)
+    a, b = (unless_overflowing(f, self.dtype) + underflow_in(self.dtype) for f in (gain, curve))
+    of_product = unless_lost(a * b, np.array(alpha * scale, float), curve, self.dtype)
     return [np.where(x > 0, 0, of_product)]
 
 
