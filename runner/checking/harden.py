@@ -161,18 +161,16 @@ def _with_values(op: Op, chance: Chance, call: Candidate, params: list[Param]) -
 
 def _style(op: Op, name: str, tensor: Array) -> contents.Style:
     if has_free_order(op) and contents.is_float(tensor):
-        if name == "any bits":
+        # The reference works in float64, and must not overflow itself.
+        bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
+        largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
+        is_users = bool(op.schema.reference)  # nothing says where it overflows
+        if name == "any bits" or (name == "extremes" and is_users):
             return contents.spread
-        if name == "extremes" and op.schema.reference:  # nothing says where it overflows
-            return contents.spread
-        if name == "constant" and op.schema.reference:
-            return functools.partial(contents.constant, largest=300)
-        if name in ("extremes", "constant"):
-            # The reference works in float64, and must not overflow itself.
-            bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW
-            largest = dtypes.LARGEST_FLOAT["float32"] if bounded else 1e9
-            style = contents.constant if name == "constant" else contents.with_extremes
-            return functools.partial(style, largest=largest)
+        if name == "extremes":
+            return functools.partial(contents.with_extremes, largest=largest)
+        if name == "constant":
+            return functools.partial(contents.constant, largest=300 if is_users else largest)
     return contents.STYLES[name]
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
@@ -72,9 +73,13 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     return np.asarray(mixed + partial * leaning(count))
 
 
+def _limits(dtype: DType) -> np.finfo[Any]:
+    return np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+
+
 def unless_overflowing(step: Array, dtype: DType) -> Array:
     """Infinite where a step is too large to compute, so that later scaling cannot hide that."""
-    return np.where(step < np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).max, step, np.inf)
+    return np.where(step < _limits(dtype).max, step, np.inf)
 
 
 def of_scaled(value: Array, of_value: Array, factor: Array) -> Array:
@@ -86,11 +91,11 @@ def of_scaled(value: Array, of_value: Array, factor: Array) -> Array:
 
 def underflow_in(dtype: DType) -> float:
     """The magnitude of a step whose result may be flushed to zero."""
-    limits = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+    limits = _limits(dtype)
     return float(limits.tiny / limits.eps)
 
 
 def unless_lost(of_product: Array, value: Array, factor: Array, dtype: DType) -> Array:
     """Infinite where a factor that may be flushed to zero meets an infinity, and so gives NaN."""
-    tiny = np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32).tiny
+    tiny = _limits(dtype).tiny
     return np.where(np.isinf(value) & (factor != 0) & (np.abs(factor) < tiny), np.inf, of_product)

@@ -9,6 +9,7 @@ import numpy as np
 
 from .magnitudes import finite, of_sum, size_of, unless_overflowing
 from .numbers import Array, convert, is_float, widen
+from .sums import summed
 from .table import reference
 
 # For each output position on one axis, a row of input positions and a row of their weights.
@@ -33,7 +34,7 @@ def weighted_sum(x: Array, axes: Iterable[Taps]) -> Array:
     """A tap with no weight is not read, so its NaN does not spread."""
     for positions, weights in axes:
         terms = x.swapaxes(-1, -2)[..., positions] * weights
-        x = np.ascontiguousarray(np.where(weights != 0, terms, 0)).sum(-1)
+        x = summed(np.where(weights != 0, terms, 0), [-1])
     return x
 
 
@@ -86,8 +87,8 @@ def _of_average(windows: Callable[..., Windows]) -> Callable[..., list[Array]]:
     def magnitude(self: Array, *geometry: Any) -> list[Array]:
         axes, divisor = windows(self, *geometry)
         total, sizes = (weighted_sum(part(self), axes) for part in (finite, size_of))
-        summed = of_sum(total, sizes, axes[0][0].shape[1] * axes[1][0].shape[1])
-        return [unless_overflowing(summed, self.dtype) / size_of(divisor)]
+        of_total = of_sum(total, sizes, axes[0][0].shape[1] * axes[1][0].shape[1])
+        return [unless_overflowing(of_total, self.dtype) / size_of(divisor)]
 
     return magnitude
 
