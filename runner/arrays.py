@@ -2,23 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..generator import dtypes
 from ..generator.tensor import Tensor
+from .bfloat16 import bfloat16, is_bfloat16
 
 Array = NDArray[Any]
 Result = Array | tuple[Array, ...] | list[Array]
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in dtypes.ITEM_SIZE
-}
-DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_BUILT_IN = {name: np.dtype(name) for name in dtypes.ITEM_SIZE if name != "bfloat16"}
+_BUILT_IN_NAMES = {dtype: name for name, dtype in _BUILT_IN.items()}
+
+
+class _DtypesByName(Mapping[str, np.dtype[Any]]):
+    """Loads bfloat16 only when it is looked up."""
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        return bfloat16() if name == "bfloat16" else _BUILT_IN[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in dtypes.ITEM_SIZE
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dtypes.ITEM_SIZE)
+
+    def __len__(self) -> int:
+        return len(dtypes.ITEM_SIZE)
+
+
+class _NamesByDtype(Mapping[np.dtype[Any], str]):
+    """Much faster than `dtype.name`."""
+
+    def __getitem__(self, dtype: np.dtype[Any]) -> str:
+        return "bfloat16" if is_bfloat16(dtype) and dtype.isnative else _BUILT_IN_NAMES[dtype]
+
+    def __iter__(self) -> Iterator[np.dtype[Any]]:
+        return iter(NUMPY_DTYPES.values())
+
+    def __len__(self) -> int:
+        return len(NUMPY_DTYPES)
+
+
+NUMPY_DTYPES: Mapping[str, np.dtype[Any]] = _DtypesByName()
+DTYPE_NAMES: Mapping[np.dtype[Any], str] = _NamesByDtype()
 _OTHER_SPELLINGS = {
     **dtypes.NAMES_IN_RULES,
     "fp16": "float16",

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..arrays import Array, describe
+from ..bfloat16 import finfo
 from .guards import poison_for
 
 # A maths function may miss by 4, the reference rounds too, and a formula has a few more steps.
@@ -116,7 +116,6 @@ def _wrong(
 
 def float_limits(dtype: np.dtype[Any]) -> Any:
     """np.finfo, for bfloat16 too."""
-    finfo: Any = ml_dtypes.finfo  # typed in some versions only
     return finfo(dtype)
 
 

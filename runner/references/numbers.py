@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+from ..bfloat16 import is_bfloat16
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -17,7 +18,16 @@ BOOL = np.dtype(np.bool_)
 INT64 = np.dtype(np.int64)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
-HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+
+
+class _Halves:
+    """The 16-bit float dtypes, for `in`, which need not load bfloat16."""
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype == np.float16 or is_bfloat16(dtype)
+
+
+HALVES = _Halves()
 
 
 class Number(np.ndarray[Any, Any]):

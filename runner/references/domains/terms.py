@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import ml_dtypes
 import numpy as np
 
+from ...bfloat16 import finfo
 from ..numbers import BOOL, Array, DType, Scalar, is_float
 
 Domain = TypeVar("Domain", bound=Callable[..., object])
@@ -63,7 +63,6 @@ def within(indices: Array, low: int, end: int) -> None:
 def holds(dtype: DType, number: Scalar) -> None:
     """As PyTorch checks a Scalar: an integer may wrap into uint8 from as far below zero."""
     if is_float(dtype):
-        finfo: Any = ml_dtypes.finfo  # typed in some versions only
         largest = float(finfo(dtype).max)
         need(not math.isfinite(number) or abs(number) <= largest)
     elif dtype != BOOL:
