@@ -24,7 +24,7 @@ def imports_of(path):
         ("generator", ("opforge.generator",)),
         ("generated/python", ("opforge.generator",)),
         ("runner", ("opforge.runner", "opforge.generator")),
-        ("runner/references", ("opforge.runner.references",)),
+        ("runner/references", ("opforge.runner.references", "opforge.runner.bfloat16")),
     ],
 )
 def test_imports_run_one_way(folder, allowed):
