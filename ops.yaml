@@ -119,6 +119,10 @@ defs: |
       assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
       return P
 
+  # A mean summed as offsets from one element is exact for a constant row. The scale prevents overflow.
+  def scaled_pivot(element):
+      return element * (1 / 4294967296) if abs(element) < inf else 0
+
   def pads(padding, rank, side):  # for each dim: the pairs in `padding` start from the last
       return [padding[2 * (rank - 1 - d) + side] if 2 * (rank - d) <= len(padding) else 0 for d in range(rank)]
 
@@ -1990,12 +1994,21 @@ ops:
     reduce:
       over: axes
       do: &variance |
-        mean = SUM(self) / COUNT
-        # The mean's rounding shifts every deviation alike. Taken out, a constant gives 0.
-        missed = SUM(self - mean)
-        squares = SUM((self - mean) ** 2)
-        spread = max(squares - missed * (missed / COUNT), 0) if squares < inf else squares
-        out = spread / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0)
+        pivot = scaled_pivot(FIRST(self))
+        share = 1 / COUNT
+        rough = (pivot + SUM(self * (1 / 4294967296) - pivot) * share) * 4294967296
+        # Large values are scaled by a power of two, so that their squares can be summed.
+        is_large = abs(rough) > 1e12
+        grow = 4294967296 if is_large else 1
+        shrink = 1 / 4294967296 if is_large else 1
+        centre = rough * shrink
+        deviation = self * shrink - centre
+        # The mean's rounding shifts every deviation alike, and is taken out.
+        missed = SUM(deviation) * share
+        mean = rough + missed * grow if abs(missed) < inf else rough
+        squares = SUM(deviation * deviation)
+        spread = max(squares - missed * missed * COUNT, 0) if squares < inf else squares
+        out = spread / (max(COUNT - default(correction, 1), 0) if COUNT > 0 else 0) * grow * grow
 
   var.dim:
     doc: The variance over dims.
@@ -2086,27 +2099,24 @@ ops:
     reduce:
       over: axes
       do: &normalise |
-        # Both are 1, unless a sum, a difference or a square might overflow.
-        shrink = 1 / max(SUM(abs(x) * 1e-9), 1)
+        pivot = scaled_pivot(FIRST(x))
+        offset = x * (1 / 4294967296) - pivot
+        # Both are 1, unless a difference or a square might overflow.
+        shrink = 1 / max(SUM(abs(offset)) * 4, 1)
         half = 1 if shrink == 1 else 0.5
         n = max(COUNT, 1)
         shrink_half = shrink / half
         # What rounding took from the first mean shows in the deviations, and is put back.
-        rough = SUM(x * (1 / 4294967296)) / n * 4294967296
+        rough = (pivot + SUM(offset) / n) * 4294967296
         rough_half = rough * half
         deviation = (x * half - rough_half) * shrink_half
         missed = SUM(deviation) / n
         mean = rough + missed / shrink if missed == missed else rough
         mean_half = mean * half
-        squares = SUM(deviation * deviation) / COUNT
-        spread = squares - missed * missed
-        noise = squares * 1e-4  # a spread below this is a flat row's
-        variance = (0 if eps == 0 else noise) if spread <= noise else spread
-        unit = 1 if variance == 0 else shrink
-        unit_half = unit / half
-        scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * unit * unit)
-        rstd = unit * scale
-        y = (x * half - mean_half) * unit_half * scale * default(gain, 1) + default(shift, 0)
+        variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)
+        scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)
+        rstd = shrink * scale
+        y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)
     sample: |
       input = tensor(shape()[:3] + [size()])
       normalized_shape = input.shape[pick(*range(input.rank)):]

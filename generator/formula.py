@@ -82,8 +82,8 @@ _SENSITIVE = ("mod", "fmod", "pow", "atan2")
 
 @dataclass(frozen=True)
 class Step:
-    """`name = value`. With a reducer (sum, prod, max, min, argmax or argmin), `value` is reduced
-    first. The last two give a position, which is an output and which no other step reads."""
+    """`name = value`. With a reducer (sum, prod, max, min, first, argmax or argmin), `value` is
+    reduced. The last two give a position, which is an output and which no other step reads."""
 
     name: str
     value: Node

@@ -80,7 +80,7 @@ _STATEMENT_ADVICE: dict[type[ast.AST], str] = {
     ast.Assert: "; checks belong in the rules",
 }
 MAX_STEPS = 500
-_REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL", "ARGMAX", "ARGMIN")
+_REDUCERS = ("SUM", "PROD", "MAX", "MIN", "ANY", "ALL", "FIRST", "ARGMAX", "ARGMIN")
 _POSITION_ALONE = "a position is a result by itself, as in 'indices = ARGMAX(self)'"
 
 

@@ -7,7 +7,6 @@
 typedef struct {
     of_real eps;
     of_real COUNT;
-    bool eps_test;
     bool zeroes_flat_rows;
 } uniforms;
 
@@ -21,14 +20,16 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     of_real shift_buffer[OF_LINE];
     of_real y_buffer[OF_LINE];
     const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
-    of_vec the_batch_sum_0[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_0[i] = v_splat(0);
-    of_vec the_batch_sum_5[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_5[i] = v_splat(0);
+    of_vec the_batch_first_0[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_first_0[i] = v_splat(OF_LOWEST);
+    of_vec the_batch_sum_4[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_4[i] = v_splat(0);
     of_vec the_batch_sum_9[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_9[i] = v_splat(0);
     of_vec the_batch_sum_13[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_13[i] = v_splat(0);
+    of_vec the_batch_sum_17[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_17[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[6];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
@@ -39,87 +40,119 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const of_mask fresh = v_fresh_lanes(the_stop - the_start);
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
-        of_total sum_0_total = {0, 0};
-        of_total sum_5_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
-            n = of_min(the_stop - start, OF_LINE);
-            const int64_t end = of_max(n - OF_LANES, 0);
+        of_total first_0_total = {OF_LOWEST, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < of_min(the_stop, OF_LANES); start += n) {
+            n = of_min(of_min(the_stop, OF_LANES) - start, OF_LINE);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
-                of_partial sum_0_partial = of_partial_from(0);
-                of_partial sum_5_partial = of_partial_from(0);
+                const int64_t i = 0;
+                const of_vec x = v_load(x_line + i);
+                the_batch_first_0[the_row] = v_first(x, 0);
+            }
+            if (the_long) first_0_total.value = of_fold_max(first_0_total.value, of_finish_vector_max(the_batch_first_0[0]));
+        }
+        if (the_part && the_part->pass == 0) {
+            of_part_totals(the_part, 0)[the_part->own] = first_0_total;
+            return;
+        }
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
+            first_0_total.value = of_fold_max(first_0_total.value, left.value);
+        }
+        const of_vec first_0 = the_long ? v_splat((of_real)first_0_total.value) : of_finish_batch_first(the_batch_first_0);
+        const of_vec scaled_pivot_element = first_0;
+        const of_vec pivot = v_select(v_lt(v_abs(scaled_pivot_element), v_splat(INFINITY)), v_mul(scaled_pivot_element, v_splat(2.3283064365386963e-10)), v_splat(0));
+        const of_vec pivot_row = pivot;
+        of_total sum_4_total = {0, 0};
+        of_total sum_9_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
+            of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec pivot = v_splat(OF_LANE(pivot_row, the_row));
+                const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
+                of_partial sum_4_partial = of_partial_from(0);
+                of_partial sum_9_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec x = v_load(x_line + i);
-                        sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                        sum_4_partial.next = v_add(sum_4_partial.next, v_abs(offset));
+                        sum_9_partial.next = v_add(sum_9_partial.next, offset);
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        sum_0_partial.second = v_add(sum_0_partial.second, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_5_partial.second = v_add(sum_5_partial.second, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                        sum_4_partial.second = v_add(sum_4_partial.second, v_abs(offset));
+                        sum_9_partial.second = v_add(sum_9_partial.second, offset);
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        sum_0_partial.third = v_add(sum_0_partial.third, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_5_partial.third = v_add(sum_5_partial.third, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                        sum_4_partial.third = v_add(sum_4_partial.third, v_abs(offset));
+                        sum_9_partial.third = v_add(sum_9_partial.third, offset);
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
-                        sum_0_partial.fourth = v_add(sum_0_partial.fourth, v_mul(v_abs(x), v_splat(1e-09)));
-                        sum_5_partial.fourth = v_add(sum_5_partial.fourth, v_mul(x, v_splat(2.3283064365386963e-10)));
+                        const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                        sum_4_partial.fourth = v_add(sum_4_partial.fourth, v_abs(offset));
+                        sum_9_partial.fourth = v_add(sum_9_partial.fourth, offset);
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec x = v_load(x_line + i);
-                    sum_0_partial.next = v_add(sum_0_partial.next, v_mul(v_abs(x), v_splat(1e-09)));
-                    sum_5_partial.next = v_add(sum_5_partial.next, v_mul(x, v_splat(2.3283064365386963e-10)));
+                    const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_abs(offset));
+                    sum_9_partial.next = v_add(sum_9_partial.next, offset);
                 }
                 if (i < n) {
                     i = end;
                     const of_vec x = v_load(x_line + i);
-                    sum_0_partial.next = v_add(sum_0_partial.next, v_select(fresh, v_mul(v_abs(x), v_splat(1e-09)), v_splat(0)));
-                    sum_5_partial.next = v_add(sum_5_partial.next, v_select(fresh, v_mul(x, v_splat(2.3283064365386963e-10)), v_splat(0)));
+                    const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, v_abs(offset), v_splat(0)));
+                    sum_9_partial.next = v_add(sum_9_partial.next, v_select(fresh, offset, v_splat(0)));
                 }
-                the_batch_sum_0[the_row] = of_merge_sum(sum_0_partial);
-                the_batch_sum_5[the_row] = of_merge_sum(sum_5_partial);
+                the_batch_sum_4[the_row] = of_merge_sum(sum_4_partial);
+                the_batch_sum_9[the_row] = of_merge_sum(sum_9_partial);
             }
-            if (the_long) sum_0_total.value = of_fold_sum(sum_0_total.value, of_finish_vector_sum(the_batch_sum_0[0]));
-            if (the_long) sum_5_total.value = of_fold_sum(sum_5_total.value, of_finish_vector_sum(the_batch_sum_5[0]));
+            if (the_long) sum_4_total.value = of_fold_sum(sum_4_total.value, of_finish_vector_sum(the_batch_sum_4[0]));
+            if (the_long) sum_9_total.value = of_fold_sum(sum_9_total.value, of_finish_vector_sum(the_batch_sum_9[0]));
         }
-        if (the_part && the_part->pass == 0) {
-            of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
-            of_part_totals(the_part, 1)[the_part->own] = sum_5_total;
+        if (the_part && the_part->pass == 1) {
+            of_part_totals(the_part, 1)[the_part->own] = sum_4_total;
+            of_part_totals(the_part, 2)[the_part->own] = sum_9_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
-            const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
-            sum_0_total.value = of_fold_sum(sum_0_total.value, left.value);
+            const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
+            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
-            const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
-            sum_5_total.value = of_fold_sum(sum_5_total.value, left.value);
+            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
+            sum_9_total.value = of_fold_sum(sum_9_total.value, left.value);
         }
-        const of_vec sum_0 = the_long ? v_splat((of_real)sum_0_total.value) : of_finish_batch_sum(the_batch_sum_0);
-        const of_vec sum_5 = the_long ? v_splat((of_real)sum_5_total.value) : of_finish_batch_sum(the_batch_sum_5);
-        const of_vec shrink = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
+        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
+        const of_vec sum_9 = the_long ? v_splat((of_real)sum_9_total.value) : of_finish_batch_sum(the_batch_sum_9);
+        const of_vec shrink = v_div(v_splat(1), v_max(v_mul(sum_4, v_splat(4)), v_splat(1)));
         const of_vec half = v_select(v_eq(shrink, v_splat(1)), v_splat(1), v_splat(0.5));
         const of_vec shrink_half = v_div(shrink, half);
-        const of_vec rough = v_mul(v_div(sum_5, n_), v_splat(4294967296));
+        const of_vec rough = v_mul(v_add(pivot, v_div(sum_9, n_)), v_splat(4294967296));
         const of_vec rough_half = v_mul(rough, half);
         const of_vec half_row = half;
         const of_vec shrink_half_row = shrink_half;
         const of_vec rough_half_row = rough_half;
-        of_total sum_9_total = {0, 0};
         of_total sum_13_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
+        of_total sum_17_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
@@ -129,88 +162,82 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                 const of_vec rough_half = v_splat(OF_LANE(rough_half_row, the_row));
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
-                of_partial sum_9_partial = of_partial_from(0);
                 of_partial sum_13_partial = of_partial_from(0);
+                of_partial sum_17_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                        sum_9_partial.next = v_add(sum_9_partial.next, deviation);
-                        sum_13_partial.next = v_add(sum_13_partial.next, v_mul(deviation, deviation));
+                        sum_13_partial.next = v_add(sum_13_partial.next, deviation);
+                        sum_17_partial.next = v_add(sum_17_partial.next, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                        sum_9_partial.second = v_add(sum_9_partial.second, deviation);
-                        sum_13_partial.second = v_add(sum_13_partial.second, v_mul(deviation, deviation));
+                        sum_13_partial.second = v_add(sum_13_partial.second, deviation);
+                        sum_17_partial.second = v_add(sum_17_partial.second, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                        sum_9_partial.third = v_add(sum_9_partial.third, deviation);
-                        sum_13_partial.third = v_add(sum_13_partial.third, v_mul(deviation, deviation));
+                        sum_13_partial.third = v_add(sum_13_partial.third, deviation);
+                        sum_17_partial.third = v_add(sum_17_partial.third, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                     {
                         const of_vec x = v_load(x_line + i);
                         const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                        sum_9_partial.fourth = v_add(sum_9_partial.fourth, deviation);
-                        sum_13_partial.fourth = v_add(sum_13_partial.fourth, v_mul(deviation, deviation));
+                        sum_13_partial.fourth = v_add(sum_13_partial.fourth, deviation);
+                        sum_17_partial.fourth = v_add(sum_17_partial.fourth, v_mul(deviation, deviation));
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec x = v_load(x_line + i);
                     const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                    sum_9_partial.next = v_add(sum_9_partial.next, deviation);
-                    sum_13_partial.next = v_add(sum_13_partial.next, v_mul(deviation, deviation));
+                    sum_13_partial.next = v_add(sum_13_partial.next, deviation);
+                    sum_17_partial.next = v_add(sum_17_partial.next, v_mul(deviation, deviation));
                 }
                 if (i < n) {
                     i = end;
                     const of_vec x = v_load(x_line + i);
                     const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                    sum_9_partial.next = v_add(sum_9_partial.next, v_select(fresh, deviation, v_splat(0)));
-                    sum_13_partial.next = v_add(sum_13_partial.next, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
+                    sum_13_partial.next = v_add(sum_13_partial.next, v_select(fresh, deviation, v_splat(0)));
+                    sum_17_partial.next = v_add(sum_17_partial.next, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
                 }
-                the_batch_sum_9[the_row] = of_merge_sum(sum_9_partial);
                 the_batch_sum_13[the_row] = of_merge_sum(sum_13_partial);
+                the_batch_sum_17[the_row] = of_merge_sum(sum_17_partial);
             }
-            if (the_long) sum_9_total.value = of_fold_sum(sum_9_total.value, of_finish_vector_sum(the_batch_sum_9[0]));
             if (the_long) sum_13_total.value = of_fold_sum(sum_13_total.value, of_finish_vector_sum(the_batch_sum_13[0]));
+            if (the_long) sum_17_total.value = of_fold_sum(sum_17_total.value, of_finish_vector_sum(the_batch_sum_17[0]));
         }
-        if (the_part && the_part->pass == 1) {
-            of_part_totals(the_part, 2)[the_part->own] = sum_9_total;
+        if (the_part && the_part->pass == 2) {
             of_part_totals(the_part, 3)[the_part->own] = sum_13_total;
+            of_part_totals(the_part, 4)[the_part->own] = sum_17_total;
             return;
-        }
-        for (int64_t i = 0; the_part && i < the_part->count; i++) {
-            const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
-            sum_9_total.value = of_fold_sum(sum_9_total.value, left.value);
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
             sum_13_total.value = of_fold_sum(sum_13_total.value, left.value);
         }
-        const of_vec sum_9 = the_long ? v_splat((of_real)sum_9_total.value) : of_finish_batch_sum(the_batch_sum_9);
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 4)[the_part->first + i];
+            sum_17_total.value = of_fold_sum(sum_17_total.value, left.value);
+        }
         const of_vec sum_13 = the_long ? v_splat((of_real)sum_13_total.value) : of_finish_batch_sum(the_batch_sum_13);
-        const of_vec missed = v_div(sum_9, n_);
+        const of_vec sum_17 = the_long ? v_splat((of_real)sum_17_total.value) : of_finish_batch_sum(the_batch_sum_17);
+        const of_vec missed = v_div(sum_13, n_);
         const of_vec mean = v_select(v_eq(missed, missed), v_add(rough, v_div(missed, shrink)), rough);
         const of_vec mean_half = v_mul(mean, half);
-        const of_vec squares = v_div(sum_13, v_splat(u.COUNT));
-        const of_vec spread = v_sub(squares, v_mul(missed, missed));
-        const of_vec noise = v_mul(squares, v_splat(0.0001));
-        const of_vec variance = v_select(v_le(spread, noise), (u.eps_test ? v_splat(0) : noise), spread);
-        const of_vec unit = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
-        const of_vec unit_half = v_div(unit, half);
-        const of_vec scale = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
-        const of_vec rstd = v_mul(unit, scale);
+        const of_vec variance = v_max(v_sub(v_div(sum_17, v_splat(u.COUNT)), v_mul(missed, missed)), v_splat(0));
+        const of_vec scale = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), shrink), shrink))));
+        const of_vec rstd = v_mul(shrink, scale);
         const of_vec mean_half_row = mean_half;
-        const of_vec unit_half_row = unit_half;
         const of_vec scale_row = scale;
-        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
+        for (int64_t start = the_part && the_part->pass != 3 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_line_within_run(problem, start, the_stop);
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const x_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
@@ -220,8 +247,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
             const bool the_run_goes_on = start > the_start && problem->run && start % problem->run;
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_vec half = v_splat(OF_LANE(half_row, the_row));
+                const of_vec shrink_half = v_splat(OF_LANE(shrink_half_row, the_row));
                 const of_vec mean_half = v_splat(OF_LANE(mean_half_row, the_row));
-                const of_vec unit_half = v_splat(OF_LANE(unit_half_row, the_row));
                 const of_vec scale = v_splat(OF_LANE(scale_row, the_row));
                 const of_real *x_line = OF_LIKELY(x_at) ? x_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, x_buffer);
@@ -238,7 +265,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_vec x = v_load(x_line + i);
                     const of_vec gain = v_load(gain_line + i * gain_dense);
                     const of_vec shift = v_load(shift_line + i * shift_dense);
-                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), shrink_half), scale), gain), shift);
                     the_last_y = y;
                 }
                 OF_UNROLLED
@@ -246,14 +273,14 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_vec x = v_load(x_line + i);
                     const of_vec gain = v_load(gain_line + i * gain_dense);
                     const of_vec shift = v_load(shift_line + i * shift_dense);
-                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
+                    const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), shrink_half), scale), gain), shift);
                     v_store(y_line + i, y);
                 }
                 v_store(y_line + end, the_last_y);
                 if (!y_at) of_move_line(problem, 3, offsets[3] + (row + the_row) * the_strides[3], start, n, y_buffer, true);
             }
         }
-        if (the_part && the_part->pass == 2) {
+        if (the_part && the_part->pass == 3) {
             return;
         }
         of_batch_results(problem, 4, offsets[4] + row * the_strides[4], the_rows, mean);
@@ -271,54 +298,77 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_real y_buffer[OF_LINE];
     const of_vec n_ = v_max(v_splat(u.COUNT), v_splat(1));
     const int64_t end = of_max(n - OF_LANES, 0), tile = of_ceil_div(n, OF_LANES);
-    of_vec sum_0_row[OF_LINE / OF_LANES];
+    of_vec first_0_row[OF_LINE / OF_LANES];
+    of_vec scaled_pivot_element_row[OF_LINE / OF_LANES];
+    of_vec pivot_row[OF_LINE / OF_LANES];
+    of_vec sum_4_row[OF_LINE / OF_LANES];
     of_vec shrink_row[OF_LINE / OF_LANES];
     of_vec half_row[OF_LINE / OF_LANES];
     of_vec shrink_half_row[OF_LINE / OF_LANES];
-    of_vec sum_5_row[OF_LINE / OF_LANES];
+    of_vec sum_9_row[OF_LINE / OF_LANES];
     of_vec rough_row[OF_LINE / OF_LANES];
     of_vec rough_half_row[OF_LINE / OF_LANES];
-    of_vec sum_9_row[OF_LINE / OF_LANES];
+    of_vec sum_13_row[OF_LINE / OF_LANES];
     of_vec missed_row[OF_LINE / OF_LANES];
     of_vec mean_row[OF_LINE / OF_LANES];
     of_vec mean_half_row[OF_LINE / OF_LANES];
-    of_vec sum_13_row[OF_LINE / OF_LANES];
-    of_vec squares_row[OF_LINE / OF_LANES];
-    of_vec spread_row[OF_LINE / OF_LANES];
-    of_vec noise_row[OF_LINE / OF_LANES];
+    of_vec sum_17_row[OF_LINE / OF_LANES];
     of_vec variance_row[OF_LINE / OF_LANES];
-    of_vec unit_row[OF_LINE / OF_LANES];
-    of_vec unit_half_row[OF_LINE / OF_LANES];
     of_vec scale_row[OF_LINE / OF_LANES];
     of_vec rstd_row[OF_LINE / OF_LANES];
     int64_t the_strides[6];
     memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
-    of_wide sum_0_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
-    of_wide sum_5_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_5_row[j] = v_splat(0);
+    for (int64_t j = 0; j < tile; j++) first_0_row[j] = v_splat(OF_LOWEST);
+    for (int64_t step = 0, the_steps; step < of_min(count, 1); step += the_steps) {
+        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n));
+        const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
+        for (int64_t j = 0; j < tile; j++) {
+            const int64_t i = of_min(j * OF_LANES, end);
+            of_vec first_0_partial = first_0_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
+                if (step + the_step == 0) first_0_partial = x;
+            }
+            first_0_row[j] = first_0_partial;
+        }
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec first_0 = first_0_row[j];
+        scaled_pivot_element_row[j] = first_0;
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec scaled_pivot_element = scaled_pivot_element_row[j];
+        pivot_row[j] = v_select(v_lt(v_abs(scaled_pivot_element), v_splat(INFINITY)), v_mul(scaled_pivot_element, v_splat(2.3283064365386963e-10)), v_splat(0));
+    }
+
+    of_wide sum_4_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
+    of_wide sum_9_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_9_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
         the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            of_vec sum_0_partial = sum_0_row[j];
-            of_vec sum_5_partial = sum_5_row[j];
+            const of_vec pivot = pivot_row[j];
+            of_vec sum_4_partial = sum_4_row[j];
+            of_vec sum_9_partial = sum_9_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
-                sum_0_partial = v_add(sum_0_partial, v_mul(v_abs(x), v_splat(1e-09)));
-                sum_5_partial = v_add(sum_5_partial, v_mul(x, v_splat(2.3283064365386963e-10)));
+                const of_vec offset = v_sub(v_mul(x, v_splat(2.3283064365386963e-10)), pivot);
+                sum_4_partial = v_add(sum_4_partial, v_abs(offset));
+                sum_9_partial = v_add(sum_9_partial, offset);
             }
-            sum_0_row[j] = sum_0_partial;
-            sum_5_row[j] = sum_5_partial;
+            sum_4_row[j] = sum_4_partial;
+            sum_9_row[j] = sum_9_partial;
         }
-        of_carry_columns(sum_0_total, sum_0_row, tile, step + the_steps - 1, count);
-        of_carry_columns(sum_5_total, sum_5_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_4_total, sum_4_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_9_total, sum_9_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_0 = sum_0_row[j];
-        shrink_row[j] = v_div(v_splat(1), v_max(sum_0, v_splat(1)));
+        const of_vec sum_4 = sum_4_row[j];
+        shrink_row[j] = v_div(v_splat(1), v_max(v_mul(sum_4, v_splat(4)), v_splat(1)));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
@@ -330,8 +380,9 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         shrink_half_row[j] = v_div(shrink, half);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_5 = sum_5_row[j];
-        rough_row[j] = v_mul(v_div(sum_5, n_), v_splat(4294967296));
+        const of_vec pivot = pivot_row[j];
+        const of_vec sum_9 = sum_9_row[j];
+        rough_row[j] = v_mul(v_add(pivot, v_div(sum_9, n_)), v_splat(4294967296));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec half = half_row[j];
@@ -339,10 +390,10 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         rough_half_row[j] = v_mul(rough, half);
     }
 
-    of_wide sum_9_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_9_row[j] = v_splat(0);
     of_wide sum_13_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_13_row[j] = v_splat(0);
+    of_wide sum_17_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_17_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
         the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
@@ -351,23 +402,23 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
             const of_vec half = half_row[j];
             const of_vec shrink_half = shrink_half_row[j];
             const of_vec rough_half = rough_half_row[j];
-            of_vec sum_9_partial = sum_9_row[j];
             of_vec sum_13_partial = sum_13_row[j];
+            of_vec sum_17_partial = sum_17_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
                 const of_vec deviation = v_mul(v_sub(v_mul(x, half), rough_half), shrink_half);
-                sum_9_partial = v_add(sum_9_partial, deviation);
-                sum_13_partial = v_add(sum_13_partial, v_mul(deviation, deviation));
+                sum_13_partial = v_add(sum_13_partial, deviation);
+                sum_17_partial = v_add(sum_17_partial, v_mul(deviation, deviation));
             }
-            sum_9_row[j] = sum_9_partial;
             sum_13_row[j] = sum_13_partial;
+            sum_17_row[j] = sum_17_partial;
         }
-        of_carry_columns(sum_9_total, sum_9_row, tile, step + the_steps - 1, count);
         of_carry_columns(sum_13_total, sum_13_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_17_total, sum_17_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_9 = sum_9_row[j];
-        missed_row[j] = v_div(sum_9, n_);
+        const of_vec sum_13 = sum_13_row[j];
+        missed_row[j] = v_div(sum_13, n_);
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
@@ -381,42 +432,19 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         mean_half_row[j] = v_mul(mean, half);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_13 = sum_13_row[j];
-        squares_row[j] = v_div(sum_13, v_splat(u.COUNT));
-    }
-    for (int64_t j = 0; j < tile; j++) {
         const of_vec missed = missed_row[j];
-        const of_vec squares = squares_row[j];
-        spread_row[j] = v_sub(squares, v_mul(missed, missed));
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec squares = squares_row[j];
-        noise_row[j] = v_mul(squares, v_splat(0.0001));
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec spread = spread_row[j];
-        const of_vec noise = noise_row[j];
-        variance_row[j] = v_select(v_le(spread, noise), (u.eps_test ? v_splat(0) : noise), spread);
+        const of_vec sum_17 = sum_17_row[j];
+        variance_row[j] = v_max(v_sub(v_div(sum_17, v_splat(u.COUNT)), v_mul(missed, missed)), v_splat(0));
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec shrink = shrink_row[j];
         const of_vec variance = variance_row[j];
-        unit_row[j] = v_select(v_eq(variance, v_splat(0)), v_splat(1), shrink);
+        scale_row[j] = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), shrink), shrink))));
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec half = half_row[j];
-        const of_vec unit = unit_row[j];
-        unit_half_row[j] = v_div(unit, half);
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec variance = variance_row[j];
-        const of_vec unit = unit_row[j];
-        scale_row[j] = v_select(v_and(v_nonzero((u.zeroes_flat_rows ? v_splat(1) : v_splat(0))), v_eq(variance, v_splat(0))), v_splat(0), v_rsqrt(v_add(variance, v_mul(v_mul(v_splat(u.eps), unit), unit))));
-    }
-    for (int64_t j = 0; j < tile; j++) {
-        const of_vec unit = unit_row[j];
+        const of_vec shrink = shrink_row[j];
         const of_vec scale = scale_row[j];
-        rstd_row[j] = v_mul(unit, scale);
+        rstd_row[j] = v_mul(shrink, scale);
     }
 
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
@@ -428,14 +456,14 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
             const of_vec half = half_row[j];
+            const of_vec shrink_half = shrink_half_row[j];
             const of_vec mean_half = mean_half_row[j];
-            const of_vec unit_half = unit_half_row[j];
             const of_vec scale = scale_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec x = v_load(x_line + i + the_step * the_strides[0]);
                 const of_vec gain = v_load(gain_line + i + the_step * the_strides[1]);
                 const of_vec shift = v_load(shift_line + i + the_step * the_strides[2]);
-                const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), unit_half), scale), gain), shift);
+                const of_vec y = v_add(v_mul(v_mul(v_mul(v_sub(v_mul(x, half), mean_half), shrink_half), scale), gain), shift);
                 v_store(y_line + i + the_step * the_strides[3], y);
             }
         }
@@ -543,7 +571,6 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const uniforms the_uniforms = {
         .eps = of_real_from(of_float_scalar(eps), OF_COMPUTE),
         .COUNT = of_real_from(of_int_scalar(count), OF_COMPUTE),
-        .eps_test = eps == 0.0,
         .zeroes_flat_rows = zeroes_flat_rows,
     };
     const of_operand the_operands[] = {
@@ -554,7 +581,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {mean, OF_COMPUTE, OF_COMPUTE},
         {rstd, OF_COMPUTE, OF_COMPUTE},
     };
-    of_total the_totals[4 * OF_MAX_PARTS];
+    of_total the_totals[5 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -565,7 +592,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 7,
-        .passes = 3,
+        .passes = 4,
         .in_order = false,
         .totals = the_totals,
     });

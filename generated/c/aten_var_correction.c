@@ -15,12 +15,15 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
-    of_vec the_batch_sum_0[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_0[i] = v_splat(0);
-    of_vec the_batch_sum_2[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_2[i] = v_splat(0);
+    const of_vec share = v_div(v_splat(1), v_splat(u.COUNT));
+    of_vec the_batch_first_0[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_first_0[i] = v_splat(OF_LOWEST);
     of_vec the_batch_sum_4[OF_BATCH_ROWS];
     for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_4[i] = v_splat(0);
+    of_vec the_batch_sum_11[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_11[i] = v_splat(0);
+    of_vec the_batch_sum_14[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_14[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[2];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
@@ -29,137 +32,175 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const of_mask fresh = v_fresh_lanes(the_stop - the_start);
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
-        of_total sum_0_total = {0, 0};
-        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
-            n = of_min(the_stop - start, OF_LINE);
-            const int64_t end = of_max(n - OF_LANES, 0);
+        of_total first_0_total = {OF_LOWEST, 0};
+        for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < of_min(the_stop, OF_LANES); start += n) {
+            n = of_min(of_min(the_stop, OF_LANES) - start, OF_LINE);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
-                of_partial sum_0_partial = of_partial_from(0);
-                int64_t i = 0;
-                while (i + 4 * OF_LANES <= n) {
-                    {
-                        const of_vec self = v_load(self_line + i);
-                        sum_0_partial.next = v_add(sum_0_partial.next, self);
-                        i += OF_LANES;
-                    }
-                    {
-                        const of_vec self = v_load(self_line + i);
-                        sum_0_partial.second = v_add(sum_0_partial.second, self);
-                        i += OF_LANES;
-                    }
-                    {
-                        const of_vec self = v_load(self_line + i);
-                        sum_0_partial.third = v_add(sum_0_partial.third, self);
-                        i += OF_LANES;
-                    }
-                    {
-                        const of_vec self = v_load(self_line + i);
-                        sum_0_partial.fourth = v_add(sum_0_partial.fourth, self);
-                        i += OF_LANES;
-                    }
-                }
-                for (; i + OF_LANES <= n; i += OF_LANES) {
-                    const of_vec self = v_load(self_line + i);
-                    sum_0_partial.next = v_add(sum_0_partial.next, self);
-                }
-                if (i < n) {
-                    i = end;
-                    const of_vec self = v_load(self_line + i);
-                    sum_0_partial.next = v_add(sum_0_partial.next, v_select(fresh, self, v_splat(0)));
-                }
-                the_batch_sum_0[the_row] = of_merge_sum(sum_0_partial);
+                const int64_t i = 0;
+                const of_vec self = v_load(self_line + i);
+                the_batch_first_0[the_row] = v_first(self, 0);
             }
-            if (the_long) sum_0_total.value = of_fold_sum(sum_0_total.value, of_finish_vector_sum(the_batch_sum_0[0]));
+            if (the_long) first_0_total.value = of_fold_max(first_0_total.value, of_finish_vector_max(the_batch_first_0[0]));
         }
         if (the_part && the_part->pass == 0) {
-            of_part_totals(the_part, 0)[the_part->own] = sum_0_total;
+            of_part_totals(the_part, 0)[the_part->own] = first_0_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
-            sum_0_total.value = of_fold_sum(sum_0_total.value, left.value);
+            first_0_total.value = of_fold_max(first_0_total.value, left.value);
         }
-        const of_vec sum_0 = the_long ? v_splat((of_real)sum_0_total.value) : of_finish_batch_sum(the_batch_sum_0);
-        const of_vec mean = v_div(sum_0, v_splat(u.COUNT));
-        const of_vec mean_row = mean;
-        of_total sum_2_total = {0, 0};
+        const of_vec first_0 = the_long ? v_splat((of_real)first_0_total.value) : of_finish_batch_first(the_batch_first_0);
+        const of_vec scaled_pivot_element = first_0;
+        const of_vec pivot = v_select(v_lt(v_abs(scaled_pivot_element), v_splat(INFINITY)), v_mul(scaled_pivot_element, v_splat(2.3283064365386963e-10)), v_splat(0));
+        const of_vec pivot_row = pivot;
         of_total sum_4_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 1 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
             const int64_t end = of_max(n - OF_LANES, 0);
             of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
             for (int64_t the_row = 0; the_row < the_rows; the_row++) {
-                const of_vec mean = v_splat(OF_LANE(mean_row, the_row));
+                const of_vec pivot = v_splat(OF_LANE(pivot_row, the_row));
                 const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
                     : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
-                of_partial sum_2_partial = of_partial_from(0);
                 of_partial sum_4_partial = of_partial_from(0);
                 int64_t i = 0;
                 while (i + 4 * OF_LANES <= n) {
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.next = v_add(sum_2_partial.next, v_sub(self, mean));
-                        sum_4_partial.next = v_add(sum_4_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_4_partial.next = v_add(sum_4_partial.next, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.second = v_add(sum_2_partial.second, v_sub(self, mean));
-                        sum_4_partial.second = v_add(sum_4_partial.second, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_4_partial.second = v_add(sum_4_partial.second, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.third = v_add(sum_2_partial.third, v_sub(self, mean));
-                        sum_4_partial.third = v_add(sum_4_partial.third, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_4_partial.third = v_add(sum_4_partial.third, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
                         i += OF_LANES;
                     }
                     {
                         const of_vec self = v_load(self_line + i);
-                        sum_2_partial.fourth = v_add(sum_2_partial.fourth, v_sub(self, mean));
-                        sum_4_partial.fourth = v_add(sum_4_partial.fourth, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                        sum_4_partial.fourth = v_add(sum_4_partial.fourth, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
                         i += OF_LANES;
                     }
                 }
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec self = v_load(self_line + i);
-                    sum_2_partial.next = v_add(sum_2_partial.next, v_sub(self, mean));
-                    sum_4_partial.next = v_add(sum_4_partial.next, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
                 }
                 if (i < n) {
                     i = end;
                     const of_vec self = v_load(self_line + i);
-                    sum_2_partial.next = v_add(sum_2_partial.next, v_select(fresh, v_sub(self, mean), v_splat(0)));
-                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, v_mul(v_sub(self, mean), v_sub(self, mean)), v_splat(0)));
+                    sum_4_partial.next = v_add(sum_4_partial.next, v_select(fresh, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot), v_splat(0)));
                 }
-                the_batch_sum_2[the_row] = of_merge_sum(sum_2_partial);
                 the_batch_sum_4[the_row] = of_merge_sum(sum_4_partial);
             }
-            if (the_long) sum_2_total.value = of_fold_sum(sum_2_total.value, of_finish_vector_sum(the_batch_sum_2[0]));
             if (the_long) sum_4_total.value = of_fold_sum(sum_4_total.value, of_finish_vector_sum(the_batch_sum_4[0]));
         }
         if (the_part && the_part->pass == 1) {
-            of_part_totals(the_part, 1)[the_part->own] = sum_2_total;
-            of_part_totals(the_part, 2)[the_part->own] = sum_4_total;
+            of_part_totals(the_part, 1)[the_part->own] = sum_4_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 1)[the_part->first + i];
-            sum_2_total.value = of_fold_sum(sum_2_total.value, left.value);
+            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
+        }
+        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
+        const of_vec rough = v_mul(v_add(pivot, v_mul(sum_4, share)), v_splat(4294967296));
+        const of_mask is_large = v_gt(v_abs(rough), v_splat(1000000000000.0));
+        const of_vec grow = v_select(is_large, v_splat(4294967296), v_splat(1));
+        const of_vec shrink = v_select(is_large, v_splat(2.3283064365386963e-10), v_splat(1));
+        const of_vec centre = v_mul(rough, shrink);
+        const of_vec shrink_row = shrink;
+        const of_vec centre_row = centre;
+        of_total sum_11_total = {0, 0};
+        of_total sum_14_total = {0, 0};
+        for (int64_t start = the_part && the_part->pass != 2 ? the_stop : the_start, n; start < the_stop; start += n) {
+            n = of_min(the_stop - start, OF_LINE);
+            const int64_t end = of_max(n - OF_LANES, 0);
+            of_real *const self_at = of_line_in_place(problem, 0, offsets[0] + row * the_strides[0] + start, n);
+            for (int64_t the_row = 0; the_row < the_rows; the_row++) {
+                const of_vec shrink = v_splat(OF_LANE(shrink_row, the_row));
+                const of_vec centre = v_splat(OF_LANE(centre_row, the_row));
+                const of_real *self_line = OF_LIKELY(self_at) ? self_at + the_row * the_strides[0]
+                    : of_fetch_line(problem, 0, offsets[0] + (row + the_row) * the_strides[0], start, n, self_buffer);
+                of_partial sum_11_partial = of_partial_from(0);
+                of_partial sum_14_partial = of_partial_from(0);
+                int64_t i = 0;
+                while (i + 4 * OF_LANES <= n) {
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                        sum_11_partial.next = v_add(sum_11_partial.next, deviation);
+                        sum_14_partial.next = v_add(sum_14_partial.next, v_mul(deviation, deviation));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                        sum_11_partial.second = v_add(sum_11_partial.second, deviation);
+                        sum_14_partial.second = v_add(sum_14_partial.second, v_mul(deviation, deviation));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                        sum_11_partial.third = v_add(sum_11_partial.third, deviation);
+                        sum_14_partial.third = v_add(sum_14_partial.third, v_mul(deviation, deviation));
+                        i += OF_LANES;
+                    }
+                    {
+                        const of_vec self = v_load(self_line + i);
+                        const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                        sum_11_partial.fourth = v_add(sum_11_partial.fourth, deviation);
+                        sum_14_partial.fourth = v_add(sum_14_partial.fourth, v_mul(deviation, deviation));
+                        i += OF_LANES;
+                    }
+                }
+                for (; i + OF_LANES <= n; i += OF_LANES) {
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                    sum_11_partial.next = v_add(sum_11_partial.next, deviation);
+                    sum_14_partial.next = v_add(sum_14_partial.next, v_mul(deviation, deviation));
+                }
+                if (i < n) {
+                    i = end;
+                    const of_vec self = v_load(self_line + i);
+                    const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                    sum_11_partial.next = v_add(sum_11_partial.next, v_select(fresh, deviation, v_splat(0)));
+                    sum_14_partial.next = v_add(sum_14_partial.next, v_select(fresh, v_mul(deviation, deviation), v_splat(0)));
+                }
+                the_batch_sum_11[the_row] = of_merge_sum(sum_11_partial);
+                the_batch_sum_14[the_row] = of_merge_sum(sum_14_partial);
+            }
+            if (the_long) sum_11_total.value = of_fold_sum(sum_11_total.value, of_finish_vector_sum(the_batch_sum_11[0]));
+            if (the_long) sum_14_total.value = of_fold_sum(sum_14_total.value, of_finish_vector_sum(the_batch_sum_14[0]));
+        }
+        if (the_part && the_part->pass == 2) {
+            of_part_totals(the_part, 2)[the_part->own] = sum_11_total;
+            of_part_totals(the_part, 3)[the_part->own] = sum_14_total;
+            return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 2)[the_part->first + i];
-            sum_4_total.value = of_fold_sum(sum_4_total.value, left.value);
+            sum_11_total.value = of_fold_sum(sum_11_total.value, left.value);
         }
-        const of_vec sum_2 = the_long ? v_splat((of_real)sum_2_total.value) : of_finish_batch_sum(the_batch_sum_2);
-        const of_vec sum_4 = the_long ? v_splat((of_real)sum_4_total.value) : of_finish_batch_sum(the_batch_sum_4);
-        const of_vec missed = sum_2;
-        const of_vec squares = sum_4;
-        const of_vec spread = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(missed, v_div(missed, v_splat(u.COUNT)))), v_splat(0)), squares);
-        const of_vec out = v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
+        for (int64_t i = 0; the_part && i < the_part->count; i++) {
+            const of_total left = of_part_totals(the_part, 3)[the_part->first + i];
+            sum_14_total.value = of_fold_sum(sum_14_total.value, left.value);
+        }
+        const of_vec sum_11 = the_long ? v_splat((of_real)sum_11_total.value) : of_finish_batch_sum(the_batch_sum_11);
+        const of_vec sum_14 = the_long ? v_splat((of_real)sum_14_total.value) : of_finish_batch_sum(the_batch_sum_14);
+        const of_vec missed = v_mul(sum_11, share);
+        const of_vec squares = sum_14;
+        const of_vec spread = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(v_mul(missed, missed), v_splat(u.COUNT))), v_splat(0)), squares);
+        const of_vec out = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0))), grow), grow);
         of_batch_results(problem, 1, offsets[1] + row * the_strides[1], the_rows, out);
     }
 }
@@ -169,41 +210,49 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     const uniforms u = *(const uniforms *)closure;
     const int64_t count = problem->count;
     of_real self_buffer[OF_LINE];
+    const of_vec share = v_div(v_splat(1), v_splat(u.COUNT));
     const int64_t end = of_max(n - OF_LANES, 0), tile = of_ceil_div(n, OF_LANES);
-    of_vec sum_0_row[OF_LINE / OF_LANES];
-    of_vec mean_row[OF_LINE / OF_LANES];
-    of_vec sum_2_row[OF_LINE / OF_LANES];
-    of_vec missed_row[OF_LINE / OF_LANES];
+    of_vec first_0_row[OF_LINE / OF_LANES];
+    of_vec scaled_pivot_element_row[OF_LINE / OF_LANES];
+    of_vec pivot_row[OF_LINE / OF_LANES];
     of_vec sum_4_row[OF_LINE / OF_LANES];
+    of_vec rough_row[OF_LINE / OF_LANES];
+    of_mask is_large_row[OF_LINE / OF_LANES];
+    of_vec grow_row[OF_LINE / OF_LANES];
+    of_vec shrink_row[OF_LINE / OF_LANES];
+    of_vec centre_row[OF_LINE / OF_LANES];
+    of_vec sum_11_row[OF_LINE / OF_LANES];
+    of_vec missed_row[OF_LINE / OF_LANES];
+    of_vec sum_14_row[OF_LINE / OF_LANES];
     of_vec squares_row[OF_LINE / OF_LANES];
     of_vec spread_row[OF_LINE / OF_LANES];
     of_vec out_row[OF_LINE / OF_LANES];
     int64_t the_strides[2];
     memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
-    of_wide sum_0_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_0_row[j] = v_splat(0);
-    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+    for (int64_t j = 0; j < tile; j++) first_0_row[j] = v_splat(OF_LOWEST);
+    for (int64_t step = 0, the_steps; step < of_min(count, 1); step += the_steps) {
+        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            of_vec sum_0_partial = sum_0_row[j];
+            of_vec first_0_partial = first_0_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
-                sum_0_partial = v_add(sum_0_partial, self);
+                if (step + the_step == 0) first_0_partial = self;
             }
-            sum_0_row[j] = sum_0_partial;
+            first_0_row[j] = first_0_partial;
         }
-        of_carry_columns(sum_0_total, sum_0_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_0 = sum_0_row[j];
-        mean_row[j] = v_div(sum_0, v_splat(u.COUNT));
+        const of_vec first_0 = first_0_row[j];
+        scaled_pivot_element_row[j] = first_0;
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec scaled_pivot_element = scaled_pivot_element_row[j];
+        pivot_row[j] = v_select(v_lt(v_abs(scaled_pivot_element), v_splat(INFINITY)), v_mul(scaled_pivot_element, v_splat(2.3283064365386963e-10)), v_splat(0));
     }
 
-    of_wide sum_2_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_2_row[j] = v_splat(0);
     of_wide sum_4_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
@@ -211,36 +260,81 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            const of_vec mean = mean_row[j];
-            of_vec sum_2_partial = sum_2_row[j];
+            const of_vec pivot = pivot_row[j];
             of_vec sum_4_partial = sum_4_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
-                sum_2_partial = v_add(sum_2_partial, v_sub(self, mean));
-                sum_4_partial = v_add(sum_4_partial, v_mul(v_sub(self, mean), v_sub(self, mean)));
+                sum_4_partial = v_add(sum_4_partial, v_sub(v_mul(self, v_splat(2.3283064365386963e-10)), pivot));
             }
-            sum_2_row[j] = sum_2_partial;
             sum_4_row[j] = sum_4_partial;
         }
-        of_carry_columns(sum_2_total, sum_2_row, tile, step + the_steps - 1, count);
         of_carry_columns(sum_4_total, sum_4_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_2 = sum_2_row[j];
-        missed_row[j] = sum_2;
+        const of_vec pivot = pivot_row[j];
+        const of_vec sum_4 = sum_4_row[j];
+        rough_row[j] = v_mul(v_add(pivot, v_mul(sum_4, share)), v_splat(4294967296));
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_4 = sum_4_row[j];
-        squares_row[j] = sum_4;
+        const of_vec rough = rough_row[j];
+        is_large_row[j] = v_gt(v_abs(rough), v_splat(1000000000000.0));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_mask is_large = is_large_row[j];
+        grow_row[j] = v_select(is_large, v_splat(4294967296), v_splat(1));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_mask is_large = is_large_row[j];
+        shrink_row[j] = v_select(is_large, v_splat(2.3283064365386963e-10), v_splat(1));
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec rough = rough_row[j];
+        const of_vec shrink = shrink_row[j];
+        centre_row[j] = v_mul(rough, shrink);
+    }
+
+    of_wide sum_11_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_11_row[j] = v_splat(0);
+    of_wide sum_14_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_14_row[j] = v_splat(0);
+    for (int64_t step = 0, the_steps; step < count; step += the_steps) {
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
+        for (int64_t j = 0; j < tile; j++) {
+            const int64_t i = of_min(j * OF_LANES, end);
+            const of_vec shrink = shrink_row[j];
+            const of_vec centre = centre_row[j];
+            of_vec sum_11_partial = sum_11_row[j];
+            of_vec sum_14_partial = sum_14_row[j];
+            for (int64_t the_step = 0; the_step < the_steps; the_step++) {
+                const of_vec self = v_load(self_line + i + the_step * the_strides[0]);
+                const of_vec deviation = v_sub(v_mul(self, shrink), centre);
+                sum_11_partial = v_add(sum_11_partial, deviation);
+                sum_14_partial = v_add(sum_14_partial, v_mul(deviation, deviation));
+            }
+            sum_11_row[j] = sum_11_partial;
+            sum_14_row[j] = sum_14_partial;
+        }
+        of_carry_columns(sum_11_total, sum_11_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_14_total, sum_14_row, tile, step + the_steps - 1, count);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_11 = sum_11_row[j];
+        missed_row[j] = v_mul(sum_11, share);
+    }
+    for (int64_t j = 0; j < tile; j++) {
+        const of_vec sum_14 = sum_14_row[j];
+        squares_row[j] = sum_14;
     }
     for (int64_t j = 0; j < tile; j++) {
         const of_vec missed = missed_row[j];
         const of_vec squares = squares_row[j];
-        spread_row[j] = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(missed, v_div(missed, v_splat(u.COUNT)))), v_splat(0)), squares);
+        spread_row[j] = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(v_mul(missed, missed), v_splat(u.COUNT))), v_splat(0)), squares);
     }
     for (int64_t j = 0; j < tile; j++) {
+        const of_vec grow = grow_row[j];
         const of_vec spread = spread_row[j];
-        out_row[j] = v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0)));
+        out_row[j] = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0))), grow), grow);
     }
     for (int64_t j = 0; j < tile; j++)
         of_row_results(problem, 1, offsets[1], of_min(j * OF_LANES, end), n, out_row[j]);
@@ -311,7 +405,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         {self, OF_COMPUTE, dtype},
         {out, OF_COMPUTE, OF_COMPUTE},
     };
-    of_total the_totals[3 * OF_MAX_PARTS];
+    of_total the_totals[4 * OF_MAX_PARTS];
     of_reduce(&call->context, &(of_reduce_job){
         .along = reduce_along,
         .across = reduce_across,
@@ -322,7 +416,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .over = of_list(&over),
         .lanes = OF_LANES,
         .cost = 2,
-        .passes = 2,
+        .passes = 3,
         .in_order = false,
         .totals = the_totals,
     });

@@ -15,6 +15,7 @@ OF_INPUT(2, given)
 #define INVSTD 1       // 1 / sqrt(given / a + b)
 #define BLEND 2        // given / a * b + result * c
 #define SAFE_INVSTD 3  // as INVSTD, but 0 when both terms are, as PyTorch has it in training
+#define IF_FINITE 4    // given / a if that is finite, and otherwise result
 
 void main() {
     uint at[OF_OPERANDS], lane_stride[OF_OPERANDS];
@@ -25,5 +26,6 @@ void main() {
     const bool is_flat = step == SAFE_INVSTD && of_is_zero(x) && of_is_zero(b);
     if ((step == INVSTD || step == SAFE_INVSTD) && !is_flat) x = of_rsqrt(of_add(x, b));
     if (step == BLEND) x = of_add(of_mul(x, b), of_mul(load_result(at[0]), c));
+    if (step == IF_FINITE && (of_isnan(x) || of_isinf(x))) return;
     store_result(at[0], x);
 }

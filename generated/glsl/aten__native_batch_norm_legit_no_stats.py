@@ -8,8 +8,8 @@ INTERFACE = ShaderInterface(
     outputs=('y', 'mean', 'rstd'),
     operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
-    flags=('eps_test', 'zeroes_flat_rows'),
+    flags=('zeroes_flat_rows',),
     row_outputs=('mean', 'rstd'),
-    reducers=4,
-    reducing_passes=2,
+    reducers=5,
+    reducing_passes=3,
 )

@@ -8,8 +8,7 @@ INTERFACE = ShaderInterface(
     outputs=('y', 'mean', 'rstd'),
     operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
-    flags=('eps_test',),
     row_outputs=('mean', 'rstd'),
-    reducers=4,
-    reducing_passes=2,
+    reducers=5,
+    reducing_passes=3,
 )

@@ -14,32 +14,49 @@ void main() {
     uint at[OF_OPERANDS];
     const of_real v_correction = of_real_of(of_uniform_bits(0));
     const of_real v_COUNT = of_real_of(of_uniform_bits(1));
+    const of_real v_share = of_div(of_real(1), v_COUNT);
 
-    of_real v_sum_0 = of_identity(OF_SUM);
-    for (uint i = share.first; i < of_end(share, 0); i += share.lanes) {
+    of_real v_first_0 = of_identity(OF_FIRST);
+    for (uint i = share.first; i < min(of_end(share, 0), 1u); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_self = load_self(at[1]);
-        v_sum_0 = of_combine(OF_SUM, v_sum_0, v_self);
+        if (i == 0 && share.part == 0) v_first_0 = of_combine(OF_FIRST, v_first_0, v_self);
     }
-    v_sum_0 = of_finish(share, 0, 0, OF_SUM, v_sum_0);
+    v_first_0 = of_finish(share, 0, 0, OF_FIRST, v_first_0);
     if (of_stops_after(share, 0)) return;
-    const of_real v_mean = of_div(v_sum_0, v_COUNT);
+    const of_real v_scaled_pivot_element = v_first_0;
+    const of_real v_pivot = (of_lt(of_abs(v_scaled_pivot_element), of_highest()) ? of_mul(v_scaled_pivot_element, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)) : of_real(0));
 
-    of_real v_sum_2 = of_identity(OF_SUM);
     of_real v_sum_4 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_self = load_self(at[1]);
-        v_sum_2 = of_combine(OF_SUM, v_sum_2, of_sub(v_self, v_mean));
-        v_sum_4 = of_combine(OF_SUM, v_sum_4, of_mul(of_sub(v_self, v_mean), of_sub(v_self, v_mean)));
+        v_sum_4 = of_combine(OF_SUM, v_sum_4, of_sub(of_mul(v_self, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)), v_pivot));
     }
-    v_sum_2 = of_finish(share, 1, 1, OF_SUM, v_sum_2);
-    v_sum_4 = of_finish(share, 1, 2, OF_SUM, v_sum_4);
+    v_sum_4 = of_finish(share, 1, 1, OF_SUM, v_sum_4);
     if (of_stops_after(share, 1)) return;
-    const of_real v_missed = v_sum_2;
-    const of_real v_squares = v_sum_4;
-    const of_real v_spread = (of_lt(v_squares, of_highest()) ? of_max(of_sub(v_squares, of_mul(v_missed, of_div(v_missed, v_COUNT))), of_real(0)) : v_squares);
-    const of_real v_out = of_div(v_spread, (of_gt(v_COUNT, of_real(0)) ? of_max(of_sub(v_COUNT, v_correction), of_real(0)) : of_real(0)));
+    const of_real v_rough = of_mul(of_add(v_pivot, of_mul(v_sum_4, v_share)), of_whole(0x0u, 0x1u));
+    const bool v_is_large = of_gt(of_abs(v_rough), OF_LITERAL(1000000000000.0, 1000000000000.0LF));
+    const of_real v_grow = (v_is_large ? of_whole(0x0u, 0x1u) : of_real(1));
+    const of_real v_shrink = (v_is_large ? OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF) : of_real(1));
+    const of_real v_centre = of_mul(v_rough, v_shrink);
+
+    of_real v_sum_11 = of_identity(OF_SUM);
+    of_real v_sum_14 = of_identity(OF_SUM);
+    for (uint i = share.first; i < of_end(share, 2); i += share.lanes) {
+        of_locate_element(share, i, at);
+        const of_real v_self = load_self(at[1]);
+        const of_real v_deviation = of_sub(of_mul(v_self, v_shrink), v_centre);
+        v_sum_11 = of_combine(OF_SUM, v_sum_11, v_deviation);
+        v_sum_14 = of_combine(OF_SUM, v_sum_14, of_mul(v_deviation, v_deviation));
+    }
+    v_sum_11 = of_finish(share, 2, 2, OF_SUM, v_sum_11);
+    v_sum_14 = of_finish(share, 2, 3, OF_SUM, v_sum_14);
+    if (of_stops_after(share, 2)) return;
+    const of_real v_missed = of_mul(v_sum_11, v_share);
+    const of_real v_squares = v_sum_14;
+    const of_real v_spread = (of_lt(v_squares, of_highest()) ? of_max(of_sub(v_squares, of_mul(of_mul(v_missed, v_missed), v_COUNT)), of_real(0)) : v_squares);
+    const of_real v_out = of_mul(of_mul(of_div(v_spread, (of_gt(v_COUNT, of_real(0)) ? of_max(of_sub(v_COUNT, v_correction), of_real(0)) : of_real(0))), v_grow), v_grow);
 
     if (!of_leads(share) || share.part != 0) return;
     store_out(share.row_at[0], v_out);

@@ -9,6 +9,6 @@ INTERFACE = ShaderInterface(
     operands=('self',),
     uniforms=('correction', 'COUNT'),
     row_outputs=('out', 'mean'),
-    reducers=3,
-    reducing_passes=2,
+    reducers=4,
+    reducing_passes=3,
 )

@@ -58,27 +58,24 @@ SCHEMA = Schema(
         '  reduce:\n'
         '    over: "[0, *range(2, input.rank)]"\n'
         '    do: |\n'
-        '      # Both are 1, unless a sum, a difference or a square might overflow.\n'
-        '      shrink = 1 / max(SUM(abs(x) * 1e-9), 1)\n'
+        '      pivot = scaled_pivot(FIRST(x))\n'
+        '      offset = x * (1 / 4294967296) - pivot\n'
+        '      # Both are 1, unless a difference or a square might overflow.\n'
+        '      shrink = 1 / max(SUM(abs(offset)) * 4, 1)\n'
         '      half = 1 if shrink == 1 else 0.5\n'
         '      n = max(COUNT, 1)\n'
         '      shrink_half = shrink / half\n'
         '      # What rounding took from the first mean shows in the deviations, and is put back.\n'
-        '      rough = SUM(x * (1 / 4294967296)) / n * 4294967296\n'
+        '      rough = (pivot + SUM(offset) / n) * 4294967296\n'
         '      rough_half = rough * half\n'
         '      deviation = (x * half - rough_half) * shrink_half\n'
         '      missed = SUM(deviation) / n\n'
         '      mean = rough + missed / shrink if missed == missed else rough\n'
         '      mean_half = mean * half\n'
-        '      squares = SUM(deviation * deviation) / COUNT\n'
-        '      spread = squares - missed * missed\n'
-        "      noise = squares * 1e-4  # a spread below this is a flat row's\n"
-        '      variance = (0 if eps == 0 else noise) if spread <= noise else spread\n'
-        '      unit = 1 if variance == 0 else shrink\n'
-        '      unit_half = unit / half\n'
-        '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * unit * unit)\n'
-        '      rstd = unit * scale\n'
-        '      y = (x * half - mean_half) * unit_half * scale * default(gain, 1) + default(shift, 0)\n'
+        '      variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)\n'
+        '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)\n'
+        '      rstd = shrink * scale\n'
+        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)\n'
         '  sample: |\n'
         '    training = True\n'
         '    eps = pick(1e-5, 1e-5, 0.5, 0.0)'
@@ -165,7 +162,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'shift': shift_operand,
         'eps': rt.scalar(eps),
         'COUNT': rt.scalar(count),
-        'eps_test': eps == 0.0,
         'zeroes_flat_rows': zeroes_flat_rows,
         'y': out,
         'mean': mean,
@@ -180,29 +176,28 @@ def trace(formula: Any) -> None:
     shift = formula.load("shift")
     eps = formula.uniform("eps")
     COUNT = formula.uniform("COUNT")
-    sum_0 = formula.reduce("sum", formula.apply("abs", x) * formula.number(1e-09))
-    shrink = formula.number(1) / formula.apply("max", sum_0, formula.number(1))
+    first_0 = formula.reduce("first", x)
+    scaled_pivot_element = first_0
+    pivot = formula.apply("select", formula.apply("lt", formula.apply("abs", scaled_pivot_element), formula.number(float("inf"))), scaled_pivot_element * formula.number(2.3283064365386963e-10), formula.number(0))
+    offset = x * formula.number(2.3283064365386963e-10) - pivot
+    sum_4 = formula.reduce("sum", formula.apply("abs", offset))
+    shrink = formula.number(1) / formula.apply("max", sum_4 * formula.number(4), formula.number(1))
     half = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), formula.number(1), formula.number(0.5))
     n_ = formula.apply("max", COUNT, formula.number(1))
     shrink_half = shrink / half
-    sum_5 = formula.reduce("sum", x * formula.number(2.3283064365386963e-10))
-    rough = sum_5 / n_ * formula.number(4294967296)
+    sum_9 = formula.reduce("sum", offset)
+    rough = (pivot + sum_9 / n_) * formula.number(4294967296)
     rough_half = rough * half
     deviation = (x * half - rough_half) * shrink_half
-    sum_9 = formula.reduce("sum", deviation)
-    missed = sum_9 / n_
+    sum_13 = formula.reduce("sum", deviation)
+    missed = sum_13 / n_
     mean = formula.apply("select", formula.apply("eq", missed, missed), rough + missed / shrink, rough)
     mean_half = mean * half
-    sum_13 = formula.reduce("sum", deviation * deviation)
-    squares = sum_13 / COUNT
-    spread = squares - missed * missed
-    noise = squares * formula.number(0.0001)
-    variance = formula.apply("select", formula.apply("le", spread, noise), formula.number(0) if formula.flag("eps_test") else noise, spread)
-    unit = formula.apply("select", formula.apply("eq", variance, formula.number(0)), formula.number(1), shrink)
-    unit_half = unit / half
-    scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(1) if formula.flag("zeroes_flat_rows") else formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * unit * unit))
-    rstd = unit * scale
-    y = (x * half - mean_half) * unit_half * scale * gain + shift
+    sum_17 = formula.reduce("sum", deviation * deviation)
+    variance = formula.apply("max", sum_17 / COUNT - missed * missed, formula.number(0))
+    scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(1) if formula.flag("zeroes_flat_rows") else formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * shrink * shrink))
+    rstd = shrink * scale
+    y = (x * half - mean_half) * shrink_half * scale * gain + shift
     formula.store("y", y)
     formula.store_rows("mean", mean)
     formula.store_rows("rstd", rstd)

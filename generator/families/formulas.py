@@ -41,7 +41,9 @@ def analyze_reduce(family: Family) -> Kernel:
     written = values.as_expr(builder, family.field("over", listed))
     formula, _ = family.formula()
     if not any(step.reducer for step in formula.steps):
-        raise family.error("a reduce formula needs SUM, PROD, MAX, MIN, ANY, ALL, ARGMAX or ARGMIN")
+        raise family.error(
+            "a reduce formula needs SUM, PROD, MAX, MIN, ANY, ALL, FIRST, ARGMAX or ARGMIN"
+        )
     as_written, domain = formula, _reduced_operand(family, formula)
     rank = apply("rank", domain.tensor)
     over = builder.declare("over", apply("axes", ir.text("the reduced dim"), written, rank))

@@ -13,6 +13,7 @@ _COSTLY = {*f.FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}
 _MOST_SHORTCUTS = 2
 _MOST_FLAGS = 8  # that are searched for shortcuts
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
+_KINDS = {"argmax": "max", "argmin": "min", "first": "max"}
 _COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}
 
 
@@ -118,11 +119,16 @@ class Reducer:
         return _COMBINERS[self.kind]
 
     @property
+    def takes_first(self) -> bool:
+        """FIRST is a maximum to which only one element contributes."""
+        return self.step.reducer == "first"
+
+    @property
     def seeks_witness(self) -> bool:
         """Whether it is ANY or ALL, which one true element settles."""
         value = self.step.value
         is_of_truths = isinstance(value, f.Apply) and value.name == "number"
-        return self.kind == "max" and not self.locates and is_of_truths
+        return self.step.reducer == "max" and is_of_truths
 
     @property
     def operand(self) -> str | None:
@@ -147,11 +153,20 @@ class Pass:
     def may_end_early(self) -> bool:
         return len(self.reducers) == 1 and self.reducers[0].seeks_witness and not self.keeps
 
+    @property
+    def is_glance(self) -> bool:
+        """Whether it needs only the start of a row."""
+        return _is_glance(self.reducers)
+
+
+def _is_glance(reducers: tuple[Reducer, ...]) -> bool:
+    return bool(reducers) and all(reducer.takes_first for reducer in reducers)
+
 
 def _reducers(formula: Formula) -> list[Reducer]:
     found = [(step, step.reducer) for step in formula.steps if step.reducer]
     return [
-        Reducer(step, name.removeprefix("arg"), name.startswith("arg"), number)
+        Reducer(step, _KINDS.get(name, name), name.startswith("arg"), number)
         for number, (step, name) in enumerate(found)
     ]
 
@@ -169,12 +184,14 @@ def passes(formula: Formula) -> list[Pass]:
         for step in reversed(formula.steps):
             if step.name in names and not step.per_row:
                 names |= names_read(step.value)
+    glances = {level for level, each in enumerate(reduced) if _is_glance(each)}
+    whole = [set() if level in glances else names for level, names in enumerate(wanted)]
     result = []
     for level, names in enumerate(wanted):
         steps = tuple(s for s in formula.steps if s.name in names and not s.per_row)
-        costly = [step for step in steps if is_costly(step) and not step.is_truth]
-        reuses = tuple(s for s in costly if any(s.name in before for before in wanted[:level]))
-        again = [s for s in costly if any(s.name in later for later in wanted[level + 1 :])]
+        costly = [s for s in steps if s.name in whole[level] and is_costly(s) and not s.is_truth]
+        reuses = tuple(s for s in costly if any(s.name in before for before in whole[:level]))
+        again = [s for s in costly if any(s.name in later for later in whole[level + 1 :])]
         result.append(
             Pass(
                 loads=tuple(operand for operand in formula.operands if operand.name in names),

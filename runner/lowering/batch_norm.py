@@ -8,8 +8,12 @@ from typing import Any
 from ...generator.checks import ABSENT
 from ...generator.tensor import Tensor
 from .steps import StepLowering
-from .sums import reduce
+from .sums import first, reduce
 from .value import Value
+
+
+def _if_finite(value: Value, otherwise: Value) -> Value:
+    return (abs(value) < math.inf).choose(value, otherwise)
 
 
 def batch_norm(step: StepLowering, *arguments: Any) -> None:
@@ -28,9 +32,10 @@ def batch_norm(step: StepLowering, *arguments: Any) -> None:
     if training:
         count = images * math.prod(space)
         rough = reduce("sum", x, [0, 2]) / count
-        # What rounding took is put back, so that a flat channel has no spread. inf - inf is NaN.
-        missed = reduce("sum", x - rough, [0, 2]) / count
-        mean = missed.equals(missed).choose(rough + missed, rough)
+        # What rounding took is put back, so that a flat channel has no spread. Where the sum
+        # overflows, the first element stands in for it.
+        centre = _if_finite(rough, first(x, [0, 2]))
+        mean = _if_finite(centre + reduce("sum", x - centre, [0, 2]) / count, rough)
         squares = reduce("sum", (x - mean) * (x - mean), [0, 2])
         variance = squares / count
     else:

@@ -159,6 +159,8 @@ class Reduction(Formula):
             if dim in self._over:
                 shape[dim] = size
         value = self._builder.broadcast(value, shape)
+        if reducer == "first":
+            return sums.first(value, self._over)
         if reducer in ("argmax", "argmin"):
             return position_of(reducer.removeprefix("arg"), value, self._over)
         return sums.reduce(reducer, value, self._over)

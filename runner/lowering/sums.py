@@ -35,6 +35,14 @@ def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
     return value
 
 
+def first(value: Value, over: Sequence[int]) -> Value:
+    """The element at position 0 of those dims. Where there is none, it is the lowest value."""
+    for dim in over:
+        if dim < value.rank:
+            value = value.builder.slice(value, dim, 0, min(value.shape[dim], 1))
+    return reduce("max", value, over)
+
+
 def _long_sum(value: Value, dim: int) -> Value:
     builder, count = value.builder, value.shape[dim]
     if count <= _BLOCK:

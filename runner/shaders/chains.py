@@ -21,6 +21,7 @@ class _Kind(IntEnum):
     RUNNING = 1
     CONTINUED = 2
     DEVIATIONS = 3
+    OFFSETS = 4
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,20 @@ class Chains:
     shader: Shader
 
     def total(
-        self, terms: DeviceTensor, dim: int, centre: DeviceTensor | None = None
+        self,
+        terms: DeviceTensor,
+        dim: int,
+        centre: DeviceTensor | None = None,
+        squared: bool = True,
     ) -> DeviceTensor:
         """In the compute dtype; `dim` stays, with size 1. Given a centre, which broadcasts to the
-        result, it is the total of the squared deviations from that."""
+        result, it is the total of the deviations from that, or of their squares."""
         if not self._fits(terms, dim):
             terms = self._with_dense(terms, dim)
         length = terms.shape[dim]
         whole, rest = divmod(length, _CHAIN)
         totals = self._partials(terms, dim, ceil_div(length, _CHAIN))
-        kind = _Kind.TOTAL if centre is None else _Kind.DEVIATIONS
+        kind = _Kind.TOTAL if centre is None else _Kind.DEVIATIONS if squared else _Kind.OFFSETS
         for first, count, each in ((0, whole, _CHAIN), (whole, totals.shape[dim] - whole, rest)):
             starts = stepped(terms, dim, first * _CHAIN, count, _CHAIN)
             result = stepped(totals, dim, first, count)
@@ -46,7 +51,7 @@ class Chains:
         return totals if totals.shape[dim] == 1 else self.total(totals, dim)
 
     def channel_totals(
-        self, tensor: DeviceTensor, centres: DeviceTensor | None = None
+        self, tensor: DeviceTensor, centres: DeviceTensor | None = None, squared: bool = True
     ) -> DeviceTensor:
         """Over all dims but dim 1, for which `centres` has an element each."""
         images, channels, *space = tensor.shape
@@ -57,7 +62,7 @@ class Chains:
         planes = replace(self.kernels.dense(tensor), shape=shape, strides=dense_strides(shape))
         if centres is not None:
             centres = replace(centres, shape=[channels, 1], strides=[*centres.strides, 0])
-        totals = self.total(self.total(planes, 2, centres), 0)
+        totals = self.total(self.total(planes, 2, centres, squared), 0)
         return replace(totals, shape=[channels], strides=[1])
 
     def scan(self, out: DeviceTensor, terms: DeviceTensor, dim: int) -> None:

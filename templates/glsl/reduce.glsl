@@ -24,6 +24,7 @@ shared of_real of_lane_results[OF_GROUP_SIZE];
 #define OF_PROD 1
 #define OF_MAX 2
 #define OF_MIN 3
+#define OF_FIRST OF_MAX  // to which only one element contributes
 
 of_real of_identity(uint reducer) {
     if (reducer == OF_SUM || reducer == OF_PROD) return of_real(reducer == OF_PROD);

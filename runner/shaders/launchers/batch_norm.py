@@ -1,4 +1,4 @@
-"""Batch normalisation. The variance is summed in a second pass, from the mean."""
+"""Batch normalisation. The variance is summed in a pass of its own, from the mean."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..chains import Chains
 from ..items import Walked, for_each_item, number_row
 from ..tensors import DeviceTensor, number_as
 
-_QUOTIENT, _INVSTD, _BLEND, _SAFE_INVSTD = range(4)
+_QUOTIENT, _INVSTD, _BLEND, _SAFE_INVSTD, _IF_FINITE = range(5)
 
 
 def launch(call: Call) -> None:
@@ -35,6 +35,16 @@ def launch(call: Call) -> None:
     if training:
         chains, mean = Chains(kernels, call.shader("sums")), kernels.empty([channels], compute)
         update(_QUOTIENT, mean, chains.channel_totals(source), count)
+        if count:
+            # What rounding took is put back, so that a flat channel has no spread. Where the sum
+            # overflows, the first element stands in for it.
+            centre = kernels.empty([channels], compute)
+            kernels.copy(replace(source, shape=[channels], strides=[source.strides[1]]), centre)
+            update(_IF_FINITE, centre, mean, 1)
+            update(
+                _BLEND, centre, chains.channel_totals(source, centre, squared=False), count, 1, 1
+            )
+            update(_IF_FINITE, mean, centre, 1)
         squares = chains.channel_totals(source, mean)
         update(_SAFE_INVSTD, invstd, squares, count, eps)
         update(_BLEND, running_mean, mean, 1, momentum, 1 - momentum)

@@ -107,6 +107,9 @@ OF_INLINE of_mask v_fresh_lanes(int64_t count) {
     return n < OF_LANES ? v_lanes_between(0, n) : v_lanes_between(OF_LANES - rest, OF_LANES);
 }
 
+/* FIRST, as a maximum: what the vector at position `at` of a row contributes. */
+OF_INLINE of_vec v_first(of_vec v, int64_t at) { return v_splat(at ? OF_LOWEST : OF_LANE(v, 0)); }
+
 /* v_select for bits of any meaning. AVX2 has one instruction for it, which gcc does not find. */
 OF_INLINE of_mask v_blend(of_mask m, of_mask a, of_mask b) {
 #if !defined(OF_PORTABLE) && OF_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__clang__)
@@ -250,6 +253,13 @@ OF_DEFINE_REDUCER(sum, v_add, (double)total + (double)x)
 OF_DEFINE_REDUCER(prod, v_mul, (double)total *(double)x)
 OF_DEFINE_REDUCER(max, v_max, x > total || isnan((double)x) ? x : total)
 OF_DEFINE_REDUCER(min, v_min, x < total || isnan((double)x) ? x : total)
+
+/* The same, for vectors that each hold one value. */
+OF_INLINE of_vec v_keep(of_vec a, of_vec b) { return (void)b, a; }
+OF_DEFINE_PAIRING(first, v_keep)
+OF_INLINE of_vec of_finish_batch_first(const of_vec *rows) {
+    return of_pair_first(of_four_first(rows, 0), of_four_first(rows, 4), 4);
+}
 
 enum { OF_COLUMN_BLOCK = 128 };
 

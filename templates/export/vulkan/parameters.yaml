@@ -174,8 +174,8 @@ own/chains.glsl:
   constants: *width
   rows:
     - uint kind: >-
-        0 for a total, 1 for running sums, 2 for running sums that start from `other`, and 3 for
-        the total of the squared differences from `other`.
+        0 for a total, 1 for running sums, 2 for running sums that start from `other`, 3 for the
+        total of the squared differences from `other`, and 4 for that of the differences.
       uint length: Terms of a chain.
       int result_step: The result's stride along a chain.
       int terms_step: The terms' stride along a chain.
@@ -192,8 +192,8 @@ own/batch_norm.channels.comp.j2:
   constants: *width
   rows:
     - uint step: >-
-        With x = given / a: 0 gives x, 1 gives 1 / sqrt(x + b), 2 gives x * b + result * c, and 3
-        is as 1 but gives 0 if x and b are.
+        With x = given / a: 0 gives x, 1 gives 1 / sqrt(x + b), 2 gives x * b + result * c, 3 is
+        as 1 but gives 0 if x and b are, and 4 gives x if it is finite, or else keeps the result.
     - real a: A count of elements, or 1.
     - real b: The op's `eps` or `momentum`.
     - real c: 1 - momentum.

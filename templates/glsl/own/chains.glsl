@@ -10,12 +10,13 @@
 
 OF_OUTPUT(1, result)
 OF_INPUT(2, terms)
-OF_INPUT(3, other)  // one element for each chain, for the last two kinds
+OF_INPUT(3, other)  // one element for each chain, for the last three kinds
 
 #define TOTAL 0
 #define RUNNING 1
 #define CONTINUED 2   // running sums that start from `other`
 #define DEVIATIONS 3  // the total of the squared differences from `other`
+#define OFFSETS 4     // the total of the differences themselves
 
 void main() {
     const uvec4 chain = of_parameter(0);  // its kind, its length, the steps of `result` and `terms`
@@ -27,7 +28,8 @@ void main() {
     of_real sum = of_real(0);
     for (uint i = 0; i < chain.y; i++) {
         of_real term = load_terms(at[1] + i * chain.w);
-        if (kind == DEVIATIONS) term = of_mul(of_sub(term, other), of_sub(term, other));
+        if (kind >= DEVIATIONS) term = of_sub(term, other);
+        if (kind == DEVIATIONS) term = of_mul(term, term);
         sum = of_add(sum, term);
         if (is_running) store_result(at[0] + i * chain.z, of_add(other, sum));
     }
