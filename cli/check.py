@@ -238,7 +238,7 @@ def _recorded(path: Path, catalog: Catalog, chosen: list[Op] | None) -> dict[str
     from ..runner.checking.case_files import read_cases
 
     by_op: dict[str, list[Recorded]] = {}
-    for case in read_cases(path):
+    for case in read_cases(path, catalog):
         name = case.fields["op"]
         try:
             name = name if name in catalog.names else catalog.op(name).schema.name

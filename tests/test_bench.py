@@ -310,7 +310,7 @@ def test_a_saved_report_serves_as_a_baseline(tmp_path):
         ("}]}]}", "", "not JSON"),
         ("opforge bench", "other", "no baseline"),
         ('"version": 1', '"version": 2', "b.json is a benchmark result of format version 2, new"),
-        ('"rows"', '"lines"', '"rows" is missing'),
+        ('"threads": 1, ', "", '"threads" is missing'),
         ("0.5", "NaN", "the time of neg is NaN"),
         ("0.5", "0", "the time of neg is 0"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from ...generator.errors import BadInput
 from .figures import Measurement
 from .library import OURS
 from .report import FORMAT, VERSION
+from .report_keys import vet_keys
 
 Run = tuple[str, str, int]  # the workload, the backend and the thread count
 Key = tuple[str, int]  # a call, and how many before it read the same
@@ -36,20 +38,30 @@ class Baseline:
 
 def read_baseline(path: Path) -> Baseline:
     try:
-        report = json.loads(path.read_bytes())
+        content = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        report = json.loads(text)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is damaged: it is not JSON ({error})") from error
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
+    is_report = isinstance(report, dict) and (
+        report["format"] == FORMAT if "format" in report else "measurements" in report
+    )
+    if not is_report:
         raise BadInput(f"{path} is no baseline; `opforge bench --save FILE` writes one")
     if type(version := report.get("version")) is int and version > VERSION:
         newer = f"format version {version}, newer than the {VERSION} that this opforge reads"
         raise BadInput(f"{path} is a benchmark result of {newer}; upgrade opforge")
+    match report.get("measurements"):
+        case [{"program": program}, *_]:
+            raise BadInput(f"{path} times the program {program}, but a baseline times calls")
+    vet_keys(path, text)
     if version != VERSION:
         found = json.dumps(version)
         raise BadInput(f"{path} has format version {found}, but this opforge reads {VERSION}")
     try:
+        _field(report, "format", str)
         runs = dict(map(_times, _field(report, "measurements", list)))
         return Baseline(path, _field(report, "cpu", str), runs)
     except BadInput as error:

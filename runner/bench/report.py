@@ -13,9 +13,10 @@ from .library import OURS
 
 FORMAT = "opforge bench"
 VERSION = 1
+FIGURES = ("spread", "ratio", "gb_per_second", "gflop_per_second", "share_of_limit")
 _COLUMNS = (
-    *("workload", "backend", "threads", "call", "count", "library", "seconds", "spread", "ratio"),
-    *("gb_per_second", "gflop_per_second", "share_of_limit", "baseline_seconds", "skipped"),
+    *("workload", "backend", "threads", "call", "count", "library", "seconds"),
+    *(*FIGURES, "baseline_seconds", "skipped"),
 )
 
 

@@ -20,6 +20,7 @@ from ..catalog import Catalog
 from ..checking.contents import random_array
 from ..checking.draw import fit_indices
 from ..checking.tensors import tensors_in
+from ..json_keys import require_known, without_repeats
 from ..memory import check_fits
 from ..op import Op
 from ..peers.call import Call, as_written
@@ -33,6 +34,8 @@ REMAP_ROWS = 100_000
 REMAP_INDICES = 1_000_000
 _REMAP_LINE = {"op": REMAP_OP}
 _MOST_LISTED = 4
+_CALL_KEYS = ("op", "args", "kwargs", "count", "channels_last", "id", "source", "include")
+_TENSOR_KEYS = ("dtype", "shape", "range")
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ def _read_lines(path: Path) -> dict[int, dict[str, Any]]:
     lines = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
-            if line.strip():
+            if line.strip() and not line.lstrip().startswith(("#", "//")):
                 lines[number] = _parse_line(line)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{path}:{number}: {error}") from error
@@ -160,7 +163,7 @@ def _read_lines(path: Path) -> dict[int, dict[str, Any]]:
 
 def _parse_line(text: str) -> dict[str, Any]:
     try:
-        fields = json.loads(text)
+        fields = json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         advice = "each line must be one whole object"
         raise BadInput(f"not JSON at column {error.colno}: {error.msg}; {advice}") from error
@@ -168,6 +171,9 @@ def _parse_line(text: str) -> dict[str, Any]:
         return _REMAP_LINE
     if not isinstance(fields, dict):
         raise BadInput('a line must be an object with "op" and "args"')
+    require_known(fields, _CALL_KEYS, "a call")
+    if "include" in fields:
+        raise BadInput(f'the only line with "include" is {json.dumps({"include": REMAP})}')
     line = {"kwargs": {}, "count": 1, "channels_last": False, **fields}
     kinds: dict[str, tuple[type, str]] = {
         "op": (str, "a name"),
@@ -180,7 +186,18 @@ def _parse_line(text: str) -> dict[str, Any]:
             raise BadInput(f'"{key}" must be {wanted}, but is {json.dumps(line.get(key))}')
     if type(line["count"]) is not int or not 1 <= line["count"] < 2**63:
         raise BadInput(f'"count" must be a positive integer, but is {json.dumps(line["count"])}')
+    _vet_tensor_keys([*line["args"], *line["kwargs"].values()])
     return line
+
+
+def _vet_tensor_keys(field: Any) -> None:
+    if isinstance(field, list):
+        for item in field:
+            _vet_tensor_keys(item)
+    elif isinstance(field, dict):
+        require_known(field, _TENSOR_KEYS, "a tensor")
+        if "range" in field and "shape" not in field:
+            raise BadInput('a tensor has "range" but no "shape"')
 
 
 def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> Item:

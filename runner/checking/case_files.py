@@ -15,9 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ...generator.errors import BadInput
+from ...generator.errors import BadInput, OpError
 from ..arrays import NUMPY_DTYPES, Array
 from ..binding import Arguments
+from ..catalog import Catalog
+from ..json_keys import require_known, without_repeats
 from ..memory import check_fits
 from ..op import Op
 from ..replacing import replacing
@@ -29,6 +31,10 @@ OUR_SOURCE = "opforge check"
 VERSION = 1  # of the format. A case that names none has this one.
 _LONGEST_LINE = 1 << 28
 _MOST_NESTING = 2
+_LABELS = ("id", "source", "fault")
+_CASE_KEYS = ("op", "args", "kwargs", "expect", "after", "raises", "version", *_LABELS)
+_LAYOUT_KEYS = ("strides", "byte_strides", "reversed", "misaligned", "readonly")
+_TENSOR_KEYS = ("dtype", "shape", "data", "rtol", "atol", *_LAYOUT_KEYS)
 _NOT_JSON = "it is not JSON (each line must hold one whole object)"
 
 
@@ -155,16 +161,18 @@ def _byte_strides(tensor: Fields) -> list[int]:
     return [-step if dim in tensor.get("reversed", ()) else step for dim, step in steps]
 
 
-def read_cases(path: Path) -> list[Recorded]:
-    """Every line is vetted before any is run."""
+def read_cases(path: Path, catalog: Catalog | None = None) -> list[Recorded]:
+    """Every line is vetted before any is run: with `catalog`, the names in "kwargs" too."""
     cases = []
     for number, line in enumerate(_lines(path), 1):
         if not line.strip() or line.lstrip().startswith(("#", "//")):
             continue
         try:
-            _vet_version(fields := json.loads(line))
+            _vet_version(fields := json.loads(line, object_pairs_hook=without_repeats))
             _vet_case(fields)
-        except BadInput as error:  # too new or too large, which is no damage
+            if catalog and fields.get("kwargs"):
+                _vet_keywords(fields, catalog)
+        except BadInput as error:  # too new, too large or misspelt, which is no damage
             raise BadInput(f"{path}:{number}: {error}") from None
         except (ValueError, RecursionError) as error:
             cause = f"{_NOT_JSON}: {error.msg}" if hasattr(error, "msg") else error
@@ -208,21 +216,34 @@ def _vet_version(case: Any) -> None:
 
 def _vet_case(case: Any) -> None:
     _need(isinstance(case, dict), "it is not an object")
+    require_known(case, _CASE_KEYS, "a case")
     _need(isinstance(case.get("op"), str), '"op" must be a name')
     _need(isinstance(case.get("args"), list), '"args" must be a list')
     kwargs, after, expect = case.get("kwargs", {}), case.get("after", {}), case.get("expect", [])
     _need(isinstance(kwargs, dict), '"kwargs" must be an object')
     _need(isinstance(after, dict), '"after" must be an object')
     _need(isinstance(expect, list), '"expect" must be a list')
+    _need(isinstance(case.get("raises"), str | bool | None), '"raises" must name an error')
     _need(bool(case.get("raises")) != ("expect" in case), 'it needs either "expect" or "raises"')
     for value in (*case["args"], *kwargs.values(), *after.values(), *expect):
         _vet_value(value, 0)
     for answer in expect:
         _need(answer is None or tensor_fields(answer) == [answer], '"expect" must hold tensors')
+    _need(not (after and case.get("raises")), 'a call that "raises" has no "after"')
     for position, value in after.items():
         _need(position in map(str, range(len(case["args"]))), f"there is no argument {position}")
         before = tensor_fields(case["args"][int(position)])
         _need(len(before) == len(tensor_fields(value)), f'"after" misfits argument {position}')
+
+
+def _vet_keywords(case: Fields, catalog: Catalog) -> None:
+    """A misspelt one would be refused, and so pass any case that "raises"."""
+    try:
+        schema = catalog.op(case["op"]).schema
+    except OpError:
+        return  # whether an unknown op matters depends on which ops were asked for
+    names = [param.name for param in schema.params]
+    require_known(case["kwargs"], names, f'the "kwargs" of {schema.short_name}')
 
 
 def _vet_value(value: Any, depth: int) -> None:
@@ -231,10 +252,13 @@ def _vet_value(value: Any, depth: int) -> None:
         for item in value:
             _vet_value(item, depth + 1)
     elif isinstance(value, dict):
+        require_known(value, _TENSOR_KEYS, "a tensor")
         name = value.get("dtype")
         _need(isinstance(name, str) and name in NUMPY_DTYPES, f"unknown dtype {name!r}")
         if "shape" in value:
             _vet_tensor(value, NUMPY_DTYPES[value["dtype"]])
+        elif others := value.keys() - {"dtype"}:  # it would be taken for a dtype
+            raise ValueError(f'a tensor has "{min(others)}" but no "shape"')
 
 
 def _vet_tensor(tensor: Fields, dtype: np.dtype[Any]) -> None:
@@ -245,11 +269,17 @@ def _vet_tensor(tensor: Fields, dtype: np.dtype[Any]) -> None:
         _need(are_integers, f'"{key}" must be a list of integers')
         _need(key == "reversed" or len(items) == len(shape), f'"{key}" needs one for each dim')
     _need(not (problem := shape_problem(shape, dtype)), f"a tensor {problem}")
+    dims = range(len(shape))
+    _need(all(dim in dims for dim in tensor.get("reversed", ())), '"reversed" must list its dims')
+    has_both = "strides" in tensor and "byte_strides" in tensor
+    _need(not has_both, 'a tensor has "strides" or "byte_strides", not both')
+    _need(type(tensor.get("readonly", False)) is bool, '"readonly" must be true or false')
     misalignment = tensor.get("misaligned", 0)
     _need(type(misalignment) is int and 0 <= misalignment < 64, '"misaligned" must be 0 to 63')
     for key in ("rtol", "atol"):
         limit = tensor.get(key, 0)
-        _need(type(limit) in (int, float) and limit >= 0, f'"{key}" must be a number from 0 up')
+        is_bound = type(limit) in (int, float) and 0 <= limit < math.inf
+        _need(is_bound, f'"{key}" must be a finite number from 0 up')
     size = math.prod(shape) * dtype.itemsize
     if "data" in tensor:
         _need(isinstance(tensor["data"], str), '"data" must be base64')
