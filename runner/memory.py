@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..generator.errors import OpError
+from . import cgroups
 
 _ALWAYS_FITS = 1 << 26
-_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+_PROC = Path("/proc")
 _NO_LIMIT = 1 << 62  # or more, in the first version of cgroups
 
 
@@ -57,18 +58,12 @@ def _limits() -> Iterator[tuple[int, str]]:
 @functools.cache
 def _cgroup_limits() -> list[tuple[int, Path, str]]:
     """Of our group and those above it: the limit, and where to read what cannot be given back."""
-    try:
-        lines = (_PROC / "self/cgroup").read_text()
-    except OSError:
-        return []
     found = []
-    for controller, group in re.findall(r"^\d+:(memory|):/(.*)", lines, re.MULTILINE):
-        name, used = ("limit_in_bytes", "total_rss") if controller else ("max", "anon")
-        for level in (Path(group), *Path(group).parents):
-            folder = _CGROUPS / controller / level
-            with contextlib.suppress(OSError, ValueError):  # the word "max" means none
-                if (limit := int((folder / f"memory.{name}").read_text())) < _NO_LIMIT:
-                    found.append((limit, folder / "memory.stat", used))
+    for version, folder in cgroups.folders("memory"):
+        name, used = ("limit_in_bytes", "total_rss") if version == 1 else ("max", "anon")
+        with contextlib.suppress(OSError, ValueError):  # the word "max" means none
+            if (limit := int((folder / f"memory.{name}").read_text())) < _NO_LIMIT:
+                found.append((limit, folder / "memory.stat", used))
     return found
 
 

@@ -8,15 +8,17 @@ import sys
 from pathlib import Path
 
 from ..generator.errors import BadInput, Unsupported
+from .cgroups import cpu_quota
 
 MAX_THREADS = 256  # OF_MAX_THREADS in pool.h
 _USUAL_CACHE_MB = 5000
+_HOLD_LIBRARIES = ("kernels", "executorch")  # subfolders of the cache
 
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """A container sees all of its host's cores, but is paused once it has spent its quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, cpu_quota() or sys.maxsize)
 
 
 def thread_count() -> int:
@@ -50,6 +52,8 @@ def cache_subfolder(name: str) -> Path:
         for folder in (root, root / name):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             require_private(folder, is_root=folder is root)
+        if name in _HOLD_LIBRARIES:
+            require_executable(root / name)
     except OSError as error:
         raise unwritable_cache(error) from None
     return root / name
@@ -66,6 +70,15 @@ def require_private(folder: Path, *, is_root: bool) -> None:
     else:
         return
     raise Unsupported(f"the cache holds code that gets run, but the folder {folder} {cause}")
+
+
+def require_executable(folder: Path) -> None:
+    """The loader would say only that it "failed to map segment from shared object"."""
+    if sys.platform == "linux" and os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise Unsupported(
+            f"the cache cannot hold executables, since {folder} is on a file system that is "
+            "mounted noexec; set OPFORGE_CACHE to a folder on another"
+        )
 
 
 def unwritable_cache(error: OSError) -> Unsupported:

@@ -16,7 +16,7 @@ import pytest
 from opforge.cli.main import main
 from opforge.generator.errors import OpError
 from opforge.generator.paths import DATA
-from opforge.runner import memory
+from opforge.runner import cgroups, memory
 from opforge.runner.toolchain import find_compiler
 
 OPFORGE = [sys.executable, "-m", "opforge"]
@@ -337,7 +337,8 @@ def test_the_limit_of_a_cgroup_above_ours_counts(monkeypatch, line, top, name, u
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(f"{text}\n")
     monkeypatch.setattr(memory, "_PROC", Path("proc"))
-    monkeypatch.setattr(memory, "_CGROUPS", Path("groups"))
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", Path("proc/self/cgroup"))
+    monkeypatch.setattr(cgroups, "_ROOT", Path("groups"))
     monkeypatch.setattr(memory, "_cgroup_limits", memory._cgroup_limits.__wrapped__)
     memory.check_fits(200 << 20, "it")
     with pytest.raises(OpError, match=r"needs 201 MiB, .* 200 MiB in this container or cgroup"):

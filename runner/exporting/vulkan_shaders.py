@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...generator import dtypes
+from ..settings import usable_cores
 from ..vulkan import GLSL
 from ..vulkan.reflection import constant_names
 from ..vulkan.shaders import compile_shader
@@ -35,7 +35,7 @@ class Module:
 
 def compiled(variants: Iterable[Variant]) -> dict[Variant, Module]:
     distinct = list(dict.fromkeys(variants))
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(usable_cores()) as pool:
         modules = pool.map(lambda variant: _module(variant, Path(folder)), distinct)
         return dict(zip(distinct, modules, strict=True))
 
