@@ -11,9 +11,10 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from ..generator.errors import BadInput, ToolCrash, Unsupported
+from .option_values import convert_plainly
 from .output import complain, say
 
 # Each command's module, function and summary. Only the one that is asked for is imported.
@@ -36,10 +37,17 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _NEGATIVE_NUMBER = re.compile(r"-(\.?\d|(inf|infinity|nan)(,|$))", re.IGNORECASE)
 
 
+class _Group(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        convert_plainly(self, ctx)
+        return super().parse_args(ctx, args)
+
+
 class _Command(TyperCommand):
     """Takes negative numbers as arguments, while any other unknown option is still an error."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        convert_plainly(self, ctx)
         take_values = {
             name
             for param in self.params
@@ -97,6 +105,7 @@ def _root(
 
 def _application(names: Iterable[str]) -> typer.Typer:
     application = typer.Typer(
+        cls=_Group,
         rich_markup_mode=None,  # help is full of brackets, and rich is slow to import
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
