@@ -30,9 +30,10 @@ $(VENV)/.installed: pyproject.toml
 	$(VENV)/bin/python -m pip install -q -e '.[test]'
 	touch $@
 
-# Adds the linters, the MLIR runners, and PyTorch and ExecuTorch as peers.
+# Adds the linters, the MLIR runners, and PyTorch and ExecuTorch as peers, all at CI's versions.
 dev: setup
-	$(VENV)/bin/python -m pip install -q -e '.[dev]'
+	$(VENV)/bin/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
+	$(VENV)/bin/python -m pip install -q -c constraints.txt -e '.[dev]'
 
 # After an edit of ops.yaml, a template or the generator.
 generate: setup

@@ -8,16 +8,22 @@ import shlex
 import textwrap
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 
 import typer
 
 from ..generator.errors import BadInput, Unsupported
+from ..runner.requirements import TooOld, installed_version, require_recent
 from .options import Json, Registry
 from .output import Style, format_megabytes, print_json, say
 
-_STYLES: dict[str, Style] = {"ok": "good", "note": "note", "missing": "bad", "wrong": "bad"}
+_STYLES: dict[str, Style] = {
+    "ok": "good",
+    "note": "note",
+    "too old": "bad",
+    "missing": "bad",
+    "wrong": "bad",
+}
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,18 @@ def doctor(registry: Registry = None, as_json: Json = False) -> None:
         "python headers": lambda: Finding("ok", str(toolchain.python_headers())),
         "cpu": lambda: Finding("ok", toolchain.cpu_model()),
         "instruction set": lambda: Finding("ok", toolchain.instruction_set()),
-        "threads": lambda: Finding("ok", str(settings.thread_count())),
+        "threads": _threads,
         "cache": lambda: _cache(settings.cache_folder()),
         "generated": lambda: _generated(registry),
         "vulkan": _vulkan,
-        "tosa": lambda: _dialect("tosa"),
-        "stablehlo": lambda: _dialect("stablehlo"),
-        "torch": _torch,
+        "tosa": lambda: _optional(_dialect, "tosa"),
+        "stablehlo": lambda: _optional(_dialect, "stablehlo"),
+        "torch": lambda: _optional(_peer, "torch"),
+        "executorch": lambda: _optional(_peer, "executorch"),
     }
     findings = {name: _examine(probe) for name, probe in probes.items()}
     statuses = {finding.status for finding in findings.values()}
-    status = 3 if "missing" in statuses else 2 if "wrong" in statuses else 0
+    status = 3 if statuses & {"missing", "too old"} else 2 if "wrong" in statuses else 0
     if as_json:
         report = {name.replace(" ", "_"): asdict(each) for name, each in findings.items()}
         print_json({"ok": status == 0, **report})
@@ -58,19 +65,14 @@ def doctor(registry: Registry = None, as_json: Json = False) -> None:
 
 
 def version() -> str:
-    return _installed("opforge") or "(a checkout that is not installed)"
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return installed_version("opforge") or "(a checkout that is not installed)"
 
 
 def _examine(probe: Callable[[], Finding]) -> Finding:
     try:
         return probe()
+    except TooOld as error:
+        return Finding("too old", str(error))
     except Unsupported as error:
         return Finding("missing", str(error))
     except (BadInput, OSError) as error:
@@ -78,8 +80,18 @@ def _examine(probe: Callable[[], Finding]) -> Finding:
 
 
 def _versions() -> Finding:
-    python = platform.python_version()
-    return Finding("ok", f"{version()}, on Python {python} with NumPy {_installed('numpy')}")
+    require_recent()
+    python, numpy = platform.python_version(), installed_version("numpy")
+    return Finding("ok", f"{version()}, on Python {python} with NumPy {numpy}")
+
+
+def _threads() -> Finding:
+    from ..runner.cgroups import cpu_quota
+    from ..runner.settings import thread_count
+
+    count = thread_count()
+    is_by_quota = count == cpu_quota() and not os.environ.get("OPFORGE_THREADS")
+    return Finding("ok", f"{count}" + ", by the container's CPU quota" * is_by_quota)
 
 
 def _compiler() -> Finding:
@@ -91,13 +103,18 @@ def _compiler() -> Finding:
 
 def _cache(folder: Path) -> Finding:
     from ..runner.cache_upkeep import KINDS, entries
-    from ..runner.settings import cache_limit, require_private
+    from ..runner.settings import cache_limit, require_executable, require_private
 
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         return Finding("wrong", f"{nearest} is not a writable folder; set OPFORGE_CACHE to one")
     for each in filter(Path.exists, [folder, *(folder / kind for kind in KINDS)]):
         require_private(each, is_root=each is folder)
+    kernels = folder / "kernels"
+    try:
+        require_executable(kernels if kernels.exists() else nearest)
+    except Unsupported as error:
+        return Finding("wrong", str(error))
     size = format_megabytes(sum(entry.size for kind in KINDS for entry in entries(kind)))
     return Finding("ok", f"{folder}, {size} of at most {format_megabytes(cache_limit())}")
 
@@ -132,18 +149,29 @@ def _vulkan() -> Finding:
     return Finding("ok", "\n".join(lines))
 
 
+def _optional(probe: Callable[[str], Finding], extra: str) -> Finding:
+    try:
+        require_recent(extra)
+        return probe(extra)
+    except Unsupported as error:
+        return Finding("note", f"optional, and not usable: {error}")
+
+
 def _dialect(name: str) -> Finding:
     from ..runner.lowering import tool_status
+    from ..runner.lowering.tools import require_working_jaxlib
 
     if found := tool_status()[name]:
+        if name == "stablehlo":
+            require_working_jaxlib("interpreter", "xla")
         return Finding("ok", found)
     remedy = f"`pip install 'opforge[{name}]'` runs what `opforge lower` prints"
     return Finding("note", f"optional, and not installed; {remedy}")
 
 
-def _torch() -> Finding:
-    if installed := _installed("torch"):
+def _peer(name: str) -> Finding:
+    if installed := installed_version(name):
         return Finding("ok", installed)
     return Finding(
-        "note", "optional, and not installed; `pip install 'opforge[torch]'` adds it as a peer"
+        "note", f"optional, and not installed; `pip install 'opforge[{name}]'` adds it as a peer"
     )

@@ -23,6 +23,7 @@ from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from .memory import check_fits
 from .quoting import one_line
 from .replacing import replacing, require_writable
+from .requirements import require_recent
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -160,6 +161,7 @@ def _reading(path: Path) -> Iterator[None]:
     except PermissionError as error:
         raise BadInput(f"{path}: permission to read it is denied") from error
     except Exception as error:  # zipfile, zlib, tokenize and safetensors each raise their own
+        require_recent()  # an old safetensors fails on sound files
         with suppress(OSError), path.open("rb") as stream:
             if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise BadInput(

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..generator.errors import Unsupported
+from .requirements import require_recent
 
 _HOW_TO_GET_ONE = (
     "install one (Debian and Ubuntu: apt install build-essential; Fedora: dnf install gcc; "
@@ -74,6 +75,7 @@ def _zig() -> str | None:
     """The ziglang package's program, which holds clang, a linker and the C library's headers."""
     import importlib.util
 
+    require_recent("compiler")
     spec = importlib.util.find_spec("ziglang")
     return shutil.which("zig", path=os.path.dirname(spec.origin)) if spec and spec.origin else None
 

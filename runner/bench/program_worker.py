@@ -28,6 +28,7 @@ from ..programs.fold import fold
 from ..programs.model import Program
 from ..programs.parse import read_program
 from ..programs.running import runner_of
+from ..requirements import require_recent
 from .library import OURS, Library, Opforge, Setup
 from .torch_peer import Torch
 from .worker import serve
@@ -59,6 +60,8 @@ class Server:
 
     def start(self, library: str, setup: Setup) -> str:
         self._name, self._setup = library, setup
+        if library == "torch":
+            require_recent("torch")
         try:
             kind = {OURS: Opforge, "torch": Torch}.get(library)
             self._library = kind(setup) if kind else Library()

@@ -18,6 +18,7 @@ from ..arrays import Array
 from ..checking.tensors import tensors_in
 from ..peers import is_compiled
 from ..peers.call import Call
+from ..requirements import require_recent
 from .library import OURS, Library, Opforge, Setup
 
 # Our module for each, and the class there.
@@ -94,6 +95,8 @@ def _open(name: str, setup: Setup) -> Library:
         from .function_peer import UserFunction
 
         return UserFunction(name, setup)
+    if name != "numpy":
+        require_recent("torch" if name == "torch" else "executorch")
     module, kind = PEERS[name]
     library: Library = getattr(importlib.import_module(f".{module}", __package__), kind)(setup)
     return library

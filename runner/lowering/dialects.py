@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from ...generator.errors import Unsupported
+from ..requirements import installed_version, require_recent
 
 _PACKAGES = {"tosa": "tosa-tools", "stablehlo": "jaxlib"}
 DIALECTS = tuple(_PACKAGES)
@@ -12,18 +13,16 @@ DIALECTS = tuple(_PACKAGES)
 
 def tool_status() -> dict[str, str | None]:
     """The version of each dialect's tool, or None when it is missing."""
-    from importlib.metadata import PackageNotFoundError, version
-
-    status: dict[str, str | None] = {}
-    for dialect, package in _PACKAGES.items():
-        try:
-            status[dialect] = f"{package} {version(package)}" if _is_installed(dialect) else None
-        except PackageNotFoundError:
-            status[dialect] = package
-    return status
+    return {
+        dialect: f"{package} {installed_version(package) or ''}".strip()
+        if _is_installed(dialect)
+        else None
+        for dialect, package in _PACKAGES.items()
+    }
 
 
 def require_tool(dialect: str) -> None:
+    require_recent(dialect)
     if not _is_installed(dialect):
         raise Unsupported(
             f"the {dialect} backend needs {_PACKAGES[dialect]}, which is not installed; "

@@ -20,6 +20,7 @@ import numpy as np
 
 from ...generator.errors import ToolCrash, Unsupported
 from ..arrays import Array
+from ..requirements import installed_version, lower_bounds
 from ..settings import cache_subfolder
 from .lowered import Lowered
 
@@ -29,6 +30,21 @@ _TOOLS = {
     "xla": "jaxlib's XLA",
 }
 _SHOWN_LINES, _SHOWN_WIDTH = 6, 300
+# A scatter, an extreme and a bfloat16 result each take the worker through more of jaxlib's API.
+_TRIAL = """
+func.func @main(%x: tensor<1xf32>) -> tensor<1xbf16> {
+  %at = stablehlo.constant dense<0> : tensor<1x1xi32>
+  %put = "stablehlo.scatter"(%x, %at, %x) ({
+    ^bb0(%old: tensor<f32>, %new: tensor<f32>):
+      %larger = stablehlo.maximum %old, %new : tensor<f32>
+      stablehlo.return %larger : tensor<f32>
+  }) {scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0],
+      scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+    : (tensor<1xf32>, tensor<1x1xi32>, tensor<1xf32>) -> tensor<1xf32>
+  %out = stablehlo.convert %put : (tensor<1xf32>) -> tensor<1xbf16>
+  return %out : tensor<1xbf16>
+}
+"""
 
 
 class _Worker:
@@ -107,6 +123,8 @@ class _Tools:
             worker = self.worker = self.worker or _Worker()
             try:
                 answer = worker.ask(engine, text, arrays, owner)
+                if not isinstance(answer, list) and engine != "tosa":
+                    require_working_jaxlib(engine)  # or else the module is to blame
                 if isinstance(answer, ImportError):
                     extra = "tosa" if engine == "tosa" else "stablehlo"
                     cause = f"{_TOOLS[engine]} is installed, but cannot be imported ({answer})"
@@ -119,6 +137,24 @@ class _Tools:
                 self.stop()
                 raise
             return answer
+
+
+def require_working_jaxlib(*engines: str) -> None:
+    """Tries a module that is known to be sound, since any release may change the private API."""
+    worker = _Worker()
+    try:
+        for engine in engines:
+            answer = worker.ask(engine, _TRIAL, [np.ones(1, np.float32)], None)
+            if not isinstance(answer, list):
+                found = installed_version("jaxlib") or "of an unknown version"
+                cause = str(answer).partition("\n")[0][:_SHOWN_WIDTH]
+                raise Unsupported(
+                    f"jaxlib {found} does not work with this opforge, which runs modules through "
+                    f"its private API ({cause}); upgrade opforge, or run: "
+                    f"pip install 'jaxlib~={lower_bounds('stablehlo')['jaxlib']}'"
+                )
+    finally:
+        worker.stop()
 
 
 def crash(what: str, text: str) -> ToolCrash:

@@ -7,6 +7,7 @@ import importlib.util
 import re
 
 from ...generator.errors import BadInput, Unsupported, did_you_mean
+from ..requirements import require_recent
 from .base import Peer as Peer
 
 # By the name under which the library is imported: our module for it, and the class there.
@@ -23,6 +24,7 @@ def is_compiled(word: str) -> bool:
 def require_peer(word: str) -> None:
     """Refuses what can be seen to be wrong without running anybody's code."""
     if word in LIBRARIES:
+        require_recent(word)
         if importlib.util.find_spec(word) is None:
             raise Unsupported(f"{word} is not installed; pip install 'opforge[{word}]' adds it")
     elif is_compiled(word):
