@@ -14,6 +14,7 @@ from ..generator.errors import OpError, did_you_mean
 from ..generator.schema import MAX_RANK, MAX_TENSORS, REQUIRED, Kind, Param, Schema
 from ..generator.tensor import Tensor
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
+from .torch_tensors import is_torch_tensor, memory_of, values_of, why_unwritable
 
 # Every parameter, in order: an ndarray (or a Python number that stands for a tensor), a list of
 # those, a list of ints, floats or bools, a bool, int, float or str, a NumPy dtype, or None.
@@ -100,6 +101,20 @@ def as_array(owner: str, name: str, value: Any, mutable: bool) -> Array:
     return array
 
 
+def memory_behind(value: Any) -> Array:
+    """The caller's own memory, for a value that `as_array` accepts and may have copied."""
+    if isinstance(value, np.ndarray):
+        return value
+    return memory_of(value) if is_torch_tensor(value) else np.from_dlpack(value)
+
+
+def written_values(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What a call that binds gave for its `Mut` parameters, as it gave them."""
+    positional = (param.name for param in schema.params if not param.keyword_only)
+    given = {**dict(zip(positional, args, strict=False)), **kwargs}
+    return [given.get(param.name) for param in schema.params if param.mutable]
+
+
 def _plain(param: Param, value: Any) -> Any:
     if value is None and param.optional:
         return None
@@ -121,6 +136,7 @@ def _plain(param: Param, value: Any) -> Any:
                 Kind.BOOL if param.truths else Kind.INT if param.kind is Kind.INTS else Kind.FLOAT
             )
             if isinstance(value, np.ndarray) and value.ndim == 1:
+                _refuse_masked(value)
                 value = value.tolist()
             if isinstance(value, list | tuple | range):
                 return _each(value, lambda item: _number(item, each))
@@ -195,7 +211,8 @@ def _tensor(value: Any, mutable: bool, takes_complex: bool) -> Any:
             if mutable:
                 raise _mismatch(value, Kind.TENSOR)
             return _number(value, Kind.TENSOR)
-        value = _from_dlpack(value)
+        value = _from_dlpack(value, mutable)
+    _refuse_masked(value)
     array = np.asarray(value)
     is_known = array.dtype in DTYPE_NAMES or array.dtype.name in NUMPY_DTYPES
     if not is_known or (array.dtype.kind == "c" and not takes_complex):
@@ -209,15 +226,18 @@ def _tensor(value: Any, mutable: bool, takes_complex: bool) -> Any:
     )
 
 
-def _from_dlpack(value: Any) -> Array:
-    torch = sys.modules.get("torch")
+def _refuse_masked(array: Array) -> None:
+    masked = sys.modules.get("numpy.ma")  # which NumPy imports only on demand
+    if masked and isinstance(array, masked.MaskedArray):
+        raise _Wrong(" is a masked array, but no op obeys a mask; pass its filled(value) or data")
+
+
+def _from_dlpack(value: Any, mutable: bool) -> Array:
     try:
-        if torch is not None and isinstance(value, torch.Tensor):
-            value = value.detach().resolve_conj().resolve_neg()
-            # Not by DLPack: NumPy's has no bfloat16, and in NumPy 2.1 gives read-only arrays.
-            if value.dtype is torch.bfloat16:
-                return np.asarray(value.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
-            return np.asarray(value.numpy())
-        return np.from_dlpack(value)
+        if not is_torch_tensor(value):
+            return np.from_dlpack(value)
+        if mutable and (cause := why_unwritable(value)):
+            raise _Wrong(f" {cause}")
+        return values_of(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise _Wrong(f" cannot be read as a CPU tensor: {error}") from None

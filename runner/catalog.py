@@ -16,13 +16,14 @@ from ..generator.fingerprint import INDEX, fingerprint
 from ..generator.paths import GENERATED, REGISTRY
 from . import cache
 from .backends import get_backend
-from .binding import Arguments, bind, tensors_of
+from .binding import Arguments, bind, tensors_of, written_values
 from .models import is_model
 from .op import Op
 from .out_buffers import require_buffers, run_into
 from .programs.running import Runnable
 from .routes import Routes, form_of
 from .settings import cache_subfolder
+from .torch_tensors import mark_written
 
 if TYPE_CHECKING:
     from .models.running import RunnableModel
@@ -113,6 +114,7 @@ class Catalog:
             result = where.run(chosen, arguments)
         else:
             result = run_into(require_buffers(chosen, arguments, out), where, chosen, arguments)
+        mark_written([out, *written_values(chosen.schema, args, kwargs)])
         if shortcut := where.shortcut(chosen):
             # Otherwise only arguments of the same types are sure to pick the same overload.
             always = len(candidates) == 1 or (is_exact(chosen, op) and not any(takes_out))

@@ -14,6 +14,7 @@ from .arrays import Array
 from .binding import Arguments, tensors_of
 
 Named = tuple[str, Array]
+_MOST_WORK = 1_000_000  # whether strided arrays share an element is NP-complete
 
 
 def separated(schema: Schema, arguments: Arguments) -> Arguments:
@@ -53,6 +54,22 @@ def require_distinct(op: str, buffers: Sequence[Named]) -> None:
     for cluster in clusters:
         if len(cluster) > 1 or not _nests(cluster[0][1]):
             _compare_addresses(op, cluster)
+
+
+def require_apart(title: str, written: Sequence[Named], read: Sequence[Named]) -> None:
+    """A program's steps take its inputs to be distinct, so none would see such a write."""
+    for name, array in written:
+        for other, source in read:
+            if _overlap(array, source):
+                cause = f"{name} is written, but shares memory with {other}, which is read"
+                raise OpError(f"{title}: {cause}; pass a copy of one of them")
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_MOST_WORK))
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _nests(array: Array) -> bool:

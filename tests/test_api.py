@@ -98,7 +98,7 @@ def test_odd_arrays(backend):
     unaligned[...] = X
     record = np.zeros((2, 3), [("pad", "u1"), ("value", "f4")])
     record["value"] = X
-    for array in (unaligned, record["value"], X.astype(">f4"), np.ma.array(X)):
+    for array in (unaligned, record["value"], X.astype(">f4"), X.view(np.recarray)):
         np.testing.assert_array_equal(call("add", array, X, backend=backend), 2 * X, strict=True)
     assert call("mul", np.ones(2, np.longlong), np.int8(3), backend=backend).tolist() == [3, 3]
 

@@ -50,7 +50,7 @@ class RunnableModel:
         tensors, shapes = self._bind(args, kwargs)
         specialised, runnable = self._for_shapes(shapes)
         tensors |= self.state
-        inputs = runnable.bind([tensors[tensor.name] for tensor in runnable.program.inputs], {})
+        inputs = [tensors[tensor.name] for tensor in runnable.program.inputs]
         if self.state:  # each call starts from the buffers that the last one left
             with delaying_fork(), self._lock:
                 outputs = runnable.run(inputs)

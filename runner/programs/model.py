@@ -92,6 +92,11 @@ class Program:
         written = {tensor for step in self.steps for tensor in step.writes()}
         return [tensor for tensor in self.inputs if tensor in written]
 
+    def read_inputs(self) -> list[Tensor]:
+        """Those that a step takes, or that are outputs."""
+        read = {*self.outputs, *(tensor for step in self.steps for tensor in step.reads())}
+        return [tensor for tensor in self.inputs if tensor in read]
+
     def last_uses(self) -> list[list[Tensor]]:
         """For each step, the intermediate values that nothing needs after it."""
         needed = {*self.inputs, *self.constants, *self.outputs}

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from ...generator.errors import OpError, Unsupported, did_you_mean
+from ...generator.tensor import Tensor
 from ..arrays import Array, describe
 from ..backends import Backend
 from ..backends.base import Prepared
-from ..binding import as_array
-from ..overlap import require_distinct
+from ..binding import as_array, memory_behind
+from ..overlap import require_apart, require_distinct
+from ..torch_tensors import mark_written
 from .model import Program
 
 
@@ -34,17 +36,37 @@ class Runnable:
         self.program = program
         self.backend = backend
         self._run = runner_of(program, backend, plain)
-        self._written = set(program.written_inputs())
+        self._written = dict.fromkeys(program.written_inputs())
+        self._only_read = [t for t in program.read_inputs() if t not in self._written]
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self.program.inputs)
         return f"<program {self.program.name}({inputs}) on {self.backend.name}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results = self.run(self.bind(args, kwargs))
+        results = self.run(self._in_order(args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
+    def run(self, values: Sequence[Any]) -> list[Array]:
+        """Inputs that the program writes change only once every step has succeeded."""
+        title, given = self.program.name, dict(zip(self.program.inputs, values, strict=True))
+        arrays = {tensor: self._array(tensor, value) for tensor, value in given.items()}
+        if not self._written:
+            return self._run(list(arrays.values()))
+        written = [(tensor.name, arrays[tensor]) for tensor in self._written]
+        require_distinct(title, written)
+        require_apart(title, written, [(t.name, memory_behind(given[t])) for t in self._only_read])
+        copies = {
+            tensor: np.array(arrays[tensor], arrays[tensor].dtype.newbyteorder("="), order="C")
+            for tensor in self._written
+        }
+        results = self._run(list((arrays | copies).values()))
+        for tensor, copy in copies.items():
+            arrays[tensor][...] = copy
+        mark_written(given[tensor] for tensor in self._written)
+        return results
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         title, names = self.program.name, [tensor.name for tensor in self.program.inputs]
         if len(args) > len(names):
             takes = f"{len(names)} inputs ({', '.join(names)})"
@@ -56,26 +78,14 @@ class Runnable:
             if name in given:
                 raise OpError(f"{title}: {name} was given twice, by position and by name")
             given[name] = value
-        arrays = []
         for tensor in self.program.inputs:
             if tensor.name not in given:
                 raise OpError(f"{title}: the input '{tensor.name}: {tensor}' is missing")
-            array = as_array(title, tensor.name, given[tensor.name], tensor in self._written)
-            if describe(array) != str(tensor):
-                raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {tensor}")
-            arrays.append(array)
-        return arrays
+        return [given[name] for name in names]
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        """Inputs that the program writes change only once every step has succeeded."""
-        pairs = list(zip(self.program.inputs, inputs, strict=True))
-        written = [(tensor.name, array) for tensor, array in pairs if tensor in self._written]
-        require_distinct(self.program.name, written)
-        copies = {
-            name: np.array(array, array.dtype.newbyteorder("="), order="C")
-            for name, array in written
-        }
-        results = self._run([copies.get(t.name, a) for t, a in pairs])
-        for name, array in written:
-            array[...] = copies[name]
-        return results
+    def _array(self, tensor: Tensor, value: Any) -> Array:
+        title = self.program.name
+        array = as_array(title, tensor.name, value, tensor in self._written)
+        if describe(array) != str(tensor):
+            raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {tensor}")
+        return array

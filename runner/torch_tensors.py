@@ -1,0 +1,60 @@
+"""PyTorch's tensors as arrays, and what PyTorch must be told of a write. It is never imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .arrays import NUMPY_DTYPES, Array
+
+
+def is_torch_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def values_of(tensor: Any) -> Array:
+    """Its own memory, unless it is a view that negates or conjugates on reading."""
+    return _array(tensor.detach().resolve_conj().resolve_neg())
+
+
+def memory_of(tensor: Any) -> Array:
+    """Never a copy, so the elements may lack a pending negation or conjugation."""
+    tensor = tensor.detach()
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    return _array(sys.modules["torch"]._neg_view(tensor) if tensor.is_neg() else tensor)
+
+
+def why_unwritable(tensor: Any) -> str | None:
+    if tensor.is_neg() or tensor.is_conj():
+        bit, cure = (
+            ("negative", "resolve_neg") if tensor.is_neg() else ("conjugate", "resolve_conj")
+        )
+        return f"is a view with the {bit} bit set, which cannot be written in place; use {cure}()"
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        return (
+            "requires grad, but autograd cannot record this write; "
+            "use detach(), or call under torch.no_grad()"
+        )
+    return None
+
+
+def mark_written(values: Iterable[Any]) -> None:
+    """Bumps the version of each torch tensor among these values or lists of them, so that autograd
+    refuses to use one that it saved earlier."""
+    for value in values:
+        if isinstance(value, list | tuple):
+            mark_written(value)
+        elif is_torch_tensor(value) and not value.is_inference():  # which has no version
+            sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def _array(tensor: Any) -> Array:
+    # Not by DLPack: NumPy's has no bfloat16, and in NumPy 2.1 gives read-only arrays.
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
+    return np.asarray(tensor.numpy())
