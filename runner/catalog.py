@@ -20,6 +20,7 @@ from .binding import Arguments, bind, tensors_of, written_values
 from .models import is_model
 from .op import Op
 from .out_buffers import require_buffers, run_into
+from .programs.draws import Draws
 from .programs.running import Runnable
 from .routes import Routes, form_of
 from .settings import cache_subfolder
@@ -132,7 +133,7 @@ class Catalog:
     ) -> Runnable | RunnableModel:
         """Reads a `.ops` file or a `.pt2` model. The result is called with its inputs.
 
-        `seed` fixes the streams of random steps, which otherwise get fresh ones at each load.
+        Random steps give fresh numbers at each call, and `seed` fixes the whole sequence.
         """
         from .programs import fold as folding
         from .programs.parse import read_program
@@ -141,9 +142,11 @@ class Catalog:
         if not isinstance(seed, int | np.integer | None):
             raise OpError(f"{path}: seed is {seed!r}, but must be an integer")
         seed = None if seed is None else int(seed)
+        draws = Draws(is_seeded=seed is not None)  # one sequence for all of a model's shapes
 
         def ready(program: Program) -> Runnable:
-            return Runnable(folding.fold(program, self)[0] if fold else program, chosen, not fold)
+            program = folding.fold(program, self)[0] if fold else program
+            return Runnable(program, chosen, draws, plain=not fold)
 
         if not is_model(path):
             return ready(read_program(Path(path), self, seed))

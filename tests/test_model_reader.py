@@ -273,11 +273,17 @@ def test_the_seed_fixes_random_steps():
     assert a.tolist() == b.tolist() != c.tolist()
 
 
-def test_a_shape_that_is_prepared_again_has_the_same_random_numbers():
+def test_random_numbers_go_on_from_shape_to_shape():
     net = Sketch()
-    model = loaded(net.members(net.node("rand.default", [8], size=[8])))
-    again = model.model.program().program
-    assert model.backend.run_program(again, [])[0].tolist() == model().tolist()
+    net.input("x", [N])
+    path = saved(net.members(net.node("rand.default", [8], size=[8])))
+
+    def sequence(sizes, seed):
+        model = opforge.program(path, backend="reference", seed=seed)
+        return [model(np.ones(size, np.float32)).tobytes() for size in sizes]
+
+    assert sequence([2, 3, 2, 4], 1) == sequence([5, 5, 5, 5], 1)
+    assert len({*sequence([2, 3, 2, 4], 1), *sequence([2, 3, 2, 4], None)}) == 8
 
 
 def test_run_uses_the_example_inputs_and_saves_and_expects(capsys):

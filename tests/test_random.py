@@ -1,11 +1,16 @@
 """Random ops: one stream for a seed, and the distributions that they promise."""
 
+import json
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from registries import load
 
 import opforge
+from opforge.cli.main import main
 from opforge.runner.checking.suite import JUDGED, working_backend
 
 COUNT = 200_000
@@ -50,3 +55,83 @@ def test_dropout_keeps_the_mean():
     out, mask = opforge.call("native_dropout", np.ones(COUNT, np.float32), 0.75, True, seed=3)
     np.testing.assert_array_equal(out, 4 * mask)
     assert abs(mask.mean() - 0.25) < 5 * math.sqrt(0.25 * 0.75 / COUNT)
+
+
+# `scaled` reads no input, so it would be a constant. The sizes are large enough to be fused.
+NOISY = """\
+def main(x: f32[3000]):
+    scaled = mul(rand([3000]), 2)
+    kept, _ = native_dropout(clone(x), 0.5, True)
+    return scaled, rand([3000], seed=None), add(kept, kept), rand([4], seed=5)
+"""
+ONES = np.ones(3000, np.float32)
+
+
+@pytest.fixture
+def noisy(tmp_path):
+    (tmp_path / "noisy.ops").write_text(NOISY)
+    return tmp_path / "noisy.ops"
+
+
+def calls(net, count=3):
+    return [[array.tobytes() for array in net(ONES)] for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("fold", [True, False])
+def test_a_programs_steps_are_fresh_at_each_call_unless_they_name_a_seed(noisy, seed, fold):
+    results = zip(*calls(opforge.program(noisy, seed=seed, fold=fold), 5), strict=True)
+    assert [len(set(each)) for each in results] == [5, 5, 5, 1]
+
+
+@pytest.mark.parametrize("backend", JUDGED)
+def test_a_seed_fixes_one_sequence_of_calls_for_every_backend(noisy, backend):
+    expected = calls(opforge.program(noisy, backend="reference", seed=1, fold=False))
+    assert calls(opforge.program(noisy, backend=working_backend(backend).name, seed=1)) == expected
+    assert calls(opforge.program(noisy, backend="reference", seed=2))[0] not in expected
+
+
+def test_threads_share_out_the_sequence(noisy):
+    net = opforge.program(noisy, seed=1)
+    with ThreadPoolExecutor(4) as pool:
+        got = [call for some in pool.map(calls, [net] * 20) for call in some]
+    assert sorted(got) == sorted(calls(opforge.program(noisy, seed=1), 60))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_repeat_its_parent(noisy):
+    net = opforge.program(noisy, backend="reference")
+    if (child := os.fork()) == 0:
+        try:
+            np.save(noisy.with_name("child.npy"), net(ONES)[0])
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert np.load(noisy.with_name("child.npy")).tolist() != net(ONES)[0].tolist()
+
+
+def test_no_fold_applies_to_a_random_step(tmp_path):
+    registry = """
+        ops:
+          acme::jitter:
+            args: "x: f32, *, seed: Seed"
+            rules: |
+              out = new(x.shape, f32)
+              u = noise(x.shape, seed, 0)
+            map: out = u
+            fold: [{to: "rand(x.shape, seed=seed)"}]
+    """
+    (tmp_path / "p.ops").write_text("def main(x: f32[3000]):\n    return acme.jitter(x), x\n")
+    first, second = calls(load(tmp_path, registry).program(tmp_path / "p.ops"), 2)
+    assert first[0] != second[0]
+
+
+def test_commands_judge_and_lower_the_first_call_of_the_sequence(noisy, capsys):
+    saved = noisy.with_name("y.npz")
+    assert main(["run", str(noisy), "--seed", "3", "--save", str(saved)]) == 0
+    assert "matches the reference" in capsys.readouterr().out
+    with np.load(saved) as results:
+        assert results["out_0"].tolist() == opforge.program(noisy, seed=3)(ONES)[0].tolist()
+    assert main(["check", str(noisy), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["checks"][0]["whole"]["status"] == "passed"
+    assert main(["lower", str(noisy), "--to", "stablehlo"]) == 0

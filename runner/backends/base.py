@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from ...generator import dtypes
 from ..arrays import Array, Result, flatten
 from ..binding import Arguments
 from ..op import Op
+from ..programs.draws import redrawn
 from ..programs.model import Program
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 # `run_program` for one program.
 Prepared = Callable[[Sequence[Array]], list[Array]]
+
+
+class Redrawable(Protocol):
+    """A `Prepared` that also takes the draw, which picks the seeds of the random steps."""
+
+    def __call__(self, inputs: Sequence[Array], *, draw: int = 0) -> list[Array]: ...
+
+
+def redrawable(
+    run: Callable[[Program, Sequence[Array]], list[Array]], program: Program
+) -> Redrawable:
+    return lambda inputs, *, draw=0: run(redrawn(program, draw), inputs)
 
 
 def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
@@ -72,9 +84,9 @@ class Backend:
             taken.add(tensor)
         return outputs
 
-    def prepare(self, program: Program) -> Prepared:
+    def prepare(self, program: Program) -> Redrawable:
         """Does once whatever the runs of a program can share."""
-        return functools.partial(self.run_program, program)
+        return redrawable(self.run_program, program)
 
     def explain(self, program: Program) -> list[str]:
         """What `prepare` does to the program, a line for each change."""

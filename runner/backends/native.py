@@ -29,7 +29,7 @@ from ..overlap import separated
 from ..programs.model import Program
 from ..settings import thread_count
 from ..toolchain import native_flags, python_headers
-from .base import Backend, Prepared, Shortcut
+from .base import Backend, Redrawable, Shortcut
 
 TUNED_FLAGS = (
     "-std=gnu11",
@@ -70,7 +70,7 @@ class NativeBackend(Backend):
         finally:
             _damage.reset(token)
 
-    def prepare(self, program: Program) -> Prepared:
+    def prepare(self, program: Program) -> Redrawable:
         from ..engine.prepared import PreparedProgram
 
         return PreparedProgram(program, self) if self.name == "cpu" else super().prepare(program)

@@ -22,7 +22,7 @@ from ..shaders.kernels import Kernels
 from ..shaders.launchers import has_launcher
 from ..vulkan import Device, open_device
 from ..vulkan.shaders import find_compiler
-from .base import Backend, Prepared, as_result, check_inputs
+from .base import Backend, Redrawable, as_result, check_inputs, redrawable
 
 
 @functools.cache
@@ -62,19 +62,19 @@ class VulkanBackend(Backend):
         return as_result(op, arguments, results)
 
     def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
-        return self._run_program(program, Resident(), inputs)
+        return self._run_program(program, inputs, Resident())
 
-    def prepare(self, program: Program) -> Prepared:
+    def prepare(self, program: Program) -> Redrawable:
         """What a model computes from weights alone is computed here, on the device, once."""
         if program.constants:
             program, _ = fold_constants(program, self)
-        return functools.partial(self._run_program, program, Resident())
+        return redrawable(functools.partial(self._run_program, resident=Resident()), program)
 
     def explain(self, program: Program) -> list[str]:
         return fold_constants(program, self)[1] if program.constants else []
 
     def _run_program(
-        self, program: Program, resident: Resident, inputs: Sequence[Array]
+        self, program: Program, inputs: Sequence[Array], resident: Resident
     ) -> list[Array]:
         try:
             return self.execute(program, inputs, checks_data=True, resident=resident)

@@ -88,7 +88,9 @@ class PreparedProgram:
         for array in program.constants.values():
             release(array)
 
-    def __call__(self, inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
+    def __call__(
+        self, inputs: Sequence[Array], seconds: Array | None = None, *, draw: int = 0
+    ) -> list[Array]:
         """`seconds`, if given, is a float64 array that gets the time of each of `nodes`."""
         try:
             workspace = self._idle.pop()
@@ -99,7 +101,7 @@ class PreparedProgram:
                 _dense(array, dtype) for array, dtype in zip(inputs, self._dtypes, strict=True)
             ]
             results = [_fresh(layout) for layout in self._outputs]
-            workspace.run([*given, *results], seconds)
+            workspace.run([*given, *results], seconds, draw)
         except MemoryError:
             raise OpError(
                 f"{self._title}: a run needs more memory than is available (a limit)"

@@ -42,7 +42,8 @@ class _Translator:
         has_elements = all(tensor.numel for tensor in step.reads()) and any(
             tensor.numel for tensor in step.plan.outputs
         )
-        made = self._specialised(step) if is_free and has_elements else None
+        # Only the op's own kernel takes a seed, which changes from call to call.
+        made = self._specialised(step) if is_free and has_elements and not step.is_random else None
         if made is None:
             call = self._call(step, [Layout.declared(tensor) for tensor in step.plan.outputs])
             self.graph.nodes.append(call)

@@ -14,8 +14,11 @@ from ...generator.errors import OpError
 from ...generator.schema import MAX_RANK, Kind
 from ..arrays import Array
 from ..memory import check_fits
+from ..programs.draws import seed_in
 from ..programs.layout import Buffer, Layout
+from ..programs.model import Step
 from .arena import aligned_bytes
+from .graph import Call
 from .launches import Launch
 
 _STORED, _NUMBER, _ABSENT = 0, 1, 3  # of_origin
@@ -110,6 +113,7 @@ class Workspace:
         self._arena = aligned_bytes(size)
         self._held: list[Any] = []
         self._patches: list[_Patch] = []
+        self._seeds: list[tuple[Step, _Value]] = []  # of the random steps
         bound = self._list(_Launch, [self._bound(launch) for launch in launches])
         self._replay = _Replay(bound, self._list(_Patch, self._patches), *machine[1:])
         self._addresses = c_void_p * (len(arrays) + 1)
@@ -118,8 +122,10 @@ class Workspace:
         self._scratch = aligned_bytes(self._replay.scratch_bytes)
         self._replay.scratch = self._scratch.ctypes.data
 
-    def run(self, arrays: Sequence[Array], seconds: Array | None = None) -> None:
+    def run(self, arrays: Sequence[Array], seconds: Array | None, draw: int) -> None:
         """`seconds`, if given, gets the time of each launch."""
+        for step, seed in self._seeds:
+            seed.member.integer = seed_in(draw, step)
         addresses = self._addresses(*[array.ctypes.data for array in (*arrays, self._arena)])
         clock = None if seconds is None else c_void_p(seconds.ctypes.data)
         self._check(self._library.of_replay_run(ctypes.byref(self._replay), addresses, clock))
@@ -138,6 +144,9 @@ class Workspace:
     def _bound(self, launch: Launch) -> _Launch:
         values = [self._value(kind, value) for kind, value in launch.arguments]
         args = self._list(_Value, values).items
+        if isinstance(launch.node, Call) and (step := launch.node.steps[0]).is_random:
+            position = [param.is_seed for param in step.op.schema.params].index(True)
+            self._seeds.append((step, _Value.from_address(args + position * ctypes.sizeof(_Value))))
         return _Launch(launch.plan, launch.run, args, self._tensors(launch.results))
 
     def _value(self, kind: Kind, value: Any) -> _Value:

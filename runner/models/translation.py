@@ -12,6 +12,7 @@ from ...generator.errors import OpError, Unsupported
 from ...generator.tensor import Tensor, dense_strides
 from ..arrays import NUMPY_DTYPES, Array
 from ..binding import bind
+from ..programs.draws import takes_seed
 from ..programs.model import Step
 from .arithmetic import NUMBER_OPS, Unknown, calculate, size_of
 from .graph import Graph, Node, Ref, Word, refs_in, substituted
@@ -126,10 +127,10 @@ class Translation:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Adds a step. Several results come as a list."""
         op = self.catalog.op(name if "::" in name else f"aten::{name}")
-        if op.schema.param("seed") and "seed" not in kwargs:
+        if is_random := takes_seed(op) and kwargs.get("seed") is None:
             kwargs["seed"] = self._seeds.getrandbits(63)
         step = Step.of(op, bind(op.schema, args, kwargs), module=self._module)
-        self.steps.append(step)
+        self.steps.append(replace(step, is_random=True) if is_random else step)
         if returned := op.schema.returned_argument:
             return step.arguments[returned]
         several = op.schema.returns_list or len(op.schema.results) > 1

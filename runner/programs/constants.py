@@ -28,7 +28,7 @@ def constant_steps(program: Program) -> list[Step]:
         if not made or not known.issuperset(reads) or not written.isdisjoint(made):
             continue
         grows = sum(t.numel for t in made) > max(sum(t.numel for t in reads), MOST_MADE_UP)
-        if step.op.schema.writes_values and not grows:
+        if step.op.schema.writes_values and not grows and not step.is_random:
             known.update(made)
             steps.append(step)
     return steps

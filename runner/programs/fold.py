@@ -68,8 +68,7 @@ class _Folder:
     def folded(self, original: Step) -> Step | None:
         step = original
         if any(tensor in self.replacements for tensor in step.reads()):
-            arguments = step.arguments_from(self.replacements)
-            step = Step.of(step.op, arguments, step.location, step.module)
+            step = step.with_arguments(step.arguments_from(self.replacements))
             self._succeed(original, step)
         for _ in range(MAX_FOLDS_PER_STEP):
             change = next(self._changes_to(step), None) if self._is_steady(step) else None
@@ -93,6 +92,8 @@ class _Folder:
                 self._written.add(new)
 
     def _is_steady(self, step: Step) -> bool:
+        if step.is_random:
+            return False
         return not self._written or self._written.isdisjoint([*step.reads(), *step.plan.outputs])
 
     def _made_by(self, tensor: Tensor, name: str) -> dict[str, Any] | None:

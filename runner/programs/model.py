@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,12 +27,17 @@ class Step:
     plan: Plan
     location: Location | None = None
     module: str = ""  # in a model, the path of the module that made the call
+    is_random: bool = False  # its seed changes from call to call; see draws.py
 
     @staticmethod
     def of(
         op: Op, arguments: Arguments, location: Location | None = None, module: str = ""
     ) -> Step:
         return Step(op, arguments, op.plan(arguments, has_data=False), location, module)
+
+    def with_arguments(self, arguments: Arguments) -> Step:
+        """Its outputs are new values."""
+        return replace(self, arguments=arguments, plan=self.op.plan(arguments, has_data=False))
 
     def reads(self) -> list[Tensor]:
         tensors = tensors_of(self.op.schema, self.arguments)

@@ -7,6 +7,7 @@ import itertools
 import math
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from ...generator.errors import BadInput, Location, OpError, SourceError, Unsupp
 from ...generator.source import MAX_BYTES, Snippet, op_name, read_text
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, dtype_named
+from .draws import takes_seed
 from .model import Program, Step
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ _NO_DIMS = re.compile(r"((?::|->) *\w+)(\[ *\])")
 
 
 def read_program(path: Path, catalog: Catalog, seed: int | None = None) -> Program:
-    """`seed` fixes the streams of the random steps that name no seed of their own."""
+    """`seed` fixes the first streams of the random steps that name no seed of their own."""
     if path.suffix.lower() != ".ops":
         raise BadInput(
             f"{path} is not a program: the name of one ends in .ops, or .pt2 for a model"
@@ -233,9 +235,11 @@ class _Reader:
             raise self.snippet.error(node, "an argument is given twice")
         place = Location(self.snippet.start.file, node.lineno, node.col_offset + 1)
         try:
-            if all(op.schema.param("seed") for op in self.catalog.overloads(name)):
-                kwargs.setdefault("seed", self.seeds.getrandbits(63))
-            step = Step.of(*self.catalog.resolve(name, args, kwargs), place)
+            op, arguments = self.catalog.resolve(name, args, kwargs)
+            is_random = takes_seed(op) and kwargs.get("seed") is None
+            if is_random:
+                arguments["seed"] = self.seeds.getrandbits(63)
+            step = replace(Step.of(op, arguments, place), is_random=is_random)
         except OpError as error:
             raise ProgramError(place, str(error)) from None
         except Unsupported as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,30 +11,34 @@ from ...generator.errors import OpError, Unsupported, did_you_mean
 from ...generator.tensor import Tensor
 from ..arrays import Array, describe
 from ..backends import Backend
-from ..backends.base import Prepared
+from ..backends.base import Redrawable, redrawable
 from ..binding import as_array, memory_behind
 from ..overlap import require_apart, require_distinct
 from ..torch_tensors import mark_written
+from .draws import Draws
 from .model import Program
 
 
-def runner_of(program: Program, backend: Backend, plain: bool = False) -> Prepared:
+def runner_of(program: Program, backend: Backend, plain: bool = False) -> Redrawable:
     """Raises Unsupported with every op that the backend lacks, if there are several."""
     ops = dict.fromkeys(step.op for step in program.steps)
     lacking = [f"\n  {op.schema.name}: {why}" for op in ops if (why := backend.lacks(op))]
     if len(lacking) > 1:
         raise Unsupported(f"{program.name} needs ops that {backend.name} lacks:{''.join(lacking)}")
-    return functools.partial(backend.run_program, program) if plain else backend.prepare(program)
+    return redrawable(backend.run_program, program) if plain else backend.prepare(program)
 
 
 class Runnable:
     """Call it with its inputs, by position or by name. Several results come as a tuple."""
 
-    def __init__(self, program: Program, backend: Backend, plain: bool = False) -> None:
+    def __init__(
+        self, program: Program, backend: Backend, draws: Draws, plain: bool = False
+    ) -> None:
         """A `plain` one runs each step as it stands."""
         self.program = program
         self.backend = backend
         self._run = runner_of(program, backend, plain)
+        self._draws = draws if any(step.is_random for step in program.steps) else None
         self._written = dict.fromkeys(program.written_inputs())
         self._only_read = [t for t in program.read_inputs() if t not in self._written]
 
@@ -52,7 +55,7 @@ class Runnable:
         title, given = self.program.name, dict(zip(self.program.inputs, values, strict=True))
         arrays = {tensor: self._array(tensor, value) for tensor, value in given.items()}
         if not self._written:
-            return self._run(list(arrays.values()))
+            return self._run_anew(arrays)
         written = [(tensor.name, arrays[tensor]) for tensor in self._written]
         require_distinct(title, written)
         require_apart(title, written, [(t.name, memory_behind(given[t])) for t in self._only_read])
@@ -60,11 +63,14 @@ class Runnable:
             tensor: np.array(arrays[tensor], arrays[tensor].dtype.newbyteorder("="), order="C")
             for tensor in self._written
         }
-        results = self._run(list((arrays | copies).values()))
+        results = self._run_anew(arrays | copies)
         for tensor, copy in copies.items():
             arrays[tensor][...] = copy
         mark_written(given[tensor] for tensor in self._written)
         return results
+
+    def _run_anew(self, inputs: Mapping[Tensor, Array]) -> list[Array]:
+        return self._run(list(inputs.values()), draw=next(self._draws) if self._draws else 0)
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         title, names = self.program.name, [tensor.name for tensor in self.program.inputs]
