@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialised, list[Array]]:
     """An input with no word is the archive's example if that fits, and otherwise random."""
     forms, title = model.sizes.forms, str(model.path)
-    given = assign(title, list(forms), words)
+    given = assign(title, list(forms), words, model.exported.named_only())
     shapes: dict[str, tuple[int, ...]] = {}
     arrays: dict[str, Array] = {}
     for name, word in given.items():
@@ -48,6 +48,10 @@ def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialis
     if len(arrays) < len(program.inputs):
         drawn = zip(program.inputs, drawn_inputs(program, seed), strict=True)
         arrays = {tensor.name: array for tensor, array in drawn} | arrays
+    for merged in model.merged:
+        if given.keys().isdisjoint([merged.used, *merged.dropped]):
+            arrays |= dict.fromkeys(merged.dropped, arrays[merged.used])
+    model.require_merged_alike(program, arrays)
     return specialised, [arrays[tensor.name] for tensor in program.inputs]
 
 

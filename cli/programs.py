@@ -20,7 +20,9 @@ from ..runner.models import is_model
 from ..runner.programs.fold import Change, fold
 from ..runner.programs.model import Program
 from ..runner.programs.parse import read_program
+from ..runner.programs.running import must_be_named
 from ..runner.tensor_files import TensorFile, load_tensor, tensor_names
+from .output import note
 from .word_tensors import RandomTensor, read_tensor
 from .word_values import Misread, quoted
 
@@ -47,7 +49,10 @@ def prepare(program: Program | Path, catalog: Catalog, no_fold: bool, seed: int 
     if isinstance(program, Path) and is_model(program):
         from ..runner.models.model import Model
 
-        program = Model(program, catalog, seed).program().program
+        model = Model(program, catalog, seed)
+        for merged in model.merged:  # there are no inputs to compare
+            note(str(merged))
+        program = model.program().program
     elif isinstance(program, Path):
         program = read_program(program, catalog, seed)
     return Prepared(program, *((program, []) if no_fold else fold(program, catalog)), no_fold)
@@ -90,7 +95,9 @@ def drawn_inputs(program: Program, seed: int) -> list[Array]:
     return random_input(program, np.random.default_rng(seed))
 
 
-def assign(title: str, names: Sequence[str], words: Sequence[str]) -> dict[str, str]:
+def assign(
+    title: str, names: Sequence[str], words: Sequence[str], named_only: Sequence[str] = ()
+) -> dict[str, str]:
     """Each input's word."""
     words = [word.strip() for word in words]
     if len(words) == 1 and "=" not in words[0] and (file := TensorFile.named(words[0])):
@@ -107,6 +114,8 @@ def assign(title: str, names: Sequence[str], words: Sequence[str]) -> dict[str, 
             raise OpError(f"{title}: {quoted(word)} is one input too many; it has {listed}")
         if name not in names:
             raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
+        if not named and name in named_only:
+            raise must_be_named(title, named_only)
         if name in given:
             raise OpError(f"{title}: {name} is given twice")
         given[name] = named[2] if named else word

@@ -20,6 +20,14 @@ class SmallModel:
     expected: np.ndarray  # from eager PyTorch
 
 
+def module_of(torch, function, **parts):
+    module = type("Net", (torch.nn.Module,), {"forward": function})()
+    for name, part in parts.items():
+        is_tensor = isinstance(part, torch.Tensor)
+        module.register_buffer(name, part) if is_tensor else module.add_module(name, part)
+    return module
+
+
 def convolutional(torch):
     nn = torch.nn
     layers = [

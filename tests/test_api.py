@@ -121,7 +121,7 @@ def test_torch_values(torch):
     total = call("sum", weight.t(), 1, dtype=torch.float64)
     np.testing.assert_array_equal(total, np.full(3, 2.0), strict=True)
     assert call("empty", [1, 2, 3, 4], memory_format=torch.channels_last).strides[1] == 4
-    call("copy_", weight, np.float32([1, 2, 3]))
+    call("copy_", weight.detach(), np.float32([1, 2, 3]))
     assert weight.tolist() == [[1, 2, 3]] * 2
 
 

@@ -26,7 +26,7 @@ N = ("Symbol('s0', positive=True, integer=True)", 2)
 @pytest.fixture(autouse=True)
 def in_a_folder_without_torch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(decomposing, "has_torch", lambda: False)
+    monkeypatch.setattr(decomposing, "torch_version", lambda: None)
 
 
 def saved(members, name="net.pt2", **options):

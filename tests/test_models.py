@@ -13,7 +13,7 @@ import pytest
 from conftest import missing
 from fuzz._archives import Sketch, zipped
 from registries import load
-from small_models import BUILDERS, relative_error, small_model
+from small_models import BUILDERS, module_of, relative_error, small_model
 
 import opforge
 from opforge.cli.main import main
@@ -52,14 +52,6 @@ def saved(torch, tmp_path, monkeypatch):
     return export
 
 
-def module_of(torch, function, **parts):
-    module = type("Net", (torch.nn.Module,), {"forward": function})()
-    for name, part in parts.items():
-        is_tensor = isinstance(part, torch.Tensor)
-        module.register_buffer(name, part) if is_tensor else module.add_module(name, part)
-    return module
-
-
 def assert_same(torch, got, expected):
     tree = torch.utils._pytree
     pairs = zip(tree.tree_leaves(got), tree.tree_leaves(expected), strict=True)
@@ -85,7 +77,7 @@ def test_a_plain_export_is_decomposed_apart_and_once(torch, tmp_path_factory, tm
 import sys, numpy, opforge
 from opforge.runner.models import decomposing
 net = opforge.program({str(model.plain_path)!r}, backend="reference")
-decomposing.has_torch = lambda: False
+decomposing._run_helper = None
 net = opforge.program({str(model.plain_path)!r}, backend="reference")
 numpy.save({str(tmp_path / "y.npy")!r}, net(**net.model.examples()))
 print("torch" in sys.modules, *{{step.module for step in net.program.steps}})
@@ -234,3 +226,20 @@ def test_pytorch_is_given_no_op_that_touches_files(saved, tmp_path):
     with pytest.raises(opforge.Unsupported, match=r"(?s)aten::from_file.*aten::save"):
         opforge.program(tmp_path / "net.pt2")
     assert not os.path.exists(made)
+
+
+def test_each_version_of_pytorch_has_its_own_decomposition(torch, saved, tmp_path, monkeypatch):
+    assert torch.__version__.encode() in decomposing.torch_version()
+    monkeypatch.setenv("OPFORGE_CACHE", str(tmp_path / "cache"))
+    module, x = module_of(torch, lambda _, x: x @ x), torch.randn(2, 2)
+    path, helper, runs = saved(module, x), decomposing._run_helper, []
+    monkeypatch.setattr(decomposing, "_run_helper", lambda *args: runs.append(helper(*args)))
+
+    def runs_after_loading(version):
+        monkeypatch.setattr(decomposing, "torch_version", lambda: version)
+        assert_same(torch, opforge.program(path, backend="reference")(x), module(x))
+        return len(runs)
+
+    with pytest.raises(opforge.Unsupported, match="pip install"):
+        runs_after_loading(None)
+    assert [runs_after_loading(each) for each in (b"1", b"1", b"2", b"1", None)] == [1, 1, 2, 2, 2]

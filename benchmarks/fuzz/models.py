@@ -107,7 +107,7 @@ def probe(chance: random.Random, folder: Path) -> None:
     path = folder / "fuzzed.pt2"
     path.write_bytes(_spoiled(chance, contents) if part == "zip" else contents)
 
-    with mock.patch.object(decomposing, "has_torch", return_value=False):  # it takes seconds
+    with mock.patch.object(decomposing, "torch_version", return_value=None):  # it takes seconds
         model = Model(path, _CATALOG)
         with contextlib.suppress(NotAllowed):
             model.examples()

@@ -11,7 +11,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,16 @@ class Request:
     writes: Mapping[str, tuple[str, ...]]  # for each custom op, the arguments that it writes
 
 
-def has_torch() -> bool:
+def torch_version() -> bytes | None:
+    """The file that names its release and commit, which is read without the seconds that an import
+    takes. None if PyTorch is not installed."""
     try:
-        return importlib.util.find_spec("torch") is not None
-    except (ImportError, ValueError):
-        return False
+        spec = importlib.util.find_spec("torch")
+        return (
+            Path(spec.origin).with_name("version.py").read_bytes() if spec and spec.origin else None
+        )
+    except (ImportError, OSError, ValueError):
+        return None
 
 
 def decompose(exported: Exported, request: Request) -> Exported:
@@ -54,9 +59,8 @@ def decompose(exported: Exported, request: Request) -> Exported:
     digest.update(repr(options).encode())
     for source in _SOURCES:
         digest.update(Path(__file__).with_name(source).read_bytes())
-    path = cache_subfolder("models") / f"decomposed-{digest.hexdigest()[:32]}.pt2"
     title = exported.archive.name
-    contents = cache.contents(path, lambda target: _run_helper(request, target, title))
+    contents = _cached(digest.hexdigest(), lambda target: _run_helper(request, target, title))
     inner = Exported(Archive(f"{title}, once decomposed,", contents))
     nodes = (_restored(n, request) if n.op == OPAQUE else n for n in inner.graph.nodes)
     inner.graph = replace(inner.graph, nodes=tuple(nodes))
@@ -67,9 +71,27 @@ class NoTorch(Exception):
     pass
 
 
+def _cached(digest: str, make: Callable[[Path], None]) -> bytes:
+    """Each version of PyTorch has its own entry. With no PyTorch, the one used last serves, so that
+    a cache can be filled where it is installed and used where it is not."""
+    folder, stem = cache_subfolder("models"), f"decomposed-{digest[:24]}"
+    if (version := torch_version()) is not None:
+        path = folder / f"{stem}{hashlib.sha256(version).hexdigest()[:8]}.pt2"
+        return cache.contents(path, make)
+    for path in sorted(folder.glob(f"{stem}*.pt2"), key=_last_use, reverse=True):
+        if (contents := cache.read(path)) is not None:
+            return contents
+    raise NoTorch
+
+
+def _last_use(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:  # it has just been evicted
+        return 0
+
+
 def _run_helper(request: Request, target: Path, title: str) -> None:
-    if not has_torch():
-        raise NoTorch
     start = f"import sys; from {__package__}.in_torch import main; sys.exit(main(sys.argv[1]))"
     done = subprocess.run(
         [sys.executable, "-P", "-c", start, str(target)],

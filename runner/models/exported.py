@@ -38,7 +38,8 @@ class Exported:
         self.name, document = model_in(archive)
         with reading(archive.name):
             module = document["graph_module"]
-            self.takes, self.gives = _trees(module)
+            # `keywords` are the last keys of `takes`, in the order of export's kwargs.
+            self.takes, self.keywords, self.gives = _trees(module)
             self._renamed = _argument_names(module, self.takes)
             self.graph: Graph = read_graph(module["graph"], archive.name, self._renamed)
             self.weights: dict[str, Weight] = {}
@@ -54,6 +55,13 @@ class Exported:
             code = document.get("guards_code", [])
             guards = read_guards(code, self.takes, self.given, self._renamed)
             self.sizes = Sizes(forms, [*read_ranges(document["range_constraints"]), *guards])
+
+    def named_only(self) -> list[str]:
+        """The inputs under keywords, if there are several such keywords: the file does not keep
+        their order in `forward`."""
+        leaves = zip(self.takes.paths(), self.given, strict=True)
+        keys = {r.name: at[0] for at, r in leaves if type(r) is Ref and at[0] in self.keywords}
+        return list(keys) if len(set(keys.values())) > 1 else []
 
     def array(self, name: str) -> Array:
         """A weight, in place and with its checksum not yet compared."""
@@ -141,8 +149,8 @@ class Exported:
         return Form(INTEGER, (size,), (), 0, (traced,))
 
 
-def _trees(module: Any) -> tuple[Tree, Tree]:
-    """The arguments, as a dict in the order of `forward`, and the results."""
+def _trees(module: Any) -> tuple[Tree, tuple[str, ...], Tree]:
+    """The arguments as a dict, the names of those that were given by name, and the results."""
     signature = module["module_call_graph"][0]["signature"]
     named_tuples = module.get("treespec_namedtuple_fields", {})
     args, kwargs = read_tree(signature["in_spec"], named_tuples).children
@@ -152,7 +160,7 @@ def _trees(module: Any) -> tuple[Tree, Tree]:
     if len(set(keys)) < len(keys):
         raise Damage("two of its arguments have one name")
     takes = Tree("dict", keys, args.children + kwargs.children)
-    return takes, read_tree(signature["out_spec"], named_tuples)
+    return takes, keys[len(args.keys) :], read_tree(signature["out_spec"], named_tuples)
 
 
 def _argument_names(module: Any, takes: Tree) -> dict[str, str]:

@@ -19,13 +19,11 @@ from ...generator.errors import OpError, Unsupported
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array
 from ..programs.model import Program
-from .archive import Archive, reading
 from .decomposing import NoTorch, Request, decompose
+from .examples import merged_inputs, saved_examples
 from .exported import Exported
 from .formats import open_archive
 from .graph import Ref, refs_in
-from .nesting import Misfit
-from .pickles import NotAllowed, unpickle
 from .sizes import INTEGER, Shapes
 from .translation import Gap, Translation, functional_ops, written_arguments
 from .weights import Weights
@@ -47,13 +45,14 @@ class Specialised:
 
 class Model:
     def __init__(self, path: Path, catalog: Catalog, seed: int | None = None) -> None:
-        """`seed` fixes the streams of the random steps."""
+        """`seed` fixes the first streams of the random steps."""
         with collector_paused():
             self.exported = Exported(open_archive(path))
         self.path, self.catalog = path, catalog
         self.seed = secrets.randbits(63) if seed is None else seed  # the same for every shape
         self.name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
         self.sizes = self.exported.sizes
+        self.merged = merged_inputs(self.exported)
         self._known = functional_ops(catalog)
         self._decompositions: list[Exported] = []
         self._lacks_torch = False
@@ -61,23 +60,13 @@ class Model:
     def examples(self) -> dict[str, Array]:
         """The tensors that it was exported with, if it kept them. Raises NotAllowed if reading
         them would take code."""
-        archive, takes = self.exported.archive, self.exported.takes
-        member = f"data/sample_inputs/{self.exported.name}.pt"
-        with reading(archive.name):
-            if member not in archive or archive.is_empty(member):
-                return {}
-            args, kwargs = unpickle(Archive(f"{archive.name}: {member}", archive.read(member)))
-            try:
-                leaves = takes.flatten(dict(zip(takes.keys, args, strict=False)) | kwargs, "")
-            except Misfit:
-                raise NotAllowed("a class of the model's own") from None
-        found = {}
-        for given, leaf in zip(self.exported.given, leaves, strict=True):
-            if isinstance(given, Ref) and isinstance(leaf, np.ndarray):
-                wanted = self.sizes.forms[given.name].dtype, self.sizes.traced[given.name]
-                if (leaf.dtype.name, leaf.shape) == wanted:
-                    found[given.name] = np.array(leaf, order="C")
-        return found
+        return {name: np.array(x, order="C") for name, x in saved_examples(self.exported).items()}
+
+    def require_merged_alike(self, program: Program, given: Mapping[str, Any]) -> None:
+        """Refuses inputs that differ where the graph takes them to be one tensor."""
+        written = {tensor.name for tensor in program.written_inputs()}
+        for merged in self.merged:
+            merged.require_alike(self.name, given, merged.used in written)
 
     def program(self, shapes: Shapes | None = None) -> Specialised:
         """For these shapes of some inputs, and the example's of the rest. Raises Unsupported with

@@ -1,17 +1,20 @@
-"""Reads what `torch.save` wrote, if that is tensors and plain values in tuples, lists and dicts.
+"""Reads what `torch.save` wrote, if that is tensors and plain values in plain containers.
 
 The `pickle` module is not used: the opcodes are interpreted here, a global is only a name, and the
-few that may be called stand for functions of this file.
+few that may be called stand for functions of this file. Of a named tuple or a dataclass, only the
+fields are read.
 """
 
 from __future__ import annotations
 
 import pickletools
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from ..arrays import NUMPY_DTYPES, Array
 from .archive import Archive, Damage
+from .graph import typed
 
 MOST_BYTES = 1 << 20  # the tensors' elements are kept apart from the pickle
 _STORAGES = {
@@ -30,7 +33,6 @@ _STORAGES = {
 }
 _TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
 _ORDERED_DICT = "collections OrderedDict"
-_ALLOWED = {*_STORAGES, _TENSOR, _PARAMETER, _ORDERED_DICT}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _FIXED = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
@@ -92,10 +94,15 @@ class _Machine:
                     raise NotAllowed("a key that is neither a string nor a number")
                 stack[-1].update(zip(items[::2], items[1::2], strict=True))
             case "GLOBAL" | "STACK_GLOBAL":
-                name = argument or " ".join(self._take(2))
-                if name not in _ALLOWED:
-                    raise NotAllowed(name.replace(" ", ".")[:80])
-                stack.append(_Global(name))
+                stack.append(_Global(argument or " ".join(self._take(2))))
+            case "NEWOBJ":
+                _, fields = self._take(2)
+                stack.append(typed(tuple, fields) or SimpleNamespace())
+            case "BUILD":
+                state = stack.pop()
+                if not isinstance(stack[-1], SimpleNamespace) or not isinstance(state, dict):
+                    raise NotAllowed("an object whose state is not its fields")
+                vars(stack[-1]).update(state)
             case "BINPERSID":
                 stack.append(_storage(stack.pop()))
             case "REDUCE":
@@ -122,6 +129,8 @@ class _Machine:
             case (_Storage(member, dtype), offset, (*shape,), (*strides,), _, _) if name == _TENSOR:
                 self.archive.verify(member)
                 return self.archive.array(member, dtype, shape, strides, offset)
+        if name and name not in (_TENSOR, _PARAMETER, _ORDERED_DICT):
+            raise NotAllowed(name.replace(" ", ".")[:80])
         raise NotAllowed("a call that makes no plain tensor")
 
 

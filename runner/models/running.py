@@ -15,7 +15,7 @@ from ..arrays import Array, describe
 from ..binding import as_array
 from ..forking import delaying_fork
 from ..programs.model import Program
-from ..programs.running import Runnable
+from ..programs.running import Runnable, must_be_named
 from .graph import Ref
 from .model import Model, Specialised
 from .nesting import ABSENT, Misfit
@@ -49,6 +49,8 @@ class RunnableModel:
         exported.archive.require_unchanged()
         tensors, shapes = self._bind(args, kwargs)
         specialised, runnable = self._for_shapes(shapes)
+        if self.model.merged:
+            self.model.require_merged_alike(runnable.program, tensors)
         tensors |= self.state
         inputs = [tensors[tensor.name] for tensor in runnable.program.inputs]
         if self.state:  # each call starts from the buffers that the last one left
@@ -121,6 +123,9 @@ class RunnableModel:
         if len(args) > len(takes.keys):
             listed = f"{len(takes.keys)} inputs ({', '.join(takes.keys)})"
             raise OpError(f"{title}: takes {listed}, but got {len(args)}")
+        keywords = self.model.exported.keywords
+        if len(keywords) > 1 and len(args) > len(takes.keys) - len(keywords):
+            raise must_be_named(title, keywords)
         given = dict(zip(takes.keys, args, strict=False))
         for name, value in kwargs.items():
             if name not in takes.keys:

@@ -28,6 +28,13 @@ def runner_of(program: Program, backend: Backend, plain: bool = False) -> Redraw
     return redrawable(backend.run_program, program) if plain else backend.prepare(program)
 
 
+def must_be_named(title: str, names: Sequence[str]) -> OpError:
+    return OpError(
+        f"{title}: give {', '.join(names)} by name, as in {names[0]}=...; they were exported as "
+        "keyword arguments, and the file does not keep their order in forward"
+    )
+
+
 class Runnable:
     """Call it with its inputs, by position or by name. Several results come as a tuple."""
 
