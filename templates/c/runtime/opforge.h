@@ -202,11 +202,58 @@ static inline char *of_address(const of_tensor *t, int64_t offset) {
     return (char *)t->data + offset * of_item_size(t->dtype);
 }
 
+/* A thread's floating-point control registers, and their bits that change results: rounding,
+ * flush-to-zero and denormals-are-zero. Traps and status flags stay the thread's own. */
+#if defined(__GNUC__) && defined(__SSE__)
+#define OF_FLOAT_MODE 0x0f000000e040u /* the x87 control word above MXCSR */
+static inline uint64_t of_float_control(void) {
+    uint32_t sse;
+    uint16_t x87;
+    __asm__ volatile("stmxcsr %0\n\tfnstcw %1" : "=m"(sse), "=m"(x87));
+    return (uint64_t)x87 << 32 | sse;
+}
+static inline void of_set_float_control(uint64_t control) {
+    const uint32_t sse = (uint32_t)control;
+    const uint16_t x87 = (uint16_t)(control >> 32);
+    __asm__ volatile("ldmxcsr %0\n\tfldcw %1" : : "m"(sse), "m"(x87) : "memory");
+}
+#elif defined(__GNUC__) && defined(__aarch64__)
+#define OF_FLOAT_MODE 0x07c80007u /* FPCR: AHP, DN, FZ, RMode, FZ16, NEP, AH, FIZ */
+static inline uint64_t of_float_control(void) {
+    uint64_t control;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+    return control;
+}
+static inline void of_set_float_control(uint64_t control) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(control) : "memory");
+}
+#else
+#define OF_FLOAT_MODE 0u
+static inline uint64_t of_float_control(void) { return 0; }
+static inline void of_set_float_control(uint64_t control) { (void)control; }
+#endif
+
+typedef struct {
+    of_task task;
+    void *closure;
+    uint64_t control; /* of the calling thread */
+} of_lent_task;
+
+/* The pool may be the application's, so each thread gets its own mode back. */
+static inline void of_run_in_callers_mode(void *closure, int64_t index, int worker) {
+    const of_lent_task *lent = (const of_lent_task *)closure;
+    const uint64_t own = of_float_control(), change = (own ^ lent->control) & OF_FLOAT_MODE;
+    if (change) of_set_float_control(own ^ change);
+    lent->task(lent->closure, index, worker);
+    if (change) of_set_float_control(own);
+}
+
 /* Workers take neighbouring tasks, so equal calls find their data in the same core's cache. */
 static inline void of_parallel(const of_context *context, of_task task, void *closure,
                                int64_t count) {
     if (context->threads > 1 && count > 1) {
-        context->parallel(context->pool, task, closure, count);
+        of_lent_task lent = {task, closure, of_float_control()};
+        context->parallel(context->pool, of_run_in_callers_mode, &lent, count);
         return;
     }
     for (int64_t index = 0; index < count; index++) task(closure, index, 0);
