@@ -1879,10 +1879,12 @@ ops:
     compute: f32
     own: masked_scatter(out, base, chosen, source)
     sample: |
-      s = shape()
-      self = tensor(pick(s, s, shrunk(s)))
-      mask = tensor(pick(s, shrunk(s)), bool)
-      source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)
+      s = tuned(shape(), [12, 20])
+      self = tensor(tuned(pick(s, s, shrunk(s)), s))
+      mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))
+      # With these, a row of the result straddles two runs of the source.
+      source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),
+                     laid_out(tensor([35, 7], self.dtype), [1, 0]))
 
   nonzero:
     doc: The position of each element that is not zero, as a row.
@@ -2244,7 +2246,8 @@ ops:
     reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}
     sample: |
       training = True
-      eps = pick(1e-5, 1e-5, 0.5, 0.0)
+      input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))
+      eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0
 
   _native_batch_norm_legit:
     doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.

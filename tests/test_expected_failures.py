@@ -51,7 +51,7 @@ def test_check_follows_the_list(tmp_path, capsys, listed, status, said):
     (tmp_path / "refs.py").write_text(REFERENCES)
     assert (
         main(
-            ["check", "twice", "-j", "1", "--count", "30", "--registry", str(write(tmp_path, OPS))]
+            ["check", "twice", "-j", "1", "--count", "60", "--registry", str(write(tmp_path, OPS))]
         )
         == status
     )

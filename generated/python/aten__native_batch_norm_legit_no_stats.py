@@ -22,7 +22,8 @@ SCHEMA = Schema(
     doc="Normalises each channel by the batch's statistics, and returns those too.",
     sample=(
         'training = True\n'
-        'eps = pick(1e-5, 1e-5, 0.5, 0.0)\n'
+        'input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))\n'
+        'eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0\n'
     ),
     rules=(
         'assert training, "training must be true, as there are no running statistics"\n'
@@ -78,7 +79,8 @@ SCHEMA = Schema(
         '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)\n'
         '  sample: |\n'
         '    training = True\n'
-        '    eps = pick(1e-5, 1e-5, 0.5, 0.0)'
+        '    input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))\n'
+        '    eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0'
     ),
 )
 

@@ -18,10 +18,12 @@ SCHEMA = Schema(
     family='own',
     doc='A copy with the elements where `mask` is true replaced by those of `source`, in order.',
     sample=(
-        's = shape()\n'
-        'self = tensor(pick(s, s, shrunk(s)))\n'
-        'mask = tensor(pick(s, shrunk(s)), bool)\n'
-        'source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)\n'
+        's = tuned(shape(), [12, 20])\n'
+        'self = tensor(tuned(pick(s, s, shrunk(s)), s))\n'
+        'mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))\n'
+        '# With these, a row of the result straddles two runs of the source.\n'
+        'source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),\n'
+        '               laid_out(tensor([35, 7], self.dtype), [1, 0]))\n'
     ),
     rules=(
         'assert source.dtype == self.dtype, "source is {source.dtype}, but self is {self.dtype}"\n'
@@ -43,10 +45,12 @@ SCHEMA = Schema(
         '  compute: f32\n'
         '  own: masked_scatter(out, base, chosen, source)\n'
         '  sample: |\n'
-        '    s = shape()\n'
-        '    self = tensor(pick(s, s, shrunk(s)))\n'
-        '    mask = tensor(pick(s, shrunk(s)), bool)\n'
-        '    source = tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype)'
+        '    s = tuned(shape(), [12, 20])\n'
+        '    self = tensor(tuned(pick(s, s, shrunk(s)), s))\n'
+        '    mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))\n'
+        '    # With these, a row of the result straddles two runs of the source.\n'
+        '    source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),\n'
+        '                   laid_out(tensor([35, 7], self.dtype), [1, 0]))'
     ),
 )
 ROUTINE = 'masked_scatter'

@@ -44,6 +44,7 @@ class Chance:
         size = max(self._unplaced.size if self._unplaced else 1, 1)
         # The most that the sizes beside the focus may multiply to.
         self._room = min(max(_MOST_VECTOR_ELEMENTS // size, 40), _MOST_FOCUSED_ELEMENTS // size)
+        self._lines = self._unplaced.lines if self._unplaced else 1  # that no size has given yet
         self._operands = 0
 
     def happens(self, probability: float) -> bool:
@@ -147,18 +148,25 @@ class Chance:
         return size
 
     def _beside(self) -> int:
+        if self._lines > 1 and self.happens(0.7):
+            size, self._lines = self._lines + self.pick(0, 1, 2, 4), 1
+            self._room = max(self._room // size, 1)
+            return size
         sizes = VECTOR_SIZES if self._room >= 9 and self.happens(0.4) else (1, 2, 2, 3, 3, 5)
         size = self.pick(*(n for n in sizes if n <= self._room))
         self._room //= size
         return size
 
     def _shape_around(self, focus: Focus) -> list[int]:
-        fewest = {Place.INNER: 0, Place.OUTER: 1, Place.MIDDLE: 2}[focus.place]
+        place = focus.place
+        if place is Place.ANY:
+            place = self.pick(Place.INNER, Place.INNER, Place.OUTER, Place.OUTER, Place.MIDDLE)
+        fewest = {Place.INNER: 0, Place.OUTER: 1, Place.MIDDLE: 2}[place]
         if focus.rows and self._unplaced:
             return [focus.rows, self._place_focus()]
         shape = [self._beside() for _ in range(max(fewest, self.pick(0, 1, 1, 2, 2, 3)))]
         if self._unplaced and self.happens(0.75):
-            at = {Place.INNER: len(shape), Place.OUTER: 0, Place.MIDDLE: 1}[focus.place]
+            at = {Place.INNER: len(shape), Place.OUTER: 0, Place.MIDDLE: 1}[place]
             shape.insert(at, self._place_focus())
         return shape
 

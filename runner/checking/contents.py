@@ -112,6 +112,11 @@ def far_from_zero(chance: Chance, array: Array) -> Array:
     return np.asarray(array + np.float32(chance.pick(1, -1) * (1000 if array.itemsize > 2 else 30)))
 
 
+def off_centre(chance: Chance, array: Array) -> Array:
+    """Ordinary values whose sum grows with their count."""
+    return np.asarray(array.astype(np.float64) / 2 + 1) if is_float(array) else array
+
+
 def spread(chance: Chance, array: Array) -> Array:
     """Sizes from 0.001 to 300: where series end, and exponentials saturate and overflow."""
     if not is_float(array):
@@ -152,13 +157,18 @@ def ramp(chance: Chance, array: Array) -> Array:
     return np.linspace(*ends, array.size).reshape(array.shape)
 
 
-def constant(chance: Chance, array: Array, largest: float = math.inf) -> Array:
-    """A variance of 0, and sums whose every step rounds the same way. Half the floats are huge."""
+def constant(chance: Chance, array: Array) -> Array:
+    """A variance of 0, and sums whose every step rounds the same way."""
+    choices = (0.1, -0.1, 3.0, -3.0) if is_float(array) else ROUND_INTEGERS
+    return np.full(array.shape, chance.pick(*choices))
+
+
+def huge_constant(chance: Chance, array: Array, largest: float = math.inf) -> Array:
     if not is_float(array):
-        return np.full(array.shape, chance.pick(*ROUND_INTEGERS))
+        return far_from_zero(chance, constant(chance, array))
     highest = min(float(float_limits(array.dtype).max), largest)
     # The mean of a power of two is exact, so its variance is 0 in any arithmetic.
-    size = chance.pick(0.1, 3.0, 0.3 * highest, 2.0 ** math.floor(math.log2(highest) - 1))
+    size = chance.pick(0.3 * highest, 2.0 ** math.floor(math.log2(highest) - 1))
     return np.full(array.shape, chance.pick(1, -1) * size)
 
 
@@ -208,6 +218,7 @@ STYLES: dict[str, Style] = {
     "extremes": with_extremes,
     "denormals": with_denormals,
     "far from zero": far_from_zero,
+    "off centre": off_centre,
     "spread": spread,
     "any bits": any_bits,
     "near one": near_one,
@@ -216,5 +227,6 @@ STYLES: dict[str, Style] = {
     "positive": functools.partial(one_sign, sign=1),
     "ramp": ramp,
     "constant": constant,
+    "huge constant": huge_constant,
     "edges": edges,
 }

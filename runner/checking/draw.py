@@ -30,6 +30,7 @@ _ATTEMPTS_IN_TURN = 3  # its options and broadcasts
 _ATTEMPTS_AT_PLACE = 30  # the place of its focus
 _ATTEMPTS_AT_SIZE = 40  # the size
 _ATTEMPTS_AT_DTYPE = 70  # the dtype and the scale
+_PATIENCE_FOR_LINES = 2
 _CANDIDATES = 25  # valid calls among which to look for one of the scale asked for
 _MOST_PLAIN_ELEMENTS = 2000
 
@@ -125,12 +126,14 @@ def _candidates(
     op: Op, recipe: Recipe, rng: np.random.Generator, attempts: int
 ) -> Iterator[Candidate | str]:
     """Valid calls, and the reasons for which the others were refused."""
-    data = np.random.default_rng(rng.integers(2**63))
+    data = _data_generator(rng)
     chance = Chance(rng)
     found, refused = False, 0
-    for attempt in range(attempts):
-        asked = recipe
-        if refused >= _ATTEMPTS_IN_TURN or attempt >= _ATTEMPTS_AT_PLACE // 2:
+    # Fewer shapes have many lines as well as a long dim, so these get more attempts.
+    patience = _PATIENCE_FOR_LINES if recipe.focus and recipe.focus.lines > 1 else 1
+    for count in range(attempts):
+        attempt, asked = count // patience, recipe
+        if refused >= _ATTEMPTS_IN_TURN or count >= _ATTEMPTS_AT_PLACE // 2:
             whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
             asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
         if attempt >= _ATTEMPTS_IN_TURN and len(recipe.dtypes) == 1:
@@ -154,6 +157,19 @@ def _candidates(
             yield str(error)
         except HintError as error:
             raise _bad_hint(op, error) from error
+
+
+def first_draft(op: Op, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+    """What `draw_by` tries first from this state of the generator, with zeros for elements."""
+    _data_generator(rng)
+    try:
+        return Draft(op, Chance(rng, recipe), None).arguments()
+    except HintError as error:
+        raise _bad_hint(op, error) from error
+
+
+def _data_generator(rng: np.random.Generator) -> np.random.Generator:
+    return np.random.default_rng(rng.integers(2**63))
 
 
 def drafted(op: Op, chance: Chance) -> Arguments:
@@ -248,10 +264,18 @@ def _missed_focus(op: Op, arguments: Arguments, focus: Focus) -> int:
     for position, tensor in enumerate(tensors):
         for dim in _focused_dims(list(tensor.shape), focus):
             place = Place.INNER if dim == tensor.ndim - 1 else Place.MIDDLE if dim else Place.OUTER
+            spanned = [dim]
             if named:
-                along = np.ravel(arguments[named.name] if arguments[named.name] is not None else [])
-                leading = along.size == 0 or dim in along % tensor.ndim
+                given = np.ravel(arguments[named.name] if arguments[named.name] is not None else [])
+                along = {int(d) % tensor.ndim for d in given} or set(range(tensor.ndim))
+                leading = dim in along
+                spanned = list(along) if leading else spanned
+            elif focus.place is Place.ANY:
+                leading = place is Place.INNER
             else:
                 leading = position == 0 if len(tensors) > 1 else focus.leading
-            missed = min(missed, int((place, leading) != (focus.place, focus.leading)))
+            lines = math.prod(n for d, n in enumerate(tensor.shape) if d not in spanned)
+            is_placed = focus.place in (place, Place.ANY) and leading == focus.leading
+            has_lines = focus.lines == 1 or lines >= focus.lines
+            missed = min(missed, int(not (is_placed and has_lines)))
     return missed

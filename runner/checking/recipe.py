@@ -20,6 +20,7 @@ class Place(Enum):
     INNER = "inner"
     MIDDLE = "middle"
     OUTER = "outer"
+    ANY = "any"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Focus:
     # It is a dim that the op works along or, if the op names none, one of its first tensor.
     leading: bool = True
     rows: int | None = None  # the size of the one other dim
+    # With more than 1, the tensor has at least so many such lines, each with a result of its own.
+    # If the op names no dim and the place is ANY, `leading` then means the last dim.
+    lines: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,10 @@ class Recipe:
     rank: int | None = None
     focus: Focus | None = None
     broadcast: tuple[str, str] | None = None  # a key of `chance.BROADCASTS` for each operand
-    values: str | None = None  # a key of `contents.STYLES`; None keeps to a single right answer
+    values: str | None = None  # of `contents.STYLES` or `values.BY_LINE`; None keeps to one answer
+    mask: str | None = None  # a key of `lines.MASKS`, for bool tensors
     layout: str | None = None  # a key of `layouts.LAYOUTS`
     number: float | None = None  # for the first Scalar argument
+    bare: bool | None = None  # whether Python numbers stand for 0-d tensors
     tuned: int | None = None  # which of the choices of a hint's `tuned`
+    covering: bool = False  # chosen among drafts, for the pairs of options and ranks that it has
