@@ -53,11 +53,12 @@ def _fill(test: Element, check: Check, status: str) -> None:
         failure = SubElement(test, "failure", message=_text(first.text), type=first.status.value)
         failure.text = _text("\n".join(map(str, shown)))
     elif status != "ok":
-        reason = valid.unsupported_reason or valid.unchecked_reason
+        reason = valid.inconclusive_reason or valid.unsupported_reason or valid.unchecked_reason
         SubElement(test, "skipped", message=_text(f"{status}: {reason}" if reason else status))
     SubElement(test, "system-out").text = (
         f"{valid.compared} results and {invalid.compared} refusals compared, "
         f"{len(check.tally.failures)} failed, {valid.unsupported + invalid.unsupported} unsupported"
+        f", {valid.inconclusive} inconclusive"
     )
 
 

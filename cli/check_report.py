@@ -28,6 +28,8 @@ def status_of(check: Check) -> str:
         return "ok"
     if valid.expected:
         return "expected to fail"
+    if valid.inconclusive:
+        return "inconclusive"
     if valid.unchecked:
         return f"not checked: {'no verdict' if check.target.foreign_judge else 'no reference'}"
     if valid.unsupported:
@@ -62,6 +64,8 @@ class Summary:
     def why_nothing_was_compared(self) -> str:
         for check in self.checks:
             valid = check.tally.valid
+            if valid.inconclusive_reason:
+                return f"{op_label(check.op)} is inconclusive: {valid.inconclusive_reason}"
             if valid.unsupported_reason:
                 return valid.unsupported_reason
             if valid.unchecked_reason:
@@ -77,6 +81,7 @@ class Summary:
             "compared": sum(report.compared for report in valid),
             "refusals": sum(report.compared for report in invalid),
             "unsupported": sum(report.unsupported for report in valid + invalid),
+            "inconclusive": sum(report.inconclusive for report in valid),
             "unchecked": sum(report.unchecked for report in valid),
             "expected_failures": sum(report.expected for report in valid),
             "documented": sum(sum(report.documented.values()) for report in valid + invalid),
@@ -175,6 +180,9 @@ class Summary:
             valid, where = check.tally.valid, f"{op_label(check.op)} on {check.target.name}"
             if valid.unsupported_reason and (self.passed or self.failed):
                 say(one_line(f"unsupported: {where}: {valid.unsupported_reason}"))
+            if valid.inconclusive_reason and (self.passed or self.failed):
+                calls = counted(valid.inconclusive, "call")
+                say(one_line(f"inconclusive: {where}, {calls}: {valid.inconclusive_reason}"))
             if valid.unchecked_reason and check.target.foreign_judge:
                 say(one_line(f"not checked: {where}: {valid.unchecked_reason}"))
             for reason, number in (valid.documented | check.tally.invalid.documented).items():
@@ -189,6 +197,7 @@ class Summary:
         compared = f"{counted(totals['compared'], 'result')} and "
         parts = [f"{compared}{counted(totals['refusals'], 'refusal')} compared", failed]
         extras = {
+            "inconclusive": totals["inconclusive"],
             "expected to fail": totals["expected_failures"],
             "differ as documented": totals["documented"],
             "unsupported": totals["unsupported"],

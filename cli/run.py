@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput
+from ..generator.errors import BadInput, Unsupported
 from ..runner.quoting import shell_word
 from .crash_guard import CrashGuard
 from .options import (
@@ -67,10 +67,10 @@ def run(
         typer.Option(metavar="FILE", help="Compare with saved results, not with the reference."),
     ] = None,
     rtol: Annotated[
-        float | None, typer.Option(metavar="X", help="The relative error allowed by --expect.")
+        float | None, typer.Option(metavar="X", help="Allow this relative error instead.")
     ] = None,
     atol: Annotated[
-        float | None, typer.Option(metavar="X", help="The absolute error allowed by --expect.")
+        float | None, typer.Option(metavar="X", help="Allow this absolute error instead.")
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Fail if it has not answered by then.")
@@ -171,6 +171,8 @@ def run(
             outcome = replace(subject.run(chosen), basis="--no-check was given")
         else:
             outcome = subject.against_reference(chosen)
+            if rtol is not None or atol is not None:
+                outcome = run_once.with_tolerances(subject, outcome, _judge(against), rtol, atol)
         is_timed = not outcome.failed and (outcome.comparison or outcome.tensors)
         seconds = run_once.warm_seconds(subject, chosen) if is_timed else None
 
@@ -188,6 +190,15 @@ def run(
         report.print_text()
     if outcome.failed:
         raise typer.Exit(1)
+    if expect and outcome.status == "inconclusive":
+        raise Unsupported(f"nothing was learnt from {expect}; --rtol or --atol would set a bound")
+
+
+def _judge(against: str | None) -> Backend:
+    from ..runner.backends import get_backend
+    from ..runner.peers import load_peer
+
+    return load_peer(against) if against and against != "reference" else get_backend("reference")
 
 
 @contextlib.contextmanager
@@ -210,7 +221,7 @@ def _check_options(expect: str | None, no_check: bool, limits: dict[str, float |
     if expect == "":
         raise BadInput("--expect needs the name of a file")
     for option, limit in limits.items():
-        if limit is not None and expect is None:
-            raise BadInput(f"{option} applies only to --expect; the reference has its own bounds")
+        if limit is not None and no_check:
+            raise BadInput(f"{option} sets what a check allows, and --no-check asks for none")
         if limit is not None and not 0 <= limit < float("inf"):
             raise BadInput(f"{option} is {limit}, but must be finite and not negative")

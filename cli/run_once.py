@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..generator.errors import BadInput
 from ..runner.arrays import Array
-from ..runner.checking.compare import compare
+from ..runner.checking.compare import Comparison, compare
 from ..runner.tensor_files import TensorFile, load_tensor, load_tensors
 from .output import counted
 from .subjects import Outcome, Subject
@@ -36,17 +36,34 @@ def against_file(
     expected = _pair(ran, stored, file)
     if rtol is None and atol is None:
         return replace(ran, comparison=subject.against_saved(ran, expected), basis=str(file))
-    comparison = compare(
-        [ran.tensors[name] for name in expected],
-        list(expected.values()),
-        values=False,
-        names=list(expected),
-    )
-    if comparison.ok:
-        names = [name for name in expected if name not in subject.undefined]
-        got, wanted = ([side[name] for name in names] for side in (ran.tensors, expected))
-        comparison = compare(got, wanted, rtol=rtol, atol=atol, names=names)
+    comparison = _within(subject, ran, expected, rtol, atol)
     return replace(ran, comparison=comparison, basis=str(file))
+
+
+def with_tolerances(
+    subject: Subject, judged: Outcome, judge: Backend, rtol: float | None, atol: float | None
+) -> Outcome:
+    """The user's tolerances overrule the verdict on values, but not one on a broken promise."""
+    comparison = judged.comparison
+    if comparison is None or (comparison.failed and comparison.allowed is None):
+        return judged
+    expected = subject.run(judge).tensors
+    return replace(judged, comparison=_within(subject, judged, expected, rtol, atol))
+
+
+def _within(
+    subject: Subject,
+    ran: Outcome,
+    expected: dict[str, Array],
+    rtol: float | None,
+    atol: float | None,
+) -> Comparison:
+    got = [ran.tensors[name] for name in expected]
+    if (of_forms := compare(got, [*expected.values()], values=False, names=[*expected])).failed:
+        return of_forms
+    names = [name for name in expected if name not in subject.undefined]
+    got, wanted = ([side[name] for name in names] for side in (ran.tensors, expected))
+    return compare(got, wanted, rtol=rtol, atol=atol, names=names)
 
 
 def _in_order(stored: dict[str, Array]) -> dict[str, Array]:

@@ -15,6 +15,7 @@ from .output import format_seconds, print_json, say
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from ..runner.checking.compare import Comparison
     from .subjects import Outcome, Subject
 
 MOST_LISTED = 8  # tensors of a list
@@ -54,13 +55,15 @@ class Report:
         took = "" if self.seconds is None else f"; {format_seconds(self.seconds)} per warm call"
         if comparison is None:
             say(("ran", "note"), f"{where}not checked, as {basis}{took}")
-        elif not comparison.ok:
+        elif comparison.failed:
             say(("FAIL", "bad"), f"{where}{comparison.problem}")
             if self.outcome.tensors:
-                say(f"  largest error {comparison.largest_error:.3g}, against {basis}")
+                say(f"  {_errors(comparison)}, against {basis}")
             say(f"  rerun: {self.command}")
+        elif comparison.doubt:
+            say(("inconclusive", "note"), f"{where}{comparison.doubt}{took}")
         elif self._has_values():
-            error = f"largest error {comparison.largest_error:.3g}"
+            error = _errors(comparison)
             if self.subject.undefined:
                 error += f" (the contents of {_listed([*self.subject.undefined])} are undefined)"
             say(("ok", "good"), f"{where}matches {basis}, {error}{took}")
@@ -82,11 +85,13 @@ class Report:
                 "backend": self.backend,
                 "seed": self.seed,
                 "command": self.command,
-                "status": "failed" if outcome.failed else "ok" if comparison else "not checked",
+                "status": outcome.status,
                 "checked": comparison and ("values" if has_values else "shape and dtype"),
                 "against": outcome.basis if comparison else None,
                 "problem": comparison.problem if comparison else None,
                 "not_checked_because": None if comparison else outcome.basis,
+                "inconclusive_because": comparison.doubt if comparison else None,
+                "allowed_error": comparison.allowed if comparison and has_values else None,
                 "largest_error": comparison.largest_error if comparison and has_values else None,
                 "seconds": self.seconds,
                 "arguments": {name: _fields(value) for name, value in subject.arguments.items()},
@@ -95,6 +100,11 @@ class Report:
                 "saved": self.saved_to,
             }
         )
+
+
+def _errors(comparison: Comparison) -> str:
+    allowed = "" if comparison.allowed is None else f", allowed {comparison.allowed:.3g}"
+    return f"largest error {comparison.largest_error:.3g}{allowed}"
 
 
 def preview(array: Array, indent: int) -> str:

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from ..runner.arrays import Array, Result, flatten
-from ..runner.backends.reference import has_reference, magnitudes
-from ..runner.checking.compare import Comparison, compare
+from ..runner.checking.compare import Comparison
 from ..runner.checking.guards import fresh_arguments
-from ..runner.checking.traits import is_exact
+from ..runner.checking.judging import against_saved
 from ..runner.checking.verify import verify
 from ..runner.tensor_files import TensorFile
 
@@ -32,7 +31,13 @@ class Outcome:
 
     @property
     def failed(self) -> bool:
-        return self.comparison is not None and not self.comparison.ok
+        return self.comparison is not None and self.comparison.failed
+
+    @property
+    def status(self) -> str:
+        if self.comparison is None:
+            return "not checked"
+        return "failed" if self.failed else "ok" if self.comparison.ok else "inconclusive"
 
     @property
     def tensors(self) -> dict[str, Array]:
@@ -91,20 +96,7 @@ class Call:
         return Outcome(results, written, verdict.comparison, basis)
 
     def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
-        def judge(scales: list[Array | None]) -> Comparison:
-            return compare(
-                [ran.tensors[name] for name in expected],
-                list(expected.values()),
-                magnitudes=scales + [None] * (len(expected) - len(scales)),
-                exact=is_exact(self.op),
-                values=self.op.schema.writes_values,
-                names=list(expected),
-            )
-
-        comparison = judge([])
-        if comparison.ok or not has_reference(self.op):
-            return comparison
-        return judge(magnitudes(self.op, self.arguments) or [])
+        return against_saved(self.op, self.arguments, ran.tensors, expected)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
         used = fresh_arguments(self.op, self.arguments)

@@ -187,7 +187,7 @@ def test_files_in_and_out(run):
         ("gelu 4 --expect y.npy --no-check", "give one of them"),
         ("gelu 4 --expect y.npy --rtol -1", "not negative"),
         ("gelu 4 --expect y.npy --atol nan", "must be finite"),
-        ("gelu 4 --rtol 0.1", "only to --expect"),
+        ("gelu 4 --rtol 0.1 --no-check", "asks for none"),
     ],
 )
 def test_bad_options_are_refused_before_running(run, monkeypatch, line, message):

@@ -8,8 +8,10 @@ from ml_dtypes import bfloat16
 
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
+from opforge.runner.checking.bounds import Bound, rounded_at_each_step, rounded_once
 from opforge.runner.checking.compare import compare
 from opforge.runner.checking.guards import fresh_arguments
+from opforge.runner.checking.oracle import rounded_bounds
 from opforge.runner.checking.verify import verify
 
 LARGEST = np.finfo(np.float32).max
@@ -24,7 +26,8 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 
 def agree(got, expected, magnitude=None, **options):
-    return compare([got], [expected], magnitudes=[magnitude], **options).ok
+    bounds = rounded_bounds([expected], [magnitude])
+    return not compare([got], [expected], bounds=bounds, **options).failed
 
 
 def test_the_problem_names_the_first_wrong_element():
@@ -38,7 +41,8 @@ def test_the_reason_says_what_was_allowed():
         return compare([got], [expected], **options).reason
 
     assert reason(f32(3), f32(2)) == "rounding explains at most 1.43e-06: 6 ulp of itself"
-    assert "6 ulp of 500, the size of what" in reason(f32(3), f32(2), magnitudes=[f32(500)])
+    summed = reason(f32(3), f32(2), bounds=[rounded_once(f32(2), f32(500))])
+    assert summed == "rounding explains at most 0.000358: 6 ulp of what was summed or cancelled"
     assert reason(np.int8([1]), np.int8([2])) == "integers and bools must be equal"
 
 
@@ -73,7 +77,7 @@ def test_undefined_contents_are_not_compared():
 
 
 def test_integers_must_be_equal_however_large():
-    comparison = compare([np.array(2**62 + 1)], [np.array(2**62)], magnitudes=[np.array(1e30)])
+    comparison = compare([np.array(2**62 + 1)], [np.array(2**62)], bounds=[Bound(np.array(1e30))])
     assert not comparison.ok and comparison.largest_error == 1
     assert compare([np.array([-(2**63)])], [np.array([2**63 - 1])]).largest_error == 2.0**64
     assert compare([np.int8([-128])], [np.int8([127])]).largest_error == 255
@@ -109,7 +113,8 @@ def test_a_magnitude_counts_in_the_precision_of_the_arithmetic():
     assert not agree(f32(1.01), f32(1), f32(1000))
     got, expected = np.float16([1.01]), np.float16([1])
     assert not agree(got, expected, f32(1000))
-    assert agree(got, expected, f32(1000), stepwise=True)
+    stepwise = rounded_at_each_step(rounded_once(expected), expected, f32(5), groups=1)
+    assert compare([got], [expected], bounds=[stepwise]).ok
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from test_references import call, floats, same
 
 from opforge.runner.checking.compare import compare
+from opforge.runner.checking.oracle import rounded_bounds
 from opforge.runner.references import find
 from opforge.runner.references.noise import threefry
 
@@ -23,6 +24,10 @@ NAN, INF = np.nan, np.inf
 )
 def test_threefry_gives_random123s_known_answers(seed, counter, words):
     assert np.concatenate(threefry(seed, np.array([counter], np.uint64))).tolist() == words
+
+
+def judge(got, expected, scales):
+    return compare(got, expected, bounds=rounded_bounds(expected, scales))
 
 
 def test_every_random_op_takes_its_bits_from_the_same_stream():
@@ -141,5 +146,5 @@ def test_magnitudes_excuse_pytorchs_float32_but_not_a_small_error(torch, argumen
     with np.errstate(all="ignore"):
         scales = find(f"aten::{name}").magnitude(*args)
     for tensor, expected, scale in zip(theirs, ours, scales, strict=True):
-        assert compare([tensor.numpy()], [expected], magnitudes=[scale]).problem is None
-        assert not compare([expected * 1.0005], [expected], magnitudes=[scale]).ok
+        assert judge([tensor.numpy()], [expected], [scale]).problem is None
+        assert judge([expected * 1.0005], [expected], [scale]).failed

@@ -141,11 +141,11 @@ def test_other_peoples_code_may_give_any_right_answer(name):
 
 
 def test_only_a_device_may_flush_a_denormal_input():
-    op, arguments = CATALOG.resolve("log", [f32(1e-40, 1)], {})
-    flushing = Kernel(lambda x: f32(-INF, 0))
+    op, arguments = CATALOG.resolve("log", [f32(1e-40, 2)], {})
+    flushing = Kernel(lambda x: f32(-INF, np.log(2)))
     assert verify(op, arguments, flushing).comparison.ok
     flushing.name = "cpu"
-    assert not verify(op, arguments, flushing).comparison.ok
+    assert verify(op, arguments, flushing).comparison.failed
     assert problem_of(lambda x, _: f32(0), "clone", f32(1e-40), foreign=True)
 
 
@@ -182,7 +182,9 @@ def test_pytorchs_float32_kernels_raise_no_alarm(torch):
     """One seed of the twenty that the script runs by itself."""
     script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "false_alarms.py"))
     for name in script["WRAPPERS"]:
-        assert {finding.text for finding in script["findings"](name, 1)} == {""}, name
+        findings = list(script["findings"](name, 1))
+        assert [finding.text for finding in findings if finding.failed] == [], name
+        assert sum(finding.status == "passed" for finding in findings) > 90, name
 
 
 def test_references_hold_at_vast_options():
@@ -206,7 +208,8 @@ def test_a_step_that_vanishes_may_make_nan_of_an_infinity_but_a_mild_one_may_not
     catalog = registries.load(tmp_path, "ops:" + text)
     for name, a, is_right in ("sound", -250, True), ("careless", -1, False):
         call = catalog.resolve(name, [f32(a), f32(np.inf)], {})
-        assert verify(*call, get_backend("cpu")).comparison.ok == is_right
+        comparison = verify(*call, get_backend("cpu")).comparison
+        assert not comparison.ok and comparison.failed != is_right
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

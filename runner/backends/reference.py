@@ -18,11 +18,12 @@ from ...generator.errors import OpError, Unsupported, did_you_mean
 from ...generator.schema import Kind
 from ...generator.tensor import Tensor
 from .. import references
-from ..arrays import NUMPY_DTYPES, Array, Result, empty_array, total_bytes
+from ..arrays import NUMPY_DTYPES, Array, Result, empty_array, flatten, total_bytes
 from ..binding import Arguments
 from ..memory import check_fits
 from ..op import Op
 from ..overlap import separated
+from ..references.numbers import keeping_digits
 from .base import Backend, as_result
 
 _users_functions: WeakKeyDictionary[Op, Callable[..., Any]] = WeakKeyDictionary()
@@ -54,8 +55,7 @@ class ReferenceBackend(Backend):
             answer = empties if schema.returns_list or len(empties) > 1 else empties[0]
         if schema.returned_argument:
             return as_result(op, arguments, [])
-        several = schema.returns_list or len(schema.results) > 1
-        answers = list(answer) if several and isinstance(answer, list | tuple) else [answer]
+        answers = _listed(op, answer)
         if len(answers) != len(planned):
             cause = f"the reference gave {len(answers)} results, but the rules make {len(planned)}"
             raise op.mistake("reference", cause)
@@ -75,6 +75,41 @@ def in_float32() -> Iterator[None]:
 
 def has_reference(op: Op) -> bool:
     return op.schema.reference is not None or references.find(op.schema.name) is not None
+
+
+def unrounded(
+    op: Op, arguments: Arguments, change: Callable[[Array], Array] | None = None
+) -> list[Array]:
+    """The results and then the written arguments of a valid call, as float64 that was never
+    rounded to 16 bits. A user's function gets each float tensor through `change`."""
+    schema = op.schema
+    own = op.plan(arguments).normalise(arguments) if schema.reference else dict(arguments)
+    written = [param.name for param in schema.params if param.mutable]
+    for name in own if change else written:
+        own[name] = _copied(own[name], change)
+    with keeping_digits():
+        answer = _evaluate(op, _function(op), own)
+    if returned := schema.returned_argument:
+        answers, written = [], sorted(written, key=lambda name: name != returned)
+    else:
+        answers = _listed(op, answer)
+    answers += [x for name in written if own[name] is not None for x in flatten(own[name])]
+    return [np.asarray(np.real(x)).astype(np.float64, copy=False) for x in answers]
+
+
+def _copied(value: Any, change: Callable[[Array], Array] | None) -> Any:
+    if isinstance(value, list):
+        return [_copied(item, change) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.name not in dtypes.FLOATS:
+        return value.copy()
+    return change(value.astype(np.float64)) if change else value.astype(np.float64)
+
+
+def _listed(op: Op, answer: Any) -> list[Any]:
+    several = op.schema.returns_list or len(op.schema.results) > 1
+    return list(answer) if several and isinstance(answer, list | tuple) else [answer]
 
 
 def magnitudes(op: Op, arguments: Arguments) -> list[Array | None] | None:

@@ -128,8 +128,8 @@ def _checked_variants(
             timing.is_supported = False
             timing.note = f"no {timing.storage[:-1]} form: {error}"
             continue
-        row.checked = comparison is not None
-        if comparison is not None and not comparison.ok:
+        row.checked = comparison is not None and comparison.ok
+        if comparison is not None and comparison.failed:
             where = f"{timing.storage} with {timing.index_bits}-bit indices"
             failures.append(f"{item.label} on {where}: wrong result: {comparison.problem}")
         if timing.index_bits == 16:

@@ -116,8 +116,8 @@ def _check(worker: Worker, key: int, item: Item, measurement: Measurement) -> bo
             return True
         comparison = verify(item.op, item.arguments, remote, foreign=not worker.is_ours).comparison
         if worker.is_ours:
-            row.checked = comparison is not None
-        if comparison is None or comparison.ok:
+            row.checked = comparison is not None and comparison.ok
+        if comparison is None or not comparison.failed:
             return True
         problem = f"wrong result: {comparison.problem}"
     except Unsupported as error:

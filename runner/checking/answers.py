@@ -1,28 +1,32 @@
 """Where several answers are right, which elements hold one of the others.
 
 Our own backends keep to one answer, except that a device may flush denormals and a user's formula
-may lose an infinity or round to the other side of a step. All the rest is for other people's code.
+may round or lose an infinity where its reference does not. All the rest is for other people's code.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ...generator.schema import Kind
 from ..arrays import Array
 from ..backends.reference import in_float32
+from ..bfloat16 import finfo
 from ..binding import Arguments
 from ..op import Op
+from ..references.numbers import convert
+from .bounds import is_half
 from .choices import Masks, other_choices
-from .compare import float_limits
 from .contents import is_float
 from .tensors import map_tensors, tensors_in
-from .traits import MOVING_FAMILIES, has_free_order
+from .traits import MOVING_FAMILIES, has_free_order, is_exact
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
+_INDICES = ("int32", "int64")
 _MILD = 4.0  # in float32, its erf and its tanh are not yet 1
 
 
@@ -42,13 +46,65 @@ class Answered:
         return list(filter(is_float, tensors_in(list(self.arguments.values()))))
 
 
-def with_denormals_flushed(call: Answered) -> Iterator[Masks]:
+def other_right_answers(call: Answered) -> Iterator[Masks]:
+    op = call.op
+    yield from other_choices(op, call.arguments, call.got, call.expected)
+    if op.schema.family == "window":
+        yield _positions_of_nothing(call)
+    if op.schema.family not in MOVING_FAMILIES:  # the maximum of 0 and -0 is either
+        yield [(a == 0) & (b == 0) for a, b in zip(call.got, call.expected, strict=True)]
+
+
+def otherwise_rounded(call: Answered, flushes: bool, foreign: bool) -> Iterator[Masks]:
+    """Answers that are right for another way of rounding the inputs or the steps."""
+    if flushes:
+        yield from _with_denormals_flushed(call)
+    if foreign or call.op.schema.reference:
+        yield from _with_operands_rounded(call)
+    if call.op.schema.reference:
+        yield from _beside_a_step(call)
+
+
+def with_no_answer(call: Answered, foreign: bool) -> Iterator[tuple[str, Masks]]:
+    """Elements that cannot be called wrong, but not right either, with the reason."""
+    if call.op.schema.reference:
+        for masks in _lost_infinities(call):
+            yield "may be NaN, as a step can vanish before it meets an infinity", masks
+    if foreign:
+        for masks in _undefined_casts(call):
+            yield "come from a float that the integer dtype cannot hold", masks
+        for masks in _overflows_on_the_way(call) if has_free_order(call.op) else []:
+            yield "depend on the order of the steps, as one of them overflows", masks
+
+
+def _with_operands_rounded(call: Answered) -> Iterator[Masks]:
+    """Beside 16-bit floats, a kernel may first round a number or another dtype to them."""
+    half = next((x.dtype for x in call.expected + call.floats if is_half(x.dtype)), None)
+    if half is None or is_exact(call.op):
+        return
+
+    def rounded(value: Any) -> Any:
+        if isinstance(value, float):
+            return float(half.type(value))
+        if not isinstance(value, np.ndarray) or value.dtype.kind in "bc":
+            return value
+        is_promoted = not is_float(value) or (value.ndim == 0 and value.itemsize > 2)
+        return convert(convert(value, half), value.dtype) if is_promoted else value
+
+    operands = [p.name for p in call.op.schema.params if p.dtypes != _INDICES and not p.mutable]
+    others = {name: rounded(call.arguments[name]) for name in operands}
+    changed = (k for k, v in others.items() if v is not call.arguments[k])
+    if any(np.any(others[name] != call.arguments[name]) for name in changed):
+        yield call.matches(call.arguments | others)
+
+
+def _with_denormals_flushed(call: Answered) -> Iterator[Masks]:
     """A denormal input may count as zero, unless it is only moved."""
 
     def flushed(x: Array) -> Array:
         if not is_float(x):
             return x
-        return np.where(np.abs(x) < float_limits(x.dtype).smallest_normal, x * np.zeros_like(x), x)
+        return np.where(np.abs(x) < finfo(x.dtype).smallest_normal, x * np.zeros_like(x), x)
 
     dtypes = {x.dtype for x in call.floats + call.expected}
     if call.op.schema.family in MOVING_FAMILIES and len(dtypes) == 1:
@@ -57,7 +113,7 @@ def with_denormals_flushed(call: Answered) -> Iterator[Masks]:
         yield call.matches({k: map_tensors(flushed, v) for k, v in call.arguments.items()})
 
 
-def lost_infinities(call: Answered) -> Iterator[Masks]:
+def _lost_infinities(call: Answered) -> Iterator[Masks]:
     """Given an extreme input, a step of a user's formula may vanish or overflow where its float64
     reference does not, and then make NaN of an infinite one."""
 
@@ -71,7 +127,7 @@ def lost_infinities(call: Answered) -> Iterator[Masks]:
         yield [mask & np.isnan(got) & np.isinf(right) for mask, got, right in pairs]
 
 
-def beside_a_step(call: Answered) -> Iterator[Masks]:
+def _beside_a_step(call: Answered) -> Iterator[Masks]:
     """Rounding decides on which side of a step, such as that of `round(x / scale)`, a value falls.
     So what a user's reference gives in float32 is right too, unless that may have overflowed."""
     if not any((np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS)).any() for x in call.floats):
@@ -79,21 +135,6 @@ def beside_a_step(call: Answered) -> Iterator[Masks]:
             narrow = call.evaluate(call.arguments)
         pairs = zip(call.got, narrow, strict=True)
         yield [a.shape == b.shape and (a == b) & np.isfinite(a) for a, b in pairs]
-
-
-def other_right_answers(call: Answered) -> Iterator[Masks]:
-    op = call.op
-    if any(param.is_seed for param in op.schema.params):
-        yield [True] * len(call.got)  # another generator gives other bits
-        return
-    yield from other_choices(op, call.arguments, call.got, call.expected)
-    yield from _undefined_casts(call)
-    if op.schema.family == "window":
-        yield _positions_of_nothing(call)
-    if op.schema.family not in MOVING_FAMILIES:  # the maximum of 0 and -0 is either
-        yield [(a == 0) & (b == 0) for a, b in zip(call.got, call.expected, strict=True)]
-    if has_free_order(op):
-        yield from _overflows_on_the_way(call)
 
 
 def _positions_of_nothing(call: Answered) -> Masks:

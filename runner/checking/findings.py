@@ -23,6 +23,7 @@ class Status(StrEnum):
     STALE = "stale expected failure"
 
     PASSED = "passed"
+    INCONCLUSIVE = "inconclusive"  # within a bound that a wrong answer would meet too
     UNCHECKED = "not checked"  # it ran, but nothing could judge it
     UNSUPPORTED = "unsupported"
     EXCUSED = "documented difference"

@@ -22,8 +22,10 @@ from ..backends.reference import ReferenceBackend, magnitudes
 from ..binding import Arguments
 from ..op import Op
 from ..programs.model import Program, Step
-from .compare import ULPS, Comparison, compare, float_limits
+from .bounds import ULPS
+from .compare import Comparison, compare, float_limits
 from .contents import random_array
+from .oracle import rounded_bounds
 from .tensors import get
 from .traits import is_exact
 
@@ -130,7 +132,11 @@ def judge(
     if is_model:
         steps = sum(not is_exact(step.op) for step in program.steps)
         drifts = [_drift(array, steps) for array in right]
-        if (comparison := compare(got, expected, magnitudes=drifts, names=names)).ok:
+        if (
+            comparison := compare(
+                got, expected, bounds=rounded_bounds(expected, drifts), names=names
+            )
+        ).ok:
             return comparison
     spreads = [np.zeros(array.shape) for array in right]
     for probe in range(MODEL_PROBES if is_model else PROBES):
@@ -144,7 +150,11 @@ def judge(
             for ours, theirs, spread in zip(got, expected, spreads, strict=True)
         ]
         scales = [SLACK * s / (ULPS * _working_eps(a)) for a, s in zip(right, spreads, strict=True)]
-        if (comparison := compare(settled, expected, magnitudes=scales, names=names)).ok:
+        if (
+            comparison := compare(
+                settled, expected, bounds=rounded_bounds(expected, scales), names=names
+            )
+        ).ok:
             break
     return comparison
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from ..arrays import NUMPY_DTYPES, Array, flatten
+from ..arrays import Array, flatten
 from ..backends import Backend
-from ..backends.reference import has_reference, magnitudes
+from ..backends.reference import has_reference
 from ..binding import Arguments
 from ..op import Op
+from .bounds import as_tolerances
 from .case_files import Fields, Recorded, decode, encode, tensor_fields
-from .compare import ULPS, compare, float_limits
+from .compare import compare
 from .contents import is_float
 from .guards import fresh_arguments
+from .oracle import effects, error_scales
 from .tensors import tensors_in
 from .traits import is_exact
 
@@ -75,8 +75,9 @@ def answers(op: Op, arguments: Arguments, judge: Backend) -> Fields:
     if not (has_reference(op) and op.schema.writes_values):
         return shapes_alone(op, arguments)
     used = fresh_arguments(op, arguments)
-    results = flatten(judge.run(op, used))
-    scales = [*(magnitudes(op, arguments) or []), *[None] * len(results)]
+    results = flatten(result := judge.run(op, used))
+    *_, widest = error_scales(op, arguments, list(effects(op, result, used).values()))
+    scales = [*widest, *[None] * len(results)]
     fields: Fields = {"expect": [_answer(op, *p) for p in zip(results, scales, strict=False)]}
     after = {
         str(position): _answer(op, used[param.name], None)
@@ -91,9 +92,5 @@ def _answer(op: Op, value: Any, magnitude: Array | None) -> Any:
         return [_answer(op, item, None) for item in value]
     fields = encode(value.copy())
     if is_float(value) and not is_exact(op):
-        limits = float_limits(NUMPY_DTYPES[value.dtype.name])
-        scale = np.abs(np.asarray(value if magnitude is None else magnitude, np.float64))
-        largest = float(np.max(scale, where=np.isfinite(scale), initial=0))
-        fields["rtol"] = ULPS * float(limits.eps)
-        fields["atol"] = fields["rtol"] * largest + float(limits.tiny)
+        fields["rtol"], fields["atol"] = as_tolerances(value, magnitude)
     return fields

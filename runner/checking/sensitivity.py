@@ -1,4 +1,4 @@
-"""Magnitudes for a reference that states none, such as a user's.
+"""Error scales for a reference that states none, such as a user's.
 
 Nothing is known of its formula, so it is measured: what moves a result when the inputs change in
 their last bits also moves it when the steps are rounded.
@@ -6,16 +6,24 @@ their last bits also moves it when the steps are rounded.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...generator.errors import OpError
+from ...generator.errors import BadInput
 from ..arrays import Array
+from ..backends.reference import unrounded
+from ..bfloat16 import finfo
+from ..binding import Arguments
 from ..op import Op
 from ..references.magnitudes import leaning
-from .compare import float_limits
+from .bounds import STEP_ULPS, working_limits
+from .compare import distance
+from .step_rounding import Grid
+from .tensors import tensors_in
 
 PROBES = 8
 NUDGE_ULPS = 8
@@ -24,17 +32,17 @@ SLACK = 32
 # Near a jump the measured slope is huge. This keeps an error of 0.05% in sight even there.
 HIGHEST_RATIO = 256
 
+STEP_PROBES = 16
+# Of the measured deviation. With 16 probes, a Gaussian error passes that once in 5 * 10^9.
+DEVIATIONS = 14
 
-def measured_magnitudes(
-    op: Op,
-    evaluate: Callable[[dict[str, Any]], list[Array]],
-    arguments: dict[str, Any],
-    expected: Sequence[Array],
-) -> list[Array | None]:
-    """`evaluate` runs the reference, and gave `expected` for `arguments`."""
-    tensors = [x for value in arguments.values() for x in _items(value) if _is_float(x)]
-    nudge = NUDGE_ULPS * max((_eps(x) for x in tensors), default=1.0)
+
+def measured_scales(op: Op, arguments: Arguments, expected: Sequence[Array]) -> list[Array]:
+    """For a kernel that computes in float32 or wider."""
+    tensors = _floats(arguments)
+    nudge = NUDGE_ULPS * max((float(working_limits(x.dtype).eps) for x in tensors), default=1.0)
     rng = np.random.default_rng(0)
+    centres = unrounded(op, arguments)
     slopes = [np.zeros(result.shape) for result in expected]
     probes: list[tuple[float, float]] = [(-1, SLACK)] * PROBES
     if op.schema.family != "map":
@@ -42,24 +50,50 @@ def measured_magnitudes(
         probes.append((1, leaning(_most_terms(tensors, expected))))
     with np.errstate(all="ignore"):
         for least, weight in probes:
-            try:
-                moved = evaluate({k: _nudged(x, nudge, least, rng) for k, x in arguments.items()})
-            except OpError:  # the rules may read the values
-                continue
-            for slope, before, after in zip(slopes, expected, moved, strict=True):
-                change = _size(after.astype(np.float64) - before.astype(np.float64))
-                np.maximum(slope, weight * change / nudge, out=slope)
+            moved = _probed(op, arguments, functools.partial(_nudged, nudge, least, rng), centres)
+            for slope, before, after in zip(slopes, centres, moved, strict=True):
+                np.maximum(slope, weight * _size(after - before) / nudge, out=slope)
+        return [
+            np.minimum(slope, HIGHEST_RATIO * np.maximum(_reach(tensors, result), _largest(result)))
+            for slope, result in zip(slopes, expected, strict=True)
+        ]
 
-        magnitudes: list[Array | None] = []
-        for slope, result in zip(slopes, expected, strict=True):
-            # No probe shows a cancellation against a constant, as in x * (1 + tanh(x)).
-            reach = np.ones(result.shape)
-            for x in tensors:
-                if _broadcasts_into(x.shape, result.shape):
-                    reach = np.maximum(reach, _size(x))
-            ceiling = HIGHEST_RATIO * np.maximum(reach, _size(result).max(initial=0))
-            magnitudes.append(np.minimum(np.maximum(slope, 4 * reach), ceiling))
-    return magnitudes
+
+def with_hidden_cancellation(arguments: Arguments, scales: Sequence[Array]) -> list[Array]:
+    """No probe shows a cancellation against a constant, as in x * (1 + tanh(x))."""
+    return [np.maximum(scale, 4 * _reach(_floats(arguments), scale)) for scale in scales]
+
+
+def step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
+    """For a kernel that rounds to this 16-bit dtype: the reference runs with its steps rounded."""
+    limits, centres = finfo(dtype), unrounded(op, arguments)
+    squares = [np.zeros(centre.shape) for centre in centres]
+    with np.errstate(all="ignore"):
+        for stretch in np.random.default_rng(0).uniform(1, 2, STEP_PROBES):
+            moved = _probed(op, arguments, Grid(limits.nmant + 1, stretch).traced, centres)
+            for total, before, after in zip(squares, centres, moved, strict=True):
+                total += np.square(distance(after, before))
+        scales = []
+        for total, centre in zip(squares, centres, strict=True):
+            measured = DEVIATIONS * np.sqrt(total / STEP_PROBES) / float(limits.eps)
+            # The kernel's formula may cancel or overflow where the reference's does not.
+            floor = np.minimum(_reach(_floats(arguments), centre), _largest(centre)) / 2
+            scales.append(np.maximum(measured, floor) / STEP_ULPS)
+    return scales
+
+
+def _probed(
+    op: Op, arguments: Arguments, change: Callable[[Array], Array], centres: list[Array]
+) -> list[Array]:
+    with contextlib.suppress(BadInput):  # the reference may refuse the changed values
+        moved = unrounded(op, arguments, change)
+        if [x.shape for x in moved] == [x.shape for x in centres]:
+            return moved
+    return centres
+
+
+def _nudged(nudge: float, least: float, rng: np.random.Generator, x: Array) -> Array:
+    return np.asarray(x * (1 + nudge * rng.uniform(least, 1, x.shape)))
 
 
 def _most_terms(tensors: Sequence[Array], results: Sequence[Array]) -> int:
@@ -68,31 +102,23 @@ def _most_terms(tensors: Sequence[Array], results: Sequence[Array]) -> int:
     return max((max([*x.shape, x.size // fewest]) for x in tensors), default=1)
 
 
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "biu"
-
-
-def _eps(x: Array) -> float:
-    return float(float_limits(x.dtype).eps)
+def _floats(arguments: Arguments) -> list[Array]:
+    return [x for x in tensors_in([*arguments.values()]) if x.dtype.kind not in "biuc"]
 
 
 def _size(x: Array) -> Array:
     return np.asarray(np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0))
 
 
-def _broadcasts_into(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(n in (1, m) for n, m in pairs)
+def _largest(x: Array) -> float:
+    return float(_size(x).max(initial=0))
 
 
-def _nudged(value: Any, nudge: float, least: float, rng: np.random.Generator) -> Any:
-    if isinstance(value, list):
-        return [_nudged(item, nudge, least, rng) for item in value]
-    if not _is_float(value):
-        return value
-    factors = 1 + nudge * rng.uniform(least, 1, value.shape)
-    return np.asarray(value.astype(np.float64) * factors).astype(value.dtype)
+def _reach(tensors: Sequence[Array], result: Array) -> Array:
+    """For each element of the result, the largest of 1 and the inputs at its position."""
+    reach = np.ones(result.shape)
+    for x in tensors:
+        pairs = zip(reversed(x.shape), reversed(result.shape), strict=False)
+        if x.ndim <= result.ndim and all(n in (1, m) for n, m in pairs):
+            reach = np.maximum(reach, _size(x))
+    return reach

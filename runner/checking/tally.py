@@ -69,6 +69,8 @@ class Report:
     compared: int = 0  # failures included
     unchecked: int = 0  # ran, but nothing could judge it
     unchecked_reason: str | None = None  # of the first
+    inconclusive: int = 0  # within a bound that a wrong answer would meet too
+    inconclusive_reason: str | None = None
     expected: int = 0  # failed, as the backend's list says they do
     unsupported: int = 0
     unsupported_reason: str | None = None
@@ -106,6 +108,9 @@ class Tally:
         elif finding.status is Status.UNCHECKED:
             report.unchecked += 1
             report.unchecked_reason = report.unchecked_reason or finding.text
+        elif finding.status is Status.INCONCLUSIVE:
+            report.inconclusive += 1
+            report.inconclusive_reason = report.inconclusive_reason or finding.text
         elif finding.status is Status.EXCUSED:
             report.documented[finding.text] = report.documented.get(finding.text, 0) + 1
         elif finding.status is not Status.SKIPPED:

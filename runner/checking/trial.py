@@ -13,7 +13,7 @@ from ..arrays import Result, describe
 from ..backends import Backend
 from ..binding import Arguments, bind
 from ..op import Op
-from ..peers.base import Peer, is_our_limit, without_shorthand
+from ..peers.base import Peer, is_among, is_our_limit, without_shorthand
 from .case_files import Recorded
 from .disputes import dispute
 from .draw import draw_valid
@@ -89,12 +89,12 @@ class _Judge(Backend):
 
     def __init__(self, peer: Peer, announce: Callable[[bool], None]) -> None:
         super().__init__(peer.name)
-        self._peer, self._announce = peer, announce
+        self.peer, self._announce = peer, announce
 
     def run(self, op: Op, arguments: Arguments) -> Result:
         self._announce(True)
         try:
-            return self._peer.run(op, arguments)
+            return self.peer.run(op, arguments)
         except Unsupported as error:
             raise _NoVerdict(str(error)) from error
         finally:
@@ -150,6 +150,8 @@ class Trial:
                 )
                 if verdict.comparison is None:
                     return Finding(Status.UNCHECKED, "it has no reference"), verdict
+                if verdict.comparison.doubt:
+                    return Finding(Status.INCONCLUSIVE, verdict.comparison.doubt), verdict
                 problem = verdict.comparison.problem
             finding = Finding(Status.WRONG, problem) if problem else Finding(Status.PASSED)
         except _NoVerdict as error:
@@ -160,15 +162,30 @@ class Trial:
             raise  # a wrong setting or registry, and no fault of this call
         except Exception as error:
             finding = Finding(Status.CRASH, _raised(error))
-        if finding.status in (Status.WRONG, Status.REFUSED):
-            finding = self._excused(op, case.arguments, finding)
+        if reason := self._documented(op, case.arguments, finding, verdict):
+            return Finding(Status.EXCUSED, reason), verdict
         return finding, verdict
 
-    def _excused(self, op: Op, arguments: Arguments, finding: Finding) -> Finding:
-        for peer in self._peers:
-            if reason := peer.may_differ(op, arguments, finding.text):
-                return Finding(Status.EXCUSED, reason)
-        return finding
+    def _documented(
+        self, op: Op, arguments: Arguments, finding: Finding, verdict: Verdict | None
+    ) -> str | None:
+        """The documented difference of a peer, if that is all that went wrong."""
+        tested = self.backend
+        if isinstance(tested, Peer) and finding.status is Status.REFUSED:
+            return tested.may_refuse(op, arguments, finding.text)
+        if finding.status is not Status.WRONG:
+            return None
+        if isinstance(tested, Peer) and (reason := _departure(op, arguments, tested, tested)):
+            return reason
+        if not (self._judge and verdict):
+            return None
+        if verdict.disputes:
+            reason = _departure(op, arguments, self._judge.peer, self._judge)
+        else:
+            reason = self._judge.peer.may_refuse(op, arguments, finding.text)
+        # The judge's quirk does not make the code under test right.
+        comparison = reason and verify(op, arguments, tested, foreign=True).comparison
+        return None if comparison and comparison.failed else reason
 
     def _invalid(self, op: Op, arguments: Arguments, refusal: str) -> Finding:
         peer = self.backend if isinstance(self.backend, Peer) else None
@@ -195,6 +212,17 @@ class Trial:
             problem = f"wrote to {' and '.join(names)} before refusing the call"
             return Finding(Status.BAD_REFUSAL, problem)
         return Finding(Status.PASSED)
+
+
+def _departure(op: Op, arguments: Arguments, peer: Peer, runner: Backend) -> str | None:
+    """The one that explains every element in which the peer differs from the reference."""
+    departures = [each for each in peer.departures if is_among(op, each.ops)]
+    disputes = verify(op, arguments, runner, foreign=True).disputes if departures else ()
+    with np.errstate(all="ignore"):
+        for reason, _, explains in departures if disputes else []:
+            if all((explains(arguments, each) | ~each.wrong).all() for each in disputes):
+                return reason
+    return None
 
 
 def _contents(arguments: Arguments) -> dict[str, list[bytes]]:

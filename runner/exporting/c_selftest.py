@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import BadInput, OpError
@@ -15,13 +12,13 @@ from ...generator.schema import Kind
 from ...generator.tensor import Tensor
 from ..arrays import NUMPY_DTYPES, Array, describe, flatten
 from ..backends import get_backend
-from ..backends.reference import has_reference, magnitudes
+from ..backends.reference import has_reference
 from ..binding import Arguments, bind
+from ..checking.bounds import as_tolerances
 from ..checking.chance import Chance
 from ..checking.changes import ways_to_change
-from ..checking.compare import ULPS, float_limits
 from ..checking.guards import fresh_arguments
-from ..checking.sensitivity import measured_magnitudes
+from ..checking.oracle import error_scales
 from ..checking.tensors import tensors_in
 from ..checking.traits import is_exact
 from ..op import Op
@@ -94,12 +91,7 @@ def _valid_case(op: Op, call: Arguments) -> Case:
         if list(theirs.shape) != ours.shape:
             problem = f"its reference gives {describe(theirs)} where its rules make {ours}"
             raise BadInput(f"{op.schema.short_name}: {problem}")
-    if is_exact(op):
-        scales: list[Array | None] = []
-    elif op.schema.reference:
-        scales = measured_magnitudes(op, functools.partial(_effects, op), call, effects)
-    else:
-        scales = magnitudes(op, call) or []
+    *_, scales = error_scales(op, call, effects)
     places = [(0, 0)] * len(planned) + _written_places(op, call)
     expected = []
     for number, (array, (index, entry)) in enumerate(zip(effects, places, strict=True)):
@@ -121,13 +113,7 @@ def _form(tensor: Tensor | Array) -> str:
 
 
 def _allowance(expected: Array, magnitude: Array | None) -> str:
-    """That of checking/compare.py, with the largest magnitude standing for each element's."""
-    stored = float_limits(expected.dtype)
-    working = np.finfo(np.float32) if expected.itemsize < 4 else stored
-    rounding = ULPS * float(working.eps)
-    scale = 0.0 if magnitude is None else np.max(magnitude, where=np.isfinite(magnitude), initial=0)
-    relative = rounding + (float(stored.eps) if expected.itemsize < 4 else 0)
-    absolute = rounding * float(scale) + max(float(working.tiny), float(stored.smallest_subnormal))
+    relative, absolute = as_tolerances(expected, magnitude)
     return f".relative = {relative:.3g}, .absolute = {c_number(float(f'{absolute:.3g}'))}"
 
 
@@ -146,7 +132,7 @@ def _refusals(selection: Selection, exported: ExportedOp, valid: Arguments) -> I
     if not broken and dtypes.COMPLEX[0] not in param.dtypes:
         others["OF_INVALID"] = dtypes.COMPLEX[0]
     for status, dtype in others.items():
-        if dtype in NUMPY_DTYPES:
+        if dtype and dtype in NUMPY_DTYPES:
             yield Case(_args(op, {**valid, param.name: retyped(valid[param.name], dtype)}), status)
 
 

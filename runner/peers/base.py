@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...generator import dtypes
 from ...generator.errors import OpError
 from ...generator.schema import Kind
-from ..arrays import Result
+from ..arrays import Array, Result
 from ..backends.base import Backend
 from ..binding import Arguments, tensors_of
 from ..op import Op
@@ -20,9 +21,31 @@ _VIEWS = ("aten::broadcast_to",)  # elsewhere these return a view, where ours co
 _DEFAULT_DTYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
+class Dispute(NamedTuple):
+    """One result, on which two sides disagree."""
+
+    got: Array
+    expected: Array
+    wrong: Array  # a mask
+
+
+class Departure(NamedTuple):
+    """A documented way in which a peer's answer differs from the reference's."""
+
+    reason: str
+    ops: str  # names or globs, apart by spaces
+    explains: Callable[[Arguments, Dispute], Array | bool]  # which of the peer's elements
+
+
+def is_among(op: Op, names: str) -> bool:
+    return any(fnmatch.fnmatchcase(op.schema.short_name, name) for name in names.split())
+
+
 class Peer(Backend):
     """A subclass gives `call`. Unlike a backend it never sees the rules, so it may be wrong about
     which calls are valid."""
+
+    departures: Sequence[Departure] = ()
 
     def call(self, op: Op, arguments: Arguments) -> Any:
         """The results as arrays. Raises OpError to refuse, in any words, or Unsupported."""
@@ -41,9 +64,8 @@ class Peer(Backend):
             return "for opforge, being empty excuses no invalid argument"
         return None
 
-    def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
-        """The documented difference, if any, by which it refuses a valid call or answers it
-        otherwise."""
+    def may_refuse(self, op: Op, arguments: Arguments, words: str) -> str | None:
+        """The documented difference, if any, by which it refuses a valid call."""
         return None
 
     def run(self, op: Op, arguments: Arguments) -> Result:

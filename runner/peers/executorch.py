@@ -12,9 +12,10 @@ from ..binding import Arguments
 from ..checking.compare import same_bits
 from ..op import Op
 from . import pytorch_differences as differences
-from .base import Peer, without_numbers
+from .base import Departure, Peer, without_numbers
 from .executorch_calls import KernelCall, is_exportable
 from .executorch_shim import load_shim
+from .pytorch_answers import DEPARTURES
 
 # How its kernels say that they were not written for a call.
 _LIMITS = re.compile(
@@ -24,24 +25,26 @@ _LIMITS = re.compile(
     r"|non_blocking == false|to be 3-D or 4-D",
     re.IGNORECASE,
 )
-_DIFFERENCES = (
-    differences.Difference(
-        "opforge broadcasts and casts into the buffers, as ATen does not",
-        "split_with_sizes_copy.out",
-        lambda arguments, _: not _buffers_fit(arguments),
-    ),
-    *differences.ON_VALID_CALLS,  # it sets out to match PyTorch
+_INTO_BUFFERS = (
+    "opforge broadcasts and casts into the buffers, as ATen does not",
+    "split_with_sizes_copy.out",
 )
 
 
-def _buffers_fit(arguments: Arguments) -> bool:
+def _buffers_differ(arguments: Arguments, _: object) -> bool:
     whole, dim = arguments["self"], arguments["dim"]
     parts = np.split(whole, np.cumsum(arguments["split_sizes"], dtype=int)[:-1], dim)
     pairs = zip(parts, arguments["out"], strict=False)
-    return all((part.shape, part.dtype) == (out.shape, out.dtype) for part, out in pairs)
+    return any((part.shape, part.dtype) != (out.shape, out.dtype) for part, out in pairs)
+
+
+# It sets out to match PyTorch.
+_REFUSALS = (differences.Difference(*_INTO_BUFFERS, _buffers_differ), *differences.ONLY_IT_REFUSES)
 
 
 class ExecuTorch(Peer):
+    departures = (Departure(*_INTO_BUFFERS, _buffers_differ), *DEPARTURES)
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._shim = load_shim(threads=1)  # so that an abort can be caught
@@ -51,8 +54,8 @@ class ExecuTorch(Peer):
             return "ExecuTorch leaves it to export to check shapes, dtypes and options"
         return super().may_accept(op, arguments, refusal)
 
-    def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
-        return differences.find(_DIFFERENCES, op, arguments, problem)
+    def may_refuse(self, op: Op, arguments: Arguments, words: str) -> str | None:
+        return differences.find(_REFUSALS, op, arguments, words)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
         call = KernelCall(self._shim, op, without_numbers(op, arguments))

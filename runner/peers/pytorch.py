@@ -16,6 +16,7 @@ from ..settings import thread_count
 from . import pytorch_differences as differences
 from .base import Peer
 from .call import Call, as_written
+from .pytorch_answers import DEPARTURES
 from .torch_calls import (
     SPLIT_INTO,
     as_numpy,
@@ -31,6 +32,8 @@ _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_
 
 
 class PyTorch(Peer):
+    departures = DEPARTURES
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._torch = start_torch(thread_count())
@@ -40,8 +43,8 @@ class PyTorch(Peer):
             differences.ONLY_WE_REFUSE, op, arguments, refusal
         )
 
-    def may_differ(self, op: Op, arguments: Arguments, problem: str) -> str | None:
-        return differences.find(differences.ON_VALID_CALLS, op, arguments, problem)
+    def may_refuse(self, op: Op, arguments: Arguments, words: str) -> str | None:
+        return differences.find(differences.ONLY_IT_REFUSES, op, arguments, words)
 
     def call(self, op: Op, arguments: Arguments) -> Any:
         call = as_written(op, arguments)

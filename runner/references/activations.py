@@ -8,7 +8,7 @@ import numpy as np
 
 from .magnitudes import finite, size_of, underflow_in, unless_lost, unless_overflowing
 from .maths import on_each, sigmoid
-from .numbers import Array, Scalar, convert, operand, promote, widen
+from .numbers import Array, Scalar, convert, operand, promote, rounded, widen
 from .table import reference
 
 
@@ -21,7 +21,7 @@ def relu(self: Array) -> Array:
 @reference("leaky_relu")
 def leaky_relu(self: Array, negative_slope: Scalar) -> Array:
     x = widen(self)
-    return convert(np.where(x > 0, x, x * operand(negative_slope, self.dtype)), self.dtype)
+    return rounded(np.where(x > 0, x, x * operand(negative_slope, self.dtype)), self.dtype)
 
 
 def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> list[Array]:
@@ -38,13 +38,13 @@ def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> l
 @reference("elu", magnitude=_of_elu)
 def elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
     x, a, outer, inner = (operand(v, self.dtype) for v in (self, alpha, scale, input_scale))
-    return convert(np.where(x >= 0, x * outer, np.expm1(x * inner) * (a * outer)), self.dtype)
+    return rounded(np.where(x >= 0, x * outer, np.expm1(x * inner) * (a * outer)), self.dtype)
 
 
 @reference("hardtanh")
 def hardtanh(self: Array, min_val: Scalar, max_val: Scalar) -> Array:
     x, low, high = (operand(value, self.dtype) for value in (self, min_val, max_val))
-    return convert(np.minimum(np.maximum(x, low), high), self.dtype)
+    return rounded(np.minimum(np.maximum(x, low), high), self.dtype)
 
 
 @reference("clamp", "clamp.Tensor")
@@ -66,7 +66,7 @@ def gelu(self: Array, *, approximate: str) -> Array:
         share = sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     else:
         share = on_each(math.erfc, -x / math.sqrt(2)) / 2
-    return convert(x * share, self.dtype)
+    return rounded(x * share, self.dtype)
 
 
 def _of_glu(self: Array, dim: int) -> list[Array]:
@@ -80,4 +80,4 @@ def _of_glu(self: Array, dim: int) -> list[Array]:
 @reference("glu", magnitude=_of_glu)
 def glu(self: Array, dim: int) -> Array:
     value, gate = np.split(widen(self), 2, dim)
-    return convert(value * sigmoid(gate), self.dtype)
+    return rounded(value * sigmoid(gate), self.dtype)

@@ -7,7 +7,18 @@ import math
 import numpy as np
 
 from .magnitudes import size_of
-from .numbers import FLOAT32, FLOAT64, INT64, Array, DType, Scalar, convert, is_float, promote
+from .numbers import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Scalar,
+    convert,
+    is_float,
+    promote,
+    rounded,
+)
 from .table import reference
 
 
@@ -58,7 +69,7 @@ def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_
     else:
         count = math.ceil((float(end) - float(start)) / float(step))
     exact = FLOAT64 if is_float(dtype) else INT64
-    return convert(convert(start, exact) + convert(step, exact) * np.arange(count), dtype)
+    return rounded(convert(start, exact) + convert(step, exact) * np.arange(count), dtype)
 
 
 @reference("arange")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .magnitudes import of_sum, size_of, underflow_in, unless_overflowing
-from .numbers import Array, DType, convert, working_dtype
+from .numbers import Array, DType, rounded, working_dtype
 from .table import reference
 
 _LARGEST_POWER = float(np.finfo(np.float32).max)  # any above it counts as infinite
@@ -40,7 +40,7 @@ def _gaps_across(x1: Array, x2: Array) -> Array:
     "_cdist_forward", magnitude=lambda x1, x2, p, _: _of_norm(_gaps_across(x1, x2), p, x1.dtype)
 )
 def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None) -> Array:
-    return convert(_norm(_gaps_across(x1, x2), p), x1.dtype)
+    return rounded(_norm(_gaps_across(x1, x2), p), x1.dtype)
 
 
 def _gaps_within(self: Array) -> Array:
@@ -50,4 +50,4 @@ def _gaps_within(self: Array) -> Array:
 
 @reference("_pdist_forward", magnitude=lambda self, p: _of_norm(_gaps_within(self), p, self.dtype))
 def pdist(self: Array, p: float) -> Array:
-    return convert(_norm(_gaps_within(self), p), self.dtype)
+    return rounded(_norm(_gaps_within(self), p), self.dtype)

@@ -15,6 +15,7 @@ from .numbers import (
     is_float,
     operand,
     promote,
+    rounded,
     widen,
     working_dtype,
 )
@@ -30,13 +31,13 @@ def _two_terms(self: Operand, other: Operand, alpha: Scalar) -> list[Array]:
 @reference("add.Tensor", "add.Scalar", magnitude=_two_terms)
 def add(self: Array, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
-    return convert(operand(self, dtype) + operand(alpha, dtype) * operand(other, dtype), dtype)
+    return rounded(operand(self, dtype) + operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
 @reference("sub.Tensor", "sub.Scalar", magnitude=_two_terms)
 def sub(self: Operand, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
-    return convert(operand(self, dtype) - operand(alpha, dtype) * operand(other, dtype), dtype)
+    return rounded(operand(self, dtype) - operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
 @reference("rsub.Scalar", magnitude=lambda self, other, alpha: _two_terms(other, self, alpha))
@@ -47,13 +48,13 @@ def rsub(self: Array, other: Scalar, alpha: Scalar) -> Array:
 @reference("mul.Tensor", "mul.Scalar")
 def mul(self: Array, other: Operand) -> Array:
     dtype = promote(self, other)
-    return convert(operand(self, dtype) * operand(other, dtype), dtype)
+    return rounded(operand(self, dtype) * operand(other, dtype), dtype)
 
 
 @reference("div.Tensor", "div.Scalar")
 def divide(self: Array, other: Operand) -> Array:
     dtype = float_or_default(promote(self, other))
-    return convert(operand(self, dtype) / operand(other, dtype), dtype)
+    return rounded(operand(self, dtype) / operand(other, dtype), dtype)
 
 
 def _dividend_and_divisor(self: Array, other: Operand, dtype: DType) -> tuple[Array, Array]:
@@ -70,13 +71,13 @@ def _dividend_and_divisor(self: Array, other: Operand, dtype: DType) -> tuple[Ar
 def floor_divide(self: Array, other: Operand) -> Array:
     """NumPy and PyTorch both take Python's steps, from the exact remainder: 1.0 // 0.1 is 9."""
     dtype = promote(self, other)
-    return convert(np.floor_divide(*_dividend_and_divisor(self, other, dtype)), dtype)
+    return rounded(np.floor_divide(*_dividend_and_divisor(self, other, dtype)), dtype)
 
 
 def _trunc_divide(self: Array, other: Operand) -> Array:
     dtype = promote(self, other)
     a, b = _dividend_and_divisor(self, other, dtype)
-    return convert(np.trunc(a / b) if is_float(dtype) else (a - np.fmod(a, b)) // b, dtype)
+    return rounded(np.trunc(a / b) if is_float(dtype) else (a - np.fmod(a, b)) // b, dtype)
 
 
 @reference("div.Tensor_mode", "div.Scalar_mode")
@@ -98,7 +99,7 @@ def remainder(self: Array, other: Operand) -> Array:
     a, b = in_common_dtype(self, other)
     rest, divisor = widen(fmod(a, b)), widen(b)
     other_side = (rest != 0) & ((rest < 0) != (divisor < 0))
-    return convert(np.where(other_side, rest + divisor, rest), a.dtype)
+    return rounded(np.where(other_side, rest + divisor, rest), a.dtype)
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
@@ -117,7 +118,7 @@ def _of_power(self: Operand, exponent: Operand) -> list[Array]:
 def power(self: Operand, exponent: Operand) -> Array:
     a, b = in_common_dtype(self, exponent)
     raised = np.power if is_float(a.dtype) else _integer_power
-    return convert(raised(widen(a), widen(b)), a.dtype)
+    return rounded(raised(widen(a), widen(b)), a.dtype)
 
 
 @reference("pow.Tensor_Scalar", magnitude=_of_power)
@@ -126,14 +127,14 @@ def power_of_number(self: Array, exponent: Scalar) -> Array:
     if abs(exponent) == 0.5 and dtype != np.float16:
         # PyTorch takes the square root, which differs from the power at -0 and -inf.
         root = np.sqrt(widen(convert(self, dtype)))
-        return convert(root if exponent > 0 else 1 / root, dtype)
+        return rounded(root if exponent > 0 else 1 / root, dtype)
     return power(self, exponent)
 
 
 @reference("atan2")
 def atan2(self: Array, other: Array) -> Array:
     dtype = float_or_default(promote(self, other))
-    return convert(np.arctan2(widen(convert(self, dtype)), widen(convert(other, dtype))), dtype)
+    return rounded(np.arctan2(widen(convert(self, dtype)), widen(convert(other, dtype))), dtype)
 
 
 @reference("maximum")

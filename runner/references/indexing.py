@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import finite, leaning, of_sum, size_of
-from .numbers import Array, Scalar, convert, widen
+from .numbers import Array, Scalar, convert, rounded, widen
 from .table import reference
 
 Indices = list[Array | None]
@@ -28,7 +28,7 @@ def _overwritten(self: Array, positions: Array, values: Array) -> Array:
 def _added(self: Array, positions: Array, values: Array) -> Array:
     out = widen(self).flatten()
     np.add.at(out, positions.reshape(-1), widen(values).reshape(-1))
-    return convert(out.reshape(self.shape), self.dtype)
+    return rounded(out.reshape(self.shape), self.dtype)
 
 
 def _of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:

@@ -8,7 +8,17 @@ from collections.abc import Callable
 import numpy as np
 
 from .magnitudes import size_of
-from .numbers import FLOAT64, Array, alone, convert, float_or_default, is_float, operand, widen
+from .numbers import (
+    FLOAT64,
+    Array,
+    alone,
+    convert,
+    float_or_default,
+    is_float,
+    operand,
+    rounded,
+    widen,
+)
 from .table import reference
 
 Unary = Callable[[Array], Array]
@@ -70,7 +80,7 @@ _EXACT: dict[str, Unary] = {
 def _real(function: Unary) -> Unary:
     def apply(self: Array) -> Array:
         dtype = float_or_default(self.dtype)
-        return convert(function(widen(convert(self, dtype))), dtype)
+        return rounded(function(widen(convert(self, dtype))), dtype)
 
     return apply
 
@@ -113,4 +123,4 @@ def _of_logit(self: Array, eps: float | None) -> list[Array]:
 
 @reference("logit", magnitude=_of_logit)
 def logit(self: Array, eps: float | None) -> Array:
-    return convert(_log_odds(self, eps), float_or_default(self.dtype))
+    return rounded(_log_odds(self, eps), float_or_default(self.dtype))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .numbers import FLOAT32, Array, DType, convert, widen
+from .numbers import FLOAT32, Array, DType, convert, rounded, widen
 from .table import reference
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -61,7 +61,7 @@ def _of_randn(size: list[int], *, seed: int, **_: object) -> list[Array]:
 @reference("randn", magnitude=_of_randn)
 def randn(size: list[int], *, dtype: DType | None, seed: int, **_: object) -> Array:
     radius, angle = _polar(size, seed)
-    return convert(radius * np.cos(angle), FLOAT32 if dtype is None else dtype)
+    return rounded(radius * np.cos(angle), FLOAT32 if dtype is None else dtype)
 
 
 @reference("native_dropout")
@@ -70,4 +70,4 @@ def dropout(input: Array, p: float, train: bool | None, *, seed: int) -> tuple[A
     if train is not None and not train:
         return input, np.ones(input.shape, bool)
     mask = np.asarray(_uniforms(input.shape, seed)[0] >= p)
-    return convert(widen(input) * mask * (0 if p == 1 else 1 / (1 - p)), input.dtype), mask
+    return rounded(widen(input) * mask * (0 if p == 1 else 1 / (1 - p)), input.dtype), mask

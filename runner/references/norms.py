@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in, unless_lost
-from .numbers import Array, convert, widen, working_dtype
+from .numbers import Array, convert, rounded, widen, working_dtype
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .sums import summed
 from .table import reference
@@ -36,7 +36,7 @@ def _of_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
 
 @reference("_softmax", magnitude=_of_softmax)
 def softmax(self: Array, dim: int, half_to_float: bool) -> Array:
-    return convert(np.exp(_log_softmax(self, dim)), self.dtype)
+    return rounded(np.exp(_log_softmax(self, dim)), self.dtype)
 
 
 def _of_log_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
@@ -47,7 +47,7 @@ def _of_log_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
 
 @reference("_log_softmax", magnitude=_of_log_softmax)
 def log_softmax(self: Array, dim: int, half_to_float: bool) -> Array:
-    return convert(_log_softmax(self, dim), self.dtype)
+    return rounded(_log_softmax(self, dim), self.dtype)
 
 
 def _moments(x: Array, shape: list[int], eps: float) -> tuple[Array, Array]:
@@ -82,7 +82,7 @@ def layer_norm(
     mean, rstd = _moments(x, normalized_shape, eps)
     out = (x - mean) * rstd * _or(weight, 1) + _or(bias, 0)
     saved = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
-    return convert(out, input.dtype), convert(mean, saved), convert(rstd, saved)
+    return rounded(out, input.dtype), rounded(mean, saved), rounded(rstd, saved)
 
 
 def _of_batch_norm(
@@ -117,7 +117,7 @@ def batch_norm(
     normalized = (channels_last - widen(running_mean)) / np.sqrt(widen(running_var) + eps)
     out = (normalized * _or(weight, 1) + _or(bias, 0)).swapaxes(1, -1)
     nothing_saved = np.zeros(0, running_mean.dtype)
-    return convert(out, input.dtype), nothing_saved, nothing_saved
+    return rounded(out, input.dtype), nothing_saved, nothing_saved
 
 
 def _grouped(
@@ -187,7 +187,7 @@ def batch_norm_by_own_statistics(
 ) -> Three:
     out, mean, rstd = _by_batch_statistics(input, weight, bias, eps)
     saved = next(tensor.dtype for tensor in (weight, bias, input) if tensor is not None)
-    return convert(out, input.dtype), convert(mean, saved), convert(rstd, saved)
+    return rounded(out, input.dtype), rounded(mean, saved), rounded(rstd, saved)
 
 
 def _of_tracking_batch_norm(
@@ -230,4 +230,4 @@ def tracking_batch_norm(
     for running, new in ((running_mean, mean), (running_var, var)):
         running[...] = convert(momentum * new + (1 - momentum) * widen(running), running.dtype)
     saved = running_mean.dtype
-    return convert(out, input.dtype), convert(mean, saved), convert(rstd, saved)
+    return rounded(out, input.dtype), rounded(mean, saved), rounded(rstd, saved)

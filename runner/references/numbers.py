@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -28,6 +31,7 @@ class _Halves:
 
 
 HALVES = _Halves()
+_keeps_digits = ContextVar("keeps_digits", default=False)
 
 
 class Number(np.ndarray[Any, Any]):
@@ -105,6 +109,21 @@ def convert(x: Array | Scalar, dtype: DType) -> Array:
         inside = np.clip(real, -(2.0**63), np.nextafter(2.0**63, 0)).astype(INT64)
         source = np.where(real >= 2.0**63, np.iinfo(INT64).max, inside)
     return source.astype(dtype)
+
+
+@contextlib.contextmanager
+def keeping_digits() -> Iterator[None]:
+    """Meanwhile, a computed result that would have 16 bits stays float64."""
+    token = _keeps_digits.set(True)
+    try:
+        yield
+    finally:
+        _keeps_digits.reset(token)
+
+
+def rounded(x: Array, dtype: DType) -> Array:
+    """The last step of a computed result."""
+    return convert(x, FLOAT64 if dtype in HALVES and _keeps_digits.get() else dtype)
 
 
 def widen(x: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import finite, of_sum, size_of, unless_overflowing
-from .numbers import Array, convert, is_float, widen
+from .numbers import Array, convert, is_float, rounded, widen
 from .sums import summed
 from .table import reference
 
@@ -79,7 +79,7 @@ def _adaptive_windows(self: Array, output_size: list[int]) -> Windows:
 def _average(self: Array, axes: list[Taps], divisor: Array) -> Array:
     total = weighted_sum(widen(self), axes)
     if is_float(self.dtype):
-        return convert(total / divisor, self.dtype)
+        return rounded(total / divisor, self.dtype)
     return convert((total - np.fmod(total, divisor)) // divisor, self.dtype)
 
 

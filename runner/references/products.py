@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import finite, of_sum, size_of, unless_overflowing
-from .numbers import Array, Scalar, convert, operand, widen
+from .numbers import Array, Scalar, operand, rounded, widen
 from .sums import matrix_product, summed
 from .table import reference
 
@@ -20,7 +20,7 @@ def _of_product(a: Array, b: Array) -> list[Array]:
 
 @reference("mm", "bmm", magnitude=_of_product)
 def matmul(self: Array, mat2: Array) -> Array:
-    return convert(matrix_product(widen(self), widen(mat2)), self.dtype)
+    return rounded(matrix_product(widen(self), widen(mat2)), self.dtype)
 
 
 def _of_addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar) -> list[Array]:
@@ -38,7 +38,7 @@ def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar)
         out += of_self * widen(self)
     if of_product != 0 and mat1.shape[1] > 0:
         out += of_product * product
-    return convert(out, self.dtype)
+    return rounded(out, self.dtype)
 
 
 def _landing(
@@ -109,7 +109,7 @@ def convolution(
             out += _mix_channels(taps[(..., *tap)], window)
     if bias is not None:
         out += widen(bias).reshape(bias.shape + (1,) * len(kernel))
-    return convert(out, input.dtype)
+    return rounded(out, input.dtype)
 
 
 def _gradients(
@@ -170,4 +170,4 @@ def convolution_backward(
 ) -> tuple[Array, ...]:
     """A gradient that is not wanted has shape [0]."""
     gradients = _gradients(widen(grad_output), widen(input), widen(weight), *rest)
-    return tuple(convert(gradient, input.dtype) for gradient in gradients)
+    return tuple(rounded(gradient, input.dtype) for gradient in gradients)

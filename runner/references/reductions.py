@@ -16,6 +16,7 @@ from .numbers import (
     alone,
     convert,
     is_float,
+    rounded,
     widen,
     working_dtype,
 )
@@ -55,7 +56,7 @@ def _of_mean(
 @reference("sum.dim_IntList", magnitude=_of_sum)
 def total(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> Array:
     dtype = _accumulated(self, dtype)
-    return convert(summed(widen(convert(self, dtype)), axes_of(self, dim), keepdims=keepdim), dtype)
+    return rounded(summed(widen(convert(self, dtype)), axes_of(self, dim), keepdims=keepdim), dtype)
 
 
 @reference("mean", "mean.dim", magnitude=_of_mean)
@@ -63,7 +64,7 @@ def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType |
     dtype = self.dtype if dtype is None else dtype
     # Unlike sum, PyTorch's mean does not round its terms to a 16-bit dtype first.
     terms = widen(convert(self, working_dtype(dtype)))
-    return convert(summed(terms, axes_of(self, dim), keepdims=keepdim) / _count(self, dim), dtype)
+    return rounded(summed(terms, axes_of(self, dim), keepdims=keepdim) / _count(self, dim), dtype)
 
 
 @reference("any.dims")
@@ -135,7 +136,7 @@ def product(
     self: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None
 ) -> Array:
     factors, axes = _factors(self, dtype), axes_of(self, None if dim is None else [dim])
-    return convert(widen(factors).prod(axes, keepdims=keepdim), factors.dtype)
+    return rounded(widen(factors).prod(axes, keepdims=keepdim), factors.dtype)
 
 
 def _freedom(self: Array, dim: Dims, correction: Scalar | None) -> Array:
@@ -176,7 +177,7 @@ def _of_variance(
 @reference("var.correction", magnitude=_of_variance)
 def variance(self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Array:
     squares = summed(np.square(_deviations(widen(self), dim)), axes_of(self, dim), keepdims=keepdim)
-    return convert(squares / _freedom(self, dim, correction), self.dtype)
+    return rounded(squares / _freedom(self, dim, correction), self.dtype)
 
 
 def _of_variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) -> list[Array]:
@@ -218,4 +219,4 @@ def _of_cumsum(self: Array, dim: int, *, dtype: DType | None) -> list[Array]:
 @reference("cumsum", magnitude=_of_cumsum)
 def cumsum(self: Array, dim: int, *, dtype: DType | None) -> Array:
     dtype = _accumulated(self, dtype)
-    return convert(_running_total(widen(convert(self, dtype)), dim), dtype)
+    return rounded(_running_total(widen(convert(self, dtype)), dim), dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .magnitudes import of_sum, size_of
-from .numbers import Array, DType, convert, widen, working_dtype
+from .numbers import Array, DType, convert, rounded, widen, working_dtype
 from .pooling import Taps, pair, taps_between, weighted_sum
 from .table import reference
 
@@ -95,7 +95,7 @@ def upsample_bilinear(
     input: Array, output_size: list[int] | None, align_corners: bool, scales: list[float] | None
 ) -> Array:
     taps = [_linear_taps(axis, align_corners, 0) for axis in _axes(input, output_size, scales)]
-    return convert(weighted_sum(widen(input), taps), input.dtype)
+    return rounded(weighted_sum(widen(input), taps), input.dtype)
 
 
 def _triangle_taps(axis: Axis, align_corners: bool, error: float) -> Taps:
@@ -131,7 +131,7 @@ def _of_antialiased(self: Array, size: list[int], align_corners: bool, *scales: 
 @reference("_upsample_bilinear2d_aa", magnitude=_of_antialiased)
 def upsample_antialiased(self: Array, size: list[int], align_corners: bool, *scales: Any) -> Array:
     taps = [_triangle_taps(axis, align_corners, 0) for axis in _axes(self, size, list(scales))]
-    return convert(weighted_sum(widen(self), taps), self.dtype)
+    return rounded(weighted_sum(widen(self), taps), self.dtype)
 
 
 def _in_pixels(grid: Array, length: int, align_corners: bool) -> Array:
@@ -230,4 +230,4 @@ def grid_sample(
         _grid_taps(source, length, interpolation_mode, padding_mode, align_corners)
         for source, length in _sources(input, grid, interpolation_mode, align_corners)
     )
-    return convert(_read_grid(widen(input), rows, columns), input.dtype)
+    return rounded(_read_grid(widen(input), rows, columns), input.dtype)

@@ -1,0 +1,188 @@
+"""What a call should give, and the ever wider bounds that a right kernel may need."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ...generator.errors import OpError, Unsupported
+from ...generator.plan import reduced_count
+from ...generator.tensor import Tensor
+from ..arrays import Array, Result, flatten
+from ..backends.reference import has_reference, magnitudes, unrounded
+from ..references.magnitudes import Adding, adding
+from .bounds import Bound, distinct_values, is_half, rounded_at_each_step, rounded_once
+from .compare import distance
+from .guards import fresh_arguments
+from .tensors import map_tensors, named_tensors, tensors_in
+from .traits import is_exact
+
+if TYPE_CHECKING:
+    from ..backends import Backend
+    from ..binding import Arguments
+    from ..op import Op
+
+Bounds = list[Bound | None]  # None: an integer, or a float that has one right value
+Scales = Sequence[Array | None]
+
+_REPEATS = 64
+
+
+def named_results(op: Op, result: Result) -> list[tuple[str, Array]]:
+    if op.schema.returns_list:
+        return named_tensors(op.schema.results[0], result)
+    return list(zip(op.schema.results, flatten(result), strict=True))
+
+
+def effects(op: Op, result: Result, arguments: Arguments) -> dict[str, Array]:
+    """What a call produced, by name: its results, then the arguments that it wrote."""
+    produced = dict(named_results(op, result))
+    for param in op.schema.params:
+        if param.mutable:
+            for name, tensor in named_tensors(param.name, arguments[param.name]):
+                produced.setdefault(name, tensor)
+    return produced
+
+
+def forms(arrays: Sequence[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    return [(array.shape, array.dtype) for array in arrays]
+
+
+@dataclass(frozen=True)
+class Oracle:
+    op: Op
+    judge: Backend
+    foreign: bool  # either side is someone else's code, which may round 16-bit floats at each step
+
+    def answer(self, arguments: Arguments) -> list[Array]:
+        own = fresh_arguments(self.op, arguments)
+        return list(effects(self.op, self.judge.run(self.op, own), own).values())
+
+    def bounds(
+        self, arguments: Arguments, got: list[Array], expected: list[Array]
+    ) -> Iterator[Bounds]:
+        """From the tightest on. The later ones can cost more than the answer itself."""
+        if is_exact(self.op) or not any(map(_is_float, expected)):
+            yield [None] * len(expected)
+            return
+        centres = self._centres(arguments, got, expected)
+        for scales in error_scales(self.op, arguments, expected, self.foreign):
+            once = rounded_bounds(expected, scales, centres)
+            yield once
+        if self.foreign and (half := next((x.dtype for x in expected if is_half(x.dtype)), None)):
+            groups = _independent_groups(self.op, arguments)
+            of_steps = _step_scales(self.op, arguments, half, len(expected))
+            yield [
+                rounded_at_each_step(bound, x, scale, groups)
+                if bound and is_half(x.dtype)
+                else bound
+                for bound, x, scale in zip(once, expected, of_steps, strict=True)
+            ]
+
+    def _centres(self, arguments: Arguments, got: list[Array], expected: list[Array]) -> Scales:
+        """The answers with less rounding in them than `expected` has."""
+        if self.judge.name != "reference":
+            return self._in_higher_precision(arguments, got, expected)
+        if not any(is_half(x.dtype) for x in expected):
+            return [None] * len(expected)
+        pairs = zip(unrounded(self.op, arguments), expected, strict=True)
+        return [centre if is_half(x.dtype) else None for centre, x in pairs]
+
+    def _in_higher_precision(
+        self, arguments: Arguments, got: list[Array], expected: list[Array]
+    ) -> Scales:
+        """A foreign judge's own rounding errors are removed rather than allowed for. Since a
+        dtype can be part of an op's meaning, each element may keep the first answer instead."""
+        wide: list[Array] = []
+        with contextlib.suppress(OpError, Unsupported):
+            wide = self.answer({name: _widened(value) for name, value in arguments.items()})
+        if [x.shape for x in wide] != [x.shape for x in expected]:
+            return [None] * len(expected)
+        return [
+            np.where(distance(ours, b) < distance(ours, a), b.astype(float), a.astype(float))
+            if _is_float(a) and _is_float(b)
+            else None
+            for ours, a, b in zip(got, expected, wide, strict=True)
+        ]
+
+
+def rounded_bounds(expected: Sequence[Array], scales: Scales, centres: Scales = ()) -> Bounds:
+    count = len(expected)
+    return [
+        rounded_once(x, scale, centre) if _is_float(x) else None
+        for x, scale, centre in zip(
+            expected, _padded(scales, count), _padded(centres, count), strict=True
+        )
+    ]
+
+
+def error_scales(
+    op: Op, arguments: Arguments, expected: Sequence[Array], foreign: bool = False
+) -> Iterator[Scales]:
+    """Ever larger: stated by a built-in reference, whoever judges, and otherwise measured."""
+    yield []
+    if is_exact(op) or not has_reference(op):
+        return
+    if op.schema.reference:
+        from .sensitivity import measured_scales, with_hidden_cancellation
+
+        yield (measured := measured_scales(op, arguments, expected))
+        yield with_hidden_cancellation(arguments, measured)
+    elif stated := magnitudes(op, arguments):
+        yield stated
+        if way := _unlucky_adding(arguments, foreign):
+            with adding(way):
+                stated = magnitudes(op, arguments)
+            yield stated or []
+
+
+def _step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any], count: int) -> Scales:
+    if op.schema.reference:
+        from .sensitivity import step_scales
+
+        return step_scales(op, arguments, dtype)
+    with adding(Adding.EXACTLY):
+        return _padded(magnitudes(op, arguments) or [], count)
+
+
+def _unlucky_adding(arguments: Arguments, foreign: bool) -> Adding | None:
+    """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat
+    or come in order. Even in blocks, sorted terms cancel only at the end."""
+    long = [x for x in tensors_in([*arguments.values()]) if _is_float(x) and x.size > _REPEATS]
+    values = [x.astype(np.float64).ravel() for x in long]
+    if any((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all() for x in values):
+        return Adding.IN_ONE_CHAIN if foreign else Adding.SORTED
+    repeats = foreign and any(x.size > _REPEATS * np.unique(x).size for x in values)
+    return Adding.IN_ONE_CHAIN if repeats else None
+
+
+def _independent_groups(op: Op, arguments: Arguments) -> int:
+    """At most. Elements share the roundings of their row, and of an operand that repeats."""
+    if op.schema.family == "own":
+        return 1
+    counts = [distinct_values(x) for x in tensors_in([*arguments.values()]) if _is_float(x)]
+    if op.schema.family == "reduce":
+        operands = op.plan(arguments, has_data=False).operands
+        tensors = [each for each in operands.values() if isinstance(each, Tensor)]
+        whole = max(tensors, key=lambda tensor: (tensor.numel, tensor.rank))
+        counts.append(whole.numel // max(reduced_count(whole, operands[":over"]), 1))
+    return min(counts, default=1)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        is_float = value.kind not in "biuc"
+        return np.dtype(np.float32 if is_half(value) else np.float64) if is_float else value
+    return map_tensors(lambda x: x.astype(_widened(x.dtype)), value)
+
+
+def _padded(items: Scales, count: int) -> Scales:
+    return [*items, *[None] * count][:count]
+
+
+def _is_float(x: Array) -> bool:
+    return x.dtype.kind not in "biuc"
