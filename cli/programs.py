@@ -92,7 +92,12 @@ def read_inputs(program: Program, words: Sequence[str], seed: int) -> list[Array
 def drawn_inputs(program: Program, seed: int) -> list[Array]:
     size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.inputs)
     check_fits(size, f"{program.name}: its input")
-    return random_input(program, np.random.default_rng(seed))
+    arrays = random_input(program, np.random.default_rng(seed))
+    # What an assertion wants of integers is not known; zeros and ones have the best chance.
+    for tensor in program.asserted_inputs():
+        if tensor.dtype in dtypes.INTEGERS:
+            arrays[program.inputs.index(tensor)] &= 1
+    return arrays
 
 
 def assign(

@@ -247,7 +247,8 @@ def test_a_number_from_data_may_be_asserted_on_multiplied_by_and_returned(capsys
     members = net.members((n, net.node("mul.Tensor", [3], self=x, other=n)))
     number, y = loaded(members)(np.array([1, 257, 1001]), np.array([3], ml_dtypes.bfloat16))
     assert (type(number), number, y.tolist()) == (float, 3, [3, 771, 3003])
-    assert "out_0: float32[]" in said(capsys, "run", saved(members), "--backend", "reference")
+    run = ["run", saved(members), "n=bf16@[3]", "--backend", "reference"]
+    assert "out_0: float32[]" in said(capsys, *run)
 
 
 def test_a_weight_that_only_gives_a_number_is_compared_with_its_checksum():

@@ -17,6 +17,7 @@ from small_models import BUILDERS, module_of, relative_error, small_model
 
 import opforge
 from opforge.cli.main import main
+from opforge.runner.checking.suite import working_backend
 from opforge.runner.models import decomposing
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -75,6 +76,7 @@ def test_a_plain_export_is_decomposed_apart_and_once(torch, tmp_path_factory, tm
     model = small_model(torch, tmp_path_factory, "transformer")
     code = f"""
 import sys, numpy, opforge
+from opforge.runner.checking.suite import working_backend
 from opforge.runner.models import decomposing
 net = opforge.program({str(model.plain_path)!r}, backend="reference")
 decomposing._run_helper = None
@@ -243,3 +245,26 @@ def test_each_version_of_pytorch_has_its_own_decomposition(torch, saved, tmp_pat
     with pytest.raises(opforge.Unsupported, match="pip install"):
         runs_after_loading(None)
     assert [runs_after_loading(each) for each in (b"1", b"1", b"2", b"1", None)] == [1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "vulkan", "stablehlo", "tosa"])
+def test_assertions_survive_decomposing(torch, saved, backend):
+    def forward(self, labels, x, n):
+        torch._assert_async((x < 5).all(), "x is too large")
+        torch._check(n.item() >= 4)
+        torch._check(x.sum().item() > 0.5)
+        return torch.nn.functional.one_hot(labels, 3) * self.scale
+
+    module = module_of(torch, forward, scale=torch.ones(3))
+    good = {"labels": torch.tensor([0, 2]), "x": torch.ones(2), "n": torch.tensor(4)}
+    net = opforge.program(saved(module, *good.values()), backend=working_backend(backend).name)
+    assert_same(torch, net(**good), module(**good))
+    for name, value, message in [
+        ("labels", [0, 7], "smaller than num_classes"),
+        ("labels", [-1, 0], "non-negative"),
+        ("x", [1.0, 5.0], "x is too large"),
+        ("x", [0.25, 0.25], "0.5 < "),
+        ("n", 3, ">= 4"),
+    ]:
+        with pytest.raises(opforge.OpError, match=f"assertion fails: .*{message}"):
+            net(**good | {name: torch.tensor(value)})

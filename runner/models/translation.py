@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,8 @@ from ..arrays import NUMPY_DTYPES, Array
 from ..binding import bind
 from ..programs.draws import takes_seed
 from ..programs.model import Step
-from .arithmetic import NUMBER_OPS, Unknown, calculate, size_of
+from .arithmetic import NUMBER_OPS, Unknown, size_of
+from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
 from .graph import Graph, Node, Ref, Word, refs_in, substituted
 from .spellings import RENAMED, SPELLINGS, VIEWS
 from .spellings.complexes import MAKERS, Pair, is_complex, on_complex
@@ -22,19 +23,13 @@ from .spellings.complexes import MAKERS, Pair, is_complex, on_complex
 if TYPE_CHECKING:
     from ..catalog import Catalog
 
-# Checks of data and of how a tensor is stored, and hints to PyTorch's compilers.
-IGNORED = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("_assert_tensor_metadata", "_assert_async", "_assert_async.msg", "_print"),
-        *("sym_constrain_range", "sym_constrain_range_for_size"),
-    )
-)
+# Every value's shape and dtype are compared with the file's anyway.
+IGNORED = frozenset({"aten::_assert_tensor_metadata", "aten::_print"})
 _ON_NUMBERS = frozenset(
     f"aten::{name}"
     for name in (
         *("sym_size.int", "sym_numel", "sym_stride.int", "sym_storage_offset"),
-        *("_local_scalar_dense", "_assert_scalar"),
+        "_local_scalar_dense",
     )
 )
 _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
@@ -64,9 +59,13 @@ class Gap:
         return self.why == _NO_SUCH_OP
 
 
+class _FalseAssertion(Exception):
+    """One that needs no data to be judged."""
+
+
 def functional_ops(catalog: Catalog) -> frozenset[str]:
     """What can be translated, but for the ops of the catalog that write in place."""
-    special = {*IGNORED, *_ON_NUMBERS, *NUMBER_OPS, *MAKERS, _FUNCTIONAL_BATCH_NORM}
+    special = {*IGNORED, *ASSERTIONS, *_ON_NUMBERS, *NUMBER_OPS, *MAKERS, _FUNCTIONAL_BATCH_NORM}
     return frozenset({*catalog.names, *RENAMED, *SPELLINGS, *special})
 
 
@@ -97,19 +96,17 @@ class Translation:
         self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
         self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
         self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
-        self._needed = self._needed_values()
+        self._needed = self._needed_values(self._is_always_live)
+        self._needed_for_results = self._needed_values(lambda node: node.op not in self._known)
 
     def run(self) -> None:
         """Raises OpError if the model asserts that its inputs' sizes are wrong."""
         for node in self.graph.nodes:
             if node.op in IGNORED:
                 continue
-            if node.op == "aten::_assert_scalar":
-                self._assert(node)
-                continue
             self._module, before = node.module, len(self.steps)
             why = self._translate(node)
-            is_live = node.op not in self._known or not self._needed.isdisjoint(node.results)
+            is_live = self._is_always_live(node) or not self._needed.isdisjoint(node.results)
             if why is not None or not is_live:
                 del self.steps[before:]
             if why is not None:
@@ -136,22 +133,27 @@ class Translation:
         several = op.schema.returns_list or len(op.schema.results) > 1
         return list(step.plan.outputs) if several else step.plan.outputs[0]
 
-    def _needed_values(self) -> set[str | None]:
+    def _is_always_live(self, node: Node) -> bool:
+        return node.op not in self._known or node.op in ASSERTIONS
+
+    def _needed_values(self, is_live: Callable[[Node], bool]) -> set[str | None]:
         needed: set[str | None] = set(self._returned)
         for node in reversed(self.graph.nodes):
-            if node.op not in self._known or not needed.isdisjoint(node.results):
+            if is_live(node) or not needed.isdisjoint(node.results):
                 needed.update(node.reads())
         return needed
 
     def _is_tensor_op(self, node: Node) -> bool:
-        return node.op not in NUMBER_OPS and node.op not in _ON_NUMBERS
+        return not any(node.op in ops for ops in (NUMBER_OPS, _ON_NUMBERS, ASSERTIONS))
 
-    def _assert(self, node: Node) -> None:
-        condition, *message = [*node.arguments.values()] or [True]
-        if isinstance(condition, Ref):
-            condition = self.values.get(condition.name)
-        if condition is False:
-            raise OpError(f"its inputs' sizes fail an assertion: {str(*message[:1])[:200]}")
+    def _assert(self, op: str, arguments: Mapping[str, Any]) -> None:
+        for condition, text in conditions(self.call, op, arguments):
+            message = "".join(c if c.isprintable() else " " for c in text[:200])
+            if isinstance(condition, Tensor):
+                refuse_zero(self.call, condition)
+                self.steps[-1] = replace(self.steps[-1], assertion=message)
+            elif not condition:
+                raise _FalseAssertion(message)
 
     def _translate(self, node: Node) -> str | None:
         """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
@@ -165,6 +167,8 @@ class Translation:
             arguments = {k: substituted(v, self._value) for k, v in node.arguments.items()}
             made = self._results(node, arguments)
             self._keep(node, made if isinstance(made, list) else [made])
+        except _FalseAssertion as message:
+            raise OpError(f"its inputs' sizes fail an assertion: {message}") from None
         except (OpError, Unsupported) as error:
             return self._blamed(node, str(error).removeprefix(f"{node.op.partition('::')[2]}: "))
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, Unknown) as e:
@@ -183,10 +187,16 @@ class Translation:
 
     def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
         op = node.op
+        if op in ASSERTIONS:
+            self._assert(op, arguments)
+            return []
         if op in NUMBER_OPS:
-            if any(isinstance(each, Tensor) for each in arguments.values()):
-                raise Unsupported(_DATA_DEPENDENT)
-            return calculate(op, *arguments.values())
+            number = on_items(self.call, op, list(arguments.values()))
+            if isinstance(number, Tensor):
+                if not self._needed_for_results.isdisjoint(node.results):
+                    raise Unsupported(_DATA_DEPENDENT)
+                self._items.add(number)
+            return number
         if op in _ON_NUMBERS:
             return self._number(node, arguments)
         if op in VIEWS:

@@ -47,7 +47,7 @@ def fold(program: Program, catalog: Catalog) -> tuple[Program, list[Change]]:
     outputs = tuple(folder.replacements.get(tensor, tensor) for tensor in program.outputs)
     needed, kept_steps, unused = set(outputs), [], []
     for step in reversed(steps):
-        if step.writes() or needed.intersection(step.plan.outputs):
+        if step.writes() or step.assertion is not None or needed.intersection(step.plan.outputs):
             needed.update(step.reads())
             kept_steps.append(step)
         else:
@@ -92,7 +92,7 @@ class _Folder:
                 self._written.add(new)
 
     def _is_steady(self, step: Step) -> bool:
-        if step.is_random:
+        if step.is_random or step.assertion is not None:
             return False
         return not self._written or self._written.isdisjoint([*step.reads(), *step.plan.outputs])
 

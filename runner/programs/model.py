@@ -28,6 +28,7 @@ class Step:
     location: Location | None = None
     module: str = ""  # in a model, the path of the module that made the call
     is_random: bool = False  # its seed changes from call to call; see draws.py
+    assertion: str | None = None  # a model's message, if the step is there only to refuse
 
     @staticmethod
     def of(
@@ -67,6 +68,8 @@ class Step:
         return f"{self.op.schema.short_name}({', '.join(words)})"
 
     def __str__(self) -> str:
+        if self.assertion is not None:
+            return f"assert {self.assertion!r}"
         names = [tensor.name or "_" for tensor in self.plan.outputs]
         return (
             f"{', '.join(names)} = {self.call_text()}" if set(names) - {"_"} else self.call_text()
@@ -78,7 +81,11 @@ class Step:
         try:
             yield
         except (OpError, Unsupported) as error:
-            if not (place := self.location or self.module):
+            place = self.location or self.module
+            if self.assertion is not None and isinstance(error, OpError):
+                where = f" in {place}" if place else ""
+                raise OpError(f"the model's assertion{where} fails: {self.assertion}") from None
+            if not place:
                 raise
             raise type(error)(f"{place}: {error}") from None
 
@@ -101,6 +108,15 @@ class Program:
         """Those that a step takes, or that are outputs."""
         read = {*self.outputs, *(tensor for step in self.steps for tensor in step.reads())}
         return [tensor for tensor in self.inputs if tensor in read]
+
+    def asserted_inputs(self) -> list[Tensor]:
+        """Those that an assertion depends on."""
+        asserted: set[Tensor] = set()
+        for step in reversed(self.steps):
+            changed = [*step.plan.outputs, *step.writes()]
+            if step.assertion is not None or not asserted.isdisjoint(changed):
+                asserted.update(step.reads())
+        return [tensor for tensor in self.inputs if tensor in asserted]
 
     def last_uses(self) -> list[list[Tensor]]:
         """For each step, the intermediate values that nothing needs after it."""
