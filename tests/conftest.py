@@ -20,6 +20,17 @@ def torch():
         missing("torch")
 
 
+@pytest.fixture
+def decomposed_here(torch, monkeypatch):
+    """PyTorch decomposes models in this process, which has already imported it."""
+    from opforge.runner.models import decomposing, in_torch
+
+    def here(request, target, title):
+        in_torch.save_decomposed(request, target)
+
+    monkeypatch.setattr(decomposing, "_run_helper", here)
+
+
 @pytest.fixture(scope="session")
 def require_tool():
     """`require_tool("clang")` gives the program's path."""

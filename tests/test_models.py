@@ -37,15 +37,7 @@ REGISTRY = """
 
 
 @pytest.fixture
-def saved(torch, tmp_path, monkeypatch):
-    """Exports a module. PyTorch decomposes it in this process, which has already imported it."""
-    from opforge.runner.models import in_torch
-
-    def here(request, target, title):
-        in_torch.save_decomposed(request, target)
-
-    monkeypatch.setattr(decomposing, "_run_helper", here)
-
+def saved(torch, tmp_path, decomposed_here):
     def export(module, *args, **options):
         torch.export.save(torch.export.export(module, args, **options), tmp_path / "net.pt2")
         return tmp_path / "net.pt2"

@@ -27,7 +27,8 @@ from .sizes import Sizes
 # Stands for a node that PyTorch does not know, or is not to run: (tensors, numbers, likes, node).
 OPAQUE = "opforge_model::opaque"
 REFUSED = 3  # the process's exit status when PyTorch raises
-_SOURCES = ("graph.py", "in_torch.py")  # which decide what is cached
+# These decide what is cached.
+_SOURCES = ("graph.py", "in_torch.py", "precision.py", "torch_autocast.py", "torch_calls.py")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..arrays import Array
 from ..binding import as_array, memory_behind
 from .archive import Archive, reading
 from .exported import Exported
-from .graph import Ref, refs_in
+from .graph import Ref
 from .nesting import Misfit
 from .pickles import NotAllowed, unpickle
 
@@ -69,8 +69,7 @@ class Merged:
 def merged_inputs(exported: Exported) -> list[Merged]:
     """Only the examples tell a dropped input from one that the module never used."""
     graph = exported.graph
-    used = {*exported.mutations, *(ref.name for ref in refs_in(list(graph.outputs)))}
-    used.update(name for node in graph.nodes for name in node.reads())
+    used = {*exported.mutations, *graph.used()}
     names = [name for name in exported.sizes.forms if name in graph.forms]
     if used.issuperset(names) or used.isdisjoint(names):
         return []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ...generator.errors import BadInput
@@ -65,6 +65,7 @@ class Form:
     offset: Size
     traced: tuple[int | None, ...]  # the example's shape
     is_sparse: bool = False
+    device: str = field(default="cpu", compare=False)
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Node:
     module: str = ""
     # Arguments that the op would write. It is given copies, which are the node's last results.
     copied: tuple[str, ...] = ()
-    autocast: str | None = None  # the dtype, inside `torch.autocast`
+    autocast: bool | None = None  # whether it is on, inside the model's own `torch.autocast`
+    operands_as: str | None = None  # the dtype that its float operands are to be converted to
 
     def reads(self) -> list[str]:
         return [ref.name for ref in refs_in(list(self.arguments.values()))]
@@ -87,6 +89,11 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Any, ...]
     forms: Mapping[str, Form]  # of every tensor
+
+    def used(self) -> set[str]:
+        """The values that a node reads, or that are outputs."""
+        outputs = (ref.name for ref in refs_in(list(self.outputs)))
+        return {*outputs, *(name for node in self.nodes for name in node.reads())}
 
     def default_dtype_in(self, node: Node) -> str | None:
         """PyTorch's default float dtype at export, if this node shows it: it makes floats, and
@@ -126,9 +133,9 @@ def variant(union: Any) -> tuple[str, Any]:
     return next(iter(union.items()))  # type: ignore[no-any-return]
 
 
-def read_size(field: Any) -> tuple[Size, int | None]:
+def read_size(entry: Any) -> tuple[Size, int | None]:
     """And its value in the example."""
-    kind, value = variant(field)
+    kind, value = variant(entry)
     if kind == "as_int":
         return typed(int, value), value
     hint = value.get("hint")
@@ -144,6 +151,7 @@ def read_form(fields: Any) -> Form:
         read_size(fields["storage_offset"])[0],
         tuple(traced for _, traced in sizes),
         fields["layout"] != _STRIDED,
+        typed(str, fields["device"]["type"]) if "device" in fields else "cpu",
     )
 
 
@@ -176,9 +184,9 @@ def _module_path(node: Any) -> str:
     return "".join(c if c.isprintable() else "?" for c in path[:200])
 
 
-def _argument(field: Any, named: Callable[[str, bool], Any]) -> Any:
+def _argument(entry: Any, named: Callable[[str, bool], Any]) -> Any:
     """`named` is given each value's name, and whether it is a tensor's."""
-    kind, value = variant(field)
+    kind, value = variant(entry)
     if kind in _PLAIN:
         return typed(_PLAIN[kind], value)
     if kind in _LISTS:
@@ -218,7 +226,7 @@ class _Reader:
         self.forms: dict[str, Form] = {}
         self._taken: set[str] = set()
 
-    def define(self, field: Any, graph: Any, scope: dict[str, Any]) -> Any:
+    def define(self, entry: Any, graph: Any, scope: dict[str, Any]) -> Any:
         def new(name: str, is_tensor: bool) -> Ref:
             if not _NAME.fullmatch(name):
                 raise Damage(f"{name[:60]!r} is not the name of a value")
@@ -231,9 +239,9 @@ class _Reader:
             scope[name] = Ref(unique)
             return Ref(unique)
 
-        return _argument(field, new)
+        return _argument(entry, new)
 
-    def body(self, graph: Any, scope: dict[str, Any], autocast: str | None) -> list[Any]:
+    def body(self, graph: Any, scope: dict[str, Any], autocast: bool | None) -> list[Any]:
         def used(name: str, _: bool) -> Any:
             if name not in scope:
                 raise Damage(f"the value {name[:60]!r} is used before it is made")
@@ -257,11 +265,11 @@ class _Reader:
         return [_argument(each, used) for each in graph["outputs"]]
 
     def _unwrap(
-        self, node: Any, values: list[Any], at: int, scope: dict[str, Any], autocast: str | None
+        self, node: Any, values: list[Any], at: int, scope: dict[str, Any], autocast: bool | None
     ) -> None:
         inner = node["inputs"][at]["arg"]["as_graph"]["graph"]
-        if at > 1 and values[0] == "cpu":  # device, dtype, enabled
-            autocast = typed(Word, values[1] or Word("bfloat16")).name if values[2] else None
+        if at > 1:  # device, dtype, enabled
+            autocast = bool(values[2])
         operands = zip(names_in(inner["inputs"]), values[at + 1 :], strict=True)
         results = self.body(inner, dict(operands), autocast)
         scope.update(zip(names_in(node["outputs"]), results, strict=False))

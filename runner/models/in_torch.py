@@ -7,8 +7,6 @@ under the names that their schemas have; no text from the archive becomes code.
 from __future__ import annotations
 
 import contextlib
-import importlib
-import operator
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,16 +15,24 @@ from typing import Any
 
 from ...generator.errors import Unsupported
 from ..arrays import Array
-from .arithmetic import NUMBER_OPS, Expression, Unknown, calculate, size_of
+from .arithmetic import Expression, Unknown, size_of
 from .decomposing import OPAQUE, REFUSED, Request, written_by
-from .graph import Form, Graph, Node, Ref, Word, refs_in, substituted
+from .graph import Form, Graph, Node, Ref, refs_in
 from .sizes import INTEGER
+from .torch_autocast import has_halves, with_casts, wrong_dtypes
+from .torch_calls import (
+    Caller,
+    Results,
+    called,
+    converted,
+    example,
+    function_of,
+    looked_up,
+    overload,
+    torch,
+)
 from .translation import IGNORED
 
-torch: Any = importlib.import_module("torch")
-
-Results = Sequence[Any]
-_SYMBOLIC = ("sym_max", "sym_min", "sym_not", "sym_float", "sym_int", "sym_ite", "_sym_sqrt")
 # PyTorch knows how to write these in Core ATen, but does not do so unasked.
 _ALSO_DECOMPOSED = (
     "aten::tril_indices",
@@ -36,32 +42,14 @@ _ALSO_DECOMPOSED = (
 )
 
 
-def function_of(node: Node) -> Callable[..., Any] | None:
-    """None unless it is arithmetic, or one of ATen's tensor ops that names no file."""
-    if node.op in NUMBER_OPS:
-        if (name := node.op.removeprefix("torch.")) in _SYMBOLIC:
-            return getattr(torch, name)  # type: ignore[no-any-return]
-        return lambda *values: calculate(node.op, *values)
-    op = _overload(node.op)
-    names = {argument.name for argument in op._schema.arguments} if op else set()
-    return op if op and "filename" not in names and names.issuperset(node.arguments) else None
-
-
-def _overload(name: str) -> Any:
-    namespace, _, short = name.partition("::")
-    stem, _, overload = short.partition(".")
-    if namespace not in ("aten", "prims") or not torch._C._dispatch_has_kernel(name):
-        return None
-    return getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")
-
-
 def replay(
     graph: Graph,
     inputs: Sequence[Any],
     mutations: Mapping[str, Ref],
-    call: Callable[..., Any],
+    call: Caller,
     other: Callable[[int, Callable[[Any], Any]], Results],
     around: Callable[[Node], Any] = lambda node: contextlib.nullcontext(),
+    verify: Callable[[Node, Mapping[str, Any]], None] = lambda node, results: None,
 ) -> list[Any]:
     """`call(function, args, kwargs)` makes each call, and `other` gives the results of a node
     that PyTorch is not to run, from its number and a function that looks up its operands."""
@@ -69,47 +57,23 @@ def replay(
     given = dict(zip(names, inputs, strict=True))
     # The graph may return an input's old value, or make it another's new one.
     values = given | {n: call(torch.ops.aten.clone.default, (given[n],), {}) for n in mutations}
-
-    def named(each: Ref | Word) -> Any:
-        if isinstance(each, Ref):
-            return values[each.name]
-        return torch.device("cpu") if each.name == "cpu" else getattr(torch, each.name)
-
     for number, node in enumerate(graph.nodes):
         if node.op in IGNORED:
             continue
         with around(node):
             if (function := function_of(node)) is None:
-                made = other(number, lambda value: substituted(value, named))
+                made = other(number, lambda value: looked_up(value, values))
             else:
-                arguments = {key: substituted(each, named) for key, each in node.arguments.items()}
-                made = _called(node, function, arguments, call)
-        values.update((name, each) for name, each in zip(node.results, made, strict=False) if name)
+                made = called(node, function, values, graph.forms, call)
+            results = {name: each for name, each in zip(node.results, made, strict=False) if name}
+            verify(node, results)
+            if node.operands_as and len(results) > 1:
+                for name in [name for name in results if name in graph.forms]:
+                    results[name] = converted(results[name], graph.forms[name].dtype, call)
+        values.update(results)
     for name, last in mutations.items():
         call(torch.ops.aten.copy_.default, (given[name], values[last.name]), {})
-    return [substituted(output, named) for output in graph.outputs]
-
-
-def _called(node: Node, function: Any, arguments: dict[str, Any], call: Any) -> Results:
-    if node.op in NUMBER_OPS:
-        return [call(function, tuple(arguments.values()), {})]
-    args, returns = [], function._schema.returns
-    for parameter in function._schema.arguments:
-        if parameter.kwarg_only or parameter.name not in arguments:
-            break
-        args.append(arguments.pop(parameter.name))
-    made = call(_autocast(function, node.autocast), tuple(args), arguments)
-    if len(returns) == 1 and not isinstance(returns[0].type, torch.ListType):
-        return [made]
-    return [call(operator.getitem, (made, i), {}) for i in range(len(node.results))]
-
-
-def _autocast(function: Any, dtype: str | None) -> Any:
-    def cast(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", getattr(torch, str(dtype))):
-            return function(*args, **kwargs)
-
-    return cast if dtype else function
+    return [looked_up(output, values) for output in graph.outputs]
 
 
 def tensor_of(array: Array) -> Any:
@@ -133,7 +97,7 @@ def peer_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., A
     def refuse(number: int, _: Any) -> Results:
         raise Unsupported(f"PyTorch has no {request.graph.nodes[number].op} to run")
 
-    outputs = replay(request.graph, inputs, request.mutations, built.call_function, refuse)
+    outputs = replay(with_casts(request), inputs, request.mutations, built.call_function, refuse)
     built.output(tuple(outputs))
     return torch.fx.GraphModule(holder, built)  # type: ignore[no-any-return]
 
@@ -161,7 +125,7 @@ def save_decomposed(request: Request, target: Path) -> None:
     forms = {**request.graph.forms, **request.sizes.forms}
     symbols = request.sizes.symbols(request.shapes)
     names = [ref.name for ref in refs_in(list(request.graph.inputs))]
-    examples = [_example(forms[name], request.shapes.get(name), symbols) for name in names]
+    examples = [example(forms[name], request.shapes.get(name), symbols) for name in names]
     dynamic = [_dynamic_dims(forms[name]) for name in names]
     traced = _traced(request, names)
     with torch.no_grad(), _default_dtype_of(request.graph):
@@ -169,6 +133,10 @@ def save_decomposed(request: Request, target: Path) -> None:
             traced, (examples,), dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False
         )
         exported = exported.run_decompositions(_table(request.kept))
+    for node in exported.graph.find_nodes(
+        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+    ):
+        exported.graph.erase_node(node)
     for node in exported.graph.nodes:
         path = [*node.meta.get("nn_module_stack", {}).values()][-1:]
         module = traced.paths.get(path[0][0], "") if path else ""
@@ -191,15 +159,6 @@ def _default_dtype_of(graph: Graph) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-def _example(form: Form, shape: Sequence[int] | None, symbols: Mapping[str, int]) -> Any:
-    """Its memory is never touched."""
-    sizes = [size_of(size, symbols) for size in form.shape] if shape is None else list(shape)
-    if form.dtype == INTEGER:
-        return sizes[0]
-    strides = [size_of(stride, symbols) for stride in form.strides]
-    return torch.empty_strided(sizes, strides, dtype=getattr(torch, form.dtype))
-
-
 def _dynamic_dims(form: Form) -> Any:
     auto = torch.export.Dim.AUTO
     dims = {dim: auto for dim, size in enumerate(form.shape) if isinstance(size, Expression)}
@@ -209,10 +168,10 @@ def _dynamic_dims(form: Form) -> Any:
 def _table(kept: frozenset[str]) -> Any:
     """PyTorch's own, less what we run as it is."""
     table = torch.export.default_decompositions()
-    for op in filter(None, map(_overload, kept)):
+    for op in filter(None, map(overload, kept)):
         if op in table and not op.is_view and not op._schema.is_mutable:
             del table[op]
-    for op in filter(None, map(_overload, _ALSO_DECOMPOSED)):
+    for op in filter(None, map(overload, _ALSO_DECOMPOSED)):
         if op.name() not in kept and op in torch._decomp.decomposition_table:
             table[op] = torch._decomp.decomposition_table[op]
     return table
@@ -221,7 +180,18 @@ def _table(kept: frozenset[str]) -> Any:
 def _traced(request: Request, names: Sequence[str]) -> Any:
     """A module that replays the graph. Export records which submodule makes each call, so there
     is one for each module path, and `paths` says what its name stands for."""
-    graph = request.graph
+    graph = with_casts(request)
+    used = graph.used() | {ref.name for ref in request.mutations.values()}
+
+    is_mixed = has_halves(graph)
+
+    def verify(node: Node, results: Mapping[str, Any]) -> None:
+        tensors = {n: x for n, x in results.items() if n in used and n in graph.forms}
+        for cause in wrong_dtypes(node, tensors, graph.forms):
+            raise TypeError(cause)
+        if is_mixed:  # an op's decomposition may promote otherwise than the op
+            for tensor in tensors.values():
+                torch.ops.aten._assert_tensor_metadata(tensor, dtype=tensor.dtype)
 
     class Scope(torch.nn.Module):  # type: ignore[misc]
         def forward(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -245,7 +215,7 @@ def _traced(request: Request, names: Sequence[str]) -> Any:
             def opaque(number: int, look_up: Callable[[Any], Any]) -> Results:
                 return _opaque(request, number, look_up, request.sizes.symbols(shapes))
 
-            return tuple(replay(graph, inputs, request.mutations, call, opaque, around))
+            return tuple(replay(graph, inputs, request.mutations, call, opaque, around, verify))
 
     paths = dict.fromkeys(node.module for node in graph.nodes)
     submodules = {path: f"scope_{number}" for number, path in enumerate(paths)}

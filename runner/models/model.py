@@ -136,8 +136,7 @@ class Model:
     def _needs_decomposing(self) -> bool:
         ops = {node.op for node in self.exported.graph.nodes if not node.copied}
         unknown = (op.startswith(("aten::", "prims::")) for op in ops - self._known)
-        casts = (node.autocast for node in self.exported.graph.nodes)
-        return any(unknown) or any(casts) or any(written_arguments(op, self.catalog) for op in ops)
+        return any(unknown) or any(written_arguments(op, self.catalog) for op in ops)
 
     def _decomposed(self, shapes: Shapes) -> tuple[Exported, dict[str, int]] | None:
         """One trace serves every shape, unless PyTorch had to assume more than the model did."""
@@ -208,8 +207,7 @@ class Model:
         if source is not self.exported:
             pairs = self._inputs_of(source)
             homes |= {r.name: (self.exported, name) for name, r in pairs if type(r) is Ref}
-        used = {*source.mutations, *(ref.name for ref in refs_in(list(graph.outputs)))}
-        used.update(name for node in graph.nodes for name in node.reads())
+        used = {*source.mutations, *graph.used()}
         for name, (owner, there) in homes.items():
             if there not in owner.weights:
                 values[name] = given[there]

@@ -17,6 +17,7 @@ from ..programs.model import Step
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
 from .graph import Graph, Node, Ref, Word, refs_in, substituted
+from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
 from .spellings import RENAMED, SPELLINGS, VIEWS
 from .spellings.complexes import MAKERS, Pair, is_complex, on_complex
 
@@ -165,8 +166,7 @@ class Translation:
             return ""
         try:
             arguments = {k: substituted(v, self._value) for k, v in node.arguments.items()}
-            made = self._results(node, arguments)
-            self._keep(node, made if isinstance(made, list) else [made])
+            self._keep(node, self._in_recorded_precision(node, arguments))
         except _FalseAssertion as message:
             raise OpError(f"its inputs' sizes fail an assertion: {message}") from None
         except (OpError, Unsupported) as error:
@@ -176,14 +176,42 @@ class Translation:
         return None
 
     def _blamed(self, node: Node, cause: str) -> str:
+        return _DATA_DEPENDENT if self._reads_item(node) else cause
+
+    def _reads_item(self, node: Node) -> bool:
         operands = (self.values[name] for name in node.reads())
-        is_item = any(isinstance(each, Tensor) and each in self._items for each in operands)
-        return _DATA_DEPENDENT if is_item else cause
+        return any(isinstance(each, Tensor) and each in self._items for each in operands)
 
     def _value(self, named: Ref | Word) -> Any:
         if isinstance(named, Ref):
             return self.values[named.name]
         return NUMPY_DTYPES.get(named.name, named.name)
+
+    def _in_recorded_precision(self, node: Node, arguments: dict[str, Any]) -> list[Any]:
+        """The node's results. Its operands are converted as by autocast if, as they are, they are
+        refused or give other dtypes than the file records."""
+        forms, before = self.graph.forms, len(self.steps)
+        if (dtype := autocast_dtype(node, forms, self._needed)) is None:
+            return _listed(self._results(node, arguments))
+        with contextlib.suppress(OpError):
+            made = _listed(self._results(node, arguments))
+            pairs = zip(node.results, made, strict=False)
+            used = [(n, t) for n, t in pairs if n and n in self._needed and isinstance(t, Tensor)]
+            if all(forms[name].dtype == tensor.dtype for name, tensor in used):
+                return made
+        del self.steps[before:]
+
+        def cast(named: Ref | Word) -> Any:
+            value = self._value(named)
+            is_cast = isinstance(value, Tensor) and value.dtype in {*CAST_BY_AUTOCAST} - {dtype}
+            if is_cast and value not in self._items:
+                return self.call("_to_copy", value, dtype=dtype)
+            return value
+
+        arguments = {key: substituted(each, cast) for key, each in node.arguments.items()}
+        if "half_to_float" in arguments:  # CUDA's softmax converts its own operand
+            arguments["half_to_float"] = False
+        return _listed(self._results(node, arguments))
 
     def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
         op = node.op
@@ -229,9 +257,7 @@ class Translation:
 
         copied = {key: copy(arguments[key]) for key in node.copied}
         made = self.call(node.op, **arguments | copied)
-        return (made if isinstance(made, list) else [made])[
-            : len(node.results) - len(copies)
-        ] + copies
+        return _listed(made)[: len(node.results) - len(copies)] + copies
 
     def _in_float64(self, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Our ops default to float32, and widening their results would bring back no digit."""
@@ -293,10 +319,17 @@ class Translation:
                 if not isinstance(value, Tensor) or (recorded and recorded.shape != value.shape):
                     raise Unsupported(f"it gives {value} here, but gave {recorded} in PyTorch")
                 if (dtype := self.graph.forms[name].dtype) != value.dtype:
-                    value = self.call("_to_copy", value, dtype=dtype)
+                    value = self._converted(node, value, dtype)
             self.values[name] = value
             if isinstance(value, Tensor) and not value.name:
                 value.name = name
+
+    def _converted(self, node: Node, result: Tensor, dtype: str) -> Any:
+        """A result may only be rounded, unless a tensor that stands for a number set its dtype."""
+        is_rounded = node.op.startswith("aten::") and only_rounds(result.dtype, dtype)
+        if not is_rounded and not self._reads_item(node):
+            raise Unsupported(f"it gives {result.dtype} here, but gave {dtype} in PyTorch")
+        return self.call("_to_copy", result, dtype=dtype)
 
     def _recorded(self, name: str) -> Tensor | None:
         form = self.graph.forms[name]
@@ -313,6 +346,10 @@ class Translation:
                 self.values[name] = recorded
             else:
                 self.values.pop(name, None)
+
+
+def _listed(made: Any) -> list[Any]:
+    return made if isinstance(made, list) else [made]
 
 
 def _without(arguments: Mapping[str, Any], *names: str) -> dict[str, Any]:
