@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 STEP_SECONDS = 120.0
 _OP_OR_GLOB = re.compile(r"(\w+::)?[A-Za-z_*][\w.*?]*")
-_UNCOMPARED = (Status.UNSUPPORTED, Status.UNCHECKED, Status.EXCUSED, Status.SKIPPED)
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,10 @@ def check_program(
             if not as_json:
                 reports[-1].print_text()
     failed = any(report.pinned.failed for report in reports)
-    compared = any(report.pinned.count(Status.PASSED) for report in reports) or not program.steps
+    compared = any(report.compared for report in reports)
     if as_json:
-        status = "failed" if failed else "ok" if compared else "not checked"
+        unsure = "inconclusive" if any(report.is_unsure for report in reports) else "not checked"
+        status = "failed" if failed else "ok" if compared else unsure
         checks = [report.fields() for report in reports]
         print_json({"program": file, "seed": seed, "status": status, "checks": checks})
     if failed:
@@ -99,6 +99,20 @@ class _Report:
     title: str
     pinned: Pinned
     options: Sequence[str]
+
+    @property
+    def compared(self) -> bool:
+        pinned = self.pinned
+        return (
+            bool(pinned.count(Status.PASSED)) or not pinned.steps or self._whole_is(Status.PASSED)
+        )
+
+    @property
+    def is_unsure(self) -> bool:
+        return bool(self.pinned.count(Status.INCONCLUSIVE)) or self._whole_is(Status.INCONCLUSIVE)
+
+    def _whole_is(self, status: Status) -> bool:
+        return self.pinned.whole is not None and self.pinned.whole.status is status
 
     @property
     def rerun(self) -> str | None:
@@ -121,17 +135,18 @@ class _Report:
             if place := pinned.whole_wrong_from:
                 say(f"  folded and fused, it is wrong from {_label(place)}: {place.text}")
         else:
-            compared = pinned.count(Status.PASSED) or not pinned.steps
             also = ""
             if whole and whole.status is Status.PASSED:
                 also = f"; so does the whole run, largest error {pinned.whole_error:.3g}"
-            say(("ok", "good") if compared else ("ran", "note"), f"{where}{matched} {judge}{also}")
+                also += f" ({whole.text})" if whole.text else ""
+            verdict = "ok" if self.compared else "inconclusive" if self.is_unsure else "ran"
+            say((verdict, "good" if self.compared else "note"), f"{where}{matched} {judge}{also}")
             if whole and whole.status is not Status.PASSED:
                 why = whole.text.partition("\n")[0].removesuffix(":")  # the steps have the rest
                 say(f"  the whole run is {whole.status}: {why}")
         kinds: dict[tuple[Status, str], list[str]] = {}
         for place, finding in pinned.steps:
-            if finding.status in _UNCOMPARED:
+            if not finding.failed and finding.status is not Status.PASSED:
                 kinds.setdefault((finding.status, place.op), []).append(finding.text)
         for (status, op), reasons in kinds.items():
             steps = f"{counted(len(reasons), 'step')} of {op.removeprefix('aten::')}"
@@ -168,7 +183,7 @@ class _Report:
             place = pinned.whole_wrong_from
             whole = {
                 "status": pinned.whole.status,
-                "problem": pinned.whole.text or None,
+                "problem": None if self._whole_is(Status.PASSED) else pinned.whole.text,
                 "largest_error": pinned.whole_error,
                 "wrong_from": place and _step_fields(place, pinned.whole),
             }
@@ -177,6 +192,7 @@ class _Report:
             "steps": len(pinned.steps),
             "passed": pinned.count(Status.PASSED),
             "failed": len(pinned.wrong),
+            "inconclusive": pinned.count(Status.INCONCLUSIVE),
             "first_wrong": first,
             "not_passed": [_step_fields(*s) for s in pinned.steps if s[1].status != Status.PASSED],
             "whole": whole,

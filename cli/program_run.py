@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..runner.arrays import Array
-from ..runner.backends.reference import has_reference
-from ..runner.checking.compare import Comparison, compare
-from ..runner.checking.programs import effects_of, judge, undefined_values
+from ..runner.checking.compare import Comparison
+from ..runner.checking.programs import effects_of, judge, without_reference
+from ..runner.checking.undefined import undefined_elements
 from ..runner.programs.running import runner_of
 from .programs import Prepared
 from .subjects import Outcome
@@ -31,10 +31,10 @@ class ProgramRun:
         self._written = [tensor.name for tensor in self.program.written_inputs()]
         self._results = self._result_names(prepared.result_names)
         self._runner = functools.cache(lambda on: runner_of(self.folded, on, prepared.is_plain))
-        undefined = undefined_values(self.program)
-        named = zip(self._results, self.program.outputs, strict=True)
-        self.undefined: Sequence[str] = [name for name, tensor in named if tensor in undefined]
-        self._unjudged = next((s.op for s in self.program.steps if not has_reference(s.op)), None)
+        masks = undefined_elements(self.program, inputs)
+        named = zip([*self._results, *self._written], masks, strict=True)
+        self.undefined_elements = {name: mask for name, mask in named if mask is not None}
+        self.undefined: Sequence[str] = [n for n, m in self.undefined_elements.items() if m.all()]
 
     def _result_names(self, given: Sequence[str]) -> list[str]:
         """As the program calls them, if that tells them apart."""
@@ -56,8 +56,7 @@ class ProgramRun:
 
     def against_reference(self, backend: Backend) -> Outcome:
         ran = self.run(backend)
-        if self._unjudged:
-            why = f"{self._unjudged.schema.short_name} has no reference"
+        if why := without_reference(self.program):
             return Outcome(ran.results, ran.written, None, why)
         if backend.name == "reference" and not self.identity["folds"]:
             return Outcome(ran.results, ran.written, None, "the reference cannot judge itself")
@@ -67,8 +66,6 @@ class ProgramRun:
     def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
         got, names = list(ran.tensors.values()), list(ran.tensors)
         wanted = list((ran.tensors | expected).values())
-        if self._unjudged:
-            return compare(got, wanted, names=names)
         return judge(self.program, self.inputs, got, names, wanted)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:

@@ -1,37 +1,31 @@
-"""A program's results, judged by the reference running the program as it was written.
+"""A program's inputs, and the verdict on its results.
 
-Rounding errors pass from step to step, and may grow. To learn how far, the reference runs again
-with each computed result moved by as much as one op is allowed to be wrong. Each such probe
-only widens what is allowed, so they stop as soon as the results pass.
+The oracle is the reference running the program as it was written. Rounding errors pass from step to
+step, and may grow, so a result that differs is held to what `probes` finds that rounding costs.
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...generator import dtypes
 from ...generator.tensor import Tensor
-from ..arrays import NUMPY_DTYPES, Array, Result, flatten
+from ..arrays import NUMPY_DTYPES, Array
 from ..backends import Backend
 from ..backends.base import Prepared
-from ..backends.reference import ReferenceBackend, magnitudes
-from ..binding import Arguments
-from ..op import Op
+from ..backends.reference import has_reference
 from ..programs.model import Program, Step
-from .bounds import ULPS
-from .compare import Comparison, compare, float_limits
+from .compare import Comparison, compare, same_bits
 from .contents import random_array
-from .oracle import rounded_bounds
+from .lockstep import ReferenceOrKernel
+from .probed_results import Result, by_drift, by_probes
+from .probes import coarsest_eps, probe, rounds
 from .tensors import get
-from .traits import is_exact
-
-PROBES = 8
-MODEL_PROBES = 4  # each costs seconds
-SLACK = 2  # for an element that every probe happened to move little
+from .undefined import undefined_elements
 
 
 def random_input(program: Program, rng: np.random.Generator) -> list[Array]:
@@ -80,21 +74,6 @@ def demanded_ranges(step: Step) -> Iterator[tuple[Tensor, int, int]]:
             yield tensor, low, high - 1
 
 
-def undefined_values(program: Program) -> set[Tensor]:
-    """The values that, once the program has run, owe something to uninitialised memory."""
-    undefined: set[Tensor] = set()
-    for step in program.steps:
-        plan, changed = step.plan, {*step.plan.outputs, *step.writes()}
-        operands = [t for v in plan.operands.values() for t in (v if isinstance(v, list) else [v])]
-        read = {t.root for t in operands if isinstance(t, Tensor)}
-        read |= {source.root for source, _ in plan.copies}
-        if not step.op.schema.writes_values or read & undefined:
-            undefined |= {tensor for tensor in changed if tensor.numel}
-        else:
-            undefined -= changed
-    return undefined
-
-
 def effects(program: Program, backend: Backend, inputs: Sequence[Array]) -> list[Array]:
     """Of running each step as it stands."""
     return effects_of(functools.partial(backend.run_program, program), program, inputs)
@@ -108,6 +87,12 @@ def effects_of(run: Prepared, program: Program, inputs: Sequence[Array]) -> list
     return [*outputs, *(array for tensor, array in used.items() if tensor in written)]
 
 
+def without_reference(program: Program) -> str | None:
+    """Why the reference cannot run it."""
+    ops = (step.op for step in program.steps if not has_reference(step.op))
+    return next((f"{op.schema.short_name} has no reference" for op in ops), None)
+
+
 def judge(
     program: Program,
     inputs: Sequence[Array],
@@ -115,98 +100,56 @@ def judge(
     names: Sequence[str] | None = None,
     expected: Sequence[Array] | None = None,
 ) -> Comparison:
-    """`got` holds the `effects` of the program, folded or not. By default the reference's are
-    `expected`; saved ones from elsewhere get the same allowance."""
-    right = effects(program, ReferenceBackend("reference"), inputs)
-    expected = right if expected is None else expected
-    if [(a.shape, a.dtype) for a in got] != [(a.shape, a.dtype) for a in expected]:
-        return compare(got, expected, names=names)
-    undefined = undefined_values(program)
-    tensors = [*program.outputs, *program.written_inputs()]
-    got = [e if t in undefined else g for t, g, e in zip(tensors, got, expected, strict=True)]
-    comparison = compare(got, expected, exact=True, names=names)
-    if comparison.ok or all(is_exact(step.op) for step in program.steps):
-        return comparison
-
-    is_model = bool(program.constants)
-    if is_model:
-        steps = sum(not is_exact(step.op) for step in program.steps)
-        drifts = [_drift(array, steps) for array in right]
-        if (
-            comparison := compare(
-                got, expected, bounds=rounded_bounds(expected, drifts), names=names
-            )
-        ).ok:
-            return comparison
-    spreads = [np.zeros(array.shape) for array in right]
-    for probe in range(MODEL_PROBES if is_model else PROBES):
-        with np.errstate(all="ignore"):
-            moved = effects(program, _Unsteady(probe), inputs)
-            for spread, before, after in zip(spreads, right, moved, strict=True):
-                np.maximum(spread, _change(before, after, is_model), out=spread)
-        # An integer that rounding can change, such as a close comparison, has no one right value.
-        settled = [
-            np.where(spread > 0, theirs, ours) if ours.dtype.kind in "biu" else ours
-            for ours, theirs, spread in zip(got, expected, spreads, strict=True)
-        ]
-        scales = [SLACK * s / (ULPS * _working_eps(a)) for a, s in zip(right, spreads, strict=True)]
-        if (
-            comparison := compare(
-                settled, expected, bounds=rounded_bounds(expected, scales), names=names
-            )
-        ).ok:
-            break
-    return comparison
+    """`got` holds the `effects` of the program, folded or not. They are compared with the
+    reference's, or with those `expected` from elsewhere. The latter needs no op to have a
+    reference, as our kernels then only show what rounding costs."""
+    if expected is None and (why := without_reference(program)):
+        return Comparison(doubt=why)
+    right = effects(program, ReferenceOrKernel(), inputs) if expected is None else expected
+    if (forms := compare(got, right, values=False, names=names)).failed:
+        return forms
+    if all(map(same_bits, got, right)):
+        return compare(got, right, exact=True, names=names)
+    if expected is not None:
+        right = effects(program, ReferenceOrKernel(), inputs)
+        if (forms := compare(got, right, values=False, names=names)).failed:
+            return forms
+    names = names or (["out"] if len(got) == 1 else [f"out{i}" for i in range(len(got))])
+    with np.errstate(all="ignore"):
+        undefined, eps = undefined_elements(program, inputs), coarsest_eps(program)
+        saved: Sequence[Array | None] = [None] * len(got) if expected is None else expected
+        results = [*map(Result, names, got, right, saved, undefined, eps)]
+        return _worst(_verdicts(program, inputs, results))
 
 
-def _drift(array: Array, steps: int) -> Array | None:
-    """A magnitude that spares most models any probe: each step's error is a step of a random walk,
-    on the scale of the largest result. Masks and outliers are kept from setting that scale."""
-    if array.dtype.kind in "biuc":
-        return None
-    sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype(np.float64))
-    scale = min(sizes.max(), 100 * np.quantile(sizes, 0.1)) if sizes.size else 0
-    return np.asarray(math.sqrt(steps) * scale)
+def _verdicts(
+    program: Program, inputs: Sequence[Array], results: Sequence[Result]
+) -> list[Comparison]:
+    """Each way costs more than the last, and is tried only on the results that need it."""
+    verdicts = [result.exactly() for result in results]
+
+    def unsettled(is_open: Callable[[Comparison], bool]) -> list[int]:
+        may_move = (at for at, result in enumerate(results) if result.eps or not result.is_float)
+        return [at for at in may_move if is_open(verdicts[at])]
+
+    if program.constants:
+        steps = sum(map(rounds, program.steps))
+        for at in unsettled(lambda verdict: verdict.failed):
+            if results[at].is_float and results[at].eps <= np.finfo(np.float32).eps:
+                verdicts[at] = by_drift(results[at], steps)
+    if remaining := unsettled(lambda verdict: not verdict.ok):
+        probed, has_close_calls = probe(program, inputs, tip=False)
+        for at in remaining:
+            verdicts[at] = by_probes(results[at], probed[at])
+        if has_close_calls and (remaining := unsettled(lambda verdict: verdict.failed)):
+            probed, _ = probe(program, inputs, tip=True)
+            for at in remaining:
+                verdicts[at] = by_probes(results[at], probed[at])
+    return verdicts
 
 
-def _change(before: Array, after: Array, is_model: bool) -> Array:
-    """Among a model's million results, some barely move in any one probe, and a probe is costly.
-    So each counts as having moved no less than the least tenth of them did."""
-    a, b = before.astype(np.float64), after.astype(np.float64)
-    same = (a == b) | (np.isnan(a) & np.isnan(b))
-    change = np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
-    if is_model and before.dtype.kind not in "biu" and change.size:
-        change = np.maximum(change, np.quantile(change, 0.1, method="lower"))
-    return change
-
-
-def _working_eps(array: Array) -> float:
-    return float(np.finfo(np.float64 if array.itemsize == 8 else np.float32).eps)
-
-
-class _Unsteady(ReferenceBackend):
-    """The reference, as wrong in each computed float as a correct kernel may be."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__("reference")
-        self.rng = np.random.default_rng(seed)
-
-    def run(self, op: Op, arguments: Arguments) -> Result:
-        result = super().run(op, arguments)
-        if is_exact(op) or op.schema.returned_argument:
-            return result
-        scales = iter(magnitudes(op, arguments) or [])
-        for array in flatten(result):
-            scale = next(scales, None)
-            if array.dtype.kind in "biu":
-                continue
-            value = array.astype(np.float64)
-            size = np.abs(value)
-            # A user's formula states no magnitude, and may cancel against a constant.
-            floor = scale if scale is not None else 1.0 if op.schema.reference else 0.0
-            allowed = ULPS * _working_eps(array) * np.maximum(size, floor)
-            if array.itemsize < 4:
-                allowed += float(float_limits(array.dtype).eps) * size
-            nudge = np.nan_to_num(allowed, posinf=0) * self.rng.choice((-1, 1), array.shape)
-            array[...] = value + nudge
-        return result
+def _worst(verdicts: Sequence[Comparison]) -> Comparison:
+    if wrong := [verdict for verdict in verdicts if verdict.failed]:
+        return wrong[0]
+    doubt = next((verdict.doubt for verdict in verdicts if verdict.doubt), None)
+    return replace(max(verdicts, key=lambda verdict: verdict.largest_error), doubt=doubt)

@@ -15,7 +15,6 @@ from ...generator.errors import OpError, Unsupported
 from ...generator.tensor import Tensor
 from ..arrays import Array, Result, flatten
 from ..backends import get_backend
-from ..backends.reference import has_reference
 from ..binding import Arguments
 from ..peers.base import Peer, arrays_of, without_shorthand
 from ..programs.fold import fold
@@ -24,7 +23,8 @@ from ..programs.running import runner_of
 from ..settings import cache_subfolder
 from .case_files import record, save_case
 from .findings import Finding, Status
-from .programs import effects_of, judge
+from .lockstep import ReferenceOrKernel
+from .programs import effects_of, judge, without_reference
 from .recorded import answers, shapes_alone
 from .trial import Case, Trial, show_call
 
@@ -77,10 +77,7 @@ class Walk:
         while self._next < index:
             step = self.program.steps[self._next]
             arguments = self._arguments()
-            if self._next in passed:
-                backend = self.trial.backend
-            else:
-                backend = get_backend("reference" if has_reference(step.op) else "cpu")
+            backend = self.trial.backend if self._next in passed else ReferenceOrKernel()
             with step.blamed():
                 self._advance(backend.run(step.op, arguments), arguments)
 
@@ -131,15 +128,19 @@ class Walk:
         return None
 
     def judge_whole(self) -> tuple[Finding, float | None]:
-        """With the largest error."""
+        """With the largest error. The text of a pass says what was allowed there."""
         assert self._whole is not None
         program, got = self._whole
-        if unjudged := next((s.op for s in program.steps if not has_reference(s.op)), None):
-            return Finding(Status.UNCHECKED, f"{unjudged.schema.short_name} has no reference"), None
+        if why := without_reference(program):
+            return Finding(Status.UNCHECKED, why), None
         names = [tensor.name or "out" for tensor in (*program.outputs, *program.written_inputs())]
         comparison = judge(program, self.inputs, got, names)
-        status = Status.PASSED if comparison.ok else Status.WRONG
-        return Finding(status, comparison.problem or ""), comparison.largest_error
+        if comparison.problem:
+            return Finding(Status.WRONG, comparison.problem), comparison.largest_error
+        if comparison.doubt:
+            return Finding(Status.INCONCLUSIVE, comparison.doubt), comparison.largest_error
+        allowed = f"{comparison.allowed:.3g} allowed" if comparison.allowed else ""
+        return Finding(Status.PASSED, allowed), comparison.largest_error
 
     def _arguments(self) -> Arguments:
         step = self.program.steps[self._next]
