@@ -1,16 +1,16 @@
-"""Exports three pretrained models, and saves what eager PyTorch computes for their example inputs.
+"""Exports pretrained models, and saves what eager PyTorch computes for their example inputs.
 
 pip install transformers
-python benchmarks/models/export.py FOLDER [--core] [minilm distilgpt2 resnet50]
-opforge run FOLDER/minilm.pt2 --expect FOLDER/minilm.npz
+python benchmarks/models/export.py FOLDER [--core] [--dtype NAME] [minilm distilgpt2 ...]
+opforge run FOLDER/minilm.pt2 --expect FOLDER/minilm.safetensors
 """
 
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 
 
 class Outputs(torch.nn.Module):
@@ -62,19 +62,28 @@ def resnet50():
     return Image(model, "logits"), (torch.randn(1, 3, 224, 224),)
 
 
-MODELS = {make.__name__: make for make in (minilm, distilgpt2, resnet50)}
+def smollm2():
+    model = pretrained(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return Text(model, "logits", use_cache=False), tokens(model, 32)
 
 
-def export(name, folder, core):
+MODELS = {make.__name__: make for make in (minilm, distilgpt2, resnet50, smollm2)}
+
+
+def export(name, folder, core, dtype):
     torch.manual_seed(0)
     module, inputs = MODELS[name]()
+    if dtype:
+        name, dtype = f"{name}_{dtype}", getattr(torch, dtype)
+        module = module.to(dtype)
+        inputs = tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
     with torch.no_grad():
         results = module.eval()(*inputs)
     if isinstance(results, tuple):
-        named = {f"out_{number}": result.numpy() for number, result in enumerate(results)}
+        named = {f"out_{number}": result.contiguous() for number, result in enumerate(results)}
     else:
-        named = {"out": results.numpy()}
-    np.savez(folder / f"{name}.npz", **named)
+        named = {"out": results.contiguous()}
+    save_file(named, folder / f"{name}.safetensors")
     exported = torch.export.export(module, inputs)
     torch.export.save(exported, folder / f"{name}.pt2")
     if core:
@@ -86,10 +95,11 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
     parser.add_argument("--core", action="store_true", help="also save each in Core ATen")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
     options = parser.parse_intermixed_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.models:
-        export(name, options.folder, options.core)
+        export(name, options.folder, options.core, options.dtype)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """Tiny models of many kinds with random weights, each exported plainly and compared with PyTorch.
 
-    python benchmarks/models/zoo.py FOLDER [--backend NAME] [MODEL ...]
+    python benchmarks/models/zoo.py FOLDER [--backend NAME,...] [--dtype NAME,...] [MODEL ...]
 
-The archives and eager results stay in FOLDER, and are used again. It needs `transformers`.
+A backend must match the reference, and eager PyTorch's results as `--expect` judges them. Zeros and
+results 10% too small must not. The archives and eager results stay in FOLDER, and are used again.
+It needs `transformers`.
 """
 
 import argparse
+import itertools
 import pickle
 import sys
 import warnings
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,6 +21,8 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import opforge
+from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.runner.checking.programs import judge
 
 ZOO = {}
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -93,9 +97,8 @@ def llama():
 
 
 @model
-def llama_bfloat16():
-    net = hub("LlamaForCausalLM", "Llama", **TEXT, num_key_value_heads=1)
-    return net.to(torch.bfloat16), (ids(1, 6),)
+def llama_with_cache():
+    return hub("LlamaForCausalLM", "Llama", **TEXT, num_key_value_heads=1), (ids(1, 6),)
 
 
 @model
@@ -195,7 +198,7 @@ def recurrent():
 @model
 def encoder_decoder():
     def call(net, x, y):
-        causal = nn.Transformer.generate_square_subsequent_mask(y.shape[0])
+        causal = nn.Transformer.generate_square_subsequent_mask(y.shape[0], dtype=y.dtype)
         return net(x, y, tgt_mask=causal, tgt_is_causal=True, src_key_padding_mask=x[..., 0].T > 1)
 
     return Function(call, nn.Transformer(8, 2, 1, 1, 16)), (
@@ -227,8 +230,8 @@ def sound():
 def experts():
     def call(gate, bag, x, tokens):
         weights, chosen = gate(x).softmax(-1).topk(2)
-        mix = torch.einsum("bk,bke->be", weights, F.one_hot(chosen, 4).float())
-        total = torch.zeros(4, 6).index_add_(0, chosen[:, 0], x)
+        mix = torch.einsum("bk,bke->be", weights, F.one_hot(chosen, 4).to(x.dtype))
+        total = x.new_zeros(4, 6).index_add_(0, chosen[:, 0], x)
         ranked = mix.sort(descending=True, stable=True)
         return tuple(ranked), total, F.normalize(bag(tokens)), F.cross_entropy(mix, chosen[:, 1])
 
@@ -256,41 +259,64 @@ def patches():
     return Function(call), (torch.randn(1, 2, 6, 6),)
 
 
-def eager(module, inputs):
-    with torch.no_grad():
-        leaves = pytree.tree_leaves(module(*inputs))
-    return [leaf.double().numpy() for leaf in leaves], torch.finfo(leaves[0].dtype).eps
+def arrays(tensors):
+    """Through float64, as PyTorch gives NumPy no bfloat16."""
+    return [
+        x.double().numpy().astype(NUMPY_DTYPES[str(x.dtype).removeprefix("torch.")])
+        for x in pytree.tree_leaves(tensors)
+    ]
 
 
-def export(name, path):
+@torch.no_grad()
+def export(name, dtype, path):
     torch.manual_seed(0)
     module, example, dynamic, others = (*ZOO[name](), None, [])[:4]
-    torch.export.save(torch.export.export(module.eval(), example, dynamic_shapes=dynamic), path)
-    trials = [
-        ([x.numpy() for x in inputs], *eager(module, inputs)) for inputs in [example, *others]
+    module = module.eval().to(dtype)
+    calls = [
+        tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)
+        for inputs in [example, *others]
     ]
+    trials = [(arrays(inputs), arrays(module(*inputs))) for inputs in calls]
+    torch.export.save(torch.export.export(module, calls[0], dynamic_shapes=dynamic), path)
     path.with_suffix(".pickle").write_bytes(pickle.dumps(trials))
 
 
-def matches(name, folder, backend):
-    path = folder / f"{name}.pt2"
+def spoiled(results):
+    """Each float result in turn, as zeros and 10% too small."""
+    for (at, result), factor in itertools.product(enumerate(results), (0, 0.9)):
+        if result.dtype.kind not in "biu":
+            wrong = (factor * result.astype(float)).astype(result.dtype)
+            yield f"{factor} times result {at}", [*results[:at], wrong, *results[at + 1 :]]
+
+
+def faults(net, inputs, eager):
+    """Of the backend, or of the verdicts."""
+    shapes = {name: x.shape for name, x in zip(net.model.sizes.forms, inputs, strict=True)}
+    program, ours = net.model.program(shapes).program, pytree.tree_leaves(net(*inputs))
+    for basis, expected in (("the reference", None), ("PyTorch", eager)):
+        if not (verdict := judge(program, inputs, ours, expected=expected)).ok:
+            yield f"against {basis}: {verdict.problem or f'inconclusive: {verdict.doubt}'}"
+    for what, wrong in spoiled(eager):
+        if not judge(program, inputs, ours, expected=wrong).failed:
+            yield f"{what} does not fail"
+
+
+def matches(name, dtype, backend, folder):
+    path, title = folder / f"{name}_{dtype}.pt2", f"{name} in {dtype} on {backend}"
     if not path.with_suffix(".pickle").exists():
-        export(name, path)
+        try:
+            export(name, getattr(torch, dtype), path)
+        except NotImplementedError as error:
+            print(f"{title}: left out, as PyTorch cannot run it: {error}")
+            return True
     try:
         net = opforge.program(path, backend=backend)
-        errors, allowed = [], 0
-        for inputs, expected, eps in pickle.loads(path.with_suffix(".pickle").read_bytes()):
-            for ours, theirs in zip(pytree.tree_leaves(net(*inputs)), expected, strict=True):
-                assert ours.shape == theirs.shape
-                errors.append(np.abs(ours.astype(float) - theirs).max() / np.abs(theirs).max())
-            allowed = max(1e-4, 4 * eps)
+        trials = pickle.loads(path.with_suffix(".pickle").read_bytes())
+        found = [fault for trial in trials for fault in faults(net, *trial)]
     except (opforge.BadInput, opforge.Unsupported) as error:
-        print(f"{name}: {error}")
-        return False
-    print(
-        f"{name}: {len(net.program.steps)} steps, off by {np.max(errors):.1e} of the largest result"
-    )
-    return np.max(errors) <= allowed
+        found = [str(error)]
+    print(f"{title}: {'; '.join(found) or f'ok, {len(net.program.steps)} steps'}", flush=True)
+    return not found
 
 
 def main():
@@ -298,10 +324,12 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("models", nargs="*", default=list(ZOO), help=", ".join(ZOO))
     parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--dtype", default="float32,float16,bfloat16")
     options = parser.parse_intermixed_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
-    wrong = [name for name in options.models if not matches(name, options.folder, options.backend)]
+    runs = itertools.product(options.models, options.dtype.split(","), options.backend.split(","))
+    wrong = [" ".join(run) for run in runs if not matches(*run, options.folder)]
     sys.exit(f"not matched: {', '.join(wrong)}" if wrong else 0)
 
 
