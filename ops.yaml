@@ -1185,7 +1185,11 @@ ops:
     fold: {to: self, when: out.dtype == self.dtype}
     sample: |
       every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]
-      dtype = pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every))
+      # Ties of each 16-bit float, and where float16 turns denormal and infinite.
+      self = tuned(self, ints([999], -8000, 8000, f32), ints([999], -1000, 1000, f32),
+                   uniform([999], -1e-4, 1e-4, f32), ints([999], 65470, 65560, f32))
+      dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),
+                    f16, bf16, f16, f16)
 
   alias_copy:
     doc: A copy, for an alias.

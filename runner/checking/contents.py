@@ -117,6 +117,15 @@ def off_centre(chance: Chance, array: Array) -> Array:
     return np.asarray(array.astype(np.float64) / 2 + 1) if is_float(array) else array
 
 
+def scaled(chance: Chance, array: Array, factor: float) -> Array:
+    """Ordinary values in another unit, as far as the dtype has room."""
+    if not is_float(array):
+        return array
+    limits = float_limits(array.dtype)
+    factor = min(max(factor, 4 * float(limits.smallest_normal)), float(limits.max) / 8)
+    return np.asarray(array.astype(np.float64) * factor)
+
+
 def spread(chance: Chance, array: Array) -> Array:
     """Sizes from 0.001 to 300: where series end, and exponentials saturate and overflow."""
     if not is_float(array):

@@ -8,11 +8,13 @@ their own.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 from ...generator import dtypes
+from ...generator.schema import Kind
 from ..op import Op
 from . import lines
 from .chance import BROADCASTS, VECTOR_SIZES, Chance
@@ -75,7 +77,7 @@ def deal_round(op: Op, chance: Chance, number: int, only: str | None) -> list[Re
         is_in_turn = recipe.tuned is None and not recipe.covering
         turn_or_none = first_turn + index if is_in_turn else None
         recipe = replace(recipe, dtypes=tuple(dict.fromkeys(partners)), turn=turn_or_none)
-        if recipe.values == "edges":
+        if recipe.values == "edges" and not recipe.dtype:
             dtype, turn, scalar = next(edges)
             layout = chance.pick("contiguous", "contiguous", "sliced")
             recipe = replace(recipe, dtype=dtype, turn=first_turn + turn, layout=layout)
@@ -157,13 +159,17 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
         yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
 
 
-def _tuned(op: Op, number: int) -> list[Recipe]:
-    """Each choice of a hint's `tuned` comes once as kernels are tuned for it, and once in whatever
-    dtype, layout and values are dealt. Those past the most wait for the next round."""
+def _tuned(op: Op, chance: Chance, number: int) -> list[Recipe]:
+    """Each choice of a hint's `tuned` comes as kernels are tuned for it, in a 16-bit dtype, and
+    with whatever is dealt. Those past the most wait for the next round."""
     count = min(tuned_choices(op.schema.sample or ""), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
     plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
-    return plain + dealt
+    names = _deck(chance, _HALVES)
+    halves = [replace(r, dtype=next(names), values="off centre") for r in dealt]
+    if 3 * count > 2 * _MOST_TUNED:  # then the 16-bit calls are those with a dealt layout
+        return plain + halves
+    return plain + [replace(r, layout="contiguous") for r in halves] + dealt
 
 
 def _is_elementwise(op: Op) -> bool:
@@ -216,6 +222,18 @@ def _long_halves(op: Op, chance: Chance) -> list[Recipe]:
     plain = Recipe(Scale.VECTOR, "", values="off centre", broadcast=_WHOLE, layout="contiguous")
     focuses = [inner] if _is_elementwise(op) else [inner, outer]
     return [replace(plain, dtype=name, focus=focus) for focus in focuses for name in halves]
+
+
+def _special_numbers(op: Op, chance: Chance) -> list[Recipe]:
+    """Each edge value meets a Scalar that is infinite, and one that is NaN."""
+    if not _pairs_edges(op, "float32") or all(p.kind is not Kind.SCALAR for p in op.schema.params):
+        return []
+    names = chance.shuffled(["float32", chance.pick(*_HALVES)])
+    return [
+        replace(_EDGES, dtype=name, number=number, layout="contiguous")
+        for name, number in zip(names, (math.inf, math.nan), strict=True)
+        if name in drawn_dtypes(op)
+    ]
 
 
 def _shapes(op: Op, chance: Chance, number: int, dtype_count: int) -> list[Recipe]:
@@ -271,7 +289,8 @@ def _shapes(op: Op, chance: Chance, number: int, dtype_count: int) -> list[Recip
         chance.shuffled(focused(32768, ends) + focused(65536, ends)),
         [large, _FEW_LONG_ROWS, large],
         chance.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
-        _tuned(op, number),
+        _tuned(op, chance, number),
+        _special_numbers(op, chance),
         *(along, across, halves, tiles, ranks, edges, borderline, vectors),
     ]
     # Where there are too many, these give way in this order, each down to so many.

@@ -32,7 +32,9 @@ BY_LINE = (*RUNS, *ADDITIVE_MASKS, PATCHWORK)
 # Sorted or equal terms need a wider bound, which is given only where a whole tensor has them.
 WHOLE_TENSOR_STYLES = ("ramp", "constant", "huge constant")
 _PATCHES = [name for name in contents.STYLES if name not in (*WHOLE_TENSOR_STYLES, "edges")]
-PATCHWORK_LINES = len(_PATCHES) + 2 * len(lines.SPECIALS)
+# Where an epsilon matters, and where squares come near either end of float32.
+_SCALES = (1e-3, 1e-15, 1e18)
+PATCHWORK_LINES = len(_PATCHES) + len(_SCALES) + 2 * len(lines.SPECIALS)
 
 # Their references say where a step may overflow. In the others, no square of a value may.
 _FAMILIES_THAT_BOUND_OVERFLOW = ("reduce", "matmul")
@@ -105,6 +107,8 @@ def _by_line(op: Op, chance: Chance, free: list[Array], largest: float) -> Resty
         if wanted == PATCHWORK:
             runs = lines.run_styles(lines.SPECIALS, ("leading", "whole"), largest)
             styles = [_style(op, name, tensor) for name in _PATCHES]
+            most = _LARGEST_FOR_USERS if op.schema.reference else largest
+            styles += [functools.partial(contents.scaled, factor=min(s, most / 8)) for s in _SCALES]
             return lines.patchwork(chance, tensor, chance.shuffled(styles) + runs)
         fill = lines.special_value(tensor, chance.pick("-inf", "lowest"), largest)
         is_added = len(numbers) > 1 and main is not numbers[0] and op.schema.family != "matmul"
