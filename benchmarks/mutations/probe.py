@@ -1,7 +1,7 @@
-"""Answers run.py's requests about one copy of the project, each in a fork that a fault may kill.
+"""Answers run.py's requests about one copy of the project, each in a fork that a mutant may kill.
 
 `check` makes the calls of the default `opforge check` through the same code, but stops at the first
-failure, and saves a fault the start of three Python processes.
+failure, and saves a mutant the start of three Python processes.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,9 @@ from opforge.runner import references
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.check import DEFAULT_COUNT
+from opforge.runner.checking.draw import drawn_dtypes
 from opforge.runner.checking.findings import Status
 from opforge.runner.checking.trial import Case, Drawn, Trial, case_of
-from opforge.runner.peers import load_peer
 
 # A call has hung after this much CPU time, which a busy machine does not stretch, or wall time.
 CPU_SECONDS, WALL_SECONDS = 10, 300
@@ -43,41 +43,43 @@ def gen() -> Iterator[Answer]:
 
 
 def check(
-    ops: list[str],
-    kinds: list[bool],
-    against: str | None = None,
-    only: Any = None,
-    count: int = DEFAULT_COUNT,
+    ops: list[str], validities: list[bool], dtypes: Sequence[str] = (), only: Any = None
 ) -> Iterator[Answer]:
-    catalog = load_catalog()
-    trial = Trial(get_backend("cpu"), load_peer(against) if against else None)
-    calls = [(op, i, valid) for valid in kinds for i in range(count) for op in ops]
+    """With `dtypes`, the calls of other dtypes are left out, as they would pass."""
+    catalog, trial = load_catalog(), Trial(get_backend("cpu"))
+    calls = [(op, i, valid) for valid in validities for i in range(DEFAULT_COUNT) for op in ops]
+    made = 0
     for name, index, valid in [only] if only else calls:
         op = catalog.op(name)
         yield {"call": [name, index, valid]}
         if only and not valid:
             trial.warm_up(op)
-        case = case_of(op, Drawn(0, index, valid), trial.is_foreign(valid))
+        case = case_of(op, Drawn(0, index, valid), foreign=False)
+        if dtypes and isinstance(case, Case):
+            dtype = os.environ[differ.DTYPE_VARIABLE] = differ.dtype_of(op, case.arguments)
+            if dtype not in dtypes:
+                continue
+        made += 1
         finding = trial.attempt(op, case) if isinstance(case, Case) else case
         if finding.status is Status.UNSUPPORTED:
             raise Unsupported(finding.text)
         if finding.failed:
             yield {"status": "failed", "said": f"{name}: {finding.text}"}
             return
+    if not made and not any(set(dtypes) & set(drawn_dtypes(catalog.op(name))) for name in ops):
+        raise Unsupported(f"no call has {' or '.join(dtypes)}")
     yield {"status": "passed", "call": None}
 
 
-def record(op: str, valid: bool, path: str) -> Iterator[Answer]:
-    for _ in differ.record(load_catalog().op(op), valid, Path(path)):
+def record(op: str, valid: bool, dtypes: list[str], path: str) -> Iterator[Answer]:
+    for _ in differ.record(load_catalog().op(op), valid, dtypes, Path(path)):
         yield {}
     yield {"status": "passed"}
 
 
 def replay(op: str, path: str) -> Iterator[Answer]:
-    for found in differ.replay(load_catalog().op(op), Path(path)):
-        yield {"status": "failed", "said": found} if found else {}
-        if found:
-            return
+    for outcome, said in differ.replay(load_catalog().op(op), Path(path)):
+        yield {"outcome": outcome, "said": said}
     yield {"status": "passed"}
 
 
@@ -86,9 +88,9 @@ REQUESTS: dict[str, Callable[..., Iterator[Answer]]] = {
 }
 
 
-def _answers(request: str, arguments: list[Any]) -> Iterator[Answer]:
+def _answers(request: str, arguments: dict[str, Any]) -> Iterator[Answer]:
     try:
-        yield from REQUESTS[request](*arguments)
+        yield from REQUESTS[request](**arguments)
     except Unsupported as error:
         yield {"status": "unsupported", "said": str(error)}
     except BadInput as error:
@@ -97,7 +99,7 @@ def _answers(request: str, arguments: list[Any]) -> Iterator[Answer]:
         yield {"status": "failed", "said": f"raised {type(error).__name__}: {error}"}
 
 
-def _in_fork(request: str, arguments: list[Any]) -> Answer:
+def _in_fork(request: str, arguments: dict[str, Any]) -> Answer:
     reading, writing = os.pipe()
     if not (pid := os.fork()):
         try:
@@ -122,7 +124,7 @@ def _in_fork(request: str, arguments: list[Any]) -> Answer:
 
 
 def _work_less() -> None:
-    """A fault is generated only for the cpu backend, from templates that are parsed once."""
+    """A mutant is generated only for the cpu backend, from templates that are parsed once."""
     plain = render.new_environment()  # with every target's filters
     cache = jinja2.FileSystemBytecodeCache(".")
     render.TARGETS = (PYTHON, C)
@@ -135,9 +137,7 @@ def main() -> None:
     _work_less()
     np.seterr(all="ignore")
     for line in sys.stdin:
-        request, *arguments = json.loads(line)
-        if request == "check" and arguments[2:3] == ["torch"]:
-            import torch  # noqa: F401  # once, and not in every fork
+        request, arguments = json.loads(line)
         print(json.dumps(_in_fork(request, arguments)), flush=True)
 
 

@@ -20,7 +20,7 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-from faults import USERS
+from edits import OPS_OF_FILE
 
 from opforge.generator.errors import OpError
 from opforge.runner.backends import get_backend
@@ -105,7 +105,7 @@ def report(places: dict[Place, list[bool]], show: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("folder", type=lambda text: Path(text).resolve())
-    parser.add_argument("ops", nargs="*", default=sorted(set().union(*USERS.values())))
+    parser.add_argument("ops", nargs="*", default=sorted(set().union(*OPS_OF_FILE.values())))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--show", choices=["lines", "branches"], help="print what was missed")
     options = parser.parse_args()

@@ -1,18 +1,9 @@
-"""Every one-line fault that a set of small edits can make in the registry and in the C."""
+"""The small edits that make mutants, and the ops that run each file of C."""
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-import random
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import yaml
 
 Edits = dict[str, list[tuple[str, str]]]  # by name: patterns, each with its replacement
 
@@ -32,7 +23,7 @@ ANY_CODE: Edits = {
     "condition": _swaps("== !=", "< >", "&& ||", "and or"),
     "arithmetic": [*_swaps("+ -", "<< >>", "& |"), (r"(?<=[\w)] )\*(?= )", "+"), (" // ", " % ")],
     "off by one": [(r" [+-] 1\b(?!\.)", ""), (r"(?<=[=<>] )0\b(?!\.)", "1")],
-    "constant": [(r"\b(\d+\.\d+)", r"(1.001 * \1)"), (r"(?<![\w.])2(?![\w.])", "3")],
+    "constant": [(r"\b(?!0\.0\b)(\d+\.\d+)", r"(1.001 * \1)"), (r"(?<![\w.])2(?![\w.])", "3")],
 }
 REGISTRY_CODE: Edits = {
     **ANY_CODE,
@@ -60,9 +51,8 @@ C_CODE: Edits = {
     "lost statement": [(r"^\s+[\w.>*\[\]-]+(?: [-+*]?= |\().*;$", ";")],
     "narrow integer": [(r"\bconst int64_t (?=\w+ = )", "const int16_t ")],
 }
-FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "own")
 # The ops that run each file under templates/c. A header also serves its namesakes: gemm*.
-USERS = {
+OPS_OF_FILE = {
     "elementwise.c.j2": ["add.Tensor", "where.self"],
     "reduce.c.j2": ["_softmax", "max.dim", "var.correction", "native_group_norm"],
     "matmul.c.j2": ["addmm"],
@@ -125,51 +115,7 @@ USERS = {
 }
 
 
-@dataclass(frozen=True)
-class Fault:
-    kind: str  # formula, rule, template or support
-    edit: str
-    place: tuple[str, ...]  # a file under templates/c, or the keys to a text in the registry
-    line: int  # counted from 0
-    before: str
-    after: str
-    ops: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        """The same for as long as the line is, so that a run can be resumed."""
-        return hashlib.sha256(repr((self.place, self.before, self.after)).encode()).hexdigest()[:10]
-
-    @property
-    def validities(self) -> list[bool]:
-        """Of the calls that are worth making: an invalid one never reaches a kernel."""
-        may_refuse = self.kind in ("formula", "rule") or "rules" in self.place[0]
-        return [True, False] if may_refuse else [True]
-
-    def planted_in(self, text: str) -> str:
-        lines = text.split("\n")
-        lines[self.line] = self.after
-        return "\n".join(lines)
-
-
-def sample(root: Path, seed: int) -> Iterator[Fault]:
-    """All of them, taking each kind in turn, and within it each edit and each place."""
-    faults = list({f.name: f for f in (*_in_registry(root), *_in_c(root))}.values())
-    random.Random(seed).shuffle(faults)
-    return _in_turn(faults, ["kind", "edit", "place"])
-
-
-def _in_turn(faults: list[Fault], fields: list[str]) -> Iterator[Fault]:
-    if not fields:
-        return iter(faults)
-    groups = defaultdict(list)
-    for fault in faults:
-        groups[getattr(fault, fields[0])].append(fault)
-    rounds = itertools.zip_longest(*(_in_turn(group, fields[1:]) for group in groups.values()))
-    return filter(None, itertools.chain.from_iterable(rounds))
-
-
-def _edited(text: str, edits: Edits) -> Iterator[tuple[str, int, str, str]]:
+def edited(text: str, edits: Edits) -> Iterator[tuple[str, int, str, str]]:
     """Messages, comments and Jinja's own statements are left alone."""
     blanked = re.sub(
         r'/\*.*?\*/|\{#.*?#\}|\{%.*?%\}|\{\{.*?\}\}|"[^"\n]*"|(?:^|  )#[^\n]*',
@@ -184,43 +130,3 @@ def _edited(text: str, edits: Edits) -> Iterator[tuple[str, int, str, str]]:
                     if "\0" not in match[0] or name in ("lost rule", "lost statement"):
                         after = line[: match.start()] + match.expand(replacement)
                         yield name, number, line, after + line[match.end() :]
-
-
-def _texts(keys: tuple[str, ...], value: Any) -> Iterator[tuple[tuple[str, ...], str]]:
-    if isinstance(value, str):
-        yield keys, value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _texts((*keys, key), item)
-
-
-def _in_registry(root: Path) -> Iterator[Fault]:
-    registry = yaml.safe_load((root / "ops.yaml").read_text())
-    for op, entry in registry["ops"].items():
-        for keys, text in _texts(("ops", op), entry):
-            is_formula = keys[2] in FAMILIES
-            edits = (
-                REGISTRY_CODE if is_formula else {"rules": RULES, "args": TYPES}.get(keys[2], {})
-            )
-            for edit, *change in _edited(text, edits):
-                yield Fault("formula" if is_formula else "rule", edit, keys, *change, (op,))
-    lines = registry["defs"].split("\n")
-    for edit, number, *change in _edited(registry["defs"], RULES):
-        header = next(line for line in lines[number::-1] if line.startswith("def "))
-        call = re.compile(rf"\b{header[4:].partition('(')[0]}\(")
-        users = [op for op, entry in registry["ops"].items() if call.search(entry.get("rules", ""))]
-        if users:
-            yield Fault("rule", edit, ("defs",), number, *change, tuple(users[:2]))
-
-
-def _in_c(root: Path) -> Iterator[Fault]:
-    folder = root / "templates" / "c"
-    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
-        name = path.relative_to(folder).as_posix()
-        if name.endswith("_compact.h"):  # which the cpu backend does not build
-            continue
-        if prefixes := [prefix for prefix in USERS if name.startswith(prefix)]:
-            kind = "support" if name.startswith("runtime/") else "template"
-            ops = tuple(USERS[max(prefixes, key=len)])
-            for edit, *change in _edited(path.read_text(), C_CODE):
-                yield Fault(kind, edit, (name,), *change, ops)
