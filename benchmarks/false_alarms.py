@@ -1,10 +1,11 @@
-"""Checks correct kernels that add in another order than ours. Any failure is a false alarm.
+"""Checks correct kernels that round otherwise than ours. Any failure is a false alarm.
 
     python benchmarks/false_alarms.py [SEEDS]
 
-The kernels are PyTorch's public functions, wrapped as a user would. For each op and seed, this is
+The kernels are PyTorch's public functions, wrapped as a user would, and the ops of examples/ spelled
+out in PyTorch, which rounds 16-bit floats after each step. For each op, dtype and seed, this is
 
-    opforge check _softmax --impl benchmarks/false_alarms.py:softmax --dtype f32 --valid-only
+    opforge check _softmax --impl benchmarks/false_alarms.py:softmax --dtype bf16 --valid-only
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import importlib
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from opforge.runner.catalog import load_catalog
@@ -20,10 +22,13 @@ from opforge.runner.checking.check import DEFAULT_COUNT
 from opforge.runner.checking.findings import Finding, Status
 from opforge.runner.checking.trial import Case, Drawn, Trial, case_of
 from opforge.runner.peers import load_peer
+from opforge.runner.peers.torch_calls import as_numpy, as_torch
 
 torch = importlib.import_module("torch")
 functional = torch.nn.functional
 
+EXAMPLES = Path(__file__).parents[1] / "examples" / "ops.yaml"
+DTYPES = ("float32", "float16", "bfloat16")
 WRAPPERS = {
     "_softmax": "softmax",
     "sum.dim_IntList": "total",
@@ -31,57 +36,91 @@ WRAPPERS = {
     "avg_pool2d": "avg_pool",
     "max_pool2d_with_indices": "max_pool",
     "_adaptive_avg_pool2d": "adaptive_pool",
+    "acme::rms_norm": "rms_norm",
+    "acme::swiglu": "swiglu",
+    "acme::rotary": "rotary",
 }
 
 
 def tensor(x: Any) -> Any:
-    return torch.from_numpy(x.copy())
+    return as_torch(torch, x.copy())
+
+
+def array(x: Any) -> Any:
+    return as_numpy(torch, x)
 
 
 def softmax(x: Any, dim: int, half_to_float: bool) -> Any:
-    return torch.softmax(tensor(x), dim)
+    return array(torch.softmax(tensor(x), dim))
 
 
 def total(x: Any, dim: Any, keepdim: bool, *, dtype: Any) -> Any:
-    out = torch.sum(tensor(x), dim, keepdim, dtype=dtype and getattr(torch, dtype.name))
-    return out.float().numpy().astype(dtype) if out.dtype == torch.bfloat16 else out
+    return array(torch.sum(tensor(x), dim, keepdim, dtype=dtype and getattr(torch, dtype.name)))
 
 
 def add(a: Any, b: Any, *, alpha: float) -> Any:
-    return torch.add(tensor(a), tensor(b), alpha=alpha)
+    return array(torch.add(tensor(a), tensor(b), alpha=alpha))
 
 
 def avg_pool(x: Any, *options: Any) -> Any:
-    return functional.avg_pool2d(tensor(x), *options)
+    return array(functional.avg_pool2d(tensor(x), *options))
 
 
 def max_pool(x: Any, *options: Any) -> Any:
-    return functional.max_pool2d(tensor(x), *options, return_indices=True)
+    return [*map(array, functional.max_pool2d(tensor(x), *options, return_indices=True))]
 
 
 def adaptive_pool(x: Any, size: list[int]) -> Any:
-    return functional.adaptive_avg_pool2d(tensor(x), size)
+    return array(functional.adaptive_avg_pool2d(tensor(x), size))
 
 
-def findings(name: str, seed: int) -> Iterator[Finding]:
+def promoted(*arrays: Any) -> list[Any]:
+    first, *rest = tensors = [*map(tensor, arrays)]
+    dtype = torch.result_type(first, rest[0])
+    dtype = torch.promote_types(dtype, rest[1].dtype) if rest[1:] else dtype
+    return [each.to(dtype) for each in tensors]
+
+
+def rms_norm(x: Any, weight: Any, eps: float) -> Any:
+    """As Llama does it: the statistics in float32, and a rounding before the weight."""
+    x, weight = promoted(x, weight)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    normalized = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return array(normalized.to(x.dtype) * weight)
+
+
+def swiglu(gate: Any, up: Any) -> Any:
+    gate, up = promoted(gate, up)
+    return array(gate * torch.sigmoid(gate) * up)
+
+
+def rotary(x: Any, cos: Any, sin: Any) -> Any:
+    x, cos, sin = promoted(x, cos, sin)
+    first, second = x.tensor_split(2, -1)
+    return array(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
+def findings(name: str, seed: int, dtype: str) -> Iterator[Finding]:
     """In this process, so that PyTorch is loaded once."""
-    op, trial = load_catalog().op(name), Trial(load_peer(f"{__file__}:{WRAPPERS[name]}"))
+    op, trial = load_catalog(EXAMPLES).op(name), Trial(load_peer(f"{__file__}:{WRAPPERS[name]}"))
     for index in range(DEFAULT_COUNT):
-        case = case_of(op, Drawn(seed, index, True, "float32"), foreign=True)
+        case = case_of(op, Drawn(seed, index, True, dtype), foreign=True)
         yield trial.attempt(op, case) if isinstance(case, Case) else case
 
 
 def main(seeds: int) -> bool:
     failed = False
     for name in WRAPPERS:
-        counts: Counter[Status] = Counter()
-        for seed in range(seeds):
-            for index, finding in enumerate(findings(name, seed)):
-                counts[finding.status] += 1
-                if finding.failed:
-                    print(f"FAIL {name} --seed {seed} --only {index}: {finding.text}")
-                    failed = True
-        print(f"{name}: {', '.join(f'{count} {status}' for status, count in counts.items())}")
+        for dtype in DTYPES:
+            counts: Counter[Status] = Counter()
+            for seed in range(seeds):
+                for index, finding in enumerate(findings(name, seed, dtype)):
+                    counts[finding.status] += 1
+                    if finding.failed:
+                        call = f"{name} --dtype {dtype} --seed {seed} --only {index}"
+                        print(f"FAIL {call}: {finding.text}")
+                        failed = True
+            print(f"{name}, {dtype}: {', '.join(f'{n} {status}' for status, n in counts.items())}")
     return failed
 
 

@@ -182,7 +182,7 @@ def test_pytorchs_float32_kernels_raise_no_alarm(torch):
     """One seed of the twenty that the script runs by itself."""
     script = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "false_alarms.py"))
     for name in script["WRAPPERS"]:
-        findings = list(script["findings"](name, 1))
+        findings = list(script["findings"](name, 1, "float32"))
         assert [finding.text for finding in findings if finding.failed] == [], name
         assert sum(finding.status == "passed" for finding in findings) > 90, name
 

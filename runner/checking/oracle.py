@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +75,8 @@ class Oracle:
             yield once
         if self.foreign and (half := next((x.dtype for x in expected if is_half(x.dtype)), None)):
             groups = _independent_groups(self.op, arguments)
+            if self.op.schema.reference:
+                once = _with_step_overflows(self.op, arguments, half, once)
             of_steps = _step_scales(self.op, arguments, half, len(expected))
             yield [
                 rounded_at_each_step(bound, x, scale, groups)
@@ -145,8 +147,18 @@ def _step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any], count: int)
         from .sensitivity import step_scales
 
         return step_scales(op, arguments, dtype)
-    with adding(Adding.EXACTLY):
+    is_sorted = _unlucky_adding(arguments, foreign=False)
+    with adding(Adding.IN_HALVES if is_sorted else Adding.EXACTLY):
         return _padded(magnitudes(op, arguments) or [], count)
+
+
+def _with_step_overflows(
+    op: Op, arguments: Arguments, dtype: np.dtype[Any], bounds: Bounds
+) -> Bounds:
+    from .sensitivity import step_overflows
+
+    pairs = zip(bounds, step_overflows(op, arguments, dtype), strict=True)
+    return [bound and replace(bound, overflows=bound.overflows | mask) for bound, mask in pairs]
 
 
 def _unlucky_adding(arguments: Arguments, foreign: bool) -> Adding | None:

@@ -82,6 +82,15 @@ def step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any]) -> list[Arra
     return scales
 
 
+def step_overflows(op: Op, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
+    """Where a step that is too large for this 16-bit dtype leaves infinity or NaN."""
+    limits, centres = finfo(dtype), unrounded(op, arguments)
+    grid = Grid(limits.nmant + 1, 1, float(limits.max) * (1 - 4 * float(limits.eps)))
+    with np.errstate(all="ignore"):
+        pairs = zip(centres, _probed(op, arguments, grid.traced, centres), strict=True)
+        return [np.isfinite(before) & ~np.isfinite(after) for before, after in pairs]
+
+
 def _probed(
     op: Op, arguments: Arguments, change: Callable[[Array], Array], centres: list[Array]
 ) -> list[Array]:

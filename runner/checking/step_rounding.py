@@ -5,6 +5,7 @@ A sum is rounded once, at its end, as by a kernel that accumulates in float32.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +21,12 @@ class Grid:
 
     digits: int
     stretch: float
+    largest: float = math.inf  # anything above it overflows
 
     def rounded(self, x: Any) -> Any:
         fraction, exponent = np.frexp(x * self.stretch)
-        return np.ldexp(np.rint(fraction * 2.0**self.digits), exponent - self.digits) / self.stretch
+        x = np.ldexp(np.rint(fraction * 2.0**self.digits), exponent - self.digits) / self.stretch
+        return np.where(np.abs(x) > self.largest, x * np.inf, x) if self.largest < math.inf else x
 
     def traced(self, x: Array) -> Array:
         """`x`, rounded, and so is whatever is computed from it."""

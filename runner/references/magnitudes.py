@@ -25,6 +25,7 @@ class Adding(Enum):
     SORTED = auto()  # in blocks, but one sign comes first, so that partial sums grow large
     IN_ONE_CHAIN = auto()  # the worst that a plain loop over all terms can do
     EXACTLY = auto()  # only those of the terms and of the total
+    IN_HALVES = auto()  # those, and of a few partial sums of sorted terms, one for each thread
 
 
 _adding = ContextVar("adding", default=Adding.IN_BLOCKS)
@@ -41,7 +42,7 @@ def adding(way: Adding) -> Iterator[None]:
 
 def leaning(count: int) -> float:
     """The relative magnitude of `count` steps that all round the same way."""
-    if _adding.get() is Adding.EXACTLY:
+    if _adding.get() in (Adding.EXACTLY, Adding.IN_HALVES):
         return 0
     return count / 24 if _adding.get() is Adding.IN_ONE_CHAIN else min(count, LONGEST_CHAIN) / 40
 
@@ -66,6 +67,8 @@ def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> A
     way = _adding.get()
     if way is Adding.EXACTLY:  # the terms' own errors are independent
         return np.asarray(np.abs(total) + total_of_sizes / math.sqrt(max(count, 1)))
+    if way is Adding.IN_HALVES:
+        return np.asarray((total_of_sizes + np.abs(total)) / 2)
     mixed = total_of_sizes * max(1, math.log2(max(count, 1)) / 8)
     partial: Array | float = np.abs(total)
     if way is not Adding.IN_BLOCKS:
