@@ -2,8 +2,8 @@
 
     python benchmarks/false_alarms.py [SEEDS]
 
-The kernels are PyTorch's public functions, wrapped as a user would, and the ops of examples/ spelled
-out in PyTorch, which rounds 16-bit floats after each step. For each op, dtype and seed, this is
+The kernels are PyTorch's public functions, wrapped as a user would, and the ops of examples/
+spelled out in PyTorch, which rounds 16-bit floats at each step. For each op, dtype and seed:
 
     opforge check _softmax --impl benchmarks/false_alarms.py:softmax --dtype bf16 --valid-only
 """

@@ -171,8 +171,8 @@ def run(
             outcome = replace(subject.run(chosen), basis="--no-check was given")
         else:
             outcome = subject.against_reference(chosen)
-            if rtol is not None or atol is not None:
-                outcome = run_once.with_tolerances(subject, outcome, _judge(against), rtol, atol)
+            if (rtol, atol) != (None, None) and (judge := _judge(against)).name != chosen.name:
+                outcome = run_once.with_tolerances(subject, outcome, judge, rtol, atol)
         is_timed = not outcome.failed and (outcome.comparison or outcome.tensors)
         seconds = run_once.warm_seconds(subject, chosen) if is_timed else None
 

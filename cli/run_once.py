@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..generator.errors import BadInput
+from ..generator.errors import BadInput, ToolCrash, Unsupported
 from ..runner.arrays import Array
 from ..runner.checking.compare import Comparison, compare
 from ..runner.tensor_files import TensorFile, load_tensor, load_tensors
@@ -45,10 +45,14 @@ def with_tolerances(
 ) -> Outcome:
     """The user's tolerances overrule the verdict on values, but not one on a broken promise."""
     comparison = judged.comparison
-    if comparison is None or (comparison.failed and comparison.allowed is None):
+    if not judged.tensors or (comparison and comparison.failed and comparison.allowed is None):
         return judged
-    expected = subject.run(judge).tensors
-    return replace(judged, comparison=_within(subject, judged, expected, rtol, atol))
+    try:
+        expected = subject.run(judge).tensors
+    except (Unsupported, ToolCrash):  # so `judged` says why it has no verdict
+        return judged
+    basis = "the reference" if judge.name == "reference" else judge.name
+    return replace(judged, comparison=_within(subject, judged, expected, rtol, atol), basis=basis)
 
 
 def _within(

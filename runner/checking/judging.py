@@ -12,7 +12,7 @@ from ...generator.errors import BadInput, OpError, Unsupported
 from ..arrays import Array
 from ..peers.base import Dispute, is_our_limit
 from .compare import Comparison, compare, same_bits, wrong_elements
-from .oracle import Bounds, Oracle, error_scales, forms, rounded_bounds
+from .oracle import Bounds, Oracle, WiderOracle, error_scales, forms, rounded_bounds
 from .traits import is_exact
 
 if TYPE_CHECKING:
@@ -45,7 +45,16 @@ def judged(oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes:
     with np.errstate(all="ignore"):
         if oracle.foreign and any(param.is_seed for param in op.schema.params):
             return hearing.of_other_random_numbers()
-        return hearing.decide(flushes)
+        ruling = hearing.decide(flushes)
+        if ruling.comparison.ok or oracle.judge.name == "reference" or is_exact(op):
+            return ruling
+        wider = WiderOracle(op, oracle.judge, oracle.foreign, [x.dtype for x in expected])
+        try:
+            second = _Hearing(wider, arguments, got, wider.answer(arguments)).decide(flushes)
+        except (OpError, Unsupported):
+            return ruling
+    # A dtype can be part of an op's meaning, so the first answer stays right too.
+    return min(ruling, second, key=lambda each: (each.comparison.failed, not each.comparison.ok))
 
 
 def against_saved(
@@ -82,7 +91,7 @@ class _Hearing:
         is_settled = forms(self.got) != forms(self.expected) or not self.op.schema.writes_values
         if is_settled or all(same_bits(*pair) for pair in pairs):
             return Ruling(self._compare())
-        for bounds in self.oracle.bounds(self.arguments, self.got, self.expected):
+        for bounds in self.oracle.bounds(self.arguments, self.expected):
             self.bounds = bounds
             if not (comparison := self._compare()).failed:
                 return Ruling(comparison)
@@ -157,7 +166,7 @@ class _Hearing:
             others = []
         if forms(others) != forms(self.got):
             return [False] * len(self.got)
-        *_, widest = self.oracle.bounds(arguments, self.got, others)
+        *_, widest = self.oracle.bounds(arguments, others)
         wrong = functools.partial(wrong_elements, exact=is_exact(self.op))
         return [~each for each in map(wrong, self.got, others, widest)]
 

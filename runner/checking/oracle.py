@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...generator.errors import OpError, Unsupported
 from ...generator.plan import reduced_count
 from ...generator.tensor import Tensor
 from ..arrays import Array, Result, flatten
 from ..backends.reference import has_reference, magnitudes, unrounded
 from ..references.magnitudes import Adding, adding
+from ..references.numbers import convert
 from .bounds import Bound, distinct_values, is_half, rounded_at_each_step, rounded_once
-from .compare import distance
 from .guards import fresh_arguments
 from .tensors import map_tensors, named_tensors, tensors_in
 from .traits import is_exact
@@ -62,14 +60,12 @@ class Oracle:
         own = fresh_arguments(self.op, arguments)
         return list(effects(self.op, self.judge.run(self.op, own), own).values())
 
-    def bounds(
-        self, arguments: Arguments, got: list[Array], expected: list[Array]
-    ) -> Iterator[Bounds]:
+    def bounds(self, arguments: Arguments, expected: list[Array]) -> Iterator[Bounds]:
         """From the tightest on. The later ones can cost more than the answer itself."""
         if is_exact(self.op) or not any(map(_is_float, expected)):
             yield [None] * len(expected)
             return
-        centres = self._centres(arguments, got, expected)
+        centres = self._centres(arguments, expected)
         for scales in error_scales(self.op, arguments, expected, self.foreign):
             once = rounded_bounds(expected, scales, centres)
             yield once
@@ -85,31 +81,30 @@ class Oracle:
                 for bound, x, scale in zip(once, expected, of_steps, strict=True)
             ]
 
-    def _centres(self, arguments: Arguments, got: list[Array], expected: list[Array]) -> Scales:
-        """The answers with less rounding in them than `expected` has."""
-        if self.judge.name != "reference":
-            return self._in_higher_precision(arguments, got, expected)
-        if not any(is_half(x.dtype) for x in expected):
-            return [None] * len(expected)
+    def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
+        """The 16-bit answers before they were rounded, where those can be had."""
+        if self.judge.name != "reference" or not any(is_half(x.dtype) for x in expected):
+            return []
         pairs = zip(unrounded(self.op, arguments), expected, strict=True)
         return [centre if is_half(x.dtype) else None for centre, x in pairs]
 
-    def _in_higher_precision(
-        self, arguments: Arguments, got: list[Array], expected: list[Array]
-    ) -> Scales:
-        """A foreign judge's own rounding errors are removed rather than allowed for. Since a
-        dtype can be part of an op's meaning, each element may keep the first answer instead."""
-        wide: list[Array] = []
-        with contextlib.suppress(OpError, Unsupported):
-            wide = self.answer({name: _widened(value) for name, value in arguments.items()})
-        if [x.shape for x in wide] != [x.shape for x in expected]:
-            return [None] * len(expected)
-        return [
-            np.where(distance(ours, b) < distance(ours, a), b.astype(float), a.astype(float))
-            if _is_float(a) and _is_float(b)
-            else None
-            for ours, a, b in zip(got, expected, wide, strict=True)
-        ]
+
+@dataclass(frozen=True)
+class WiderOracle(Oracle):
+    """A foreign judge, asked in the next wider dtypes. That removes its own rounding errors, which
+    would otherwise have to be allowed for."""
+
+    dtypes: Sequence[np.dtype[Any]]  # of the results
+
+    def answer(self, arguments: Arguments) -> list[Array]:
+        return list(map(convert, self._wide_answer(arguments), self.dtypes))
+
+    def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
+        pairs = zip(self._wide_answer(arguments), expected, strict=True)
+        return [wide.astype(np.float64) if is_half(x.dtype) else None for wide, x in pairs]
+
+    def _wide_answer(self, arguments: Arguments) -> list[Array]:
+        return super().answer({name: _widened(value) for name, value in arguments.items()})
 
 
 def rounded_bounds(expected: Sequence[Array], scales: Scales, centres: Scales = ()) -> Bounds:

@@ -71,15 +71,15 @@ def _coordinates_rounded(arguments: Arguments, result: Dispute) -> Array | bool:
     image, grid, *options = arguments.values()
     image, grid, got = _real(image), _real(grid), _real(result.got)
     eps = float(finfo(result.got.dtype).eps)
-    slip = 2 * eps * (np.abs(grid) + 2)
+    slip = 2 * eps * (np.abs(grid) + 1)
     nearby = [
         grid_sample(image, grid + slip * offsets, *options)
         for offsets in itertools.product((-1, 0, 1), repeat=2)
     ]
     largest = np.abs(image).max((2, 3), keepdims=True)
-    # Once a coordinate can slip by half a pixel, those samples may skip one.
-    pixels = np.minimum(slip.max(-1) * max(image.shape[2:]), 1)[:, None]
-    margin = largest * (16 * eps + 4 * pixels * pixels)
+    # An extreme may lie between those samples.
+    pixels = np.minimum(slip.max(-1) * max(image.shape[2:]) / 2, 1)[:, None]
+    margin = largest * (8 * eps + 2 * pixels)
     inside = (got >= np.min(nearby, 0) - margin) & (got <= np.max(nearby, 0) + margin)
     in_range = (4 * largest < float(finfo(result.got.dtype).max)) & (slip < 1).all(-1)[:, None]
     return np.asarray(inside | ~in_range)

@@ -40,9 +40,14 @@ def adding(way: Adding) -> Iterator[None]:
         _adding.reset(token)
 
 
+def is_of_16_bit_steps() -> bool:
+    """Whether only what a kernel may round to 16 bits counts, and not what needs float32."""
+    return _adding.get() in (Adding.EXACTLY, Adding.IN_HALVES)
+
+
 def leaning(count: int) -> float:
     """The relative magnitude of `count` steps that all round the same way."""
-    if _adding.get() in (Adding.EXACTLY, Adding.IN_HALVES):
+    if is_of_16_bit_steps():
         return 0
     return count / 24 if _adding.get() is Adding.IN_ONE_CHAIN else min(count, LONGEST_CHAIN) / 40
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import of_sum, size_of
+from .magnitudes import is_of_16_bit_steps, of_sum, size_of
 from .numbers import Array, DType, convert, rounded, widen, working_dtype
 from .pooling import Taps, pair, taps_between, weighted_sum
 from .table import reference
@@ -28,6 +28,8 @@ def _of_coordinates(sample: Callable[[float, float], Array], dtype: DType) -> Ar
     eps = float(np.finfo(working_dtype(dtype)).eps)
     centre = sample(0, 0)
     worst = np.zeros(centre.shape)
+    if is_of_16_bit_steps():  # in bfloat16, a coordinate past 128 has no fraction left
+        return worst
     for errors in product((-2 * eps, 2 * eps), repeat=2):
         moved = sample(*errors)
         same = (moved == centre) | (np.isnan(moved) & np.isnan(centre))
@@ -87,7 +89,9 @@ def _of_bilinear(
         axes = zip(_axes(input, size, scales), errors, strict=True)
         return [_linear_taps(axis, align_corners, error) for axis, error in axes]
 
-    return [weighted_sum(size_of(input), taps(0, 0)) + _of_coordinates(sample, input.dtype)]
+    # In 16 bits, a small weight is what is left of 1 minus a rounded one.
+    raised = [(at, w + (w > 0) * is_of_16_bit_steps() / 4) for at, w in taps(0, 0)]
+    return [weighted_sum(size_of(input), raised) + _of_coordinates(sample, input.dtype)]
 
 
 @reference("upsample_bilinear2d.vec", magnitude=_of_bilinear)
