@@ -1,8 +1,11 @@
-"""What a map, reduce or matmul op computes, in a form that every target can print."""
+"""What a map, reduce or matmul op computes, in a form that every target can print.
+
+A value is a truth, a real (in the compute dtype, which need not be a float) or an integer (in
+`Formula.integers`). formula_types.py decides which."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .rules import ir
@@ -11,6 +14,7 @@ from .rules import ir
 @dataclass(frozen=True)
 class Number:
     value: int | float
+    is_integer: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Uniform:
     """A number that is the same for the whole call."""
 
     name: str
+    is_integer: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,12 @@ class Local:
 
 @dataclass(frozen=True)
 class Apply:
-    """A function from FUNCTIONS or OPERATORS, or one of `select`, `nonzero` and `number`."""
+    """A function from FUNCTIONS or OPERATORS, or one of `select`, `nonzero`, `number` (a truth as
+    a real) and `real` (an integer as a real)."""
 
     name: str
     args: tuple[Node, ...]
+    is_integer: bool = False  # the numbers that it takes and gives are integers
     # As printed. Arguments may be shared, so a walk could take far longer than making it did.
     size: int = field(init=False, compare=False)
     depth: int = field(init=False, compare=False)
@@ -91,6 +98,7 @@ class Step:
     reducer: str | None = None
     per_row: bool = False  # one value for each reduced row, not for each element
     stage: int = 0  # how many passes over the row must come before it is known
+    is_integer: bool = False
 
     @property
     def is_position(self) -> bool:
@@ -102,6 +110,7 @@ class Operand:
     name: str
     tensor: ir.Expr
     is_truth: bool = False  # only ever tested, so it is read as bytes
+    is_integer: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,20 +126,29 @@ class Formula:
     flags: tuple[tuple[str, ir.Expr], ...]
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
+    integers: str | None = None  # int64, or int32 where that provably holds them all
+    unrounded: tuple[str, ...] = ()  # operands and uniforms that never pass through 16 bits
+
+    @property
+    def integer_uniforms(self) -> set[str]:
+        nodes = (node for step in self.steps for node in parts_of(step.value))
+        return {node.name for node in nodes if isinstance(node, Uniform) and node.is_integer}
 
     @property
     def rounds_numbers(self) -> bool:
         """Whether numbers and 0-d tensors are rounded to a 16-bit float like any other operand.
         PyTorch spares them that only in plain arithmetic."""
-        return all(output.step.is_truth for output in self.outputs) or self._applies(_SENSITIVE)
+        return all(output.step.is_truth for output in self.outputs) or self._applies_to_reals(
+            _SENSITIVE
+        )
 
-    def _applies(self, names: Collection[str]) -> bool:
+    def _applies_to_reals(self, names: Collection[str]) -> bool:
         nodes = (node for step in self.steps for node in parts_of(step.value))
-        return any(isinstance(node, Apply) and node.name in names for node in nodes)
+        return any(isinstance(n, Apply) and n.name in names and not n.is_integer for n in nodes)
 
     @property
-    def needs_integers(self) -> bool:
-        return self._applies(BIT_OPERATORS)
+    def has_real_bit_operators(self) -> bool:
+        return self._applies_to_reals(BIT_OPERATORS)
 
     @property
     def needs_float(self) -> bool:
@@ -149,6 +167,14 @@ def parts_of(node: Node) -> Iterator[Node]:
     if isinstance(node, Apply):
         for arg in node.args:
             yield from parts_of(arg)
+
+
+def needed_by(names: Iterable[str], steps: Sequence[Step]) -> tuple[Step, ...]:
+    needed = set(names)
+    for step in reversed(steps):
+        if step.name in needed:
+            needed |= names_read(step.value)
+    return tuple(step for step in steps if step.name in needed)
 
 
 def names_read(node: Node) -> set[str]:

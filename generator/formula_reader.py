@@ -26,6 +26,7 @@ from .formula import (
     Step,
     Uniform,
     names_read,
+    needed_by,
     parts_of,
 )
 from .formula_defs import inlined, parameters_of, shorthands
@@ -36,6 +37,7 @@ from .rules.expressions import located
 from .rules.functions import BUILTINS
 from .rules.lists import Maybe
 from .rules.op_rules import OpRules
+from .rules.possible_dtypes import PossibleDtypes
 from .rules.primitives import apply
 from .rules.scope import CONSTANTS
 from .rules.view_functions import VIEW_BUILTINS
@@ -144,12 +146,9 @@ class FormulaReader:
 
     def _finished(self, outputs: list[Output]) -> Formula:
         """Drops what no output needs, and finds the operands that are only ever tested."""
-        needed = {output.step.name for output in outputs}
-        for step in reversed(self.steps.values()):
-            needed |= names_read(step.value) if step.name in needed else set()
-        steps = tuple(step for step in self.steps.values() if step.name in needed)
+        steps = needed_by((output.step.name for output in outputs), list(self.steps.values()))
         nodes = [node for step in steps for node in parts_of(step.value)]
-        operands = [operand for name, operand in self.operands.items() if name in needed]
+        operands = [operand for name, operand in self.operands.items() if Load(name) in nodes]
         tested = [
             nodes.count(Load(operand.name)) == nodes.count(Apply("nonzero", (Load(operand.name),)))
             for operand in operands
@@ -190,6 +189,14 @@ class FormulaReader:
             return self.steps[node.name].is_truth
         return isinstance(node, Flag) or (isinstance(node, Apply) and node.name in TESTS)
 
+    def _is_bool(self, node: Node) -> bool:
+        """A truth, or an element of a tensor that is bool in every call."""
+        while isinstance(node, Local) and not self.steps[node.name].reducer:
+            node = self.steps[node.name].value
+        if isinstance(node, Load) and node.name != self._names.get("DOT"):
+            return PossibleDtypes(self.rules)(self.operands[node.name].tensor) == {"bool"}
+        return self._is_truth(node)
+
     def _truth(self, node: Node) -> Node:
         if isinstance(node, Flag):
             return Apply("nonzero", (self._number(node),))
@@ -202,7 +209,7 @@ class FormulaReader:
 
     def _apply(self, name: str, *args: ast.expr) -> Node:
         nodes = [self._node(arg) for arg in args]
-        if name in _LOGIC and all(map(self._is_truth, nodes)):  # as in NumPy
+        if name in _LOGIC and all(map(self._is_bool, nodes)):  # as in NumPy
             return Apply(_LOGIC[name], tuple(map(self._truth, nodes)))
         numbers = tuple(map(self._number, nodes))
         constants = [number.value for number in numbers if isinstance(number, Number)]
@@ -247,7 +254,7 @@ class FormulaReader:
                 return Local(self._locals[name])
             case ast.Name("COUNT") if self.family == "reduce":
                 return Uniform(self._name("COUNT", "COUNT"))
-            case ast.Compare() | ast.BoolOp() if not self._varies(node):
+            case ast.Compare() | ast.BoolOp() if not (self._varies(node) or _has_bits(node)):
                 return self._from_rules(node)
             case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
                 return self._apply(_OPERATORS[type(sign)], left, right)
@@ -257,7 +264,7 @@ class FormulaReader:
                 return self._node(inner)
             case ast.UnaryOp(ast.Invert(), inner):
                 return self._apply("bit_not", inner)
-            case ast.UnaryOp(ast.Not(), inner) if self._varies(inner):
+            case ast.UnaryOp(ast.Not(), inner) if self._varies(inner) or _has_bits(inner):
                 return Apply("not", (self._truth(self._node(inner)),))
             case ast.Compare(first, tests, rest) if all(type(t) in _OPERATORS for t in tests):
                 pairs = zip(tests, [first, *rest], rest, strict=False)
@@ -415,6 +422,12 @@ class FormulaReader:
         if name not in self.operands:
             self.operands[name] = Operand(name, self.rules.builder.let(f"{hint}_operand", tensor))
         return Load(name)
+
+
+def _has_bits(node: ast.expr) -> bool:
+    """Whether it has an operator that the rules lack."""
+    signs = ast.BitAnd | ast.BitOr | ast.BitXor | ast.LShift | ast.RShift | ast.Invert
+    return any(isinstance(part, signs) for part in ast.walk(node))
 
 
 def _hint(node: ast.expr) -> str:

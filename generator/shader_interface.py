@@ -16,6 +16,9 @@ class ShaderInterface:
     flags: tuple[str, ...] = ()
     truths: tuple[str, ...] = ()  # the operands that are only ever tested
     rounds_numbers: bool = False  # to a 16-bit float, like any other operand
+    unrounded: tuple[str, ...] = ()  # the operands and uniforms that are spared that
+    integers: tuple[str, ...] = ()  # the operands and uniforms that stay integers
+    reduces_integers: bool = False
     row_outputs: tuple[str, ...] = ()  # the outputs with one value for each reduced row
     reducers: int = 0
     searches: int = 0  # how many of the reducers give a position

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from lowerings import installed
+from every_backend import each_backend
 from registries import load
-from vulkan_setup import validated_device
 
 import opforge
 from opforge.runner.arrays import NUMPY_DTYPES
@@ -17,15 +16,7 @@ CONSTANTS = {
 EPS = 2.0**-10
 
 
-@pytest.fixture(scope="module", params=["cpu", "portable", "vulkan", "stablehlo", "tosa"])
-def backend(request):
-    if request.param == "vulkan":
-        with validated_device():
-            yield request.param
-        return
-    if request.param in ("stablehlo", "tosa"):
-        installed(request.param)
-    yield request.param
+backend = each_backend()
 
 
 def flat_rows(backend, length):

@@ -60,7 +60,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     const uniforms the_uniforms = {0};
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},
-        of_arithmetic_operand(self, dtype),
+        {self, OF_COMPUTE, OF_COMPUTE},
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,

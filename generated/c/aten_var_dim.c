@@ -5,8 +5,8 @@
 #include "reducers.h"
 
 typedef struct {
-    of_real correction;
     of_real COUNT;
+    of_real count_and_correction;
 } uniforms;
 
 /* Lanes run along the reduced dims. Each pass goes through a batch of rows before the next begins,
@@ -200,7 +200,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
         const of_vec missed = v_mul(sum_11, share);
         const of_vec squares = sum_14;
         const of_vec spread = v_select(v_lt(squares, v_splat(INFINITY)), v_max(v_sub(squares, v_mul(v_mul(missed, missed), v_splat(u.COUNT))), v_splat(0)), squares);
-        const of_vec out = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0))), grow), grow);
+        const of_vec out = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_splat(u.count_and_correction), v_splat(0)), v_splat(0))), grow), grow);
         of_batch_results(problem, 1, offsets[1] + row * the_strides[1], the_rows, out);
     }
 }
@@ -334,7 +334,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) {
         const of_vec grow = grow_row[j];
         const of_vec spread = spread_row[j];
-        out_row[j] = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_sub(v_splat(u.COUNT), v_splat(u.correction)), v_splat(0)), v_splat(0))), grow), grow);
+        out_row[j] = v_mul(v_mul(v_div(spread, v_select(v_gt(v_splat(u.COUNT), v_splat(0)), v_max(v_splat(u.count_and_correction), v_splat(0)), v_splat(0))), grow), grow);
     }
     for (int64_t j = 0; j < tile; j++)
         of_row_results(problem, 1, offsets[1], of_min(j * OF_LANES, end), n, out_row[j]);
@@ -394,12 +394,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_require_row_result(call, out, self, of_list(&over));
     of_dtype dtype = of_elected(of_join_votes(of_dtype_vote(of_dtype_of(out)), of_tensor_vote(self)));
     of_compute_in(call, dtype, true);
+    of_scalar count_and_correction = of_int_scalar(of_subtract(call, count, correction));
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {
-        .correction = of_real_from(of_int_scalar(correction), OF_COMPUTE),
         .COUNT = of_real_from(of_int_scalar(count), OF_COMPUTE),
+        .count_and_correction = of_real_from(count_and_correction, OF_COMPUTE),
     };
     const of_operand the_operands[] = {
         {self, OF_COMPUTE, dtype},

@@ -9,6 +9,7 @@ INTERFACE = ShaderInterface(
     operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
     flags=('zeroes_flat_rows',),
+    unrounded=('COUNT',),
     row_outputs=('mean', 'rstd'),
     reducers=5,
     reducing_passes=3,

@@ -8,4 +8,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('index',),
     uniforms=('start_', 'step_'),
+    unrounded=('index',),
 )

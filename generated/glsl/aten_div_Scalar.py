@@ -8,4 +8,5 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('other',),
+    unrounded=('self',),
 )

@@ -7,4 +7,5 @@ INTERFACE = ShaderInterface(
     launcher='map',
     outputs=('out',),
     operands=('self',),
+    unrounded=('self',),
 )

@@ -8,6 +8,7 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('COUNT',),
+    unrounded=('COUNT',),
     row_outputs=('out',),
     reducers=1,
     reducing_passes=1,

@@ -29,7 +29,8 @@ void main() {
     const of_quad bits_input = read4_input(at[3], stride[3]);
     of_quad bits_out, bits_mask;
     OF_EACH_LANE(lane, OF_WIDTH) {
-        of_real to_out, to_mask;
+        of_real to_out;
+        of_real to_mask;
         formula(decode_u_(bits_u_[lane]), decode_input(bits_input[lane]), to_out, to_mask);
         bits_out[lane] = encode_out(to_out);
         bits_mask[lane] = encode_mask(to_mask);

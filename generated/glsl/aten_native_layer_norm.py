@@ -8,6 +8,7 @@ INTERFACE = ShaderInterface(
     outputs=('y', 'mean', 'rstd'),
     operands=('x', 'gain', 'shift'),
     uniforms=('eps', 'COUNT'),
+    unrounded=('COUNT',),
     row_outputs=('mean', 'rstd'),
     reducers=5,
     reducing_passes=3,

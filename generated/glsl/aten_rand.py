@@ -9,4 +9,5 @@ INTERFACE = ShaderInterface(
     operands=('u_', 'v'),
     uniforms=('levels',),
     flags=('T_test',),
+    unrounded=('levels',),
 )

@@ -7,5 +7,6 @@ INTERFACE = ShaderInterface(
     launcher='map',
     outputs=('out',),
     operands=('self',),
+    unrounded=('self',),
     loop_steps=16,
 )

@@ -8,6 +8,7 @@ INTERFACE = ShaderInterface(
     outputs=('out',),
     operands=('self',),
     uniforms=('correction', 'COUNT'),
+    unrounded=('COUNT',),
     row_outputs=('out',),
     reducers=4,
     reducing_passes=3,

@@ -12,8 +12,8 @@ OF_INPUT(2, self)
 void main() {
     const of_share share = of_find_share();
     uint at[OF_OPERANDS];
-    const of_real v_correction = of_real_of(of_uniform_bits(0));
-    const of_real v_COUNT = of_real_of(of_uniform_bits(1));
+    const of_real v_COUNT = of_real_of(of_uniform_bits(0));
+    const of_real v_count_and_correction = of_real_of(of_uniform_bits(1));
     const of_real v_share = of_div(of_real(1), v_COUNT);
 
     of_real v_first_0 = of_identity(OF_FIRST);
@@ -56,7 +56,7 @@ void main() {
     const of_real v_missed = of_mul(v_sum_11, v_share);
     const of_real v_squares = v_sum_14;
     const of_real v_spread = (of_lt(v_squares, of_highest()) ? of_max(of_sub(v_squares, of_mul(of_mul(v_missed, v_missed), v_COUNT)), of_real(0)) : v_squares);
-    const of_real v_out = of_mul(of_mul(of_div(v_spread, (of_gt(v_COUNT, of_real(0)) ? of_max(of_sub(v_COUNT, v_correction), of_real(0)) : of_real(0))), v_grow), v_grow);
+    const of_real v_out = of_mul(of_mul(of_div(v_spread, (of_gt(v_COUNT, of_real(0)) ? of_max(v_count_and_correction, of_real(0)) : of_real(0))), v_grow), v_grow);
 
     if (!of_leads(share) || share.part != 0) return;
     store_out(share.row_at[0], v_out);

@@ -79,6 +79,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
 
 def trace(formula: Any) -> None:
     """Spells the formula out, so that a program can fuse it with its neighbours."""
-    index = formula.load("index")
+    index = formula.load("index", spared=True)
     out = index
     formula.store("out", out)

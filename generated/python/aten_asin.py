@@ -46,6 +46,6 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
 
 def trace(formula: Any) -> None:
     """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
+    self = formula.load("self", spared=True)
     out = formula.apply("asin", self)
     formula.store("out", out)

@@ -99,12 +99,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.require_row_result(out, self, over)
     dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
     call.compute_in(dtype, True)
+    count_and_correction = rt.scalar(rt.checked(count - correction))
     call.operands = {
         ':dtype': dtype,
         ':over': over,
         'self': self,
-        'correction': rt.scalar(correction),
         'COUNT': rt.scalar(count),
+        'count_and_correction': count_and_correction,
         'out': out,
     }
 
@@ -112,8 +113,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
 def trace(formula: Any) -> None:
     """Spells the formula out, so that a program can fuse it with its neighbours."""
     self = formula.load("self")
-    correction = formula.uniform("correction")
     COUNT = formula.uniform("COUNT")
+    count_and_correction = formula.uniform("count_and_correction")
     first_0 = formula.reduce("first", self)
     scaled_pivot_element = first_0
     pivot = formula.apply("select", formula.apply("lt", formula.apply("abs", scaled_pivot_element), formula.number(float("inf"))), scaled_pivot_element * formula.number(2.3283064365386963e-10), formula.number(0))
@@ -130,5 +131,5 @@ def trace(formula: Any) -> None:
     sum_14 = formula.reduce("sum", deviation * deviation)
     squares = sum_14
     spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * missed * COUNT, formula.number(0)), squares)
-    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0)) * grow * grow
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", count_and_correction, formula.number(0)), formula.number(0)) * grow * grow
     formula.store_rows("out", out)

@@ -5,7 +5,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    formula = step.reduction("self")
+    formula = step.reduction("self", rounds_numbers=True)
     self = formula.load("self")
     any_0 = formula.reduce("max", formula.as_number(formula.apply("ne", self, 0)))
     out = formula.apply("gt", any_0, formula.number(0))

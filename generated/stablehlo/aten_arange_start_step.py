@@ -6,7 +6,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 def lower(step: StepLowering) -> None:
     formula = step.elementwise()
-    index = formula.load("index")
+    index = formula.load("index", spared=True)
     start_ = formula.uniform("start_")
     step_ = formula.uniform("step_")
     out = start_ + step_ * index

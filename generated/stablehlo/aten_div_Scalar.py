@@ -6,7 +6,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 def lower(step: StepLowering) -> None:
     formula = step.elementwise()
-    self = formula.load("self")
+    self = formula.load("self", spared=True)
     other = formula.uniform("other")
     out = self / other
     formula.store("out", out)

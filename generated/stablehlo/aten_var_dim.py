@@ -7,8 +7,8 @@ from opforge.runner.lowering.steps import StepLowering
 def lower(step: StepLowering) -> None:
     formula = step.reduction("self")
     self = formula.load("self")
-    correction = formula.uniform("correction")
     COUNT = formula.uniform("COUNT")
+    count_and_correction = formula.uniform("count_and_correction")
     first_0 = formula.reduce("first", self)
     scaled_pivot_element = first_0
     pivot = formula.apply("select", formula.apply("lt", formula.apply("abs", scaled_pivot_element), formula.number(float("inf"))), scaled_pivot_element * formula.number(2.3283064365386963e-10), formula.number(0))
@@ -25,5 +25,5 @@ def lower(step: StepLowering) -> None:
     sum_14 = formula.reduce("sum", deviation * deviation)
     squares = sum_14
     spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * missed * COUNT, formula.number(0)), squares)
-    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", COUNT - correction, formula.number(0)), formula.number(0)) * grow * grow
+    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", count_and_correction, formula.number(0)), formula.number(0)) * grow * grow
     formula.store_rows("out", out)

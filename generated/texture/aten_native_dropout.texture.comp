@@ -31,7 +31,8 @@ void main() {
     of_locate(nest, index, at);
     const of_real4 in_u_ = of_decode(tensor_u_(), of_read(image_u_, tensor_u_(), at[2], position));
     const of_real4 in_input = of_decode(tensor_input(), of_read(image_input, tensor_input(), at[3], position));
-    of_real4 to_out, to_mask;
+    of_real4 to_out;
+    of_real4 to_mask;
     OF_LANES(lane) formula(in_u_[lane], in_input[lane], to_out[lane], to_mask[lane]);
     write_out(position, of_encode(tensor_out(), to_out));
     write_mask(of_position_of(index, tensor_mask().extents), of_encode(tensor_mask(), to_mask));

@@ -5,7 +5,7 @@ from opforge.runner.lowering.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    formula = step.reduction("left")
+    formula = step.reduction("left", rounds_numbers=True)
     left = formula.load("left")
     right = formula.load("right")
     p = formula.uniform("p")

@@ -6,6 +6,6 @@ from opforge.runner.lowering.steps import StepLowering
 
 def lower(step: StepLowering) -> None:
     formula = step.elementwise()
-    self = formula.load("self")
+    self = formula.load("self", spared=True)
     out = formula.apply("acos", self)
     formula.store("out", out)

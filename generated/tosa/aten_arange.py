@@ -6,6 +6,6 @@ from opforge.runner.lowering.steps import StepLowering
 
 def lower(step: StepLowering) -> None:
     formula = step.elementwise()
-    index = formula.load("index")
+    index = formula.load("index", spared=True)
     out = index
     formula.store("out", out)

@@ -110,17 +110,7 @@ class Family:
             result = apply("dtype", numeric[0])
             return promoted(result) if tensors or factors else result
 
-        dtype = self.compute_in(natural, formula.needs_float)
-        if formula.needs_integers:
-            kinds = [param.dtypes for param in self.rules.params.values() if param.dtypes]
-            only_floats = bool(kinds) and all({*each} <= {*dtypes.FLOATS} for each in kinds)
-            if formula.needs_float or (only_floats and "compute" not in self.entry.fields):
-                raise self.error(
-                    "& | ^ ~ << >> work on integers, not floats; a power is written **"
-                )
-            with self.builder.when(apply("is_float", dtype)):
-                self.builder.emit(ir.Refuse(("the formula works on bits, so it cannot be ", dtype)))
-        return dtype
+        return self.compute_in(natural, formula.needs_float)
 
     def fit_elements(self, formula: Formula, domain: ir.Expr) -> None:
         shape = apply("shape", domain)

@@ -11,12 +11,14 @@ from ..rules.lists import Literal, Seq, Value
 from ..rules.primitives import apply
 from ..schema import Kind
 from .base import Family
+from .typed import typed
 
 
 def analyze_map(family: Family) -> Kernel:
     formula, _ = family.formula()
     family.fit_elements(formula, formula.outputs[0].tensor)
-    return Kernel((("dtype", family.formula_dtype(formula)),), formula)
+    dtype = family.formula_dtype(formula)
+    return Kernel((("dtype", dtype),), typed(family, formula, dtype))
 
 
 def analyze_matmul(family: Family) -> Kernel:
@@ -27,6 +29,8 @@ def analyze_matmul(family: Family) -> Kernel:
     dtype = family.formula_dtype(formula, reader.factors)
     family.do("require_product", out, left, right)
     family.fit_elements(formula, out)
+    product = next((operand.name for operand in formula.operands if operand.tensor == out), None)
+    formula = typed(family, formula, dtype, product)
     return Kernel((("dtype", dtype), ("left", left), ("right", right)), formula)
 
 
@@ -60,7 +64,8 @@ def analyze_reduce(family: Family) -> Kernel:
             family.do("require_row_result", output.tensor, domain.tensor, over)
         if output.step.is_position:
             family.require_int64(output.step.name, output.tensor)
-    return Kernel((("dtype", family.formula_dtype(as_written)), ("over", over)), formula)
+    dtype = family.formula_dtype(as_written)
+    return Kernel((("dtype", dtype), ("over", over)), typed(family, formula, dtype))
 
 
 def _reduced_operand(family: Family, formula: Formula) -> Operand:

@@ -25,6 +25,7 @@ C = Target(
         "c": _PRINTER.expr,
         "c_block": _PRINTER.block,
         "c_function": _PRINTER.function,
+        "prefix": c_kernels.prefix,
         "vector_code": c_kernels.vector_code,
     },
     functions={

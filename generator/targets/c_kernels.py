@@ -13,18 +13,24 @@ _COSTLY = {*f.FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}
 _MOST_SHORTCUTS = 2
 _MOST_FLAGS = 8  # that are searched for shortcuts
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}
+_INTEGER_IDENTITIES = _IDENTITIES | {"max": "INT64_MIN", "min": "INT64_MAX"}
 _KINDS = {"argmax": "max", "argmin": "min", "first": "max"}
-_COMBINERS = {"sum": "v_add", "prod": "v_mul", "max": "v_max", "min": "v_min"}
+_COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+
+def prefix(value: f.Number | f.Uniform | f.Apply | Step | Operand) -> str:
+    """Of the vector functions for its type."""
+    return "v_int_" if value.is_integer else "v_"
 
 
 def vector_code(node: f.Node, formula: Formula) -> str:
     match node:
         case f.Number(value):
-            return f"v_splat({c_number(value)})"
+            return f"{prefix(node)}splat({c_number(value)})"
         case f.Load(name) | f.Local(name):
             return name
         case f.Uniform(name):
-            return f"v_splat(u.{name})"
+            return f"{prefix(node)}splat(u.{name})"
         case f.Flag(name):
             return f"u.{name}"
         case f.Apply("nonzero", (f.Load(name),)):
@@ -33,7 +39,7 @@ def vector_code(node: f.Node, formula: Formula) -> str:
         case f.Apply("select", (f.Flag(), _, _) as args):
             return "({} ? {} : {})".format(*(vector_code(arg, formula) for arg in args))
     assert isinstance(node, f.Apply)
-    return f"v_{node.name}({', '.join(vector_code(arg, formula) for arg in node.args)})"
+    return f"{prefix(node)}{node.name}({', '.join(vector_code(arg, formula) for arg in node.args)})"
 
 
 def _is_costly_call(node: f.Node) -> bool:
@@ -112,11 +118,16 @@ class Reducer:
 
     @property
     def identity(self) -> str:
-        return _IDENTITIES[self.kind]
+        return (_INTEGER_IDENTITIES if self.step.is_integer else _IDENTITIES)[self.kind]
 
     @property
     def combine(self) -> str:
-        return _COMBINERS[self.kind]
+        return prefix(self.step) + _COMBINERS[self.kind]
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether it is made in blocks, so that it rounds less."""
+        return self.kind == "sum" and not self.step.is_integer
 
     @property
     def takes_first(self) -> bool:
@@ -189,7 +200,8 @@ def passes(formula: Formula) -> list[Pass]:
     result = []
     for level, names in enumerate(wanted):
         steps = tuple(s for s in formula.steps if s.name in names and not s.per_row)
-        costly = [s for s in steps if s.name in whole[level] and is_costly(s) and not s.is_truth]
+        reals = [s for s in steps if not (s.is_truth or s.is_integer)]
+        costly = [s for s in reals if s.name in whole[level] and is_costly(s)]
         reuses = tuple(s for s in costly if any(s.name in before for before in whole[:level]))
         again = [s for s in costly if any(s.name in later for later in whole[level + 1 :])]
         result.append(

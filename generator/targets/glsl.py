@@ -19,6 +19,10 @@ _LOOP_STEPS = {
 }
 
 
+def _loop_steps(node: Apply) -> int:
+    return 0 if node.is_integer and node.name != "pow" else _LOOP_STEPS.get(node.name, 0)
+
+
 def _files(op: Op) -> dict[str, str]:
     """NAME.comp.j2 makes the op's shader, and each NAME.VARIANT.comp.j2 one more."""
     if op.templates:
@@ -49,11 +53,17 @@ def _interface(op: Op) -> ShaderInterface:
         flags=tuple(name for name, _ in formula.flags),
         truths=tuple(operand.name for operand in formula.operands if operand.is_truth),
         rounds_numbers=formula.rounds_numbers,
+        unrounded=formula.unrounded,
+        integers=(
+            *(o.name for o in formula.operands if o.is_integer),
+            *sorted(formula.integer_uniforms),
+        ),
+        reduces_integers=any(step.is_integer and step.reducer for step in formula.steps),
         row_outputs=tuple(output.step.name for output in formula.outputs if output.step.per_row),
         reducers=sum(step.reducer is not None for step in formula.steps),
         searches=sum(step.is_position for step in formula.steps),
         reducing_passes=max(step.stage for step in formula.steps),
-        loop_steps=sum(_LOOP_STEPS.get(n.name, 0) for n in nodes if isinstance(n, Apply)),
+        loop_steps=sum(_loop_steps(node) for node in nodes if isinstance(node, Apply)),
     )
 
 

@@ -20,12 +20,18 @@ def value(text: str) -> str:
 
 def code(node: f.Node) -> str:
     match node:
+        case f.Number(int(number), is_integer=True):
+            low, high = number % 2**32, (number >> 32) % 2**32
+            is_short = abs(number) < 2**31
+            return f"of_integer({number})" if is_short else f"of_int_of(uvec2({low}u, {high}u))"
         case f.Number(number):
             return _number(number)
         case f.Apply(function, args) if function in _LOGIC:
             return _LOGIC[function].format(*map(code, args))
-        case f.Apply(function, args):
-            return f"of_{function}({', '.join(map(code, args))})"
+        case f.Apply("real", (integer,)):
+            return f"of_int_to_real({code(integer)})"
+        case f.Apply(function, args, is_integer):
+            return f"of_{'int_' * is_integer}{function}({', '.join(map(code, args))})"
     return value(node.name)
 
 

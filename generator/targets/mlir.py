@@ -30,7 +30,7 @@ def lowering_code(node: f.Node, formula: Formula, binding: int = 0) -> str:
     match node:
         case f.Number(value):
             literal = repr(value) if math.isfinite(value) else f'float("{value}")'
-            return f"formula.number({literal})"
+            return f"formula.{'integer' if node.is_integer else 'number'}({literal})"
         case f.Load(name) | f.Local(name) | f.Uniform(name):
             return name
         case f.Flag(name):
@@ -41,8 +41,8 @@ def lowering_code(node: f.Node, formula: Formula, binding: int = 0) -> str:
             return name
         case f.Apply("nonzero", (number,)):
             return f'formula.apply("ne", {code(number)}, 0)'
-        case f.Apply("number", (truth,)):
-            return f"formula.as_number({code(truth)})"
+        case f.Apply("number" | "real", (other,)):
+            return f"formula.as_number({code(other)})"
         case f.Apply("select", (f.Flag() as flag, then, otherwise)):
             choice = f"{code(then, 1)} if {code(flag)} else {code(otherwise)}"
             return f"({choice})" if binding else choice

@@ -6,7 +6,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,6 +89,7 @@ def _spelled(
             value = nodes[term.args[0]] if term.name == "number" else f.Apply("nonzero", (value,))
         step = f.Step(f"y{i}", value, is_truth, None, term in per_row, stages.get(nodes[term], 0))
         outputs.append(f.Output(step, _argument(i, Kind.TENSOR)))
+    stored = [output.step for output in outputs]
     formula = f.Formula(
         tuple(
             f.Operand(name, _argument(i, Kind.TENSOR), each.dtype == "bool" and family != "reduce")
@@ -100,18 +100,10 @@ def _spelled(
             for i, (name, _) in enumerate(uniforms.values(), len(outputs) + len(operands))
         ),
         (),
-        _needed([*steps.values(), *(output.step for output in outputs)], outputs),
+        f.needed_by((step.name for step in stored), [*steps.values(), *stored]),
         tuple(outputs),
     )
     return Fused(family, formula, operands, [value for _, value in uniforms.values()])
-
-
-def _needed(steps: list[f.Step], outputs: Sequence[f.Output]) -> tuple[f.Step, ...]:
-    names = {output.step.name for output in outputs}
-    for step in reversed(steps):
-        if step.name in names:
-            names |= f.names_read(step.value)
-    return tuple(step for step in steps if step.name in names)
 
 
 def _argument(position: int, kind: Kind) -> ir.Argument:

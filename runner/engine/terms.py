@@ -167,7 +167,10 @@ class _Tracer:
         self.stored: list[tuple[Tensor, Term, bool]] = []
         self.number = literal
 
-    def load(self, name: str) -> Term:
+    def keep_integers(self, dtype: str) -> None:
+        raise _Untraceable
+
+    def load(self, name: str, *, spared: bool = False) -> Term:
         tensor = self._operands[name]
         if tensor.root.number is not None:
             return self._given(tensor.root.number)
@@ -188,7 +191,7 @@ class _Tracer:
     def product_truth(self) -> Term:
         return applied("nonzero", self.product())
 
-    def uniform(self, name: str) -> Term:
+    def uniform(self, name: str, *, spared: bool = False) -> Term:
         return self._given(self._operands[name])
 
     def _given(self, number: float) -> Term:

@@ -131,7 +131,8 @@ class Parameters:
     def _formula_numbers(self, step: Step) -> None:
         interface = interface_of(step.op)
         for name in interface.uniforms:
-            self._row({f"real v_{name}": _number_meaning(step, name)})
+            kind = "int64_t" if name in interface.integers else "real"
+            self._row({f"{kind} v_{name}": _number_meaning(step, name)})
         for name in interface.flags:
             self._row({f"uint v_{name}": f"1 or 0. {_number_meaning(step, name)}"})
 

@@ -81,8 +81,8 @@ class StepLowering:
     def elementwise(self, *, rounds_numbers: bool = False) -> Formula:
         return Formula(self, rounds_numbers)
 
-    def reduction(self, domain: str) -> Reduction:
-        return Reduction(self, self[domain])
+    def reduction(self, domain: str, *, rounds_numbers: bool = False) -> Reduction:
+        return Reduction(self, self[domain], rounds_numbers)
 
 
 class Formula:
@@ -96,13 +96,28 @@ class Formula:
         self._promoted: str = step[":dtype"]
         self._rounds_numbers = rounds_numbers
         self.apply = step.builder.apply
+        self._integers = "int64"
 
-    def load(self, name: str) -> Value:
+    def keep_integers(self, dtype: str) -> None:
+        self._integers = dtype
+
+    def integer(self, number: int) -> Value:
+        return self._builder.constant(number, self._integers)
+
+    def integer_uniform(self, name: str) -> Value:
+        return self.integer(self._step[name])
+
+    def load_integer(self, name: str) -> Value:
+        return self._builder.convert(self._step.read_compact(self._step[name]), self._integers)
+
+    def load(self, name: str, *, spared: bool = False) -> Value:
+        """What is `spared` never passes through a 16-bit float."""
         tensor = self._step[name]
         root = tensor.root
         if root.number == 0 and not root.name:  # stands for an absent tensor
             return self.number(0)
-        return self._entered(self._step.read_compact(tensor), self._is_rounded(tensor))
+        is_rounded = self._is_rounded(tensor) and not spared
+        return self._entered(self._step.read_compact(tensor), is_rounded)
 
     def _is_rounded(self, tensor: Tensor) -> bool:
         # As in PyTorch, arithmetic does not round a 0-d operand to a 16-bit float.
@@ -116,8 +131,8 @@ class Formula:
     def load_truth(self, name: str) -> Value:
         return self._builder.convert(self._step.read_compact(self._step[name]), "bool")
 
-    def uniform(self, name: str) -> Value:
-        dtype = self._promoted if self._rounds_numbers else self._compute
+    def uniform(self, name: str, *, spared: bool = False) -> Value:
+        dtype = self._promoted if self._rounds_numbers and not spared else self._compute
         return self._entered(self._builder.constant(self._step[name], dtype), is_rounded=False)
 
     def flag(self, name: str) -> bool:
@@ -128,8 +143,8 @@ class Formula:
             return self._builder.either_zero(self._compute)
         return self._builder.constant(number, self._compute)
 
-    def as_number(self, truth: Value) -> Value:
-        return self._builder.convert(truth, self._compute)
+    def as_number(self, truth_or_integer: Value) -> Value:
+        return self._builder.convert(truth_or_integer, self._compute)
 
     def product(self) -> Value:
         step = self._step
@@ -145,8 +160,8 @@ class Formula:
 class Reduction(Formula):
     """A value for each row has size 1 in the reduced dims, so that it broadcasts along them."""
 
-    def __init__(self, step: StepLowering, domain: Tensor) -> None:
-        super().__init__(step, rounds_numbers=False)
+    def __init__(self, step: StepLowering, domain: Tensor, rounds_numbers: bool) -> None:
+        super().__init__(step, rounds_numbers)
         self._domain = domain.shape
         self._over: list[int] = step[":over"]
 

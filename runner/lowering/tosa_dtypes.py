@@ -138,7 +138,11 @@ def integer_op(tosa: Tosa, name: str, args: list[Value], shape: Shape, dtype: st
     if name == "bare_shift_left" and bounds_of(args[1])[1] > 31:
         return tosa.impossible(NO_INT64, shape, dtype, *args)
     if fits(bounds) and name == "remainder":
-        quotient = tosa.elementwise("quotient", wide, shape, "int32")
+        # It may serve a division of the same operands too, which needs its bounds.
+        reach = _bounds_after("quotient", bounds_of(args[0]), bounds_of(args[1]))
+        quotient = tosa.elementwise(
+            "quotient", wide, shape, "int32", reach if fits(reach) else None
+        )
         whole = tosa.elementwise("mul", [quotient, wide[1]], shape, "int32")
         result = tosa.elementwise("sub", [wide[0], whole], shape, "int32", bounds)
     elif fits(bounds):
@@ -165,6 +169,8 @@ def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
             return min(a[0], b[0]), min(a[1], b[1])
         case "max":
             return max(a[0], b[0]), max(a[1], b[1])
+        case "bit_and" if a[0] >= 0 or b[0] >= 0:
+            return 0, min(high for low, high in (a, b) if low >= 0)
         case "bit_and" | "bit_or" | "bit_xor":
             end = 1 << max(max(n, ~n) for n in (*a, *b)).bit_length()
             return -end if min(*a, *b) < 0 else 0, end - 1
@@ -176,7 +182,14 @@ def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
             return (0, (2**32 - 1) >> b[0]) if b[0] > 0 else (a[0], 2**31 - 1)
         case "quotient" if b[0] < 0:
             return -max(map(abs, a)), max(map(abs, a))
-    return min(a[0], 0), max(a[1], 0)  # a remainder, or whatever else moves toward 0
+        case "quotient" if b[0] > 0:
+            return -(max(-a[0], 0) // b[0]), max(a[1], 0) // b[0]
+        case "remainder":
+            most = max(*map(abs, b), 1) - 1
+            return max(min(a[0], 0), -most), min(max(a[1], 0), most)
+        case "bare_shift_right" if b[0] > 0:
+            return min(a[0], 0) >> b[0], max(a[1], 0) >> b[0]
+    return min(a[0], 0), max(a[1], 0)  # whatever else moves toward 0
 
 
 def _wrapping(tosa: Tosa, name: str, a: Value, b: Value, shape: Shape) -> Value:

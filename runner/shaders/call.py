@@ -29,23 +29,24 @@ def interface_of(op: Op) -> ShaderInterface:
 
 
 def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
-    """A comparison sees its numbers rounded to the tensors' dtype; arithmetic keeps them wide."""
     rows: list[Row] = []
     for name in interface.uniforms:
-        assert plan.compute is not None
-        through = plan.operands[":dtype"] if interface.rounds_numbers else plan.compute
-        bits = bits_of(number_as(plan.operands[name], through, plan.compute))
+        bits = bits_of(number_as(plan.operands[name], *conversions(interface, plan, name)))
         rows.append((bits % 2**32, bits >> 32))
     return rows + [(int(plan.operands[name]),) for name in interface.flags]
 
 
-def rounding_dtype(interface: ShaderInterface, plan: Plan, name: str) -> str:
-    """The dtype that a formula's operand passes through on its way to the compute dtype."""
+def conversions(interface: ShaderInterface, plan: Plan, name: str) -> tuple[str, str]:
+    """The dtype that a formula's operand or number passes through, and the one that it ends in."""
+    assert plan.compute is not None
+    if name in interface.integers:
+        return "int64", "int64"
     if name in interface.truths:
-        return "bool"
-    # As in PyTorch, a 0-d operand is not rounded to a 16-bit float on its way to float32.
-    stays_wide = not (plan.operands[name].rank or interface.rounds_numbers or interface.reducers)
-    return str(plan.compute if stays_wide else plan.operands[":dtype"])
+        return "bool", plan.compute
+    # As in PyTorch, arithmetic does not round a number or a 0-d operand to a 16-bit float.
+    is_array = name in interface.operands and (plan.operands[name].rank or interface.reducers)
+    is_rounded = (is_array or interface.rounds_numbers) and name not in interface.unrounded
+    return plan.operands[":dtype"] if is_rounded else plan.compute, plan.compute
 
 
 class Host(Protocol):
@@ -110,7 +111,5 @@ class Call:
 
     def operand(self, name: str, may_reverse: bool = False) -> Bound:
         """A formula's operand, rounded as the C kernels round it."""
-        compute = self.plan.compute
-        assert compute in dtypes.ALL
-        through = rounding_dtype(self.interface, self.plan, name)
-        return Bound((self.view if may_reverse else self.tensor)(name, through, compute), through)
+        through, dtype = conversions(self.interface, self.plan, name)
+        return Bound((self.view if may_reverse else self.tensor)(name, through, dtype), through)

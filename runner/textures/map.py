@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...generator.checks import Plan
 from ...generator.tensor import Noise, Tensor, Threshold
 from ..op import Op
-from ..shaders.call import interface_of, rounding_dtype, uniform_rows
+from ..shaders.call import conversions, interface_of, uniform_rows
 from ..shaders.kernels import Shader
 from ..shaders.tensors import bits_of, number_as
 from ..vulkan.errors import past_limit
@@ -24,9 +24,8 @@ def launch(values: Values, op: Op, plan: Plan) -> None:
     if results[0].numel == 0:
         return
     values.dispatcher.require_loops(LANES * interface.loop_steps, op.schema.short_name)
-    assert plan.compute is not None
     operands = [
-        _operand(values, plan.operands[name], rounding_dtype(interface, plan, name), plan.compute)
+        _operand(values, plan.operands[name], *conversions(interface, plan, name))
         for name in interface.operands
     ]
     textures = [values.dispatcher.empty(shape, result.dtype) for result in results]
@@ -36,12 +35,12 @@ def launch(values: Values, op: Op, plan: Plan) -> None:
         values.define(result, texture)
 
 
-def _operand(values: Values, tensor: Tensor, through: str, compute: str) -> View:
+def _operand(values: Values, tensor: Tensor, through: str, dtype: str) -> View:
     if tensor.is_positions:
         return _made_up(tensor, through)
     if tensor.number is not None:
-        bits = bits_of(number_as(tensor.number, through, compute))
-        return View(Bound(None, compute, access=Access.CONSTANT, bits=bits), [], [])
+        bits = bits_of(number_as(tensor.number, through, dtype))
+        return View(Bound(None, dtype, access=Access.CONSTANT, bits=bits), [], [])
     view = values.view(tensor)
     return replace(view, source=replace(view.source, through=through))
 

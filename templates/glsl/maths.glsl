@@ -64,4 +64,8 @@ of_real of_sign(of_real a) {
     return of_real(int(of_gt(a, of_real(0))) - int(of_lt(a, of_real(0))));
 }
 
+#ifdef OF_INTEGER
+#include "maths/exact.glsl"
+#endif
+
 #endif

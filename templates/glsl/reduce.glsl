@@ -89,29 +89,46 @@ void of_locate_element(of_share share, uint index, out uint at[OF_OPERANDS]) {
 }
 
 // From a lane's result to the row's. `number` counts the formula's reducers.
-of_real of_finish(of_share share, uint pass, uint number, uint reducer, of_real result) {
-    const uint partials = (number * share.rows + share.row) * share.parts;
-    if (OF_SPLIT && pass < share.stage && share.row < share.rows)
-        for (uint part = share.lane; part < share.parts; part += share.lanes)
-            result = of_combine(reducer, result, of_real_of(read_of_partials(partials + part)));
-
-    const uint local = gl_LocalInvocationIndex;
-    of_lane_results[local] = result;
-    barrier();
-    for (uint apart = share.lanes / 2; apart > 0; apart /= 2) {
-        if (share.lane < apart) {
-            const of_real other = of_lane_results[local + apart * share.lane_stride];
-            of_lane_results[local] = of_combine(reducer, of_lane_results[local], other);
-        }
-        barrier();
+#define OF_DEFINE_FINISH(finish, type, lane_results, combine, from_words, to_words)               \
+    type finish(of_share share, uint pass, uint number, uint reducer, type result) {              \
+        const uint partials = (number * share.rows + share.row) * share.parts;                    \
+        if (OF_SPLIT && pass < share.stage && share.row < share.rows)                             \
+            for (uint part = share.lane; part < share.parts; part += share.lanes)                 \
+                result = combine(reducer, result, from_words(read_of_partials(partials + part))); \
+        const uint local = gl_LocalInvocationIndex;                                               \
+        lane_results[local] = result;                                                             \
+        barrier();                                                                                \
+        for (uint apart = share.lanes / 2; apart > 0; apart /= 2) {                               \
+            if (share.lane < apart) {                                                             \
+                const type other = lane_results[local + apart * share.lane_stride];               \
+                lane_results[local] = combine(reducer, lane_results[local], other);               \
+            }                                                                                     \
+            barrier();                                                                            \
+        }                                                                                         \
+        result = lane_results[local - share.lane * share.lane_stride];                            \
+        barrier();                                                                                \
+        if (of_stops_after(share, pass) && of_leads(share))                                       \
+            write_of_partials(partials + share.part, to_words(result));                           \
+        return result;                                                                            \
     }
-    result = of_lane_results[local - share.lane * share.lane_stride];
-    barrier();
+OF_DEFINE_FINISH(of_finish, of_real, of_lane_results, of_combine, of_real_of, of_words)
 
-    if (of_stops_after(share, pass) && of_leads(share))
-        write_of_partials(partials + share.part, of_words(result));
-    return result;
+#ifdef OF_REDUCES_INTEGERS
+shared of_integer of_lane_integers[OF_GROUP_SIZE];
+
+of_integer of_int_identity(uint reducer) {
+    const of_integer lowest = of_int_of(uvec2(0, 1u << 31));
+    if (reducer == OF_SUM || reducer == OF_PROD) return of_integer(int(reducer == OF_PROD));
+    return reducer == OF_MAX ? lowest : ~lowest;
 }
+
+of_integer of_int_combine(uint reducer, of_integer a, of_integer b) {
+    if (reducer == OF_SUM) return of_int_add(a, b);
+    if (reducer == OF_PROD) return of_int_mul(a, b);
+    return reducer == OF_MAX ? of_int_max(a, b) : of_int_min(a, b);
+}
+OF_DEFINE_FINISH(of_int_finish, of_integer, of_lane_integers, of_int_combine, of_int_of, of_int_words)
+#endif
 
 // ARGMAX and ARGMIN. The last operand is each element's position in its row.
 #ifdef OF_SEARCHES

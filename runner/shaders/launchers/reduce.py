@@ -138,6 +138,7 @@ def _reduce(
     is_split = parts > 1
     # A partial result is kept as it is in registers.
     held = shader.compute if shader.compute in ("int64", "float32", "float64") else "int32"
+    held = "int64" if names.reduces_integers else held
     results = names.reducers + names.searches  # a search keeps a value and a position
     partials = Bound(kernels.empty([results * rows.count * parts * is_split], held))
 

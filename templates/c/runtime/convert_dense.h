@@ -56,6 +56,10 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_FLOAT64, OF_FLOAT32): GROUPS(double, float, x);
     case PAIR(OF_INT64, OF_BOOL): GROUPS(int64_t, uint8_t, x < 1 ? x : 1);
     case PAIR(OF_INT64, OF_INT32): GROUPS(int64_t, int32_t, x);
+    case PAIR(OF_INT64, OF_UINT8): GROUPS(int64_t, uint8_t, x);
+    case PAIR(OF_INT64, OF_INT8): GROUPS(int64_t, int8_t, x);
+    case PAIR(OF_INT32, OF_UINT8): GROUPS(int32_t, uint8_t, x);
+    case PAIR(OF_INT32, OF_INT8): GROUPS(int32_t, int8_t, x);
     case PAIR(OF_INT32, OF_INT64): GROUPS(uint32_t, int64_t, x);
 #ifdef CONVERTS_FLOAT16
     case PAIR(OF_FLOAT32, OF_FLOAT16):

@@ -2,6 +2,8 @@
 #ifndef OF_MATHS_INTEGER_H
 #define OF_MATHS_INTEGER_H
 
+#include "maths_int64.h"
+
 OF_INLINE of_vec v_max(of_vec a, of_vec b) { return v_select(v_gt(b, a), b, a); }
 OF_INLINE of_vec v_min(of_vec a, of_vec b) { return v_select(v_lt(b, a), b, a); }
 OF_INLINE of_vec v_abs(of_vec a) { return v_select(v_lt(a, v_splat(0)), v_neg(a), a); }
@@ -10,34 +12,6 @@ OF_INLINE of_vec v_floor(of_vec a) { return a; }
 OF_INLINE of_vec v_ceil(of_vec a) { return a; }
 OF_INLINE of_vec v_trunc(of_vec a) { return a; }
 OF_INLINE of_vec v_round(of_vec a) { return a; }
-
-/* Dividing by zero gives 0. Dividing by -1 is set apart, as the lowest integer would trap. */
-static inline of_real of_fmod(int64_t a, int64_t b) {
-    return b == 0 || b == -1 ? 0 : (of_real)(a % b);
-}
-
-static inline of_real of_trunc_div(int64_t a, int64_t b) {
-    if (b == 0) return 0;
-    return b == -1 ? (of_real)(0 - (uint64_t)a) : (of_real)(a / b);
-}
-
-static inline of_real of_mod(int64_t a, int64_t b) {
-    int64_t rest = of_fmod(a, b);
-    return (of_real)(rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest);
-}
-
-static inline of_real of_floor_div(int64_t a, int64_t b) {
-    return (of_real)(of_trunc_div(a, b) - (of_fmod(a, b) != 0 && (a < 0) != (b < 0)));
-}
-
-/* Wraps. A negative power is a fraction, and so 0, unless the base is 1 or -1. */
-static inline of_real of_pow(int64_t base, int64_t power) {
-    if (power < 0) return base == 1 || base == -1 ? (of_real)(power & 1 ? base : 1) : 0;
-    uint64_t result = 1;
-    for (uint64_t factor = (uint64_t)base; power; power >>= 1, factor *= factor)
-        result *= power & 1 ? factor : 1;
-    return (of_real)result;
-}
 
 OF_BY_LANE_PAIR(v_fmod, of_fmod)
 OF_BY_LANE_PAIR(v_divide, of_trunc_div)

@@ -13,27 +13,26 @@
 
 /* Lines. A kernel may touch a whole vector of one, however short it is. */
 
-OF_INLINE of_real *of_line_in_place(const of_reduction *problem, int k, int64_t at, int64_t n) {
-    return problem->in_place[k] && n >= OF_LANES ? (of_real *)problem->in_place[k] + at : NULL;
-}
-
-OF_INLINE const of_real *of_line_in(const of_reduction *problem, int k, int64_t offset,
-                                    int64_t start, int64_t n, of_real *buffer) {
-    const of_real *line = of_line_in_place(problem, k, offset + start, n);
-    return line ? line : of_fetch_line(problem, k, offset, start, n, buffer);
-}
-
-OF_INLINE of_real *of_line_out(const of_reduction *problem, int k, int64_t offset, int64_t start,
-                               int64_t n, of_real *buffer) {
-    of_real *line = of_line_in_place(problem, k, offset + start, n);
-    return line ? line : buffer;
-}
-
-OF_INLINE void of_line_done(const of_reduction *problem, int k, int64_t offset, int64_t start,
-                            int64_t n, of_real *buffer) {
-    if (!of_line_in_place(problem, k, offset + start, n))
-        of_move_line(problem, k, offset, start, n, buffer, true);
-}
+#define OF_DEFINE_LINES(line, type)                                                               \
+    OF_INLINE type *line##_in_place(const of_reduction *problem, int k, int64_t at, int64_t n) {  \
+        return problem->in_place[k] && n >= OF_LANES ? (type *)problem->in_place[k] + at : NULL;  \
+    }                                                                                             \
+    OF_INLINE const type *line##_in(const of_reduction *problem, int k, int64_t offset,           \
+                                    int64_t start, int64_t n, type *buffer) {                     \
+        const type *place = line##_in_place(problem, k, offset + start, n);                       \
+        return place ? place : of_fetch_line(problem, k, offset, start, n, buffer);               \
+    }                                                                                             \
+    OF_INLINE type *line##_out(const of_reduction *problem, int k, int64_t offset, int64_t start, \
+                               int64_t n, type *buffer) {                                         \
+        type *place = line##_in_place(problem, k, offset + start, n);                             \
+        return place ? place : buffer;                                                            \
+    }                                                                                             \
+    OF_INLINE void line##_done(const of_reduction *problem, int k, int64_t offset, int64_t start, \
+                               int64_t n, type *buffer) {                                         \
+        if (!line##_in_place(problem, k, offset + start, n))                                      \
+            of_move_line(problem, k, offset, start, n, buffer, true);                             \
+    }
+OF_DEFINE_LINES(of_line, of_real)
 
 OF_INLINE int64_t of_step_offset(const of_reduction *problem, int k, int64_t step) {
     if (problem->reduced.rank <= 1) return step * problem->reduced.strides[0][k];

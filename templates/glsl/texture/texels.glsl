@@ -141,4 +141,22 @@ of_texel of_encode(of_tensor tensor, of_real4 values) {
 }
 #endif
 
+#ifdef OF_INTEGER
+of_integer4 of_decode_integers(of_tensor tensor, of_texel texel) {
+    of_integer4 values;
+    OF_LANES(lane) values[lane] = of_int_decode(of_lane(texel, lane), tensor.dtype);
+    return values;
+}
+
+of_texel of_encode_integers(of_tensor tensor, of_integer4 values) {
+    of_texel texel;
+    OF_LANES(lane) {
+        const uvec2 bits = of_int_encode(values[lane], tensor.dtype);
+        texel.low[lane] = bits.x;
+        texel.high[lane] = bits.y;
+    }
+    return texel;
+}
+#endif
+
 #endif
