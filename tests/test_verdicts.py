@@ -126,6 +126,11 @@ def test_an_error_scale_of_nan_allows_nothing_and_an_infinite_one_proves_nothing
     assert "1 of 2 elements of out have no bound" in against(np.inf).doubt
 
 
+def test_a_huge_mask_excuses_nothing_in_a_softmax():
+    row = f32(np.finfo(np.float32).min, 0, 0)
+    assert verdict(lambda *_: f32(np.nan, np.nan, np.nan), "_softmax", row, 0, False).failed
+
+
 def test_nan_from_an_overflow_is_not_ok():
     comparison = verdict(
         lambda *_: f32(np.nan), "sum.dim_IntList", f32(3e38, -3e38, 3e38), [0], True

@@ -107,6 +107,14 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: torch.erf(tensor(1e-7, dtype=bf16)),
         lambda: torch.erf(tensor(1e-7)).to(bf16),
     ),
+    "bfloat16 logit of 1": (
+        lambda: torch.logit(ones(1, dtype=bf16), 1e-5),
+        lambda: torch.logit(ones(1), 1e-5).to(bf16),
+    ),
+    "float16 prod that overflows on the way": (
+        lambda: tensor([300, 300, 0.01]).half().prod(),
+        lambda: tensor([300, 300, 0.01]).half().float().prod().half(),
+    ),
     "float64 bilinear resizing": (
         stretched_step,
         lambda: tensor((16384 - 49153 * 32767 / 98303) * 1e5, dtype=f64),

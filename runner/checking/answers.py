@@ -18,6 +18,7 @@ from ..backends.reference import in_float32
 from ..bfloat16 import finfo
 from ..binding import Arguments
 from ..op import Op
+from ..peers.base import is_among
 from ..references.numbers import convert
 from .bounds import is_half
 from .choices import Masks, other_choices
@@ -26,6 +27,7 @@ from .tensors import map_tensors, tensors_in
 from .traits import MOVING_FAMILIES, has_free_order, is_exact
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
+_SQUARING = "*_norm *_norm_legit *_norm_legit.no_stats var* _cdist_forward _pdist_forward"
 _INDICES = ("int32", "int64")
 _MILD = 4.0  # in float32, its erf and its tanh are not yet 1
 
@@ -172,13 +174,17 @@ def _overflows_on_the_way(call: Answered) -> Iterator[Masks]:
             np.isnan(a) & np.isinf(b) | np.isinf(a) & np.isnan(b)
             for a, b in zip(call.got, call.expected, strict=True)
         ]
-    if all(x.dtype != np.float64 for x in call.expected):
+    op = call.op
+    is_squaring = op.schema.reference or is_among(op, _SQUARING)
+    if is_squaring and all(x.dtype != np.float64 for x in call.expected):
         masks = _depending_on(
             call, lambda x: np.isfinite(x) & (np.abs(x) > _SQUARE_OVERFLOWS), 1, np.nan
         )
-        # An overflow leaves infinity or NaN, or zero once something is divided by it.
+        # An overflow leaves infinity or NaN, or zero once something is divided by it. A norm then
+        # adds its bias.
+        has_bias = call.arguments.get("bias") is not None
         yield [
-            mask & is_float(x) & (~np.isfinite(x) | (x == 0))
+            mask & is_float(x) & (~np.isfinite(x) | (x == 0) | has_bias)
             for mask, x in zip(masks, call.got, strict=True)
         ]
 
