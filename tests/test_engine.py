@@ -133,15 +133,14 @@ def test_packed_convolutions(arguments):
 
 @pytest.mark.parametrize(
     ("image", "outputs", "padding"),
-    [([1, 35, 13, 15], 19, 1), ([3, 32, 11, 26], 150, 0), ([1, 400, 12, 12], 33, 1)],
+    [([1, 67, 13, 15], 19, 1), ([3, 64, 11, 26], 150, 0), ([1, 400, 12, 12], 33, 1)],
 )
-def test_winograd_sums_the_tiles_that_do_not_suit_directly(image, outputs, padding):
+def test_winograd_sums_the_outputs_in_doubt_directly(image, outputs, padding):
     program, (x,) = program_of(convolution(image, [outputs, image[1], 3, 3], 1, padding))
     x[0, :, :5, :6] = 0
     x[0, 3, 1, 2], x[0, 0, -1, -1], x[-1, 7, 7, 4], x[0, 9, 5, 9] = 1e4, np.inf, np.nan, -3e30
-    assert "winograd" in [getattr(n, "routine", "") for n in assert_right(program, [x]).nodes]
     next(iter(program.constants.values()))[5, :, 0, 1] = 0
-    assert "winograd" not in [getattr(n, "routine", "") for n in assert_right(program, [x]).nodes]
+    assert "winograd" in [getattr(n, "routine", "") for n in assert_right(program, [x]).nodes]
 
 
 def test_a_residual_block_stays_channels_last_and_stores_no_normalised_value():

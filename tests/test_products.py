@@ -297,18 +297,17 @@ def test_weight_gradients_over_several_blocks(rng, groups):
 # Winograd's transform, which is also exact on whole numbers
 
 WINOGRAD = {
-    "odd sizes, grouped": conv((2, 70, 13, 11), (10, 35, 3, 3), padding=1, groups=2),
-    "several patches": conv((1, 32, 31, 37), (3, 32, 3, 3), padding=[0, 2]),
-    "wide": conv((1, 32, 4, 403), (2, 32, 3, 3), padding=1),
-    "many channels": conv((1, 70, 14, 14), (55, 70, 3, 3), padding=1),
-    "transposed": conv((1, 66, 12, 13), (66, 7, 3, 3), padding=[0, 1], groups=2, transposed=True),
+    "odd sizes, grouped": conv((2, 262, 13, 11), (18, 131, 3, 3), padding=1, groups=2),
+    "several patches": conv((1, 128, 31, 37), (8, 128, 3, 3), padding=[0, 2]),
+    "wide": conv((1, 128, 4, 403), (8, 128, 3, 3), padding=1),
+    "many channels": conv((1, 134, 14, 14), (55, 134, 3, 3), padding=1),
+    "transposed": conv((1, 258, 12, 13), (258, 9, 3, 3), padding=[0, 1], groups=2, transposed=True),
 }
 
 
 def draw_winograd(rng, name, layout="dense"):
-    """A zero weight is faint, and many would turn the call to the direct path."""
     args = draw_conv(rng, WINOGRAD[name], layout=layout)
-    args[1] = np.ascontiguousarray(np.where(args[1] == 0, 4, args[1]))
+    args[1] = np.ascontiguousarray(args[1])
     return args
 
 
@@ -332,6 +331,12 @@ def test_ordinary_data_takes_winograd(rng, name):
     direct = opforge.call("convolution", x, w, None, *options)
     assert np.mean(fast != direct) > 0.5
     assert np.nanmax(np.abs(fast - direct)) < 1e-4
+
+
+def test_transposed_winograd_keeps_an_infinite_weight_off_the_edges(rng):
+    args = draw_winograd(rng, "transposed")
+    args[1][-1, 0, -1, -1] = np.inf
+    assert_matches_reference("cpu", "convolution", *args)
 
 
 def one_in(rng, odds, like):

@@ -89,6 +89,7 @@ class Product(Node):
     run_length: int
     weights: Array  # its last dim is the columns, and the others are the depth
     epilogue: Term | None = None  # in which reading `out` gives the sum
+    bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
 
     def operands(self) -> list[Layout]:
         """The epilogue's, apart from the sum."""

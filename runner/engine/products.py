@@ -90,6 +90,7 @@ def add_convolution(
             runs,
             length,
             weight.array().transpose(*range(2, out.rank), 1, 0),
+            bias=bias,
         )
     )
     if bias is None:

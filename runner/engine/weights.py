@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -44,32 +44,33 @@ def pack_all(nodes: Sequence[Product], library: ctypes.CDLL, title: str) -> dict
         block = block[aligned(size) :]
     # The largest go first, while little else is resident beside their two forms.
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        _pack(found[key].values, new[key], width, library.of_block_depth)
+        _pack(found[key].values, new[key], width, library)
         release(new[key].weights)
         _in_use[key] = found[key]
     return {node: found[key] for node, key in keys.items()}
 
 
-def _pack(to: Array, node: Product, width: int, block_depth: Callable[[int], int]) -> None:
+def _pack(to: Array, node: Product, width: int, library: ctypes.CDLL) -> None:
+    if node.routine == "winograd":
+        winograd.pack(to, node, library)
+        return
     matrix = node.weights.reshape(-1, node.weights.shape[-1])
     if node.routine == "depthwise":
         to[: matrix.size].reshape(matrix.shape)[...] = matrix
-        return
-    _pack_panels(to, matrix, width, block_depth(len(matrix)))
-    if node.routine == "winograd":
-        rooms = to.reshape(9 + winograd.PLANES, -1)[9:]
-        for room, plane in zip(rooms, winograd.planes(node.weights), strict=True):
-            _pack_panels(room, plane, width, block_depth(len(plane)))
+    else:
+        _pack_panels(to, matrix, width, library.of_block_depth(len(matrix)))
 
 
 def _identity(node: Product) -> tuple[object, ...]:
-    return node.routine, node.weights.ctypes.data, node.weights.shape, node.weights.strides
+    bias = winograd.bias_of(node).tobytes() if node.routine == "winograd" else None
+    return node.routine, node.weights.ctypes.data, node.weights.shape, node.weights.strides, bias
 
 
 def _packed_count(node: Product, width: int) -> int:
+    if node.routine == "winograd":
+        return winograd.packed_count(node, width)
     columns = node.weights.shape[-1]
-    count = int(node.weights.size // columns * -(-columns // width) * width)
-    return count // 9 * (9 + winograd.PLANES) if node.routine == "winograd" else count
+    return int(node.weights.size // columns * -(-columns // width) * width)
 
 
 def _pack_panels(to: Array, matrix: Array, width: int, block_depth: int) -> None:

@@ -1,21 +1,22 @@
 /* A float32 3x3 convolution of stride 1 as 16 products, with 16 multiplications for each 2x2 tile
- * of outputs in place of 36. If the data turns out not to suit that, the caller starts again. */
+ * of outputs in place of 36. Outputs whose error is in doubt are then summed directly. If one of
+ * those is not finite, the caller starts again. */
 #ifndef OF_CONVOLUTION_WINOGRAD_H
 #define OF_CONVOLUTION_WINOGRAD_H
 
 #include "convolution_shape.h"
-#include "convolution_winograd_transforms.h"
+#include "convolution_winograd_patch.h"
 
 #if GEMM_TUNED_FLOAT32
 
 enum {
-    WINOGRAD_MIN_INPUTS = 32, /* with fewer, ordinary data would fail the tests */
-    WINOGRAD_MAX_INPUTS = 1024,
-    WINOGRAD_MIN_OUTPUTS = 2,
+    WINOGRAD_MIN_INPUTS = 128, /* with fewer, the direct sums take the time that was saved */
+    WINOGRAD_MIN_OUTPUTS = 8,
     WINOGRAD_MIN_TILES = 64, /* in a patch, for each of which the weights are transformed anew */
     WINOGRAD_MAX_TILES = 200,
-    WINOGRAD_PLANE = 32768,       /* elements of the input's transform that a plane aims for */
-    WINOGRAD_ROWS = 8 * GEMM_ROWS /* output channels that meet a plane while it is in cache */
+    WINOGRAD_FEW_TILES = OF_LANES / 8, /* past a whole vector: quicker to sum directly */
+    WINOGRAD_PLANE = 32768,            /* elements of the input's transform that a plane aims for */
+    WINOGRAD_ROWS = 8 * GEMM_ROWS      /* output channels that meet a plane while it is in cache */
 };
 
 typedef struct {
@@ -24,7 +25,10 @@ typedef struct {
     int64_t y_tiles, x_tiles, y_parts, x_parts, channel_parts, units, threads, tasks;
     int64_t columns, pitch; /* the room in a row of sums, and of weights */
     int64_t input_plane, weight_plane, sum_plane, half_stride;
-    int64_t weights_at, sums_at, halves_at, sizes_at, stage_at, spare_at, refused_at, per_worker;
+    int64_t weights_at, sums_at, halves_at, stage_at, pixels_at, kernels_at, refused_at, per_worker;
+    winograd_bound bound;
+    const uint16_t *order;  /* of the channels in a sum */
+    const uint16_t *places; /* of each channel in that order */
     gemm_source input;
     of_real *scratch;
 } winograd_job;
@@ -42,7 +46,7 @@ GEMM_SETUP bool winograd_plan(winograd_job *job, const conv_shape *shape, bool t
     const of_tensor *weight = shape->weight;
     if (weight->dtype != OF_COMPUTE || weight->rank != 4 || !winograd_takes_axis(&shape->y) ||
         !winograd_takes_axis(&shape->x) || weight->strides[2] != 3 || weight->strides[3] != 1 ||
-        shape->inputs < WINOGRAD_MIN_INPUTS || shape->inputs > WINOGRAD_MAX_INPUTS ||
+        shape->inputs < WINOGRAD_MIN_INPUTS || shape->inputs > WINOGRAD_MAX_CHANNELS ||
         shape->outputs < WINOGRAD_MIN_OUTPUTS || of_min(shape->y.out, shape->x.out) < 4)
         return false;
     *job = (winograd_job){.shape = shape, .transposed = transposed, .channel_parts = 1};
@@ -75,11 +79,12 @@ GEMM_SETUP bool winograd_plan(winograd_job *job, const conv_shape *shape, bool t
     job->weights_at = WINOGRAD_PLANES * job->input_plane;
     job->sums_at = job->weights_at + WINOGRAD_PLANES * job->weight_plane;
     job->halves_at = job->sums_at + WINOGRAD_PLANES * job->sum_plane;
-    job->sizes_at = job->halves_at + 8 * job->half_stride;
-    job->stage_at = job->sizes_at + 4 * gemm_aligned(width) * (2 * height + 2);
-    job->spare_at = job->stage_at + gemm_aligned((2 * height + 2) * (2 * width + 2) +
-                                                 4 * GEMM_COLUMNS + 2 * WINOGRAD_MARGIN);
-    job->refused_at = job->spare_at + gemm_spare_count(shape->inputs);
+    const int64_t area = (2 * height + 2) * (2 * width + 2);
+    job->stage_at = job->halves_at + 8 * job->half_stride;
+    job->pixels_at =
+        job->stage_at + gemm_aligned(of_max(OF_LANES * area + WINOGRAD_MARGIN, 4 * job->columns));
+    job->kernels_at = job->pixels_at + gemm_aligned(area * shape->inputs);
+    job->refused_at = job->kernels_at + gemm_aligned(9 * shape->inputs);
     job->per_worker = job->refused_at + GEMM_LINE;
     return true;
 }
@@ -89,111 +94,146 @@ typedef struct {
     gemm_span channels, y, x; /* `y` and `x` count outputs */
 } winograd_unit;
 
-/* Transforms the unit's input, and says whether it suits. */
-GEMM_SETUP bool winograd_take_input(const winograd_job *job, const winograd_unit *unit,
-                                    of_real *scratch) {
+static inline int64_t winograd_tiles_along(gemm_span outputs) { return (outputs.count + 1) / 2; }
+
+/* Transforms the unit's input, and keeps a padded, channels-last copy of it for direct sums. */
+GEMM_OUTLINE void winograd_take_input(const winograd_job *job, const winograd_unit *unit,
+                                      of_real *scratch) {
     const conv_shape *shape = job->shape;
     const conv_axis *y = &shape->y, *x = &shape->x;
-    const int64_t *strides = shape->input->strides;
-    const int64_t height = (unit->y.count + 1) / 2, width = (unit->x.count + 1) / 2;
+    const int64_t *strides = shape->input->strides, channels = shape->inputs;
+    const winograd_patch patch = {winograd_tiles_along(unit->y), winograd_tiles_along(unit->x),
+                                  scratch + job->halves_at, job->half_stride};
+    const int64_t pitch = 2 * patch.width + 2, area = (2 * patch.height + 2) * pitch;
     const int64_t top = unit->y.first - (job->transposed ? 2 - y->padding : y->padding);
     const int64_t left = unit->x.first - (job->transposed ? 2 - x->padding : x->padding);
-    winograd_patch patch = {.height = height,
-                            .width = width,
-                            .rows = conv_inside(top, 1, 2 * height + 2, y->in),
-                            .columns = conv_inside(left, 1, 2 * width + 2, x->in),
-                            .halves = scratch + job->halves_at,
-                            .half_stride = job->half_stride,
-                            .sizes = (winograd_sizes *)(void *)(scratch + job->sizes_at)};
-    const int64_t rows = patch.rows.high - patch.rows.low;
-    const int64_t columns = patch.columns.high - patch.columns.low;
-    const int64_t reach = (rows - 1) * y->input_stride;
-    const int64_t corner = unit->image * strides[0] + unit->group * shape->inputs * strides[1] +
-                           (top + patch.rows.low) * y->input_stride +
-                           (left + patch.columns.low) * x->input_stride;
-    of_real *stage = scratch + job->stage_at + WINOGRAD_MARGIN;
-    gemm_clear(patch.halves, job->stage_at - job->halves_at);
-    for (int64_t c = 0; c < shape->inputs; c++) {
-        const int64_t at = corner + c * strides[1];
-        if (x->input_stride == 1 && at + of_min(reach, 0) - 2 >= job->input.lowest &&
-            at + of_max(reach, 0) + 2 * width + WINOGRAD_MARGIN <= job->input.highest) {
-            patch.input = gemm_reals(&job->input) + at, patch.row_stride = y->input_stride;
-            for (int64_t i = 0; i < rows; i++)
-                for (int64_t j = 0; j < columns; j += GEMM_LINE)
-                    GEMM_PREFETCH(patch.input,
-                                  (strides[1] + i * y->input_stride + j) * OF_REAL_BYTES);
-        } else {
-            patch.input = stage, patch.row_stride = columns;
-            for (int64_t i = 0; i < rows; i++)
-                gemm_read(stage + i * columns, &job->input, at + i * y->input_stride,
-                          x->input_stride, columns);
+    const gemm_range rows = conv_inside(top, 1, 2 * patch.height + 2, y->in);
+    const gemm_range columns = conv_inside(left, 1, pitch, x->in);
+    const int64_t length = columns.high - columns.low;
+    const int64_t corner = unit->image * strides[0] + unit->group * channels * strides[1] +
+                           top * y->input_stride + (left + columns.low) * x->input_stride;
+    of_real *stage = scratch + job->stage_at;
+    gemm_clear(patch.halves, job->pixels_at - job->halves_at);
+    for (int64_t done = 0; done < channels; done += OF_LANES) {
+        const int64_t first = of_min(done, channels - OF_LANES);
+        for (int64_t c = 0; c < OF_LANES; c++) {
+            for (int64_t i = rows.low; i < rows.high; i++) {
+                const int64_t at = corner + (first + c) * strides[1] + i * y->input_stride;
+                const of_real *from = gemm_reals(&job->input) + at;
+                of_real *to = stage + c * area + i * pitch + columns.low;
+                if (x->input_stride != 1) {
+                    gemm_read(to, &job->input, at, x->input_stride, length);
+                    continue;
+                }
+                for (int64_t j = 0; j < length; j += GEMM_LINE)
+                    GEMM_PREFETCH(from + j, 2 * strides[1] * OF_REAL_BYTES);
+                gemm_copy(to, from, length);
+            }
         }
-        winograd_input_rows(&patch);
-        winograd_input_columns(&patch, scratch + c * GEMM_COLUMNS, shape->inputs, job->input_plane);
+        gemm_transpose(scratch + job->pixels_at + first, channels, stage, area, area);
+        for (int64_t c = done; c < first + OF_LANES; c++) {
+            winograd_deal_input(patch, stage + (c - first) * area);
+            winograd_transform_input(patch, scratch + job->places[c] * GEMM_COLUMNS, channels,
+                                     job->input_plane);
+        }
     }
-    return winograd_suits_input(&patch, unit->y.count, unit->x.count);
 }
 
-/* Transforms the weights of some output channels. Only one patch tests them. */
-GEMM_SETUP bool winograd_take_weights(const winograd_job *job, const winograd_unit *unit,
-                                      gemm_span channels, of_real *to) {
+static inline winograd_kernels winograd_kernels_of(const winograd_job *job,
+                                                   const winograd_unit *unit, int64_t channel) {
     const conv_shape *shape = job->shape;
-    const int64_t *strides = shape->weight->strides, stride = strides[!job->transposed];
+    const int64_t *strides = shape->weight->strides;
     const int64_t group_size = job->transposed ? shape->inputs : shape->outputs;
-    const bool tests = !(unit->image | unit->y.first | unit->x.first);
-    for (int64_t r = 0; r < channels.count; r++) {
-        const of_real *kernels = (const of_real *)shape->weight->data +
-                                 unit->group * group_size * strides[0] +
-                                 (channels.first + r) * strides[job->transposed];
-        if (tests && !winograd_suits_weights(kernels, stride, shape->inputs)) return false;
-        winograd_weights(to + r * job->pitch, job->weight_plane, kernels, stride, shape->inputs,
-                         job->transposed);
-    }
-    return true;
+    return (winograd_kernels){(const of_real *)shape->weight->data +
+                                  unit->group * group_size * strides[0] +
+                                  channel * strides[job->transposed],
+                              strides[!job->transposed], shape->inputs, job->transposed};
 }
 
-static void winograd_write(const winograd_job *job, const winograd_unit *unit, gemm_span channels,
-                           int64_t tiles, of_real *scratch) {
+/* How many of a unit's tiles go through the planes. */
+static inline int64_t winograd_transformed_tiles(int64_t tiles) {
+    const int64_t rest = tiles % OF_LANES;
+    return tiles > OF_LANES && rest <= WINOGRAD_FEW_TILES ? tiles - rest : tiles;
+}
+
+/* Writes one channel of the unit from a row of each plane of sums. Says whether its direct sums
+ * were finite. */
+GEMM_OUTLINE bool winograd_write(const winograd_job *job, const winograd_unit *unit,
+                                 int64_t channel, const of_real *sums, of_real bias,
+                                 of_real *scratch) {
     const conv_shape *shape = job->shape;
-    const int64_t first = unit->group * shape->outputs + channels.first, pitch = shape->x.out;
-    const int64_t width = unit->x.count + unit->x.count % 2;
-    of_real *upper = scratch + job->stage_at, *lower = upper + 2 * job->columns;
-    of_real biases[WINOGRAD_ROWS] = {0};
-    if (shape->bias) gemm_read_bias(biases, shape->bias, first, channels.count);
-    for (int64_t r = 0; r < channels.count; r++) {
-        of_real *out = (of_real *)shape->out->data + unit->y.first * pitch + unit->x.first +
-                       (unit->image * shape->out->shape[1] + first + r) * shape->positions;
-        winograd_outputs(upper, lower, scratch + job->sums_at + r * job->columns, job->sum_plane,
-                         tiles, biases[r]);
-        for (int64_t i = 0; i < unit->y.count; i++)
-            gemm_copy(out + i * pitch, (i & 1 ? lower : upper) + (i >> 1) * width, unit->x.count);
+    const int64_t width = winograd_tiles_along(unit->x), channels = shape->inputs;
+    const int64_t tiles = winograd_tiles_along(unit->y) * width, pitch = shape->x.out;
+    const int64_t transformed = winograd_transformed_tiles(tiles);
+    of_real *const rows[] = {scratch + job->stage_at, scratch + job->stage_at + 2 * job->columns};
+    uint16_t doubted[4 * (WINOGRAD_MAX_TILES + OF_LANES)], *end = doubted; /* 4 * tile + output */
+    for (int64_t t = 0; t < transformed; t += OF_LANES) {
+        of_vec outputs[4];
+        uint64_t doubts =
+            winograd_load_outputs(outputs, sums + t, job->sum_plane, &job->bound, v_splat(bias));
+        GEMM_UNROLL for (int i = 0; i < 2; i++) {
+            const of_vec left = outputs[2 * i] + bias, right = outputs[2 * i + 1] + bias;
+            v_store(rows[i] + 2 * t, GEMM_MIX(left, right, GEMM_FIRST_HALVES));
+            v_store(rows[i] + 2 * t + OF_LANES, GEMM_MIX(left, right, GEMM_SECOND_HALVES));
+        }
+        for (; doubts; doubts &= doubts - 1) {
+            const int bit = __builtin_ctzll(doubts);
+            *end++ = (uint16_t)(4 * (t + bit % OF_LANES) + bit / OF_LANES);
+        }
     }
+    for (int64_t i = 4 * transformed; i < 4 * tiles; i++) *end++ = (uint16_t)i;
+
+    of_real *kernels = scratch + job->kernels_at;
+    const int64_t row_stride = (2 * width + 2) * channels;
+    if (end > doubted) winograd_copy_kernels(kernels, winograd_kernels_of(job, unit, channel));
+    for (const uint16_t *at = doubted; at < end; at++) {
+        const uint32_t tile = *at / 4u, i = *at / 2u % 2, j = *at % 2u;
+        const int64_t y = tile / (uint32_t)width * 2 + i, x = tile % (uint32_t)width * 2 + j;
+        if (y >= unit->y.count || x >= unit->x.count) continue;
+        const of_real *window = scratch + job->pixels_at + y * row_stride + x * channels;
+        const of_real sum = winograd_direct_sum(kernels, window, row_stride, channels);
+        if (!isfinite(sum)) return false;
+        rows[i][2 * tile + j] = sum + bias;
+    }
+
+    const int64_t plane = (unit->image * shape->groups + unit->group) * shape->outputs + channel;
+    of_real *out = (of_real *)shape->out->data + plane * shape->positions + unit->y.first * pitch +
+                   unit->x.first;
+    for (int64_t i = 0; i < unit->y.count; i++)
+        gemm_copy(out + i * pitch, rows[i & 1] + (i >> 1) * 2 * width, unit->x.count);
+    return true;
 }
 
 GEMM_SETUP bool winograd_run_unit(const winograd_job *job, const winograd_unit *unit,
                                   of_real *scratch) {
-    const int64_t depth = job->shape->inputs;
-    const int64_t tiles = (unit->y.count + 1) / 2 * ((unit->x.count + 1) / 2);
-    const gemm_left weights = {
-        {(const char *)(scratch + job->weights_at), OF_COMPUTE, 0, 0}, job->pitch, 1, {depth}, {1}};
-    /* The sums have room for a whole last vector, which is quicker than any but a few dots. */
-    const bool by_dots = tiles % OF_LANES * 64 <= depth && tiles % OF_LANES <= GEMM_MAX_DOTS;
-    gemm_block block = {.left = &weights,
-                        .depth = {0, depth},
-                        .columns = by_dots ? tiles : of_ceil_div(tiles, OF_LANES) * OF_LANES,
-                        .spare = scratch + job->spare_at};
-    if (!winograd_take_input(job, unit, scratch)) return false;
+    const conv_shape *shape = job->shape;
+    const int64_t tiles = winograd_tiles_along(unit->y) * winograd_tiles_along(unit->x);
+    of_real *weights = scratch + job->weights_at, *sums = scratch + job->sums_at;
+    winograd_product product = {.order = job->order,
+                                .channels = shape->inputs,
+                                .left_pitch = job->pitch,
+                                .columns = winograd_transformed_tiles(tiles),
+                                .sum_pitch = job->columns};
+    winograd_take_input(job, unit, scratch);
     for (int64_t done = 0; done < unit->channels.count; done += WINOGRAD_ROWS) {
-        block.rows = of_min(WINOGRAD_ROWS, unit->channels.count - done);
-        const gemm_span channels = {unit->channels.first + done, block.rows};
-        if (!winograd_take_weights(job, unit, channels, scratch + job->weights_at)) return false;
+        const int64_t first = unit->channels.first + done;
+        product.rows = of_min(WINOGRAD_ROWS, unit->channels.count - done);
+        for (int64_t r = 0; r < product.rows; r++)
+            winograd_transform_kernels(weights + r * job->pitch, job->weight_plane,
+                                       winograd_kernels_of(job, unit, first + r));
         for (int64_t plane = 0; plane < WINOGRAD_PLANES; plane++) {
-            block.left_offset = plane * job->weight_plane;
-            block.panels = scratch + plane * job->input_plane;
-            gemm_run_block(&block, (gemm_target){scratch + job->sums_at + plane * job->sum_plane,
-                                                 job->columns, false});
+            product.left = weights + plane * job->weight_plane;
+            product.panels = scratch + plane * job->input_plane;
+            product.following = scratch + (plane + 1) % WINOGRAD_PLANES * job->input_plane;
+            product.sums = sums + plane * job->sum_plane;
+            winograd_multiply(&product);
         }
-        winograd_write(job, unit, channels, tiles, scratch);
+        of_real biases[WINOGRAD_ROWS] = {0};
+        if (shape->bias)
+            gemm_read_bias(biases, shape->bias, unit->group * shape->outputs + first, product.rows);
+        for (int64_t r = 0; r < product.rows; r++)
+            if (!winograd_write(job, unit, first + r, sums + r * job->columns, biases[r], scratch))
+                return false;
     }
     return true;
 }
@@ -215,9 +255,16 @@ GEMM_SETUP void winograd_task(void *closure, int64_t task, int worker) {
     }
 }
 
-/* Says whether all the data suited, and so whether the result is complete. */
+/* Says whether the result is complete. It is not after a sum that is not finite, which may be an
+ * infinite weight times padding that a transposed convolution does not have. */
 static bool winograd_run(const of_context *context, winograd_job *job) {
     const int workers = job->threads == 1 ? 1 : context->threads;
+    const int64_t channels = job->shape->inputs;
+    uint16_t order[WINOGRAD_MAX_CHANNELS], places[WINOGRAD_MAX_CHANNELS];
+    winograd_shuffle(order, channels);
+    for (int64_t i = 0; i < channels; i++) places[order[i]] = (uint16_t)i;
+    job->order = order, job->places = places;
+    job->bound = winograd_bound_of(channels, WINOGRAD_ROUNDED_IN_STEPS);
     job->input = gemm_source_of(job->shape->input);
     job->scratch = context->scratch;
     of_real *refused = job->scratch + job->refused_at;

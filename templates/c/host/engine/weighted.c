@@ -2,3 +2,4 @@
 #include "depthwise.h"
 #include "product.h"
 #include "winograd.h"
+#include "winograd_weights.h"
