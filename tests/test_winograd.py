@@ -11,7 +11,7 @@ import pytest
 import opforge
 from opforge.runner.backends.native import NativeBackend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.compare import ULPS
+from opforge.runner.checking.bounds import ULPS
 from opforge.runner.engine.prepared import PreparedProgram
 from opforge.runner.programs.parse import parse_program
 from opforge.runner.references.magnitudes import of_sum
