@@ -97,7 +97,7 @@ def lower(
     elif words:
         raise BadInput(f"{name} states its own shapes, so it takes no arguments here")
     else:
-        prepared = prepare(Path(name), catalog, no_fold)
+        prepared = prepare(Path(name), catalog, no_fold, seed)
     if explain and not as_json:
         for line in prepared.explanation():
             say(line, stream=sys.stderr)

@@ -159,11 +159,13 @@ def _with_step_overflows(
 def _unlucky_adding(arguments: Arguments, foreign: bool) -> Adding | None:
     """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat
     or come in order. Even in blocks, sorted terms cancel only at the end."""
-    long = [x for x in tensors_in([*arguments.values()]) if _is_float(x) and x.size > _REPEATS]
-    values = [x.astype(np.float64).ravel() for x in long]
-    if any((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all() for x in values):
+    tensors = tensors_in([*arguments.values()])
+    values = [x.astype(np.float64).ravel() for x in tensors if _is_float(x) and x.size]
+    long = (x for x in values if x.size > _REPEATS)
+    if any((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all() for x in long):
         return Adding.IN_ONE_CHAIN if foreign else Adding.SORTED
-    repeats = foreign and any(x.size > _REPEATS * np.unique(x).size for x in values)
+    picks = max((x.size for x in tensors if x.dtype.kind in "iu"), default=0)  # by an index
+    repeats = foreign and any(max(x.size, picks) > _REPEATS * np.unique(x).size for x in values)
     return Adding.IN_ONE_CHAIN if repeats else None
 
 
