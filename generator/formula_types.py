@@ -30,7 +30,7 @@ class Computing:
     """What is known of the compute dtype."""
 
     is_float: bool  # in every call
-    may_be_float: bool
+    keeps_integers: bool  # apart from it, as it may be a float, or too narrow for a sum
     float_test: ir.Expr
     # Whether it may be a float in a call where these leaves are all integers.
     is_float_despite: Callable[[frozenset[Leaf]], bool]
@@ -130,9 +130,9 @@ class Typing:
     # Where real arithmetic gives what integers would, and so is kept
 
     def _is_integer(self, node: Node) -> bool:
-        """In every call. A formula that has only integers keeps their dtype, as in PyTorch."""
+        """In every call, and to be kept apart from the compute dtype."""
         value = self._facts.of(node)
-        return value is not None and not value.undecided and self._computing.may_be_float
+        return value is not None and not value.undecided and self._computing.keeps_integers
 
     def _holds(self, value: Integer) -> bool:
         return within(value.bounds, _SINGLE if self._computing.is_float else BIT)

@@ -99,6 +99,18 @@ ops:
     args: "a: u8, b: u8"
     rules: out = new(a.shape, promote(a, b))
     map: out = (a + b) // 2
+  acme::tally:
+    args: "x: u8[N, V], mask: Bool[N, V]"
+    rules: |
+      mean = new([N], u8)
+      most = new([N], bool)
+      total = new([N], i32)
+    reduce:
+      over: -1
+      do: |
+        total = SUM(x)
+        mean = total // COUNT
+        most = 2 * SUM(mask) > COUNT
   acme::unmasked:
     args: "x: Float, mask: Mask"
     rules: out = new(x.shape, x.dtype)
@@ -249,6 +261,15 @@ def test_the_engine_keeps_a_step_with_integers_exact(registry):
 
 def test_integers_alone_keep_their_dtype_as_in_pytorch(call):
     same(call("halved", np.uint8([200, 3]), np.uint8([100, 5])), [22, 4])
+
+
+def test_a_total_of_narrow_integers_does_not_wrap(call, backend):
+    x = rng.integers(100, 256, (3, 600)).astype(np.uint8)
+    mask = np.arange(600) < np.array([[2], [300], [301]])
+    mean, most, total = call("tally", x, mask, backend=backend)
+    same(total, x.sum(1))
+    same(mean, x.sum(1) // 600)
+    same(most, [False, False, True])
 
 
 def test_int64_is_used_only_where_int32_might_not_do(registry):

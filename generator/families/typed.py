@@ -33,7 +33,10 @@ def typed(family: Family, formula: Formula, dtype: ir.Expr, product: str | None 
     may_be_float = is_float or bool(possible(dtype) & FLOATS)
     float_test = ir.TRUE if is_float else apply("is_float", dtype)
     facts = Facts(formula, leaves, is_float)
-    typing = Typing(formula, facts, Computing(is_float, may_be_float, float_test, is_float_despite))
+    # Otherwise a formula with no floats computes in its tensors' dtype, and wraps as PyTorch does.
+    needs_int64 = "compute" not in family.entry.fields and _uses_an_integer_total(formula, facts)
+    computing = Computing(is_float, may_be_float or needs_int64, float_test, is_float_despite)
+    typing = Typing(formula, facts, computing)
 
     def is_stored_as_integer(output: f.Output) -> bool:
         value = facts.of(Local(output.step.name))
@@ -42,7 +45,7 @@ def typed(family: Family, formula: Formula, dtype: ir.Expr, product: str | None 
         # Otherwise the compute dtype is a float only when this result is.
         is_apart = output is not numeric[0] or "compute" in family.entry.fields
         is_beside_floats = is_float_despite(frozenset()) or (is_apart and may_be_float)
-        return is_beside_floats and not possible(output.tensor) <= FLOATS
+        return (is_beside_floats or needs_int64) and not possible(output.tensor) <= FLOATS
 
     result = typing.typed(o.step.name for o in numeric if is_stored_as_integer(o))
     _check_bits(family, formula, result, facts, dtype, is_float)
@@ -51,6 +54,16 @@ def typed(family: Family, formula: Formula, dtype: ir.Expr, product: str | None 
         raise family.error(f"{cause} integers or floats counts twice; declare it Integer or Float")
     may_spare = "compute" not in family.entry.fields and is_float
     return _planned(family, formula, result, set(_unrounded(result, facts, may_spare)), possible)
+
+
+def _uses_an_integer_total(formula: Formula, facts: Facts) -> bool:
+    """Whether a sum or a product of integers is more than the one result, whose dtype it has."""
+    totals = [step for step in formula.steps if step.reducer in ("sum", "prod")]
+    values = (facts.of(Local(step.name)) for step in totals)
+    if not any(value and not value.undecided for value in values):
+        return False
+    later = formula.steps[formula.steps.index(totals[0]) + 1 :]
+    return len(formula.outputs) > 1 or any(s.reducer or isinstance(s.value, Apply) for s in later)
 
 
 def _planned(
