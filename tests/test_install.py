@@ -119,9 +119,27 @@ def test_options_are_read_without_pydantic(tmp_path):
     assert "typer" in modules and "pydantic" not in modules
 
 
-def test_the_reference_backend_loads_ml_dtypes_only_for_bfloat16():
-    assert "ml_dtypes" not in imported_by("run", "gelu", "f16:4", "-b", "reference")
-    assert "ml_dtypes" in imported_by("run", "gelu", "bf16:4", "-b", "reference")
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_ml_dtypes_is_loaded_only_for_bfloat16(backend):
+    assert "ml_dtypes" not in imported_by("run", "gelu", "f16:4", "-b", backend)
+    assert "ml_dtypes" in imported_by("run", "gelu", "bf16:4", "-b", backend)
+
+
+def test_a_warm_kernel_can_be_the_first_to_meet_bfloat16(tmp_path):
+    entry = """ops:
+  acme::narrowed:
+    args: "x: f32, narrow: bool"
+    rules: out = new(x.shape, bf16 if narrow else f32)
+    map: out = x"""
+    write(tmp_path, {"ops.yaml": entry})
+    script = """import sys, numpy, opforge
+call, x = opforge.load(sys.argv[1]).call, numpy.float32([257])
+print(call("narrowed", x, False), call("narrowed", x, False), "ml_dtypes" in sys.modules)
+print((y := call("narrowed", x, True)).dtype.name, float(y[0]))"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "ops.yaml"], capture_output=True, text=True
+    )
+    assert done.stdout == "[257.] [257.] False\nbfloat16 256.0\n", done.stderr
 
 
 @pytest.mark.parametrize(

@@ -217,7 +217,5 @@ def _import_dispatcher(path: Path) -> Any:
     spec = importlib.util.spec_from_file_location("opforge_dispatch", path)
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
-    module.configure(
-        tuple(NUMPY_DTYPES.values()), functools.lru_cache(plain_dtype), OpError, check_fits
-    )
+    module.configure(tuple(NUMPY_DTYPES), functools.lru_cache(plain_dtype), OpError, check_fits)
     return module

@@ -174,16 +174,20 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* configure(the NumPy dtypes in order, the dtype for a name or a type, OpError, check_fits) */
+/* configure(the dtypes' names in order, the dtype for a name or a type, OpError, check_fits) */
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *dtypes;
-    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &dtypes, &dtype_for, &op_error,
+    PyObject *names;
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &names, &dtype_for, &op_error,
                           &check_fits))
         return NULL;
     Py_INCREF(args);
-    for (int i = 0; i < OF_DTYPE_COUNT; i++)
-        if (!(descriptors[i] = (PyArray_Descr *)PyTuple_GetItem(dtypes, i))) return NULL;
+    for (int i = 0; i < OF_DTYPE_COUNT; i++) {
+        if (i == OF_BFLOAT16) continue;
+        PyObject *name = PyTuple_GetItem(names, i);
+        descriptors[i] = name ? (PyArray_Descr *)PyObject_CallOneArg(dtype_for, name) : NULL;
+        if (!descriptors[i]) return NULL;
+    }
     Py_RETURN_NONE;
 }
 

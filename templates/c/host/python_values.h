@@ -20,6 +20,13 @@ enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
 static PyArray_Descr *descriptors[OF_DTYPE_COUNT];
 static PyObject *dtype_for;
 
+/* Borrowed, or NULL on an error. bfloat16's is asked for when first met, as it costs an import. */
+static PyArray_Descr *descriptor_of(of_dtype dtype) {
+    if (!descriptors[dtype])
+        descriptors[dtype] = (PyArray_Descr *)PyObject_CallFunction(dtype_for, "s", "bfloat16");
+    return descriptors[dtype];
+}
+
 /* Memory for one call: on the stack while it lasts, then in a chain of allocations. */
 typedef struct {
     size_t used;
@@ -63,8 +70,9 @@ static PyObject *const *held_items(PyObject *list, arena *a, Py_ssize_t *count) 
 }
 
 static inline bool read_descriptor(PyArray_Descr *descriptor, int options, of_dtype *dtype) {
+    if (PyTypeNum_ISUSERDEF(descriptor->type_num) && !descriptor_of(OF_BFLOAT16)) return false;
     for (*dtype = options & COMPLEX ? OF_COMPLEX128 : OF_FLOAT64; *dtype >= 0; --*dtype)
-        if (descriptors[*dtype]->type_num == descriptor->type_num)
+        if (descriptors[*dtype] && descriptors[*dtype]->type_num == descriptor->type_num)
             return PyArray_ISNBO(descriptor->byteorder);
     return false;
 }
@@ -227,6 +235,7 @@ static PyObject *new_array(of_tensor *t, bool guarded) {
         shape[d] = t->shape[d], strides[d] = t->strides[d] * size;
         is_row_major &= t->strides[d] == step;
     }
+    if (!descriptor_of(t->dtype)) return NULL;
     PyObject *owner = NULL;
     if (guarded || bytes >= POOLED_BYTES) {
         t->data = guarded ? guarded_take((size_t)bytes, poison_for(t->dtype))
