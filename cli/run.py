@@ -101,6 +101,9 @@ def run(
     with _starting_up():
         guard = CrashGuard(timeout, as_json)
 
+        # First: from deep inside other imports, Python's frame stack makes it up to 50 ms slower.
+        import numpy  # noqa: F401
+
         from ..runner.backends import get_backend
         from ..runner.tensor_files import check_target, save_tensors
         from . import run_once, run_report, subjects
