@@ -210,9 +210,9 @@ def test_squares_that_underflow_or_overflow_prove_nothing(adversary, driver):
 def test_a_bias_that_cancels_the_sum_takes_its_tolerance_away(driver):
     rng = np.random.default_rng(0)
     x, w = bright_pixels(rng, *normal(rng, 256), 0)
-    x[:, 0], w[:, 0] = 1, 0
+    x[:, 0], w[:, 0] = 3, 0
     w[:, 0, 1, 1] = 1
-    assert share_of_tolerance(driver, x, w, np.full(len(w), -1)) <= 1
+    assert share_of_tolerance(driver, x, w, np.full(len(w), -3)) <= 1
 
 
 @each_driver
