@@ -272,3 +272,13 @@ def test_check_counts_an_inconclusive_whole_apart(tmp_path, capsys):
     assert check["whole"]["status"] == "inconclusive" and check["passed"] > 0
     assert main(words) == 0
     assert "the whole run is inconclusive: rounding moves" in capsys.readouterr().out
+
+
+def test_check_exits_3_when_everything_is_inconclusive(tmp_path, capsys):
+    text = "def main(x: f32[1, 3]):\n    return mm(x, ones([3, 1]))"
+    words = ["check", str(write(tmp_path, text, "a.ops")), "mm", "x=@[[1e9,1,-1e9]]"]
+    assert main(words) == 3
+    assert "inconclusive main on cpu: 0 of 1 step match" in capsys.readouterr().out
+    assert main([*words, "--json"]) == 3
+    report = json.loads(capsys.readouterr().out)
+    assert report["status"] == "inconclusive" and report["checks"][0]["inconclusive"] == 1

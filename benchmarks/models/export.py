@@ -93,7 +93,8 @@ def export(name, folder, core, dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    usual = ["minilm", "distilgpt2", "resnet50"]
+    parser.add_argument("models", nargs="*", default=usual, help=", ".join(MODELS))
     parser.add_argument("--core", action="store_true", help="also save each in Core ATen")
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
     options = parser.parse_intermixed_args()
