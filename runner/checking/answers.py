@@ -61,6 +61,8 @@ def otherwise_rounded(call: Answered, flushes: bool, foreign: bool) -> Iterator[
     """Answers that are right for another way of rounding the inputs or the steps."""
     if flushes:
         yield from _with_denormals_flushed(call)
+    if foreign and not is_exact(call.op):
+        yield [_is_denormal(b) & (a == 0) for a, b in zip(call.got, call.expected, strict=True)]
     if foreign or call.op.schema.reference:
         yield from _with_operands_rounded(call)
     if call.op.schema.reference:
@@ -77,6 +79,10 @@ def with_no_answer(call: Answered, foreign: bool) -> Iterator[tuple[str, Masks]]
             yield "come from a float that the integer dtype cannot hold", masks
         for masks in _overflows_on_the_way(call) if has_free_order(call.op) else []:
             yield "depend on the order of the steps, as one of them overflows", masks
+
+
+def _is_denormal(x: Array) -> Array | bool:
+    return is_float(x) and np.asarray(np.abs(x) < finfo(x.dtype).smallest_normal)
 
 
 def _with_operands_rounded(call: Answered) -> Iterator[Masks]:
@@ -104,9 +110,7 @@ def _with_denormals_flushed(call: Answered) -> Iterator[Masks]:
     """A denormal input may count as zero, unless it is only moved."""
 
     def flushed(x: Array) -> Array:
-        if not is_float(x):
-            return x
-        return np.where(np.abs(x) < finfo(x.dtype).smallest_normal, x * np.zeros_like(x), x)
+        return np.where(_is_denormal(x), x * np.zeros_like(x), x) if is_float(x) else x
 
     dtypes = {x.dtype for x in call.floats + call.expected}
     if call.op.schema.family in MOVING_FAMILIES and len(dtypes) == 1:

@@ -91,10 +91,14 @@ class _Hearing:
         is_settled = forms(self.got) != forms(self.expected) or not self.op.schema.writes_values
         if is_settled or all(same_bits(*pair) for pair in pairs):
             return Ruling(self._compare())
+        doubted = None
         for bounds in self.oracle.bounds(self.arguments, self.expected):
             self.bounds = bounds
-            if not (comparison := self._compare()).failed:
+            if (comparison := self._compare()).ok:
                 return Ruling(comparison)
+            doubted = doubted or (comparison if comparison.doubt else None)
+        if doubted:
+            return Ruling(doubted)
         if flushes or self.op.schema.reference:
             comparison = self._with_other_answers(flushes)
         disputes = map(Dispute, self.got, self.expected, self._wrong())

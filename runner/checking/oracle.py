@@ -61,25 +61,19 @@ class Oracle:
         return list(effects(self.op, self.judge.run(self.op, own), own).values())
 
     def bounds(self, arguments: Arguments, expected: list[Array]) -> Iterator[Bounds]:
-        """From the tightest on. The later ones can cost more than the answer itself."""
+        """The first is the tightest and the last the widest. Later ones can cost more than the
+        answer itself."""
         if is_exact(self.op) or not any(map(_is_float, expected)):
             yield [None] * len(expected)
             return
         centres = self._centres(arguments, expected)
+        half = next((x.dtype for x in expected if is_half(x.dtype)), None)
+        stepwise = None
         for scales in error_scales(self.op, arguments, expected, self.foreign):
-            once = rounded_bounds(expected, scales, centres)
-            yield once
-        if self.foreign and (half := next((x.dtype for x in expected if is_half(x.dtype)), None)):
-            groups = _independent_groups(self.op, arguments)
-            if self.op.schema.reference:
-                once = _with_step_overflows(self.op, arguments, half, once)
-            of_steps = _step_scales(self.op, arguments, half, len(expected))
-            yield [
-                rounded_at_each_step(bound, x, scale, groups)
-                if bound and is_half(x.dtype)
-                else bound
-                for bound, x, scale in zip(once, expected, of_steps, strict=True)
-            ]
+            yield (once := rounded_bounds(expected, scales, centres))
+            if self.foreign and half is not None:
+                stepwise = stepwise or _Stepwise(self.op, arguments, expected, half)
+                yield stepwise.widened(once)
 
     def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
         """The 16-bit answers before they were rounded, where those can be had."""
@@ -137,23 +131,35 @@ def error_scales(
             yield stated or []
 
 
-def _step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any], count: int) -> Scales:
-    if op.schema.reference:
-        from .sensitivity import step_scales
+class _Stepwise:
+    """What it costs one call to round each step to a 16-bit dtype."""
 
-        return step_scales(op, arguments, dtype)
-    is_sorted = _unlucky_adding(arguments, foreign=False)
-    with adding(Adding.IN_HALVES if is_sorted else Adding.EXACTLY):
-        return _padded(magnitudes(op, arguments) or [], count)
+    def __init__(
+        self, op: Op, arguments: Arguments, expected: list[Array], half: np.dtype[Any]
+    ) -> None:
+        self.expected, self.groups = expected, _independent_groups(op, arguments)
+        self.scales: Scales
+        self.overflows: Sequence[Array | bool] = [False] * len(expected)
+        if op.schema.reference:
+            from .sensitivity import step_overflows, step_scales
 
+            self.scales = step_scales(op, arguments, half)
+            self.overflows = step_overflows(op, arguments, half)
+        else:
+            is_sorted = _unlucky_adding(arguments, foreign=False)
+            with adding(Adding.IN_HALVES if is_sorted else Adding.EXACTLY):
+                self.scales = _padded(magnitudes(op, arguments) or [], len(expected))
 
-def _with_step_overflows(
-    op: Op, arguments: Arguments, dtype: np.dtype[Any], bounds: Bounds
-) -> Bounds:
-    from .sensitivity import step_overflows
+    def widened(self, bounds: Bounds) -> Bounds:
+        return list(map(self._widened, bounds, self.expected, self.scales, self.overflows))
 
-    pairs = zip(bounds, step_overflows(op, arguments, dtype), strict=True)
-    return [bound and replace(bound, overflows=bound.overflows | mask) for bound, mask in pairs]
+    def _widened(
+        self, bound: Bound | None, expected: Array, scale: Array | None, overflows: Array | bool
+    ) -> Bound | None:
+        if bound is None or not is_half(expected.dtype):
+            return bound
+        once = replace(bound, overflows=bound.overflows | overflows)
+        return rounded_at_each_step(once, expected, scale, self.groups)
 
 
 def _unlucky_adding(arguments: Arguments, foreign: bool) -> Adding | None:

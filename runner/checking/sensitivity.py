@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,8 +34,6 @@ SLACK = 32
 HIGHEST_RATIO = 256
 
 STEP_PROBES = 16
-# Of the measured deviation. With 16 probes, a Gaussian error passes that once in 5 * 10^9.
-DEVIATIONS = 14
 
 
 def measured_scales(op: Op, arguments: Arguments, expected: Sequence[Array]) -> list[Array]:
@@ -75,7 +74,9 @@ def step_scales(op: Op, arguments: Arguments, dtype: np.dtype[Any]) -> list[Arra
                 total += np.square(distance(after, before))
         scales = []
         for total, centre in zip(squares, centres, strict=True):
-            measured = DEVIATIONS * np.sqrt(total / STEP_PROBES) / float(limits.eps)
+            # An element's error over what 16 probes measure has the long tail of Student's t.
+            deviations = 7 + 0.6 * math.log(max(centre.size, 1))
+            measured = deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps)
             # The kernel's formula may cancel or overflow where the reference's does not.
             floor = np.minimum(_reach(_floats(arguments), centre), _largest(centre)) / 2
             scales.append(np.maximum(measured, floor) / STEP_ULPS)

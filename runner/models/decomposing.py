@@ -18,6 +18,7 @@ from typing import Any
 
 from ...generator.errors import Unsupported
 from .. import cache
+from ..requirements import require_recent
 from ..settings import cache_subfolder
 from .archive import Archive
 from .exported import Exported
@@ -102,6 +103,7 @@ def _run_helper(request: Request, target: Path, title: str) -> None:
     )
     if done.returncode == 0:
         return
+    require_recent("torch")  # the likeliest cause
     said = done.stdout if done.returncode == REFUSED else done.stderr
     last = "".join(said.decode(errors="replace").strip().splitlines()[-1:])[:400]
     if last.startswith(("ImportError", "ModuleNotFoundError")):
