@@ -3,6 +3,7 @@
 import json
 import textwrap
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -118,6 +119,21 @@ def test_a_mask_hides_no_error_in_the_scores_beside_it():
     out, scores = on_cpu(program, inputs)
     scores[1, 0] *= 1.01
     assert "scores[1,0]" in judge(program, inputs, [out, scores], ["out", "scores"]).problem
+
+
+def test_a_right_float32_model_needs_no_probe_whatever_its_outliers(monkeypatch):
+    text = "def main(x: T[8, 64], w: T[64, 32], gain: T[32]):\n    return mul(mm(x, w), gain)"
+    program, (x, w, gain) = parsed(text)
+    gain[:2], gain[2] = 1e-30, 1e30
+    weights = dict(zip(program.inputs[1:], (w, gain), strict=True))
+    model = replace(program, inputs=program.inputs[:1], constants=weights)
+    (got,) = on_cpu(model, [x])
+    wrong = got.copy()
+    wrong[:, 3] *= 1.01
+    assert judge(model, [x], [wrong]).failed
+    monkeypatch.delattr("opforge.runner.checking.programs.probe")
+    verdict = judge(model, [x], [np.nextafter(got, np.float32(0))])
+    assert verdict.ok and verdict.largest_error > 0
 
 
 def test_errors_too_small_for_any_element_fail_over_the_whole_tensor():

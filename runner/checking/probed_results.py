@@ -46,12 +46,13 @@ class Result:
 
 def by_drift(result: Result, steps: int) -> Comparison:
     """Spares most float32 models any probe: each step's error is a step of a random walk, on the
-    scale of the largest element. Masks and outliers are kept from setting that scale."""
+    scale of the largest element. Masks and outliers are kept from setting that of the rest."""
     size = np.abs(finite_part(result.right.astype(np.float64)))
     size = size if result.undefined is None else np.where(result.undefined, 0, size)
     sizes = np.sort(size[size > 0])
-    data = sizes[: min(gaps_in(sizes), default=sizes.size)]
-    scale = min(data[-1], 100 * data[data.size // 10]) if data.size else 0
+    kinds = np.split(sizes, gaps_in(sizes)) if sizes.size else [np.zeros(1)]
+    scales = np.array([min(kind[-1], 100 * kind[kind.size // 10]) for kind in kinds])
+    scale = scales[np.searchsorted([kind[-1] for kind in kinds], size)]
     allowed = ULPS * result.eps * math.sqrt(steps) * np.maximum(size, scale)
     limits = _Limits(allowed + last_place(size, result.got.dtype))
     return _within(
