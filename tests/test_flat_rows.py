@@ -97,3 +97,10 @@ def test_first_is_the_element_at_position_zero(backend, tmp_path_factory, shape)
         alone, beside = ops.call("firsts", view, list(dims), backend=backend)
         assert np.array_equal(alone, first % 7)
         assert np.array_equal(beside, first + (view % 7).max(dims, keepdims=True) + view % 7)
+
+
+def test_a_long_run_of_zeros_does_not_skew_the_variance(backend):
+    x = np.zeros((40, 341), np.float32)
+    x[:, :3] = np.random.default_rng(0).standard_normal((40, 3))
+    variance = opforge.call("var.dim", x, [1], False, backend=backend)
+    np.testing.assert_allclose(variance, x.var(1, np.float64), rtol=3e-6)

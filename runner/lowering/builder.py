@@ -42,6 +42,7 @@ class Builder(ABC):
     HAS_EMPTY_TENSORS: ClassVar[bool]
     HAS_IOTA: ClassVar[bool]
     SCATTERS_IN_TURN: ClassVar[bool]  # rather than adding in blocks, so long sums need float64
+    SUMS_IN_TURN: ClassVar[bool] = False  # reductions add term by term, so they are kept short
     # Functions of floats for which the dialect has no op, or none that is right everywhere.
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]]
 

@@ -6,12 +6,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...generator import dtypes
 from .constants import identity
 from .value import Value, around, replaced
 
 LONGEST_SUM = 4096
-_LONGEST_REDUCTION = 1024  # its terms are often equal, and then all round the same way
-_BLOCK = 256
+# The most terms of one reduction, and of each block of a longer one. Terms are often equal, and
+# then all round the same way.
+_REDUCTION, _IN_TURN = (1024, 256), (32, 32)
 
 
 def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
@@ -28,10 +30,12 @@ def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
     narrow = value.widened_from
     if reducer != "sum" and narrow is not None and narrow.dtype == "bool":
         return builder.convert(reduce(reducer, narrow, dims), value.dtype)
-    if reducer != "sum" or math.prod(value.shape[d] for d in dims) <= _LONGEST_REDUCTION:
+    is_in_turn = builder.SUMS_IN_TURN and value.dtype in dtypes.FLOATS
+    longest, block = _IN_TURN if is_in_turn else _REDUCTION
+    if reducer != "sum" or math.prod(value.shape[d] for d in dims) <= longest:
         return builder.emit_reduce(reducer, value, dims)
     for dim in reversed(dims):
-        value = _long_sum(value, dim)
+        value = _long_sum(value, dim, block)
     return value
 
 
@@ -43,14 +47,14 @@ def first(value: Value, over: Sequence[int]) -> Value:
     return reduce("max", value, over)
 
 
-def _long_sum(value: Value, dim: int) -> Value:
+def _long_sum(value: Value, dim: int, block: int) -> Value:
     builder, count = value.builder, value.shape[dim]
-    if count <= _BLOCK:
+    if count <= block:
         return builder.emit_reduce("sum", value, (dim,))
-    blocks, size = _blocks(count, _BLOCK)
+    blocks, size = _blocks(count, block)
     padded = builder.pad(value, dim, 0, blocks * size - count)
     cut = builder.reshape(padded, around(value.shape, dim, blocks, size))
-    total = _long_sum(builder.emit_reduce("sum", cut, (2,)), 1)
+    total = _long_sum(builder.emit_reduce("sum", cut, (2,)), 1, block)
     return builder.reshape(total, replaced(value.shape, dim, 1))
 
 

@@ -57,6 +57,7 @@ class Tosa(Builder):
     HAS_EMPTY_TENSORS = False
     HAS_IOTA = False
     SCATTERS_IN_TURN = False
+    SUMS_IN_TURN = True
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = tosa_maths.DECOMPOSED
 
     def stored_shape(self, shape: Shape) -> Shape:
