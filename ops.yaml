@@ -2346,7 +2346,7 @@ ops:
                    tensor([2, 5, between(30, 60), between(60, 120)]),
                    tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
                    tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),
-                   tensor([2, 11, 70]))
+                   tensor([2, 11, 70]), tensor([1, 32800, 9]))
 
   max_pool2d_with_indices:
     doc: The largest element of each window, and its position in its image. NaN wins.
@@ -2554,13 +2554,14 @@ ops:
       assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
     sample: |
-      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep", "volume")
+      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep", "volume", "slices")
       n = pick(1, 2, 2, 2, 3)
       # The channels are those of one group.
       images, groups, inputs, outputs, kernel, space, stride, transposed = tuned(
           [1, 1, 35, 3, [3, 3], [13, pick(14, 51)], [1], pick(False, False, True)] if kind == "deep"
           else [1, pick(1, 2), pick(2, 5), pick(2, 8), [pick(2, 3), pick(1, 3), 2], [between(6, 9), 7, between(5, 9)],
                 [pick(2, 3), pick(1, 2), pick(1, 2)], pick(False, False, True)] if kind == "volume"
+          else [1, pick(1, 3), 1, 1, [pick(2, 3), 3, 3], [between(5, 7), 6, between(5, 20)], [1], False] if kind == "slices"
           else [pick(1, 2), pick(1, 3, 8), 1, pick(1, 1, 2), [3, 3], [size() + 2, size() + 2],
                 pick([1], [2], [3], [pick(1, 2), pick(1, 2)]), pick(False, False, False, True)] if kind == "depthwise"
           else [pick(0, 1, 1, 1, 2), pick(1, 1, 2, 3, 8), pick(1, 1, 3, 5), pick(1, 1, 2, 7),

@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from opforge.generator import dtypes
@@ -22,6 +21,7 @@ from opforge.runner.arrays import Array
 from opforge.runner.binding import Arguments
 from opforge.runner.catalog import load_catalog
 from opforge.runner.checking.check import DEFAULT_COUNT
+from opforge.runner.checking.compare import float_limits
 from opforge.runner.checking.draw import drawn_dtypes
 from opforge.runner.checking.features import option_pairs
 from opforge.runner.checking.schedule import valid_call
@@ -114,7 +114,7 @@ def pairs_in(op: Op, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
                 ("bool mask x long row", (m, "")) for m in _masks(rows) if rows[0].size > 16
             )
             continue
-        limits, rows = ml_dtypes.finfo(tensor.dtype), rows.astype(np.float64)
+        limits, rows = float_limits(tensor.dtype), rows.astype(np.float64)
         way = "along" if axis in _dims_worked_along(op, arguments, tensor.ndim) else "across"
         styles = [*_styles(rows, float(limits.smallest_normal))] if rows.shape[1] >= 16 else []
         yield "dtype x layout", (_width(dtype), _layout(tensor))

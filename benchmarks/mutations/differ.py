@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from outcomes import BOUND, DOMAIN, INPUTS, REWORDED, ROUNDING, SAME, SURVIVORS
+from outcomes import BOUND, CONTRACT, INPUTS, REWORDED, ROUNDING, SAME, SURVIVORS
 
 from opforge.generator.errors import OpError
 from opforge.runner.arrays import NUMPY_DTYPES, Array, flatten
 from opforge.runner.backends import get_backend
 from opforge.runner.binding import Arguments, bind
 from opforge.runner.checking.check import DEFAULT_COUNT
+from opforge.runner.checking.compare import float_limits
 from opforge.runner.checking.draw import drawn_dtypes
 from opforge.runner.checking.guards import fresh_arguments
 from opforge.runner.checking.schedule import invalid_call, valid_call
@@ -50,7 +50,8 @@ class LayoutPickler(pickle.Pickler):
 
 def effects(op: Op, arguments: dict[str, Any]) -> Any:
     """The refusal, or the results and the tensors afterwards."""
-    used, backend = fresh_arguments(op, arguments), get_backend("cpu")
+    used = fresh_arguments(op, arguments)
+    backend: Any = get_backend("cpu")
     try:
         with backend.guarding() as damage:
             results = flatten(backend.run(op, used))
@@ -104,10 +105,11 @@ def difference(got: Any, sound: Any, exact: bool) -> Difference:
         now, was = (x if isinstance(x, str) else "accepted" for x in (got, sound))
         if now == was:
             return SAME, ""
-        return DOMAIN if "accepted" in (now, was) else REWORDED, f"{now}; was: {was}"
+        return CONTRACT if "accepted" in (now, was) else REWORDED, f"{now}; was: {was}"
     if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in sound]:
         forms = [[f"{x.dtype}{list(x.shape)}" for x in each] for each in (got, sound)]
-        return INPUTS, f"the results are {forms[0]}; were: {forms[1]}"
+        is_alike = [x.shape for x in got] == [x.shape for x in sound]
+        return CONTRACT if is_alike else INPUTS, f"the results are {forms[0]}; were: {forms[1]}"
     found = [_of_values(a, b, exact) for a, b in zip(got, sound, strict=True)]
     return min(found, key=_mildness, default=(SAME, ""))
 
@@ -118,7 +120,7 @@ def _mildness(found: Difference) -> int:
 
 def _unit(size: Array, like: Array) -> Array:
     """In the last place."""
-    limits = ml_dtypes.finfo(like.dtype)
+    limits = float_limits(like.dtype)
     exponent = np.floor(np.log2(np.maximum(size, float(limits.smallest_normal))))
     return np.asarray(2**exponent * float(limits.eps))
 
@@ -126,7 +128,7 @@ def _unit(size: Array, like: Array) -> Array:
 def _units_outwards(got: Any, sound: Any) -> Iterator[float]:
     """By how much some distinct 16-bit elements moved away from zero."""
     for a, b in [] if str in (type(got), type(sound)) else zip(got, sound, strict=True):
-        if a.dtype.name in HALVES:
+        if a.dtype == b.dtype and a.dtype.name in HALVES:
             y, places = np.unique(b.astype(np.float64), return_index=True)
             x = a.astype(np.float64).ravel()[places]
             units = ((x - y) * np.sign(y) / _unit(np.abs(y), a))[y != 0]
@@ -150,7 +152,7 @@ def _of_values(got: Array, sound: Array, exact: bool) -> Difference:
     is_near = finite & np.isfinite(x) & (np.abs(x - y) <= allowed)
     wrong = ~(is_near | (x == y) | (np.isnan(x) & np.isnan(y)))
     if wrong.any():
-        worst = np.argmax(np.where(wrong, np.nan_to_num(np.abs(x - y) / allowed, nan=np.inf), -1))
+        worst = np.argmax(np.where(wrong, np.nan_to_num(np.abs(x - y), nan=np.inf), -1))
         return INPUTS, f"in {form}, {y[worst]} became {x[worst]}"
     return ROUNDING, f"a {form} result has other bits"
 

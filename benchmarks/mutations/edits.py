@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+Change = tuple[int, str, str]  # the number of a line, the line, and what it becomes
 Edits = dict[str, list[tuple[str, str]]]  # by name: patterns, each with its replacement
 
 
@@ -115,7 +116,7 @@ OPS_OF_FILE = {
 }
 
 
-def edited(text: str, edits: Edits) -> Iterator[tuple[str, int, str, str]]:
+def edited(text: str, edits: Edits) -> Iterator[tuple[str, Change]]:
     """Messages, comments and Jinja's own statements are left alone."""
     blanked = re.sub(
         r'/\*.*?\*/|\{#.*?#\}|\{%.*?%\}|\{\{.*?\}\}|"[^"\n]*"|(?:^|  )#[^\n]*',
@@ -129,4 +130,4 @@ def edited(text: str, edits: Edits) -> Iterator[tuple[str, int, str, str]]:
                 for match in re.finditer(pattern, code):
                     if "\0" not in match[0] or name in ("lost rule", "lost statement"):
                         after = line[: match.start()] + match.expand(replacement)
-                        yield name, number, line, after + line[match.end() :]
+                        yield name, (number, line, after + line[match.end() :])

@@ -67,19 +67,17 @@ def _in_conversions(root: Path) -> Iterator[Mutant]:
     for name, text, _ in c_files(root):
         if name.startswith("runtime/convert"):
             lines = text.split("\n")
-            for edit, number, *change in edited(text, CONVERSION_EDITS):
-                header = next(line for line in lines[number::-1] if line[:1].strip())
-                if _OF_HALVES.search(header + lines[number]):
-                    yield Mutant(
-                        HALVES, "conversion", edit, (name,), number, *change, _CONVERTING_OPS
-                    )
+            for edit, change in edited(text, CONVERSION_EDITS):
+                header = next(line for line in lines[change[0] :: -1] if line[:1].strip())
+                if _OF_HALVES.search(header + change[1]):
+                    yield Mutant(HALVES, "conversion", edit, (name,), *change, _CONVERTING_OPS)
 
 
 def _accumulators_in_c(root: Path) -> Iterator[Mutant]:
     for name, text, ops in c_files(root):
         if name.startswith(("runtime/maths", "runtime/lanes")) or "winograd" in name:
             continue  # their sums are short, or feed an estimate
-        for edit, *change in edited(text, ACCUMULATOR_EDITS):
+        for edit, change in edited(text, ACCUMULATOR_EDITS):
             yield Mutant(HALVES, "accumulator", edit, (name,), *change, ops, DTYPES)
 
 

@@ -79,8 +79,8 @@ class Judge:
                 return outcomes.UNBUILT, answer
             # A replay that crashed or hung has no outcome of its own.
             outcome = answer["outcome"] if answer["status"] == "passed" else outcomes.INPUTS
-            if outcome == outcomes.DOMAIN and mutant.group != USERS:
-                outcome = outcomes.INPUTS  # a built-in op's domain could have told
+            if outcome == outcomes.CONTRACT and mutant.group != USERS:
+                outcome = outcomes.INPUTS  # a built-in op's domain or reference could have told
             found[outcome] = answer
             if outcome in (outcomes.BOUND, outcomes.INPUTS):
                 break

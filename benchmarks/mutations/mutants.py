@@ -90,15 +90,15 @@ def in_registry(registry: Registry) -> Iterator[Mutant]:
         for keys, text in texts_of(("ops", op), entry):
             kind = "formula" if keys[2] in FAMILIES else "rule"
             edits = {"rules": RULES, "args": TYPES}.get(keys[2], {})
-            for edit, *change in edited(text, REGISTRY_CODE if kind == "formula" else edits):
+            for edit, change in edited(text, REGISTRY_CODE if kind == "formula" else edits):
                 yield Mutant(group, kind, edit, keys, *change, (op,))
     lines = registry["defs"].split("\n")
-    for edit, number, *change in edited(registry["defs"], RULES):
-        header = next(line for line in lines[number::-1] if line.startswith("def "))
+    for edit, change in edited(registry["defs"], RULES):
+        header = next(line for line in lines[change[0] :: -1] if line.startswith("def "))
         call = re.compile(rf"\b{header[4:].partition('(')[0]}\(")
         users = [op for op, entry in registry["ops"].items() if call.search(entry.get("rules", ""))]
         if users:
-            yield Mutant(CATALOGUE, "rule", edit, ("defs",), number, *change, tuple(users[:2]))
+            yield Mutant(CATALOGUE, "rule", edit, ("defs",), *change, tuple(users[:2]))
 
 
 def c_files(root: Path) -> Iterator[tuple[str, str, tuple[str, ...]]]:
@@ -115,5 +115,5 @@ def c_files(root: Path) -> Iterator[tuple[str, str, tuple[str, ...]]]:
 def in_c(root: Path) -> Iterator[Mutant]:
     for name, text, ops in c_files(root):
         kind = "support" if name.startswith("runtime/") else "template"
-        for edit, *change in edited(text, C_CODE):
+        for edit, change in edited(text, C_CODE):
             yield Mutant(CATALOGUE, kind, edit, (name,), *change, ops)

@@ -11,7 +11,7 @@ CAUGHT = "caught"
 # Shown to be wrong, and missed.
 BOUND = "bound"  # on one of the check's own calls
 INPUTS = "inputs"  # only on other calls
-DOMAIN = "domain"  # it takes other calls than the sound op, which a NumPy reference cannot tell
+CONTRACT = "contract"  # a user's op takes other calls or gives another dtype; only its entry says
 # Not shown to be wrong.
 UNREACHED = "unreached"  # no call runs the line
 ROUNDING = "rounding"  # some results differ, by no more than rounding and with no bias
@@ -21,7 +21,7 @@ SAME = "same bits"
 UNBUILT = "not built"  # refused, not compiled for this machine, or of a dtype that the op lacks
 UNJUDGED = "not judged"  # the sound build fails the call too
 
-MISSED = (BOUND, INPUTS, DOMAIN)
+MISSED = (BOUND, INPUTS, CONTRACT)
 SURVIVORS = (*MISSED, UNREACHED, ROUNDING, REWORDED, SAME)
 COUNTED = (CAUGHT, *SURVIVORS)
 Result = dict[str, Any]
@@ -42,7 +42,7 @@ def report(results: list[Result]) -> None:
     for words, misses in {
         "that were shown to be wrong": MISSED,
         "with the unreached ones": (*MISSED, UNREACHED),
-        "that were shown to give a wrong result or to leave a stated domain": (BOUND, INPUTS),
+        "without the changes of contract": (BOUND, INPUTS),
     }.items():
         if total := counts[CAUGHT] + sum(counts[outcome] for outcome in misses):
             print(f"caught {counts[CAUGHT] / total:.1%} of the {total} {words}")

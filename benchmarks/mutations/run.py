@@ -18,11 +18,15 @@ from pathlib import Path
 
 from halves import in_halves
 from judging import Judge
-from mutants import CATALOGUE, GROUPS, Mutant, in_c, in_registry, sample
+from mutants import CATALOGUE, GROUPS, Mutant, Registry, in_c, in_registry, sample
 from outcomes import CAUGHT, COUNTED, MISSED, UNJUDGED, UNREACHED, Result, report
 from tree import whole_registry
 
 SHRINK_EVERY = 5  # of the catalogue's mutants that are caught
+
+
+def every_mutant(root: Path, registry: Registry) -> list[Mutant]:
+    return [*in_registry(registry), *in_c(root), *in_halves(root, registry)]
 
 
 def read(path: Path) -> dict[str, Result]:
@@ -63,8 +67,7 @@ def main() -> None:
         scratch as folder,
         contextlib.closing(Judge(Path(folder), registry)) as judge,
     ):
-        root = judge.sound.folder
-        every = [*in_registry(registry), *in_c(root), *in_halves(root, registry)]
+        every = every_mutant(judge.sound.folder, registry)
         if options.again is None:
             groups = sample(every, options.seed)
             wanted = {name: groups[name] for name in GROUPS if options.group in (None, name)}

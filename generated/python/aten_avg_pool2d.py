@@ -35,7 +35,7 @@ SCHEMA = Schema(
         '             tensor([2, 5, between(30, 60), between(60, 120)]),\n'
         '             tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
         '             tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 11, 70]))\n'
+        '             tensor([2, 11, 70]), tensor([1, 32800, 9]))\n'
     ),
     rules=(
         'assert default(divisor_override, 1) != 0, "divisor_override must not be zero"\n'
@@ -77,7 +77,7 @@ SCHEMA = Schema(
         '                 tensor([2, 5, between(30, 60), between(60, 120)]),\n'
         '                 tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
         '                 tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 11, 70]))'
+        '                 tensor([2, 11, 70]), tensor([1, 32800, 9]))'
     ),
 )
 

@@ -220,8 +220,11 @@ def _long_halves(op: Op, chance: Chance) -> list[Recipe]:
     halves = chance.shuffled(_HALVES)
     inner, outer = Focus(4099, Place.INNER, lines=2), Focus(4099, Place.OUTER, lines=2)
     plain = Recipe(Scale.VECTOR, "", values="off centre", broadcast=_WHOLE, layout="contiguous")
-    focuses = [inner] if _is_elementwise(op) else [inner, outer]
-    return [replace(plain, dtype=name, focus=focus) for focus in focuses for name in halves]
+    if _is_elementwise(op):  # in the second, a length that wraps at 16 bits looks like a few
+        pairs = list(zip(halves, (inner, Focus(2**16 + 5, Place.INNER)), strict=True))
+    else:
+        pairs = [(name, focus) for focus in (inner, outer) for name in halves]
+    return [replace(plain, dtype=name, focus=focus) for name, focus in pairs]
 
 
 def _special_numbers(op: Op, chance: Chance) -> list[Recipe]:
