@@ -7,6 +7,8 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..generator.errors import BadInput, ToolCrash, Unsupported
 from ..runner.arrays import Array
 from ..runner.checking.compare import Comparison, compare
@@ -65,9 +67,12 @@ def _within(
     got = [ran.tensors[name] for name in expected]
     if (of_forms := compare(got, [*expected.values()], values=False, names=[*expected])).failed:
         return of_forms
-    names = [name for name in expected if name not in subject.undefined]
-    got, wanted = ([side[name] for name in names] for side in (ran.tensors, expected))
-    return compare(got, wanted, rtol=rtol, atol=atol, names=names)
+    masks = subject.undefined_elements
+    got = [
+        np.where(masks[name], wanted, ours) if name in masks else ours
+        for ours, (name, wanted) in zip(got, expected.items(), strict=True)
+    ]
+    return compare(got, [*expected.values()], rtol=rtol, atol=atol, names=[*expected])
 
 
 def _in_order(stored: dict[str, Array]) -> dict[str, Array]:

@@ -53,6 +53,7 @@ class Subject(Protocol):
     identity: dict[str, Any]  # what a JSON report says of it
     arguments: dict[str, Any]
     undefined: Sequence[str]  # the results whose contents mean nothing
+    undefined_elements: dict[str, Array]  # as masks, of results that have any
 
     def result_dtypes(self) -> list[str]:
         """Known without running it."""
@@ -75,6 +76,7 @@ class Call:
         self.title = op.schema.short_name
         self.identity: dict[str, Any] = {"op": op.schema.name}
         self.undefined: Sequence[str] = () if op.schema.writes_values else op.schema.results
+        self.undefined_elements: dict[str, Array] = dict.fromkeys(self.undefined, np.ones((), bool))
 
     def result_dtypes(self) -> list[str]:
         planned = self.op.plan(self.arguments, has_data=False).outputs

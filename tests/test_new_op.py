@@ -29,7 +29,8 @@ def leaky_softsign(self, slope):
 def checkout(tmp_path):
     for name in ("opforge", "generator", "runner", "cli", "templates", "generated"):
         shutil.copytree(DATA / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(DATA / "ops.yaml", tmp_path)
+    for name in ("ops.yaml", "pyproject.toml"):
+        shutil.copy(DATA / name, tmp_path)
     return tmp_path
 
 

@@ -257,6 +257,18 @@ def test_padding_that_fills_an_empty_tensor_is_compared(tmp_path, monkeypatch):
         assert main(words) == main([*words, "--rtol", "1e-5"]) == status
 
 
+def test_tolerances_pass_over_the_undefined_part_of_a_result(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = """
+        def main(x: f32[2]):
+            return slice_scatter(empty([3]), x, 0, 1, 3)
+    """
+    words = ["run", str(write(tmp_path, text, "a.ops")), "@1.0,2", "--expect", "y.npy"]
+    for last, status in ((2, 0), (3, 1)):
+        np.save("y.npy", np.float32([-12345, 1, last]))
+        assert main([*words, "--atol", "0.1"]) == status
+
+
 def test_saved_results_of_an_op_with_no_reference_are_allowed_rounding(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     registry = """

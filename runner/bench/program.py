@@ -121,7 +121,8 @@ def _check(
     """The reference is slow on a model, so it is asked only where no peer agrees with us."""
     for name in results.keys() - {OURS}:
         difference = measured.libraries[name].difference = _difference(results[OURS], results[name])
-        if is_model(subject.path) and difference is not None and difference <= AGREEMENT:
+        is_close = difference is not None and difference <= AGREEMENT
+        if is_model(subject.path) and is_close and all(map(_agree, results[OURS], results[name])):
             measured.libraries[name].checked = "agrees with opforge"
             measured.libraries[OURS].checked = f"agrees with {name}"
     unjudged = next((step.op for step in program.steps if not has_reference(step.op)), None)
@@ -135,10 +136,20 @@ def _check(
             measured.drop(name, f"its results differ by {timing.difference:.1e} of the largest")
         elif unjudged:
             timing.checked = f"not checked: {unjudged.schema.short_name} has no reference"
-        elif problem := judge(program, list(subject.inputs.values()), got + written).problem:
-            measured.drop(name, f"wrong result: {problem}")
+        elif (verdict := judge(program, list(subject.inputs.values()), got + written)).failed:
+            measured.drop(name, f"wrong result: {verdict.problem}")
+        elif verdict.doubt:
+            timing.checked = f"inconclusive: {verdict.doubt}"
         else:
             timing.checked = "agrees with the reference"
+
+
+def _agree(ours: Array, theirs: Array) -> bool:
+    """On the scale of the ordinary elements, which a mask's huge values must not set."""
+    a, b = (np.real(x).astype(np.float64) for x in (ours, theirs))
+    sizes = np.abs(b[np.isfinite(b) & (b != 0)])
+    scale = 100 * np.quantile(sizes, 0.1) if sizes.size else 0
+    return bool(np.allclose(a, b, rtol=AGREEMENT, atol=AGREEMENT * scale, equal_nan=True))
 
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float | None:
