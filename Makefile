@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PACKAGE := build/package
 OPFORGE := $(VENV)/bin/opforge
 # Tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow setup dev generate lint
+.PHONY: demo test test-slow setup dev generate lint floors types
 
 demo: setup
 	$(OPFORGE) run split_with_sizes_copy 128x2304 768,768,768 dim=1
@@ -40,8 +41,21 @@ generate: setup
 	$(OPFORGE) gen
 	$(OPFORGE) list --markdown > docs/ops.md.new && mv docs/ops.md.new docs/ops.md
 
-lint:
+lint: floors
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(OPFORGE) gen --check
 	$(OPFORGE) list --markdown | diff docs/ops.md -
+
+floors: $(PACKAGE)
+	cd $(PACKAGE) && $(abspath $(VENV))/bin/lint-imports --no-cache --config $(CURDIR)/.importlinter
+
+types: $(PACKAGE)
+	cd $(PACKAGE) && $(abspath $(VENV))/bin/mypy --config-file $(CURDIR)/pyproject.toml \
+		--cache-dir $(CURDIR)/.mypy_cache --exclude generated/tests -p opforge
+
+# The folders as they are installed, under one import name.
+.PHONY: $(PACKAGE)
+$(PACKAGE):
+	rm -rf $@ && mkdir -p $@
+	cp -pr opforge $@ && cp -pr core generator generated runner checker exporter cli $@/opforge

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import opforge
-from opforge.runner.settings import thread_count
+from opforge.core.system.settings import thread_count
 
 ROWS, WIDTH = 128, 768
 WANTED = 2

@@ -17,12 +17,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from opforge.checker.adapters import load_peer
+from opforge.checker.adapters.torch_calls import as_numpy, as_torch
+from opforge.checker.findings import Finding, Status
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.findings import Finding, Status
-from opforge.runner.checking.trial import Case, Drawn, Trial, case_of
-from opforge.runner.peers import load_peer
-from opforge.runner.peers.torch_calls import as_numpy, as_torch
 
 torch = importlib.import_module("torch")
 functional = torch.nn.functional

@@ -16,17 +16,17 @@ from pathlib import Path
 
 import numpy as np
 
-from opforge.generator import dtypes
-from opforge.runner.arrays import Array
-from opforge.runner.binding import Arguments
+from opforge.checker.cases.features import option_pairs
+from opforge.checker.cases.sequence import valid_call
+from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.tensors import tensors_in
+from opforge.core import dtypes
+from opforge.core.arrays import Array
+from opforge.core.bfloat16 import finfo
+from opforge.core.binding import Arguments
+from opforge.core.op import OpDef
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.compare import float_limits
-from opforge.runner.checking.draw import drawn_dtypes
-from opforge.runner.checking.features import option_pairs
-from opforge.runner.checking.schedule import valid_call
-from opforge.runner.checking.tensors import tensors_in
-from opforge.runner.op import Op
 
 Pair = tuple[str, str]
 Pairs = dict[str, set[Pair]]  # by the two features' names
@@ -86,7 +86,7 @@ def _layout(tensor: Array) -> str:
     return "stride 0" if repeats else "contiguous" if tensor.flags.c_contiguous else "strided"
 
 
-def _dims_worked_along(op: Op, arguments: Arguments, rank: int) -> set[int]:
+def _dims_worked_along(op: OpDef, arguments: Arguments, rank: int) -> set[int]:
     named = next((arguments[p.name] for p in op.schema.params if p.axis_of), -1)
     return {dim % rank for dim in np.ravel([] if named is None else named)} or set(range(rank))
 
@@ -95,13 +95,13 @@ def _width(dtype: str) -> str:
     return "16-bit" if dtype in ("float16", "bfloat16") else dtype
 
 
-def _options(op: Op, arguments: Arguments) -> set[Pair]:
+def _options(op: OpDef, arguments: Arguments) -> set[Pair]:
     """An empty call runs no kernel."""
     is_empty = any(tensor.size == 0 for tensor in tensors_in(list(arguments.values())))
     return set() if is_empty else option_pairs(op, arguments)
 
 
-def pairs_in(op: Op, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
+def pairs_in(op: OpDef, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
     yield from (("option x rank relation", pair) for pair in _options(op, arguments))
     for tensor in tensors_in(list(arguments.values())):
         dtype = tensor.dtype.name
@@ -114,7 +114,7 @@ def pairs_in(op: Op, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
                 ("bool mask x long row", (m, "")) for m in _masks(rows) if rows[0].size > 16
             )
             continue
-        limits, rows = float_limits(tensor.dtype), rows.astype(np.float64)
+        limits, rows = finfo(tensor.dtype), rows.astype(np.float64)
         way = "along" if axis in _dims_worked_along(op, arguments, tensor.ndim) else "across"
         styles = [*_styles(rows, float(limits.smallest_normal))] if rows.shape[1] >= 16 else []
         yield "dtype x layout", (_width(dtype), _layout(tensor))
@@ -132,7 +132,7 @@ def pairs_in(op: Op, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
             yield "additive mask x long row", ("causal", "")
 
 
-def met(op: Op, seed: int) -> Pairs:
+def met(op: OpDef, seed: int) -> Pairs:
     found: Pairs = {}
     with np.errstate(all="ignore"):
         for index in range(DEFAULT_COUNT):
@@ -141,7 +141,7 @@ def met(op: Op, seed: int) -> Pairs:
     return found
 
 
-def wanted(op: Op) -> Pairs:
+def wanted(op: OpDef) -> Pairs:
     """Every pair that the op's types allow. Its hints may still rule some out."""
     taken = {name for param in op.schema.params for name in param.dtypes}
     floats = [name for name in drawn_dtypes(op) if name in dtypes.FLOATS and name in taken]

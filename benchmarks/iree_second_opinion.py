@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from opforge.runner.arrays import Array
+from opforge.checker.cases.contents import random_array
+from opforge.checker.verdict.compare import compare
+from opforge.core.arrays import Array
+from opforge.core.graph import Graph
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.mlir import DIALECTS, Lowered, lower
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.compare import compare
-from opforge.runner.checking.contents import random_array
-from opforge.runner.lowering import DIALECTS, Lowered, lower
-from opforge.runner.programs.model import Program
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
 
 TOLERANCE = 1e-5  # relative and absolute; the inputs are of size 1
 ROWS = 10  # indices are drawn below this
@@ -74,7 +74,7 @@ def run_with_iree(lowered: Lowered, arrays: list[Array]) -> list[Array]:
     return [np.array(r.to_host()) for r in (results if len(lowered.results) > 1 else [results])]
 
 
-def verdict(program: Program, dialect: str) -> tuple[bool, str]:
+def verdict(program: Graph, dialect: str) -> tuple[bool, str]:
     rng = np.random.default_rng(0)
     inputs = {
         t: rng.integers(0, ROWS, t.shape)

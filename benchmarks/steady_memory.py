@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from opforge import OpError, call
-from opforge.runner.arrays import Array
+from opforge.core.arrays import Array
 
 ROUNDS, WARM_UP_ROUNDS = 10, 2
 MOST_MORE_OBJECTS = 500  # one for each call of any one kind would be 47,000

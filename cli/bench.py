@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput, OpError, did_you_mean
-from ..runner.models import is_model
+from opforge.core.errors import BadInput, OpError, did_you_mean
+from opforge.runner.frontends.pt2 import is_model
+
 from .options import BackendName, Json, Registry, Seed, complete_op, open_catalog
 from .output import counted, note, print_json, progress
 
 if TYPE_CHECKING:
-    from ..runner.bench.baseline import Baseline
-    from ..runner.bench.workloads import Workload
-    from ..runner.catalog import Catalog
+    from opforge.checker.bench.baseline import Baseline
+    from opforge.checker.bench.workloads import Workload
+    from opforge.runner.catalog import Catalog
 
 _ON_DEVICE = ("vulkan", "vulkan-texture")
 
@@ -89,16 +90,17 @@ def bench(
         _bench_on_device(open_catalog(registry), words, ops, seed, as_json)
         return
 
-    from ..runner.backends import get_backend
-    from ..runner.bench.baseline import read_baseline
-    from ..runner.bench.library import Setup
-    from ..runner.bench.measure import measure
-    from ..runner.bench.narrowing import require_avx2
-    from ..runner.bench.plot import as_svg
-    from ..runner.bench.report import as_csv, as_fields
-    from ..runner.replacing import require_writable
-    from ..runner.settings import thread_count
-    from ..runner.toolchain import cpu_model
+    from opforge.checker.bench.baseline import read_baseline
+    from opforge.checker.bench.library import Setup
+    from opforge.checker.bench.measure import measure
+    from opforge.checker.bench.narrowing import require_avx2
+    from opforge.checker.bench.plot import as_svg
+    from opforge.checker.bench.report import as_csv, as_fields
+    from opforge.core.system.atomic import require_writable
+    from opforge.core.system.settings import thread_count
+    from opforge.runner.backends import get_backend
+    from opforge.runner.backends.cpu.toolchain import cpu_model
+
     from .bench_report import print_measurement, write_whole
 
     thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
@@ -158,9 +160,9 @@ def _conclude(report: dict[str, object], is_right: bool, as_json: bool, save: Pa
 
 
 def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> list[str]:
-    from ..runner.bench.measure import peers_named
-    from ..runner.bench.worker import PEERS
-    from ..runner.peers import is_compiled, require_peer
+    from opforge.checker.adapters import is_compiled, require_peer
+    from opforge.checker.bench.measure import peers_named
+    from opforge.checker.bench.worker import PEERS
 
     peers = peers_named("torch,numpy" if against is None else against)
     if impl is None:
@@ -168,7 +170,7 @@ def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> 
     if is_compiled(impl):
         require_peer(impl)
     elif impl not in PEERS:
-        from ..runner.peers.function import locate
+        from opforge.checker.adapters.function import locate
 
         locate(impl)
         ops = {item.op.schema.name for workload in workloads for item in workload.items}
@@ -190,7 +192,8 @@ def _require_overlap(
 def _bench_on_device(
     catalog: Catalog, words: list[str] | None, ops: list[str] | None, seed: int, as_json: bool
 ) -> None:
-    from ..runner.bench.workloads import shader_suite
+    from opforge.checker.bench.workloads import shader_suite
+
     from .bench_device import bench_on_device
 
     workloads = (
@@ -203,7 +206,7 @@ def _bench_on_device(
 
 
 def _thread_counts(text: str) -> list[int]:
-    from ..runner.settings import MAX_THREADS
+    from opforge.core.system.settings import MAX_THREADS
 
     words = text.split(",")
     if not all(w.isdecimal() and len(w) < 5 and 1 <= int(w) <= MAX_THREADS for w in words):
@@ -215,14 +218,15 @@ def _thread_counts(text: str) -> list[int]:
 def _workloads(
     catalog: Catalog, words: list[str], ops: list[str] | None, seed: int
 ) -> list[Workload]:
-    from ..runner.bench.workloads import (
+    from opforge.checker.bench.workloads import (
         SUITES,
         built_in_names,
         is_workload,
         load_workload,
         single_call,
     )
-    from .words import COPIES_TO_CHECK, read_call
+
+    from .arguments import COPIES_TO_CHECK, read_call
 
     if not words or is_workload(words[0]):
         if strays := [word for word in words if not is_workload(word)]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..runner.bench.device import (
+from opforge.checker.bench.device import (
     BACKENDS,
     INDEX_BITS,
     TARGET_SHARE,
@@ -14,8 +14,9 @@ from ..runner.bench.device import (
     Timing,
     measure_on_device,
 )
-from ..runner.bench.workloads import Workload
-from ..runner.vulkan import Device, open_device
+from opforge.checker.bench.workloads import Workload
+from opforge.runner.backends.vulkan.host import Device, open_device
+
 from .bench_report import print_failures
 from .output import counted, format_seconds, print_json, print_table, progress, say
 

@@ -7,19 +7,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..generator.errors import BadInput
-from ..runner.bench.library import OURS, Setup
-from ..runner.bench.measure import peers_named
-from ..runner.bench.program import FORMAT, VERSION, ProgramMeasurement, measure_program
-from ..runner.bench.program_worker import Subject
-from ..runner.peers.function import locate
-from ..runner.toolchain import cpu_model
+from opforge.checker.adapters.function import locate
+from opforge.checker.bench.library import OURS, Setup
+from opforge.checker.bench.measure import peers_named
+from opforge.checker.bench.program import FORMAT, VERSION, ProgramMeasurement, measure_program
+from opforge.checker.bench.program_worker import Subject
+from opforge.core.errors import BadInput
+from opforge.runner.backends.cpu.toolchain import cpu_model
+
 from .bench_report import print_failures
 from .output import counted, format_megabytes, format_seconds, print_table, progress, say
 from .programs import prepare_with_inputs
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
+    from opforge.runner.catalog import Catalog
 
 
 def peers_of_program(against: str | None, impl: str | None) -> list[str]:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..runner.bench.figures import BASELINE, Measurement, Row
-from ..runner.bench.library import OURS
-from ..runner.bench.limits import Limits
-from ..runner.replacing import replacing
+from opforge.checker.bench.figures import BASELINE, Measurement, Row
+from opforge.checker.bench.library import OURS
+from opforge.checker.bench.limits import Limits
+from opforge.core.system.atomic import replacing
+
 from .output import counted, format_seconds, print_table, say
 
 _MOST_NAMED = 4

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..generator.errors import BadInput, did_you_mean
+from opforge.core.errors import BadInput, did_you_mean
+
 from .options import Json, OpName, Patterns, Registry, complete_among, open_catalog
 from .output import has_colour, print_json, print_table, printable, say
 
 if TYPE_CHECKING:
-    from ..runner.op import Op
+    from opforge.core.op import OpDef
 
 _LANGUAGES = {
     "python": "python",
@@ -41,7 +42,7 @@ def list_ops(
     as_json: Json = False,
 ) -> None:
     """List the ops, and the backends that have each. `show` says why one does not."""
-    from ..runner.backends import BACKENDS
+    from opforge.runner.backends import BACKENDS
 
     if needed_by:
         from .model_ops import list_needs
@@ -132,9 +133,9 @@ def show(
             _print_section(f"{each}: {path}", texts[each], _LANGUAGES.get(each, "text"))
 
 
-def _summary(op: Op) -> dict[str, Any]:
-    from ..runner.backends import BACKENDS, get_backend
-    from ..runner.checking.expected_failures import expected_failures
+def _summary(op: OpDef) -> dict[str, Any]:
+    from opforge.checker.runs.expected_failures import expected_failures
+    from opforge.runner.backends import BACKENDS, get_backend
 
     schema = op.schema
     unsupported = {name: why for name in BACKENDS if (why := get_backend(name).lacks(op))}

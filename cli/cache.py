@@ -17,8 +17,8 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show what the cache holds, or clear it. Only what opforge wrote is removed."""
-    from ..runner.cache_upkeep import KINDS, clear, entries
-    from ..runner.settings import cache_folder, cache_limit
+    from opforge.core.system.cache_upkeep import KINDS, clear, entries
+    from opforge.core.system.settings import cache_folder, cache_limit
 
     folder, limit = cache_folder(), cache_limit()
     removed = [entry for kind in KINDS for entry in clear(kind)] if action == "clear" else []

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput, OpError, Unsupported
+from opforge.core.errors import BadInput, OpError, Unsupported
+
 from .options import (
     Json,
     Patterns,
@@ -22,9 +23,9 @@ from .options import (
 from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
-    from ..runner.checking.case_files import Recorded
-    from ..runner.op import Op
+    from opforge.checker.cases.case_files import Recorded
+    from opforge.core.op import OpDef
+    from opforge.runner.catalog import Catalog
 
 USUAL_JOBS, MOST_JOBS = 8, 256  # each may have a thread for every core, or a device of its own
 
@@ -108,13 +109,14 @@ def check(
       opforge check model.pt2 --impl executorch
       opforge check --sanitize --shard 1/4 --junit report.xml
     """
-    from ..runner.checking.campaign import Check, Selection, run_checks, select
-    from ..runner.checking.check import DEFAULT_COUNT
-    from ..runner.checking.expected_failures import expected_failures, naming_no_op
-    from ..runner.checking.worker import Target
-    from ..runner.checking.workers import Nursery
-    from ..runner.peers import is_compiled
-    from ..runner.settings import usable_cores
+    from opforge.checker.adapters import is_compiled
+    from opforge.checker.runs.campaign import Check, Selection, run_checks, select
+    from opforge.checker.runs.check import DEFAULT_COUNT
+    from opforge.checker.runs.expected_failures import expected_failures, naming_no_op
+    from opforge.checker.runs.worker import Target
+    from opforge.checker.runs.workers import Nursery
+    from opforge.core.system.settings import usable_cores
+
     from .check_progress import progress_bar
     from .check_report import Summary
 
@@ -148,7 +150,7 @@ def check(
     catalog = open_catalog(registry)
     ops = catalog.select(patterns or [])
     if impl and is_compiled(impl) and not patterns:
-        from ..runner.peers.compiled_library import implemented
+        from opforge.checker.adapters.compiled_library import implemented
 
         ops = implemented(impl, ops)
     recorded = _recorded(cases, catalog, ops if patterns else None) if cases else {}
@@ -199,8 +201,8 @@ def check(
 
 
 def _target_names(backend: str | None, impl: str | None, sanitize: bool) -> list[str]:
-    from ..runner.backends import BACKENDS, get_backend
-    from ..runner.backends.native import NativeBackend
+    from opforge.runner.backends import BACKENDS, get_backend
+    from opforge.runner.backends.cpu.backend import NativeBackend
 
     if impl:
         if sanitize:
@@ -218,7 +220,7 @@ def _target_names(backend: str | None, impl: str | None, sanitize: bool) -> list
 
 def _require_places(junit: Path | None, failures: Path | None) -> None:
     """Now, and not after a long run."""
-    from ..runner.replacing import require_writable
+    from opforge.core.system.atomic import require_writable
 
     if junit:
         require_writable(junit)
@@ -233,9 +235,11 @@ def _shard(word: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _recorded(path: Path, catalog: Catalog, chosen: list[Op] | None) -> dict[str, list[Recorded]]:
+def _recorded(
+    path: Path, catalog: Catalog, chosen: list[OpDef] | None
+) -> dict[str, list[Recorded]]:
     """By the op's full name. Once ops are named, the file may hold others that nobody knows."""
-    from ..runner.checking.case_files import read_cases
+    from opforge.checker.cases.case_files import read_cases
 
     by_op: dict[str, list[Recorded]] = {}
     for case in read_cases(path, catalog):

@@ -7,22 +7,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..generator.errors import BadInput, Unsupported
-from ..generator.paths import REGISTRY
-from ..runner.binding import Arguments
-from ..runner.catalog import Catalog
-from ..runner.checking.campaign import Check
-from ..runner.checking.case_files import Recorded, record, save_case
-from ..runner.checking.findings import Finding, Status
-from ..runner.checking.recorded import shapes_alone
-from ..runner.checking.shrink import elements, shrink
-from ..runner.checking.tally import Failure
-from ..runner.checking.trial import Case, refusal_of, show_call
-from ..runner.checking.workers import Nursery, Worker
-from ..runner.quoting import shell_line
-from ..runner.settings import cache_subfolder
-from .word_spelling import shortest_name, spell_call
-from .words import read_call
+from opforge.checker.cases.case_files import Recorded, record, save_case
+from opforge.checker.findings import Finding, Status
+from opforge.checker.runs.campaign import Check
+from opforge.checker.runs.tally import Failure
+from opforge.checker.runs.workers import Nursery, Worker
+from opforge.checker.shrink.calls import elements, shrink
+from opforge.checker.verdict.recorded import shapes_alone
+from opforge.checker.verdict.trial import Case, refusal_of, show_call
+from opforge.core.binding import Arguments
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.paths import REGISTRY
+from opforge.core.quoting import shell_line
+from opforge.core.system.settings import cache_subfolder
+from opforge.runner.catalog import Catalog
+
+from .argument_spelling import shortest_name, spell_call
+from .arguments import read_call
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 10.0, 120.0
 KINDS_SHOWN = 4  # for each op and backend

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from ..runner.checking.campaign import Check
-from ..runner.checking.trial import op_label
-from ..runner.replacing import replacing
+from opforge.checker.runs.campaign import Check
+from opforge.checker.verdict.trial import op_label
+from opforge.core.system.atomic import replacing
+
 from .check_failures import distinct
 from .check_report import Summary
 from .output import printable

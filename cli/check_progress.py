@@ -7,7 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..runner.checking.campaign import Check, Selection
+from opforge.checker.runs.campaign import Check, Selection
+
 from .output import printable
 
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..runner.checking.campaign import Check, Selection
-from ..runner.checking.check import DEFAULT_COUNT
-from ..runner.checking.coverage import unreached_rules
-from ..runner.checking.findings import Status
-from ..runner.checking.tally import Failure, Report
-from ..runner.checking.trial import op_label
-from ..runner.quoting import one_line
+from opforge.checker.cases.coverage import unreached_rules
+from opforge.checker.findings import Status
+from opforge.checker.runs.campaign import Check, Selection
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.tally import Failure, Report
+from opforge.checker.verdict.trial import op_label
+from opforge.core.quoting import one_line
+
 from .output import counted, print_json, print_table, say
 
 _OPS_WITH_NOTES = 10  # a larger run keeps its notes on passing ops for --json

@@ -14,7 +14,8 @@ from typing import Any
 
 import typer
 
-from ..generator.errors import BadInput, Unsupported
+from opforge.core.errors import BadInput, Unsupported
+
 from .output import print_json, say
 
 _PR_SET_PDEATHSIG = 1
@@ -106,7 +107,7 @@ def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
         raise
     if status >= 0 and not state:
         return status
-    from ..runner.checking.findings import ending
+    from opforge.checker.findings import ending
 
     _report(state, problem or ending(status), as_json)
     return 1

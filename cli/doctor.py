@@ -12,8 +12,9 @@ from pathlib import Path
 
 import typer
 
-from ..generator.errors import BadInput, Unsupported
-from ..runner.requirements import TooOld, installed_version, require_recent
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.system.requirements import TooOld, installed_version, require_recent
+
 from .options import Json, Registry
 from .output import Style, format_megabytes, print_json, say
 
@@ -34,7 +35,8 @@ class Finding:
 
 def doctor(registry: Registry = None, as_json: Json = False) -> None:
     """Check the compiler, instruction set, threads, cache, generated files and optional tools."""
-    from ..runner import settings, toolchain
+    from opforge.core.system import settings
+    from opforge.runner.backends.cpu import toolchain
 
     probes: dict[str, Callable[[], Finding]] = {
         "opforge": _versions,
@@ -86,8 +88,8 @@ def _versions() -> Finding:
 
 
 def _threads() -> Finding:
-    from ..runner.cgroups import cpu_quota
-    from ..runner.settings import thread_count
+    from opforge.core.system.cgroups import cpu_quota
+    from opforge.core.system.settings import thread_count
 
     count = thread_count()
     is_by_quota = count == cpu_quota() and not os.environ.get("OPFORGE_THREADS")
@@ -95,15 +97,15 @@ def _threads() -> Finding:
 
 
 def _compiler() -> Finding:
-    from ..runner.toolchain import find_compiler
+    from opforge.runner.backends.cpu.toolchain import find_compiler
 
     compiler = find_compiler()
     return Finding("ok", f"{shlex.join(compiler.command)}: {compiler.version()}")
 
 
 def _cache(folder: Path) -> Finding:
-    from ..runner.cache_upkeep import KINDS, entries
-    from ..runner.settings import cache_limit, require_executable, require_private
+    from opforge.core.system.cache_upkeep import KINDS, entries
+    from opforge.core.system.settings import cache_limit, require_executable, require_private
 
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -120,7 +122,7 @@ def _cache(folder: Path) -> Finding:
 
 
 def _generated(registry: Path | None) -> Finding:
-    from ..runner.catalog import load_catalog
+    from opforge.runner.catalog import load_catalog
 
     catalog = load_catalog(registry)
     if catalog.stale:
@@ -129,8 +131,8 @@ def _generated(registry: Path | None) -> Finding:
 
 
 def _vulkan() -> Finding:
-    from ..runner.shaders.indexing import preferred_index_bits
-    from ..runner.vulkan import status
+    from opforge.runner.backends.vulkan.buffers.indexing import preferred_index_bits
+    from opforge.runner.backends.vulkan.host import status
 
     preferred_index_bits()  # refuses a wrong setting
     found = status()
@@ -158,8 +160,8 @@ def _optional(probe: Callable[[str], Finding], extra: str) -> Finding:
 
 
 def _dialect(name: str) -> Finding:
-    from ..runner.lowering import tool_status
-    from ..runner.lowering.tools import require_working_jaxlib
+    from opforge.runner.backends.mlir import tool_status
+    from opforge.runner.backends.mlir.tools import require_working_jaxlib
 
     if found := tool_status()[name]:
         if name == "stablehlo":

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput, did_you_mean
-from ..runner.exporting import TARGETS, exported_project
+from opforge.core.errors import BadInput, did_you_mean
+from opforge.exporter import TARGETS, exported_project
+
 from .options import Json, Registry, complete_among, complete_op, dtype_names, open_catalog
 from .output import counted, note, print_json, say
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
-    from ..runner.exporting.selection import Example
+    from opforge.exporter.selection import Example
+    from opforge.runner.catalog import Catalog
 
 
 def export(
@@ -72,8 +73,8 @@ def export(
       opforge export --to torch --registry my_ops.yaml -o my_package
       opforge export --to vulkan --call 'mm 128x768 768x768' -o shaders
     """
-    from ..runner.exporting.destination import write
-    from ..runner.exporting.selection import select
+    from opforge.exporter.destination import write
+    from opforge.exporter.selection import select
 
     if to not in TARGETS:
         hint = did_you_mean(to.lower(), TARGETS)
@@ -84,7 +85,8 @@ def export(
     catalog = open_catalog(registry)
     examples = [_example(catalog, call) for call in calls or []]
     if needed_by:
-        from ..runner.exporting.selection import Example
+        from opforge.exporter.selection import Example
+
         from .programs import prepare_with_inputs
 
         # Another runtime will call every op of the graph, but Vulkan replays what we record.
@@ -122,9 +124,10 @@ def export(
 
 
 def _example(catalog: Catalog, call: str) -> Example:
-    from ..runner.exporting.selection import Example
-    from ..runner.programs.model import program_of_call
-    from .words import read_call
+    from opforge.core.graph import program_of_call
+    from opforge.exporter.selection import Example
+
+    from .arguments import read_call
 
     try:
         name, *words = shlex.split(call)

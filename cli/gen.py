@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator import paths
-from ..generator.errors import BadInput
-from ..runner.quoting import shell_line
+from opforge.core import paths
+from opforge.core.errors import BadInput
+from opforge.core.quoting import shell_line
+
 from .options import Json, Registry
 from .output import complain, counted, print_json, say
 
 if TYPE_CHECKING:
-    from ..generator.generate import Changes
+    from opforge.generator.generate import Changes
 
 Stamp = tuple[Path, int, int]  # a file, when it changed, and its size
 
@@ -45,7 +46,7 @@ def gen(
     as_json: Json = False,
 ) -> None:
     """Generate each op's checks, C kernel and tests from the registry."""
-    from ..generator.generate import generate, stale_files
+    from opforge.generator.generate import generate, stale_files
 
     if check and watch:
         raise BadInput("--check writes nothing and --watch keeps writing; give one of them")
@@ -103,7 +104,7 @@ def _report_written(changes: Changes, target: Path, as_json: bool) -> None:
 
 
 def _watch(registry: Path, target: Path, as_json: bool) -> None:
-    from ..generator.generate import generate
+    from opforge.generator.generate import generate
 
     if not registry.is_file():
         raise BadInput(f"{registry}: there is no such file")
@@ -129,11 +130,11 @@ def _watch(registry: Path, target: Path, as_json: bool) -> None:
 
 
 def _of_generator(stamps: list[Stamp]) -> list[Stamp]:
-    return [stamp for stamp in stamps if stamp[0].is_relative_to(paths.GENERATOR)]
+    return [stamp for stamp in stamps if stamp[0].suffix == ".py"]
 
 
 def _stamps(registry: Path) -> list[Stamp]:
-    from ..generator.fingerprint import source_files
+    from opforge.generator.fingerprint import source_files
 
     try:
         looks = [(path, path.stat()) for path in source_files(registry)]

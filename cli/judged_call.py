@@ -8,22 +8,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..generator.errors import OpError, ToolCrash
-from ..runner.checking.compare import Comparison
-from ..runner.peers.base import Peer, is_our_limit, without_shorthand
+from opforge.checker.implementation import Peer, is_our_limit, without_shorthand
+from opforge.checker.verdict.compare import Comparison
+from opforge.core.errors import OpError, ToolCrash
+
 from .subjects import Call, Outcome
 
 if TYPE_CHECKING:
-    from ..runner.arrays import Array, Result
-    from ..runner.backends import Backend
-    from ..runner.binding import Arguments
-    from ..runner.op import Op
+    from opforge.core.arrays import Array, Result
+    from opforge.core.binding import Arguments
+    from opforge.core.op import OpDef
+    from opforge.runner.backends import Backend
 
 
 class JudgedCall(Call):
     def __init__(
         self,
-        op: Op,
+        op: OpDef,
         arguments: Arguments,
         backend: Backend,
         against: str | None,
@@ -60,9 +61,9 @@ class JudgedCall(Call):
             return Outcome({}, {}, Comparison(problem, math.inf), "the rules")
 
     def _tried(self, backend: Backend) -> Outcome:
-        from ..runner.checking.findings import Status
-        from ..runner.checking.trial import Case, Trial
-        from ..runner.peers import load_peer
+        from opforge.checker.adapters import load_peer
+        from opforge.checker.findings import Status
+        from opforge.checker.verdict.trial import Case, Trial
 
         judge = load_peer(self._judge) if self._judge else None
         trial = Trial(backend, judge, self._announce_judge)

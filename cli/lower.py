@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ..generator.errors import BadInput, did_you_mean
+from opforge.core.errors import BadInput, did_you_mean
+
 from .options import (
     Explain,
     Json,
@@ -27,7 +28,7 @@ _MOST_FOR_A_TERMINAL = 1 << 24
 
 
 def _complete_dialect(incomplete: str) -> list[str]:
-    from ..runner.lowering import DIALECTS
+    from opforge.runner.backends.mlir import DIALECTS
 
     return [name for name in DIALECTS if name.startswith(incomplete)]
 
@@ -72,13 +73,14 @@ def lower(
       opforge lower _softmax 4x10 -1 false --to stablehlo
       opforge lower model.pt2 --to tosa -o model.mlir
     """
-    from ..runner import lowering
-    from ..runner.models import is_model
-    from ..runner.programs.model import program_of_call
-    from ..runner.replacing import replacing
-    from ..runner.tensor_files import check_target, save_tensors
+    from opforge.core.graph import program_of_call
+    from opforge.core.system.atomic import replacing
+    from opforge.core.tensor_files import check_target, save_tensors
+    from opforge.runner.backends import mlir as lowering
+    from opforge.runner.frontends.pt2 import is_model
+
+    from .arguments import read_call
     from .programs import prepare, prepare_with_inputs
-    from .words import read_call
 
     if to not in lowering.DIALECTS:
         hint = did_you_mean(to.lower(), lowering.DIALECTS)

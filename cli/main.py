@@ -13,7 +13,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from ..generator.errors import BadInput, ToolCrash, Unsupported
+from opforge.core.errors import BadInput, ToolCrash, Unsupported
+
 from .option_values import convert_plainly
 from .output import complain, say
 
@@ -140,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(message)
         _drop_unwritable_output()
     if status == INTERRUPTED:
-        from ..runner.cache_upkeep import sweep
+        from opforge.core.system.cache_upkeep import sweep
 
         sweep()  # workers were killed, perhaps while they compiled
     return status

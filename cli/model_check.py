@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from ..generator.errors import BadInput, Unsupported
-from ..runner.checking.findings import Finding, Status
-from ..runner.checking.pinning import Pinned, Pinning
-from ..runner.checking.steps import Place
-from ..runner.checking.worker import Target
-from ..runner.checking.workers import Nursery, Worker
-from ..runner.tensor_files import TensorFile
+from opforge.checker.findings import Finding, Status
+from opforge.checker.runs.localize import Pinned, Pinning
+from opforge.checker.runs.steps import Place
+from opforge.checker.runs.worker import Target
+from opforge.checker.runs.workers import Nursery, Worker
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.tensor_files import TensorFile
+
 from .options import open_catalog
 from .output import counted, print_json, progress, say
 from .programs import prepare_with_inputs
 
 if TYPE_CHECKING:
-    from ..runner.arrays import Array
-    from ..runner.catalog import Catalog
-    from ..runner.programs.model import Program
+    from opforge.core.arrays import Array
+    from opforge.core.graph import Graph
+    from opforge.runner.catalog import Catalog
 
 STEP_SECONDS = 120.0
 _OP_OR_GLOB = re.compile(r"(\w+::)?[A-Za-z_*][\w.*?]*")
@@ -38,7 +39,7 @@ class _Opener:
     words: tuple[str, ...]
     seed: int
 
-    def __call__(self, catalog: Catalog) -> tuple[Program, list[Array]]:
+    def __call__(self, catalog: Catalog) -> tuple[Graph, list[Array]]:
         prepared, inputs = prepare_with_inputs(self.path, catalog, self.words, True, self.seed)
         return prepared.written, inputs
 

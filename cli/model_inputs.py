@@ -6,16 +6,17 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..generator.errors import OpError
-from ..runner.arrays import Array, describe
-from ..runner.models.pickles import NotAllowed
-from ..runner.models.sizes import INTEGER
+from opforge.core.arrays import Array, describe
+from opforge.core.errors import OpError
+from opforge.runner.frontends.pt2.pickles import NotAllowed
+from opforge.runner.frontends.pt2.sizes import INTEGER
+
+from .argument_values import quoted
 from .output import note
 from .programs import assign, drawn_inputs, read_input
-from .word_values import quoted
 
 if TYPE_CHECKING:
-    from ..runner.models.model import Model, Specialised
+    from opforge.runner.frontends.pt2.model import Model, Specialised
 
 
 def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialised, list[Array]]:

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..generator.dtypes import ITEM_SIZE
-from ..generator.errors import BadInput, Unsupported
-from ..runner.backends import BACKENDS, get_backend
-from ..runner.lowering import DIALECTS, lower
-from ..runner.models import is_model
-from ..runner.models.model import Model
-from ..runner.programs.model import Program, Step
-from ..runner.programs.parse import read_program
+from opforge.core.dtypes import ITEM_SIZE
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.graph import Graph, Step
+from opforge.runner.backends import BACKENDS, get_backend
+from opforge.runner.backends.mlir import DIALECTS, lower
+from opforge.runner.frontends.ops_file import read_program
+from opforge.runner.frontends.pt2 import is_model
+from opforge.runner.frontends.pt2.model import Model
+
 from .output import counted, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
+    from opforge.runner.catalog import Catalog
 
 
 @dataclass
@@ -56,7 +57,7 @@ def list_needs(path: Path, patterns: Sequence[str], catalog: Catalog, as_json: b
         model.require_no_gaps(survey.gaps)
 
 
-def _needs(program: Program) -> dict[str, _Need]:
+def _needs(program: Graph) -> dict[str, _Need]:
     needs: dict[str, _Need] = {}
     kinds: dict[Any, Step] = {}
     for step in program.steps:
@@ -82,7 +83,7 @@ def _refusal(step: Step, backend: str) -> str | None:
     alone = replace(step, location=None, module="")
     inputs = tuple(dict.fromkeys(step.reads()))
     try:
-        lower(Program("main", inputs, (alone,), tuple(step.plan.outputs)), backend)
+        lower(Graph("main", inputs, (alone,), tuple(step.plan.outputs)), backend)
     except Unsupported as error:
         return str(error).removeprefix(f"{step.op.schema.short_name}: ")
     return None
@@ -100,7 +101,7 @@ def _fields(name: str, need: _Need) -> dict[str, Any]:
     }
 
 
-def _print_text(program: Program, ops: list[dict[str, Any]]) -> None:
+def _print_text(program: Graph, ops: list[dict[str, Any]]) -> None:
     rows = [
         [
             op["name"].removeprefix("aten::"),

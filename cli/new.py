@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ..generator.keys import FAMILIES
-from ..runner.quoting import shell_line
+from opforge.core.quoting import shell_line
+from opforge.generator.keys import FAMILIES
+
 from .options import Json, complete_among
 from .output import print_json, say
 
@@ -35,7 +36,7 @@ def new(
     as_json: Json = False,
 ) -> None:
     """Start an op of your own: an entry and a NumPy reference that pass, for you to edit."""
-    from ..generator.starters import start_op
+    from opforge.generator.starters import start_op
 
     started = start_op(name, family, registry)
     backends = "cpu,portable" if family == "own" else "all"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..generator import dtypes
-from ..runner.backends import BACKENDS
-from ..runner.op import Op
+from opforge.core import dtypes
+from opforge.core.op import OpDef
+from opforge.runner.backends import BACKENDS
 
 _INTRODUCTION = """\
 # Ops
@@ -20,7 +20,7 @@ dtypes. A backend that has an op may still lack a dtype or a size, and then says
 _GROUPS = {"integers": dtypes.INTEGERS, "floats": dtypes.FLOATS, "complex": dtypes.COMPLEX}
 
 
-def reference_page(ops: Sequence[Op], lacking: Sequence[Mapping[str, str]]) -> str:
+def reference_page(ops: Sequence[OpDef], lacking: Sequence[Mapping[str, str]]) -> str:
     """`lacking` gives, for each op, the backends that do not have it and why."""
     families: dict[str, list[str]] = {}
     for op in sorted(ops, key=_title):
@@ -35,11 +35,11 @@ def reference_page(ops: Sequence[Op], lacking: Sequence[Mapping[str, str]]) -> s
     return "\n".join(lines) + "\n"
 
 
-def _title(op: Op) -> str:
+def _title(op: OpDef) -> str:
     return op.schema.name.removeprefix("aten::")
 
 
-def _section(op: Op, lacking: Mapping[str, str]) -> Iterator[str]:
+def _section(op: OpDef, lacking: Mapping[str, str]) -> Iterator[str]:
     schema = op.schema
     code = f"{schema}\n\n{schema.rules}"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])

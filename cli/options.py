@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput
-from ..runner.models import is_model
+from opforge.core.errors import BadInput
+from opforge.runner.frontends.pt2 import is_model
+
 from .output import note
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
+    from opforge.runner.catalog import Catalog
 
 
 def open_catalog(registry: Path | None) -> Catalog:
     """The built-in ops and those of `registry`, with a note if generated/ has fallen behind."""
-    from ..runner.catalog import load_catalog
+    from opforge.runner.catalog import load_catalog
 
     catalog = load_catalog(registry)
     if catalog.stale:
@@ -33,7 +34,7 @@ def is_program(word: str) -> bool:
 
 
 def dtype_names(option: str, words: list[str]) -> tuple[str, ...]:
-    from .word_values import Misread, read_dtype
+    from .argument_values import Misread, read_dtype
 
     try:
         return tuple(dict.fromkeys(read_dtype(word.strip()).name for word in words))
@@ -42,7 +43,7 @@ def dtype_names(option: str, words: list[str]) -> tuple[str, ...]:
 
 
 def _catalog_for_completion(context: typer.Context) -> Catalog:
-    from ..runner.catalog import load_catalog
+    from opforge.runner.catalog import load_catalog
 
     registry = context.params.get("registry")
     return load_catalog(Path(registry) if registry else None)
@@ -76,7 +77,7 @@ def complete_among(names: Collection[str]) -> Callable[[str], list[str]]:
 
 
 def complete_backend(incomplete: str) -> list[str]:
-    from ..runner.backends import BACKENDS
+    from opforge.runner.backends import BACKENDS
 
     return [name for name in BACKENDS if name.startswith(incomplete)]
 

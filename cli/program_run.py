@@ -6,16 +6,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..runner.arrays import Array
-from ..runner.checking.compare import Comparison
-from ..runner.checking.programs import effects_of, judge, without_reference
-from ..runner.checking.undefined import undefined_elements
-from ..runner.programs.running import runner_of
+from opforge.checker.verdict.compare import Comparison
+from opforge.checker.verdict.model.results import effects_of, judge, without_reference
+from opforge.checker.verdict.model.undefined import undefined_elements
+from opforge.core.arrays import Array
+from opforge.runner.runnable import runner_of
+
 from .programs import Prepared
 from .subjects import Outcome
 
 if TYPE_CHECKING:
-    from ..runner.backends import Backend
+    from opforge.runner.backends import Backend
 
 
 class ProgramRun:

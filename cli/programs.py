@@ -10,30 +10,31 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..generator import dtypes
-from ..generator.errors import OpError, did_you_mean
-from ..generator.schema import Kind, Param
-from ..runner.arrays import NUMPY_DTYPES, Array, describe
-from ..runner.checking.programs import random_input
-from ..runner.memory import check_fits
-from ..runner.models import is_model
-from ..runner.programs.fold import Change, fold
-from ..runner.programs.model import Program
-from ..runner.programs.parse import read_program
-from ..runner.programs.running import must_be_named
-from ..runner.tensor_files import TensorFile, load_tensor, tensor_names
+from opforge.checker.verdict.model.results import random_input
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES, Array, describe
+from opforge.core.errors import OpError, did_you_mean
+from opforge.core.graph import Graph
+from opforge.core.schema import Kind, Param
+from opforge.core.system.memory import check_fits
+from opforge.core.tensor_files import TensorFile, load_tensor, tensor_names
+from opforge.runner.frontends.ops_file import read_program
+from opforge.runner.frontends.pt2 import is_model
+from opforge.runner.passes.fold import Change, fold
+from opforge.runner.runnable import must_be_named
+
+from .argument_tensors import RandomTensor, read_tensor
+from .argument_values import Misread, quoted
 from .output import note
-from .word_tensors import RandomTensor, read_tensor
-from .word_values import Misread, quoted
 
 if TYPE_CHECKING:
-    from ..runner.catalog import Catalog
+    from opforge.runner.catalog import Catalog
 
 
 @dataclass(frozen=True)
 class Prepared:
-    written: Program  # as it stands in the file
-    folded: Program
+    written: Graph  # as it stands in the file
+    folded: Graph
     changes: list[Change]
     is_plain: bool = False  # each step is to run as it stands
     result_names: Sequence[str] = ()  # of a model
@@ -44,10 +45,10 @@ class Prepared:
         return [*map(str, self.changes), summary]
 
 
-def prepare(program: Program | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
+def prepare(program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
     """A model gets the shapes of its example inputs."""
     if isinstance(program, Path) and is_model(program):
-        from ..runner.models.model import Model
+        from opforge.runner.frontends.pt2.model import Model
 
         model = Model(program, catalog, seed)
         for merged in model.merged:  # there are no inputs to compare
@@ -65,7 +66,8 @@ def prepare_with_inputs(
     if not is_model(path):
         prepared = prepare(path, catalog, no_fold, seed)
         return prepared, read_inputs(prepared.written, words, seed)
-    from ..runner.models.model import Model
+    from opforge.runner.frontends.pt2.model import Model
+
     from .model_inputs import specialise
 
     specialised, inputs = specialise(Model(path, catalog, seed), words, seed)
@@ -73,7 +75,7 @@ def prepare_with_inputs(
     return replace(prepared, result_names=specialised.result_names), inputs
 
 
-def read_inputs(program: Program, words: Sequence[str], seed: int) -> list[Array]:
+def read_inputs(program: Graph, words: Sequence[str], seed: int) -> list[Array]:
     """An input with no word gets seeded random data. One archive may hold them all, by name."""
     arrays = drawn_inputs(program, seed)
     given = assign(program.name, [tensor.name for tensor in program.inputs], words)
@@ -89,7 +91,7 @@ def read_inputs(program: Program, words: Sequence[str], seed: int) -> list[Array
     return arrays
 
 
-def drawn_inputs(program: Program, seed: int) -> list[Array]:
+def drawn_inputs(program: Graph, seed: int) -> list[Array]:
     size = sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in program.inputs)
     check_fits(size, f"{program.name}: its input")
     arrays = random_input(program, np.random.default_rng(seed))

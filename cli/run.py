@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..generator.errors import BadInput, Unsupported
-from ..runner.quoting import shell_word
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.quoting import shell_word
+
 from .crash_guard import CrashGuard
 from .options import (
     Explain,
@@ -31,7 +32,7 @@ from .output import say
 from .targets import Against, Impl, require_one_target, require_seconds
 
 if TYPE_CHECKING:
-    from ..runner.backends import Backend
+    from opforge.runner.backends import Backend
 
 
 def run(
@@ -104,12 +105,13 @@ def run(
         # First: from deep inside other imports, Python's frame stack makes it up to 50 ms slower.
         import numpy  # noqa: F401
 
-        from ..runner.backends import get_backend
-        from ..runner.tensor_files import check_target, save_tensors
+        from opforge.core.tensor_files import check_target, save_tensors
+        from opforge.runner.backends import get_backend
+
         from . import run_once, run_report, subjects
+        from .argument_spelling import example_words, shortest_name
+        from .arguments import COPIES_TO_CHECK, read_call
         from .judged_call import JudgedCall
-        from .word_spelling import example_words, shortest_name
-        from .words import COPIES_TO_CHECK, read_call
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
     if against and (expect is not None or no_check):
@@ -120,7 +122,7 @@ def run(
     if save:
         check_target(save)
     if impl:
-        from ..runner.peers import load_peer
+        from opforge.checker.adapters import load_peer
 
         with guard.loading(impl):
             chosen: Backend = load_peer(impl)
@@ -198,8 +200,8 @@ def run(
 
 
 def _judge(against: str | None) -> Backend:
-    from ..runner.backends import get_backend
-    from ..runner.peers import load_peer
+    from opforge.checker.adapters import load_peer
+    from opforge.runner.backends import get_backend
 
     return load_peer(against) if against and against != "reference" else get_backend("reference")
 

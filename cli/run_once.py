@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..generator.errors import BadInput, ToolCrash, Unsupported
-from ..runner.arrays import Array
-from ..runner.checking.compare import Comparison, compare
-from ..runner.tensor_files import TensorFile, load_tensor, load_tensors
+from opforge.checker.verdict.compare import Comparison, compare
+from opforge.core.arrays import Array
+from opforge.core.errors import BadInput, ToolCrash, Unsupported
+from opforge.core.tensor_files import TensorFile, load_tensor, load_tensors
+
 from .output import counted
 from .subjects import Outcome, Subject
 
 if TYPE_CHECKING:
-    from ..runner.backends import Backend
+    from opforge.runner.backends import Backend
 
 TIMING_BUDGET = 0.01  # seconds
 MOST_REPEATS = 100

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..runner.arrays import Array, describe
+from opforge.core.arrays import Array, describe
+
 from .output import format_seconds, print_json, say
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from ..runner.checking.compare import Comparison
+    from opforge.checker.verdict.compare import Comparison
+
     from .subjects import Outcome, Subject
 
 MOST_LISTED = 8  # tensors of a list

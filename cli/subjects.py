@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from ..runner.arrays import Array, Result, flatten
-from ..runner.checking.compare import Comparison
-from ..runner.checking.guards import fresh_arguments
-from ..runner.checking.judging import against_saved
-from ..runner.checking.verify import verify
-from ..runner.tensor_files import TensorFile
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.verdict.call_verdict import against_saved
+from opforge.checker.verdict.compare import Comparison
+from opforge.checker.verdict.verify import verify
+from opforge.core.arrays import Array, Result, flatten
+from opforge.core.tensor_files import TensorFile
 
 if TYPE_CHECKING:
-    from ..runner.backends import Backend
-    from ..runner.binding import Arguments
-    from ..runner.op import Op
+    from opforge.core.binding import Arguments
+    from opforge.core.op import OpDef
+    from opforge.runner.backends import Backend
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Subject(Protocol):
 
 
 class Call:
-    def __init__(self, op: Op, arguments: Arguments) -> None:
+    def __init__(self, op: OpDef, arguments: Arguments) -> None:
         self.op = op
         self.arguments = arguments
         self.title = op.schema.short_name

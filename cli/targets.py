@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..generator.errors import BadInput
+from opforge.core.errors import BadInput
 
 Impl = Annotated[
     str | None,
@@ -25,7 +25,7 @@ Against = Annotated[
 def require_one_target(backend: str | None, impl: str | None, against: str | None) -> None:
     if impl is None and against is None:
         return
-    from ..runner.peers import require_judge, require_peer
+    from opforge.checker.adapters import require_judge, require_peer
 
     if impl is not None and backend is not None:
         raise BadInput("--impl takes the place of a backend; give --impl or --backend, not both")

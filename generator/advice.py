@@ -9,8 +9,8 @@ import keyword
 import re
 from collections.abc import Collection, Iterable
 
-from . import dtypes
-from .errors import did_you_mean
+from opforge.core import dtypes
+from opforge.core.errors import did_you_mean
 
 
 def _table(**spellings: str) -> dict[str, str]:

@@ -8,18 +8,19 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opforge.core.errors import Mistake, SourceError
+from opforge.core.paths import REGISTRY
+from opforge.core.schema import Kind, Schema
+
 from . import keys
-from .errors import Mistake, SourceError
 from .families import analyze_family
 from .folds import Signatures, read_folds
 from .load import Entry, Registry, load, read_registry
-from .model import Op, identifier_of
-from .paths import REGISTRY
+from .model import AnalysedOp, identifier_of
 from .rules import ir
 from .rules.defs import DefCalls, Definitions, Lowered, read_defs
 from .rules.op_rules import OpRules
 from .rules.tidy import without_checks, without_unused
-from .schema import Kind, Schema
 from .signature import read_signature
 from .source import read_text
 from .template_files import template_sources
@@ -28,7 +29,7 @@ from .yaml_file import YamlFile
 
 @dataclass(frozen=True)
 class Analysis:
-    ops: tuple[Op, ...]
+    ops: tuple[AnalysedOp, ...]
     defs: str  # the source of every def that its ops may call
 
 
@@ -71,7 +72,7 @@ def _built_in(text: str) -> tuple[Registry, Definitions]:
     return registry, read_defs(registry.defs, {}) if registry.defs else {}
 
 
-def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
+def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> AnalysedOp:
     params = read_signature(entry.fields["args"])
     rules = OpRules(defs, entry.fields["args"], params)
     rules.lower_all(entry.fields["rules"])
@@ -109,7 +110,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Op:
     functions = defs.used_by(checks + data_rules + kernel.reads)
     for_folds = defs.used_by(fold_rules + fold_reads)
     fold_functions = tuple(function for function in for_folds if function not in functions)
-    return Op(
+    return AnalysedOp(
         schema,
         entry.location,
         functions,

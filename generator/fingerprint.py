@@ -6,8 +6,8 @@ import hashlib
 import os
 from pathlib import Path
 
-from .errors import BadInput
-from .paths import GENERATOR, REGISTRY, TEMPLATES
+from opforge.core.errors import BadInput
+from opforge.core.paths import CORE, GENERATOR, REGISTRY, TEMPLATES
 
 INDEX = "index.json"
 _USUAL_BYTES = 1 << 15
@@ -28,7 +28,7 @@ def _source_names(registry: Path) -> list[str]:
     for top, suffix in (TEMPLATES, ".j2"), (GENERATOR, ".py"):
         found = (os.path.join(at, name) for at, _, files in os.walk(top) for name in files)
         names += sorted(name for name in found if name.endswith(suffix))
-    return names
+    return names + sorted(entry.path for entry in os.scandir(CORE) if entry.name.endswith(".py"))
 
 
 def _may_name_templates(registry: Path) -> bool:

@@ -9,14 +9,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Mapping, Sequence
 
-from .errors import Mistake, SourceError, did_you_mean
+from opforge.core.errors import Mistake, SourceError, did_you_mean
+from opforge.core.schema import REQUIRED, Kind, Param
+
 from .load import Entry
 from .model import Fold, Maker
 from .rules import ir, values
 from .rules.expressions import located
 from .rules.op_rules import OpRules
 from .rules.scope import Scope
-from .schema import REQUIRED, Kind, Param
 from .signature import read_signature
 from .source import Snippet, op_name
 

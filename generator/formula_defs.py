@@ -7,7 +7,8 @@ import copy
 import functools
 from collections.abc import Callable, Mapping
 
-from .errors import Location, Mistake
+from opforge.core.errors import Location, Mistake
+
 from .rules.defs import Definitions, read_defs
 from .rules.scope import CONSTANTS
 from .source import Snippet, moved_to

@@ -6,13 +6,14 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from opforge.core.schema import Kind
+
 from . import integer_bounds as bounds
 from .formula import BIT_OPERATORS, Apply, Flag, Formula, Load, Local, Node, Number, Step, Uniform
 from .integer_bounds import BIT, INT64, Bounds
 from .rules import ir
 from .rules.possible_dtypes import FLOATS, Dtypes
 from .rules.primitives import apply
-from .schema import Kind
 
 Leaf = Load | Uniform
 ROUNDINGS = ("floor", "ceil", "trunc", "round")

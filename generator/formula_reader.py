@@ -9,8 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from opforge.core.errors import Mistake, SourceError
+from opforge.core.schema import Kind
+
 from .advice import for_formula, for_formula_function, for_name
-from .errors import Mistake, SourceError
 from .formula import (
     FUNCTIONS,
     TESTS,
@@ -41,7 +43,6 @@ from .rules.possible_dtypes import PossibleDtypes
 from .rules.primitives import apply
 from .rules.scope import CONSTANTS
 from .rules.view_functions import VIEW_BUILTINS
-from .schema import Kind
 from .source import Snippet, names_in
 
 _OPERATORS: dict[type[ast.AST], str] = {

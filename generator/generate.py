@@ -11,12 +11,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from opforge.core.errors import BadInput
+from opforge.core.paths import GENERATED, REGISTRY
+from opforge.core.system.collector import collector_paused
+from opforge.core.system.folder_lock import alone_in
+
 from .analyze import analyze
-from .collector import collector_paused
-from .errors import BadInput
 from .fingerprint import INDEX, fingerprint
-from .folder_lock import alone_in
-from .paths import GENERATED, REGISTRY
 from .render import render
 from .source import MAX_BYTES
 

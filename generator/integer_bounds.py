@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from . import dtypes
+from opforge.core import dtypes
 
 Bounds = tuple[int, int]
 INT64 = dtypes.integer_range("int64")

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from yaml import Node, ScalarNode, SequenceNode
 
+from opforge.core.errors import BadInput, Location, SourceError
+from opforge.core.paths import REGISTRY
+
 from . import keys
 from .advice import for_key
-from .errors import BadInput, Location, SourceError
-from .paths import REGISTRY
 from .source import Snippet, read_text
 from .yaml_file import Items, YamlFile, is_empty
 

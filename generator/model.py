@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .errors import Location
+from opforge.core.errors import Location
+from opforge.core.schema import Schema
+
 from .formula import Formula
 from .rules import ir
-from .schema import Schema
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Op:
+class AnalysedOp:
     schema: Schema
     location: Location
     functions: tuple[ir.Function, ...]  # the defs that it uses, each before its callers

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from .errors import Mistake
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from .model import Kernel
 from .rules import ir
 from .rules.op_rules import OpRules
-from .schema import Kind
 
 _TENSORS = (Kind.TENSOR, Kind.TENSORS)
 _MADE_UP = "positions()"

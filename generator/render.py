@@ -12,12 +12,13 @@ import jinja2
 from jinja2.bccache import Bucket
 from jinja2.sandbox import SandboxedEnvironment
 
+from opforge.core.errors import Location, SourceError
+from opforge.core.paths import REGISTRY, TEMPLATES
+
 from .analyze import Analysis
-from .errors import Location, SourceError
 from .fingerprint import INDEX
 from .json_schema import SCHEMA_FILE, json_schema
-from .model import Op
-from .paths import REGISTRY, TEMPLATES
+from .model import AnalysedOp
 from .routines import routine_sources, with_own_line_numbers
 from .targets import TARGETS
 
@@ -60,7 +61,9 @@ def render(analysis: Analysis, registry: Path, fingerprint: str, way_back: str) 
     return files
 
 
-def _render(environment: jinja2.Environment, template: str, op: Op, routine: str | None) -> str:
+def _render(
+    environment: jinja2.Environment, template: str, op: AnalysedOp, routine: str | None
+) -> str:
     try:
         return environment.get_template(template).render(
             op=op,

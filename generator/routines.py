@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import Location, SourceError, ToolCrash
-from .model import Op
+from opforge.core.errors import Location, SourceError, ToolCrash
+from opforge.core.paths import GENERATOR, TEMPLATES
+
+from .model import AnalysedOp
 from .names import safe_name
-from .paths import GENERATOR, TEMPLATES
 from .rules.printing import CPrinter, c_string
 from .source import MAX_BYTES
 
@@ -31,7 +32,7 @@ _RESUME = '#line 1 ""'
 Line = tuple[str, int, str]  # a template, the number of a line in it, and what that became
 
 
-def routine_sources(ops: Sequence[Op], folder: Path) -> dict[str, str]:
+def routine_sources(ops: Sequence[AnalysedOp], folder: Path) -> dict[str, str]:
     """By each op's name. `folder` is the registry's."""
     ops = [op for op in ops if op.templates]
     if not ops:
@@ -62,7 +63,7 @@ def with_own_line_numbers(text: str, file: str) -> str:
     return f"{before}\n#line {number} {c_string(file)}\n{after}"
 
 
-def _job(op: Op) -> dict[str, Any]:
+def _job(op: AnalysedOp) -> dict[str, Any]:
     variables = {
         "name": op.schema.name,
         "routine": op.kernel.routine,
@@ -77,19 +78,19 @@ def _job(op: Op) -> dict[str, Any]:
     }
 
 
-def _argument_names(op: Op) -> list[str]:
+def _argument_names(op: AnalysedOp) -> list[str]:
     return [
         safe_name(text) if text.isidentifier() and text != "context" else f"the_argument_{place}"
         for place, (text, _) in enumerate(op.kernel.values)
     ]
 
 
-def _parameters(op: Op) -> str:
+def _parameters(op: AnalysedOp) -> str:
     typed = zip(op.kernel.values, _argument_names(op), strict=True)
     return ", ".join(CPrinter.TYPES[value.kind] + name for (_, value), name in typed)
 
 
-def _head(op: Op) -> str:
+def _head(op: AnalysedOp) -> str:
     return f"static void {op.kernel.routine}_run(const of_context *context, {_parameters(op)})"
 
 
@@ -97,7 +98,7 @@ def _code(lines: Sequence[Line]) -> str:
     return _COMMENT.sub("", "\n".join(text for _, _, text in lines))
 
 
-def _check(op: Op, lines: Sequence[Line], folder: Path) -> None:
+def _check(op: AnalysedOp, lines: Sequence[Line], folder: Path) -> None:
     def error(name: str, number: int, column: int, cause: str) -> SourceError:
         place = Location(str(folder / name), number, column + 1)
         return SourceError(place, f"{op.schema.name}: {cause}")
@@ -113,7 +114,7 @@ def _check(op: Op, lines: Sequence[Line], folder: Path) -> None:
         raise error(op.templates[0][0], 1, 0, f"the template must define `{_head(op)}`")
 
 
-def _with_origins(op: Op, lines: Sequence[Line]) -> Iterator[str]:
+def _with_origins(op: AnalysedOp, lines: Sequence[Line]) -> Iterator[str]:
     """Declared first, and marked with #line, so that a compiler blames the template."""
     scratch = f"static int64_t {op.kernel.routine}_scratch(int threads, {_parameters(op)})"
     has_scratch = re.search(rf"\b{op.kernel.routine}_scratch\s*\(", _code(lines))

@@ -7,10 +7,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from . import dtypes
+from opforge.core import dtypes
+from opforge.core.errors import SourceError
+from opforge.core.schema import MEMORY_FORMATS, REQUIRED, Default, Kind, Param
+
 from .advice import for_type
-from .errors import SourceError
-from .schema import MEMORY_FORMATS, REQUIRED, Default, Kind, Param
 from .source import Snippet
 
 MAX_PARAMS = 64

@@ -10,8 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from opforge.core.errors import BadInput, Location, SourceError
+
 from .advice import for_syntax
-from .errors import BadInput, Location, SourceError
 
 MAX_BYTES = 10 * 1024 * 1024
 MAX_NESTING = 100

@@ -14,14 +14,15 @@ from pathlib import Path
 
 from yaml import MappingNode
 
+from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.paths import REGISTRY
+from opforge.core.system.folder_lock import alone_in
+
 from . import keys
-from .errors import BadInput, did_you_mean
-from .folder_lock import alone_in
 from .generate import is_generated
 from .json_schema import SCHEMA_FILE, json_schema
 from .load import Entry, load, name_problem, read_registry
 from .model import identifier_of
-from .paths import REGISTRY
 from .render import new_environment
 from .source import plain_lines, text_as_saved
 from .yaml_file import YamlFile

@@ -6,7 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from .errors import BadInput, SourceError, did_you_mean
+from opforge.core.errors import BadInput, SourceError, did_you_mean
+
 from .load import Entry, load
 from .source import read_text
 

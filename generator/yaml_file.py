@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from opforge.core.errors import Location, SourceError
+
 from .advice import for_key
-from .errors import Location, SourceError
 from .source import MAX_BYTES, Snippet
 
 MAX_DEPTH = 20

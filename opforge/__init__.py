@@ -14,25 +14,27 @@ if not os.path.isdir(os.path.join(_HERE, "_data")):
     # In a checkout, the subpackages are this folder's siblings.
     __path__.append(os.path.dirname(_HERE))
 
-from .generator.errors import BadInput, OpError, ToolCrash, Unsupported  # noqa: E402
-from .runner.forking import delaying_fork  # noqa: E402
+from .core.errors import BadInput, OpError, ToolCrash, Unsupported  # noqa: E402
+from .core.system.forking import delaying_fork  # noqa: E402
 
 if TYPE_CHECKING:
-    from .runner.catalog import Catalog
-    from .runner.models.running import RunnableModel
-    from .runner.programs.running import Runnable
+    from .api.ops import Ops
+    from .runner.runnable import Runnable
+    from .runner.runnable_model import RunnableModel
 
-    call = Catalog([]).call
+    _built_in: Ops
+    call = _built_in.call  # noqa: F821
 
 __all__ = ["BadInput", "OpError", "ToolCrash", "Unsupported", "call", "load", "program"]
 
 
 @delaying_fork()
-def load(registry: str | os.PathLike[str]) -> Catalog:
+def load(registry: str | os.PathLike[str] | None = None) -> Ops:
     """The ops of a registry file, together with the built-in ones."""
+    from .api.ops import Ops
     from .runner.catalog import load_catalog
 
-    return load_catalog(registry)
+    return Ops(load_catalog(registry))
 
 
 @delaying_fork()
@@ -44,16 +46,11 @@ def program(
     seed: int | None = None,
 ) -> Runnable | RunnableModel:
     """Reads a `.ops` file or a `.pt2` model. The result is called with its inputs."""
-    from .runner.catalog import load_catalog
-
-    return load_catalog().program(path, backend=backend, fold=fold, seed=seed)
+    return load().program(path, backend=backend, fold=fold, seed=seed)
 
 
 def __getattr__(name: str) -> Any:
     # `call` is made on first use, so that commands which run no op need not import NumPy.
     if name != "call":
         raise AttributeError(f"module 'opforge' has no attribute '{name}'")
-    with delaying_fork():
-        from .runner.catalog import load_catalog
-
-        return globals().setdefault("call", load_catalog().call)
+    return globals().setdefault("call", load().call)

@@ -1,1 +1,1 @@
-"""Builds, runs, checks and times the generated kernels."""
+"""Runs ops and graphs: references, frontends, passes and backends."""

@@ -1,4 +1,4 @@
-"""The ops of one or two registries, by name, and calls to them."""
+"""The ops of one or two registries, by name."""
 
 from __future__ import annotations
 
@@ -7,28 +7,21 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
+from opforge.core.binding import Arguments, bind, tensors_of
+from opforge.core.errors import BadInput, Location, OpError, did_you_mean
+from opforge.core.op import OpDef
+from opforge.core.paths import GENERATED, REGISTRY
+from opforge.core.system import cache
+from opforge.core.system.settings import cache_subfolder
+from opforge.generator.fingerprint import INDEX, fingerprint
 
-from ..generator.errors import BadInput, OpError, did_you_mean
-from ..generator.fingerprint import INDEX, fingerprint
-from ..generator.paths import GENERATED, REGISTRY
-from . import cache
-from .backends import get_backend
-from .binding import Arguments, bind, tensors_of, written_values
-from .models import is_model
-from .op import Op
-from .out_buffers import require_buffers, run_into
-from .programs.draws import Draws
-from .programs.running import Runnable
-from .routes import Routes, form_of
-from .settings import cache_subfolder
-from .torch_tensors import mark_written
 
-if TYPE_CHECKING:
-    from .models.running import RunnableModel
-    from .programs.model import Program
+def _locate(registry: Path, op: str, key: str, line: int, column: int) -> Location:
+    from opforge.generator.load import field_location  # the YAML parser is slow to import
+
+    return field_location(registry, op, key, line, column)
 
 
 class _Generated:
@@ -44,12 +37,12 @@ class _Generated:
         self.files: dict[str, list[str]] = index["files"]
         self.lines: dict[str, int] = index["lines"]
         self.defs: str = index["defs"]
-        self._ops: dict[str, Op] = {}
+        self._ops: dict[str, OpDef] = {}
 
-    def op(self, name: str) -> Op:
+    def op(self, name: str) -> OpDef:
         if name not in self._ops:
             files = [self.folder / file for file in self.files[name]]
-            self._ops[name] = Op(files, self.registry, self.lines[name], self.defs)
+            self._ops[name] = OpDef(files, self.registry, self.lines[name], self.defs, _locate)
         return self._ops[name]
 
     def _index(self, folder: Path) -> Any:
@@ -61,7 +54,7 @@ class _Generated:
 
     def _cached(self) -> Path:
         def make(folder: Path) -> None:
-            from ..generator.generate import generate
+            from opforge.generator.generate import generate
 
             generate(self.registry, folder)
             self._current_index(folder)
@@ -76,86 +69,13 @@ class _Generated:
 
 class Catalog:
     def __init__(self, parts: Sequence[_Generated]) -> None:
+        self.parts = parts
         self._owners = {name: part for part in parts for name in part.files}
         self.names = tuple(self._owners)
         self.stale = any(part.stale for part in parts)
-        self._overloads: dict[str, list[Op]] = {}
-        self._routes = Routes(self.call)
-        vars(self)["call"] = self._routes.entry
+        self._overloads: dict[str, list[OpDef]] = {}
 
-    def call(
-        self,
-        op: str,
-        /,
-        *args: Any,
-        backend: str = "cpu",
-        seed: int | None = None,
-        out: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Runs an op, whose arguments are those of its schema.
-
-        `out` is an array, or several, of exactly the result's shape and dtype. `seed` fixes the
-        stream of a random op, which otherwise draws a fresh one. An invalid call raises OpError,
-        and one that the backend cannot run raises Unsupported.
-        """
-        where, candidates = get_backend(backend), self.overloads(op)
-        takes_out = [bool(each.schema.param("out")) for each in candidates]
-        if out is not None and any(takes_out):
-            kwargs["out"], out = out, None
-        if not isinstance(seed, int | np.integer | None):
-            raise OpError(f"{op}: seed is {seed!r}, but must be an integer")
-        if seed is not None and all(each.schema.param("seed") for each in candidates):
-            kwargs["seed"] = seed
-        chosen, arguments = self.resolve(op, args, kwargs)
-        if seed is not None and chosen.schema.param("seed") and "seed" not in kwargs:
-            kwargs["seed"] = seed
-            arguments = bind(chosen.schema, args, kwargs)
-        if out is None:
-            result = where.run(chosen, arguments)
-        else:
-            result = run_into(require_buffers(chosen, arguments, out), where, chosen, arguments)
-        mark_written([out, *written_values(chosen.schema, args, kwargs)])
-        if shortcut := where.shortcut(chosen):
-            # Otherwise only arguments of the same types are sure to pick the same overload.
-            always = len(candidates) == 1 or (is_exact(chosen, op) and not any(takes_out))
-            form = None if always else form_of(chosen.schema, args, kwargs, out)
-            self._routes.add(backend, op, shortcut, form)
-        return result
-
-    def program(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        backend: str = "cpu",
-        fold: bool = True,
-        seed: int | None = None,
-    ) -> Runnable | RunnableModel:
-        """Reads a `.ops` file or a `.pt2` model. The result is called with its inputs.
-
-        Random steps give fresh numbers at each call, and `seed` fixes the whole sequence.
-        """
-        from .programs import fold as folding
-        from .programs.parse import read_program
-
-        chosen = get_backend(backend)
-        if not isinstance(seed, int | np.integer | None):
-            raise OpError(f"{path}: seed is {seed!r}, but must be an integer")
-        seed = None if seed is None else int(seed)
-        draws = Draws(is_seeded=seed is not None)  # one sequence for all of a model's shapes
-
-        def ready(program: Program) -> Runnable:
-            program = folding.fold(program, self)[0] if fold else program
-            return Runnable(program, chosen, draws, plain=not fold)
-
-        if not is_model(path):
-            return ready(read_program(Path(path), self, seed))
-        from .models.model import Model
-        from .models.running import RunnableModel
-
-        return RunnableModel(Model(Path(path), self, seed), ready)
-
-    def overloads(self, name: str) -> list[Op]:
+    def overloads(self, name: str) -> list[OpDef]:
         """The ops that `name` could mean. One with exactly that name comes first."""
         if not isinstance(name, str):
             raise OpError(f"the first argument must be an op's name, not {type(name).__name__}")
@@ -176,13 +96,13 @@ class Catalog:
             raise _ambiguous(name, found)
         return sorted(found, key=lambda known: not _is_whole_name(plain, known))
 
-    def op(self, name: str) -> Op:
+    def op(self, name: str) -> OpDef:
         first, *others = self.overloads(name)
         if others and not is_exact(first, name):
             raise _ambiguous(name, [op.schema.name for op in (first, *others)])
         return first
 
-    def select(self, patterns: Sequence[str]) -> list[Op]:
+    def select(self, patterns: Sequence[str]) -> list[OpDef]:
         """By name or glob. An op's exact name selects that one overload; no pattern selects all."""
         chosen = set() if patterns else set(self.names)
         for pattern in patterns:
@@ -204,10 +124,10 @@ class Catalog:
 
     def resolve(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Op, Arguments]:
+    ) -> tuple[OpDef, Arguments]:
         """The overload that the arguments fit. A plain number prefers a Scalar to a tensor."""
         candidates = self.overloads(name)
-        fitting: dict[int, list[tuple[Op, Arguments]]] = {}
+        fitting: dict[int, list[tuple[OpDef, Arguments]]] = {}
         errors = []
         for op in candidates:
             try:
@@ -253,7 +173,7 @@ def _is_whole_name(plain: str, known: str) -> bool:
     return plain in (known, _short(known), known.replace("::", "."))
 
 
-def is_exact(op: Op, name: str) -> bool:
+def is_exact(op: OpDef, name: str) -> bool:
     """Whether `name` picks this overload, whatever the arguments."""
     return _is_whole_name(_plain(name), op.schema.name)
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..generator.errors import OpError
-from .arrays import Array, Result, describe, flatten
+from opforge.core.arrays import Array, Result, describe, flatten
+from opforge.core.binding import Arguments, as_array, tensors_of
+from opforge.core.errors import OpError
+from opforge.core.op import OpDef
+from opforge.core.overlap import require_distinct
+
 from .backends import Backend
-from .binding import Arguments, as_array, tensors_of
-from .op import Op
-from .overlap import require_distinct
 
 
-def require_buffers(op: Op, arguments: Arguments, out: Any) -> list[Array]:
+def require_buffers(op: OpDef, arguments: Arguments, out: Any) -> list[Array]:
     name = op.schema.short_name
     planned = op.plan(arguments, has_data=op.schema.shapes_read_data).outputs
     several = isinstance(out, list | tuple)
@@ -38,7 +39,7 @@ def _place(array: Array) -> tuple[object, ...]:
     return array.ctypes.data, array.dtype, array.shape, array.strides
 
 
-def run_into(buffers: list[Array], backend: Backend, op: Op, arguments: Arguments) -> Result:
+def run_into(buffers: list[Array], backend: Backend, op: OpDef, arguments: Arguments) -> Result:
     """A shortcut writes straight into the buffers where it can. Otherwise the result is whole
     before any buffer is written, so a buffer may be an input too."""
     if op.schema.returned_argument:

@@ -23,7 +23,7 @@ def torch():
 @pytest.fixture
 def decomposed_here(torch, monkeypatch):
     """PyTorch decomposes models in this process, which has already imported it."""
-    from opforge.runner.models import decomposing, in_torch
+    from opforge.runner.frontends.pt2 import decomposing, in_torch
 
     def here(request, target, title):
         in_torch.save_decomposed(request, target)

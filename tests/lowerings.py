@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 from conftest import missing
 
-from opforge.runner.arrays import flatten
-from opforge.runner.backends import get_backend, mlir
-from opforge.runner.backends.native import NativeBackend
+from opforge.core.arrays import flatten
+from opforge.core.graph import Graph, program_of_call
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.cpu.backend import NativeBackend
+from opforge.runner.backends.mlir import DIALECTS, tool_status
+from opforge.runner.backends.mlir import backend as mlir
 from opforge.runner.catalog import load_catalog
-from opforge.runner.lowering import DIALECTS, tool_status
-from opforge.runner.programs.model import Program, program_of_call
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
 
 dialects = pytest.mark.parametrize("dialect", DIALECTS)
 _tool_status = functools.cache(tool_status)
@@ -37,7 +38,7 @@ def together(backend, calls, catalog=None):
     *fields, arrays = (sum(part, ()) for part in parts)
     runner = get_backend(installed("stablehlo" if backend == "xla" else backend))
     with mock.patch.object(mlir, "_WORTH_COMPILING", 0 if backend == "xla" else math.inf):
-        results = iter(runner.run_program(Program("main", *fields), arrays))
+        results = iter(runner.run_program(Graph("main", *fields), arrays))
     return [list(itertools.islice(results, len(p.outputs))) for p, _ in made]
 
 

@@ -10,16 +10,16 @@ import zlib
 import numpy as np
 import pytest
 
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.case_files import record
-from opforge.runner.checking.draw import draw_valid
-from opforge.runner.checking.findings import Status
-from opforge.runner.checking.invalid import draw_invalid
-from opforge.runner.checking.worker import Target
-from opforge.runner.checking.workers import PATIENCE, Nursery, Worker
-from opforge.runner.peers.pytorch_differences import Difference, find
+import opforge
+from opforge.checker.adapters.pytorch_differences import Difference, find
+from opforge.checker.cases.case_files import record
+from opforge.checker.cases.invalid import draw_invalid
+from opforge.checker.cases.valid import draw_valid
+from opforge.checker.findings import Status
+from opforge.checker.runs.worker import Target
+from opforge.checker.runs.workers import PATIENCE, Nursery, Worker
 
-CATALOG = load_catalog()
+CATALOG = opforge.load()
 ATEN = [name.removeprefix("aten::") for name in CATALOG.names if name.startswith("aten::")]
 PYTORCH = Target("torch", is_peer=True)
 VALID_CALLS, INVALID_CALLS = 12, 7

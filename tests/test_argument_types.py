@@ -5,9 +5,8 @@ import pytest
 from registries import load, write
 
 import opforge
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.programs import random_input
-from opforge.runner.programs.parse import read_program
+from opforge.checker.verdict.model.results import random_input
+from opforge.runner.frontends.ops_file import read_program
 
 IMAGE = np.arange(4, dtype=np.float32).reshape(1, 1, 2, 2)
 
@@ -106,7 +105,7 @@ def test_windows_sized_by_data_are_planned_afresh(tmp_path):
 
 
 def test_the_checks_do_not_visit_the_repeats_of_a_broadcast():
-    catalog, zeros = load_catalog(), np.broadcast_to(np.int64(0), [2**40])
+    catalog, zeros = opforge.load(), np.broadcast_to(np.int64(0), [2**40])
     for name, args in ("nonzero", [zeros]), ("embedding", [np.ones((3, 0)), zeros]):
         op, arguments = catalog.resolve(name, args, {})
         assert op.plan(arguments).outputs[0].numel == 0
@@ -115,7 +114,7 @@ def test_the_checks_do_not_visit_the_repeats_of_a_broadcast():
 def test_a_seed_fixes_a_programs_steps_and_its_indices_are_drawn_in_range(tmp_path):
     text = "def main(i: i64[30], j: i64[30]):\n    return index(rand([2, 3]), [i, j]), rand([2])\n"
     path = write(tmp_path, text, "a.ops")
-    first, again, other = (read_program(path, load_catalog(), seed) for seed in (1, 1, 2))
+    first, again, other = (read_program(path, opforge.load(), seed) for seed in (1, 1, 2))
     seeds = [[s.arguments.get("seed") for s in each.steps] for each in (first, again, other)]
     assert seeds[0] == seeds[1] != seeds[2]
     assert seeds[0][0] != seeds[0][2]

@@ -10,21 +10,21 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from opforge.generator.errors import BadInput, Unsupported
-from opforge.runner.bench import measure as measuring
-from opforge.runner.bench.baseline import read_baseline
-from opforge.runner.bench.figures import FASTEST, Measurement, Row
-from opforge.runner.bench.library import Library, Setup
-from opforge.runner.bench.limits import Limits
-from opforge.runner.bench.process import Worker, worker_environment
-from opforge.runner.bench.work import Work, work_of
-from opforge.runner.bench.worker import Crash, Timer
-from opforge.runner.bench.workloads import Item, Workload, load_workload
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.draw import draw_valid
-from opforge.runner.peers.call import Call
+import opforge
+from opforge.checker.adapters.call import Call
+from opforge.checker.bench import measure as measuring
+from opforge.checker.bench.baseline import read_baseline
+from opforge.checker.bench.figures import FASTEST, Measurement, Row
+from opforge.checker.bench.library import Library, Setup
+from opforge.checker.bench.limits import Limits
+from opforge.checker.bench.process import Worker, worker_environment
+from opforge.checker.bench.work import Work, work_of
+from opforge.checker.bench.worker import Crash, Timer
+from opforge.checker.bench.workloads import Item, Workload, load_workload
+from opforge.checker.cases.valid import draw_valid
+from opforge.core.errors import BadInput, Unsupported
 
-CATALOG = load_catalog()
+CATALOG = opforge.load()
 REGISTRY = """\
 ops:
   acme::twice:

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from conftest import missing
 
-from opforge.runner import vulkan
-from opforge.runner.backends import vulkan_texture
-from opforge.runner.bench import device as benching
-from opforge.runner.bench.workloads import shader_suite, single_call
+from opforge.checker.bench import device as benching
+from opforge.checker.bench.workloads import shader_suite, single_call
+from opforge.runner.backends.vulkan import host as vulkan
+from opforge.runner.backends.vulkan import texture_backend as vulkan_texture
 from opforge.runner.catalog import load_catalog
 
 CATALOG = load_catalog()

@@ -7,7 +7,7 @@ import pytest
 from small_models import small_model
 from test_bench import bench
 
-from opforge.runner.bench.program import _difference
+from opforge.checker.bench.program import _difference
 
 PROGRAM = """
 def main(x: f32[6, 5], y: f32[5, 4], total: f32[6, 4]):

@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 
-from opforge.generator.refusals import refusal
-from opforge.runner.backends.native import PORTABLE_FLAGS
-from opforge.runner.build import Library, build
+from opforge.core.refusals import refusal
+from opforge.runner.backends.cpu.backend import PORTABLE_FLAGS
+from opforge.runner.backends.cpu.build import Library, build
 
 DRIVER = """
 #include "rules.h"

@@ -15,9 +15,10 @@ import pytest
 
 import opforge
 from opforge.cli.main import main
-from opforge.runner import cache, cache_upkeep, toolchain
-from opforge.runner.build import Library, build
-from opforge.runner.settings import cache_subfolder
+from opforge.core.system import cache, cache_upkeep
+from opforge.core.system.settings import cache_subfolder
+from opforge.runner.backends.cpu import toolchain
+from opforge.runner.backends.cpu.build import Library, build
 
 TWICE = """\
 ops:

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from opforge import BadInput
+from opforge.checker.cases.case_files import Recorded, decode, encode, read_cases, record
+from opforge.checker.cases.sequence import valid_call
+from opforge.checker.findings import Status
+from opforge.checker.verdict.recorded import answers
+from opforge.checker.verdict.trial import Trial, case_of
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.case_files import Recorded, decode, encode, read_cases, record
-from opforge.runner.checking.findings import Status
-from opforge.runner.checking.recorded import answers
-from opforge.runner.checking.schedule import valid_call
-from opforge.runner.checking.trial import Trial, case_of
 
 CATALOG = load_catalog()
 BASE = np.arange(24, dtype=np.float32).reshape(4, 6)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from opforge import OpError, Unsupported
+from opforge.checker.runs.check import check_invalid, check_valid
 from opforge.runner.backends import BACKENDS, get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import check_invalid, check_valid
 
 CATALOG = load_catalog()
 REGISTRY = """\

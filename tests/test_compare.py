@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.verdict.bounds import Bound, rounded_at_each_step, rounded_once
+from opforge.checker.verdict.compare import compare
+from opforge.checker.verdict.oracle import rounded_bounds
+from opforge.checker.verdict.verify import verify
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.bounds import Bound, rounded_at_each_step, rounded_once
-from opforge.runner.checking.compare import compare
-from opforge.runner.checking.guards import fresh_arguments
-from opforge.runner.checking.oracle import rounded_bounds
-from opforge.runner.checking.verify import verify
 
 LARGEST = np.finfo(np.float32).max
 

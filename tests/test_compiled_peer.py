@@ -6,11 +6,11 @@ import subprocess
 import numpy as np
 import pytest
 
+from opforge.checker.adapters import load_peer
+from opforge.checker.verdict.verify import verify
 from opforge.cli.main import main
-from opforge.generator.errors import BadInput, Unsupported
+from opforge.core.errors import BadInput, Unsupported
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.verify import verify
-from opforge.runner.peers import load_peer
 
 KERNEL = """
 #include "mine_ops.h"

@@ -11,9 +11,9 @@ from vulkan_setup import counting, data, validated_device
 
 import opforge
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.mlir import DIALECTS, lower, tools
 from opforge.runner.catalog import load_catalog
-from opforge.runner.lowering import DIALECTS, lower, tools
-from opforge.runner.programs.parse import read_program
+from opforge.runner.frontends.ops_file import read_program
 
 LOOKUP = """\
 def main(ids: i64[2, 3], mask: i64[2, 3], table: f32[40, 16], w: f32[8, 16], order: i64[3]):

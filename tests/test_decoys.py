@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from opforge.checker.cases.sequence import valid_call
+from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.verdict.call_verdict import against_saved, judged
+from opforge.checker.verdict.compare import DECOYS
+from opforge.checker.verdict.oracle import Oracle, effects
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.compare import DECOYS
-from opforge.runner.checking.draw import drawn_dtypes
-from opforge.runner.checking.guards import fresh_arguments
-from opforge.runner.checking.judging import against_saved, judged
-from opforge.runner.checking.oracle import Oracle, effects
-from opforge.runner.checking.schedule import valid_call
 
 CATALOG = load_catalog(Path(__file__).parents[1] / "examples" / "ops.yaml")
 FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -5,20 +5,20 @@ import textwrap
 import numpy as np
 import pytest
 
-from opforge.generator import dtypes
-from opforge.generator.errors import BadInput
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.checker.cases import contents, disputes, layouts
+from opforge.checker.cases.contents import random_array
+from opforge.checker.cases.coverage import rules_of, unreached_rules
+from opforge.checker.cases.rng import Chance
+from opforge.checker.cases.sequence import invalid_call, valid_call
+from opforge.checker.cases.valid import draw_valid, drawn_dtypes, fit_indices
+from opforge.checker.runs.check import DEFAULT_COUNT, check_invalid, check_valid
+from opforge.checker.tensors import tensors_in
+from opforge.checker.verdict.verify import verify
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.errors import BadInput
 from opforge.runner.backends import Backend, get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking import contents, disputes, layouts
-from opforge.runner.checking.chance import Chance
-from opforge.runner.checking.check import DEFAULT_COUNT, check_invalid, check_valid
-from opforge.runner.checking.contents import random_array
-from opforge.runner.checking.coverage import rules_of, unreached_rules
-from opforge.runner.checking.draw import draw_valid, drawn_dtypes, fit_indices
-from opforge.runner.checking.schedule import invalid_call, valid_call
-from opforge.runner.checking.tensors import tensors_in
-from opforge.runner.checking.verify import verify
 from opforge.runner.references.domains import DOMAINS
 
 CATALOG = load_catalog()

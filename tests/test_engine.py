@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 
 from opforge import OpError
-from opforge.runner.backends.native import NativeBackend
+from opforge.checker.runs.suite import working_backend
+from opforge.checker.verdict.model.results import judge, random_input
+from opforge.runner.backends.cpu.arena import place
+from opforge.runner.backends.cpu.backend import NativeBackend
+from opforge.runner.backends.cpu.prepared import PreparedProgram, planned
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.programs import judge, random_input
-from opforge.runner.checking.suite import working_backend
-from opforge.runner.engine.arena import place
-from opforge.runner.engine.prepared import PreparedProgram, planned
-from opforge.runner.programs.constants import fold_constants
-from opforge.runner.programs.layout import Layout, reindexed
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
+from opforge.runner.passes.constants import fold_constants
+from opforge.runner.passes.layout import Layout, reindexed
 
 CATALOG = load_catalog()
 

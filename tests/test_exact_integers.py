@@ -11,11 +11,10 @@ from registries import load
 from test_engine import program_of, working_backend
 
 import opforge
+from opforge.core.errors import SourceError
 from opforge.generator import integer_bounds
 from opforge.generator.analyze import analyze
-from opforge.generator.errors import SourceError
-from opforge.runner.catalog import load_catalog
-from opforge.runner.engine.prepared import PreparedProgram
+from opforge.runner.backends.cpu.prepared import PreparedProgram
 
 BF16 = ml_dtypes.bfloat16
 REGISTRY = """
@@ -254,7 +253,7 @@ def test_an_epilogue_on_integers(call, backend, dtype):
 
 def test_the_engine_keeps_a_step_with_integers_exact(registry):
     text = f"def main(x: f32[64, 64]):\n    return neg(acme.stripes(abs(x), {2**40 + 3}))\n"
-    program, (x,) = program_of(text, load_catalog(registry))
+    program, (x,) = program_of(text, opforge.load(registry))
     (got,) = PreparedProgram(program, working_backend("cpu"))([x])
     same(got, -3 * abs(x))
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from conftest import missing
 
-from opforge.generator.errors import OpError, Unsupported
-from opforge.runner.bench.library import Setup
-from opforge.runner.bench.measure import measure
-from opforge.runner.bench.workloads import Item, Workload
+from opforge.checker.adapters import load_peer
+from opforge.checker.bench.library import Setup
+from opforge.checker.bench.measure import measure
+from opforge.checker.bench.workloads import Item, Workload
+from opforge.checker.cases.valid import draw_valid
+from opforge.core.errors import OpError, Unsupported
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.draw import draw_valid
-from opforge.runner.peers import load_peer
 
 CATALOG = load_catalog()
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

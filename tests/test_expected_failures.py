@@ -1,11 +1,11 @@
 import pytest
 from registries import write
 
+from opforge.checker.runs.expected_failures import expected_failures, naming_no_op
 from opforge.cli.main import main
-from opforge.generator.paths import DATA, REGISTRY
+from opforge.core.paths import DATA, REGISTRY
 from opforge.runner.backends import BACKENDS
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.expected_failures import expected_failures, naming_no_op
 
 # The reference of `twice` is wrong for int16 alone.
 OPS = """

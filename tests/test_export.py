@@ -7,11 +7,11 @@ import signal
 import pytest
 
 from opforge.cli.main import main
-from opforge.generator.errors import BadInput
+from opforge.core.errors import BadInput
+from opforge.exporter import destination
+from opforge.exporter.destination import RECORD, write
+from opforge.exporter.selection import select
 from opforge.runner.catalog import load_catalog
-from opforge.runner.exporting import destination
-from opforge.runner.exporting.destination import RECORD, write
-from opforge.runner.exporting.selection import select
 
 OLD = {"a.c": b"old a", "deep/er/b.c": b"old b", "same.c": b"same"}
 NEW = {"a.c": b"new a", "other/c.c": b"new c", "same.c": b"same"}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opforge.cli.main import main
-from opforge.generator.paths import DATA
+from opforge.core.paths import DATA
 
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 CALLER_PRINTS = """\

@@ -12,12 +12,12 @@ import pytest
 import yaml
 from conftest import missing
 
-from opforge.generator.errors import Unsupported
+from opforge.core.errors import Unsupported
+from opforge.exporter import exported_project
+from opforge.exporter.destination import write
+from opforge.exporter.selection import Selection, select
+from opforge.exporter.torch.schemas import torch_schema
 from opforge.runner.catalog import load_catalog
-from opforge.runner.exporting import exported_project
-from opforge.runner.exporting.destination import write
-from opforge.runner.exporting.pytorch_schemas import torch_schema
-from opforge.runner.exporting.selection import Selection, select
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "ops.yaml"
 ODD_OPS = r"""

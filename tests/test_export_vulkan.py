@@ -16,14 +16,14 @@ from conftest import missing
 from small_models import relative_error, small_model
 from vulkan_setup import data
 
+from opforge.checker.verdict.verify import verify
+from opforge.cli.arguments import read_call
 from opforge.cli.main import main
-from opforge.cli.words import read_call
-from opforge.runner import vulkan
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.graph import program_of_call
 from opforge.runner.backends.base import Backend, as_result
+from opforge.runner.backends.vulkan import host as vulkan
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.verify import verify
-from opforge.runner.programs.model import program_of_call
 
 EXAMPLES = Path(__file__).parent.parent / "examples" / "ops.yaml"
 VALIDATION = {

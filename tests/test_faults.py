@@ -14,15 +14,15 @@ import numpy as np
 import pytest
 
 from opforge.cli.main import main
-from opforge.generator.errors import OpError
-from opforge.generator.paths import DATA
-from opforge.runner import cgroups, memory
-from opforge.runner.toolchain import find_compiler
+from opforge.core.errors import OpError
+from opforge.core.paths import DATA
+from opforge.core.system import cgroups, memory
+from opforge.runner.backends.cpu.toolchain import find_compiler
 
 OPFORGE = [sys.executable, "-m", "opforge"]
 BUILD = """
 import ctypes, pathlib
-from opforge.runner.build import Library, build
+from opforge.runner.backends.cpu.build import Library, build
 def answer():
     return ctypes.CDLL(str(build([Library(pathlib.Path("answer.c"), ())])[0])).answer()
 """

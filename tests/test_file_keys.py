@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from opforge import BadInput
+from opforge.checker.bench.baseline import read_baseline
+from opforge.checker.bench.figures import Measurement, Row
+from opforge.checker.bench.limits import Limits
+from opforge.checker.bench.report import as_fields
+from opforge.checker.bench.workloads import FOLDER, _read_lines, load_workload
+from opforge.checker.cases.case_files import encode, read_cases
 from opforge.cli.main import main
-from opforge.generator.paths import DATA
-from opforge.runner.bench.baseline import read_baseline
-from opforge.runner.bench.figures import Measurement, Row
-from opforge.runner.bench.limits import Limits
-from opforge.runner.bench.report import as_fields
-from opforge.runner.bench.workloads import FOLDER, _read_lines, load_workload
+from opforge.core.paths import DATA
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.case_files import encode, read_cases
 
 CATALOG = load_catalog()
 X = encode(np.float32([1, 2]))

@@ -6,7 +6,7 @@ from every_backend import each_backend
 from registries import load
 
 import opforge
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
 
 CONSTANTS = {
     "float32": [0.1, -7.7e9, 1.1e25, -3.3e30, 3.4028234e38],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opforge.runner.build import C_FOLDER
+from opforge.runner.backends.cpu.build import C_FOLDER
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from registries import write
 
-from opforge.generator.errors import BadInput, SourceError
+from opforge.core.errors import BadInput, SourceError
+from opforge.core.paths import GENERATED, REGISTRY
 from opforge.generator.generate import generate, stale_files
-from opforge.generator.paths import GENERATED, REGISTRY
 
 
 def entry(name, formula):

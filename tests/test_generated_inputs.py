@@ -7,11 +7,11 @@ import feature_pairs
 import numpy as np
 import pytest
 
+from opforge.checker.cases.sequence import valid_call
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.verdict.verify import verify
 from opforge.runner.backends import Backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.schedule import valid_call
-from opforge.runner.checking.verify import verify
 
 CATALOG = load_catalog(Path(__file__).parents[1] / "examples" / "ops.yaml")
 ALWAYS_MET = (

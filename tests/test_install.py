@@ -14,9 +14,10 @@ from lowerings import installed
 
 from opforge import Unsupported
 from opforge.cli.main import main
-from opforge.generator.paths import DATA
-from opforge.runner import build, cgroups, settings
-from opforge.runner.requirements import _release, lower_bounds
+from opforge.core.paths import DATA
+from opforge.core.system import cgroups, settings
+from opforge.core.system.requirements import _release, lower_bounds
+from opforge.runner.backends.cpu import build
 
 PROJECT = tomllib.loads((DATA / "pyproject.toml").read_text())["project"]
 

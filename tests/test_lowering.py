@@ -8,10 +8,10 @@ import pytest
 from lowerings import dialects, ops_of, program
 
 from opforge import Unsupported
-from opforge.generator.errors import BadInput
+from opforge.core.errors import BadInput
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.mlir import lower
 from opforge.runner.catalog import load_catalog
-from opforge.runner.lowering import lower
 
 XY = "x: f32[3, 1, 8], y: f32[3, 1, 8]"
 

@@ -7,9 +7,9 @@ from lowerings import all_agree, installed, numbers, ops_of, program, together, 
 from registries import load
 
 import opforge
+from opforge.checker.verdict.compare import compare
 from opforge.runner.backends import get_backend
-from opforge.runner.checking.compare import compare
-from opforge.runner.lowering import DIALECTS, lower
+from opforge.runner.backends.mlir import DIALECTS, lower
 
 engines = pytest.mark.parametrize("engine", [*DIALECTS, "xla"])
 dialects = pytest.mark.parametrize("dialect", DIALECTS)

@@ -12,10 +12,10 @@ from lowerings import all_agree, installed, numbers, ops_of, program, unoptimise
 from registries import load
 
 import opforge
-from opforge.generator.errors import ToolCrash
+from opforge.core.errors import ToolCrash
 from opforge.runner.backends import get_backend
-from opforge.runner.lowering import DIALECTS, dialects, lower
-from opforge.runner.lowering.tools import TOOLS
+from opforge.runner.backends.mlir import DIALECTS, dialects, lower
+from opforge.runner.backends.mlir.tools import TOOLS
 
 REGISTRY = """
 ops:
@@ -264,7 +264,7 @@ def test_a_crash_is_reported_and_survived(monkeypatch, tmp_path, backend):
     agrees(backend, "mul.Scalar", x, 2)
     monkeypatch.setenv("OPFORGE_CACHE", str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr("opforge.runner.backends.mlir._stored", lambda port, array: Fatal())
+        patch.setattr("opforge.runner.backends.mlir.backend._stored", lambda port, array: Fatal())
         with pytest.raises(ToolCrash, match=r"crashed \(Killed") as error:
             opforge.call("mul.Scalar", x, 3, backend=backend)
     assert f"{backend}.mul" in saved_module(error)

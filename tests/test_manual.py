@@ -18,10 +18,10 @@ import typer
 from conftest import missing
 from manual_files import MAKERS
 
+from opforge.checker.bench.workloads import FOLDER, built_in_names
 from opforge.cli.main import UNSUPPORTED, _application, main
 from opforge.cli.options import is_program
-from opforge.generator.paths import DATA
-from opforge.runner.bench.workloads import FOLDER, built_in_names
+from opforge.core.paths import DATA
 from opforge.runner.catalog import load_catalog
 
 PAGES = [DATA / "README.md", *sorted((DATA / "docs").glob("*.md"))]

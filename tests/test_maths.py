@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import opforge
-from opforge.runner.toolchain import find_compiler
+from opforge.runner.backends.cpu.toolchain import find_compiler
 
 RUNTIME = Path(__file__).parents[1] / "templates" / "c" / "runtime"
 

@@ -8,7 +8,7 @@ from registries import load
 from small_models import module_of
 
 import opforge
-from opforge.runner.models import decomposing
+from opforge.runner.frontends.pt2 import decomposing
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

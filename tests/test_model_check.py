@@ -9,14 +9,14 @@ import pytest
 from fuzz._archives import Sketch, zipped
 from registries import write
 
+from opforge.checker.findings import Status
+from opforge.checker.runs.localize import Pinning
+from opforge.checker.runs.worker import Target
+from opforge.checker.verdict.trial import Trial
 from opforge.cli.main import main
 from opforge.runner.backends.reference import ReferenceBackend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.findings import Status
-from opforge.runner.checking.pinning import Pinning
-from opforge.runner.checking.trial import Trial
-from opforge.runner.checking.worker import Target
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
 
 # The kernel is wrong only above 50, which the values reach in the second block.
 REGISTRY = """

@@ -16,7 +16,7 @@ from fuzz._archives import EXAMPLES, GRAPH, WEIGHTS, Sketch, form, zipped
 
 import opforge
 from opforge.cli.main import main
-from opforge.runner.models import archive, decomposing
+from opforge.runner.frontends.pt2 import archive, decomposing
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
 W = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)

@@ -10,7 +10,7 @@ from vulkan_setup import counting, validated_device
 
 import opforge
 from opforge.cli.main import main
-from opforge.runner.lowering.tools import TOOLS
+from opforge.runner.backends.mlir.tools import TOOLS
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
 
 ROOT = Path(__file__).parents[1]
 

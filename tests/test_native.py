@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import opforge
-from opforge.runner import build as building
-from opforge.runner.backends.native import TUNED_FLAGS, NativeBackend
-from opforge.runner.build import C_FOLDER, INCLUDE_FOLDERS, Library, build
+from opforge.runner.backends.cpu import build as building
+from opforge.runner.backends.cpu.backend import TUNED_FLAGS, NativeBackend
+from opforge.runner.backends.cpu.build import C_FOLDER, INCLUDE_FOLDERS, Library, build
 from opforge.runner.catalog import load_catalog
 
 DIGEST = """
@@ -160,8 +160,8 @@ def test_other_vector_widths(require_tool, width):
     code = """
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.schedule import valid_call
-from opforge.runner.checking.verify import verify
+from opforge.checker.cases.sequence import valid_call
+from opforge.checker.verdict.verify import verify
 for op in load_catalog().select(["where", "ge", "_softmax", "native_layer_norm"]):
     for index in range(0, 60, 2):
         arguments = valid_call(op, 0, index)

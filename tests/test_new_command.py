@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from opforge.checker.runs.check import check_valid
+from opforge.checker.runs.suite import working_backend
 from opforge.cli.main import main
+from opforge.core.paths import DATA
 from opforge.generator.keys import FAMILIES
 from opforge.generator.load import load
-from opforge.generator.paths import DATA
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import check_valid
-from opforge.runner.checking.suite import working_backend
 
 MINE = """\
 # My ops

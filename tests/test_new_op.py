@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from opforge.generator.paths import DATA
+from opforge.core.paths import DATA
 
 ENTRY = """
   leaky_softsign:
@@ -24,10 +24,12 @@ def leaky_softsign(self, slope):
     return (slope * x + x / (np.abs(x) + 1)).astype(self.dtype)
 """
 
+FLOORS = ("core", "generator", "runner", "checker", "exporter", "opforge", "cli")
+
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("opforge", "generator", "runner", "cli", "templates", "generated"):
+    for name in (*FLOORS, "templates", "generated"):
         shutil.copytree(DATA / name, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("ops.yaml", "pyproject.toml"):
         shutil.copy(DATA / name, tmp_path)

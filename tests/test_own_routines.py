@@ -13,10 +13,10 @@ from lowerings import dialects, installed
 from vulkan_setup import validated_device
 
 import opforge
-from opforge.generator.errors import Unsupported
+from opforge.checker.verdict.verify import verify
+from opforge.core.errors import Unsupported
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.verify import verify
 
 CATALOG = load_catalog()
 RNG = np.random.default_rng(0)

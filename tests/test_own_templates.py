@@ -8,7 +8,7 @@ from registries import write
 
 import opforge
 from opforge.cli.main import main
-from opforge.generator.errors import SourceError
+from opforge.core.errors import SourceError
 from opforge.runner.backends import get_backend
 
 ENTRY = """\

@@ -11,12 +11,12 @@ from registries import write
 from small_models import BUILDERS
 
 import opforge
+from opforge.checker.verdict.model.results import effects, judge, random_input
 from opforge.cli.main import main
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.programs import effects, judge, random_input
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
 
 FLOATS = ["float64", "float32", "float16", "bfloat16"]
 PROGRAMS = {
@@ -131,7 +131,7 @@ def test_a_right_float32_model_needs_no_probe_whatever_its_outliers(monkeypatch)
     wrong = got.copy()
     wrong[:, 3] *= 1.01
     assert judge(model, [x], [wrong]).failed
-    monkeypatch.delattr("opforge.runner.checking.programs.probe")
+    monkeypatch.delattr("opforge.checker.verdict.model.results.probe")
     verdict = judge(model, [x], [np.nextafter(got, np.float32(0))])
     assert verdict.ok and verdict.largest_error > 0
 

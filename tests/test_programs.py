@@ -12,15 +12,15 @@ import pytest
 from registries import load
 
 import opforge
+from opforge.checker.runs.suite import working_backend
+from opforge.checker.verdict.model.results import effects, judge, random_input
 from opforge.cli.main import main
-from opforge.generator.errors import SourceError
-from opforge.generator.paths import REGISTRY
+from opforge.core.errors import SourceError
+from opforge.core.paths import REGISTRY
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.programs import effects, judge, random_input
-from opforge.runner.checking.suite import working_backend
-from opforge.runner.programs.fold import fold
-from opforge.runner.programs.parse import parse_program
+from opforge.runner.frontends.ops_file import parse_program
+from opforge.runner.passes.fold import fold
 
 EXAMPLE = """\
 def main(x: f32[3, 1, 8], y: f32[3, 1, 8]):

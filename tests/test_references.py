@@ -11,11 +11,11 @@ import pytest
 from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 
+from opforge.checker.verdict.compare import compare
+from opforge.checker.verdict.oracle import rounded_bounds
+from opforge.core.arrays import NUMPY_DTYPES
 from opforge.runner import references
-from opforge.runner.arrays import NUMPY_DTYPES
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.compare import compare
-from opforge.runner.checking.oracle import rounded_bounds
 from opforge.runner.references import find, number_tensor
 from opforge.runner.references.numbers import convert, promote
 from opforge.runner.references.table import REFERENCES, reference

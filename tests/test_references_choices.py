@@ -6,8 +6,8 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose
 from test_references import call, floats, same
 
-from opforge.runner.checking.compare import compare
-from opforge.runner.checking.oracle import rounded_bounds
+from opforge.checker.verdict.compare import compare
+from opforge.checker.verdict.oracle import rounded_bounds
 from opforge.runner.references import find
 from opforge.runner.references.noise import threefry
 

@@ -3,8 +3,8 @@
 import pytest
 from registries import write
 
+from opforge.core.errors import BadInput, SourceError
 from opforge.generator.analyze import analyze
-from opforge.generator.errors import BadInput, SourceError
 
 GOOD = """\
 ops:

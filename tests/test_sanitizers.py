@@ -8,10 +8,10 @@ import pytest
 from conftest import missing
 from registries import write
 
+from opforge.checker.runs.sanitizers import sanitizer_finding
 from opforge.cli.main import main
-from opforge.runner.build import C_FOLDER
-from opforge.runner.checking.sanitizers import sanitizer_finding
-from opforge.runner.toolchain import find_compiler
+from opforge.runner.backends.cpu.build import C_FOLDER
+from opforge.runner.backends.cpu.toolchain import find_compiler
 
 # An `own` routine trusts its rules, and these make its result one element too short.
 OPS = """

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from opforge.runner.binding import bind
+from opforge.checker.shrink.calls import elements, shrink
+from opforge.checker.verdict.trial import refusal_of
+from opforge.core.binding import bind
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.shrink import elements, shrink
-from opforge.runner.checking.trial import refusal_of
 
 CATALOG = load_catalog()
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from opforge.generator.errors import BadInput
-from opforge.runner import memory
-from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.replacing import replacing
-from opforge.runner.tensor_files import (
+from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.errors import BadInput
+from opforge.core.system import memory
+from opforge.core.system.atomic import replacing
+from opforge.core.tensor_files import (
     TensorFile,
     check_target,
     load_tensor,

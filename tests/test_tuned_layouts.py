@@ -7,7 +7,7 @@ import pytest
 from test_native import python
 
 import opforge
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
 
 rng = np.random.default_rng(0)
 

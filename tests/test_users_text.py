@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from opforge.checker.bench.figures import Measurement, Row
+from opforge.checker.bench.plot import as_svg
+from opforge.checker.bench.report import as_csv
 from opforge.cli.main import main
-from opforge.runner.bench.figures import Measurement, Row
-from opforge.runner.bench.plot import as_svg
-from opforge.runner.bench.report import as_csv
 
 ODD = "[bold]\x1b]0;title\x07\x9b2J\r\u202e%s é"
 ESCAPED = r"[bold]\x1b]0;title\x07\x9b2J\r\u202e%s é"

@@ -9,19 +9,19 @@ import pytest
 from ml_dtypes import bfloat16
 from test_compare import Kernel, f32, normal
 
+import opforge
+from opforge.checker.adapters import load_peer
+from opforge.checker.findings import Status
+from opforge.checker.verdict.bounds import Bound, rounded_once
+from opforge.checker.verdict.compare import compare
+from opforge.checker.verdict.trial import Case, Trial
+from opforge.checker.verdict.verify import verify
 from opforge.cli.main import main
-from opforge.generator.errors import BadInput
+from opforge.core.errors import BadInput
 from opforge.runner import references
 from opforge.runner.backends import get_backend
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.bounds import Bound, rounded_once
-from opforge.runner.checking.compare import compare
-from opforge.runner.checking.findings import Status
-from opforge.runner.checking.trial import Case, Trial
-from opforge.runner.checking.verify import verify
-from opforge.runner.peers import load_peer
 
-CATALOG = load_catalog(Path(__file__).parents[1] / "examples" / "ops.yaml")
+CATALOG = opforge.load(Path(__file__).parents[1] / "examples" / "ops.yaml")
 HALVES = pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 
 

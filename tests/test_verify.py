@@ -10,10 +10,11 @@ import pytest
 import registries
 from numpy.lib.stride_tricks import as_strided
 
-from opforge.generator.errors import OpError
-from opforge.runner.backends import get_backend, native
+from opforge.checker.verdict.verify import verify
+from opforge.core.errors import OpError
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.cpu import backend as native
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.verify import verify
 
 CATALOG = load_catalog()
 NAN, INF = np.nan, np.inf

@@ -5,12 +5,11 @@ import pytest
 from vulkan_setup import any_bits, call, check, counting, data, load_ops, validated_device
 
 import opforge
-from opforge.generator import dtypes
-from opforge.generator.errors import OpError, Unsupported
+from opforge.checker.verdict.compare import same_bits
+from opforge.core import dtypes
+from opforge.core.errors import OpError, Unsupported
 from opforge.runner.backends import get_backend
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.compare import same_bits
-from opforge.runner.shaders.kernels import Access, Kernels
+from opforge.runner.backends.vulkan.buffers.kernels import Access, Kernels
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -250,7 +249,7 @@ def test_refusals_have_the_same_words_and_need_no_device(monkeypatch):
 
 
 def test_every_op_of_these_families_shows_a_shader():
-    catalog = load_catalog()
+    catalog = opforge.load()
     for op in map(catalog.op, catalog.names):
         if op.schema.family in ("map", "copy", "gather", "reduce", "window", "scatter"):
             assert get_backend("vulkan").lacks(op) is None

@@ -5,8 +5,8 @@ import pytest
 from vulkan_setup import any_bits, call, check, counting, data, load_ops, validated_device
 
 import opforge
-from opforge.generator.errors import OpError, Unsupported
-from opforge.runner.checking.compare import same_bits
+from opforge.checker.verdict.compare import same_bits
+from opforge.core.errors import OpError, Unsupported
 
 both_backends = pytest.mark.parametrize("backend", ["vulkan", "vulkan-texture"])
 SMALL_BINDINGS = {"binding_range": 16_384, "binding_alignment": 256}

@@ -13,10 +13,18 @@ import numpy as np
 import pytest
 from conftest import missing
 
-from opforge.generator.errors import BadInput, Unsupported
-from opforge.runner import vulkan
-from opforge.runner.vulkan import commands, errors, loader, memory, pipelines, shaders, structs
-from opforge.runner.vulkan.properties import choose
+from opforge.core.errors import BadInput, Unsupported
+from opforge.runner.backends.vulkan import host as vulkan
+from opforge.runner.backends.vulkan.host import (
+    commands,
+    errors,
+    loader,
+    memory,
+    pipelines,
+    shaders,
+    structs,
+)
+from opforge.runner.backends.vulkan.host.properties import choose
 
 SCALE = """#version 450
 #extension GL_GOOGLE_include_directive : require
@@ -401,7 +409,7 @@ def test_no_loader_says_what_to_install(monkeypatch):
 
 def test_no_driver_or_compiler_says_what_to_install(folder, tmp_path):
     absent = str(tmp_path / "absent.json")
-    code = "from opforge.runner.vulkan import status; print(status().summary())"
+    code = "from opforge.runner.backends.vulkan.host import status; print(status().summary())"
     answer = python(code, VK_ICD_FILENAMES=absent, VK_DRIVER_FILES=absent, PATH=str(tmp_path))
     assert "there is no Vulkan device" in answer.stdout, answer.stderr
     assert "mesa-vulkan-drivers" in answer.stdout
@@ -427,7 +435,7 @@ def test_a_lost_device_is_opened_afresh(folder, monkeypatch):
 def test_a_forked_child_is_refused_and_both_exit_cleanly(folder):
     code = """
 import os, sys, warnings
-from opforge.runner.vulkan import open_device, status
+from opforge.runner.backends.vulkan.host import open_device, status
 warnings.simplefilter("ignore", DeprecationWarning)
 device = open_device()
 kept = device.buffer(16), device.image((1, 1, 1), "rgba32f")

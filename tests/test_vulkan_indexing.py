@@ -8,11 +8,18 @@ import pytest
 from vulkan_setup import validated_device
 
 import opforge
-from opforge.generator.errors import BadInput
-from opforge.generator.paths import GENERATED
-from opforge.runner.shaders.indexing import GROUP_SIZE, Dim, Nest, ceil_div, dims_of, fits_16_bits
-from opforge.runner.shaders.kernels import Bound, Kernels, Shader
-from opforge.runner.vulkan import GLSL
+from opforge.core.errors import BadInput
+from opforge.core.paths import GENERATED
+from opforge.runner.backends.vulkan.buffers.indexing import (
+    GROUP_SIZE,
+    Dim,
+    Nest,
+    ceil_div,
+    dims_of,
+    fits_16_bits,
+)
+from opforge.runner.backends.vulkan.buffers.kernels import Bound, Kernels, Shader
+from opforge.runner.backends.vulkan.host import GLSL
 
 PROBE = """#version 450
 #extension GL_GOOGLE_include_directive : require

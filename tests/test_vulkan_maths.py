@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from vulkan_setup import load_ops, validated_device
 
-from opforge.generator import dtypes, formula
-from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.shaders.kernels import Bound, Kernels, Shader
-from opforge.runner.shaders.tensors import number_as
-from opforge.runner.vulkan import GLSL
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES
+from opforge.generator import formula
+from opforge.runner.backends.vulkan.buffers.kernels import Bound, Kernels, Shader
+from opforge.runner.backends.vulkan.buffers.tensors import number_as
+from opforge.runner.backends.vulkan.host import GLSL
 
 APPROXIMATE = {
     "exp(a)": np.exp,

@@ -8,15 +8,14 @@ import test_remap
 from conftest import missing
 
 import opforge
-from opforge.generator.errors import Unsupported
-from opforge.runner import vulkan
+from opforge.checker.verdict.verify import verify
+from opforge.core.errors import Unsupported
 from opforge.runner.backends import get_backend
-from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.verify import verify
-from opforge.runner.shaders.kernels import Kernels
-from opforge.runner.shaders.launchers.matmul import Path
+from opforge.runner.backends.vulkan import host as vulkan
+from opforge.runner.backends.vulkan.buffers.kernels import Kernels
+from opforge.runner.backends.vulkan.buffers.launchers.matmul import Path
 
-CATALOG = load_catalog()
+CATALOG = opforge.load()
 RNG = np.random.default_rng(0)
 VIEWS = """
 ops:

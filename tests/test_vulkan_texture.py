@@ -17,10 +17,10 @@ import registries
 from conftest import missing
 
 import opforge
-from opforge.generator.errors import OpError, Unsupported
-from opforge.generator.paths import GENERATED
-from opforge.runner import vulkan
-from opforge.runner.textures.layout import Layout
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.paths import GENERATED
+from opforge.runner.backends.vulkan import host as vulkan
+from opforge.runner.backends.vulkan.textures.layout import Layout
 
 BACKEND = "vulkan-texture"
 both_widths = pytest.mark.parametrize("bits", ["16", "32"])

@@ -5,7 +5,7 @@ import pytest
 from registries import load
 
 import opforge
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES
 
 ARGS = ", ".join(f"{name}: list[int]" for name in ["size", "up", "down", "pad", "taps", "gap"])
 SHAPE = "x.shape[:-len(size)] + size"

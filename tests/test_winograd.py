@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import opforge
-from opforge.runner.backends.native import NativeBackend
+from opforge.checker.verdict.bounds import ULPS
+from opforge.runner.backends.cpu.backend import NativeBackend
+from opforge.runner.backends.cpu.prepared import PreparedProgram
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.bounds import ULPS
-from opforge.runner.engine.prepared import PreparedProgram
-from opforge.runner.programs.parse import parse_program
-from opforge.runner.references.magnitudes import of_sum
+from opforge.runner.frontends.ops_file import parse_program
+from opforge.runner.references.error_scales import of_sum
 
 OPTIONS = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
 FAINTNESS = [0, 1e-4, 4e-3, 0.015, 0.04, 0.075, 0.12, 0.24, 0.5]

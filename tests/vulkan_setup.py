@@ -8,13 +8,13 @@ import yaml
 from conftest import missing
 
 import opforge
-from opforge.runner import vulkan
-from opforge.runner.arrays import NUMPY_DTYPES
+from opforge.checker.cases.contents import random_array
+from opforge.checker.verdict.verify import verify
+from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.binding import bind
 from opforge.runner.backends import get_backend
-from opforge.runner.binding import bind
+from opforge.runner.backends.vulkan import host as vulkan
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.contents import random_array
-from opforge.runner.checking.verify import verify
 
 
 @contextlib.contextmanager

@@ -11,18 +11,18 @@ from unittest import mock
 
 import numpy as np
 
-from opforge.runner.catalog import load_catalog
-from opforge.runner.models import decomposing
-from opforge.runner.models.model import Model
-from opforge.runner.models.pickles import NotAllowed
-from opforge.runner.models.spellings import RENAMED, SPELLINGS
+import opforge
+from opforge.runner.frontends.pt2 import decomposing
+from opforge.runner.frontends.pt2.decompositions import RENAMED, SPELLINGS
+from opforge.runner.frontends.pt2.model import Model
+from opforge.runner.frontends.pt2.pickles import NotAllowed
 
 from ._archives import EXAMPLES, GRAPH, WEIGHTS, Sketch, form, saved_tensors, zipped
 from .driver import mutated
 
 QUICK_RUNS = 150
 
-_CATALOG = load_catalog()
+_CATALOG = opforge.load()
 _N = ("Symbol('s0', positive=True, integer=True)", 2)
 _TARGETS = [
     f"torch.ops.{name.replace('::', '.')}" for name in (*_CATALOG.names, *RENAMED, *SPELLINGS)

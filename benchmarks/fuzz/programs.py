@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 
 from opforge.runner.catalog import load_catalog
-from opforge.runner.programs.fold import fold
-from opforge.runner.programs.parse import read_program
+from opforge.runner.frontends.ops_file import read_program
+from opforge.runner.passes.fold import fold
 
 from .driver import mutated
 

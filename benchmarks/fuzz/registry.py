@@ -7,12 +7,12 @@ import re
 import textwrap
 from pathlib import Path
 
+from opforge.core.errors import SourceError
+from opforge.core.paths import REGISTRY
 from opforge.generator import keys
 from opforge.generator.analyze import analyze
-from opforge.generator.errors import SourceError
 from opforge.generator.formula import FUNCTIONS
 from opforge.generator.load import load
-from opforge.generator.paths import REGISTRY
 from opforge.generator.render import render
 from opforge.generator.rules.functions import BUILTINS
 

@@ -8,8 +8,8 @@ import random
 import zipfile
 from pathlib import Path
 
-from opforge.runner.arrays import DTYPE_NAMES
-from opforge.runner.tensor_files import TensorFile, load_tensor, load_tensors
+from opforge.core.arrays import DTYPE_NAMES
+from opforge.core.tensor_files import TensorFile, load_tensor, load_tensors
 
 from .driver import mutated
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from opforge import OpError
-from opforge.cli.word_spelling import spell_call
-from opforge.cli.words import read_call
-from opforge.runner import memory
+from opforge.cli.argument_spelling import spell_call
+from opforge.cli.arguments import read_call
+from opforge.core.system import memory
 from opforge.runner.catalog import load_catalog
 
 from .driver import mutated

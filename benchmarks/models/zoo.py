@@ -21,8 +21,8 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import opforge
-from opforge.runner.arrays import NUMPY_DTYPES
-from opforge.runner.checking.programs import judge
+from opforge.checker.verdict.model.results import judge
+from opforge.core.arrays import NUMPY_DTYPES
 
 ZOO = {}
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 from outcomes import BOUND, CONTRACT, INPUTS, REWORDED, ROUNDING, SAME, SURVIVORS
 
-from opforge.generator.errors import OpError
-from opforge.runner.arrays import NUMPY_DTYPES, Array, flatten
+from opforge.checker.cases.sequence import invalid_call, valid_call
+from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.tensors import tensors_in
+from opforge.checker.traits import is_exact
+from opforge.core.arrays import NUMPY_DTYPES, Array, flatten
+from opforge.core.bfloat16 import finfo
+from opforge.core.binding import Arguments, bind
+from opforge.core.errors import OpError
+from opforge.core.op import OpDef
 from opforge.runner.backends import get_backend
-from opforge.runner.binding import Arguments, bind
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.compare import float_limits
-from opforge.runner.checking.draw import drawn_dtypes
-from opforge.runner.checking.guards import fresh_arguments
-from opforge.runner.checking.schedule import invalid_call, valid_call
-from opforge.runner.checking.tensors import tensors_in
-from opforge.runner.checking.traits import is_exact
-from opforge.runner.op import Op
 
 OTHER_SEEDS = (101, 102, 103)
 HALVES = ("float16", "bfloat16")
@@ -48,7 +48,7 @@ class LayoutPickler(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype, memory, offset, value.strides)
 
 
-def effects(op: Op, arguments: dict[str, Any]) -> Any:
+def effects(op: OpDef, arguments: dict[str, Any]) -> Any:
     """The refusal, or the results and the tensors afterwards."""
     used = fresh_arguments(op, arguments)
     backend: Any = get_backend("cpu")
@@ -63,14 +63,14 @@ def effects(op: Op, arguments: dict[str, Any]) -> Any:
     return (results if op.schema.writes_values else []) + tensors_in(written)
 
 
-def dtype_of(op: Op, arguments: Arguments) -> str:
+def dtype_of(op: OpDef, arguments: Arguments) -> str:
     """That of the first float among the results, or else among the arguments."""
     results = [result.dtype for result in op.plan(arguments).outputs]
     names = results + [tensor.dtype.name for tensor in tensors_in(list(arguments.values()))]
     return next((name for name in names if name in REORDERING), "")
 
 
-def _every_conversion(op: Op) -> Iterator[Arguments]:
+def _every_conversion(op: OpDef) -> Iterator[Arguments]:
     """Each 16-bit float to float32, and back each float32 at or beside a midpoint of two."""
     for name in HALVES:
         every = np.arange(2**16, dtype=np.uint16).view(NUMPY_DTYPES[name])
@@ -82,7 +82,7 @@ def _every_conversion(op: Op) -> Iterator[Arguments]:
                 yield bind(op.schema, (laid_out,), {"dtype": NUMPY_DTYPES[to]})
 
 
-def calls(op: Op, valid: bool, dtypes: Sequence[str]) -> Iterator[tuple[bool, Arguments]]:
+def calls(op: OpDef, valid: bool, dtypes: Sequence[str]) -> Iterator[tuple[bool, Arguments]]:
     """Each with whether the default check makes it."""
     if not valid:
         for seed, index in itertools.product((0, OTHER_SEEDS[0]), range(DEFAULT_COUNT)):
@@ -120,7 +120,7 @@ def _mildness(found: Difference) -> int:
 
 def _unit(size: Array, like: Array) -> Array:
     """In the last place."""
-    limits = float_limits(like.dtype)
+    limits = finfo(like.dtype)
     exponent = np.floor(np.log2(np.maximum(size, float(limits.smallest_normal))))
     return np.asarray(2**exponent * float(limits.eps))
 
@@ -157,7 +157,7 @@ def _of_values(got: Array, sound: Array, exact: bool) -> Difference:
     return ROUNDING, f"a {form} result has other bits"
 
 
-def record(op: Op, valid: bool, dtypes: Sequence[str], path: Path) -> Iterator[None]:
+def record(op: OpDef, valid: bool, dtypes: Sequence[str], path: Path) -> Iterator[None]:
     """Saves what the sound build does. Like `replay`, it yields after each call."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
@@ -169,7 +169,7 @@ def record(op: Op, valid: bool, dtypes: Sequence[str], path: Path) -> Iterator[N
     partial.rename(path)
 
 
-def replay(op: Op, path: Path) -> Iterator[Difference]:
+def replay(op: OpDef, path: Path) -> Iterator[Difference]:
     """The gravest difference so far. It stops at a wrong result."""
     gravest: Difference = SAME, ""
     moves: list[float] = []

@@ -19,18 +19,18 @@ import differ
 import jinja2
 import numpy as np
 
+from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.findings import Status
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
+from opforge.core.errors import BadInput, Unsupported
+from opforge.core.paths import GENERATED, REGISTRY
 from opforge.generator import render
-from opforge.generator.errors import BadInput, Unsupported
 from opforge.generator.generate import generate
-from opforge.generator.paths import GENERATED, REGISTRY
 from opforge.generator.targets import PYTHON, C
 from opforge.runner import references
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.draw import drawn_dtypes
-from opforge.runner.checking.findings import Status
-from opforge.runner.checking.trial import Case, Drawn, Trial, case_of
 
 # A call has hung after this much CPU time, which a busy machine does not stretch, or wall time.
 CPU_SECONDS, WALL_SECONDS = 10, 300

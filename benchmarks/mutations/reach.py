@@ -22,14 +22,14 @@ from pathlib import Path
 
 from edits import OPS_OF_FILE
 
-from opforge.generator.errors import OpError
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.verdict.trial import Case, Drawn, case_of
+from opforge.core.errors import OpError
+from opforge.core.op import OpDef
 from opforge.runner.backends import get_backend
-from opforge.runner.build import C_FOLDER
+from opforge.runner.backends.cpu.build import C_FOLDER
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import DEFAULT_COUNT
-from opforge.runner.checking.guards import fresh_arguments
-from opforge.runner.checking.trial import Case, Drawn, case_of
-from opforge.runner.op import Op
 
 # By file and line: whether it ran, and then whether each of its branches was taken.
 Reached = dict[str, dict[str, list[bool]]]
@@ -43,7 +43,7 @@ def either(a: list[bool], b: list[bool]) -> list[bool]:
     return [any(pair) for pair in itertools.zip_longest(a, b)]
 
 
-def make_calls(op: Op, seed: int) -> None:
+def make_calls(op: OpDef, seed: int) -> None:
     for index, valid in itertools.product(range(DEFAULT_COUNT), (True, False)):
         if isinstance(case := case_of(op, Drawn(seed, index, valid), False), Case):
             with contextlib.suppress(OpError):
@@ -51,7 +51,7 @@ def make_calls(op: Op, seed: int) -> None:
     ctypes.CDLL(None).exit(0)  # which writes the counts, as the end of a fork would not
 
 
-def measure(op: Op, seed: int, counts: Path) -> Reached:
+def measure(op: OpDef, seed: int, counts: Path) -> Reached:
     for stale in counts.glob("*.gcda"):
         stale.unlink()
     process = multiprocessing.get_context("fork").Process(target=make_calls, args=(op, seed))

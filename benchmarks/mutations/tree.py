@@ -53,7 +53,16 @@ class Tree:
 
     def __init__(self, folder: Path, registry: Registry) -> None:
         self.folder, self._registry = folder, registry
-        for part in ("opforge", "cli", "generator", "runner", "templates"):
+        for part in (
+            "opforge",
+            "cli",
+            "core",
+            "generator",
+            "runner",
+            "checker",
+            "exporter",
+            "templates",
+        ):
             shutil.copytree(ROOT / part, folder / part)
         for users in USERS_FOLDERS:
             for references in users.glob("*references.py"):

@@ -4,8 +4,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opforge.generator import checks as rt
-from opforge.generator.schema import Kind, Param, Schema
+from opforge.core import checks as rt
+from opforge.core.schema import Kind, Param, Schema
 
 SCHEMA = Schema(
     name='aten::_to_copy',

@@ -3,10 +3,10 @@
 
 import pytest
 
+from opforge.checker.runs.check import check_invalid, check_valid
+from opforge.checker.runs.suite import COMPLETE, JUDGED, call_count, working_backend
 from opforge.runner.backends import BACKENDS
 from opforge.runner.catalog import load_catalog
-from opforge.runner.checking.check import check_invalid, check_valid
-from opforge.runner.checking.suite import COMPLETE, JUDGED, call_count, working_backend
 
 OP = load_catalog().op('aten::tanh')
 

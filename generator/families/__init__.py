@@ -3,7 +3,8 @@ kernel inside its operands, whatever the op's own rules forget."""
 
 from __future__ import annotations
 
-from ..errors import Mistake, SourceError
+from opforge.core.errors import Mistake, SourceError
+
 from ..load import Entry
 from ..model import Kernel
 from ..ownership import check_ownership

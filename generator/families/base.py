@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 
-from .. import dtypes
-from ..errors import SourceError
+from opforge.core import dtypes
+from opforge.core.errors import SourceError
+from opforge.core.schema import Kind
+
 from ..formula import Formula
 from ..formula_reader import FormulaReader
 from ..load import Entry
@@ -17,7 +19,6 @@ from ..rules.functions import call_builtin
 from ..rules.lists import Literal, Value
 from ..rules.op_rules import OpRules
 from ..rules.primitives import apply, negate
-from ..schema import Kind
 
 MAX_OPERANDS = 12  # OF_MAX_OPERANDS in loops.h
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opforge.core.schema import Kind
+
 from ..formula import Formula, Operand, Uniform, names_read, parts_of
 from ..model import Kernel
 from ..rules import ir, values
 from ..rules.lists import Literal, Seq, Value
 from ..rules.primitives import apply
-from ..schema import Kind
 from .base import Family
 from .typed import typed
 

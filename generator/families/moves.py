@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ..errors import SourceError
+from opforge.core.errors import SourceError
+from opforge.core.schema import Kind
+
 from ..model import Kernel
 from ..rules import ir, lists, values
 from ..rules.lists import Seq, Value
 from ..rules.primitives import apply, minus
-from ..schema import Kind
 from .base import Family
 
 

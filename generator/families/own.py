@@ -6,14 +6,15 @@ import ast
 import functools
 import re
 
-from ..errors import did_you_mean
+from opforge.core.errors import did_you_mean
+from opforge.core.paths import TEMPLATES
+from opforge.core.schema import Kind
+
 from ..model import Kernel, identifier_of
-from ..paths import TEMPLATES
 from ..rules import ir, values
 from ..rules.expressions import located
 from ..rules.lists import Maybe
 from ..rules.primitives import apply
-from ..schema import Kind
 from .base import Family
 
 

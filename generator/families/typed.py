@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from opforge.core.schema import Kind
+
 from .. import formula as f
 from ..formula import Apply, Formula, Load, Local, Uniform
 from ..formula_facts import Facts, Leaf
@@ -13,7 +15,6 @@ from ..integer_bounds import BIT, within
 from ..rules import ir
 from ..rules.possible_dtypes import FLOATS, Dtypes, PossibleDtypes
 from ..rules.primitives import apply
-from ..schema import Kind
 from .base import MAX_OPERANDS, Family
 
 

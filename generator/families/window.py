@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from ..errors import SourceError
+from opforge.core.errors import SourceError
+from opforge.core.schema import Kind
+
 from ..model import Kernel
 from ..rules import ir, values
 from ..rules.primitives import apply, minus, negate
-from ..schema import Kind
 from .base import Family
 
 _REDUCERS = {"SUM": "sum", "MAX": "max", "MIN": "min"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..errors import Mistake
+from opforge.core.errors import Mistake
 
 MAX_PARTS = 20_000
 MAX_DEPTH = 180  # of a printed expression; Python and clang give up near 200

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import Mistake
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from ..names import safe_name
-from ..schema import Kind
 from . import ir
 from .budget import MAX_BLOCKS, MAX_LOOPS, Budget
 from .primitives import builds

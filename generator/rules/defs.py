@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from ..errors import Mistake, SourceError
-from ..schema import Kind
+from opforge.core.errors import Mistake, SourceError
+from opforge.core.schema import Kind
+
 from ..source import Snippet
 from . import ir, lists, values
 from .budget import MAX_CALLS, Budget

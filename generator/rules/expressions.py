@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Protocol
 
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from .. import advice
-from ..errors import Mistake
 from ..formula import FUNCTIONS
-from ..schema import Kind
 from . import ir, lists, operators, values
 from .builder import Builder
 from .functions import BUILTINS, call_builtin

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 
-from ..errors import Mistake
-from ..schema import Kind
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from . import ir, lists
 from .builder import Builder
 from .lists import Computed, Data, Indexed, Maybe, Seq, Stream, Taken, Value

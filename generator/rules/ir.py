@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..schema import Kind
+from opforge.core.schema import Kind
 
 
 @dataclass(frozen=True)

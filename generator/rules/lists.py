@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Union
 
-from ..errors import Mistake
-from ..schema import Kind
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from . import ir
 from .builder import Builder
 from .primitives import apply, minus, plus

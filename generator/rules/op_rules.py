@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from ..errors import Mistake, SourceError
-from ..schema import Kind, Param
+from opforge.core.errors import Mistake, SourceError
+from opforge.core.schema import Kind, Param
+
 from ..signature import read_type
 from ..source import Snippet, moved_to
 from . import ir, values

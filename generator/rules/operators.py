@@ -6,8 +6,9 @@ import ast
 import operator
 from collections.abc import Callable
 
-from ..errors import Mistake
-from ..schema import Kind
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from . import ir, lists
 from .builder import Builder
 from .lists import Computed, Joined, Literal, Maybe, Seq, Value

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from .. import dtypes
-from ..schema import Kind
+from opforge.core import dtypes
+from opforge.core.schema import Kind
+
 from . import ir
 from .op_rules import OpRules
 from .primitives import VIEWS

@@ -1,6 +1,6 @@
 """Every primitive of the lowered rules, with its Python and its C spelling side by side.
 
-`rt` is generator/checks.py, and the `of_` functions are in templates/c/runtime/rules.h. A C
+`rt` is core/checks.py, and the `of_` functions are in templates/c/runtime/rules.h. A C
 spelling that takes `call` can refuse the call.
 """
 
@@ -9,7 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..schema import Kind
+from opforge.core.schema import Kind
+
 from . import ir
 from .budget import check_size
 

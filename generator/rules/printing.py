@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from ..schema import Kind
+from opforge.core.schema import Kind
+
 from . import ir
 from .primitives import ATOM, COMPARISON, PRIMITIVES, Primitive, builds
 

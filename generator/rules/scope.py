@@ -7,10 +7,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from .. import dtypes
+from opforge.core import dtypes
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from ..advice import for_name
-from ..errors import Mistake
-from ..schema import Kind
 from ..source import Snippet
 from . import ir
 from .lists import Maybe, Value

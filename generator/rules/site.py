@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..schema import Kind
+from opforge.core.schema import Kind
+
 from . import ir
 from .builder import Builder
 from .lists import Value

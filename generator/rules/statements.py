@@ -6,8 +6,9 @@ import ast
 import re
 from collections.abc import Callable
 
-from ..errors import Mistake, SourceError
-from ..schema import Kind
+from opforge.core.errors import Mistake, SourceError
+from opforge.core.schema import Kind
+
 from ..source import Snippet, moved_to, names_in
 from . import ir, lists, values
 from .expressions import Expressions, located

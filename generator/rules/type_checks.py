@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, MutableMapping
 
-from .. import dtypes
-from ..errors import Mistake
-from ..schema import MAX_RANK, MAX_TENSORS, Kind, Param
+from opforge.core import dtypes
+from opforge.core.errors import Mistake
+from opforge.core.schema import MAX_RANK, MAX_TENSORS, Kind, Param
 
 
 def rules_for(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..errors import Mistake
-from ..schema import Kind
+from opforge.core.errors import Mistake
+from opforge.core.schema import Kind
+
 from . import ir, lists
 from .builder import Builder
 from .lists import Maybe, Seq, Stored, Value

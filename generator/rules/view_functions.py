@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..schema import Kind
+from opforge.core.schema import Kind
+
 from . import ir, lists
 from .lists import Maybe, Stream, Value
 from .primitives import apply, plus

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..model import Op
+from ..model import AnalysedOp
 from ..rules import ir
 from ..rules.primitives import PRIMITIVES
 from ..rules.printing import CPrinter
@@ -12,7 +12,7 @@ from .base import Target
 _PRINTER = CPrinter()
 
 
-def _headers(op: Op) -> list[str]:
+def _headers(op: AnalysedOp) -> list[str]:
     """Those that only some rules need, so that other ops do not link their code."""
     bodies = [op.rules, op.data_rules, op.kernel.reads, *(each.body for each in op.functions)]
     used = ir.primitives_in(*bodies)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from opforge.core.paths import TEMPLATES
+from opforge.core.shader_interface import ShaderInterface
+
 from ..formula import Apply, parts_of
-from ..model import Op
-from ..paths import TEMPLATES
-from ..shader_interface import ShaderInterface
+from ..model import AnalysedOp
 from . import glsl_formula
 from .base import Target
 
@@ -23,7 +24,7 @@ def _loop_steps(node: Apply) -> int:
     return 0 if node.is_integer and node.name != "pow" else _LOOP_STEPS.get(node.name, 0)
 
 
-def _files(op: Op) -> dict[str, str]:
+def _files(op: AnalysedOp) -> dict[str, str]:
     """NAME.comp.j2 makes the op's shader, and each NAME.VARIANT.comp.j2 one more."""
     if op.templates:
         return {}
@@ -38,7 +39,7 @@ def _files(op: Op) -> dict[str, str]:
     return shaders and {**shaders, f"glsl/{op.identifier}.py": "glsl/interface.py.j2"}
 
 
-def _interface(op: Op) -> ShaderInterface:
+def _interface(op: AnalysedOp) -> ShaderInterface:
     kernel, formula = op.kernel, op.kernel.formula
     launcher, reads_data = kernel.routine or op.schema.family, bool(op.data_rules)
     if formula is None:
@@ -67,7 +68,7 @@ def _interface(op: Op) -> ShaderInterface:
     )
 
 
-def _set_fields(op: Op) -> list[tuple[str, object]]:
+def _set_fields(op: AnalysedOp) -> list[tuple[str, object]]:
     interface = _interface(op)
     pairs = ((field.name, getattr(interface, field.name)) for field in fields(interface))
     return [(name, value) for name, value in pairs if value]

@@ -1,20 +1,21 @@
-"""The lowerings to TOSA and StableHLO: Python that drives a builder from runner/lowering."""
+"""The lowerings to TOSA and StableHLO: Python that drives a builder of the `mlir` backend."""
 
 from __future__ import annotations
 
 import math
 
+from opforge.core.paths import TEMPLATES
+
 from .. import formula as f
 from ..formula import Formula
-from ..model import Op
-from ..paths import TEMPLATES
+from ..model import AnalysedOp
 from .base import Target
 
 # Each operator's sign, and how tightly it binds.
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 
 
-def _files(op: Op, dialect: str) -> dict[str, str]:
+def _files(op: AnalysedOp, dialect: str) -> dict[str, str]:
     template = f"{dialect}/own/{op.kernel.routine}.py.j2"
     if op.kernel.routine is None or op.templates or not (TEMPLATES / template).is_file():
         template = f"{dialect}/{op.schema.family}.py.j2"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import MISSING, fields
 
-from .. import dtypes
+from opforge.core import dtypes
+from opforge.core.schema import Kind, Param, Schema
+
 from ..model import Fold
 from ..rules import ir
 from ..rules.printing import INDENT, PythonPrinter
-from ..schema import Kind, Param, Schema
 from .base import Target
 
 

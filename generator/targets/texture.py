@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..model import Op
+from ..model import AnalysedOp
 from .base import Target
 
 _CONVOLUTIONS = ("depthwise", "depthwise_tiled", "pointwise", "general")
 
 
-def _files(op: Op) -> dict[str, str]:
+def _files(op: AnalysedOp) -> dict[str, str]:
     if op.schema.family == "map":
         return {f"texture/{op.identifier}.texture.comp": "glsl/texture/map.comp.j2"}
     forms = _CONVOLUTIONS if op.kernel.routine == "convolution" and not op.templates else ()

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from ...generator.errors import BadInput, did_you_mean
-from ..forking import delaying_fork
+from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.system.forking import delaying_fork
+
 from .base import Backend as Backend
 from .base import Shortcut as Shortcut
 
 # Each backend's module and class. The class is given the name.
 _CLASSES = {
-    "cpu": ("native", "NativeBackend"),
-    "portable": ("native", "NativeBackend"),
-    "vulkan": ("vulkan", "VulkanBackend"),
-    "vulkan-texture": ("vulkan_texture", "VulkanTextureBackend"),
-    "tosa": ("mlir", "MlirBackend"),
-    "stablehlo": ("mlir", "MlirBackend"),
+    "cpu": ("cpu.backend", "NativeBackend"),
+    "portable": ("cpu.backend", "NativeBackend"),
+    "vulkan": ("vulkan.backend", "VulkanBackend"),
+    "vulkan-texture": ("vulkan.texture_backend", "VulkanTextureBackend"),
+    "tosa": ("mlir.backend", "MlirBackend"),
+    "stablehlo": ("mlir.backend", "MlirBackend"),
     "reference": ("reference", "ReferenceBackend"),
 }
 BACKENDS = tuple(_CLASSES)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
-from ...generator import dtypes
-from ..arrays import Array, Result, flatten
-from ..binding import Arguments
-from ..op import Op
-from ..programs.draws import redrawn
-from ..programs.model import Program
+from opforge.core import dtypes
+from opforge.core.arrays import Array, Result, flatten
+from opforge.core.binding import Arguments
+from opforge.core.graph import Graph
+from opforge.core.op import OpDef
+from opforge.core.seeds import redrawn
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -24,13 +24,11 @@ class Redrawable(Protocol):
     def __call__(self, inputs: Sequence[Array], *, draw: int = 0) -> list[Array]: ...
 
 
-def redrawable(
-    run: Callable[[Program, Sequence[Array]], list[Array]], program: Program
-) -> Redrawable:
+def redrawable(run: Callable[[Graph, Sequence[Array]], list[Array]], program: Graph) -> Redrawable:
     return lambda inputs, *, draw=0: run(redrawn(program, draw), inputs)
 
 
-def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
+def as_result(op: OpDef, arguments: Arguments, outputs: list[Array]) -> Result:
     """What a call returns, given its new tensors in order."""
     schema = op.schema
     if schema.returned_argument:
@@ -41,7 +39,7 @@ def as_result(op: Op, arguments: Arguments, outputs: list[Array]) -> Result:
     return outputs[0] if len(schema.results) == 1 else tuple(outputs)
 
 
-def check_inputs(program: Program, inputs: Sequence[Array]) -> None:
+def check_inputs(program: Graph, inputs: Sequence[Array]) -> None:
     """Runs the rules that read data, where all that they could read is an input.
 
     For a backend that cannot run the program: that its inputs are invalid matters more.
@@ -59,11 +57,11 @@ class Backend:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def run(self, op: Op, arguments: Arguments) -> Result:
+    def run(self, op: OpDef, arguments: Arguments) -> Result:
         """Raises OpError before anything is written, or Unsupported for a valid call."""
         raise NotImplementedError
 
-    def run_program(self, program: Program, inputs: Sequence[Array]) -> list[Array]:
+    def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
         """The program's outputs, which share no memory with an input or with each other.
 
         `inputs` match the program's, and those that it writes overlap no other. The caller keeps
@@ -84,18 +82,18 @@ class Backend:
             taken.add(tensor)
         return outputs
 
-    def prepare(self, program: Program) -> Redrawable:
+    def prepare(self, program: Graph) -> Redrawable:
         """Does once whatever the runs of a program can share."""
         return redrawable(self.run_program, program)
 
-    def explain(self, program: Program) -> list[str]:
+    def explain(self, program: Graph) -> list[str]:
         """What `prepare` does to the program, a line for each change."""
         return []
 
-    def lacks(self, op: Op) -> str | None:
+    def lacks(self, op: OpDef) -> str | None:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
         return None
 
-    def shortcut(self, op: Op) -> Shortcut | None:
+    def shortcut(self, op: OpDef) -> Shortcut | None:
         """A quicker way to make later calls, for an op that has run."""
         return None

@@ -13,28 +13,29 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ...generator import dtypes
-from ...generator.errors import OpError, Unsupported, did_you_mean
-from ...generator.schema import Kind
-from ...generator.tensor import Tensor
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES, Array, Result, empty_array, flatten, total_bytes
+from opforge.core.binding import Arguments
+from opforge.core.errors import OpError, Unsupported, did_you_mean
+from opforge.core.op import OpDef
+from opforge.core.overlap import separated
+from opforge.core.schema import Kind
+from opforge.core.system.memory import check_fits
+from opforge.core.tensor import Tensor
+
 from .. import references
-from ..arrays import NUMPY_DTYPES, Array, Result, empty_array, flatten, total_bytes
-from ..binding import Arguments
-from ..memory import check_fits
-from ..op import Op
-from ..overlap import separated
 from ..references.numbers import keeping_digits
 from .base import Backend, as_result
 
-_users_functions: WeakKeyDictionary[Op, Callable[..., Any]] = WeakKeyDictionary()
+_users_functions: WeakKeyDictionary[OpDef, Callable[..., Any]] = WeakKeyDictionary()
 _least_float: ContextVar[type] = ContextVar("least_float", default=np.float64)
 
 
 class ReferenceBackend(Backend):
-    def lacks(self, op: Op) -> str | None:
+    def lacks(self, op: OpDef) -> str | None:
         return None if has_reference(op) else "its entry names no reference"
 
-    def run(self, op: Op, arguments: Arguments) -> Result:
+    def run(self, op: OpDef, arguments: Arguments) -> Result:
         schema = op.schema
         apart = separated(schema, arguments)
         plan = op.plan(apart, has_data=False)
@@ -73,12 +74,12 @@ def in_float32() -> Iterator[None]:
         _least_float.reset(token)
 
 
-def has_reference(op: Op) -> bool:
+def has_reference(op: OpDef) -> bool:
     return op.schema.reference is not None or references.find(op.schema.name) is not None
 
 
 def unrounded(
-    op: Op, arguments: Arguments, change: Callable[[Array], Array] | None = None
+    op: OpDef, arguments: Arguments, change: Callable[[Array], Array] | None = None
 ) -> list[Array]:
     """The results and then the written arguments of a valid call, as float64 that was never
     rounded to 16 bits. A user's function gets each float tensor through `change`."""
@@ -107,12 +108,12 @@ def _copied(value: Any, change: Callable[[Array], Array] | None) -> Any:
     return change(value.astype(np.float64)) if change else value.astype(np.float64)
 
 
-def _listed(op: Op, answer: Any) -> list[Any]:
+def _listed(op: OpDef, answer: Any) -> list[Any]:
     several = op.schema.returns_list or len(op.schema.results) > 1
     return list(answer) if several and isinstance(answer, list | tuple) else [answer]
 
 
-def magnitudes(op: Op, arguments: Arguments) -> list[Array | None] | None:
+def magnitudes(op: OpDef, arguments: Arguments) -> list[Array | None] | None:
     """For each result, the size of what was added up to make it: rounding errors follow that."""
     built_in = None if op.schema.reference else references.find(op.schema.name)
     if built_in is None or built_in.magnitude is None:
@@ -122,7 +123,7 @@ def magnitudes(op: Op, arguments: Arguments) -> list[Array | None] | None:
     return [None if scale is None else np.asarray(scale) for scale in listed]
 
 
-def _function(op: Op) -> Callable[..., Any]:
+def _function(op: OpDef) -> Callable[..., Any]:
     if op.schema.reference is not None:
         if op not in _users_functions:
             _users_functions[op] = _load_function(op, op.schema.reference)
@@ -134,7 +135,7 @@ def _function(op: Op) -> Callable[..., Any]:
     )
 
 
-def _load_function(op: Op, reference: str) -> Callable[..., Any]:
+def _load_function(op: OpDef, reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     path = op.registry.parent / file
     name_in_python = f"opforge_reference_{len(_users_functions)}_{path.stem}"
@@ -167,7 +168,7 @@ def _described(error: BaseException, path: Path) -> str:
     return f"{type(error).__name__}: {error}{''.join(lines[-1:])}"
 
 
-def _evaluate(op: Op, function: Callable[..., Any], arguments: Arguments) -> Any:
+def _evaluate(op: OpDef, function: Callable[..., Any], arguments: Arguments) -> Any:
     is_users = op.schema.reference is not None
     args, kwargs = [], {}
     for param in op.schema.params:
@@ -210,7 +211,7 @@ def _as_arrays(value: Any, widen: bool) -> Any:
     return value
 
 
-def _result(op: Op, answer: Any, planned: Tensor) -> Array:
+def _result(op: OpDef, answer: Any, planned: Tensor) -> Array:
     """In fresh memory, laid out as planned. An answer of the wrong shape, or a built-in one of the
     wrong dtype, is passed on as it is, for the comparison to report."""
     array = np.asarray(answer)

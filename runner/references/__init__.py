@@ -23,7 +23,7 @@ TOPICS = (
     "creation",
     "reductions",
     "norms",
-    "products",
+    "matmuls",
     "rearranging",
     "indexing",
     "ranking",

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .magnitudes import finite, size_of, underflow_in, unless_lost, unless_overflowing
+from .error_scales import finite, size_of, underflow_in, unless_lost, unless_overflowing
 from .maths import on_each, sigmoid
 from .numbers import Array, Scalar, convert, operand, promote, rounded, widen
 from .table import reference

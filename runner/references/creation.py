@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .magnitudes import size_of
+from .error_scales import size_of
 from .numbers import (
     FLOAT32,
     FLOAT64,

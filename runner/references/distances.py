@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .magnitudes import of_sum, size_of, underflow_in, unless_overflowing
+from .error_scales import of_sum, size_of, underflow_in, unless_overflowing
 from .numbers import Array, DType, rounded, working_dtype
 from .table import reference
 

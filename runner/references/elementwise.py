@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .magnitudes import size_of
+from .error_scales import size_of
 from .numbers import (
     Array,
     DType,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, leaning, of_sum, size_of
+from .error_scales import finite, leaning, of_sum, size_of
 from .numbers import Array, Scalar, convert, rounded, widen
 from .table import reference
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .magnitudes import size_of
+from .error_scales import size_of
 from .numbers import (
     FLOAT64,
     Array,

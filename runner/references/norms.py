@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_scaled, of_sum, size_of, underflow_in, unless_lost
+from .error_scales import finite, of_scaled, of_sum, size_of, underflow_in, unless_lost
 from .numbers import Array, convert, rounded, widen, working_dtype
 from .reductions import axes_of, of_variance_and_mean, variance_and_mean
 from .sums import summed

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bfloat16 import is_bfloat16
+from opforge.core.bfloat16 import is_bfloat16
 
 Array = NDArray[Any]
 DType = np.dtype[Any]

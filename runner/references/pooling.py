@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import finite, of_sum, size_of, unless_overflowing
+from .error_scales import finite, of_sum, size_of, unless_overflowing
 from .numbers import Array, convert, is_float, rounded, widen
 from .sums import summed
 from .table import reference

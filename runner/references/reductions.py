@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from .magnitudes import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
+from .error_scales import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
 from .numbers import (
     BOOL,
     INT64,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .magnitudes import is_of_16_bit_steps, of_sum, size_of
+from .error_scales import is_of_16_bit_steps, of_sum, size_of
 from .numbers import Array, DType, convert, rounded, widen, working_dtype
 from .pooling import Taps, pair, taps_between, weighted_sum
 from .table import reference

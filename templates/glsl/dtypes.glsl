@@ -6,7 +6,7 @@
 #ifndef OF_DTYPES_GLSL
 #define OF_DTYPES_GLSL
 
-// The order is that of generator/dtypes.py.
+// The order is that of core/dtypes.py.
 #define OF_BOOL 0
 #define OF_UINT8 1
 #define OF_INT8 2

@@ -2,7 +2,7 @@
 //
 // With OF_INDEX_BITS 16 a position is a u16vec3, which takes half the registers on mobile GPUs.
 // Indices, extents and offsets are always 32-bit, so only coordinates have to fit; the host
-// checks that in runner/shaders/indexing.py.
+// checks that in runner/backends/vulkan/buffers/indexing.py.
 #ifndef OF_INDEXING_GLSL
 #define OF_INDEXING_GLSL
 
@@ -50,7 +50,7 @@ uint of_offset_of(of_position position, uvec3 strides) {
 
 // Texel packing. A tensor is seen as [outer, channels, inner], where the channels are dim 1, or the
 // only dim. Four of them share a texel, and texels are numbered as [outer, channels / 4, inner].
-// Texel i lies at of_position_of(i, the image's extents); runner/textures/layout.py picks those.
+// Texel i lies at of_position_of(i, the image's extents); runner/backends/vulkan/textures/layout.py picks those.
 uint of_texel_count(uint channels) { return (channels + 3) / 4; }
 
 // Of the element at a row-major offset.

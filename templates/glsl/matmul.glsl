@@ -1,5 +1,5 @@
 // The matmul family. The op's shader declares its tensors and defines of_store_result, which
-// applies the formula to one element of the product. runner/shaders/launchers/matmul.py chooses
+// applies the formula to one element of the product. runner/backends/vulkan/buffers/launchers/matmul.py chooses
 // the path.
 //
 // A long sum is cut into parts. Their totals go to `of_partials`, and a last dispatch adds them.

@@ -1,4 +1,4 @@
-// A dispatch's shapes, strides and numbers, as rows of four words. runner/shaders/kernels.py
+// A dispatch's shapes, strides and numbers, as rows of four words. runner/backends/vulkan/buffers/kernels.py
 // packs them: first a row for each of the formula's numbers and flags, then the launcher's rows.
 #ifndef OF_PARAMETERS_GLSL
 #define OF_PARAMETERS_GLSL

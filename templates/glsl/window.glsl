@@ -1,6 +1,6 @@
 // The whole of the window family: an invocation combines the taps of one window, in row-major
 // order. The tensors are row-major, as planes of three axes. The host has clipped the windows,
-// and takes one with many taps in several steps; see runner/shaders/launchers/window.py.
+// and takes one with many taps in several steps; see runner/backends/vulkan/buffers/launchers/window.py.
 //
 // Without OF_REAL a window's one tap is moved bit for bit.
 #include "indexing.glsl"

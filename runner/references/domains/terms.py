@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...bfloat16 import finfo
+from opforge.core.bfloat16 import finfo
+
 from ..numbers import BOOL, Array, DType, Scalar, is_float
 
 Domain = TypeVar("Domain", bound=Callable[..., object])

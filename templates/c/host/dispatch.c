@@ -1,4 +1,4 @@
-/* The Python extension that calls generated kernels. runner/backends/native.py builds it, and
+/* The Python extension that calls generated kernels. runner/backends/cpu/backend.py builds it, and
  * runner/catalog.py tells it which kernel a name means. */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION

@@ -1,5 +1,5 @@
 /* Results and scratch for a call that is being checked: full of poison, between guard bytes.
- * Part of dispatch.c. runner/checking/guards.py does the same for the arguments. */
+ * Part of dispatch.c. checker/guards.py does the same for the arguments. */
 
 /* A sanitizer's own guards show reads too, so ours must not stand in their way. */
 enum { GUARD_BYTES = OF_IS_SANITIZED ? 0 : 8 * OF_SCRATCH_ALIGNMENT };

@@ -1,5 +1,5 @@
 /* Quick tests that memory which a kernel writes is nobody else's. Part of dispatch.c.
- * They go by bounds alone. What they cannot clear, runner/overlap.py settles exactly. */
+ * They go by bounds alone. What they cannot clear, core/overlap.py settles exactly. */
 
 enum { MOST_WRITTEN = 64 }; /* in a list; each is compared with every other tensor */
 

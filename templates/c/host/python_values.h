@@ -1,7 +1,7 @@
 /* Python objects as kernel arguments, and results as arrays. Part of dispatch.c.
  *
  * Only plain values are read here. For anything else a reader returns false, and
- * runner/binding.py either makes the value plain or says what is wrong with it. */
+ * core/binding.py either makes the value plain or says what is wrong with it. */
 
 /* In the order of generator.schema.Kind. */
 enum { BOOL, INT, FLOAT, SCALAR, STR, DTYPE, INTS, TENSOR, TENSORS, FLOATS };

@@ -1,4 +1,4 @@
-/* What the generated checks call. generator/checks.py does the same, in the same words.
+/* What the generated checks call. core/checks.py does the same, in the same words.
  *
  * A function that takes `call` may refuse it. Only the first refusal is kept, and every function
  * then returns something harmless, so generated code need not test after each step. */

@@ -1,4 +1,4 @@
-// An invocation adds up a short chain of elements. runner/shaders/chains.py builds long sums and
+// An invocation adds up a short chain of elements. runner/backends/vulkan/buffers/chains.py builds long sums and
 // running sums from these.
 #ifndef OF_CHAINS_GLSL
 #define OF_CHAINS_GLSL

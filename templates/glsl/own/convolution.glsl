@@ -1,5 +1,5 @@
 // What the three convolution shaders share. A dispatch makes one box of the result from one box of
-// the weights; runner/shaders/launchers/convolution.py cuts the boxes, and usually needs only one.
+// the weights; runner/backends/vulkan/buffers/launchers/convolution.py cuts the boxes, and usually needs only one.
 #ifndef OF_CONVOLUTION_GLSL
 #define OF_CONVOLUTION_GLSL
 

@@ -1,5 +1,5 @@
 // The integer work that turns indices, masks and repeats into picks. Every number fits 31 bits.
-// runner/shaders/picks.py puts the stages together.
+// runner/backends/vulkan/buffers/picks.py puts the stages together.
 #define OF_OPERANDS 3
 #include "elements.glsl"
 

@@ -2,7 +2,7 @@
 // unsigned integers, so no conversion is left to the driver; 64-bit elements take two texels.
 //
 // Each binding has a form, which is a specialisation constant, and two parameter rows.
-// runner/textures/dispatch.py makes both.
+// runner/backends/vulkan/textures/dispatch.py makes both.
 #ifndef OF_TEXELS_GLSL
 #define OF_TEXELS_GLSL
 

@@ -1,4 +1,4 @@
-/* Runs a program's launches in order. runner/engine/workspace.py lays these structures out. */
+/* Runs a program's launches in order. runner/backends/cpu/workspace.py lays these structures out. */
 #include <string.h>
 #include <time.h>
 

@@ -1,6 +1,6 @@
 /* What the routines with prepared weights share. Each computes a float32 [rows, columns] result
  * from rows of an input that is read in place, and applies a formula to each part as it ends.
- * runner/engine/products.py makes their arguments. */
+ * runner/backends/cpu/gemm.py makes their arguments. */
 #ifndef OF_ROWS_H
 #define OF_ROWS_H
 

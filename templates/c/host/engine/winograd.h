@@ -1,7 +1,7 @@
 /* A 3x3 convolution of stride 1 on a channels-last input, by Winograd's F(2x2, 3x3).
  *
  * The arguments are those of the direct product, but for the weights, which are laid out by
- * runner/engine/winograd.py. Outputs whose error is in doubt are summed directly. */
+ * runner/backends/cpu/winograd.py. Outputs whose error is in doubt are summed directly. */
 #ifndef OF_ENGINE_WINOGRAD_H
 #define OF_ENGINE_WINOGRAD_H
 

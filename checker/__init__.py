@@ -1,0 +1,1 @@
+"""Checks and times kernels, ours and other people's."""

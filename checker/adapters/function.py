@@ -1,0 +1,110 @@
+"""A user's Python function, called as the schema reads."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opforge.core.binding import Arguments, as_array
+from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
+from opforge.core.op import OpDef
+
+from ..implementation import Peer
+
+
+def locate(word: str) -> tuple[Path, str]:
+    file, _, name = word.rpartition(":")
+    if not file or not name.isidentifier():
+        raise BadInput(f"--impl needs a file and a function, as in kernels.py:gelu, not '{word}'")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise BadInput(f"--impl {word}: there is no file {path}")
+    return path.absolute(), name
+
+
+class Function(Peer):
+    def __init__(self, word: str) -> None:
+        super().__init__(word)
+        self._path, name = locate(word)
+        module = self._load()
+        function = getattr(module, name, None)
+        if not callable(function):
+            known = [key for key, value in vars(module).items() if callable(value)]
+            file = word.rpartition(":")[0]
+            raise BadInput(f"{file} has no function '{name}'{did_you_mean(name, known)}")
+        self.function: Callable[..., Any] = function
+
+    def _load(self) -> types.ModuleType:
+        # Not imported: a .pyc is judged by a timestamp, which a quick edit can fool.
+        module = types.ModuleType(f"opforge_impl_{self._path.stem}")
+        module.__file__ = str(self._path)
+        sys.modules[module.__name__] = module
+        sys.path.insert(0, str(self._path.parent))  # so that it can import the files beside it
+        try:
+            code = compile(self._path.read_bytes(), self._path, "exec", dont_inherit=True)
+            with contextlib.redirect_stdout(sys.stderr):
+                exec(code, module.__dict__)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"cannot load {self.name}: {self._described(error)}") from error
+        return module
+
+    def require(self, op: OpDef) -> None:
+        args, kwargs = as_the_schema_reads(op, {p.name: p.name for p in op.schema.params})
+        try:
+            inspect.signature(self.function).bind(*args, **kwargs)
+        except ValueError:
+            pass  # compiled functions may have no signature
+        except TypeError as error:
+            form = ", ".join([*args, *(f"{name}=..." for name in kwargs)])
+            raise BadInput(
+                f"{self.name} cannot be called as {op.schema.short_name}({form}): {error}"
+            ) from None
+
+    def call(self, op: OpDef, arguments: Arguments) -> Any:
+        args, kwargs = as_the_schema_reads(op, arguments)
+        try:
+            with np.errstate(all="ignore"), contextlib.redirect_stdout(sys.stderr):
+                answer = self.function(*args, **kwargs)
+        except (NotImplementedError, Unsupported) as error:
+            raise Unsupported(self._described(error)) from error
+        except (Exception, SystemExit) as error:
+            raise OpError(self._described(error)) from error
+        if isinstance(answer, list | tuple):
+            return [_as_array(item) for item in answer]
+        return _as_array(answer)
+
+    def _described(self, error: BaseException) -> str:
+        """With the last line of the user's file that it passed through."""
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
+        place = f" ({self._path.name}:{lines[-1]})" if lines else ""
+        words = str(error).strip().partition("\n")[0]
+        return f"{type(error).__name__}{': ' if words else ''}{words}{place}"
+
+
+def as_the_schema_reads(op: OpDef, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+    """Lists are copied, as the function may change them. A seed means something to us alone."""
+    params = [param for param in op.schema.params if not param.is_seed]
+    own = {
+        name: [*value] if isinstance(value, list) else value for name, value in arguments.items()
+    }
+    args = [own[param.name] for param in params if not param.keyword_only]
+    return args, {param.name: own[param.name] for param in params if param.keyword_only}
+
+
+def _as_array(answer: Any) -> Any:
+    """NumPy gives scalars for 0-d results, and other libraries give their own tensors."""
+    if isinstance(answer, np.generic | bool | int | float):
+        return np.asarray(answer)
+    if hasattr(answer, "__dlpack__") and not isinstance(answer, np.ndarray):
+        with contextlib.suppress(OpError):
+            return as_array("", "", answer, mutable=False)
+    return answer

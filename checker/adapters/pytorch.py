@@ -1,0 +1,99 @@
+"""PyTorch's CPU kernels, each called through its exact overload."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opforge.core.binding import Arguments
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.op import OpDef
+from opforge.core.system.settings import thread_count
+
+from ..implementation import Peer
+from ..tensors import tensors_in
+from . import pytorch_differences as differences
+from .call import Call, as_written
+from .pytorch_answers import DEPARTURES
+from .torch_calls import (
+    SPLIT_INTO,
+    as_numpy,
+    as_torch,
+    exact_overload,
+    split_into,
+    start_torch,
+    with_empty_gradients,
+)
+
+# Their first argument: one would address its storage, and the others' callers make it dense.
+_GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
+
+
+class PyTorch(Peer):
+    departures = DEPARTURES
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._torch = start_torch(thread_count())
+
+    def may_accept(self, op: OpDef, arguments: Arguments, refusal: str) -> str | None:
+        return super().may_accept(op, arguments, refusal) or differences.find(
+            differences.ONLY_WE_REFUSE, op, arguments, refusal
+        )
+
+    def may_refuse(self, op: OpDef, arguments: Arguments, words: str) -> str | None:
+        return differences.find(differences.ONLY_IT_REFUSES, op, arguments, words)
+
+    def call(self, op: OpDef, arguments: Arguments) -> Any:
+        call = as_written(op, arguments)
+        # We ignore pin_memory, for which PyTorch would need an accelerator.
+        ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
+        call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
+        if call.name in _GIVEN_ROW_MAJOR:
+            call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
+        try:
+            theirs = call.converted(self._imported)
+            with warnings.catch_warnings(action="ignore"):
+                answer = with_empty_gradients(theirs, self._evaluate(theirs))
+        except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+            words = str(error).strip().partition("\n")[0]
+            if "not implemented for" in words:
+                raise Unsupported(f"PyTorch says: {words}") from error
+            raise OpError(words) from error
+        for place in call.written:
+            written = theirs.argument(place)
+            listed = written if isinstance(written, list) else [written]
+            for array, tensor in zip(tensors_in(call.argument(place)), listed, strict=False):
+                array[...] = self._exported(tensor)
+        if isinstance(answer, list | tuple):
+            return [self._exported(tensor) for tensor in answer]
+        return self._exported(answer)
+
+    def _evaluate(self, call: Call) -> Any:
+        if call.name == SPLIT_INTO:
+            return split_into(*call.args, **call.kwargs)
+        if (function := exact_overload(self._torch, call.name)) is None:
+            raise Unsupported(f"PyTorch has no {call.name}")
+        return function(*call.args, **call.kwargs)
+
+    def _imported(self, value: Any) -> Any:
+        """Strides choose among PyTorch's kernels, so they are kept; it has no negative ones."""
+        if not isinstance(value, np.ndarray) or not value.size or value.flags.c_contiguous:
+            return as_torch(self._torch, value)
+        if any(step < 0 or step % value.itemsize for step in value.strides):
+            return as_torch(self._torch, value)
+        distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
+        dense = as_torch(self._torch, distinct)
+        strides = [step // value.itemsize for step in value.strides]
+        laid_out = self._torch.empty_strided(distinct.shape, strides, dtype=dense.dtype)
+        return laid_out.copy_(dense).expand(value.shape)
+
+    def _exported(self, tensor: Any) -> Any:
+        if tensor is None:
+            return None
+        if min(tensor.shape, default=0) < 0:
+            raise RuntimeError(f"PyTorch made a tensor of shape {list(tensor.shape)}")
+        return as_numpy(self._torch, tensor).copy()

@@ -1,0 +1,123 @@
+"""Calls that only one of PyTorch and opforge takes. docs/registry.md gives the reasons."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opforge.core.arrays import Array
+from opforge.core.binding import Arguments
+from opforge.core.op import OpDef
+
+from ..implementation import is_among
+from ..tensors import tensors_in
+
+
+class Difference(NamedTuple):
+    reason: str
+    ops: str  # names or globs, apart by spaces
+    applies: Callable[[Arguments, str], object]  # is given the refusal or the problem too
+
+
+def find(table: Sequence[Difference], op: OpDef, arguments: Arguments, words: str) -> str | None:
+    for reason, ops, applies in table:
+        if is_among(op, ops) and applies(arguments, words):
+            return reason
+    return None
+
+
+def _tensors(arguments: Arguments) -> list[Array]:
+    return tensors_in(list(arguments.values()))
+
+
+def _overflows_integer(source: Any, dtype: np.dtype[Any] | None) -> bool:
+    if dtype is None or dtype.kind not in "iu" or np.asarray(source).dtype.kind in "biu":
+        return False
+    whole, limits = np.trunc(np.asarray(source, np.float64)), np.iinfo(dtype)
+    return not ((limits.min <= whole) & (whole < limits.max + 1)).all()
+
+
+def _wrong_channel_count(arguments: Arguments) -> bool:
+    image, *per_channel = _tensors(arguments)
+    return image.ndim >= 2 and any(tensor.shape != image.shape[1:2] for tensor in per_channel)
+
+
+ONLY_WE_REFUSE = (
+    Difference(
+        "PyTorch leaves this check to the functions that call the op",
+        "_pdist_forward native_dropout grid_sampler_2d",
+        lambda _, words: re.search(r": (p|\w+_mode|self|input) ", words),
+    ),
+    Difference(
+        "PyTorch checks only what the wanted gradients use",
+        "convolution_backward",
+        lambda a, _: not all(a["output_mask"]),
+    ),
+    Difference(
+        "opforge finds gradients only of floats",
+        "convolution_backward",
+        lambda _, words: "must have a float dtype" in words,
+    ),
+    Difference(
+        "for opforge, being empty excuses no invalid argument",
+        "rand randn _adaptive_avg_pool2d",
+        lambda a, _: min(a.get("size") or a.get("output_size") or [1]) == 0,
+    ),
+    Difference(
+        "opforge resizes no uint8 bilinearly",
+        "*upsample_bilinear2d*",
+        lambda a, _: _tensors(a)[0].dtype == np.uint8,
+    ),
+    Difference(
+        "in opforge a mask with no dims cannot index",
+        "index.Tensor index_put index_put_",
+        lambda a, _: any(t.ndim == 0 and t.itemsize == 1 for t in tensors_in(a["indices"])),
+    ),
+    Difference(
+        "PyTorch does not check the number of channels",
+        "_native_batch_norm_legit*",
+        lambda a, _: _wrong_channel_count(a),
+    ),
+    Difference(
+        "PyTorch checks the bias's dtype on only some of its paths",
+        "convolution",
+        lambda a, _: a["bias"] is not None and a["bias"].dtype != a["input"].dtype,
+    ),
+    Difference(
+        "PyTorch lets one 16-bit element overflow, but not two",
+        "scalar_tensor full full_like fill.Scalar",
+        lambda a, words: (
+            re.search("fit b?float16", words) and all(t.size == 1 for t in _tensors(a))
+        ),
+    ),
+    Difference(
+        "opforge has only the cpu device and the strided layout",
+        "*",
+        lambda _, words: re.search(r": (device|layout) is ", words),
+    ),
+    Difference(
+        "PyTorch's copy_ casts to any dtype",
+        "split_with_sizes_copy.out",
+        lambda a, _: any(buffer.dtype != a["self"].dtype for buffer in a["out"]),
+    ),
+)
+ONLY_IT_REFUSES = (
+    Difference(
+        "opforge ignores output_padding unless the convolution is transposed",
+        "convolution_backward",
+        lambda _, words: "output_padding is not supported" in words,
+    ),
+    Difference(
+        "opforge cuts beta to an integer even when the product is empty",
+        "addmm",
+        lambda a, words: a["mat1"].size == 0 and "can't be cast" in words,
+    ),
+    Difference(
+        "PyTorch leaves undefined the cast of a float that the integer dtype cannot hold",
+        "_to_copy",
+        lambda a, _: _overflows_integer(a["self"], a["dtype"]),
+    ),
+)

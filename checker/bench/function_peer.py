@@ -1,0 +1,33 @@
+"""The user's own function, called with nothing around it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opforge.runner.catalog import load_catalog
+
+from ..adapters.call import Call
+from ..adapters.function import Function, as_the_schema_reads
+from ..implementation import without_numbers
+from .library import Library, Setup
+
+
+class UserFunction(Library):
+    version = ""
+
+    def __init__(self, word: str, setup: Setup) -> None:
+        self._peer = Function(word)
+        self._catalog = load_catalog(setup.registry_path)
+        np.seterr(all="ignore")
+
+    def spellings(self, call: Call) -> list[Callable[[], Any]]:
+        op, arguments = self._catalog.resolve(call.name, call.args, call.kwargs)
+        arguments = without_numbers(op, arguments)
+        self._peer.require(op)
+        self._peer.call(op, arguments)  # which says best why a call fails
+        args, kwargs = as_the_schema_reads(op, arguments)
+        return [functools.partial(self._peer.function, *args, **kwargs)]

@@ -1,0 +1,193 @@
+"""Checks a whole program or model in each library, then times the libraries in turns."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import Array
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.graph import Graph
+from opforge.runner.backends.reference import has_reference
+from opforge.runner.frontends.pt2 import is_model
+
+from ..verdict.model.results import judge
+from .library import OURS, Setup
+from .limits import Probe
+from .measure import ON_THE_CPU, SECONDS_TO_SETTLE
+from .process import Worker
+from .program_worker import ProfileRow, Subject
+from .work import flops_of
+from .worker import Crash
+
+FORMAT, VERSION = "opforge bench program", 1
+AGREEMENT = 1e-4  # of a result's largest element
+_SECONDS_A_TURN = 0.25
+
+
+@dataclass
+class Timing:
+    version: str
+    load_seconds: float = 0
+    checked: str = ""  # how its results were found to be right
+    difference: float | None = None  # from ours, as a share of the largest element
+    turns: list[float] = field(default_factory=list)
+    peak_bytes: int = 0  # resident in its process, the interpreter and libraries included
+
+    @property
+    def seconds(self) -> float:
+        return min(self.turns)
+
+    @property
+    def spread(self) -> float:
+        return statistics.median(self.turns) / self.seconds - 1
+
+
+@dataclass
+class ProgramMeasurement:
+    program: str
+    backend: str
+    threads: int
+    flops: int  # of its products and convolutions, by the direct method
+    peak_flops: float = 0
+    libraries: dict[str, Timing] = field(default_factory=dict)
+    profile: list[ProfileRow] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def ratio(self, library: str) -> float:
+        return self.libraries[library].seconds / self.libraries[OURS].seconds
+
+    def share_of_peak(self, library: str) -> float | None:
+        if not (self.flops and self.peak_flops):
+            return None
+        return self.flops / self.libraries[library].seconds / self.peak_flops
+
+    def drop(self, library: str, problem: object) -> None:
+        self.libraries.pop(library, None)
+        if library == "torch":
+            self.skipped[library] = str(problem)
+        else:
+            self.failures.append(f"{self.backend if library == OURS else library}: {problem}")
+
+
+def measure_program(
+    program: Graph,
+    subject: Subject,
+    setup: Setup,
+    peers: Sequence[str],
+    track: Callable[[range, str], Iterable[int]],
+    turns: int,
+) -> ProgramMeasurement:
+    """A peer is `torch`, or the user's `file.py:function`. If the results of that function or of
+    opforge are wrong, nothing is timed."""
+    flops = sum(flops_of(step.op, step.arguments, step.plan) for step in program.steps)
+    measured = ProgramMeasurement(str(subject.path), setup.backend, setup.threads, flops)
+    with contextlib.ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(contextlib.closing(Worker(name, setup, "program_worker")))
+            for name in (OURS, *peers)
+        }
+        results, written = {}, {}
+        for name, worker in workers.items():
+            try:
+                timing = measured.libraries[name] = Timing(worker.start())
+                results[name], written[name], timing.load_seconds = worker.ask("load", subject)
+            except (Crash, OpError, Unsupported) as error:
+                if name == OURS and not isinstance(error, Crash):
+                    raise
+                measured.drop(name, error)
+        if not measured.failures:
+            _check(program, subject, results, written[OURS], measured)
+        if not measured.failures:
+            _time(workers, setup, measured, track(range(turns), f"timing {program.name}"))
+    if measured.failures:
+        measured.libraries.clear()
+    return measured
+
+
+def _check(
+    program: Graph,
+    subject: Subject,
+    results: dict[str, list[Array]],
+    written: list[Array],
+    measured: ProgramMeasurement,
+) -> None:
+    """The reference is slow on a model, so it is asked only where no peer agrees with us."""
+    for name in results.keys() - {OURS}:
+        difference = measured.libraries[name].difference = _difference(results[OURS], results[name])
+        is_close = difference is not None and difference <= AGREEMENT
+        if is_model(subject.path) and is_close and all(map(_agree, results[OURS], results[name])):
+            measured.libraries[name].checked = "agrees with opforge"
+            measured.libraries[OURS].checked = f"agrees with {name}"
+    unjudged = next((step.op for step in program.steps if not has_reference(step.op)), None)
+    for name, got in results.items():
+        timing = measured.libraries[name]
+        if timing.checked:
+            continue
+        if name != OURS and timing.difference is None:
+            measured.drop(name, "its results have other shapes or dtypes")
+        elif unjudged and name != OURS and (timing.difference or 0) > AGREEMENT:
+            measured.drop(name, f"its results differ by {timing.difference:.1e} of the largest")
+        elif unjudged:
+            timing.checked = f"not checked: {unjudged.schema.short_name} has no reference"
+        elif (verdict := judge(program, list(subject.inputs.values()), got + written)).failed:
+            measured.drop(name, f"wrong result: {verdict.problem}")
+        elif verdict.doubt:
+            timing.checked = f"inconclusive: {verdict.doubt}"
+        else:
+            timing.checked = "agrees with the reference"
+
+
+def _agree(ours: Array, theirs: Array) -> bool:
+    """On the scale of the ordinary elements, which a mask's huge values must not set."""
+    a, b = (np.real(x).astype(np.float64) for x in (ours, theirs))
+    sizes = np.abs(b[np.isfinite(b) & (b != 0)])
+    scale = 100 * np.quantile(sizes, 0.1) if sizes.size else 0
+    return bool(np.allclose(a, b, rtol=AGREEMENT, atol=AGREEMENT * scale, equal_nan=True))
+
+
+def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float | None:
+    """The worst, as a share of its result's largest finite element. None if the forms differ."""
+    if [(a.shape, a.dtype) for a in ours] != [(a.shape, a.dtype) for a in theirs]:
+        return None
+    worst = 0.0
+    for a, b in zip(ours, theirs, strict=True):
+        apart = (a != b) & ((a == a) | (b == b))
+        if not apart.any():
+            continue
+        if a.dtype.name not in dtypes.FLOATS:
+            return np.inf
+        with np.errstate(all="ignore"):
+            gap = np.abs(a[apart].astype(np.float64) - b[apart].astype(np.float64)).max()
+            share = gap / float(np.abs(b[np.isfinite(b)]).max(initial=0))
+        worst = max(worst, np.inf if np.isnan(share) else float(share))
+    return worst
+
+
+def _time(
+    workers: dict[str, Worker], setup: Setup, measured: ProgramMeasurement, turns: Iterable[int]
+) -> None:
+    probe = Probe(setup, ()) if setup.backend in ON_THE_CPU else None
+    for _ in turns:
+        if probe:
+            time.sleep(SECONDS_TO_SETTLE)
+            probe.take_turn()
+            measured.peak_flops = probe.limits.flops
+        for name, timing in list(measured.libraries.items()):
+            time.sleep(SECONDS_TO_SETTLE)
+            try:
+                timing.turns.append(workers[name].ask("time", _SECONDS_A_TURN))
+                timing.peak_bytes = workers[name].ask("peak_bytes")
+            except (Crash, OpError, Unsupported) as error:
+                measured.drop(name, error)
+        if measured.failures:
+            return
+    time.sleep(SECONDS_TO_SETTLE)
+    measured.profile = workers[OURS].ask("profile")

@@ -1,0 +1,77 @@
+"""PyTorch, through whichever public spelling of the same op is fastest."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ..adapters.call import Call
+from ..adapters.torch_calls import (
+    SPLIT_INTO,
+    as_numpy,
+    as_torch,
+    exact_overload,
+    split_into,
+    start_torch,
+    with_empty_gradients,
+)
+from .library import Library, Setup
+
+_SAME_WORK = {"aten::broadcast_to": "aten::expand_copy"}  # PyTorch's own returns a view
+
+
+class Torch(Library):
+    def __init__(self, setup: Setup) -> None:
+        self._torch = start_torch(setup.threads)
+        self.version = str(self._torch.__version__)
+
+    def imported(self, call: Call) -> Call:
+        # We ignore pin_memory, and a seed means something to us alone.
+        kwargs = {k: v for k, v in call.kwargs.items() if k not in ("pin_memory", "seed")}
+        return replace(call, kwargs=kwargs).converted(functools.partial(as_torch, self._torch))
+
+    def completed(self, call: Call, answer: Any) -> Any:
+        return with_empty_gradients(call, answer)
+
+    def exported(self, tensor: Any) -> Any:
+        return as_numpy(self._torch, tensor)
+
+    def spellings(self, call: Call) -> list[Callable[[], Any]]:
+        torch = self._torch
+        if call.channels_last:
+            plain = replace(call, channels_last=False)
+            return self.spellings(plain) + self.spellings(plain.converted(self._channels_last))
+        if call.name == SPLIT_INTO:
+            return [functools.partial(split_into, *call.args, **call.kwargs)]
+        exact = self.overload(call.name)
+        if exact is None:
+            return []
+        stem = exact.overloadpacket.__name__
+        owners = (torch, torch.Tensor, torch.nn.functional)
+        functions = [exact, *(getattr(owner, stem) for owner in owners if hasattr(owner, stem))]
+        first, *others = (functools.partial(f, *call.args, **call.kwargs) for f in functions)
+        expected = _outline(first())
+        return [first, *(other for other in others if _gives(other, expected))]
+
+    def overload(self, op: str) -> Any:
+        """The function that does the same work as the op, or None."""
+        return exact_overload(self._torch, _SAME_WORK.get(op, op))
+
+    def _channels_last(self, value: Any) -> Any:
+        is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4
+        return value.contiguous(memory_format=self._torch.channels_last) if is_image else value
+
+
+def _outline(result: Any) -> list[tuple[Any, Any]]:
+    tensors = result if isinstance(result, list | tuple) else [result]
+    return [(tensor.shape, tensor.dtype) for tensor in tensors if tensor is not None]
+
+
+def _gives(spelling: Callable[[], Any], expected: list[tuple[Any, Any]]) -> bool:
+    """A function of the same name may take other arguments."""
+    try:
+        return _outline(spelling()) == expected
+    except Exception:
+        return False

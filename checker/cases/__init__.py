@@ -1,0 +1,1 @@
+"""Test cases: calls generated from a registry entry, and calls in files."""

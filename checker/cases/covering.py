@@ -1,0 +1,62 @@
+"""Chooses among drafts of a round's small calls, so that each option meets each rank relation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from opforge.core.binding import Arguments
+from opforge.core.errors import OpError
+from opforge.core.op import OpDef
+
+from ..tensors import tensors_in
+from .edge_cases import results_from_shapes
+from .features import Pair, option_pairs
+from .hints import Redraw
+from .recipe import Recipe
+from .valid import first_draft
+
+_DRAFTS = 24  # of each call
+
+
+def covering_drafts(
+    op: OpDef, recipes: Mapping[int, Recipe], generator: Callable[[int, int], np.random.Generator]
+) -> dict[int, int]:
+    """For a call's number, which draft to take. `generator` takes the same two numbers.
+
+    The rarest pairs count most, since the round's other calls meet the common ones.
+    """
+    drafts: dict[tuple[int, int], tuple[Arguments, set[Pair]]] = {}
+    for index, recipe in recipes.items():
+        for draft in range(_DRAFTS):
+            try:
+                arguments = first_draft(op, recipe, generator(index, draft))
+            except (OpError, Redraw):
+                continue
+            # An empty call would run no kernel with the pair.
+            if all(tensor.size for tensor in tensors_in(list(arguments.values()))):
+                drafts[index, draft] = arguments, option_pairs(op, arguments)
+    counts = Counter(pair for _, pairs in drafts.values() for pair in pairs)
+    # Whole numbers, whose sum does not depend on the order of a set.
+    worth = {pair: 10**6 // count for pair, count in counts.items()}
+    chosen: dict[int, int] = {}
+    while drafts:
+        scores = {key: sum(worth[pair] for pair in pairs) for key, (_, pairs) in drafts.items()}
+        for index, draft in sorted(scores, key=scores.__getitem__, reverse=True):
+            arguments, pairs = drafts.pop((index, draft))
+            if _is_valid(op, arguments):
+                chosen[index] = draft
+                worth.update(dict.fromkeys(pairs, 0))
+                drafts = {key: other for key, other in drafts.items() if key[0] != index}
+                break
+    return chosen
+
+
+def _is_valid(op: OpDef, arguments: Arguments) -> bool:
+    try:
+        results_from_shapes(op, arguments)
+    except (OpError, Redraw):
+        return False
+    return True

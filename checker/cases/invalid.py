@@ -1,0 +1,187 @@
+"""Valid calls with something changed: those that the rules refuse, and those that they do not."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import flatten
+from opforge.core.binding import Arguments, bind
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.op import OpDef
+from opforge.core.schema import MAX_RANK
+from opforge.runner.backends import get_backend
+
+from ..guards import fresh_arguments
+from ..tensors import tensors_in
+from .changes import Way, stretched, ways_to_change
+from .coverage import rules_of
+from .disputes import domain_of, has_vast_dim, objection
+from .recipe import Recipe, Scale
+from .rng import Chance
+from .valid import draw_by, drawn_dtypes, main_dtypes
+
+_CALLS_PER_WAY = 3
+_TRIES_PER_CALL = 4
+_TRIES_PER_RULE, _SINGLE_CHANGES = 800, 100
+_BORDERLINE_TRIES = 32
+_MOST_BORDERLINE_COPIES = 40  # each is planned three times, and padding has up to 27
+_MOST_RESULT_ELEMENTS = 10**7
+_MOST_BORDERLINE_ELEMENTS = 20_000
+
+
+@dataclass(frozen=True)
+class InvalidCall:
+    arguments: Arguments
+    refusal: str  # the words of `op.plan`
+
+
+def draw_start(op: OpDef, rng: np.random.Generator, dtype: str | None = None) -> Arguments:
+    """A valid call to make invalid ones from."""
+    chance = Chance(rng)
+    scale = chance.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL, Scale.VECTOR)
+    allowed = (dtype,) if dtype else drawn_dtypes(op)
+    values = chance.pick("everyday", "ties")
+    return draw_by(op, Recipe(scale, chance.pick(*allowed), allowed, values=values), rng)
+
+
+def draw_invalid(
+    op: OpDef,
+    rng: np.random.Generator,
+    turn: int = 0,
+    start: Callable[[], Arguments] | None = None,
+) -> InvalidCall | None:
+    """Early turns seek out each rule, and the others take each way of changing each argument.
+
+    `start` gives a valid call, which is left as it is. None if nothing is refused.
+    """
+    every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
+    chance = Chance(rng, Recipe(Scale.SMALL, "", every_dtype))
+    ways, rules = ways_to_change(op, vast=True), rules_of(op)
+    if not ways:
+        return None
+
+    @functools.cache
+    def valid_call(number: int) -> Arguments:
+        return fresh_arguments(op, start()) if start else draw_start(op, rng)
+
+    if turn % 2 == 0 and turn // 2 < len(rules):
+        rule = rules[turn // 2]
+        likely = ways_to_change(op, vast=True, among=re.findall(r"\w+", rule.text))
+        for arguments in _changed_at_random(chance, ways + likely * 3, valid_call):
+            call = _refused(op, arguments)
+            if call and rule.gave(call.refusal):
+                return call
+    way_turn = turn // 2 if turn < 2 * len(rules) else turn - len(rules)
+    # An op with no rules of its own is refused only at the limits, which few ways reach.
+    for way in [ways[way_turn % len(ways)], *chance.shuffled(ways)]:
+        for attempt in range(_CALLS_PER_WAY * _TRIES_PER_CALL if rules else _TRIES_PER_CALL):
+            if call := _refused(op, way(chance, valid_call(attempt // _TRIES_PER_CALL))):
+                return call
+    return None
+
+
+def _changed_at_random(
+    chance: Chance, ways: list[Way], valid_call: Callable[[int], Arguments]
+) -> Iterator[Arguments]:
+    """One change at first, and then up to three: some rules lie behind others."""
+    for attempt in range(_TRIES_PER_RULE):
+        arguments = valid_call(attempt // 10)
+        for _ in range(1 if attempt < _SINGLE_CHANGES else chance.pick(1, 2, 2, 3)):
+            if _is_small(arguments):
+                arguments = chance.pick(*ways)(chance, arguments)
+        yield arguments
+
+
+def _is_small(arguments: Arguments) -> bool:
+    shapes = [tensor.shape for tensor in tensors_in(list(arguments.values()))]
+    return all(math.prod(max(n, 1) for n in shape) <= _MOST_RESULT_ELEMENTS for shape in shapes)
+
+
+def _refused(op: OpDef, arguments: Arguments) -> InvalidCall | None:
+    if not _binds(op, arguments) or _is_plainly_valid(op, arguments):
+        return None
+    try:
+        op.plan(arguments)
+    except OpError as error:
+        return None if _may_exhaust_memory(op, arguments) else InvalidCall(arguments, str(error))
+    return None
+
+
+def _is_plainly_valid(op: OpDef, arguments: Arguments) -> bool:
+    """The domain is quicker to ask than the rules, which plan the call, but it knows no limits."""
+    lists = [value if isinstance(value, list) else [value] for value in arguments.values()]
+    numbers = [item for items in lists for item in items if isinstance(item, int | float)]
+    is_far_from_limits = (
+        all(len(items) <= MAX_RANK for items in lists)
+        and all(abs(number) < _MOST_RESULT_ELEMENTS for number in numbers)
+        and not has_vast_dim(arguments)
+    )
+    return is_far_from_limits and domain_of(op) is not None and objection(op, arguments) is None
+
+
+def _may_exhaust_memory(op: OpDef, arguments: Arguments) -> bool:
+    """Results are allocated before data is read, so such a call has two right refusals."""
+    try:
+        outputs = op.plan(arguments, has_data=False).outputs
+    except (OpError, Unsupported):
+        return False
+    return sum(output.numel for output in outputs) > _MOST_RESULT_ELEMENTS
+
+
+def _binds(op: OpDef, arguments: Arguments) -> bool:
+    """What the binder refuses never reaches a backend."""
+    try:
+        bind(op.schema, (), arguments)
+    except OpError:
+        return False
+    return True
+
+
+def draw_borderline(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+    """A changed call that the rules still accept. If one is missing or too loose, it shows here.
+
+    Of many such calls, this is one that the reference cannot answer, or else the first.
+    """
+    chance = Chance(rng, recipe)
+    ways = chance.shuffled(ways_to_change(op, vast=False))
+    if op.schema.sample and chance.happens(0.5):
+        ways = [stretched]
+    start = replace(recipe, turn=None, mixed=False, values="everyday", layout="contiguous")
+    first, copies = None, 0
+    for attempt in range(_BORDERLINE_TRIES):
+        if attempt % 8 == 0:
+            valid = draw_by(op, replace(start, scale=Scale.SMALL, rank=chance.pick(1, 2, 3)), rng)
+        if not ways or (first and (len(ways) == 1 or copies > _MOST_BORDERLINE_COPIES)):
+            break
+        arguments = ways[attempt % len(ways)](chance, valid)
+        if not _binds(op, arguments):
+            continue
+        with contextlib.suppress(OpError):
+            plan = op.plan(arguments)
+            results, copies = plan.outputs, copies + len(plan.copies)
+            size = sum(math.prod(max(n, 1) for n in result.shape) for result in results)
+            if size > _MOST_BORDERLINE_ELEMENTS:
+                continue
+            if _confounds_reference(op, arguments, [tuple(result.shape) for result in results]):
+                return arguments
+            if first is None and any(arguments[name] is not valid[name] for name in valid):
+                first = arguments
+    return first or valid
+
+
+def _confounds_reference(op: OpDef, arguments: Arguments, shapes: list[tuple[int, ...]]) -> bool:
+    try:
+        result = get_backend("reference").run(op, fresh_arguments(op, arguments))
+    except Unsupported:
+        return False
+    except Exception:
+        return True
+    return bool(shapes) and [array.shape for array in flatten(result)] != shapes

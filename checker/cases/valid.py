@@ -1,0 +1,282 @@
+"""Valid calls, drawn from an op's registry entry. The same generator state gives the same call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import islice
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import DTYPE_NAMES
+from opforge.core.binding import Arguments, bind
+from opforge.core.errors import BadInput, OpError
+from opforge.core.op import OpDef
+from opforge.runner import references
+
+from ..tensors import get, is_among, map_tensors, put, tensors_in
+from .call_builder import Draft
+from .contents import integers_with_ends, is_float
+from .edge_cases import Candidate, harden, planned_results, results_from_shapes, without_zeros
+from .hints import HintError, Redraw
+from .recipe import Focus, Place, Recipe, Scale
+from .rng import THREADED_ELEMENTS, Chance
+
+_ATTEMPTS = 600
+# After so many attempts, the recipe gives way:
+_ATTEMPTS_IN_TURN = 3  # its options and broadcasts
+_ATTEMPTS_AT_PLACE = 30  # the place of its focus
+_ATTEMPTS_AT_SIZE = 40  # the size
+_ATTEMPTS_AT_DTYPE = 70  # the dtype and the scale
+_PATIENCE_FOR_LINES = 2
+_CANDIDATES = 25  # valid calls among which to look for one of the scale asked for
+_MOST_PLAIN_ELEMENTS = 2000
+
+_drawn_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary()
+
+
+def main_dtypes(op: OpDef) -> tuple[str, ...]:
+    """The dtypes of the op's least restricted tensor."""
+    return max((param.dtypes for param in op.schema.params), key=len, default=()) or dtypes.ALL
+
+
+def drawn_dtypes(op: OpDef) -> tuple[str, ...]:
+    """Those of the main dtypes with which the rules accept a call."""
+
+    def occurs(dtype: str) -> bool:
+        recipe = Recipe(Scale.SMALL, dtype, (dtype,))
+        calls = _candidates(op, recipe, np.random.default_rng(0), _ATTEMPTS_AT_SIZE)
+        return any(isinstance(call, Candidate) and _has_dtype(call, dtype) for call in calls)
+
+    if op not in _drawn_dtypes:
+        _drawn_dtypes[op] = tuple(filter(occurs, main_dtypes(op))) or main_dtypes(op)
+    return _drawn_dtypes[op]
+
+
+def fit_indices(
+    op: OpDef, arguments: Arguments, names: Collection[str], rng: np.random.Generator
+) -> None:
+    """Redraws the named tensors within the bounds, if any, that the rules set on their values."""
+    for place, (low, high) in op.index_bounds(arguments, names).items():
+        name, position = place
+        if name not in names or not isinstance(tensor := get(arguments, place), np.ndarray):
+            continue
+        if position is not None:  # as in a model, which seldom counts from the end
+            low = max(low, 0)
+        if low >= 0 and high >= 2**62:  # counts, not indices: no tensor is that long
+            high = low + 10
+        if DTYPE_NAMES[tensor.dtype] in dtypes.INTEGERS:
+            lowest, highest = dtypes.integer_range(DTYPE_NAMES[tensor.dtype])
+            low, high = max(low, lowest), min(high, highest + 1)
+        if low < high:
+            fitted = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
+            arguments.update(put(arguments, place, fitted))
+
+
+def draw_valid(
+    op: OpDef,
+    rng: np.random.Generator,
+    *,
+    plain: bool = False,
+    dtype: str | None = None,
+    scale: Scale | None = None,
+) -> Arguments:
+    """A call that `op.plan` accepts, of the given dtype and scale as far as the rules allow.
+
+    A plain call is small, contiguous and not empty, holds everyday values, and is float32.
+    """
+    chance = Chance(rng)
+    recipe = Recipe(
+        Scale.PLAIN if plain else scale or chance.pick(Scale.SMALL, Scale.VECTOR),
+        dtype or ("float32" if plain else chance.pick(*main_dtypes(op))),
+        mixed=not plain and chance.happens(0.2),
+    )
+    return draw_by(op, recipe, rng)
+
+
+def draw_by(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+    """The valid call nearest to the recipe."""
+    refusals: list[str] = []
+
+    def valid_ones() -> Iterator[Candidate]:
+        for call in _candidates(op, recipe, rng, _ATTEMPTS):
+            if isinstance(call, Candidate):
+                yield call
+            else:
+                refusals.append(call)
+
+    seen: list[tuple[float, Candidate]] = []
+    for candidate in islice(valid_ones(), _CANDIDATES):
+        seen.append((_misfit(candidate, recipe), candidate))
+        if seen[-1][0] == 0:
+            break
+    if not seen:
+        advice = "check its `sample` hint" if op.schema.sample else "give it a `sample` hint"
+        raise BadInput(
+            f"{op.schema.name}: none of {_ATTEMPTS} drawn calls was valid, so {advice}. "
+            f"The last was refused with: {refusals[-1]}"
+        )
+    best = min(seen, key=lambda pair: pair[0])[1]
+    return best.arguments if recipe.scale is Scale.PLAIN else harden(op, Chance(rng, recipe), best)
+
+
+def _candidates(
+    op: OpDef, recipe: Recipe, rng: np.random.Generator, attempts: int
+) -> Iterator[Candidate | str]:
+    """Valid calls, and the reasons for which the others were refused."""
+    data = _data_generator(rng)
+    chance = Chance(rng)
+    found, refused = False, 0
+    # Fewer shapes have many lines as well as a long dim, so these get more attempts.
+    patience = _PATIENCE_FOR_LINES if recipe.focus and recipe.focus.lines > 1 else 1
+    for count in range(attempts):
+        attempt, asked = count // patience, recipe
+        if refused >= _ATTEMPTS_IN_TURN or count >= _ATTEMPTS_AT_PLACE // 2:
+            whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
+            asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
+        if attempt >= _ATTEMPTS_IN_TURN and len(recipe.dtypes) == 1:
+            asked = replace(asked, tuned=None)  # which may have named another dtype
+        if not found and attempt >= _ATTEMPTS_AT_DTYPE:
+            allowed = main_dtypes(op) if len(recipe.dtypes) > 1 else recipe.dtypes
+            scale = chance.pick(recipe.scale, Scale.SMALL)
+            asked = Recipe(scale, chance.pick(*allowed), recipe.dtypes, chance.happens(0.2))
+        try:
+            if asked.focus and attempt < _ATTEMPTS_AT_SIZE and op.schema.sample != "python":
+                # Shapes alone are quick to draw, and most of them miss.
+                state = rng.bit_generator.state
+                shapes = Draft(op, Chance(rng, asked), None).arguments()
+                if _missed_focus(op, shapes, asked.focus) > (attempt >= _ATTEMPTS_AT_PLACE):
+                    continue
+                rng.bit_generator.state = state
+            yield _attempt(op, Chance(rng, asked), data)
+            found = True
+        except (OpError, Redraw) as error:
+            refused += 1
+            yield str(error)
+        except HintError as error:
+            raise _bad_hint(op, error) from error
+
+
+def first_draft(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+    """What `draw_by` tries first from this state of the generator, with zeros for elements."""
+    _data_generator(rng)
+    try:
+        return Draft(op, Chance(rng, recipe), None).arguments()
+    except HintError as error:
+        raise _bad_hint(op, error) from error
+
+
+def _data_generator(rng: np.random.Generator) -> np.random.Generator:
+    return np.random.default_rng(rng.integers(2**63))
+
+
+def drafted(op: OpDef, chance: Chance) -> Arguments:
+    """A call from the hints and the types, which the rules have not seen. May raise Redraw."""
+    try:
+        if op.schema.sample == "python":
+            return _python_sample(op, chance.rng)
+        return Draft(op, chance, chance.rng).arguments()
+    except HintError as error:
+        raise _bad_hint(op, error) from error
+
+
+def _bad_hint(op: OpDef, error: HintError) -> BadInput:
+    return op.mistake("sample", f"its `sample` hint fails: {error}")
+
+
+def _attempt(op: OpDef, chance: Chance, data: np.random.Generator) -> Candidate:
+    if op.schema.sample == "python":
+        arguments = _python_sample(op, chance.rng)
+        ranged = tensors_in(list(arguments.values()))
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    draft = Draft(op, chance, data)
+    arguments, ranged = draft.arguments(), draft.ranged
+    if (results := results_from_shapes(op, arguments)) is not None:
+        return Candidate(arguments, results, ranged, reads_data=False)
+    free = [
+        name
+        for name, value in arguments.items()
+        if any(not is_float(t) and not is_among(t, ranged) for t in tensors_in(value))
+    ]
+    if not free:
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    indices = [name for name, _ in op.index_bounds(arguments, free) if name in free]
+    if indices:
+        fit_indices(op, arguments, indices, data)
+        ranged += tensors_in([arguments[name] for name in indices])
+    try:
+        return Candidate(arguments, planned_results(op, arguments), ranged)
+    except OpError:
+        others = [name for name in free if name not in indices]
+        if not others:
+            raise
+    arguments[others[-1]] = map_tensors(without_zeros, arguments[others[-1]])
+    return Candidate(arguments, planned_results(op, arguments), ranged)
+
+
+def _python_sample(op: OpDef, rng: np.random.Generator) -> Arguments:
+    reference = references.find(op.schema.name)
+    if reference is None or reference.sample is None:
+        raise HintError("it is `python`, but no built-in reference draws calls for this op")
+    return bind(op.schema, (), reference.sample(rng))
+
+
+def _has_dtype(candidate: Candidate, dtype: str) -> bool:
+    tensors = tensors_in(list(candidate.arguments.values()))
+    return dtype in ([t.dtype.name for t in tensors] or [t.dtype for t in candidate.results])
+
+
+def _misfit(candidate: Candidate, recipe: Recipe) -> float:
+    """How far a call is from its recipe; 0 when it will do."""
+    if len(recipe.dtypes) == 1 and not _has_dtype(candidate, recipe.dtype):
+        return math.inf
+    tensors = tensors_in(list(candidate.arguments.values()))
+    first = candidate.results[:1]
+    sizes = [tensor.size for tensor in tensors] + [result.numel for result in first]
+    largest = max(sizes, default=0)
+    if recipe.focus:
+        shapes = [list(result.shape) for result in first if not tensors]
+        return sum(not _focused_dims(shape, recipe.focus) for shape in shapes)
+    if recipe.scale is Scale.LARGE:
+        return max(THREADED_ELEMENTS * 0.8 - largest, 0) + THREADED_ELEMENTS * (0 in sizes)
+    if recipe.scale is Scale.PLAIN:
+        unusual = sum(is_float(t) and t.dtype != np.float32 for t in tensors)
+        trivial = 10 * (0 in sizes) + (largest < 4)
+        return trivial + unusual + max(1 - _MOST_PLAIN_ELEMENTS / max(largest, 1), 0)
+    return 0 in sizes if recipe.scale in (Scale.VECTOR, Scale.BLOCKS) else 0
+
+
+def _focused_dims(shape: list[int], focus: Focus) -> list[int]:
+    """A hint may have added to the size, or doubled it."""
+    most = 2 * focus.size + 1 if focus.size > 1 else focus.size
+    return [dim for dim, n in enumerate(shape) if focus.size <= n <= most]
+
+
+def _missed_focus(op: OpDef, arguments: Arguments, focus: Focus) -> int:
+    """0 when a dim is as the focus says, 1 when it lies elsewhere, and 2 when there is none."""
+    tensors = tensors_in(list(arguments.values()))
+    if focus.size and any(tensor.size == 0 for tensor in tensors):
+        return 2
+    named = next((param for param in op.schema.params if param.axis_of), None)
+    missed = 2 if tensors else 0
+    for position, tensor in enumerate(tensors):
+        for dim in _focused_dims(list(tensor.shape), focus):
+            place = Place.INNER if dim == tensor.ndim - 1 else Place.MIDDLE if dim else Place.OUTER
+            spanned = [dim]
+            if named:
+                given = np.ravel(arguments[named.name] if arguments[named.name] is not None else [])
+                along = {int(d) % tensor.ndim for d in given} or set(range(tensor.ndim))
+                leading = dim in along
+                spanned = list(along) if leading else spanned
+            elif focus.place is Place.ANY:
+                leading = place is Place.INNER
+            else:
+                leading = position == 0 if len(tensors) > 1 else focus.leading
+            lines = math.prod(n for d, n in enumerate(tensor.shape) if d not in spanned)
+            is_placed = focus.place in (place, Place.ANY) and leading == focus.leading
+            has_lines = focus.lines == 1 or lines >= focus.lines
+            missed = min(missed, int(not (is_placed and has_lines)))
+    return missed

@@ -1,0 +1,188 @@
+"""Which of a call's tensors take the recipe's style of values, and how far the op lets it go."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import Array, flatten
+from opforge.core.binding import Arguments
+from opforge.core.errors import BadInput
+from opforge.core.op import OpDef
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.reference import in_float32
+
+from ..guards import fresh_arguments
+from ..tensors import is_among, map_tensors, tensors_in
+from ..traits import MOVING_FAMILIES, has_free_order
+from . import contents, lines
+from .rng import Chance
+
+if TYPE_CHECKING:
+    from .edge_cases import Candidate
+
+# Styles that go by line, beside those of `contents.STYLES`.
+RUNS = {f"runs of {name}": (name,) for name in lines.SPECIALS} | {"runs": lines.SPECIALS}
+ADDITIVE_MASKS = {"causal mask": "causal", "padding mask": "padding"}
+PATCHWORK = "patchwork"
+BY_LINE = (*RUNS, *ADDITIVE_MASKS, PATCHWORK)
+# Sorted or equal terms need a wider bound, which is given only where a whole tensor has them.
+WHOLE_TENSOR_STYLES = ("ramp", "constant", "huge constant")
+_PATCHES = [name for name in contents.STYLES if name not in (*WHOLE_TENSOR_STYLES, "edges")]
+# Where an epsilon matters, and where squares come near either end of float32.
+_SCALES = (1e-3, 1e-15, 1e18)
+PATCHWORK_LINES = len(_PATCHES) + len(_SCALES) + 2 * len(lines.SPECIALS)
+
+# Their references say where a step may overflow. In the others, no square of a value may.
+_FAMILIES_THAT_BOUND_OVERFLOW = ("reduce", "matmul")
+_LARGEST_ELSEWHERE = 2.0**30
+_LARGEST_FOR_USERS = 300.0  # nothing says where their formulas overflow
+_MILD_MASK = 8192.0
+
+Restyle = Callable[[Array], Array]
+
+
+def with_values(op: OpDef, chance: Chance, call: Candidate) -> Arguments:
+    """The call's arguments. A tensor that keeps its values is the same object."""
+    free = [t for t in tensors_in(list(call.arguments.values())) if not is_among(t, call.ranged)]
+
+    def restyled(restyle: Restyle) -> Arguments:
+        def if_free(tensor: Array) -> Array:
+            return restyle(tensor) if is_among(tensor, free) else tensor
+
+        return {name: map_tensors(if_free, value) for name, value in call.arguments.items()}
+
+    if not free or chance.recipe.values not in BY_LINE:
+        return restyled(_throughout(op, chance, call, free))
+    arguments = restyled(_by_line(op, chance, free, _largest(op)))
+    if op.schema.reference and _overflows_in_float32(op, arguments):
+        return restyled(_by_line(op, chance, free, _MILD_MASK))
+    return arguments
+
+
+def _throughout(op: OpDef, chance: Chance, call: Candidate, free: list[Array]) -> Restyle:
+    wanted, mask = chance.recipe.values, chance.recipe.mask
+    if wanted is None and chance.happens(0.5):
+        wanted = "everyday"
+    surely = chance.pick(*free) if free else None
+    floats = [t for t in free if contents.is_float(t)]
+    only_integers = not floats and all(result.dtype not in dtypes.FLOATS for result in call.results)
+
+    def restyled(tensor: Array) -> Array:
+        if mask and tensor.dtype == bool:
+            return contents.restyled(
+                functools.partial(lines.masked, mask=mask, fill=False), chance, tensor
+            )
+        if wanted == "edges" and (only_integers or not has_free_order(op)):
+            operand = next(i for i, other in enumerate(free) if other is tensor)
+            return contents.restyled(
+                functools.partial(contents.edges, operand=operand), chance, tensor
+            )
+        name = wanted or chance.pick(*_styles_with_one_answer(op, call, tensor))
+        if name == "edges":
+            name = chance.pick("specials", "extremes")
+        if name == "everyday" or (name == "specials" and _is_weight(op, tensor, free)):
+            return tensor
+        # A sum of products grows only if both factors are off centre.
+        is_due = tensor is surely or is_among(tensor, floats[:1]) or name == "off centre"
+        if not is_due and chance.happens(0.4):
+            return tensor
+        return contents.restyled(_style(op, name, tensor), chance, tensor)
+
+    return restyled
+
+
+def _by_line(op: OpDef, chance: Chance, free: list[Array], largest: float) -> Restyle:
+    """The largest tensor takes the style. Of several, a mask is the last, and is 0 where kept."""
+    wanted = str(chance.recipe.values)
+    numbers = [t for t in free if t.dtype != bool and not _is_weight(op, t, free)]
+    main = max(numbers[::-1] if wanted in ADDITIVE_MASKS else numbers, key=np.size, default=None)
+
+    def style(chance: Chance, tensor: Array) -> Array:
+        if wanted in RUNS:
+            return lines.with_runs(chance, tensor, RUNS[wanted], largest)
+        if wanted == PATCHWORK:
+            runs = lines.run_styles(lines.SPECIALS, ("leading", "whole"), largest)
+            styles = [_style(op, name, tensor) for name in _PATCHES]
+            most = _LARGEST_FOR_USERS if op.schema.reference else largest
+            styles += [functools.partial(contents.scaled, factor=min(s, most / 8)) for s in _SCALES]
+            return lines.patchwork(chance, tensor, chance.shuffled(styles) + runs)
+        fill = lines.special_value(tensor, chance.pick("-inf", "lowest"), largest)
+        is_added = len(numbers) > 1 and main is not numbers[0] and op.schema.family != "matmul"
+        scores = np.zeros_like(tensor) if is_added else tensor
+        return lines.masked(chance, scores, ADDITIVE_MASKS[wanted], fill)
+
+    def restyled(tensor: Array) -> Array:
+        also = is_among(tensor, numbers) and wanted not in ADDITIVE_MASKS and chance.happens(0.25)
+        is_due = tensor is main or tensor.dtype == bool or also
+        return contents.restyled(style, chance, tensor) if is_due else tensor
+
+    return restyled
+
+
+def _is_weight(op: OpDef, tensor: Array, free: Sequence[Array]) -> bool:
+    """A routine may multiply its padding by an infinite weight, or skip it."""
+    weights = [t for t in free if contents.is_float(t)][1:]
+    return op.schema.family == "own" and has_free_order(op) and is_among(tensor, weights)
+
+
+def _largest(op: OpDef) -> float:
+    """The reference works in float64, and must not overflow itself."""
+    if not has_free_order(op):
+        return np.inf
+    is_bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW or op.schema.reference
+    return dtypes.LARGEST_FLOAT["float32"] if is_bounded else _LARGEST_ELSEWHERE
+
+
+def _overflows_in_float32(op: OpDef, arguments: Arguments) -> bool:
+    """Whether a user's reference itself needs float64 for these values, as one that squares the
+    lowest float does. One that only adds it to scores does not."""
+
+    def results() -> list[Array]:
+        result = get_backend("reference").run(op, fresh_arguments(op, arguments))
+        return [x.astype(np.complex128 if x.dtype.kind == "c" else float) for x in flatten(result)]
+
+    try:
+        wide = results()
+        with in_float32():
+            narrow = results()
+    except BadInput:  # the check of the call reports it
+        return True
+    with np.errstate(all="ignore"):
+        return not all(
+            a.shape == b.shape and np.allclose(a, b, 0.02, 0.02, equal_nan=True)
+            for a, b in zip(narrow, wide, strict=True)
+        )
+
+
+def _style(op: OpDef, name: str, tensor: Array) -> contents.Style:
+    if has_free_order(op) and contents.is_float(tensor):
+        is_users = bool(op.schema.reference)
+        largest = _LARGEST_FOR_USERS if is_users else _largest(op)
+        if name == "any bits" or (name == "extremes" and is_users):
+            return contents.spread
+        if name == "extremes":
+            return functools.partial(contents.with_extremes, largest=largest)
+        if name == "huge constant":
+            return functools.partial(contents.huge_constant, largest=largest)
+    return contents.STYLES[name]
+
+
+def _styles_with_one_answer(op: OpDef, call: Candidate, tensor: Array) -> list[str]:
+    styles = ["ties", "mostly zero"]
+    if op.schema.family in MOVING_FAMILIES:
+        styles += ["extremes"] * 2
+    tensors = tensors_in(list(call.arguments.values()))
+    results = {result.dtype for result in call.results}
+    if contents.is_float(tensor):
+        # NaN and infinity have no integer value.
+        if op.schema.family != "own" and results.isdisjoint(dtypes.INTEGERS):
+            styles += ["specials"] * 3
+    elif results.isdisjoint(dtypes.FLOATS) and not any(map(contents.is_float, tensors)):
+        # Integers wrap alike in any order, whereas floats may or may not overflow on the way.
+        styles += ["extremes"] * 3
+    return styles

@@ -1,0 +1,1 @@
+"""Many cases at once: workers, counts and expected failures."""

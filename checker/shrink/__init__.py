@@ -1,0 +1,1 @@
+"""Cuts a failing call down."""

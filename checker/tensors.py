@@ -1,0 +1,54 @@
+"""The arrays in an argument, which may be one array, a list, or something else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge.core.arrays import Array
+from opforge.core.binding import Arguments, Place
+
+
+def tensors_in(value: Any) -> list[Array]:
+    """The arrays in an argument, or in a list of arguments."""
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+def named_tensors(name: str, value: Any) -> list[tuple[str, Array]]:
+    if isinstance(value, list):
+        return [pair for i, x in enumerate(value) for pair in named_tensors(f"{name}[{i}]", x)]
+    return [(name, value)] if isinstance(value, np.ndarray) else []
+
+
+def map_tensors(function: Callable[[Array], Any], value: Any) -> Any:
+    if isinstance(value, list):
+        return [map_tensors(function, item) for item in value]
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def is_among(tensor: object, tensors: Sequence[Array]) -> bool:
+    return any(tensor is other for other in tensors)
+
+
+def places(arguments: Arguments) -> Iterator[tuple[Place, Any]]:
+    for name, value in arguments.items():
+        if isinstance(value, list):
+            yield from (((name, position), item) for position, item in enumerate(value))
+        else:
+            yield (name, None), value
+
+
+def get(arguments: Arguments, place: Place) -> Any:
+    name, position = place
+    return arguments[name] if position is None else arguments[name][position]
+
+
+def put(arguments: Arguments, place: Place, value: Any) -> Arguments:
+    name, position = place
+    if position is not None:
+        value = [*arguments[name][:position], value, *arguments[name][position + 1 :]]
+    return {**arguments, name: value}

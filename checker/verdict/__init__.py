@@ -1,0 +1,1 @@
+"""Whether a result is ok, wrong or inconclusive."""

@@ -1,0 +1,182 @@
+"""The verdict on what a call produced: ok, FAIL or inconclusive."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opforge.core.arrays import Array
+from opforge.core.errors import BadInput, OpError, Unsupported
+
+from ..implementation import Dispute, is_our_limit
+from ..traits import is_exact
+from .compare import Comparison, compare, same_bits, wrong_elements
+from .oracle import Bounds, Oracle, WiderOracle, error_scales, forms, rounded_bounds
+
+if TYPE_CHECKING:
+    from opforge.core.binding import Arguments
+    from opforge.core.op import OpDef
+
+    from .choices import Masks
+
+
+@dataclass(frozen=True)
+class Ruling:
+    comparison: Comparison
+    disputes: tuple[Dispute, ...] = ()  # the results with wrong elements
+
+
+def judged(oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes: bool) -> Ruling:
+    """`flushes` says that either side may take a denormal input for zero."""
+    op = oracle.op
+    try:
+        expected = oracle.answer(arguments)
+    except (MemoryError, Unsupported):
+        raise
+    except Exception as error:
+        if isinstance(error, BadInput) and not isinstance(error, OpError):
+            raise
+        if oracle.judge.name == "reference" and is_our_limit(str(error)):
+            raise BadInput(str(error)) from None
+        cause = f"{oracle.judge.name} raised {type(error).__name__}: {error}"
+        return Ruling(Comparison(f"the rules accept this call, but {cause}", np.inf))
+    hearing = _Hearing(oracle, arguments, got, expected)
+    with np.errstate(all="ignore"):
+        if oracle.foreign and any(param.is_seed for param in op.schema.params):
+            return hearing.of_other_random_numbers()
+        ruling = hearing.decide(flushes)
+        if ruling.comparison.ok or oracle.judge.name == "reference" or is_exact(op):
+            return ruling
+        wider = WiderOracle(op, oracle.judge, oracle.foreign, [x.dtype for x in expected])
+        try:
+            second = _Hearing(wider, arguments, got, wider.answer(arguments)).decide(flushes)
+        except (OpError, Unsupported):
+            return ruling
+    # A dtype can be part of an op's meaning, so the first answer stays right too.
+    return min(ruling, second, key=lambda each: (each.comparison.failed, not each.comparison.ok))
+
+
+def against_saved(
+    op: OpDef, arguments: Arguments, got: dict[str, Array], saved: dict[str, Array]
+) -> Comparison:
+    """Another device may sum in another order, so it is allowed what a backend is."""
+    ours, theirs = list(got.values()), list((got | saved).values())
+    against = functools.partial(
+        compare, exact=is_exact(op), values=op.schema.writes_values, names=list(got)
+    )
+    if forms(ours) != forms(theirs):
+        return against(ours, theirs)
+    with np.errstate(all="ignore"):
+        for scales in error_scales(op, arguments, ours):
+            comparison = against(ours, theirs, bounds=rounded_bounds(theirs, scales))
+            if not comparison.failed:  # either side may be the one that is all zeros
+                doubt = against(theirs, ours, bounds=rounded_bounds(ours, scales)).doubt
+                return replace(comparison, doubt=comparison.doubt or doubt)
+    return comparison
+
+
+class _Hearing:
+    """The bound and the answer are moved towards `got` step by step, as far as they rightly can."""
+
+    def __init__(
+        self, oracle: Oracle, arguments: Arguments, got: dict[str, Array], expected: list[Array]
+    ) -> None:
+        self.oracle, self.op, self.arguments = oracle, oracle.op, arguments
+        self.names, self.got, self.expected = list(got), list(got.values()), expected
+        self.bounds: Bounds = [None] * len(expected)
+
+    def decide(self, flushes: bool) -> Ruling:
+        pairs = zip(self.got, self.expected, strict=False)
+        is_settled = forms(self.got) != forms(self.expected) or not self.op.schema.writes_values
+        if is_settled or all(same_bits(*pair) for pair in pairs):
+            return Ruling(self._compare())
+        doubted = None
+        for bounds in self.oracle.bounds(self.arguments, self.expected):
+            self.bounds = bounds
+            if (comparison := self._compare()).ok:
+                return Ruling(comparison)
+            doubted = doubted or (comparison if comparison.doubt else None)
+        if doubted:
+            return Ruling(doubted)
+        if flushes or self.op.schema.reference:
+            comparison = self._with_other_answers(flushes)
+        disputes = map(Dispute, self.got, self.expected, self._wrong())
+        return Ruling(comparison, tuple(each for each in disputes if each.wrong.any()))
+
+    def of_other_random_numbers(self) -> Ruling:
+        from .randomness import judge_random
+
+        if forms(self.got) != forms(self.expected):
+            return Ruling(self._compare())
+        return Ruling(judge_random(self.op, self.arguments, self.got, self.expected))
+
+    def _with_other_answers(self, flushes: bool) -> Comparison:
+        from . import answers
+
+        call = answers.Answered(
+            self.op, self.arguments, self.got, self.expected, self.oracle.answer, self._matches
+        )
+        if self.oracle.foreign:
+            for masks in answers.other_right_answers(call):
+                self._accept(masks)
+        had_values = list(map(_has_values, self.expected))
+        for masks in answers.otherwise_rounded(call, flushes, self.oracle.foreign):
+            self._accept(masks)
+        doubts = [
+            f"zeros pass for {name}, as an input or a step may be rounded away"
+            for name, before, x in zip(self.names, had_values, self.expected, strict=True)
+            if before and not _has_values(x)
+        ]
+        for reason, masks in answers.with_no_answer(call, self.oracle.foreign):
+            for name, mask, wrong in zip(self.names, masks, self._wrong(), strict=True):
+                if count := np.count_nonzero(mask & wrong):
+                    doubts.append(f"{count} of {wrong.size} elements of {name} {reason}")
+            self._accept(masks)
+        comparison = self._compare()
+        if doubts and not comparison.failed:
+            return replace(comparison, doubt=doubts[0])
+        return comparison
+
+    def _compare(self) -> Comparison:
+        return compare(
+            self.got,
+            self.expected,
+            bounds=self.bounds if len(self.got) == len(self.bounds) else None,
+            exact=is_exact(self.op),
+            values=self.op.schema.writes_values,
+            names=self.names,
+        )
+
+    def _wrong(self) -> list[Array]:
+        wrong = functools.partial(wrong_elements, exact=is_exact(self.op))
+        return list(map(wrong, self.got, self.expected, self.bounds))
+
+    def _accept(self, masks: Masks) -> None:
+        """Only elements that need it, so that the others still count in the whole tensor."""
+        if not any(map(np.any, masks)):
+            return
+        masks = [mask & wrong for mask, wrong in zip(masks, self._wrong(), strict=True)]
+        self.expected = list(map(np.where, masks, self.got, self.expected))
+        self.bounds = [
+            bound and bound.accepting(mask, got)
+            for bound, mask, got in zip(self.bounds, masks, self.got, strict=True)
+        ]
+
+    def _matches(self, arguments: Arguments) -> Masks:
+        try:
+            others = self.oracle.answer(arguments)
+        except OpError:
+            others = []
+        if forms(others) != forms(self.got):
+            return [False] * len(self.got)
+        *_, widest = self.oracle.bounds(arguments, others)
+        wrong = functools.partial(wrong_elements, exact=is_exact(self.op))
+        return [~each for each in map(wrong, self.got, others, widest)]
+
+
+def _has_values(x: Array) -> bool:
+    """Whether it holds a float that differs from its multiples."""
+    return x.dtype.kind not in "biu" and bool((np.isfinite(x) & (x != 0)).any())

@@ -1,0 +1,135 @@
+"""Error scales for a reference that states none, such as a user's.
+
+Nothing is known of its formula, so it is measured: what moves a result when the inputs change in
+their last bits also moves it when the steps are rounded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge.core.arrays import Array
+from opforge.core.bfloat16 import finfo
+from opforge.core.binding import Arguments
+from opforge.core.errors import BadInput
+from opforge.core.op import OpDef
+from opforge.runner.backends.reference import unrounded
+from opforge.runner.references.error_scales import leaning
+
+from ..tensors import tensors_in
+from .bounds import STEP_ULPS, working_limits
+from .compare import distance
+from .step_rounding import Grid
+
+PROBES = 8
+NUDGE_ULPS = 8
+# Covers an unlucky set of probes, and errors that pile up along a sum.
+SLACK = 32
+# Near a jump the measured slope is huge. This keeps an error of 0.05% in sight even there.
+HIGHEST_RATIO = 256
+
+STEP_PROBES = 16
+
+
+def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) -> list[Array]:
+    """For a kernel that computes in float32 or wider."""
+    tensors = _floats(arguments)
+    nudge = NUDGE_ULPS * max((float(working_limits(x.dtype).eps) for x in tensors), default=1.0)
+    rng = np.random.default_rng(0)
+    centres = unrounded(op, arguments)
+    slopes = [np.zeros(result.shape) for result in expected]
+    probes: list[tuple[float, float]] = [(-1, SLACK)] * PROBES
+    if op.schema.family != "map":
+        # A sum's equal terms all round one way. So does this probe, where random ones would cancel.
+        probes.append((1, leaning(_most_terms(tensors, expected))))
+    with np.errstate(all="ignore"):
+        for least, weight in probes:
+            moved = _probed(op, arguments, functools.partial(_nudged, nudge, least, rng), centres)
+            for slope, before, after in zip(slopes, centres, moved, strict=True):
+                np.maximum(slope, weight * _size(after - before) / nudge, out=slope)
+        return [
+            np.minimum(slope, HIGHEST_RATIO * np.maximum(_reach(tensors, result), _largest(result)))
+            for slope, result in zip(slopes, expected, strict=True)
+        ]
+
+
+def with_hidden_cancellation(arguments: Arguments, scales: Sequence[Array]) -> list[Array]:
+    """No probe shows a cancellation against a constant, as in x * (1 + tanh(x))."""
+    return [np.maximum(scale, 4 * _reach(_floats(arguments), scale)) for scale in scales]
+
+
+def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
+    """For a kernel that rounds to this 16-bit dtype: the reference runs with its steps rounded."""
+    limits, centres = finfo(dtype), unrounded(op, arguments)
+    squares = [np.zeros(centre.shape) for centre in centres]
+    with np.errstate(all="ignore"):
+        for stretch in np.random.default_rng(0).uniform(1, 2, STEP_PROBES):
+            moved = _probed(op, arguments, Grid(limits.nmant + 1, stretch).traced, centres)
+            for total, before, after in zip(squares, centres, moved, strict=True):
+                total += np.square(distance(after, before))
+        scales = []
+        for total, centre in zip(squares, centres, strict=True):
+            # An element's error over what 16 probes measure has the long tail of Student's t.
+            deviations = 7 + 0.6 * math.log(max(centre.size, 1))
+            measured = deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps)
+            # The kernel's formula may cancel or overflow where the reference's does not.
+            floor = np.minimum(_reach(_floats(arguments), centre), _largest(centre)) / 2
+            scales.append(np.maximum(measured, floor) / STEP_ULPS)
+    return scales
+
+
+def step_overflows(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
+    """Where a step that is too large for this 16-bit dtype leaves infinity or NaN."""
+    limits, centres = finfo(dtype), unrounded(op, arguments)
+    grid = Grid(limits.nmant + 1, 1, float(limits.max) * (1 - 4 * float(limits.eps)))
+    with np.errstate(all="ignore"):
+        pairs = zip(centres, _probed(op, arguments, grid.traced, centres), strict=True)
+        return [np.isfinite(before) & ~np.isfinite(after) for before, after in pairs]
+
+
+def _probed(
+    op: OpDef, arguments: Arguments, change: Callable[[Array], Array], centres: list[Array]
+) -> list[Array]:
+    with contextlib.suppress(BadInput):  # the reference may refuse the changed values
+        moved = unrounded(op, arguments, change)
+        if [x.shape for x in moved] == [x.shape for x in centres]:
+            return moved
+    return centres
+
+
+def _nudged(nudge: float, least: float, rng: np.random.Generator, x: Array) -> Array:
+    return np.asarray(x * (1 + nudge * rng.uniform(least, 1, x.shape)))
+
+
+def _most_terms(tensors: Sequence[Array], results: Sequence[Array]) -> int:
+    """A guess: a whole dim, or all the elements that there are for each result."""
+    fewest = max(min((result.size for result in results), default=1), 1)
+    return max((max([*x.shape, x.size // fewest]) for x in tensors), default=1)
+
+
+def _floats(arguments: Arguments) -> list[Array]:
+    return [x for x in tensors_in([*arguments.values()]) if x.dtype.kind not in "biuc"]
+
+
+def _size(x: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(x.astype(np.float64)), posinf=0))
+
+
+def _largest(x: Array) -> float:
+    return float(_size(x).max(initial=0))
+
+
+def _reach(tensors: Sequence[Array], result: Array) -> Array:
+    """For each element of the result, the largest of 1 and the inputs at its position."""
+    reach = np.ones(result.shape)
+    for x in tensors:
+        pairs = zip(reversed(x.shape), reversed(result.shape), strict=False)
+        if x.ndim <= result.ndim and all(n in (1, m) for n, m in pairs):
+            reach = np.maximum(reach, _size(x))
+    return reach

@@ -1,0 +1,256 @@
+"""One call, drawn or recorded, tried on a backend or on somebody else's kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opforge.core.arrays import Result, describe
+from opforge.core.binding import Arguments, bind
+from opforge.core.errors import BadInput, OpError, Unsupported
+from opforge.core.op import OpDef
+from opforge.runner.backends import Backend
+
+from ..cases.case_files import Recorded
+from ..cases.disputes import dispute
+from ..cases.sequence import invalid_call, valid_call
+from ..cases.valid import draw_valid
+from ..findings import Finding, Status
+from ..implementation import Peer, is_among, is_our_limit, without_shorthand
+from ..tensors import tensors_in
+from .recorded import recorded_problem
+from .verify import Verdict, verify
+
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Drawn:
+    seed: int
+    index: int
+    valid: bool
+    dtype: str | None = None
+
+
+Ticket = Drawn | Recorded  # all that is needed to make a call, in any process
+
+
+@dataclass(frozen=True)
+class Case:
+    arguments: Arguments
+    refusal: str | None = None  # of an invalid call: the words of the rules, if they refuse it
+    recorded: Recorded | None = None  # whose answers are the judge
+
+
+def case_of(op: OpDef, ticket: Ticket, foreign: bool, judged: bool = False) -> Case | Finding:
+    """A finding if there is nothing to run. `judged` sets a file's recorded answers aside."""
+    if isinstance(ticket, Recorded):
+        try:
+            arguments = bind(op.schema, *ticket.call())
+        except OpError as error:
+            if ticket.valid:
+                return Finding(Status.REFUSED, f"refused a valid call: {error}")
+            return Finding(Status.SKIPPED if foreign else Status.PASSED)
+    elif ticket.valid:
+        arguments = valid_call(op, ticket.seed, ticket.index, ticket.dtype)
+    elif invalid := invalid_call(op, ticket.seed, ticket.index, ticket.dtype):
+        arguments = invalid.arguments
+    else:
+        return Finding(Status.SKIPPED)
+
+    if foreign:
+        arguments = without_shorthand(op, arguments)
+    if isinstance(ticket, Recorded) and not ticket.is_ours and not (judged and ticket.valid):
+        return Case(arguments, None if ticket.valid else refusal_of(op, arguments) or "", ticket)
+    if isinstance(ticket, Drawn) and ticket.valid and not foreign:
+        return Case(arguments)
+    refusal = refusal_of(op, arguments)
+    if isinstance(ticket, Drawn) and ticket.valid != (refusal is None):
+        return Finding(Status.SKIPPED)  # it turned on a Python number, which no peer is given
+    return Case(arguments, None if ticket.valid else refusal or "")
+
+
+def refusal_of(op: OpDef, arguments: Arguments) -> str | None:
+    try:
+        op.plan(arguments)
+    except OpError as error:
+        return str(error)
+    return None
+
+
+class _NoVerdict(Unsupported):
+    """The judge cannot run the call."""
+
+
+class _Judge(Backend):
+    """Announces its turn, so that its own crash is not laid on the code under test."""
+
+    def __init__(self, peer: Peer, announce: Callable[[bool], None]) -> None:
+        super().__init__(peer.name)
+        self.peer, self._announce = peer, announce
+
+    def run(self, op: OpDef, arguments: Arguments) -> Result:
+        self._announce(True)
+        try:
+            return self.peer.run(op, arguments)
+        except Unsupported as error:
+            raise _NoVerdict(str(error)) from error
+        finally:
+            self._announce(False)
+
+
+class Trial:
+    def __init__(
+        self,
+        backend: Backend,
+        judge: Peer | None = None,
+        announce_judge: Callable[[bool], None] = lambda judging: None,
+    ) -> None:
+        self.backend = backend
+        self._judge = judge and _Judge(judge, announce_judge)
+        self._peers = [each for each in (backend, judge) if isinstance(each, Peer)]
+        self._unbuilt: dict[OpDef, str] = {}
+
+    def is_foreign(self, valid: bool = True) -> bool:
+        """Whether somebody else's code sees the call. Refusals are judged by the rules alone."""
+        return bool(self._peers) if valid else isinstance(self.backend, Peer)
+
+    def warm_up(self, op: OpDef) -> None:
+        """Until an op has run, a backend may refuse through the Python checks and not its own."""
+        try:
+            self.backend.run(op, draw_valid(op, np.random.default_rng(0), plain=True))
+        except Unsupported as error:
+            if self.backend.name in ("cpu", "portable"):  # with no C, none of its checks can run
+                self._unbuilt[op] = str(error)
+        except Exception:
+            pass  # faults on valid calls are reported with the valid calls
+
+    def attempt(self, op: OpDef, case: Case) -> Finding:
+        is_ruled = case.recorded is None and case.refusal != ""
+        if is_ruled and (finding := dispute(op, case.arguments, case.refusal)):
+            return finding
+        try:
+            if case.refusal is not None:
+                return self._invalid(op, case.arguments, case.refusal)
+            return self.valid(op, case)[0]
+        except Unsupported as error:
+            return Finding(Status.UNSUPPORTED, str(error))
+
+    def valid(self, op: OpDef, case: Case) -> tuple[Finding, Verdict | None]:
+        """Raises Unsupported if the code under test does."""
+        verdict = None
+        try:
+            if case.recorded:
+                problem = recorded_problem(op, case.arguments, self.backend, case.recorded)
+            else:
+                verdict = verify(
+                    op, case.arguments, self.backend, judge=self._judge, foreign=self.is_foreign()
+                )
+                if verdict.comparison is None:
+                    return Finding(Status.UNCHECKED, "it has no reference"), verdict
+                if verdict.comparison.doubt:
+                    return Finding(Status.INCONCLUSIVE, verdict.comparison.doubt), verdict
+                problem = verdict.comparison.problem
+            finding = Finding(Status.WRONG, problem) if problem else Finding(Status.PASSED)
+        except _NoVerdict as error:
+            return Finding(Status.UNCHECKED, str(error)), None
+        except OpError as error:
+            finding = Finding(Status.REFUSED, f"refused a valid call: {error}")
+        except (BadInput, Unsupported):
+            raise  # a wrong setting or registry, and no fault of this call
+        except Exception as error:
+            finding = Finding(Status.CRASH, _raised(error))
+        if reason := self._documented(op, case.arguments, finding, verdict):
+            return Finding(Status.EXCUSED, reason), verdict
+        return finding, verdict
+
+    def _documented(
+        self, op: OpDef, arguments: Arguments, finding: Finding, verdict: Verdict | None
+    ) -> str | None:
+        """The documented difference of a peer, if that is all that went wrong."""
+        tested = self.backend
+        if isinstance(tested, Peer) and finding.status is Status.REFUSED:
+            return tested.may_refuse(op, arguments, finding.text)
+        if finding.status is not Status.WRONG:
+            return None
+        if isinstance(tested, Peer) and (reason := _departure(op, arguments, tested, tested)):
+            return reason
+        if not (self._judge and verdict):
+            return None
+        if verdict.disputes:
+            reason = _departure(op, arguments, self._judge.peer, self._judge)
+        else:
+            reason = self._judge.peer.may_refuse(op, arguments, finding.text)
+        # The judge's quirk does not make the code under test right.
+        comparison = reason and verify(op, arguments, tested, foreign=True).comparison
+        return None if comparison and comparison.failed else reason
+
+    def _invalid(self, op: OpDef, arguments: Arguments, refusal: str) -> Finding:
+        peer = self.backend if isinstance(self.backend, Peer) else None
+        if op in self._unbuilt:
+            raise Unsupported(self._unbuilt[op])
+        if peer and (is_our_limit(refusal) or not peer.checks_calls(op)):
+            return Finding(Status.SKIPPED)
+        expected = f'expected "{refusal}"' if refusal else "expected a refusal"
+        before = _contents(arguments)
+        try:
+            self.backend.run(op, arguments)
+        except OpError as error:
+            if refusal and not peer and str(error) != refusal:
+                return Finding(Status.BAD_REFUSAL, f'refused with "{error}", {expected}')
+        except (BadInput, Unsupported):
+            raise
+        except Exception as error:
+            return Finding(Status.CRASH, f"{_raised(error)}, {expected}")
+        else:
+            if peer and (reason := peer.may_accept(op, arguments, refusal)):
+                return Finding(Status.EXCUSED, reason)
+            return Finding(Status.ACCEPTED, f"accepted an invalid call, {expected}")
+        if names := [name for name, now in _contents(arguments).items() if now != before[name]]:
+            problem = f"wrote to {' and '.join(names)} before refusing the call"
+            return Finding(Status.BAD_REFUSAL, problem)
+        return Finding(Status.PASSED)
+
+
+def _departure(op: OpDef, arguments: Arguments, peer: Peer, runner: Backend) -> str | None:
+    """The one that explains every element in which the peer differs from the reference."""
+    departures = [each for each in peer.departures if is_among(op, each.ops)]
+    disputes = verify(op, arguments, runner, foreign=True).disputes if departures else ()
+    with np.errstate(all="ignore"):
+        for reason, _, explains in departures if disputes else []:
+            if all((explains(arguments, each) | ~each.wrong).all() for each in disputes):
+                return reason
+    return None
+
+
+def _contents(arguments: Arguments) -> dict[str, list[bytes]]:
+    return {name: [t.tobytes() for t in tensors_in(value)] for name, value in arguments.items()}
+
+
+def _raised(error: Exception) -> str:
+    return f"raised {type(error).__name__}: {error}"
+
+
+def op_label(op: OpDef) -> str:
+    return op.schema.name.removeprefix("aten::")
+
+
+def show_call(op: OpDef, arguments: Arguments) -> str:
+    return f"{op_label(op)}({', '.join(f'{k}={_show(v)}' for k, v in arguments.items())})"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        rest = [f"{len(value) - _MOST_LISTED} more"] * (len(value) > _MOST_LISTED)
+        return f"[{', '.join([*map(_show, value[:_MOST_LISTED]), *rest])}]"
+    if not isinstance(value, np.ndarray):
+        return value.name if isinstance(value, np.dtype) else repr(value)
+    words = [describe(value)]
+    if not value.flags.c_contiguous:
+        words.append(f"strides {[stride // value.itemsize for stride in value.strides]}")
+    if not value.flags.aligned:
+        words.append("unaligned")
+    return " ".join(words)

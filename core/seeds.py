@@ -1,0 +1,81 @@
+"""Fresh random numbers at each call of a program.
+
+A call has a number, its draw. A random step's seed in that call follows from the draw and from the
+seed that the step was read with, which is the seed of draw 0.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .checks import Plan
+from .errors import OpError, Unsupported
+from .graph import Graph, Step
+from .op import OpDef
+from .tensor import Tensor
+
+_BITS = 2**64 - 1
+
+
+class Draws:
+    """0, 1, 2 and so on if there is a seed. Otherwise the system's, so that a forked child does
+    not repeat its parent."""
+
+    def __init__(self, is_seeded: bool) -> None:
+        self._count = itertools.count() if is_seeded else None
+
+    def __next__(self) -> int:
+        return int.from_bytes(os.urandom(8)) if self._count is None else next(self._count)
+
+
+def takes_seed(op: OpDef) -> bool:
+    return any(param.is_seed for param in op.schema.params)
+
+
+def seed_in(draw: int, step: Step) -> int:
+    """By SplitMix64, so that no step's stream is another's in a later call."""
+    seed: int = step.arguments["seed"]
+    if draw == 0:
+        return seed
+    mixed = (seed + draw * 0x9E3779B97F4A7C15) & _BITS
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        mixed = ((mixed ^ mixed >> shift) * factor) & _BITS
+    return (mixed ^ mixed >> 31) >> 1
+
+
+def redrawn(program: Graph, draw: int) -> Graph:
+    """With the seeds of that call. Its values are the same objects."""
+    if draw == 0:
+        return program
+    steps = (_reseeded(step, draw) if step.is_random else step for step in program.steps)
+    return replace(program, steps=tuple(steps))
+
+
+def _reseeded(step: Step, draw: int) -> Step:
+    arguments = step.arguments | {"seed": seed_in(draw, step)}
+    plan, name = _Replan(step.plan.outputs), step.op.schema.short_name
+    with step.blamed():
+        try:
+            step.op.module("python").plan(plan, step.op.described(arguments))
+        except OpError as error:
+            raise OpError(f"{name}: {error}") from None
+        if plan.outputs != step.plan.outputs:
+            raise Unsupported(f"{name}: its results' shapes depend on the seed")
+    return replace(step, arguments=arguments, plan=plan)
+
+
+class _Replan(Plan):
+    """Hands out an earlier plan's results, which later steps know by identity."""
+
+    def __init__(self, earlier: Sequence[Tensor]) -> None:
+        super().__init__(has_data=False)
+        self._earlier = iter(earlier)
+
+    def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
+        made, earlier = super().new(shape, dtype, dim_order), next(self._earlier, None)
+        if earlier and (str(earlier), earlier.strides) == (str(made), made.strides):
+            self.outputs[-1] = earlier
+        return self.outputs[-1]

@@ -1,0 +1,1 @@
+"""Plumbing: files, the cache, processes and settings."""

@@ -1,0 +1,28 @@
+"""Turns chosen ops into a project that builds without opforge."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .selection import Selection
+
+Files = dict[str, bytes]  # by relative path, with forward slashes
+Note = Callable[[str], None]  # tells the user of something that is not an error
+
+# Each has a project.py with `export(selection, note) -> Project`, which is imported when used.
+TARGETS = ("c", "torch", "executorch", "vulkan")
+
+
+class Project(NamedTuple):
+    files: Files
+    left_out: tuple[str, ...] = ()  # selected ops that the target cannot hold, by exported name
+
+
+def exported_project(target: str, selection: Selection, note: Note) -> Project:
+    """Nothing is written: `destination.write` does that."""
+    module = importlib.import_module(f".{target}.project", __package__)
+    files, left_out = module.export(selection, note)
+    return Project(dict(sorted(files.items())), left_out)

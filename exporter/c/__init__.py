@@ -1,0 +1,1 @@
+"""Ops as a C library."""

@@ -1,0 +1,144 @@
+"""How an exported op and its parameters are spelled in C."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opforge.core import dtypes
+from opforge.core.errors import BadInput
+from opforge.core.op import OpDef
+from opforge.core.schema import Kind, Param, Schema
+from opforge.generator.names import safe_name
+from opforge.generator.rules.printing import CPrinter, c_string
+
+from ..rendering import render
+from ..selection import Selection
+
+# Beyond what `safe_name` knows: C++'s keywords, the C library's lower-case macros, and our locals.
+_TAKEN = frozenset(
+    """
+    alignas alignof and_eq bitand bitor catch char8_t char16_t char32_t co_await co_return co_yield
+    compl complex concept const_cast consteval constexpr constinit decltype delete dynamic_cast
+    explicit export friend i386 imaginary mutable namespace new noexcept noreturn not_eq nullptr
+    operator or_eq private protected public reinterpret_cast requires static_assert static_cast
+    stderr stdin stdout template this thread_local throw typeid typename using virtual wchar_t xor
+    xor_eq results capacity
+    """.split()  # noqa: SIM905
+)
+_SUFFIXES = ("", "_plan", "_run", "_args", "_pack")  # of the names that the header gives an op
+
+
+def dtype_macro(name: str) -> str:
+    return f"OF_{name.upper()}"
+
+
+@dataclass(frozen=True)
+class CParam:
+    param: Param
+    index: int
+    name: str
+    exported: tuple[str, ...]  # dtypes, for a tensor or a dtype
+    plan_reads_data: bool
+
+    @property
+    def member(self) -> str:
+        return CPrinter.MEMBERS[self.param.kind]
+
+    @property
+    def is_boxed(self) -> bool:
+        """Whether it is passed by address only so that NULL can stand for None."""
+        return self.param.optional and not CPrinter.TYPES[self.param.kind].endswith("*")
+
+    @property
+    def declaration(self) -> str:
+        plain = CPrinter.TYPES[self.param.kind]
+        return f"const {plain}*{self.name}" if self.is_boxed else plain + self.name
+
+    @property
+    def remarks(self) -> str:
+        param = self.param
+        remarks = {
+            ", ".join(self.exported): bool(self.exported),
+            " or ".join(map(repr, param.choices)): bool(param.choices),
+            "written in place": param.mutable,
+            "each 0 or 1": param.truths,
+            "an entry may be of_none()": param.holes,
+            "any value; the same seed gives the same numbers": param.is_seed,
+            "may be None": param.optional,
+        }
+        return "; ".join(remark for remark, applies in remarks.items() if applies)
+
+    @property
+    def check(self) -> str | None:
+        """The statement that refuses a malformed value."""
+        kind, value = self.param.kind, f"args[{self.index}].as.{self.member}"
+        if kind in (Kind.TENSOR, Kind.TENSORS, Kind.DTYPE):
+            routine, given = self.member, f"{value}, {self._options()}"
+        elif kind is Kind.SCALAR:
+            routine, given = "scalar", f"&{value}"
+        elif kind is Kind.STR or self.param.truths:
+            routine, given = "truths" if self.param.truths else "text", value
+        elif kind in (Kind.INTS, Kind.FLOATS):
+            routine, given = "list", f"{value}.items, {value}.count"
+        else:
+            return None
+        return f"of_check_{routine}(call, {c_string(self.param.name)}, {given});"
+
+    def _options(self) -> str:
+        param = self.param
+        # A dtype that the op never takes is left to its rules, which say what it does take.
+        left_out = [name for name in param.dtypes or dtypes.ALL if name not in self.exported]
+        flags = {
+            "OF_MAY_BE_COMPLEX": dtypes.COMPLEX[0] in param.dtypes,
+            "OF_IS_WRITTEN": param.mutable,
+            "OF_MAY_BE_ABSENT": param.holes,
+            "OF_PLAN_READS_DATA": self.plan_reads_data and bool(param.dtypes),
+        }
+        words = [f"OF_BIT({dtype_macro(name)})" for name in left_out]
+        return " | ".join([*words, *(flag for flag, is_set in flags.items() if is_set)]) or "0"
+
+
+@dataclass(frozen=True)
+class CInterface:
+    schema: Schema
+    symbol: str
+    params: tuple[CParam, ...]
+
+    @property
+    def result_count(self) -> int | None:
+        """How many tensors it makes. None for a list, whose length the arguments decide."""
+        if self.schema.returned_argument:
+            return 0
+        return None if self.schema.returns_list else len(self.schema.results)
+
+
+def interface_of(selection: Selection, op: OpDef) -> CInterface:
+    params: list[CParam] = []
+    for index, param in enumerate(op.schema.params):
+        name = safe_name(param.name) if param.name.isascii() else f"argument_{index}"
+        looks_taken = name in _TAKEN or re.fullmatch(r"[A-Z0-9]{3,}|.*_t", name)
+        name += "_" if looks_taken else ""
+        while name.startswith(selection.symbol_of(op)) or any(name == p.name for p in params):
+            name = f"my_{name}"
+        has_dtypes = param.dtypes or param.kind is Kind.DTYPE
+        exported = selection.dtypes_for(op, param) if has_dtypes else ()
+        params.append(CParam(param, index, name, exported, op.schema.shapes_read_data))
+    return CInterface(op.schema, selection.symbol_of(op), tuple(params))
+
+
+def library_name(selection: Selection) -> str:
+    """The suffix keeps a namespace such as `math` or `test` clear of C's headers and of CMake."""
+    return selection.name if selection.name.endswith("_ops") else f"{selection.name}_ops"
+
+
+def public_header(selection: Selection, interfaces: Sequence[CInterface]) -> bytes:
+    owners: dict[str, CInterface] = {}
+    for each in interfaces:
+        for name in (each.symbol + suffix for suffix in _SUFFIXES):
+            if (other := owners.setdefault(name, each)) is not each:
+                raise BadInput(
+                    f"{other.schema.name} and {each.schema.name} both need the C name {name}"
+                )
+    return render("c/header.h.j2", library=library_name(selection), interfaces=interfaces)

@@ -1,0 +1,95 @@
+"""Arguments and arrays as the initializers of static C data."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from opforge.core.arrays import Array
+from opforge.core.schema import Kind, Param
+from opforge.generator.rules.printing import CPrinter, c_number, c_string
+
+from .interface import dtype_macro
+
+_WIDTH = 84
+# The dtypes that C has no type for, as those in which their bits or parts are written.
+_STORED_AS = {
+    "bool": "uint8",
+    "float16": "uint16",
+    "bfloat16": "uint16",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+_FLOAT_TYPES = {"float32": "float", "float64": "double"}
+
+
+def elements(array: Array, qualifier: str = "const ") -> str:
+    """A compound literal of the elements in row-major order."""
+    if array.size == 0:
+        return "NULL"
+    flat = np.ascontiguousarray(array).ravel()
+    flat = flat.view(_STORED_AS.get(array.dtype.name, array.dtype))
+    if flat.dtype == np.float32:
+        words = [f"{item!s}f" if np.isfinite(item) else c_number(float(item)) for item in flat]
+    else:
+        words = [c_number(item) for item in flat.tolist()]
+    lines = textwrap.wrap(", ".join(words), _WIDTH, break_on_hyphens=False)
+    inside = lines[0] if len(words) == 1 else "".join(f"\n    {line}" for line in lines)
+    return f"({qualifier}{_FLOAT_TYPES.get(flat.dtype.name, f'{flat.dtype.name}_t')}[]){{{inside}}}"
+
+
+def braced(numbers: Any) -> str:
+    return f"{{{', '.join(map(c_number, numbers)) or 0}}}"
+
+
+def argument(param: Param, value: Any) -> str:
+    if value is None:
+        return "{.none = true}"
+    return f"{{.as.{CPrinter.MEMBERS[param.kind]} = {_member(param, value)}}}"
+
+
+def _member(param: Param, value: Any) -> str:
+    match param.kind:
+        case Kind.TENSOR:
+            return f"&(const of_tensor){_tensor(value, param.mutable)}"
+        case Kind.TENSORS:
+            tensors = ",\n".join(_tensor(item, param.mutable) for item in value)
+            return f"{{(const of_tensor[]){{\n{tensors}}}, {len(value)}}}" if value else "{NULL, 0}"
+        case Kind.INTS | Kind.FLOATS:
+            items = np.array(value, np.int64 if param.kind is Kind.INTS else np.float64)
+            return f"{{{elements(items)}, {len(value)}}}"
+        case Kind.SCALAR:
+            integer, real = (0, value) if isinstance(value, float) else (int(value), 0)
+            dtype = dtype_macro(np.array(value).dtype.name)
+            return f"{{{dtype}, {c_number(integer)}, {c_number(real)}}}"
+        case Kind.STR:
+            return c_string(value)
+        case Kind.DTYPE:
+            return dtype_macro(value.name)
+        case Kind.BOOL:
+            return "true" if value else "false"
+    return c_number(value)
+
+
+def _tensor(value: Any, is_written: bool) -> str:
+    """Keeps its strides, with zeros in any gaps."""
+    if value is None:
+        return "{.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1}"
+    array = np.asarray(value)
+    data = "NULL"
+    if array.size:
+        low, high = byte_bounds(array)
+        span = np.zeros((high - low) // array.itemsize, array.dtype)
+        start = array.ctypes.data - low
+        np.ndarray(array.shape, array.dtype, span, start, array.strides)[...] = array
+        data = f"(char *){elements(span, '' if is_written else 'const ')}"
+        data += f" + {start}" if start else ""
+    strides = (step // array.itemsize for step in array.strides)
+    origin = "" if isinstance(value, np.ndarray) else " .origin = OF_NUMBER,"
+    return (
+        f"{{.dtype = {dtype_macro(array.dtype.name)},{origin} .rank = {array.ndim}, "
+        f".shape = {braced(array.shape)}, .strides = {braced(strides)}, .data = {data}}}"
+    )

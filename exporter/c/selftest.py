@@ -1,0 +1,156 @@
+"""The cases of the exported self-test: calls, and what the references and the rules say of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opforge.checker.cases.changes import ways_to_change
+from opforge.checker.cases.rng import Chance
+from opforge.checker.guards import fresh_arguments
+from opforge.checker.tensors import tensors_in
+from opforge.checker.traits import is_exact
+from opforge.checker.verdict.bounds import as_tolerances
+from opforge.checker.verdict.oracle import error_scales
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES, Array, describe, flatten
+from opforge.core.binding import Arguments, bind
+from opforge.core.errors import BadInput, OpError
+from opforge.core.op import OpDef
+from opforge.core.schema import Kind
+from opforge.core.tensor import Tensor
+from opforge.generator.rules.printing import c_number
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.reference import has_reference
+
+from ..selection import Selection
+from .interface import dtype_macro
+from .literals import argument, braced, elements
+from .samples import MOST_ELEMENTS, generator_for, is_exported, retyped
+from .sources import ExportedOp
+
+_REFUSAL_TRIES = 30
+
+
+@dataclass(frozen=True)
+class Case:
+    """In C's words."""
+
+    args: list[str]
+    status: str = "OF_OK"
+    message: str | None = None
+    results: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Suite:
+    symbol: str
+    cases: list[Case]
+    gap: str | None  # why the op's values are not checked
+
+
+def suite_of(selection: Selection, exported: ExportedOp) -> Suite:
+    op, calls = exported.op, exported.calls
+    cases = [_valid_case(op, call) for call in calls]
+    if calls:
+        cases += _refusals(selection, exported, calls[0])
+    gap = None if has_reference(op) else "it has no reference"
+    if not calls:
+        gap = "no valid call could be drawn, for want of a `sample` hint"
+    return Suite(exported.interface.symbol, cases, gap)
+
+
+def _args(op: OpDef, call: Arguments) -> list[str]:
+    return [argument(param, call[param.name]) for param in op.schema.params] or ["{.none = true}"]
+
+
+def _written_places(op: OpDef, call: Arguments) -> list[tuple[int, int]]:
+    """Each as its argument's index, and its entry in that list or -1."""
+    places = []
+    for index, param in enumerate(op.schema.params):
+        if param.mutable and (value := call[param.name]) is not None:
+            entries = range(len(value)) if param.kind is Kind.TENSORS else [-1]
+            places += [(index, entry) for entry in entries]
+    return places
+
+
+def _effects(op: OpDef, call: Arguments) -> list[Array]:
+    """The reference's new results, then the arguments that it wrote."""
+    used = fresh_arguments(op, call)
+    result = get_backend("reference").run(op, used)
+    written = tensors_in([used[param.name] for param in op.schema.params if param.mutable])
+    return [*([] if op.schema.returned_argument else flatten(result)), *written]
+
+
+def _valid_case(op: OpDef, call: Arguments) -> Case:
+    planned = op.plan(call).outputs
+    if not has_reference(op):
+        return Case(_args(op, call), results=tuple(f"{{{_form(each)}}}" for each in planned))
+    effects = _effects(op, call)
+    for ours, theirs in zip(planned, effects, strict=False):
+        if list(theirs.shape) != ours.shape:
+            problem = f"its reference gives {describe(theirs)} where its rules make {ours}"
+            raise BadInput(f"{op.schema.short_name}: {problem}")
+    *_, scales = error_scales(op, call, effects)
+    places = [(0, 0)] * len(planned) + _written_places(op, call)
+    expected = []
+    for number, (array, (index, entry)) in enumerate(zip(effects, places, strict=True)):
+        fields = [_form(array)]
+        if number >= len(planned):
+            fields.append(f".argument = {index}, .entry = {entry}")
+        if array.dtype.name in dtypes.FLOATS and not is_exact(op):
+            fields.append(_allowance(array, scales[number] if number < len(scales) else None))
+        if op.schema.writes_values:
+            fields.append(f".values = {elements(array)}")
+        expected.append(f"{{{', '.join(fields)}}}")
+    count = len(planned)
+    return Case(_args(op, call), results=tuple(expected[:count]), written=tuple(expected[count:]))
+
+
+def _form(tensor: Tensor | Array) -> str:
+    dtype = dtype_macro(str(tensor.dtype))
+    return f".dtype = {dtype}, .rank = {len(tensor.shape)}, .shape = {braced(tensor.shape)}"
+
+
+def _allowance(expected: Array, magnitude: Array | None) -> str:
+    relative, absolute = as_tolerances(expected, magnitude)
+    return f".relative = {relative:.3g}, .absolute = {c_number(float(f'{absolute:.3g}'))}"
+
+
+def _refusals(selection: Selection, exported: ExportedOp, valid: Arguments) -> Iterator[Case]:
+    """A call that breaks a rule, or else has a dtype that no op takes; and one in a dtype that was
+    not exported."""
+    op = exported.op
+    broken = next(_broken_calls(selection, op, valid), None)
+    tensors = [each for each in exported.interface.params if tensors_in(valid[each.param.name])]
+    if broken:
+        yield broken
+    if not tensors:
+        return
+    param, taken = tensors[0].param, tensors[0].exported
+    others = {"OF_UNSUPPORTED": next((n for n in param.dtypes if n not in taken), None)}
+    if not broken and dtypes.COMPLEX[0] not in param.dtypes:
+        others["OF_INVALID"] = dtypes.COMPLEX[0]
+    for status, dtype in others.items():
+        if dtype and dtype in NUMPY_DTYPES:
+            yield Case(_args(op, {**valid, param.name: retyped(valid[param.name], dtype)}), status)
+
+
+def _broken_calls(selection: Selection, op: OpDef, valid: Arguments) -> Iterator[Case]:
+    chance = Chance(generator_for(op, "refusal"))
+    ways = chance.shuffled(ways_to_change(op, vast=False))
+    for way in (ways * _REFUSAL_TRIES)[:_REFUSAL_TRIES]:
+        try:
+            call = bind(op.schema, (), way(chance, fresh_arguments(op, valid)))
+        except OpError:
+            continue
+        size = sum(tensor.size for tensor in tensors_in(list(call.values())))
+        if size > 2 * MOST_ELEMENTS or not is_exported(selection, op, call):
+            continue
+        try:
+            op.plan(call)
+        except OpError as error:
+            message = str(error).removeprefix(f"{op.schema.short_name}: ")
+            if "limit" not in message:  # such a call may ask for more memory than the test has
+                yield Case(_args(op, call), "OF_INVALID", message)

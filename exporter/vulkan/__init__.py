@@ -1,0 +1,1 @@
+"""Ops and programs as shaders with a manifest."""

@@ -1,0 +1,204 @@
+"""Runs a program's launchers against a device that only writes down what it is asked to do."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+
+from opforge.core.arrays import Array
+from opforge.core.errors import Unsupported
+from opforge.core.graph import Graph, Step
+from opforge.core.op import OpDef
+from opforge.core.tensor import Tensor
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.vulkan.buffers.call import interface_of
+from opforge.runner.backends.vulkan.buffers.execution import Execution
+from opforge.runner.backends.vulkan.buffers.kernels import Kernels
+from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
+from opforge.runner.backends.vulkan.host.memory import Block, padded
+from opforge.runner.backends.vulkan.host.shaders import Defines
+
+# What Vulkan 1.1 promises of every device, and the cap that lavapipe puts on loops.
+GUARANTEED = Limits(
+    workgroup_count=(65_535, 65_535, 65_535),
+    workgroup_size=(128, 128, 64),
+    workgroup_invocations=128,
+    shared_memory=16_384,
+    push_constants=128,
+    binding_range=1 << 27,
+    binding_alignment=256,
+    uniform_range=16_384,
+    uniform_alignment=256,
+    storage_buffers=4,
+    uniform_buffers=12,
+    storage_images=4,
+    sampled_images=16,
+    image_extent=256,
+    allocation_size=1 << 30,
+    allocation_count=4096,
+    subgroup_size=1,
+    loop_iterations=65_535,
+)
+_SMALL_FEATURES = ("int16", "storage8", "storage16", "float32_specials", "float64_specials")
+_PLANNED_FROM_VALUES = {"remap"}  # launchers that make tables and dispatches from every index
+
+
+class Variant(NamedTuple):
+    """What one SPIR-V module is compiled from."""
+
+    source: Path
+    defines: tuple[tuple[str, str | int], ...]
+
+
+class Specialised(NamedTuple):
+    variant: Variant
+    constants: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    step: Step
+    pipeline: Specialised
+    bindings: Sequence[BufferRange | bytes]  # the parameters come first
+    groups: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Fill:
+    step: Step
+    buffer: Buffer
+
+
+@dataclass
+class Recording:
+    program: Graph
+    commands: list[Dispatch | Fill] = field(default_factory=list)
+    buffers: dict[Tensor, Buffer] = field(default_factory=dict)  # of the program's values
+    contents: dict[Buffer, Array] = field(default_factory=dict)  # that the host must upload
+    unchecked: list[int] = field(default_factory=list)  # steps whose rules read a run's data
+    # The inputs whose values the commands were made for, and what of them matters.
+    shaped_by: dict[Tensor, tuple[Literal["nonzeros", "sum"], int]] = field(default_factory=dict)
+
+
+def record(program: Graph, inputs: Sequence[Array], tuned: bool) -> Recording:
+    """`inputs` matter only where data decides a shape. `tuned` uses optional features."""
+    for step in program.steps:
+        with step.blamed():
+            refuse_unrecordable(step.op)
+    return _Recorder(program, inputs, tuned).record()
+
+
+def refuse_unrecordable(op: OpDef) -> None:
+    reason = get_backend("vulkan").lacks(op)
+    if not reason and interface_of(op).launcher in _PLANNED_FROM_VALUES:
+        reason = "its dispatches and tables are made anew from the values of each call"
+    if reason:
+        raise Unsupported(f"{op.schema.short_name} cannot be exported to Vulkan: {reason}")
+
+
+class _Notebook:
+    """Stands in for both the device and its batch."""
+
+    is_software = False
+    limits = GUARANTEED
+    step: Step
+
+    def __init__(self, recording: Recording, tuned: bool) -> None:
+        self._recording = recording
+        names = Features.__dataclass_fields__
+        self.features = Features(**{name: tuned and name in _SMALL_FEATURES for name in names})
+
+    def buffer(self, size: int) -> Buffer:
+        if padded(size) > (most := GUARANTEED.allocation_size):
+            raise Unsupported(
+                f"a buffer of {size} bytes is needed, but Vulkan guarantees only {most} "
+                "(maxMemoryAllocationSize)"
+            )
+        return Buffer(Block(None), deque(), size)
+
+    def pipeline(self, source: Path, defines: Defines, constants: Sequence[int]) -> Specialised:
+        return Specialised(
+            Variant(source, tuple(sorted(defines.items()))), tuple(map(int, constants))
+        )
+
+    def upload(self, target: Buffer, array: Array) -> None:
+        self._recording.contents[target] = array
+
+    def fill(self, target: Buffer) -> None:
+        self._recording.commands.append(Fill(self.step, target))
+
+    def dispatch(
+        self,
+        pipeline: Specialised,
+        bindings: Sequence[BufferRange | bytes],
+        groups: tuple[int, int, int],
+    ) -> None:
+        if 0 not in groups:
+            self._recording.commands.append(Dispatch(self.step, pipeline, bindings, groups))
+
+
+class _NotConstant(Exception):
+    pass
+
+
+class _Recorder(Execution):
+    def __init__(self, program: Graph, inputs: Sequence[Array], tuned: bool) -> None:
+        self._recording = Recording(program)
+        self._notebook = _Notebook(self._recording, tuned)
+        device, batch = cast(Device, self._notebook), cast(Batch, self._notebook)
+        super().__init__(Kernels(device, batch, 16), program, inputs, {})
+
+    def record(self) -> Recording:
+        program = self._program
+        for tensor in program.inputs:
+            self._on_device[tensor] = self._kernels.empty(
+                tensor.shape, tensor.dtype, tensor.strides
+            )
+        for position, step in enumerate(program.steps):
+            self._notebook.step = step
+            with step.blamed():
+                if step.op.schema.shapes_read_data:  # to learn which values the shapes follow
+                    step.op.plan(self._with_data(step, self.read_back), has_data=False)
+                if interface_of(step.op).reads_data and self._rules_need_a_run(step):
+                    self._recording.unchecked.append(position)
+                self._launch(step)
+        for tensor in (*self._on_device, *program.outputs):
+            buffer = self._value(tensor).buffer
+            assert buffer is not None
+            self._recording.buffers[tensor] = buffer
+        return self._recording
+
+    def _rules_need_a_run(self, step: Step) -> bool:
+        """Rules that read only constants are checked here."""
+
+        def constant(tensor: Tensor) -> Array:
+            if tensor not in self._program.constants:
+                raise _NotConstant
+            return self._program.constants[tensor]
+
+        try:
+            step.op.plan(self._with_data(step, constant))
+        except _NotConstant:
+            return True
+        return False
+
+    def read_back(self, tensor: Tensor) -> Array:
+        step = self._notebook.step
+        if tensor not in self._program.constants:
+            if tensor not in self._on_host:
+                raise Unsupported(
+                    f"{step.op.schema.short_name} cannot be exported to Vulkan in a program: its "
+                    f"dispatches depend on the values of {tensor.name or tensor}"
+                )
+            array = self._on_host[tensor]
+            self._recording.shaped_by[tensor] = (
+                ("sum", int(array.sum()))
+                if interface_of(step.op).launcher == "repeat_interleave"
+                else ("nonzeros", int(np.count_nonzero(array)))
+            )
+        return self._on_host[tensor]

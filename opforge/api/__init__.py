@@ -1,0 +1,1 @@
+"""Whatever a command can do, as functions that return data."""

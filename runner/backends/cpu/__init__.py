@@ -1,0 +1,1 @@
+"""The `cpu` and `portable` backends."""

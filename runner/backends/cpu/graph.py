@@ -1,0 +1,124 @@
+"""A program as kernel launches on buffers. Values that are views have no launch of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from opforge.core.arrays import Array
+from opforge.core.graph import Step
+from opforge.core.tensor import Tensor
+from opforge.runner.passes.layout import Box, Buffer, Layout
+
+from .terms import Term, layouts_read
+
+
+@dataclass(eq=False)
+class Node:
+    steps: list[Step]  # that it does the work of
+
+    def reads(self) -> list[Layout]:
+        raise NotImplementedError
+
+    def writes(self) -> list[Layout]:
+        raise NotImplementedError
+
+    @property
+    def title(self) -> str:
+        names = (step.op.schema.short_name.partition(".")[0] for step in self.steps)
+        return "+".join(dict.fromkeys(names))
+
+
+@dataclass(eq=False)
+class Call(Node):
+    """A step, by its op's own kernel."""
+
+    arguments: Mapping[Tensor, Layout]
+    results: list[Layout]
+    # In place of `arguments`, for parameters that only read a value which the step also writes.
+    snapshots: Mapping[Tensor, Layout] = field(default_factory=dict)
+
+    def reads(self) -> list[Layout]:
+        return [*self.arguments.values(), *self.snapshots.values()]
+
+    def writes(self) -> list[Layout]:
+        return self.results
+
+
+@dataclass(eq=False)
+class Copy(Node):
+    source: Layout
+    target: Layout
+
+    def reads(self) -> list[Layout]:
+        return [self.source]
+
+    def writes(self) -> list[Layout]:
+        return [self.target]
+
+    @property
+    def title(self) -> str:
+        return f"copy for {super().title}" if self.steps else "copy of a result"
+
+
+@dataclass(eq=False)
+class Formula(Node):
+    """A map or, with `over`, a reduction. Every layout has `shape`, so that of a result with one
+    value for each row is broadcast along `over`."""
+
+    shape: tuple[int, ...]
+    over: tuple[int, ...]
+    results: dict[Layout, Term]
+    plain: Call | None = None  # does the same with a kernel that other programs share
+
+    def reads(self) -> list[Layout]:
+        return layouts_read(self.results.values())
+
+    def writes(self) -> list[Layout]:
+        return list(self.results)
+
+
+@dataclass(eq=False)
+class Product(Node):
+    """Rows of an input times constant weights; see templates/c/host/engine/rows.h."""
+
+    routine: Literal["product", "depthwise", "winograd"]
+    out: Layout  # [rows, columns]
+    starts: Layout
+    runs: list[int]
+    run_length: int
+    weights: Array  # its last dim is the columns, and the others are the depth
+    epilogue: Term | None = None  # in which reading `out` gives the sum
+    bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
+
+    def operands(self) -> list[Layout]:
+        """The epilogue's, apart from the sum."""
+        read = layouts_read([self.epilogue] if self.epilogue else [])
+        return [layout for layout in read if layout != self.out]
+
+    def reads(self) -> list[Layout]:
+        return [self.starts, *self.operands()]
+
+    def writes(self) -> list[Layout]:
+        return [self.out]
+
+
+@dataclass
+class Schedule:
+    inputs: list[Buffer]
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Layout] = field(default_factory=list)  # each is a buffer of its own, whole
+    views: list[Step] = field(default_factory=list)
+
+    def copied(self, layout: Layout, step: Step) -> Layout:
+        target = Layout.new(layout.shape, layout.dtype)
+        self.nodes.append(Copy([step], layout, target))
+        return target
+
+    def fill_around(self, step: Step, value: Layout, whole: Layout, box: Box) -> None:
+        for dim, part in sorted(box.items()):
+            for side in (range(part.start), range(part.stop, whole.shape[dim])):
+                if side:
+                    self.nodes.append(Copy([step], value, whole.boxed({dim: side})))
+            whole = whole.boxed({dim: part})

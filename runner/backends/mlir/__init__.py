@@ -1,0 +1,22 @@
+"""Programs as MLIR. Lowering needs no tool; running a module does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .dialects import DIALECTS as DIALECTS
+from .dialects import tool_status as tool_status
+from .lowered import Lowered as Lowered
+
+if TYPE_CHECKING:
+    from opforge.core.graph import Graph
+
+
+def lower(program: Graph, dialect: str, *, weights_apart: bool = False) -> Lowered:
+    """The program as a module with one function, `main`. Raises Unsupported, with the step and
+    the reason, for what the dialect cannot express.
+
+    With `weights_apart`, a model's larger constants are parameters rather than part of the text."""
+    from .module import lower_program
+
+    return lower_program(program, dialect, weights_apart=weights_apart)

@@ -1,0 +1,34 @@
+"""A lowered program: its text, and how its signature relates to the program's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from opforge.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opforge.core.arrays import Array
+
+
+@dataclass(frozen=True)
+class Port:
+    """A parameter or a result of `main`: the value that it carries, and in what form."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    dtype: str
+    # For a result that is there so that a step's rules can read it: that step's position.
+    checked_by: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    dialect: str
+    text: str
+    parameters: tuple[Port, ...]  # the inputs, less those that the module's comments name
+    results: tuple[Port, ...]  # the outputs, then inputs written in place; in TOSA none is empty
+    work: int  # roughly how many scalar operations a run takes
+    constants: tuple[Array, ...]  # all that it computes with, spelled in the text or not
+    # The constants that are kept out of the text, by name. They are the last parameters, in order.
+    weights: dict[str, Array]

@@ -1,0 +1,224 @@
+"""Lowers each step of a program, and settles the module's signature."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NoReturn
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import Array
+from opforge.core.errors import BadInput, Unsupported, did_you_mean
+from opforge.core.graph import Graph, Step
+from opforge.core.op import OpDef
+from opforge.core.system.collector import collector_paused
+from opforge.core.tensor import Tensor
+
+from . import printing
+from .builder import Builder
+from .constants import MOST_LISTED, converted
+from .dialects import DIALECTS
+from .lowered import Lowered, Port
+from .stablehlo import StableHlo
+from .steps import StepLowering
+from .tosa import Tosa
+from .value import Bounds, Made, Value
+from .views import Views, held_as, zeros
+
+_BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
+
+
+def lacks(op: OpDef, dialect: str) -> str | None:
+    reason: str | None = getattr(op.module(dialect), "LACKS", None)
+    return reason
+
+
+def reads_data(step: Step, dialect: str) -> list[Tensor]:
+    """The values whose elements the step's rules may look at. Rules read only integers."""
+    if not getattr(step.op.module(dialect), "RULES_READ_DATA", False):
+        return []
+    return [tensor for tensor in step.reads() if "float" not in tensor.dtype]
+
+
+@collector_paused()
+def lower_program(
+    program: Graph, dialect: str, checked_late: Collection[int] = (), weights_apart: bool = False
+) -> Lowered:
+    """The steps at the positions `checked_late` have their rules checked after the run. What those
+    read becomes further results, and indices are made harmless meanwhile."""
+    if dialect not in DIALECTS:
+        hint = did_you_mean(str(dialect), DIALECTS) or f"; the dialects are {', '.join(DIALECTS)}"
+        raise BadInput(f"there is no dialect '{dialect}'{hint}")
+    module = _Module(program, dialect, _index_bounds(program, checked_late))
+    for position, step in enumerate(program.steps):
+        module.lower(step, position if position in checked_late else None)
+    return module.finish(weights_apart and bool(program.constants))
+
+
+def _index_bounds(program: Graph, checked_late: Collection[int]) -> dict[Tensor, Bounds]:
+    """The range of each input that a gather takes whole as its indices, and so has checked."""
+    steady = set(program.inputs) - set(program.written_inputs())
+    bounds = {}
+    for position, step in enumerate(program.steps):
+        given = step.plan.operands
+        if step.op.schema.family == "gather" and position not in checked_late and given["to"].numel:
+            index = given["index"]
+            if index.root in steady and index.numel == index.root.numel:
+                bounds[index.root] = 0, max(given["from"].shape[given["dim"]] - 1, 0)
+    return bounds
+
+
+class _Module:
+    def __init__(self, program: Graph, dialect: str, bounds: dict[Tensor, Bounds]) -> None:
+        self.program = program
+        self.dialect = dialect
+        self.builder = builder = _BUILDERS[dialect]()
+        self.parameters: dict[Tensor, Value] = {}
+        self.values: dict[Tensor, Value] = {}
+        self.makers: dict[Tensor, Step] = {}
+        self.watched: list[tuple[Tensor, Value, int | None]] = []
+        self.notes: list[str] = []
+        for tensor in program.inputs:
+            shape, dtype = held_as(tensor)
+            parameter = builder.add(
+                Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
+            )
+            parameter.bounds = bounds.get(tensor)
+            # A model's int64 inputs are ids and masks, so it can ask its caller for narrower ones.
+            if program.constants and dtype == "int64" and not parameter.bounds:
+                parameter.bounds = dtypes.integer_range(builder.stored_dtype(dtype))
+            self.parameters[tensor] = parameter
+            self.values[tensor] = (
+                builder.reshape(parameter, shape) if tensor.numel else zeros(builder, tensor)
+            )
+        for tensor, array in program.constants.items():
+            self.values[tensor] = self._constant(tensor, array)
+
+    def _constant(self, tensor: Tensor, array: Array) -> Value:
+        if tensor.numel == 0:
+            return zeros(self.builder, tensor)
+        if tensor.dtype in dtypes.COMPLEX:
+            array = np.stack([array.real, array.imag], axis=-1)
+        return self.builder.known(array, held_as(tensor)[0], tensor.name)
+
+    def lower(self, step: Step, checked_at: int | None) -> None:
+        builder, plan = self.builder, step.plan
+        builder.step = step
+        if reason := lacks(step.op, self.dialect):
+            _refuse(step, reason)
+        if checked_at is not None:
+            for tensor in reads_data(step, self.dialect):
+                if tensor in self.makers:
+                    self.watched.append((tensor, self.values[tensor], checked_at))
+        if not builder.HAS_EMPTY_TENSORS:
+            for tensor in step.reads():
+                if tensor.numel == 0 and tensor in self.makers:
+                    what = f"{tensor.name or 'an operand'} of {step.op.schema.short_name}"
+                    self.notes.append(f"Left out, as it is empty: {what}, {tensor}.")
+        views = Views(builder, self.values)
+        if plan.operands or plan.copies:
+            lowering = StepLowering(builder, plan, views, clamps_indices=checked_at is not None)
+            step.op.module(self.dialect).lower(lowering)
+        written = views.finish()
+        for tensor in plan.outputs:
+            if tensor not in written:
+                written[tensor] = zeros(builder, tensor)
+        for tensor, value in written.items():
+            self.values[tensor], self.makers[tensor] = value, step
+            printing.suggest_name(value, tensor.name)
+
+    def finish(self, weights_apart: bool) -> Lowered:
+        builder = self.builder
+        results = self._results()
+        live = printing.needed(builder.values, [value for _, value in results])
+        for value in live:
+            # An input or a constant is blamed on the step that uses it.
+            if value.made not in (Made.INPUT, Made.CONSTANT):
+                for part in (*value.operands, value):
+                    if part is value or part.made in (Made.INPUT, Made.CONSTANT):
+                        self._require(builder.obstacle(part), value.step)
+        for port, value in results:
+            maker = self.makers.get(port.tensor)
+            self._require(builder.obstacle(value), maker)
+            if port.checked_by is None:
+                self._require(builder.result_obstacle(value), maker)
+        parameters = self._parameters(set(live))
+        known = [value for value in live if value.known is not None]
+        weights = [value for value in known if weights_apart and value.known.size > MOST_LISTED]
+        if weights:
+            self.notes.append(f"The last {len(weights)} parameters are the model's weights.")
+        declared = [*(value for _, value in parameters), *weights]
+        text = printing.module_text(
+            builder,
+            [f"{self.program.name}, lowered to {builder.TITLE} by opforge.", *self.notes],
+            declared,
+            live,
+            [value for _, value in results],
+        )
+        names = printing.parameter_names(declared)[len(parameters) :]
+        stored = (converted(value.known, builder.stored_dtype(value.dtype)) for value in weights)
+        return Lowered(
+            self.dialect,
+            text,
+            tuple(port for port, _ in parameters),
+            tuple(port for port, _ in results),
+            sum(value.work or value.numel for value in live),
+            tuple(value.known for value in known),
+            dict(zip(names, stored, strict=True)),
+        )
+
+    def _require(self, obstacle: str | None, step: Step | None) -> None:
+        if obstacle and step:
+            _refuse(step, obstacle)
+        if obstacle:
+            raise Unsupported(f"{self.program.name}: {obstacle}")
+
+    def _results(self) -> list[tuple[Port, Value]]:
+        builder, outputs = self.builder, self.program.outputs
+        results: list[tuple[Port, Value]] = []
+        wanted = [(t, self.values[t], None) for t in (*outputs, *self.program.written_inputs())]
+        for i, (tensor, value, checked_by) in enumerate([*wanted, *self.watched]):
+            builder.step = self.makers.get(tensor)
+            if checked_by is not None:
+                label = f"{tensor.name or 'a value'} for the rules of step {checked_by + 1}"
+            elif i >= len(outputs):
+                label = f"the new value of {tensor.name}"
+            else:
+                label = f"output {i}" + f" ({tensor.name})" * bool(tensor.name)
+            if tensor.numel == 0 and not builder.HAS_EMPTY_TENSORS:
+                self.notes.append(f"Left out of the results, as it is empty: {label}, {tensor}.")
+                continue
+            if i >= len(outputs):
+                self.notes.append(f"Result {len(results)} is {label}.")
+            value = builder.reshape(value, builder.stored_shape(value.shape))
+            printing.suggest_name(value, tensor.name or "out")
+            results.append((self._port(tensor, value, label, checked_by), value))
+        return results
+
+    def _parameters(self, live: set[Value]) -> list[tuple[Port, Value]]:
+        builder, parameters = self.builder, []
+        for tensor, value in self.parameters.items():
+            label = f"input {tensor.name}"
+            if tensor.numel == 0 and not builder.HAS_EMPTY_TENSORS:
+                self.notes.append(f"Left out of the parameters, as it is empty: {label}, {tensor}.")
+            elif value not in live and (builder.obstacle(value) or builder.result_obstacle(value)):
+                self.notes.append(
+                    f"Left out of the parameters, as it is unused: {label}, {tensor}."
+                )
+            else:
+                parameters.append((self._port(tensor, value, label), value))
+        return parameters
+
+    def _port(
+        self, tensor: Tensor, value: Value, label: str, checked_by: int | None = None
+    ) -> Port:
+        port = Port(tensor, value.shape, self.builder.stored_dtype(value.dtype), checked_by)
+        if (list(port.shape), port.dtype) != (tensor.shape, tensor.dtype):
+            self.notes.append(f"Carried as {self.builder.type_of(value)}: {label}, {tensor}.")
+        return port
+
+
+def _refuse(step: Step, reason: str) -> NoReturn:
+    with step.blamed():
+        raise Unsupported(f"{step.op.schema.short_name}: {reason}")

@@ -1,0 +1,1 @@
+"""The `vulkan` and `vulkan-texture` backends."""

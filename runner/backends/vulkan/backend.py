@@ -1,0 +1,112 @@
+"""The `vulkan` backend: the generated compute shaders, on storage buffers."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from opforge.core.arrays import Array, Result, total_bytes
+from opforge.core.binding import Arguments
+from opforge.core.errors import Unsupported
+from opforge.core.graph import Graph, program_of_call
+from opforge.core.op import OpDef
+from opforge.core.overlap import separated
+from opforge.core.system.memory import check_fits
+from opforge.runner.passes.constants import fold_constants
+
+from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
+from .buffers.call import interface_of, shader_file
+from .buffers.execution import Execution
+from .buffers.indexing import preferred_index_bits
+from .buffers.kernels import Kernels
+from .buffers.launchers import has_launcher
+from .host import Device, open_device
+from .host.shaders import find_compiler
+
+
+@functools.cache
+def _require_compiler(search_path: str | None) -> None:
+    find_compiler()
+
+
+class Resident:
+    """What the runs of one program keep on the device: its constants, in the backend's own form."""
+
+    def __init__(self) -> None:
+        self._made_for: object = None
+        self._values: dict[Any, Any] = {}
+
+    def on(self, device: Device) -> dict[Any, Any]:
+        """Empty at first, and again once the device has been lost or changed."""
+        if self._made_for != (device, device.limits):
+            self._made_for, self._values = (device, device.limits), {}
+        return self._values
+
+
+class VulkanBackend(Backend):
+    def lacks(self, op: OpDef) -> str | None:
+        if op.schema.template:
+            return f"its routine is written in C alone, in {op.schema.template}"
+        if shader_file(op) is None:
+            family = op.schema.family
+            what = "its own routine" if family == "own" else f"the {family} family"
+            return f"{what} has no shader in templates/glsl"
+        name = interface_of(op).launcher
+        return None if has_launcher(name) else f"{name} has no launcher in vulkan/buffers/launchers"
+
+    def run(self, op: OpDef, arguments: Arguments) -> Result:
+        apart = separated(op.schema, arguments)
+        op.plan(apart)
+        results = self.execute(*program_of_call(op, apart), checks_data=False, resident=Resident())
+        return as_result(op, arguments, results)
+
+    def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
+        return self._run_program(program, inputs, Resident())
+
+    def prepare(self, program: Graph) -> Redrawable:
+        """What a model computes from weights alone is computed here, on the device, once."""
+        if program.constants:
+            program, _ = fold_constants(program, self)
+        return redrawable(functools.partial(self._run_program, resident=Resident()), program)
+
+    def explain(self, program: Graph) -> list[str]:
+        return fold_constants(program, self)[1] if program.constants else []
+
+    def _run_program(
+        self, program: Graph, inputs: Sequence[Array], resident: Resident
+    ) -> list[Array]:
+        try:
+            return self.execute(program, inputs, checks_data=True, resident=resident)
+        except Unsupported:
+            check_inputs(program, inputs)
+            raise
+
+    def execute(
+        self, program: Graph, inputs: Sequence[Array], checks_data: bool, resident: Resident
+    ) -> list[Array]:
+        """Opens the device and a batch, for `launch`."""
+        check_fits(total_bytes(program.outputs), f"{program.name}: the call")
+        index_bits = preferred_index_bits()
+        for step in program.steps:
+            if reason := self.lacks(step.op):
+                with step.blamed():
+                    raise Unsupported(
+                        f"{step.op.schema.short_name} cannot run on {self.name}: {reason}"
+                    )
+        device = open_device()
+        _require_compiler(os.environ.get("PATH"))  # or empty calls would seem to work without one
+        with device.batch() as batch:
+            kernels = Kernels(device, batch, index_bits)
+            return self.launch(kernels, program, inputs, checks_data, resident)
+
+    def launch(
+        self,
+        kernels: Kernels,
+        program: Graph,
+        inputs: Sequence[Array],
+        checks_data: bool,
+        resident: Resident,
+    ) -> list[Array]:
+        return Execution(kernels, program, inputs, resident.on(kernels.device)).run(checks_data)

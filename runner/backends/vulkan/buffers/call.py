@@ -1,0 +1,116 @@
+"""One step of a program, as its launcher sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from opforge.core import dtypes
+from opforge.core.arrays import Array
+from opforge.core.checks import Plan
+from opforge.core.op import OpDef
+from opforge.core.shader_interface import ShaderInterface
+from opforge.core.tensor import Tensor
+
+from .indexing import Row
+from .kernels import Bound, Kernels, Shader
+from .tensors import DeviceTensor, bits_of, number_as, skipped_by
+
+
+def shader_file(op: OpDef, variant: str = "") -> Path | None:
+    """What NAME.comp.j2, or NAME.VARIANT.comp.j2, made for the op."""
+    name = f"{op.identifier}.{variant}.comp" if variant else f"{op.identifier}.comp"
+    return next((path for path in op.files if path.name == name), None)
+
+
+def interface_of(op: OpDef) -> ShaderInterface:
+    interface: ShaderInterface = op.module("glsl").INTERFACE
+    return interface
+
+
+def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
+    rows: list[Row] = []
+    for name in interface.uniforms:
+        bits = bits_of(number_as(plan.operands[name], *conversions(interface, plan, name)))
+        rows.append((bits % 2**32, bits >> 32))
+    return rows + [(int(plan.operands[name]),) for name in interface.flags]
+
+
+def conversions(interface: ShaderInterface, plan: Plan, name: str) -> tuple[str, str]:
+    """The dtype that a formula's operand or number passes through, and the one that it ends in."""
+    assert plan.compute is not None
+    if name in interface.integers:
+        return "int64", "int64"
+    if name in interface.truths:
+        return "bool", plan.compute
+    # As in PyTorch, arithmetic does not round a number or a 0-d operand to a 16-bit float.
+    is_array = name in interface.operands and (plan.operands[name].rank or interface.reducers)
+    is_rounded = (is_array or interface.rounds_numbers) and name not in interface.unrounded
+    return plan.operands[":dtype"] if is_rounded else plan.compute, plan.compute
+
+
+class Host(Protocol):
+    """For a launcher that moves only a few elements of a large input."""
+
+    def read_back(self, tensor: Tensor) -> Array: ...
+    def is_only_on_host(self, tensor: Tensor) -> bool: ...
+    def may_patch(self, tensor: Tensor) -> bool: ...
+    def patch(self, tensor: Tensor, places: Array, elements: DeviceTensor) -> None: ...
+
+
+class Call:
+    def __init__(
+        self,
+        kernels: Kernels,
+        op: OpDef,
+        plan: Plan,
+        value: Callable[[Tensor], DeviceTensor],
+        host: Host | None = None,
+    ) -> None:
+        self.kernels = kernels
+        self.op = op
+        self.plan = plan
+        self.interface = interface_of(op)
+        self.host = host
+        self._value = value
+
+    def arguments(self) -> list[Any]:
+        """A routine's, in order, as the rules made them; `tensor` puts a Tensor on the device."""
+        return [self.plan.operands[name] for name in self.interface.arguments]
+
+    def shader(self, variant: str = "", **defines: int | str) -> Shader:
+        source = shader_file(self.op, variant)
+        assert source is not None, f"{self.op} has no shader '{variant}'"
+        return Shader(source, self.plan.compute, uniform_rows(self.interface, self.plan), defines)
+
+    def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        """An operand by name, or any tensor of the plan. If it stands for a number, that is
+        converted to each of `number_dtypes` in turn, or else to the tensor's own dtype."""
+        view = self.view(which, *number_dtypes)
+        runs_backwards = any(step < 0 for step in view.strides_in(len(view.shape)))
+        return self.kernels.dense(view) if runs_backwards else view
+
+    def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        """Like `tensor`, but with any negative strides left as they are."""
+        tensor: Tensor = self.plan.operands[which] if isinstance(which, str) else which
+        layout = tensor.dtype, tensor.shape, tensor.strides
+        if tensor.is_positions:
+            return DeviceTensor(None, *layout, made_from=tensor.made_from)
+        if tensor.number is not None:
+            held = self.kernels.constant(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
+            return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
+        if tensor.view is None:
+            return DeviceTensor(self._value(tensor).buffer, *layout)
+        base = self.view(tensor.view.base)
+        if tensor.view.kind == "flat" and not base.is_row_major:
+            base = self.kernels.dense(base)
+        offset = base.offset + skipped_by(tensor.view, base.strides)
+        if tensor.view.kind == "parts":
+            offset *= base.item_size // dtypes.ITEM_SIZE[tensor.dtype]
+        return DeviceTensor(base.buffer, *layout, offset)
+
+    def operand(self, name: str, may_reverse: bool = False) -> Bound:
+        """A formula's operand, rounded as the C kernels round it."""
+        through, dtype = conversions(self.interface, self.plan, name)
+        return Bound((self.view if may_reverse else self.tensor)(name, through, dtype), through)

@@ -1,0 +1,229 @@
+"""What launchers do on the device: make tensors, bind them and dispatch shaders."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES, Array, dim_order
+from opforge.core.tensor import Noise, Threshold, dense_strides
+
+from ..host import Batch, Binding, Device
+from ..host.errors import past_limit
+from .indexing import Row, fits_16_bits, grid
+from .tensors import DeviceTensor
+
+_CODES = {dtype: code for code, dtype in enumerate(dtypes.ALL)}
+FIRST_FORM_ID = 9  # OF_FORM_ID(1)
+_WIDEST = 16  # bytes of a uvec4
+_MAX_ROWS = 1024  # of_rows
+_PADDING = (0, 0, 0, 0)
+_KINDS = {
+    "int64": {"bool", *dtypes.INTEGERS},
+    "float32": {"bool", "float16", "bfloat16", "float32"},
+    "float64": {"float64"},
+}
+
+
+class Access(IntEnum):
+    """How `read4` and `write4` find four elements."""
+
+    SINGLE = 0
+    WIDE = 1
+    STRIDED = 2
+
+
+@dataclass(frozen=True)
+class Shader:
+    source: Path
+    compute: str | None = None  # the dtype of of_real, for a shader that includes maths.glsl
+    uniforms: Sequence[Row] = ()  # the formula's numbers and flags
+    defines: Mapping[str, int | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A tensor as one of a shader's OF_INPUTs or OF_OUTPUTs."""
+
+    tensor: DeviceTensor
+    through: str | None = None  # the dtype that `load` rounds it to on the way to of_real
+    access: Access = Access.SINGLE
+    # The elements of its buffer that must be bound, as (first, how many); by default, its own.
+    window: tuple[int, int] | None = None
+
+
+class Kernels:
+    def __init__(self, device: Device, batch: Batch, index_bits: int) -> None:
+        self.device = device
+        self.batch = batch
+        self._may_narrow = index_bits == 16 and device.features.int16
+        self._alignment = max(device.limits.binding_alignment, _WIDEST)
+        self.constants: dict[Hashable, DeviceTensor] = {}  # which later runs may be given
+
+    def empty(
+        self, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None
+    ) -> DeviceTensor:
+        """Row-major, unless given the strides of another dense layout."""
+        buffer = self.device.buffer(math.prod(shape) * dtypes.ITEM_SIZE[dtype])
+        return DeviceTensor(buffer, dtype, shape, strides or dense_strides(list(shape)))
+
+    def upload(self, array: Array, strides: Sequence[int] | None = None) -> DeviceTensor:
+        dtype = array.dtype.name
+        tensor = self.empty(array.shape, dtype, strides)
+        assert tensor.buffer is not None
+        native = array if array.dtype.isnative else array.astype(NUMPY_DTYPES[dtype])
+        self.batch.upload(tensor.buffer, native.transpose(dim_order(tensor.strides)))
+        return tensor
+
+    def constant(
+        self, array: Array, strides: Sequence[int] | None = None, key: Hashable = None
+    ) -> DeviceTensor:
+        """For what no shader writes. It is uploaded once for each key, or else for its contents."""
+        key = key or (array.dtype, array.shape, array.tobytes())
+        if key not in self.constants:
+            self.constants[key] = self.upload(array, strides)
+        return self.constants[key]
+
+    def download(self, tensor: DeviceTensor, into: Array) -> None:
+        """Of a tensor that fills its buffer. `into` is filled by the next submission."""
+        assert tensor.buffer is not None
+        self.batch.download(tensor.buffer, into.transpose(dim_order(tensor.strides)))
+
+    def copy(self, source: DeviceTensor, target: DeviceTensor) -> None:
+        """Broadcasts and converts."""
+        from .copies import copy  # which is built on this class
+
+        copy(self, source, target)
+
+    def dense(self, tensor: DeviceTensor, dtype: str | None = None) -> DeviceTensor:
+        """Row-major in `dtype`, from the start of a buffer: the tensor itself, or else a copy."""
+        is_plain = tensor.buffer is not None and tensor.offset == 0 and tensor.is_row_major
+        if is_plain and dtype in (None, tensor.dtype):
+            return DeviceTensor(
+                tensor.buffer, tensor.dtype, tensor.shape, dense_strides(list(tensor.shape))
+            )
+        result = self.empty(tensor.shape, dtype or tensor.dtype)
+        self.copy(tensor, result)
+        return result
+
+    def index_bits(self, highest: int, lowest: int = 0) -> int:
+        """The width for a shader whose coordinates and their intermediates lie in that range."""
+        return 16 if self._may_narrow and fits_16_bits(lowest, highest) else 32
+
+    def reach(self, tensor: DeviceTensor) -> int:
+        """How far apart two of its elements may be, and still be in one binding."""
+        room = self.device.limits.binding_range - self._alignment - _WIDEST
+        return room // tensor.item_size - 1
+
+    def window_length(self, tensor: DeviceTensor, step: int) -> int:
+        """How much of a dim with that stride to bind at once, when the whole tensor does not fit.
+        An eighth of the binding is left to the other dims."""
+        return self.reach(tensor) * 7 // 8 // max(step, 1) + 1
+
+    def start(self, tensor: DeviceTensor, first: int | None = None) -> int:
+        """The offset at which a shader finds the first element of the tensor, or of a window."""
+        first = tensor.offset if first is None else first
+        if tensor.buffer is None:
+            return first if tensor.made_from is None else 0
+        return first % (self._alignment // tensor.item_size)
+
+    def suited(self, shader: Shader, is_short: bool) -> Shader:
+        """With a uniform block, lavapipe spends 1 ms or more on each dispatch, however short."""
+        if not (self.device.is_software and is_short):
+            return shader
+        return replace(shader, defines={**shader.defines, "OF_PARAMETERS_IN_STORAGE": 1})
+
+    def dispatch(
+        self,
+        shader: Shader,
+        tensors: Sequence[Bound],
+        rows: Sequence[Row],
+        groups: int | tuple[int, int, int],
+        options: Sequence[int] = (),
+        index_bits: int = 32,
+    ) -> None:
+        """`tensors` go to bindings 1, 2, ..., `rows` to `of_parameter`, and up to eight `options`
+        to the specialisation constants 1, 2, .... One number of groups is for `of_group_index`."""
+        device = self.device
+        defines: dict[str, int | str] = {"OF_INDEX_BITS": index_bits, **shader.defines}
+        if device.features.storage8 and device.features.storage16:
+            defines["OF_NARROW_STORAGE"] = 1
+        if any(isinstance(bound.tensor.made_from, Noise) for bound in tensors):
+            defines["OF_HAS_NOISE"] = 1
+        if shader.compute is not None:
+            defines |= self.maths_defines(shader.compute)
+        defines |= kind_defines(
+            [shader.compute, *(d for b in tensors for d in (b.tensor.dtype, b.through))]
+        )
+        constants = [_CODES[shader.compute or "float32"], *options]
+        constants += [0] * (FIRST_FORM_ID - len(constants))
+        constants += [_form(bound, shader.compute) for bound in tensors]
+        pipeline = device.pipeline(shader.source, defines, constants)
+        if isinstance(groups, int):
+            groups = grid(groups, device.limits.workgroup_count[0])
+        bindings = [packed([*shader.uniforms, *rows]), *map(self._binding, tensors)]
+        self.batch.dispatch(pipeline, bindings, groups)
+
+    def maths_defines(self, compute: str) -> dict[str, int]:
+        """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""
+        defines = {"OF_REAL": max(_CODES[compute], _CODES["int32"])}
+        features = self.device.features
+        preserves = {"float32": features.float32_specials, "float64": features.float64_specials}
+        if preserves.get(compute):
+            defines["OF_PRESERVES_SPECIALS"] = 1
+        return defines
+
+    def _binding(self, bound: Bound) -> Binding:
+        tensor = bound.tensor
+        first, count = bound.window or (tensor.offset, tensor.span)
+        match tensor.made_from:
+            case Threshold(limit):
+                return packed([(min(max(limit + 1 - first, 0), count),)])
+            case Noise(seed):
+                return struct.pack("QQ", seed % 2**64, first % 2**64)
+        if tensor.buffer is None:
+            if first + count > 2**32:
+                need = f"positions up to {first + count} are needed"
+                raise past_limit(need, "32-bit index limit", 2**32)
+            return bytes(_WIDEST)
+        if count == 0:
+            return tensor.buffer.range(0, 0)
+        lead = self.start(tensor, first)
+        size = tensor.item_size
+        return tensor.buffer.range((first - lead) * size, (lead + count) * size)
+
+
+def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
+    """Tells `of_convert_bound` if the dtypes are all of one kind."""
+    present = {dtype for dtype in used if dtype}
+    return next(({"OF_ONE_KIND": _CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
+
+
+def packed(rows: Sequence[Row]) -> bytes:
+    """A negative number is stored as its 32-bit two's complement."""
+    if len(rows) > _MAX_ROWS:
+        need = f"a shader needs {len(rows) * _WIDEST} bytes of parameters"
+        raise past_limit(need, "assured limit (maxUniformBufferRange)", _MAX_ROWS * _WIDEST)
+    words = [w + 2**32 if w < 0 else w for row in rows or [()] for w in (*row, *_PADDING)[:4]]
+    return struct.pack(f"{len(words)}I", *words)
+
+
+def _form(bound: Bound, compute: str | None) -> int:
+    tensor = bound.tensor
+    through = bound.through or compute or tensor.dtype
+    return _CODES[tensor.dtype] | _CODES[through] << 4 | bound.access << 8 | _origin(tensor) << 12
+
+
+def _origin(tensor: DeviceTensor) -> int:
+    """OF_ORIGIN"""
+    match tensor.made_from:
+        case Threshold():
+            return 2
+        case Noise(_, word):
+            return 3 + word
+    return int(tensor.buffer is None)

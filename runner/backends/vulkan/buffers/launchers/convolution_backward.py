@@ -1,0 +1,70 @@
+"""The gradients of a convolution. Two of them are convolutions themselves."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from opforge.core.checks import ABSENT
+from opforge.core.tensor import Tensor, dense_strides
+
+from ..call import Call
+from ..chains import Chains
+from ..tensors import DeviceTensor, number_as
+from ..views import permuted
+from . import convolution
+
+
+class _Convolution(Call):
+    """What convolution's launcher is given. This op has its shaders too, under the same names."""
+
+    def __init__(self, call: Call, tensors: list[DeviceTensor], *geometry: Any) -> None:
+        self._given = {Tensor(list(t.shape), t.dtype, list(t.strides)): t for t in tensors}
+        self._geometry = geometry
+        super().__init__(call.kernels, call.op, call.plan, self._given.__getitem__)
+
+    def arguments(self) -> list[Any]:
+        return [*self._given, ABSENT, *self._geometry]
+
+    def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        assert isinstance(which, Tensor)
+        return self._given[which]
+
+
+def launch(call: Call) -> None:
+    *tensors, stride, padding, dilation, transposed, groups = call.arguments()
+    grad_input, grad_weight, grad_bias, grad_output, image, weight = map(call.tensor, tensors)
+    kernels = call.kernels
+    if not (grad_output.numel and image.numel):
+        for gradient in (grad_input, grad_weight, grad_bias):
+            if gradient.numel:
+                kernels.copy(kernels.constant(number_as(0, gradient.dtype)), gradient)
+        return
+    operands = [grad_input, grad_output, weight]
+    convolution.launch(
+        _Convolution(call, operands, stride, padding, dilation, not transposed, groups)
+    )
+    if grad_weight.numel:
+        # The batch is what is summed over, so it changes places with the channels.
+        wide, narrow = (grad_output, image) if transposed else (image, grad_output)
+        operands = [_swapped(grad_weight), _batch_as_channels(call, wide, groups), _swapped(narrow)]
+        convolution.launch(_Convolution(call, operands, dilation, padding, stride, False, groups))
+    if grad_bias.numel:
+        kernels.copy(Chains(kernels, call.shader("sums")).channel_totals(grad_output), grad_bias)
+
+
+def _swapped(tensor: DeviceTensor) -> DeviceTensor:
+    return permuted(tensor, (1, 0, *range(2, len(tensor.shape))))
+
+
+def _batch_as_channels(call: Call, tensor: DeviceTensor, groups: int) -> DeviceTensor:
+    """From [N, groups * C, ...] to [C, groups * N, ...]."""
+    if groups == 1:
+        return _swapped(tensor)
+    (batch, channels, *space), (batch_step, step, *steps) = tensor.shape, tensor.strides
+    each = channels // groups
+    cut = replace(
+        tensor, shape=[each, groups, batch, *space], strides=[step, step * each, batch_step, *steps]
+    )
+    shape = [each, groups * batch, *space]
+    return replace(call.kernels.dense(cut), shape=shape, strides=dense_strides(shape))

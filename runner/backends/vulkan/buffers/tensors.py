@@ -1,0 +1,89 @@
+"""Tensors on the device, and the numbers that shaders are given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opforge.core import dtypes
+from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.tensor import Noise, Threshold, View
+
+from ..host import Buffer
+
+
+@dataclass(frozen=True)
+class DeviceTensor:
+    """A view of a buffer, which lives as long as any view of it. Only `Call.view` gives negative
+    strides, and only `Kernels.copy` and `for_each_element` take them."""
+
+    buffer: Buffer | None  # None when each element is made from its offset
+    dtype: str
+    shape: Sequence[int]
+    strides: Sequence[int]  # in elements, as is the offset
+    offset: int = 0
+    made_from: Threshold | Noise | None = None  # or else an element is the offset itself
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_size(self) -> int:
+        return dtypes.ITEM_SIZE[self.dtype]
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last."""
+        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return reach + 1 if self.numel else 0
+
+    @property
+    def is_row_major(self) -> bool:
+        expected = 1
+        for n, step in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if n != 1 and step != expected:
+                return self.numel == 0
+            expected *= n
+        return True
+
+    def strides_in(self, rank: int) -> list[int]:
+        """Its strides once it is broadcast to `rank` dims."""
+        own = [step if n != 1 else 0 for n, step in zip(self.shape, self.strides, strict=True)]
+        return [0] * (rank - len(own)) + own
+
+
+def skipped_by(view: View, strides: Sequence[int]) -> int:
+    """How far a view's first element is from that of its base, which has those strides."""
+    match view.kind, view.args:
+        case "slice", (dim, start, _, _):
+            return start * strides[dim]
+        case "strided", (start, *_):
+            return start * strides[0]
+        case "flip", dims:
+            return sum(max(view.base.shape[dim] - 1, 0) * strides[dim] for dim in dims)
+    return 0
+
+
+def number_as(number: float, *steps: str) -> Array:
+    """A 0-d array of the number, converted to each dtype in turn as dtypes.glsl would."""
+    value = np.array(number, np.float64 if isinstance(number, float) else np.int64)
+    with np.errstate(all="ignore"):
+        for dtype in steps:
+            if dtype in dtypes.INTEGERS and value.dtype.kind not in "biu":
+                value = np.array(_truncated(float(value)), np.int64)
+            elif dtype in ("float16", "bfloat16"):
+                value = value.astype(np.float32)
+            value = value.astype(NUMPY_DTYPES[dtype])
+    return value
+
+
+def bits_of(number: Array) -> int:
+    return int(number.view(f"u{number.itemsize}"))
+
+
+def _truncated(value: float) -> int:
+    return 0 if math.isnan(value) else int(min(max(value, -(2**63)), 2**63 - 1))

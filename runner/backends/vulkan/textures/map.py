@@ -1,0 +1,63 @@
+"""The map family."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opforge.core.checks import Plan
+from opforge.core.op import OpDef
+from opforge.core.tensor import Noise, Tensor, Threshold
+
+from ..buffers.call import conversions, interface_of, uniform_rows
+from ..buffers.kernels import Shader
+from ..buffers.tensors import bits_of, number_as
+from ..host.errors import past_limit
+from .dispatch import Access, Bound
+from .elements import View, for_each_texel
+from .layout import LANES
+from .values import Values
+
+
+def launch(values: Values, op: OpDef, plan: Plan) -> None:
+    interface = interface_of(op)
+    results: list[Tensor] = [plan.operands[name] for name in interface.outputs]
+    shape = results[0].shape
+    if results[0].numel == 0:
+        return
+    values.dispatcher.require_loops(LANES * interface.loop_steps, op.schema.short_name)
+    operands = [
+        _operand(values, plan.operands[name], *conversions(interface, plan, name))
+        for name in interface.operands
+    ]
+    textures = [values.dispatcher.empty(shape, result.dtype) for result in results]
+    shader = Shader(op.sources()["texture"], plan.compute, uniform_rows(interface, plan))
+    for_each_texel(values.dispatcher, shader, shape, textures, operands)
+    for result, texture in zip(results, textures, strict=True):
+        values.define(result, texture)
+
+
+def _operand(values: Values, tensor: Tensor, through: str, dtype: str) -> View:
+    if tensor.is_positions:
+        return _made_up(tensor, through)
+    if tensor.number is not None:
+        bits = bits_of(number_as(tensor.number, through, dtype))
+        return View(Bound(None, dtype, access=Access.CONSTANT, bits=bits), [], [])
+    view = values.view(tensor)
+    return replace(view, source=replace(view.source, through=through))
+
+
+def _made_up(tensor: Tensor, through: str) -> View:
+    """Offsets are counted from the lowest, so that none is negative."""
+    reaches = [(n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True)]
+    back, count = -sum(min(far, 0) for far in reaches), sum(map(abs, reaches)) + 1
+    if count >= 2**32:
+        raise past_limit(f"positions up to {count} are needed", "32-bit index limit", 2**32)
+    match tensor.made_from:
+        case Threshold(limit):
+            access, bits = Access.THRESHOLD, min(max(limit + back + 1, 0), count)
+        case Noise(seed, word):
+            access, bits = Access(Access.NOISE + word), seed % 2**64
+        case _:
+            access, bits = Access.POSITIONS, 0
+    source = Bound(None, tensor.dtype, through, access, bits=bits)
+    return View(source, tensor.shape, tensor.strides, back)

@@ -1,1 +1,0 @@
-"""Deciding whether a backend is right: drawn calls, and their comparison with a judge."""

@@ -1,1 +1,0 @@
-"""Runs a whole program on `cpu`: planned once, then replayed from C."""

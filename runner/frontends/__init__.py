@@ -1,0 +1,1 @@
+"""Reads `.ops` files and `.pt2` models as graphs."""

@@ -1,0 +1,250 @@
+"""A `.pt2` file as a source of programs, one for each set of input shapes."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opforge.core import checks
+from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.graph import Graph
+from opforge.core.system.collector import collector_paused
+from opforge.core.tensor import Tensor
+
+from .decomposing import NoTorch, Request, decompose
+from .examples import merged_inputs, saved_examples
+from .exported import Exported
+from .formats import open_archive
+from .graph import Ref, refs_in
+from .sizes import INTEGER, Shapes
+from .translation import Gap, Translation, functional_ops, written_arguments
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from opforge.runner.catalog import Catalog
+
+
+@dataclass(frozen=True)
+class Specialised:
+    """The program's inputs are the model's tensors, and then the buffers that it changes."""
+
+    program: Graph
+    state: dict[str, Array]  # those buffers, as they were saved
+    returned: tuple[Any, ...]  # the program's outputs, with any results that are no tensors
+    result_names: tuple[str, ...]  # of its outputs
+    gaps: tuple[Gap, ...]  # if there are any, the program cannot be run
+
+
+class Model:
+    def __init__(self, path: Path, catalog: Catalog, seed: int | None = None) -> None:
+        """`seed` fixes the first streams of the random steps."""
+        with collector_paused():
+            self.exported = Exported(open_archive(path))
+        self.path, self.catalog = path, catalog
+        self.seed = secrets.randbits(63) if seed is None else seed  # the same for every shape
+        self.name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
+        self.sizes = self.exported.sizes
+        self.merged = merged_inputs(self.exported)
+        self._known = functional_ops(catalog)
+        self._decompositions: list[Exported] = []
+        self._lacks_torch = False
+
+    def examples(self) -> dict[str, Array]:
+        """The tensors that it was exported with, if it kept them. Raises NotAllowed if reading
+        them would take code."""
+        return {name: np.array(x, order="C") for name, x in saved_examples(self.exported).items()}
+
+    def require_merged_alike(self, program: Graph, given: Mapping[str, Any]) -> None:
+        """Refuses inputs that differ where the graph takes them to be one tensor."""
+        written = {tensor.name for tensor in program.written_inputs()}
+        for merged in self.merged:
+            merged.require_alike(self.name, given, merged.used in written)
+
+    def program(self, shapes: Shapes | None = None) -> Specialised:
+        """For these shapes of some inputs, and the example's of the rest. Raises Unsupported with
+        every op that is missing."""
+        specialised = self.survey(shapes, verified=True)
+        self.require_no_gaps(specialised.gaps)
+        return specialised
+
+    @collector_paused()
+    def survey(self, shapes: Shapes | None = None, verified: bool = False) -> Specialised:
+        """As `program`, but it may have gaps. Unless `verified`, no weight is read through."""
+        shapes = self.sizes.completed(shapes or {})
+        try:
+            symbols = self.sizes.solve(shapes)
+            source, symbols = self._decomposed(shapes) or (self.exported, symbols)
+            return self._translated(source, symbols, shapes, verified)
+        except OpError as error:
+            raise OpError(f"{self.path}: {error}") from None
+
+    def require_no_gaps(self, gaps: Sequence[Gap]) -> None:
+        kinds = collections.defaultdict(list)
+        for gap in (gap for gap in gaps if gap.why):
+            kinds[gap.op, gap.why].append(gap)
+        if not kinds:
+            return
+        lines = [f"{self.path} cannot run, for want of these ops:"]
+        for (op, why), (first, *more) in sorted(kinds.items()):
+            calls = f"{len(more) + 1} calls, the first" if more else "1 call"
+            place = f"in {first.module}" if first.module else "at the top level"
+            lines.append(f"  {op} ({calls} {place})" + ("" if first.is_missing else f": {why}"))
+        if self._lacks_torch:
+            lines.append(
+                "PyTorch could decompose those that are not Core ATen: pip install "
+                "'opforge[torch]', or call run_decompositions() on the model before saving it."
+            )
+        elif any(gap.is_missing for gap in gaps):
+            lines.append("Write them in a registry of your own, and name it with --registry.")
+        raise Unsupported("\n".join(lines))
+
+    def in_torch(self) -> Callable[..., Any]:
+        """As eager PyTorch runs it: from the tensors and dynamic integers that it takes, in order,
+        to a tuple of its results. This imports PyTorch, and copies the weights."""
+        from .in_torch import peer_module, tensor_of
+
+        request, exported = self._request(self.sizes.traced), self.exported
+        places = {(w.member, w.form): name for name, w in exported.weights.items()}
+        tensors = {}
+        for place, name in places.items():
+            tensors[place] = tensor_of(exported.array(name))
+            exported.archive.release()
+        weights = {name: tensors[w.member, w.form] for name, w in exported.weights.items()}
+        return peer_module(request, weights)
+
+    def _request(self, shapes: Shapes) -> Request:
+        """The graph as PyTorch is to be given it."""
+        exported = self.exported
+        ops = {node.op for node in exported.graph.nodes}
+        return Request(
+            replace(exported.graph, outputs=tuple(refs_in(exported.returned))),
+            exported.mutations,
+            self.sizes,
+            {name: tuple(shape) for name, shape in shapes.items()},
+            frozenset(op for op in self._known if op.startswith("aten::")),
+            {op: names for op in ops if (names := written_arguments(op, self.catalog))},
+        )
+
+    def _needs_decomposing(self) -> bool:
+        ops = {node.op for node in self.exported.graph.nodes if not node.copied}
+        unknown = (op.startswith(("aten::", "prims::")) for op in ops - self._known)
+        return any(unknown) or any(written_arguments(op, self.catalog) for op in ops)
+
+    def _decomposed(self, shapes: Shapes) -> tuple[Exported, dict[str, int]] | None:
+        """One trace serves every shape, unless PyTorch had to assume more than the model did."""
+        if self._lacks_torch or not self._needs_decomposing():
+            return None
+        try:
+            if not self._decompositions:
+                traced = self._request(self.sizes.traced)
+                self._decompositions.append(decompose(self.exported, traced))
+            for inner in self._decompositions:
+                with contextlib.suppress(OpError):
+                    return inner, self._solved(inner, shapes)
+            self._decompositions.append(inner := decompose(self.exported, self._request(shapes)))
+        except NoTorch:
+            self._lacks_torch = True
+            return None
+        return inner, self._solved(inner, shapes)
+
+    def _inputs_of(self, inner: Exported) -> list[tuple[str, Any]]:
+        """The name of each of our inputs, with what stands for it in a decomposed graph."""
+        ours = (ref.name for ref in refs_in(list(self.exported.graph.inputs)))
+        return list(zip(ours, inner.given, strict=True))
+
+    def _solved(self, inner: Exported, shapes: Shapes) -> dict[str, int]:
+        given = [(shapes[name], each) for name, each in self._inputs_of(inner) if name in shapes]
+        if any(not isinstance(each, Ref) and (each,) != shape for shape, each in given):
+            raise OpError("PyTorch traced it for another value of an integer")
+        return inner.sizes.solve({each.name: s for s, each in given if isinstance(each, Ref)})
+
+    def _translated(
+        self, source: Exported, symbols: dict[str, int], shapes: Shapes, verified: bool
+    ) -> Specialised:
+        """`source` is the model's own graph, or a decomposition of it."""
+        given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
+        values, weights = self._first_values(source, given)
+        translation = Translation(
+            source.graph, self.catalog, values, weights.constants, symbols, self.seed
+        )
+        translation.run()
+        if (gaps := translation.gaps) and shapes != self.sizes.traced and not self.survey().gaps:
+            raise OpError(f"inputs of these sizes fail in {gaps[0].module or 'it'}: {gaps[0].why}")
+
+        # PyTorch is not given the results that are constants, and may make constants of others.
+        results = iter(refs_in(source.returned) if source is self.exported else source.returned)
+        returned = [next(results) if type(r) is Ref else r for r in self.exported.returned]
+        returned = [values.get(r.name) if type(r) is Ref else r for r in returned]
+        if not gaps:
+            _write_back(translation, source.mutations, returned)
+        outputs = tuple(each for each in returned if isinstance(each, Tensor))
+        read = {*outputs, *(tensor for step in translation.steps for tensor in step.reads())}
+        arrays = weights.constants | weights.state
+        if verified:  # those that only gave a number too
+            arrays = {tensor: weights.loaded(tensor) for tensor in arrays}
+        arrays = {tensor: array for tensor, array in arrays.items() if tensor in read}
+        state = {tensor.name: arrays.pop(tensor) for tensor in weights.state if tensor in arrays}
+        inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
+        program = Graph(self.name, inputs, tuple(translation.steps), outputs, arrays)
+        leaves = zip(self.exported.gives.paths(), returned, strict=True)
+        names = _result_names([path for path, each in leaves if isinstance(each, Tensor)])
+        return Specialised(program, state, tuple(returned), names, tuple(gaps))
+
+    def _first_values(
+        self, source: Exported, given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Weights]:
+        """Of the graph's inputs. A decomposition may have constants of its own besides ours."""
+        graph, values, weights = source.graph, {}, Weights()
+        homes = {ref.name: (source, ref.name) for ref in refs_in(list(graph.inputs))}
+        if source is not self.exported:
+            pairs = self._inputs_of(source)
+            homes |= {r.name: (self.exported, name) for name, r in pairs if type(r) is Ref}
+        used = {*source.mutations, *graph.used()}
+        for name, (owner, there) in homes.items():
+            if there not in owner.weights:
+                values[name] = given[there]
+            elif name in used:
+                values[name] = weights.add(owner, there, changes=name in source.mutations)
+        return values, weights
+
+    def _input(self, name: str, shape: Sequence[int]) -> Tensor | int:
+        form = self.sizes.forms[name]
+        if form.dtype == INTEGER:
+            return shape[0]
+        if form.dtype not in NUMPY_DTYPES or form.is_sparse:
+            kind = "sparse" if form.is_sparse else form.dtype
+            raise Unsupported(f"{self.path}: the input {name} is {kind}, which no op here takes")
+        tensor = checks.Plan().new(list(shape), form.dtype, [])
+        tensor.name = name
+        return tensor
+
+
+def _result_names(paths: Sequence[tuple[Any, ...]]) -> tuple[str, ...]:
+    """`out`, or `out_0` and so on, or their keys in a dict."""
+    names = tuple("_".join(map(str, path)) for path in paths)
+    if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
+        return names
+    return ("out",) if len(names) == 1 else tuple(f"out_{number}" for number in range(len(names)))
+
+
+def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:
+    """Copies each new value into its input, once what is still needed of the old ones is safe."""
+    values = translation.values
+    targets = [values[name] for name in mutations]
+
+    def safe(value: Any) -> Any:
+        return translation.call("clone", value) if any(value is t for t in targets) else value
+
+    returned[:] = map(safe, returned)
+    sources = [safe(values[ref.name]) for ref in mutations.values()]
+    for target, source in zip(targets, sources, strict=True):
+        translation.call("copy_", target, source)

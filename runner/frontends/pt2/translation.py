@@ -1,0 +1,357 @@
+"""Turns a graph's nodes into steps, for inputs of known shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.binding import bind
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.graph import Step
+from opforge.core.seeds import takes_seed
+from opforge.core.tensor import Tensor, dense_strides
+
+from .arithmetic import NUMBER_OPS, Unknown, size_of
+from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
+from .decompositions import RENAMED, SPELLINGS, VIEWS
+from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
+from .graph import ExportedGraph, Node, Ref, Word, refs_in, substituted
+from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
+
+if TYPE_CHECKING:
+    from opforge.runner.catalog import Catalog
+
+# Every value's shape and dtype are compared with the file's anyway.
+IGNORED = frozenset({"aten::_assert_tensor_metadata", "aten::_print"})
+_ON_NUMBERS = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("sym_size.int", "sym_numel", "sym_stride.int", "sym_storage_offset"),
+        "_local_scalar_dense",
+    )
+)
+_FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
+# Every value is row-major on the CPU, whatever PyTorch did.
+_PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
+# A number that was read from a tensor must not narrow the arithmetic that it joins.
+_AS_NUMBER = {
+    **dict.fromkeys(("float16", "bfloat16"), "float32"),
+    **dict.fromkeys(("uint8", "int8", "int16"), "int32"),
+}
+_NO_SUCH_OP = "no registry has it"
+_CONTROL_FLOW = "a program has no branches, loops or other graphs inside it"
+_DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A node that has no steps."""
+
+    op: str
+    dtype: str | None
+    module: str
+    why: str | None  # None if only the shape of an operand is unknown, after another gap
+
+    @property
+    def is_missing(self) -> bool:
+        return self.why == _NO_SUCH_OP
+
+
+class _FalseAssertion(Exception):
+    """One that needs no data to be judged."""
+
+
+def functional_ops(catalog: Catalog) -> frozenset[str]:
+    """What can be translated, but for the ops of the catalog that write in place."""
+    special = {*IGNORED, *ASSERTIONS, *_ON_NUMBERS, *NUMBER_OPS, *MAKERS, _FUNCTIONAL_BATCH_NORM}
+    return frozenset({*catalog.names, *RENAMED, *SPELLINGS, *special})
+
+
+def written_arguments(op: str, catalog: Catalog) -> tuple[str, ...]:
+    params = catalog.op(op).schema.params if op in catalog.names else ()
+    return tuple(param.name for param in params if param.mutable)
+
+
+class Translation:
+    """`values` holds the inputs to begin with. A node that cannot be translated leaves a gap, and
+    the rest goes on with the shapes that PyTorch recorded, so that every gap is found at once."""
+
+    def __init__(
+        self,
+        graph: ExportedGraph,
+        catalog: Catalog,
+        values: dict[str, Any],
+        weights: Mapping[Tensor, Array],
+        symbols: Mapping[str, int],
+        seed: int,
+    ) -> None:
+        self.graph, self.catalog, self.values = graph, catalog, values
+        self.steps: list[Step] = []
+        self.gaps: list[Gap] = []
+        self._weights, self._symbols, self._seeds = weights, symbols, random.Random(seed)
+        self._known = functional_ops(catalog)
+        self._module = ""
+        self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
+        self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
+        self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
+        self._needed = self._needed_values(self._is_always_live)
+        self._needed_for_results = self._needed_values(lambda node: node.op not in self._known)
+
+    def run(self) -> None:
+        """Raises OpError if the model asserts that its inputs' sizes are wrong."""
+        for node in self.graph.nodes:
+            if node.op in IGNORED:
+                continue
+            self._module, before = node.module, len(self.steps)
+            why = self._translate(node)
+            is_live = self._is_always_live(node) or not self._needed.isdisjoint(node.results)
+            if why is not None or not is_live:
+                del self.steps[before:]
+            if why is not None:
+                self._assume_results(node)
+            if why is not None and is_live and (why or self._is_tensor_op(node)):
+                forms = (
+                    self.graph.forms.get(name or "") for name in [*node.reads(), *node.results]
+                )
+                dtype = next((form.dtype for form in forms if form), None)
+                self.gaps.append(
+                    Gap(RENAMED.get(node.op, node.op), dtype, node.module, why or None)
+                )
+        self._module = ""
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Adds a step. Several results come as a list."""
+        op = self.catalog.op(name if "::" in name else f"aten::{name}")
+        if is_random := takes_seed(op) and kwargs.get("seed") is None:
+            kwargs["seed"] = self._seeds.getrandbits(63)
+        step = Step.of(op, bind(op.schema, args, kwargs), module=self._module)
+        self.steps.append(replace(step, is_random=True) if is_random else step)
+        if returned := op.schema.returned_argument:
+            return step.arguments[returned]
+        several = op.schema.returns_list or len(op.schema.results) > 1
+        return list(step.plan.outputs) if several else step.plan.outputs[0]
+
+    def _is_always_live(self, node: Node) -> bool:
+        return node.op not in self._known or node.op in ASSERTIONS
+
+    def _needed_values(self, is_live: Callable[[Node], bool]) -> set[str | None]:
+        needed: set[str | None] = set(self._returned)
+        for node in reversed(self.graph.nodes):
+            if is_live(node) or not needed.isdisjoint(node.results):
+                needed.update(node.reads())
+        return needed
+
+    def _is_tensor_op(self, node: Node) -> bool:
+        return not any(node.op in ops for ops in (NUMBER_OPS, _ON_NUMBERS, ASSERTIONS))
+
+    def _assert(self, op: str, arguments: Mapping[str, Any]) -> None:
+        for condition, text in conditions(self.call, op, arguments):
+            message = "".join(c if c.isprintable() else " " for c in text[:200])
+            if isinstance(condition, Tensor):
+                refuse_zero(self.call, condition)
+                self.steps[-1] = replace(self.steps[-1], assertion=message)
+            elif not condition:
+                raise _FalseAssertion(message)
+
+    def _translate(self, node: Node) -> str | None:
+        """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
+        if node.op not in self._known:
+            return _CONTROL_FLOW if node.op.startswith("higher_order::") else _NO_SUCH_OP
+        if written_arguments(node.op, self.catalog) and not node.copied:
+            return "it writes in place"
+        if not all(name in self.values for name in node.reads()):
+            return ""
+        try:
+            arguments = {k: substituted(v, self._value) for k, v in node.arguments.items()}
+            self._keep(node, self._in_recorded_precision(node, arguments))
+        except _FalseAssertion as message:
+            raise OpError(f"its inputs' sizes fail an assertion: {message}") from None
+        except (OpError, Unsupported) as error:
+            return self._blamed(node, str(error).removeprefix(f"{node.op.partition('::')[2]}: "))
+        except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, Unknown) as e:
+            return self._blamed(node, f"its arguments are not those of PyTorch's op ({e})")
+        return None
+
+    def _blamed(self, node: Node, cause: str) -> str:
+        return _DATA_DEPENDENT if self._reads_item(node) else cause
+
+    def _reads_item(self, node: Node) -> bool:
+        operands = (self.values[name] for name in node.reads())
+        return any(isinstance(each, Tensor) and each in self._items for each in operands)
+
+    def _value(self, named: Ref | Word) -> Any:
+        if isinstance(named, Ref):
+            return self.values[named.name]
+        return NUMPY_DTYPES.get(named.name, named.name)
+
+    def _in_recorded_precision(self, node: Node, arguments: dict[str, Any]) -> list[Any]:
+        """The node's results. Its operands are converted as by autocast if, as they are, they are
+        refused or give other dtypes than the file records."""
+        forms, before = self.graph.forms, len(self.steps)
+        if (dtype := autocast_dtype(node, forms, self._needed)) is None:
+            return _listed(self._results(node, arguments))
+        with contextlib.suppress(OpError):
+            made = _listed(self._results(node, arguments))
+            pairs = zip(node.results, made, strict=False)
+            used = [(n, t) for n, t in pairs if n and n in self._needed and isinstance(t, Tensor)]
+            if all(forms[name].dtype == tensor.dtype for name, tensor in used):
+                return made
+        del self.steps[before:]
+
+        def cast(named: Ref | Word) -> Any:
+            value = self._value(named)
+            is_cast = isinstance(value, Tensor) and value.dtype in {*CAST_BY_AUTOCAST} - {dtype}
+            if is_cast and value not in self._items:
+                return self.call("_to_copy", value, dtype=dtype)
+            return value
+
+        arguments = {key: substituted(each, cast) for key, each in node.arguments.items()}
+        if "half_to_float" in arguments:  # CUDA's softmax converts its own operand
+            arguments["half_to_float"] = False
+        return _listed(self._results(node, arguments))
+
+    def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
+        op = node.op
+        if op in ASSERTIONS:
+            self._assert(op, arguments)
+            return []
+        if op in NUMBER_OPS:
+            number = on_items(self.call, op, list(arguments.values()))
+            if isinstance(number, Tensor):
+                if not self._needed_for_results.isdisjoint(node.results):
+                    raise Unsupported(_DATA_DEPENDENT)
+                self._items.add(number)
+            return number
+        if op in _ON_NUMBERS:
+            return self._number(node, arguments)
+        if op in VIEWS:
+            base = self._bases.get(viewed := node.arguments["self"].name, viewed)
+            self._bases.update((name, base) for name in node.results if name)
+        if op in ("aten::as_strided", "aten::as_strided_copy"):
+            return self._as_strided(node.arguments["self"].name, **_without(arguments, "self"))
+        if op.startswith("aten::"):
+            if arguments.get("layout") not in (None, "strided"):
+                raise Unsupported("it makes a sparse tensor")
+            arguments = _without(arguments, *_PLACEMENT)
+        if self.graph.default_dtype_in(node) == "float64":
+            arguments = self._in_float64(op, arguments)
+        if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
+            return on_complex(self.call, RENAMED.get(op, op), arguments)
+        if op in SPELLINGS and op not in self.catalog.names:
+            return SPELLINGS[op](self.call, **arguments)
+        if op == _FUNCTIONAL_BATCH_NORM:
+            statistics = ("running_mean", "running_var")
+            node = replace(node, op=op.removesuffix("_functional"), copied=statistics)
+        if not node.copied:
+            return self.call(RENAMED.get(op, op), **arguments)
+        copies: list[Tensor] = []
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, list):
+                return [copy(item) for item in value]
+            copies.append(self.call("clone", value))
+            return copies[-1]
+
+        copied = {key: copy(arguments[key]) for key in node.copied}
+        made = self.call(node.op, **arguments | copied)
+        return _listed(made)[: len(node.results) - len(copies)] + copies
+
+    def _in_float64(self, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Our ops default to float32, and widening their results would bring back no digit."""
+        if op in self.catalog.names and self.catalog.op(op).schema.param("dtype"):
+            return arguments | {"dtype": "float64"}
+        return {
+            key: self.call("_to_copy", each, dtype="float64") if isinstance(each, Tensor) else each
+            for key, each in arguments.items()
+        }
+
+    def _number(self, node: Node, arguments: dict[str, Any]) -> Any:
+        tensor, form = arguments["self"], self.graph.forms[node.arguments["self"].name]
+        match node.op.removeprefix("aten::"):
+            case "sym_size.int":
+                return tensor.shape[arguments["dim"]]
+            case "sym_numel":
+                return tensor.numel
+            case "sym_stride.int":
+                return size_of(form.strides[arguments["dim"]], self._symbols)
+            case "sym_storage_offset":
+                return size_of(form.offset, self._symbols)
+        if tensor in self._weights:
+            return self._weights[tensor].item()
+        item = self.call("view_copy", tensor, [])
+        if tensor.dtype in _AS_NUMBER:
+            item = self.call("_to_copy", item, dtype=_AS_NUMBER[tensor.dtype])
+        self._items.add(item)
+        return item
+
+    def _as_strided(
+        self, viewed: str, size: Any, stride: Any, storage_offset: int | None = None
+    ) -> Any:
+        """It addresses PyTorch's memory: that of the tensor behind any views, in its dim order."""
+        name = self._bases.get(viewed, viewed)
+        base, form = self.values[name], self.graph.forms[name]
+        strides = [size_of(step, self._symbols) for step in form.strides]
+        order = sorted(range(base.rank), key=lambda dim: -strides[dim])
+        dims = zip(base.shape, strides, dense_strides(base.shape, order), strict=True)
+        if any(count > 1 and step != dense for count, step, dense in dims):
+            raise Unsupported("it addresses the memory of a tensor that is not dense")
+        if storage_offset is None:
+            storage_offset = size_of(self.graph.forms[viewed].offset, self._symbols)
+        offset = storage_offset - size_of(form.offset, self._symbols)
+        return self.call(
+            "as_strided_copy", self.call("permute_copy", base, order), size, stride, offset
+        )
+
+    def _keep(self, node: Node, made: Sequence[Any]) -> None:
+        if not self._needed.isdisjoint(filter(None, node.results[len(made) :])):
+            raise Unsupported(f"the model uses more than the {len(made)} results that it has here")
+        for name, value in zip(node.results, made, strict=False):
+            if name is None:
+                continue
+            if isinstance(value, Pair):
+                if name in self._returned:
+                    raise Unsupported("a model cannot return a complex tensor")
+            elif name in self._needed and name in self.graph.forms:
+                recorded = self._recorded(name)
+                if not isinstance(value, Tensor) or (recorded and recorded.shape != value.shape):
+                    raise Unsupported(f"it gives {value} here, but gave {recorded} in PyTorch")
+                if (dtype := self.graph.forms[name].dtype) != value.dtype:
+                    value = self._converted(node, value, dtype)
+            self.values[name] = value
+            if isinstance(value, Tensor) and not value.name:
+                value.name = name
+
+    def _converted(self, node: Node, result: Tensor, dtype: str) -> Any:
+        """A result may only be rounded, unless a tensor that stands for a number set its dtype."""
+        is_rounded = node.op.startswith("aten::") and only_rounds(result.dtype, dtype)
+        if not is_rounded and not self._reads_item(node):
+            raise Unsupported(f"it gives {result.dtype} here, but gave {dtype} in PyTorch")
+        return self.call("_to_copy", result, dtype=dtype)
+
+    def _recorded(self, name: str) -> Tensor | None:
+        form = self.graph.forms[name]
+        with contextlib.suppress(Unknown):
+            shape = [size_of(size, self._symbols) for size in form.shape]
+            if all(type(size) is int and size >= 0 for size in shape):
+                return Tensor.dense(shape, form.dtype)
+        return None
+
+    def _assume_results(self, node: Node) -> None:
+        for name in filter(None, node.results):
+            recorded = self._recorded(name) if name in self.graph.forms else None
+            if recorded and recorded.dtype in NUMPY_DTYPES:
+                self.values[name] = recorded
+            else:
+                self.values.pop(name, None)
+
+
+def _listed(made: Any) -> list[Any]:
+    return made if isinstance(made, list) else [made]
+
+
+def _without(arguments: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in names}

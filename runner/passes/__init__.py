@@ -1,0 +1,1 @@
+"""Passes over a graph, for any backend."""

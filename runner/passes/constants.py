@@ -1,0 +1,71 @@
+"""Evaluates, once, the steps of a program that read nothing but constants."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from typing import Protocol
+
+from opforge.core.arrays import Array, Result, flatten
+from opforge.core.binding import Arguments
+from opforge.core.errors import OpError, Unsupported
+from opforge.core.graph import Graph, Step
+from opforge.core.op import OpDef
+from opforge.core.tensor import Tensor
+
+from .layout import Layout, as_views
+
+# A step may make this many elements, such as a mask's, however few it reads.
+MOST_MADE_UP = 1 << 18
+
+
+class Evaluator(Protocol):
+    """A backend."""
+
+    def run(self, op: OpDef, arguments: Arguments) -> Result: ...
+
+
+def constant_steps(program: Graph) -> list[Step]:
+    """Those to evaluate. One that grows its constants much, as a broadcast does, is left out."""
+    written = {tensor for step in program.steps for tensor in step.writes()}
+    known, steps = set(program.constants), []
+    for step in program.steps:
+        reads, made = step.reads(), step.plan.outputs
+        if not made or not known.issuperset(reads) or not written.isdisjoint(made):
+            continue
+        grows = sum(t.numel for t in made) > max(sum(t.numel for t in reads), MOST_MADE_UP)
+        if step.op.schema.writes_values and not grows and not step.is_random:
+            known.update(made)
+            steps.append(step)
+    return steps
+
+
+def fold_constants(program: Graph, evaluator: Evaluator) -> tuple[Graph, list[str]]:
+    """Views share the memory of their constants, so the new ones may have any strides. A step
+    that `evaluator` refuses stays, to be refused in its turn."""
+    constants, chosen = dict(program.constants), set(map(id, constant_steps(program)))
+    kept, notes, needed = [], [], set(program.outputs)
+    for step, finished in zip(program.steps, program.last_uses(), strict=True):
+        results = None
+        if id(step) in chosen and all(tensor in constants for tensor in step.reads()):
+            with contextlib.suppress(OpError, Unsupported):
+                results = _evaluated(step, constants, evaluator)
+        if results is None:
+            kept.append(step)
+            needed.update(step.reads())
+        else:
+            constants.update(zip(step.plan.outputs, results, strict=True))
+            notes.append(f"{step} is constant")
+        for tensor in set(finished) - needed:
+            constants.pop(tensor, None)
+    constants = {tensor: array for tensor, array in constants.items() if tensor in needed}
+    return replace(program, steps=tuple(kept), constants=constants), notes
+
+
+def _evaluated(step: Step, constants: dict[Tensor, Array], evaluator: Evaluator) -> list[Array]:
+    if views := as_views(step, {tensor: Layout.of(constants[tensor]) for tensor in step.reads()}):
+        return [view.array() for view in views]
+    results = flatten(evaluator.run(step.op, step.arguments_from(constants)))
+    for result in results:
+        result.flags.writeable = False
+    return results

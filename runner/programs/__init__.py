@@ -1,1 +1,0 @@
-"""Programs: straight-line series of op calls, with every shape known."""

@@ -1,0 +1,103 @@
+"""A program that is ready to call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opforge.core.arrays import Array, describe
+from opforge.core.binding import as_array, memory_behind
+from opforge.core.errors import OpError, Unsupported, did_you_mean
+from opforge.core.graph import Graph
+from opforge.core.overlap import require_apart, require_distinct
+from opforge.core.seeds import Draws
+from opforge.core.tensor import Tensor
+from opforge.core.torch_tensors import mark_written
+
+from .backends import Backend
+from .backends.base import Redrawable, redrawable
+
+
+def runner_of(program: Graph, backend: Backend, plain: bool = False) -> Redrawable:
+    """Raises Unsupported with every op that the backend lacks, if there are several."""
+    ops = dict.fromkeys(step.op for step in program.steps)
+    lacking = [f"\n  {op.schema.name}: {why}" for op in ops if (why := backend.lacks(op))]
+    if len(lacking) > 1:
+        raise Unsupported(f"{program.name} needs ops that {backend.name} lacks:{''.join(lacking)}")
+    return redrawable(backend.run_program, program) if plain else backend.prepare(program)
+
+
+def must_be_named(title: str, names: Sequence[str]) -> OpError:
+    return OpError(
+        f"{title}: give {', '.join(names)} by name, as in {names[0]}=...; they were exported as "
+        "keyword arguments, and the file does not keep their order in forward"
+    )
+
+
+class Runnable:
+    """Call it with its inputs, by position or by name. Several results come as a tuple."""
+
+    def __init__(self, program: Graph, backend: Backend, draws: Draws, plain: bool = False) -> None:
+        """A `plain` one runs each step as it stands."""
+        self.program = program
+        self.backend = backend
+        self._run = runner_of(program, backend, plain)
+        self._draws = draws if any(step.is_random for step in program.steps) else None
+        self._written = dict.fromkeys(program.written_inputs())
+        self._only_read = [t for t in program.read_inputs() if t not in self._written]
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self.program.inputs)
+        return f"<program {self.program.name}({inputs}) on {self.backend.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = self.run(self._in_order(args, kwargs))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, values: Sequence[Any]) -> list[Array]:
+        """Inputs that the program writes change only once every step has succeeded."""
+        title, given = self.program.name, dict(zip(self.program.inputs, values, strict=True))
+        arrays = {tensor: self._array(tensor, value) for tensor, value in given.items()}
+        if not self._written:
+            return self._run_anew(arrays)
+        written = [(tensor.name, arrays[tensor]) for tensor in self._written]
+        require_distinct(title, written)
+        require_apart(title, written, [(t.name, memory_behind(given[t])) for t in self._only_read])
+        copies = {
+            tensor: np.array(arrays[tensor], arrays[tensor].dtype.newbyteorder("="), order="C")
+            for tensor in self._written
+        }
+        results = self._run_anew(arrays | copies)
+        for tensor, copy in copies.items():
+            arrays[tensor][...] = copy
+        mark_written(given[tensor] for tensor in self._written)
+        return results
+
+    def _run_anew(self, inputs: Mapping[Tensor, Array]) -> list[Array]:
+        return self._run(list(inputs.values()), draw=next(self._draws) if self._draws else 0)
+
+    def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        title, names = self.program.name, [tensor.name for tensor in self.program.inputs]
+        if len(args) > len(names):
+            takes = f"{len(names)} inputs ({', '.join(names)})"
+            raise OpError(f"{title}: takes {takes}, but got {len(args)}")
+        given = dict(zip(names, args, strict=False))
+        for name, value in kwargs.items():
+            if name not in names:
+                raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
+            if name in given:
+                raise OpError(f"{title}: {name} was given twice, by position and by name")
+            given[name] = value
+        for tensor in self.program.inputs:
+            if tensor.name not in given:
+                raise OpError(f"{title}: the input '{tensor.name}: {tensor}' is missing")
+        return [given[name] for name in names]
+
+    def _array(self, tensor: Tensor, value: Any) -> Array:
+        title = self.program.name
+        array = as_array(title, tensor.name, value, tensor in self._written)
+        if describe(array) != str(tensor):
+            raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {tensor}")
+        return array
