@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opforge.core.abi import DTYPES, SCRATCH_ALIGNMENT, CCall, CTensor, Packer, Status
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
@@ -25,7 +26,6 @@ from ..guards import GUARD_BYTES, poison_for
 from ..implementation import Peer
 from ..tensors import map_tensors
 from .compiled_library import EntryPoints, entry_points
-from .compiled_types import DTYPES, SCRATCH_ALIGNMENT, CArguments, CCall, CTensor, Status
 
 _FEW_RESULTS = 16
 _GUARD = 0x5C  # unlike the poison round an input, which a loop that runs on would copy
@@ -118,7 +118,9 @@ class _Invocation:
             if param.kind in (Kind.TENSOR, Kind.TENSORS):
                 aligned = functools.partial(self._aligned, param.mutable)
                 plain[param.name] = map_tensors(aligned, plain[param.name])
-        self._arguments = CArguments(op.schema.params, plain)
+        self._packer = Packer()
+        address = self._packer.values((param.kind, plain[param.name]) for param in op.schema.params)
+        self._values = ctypes.c_void_p(address)
         threads, parallel = _pool()
         self._call = CCall(threads.value, parallel, ctypes.addressof(threads))
         if entry.plan:
@@ -158,7 +160,7 @@ class _Invocation:
     def _plan_by(self, plan: Any) -> None:
         for capacity in (_FEW_RESULTS, MAX_TENSORS):
             self._make_room(capacity)
-            status = plan(self._arguments.values, ctypes.byref(self._call))
+            status = plan(self._values, ctypes.byref(self._call))
             if status != Status.NEED_ROOM:
                 break
         self._require_ok("plan", status)
@@ -190,14 +192,14 @@ class _Invocation:
     def run(self) -> list[str]:
         """Lists the stray writes."""
         self._call.running = True
-        status = self._run(self._arguments.values, ctypes.byref(self._call))
+        status = self._run(self._values, ctypes.byref(self._call))
         for original, stand_in in self._stand_ins:
             original[...] = stand_in
         self._require_ok("run", status)
         return [problem for block in self._blocks for problem in block.damage()]
 
     def again(self) -> Callable[[], Any]:
-        run, values, call = self._run, self._arguments.values, ctypes.byref(self._call)
+        run, values, call = self._run, self._values, ctypes.byref(self._call)
 
         def once_more() -> Any:
             run(values, call)

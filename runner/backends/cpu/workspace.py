@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from ctypes import Structure, c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
-from typing import Any, NamedTuple
-
-import numpy as np
+from ctypes import Structure, c_int, c_int64, c_void_p
+from typing import NamedTuple
 
 from opforge.core import dtypes
+from opforge.core.abi import MESSAGE_BYTES, CList, CTensor, CValue, Packer
 from opforge.core.arrays import Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Step
-from opforge.core.schema import MAX_RANK, Kind
 from opforge.core.seeds import seed_in
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.layout import Buffer, Layout
@@ -22,54 +20,13 @@ from .arena import aligned_bytes
 from .graph import Call
 from .launches import Launch
 
-_STORED, _NUMBER, _ABSENT = 0, 1, 3  # of_origin
-_MESSAGE_BYTES = 512
-
-
-class _Tensor(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("dtype", c_int),
-        ("origin", c_int),
-        ("rank", c_int64),
-        ("shape", c_int64 * MAX_RANK),
-        ("strides", c_int64 * MAX_RANK),
-        ("key", c_int64),
-        ("word", c_int64),
-    )
-
-
-class _List(Structure):
-    _fields_ = (("items", c_void_p), ("count", c_int64))
-
-
-class _Scalar(Structure):
-    _fields_ = (("dtype", c_int), ("integer", c_int64), ("real", c_double))
-
-
-class _Member(ctypes.Union):
-    _fields_ = (
-        ("flag", c_bool),
-        ("integer", c_int64),
-        ("real", c_double),
-        ("scalar", _Scalar),
-        ("text", c_char_p),
-        ("dtype", c_int),
-        ("list", _List),
-        ("tensor", c_void_p),
-    )
-
-
-class _Value(Structure):
-    _fields_ = (("none", c_bool), ("member", _Member))
-
 
 class _Launch(Structure):
     _fields_ = (
         ("plan", c_void_p),
         ("run", c_void_p),
         ("args", c_void_p),
-        ("outputs", _List),
+        ("outputs", CList),
         ("scratch_bytes", c_int64),
     )
 
@@ -80,13 +37,13 @@ class _Patch(Structure):
 
 class _Replay(Structure):
     _fields_ = (
-        ("launches", _List),
-        ("patches", _List),
+        ("launches", CList),
+        ("patches", CList),
         ("threads", c_int),
         ("parallel", c_void_p),
         ("scratch", c_void_p),
         ("scratch_bytes", c_int64),
-        ("message", ctypes.c_char * _MESSAGE_BYTES),
+        ("message", ctypes.c_char * MESSAGE_BYTES),
     )
 
 
@@ -96,7 +53,7 @@ class Machine(NamedTuple):
     parallel: int  # the address of `of_pool_run`
 
 
-class Workspace:
+class Workspace(Packer):
     """For one run at a time. `arrays` are the buffers that each run brings: inputs and results."""
 
     def __init__(
@@ -107,16 +64,16 @@ class Workspace:
         machine: Machine,
         title: str,
     ) -> None:
+        super().__init__()
         self._launches, self._library = launches, machine.library
         self._numbers = {buffer: number for number, buffer in enumerate(arrays)}
         self._offsets, size = placed
         check_fits(size, f"{title}: a run")
         self._arena = aligned_bytes(size)
-        self._held: list[Any] = []
         self._patches: list[_Patch] = []
-        self._seeds: list[tuple[Step, _Value]] = []  # of the random steps
-        bound = self._list(_Launch, [self._bound(launch) for launch in launches])
-        self._replay = _Replay(bound, self._list(_Patch, self._patches), *machine[1:])
+        self._seeds: list[tuple[Step, CValue]] = []  # of the random steps
+        bound = self.array(_Launch, [self._bound(launch) for launch in launches])
+        self._replay = _Replay(bound, self.array(_Patch, self._patches), *machine[1:])
         self._addresses = c_void_p * (len(arrays) + 1)
         self._check(self._library.of_replay_plan(ctypes.byref(self._replay)))
         check_fits(self._replay.scratch_bytes, f"{title}: a run")
@@ -138,71 +95,26 @@ class Workspace:
                 cause = self._replay.message.decode(errors="replace")
                 raise OpError(f"{step.op.schema.short_name}: {cause}")
 
-    def _list(self, kind: Any, items: Sequence[Any]) -> _List:
-        self._held.append((kind * len(items))(*items))
-        return _List(ctypes.addressof(self._held[-1]), len(items))
-
     def _bound(self, launch: Launch) -> _Launch:
-        values = [self._value(kind, value) for kind, value in launch.arguments]
-        args = self._list(_Value, values).items
+        args = self.values(launch.arguments)
         if isinstance(launch.node, Call) and (step := launch.node.steps[0]).is_random:
             position = [param.is_seed for param in step.op.schema.params].index(True)
-            self._seeds.append((step, _Value.from_address(args + position * ctypes.sizeof(_Value))))
-        return _Launch(launch.plan, launch.run, args, self._tensors(launch.results))
+            self._seeds.append((step, CValue.from_address(args + position * ctypes.sizeof(CValue))))
+        return _Launch(launch.plan, launch.run, args, self.tensors(launch.results))
 
-    def _value(self, kind: Kind, value: Any) -> _Value:
-        if value is None:
-            return _Value(True)
-        match kind:
-            case Kind.TENSOR:
-                member = _Member(tensor=self._tensors([value]).items)
-            case Kind.TENSORS:
-                member = _Member(list=self._tensors(value))
-            case Kind.INTS | Kind.FLOATS:
-                member = _Member(list=self._list(c_int64 if kind is Kind.INTS else c_double, value))
-            case Kind.SCALAR:
-                whole, real = (0, value) if isinstance(value, float) else (value, 0)
-                member = _Member(scalar=_Scalar(_code(np.array(value).dtype.name), whole, real))
-            case Kind.STR:
-                self._held.append(value.encode())
-                member = _Member(text=self._held[-1])
-            case Kind.DTYPE:
-                member = _Member(dtype=_code(value.name))
-            case _:
-                name = {Kind.BOOL: "flag", Kind.INT: "integer", Kind.FLOAT: "real"}[kind]
-                member = _Member(**{name: value})
-        return _Value(False, member)
-
-    def _tensors(self, values: Sequence[Layout | float | None]) -> _List:
-        tensors = (_Tensor * len(values))()
-        self._held.append(tensors)
-        for tensor, value in zip(tensors, values, strict=True):
-            if value is None:  # a hole in a list
-                tensor.origin, tensor.rank = _ABSENT, 1
-            elif isinstance(value, Layout):
-                self._describe(tensor, value)
-            else:
-                self._held.append(Layout.of(np.array(value)))
-                self._describe(tensor, self._held[-1])
-                tensor.origin = _NUMBER
-        return _List(ctypes.addressof(tensors), len(values))
-
-    def _describe(self, tensor: _Tensor, layout: Layout) -> None:
-        buffer, rank = layout.buffer, len(layout.shape)
-        tensor.dtype, tensor.origin, tensor.rank = _code(layout.dtype), _STORED, rank
-        tensor.shape[:rank] = layout.shape
-        tensor.strides[:rank] = _usual_strides(layout)
-        offset = layout.offset * dtypes.ITEM_SIZE[layout.dtype]
+    def describe(self, tensor: CTensor, value: Layout | float) -> None:
+        if not isinstance(value, Layout):
+            super().describe(tensor, value)
+            return
+        buffer = value.buffer
+        tensor.describe(value.dtype, value.shape, _usual_strides(value))
+        offset = value.offset * dtypes.ITEM_SIZE[value.dtype]
         if buffer.constant is not None:
             tensor.data = buffer.constant.ctypes.data + offset
         else:
             array = self._numbers.get(buffer, len(self._numbers))  # the last is the arena
             offset += self._offsets.get(buffer, 0)
             self._patches.append(_Patch(ctypes.addressof(tensor), array, offset))
-
-
-def _code(dtype: str) -> int:
-    return list(dtypes.ITEM_SIZE).index(dtype)
 
 
 def _usual_strides(layout: Layout) -> list[int]:
