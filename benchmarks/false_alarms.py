@@ -20,7 +20,7 @@ from typing import Any
 from opforge.checker.adapters import load_peer
 from opforge.checker.adapters.torch_calls import as_numpy, as_torch
 from opforge.checker.findings import Finding, Status
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
 from opforge.runner.catalog import load_catalog
 

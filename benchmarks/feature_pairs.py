@@ -19,7 +19,7 @@ import numpy as np
 from opforge.checker.cases.features import option_pairs
 from opforge.checker.cases.sequence import valid_call
 from opforge.checker.cases.valid import drawn_dtypes
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
 from opforge.core import dtypes
 from opforge.core.arrays import Array

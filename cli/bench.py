@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opforge.core.errors import BadInput, OpError, did_you_mean
+from opforge.core.spelling import counted
 from opforge.runner.frontends.pt2 import is_model
 
 from .options import BackendName, Json, Registry, Seed, complete_op, open_catalog
-from .output import counted, note, print_json, progress
+from .output import note, print_json, progress
 
 if TYPE_CHECKING:
     from opforge.checker.bench.baseline import Baseline
@@ -218,6 +219,7 @@ def _thread_counts(text: str) -> list[int]:
 def _workloads(
     catalog: Catalog, words: list[str], ops: list[str] | None, seed: int
 ) -> list[Workload]:
+    from opforge.checker.arguments.calls import COPIES_TO_CHECK, read_call
     from opforge.checker.bench.workloads import (
         SUITES,
         built_in_names,
@@ -225,8 +227,6 @@ def _workloads(
         load_workload,
         single_call,
     )
-
-    from .arguments import COPIES_TO_CHECK, read_call
 
     if not words or is_workload(words[0]):
         if strays := [word for word in words if not is_workload(word)]:

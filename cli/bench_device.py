@@ -15,10 +15,11 @@ from opforge.checker.bench.device import (
     measure_on_device,
 )
 from opforge.checker.bench.workloads import Workload
+from opforge.core.spelling import counted
 from opforge.runner.backends.vulkan.host import Device, open_device
 
 from .bench_report import print_failures
-from .output import counted, format_seconds, print_json, print_table, progress, say
+from .output import format_seconds, print_json, print_table, progress, say
 
 _COLUMNS = [f"{storage} {bits}" for storage in BACKENDS for bits in INDEX_BITS]
 _MOST_NAMED = 3

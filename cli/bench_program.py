@@ -13,10 +13,11 @@ from opforge.checker.bench.measure import peers_named
 from opforge.checker.bench.program import FORMAT, VERSION, ProgramMeasurement, measure_program
 from opforge.checker.bench.program_worker import Subject
 from opforge.core.errors import BadInput
+from opforge.core.spelling import counted, format_megabytes
 from opforge.runner.backends.cpu.toolchain import cpu_model
 
 from .bench_report import print_failures
-from .output import counted, format_megabytes, format_seconds, print_table, progress, say
+from .output import format_seconds, print_table, progress, say
 from .programs import prepare_with_inputs
 
 if TYPE_CHECKING:

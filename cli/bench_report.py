@@ -9,9 +9,10 @@ from pathlib import Path
 from opforge.checker.bench.figures import BASELINE, Measurement, Row
 from opforge.checker.bench.library import OURS
 from opforge.checker.bench.limits import Limits
+from opforge.core.spelling import counted
 from opforge.core.system.atomic import replacing
 
-from .output import counted, format_seconds, print_table, say
+from .output import format_seconds, print_table, say
 
 _MOST_NAMED = 4
 

@@ -6,8 +6,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from opforge.core.spelling import counted, format_megabytes
+
 from .options import Json
-from .output import counted, format_megabytes, print_json, print_table, say
+from .output import print_json, print_table, say
 
 
 def cache(

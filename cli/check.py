@@ -111,8 +111,8 @@ def check(
     """
     from opforge.checker.adapters import is_compiled
     from opforge.checker.runs.campaign import Check, Selection, run_checks, select
-    from opforge.checker.runs.check import DEFAULT_COUNT
     from opforge.checker.runs.expected_failures import expected_failures, naming_no_op
+    from opforge.checker.runs.in_process import DEFAULT_COUNT
     from opforge.checker.runs.worker import Target
     from opforge.checker.runs.workers import Nursery
     from opforge.core.system.settings import usable_cores
@@ -181,7 +181,7 @@ def check(
             workers = jobs or min(usable_cores(), USUAL_JOBS)
             run_checks(nursery, checks, selection, workers, budget, advance)
         if not no_shrink and any(each.tally.failures for each in checks):
-            from .check_failures import Shrinking
+            from opforge.checker.runs.shrinking import Shrinking
 
             Shrinking(nursery, catalog, failures, sanitize).apply(checks)
 

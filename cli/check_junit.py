@@ -7,10 +7,10 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from opforge.checker.runs.campaign import Check
+from opforge.checker.runs.shrinking import distinct
 from opforge.checker.verdict.trial import op_label
 from opforge.core.system.atomic import replacing
 
-from .check_failures import distinct
 from .check_report import Summary
 from .output import printable
 

@@ -10,12 +10,13 @@ from typing import Any
 from opforge.checker.cases.coverage import unreached_rules
 from opforge.checker.findings import Status
 from opforge.checker.runs.campaign import Check, Selection
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.runs.tally import Failure, Report
 from opforge.checker.verdict.trial import op_label
 from opforge.core.quoting import one_line
+from opforge.core.spelling import counted
 
-from .output import counted, print_json, print_table, say
+from .output import print_json, print_table, say
 
 _OPS_WITH_NOTES = 10  # a larger run keeps its notes on passing ops for --json
 
@@ -215,7 +216,7 @@ def _gravest(status: Status) -> int:
 def _print_failures(check: Check) -> None:
     if not (failures := check.tally.failures):
         return
-    from .check_failures import distinct
+    from opforge.checker.runs.shrinking import distinct
 
     shown = distinct(failures)
     for failure in shown:

@@ -13,10 +13,11 @@ from pathlib import Path
 import typer
 
 from opforge.core.errors import BadInput, Unsupported
+from opforge.core.spelling import format_megabytes
 from opforge.core.system.requirements import TooOld, installed_version, require_recent
 
 from .options import Json, Registry
-from .output import Style, format_megabytes, print_json, say
+from .output import Style, print_json, say
 
 _STYLES: dict[str, Style] = {
     "ok": "good",

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.spelling import counted
 from opforge.exporter import TARGETS, exported_project
 
 from .options import Json, Registry, complete_among, complete_op, dtype_names, open_catalog
-from .output import counted, note, print_json, say
+from .output import note, print_json, say
 
 if TYPE_CHECKING:
     from opforge.exporter.selection import Example
@@ -124,10 +125,9 @@ def export(
 
 
 def _example(catalog: Catalog, call: str) -> Example:
+    from opforge.checker.arguments.calls import read_call
     from opforge.core.graph import program_of_call
     from opforge.exporter.selection import Example
-
-    from .arguments import read_call
 
     try:
         name, *words = shlex.split(call)

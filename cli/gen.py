@@ -13,9 +13,10 @@ import typer
 from opforge.core import paths
 from opforge.core.errors import BadInput
 from opforge.core.quoting import shell_line
+from opforge.core.spelling import counted
 
 from .options import Json, Registry
-from .output import complain, counted, print_json, say
+from .output import complain, print_json, say
 
 if TYPE_CHECKING:
     from opforge.generator.generate import Changes

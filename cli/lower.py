@@ -73,13 +73,13 @@ def lower(
       opforge lower _softmax 4x10 -1 false --to stablehlo
       opforge lower model.pt2 --to tosa -o model.mlir
     """
+    from opforge.checker.arguments.calls import read_call
     from opforge.core.graph import program_of_call
     from opforge.core.system.atomic import replacing
     from opforge.core.tensor_files import check_target, save_tensors
     from opforge.runner.backends import mlir as lowering
     from opforge.runner.frontends.pt2 import is_model
 
-    from .arguments import read_call
     from .programs import prepare, prepare_with_inputs
 
     if to not in lowering.DIALECTS:

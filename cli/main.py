@@ -14,6 +14,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from opforge.core.errors import BadInput, ToolCrash, Unsupported
+from opforge.core.spelling import ON_COMMAND_LINE
 
 from .option_values import convert_plainly
 from .output import complain, say
@@ -126,6 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words[:end] = [word for word in words[:end] if word != "--debug"]
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may know only ASCII
+    earlier = ON_COMMAND_LINE.set(True)
     try:
         names = words[:1] if words and words[0] in COMMANDS else COMMANDS
         command = typer.main.get_command(_application(names))
@@ -140,6 +142,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = _explain(error)
         complain(message)
         _drop_unwritable_output()
+    finally:
+        ON_COMMAND_LINE.reset(earlier)
     if status == INTERRUPTED:
         from opforge.core.system.cache_upkeep import sweep
 

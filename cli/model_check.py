@@ -18,10 +18,11 @@ from opforge.checker.runs.steps import Place
 from opforge.checker.runs.worker import Target
 from opforge.checker.runs.workers import Nursery, Worker
 from opforge.core.errors import BadInput, Unsupported
+from opforge.core.spelling import counted
 from opforge.core.tensor_files import TensorFile
 
 from .options import open_catalog
-from .output import counted, print_json, progress, say
+from .output import print_json, progress, say
 from .programs import prepare_with_inputs
 
 if TYPE_CHECKING:

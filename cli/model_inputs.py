@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from opforge.checker.arguments.values import quoted
 from opforge.core.arrays import Array, describe
 from opforge.core.errors import OpError
 from opforge.runner.frontends.pt2.pickles import NotAllowed
 from opforge.runner.frontends.pt2.sizes import INTEGER
 
-from .argument_values import quoted
 from .output import note
 from .programs import assign, drawn_inputs, read_input
 

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from opforge.core.dtypes import ITEM_SIZE
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.graph import Graph, Step
+from opforge.core.spelling import counted
 from opforge.runner.backends import BACKENDS, get_backend
 from opforge.runner.backends.mlir import DIALECTS, lower
 from opforge.runner.frontends.ops_file import read_program
 from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.frontends.pt2.model import Model
 
-from .output import counted, print_json, print_table, say
+from .output import print_json, print_table, say
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog

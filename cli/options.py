@@ -34,7 +34,7 @@ def is_program(word: str) -> bool:
 
 
 def dtype_names(option: str, words: list[str]) -> tuple[str, ...]:
-    from .argument_values import Misread, read_dtype
+    from opforge.checker.arguments.values import Misread, read_dtype
 
     try:
         return tuple(dict.fromkeys(read_dtype(word.strip()).name for word in words))

@@ -115,11 +115,3 @@ def format_seconds(seconds: float) -> str:
         if seconds < 999.5 * size:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds:.2f} s"
-
-
-def format_megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

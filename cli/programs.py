@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opforge.checker.arguments.tensors import RandomTensor, read_tensor
+from opforge.checker.arguments.values import Misread, quoted
 from opforge.checker.verdict.model.results import random_input
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, describe
@@ -23,8 +25,6 @@ from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.passes.fold import Change, fold
 from opforge.runner.runnable import must_be_named
 
-from .argument_tensors import RandomTensor, read_tensor
-from .argument_values import Misread, quoted
 from .output import note
 
 if TYPE_CHECKING:

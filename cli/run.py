@@ -105,12 +105,12 @@ def run(
         # First: from deep inside other imports, Python's frame stack makes it up to 50 ms slower.
         import numpy  # noqa: F401
 
+        from opforge.checker.arguments.calls import COPIES_TO_CHECK, read_call
+        from opforge.checker.arguments.spelling import example_words, shortest_name
         from opforge.core.tensor_files import check_target, save_tensors
         from opforge.runner.backends import get_backend
 
         from . import run_once, run_report, subjects
-        from .argument_spelling import example_words, shortest_name
-        from .arguments import COPIES_TO_CHECK, read_call
         from .judged_call import JudgedCall
 
     _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})

@@ -12,9 +12,9 @@ import numpy as np
 from opforge.checker.verdict.compare import Comparison, compare
 from opforge.core.arrays import Array
 from opforge.core.errors import BadInput, ToolCrash, Unsupported
+from opforge.core.spelling import counted
 from opforge.core.tensor_files import TensorFile, load_tensor, load_tensors
 
-from .output import counted
 from .subjects import Outcome, Subject
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from opforge.core.graph import Graph
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.schema import Kind, Param
+from opforge.core.spelling import option
 from opforge.generator.model import identifier_of
 from opforge.runner.catalog import Catalog
 
@@ -111,7 +112,7 @@ def select(
 
     `examples` add the ops that they call, in the dtypes of those calls."""
     if namespace is not None and (problem := namespace_problem(namespace)):
-        raise BadInput(f"--namespace {namespace!r} cannot be used: {problem}")
+        raise BadInput(f"{option('namespace')} {namespace!r} cannot be used: {problem}")
     everything = catalog.select(patterns) if patterns or not examples else []
     own = [op for op in everything if op.registry != REGISTRY]
     asked = own if own and not patterns else everything
@@ -168,7 +169,7 @@ def _without(
         if op in named or not kept:
             raise BadInput(
                 f"{op.schema.short_name} has no call in {' or '.join(selection.dtypes_of(op))}; "
-                f"add one of {', '.join(drawn_dtypes(op))} to --dtypes"
+                f"add one of {', '.join(drawn_dtypes(op))} to {option('dtypes')}"
             )
     if unusable:
         names = ", ".join(op.schema.short_name for op in unusable)

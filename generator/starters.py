@@ -16,6 +16,7 @@ from yaml import MappingNode
 
 from opforge.core.errors import BadInput, did_you_mean
 from opforge.core.paths import REGISTRY
+from opforge.core.spelling import option
 from opforge.core.system.folder_lock import alone_in
 
 from . import keys
@@ -54,7 +55,7 @@ def start_op(name: str, family: str, registry: Path) -> Started:
         raise BadInput(problem)
     if registry.resolve() == REGISTRY:
         raise BadInput(
-            f"{registry} holds the built-in ops; name a file of your own with --registry"
+            f"{registry} holds the built-in ops; name a file of your own with {option('registry')}"
         )
     try:
         registry.parent.mkdir(parents=True, exist_ok=True)
@@ -155,7 +156,8 @@ def _check_addition(text: str, file: str, before: tuple[Entry, ...]) -> None:
             return
     except ValueError:  # a SourceError, or no entry at all
         pass
-    raise BadInput(f"cannot see where a new entry would go in {file}; name another with --registry")
+    advice = f"name another with {option('registry')}"
+    raise BadInput(f"cannot see where a new entry would go in {file}; {advice}")
 
 
 def _write(files: dict[Path, bytes]) -> None:

@@ -68,8 +68,9 @@ class _Generated:
 
 
 class Catalog:
-    def __init__(self, parts: Sequence[_Generated]) -> None:
+    def __init__(self, parts: Sequence[_Generated], registry: Path | None = None) -> None:
         self.parts = parts
+        self.registry = registry  # the user's, as it was named
         self._owners = {name: part for part in parts for name in part.files}
         self.names = tuple(self._owners)
         self.stale = any(part.stale for part in parts)
@@ -195,4 +196,4 @@ def load_catalog(registry: str | os.PathLike[str] | None = None) -> Catalog:
     if registry is not None and Path(registry).resolve() != REGISTRY:
         parts.append(_Generated(Path(registry), fingerprint(Path(registry)), None))
         parts[-1].registry = Path(registry).absolute()
-    return Catalog(parts)
+    return Catalog(parts, None if registry is None else Path(registry))

@@ -5,7 +5,7 @@ import pytest
 from fuzz._archives import GRAPH, Sketch, zipped
 
 import opforge
-from opforge.checker.runs.suite import JUDGED, working_backend
+from opforge.testing import JUDGED, working_backend
 
 WRITES_THEN_READS = """\
 def main(a: f32[2], b: f32[2]):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opforge import OpError, Unsupported
-from opforge.checker.runs.check import check_invalid, check_valid
+from opforge.checker.runs.in_process import check_invalid, check_valid
 from opforge.runner.backends import BACKENDS, get_backend
 from opforge.runner.catalog import load_catalog
 

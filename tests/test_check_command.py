@@ -74,7 +74,7 @@ def empty(size, *, dtype, layout, device, pin_memory, memory_format):
 @pytest.fixture(autouse=True)
 def kernels(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opforge.cli.check_failures.SECONDS_FOR_ONE", 600)  # on any machine
+    monkeypatch.setattr("opforge.checker.runs.shrinking.SECONDS_FOR_ONE", 600)  # on any machine
     (tmp_path / "k.py").write_text(KERNELS)
     (tmp_path / "broken.py").write_text("def f(:\n")
 

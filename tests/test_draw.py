@@ -11,7 +11,7 @@ from opforge.checker.cases.coverage import rules_of, unreached_rules
 from opforge.checker.cases.rng import Chance
 from opforge.checker.cases.sequence import invalid_call, valid_call
 from opforge.checker.cases.valid import draw_valid, drawn_dtypes, fit_indices
-from opforge.checker.runs.check import DEFAULT_COUNT, check_invalid, check_valid
+from opforge.checker.runs.in_process import DEFAULT_COUNT, check_invalid, check_valid
 from opforge.checker.tensors import tensors_in
 from opforge.checker.verdict.verify import verify
 from opforge.core import dtypes

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from opforge import OpError
-from opforge.checker.runs.suite import working_backend
 from opforge.checker.verdict.model.results import judge, random_input
 from opforge.runner.backends.cpu.arena import place
 from opforge.runner.backends.cpu.backend import NativeBackend
@@ -20,6 +19,7 @@ from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
 from opforge.runner.passes.constants import fold_constants
 from opforge.runner.passes.layout import Layout, reindexed
+from opforge.testing import working_backend
 
 CATALOG = load_catalog()
 

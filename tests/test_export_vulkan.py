@@ -16,8 +16,8 @@ from conftest import missing
 from small_models import relative_error, small_model
 from vulkan_setup import data
 
+from opforge.checker.arguments.calls import read_call
 from opforge.checker.verdict.verify import verify
-from opforge.cli.arguments import read_call
 from opforge.cli.main import main
 from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.graph import program_of_call

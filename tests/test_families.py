@@ -5,7 +5,7 @@ import pytest
 from registries import load
 
 import opforge
-from opforge.checker.runs.suite import JUDGED, working_backend
+from opforge.testing import JUDGED, working_backend
 
 REGISTRY = """
 ops:

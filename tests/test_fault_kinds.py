@@ -10,8 +10,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import opforge
-from opforge.checker.runs.suite import COMPLETE, working_backend
 from opforge.runner.backends import BACKENDS
+from opforge.testing import COMPLETE, working_backend
 
 INF, NAN = math.inf, math.nan
 LOWEST = {np.int32: -(2**31), np.int64: -(2**63)}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opforge.checker.cases.sequence import valid_call
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.verdict.verify import verify
 from opforge.runner.backends import Backend
 from opforge.runner.catalog import load_catalog

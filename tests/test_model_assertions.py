@@ -7,8 +7,8 @@ import pytest
 from fuzz._archives import GRAPH, Sketch, form, zipped
 
 import opforge
-from opforge.checker.runs.suite import JUDGED, working_backend
 from opforge.cli.main import main
+from opforge.testing import JUDGED, working_backend
 
 REFUSAL = "the model's assertion in guard fails: x is too large"
 

@@ -16,9 +16,9 @@ from registries import load
 from small_models import BUILDERS, module_of, relative_error, small_model
 
 import opforge
-from opforge.checker.runs.suite import working_backend
 from opforge.cli.main import main
 from opforge.runner.frontends.pt2 import decomposing
+from opforge.testing import working_backend
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -68,7 +68,7 @@ def test_a_plain_export_is_decomposed_apart_and_once(torch, tmp_path_factory, tm
     model = small_model(torch, tmp_path_factory, "transformer")
     code = f"""
 import sys, numpy, opforge
-from opforge.checker.runs.suite import working_backend
+from opforge.testing import working_backend
 from opforge.runner.frontends.pt2 import decomposing
 net = opforge.program({str(model.plain_path)!r}, backend="reference")
 decomposing._run_helper = None

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from opforge.checker.runs.check import check_valid
-from opforge.checker.runs.suite import working_backend
+from opforge.checker.runs.in_process import check_valid
 from opforge.cli.main import main
 from opforge.core.paths import DATA
 from opforge.generator.keys import FAMILIES
 from opforge.generator.load import load
 from opforge.runner.catalog import load_catalog
+from opforge.testing import working_backend
 
 MINE = """\
 # My ops

@@ -12,7 +12,6 @@ import pytest
 from registries import load
 
 import opforge
-from opforge.checker.runs.suite import working_backend
 from opforge.checker.verdict.model.results import effects, judge, random_input
 from opforge.cli.main import main
 from opforge.core.errors import SourceError
@@ -21,6 +20,7 @@ from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
 from opforge.runner.passes.fold import fold
+from opforge.testing import working_backend
 
 EXAMPLE = """\
 def main(x: f32[3, 1, 8], y: f32[3, 1, 8]):

@@ -10,8 +10,8 @@ import pytest
 from registries import load
 
 import opforge
-from opforge.checker.runs.suite import JUDGED, working_backend
 from opforge.cli.main import main
+from opforge.testing import JUDGED, working_backend
 
 COUNT = 200_000
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from opforge import OpError
-from opforge.checker.runs.suite import working_backend
 from opforge.checker.verdict.model.results import effects, judge, random_input
 from opforge.runner.backends.cpu.prepared import LEAST_ELEMENTS, PreparedProgram
 from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
 from opforge.runner.passes.fold import fold
+from opforge.testing import working_backend
 
 CATALOG = load_catalog()
 

@@ -11,12 +11,12 @@ import yaml
 from registries import load, write
 
 import opforge
-from opforge.checker.runs.suite import working_backend
 from opforge.cli.main import main
 from opforge.core.paths import DATA, REGISTRY
 from opforge.generator.analyze import analyze
 from opforge.generator.json_schema import json_schema
 from opforge.generator.load import load as read
+from opforge.testing import working_backend
 
 FAST = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 CLEAN = """\

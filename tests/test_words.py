@@ -3,9 +3,9 @@ import shlex
 import numpy as np
 import pytest
 
+from opforge.checker.arguments.calls import read_call
+from opforge.checker.arguments.spelling import MOST_TYPED_IN, spell_call
 from opforge.checker.cases.valid import draw_valid
-from opforge.cli.argument_spelling import MOST_TYPED_IN, spell_call
-from opforge.cli.arguments import read_call
 from opforge.core.arrays import describe
 from opforge.core.errors import OpError
 from opforge.runner.catalog import load_catalog
@@ -257,7 +257,9 @@ def test_limits(name, word, limit):
     [("mul 10000000x1 1x10000000", "available memory"), ("mm 9000x9000 8000x2", "mat2")],
 )
 def test_a_hopeless_call_is_refused_before_large_tensors_are_drawn(monkeypatch, line, message):
-    monkeypatch.setattr("opforge.cli.arguments.random_array", lambda *_: pytest.fail("it drew"))
+    monkeypatch.setattr(
+        "opforge.checker.arguments.calls.random_array", lambda *_: pytest.fail("it drew")
+    )
     with pytest.raises(OpError, match=message):
         read(line)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from opforge import OpError
-from opforge.cli.argument_spelling import spell_call
-from opforge.cli.arguments import read_call
+from opforge.checker.arguments.calls import read_call
+from opforge.checker.arguments.spelling import spell_call
 from opforge.core.system import memory
 from opforge.runner.catalog import load_catalog
 

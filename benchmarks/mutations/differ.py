@@ -19,7 +19,7 @@ from outcomes import BOUND, CONTRACT, INPUTS, REWORDED, ROUNDING, SAME, SURVIVOR
 from opforge.checker.cases.sequence import invalid_call, valid_call
 from opforge.checker.cases.valid import drawn_dtypes
 from opforge.checker.guards import fresh_arguments
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
 from opforge.checker.traits import is_exact
 from opforge.core.arrays import NUMPY_DTYPES, Array, flatten

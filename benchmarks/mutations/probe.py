@@ -21,7 +21,7 @@ import numpy as np
 
 from opforge.checker.cases.valid import drawn_dtypes
 from opforge.checker.findings import Status
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.paths import GENERATED, REGISTRY

@@ -23,7 +23,7 @@ from pathlib import Path
 from edits import OPS_OF_FILE
 
 from opforge.checker.guards import fresh_arguments
-from opforge.checker.runs.check import DEFAULT_COUNT
+from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.verdict.trial import Case, Drawn, case_of
 from opforge.core.errors import OpError
 from opforge.core.op import OpDef

@@ -7,9 +7,11 @@ import importlib.util
 import re
 
 from opforge.core.errors import BadInput, Unsupported, did_you_mean
+from opforge.core.spelling import option
 from opforge.core.system.requirements import require_recent
 
 from ..implementation import Peer as Peer
+from .callables import NamedCallable as NamedCallable
 
 # By the name under which the library is imported: our module for it, and the class there.
 _CLASSES = {"torch": ("pytorch", "PyTorch"), "executorch": ("executorch", "ExecuTorch")}
@@ -24,6 +26,8 @@ def is_compiled(word: str) -> bool:
 
 def require_peer(word: str) -> None:
     """Refuses what can be seen to be wrong without running anybody's code."""
+    if isinstance(word, NamedCallable):
+        return
     if word in LIBRARIES:
         require_recent(word)
         if importlib.util.find_spec(word) is None:
@@ -38,13 +42,14 @@ def require_peer(word: str) -> None:
         locate(word)
     else:
         forms = f"; it takes {', '.join(LIBRARIES)}, file.py:function, kernel.c or lib.so"
-        raise BadInput(f"--impl does not know '{word}'{did_you_mean(word, LIBRARIES) or forms}")
+        hint = did_you_mean(word, LIBRARIES) or forms
+        raise BadInput(f"{option('impl')} does not know '{word}'{hint}")
 
 
 def require_judge(word: str) -> None:
     if word not in JUDGES:
         hint = did_you_mean(word, JUDGES) or f"; it takes {' or '.join(JUDGES)}"
-        raise BadInput(f"--against does not know '{word}'{hint}")
+        raise BadInput(f"{option('against')} does not know '{word}'{hint}")
     if word in LIBRARIES:
         require_peer(word)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from opforge.core.errors import BadInput
 from opforge.core.op import OpDef
+from opforge.core.spelling import option
 from opforge.core.system import cache
 from opforge.core.system.settings import cache_subfolder
 from opforge.exporter.c.interface import interface_of, public_header
@@ -37,7 +38,7 @@ class EntryPoints:
 def locate(word: str) -> Path:
     path = Path(word).expanduser()
     if not path.is_file():
-        raise BadInput(f"--impl {word}: there is no such file")
+        raise BadInput(f"{option('impl')} {word}: there is no such file")
     return path.absolute()
 
 

@@ -16,31 +16,45 @@ import numpy as np
 from opforge.core.binding import Arguments, as_array
 from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 from opforge.core.op import OpDef
+from opforge.core.spelling import option
 
 from ..implementation import Peer
+from .callables import NamedCallable
 
 
 def locate(word: str) -> tuple[Path, str]:
     file, _, name = word.rpartition(":")
     if not file or not name.isidentifier():
-        raise BadInput(f"--impl needs a file and a function, as in kernels.py:gelu, not '{word}'")
+        wanted = "a file and a function, as in kernels.py:gelu"
+        raise BadInput(f"{option('impl')} needs {wanted}, not '{word}'")
     path = Path(file).expanduser()
     if not path.is_file():
-        raise BadInput(f"--impl {word}: there is no file {path}")
+        raise BadInput(f"{option('impl')} {word}: there is no file {path}")
     return path.absolute(), name
 
 
 class Function(Peer):
     def __init__(self, word: str) -> None:
         super().__init__(word)
+        self.function = self._given(word) if isinstance(word, NamedCallable) else self._found(word)
+
+    def _given(self, named: NamedCallable) -> Callable[..., Any]:
+        try:
+            function = named.load()
+        except Exception as error:
+            raise BadInput(f"cannot load {named}: {error}") from error
+        self._path = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
+        return function
+
+    def _found(self, word: str) -> Callable[..., Any]:
         self._path, name = locate(word)
         module = self._load()
-        function = getattr(module, name, None)
+        function: Callable[..., Any] | None = getattr(module, name, None)
         if not callable(function):
             known = [key for key, value in vars(module).items() if callable(value)]
             file = word.rpartition(":")[0]
             raise BadInput(f"{file} has no function '{name}'{did_you_mean(name, known)}")
-        self.function: Callable[..., Any] = function
+        return function
 
     def _load(self) -> types.ModuleType:
         # Not imported: a .pyc is judged by a timestamp, which a quick edit can fool.

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.core.errors import BadInput
+from opforge.core.spelling import option
 
 from .figures import Measurement
 from .library import OURS
@@ -50,7 +51,8 @@ def read_baseline(path: Path) -> Baseline:
         report["format"] == FORMAT if "format" in report else "measurements" in report
     )
     if not is_report:
-        raise BadInput(f"{path} is no baseline; `opforge bench --save FILE` writes one")
+        saving = option("opforge.bench(save=...)", "opforge bench --save FILE")
+        raise BadInput(f"{path} is no baseline; `{saving}` writes one")
     if type(version := report.get("version")) is int and version > VERSION:
         newer = f"format version {version}, newer than the {VERSION} that this opforge reads"
         raise BadInput(f"{path} is a benchmark result of {newer}; upgrade opforge")

@@ -11,6 +11,7 @@ import numpy as np
 from opforge.core.arrays import Array, total_bytes
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
+from opforge.core.spelling import option
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.vulkan.backend import Resident, VulkanBackend
 from opforge.runner.backends.vulkan.buffers.call import interface_of
@@ -99,7 +100,8 @@ def measure_on_device(
 ) -> DeviceMeasurement:
     """If any result is wrong, nothing is timed. `track` may show progress."""
     if not device.features.timestamps:
-        raise Unsupported(f"{device.name} has no timestamps; `--against none` times whole calls")
+        remedy = option('against="none"', "--against none")
+        raise Unsupported(f"{device.name} has no timestamps; `{remedy}` times whole calls")
     measurement = DeviceMeasurement(workload.name)
     ready = []
     for key in track(range(len(workload.items)), f"checking {workload.name}"):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core.errors import Unsupported
+from opforge.core.spelling import option
 from opforge.runner.backends.cpu.toolchain import find_compiler, instruction_set
 
 from .library import Setup
@@ -15,7 +16,8 @@ from .library import Setup
 
 def require_avx2() -> None:
     if instruction_set() not in ("AVX2", "AVX-512"):
-        raise Unsupported(f"--avx2 needs a CPU that has AVX2, but this has {instruction_set()}")
+        cause = f"needs a CPU that has AVX2, but this has {instruction_set()}"
+        raise Unsupported(f"{option('avx2')} {cause}")
 
 
 def compiler_flags(setup: Setup) -> tuple[str, ...]:

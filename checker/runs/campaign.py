@@ -17,7 +17,7 @@ from ..cases.case_files import Recorded
 from ..cases.valid import drawn_dtypes
 from ..findings import Status
 from ..verdict.trial import Drawn, Ticket
-from .check import DEFAULT_COUNT
+from .in_process import DEFAULT_COUNT
 from .tally import Tally
 from .worker import Target
 from .workers import Attempt, Nursery, Worker

@@ -9,6 +9,7 @@ import shlex
 from pathlib import Path
 
 from opforge.core.errors import Unsupported
+from opforge.core.spelling import option
 from opforge.runner.backends.cpu.toolchain import Compiler, find_compiler
 
 _FLAGS = (
@@ -36,7 +37,7 @@ def sanitized_environment() -> dict[str, str]:
     runtime = f"libclang_rt.asan-{platform.machine()}.so" if is_clang else "libasan.so"
     if (library := _library(compiler, runtime)) is None:
         raise Unsupported(
-            f"--sanitize needs {runtime}, which {compiler.command[0]} does not have "
+            f"{option('sanitize')} needs {runtime}, which {compiler.command[0]} does not have "
             "(Debian and Ubuntu: apt install libasan8 libubsan1, or libclang-rt-dev)"
         )
     # The runtime must be the first library, and must find C++'s `throw` when it starts.

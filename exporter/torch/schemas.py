@@ -12,6 +12,7 @@ from opforge.core.errors import BadInput, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.schema import MEMORY_FORMATS, REQUIRED, Kind, Param
+from opforge.core.spelling import option
 
 from ..selection import Selection
 
@@ -153,7 +154,8 @@ def problems(selection: Selection, op: OpDef) -> Iterator[str]:
     namespace, _, short = torch_name(selection, op).partition("::")
     name, _, overload = short.partition(".")
     if namespace in _PYTORCHS_NAMESPACES:
-        yield f"the namespace '{namespace}' is PyTorch's own; choose another with --namespace"
+        advice = f"choose another with {option('namespace')}"
+        yield f"the namespace '{namespace}' is PyTorch's own; {advice}"
     for role, word in (("namespace", namespace), ("name", name), ("overload", overload)):
         if word in _TAKEN[role] or word.startswith("__") or _is_reserved(word):
             yield f"'{word}' cannot be an op's {role} in PyTorch"
@@ -170,7 +172,7 @@ def _is_reserved(word: str) -> bool:
 
 def require_expressible(target: str, found: Iterable[tuple[OpDef, str]]) -> None:
     if lines := [f"\n  {op.schema.name}: {reason}" for op, reason in found]:
-        advice = "change these ops, or leave them out with --ops"
+        advice = f"change these ops, or leave them out with {option('ops')}"
         raise Unsupported(f"cannot export to {target}; {advice}:{''.join(lines)}")
 
 

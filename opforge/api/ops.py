@@ -29,7 +29,7 @@ class Ops(Catalog):
     """The built-in ops, and those of one registry of the user's."""
 
     def __init__(self, catalog: Catalog) -> None:
-        super().__init__(catalog.parts)
+        super().__init__(catalog.parts, catalog.registry)
         self._routes = Routes(self.call)
         vars(self)["call"] = self._routes.entry
 

@@ -17,6 +17,7 @@ from opforge.core import checks
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph
+from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
 
@@ -104,7 +105,8 @@ class Model:
                 "'opforge[torch]', or call run_decompositions() on the model before saving it."
             )
         elif any(gap.is_missing for gap in gaps):
-            lines.append("Write them in a registry of your own, and name it with --registry.")
+            naming = option("opforge.load", "--registry")
+            lines.append(f"Write them in a registry of your own, and name it with {naming}.")
         raise Unsupported("\n".join(lines))
 
     def in_torch(self) -> Callable[..., Any]:

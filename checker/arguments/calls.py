@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.checker.cases.contents import random_array
 from opforge.core import dtypes
 from opforge.core.binding import Arguments, bind
 from opforge.core.errors import OpError, Unsupported, did_you_mean
@@ -19,10 +18,11 @@ from opforge.core.system.memory import check_fits
 from opforge.core.tensor_files import TensorFile, load_tensor
 from opforge.runner.catalog import is_exact
 
-from . import argument_values as values
-from .argument_spelling import example_words
-from .argument_tensors import RandomTensor, read_tensor, read_tensors
-from .argument_values import Misread, quoted
+from ..cases.contents import random_array
+from . import values
+from .spelling import example_words
+from .tensors import RandomTensor, read_tensor, read_tensors
+from .values import Misread, quoted
 
 if TYPE_CHECKING:
     from opforge.core.op import OpDef
@@ -196,7 +196,7 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator, copies: int) ->
         and all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in tensors)
     ]
     if drawn:
-        from opforge.checker.cases.valid import fit_indices
+        from ..cases.valid import fit_indices
 
         fit_indices(reading.op, arguments, drawn, rng)
     return arguments

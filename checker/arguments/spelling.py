@@ -1,4 +1,4 @@
-"""From a call to the words of a command line, which words.py reads back."""
+"""From a call to the words of a command line, which calls.py reads back."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.checker.tensors import tensors_in
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.binding import Arguments
 from opforge.core.schema import REQUIRED, Kind, Param
+
+from ..tensors import tensors_in
 
 if TYPE_CHECKING:
     from opforge.core.op import OpDef
@@ -30,7 +31,7 @@ def shortest_name(catalog: Catalog, op: OpDef) -> str:
 
 def example_words(op: OpDef, seed: int) -> list[str]:
     """The words of a valid call that is short enough to edit."""
-    from opforge.checker.cases.valid import draw_valid
+    from ..cases.valid import draw_valid
 
     rng = np.random.default_rng(seed)
     drawn = []

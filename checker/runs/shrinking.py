@@ -7,14 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opforge.checker.cases.case_files import Recorded, record, save_case
-from opforge.checker.findings import Finding, Status
-from opforge.checker.runs.campaign import Check
-from opforge.checker.runs.tally import Failure
-from opforge.checker.runs.workers import Nursery, Worker
-from opforge.checker.shrink.calls import elements, shrink
-from opforge.checker.verdict.recorded import shapes_alone
-from opforge.checker.verdict.trial import Case, refusal_of, show_call
 from opforge.core.binding import Arguments
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.paths import REGISTRY
@@ -22,8 +14,16 @@ from opforge.core.quoting import shell_line
 from opforge.core.system.settings import cache_subfolder
 from opforge.runner.catalog import Catalog
 
-from .argument_spelling import shortest_name, spell_call
-from .arguments import read_call
+from ..arguments.calls import read_call
+from ..arguments.spelling import shortest_name, spell_call
+from ..cases.case_files import Recorded, record, save_case
+from ..findings import Finding, Status
+from ..shrink.calls import elements, shrink
+from ..verdict.recorded import shapes_alone
+from ..verdict.trial import Case, refusal_of, show_call
+from .campaign import Check
+from .tally import Failure
+from .workers import Nursery, Worker
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 10.0, 120.0
 KINDS_SHOWN = 4  # for each op and backend

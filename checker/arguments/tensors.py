@@ -15,7 +15,7 @@ from opforge.core.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from opforge.core.schema import MAX_RANK, MAX_TENSORS, Param
 from opforge.core.tensor_files import TensorFile, shape_problem
 
-from .argument_values import (
+from .values import (
     TIMES,
     Misread,
     Number,

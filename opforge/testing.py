@@ -1,0 +1,76 @@
+"""Assertions for pytest, which the generated tests use. They run in the test's own process."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+import numpy as np
+
+from opforge.checker.runs.in_process import check_invalid, check_valid
+from opforge.checker.runs.tally import Report
+from opforge.core.errors import BadInput, Unsupported
+from opforge.runner.backends import BACKENDS as BACKENDS
+from opforge.runner.backends import Backend, get_backend
+from opforge.runner.catalog import Catalog, load_catalog
+
+COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupported
+JUDGED = tuple(name for name in BACKENDS if name != "reference")
+_CALLS = {"cpu": 10, "vulkan": 1, "vulkan-texture": 1}
+_CALLS_ELSEWHERE = 4
+
+
+def assert_valid_calls_match(ops: Catalog, op: str, backend: str) -> int:
+    """The op's first valid calls must match the reference. Returns how many were compared."""
+    found, where = ops.op(op), working_backend(backend)
+    report = check_valid(found, where, count=_call_count(where))
+    _require_no_failure(report, may_be_unsupported=backend not in COMPLETE)
+    if (report.compared > 0) == bool(lacking := where.lacks(found)):
+        why = lacking or report.unsupported_reason or report.unchecked_reason
+        raise AssertionError(f"{op} on {backend}: {report.compared} calls were compared: {why}")
+    return report.compared
+
+
+def assert_invalid_calls_refused(ops: Catalog, op: str, backend: str) -> int:
+    """Its first invalid calls must be refused in the words of its rules. Returns their number."""
+    where = working_backend(backend)
+    report = check_invalid(ops.op(op), where, count=_call_count(where))
+    _require_no_failure(report, may_be_unsupported=False)
+    return report.compared
+
+
+def _require_no_failure(report: Report, may_be_unsupported: bool) -> None:
+    if report.failures:
+        raise AssertionError("\n".join(map(str, report.failures)))
+    if report.unsupported and not may_be_unsupported:
+        raise AssertionError(f"unsupported: {report.unsupported_reason}")
+
+
+def _call_count(backend: Backend) -> int:
+    """Compiling takes most of the time, so by default an op gets only the first few of the calls
+    that `opforge check` makes. OPFORGE_TEST_CALLS=100 gives them all."""
+    if (asked := os.environ.get("OPFORGE_TEST_CALLS")) is None:
+        return _CALLS.get(backend.name, _CALLS_ELSEWHERE)
+    if not (asked.isascii() and asked.isdigit() and int(asked) > 0):
+        raise BadInput(f"OPFORGE_TEST_CALLS is '{asked}', but must be a whole number above 0")
+    return int(asked)
+
+
+@functools.cache
+def _missing_tool(name: str) -> str | None:
+    try:
+        get_backend(name).run(
+            *load_catalog().resolve("mul.Scalar", [np.ones(1, np.float32), 2], {})
+        )
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def working_backend(name: str) -> Backend:
+    """An optional backend whose tools are missing is a skip, except in CI."""
+    if name not in COMPLETE and (reason := _missing_tool(name)):
+        import pytest
+
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return get_backend(name)
