@@ -1,6 +1,10 @@
 # The registry. docs/registry.md describes the language; run `opforge gen` after an edit.
+# Each op's NumPy reference and test hints are under runner/references/.
+# `*key_of_op` is a YAML alias: it repeats what that op has under `&key_of_op`.
 
 defs: |
+  # Shapes and lists
+
   def broadcast(a, b):
       x = [1] * (len(b) - len(a)) + a
       y = [1] * (len(a) - len(b)) + b
@@ -13,8 +17,10 @@ defs: |
   def expanded(shape, size):
       lead = len(size) - len(shape)
       assert lead >= 0, "{size=} has fewer dims than {shape=}"
-      assert all(n >= 0 for n in size[:lead]), "{size=} has {n} in a new leading dim, which must be 0 or more"
-      assert all(n == -1 or n == s or (s == 1 and n >= 0) for s, n in zip(shape, size[lead:])), "cannot expand {shape=} to {size=}: a dim of {s} cannot become {n}"
+      assert all(n >= 0 for n in size[:lead]), \
+          "{size=} has {n} in a new leading dim, which must be 0 or more"
+      assert all(n == -1 or n == s or (s == 1 and n >= 0) for s, n in zip(shape, size[lead:])), \
+          "cannot expand {shape=} to {size=}: a dim of {s} cannot become {n}"
       return size[:lead] + [s if n == -1 else n for s, n in zip(shape, size[lead:])]
 
   def replace(shape, d, n):
@@ -39,8 +45,31 @@ defs: |
       if memory_format is None or memory_format in ['contiguous_format', 'preserve_format']:
           return range(rank)
       needed = 4 if memory_format == 'channels_last' else 5
-      assert rank == needed, "memory_format {memory_format} needs {needed} dims, but the result has {rank}"
+      assert rank == needed, \
+          "memory_format {memory_format} needs {needed} dims, but the result has {rank}"
       return [0, *range(2, rank), 1]
+
+  def check_filled(t, axes):
+      assert all(t.shape[d] > 0 for d in axes if t.rank > 0), \
+          "{t=} is empty in dim {d}, so it has no extreme there"
+      return True
+
+  def row_major_strides(shape):
+      return [prod(shape[d + 1:]) for d in range(len(shape))]
+
+  def power(base, exponent):
+      return prod(base for _ in range(exponent))
+
+  def stored(items):  # computed once, where a long list is computed at each use
+      return items
+
+  def rolled_box(t, shift, piece, moved):  # each shifted dim is cut in two, which change places
+      wraps = [piece // prod(2 for e in shift[:d] if e > 0) % 2 if s > 0 else 0
+               for d, s in enumerate(shift)]
+      starts = [(1 - w) * s if moved else w * (n - s) for w, s, n in zip(wraps, shift, t.shape)]
+      return box(t, starts, [s if w == 1 else n - s for w, s, n in zip(wraps, shift, t.shape)])
+
+  # Dtypes and numbers
 
   def fits_truncated(number, T):
       return fits(number, T) if is_float(T) else fits(number, i64) and fits(int(number), T)
@@ -56,16 +85,21 @@ defs: |
 
   def quotient_dtype(a, b, rounding_mode):
       T = promote(a, b)
-      assert rounding_mode is None or T != bool, "self and other are both bool, and cannot be divided with rounding"
+      assert rounding_mode is None or T != bool, \
+          "self and other are both bool, and cannot be divided with rounding"
       return as_float(T) if rounding_mode is None else T
 
   def check_divisor(divisor, result):
-      is_safe = is_float(result.dtype) or result.numel == 0 or (divisor.rank > 0 and count_nonzero(divisor) == divisor.numel)
-      assert is_safe or all(not is_zero_as(v, result.dtype) for v in divisor.data), "{divisor=} holds {v}: an integer division by zero"
+      is_safe = (is_float(result.dtype) or result.numel == 0
+                 or (divisor.rank > 0 and count_nonzero(divisor) == divisor.numel))
+      assert is_safe or all(not is_zero_as(v, result.dtype) for v in divisor.data), \
+          "{divisor=} holds {v}: an integer division by zero"
       return True
 
   def check_scalar_divisor(divisor, result):
-      assert is_float(result.dtype) or result.numel == 0 or not is_zero_as(int(divisor), result.dtype), "{divisor=} makes an integer division by zero"
+      assert is_float(result.dtype) or result.numel == 0 \
+             or not is_zero_as(int(divisor), result.dtype), \
+          "{divisor=} makes an integer division by zero"
       return True
 
   def real_dtype(a, b):
@@ -78,71 +112,42 @@ defs: |
       assert not is_float(T), "{a=} and {b=} must be integers or bool"
       return T
 
-  def check_filled(t, axes):
-      assert all(t.shape[d] > 0 for d in axes if t.rank > 0), "{t=} is empty in dim {d}, so it has no extreme there"
-      return True
-
   def scaled_sum_dtype(a, b, alpha):
       T = promote(a, b)
       assert T == bool or promote(alpha) != bool, "{alpha=} is a bool, but the result is {T}"
-      assert is_float(T) or not is_float(promote(alpha)), "{alpha=} is a float, but the result is {T}"
+      assert is_float(T) or not is_float(promote(alpha)), \
+          "{alpha=} is a float, but the result is {T}"
       return T
 
-  def row_major_strides(shape):
-      return [prod(shape[d + 1:]) for d in range(len(shape))]
-
-  def power(base, exponent):
-      return prod(base for _ in range(exponent))
-
-  def stored(items):  # computed once, where a long list is computed at each use
-      return items
-
-  def check_images(t, axes):  # channels and that many spatial dims, perhaps in a batch
-      assert t.rank in [axes + 1, axes + 2], "{t=} must have {axes + 1} or {axes + 2} dims"
-      return check_pixels(t, axes)
-
-  def check_pixels(t, axes):
-      assert all(n > 0 for n in t.shape[t.rank - axes - 1:]), "{t=} may be empty only in its batch dim"
-      return True
-
-  def statistics_dtype(input, weight, bias):
-      P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype
-      assert P == input.dtype or (P == f32 and input.dtype != f64), "weight or bias is {P}, but input is {input.dtype}"
-      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"
-      return P
-
-  def running_dtype(input, weight, bias, running_mean, running_var):
-      P = running_mean.dtype
-      assert P == input.dtype or (P == f32 and input.dtype != f64), "running_mean is {P}, but input is {input.dtype}"
-      assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"
-      assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but running_mean is {P}"
-      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
-      return P
-
-  # A mean summed as offsets from one element is exact for a constant row. The scale prevents overflow.
-  def scaled_pivot(element):
-      return element * (1 / 4294967296) if abs(element) < inf else 0
+  # Padding
 
   def pads(padding, rank, side):  # for each dim: the pairs in `padding` start from the last
-      return [padding[2 * (rank - 1 - d) + side] if 2 * (rank - d) <= len(padding) else 0 for d in range(rank)]
+      return [padding[2 * (rank - 1 - d) + side] if 2 * (rank - d) <= len(padding) else 0
+              for d in range(rank)]
 
   def padded_image(t, padding, axes):
       assert len(padding) == 2 * axes, "{padding=} must have {2 * axes} entries"
       check_images(t, axes)
-      shape = [n + p + q for n, p, q in zip(t.shape, pads(padding, t.rank, 0), pads(padding, t.rank, 1))]
+      shape = [n + p + q
+               for n, p, q in zip(t.shape, pads(padding, t.rank, 0), pads(padding, t.rank, 1))]
       size = shape[-axes:]
       assert min(size) >= 0 and max(size) > 0, "{padding=} leaves {t=} with a size of {size}"
       return shape
 
   def check_reflection(t, padding):
-      assert all(p < t.shape[-1 - i // 2] for i, p in enumerate(padding)), "{padding=} holds {p}, but can reflect only less than that dim of {t=}"
+      assert all(p < t.shape[-1 - i // 2] for i, p in enumerate(padding)), \
+          "{padding=} holds {p}, but can reflect only less than that dim of {t=}"
       return True
 
-  def pad_sides(rank, padding, piece):  # in each dim, that piece lies 0 before, 1 in or 2 after the input
-      return [piece // power(3, rank - 1 - d) % 3 if 2 * (rank - d) <= len(padding) else 1 for d in range(rank)]
+  # In each dim, that piece lies 0 before, 1 in or 2 after the input.
+  def pad_sides(rank, padding, piece):
+      return [piece // power(3, rank - 1 - d) % 3 if 2 * (rank - d) <= len(padding) else 1
+              for d in range(rank)]
 
-  def pad_starts(shape, size, before, sides):  # where those sides start in the result; side 3 is its end
-      return [0 if s == 0 else m if s == 3 else min(max(p + (s - 1) * n, 0), m) for s, p, n, m in zip(sides, before, size, shape)]
+  # Where those sides start in the result. Side 3 is its end.
+  def pad_starts(shape, size, before, sides):
+      return [0 if s == 0 else m if s == 3 else min(max(p + (s - 1) * n, 0), m)
+              for s, p, n, m in zip(sides, before, size, shape)]
 
   def pad_counts(shape, size, before, sides):
       ends = pad_starts(shape, size, before, [s + 1 for s in sides])
@@ -151,21 +156,146 @@ defs: |
   def pad_target(out, size, padding, piece):
       sides = pad_sides(out.rank, padding, piece)
       before = pads(padding, out.rank, 0)
-      return box(out, pad_starts(out.shape, size, before, sides), pad_counts(out.shape, size, before, sides))
+      return box(out, pad_starts(out.shape, size, before, sides),
+                 pad_counts(out.shape, size, before, sides))
 
   def pad_source(shape, t, padding, piece, reflect):
       sides = pad_sides(t.rank, padding, piece)
       before = pads(padding, t.rank, 0)
       counts = pad_counts(shape, t.shape, before, sides)
-      mirrored = [p + 1 - c if s == 0 else 2 * n - 1 + p - m for s, p, c, n, m in zip(sides, before, counts, t.shape, shape)]
-      starts = [-p if s == 1 else r if reflect else s // 2 * (n - 1) for s, p, r, n in zip(sides, before, mirrored, t.shape)]
-      part = box(t, [max(x, 0) for x in starts], [c if reflect or s == 1 else min(c, 1) for s, c in zip(sides, counts)])
+      mirrored = [p + 1 - c if s == 0 else 2 * n - 1 + p - m
+                  for s, p, c, n, m in zip(sides, before, counts, t.shape, shape)]
+      starts = [-p if s == 1 else r if reflect else s // 2 * (n - 1)
+                for s, p, r, n in zip(sides, before, mirrored, t.shape)]
+      part = box(t, [max(x, 0) for x in starts],
+                 [c if reflect or s == 1 else min(c, 1) for s, c in zip(sides, counts)])
       return flip(part, [d for d, s in enumerate(sides) if s != 1])
 
-  def rolled_box(t, shift, piece, moved):  # each shifted dim is cut in two, which change places
-      wraps = [piece // prod(2 for e in shift[:d] if e > 0) % 2 if s > 0 else 0 for d, s in enumerate(shift)]
-      starts = [(1 - w) * s if moved else w * (n - s) for w, s, n in zip(wraps, shift, t.shape)]
-      return box(t, starts, [s if w == 1 else n - s for w, s, n in zip(wraps, shift, t.shape)])
+  # Gather, scatter and indexing
+
+  def scatter_index(t, dim, index):
+      target = at_least_1d(t)
+      picks = at_least_1d(index) if index.numel > 0 else reshape(index, [0] * target.rank)
+      assert picks.rank == target.rank, "{index=} must have as many dims as {t=}"
+      assert all(d == dim or picks.shape[d] <= target.shape[d] for d in range(target.rank)), \
+          "{index=} is larger than {t=} in dim {d}"
+      return picks
+
+  def scatter_source(t, src, index):
+      assert src.dtype == t.dtype, "src is {src.dtype}, but self is {t.dtype}"
+      values = at_least_1d(src)
+      assert index.numel == 0 or values.rank == index.rank, "{src=} must have as many dims as {t=}"
+      assert index.numel == 0 or all(n <= m for n, m in zip(index.shape, values.shape)), \
+          "index is larger than {src=}: {n} against {m}"
+      return box(values, [0] * index.rank, index.shape) if index.numel > 0 else index
+
+  def total_count(repeats):
+      assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"
+      return sum(repeats.data)
+
+  def is_mask(t):
+      return t is not None and t.dtype in [bool, u8]
+
+  def first_dims(indices):  # the dim at which each index starts, and last the end of them all
+      return [sum(t.rank if is_mask(t) else 1 for t in indices[:i])
+              for i in range(len(indices) + 1)]
+
+  def mask_counts(indices):
+      return [count_nonzero(t) if is_mask(t) else 0 for t in indices]
+
+  def index_size(t, count, back):  # its size in the dim that is `back` from the last
+      if is_mask(t):
+          return count if back == 0 else 1
+      return t.shape[-1 - back] if t is not None and back < t.rank else 1
+
+  def check_indices(self, indices):
+      assert len(indices) <= self.rank, "indices has {len(indices)} entries: too many for {self=}"
+      assert len(indices) < 16, "indices may have at most 15 entries (a limit)"
+      assert any(t is not None for t in indices), "indices must hold at least one tensor"
+      at = first_dims(indices)
+      assert at[-1] <= self.rank, "indices cover {at[-1]} dims: too many for {self=}"
+      assert all(t.rank > 0 and t.shape == self.shape[d:d + t.rank]
+                 for t, d in zip(indices, at) if is_mask(t)), \
+          "the mask {t} does not match {self=} from dim {d} on"
+      return at
+
+  def indexed_shape(self, indices, at, counts):
+      rank = max(1 if is_mask(t) else t.rank for t in indices if t is not None)
+      picked = stored([first([index_size(t, c, rank - 1 - d)
+                              for t, c in zip(indices, counts)
+                              if index_size(t, c, rank - 1 - d) != 1], 1)
+                       for d in range(rank)])
+      assert all(index_size(t, c, rank - 1 - d) in [1, n]
+                 for t, c in zip(indices, counts) for d, n in enumerate(picked)), \
+          "the index {t} does not broadcast with the others to {picked}"
+      taken = stored([d for i, t in enumerate(indices) if t is not None
+                      for d in range(at[i], at[i + 1])])
+      if taken[-1] - taken[0] < len(taken):
+          return self.shape[:taken[0]] + picked + self.shape[taken[-1] + 1:]
+      return picked + [n for d, n in enumerate(self.shape) if d not in taken]
+
+  def check_index_values(self, indices, at):
+      assert all(-self.shape[d] <= v < self.shape[d]
+                 for t, d in zip(indices, at) if t is not None and not is_mask(t)
+                 for v in t.data), \
+          "an index holds {v}, which is outside dim {d} of {self=}"
+      return True
+
+  def check_put_shape(self, indices, values, at, counts):
+      shape = indexed_shape(self, indices, at, counts)
+      assert broadcasts_into(values.shape, shape), \
+          "{values=} does not broadcast to {shape}, which the indices select"
+      return True
+
+  def check_put(self, indices, values):
+      assert values.dtype == self.dtype, "values is {values.dtype}, but self is {self.dtype}"
+      at = check_indices(self, indices)
+      if not any(is_mask(t) for t in indices):
+          check_put_shape(self, indices, values, at, [0] * len(indices))
+      return at
+
+  def check_put_data(self, indices, values, at):
+      if any(is_mask(t) for t in indices):
+          check_put_shape(self, indices, values, at, mask_counts(indices))
+      return check_index_values(self, indices, at)
+
+  # Normalisation and distances
+
+  def statistics_dtype(input, weight, bias):
+      P = weight.dtype if weight is not None else bias.dtype if bias is not None else input.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), \
+          "weight or bias is {P}, but input is {input.dtype}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but weight is {P}"
+      return P
+
+  def running_dtype(input, weight, bias, running_mean, running_var):
+      P = running_mean.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), \
+          "running_mean is {P}, but input is {input.dtype}"
+      assert running_var.dtype == P, "running_var is {running_var.dtype}, but running_mean is {P}"
+      assert weight is None or weight.dtype == P, \
+          "weight is {weight.dtype}, but running_mean is {P}"
+      assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
+      return P
+
+  # A mean summed as offsets from one element is exact for a constant row.
+  # The scale prevents overflow.
+  def scaled_pivot(element):
+      return element * (1 / 4294967296) if abs(element) < inf else 0
+
+  def norm_order(p):  # one that float32 cannot hold is infinite
+      return inf if single(p) == inf else p
+
+  # Pooling, resampling and convolution
+
+  def check_images(t, axes):  # channels and that many spatial dims, perhaps in a batch
+      assert t.rank in [axes + 1, axes + 2], "{t=} must have {axes + 1} or {axes + 2} dims"
+      return check_pixels(t, axes)
+
+  def check_pixels(t, axes):
+      assert all(n > 0 for n in t.shape[t.rank - axes - 1:]), \
+          "{t=} may be empty only in its batch dim"
+      return True
 
   def window_count(n, k, step, pad, dilation, ceil_mode):
       count = (n + 2 * pad - dilation * (k - 1) - 1 + (step - 1 if ceil_mode else 0)) // step + 1
@@ -178,18 +308,24 @@ defs: |
 
   def pooled(t, kernel_size, stride, padding, dilation, ceil_mode):
       check_images(t, 2)
-      assert max(kernel_size + stride + dilation) < 2**31, "kernel sizes, strides and dilations must fit int32 (a limit)"
-      assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), "{padding=} must be at most half of {kernel_size=}"
-      size = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
+      assert max(kernel_size + stride + dilation) < 2**31, \
+          "kernel sizes, strides and dilations must fit int32 (a limit)"
+      assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), \
+          "{padding=} must be at most half of {kernel_size=}"
+      size = [window_count(n, k, s, p, d, ceil_mode)
+              for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
       assert min(size) > 0, "{kernel_size=} does not fit {t=}: the result's size would be {size}"
       return t.shape[:-2] + size
 
   def resized(t, output_size, scale_factors):
       assert t.rank == 4, "{t=} must have 4 dims"
-      assert (output_size is None) != (scale_factors is None), "give exactly one of output_size and scale_factors"
+      assert (output_size is None) != (scale_factors is None), \
+          "give exactly one of output_size and scale_factors"
       assert output_size is None or len(output_size) == 2, "{output_size=} must have 2 entries"
-      assert scale_factors is None or len(scale_factors) == 2, "scale_factors has {len(scale_factors)} entries, but must have 2"
-      size = [int(n * f) for n, f in zip(t.shape[2:], scale_factors)] if scale_factors is not None else default(output_size, [])
+      assert scale_factors is None or len(scale_factors) == 2, \
+          "scale_factors has {len(scale_factors)} entries, but must have 2"
+      size = ([int(n * f) for n, f in zip(t.shape[2:], scale_factors)] if scale_factors is not None
+              else default(output_size, []))
       assert min(size) > 0, "the result's size would be {size}, but must not be empty"
       check_pixels(t, 2)
       return t.shape[:2] + size
@@ -208,9 +344,6 @@ defs: |
           return o * n // m
       return floor(min(single(single(o) * single(source_step(n, m, factor, False))), n - 1))
 
-  def norm_order(p):  # one that float32 cannot hold is infinite
-      return inf if single(p) == inf else p
-
   def unless_zero(x):
       return x if x != 0 else 1.0
 
@@ -224,93 +357,28 @@ defs: |
       tap = tent_start(o, step) + k
       return max(1 - abs(tap + 0.5 - step * (o + 0.5)) / max(step, 1), 0) if tap < n else 0.0
 
-  def scatter_index(t, dim, index):
-      target = at_least_1d(t)
-      picks = at_least_1d(index) if index.numel > 0 else reshape(index, [0] * target.rank)
-      assert picks.rank == target.rank, "{index=} must have as many dims as {t=}"
-      assert all(d == dim or picks.shape[d] <= target.shape[d] for d in range(target.rank)), "{index=} is larger than {t=} in dim {d}"
-      return picks
-
-  def scatter_source(t, src, index):
-      assert src.dtype == t.dtype, "src is {src.dtype}, but self is {t.dtype}"
-      values = at_least_1d(src)
-      assert index.numel == 0 or values.rank == index.rank, "{src=} must have as many dims as {t=}"
-      assert index.numel == 0 or all(n <= m for n, m in zip(index.shape, values.shape)), "index is larger than {src=}: {n} against {m}"
-      return box(values, [0] * index.rank, index.shape) if index.numel > 0 else index
-
-  def total_count(repeats):
-      assert all(0 <= n < 2**62 for n in repeats.data), "repeats holds {n}, which is no count"
-      return sum(repeats.data)
-
-  def is_mask(t):
-      return t is not None and t.dtype in [bool, u8]
-
-  def first_dims(indices):  # the dim at which each index starts, and last the end of them all
-      return [sum(t.rank if is_mask(t) else 1 for t in indices[:i]) for i in range(len(indices) + 1)]
-
-  def mask_counts(indices):
-      return [count_nonzero(t) if is_mask(t) else 0 for t in indices]
-
-  def index_size(t, count, back):  # its size in the dim that is `back` from the last
-      if is_mask(t):
-          return count if back == 0 else 1
-      return t.shape[-1 - back] if t is not None and back < t.rank else 1
-
-  def check_indices(self, indices):
-      assert len(indices) <= self.rank, "indices has {len(indices)} entries: too many for {self=}"
-      assert len(indices) < 16, "indices may have at most 15 entries (a limit)"
-      assert any(t is not None for t in indices), "indices must hold at least one tensor"
-      at = first_dims(indices)
-      assert at[-1] <= self.rank, "indices cover {at[-1]} dims: too many for {self=}"
-      assert all(t.rank > 0 and t.shape == self.shape[d:d + t.rank] for t, d in zip(indices, at) if is_mask(t)), "the mask {t} does not match {self=} from dim {d} on"
-      return at
-
-  def indexed_shape(self, indices, at, counts):
-      rank = max(1 if is_mask(t) else t.rank for t in indices if t is not None)
-      picked = stored([first([index_size(t, c, rank - 1 - d) for t, c in zip(indices, counts) if index_size(t, c, rank - 1 - d) != 1], 1) for d in range(rank)])
-      assert all(index_size(t, c, rank - 1 - d) in [1, n] for t, c in zip(indices, counts) for d, n in enumerate(picked)), "the index {t} does not broadcast with the others to {picked}"
-      taken = stored([d for i, t in enumerate(indices) if t is not None for d in range(at[i], at[i + 1])])
-      if taken[-1] - taken[0] < len(taken):
-          return self.shape[:taken[0]] + picked + self.shape[taken[-1] + 1:]
-      return picked + [n for d, n in enumerate(self.shape) if d not in taken]
-
-  def check_index_values(self, indices, at):
-      assert all(-self.shape[d] <= v < self.shape[d] for t, d in zip(indices, at) if t is not None and not is_mask(t) for v in t.data), "an index holds {v}, which is outside dim {d} of {self=}"
-      return True
-
-  def check_put_shape(self, indices, values, at, counts):
-      shape = indexed_shape(self, indices, at, counts)
-      assert broadcasts_into(values.shape, shape), "{values=} does not broadcast to {shape}, which the indices select"
-      return True
-
-  def check_put(self, indices, values):
-      assert values.dtype == self.dtype, "values is {values.dtype}, but self is {self.dtype}"
-      at = check_indices(self, indices)
-      if not any(is_mask(t) for t in indices):
-          check_put_shape(self, indices, values, at, [0] * len(indices))
-      return at
-
-  def check_put_data(self, indices, values, at):
-      if any(is_mask(t) for t in indices):
-          check_put_shape(self, indices, values, at, mask_counts(indices))
-      return check_index_values(self, indices, at)
-
   def convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups):
       S = input.shape[2:]
       K = weight.shape[2:]
-      assert 1 <= len(K) <= 3 and len(S) == len(K), "{input=} and {weight=} must have the same 1 to 3 spatial dims"
+      assert 1 <= len(K) <= 3 and len(S) == len(K), \
+          "{input=} and {weight=} must have the same 1 to 3 spatial dims"
       assert weight.numel > 0, "{weight=} must not be empty"
       assert input.shape[0] == 0 or min(S) > 0, "{input=} may be empty only when its batch is"
       assert weight.shape[0] % groups == 0, "dim 0 of {weight=} must be a multiple of {groups=}"
       channels = [weight.shape[0], weight.shape[1] * groups]
       channels_in = channels[0 if transposed else 1]
-      assert input.shape[1] == channels_in, "{input=} has {input.shape[1]} channels, but {weight=} with {groups=} takes {channels_in}"
+      assert input.shape[1] == channels_in, \
+          "{input=} has {input.shape[1]} channels, but {weight=} with {groups=} takes {channels_in}"
       assert weight.dtype == input.dtype, "weight is {weight.dtype}, but input is {input.dtype}"
-      assert not transposed or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), "{output_padding=} must be below {stride=} or {dilation=}"
+      assert not transposed \
+             or all(e < max(s, d) for e, s, d in zip(output_padding, stride, dilation)), \
+          "{output_padding=} must be below {stride=} or {dilation=}"
       reach = [d * (k - 1) + 1 for k, d in zip(K, dilation)]
       size = [(n - 1) * s + r + e - 2 * p if transposed else (n + 2 * p - r) // s + 1
               for n, r, s, p, e in zip(S, reach, stride, padding, output_padding)]
-      assert min(size) > 0, "{weight=} does not fit {input=} with {padding=} and {dilation=}: the result's size would be {size}"
+      assert min(size) > 0, \
+          "{weight=} does not fit {input=} with {padding=} and {dilation=}: " \
+          "the result's size would be {size}"
       return [input.shape[0], channels[1 if transposed else 0], *size]
 
 ops:
@@ -395,7 +463,8 @@ ops:
       check_divisor(other, out)
     map: |
       exact = divide(self, other)
-      out = self // other if rounding_mode == 'floor' else trunc(exact) if rounding_mode == 'trunc' else exact
+      out = (self // other if rounding_mode == 'floor'
+             else trunc(exact) if rounding_mode == 'trunc' else exact)
 
   div.Scalar_mode:
     doc: Divides by a number, and rounds towards zero, down, or not at all.
@@ -405,7 +474,8 @@ ops:
       check_scalar_divisor(other, out)
     map: |
       exact = divide(self, other)
-      out = self // other if rounding_mode == 'floor' else trunc(exact) if rounding_mode == 'trunc' else exact
+      out = (self // other if rounding_mode == 'floor'
+             else trunc(exact) if rounding_mode == 'trunc' else exact)
 
   floor_divide:
     doc: Divides and rounds down, as Python does.
@@ -463,9 +533,12 @@ ops:
       is_root = T != f16 and exponent in [0.5, -0.5]  # as in PyTorch, which differs at -0 and -inf
       out = new(self.shape, T)
     map: |
-      power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent
+      power = (self * self if exponent == 2
+               else self * self * self if exponent == 3
+               else self ** exponent)
       at_zero = self if exponent > 0 else divide(1, self)
-      out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power
+      out = ((at_zero if self == 0 else self - self if self < 0 and isinf(self) else power)
+             if is_root else power)
 
   pow.Scalar:
     doc: Raises a number to each power.
@@ -504,10 +577,6 @@ ops:
     map: |
       raised = self if min is None else max(self, min)
       out = raised if max is None else min(raised, max)
-    sample: |
-      bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])
-      min = bounds[0]
-      max = bounds[1]
 
   clamp.Tensor:
     doc: Limits to [min, max], element by element.
@@ -522,15 +591,7 @@ ops:
       raised = self if min is None else max(self, min)
       out = raised if max is None else min(raised, max)
 
-  masked_fill.Scalar:
-    doc: Replaces the elements where `mask` holds by `value`.
-    args: "self: Any, mask: Bool, value: Scalar"
-    rules: |
-      assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"
-      out = new(broadcast(self.shape, mask.shape), self.dtype)
-    map: out = value if mask else self
-
-  # Comparison and logic
+  # Comparison, logic and selection
 
   eq.Tensor:
     doc: Tests whether each element equals its partner.
@@ -643,8 +704,26 @@ ops:
   where.self:
     doc: Takes `self` where `condition` holds, and `other` elsewhere.
     args: "condition: Mask, self: Any, other: Any"
-    rules: out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))
+    rules: |
+      out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)),
+                promote(self, other))
     map: out = self if condition else other
+
+  masked_fill.Scalar:
+    doc: Replaces the elements where `mask` holds by `value`.
+    args: "self: Any, mask: Bool, value: Scalar"
+    rules: |
+      assert fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      out = new(broadcast(self.shape, mask.shape), self.dtype)
+    map: out = value if mask else self
+
+  tril:
+    doc: Zeroes the elements above a diagonal of each matrix.
+    args: "self: Any[*_, M, N], diagonal: int = 0"
+    rules: |
+      out = new(self.shape, self.dtype)
+      below = at_most([M, N], [-1, 1], diagonal)
+    map: out = self if below else 0
 
   # Bits
 
@@ -898,6 +977,26 @@ ops:
     rules: out = new(self.shape, as_float(self.dtype))
     map: out = atanh(self)
 
+  # Complex numbers
+
+  view_as_real_copy:
+    doc: The real and imaginary parts, as a new last dim.
+    args: "self: Complex"
+    rules: |
+      pairs = parts(self)
+      out = new(pairs.shape, pairs.dtype)
+    copy: {from: pairs, to: out}
+
+  _conj_physical:
+    doc: Negates the imaginary parts, if there are any.
+    args: "self: Any | Complex"
+    rules: |
+      out = new(self.shape, self.dtype)
+      pairs = parts(self)
+      conjugates = parts(out)
+      is_real = at_most(pairs.shape[-1:], [1], 0)
+    map: conjugates = pairs if is_real else -pairs
+
   # Activations
 
   relu:
@@ -910,7 +1009,8 @@ ops:
     doc: Scales negative elements by `negative_slope`.
     args: "self: Float, negative_slope: Scalar = 0.01"
     rules: |
-      assert fits(negative_slope, f64 if self.dtype == f64 else f32), "{negative_slope=} does not fit float32"
+      assert fits(negative_slope, f64 if self.dtype == f64 else f32), \
+          "{negative_slope=} does not fit float32"
       out = new(self.shape, self.dtype)
     map: out = self if self > 0 else self * negative_slope
 
@@ -918,7 +1018,9 @@ ops:
     doc: The exponential linear unit.
     args: "self: Float, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1"
     rules: |
-      assert all(fits(factor, f64 if self.dtype == f64 else f32) for factor in [alpha, scale, input_scale]), "alpha, scale and input_scale must fit float32, but one is {factor}"
+      assert all(fits(factor, f64 if self.dtype == f64 else f32)
+                 for factor in [alpha, scale, input_scale]), \
+          "alpha, scale and input_scale must fit float32, but one is {factor}"
       out = new(self.shape, self.dtype)
     map: out = expm1(self * input_scale) * (alpha * scale) if self < 0 else self * scale
 
@@ -949,10 +1051,6 @@ ops:
       gate = slice(self, dim, half, half, 1)
       out = new(value.shape, self.dtype)
     map: out = value / (1 + exp(-gate))
-    sample: |
-      s = shape()[:3] + [size()]
-      dim = pick(*range(-len(s), len(s)))
-      self = tensor(replace(s, dim % len(s), 2 * s[dim]))
 
   hardtanh:
     doc: Clamps to [min_val, max_val].
@@ -960,12 +1058,10 @@ ops:
     rules: |
       assert fits_truncated(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"
       assert fits_truncated(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"
-      assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"
+      assert self.dtype != u8 or (min_val > -1 and max_val > -1), \
+          "{min_val=} and {max_val=} must not be negative for uint8"
       out = new(self.shape, self.dtype)
     map: out = min(max(self, min_val), max_val)
-    sample: |
-      min_val = pick(0, 1, 2.5) if self.dtype == u8 else pick(-1, 0, -0.5, 3)
-      max_val = pick(1, 6, 0.5)
 
   tanh:
     doc: The hyperbolic tangent.
@@ -980,32 +1076,6 @@ ops:
     map: |
       inner = sqrt(2 / pi) * (self + 0.044715 * self * self * self)
       out = 0.5 * self * (1 + (tanh(inner) if approximate == 'tanh' else erf(self * sqrt(0.5))))
-
-  _native_batch_norm_legit_no_training:
-    doc: Normalises each channel by its running statistics. The two saved statistics are empty.
-    args: >
-      input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
-      running_mean: Float[C], running_var: Float[C], momentum: float, eps: float
-    rules: |
-      P = running_dtype(input, weight, bias, running_mean, running_var)
-      per_channel = [C] + [1] * (input.rank - 2)
-      gain = reshape(weight, per_channel)
-      shift = reshape(bias, per_channel)
-      mean = reshape(running_mean, per_channel)
-      variance = reshape(running_var, per_channel)
-      out = new(input.shape, input.dtype)
-      save_mean = new([0], P)
-      save_invstd = new([0], P)
-    compute: P
-    map: out = (input - mean) * (rsqrt(variance + eps) * default(gain, 1)) + default(shift, 0)
-    sample: |
-      input = tensor([size(), size()] + shape()[:3])
-      P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
-      weight = pick(None, tensor(input.shape[1:2], P))
-      bias = pick(None, tensor(input.shape[1:2], P))
-      running_mean = tensor(input.shape[1:2], P)
-      running_var = uniform(input.shape[1:2], 0.1, 4, P)
-      eps = pick(1e-5, 0.001, 0.5)
 
   # Creation
 
@@ -1092,7 +1162,6 @@ ops:
       out = new([int(end) if whole or T == i64 else ceil(end)], T)
       index = positions(out.shape)
     map: out = index
-    sample: end = size() + pick(0, 0, 0.5)
 
   arange.start_step:
     doc: The numbers from `start` up to, but not including, `end`.
@@ -1105,25 +1174,23 @@ ops:
       assert T != bool, "dtype must not be bool"
       assert -inf < start < inf and -inf < end < inf, "{start=} and {end=} must be finite"
       assert step > 0 or step < 0, "{step=} must be above or below zero"
-      assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"
-      assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"
+      assert end >= start if step > 0 else end <= start, \
+          "{step=} leads away from {end=}, with {start=}"
+      assert is_float(T) or (fits(start, i64) and fits(step, i64)), \
+          "{start=} and {step=} must fit int64 for a result of {T}"
       truncated = whole or T == i64  # as PyTorch counts
       assert not truncated or int(step) != 0, "{step=} is 0 as {T}"
-      out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)
+      out = new([-((int(start) - int(end)) // int(step)) if truncated
+                 else ceil((end - start) / step)], T)
       index = positions(out.shape)
     compute: f64 if is_float(T) else i64
     map: out = start + step * index
-    sample: |
-      start = pick(0, -3, 5, 0.5)
-      step = pick(1, 2, -1, -3, 1.5)
-      end = start + step * size() + pick(0, step // 2)
-      dtype = pick(dtype, dtype, dtype, i64)
 
   # Random. `noise` is the same on every backend, and depends only on the seed and the position.
 
   rand:
     doc: Random numbers, uniform in [0, 1).
-    args: &random_args >
+    args: >
       size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
       device: Device | None = None, pin_memory: bool | None = None, seed: Seed
     rules: |
@@ -1138,7 +1205,9 @@ ops:
 
   randn:
     doc: Random numbers from the standard normal distribution.
-    args: *random_args
+    args: >
+      size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None, seed: Seed
     rules: |
       T = default(dtype, f32)
       assert is_float(T), "dtype is {T}, but must be a float dtype"
@@ -1163,9 +1232,8 @@ ops:
     map: |
       mask = u >= least
       out = input * mask * scale
-    sample: p = pick(0.0, 0.1, 0.5, 0.9, 1.0)
 
-  # Movement
+  # Copies and conversions
 
   clone:
     doc: A copy.
@@ -1183,13 +1251,6 @@ ops:
     rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
     copy: {from: self, to: out}
     fold: {to: self, when: out.dtype == self.dtype}
-    sample: |
-      every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]
-      # Ties of each 16-bit float, and where float16 turns denormal and infinite.
-      self = tuned(self, ints([999], -8000, 8000, f32), ints([999], -1000, 1000, f32),
-                   uniform([999], -1e-4, 1e-4, f32), ints([999], 65470, 65560, f32))
-      dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),
-                    f16, bf16, f16, f16)
 
   alias_copy:
     doc: A copy, for an alias.
@@ -1219,7 +1280,6 @@ ops:
       assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
       out = new(self.shape, self.dtype)
     copy: {from: src, to: out}
-    sample: src = tensor(shrunk(self.shape))
 
   copy_:
     doc: Broadcasts and converts `src` into `self`.
@@ -1228,32 +1288,28 @@ ops:
       assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
       return self
     copy: {from: src, to: self}
-    sample: src = tensor(shrunk(self.shape))
+
+  # Views, as copies
 
   broadcast_to:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
     args: "self: Any, size: Ints"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
-    fold: &expand_folds
+    fold: &folds_of_broadcast_to
       - {to: self, when: out.shape == self.shape}
       - {after: self = broadcast_to(x), to: "broadcast_to(x, out.shape)"}
       - {after: self = expand_copy(x), to: "broadcast_to(x, out.shape)"}
       - {after: "self = full(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}
       - {after: "self = full_like(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}
       - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}
-    sample: &expand_sample |
-      s = shape()
-      self = tensor(shrunk(s))
-      size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]
 
   expand_copy:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
     args: "self: Any, size: Ints, *, implicit: bool = False"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
-    fold: *expand_folds
-    sample: *expand_sample
+    fold: *folds_of_broadcast_to
 
   view_copy:
     doc: The same elements in another shape. One size may be -1, and is then inferred.
@@ -1264,13 +1320,11 @@ ops:
       known = prod(n for n in size if n != -1)
       assert unknown <= 1, "{size=} may hold only one -1"
       assert unknown == 0 or known > 0, "the -1 in {size=} could be anything, as another size is 0"
-      assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"
+      assert known == self.numel if unknown == 0 else self.numel % known == 0, \
+          "{size=} cannot hold the {self.numel} elements of {self=}"
       out = new([self.numel // known if n == -1 else n for n in size], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
     fold: {to: self, when: out.shape == self.shape}
-    sample: |
-      size = shuffled(self.shape + pick([], [1]))
-      size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)
 
   unsqueeze_copy:
     doc: Inserts a dim of size 1.
@@ -1279,7 +1333,6 @@ ops:
       d = axis(dim, self.rank + 1)
       out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
-    sample: dim = pick(*range(-self.rank - 1, self.rank + 1))
 
   squeeze_copy.dim:
     doc: Removes a dim if its size is 1.
@@ -1304,14 +1357,13 @@ ops:
       out = new(moved.shape, self.dtype)
     copy: {from: moved, to: out}
     fold: {to: self, when: self.rank < 2}
-    sample: |
-      self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))
 
   transpose_copy.int:
     doc: Swaps two dims.
     args: "self: Any, dim0: Dim[self], dim1: Dim[self]"
     rules: |
-      moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d for d in range(self.rank)])
+      moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d
+                             for d in range(self.rank)])
       out = new(moved.shape, self.dtype)
     copy: {from: moved, to: out}
     fold: {to: self, when: dim0 == dim1}
@@ -1327,11 +1379,12 @@ ops:
     fold:
       to: self
       when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)
-    sample: dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]
 
   slice_copy.Tensor:
     doc: Every `step`-th element from `start` to `end` along a dim.
-    args: "self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None, step: Pos = 1"
+    args: >
+      self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None,
+      step: Pos = 1
     rules: |
       n = self.shape[dim]
       low = clamped(default(start, 0), n)
@@ -1353,10 +1406,6 @@ ops:
       out = new(part.shape, self.dtype)
     copy: {from: part, to: out}
     fold: {to: self, when: out.shape == self.shape}
-    sample: |
-      n = self.shape[dim]
-      start = pick(0, *range(-n, n + 1))
-      length = pick(*range(n - (start + n if start < 0 else start) + 1))
 
   select_copy.int:
     doc: One position along a dim, with that dim removed.
@@ -1367,129 +1416,6 @@ ops:
       part = slice(self, dim, index + n if index < 0 else index, 1, 1)
       out = new(reduced(self.shape, [dim], False), self.dtype)
     copy: {from: part, to: "reshape(out, part.shape)"}
-    sample: index = pick(0, *range(-self.shape[dim], self.shape[dim]))
-
-  split_with_sizes_copy:
-    doc: Cuts a dim into chunks of the given sizes.
-    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"
-    rules: |
-      assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"
-      parts = chunks(self, dim, split_sizes)
-      out = [new(part.shape, self.dtype) for part in parts]
-    copy: {from: parts, to: out}
-    sample: split_sizes = partition(self.shape[dim])
-
-  split_with_sizes_copy.out:
-    doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.
-    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"
-    rules: |
-      assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"
-      assert len(out) == len(split_sizes), "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"
-      parts = chunks(self, dim, split_sizes)
-      assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"
-      assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), "self is {self.dtype}, which cannot be cast to out[{i}], {o}"
-      return out
-    copy: {from: parts, to: out}
-    sample: |
-      split_sizes = partition(self.shape[dim])
-      wider = [self.dtype, f32, f64] + ([f16, bf16] if is_float(self.dtype) else [i32, i64])
-      out = [tensor(grown(replace(self.shape, dim % self.rank, n)), pick(self.dtype, *wider)) for n in split_sizes]
-
-  split_copy.Tensor:
-    doc: Cuts a dim into chunks of one size. The last may be smaller.
-    args: "self: Any[_, *_], split_size: Nat, dim: Dim[self] = 0"
-    rules: |
-      n = self.shape[dim]
-      assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"
-      count = (n - 1) // split_size + 1 if n > 0 else 1
-      parts = chunks(self, dim, [min(split_size, n - i * split_size) for i in range(count)])
-      out = [new(part.shape, self.dtype) for part in parts]
-    copy: {from: parts, to: out}
-    sample: split_size = self.shape[dim] // pick(1, 2, 3, 5) + pick(0, 1)
-
-  unbind_copy.int:
-    doc: Every position along a dim, with that dim removed.
-    args: "self: Any[_, *_], dim: Dim[self] = 0"
-    rules: |
-      parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])
-      out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]
-    copy: {from: parts, to: "[reshape(each, replace(self.shape, dim, 1)) for each in out]"}
-    sample: |
-      s = [size()] + shape()[:3]
-      dim = pick(*range(-len(s), len(s)))
-      self = tensor(replace(s, dim % len(s), min(s[dim], 9)))
-
-  stack:
-    doc: Joins tensors of one shape along a new dim.
-    args: "tensors: list[Any], dim: int = 0"
-    rules: |
-      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
-      model = tensors[0].shape
-      d = axis(dim, len(model) + 1)
-      assert all(t.shape == model for i, t in enumerate(tensors)), "tensors[{i}] is {t}, but the first has shape {model}"
-      slot = model[:d] + [1] + model[d:]
-      out = new(replace(slot, d, len(tensors)), promote(*tensors))
-    copy:
-      from: "[reshape(t, slot) for t in tensors]"
-      to: chunks(out, d, [1 for _ in tensors])
-    sample: |
-      s = shape()[:4]
-      dim = pick(*range(-len(s) - 1, len(s) + 1))
-      tensors = [tensor(s) for _ in range(pick(1, 2, 3, 9))]
-
-  cat:
-    doc: Joins tensors along a dim. Tensors of shape [0] are skipped.
-    args: "tensors: list[Any[_, *_]], dim: int = 0"
-    rules: |
-      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
-      model = first([t.shape for t in tensors if t.shape != [0]], [0])
-      d = axis(dim, len(model)) if model != [0] else 0
-      assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0) for i, t in enumerate(tensors)), "tensors[{i}] is {t}, which differs from {model} outside dim {d}"
-      sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]
-      out = new(replace(model, d, sum(sizes)), promote(*tensors))
-    copy: {from: tensors, to: "chunks(out, d, sizes)"}
-    fold: {to: "tensors[0]", when: len(tensors) == 1}
-    sample: |
-      s = [size()] + shape()[:3]
-      dim = pick(*range(-len(s), len(s)))
-      tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]
-
-  flip:
-    doc: Reverses the order of the elements along dims.
-    args: "self: Any, dims: Dims[self]"
-    rules: out = new(self.shape, self.dtype)
-    copy: {from: "flip(self, dims)", to: out}
-
-  roll:
-    doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.
-    args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"
-    rules: |
-      assert len(shifts) == max(len(dims), 1), "{shifts=} must have an entry for each of {dims=}, or one when there are none"
-      assert self.rank > 0 or len(dims) == 0, "{self=} has no dims to roll along"
-      out = new(self.shape, self.dtype)
-      source = self if len(dims) > 0 else flat(self)
-      along = [axis(dim, self.rank) for dim in dims] if len(dims) > 0 else [0]
-      shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0 for d, n in enumerate(source.shape)]
-      pieces = range(prod(2 for s in shift if s > 0))
-      target = reshape(out, source.shape)
-    copy:
-      from: "[rolled_box(source, shift, piece, False) for piece in pieces]"
-      to: "[rolled_box(target, shift, piece, True) for piece in pieces]"
-    sample: |
-      dims = [pick(*range(-self.rank, self.rank)) for _ in range(pick(0, 1, 1, 2, 3) if self.rank > 0 else 0)]
-      shifts = [pick(-9, -1, 0, 1, 2, 3, 1000) for _ in range(max(len(dims), 1))]
-
-  repeat:
-    doc: Tiles a tensor, as many times along each dim as `repeats` says.
-    args: "self: Any, repeats: Shape"
-    rules: |
-      assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"
-      shape = [1] * (len(repeats) - self.rank) + self.shape
-      out = new([r * n for r, n in zip(repeats, shape)], self.dtype)
-      tiles = [size for r, n in zip(repeats, shape) for size in [r, n] if size != 1]
-      tile = [n if inner else 1 for r, n in zip(repeats, shape) for inner in [False, True] if (n if inner else r) != 1]
-    copy: {from: "reshape(self, tile)", to: "reshape(out, tiles)"}
-    sample: repeats = [pick(0, 1, 1, 1, 1, 2, 2, 3) for _ in range(self.rank + pick(0, 0, 1))]
 
   as_strided_copy:
     doc: Reads `self`, taken in row-major order, with other sizes and strides.
@@ -1499,13 +1425,9 @@ ops:
       out = new(size, self.dtype)
       offset = default(storage_offset, 0)
       last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1
-      assert last < self.numel, "{size=} and {stride=} reach element {last}, which is outside {self=}"
+      assert last < self.numel, \
+          "{size=} and {stride=} reach element {last}, which is outside {self=}"
     copy: {from: "strided(flat(self), size, stride, offset)", to: out}
-    sample: |
-      size = shape()[:3]
-      stride = [pick(0, 1, 1, 2, 3, 7) for _ in size]
-      storage_offset = pick(None, 0, 1, 5)
-      self = tensor([(8 + sum([n * step for n, step in zip(size, stride)])) // 2, 2])
 
   diagonal_copy:
     doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.
@@ -1519,9 +1441,9 @@ ops:
       out = new([self.shape[d] for d in others] + [count], self.dtype)
       steps = row_major_strides(self.shape)
       start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]
-      diagonal = strided(flat(self), out.shape, [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)
+      diagonal = strided(flat(self), out.shape,
+                         [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)
     copy: {from: diagonal, to: out}
-    sample: self = tensor(shape()[:3] + [size(), size()])
 
   unfold_copy:
     doc: Windows of `size` elements, `step` apart along a dim, with each window as a new last dim.
@@ -1532,95 +1454,151 @@ ops:
       out = new(replace(self.shape, dimension, (n - size) // step + 1) + [size], self.dtype)
       steps = row_major_strides(self.shape)
       inner = prod(self.shape[dimension + 1:])
-      windows = strided(flat(self), out.shape, replace(steps, dimension, inner * min(step, n)) + [inner], 0)
+      windows = strided(flat(self), out.shape,
+                        replace(steps, dimension, inner * min(step, n)) + [inner], 0)
     copy: {from: windows, to: out}
-    sample: size = min(pick(0, 1, 2, 3, 9), (self.shape or [1])[dimension])
+
+  # Splitting and joining
+
+  split_with_sizes_copy:
+    doc: Cuts a dim into chunks of the given sizes.
+    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"
+    rules: |
+      assert sum(split_sizes) == self.shape[dim], \
+          "{split_sizes=} add up to {sum(split_sizes)}, " \
+          "but self is {self} and dim {dim} has {self.shape[dim]}"
+      parts = chunks(self, dim, split_sizes)
+      out = [new(part.shape, self.dtype) for part in parts]
+    copy: {from: parts, to: out}
+
+  split_with_sizes_copy.out:
+    doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.
+    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"
+    rules: |
+      assert sum(split_sizes) == self.shape[dim], \
+          "{split_sizes=} add up to {sum(split_sizes)}, " \
+          "but self is {self} and dim {dim} has {self.shape[dim]}"
+      assert len(out) == len(split_sizes), \
+          "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"
+      parts = chunks(self, dim, split_sizes)
+      assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), \
+          "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"
+      assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), \
+          "self is {self.dtype}, which cannot be cast to out[{i}], {o}"
+      return out
+    copy: {from: parts, to: out}
+
+  split_copy.Tensor:
+    doc: Cuts a dim into chunks of one size. The last may be smaller.
+    args: "self: Any[_, *_], split_size: Nat, dim: Dim[self] = 0"
+    rules: |
+      n = self.shape[dim]
+      assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"
+      count = (n - 1) // split_size + 1 if n > 0 else 1
+      parts = chunks(self, dim, [min(split_size, n - i * split_size) for i in range(count)])
+      out = [new(part.shape, self.dtype) for part in parts]
+    copy: {from: parts, to: out}
+
+  unbind_copy.int:
+    doc: Every position along a dim, with that dim removed.
+    args: "self: Any[_, *_], dim: Dim[self] = 0"
+    rules: |
+      parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])
+      out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]
+    copy: {from: parts, to: "[reshape(each, replace(self.shape, dim, 1)) for each in out]"}
+
+  stack:
+    doc: Joins tensors of one shape along a new dim.
+    args: "tensors: list[Any], dim: int = 0"
+    rules: |
+      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
+      model = tensors[0].shape
+      d = axis(dim, len(model) + 1)
+      assert all(t.shape == model for i, t in enumerate(tensors)), \
+          "tensors[{i}] is {t}, but the first has shape {model}"
+      slot = model[:d] + [1] + model[d:]
+      out = new(replace(slot, d, len(tensors)), promote(*tensors))
+    copy:
+      from: "[reshape(t, slot) for t in tensors]"
+      to: chunks(out, d, [1 for _ in tensors])
+
+  cat:
+    doc: Joins tensors along a dim. Tensors of shape [0] are skipped.
+    args: "tensors: list[Any[_, *_]], dim: int = 0"
+    rules: |
+      assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
+      model = first([t.shape for t in tensors if t.shape != [0]], [0])
+      d = axis(dim, len(model)) if model != [0] else 0
+      assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0)
+                 for i, t in enumerate(tensors)), \
+          "tensors[{i}] is {t}, which differs from {model} outside dim {d}"
+      sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]
+      out = new(replace(model, d, sum(sizes)), promote(*tensors))
+    copy: {from: tensors, to: "chunks(out, d, sizes)"}
+    fold: {to: "tensors[0]", when: len(tensors) == 1}
+
+  # Rearranging
+
+  flip:
+    doc: Reverses the order of the elements along dims.
+    args: "self: Any, dims: Dims[self]"
+    rules: out = new(self.shape, self.dtype)
+    copy: {from: "flip(self, dims)", to: out}
+
+  roll:
+    doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.
+    args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"
+    rules: |
+      assert len(shifts) == max(len(dims), 1), \
+          "{shifts=} must have an entry for each of {dims=}, or one when there are none"
+      assert self.rank > 0 or len(dims) == 0, "{self=} has no dims to roll along"
+      out = new(self.shape, self.dtype)
+      source = self if len(dims) > 0 else flat(self)
+      along = [axis(dim, self.rank) for dim in dims] if len(dims) > 0 else [0]
+      shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0
+               for d, n in enumerate(source.shape)]
+      pieces = range(prod(2 for s in shift if s > 0))
+      target = reshape(out, source.shape)
+    copy:
+      from: "[rolled_box(source, shift, piece, False) for piece in pieces]"
+      to: "[rolled_box(target, shift, piece, True) for piece in pieces]"
+
+  repeat:
+    doc: Tiles a tensor, as many times along each dim as `repeats` says.
+    args: "self: Any, repeats: Shape"
+    rules: |
+      assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"
+      shape = [1] * (len(repeats) - self.rank) + self.shape
+      out = new([r * n for r, n in zip(repeats, shape)], self.dtype)
+      tiles = [size for r, n in zip(repeats, shape) for size in [r, n] if size != 1]
+      tile = [n if inner else 1
+              for r, n in zip(repeats, shape) for inner in [False, True]
+              if (n if inner else r) != 1]
+    copy: {from: "reshape(self, tile)", to: "reshape(out, tiles)"}
 
   pixel_shuffle:
     doc: Moves blocks of channels into squares of pixels.
     args: "self: Any[*B, C, H, W], upscale_factor: Pos"
     rules: |
       r = upscale_factor
-      assert C % (r * r) == 0, "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"
+      assert C % (r * r) == 0, \
+          "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"
       out = new([*B, C // (r * r), H * r, W * r], self.dtype)
       blocks = reshape(self, [*B, C // (r * r), r, r, H, W])
       squares = permute(blocks, [*range(len(B) + 1)] + [len(B) + d for d in [3, 1, 4, 2]])
     copy: {from: squares, to: "reshape(out, squares.shape)"}
-    sample: |
-      upscale_factor = pick(1, 2, 2, 3)
-      self = tensor(shape()[:2] + [pick(0, 1, 1, 2, 3) * upscale_factor * upscale_factor, size(), size()])
 
   pixel_unshuffle:
     doc: Moves squares of pixels into blocks of channels.
     args: "self: Any[*B, C, H, W], downscale_factor: Pos"
     rules: |
       r = downscale_factor
-      assert H % r == 0 and W % r == 0, "the height and width of {self=} must be multiples of {downscale_factor=}"
+      assert H % r == 0 and W % r == 0, \
+          "the height and width of {self=} must be multiples of {downscale_factor=}"
       out = new([*B, C * r * r, H // r, W // r], self.dtype)
       squares = reshape(self, [*B, C, H // r, r, W // r, r])
       blocks = permute(squares, [*range(len(B) + 1)] + [len(B) + d for d in [2, 4, 1, 3]])
     copy: {from: blocks, to: "reshape(out, blocks.shape)"}
-    sample: |
-      downscale_factor = pick(1, 2, 2, 3)
-      self = tensor(shape()[:2] + [pick(1, 2, 3), size() * downscale_factor, size() * downscale_factor])
-
-  select_scatter:
-    doc: A copy with one position along a dim replaced by `src`.
-    args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"
-    rules: |
-      n = self.shape[dim]
-      assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
-      shape = reduced(self.shape, [dim], False)
-      assert src.shape == shape, "{src=} must have shape {shape}"
-      out = new(self.shape, self.dtype)
-      part = slice(out, dim, index % n, 1, 1)
-    copy: {from: "[self, reshape(src, part.shape)]", to: "[out, part]"}
-    sample: |
-      index = pick(0, -1, -self.shape[dim], self.shape[dim] // 2)
-      src = tensor(reduced(self.shape, [dim % self.rank], False))
-
-  slice_scatter:
-    doc: A copy with a slice along a dim replaced by `src`.
-    args: >
-      self: Any[_, *_], src: Any, dim: Dim[self] = 0, start: int | None = None,
-      end: int | None = None, step: Pos = 1
-    rules: |
-      n = self.shape[dim]
-      low = clamped(default(start, 0), n)
-      out = new(self.shape, self.dtype)
-      part = slice(out, dim, low, slice_length(low, clamped(default(end, n), n), step), step)
-      assert src.shape == part.shape, "{src=} must have the slice's shape, {part.shape}"
-    copy: {from: "[self, src]", to: "[out, part]"}
-    sample: |
-      n = self.shape[dim]
-      count = slice_length(0 if start is None else clamped(start, n), n if end is None else clamped(end, n), step)
-      src = tensor(replace(self.shape, dim % self.rank, count))
-
-  tril:
-    doc: Zeroes the elements above a diagonal of each matrix.
-    args: "self: Any[*_, M, N], diagonal: int = 0"
-    rules: |
-      out = new(self.shape, self.dtype)
-      below = at_most([M, N], [-1, 1], diagonal)
-    map: out = self if below else 0
-
-  view_as_real_copy:
-    doc: The real and imaginary parts, as a new last dim.
-    args: "self: Complex"
-    rules: |
-      pairs = parts(self)
-      out = new(pairs.shape, pairs.dtype)
-    copy: {from: pairs, to: out}
-
-  _conj_physical:
-    doc: Negates the imaginary parts, if there are any.
-    args: "self: Any | Complex"
-    rules: |
-      out = new(self.shape, self.dtype)
-      pairs = parts(self)
-      conjugates = parts(out)
-      is_real = at_most(pairs.shape[-1:], [1], 0)
-    map: conjugates = pairs if is_real else -pairs
 
   # Padding. The pairs of amounts start from the last dim, and a negative one crops.
 
@@ -1634,12 +1612,12 @@ ops:
       after = pads(pad, self.rank, 1)
       kept = [n + min(p, 0) + min(q, 0) for n, p, q in zip(self.shape, before, after)]
       assert all(n >= 0 for n in kept), "{pad=} crops more than there is of {self=}"
-      assert all(p <= 0 for p in pad) or fits(value, self.dtype), "{value=} does not fit {self.dtype}"
+      assert all(p <= 0 for p in pad) or fits(value, self.dtype), \
+          "{value=} does not fit {self.dtype}"
       out = new([n + p + q for n, p, q in zip(self.shape, before, after)], self.dtype)
     copy:
       from: "[constant(value), box(self, [max(-p, 0) for p in before], kept)]"
       to: "[out, box(out, [max(p, 0) for p in before], kept)]"
-    sample: pad = [pick(-1, 0, 0, 1, 1, 2, 9) for _ in range(2 * pick(*range(self.rank + 1)))]
 
   reflection_pad1d:
     doc: Pads the last dim with mirror images of the elements inside its edges.
@@ -1649,12 +1627,9 @@ ops:
       check_reflection(self, padding)
       out = new(shape, self.dtype)
       pieces = range(3)
-    copy: &reflection_copies
+    copy: &copies_of_reflection_pad1d
       from: "[pad_source(shape, self, padding, piece, True) for piece in pieces]"
       to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])
-      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(2)]
 
   reflection_pad2d:
     doc: Pads the last 2 dims with mirror images of the elements inside their edges.
@@ -1664,10 +1639,7 @@ ops:
       check_reflection(self, padding)
       out = new(shape, self.dtype)
       pieces = range(9)
-    copy: *reflection_copies
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
-      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(4)]
+    copy: *copies_of_reflection_pad1d
 
   reflection_pad3d:
     doc: Pads the last 3 dims with mirror images of the elements inside their edges.
@@ -1677,10 +1649,7 @@ ops:
       check_reflection(self, padding)
       out = new(shape, self.dtype)
       pieces = range(27)
-    copy: *reflection_copies
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
-      padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(6)]
+    copy: *copies_of_reflection_pad1d
 
   replication_pad1d:
     doc: Pads the last dim with copies of the elements at its edges.
@@ -1689,12 +1658,9 @@ ops:
       shape = padded_image(self, padding, 1)
       out = new(shape, self.dtype)
       pieces = range(3)
-    copy: &replication_copies
+    copy: &copies_of_replication_pad1d
       from: "[pad_source(shape, self, padding, piece, False) for piece in pieces]"
       to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])
-      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(2)]
 
   replication_pad2d:
     doc: Pads the last 2 dims with copies of the elements at their edges.
@@ -1703,10 +1669,7 @@ ops:
       shape = padded_image(self, padding, 2)
       out = new(shape, self.dtype)
       pieces = range(9)
-    copy: *replication_copies
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(2)])
-      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(4)]
+    copy: *copies_of_replication_pad1d
 
   replication_pad3d:
     doc: Pads the last 3 dims with copies of the elements at their edges.
@@ -1715,12 +1678,9 @@ ops:
       shape = padded_image(self, padding, 3)
       out = new(shape, self.dtype)
       pieces = range(27)
-    copy: *replication_copies
-    sample: |
-      self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])
-      padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(6)]
+    copy: *copies_of_replication_pad1d
 
-  # Indexing
+  # Gather, scatter and indexing
 
   embedding:
     doc: Looks up rows of `weight`. The last three arguments only affect gradients.
@@ -1736,9 +1696,6 @@ ops:
       dim: 0
       index: reshape(rows, [*rows.shape, 1])
       to: reshape(out, [*rows.shape, D])
-    sample: |
-      weight = tensor([size() + 1, size()])
-      indices = ints(shape()[:3], 0, weight.shape[0])
 
   index_select:
     doc: Picks whole slices along a dim.
@@ -1746,18 +1703,16 @@ ops:
     rules: |
       source = at_least_1d(self)
       assert index.rank <= 1, "{index=} must have 0 or 1 dims"
-      assert self.rank > 0 or index.numel == 1, "{self=} takes exactly one index, but index is {index}"
+      assert self.rank > 0 or index.numel == 1, \
+          "{self=} takes exactly one index, but index is {index}"
       out = new(replace(self.shape, dim, index.numel), self.dtype)
-      assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"
+      assert all(0 <= v < source.shape[dim] for v in index.data), \
+          "index holds {v}, which is outside dim {dim} of {self=}"
     gather:
       from: source
       dim: dim
       index: reshape(index, [index.numel] + [1] * (source.rank - 1 - dim))
       to: at_least_1d(out)
-    sample: |
-      self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))
-      dim = tuned(dim, 1)
-      index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)
 
   gather:
     doc: Picks elements along a dim, one for each element of `index`.
@@ -1765,36 +1720,29 @@ ops:
     rules: |
       source = at_least_1d(self)
       picks = at_least_1d(index)
-      assert index.numel == 0 or picks.rank == source.rank, "{index=} must have as many dims as {self=}"
-      assert index.numel == 0 or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), "{index=} is larger than {self=} in dim {d}"
+      assert index.numel == 0 or picks.rank == source.rank, \
+          "{index=} must have as many dims as {self=}"
+      assert index.numel == 0 \
+             or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), \
+          "{index=} is larger than {self=} in dim {d}"
       out = new(index.shape, self.dtype)
-      assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"
+      assert all(0 <= v < source.shape[dim] for v in index.data), \
+          "index holds {v}, which is outside dim {dim} of {self=}"
     gather:
       from: source
       dim: dim
       index: picks
       to: reshape(out, picks.shape)
-    sample: |
-      self = tensor([n + 1 for n in shape()])
-      s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
-      index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
 
   scatter.src:
     doc: A copy with elements of `src` written at `index` along a dim. The last of duplicates wins.
-    args: &scatter_args "self: Any, dim: Dim[self], index: Index, src: Any"
-    rules: &scatter_rules |
+    args: "self: Any, dim: Dim[self], index: Index, src: Any"
+    rules: &rules_of_scatter_src |
       picks = scatter_index(self, dim, index)
       values = scatter_source(self, src, picks)
       out = new(self.shape, self.dtype)
       target = reshape(out, at_least_1d(self).shape)
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target}
-    sample: &scatter_sample |
-      self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]))
-      dim = tuned(dim, 0)
-      s = self.shape or [1]
-      index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),
-                    repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900))
-      src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
 
   scatter.value:
     doc: A copy with a number written at `index` along a dim.
@@ -1805,16 +1753,37 @@ ops:
       out = new(self.shape, self.dtype)
       target = reshape(out, at_least_1d(self).shape)
     scatter: {onto: self, from: constant(value), dim: dim, index: picks, to: target}
-    sample: |
-      s = self.shape or [1]
-      index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])
 
   scatter_add:
     doc: A copy with elements of `src` added at `index` along a dim.
-    args: *scatter_args
-    rules: *scatter_rules
+    args: "self: Any, dim: Dim[self], index: Index, src: Any"
+    rules: *rules_of_scatter_src
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}
-    sample: *scatter_sample
+
+  select_scatter:
+    doc: A copy with one position along a dim replaced by `src`.
+    args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"
+    rules: |
+      n = self.shape[dim]
+      assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
+      shape = reduced(self.shape, [dim], False)
+      assert src.shape == shape, "{src=} must have shape {shape}"
+      out = new(self.shape, self.dtype)
+      part = slice(out, dim, index % n, 1, 1)
+    copy: {from: "[self, reshape(src, part.shape)]", to: "[out, part]"}
+
+  slice_scatter:
+    doc: A copy with a slice along a dim replaced by `src`.
+    args: >
+      self: Any[_, *_], src: Any, dim: Dim[self] = 0, start: int | None = None,
+      end: int | None = None, step: Pos = 1
+    rules: |
+      n = self.shape[dim]
+      low = clamped(default(start, 0), n)
+      out = new(self.shape, self.dtype)
+      part = slice(out, dim, low, slice_length(low, clamped(default(end, n), n), step), step)
+      assert src.shape == part.shape, "{src=} must have the slice's shape, {part.shape}"
+    copy: {from: "[self, src]", to: "[out, part]"}
 
   index.Tensor:
     doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.
@@ -1825,13 +1794,6 @@ ops:
       check_index_values(self, indices, at)
     compute: f32  # it only moves bytes, so one build serves every dtype
     own: index(out, self, indices)
-    sample: |
-      self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),
-                   tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))
-      s = tuned(shape()[:2], [between(520, 600)])
-      picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
-      indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),
-                      [ints(s, -self.shape[0], self.shape[0])])
 
   index_put:
     doc: A copy with `values` written, or added, where advanced indexing selects.
@@ -1841,25 +1803,16 @@ ops:
       out = new(self.shape, self.dtype)
       check_put_data(self, indices, values, at)
     own: index_put(out, self, indices, values, accumulate)
-    sample: &index_put_sample |
-      self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))
-      s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])
-      picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
-      mask = tensor(self.shape[:1], bool)
-      indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
-      rest = self.shape[len(indices):]
-      values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
-      accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))
 
   index_put_:
     doc: Writes, or adds, `values` into `self` where advanced indexing selects.
-    args: "self: Mut[Any], indices: list[Index | Mask | None], values: Any, accumulate: bool = False"
+    args: >
+      self: Mut[Any], indices: list[Index | Mask | None], values: Any, accumulate: bool = False
     rules: |
       at = check_put(self, indices, values)
       check_put_data(self, indices, values, at)
       return self
     own: index_put(self, self, indices, values, accumulate)
-    sample: *index_put_sample
 
   masked_select:
     doc: The elements where `mask` is true, in row-major order.
@@ -1879,16 +1832,10 @@ ops:
       out = new(broadcast(self.shape, mask.shape), self.dtype)
       base = expand(self, out.shape)
       chosen = expand(mask, out.shape)
-      assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), "{source=} has fewer elements than mask selects"
+      assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), \
+          "{source=} has fewer elements than mask selects"
     compute: f32
     own: masked_scatter(out, base, chosen, source)
-    sample: |
-      s = tuned(shape(), [12, 20])
-      self = tensor(tuned(pick(s, s, shrunk(s)), s))
-      mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))
-      # With these, a row of the result straddles two runs of the source.
-      source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),
-                     laid_out(tensor([35, 7], self.dtype), [1, 0]))
 
   nonzero:
     doc: The position of each element that is not zero, as a row.
@@ -1902,14 +1849,10 @@ ops:
     args: "repeats: Index[_], *, output_size: Nat | None = None"
     rules: |
       out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)
-      assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"
+      assert output_size is None or output_size == total_count(repeats), \
+          "repeats add up to {total_count(repeats)}, not to {output_size=}"
     compute: f32
     own: repeat_interleave(out, repeats)
-    sample: |
-      n = size()
-      each = pick(0, 1, 3)
-      output_size = pick(None, None, n * each)
-      repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)
 
   # Reductions
 
@@ -1993,13 +1936,15 @@ ops:
 
   var.correction:
     doc: The variance over dims, with `correction` fewer degrees of freedom (1 by default).
-    args: "self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False"
+    args: >
+      self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None,
+      keepdim: bool = False
     rules: |
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
     reduce:
       over: axes
-      do: &variance |
+      do: &formula_of_var_correction |
         pivot = scaled_pivot(FIRST(self))
         share = 1 / COUNT
         rough = (pivot + SUM(self * (1 / 4294967296) - pivot) * share) * 4294967296
@@ -2023,16 +1968,18 @@ ops:
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
       correction = 1 if unbiased else 0
-    reduce: {over: axes, do: *variance}
+    reduce: {over: axes, do: *formula_of_var_correction}
 
   var_mean.correction:
     doc: The variance and the mean over dims.
-    args: "self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False"
+    args: >
+      self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None,
+      keepdim: bool = False
     rules: |
       axes = axes_or_all(self, dim)
       out = new(reduced(self.shape, axes, keepdim), self.dtype)
       mean = new(out.shape, self.dtype)
-    reduce: {over: axes, do: *variance}
+    reduce: {over: axes, do: *formula_of_var_correction}
 
   any:
     doc: Tests whether any element is non-zero.
@@ -2053,83 +2000,6 @@ ops:
     args: "self: Any, dim: Dim[self], keepdim: bool = False"
     rules: out = new(reduced(self.shape, [dim], keepdim), u8 if self.dtype == u8 else bool)
     reduce: {over: dim, do: out = ANY(self)}
-
-  _softmax:
-    doc: Exponentiates and normalises along a dim.
-    args: "self: Float, dim: Dim[self], half_to_float: bool"
-    rules: |
-      assert not half_to_float, "half_to_float must be False on the CPU"
-      out = new(self.shape, self.dtype)
-    reduce:
-      over: dim
-      do: |
-        e = exp(self - MAX(self))
-        scale = 1 / SUM(e)
-        out = e * scale
-    sample: half_to_float = False
-
-  _log_softmax:
-    doc: The logarithm of the softmax along a dim.
-    args: "self: Float, dim: Dim[self], half_to_float: bool"
-    rules: |
-      assert not half_to_float, "half_to_float must be False on the CPU"
-      out = new(self.shape, self.dtype)
-    reduce:
-      over: dim
-      do: |
-        shifted = self - MAX(self)
-        total = log(SUM(exp(shifted)))
-        out = shifted - total
-    sample: half_to_float = False
-
-  native_layer_norm:
-    doc: Normalises over the trailing dims, and returns the mean and reciprocal deviation too.
-    args: "input: Float, normalized_shape: Shape, weight: Float | None, bias: Float | None, eps: float"
-    rules: |
-      lead = input.rank - len(normalized_shape)
-      assert len(normalized_shape) > 0, "normalized_shape must not be empty"
-      assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"
-      assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"
-      assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"
-      P = statistics_dtype(input, weight, bias)
-      axes = range(lead, input.rank)
-      out = new(input.shape, input.dtype)
-      mean = new(reduced(input.shape, axes, True), P)
-      rstd = new(mean.shape, P)
-      x = input
-      y = out
-      gain = weight
-      shift = bias
-      zeroes_flat_rows = False
-    compute: P
-    reduce:
-      over: axes
-      do: &normalise |
-        pivot = scaled_pivot(FIRST(x))
-        offset = x * (1 / 4294967296) - pivot
-        # Both are 1, unless a difference or a square might overflow.
-        shrink = 1 / max(SUM(abs(offset)) * 4, 1)
-        half = 1 if shrink == 1 else 0.5
-        n = max(COUNT, 1)
-        shrink_half = shrink / half
-        # What rounding took from the first mean shows in the deviations, and is put back.
-        rough = (pivot + SUM(offset) / n) * 4294967296
-        rough_half = rough * half
-        deviation = (x * half - rough_half) * shrink_half
-        missed = SUM(deviation) / n
-        mean = rough + missed / shrink if missed == missed else rough
-        mean_half = mean * half
-        variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)
-        scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)
-        rstd = shrink * scale
-        y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)
-    sample: |
-      input = tensor(shape()[:3] + [size()])
-      normalized_shape = input.shape[pick(*range(input.rank)):]
-      P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
-      weight = pick(None, tensor(normalized_shape, P))
-      bias = pick(None, tensor(normalized_shape, P))
-      eps = pick(1e-5, 0.001, 0.5)
 
   argmax:
     doc: The position of the first largest element along a dim, or in row-major order. NaN wins.
@@ -2175,6 +2045,8 @@ ops:
         values = MIN(self)
         indices = ARGMIN(self)
 
+  # Top-k and scans
+
   topk:
     doc: The `k` largest or smallest elements along a dim, in order, and their positions.
     args: "self: Real, k: Nat, dim: Dim[self] = -1, largest: bool = True, sorted: bool = True"
@@ -2184,9 +2056,6 @@ ops:
       values = new(replace(self.shape, dim, k), self.dtype)
       indices = new(values.shape, i64)
     own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)
-    sample: |
-      n = (self.shape or [1])[dim]
-      k = min(pick(0, 1, 2, 5, n // 2, n), n)
 
   cumsum:
     doc: Running sums along a dim. Integers and bools are summed as int64.
@@ -2196,6 +2065,79 @@ ops:
       assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"
     own: cumsum(at_least_1d(out), at_least_1d(self), dim)
 
+  # Softmax and normalisation
+
+  _softmax:
+    doc: Exponentiates and normalises along a dim.
+    args: "self: Float, dim: Dim[self], half_to_float: bool"
+    rules: |
+      assert not half_to_float, "half_to_float must be False on the CPU"
+      out = new(self.shape, self.dtype)
+    reduce:
+      over: dim
+      do: |
+        e = exp(self - MAX(self))
+        scale = 1 / SUM(e)
+        out = e * scale
+
+  _log_softmax:
+    doc: The logarithm of the softmax along a dim.
+    args: "self: Float, dim: Dim[self], half_to_float: bool"
+    rules: |
+      assert not half_to_float, "half_to_float must be False on the CPU"
+      out = new(self.shape, self.dtype)
+    reduce:
+      over: dim
+      do: |
+        shifted = self - MAX(self)
+        total = log(SUM(exp(shifted)))
+        out = shifted - total
+
+  native_layer_norm:
+    doc: Normalises over the trailing dims, and returns the mean and reciprocal deviation too.
+    args: >
+      input: Float, normalized_shape: Shape, weight: Float | None, bias: Float | None, eps: float
+    rules: |
+      lead = input.rank - len(normalized_shape)
+      assert len(normalized_shape) > 0, "normalized_shape must not be empty"
+      assert lead >= 0 and input.shape[lead:] == normalized_shape, \
+          "{input=} must end with {normalized_shape=}"
+      assert weight is None or weight.shape == normalized_shape, \
+          "{weight=} must have {normalized_shape=}"
+      assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"
+      P = statistics_dtype(input, weight, bias)
+      axes = range(lead, input.rank)
+      out = new(input.shape, input.dtype)
+      mean = new(reduced(input.shape, axes, True), P)
+      rstd = new(mean.shape, P)
+      x = input
+      y = out
+      gain = weight
+      shift = bias
+      zeroes_flat_rows = False
+    compute: P
+    reduce:
+      over: axes
+      do: &formula_of_native_layer_norm |
+        pivot = scaled_pivot(FIRST(x))
+        offset = x * (1 / 4294967296) - pivot
+        # Both are 1, unless a difference or a square might overflow.
+        shrink = 1 / max(SUM(abs(offset)) * 4, 1)
+        half = 1 if shrink == 1 else 0.5
+        n = max(COUNT, 1)
+        shrink_half = shrink / half
+        # What rounding took from the first mean shows in the deviations, and is put back.
+        rough = (pivot + SUM(offset) / n) * 4294967296
+        rough_half = rough * half
+        deviation = (x * half - rough_half) * shrink_half
+        missed = SUM(deviation) / n
+        mean = rough + missed / shrink if missed == missed else rough
+        mean_half = mean * half
+        variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)
+        scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)
+        rstd = shrink * scale
+        y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)
+
   native_group_norm:
     doc: Normalises groups of channels, and returns each one's mean and reciprocal deviation too.
     args: >
@@ -2203,7 +2145,8 @@ ops:
       eps: float
     rules: |
       assert C % group == 0, "{C=} must be a multiple of {group=}"
-      assert input.rank >= 2 and input.numel == N * C * HxW, "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"
+      assert input.rank >= 2 and input.numel == N * C * HxW, \
+          "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"
       assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"
       assert bias is None or bias.shape == [C], "{bias=} must have {C=} elements in one dim"
       P = statistics_dtype(input, weight, bias)
@@ -2218,16 +2161,7 @@ ops:
     compute: P
     reduce:
       over: "[2, 3]"
-      do: *normalise
-    sample: |
-      group = pick(1, 2, 3)
-      N = pick(0, 1, 1, 2, 3)
-      C = group * pick(1, 2, 5)
-      input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])
-      HxW = prod(input.shape[2:])
-      weight = pick(None, tensor([C], input.dtype))
-      bias = pick(None, tensor([C], input.dtype))
-      eps = pick(1e-5, 0.5)
+      do: *formula_of_native_layer_norm
 
   _native_batch_norm_legit.no_stats:
     doc: Normalises each channel by the batch's statistics, and returns those too.
@@ -2247,14 +2181,11 @@ ops:
       shift = reshape(bias, [C] + [1] * (input.rank - 2))
       zeroes_flat_rows = eps == 0  # where the other norms give NaN, as in PyTorch
     compute: P
-    reduce: {over: "[0, *range(2, input.rank)]", do: *normalise}
-    sample: |
-      training = True
-      input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))
-      eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0
+    reduce: {over: "[0, *range(2, input.rank)]", do: *formula_of_native_layer_norm}
 
   _native_batch_norm_legit:
-    doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.
+    doc: >-
+      Normalises each channel. Training uses the batch's statistics, and updates the running ones.
     args: >
       input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
       running_mean: Mut[Float[C]], running_var: Mut[Float[C]], training: bool, momentum: float,
@@ -2268,10 +2199,26 @@ ops:
     own: >
       batch_norm(out, save_mean, save_invstd, input, weight, bias, running_mean, running_var,
                  training, momentum, eps)
-    sample: |
-      running_var = uniform([C], 0.1, 4, running_mean.dtype)
-      momentum = pick(0.0, 0.1, 1.0)
-      eps = pick(1e-5, 0.5)
+
+  _native_batch_norm_legit_no_training:
+    doc: Normalises each channel by its running statistics. The two saved statistics are empty.
+    args: >
+      input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,
+      running_mean: Float[C], running_var: Float[C], momentum: float, eps: float
+    rules: |
+      P = running_dtype(input, weight, bias, running_mean, running_var)
+      per_channel = [C] + [1] * (input.rank - 2)
+      gain = reshape(weight, per_channel)
+      shift = reshape(bias, per_channel)
+      mean = reshape(running_mean, per_channel)
+      variance = reshape(running_var, per_channel)
+      out = new(input.shape, input.dtype)
+      save_mean = new([0], P)
+      save_invstd = new([0], P)
+    compute: P
+    map: out = (input - mean) * (rsqrt(variance + eps) * default(gain, 1)) + default(shift, 0)
+
+  # Distances
 
   _cdist_forward:
     doc: The p-norm distance from each row of `x1` to each row of `x2`.
@@ -2279,7 +2226,8 @@ ops:
     rules: |
       assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"
       assert p >= 0, "{p=} must be 0 or more"
-      assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"
+      assert 0 <= default(compute_mode, 0) <= 2, \
+          "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"
       out = new([*broadcast(A, B), P, R], x1.dtype)
       left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])
       right = reshape(x2, [*B, 1, R, M])
@@ -2289,14 +2237,14 @@ ops:
       over: -1
       do: |
         d = abs(left - right)
-        total = SUM(d * d if p == 2 else d if p == 1 or p == inf else min(ceil(d), 1) if p == 0 else d ** p)
-        out = sqrt(total) if p == 2 else max(MAX(d), 0) if p == inf else total if p == 0 or p == 1 else total ** (1 / p)
-    sample: |
-      s = shape()[:2]
-      x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])
-      x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)
-      p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
-      compute_mode = pick(None, 0, 1, 2)
+        total = SUM(d * d if p == 2
+                    else d if p == 1 or p == inf
+                    else min(ceil(d), 1) if p == 0
+                    else d ** p)
+        out = (sqrt(total) if p == 2
+               else max(MAX(d), 0) if p == inf
+               else total if p == 0 or p == 1
+               else total ** (1 / p))
 
   _pdist_forward:
     doc: The p-norm distance between each pair of rows.
@@ -2307,11 +2255,8 @@ ops:
       out = new([N * (N - 1) // 2], self.dtype)
     compute: as_float(self.dtype)
     own: pdist(out, self, norm_order(p))
-    sample: |
-      self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))
-      p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)
 
-  # Pooling and resampling
+  # Pooling
 
   avg_pool2d:
     doc: The mean of each window.
@@ -2332,21 +2277,6 @@ ops:
         min(o * steps[a] - padding[a] + kernel_size[a], self.shape[a - 2] + counted[a])
         - max(o * steps[a] - padding[a], -counted[a])
       do: out = SUM(self)
-    sample: &pool_sample |
-      kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),
-                          [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])
-      stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),
-                     [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])
-      # With [2], the windows step over the one row that there is.
-      dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])
-      padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]
-      self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),
-                   laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),
-                   laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),
-                   tensor([2, 5, between(30, 60), between(60, 120)]),
-                   tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
-                   tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),
-                   tensor([2, 11, 70]), tensor([1, 32800, 9]))
 
   max_pool2d_with_indices:
     doc: The largest element of each window, and its position in its image. NaN wins.
@@ -2365,7 +2295,6 @@ ops:
       do: |
         out = MAX(self)
         indices = ARGMAX(self)
-    sample: *pool_sample
 
   max_pool2d_with_indices_backward:
     doc: Adds each gradient at the position that max pooling chose.
@@ -2373,8 +2302,10 @@ ops:
       grad_output: Float, self: Float, kernel_size: Pos[2], stride: OneOrMore, padding: Nat[2],
       dilation: Pos[2], ceil_mode: bool, indices: i64
     rules: |
-      shape = pooled(self, kernel_size, pool_stride(stride, kernel_size), padding, dilation, ceil_mode)
-      assert grad_output.dtype == self.dtype, "grad_output is {grad_output.dtype}, but self is {self.dtype}"
+      shape = pooled(self, kernel_size, pool_stride(stride, kernel_size),
+                     padding, dilation, ceil_mode)
+      assert grad_output.dtype == self.dtype, \
+          "grad_output is {grad_output.dtype}, but self is {self.dtype}"
       assert grad_output.shape == shape, "{grad_output=} must have the pooled shape, {shape}"
       assert indices.shape == shape, "{indices=} must have the pooled shape, {shape}"
       out = new(self.shape, self.dtype)
@@ -2387,15 +2318,6 @@ ops:
       index: reshape(flat(indices), rows)
       to: images
       combine: add
-    sample: |
-      kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])
-      stride = [pick(1, 2, 3), pick(1, 2)]
-      padding = [pick(0, k // 2) for k in kernel_size]
-      dilation = [pick(1, 1, 2), 1]
-      self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), size() + 5, size() + 3])
-      counts = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(self.shape[-2:], kernel_size, stride, padding, dilation)]
-      grad_output = tensor(self.shape[:-2] + counts, self.dtype)
-      indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))
 
   _adaptive_avg_pool2d:
     doc: The mean of each of `output_size` windows that cover the image.
@@ -2408,15 +2330,11 @@ ops:
     window:
       axes: 2
       start: o * size[a] // output_size[a]
-      count: &adaptive_count ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
-      divisor: *adaptive_count
+      count: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
+      divisor: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
       do: out = SUM(self)
-    sample: |
-      self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),
-                   laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),
-                   laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),
-                   tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))
-      output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])
+
+  # Resampling
 
   upsample_nearest2d.vec:
     doc: Resizes images, taking the nearest pixel at or before each position.
@@ -2424,14 +2342,10 @@ ops:
     rules: out = new(resized(input, output_size, scale_factors), input.dtype)
     window:
       axes: 2
-      start: nearest_source(o, input.shape[2 + a], out.shape[2 + a], 0.0 if scale_factors is None else scale_factors[a])
+      start: |
+        nearest_source(o, input.shape[2 + a], out.shape[2 + a],
+                       0.0 if scale_factors is None else scale_factors[a])
       do: out = input
-    sample: &resize_sample |
-      input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),
-                    laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),
-                    tensor([1, 2, between(17, 30), between(300, 600)]))
-      output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])
-      scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None
 
   upsample_bilinear2d.vec:
     doc: Resizes images by bilinear interpolation.
@@ -2440,14 +2354,17 @@ ops:
       scale_factors: list[float] | None
     rules: |
       out = new(resized(input, output_size, scale_factors), input.dtype)
-      factors = [0.0 if scale_factors is None else scale_factors[0], 0.0 if scale_factors is None else scale_factors[1]]
+      factors = [0.0 if scale_factors is None else scale_factors[0],
+                 0.0 if scale_factors is None else scale_factors[1]]
     window:
       axes: 2
-      start: floor(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners))
+      start: |
+        floor(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners))
       count: 2
-      weight: abs(1 - k - fraction(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners)))
+      weight: |
+        abs(1 - k - fraction(
+            linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners)))
       do: out = SUM(input)
-    sample: *resize_sample
 
   _upsample_bilinear2d_aa:
     doc: Resizes images with a tent filter that widens as they shrink, against aliasing.
@@ -2458,9 +2375,12 @@ ops:
       check_pixels(self, 2)
       out = new(self.shape[:2] + output_size, self.dtype)
       size = [H, W]
-      steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),
-               1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]
-      assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"
+      steps = [1.0 if H == output_size[0]
+               else source_step(H, output_size[0], default(scales_h, 0), align_corners),
+               1.0 if W == output_size[1]
+               else source_step(W, output_size[1], default(scales_w, 0), align_corners)]
+      assert all(step < 2**31 for step in steps), \
+          "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"
       taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]
     window:
       axes: 2
@@ -2469,14 +2389,6 @@ ops:
       weight: tent_weight(o, steps[a], k, size[a])
       divisor: unless_zero(sum(tent_weight(o, steps[a], k, size[a]) for k in range(taps[a])))
       do: out = SUM(self)
-    sample: |
-      self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),
-                   laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),
-                   laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))
-      # Each column of the result may cost a pass over the whole input.
-      output_size = tuned([size() + 1, min(size() + 1, 4_000_000 // (self.numel + 1) + 2)], [9, 11], [3, 4])
-      scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])
-      scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])
 
   grid_sampler_2d:
     doc: Samples images at the points of `grid`, where -1 and 1 are their edges.
@@ -2486,21 +2398,13 @@ ops:
     rules: |
       assert grid.dtype == input.dtype, "grid is {grid.dtype}, but input is {input.dtype}"
       assert H > 0 and W > 0, "{input=} must have a height and a width"
-      assert interpolation_mode <= 2, "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"
+      assert interpolation_mode <= 2, \
+          "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"
       assert padding_mode <= 2, "{padding_mode=} must be 0 (zeros), 1 (border) or 2 (reflection)"
       out = new([N, C, *grid.shape[1:3]], input.dtype)
     own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)
-    sample: |
-      input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),
-                    tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),
-                    laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),
-                    laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))
-      reach = tuned(pick(1, 1.5, 5), 1.2)
-      grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)
-      interpolation_mode = pick(0, 1, 2)
-      padding_mode = pick(0, 1, 2)
 
-  # Products
+  # Matmul and convolution
 
   mm:
     doc: The matrix product.
@@ -2509,9 +2413,6 @@ ops:
       assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"
       out = new([M, N], self.dtype)
     matmul: out = DOT(self, mat2)
-    sample: |
-      self = tuned(self, tensor([between(27, 32), between(700, 780)]), tensor([between(200, 230), 400]))
-      mat2 = tuned(mat2, tensor([K, between(760, 800)], self.dtype), laid_out(tensor([K, 37], self.dtype), [1, 0]))
 
   bmm:
     doc: A batch of matrix products.
@@ -2522,26 +2423,22 @@ ops:
     matmul: out = DOT(self, mat2)
 
   addmm:
-    doc: "`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included."
+    doc: >-
+      `beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included.
     args: "self: Real, mat1: Real[M, K], mat2: Real[K, N], *, beta: Scalar = 1, alpha: Scalar = 1"
     rules: |
       T = mat1.dtype
       assert mat2.dtype == T, "mat2 is {mat2.dtype}, but mat1 is {T}"
       assert self.dtype == T, "self is {self.dtype}, but mat1 is {T}"
-      assert broadcasts_into(self.shape, [M, N]), "{self=} does not broadcast to the product's shape {[M, N]}"
+      assert broadcasts_into(self.shape, [M, N]), \
+          "{self=} does not broadcast to the product's shape {[M, N]}"
       factor = f32 if T in [f16, bf16] else T
       assert fits(beta, factor), "{beta=} does not fit {factor}"
       assert fits(alpha, factor), "{alpha=} does not fit {factor}"
       out = new([M, N], T)
-    matmul: out = (0 if beta == 0 else beta * self) + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2))
-    sample: |
-      m, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],
-                      [between(200, 230), between(390, 420), between(20, 70)],
-                      [1, between(520, 600), between(70, 130)])
-      mat1 = tensor([m, k])
-      mat2 = tensor([k, n], mat1.dtype)
-      self = tensor(shrunk([m, n]), mat1.dtype)
-      alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)
+    matmul: |
+      out = ((0 if beta == 0 else beta * self)
+             + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2)))
 
   convolution:
     doc: Convolution, or its transpose, over 1 to 3 spatial dims.
@@ -2550,43 +2447,11 @@ ops:
       stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)],
       transposed: bool, output_padding: Nat[len(K)], groups: Pos
     rules: |
-      out = new(convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups), input.dtype)
-      assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
+      out = new(convolved(input, weight, stride, padding, dilation, transposed,
+                          output_padding, groups), input.dtype)
+      assert bias is None or (bias.shape == [out.shape[1]] and bias.dtype == input.dtype), \
+          "bias is {bias}, but must be {input.dtype}[{out.shape[1]}]"
     own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)
-    sample: |
-      kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep", "volume", "slices")
-      n = pick(1, 2, 2, 2, 3)
-      # The channels are those of one group.
-      images, groups, inputs, outputs, kernel, space, stride, transposed = tuned(
-          [1, 1, 35, 3, [3, 3], [13, pick(14, 51)], [1], pick(False, False, True)] if kind == "deep"
-          else [1, pick(1, 2), pick(2, 5), pick(2, 8), [pick(2, 3), pick(1, 3), 2], [between(6, 9), 7, between(5, 9)],
-                [pick(2, 3), pick(1, 2), pick(1, 2)], pick(False, False, True)] if kind == "volume"
-          else [1, pick(1, 3), 1, 1, [pick(2, 3), 3, 3], [between(5, 7), 6, between(5, 20)], [1], False] if kind == "slices"
-          else [pick(1, 2), pick(1, 3, 8), 1, pick(1, 1, 2), [3, 3], [size() + 2, size() + 2],
-                pick([1], [2], [3], [pick(1, 2), pick(1, 2)]), pick(False, False, False, True)] if kind == "depthwise"
-          else [pick(0, 1, 1, 1, 2), pick(1, 1, 2, 3, 8), pick(1, 1, 3, 5), pick(1, 1, 2, 7),
-                pick([1] * n, [3] * n, [pick(1, 2, 3, 5) for _ in range(n)]),
-                [pick(5, 7, size() + 1, size() + 1) for _ in range(n)],
-                pick([1], [2], [pick(1, 2, 3) for _ in range(n)]), pick(False, False, True)],
-          [2, between(20, 40), 1, 1, [3, 3], [between(9, 20), between(17, 30)], [1], False],
-          [1, 5, 1, pick(1, 2), [3, 3], [between(60, 75), between(60, 75)], [2], False],
-          [1, 4, 1, 1, [5, 7], [between(60, 80), between(90, 130)], [pick(1, 2)], False],
-          [2, 3, 1, 1, [pick(4, 71)], [between(1100, 1500)], [1], True],
-          [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(20, 30), between(50, 80)], [2], False],
-          [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
-          [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
-          [1, 1, between(64, 70), between(100, 110), [3, 3], [14, 14], [1], False],
-          [1, 2, between(32, 40), 5, [3, 3], [between(30, 36), 31], [1], pick(False, True)],
-          [1, 1, between(260, 300), between(4, 9), [4, 4], [5, between(9, 20)], [2], True],
-          [2, 1, 5, between(100, 120), [3, 3], [7, 11], [3], True],
-          [1, 1, 3, 4, [9, 8], [between(20, 30), between(70, 80)], [pick(1, 2)], True])
-      sides = [groups * inputs, outputs] if transposed else [groups * outputs, inputs]
-      weight = tensor(sides + kernel)
-      input = tensor([images, groups * inputs] + space, weight.dtype)
-      bias = pick(None, tensor([groups * outputs], weight.dtype))
-      padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
-      dilation = tuned(pick([1], [1], [pick(1, 2) for _ in kernel]), [1])
-      output_padding = [pick(0, min(stride) - 1)]
 
   convolution_backward:
     doc: The gradients of a convolution. One that `output_mask` leaves out is empty.
@@ -2595,36 +2460,16 @@ ops:
       stride: Pos[len(K)], padding: Nat[len(K)], dilation: Pos[len(K)], transposed: bool,
       output_padding: Nat[len(K)], groups: Pos, output_mask: bool[3]
     rules: |
-      shape = convolved(input, weight, stride, padding, dilation, transposed, output_padding, groups)
-      assert grad_output.shape == shape and grad_output.dtype == input.dtype, "grad_output is {grad_output}, but must be {input.dtype} of shape {shape}"
+      shape = convolved(input, weight, stride, padding, dilation, transposed,
+                        output_padding, groups)
+      assert grad_output.shape == shape and grad_output.dtype == input.dtype, \
+          "grad_output is {grad_output}, but must be {input.dtype} of shape {shape}"
       grad_input = new(input.shape if output_mask[0] == 1 else [0], input.dtype)
       grad_weight = new(weight.shape if output_mask[1] == 1 else [0], input.dtype)
       grad_bias = new([shape[1] * output_mask[2]], input.dtype)
     own: >
       convolution_backward(grad_input, grad_weight, grad_bias, grad_output, input, weight, stride,
                            padding, dilation, transposed, groups)
-    sample: |
-      n = pick(1, 2, 2, 2, 3)
-      groups, sides, kernel, space, stride = tuned(
-          [pick(1, 1, 2, 3), [pick(1, 2, 7), pick(1, 1, 3)], [pick(1, 2, 3) for _ in range(n)],
-           [pick(5, 7, size() + 5) for _ in range(n)], [pick(1, 1, 2, 3) for _ in range(n)]],
-          [1, [between(7, 20), between(3, 9)], [3, 3], [between(25, 35), between(35, 50)], [2, 2]],
-          [1, [between(33, 50), between(60, 70)], [3, 3], [13, 15], [1, 1]],
-          [5, [1, 1], [5, 7], [between(20, 30), between(35, 50)], [1, pick(1, 2)]],
-          [1, [between(20, 40), between(20, 40)], [1, 1], [between(20, 30), 23], [1, 1]],
-          [1, [between(2, 9), 3], [2, 3], [7, between(60, 80)], [1, 3]])
-      transposed = tuned(transposed, False)
-      weight = tensor([groups * sides[0], sides[1]] + kernel)
-      channels = [weight.shape[0], weight.shape[1] * groups]
-      input = tensor([tuned(pick(0, 1, 1, 1, 2), 2), channels[0 if transposed else 1]] + space, weight.dtype)
-      padding = [pick(0, 1, 2) for _ in kernel]
-      dilation = [pick(1, 1, 2) for _ in kernel]
-      output_padding = [pick(0, s - 1) for s in stride]
-      sizes = [max((m - 1) * s + d * (k - 1) + 1 + e - 2 * p, 0) if transposed else window_count(m, k, s, p, d, False)
-               for m, k, s, p, d, e in zip(space, kernel, stride, padding, dilation, output_padding)]
-      grad_output = tensor([input.shape[0], channels[1 if transposed else 0]] + sizes, weight.dtype)
-      bias_sizes = pick(None, grad_output.shape[1:2])
-      output_mask = [tuned(pick(True, True, False), True) for _ in range(3)]
 
   # Recommendation models
 
@@ -2647,25 +2492,43 @@ ops:
       due = iter < 10 or (iter < 100 and (iter + 1) % 19 == 0) or iter % 39 == 38
       update = default(update_util, due)
       full = default(full_values_list, [])
-      assert full_values_list is None or len(full) == F, "full_values_list has {len(full)} tensors, but there are {F} features"
+      assert full_values_list is None or len(full) == F, \
+          "full_values_list has {len(full)} tensors, but there are {F} features"
       edge = buffer_offsets.data
       table = buffer_idx.data
       start = feature_offsets.data
       count = feature_lengths.data
-      assert all(0 <= e <= R for e in edge), "buffer_offsets holds {e}, but address_lookup has {R} rows"
-      assert all(edge[t] <= edge[t + 1] for t in range(E - 1)), "buffer_offsets must not fall, but {edge[t]} is followed by {edge[t + 1]}"
+      assert all(0 <= e <= R for e in edge), \
+          "buffer_offsets holds {e}, but address_lookup has {R} rows"
+      assert all(edge[t] <= edge[t + 1] for t in range(E - 1)), \
+          "buffer_offsets must not fall, but {edge[t]} is followed by {edge[t + 1]}"
       live = [f for f in range(F) if count[f] != 0]
-      assert all(0 <= table[f] < E - 1 for f in live), "buffer_idx[{f}] is {table[f]}, but there are {E - 1} tables"
-      assert all(0 <= start[f] <= V and 0 < count[f] <= V - start[f] for f in live), "feature_offsets[{f}] is {start[f]} and feature_lengths[{f}] is {count[f]}, but values has {V} elements"
+      assert all(0 <= table[f] < E - 1 for f in live), \
+          "buffer_idx[{f}] is {table[f]}, but there are {E - 1} tables"
+      assert all(0 <= start[f] <= V and 0 < count[f] <= V - start[f] for f in live), \
+          "feature_offsets[{f}] is {start[f]} and feature_lengths[{f}] is {count[f]}, " \
+          "but values has {V} elements"
       shared = first_shared(start, count)
-      assert shared < 0, "feature_offsets and feature_lengths make two features overlap, at values[{shared}]"
+      assert shared < 0, \
+          "feature_offsets and feature_lengths make two features overlap, at values[{shared}]"
       end = [s + n for s, n in zip(start, count)]
       base = [edge[t] for t in table]
       rows = [edge[t + 1] - edge[t] for t in table]
-      assert all(0 <= v < rows[f] for f in live for v in values.data[start[f]:end[f]]), "values holds {v} in feature {f}, whose table has {rows[f]} rows"
-      assert len(full) == 0 or not update or all(full[f].rank == 1 and full[f].dtype in [i32, i64] for f in live), "full_values_list[{f}] is {full[f]}, but must be 1-D int32 or int64"
-      assert len(full) == 0 or not update or all(0 <= v < rows[f] for f in live for v in full[f].data), "full_values_list[{f}] holds {v}, but its table has {rows[f]} rows"
-      assert values.dtype == i64 or all(-2147483648 <= a <= 2147483647 for f in live for a in take(address_lookup.data[base[f]:base[f] + rows[f]], values.data[start[f]:end[f]])), "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
+      assert all(0 <= v < rows[f] for f in live for v in values.data[start[f]:end[f]]), \
+          "values holds {v} in feature {f}, whose table has {rows[f]} rows"
+      assert len(full) == 0 or not update \
+             or all(full[f].rank == 1 and full[f].dtype in [i32, i64] for f in live), \
+          "full_values_list[{f}] is {full[f]}, but must be 1-D int32 or int64"
+      assert len(full) == 0 or not update \
+             or all(0 <= v < rows[f] for f in live for v in full[f].data), \
+          "full_values_list[{f}] holds {v}, but its table has {rows[f]} rows"
+      assert values.dtype == i64 \
+             or all(-2147483648 <= a <= 2147483647
+                    for f in live
+                    for a in take(address_lookup.data[base[f]:base[f] + rows[f]],
+                                  values.data[start[f]:end[f]])), \
+          "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
       return values
-    own: remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update)
-    sample: python
+    own: >
+      remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util,
+            buffer_offsets, full, update)

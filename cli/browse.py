@@ -99,6 +99,8 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show an op's schema, its rules and its generated source."""
+    from opforge.checker.cases.hints import entry_with_hint
+
     catalog = open_catalog(registry)
     op = catalog.op(name)
     files = op.sources()
@@ -111,7 +113,7 @@ def show(
 
     if as_json:
         sources = {each: {"path": files[each], "text": texts[each]} for each in files}
-        entry = {"registry": op.registry, "entry": op.schema.entry}
+        entry = {"registry": op.registry, "entry": entry_with_hint(op)}
         print_json({**_summary(op), **entry, "sources": sources})
     elif target is not None:
         _print_source(texts[target], _LANGUAGES.get(target, "text"))
@@ -128,7 +130,7 @@ def show(
         overloads = catalog.overloads(op.schema.name.partition(".")[0])
         if others := [other.schema.name for other in overloads if other is not op]:
             say(f"other overloads: {', '.join(others)}")
-        _print_section(f"entry: {op.registry}", op.schema.entry, "yaml")
+        _print_section(f"entry: {op.registry}", entry_with_hint(op), "yaml")
         for each, path in files.items():
             _print_section(f"{each}: {path}", texts[each], _LANGUAGES.get(each, "text"))
 

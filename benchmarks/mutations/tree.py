@@ -40,9 +40,15 @@ Dumper.add_representer(
 )
 
 
+def _unwrapped(text: str) -> str:
+    """With each assert on one line, which the "lost rule" edit can delete."""
+    wrapped = re.compile(r"^( +)assert .*(\n\1 +.*)+", re.MULTILINE)
+    return wrapped.sub(lambda rule: re.sub(r'" \\\n +"|(?: \\)?\n *(?= )', "", rule[0]), text)
+
+
 def whole_registry() -> Registry:
     """The built-in ops and the users'. An entry's `reference` makes it a user's to the checker."""
-    registry: Registry = yaml.safe_load((ROOT / "ops.yaml").read_text())
+    registry: Registry = yaml.safe_load(_unwrapped((ROOT / "ops.yaml").read_text()))
     for folder in USERS_FOLDERS:
         registry["ops"] |= yaml.safe_load((folder / "ops.yaml").read_text())["ops"]
     return registry

@@ -17,7 +17,7 @@ from opforge.core.schema import REQUIRED, Kind, Param
 
 from ..tensors import is_among
 from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
-from .hints import HintError, Interpreter, Names, Redraw
+from .hints import HintError, Interpreter, Names, Redraw, hint_of
 from .layouts import in_order
 from .recipe import Scale
 from .rng import THREADED_ELEMENTS, Chance
@@ -33,6 +33,7 @@ class Draft:
     def __init__(self, op: OpDef, chance: Chance, data: np.random.Generator | None) -> None:
         """Elements come from `data`, so that a draft without it has the same shapes, in zeros."""
         self._schema = op.schema
+        self._hint = hint_of(op)
         self._params = {param.name: param for param in op.schema.params}
         self._chance = chance
         self._recipe = chance.recipe
@@ -64,7 +65,7 @@ class Draft:
         return self._chance.shape()
 
     def arguments(self) -> Arguments:
-        self._interpreter.run(self._schema.sample or "")
+        self._interpreter.run(self._hint)
         values = {param.name: self.read(param.name) for param in self._schema.params}
         return bind(self._schema, (), values)
 

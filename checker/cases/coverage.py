@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -13,7 +14,6 @@ from opforge.core.op import OpDef
 
 _VALUE = re.compile(r"(?<!%)%[a-z]")  # in a generated message
 _FIELD = re.compile(r"\{[^{}]*\}")  # in a message as written
-_MESSAGE = re.compile(r'^\s*(?:rules: )?assert .*, "(.*)"\s*$', re.MULTILINE)
 
 _rules: WeakKeyDictionary[OpDef, list[Rule]] = WeakKeyDictionary()
 
@@ -37,7 +37,7 @@ def rules_of(op: OpDef) -> list[Rule]:
     """In the order of the generated checks. Limits, and what a family asks of its operands in case
     a rule is missing, are no rules of the op."""
     if op not in _rules:
-        written = _MESSAGE.findall(f"{op.schema.entry}\n{op.defs}")
+        written = _messages_in(op.schema.rules) + _messages_in(op.defs)
         found: dict[str, Rule] = {}
         for template, values in _refusals_in(op):
             alike = [message for message in written if _reads_as(message, template)]
@@ -48,6 +48,16 @@ def rules_of(op: OpDef) -> list[Rule]:
                 found.setdefault(template, Rule(text, re.compile(_pattern(template))))
         _rules[op] = list(found.values())
     return _rules[op]
+
+
+@functools.lru_cache(maxsize=16)
+def _messages_in(source: str) -> list[str]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a stray backslash in a user's message
+        tree = ast.parse(source)
+    asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
+    messages = [node.msg for node in sorted(asserts, key=lambda node: node.lineno)]
+    return [str(message.value) for message in messages if isinstance(message, ast.Constant)]
 
 
 def is_worded_by(op: OpDef, refusal: str) -> bool:

@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 import operator
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -15,6 +16,8 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import DTYPE_NAMES
 from opforge.core.errors import did_you_mean
+from opforge.core.op import OpDef
+from opforge.runner.references.hints import HINTS
 
 Names = Mapping[str, Any]
 
@@ -85,6 +88,18 @@ class Scope(Protocol):
     def knows(self, name: str) -> bool: ...
 
     def read(self, name: str) -> Any: ...
+
+
+def hint_of(op: OpDef) -> str:
+    """Its entry's `sample`, or else the built-in hint; empty when it has neither."""
+    return op.schema.sample or HINTS.get(op.schema.name, "")
+
+
+def entry_with_hint(op: OpDef) -> str:
+    """The op's entry, such that a copy under another name generates valid calls too."""
+    if op.schema.sample or hint_of(op) in ("", "python"):
+        return op.schema.entry
+    return f"{op.schema.entry}\n  sample: |\n{textwrap.indent(hint_of(op), '    ')}"
 
 
 @functools.cache

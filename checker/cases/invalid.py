@@ -24,6 +24,7 @@ from ..tensors import tensors_in
 from .changes import Way, stretched, ways_to_change
 from .coverage import rules_of
 from .disputes import domain_of, has_vast_dim, objection
+from .hints import hint_of
 from .recipe import Recipe, Scale
 from .rng import Chance
 from .valid import draw_by, drawn_dtypes, main_dtypes
@@ -152,7 +153,7 @@ def draw_borderline(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Argu
     """
     chance = Chance(rng, recipe)
     ways = chance.shuffled(ways_to_change(op, vast=False))
-    if op.schema.sample and chance.happens(0.5):
+    if hint_of(op) and chance.happens(0.5):
         ways = [stretched]
     start = replace(recipe, turn=None, mixed=False, values="everyday", layout="contiguous")
     first, copies = None, 0

@@ -20,7 +20,7 @@ from opforge.core.schema import Kind
 from ..traits import MOVING_FAMILIES, has_free_order
 from . import lines
 from .contents import MOST_EDGES, STYLES
-from .hints import tuned_choices
+from .hints import hint_of, tuned_choices
 from .layouts import LAYOUTS, WRITABLE_LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import BROADCASTS, VECTOR_SIZES, Chance
@@ -163,7 +163,7 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
 def _tuned(op: OpDef, chance: Chance, number: int) -> list[Recipe]:
     """Each choice of a hint's `tuned` comes as kernels are tuned for it, in a 16-bit dtype, and
     with whatever is dealt. Those past the most wait for the next round."""
-    count = min(tuned_choices(op.schema.sample or ""), _MOST_TUNED)
+    count = min(tuned_choices(hint_of(op)), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
     plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
     names = _deck(chance, _HALVES)

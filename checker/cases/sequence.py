@@ -15,6 +15,7 @@ from .audit import Disputed, audit
 from .covering import covering_drafts
 from .disputes import domain_of
 from .features import has_options
+from .hints import hint_of
 from .invalid import InvalidCall, draw_borderline, draw_invalid, draw_start
 from .recipe import Recipe, Scale
 from .rng import Chance
@@ -87,7 +88,7 @@ def _draft_generator(op: OpDef, seed: int, index: int, draft: int) -> np.random.
 
 @functools.lru_cache(maxsize=4)
 def _covering(op: OpDef, seed: int, number: int, only: str | None) -> dict[int, int]:
-    if op.schema.sample == "python" or not has_options(op):
+    if hint_of(op) == "python" or not has_options(op):
         return {}
     numbered = enumerate(_round(op, seed, number, only), number * ROUND)
     recipes = {index: recipe for index, recipe in numbered if recipe.covering}

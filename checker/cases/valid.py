@@ -21,7 +21,7 @@ from ..tensors import get, is_among, map_tensors, put, tensors_in
 from .call_builder import Draft
 from .contents import integers_with_ends, is_float
 from .edge_cases import Candidate, harden, planned_results, results_from_shapes, without_zeros
-from .hints import HintError, Redraw
+from .hints import HintError, Redraw, hint_of
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import THREADED_ELEMENTS, Chance
 
@@ -114,7 +114,7 @@ def draw_by(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
         if seen[-1][0] == 0:
             break
     if not seen:
-        advice = "check its `sample` hint" if op.schema.sample else "give it a `sample` hint"
+        advice = "check its `sample` hint" if hint_of(op) else "give it a `sample` hint"
         raise BadInput(
             f"{op.schema.name}: none of {_ATTEMPTS} drawn calls was valid, so {advice}. "
             f"The last was refused with: {refusals[-1]}"
@@ -144,7 +144,7 @@ def _candidates(
             scale = chance.pick(recipe.scale, Scale.SMALL)
             asked = Recipe(scale, chance.pick(*allowed), recipe.dtypes, chance.happens(0.2))
         try:
-            if asked.focus and attempt < _ATTEMPTS_AT_SIZE and op.schema.sample != "python":
+            if asked.focus and attempt < _ATTEMPTS_AT_SIZE and hint_of(op) != "python":
                 # Shapes alone are quick to draw, and most of them miss.
                 state = rng.bit_generator.state
                 shapes = Draft(op, Chance(rng, asked), None).arguments()
@@ -176,7 +176,7 @@ def _data_generator(rng: np.random.Generator) -> np.random.Generator:
 def drafted(op: OpDef, chance: Chance) -> Arguments:
     """A call from the hints and the types, which the rules have not seen. May raise Redraw."""
     try:
-        if op.schema.sample == "python":
+        if hint_of(op) == "python":
             return _python_sample(op, chance.rng)
         return Draft(op, chance, chance.rng).arguments()
     except HintError as error:
@@ -184,11 +184,13 @@ def drafted(op: OpDef, chance: Chance) -> Arguments:
 
 
 def _bad_hint(op: OpDef, error: HintError) -> BadInput:
+    if op.schema.sample is None:
+        return BadInput(f"{op.schema.short_name}: its hint in references/hints fails: {error}")
     return op.mistake("sample", f"its `sample` hint fails: {error}")
 
 
 def _attempt(op: OpDef, chance: Chance, data: np.random.Generator) -> Candidate:
-    if op.schema.sample == "python":
+    if hint_of(op) == "python":
         arguments = _python_sample(op, chance.rng)
         ranged = tensors_in(list(arguments.values()))
         return Candidate(arguments, planned_results(op, arguments), ranged)

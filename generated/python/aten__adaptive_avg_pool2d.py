@@ -16,13 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='window',
     doc='The mean of each of `output_size` windows that cover the image.',
-    sample=(
-        'self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),\n'
-        '             laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),\n'
-        '             laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))\n'
-        'output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])\n'
-    ),
     rules=(
         'assert self.rank in [3, 4], "{self=} must have 3 or 4 dims"\n'
         'size = self.shape[-2:]\n'
@@ -41,15 +34,9 @@ SCHEMA = Schema(
         '  window:\n'
         '    axes: 2\n'
         '    start: o * size[a] // output_size[a]\n'
-        '    count: &adaptive_count ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]\n'
-        '    divisor: *adaptive_count\n'
-        '    do: out = SUM(self)\n'
-        '  sample: |\n'
-        '    self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),\n'
-        '                 laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),\n'
-        '                 laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 3, between(33, 45), between(35, 60)]), tensor([2, 30, 700]))\n'
-        '    output_size = tuned(pick([1], [pick(0, 1, 2, 3, 7), pick(1, 2, 5, 20)]), [1], [5, 7], [1], [7, 290])'
+        '    count: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]\n'
+        '    divisor: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]\n'
+        '    do: out = SUM(self)'
     ),
 )
 

@@ -18,17 +18,11 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The p-norm distance from each row of `x1` to each row of `x2`.',
-    sample=(
-        's = shape()[:2]\n'
-        'x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])\n'
-        'x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)\n'
-        'p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)\n'
-        'compute_mode = pick(None, 0, 1, 2)\n'
-    ),
     rules=(
         'assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"\n'
         'assert p >= 0, "{p=} must be 0 or more"\n'
-        'assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
+        'assert 0 <= default(compute_mode, 0) <= 2, \\\n'
+        '    "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
         'out = new([*broadcast(A, B), P, R], x1.dtype)\n'
         'left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
         'right = reshape(x2, [*B, 1, R, M])\n'
@@ -41,7 +35,8 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"\n'
         '    assert p >= 0, "{p=} must be 0 or more"\n'
-        '    assert 0 <= default(compute_mode, 0) <= 2, "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
+        '    assert 0 <= default(compute_mode, 0) <= 2, \\\n'
+        '        "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
         '    out = new([*broadcast(A, B), P, R], x1.dtype)\n'
         '    left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
         '    right = reshape(x2, [*B, 1, R, M])\n'
@@ -51,14 +46,14 @@ SCHEMA = Schema(
         '    over: -1\n'
         '    do: |\n'
         '      d = abs(left - right)\n'
-        '      total = SUM(d * d if p == 2 else d if p == 1 or p == inf else min(ceil(d), 1) if p == 0 else d ** p)\n'
-        '      out = sqrt(total) if p == 2 else max(MAX(d), 0) if p == inf else total if p == 0 or p == 1 else total ** (1 / p)\n'
-        '  sample: |\n'
-        '    s = shape()[:2]\n'
-        '    x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])\n'
-        '    x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)\n'
-        '    p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)\n'
-        '    compute_mode = pick(None, 0, 1, 2)'
+        '      total = SUM(d * d if p == 2\n'
+        '                  else d if p == 1 or p == inf\n'
+        '                  else min(ceil(d), 1) if p == 0\n'
+        '                  else d ** p)\n'
+        '      out = (sqrt(total) if p == 2\n'
+        '             else max(MAX(d), 0) if p == inf\n'
+        '             else total if p == 0 or p == 1\n'
+        '             else total ** (1 / p))'
     ),
 )
 

@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The logarithm of the softmax along a dim.',
-    sample='half_to_float = False',
     rules=(
         'assert not half_to_float, "half_to_float must be False on the CPU"\n'
         'out = new(self.shape, self.dtype)'
@@ -34,8 +33,7 @@ SCHEMA = Schema(
         '    do: |\n'
         '      shifted = self - MAX(self)\n'
         '      total = log(SUM(exp(shifted)))\n'
-        '      out = shifted - total\n'
-        '  sample: half_to_float = False'
+        '      out = shifted - total'
     ),
 )
 

@@ -22,11 +22,6 @@ SCHEMA = Schema(
     results=('out', 'save_mean', 'save_invstd'),
     family='own',
     doc="Normalises each channel. Training uses the batch's statistics, and updates the running ones.",
-    sample=(
-        'running_var = uniform([C], 0.1, 4, running_mean.dtype)\n'
-        'momentum = pick(0.0, 0.1, 1.0)\n'
-        'eps = pick(1e-5, 0.5)\n'
-    ),
     rules=(
         'assert input.numel > 0 or not training, "{input=} must not be empty in training"\n'
         'P = running_dtype(input, weight, bias, running_mean, running_var)\n'
@@ -36,7 +31,8 @@ SCHEMA = Schema(
     ),
     entry=(
         '_native_batch_norm_legit:\n'
-        "  doc: Normalises each channel. Training uses the batch's statistics, and updates the running ones.\n"
+        '  doc: >-\n'
+        "    Normalises each channel. Training uses the batch's statistics, and updates the running ones.\n"
         '  args: >\n'
         '    input: Float[_, C, *_], weight: Float[C] | None, bias: Float[C] | None,\n'
         '    running_mean: Mut[Float[C]], running_var: Mut[Float[C]], training: bool, momentum: float,\n'
@@ -49,11 +45,7 @@ SCHEMA = Schema(
         '    save_invstd = new(save_mean.shape, P)\n'
         '  own: >\n'
         '    batch_norm(out, save_mean, save_invstd, input, weight, bias, running_mean, running_var,\n'
-        '               training, momentum, eps)\n'
-        '  sample: |\n'
-        '    running_var = uniform([C], 0.1, 4, running_mean.dtype)\n'
-        '    momentum = pick(0.0, 0.1, 1.0)\n'
-        '    eps = pick(1e-5, 0.5)'
+        '               training, momentum, eps)'
     ),
 )
 ROUTINE = 'batch_norm'

@@ -20,11 +20,6 @@ SCHEMA = Schema(
     results=('out', 'mean', 'rstd'),
     family='reduce',
     doc="Normalises each channel by the batch's statistics, and returns those too.",
-    sample=(
-        'training = True\n'
-        'input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))\n'
-        'eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0\n'
-    ),
     rules=(
         'assert training, "training must be true, as there are no running statistics"\n'
         'assert input.numel > 0, "{input=} must not be empty"\n'
@@ -76,11 +71,7 @@ SCHEMA = Schema(
         '      variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)\n'
         '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)\n'
         '      rstd = shrink * scale\n'
-        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)\n'
-        '  sample: |\n'
-        '    training = True\n'
-        '    input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))\n'
-        '    eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0'
+        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)'
     ),
 )
 

@@ -21,15 +21,6 @@ SCHEMA = Schema(
     results=('out', 'save_mean', 'save_invstd'),
     family='map',
     doc='Normalises each channel by its running statistics. The two saved statistics are empty.',
-    sample=(
-        'input = tensor([size(), size()] + shape()[:3])\n'
-        'P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)\n'
-        'weight = pick(None, tensor(input.shape[1:2], P))\n'
-        'bias = pick(None, tensor(input.shape[1:2], P))\n'
-        'running_mean = tensor(input.shape[1:2], P)\n'
-        'running_var = uniform(input.shape[1:2], 0.1, 4, P)\n'
-        'eps = pick(1e-5, 0.001, 0.5)\n'
-    ),
     rules=(
         'P = running_dtype(input, weight, bias, running_mean, running_var)\n'
         'per_channel = [C] + [1] * (input.rank - 2)\n'
@@ -58,15 +49,7 @@ SCHEMA = Schema(
         '    save_mean = new([0], P)\n'
         '    save_invstd = new([0], P)\n'
         '  compute: P\n'
-        '  map: out = (input - mean) * (rsqrt(variance + eps) * default(gain, 1)) + default(shift, 0)\n'
-        '  sample: |\n'
-        '    input = tensor([size(), size()] + shape()[:3])\n'
-        '    P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)\n'
-        '    weight = pick(None, tensor(input.shape[1:2], P))\n'
-        '    bias = pick(None, tensor(input.shape[1:2], P))\n'
-        '    running_mean = tensor(input.shape[1:2], P)\n'
-        '    running_var = uniform(input.shape[1:2], 0.1, 4, P)\n'
-        '    eps = pick(1e-5, 0.001, 0.5)'
+        '  map: out = (input - mean) * (rsqrt(variance + eps) * default(gain, 1)) + default(shift, 0)'
     ),
 )
 

@@ -16,10 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='own',
     doc='The p-norm distance between each pair of rows.',
-    sample=(
-        'self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))\n'
-        'p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)\n'
-    ),
     rules=(
         'assert is_float(self.dtype) or N < 2 or M == 0, "{self=} must have a float dtype"\n'
         'assert p >= 0, "{p=} must be 0 or more"\n'
@@ -34,10 +30,7 @@ SCHEMA = Schema(
         '    assert p >= 0, "{p=} must be 0 or more"\n'
         '    out = new([N * (N - 1) // 2], self.dtype)\n'
         '  compute: as_float(self.dtype)\n'
-        '  own: pdist(out, self, norm_order(p))\n'
-        '  sample: |\n'
-        '    self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))\n'
-        '    p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)'
+        '  own: pdist(out, self, norm_order(p))'
     ),
 )
 ROUTINE = 'pdist'

@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='Exponentiates and normalises along a dim.',
-    sample='half_to_float = False',
     rules=(
         'assert not half_to_float, "half_to_float must be False on the CPU"\n'
         'out = new(self.shape, self.dtype)'
@@ -34,8 +33,7 @@ SCHEMA = Schema(
         '    do: |\n'
         '      e = exp(self - MAX(self))\n'
         '      scale = 1 / SUM(e)\n'
-        '      out = e * scale\n'
-        '  sample: half_to_float = False'
+        '      out = e * scale'
     ),
 )
 

@@ -21,14 +21,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy in another dtype. Integers wrap, and floats are truncated on the way to one.',
-    sample=(
-        'every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]\n'
-        '# Ties of each 16-bit float, and where float16 turns denormal and infinite.\n'
-        'self = tuned(self, ints([999], -8000, 8000, f32), ints([999], -1000, 1000, f32),\n'
-        '             uniform([999], -1e-4, 1e-4, f32), ints([999], 65470, 65560, f32))\n'
-        'dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),\n'
-        '              f16, bf16, f16, f16)\n'
-    ),
     rules='out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))',
     entry=(
         '_to_copy:\n'
@@ -39,14 +31,7 @@ SCHEMA = Schema(
         '    memory_format: MemoryFormat | None = None\n'
         '  rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))\n'
         '  copy: {from: self, to: out}\n'
-        '  fold: {to: self, when: out.dtype == self.dtype}\n'
-        '  sample: |\n'
-        '    every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]\n'
-        '    # Ties of each 16-bit float, and where float16 turns denormal and infinite.\n'
-        '    self = tuned(self, ints([999], -8000, 8000, f32), ints([999], -1000, 1000, f32),\n'
-        '                 uniform([999], -1e-4, 1e-4, f32), ints([999], 65470, 65560, f32))\n'
-        '    dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),\n'
-        '                  f16, bf16, f16, f16)'
+        '  fold: {to: self, when: out.dtype == self.dtype}'
     ),
 )
 

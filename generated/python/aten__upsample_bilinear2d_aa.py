@@ -19,22 +19,16 @@ SCHEMA = Schema(
     results=('out',),
     family='window',
     doc='Resizes images with a tent filter that widens as they shrink, against aliasing.',
-    sample=(
-        'self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '             laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
-        '             laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
-        '# Each column of the result may cost a pass over the whole input.\n'
-        'output_size = tuned([size() + 1, min(size() + 1, 4_000_000 // (self.numel + 1) + 2)], [9, 11], [3, 4])\n'
-        'scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
-        'scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])\n'
-    ),
     rules=(
         'check_pixels(self, 2)\n'
         'out = new(self.shape[:2] + output_size, self.dtype)\n'
         'size = [H, W]\n'
-        'steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
-        '         1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
-        'assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
+        'steps = [1.0 if H == output_size[0]\n'
+        '         else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
+        '         1.0 if W == output_size[1]\n'
+        '         else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
+        'assert all(step < 2**31 for step in steps), \\\n'
+        '    "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
         'taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]'
     ),
     entry=(
@@ -47,9 +41,12 @@ SCHEMA = Schema(
         '    check_pixels(self, 2)\n'
         '    out = new(self.shape[:2] + output_size, self.dtype)\n'
         '    size = [H, W]\n'
-        '    steps = [1.0 if H == output_size[0] else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
-        '             1.0 if W == output_size[1] else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
-        '    assert all(step < 2**31 for step in steps), "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
+        '    steps = [1.0 if H == output_size[0]\n'
+        '             else source_step(H, output_size[0], default(scales_h, 0), align_corners),\n'
+        '             1.0 if W == output_size[1]\n'
+        '             else source_step(W, output_size[1], default(scales_w, 0), align_corners)]\n'
+        '    assert all(step < 2**31 for step in steps), \\\n'
+        '        "scales_h or scales_w is so small that a pixel would span {step} others (a limit)"\n'
         '    taps = [ceil(min(2 * max(step, 1) + 1, n)) for step, n in zip(steps, size)]\n'
         '  window:\n'
         '    axes: 2\n'
@@ -57,15 +54,7 @@ SCHEMA = Schema(
         '    count: taps[a]\n'
         '    weight: tent_weight(o, steps[a], k, size[a])\n'
         '    divisor: unless_zero(sum(tent_weight(o, steps[a], k, size[a]) for k in range(taps[a])))\n'
-        '    do: out = SUM(self)\n'
-        '  sample: |\n'
-        '    self = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '                 laid_out(tensor([2, between(33, 50), 19, 17]), [0, 2, 3, 1]),\n'
-        '                 laid_out(tensor([1, between(9, 20), 30, 33]), [0, 2, 3, 1]))\n'
-        '    # Each column of the result may cost a pass over the whole input.\n'
-        '    output_size = tuned([size() + 1, min(size() + 1, 4_000_000 // (self.numel + 1) + 2)], [9, 11], [3, 4])\n'
-        '    scales_h = pick(None, None, (output_size[0] + 0.5) / self.shape[2])\n'
-        '    scales_w = pick(None, None, (output_size[1] + 0.25) / self.shape[3])'
+        '    do: out = SUM(self)'
     ),
 )
 

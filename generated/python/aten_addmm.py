@@ -19,20 +19,12 @@ SCHEMA = Schema(
     results=('out',),
     family='matmul',
     doc='`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included.',
-    sample=(
-        'm, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],\n'
-        '                [between(200, 230), between(390, 420), between(20, 70)],\n'
-        '                [1, between(520, 600), between(70, 130)])\n'
-        'mat1 = tensor([m, k])\n'
-        'mat2 = tensor([k, n], mat1.dtype)\n'
-        'self = tensor(shrunk([m, n]), mat1.dtype)\n'
-        'alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)\n'
-    ),
     rules=(
         'T = mat1.dtype\n'
         'assert mat2.dtype == T, "mat2 is {mat2.dtype}, but mat1 is {T}"\n'
         'assert self.dtype == T, "self is {self.dtype}, but mat1 is {T}"\n'
-        'assert broadcasts_into(self.shape, [M, N]), "{self=} does not broadcast to the product\'s shape {[M, N]}"\n'
+        'assert broadcasts_into(self.shape, [M, N]), \\\n'
+        '    "{self=} does not broadcast to the product\'s shape {[M, N]}"\n'
         'factor = f32 if T in [f16, bf16] else T\n'
         'assert fits(beta, factor), "{beta=} does not fit {factor}"\n'
         'assert fits(alpha, factor), "{alpha=} does not fit {factor}"\n'
@@ -40,26 +32,22 @@ SCHEMA = Schema(
     ),
     entry=(
         'addmm:\n'
-        '  doc: "`beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included."\n'
+        '  doc: >-\n'
+        '    `beta * self + alpha * (mat1 @ mat2)`. A term whose factor is zero is ignored, NaN included.\n'
         '  args: "self: Real, mat1: Real[M, K], mat2: Real[K, N], *, beta: Scalar = 1, alpha: Scalar = 1"\n'
         '  rules: |\n'
         '    T = mat1.dtype\n'
         '    assert mat2.dtype == T, "mat2 is {mat2.dtype}, but mat1 is {T}"\n'
         '    assert self.dtype == T, "self is {self.dtype}, but mat1 is {T}"\n'
-        '    assert broadcasts_into(self.shape, [M, N]), "{self=} does not broadcast to the product\'s shape {[M, N]}"\n'
+        '    assert broadcasts_into(self.shape, [M, N]), \\\n'
+        '        "{self=} does not broadcast to the product\'s shape {[M, N]}"\n'
         '    factor = f32 if T in [f16, bf16] else T\n'
         '    assert fits(beta, factor), "{beta=} does not fit {factor}"\n'
         '    assert fits(alpha, factor), "{alpha=} does not fit {factor}"\n'
         '    out = new([M, N], T)\n'
-        '  matmul: out = (0 if beta == 0 else beta * self) + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2))\n'
-        '  sample: |\n'
-        '    m, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],\n'
-        '                    [between(200, 230), between(390, 420), between(20, 70)],\n'
-        '                    [1, between(520, 600), between(70, 130)])\n'
-        '    mat1 = tensor([m, k])\n'
-        '    mat2 = tensor([k, n], mat1.dtype)\n'
-        '    self = tensor(shrunk([m, n]), mat1.dtype)\n'
-        '    alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)'
+        '  matmul: |\n'
+        '    out = ((0 if beta == 0 else beta * self)\n'
+        '           + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2)))'
     ),
 )
 

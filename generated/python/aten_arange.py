@@ -19,7 +19,6 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The whole numbers from 0 up to, but not including, `end`.',
-    sample='end = size() + pick(0, 0, 0.5)',
     rules=(
         'whole = not is_float(promote(end))\n'
         'T = default(dtype, i64 if whole else f32)\n'
@@ -41,8 +40,7 @@ SCHEMA = Schema(
         '    assert 0 <= end < inf, "{end=} must be finite, and 0 or more"\n'
         '    out = new([int(end) if whole or T == i64 else ceil(end)], T)\n'
         '    index = positions(out.shape)\n'
-        '  map: out = index\n'
-        '  sample: end = size() + pick(0, 0, 0.5)'
+        '  map: out = index'
     ),
 )
 

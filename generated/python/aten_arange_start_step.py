@@ -21,23 +21,20 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The numbers from `start` up to, but not including, `end`.',
-    sample=(
-        'start = pick(0, -3, 5, 0.5)\n'
-        'step = pick(1, 2, -1, -3, 1.5)\n'
-        'end = start + step * size() + pick(0, step // 2)\n'
-        'dtype = pick(dtype, dtype, dtype, i64)\n'
-    ),
     rules=(
         'whole = not is_float(promote(start, end, step))\n'
         'T = default(dtype, i64 if whole else f32)\n'
         'assert T != bool, "dtype must not be bool"\n'
         'assert -inf < start < inf and -inf < end < inf, "{start=} and {end=} must be finite"\n'
         'assert step > 0 or step < 0, "{step=} must be above or below zero"\n'
-        'assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"\n'
-        'assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"\n'
+        'assert end >= start if step > 0 else end <= start, \\\n'
+        '    "{step=} leads away from {end=}, with {start=}"\n'
+        'assert is_float(T) or (fits(start, i64) and fits(step, i64)), \\\n'
+        '    "{start=} and {step=} must fit int64 for a result of {T}"\n'
         'truncated = whole or T == i64  # as PyTorch counts\n'
         'assert not truncated or int(step) != 0, "{step=} is 0 as {T}"\n'
-        'out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)\n'
+        'out = new([-((int(start) - int(end)) // int(step)) if truncated\n'
+        '           else ceil((end - start) / step)], T)\n'
         'index = positions(out.shape)'
     ),
     entry=(
@@ -52,19 +49,17 @@ SCHEMA = Schema(
         '    assert T != bool, "dtype must not be bool"\n'
         '    assert -inf < start < inf and -inf < end < inf, "{start=} and {end=} must be finite"\n'
         '    assert step > 0 or step < 0, "{step=} must be above or below zero"\n'
-        '    assert end >= start if step > 0 else end <= start, "{step=} leads away from {end=}, with {start=}"\n'
-        '    assert is_float(T) or (fits(start, i64) and fits(step, i64)), "{start=} and {step=} must fit int64 for a result of {T}"\n'
+        '    assert end >= start if step > 0 else end <= start, \\\n'
+        '        "{step=} leads away from {end=}, with {start=}"\n'
+        '    assert is_float(T) or (fits(start, i64) and fits(step, i64)), \\\n'
+        '        "{start=} and {step=} must fit int64 for a result of {T}"\n'
         '    truncated = whole or T == i64  # as PyTorch counts\n'
         '    assert not truncated or int(step) != 0, "{step=} is 0 as {T}"\n'
-        '    out = new([-((int(start) - int(end)) // int(step)) if truncated else ceil((end - start) / step)], T)\n'
+        '    out = new([-((int(start) - int(end)) // int(step)) if truncated\n'
+        '               else ceil((end - start) / step)], T)\n'
         '    index = positions(out.shape)\n'
         '  compute: f64 if is_float(T) else i64\n'
-        '  map: out = start + step * index\n'
-        '  sample: |\n'
-        '    start = pick(0, -3, 5, 0.5)\n'
-        '    step = pick(1, 2, -1, -3, 1.5)\n'
-        '    end = start + step * size() + pick(0, step // 2)\n'
-        '    dtype = pick(dtype, dtype, dtype, i64)'
+        '  map: out = start + step * index'
     ),
 )
 

@@ -18,18 +18,13 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Reads `self`, taken in row-major order, with other sizes and strides.',
-    sample=(
-        'size = shape()[:3]\n'
-        'stride = [pick(0, 1, 1, 2, 3, 7) for _ in size]\n'
-        'storage_offset = pick(None, 0, 1, 5)\n'
-        'self = tensor([(8 + sum([n * step for n, step in zip(size, stride)])) // 2, 2])\n'
-    ),
     rules=(
         'assert len(stride) == len(size), "{size=} and {stride=} must have the same length"\n'
         'out = new(size, self.dtype)\n'
         'offset = default(storage_offset, 0)\n'
         'last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1\n'
-        'assert last < self.numel, "{size=} and {stride=} reach element {last}, which is outside {self=}"'
+        'assert last < self.numel, \\\n'
+        '    "{size=} and {stride=} reach element {last}, which is outside {self=}"'
     ),
     entry=(
         'as_strided_copy:\n'
@@ -40,13 +35,9 @@ SCHEMA = Schema(
         '    out = new(size, self.dtype)\n'
         '    offset = default(storage_offset, 0)\n'
         '    last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1\n'
-        '    assert last < self.numel, "{size=} and {stride=} reach element {last}, which is outside {self=}"\n'
-        '  copy: {from: "strided(flat(self), size, stride, offset)", to: out}\n'
-        '  sample: |\n'
-        '    size = shape()[:3]\n'
-        '    stride = [pick(0, 1, 1, 2, 3, 7) for _ in size]\n'
-        '    storage_offset = pick(None, 0, 1, 5)\n'
-        '    self = tensor([(8 + sum([n * step for n, step in zip(size, stride)])) // 2, 2])'
+        '    assert last < self.numel, \\\n'
+        '        "{size=} and {stride=} reach element {last}, which is outside {self=}"\n'
+        '  copy: {from: "strided(flat(self), size, stride, offset)", to: out}'
     ),
 )
 

@@ -21,22 +21,6 @@ SCHEMA = Schema(
     results=('out',),
     family='window',
     doc='The mean of each window.',
-    sample=(
-        'kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),\n'
-        '                    [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])\n'
-        'stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),\n'
-        '               [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])\n'
-        '# With [2], the windows step over the one row that there is.\n'
-        'dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])\n'
-        'padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]\n'
-        'self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),\n'
-        '             laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),\n'
-        '             laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 5, between(30, 60), between(60, 120)]),\n'
-        '             tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
-        '             tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 11, 70]), tensor([1, 32800, 9]))\n'
-    ),
     rules=(
         'assert default(divisor_override, 1) != 0, "divisor_override must not be zero"\n'
         'steps = pool_stride(stride, kernel_size)\n'
@@ -62,22 +46,7 @@ SCHEMA = Schema(
         '      (divisor_override if a == 0 else 1) if divisor_override is not None else\n'
         '      min(o * steps[a] - padding[a] + kernel_size[a], self.shape[a - 2] + counted[a])\n'
         '      - max(o * steps[a] - padding[a], -counted[a])\n'
-        '    do: out = SUM(self)\n'
-        '  sample: &pool_sample |\n'
-        '    kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),\n'
-        '                        [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])\n'
-        '    stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),\n'
-        '                   [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])\n'
-        '    # With [2], the windows step over the one row that there is.\n'
-        '    dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])\n'
-        '    padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]\n'
-        '    self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),\n'
-        '                 laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),\n'
-        '                 laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 5, between(30, 60), between(60, 120)]),\n'
-        '                 tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
-        '                 tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 11, 70]), tensor([1, 32800, 9]))'
+        '    do: out = SUM(self)'
     ),
 )
 

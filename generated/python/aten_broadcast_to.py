@@ -16,11 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.',
-    sample=(
-        's = shape()\n'
-        'self = tensor(shrunk(s))\n'
-        'size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]\n'
-    ),
     rules='out = new(expanded(self.shape, size), self.dtype)',
     entry=(
         'broadcast_to:\n'
@@ -28,17 +23,13 @@ SCHEMA = Schema(
         '  args: "self: Any, size: Ints"\n'
         '  rules: out = new(expanded(self.shape, size), self.dtype)\n'
         '  copy: {from: self, to: out}\n'
-        '  fold: &expand_folds\n'
+        '  fold: &folds_of_broadcast_to\n'
         '    - {to: self, when: out.shape == self.shape}\n'
         '    - {after: self = broadcast_to(x), to: "broadcast_to(x, out.shape)"}\n'
         '    - {after: self = expand_copy(x), to: "broadcast_to(x, out.shape)"}\n'
         '    - {after: "self = full(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
         '    - {after: "self = full_like(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
-        '    - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}\n'
-        '  sample: &expand_sample |\n'
-        '    s = shape()\n'
-        '    self = tensor(shrunk(s))\n'
-        '    size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]'
+        '    - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}'
     ),
 )
 

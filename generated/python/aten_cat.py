@@ -16,16 +16,13 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Joins tensors along a dim. Tensors of shape [0] are skipped.',
-    sample=(
-        's = [size()] + shape()[:3]\n'
-        'dim = pick(*range(-len(s), len(s)))\n'
-        'tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]\n'
-    ),
     rules=(
         'assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         'model = first([t.shape for t in tensors if t.shape != [0]], [0])\n'
         'd = axis(dim, len(model)) if model != [0] else 0\n'
-        'assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0) for i, t in enumerate(tensors)), "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
+        'assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0)\n'
+        '           for i, t in enumerate(tensors)), \\\n'
+        '    "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
         'sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]\n'
         'out = new(replace(model, d, sum(sizes)), promote(*tensors))'
     ),
@@ -37,15 +34,13 @@ SCHEMA = Schema(
         '    assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         '    model = first([t.shape for t in tensors if t.shape != [0]], [0])\n'
         '    d = axis(dim, len(model)) if model != [0] else 0\n'
-        '    assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0) for i, t in enumerate(tensors)), "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
+        '    assert all(t.shape == [0] or replace(t.shape, d, 0) == replace(model, d, 0)\n'
+        '               for i, t in enumerate(tensors)), \\\n'
+        '        "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
         '    sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]\n'
         '    out = new(replace(model, d, sum(sizes)), promote(*tensors))\n'
         '  copy: {from: tensors, to: "chunks(out, d, sizes)"}\n'
-        '  fold: {to: "tensors[0]", when: len(tensors) == 1}\n'
-        '  sample: |\n'
-        '    s = [size()] + shape()[:3]\n'
-        '    dim = pick(*range(-len(s), len(s)))\n'
-        '    tensors = [tensor(pick([0], *[replace(s, dim % len(s), size())] * 7)) for _ in range(pick(1, 2, 3, 20))]'
+        '  fold: {to: "tensors[0]", when: len(tensors) == 1}'
     ),
 )
 
@@ -113,4 +108,4 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
 def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterator[rt.Rewrite]:
     tensors = args['tensors']
     if len(tensors) == 1:
-        yield rt.Rewrite(11, None, {'': rt.at(tensors, 0)})
+        yield rt.Rewrite(13, None, {'': rt.at(tensors, 0)})

@@ -17,11 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Limits to [min, max]. Where `min` is the larger, the result is `max`.',
-    sample=(
-        'bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])\n'
-        'min = bounds[0]\n'
-        'max = bounds[1]\n'
-    ),
     rules=(
         'assert min is not None or max is not None, "min and max must not both be None"\n'
         'T = promote(self, default(min, False), default(max, False))\n'
@@ -43,11 +38,7 @@ SCHEMA = Schema(
         '    out = new(self.shape, T)\n'
         '  map: |\n'
         '    raised = self if min is None else max(self, min)\n'
-        '    out = raised if max is None else min(raised, max)\n'
-        '  sample: |\n'
-        '    bounds = pick([0, None], [None, 6], [-1, 1], [0.5, 2.5], [3, 1], [-inf, 0.1])\n'
-        '    min = bounds[0]\n'
-        '    max = bounds[1]'
+        '    out = raised if max is None else min(raised, max)'
     ),
 )
 

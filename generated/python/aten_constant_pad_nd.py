@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Pads the last dims with a number.',
-    sample='pad = [pick(-1, 0, 0, 1, 1, 2, 9) for _ in range(2 * pick(*range(self.rank + 1)))]',
     rules=(
         'assert len(pad) % 2 == 0, "{pad=} must hold pairs"\n'
         'assert len(pad) <= 2 * self.rank, "{pad=} has more pairs than {self=} has dims"\n'
@@ -25,7 +24,8 @@ SCHEMA = Schema(
         'after = pads(pad, self.rank, 1)\n'
         'kept = [n + min(p, 0) + min(q, 0) for n, p, q in zip(self.shape, before, after)]\n'
         'assert all(n >= 0 for n in kept), "{pad=} crops more than there is of {self=}"\n'
-        'assert all(p <= 0 for p in pad) or fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
+        'assert all(p <= 0 for p in pad) or fits(value, self.dtype), \\\n'
+        '    "{value=} does not fit {self.dtype}"\n'
         'out = new([n + p + q for n, p, q in zip(self.shape, before, after)], self.dtype)'
     ),
     entry=(
@@ -39,12 +39,12 @@ SCHEMA = Schema(
         '    after = pads(pad, self.rank, 1)\n'
         '    kept = [n + min(p, 0) + min(q, 0) for n, p, q in zip(self.shape, before, after)]\n'
         '    assert all(n >= 0 for n in kept), "{pad=} crops more than there is of {self=}"\n'
-        '    assert all(p <= 0 for p in pad) or fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
+        '    assert all(p <= 0 for p in pad) or fits(value, self.dtype), \\\n'
+        '        "{value=} does not fit {self.dtype}"\n'
         '    out = new([n + p + q for n, p, q in zip(self.shape, before, after)], self.dtype)\n'
         '  copy:\n'
         '    from: "[constant(value), box(self, [max(-p, 0) for p in before], kept)]"\n'
-        '    to: "[out, box(out, [max(p, 0) for p in before], kept)]"\n'
-        '  sample: pad = [pick(-1, 0, 0, 1, 1, 2, 9) for _ in range(2 * pick(*range(self.rank + 1)))]'
+        '    to: "[out, box(out, [max(p, 0) for p in before], kept)]"'
     ),
 )
 

@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='`src`, broadcast to the shape of `self` and converted to its dtype.',
-    sample='src = tensor(shrunk(self.shape))',
     rules=(
         'assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
         'out = new(self.shape, self.dtype)'
@@ -29,8 +28,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
         '    out = new(self.shape, self.dtype)\n'
-        '  copy: {from: src, to: out}\n'
-        '  sample: src = tensor(shrunk(self.shape))'
+        '  copy: {from: src, to: out}'
     ),
 )
 

@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('self',),
     family='copy',
     doc='Broadcasts and converts `src` into `self`.',
-    sample='src = tensor(shrunk(self.shape))',
     rules=(
         'assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
         'return self'
@@ -29,8 +28,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
         '    return self\n'
-        '  copy: {from: src, to: self}\n'
-        '  sample: src = tensor(shrunk(self.shape))'
+        '  copy: {from: src, to: self}'
     ),
 )
 

@@ -18,7 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='The diagonal of two dims, as the last dim. A positive `offset` is above the main one.',
-    sample='self = tensor(shape()[:3] + [size(), size()])',
     rules=(
         'assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"\n'
         'rows = self.shape[dim1]\n'
@@ -28,7 +27,8 @@ SCHEMA = Schema(
         'out = new([self.shape[d] for d in others] + [count], self.dtype)\n'
         'steps = row_major_strides(self.shape)\n'
         'start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]\n'
-        'diagonal = strided(flat(self), out.shape, [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)'
+        'diagonal = strided(flat(self), out.shape,\n'
+        '                   [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)'
     ),
     entry=(
         'diagonal_copy:\n'
@@ -43,9 +43,9 @@ SCHEMA = Schema(
         '    out = new([self.shape[d] for d in others] + [count], self.dtype)\n'
         '    steps = row_major_strides(self.shape)\n'
         '    start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]\n'
-        '    diagonal = strided(flat(self), out.shape, [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)\n'
-        '  copy: {from: diagonal, to: out}\n'
-        '  sample: self = tensor(shape()[:3] + [size(), size()])'
+        '    diagonal = strided(flat(self), out.shape,\n'
+        '                       [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)\n'
+        '  copy: {from: diagonal, to: out}'
     ),
 )
 

@@ -30,7 +30,8 @@ SCHEMA = Schema(
         '    check_divisor(other, out)\n'
         '  map: |\n'
         '    exact = divide(self, other)\n'
-        "    out = self // other if rounding_mode == 'floor' else trunc(exact) if rounding_mode == 'trunc' else exact"
+        "    out = (self // other if rounding_mode == 'floor'\n"
+        "           else trunc(exact) if rounding_mode == 'trunc' else exact)"
     ),
 )
 

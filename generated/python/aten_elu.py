@@ -19,7 +19,9 @@ SCHEMA = Schema(
     family='map',
     doc='The exponential linear unit.',
     rules=(
-        'assert all(fits(factor, f64 if self.dtype == f64 else f32) for factor in [alpha, scale, input_scale]), "alpha, scale and input_scale must fit float32, but one is {factor}"\n'
+        'assert all(fits(factor, f64 if self.dtype == f64 else f32)\n'
+        '           for factor in [alpha, scale, input_scale]), \\\n'
+        '    "alpha, scale and input_scale must fit float32, but one is {factor}"\n'
         'out = new(self.shape, self.dtype)'
     ),
     entry=(
@@ -27,7 +29,9 @@ SCHEMA = Schema(
         '  doc: The exponential linear unit.\n'
         '  args: "self: Float, alpha: Scalar = 1, scale: Scalar = 1, input_scale: Scalar = 1"\n'
         '  rules: |\n'
-        '    assert all(fits(factor, f64 if self.dtype == f64 else f32) for factor in [alpha, scale, input_scale]), "alpha, scale and input_scale must fit float32, but one is {factor}"\n'
+        '    assert all(fits(factor, f64 if self.dtype == f64 else f32)\n'
+        '               for factor in [alpha, scale, input_scale]), \\\n'
+        '        "alpha, scale and input_scale must fit float32, but one is {factor}"\n'
         '    out = new(self.shape, self.dtype)\n'
         '  map: out = expm1(self * input_scale) * (alpha * scale) if self < 0 else self * scale'
     ),

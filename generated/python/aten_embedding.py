@@ -19,10 +19,6 @@ SCHEMA = Schema(
     results=('out',),
     family='gather',
     doc='Looks up rows of `weight`. The last three arguments only affect gradients.',
-    sample=(
-        'weight = tensor([size() + 1, size()])\n'
-        'indices = ints(shape()[:3], 0, weight.shape[0])\n'
-    ),
     rules=(
         'out = new([*indices.shape, D], weight.dtype)\n'
         'rows = at_least_1d(indices)\n'
@@ -42,10 +38,7 @@ SCHEMA = Schema(
         '    from: weight\n'
         '    dim: 0\n'
         '    index: reshape(rows, [*rows.shape, 1])\n'
-        '    to: reshape(out, [*rows.shape, D])\n'
-        '  sample: |\n'
-        '    weight = tensor([size() + 1, size()])\n'
-        '    indices = ints(shape()[:3], 0, weight.shape[0])'
+        '    to: reshape(out, [*rows.shape, D])'
     ),
 )
 

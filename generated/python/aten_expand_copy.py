@@ -17,11 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.',
-    sample=(
-        's = shape()\n'
-        'self = tensor(shrunk(s))\n'
-        'size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]\n'
-    ),
     rules='out = new(expanded(self.shape, size), self.dtype)',
     entry=(
         'expand_copy:\n'
@@ -35,11 +30,7 @@ SCHEMA = Schema(
         '  - {after: self = expand_copy(x), to: "broadcast_to(x, out.shape)"}\n'
         '  - {after: "self = full(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
         '  - {after: "self = full_like(_, value)", to: "full(out.shape, value, dtype=out.dtype)"}\n'
-        '  - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}\n'
-        '  sample: |\n'
-        '    s = shape()\n'
-        '    self = tensor(shrunk(s))\n'
-        '    size = [pick(n, n, -1) if i >= len(s) - self.rank else n for i, n in enumerate(s)]'
+        '  - {after: self = scalar_tensor(value), to: "full(out.shape, value, dtype=out.dtype)"}'
     ),
 )
 
@@ -89,19 +80,19 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
     expanded = rule_expanded(self.shape, size)
     out = call.new(expanded, self.dtype, list[int]())
     if out.shape == self.shape:
-        yield rt.Rewrite(-11, None, {'': self})
+        yield rt.Rewrite(-7, None, {'': self})
     if (made_ := made_by(self, 'aten::broadcast_to')) is not None:
         x = made_['self']
-        yield rt.Rewrite(-10, 'aten::broadcast_to', {'self': x, 'size': out.shape})
+        yield rt.Rewrite(-6, 'aten::broadcast_to', {'self': x, 'size': out.shape})
     if (made_ := made_by(self, 'aten::expand_copy')) is not None:
         x = made_['self']
-        yield rt.Rewrite(-9, 'aten::broadcast_to', {'self': x, 'size': out.shape})
+        yield rt.Rewrite(-5, 'aten::broadcast_to', {'self': x, 'size': out.shape})
     if (made_ := made_by(self, 'aten::full')) is not None:
         value = made_['fill_value']
-        yield rt.Rewrite(-8, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})
+        yield rt.Rewrite(-4, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})
     if (made_ := made_by(self, 'aten::full_like')) is not None:
         value = made_['fill_value']
-        yield rt.Rewrite(-7, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})
+        yield rt.Rewrite(-3, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})
     if (made_ := made_by(self, 'aten::scalar_tensor')) is not None:
         value = made_['s']
-        yield rt.Rewrite(-6, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})
+        yield rt.Rewrite(-2, 'aten::full', {'size': out.shape, 'fill_value': value, 'dtype': out.dtype})

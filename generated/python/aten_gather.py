@@ -18,18 +18,17 @@ SCHEMA = Schema(
     results=('out',),
     family='gather',
     doc='Picks elements along a dim, one for each element of `index`.',
-    sample=(
-        'self = tensor([n + 1 for n in shape()])\n'
-        's = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]\n'
-        'index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)\n'
-    ),
     rules=(
         'source = at_least_1d(self)\n'
         'picks = at_least_1d(index)\n'
-        'assert index.numel == 0 or picks.rank == source.rank, "{index=} must have as many dims as {self=}"\n'
-        'assert index.numel == 0 or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), "{index=} is larger than {self=} in dim {d}"\n'
+        'assert index.numel == 0 or picks.rank == source.rank, \\\n'
+        '    "{index=} must have as many dims as {self=}"\n'
+        'assert index.numel == 0 \\\n'
+        '       or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), \\\n'
+        '    "{index=} is larger than {self=} in dim {d}"\n'
         'out = new(index.shape, self.dtype)\n'
-        'assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"'
+        'assert all(0 <= v < source.shape[dim] for v in index.data), \\\n'
+        '    "index holds {v}, which is outside dim {dim} of {self=}"'
     ),
     entry=(
         'gather:\n'
@@ -38,19 +37,19 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    source = at_least_1d(self)\n'
         '    picks = at_least_1d(index)\n'
-        '    assert index.numel == 0 or picks.rank == source.rank, "{index=} must have as many dims as {self=}"\n'
-        '    assert index.numel == 0 or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), "{index=} is larger than {self=} in dim {d}"\n'
+        '    assert index.numel == 0 or picks.rank == source.rank, \\\n'
+        '        "{index=} must have as many dims as {self=}"\n'
+        '    assert index.numel == 0 \\\n'
+        '           or all(d == dim or picks.shape[d] <= source.shape[d] for d in range(source.rank)), \\\n'
+        '        "{index=} is larger than {self=} in dim {d}"\n'
         '    out = new(index.shape, self.dtype)\n'
-        '    assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"\n'
+        '    assert all(0 <= v < source.shape[dim] for v in index.data), \\\n'
+        '        "index holds {v}, which is outside dim {dim} of {self=}"\n'
         '  gather:\n'
         '    from: source\n'
         '    dim: dim\n'
         '    index: picks\n'
-        '    to: reshape(out, picks.shape)\n'
-        '  sample: |\n'
-        '    self = tensor([n + 1 for n in shape()])\n'
-        '    s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]\n'
-        '    index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)'
+        '    to: reshape(out, picks.shape)'
     ),
 )
 

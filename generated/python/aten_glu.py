@@ -16,11 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Gates the first half of a dim by the sigmoid of the second.',
-    sample=(
-        's = shape()[:3] + [size()]\n'
-        'dim = pick(*range(-len(s), len(s)))\n'
-        'self = tensor(replace(s, dim % len(s), 2 * s[dim]))\n'
-    ),
     rules=(
         'half = self.shape[dim] // 2\n'
         'assert self.shape[dim] % 2 == 0, "dim {dim} of {self=} must have an even size"\n'
@@ -38,11 +33,7 @@ SCHEMA = Schema(
         '    value = slice(self, dim, 0, half, 1)\n'
         '    gate = slice(self, dim, half, half, 1)\n'
         '    out = new(value.shape, self.dtype)\n'
-        '  map: out = value / (1 + exp(-gate))\n'
-        '  sample: |\n'
-        '    s = shape()[:3] + [size()]\n'
-        '    dim = pick(*range(-len(s), len(s)))\n'
-        '    self = tensor(replace(s, dim % len(s), 2 * s[dim]))'
+        '  map: out = value / (1 + exp(-gate))'
     ),
 )
 

@@ -19,20 +19,11 @@ SCHEMA = Schema(
     results=('out',),
     family='own',
     doc='Samples images at the points of `grid`, where -1 and 1 are their edges.',
-    sample=(
-        'input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),\n'
-        '              tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),\n'
-        '              laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '              laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))\n'
-        'reach = tuned(pick(1, 1.5, 5), 1.2)\n'
-        'grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)\n'
-        'interpolation_mode = pick(0, 1, 2)\n'
-        'padding_mode = pick(0, 1, 2)\n'
-    ),
     rules=(
         'assert grid.dtype == input.dtype, "grid is {grid.dtype}, but input is {input.dtype}"\n'
         'assert H > 0 and W > 0, "{input=} must have a height and a width"\n'
-        'assert interpolation_mode <= 2, "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"\n'
+        'assert interpolation_mode <= 2, \\\n'
+        '    "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"\n'
         'assert padding_mode <= 2, "{padding_mode=} must be 0 (zeros), 1 (border) or 2 (reflection)"\n'
         'out = new([N, C, *grid.shape[1:3]], input.dtype)'
     ),
@@ -45,19 +36,11 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert grid.dtype == input.dtype, "grid is {grid.dtype}, but input is {input.dtype}"\n'
         '    assert H > 0 and W > 0, "{input=} must have a height and a width"\n'
-        '    assert interpolation_mode <= 2, "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"\n'
+        '    assert interpolation_mode <= 2, \\\n'
+        '        "{interpolation_mode=} must be 0 (bilinear), 1 (nearest) or 2 (bicubic)"\n'
         '    assert padding_mode <= 2, "{padding_mode=} must be 0 (zeros), 1 (border) or 2 (reflection)"\n'
         '    out = new([N, C, *grid.shape[1:3]], input.dtype)\n'
-        '  own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)\n'
-        '  sample: |\n'
-        '    input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),\n'
-        '                  tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),\n'
-        '                  laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '                  laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))\n'
-        '    reach = tuned(pick(1, 1.5, 5), 1.2)\n'
-        '    grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)\n'
-        '    interpolation_mode = pick(0, 1, 2)\n'
-        '    padding_mode = pick(0, 1, 2)'
+        '  own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)'
     ),
 )
 ROUTINE = 'grid_sample'

@@ -17,14 +17,11 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Clamps to [min_val, max_val].',
-    sample=(
-        'min_val = pick(0, 1, 2.5) if self.dtype == u8 else pick(-1, 0, -0.5, 3)\n'
-        'max_val = pick(1, 6, 0.5)\n'
-    ),
     rules=(
         'assert fits_truncated(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"\n'
         'assert fits_truncated(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"\n'
-        'assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"\n'
+        'assert self.dtype != u8 or (min_val > -1 and max_val > -1), \\\n'
+        '    "{min_val=} and {max_val=} must not be negative for uint8"\n'
         'out = new(self.shape, self.dtype)'
     ),
     entry=(
@@ -34,12 +31,10 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert fits_truncated(min_val, self.dtype), "{min_val=} does not fit {self.dtype}"\n'
         '    assert fits_truncated(max_val, self.dtype), "{max_val=} does not fit {self.dtype}"\n'
-        '    assert self.dtype != u8 or (min_val > -1 and max_val > -1), "{min_val=} and {max_val=} must not be negative for uint8"\n'
+        '    assert self.dtype != u8 or (min_val > -1 and max_val > -1), \\\n'
+        '        "{min_val=} and {max_val=} must not be negative for uint8"\n'
         '    out = new(self.shape, self.dtype)\n'
-        '  map: out = min(max(self, min_val), max_val)\n'
-        '  sample: |\n'
-        '    min_val = pick(0, 1, 2.5) if self.dtype == u8 else pick(-1, 0, -0.5, 3)\n'
-        '    max_val = pick(1, 6, 0.5)'
+        '  map: out = min(max(self, min_val), max_val)'
     ),
 )
 

@@ -17,14 +17,6 @@ SCHEMA = Schema(
     family='own',
     doc='Advanced indexing, by integer tensors and masks. None keeps a dim whole.',
     shapes_read_data=True,
-    sample=(
-        'self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),\n'
-        '             tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))\n'
-        's = tuned(shape()[:2], [between(520, 600)])\n'
-        'picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        'indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),\n'
-        '                [ints(s, -self.shape[0], self.shape[0])])\n'
-    ),
     rules=(
         'at = check_indices(self, indices)\n'
         'out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)\n'
@@ -39,14 +31,7 @@ SCHEMA = Schema(
         '    out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)\n'
         '    check_index_values(self, indices, at)\n'
         '  compute: f32  # it only moves bytes, so one build serves every dtype\n'
-        '  own: index(out, self, indices)\n'
-        '  sample: |\n'
-        '    self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),\n'
-        '                 tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))\n'
-        '    s = tuned(shape()[:2], [between(520, 600)])\n'
-        '    picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]\n'
-        '    indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),\n'
-        '                    [ints(s, -self.shape[0], self.shape[0])])'
+        '  own: index(out, self, indices)'
     ),
 )
 ROUTINE = 'index'

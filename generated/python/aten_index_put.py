@@ -18,16 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='own',
     doc='A copy with `values` written, or added, where advanced indexing selects.',
-    sample=(
-        'self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))\n'
-        's = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])\n'
-        'picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]\n'
-        'mask = tensor(self.shape[:1], bool)\n'
-        'indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)\n'
-        'rest = self.shape[len(indices):]\n'
-        'values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)\n'
-        'accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))\n'
-    ),
     rules=(
         'at = check_put(self, indices, values)\n'
         'out = new(self.shape, self.dtype)\n'
@@ -41,16 +31,7 @@ SCHEMA = Schema(
         '    at = check_put(self, indices, values)\n'
         '    out = new(self.shape, self.dtype)\n'
         '    check_put_data(self, indices, values, at)\n'
-        '  own: index_put(out, self, indices, values, accumulate)\n'
-        '  sample: &index_put_sample |\n'
-        '    self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))\n'
-        '    s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])\n'
-        '    picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]\n'
-        '    mask = tensor(self.shape[:1], bool)\n'
-        '    indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)\n'
-        '    rest = self.shape[len(indices):]\n'
-        '    values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)\n'
-        '    accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))'
+        '  own: index_put(out, self, indices, values, accumulate)'
     ),
 )
 ROUTINE = 'index_put'

@@ -18,16 +18,6 @@ SCHEMA = Schema(
     results=('self',),
     family='own',
     doc='Writes, or adds, `values` into `self` where advanced indexing selects.',
-    sample=(
-        'self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))\n'
-        's = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])\n'
-        'picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]\n'
-        'mask = tensor(self.shape[:1], bool)\n'
-        'indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)\n'
-        'rest = self.shape[len(indices):]\n'
-        'values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)\n'
-        'accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))\n'
-    ),
     rules=(
         'at = check_put(self, indices, values)\n'
         'check_put_data(self, indices, values, at)\n'
@@ -36,21 +26,13 @@ SCHEMA = Schema(
     entry=(
         'index_put_:\n'
         '  doc: Writes, or adds, `values` into `self` where advanced indexing selects.\n'
-        '  args: "self: Mut[Any], indices: list[Index | Mask | None], values: Any, accumulate: bool = False"\n'
+        '  args: >\n'
+        '    self: Mut[Any], indices: list[Index | Mask | None], values: Any, accumulate: bool = False\n'
         '  rules: |\n'
         '    at = check_put(self, indices, values)\n'
         '    check_put_data(self, indices, values, at)\n'
         '    return self\n'
-        '  own: index_put(self, self, indices, values, accumulate)\n'
-        '  sample: |\n'
-        '    self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))\n'
-        '    s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])\n'
-        '    picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]\n'
-        '    mask = tensor(self.shape[:1], bool)\n'
-        '    indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)\n'
-        '    rest = self.shape[len(indices):]\n'
-        '    values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)\n'
-        '    accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))'
+        '  own: index_put(self, self, indices, values, accumulate)'
     ),
 )
 ROUTINE = 'index_put'

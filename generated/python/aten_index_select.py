@@ -17,17 +17,14 @@ SCHEMA = Schema(
     results=('out',),
     family='gather',
     doc='Picks whole slices along a dim.',
-    sample=(
-        'self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))\n'
-        'dim = tuned(dim, 1)\n'
-        'index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)\n'
-    ),
     rules=(
         'source = at_least_1d(self)\n'
         'assert index.rank <= 1, "{index=} must have 0 or 1 dims"\n'
-        'assert self.rank > 0 or index.numel == 1, "{self=} takes exactly one index, but index is {index}"\n'
+        'assert self.rank > 0 or index.numel == 1, \\\n'
+        '    "{self=} takes exactly one index, but index is {index}"\n'
         'out = new(replace(self.shape, dim, index.numel), self.dtype)\n'
-        'assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"'
+        'assert all(0 <= v < source.shape[dim] for v in index.data), \\\n'
+        '    "index holds {v}, which is outside dim {dim} of {self=}"'
     ),
     entry=(
         'index_select:\n'
@@ -36,18 +33,16 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    source = at_least_1d(self)\n'
         '    assert index.rank <= 1, "{index=} must have 0 or 1 dims"\n'
-        '    assert self.rank > 0 or index.numel == 1, "{self=} takes exactly one index, but index is {index}"\n'
+        '    assert self.rank > 0 or index.numel == 1, \\\n'
+        '        "{self=} takes exactly one index, but index is {index}"\n'
         '    out = new(replace(self.shape, dim, index.numel), self.dtype)\n'
-        '    assert all(0 <= v < source.shape[dim] for v in index.data), "index holds {v}, which is outside dim {dim} of {self=}"\n'
+        '    assert all(0 <= v < source.shape[dim] for v in index.data), \\\n'
+        '        "index holds {v}, which is outside dim {dim} of {self=}"\n'
         '  gather:\n'
         '    from: source\n'
         '    dim: dim\n'
         '    index: reshape(index, [index.numel] + [1] * (source.rank - 1 - dim))\n'
-        '    to: at_least_1d(out)\n'
-        '  sample: |\n'
-        '    self = tensor(tuned([n + 1 for n in shape()], [5, between(30, 60)]))\n'
-        '    dim = tuned(dim, 1)\n'
-        '    index = ints(tuned(pick([], [size()], [size()]), [between(1030, 1100)]) if self.rank > 0 else [], 0, self.shape[dim] if self.rank > 0 else 1)'
+        '    to: at_least_1d(out)'
     ),
 )
 

@@ -17,7 +17,8 @@ SCHEMA = Schema(
     family='map',
     doc='Scales negative elements by `negative_slope`.',
     rules=(
-        'assert fits(negative_slope, f64 if self.dtype == f64 else f32), "{negative_slope=} does not fit float32"\n'
+        'assert fits(negative_slope, f64 if self.dtype == f64 else f32), \\\n'
+        '    "{negative_slope=} does not fit float32"\n'
         'out = new(self.shape, self.dtype)'
     ),
     entry=(
@@ -25,7 +26,8 @@ SCHEMA = Schema(
         '  doc: Scales negative elements by `negative_slope`.\n'
         '  args: "self: Float, negative_slope: Scalar = 0.01"\n'
         '  rules: |\n'
-        '    assert fits(negative_slope, f64 if self.dtype == f64 else f32), "{negative_slope=} does not fit float32"\n'
+        '    assert fits(negative_slope, f64 if self.dtype == f64 else f32), \\\n'
+        '        "{negative_slope=} does not fit float32"\n'
         '    out = new(self.shape, self.dtype)\n'
         '  map: out = self if self > 0 else self * negative_slope'
     ),

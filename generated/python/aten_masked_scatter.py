@@ -17,20 +17,13 @@ SCHEMA = Schema(
     results=('out',),
     family='own',
     doc='A copy with the elements where `mask` is true replaced by those of `source`, in order.',
-    sample=(
-        's = tuned(shape(), [12, 20])\n'
-        'self = tensor(tuned(pick(s, s, shrunk(s)), s))\n'
-        'mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))\n'
-        '# With these, a row of the result straddles two runs of the source.\n'
-        'source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),\n'
-        '               laid_out(tensor([35, 7], self.dtype), [1, 0]))\n'
-    ),
     rules=(
         'assert source.dtype == self.dtype, "source is {source.dtype}, but self is {self.dtype}"\n'
         'out = new(broadcast(self.shape, mask.shape), self.dtype)\n'
         'base = expand(self, out.shape)\n'
         'chosen = expand(mask, out.shape)\n'
-        'assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), "{source=} has fewer elements than mask selects"'
+        'assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), \\\n'
+        '    "{source=} has fewer elements than mask selects"'
     ),
     entry=(
         'masked_scatter:\n'
@@ -41,16 +34,10 @@ SCHEMA = Schema(
         '    out = new(broadcast(self.shape, mask.shape), self.dtype)\n'
         '    base = expand(self, out.shape)\n'
         '    chosen = expand(mask, out.shape)\n'
-        '    assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), "{source=} has fewer elements than mask selects"\n'
+        '    assert source.numel >= out.numel or source.numel >= count_nonzero(chosen), \\\n'
+        '        "{source=} has fewer elements than mask selects"\n'
         '  compute: f32\n'
-        '  own: masked_scatter(out, base, chosen, source)\n'
-        '  sample: |\n'
-        '    s = tuned(shape(), [12, 20])\n'
-        '    self = tensor(tuned(pick(s, s, shrunk(s)), s))\n'
-        '    mask = tuned(tensor(pick(s, shrunk(s)), bool), ints([12, 1], 0, 2, bool))\n'
-        '    # With these, a row of the result straddles two runs of the source.\n'
-        '    source = tuned(tensor(pick(s, [prod(s) + 1], [prod(s) * 2 // 3]), self.dtype),\n'
-        '                   laid_out(tensor([35, 7], self.dtype), [1, 0]))'
+        '  own: masked_scatter(out, base, chosen, source)'
     ),
 )
 ROUTINE = 'masked_scatter'

@@ -20,22 +20,6 @@ SCHEMA = Schema(
     results=('out', 'indices'),
     family='window',
     doc='The largest element of each window, and its position in its image. NaN wins.',
-    sample=(
-        'kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),\n'
-        '                    [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])\n'
-        'stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),\n'
-        '               [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])\n'
-        '# With [2], the windows step over the one row that there is.\n'
-        'dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])\n'
-        'padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]\n'
-        'self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),\n'
-        '             laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),\n'
-        '             laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 5, between(30, 60), between(60, 120)]),\n'
-        '             tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
-        '             tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '             tensor([2, 11, 70]), tensor([1, 32800, 9]))\n'
-    ),
     rules=(
         'steps = pool_stride(stride, kernel_size)\n'
         'out = new(pooled(self, kernel_size, steps, padding, dilation, ceil_mode), self.dtype)\n'
@@ -44,8 +28,9 @@ SCHEMA = Schema(
     entry=(
         'max_pool2d_with_indices:\n'
         '  doc: The largest element of each window, and its position in its image. NaN wins.\n'
-        '  args: |\n'
-        '    self: Real, kernel_size: Pos[2], stride: OneOrMore = [], padding: Nat[2] = 0, dilation: Pos[2] = 1, ceil_mode: bool = False\n'
+        '  args: >\n'
+        '    self: Real, kernel_size: Pos[2], stride: OneOrMore = [], padding: Nat[2] = 0,\n'
+        '    dilation: Pos[2] = 1, ceil_mode: bool = False\n'
         '  rules: |\n'
         '    steps = pool_stride(stride, kernel_size)\n'
         '    out = new(pooled(self, kernel_size, steps, padding, dilation, ceil_mode), self.dtype)\n'
@@ -57,22 +42,7 @@ SCHEMA = Schema(
         '    step: dilation[a]\n'
         '    do: |\n'
         '      out = MAX(self)\n'
-        '      indices = ARGMAX(self)\n'
-        '  sample: |\n'
-        '    kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),\n'
-        '                        [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])\n'
-        '    stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),\n'
-        '                   [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])\n'
-        '    # With [2], the windows step over the one row that there is.\n'
-        '    dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])\n'
-        '    padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]\n'
-        '    self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),\n'
-        '                 laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),\n'
-        '                 laid_out(tensor([1, between(9, 40), 15, 22]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 5, between(30, 60), between(60, 120)]),\n'
-        '                 tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),\n'
-        '                 tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),\n'
-        '                 tensor([2, 11, 70]), tensor([1, 32800, 9]))'
+        '      indices = ARGMAX(self)'
     ),
 )
 

@@ -22,19 +22,11 @@ SCHEMA = Schema(
     results=('out',),
     family='scatter',
     doc='Adds each gradient at the position that max pooling chose.',
-    sample=(
-        'kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])\n'
-        'stride = [pick(1, 2, 3), pick(1, 2)]\n'
-        'padding = [pick(0, k // 2) for k in kernel_size]\n'
-        'dilation = [pick(1, 1, 2), 1]\n'
-        'self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), size() + 5, size() + 3])\n'
-        'counts = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(self.shape[-2:], kernel_size, stride, padding, dilation)]\n'
-        'grad_output = tensor(self.shape[:-2] + counts, self.dtype)\n'
-        'indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))\n'
-    ),
     rules=(
-        'shape = pooled(self, kernel_size, pool_stride(stride, kernel_size), padding, dilation, ceil_mode)\n'
-        'assert grad_output.dtype == self.dtype, "grad_output is {grad_output.dtype}, but self is {self.dtype}"\n'
+        'shape = pooled(self, kernel_size, pool_stride(stride, kernel_size),\n'
+        '               padding, dilation, ceil_mode)\n'
+        'assert grad_output.dtype == self.dtype, \\\n'
+        '    "grad_output is {grad_output.dtype}, but self is {self.dtype}"\n'
         'assert grad_output.shape == shape, "{grad_output=} must have the pooled shape, {shape}"\n'
         'assert indices.shape == shape, "{indices=} must have the pooled shape, {shape}"\n'
         'out = new(self.shape, self.dtype)\n'
@@ -48,8 +40,10 @@ SCHEMA = Schema(
         '    grad_output: Float, self: Float, kernel_size: Pos[2], stride: OneOrMore, padding: Nat[2],\n'
         '    dilation: Pos[2], ceil_mode: bool, indices: i64\n'
         '  rules: |\n'
-        '    shape = pooled(self, kernel_size, pool_stride(stride, kernel_size), padding, dilation, ceil_mode)\n'
-        '    assert grad_output.dtype == self.dtype, "grad_output is {grad_output.dtype}, but self is {self.dtype}"\n'
+        '    shape = pooled(self, kernel_size, pool_stride(stride, kernel_size),\n'
+        '                   padding, dilation, ceil_mode)\n'
+        '    assert grad_output.dtype == self.dtype, \\\n'
+        '        "grad_output is {grad_output.dtype}, but self is {self.dtype}"\n'
         '    assert grad_output.shape == shape, "{grad_output=} must have the pooled shape, {shape}"\n'
         '    assert indices.shape == shape, "{indices=} must have the pooled shape, {shape}"\n'
         '    out = new(self.shape, self.dtype)\n'
@@ -61,16 +55,7 @@ SCHEMA = Schema(
         '    dim: 1\n'
         '    index: reshape(flat(indices), rows)\n'
         '    to: images\n'
-        '    combine: add\n'
-        '  sample: |\n'
-        '    kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])\n'
-        '    stride = [pick(1, 2, 3), pick(1, 2)]\n'
-        '    padding = [pick(0, k // 2) for k in kernel_size]\n'
-        '    dilation = [pick(1, 1, 2), 1]\n'
-        '    self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), size() + 5, size() + 3])\n'
-        '    counts = [window_count(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(self.shape[-2:], kernel_size, stride, padding, dilation)]\n'
-        '    grad_output = tensor(self.shape[:-2] + counts, self.dtype)\n'
-        '    indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))'
+        '    combine: add'
     ),
 )
 

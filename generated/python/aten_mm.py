@@ -16,10 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='matmul',
     doc='The matrix product.',
-    sample=(
-        'self = tuned(self, tensor([between(27, 32), between(700, 780)]), tensor([between(200, 230), 400]))\n'
-        'mat2 = tuned(mat2, tensor([K, between(760, 800)], self.dtype), laid_out(tensor([K, 37], self.dtype), [1, 0]))\n'
-    ),
     rules=(
         'assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"\n'
         'out = new([M, N], self.dtype)'
@@ -31,10 +27,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    assert self.dtype == mat2.dtype, "self is {self.dtype}, but mat2 is {mat2.dtype}"\n'
         '    out = new([M, N], self.dtype)\n'
-        '  matmul: out = DOT(self, mat2)\n'
-        '  sample: |\n'
-        '    self = tuned(self, tensor([between(27, 32), between(700, 780)]), tensor([between(200, 230), 400]))\n'
-        '    mat2 = tuned(mat2, tensor([K, between(760, 800)], self.dtype), laid_out(tensor([K, 37], self.dtype), [1, 0]))'
+        '  matmul: out = DOT(self, mat2)'
     ),
 )
 

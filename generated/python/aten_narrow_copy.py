@@ -18,11 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='`length` elements from `start` on, along a dim.',
-    sample=(
-        'n = self.shape[dim]\n'
-        'start = pick(0, *range(-n, n + 1))\n'
-        'length = pick(*range(n - (start + n if start < 0 else start) + 1))\n'
-    ),
     rules=(
         'n = self.shape[dim]\n'
         'assert -n <= start <= n, "{start=} is outside dim {dim} of {self=}"\n'
@@ -43,11 +38,7 @@ SCHEMA = Schema(
         '    part = slice(self, dim, low, length, 1)\n'
         '    out = new(part.shape, self.dtype)\n'
         '  copy: {from: part, to: out}\n'
-        '  fold: {to: self, when: out.shape == self.shape}\n'
-        '  sample: |\n'
-        '    n = self.shape[dim]\n'
-        '    start = pick(0, *range(-n, n + 1))\n'
-        '    length = pick(*range(n - (start + n if start < 0 else start) + 1))'
+        '  fold: {to: self, when: out.shape == self.shape}'
     ),
 )
 

@@ -18,7 +18,6 @@ SCHEMA = Schema(
     results=('out', 'mask'),
     family='map',
     doc='Zeroes each element with probability `p`, scales the rest, and returns which it kept.',
-    sample='p = pick(0.0, 0.1, 0.5, 0.9, 1.0)',
     rules=(
         'assert 0 <= p <= 1, "{p=} must be from 0 to 1"\n'
         'chance = p if default(train, True) else 0.0\n'
@@ -43,8 +42,7 @@ SCHEMA = Schema(
         '  compute: promote(input.dtype, f32)\n'
         '  map: |\n'
         '    mask = u >= least\n'
-        '    out = input * mask * scale\n'
-        '  sample: p = pick(0.0, 0.1, 0.5, 0.9, 1.0)'
+        '    out = input * mask * scale'
     ),
 )
 

@@ -22,19 +22,10 @@ SCHEMA = Schema(
     results=('out', 'mean', 'rstd'),
     family='reduce',
     doc="Normalises groups of channels, and returns each one's mean and reciprocal deviation too.",
-    sample=(
-        'group = pick(1, 2, 3)\n'
-        'N = pick(0, 1, 1, 2, 3)\n'
-        'C = group * pick(1, 2, 5)\n'
-        'input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])\n'
-        'HxW = prod(input.shape[2:])\n'
-        'weight = pick(None, tensor([C], input.dtype))\n'
-        'bias = pick(None, tensor([C], input.dtype))\n'
-        'eps = pick(1e-5, 0.5)\n'
-    ),
     rules=(
         'assert C % group == 0, "{C=} must be a multiple of {group=}"\n'
-        'assert input.rank >= 2 and input.numel == N * C * HxW, "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"\n'
+        'assert input.rank >= 2 and input.numel == N * C * HxW, \\\n'
+        '    "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"\n'
         'assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"\n'
         'assert bias is None or bias.shape == [C], "{bias=} must have {C=} elements in one dim"\n'
         'P = statistics_dtype(input, weight, bias)\n'
@@ -54,7 +45,8 @@ SCHEMA = Schema(
         '    input: Float, weight: Float | None, bias: Float | None, N: Nat, C: Nat, HxW: Nat, group: Pos, eps: float\n'
         '  rules: |\n'
         '    assert C % group == 0, "{C=} must be a multiple of {group=}"\n'
-        '    assert input.rank >= 2 and input.numel == N * C * HxW, "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"\n'
+        '    assert input.rank >= 2 and input.numel == N * C * HxW, \\\n'
+        '        "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"\n'
         '    assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"\n'
         '    assert bias is None or bias.shape == [C], "{bias=} must have {C=} elements in one dim"\n'
         '    P = statistics_dtype(input, weight, bias)\n'
@@ -87,16 +79,7 @@ SCHEMA = Schema(
         '      variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)\n'
         '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)\n'
         '      rstd = shrink * scale\n'
-        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)\n'
-        '  sample: |\n'
-        '    group = pick(1, 2, 3)\n'
-        '    N = pick(0, 1, 1, 2, 3)\n'
-        '    C = group * pick(1, 2, 5)\n'
-        '    input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])\n'
-        '    HxW = prod(input.shape[2:])\n'
-        '    weight = pick(None, tensor([C], input.dtype))\n'
-        '    bias = pick(None, tensor([C], input.dtype))\n'
-        '    eps = pick(1e-5, 0.5)'
+        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)'
     ),
 )
 

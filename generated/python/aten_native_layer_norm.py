@@ -19,19 +19,13 @@ SCHEMA = Schema(
     results=('out', 'mean', 'rstd'),
     family='reduce',
     doc='Normalises over the trailing dims, and returns the mean and reciprocal deviation too.',
-    sample=(
-        'input = tensor(shape()[:3] + [size()])\n'
-        'normalized_shape = input.shape[pick(*range(input.rank)):]\n'
-        'P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)\n'
-        'weight = pick(None, tensor(normalized_shape, P))\n'
-        'bias = pick(None, tensor(normalized_shape, P))\n'
-        'eps = pick(1e-5, 0.001, 0.5)\n'
-    ),
     rules=(
         'lead = input.rank - len(normalized_shape)\n'
         'assert len(normalized_shape) > 0, "normalized_shape must not be empty"\n'
-        'assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"\n'
-        'assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"\n'
+        'assert lead >= 0 and input.shape[lead:] == normalized_shape, \\\n'
+        '    "{input=} must end with {normalized_shape=}"\n'
+        'assert weight is None or weight.shape == normalized_shape, \\\n'
+        '    "{weight=} must have {normalized_shape=}"\n'
         'assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"\n'
         'P = statistics_dtype(input, weight, bias)\n'
         'axes = range(lead, input.rank)\n'
@@ -47,12 +41,15 @@ SCHEMA = Schema(
     entry=(
         'native_layer_norm:\n'
         '  doc: Normalises over the trailing dims, and returns the mean and reciprocal deviation too.\n'
-        '  args: "input: Float, normalized_shape: Shape, weight: Float | None, bias: Float | None, eps: float"\n'
+        '  args: >\n'
+        '    input: Float, normalized_shape: Shape, weight: Float | None, bias: Float | None, eps: float\n'
         '  rules: |\n'
         '    lead = input.rank - len(normalized_shape)\n'
         '    assert len(normalized_shape) > 0, "normalized_shape must not be empty"\n'
-        '    assert lead >= 0 and input.shape[lead:] == normalized_shape, "{input=} must end with {normalized_shape=}"\n'
-        '    assert weight is None or weight.shape == normalized_shape, "{weight=} must have {normalized_shape=}"\n'
+        '    assert lead >= 0 and input.shape[lead:] == normalized_shape, \\\n'
+        '        "{input=} must end with {normalized_shape=}"\n'
+        '    assert weight is None or weight.shape == normalized_shape, \\\n'
+        '        "{weight=} must have {normalized_shape=}"\n'
         '    assert bias is None or bias.shape == normalized_shape, "{bias=} must have {normalized_shape=}"\n'
         '    P = statistics_dtype(input, weight, bias)\n'
         '    axes = range(lead, input.rank)\n'
@@ -67,7 +64,7 @@ SCHEMA = Schema(
         '  compute: P\n'
         '  reduce:\n'
         '    over: axes\n'
-        '    do: &normalise |\n'
+        '    do: &formula_of_native_layer_norm |\n'
         '      pivot = scaled_pivot(FIRST(x))\n'
         '      offset = x * (1 / 4294967296) - pivot\n'
         '      # Both are 1, unless a difference or a square might overflow.\n'
@@ -85,14 +82,7 @@ SCHEMA = Schema(
         '      variance = max(SUM(deviation * deviation) / COUNT - missed * missed, 0)\n'
         '      scale = 0 if zeroes_flat_rows and variance == 0 else rsqrt(variance + eps * shrink * shrink)\n'
         '      rstd = shrink * scale\n'
-        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)\n'
-        '  sample: |\n'
-        '    input = tensor(shape()[:3] + [size()])\n'
-        '    normalized_shape = input.shape[pick(*range(input.rank)):]\n'
-        '    P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)\n'
-        '    weight = pick(None, tensor(normalized_shape, P))\n'
-        '    bias = pick(None, tensor(normalized_shape, P))\n'
-        '    eps = pick(1e-5, 0.001, 0.5)'
+        '      y = (x * half - mean_half) * shrink_half * scale * default(gain, 1) + default(shift, 0)'
     ),
 )
 

@@ -16,7 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Reorders the dims.',
-    sample='dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]',
     rules=(
         'assert len(dims) == self.rank, "{dims=} must name each dim of {self=}"\n'
         'moved = permute(self, dims)\n'
@@ -33,8 +32,7 @@ SCHEMA = Schema(
         '  copy: {from: moved, to: out}\n'
         '  fold:\n'
         '    to: self\n'
-        '    when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)\n'
-        '  sample: dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]'
+        '    when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)'
     ),
 )
 

@@ -16,13 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Moves blocks of channels into squares of pixels.',
-    sample=(
-        'upscale_factor = pick(1, 2, 2, 3)\n'
-        'self = tensor(shape()[:2] + [pick(0, 1, 1, 2, 3) * upscale_factor * upscale_factor, size(), size()])\n'
-    ),
     rules=(
         'r = upscale_factor\n'
-        'assert C % (r * r) == 0, "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"\n'
+        'assert C % (r * r) == 0, \\\n'
+        '    "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"\n'
         'out = new([*B, C // (r * r), H * r, W * r], self.dtype)\n'
         'blocks = reshape(self, [*B, C // (r * r), r, r, H, W])\n'
         'squares = permute(blocks, [*range(len(B) + 1)] + [len(B) + d for d in [3, 1, 4, 2]])'
@@ -33,14 +30,12 @@ SCHEMA = Schema(
         '  args: "self: Any[*B, C, H, W], upscale_factor: Pos"\n'
         '  rules: |\n'
         '    r = upscale_factor\n'
-        '    assert C % (r * r) == 0, "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"\n'
+        '    assert C % (r * r) == 0, \\\n'
+        '        "{self=} has {C} channels, which is no multiple of {r * r}, the square of upscale_factor"\n'
         '    out = new([*B, C // (r * r), H * r, W * r], self.dtype)\n'
         '    blocks = reshape(self, [*B, C // (r * r), r, r, H, W])\n'
         '    squares = permute(blocks, [*range(len(B) + 1)] + [len(B) + d for d in [3, 1, 4, 2]])\n'
-        '  copy: {from: squares, to: "reshape(out, squares.shape)"}\n'
-        '  sample: |\n'
-        '    upscale_factor = pick(1, 2, 2, 3)\n'
-        '    self = tensor(shape()[:2] + [pick(0, 1, 1, 2, 3) * upscale_factor * upscale_factor, size(), size()])'
+        '  copy: {from: squares, to: "reshape(out, squares.shape)"}'
     ),
 )
 

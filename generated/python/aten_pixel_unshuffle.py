@@ -16,13 +16,10 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Moves squares of pixels into blocks of channels.',
-    sample=(
-        'downscale_factor = pick(1, 2, 2, 3)\n'
-        'self = tensor(shape()[:2] + [pick(1, 2, 3), size() * downscale_factor, size() * downscale_factor])\n'
-    ),
     rules=(
         'r = downscale_factor\n'
-        'assert H % r == 0 and W % r == 0, "the height and width of {self=} must be multiples of {downscale_factor=}"\n'
+        'assert H % r == 0 and W % r == 0, \\\n'
+        '    "the height and width of {self=} must be multiples of {downscale_factor=}"\n'
         'out = new([*B, C * r * r, H // r, W // r], self.dtype)\n'
         'squares = reshape(self, [*B, C, H // r, r, W // r, r])\n'
         'blocks = permute(squares, [*range(len(B) + 1)] + [len(B) + d for d in [2, 4, 1, 3]])'
@@ -33,14 +30,12 @@ SCHEMA = Schema(
         '  args: "self: Any[*B, C, H, W], downscale_factor: Pos"\n'
         '  rules: |\n'
         '    r = downscale_factor\n'
-        '    assert H % r == 0 and W % r == 0, "the height and width of {self=} must be multiples of {downscale_factor=}"\n'
+        '    assert H % r == 0 and W % r == 0, \\\n'
+        '        "the height and width of {self=} must be multiples of {downscale_factor=}"\n'
         '    out = new([*B, C * r * r, H // r, W // r], self.dtype)\n'
         '    squares = reshape(self, [*B, C, H // r, r, W // r, r])\n'
         '    blocks = permute(squares, [*range(len(B) + 1)] + [len(B) + d for d in [2, 4, 1, 3]])\n'
-        '  copy: {from: blocks, to: "reshape(out, blocks.shape)"}\n'
-        '  sample: |\n'
-        '    downscale_factor = pick(1, 2, 2, 3)\n'
-        '    self = tensor(shape()[:2] + [pick(1, 2, 3), size() * downscale_factor, size() * downscale_factor])'
+        '  copy: {from: blocks, to: "reshape(out, blocks.shape)"}'
     ),
 )
 

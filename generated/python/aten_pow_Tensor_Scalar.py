@@ -34,9 +34,12 @@ SCHEMA = Schema(
         '    is_root = T != f16 and exponent in [0.5, -0.5]  # as in PyTorch, which differs at -0 and -inf\n'
         '    out = new(self.shape, T)\n'
         '  map: |\n'
-        '    power = self * self if exponent == 2 else self * self * self if exponent == 3 else self ** exponent\n'
+        '    power = (self * self if exponent == 2\n'
+        '             else self * self * self if exponent == 3\n'
+        '             else self ** exponent)\n'
         '    at_zero = self if exponent > 0 else divide(1, self)\n'
-        '    out = (at_zero if self == 0 else self - self if self < 0 and isinf(self) else power) if is_root else power'
+        '    out = ((at_zero if self == 0 else self - self if self < 0 and isinf(self) else power)\n'
+        '           if is_root else power)'
     ),
 )
 

@@ -31,7 +31,7 @@ SCHEMA = Schema(
     entry=(
         'rand:\n'
         '  doc: Random numbers, uniform in [0, 1).\n'
-        '  args: &random_args >\n'
+        '  args: >\n'
         '    size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,\n'
         '    device: Device | None = None, pin_memory: bool | None = None, seed: Seed\n'
         '  rules: |\n'

@@ -30,8 +30,9 @@ SCHEMA = Schema(
     entry=(
         'randn:\n'
         '  doc: Random numbers from the standard normal distribution.\n'
-        '  args: |\n'
-        '    size: Shape, *, dtype: DType | None = None, layout: Layout | None = None, device: Device | None = None, pin_memory: bool | None = None, seed: Seed\n'
+        '  args: >\n'
+        '    size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,\n'
+        '    device: Device | None = None, pin_memory: bool | None = None, seed: Seed\n'
         '  rules: |\n'
         '    T = default(dtype, f32)\n'
         '    assert is_float(T), "dtype is {T}, but must be a float dtype"\n'

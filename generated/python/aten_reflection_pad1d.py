@@ -16,10 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Pads the last dim with mirror images of the elements inside its edges.',
-    sample=(
-        'self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])\n'
-        'padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(2)]\n'
-    ),
     rules=(
         'shape = padded_image(self, padding, 1)\n'
         'check_reflection(self, padding)\n'
@@ -35,12 +31,9 @@ SCHEMA = Schema(
         '    check_reflection(self, padding)\n'
         '    out = new(shape, self.dtype)\n'
         '    pieces = range(3)\n'
-        '  copy: &reflection_copies\n'
+        '  copy: &copies_of_reflection_pad1d\n'
         '    from: "[pad_source(shape, self, padding, piece, True) for piece in pieces]"\n'
-        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"\n'
-        '  sample: |\n'
-        '    self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])\n'
-        '    padding = [min(pick(-2, -1, 0, 1, 1, 2, 5), self.shape[-1 - i // 2] - 1) for i in range(2)]'
+        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"'
     ),
 )
 

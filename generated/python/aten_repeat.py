@@ -16,13 +16,14 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Tiles a tensor, as many times along each dim as `repeats` says.',
-    sample='repeats = [pick(0, 1, 1, 1, 1, 2, 2, 3) for _ in range(self.rank + pick(0, 0, 1))]',
     rules=(
         'assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"\n'
         'shape = [1] * (len(repeats) - self.rank) + self.shape\n'
         'out = new([r * n for r, n in zip(repeats, shape)], self.dtype)\n'
         'tiles = [size for r, n in zip(repeats, shape) for size in [r, n] if size != 1]\n'
-        'tile = [n if inner else 1 for r, n in zip(repeats, shape) for inner in [False, True] if (n if inner else r) != 1]'
+        'tile = [n if inner else 1\n'
+        '        for r, n in zip(repeats, shape) for inner in [False, True]\n'
+        '        if (n if inner else r) != 1]'
     ),
     entry=(
         'repeat:\n'
@@ -33,9 +34,10 @@ SCHEMA = Schema(
         '    shape = [1] * (len(repeats) - self.rank) + self.shape\n'
         '    out = new([r * n for r, n in zip(repeats, shape)], self.dtype)\n'
         '    tiles = [size for r, n in zip(repeats, shape) for size in [r, n] if size != 1]\n'
-        '    tile = [n if inner else 1 for r, n in zip(repeats, shape) for inner in [False, True] if (n if inner else r) != 1]\n'
-        '  copy: {from: "reshape(self, tile)", to: "reshape(out, tiles)"}\n'
-        '  sample: repeats = [pick(0, 1, 1, 1, 1, 2, 2, 3) for _ in range(self.rank + pick(0, 0, 1))]'
+        '    tile = [n if inner else 1\n'
+        '            for r, n in zip(repeats, shape) for inner in [False, True]\n'
+        '            if (n if inner else r) != 1]\n'
+        '  copy: {from: "reshape(self, tile)", to: "reshape(out, tiles)"}'
     ),
 )
 

@@ -17,15 +17,10 @@ SCHEMA = Schema(
     family='own',
     doc='Each position, as many times as `repeats` says there.',
     shapes_read_data=True,
-    sample=(
-        'n = size()\n'
-        'each = pick(0, 1, 3)\n'
-        'output_size = pick(None, None, n * each)\n'
-        'repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)\n'
-    ),
     rules=(
         'out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)\n'
-        'assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"'
+        'assert output_size is None or output_size == total_count(repeats), \\\n'
+        '    "repeats add up to {total_count(repeats)}, not to {output_size=}"'
     ),
     entry=(
         'repeat_interleave.Tensor:\n'
@@ -33,14 +28,10 @@ SCHEMA = Schema(
         '  args: "repeats: Index[_], *, output_size: Nat | None = None"\n'
         '  rules: |\n'
         '    out = new([total_count(repeats) if output_size is None else output_size], repeats.dtype)\n'
-        '    assert output_size is None or output_size == total_count(repeats), "repeats add up to {total_count(repeats)}, not to {output_size=}"\n'
+        '    assert output_size is None or output_size == total_count(repeats), \\\n'
+        '        "repeats add up to {total_count(repeats)}, not to {output_size=}"\n'
         '  compute: f32\n'
-        '  own: repeat_interleave(out, repeats)\n'
-        '  sample: |\n'
-        '    n = size()\n'
-        '    each = pick(0, 1, 3)\n'
-        '    output_size = pick(None, None, n * each)\n'
-        '    repeats = ints([n], 0, 5) if output_size is None else ints([n], each, each + 1)'
+        '  own: repeat_interleave(out, repeats)'
     ),
 )
 ROUTINE = 'repeat_interleave'

@@ -16,10 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Pads the last dim with copies of the elements at its edges.',
-    sample=(
-        'self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])\n'
-        'padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(2)]\n'
-    ),
     rules=(
         'shape = padded_image(self, padding, 1)\n'
         'out = new(shape, self.dtype)\n'
@@ -33,12 +29,9 @@ SCHEMA = Schema(
         '    shape = padded_image(self, padding, 1)\n'
         '    out = new(shape, self.dtype)\n'
         '    pieces = range(3)\n'
-        '  copy: &replication_copies\n'
+        '  copy: &copies_of_replication_pad1d\n'
         '    from: "[pad_source(shape, self, padding, piece, False) for piece in pieces]"\n'
-        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"\n'
-        '  sample: |\n'
-        '    self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(1)])\n'
-        '    padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(2)]'
+        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"'
     ),
 )
 

@@ -16,10 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Pads the last 3 dims with copies of the elements at their edges.',
-    sample=(
-        'self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])\n'
-        'padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(6)]\n'
-    ),
     rules=(
         'shape = padded_image(self, padding, 3)\n'
         'out = new(shape, self.dtype)\n'
@@ -35,10 +31,7 @@ SCHEMA = Schema(
         '    pieces = range(27)\n'
         '  copy:\n'
         '    from: "[pad_source(shape, self, padding, piece, False) for piece in pieces]"\n'
-        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"\n'
-        '  sample: |\n'
-        '    self = tensor(pick([], [size()]) + [pick(1, 2, 3)] + [size() + 1 for _ in range(3)])\n'
-        '    padding = [pick(-2, -1, 0, 1, 1, 2, 9) for i in range(6)]'
+        '    to: "[pad_target(out, self.shape, padding, piece) for piece in pieces]"'
     ),
 )
 

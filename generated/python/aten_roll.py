@@ -17,17 +17,15 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.',
-    sample=(
-        'dims = [pick(*range(-self.rank, self.rank)) for _ in range(pick(0, 1, 1, 2, 3) if self.rank > 0 else 0)]\n'
-        'shifts = [pick(-9, -1, 0, 1, 2, 3, 1000) for _ in range(max(len(dims), 1))]\n'
-    ),
     rules=(
-        'assert len(shifts) == max(len(dims), 1), "{shifts=} must have an entry for each of {dims=}, or one when there are none"\n'
+        'assert len(shifts) == max(len(dims), 1), \\\n'
+        '    "{shifts=} must have an entry for each of {dims=}, or one when there are none"\n'
         'assert self.rank > 0 or len(dims) == 0, "{self=} has no dims to roll along"\n'
         'out = new(self.shape, self.dtype)\n'
         'source = self if len(dims) > 0 else flat(self)\n'
         'along = [axis(dim, self.rank) for dim in dims] if len(dims) > 0 else [0]\n'
-        'shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0 for d, n in enumerate(source.shape)]\n'
+        'shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0\n'
+        '         for d, n in enumerate(source.shape)]\n'
         'pieces = range(prod(2 for s in shift if s > 0))\n'
         'target = reshape(out, source.shape)'
     ),
@@ -36,20 +34,19 @@ SCHEMA = Schema(
         '  doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.\n'
         '  args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"\n'
         '  rules: |\n'
-        '    assert len(shifts) == max(len(dims), 1), "{shifts=} must have an entry for each of {dims=}, or one when there are none"\n'
+        '    assert len(shifts) == max(len(dims), 1), \\\n'
+        '        "{shifts=} must have an entry for each of {dims=}, or one when there are none"\n'
         '    assert self.rank > 0 or len(dims) == 0, "{self=} has no dims to roll along"\n'
         '    out = new(self.shape, self.dtype)\n'
         '    source = self if len(dims) > 0 else flat(self)\n'
         '    along = [axis(dim, self.rank) for dim in dims] if len(dims) > 0 else [0]\n'
-        '    shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0 for d, n in enumerate(source.shape)]\n'
+        '    shift = [sum(s % n for s, e in zip(shifts, along) if e == d) % n if n > 0 else 0\n'
+        '             for d, n in enumerate(source.shape)]\n'
         '    pieces = range(prod(2 for s in shift if s > 0))\n'
         '    target = reshape(out, source.shape)\n'
         '  copy:\n'
         '    from: "[rolled_box(source, shift, piece, False) for piece in pieces]"\n'
-        '    to: "[rolled_box(target, shift, piece, True) for piece in pieces]"\n'
-        '  sample: |\n'
-        '    dims = [pick(*range(-self.rank, self.rank)) for _ in range(pick(0, 1, 1, 2, 3) if self.rank > 0 else 0)]\n'
-        '    shifts = [pick(-9, -1, 0, 1, 2, 3, 1000) for _ in range(max(len(dims), 1))]'
+        '    to: "[rolled_box(target, shift, piece, True) for piece in pieces]"'
     ),
 )
 

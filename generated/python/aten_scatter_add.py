@@ -18,14 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='scatter',
     doc='A copy with elements of `src` added at `index` along a dim.',
-    sample=(
-        'self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]))\n'
-        'dim = tuned(dim, 0)\n'
-        's = self.shape or [1]\n'
-        'index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),\n'
-        '              repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900))\n'
-        'src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)\n'
-    ),
     rules=(
         'picks = scatter_index(self, dim, index)\n'
         'values = scatter_source(self, src, picks)\n'
@@ -41,14 +33,7 @@ SCHEMA = Schema(
         '    values = scatter_source(self, src, picks)\n'
         '    out = new(self.shape, self.dtype)\n'
         '    target = reshape(out, at_least_1d(self).shape)\n'
-        '  scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}\n'
-        '  sample: |\n'
-        '    self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]))\n'
-        '    dim = tuned(dim, 0)\n'
-        '    s = self.shape or [1]\n'
-        '    index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),\n'
-        '                  repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900))\n'
-        '    src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)'
+        '  scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}'
     ),
 )
 

@@ -18,10 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='scatter',
     doc='A copy with a number written at `index` along a dim.',
-    sample=(
-        's = self.shape or [1]\n'
-        'index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])\n'
-    ),
     rules=(
         'picks = scatter_index(self, dim, index)\n'
         'assert index.numel == 0 or fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
@@ -37,10 +33,7 @@ SCHEMA = Schema(
         '    assert index.numel == 0 or fits(value, self.dtype), "{value=} does not fit {self.dtype}"\n'
         '    out = new(self.shape, self.dtype)\n'
         '    target = reshape(out, at_least_1d(self).shape)\n'
-        '  scatter: {onto: self, from: constant(value), dim: dim, index: picks, to: target}\n'
-        '  sample: |\n'
-        '    s = self.shape or [1]\n'
-        '    index = ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim])'
+        '  scatter: {onto: self, from: constant(value), dim: dim, index: picks, to: target}'
     ),
 )
 

@@ -17,7 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='One position along a dim, with that dim removed.',
-    sample='index = pick(0, *range(-self.shape[dim], self.shape[dim]))',
     rules=(
         'n = self.shape[dim]\n'
         'assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'
@@ -33,8 +32,7 @@ SCHEMA = Schema(
         '    assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'
         '    part = slice(self, dim, index + n if index < 0 else index, 1, 1)\n'
         '    out = new(reduced(self.shape, [dim], False), self.dtype)\n'
-        '  copy: {from: part, to: "reshape(out, part.shape)"}\n'
-        '  sample: index = pick(0, *range(-self.shape[dim], self.shape[dim]))'
+        '  copy: {from: part, to: "reshape(out, part.shape)"}'
     ),
 )
 

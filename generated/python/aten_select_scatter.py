@@ -18,10 +18,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy with one position along a dim replaced by `src`.',
-    sample=(
-        'index = pick(0, -1, -self.shape[dim], self.shape[dim] // 2)\n'
-        'src = tensor(reduced(self.shape, [dim % self.rank], False))\n'
-    ),
     rules=(
         'n = self.shape[dim]\n'
         'assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'
@@ -41,10 +37,7 @@ SCHEMA = Schema(
         '    assert src.shape == shape, "{src=} must have shape {shape}"\n'
         '    out = new(self.shape, self.dtype)\n'
         '    part = slice(out, dim, index % n, 1, 1)\n'
-        '  copy: {from: "[self, reshape(src, part.shape)]", to: "[out, part]"}\n'
-        '  sample: |\n'
-        '    index = pick(0, -1, -self.shape[dim], self.shape[dim] // 2)\n'
-        '    src = tensor(reduced(self.shape, [dim % self.rank], False))'
+        '  copy: {from: "[self, reshape(src, part.shape)]", to: "[out, part]"}'
     ),
 )
 

@@ -29,7 +29,9 @@ SCHEMA = Schema(
     entry=(
         'slice_copy.Tensor:\n'
         '  doc: Every `step`-th element from `start` to `end` along a dim.\n'
-        '  args: "self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None, step: Pos = 1"\n'
+        '  args: >\n'
+        '    self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None,\n'
+        '    step: Pos = 1\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    low = clamped(default(start, 0), n)\n'
@@ -89,4 +91,4 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
     part = rt.slice(self, dim_2, low, slice_length, step)
     out = call.new(part.shape, self.dtype, list[int]())
     if out.shape == self.shape:
-        yield rt.Rewrite(10, None, {'': self})
+        yield rt.Rewrite(12, None, {'': self})

@@ -20,11 +20,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='A copy with a slice along a dim replaced by `src`.',
-    sample=(
-        'n = self.shape[dim]\n'
-        'count = slice_length(0 if start is None else clamped(start, n), n if end is None else clamped(end, n), step)\n'
-        'src = tensor(replace(self.shape, dim % self.rank, count))\n'
-    ),
     rules=(
         'n = self.shape[dim]\n'
         'low = clamped(default(start, 0), n)\n'
@@ -44,11 +39,7 @@ SCHEMA = Schema(
         '    out = new(self.shape, self.dtype)\n'
         '    part = slice(out, dim, low, slice_length(low, clamped(default(end, n), n), step), step)\n'
         '    assert src.shape == part.shape, "{src=} must have the slice\'s shape, {part.shape}"\n'
-        '  copy: {from: "[self, src]", to: "[out, part]"}\n'
-        '  sample: |\n'
-        '    n = self.shape[dim]\n'
-        '    count = slice_length(0 if start is None else clamped(start, n), n if end is None else clamped(end, n), step)\n'
-        '    src = tensor(replace(self.shape, dim % self.rank, count))'
+        '  copy: {from: "[self, src]", to: "[out, part]"}'
     ),
 )
 

@@ -18,7 +18,6 @@ SCHEMA = Schema(
     family='copy',
     doc='Cuts a dim into chunks of one size. The last may be smaller.',
     returns_list=True,
-    sample='split_size = self.shape[dim] // pick(1, 2, 3, 5) + pick(0, 1)',
     rules=(
         'n = self.shape[dim]\n'
         'assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"\n'
@@ -36,8 +35,7 @@ SCHEMA = Schema(
         '    count = (n - 1) // split_size + 1 if n > 0 else 1\n'
         '    parts = chunks(self, dim, [min(split_size, n - i * split_size) for i in range(count)])\n'
         '    out = [new(part.shape, self.dtype) for part in parts]\n'
-        '  copy: {from: parts, to: out}\n'
-        '  sample: split_size = self.shape[dim] // pick(1, 2, 3, 5) + pick(0, 1)'
+        '  copy: {from: parts, to: out}'
     ),
 )
 

@@ -18,9 +18,10 @@ SCHEMA = Schema(
     family='copy',
     doc='Cuts a dim into chunks of the given sizes.',
     returns_list=True,
-    sample='split_sizes = partition(self.shape[dim])',
     rules=(
-        'assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"\n'
+        'assert sum(split_sizes) == self.shape[dim], \\\n'
+        '    "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'
+        '    "but self is {self} and dim {dim} has {self.shape[dim]}"\n'
         'parts = chunks(self, dim, split_sizes)\n'
         'out = [new(part.shape, self.dtype) for part in parts]'
     ),
@@ -29,11 +30,12 @@ SCHEMA = Schema(
         '  doc: Cuts a dim into chunks of the given sizes.\n'
         '  args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"\n'
         '  rules: |\n'
-        '    assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"\n'
+        '    assert sum(split_sizes) == self.shape[dim], \\\n'
+        '        "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'
+        '        "but self is {self} and dim {dim} has {self.shape[dim]}"\n'
         '    parts = chunks(self, dim, split_sizes)\n'
         '    out = [new(part.shape, self.dtype) for part in parts]\n'
-        '  copy: {from: parts, to: out}\n'
-        '  sample: split_sizes = partition(self.shape[dim])'
+        '  copy: {from: parts, to: out}'
     ),
 )
 

@@ -19,17 +19,17 @@ SCHEMA = Schema(
     family='copy',
     doc="Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.",
     returns_list=True,
-    sample=(
-        'split_sizes = partition(self.shape[dim])\n'
-        'wider = [self.dtype, f32, f64] + ([f16, bf16] if is_float(self.dtype) else [i32, i64])\n'
-        'out = [tensor(grown(replace(self.shape, dim % self.rank, n)), pick(self.dtype, *wider)) for n in split_sizes]\n'
-    ),
     rules=(
-        'assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"\n'
-        'assert len(out) == len(split_sizes), "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"\n'
+        'assert sum(split_sizes) == self.shape[dim], \\\n'
+        '    "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'
+        '    "but self is {self} and dim {dim} has {self.shape[dim]}"\n'
+        'assert len(out) == len(split_sizes), \\\n'
+        '    "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"\n'
         'parts = chunks(self, dim, split_sizes)\n'
-        'assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"\n'
-        'assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), "self is {self.dtype}, which cannot be cast to out[{i}], {o}"\n'
+        'assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), \\\n'
+        '    "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"\n'
+        'assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), \\\n'
+        '    "self is {self.dtype}, which cannot be cast to out[{i}], {o}"\n'
         'return out'
     ),
     entry=(
@@ -37,17 +37,18 @@ SCHEMA = Schema(
         "  doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.\n"
         '  args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"\n'
         '  rules: |\n'
-        '    assert sum(split_sizes) == self.shape[dim], "{split_sizes=} add up to {sum(split_sizes)}, but self is {self} and dim {dim} has {self.shape[dim]}"\n'
-        '    assert len(out) == len(split_sizes), "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"\n'
+        '    assert sum(split_sizes) == self.shape[dim], \\\n'
+        '        "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'
+        '        "but self is {self} and dim {dim} has {self.shape[dim]}"\n'
+        '    assert len(out) == len(split_sizes), \\\n'
+        '        "out has {len(out)} tensors, but {split_sizes=} makes {len(split_sizes)} chunks"\n'
         '    parts = chunks(self, dim, split_sizes)\n'
-        '    assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"\n'
-        '    assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), "self is {self.dtype}, which cannot be cast to out[{i}], {o}"\n'
+        '    assert all(broadcasts_into(part.shape, out[i].shape) for i, part in enumerate(parts)), \\\n'
+        '        "chunk {i} has shape {part.shape}, which does not broadcast into out[{i}], {out[i]}"\n'
+        '    assert all(can_cast(self.dtype, o.dtype) for i, o in enumerate(out)), \\\n'
+        '        "self is {self.dtype}, which cannot be cast to out[{i}], {o}"\n'
         '    return out\n'
-        '  copy: {from: parts, to: out}\n'
-        '  sample: |\n'
-        '    split_sizes = partition(self.shape[dim])\n'
-        '    wider = [self.dtype, f32, f64] + ([f16, bf16] if is_float(self.dtype) else [i32, i64])\n'
-        '    out = [tensor(grown(replace(self.shape, dim % self.rank, n)), pick(self.dtype, *wider)) for n in split_sizes]'
+        '  copy: {from: parts, to: out}'
     ),
 )
 

@@ -16,16 +16,12 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Joins tensors of one shape along a new dim.',
-    sample=(
-        's = shape()[:4]\n'
-        'dim = pick(*range(-len(s) - 1, len(s) + 1))\n'
-        'tensors = [tensor(s) for _ in range(pick(1, 2, 3, 9))]\n'
-    ),
     rules=(
         'assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         'model = tensors[0].shape\n'
         'd = axis(dim, len(model) + 1)\n'
-        'assert all(t.shape == model for i, t in enumerate(tensors)), "tensors[{i}] is {t}, but the first has shape {model}"\n'
+        'assert all(t.shape == model for i, t in enumerate(tensors)), \\\n'
+        '    "tensors[{i}] is {t}, but the first has shape {model}"\n'
         'slot = model[:d] + [1] + model[d:]\n'
         'out = new(replace(slot, d, len(tensors)), promote(*tensors))'
     ),
@@ -37,16 +33,13 @@ SCHEMA = Schema(
         '    assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         '    model = tensors[0].shape\n'
         '    d = axis(dim, len(model) + 1)\n'
-        '    assert all(t.shape == model for i, t in enumerate(tensors)), "tensors[{i}] is {t}, but the first has shape {model}"\n'
+        '    assert all(t.shape == model for i, t in enumerate(tensors)), \\\n'
+        '        "tensors[{i}] is {t}, but the first has shape {model}"\n'
         '    slot = model[:d] + [1] + model[d:]\n'
         '    out = new(replace(slot, d, len(tensors)), promote(*tensors))\n'
         '  copy:\n'
         '    from: "[reshape(t, slot) for t in tensors]"\n'
-        '    to: chunks(out, d, [1 for _ in tensors])\n'
-        '  sample: |\n'
-        '    s = shape()[:4]\n'
-        '    dim = pick(*range(-len(s) - 1, len(s) + 1))\n'
-        '    tensors = [tensor(s) for _ in range(pick(1, 2, 3, 9))]'
+        '    to: chunks(out, d, [1 for _ in tensors])'
     ),
 )
 

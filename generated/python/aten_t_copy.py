@@ -15,9 +15,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Transposes a matrix. A vector or a number stays as it is.',
-    sample=(
-        'self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))\n'
-    ),
     rules=(
         'assert self.rank <= 2, "{self=} must have at most 2 dims"\n'
         'moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])\n'
@@ -32,9 +29,7 @@ SCHEMA = Schema(
         '    moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])\n'
         '    out = new(moved.shape, self.dtype)\n'
         '  copy: {from: moved, to: out}\n'
-        '  fold: {to: self, when: self.rank < 2}\n'
-        '  sample: |\n'
-        '    self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))'
+        '  fold: {to: self, when: self.rank < 2}'
     ),
 )
 

@@ -19,10 +19,6 @@ SCHEMA = Schema(
     results=('values', 'indices'),
     family='own',
     doc='The `k` largest or smallest elements along a dim, in order, and their positions.',
-    sample=(
-        'n = (self.shape or [1])[dim]\n'
-        'k = min(pick(0, 1, 2, 5, n // 2, n), n)\n'
-    ),
     rules=(
         'source = at_least_1d(self)\n'
         'assert k <= source.shape[dim], "{k=} is larger than dim {dim} of {self=}"\n'
@@ -38,10 +34,7 @@ SCHEMA = Schema(
         '    assert k <= source.shape[dim], "{k=} is larger than dim {dim} of {self=}"\n'
         '    values = new(replace(self.shape, dim, k), self.dtype)\n'
         '    indices = new(values.shape, i64)\n'
-        '  own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)\n'
-        '  sample: |\n'
-        '    n = (self.shape or [1])[dim]\n'
-        '    k = min(pick(0, 1, 2, 5, n // 2, n), n)'
+        '  own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)'
     ),
 )
 ROUTINE = 'topk'

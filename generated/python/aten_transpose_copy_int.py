@@ -18,7 +18,8 @@ SCHEMA = Schema(
     family='copy',
     doc='Swaps two dims.',
     rules=(
-        'moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d for d in range(self.rank)])\n'
+        'moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d\n'
+        '                       for d in range(self.rank)])\n'
         'out = new(moved.shape, self.dtype)'
     ),
     entry=(
@@ -26,7 +27,8 @@ SCHEMA = Schema(
         '  doc: Swaps two dims.\n'
         '  args: "self: Any, dim0: Dim[self], dim1: Dim[self]"\n'
         '  rules: |\n'
-        '    moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d for d in range(self.rank)])\n'
+        '    moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d\n'
+        '                           for d in range(self.rank)])\n'
         '    out = new(moved.shape, self.dtype)\n'
         '  copy: {from: moved, to: out}\n'
         '  fold: {to: self, when: dim0 == dim1}'
@@ -58,4 +60,4 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
     dim0_2 = rt.axis('dim0', dim0, self.rank)
     dim1_2 = rt.axis('dim1', dim1, self.rank)
     if dim0_2 == dim1_2:
-        yield rt.Rewrite(7, None, {'': self})
+        yield rt.Rewrite(8, None, {'': self})

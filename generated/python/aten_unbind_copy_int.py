@@ -17,11 +17,6 @@ SCHEMA = Schema(
     family='copy',
     doc='Every position along a dim, with that dim removed.',
     returns_list=True,
-    sample=(
-        's = [size()] + shape()[:3]\n'
-        'dim = pick(*range(-len(s), len(s)))\n'
-        'self = tensor(replace(s, dim % len(s), min(s[dim], 9)))\n'
-    ),
     rules=(
         'parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])\n'
         'out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]'
@@ -33,11 +28,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])\n'
         '    out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]\n'
-        '  copy: {from: parts, to: "[reshape(each, replace(self.shape, dim, 1)) for each in out]"}\n'
-        '  sample: |\n'
-        '    s = [size()] + shape()[:3]\n'
-        '    dim = pick(*range(-len(s), len(s)))\n'
-        '    self = tensor(replace(s, dim % len(s), min(s[dim], 9)))'
+        '  copy: {from: parts, to: "[reshape(each, replace(self.shape, dim, 1)) for each in out]"}'
     ),
 )
 

@@ -18,14 +18,14 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Windows of `size` elements, `step` apart along a dim, with each window as a new last dim.',
-    sample='size = min(pick(0, 1, 2, 3, 9), (self.shape or [1])[dimension])',
     rules=(
         'n = at_least_1d(self).shape[dimension]\n'
         'assert size <= n, "{size=} is larger than dim {dimension} of {self=}"\n'
         'out = new(replace(self.shape, dimension, (n - size) // step + 1) + [size], self.dtype)\n'
         'steps = row_major_strides(self.shape)\n'
         'inner = prod(self.shape[dimension + 1:])\n'
-        'windows = strided(flat(self), out.shape, replace(steps, dimension, inner * min(step, n)) + [inner], 0)'
+        'windows = strided(flat(self), out.shape,\n'
+        '                  replace(steps, dimension, inner * min(step, n)) + [inner], 0)'
     ),
     entry=(
         'unfold_copy:\n'
@@ -37,9 +37,9 @@ SCHEMA = Schema(
         '    out = new(replace(self.shape, dimension, (n - size) // step + 1) + [size], self.dtype)\n'
         '    steps = row_major_strides(self.shape)\n'
         '    inner = prod(self.shape[dimension + 1:])\n'
-        '    windows = strided(flat(self), out.shape, replace(steps, dimension, inner * min(step, n)) + [inner], 0)\n'
-        '  copy: {from: windows, to: out}\n'
-        '  sample: size = min(pick(0, 1, 2, 3, 9), (self.shape or [1])[dimension])'
+        '    windows = strided(flat(self), out.shape,\n'
+        '                      replace(steps, dimension, inner * min(step, n)) + [inner], 0)\n'
+        '  copy: {from: windows, to: out}'
     ),
 )
 

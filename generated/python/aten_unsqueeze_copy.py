@@ -16,7 +16,6 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='Inserts a dim of size 1.',
-    sample='dim = pick(*range(-self.rank - 1, self.rank + 1))',
     rules=(
         'd = axis(dim, self.rank + 1)\n'
         'out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)'
@@ -28,8 +27,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    d = axis(dim, self.rank + 1)\n'
         '    out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)\n'
-        '  copy: {from: self, to: "reshape(out, self.shape)"}\n'
-        '  sample: dim = pick(*range(-self.rank - 1, self.rank + 1))'
+        '  copy: {from: self, to: "reshape(out, self.shape)"}'
     ),
 )
 

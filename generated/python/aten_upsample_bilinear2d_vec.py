@@ -18,37 +18,30 @@ SCHEMA = Schema(
     results=('out',),
     family='window',
     doc='Resizes images by bilinear interpolation.',
-    sample=(
-        'input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '              laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '              tensor([1, 2, between(17, 30), between(300, 600)]))\n'
-        'output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])\n'
-        'scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None\n'
-    ),
     rules=(
         'out = new(resized(input, output_size, scale_factors), input.dtype)\n'
-        'factors = [0.0 if scale_factors is None else scale_factors[0], 0.0 if scale_factors is None else scale_factors[1]]'
+        'factors = [0.0 if scale_factors is None else scale_factors[0],\n'
+        '           0.0 if scale_factors is None else scale_factors[1]]'
     ),
     entry=(
         'upsample_bilinear2d.vec:\n'
         '  doc: Resizes images by bilinear interpolation.\n'
-        '  args: |\n'
-        '    input: Float, output_size: Ints | None, align_corners: bool, scale_factors: list[float] | None\n'
+        '  args: >\n'
+        '    input: Float, output_size: Ints | None, align_corners: bool,\n'
+        '    scale_factors: list[float] | None\n'
         '  rules: |\n'
         '    out = new(resized(input, output_size, scale_factors), input.dtype)\n'
-        '    factors = [0.0 if scale_factors is None else scale_factors[0], 0.0 if scale_factors is None else scale_factors[1]]\n'
+        '    factors = [0.0 if scale_factors is None else scale_factors[0],\n'
+        '               0.0 if scale_factors is None else scale_factors[1]]\n'
         '  window:\n'
         '    axes: 2\n'
-        '    start: floor(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners))\n'
+        '    start: |\n'
+        '      floor(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners))\n'
         '    count: 2\n'
-        '    weight: abs(1 - k - fraction(linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners)))\n'
-        '    do: out = SUM(input)\n'
-        '  sample: |\n'
-        '    input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '                  laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '                  tensor([1, 2, between(17, 30), between(300, 600)]))\n'
-        '    output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])\n'
-        '    scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None'
+        '    weight: |\n'
+        '      abs(1 - k - fraction(\n'
+        '          linear_source(o, input.shape[2 + a], out.shape[2 + a], factors[a], align_corners)))\n'
+        '    do: out = SUM(input)'
     ),
 )
 

@@ -17,13 +17,6 @@ SCHEMA = Schema(
     results=('out',),
     family='window',
     doc='Resizes images, taking the nearest pixel at or before each position.',
-    sample=(
-        'input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '              laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '              tensor([1, 2, between(17, 30), between(300, 600)]))\n'
-        'output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])\n'
-        'scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None\n'
-    ),
     rules='out = new(resized(input, output_size, scale_factors), input.dtype)',
     entry=(
         'upsample_nearest2d.vec:\n'
@@ -32,14 +25,10 @@ SCHEMA = Schema(
         '  rules: out = new(resized(input, output_size, scale_factors), input.dtype)\n'
         '  window:\n'
         '    axes: 2\n'
-        '    start: nearest_source(o, input.shape[2 + a], out.shape[2 + a], 0.0 if scale_factors is None else scale_factors[a])\n'
-        '    do: out = input\n'
-        '  sample: &resize_sample |\n'
-        '    input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3), size() + 1, size() + 1]),\n'
-        '                  laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),\n'
-        '                  tensor([1, 2, between(17, 30), between(300, 600)]))\n'
-        '    output_size = tuned(pick(None, [size() + 1, size() + 1]), pick(None, [14, 20]), [37, between(1030, 1100)])\n'
-        '    scale_factors = [pick(0.6, 1.0, 1.7, 2.0, 3.0) for _ in range(2)] if output_size is None else None'
+        '    start: |\n'
+        '      nearest_source(o, input.shape[2 + a], out.shape[2 + a],\n'
+        '                     0.0 if scale_factors is None else scale_factors[a])\n'
+        '    do: out = input'
     ),
 )
 

@@ -26,7 +26,8 @@ SCHEMA = Schema(
     entry=(
         'var_mean.correction:\n'
         '  doc: The variance and the mean over dims.\n'
-        '  args: "self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False"\n'
+        '  args: |\n'
+        '    self: Float, dim: Dims[self] | None = None, *, correction: Scalar | None = None, keepdim: bool = False\n'
         '  rules: |\n'
         '    axes = axes_or_all(self, dim)\n'
         '    out = new(reduced(self.shape, axes, keepdim), self.dtype)\n'

@@ -16,17 +16,14 @@ SCHEMA = Schema(
     results=('out',),
     family='copy',
     doc='The same elements in another shape. One size may be -1, and is then inferred.',
-    sample=(
-        'size = shuffled(self.shape + pick([], [1]))\n'
-        'size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)\n'
-    ),
     rules=(
         'assert all(n >= -1 for n in size), "{size=} holds {n}, but sizes must be -1 or more"\n'
         'unknown = len([n for n in size if n == -1])\n'
         'known = prod(n for n in size if n != -1)\n'
         'assert unknown <= 1, "{size=} may hold only one -1"\n'
         'assert unknown == 0 or known > 0, "the -1 in {size=} could be anything, as another size is 0"\n'
-        'assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"\n'
+        'assert known == self.numel if unknown == 0 else self.numel % known == 0, \\\n'
+        '    "{size=} cannot hold the {self.numel} elements of {self=}"\n'
         'out = new([self.numel // known if n == -1 else n for n in size], self.dtype)'
     ),
     entry=(
@@ -39,13 +36,11 @@ SCHEMA = Schema(
         '    known = prod(n for n in size if n != -1)\n'
         '    assert unknown <= 1, "{size=} may hold only one -1"\n'
         '    assert unknown == 0 or known > 0, "the -1 in {size=} could be anything, as another size is 0"\n'
-        '    assert known == self.numel if unknown == 0 else self.numel % known == 0, "{size=} cannot hold the {self.numel} elements of {self=}"\n'
+        '    assert known == self.numel if unknown == 0 else self.numel % known == 0, \\\n'
+        '        "{size=} cannot hold the {self.numel} elements of {self=}"\n'
         '    out = new([self.numel // known if n == -1 else n for n in size], self.dtype)\n'
         '  copy: {from: self, to: "reshape(out, self.shape)"}\n'
-        '  fold: {to: self, when: out.shape == self.shape}\n'
-        '  sample: |\n'
-        '    size = shuffled(self.shape + pick([], [1]))\n'
-        '    size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)'
+        '  fold: {to: self, when: out.shape == self.shape}'
     ),
 )
 
@@ -98,4 +93,4 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
         rt.push(dims, rt.floor_divide(self.numel, known) if n == -1 else n)
     out = call.new(dims, self.dtype, list[int]())
     if out.shape == self.shape:
-        yield rt.Rewrite(12, None, {'': self})
+        yield rt.Rewrite(13, None, {'': self})

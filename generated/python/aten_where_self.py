@@ -17,12 +17,17 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='Takes `self` where `condition` holds, and `other` elsewhere.',
-    rules='out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))',
+    rules=(
+        'out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)),\n'
+        '          promote(self, other))'
+    ),
     entry=(
         'where.self:\n'
         '  doc: Takes `self` where `condition` holds, and `other` elsewhere.\n'
         '  args: "condition: Mask, self: Any, other: Any"\n'
-        '  rules: out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)), promote(self, other))\n'
+        '  rules: |\n'
+        '    out = new(broadcast(condition.shape, broadcast(self.shape, other.shape)),\n'
+        '              promote(self, other))\n'
         '  map: out = self if condition else other'
     ),
 )

@@ -1,0 +1,57 @@
+"""Hints for reductions, normalisation and distances."""
+
+HINTS = {
+    "topk": """
+        n = (self.shape or [1])[dim]
+        k = min(pick(0, 1, 2, 5, n // 2, n), n)
+    """,
+    "_softmax _log_softmax": "half_to_float = False",
+    "native_layer_norm": """
+        input = tensor(shape()[:3] + [size()])
+        normalized_shape = input.shape[pick(*range(input.rank)):]
+        P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+        weight = pick(None, tensor(normalized_shape, P))
+        bias = pick(None, tensor(normalized_shape, P))
+        eps = pick(1e-5, 0.001, 0.5)
+    """,
+    "native_group_norm": """
+        group = pick(1, 2, 3)
+        N = pick(0, 1, 1, 2, 3)
+        C = group * pick(1, 2, 5)
+        input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])
+        HxW = prod(input.shape[2:])
+        weight = pick(None, tensor([C], input.dtype))
+        bias = pick(None, tensor([C], input.dtype))
+        eps = pick(1e-5, 0.5)
+    """,
+    "_native_batch_norm_legit.no_stats": """
+        training = True
+        input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))
+        eps = tuned(pick(1e-5, 1e-5, 0.5, 0.0), 0.0)  # a flat channel then divides 0 by 0
+    """,
+    "_native_batch_norm_legit": """
+        running_var = uniform([C], 0.1, 4, running_mean.dtype)
+        momentum = pick(0.0, 0.1, 1.0)
+        eps = pick(1e-5, 0.5)
+    """,
+    "_native_batch_norm_legit_no_training": """
+        input = tensor([size(), size()] + shape()[:3])
+        P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+        weight = pick(None, tensor(input.shape[1:2], P))
+        bias = pick(None, tensor(input.shape[1:2], P))
+        running_mean = tensor(input.shape[1:2], P)
+        running_var = uniform(input.shape[1:2], 0.1, 4, P)
+        eps = pick(1e-5, 0.001, 0.5)
+    """,
+    "_cdist_forward": """
+        s = shape()[:2]
+        x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])
+        x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)
+        p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
+        compute_mode = pick(None, 0, 1, 2)
+    """,
+    "_pdist_forward": """
+        self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))
+        p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)
+    """,
+}
