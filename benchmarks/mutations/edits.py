@@ -55,7 +55,7 @@ C_CODE: Edits = {
 # The ops that run each file under templates/c. A header also serves its namesakes: gemm*.
 OPS_OF_FILE = {
     "elementwise.c.j2": ["add.Tensor", "where.self"],
-    "reduce.c.j2": ["_softmax", "max.dim", "var.correction", "native_group_norm"],
+    "reduce": ["_softmax", "max.dim", "var.correction", "native_group_norm"],
     "matmul.c.j2": ["addmm"],
     "runtime/bytes": ["cat", "index.Tensor", "embedding"],
     "runtime/convert": ["_to_copy", "mul.Tensor", "tril", "arange"],

@@ -6,7 +6,7 @@ from ..model import AnalysedOp
 from ..rules import ir
 from ..rules.primitives import PRIMITIVES
 from ..rules.printing import CPrinter
-from . import c_kernels
+from . import c_kernels, c_reduce
 from .base import Target
 
 _PRINTER = CPrinter()
@@ -33,9 +33,10 @@ C = Target(
         "headers": _headers,
         "is_bare_product": c_kernels.is_bare_product,
         "is_cheap_along": c_kernels.is_cheap_along,
-        "passes": c_kernels.passes,
-        "row_inputs": c_kernels.row_inputs,
-        "row_steps": c_kernels.row_steps,
+        "passes": c_reduce.passes,
+        "reduction": c_reduce.Reduction.of,
+        "row_inputs": c_reduce.row_inputs,
+        "row_steps": c_reduce.row_steps,
         "shortcuts": c_kernels.shortcuts,
     },
 )
