@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -57,11 +56,3 @@ class Finding:
         words = re.findall(r"[A-Za-z_]+", _PARTICULARS.sub(" ", text))
         is_about_a_rule = self.status in (Status.ACCEPTED, Status.BAD_REFUSAL)
         return (self.status, *(words if is_about_a_rule else words[:_WORDS_COMPARED]))
-
-
-def ending(status: int) -> str:
-    """How a process ended, from an exit status that is negative for a signal."""
-    if status >= 0:
-        return f"crashed: it ended its process with exit status {status}"
-    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
-    return f"crashed with {name} ({signal.strsignal(-status)})"

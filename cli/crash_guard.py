@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import select
 import signal
 import sys
 import time
@@ -15,6 +13,7 @@ from typing import Any
 import typer
 
 from opforge.core.errors import BadInput, Unsupported
+from opforge.core.system.channel import Channel, describe_exit, describe_timeout
 
 from .output import print_json, say
 
@@ -29,16 +28,16 @@ class CrashGuard:
     """
 
     def __init__(self, timeout: float | None, as_json: bool) -> None:
-        self._pipe: int | None = None
+        self._channel: Channel | None = None
         self._state: dict[str, Any] = {}
         if "numpy" in sys.modules:
             return  # called from a program, whose threads and devices might not survive a fork
         reader, writer = os.pipe()
         if child := os.fork():
             os.close(writer)
-            raise typer.Exit(_watch(child, reader, timeout, as_json))
+            raise typer.Exit(_watch(child, Channel(reader), timeout, as_json))
         os.close(reader)
-        self._pipe = writer
+        self._channel = Channel(writer)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, _interrupt_once)
         if sys.platform == "linux":
@@ -67,9 +66,8 @@ class CrashGuard:
 
     def _tell(self, state: dict[str, Any]) -> None:
         self._state = state
-        message = json.dumps(state).encode() + b"\n"
-        while self._pipe is not None and message:
-            message = message[os.write(self._pipe, message) :]
+        if self._channel:
+            self._channel.send(state)
 
 
 def _interrupt_once(*_: object) -> None:
@@ -87,19 +85,18 @@ def _interrupt(child: int) -> None:
         time.sleep(0.01)
 
 
-def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
+def _watch(child: int, channel: Channel, timeout: float | None, as_json: bool) -> int:
     state: dict[str, Any] = {}
-    problem, unread = None, b""
+    problem = None
     try:
-        while True:
-            if not select.select([pipe], [], [], timeout if "command" in state else None)[0]:
-                problem = f"gave no answer in {timeout:g} s"
-                os.kill(child, signal.SIGKILL)
-                break
-            if not (more := os.read(pipe, 1 << 16)):
-                break
-            *lines, unread = (unread + more).split(b"\n")
-            state = json.loads(lines[-1]) if lines else state
+        try:
+            while True:
+                state = channel.receive(timeout if "command" in state else None)
+        except TimeoutError:
+            problem = describe_timeout(timeout)
+            os.kill(child, signal.SIGKILL)
+        except EOFError:
+            pass
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     except KeyboardInterrupt:
         with contextlib.suppress(ProcessLookupError):
@@ -107,9 +104,7 @@ def _watch(child: int, pipe: int, timeout: float | None, as_json: bool) -> int:
         raise
     if status >= 0 and not state:
         return status
-    from opforge.checker.findings import ending
-
-    _report(state, problem or ending(status), as_json)
+    _report(state, problem or describe_exit(status), as_json)
     return 1
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -17,9 +18,9 @@ from opforge.checker.bench.baseline import read_baseline
 from opforge.checker.bench.figures import FASTEST, Measurement, Row
 from opforge.checker.bench.library import Library, Setup
 from opforge.checker.bench.limits import Limits
-from opforge.checker.bench.process import Worker, worker_environment
+from opforge.checker.bench.process import Crash, Worker, worker_environment
 from opforge.checker.bench.work import Work, work_of
-from opforge.checker.bench.worker import Crash, Timer
+from opforge.checker.bench.worker import Timer
 from opforge.checker.bench.workloads import Item, Workload, load_workload
 from opforge.checker.cases.valid import draw_valid
 from opforge.core.errors import BadInput, Unsupported
@@ -159,8 +160,8 @@ def test_workers_get_the_thread_count_and_no_slowing_settings(monkeypatch):
 
 def test_a_dead_worker_is_a_crash():
     worker = Worker("numpy", Setup(1))
-    worker._process.kill()
-    with pytest.raises(Crash, match="died"):
+    os.kill(worker._process.pid, signal.SIGKILL)
+    with pytest.raises(Crash, match="crashed with SIGKILL"):
         worker.start()
     assert worker.start() == np.__version__  # in a new process
     worker.close()

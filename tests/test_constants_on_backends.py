@@ -1,7 +1,6 @@
 """A program's constants on Vulkan and in MLIR: sent once, and folded where they can be."""
 
 import gc
-import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from lowerings import installed
 from vulkan_setup import counting, data, validated_device
 
 import opforge
+from opforge.core.system.channel import Channel
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.mlir import DIALECTS, lower, tools
 from opforge.runner.catalog import load_catalog
@@ -84,8 +84,8 @@ def test_weights_are_uploaded_again_after_a_refusal_or_on_a_new_device(tmp_path,
 def test_the_worker_is_sent_weights_once_and_drops_them(tmp_path, dialect, monkeypatch):
     installed(dialect)
     program, requests = with_constants(tmp_path, LOOKUP, order=np.array([2, 0, 0])), []
-    dump = pickle.dump
-    monkeypatch.setattr(tools.pickle, "dump", lambda r, *a: (requests.append(r), dump(r, *a)))
+    send = Channel.send
+    monkeypatch.setattr(Channel, "send", lambda to, r: (requests.append(r), send(to, r)))
     run = get_backend(dialect).prepare(program)
     assert_right(run, program, [IDS, MASK])
     assert_right(run, program, [IDS[::-1], 1 - MASK])
@@ -93,11 +93,12 @@ def test_the_worker_is_sent_weights_once_and_drops_them(tmp_path, dialect, monke
     assert_right(run, program, [IDS, MASK])
     with pytest.raises(opforge.OpError, match="embedding"):
         run([IDS + 2**40, MASK])
-    assert [len(new) for *_, new, _ in requests] == [1, 0, 1]
+    sent = [len(args[0]) if request == "hold" else request for request, args in requests]
+    assert sent == [1, "run", "run", 1, "run"]
     del run, program
     gc.collect()
     opforge.call("neg", data(2), backend=dialect)
-    assert requests[-1][-1] == set()
+    assert requests[-2] == ("hold", ({}, set()))
 
 
 def test_tosa_refuses_a_mask_that_it_cannot_carry(lookup):

@@ -265,7 +265,7 @@ def test_a_crash_is_reported_and_survived(monkeypatch, tmp_path, backend):
     monkeypatch.setenv("OPFORGE_CACHE", str(tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr("opforge.runner.backends.mlir.backend._stored", lambda port, array: Fatal())
-        with pytest.raises(ToolCrash, match=r"crashed \(Killed") as error:
+        with pytest.raises(ToolCrash, match=r"crashed with SIGKILL") as error:
             opforge.call("mul.Scalar", x, 3, backend=backend)
     assert f"{backend}.mul" in saved_module(error)
     agrees(backend, "mul.Scalar", x, 3)
@@ -275,14 +275,14 @@ def test_a_crash_is_reported_and_survived(monkeypatch, tmp_path, backend):
 def test_the_worker_is_reused_but_not_across_a_fork(backend):
     x = numbers(2)
     agrees(backend, "mul.Scalar", x, 2)
-    worker = TOOLS.worker.process.pid
+    worker = TOOLS.worker.pid
     if (child := os.fork()) == 0:
         status = 1
         try:
             agrees(backend, "mul.Scalar", x, 3)
-            status = int(TOOLS.worker.process.pid == worker)
+            status = int(TOOLS.worker.pid == worker)
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     agrees(backend, "mul.Scalar", x, 4)
-    assert TOOLS.worker.process.pid == worker
+    assert TOOLS.worker.pid == worker

@@ -12,9 +12,9 @@ from ..verdict.verify import verify
 from .figures import Measurement, Row
 from .library import OURS, Setup
 from .limits import Probe
-from .process import Remote, Worker
+from .process import Crash, Remote, Worker
 from .work import work_of
-from .worker import PEERS, Crash
+from .worker import PEERS
 from .workloads import Item, Workload
 
 TURNS = 8

@@ -21,10 +21,9 @@ from ..verdict.model.results import judge
 from .library import OURS, Setup
 from .limits import Probe
 from .measure import ON_THE_CPU, SECONDS_TO_SETTLE
-from .process import Worker
+from .process import Crash, Worker
 from .program_worker import ProfileRow, Subject
 from .work import flops_of
-from .worker import Crash
 
 FORMAT, VERSION = "opforge bench program", 1
 AGREEMENT = 1e-4  # of a result's largest element

@@ -32,7 +32,6 @@ from opforge.runner.runnable import runner_of
 from ..adapters.torch_calls import as_torch
 from .library import OURS, Library, Opforge, Setup
 from .torch_peer import Torch
-from .worker import serve
 
 if TYPE_CHECKING:
     from opforge.runner.frontends.pt2.model import Model
@@ -183,7 +182,3 @@ def _run_steps(program: Graph, calls: Sequence[Any], inputs: Sequence[Any]) -> l
         for tensor in finished:
             del values[tensor]
     return [values[tensor] for tensor in program.outputs]
-
-
-def main() -> None:
-    serve(Server())

@@ -1,12 +1,9 @@
-"""The process in which one library is timed. It answers pickled requests on standard input."""
+"""The process in which one library is timed."""
 
 from __future__ import annotations
 
 import gc
 import importlib
-import os
-import pickle
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core.arrays import Array
-from opforge.core.errors import BadInput, Unsupported
+from opforge.core.errors import Unsupported
 from opforge.core.system.requirements import require_recent
 
 from ..adapters import is_compiled
@@ -33,10 +30,6 @@ PEERS = {
 _FEWEST_RUNS = 3
 _LONG_SECONDS = 0.05  # a call that takes this long needs no warming
 _TRIAL_SECONDS = 0.002
-
-
-class Crash(Exception):
-    """The library raised something other than a refusal, or its process died."""
 
 
 class Timer:
@@ -127,26 +120,3 @@ class Server:
             return {key: self._timers[key].fastest(seconds_each) for key in keys}
         finally:
             gc.enable()
-
-
-def main() -> None:
-    serve(Server())
-
-
-def serve(server: object) -> None:
-    # Whatever a library prints must not get into the replies.
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    while True:
-        try:
-            request, args = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            return
-        try:
-            reply = getattr(server, request)(*args)
-        except (BadInput, Unsupported) as error:
-            reply = error
-        except Exception as error:
-            reply = Crash(f"raised {type(error).__name__}: {error}".splitlines()[0])
-        pickle.dump(reply, replies)
-        replies.flush()

@@ -2,80 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import socket
-import subprocess
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from opforge.core.errors import BadInput, ToolCrash
 from opforge.core.op import OpDef
+from opforge.core.system.worker import ForkServer, WorkerHung, WorkerLost, WorkerProcess
 
 from ..adapters import LIBRARIES
 from ..cases.case_files import Fields, Recorded
-from ..findings import Finding, Status, ending
+from ..findings import Finding, Status
 from ..verdict.trial import Ticket
 from .sanitizers import sanitized_environment, sanitizer_finding
 from .tally import Heading
-from .worker import FORK, MESSAGE_BYTES, Judging, Reply, Target, Task
+from .worker import Judging, Target, Task
 
 PATIENCE = 300.0  # seconds, for all that is not the code under test: loading, drawing, judging
 _MOST_OUTPUT_BYTES = 1 << 16
 _MOST_OUTPUT_LINES = 20
 
 
-class Nursery:
-    """A fresh process from which workers are forked, so that one starts in milliseconds."""
+class Nursery(ForkServer):
+    """The checker's fork server. It imports what is slow, such as PyTorch, once for all workers."""
 
     def __init__(self, targets: Iterable[Target], sanitize: bool = False) -> None:
         names = {name for t in targets for name in (t.is_peer and t.name, t.against)}
         # There is a worker for each core, and idle BLAS threads spin.
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         environment |= sanitized_environment() if sanitize else {}
-        self.cannot_warm_up: set[tuple[Target, OpDef]] = set()
-        self._lock = threading.Lock()
-        self._control, theirs = socket.socketpair()
-        start = f"from {__package__}.worker import main; main()"
+        module = f"{__package__}.worker"
         libraries = [name for name in LIBRARIES if name in names]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", start, str(theirs.fileno()), *libraries],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=environment,
-                start_new_session=True,  # so that Ctrl-C reaches only us; it ends when we do
-            )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Ends every worker."""
-        with contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._process.wait()
-        with self._lock:
-            self._control.close()
-
-    def ask(self, message: bytes, files: Iterable[int] = ()) -> int:
-        with self._lock:
-            try:
-                socket.send_fds(self._control, [message], list(files))
-                return int(self._control.recv(MESSAGE_BYTES))
-            except (OSError, ValueError):
-                raise ToolCrash("the process that starts the checker's workers has ended") from None
+        super().__init__(f"{module}:Server", environment, [module, *libraries])
+        self.cannot_warm_up: set[tuple[Target, OpDef]] = set()
 
 
 class Lost(Exception):
@@ -90,42 +51,28 @@ class Attempt:
     seconds: float
 
 
-class Worker:
-    """One process at a time, replaced when it is lost."""
+class Worker(WorkerProcess):
+    """Turns a crash or a hang into a finding, and blames the side that was running."""
 
     def __init__(self, nursery: Nursery) -> None:
+        super().__init__(nursery)
         self._nursery = nursery
-        self._connection: Connection | None = None
-        self._pid = 0
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._done: set[tuple[str, Target, OpDef]] = set()
         self._heading: Heading | None = None
         self._judging = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._log, contextlib.suppress(ToolCrash):
-            self.restart()
-
     def restart(self) -> int:
-        """The next call gets a fresh process. Returns this one's exit status."""
-        connection, self._connection = self._connection, None
         self._done.clear()
-        if connection is None:
-            return 0
-        with connection:
-            return self._nursery.ask(str(self._pid).encode())
+        return super().restart()
 
     def attempt(self, target: Target, op: OpDef, ticket: Ticket, timeout: float) -> Attempt:
-        is_fresh, start = self._connection is None, time.monotonic()
+        is_fresh, start = not self.pid, time.monotonic()
         try:
             self._get_ready(target, op, ticket.valid or target.is_peer, timeout)
             start = time.monotonic()
             finding = self._ask("attempt", target, op, ticket, timeout=timeout)
             if finding.failed:
-                finding = replace(finding, output=_last_lines(self._output()))
+                finding = replace(finding, output=self._last_lines())
         except Lost as lost:
             finding = lost.finding
             if self._heading is None and is_fresh:
@@ -170,50 +117,27 @@ class Worker:
     def _ask(
         self, request: str, target: Target, op: OpDef | None, *args: Any, timeout: float = PATIENCE
     ) -> Any:
-        connection = self._connection or self._start()
-        self._log.seek(0)  # for the worker too, which shares the position
-        self._log.truncate()
+        patient = max(timeout, PATIENCE)
+
+        def hear(event: Heading | Judging) -> float:
+            if isinstance(event, Heading):
+                self._heading = event
+            else:
+                self._judging = event.started
+            return patient if request == "attempt" and self._judging else timeout
+
         self._heading, self._judging = None, False
+        first = patient if request == "attempt" else timeout  # which starts by generating the call
+        name = op and op.schema.name
         try:
-            connection.send((request, (target, op and op.schema.name, *args)))
-            while True:
-                is_tested = request != "attempt" or (self._heading and not self._judging)
-                limit = timeout if is_tested else max(timeout, PATIENCE)
-                if not connection.poll(limit):
-                    self.restart()
-                    problem = f"gave no answer in {limit:.3g} s"
-                    raise Lost(Finding(Status.HANG, problem, _last_lines(self._output())))
-                match message := connection.recv():
-                    case Heading():
-                        self._heading = message
-                    case Judging():
-                        self._judging = message.started
-                    case Reply():
-                        break
-        except (EOFError, OSError):
-            raise Lost(self._cause_of_death()) from None
-        if message.error:
-            raise message.error
-        return message.value
+            return self.ask(request, target, name, *args, timeout=first, on_event=hear)
+        except WorkerHung as hang:
+            raise Lost(Finding(Status.HANG, str(hang), self._last_lines())) from None
+        except WorkerLost as crash:
+            if found := sanitizer_finding(self.output(_MOST_OUTPUT_BYTES)):
+                raise Lost(Finding(Status.SANITIZER, *found)) from None
+            raise Lost(Finding(Status.CRASH, str(crash), self._last_lines())) from None
 
-    def _start(self) -> Connection:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._pid = self._nursery.ask(FORK, [theirs.fileno(), self._log.fileno()])
-            self._connection = Connection(ours.detach())
-        return self._connection
-
-    def _cause_of_death(self) -> Finding:
-        status, output = self.restart(), self._output()
-        if found := sanitizer_finding(output):
-            return Finding(Status.SANITIZER, *found)
-        return Finding(Status.CRASH, ending(status), _last_lines(output))
-
-    def _output(self) -> str:
-        file = self._log.fileno()
-        start = max(os.fstat(file).st_size - _MOST_OUTPUT_BYTES, 0)
-        return os.pread(file, _MOST_OUTPUT_BYTES, start).decode(errors="replace")
-
-
-def _last_lines(output: str) -> str:
-    return "\n".join(line[:200] for line in output.strip().splitlines()[-_MOST_OUTPUT_LINES:])
+    def _last_lines(self) -> str:
+        lines = self.output(_MOST_OUTPUT_BYTES).strip().splitlines()
+        return "\n".join(line[:200] for line in lines[-_MOST_OUTPUT_LINES:])

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import hashlib
 import itertools
 import os
-import pickle
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import weakref
-from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +15,7 @@ from opforge.core.arrays import Array
 from opforge.core.errors import ToolCrash, Unsupported
 from opforge.core.system.requirements import installed_version, lower_bounds
 from opforge.core.system.settings import cache_subfolder
+from opforge.core.system.worker import SoleWorker, WorkerLost
 
 from .lowered import Lowered
 
@@ -48,52 +42,34 @@ func.func @main(%x: tensor<1xf32>) -> tensor<1xbf16> {
 """
 
 
-class _Worker:
+class _Worker(SoleWorker):
     def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("worker.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
+        super().__init__(f"{__package__}.worker:Server")
         # The key under which the process holds a module's weights, while that module lives.
         self._keys: weakref.WeakKeyDictionary[Lowered, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
+        self._held: set[int] = set()
 
-    def ask(
+    def run(
         self, engine: str, text: str, arrays: list[Array], owner: Lowered | None
     ) -> list[Array] | str | ImportError:
-        requests, answers = self.process.stdin, self.process.stdout
-        assert requests is not None and answers is not None
-        self.log.seek(0)
-        self.log.truncate()
         new: dict[int, list[Array]] = {}
         if owner is not None and owner.weights and owner not in self._keys:
             key = self._keys[owner] = next(self._numbers)
             new[key] = [np.ascontiguousarray(array) for array in owner.weights.values()]
         used = None if owner is None else self._keys.get(owner)
-        request = engine, text, arrays, used, new, set(self._keys.values())
         try:
-            pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
-            requests.flush()
-            answer: list[Array] | str | ImportError = pickle.load(answers)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            status = self.process.wait()
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            return f"{_TOOLS[engine]} crashed ({how})"
+            if (alive := set(self._keys.values())) != self._held:
+                self.ask("hold", new, alive)
+                self._held = alive
+            answer: list[Array] | str | ImportError = self.ask("run", engine, text, arrays, used)
+        except WorkerLost as loss:
+            return f"{_TOOLS[engine]} {loss}"
         return answer
 
     def said(self) -> list[str]:
-        self.log.seek(0)
-        lines = self.log.read().decode(errors="replace").splitlines()
+        lines = self.output().splitlines()
         return [line[:_SHOWN_WIDTH] for line in lines if line.strip()][:_SHOWN_LINES]
-
-    def stop(self) -> None:
-        self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self.process, self.log:
-            pass
 
 
 class _Tools:
@@ -109,7 +85,7 @@ class _Tools:
 
     def stop(self) -> None:
         if self.worker is not None:
-            self.worker.stop()
+            self.worker.close()
             self.worker = None
 
     def run(
@@ -119,11 +95,11 @@ class _Tools:
 
         The weights of `owner` follow `arrays`. They are sent to the worker only once."""
         with self.lock:
-            if self.worker is not None and self.worker.process.poll() is not None:
+            if self.worker is not None and not self.worker.is_alive():
                 self.stop()
             worker = self.worker = self.worker or _Worker()
             try:
-                answer = worker.ask(engine, text, arrays, owner)
+                answer = worker.run(engine, text, arrays, owner)
                 if not isinstance(answer, list) and engine != "tosa":
                     require_working_jaxlib(engine)  # or else the module is to blame
                 if isinstance(answer, ImportError):
@@ -134,7 +110,7 @@ class _Tools:
                     )
                 if isinstance(answer, str):
                     raise crash("\n  ".join([answer, *worker.said()]), text)
-            except BaseException:  # an interrupt too, which would leave an answer in the pipe
+            except BaseException:  # the tool may be left in any state, or its weights be lost
                 self.stop()
                 raise
             return answer
@@ -142,10 +118,9 @@ class _Tools:
 
 def require_working_jaxlib(*engines: str) -> None:
     """Tries a module that is known to be sound, since any release may change the private API."""
-    worker = _Worker()
-    try:
+    with _Worker() as worker:
         for engine in engines:
-            answer = worker.ask(engine, _TRIAL, [np.ones(1, np.float32)], None)
+            answer = worker.run(engine, _TRIAL, [np.ones(1, np.float32)], None)
             if not isinstance(answer, list):
                 found = installed_version("jaxlib") or "of an unknown version"
                 cause = str(answer).partition("\n")[0][:_SHOWN_WIDTH]
@@ -154,8 +129,6 @@ def require_working_jaxlib(*engines: str) -> None:
                     f"its private API ({cause}); upgrade opforge, or run: "
                     f"pip install 'jaxlib~={lower_bounds('stablehlo')['jaxlib']}'"
                 )
-    finally:
-        worker.stop()
 
 
 def crash(what: str, text: str) -> ToolCrash:

@@ -1,15 +1,9 @@
-"""The child process that holds the MLIR tools, so that their crashes are not ours.
-
-It is run by path and imports nothing of opforge. It reads pickled requests, as `main` unpacks them,
-and answers each with a list of arrays, or with a sentence that says what failed.
-"""
+"""The worker process that holds the MLIR tools, so that their crashes are not ours."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-import os
-import pickle
 import re
 import subprocess
 from collections.abc import Callable
@@ -169,33 +163,26 @@ class _Weights:
         return list(map(_on_xla, self.arrays))
 
 
-def _answer(
-    engine: str, text: str, arrays: list[Any], weights: _Weights
-) -> list[Any] | str | ImportError:
-    try:
-        kept = weights.on_xla if engine == "xla" else weights.arrays
-        return _ENGINES[engine](text, [*arrays, *kept])
-    except _Failure as failure:
-        return str(failure)
-    except ImportError as error:
-        return ImportError(str(error))
-    except Exception as error:
-        return f"the tool raised {type(error).__name__}: {error}"
+class Server:
+    def __init__(self) -> None:
+        self._held: dict[int, _Weights] = {}
 
+    def hold(self, new: dict[int, list[Any]], alive: set[int]) -> None:
+        """Takes modules' weights by key, and drops those of modules that are gone."""
+        self._held = {key: weights for key, weights in self._held.items() if key in alive}
+        self._held |= {key: _Weights(arrays) for key, arrays in new.items()}
 
-def main() -> None:
-    # The tools print to standard output, which must not reach the answers.
-    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    held: dict[int, _Weights] = {}
-    while requests.peek(1):
-        engine, text, arrays, used, new, alive = pickle.load(requests)
-        held = {key: weights for key, weights in held.items() if key in alive}
-        held |= {key: _Weights(weights) for key, weights in new.items()}
-        answer = _answer(engine, text, arrays, held.get(used) or _Weights([]))
-        pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-        answers.flush()
-
-
-if __name__ == "__main__":
-    main()
+    def run(
+        self, engine: str, text: str, arrays: list[Any], key: int | None
+    ) -> list[Any] | str | ImportError:
+        """The results, or else what failed."""
+        weights = _Weights([]) if key is None else self._held[key]
+        try:
+            kept = weights.on_xla if engine == "xla" else weights.arrays
+            return _ENGINES[engine](text, [*arrays, *kept])
+        except _Failure as failure:
+            return str(failure)
+        except ImportError as error:
+            return ImportError(str(error))
+        except Exception as error:
+            return f"the tool raised {type(error).__name__}: {error}"

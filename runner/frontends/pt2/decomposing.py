@@ -7,16 +7,12 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from opforge.core.errors import Unsupported
+from opforge.core.errors import BadInput, Unsupported
 from opforge.core.system import cache
 from opforge.core.system.requirements import require_recent
 from opforge.core.system.settings import cache_subfolder
@@ -28,7 +24,6 @@ from .sizes import Sizes
 
 # Stands for a node that PyTorch does not know, or is not to run: (tensors, numbers, likes, node).
 OPAQUE = "opforge_model::opaque"
-REFUSED = 3  # the process's exit status when PyTorch raises
 # These decide what is cached.
 _SOURCES = ("graph.py", "in_torch.py", "precision.py", "torch_autocast.py", "torch_calls.py")
 
@@ -95,24 +90,17 @@ def _last_use(path: Path) -> float:
 
 
 def _run_helper(request: Request, target: Path, title: str) -> None:
-    start = f"import sys; from {__package__}.in_torch import main; sys.exit(main(sys.argv[1]))"
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", start, str(target)],
-        input=pickle.dumps(request),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-    )
-    if done.returncode == 0:
-        return
-    require_recent("torch")  # the likeliest cause
-    said = done.stdout if done.returncode == REFUSED else done.stderr
-    last = "".join(said.decode(errors="replace").strip().splitlines()[-1:])[:400]
-    if last.startswith(("ImportError", "ModuleNotFoundError")):
-        raise NoTorch
-    raise Unsupported(
-        f"{title}: PyTorch could not decompose it into Core ATen: "
-        f"{last or f'it ended with status {done.returncode}'}"
-    )
+    from opforge.core.system.worker import SoleWorker, WorkerError, WorkerLost
+
+    try:
+        with SoleWorker(f"{__package__}.in_torch") as worker:
+            worker.ask("save_decomposed", request, target)
+    except (WorkerError, WorkerLost, BadInput, Unsupported) as error:
+        require_recent("torch")  # the likeliest cause
+        if str(error).startswith(("ImportError", "ModuleNotFoundError")):
+            raise NoTorch from error
+        cause = f"PyTorch could not decompose it into Core ATen: {str(error)[:400]}"
+        raise Unsupported(f"{title}: {cause}") from error
 
 
 def _restored(standin: Node, request: Request) -> Node:

@@ -7,8 +7,6 @@ under the names that their schemas have; no text from the archive becomes code.
 from __future__ import annotations
 
 import contextlib
-import pickle
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,7 @@ from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 
 from .arithmetic import Expression, Unknown, size_of
-from .decomposing import OPAQUE, REFUSED, Request, written_by
+from .decomposing import OPAQUE, Request, written_by
 from .graph import ExportedGraph, Form, Node, Ref, refs_in
 from .sizes import INTEGER
 from .torch_autocast import has_halves, with_casts, wrong_dtypes
@@ -87,7 +85,7 @@ def tensor_of(array: Array) -> Any:
 def peer_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., Any]:
     """Eager PyTorch, op for op as the model was exported. It takes the inputs that are not among
     `weights`, and returns a tuple."""
-    built, holder, inputs = torch.fx.ExportedGraph(), torch.nn.Module(), []
+    built, holder, inputs = torch.fx.Graph(), torch.nn.Module(), []
     for number, ref in enumerate(refs_in(list(request.graph.inputs))):
         if ref.name in weights:
             holder.register_buffer(f"weight_{number}", weights[ref.name])
@@ -104,16 +102,6 @@ def peer_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., A
 
 
 # Decomposing
-
-
-def main(target: str) -> int:
-    request: Request = pickle.load(sys.stdin.buffer)  # from the parent, which made it
-    try:
-        save_decomposed(request, Path(target))
-    except Exception as error:
-        print(f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0])
-        return REFUSED
-    return 0
 
 
 def save_decomposed(request: Request, target: Path) -> None:
