@@ -21,7 +21,7 @@ from opforge.checker.adapters import load_peer
 from opforge.checker.adapters.torch_calls import as_numpy, as_torch
 from opforge.checker.findings import Finding, Status
 from opforge.checker.runs.in_process import DEFAULT_COUNT
-from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
+from opforge.checker.verdict.trial import Case, Generated, Trial, case_of
 from opforge.runner.catalog import load_catalog
 
 torch = importlib.import_module("torch")
@@ -104,7 +104,7 @@ def findings(name: str, seed: int, dtype: str) -> Iterator[Finding]:
     """In this process, so that PyTorch is loaded once."""
     op, trial = load_catalog(EXAMPLES).op(name), Trial(load_peer(f"{__file__}:{WRAPPERS[name]}"))
     for index in range(DEFAULT_COUNT):
-        case = case_of(op, Drawn(seed, index, True, dtype), foreign=True)
+        case = case_of(op, Generated(seed, index, True, dtype), external=True)
         yield trial.attempt(op, case) if isinstance(case, Case) else case
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from opforge.checker.cases.features import option_pairs
 from opforge.checker.cases.sequence import valid_call
-from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
 from opforge.core import dtypes
@@ -144,7 +144,7 @@ def met(op: OpDef, seed: int) -> Pairs:
 def wanted(op: OpDef) -> Pairs:
     """Every pair that the op's types allow. Its hints may still rule some out."""
     taken = {name for param in op.schema.params for name in param.dtypes}
-    floats = [name for name in drawn_dtypes(op) if name in dtypes.FLOATS and name in taken]
+    floats = [name for name in accepted_dtypes(op) if name in dtypes.FLOATS and name in taken]
     widths = {_width(name) for name in floats} - {"float64"}
     runs = [f"{span} {name}" for span in SPANS for name in SPECIALS if floats]
     calls = (valid_call(op, seed, i) for seed in OTHER_SEEDS for i in range(DEFAULT_COUNT))

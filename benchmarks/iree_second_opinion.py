@@ -25,7 +25,7 @@ from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
 
 TOLERANCE = 1e-5  # relative and absolute; the inputs are of size 1
-ROWS = 10  # indices are drawn below this
+ROWS = 10  # indices are generated below this
 
 # Each program's parameters and result.
 SAMPLE = {

@@ -23,7 +23,7 @@ class Status(StrEnum):
 
     PASSED = "passed"
     INCONCLUSIVE = "inconclusive"  # within a bound that a wrong answer would meet too
-    UNCHECKED = "not checked"  # it ran, but nothing could judge it
+    UNCHECKED = "not checked"  # it ran, but there is no oracle
     UNSUPPORTED = "unsupported"
     EXCUSED = "documented difference"
     SKIPPED = "skipped"  # there is no such call

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opforge.checker.verdict.compare import Comparison
-from opforge.checker.verdict.model.results import effects_of, judge, without_reference
+from opforge.checker.verdict.model.results import compare_results, effects_of, without_reference
 from opforge.checker.verdict.model.undefined import undefined_elements
 from opforge.core.arrays import Array
 from opforge.runner.runnable import runner_of
@@ -61,13 +61,15 @@ class ProgramRun:
             return Outcome(ran.results, ran.written, None, why)
         if backend.name == "reference" and not self.identity["folds"]:
             return Outcome(ran.results, ran.written, None, "the reference cannot judge itself")
-        comparison = judge(self.program, self.inputs, list(ran.tensors.values()), list(ran.tensors))
+        comparison = compare_results(
+            self.program, self.inputs, list(ran.tensors.values()), list(ran.tensors)
+        )
         return Outcome(ran.results, ran.written, comparison, "the reference")
 
     def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
         got, names = list(ran.tensors.values()), list(ran.tensors)
         wanted = list((ran.tensors | expected).values())
-        return judge(self.program, self.inputs, got, names, wanted)
+        return compare_results(self.program, self.inputs, got, names, wanted)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
         used = [a.copy() if name in self._written else a for name, a in self.arguments.items()]

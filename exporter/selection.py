@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.cases.valid import accepted_dtypes
 from opforge.core import dtypes as all_dtypes
 from opforge.core.arrays import Array
 from opforge.core.errors import BadInput
@@ -83,7 +83,7 @@ class Selection:
         """The exported dtypes of the op's least restricted tensor that its rules accept."""
         main = max(op.schema.params, key=lambda param: len(param.dtypes), default=None)
         exported = self.dtypes_for(op, main) if main and main.dtypes else self.dtypes_of(op)
-        return tuple(name for name in drawn_dtypes(op) if name in exported)
+        return tuple(name for name in accepted_dtypes(op) if name in exported)
 
 
 def _takes_floats(param: Param) -> bool:
@@ -169,7 +169,7 @@ def _without(
         if op in named or not kept:
             raise BadInput(
                 f"{op.schema.short_name} has no call in {' or '.join(selection.dtypes_of(op))}; "
-                f"add one of {', '.join(drawn_dtypes(op))} to {option('dtypes')}"
+                f"add one of {', '.join(accepted_dtypes(op))} to {option('dtypes')}"
             )
     if unusable:
         names = ", ".join(op.schema.short_name for op in unusable)

@@ -13,8 +13,8 @@ import pytest
 import opforge
 from opforge.checker.adapters.pytorch_differences import Difference, find
 from opforge.checker.cases.case_files import record
-from opforge.checker.cases.invalid import draw_invalid
-from opforge.checker.cases.valid import draw_valid
+from opforge.checker.cases.invalid import generate_invalid
+from opforge.checker.cases.valid import generate_valid
 from opforge.checker.findings import Status
 from opforge.checker.runs.worker import Target
 from opforge.checker.runs.workers import PATIENCE, Nursery, Worker
@@ -62,9 +62,9 @@ def calls(op):
     """The arguments of each, and whether they are valid."""
     rng = np.random.default_rng(zlib.crc32(op.schema.name.encode()))
     for _ in range(VALID_CALLS):
-        yield draw_valid(op, rng), True
+        yield generate_valid(op, rng), True
     for turn in range(INVALID_CALLS):
-        if not (call := draw_invalid(op, rng, turn)):
+        if not (call := generate_invalid(op, rng, turn)):
             break
         yield call.arguments, False
 

@@ -22,7 +22,7 @@ from opforge.checker.bench.process import Crash, Worker, worker_environment
 from opforge.checker.bench.work import Work, work_of
 from opforge.checker.bench.worker import Timer
 from opforge.checker.bench.workloads import Item, Workload, load_workload
-from opforge.checker.cases.valid import draw_valid
+from opforge.checker.cases.valid import generate_valid
 from opforge.core.errors import BadInput, Unsupported
 
 CATALOG = opforge.load()
@@ -170,7 +170,7 @@ def test_a_dead_worker_is_a_crash():
 @pytest.mark.slow
 def test_peers_make_the_same_calls(torch):
     ops = CATALOG.select([])
-    items = tuple(Item(op, draw_valid(op, np.random.default_rng(0), plain=True)) for op in ops)
+    items = tuple(Item(op, generate_valid(op, np.random.default_rng(0), plain=True)) for op in ops)
     done = measuring.measure(
         Workload("all", items), Setup(1, "reference"), ["torch", "numpy"], turns=1
     )

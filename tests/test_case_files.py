@@ -21,7 +21,7 @@ CASE = {"op": "aten::neg", "args": [X], "kwargs": {}, "expect": [encode(np.float
 
 def status(fields):
     op = CATALOG.op(fields["op"])
-    case = case_of(op, Recorded(fields), foreign=False)
+    case = case_of(op, Recorded(fields), external=False)
     return Trial(get_backend("reference")).attempt(op, case).status
 
 

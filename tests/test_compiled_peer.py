@@ -28,7 +28,7 @@ of_status mine_alias_copy_run(const of_value *args, of_call *call) {
 def judged(tmp_path, source, x=None, name="alias_copy"):
     (tmp_path / "kernel.c").write_text(source)
     op, arguments = load_catalog().resolve(name, [np.arange(5, dtype="f") if x is None else x], {})
-    return verify(op, arguments, load_peer(str(tmp_path / "kernel.c")), foreign=True).comparison
+    return verify(op, arguments, load_peer(str(tmp_path / "kernel.c")), external=True).comparison
 
 
 def test_a_right_kernel_passes_and_may_decline(tmp_path):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from opforge.checker.cases.sequence import valid_call
-from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.guards import fresh_arguments
-from opforge.checker.verdict.call_verdict import against_saved, judged
+from opforge.checker.verdict.call_verdict import against_saved, compare_call
 from opforge.checker.verdict.compare import DECOYS
 from opforge.checker.verdict.oracle import Oracle, effects
 from opforge.runner.backends import get_backend
@@ -38,16 +38,20 @@ def verdicts(op, arguments):
     answer = effects(op, REFERENCE.run(op, own), own)
     has_choices = op.schema.family == "scatter" or "index_put" in op.schema.name
     for wrong in spoiled(answer):
-        yield judged(Oracle(op, REFERENCE, False), arguments, wrong, flushes=True).comparison
+        yield compare_call(Oracle(op, REFERENCE, False), arguments, wrong, flushes=True).comparison
         yield against_saved(op, arguments, answer, wrong)
         if not has_choices:  # another of the values written to one place may be 0
-            yield judged(Oracle(op, REFERENCE, True), arguments, wrong, flushes=True).comparison
+            yield compare_call(
+                Oracle(op, REFERENCE, True), arguments, wrong, flushes=True
+            ).comparison
 
 
 @pytest.mark.parametrize("name", CATALOG.names)
 def test_decoys_never_pass_and_mostly_fail(name):
     op, seen = CATALOG.op(name), Counter()
-    for dtype in [each for each in FLOATS if each in drawn_dtypes(op) and op.schema.writes_values]:
+    for dtype in [
+        each for each in FLOATS if each in accepted_dtypes(op) and op.schema.writes_values
+    ]:
         for index in range(CALLS):
             for comparison in verdicts(op, valid_call(op, 0, index, dtype)):
                 assert not comparison.ok, f"--dtype {dtype} --only {index}"

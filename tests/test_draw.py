@@ -8,9 +8,9 @@ import pytest
 from opforge.checker.cases import contents, disputes, layouts
 from opforge.checker.cases.contents import random_array
 from opforge.checker.cases.coverage import rules_of, unreached_rules
-from opforge.checker.cases.rng import Chance
+from opforge.checker.cases.rng import Rng
 from opforge.checker.cases.sequence import invalid_call, valid_call
-from opforge.checker.cases.valid import draw_valid, drawn_dtypes, fit_indices
+from opforge.checker.cases.valid import accepted_dtypes, fit_indices, generate_valid
 from opforge.checker.runs.in_process import DEFAULT_COUNT, check_invalid, check_valid
 from opforge.checker.tensors import tensors_in
 from opforge.checker.verdict.verify import verify
@@ -60,15 +60,15 @@ def own_op(tmp_path):
 def test_every_op_gets_repeatable_valid_calls(name):
     op = CATALOG.op(name)
     for seed in range(2):
-        arguments = draw_valid(op, rng(seed))
+        arguments = generate_valid(op, rng(seed))
         op.plan(arguments)
         assert list(arguments) == [param.name for param in op.schema.params]
-        assert fingerprint(arguments) == fingerprint(draw_valid(op, rng(seed)))
+        assert fingerprint(arguments) == fingerprint(generate_valid(op, rng(seed)))
 
 
 @pytest.mark.parametrize("name", CATALOG.names)
 def test_plain_calls_are_everyday_ones(name):
-    arguments = draw_valid(CATALOG.op(name), rng(0), plain=True)
+    arguments = generate_valid(CATALOG.op(name), rng(0), plain=True)
     for tensor in tensors_in(list(arguments.values())):
         assert 0 < tensor.size <= 2000
         assert tensor.flags.c_contiguous and tensor.flags.aligned
@@ -155,7 +155,7 @@ def test_the_lowest_integer_meets_minus_one_under_each_option(name):
 
 def test_a_dtype_filter_holds_for_every_call():
     op = CATALOG.op("bitwise_and.Tensor")
-    assert set(drawn_dtypes(op)) == {"bool", *dtypes.INTEGERS}
+    assert set(accepted_dtypes(op)) == {"bool", *dtypes.INTEGERS}
     for index in range(30):
         tensors = tensors_in(list(valid_call(op, 0, index, "int16").values()))
         assert {tensor.dtype.name for tensor in tensors} <= {"int16"}
@@ -189,7 +189,7 @@ def test_written_arguments_never_overlap_themselves():
 def test_layouts_keep_the_values(layout, shape):
     for name in dtypes.ALL:
         array = random_array(rng(0), shape, NUMPY_DTYPES[name])
-        moved = layouts.LAYOUTS[layout](Chance(rng(1)), array)
+        moved = layouts.LAYOUTS[layout](Rng(rng(1)), array)
         assert isinstance(moved, np.ndarray)
         assert (moved.dtype, moved.shape, moved.tobytes()) == (array.dtype, shape, array.tobytes())
 
@@ -320,7 +320,7 @@ def test_a_size_that_the_hint_keeps_short_is_stretched(own_op):
 
 
 def test_a_transposed_vector_has_gaps():
-    assert layouts.transposed(Chance(rng(0)), np.arange(5)).strides > (8,)
+    assert layouts.transposed(Rng(rng(0)), np.arange(5)).strides > (8,)
 
 
 def test_equal_shapes_need_no_hint(own_op):
@@ -336,7 +336,7 @@ def test_hints_run_in_order_and_bind_pattern_names(own_op):
         "k = x.numel + y.rank if 0 < x.rank <= 2 and is_float(x.dtype) else -1"
     )
     op = own_op("x: Float[M, K], y: Float[K, _, M], k: int", sample=hint)
-    for call in (draw_valid(op, rng(seed)) for seed in range(20)):
+    for call in (generate_valid(op, rng(seed)) for seed in range(20)):
         assert call["x"].shape == (12, 14)
         assert call["x"].min() >= 2 and call["x"].max() <= 3
         assert call["y"].shape[::2] == (14, 12)
@@ -355,7 +355,7 @@ def test_each_tuned_choice_comes_as_plain_float32_and_in_16_bits(own_op):
 
 def test_only_the_picked_choice_is_worked_out(own_op):
     op = own_op("x: Float", sample="x = tensor([pick(2, 3), tuned(4, 1 // 0)])")
-    assert {draw_valid(op, rng(seed))["x"].shape for seed in range(9)} == {(2, 4), (3, 4)}
+    assert {generate_valid(op, rng(seed))["x"].shape for seed in range(9)} == {(2, 4), (3, 4)}
 
 
 def test_a_repeated_index_keeps_its_range():
@@ -372,15 +372,15 @@ def test_a_repeated_index_keeps_its_range():
         ("x = __import__('os')", "unknown name"),
         ("y = x.__class__", "cannot use"),
         ("import os", "name = expression"),
-        ("x = 'text'", "none of 600 drawn calls"),
+        ("x = 'text'", "none of 600 generated calls"),
     ],
 )
 def test_a_wrong_hint_names_the_op(own_op, hint, cause):
     with pytest.raises(BadInput, match=f"acme::thing.*{cause}"):
-        draw_valid(own_op("x: Float", sample=hint), rng(0))
+        generate_valid(own_op("x: Float", sample=hint), rng(0))
 
 
 def test_rules_that_no_draw_meets_ask_for_a_hint(own_op):
     op = own_op("x: Float", 'assert x.shape == [1234, 1], "{x=} is not 1234x1"')
     with pytest.raises(BadInput, match=r"give it a `sample` hint.*is not 1234x1"):
-        draw_valid(op, rng(0))
+        generate_valid(op, rng(0))

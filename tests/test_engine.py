@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from opforge import OpError
-from opforge.checker.verdict.model.results import judge, random_input
+from opforge.checker.verdict.model.results import compare_results, random_input
 from opforge.runner.backends.cpu.arena import place
 from opforge.runner.backends.cpu.backend import NativeBackend
 from opforge.runner.backends.cpu.prepared import PreparedProgram, planned
@@ -73,7 +73,7 @@ def assert_right(program, inputs):
     """By the reference, and to the bit at any thread count. Gives the one-thread callable."""
     prepared = PreparedProgram(program, on_threads(1), least=0)
     results = prepared(inputs)
-    assert judge(program, inputs, results).problem is None
+    assert compare_results(program, inputs, results).problem is None
     for threads in (2, 5):
         assert bits(PreparedProgram(program, on_threads(threads), least=0)(inputs)) == bits(results)
     return prepared
@@ -240,7 +240,10 @@ def test_vector_widths(width):
         ([2, 21, 6, 5], [21, 1, 3, 3], 1, 1, 1, 21),
     ]:
         program, inputs = program_of(convolution(*arguments))
-        assert judge(program, inputs, PreparedProgram(program, backend, 0)(inputs)).problem is None
+        assert (
+            compare_results(program, inputs, PreparedProgram(program, backend, 0)(inputs)).problem
+            is None
+        )
 
 
 def test_views_launch_nothing_and_buffers_are_reused():
@@ -322,4 +325,4 @@ def test_mapped_weights_leave_memory_once_packed(tmp_path):
     results = working_backend("cpu").prepare(replace(program, constants=constants))(inputs)
     maps = Path("/proc/self/smaps").read_text()
     assert re.search(rf"{re.escape(str(tmp_path))}/weights.*?Rss: +(\d+)", maps, re.S)[1] == "0"
-    assert judge(program, inputs, results).problem is None
+    assert compare_results(program, inputs, results).problem is None

@@ -10,7 +10,7 @@ from opforge.checker.adapters import load_peer
 from opforge.checker.bench.library import Setup
 from opforge.checker.bench.measure import measure
 from opforge.checker.bench.workloads import Item, Workload
-from opforge.checker.cases.valid import draw_valid
+from opforge.checker.cases.valid import generate_valid
 from opforge.core.errors import OpError, Unsupported
 from opforge.runner.catalog import load_catalog
 
@@ -33,7 +33,7 @@ def run(peer, name, *args, **kwargs):
 def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     def runs(op, seed):
         try:
-            peer.run(op, draw_valid(op, np.random.default_rng(seed), plain=True))
+            peer.run(op, generate_valid(op, np.random.default_rng(seed), plain=True))
         except (OpError, Unsupported):
             return False
         return True

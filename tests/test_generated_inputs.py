@@ -62,7 +62,7 @@ class Kernel(Backend):
 def is_caught(name, function, calls):
     """As someone else's code, which gets the wider bounds."""
     op, kernel = CATALOG.op(name), Kernel(function)
-    return any(not verify(op, call, kernel, foreign=True).comparison.ok for call in calls)
+    return any(not verify(op, call, kernel, external=True).comparison.ok for call in calls)
 
 
 def softmax_by_blocks(block, guarded):

@@ -59,10 +59,10 @@ def test_mutants_are_told_apart(harness, tmp_path, monkeypatch):
         ("user::huber", "assert delta >= 0", ()): "contract",
         ("_softmax", "SUM_in_16(e)", ("float16", "bfloat16")): "caught",
     }
-    judge = harness("judging").Judge(tmp_path, harness("tree").whole_registry())
-    with contextlib.closing(judge):
+    classifier = harness("classifier").Classifier(tmp_path, harness("tree").whole_registry())
+    with contextlib.closing(classifier):
         for (op, text, dtypes), outcome in wanted.items():
             (mutant,) = [
                 m for m in mutants if (m.ops[0], m.dtypes) == (op, dtypes) and text in m.after
             ]
-            assert judge.verdict(mutant)["outcome"] == outcome, text
+            assert classifier.verdict(mutant)["outcome"] == outcome, text

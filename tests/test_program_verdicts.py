@@ -11,7 +11,7 @@ from registries import write
 from small_models import BUILDERS
 
 import opforge
-from opforge.checker.verdict.model.results import effects, judge, random_input
+from opforge.checker.verdict.model.results import compare_results, effects, random_input
 from opforge.cli.main import main
 from opforge.core.arrays import NUMPY_DTYPES
 from opforge.runner.backends import get_backend
@@ -79,14 +79,14 @@ def in_float64(text, inputs, dtype):
 
 
 def assert_only_right_results_pass(program, inputs, ours, others):
-    assert judge(program, inputs, ours).ok
-    assert judge(program, inputs, others).ok
-    assert judge(program, inputs, ours, expected=others).ok
+    assert compare_results(program, inputs, ours).ok
+    assert compare_results(program, inputs, others).ok
+    assert compare_results(program, inputs, ours, expected=others).ok
     for at, result in enumerate(others):
         for factor in (0, 0.9):
             wrong = [*others[:at], times(result, factor), *others[at + 1 :]]
-            assert judge(program, inputs, wrong).failed, (at, factor)
-            assert judge(program, inputs, ours, expected=wrong).failed, (at, factor)
+            assert compare_results(program, inputs, wrong).failed, (at, factor)
+            assert compare_results(program, inputs, ours, expected=wrong).failed, (at, factor)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -118,7 +118,9 @@ def test_a_mask_hides_no_error_in_the_scores_beside_it():
     program, inputs = parsed(PROGRAMS["masked_attention"])
     out, scores = on_cpu(program, inputs)
     scores[1, 0] *= 1.01
-    assert "scores[1,0]" in judge(program, inputs, [out, scores], ["out", "scores"]).problem
+    assert (
+        "scores[1,0]" in compare_results(program, inputs, [out, scores], ["out", "scores"]).problem
+    )
 
 
 def test_a_right_float32_model_needs_no_probe_whatever_its_outliers(monkeypatch):
@@ -130,9 +132,9 @@ def test_a_right_float32_model_needs_no_probe_whatever_its_outliers(monkeypatch)
     (got,) = on_cpu(model, [x])
     wrong = got.copy()
     wrong[:, 3] *= 1.01
-    assert judge(model, [x], [wrong]).failed
+    assert compare_results(model, [x], [wrong]).failed
     monkeypatch.delattr("opforge.checker.verdict.model.results.probe")
-    verdict = judge(model, [x], [np.nextafter(got, np.float32(0))])
+    verdict = compare_results(model, [x], [np.nextafter(got, np.float32(0))])
     assert verdict.ok and verdict.largest_error > 0
 
 
@@ -146,7 +148,7 @@ def test_errors_too_small_for_any_element_fail_over_the_whole_tensor():
     signs = np.random.default_rng(0).choice([-1, 1], right.shape)
 
     def problem(wrong):
-        return judge(program, inputs, [wrong.astype(inputs[0].dtype)]).problem
+        return compare_results(program, inputs, [wrong.astype(inputs[0].dtype)]).problem
 
     assert problem(right) is None
     assert "off in scale" in problem(right * 0.99)
@@ -162,9 +164,9 @@ def test_a_result_that_is_all_rounding_error_is_inconclusive(tmp_path, capsys, m
     program, inputs = parsed(text, "bfloat16")
     right = in_float64(text, inputs, "bfloat16")
     for got, expected in ((right, None), (right, [times(right[0], 0)])):
-        verdict = judge(program, inputs, got, expected=expected)
+        verdict = compare_results(program, inputs, got, expected=expected)
         assert not verdict.ok and not verdict.failed and "would pass" in verdict.doubt
-    assert judge(program, inputs, [right[0] + right[0].dtype.type(50)]).failed
+    assert compare_results(program, inputs, [right[0] + right[0].dtype.type(50)]).failed
 
 
 def test_an_overflow_excuses_only_what_it_can_cause():
@@ -175,7 +177,7 @@ def test_an_overflow_excuses_only_what_it_can_cause():
     def with_element(at, value):
         changed = got.copy()
         changed[at] = value
-        return judge(program, [x], [changed])
+        return compare_results(program, [x], [changed])
 
     assert np.isinf(got[3]) and with_element(3, 1000).ok
     assert not with_element(3, 7).ok
@@ -213,7 +215,7 @@ def test_a_close_call_may_go_either_way_but_not_any_way(result, place, value, is
     x[...] = [[0, 1, 0, -1, 0.9995, 0], [0, 0.1, 0.2, 0.3, 2, 3], [3, 2, 0, 0, 0, 0]]
     got = on_cpu(program, [x])
     got[result][place] = value
-    verdict = judge(program, [x], got)
+    verdict = compare_results(program, [x], got)
     assert verdict.ok if is_right else verdict.failed
 
 
@@ -223,9 +225,9 @@ def test_floats_that_follow_a_close_call_may_follow_either_side():
     x[:2] = 1, 2
     (got,) = on_cpu(program, [x])
     got[0] *= -1
-    assert judge(program, [x], [got]).ok
+    assert compare_results(program, [x], [got]).ok
     got[1] *= -1
-    assert judge(program, [x], [got]).failed
+    assert compare_results(program, [x], [got]).failed
 
 
 def test_an_empty_tensor_is_compared_where_it_was_overwritten():
@@ -237,11 +239,11 @@ def test_an_empty_tensor_is_compared_where_it_was_overwritten():
     program, inputs = parsed(text)
     got = on_cpu(program, inputs)
     got[0][2:], got[2][2:] = np.nan, True
-    assert judge(program, inputs, got).ok
+    assert compare_results(program, inputs, got).ok
     for at, place in enumerate([(1, 3), 0, (0, 0)]):
         wrong = [x.copy() for x in got]
         wrong[at][place] = not wrong[at][place]
-        assert judge(program, inputs, wrong).failed
+        assert compare_results(program, inputs, wrong).failed
 
 
 def test_padding_that_fills_an_empty_tensor_is_compared(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from registries import load
 
 import opforge
-from opforge.checker.verdict.model.results import effects, judge, random_input
+from opforge.checker.verdict.model.results import compare_results, effects, random_input
 from opforge.cli.main import main
 from opforge.core.errors import SourceError
 from opforge.core.paths import REGISTRY
@@ -74,7 +74,7 @@ def test_folds(expression, remaining):
     assert [step.call_text() for step in folded.steps] == remaining
     inputs = random_input(program, np.random.default_rng(0))
     (result,) = effects(folded, get_backend("cpu"), inputs)
-    assert judge(program, inputs, [result]).ok
+    assert compare_results(program, inputs, [result]).ok
     assert not np.shares_memory(result, inputs[0])
 
 
@@ -238,10 +238,10 @@ def test_the_judge_allows_rounding_but_not_a_small_fault():
     )
     inputs = random_input(program, np.random.default_rng(1))
     weights, signs = effects(program, get_backend("cpu"), inputs)
-    assert judge(program, inputs, [weights, signs]).ok
-    assert not judge(program, inputs, [weights * np.float32(1.0005), signs]).ok
+    assert compare_results(program, inputs, [weights, signs]).ok
+    assert not compare_results(program, inputs, [weights * np.float32(1.0005), signs]).ok
     signs[3, 5] ^= True
-    assert not judge(program, inputs, [weights, signs]).ok
+    assert not compare_results(program, inputs, [weights, signs]).ok
 
 
 @pytest.mark.parametrize(("dialect", "op"), [("tosa", "sub"), ("stablehlo", "subtract")])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opforge import OpError
-from opforge.checker.verdict.model.results import effects, judge, random_input
+from opforge.checker.verdict.model.results import compare_results, effects, random_input
 from opforge.runner.backends.cpu.prepared import LEAST_ELEMENTS, PreparedProgram
 from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
@@ -84,7 +84,7 @@ def assert_right(backend, seed, variants):
     inputs = random_input(program, np.random.default_rng(seed))
     for variant in variants(program):
         results = effects(variant, backend, inputs)
-        assert judge(program, inputs, results).problem is None, text
+        assert compare_results(program, inputs, results).problem is None, text
         for i, result in enumerate(results):
             assert not any(np.shares_memory(result, other) for other in [*inputs, *results[:i]])
 
@@ -129,7 +129,7 @@ def assert_prepared_as_plain(seed, least):
     plain, first, second = ([(a.shape, a.dtype, a.tobytes()) for a in each] for each in outcomes)
     assert first == second, text
     if any(step.op.schema.family in ("reduce", "matmul") for step in program.steps):
-        assert judge(program, inputs, outcomes[1]).problem is None, text
+        assert compare_results(program, inputs, outcomes[1]).problem is None, text
     else:
         assert first == plain, text
 

@@ -329,7 +329,7 @@ def test_magnitudes_excuse_rounding_but_not_a_small_error(
     x = np.random.default_rng(0).normal(centre, spread, (100, length)).astype(np.float32)
     expected = [call(name, x, *args, **kwargs)]
     with np.errstate(all="ignore"):
-        got, scales = kernel(x), find(f"aten::{name}").magnitude(x, *args, **kwargs)
+        got, scales = kernel(x), find(f"aten::{name}").error_scale(x, *args, **kwargs)
     assert judge([got], expected, scales).problem is None
     assert judge([got * 1.0005], expected, scales).failed
 
@@ -337,7 +337,7 @@ def test_magnitudes_excuse_rounding_but_not_a_small_error(
 def test_a_variance_that_cancels_its_digits_is_caught():
     x = np.random.default_rng(0).normal(1000, 1, (20, 50)).astype(np.float32)
     cancelled = np.square(x).mean(-1) - np.square(x.mean(-1))
-    scales = find("aten::var.dim").magnitude(x, [-1], False, False)
+    scales = find("aten::var.dim").error_scale(x, [-1], False, False)
     assert judge([cancelled], [call("var.dim", x, [-1], False, False)], scales).failed
 
 
@@ -355,28 +355,28 @@ def test_a_batch_norms_gain_may_vanish_only_where_it_underflows(x, weight, got, 
     name = "_native_batch_norm_legit_no_training"
     x, weight, mean, variance = (np.float32(v) for v in ([[x]], [weight], [0], [4]))
     args = x, weight, None, mean, variance, 0.0, 0.0
-    expected, scales = call(name, *args)[:1], find(f"aten::{name}").magnitude(*args)[:1]
+    expected, scales = call(name, *args)[:1], find(f"aten::{name}").error_scale(*args)[:1]
     assert judge([np.float32([[got]])], expected, scales).failed != is_right
 
 
 @pytest.mark.parametrize(("gate", "is_right"), [(-95, True), (-80, False)])
 def test_a_gate_that_underflows_may_turn_an_infinity_into_nan(gate, is_right):
     x = np.float32([np.inf, gate])
-    scales = find("aten::glu").magnitude(x, 0)
+    scales = find("aten::glu").error_scale(x, 0)
     assert judge([np.float32([np.nan])], [call("glu", x, 0)], scales).failed != is_right
 
 
 @pytest.mark.parametrize(("x", "is_right"), [(-1e-45, True), (-1e-30, False)])
 def test_an_elu_that_underflows_may_turn_an_infinite_scale_into_nan(x, is_right):
     args = np.float32([x]), 1, -np.inf, 0.5
-    scales = find("aten::elu").magnitude(*args)
+    scales = find("aten::elu").error_scale(*args)
     assert judge([np.float32([np.nan])], [call("elu", *args)], scales).failed != is_right
 
 
 def test_equal_terms_added_to_a_large_start_may_all_round_one_way():
     start, term = np.float32([89]), np.float32(0.21229164)
     args = start, [np.zeros(34, np.int64)], np.array(term), True
-    expected, scales = [call("index_put", *args)], find("aten::index_put").magnitude(*args)
+    expected, scales = [call("index_put", *args)], find("aten::index_put").error_scale(*args)
     in_order = np.cumsum(np.float32([89] + 34 * [term]))[-1:]  # PyTorch's bits
     assert judge([in_order], expected, scales).ok
     assert judge([in_order * np.float32(1.00001)], expected, scales).failed

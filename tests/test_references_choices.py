@@ -105,7 +105,7 @@ def test_the_nearest_pixel_is_open_only_where_rounding_decides_it():
     image = np.arange(5, dtype=np.float32).reshape(1, 1, 1, 5)
     grid = floats(0.25, 0, np.nextafter(np.float32(0.25), 1), 0, 0.3, 0).reshape(1, 1, 3, 2)
     same(call("grid_sampler_2d", image, grid, 1, 0, True).ravel()[::2], [2, 3], np.float32)
-    [scale] = find("aten::grid_sampler_2d").magnitude(image, grid, 1, 0, True)
+    [scale] = find("aten::grid_sampler_2d").error_scale(image, grid, 1, 0, True)
     assert (scale.ravel() > 1000).tolist() == [False, True, False]
 
 
@@ -144,7 +144,7 @@ def test_magnitudes_excuse_pytorchs_float32_but_not_a_small_error(torch, argumen
     results = getattr(torch.ops.aten, name.partition(".")[0])(*as_torch(args)), call(name, *args)
     theirs, ours = (each if isinstance(each, tuple) else [each] for each in results)
     with np.errstate(all="ignore"):
-        scales = find(f"aten::{name}").magnitude(*args)
+        scales = find(f"aten::{name}").error_scale(*args)
     for tensor, expected, scale in zip(theirs, ours, scales, strict=True):
         assert judge([tensor.numpy()], [expected], [scale]).problem is None
         assert judge([expected * 1.0005], [expected], [scale]).failed

@@ -25,10 +25,10 @@ CATALOG = opforge.load(Path(__file__).parents[1] / "examples" / "ops.yaml")
 HALVES = pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 
 
-def verdict(kernel, name, *args, foreign=True, **kwargs):
+def verdict(kernel, name, *args, external=True, **kwargs):
     with np.errstate(all="ignore"):
         return verify(
-            *CATALOG.resolve(name, args, kwargs), Kernel(kernel), foreign=foreign
+            *CATALOG.resolve(name, args, kwargs), Kernel(kernel), external=external
         ).comparison
 
 
@@ -93,13 +93,13 @@ def test_our_backends_must_round_to_nearest(dtype):
         return np.where(abs(near) > abs(exact), np.nextafter(near, dtype(0)), near)
 
     call = "mul.Tensor", normal(64, dtype=dtype), normal(64, dtype=dtype, seed=1)
-    assert verdict(np.multiply, *call, foreign=False).ok
-    assert verdict(truncating, *call, foreign=False).failed
+    assert verdict(np.multiply, *call, external=False).ok
+    assert verdict(truncating, *call, external=False).failed
 
 
 def test_float16_must_overflow_rather_than_saturate():
     x = np.float16([300])
-    assert verdict(lambda *_: np.float16([65504]), "mul.Tensor", x, x, foreign=False).failed
+    assert verdict(lambda *_: np.float16([65504]), "mul.Tensor", x, x, external=False).failed
 
 
 def test_a_sum_that_cancels_is_inconclusive_unless_it_is_right():

@@ -38,9 +38,11 @@ class Kernel:
         return self.function(*arguments.values())
 
 
-def problem_of(function, name, *args, judge=None, foreign=False, **kwargs):
+def problem_of(function, name, *args, judge=None, external=False, **kwargs):
     op, arguments = CATALOG.resolve(name, args, kwargs)
-    return verify(op, arguments, Kernel(function), judge=judge, foreign=foreign).comparison.problem
+    return verify(
+        op, arguments, Kernel(function), against=judge, external=external
+    ).comparison.problem
 
 
 def beside(x, offset):
@@ -137,8 +139,8 @@ CHOICES = {
 def test_other_peoples_code_may_give_any_right_answer(name):
     args, right, wrong = CHOICES[name]
     assert problem_of(lambda *_: right, name, *args)
-    assert problem_of(lambda *_: right, name, *args, foreign=True) is None
-    assert problem_of(lambda *_: wrong, name, *args, foreign=True)
+    assert problem_of(lambda *_: right, name, *args, external=True) is None
+    assert problem_of(lambda *_: wrong, name, *args, external=True)
 
 
 def test_only_a_device_may_flush_a_denormal_input():
@@ -147,7 +149,7 @@ def test_only_a_device_may_flush_a_denormal_input():
     assert verify(op, arguments, flushing).comparison.ok
     flushing.name = "cpu"
     assert verify(op, arguments, flushing).comparison.failed
-    assert problem_of(lambda x, _: f32(0), "clone", f32(1e-40), foreign=True)
+    assert problem_of(lambda x, _: f32(0), "clone", f32(1e-40), external=True)
 
 
 def test_a_window_that_misses_the_image_may_have_any_position():
@@ -155,7 +157,7 @@ def test_a_window_that_misses_the_image_may_have_any_position():
         image = f32(-INF, -INF)[None, None]
         answer = f32(-INF)[None, None], i64(2)[None, None]
         args = image, [1, 2], [1, 2], [0, 1], [1, dilation]
-        return problem_of(lambda *_: answer, "max_pool2d_with_indices", *args, foreign=True)
+        return problem_of(lambda *_: answer, "max_pool2d_with_indices", *args, external=True)
 
     assert problem(dilation=3) is None  # the taps are -1 and 2
     assert "indices[0,0,0] is 2, expected 1" in problem(dilation=2)
@@ -171,12 +173,12 @@ def test_a_plain_loop_is_excused_only_for_the_drift_of_equal_or_sorted_terms():
     equal = np.full(65536, 0.1, np.float32)
     varied = np.random.default_rng(0).random(65536, np.float32)
     assert problem_of(looped, "sum.dim_IntList", equal, [0])
-    assert problem_of(looped, "sum.dim_IntList", equal, [0], foreign=True) is None
-    assert problem_of(looped, "sum.dim_IntList", varied, [0], foreign=True) is None
+    assert problem_of(looped, "sum.dim_IntList", equal, [0], external=True) is None
+    assert problem_of(looped, "sum.dim_IntList", varied, [0], external=True) is None
     ramp = np.linspace(-4, 4, 65536, dtype=np.float32)
-    assert problem_of(looped, "sum.dim_IntList", ramp, [0], foreign=True) is None
-    assert problem_of(just_as_far_off, "sum.dim_IntList", varied, [0], foreign=True)
-    assert problem_of(lambda x, *_: looped(x[256:]), "sum.dim_IntList", equal, [0], foreign=True)
+    assert problem_of(looped, "sum.dim_IntList", ramp, [0], external=True) is None
+    assert problem_of(just_as_far_off, "sum.dim_IntList", varied, [0], external=True)
+    assert problem_of(lambda x, *_: looped(x[256:]), "sum.dim_IntList", equal, [0], external=True)
 
 
 def test_pytorchs_float32_kernels_raise_no_alarm(torch):
@@ -224,7 +226,7 @@ def test_foreign_code_may_round_16_bit_terms_but_not_lose_a_long_sum(dtype):
     def looped(x, *_, **__):
         return np.array(functools.reduce(np.add, x))
 
-    assert problem_of(variance, "var.correction", x, foreign=True) is None
-    assert problem_of(functools.partial(variance, off=0.1), "var.correction", x, foreign=True)
-    assert problem_of(looped, "sum.dim_IntList", np.abs(x[:30]), [0], foreign=True) is None
-    assert problem_of(looped, "sum.dim_IntList", np.abs(x), [0], foreign=True)
+    assert problem_of(variance, "var.correction", x, external=True) is None
+    assert problem_of(functools.partial(variance, off=0.1), "var.correction", x, external=True)
+    assert problem_of(looped, "sum.dim_IntList", np.abs(x[:30]), [0], external=True) is None
+    assert problem_of(looped, "sum.dim_IntList", np.abs(x), [0], external=True)

@@ -5,7 +5,7 @@ import pytest
 
 from opforge.checker.arguments.calls import read_call
 from opforge.checker.arguments.spelling import MOST_TYPED_IN, spell_call
-from opforge.checker.cases.valid import draw_valid
+from opforge.checker.cases.valid import generate_valid
 from opforge.core.arrays import describe
 from opforge.core.errors import OpError
 from opforge.runner.catalog import load_catalog
@@ -278,7 +278,7 @@ def essence(value):
 def test_a_spelled_call_reads_back(name):
     op = CATALOG.op(name)
     for seed in range(10):
-        arguments = draw_valid(op, np.random.default_rng(seed))
+        arguments = generate_valid(op, np.random.default_rng(seed))
         words = spell_call(op, arguments)
         through_a_shell = shlex.split(" ".join(words))
         assert [shlex.quote(word) for word in through_a_shell] == words

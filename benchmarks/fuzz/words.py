@@ -55,7 +55,7 @@ def probe(chance: random.Random, folder: Path) -> None:
     for _ in range(chance.randint(0, 2)):
         at = chance.randrange(len(words))
         words[at] = mutated(chance, words[at], _WORDS)
-    # As on a very small machine, so that no time goes into drawing large tensors.
+    # As on a very small machine, so that no time goes into generating large tensors.
     with patch.multiple(memory, _ALWAYS_FITS=0, _limits=lambda: [(1 << 20, "")]):
         op, arguments = read_call(_CATALOG, words[0], words[1:], 0, copies=1)
     op.plan(arguments)

@@ -2,7 +2,7 @@
 
     python benchmarks/models/zoo.py FOLDER [--backend NAME,...] [--dtype NAME,...] [MODEL ...]
 
-A backend must match the reference, and eager PyTorch's results as `--expect` judges them. Zeros and
+A backend must match the reference, and eager PyTorch's results as `--expect` checks them. Zeros and
 results 10% too small must not. The archives and eager results stay in FOLDER, and are used again.
 It needs `transformers`.
 """
@@ -21,7 +21,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import opforge
-from opforge.checker.verdict.model.results import judge
+from opforge.checker.verdict.model.results import compare_results
 from opforge.core.arrays import NUMPY_DTYPES
 
 ZOO = {}
@@ -294,10 +294,10 @@ def faults(net, inputs, eager):
     shapes = {name: x.shape for name, x in zip(net.model.sizes.forms, inputs, strict=True)}
     program, ours = net.model.program(shapes).program, pytree.tree_leaves(net(*inputs))
     for basis, expected in (("the reference", None), ("PyTorch", eager)):
-        if not (verdict := judge(program, inputs, ours, expected=expected)).ok:
+        if not (verdict := compare_results(program, inputs, ours, expected=expected)).ok:
             yield f"against {basis}: {verdict.problem or f'inconclusive: {verdict.doubt}'}"
     for what, wrong in spoiled(eager):
-        if not judge(program, inputs, ours, expected=wrong).failed:
+        if not compare_results(program, inputs, ours, expected=wrong).failed:
             yield f"{what} does not fail"
 
 

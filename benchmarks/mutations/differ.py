@@ -17,7 +17,7 @@ import numpy as np
 from outcomes import BOUND, CONTRACT, INPUTS, REWORDED, ROUNDING, SAME, SURVIVORS
 
 from opforge.checker.cases.sequence import invalid_call, valid_call
-from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.guards import fresh_arguments
 from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
@@ -89,7 +89,7 @@ def calls(op: OpDef, valid: bool, dtypes: Sequence[str]) -> Iterator[tuple[bool,
             if invalid := invalid_call(op, seed, index):
                 yield False, invalid.arguments
         return
-    taken: list[str | None] = [name for name in dtypes if name in drawn_dtypes(op)]
+    taken: list[str | None] = [name for name in dtypes if name in accepted_dtypes(op)]
     for seed, only in [(0, None), *zip(OTHER_SEEDS, itertools.cycle(taken or [None]))]:
         for index in range(DEFAULT_COUNT):
             arguments = valid_call(op, seed, index, only)

@@ -50,7 +50,7 @@ class Mutant:
         may_refuse = not self.dtypes and (self.is_in_registry or "rules" in self.place[0])
         return [True, False] if may_refuse else [True]
 
-    def planted_in(self, text: str) -> str:
+    def applied_to(self, text: str) -> str:
         lines = text.split("\n")
         lines[self.line] = self.after
         return "\n".join(lines)

@@ -19,7 +19,7 @@ REWORDED = "reworded"  # the same calls are refused, some in other words
 SAME = "same bits"
 # Not counted.
 UNBUILT = "not built"  # refused, not compiled for this machine, or of a dtype that the op lacks
-UNJUDGED = "not judged"  # the sound build fails the call too
+BROKEN = "not judged"  # the sound build fails the call too
 
 MISSED = (BOUND, INPUTS, CONTRACT)
 SURVIVORS = (*MISSED, UNREACHED, ROUNDING, REWORDED, SAME)
@@ -28,7 +28,7 @@ Result = dict[str, Any]
 
 
 def report(results: list[Result]) -> None:
-    for outcome in (*SURVIVORS, UNJUDGED):
+    for outcome in (*SURVIVORS, BROKEN):
         for result in results:
             if result["outcome"] == outcome:
                 print(_diff(result))

@@ -19,10 +19,10 @@ import differ
 import jinja2
 import numpy as np
 
-from opforge.checker.cases.valid import drawn_dtypes
+from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.findings import Status
 from opforge.checker.runs.in_process import DEFAULT_COUNT
-from opforge.checker.verdict.trial import Case, Drawn, Trial, case_of
+from opforge.checker.verdict.trial import Case, Generated, Trial, case_of
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.paths import GENERATED, REGISTRY
 from opforge.generator import render
@@ -54,7 +54,7 @@ def check(
         yield {"call": [name, index, valid]}
         if only and not valid:
             trial.warm_up(op)
-        case = case_of(op, Drawn(0, index, valid), foreign=False)
+        case = case_of(op, Generated(0, index, valid), external=False)
         if dtypes and isinstance(case, Case):
             dtype = os.environ[differ.DTYPE_VARIABLE] = differ.dtype_of(op, case.arguments)
             if dtype not in dtypes:
@@ -66,7 +66,7 @@ def check(
         if finding.failed:
             yield {"status": "failed", "said": f"{name}: {finding.text}"}
             return
-    if not made and not any(set(dtypes) & set(drawn_dtypes(catalog.op(name))) for name in ops):
+    if not made and not any(set(dtypes) & set(accepted_dtypes(catalog.op(name))) for name in ops):
         raise Unsupported(f"no call has {' or '.join(dtypes)}")
     yield {"status": "passed", "call": None}
 

@@ -2,7 +2,7 @@
 
     python benchmarks/mutations/reach.py FOLDER [OP ...] [--seed N] [--show lines]
 
-Builds are kept in the folder. The ops are those that stand for each file in faults.py. Naming some
+Builds are kept in the folder. The ops are those that stand for each file in edits.py. Naming some
 measures only them again, and keeps what the others reached.
 """
 
@@ -24,7 +24,7 @@ from edits import OPS_OF_FILE
 
 from opforge.checker.guards import fresh_arguments
 from opforge.checker.runs.in_process import DEFAULT_COUNT
-from opforge.checker.verdict.trial import Case, Drawn, case_of
+from opforge.checker.verdict.trial import Case, Generated, case_of
 from opforge.core.errors import OpError
 from opforge.core.op import OpDef
 from opforge.runner.backends import get_backend
@@ -45,7 +45,7 @@ def either(a: list[bool], b: list[bool]) -> list[bool]:
 
 def make_calls(op: OpDef, seed: int) -> None:
     for index, valid in itertools.product(range(DEFAULT_COUNT), (True, False)):
-        if isinstance(case := case_of(op, Drawn(seed, index, valid), False), Case):
+        if isinstance(case := case_of(op, Generated(seed, index, valid), False), Case):
             with contextlib.suppress(OpError):
                 get_backend("cpu").run(op, fresh_arguments(op, case.arguments))
     ctypes.CDLL(None).exit(0)  # which writes the counts, as the end of a fork would not

@@ -1,4 +1,4 @@
-"""Plants mutants in a scratch copy, one at a time, and counts those that `opforge check` catches.
+"""Applies mutants to a scratch copy, one at a time, and counts those that `opforge check` catches.
 
     python benchmarks/mutations/run.py results.jsonl --count 200
 
@@ -16,10 +16,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from classifier import Classifier
 from halves import in_halves
-from judging import Judge
 from mutants import CATALOGUE, GROUPS, Mutant, Registry, in_c, in_registry, sample
-from outcomes import CAUGHT, COUNTED, MISSED, UNJUDGED, UNREACHED, Result, report
+from outcomes import BROKEN, CAUGHT, COUNTED, MISSED, UNREACHED, Result, report
 from tree import whole_registry
 
 SHRINK_EVERY = 5  # of the catalogue's mutants that are caught
@@ -65,21 +65,21 @@ def main() -> None:
     with (
         contextlib.suppress(KeyboardInterrupt),
         scratch as folder,
-        contextlib.closing(Judge(Path(folder), registry)) as judge,
+        contextlib.closing(Classifier(Path(folder), registry)) as classifier,
     ):
-        every = every_mutant(judge.sound.folder, registry)
+        every = every_mutant(classifier.sound.folder, registry)
         if options.again is None:
             groups = sample(every, options.seed)
             wanted = {name: groups[name] for name in GROUPS if options.group in (None, name)}
             mutants = fresh(wanted, path, options.count)
         else:
-            retried = (*MISSED, UNREACHED, UNJUDGED)
+            retried = (*MISSED, UNREACHED, BROKEN)
             names = options.again or [n for n, r in read(path).items() if r["outcome"] in retried]
             mutants = iter({m.name: m for m in every if m.name in names}.values())
         caught = 0
         for mutant in mutants:
             is_shrunk = mutant.group == CATALOGUE
-            verdict = judge.verdict(mutant, is_shrunk and caught % SHRINK_EVERY == 0)
+            verdict = classifier.verdict(mutant, is_shrunk and caught % SHRINK_EVERY == 0)
             caught += is_shrunk and verdict["outcome"] == CAUGHT
             with path.open("a") as file:
                 print(

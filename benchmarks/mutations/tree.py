@@ -1,4 +1,4 @@
-"""A scratch copy of the project, in which mutants are planted."""
+"""A scratch copy of the project, in which mutants are applied."""
 
 from __future__ import annotations
 
@@ -103,20 +103,20 @@ class Tree:
         if mutant and mutant.is_in_registry and not mutant.patch:
             for key in mutant.place[:-1]:
                 holder = holder[key]
-            holder[mutant.place[-1]] = mutant.planted_in(holder[mutant.place[-1]])
+            holder[mutant.place[-1]] = mutant.applied_to(holder[mutant.place[-1]])
         text = yaml.dump(registry, Dumper=Dumper, sort_keys=False, width=10_000)
         (self.folder / "ops.yaml").write_text(text)
         return self.ask("gen")
 
     @contextlib.contextmanager
-    def planted(self, mutant: Mutant) -> Iterator[bool]:
+    def applied(self, mutant: Mutant) -> Iterator[bool]:
         """Gives whether the mutant could be generated."""
         if mutant.is_in_registry:
             yield self.generate(mutant.ops, mutant)["status"] == "passed" and self._patch(mutant)
             return
         path = self.folder / "templates" / "c" / mutant.place[0]
         text = path.read_text()
-        path.write_text(mutant.planted_in(text))
+        path.write_text(mutant.applied_to(text))
         try:
             yield self.generate(mutant.ops)["status"] == "passed"
         finally:

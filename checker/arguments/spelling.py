@@ -31,12 +31,12 @@ def shortest_name(catalog: Catalog, op: OpDef) -> str:
 
 def example_words(op: OpDef, seed: int) -> list[str]:
     """The words of a valid call that is short enough to edit."""
-    from ..cases.valid import draw_valid
+    from ..cases.valid import generate_valid
 
     rng = np.random.default_rng(seed)
     drawn = []
     for _ in range(EXAMPLE_DRAWS):
-        drawn.append(draw_valid(op, rng, plain=True))
+        drawn.append(generate_valid(op, rng, plain=True))
         if _typing_effort(drawn[-1]) <= EXAMPLE_CHARACTERS:
             break
     seeds = tuple(f"{param.name}=" for param in op.schema.params if param.is_seed)

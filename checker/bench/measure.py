@@ -115,7 +115,7 @@ def _check(worker: Worker, key: int, item: Item, measurement: Measurement) -> bo
         if not worker.is_ours and any(param.is_seed for param in item.op.schema.params):
             remote.run(item.op, item.arguments)  # its random numbers are its own
             return True
-        comparison = verify(item.op, item.arguments, remote, foreign=not worker.is_ours).comparison
+        comparison = verify(item.op, item.arguments, remote, external=not worker.is_ours).comparison
         if worker.is_ours:
             row.checked = comparison is not None and comparison.ok
         if comparison is None or not comparison.failed:

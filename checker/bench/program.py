@@ -17,7 +17,7 @@ from opforge.core.graph import Graph
 from opforge.runner.backends.reference import has_reference
 from opforge.runner.frontends.pt2 import is_model
 
-from ..verdict.model.results import judge
+from ..verdict.model.results import compare_results
 from .library import OURS, Setup
 from .limits import Probe
 from .measure import ON_THE_CPU, SECONDS_TO_SETTLE
@@ -136,7 +136,9 @@ def _check(
             measured.drop(name, f"its results differ by {timing.difference:.1e} of the largest")
         elif unjudged:
             timing.checked = f"not checked: {unjudged.schema.short_name} has no reference"
-        elif (verdict := judge(program, list(subject.inputs.values()), got + written)).failed:
+        elif (
+            verdict := compare_results(program, list(subject.inputs.values()), got + written)
+        ).failed:
             measured.drop(name, f"wrong result: {verdict.problem}")
         elif verdict.doubt:
             timing.checked = f"inconclusive: {verdict.doubt}"

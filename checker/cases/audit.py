@@ -1,4 +1,4 @@
-"""A walk along the edge of an op's domain, in search of a call that its rules judge otherwise.
+"""A walk along the edge of an op's domain, in search of a call on which its rules disagree.
 
 No kernel runs, so this tries ten times as many calls as the rest of a check.
 """
@@ -16,11 +16,11 @@ from opforge.core.op import OpDef
 
 from ..tensors import tensors_in
 from .changes import ways_to_change, ways_to_edges
-from .disputes import has_vast_dim, objection, ruling
-from .hints import Redraw
+from .disputes import disagreement, has_vast_dim, objection
+from .hints import Retry
 from .recipe import Recipe, Scale
-from .rng import Chance
-from .valid import drafted, main_dtypes
+from .rng import Rng
+from .valid import main_dtypes, unvalidated_call
 
 _STEPS_PER_WAY, _MOST_STEPS = 60, 2500
 _STEPS_PER_START = 20
@@ -34,13 +34,13 @@ class Disputed:
     refusal: str | None  # the words of the rules
 
 
-def audit(op: OpDef, rng: np.random.Generator) -> Disputed | None:
+def audit(op: OpDef, np_rng: np.random.Generator) -> Disputed | None:
     """The domain steers and the rules do not, so a call is tried even if they refuse all like it.
 
     Each step changes the last call that was inside, which leads to corners that need several.
     """
     every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
-    chance = Chance(rng, Recipe(Scale.SMALL, "", every_dtype))
+    rng = Rng(np_rng, Recipe(Scale.SMALL, "", every_dtype))
     ways = ways_to_change(op, vast=True) + ways_to_edges(op)
     inside: Arguments | None = None
     steps, copies = min(_STEPS_PER_WAY * len(ways), _MOST_STEPS), 0
@@ -48,9 +48,9 @@ def audit(op: OpDef, rng: np.random.Generator) -> Disputed | None:
         if step % _STEPS_PER_START == 0:
             inside = None
         try:
-            call = chance.pick(*ways)(chance, inside) if inside else _start(op, chance)
+            call = rng.pick(*ways)(rng, inside) if inside else _start(op, rng)
             call = bind(op.schema, (), call)
-        except (OpError, Redraw):
+        except (OpError, Retry):
             continue
         if has_vast_dim(call):
             continue
@@ -63,15 +63,15 @@ def audit(op: OpDef, rng: np.random.Generator) -> Disputed | None:
             copies += len(op.plan(call).copies)
         except OpError as error:
             refusal = str(error)
-        if ruling(op, outside, refusal):
+        if disagreement(op, outside, refusal):
             return Disputed(call, refusal)
     return None
 
 
-def _start(op: OpDef, chance: Chance) -> Arguments:
-    scale = chance.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL)
-    recipe = Recipe(scale, chance.pick(*main_dtypes(op)), mixed=chance.happens(0.2))
-    return drafted(op, Chance(chance.rng, recipe))
+def _start(op: OpDef, rng: Rng) -> Arguments:
+    scale = rng.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL)
+    recipe = Recipe(scale, rng.pick(*main_dtypes(op)), mixed=rng.happens(0.2))
+    return unvalidated_call(op, Rng(rng.numpy, recipe))
 
 
 def _is_modest(call: Arguments) -> bool:

@@ -17,10 +17,10 @@ from opforge.core.schema import REQUIRED, Kind, Param
 
 from ..tensors import is_among
 from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
-from .hints import HintError, Interpreter, Names, Redraw, hint_of
+from .hints import HintError, Interpreter, Names, Retry, hint_of
 from .layouts import in_order
 from .recipe import Scale
-from .rng import THREADED_ELEMENTS, Chance
+from .rng import THREADED_ELEMENTS, Rng
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS
 _MOST_TUNED_ELEMENTS = 1 << 20
@@ -29,29 +29,29 @@ _FLOATS = (1e-5, 0.01, 0.5, 1.0, 2.5)
 _INTEGER_EDGES = (127, 128, -129, 255, 256, 2**31 - 1, 2**31, -(2**63), 2**63 - 1)
 
 
-class Draft:
-    def __init__(self, op: OpDef, chance: Chance, data: np.random.Generator | None) -> None:
-        """Elements come from `data`, so that a draft without it has the same shapes, in zeros."""
+class CallBuilder:
+    def __init__(self, op: OpDef, rng: Rng, data: np.random.Generator | None) -> None:
+        """Elements come from `data`, so that a builder without it has the same shapes, in zeros."""
         self._schema = op.schema
         self._hint = hint_of(op)
         self._params = {param.name: param for param in op.schema.params}
-        self._chance = chance
-        self._recipe = chance.recipe
+        self._rng = rng
+        self._recipe = rng.recipe
         self._data = data
-        self._plain = chance.scale is Scale.PLAIN
-        self._broadcasts = bool(self._recipe.broadcast) or (not self._plain and chance.happens(0.5))
+        self._plain = rng.scale is Scale.PLAIN
+        self._broadcasts = bool(self._recipe.broadcast) or (not self._plain and rng.happens(0.5))
         self._values: dict[str, Any] = {}  # parameters and temporaries
         self._dims: dict[str, Any] = {}  # pattern names: an int, or a list for a starred one
         self._target: Param | None = None
         self.ranged: list[Array] = []  # tensors whose values a hint chose
         self.functions: Names = {
-            "between": chance.between,
-            "size": chance.size,
-            "shape": chance.shape,
-            "shrunk": chance.shrunk,
-            "grown": chance.grown,
-            "shuffled": chance.shuffled,
-            "partition": chance.partition,
+            "between": rng.between,
+            "size": rng.size,
+            "shape": rng.shape,
+            "shrunk": rng.shrunk,
+            "grown": rng.grown,
+            "shuffled": rng.shuffled,
+            "partition": rng.partition,
             "tensor": self._tensor,
             "ints": self._ints,
             "uniform": self._uniform,
@@ -62,7 +62,7 @@ class Draft:
 
     @functools.cached_property
     def _common_shape(self) -> list[int]:
-        return self._chance.shape()
+        return self._rng.shape()
 
     def arguments(self) -> Arguments:
         self._interpreter.run(self._hint)
@@ -73,7 +73,7 @@ class Draft:
 
     def choose(self, function: str, place: str, count: int) -> int:
         if function == "pick":
-            return self._chance.option(place, range(count))
+            return self._rng.option(place, range(count))
         tuned = self._recipe.tuned
         return 0 if tuned is None or count < 2 else 1 + tuned % (count - 1)
 
@@ -96,7 +96,7 @@ class Draft:
             param = self._params.get(name)
             if param is None:
                 return self._read_dim(name)
-            self.assign(name, self._draw(param))
+            self.assign(name, self._generate(param))
         return self._values[name]
 
     def _tensor(self, shape: Sequence[int], dtype: str | None = None) -> Array:
@@ -106,7 +106,7 @@ class Draft:
             raise HintError(f"{dtype!r} is not a dtype")
         most = MOST_ELEMENTS if self._recipe.tuned is None else _MOST_TUNED_ELEMENTS
         if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > most:
-            raise Redraw(f"shape {shape} is negative or has over {most} elements")
+            raise Retry(f"shape {shape} is negative or has over {most} elements")
         dtype = dtype or self._target_dtype(None)
         if self._data is None:
             return np.zeros(shape, NUMPY_DTYPES[dtype])
@@ -115,7 +115,7 @@ class Draft:
     def _ints(self, shape: Sequence[int], low: int, high: int, dtype: str | None = None) -> Array:
         tensor = self._tensor(shape, dtype or self._target_dtype(("int32", "int64")))
         if tensor.size and low >= high:
-            raise Redraw(f"there is no integer from {low} up to {high}")
+            raise Retry(f"there is no integer from {low} up to {high}")
         if tensor.size and self._data is not None:
             tensor[...] = integers_with_ends(self._data, low, high, tensor.shape)
         self.ranged.append(tensor)
@@ -150,13 +150,13 @@ class Draft:
     def _dtype_among(self, allowed: Sequence[str]) -> str:
         """The recipe's, where the type allows it, except in a mixed call."""
         recipe = self._recipe
-        if recipe.dtype in allowed and not (recipe.mixed and self._chance.happens(0.5)):
+        if recipe.dtype in allowed and not (recipe.mixed and self._rng.happens(0.5)):
             return recipe.dtype
         if self._plain:
             return next((name for name in ("float32", "int64") if name in allowed), allowed[0])
         if recipe.dtype not in allowed and len(allowed) <= 2:  # an index, which needs no build
-            return self._chance.pick(*allowed)
-        return self._chance.pick(*[name for name in allowed if name in recipe.dtypes] or allowed)
+            return self._rng.pick(*allowed)
+        return self._rng.pick(*[name for name in allowed if name in recipe.dtypes] or allowed)
 
     def _owners(self, dim: str) -> list[Param]:
         return [p for p in self._schema.params if {dim, f"*{dim}"} & set(p.pattern or ())]
@@ -166,7 +166,7 @@ class Draft:
             if name not in self._dims:
                 self.read(owner.name)
         if name not in self._dims:
-            raise Redraw(f"no tensor gives {name}")
+            raise Retry(f"no tensor gives {name}")
         return self._dims[name]
 
     def _bind_dims(self, pattern: tuple[str | int, ...], shape: list[int]) -> None:
@@ -184,10 +184,10 @@ class Draft:
         return sum({Kind.TENSOR: 1, Kind.TENSORS: 2}.get(param.kind, 0) for param in free) > 1
 
     def _shape_for(self, param: Param) -> list[int]:
-        chance = self._chance
+        rng = self._rng
         if param.pattern is None:
             if self._broadcasts and not param.mutable and self._has_operands():
-                return chance.operand(self._common_shape)
+                return rng.operand(self._common_shape)
             return self._common_shape
         if set(param.pattern) == {"_", "*_"} and len(self._common_shape) >= len(param.pattern):
             return self._common_shape
@@ -197,7 +197,7 @@ class Draft:
                 shape.append(item)
                 continue
             name = item.lstrip("*")
-            sizes = chance.shape()[:4] if item.startswith("*") else chance.size()
+            sizes = rng.shape()[:4] if item.startswith("*") else rng.size()
             if name != "_":
                 sizes = self._dims.setdefault(name, sizes)
             shape += sizes if isinstance(sizes, list) else [sizes]
@@ -205,13 +205,13 @@ class Draft:
 
     # Arguments from their types
 
-    def _draw(self, param: Param) -> Any:
-        chance = self._chance
+    def _generate(self, param: Param) -> Any:
+        rng = self._rng
         if param.is_seed:  # left out, it would differ from run to run
-            return self._draw_int(param)
+            return self._generate_int(param)
         default = list(param.default) if isinstance(param.default, tuple) else param.default
         if self._plain:
-            return self._draw_given(param) if default is REQUIRED else default
+            return self._generate_given(param) if default is REQUIRED else default
         if param.kind is Kind.SCALAR and self._recipe.number is not None:
             first = next(p for p in self._schema.params if p.kind is Kind.SCALAR)
             return self._recipe.number if param is first or default is REQUIRED else default
@@ -219,71 +219,69 @@ class Draft:
         options = [*(named or [_GIVEN] * 2), *[None] * param.optional]
         if default is not REQUIRED and default not in options:
             options.append(default)
-        option = chance.option(param.name, options)
-        return self._draw_given(param) if option is _GIVEN else option
+        option = rng.option(param.name, options)
+        return self._generate_given(param) if option is _GIVEN else option
 
-    def _draw_given(self, param: Param) -> Any:
-        chance = self._chance
+    def _generate_given(self, param: Param) -> Any:
+        rng = self._rng
         match param.kind:
             case Kind.BOOL:
-                return chance.happens(0.5)
+                return rng.happens(0.5)
             case Kind.INT:
-                return self._draw_dim(param) if param.axis_of else self._draw_int(param)
+                return self._generate_dim(param) if param.axis_of else self._generate_int(param)
             case Kind.FLOAT:
-                return chance.pick(*_FLOATS)
+                return rng.pick(*_FLOATS)
             case Kind.SCALAR:
-                return self._draw_scalar()
+                return self._generate_scalar()
             case Kind.STR:
-                return chance.pick(*param.choices or ("",))
+                return rng.pick(*param.choices or ("",))
             case Kind.DTYPE:
                 others = [name for name in self._recipe.dtypes if name in dtypes.ALL]
-                return NUMPY_DTYPES[
-                    chance.pick(self._recipe.dtype, chance.pick(*others or dtypes.ALL))
-                ]
+                return NUMPY_DTYPES[rng.pick(self._recipe.dtype, rng.pick(*others or dtypes.ALL))]
             case Kind.INTS:
-                return self._draw_ints(param)
+                return self._generate_ints(param)
             case Kind.TENSOR:
-                return self._draw_tensor(param)
+                return self._generate_tensor(param)
             case Kind.TENSORS:
-                count = 2 if self._plain else chance.pick(0, 1, 2, 2, 3, 3, 5)
-                holes = [param.holes and chance.happens(0.3) for _ in range(count)]
-                return [None if hole else self._draw_tensor(param) for hole in holes]
+                count = 2 if self._plain else rng.pick(0, 1, 2, 2, 3, 3, 5)
+                holes = [param.holes and rng.happens(0.3) for _ in range(count)]
+                return [None if hole else self._generate_tensor(param) for hole in holes]
             case Kind.FLOATS:
-                count = self._length(param, chance.pick(1, 2, 3))
-                return [chance.pick(*_FLOATS) for _ in range(count)]
+                count = self._length(param, rng.pick(1, 2, 3))
+                return [rng.pick(*_FLOATS) for _ in range(count)]
             case _:
                 assert_never(param.kind)
 
     def _length(self, param: Param, otherwise: int) -> int:
         return int(self._interpreter.evaluate(param.length)) if param.length else otherwise
 
-    def _draw_tensor(self, param: Param) -> Array:
+    def _generate_tensor(self, param: Param) -> Array:
         return self._tensor(self._shape_for(param), self._dtype_among(param.dtypes or dtypes.ALL))
 
-    def _draw_int(self, param: Param) -> int:
-        chance = self._chance
+    def _generate_int(self, param: Param) -> int:
+        rng = self._rng
         if param.truths:
-            return chance.happens(0.6)
+            return rng.happens(0.6)
         if param.is_seed:
-            return chance.pick(0, -1, chance.between(0, 99), chance.between(-(2**63), 2**63 - 2))
+            return rng.pick(0, -1, rng.between(0, 99), rng.between(-(2**63), 2**63 - 2))
         if param.minimum is not None:
-            return param.minimum + chance.pick(0, 0, 0, 1, 1, 2, 4)
+            return param.minimum + rng.pick(0, 0, 0, 1, 1, 2, 4)
         if self._plain:
-            return chance.between(0, 4)
-        if chance.happens(0.08):
-            return chance.pick(*_INTEGER_EDGES)
-        return chance.pick(1, -1) * chance.pick(0, 1, chance.size(), chance.size())
+            return rng.between(0, 4)
+        if rng.happens(0.08):
+            return rng.pick(*_INTEGER_EDGES)
+        return rng.pick(1, -1) * rng.pick(0, 1, rng.size(), rng.size())
 
-    def _draw_scalar(self) -> bool | int | float:
-        chance = self._chance
+    def _generate_scalar(self) -> bool | int | float:
+        rng = self._rng
         if self._plain:
-            return chance.pick(2, 3)
+            return rng.pick(2, 3)
         # Elsewhere, a huge factor would magnify rounding past any tolerance.
-        if self._schema.family in ("map", "copy") and chance.happens(0.2):
-            return chance.pick(*SPECIAL_FLOATS, *_INTEGER_EDGES)
-        if chance.happens(0.1):
-            return chance.happens(0.5)
-        return chance.pick(*chance.pick(ROUND_INTEGERS, ROUND_FLOATS))
+        if self._schema.family in ("map", "copy") and rng.happens(0.2):
+            return rng.pick(*SPECIAL_FLOATS, *_INTEGER_EDGES)
+        if rng.happens(0.1):
+            return rng.happens(0.5)
+        return rng.pick(*rng.pick(ROUND_INTEGERS, ROUND_FLOATS))
 
     def _rank_for_dims(self, param: Param) -> int:
         """A 0-d tensor takes the dims of a 1-D one."""
@@ -292,21 +290,21 @@ class Draft:
             tensor = tensor[0] if tensor else None
         return max(np.ndim(tensor), 1)
 
-    def _draw_dim(self, param: Param) -> int:
+    def _generate_dim(self, param: Param) -> int:
         rank = self._rank_for_dims(param)
-        return self._chance.between(-rank, rank - 1)
+        return self._rng.between(-rank, rank - 1)
 
-    def _draw_ints(self, param: Param) -> list[int]:
-        chance = self._chance
+    def _generate_ints(self, param: Param) -> list[int]:
+        rng = self._rng
         if param.axis_of:
             rank = self._rank_for_dims(param)
-            count = chance.pick(1, chance.between(int(self._plain), rank))
-            dims = chance.shuffled(range(rank))[:count]
-            if rank > 2 and chance.happens(0.7 if chance.scale is Scale.BLOCKS else 0.1):
-                dims = list(range(rank - chance.pick(1, 2, 2), -1, -2))  # no two can be merged
-            return [chance.pick(d, d - rank) for d in dims]
+            count = rng.pick(1, rng.between(int(self._plain), rank))
+            dims = rng.shuffled(range(rank))[:count]
+            if rank > 2 and rng.happens(0.7 if rng.scale is Scale.BLOCKS else 0.1):
+                dims = list(range(rank - rng.pick(1, 2, 2), -1, -2))  # no two can be merged
+            return [rng.pick(d, d - rank) for d in dims]
         if param.length:
-            short = not param.truths and chance.happens(0.25)
+            short = not param.truths and rng.happens(0.25)
             length = 1 if short else self._length(param, 1)
-            return [self._draw_int(param) for _ in range(length)]
-        return list(self._common_shape if chance.happens(0.5) else chance.shape())
+            return [self._generate_int(param) for _ in range(length)]
+        return list(self._common_shape if rng.happens(0.5) else rng.shape())

@@ -49,7 +49,7 @@ class Recorded:
 
     @property
     def is_ours(self) -> bool:
-        """Then it is judged afresh, since one rtol and atol cannot state the checker's bounds."""
+        """Then the reference is run again: one rtol and atol cannot state the checker's bounds."""
         return self.fields.get("source") == OUR_SOURCE
 
     def call(self) -> tuple[list[Any], dict[str, Any]]:

@@ -17,10 +17,10 @@ from opforge.core.op import OpDef
 from opforge.core.schema import MAX_RANK, Kind, Param
 
 from ..tensors import get, map_tensors, places, put, tensors_in
-from .rng import Chance
+from .rng import Rng
 
-Change = Callable[[Chance, Any], Any]  # of one argument
-Way = Callable[[Chance, Arguments], Arguments]
+Change = Callable[[Rng, Any], Any]  # of one argument
+Way = Callable[[Rng, Arguments], Arguments]
 
 _MOST_STRETCHED = 20_000  # elements
 _OVERFLOWING = (2**31, 2**32 + 1, 2**61, 2**62, 2**63 - 1, -(2**63))
@@ -60,11 +60,11 @@ def ways_to_edges(op: OpDef) -> list[Way]:
     return ways + [functools.partial(_like_a_size, param) for param in counts]
 
 
-def _on_argument(param: Param, change: Change, chance: Chance, call: Arguments) -> Arguments:
+def _on_argument(param: Param, change: Change, rng: Rng, call: Arguments) -> Arguments:
     value = call[param.name]
     if value is None and param.kind is Kind.TENSOR:  # any other tensor gives a start
-        value = chance.pick(np.ones(2, np.float32), *tensors_in(list(call.values()))).copy()
-    return {**call, param.name: change(chance, value)}
+        value = rng.pick(np.ones(2, np.float32), *tensors_in(list(call.values()))).copy()
+    return {**call, param.name: change(rng, value)}
 
 
 def _gentle_changes(param: Param) -> list[Change]:
@@ -77,7 +77,7 @@ def _gentle_changes(param: Param) -> list[Change]:
         Kind.FLOAT: [_other_float],
         Kind.SCALAR: [_nearby, _negative, _other_number],
         Kind.STR: [_other_word],
-        Kind.DTYPE: [lambda chance, value: NUMPY_DTYPES[chance.pick(*chance.recipe.dtypes)]],
+        Kind.DTYPE: [lambda rng, value: NUMPY_DTYPES[rng.pick(*rng.recipe.dtypes)]],
         Kind.INTS: [_other_length, _inferred, _in_list(_nearby), _in_list(_negative)],
         Kind.FLOATS: [_other_length, _in_list(_other_float)],
         Kind.TENSOR: [*map(_on_array, of_tensor)],
@@ -89,9 +89,9 @@ def _gentle_changes(param: Param) -> list[Change]:
     if param.holes:
         changes.append(_with_hole)
     if param.choices:
-        changes.append(lambda chance, value: chance.pick(*param.choices))
+        changes.append(lambda rng, value: rng.pick(*param.choices))
     if param.optional and not param.is_seed:
-        changes.append(lambda chance, value: None)
+        changes.append(lambda rng, value: None)
     return changes
 
 
@@ -115,27 +115,27 @@ def _on_every_tensor(change: Callable[[Array], Array], call: Arguments) -> Argum
     return {name: map_tensors(change, value) for name, value in call.items()}
 
 
-def _one_dtype(chance: Chance, call: Arguments) -> Arguments:
+def _one_dtype(rng: Rng, call: Arguments) -> Arguments:
     """The tensors that share a dtype all take another."""
-    old = chance.pick(None, *(tensor.dtype.name for tensor in tensors_in(list(call.values()))))
-    new = chance.pick(*chance.recipe.dtypes)
+    old = rng.pick(None, *(tensor.dtype.name for tensor in tensors_in(list(call.values()))))
+    new = rng.pick(*rng.recipe.dtypes)
     return _on_every_tensor(
         lambda t: _converted(t, new) if old in (None, t.dtype.name) else t, call
     )
 
 
-def _one_size(chance: Chance, call: Arguments) -> Arguments:
+def _one_size(rng: Rng, call: Arguments) -> Arguments:
     """Dims that agreed still agree."""
-    old = chance.pick(1, *(n for tensor in tensors_in(list(call.values())) for n in tensor.shape))
-    new = chance.pick(0, 0, 1, old + 1)
+    old = rng.pick(1, *(n for tensor in tensors_in(list(call.values())) for n in tensor.shape))
+    new = rng.pick(0, 0, 1, old + 1)
     return _on_every_tensor(lambda t: _resized(t, [new if n == old else n for n in t.shape]), call)
 
 
-def stretched(chance: Chance, call: Arguments) -> Arguments:
+def stretched(rng: Rng, call: Arguments) -> Arguments:
     """One size, wherever it occurs, becomes long. Hints keep some short, such as the channels."""
     shapes = [tensor.shape for tensor in tensors_in(list(call.values()))]
-    old = chance.pick(*[n for shape in shapes for n in shape if n] or [1])
-    new = chance.pick(67, 200, 300, 600)
+    old = rng.pick(*[n for shape in shapes for n in shape if n] or [1])
+    new = rng.pick(67, 200, 300, 600)
 
     def stretch(tensor: Array) -> Array:
         shape = [new if n == old else n for n in tensor.shape]
@@ -144,41 +144,41 @@ def stretched(chance: Chance, call: Arguments) -> Arguments:
     return _on_every_tensor(stretch, call)
 
 
-def _one_rank(chance: Chance, call: Arguments) -> Arguments:
-    kept = chance.pick(slice(1, None), slice(-1), slice(0), None)
+def _one_rank(rng: Rng, call: Arguments) -> Arguments:
+    kept = rng.pick(slice(1, None), slice(-1), slice(0), None)
     return _on_every_tensor(
         lambda t: _resized(t, [*t.shape[kept]] if kept else [*t.shape, 1]), call
     )
 
 
-def _just_outside(op: OpDef, param: Param, chance: Chance, call: Arguments) -> Arguments:
+def _just_outside(op: OpDef, param: Param, rng: Rng, call: Arguments) -> Arguments:
     """One element takes a value next to a bound that the rules set, on either side of it."""
     if not any(tensor.dtype.kind in "biu" for tensor in tensors_in(call[param.name])):
         return call
-    place = chance.pick(*(at for at, x in places(call) if at[0] == param.name and tensors_in(x)))
+    place = rng.pick(*(at for at, x in places(call) if at[0] == param.name and tensors_in(x)))
     low, high = op.index_bounds(call).get(place, (0, 1))
-    value = min(max(chance.pick(low - 1, high, high, low, high - 1), -(2**63)), 2**63 - 1)
-    return put(call, place, _with_element(chance, get(call, place), value))
+    value = min(max(rng.pick(low - 1, high, high, low, high - 1), -(2**63)), 2**63 - 1)
+    return put(call, place, _with_element(rng, get(call, place), value))
 
 
-def _like_a_size(param: Param, chance: Chance, call: Arguments) -> Arguments:
+def _like_a_size(param: Param, rng: Rng, call: Arguments) -> Arguments:
     """An integer comes next to one of the call's sizes or ranks."""
     tensors = tensors_in(list(call.values()))
-    size = chance.pick(1, *(n for tensor in tensors for n in (*tensor.shape, tensor.ndim)))
-    number = chance.pick(size, size, -size) + chance.pick(-1, 0, 0, 1)
+    size = rng.pick(1, *(n for tensor in tensors for n in (*tensor.shape, tensor.ndim)))
+    number = rng.pick(size, size, -size) + rng.pick(-1, 0, 0, 1)
 
-    def change(chance: Chance, old: object) -> int:
+    def change(rng: Rng, old: object) -> int:
         return number
 
-    return _on_argument(param, change if param.kind is Kind.INT else _in_list(change), chance, call)
+    return _on_argument(param, change if param.kind is Kind.INT else _in_list(change), rng, call)
 
 
 def _in_list(change: Change) -> Change:
-    def change_one(chance: Chance, items: list[Any] | None) -> list[Any]:
+    def change_one(rng: Rng, items: list[Any] | None) -> list[Any]:
         changed = list(items or [])
         if changed:
-            position = chance.between(0, len(changed) - 1)
-            changed[position] = change(chance, changed[position])
+            position = rng.between(0, len(changed) - 1)
+            changed[position] = change(rng, changed[position])
         return changed
 
     return change_one
@@ -186,7 +186,7 @@ def _in_list(change: Change) -> Change:
 
 def _on_array(change: Change) -> Change:
     """Leaves alone a Python number that stands for a tensor."""
-    return lambda chance, value: change(chance, value) if tensors_in(value) else value
+    return lambda rng, value: change(rng, value) if tensors_in(value) else value
 
 
 # Tensors
@@ -198,40 +198,40 @@ def _resized(tensor: Array, shape: list[int]) -> Array:
     return np.resize(tensor, math.prod(shape)).reshape(shape)
 
 
-def _other_size(chance: Chance, tensor: Array) -> Array:
+def _other_size(rng: Rng, tensor: Array) -> Array:
     shape = list(tensor.shape) or [1]
-    dim = chance.between(0, len(shape) - 1)
-    shape[dim] = chance.pick(0, 1, max(shape[dim] - 1, 0), shape[dim] + 1, shape[dim] + 2)
+    dim = rng.between(0, len(shape) - 1)
+    shape[dim] = rng.pick(0, 1, max(shape[dim] - 1, 0), shape[dim] + 1, shape[dim] + 2)
     return _resized(tensor, shape)
 
 
-def _other_rank(chance: Chance, tensor: Array) -> Array:
+def _other_rank(rng: Rng, tensor: Array) -> Array:
     shape = list(tensor.shape)
-    return _resized(tensor, chance.pick([], shape[1:], shape[:-1], [1, *shape], [*shape, 2]))
+    return _resized(tensor, rng.pick([], shape[1:], shape[:-1], [1, *shape], [*shape, 2]))
 
 
-def _emptied(chance: Chance, tensor: Array) -> Array:
+def _emptied(rng: Rng, tensor: Array) -> Array:
     shape = list(tensor.shape) or [1]
-    shape[chance.between(0, len(shape) - 1)] = 0
+    shape[rng.between(0, len(shape) - 1)] = 0
     return _resized(tensor, shape)
 
 
-def _as_number(chance: Chance, tensor: Array) -> Any:
+def _as_number(rng: Rng, tensor: Array) -> Any:
     if tensor.size == 0 or tensor.dtype.kind == "c":
         return tensor
     first = tensor.flat[0]
     return first.item() if tensor.dtype.kind in "biu" else float(first)
 
 
-def _wrapping_element(chance: Chance, tensor: Array) -> Array:
+def _wrapping_element(rng: Rng, tensor: Array) -> Array:
     """Zero in a narrower dtype."""
-    return _with_element(chance, tensor, chance.pick(0, 2**8, 2**16, 2**32))
+    return _with_element(rng, tensor, rng.pick(0, 2**8, 2**16, 2**32))
 
 
-def _vast_but_empty(chance: Chance, tensor: Array) -> Array:
+def _vast_but_empty(rng: Rng, tensor: Array) -> Array:
     """So large that the size of any wider or longer result overflows."""
     shape = [0, (2**63 - 1) // tensor.itemsize] + [1] * (tensor.ndim - 2)
-    return np.empty(chance.shuffled(shape), tensor.dtype)
+    return np.empty(rng.shuffled(shape), tensor.dtype)
 
 
 def _converted(tensor: Array, dtype: str) -> Array:
@@ -240,32 +240,32 @@ def _converted(tensor: Array, dtype: str) -> Array:
         return real.astype(NUMPY_DTYPES[dtype])
 
 
-def _other_dtype(chance: Chance, tensor: Array) -> Array:
-    others = chance.recipe.dtypes
+def _other_dtype(rng: Rng, tensor: Array) -> Array:
+    others = rng.recipe.dtypes
     # Many ops take every dtype but bool.
-    return _converted(tensor, chance.pick(others[0], chance.pick(*others), chance.pick(*others)))
+    return _converted(tensor, rng.pick(others[0], rng.pick(*others), rng.pick(*others)))
 
 
-def _other_element(chance: Chance, tensor: Array) -> Array:
+def _other_element(rng: Rng, tensor: Array) -> Array:
     if tensor.size == 0 or tensor.dtype.kind not in "biu":
         return tensor
     highest = min(int(tensor.max()), 2**62)
-    beyond = chance.pick(-1, 0, highest + 1, highest + 2, -highest - 2, *_OVERFLOWING[:2])
-    return _with_element(chance, tensor, beyond)
+    beyond = rng.pick(-1, 0, highest + 1, highest + 2, -highest - 2, *_OVERFLOWING[:2])
+    return _with_element(rng, tensor, beyond)
 
 
-def _with_element(chance: Chance, tensor: Array, value: int) -> Array:
+def _with_element(rng: Rng, tensor: Array, value: int) -> Array:
     if tensor.size == 0 or tensor.dtype.kind not in "biu":
         return tensor
     changed = tensor.copy()
-    position = chance.pick(0, tensor.size - 1, chance.between(0, tensor.size - 1))
+    position = rng.pick(0, tensor.size - 1, rng.between(0, tensor.size - 1))
     changed.flat[position] = np.array(value).astype(tensor.dtype)
     return changed
 
 
-def _with_hole(chance: Chance, items: list[Any]) -> list[Any]:
-    at = chance.between(0, len(items))
-    return [*items[:at], None, *items[at + chance.pick(0, 1) :]]
+def _with_hole(rng: Rng, items: list[Any]) -> list[Any]:
+    at = rng.between(0, len(items))
+    return [*items[:at], None, *items[at + rng.pick(0, 1) :]]
 
 
 # Numbers, words and lists
@@ -275,58 +275,58 @@ def _within_int64(number: float) -> float:
     return number if isinstance(number, float) else min(max(number, -(2**63)), 2**63 - 1)
 
 
-def _opposite(chance: Chance, truth: bool | None) -> bool:
+def _opposite(rng: Rng, truth: bool | None) -> bool:
     return not truth
 
 
-def _other_float(chance: Chance, number: float | None) -> float:
-    return chance.pick(0.0, -1.0, 1.0, 1.5, -(number or 0.5))
+def _other_float(rng: Rng, number: float | None) -> float:
+    return rng.pick(0.0, -1.0, 1.0, 1.5, -(number or 0.5))
 
 
-def _not_finite(chance: Chance, number: float | None) -> float:
-    return chance.pick(1e39, -1e300, math.inf, -math.inf, math.nan)
+def _not_finite(rng: Rng, number: float | None) -> float:
+    return rng.pick(1e39, -1e300, math.inf, -math.inf, math.nan)
 
 
-def _nearby(chance: Chance, number: float | None) -> float:
-    return _within_int64((number or 0) + chance.pick(1, 1, -1, -1, 2, -2, 7))
+def _nearby(rng: Rng, number: float | None) -> float:
+    return _within_int64((number or 0) + rng.pick(1, 1, -1, -1, 2, -2, 7))
 
 
-def _negative(chance: Chance, number: float | None) -> float:
-    return _within_int64(chance.pick(0, -1, -2, -abs(number or 0) - 1, -MAX_RANK - 1))
+def _negative(rng: Rng, number: float | None) -> float:
+    return _within_int64(rng.pick(0, -1, -2, -abs(number or 0) - 1, -MAX_RANK - 1))
 
 
-def _overflowing(chance: Chance, number: float | None) -> int:
-    return chance.pick(*_OVERFLOWING)
+def _overflowing(rng: Rng, number: float | None) -> int:
+    return rng.pick(*_OVERFLOWING)
 
 
-def _other_number(chance: Chance, number: float | None) -> float:
-    return chance.pick(True, 0.5, 256, -129, 70000.0)
+def _other_number(rng: Rng, number: float | None) -> float:
+    return rng.pick(True, 0.5, 256, -129, 70000.0)
 
 
-def _end_of_a_dtype(chance: Chance, number: float | None) -> float:
-    end = chance.pick(0, 0, 2**7, 2**8, 2**15, 65504, 2**31) + chance.pick(-1, 0, 1, -0.5, 0.0)
-    return chance.pick(end, -end)
+def _end_of_a_dtype(rng: Rng, number: float | None) -> float:
+    end = rng.pick(0, 0, 2**7, 2**8, 2**15, 65504, 2**31) + rng.pick(-1, 0, 1, -0.5, 0.0)
+    return rng.pick(end, -end)
 
 
-def _other_word(chance: Chance, word: str | None) -> str:
-    return chance.pick("", "unheard_of", f"{word}s", str(word).upper())
+def _other_word(rng: Rng, word: str | None) -> str:
+    return rng.pick("", "unheard_of", f"{word}s", str(word).upper())
 
 
-def _other_length(chance: Chance, items: list[Any] | None) -> list[Any]:
+def _other_length(rng: Rng, items: list[Any] | None) -> list[Any]:
     items = items or []
-    extra = [copy.copy(item) for item in items[-1:] * chance.pick(1, 2)]
-    return chance.pick([], items[1:], items[:-1], items + extra, extra + items)
+    extra = [copy.copy(item) for item in items[-1:] * rng.pick(1, 2)]
+    return rng.pick([], items[1:], items[:-1], items + extra, extra + items)
 
 
-def _too_long(chance: Chance, items: list[int] | None) -> list[int]:
+def _too_long(rng: Rng, items: list[int] | None) -> list[int]:
     return [1] * (MAX_RANK + 1 - len(items or [])) + (items or [])
 
 
-def _all_overflowing(chance: Chance, items: list[int] | None) -> list[int]:
+def _all_overflowing(rng: Rng, items: list[int] | None) -> list[int]:
     """Each fits 64 bits, but their sum or their product does not."""
-    return [chance.pick(2**32, 2**62)] * max(len(items or []), chance.pick(1, 2, 4))
+    return [rng.pick(2**32, 2**62)] * max(len(items or []), rng.pick(1, 2, 4))
 
 
-def _inferred(chance: Chance, items: list[int] | None) -> list[int]:
+def _inferred(rng: Rng, items: list[int] | None) -> list[int]:
     """A size of -1 that nothing decides."""
-    return [-1, *(items or [])[2:], chance.pick(-1, 0)]
+    return [-1, *(items or [])[2:], rng.pick(-1, 0)]

@@ -1,4 +1,4 @@
-"""Chooses among drafts of a round's small calls, so that each option meets each rank relation."""
+"""Chooses among attempts at a round's small calls, so that each option meets each rank relation."""
 
 from __future__ import annotations
 
@@ -14,42 +14,42 @@ from opforge.core.op import OpDef
 from ..tensors import tensors_in
 from .edge_cases import results_from_shapes
 from .features import Pair, option_pairs
-from .hints import Redraw
+from .hints import Retry
 from .recipe import Recipe
-from .valid import first_draft
+from .valid import first_attempt
 
-_DRAFTS = 24  # of each call
+_ATTEMPTS = 24  # of each call
 
 
-def covering_drafts(
+def covering_attempts(
     op: OpDef, recipes: Mapping[int, Recipe], generator: Callable[[int, int], np.random.Generator]
 ) -> dict[int, int]:
-    """For a call's number, which draft to take. `generator` takes the same two numbers.
+    """For a call's number, which attempt to take. `generator` takes the same two numbers.
 
     The rarest pairs count most, since the round's other calls meet the common ones.
     """
-    drafts: dict[tuple[int, int], tuple[Arguments, set[Pair]]] = {}
+    attempts: dict[tuple[int, int], tuple[Arguments, set[Pair]]] = {}
     for index, recipe in recipes.items():
-        for draft in range(_DRAFTS):
+        for attempt in range(_ATTEMPTS):
             try:
-                arguments = first_draft(op, recipe, generator(index, draft))
-            except (OpError, Redraw):
+                arguments = first_attempt(op, recipe, generator(index, attempt))
+            except (OpError, Retry):
                 continue
             # An empty call would run no kernel with the pair.
             if all(tensor.size for tensor in tensors_in(list(arguments.values()))):
-                drafts[index, draft] = arguments, option_pairs(op, arguments)
-    counts = Counter(pair for _, pairs in drafts.values() for pair in pairs)
+                attempts[index, attempt] = arguments, option_pairs(op, arguments)
+    counts = Counter(pair for _, pairs in attempts.values() for pair in pairs)
     # Whole numbers, whose sum does not depend on the order of a set.
     worth = {pair: 10**6 // count for pair, count in counts.items()}
     chosen: dict[int, int] = {}
-    while drafts:
-        scores = {key: sum(worth[pair] for pair in pairs) for key, (_, pairs) in drafts.items()}
-        for index, draft in sorted(scores, key=scores.__getitem__, reverse=True):
-            arguments, pairs = drafts.pop((index, draft))
+    while attempts:
+        scores = {key: sum(worth[pair] for pair in pairs) for key, (_, pairs) in attempts.items()}
+        for index, attempt in sorted(scores, key=scores.__getitem__, reverse=True):
+            arguments, pairs = attempts.pop((index, attempt))
             if _is_valid(op, arguments):
-                chosen[index] = draft
+                chosen[index] = attempt
                 worth.update(dict.fromkeys(pairs, 0))
-                drafts = {key: other for key, other in drafts.items() if key[0] != index}
+                attempts = {key: other for key, other in attempts.items() if key[0] != index}
                 break
     return chosen
 
@@ -57,6 +57,6 @@ def covering_drafts(
 def _is_valid(op: OpDef, arguments: Arguments) -> bool:
     try:
         results_from_shapes(op, arguments)
-    except (OpError, Redraw):
+    except (OpError, Retry):
         return False
     return True

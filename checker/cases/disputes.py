@@ -1,6 +1,6 @@
 """Calls on which a built-in op's rules and its domain disagree.
 
-Without a domain, the rules would be their own judge: a lost one, or one that is too strict, only
+Without a domain, the rules would be their own oracle: a lost one, or one that is too strict, only
 moves calls between the valid and the invalid.
 """
 
@@ -24,7 +24,7 @@ from ..implementation import is_our_limit
 from ..tensors import tensors_in
 from .coverage import is_worded_by
 
-_LONGEST_DIM = 2**24  # beyond it a tensor is empty or a view, drawn to reach a limit
+_LONGEST_DIM = 2**24  # beyond it a tensor is empty or a view, generated to reach a limit
 
 
 def domain_of(op: OpDef) -> Callable[..., object] | None:
@@ -62,10 +62,10 @@ def dispute(op: OpDef, arguments: Arguments, refusal: str | None) -> Finding | N
     """`refusal` is that of the rules."""
     if not domain_of(op) or has_vast_dim(arguments):
         return None
-    return ruling(op, objection(op, arguments), refusal)
+    return disagreement(op, objection(op, arguments), refusal)
 
 
-def ruling(op: OpDef, outside: Outside | None, refusal: str | None) -> Finding | None:
+def disagreement(op: OpDef, outside: Outside | None, refusal: str | None) -> Finding | None:
     if refusal and is_our_limit(refusal):
         return None
     if refusal and not outside:

@@ -23,9 +23,9 @@ from opforge.core.tensor import Tensor
 from ..tensors import map_tensors, tensors_in
 from . import contents
 from .call_builder import MOST_ELEMENTS
-from .hints import Redraw
+from .hints import Retry
 from .layouts import LAYOUTS, WRITABLE_LAYOUTS
-from .rng import Chance
+from .rng import Rng
 from .values import with_values
 
 _MOST_STEPS = 5 * MOST_ELEMENTS
@@ -62,9 +62,9 @@ def planned_results(op: OpDef, arguments: Arguments) -> list[Tensor]:
 
 def _if_affordable(op: OpDef, arguments: Arguments, plan: Plan) -> list[Tensor]:
     if any(math.prod(max(n, 1) for n in result.shape) > MOST_ELEMENTS for result in plan.outputs):
-        raise Redraw(f"a result has over {MOST_ELEMENTS} elements")
+        raise Retry(f"a result has over {MOST_ELEMENTS} elements")
     if _steps(op, arguments, plan) > _MOST_STEPS:
-        raise Redraw(f"the call takes over {_MOST_STEPS} steps")
+        raise Retry(f"the call takes over {_MOST_STEPS} steps")
     return plan.outputs
 
 
@@ -90,12 +90,12 @@ def without_zeros(tensor: Array) -> Array:
     )
 
 
-def harden(op: OpDef, chance: Chance, candidate: Candidate) -> Arguments:
+def with_edge_cases(op: OpDef, rng: Rng, candidate: Candidate) -> Arguments:
     params = [p for p in op.schema.params if p.kind in (Kind.TENSOR, Kind.TENSORS)]
     arguments, reads_data = candidate.arguments, candidate.reads_data
-    values = _changed(arguments, with_values(op, chance, candidate))
+    values = _changed(arguments, with_values(op, rng, candidate))
     arguments = _accepted(op, arguments, values) if reads_data else arguments | values
-    moved = _with_layouts(chance, arguments, params)
+    moved = _with_layouts(rng, arguments, params)
     # No rule reads strides, and one that reads data may take longer than the kernel.
     unchanged = {name: x for name, x in moved.items() if _is_alike(x, arguments[name], reads_data)}
     others = {name: x for name, x in moved.items() if name not in unchanged}
@@ -114,7 +114,7 @@ def _accepted(op: OpDef, arguments: Arguments, changes: Arguments) -> Arguments:
     def accepts(changed: Arguments) -> bool:
         try:
             planned_results(op, changed)
-        except (OpError, Redraw):
+        except (OpError, Retry):
             return False
         return True
 
@@ -126,22 +126,22 @@ def _accepted(op: OpDef, arguments: Arguments, changes: Arguments) -> Arguments:
     return arguments
 
 
-def _with_layouts(chance: Chance, arguments: Arguments, params: list[Param]) -> Arguments:
-    wanted = chance.recipe.layout
-    if wanted is None and chance.happens(0.4):
+def _with_layouts(rng: Rng, arguments: Arguments, params: list[Param]) -> Arguments:
+    wanted = rng.recipe.layout
+    if wanted is None and rng.happens(0.4):
         wanted = "contiguous"
     tensors = tensors_in(list(arguments.values()))
-    surely = chance.pick(*tensors) if tensors else None
+    surely = rng.pick(*tensors) if tensors else None
 
     def moved(param: Param, tensor: Array) -> Any:
         may_be_number = param.kind is Kind.TENSOR and not param.mutable and tensor.dtype.kind != "c"
-        bare = chance.recipe.bare
-        if tensor.ndim == 0 and may_be_number and (chance.happens(0.4) if bare is None else bare):
+        bare = rng.recipe.bare
+        if tensor.ndim == 0 and may_be_number and (rng.happens(0.4) if bare is None else bare):
             return float(tensor) if contents.is_float(tensor) else tensor.item()
         layouts = WRITABLE_LAYOUTS if param.mutable else LAYOUTS
-        if tensor is not surely and chance.happens(0.3):
+        if tensor is not surely and rng.happens(0.3):
             return tensor
-        return layouts[wanted if wanted in layouts else chance.pick(*layouts)](chance, tensor)
+        return layouts[wanted if wanted in layouts else rng.pick(*layouts)](rng, tensor)
 
     after = {p.name: map_tensors(functools.partial(moved, p), arguments[p.name]) for p in params}
     return _changed(arguments, after)

@@ -65,15 +65,15 @@ _BUILTINS: dict[str, Any] = {
 
 
 class HintError(Exception):
-    """The hint itself is wrong, so drawing again would not help."""
+    """The hint itself is wrong, so trying again would not help."""
 
 
-class Redraw(Exception):
-    """This draw leads nowhere, but another may."""
+class Retry(Exception):
+    """This attempt leads nowhere, but another may."""
 
 
 class Scope(Protocol):
-    """The call that is being drawn."""
+    """The call that is being built."""
 
     functions: Names
 
@@ -167,7 +167,7 @@ class Interpreter:
                     local.update(_unpack(target, self._value(value, local)))
                 case ast.Assert(test=test):
                     if not self._value(test, local):
-                        raise Redraw(f"`{ast.unparse(test)}` does not hold")
+                        raise Retry(f"`{ast.unparse(test)}` does not hold")
                 case ast.If(test=test, body=then, orelse=otherwise):
                     branch = then if self._value(test, local) else otherwise
                     if returned := self._run_body(branch, local):

@@ -26,8 +26,8 @@ from .coverage import rules_of
 from .disputes import domain_of, has_vast_dim, objection
 from .hints import hint_of
 from .recipe import Recipe, Scale
-from .rng import Chance
-from .valid import draw_by, drawn_dtypes, main_dtypes
+from .rng import Rng
+from .valid import accepted_dtypes, generate_by, main_dtypes
 
 _CALLS_PER_WAY = 3
 _TRIES_PER_CALL = 4
@@ -44,18 +44,18 @@ class InvalidCall:
     refusal: str  # the words of `op.plan`
 
 
-def draw_start(op: OpDef, rng: np.random.Generator, dtype: str | None = None) -> Arguments:
+def generate_start(op: OpDef, np_rng: np.random.Generator, dtype: str | None = None) -> Arguments:
     """A valid call to make invalid ones from."""
-    chance = Chance(rng)
-    scale = chance.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL, Scale.VECTOR)
-    allowed = (dtype,) if dtype else drawn_dtypes(op)
-    values = chance.pick("everyday", "ties")
-    return draw_by(op, Recipe(scale, chance.pick(*allowed), allowed, values=values), rng)
+    rng = Rng(np_rng)
+    scale = rng.pick(Scale.PLAIN, Scale.SMALL, Scale.SMALL, Scale.VECTOR)
+    allowed = (dtype,) if dtype else accepted_dtypes(op)
+    values = rng.pick("everyday", "ties")
+    return generate_by(op, Recipe(scale, rng.pick(*allowed), allowed, values=values), np_rng)
 
 
-def draw_invalid(
+def generate_invalid(
     op: OpDef,
-    rng: np.random.Generator,
+    np_rng: np.random.Generator,
     turn: int = 0,
     start: Callable[[], Arguments] | None = None,
 ) -> InvalidCall | None:
@@ -64,40 +64,40 @@ def draw_invalid(
     `start` gives a valid call, which is left as it is. None if nothing is refused.
     """
     every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
-    chance = Chance(rng, Recipe(Scale.SMALL, "", every_dtype))
+    rng = Rng(np_rng, Recipe(Scale.SMALL, "", every_dtype))
     ways, rules = ways_to_change(op, vast=True), rules_of(op)
     if not ways:
         return None
 
     @functools.cache
     def valid_call(number: int) -> Arguments:
-        return fresh_arguments(op, start()) if start else draw_start(op, rng)
+        return fresh_arguments(op, start()) if start else generate_start(op, np_rng)
 
     if turn % 2 == 0 and turn // 2 < len(rules):
         rule = rules[turn // 2]
         likely = ways_to_change(op, vast=True, among=re.findall(r"\w+", rule.text))
-        for arguments in _changed_at_random(chance, ways + likely * 3, valid_call):
+        for arguments in _changed_at_random(rng, ways + likely * 3, valid_call):
             call = _refused(op, arguments)
             if call and rule.gave(call.refusal):
                 return call
     way_turn = turn // 2 if turn < 2 * len(rules) else turn - len(rules)
     # An op with no rules of its own is refused only at the limits, which few ways reach.
-    for way in [ways[way_turn % len(ways)], *chance.shuffled(ways)]:
+    for way in [ways[way_turn % len(ways)], *rng.shuffled(ways)]:
         for attempt in range(_CALLS_PER_WAY * _TRIES_PER_CALL if rules else _TRIES_PER_CALL):
-            if call := _refused(op, way(chance, valid_call(attempt // _TRIES_PER_CALL))):
+            if call := _refused(op, way(rng, valid_call(attempt // _TRIES_PER_CALL))):
                 return call
     return None
 
 
 def _changed_at_random(
-    chance: Chance, ways: list[Way], valid_call: Callable[[int], Arguments]
+    rng: Rng, ways: list[Way], valid_call: Callable[[int], Arguments]
 ) -> Iterator[Arguments]:
     """One change at first, and then up to three: some rules lie behind others."""
     for attempt in range(_TRIES_PER_RULE):
         arguments = valid_call(attempt // 10)
-        for _ in range(1 if attempt < _SINGLE_CHANGES else chance.pick(1, 2, 2, 3)):
+        for _ in range(1 if attempt < _SINGLE_CHANGES else rng.pick(1, 2, 2, 3)):
             if _is_small(arguments):
-                arguments = chance.pick(*ways)(chance, arguments)
+                arguments = rng.pick(*ways)(rng, arguments)
         yield arguments
 
 
@@ -146,23 +146,25 @@ def _binds(op: OpDef, arguments: Arguments) -> bool:
     return True
 
 
-def draw_borderline(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+def generate_borderline(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Arguments:
     """A changed call that the rules still accept. If one is missing or too loose, it shows here.
 
     Of many such calls, this is one that the reference cannot answer, or else the first.
     """
-    chance = Chance(rng, recipe)
-    ways = chance.shuffled(ways_to_change(op, vast=False))
-    if hint_of(op) and chance.happens(0.5):
+    rng = Rng(np_rng, recipe)
+    ways = rng.shuffled(ways_to_change(op, vast=False))
+    if hint_of(op) and rng.happens(0.5):
         ways = [stretched]
     start = replace(recipe, turn=None, mixed=False, values="everyday", layout="contiguous")
     first, copies = None, 0
     for attempt in range(_BORDERLINE_TRIES):
         if attempt % 8 == 0:
-            valid = draw_by(op, replace(start, scale=Scale.SMALL, rank=chance.pick(1, 2, 3)), rng)
+            valid = generate_by(
+                op, replace(start, scale=Scale.SMALL, rank=rng.pick(1, 2, 3)), np_rng
+            )
         if not ways or (first and (len(ways) == 1 or copies > _MOST_BORDERLINE_COPIES)):
             break
-        arguments = ways[attempt % len(ways)](chance, valid)
+        arguments = ways[attempt % len(ways)](rng, valid)
         if not _binds(op, arguments):
             continue
         with contextlib.suppress(OpError):

@@ -1,4 +1,4 @@
-"""How drawn tensors lie in memory."""
+"""How generated tensors lie in memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from opforge.core.arrays import Array
 
-from .rng import Chance
+from .rng import Rng
 
 
 def in_order(array: Array, order: list[int]) -> Array:
@@ -20,51 +20,51 @@ def _filler(array: Array, shape: Sequence[int]) -> Array:
     return np.full(shape, 101 if array.dtype.kind in "biu" else math.nan, array.dtype)
 
 
-def transposed(chance: Chance, array: Array) -> Array:
+def transposed(rng: Rng, array: Array) -> Array:
     """With one long dim there is nothing to exchange, so it becomes a column of a matrix."""
     if array.size > 1 and array.size in array.shape:
-        matrix: Array = np.stack([array, *[_filler(array, array.shape)] * chance.pick(1, 2)], -1)
+        matrix: Array = np.stack([array, *[_filler(array, array.shape)] * rng.pick(1, 2)], -1)
         return matrix[..., 0]
     dims = list(range(array.ndim))
     channels_last = dims[:1] + dims[2:] + dims[1:2]
-    order = chance.pick(chance.shuffled(dims), channels_last)
+    order = rng.pick(rng.shuffled(dims), channels_last)
     return in_order(array, dims[::-1] if order == dims else order)
 
 
-def sliced(chance: Chance, array: Array) -> Array:
+def sliced(rng: Rng, array: Array) -> Array:
     """A part of a larger array, whose other elements would spoil a result if they were read."""
     steps = [1] * array.ndim
     if steps:
-        steps[chance.pick(-1, chance.between(0, array.ndim - 1))] = chance.pick(1, 2, 2, 3)
+        steps[rng.pick(-1, rng.between(0, array.ndim - 1))] = rng.pick(1, 2, 2, 3)
     spans = [n * step for n, step in zip(array.shape, steps, strict=True)]
-    margins = [chance.between(0, 1) for _ in spans]
+    margins = [rng.between(0, 1) for _ in spans]
     whole = _filler(array, [span + margin for span, margin in zip(spans, margins, strict=True)])
     part: Array = whole[(*map(slice, margins, whole.shape, steps), ...)]
     part[...] = array
     return part
 
 
-def reversed_(chance: Chance, array: Array) -> Array:
-    flips = (*(slice(None, None, chance.pick(-1, -1, 1)) for _ in array.shape), ...)
+def reversed_(rng: Rng, array: Array) -> Array:
+    flips = (*(slice(None, None, rng.pick(-1, -1, 1)) for _ in array.shape), ...)
     return array[flips].copy()[flips]
 
 
-def unaligned(chance: Chance, array: Array) -> Array:
+def unaligned(rng: Rng, array: Array) -> Array:
     moved: Array = np.ndarray(array.shape, array.dtype, np.empty(array.nbytes + 1, np.uint8), 1)
     moved[...] = array
     return moved
 
 
-def repeated(chance: Chance, array: Array) -> Array:
+def repeated(rng: Rng, array: Array) -> Array:
     """Stride 0 in some dims. Unlike the other layouts, this one changes the values."""
-    surely = chance.between(0, max(array.ndim - 1, 0))
-    kept = [slice(1 if d == surely or chance.happens(0.25) else None) for d in range(array.ndim)]
+    surely = rng.between(0, max(array.ndim - 1, 0))
+    kept = [slice(1 if d == surely or rng.happens(0.25) else None) for d in range(array.ndim)]
     return np.broadcast_to(array[(*kept, ...)].copy(), array.shape)
 
 
-Layout = Callable[[Chance, Array], Array]
+Layout = Callable[[Rng, Array], Array]
 WRITABLE_LAYOUTS: dict[str, Layout] = {
-    "contiguous": lambda chance, array: array,
+    "contiguous": lambda rng, array: array,
     "transposed": transposed,
     "sliced": sliced,
     "reversed": reversed_,

@@ -1,4 +1,4 @@
-"""What one drawn call should be like, as far as the op's rules and hints allow."""
+"""What one generated call should be like, as far as the op's rules and hints allow."""
 
 from __future__ import annotations
 
@@ -48,11 +48,11 @@ class Recipe:
     turn: int | None = None  # successive turns go round the values of each option
     rank: int | None = None
     focus: Focus | None = None
-    broadcast: tuple[str, str] | None = None  # a key of `chance.BROADCASTS` for each operand
+    broadcast: tuple[str, str] | None = None  # a key of `rng.BROADCASTS` for each operand
     values: str | None = None  # of `contents.STYLES` or `values.BY_LINE`; None keeps to one answer
     mask: str | None = None  # a key of `lines.MASKS`, for bool tensors
     layout: str | None = None  # a key of `layouts.LAYOUTS`
     number: float | None = None  # for the first Scalar argument
     bare: bool | None = None  # whether Python numbers stand for 0-d tensors
     tuned: int | None = None  # which of the choices of a hint's `tuned`
-    covering: bool = False  # chosen among drafts, for the pairs of options and ranks that it has
+    covering: bool = False  # chosen among attempts, for the pairs of options and ranks that it has

@@ -33,11 +33,11 @@ BROADCASTS: dict[str, Callable[[list[int]], list[int]]] = {
 }
 
 
-class Chance:
+class Rng:
     """For one attempt at a call."""
 
-    def __init__(self, rng: np.random.Generator, recipe: Recipe | None = None) -> None:
-        self.rng = rng
+    def __init__(self, np_rng: np.random.Generator, recipe: Recipe | None = None) -> None:
+        self.numpy = np_rng
         self.recipe = recipe or Recipe(Scale.SMALL, "float32")
         self.scale = self.recipe.scale
         self._unplaced = self.recipe.focus
@@ -48,16 +48,16 @@ class Chance:
         self._operands = 0
 
     def happens(self, probability: float) -> bool:
-        return self.rng.random() < probability
+        return self.numpy.random() < probability
 
     def between(self, low: int, high: int) -> int:
         """Both ends included."""
-        return int(self.rng.integers(low, high + 1))
+        return int(self.numpy.integers(low, high + 1))
 
     def pick(self, *choices: T) -> T:
         if not choices:
             raise ValueError("there is nothing to pick from")
-        return choices[int(self.rng.random() * len(choices))]
+        return choices[int(self.numpy.random() * len(choices))]
 
     def option(self, name: str, choices: Sequence[T]) -> T:
         """Among n choices, turns 0 to n - 1 take each once, and so do the next n."""
@@ -72,7 +72,7 @@ class Chance:
 
     def shuffled(self, items: Iterable[T]) -> list[T]:
         ordered = list(items)
-        return [ordered[i] for i in self.rng.permutation(len(ordered))]
+        return [ordered[i] for i in self.numpy.permutation(len(ordered))]
 
     def size(self) -> int:
         if self.recipe.focus:
@@ -175,6 +175,6 @@ class Chance:
 
     def _factors(self, count: int, rank: int) -> list[int]:
         """A shape of about `count` elements, often far from square."""
-        shares = self.rng.dirichlet(np.ones(rank))
+        shares = self.numpy.dirichlet(np.ones(rank))
         shape = sorted(round(count ** float(share)) for share in shares)[:-1]
         return self.shuffled([*shape, math.ceil(count / math.prod(shape))])

@@ -23,8 +23,8 @@ from .contents import MOST_EDGES, STYLES
 from .hints import hint_of, tuned_choices
 from .layouts import LAYOUTS, WRITABLE_LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
-from .rng import BROADCASTS, VECTOR_SIZES, Chance
-from .valid import drawn_dtypes, main_dtypes
+from .rng import BROADCASTS, VECTOR_SIZES, Rng
+from .valid import accepted_dtypes, main_dtypes
 from .values import ADDITIVE_MASKS, BY_LINE, PATCHWORK, PATCHWORK_LINES, WHOLE_TENSOR_STYLES
 
 T = TypeVar("T")
@@ -59,20 +59,20 @@ _EDGES = Recipe(
 )
 
 
-def deal_round(op: OpDef, chance: Chance, number: int, only: str | None) -> list[Recipe]:
+def deal_round(op: OpDef, rng: Rng, number: int, only: str | None) -> list[Recipe]:
     """With `only`, every recipe has that dtype."""
-    order = _dtypes_in_order(chance, (only,) if only else drawn_dtypes(op))
+    order = _dtypes_in_order(rng, (only,) if only else accepted_dtypes(op))
     edges = _edge_recipes(order)
     decks: dict[object, Iterator[object]] = {}
 
     def deal(cards: Iterable[T], *owner: object, first: Iterable[T] = ()) -> T:
         cards = tuple(cards)
-        deck = itertools.chain(first, _deck(chance, cards))
+        deck = itertools.chain(first, _deck(rng, cards))
         return next(decks.setdefault((cards, owner), deck))  # type: ignore[return-value]
 
-    first_turn = chance.between(0, 10**6) * 27720  # which every count of options divides
+    first_turn = rng.between(0, 10**6) * 27720  # which every count of options divides
     recipes = []
-    for index, recipe in enumerate(_shapes(op, chance, number, len(order)), number * ROUND):
+    for index, recipe in enumerate(_shapes(op, rng, number, len(order)), number * ROUND):
         usable = _usable(order, index)
         partners = usable if only or usable != order else (*main_dtypes(op), *dtypes.ALL)
         is_in_turn = recipe.tuned is None and not recipe.covering
@@ -80,12 +80,12 @@ def deal_round(op: OpDef, chance: Chance, number: int, only: str | None) -> list
         recipe = replace(recipe, dtypes=tuple(dict.fromkeys(partners)), turn=turn_or_none)
         if recipe.values == "edges" and not recipe.dtype:
             dtype, turn, scalar = next(edges)
-            layout = chance.pick("contiguous", "contiguous", "sliced")
+            layout = rng.pick("contiguous", "contiguous", "sliced")
             recipe = replace(recipe, dtype=dtype, turn=first_turn + turn, layout=layout)
             if _pairs_edges(op, dtype):
                 recipes.append(replace(recipe, number=scalar))
             else:
-                recipes.append(replace(recipe, values=PATCHWORK, focus=_patchwork(chance).focus))
+                recipes.append(replace(recipe, values=PATCHWORK, focus=_patchwork(rng).focus))
             continue
         # Calls with few elements or none have decks of their own, and so use up no card.
         is_slight = recipe.scale in (Scale.SMALL, Scale.PLAIN) or (
@@ -97,7 +97,7 @@ def deal_round(op: OpDef, chance: Chance, number: int, only: str | None) -> list
             dtype = deal([name for name in usable if name != "float32"] or usable, is_slight)
         side = dtype == "float32"
         # A dtype's patchwork or edge pairs have its other styles.
-        lacking = () if side or is_slight else chance.shuffled(WHOLE_TENSOR_STYLES)
+        lacking = () if side or is_slight else rng.shuffled(WHOLE_TENSOR_STYLES)
         owner = (side, dtype in _HALVES, is_slight)
         layouts = _LAYOUTS if side else tuple(LAYOUTS)  # the others' own calls are contiguous
         if recipe.values in BY_LINE:
@@ -118,18 +118,18 @@ def deal_round(op: OpDef, chance: Chance, number: int, only: str | None) -> list
     return recipes
 
 
-def _deck(chance: Chance, cards: Iterable[T]) -> Iterator[T]:
+def _deck(rng: Rng, cards: Iterable[T]) -> Iterator[T]:
     """Deals every card before any comes again."""
     cards = list(cards)
     while True:
-        yield from chance.shuffled(cards)
+        yield from rng.shuffled(cards)
 
 
-def _dtypes_in_order(chance: Chance, names: tuple[str, ...]) -> tuple[str, ...]:
+def _dtypes_in_order(rng: Rng, names: tuple[str, ...]) -> tuple[str, ...]:
     """Those computed as float32, then int32 and int64. The rest differ from op to op."""
     return tuple(
         sorted(
-            chance.shuffled(names),
+            rng.shuffled(names),
             key=lambda name: (name not in _AS_FLOAT32, name != "int32", name != "int64"),
         )
     )
@@ -160,13 +160,13 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
         yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
 
 
-def _tuned(op: OpDef, chance: Chance, number: int) -> list[Recipe]:
+def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
     """Each choice of a hint's `tuned` comes as kernels are tuned for it, in a 16-bit dtype, and
     with whatever is dealt. Those past the most wait for the next round."""
     count = min(tuned_choices(hint_of(op)), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
     plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
-    names = _deck(chance, _HALVES)
+    names = _deck(rng, _HALVES)
     halves = [replace(r, dtype=next(names), values="off centre") for r in dealt]
     if 3 * count > 2 * _MOST_TUNED:  # then the 16-bit calls are those with a dealt layout
         return plain + halves
@@ -188,37 +188,37 @@ def _lined(values: str, dtype: str, size: int, count: int, along: bool = True) -
     return Recipe(Scale.VECTOR, dtype, focus=focus, values=values, broadcast=_WHOLE)
 
 
-def _patchwork(chance: Chance, dtype: str = "") -> Recipe:
-    return _lined(PATCHWORK, dtype, chance.between(255, 290), PATCHWORK_LINES)
+def _patchwork(rng: Rng, dtype: str = "") -> Recipe:
+    return _lined(PATCHWORK, dtype, rng.between(255, 290), PATCHWORK_LINES)
 
 
-def _by_line(op: OpDef, chance: Chance) -> tuple[list[Recipe], list[Recipe]]:
+def _by_line(op: OpDef, rng: Rng) -> tuple[list[Recipe], list[Recipe]]:
     """The calls whose lines lie along the op's dim, and those where they lie across it."""
-    floats = _deck(chance, _AS_FLOAT32)
+    floats = _deck(rng, _AS_FLOAT32)
 
     def lined(values: str, dtype: str, count: int, along: bool = True) -> Recipe:
-        return _lined(values, dtype, chance.between(300, 400), count, along)
+        return _lined(values, dtype, rng.between(300, 400), count, along)
 
     masks = [lined(name, next(floats), 9) for name in ADDITIVE_MASKS]
     if _is_elementwise(op):
         count = (lines.RUN_LINES - 1) * len(lines.SPECIALS)
-        one, other = chance.shuffled(["float32", chance.pick(*_HALVES)])
+        one, other = rng.shuffled(["float32", rng.pick(*_HALVES)])
         along, across = lined("runs", one, count), lined("runs", other, count, along=False)
         # Edge pairs leave out the values in between.
-        others = [_patchwork(chance, name) for name in (*_HALVES, "float64")]
+        others = [_patchwork(rng, name) for name in (*_HALVES, "float64")]
         return [along, *masks, *others * _pairs_edges(op, "float32")], [across]
     names = [f"runs of {name}" for name in lines.SPECIALS]
     # Longer than the blocks that threads and accumulators take.
-    long = _lined(names[0], "float32", chance.between(9000, 9100), lines.RUN_LINES)
+    long = _lined(names[0], "float32", rng.between(9000, 9100), lines.RUN_LINES)
     return (
         [*(lined(name, "float32", lines.RUN_LINES) for name in names), *masks, long],
         [lined(name, next(floats), lines.RUN_LINES, along=False) for name in names],
     )
 
 
-def _long_halves(op: OpDef, chance: Chance) -> list[Recipe]:
+def _long_halves(op: OpDef, rng: Rng) -> list[Recipe]:
     """A 16-bit sum of such terms stops growing."""
-    halves = chance.shuffled(_HALVES)
+    halves = rng.shuffled(_HALVES)
     inner, outer = Focus(4099, Place.INNER, lines=2), Focus(4099, Place.OUTER, lines=2)
     plain = Recipe(Scale.VECTOR, "", values="off centre", broadcast=_WHOLE, layout="contiguous")
     if _is_elementwise(op):  # in the second, a length that wraps at 16 bits looks like a few
@@ -228,26 +228,26 @@ def _long_halves(op: OpDef, chance: Chance) -> list[Recipe]:
     return [replace(plain, dtype=name, focus=focus) for name, focus in pairs]
 
 
-def _special_numbers(op: OpDef, chance: Chance) -> list[Recipe]:
+def _special_numbers(op: OpDef, rng: Rng) -> list[Recipe]:
     """Each edge value meets a Scalar that is infinite, and one that is NaN."""
     if not _pairs_edges(op, "float32") or all(p.kind is not Kind.SCALAR for p in op.schema.params):
         return []
-    names = chance.shuffled(["float32", chance.pick(*_HALVES)])
+    names = rng.shuffled(["float32", rng.pick(*_HALVES)])
     return [
         replace(_EDGES, dtype=name, number=number, layout="contiguous")
         for name, number in zip(names, (math.inf, math.nan), strict=True)
-        if name in drawn_dtypes(op)
+        if name in accepted_dtypes(op)
     ]
 
 
-def _shapes(op: OpDef, chance: Chance, number: int, dtype_count: int) -> list[Recipe]:
+def _shapes(op: OpDef, rng: Rng, number: int, dtype_count: int) -> list[Recipe]:
     """A round's sizes, in an order of which every beginning is a fair sample."""
-    widths = _deck(chance, VECTOR_SIZES)
-    offsets = {size: _deck(chance, (-1, 0, 1, 1)) for size in _LONG_SIZES}
+    widths = _deck(rng, VECTOR_SIZES)
+    offsets = {size: _deck(rng, (-1, 0, 1, 1)) for size in _LONG_SIZES}
 
     def focused(size: int | None, places: Iterable[Place]) -> list[Recipe]:
         """None stands for the widths of vectors."""
-        return chance.shuffled(
+        return rng.shuffled(
             Recipe(Scale.VECTOR, "", focus=Focus(near(size), place, leading))
             for place in places
             for leading in (True, False)
@@ -265,10 +265,10 @@ def _shapes(op: OpDef, chance: Chance, number: int, dtype_count: int) -> list[Re
     places = (*ends, Place.MIDDLE)
     empty, medium = focused(0, places), focused(256, places)
     large = Recipe(Scale.LARGE, "")
-    tail = Focus(chance.pick(33, 65, 97), Place.INNER)
+    tail = Focus(rng.pick(33, 65, 97), Place.INNER)
     head = [
         Recipe(Scale.VECTOR, "", focus=tail, values="everyday", layout="contiguous"),
-        ranked(chance.pick(2, 3)),
+        ranked(rng.pick(2, 3)),
         _EDGES,
         _EDGES,
         empty.pop(),
@@ -276,13 +276,13 @@ def _shapes(op: OpDef, chance: Chance, number: int, dtype_count: int) -> list[Re
         ranked(0),
         Recipe(Scale.VECTOR, ""),
         large,
-        ranked(chance.pick(4, 5, 6)),
+        ranked(rng.pick(4, 5, 6)),
     ]
-    along, across = _by_line(op, chance)
-    halves = _long_halves(op, chance)
+    along, across = _by_line(op, rng)
+    halves = _long_halves(op, rng)
     tiles = focused(None, places) + focused(None, ends)
     ranks = [ranked(rank, True) for rank in (0, 1, 2, 3, 4, 5, 6, 1, None, None, None, None)]
-    has_pairs = any(_pairs_edges(op, name) for name in drawn_dtypes(op))
+    has_pairs = any(_pairs_edges(op, name) for name in accepted_dtypes(op))
     edges = [_EDGES] * (11 if has_pairs else max(dtype_count - 1, 1))
     borderline, vectors = [_BORDERLINE] * 14, [Recipe(Scale.VECTOR, "")] * 20
     groups = [
@@ -290,11 +290,11 @@ def _shapes(op: OpDef, chance: Chance, number: int, dtype_count: int) -> list[Re
         focused(1, ends),
         medium,
         focused(2048, places),
-        chance.shuffled(focused(32768, ends) + focused(65536, ends)),
+        rng.shuffled(focused(32768, ends) + focused(65536, ends)),
         [large, _FEW_LONG_ROWS, large],
-        chance.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
-        _tuned(op, chance, number),
-        _special_numbers(op, chance),
+        rng.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
+        _tuned(op, rng, number),
+        _special_numbers(op, rng),
         *(along, across, halves, tiles, ranks, edges, borderline, vectors),
     ]
     # Where there are too many, these give way in this order, each down to so many.
@@ -304,9 +304,9 @@ def _shapes(op: OpDef, chance: Chance, number: int, dtype_count: int) -> list[Re
     for group, fewest in giving_way:
         excess = len(head) + sum(map(len, groups)) - ROUND
         del group[max(fewest, len(group) - excess) :]
-    ranks[:] = chance.shuffled(ranks)
+    ranks[:] = rng.shuffled(ranks)
     evenly = [
-        ((place + chance.rng.random()) / len(group), recipe)
+        ((place + rng.numpy.random()) / len(group), recipe)
         for group in groups
         for place, recipe in enumerate(group)
     ]

@@ -1,4 +1,4 @@
-"""Valid calls, drawn from an op's registry entry. The same generator state gives the same call."""
+"""Valid calls, generated from an op's registry entry. The same seed gives the same call."""
 
 from __future__ import annotations
 
@@ -18,12 +18,18 @@ from opforge.core.op import OpDef
 from opforge.runner import references
 
 from ..tensors import get, is_among, map_tensors, put, tensors_in
-from .call_builder import Draft
+from .call_builder import CallBuilder
 from .contents import integers_with_ends, is_float
-from .edge_cases import Candidate, harden, planned_results, results_from_shapes, without_zeros
-from .hints import HintError, Redraw, hint_of
+from .edge_cases import (
+    Candidate,
+    planned_results,
+    results_from_shapes,
+    with_edge_cases,
+    without_zeros,
+)
+from .hints import HintError, Retry, hint_of
 from .recipe import Focus, Place, Recipe, Scale
-from .rng import THREADED_ELEMENTS, Chance
+from .rng import THREADED_ELEMENTS, Rng
 
 _ATTEMPTS = 600
 # After so many attempts, the recipe gives way:
@@ -35,7 +41,7 @@ _PATIENCE_FOR_LINES = 2
 _CANDIDATES = 25  # valid calls among which to look for one of the scale asked for
 _MOST_PLAIN_ELEMENTS = 2000
 
-_drawn_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary()
+_accepted_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary()
 
 
 def main_dtypes(op: OpDef) -> tuple[str, ...]:
@@ -43,7 +49,7 @@ def main_dtypes(op: OpDef) -> tuple[str, ...]:
     return max((param.dtypes for param in op.schema.params), key=len, default=()) or dtypes.ALL
 
 
-def drawn_dtypes(op: OpDef) -> tuple[str, ...]:
+def accepted_dtypes(op: OpDef) -> tuple[str, ...]:
     """Those of the main dtypes with which the rules accept a call."""
 
     def occurs(dtype: str) -> bool:
@@ -51,15 +57,15 @@ def drawn_dtypes(op: OpDef) -> tuple[str, ...]:
         calls = _candidates(op, recipe, np.random.default_rng(0), _ATTEMPTS_AT_SIZE)
         return any(isinstance(call, Candidate) and _has_dtype(call, dtype) for call in calls)
 
-    if op not in _drawn_dtypes:
-        _drawn_dtypes[op] = tuple(filter(occurs, main_dtypes(op))) or main_dtypes(op)
-    return _drawn_dtypes[op]
+    if op not in _accepted_dtypes:
+        _accepted_dtypes[op] = tuple(filter(occurs, main_dtypes(op))) or main_dtypes(op)
+    return _accepted_dtypes[op]
 
 
 def fit_indices(
-    op: OpDef, arguments: Arguments, names: Collection[str], rng: np.random.Generator
+    op: OpDef, arguments: Arguments, names: Collection[str], np_rng: np.random.Generator
 ) -> None:
-    """Redraws the named tensors within the bounds, if any, that the rules set on their values."""
+    """Refills the named tensors within the bounds, if any, that the rules set on their values."""
     for place, (low, high) in op.index_bounds(arguments, names).items():
         name, position = place
         if name not in names or not isinstance(tensor := get(arguments, place), np.ndarray):
@@ -72,13 +78,13 @@ def fit_indices(
             lowest, highest = dtypes.integer_range(DTYPE_NAMES[tensor.dtype])
             low, high = max(low, lowest), min(high, highest + 1)
         if low < high:
-            fitted = integers_with_ends(rng, low, high, tensor.shape).astype(tensor.dtype)
+            fitted = integers_with_ends(np_rng, low, high, tensor.shape).astype(tensor.dtype)
             arguments.update(put(arguments, place, fitted))
 
 
-def draw_valid(
+def generate_valid(
     op: OpDef,
-    rng: np.random.Generator,
+    np_rng: np.random.Generator,
     *,
     plain: bool = False,
     dtype: str | None = None,
@@ -88,21 +94,21 @@ def draw_valid(
 
     A plain call is small, contiguous and not empty, holds everyday values, and is float32.
     """
-    chance = Chance(rng)
+    rng = Rng(np_rng)
     recipe = Recipe(
-        Scale.PLAIN if plain else scale or chance.pick(Scale.SMALL, Scale.VECTOR),
-        dtype or ("float32" if plain else chance.pick(*main_dtypes(op))),
-        mixed=not plain and chance.happens(0.2),
+        Scale.PLAIN if plain else scale or rng.pick(Scale.SMALL, Scale.VECTOR),
+        dtype or ("float32" if plain else rng.pick(*main_dtypes(op))),
+        mixed=not plain and rng.happens(0.2),
     )
-    return draw_by(op, recipe, rng)
+    return generate_by(op, recipe, np_rng)
 
 
-def draw_by(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
+def generate_by(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Arguments:
     """The valid call nearest to the recipe."""
     refusals: list[str] = []
 
     def valid_ones() -> Iterator[Candidate]:
-        for call in _candidates(op, recipe, rng, _ATTEMPTS):
+        for call in _candidates(op, recipe, np_rng, _ATTEMPTS):
             if isinstance(call, Candidate):
                 yield call
             else:
@@ -116,69 +122,73 @@ def draw_by(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
     if not seen:
         advice = "check its `sample` hint" if hint_of(op) else "give it a `sample` hint"
         raise BadInput(
-            f"{op.schema.name}: none of {_ATTEMPTS} drawn calls was valid, so {advice}. "
+            f"{op.schema.name}: none of {_ATTEMPTS} generated calls was valid, so {advice}. "
             f"The last was refused with: {refusals[-1]}"
         )
     best = min(seen, key=lambda pair: pair[0])[1]
-    return best.arguments if recipe.scale is Scale.PLAIN else harden(op, Chance(rng, recipe), best)
+    return (
+        best.arguments
+        if recipe.scale is Scale.PLAIN
+        else with_edge_cases(op, Rng(np_rng, recipe), best)
+    )
 
 
 def _candidates(
-    op: OpDef, recipe: Recipe, rng: np.random.Generator, attempts: int
+    op: OpDef, recipe: Recipe, np_rng: np.random.Generator, attempts: int
 ) -> Iterator[Candidate | str]:
     """Valid calls, and the reasons for which the others were refused."""
-    data = _data_generator(rng)
-    chance = Chance(rng)
+    data = _data_generator(np_rng)
+    rng = Rng(np_rng)
     found, refused = False, 0
     # Fewer shapes have many lines as well as a long dim, so these get more attempts.
     patience = _PATIENCE_FOR_LINES if recipe.focus and recipe.focus.lines > 1 else 1
     for count in range(attempts):
         attempt, asked = count // patience, recipe
         if refused >= _ATTEMPTS_IN_TURN or count >= _ATTEMPTS_AT_PLACE // 2:
-            whole = chance.pick(recipe.broadcast, None, ("whole", "whole"))
-            asked = replace(recipe, turn=None, broadcast=whole, rank=chance.pick(recipe.rank, None))
+            whole = rng.pick(recipe.broadcast, None, ("whole", "whole"))
+            asked = replace(recipe, turn=None, broadcast=whole, rank=rng.pick(recipe.rank, None))
         if attempt >= _ATTEMPTS_IN_TURN and len(recipe.dtypes) == 1:
             asked = replace(asked, tuned=None)  # which may have named another dtype
         if not found and attempt >= _ATTEMPTS_AT_DTYPE:
             allowed = main_dtypes(op) if len(recipe.dtypes) > 1 else recipe.dtypes
-            scale = chance.pick(recipe.scale, Scale.SMALL)
-            asked = Recipe(scale, chance.pick(*allowed), recipe.dtypes, chance.happens(0.2))
+            scale = rng.pick(recipe.scale, Scale.SMALL)
+            asked = Recipe(scale, rng.pick(*allowed), recipe.dtypes, rng.happens(0.2))
         try:
             if asked.focus and attempt < _ATTEMPTS_AT_SIZE and hint_of(op) != "python":
-                # Shapes alone are quick to draw, and most of them miss.
-                state = rng.bit_generator.state
-                shapes = Draft(op, Chance(rng, asked), None).arguments()
+                # Shapes alone are quick to make, and most of them miss.
+                state = np_rng.bit_generator.state
+                shapes = CallBuilder(op, Rng(np_rng, asked), None).arguments()
                 if _missed_focus(op, shapes, asked.focus) > (attempt >= _ATTEMPTS_AT_PLACE):
                     continue
-                rng.bit_generator.state = state
-            yield _attempt(op, Chance(rng, asked), data)
+                np_rng.bit_generator.state = state
+            yield _attempt(op, Rng(np_rng, asked), data)
             found = True
-        except (OpError, Redraw) as error:
+        except (OpError, Retry) as error:
             refused += 1
             yield str(error)
         except HintError as error:
             raise _bad_hint(op, error) from error
 
 
-def first_draft(op: OpDef, recipe: Recipe, rng: np.random.Generator) -> Arguments:
-    """What `draw_by` tries first from this state of the generator, with zeros for elements."""
-    _data_generator(rng)
+def first_attempt(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Arguments:
+    """What `generate_by` tries first from this state of the generator, with zeros for elements."""
+    _data_generator(np_rng)
     try:
-        return Draft(op, Chance(rng, recipe), None).arguments()
+        return CallBuilder(op, Rng(np_rng, recipe), None).arguments()
     except HintError as error:
         raise _bad_hint(op, error) from error
 
 
-def _data_generator(rng: np.random.Generator) -> np.random.Generator:
-    return np.random.default_rng(rng.integers(2**63))
+def _data_generator(np_rng: np.random.Generator) -> np.random.Generator:
+    return np.random.default_rng(np_rng.integers(2**63))
 
 
-def drafted(op: OpDef, chance: Chance) -> Arguments:
-    """A call from the hints and the types, which the rules have not seen. May raise Redraw."""
+def unvalidated_call(op: OpDef, rng: Rng) -> Arguments:
+    """A call from the hints and the types, which the rules have not seen. May raise Retry."""
     try:
         if hint_of(op) == "python":
-            return _python_sample(op, chance.rng)
-        return Draft(op, chance, chance.rng).arguments()
+            return _python_sample(op, rng.numpy)
+        return CallBuilder(op, rng, rng.numpy).arguments()
     except HintError as error:
         raise _bad_hint(op, error) from error
 
@@ -189,13 +199,13 @@ def _bad_hint(op: OpDef, error: HintError) -> BadInput:
     return op.mistake("sample", f"its `sample` hint fails: {error}")
 
 
-def _attempt(op: OpDef, chance: Chance, data: np.random.Generator) -> Candidate:
+def _attempt(op: OpDef, rng: Rng, data: np.random.Generator) -> Candidate:
     if hint_of(op) == "python":
-        arguments = _python_sample(op, chance.rng)
+        arguments = _python_sample(op, rng.numpy)
         ranged = tensors_in(list(arguments.values()))
         return Candidate(arguments, planned_results(op, arguments), ranged)
-    draft = Draft(op, chance, data)
-    arguments, ranged = draft.arguments(), draft.ranged
+    builder = CallBuilder(op, rng, data)
+    arguments, ranged = builder.arguments(), builder.ranged
     if (results := results_from_shapes(op, arguments)) is not None:
         return Candidate(arguments, results, ranged, reads_data=False)
     free = [
@@ -219,11 +229,11 @@ def _attempt(op: OpDef, chance: Chance, data: np.random.Generator) -> Candidate:
     return Candidate(arguments, planned_results(op, arguments), ranged)
 
 
-def _python_sample(op: OpDef, rng: np.random.Generator) -> Arguments:
+def _python_sample(op: OpDef, np_rng: np.random.Generator) -> Arguments:
     reference = references.find(op.schema.name)
     if reference is None or reference.sample is None:
-        raise HintError("it is `python`, but no built-in reference draws calls for this op")
-    return bind(op.schema, (), reference.sample(rng))
+        raise HintError("it is `python`, but no built-in reference generates calls for this op")
+    return bind(op.schema, (), reference.sample(np_rng))
 
 
 def _has_dtype(candidate: Candidate, dtype: str) -> bool:

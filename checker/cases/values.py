@@ -20,7 +20,7 @@ from ..guards import fresh_arguments
 from ..tensors import is_among, map_tensors, tensors_in
 from ..traits import MOVING_FAMILIES, has_free_order
 from . import contents, lines
-from .rng import Chance
+from .rng import Rng
 
 if TYPE_CHECKING:
     from .edge_cases import Candidate
@@ -46,7 +46,7 @@ _MILD_MASK = 8192.0
 Restyle = Callable[[Array], Array]
 
 
-def with_values(op: OpDef, chance: Chance, call: Candidate) -> Arguments:
+def with_values(op: OpDef, rng: Rng, call: Candidate) -> Arguments:
     """The call's arguments. A tensor that keeps its values is the same object."""
     free = [t for t in tensors_in(list(call.arguments.values())) if not is_among(t, call.ranged)]
 
@@ -56,70 +56,70 @@ def with_values(op: OpDef, chance: Chance, call: Candidate) -> Arguments:
 
         return {name: map_tensors(if_free, value) for name, value in call.arguments.items()}
 
-    if not free or chance.recipe.values not in BY_LINE:
-        return restyled(_throughout(op, chance, call, free))
-    arguments = restyled(_by_line(op, chance, free, _largest(op)))
+    if not free or rng.recipe.values not in BY_LINE:
+        return restyled(_throughout(op, rng, call, free))
+    arguments = restyled(_by_line(op, rng, free, _largest(op)))
     if op.schema.reference and _overflows_in_float32(op, arguments):
-        return restyled(_by_line(op, chance, free, _MILD_MASK))
+        return restyled(_by_line(op, rng, free, _MILD_MASK))
     return arguments
 
 
-def _throughout(op: OpDef, chance: Chance, call: Candidate, free: list[Array]) -> Restyle:
-    wanted, mask = chance.recipe.values, chance.recipe.mask
-    if wanted is None and chance.happens(0.5):
+def _throughout(op: OpDef, rng: Rng, call: Candidate, free: list[Array]) -> Restyle:
+    wanted, mask = rng.recipe.values, rng.recipe.mask
+    if wanted is None and rng.happens(0.5):
         wanted = "everyday"
-    surely = chance.pick(*free) if free else None
+    surely = rng.pick(*free) if free else None
     floats = [t for t in free if contents.is_float(t)]
     only_integers = not floats and all(result.dtype not in dtypes.FLOATS for result in call.results)
 
     def restyled(tensor: Array) -> Array:
         if mask and tensor.dtype == bool:
             return contents.restyled(
-                functools.partial(lines.masked, mask=mask, fill=False), chance, tensor
+                functools.partial(lines.masked, mask=mask, fill=False), rng, tensor
             )
         if wanted == "edges" and (only_integers or not has_free_order(op)):
             operand = next(i for i, other in enumerate(free) if other is tensor)
             return contents.restyled(
-                functools.partial(contents.edges, operand=operand), chance, tensor
+                functools.partial(contents.edges, operand=operand), rng, tensor
             )
-        name = wanted or chance.pick(*_styles_with_one_answer(op, call, tensor))
+        name = wanted or rng.pick(*_styles_with_one_answer(op, call, tensor))
         if name == "edges":
-            name = chance.pick("specials", "extremes")
+            name = rng.pick("specials", "extremes")
         if name == "everyday" or (name == "specials" and _is_weight(op, tensor, free)):
             return tensor
         # A sum of products grows only if both factors are off centre.
         is_due = tensor is surely or is_among(tensor, floats[:1]) or name == "off centre"
-        if not is_due and chance.happens(0.4):
+        if not is_due and rng.happens(0.4):
             return tensor
-        return contents.restyled(_style(op, name, tensor), chance, tensor)
+        return contents.restyled(_style(op, name, tensor), rng, tensor)
 
     return restyled
 
 
-def _by_line(op: OpDef, chance: Chance, free: list[Array], largest: float) -> Restyle:
+def _by_line(op: OpDef, rng: Rng, free: list[Array], largest: float) -> Restyle:
     """The largest tensor takes the style. Of several, a mask is the last, and is 0 where kept."""
-    wanted = str(chance.recipe.values)
+    wanted = str(rng.recipe.values)
     numbers = [t for t in free if t.dtype != bool and not _is_weight(op, t, free)]
     main = max(numbers[::-1] if wanted in ADDITIVE_MASKS else numbers, key=np.size, default=None)
 
-    def style(chance: Chance, tensor: Array) -> Array:
+    def style(rng: Rng, tensor: Array) -> Array:
         if wanted in RUNS:
-            return lines.with_runs(chance, tensor, RUNS[wanted], largest)
+            return lines.with_runs(rng, tensor, RUNS[wanted], largest)
         if wanted == PATCHWORK:
             runs = lines.run_styles(lines.SPECIALS, ("leading", "whole"), largest)
             styles = [_style(op, name, tensor) for name in _PATCHES]
             most = _LARGEST_FOR_USERS if op.schema.reference else largest
             styles += [functools.partial(contents.scaled, factor=min(s, most / 8)) for s in _SCALES]
-            return lines.patchwork(chance, tensor, chance.shuffled(styles) + runs)
-        fill = lines.special_value(tensor, chance.pick("-inf", "lowest"), largest)
+            return lines.patchwork(rng, tensor, rng.shuffled(styles) + runs)
+        fill = lines.special_value(tensor, rng.pick("-inf", "lowest"), largest)
         is_added = len(numbers) > 1 and main is not numbers[0] and op.schema.family != "matmul"
         scores = np.zeros_like(tensor) if is_added else tensor
-        return lines.masked(chance, scores, ADDITIVE_MASKS[wanted], fill)
+        return lines.masked(rng, scores, ADDITIVE_MASKS[wanted], fill)
 
     def restyled(tensor: Array) -> Array:
-        also = is_among(tensor, numbers) and wanted not in ADDITIVE_MASKS and chance.happens(0.25)
+        also = is_among(tensor, numbers) and wanted not in ADDITIVE_MASKS and rng.happens(0.25)
         is_due = tensor is main or tensor.dtype == bool or also
-        return contents.restyled(style, chance, tensor) if is_due else tensor
+        return contents.restyled(style, rng, tensor) if is_due else tensor
 
     return restyled
 

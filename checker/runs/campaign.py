@@ -14,9 +14,9 @@ from pathlib import Path
 from opforge.core.op import OpDef
 
 from ..cases.case_files import Recorded
-from ..cases.valid import drawn_dtypes
+from ..cases.valid import accepted_dtypes
 from ..findings import Status
-from ..verdict.trial import Drawn, Ticket
+from ..verdict.trial import Generated, Ticket
 from .in_process import DEFAULT_COUNT
 from .tally import Tally
 from .worker import Target
@@ -58,15 +58,15 @@ class Selection:
             wanted = filter(self._wants, self.recorded.get(op.schema.name, ()))
             yield from itertools.islice(wanted, self.count)
             return
-        allowed: list[str | None] = [name for name in self.dtypes if name in drawn_dtypes(op)]
+        allowed: list[str | None] = [name for name in self.dtypes if name in accepted_dtypes(op)]
         if self.dtypes and not allowed:
             return
         indices = itertools.islice(itertools.count(), self.count)
         for index in indices if self.only is None else [self.only]:
             dtype = allowed[index % len(allowed)] if allowed else None
-            yield Drawn(self.seed, index, True, dtype)
+            yield Generated(self.seed, index, True, dtype)
             if not self.valid_only:
-                yield Drawn(self.seed, index, False, dtype)
+                yield Generated(self.seed, index, False, dtype)
 
     def _wants(self, case: Recorded) -> bool:
         return (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from opforge.core.op import OpDef
 from opforge.runner.backends import Backend
 
-from ..verdict.trial import Case, Drawn, Trial, case_of
+from ..verdict.trial import Case, Generated, Trial, case_of
 from .tally import Heading, Report, Tally
 
 DEFAULT_COUNT = 100
@@ -32,8 +32,8 @@ def check_invalid(
 def _run_here(op: OpDef, trial: Trial, seed: int, indices: range, valid: bool) -> Tally:
     tally = Tally(op, trial.backend.name, ["--backend", trial.backend.name])
     for index in indices:
-        ticket = Drawn(seed, index, valid)
-        if isinstance(case := case_of(op, ticket, trial.is_foreign(valid)), Case):
+        ticket = Generated(seed, index, valid)
+        if isinstance(case := case_of(op, ticket, trial.is_external(valid)), Case):
             heading = Heading.of(op, case, tally.entries)
             tally.add(ticket, heading, trial.attempt(op, case), ["--seed", str(seed)])
     return tally

@@ -25,7 +25,7 @@ from ..cases.case_files import record, save_case
 from ..findings import Finding, Status
 from ..implementation import Peer, arrays_of, without_shorthand
 from ..verdict.model.lockstep import ReferenceOrKernel
-from ..verdict.model.results import effects_of, judge, without_reference
+from ..verdict.model.results import compare_results, effects_of, without_reference
 from ..verdict.recorded import answers, shapes_alone
 from ..verdict.trial import Case, Trial, show_call
 
@@ -135,7 +135,7 @@ class Walk:
         if why := without_reference(program):
             return Finding(Status.UNCHECKED, why), None
         names = [tensor.name or "out" for tensor in (*program.outputs, *program.written_inputs())]
-        comparison = judge(program, self.inputs, got, names)
+        comparison = compare_results(program, self.inputs, got, names)
         if comparison.problem:
             return Finding(Status.WRONG, comparison.problem), comparison.largest_error
         if comparison.doubt:
@@ -146,7 +146,7 @@ class Walk:
     def _arguments(self) -> Arguments:
         step = self.program.steps[self._next]
         arguments = step.arguments_from(self._arrays)
-        return without_shorthand(step.op, arguments) if self.trial.is_foreign() else arguments
+        return without_shorthand(step.op, arguments) if self.trial.is_external() else arguments
 
     def _advance(self, result: Result, afterwards: Arguments) -> None:
         step = self.program.steps[self._next]

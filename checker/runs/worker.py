@@ -43,8 +43,8 @@ class Target:
         return None if self.against == "reference" else self.against
 
     def case_of(self, op: OpDef, ticket: Ticket) -> Case | Finding:
-        foreign = self.is_peer or (ticket.valid and self.foreign_judge is not None)
-        return case_of(op, ticket, foreign, judged=self.against is not None)
+        external = self.is_peer or (ticket.valid and self.foreign_judge is not None)
+        return case_of(op, ticket, external, use_oracle=self.against is not None)
 
 
 @dataclass(frozen=True)

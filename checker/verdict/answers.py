@@ -35,13 +35,13 @@ _MILD = 4.0  # in float32, its erf and its tanh are not yet 1
 
 @dataclass(frozen=True)
 class Answered:
-    """A call, with the answer in doubt and the judge's."""
+    """A call, with the answer in doubt and the oracle's."""
 
     op: OpDef
     arguments: Arguments
     got: list[Array]
     expected: list[Array]
-    evaluate: Callable[[Arguments], list[Array]]  # the judge
+    evaluate: Callable[[Arguments], list[Array]]  # the oracle
     matches: Callable[[Arguments], Masks]  # where `got` is right for these other arguments
 
     @property
@@ -58,24 +58,24 @@ def other_right_answers(call: Answered) -> Iterator[Masks]:
         yield [(a == 0) & (b == 0) for a, b in zip(call.got, call.expected, strict=True)]
 
 
-def otherwise_rounded(call: Answered, flushes: bool, foreign: bool) -> Iterator[Masks]:
+def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator[Masks]:
     """Answers that are right for another way of rounding the inputs or the steps."""
     if flushes:
         yield from _with_denormals_flushed(call)
-    if foreign and not is_exact(call.op):
+    if external and not is_exact(call.op):
         yield [_is_denormal(b) & (a == 0) for a, b in zip(call.got, call.expected, strict=True)]
-    if foreign or call.op.schema.reference:
+    if external or call.op.schema.reference:
         yield from _with_operands_rounded(call)
     if call.op.schema.reference:
         yield from _beside_a_step(call)
 
 
-def with_no_answer(call: Answered, foreign: bool) -> Iterator[tuple[str, Masks]]:
+def with_no_answer(call: Answered, external: bool) -> Iterator[tuple[str, Masks]]:
     """Elements that cannot be called wrong, but not right either, with the reason."""
     if call.op.schema.reference:
         for masks in _lost_infinities(call):
             yield "may be NaN, as a step can vanish before it meets an infinity", masks
-    if foreign:
+    if external:
         for masks in _undefined_casts(call):
             yield "come from a float that the integer dtype cannot hold", masks
         for masks in _overflows_on_the_way(call) if has_free_order(call.op) else []:

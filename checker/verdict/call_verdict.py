@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Ruling:
+class CallVerdict:
     comparison: Comparison
     disputes: tuple[Dispute, ...] = ()  # the results with wrong elements
 
 
-def judged(oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes: bool) -> Ruling:
+def compare_call(
+    oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes: bool
+) -> CallVerdict:
     """`flushes` says that either side may take a denormal input for zero."""
     op = oracle.op
     try:
@@ -39,24 +41,24 @@ def judged(oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes:
     except Exception as error:
         if isinstance(error, BadInput) and not isinstance(error, OpError):
             raise
-        if oracle.judge.name == "reference" and is_our_limit(str(error)):
+        if oracle.backend.name == "reference" and is_our_limit(str(error)):
             raise BadInput(str(error)) from None
-        cause = f"{oracle.judge.name} raised {type(error).__name__}: {error}"
-        return Ruling(Comparison(f"the rules accept this call, but {cause}", np.inf))
-    hearing = _Hearing(oracle, arguments, got, expected)
+        cause = f"{oracle.backend.name} raised {type(error).__name__}: {error}"
+        return CallVerdict(Comparison(f"the rules accept this call, but {cause}", np.inf))
+    comparer = _Comparer(oracle, arguments, got, expected)
     with np.errstate(all="ignore"):
-        if oracle.foreign and any(param.is_seed for param in op.schema.params):
-            return hearing.of_other_random_numbers()
-        ruling = hearing.decide(flushes)
-        if ruling.comparison.ok or oracle.judge.name == "reference" or is_exact(op):
-            return ruling
-        wider = WiderOracle(op, oracle.judge, oracle.foreign, [x.dtype for x in expected])
+        if oracle.external and any(param.is_seed for param in op.schema.params):
+            return comparer.of_other_random_numbers()
+        verdict = comparer.decide(flushes)
+        if verdict.comparison.ok or oracle.backend.name == "reference" or is_exact(op):
+            return verdict
+        wider = WiderOracle(op, oracle.backend, oracle.external, [x.dtype for x in expected])
         try:
-            second = _Hearing(wider, arguments, got, wider.answer(arguments)).decide(flushes)
+            second = _Comparer(wider, arguments, got, wider.answer(arguments)).decide(flushes)
         except (OpError, Unsupported):
-            return ruling
+            return verdict
     # A dtype can be part of an op's meaning, so the first answer stays right too.
-    return min(ruling, second, key=lambda each: (each.comparison.failed, not each.comparison.ok))
+    return min(verdict, second, key=lambda each: (each.comparison.failed, not each.comparison.ok))
 
 
 def against_saved(
@@ -78,7 +80,7 @@ def against_saved(
     return comparison
 
 
-class _Hearing:
+class _Comparer:
     """The bound and the answer are moved towards `got` step by step, as far as they rightly can."""
 
     def __init__(
@@ -88,30 +90,30 @@ class _Hearing:
         self.names, self.got, self.expected = list(got), list(got.values()), expected
         self.bounds: Bounds = [None] * len(expected)
 
-    def decide(self, flushes: bool) -> Ruling:
+    def decide(self, flushes: bool) -> CallVerdict:
         pairs = zip(self.got, self.expected, strict=False)
         is_settled = forms(self.got) != forms(self.expected) or not self.op.schema.writes_values
         if is_settled or all(same_bits(*pair) for pair in pairs):
-            return Ruling(self._compare())
+            return CallVerdict(self._compare())
         doubted = None
         for bounds in self.oracle.bounds(self.arguments, self.expected):
             self.bounds = bounds
             if (comparison := self._compare()).ok:
-                return Ruling(comparison)
+                return CallVerdict(comparison)
             doubted = doubted or (comparison if comparison.doubt else None)
         if doubted:
-            return Ruling(doubted)
+            return CallVerdict(doubted)
         if flushes or self.op.schema.reference:
             comparison = self._with_other_answers(flushes)
         disputes = map(Dispute, self.got, self.expected, self._wrong())
-        return Ruling(comparison, tuple(each for each in disputes if each.wrong.any()))
+        return CallVerdict(comparison, tuple(each for each in disputes if each.wrong.any()))
 
-    def of_other_random_numbers(self) -> Ruling:
-        from .randomness import judge_random
+    def of_other_random_numbers(self) -> CallVerdict:
+        from .randomness import compare_random
 
         if forms(self.got) != forms(self.expected):
-            return Ruling(self._compare())
-        return Ruling(judge_random(self.op, self.arguments, self.got, self.expected))
+            return CallVerdict(self._compare())
+        return CallVerdict(compare_random(self.op, self.arguments, self.got, self.expected))
 
     def _with_other_answers(self, flushes: bool) -> Comparison:
         from . import answers
@@ -119,18 +121,18 @@ class _Hearing:
         call = answers.Answered(
             self.op, self.arguments, self.got, self.expected, self.oracle.answer, self._matches
         )
-        if self.oracle.foreign:
+        if self.oracle.external:
             for masks in answers.other_right_answers(call):
                 self._accept(masks)
         had_values = list(map(_has_values, self.expected))
-        for masks in answers.otherwise_rounded(call, flushes, self.oracle.foreign):
+        for masks in answers.otherwise_rounded(call, flushes, self.oracle.external):
             self._accept(masks)
         doubts = [
             f"zeros pass for {name}, as an input or a step may be rounded away"
             for name, before, x in zip(self.names, had_values, self.expected, strict=True)
             if before and not _has_values(x)
         ]
-        for reason, masks in answers.with_no_answer(call, self.oracle.foreign):
+        for reason, masks in answers.with_no_answer(call, self.oracle.external):
             for name, mask, wrong in zip(self.names, masks, self._wrong(), strict=True):
                 if count := np.count_nonzero(mask & wrong):
                     doubts.append(f"{count} of {wrong.size} elements of {name} {reason}")

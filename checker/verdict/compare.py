@@ -110,7 +110,7 @@ def distance(got: Array, expected: Array) -> Array:
 
 
 def _as_real(array: Array) -> Array:
-    """A complex number's two parts are judged apart, along a last dim."""
+    """A complex number's two parts are compared apart, along a last dim."""
     return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 

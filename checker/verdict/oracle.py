@@ -11,7 +11,7 @@ import numpy as np
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.plan import reduced_count
 from opforge.core.tensor import Tensor
-from opforge.runner.backends.reference import has_reference, magnitudes, unrounded
+from opforge.runner.backends.reference import has_reference, stated_error_scales, unrounded
 from opforge.runner.references.error_scales import Adding, adding
 from opforge.runner.references.numbers import convert
 
@@ -54,12 +54,12 @@ def forms(arrays: Sequence[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]
 @dataclass(frozen=True)
 class Oracle:
     op: OpDef
-    judge: Backend
-    foreign: bool  # either side is someone else's code, which may round 16-bit floats at each step
+    backend: Backend
+    external: bool  # either side is someone else's code, which may round 16-bit floats at each step
 
     def answer(self, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
-        return list(effects(self.op, self.judge.run(self.op, own), own).values())
+        return list(effects(self.op, self.backend.run(self.op, own), own).values())
 
     def bounds(self, arguments: Arguments, expected: list[Array]) -> Iterator[Bounds]:
         """The first is the tightest and the last the widest. Later ones can cost more than the
@@ -70,15 +70,15 @@ class Oracle:
         centres = self._centres(arguments, expected)
         half = next((x.dtype for x in expected if is_half(x.dtype)), None)
         stepwise = None
-        for scales in error_scales(self.op, arguments, expected, self.foreign):
+        for scales in error_scales(self.op, arguments, expected, self.external):
             yield (once := rounded_bounds(expected, scales, centres))
-            if self.foreign and half is not None:
+            if self.external and half is not None:
                 stepwise = stepwise or _Stepwise(self.op, arguments, expected, half)
                 yield stepwise.widened(once)
 
     def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
         """The 16-bit answers before they were rounded, where those can be had."""
-        if self.judge.name != "reference" or not any(is_half(x.dtype) for x in expected):
+        if self.backend.name != "reference" or not any(is_half(x.dtype) for x in expected):
             return []
         pairs = zip(unrounded(self.op, arguments), expected, strict=True)
         return [centre if is_half(x.dtype) else None for centre, x in pairs]
@@ -86,8 +86,8 @@ class Oracle:
 
 @dataclass(frozen=True)
 class WiderOracle(Oracle):
-    """A foreign judge, asked in the next wider dtypes. That removes its own rounding errors, which
-    would otherwise have to be allowed for."""
+    """An external oracle, asked in the next wider dtypes. That removes its own rounding errors,
+    which would otherwise have to be allowed for."""
 
     dtypes: Sequence[np.dtype[Any]]  # of the results
 
@@ -113,9 +113,9 @@ def rounded_bounds(expected: Sequence[Array], scales: Scales, centres: Scales = 
 
 
 def error_scales(
-    op: OpDef, arguments: Arguments, expected: Sequence[Array], foreign: bool = False
+    op: OpDef, arguments: Arguments, expected: Sequence[Array], external: bool = False
 ) -> Iterator[Scales]:
-    """Ever larger: stated by a built-in reference, whoever judges, and otherwise measured."""
+    """Ever larger: stated by a built-in reference, whatever the oracle, and otherwise measured."""
     yield []
     if is_exact(op) or not has_reference(op):
         return
@@ -124,11 +124,11 @@ def error_scales(
 
         yield (measured := measured_scales(op, arguments, expected))
         yield with_hidden_cancellation(arguments, measured)
-    elif stated := magnitudes(op, arguments):
+    elif stated := stated_error_scales(op, arguments):
         yield stated
-        if way := _unlucky_adding(arguments, foreign):
+        if way := _unlucky_adding(arguments, external):
             with adding(way):
-                stated = magnitudes(op, arguments)
+                stated = stated_error_scales(op, arguments)
             yield stated or []
 
 
@@ -147,9 +147,9 @@ class _Stepwise:
             self.scales = step_scales(op, arguments, half)
             self.overflows = step_overflows(op, arguments, half)
         else:
-            is_sorted = _unlucky_adding(arguments, foreign=False)
+            is_sorted = _unlucky_adding(arguments, external=False)
             with adding(Adding.IN_HALVES if is_sorted else Adding.EXACTLY):
-                self.scales = _padded(magnitudes(op, arguments) or [], len(expected))
+                self.scales = _padded(stated_error_scales(op, arguments) or [], len(expected))
 
     def widened(self, bounds: Bounds) -> Bounds:
         return list(map(self._widened, bounds, self.expected, self.scales, self.overflows))
@@ -163,16 +163,16 @@ class _Stepwise:
         return rounded_at_each_step(once, expected, scale, self.groups)
 
 
-def _unlucky_adding(arguments: Arguments, foreign: bool) -> Adding | None:
+def _unlucky_adding(arguments: Arguments, external: bool) -> Adding | None:
     """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat
     or come in order. Even in blocks, sorted terms cancel only at the end."""
     tensors = tensors_in([*arguments.values()])
     values = [x.astype(np.float64).ravel() for x in tensors if _is_float(x) and x.size]
     long = (x for x in values if x.size > _REPEATS)
     if any((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all() for x in long):
-        return Adding.IN_ONE_CHAIN if foreign else Adding.SORTED
+        return Adding.IN_ONE_CHAIN if external else Adding.SORTED
     picks = max((x.size for x in tensors if x.dtype.kind in "iu"), default=0)  # by an index
-    repeats = foreign and any(max(x.size, picks) > _REPEATS * np.unique(x).size for x in values)
+    repeats = external and any(max(x.size, picks) > _REPEATS * np.unique(x).size for x in values)
     return Adding.IN_ONE_CHAIN if repeats else None
 
 

@@ -1,4 +1,4 @@
-"""Another generator gives other numbers, so only their range and distribution can be judged."""
+"""Another generator gives other numbers, so only their range and distribution can be tested."""
 
 from __future__ import annotations
 
@@ -22,19 +22,19 @@ _FALSE_ALARMS = 1e-12  # the chance that a sound generator fails one call
 _FARTHEST_NORMAL = 10.0
 
 
-def judge_random(
+def compare_random(
     op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]
 ) -> Comparison:
     """`got` has the expected shapes and dtypes."""
-    judge = _BY_NAME.get(op.schema.name)
-    if judge is None or got[0].size == 0:
+    test = _BY_NAME.get(op.schema.name)
+    if test is None or got[0].size == 0:
         return Comparison(doubt=_DOUBT)
-    return judge(arguments, got, expected)
+    return test(arguments, got, expected)
 
 
 def _uniform(arguments: Arguments, got: list[Array], expected: list[Array]) -> Comparison:
     x = widen(got[0]).ravel()
-    return _drawn_from("uniform in [0, 1)", got[0], (x >= 0) & (x < 1), lambda ranked: ranked)
+    return _distributed_as("uniform in [0, 1)", got[0], (x >= 0) & (x < 1), lambda ranked: ranked)
 
 
 def _normal(arguments: Arguments, got: list[Array], expected: list[Array]) -> Comparison:
@@ -42,10 +42,12 @@ def _normal(arguments: Arguments, got: list[Array], expected: list[Array]) -> Co
         return np.array([math.erfc(-each / math.sqrt(2)) / 2 for each in ranked])
 
     inside = np.abs(widen(got[0]).ravel()) < _FARTHEST_NORMAL
-    return _drawn_from("standard normal", got[0], inside, below)
+    return _distributed_as("standard normal", got[0], inside, below)
 
 
-def _drawn_from(law: str, out: Array, inside: Array, below: Callable[[Array], Array]) -> Comparison:
+def _distributed_as(
+    law: str, out: Array, inside: Array, below: Callable[[Array], Array]
+) -> Comparison:
     """Kolmogorov and Smirnov's test. `below` is the distribution function."""
     x = widen(out).ravel()
     if not inside.all():

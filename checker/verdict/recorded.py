@@ -1,4 +1,4 @@
-"""The answers in a case file: judging by them, and writing them."""
+"""The answers in a case file: comparing with them, and writing them."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _mismatch(name: str, got: Any, wanted: Fields) -> str | None:
 
 
 def shapes_alone(op: OpDef, arguments: Arguments) -> Fields:
-    """The answers that the rules give without any judge."""
+    """The answers that the rules give without any oracle."""
     if returned := op.schema.returned_argument:
         forms = [(array.dtype.name, array.shape) for array in tensors_in(arguments[returned])]
     else:
@@ -73,12 +73,12 @@ def shapes_alone(op: OpDef, arguments: Arguments) -> Fields:
     return {"expect": [{"dtype": dtype, "shape": list(shape)} for dtype, shape in forms]}
 
 
-def answers(op: OpDef, arguments: Arguments, judge: Backend) -> Fields:
+def answers(op: OpDef, arguments: Arguments, oracle: Backend) -> Fields:
     """For other readers of the file: each result, with the widest of its elements' bounds."""
     if not (has_reference(op) and op.schema.writes_values):
         return shapes_alone(op, arguments)
     used = fresh_arguments(op, arguments)
-    results = flatten(result := judge.run(op, used))
+    results = flatten(result := oracle.run(op, used))
     *_, widest = error_scales(op, arguments, list(effects(op, result, used).values()))
     scales = [*widest, *[None] * len(results)]
     fields: Fields = {"expect": [_answer(op, *p) for p in zip(results, scales, strict=False)]}
@@ -90,10 +90,10 @@ def answers(op: OpDef, arguments: Arguments, judge: Backend) -> Fields:
     return {**fields, "after": after} if after else fields
 
 
-def _answer(op: OpDef, value: Any, magnitude: Array | None) -> Any:
+def _answer(op: OpDef, value: Any, error_scale: Array | None) -> Any:
     if isinstance(value, list):
         return [_answer(op, item, None) for item in value]
     fields = encode(value.copy())
     if is_float(value) and not is_exact(op):
-        fields["rtol"], fields["atol"] = as_tolerances(value, magnitude)
+        fields["rtol"], fields["atol"] = as_tolerances(value, error_scale)
     return fields

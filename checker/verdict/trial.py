@@ -1,4 +1,4 @@
-"""One call, drawn or recorded, tried on a backend or on somebody else's kernel."""
+"""One call, generated or recorded, tried on a backend or on somebody else's kernel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opforge.runner.backends import Backend
 from ..cases.case_files import Recorded
 from ..cases.disputes import dispute
 from ..cases.sequence import invalid_call, valid_call
-from ..cases.valid import draw_valid
+from ..cases.valid import generate_valid
 from ..findings import Finding, Status
 from ..implementation import Peer, is_among, is_our_limit, without_shorthand
 from ..tensors import tensors_in
@@ -28,32 +28,32 @@ _MOST_LISTED = 6
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Generated:
     seed: int
     index: int
     valid: bool
     dtype: str | None = None
 
 
-Ticket = Drawn | Recorded  # all that is needed to make a call, in any process
+Ticket = Generated | Recorded  # all that is needed to make a call, in any process
 
 
 @dataclass(frozen=True)
 class Case:
     arguments: Arguments
     refusal: str | None = None  # of an invalid call: the words of the rules, if they refuse it
-    recorded: Recorded | None = None  # whose answers are the judge
+    recorded: Recorded | None = None  # whose answers are the oracle
 
 
-def case_of(op: OpDef, ticket: Ticket, foreign: bool, judged: bool = False) -> Case | Finding:
-    """A finding if there is nothing to run. `judged` sets a file's recorded answers aside."""
+def case_of(op: OpDef, ticket: Ticket, external: bool, use_oracle: bool = False) -> Case | Finding:
+    """A finding if there is nothing to run. `use_oracle` sets a file's recorded answers aside."""
     if isinstance(ticket, Recorded):
         try:
             arguments = bind(op.schema, *ticket.call())
         except OpError as error:
             if ticket.valid:
                 return Finding(Status.REFUSED, f"refused a valid call: {error}")
-            return Finding(Status.SKIPPED if foreign else Status.PASSED)
+            return Finding(Status.SKIPPED if external else Status.PASSED)
     elif ticket.valid:
         arguments = valid_call(op, ticket.seed, ticket.index, ticket.dtype)
     elif invalid := invalid_call(op, ticket.seed, ticket.index, ticket.dtype):
@@ -61,14 +61,14 @@ def case_of(op: OpDef, ticket: Ticket, foreign: bool, judged: bool = False) -> C
     else:
         return Finding(Status.SKIPPED)
 
-    if foreign:
+    if external:
         arguments = without_shorthand(op, arguments)
-    if isinstance(ticket, Recorded) and not ticket.is_ours and not (judged and ticket.valid):
+    if isinstance(ticket, Recorded) and not ticket.is_ours and not (use_oracle and ticket.valid):
         return Case(arguments, None if ticket.valid else refusal_of(op, arguments) or "", ticket)
-    if isinstance(ticket, Drawn) and ticket.valid and not foreign:
+    if isinstance(ticket, Generated) and ticket.valid and not external:
         return Case(arguments)
     refusal = refusal_of(op, arguments)
-    if isinstance(ticket, Drawn) and ticket.valid != (refusal is None):
+    if isinstance(ticket, Generated) and ticket.valid != (refusal is None):
         return Finding(Status.SKIPPED)  # it turned on a Python number, which no peer is given
     return Case(arguments, None if ticket.valid else refusal or "")
 
@@ -82,10 +82,10 @@ def refusal_of(op: OpDef, arguments: Arguments) -> str | None:
 
 
 class _NoVerdict(Unsupported):
-    """The judge cannot run the call."""
+    """The oracle cannot run the call."""
 
 
-class _Judge(Backend):
+class _ExternalOracle(Backend):
     """Announces its turn, so that its own crash is not laid on the code under test."""
 
     def __init__(self, peer: Peer, announce: Callable[[bool], None]) -> None:
@@ -106,22 +106,22 @@ class Trial:
     def __init__(
         self,
         backend: Backend,
-        judge: Peer | None = None,
-        announce_judge: Callable[[bool], None] = lambda judging: None,
+        oracle: Peer | None = None,
+        announce_oracle: Callable[[bool], None] = lambda is_running: None,
     ) -> None:
         self.backend = backend
-        self._judge = judge and _Judge(judge, announce_judge)
-        self._peers = [each for each in (backend, judge) if isinstance(each, Peer)]
+        self._oracle = oracle and _ExternalOracle(oracle, announce_oracle)
+        self._peers = [each for each in (backend, oracle) if isinstance(each, Peer)]
         self._unbuilt: dict[OpDef, str] = {}
 
-    def is_foreign(self, valid: bool = True) -> bool:
-        """Whether somebody else's code sees the call. Refusals are judged by the rules alone."""
+    def is_external(self, valid: bool = True) -> bool:
+        """Whether somebody else's code sees the call. The rules alone decide what is refused."""
         return bool(self._peers) if valid else isinstance(self.backend, Peer)
 
     def warm_up(self, op: OpDef) -> None:
         """Until an op has run, a backend may refuse through the Python checks and not its own."""
         try:
-            self.backend.run(op, draw_valid(op, np.random.default_rng(0), plain=True))
+            self.backend.run(op, generate_valid(op, np.random.default_rng(0), plain=True))
         except Unsupported as error:
             if self.backend.name in ("cpu", "portable"):  # with no C, none of its checks can run
                 self._unbuilt[op] = str(error)
@@ -147,7 +147,11 @@ class Trial:
                 problem = recorded_problem(op, case.arguments, self.backend, case.recorded)
             else:
                 verdict = verify(
-                    op, case.arguments, self.backend, judge=self._judge, foreign=self.is_foreign()
+                    op,
+                    case.arguments,
+                    self.backend,
+                    against=self._oracle,
+                    external=self.is_external(),
                 )
                 if verdict.comparison is None:
                     return Finding(Status.UNCHECKED, "it has no reference"), verdict
@@ -178,14 +182,14 @@ class Trial:
             return None
         if isinstance(tested, Peer) and (reason := _departure(op, arguments, tested, tested)):
             return reason
-        if not (self._judge and verdict):
+        if not (self._oracle and verdict):
             return None
         if verdict.disputes:
-            reason = _departure(op, arguments, self._judge.peer, self._judge)
+            reason = _departure(op, arguments, self._oracle.peer, self._oracle)
         else:
-            reason = self._judge.peer.may_refuse(op, arguments, finding.text)
-        # The judge's quirk does not make the code under test right.
-        comparison = reason and verify(op, arguments, tested, foreign=True).comparison
+            reason = self._oracle.peer.may_refuse(op, arguments, finding.text)
+        # The oracle's quirk does not make the code under test right.
+        comparison = reason and verify(op, arguments, tested, external=True).comparison
         return None if comparison and comparison.failed else reason
 
     def _invalid(self, op: OpDef, arguments: Arguments, refusal: str) -> Finding:
@@ -218,7 +222,7 @@ class Trial:
 def _departure(op: OpDef, arguments: Arguments, peer: Peer, runner: Backend) -> str | None:
     """The one that explains every element in which the peer differs from the reference."""
     departures = [each for each in peer.departures if is_among(op, each.ops)]
-    disputes = verify(op, arguments, runner, foreign=True).disputes if departures else ()
+    disputes = verify(op, arguments, runner, external=True).disputes if departures else ()
     with np.errstate(all="ignore"):
         for reason, _, explains in departures if disputes else []:
             if all((explains(arguments, each) | ~each.wrong).all() for each in disputes):

@@ -1,4 +1,4 @@
-"""One call on a backend, judged by the reference and by what every call promises."""
+"""One call on a backend, checked against the reference and against what every call promises."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opforge.runner.backends.reference import has_reference
 
 from ..guards import Guarded
 from ..tensors import map_tensors, named_tensors
-from .call_verdict import judged
+from .call_verdict import compare_call
 from .compare import Comparison, same_bits
 from .oracle import Oracle, effects, named_results
 
@@ -33,7 +33,7 @@ _KEEPING_DENORMALS = ("cpu", "portable", "reference")
 class Verdict:
     result: Result
     arguments: Arguments  # as the backend left them
-    comparison: Comparison | None  # None: there is no judge, and no promise was broken
+    comparison: Comparison | None  # None: there is no oracle, and no promise was broken
     disputes: tuple[Dispute, ...] = ()
 
 
@@ -42,12 +42,12 @@ def verify(
     arguments: Arguments,
     backend: Backend,
     *,
-    judge: Backend | None = None,
-    foreign: bool = False,
+    against: Backend | None = None,
+    external: bool = False,
 ) -> Verdict:
     """Leaves the caller's arguments as they were. The backend's refusals propagate.
 
-    The judge is the reference unless another is given. `foreign` says that either side is someone
+    The oracle is the reference unless another is given. `external` says that either side is someone
     else's code, which may give any right answer, and may round 16-bit floats after each step.
     """
     guarded = Guarded(op, arguments)
@@ -59,12 +59,12 @@ def verify(
     problems = [*damage, *guarded.damage(), *_broken_promises(op, result, used, spare)]
     if problems:
         return Verdict(result, used, Comparison(problems[0], np.inf))
-    if judge is None and not has_reference(op):
+    if against is None and not has_reference(op):
         return Verdict(result, used, None)
-    oracle = Oracle(op, judge or get_backend("reference"), foreign)
-    flushes = foreign or {backend.name, oracle.judge.name}.difference(_KEEPING_DENORMALS)
-    ruling = judged(oracle, spare, effects(op, result, used), bool(flushes))
-    return Verdict(result, used, ruling.comparison, ruling.disputes)
+    oracle = Oracle(op, against or get_backend("reference"), external)
+    flushes = external or {backend.name, oracle.backend.name}.difference(_KEEPING_DENORMALS)
+    verdict = compare_call(oracle, spare, effects(op, result, used), bool(flushes))
+    return Verdict(result, used, verdict.comparison, verdict.disputes)
 
 
 def _broken_promises(op: OpDef, result: Any, used: Arguments, before: Arguments) -> Iterator[str]:

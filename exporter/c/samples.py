@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opforge.checker.cases.recipe import Focus, Place, Recipe, Scale
-from opforge.checker.cases.valid import draw_by
+from opforge.checker.cases.valid import generate_by
 from opforge.checker.tensors import map_tensors, tensors_in
 from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.binding import Arguments
@@ -58,7 +58,7 @@ def _drawn(selection: Selection, op: OpDef, recipe: Recipe) -> Arguments | None:
     spares: list[tuple[bool, int, Arguments]] = []
     for attempt in range(2 * _TRIES):
         asked = recipe if attempt < _TRIES else replace(recipe, focus=None, rank=None)
-        arguments = draw_by(op, asked, rng)
+        arguments = generate_by(op, asked, rng)
         if not is_exported(selection, op, arguments):
             continue
         sizes = [tensor.size for tensor in tensors_in(list(arguments.values()))]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opforge.checker.cases.changes import ways_to_change
-from opforge.checker.cases.rng import Chance
+from opforge.checker.cases.rng import Rng
 from opforge.checker.guards import fresh_arguments
 from opforge.checker.tensors import tensors_in
 from opforge.checker.traits import is_exact
@@ -113,8 +113,8 @@ def _form(tensor: Tensor | Array) -> str:
     return f".dtype = {dtype}, .rank = {len(tensor.shape)}, .shape = {braced(tensor.shape)}"
 
 
-def _allowance(expected: Array, magnitude: Array | None) -> str:
-    relative, absolute = as_tolerances(expected, magnitude)
+def _allowance(expected: Array, error_scale: Array | None) -> str:
+    relative, absolute = as_tolerances(expected, error_scale)
     return f".relative = {relative:.3g}, .absolute = {c_number(float(f'{absolute:.3g}'))}"
 
 
@@ -138,11 +138,11 @@ def _refusals(selection: Selection, exported: ExportedOp, valid: Arguments) -> I
 
 
 def _broken_calls(selection: Selection, op: OpDef, valid: Arguments) -> Iterator[Case]:
-    chance = Chance(generator_for(op, "refusal"))
-    ways = chance.shuffled(ways_to_change(op, vast=False))
+    rng = Rng(generator_for(op, "refusal"))
+    ways = rng.shuffled(ways_to_change(op, vast=False))
     for way in (ways * _REFUSAL_TRIES)[:_REFUSAL_TRIES]:
         try:
-            call = bind(op.schema, (), way(chance, fresh_arguments(op, valid)))
+            call = bind(op.schema, (), way(rng, fresh_arguments(op, valid)))
         except OpError:
             continue
         size = sum(tensor.size for tensor in tensors_in(list(call.values())))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opforge.checker.bench.workloads import load_workload
-from opforge.checker.cases.valid import draw_valid, drawn_dtypes, fit_indices
+from opforge.checker.cases.valid import accepted_dtypes, fit_indices, generate_valid
 from opforge.checker.tensors import map_tensors, tensors_in
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import Arguments, bind
@@ -36,8 +36,13 @@ def samples(op: OpDef, names: Sequence[str]) -> Iterator[tuple[str, Example]]:
         names = typed[0].dtypes
     for dtype in names:
         arguments = _in_dtype(op, typical, dtype)
-        if arguments is None and typed and dtype in typed[0].dtypes and dtype in drawn_dtypes(op):
-            arguments = draw_valid(op, np.random.default_rng(0), plain=True, dtype=dtype)
+        if (
+            arguments is None
+            and typed
+            and dtype in typed[0].dtypes
+            and dtype in accepted_dtypes(op)
+        ):
+            arguments = generate_valid(op, np.random.default_rng(0), plain=True, dtype=dtype)
         if arguments is not None:
             yield dtype, Example(*program_of_call(op, arguments))
 
@@ -60,7 +65,7 @@ def _typical_call(op: OpDef) -> Arguments:
             fit_indices(op, arguments, given, rng)
             op.plan(arguments)
             return arguments
-    return draw_valid(op, rng, plain=True)
+    return generate_valid(op, rng, plain=True)
 
 
 def _guess(param: Param, widths: Mapping[str, int]) -> object:

@@ -113,12 +113,12 @@ def _listed(op: OpDef, answer: Any) -> list[Any]:
     return list(answer) if several and isinstance(answer, list | tuple) else [answer]
 
 
-def magnitudes(op: OpDef, arguments: Arguments) -> list[Array | None] | None:
+def stated_error_scales(op: OpDef, arguments: Arguments) -> list[Array | None] | None:
     """For each result, the size of what was added up to make it: rounding errors follow that."""
     built_in = None if op.schema.reference else references.find(op.schema.name)
-    if built_in is None or built_in.magnitude is None:
+    if built_in is None or built_in.error_scale is None:
         return None
-    scales = _evaluate(op, built_in.magnitude, arguments)
+    scales = _evaluate(op, built_in.error_scale, arguments)
     listed = scales if isinstance(scales, list | tuple) else [scales]
     return [None if scale is None else np.asarray(scale) for scale in listed]
 

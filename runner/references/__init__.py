@@ -1,4 +1,4 @@
-"""What each op means, in plain NumPy: the judge of every other backend.
+"""What each op means, in plain NumPy: the oracle of every other backend.
 
 A reference never sees the registry, so that a wrong formula cannot agree with itself. To add one,
 put `@reference("name")` on a function in the module for its topic. It is called as the schema

@@ -35,7 +35,7 @@ def _of_elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> l
     return [np.where(x > 0, 0, of_product)]
 
 
-@reference("elu", magnitude=_of_elu)
+@reference("elu", error_scale=_of_elu)
 def elu(self: Array, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Array:
     x, a, outer, inner = (operand(v, self.dtype) for v in (self, alpha, scale, input_scale))
     return rounded(np.where(x >= 0, x * outer, np.expm1(x * inner) * (a * outer)), self.dtype)
@@ -58,7 +58,7 @@ def clamp(self: Array, min: Array | Scalar | None, max: Array | Scalar | None) -
     return convert(x, dtype)
 
 
-@reference("gelu", magnitude=lambda self, *, approximate: [size_of(self)])
+@reference("gelu", error_scale=lambda self, *, approximate: [size_of(self)])
 def gelu(self: Array, *, approximate: str) -> Array:
     """x times the normal distribution function, in forms that do not cancel below zero."""
     x = operand(self, self.dtype)
@@ -77,7 +77,7 @@ def _of_glu(self: Array, dim: int) -> list[Array]:
     return [unless_lost(of_product, value, share, self.dtype)]
 
 
-@reference("glu", magnitude=_of_glu)
+@reference("glu", error_scale=_of_glu)
 def glu(self: Array, dim: int) -> Array:
     value, gate = np.split(widen(self), 2, dim)
     return rounded(value * sigmoid(gate), self.dtype)

@@ -61,7 +61,7 @@ def full_like(self: Array, fill_value: Scalar, *, dtype: DType | None, **_: obje
     return np.full(self.shape, convert(fill_value, _or(dtype, self.dtype)))
 
 
-@reference("arange.start_step", magnitude=lambda start, *_, **__: [size_of(start)])
+@reference("arange.start_step", error_scale=lambda start, *_, **__: [size_of(start)])
 def arange(start: Scalar, end: Scalar, step: Scalar, *, dtype: DType | None, **_: object) -> Array:
     dtype = _or(dtype, promote(start, end, step, 0))
     if dtype == INT64 or all(isinstance(number, int) for number in (start, end, step)):

@@ -37,7 +37,7 @@ def _gaps_across(x1: Array, x2: Array) -> Array:
 
 
 @reference(
-    "_cdist_forward", magnitude=lambda x1, x2, p, _: _of_norm(_gaps_across(x1, x2), p, x1.dtype)
+    "_cdist_forward", error_scale=lambda x1, x2, p, _: _of_norm(_gaps_across(x1, x2), p, x1.dtype)
 )
 def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None) -> Array:
     return rounded(_norm(_gaps_across(x1, x2), p), x1.dtype)
@@ -48,6 +48,8 @@ def _gaps_within(self: Array) -> Array:
     return np.asarray(np.abs(rows[first] - rows[second]))
 
 
-@reference("_pdist_forward", magnitude=lambda self, p: _of_norm(_gaps_within(self), p, self.dtype))
+@reference(
+    "_pdist_forward", error_scale=lambda self, p: _of_norm(_gaps_within(self), p, self.dtype)
+)
 def pdist(self: Array, p: float) -> Array:
     return rounded(_norm(_gaps_within(self), p), self.dtype)

@@ -28,19 +28,19 @@ def _two_terms(self: Operand, other: Operand, alpha: Scalar) -> list[Array]:
     return [size_of(self) + size_of(alpha) * size_of(other)]
 
 
-@reference("add.Tensor", "add.Scalar", magnitude=_two_terms)
+@reference("add.Tensor", "add.Scalar", error_scale=_two_terms)
 def add(self: Array, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
     return rounded(operand(self, dtype) + operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
-@reference("sub.Tensor", "sub.Scalar", magnitude=_two_terms)
+@reference("sub.Tensor", "sub.Scalar", error_scale=_two_terms)
 def sub(self: Operand, other: Operand, alpha: Scalar) -> Array:
     dtype = promote(self, other)
     return rounded(operand(self, dtype) - operand(alpha, dtype) * operand(other, dtype), dtype)
 
 
-@reference("rsub.Scalar", magnitude=lambda self, other, alpha: _two_terms(other, self, alpha))
+@reference("rsub.Scalar", error_scale=lambda self, other, alpha: _two_terms(other, self, alpha))
 def rsub(self: Array, other: Scalar, alpha: Scalar) -> Array:
     return sub(other, self, alpha)
 
@@ -121,7 +121,7 @@ def power(self: Operand, exponent: Operand) -> Array:
     return rounded(raised(widen(a), widen(b)), a.dtype)
 
 
-@reference("pow.Tensor_Scalar", magnitude=_of_power)
+@reference("pow.Tensor_Scalar", error_scale=_of_power)
 def power_of_number(self: Array, exponent: Scalar) -> Array:
     dtype = promote(self, exponent)
     if abs(exponent) == 0.5 and dtype != np.float16:

@@ -1,4 +1,4 @@
-"""Pieces of the `magnitude` functions, which say how far rounding may move a result."""
+"""Pieces of the `error_scale` functions, which say how far rounding may move a result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ LONGEST_CHAIN = 4096
 
 
 class Adding(Enum):
-    """Which roundings of a sum the magnitudes allow for."""
+    """Which roundings of a sum the error scales allow for."""
 
     IN_BLOCKS = auto()
     SORTED = auto()  # in blocks, but one sign comes first, so that partial sums grow large
@@ -46,7 +46,7 @@ def is_of_16_bit_steps() -> bool:
 
 
 def leaning(count: int) -> float:
-    """The relative magnitude of `count` steps that all round the same way."""
+    """The relative error scale of `count` steps that all round the same way."""
     if is_of_16_bit_steps():
         return 0
     return count / 24 if _adding.get() is Adding.IN_ONE_CHAIN else min(count, LONGEST_CHAIN) / 40
@@ -64,7 +64,7 @@ def size_of(x: Array | Scalar) -> Array:
 
 
 def of_sum(total: Array | float, total_of_sizes: Array | float, count: int) -> Array:
-    """The magnitude of `count` terms added up in any order.
+    """The error scale of `count` terms added up in any order.
 
     With mixed signs, the partial sums stay small and their errors cancel. With one sign, each
     addition rounds a large partial sum, and equal terms all round the same way.
@@ -91,14 +91,14 @@ def unless_overflowing(step: Array, dtype: DType) -> Array:
 
 
 def of_scaled(value: Array, of_value: Array, factor: Array) -> Array:
-    """The magnitude of `value * factor`. An infinite factor leaves nothing known of a value that
+    """The error scale of `value * factor`. An infinite factor leaves nothing known of a value that
     rounding could move across zero."""
     has_no_sign = np.abs(value) < 8 * np.finfo(FLOAT32).eps * of_value
     return np.where(np.isinf(factor) & has_no_sign, np.inf, of_value * size_of(factor))
 
 
 def underflow_in(dtype: DType) -> float:
-    """The magnitude of a step whose result may be flushed to zero."""
+    """The error scale of a step whose result may be flushed to zero."""
     limits = _limits(dtype)
     return float(limits.tiny / limits.eps)
 

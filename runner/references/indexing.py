@@ -32,7 +32,7 @@ def _added(self: Array, positions: Array, values: Array) -> Array:
 
 
 def _of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:
-    def magnitude(*arguments: Any) -> list[Array]:
+    def error_scale(*arguments: Any) -> list[Array]:
         self, positions, values = writes(*arguments)
         total, sizes = (_added(part(self), positions, part(values)) for part in (finite, size_of))
         counts = np.bincount(positions.reshape(-1), minlength=self.size).reshape(self.shape)
@@ -41,7 +41,7 @@ def _of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:
         of_start = 2 * size_of(self) * leaning(most) * counts / max(most, 1)
         return [of_sum(total, sizes, 1 + most) + of_start]
 
-    return magnitude
+    return error_scale
 
 
 def _positions(self: Array) -> Array:
@@ -63,7 +63,7 @@ def scatter(self: Array, dim: int, index: Array, src: Array | Scalar) -> Array:
     return _overwritten(*_scattered(self, dim, index, src))
 
 
-@reference("scatter_add", magnitude=_of_added(_scattered))
+@reference("scatter_add", error_scale=_of_added(_scattered))
 def scatter_add(self: Array, dim: int, index: Array, src: Array) -> Array:
     return _added(*_scattered(self, dim, index, src))
 
@@ -73,7 +73,7 @@ def _unpooled(grad_output: Array, self: Array, *rest: Any) -> Writes:
     return np.zeros_like(self), planes * math.prod(self.shape[-2:]) + rest[-1], grad_output
 
 
-@reference("max_pool2d_with_indices_backward", magnitude=_of_added(_unpooled))
+@reference("max_pool2d_with_indices_backward", error_scale=_of_added(_unpooled))
 def max_pool_backward(grad_output: Array, self: Array, *geometry_and_indices: Any) -> Array:
     return _added(*_unpooled(grad_output, self, *geometry_and_indices))
 
@@ -97,12 +97,12 @@ def _of_put(self: Array, indices: Indices, values: Array, accumulate: bool) -> l
     return _of_added(_put)(self, indices, values) if accumulate else [None]
 
 
-@reference("index_put", magnitude=_of_put)
+@reference("index_put", error_scale=_of_put)
 def index_put(self: Array, indices: Indices, values: Array, accumulate: bool) -> Array:
     return (_added if accumulate else _overwritten)(*_put(self, indices, values))
 
 
-@reference("index_put_", magnitude=_of_put)
+@reference("index_put_", error_scale=_of_put)
 def index_put_into(self: Array, indices: Indices, values: Array, accumulate: bool) -> Array:
     self[...] = index_put(self, indices, values, accumulate)
     return self

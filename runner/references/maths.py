@@ -121,6 +121,6 @@ def _of_logit(self: Array, eps: float | None) -> list[Array]:
     return [size_of(_log_odds(self, eps)) + 0.5]
 
 
-@reference("logit", magnitude=_of_logit)
+@reference("logit", error_scale=_of_logit)
 def logit(self: Array, eps: float | None) -> Array:
     return rounded(_log_odds(self, eps), float_or_default(self.dtype))

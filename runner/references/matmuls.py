@@ -18,7 +18,7 @@ def _of_product(a: Array, b: Array) -> list[Array]:
     return [of_sum(finite(a) @ finite(b), size_of(a) @ size_of(b), a.shape[-1])]
 
 
-@reference("mm", "bmm", magnitude=_of_product)
+@reference("mm", "bmm", error_scale=_of_product)
 def matmul(self: Array, mat2: Array) -> Array:
     return rounded(matrix_product(widen(self), widen(mat2)), self.dtype)
 
@@ -28,7 +28,7 @@ def _of_addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Sca
     return [size_of(beta) * size_of(self) + (size_of(alpha) * of_product if alpha != 0 else 0)]
 
 
-@reference("addmm", magnitude=_of_addmm)
+@reference("addmm", error_scale=_of_addmm)
 def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar) -> Array:
     """As in BLAS, a term with a factor of zero is not read, so its NaNs do not spread."""
     product = matrix_product(widen(mat1), widen(mat2))
@@ -73,7 +73,7 @@ def _of_convolution(input: Array, weight: Array, bias: Array | None, *geometry: 
     return [of_sum(total, sizes, weight.size // max(total.shape[1], 1))]
 
 
-@reference("convolution", magnitude=_of_convolution)
+@reference("convolution", error_scale=_of_convolution)
 def convolution(
     input: Array,
     weight: Array,
@@ -164,7 +164,7 @@ def _of_gradients(grad_output: Array, input: Array, weight: Array, *rest: Any) -
     return [of_sum(*each) for each in zip(totals, sizes, counts, strict=True)]
 
 
-@reference("convolution_backward", magnitude=_of_gradients)
+@reference("convolution_backward", error_scale=_of_gradients)
 def convolution_backward(
     grad_output: Array, input: Array, weight: Array, *rest: Any
 ) -> tuple[Array, ...]:

@@ -58,7 +58,7 @@ def _of_randn(size: list[int], *, seed: int, **_: object) -> list[Array]:
     return [radius * (1 + angle / 4)]
 
 
-@reference("randn", magnitude=_of_randn)
+@reference("randn", error_scale=_of_randn)
 def randn(size: list[int], *, dtype: DType | None, seed: int, **_: object) -> Array:
     radius, angle = _polar(size, seed)
     return rounded(radius * np.cos(angle), FLOAT32 if dtype is None else dtype)

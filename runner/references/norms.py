@@ -34,7 +34,7 @@ def _of_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
     return [finite(np.exp(logarithm)) * relative]
 
 
-@reference("_softmax", magnitude=_of_softmax)
+@reference("_softmax", error_scale=_of_softmax)
 def softmax(self: Array, dim: int, half_to_float: bool) -> Array:
     return rounded(np.exp(_log_softmax(self, dim)), self.dtype)
 
@@ -45,7 +45,7 @@ def _of_log_softmax(self: Array, dim: int, half_to_float: bool) -> list[Array]:
     return [size_of(_log_softmax(self, dim)) + of_sum(1, 1, count)]
 
 
-@reference("_log_softmax", magnitude=_of_log_softmax)
+@reference("_log_softmax", error_scale=_of_log_softmax)
 def log_softmax(self: Array, dim: int, half_to_float: bool) -> Array:
     return rounded(_log_softmax(self, dim), self.dtype)
 
@@ -74,7 +74,7 @@ def _of_layer_norm(
     return [of_out + np.abs(x - mean) * of_gain, of_mean, rstd * relative]
 
 
-@reference("native_layer_norm", magnitude=_of_layer_norm)
+@reference("native_layer_norm", error_scale=_of_layer_norm)
 def layer_norm(
     input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float
 ) -> Three:
@@ -103,7 +103,7 @@ def _of_batch_norm(
     return [(terms + size_of(_or(bias, 0))).swapaxes(1, -1), None, None]
 
 
-@reference("_native_batch_norm_legit_no_training", magnitude=_of_batch_norm)
+@reference("_native_batch_norm_legit_no_training", error_scale=_of_batch_norm)
 def batch_norm(
     input: Array,
     weight: Array | None,
@@ -139,7 +139,7 @@ def _of_group_norm(input: Array, *rest: Any) -> list[Array]:
     return list(_ungrouped(input, *_of_layer_norm(*_grouped(input, *rest[:-1]), rest[-1])))
 
 
-@reference("native_group_norm", magnitude=_of_group_norm)
+@reference("native_group_norm", error_scale=_of_group_norm)
 def group_norm(input: Array, *rest: Any) -> Three:
     """The rest: weight, bias, N, C, HxW, group and eps."""
     return _ungrouped(input, *layer_norm(*_grouped(input, *rest[:-1]), rest[-1]))
@@ -153,7 +153,7 @@ def _channel_rows(input: Array) -> Array:
 def _per_channel(
     norm: Callable[..., Any], input: Array, weight: Array | None, bias: Array | None, eps: float
 ) -> Three:
-    """Applies layer norm, or its magnitude, to all the elements of each channel."""
+    """Applies layer norm, or its error scale, to all the elements of each channel."""
     rows = _channel_rows(input)
     weight, bias = (x if x is None else x[:, None] for x in (weight, bias))
     out, mean, rstd = norm(rows, [rows.shape[1]], weight, bias, eps)
@@ -176,7 +176,7 @@ def _of_batch_statistics(
     return list(_per_channel(_of_layer_norm, input, weight, bias, rest[-1]))
 
 
-@reference("_native_batch_norm_legit.no_stats", magnitude=_of_batch_statistics)
+@reference("_native_batch_norm_legit.no_stats", error_scale=_of_batch_statistics)
 def batch_norm_by_own_statistics(
     input: Array,
     weight: Array | None,
@@ -211,7 +211,7 @@ def _of_tracking_batch_norm(
     return [*_of_batch_statistics(input, weight, bias, eps), *blended]
 
 
-@reference("_native_batch_norm_legit", magnitude=_of_tracking_batch_norm)
+@reference("_native_batch_norm_legit", error_scale=_of_tracking_batch_norm)
 def tracking_batch_norm(
     input: Array,
     weight: Array | None,

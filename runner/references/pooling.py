@@ -84,21 +84,21 @@ def _average(self: Array, axes: list[Taps], divisor: Array) -> Array:
 
 
 def _of_average(windows: Callable[..., Windows]) -> Callable[..., list[Array]]:
-    def magnitude(self: Array, *geometry: Any) -> list[Array]:
+    def error_scale(self: Array, *geometry: Any) -> list[Array]:
         axes, divisor = windows(self, *geometry)
         total, sizes = (weighted_sum(part(self), axes) for part in (finite, size_of))
         of_total = of_sum(total, sizes, axes[0][0].shape[1] * axes[1][0].shape[1])
         return [unless_overflowing(of_total, self.dtype) / size_of(divisor)]
 
-    return magnitude
+    return error_scale
 
 
-@reference("avg_pool2d", magnitude=_of_average(_regular_windows))
+@reference("avg_pool2d", error_scale=_of_average(_regular_windows))
 def average_pool(self: Array, *geometry: Any) -> Array:
     return _average(self, *_regular_windows(self, *geometry))
 
 
-@reference("_adaptive_avg_pool2d", magnitude=_of_average(_adaptive_windows))
+@reference("_adaptive_avg_pool2d", error_scale=_of_average(_adaptive_windows))
 def adaptive_average_pool(self: Array, output_size: list[int]) -> Array:
     return _average(self, *_adaptive_windows(self, output_size))
 

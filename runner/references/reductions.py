@@ -53,13 +53,13 @@ def _of_mean(
     return [of_total / max(_count(self, dim), 1)]
 
 
-@reference("sum.dim_IntList", magnitude=_of_sum)
+@reference("sum.dim_IntList", error_scale=_of_sum)
 def total(self: Array, dim: Dims, keepdim: bool, *, dtype: DType | None) -> Array:
     dtype = _accumulated(self, dtype)
     return rounded(summed(widen(convert(self, dtype)), axes_of(self, dim), keepdims=keepdim), dtype)
 
 
-@reference("mean", "mean.dim", magnitude=_of_mean)
+@reference("mean", "mean.dim", error_scale=_of_mean)
 def mean(self: Array, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None) -> Array:
     dtype = self.dtype if dtype is None else dtype
     # Unlike sum, PyTorch's mean does not round its terms to a 16-bit dtype first.
@@ -131,7 +131,7 @@ def _of_product(
     return [np.where(in_range, scale, np.inf)]
 
 
-@reference("prod", "prod.dim_int", magnitude=_of_product)
+@reference("prod", "prod.dim_int", error_scale=_of_product)
 def product(
     self: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None
 ) -> Array:
@@ -174,7 +174,7 @@ def _of_variance(
     return [np.where(freedom > 0, of_squares / freedom, np.where(undecided, np.inf, 0))]
 
 
-@reference("var.correction", magnitude=_of_variance)
+@reference("var.correction", error_scale=_of_variance)
 def variance(self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool) -> Array:
     squares = summed(np.square(_deviations(widen(self), dim)), axes_of(self, dim), keepdims=keepdim)
     return rounded(squares / _freedom(self, dim, correction), self.dtype)
@@ -184,7 +184,7 @@ def _of_variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) 
     return _of_variance(self, dim, correction=unbiased, keepdim=keepdim)
 
 
-@reference("var.dim", magnitude=_of_variance_by_flag)
+@reference("var.dim", error_scale=_of_variance_by_flag)
 def variance_by_flag(self: Array, dim: Dims, unbiased: bool, keepdim: bool) -> Array:
     return variance(self, dim, correction=unbiased, keepdim=keepdim)
 
@@ -196,7 +196,7 @@ def of_variance_and_mean(
     return of_variance + _of_mean(self, dim, keepdim, dtype=None)
 
 
-@reference("var_mean.correction", magnitude=of_variance_and_mean)
+@reference("var_mean.correction", error_scale=of_variance_and_mean)
 def variance_and_mean(
     self: Array, dim: Dims, *, correction: Scalar | None, keepdim: bool
 ) -> tuple[Array, Array]:
@@ -216,7 +216,7 @@ def _of_cumsum(self: Array, dim: int, *, dtype: DType | None) -> list[Array]:
     return [of_sum(total, sizes, _count(self, [dim]))]
 
 
-@reference("cumsum", magnitude=_of_cumsum)
+@reference("cumsum", error_scale=_of_cumsum)
 def cumsum(self: Array, dim: int, *, dtype: DType | None) -> Array:
     dtype = _accumulated(self, dtype)
     return rounded(_running_total(widen(convert(self, dtype)), dim), dtype)

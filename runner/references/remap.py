@@ -19,8 +19,8 @@ def _sample(rng: np.random.Generator) -> dict[str, Any]:
     def indices(table: int, count: int) -> Array:
         """Evenly spread, or mostly repeats of a few rows."""
         rows = int(table_rows[table])
-        drawn = rng.integers(rows, size=count) if pick(0, 1) else rng.zipf(1.3, count) % rows
-        return np.asarray(drawn, dtype)
+        picked = rng.integers(rows, size=count) if pick(0, 1) else rng.zipf(1.3, count) % rows
+        return np.asarray(picked, dtype)
 
     dtype = pick(np.int32, np.int64)
     table_rows = rng.choice([1, 2, 5, 17, 64, 700], pick(1, 2, 3, 5))

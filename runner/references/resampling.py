@@ -22,7 +22,7 @@ _ZEROS, _REFLECTION = 0, 2
 def _of_coordinates(sample: Callable[[float, float], Array], dtype: DType) -> Array:
     """What rounding the source coordinates does, found by moving them as far as it could.
 
-    `sample` takes a relative error for each axis. The magnitude is infinite where that decides
+    `sample` takes a relative error for each axis. The error scale is infinite where that decides
     whether a NaN or an infinity is read.
     """
     eps = float(np.finfo(working_dtype(dtype)).eps)
@@ -94,7 +94,7 @@ def _of_bilinear(
     return [weighted_sum(size_of(input), raised) + _of_coordinates(sample, input.dtype)]
 
 
-@reference("upsample_bilinear2d.vec", magnitude=_of_bilinear)
+@reference("upsample_bilinear2d.vec", error_scale=_of_bilinear)
 def upsample_bilinear(
     input: Array, output_size: list[int] | None, align_corners: bool, scales: list[float] | None
 ) -> Array:
@@ -132,7 +132,7 @@ def _of_antialiased(self: Array, size: list[int], align_corners: bool, *scales: 
     return [summed + _of_coordinates(sample, self.dtype)]
 
 
-@reference("_upsample_bilinear2d_aa", magnitude=_of_antialiased)
+@reference("_upsample_bilinear2d_aa", error_scale=_of_antialiased)
 def upsample_antialiased(self: Array, size: list[int], align_corners: bool, *scales: Any) -> Array:
     taps = [_triangle_taps(axis, align_corners, 0) for axis in _axes(self, size, list(scales))]
     return rounded(weighted_sum(widen(self), taps), self.dtype)
@@ -226,7 +226,7 @@ def _of_grid_sample(
     return [np.where(defined[:, None], _read_grid(size_of(input), *raised) + moved, np.inf)]
 
 
-@reference("grid_sampler_2d", magnitude=_of_grid_sample)
+@reference("grid_sampler_2d", error_scale=_of_grid_sample)
 def grid_sample(
     input: Array, grid: Array, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Array:

@@ -1,4 +1,4 @@
-"""Sums that do not drift. A float64 call has nothing wider to be judged in, and NumPy adds one
+"""Sums that do not drift. A float64 call has nothing wider to be checked in, and NumPy adds one
 term after another, except along a dense last dim."""
 
 from __future__ import annotations

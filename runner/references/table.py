@@ -16,8 +16,8 @@ class Reference:
     function: Callable[..., Any]
     # Takes the same arguments. For each result it lists an array, or None, with the scale of what
     # was summed or cancelled on the way: rounding errors follow that, not the result.
-    magnitude: Callable[..., list[Any]] | None = None
-    # Draws a valid call, where the arguments are too entangled for the registry's hints.
+    error_scale: Callable[..., list[Any]] | None = None
+    # Generates a valid call, where the arguments are too entangled for the registry's hints.
     sample: Callable[[np.random.Generator], dict[str, Any]] | None = None
     exact: bool = False  # the op's definition fixes every rounding
 
@@ -27,7 +27,7 @@ REFERENCES: dict[str, Reference] = {}
 
 def reference(
     *names: str,
-    magnitude: Callable[..., list[Any]] | None = None,
+    error_scale: Callable[..., list[Any]] | None = None,
     sample: Callable[[np.random.Generator], dict[str, Any]] | None = None,
     exact: bool = False,
 ) -> Callable[[Function], Function]:
@@ -38,7 +38,7 @@ def reference(
             qualified = name if "::" in name else f"aten::{name}"
             if qualified in REFERENCES:
                 raise ValueError(f"{qualified} has two references")
-            REFERENCES[qualified] = Reference(function, magnitude, sample, exact)
+            REFERENCES[qualified] = Reference(function, error_scale, sample, exact)
         return function
 
     return register

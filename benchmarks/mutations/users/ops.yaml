@@ -1,4 +1,4 @@
-# Ops of the kind that users write, each judged only by its NumPy reference.
+# Ops of the kind that users write, each checked only against its NumPy reference.
 ops:
   user::masked_softmax:
     args: "scores: Float[*_, T, S], mask: Float[T, S], scale: float = 0.125"

@@ -23,7 +23,7 @@ from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
 from opforge.core.schema import Kind
 from opforge.core.tensor import Tensor
-from opforge.runner.backends.reference import has_reference, magnitudes
+from opforge.runner.backends.reference import has_reference, stated_error_scales
 
 from ..bounds import ULPS
 from .close_calls import RANKING_OPS, Ranking, is_decision
@@ -223,7 +223,7 @@ def _error_scales(step: Step, operands: Operands, results: Sequence[Array]) -> l
         # A user's formula may add up terms like its results, or cancel against a constant.
         sizes = [np.abs(finite_part(x.astype(_FLOAT64))) for x in results]
         return [max(1.0, float(np.median(size))) if size.size else 0.0 for size in sizes]
-    stated = magnitudes(step.op, step.arguments_from(operands)) or []
+    stated = stated_error_scales(step.op, step.arguments_from(operands)) or []
     scales: list[Array | float] = [0.0 if s is None else finite_part(s) for s in stated]
     return (scales + [0.0] * len(results))[: len(results)]
 

@@ -30,7 +30,7 @@ from .undefined import undefined_elements
 
 
 def random_input(program: Graph, rng: np.random.Generator) -> list[Array]:
-    """Seeded data for every input. One that is used as indices is drawn in range."""
+    """Seeded data for every input. One that is used as indices is generated in range."""
     bounds = _index_bounds(program)
     arrays = []
     for tensor in program.inputs:
@@ -94,7 +94,7 @@ def without_reference(program: Graph) -> str | None:
     return next((f"{op.schema.short_name} has no reference" for op in ops), None)
 
 
-def judge(
+def compare_results(
     program: Graph,
     inputs: Sequence[Array],
     got: Sequence[Array],

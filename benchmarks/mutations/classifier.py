@@ -15,7 +15,7 @@ from tree import Answer, Tree
 _CONTEXT_LINES = 2
 
 
-class Judge:
+class Classifier:
     def __init__(self, folder: Path, registry: Registry) -> None:
         self._folder, self._registry = folder, registry
         self.sound, self.mutated = (Tree(folder / name, registry) for name in ("sound", "mutated"))
@@ -29,7 +29,7 @@ class Judge:
         if (answer := self.sound.generate(mutant.ops))["status"] != "passed":
             raise SystemExit(f"even without a mutant: {answer['said']}")
         elements = None
-        with self.mutated.planted(mutant) as is_generated:
+        with self.mutated.applied(mutant) as is_generated:
             outcome, answer = self._outcome(mutant) if is_generated else (outcomes.UNBUILT, answer)
             if (
                 shrink
@@ -57,7 +57,7 @@ class Judge:
             return outcomes.UNBUILT, answer
         # Without the mutant, the call of that number must pass.
         sound = self.sound.ask("check", ops=mutant.ops, validities=[True], only=answer["call"])
-        return outcomes.CAUGHT if sound["status"] == "passed" else outcomes.UNJUDGED, answer
+        return outcomes.CAUGHT if sound["status"] == "passed" else outcomes.BROKEN, answer
 
     def _check(self, mutant: Mutant) -> Answer:
         return self.mutated.ask(
@@ -73,7 +73,7 @@ class Judge:
                     "record", op=op, valid=valid, dtypes=mutant.dtypes, path=str(path)
                 )
                 if answer["status"] != "passed":
-                    return outcomes.UNJUDGED, answer
+                    return outcomes.BROKEN, answer
             answer = self.mutated.ask("replay", op=op, path=str(path))
             if answer["status"] == "unsupported":
                 return outcomes.UNBUILT, answer
@@ -89,10 +89,10 @@ class Judge:
 
     def _by_reach(self, mutant: Mutant) -> str:
         """Puts a trap before the line. Where that does not compile, the line may have run."""
-        with self.mutated.planted(replace(mutant, after=f"__builtin_trap(); {mutant.before}")):
+        with self.mutated.applied(replace(mutant, after=f"__builtin_trap(); {mutant.before}")):
             if self._by_difference(mutant)[0] != outcomes.SAME:
                 return outcomes.SAME
-        with self.mutated.planted(replace(mutant, after=f"@ {mutant.before}")):
+        with self.mutated.applied(replace(mutant, after=f"@ {mutant.before}")):
             is_compiled = self._check(mutant)["status"] != "passed"
         return outcomes.UNREACHED if is_compiled else outcomes.UNBUILT
 
