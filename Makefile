@@ -36,8 +36,9 @@ dev: setup
 	$(VENV)/bin/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
 	$(VENV)/bin/python -m pip install -q -c constraints.txt -e '.[dev]'
 
-# After an edit of ops.yaml, a template or the generator.
+# After an edit of ops.yaml, a template, the generator or the table of dtypes.
 generate: setup
+	$(VENV)/bin/python -m opforge.generator.dtype_macros
 	$(OPFORGE) gen
 	$(OPFORGE) list --markdown > docs/ops.md.new && mv docs/ops.md.new docs/ops.md
 

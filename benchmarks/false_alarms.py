@@ -18,10 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from opforge.checker.adapters import load_peer
-from opforge.checker.adapters.torch_calls import as_numpy, as_torch
+from opforge.checker.adapters.torch_calls import as_torch
 from opforge.checker.findings import Finding, Status
 from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.verdict.trial import Case, Generated, Trial, case_of
+from opforge.core.torch_tensors import as_array
 from opforge.runner.catalog import load_catalog
 
 torch = importlib.import_module("torch")
@@ -47,7 +48,7 @@ def tensor(x: Any) -> Any:
 
 
 def array(x: Any) -> Any:
-    return as_numpy(torch, x)
+    return as_array(x)
 
 
 def softmax(x: Any, dim: int, half_to_float: bool) -> Any:

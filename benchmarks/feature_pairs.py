@@ -22,8 +22,7 @@ from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
 from opforge.core import dtypes
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.runner.catalog import load_catalog

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, describe
+from opforge.core.arrays import Array, describe, is_from_ml_dtypes
 
 from .output import format_seconds, print_json, say
 
@@ -115,7 +115,7 @@ def preview(array: Array, indent: int) -> str:
     if array.size > WHOLE_UP_TO and array.ndim > 2:
         lead = f"[{'0,' * (array.ndim - 2)}:,:] = "
         array = array[(0,) * (array.ndim - 2)]
-    if array.dtype.name == "bfloat16":
+    if is_from_ml_dtypes(array.dtype):
         array = array.astype(np.float32)
     lead = " " * indent + lead
     with np.errstate(all="ignore"):

@@ -12,7 +12,6 @@ import numpy as np
 from . import dtypes
 from .schema import MAX_RANK, Kind
 
-DTYPES = tuple(dtypes.ITEM_SIZE)
 SCRATCH_ALIGNMENT = 64
 MESSAGE_BYTES = 512
 _STORED, _NUMBER, _ABSENT = 0, 1, 3  # of_origin
@@ -39,7 +38,7 @@ class CTensor(c.Structure):
     )
 
     def describe(self, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> None:
-        self.dtype, self.origin, self.rank = DTYPES.index(dtype), _STORED, len(shape)
+        self.dtype, self.origin, self.rank = dtypes.CODES[dtype], _STORED, len(shape)
         self.shape[: len(shape)], self.strides[: len(shape)] = shape, strides
 
 
@@ -135,11 +134,11 @@ class Packer:
                 return _Member(list=self.array(element, value))
             case Kind.SCALAR:
                 parts = (0, value) if isinstance(value, float) else (value, 0.0)
-                return _Member(scalar=_Scalar(DTYPES.index(np.array(value).dtype.name), *parts))
+                return _Member(scalar=_Scalar(dtypes.CODES[np.array(value).dtype.name], *parts))
             case Kind.STR:
                 self._kept.append(value.encode())
                 return _Member(text=self._kept[-1])
             case Kind.DTYPE:
-                return _Member(dtype=DTYPES.index(value.name))
+                return _Member(dtype=dtypes.CODES[value.name])
         name = {Kind.BOOL: "flag", Kind.INT: "integer", Kind.FLOAT: "real"}[kind]
         return _Member(**{name: value})

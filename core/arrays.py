@@ -3,43 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import dtypes
-from .bfloat16 import bfloat16, is_bfloat16
+from .system.forking import delaying_fork
 from .tensor import Tensor
 
 Array = NDArray[Any]
 Result = Array | tuple[Array, ...] | list[Array]
 
-_BUILT_IN = {name: np.dtype(name) for name in dtypes.ITEM_SIZE if name != "bfloat16"}
+_BUILT_IN = {name: np.dtype(name) for name in dtypes.NAMES if name not in dtypes.NOT_IN_NUMPY}
 _BUILT_IN_NAMES = {dtype: name for name, dtype in _BUILT_IN.items()}
 
 
+@cache
+def _ml_dtypes() -> Any:
+    """Imported on first use, since it takes longer to load than a whole run."""
+    with delaying_fork():
+        import ml_dtypes
+
+    return ml_dtypes
+
+
+def is_from_ml_dtypes(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ in dtypes.NOT_IN_NUMPY
+
+
+def finfo(dtype: Any) -> Any:
+    """np.finfo, for the floats of ml_dtypes too."""
+    return (_ml_dtypes() if is_from_ml_dtypes(np.dtype(dtype)) else np).finfo(dtype)
+
+
 class _DtypesByName(Mapping[str, np.dtype[Any]]):
-    """Loads bfloat16 only when it is looked up."""
+    """Loads ml_dtypes only when one of its dtypes is looked up."""
 
     def __getitem__(self, name: str) -> np.dtype[Any]:
-        return bfloat16() if name == "bfloat16" else _BUILT_IN[name]
+        if name not in dtypes.NOT_IN_NUMPY:
+            return _BUILT_IN[name]
+        dtype: np.dtype[Any] = np.dtype(getattr(_ml_dtypes(), name))
+        return dtype
 
     def __contains__(self, name: object) -> bool:
-        return name in dtypes.ITEM_SIZE
+        return name in dtypes.DTYPES
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dtypes.ITEM_SIZE)
+        return iter(dtypes.DTYPES)
 
     def __len__(self) -> int:
-        return len(dtypes.ITEM_SIZE)
+        return len(dtypes.DTYPES)
 
 
 class _NamesByDtype(Mapping[np.dtype[Any], str]):
     """Much faster than `dtype.name`."""
 
     def __getitem__(self, dtype: np.dtype[Any]) -> str:
-        return "bfloat16" if is_bfloat16(dtype) and dtype.isnative else _BUILT_IN_NAMES[dtype]
+        name = dtype.type.__name__
+        return name if name in dtypes.NOT_IN_NUMPY and dtype.isnative else _BUILT_IN_NAMES[dtype]
 
     def __iter__(self) -> Iterator[np.dtype[Any]]:
         return iter(NUMPY_DTYPES.values())
@@ -68,6 +91,21 @@ def dtype_named(word: str) -> np.dtype[Any] | None:
     """The dtype that `word` spells, in NumPy's, PyTorch's or the registry's way."""
     word = word.removeprefix("torch.")
     return NUMPY_DTYPES.get(_OTHER_SPELLINGS.get(word, word))
+
+
+def converted(array: Array, dtype: str) -> Array:
+    """As templates/c/runtime/convert.c does it. The references have their own."""
+    source = DTYPE_NAMES[array.dtype]
+    if source == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        if dtype in dtypes.INTEGERS and source in dtypes.FLOATS:
+            real = np.nan_to_num(array.astype(np.float64))
+            inside = np.clip(real, -(2.0**63), 2.0**63 - 1024).astype(np.int64)
+            array = np.where(real >= 2.0**63, 2**63 - 1, inside)
+        elif dtype in dtypes.NARROW_FLOATS:
+            array = array.astype(np.float32)
+        return np.asarray(array).astype(NUMPY_DTYPES[dtype])
 
 
 def describe(array: Array) -> str:

@@ -108,7 +108,7 @@ def fits(value: float, dtype: str) -> bool:
     if dtype == "bool":
         return True
     if is_float(dtype):
-        return not math.isfinite(value) or abs(float(value)) <= dtypes.LARGEST_FLOAT[dtype]
+        return not math.isfinite(value) or abs(float(value)) <= dtypes.DTYPES[dtype].largest
     low, high = dtypes.integer_range(dtype)
     if isinstance(value, float):
         return low <= value <= high
@@ -119,7 +119,7 @@ def fits(value: float, dtype: str) -> bool:
 # A vote for the promoted dtype. The highest category wins; within it, tensors with dims, then 0-d
 # tensors, then numbers; equal votes promote their dtypes.
 def _vote(dtype: str, standing: int) -> int:
-    return (dtypes.category(dtype) * 3 + standing) * 16 + dtypes.ALL.index(dtype)
+    return (dtypes.category(dtype) * 3 + standing) * 16 + dtypes.CODES[dtype]
 
 
 def dtype_vote(dtype: str) -> int:
@@ -135,13 +135,13 @@ def scalar_vote(value: float) -> int:
 
 
 def elected(vote: int) -> str:
-    return dtypes.ALL[vote % 16]
+    return dtypes.NAMES[vote % 16]
 
 
 def join_votes(a: int, b: int) -> int:
     if a // 16 != b // 16:
         return max(a, b)
-    return a // 16 * 16 + dtypes.ALL.index(dtypes.promote_pair(elected(a), elected(b)))
+    return a // 16 * 16 + dtypes.CODES[dtypes.promote_pair(elected(a), elected(b))]
 
 
 # Lists

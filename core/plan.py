@@ -106,8 +106,7 @@ class Plan:
         return self.outputs[-1]
 
     def compute_in(self, dtype: str, needs_float: bool) -> None:
-        if dtype in ("float16", "bfloat16"):
-            dtype = "float32"
+        dtype = dtypes.compute_dtype(dtype)
         self.compute = "float64" if needs_float and not is_float(dtype) else dtype
 
     def plan_copy(self, source: Tensor, target: Tensor) -> None:

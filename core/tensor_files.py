@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
+from .dtypes import COMPLEX, DTYPES, NOT_IN_NUMPY
 from .errors import BadInput, did_you_mean
 from .quoting import one_line
 from .schema import MAX_RANK
@@ -32,18 +33,7 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 _MOST_NAMES_SHOWN = 20
 _LONGEST_HEADER = 10_000  # of an .npy file, as in NumPy
 _LFS_POINTER = b"version https://git-lfs"
-_SAFETENSORS_DTYPES = {
-    "BOOL": "bool",
-    "U8": "uint8",
-    "I8": "int8",
-    "I16": "int16",
-    "I32": "int32",
-    "I64": "int64",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F32": "float32",
-    "F64": "float64",
-}
+_SAFETENSORS_DTYPES = {d.safetensors_type: d.name for d in DTYPES.values() if d.safetensors_type}
 
 
 @dataclass(frozen=True)
@@ -248,9 +238,9 @@ def check_target(path: Path, dtypes: Iterable[str] = ()) -> None:
         cause = "its name must end in .npy, .npz or .safetensors"
     elif path.exists() and not path.is_file():
         cause = "it is not a regular file"
-    elif suffix != ".safetensors" and "bfloat16" in dtypes:
-        cause = f"{suffix} has no bfloat16; use .safetensors"
-    elif suffix == ".safetensors" and any(name.startswith("complex") for name in dtypes):
+    elif suffix != ".safetensors" and (lacking := [n for n in dtypes if n in NOT_IN_NUMPY]):
+        cause = f"{suffix} has no {lacking[0]}; use .safetensors"
+    elif suffix == ".safetensors" and any(name in COMPLEX for name in dtypes):
         cause = "complex tensors go in .npy or .npz"
     elif suffix == ".npy" and len(dtypes) > 1:
         cause = f".npy holds one tensor, not {len(dtypes)}; use .npz or .safetensors"

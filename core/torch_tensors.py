@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import NUMPY_DTYPES, Array
+from .dtypes import DTYPES, NOT_IN_NUMPY
 
 
 def is_torch_tensor(value: Any) -> bool:
@@ -18,14 +19,14 @@ def is_torch_tensor(value: Any) -> bool:
 
 def values_of(tensor: Any) -> Array:
     """Its own memory, unless it is a view that negates or conjugates on reading."""
-    return _array(tensor.detach().resolve_conj().resolve_neg())
+    return as_array(tensor.detach().resolve_conj().resolve_neg())
 
 
 def memory_of(tensor: Any) -> Array:
     """Never a copy, so the elements may lack a pending negation or conjugation."""
     tensor = tensor.detach()
     tensor = tensor.conj() if tensor.is_conj() else tensor
-    return _array(sys.modules["torch"]._neg_view(tensor) if tensor.is_neg() else tensor)
+    return as_array(sys.modules["torch"]._neg_view(tensor) if tensor.is_neg() else tensor)
 
 
 def why_unwritable(tensor: Any) -> str | None:
@@ -52,9 +53,11 @@ def mark_written(values: Iterable[Any]) -> None:
             sys.modules["torch"].autograd.graph.increment_version(value)
 
 
-def _array(tensor: Any) -> Array:
-    # Not by DLPack: NumPy's has no bfloat16, and in NumPy 2.1 gives read-only arrays.
+def as_array(tensor: Any) -> Array:
+    """Not by DLPack: NumPy's has no bfloat16, and in NumPy 2.1 gives read-only arrays."""
     torch = sys.modules["torch"]
-    if tensor.dtype is torch.bfloat16:
-        return np.asarray(tensor.view(torch.int16).numpy()).view(NUMPY_DTYPES["bfloat16"])
+    for name in NOT_IN_NUMPY:
+        if tensor.dtype is getattr(torch, name):
+            bits = tensor.view(getattr(torch, f"int{DTYPES[name].bits}"))
+            return np.asarray(bits.numpy()).view(NUMPY_DTYPES[name])
     return np.asarray(tensor.numpy())

@@ -22,8 +22,7 @@ from opforge.checker.guards import fresh_arguments
 from opforge.checker.runs.in_process import DEFAULT_COUNT
 from opforge.checker.tensors import tensors_in
 from opforge.checker.traits import is_exact
-from opforge.core.arrays import NUMPY_DTYPES, Array, flatten
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import NUMPY_DTYPES, Array, finfo, flatten
 from opforge.core.binding import Arguments, bind
 from opforge.core.errors import OpError
 from opforge.core.op import OpDef

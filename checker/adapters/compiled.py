@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.abi import DTYPES, SCRATCH_ALIGNMENT, CCall, CTensor, Packer, Status
+from opforge.core import dtypes
+from opforge.core.abi import SCRATCH_ALIGNMENT, CCall, CTensor, Packer, Status
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
@@ -153,7 +154,7 @@ class _Invocation:
         plan = op.plan(arguments)
         self._make_room(len(plan.outputs))
         self._call.output_count = len(plan.outputs)
-        self._call.compute = DTYPES.index(plan.compute) if plan.compute else -1
+        self._call.compute = dtypes.CODES[plan.compute] if plan.compute else -1
         for number, result in enumerate(plan.outputs):
             self._call.outputs[number].describe(result.dtype, result.shape, result.strides)
 
@@ -170,10 +171,10 @@ class _Invocation:
     def _allocated(self, number: int) -> Array:
         tensor = self._call.outputs[number]
         shape, strides = tensor.shape[: tensor.rank], tensor.strides[: tensor.rank]
-        is_known = 0 <= tensor.rank <= MAX_RANK and 0 <= tensor.dtype < len(DTYPES)
+        is_known = 0 <= tensor.rank <= MAX_RANK and 0 <= tensor.dtype < len(dtypes.NAMES)
         if not is_known or min([0, *shape, *strides]) < 0:
             raise RuntimeError(f"plan gave result {number} a bad dtype, rank, size or stride")
-        dtype = NUMPY_DTYPES[DTYPES[tensor.dtype]]
+        dtype = NUMPY_DTYPES[dtypes.NAMES[tensor.dtype]]
         reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         size = reach * dtype.itemsize if math.prod(shape) else 0
         self._blocks.append(_Block(f"result {number}", size, poison_for(dtype)))

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.dtypes import DTYPES
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.paths import TEMPLATES
 from opforge.core.system import cache
@@ -30,20 +31,6 @@ _SOURCE = TEMPLATES / "peers" / "executorch.cpp"
 _ABORTED = -1
 _MARGIN = 4096
 _FILLER = 0xA5
-_DTYPE_CODES = {
-    "uint8": 0,
-    "int8": 1,
-    "int16": 2,
-    "int32": 3,
-    "int64": 4,
-    "bool": 11,
-    "float16": 5,
-    "float32": 6,
-    "float64": 7,
-    "bfloat16": 15,
-    "complex64": 9,
-    "complex128": 10,
-}
 _LISTS = ("bools", "floats", "ints", "tensors", "optional_tensors")
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "start": (None, c_int),
@@ -210,6 +197,6 @@ class Stack:
 
 
 def _dtype_code(dtype: np.dtype[Any]) -> int:
-    if dtype.name not in _DTYPE_CODES:
+    if dtype.name not in DTYPES:
         raise Unsupported(f"ExecuTorch is not given {dtype.name}")
-    return _DTYPE_CODES[dtype.name]
+    return DTYPES[dtype.name].scalar_type_code

@@ -12,6 +12,7 @@ from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.system.settings import thread_count
+from opforge.core.torch_tensors import as_array
 
 from ..implementation import Peer
 from ..tensors import tensors_in
@@ -20,7 +21,6 @@ from .call import Call, as_written
 from .pytorch_answers import DEPARTURES
 from .torch_calls import (
     SPLIT_INTO,
-    as_numpy,
     as_torch,
     exact_overload,
     split_into,
@@ -96,4 +96,4 @@ class PyTorch(Peer):
             return None
         if min(tensor.shape, default=0) < 0:
             raise RuntimeError(f"PyTorch made a tensor of shape {list(tensor.shape)}")
-        return as_numpy(self._torch, tensor).copy()
+        return as_array(tensor).copy()

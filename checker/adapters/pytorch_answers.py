@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.runner.references.resampling import grid_sample
 

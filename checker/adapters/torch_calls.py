@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import NUMPY_DTYPES
-
 from .call import Call
 
 SPLIT_INTO = "aten::split_with_sizes_copy.out"
@@ -55,12 +53,6 @@ def split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -
     """PyTorch's own `.out` form resizes the buffers, where ours broadcasts into them."""
     chunks = tensor.split_with_sizes(sizes, dim)
     return [buffer.copy_(chunk) for buffer, chunk in zip(out, chunks, strict=True)]
-
-
-def as_numpy(torch: Any, tensor: Any) -> Any:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(NUMPY_DTYPES["bfloat16"])
-    return tensor.numpy()
 
 
 def with_empty_gradients(call: Call, answer: Any) -> Any:

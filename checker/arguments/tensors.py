@@ -162,7 +162,7 @@ def _to_array(values: list[Any], dtype: np.dtype[Any]) -> Array:
         if not misfits:
             return array
     else:
-        low, high = (0, 1) if name == "bool" else dtypes.integer_range(name)
+        low, high = dtypes.integer_range(name)
         misfits = [value for value in values if not low <= value <= high or value != int(value)]
         if not misfits:
             return np.array([int(value) for value in values], dtype)

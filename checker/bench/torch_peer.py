@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from opforge.core.torch_tensors import as_array
+
 from ..adapters.call import Call
 from ..adapters.torch_calls import (
     SPLIT_INTO,
-    as_numpy,
     as_torch,
     exact_overload,
     split_into,
@@ -36,7 +37,7 @@ class Torch(Library):
         return with_empty_gradients(call, answer)
 
     def exported(self, tensor: Any) -> Any:
-        return as_numpy(self._torch, tensor)
+        return as_array(tensor)
 
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
         torch = self._torch

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, finfo
 
 from .rng import Rng
 
@@ -40,7 +39,7 @@ def random_array(
     elif name == "bool":
         values = np_rng.integers(0, 2, size, np.int8)
     elif name in dtypes.INTEGERS:
-        values = np_rng.integers(0 if name == "uint8" else -9, 10, size, np.int8)
+        values = np_rng.integers(0 if name in dtypes.UNSIGNED else -9, 10, size, np.int8)
     else:
         values = np_rng.standard_normal(size) + 1j * np_rng.standard_normal(size)
     return np.asarray(values).astype(NUMPY_DTYPES[name], copy=False)

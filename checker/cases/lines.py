@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import DTYPE_NAMES, Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import DTYPE_NAMES, Array, finfo
 
 from .contents import Style, is_float, restyled
 from .rng import Rng
@@ -46,7 +45,7 @@ def special_value(array: Array, name: str, largest: float) -> float:
     if is_float(array):
         lowest = -min(float(finfo(array.dtype).max), largest)
         return {"-inf": -math.inf, "lowest": lowest, "0": 0, "inf": math.inf, "nan": math.nan}[name]
-    low, high = (0, 1) if array.dtype == bool else dtypes.integer_range(DTYPE_NAMES[array.dtype])
+    low, high = dtypes.integer_range(DTYPE_NAMES[array.dtype])
     return {"-inf": low, "lowest": low, "0": 0, "inf": high, "nan": 1}[name]
 
 

@@ -33,8 +33,7 @@ ROUND = 100
 _MOST_TUNED = 12
 # Each compute dtype costs a build. Before this call, use only so many beside float32.
 _EARLY_DTYPES = {10: 1, 26: 3}
-_HALVES = ("float16", "bfloat16")
-_AS_FLOAT32 = ("float32", *_HALVES)
+_AS_FLOAT32 = ("float32", *dtypes.NARROW_FLOATS)
 _LONG_SIZES = (256, 2048, 32768, 65536)
 _WHOLE = ("whole", "whole")
 _PATTERNS = (
@@ -98,7 +97,7 @@ def deal_round(op: OpDef, rng: Rng, number: int, only: str | None) -> list[Recip
         side = dtype == "float32"
         # A dtype's patchwork or edge pairs have its other styles.
         lacking = () if side or is_slight else rng.shuffled(WHOLE_TENSOR_STYLES)
-        owner = (side, dtype in _HALVES, is_slight)
+        owner = (side, dtype in dtypes.NARROW_FLOATS, is_slight)
         layouts = _LAYOUTS if side else tuple(LAYOUTS)  # the others' own calls are contiguous
         if recipe.values in BY_LINE:
             layouts = _LINE_LAYOUTS
@@ -157,7 +156,7 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
         group = "wide" if name in wide else name if name in single else ""
         turn = next(turns[group])
         of_floats = {1: 0.5, 2: -0.5}.get(turn) if group == "float32" else None
-        yield name, turn, -1 if name in dtypes.INTEGERS[1:] else of_floats
+        yield name, turn, -1 if name in dtypes.SIGNED else of_floats
 
 
 def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
@@ -166,7 +165,7 @@ def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
     count = min(tuned_choices(hint_of(op)), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
     plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
-    names = _deck(rng, _HALVES)
+    names = _deck(rng, dtypes.NARROW_FLOATS)
     halves = [replace(r, dtype=next(names), values="off centre") for r in dealt]
     if 3 * count > 2 * _MOST_TUNED:  # then the 16-bit calls are those with a dealt layout
         return plain + halves
@@ -202,10 +201,10 @@ def _by_line(op: OpDef, rng: Rng) -> tuple[list[Recipe], list[Recipe]]:
     masks = [lined(name, next(floats), 9) for name in ADDITIVE_MASKS]
     if _is_elementwise(op):
         count = (lines.RUN_LINES - 1) * len(lines.SPECIALS)
-        one, other = rng.shuffled(["float32", rng.pick(*_HALVES)])
+        one, other = rng.shuffled(["float32", rng.pick(*dtypes.NARROW_FLOATS)])
         along, across = lined("runs", one, count), lined("runs", other, count, along=False)
         # Edge pairs leave out the values in between.
-        others = [_patchwork(rng, name) for name in (*_HALVES, "float64")]
+        others = [_patchwork(rng, name) for name in (*dtypes.NARROW_FLOATS, "float64")]
         return [along, *masks, *others * _pairs_edges(op, "float32")], [across]
     names = [f"runs of {name}" for name in lines.SPECIALS]
     # Longer than the blocks that threads and accumulators take.
@@ -218,7 +217,7 @@ def _by_line(op: OpDef, rng: Rng) -> tuple[list[Recipe], list[Recipe]]:
 
 def _long_halves(op: OpDef, rng: Rng) -> list[Recipe]:
     """A 16-bit sum of such terms stops growing."""
-    halves = rng.shuffled(_HALVES)
+    halves = rng.shuffled(dtypes.NARROW_FLOATS)
     inner, outer = Focus(4099, Place.INNER, lines=2), Focus(4099, Place.OUTER, lines=2)
     plain = Recipe(Scale.VECTOR, "", values="off centre", broadcast=_WHOLE, layout="contiguous")
     if _is_elementwise(op):  # in the second, a length that wraps at 16 bits looks like a few
@@ -232,7 +231,7 @@ def _special_numbers(op: OpDef, rng: Rng) -> list[Recipe]:
     """Each edge value meets a Scalar that is infinite, and one that is NaN."""
     if not _pairs_edges(op, "float32") or all(p.kind is not Kind.SCALAR for p in op.schema.params):
         return []
-    names = rng.shuffled(["float32", rng.pick(*_HALVES)])
+    names = rng.shuffled(["float32", rng.pick(*dtypes.NARROW_FLOATS)])
     return [
         replace(_EDGES, dtype=name, number=number, layout="contiguous")
         for name, number in zip(names, (math.inf, math.nan), strict=True)

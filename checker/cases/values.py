@@ -135,7 +135,7 @@ def _largest(op: OpDef) -> float:
     if not has_free_order(op):
         return np.inf
     is_bounded = op.schema.family in _FAMILIES_THAT_BOUND_OVERFLOW or op.schema.reference
-    return dtypes.LARGEST_FLOAT["float32"] if is_bounded else _LARGEST_ELSEWHERE
+    return dtypes.DTYPES["float32"].largest if is_bounded else _LARGEST_ELSEWHERE
 
 
 def _overflows_in_float32(op: OpDef, arguments: Arguments) -> bool:

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.core.schema import Kind

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 
 # A maths function may miss by 4, the reference rounds too, and a formula has a few more steps.
 ULPS = 6

@@ -8,8 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from opforge.core.arrays import Array, describe
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, describe, finfo
 
 from ..guards import poison_for
 from .bounds import Bound, in_statistics, is_half, rounded_once

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.runner.references.numbers import convert, widen

@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.errors import BadInput
 from opforge.core.op import OpDef

@@ -30,10 +30,6 @@ _TAKEN = frozenset(
 _SUFFIXES = ("", "_plan", "_run", "_args", "_pack")  # of the names that the header gives an op
 
 
-def dtype_macro(name: str) -> str:
-    return f"OF_{name.upper()}"
-
-
 @dataclass(frozen=True)
 class CParam:
     param: Param
@@ -96,7 +92,7 @@ class CParam:
             "OF_MAY_BE_ABSENT": param.holes,
             "OF_PLAN_READS_DATA": self.plan_reads_data and bool(param.dtypes),
         }
-        words = [f"OF_BIT({dtype_macro(name)})" for name in left_out]
+        words = [f"OF_BIT({dtypes.macro(name)})" for name in left_out]
         return " | ".join([*words, *(flag for flag, is_set in flags.items() if is_set)]) or "0"
 
 

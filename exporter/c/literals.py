@@ -8,22 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.schema import Kind, Param
 from opforge.generator.rules.printing import CPrinter, c_number, c_string
 
-from .interface import dtype_macro
-
 _WIDTH = 84
-# The dtypes that C has no type for, as those in which their bits or parts are written.
-_STORED_AS = {
-    "bool": "uint8",
-    "float16": "uint16",
-    "bfloat16": "uint16",
-    "complex64": "float32",
-    "complex128": "float64",
-}
-_FLOAT_TYPES = {"float32": "float", "float64": "double"}
+_STORED_AS = {"float": "float32", "double": "float64"}  # the other C types are NumPy's with _t
 
 
 def elements(array: Array, qualifier: str = "const ") -> str:
@@ -31,14 +22,15 @@ def elements(array: Array, qualifier: str = "const ") -> str:
     if array.size == 0:
         return "NULL"
     flat = np.ascontiguousarray(array).ravel()
-    flat = flat.view(_STORED_AS.get(array.dtype.name, array.dtype))
+    c_type = dtypes.DTYPES[array.dtype.name].c_type
+    flat = flat.view(_STORED_AS.get(c_type, c_type.removesuffix("_t")))
     if flat.dtype == np.float32:
         words = [f"{item!s}f" if np.isfinite(item) else c_number(float(item)) for item in flat]
     else:
         words = [c_number(item) for item in flat.tolist()]
     lines = textwrap.wrap(", ".join(words), _WIDTH, break_on_hyphens=False)
     inside = lines[0] if len(words) == 1 else "".join(f"\n    {line}" for line in lines)
-    return f"({qualifier}{_FLOAT_TYPES.get(flat.dtype.name, f'{flat.dtype.name}_t')}[]){{{inside}}}"
+    return f"({qualifier}{c_type}[]){{{inside}}}"
 
 
 def braced(numbers: Any) -> str:
@@ -63,12 +55,12 @@ def _member(param: Param, value: Any) -> str:
             return f"{{{elements(items)}, {len(value)}}}"
         case Kind.SCALAR:
             integer, real = (0, value) if isinstance(value, float) else (int(value), 0)
-            dtype = dtype_macro(np.array(value).dtype.name)
+            dtype = dtypes.macro(np.array(value).dtype.name)
             return f"{{{dtype}, {c_number(integer)}, {c_number(real)}}}"
         case Kind.STR:
             return c_string(value)
         case Kind.DTYPE:
-            return dtype_macro(value.name)
+            return dtypes.macro(value.name)
         case Kind.BOOL:
             return "true" if value else "false"
     return c_number(value)
@@ -90,6 +82,6 @@ def _tensor(value: Any, is_written: bool) -> str:
     strides = (step // array.itemsize for step in array.strides)
     origin = "" if isinstance(value, np.ndarray) else " .origin = OF_NUMBER,"
     return (
-        f"{{.dtype = {dtype_macro(array.dtype.name)},{origin} .rank = {array.ndim}, "
+        f"{{.dtype = {dtypes.macro(array.dtype.name)},{origin} .rank = {array.ndim}, "
         f".shape = {braced(array.shape)}, .strides = {braced(strides)}, .data = {data}}}"
     )

@@ -24,7 +24,6 @@ from opforge.runner.backends import get_backend
 from opforge.runner.backends.reference import has_reference
 
 from ..selection import Selection
-from .interface import dtype_macro
 from .literals import argument, braced, elements
 from .samples import MOST_ELEMENTS, generator_for, is_exported, retyped
 from .sources import ExportedOp
@@ -109,7 +108,7 @@ def _valid_case(op: OpDef, call: Arguments) -> Case:
 
 
 def _form(tensor: Tensor | Array) -> str:
-    dtype = dtype_macro(str(tensor.dtype))
+    dtype = dtypes.macro(str(tensor.dtype))
     return f".dtype = {dtype}, .rank = {len(tensor.shape)}, .shape = {braced(tensor.shape)}"
 
 

@@ -12,11 +12,10 @@ from opforge.core.op import OpDef
 from .. import Files, Note
 from ..rendering import FOLDER, render
 from ..selection import Selection
-from .interface import CInterface, dtype_macro, interface_of, library_name, public_header
+from .interface import CInterface, interface_of, library_name, public_header
 from .runtime import CONFIG, Runtime, external_names
 from .samples import planned_dtypes, valid_calls
 
-_HALVES = ("float16", "bfloat16")
 # Comments and strings, whose words are the user's and must not be taken for code.
 _WORDS = re.compile(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _ANY = "any"  # the one build of a kernel that only moves data
@@ -73,7 +72,7 @@ def c_sources(selection: Selection, note: Note) -> CSources:
             note(f"no call of {op.schema.short_name} could be drawn, so try it in each dtype")
         stored |= _stored_dtypes(interface, kernels[-1], {*builds, *made}, bool(calls))
         exported.append(ExportedOp(op, interface, builds, calls))
-        macros = {build: dtype_macro(build) for build in builds if build != _ANY}
+        macros = {build: dtypes.macro(build) for build in builds if build != _ANY}
         context = {"interface": interface, "library": library, "macros": macros}
         files[f"{stem}.c"] = render("c/op.c.j2", builds=builds, **context)
         for build in builds:
@@ -94,7 +93,7 @@ def _builds(selection: Selection, op: OpDef, kernel: str, computed: set[str]) ->
         return tuple(name for name in dtypes.ALL if name in computed)
     # No call could be drawn, so the op is taken to compute in its tensors' dtypes.
     given = selection.main_dtypes(op) or selection.dtypes_of(op)
-    names = {"float32" if name in _HALVES else name for name in given}
+    names = {dtypes.compute_dtype(name) for name in given}
     if re.search(r"of_compute_in\(.*, true\);", kernel) and names - set(dtypes.FLOATS):
         names = names & set(dtypes.FLOATS) | {"float32", "float64"}
     return tuple(name for name in dtypes.ALL if name in names) or ("float32",)
@@ -105,9 +104,9 @@ def _stored_dtypes(interface: CInterface, kernel: str, made: set[str], is_known:
     if not is_known:
         return set(dtypes.ITEM_SIZE)
     names = made | {name for param in interface.params for name in param.exported}
-    names |= {name for name in dtypes.ALL[1:] if dtype_macro(name) in kernel}
+    names |= {name for name in dtypes.ALL[1:] if dtypes.macro(name) in kernel}
     if interface.schema.family != "map":  # others hold sums and positions in any dtype
-        return names | set(dtypes.ALL) - set(_HALVES)
+        return names | set(dtypes.ALL) - set(dtypes.NARROW_FLOATS)
     return names | ({"bool"} if "OF_BOOL, OF_BOOL" in kernel else set())
 
 
@@ -117,7 +116,7 @@ def _config(selection: Selection, stored: set[str], runtime: Runtime, kernels: s
         library=library_name(selection),
         prefix=selection.name,
         tuned=selection.tuned,
-        dtypes=[dtype_macro(name) for name in dtypes.ITEM_SIZE if name in stored],
+        dtypes=[dtypes.macro(name) for name in dtypes.ITEM_SIZE if name in stored],
         makes_up=bool(re.search(r"\bof_(positions|at_most|noise)\(|OF_POSITION\b", kernels)),
         externals=external_names(runtime.texts),
     )

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from opforge.core.dtypes import DTYPES
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
@@ -22,19 +23,6 @@ _TYPES = {
     Kind.SCALAR: "Scalar",
     Kind.DTYPE: "ScalarType",
     Kind.FLOATS: "float[]",
-}
-# The numbers by which a schema gives a default.
-_DTYPE_CODES = {
-    "uint8": 0,
-    "int8": 1,
-    "int16": 2,
-    "int32": 3,
-    "int64": 4,
-    "float16": 5,
-    "float32": 6,
-    "float64": 7,
-    "bool": 11,
-    "bfloat16": 15,
 }
 _PLAIN_TEXT = re.compile(r"[A-Za-z0-9_.+ -]*")
 _PYTORCHS_NAMESPACES = ("aten", "prim", "prims", "higher_order", "inductor", "quantized", "c10d")
@@ -137,7 +125,7 @@ def _default(param: Param) -> str | None:
         case default, _ if default is REQUIRED:
             return None
         case str(name), "ScalarType":
-            return str(_DTYPE_CODES[name])
+            return str(DTYPES[name].scalar_type_code)
         case str(name), "MemoryFormat":
             return str(MEMORY_FORMATS.index(name))
         case str(), "Layout":

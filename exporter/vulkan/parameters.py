@@ -66,12 +66,12 @@ def described_constants(module: Module, values: Sequence[int]) -> list[Json]:
         if value is None:  # the shader's default stands
             continue
         if number == 0:
-            meaning = f"Arithmetic is in {dtypes.ALL[value]}."
+            meaning = f"Arithmetic is in {dtypes.NAMES[value]}."
         elif number < FIRST_FORM_ID:
             meaning = entry_of(module)[1]["constants"][name]
         else:
             meaning = (
-                f"Binding {number - FIRST_FORM_ID + 1} is {dtypes.ALL[value & 15]}, accessed as "
+                f"Binding {number - FIRST_FORM_ID + 1} is {dtypes.NAMES[value & 15]}, accessed as "
                 f"{_ACCESSES[value >> 8 & 15]}; {ORIGINS[value >> 12]}."
             )
         described.append({"id": number, "name": name, "value": value, "meaning": meaning})
@@ -103,7 +103,7 @@ class Parameters:
         block, given = dispatch.bindings[0], dispatch.pipeline.constants
         assert isinstance(block, bytes)
         self._block, self._end = block, 0
-        self._real = _REALS.get(dtypes.ALL[given[0]], "int")
+        self._real = _REALS.get(dtypes.NAMES[given[0]], "int")
         self.kind, entry = entry_of(module)
         self.words = list(struct.unpack(f"<{len(block) // 4}I", block))
         self.fields: list[Json] = []

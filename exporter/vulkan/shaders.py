@@ -63,9 +63,9 @@ def _name(variant: Variant) -> str:
     real, kind = defines.pop("OF_REAL", None), defines.pop("OF_ONE_KIND", None)
     words = [variant.source.stem]
     if real is not None:
-        words += [dtypes.ALL[int(real)]] + ["mixed"] * (kind is None)
+        words += [dtypes.NAMES[int(real)]] + ["mixed"] * (kind is None)
     else:
-        words.append("mixed" if kind is None else _KINDS[dtypes.ALL[int(kind)]])
+        words.append("mixed" if kind is None else _KINDS[dtypes.NAMES[int(kind)]])
     if defines.pop("OF_INDEX_BITS") == 16:
         words.append("index16")
     for implied_by_tuning in ("OF_NARROW_STORAGE", "OF_PRESERVES_SPECIALS"):

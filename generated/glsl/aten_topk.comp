@@ -25,7 +25,7 @@ uint SOURCE_STEP = of_parameter(1).z, RESULT_STEP = of_parameter(1).w;
 uvec2 key_of(uvec2 bits) {
     const uint dtype = OF_DTYPE(source);
     uvec2 key;
-    if (dtype < OF_FLOAT16) {
+    if (!OF_IS_IN(OF_SET_FLOATS, dtype)) {
         key = of_convert(bits, dtype, OF_INT64);
     } else {
         const bool is_wide = dtype == OF_FLOAT64;

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opforge.core.dtypes import DTYPES, NARROW_FLOATS
+
 from .numbers import FLOAT32, Array, DType, convert, rounded, widen
 from .table import reference
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 _WORD = 2**32
-_DIGITS = {"float32": 24, "float16": 11, "bfloat16": 8}
+_DIGITS = {name: DTYPES[name].digits for name in ("float32", *NARROW_FLOATS)}
 
 
 def threefry(seed: int, counters: Array) -> tuple[Array, Array]:

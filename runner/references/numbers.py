@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opforge.core.bfloat16 import is_bfloat16
+from opforge.core.dtypes import NARROW_FLOATS
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -27,7 +27,7 @@ class _Halves:
     """The 16-bit float dtypes, for `in`, which need not load bfloat16."""
 
     def __contains__(self, dtype: DType) -> bool:
-        return dtype == np.float16 or is_bfloat16(dtype)
+        return dtype.type.__name__ in NARROW_FLOATS
 
 
 HALVES = _Halves()

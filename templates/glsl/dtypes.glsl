@@ -6,7 +6,7 @@
 #ifndef OF_DTYPES_GLSL
 #define OF_DTYPES_GLSL
 
-// The order is that of core/dtypes.py.
+/* Generated from core/dtypes.py by `make generate`. Do not edit. */
 #define OF_BOOL 0
 #define OF_UINT8 1
 #define OF_INT8 2
@@ -17,9 +17,29 @@
 #define OF_BFLOAT16 7
 #define OF_FLOAT32 8
 #define OF_FLOAT64 9
+#define OF_COMPLEX64 10
+#define OF_COMPLEX128 11
+#define OF_DTYPE_COUNT 12
 
-// In bytes; a hex digit for each dtype.
-#define OF_SIZE_OF(dtype) ((dtype) < 8 ? 0x22842111u >> 4 * (dtype) & 15u : 4 * ((dtype) - 7))
+/* Sets of dtypes, a bit each, for OF_IS_IN. */
+#define OF_SET_UNSIGNED 0x2
+#define OF_SET_SIGNED 0x3c
+#define OF_SET_FLOATS 0x3c0
+#define OF_SET_NARROW_FLOATS 0xc0
+#define OF_SET_COMPLEX 0xc00
+#define OF_SET_NOT_IN_NUMPY 0x80
+
+/* Two bits for each dtype but the complex ones: log2 of its size in bytes. */
+#define OF_LOG_SIZES 0xe5e40u
+
+/* X(dtype, name, C type of its bits, largest value). Arithmetic is in float32. */
+#define OF_EACH_NARROW_FLOAT(X) \
+    X(OF_FLOAT16, float16, uint16_t, 65504.0) \
+    X(OF_BFLOAT16, bfloat16, uint16_t, 3.3895313892515355e+38)
+/* End of the generated part. */
+
+#define OF_IS_IN(set, dtype) (((set) >> (dtype) & 1) != 0)
+#define OF_SIZE_OF(dtype) (1u << (OF_LOG_SIZES >> 2 * (dtype) & 3u))
 
 uvec2 of_negate64(uvec2 a) { return uvec2(-a.x, ~a.y + uint(a.x == 0)); }
 
@@ -52,6 +72,8 @@ uint of_narrow_float16(uint bits) {
         : of_round_off(rest & 0x7fffffu | 0x800000u, min(14 - exponent, 31));
     return bits >> 16 & 0x8000u | (rest > 0x7f800000 ? 0x7e00u : min(rounded, 0x7c00u));
 }
+
+uint of_widen_bfloat16(uint bits) { return bits << 16; }
 
 uint of_narrow_bfloat16(uint bits) {
     return (bits & 0x7fffffffu) > 0x7f800000 ? 0x7fc0u : of_round_off(bits, 16);
@@ -114,41 +136,39 @@ uvec2 of_int64_of(of_parts parts) {
 }
 
 uvec2 of_widened_integer(uvec2 bits, uint from) {
-    const int spare = from == OF_INT8 ? 24 : from == OF_INT16 ? 16 : 0;
-    int whole = from <= OF_UINT8 ? int(bits.x & 0xffu) : int(bits.x) << spare >> spare;
+    const int spare = 32 - 8 * int(min(OF_SIZE_OF(from), 4u));
+    const uint top = bits.x << spare;
+    int whole = OF_IS_IN(OF_SET_SIGNED, from) ? int(top) >> spare : int(top >> spare);
     whole = from == OF_BOOL ? min(whole, 1) : whole;
     return uvec2(whole, from == OF_INT64 ? bits.y : uint(whole >> 31));
 }
 
-// A 16-bit float becomes a float32; the low word of a wider one stays as it is.
-uint of_widened_float(uint bits, uint from) {
-    return from == OF_FLOAT16 ? of_widen_float16(bits) : bits << (from == OF_BFLOAT16 ? 16 : 0);
-}
+#define OF_WIDEN(dtype, name, Bits, largest) from == dtype ? of_widen_##name(bits) :
+#define OF_NARROW(dtype, name, Bits, largest) to == dtype ? of_narrow_##name(single) :
 
-uvec2 of_narrowed(uint single, uint to) {
-    if (to == OF_FLOAT16) return uvec2(of_narrow_float16(single), 0);
-    return uvec2(to == OF_BFLOAT16 ? of_narrow_bfloat16(single) : single, 0);
-}
+// A narrow float becomes a float32; the low word of a wider one stays as it is.
+uint of_widened_float(uint bits, uint from) { return OF_EACH_NARROW_FLOAT(OF_WIDEN) bits; }
+uvec2 of_narrowed(uint single, uint to) { return uvec2(OF_EACH_NARROW_FLOAT(OF_NARROW) single, 0); }
 
 // Bits above the dtype's size are ignored in the argument, and arbitrary in the result.
 uvec2 of_convert(uvec2 bits, uint from, uint to) {
     if (from == to && from != OF_BOOL) return bits;
-    const bool from_float = from >= OF_FLOAT16;
+    const bool from_float = OF_IS_IN(OF_SET_FLOATS, from), to_float = OF_IS_IN(OF_SET_FLOATS, to);
     bits = from_float ? uvec2(of_widened_float(bits.x, from), bits.y) : of_widened_integer(bits, from);
     if (to == OF_BOOL) {
         const uint high = from == OF_FLOAT64 ? bits.y << 1 : from_float ? 0u : bits.y;
         const uint low = from_float && from != OF_FLOAT64 ? bits.x << 1 : bits.x;
         return uvec2((high | low) != 0, 0);
     }
-    if (!from_float && to < OF_FLOAT16) return bits;
+    if (!from_float && !to_float) return bits;
 
     const of_parts parts = from_float
         ? of_parts_of_float(bits, from == OF_FLOAT64)
         : of_normalised(bits.y, int(bits.y) < 0 ? of_negate64(bits) : bits, 0);
-    if (to < OF_FLOAT16) return of_int64_of(parts);
+    if (!to_float) return of_int64_of(parts);
     if (to == OF_FLOAT64) return of_float64_of(parts);
 
-    if (from < OF_INT32) bits.x = floatBitsToUint(float(int(bits.x)));
+    if (!from_float && OF_SIZE_OF(from) < 4) bits.x = floatBitsToUint(float(int(bits.x)));
     else if (!from_float || from == OF_FLOAT64) bits.x = of_float32_of(parts);
     return of_narrowed(bits.x, to);
 }

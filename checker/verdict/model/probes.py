@@ -16,8 +16,7 @@ import numpy as np
 
 from opforge.checker.traits import is_exact
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import NUMPY_DTYPES, Array, finfo
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import Array, finfo
 
 DEVIATIONS = 6  # of a probe, which strays some 1.4 times as far as rounding to nearest does
 _GROUP = 32  # elements of like size that pool their deviations

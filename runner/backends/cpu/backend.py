@@ -139,7 +139,7 @@ class NativeBackend(Backend):
             ctypes.cast(library[f"{op.identifier}_{stage}"], ctypes.c_void_p).value
             for stage in ("plan", "run")
         )
-        _dispatcher.add_build(kernel, dtypes.ALL.index(compute), *entry_points)
+        _dispatcher.add_build(kernel, dtypes.CODES[compute], *entry_points)
         return kernel
 
     def _new_kernel(self, op: OpDef) -> Kernel:

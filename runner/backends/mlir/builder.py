@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import DTYPE_NAMES, Array
+from opforge.core.arrays import DTYPE_NAMES, Array, converted
 from opforge.generator.formula import TESTS
 
 from . import constants, maths
@@ -27,10 +27,6 @@ if TYPE_CHECKING:
     from .convolution import Geometry
     from .taps import Sliding
 
-_ELEMENT_TYPES = {name: short for short, name in dtypes.SHORT_NAMES.items()} | {
-    "bool": "i1",
-    "uint8": "ui8",
-}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor", "ne": "xor"}
 _ON_BOOLS |= {f"bit_{name}": name for name in ("and", "or", "xor", "not")}
 _LOGIC = ("and", "or", "xor", "not", "select")
@@ -175,7 +171,7 @@ class Builder(ABC):
     def constant(self, number: float, dtype: str, shape: Shape = ()) -> Value:
         key = (repr(number), dtype, shape)
         if key not in self._built:
-            self._built[key] = self.known(constants.converted(np.array(number), dtype), shape)
+            self._built[key] = self.known(converted(np.array(number), dtype), shape)
         return self._built[key]
 
     def either_zero(self, dtype: str) -> Value:
@@ -247,11 +243,11 @@ class Builder(ABC):
         if value.widened_from is not None:
             return self.convert(value.widened_from, dtype)
         if value.known is not None:
-            return self.known(constants.converted(value.known, dtype), value.shape, value.name)
+            return self.known(converted(value.known, dtype), value.shape, value.name)
         if value.numel == 0:
             return self.constant(0, dtype, value.shape)
         source = value
-        if {value.dtype, dtype} & {"float16", "bfloat16"} and "float32" not in (value.dtype, dtype):
+        if {value.dtype, dtype} & {*dtypes.NARROW_FLOATS} and "float32" not in (value.dtype, dtype):
             source = self.convert(value, "float32")
         result = source.apply("ne", 0) if dtype == "bool" else self.emit_convert(source, dtype)
         if constants.is_lossless(value.dtype, dtype):
@@ -347,7 +343,7 @@ class Builder(ABC):
 
 @functools.lru_cache(4096)
 def _tensor_type(shape: Shape, dtype: str) -> str:
-    return f"tensor<{''.join(f'{n}x' for n in shape)}{_ELEMENT_TYPES[dtype]}>"
+    return f"tensor<{''.join(f'{n}x' for n in shape)}{dtypes.DTYPES[dtype].mlir_type}>"
 
 
 @functools.lru_cache(4096)

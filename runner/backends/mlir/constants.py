@@ -56,20 +56,6 @@ def folded(name: str, args: list[Array], dtype: str) -> Array:
         return np.asarray(FOLDS[name](*wide)).astype(NUMPY_DTYPES[dtype])
 
 
-def converted(array: Array, dtype: str) -> Array:
-    """As templates/c/runtime/convert.c does it."""
-    if DTYPE_NAMES[array.dtype] == dtype:
-        return array
-    with np.errstate(all="ignore"):
-        if dtype in dtypes.INTEGERS and DTYPE_NAMES[array.dtype] in dtypes.FLOATS:
-            real = np.nan_to_num(array.astype(np.float64))
-            inside = np.clip(real, -(2.0**63), 2.0**63 - 1024).astype(np.int64)
-            array = np.where(real >= 2.0**63, 2**63 - 1, inside)
-        elif dtype in ("float16", "bfloat16"):
-            array = array.astype(np.float32)
-        return np.asarray(array).astype(NUMPY_DTYPES[dtype])
-
-
 @functools.cache
 def is_lossless(source: str, target: str) -> bool:
     if source == "bool" or target == "bool":
@@ -84,7 +70,7 @@ def identity(reducer: str, dtype: str) -> float:
         return int(reducer == "prod")
     if dtype in dtypes.FLOATS:
         return -math.inf if reducer == "max" else math.inf
-    low, high = (0, 1) if dtype == "bool" else dtypes.integer_range(dtype)
+    low, high = dtypes.integer_range(dtype)
     return low if reducer == "max" else high
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from opforge.core import dtypes
 from opforge.core.errors import OpError
 from opforge.core.tensor import Tensor
 
@@ -122,7 +123,7 @@ def _put_where(
     spread = (*updates.shape[:at], *(1,) * len(indexing.picked), *updates.shape[at + 1 :])
     updates = builder.reshape(updates, spread)
     if accumulate:
-        wide = "float32" if onto.dtype in ("float16", "bfloat16") else onto.dtype
+        wide = dtypes.compute_dtype(onto.dtype)
         total = builder.convert(onto, wide) + builder.convert(updates, wide)
         updates = builder.convert(total, onto.dtype)
     return mask.choose(updates, onto)

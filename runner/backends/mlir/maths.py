@@ -156,14 +156,14 @@ def erf(x: Value) -> Value:
 def _harmless(divisor: Value) -> Value:
     """0 and -1 become 1, which leaves the right remainder."""
     is_zero = divisor.equals(0)
-    return (is_zero if divisor.dtype == "uint8" else is_zero | divisor.equals(-1)).choose(
+    return (is_zero if divisor.dtype in dtypes.UNSIGNED else is_zero | divisor.equals(-1)).choose(
         1, divisor
     )
 
 
 def _integer_divide(a: Value, b: Value) -> Value:
     quotient = a.apply("quotient", _harmless(b))
-    if a.dtype != "uint8":
+    if a.dtype in dtypes.SIGNED:
         quotient = b.equals(-1).choose(-a, quotient)
     return b.equals(0).choose(0, quotient)
 
@@ -184,7 +184,7 @@ def _integer_pow(base: Value, power: Value) -> Value:
     for bit in range(dtypes.integer_range(base.dtype)[1].bit_length()):
         result = power.apply("bit_and", 1 << bit).equals(0).choose(result, result * factor)
         factor = factor * factor
-    if base.dtype == "uint8":
+    if base.dtype in dtypes.UNSIGNED:
         return result
     return ((power < 0) & abs(base).apply("ne", 1)).choose(0, result)
 
@@ -198,7 +198,7 @@ def _shifted(name: str, a: Value, count: Value) -> Value:
 
 OF_INTEGERS: dict[str, Callable[..., Value]] = {
     "sign": _sign,
-    "abs": lambda x: x if x.dtype == "uint8" else x.apply("max", -x),
+    "abs": lambda x: x if x.dtype in dtypes.UNSIGNED else x.apply("max", -x),
     "fmod": lambda a, b: a.apply("remainder", _harmless(b)),
     "divide": _integer_divide,
     "mod": _integer_mod,

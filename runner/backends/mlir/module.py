@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, converted
 from opforge.core.errors import BadInput, Unsupported, did_you_mean
 from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
@@ -17,7 +17,7 @@ from opforge.core.tensor import Tensor
 
 from . import printing
 from .builder import Builder
-from .constants import MOST_LISTED, converted
+from .constants import MOST_LISTED
 from .dialects import DIALECTS
 from .lowered import Lowered, Port
 from .stablehlo import StableHlo

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from opforge.core import dtypes
+
 from .boxes import placed
 from .builder import aligned
 from .value import Value
-
-_NARROW_FLOATS = ("float16", "bfloat16", "float32")
 
 
 def scatter(
@@ -27,7 +27,8 @@ def scatter(
     builder, shape = onto.builder, updates.shape
     if updates.numel == 0 or onto.numel == 0:
         return onto
-    if add and may_drift and onto.dtype in _NARROW_FLOATS and builder.SCATTERS_IN_TURN:
+    in_float32 = dtypes.compute_dtype(onto.dtype) == "float32"
+    if add and may_drift and in_float32 and builder.SCATTERS_IN_TURN:
         sums, terms = builder.convert(onto, "float64"), builder.convert(updates, "float64")
         return builder.convert(scatter(sums, dim, index, terms, add=True), onto.dtype)
     index = builder.reshape(index, aligned(index.shape, onto.rank))
@@ -55,7 +56,7 @@ def scatter(
 
 def _added(table: Value, index: Value, updates: Value) -> Value:
     builder = table.builder
-    dtype = "float32" if table.dtype in ("float16", "bfloat16") else table.dtype
+    dtype = dtypes.compute_dtype(table.dtype)
     total = builder.emit_scatter(
         "sum", builder.convert(table, dtype), index, builder.convert(updates, dtype)
     )

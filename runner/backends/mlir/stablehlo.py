@@ -88,7 +88,7 @@ class StableHlo(Builder):
             return self._op("stablehlo.select %s, %s, %s", args, shape, dtype)
         if name not in _ELEMENTWISE:
             return self._op(f"stablehlo.compare {name.upper()}, %s, %s", args, shape, dtype)
-        is_logical = (name, dtype) == ("bare_shift_right", "uint8")
+        is_logical = name == "bare_shift_right" and dtype in dtypes.UNSIGNED
         spelling = "shift_right_logical" if is_logical else _ELEMENTWISE[name]
         text = f"stablehlo.{spelling} {', '.join(['%s'] * len(args))}"
         return self.op(f"{text} : {self.type(shape, dtype)}", args, shape, dtype)

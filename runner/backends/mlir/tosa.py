@@ -13,6 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from opforge.core import dtypes
+from opforge.core.arrays import converted
 
 from . import constants, tosa_dtypes, tosa_maths, tosa_scatter
 from .builder import Builder, aligned
@@ -88,9 +89,7 @@ class Tosa(Builder):
         return tosa_dtypes.as_int32(self, index).apply("max", 0).apply("min", max(last, 0))
 
     def constant_text(self, value: Value) -> str:
-        literal = constants.literal(
-            constants.converted(value.known, self.stored_dtype(value.dtype))
-        )
+        literal = constants.literal(converted(value.known, self.stored_dtype(value.dtype)))
         kind = self.type_of(value)
         return f'"tosa.const"() <{{values = {literal} : {kind}}}> : () -> {kind}'
 
@@ -130,7 +129,7 @@ class Tosa(Builder):
         if (count := shape[dim]) > MAX_POSITIONS:
             why = f"TOSA has no iota, and {count} positions are too many for a constant"
             return self.impossible(why, shape, dtype)
-        line = constants.converted(np.arange(count, dtype=np.int64), dtype)
+        line = converted(np.arange(count, dtype=np.int64), dtype)
         return self.broadcast(self.known(line, replaced((1,) * len(shape), dim, count)), shape)
 
     # Elements

@@ -26,7 +26,7 @@ _SIGN_BIT = -(2**31)
 def bounds_of(value: Value) -> Bounds:
     if value.known is not None:
         return int(value.known.min()), int(value.known.max())
-    return value.bounds or ((0, 1) if value.dtype == "bool" else dtypes.integer_range(value.dtype))
+    return value.bounds or dtypes.integer_range(value.dtype)
 
 
 def hull(values: Sequence[Value]) -> Bounds:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, converted
 
 from . import constants
 from .builder import Builder
@@ -135,7 +135,7 @@ def _outer(lines: Sequence[Array]) -> Array:
 
 
 def _table(builder: Builder, array: Array, dtype: str, shape: Shape | None = None) -> Value:
-    array = constants.converted(array, dtype)
+    array = converted(array, dtype)
     if (array == array.flat[0]).all():
         return builder.known(np.array(array.flat[0]), ())
     return builder.known(array, shape or array.shape)

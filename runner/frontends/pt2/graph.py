@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from opforge.core.dtypes import DTYPES
 from opforge.core.errors import BadInput
 
 from ..ops_file import MAX_STEPS
@@ -15,10 +16,10 @@ from .arithmetic import Size, parse
 
 _T = TypeVar("_T")
 _DTYPES = {
-    **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32"], 1)),
-    **dict(enumerate(["float64", "complex32", "complex64", "complex128", "bool", "bfloat16"], 8)),
+    9: "complex32",  # ours come last; the rest are named only so that a refusal can name them
     **dict(enumerate(["uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"], 28)),
     **dict(enumerate(["float8_e5m2fnuz", "float8_e8m0fnu", "uint32", "uint64"], 32)),
+    **{dtype.pt2_code: name for name, dtype in DTYPES.items()},
 }
 _MEMORY_FORMATS = {
     1: "contiguous_format",

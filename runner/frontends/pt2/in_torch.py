@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, is_from_ml_dtypes
 from opforge.core.errors import Unsupported
 
 from .arithmetic import Expression, Unknown, size_of
@@ -77,8 +77,8 @@ def replay(
 
 def tensor_of(array: Array) -> Any:
     """A copy, with its dims in the same order in memory."""
-    if array.dtype.name == "bfloat16":
-        return tensor_of(array.view("int16")).view(torch.bfloat16)
+    if is_from_ml_dtypes(array.dtype):
+        return tensor_of(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array.copy("K")).clone()  # which PyTorch aligns as it likes
 
 

@@ -13,25 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.dtypes import DTYPES
 
 from .archive import Archive, Damage
 from .graph import typed
 
 MOST_BYTES = 1 << 20  # the tensors' elements are kept apart from the pickle
-_STORAGES = {
-    "torch BoolStorage": "bool",
-    "torch ByteStorage": "uint8",
-    "torch CharStorage": "int8",
-    "torch ShortStorage": "int16",
-    "torch IntStorage": "int32",
-    "torch LongStorage": "int64",
-    "torch HalfStorage": "float16",
-    "torch BFloat16Storage": "bfloat16",
-    "torch FloatStorage": "float32",
-    "torch DoubleStorage": "float64",
-    "torch ComplexFloatStorage": "complex64",
-    "torch ComplexDoubleStorage": "complex128",
-}
+_STORAGES = {f"torch {dtype.scalar_type}Storage": name for name, dtype in DTYPES.items()}
 _TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
 _ORDERED_DICT = "collections OrderedDict"
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}

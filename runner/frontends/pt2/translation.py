@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import bind
 from opforge.core.errors import OpError, Unsupported
@@ -39,8 +40,8 @@ _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
 _PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
 # A number that was read from a tensor must not narrow the arithmetic that it joins.
 _AS_NUMBER = {
-    **dict.fromkeys(("float16", "bfloat16"), "float32"),
-    **dict.fromkeys(("uint8", "int8", "int16"), "int32"),
+    **dict.fromkeys(dtypes.NARROW_FLOATS, "float32"),
+    **{name: "int32" for name in dtypes.INTEGERS if dtypes.ITEM_SIZE[name] < 4},
 }
 _NO_SUCH_OP = "no registry has it"
 _CONTROL_FLOW = "a program has no branches, loops or other graphs inside it"

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from opforge.core.bfloat16 import finfo
+from opforge.core.arrays import finfo
 
 from ..numbers import BOOL, Array, DType, Scalar, is_float
 
@@ -68,7 +68,7 @@ def holds(dtype: DType, number: Scalar) -> None:
         need(not math.isfinite(number) or abs(number) <= largest)
     elif dtype != BOOL:
         limits = np.iinfo(dtype)
-        wraps = dtype == np.uint8 and isinstance(number, int)
+        wraps = dtype.kind == "u" and isinstance(number, int)
         need((-limits.max if wraps else limits.min) <= number <= limits.max)
 
 

@@ -177,17 +177,12 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
 /* configure(the dtypes' names in order, the dtype for a name or a type, OpError, check_fits) */
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *names;
-    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &names, &dtype_for, &op_error,
+    if (!PyArg_ParseTuple(args, "O!OOO", &PyTuple_Type, &dtype_names, &dtype_for, &op_error,
                           &check_fits))
         return NULL;
     Py_INCREF(args);
-    for (int i = 0; i < OF_DTYPE_COUNT; i++) {
-        if (i == OF_BFLOAT16) continue;
-        PyObject *name = PyTuple_GetItem(names, i);
-        descriptors[i] = name ? (PyArray_Descr *)PyObject_CallOneArg(dtype_for, name) : NULL;
-        if (!descriptors[i]) return NULL;
-    }
+    for (of_dtype dtype = 0; dtype < OF_DTYPE_COUNT; dtype++)
+        if (!OF_IS_IN(OF_SET_NOT_IN_NUMPY, dtype) && !descriptor_of(dtype)) return NULL;
     Py_RETURN_NONE;
 }
 

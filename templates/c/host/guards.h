@@ -5,7 +5,9 @@
 enum { GUARD_BYTES = OF_IS_SANITIZED ? 0 : 8 * OF_SCRATCH_ALIGNMENT };
 enum { NAN_POISON = 0xFF, INTEGER_POISON = 0xA5, MILD_POISON = 0x3F /* about 0.75 */ };
 
-static int poison_for(of_dtype dtype) { return dtype < OF_FLOAT16 ? INTEGER_POISON : NAN_POISON; }
+static int poison_for(of_dtype dtype) {
+    return of_is_float(dtype) || of_is_complex(dtype) ? NAN_POISON : INTEGER_POISON;
+}
 
 /* NULL when there is no memory. */
 static void *guarded_take(size_t bytes, int poison) {

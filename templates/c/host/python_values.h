@@ -18,12 +18,12 @@ typedef struct {
 enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
 
 static PyArray_Descr *descriptors[OF_DTYPE_COUNT];
-static PyObject *dtype_for;
+static PyObject *dtype_names, *dtype_for;
 
-/* Borrowed, or NULL on an error. bfloat16's is asked for when first met, as it costs an import. */
+/* Borrowed, or NULL on an error. One from ml_dtypes costs an import, so it waits until it is met. */
 static PyArray_Descr *descriptor_of(of_dtype dtype) {
-    if (!descriptors[dtype])
-        descriptors[dtype] = (PyArray_Descr *)PyObject_CallFunction(dtype_for, "s", "bfloat16");
+    PyObject *name = descriptors[dtype] ? NULL : PyTuple_GetItem(dtype_names, dtype);
+    if (name) descriptors[dtype] = (PyArray_Descr *)PyObject_CallOneArg(dtype_for, name);
     return descriptors[dtype];
 }
 
@@ -70,10 +70,13 @@ static PyObject *const *held_items(PyObject *list, arena *a, Py_ssize_t *count) 
 }
 
 static inline bool read_descriptor(PyArray_Descr *descriptor, int options, of_dtype *dtype) {
-    if (PyTypeNum_ISUSERDEF(descriptor->type_num) && !descriptor_of(OF_BFLOAT16)) return false;
-    for (*dtype = options & COMPLEX ? OF_COMPLEX128 : OF_FLOAT64; *dtype >= 0; --*dtype)
+    if (PyTypeNum_ISUSERDEF(descriptor->type_num))
+        for (of_dtype each = 0; each < OF_DTYPE_COUNT; each++)
+            if (!descriptor_of(each)) return false;
+    for (*dtype = OF_DTYPE_COUNT - 1; *dtype >= 0; --*dtype)
         if (descriptors[*dtype] && descriptors[*dtype]->type_num == descriptor->type_num)
-            return PyArray_ISNBO(descriptor->byteorder);
+            return PyArray_ISNBO(descriptor->byteorder) &&
+                   (options & COMPLEX || !of_is_complex(*dtype));
     return false;
 }
 

@@ -44,7 +44,7 @@ static inline void mask_start(mask_scan *m, const of_tensor *mask, const int64_t
 static inline const uint8_t *mask_bytes(const mask_scan *m, const walk_cursor *c, int64_t count,
                                         uint8_t *restrict buffer) {
     const int64_t size = of_item_size(m->tensor->dtype), step = walk_step(&m->dims, LISTED);
-    const uint64_t magnitude = UINT64_MAX >> (64 - 8 * size + (m->tensor->dtype >= OF_FLOAT16));
+    const uint64_t magnitude = UINT64_MAX >> (64 - 8 * size + of_is_float(m->tensor->dtype));
     const char *from = of_address(m->tensor, c->offsets[LISTED]);
     if (size == 1 && step == 1) return (const uint8_t *)from;
     int64_t i = 0;

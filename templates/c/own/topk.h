@@ -45,7 +45,7 @@ OF_INLINE of_bits topk_rank(of_real x) {
     const of_bits negative = (of_bits)0 - (bits >> (8 * OF_REAL_BYTES - 1)); /* with no branch */
     return TOPK_TOP_BIT + ((size ^ negative) - negative);
 #else
-    return OF_COMPUTE <= OF_UINT8 ? bits : bits ^ TOPK_TOP_BIT;
+    return OF_IS_SIGNED ? bits ^ TOPK_TOP_BIT : bits;
 #endif
 }
 
@@ -54,7 +54,7 @@ OF_INLINE of_real topk_value_of(of_bits rank) {
 #if OF_IS_FLOAT
     const of_bits bits = rank >= TOPK_TOP_BIT ? rank - TOPK_TOP_BIT : (of_bits)0 - rank;
 #else
-    const of_bits bits = OF_COMPUTE <= OF_UINT8 ? rank : rank ^ TOPK_TOP_BIT;
+    const of_bits bits = OF_IS_SIGNED ? rank ^ TOPK_TOP_BIT : rank;
 #endif
     memcpy(&x, &bits, sizeof x);
     return x;

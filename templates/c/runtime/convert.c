@@ -63,42 +63,46 @@ static inline int64_t truncated(double value) {
     }                                                   \
     return
 
+#define WIDEN_INTEGER(dtype, Type, Unsigned) \
+    case dtype: EACH(int64_t, Type, x);
+#define WIDEN_FLOAT(dtype, name, Bits, largest) \
+    case dtype: EACH(double, Bits, widen_##name(x));
+
 /* Every value passes through int64 or float64, which hold it exactly. */
 static void widen(void *to, const void *from, of_dtype dtype, int64_t from_stride, int64_t count) {
     const int64_t to_stride = 1;
     switch (dtype) {
     case OF_BOOL: EACH(int64_t, uint8_t, x != 0);
-    case OF_UINT8: EACH(int64_t, uint8_t, x);
-    case OF_INT8: EACH(int64_t, int8_t, x);
-    case OF_INT16: EACH(int64_t, int16_t, x);
-    case OF_INT32: EACH(int64_t, int32_t, x);
-    case OF_INT64: EACH(int64_t, int64_t, x);
-    case OF_FLOAT16: EACH(double, uint16_t, widen_float16(x));
-    case OF_BFLOAT16: EACH(double, uint16_t, widen_bfloat16(x));
+        OF_EACH_INTEGER(WIDEN_INTEGER)
+        OF_EACH_NARROW_FLOAT(WIDEN_FLOAT)
     case OF_FLOAT32: EACH(double, float, x);
     default: EACH(double, double, x);
     }
 }
 
-#define NARROW(name, From, as_integer)                                              \
+/* These read the type `Wide` and the function `as_integer` that NARROW declares. */
+#define NARROW_TO_INTEGER(dtype, Type, Unsigned) \
+    case dtype: EACH(Unsigned, Wide, as_integer(x));
+#define NARROW_TO_FLOAT(dtype, name, Bits, largest) \
+    case dtype: EACH(Bits, Wide, narrow_##name((float)x));
+
+#define NARROW(name, From, to_integer)                                              \
     static void name(void *to, of_dtype dtype, int64_t to_stride, const void *from, \
                      int64_t count) {                                               \
+        typedef From Wide;                                                          \
+        int64_t (*const as_integer)(Wide) = to_integer;                             \
         const int64_t from_stride = 1;                                              \
         switch (dtype) {                                                            \
-        case OF_BOOL: EACH(uint8_t, From, x != 0);                                  \
-        case OF_UINT8:                                                              \
-        case OF_INT8: EACH(uint8_t, From, as_integer);                              \
-        case OF_INT16: EACH(uint16_t, From, as_integer);                            \
-        case OF_INT32: EACH(uint32_t, From, as_integer);                            \
-        case OF_INT64: EACH(int64_t, From, as_integer);                             \
-        case OF_FLOAT16: EACH(uint16_t, From, narrow_float16((float)x));            \
-        case OF_BFLOAT16: EACH(uint16_t, From, narrow_bfloat16((float)x));          \
-        case OF_FLOAT32: EACH(float, From, x);                                      \
-        default: EACH(double, From, x);                                             \
+            OF_EACH_INTEGER(NARROW_TO_INTEGER)                                      \
+            OF_EACH_NARROW_FLOAT(NARROW_TO_FLOAT)                                   \
+        case OF_BOOL: EACH(uint8_t, Wide, x != 0);                                  \
+        case OF_FLOAT32: EACH(float, Wide, x);                                      \
+        default: EACH(double, Wide, x);                                             \
         }                                                                           \
     }
-NARROW(narrow_integers, int64_t, x)
-NARROW(narrow_floats, double, truncated(x))
+static inline int64_t unchanged(int64_t value) { return value; }
+NARROW(narrow_integers, int64_t, unchanged)
+NARROW(narrow_floats, double, truncated)
 
 /* Elements move as bytes, so that no type is assumed and a NaN keeps its payload. */
 #define MOVE(size)                                                              \
@@ -161,8 +165,8 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
         char *target = (char *)to + done * to_stride * to_size;
         widen(&wide, (const char *)from + done * from_stride * from_size, from_dtype, from_stride,
               n);
-        (from_dtype >= OF_FLOAT16 ? narrow_floats : narrow_integers)(target, to_dtype, to_stride,
-                                                                     &wide, n);
+        (of_is_float(from_dtype) ? narrow_floats : narrow_integers)(target, to_dtype, to_stride,
+                                                                    &wide, n);
     }
 }
 

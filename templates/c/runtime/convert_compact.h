@@ -28,6 +28,15 @@ static float nearest_single(int64_t value) {
 #define FROM(dtype) (OF_HAS(dtype) && from_dtype == (dtype))
 #define TO(dtype) (OF_HAS(dtype) && to_dtype == (dtype))
 
+#define READ_INTEGER(dtype, Type, Unsigned) \
+    if (dtype != OF_INT64 && FROM(dtype)) integer = (int64_t)*(const Type *)from;
+#define READ_FLOAT(dtype, name, Bits, largest) \
+    if (FROM(dtype)) real = widen_##name(*(const Bits *)from);
+#define WRITE_INTEGER(dtype, Type, Unsigned) \
+    if (TO(dtype)) *(Unsigned *)to = (Unsigned)integer;
+#define WRITE_FLOAT(dtype, name, Bits, largest) \
+    if (TO(dtype)) *(Bits *)to = narrow_##name(single);
+
 /* The two dtypes differ. */
 static void convert_one(void *to, of_dtype to_dtype, const void *from, of_dtype from_dtype) {
     int64_t integer = 0;
@@ -36,28 +45,20 @@ static void convert_one(void *to, of_dtype to_dtype, const void *from, of_dtype 
     else if (from_dtype == OF_INT64) integer = *(const int64_t *)from;
     else if (from_dtype == OF_BOOL) integer = *(const uint8_t *)from != 0;
     else if (FROM(OF_FLOAT32) && OF_DTYPES != 1 << OF_FLOAT32) real = *(const float *)from;
-    else if (FROM(OF_INT32)) integer = *(const int32_t *)from;
-    else if (FROM(OF_UINT8)) integer = *(const uint8_t *)from;
-    else if (FROM(OF_INT8)) integer = *(const int8_t *)from;
-    else if (FROM(OF_INT16)) integer = *(const int16_t *)from;
-    else if (FROM(OF_FLOAT16)) real = widen_float16(*(const uint16_t *)from);
-    else if (FROM(OF_BFLOAT16)) real = widen_bfloat16(*(const uint16_t *)from);
-    const bool is_real = from_dtype >= OF_FLOAT16;
+    OF_EACH_INTEGER(READ_INTEGER)
+    OF_EACH_NARROW_FLOAT(READ_FLOAT)
+    const bool is_real = of_is_float(from_dtype);
     if (TO(OF_BOOL)) {
         *(uint8_t *)to = is_real ? real != 0 : integer != 0;
     } else if (TO(OF_FLOAT64)) {
         *(double *)to = is_real ? real : (double)integer;
-    } else if (to_dtype >= OF_FLOAT16) {
+    } else if (of_is_float(to_dtype)) {
         const float single = is_real ? (float)real : nearest_single(integer);
-        if (TO(OF_FLOAT16)) *(uint16_t *)to = narrow_float16(single);
-        else if (TO(OF_BFLOAT16)) *(uint16_t *)to = narrow_bfloat16(single);
-        else *(float *)to = single;
+        OF_EACH_NARROW_FLOAT(WRITE_FLOAT)
+        if (!OF_IS_IN(OF_DTYPES & OF_SET_NARROW_FLOATS, to_dtype)) *(float *)to = single;
     } else {
         if (is_real) integer = truncated(real);
-        if (TO(OF_INT64)) *(int64_t *)to = integer;
-        else if (TO(OF_INT32)) *(uint32_t *)to = (uint32_t)integer;
-        else if (TO(OF_INT16)) *(uint16_t *)to = (uint16_t)integer;
-        else if (TO(OF_UINT8) || TO(OF_INT8)) *(uint8_t *)to = (uint8_t)integer;
+        OF_EACH_INTEGER(WRITE_INTEGER)
     }
 }
 

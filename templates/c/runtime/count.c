@@ -33,7 +33,7 @@ static int64_t nonzero_in_row(const of_tensor *t, int64_t offset, int64_t stride
 
 int64_t of_count_nonzero(of_call *call, const of_tensor *t) {
     if (of_numel(t) == 0) return 0;
-    if (!t->data || t->dtype > OF_FLOAT64)
+    if (!t->data || of_is_complex(t->dtype))
         of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
     if (!of_ok(call)) return 0;
     of_loop loop;

@@ -13,7 +13,10 @@
 #define OF_MAX_TENSORS 10000
 #define OF_SCRATCH_ALIGNMENT 64
 
-/* Macros, so that `#if OF_COMPUTE == OF_FLOAT32` works. */
+/* Dtypes are macros, so that `#if OF_COMPUTE == OF_FLOAT32` works. Their order means nothing: ask
+ * OF_IS_IN for a dtype's kind. The complex ones are only for parameters whose type says Complex. */
+/* clang-format off */
+/* Generated from core/dtypes.py by `make generate`. Do not edit. */
 #define OF_BOOL 0
 #define OF_UINT8 1
 #define OF_INT8 2
@@ -24,17 +27,66 @@
 #define OF_BFLOAT16 7
 #define OF_FLOAT32 8
 #define OF_FLOAT64 9
-#define OF_COMPLEX64 10 /* only for parameters whose type says Complex */
+#define OF_COMPLEX64 10
 #define OF_COMPLEX128 11
 #define OF_DTYPE_COUNT 12
+
+/* Sets of dtypes, a bit each, for OF_IS_IN. */
+#define OF_SET_UNSIGNED 0x2
+#define OF_SET_SIGNED 0x3c
+#define OF_SET_FLOATS 0x3c0
+#define OF_SET_NARROW_FLOATS 0xc0
+#define OF_SET_COMPLEX 0xc00
+#define OF_SET_NOT_IN_NUMPY 0x80
+
+/* Two bits for each dtype but the complex ones: log2 of its size in bytes. */
+#define OF_LOG_SIZES 0xe5e40u
+
+/* X(dtype, name, C type of its bits, largest value). Arithmetic is in float32. */
+#define OF_EACH_NARROW_FLOAT(X) \
+    X(OF_FLOAT16, float16, uint16_t, 65504.0) \
+    X(OF_BFLOAT16, bfloat16, uint16_t, 3.3895313892515355e+38)
+
+/* X(dtype, C type, unsigned C type) */
+#define OF_EACH_INTEGER(X) \
+    X(OF_UINT8, uint8_t, uint8_t) \
+    X(OF_INT8, int8_t, uint8_t) \
+    X(OF_INT16, int16_t, uint16_t) \
+    X(OF_INT32, int32_t, uint32_t) \
+    X(OF_INT64, int64_t, uint64_t)
+
+/* X(a, b, result), where two of one category do not promote to the later one, b. */
+#define OF_EACH_PROMOTION(X) \
+    X(OF_UINT8, OF_INT8, OF_INT16) \
+    X(OF_FLOAT16, OF_BFLOAT16, OF_FLOAT32)
+
+/* X(name, size in bytes, ScalarType of PyTorch and ExecuTorch), by of_dtype. */
+#define OF_EACH_DTYPE(X) \
+    X(bool, 1, Bool) \
+    X(uint8, 1, Byte) \
+    X(int8, 1, Char) \
+    X(int16, 2, Short) \
+    X(int32, 4, Int) \
+    X(int64, 8, Long) \
+    X(float16, 2, Half) \
+    X(bfloat16, 2, BFloat16) \
+    X(float32, 4, Float) \
+    X(float64, 8, Double) \
+    X(complex64, 8, ComplexFloat) \
+    X(complex128, 16, ComplexDouble)
+/* End of the generated part. */
+/* clang-format on */
+
+#define OF_IS_IN(set, dtype) ((set) >> (dtype) & 1)
+#define OF_SIZE_OF(dtype) (1 << (OF_LOG_SIZES >> 2 * (dtype) & 3))
 #define OF_ANY_DTYPE (-1)
 typedef int of_dtype;
 
 /* The dtypes that tensors can have, a bit each. An export narrows it, to leave out code. */
 #ifndef OF_DTYPES
-#define OF_DTYPES 0xfff
+#define OF_DTYPES ((1 << OF_DTYPE_COUNT) - 1)
 #endif
-#define OF_HAS(dtype) (OF_DTYPES >> (dtype) & 1)
+#define OF_HAS(dtype) OF_IS_IN(OF_DTYPES, dtype)
 
 typedef enum {
     OF_STORED,   /* ordinary data */
@@ -142,7 +194,14 @@ typedef struct {
 
 typedef of_status (*of_entry_point)(const of_value *args, of_call *call);
 
-static inline int64_t of_item_size(of_dtype dtype) { return "\1\1\1\2\4\10\2\2\4\10\10\20"[dtype]; }
+#define OF_ITEM_SIZE(name, size, scalar_type) size,
+static inline int64_t of_item_size(of_dtype dtype) {
+    static const uint8_t sizes[] = {OF_EACH_DTYPE(OF_ITEM_SIZE)};
+    return sizes[dtype];
+}
+
+static inline bool of_is_float(of_dtype dtype) { return OF_IS_IN(OF_SET_FLOATS, dtype); }
+static inline bool of_is_complex(of_dtype dtype) { return OF_IS_IN(OF_SET_COMPLEX, dtype); }
 static inline int64_t of_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t of_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t of_ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }

@@ -91,25 +91,31 @@ bool of_can_cast(of_dtype source, of_dtype target) {
     return of_category(source) <= of_category(target);
 }
 
+#define LARGEST(each, name, Bits, value) dtype == each ? value:
+/* 0 where every integer fits. */
+#define LARGEST_INTEGER(each, name, Bits, value) \
+    dtype == each ? (int64_t)(value < 0x1p63 ? value : 0):
+
 /* Sizes are compared as bits, since a processor with no doubles would need a library for it. */
 static bool fits_float(of_scalar value, of_dtype dtype) {
-    if (value.dtype != OF_FLOAT64)
-        return dtype != OF_FLOAT16 || (-65504 <= value.integer && value.integer <= 65504);
-    const double largest = dtype == OF_FLOAT16    ? 65504.0
-                           : dtype == OF_BFLOAT16 ? 0x1.fep127
-                                                  : FLT_MAX;
+    if (value.dtype != OF_FLOAT64) {
+        const int64_t high = OF_EACH_NARROW_FLOAT(LARGEST_INTEGER) 0;
+        return !high || (-high <= value.integer && value.integer <= high);
+    }
+    const double largest = OF_EACH_NARROW_FLOAT(LARGEST) FLT_MAX;
     uint64_t size, limit;
     memcpy(&size, &value.real, sizeof size), memcpy(&limit, &largest, sizeof limit);
     return dtype == OF_FLOAT64 || size << 1 <= limit << 1 || size << 1 >> 53 == 0x7ff;
 }
 
 bool of_fits(of_scalar value, of_dtype dtype) {
-    const bool has_integers = OF_DTYPES & ((1 << OF_FLOAT16) - (1 << OF_UINT8));
+    const bool has_integers = OF_DTYPES & (OF_SET_UNSIGNED | OF_SET_SIGNED);
     if (of_is_float(dtype)) return fits_float(value, dtype);
     if (dtype == OF_BOOL || !has_integers) return true;
     const double real = value.real;
-    int64_t high = dtype == OF_UINT8 ? 255 : INT64_MAX >> (64 - 8 * of_item_size(dtype));
-    int64_t low = dtype == OF_UINT8 ? 0 : -high - 1;
+    const bool is_signed = OF_IS_IN(OF_SET_SIGNED, dtype);
+    const int64_t high = INT64_MAX >> (63 + is_signed - 8 * of_item_size(dtype));
+    const int64_t low = is_signed ? -high - 1 : 0;
     if (value.dtype == OF_FLOAT64)
         return (double)low <= real && real <= (double)high && real < 0x1p63;
     /* PyTorch lets a negative integer wrap into uint8. */
@@ -120,11 +126,13 @@ int of_tensor_vote(const of_tensor *t) {
     return of_vote(of_dtype_of(t), t->origin == OF_NUMBER ? 0 : t->rank ? 2 : 1);
 }
 
+#define PROMOTE(a, b, result) \
+    if (high - low == b - a && of_elected(low) == a) return high - b + result;
+
 int of_join_votes(int a, int b) {
     const int low = a < b ? a : b, high = a < b ? b : a;
-    /* Neither of uint8 and int8 holds the other, nor of the 16-bit floats; the next dtype does. */
-    bool rivals = high == low + 1 && (of_elected(low) == OF_UINT8 || of_elected(low) == OF_FLOAT16);
-    return high + rivals;
+    OF_EACH_PROMOTION(PROMOTE)
+    return high;
 }
 
 /* Lists */

@@ -64,9 +64,6 @@ static inline double of_scalar_value(of_scalar value) {
 }
 
 /* dtypes */
-static inline bool of_is_float(of_dtype dtype) {
-    return OF_FLOAT16 <= dtype && dtype <= OF_FLOAT64;
-}
 static inline of_dtype of_dtype_of(const of_tensor *t) {
     return t->origin == OF_NUMBER && t->dtype == OF_FLOAT64 ? OF_FLOAT32 : t->dtype;
 }

@@ -1,22 +1,22 @@
 #include "rules.h"
 
 static bool readable(of_call *call, const of_tensor *t) {
-    if (t->dtype > OF_INT64 || (!t->data && of_numel(t)))
+    if (OF_IS_IN(OF_SET_FLOATS | OF_SET_COMPLEX, t->dtype) || (!t->data && of_numel(t)))
         of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
     return of_ok(call);
 }
+
+#define READ_INTEGER(each, Type, Unsigned) \
+    if (t->dtype == each) return ((const Type *)t->data)[offset];
 
 static inline int64_t element(const of_tensor *t, int64_t index) {
     int64_t offset = 0;
     for (int64_t d = t->rank - 1; d > 0; index /= t->shape[d--])
         offset += index % t->shape[d] * t->strides[d];
     if (t->rank) offset += index * t->strides[0];
-    if (t->dtype == OF_INT64) return ((const int64_t *)t->data)[offset];
-    if (t->dtype == OF_INT32) return ((const int32_t *)t->data)[offset];
-    if (t->dtype == OF_INT16) return ((const int16_t *)t->data)[offset];
-    if (t->dtype == OF_INT8) return ((const int8_t *)t->data)[offset];
-    uint8_t byte = ((const uint8_t *)t->data)[offset];
-    return t->dtype == OF_BOOL ? byte != 0 : byte;
+    if (t->dtype == OF_INT64) return ((const int64_t *)t->data)[offset]; /* the usual one */
+    OF_EACH_INTEGER(READ_INTEGER)
+    return ((const uint8_t *)t->data)[offset] != 0;
 }
 
 int64_t of_any_item(of_call *call, const of_tensor *t, int64_t index) {

@@ -85,9 +85,10 @@ static void say_list(of_call *call, const int64_t *items, int64_t count, const c
     put(call, ']');
 }
 
+#define DTYPE_NAME(name, size, scalar_type) #name "\0"
+
 static void say_dtype(of_call *call, of_dtype dtype) {
-    const char *name = "bool\0uint8\0int8\0int16\0int32\0int64\0float16\0bfloat16\0float32\0"
-                       "float64\0complex64\0complex128";
+    const char *name = OF_EACH_DTYPE(DTYPE_NAME);
     while (dtype) dtype -= !*name++;
     say(call, name);
 }

@@ -42,7 +42,7 @@ void of_refuse_dtype(of_call *call, const char *name, of_dtype dtype) {
 
 void of_require_data(of_call *call, const char *name, const of_tensor *t) {
     const uintptr_t address = (uintptr_t)t->data;
-    const uintptr_t size = (uintptr_t)of_item_size(t->dtype) >> (t->dtype >= OF_COMPLEX64);
+    const uintptr_t size = (uintptr_t)of_item_size(t->dtype) >> of_is_complex(t->dtype);
     if (of_numel(t) && (!address || address & (size - 1) & (_Alignof(double) - 1)))
         of_refuse(call, "%s has NULL or misaligned data", name);
 }
@@ -52,7 +52,7 @@ of_tensors of_outputs_from(of_call *call, int64_t first) {
 }
 
 void of_compute_in(of_call *call, of_dtype dtype, bool needs_float) {
-    if (dtype == OF_FLOAT16 || dtype == OF_BFLOAT16) dtype = OF_FLOAT32;
+    if (OF_IS_IN(OF_SET_NARROW_FLOATS, dtype)) dtype = OF_FLOAT32;
     call->compute = needs_float && !of_is_float(dtype) ? OF_FLOAT64 : dtype;
 }
 
@@ -144,9 +144,9 @@ void of_require_row_result(of_call *call, const of_tensor *result, const of_tens
 
 of_tensor of_product_target(of_call *call, const of_tensor *result, bool may_round, int64_t *held) {
     of_tensor product = *result;
-    bool is_half = result->dtype == OF_FLOAT16 || result->dtype == OF_BFLOAT16;
+    bool is_narrow = OF_IS_IN(OF_SET_NARROW_FLOATS, result->dtype);
     *held = 0;
-    if (result->dtype == call->compute || (may_round && is_half && call->compute == OF_FLOAT32))
+    if (result->dtype == call->compute || (may_round && is_narrow && call->compute == OF_FLOAT32))
         return product;
     int64_t bytes = of_multiply(call, of_numel(result), of_item_size(call->compute));
     *held = of_add(call, bytes, OF_SCRATCH_ALIGNMENT - 1) & -OF_SCRATCH_ALIGNMENT;

@@ -175,7 +175,7 @@ of_tensor of_strided(of_call *call, const of_tensor *t, of_ints shape, of_ints s
 }
 
 of_tensor of_parts(of_call *call, const of_tensor *t) {
-    const bool is_complex = t->dtype >= OF_COMPLEX64;
+    const bool is_complex = of_is_complex(t->dtype);
     of_dims shape = {0};
     of_extend(call, &shape, of_shape(t));
     of_push(call, &shape, is_complex ? 2 : 1);

@@ -62,7 +62,7 @@ UPDATER(add_float64, double, ADD)
 
 static updater updater_for(of_dtype dtype, bool add) {
     if (add && dtype == OF_BOOL) return add_bool;
-    if (add && dtype >= OF_FLOAT16) return dtype == OF_FLOAT64 ? add_float64 : add_float32;
+    if (add && of_is_float(dtype)) return dtype == OF_FLOAT64 ? add_float64 : add_float32;
     switch (of_item_size(dtype)) {
     case 1: return add ? add8 : set8;
     case 2: return add ? add16 : set16;
@@ -147,7 +147,7 @@ static int64_t size_along(const of_tensor *t, int64_t dim) { return t->rank ? t-
 
 /* The dtype that a place is updated in. */
 static of_dtype working_dtype(const of_tensor *to, bool add, bool is_long) {
-    if (!add || to->dtype < OF_FLOAT16 || to->dtype > OF_FLOAT32) return to->dtype;
+    if (!add || !of_is_float(to->dtype) || to->dtype == OF_FLOAT64) return to->dtype;
     return is_long ? OF_FLOAT64 : OF_FLOAT32;
 }
 

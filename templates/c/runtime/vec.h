@@ -13,32 +13,14 @@
 #define OF_COMPUTE OF_FLOAT32
 #endif
 
-/* of_bits and of_signed are the integers of the same width as of_real. */
-#if OF_COMPUTE == OF_FLOAT32
-typedef float of_real;
-#define OF_REAL_BYTES 4
-#elif OF_COMPUTE == OF_FLOAT64
-typedef double of_real;
-#define OF_REAL_BYTES 8
-#elif OF_COMPUTE == OF_INT64
-typedef int64_t of_real;
-#define OF_REAL_BYTES 8
-#elif OF_COMPUTE == OF_INT32
-typedef int32_t of_real;
-#define OF_REAL_BYTES 4
-#elif OF_COMPUTE == OF_INT16
-typedef int16_t of_real;
-#define OF_REAL_BYTES 2
-#elif OF_COMPUTE == OF_INT8
-typedef int8_t of_real;
-#define OF_REAL_BYTES 1
-#elif OF_COMPUTE == OF_UINT8 || OF_COMPUTE == OF_BOOL
-typedef uint8_t of_real;
-#define OF_REAL_BYTES 1
-#else
-#error "float16 and bfloat16 compute in float32"
+#if OF_IS_IN(OF_SET_NARROW_FLOATS | OF_SET_COMPLEX, OF_COMPUTE)
+#error "this dtype is only stored; the narrow floats compute in float32"
 #endif
+#define OF_IS_FLOAT OF_IS_IN(OF_SET_FLOATS, OF_COMPUTE)
+#define OF_IS_SIGNED OF_IS_IN(OF_SET_SIGNED, OF_COMPUTE)
+#define OF_REAL_BYTES OF_SIZE_OF(OF_COMPUTE)
 
+/* of_bits and of_signed are the integers of the same width as of_real. */
 #if OF_REAL_BYTES == 8
 typedef uint64_t of_bits;
 typedef int64_t of_signed;
@@ -53,12 +35,21 @@ typedef uint8_t of_bits;
 typedef int8_t of_signed;
 #endif
 
-#define OF_IS_FLOAT (OF_COMPUTE >= OF_FLOAT16)
+#if OF_COMPUTE == OF_FLOAT32
+typedef float of_real;
+#elif OF_COMPUTE == OF_FLOAT64
+typedef double of_real;
+#elif OF_IS_SIGNED
+typedef of_signed of_real;
+#else
+typedef of_bits of_real;
+#endif
+
 #if OF_IS_FLOAT
 #define OF_HIGHEST ((of_real)INFINITY)
 #define OF_LOWEST (-OF_HIGHEST)
-#elif OF_COMPUTE <= OF_UINT8
-#define OF_HIGHEST ((of_real)(OF_COMPUTE == OF_BOOL ? 1 : 255))
+#elif !OF_IS_SIGNED
+#define OF_HIGHEST ((of_real)(OF_COMPUTE == OF_BOOL ? 1 : -1))
 #define OF_LOWEST ((of_real)0)
 #else
 #define OF_HIGHEST ((of_real)((of_bits)-1 >> 1))

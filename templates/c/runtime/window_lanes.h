@@ -11,7 +11,7 @@
 #endif
 enum { OF_WINDOW_BUILD = OF_COMPUTE };
 /* Narrow integers are widened, so that a lane can also hold a position. */
-#if OF_COMPUTE < OF_INT32
+#if OF_SIZE_OF(OF_COMPUTE) < 4
 #undef OF_COMPUTE
 #define OF_COMPUTE OF_INT32
 #endif
@@ -33,13 +33,11 @@ typedef struct {
 OF_INLINE of_real of_window_identity(void) {
     if (OF_WINDOW_SUMS) return 0;
     const bool is_max = OF_WINDOW == OF_WINDOW_MAX;
-    switch ((int)OF_WINDOW_BUILD) {
-    case OF_BOOL: return is_max ? 0 : 1;
-    case OF_UINT8: return is_max ? 0 : UINT8_MAX;
-    case OF_INT8: return is_max ? INT8_MIN : INT8_MAX;
-    case OF_INT16: return is_max ? INT16_MIN : INT16_MAX;
-    default: return is_max ? OF_LOWEST : OF_HIGHEST;
-    }
+    if (OF_WINDOW_BUILD == OF_COMPUTE) return is_max ? OF_LOWEST : OF_HIGHEST;
+    const int is_signed = OF_IS_IN(OF_SET_SIGNED, OF_WINDOW_BUILD);
+    const int bits = OF_WINDOW_BUILD == OF_BOOL ? 1 : 8 * (int)of_item_size(OF_WINDOW_BUILD);
+    const int64_t highest = INT64_MAX >> (63 + is_signed - bits);
+    return (of_real)(!is_max ? highest : is_signed ? -highest - 1 : 0);
 }
 
 OF_INLINE of_mask v_same_position(int64_t position) { return (of_mask){0} + (of_signed)position; }

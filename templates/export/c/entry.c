@@ -30,8 +30,9 @@ void of_check_given(of_call *call, const char *name, const of_value *value) {
 }
 
 void of_check_dtype(of_call *call, const char *name, of_dtype dtype, unsigned options) {
-    const unsigned last = options & OF_MAY_BE_COMPLEX ? OF_COMPLEX128 : OF_FLOAT64;
-    if ((unsigned)dtype > last) reject(call, name, "dtype");
+    const bool is_known = (unsigned)dtype < OF_DTYPE_COUNT;
+    if (!is_known || (of_is_complex(dtype) && !(options & OF_MAY_BE_COMPLEX)))
+        reject(call, name, "dtype");
     else if (options & OF_BIT(dtype)) of_refuse_dtype(call, name, dtype);
 }
 

@@ -7,10 +7,10 @@
 
 /* A set of dtypes, and what else a parameter allows. */
 #define OF_BIT(dtype) (1u << (dtype))
-#define OF_MAY_BE_COMPLEX (1u << 12)
-#define OF_IS_WRITTEN (1u << 13)
-#define OF_MAY_BE_ABSENT (1u << 14)
-#define OF_PLAN_READS_DATA (1u << 15)
+#define OF_MAY_BE_COMPLEX OF_BIT(OF_DTYPE_COUNT)
+#define OF_IS_WRITTEN OF_BIT(OF_DTYPE_COUNT + 1)
+#define OF_MAY_BE_ABSENT OF_BIT(OF_DTYPE_COUNT + 2)
+#define OF_PLAN_READS_DATA OF_BIT(OF_DTYPE_COUNT + 3)
 
 /* Each of these may refuse the call. `options` holds the dtypes that were left out. */
 void of_check_call(of_call *call, bool running);

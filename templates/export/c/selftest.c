@@ -70,19 +70,10 @@ static bool guards_hold(const arena *a) {
     return true;
 }
 
+/* Of a float. */
 static double value_of(const void *element, of_dtype dtype) {
-    switch (dtype) {
-    case OF_BOOL:
-    case OF_UINT8: return *(const uint8_t *)element;
-    case OF_INT8: return *(const int8_t *)element;
-    case OF_INT16: return *(const int16_t *)element;
-    case OF_INT32: return *(const int32_t *)element;
-    case OF_INT64: return (double)*(const int64_t *)element;
-    case OF_FLOAT32:
-    case OF_COMPLEX64: return *(const float *)element;
-    case OF_FLOAT64:
-    case OF_COMPLEX128: return *(const double *)element;
-    }
+    if (dtype == OF_FLOAT32) return *(const float *)element;
+    if (dtype == OF_FLOAT64) return *(const double *)element;
     const int bits = *(const uint16_t *)element, width = dtype == OF_FLOAT16 ? 10 : 7;
     const int top = (1 << (15 - width)) - 1, exponent = bits >> width & top;
     const int fraction = bits & ((1 << width) - 1), whole = fraction + ((exponent > 0) << width);
@@ -93,7 +84,7 @@ static double value_of(const void *element, of_dtype dtype) {
 
 static bool agree(const void *got, const void *wanted, const expected_tensor *e) {
     if (!memcmp(got, wanted, (size_t)of_item_size(e->dtype))) return true;
-    if (e->dtype < OF_FLOAT16 || e->dtype > OF_FLOAT64) return false;
+    if (!of_is_float(e->dtype)) return false;
     const double a = value_of(got, e->dtype), b = value_of(wanted, e->dtype);
     if (!isfinite(b)) return isnan(a) && isnan(b);
     return fabs(a - b) <= e->absolute + e->relative * fabs(b);

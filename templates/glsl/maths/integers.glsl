@@ -4,9 +4,9 @@
 of_real of_from_bits(of_bits bits) {
 #if OF_BITS == 32
     if (OF_COMPUTE == OF_BOOL) return int(bits != 0);
-    if (OF_COMPUTE == OF_UINT8) return int(bits & 0xffu);
-    if (OF_COMPUTE == OF_INT8) return bitfieldExtract(int(bits), 0, 8);
-    if (OF_COMPUTE == OF_INT16) return bitfieldExtract(int(bits), 0, 16);
+    const int width = 8 * int(OF_SIZE_OF(OF_COMPUTE));
+    if (OF_IS_IN(OF_SET_UNSIGNED, OF_COMPUTE)) return int(bitfieldExtract(bits, 0, width));
+    if (width < 32) return bitfieldExtract(int(bits), 0, width);
 #endif
     return of_real(bits);
 }
@@ -22,10 +22,10 @@ of_real of_whole(uint low, uint high) {
 #endif
 
 of_real of_highest() {
-    if (OF_COMPUTE <= OF_UINT8) return of_real(OF_COMPUTE == OF_BOOL ? 1 : 255);
+    if (!OF_IS_IN(OF_SET_SIGNED, OF_COMPUTE)) return of_from_bits(~of_bits(0));
     return of_real((of_bits(1) << (8 * OF_SIZE_OF(OF_COMPUTE) - 1)) - 1);
 }
-of_real of_lowest() { return OF_COMPUTE <= OF_UINT8 ? of_real(0) : ~of_highest(); }
+of_real of_lowest() { return OF_IS_IN(OF_SET_SIGNED, OF_COMPUTE) ? ~of_highest() : of_real(0); }
 
 of_real of_add(of_real a, of_real b) { return of_from_bits(of_bits(a) + of_bits(b)); }
 of_real of_sub(of_real a, of_real b) { return of_from_bits(of_bits(a) - of_bits(b)); }

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, dim_order
+from opforge.core.dtypes import CODES
 from opforge.core.tensor import Noise, Threshold, dense_strides
 
 from ..host import Batch, Binding, Device
@@ -18,14 +19,13 @@ from ..host.errors import past_limit
 from .indexing import Row, fits_16_bits, grid
 from .tensors import DeviceTensor
 
-_CODES = {dtype: code for code, dtype in enumerate(dtypes.ALL)}
 FIRST_FORM_ID = 9  # OF_FORM_ID(1)
 _WIDEST = 16  # bytes of a uvec4
 _MAX_ROWS = 1024  # of_rows
 _PADDING = (0, 0, 0, 0)
 _KINDS = {
     "int64": {"bool", *dtypes.INTEGERS},
-    "float32": {"bool", "float16", "bfloat16", "float32"},
+    "float32": {"bool", *dtypes.NARROW_FLOATS, "float32"},
     "float64": {"float64"},
 }
 
@@ -160,7 +160,7 @@ class Kernels:
         defines |= kind_defines(
             [shader.compute, *(d for b in tensors for d in (b.tensor.dtype, b.through))]
         )
-        constants = [_CODES[shader.compute or "float32"], *options]
+        constants = [CODES[shader.compute or "float32"], *options]
         constants += [0] * (FIRST_FORM_ID - len(constants))
         constants += [_form(bound, shader.compute) for bound in tensors]
         pipeline = device.pipeline(shader.source, defines, constants)
@@ -171,7 +171,7 @@ class Kernels:
 
     def maths_defines(self, compute: str) -> dict[str, int]:
         """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""
-        defines = {"OF_REAL": max(_CODES[compute], _CODES["int32"])}
+        defines = {"OF_REAL": CODES[compute if dtypes.ITEM_SIZE[compute] >= 4 else "int32"]}
         features = self.device.features
         preserves = {"float32": features.float32_specials, "float64": features.float64_specials}
         if preserves.get(compute):
@@ -201,7 +201,7 @@ class Kernels:
 def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
     """Tells `of_convert_bound` if the dtypes are all of one kind."""
     present = {dtype for dtype in used if dtype}
-    return next(({"OF_ONE_KIND": _CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
+    return next(({"OF_ONE_KIND": CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
 
 
 def packed(rows: Sequence[Row]) -> bytes:
@@ -216,7 +216,7 @@ def packed(rows: Sequence[Row]) -> bytes:
 def _form(bound: Bound, compute: str | None) -> int:
     tensor = bound.tensor
     through = bound.through or compute or tensor.dtype
-    return _CODES[tensor.dtype] | _CODES[through] << 4 | bound.access << 8 | _origin(tensor) << 12
+    return CODES[tensor.dtype] | CODES[through] << 4 | bound.access << 8 | _origin(tensor) << 12
 
 
 def _origin(tensor: DeviceTensor) -> int:

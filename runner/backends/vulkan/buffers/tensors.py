@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.arrays import Array, converted
 from opforge.core.tensor import Noise, Threshold, View
 
 from ..host import Buffer
@@ -71,19 +72,8 @@ def skipped_by(view: View, strides: Sequence[int]) -> int:
 def number_as(number: float, *steps: str) -> Array:
     """A 0-d array of the number, converted to each dtype in turn as dtypes.glsl would."""
     value = np.array(number, np.float64 if isinstance(number, float) else np.int64)
-    with np.errstate(all="ignore"):
-        for dtype in steps:
-            if dtype in dtypes.INTEGERS and value.dtype.kind not in "biu":
-                value = np.array(_truncated(float(value)), np.int64)
-            elif dtype in ("float16", "bfloat16"):
-                value = value.astype(np.float32)
-            value = value.astype(NUMPY_DTYPES[dtype])
-    return value
+    return functools.reduce(converted, steps, value)
 
 
 def bits_of(number: Array) -> int:
     return int(number.view(f"u{number.itemsize}"))
-
-
-def _truncated(value: float) -> int:
-    return 0 if math.isnan(value) else int(min(max(value, -(2**63)), 2**63 - 1))

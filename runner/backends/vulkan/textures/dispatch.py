@@ -60,7 +60,7 @@ class Bound:
         return [(*layout.extents, self.lane_stride), (*layout.unfolded, layout.channels)]
 
     def form(self, folds: bool) -> int:
-        dtype, through = (dtypes.ALL.index(d) for d in (self.dtype, self.through or self.dtype))
+        dtype, through = (dtypes.CODES[d] for d in (self.dtype, self.through or self.dtype))
         placement = self.texture.layout.placement if folds and self.texture else 0
         return dtype | through << 4 | self.access << 8 | placement << 12
 
@@ -112,7 +112,7 @@ class Dispatcher:
         }
         if any(bound.access >= Access.NOISE for bound in inputs):
             defines["OF_HAS_NOISE"] = 1
-        constants = [dtypes.ALL.index(shader.compute or "float32"), *options]
+        constants = [dtypes.CODES[shader.compute or "float32"], *options]
         constants += [0] * (FIRST_FORM_ID - len(constants))
         constants += [bound.form(folds) for bound in tensors]
         pipeline = self.device.pipeline(shader.source, defines, constants)

@@ -28,12 +28,8 @@ using executorch::runtime::KernelRuntimeContext;
 
 [[maybe_unused]] constexpr std::optional<bool> none;
 
-// In the order of of_dtype.
-constexpr ScalarType DTYPES[OF_DTYPE_COUNT] = {
-    ScalarType::Bool,  ScalarType::Byte,   ScalarType::Char,         ScalarType::Short,
-    ScalarType::Int,   ScalarType::Long,   ScalarType::Half,         ScalarType::BFloat16,
-    ScalarType::Float, ScalarType::Double, ScalarType::ComplexFloat, ScalarType::ComplexDouble,
-};
+#define OF_SCALAR_TYPE(name, size, scalar_type) ScalarType::scalar_type,
+constexpr ScalarType DTYPES[OF_DTYPE_COUNT] = {OF_EACH_DTYPE(OF_SCALAR_TYPE)};
 
 [[maybe_unused]] inline int64_t fresh_seed() {
     std::random_device device;
