@@ -11,12 +11,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from opforge.core.errors import BadInput
-from opforge.core.system.folder_lock import alone_in
+from opforge.core.system.atomic import alone_in, apply_changes, staging_folder
 
 from . import Files
 
@@ -41,36 +41,18 @@ def write(files: Files, folder: Path) -> Changes:
         raise BadInput(f"{strange[0]!r} cannot be the name of an exported file")
     if os.path.lexists(folder) and not folder.is_dir():
         raise BadInput(f"{folder} is not a folder")
-    try:
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with alone_in(folder.parent):
-                if not folder.exists():
-                    return _create(files, folder)
-        with alone_in(folder):
-            return _update(files, folder)
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder}: {error.strerror}") from None
+    if not os.path.exists(folder):
+        with alone_in(folder.parent, folder):
+            if not folder.exists():
+                return _create(files, folder)
+    with alone_in(folder, folder):
+        return _update(files, folder)
 
 
 def _stays_inside(name: str) -> bool:
     parts = name.split("/")
     is_plain = name.isprintable() and "\\" not in name and not {"", ".", ".."} & set(parts)
     return is_plain and parts[0] not in (RECORD, _STAGING)
-
-
-@contextlib.contextmanager
-def _staged(files: Files, staging: Path) -> Iterator[None]:
-    """The name is fixed, so that what a killed export left is cleared by the next."""
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
-    try:
-        for name, content in files.items():
-            (staging / name).parent.mkdir(parents=True, exist_ok=True)
-            (staging / name).write_bytes(content)
-        yield
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _hash(content: bytes) -> str:
@@ -103,8 +85,11 @@ def _recorded(folder: Path) -> Hashes:
 
 
 def _create(files: Files, folder: Path) -> Changes:
-    staging = folder.with_name(f"{_STAGING}-{folder.name[:100]}")
-    with _staged({**files, RECORD: _record(_hashes(files))}, staging):
+    # The name is fixed, so that what a killed export left is cleared by the next.
+    with staging_folder(folder.with_name(f"{_STAGING}-{folder.name[:100]}")) as staging:
+        for name, content in {**files, RECORD: _record(_hashes(files))}.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_bytes(content)
         staging.rename(folder)
     return Changes(tuple(files))
 
@@ -155,34 +140,19 @@ def _refusal(folder: Path, blocking: list[str], old: Hashes) -> str:
 def _replace(
     folder: Path, leaving: list[str], arriving: Files, either: Hashes, new: Hashes
 ) -> None:
-    """Writes everything aside, then only renames, and renames back if that fails. Old files all
-    leave before a new one arrives, so a kill cannot leave a mixture that builds, and meanwhile
-    the record owns both kinds, so the next export finishes the job."""
-    staging = folder / _STAGING
-    aside = {f"new{i}": content for i, content in enumerate(arriving.values())}
-    record = folder / RECORD
-    before = {"before": record.read_bytes()} if record.exists() else {}
-    moves = [(folder / name, staging / f"old{i}") for i, name in enumerate(leaving)]
-    moves += [(staging / f"new{i}", folder / name) for i, name in enumerate(arriving)]
-    with _staged({**aside, **before, "during": _record(either), "after": _record(new)}, staging):
-        done: list[tuple[Path, Path]] = []
-        try:
-            os.replace(staging / "during", record)
-            for source, target in moves:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                done.append((source, target))
-                os.replace(source, target)
-            os.replace(staging / "after", record)
-        except BaseException:
-            for source, target in reversed(done):
-                if not source.exists():
-                    os.replace(target, source)
-            _prune(folder, arriving)
-            if before:
-                os.replace(staging / "before", record)
-            else:
-                record.unlink(missing_ok=True)
-            raise
+    """Old files all leave before a new one arrives, so a kill cannot leave a mixture that builds.
+    Meanwhile the record owns both kinds, so the next export finishes the job."""
+    changes = [
+        (RECORD, _record(either)),
+        *((name, None) for name in leaving),
+        *arriving.items(),
+        (RECORD, _record(new)),
+    ]
+    try:
+        apply_changes([(folder / name, content) for name, content in changes], folder / _STAGING)
+    except BaseException:
+        _prune(folder, arriving)
+        raise
 
 
 def _prune(folder: Path, names: Iterable[str]) -> None:

@@ -7,14 +7,13 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from opforge.core.errors import BadInput
 from opforge.core.paths import GENERATED, REGISTRY
+from opforge.core.system.atomic import alone_in, apply_changes
 from opforge.core.system.collector import collector_paused
-from opforge.core.system.folder_lock import alone_in
 
 from .analyze import analyze
 from .fingerprint import INDEX, fingerprint
@@ -40,12 +39,8 @@ def stale_files(registry: Path, target: Path) -> Changes:
 
 def generate(registry: Path, target: Path) -> Changes:
     files = _rendered(registry, target)
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-        with alone_in(target):
-            return _update(files, target)
-    except OSError as error:
-        raise BadInput(f"cannot write to {target}: {error.strerror}") from None
+    with alone_in(target, target):
+        return _update(files, target)
 
 
 def _update(files: dict[str, bytes], target: Path) -> Changes:
@@ -99,26 +94,11 @@ def _written_before(target: Path) -> set[str]:
 
 
 def _commit(files: dict[str, bytes], changes: Changes, target: Path) -> None:
-    """Writes everything aside, then only renames, and renames back if that fails. The index
-    leaves first and arrives last, so that a kill in between leaves a folder known to be stale."""
+    """The index leaves first and arrives last, so that a kill in between leaves a folder known to
+    be stale."""
     arriving = [name for name in changes.written if name != INDEX] + [INDEX]
     leaving = [n for n in (*reversed(arriving), *changes.removed) if (target / n).exists()]
-    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=target) as staging:
-        moves = [
-            (target / name, Path(staging, f"old-{name.replace('/', '-')}")) for name in leaving
-        ]
-        for name in arriving:
-            aside = Path(staging, f"new-{name.replace('/', '-')}")
-            aside.write_bytes(files[name])
-            (target / name).parent.mkdir(exist_ok=True)
-            moves.append((aside, target / name))
-        done = 0
-        try:
-            for source, destination in moves:
-                os.replace(source, destination)
-                done += 1
-        except BaseException:
-            for source, destination in reversed(moves[:done]):
-                with contextlib.suppress(OSError):
-                    os.replace(destination, source)
-            raise
+    apply_changes(
+        [*((target / n, None) for n in leaving), *((target / n, files[n]) for n in arriving)],
+        staging=target / f"{_STAGING}{os.urandom(6).hex()}",
+    )

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import keyword
 import os
 import re
-import shutil
-import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +14,7 @@ from yaml import MappingNode
 from opforge.core.errors import BadInput, did_you_mean
 from opforge.core.paths import REGISTRY
 from opforge.core.spelling import option
-from opforge.core.system.folder_lock import alone_in
+from opforge.core.system.atomic import alone_in, apply_changes
 
 from . import keys
 from .generate import is_generated
@@ -57,12 +54,8 @@ def start_op(name: str, family: str, registry: Path) -> Started:
         raise BadInput(
             f"{registry} holds the built-in ops; name a file of your own with {option('registry')}"
         )
-    try:
-        registry.parent.mkdir(parents=True, exist_ok=True)
-        with alone_in(registry.parent):
-            return _start(name.removesuffix(".default"), family, registry)
-    except OSError as error:
-        raise BadInput(f"cannot write {registry}: {error.strerror}") from None
+    with alone_in(registry.parent, registry):
+        return _start(name.removesuffix(".default"), family, registry)
 
 
 def _start(name: str, family: str, registry: Path) -> Started:
@@ -93,7 +86,10 @@ def _start(name: str, family: str, registry: Path) -> Started:
     files[registry] = text.encode(encoding)
 
     changed = [path for path in files if path.exists()]
-    _write(files)
+    if protected := [path for path in changed if not os.access(path, os.W_OK)]:
+        raise BadInput(f"cannot write {protected[0]}: it is read-only")
+    # The registry is last, so it arrives only after the files that it names.
+    apply_changes([(path.resolve(), content) for path, content in files.items()])
     created = tuple(path for path in reversed(files) if path not in changed)
     return Started(name, tuple(starter["words"].split()), created, tuple(changed))
 
@@ -158,24 +154,3 @@ def _check_addition(text: str, file: str, before: tuple[Entry, ...]) -> None:
         pass
     advice = f"name another with {option('registry')}"
     raise BadInput(f"cannot see where a new entry would go in {file}; {advice}")
-
-
-def _write(files: dict[Path, bytes]) -> None:
-    """All aside first, so that a full disk changes nothing. The registry, which is last, arrives
-    only after the files that it names."""
-    with contextlib.ExitStack() as stack:
-        moves = []
-        for path, content in files.items():
-            target = path.resolve()
-            aside = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix=".new-", dir=target.parent)
-            )
-            staged = Path(aside, target.name)
-            staged.write_bytes(content)
-            if target.exists():
-                if not os.access(target, os.W_OK):
-                    raise BadInput(f"cannot write {path}: it is read-only")
-                shutil.copymode(target, staged)
-            moves.append((staged, target))
-        for staged, target in moves:
-            staged.replace(target)

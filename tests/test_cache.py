@@ -16,6 +16,7 @@ import pytest
 import opforge
 from opforge.cli.main import main
 from opforge.core.system import cache, cache_upkeep
+from opforge.core.system.locks import locked
 from opforge.core.system.settings import cache_subfolder
 from opforge.runner.backends.cpu import toolchain
 from opforge.runner.backends.cpu.build import Library, build
@@ -208,7 +209,7 @@ def test_what_a_process_may_still_load_is_never_evicted():
 
 def test_what_killed_builds_left_is_swept():
     kept = add(0, 9)
-    here, there = cache.machine(), "0" * 8
+    here, there = cache_upkeep.machine(), "0" * 8
     makers = [(here, 10**9 - 1), (here, os.getpid()), (there, 1), (there, 2), (there, 3)]
     folders = [kept.with_name(f"building-{machine}-{pid}-{0:08}") for machine, pid in makers]
     _, starting, elsewhere, slow, forgotten = folders
@@ -217,7 +218,7 @@ def test_what_killed_builds_left_is_swept():
         (folder / "half.o").touch()
         aged(folder, folder in (slow, forgotten))
     kept.with_suffix(".so.lock").touch()
-    with cache.locked(slow, fcntl.LOCK_SH):
+    with locked(slow, fcntl.LOCK_SH):
         cache_upkeep.trim(10**9)
     assert set(kept.parent.iterdir()) == {kept, starting, elsewhere, slow}
 

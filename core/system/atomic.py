@@ -1,15 +1,21 @@
-"""Writes a user's file whole or not at all."""
+"""Writes a file, or a set of files, whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
 import os
+import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from ..errors import BadInput
+from .locks import locked
+
+Change = tuple[Path, bytes | None]  # a file and its new contents, or None to remove it
 
 
 def require_writable(path: Path) -> None:
@@ -71,3 +77,67 @@ def _unnamed_file(folder: Path) -> int | None:
         with contextlib.suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
     return None
+
+
+@contextlib.contextmanager
+def alone_in(folder: Path, written: Path) -> Iterator[None]:
+    """Makes the folder, and waits for any other process that is writing there. A failure
+    meanwhile is reported as one to write to `written`."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder, fcntl.LOCK_EX):
+            yield
+    except OSError as error:
+        raise BadInput(f"cannot write to {written}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def staging_folder(path: Path, mode: int = 0o777) -> Iterator[Path]:
+    """Empty at first, even if a killed process left one of that name, and removed afterwards."""
+    shutil.rmtree(path, ignore_errors=True)
+    try:
+        path.mkdir(mode)
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def apply_changes(changes: Sequence[Change], staging: Path | None = None) -> None:
+    """Writes everything aside, so that a full disk changes nothing. Then makes each change in
+    order with one rename, and undoes them all if one fails. A kill leaves the first few made.
+
+    Files wait in `staging`, or else beside their places, under names that end as their own do."""
+    beside = f".new-{os.urandom(6).hex()}"
+    with contextlib.ExitStack() as stack:
+        opened = functools.cache(lambda path: stack.enter_context(staging_folder(path)))
+        moves: list[tuple[Path, Path, Path | None]] = []
+        for number, (path, content) in enumerate(changes):
+            folder, name = opened(staging or path.parent / beside), f"{number}-{path.name[-100:]}"
+            old, new = folder / f"old{name}", folder / f"new{name}"
+            if content is not None:
+                new.write_bytes(content)
+            moves.append((path, old, None if content is None else new))
+        _rename_all(moves)
+
+
+def _rename_all(moves: Sequence[tuple[Path, Path, Path | None]]) -> None:
+    """Each is a file, the place for what it held, and the file that replaces it, if any."""
+    begun = 0
+    try:
+        for path, old, new in moves:
+            if new and path.exists():
+                shutil.copy2(path, old)
+                shutil.copymode(path, new)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            begun += 1
+            os.replace(*((new, path) if new else (path, old)))
+    except BaseException:
+        with contextlib.suppress(OSError):  # it then stops, as if it had been killed there
+            for path, old, new in reversed(moves[:begun]):
+                if new and new.exists():  # this rename was the one that failed
+                    continue
+                if os.path.lexists(old):
+                    os.replace(old, path)
+                elif new:
+                    path.unlink()
+        raise

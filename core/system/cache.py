@@ -9,15 +9,16 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from .atomic import staging_folder
+from .cache_upkeep import MARKED_EVERY, machine, trim_if_due
 from .forking import delaying_fork
+from .locks import lock, locked
 from .settings import cache_limit, unwritable_cache
 
-MARKED_EVERY = 60  # seconds. An entry's modification time is that of its last use, to within this.
 _DIGEST_BYTES = 32
 _CONTENTS = ".contents"  # in a folder: the names of its files, and then their digest
 _MOST_HELD = 32  # of each kind, as each costs a file descriptor
@@ -116,46 +117,19 @@ def _mark_used(descriptor: int) -> bool:
     return os.fstat(descriptor).st_nlink > 0
 
 
-def machine() -> str:
-    return hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]
-
-
-def lock(descriptor: int, how: int) -> bool:
-    """False only if another process is in the way: a file system may have no locks at all."""
-    try:
-        fcntl.flock(descriptor, how)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-@contextlib.contextmanager
-def locked(path: Path, how: int, flags: int = 0) -> Iterator[bool]:
-    descriptor = os.open(path, os.O_RDONLY | flags, 0o600)
-    try:
-        yield lock(descriptor, how)
-    finally:
-        lock(descriptor, fcntl.LOCK_UN)  # closing would leave it to a forked child
-        os.close(descriptor)
-
-
 @contextlib.contextmanager
 def _making(target: Path) -> Iterator[Path]:
     """Waits for whoever is making the same entry, and gives a place to make it. The wait only
     saves work: where locks fail, whichever rename comes last wins, whole."""
-    from .cache_upkeep import trim_if_due
-
     limit = cache_limit()
     turn = target.with_name(f"{target.name}.lock")
     aside = target.with_name(f"building-{machine()}-{os.getpid()}-{os.urandom(4).hex()}")
     try:
         with delaying_fork(), locked(turn, fcntl.LOCK_EX, os.O_RDWR | os.O_CREAT):
             try:
-                aside.mkdir(mode=0o700)
-                with locked(aside, fcntl.LOCK_SH):
+                with staging_folder(aside, 0o700), locked(aside, fcntl.LOCK_SH):
                     yield aside / target.name
             finally:
-                shutil.rmtree(aside, ignore_errors=True)
                 turn.unlink(missing_ok=True)
     except OSError as error:
         raise unwritable_cache(error) from None

@@ -5,17 +5,19 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import math
 import os
 import re
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from .cache import MARKED_EVERY, locked, machine
+from .locks import locked
 from .settings import cache_folder
 
+MARKED_EVERY = 60  # seconds. An entry's modification time is that of its last use, to within this.
 SPARED_FOR = 10 * MARKED_EVERY  # seconds since its last use: a process may be about to load it
 _TRIMMED_EVERY = 60  # seconds
 _LAST_TRIM = ".opforge-trimmed"
@@ -33,12 +35,15 @@ _BUILDING = re.compile(r"building-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{8}")  # ma
 KINDS = tuple(_ENTRY_NAMES)
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     path: Path
     size: int
     used: float
     is_unfinished: bool  # the lock or the scratch folder of a build, perhaps of a killed one
+
+
+def machine() -> str:
+    return hashlib.sha256(os.fsencode(os.uname().nodename)).hexdigest()[:8]
 
 
 def entries(kind: str) -> list[Entry]:

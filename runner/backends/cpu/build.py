@@ -17,6 +17,7 @@ from opforge.core.errors import Location, SourceError, Unsupported
 from opforge.core.paths import TEMPLATES
 from opforge.core.system import cache
 from opforge.core.system.forking import delaying_fork
+from opforge.core.system.locks import locked
 from opforge.core.system.settings import cache_subfolder, usable_cores
 
 from .toolchain import Compiler, cpu_identity, find_compiler
@@ -62,7 +63,7 @@ def build(libraries: Sequence[Library]) -> list[Path]:
         )
         links[paths[-1]] = ["-shared", *lookup, *map(str, units), "-lm", "-pthread"]
     if links:
-        with cache.locked(keys.folder, fcntl.LOCK_SH):  # or `cache clear` might take an object
+        with locked(keys.folder, fcntl.LOCK_SH):  # or `cache clear` might take an object
             for step in (objects, links):
                 _run_all(compiler, step, keys)
     return paths
