@@ -51,7 +51,9 @@ lint: floors
 floors: $(PACKAGE)
 	cd $(PACKAGE) && $(abspath $(VENV))/bin/lint-imports --no-cache --config $(CURDIR)/.importlinter
 
+# With the one template that is a whole script. The others import modules that only an export has.
 types: $(PACKAGE)
+	cp -p templates/export/vulkan/run.py $(PACKAGE)/opforge/exported_run.py
 	cd $(PACKAGE) && $(abspath $(VENV))/bin/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache --exclude generated/tests -p opforge
 

@@ -19,7 +19,8 @@ from opforge.core.system import cgroups, settings
 from opforge.core.system.requirements import _release, lower_bounds
 from opforge.runner.backends.cpu import build
 
-PROJECT = tomllib.loads((DATA / "pyproject.toml").read_text())["project"]
+PYPROJECT = tomllib.loads((DATA / "pyproject.toml").read_text())
+PROJECT = PYPROJECT["project"]
 
 
 def spawn(*words, first=None, **environment):
@@ -47,6 +48,16 @@ def test_every_package_has_a_lower_bound_no_cap_and_a_version_for_ci(extra):
     for package, lowest in lower_bounds(extra).items():
         assert re.fullmatch(r"[\w-]+", package) and re.fullmatch(r"[\d.]+", lowest)
         assert _release(pins[package.lower()]) >= _release(lowest)
+
+
+def test_the_wheel_lists_every_package():
+    setuptools = PYPROJECT["tool"]["setuptools"]
+    tops = {"core", "generator", "generated", "runner", "checker", "exporter", "cli", "opforge"}
+    assert set(setuptools["package-dir"].values()) == {*tops, "."}
+    folders = {path.parent.relative_to(DATA) for top in tops for path in (DATA / top).rglob("*.py")}
+    found = {".".join(("opforge", *f.parts[f.parts[0] == "opforge" :])) for f in folders}
+    # The generated tests ship as data.
+    assert found - {"opforge.generated.tests"} == set(setuptools["packages"]) - {"opforge._data"}
 
 
 def test_versions_compare_by_their_numbers():
