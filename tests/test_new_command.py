@@ -105,7 +105,7 @@ def test_a_refusal_changes_nothing(capsys, words, cause):
     [
         ("def soft", "def sotf", "11:34: custom::soft: "),
         ("alpha):", "):", "it is called with (x, alpha)"),
-        ("np.tanh", "np.tnah", "(soft_reference.py, line 7)"),
+        ("np.tanh", "np.tnah", "(soft_reference.py:7)"),
         ("return ", "", "returned None"),
     ],
 )

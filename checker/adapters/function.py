@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-import traceback
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from opforge.core.binding import Arguments, as_array
 from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 from opforge.core.op import OpDef
 from opforge.core.spelling import option
+from opforge.core.system.user_code import describe_error, run_file
 
 from ..implementation import Peer
 from .callables import NamedCallable
@@ -48,27 +47,18 @@ class Function(Peer):
 
     def _found(self, word: str) -> Callable[..., Any]:
         self._path, name = locate(word)
-        module = self._load()
+        sys.path.insert(0, str(self._path.parent))  # for what it imports once it is called
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                module = run_file(self._path)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"cannot load {self.name}: {self._described(error)}") from error
         function: Callable[..., Any] | None = getattr(module, name, None)
         if not callable(function):
             known = [key for key, value in vars(module).items() if callable(value)]
             file = word.rpartition(":")[0]
             raise BadInput(f"{file} has no function '{name}'{did_you_mean(name, known)}")
         return function
-
-    def _load(self) -> types.ModuleType:
-        # Not imported: a .pyc is judged by a timestamp, which a quick edit can fool.
-        module = types.ModuleType(f"opforge_impl_{self._path.stem}")
-        module.__file__ = str(self._path)
-        sys.modules[module.__name__] = module
-        sys.path.insert(0, str(self._path.parent))  # so that it can import the files beside it
-        try:
-            code = compile(self._path.read_bytes(), self._path, "exec", dont_inherit=True)
-            with contextlib.redirect_stdout(sys.stderr):
-                exec(code, module.__dict__)
-        except (Exception, SystemExit) as error:
-            raise BadInput(f"cannot load {self.name}: {self._described(error)}") from error
-        return module
 
     def require(self, op: OpDef) -> None:
         args, kwargs = as_the_schema_reads(op, {p.name: p.name for p in op.schema.params})
@@ -96,12 +86,7 @@ class Function(Peer):
         return _as_array(answer)
 
     def _described(self, error: BaseException) -> str:
-        """With the last line of the user's file that it passed through."""
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(self._path)]
-        place = f" ({self._path.name}:{lines[-1]})" if lines else ""
-        words = str(error).strip().partition("\n")[0]
-        return f"{type(error).__name__}{': ' if words else ''}{words}{place}"
+        return describe_error(error, self._path, in_one_line=True)
 
 
 def as_the_schema_reads(op: OpDef, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +18,7 @@ from opforge.core.op import OpDef
 from opforge.core.overlap import separated
 from opforge.core.schema import Kind
 from opforge.core.system.memory import check_fits
+from opforge.core.system.user_code import describe_error, run_file
 from opforge.core.tensor import Tensor
 
 from .. import references
@@ -138,34 +136,19 @@ def _function(op: OpDef) -> Callable[..., Any]:
 def _load_function(op: OpDef, reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     path = op.registry.parent / file
-    name_in_python = f"opforge_reference_{len(_users_functions)}_{path.stem}"
-    module = sys.modules[name_in_python] = types.ModuleType(name_in_python)
-    module.__file__ = str(path)
-    sys.path.insert(0, str(path.parent))  # so that it can import the files beside it
     try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
+        module = run_file(path)
     except (Exception, SystemExit) as error:
-        cause = _described(error, path)
+        cause = describe_error(error, path)
         if isinstance(error, OSError) and not path.is_file():
             advice = did_you_mean(file, (each.name for each in op.registry.parent.glob("*.py")))
             cause = f"{error.strerror}{advice or '; its path starts at the registry'}"
         raise op.mistake("reference", f"cannot load its reference {path}: {cause}") from error
-    finally:
-        sys.path.remove(str(path.parent))
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         hint = did_you_mean(name, vars(module)) or f"; add `def {name}(...)` there"
         raise op.mistake("reference", f"{path} has no function '{name}'{hint}", 1, len(file) + 1)
     return function
-
-
-def _described(error: BaseException, path: Path) -> str:
-    """With the last line of that file that it passed through."""
-    import traceback
-
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [f" ({path.name}, line {f.lineno})" for f in frames if f.filename == str(path)]
-    return f"{type(error).__name__}: {error}{''.join(lines[-1:])}"
 
 
 def _evaluate(op: OpDef, function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -186,7 +169,7 @@ def _evaluate(op: OpDef, function: Callable[..., Any], arguments: Arguments) -> 
         if not is_users:
             raise
         reference = str(op.schema.reference)
-        cause = _described(error, op.registry.parent / reference.rpartition(":")[0])
+        cause = describe_error(error, op.registry.parent / reference.rpartition(":")[0])
         if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
             given = [
                 *(p.name for p in op.schema.params[: len(args)]),
