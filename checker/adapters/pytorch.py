@@ -17,16 +17,9 @@ from opforge.core.torch_tensors import as_array
 from ..implementation import Peer
 from ..tensors import tensors_in
 from . import pytorch_differences as differences
-from .call import Call, as_written
+from .call import as_written
 from .pytorch_answers import DEPARTURES
-from .torch_calls import (
-    SPLIT_INTO,
-    as_torch,
-    exact_overload,
-    split_into,
-    start_torch,
-    with_empty_gradients,
-)
+from .torch_calls import as_torch, imported_call, start_torch, torch_function, with_empty_gradients
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
@@ -49,15 +42,14 @@ class PyTorch(Peer):
 
     def call(self, op: OpDef, arguments: Arguments) -> Any:
         call = as_written(op, arguments)
-        # We ignore pin_memory, for which PyTorch would need an accelerator.
-        ours = {"pin_memory", *(param.name for param in op.schema.params if param.is_seed)}
-        call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k not in ours})
+        if (function := torch_function(self._torch, call.name)) is None:
+            raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
         try:
-            theirs = call.converted(self._imported)
+            theirs = imported_call(call, self._imported)
             with warnings.catch_warnings(action="ignore"):
-                answer = with_empty_gradients(theirs, self._evaluate(theirs))
+                answer = with_empty_gradients(theirs, function(*theirs.args, **theirs.kwargs))
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
             words = str(error).strip().partition("\n")[0]
             if "not implemented for" in words:
@@ -71,13 +63,6 @@ class PyTorch(Peer):
         if isinstance(answer, list | tuple):
             return [self._exported(tensor) for tensor in answer]
         return self._exported(answer)
-
-    def _evaluate(self, call: Call) -> Any:
-        if call.name == SPLIT_INTO:
-            return split_into(*call.args, **call.kwargs)
-        if (function := exact_overload(self._torch, call.name)) is None:
-            raise Unsupported(f"PyTorch has no {call.name}")
-        return function(*call.args, **call.kwargs)
 
     def _imported(self, value: Any) -> Any:
         """Strides choose among PyTorch's kernels, so they are kept; it has no negative ones."""

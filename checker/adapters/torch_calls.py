@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .call import Call
 
-SPLIT_INTO = "aten::split_with_sizes_copy.out"
+_ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would need an accelerator
 
 
 def start_torch(threads: int) -> Any:
@@ -36,6 +38,17 @@ def exact_overload(torch: Any, op: str) -> Any:
     return getattr(packet, overload or "default", None)
 
 
+def torch_function(torch: Any, op: str) -> Any:
+    """The function that computes what our op does, or None."""
+    return _split_into if op == "aten::split_with_sizes_copy.out" else exact_overload(torch, op)
+
+
+def imported_call(call: Call, convert: Callable[[Any], Any]) -> Call:
+    """With each argument converted, and without those that mean something to us alone."""
+    kwargs = {name: value for name, value in call.kwargs.items() if name not in _ONLY_OURS}
+    return replace(call, kwargs=kwargs).converted(convert)
+
+
 def as_torch(torch: Any, value: Any) -> Any:
     if isinstance(value, np.ndarray):
         # Cloned into PyTorch's own memory, which is aligned as its kernels like it.
@@ -49,7 +62,7 @@ def as_torch(torch: Any, value: Any) -> Any:
     return value
 
 
-def split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -> list[Any]:
+def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -> list[Any]:
     """PyTorch's own `.out` form resizes the buffers, where ours broadcasts into them."""
     chunks = tensor.split_with_sizes(sizes, dim)
     return [buffer.copy_(chunk) for buffer, chunk in zip(out, chunks, strict=True)]

@@ -11,11 +11,10 @@ from opforge.core.torch_tensors import as_array
 
 from ..adapters.call import Call
 from ..adapters.torch_calls import (
-    SPLIT_INTO,
     as_torch,
-    exact_overload,
-    split_into,
+    imported_call,
     start_torch,
+    torch_function,
     with_empty_gradients,
 )
 from .library import Library, Setup
@@ -29,9 +28,7 @@ class Torch(Library):
         self.version = str(self._torch.__version__)
 
     def imported(self, call: Call) -> Call:
-        # We ignore pin_memory, and a seed means something to us alone.
-        kwargs = {k: v for k, v in call.kwargs.items() if k not in ("pin_memory", "seed")}
-        return replace(call, kwargs=kwargs).converted(functools.partial(as_torch, self._torch))
+        return imported_call(call, functools.partial(as_torch, self._torch))
 
     def completed(self, call: Call, answer: Any) -> Any:
         return with_empty_gradients(call, answer)
@@ -44,12 +41,10 @@ class Torch(Library):
         if call.channels_last:
             plain = replace(call, channels_last=False)
             return self.spellings(plain) + self.spellings(plain.converted(self._channels_last))
-        if call.name == SPLIT_INTO:
-            return [functools.partial(split_into, *call.args, **call.kwargs)]
         exact = self.overload(call.name)
         if exact is None:
             return []
-        stem = exact.overloadpacket.__name__
+        stem = exact.overloadpacket.__name__ if hasattr(exact, "overloadpacket") else ""
         owners = (torch, torch.Tensor, torch.nn.functional)
         functions = [exact, *(getattr(owner, stem) for owner in owners if hasattr(owner, stem))]
         first, *others = (functools.partial(f, *call.args, **call.kwargs) for f in functions)
@@ -58,7 +53,7 @@ class Torch(Library):
 
     def overload(self, op: str) -> Any:
         """The function that does the same work as the op, or None."""
-        return exact_overload(self._torch, _SAME_WORK.get(op, op))
+        return torch_function(self._torch, _SAME_WORK.get(op, op))
 
     def _channels_last(self, value: Any) -> Any:
         is_image = isinstance(value, self._torch.Tensor) and value.ndim == 4
