@@ -13,7 +13,7 @@ import numpy as np
 
 import opforge
 from opforge.runner.frontends.pt2 import decomposing
-from opforge.runner.frontends.pt2.decompositions import RENAMED, SPELLINGS
+from opforge.runner.frontends.pt2.decompositions import DECOMPOSITIONS, RENAMED
 from opforge.runner.frontends.pt2.model import Model
 from opforge.runner.frontends.pt2.pickles import NotAllowed
 
@@ -25,7 +25,7 @@ QUICK_RUNS = 150
 _CATALOG = opforge.load()
 _N = ("Symbol('s0', positive=True, integer=True)", 2)
 _TARGETS = [
-    f"torch.ops.{name.replace('::', '.')}" for name in (*_CATALOG.names, *RENAMED, *SPELLINGS)
+    f"torch.ops.{name.replace('::', '.')}" for name in (*_CATALOG.names, *RENAMED, *DECOMPOSITIONS)
 ]
 _TARGETS += ["_operator.pow", "torch.ops.higher_order.auto_functionalized_v2", "os.system"]
 _VALUES = (

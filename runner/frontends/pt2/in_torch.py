@@ -1,4 +1,4 @@
-"""A graph that we have read, rebuilt for PyTorch: to be decomposed, or to be run as a peer.
+"""A graph that we have read, rebuilt for PyTorch: to be decomposed, or to be run eagerly.
 
 PyTorch never opens the archive. It is given calls of its own tensor ops, with plain arguments
 under the names that their schemas have; no text from the archive becomes code.
@@ -82,7 +82,7 @@ def tensor_of(array: Array) -> Any:
     return torch.from_numpy(array.copy("K")).clone()  # which PyTorch aligns as it likes
 
 
-def peer_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., Any]:
+def eager_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., Any]:
     """Eager PyTorch, op for op as the model was exported. It takes the inputs that are not among
     `weights`, and returns a tuple."""
     built, holder, inputs = torch.fx.Graph(), torch.nn.Module(), []

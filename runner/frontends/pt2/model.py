@@ -112,7 +112,7 @@ class Model:
     def in_torch(self) -> Callable[..., Any]:
         """As eager PyTorch runs it: from the tensors and dynamic integers that it takes, in order,
         to a tuple of its results. This imports PyTorch, and copies the weights."""
-        from .in_torch import peer_module, tensor_of
+        from .in_torch import eager_module, tensor_of
 
         request, exported = self._request(self.sizes.traced), self.exported
         places = {(w.member, w.form): name for name, w in exported.weights.items()}
@@ -121,7 +121,7 @@ class Model:
             tensors[place] = tensor_of(exported.array(name))
             exported.archive.release()
         weights = {name: tensors[w.member, w.form] for name, w in exported.weights.items()}
-        return peer_module(request, weights)
+        return eager_module(request, weights)
 
     def _request(self, shapes: Shapes) -> Request:
         """The graph as PyTorch is to be given it."""

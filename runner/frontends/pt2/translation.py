@@ -18,7 +18,7 @@ from opforge.core.tensor import Tensor, dense_strides
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
-from .decompositions import RENAMED, SPELLINGS, VIEWS
+from .decompositions import DECOMPOSITIONS, RENAMED, VIEWS
 from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
 from .graph import ExportedGraph, Node, Ref, Word, refs_in, substituted
 from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
@@ -69,7 +69,7 @@ class _FalseAssertion(Exception):
 def functional_ops(catalog: Catalog) -> frozenset[str]:
     """What can be translated, but for the ops of the catalog that write in place."""
     special = {*IGNORED, *ASSERTIONS, *_ON_NUMBERS, *NUMBER_OPS, *MAKERS, _FUNCTIONAL_BATCH_NORM}
-    return frozenset({*catalog.names, *RENAMED, *SPELLINGS, *special})
+    return frozenset({*catalog.names, *RENAMED, *DECOMPOSITIONS, *special})
 
 
 def written_arguments(op: str, catalog: Catalog) -> tuple[str, ...]:
@@ -242,8 +242,8 @@ class Translation:
             arguments = self._in_float64(op, arguments)
         if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
             return on_complex(self.call, RENAMED.get(op, op), arguments)
-        if op in SPELLINGS and op not in self.catalog.names:
-            return SPELLINGS[op](self.call, **arguments)
+        if op in DECOMPOSITIONS and op not in self.catalog.names:
+            return DECOMPOSITIONS[op](self.call, **arguments)
         if op == _FUNCTIONAL_BATCH_NORM:
             statistics = ("running_mean", "running_var")
             node = replace(node, op=op.removesuffix("_functional"), copied=statistics)

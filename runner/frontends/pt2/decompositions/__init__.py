@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from . import composites, pooling
-from .table import SPELLINGS
+from .table import DECOMPOSITIONS
 
-__all__ = ["RENAMED", "SPELLINGS", "VIEWS", "composites", "pooling"]
+__all__ = ["DECOMPOSITIONS", "RENAMED", "VIEWS", "composites", "pooling"]
 
 VIEWS = {
     f"aten::{name}": f"aten::{name.replace('.', '_copy.') if '.' in name else name + '_copy'}"

@@ -8,10 +8,10 @@ from typing import Any
 from opforge.core.errors import Unsupported
 from opforge.core.tensor import Tensor
 
-from .table import Call, spells
+from .table import Call, decomposes
 
 
-@spells("linalg_vector_norm")
+@decomposes("linalg_vector_norm")
 def _vector_norm(
     call: Call,
     self: Tensor,
@@ -35,18 +35,18 @@ def _vector_norm(
     return call("_to_copy", norm, dtype=result)
 
 
-@spells("exp2")
+@decomposes("exp2")
 def _exp2(call: Call, self: Tensor) -> Any:
     return call("pow.Scalar", 2.0, self)
 
 
-@spells("addmv")
+@decomposes("addmv")
 def _addmv(call: Call, self: Tensor, mat: Tensor, vec: Tensor, **factors: Any) -> Any:
     columns = (call("view_copy", each, [each.numel, 1]) for each in (self, vec))
     return call("squeeze_copy.dim", call("addmm", next(columns), mat, next(columns), **factors), 1)
 
 
-@spells("_trilinear")
+@decomposes("_trilinear")
 def _trilinear(
     call: Call, i1: Tensor, i2: Tensor, i3: Tensor, unroll_dim: int = 1, **dims: list[int]
 ) -> Any:
@@ -58,12 +58,12 @@ def _trilinear(
     return call("squeeze_copy.dim", call("bmm", halfway, call("unsqueeze_copy", i3, 2)), 2)
 
 
-@spells("empty_strided", "empty_permuted")
+@decomposes("empty_strided", "empty_permuted")
 def _empty(call: Call, size: list[int], dtype: Any = None, **layout: Any) -> Any:
     return call("empty.memory_format", size, dtype=dtype)
 
 
-@spells("sort", "sort.stable")
+@decomposes("sort", "sort.stable")
 def _sort(
     call: Call, self: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
 ) -> Any:
@@ -71,7 +71,7 @@ def _sort(
     return call("topk", self, self.shape[dim] if self.shape else 1, dim, descending)
 
 
-@spells("scatter_reduce.two")
+@decomposes("scatter_reduce.two")
 def _scatter_reduce(
     call: Call,
     self: Tensor,
@@ -94,7 +94,7 @@ def _scatter_reduce(
     return call("_to_copy", mean, dtype=self.dtype)
 
 
-@spells("_embedding_bag", "_embedding_bag_forward_only")
+@decomposes("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(
     call: Call,
     weight: Tensor,

@@ -8,19 +8,19 @@ from typing import Any
 
 from opforge.core.tensor import Tensor
 
-from .table import Call, spells
+from .table import Call, decomposes
 
 
 def _as_one_row(call: Call, op: str, self: Tensor, *args: Any) -> Any:
     return call("squeeze_copy.dim", call(op, call("unsqueeze_copy", self, -2), *args), -2)
 
 
-@spells("adaptive_avg_pool1d")
+@decomposes("adaptive_avg_pool1d")
 def _adaptive_avg_pool1d(call: Call, self: Tensor, output_size: list[int]) -> Any:
     return _as_one_row(call, "_adaptive_avg_pool2d", self, [1, *output_size])
 
 
-@spells("avg_pool1d")
+@decomposes("avg_pool1d")
 def _avg_pool1d(
     call: Call,
     self: Tensor,
@@ -50,7 +50,7 @@ def _part(sizes: Sequence[int], of_depth: bool, neutral: int) -> list[int]:
     return [depth, neutral] if of_depth else [height, width]
 
 
-@spells("_adaptive_avg_pool3d")
+@decomposes("_adaptive_avg_pool3d")
 def _adaptive_avg_pool3d(call: Call, self: Tensor, output_size: list[int]) -> Any:
     def pool(x: Tensor, of_depth: bool) -> Any:
         return call("_adaptive_avg_pool2d", x, _part(output_size, of_depth, x.shape[-1]))
@@ -58,7 +58,7 @@ def _adaptive_avg_pool3d(call: Call, self: Tensor, output_size: list[int]) -> An
     return _planes_then_depth(call, self, pool)[0]
 
 
-@spells("avg_pool3d")
+@decomposes("avg_pool3d")
 def _avg_pool3d(
     call: Call,
     self: Tensor,
@@ -78,7 +78,7 @@ def _avg_pool3d(
     return _planes_then_depth(call, self, pool)[0]
 
 
-@spells("max_pool3d_with_indices")
+@decomposes("max_pool3d_with_indices")
 def _max_pool3d(
     call: Call,
     self: Tensor,
@@ -107,7 +107,7 @@ def _max_pool3d(
     return [values, call("view_copy", indices, values.shape)]
 
 
-@spells("adaptive_max_pool2d", "adaptive_max_pool3d")
+@decomposes("adaptive_max_pool2d", "adaptive_max_pool3d")
 def _adaptive_max_pool(call: Call, self: Tensor, output_size: list[int]) -> Any:
     """Only the values. Along each dim, a window repeats its last place to match the longest."""
     x = self

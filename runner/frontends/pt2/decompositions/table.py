@@ -1,4 +1,4 @@
-"""A spelling takes a function that adds a step, and then the arguments of PyTorch's schema."""
+"""A decomposition takes a function that adds a step, then the arguments of PyTorch's schema."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 Call = Callable[..., Any]
-Spelling = Callable[..., Any]
+Decomposition = Callable[..., Any]
 
-SPELLINGS: dict[str, Spelling] = {}
+DECOMPOSITIONS: dict[str, Decomposition] = {}
 
 
-def spells(*names: str) -> Callable[[Spelling], Spelling]:
-    def register(spelling: Spelling) -> Spelling:
-        SPELLINGS.update({f"aten::{name}": spelling for name in names})
-        return spelling
+def decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
+    def register(decomposition: Decomposition) -> Decomposition:
+        DECOMPOSITIONS.update({f"aten::{name}": decomposition for name in names})
+        return decomposition
 
     return register
