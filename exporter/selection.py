@@ -15,15 +15,11 @@ from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.schema import Kind, Param
 from opforge.core.spelling import option
+from opforge.generator.c_interface import DEFAULT_NAME, namespace_problem
 from opforge.generator.model import identifier_of
 from opforge.runner.catalog import Catalog
 
 from . import Note
-
-DEFAULT_NAME = "opforge_ops"
-_NAMESPACE = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
-_LONGEST_NAMESPACE = 64
-_RESERVED = ("of", "opforge")  # the prefix and the header of the calling convention
 
 
 @dataclass(frozen=True)
@@ -88,14 +84,6 @@ class Selection:
 
 def _takes_floats(param: Param) -> bool:
     return any(name in all_dtypes.FLOATS for name in param.dtypes)
-
-
-def namespace_problem(namespace: str) -> str | None:
-    if not _NAMESPACE.fullmatch(namespace):
-        return "it must start with a letter, and hold only ASCII letters, digits and single _"
-    if len(namespace) > _LONGEST_NAMESPACE:
-        return f"it is longer than {_LONGEST_NAMESPACE} characters (a limit)"
-    return "opforge's own names start with that" if namespace.lower() in _RESERVED else None
 
 
 def select(

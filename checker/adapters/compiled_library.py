@@ -16,8 +16,12 @@ from opforge.core.op import OpDef
 from opforge.core.spelling import option
 from opforge.core.system import cache
 from opforge.core.system.settings import cache_subfolder
-from opforge.exporter.c.interface import interface_of, public_header
-from opforge.exporter.selection import DEFAULT_NAME, Selection, namespace_problem
+from opforge.generator.c_interface import (
+    DEFAULT_NAME,
+    interface_of,
+    namespace_problem,
+    public_header,
+)
 from opforge.generator.model import identifier_of
 from opforge.runner.backends.cpu.backend import TUNED_FLAGS
 from opforge.runner.backends.cpu.build import C_FOLDER
@@ -130,6 +134,8 @@ def _write_headers(folder: Path, source: Path, op: OpDef) -> None:
     for name in _EXPORTED_HEADER.findall(source.read_text(errors="replace")):
         is_default = f"{name}_ops" == DEFAULT_NAME
         if is_default or not namespace_problem(name):
-            selection = Selection((op,), namespace=None if is_default else name)
-            header = public_header(selection, [interface_of(selection, op)])
-            (folder / f"{name}_ops.h").write_bytes(header)
+            symbol = identifier_of(
+                op.schema.name if is_default else f"{name}::{op.schema.short_name}"
+            )
+            interface = interface_of(op.schema, symbol, lambda param: param.dtypes)
+            (folder / f"{name}_ops.h").write_bytes(public_header(f"{name}_ops", [interface]))

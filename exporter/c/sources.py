@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
 from opforge.core import dtypes
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
+from opforge.generator.c_interface import CInterface, interface_of, public_header
 
 from .. import Files, Note
 from ..rendering import FOLDER, render
 from ..selection import Selection
-from .interface import CInterface, interface_of, library_name, public_header
 from .runtime import CONFIG, Runtime, external_names
 from .samples import planned_dtypes, valid_calls
 
@@ -56,13 +57,20 @@ class CSources:
         return sorted(path for path in self.files if path.endswith(".c"))
 
 
+def _library_name(selection: Selection) -> str:
+    """The suffix keeps a namespace such as `math` or `test` clear of C's headers and of CMake."""
+    return selection.name if selection.name.endswith("_ops") else f"{selection.name}_ops"
+
+
 def c_sources(selection: Selection, note: Note) -> CSources:
-    library, runtime = library_name(selection), Runtime()
+    library, runtime = _library_name(selection), Runtime()
     runtime.add_header(FOLDER / "c" / "entry.h")
     files: Files = {}
     exported, kernels, stored = [], [], set[str]()
     for op in selection.ops:
-        interface, calls = interface_of(selection, op), valid_calls(selection, op)
+        dtypes_for = functools.partial(selection.dtypes_for, op)
+        interface = interface_of(op.schema, selection.symbol_of(op), dtypes_for)
+        calls = valid_calls(selection, op)
         stem = f"src/{interface.symbol}"
         runtime.add(op.sources()["c"], f"{stem}.kernel.h")
         kernels.append(_WORDS.sub("", runtime.texts[f"{stem}.kernel.h"]))
@@ -80,7 +88,7 @@ def c_sources(selection: Selection, note: Note) -> CSources:
                 "c/build.c.j2", build=build, identifier=op.identifier, **context
             )
     interfaces = [each.interface for each in exported]
-    files[f"include/{library}.h"] = public_header(selection, interfaces)
+    files[f"include/{library}.h"] = public_header(library, interfaces)
     files[CONFIG] = _config(selection, stored, runtime, "".join(kernels))
     files |= {path: text.encode() for path, text in runtime.texts.items()}
     return CSources(files, library, tuple(exported))
@@ -113,7 +121,7 @@ def _stored_dtypes(interface: CInterface, kernel: str, made: set[str], is_known:
 def _config(selection: Selection, stored: set[str], runtime: Runtime, kernels: str) -> bytes:
     return render(
         "c/config.h.j2",
-        library=library_name(selection),
+        library=_library_name(selection),
         prefix=selection.name,
         tuned=selection.tuned,
         dtypes=[dtypes.macro(name) for name in dtypes.ITEM_SIZE if name in stored],

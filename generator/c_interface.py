@@ -1,21 +1,26 @@
-"""How an exported op and its parameters are spelled in C."""
+"""The public C header: how an op and its parameters are named and typed there.
+
+An export ships it, and a user's C kernel under test may include it.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opforge.core import dtypes
 from opforge.core.errors import BadInput
-from opforge.core.op import OpDef
 from opforge.core.schema import Kind, Param, Schema
-from opforge.generator.names import safe_name
-from opforge.generator.rules.printing import CPrinter, c_string
 
-from ..rendering import render
-from ..selection import Selection
+from .names import safe_name
+from .render import new_environment
+from .rules.printing import CPrinter, c_string
 
+DEFAULT_NAME = "opforge_ops"
+_NAMESPACE = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
+_LONGEST_NAMESPACE = 64
+_RESERVED = ("of", "opforge")  # the prefix and the header of the calling convention
 # Beyond what `safe_name` knows: C++'s keywords, the C library's lower-case macros, and our locals.
 _TAKEN = frozenset(
     """
@@ -28,6 +33,14 @@ _TAKEN = frozenset(
     """.split()  # noqa: SIM905
 )
 _SUFFIXES = ("", "_plan", "_run", "_args", "_pack")  # of the names that the header gives an op
+
+
+def namespace_problem(namespace: str) -> str | None:
+    if not _NAMESPACE.fullmatch(namespace):
+        return "it must start with a letter, and hold only ASCII letters, digits and single _"
+    if len(namespace) > _LONGEST_NAMESPACE:
+        return f"it is longer than {_LONGEST_NAMESPACE} characters (a limit)"
+    return "opforge's own names start with that" if namespace.lower() in _RESERVED else None
 
 
 @dataclass(frozen=True)
@@ -110,26 +123,24 @@ class CInterface:
         return None if self.schema.returns_list else len(self.schema.results)
 
 
-def interface_of(selection: Selection, op: OpDef) -> CInterface:
+def interface_of(
+    schema: Schema, symbol: str, dtypes_for: Callable[[Param], tuple[str, ...]]
+) -> CInterface:
+    """`dtypes_for` gives those that a tensor or dtype parameter takes."""
     params: list[CParam] = []
-    for index, param in enumerate(op.schema.params):
+    for index, param in enumerate(schema.params):
         name = safe_name(param.name) if param.name.isascii() else f"argument_{index}"
         looks_taken = name in _TAKEN or re.fullmatch(r"[A-Z0-9]{3,}|.*_t", name)
         name += "_" if looks_taken else ""
-        while name.startswith(selection.symbol_of(op)) or any(name == p.name for p in params):
+        while name.startswith(symbol) or any(name == p.name for p in params):
             name = f"my_{name}"
         has_dtypes = param.dtypes or param.kind is Kind.DTYPE
-        exported = selection.dtypes_for(op, param) if has_dtypes else ()
-        params.append(CParam(param, index, name, exported, op.schema.shapes_read_data))
-    return CInterface(op.schema, selection.symbol_of(op), tuple(params))
+        exported = dtypes_for(param) if has_dtypes else ()
+        params.append(CParam(param, index, name, exported, schema.shapes_read_data))
+    return CInterface(schema, symbol, tuple(params))
 
 
-def library_name(selection: Selection) -> str:
-    """The suffix keeps a namespace such as `math` or `test` clear of C's headers and of CMake."""
-    return selection.name if selection.name.endswith("_ops") else f"{selection.name}_ops"
-
-
-def public_header(selection: Selection, interfaces: Sequence[CInterface]) -> bytes:
+def public_header(library: str, interfaces: Sequence[CInterface]) -> bytes:
     owners: dict[str, CInterface] = {}
     for each in interfaces:
         for name in (each.symbol + suffix for suffix in _SUFFIXES):
@@ -137,4 +148,5 @@ def public_header(selection: Selection, interfaces: Sequence[CInterface]) -> byt
                 raise BadInput(
                     f"{other.schema.name} and {each.schema.name} both need the C name {name}"
                 )
-    return render("c/header.h.j2", library=library_name(selection), interfaces=interfaces)
+    template = new_environment().get_template("export/c/header.h.j2")
+    return template.render(library=library, interfaces=interfaces).encode()
