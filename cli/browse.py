@@ -103,7 +103,9 @@ def show(
 
     catalog = open_catalog(registry)
     op = catalog.op(name)
-    files = op.sources()
+    paths = op.sources()
+    paths["tosa"] = paths["stablehlo"] = paths["mlir"]  # one lowering serves both dialects
+    files = {each: paths[each] for each in _LANGUAGES if each in paths}
     if target is not None:
         if target not in files:
             known = f"it has {', '.join(files)}{did_you_mean(target.lower(), files)}"

@@ -7,12 +7,12 @@ import os
 
 import numpy as np
 
-from opforge.checker.runs.in_process import check_invalid, check_valid
-from opforge.checker.runs.tally import Report
-from opforge.core.errors import BadInput, Unsupported
-from opforge.runner.backends import BACKENDS as BACKENDS
-from opforge.runner.backends import Backend, get_backend
-from opforge.runner.catalog import Catalog, load_catalog
+from .checker.runs.in_process import check_invalid, check_valid
+from .checker.runs.tally import Report
+from .core.errors import BadInput, Unsupported
+from .runner.backends import BACKENDS as BACKENDS
+from .runner.backends import Backend, get_backend
+from .runner.catalog import Catalog, load_catalog
 
 COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupported
 JUDGED = tuple(name for name in BACKENDS if name != "reference")

@@ -174,10 +174,13 @@ def test_show(opforge):
     status, out, _ = opforge("show", "mm")
     assert status == 0 and out.startswith(f"{op.schema}\nThe matrix product.")
     assert "out = new([M, N], self.dtype)" in out
-    for target, path in op.sources().items():
+    sources = op.sources()
+    sources["tosa"] = sources["stablehlo"] = sources.pop("mlir")
+    for target, path in sources.items():
         assert path.read_text() in out
         assert opforge("show", "mm", "--target", target)[1] == path.read_text()
     report = json.loads(opforge("show", "mm", "--json")[1])
+    assert list(report["sources"]) == ["python", "c", "glsl", "tosa", "stablehlo", "tests"]
     assert report["sources"]["c"]["text"] == op.sources()["c"].read_text()
 
 

@@ -2,7 +2,7 @@
 
 from .c import C
 from .glsl import GLSL
-from .mlir import STABLEHLO, TOSA
+from .mlir import MLIR
 from .python import PYTHON
 from .tests import TESTS
 from .texture import TEXTURE
@@ -12,7 +12,6 @@ TARGETS = (
     C,
     GLSL,
     TEXTURE,
-    TOSA,
-    STABLEHLO,
+    MLIR,
     TESTS,
 )

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-from opforge.core.paths import TEMPLATES
-
 from .. import formula as f
 from ..formula import Formula
 from ..model import AnalysedOp
@@ -13,13 +11,20 @@ from .base import Target
 
 # Each operator's sign, and how tightly it binds.
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+# The routines that have a lowering, each with its module in runner/backends/mlir/routines/.
+_MODULES = {
+    **{name: name for name in ("batch_norm", "convolution", "convolution_backward", "cumsum")},
+    **{name: name for name in ("grid_sample", "pdist", "topk")},
+    **dict.fromkeys(("index", "index_put"), "indexing"),
+    **dict.fromkeys(("masked_scatter", "masked_select", "nonzero"), "compaction"),
+    "repeat_interleave": "compaction",
+}
 
 
-def _files(op: AnalysedOp, dialect: str) -> dict[str, str]:
-    template = f"{dialect}/own/{op.kernel.routine}.py.j2"
-    if op.kernel.routine is None or op.templates or not (TEMPLATES / template).is_file():
-        template = f"{dialect}/{op.schema.family}.py.j2"
-    return {f"{dialect}/{op.identifier}.py": template}
+def _files(op: AnalysedOp) -> dict[str, str]:
+    is_lacking = op.schema.family == "own" and (op.templates or op.kernel.routine not in _MODULES)
+    template = "unsupported" if is_lacking else op.schema.family
+    return {f"mlir/{op.identifier}.py": f"mlir/{template}.py.j2"}
 
 
 def lowering_code(node: f.Node, formula: Formula, binding: int = 0) -> str:
@@ -55,5 +60,4 @@ def lowering_code(node: f.Node, formula: Formula, binding: int = 0) -> str:
     return f'formula.apply("{node.name}", {", ".join(map(code, node.args))})'
 
 
-TOSA = Target(files=lambda op: _files(op, "tosa"), filters={"lowering_code": lowering_code})
-STABLEHLO = Target(files=lambda op: _files(op, "stablehlo"), filters=TOSA.filters)
+MLIR = Target(_files, {"lowering_code": lowering_code, "lowering_module": _MODULES.__getitem__})

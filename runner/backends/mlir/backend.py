@@ -23,8 +23,8 @@ from opforge.core.tensor import Tensor
 
 from ..base import Backend, as_result, check_inputs
 from . import Lowered
-from .constants import has_denormals
 from .dialects import require_tool
+from .ir.constants import has_denormals
 from .lowered import Port
 from .module import lacks, lower_program, reads_data
 from .tools import TOOLS, crash
@@ -57,7 +57,7 @@ class MlirBackend(Backend):
         unchanged = set(given)
         late: list[int] = []
         for position, step in enumerate(program.steps):
-            if read := reads_data(step, self.name):
+            if read := reads_data(step):
                 if late or not unchanged.issuperset(read):
                     late.append(position)
                 else:

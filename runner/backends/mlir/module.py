@@ -15,28 +15,28 @@ from opforge.core.op import OpDef
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
 
-from . import printing
-from .builder import Builder
-from .constants import MOST_LISTED
 from .dialects import DIALECTS
+from .ir import printing
+from .ir.builder import Builder
+from .ir.constants import MOST_LISTED
+from .ir.value import Bounds, Made, Value
 from .lowered import Lowered, Port
-from .stablehlo import StableHlo
+from .ops.views import Views, held_as, zeros
+from .stablehlo.builder import StableHlo
 from .steps import StepLowering
-from .tosa import Tosa
-from .value import Bounds, Made, Value
-from .views import Views, held_as, zeros
+from .tosa.builder import Tosa
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 
 
 def lacks(op: OpDef, dialect: str) -> str | None:
-    reason: str | None = getattr(op.module(dialect), "LACKS", None)
-    return reason
+    reason: str | None = getattr(op.module("mlir"), "LACKS", None)
+    return reason and reason.replace("{dialect}", _BUILDERS[dialect].NAME)
 
 
-def reads_data(step: Step, dialect: str) -> list[Tensor]:
+def reads_data(step: Step) -> list[Tensor]:
     """The values whose elements the step's rules may look at. Rules read only integers."""
-    if not getattr(step.op.module(dialect), "RULES_READ_DATA", False):
+    if not getattr(step.op.module("mlir"), "RULES_READ_DATA", False):
         return []
     return [tensor for tensor in step.reads() if "float" not in tensor.dtype]
 
@@ -108,7 +108,7 @@ class _Module:
         if reason := lacks(step.op, self.dialect):
             _refuse(step, reason)
         if checked_at is not None:
-            for tensor in reads_data(step, self.dialect):
+            for tensor in reads_data(step):
                 if tensor in self.makers:
                     self.watched.append((tensor, self.values[tensor], checked_at))
         if not builder.HAS_EMPTY_TENSORS:
@@ -119,7 +119,7 @@ class _Module:
         views = Views(builder, self.values)
         if plan.operands or plan.copies:
             lowering = StepLowering(builder, plan, views, clamps_indices=checked_at is not None)
-            step.op.module(self.dialect).lower(lowering)
+            step.op.module("mlir").lower(lowering)
         written = views.finish()
         for tensor in plan.outputs:
             if tensor not in written:

@@ -8,15 +8,14 @@ from opforge.core.checks import ABSENT, Plan
 from opforge.core.tensor import Tensor
 
 from ..advanced_indexing import LONG_SUM
-from . import sums
-from .builder import Builder, aligned
-from .extremes import position_of
-from .gather import gather
-from .scatter import scatter
-from .taps import Taps
-from .value import Value as Value
-from .views import Views
-from .windows import Pooling
+from .ir.builder import Builder, aligned
+from .ir.value import Value as Value
+from .ops import sums
+from .ops.extremes import position_of
+from .ops.gather import gather
+from .ops.pooling import Pooling
+from .ops.scatter import scatter
+from .ops.views import Views
 
 
 class StepLowering:
@@ -32,19 +31,19 @@ class StepLowering:
         """What the rules computed under that name."""
         return self.plan.operands[name]
 
+    def read_as(self, tensor: Tensor, dtype: str) -> Value:
+        return self.builder.convert(self.read(tensor), dtype)
+
     def computable(self, tensor: Tensor) -> Value:
         """In the dtype that arithmetic is done in."""
         assert self.plan.compute is not None
-        return self.builder.convert(self.read(tensor), self.plan.compute)
-
-    def optional(self, tensor: Tensor) -> Value | None:
-        return None if tensor is ABSENT else self.computable(tensor)
+        return self.read_as(tensor, self.plan.compute)
 
     def _index(self, index: Tensor, size: int) -> Value:
         """Harmless even where its range is checked only after the run."""
         picks = self.read_compact(index)
         if self._clamps_indices and index.numel:
-            picks = self.builder.clamp_index(picks, size - 1)
+            picks = self.builder.clamp_index(picks, 0, size - 1)
         return picks
 
     def gather(self, source: Tensor, dim: int, index: Tensor, shape: list[int]) -> Value:
@@ -66,13 +65,12 @@ class StepLowering:
         source, target = self["from"], self["to"]
         if target.numel == 0:
             return
-        axes = zip(self.plan.windows(), source.shape[-self["axes"] :], strict=True)
         value = self.computable(source) if reducer == "sum" else self.read(source)
-        pooling = Pooling(value, [Taps(windows, length) for windows, length in axes])
+        pooling = Pooling(value, self.plan.windows(), is_weighted)
         if reducer == "pick":
             self.write(target, pooling.picked())
         elif reducer == "sum":
-            self.write(target, pooling.summed(is_weighted))
+            self.write(target, pooling.summed())
         else:
             values, positions = pooling.extreme(reducer)
             self.write(target, values)

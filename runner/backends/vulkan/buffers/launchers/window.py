@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.arrays import Array, converted
 from opforge.core.checks import ABSENT
 from opforge.core.tensor import dense_strides
+from opforge.runner.backends.taps import Taps
 from opforge.runner.backends.vulkan.host import GLSL
 from opforge.runner.backends.vulkan.host.errors import past_limit
 
@@ -21,7 +22,6 @@ from ..copies import as_bits
 from ..elements import WIDE_FROM
 from ..indexing import GROUP_SIZE, MAX_COUNT, ceil_div
 from ..kernels import Bound, Kernels, Shader
-from ..taps import Taps
 from ..tensors import DeviceTensor
 from ..views import narrowed
 
@@ -63,7 +63,7 @@ def launch(call: Call) -> None:
     positions = None if operands["positions"] is ABSENT else as_planes(call.tensor("positions"))
     taps = [Taps.identity(1, is_weighted)] * (3 - axes)
     for windows, length in zip(call.plan.windows(), source.shape[-axes:], strict=True):
-        taps.append(Taps.inside(windows, length, is_weighted))
+        taps.append(Taps.of(windows, length, is_weighted))
     compute = None if reducer == "pick" else call.plan.compute
     pooling = _Pooling(kernels, compute, _REDUCERS[reducer], is_weighted)
     pooling.run(_Planes(source), _Planes(target, positions), taps)
@@ -129,7 +129,8 @@ class _Pooling:
         entries, numbers = _tables(taps[::-1])
         tensors = [target.values, source.values, kernels.constant(entries)]
         if self.compute is not None:
-            tensors.append(kernels.constant(_converted(numbers, self.compute)))
+            dtype = self.compute if self.compute in dtypes.FLOATS else "int64"
+            tensors.append(kernels.constant(converted(numbers, dtype)))
             tensors += [target.positions or _UNUSED, source.positions or _UNUSED]
         # The tables count taps from the corner of the whole plane, which may not be bound.
         corner = sum(
@@ -157,9 +158,3 @@ def _tables(taps: Sequence[Taps]) -> tuple[Array, Array]:
     spans = np.concatenate([each.spans for each in taps])
     entries = np.column_stack([spans, np.cumsum(lengths) - lengths]).astype(np.int32)
     return entries, np.concatenate([each.numbers.reshape(-1) for each in taps])
-
-
-def _converted(numbers: Array, compute: str) -> Array:
-    if compute in dtypes.FLOATS:
-        return numbers.astype(NUMPY_DTYPES[compute])
-    return np.clip(numbers, -(2.0**63), np.nextafter(2.0**63, 0)).astype(np.int64)

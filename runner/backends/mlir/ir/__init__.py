@@ -1,0 +1,1 @@
+"""SSA values, the builder that both dialects extend, and the printer."""

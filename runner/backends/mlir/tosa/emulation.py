@@ -1,0 +1,231 @@
+"""Our dtypes on TOSA 1.0's, with no loss.
+
+Integers compute in int32, where overflow is undefined, so each value has bounds: an op that they
+keep in range is emitted as it is, and any other in a form that wraps. int64 is carried as int32
+only while its bounds fit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opforge.core import dtypes
+
+from ..ir.value import Bounds, Made, Shape, Value
+
+if TYPE_CHECKING:
+    from .builder import Tosa
+
+STORED = {"uint8": "int8", "int64": "int32", "bfloat16": "float32"}  # uint8 keeps its bits
+NO_INT64 = "TOSA 1.0 has no int64, and nothing proves that these values fit int32"
+_SIGN_BIT = -(2**31)
+
+
+def bounds_of(value: Value) -> Bounds:
+    if value.known is not None:
+        return int(value.known.min()), int(value.known.max())
+    return value.bounds or dtypes.integer_range(value.dtype)
+
+
+def hull(values: Sequence[Value]) -> Bounds:
+    lows, highs = zip(*map(bounds_of, values), strict=True)
+    return min(lows), max(highs)
+
+
+def fits(bounds: Bounds, dtype: str = "int32") -> bool:
+    low, high = dtypes.integer_range(dtype)
+    return low <= bounds[0] and bounds[1] <= high
+
+
+def _alias(tosa: Tosa, value: Value, dtype: str, bounds: Bounds | None = None) -> Value:
+    return tosa.add(Made.ALIAS, value.shape, dtype, operands=(value,), bounds=bounds)
+
+
+def _cast(tosa: Tosa, value: Value, dtype: str, bounds: Bounds | None = None) -> Value:
+    return tosa.tosa("cast", [value], value.shape, dtype, bounds=bounds)
+
+
+def as_int32(tosa: Tosa, index: Value) -> Value:
+    """An index is in range, and so fits, by the rules of its op."""
+    if index.dtype == "int64" and not fits(bounds_of(index)):
+        if index.known is not None:
+            return tosa.impossible(NO_INT64, index.shape, "int32")
+        return _alias(tosa, index, "int32")
+    return tosa.convert(index, "int32")
+
+
+# Conversions
+
+
+def convert(tosa: Tosa, value: Value, dtype: str) -> Value:
+    """To anything but bool. A 16-bit float is only ever converted to or from float32."""
+    if "float64" in (value.dtype, dtype):
+        return tosa.impossible("TOSA 1.0 has no float64", value.shape, dtype, value)
+    if value.dtype not in dtypes.FLOATS:
+        wide = _widened(tosa, value)
+        return _cast(tosa, wide, dtype) if dtype in dtypes.FLOATS else _narrowed(tosa, wide, dtype)
+    if dtype == "int64":
+        return tosa.impossible(NO_INT64, value.shape, dtype, value)
+    if dtype in dtypes.INTEGERS:
+        return _narrowed(tosa, _truncated(tosa, value), dtype)
+    if "bfloat16" not in (value.dtype, dtype):
+        return _cast(tosa, value, dtype)
+    return _alias(tosa, _rounded_to_bfloat16(value) if dtype == "bfloat16" else value, dtype)
+
+
+def _widened(tosa: Tosa, value: Value) -> Value:
+    if value.dtype == "int32":
+        return value
+    bounds = bounds_of(value)
+    if not fits(bounds):
+        return tosa.impossible(NO_INT64, value.shape, "int32", value)
+    if value.known is not None or value.widened_from is not None:
+        return tosa.convert(value, "int32")
+    if value.dtype == "int64":
+        return _alias(tosa, value, "int32", bounds)
+    if value.dtype == "uint8":
+        signed = _cast(tosa, value, "int32")
+        return tosa.elementwise(
+            "bitwise_and", [signed, signed.like(255)], value.shape, "int32", bounds
+        )
+    return _cast(tosa, value, "int32", bounds)
+
+
+def _narrowed(tosa: Tosa, wide: Value, dtype: str) -> Value:
+    if dtype == "int32":
+        return wide
+    bounds = bounds_of(wide) if fits(bounds_of(wide), dtype) else None
+    return (_alias if dtype == "int64" else _cast)(tosa, wide, dtype, bounds)
+
+
+def _truncated(tosa: Tosa, x: Value) -> Value:
+    """The low 32 bits of x, truncated and saturated to int64. tosa.cast would round."""
+    whole = (abs(x) < 2.0**63).choose(x.apply("trunc"), (x > 0).choose(x.like(-1), 0))
+    low = whole - (whole * 2.0**-32).apply("trunc") * 2.0**32
+    low = (low >= 2.0**31).choose(low - 2.0**32, (low < -(2.0**31)).choose(low + 2.0**32, low))
+    return _cast(tosa, low, "int32")
+
+
+def _rounded_to_bfloat16(x: Value) -> Value:
+    """To nearest even, with no access to the bits: Veltkamp's splitting keeps the top 8."""
+    size = abs(x)
+    is_large = size > 2.0**64  # scaled, so that the splitting cannot overflow
+    scaled = is_large.choose(x * 2.0**-32, x)
+    spread = scaled * (2.0**16 + 1)
+    top = spread - (spread - scaled)
+    normal = is_large.choose(top * 2.0**32, top)
+    # Beside this, a float32's last bit is worth bfloat16's smallest denormal.
+    anchor = 1.5 * 2.0**-110
+    small = (size <= 2.0**-134).choose(x * 0, (x + anchor) - anchor)
+    return (size < 2.0**-126).choose(small, size.equals(math.inf).choose(x, normal))
+
+
+# Integer arithmetic
+
+
+def integer_op(tosa: Tosa, name: str, args: list[Value], shape: Shape, dtype: str) -> Value:
+    if name == "select":
+        return tosa.elementwise(name, args, shape, dtype, hull(args[1:]))
+    if name == "neg":
+        return 0 - args[0]
+    wide = [_widened(tosa, arg) for arg in args]
+    if dtype == "bool":
+        return tosa.elementwise(name, wide, shape, dtype)
+    if (name, dtype) == ("bare_shift_right", "int64"):
+        wide[1] = wide[1].apply("min", 31)
+    bounds = _bounds_after(name, bounds_of(args[0]), bounds_of(args[-1]))
+    if name == "bare_shift_left" and bounds_of(args[1])[1] > 31:
+        return tosa.impossible(NO_INT64, shape, dtype, *args)
+    if fits(bounds) and name == "remainder":
+        # It may serve a division of the same operands too, which needs its bounds.
+        reach = _bounds_after("quotient", bounds_of(args[0]), bounds_of(args[1]))
+        quotient = tosa.elementwise(
+            "quotient", wide, shape, "int32", reach if fits(reach) else None
+        )
+        whole = tosa.elementwise("mul", [quotient, wide[1]], shape, "int32")
+        result = tosa.elementwise("sub", [wide[0], whole], shape, "int32", bounds)
+    elif fits(bounds):
+        result = tosa.elementwise(name, wide, shape, "int32", bounds)
+    elif dtype == "int64":
+        return tosa.impossible(NO_INT64, shape, dtype, *args)
+    elif name in ("add", "sub"):
+        result = _wrapping(tosa, name, wide[0], wide[1], shape)
+    else:  # products and shifts are defined to wrap, and no quotient of ours overflows
+        result = tosa.elementwise(name, wide, shape, "int32")
+    return _narrowed(tosa, result, dtype)
+
+
+def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
+    match name:
+        case "add":
+            return a[0] + b[0], a[1] + b[1]
+        case "sub":
+            return a[0] - b[1], a[1] - b[0]
+        case "mul":
+            corners = [p * q for p in a for q in b]
+            return min(corners), max(corners)
+        case "min":
+            return min(a[0], b[0]), min(a[1], b[1])
+        case "max":
+            return max(a[0], b[0]), max(a[1], b[1])
+        case "bit_and" if a[0] >= 0 or b[0] >= 0:
+            return 0, min(high for low, high in (a, b) if low >= 0)
+        case "bit_and" | "bit_or" | "bit_xor":
+            end = 1 << max(max(n, ~n) for n in (*a, *b)).bit_length()
+            return -end if min(*a, *b) < 0 else 0, end - 1
+        case "bit_not":
+            return ~a[1], ~a[0]
+        case "bare_shift_left":
+            return min(a[0], 0) << min(b[1], 63), max(a[1], 0) << min(b[1], 63)
+        case "bare_shift_right_logical" if a[0] < 0:
+            return (0, (2**32 - 1) >> b[0]) if b[0] > 0 else (a[0], 2**31 - 1)
+        case "quotient" if b[0] < 0:
+            return -max(map(abs, a)), max(map(abs, a))
+        case "quotient" if b[0] > 0:
+            return -(max(-a[0], 0) // b[0]), max(a[1], 0) // b[0]
+        case "remainder":
+            most = max(*map(abs, b), 1) - 1
+            return max(min(a[0], 0), -most), min(max(a[1], 0), most)
+        case "bare_shift_right" if b[0] > 0:
+            return min(a[0], 0) >> b[0], max(a[1], 0) >> b[0]
+    return min(a[0], 0), max(a[1], 0)  # whatever else moves toward 0
+
+
+def _wrapping(tosa: Tosa, name: str, a: Value, b: Value, shape: Shape) -> Value:
+    """A sum of unlike signs cannot overflow, nor a difference of like ones. So the sign bit of `a`
+    is flipped where that is needed, and flipped back in the result."""
+
+    def op(name: str, *args: Value) -> Value:
+        return tosa.elementwise(name, list(args), shape, "int32")
+
+    unlike = op("bitwise_xor", a, b)
+    flip = op(
+        "bitwise_and", op("bitwise_not", unlike) if name == "add" else unlike, a.like(_SIGN_BIT)
+    )
+    return op("bitwise_xor", op(name, op("bitwise_xor", a, flip), b), flip)
+
+
+def integer_reduction(tosa: Tosa, reducer: str, value: Value, dim: int) -> Value:
+    count = value.shape[dim]
+    if reducer == "prod":  # tosa.reduce_product takes only floats
+        while (count := value.shape[dim]) > 1:
+            half = count // 2
+            pairs = tosa.slice(value, dim, 0, half) * tosa.slice(value, dim, half, half)
+            value = tosa.concat([pairs, tosa.slice(value, dim, 2 * half, count % 2)], dim)
+        return value
+    wide, (low, high) = _widened(tosa, value), bounds_of(value)
+    bounds = (low * count, high * count) if reducer == "sum" else (low, high)
+    if fits(bounds):
+        return _narrowed(tosa, tosa.reduction(reducer, wide, dim, bounds), value.dtype)
+    if value.dtype == "int64":
+        return tosa.impossible(NO_INT64, tosa.reduction("sum", wide, dim).shape, "int64", value)
+    # Sums come here in blocks short enough that the sum of each half of the bits fits.
+    lower, upper = (
+        tosa.reduction(
+            "sum", tosa.elementwise(name, [wide, wide.like(n)], wide.shape, "int32"), dim
+        )
+        for name, n in (("bitwise_and", 0xFFFF), ("logical_right_shift", 16))
+    )
+    return _narrowed(tosa, upper * 2**16 + lower, value.dtype)
