@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.abi import SCRATCH_ALIGNMENT, CCall, CTensor, Packer, Status
+from opforge.core.abi import CCall, CTensor, Packer, Status
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.overlap import separated
 from opforge.core.schema import MAX_RANK, MAX_TENSORS, Kind
-from opforge.core.system.memory import check_fits
 from opforge.core.system.settings import thread_count
 from opforge.runner.backends.cpu.build import C_FOLDER, Library, build
 
@@ -27,6 +26,7 @@ from ..guards import GUARD_BYTES, poison_for
 from ..implementation import Peer
 from ..tensors import map_tensors
 from .compiled_library import EntryPoints, entry_points
+from .guarded_block import GuardedBlock
 
 _FEW_RESULTS = 16
 _GUARD = 0x5C  # unlike the poison round an input, which a loop that runs on would copy
@@ -85,29 +85,6 @@ def _pool() -> tuple[ctypes.c_int, int | None]:
     return ctypes.c_int(1), None
 
 
-class _Block:
-    """Aligned memory that is full of poison, between guard bytes."""
-
-    def __init__(self, name: str, size: int, poison: int) -> None:
-        check_fits(size, name)
-        self._name = name
-        self._memory = np.full(size + 2 * GUARD_BYTES + SCRATCH_ALIGNMENT, _GUARD, np.uint8)
-        self._start = GUARD_BYTES + -self._memory.ctypes.data % SCRATCH_ALIGNMENT
-        self._end = self._start + size
-        self._memory[self._start : self._end] = poison
-        self.address: int = self._memory.ctypes.data + self._start
-
-    def array(self, shape: list[int], dtype: np.dtype[Any], strides: list[int]) -> Array:
-        steps = [stride * dtype.itemsize for stride in strides] if math.prod(shape) else None
-        return np.ndarray(shape, dtype, self._memory, self._start, steps)
-
-    def damage(self) -> Iterator[str]:
-        guards = {"before": self._memory[: self._start], "after": self._memory[self._end :]}
-        for side, guard in guards.items():
-            if (guard != _GUARD).any():
-                yield f"memory {side} {self._name} was written"
-
-
 class _Invocation:
     """One planned call, with its results and scratch."""
 
@@ -128,11 +105,10 @@ class _Invocation:
             self._plan_by(entry.plan)
         else:
             self._plan_by_rules(op, plain)
-        self._blocks: list[_Block] = []
+        self._blocks: list[GuardedBlock] = []
         results = [self._allocated(number) for number in range(self._call.output_count)]
         if self._call.scratch_bytes > 0:
-            self._blocks.append(_Block("the scratch", self._call.scratch_bytes, 0xFF))
-            self._call.scratch = self._blocks[-1].address
+            self._call.scratch = self._block("the scratch", self._call.scratch_bytes, 0xFF).address
         self.answer = results if op.schema.returns_list or len(results) != 1 else results[0]
         if op.schema.returned_argument:
             self.answer = arguments[op.schema.returned_argument]
@@ -177,9 +153,15 @@ class _Invocation:
         dtype = NUMPY_DTYPES[dtypes.NAMES[tensor.dtype]]
         reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         size = reach * dtype.itemsize if math.prod(shape) else 0
-        self._blocks.append(_Block(f"result {number}", size, poison_for(dtype)))
-        tensor.data = self._blocks[-1].address
-        return self._blocks[-1].array(shape, dtype, strides)
+        block = self._block(f"result {number}", size, poison_for(dtype))
+        tensor.data = block.address
+        steps = [stride * dtype.itemsize for stride in strides] if size else None
+        return np.ndarray(shape, dtype, block.memory, block.start, steps)
+
+    def _block(self, name: str, size: int, poison: int) -> GuardedBlock:
+        self._blocks.append(block := GuardedBlock(name, size, GUARD_BYTES, _GUARD))
+        block.bytes[...] = poison
+        return block
 
     def _require_ok(self, stage: str, status: int) -> None:
         message = self._call.message.decode(errors="replace")

@@ -23,9 +23,10 @@ from opforge.core.dtypes import DTYPES
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.paths import TEMPLATES
 from opforge.core.system import cache
-from opforge.core.system.memory import check_fits
 from opforge.core.system.settings import cache_subfolder
 from opforge.runner.backends.cpu.toolchain import Compiler
+
+from .guarded_block import GuardedBlock
 
 _SOURCE = TEMPLATES / "peers" / "executorch.cpp"
 _ABORTED = -1
@@ -109,27 +110,17 @@ def load_shim(threads: int) -> ctypes.CDLL:
     return shim
 
 
-class Buffer:
-    """An aligned array between margins, in which a stray write shows and harms nothing."""
-
+class Buffer(GuardedBlock):
     def __init__(self, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
         size = math.prod(shape) * dtype.itemsize
-        check_fits(size, "a tensor for ExecuTorch")
-        memory = np.full(size + 2 * _MARGIN + 64, _FILLER, np.uint8)
-        start = _MARGIN + -memory.ctypes.data % 64
-        self._margins = memory[:start], memory[start + size :]
-        self.address = memory.ctypes.data + start
-        self.array: Array = memory[start : start + size].view(dtype).reshape(shape)
+        super().__init__("a tensor for ExecuTorch", size, _MARGIN, _FILLER)
+        self.array: Array = self.bytes.view(dtype).reshape(shape)
 
     @classmethod
     def holding(cls, values: Array) -> Buffer:
         buffer = cls(values.shape, values.dtype)
         buffer.array[...] = values
         return buffer
-
-    @property
-    def is_overrun(self) -> bool:
-        return any((margin != _FILLER).any() for margin in self._margins)
 
 
 class Stack:
@@ -179,7 +170,7 @@ class Stack:
 
     def run(self) -> None:
         status = self.start()
-        if any(buffer.is_overrun for buffer in self._tensors):
+        if any(buffer.damage() for buffer in self._tensors):
             raise RuntimeError("ExecuTorch wrote outside a tensor")
         self._raise_for(status)
 

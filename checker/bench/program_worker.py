@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import gc
 import re
 import resource
 import sys
@@ -20,6 +19,7 @@ import numpy as np
 from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
+from opforge.core.system.collector import collector_paused
 from opforge.core.system.requirements import require_recent
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.cpu.prepared import PreparedProgram
@@ -86,14 +86,11 @@ class Server:
     def time(self, seconds: float) -> float:
         """The fastest of the runs that fit, two at least."""
         times: list[float] = []
-        gc.disable()
-        try:
+        with collector_paused():
             while len(times) < 2 or sum(times) < seconds:
                 inputs, start = self._fresh_inputs(), time.perf_counter()
                 self._run(inputs)
                 times.append(time.perf_counter() - start)
-        finally:
-            gc.enable()
         return min(times)
 
     def profile(self) -> list[ProfileRow]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import numpy as np
 
 from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
+from opforge.core.system.collector import collector_paused
 from opforge.core.system.requirements import require_recent
 
 from ..adapters import is_compiled
@@ -115,8 +115,5 @@ class Server:
         return timer.results(), timer.written
 
     def time(self, keys: list[int], seconds_each: float) -> dict[int, float]:
-        gc.disable()
-        try:
+        with collector_paused():
             return {key: self._timers[key].fastest(seconds_each) for key in keys}
-        finally:
-            gc.enable()
