@@ -6,10 +6,21 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from opforge.core.expr import (
+    BIT_OPERATORS,
+    Apply,
+    Expr,
+    Flag,
+    Formula,
+    Load,
+    Local,
+    Number,
+    Step,
+    Uniform,
+)
 from opforge.core.schema import Kind
 
 from . import integer_bounds as bounds
-from .formula import BIT_OPERATORS, Apply, Flag, Formula, Load, Local, Node, Number, Step, Uniform
 from .integer_bounds import BIT, INT64, Bounds
 from .rules import ir
 from .rules.possible_dtypes import FLOATS, Dtypes
@@ -65,7 +76,7 @@ class Facts:
         for step in formula.steps:
             self._steps[step.name] = self._of_step(step)
 
-    def of(self, node: Node) -> Integer | None:
+    def of(self, node: Expr) -> Integer | None:
         match node:
             case Number(value):
                 return _literal(value) if isinstance(value, int) else None
@@ -79,7 +90,7 @@ class Facts:
             self._nodes[id(node)] = self._of_application(node)
         return self._nodes[id(node)]
 
-    def of_all(self, nodes: Sequence[Node]) -> list[Integer] | None:
+    def of_all(self, nodes: Sequence[Expr]) -> list[Integer] | None:
         found = [self.of(node) for node in nodes]
         return [each for each in found if each] if all(found) else None
 

@@ -10,18 +10,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opforge.core.errors import Mistake, SourceError
-from opforge.core.schema import Kind
-
-from .advice import for_formula, for_formula_function, for_name
-from .formula import (
+from opforge.core.expr import (
     FUNCTIONS,
     TESTS,
     Apply,
+    Expr,
     Flag,
     Formula,
     Load,
     Local,
-    Node,
     Number,
     Operand,
     Output,
@@ -31,6 +28,9 @@ from .formula import (
     needed_by,
     parts_of,
 )
+from opforge.core.schema import Kind
+
+from .advice import for_formula, for_formula_function, for_name
 from .formula_defs import inlined, parameters_of, shorthands
 from .names import formula_name
 from .rules import ir, values
@@ -98,7 +98,7 @@ class FormulaReader:
         self.steps: dict[str, Step] = {}
         self.factors: tuple[ir.Expr, ir.Expr] | None = None  # of DOT
         self._locals: dict[str, str] = {}
-        self._names: dict[str | Node, str] = {}  # by what they stand for
+        self._names: dict[str | Expr, str] = {}  # by what they stand for
         self._serial = itertools.count()
         self._inlining: list[str] = []  # the defs whose lines are being read
 
@@ -167,12 +167,12 @@ class FormulaReader:
             tuple(outputs),
         )
 
-    def _name(self, text: str | Node, hint: str) -> str:
+    def _name(self, text: str | Expr, hint: str) -> str:
         if text not in self._names:
             self._names[text] = formula_name(hint, set(self._names.values()))
         return self._names[text]
 
-    def _step(self, name: str, value: Node, reducer: str | None = None) -> Local:
+    def _step(self, name: str, value: Expr, reducer: str | None = None) -> Local:
         if len(self.steps) == MAX_STEPS:
             raise Mistake(f"a formula may have at most {MAX_STEPS} steps (a limit)")
         self.rules.builder.budget.spend(getattr(value, "size", 1))
@@ -182,15 +182,15 @@ class FormulaReader:
         self.steps[name] = Step(name, value, self._is_truth(value), reducer, per_row, stage)
         return Local(name)
 
-    def _is_per_row(self, node: Node) -> bool:
+    def _is_per_row(self, node: Expr) -> bool:
         return all(name in self.steps and self.steps[name].per_row for name in names_read(node))
 
-    def _is_truth(self, node: Node) -> bool:
+    def _is_truth(self, node: Expr) -> bool:
         if isinstance(node, Local):
             return self.steps[node.name].is_truth
         return isinstance(node, Flag) or (isinstance(node, Apply) and node.name in TESTS)
 
-    def _is_bool(self, node: Node) -> bool:
+    def _is_bool(self, node: Expr) -> bool:
         """A truth, or an element of a tensor that is bool in every call."""
         while isinstance(node, Local) and not self.steps[node.name].reducer:
             node = self.steps[node.name].value
@@ -198,17 +198,17 @@ class FormulaReader:
             return PossibleDtypes(self.rules)(self.operands[node.name].tensor) == {"bool"}
         return self._is_truth(node)
 
-    def _truth(self, node: Node) -> Node:
+    def _truth(self, node: Expr) -> Expr:
         if isinstance(node, Flag):
             return Apply("nonzero", (self._number(node),))
         return node if self._is_truth(node) else Apply("nonzero", (node,))
 
-    def _number(self, node: Node) -> Node:
+    def _number(self, node: Expr) -> Expr:
         if isinstance(node, Flag):
             return Apply("select", (node, Number(1), Number(0)))
         return Apply("number", (node,)) if self._is_truth(node) else node
 
-    def _apply(self, name: str, *args: ast.expr) -> Node:
+    def _apply(self, name: str, *args: ast.expr) -> Expr:
         nodes = [self._node(arg) for arg in args]
         if name in _LOGIC and all(map(self._is_bool, nodes)):  # as in NumPy
             return Apply(_LOGIC[name], tuple(map(self._truth, nodes)))
@@ -239,7 +239,7 @@ class FormulaReader:
         children = ast.iter_child_nodes(node)
         return any(self._varies(child) for child in children if isinstance(child, ast.expr))
 
-    def _node(self, node: ast.expr) -> Node:
+    def _node(self, node: ast.expr) -> Expr:
         with located(self.scope, node):
             self.rules.builder.budget.spend()
             lowered = self._lowered(node)
@@ -247,7 +247,7 @@ class FormulaReader:
                 check_size(lowered.size, lowered.depth)
             return lowered
 
-    def _lowered(self, node: ast.expr) -> Node:
+    def _lowered(self, node: ast.expr) -> Expr:
         match node:
             case ast.Name(name) if name in self._locals:
                 if self.steps[self._locals[name]].is_position:
@@ -284,7 +284,7 @@ class FormulaReader:
                 return self._from_rules(node)
         raise Mistake(f"'{ast.unparse(node)[:80]}' is not part of a formula{for_formula(node)}")
 
-    def _choice(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Node:
+    def _choice(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Expr:
         condition = self._node(test)
         condition = condition if isinstance(condition, Flag) else self._truth(condition)
         outer, arms = self.scope, []
@@ -295,7 +295,7 @@ class FormulaReader:
         chosen = Apply("select", (condition, *map(self._number, arms)))
         return self._truth(chosen) if all(map(self._is_truth, arms)) else chosen
 
-    def _call(self, node: ast.Call, name: str, args: list[ast.expr]) -> Node:
+    def _call(self, node: ast.Call, name: str, args: list[ast.expr]) -> Expr:
         special = {"reduce": dict.fromkeys(_REDUCERS, 1), "matmul": {"DOT": 2}}
         known = FUNCTIONS | special.get(self.family, {}) | {"default": 2}
         defs = self.rules.defs.definitions
@@ -322,7 +322,7 @@ class FormulaReader:
             return self._product(args)
         return self._reduced(name, args[0]) if name in _REDUCERS else self._apply(name, *args)
 
-    def _inlined(self, function: ast.FunctionDef, call: ast.Call) -> Node:
+    def _inlined(self, function: ast.FunctionDef, call: ast.Call) -> Expr:
         name = function.name
         if name in self._inlining:
             raise Mistake(f"'{name}' calls itself, and formulas have no recursion")
@@ -345,7 +345,7 @@ class FormulaReader:
         self._assign(name, value, hint)
         return ast.copy_location(ast.Name(name), value)
 
-    def _defaulted(self, node: ast.expr, optional: ast.expr, otherwise: ast.expr) -> Node:
+    def _defaulted(self, node: ast.expr, optional: ast.expr, otherwise: ast.expr) -> Expr:
         if not self._varies(optional):
             return self._from_rules(node)
         fallback = self._node(otherwise)
@@ -354,7 +354,7 @@ class FormulaReader:
         value = self.rules.lower(optional, self.scope)
         return self._operand(ast.unparse(node), _hint(optional), value, fallback.value)
 
-    def _product(self, args: list[ast.expr]) -> Node:
+    def _product(self, args: list[ast.expr]) -> Expr:
         left, right = (self.rules.typed(arg, self.scope, Kind.TENSOR) for arg in args)
         if self.factors not in (None, (left, right)):
             raise Mistake("a formula has one DOT")
@@ -363,13 +363,13 @@ class FormulaReader:
         self.operands[name] = Operand(name, self.rules.results[0].value)
         return Load(name)
 
-    def _along_the_row(self, reducer: str, arg: ast.expr) -> Node:
+    def _along_the_row(self, reducer: str, arg: ast.expr) -> Expr:
         value = self._node(arg)
         if self._is_per_row(value):
             raise Mistake(f"{reducer} needs a value that varies along the row, such as a tensor")
         return value
 
-    def _reduced(self, reducer: str, arg: ast.expr) -> Node:
+    def _reduced(self, reducer: str, arg: ast.expr) -> Expr:
         if reducer.startswith("ARG"):
             raise Mistake(_POSITION_ALONE)
         value = self._along_the_row(reducer, arg)
@@ -380,7 +380,7 @@ class FormulaReader:
         found = self._step(name, self._number(witness), "max")
         return Apply("gt" if reducer == "ANY" else "le", (found, Number(0)))
 
-    def _from_rules(self, node: ast.expr) -> Node:
+    def _from_rules(self, node: ast.expr) -> Expr:
         text = ast.unparse(node)
         if isinstance(node, ast.Name) and self.rules.result_seen_through(
             self.scope.values.get(text)
@@ -435,5 +435,5 @@ def _hint(node: ast.expr) -> str:
     return min(names_in(node), default="value")
 
 
-def _joined(name: str, parts: list[Node]) -> Node:
+def _joined(name: str, parts: list[Expr]) -> Expr:
     return functools.reduce(lambda rest, part: Apply(name, (part, rest)), reversed(parts))

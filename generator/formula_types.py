@@ -9,8 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from . import formula as f
-from .formula import Apply, Flag, Formula, Load, Local, Node, Number, Operand, Step, Uniform
+from opforge.core import expr as f
+from opforge.core.expr import (
+    Apply,
+    Expr,
+    Flag,
+    Formula,
+    Load,
+    Local,
+    Number,
+    Operand,
+    Step,
+    Uniform,
+)
+
 from .formula_facts import ROUNDINGS, Facts, Integer, Leaf
 from .integer_bounds import BIT, INT32, within
 from .names import formula_name
@@ -45,7 +57,7 @@ class Typing:
         self._taken = {*self._operands, *self._uniforms, *self._flags}
         self._taken |= {step.name for step in formula.steps}
         self._names: dict[object, str] = {}
-        self._forms: dict[tuple[int, bool], Node] = {}  # by the identity of the source's node
+        self._forms: dict[tuple[int, bool], Expr] = {}  # by the identity of the source's node
         self._wide: set[int] = set()  # the identities of integer forms that int32 may not hold
         for step in formula.steps:
             self._add_forms(step)
@@ -77,7 +89,7 @@ class Typing:
 
     def _loaded(
         self, steps: tuple[Step, ...]
-    ) -> tuple[tuple[Operand, ...], list[Node], tuple[Step, ...]]:
+    ) -> tuple[tuple[Operand, ...], list[Expr], tuple[Step, ...]]:
         """A tensor of integers that is only ever converted is loaded as real."""
         nodes = [node for step in steps for node in f.parts_of(step.value)]
         operands = []
@@ -93,7 +105,7 @@ class Typing:
         operands.sort(key=lambda o: o.name not in (first, self._names.get(Load(first))))
         reals = {_real(Load(o.name)): Load(o.name) for o in operands if not o.is_integer}
 
-        def plain(node: Node) -> Node:
+        def plain(node: Expr) -> Expr:
             if not isinstance(node, Apply):
                 return node
             return reals.get(node) or replace(node, args=tuple(map(plain, node.args)))
@@ -129,7 +141,7 @@ class Typing:
 
     # Where real arithmetic gives what integers would, and so is kept
 
-    def _is_integer(self, node: Node) -> bool:
+    def _is_integer(self, node: Expr) -> bool:
         """In every call, and to be kept apart from the compute dtype."""
         value = self._facts.of(node)
         return value is not None and not value.undecided and self._computing.keeps_integers
@@ -158,7 +170,7 @@ class Typing:
 
     # Real forms
 
-    def _as_real(self, node: Node) -> Node:
+    def _as_real(self, node: Expr) -> Expr:
         if not isinstance(node, Apply):
             return _real(node) if isinstance(node, Load) and self._is_integer(node) else node
         if (id(node), False) not in self._forms:
@@ -170,7 +182,7 @@ class Typing:
     def _on_reals(self, node: Apply) -> Apply:
         return Apply(node.name, tuple(map(self._as_real, node.args)))
 
-    def _number(self, node: Apply) -> Node:
+    def _number(self, node: Apply) -> Expr:
         value = self._facts.of(node)
         if value and value.literal is not None:
             return Number(value.literal)
@@ -184,7 +196,7 @@ class Typing:
             return Apply("select", (flag, _real(self._integer(node)), self._on_reals(node)))
         return self._on_reals(node)
 
-    def _test(self, node: Apply) -> Node:
+    def _test(self, node: Apply) -> Expr:
         sides, as_real = self._facts.of_all(node.args), self._on_reals(node)
         if sides is None:
             return as_real
@@ -226,7 +238,7 @@ class Typing:
 
     # Integer forms
 
-    def _integer(self, node: Node) -> Node:
+    def _integer(self, node: Expr) -> Expr:
         if (id(node), True) not in self._forms:
             value = self._facts.of(node)
             assert value is not None
@@ -235,7 +247,7 @@ class Typing:
                 self._wide.add(id(form))
         return self._forms[id(node), True]
 
-    def _new_integer(self, node: Node, value: Integer) -> Node:
+    def _new_integer(self, node: Expr, value: Integer) -> Expr:
         if value.literal is not None:
             return Number(value.literal, True)
         match node:
@@ -274,7 +286,7 @@ class Typing:
         return self._names[key]
 
 
-def _real(node: Node) -> Apply:
+def _real(node: Expr) -> Apply:
     return Apply("real", (node,))
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opforge.core.errors import Location
+from opforge.core.expr import Formula
 from opforge.core.schema import Schema
 
-from .formula import Formula
 from .rules import ir
 
 

@@ -12,13 +12,13 @@ import pytest
 
 from opforge import OpError
 from opforge.checker.verdict.model.results import compare_results, random_input
+from opforge.core.layout import Layout, reindexed
 from opforge.runner.backends.cpu.arena import place
 from opforge.runner.backends.cpu.backend import NativeBackend
 from opforge.runner.backends.cpu.prepared import PreparedProgram, planned
 from opforge.runner.catalog import load_catalog
 from opforge.runner.frontends.ops_file import parse_program
 from opforge.runner.passes.constants import fold_constants
-from opforge.runner.passes.layout import Layout, reindexed
 from opforge.testing import working_backend
 
 CATALOG = load_catalog()

@@ -11,7 +11,7 @@ from lowerings import dialects, installed, together, unoptimised_c
 
 import opforge
 from opforge.checker.verdict.compare import compare
-from opforge.generator.formula import FLOAT_FUNCTIONS, FUNCTIONS
+from opforge.core.expr import FLOAT_FUNCTIONS, FUNCTIONS
 
 FORMULAS = {name: f"{name}({', '.join('ab'[:count])})" for name, count in FUNCTIONS.items()}
 FORMULAS |= {sign: f"a {sign} b" for sign in "+ - * / // % == != < <= > >= and or".split()}  # noqa: SIM905

@@ -9,8 +9,8 @@ import pytest
 from vulkan_setup import load_ops, validated_device
 
 from opforge.core import dtypes
+from opforge.core import expr as formula
 from opforge.core.arrays import NUMPY_DTYPES
-from opforge.generator import formula
 from opforge.runner.backends.vulkan.buffers.kernels import Bound, Kernels, Shader
 from opforge.runner.backends.vulkan.buffers.tensors import number_as
 from opforge.runner.backends.vulkan.host import GLSL

@@ -8,10 +8,10 @@ import textwrap
 from pathlib import Path
 
 from opforge.core.errors import SourceError
+from opforge.core.expr import FUNCTIONS
 from opforge.core.paths import REGISTRY
 from opforge.generator import keys
 from opforge.generator.analyze import analyze
-from opforge.generator.formula import FUNCTIONS
 from opforge.generator.load import load
 from opforge.generator.render import render
 from opforge.generator.rules.functions import BUILTINS

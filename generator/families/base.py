@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 
 from opforge.core import dtypes
 from opforge.core.errors import SourceError
+from opforge.core.expr import Formula
 from opforge.core.schema import Kind
 
-from ..formula import Formula
 from ..formula_reader import FormulaReader
 from ..load import Entry
 from ..model import Kernel

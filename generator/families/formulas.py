@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opforge.core.expr import Formula, Operand, Uniform, names_read, parts_of
 from opforge.core.schema import Kind
 
-from ..formula import Formula, Operand, Uniform, names_read, parts_of
 from ..model import Kernel
 from ..rules import ir, values
 from ..rules.lists import Literal, Seq, Value

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from opforge.core import expr as f
+from opforge.core.expr import Apply, Formula, Load, Local, Uniform
 from opforge.core.schema import Kind
 
-from .. import formula as f
-from ..formula import Apply, Formula, Load, Local, Uniform
 from ..formula_facts import Facts, Leaf
 from ..formula_types import Computing, Typing, dtype_of
 from ..integer_bounds import BIT, within

@@ -9,10 +9,10 @@ from itertools import pairwise
 from typing import Protocol
 
 from opforge.core.errors import Mistake
+from opforge.core.expr import FUNCTIONS
 from opforge.core.schema import Kind
 
 from .. import advice
-from ..formula import FUNCTIONS
 from . import ir, lists, operators, values
 from .builder import Builder
 from .functions import BUILTINS, call_builtin

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .. import formula as f
-from ..formula import Formula, Operand, Step, names_read, parts_of
+from opforge.core import expr as f
+from opforge.core.expr import Formula, Operand, Step, names_read, parts_of
+
 from ..rules.printing import c_number
 
 _COSTLY = {*f.FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}
@@ -18,7 +19,7 @@ def prefix(value: f.Number | f.Uniform | f.Apply | Step | Operand) -> str:
     return "v_int_" if value.is_integer else "v_"
 
 
-def vector_code(node: f.Node, formula: Formula) -> str:
+def vector_code(node: f.Expr, formula: Formula) -> str:
     match node:
         case f.Number(value):
             return f"{prefix(node)}splat({c_number(value)})"
@@ -37,7 +38,7 @@ def vector_code(node: f.Node, formula: Formula) -> str:
     return f"{prefix(node)}{node.name}({', '.join(vector_code(arg, formula) for arg in node.args)})"
 
 
-def _is_costly_call(node: f.Node) -> bool:
+def _is_costly_call(node: f.Expr) -> bool:
     return isinstance(node, f.Apply) and node.name in _COSTLY
 
 
@@ -62,7 +63,7 @@ def is_cheap_along(formula: Formula, moving: Iterable[Operand]) -> bool:
     return True
 
 
-def _reached(node: f.Node, steps: dict[str, f.Node], flags: dict[str, bool]) -> Iterator[f.Node]:
+def _reached(node: f.Expr, steps: dict[str, f.Expr], flags: dict[str, bool]) -> Iterator[f.Expr]:
     """What `node` needs, given some flags. A select on another flag shows only that flag."""
     pending, seen = [node], set[str]()
     while pending:

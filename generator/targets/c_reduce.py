@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .. import formula as f
-from ..formula import Formula, Operand, Output, Step, names_read
+from opforge.core import expr as f
+from opforge.core.expr import Formula, Operand, Output, Step, names_read
+
 from .c_kernels import is_costly, prefix, shortcuts, vector_code
 
 _IDENTITIES = {"sum": "0", "prod": "1", "max": "OF_LOWEST", "min": "OF_HIGHEST"}

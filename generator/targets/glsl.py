@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import fields
 
+from opforge.core.expr import Apply, parts_of
 from opforge.core.paths import TEMPLATES
 from opforge.core.shader_interface import ShaderInterface
 
-from ..formula import Apply, parts_of
 from ..model import AnalysedOp
 from . import glsl_formula
 from .base import Target

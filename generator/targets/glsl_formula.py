@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .. import formula as f
+from opforge.core import expr as f
 
 _LOGIC = {"and": "({} && {})", "or": "({} || {})", "not": "!{}", "select": "({} ? {} : {})"}
 
@@ -18,7 +18,7 @@ def value(text: str) -> str:
     return f"v_{name(text)}"
 
 
-def code(node: f.Node) -> str:
+def code(node: f.Expr) -> str:
     match node:
         case f.Number(int(number), is_integer=True):
             low, high = number % 2**32, (number >> 32) % 2**32

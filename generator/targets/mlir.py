@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from .. import formula as f
-from ..formula import Formula
+from opforge.core import expr as f
+from opforge.core.expr import Formula
+
 from ..model import AnalysedOp
 from .base import Target
 
@@ -27,10 +28,10 @@ def _files(op: AnalysedOp) -> dict[str, str]:
     return {f"mlir/{op.identifier}.py": f"mlir/{template}.py.j2"}
 
 
-def lowering_code(node: f.Node, formula: Formula, binding: int = 0) -> str:
+def lowering_code(node: f.Expr, formula: Formula, binding: int = 0) -> str:
     """A Python expression that builds the node. `binding` is that of the operator around it."""
 
-    def code(part: f.Node, binding: int = 0) -> str:
+    def code(part: f.Expr, binding: int = 0) -> str:
         return lowering_code(part, formula, binding)
 
     match node:

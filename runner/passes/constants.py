@@ -10,10 +10,9 @@ from opforge.core.arrays import Array, Result, flatten
 from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
+from opforge.core.layout import Layout, as_views
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
-
-from .layout import Layout, as_views
 
 # A step may make this many elements, such as a mask's, however few it reads.
 MOST_MADE_UP = 1 << 18

@@ -8,9 +8,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from opforge.core.arrays import Array
-from opforge.runner.passes.layout import Buffer
-
-from .graph import Node
+from opforge.core.layout import Buffer
+from opforge.core.schedule import Node
 
 ALIGNMENT = 64  # OF_SCRATCH_ALIGNMENT, and a cache line
 

@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opforge.core import expr as f
 from opforge.core.errors import Location
+from opforge.core.layout import Layout
+from opforge.core.schedule import Formula, Node, Product
 from opforge.core.schema import Kind, Param, Schema
 from opforge.core.system import cache
 from opforge.core.system.settings import cache_subfolder
-from opforge.generator import formula as f
 from opforge.generator.model import AnalysedOp, Kernel
 from opforge.generator.rules import ir
-from opforge.runner.passes.layout import Layout
-
-from . import terms
-from .graph import Formula, Node, Product
-from .terms import Term
+from opforge.runner.passes import formulas as terms
+from opforge.runner.passes.formulas import Term
 
 if TYPE_CHECKING:
     import jinja2
@@ -62,8 +61,8 @@ def _spelled(
     per_row = terms.per_row(results.values()) if family == "reduce" else set()
     uniforms: dict[bytes, tuple[str, float]] = {}
     steps: dict[tuple[str, str | None], f.Step] = {}  # by their text, as -0.0 equals 0
-    stages: dict[f.Node, int] = {}
-    nodes: dict[Term, f.Node] = {}
+    stages: dict[f.Expr, int] = {}
+    nodes: dict[Term, f.Expr] = {}
     for term in terms.ordered(results.values()):
         if term.layout:
             nodes[term] = f.Load(names[term.layout])

@@ -12,12 +12,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opforge.core.graph import Step
+from opforge.core.layout import Layout, followed
 from opforge.core.refusals import ABSENT
+from opforge.core.schedule import Copy, Formula, Product, Schedule
 from opforge.core.tensor import Tensor
-from opforge.runner.passes.layout import Layout, followed
-
-from .graph import Copy, Formula, Product, Schedule
-from .terms import read, traced
+from opforge.runner.passes.formulas import read, traced
 
 MIN_COLUMNS = 16  # an epilogue needs a whole vector, and none is wider
 _MAX_PADDED_GROWTH = 4  # of an input by its padding, beyond which the op's own kernel is better

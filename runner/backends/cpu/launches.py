@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opforge.core.layout import Layout
 from opforge.core.paths import REGISTRY
+from opforge.core.schedule import Call, Copy, Formula, Node, Product
 from opforge.core.schema import Kind
 from opforge.generator.fingerprint import fingerprint
-from opforge.runner.passes.layout import Layout
 
 from .build import C_FOLDER, Library
 from .fused_source import fused_of, source_of
-from .graph import Call, Copy, Formula, Node, Product
 from .weights import pack_all
 
 if TYPE_CHECKING:

@@ -9,19 +9,19 @@ import numpy as np
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph
+from opforge.core.layout import Layout
+from opforge.core.schedule import Call, Formula, Node, Product, Schedule
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import constant_steps, fold_constants
-from opforge.runner.passes.layout import Layout
+from opforge.runner.passes.fuse import fuse
+from opforge.runner.passes.lay_out import translate
 
 from . import winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
 from .fused_source import fused_of
-from .fusion import fuse
-from .graph import Call, Formula, Node, Product, Schedule
 from .launches import Launcher
-from .translate import translate
 from .weights import release
 from .workspace import Machine, Workspace
 

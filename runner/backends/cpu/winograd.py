@@ -7,8 +7,7 @@ import ctypes
 import numpy as np
 
 from opforge.core.arrays import Array
-
-from .graph import Product, Schedule
+from opforge.core.schedule import Product, Schedule
 
 # Transformed weights are kept beside the direct ones, so only those that save most are made.
 MOST_BYTES = 108 << 20

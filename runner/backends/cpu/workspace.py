@@ -12,12 +12,12 @@ from opforge.core.abi import MESSAGE_BYTES, CList, CTensor, CValue, Packer
 from opforge.core.arrays import Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Step
+from opforge.core.layout import Buffer, Layout
+from opforge.core.schedule import Call
 from opforge.core.seeds import seed_in
 from opforge.core.system.memory import check_fits
-from opforge.runner.passes.layout import Buffer, Layout
 
 from .arena import aligned_bytes
-from .graph import Call
 from .launches import Launch
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.arrays import DTYPE_NAMES, Array, converted
-from opforge.generator.formula import TESTS
+from opforge.core.expr import TESTS
 
 from . import constants, maths
 from .geometry import Geometry, Sliding

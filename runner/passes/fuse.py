@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from opforge.runner.passes.layout import Buffer, Layout, reindexed
+from opforge.core.layout import Buffer, Layout, reindexed
+from opforge.core.schedule import Formula, Node, Product, Schedule
 
-from . import terms
-from .graph import Formula, Node, Product, Schedule
-from .terms import Term
+from . import formulas as terms
+from .formulas import Term
 
 MAX_OPERANDS = 12  # OF_MAX_OPERANDS in loops.h
 MAX_TERMS = 160  # beyond which compiling takes long, and registers run out

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from .rules import ir
+from opforge.generator.rules import ir
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Apply:
     a real) and `real` (an integer as a real)."""
 
     name: str
-    args: tuple[Node, ...]
+    args: tuple[Expr, ...]
     is_integer: bool = False  # the numbers that it takes and gives are integers
     # As printed. Arguments may be shared, so a walk could take far longer than making it did.
     size: int = field(init=False, compare=False)
@@ -63,7 +63,7 @@ class Apply:
         )
 
 
-Node = Number | Load | Uniform | Flag | Local | Apply
+Expr = Number | Load | Uniform | Flag | Local | Apply
 
 # Name: how many arguments it takes.
 ANY_DTYPE_FUNCTIONS = {
@@ -93,7 +93,7 @@ class Step:
     reduced. The last two give a position, which is an output and which no other step reads."""
 
     name: str
-    value: Node
+    value: Expr
     is_truth: bool = False
     reducer: str | None = None
     per_row: bool = False  # one value for each reduced row, not for each element
@@ -162,7 +162,7 @@ class Formula:
         )
 
 
-def parts_of(node: Node) -> Iterator[Node]:
+def parts_of(node: Expr) -> Iterator[Expr]:
     yield node
     if isinstance(node, Apply):
         for arg in node.args:
@@ -177,5 +177,5 @@ def needed_by(names: Iterable[str], steps: Sequence[Step]) -> tuple[Step, ...]:
     return tuple(step for step in steps if step.name in needed)
 
 
-def names_read(node: Node) -> set[str]:
+def names_read(node: Expr) -> set[str]:
     return {part.name for part in parts_of(node) if isinstance(part, Load | Local)}

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opforge.core.arrays import Array
-from opforge.core.graph import Step
-from opforge.core.tensor import Tensor
-from opforge.runner.passes.layout import Box, Buffer, Layout
+from opforge.runner.passes.formulas import Term, layouts_read
 
-from .terms import Term, layouts_read
+from .arrays import Array
+from .graph import Step
+from .layout import Box, Buffer, Layout
+from .tensor import Tensor
 
 
 @dataclass(eq=False)

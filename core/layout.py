@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opforge.core import dtypes, views
-from opforge.core.arrays import Array
-from opforge.core.checks import Plan
-from opforge.core.graph import Step
-from opforge.core.refusals import Refusal
-from opforge.core.tensor import Tensor, dense_strides
+from . import dtypes, views
+from .arrays import Array
+from .checks import Plan
+from .graph import Step
+from .refusals import Refusal
+from .tensor import Tensor, dense_strides
 
 Box = dict[int, range]  # for each dim that is cut, the part that is kept
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from opforge.core.binding import tensors_of
 from opforge.core.graph import Graph, Step
+from opforge.core.layout import Box, Layout, as_views, followed, lasting_copies
+from opforge.core.schedule import Call, Copy, Formula, Schedule
 from opforge.core.tensor import Tensor
-from opforge.runner.passes.layout import Box, Layout, as_views, followed, lasting_copies
 
-from . import gemm
-from .graph import Call, Copy, Formula, Schedule
-from .terms import layouts_read, traced
+from ..backends.cpu import gemm
+from .formulas import layouts_read, traced
 
 
 def translate(program: Graph, least: int) -> Schedule:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from opforge.core.expr import FLOAT_FUNCTIONS, TESTS
 from opforge.core.graph import Step
+from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
-from opforge.generator.formula import FLOAT_FUNCTIONS, TESTS
-from opforge.runner.passes.layout import Layout, followed
 
 # These give the same in float32 as in bool, when every operand is a bool.
 _LOGIC = {*TESTS, "read", "number", "select", "max", "min"}
