@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -106,6 +107,12 @@ def converted(array: Array, dtype: str) -> Array:
         elif dtype in dtypes.NARROW_FLOATS:
             array = array.astype(np.float32)
         return np.asarray(array).astype(NUMPY_DTYPES[dtype])
+
+
+def number_as(number: float, *steps: str) -> Array:
+    """A 0-d array of the number, converted to each dtype in turn."""
+    value = np.array(number, np.float64 if isinstance(number, float) else np.int64)
+    return functools.reduce(converted, steps, value)
 
 
 def describe(array: Array) -> str:

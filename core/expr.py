@@ -1,14 +1,18 @@
-"""What a map, reduce or matmul op computes, in a form that every target can print.
+"""Typed formulas: what a map, reduce or matmul op computes, and what fusion makes of several.
 
 A value is a truth, a real (in the compute dtype, which need not be a float) or an integer (in
-`Formula.integers`). formula_types.py decides which."""
+`Formula.integers`). Every change from one to another, and every rounding, is an `Apply`."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from opforge.generator.rules import ir
+# What a formula's name stands for: an expression of the rules while the op is generated, a key of
+# `Plan.operands` in an `OpDef`, and a `Layout` or a number in a `Schedule`.
+Binding = Any
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Local:
 @dataclass(frozen=True)
 class Apply:
     """A function from FUNCTIONS or OPERATORS, or one of `select`, `nonzero`, `number` (a truth as
-    a real) and `real` (an integer as a real)."""
+    a real), `real` (an integer as a real) and `round_to_DTYPE` (a real as if stored)."""
 
     name: str
     args: tuple[Expr, ...]
@@ -84,6 +88,7 @@ TESTS = frozenset(
 )
 BIT_OPERATORS = ("bit_and", "bit_or", "bit_xor", "bit_not", "shift_left", "shift_right")
 OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg", *BIT_OPERATORS)
+ROUND_TO = "round_to_"
 _SENSITIVE = ("mod", "fmod", "pow", "atan2")
 
 
@@ -108,7 +113,7 @@ class Step:
 @dataclass(frozen=True)
 class Operand:
     name: str
-    tensor: ir.Expr
+    tensor: Binding
     is_truth: bool = False  # only ever tested, so it is read as bytes
     is_integer: bool = False
 
@@ -116,14 +121,14 @@ class Operand:
 @dataclass(frozen=True)
 class Output:
     step: Step
-    tensor: ir.Expr
+    tensor: Binding
 
 
 @dataclass(frozen=True)
 class Formula:
     operands: tuple[Operand, ...]
-    uniforms: tuple[tuple[str, ir.Expr], ...]
-    flags: tuple[tuple[str, ir.Expr], ...]
+    uniforms: tuple[tuple[str, Binding], ...]
+    flags: tuple[tuple[str, Binding], ...]
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     integers: str | None = None  # int64, or int32 where that provably holds them all
@@ -134,13 +139,27 @@ class Formula:
         nodes = (node for step in self.steps for node in parts_of(step.value))
         return {node.name for node in nodes if isinstance(node, Uniform) and node.is_integer}
 
-    @property
+    @cached_property
     def rounds_numbers(self) -> bool:
         """Whether numbers and 0-d tensors are rounded to a 16-bit float like any other operand.
         PyTorch spares them that only in plain arithmetic."""
         return all(output.step.is_truth for output in self.outputs) or self._applies_to_reals(
             _SENSITIVE
         )
+
+    def is_rounded(self, name: str, rank: int) -> bool:
+        """Whether an operand of that rank, or a uniform, passes through the dtype that the operands
+        promote to. The C templates decide the same at run time, in `of_arithmetic_operand`."""
+        is_array = name in self._operand_names and (rank > 0 or self.reduces)
+        return (is_array or self.rounds_numbers) and name not in self.unrounded
+
+    @cached_property
+    def _operand_names(self) -> set[str]:
+        return {operand.name for operand in self.operands}
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(step.reducer for step in self.steps)
 
     def _applies_to_reals(self, names: Collection[str]) -> bool:
         nodes = (node for step in self.steps for node in parts_of(step.value))
@@ -150,16 +169,15 @@ class Formula:
     def has_real_bit_operators(self) -> bool:
         return self._applies_to_reals(BIT_OPERATORS)
 
-    @property
-    def needs_float(self) -> bool:
-        # A Scalar takes the tensors' dtype, as in PyTorch, but a `float` stays one.
-        declared = (getattr(value, "name", "") == "float_to_scalar" for _, value in self.uniforms)
-        return any(declared) or any(
-            (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
-            or (isinstance(node, Number) and isinstance(node.value, float))
-            for step in self.steps
-            for node in parts_of(step.value)
-        )
+
+@dataclass(frozen=True)
+class Body:
+    """What an op computes once its rules have passed."""
+
+    routine: str | None = None  # of an `own` op, if it is one of ours
+    arguments: tuple[str, ...] = ()  # the routine's, in order, as keys of `Plan.operands`
+    formula: Formula | None = None
+    rules_read_data: bool = False
 
 
 def parts_of(node: Expr) -> Iterator[Expr]:

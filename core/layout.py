@@ -25,6 +25,7 @@ class Buffer:
     dtype: str
     numel: int
     constant: Array | None = None
+    value: Tensor | None = None  # that it holds, if in that value's own layout
 
     @property
     def nbytes(self) -> int:
@@ -46,7 +47,8 @@ class Layout:
     @staticmethod
     def declared(tensor: Tensor) -> Layout:
         """New memory, in the format that the tensor's op gives it."""
-        return Layout.new(tensor.shape, tensor.dtype).seen_as(tensor.shape, tensor.strides)
+        whole = Layout(Buffer(tensor.dtype, tensor.numel, value=tensor), (), ())
+        return whole.seen_as(tensor.shape, tensor.strides)
 
     @staticmethod
     def of(array: Array) -> Layout:
@@ -62,6 +64,12 @@ class Layout:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def owner(self) -> Tensor:
+        """The value whose buffer it lies in, where each has its declared layout."""
+        assert self.buffer.value is not None
+        return self.buffer.value
 
     @property
     def is_constant(self) -> bool:

@@ -1,4 +1,4 @@
-"""One op of a catalog: its schema, its generated Python checks, and its generated files."""
+"""One op of a catalog: its schema, rules and body, each loaded from its generated files."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import contextlib
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from .paths import REGISTRY
 from .refusals import ABSENT, NoData, Refusal
 from .schema import Kind, Schema
 from .tensor import Tensor
+
+if TYPE_CHECKING:
+    from .expr import Body
 
 # The place in a registry of an op's key, or of a line and column of that key's text.
 Locate = Callable[[Path, str, str, int, int], Location]
@@ -66,6 +70,11 @@ class OpDef:
             exec(compile(source, path, "exec"), module.__dict__)
             self._modules[target] = module
         return self._modules[target]
+
+    @cached_property
+    def body(self) -> Body:
+        body: Body = self.module("body").BODY
+        return body
 
     def plan(self, arguments: Arguments, *, has_data: bool = True) -> Plan:
         """Checks a call. A tensor may be given as a `Tensor`, with no data."""

@@ -1,4 +1,4 @@
-"""A program as kernel launches on buffers. Values that are views have no launch of their own."""
+"""A graph as kernel launches on buffers, in plain data. A view has no launch of its own."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opforge.runner.passes.formulas import Term, layouts_read
-
 from .arrays import Array
+from .expr import Formula
 from .graph import Step
 from .layout import Box, Buffer, Layout
 from .tensor import Tensor
@@ -63,20 +62,21 @@ class Copy(Node):
 
 
 @dataclass(eq=False)
-class Formula(Node):
-    """A map or, with `over`, a reduction. Every layout has `shape`, so that of a result with one
-    value for each row is broadcast along `over`."""
+class Fused(Node):
+    """A map or, with `over`, a reduction. Its formula is bound to layouts and numbers, and every
+    layout has `shape`, so a result with one value for each row is broadcast along `over`."""
 
     shape: tuple[int, ...]
     over: tuple[int, ...]
-    results: dict[Layout, Term]
+    compute: str | None  # None for logic on bools, which gives the same in any dtype
+    formula: Formula
     plain: Call | None = None  # does the same with a kernel that other programs share
 
     def reads(self) -> list[Layout]:
-        return layouts_read(self.results.values())
+        return [operand.tensor for operand in self.formula.operands]
 
     def writes(self) -> list[Layout]:
-        return list(self.results)
+        return [output.tensor for output in self.formula.outputs]
 
 
 @dataclass(eq=False)
@@ -89,13 +89,12 @@ class Product(Node):
     runs: list[int]
     run_length: int
     weights: Array  # its last dim is the columns, and the others are the depth
-    epilogue: Term | None = None  # in which reading `out` gives the sum
+    epilogue: Formula | None = None  # its first operand is `out`, which holds the sums
     bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
 
     def operands(self) -> list[Layout]:
         """The epilogue's, apart from the sum."""
-        read = layouts_read([self.epilogue] if self.epilogue else [])
-        return [layout for layout in read if layout != self.out]
+        return [operand.tensor for operand in self.epilogue.operands[1:]] if self.epilogue else []
 
     def reads(self) -> list[Layout]:
         return [self.starts, *self.operands()]
@@ -110,6 +109,14 @@ class Schedule:
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Layout] = field(default_factory=list)  # each is a buffer of its own, whole
     views: list[Step] = field(default_factory=list)
+    layouts: dict[Tensor, Layout] = field(default_factory=dict)  # of the graph's values
+
+    def explanation(self) -> list[str]:
+        lines = [f"{step} is a view, and moves nothing" for step in self.views]
+        for node in self.nodes:
+            if len(steps := {id(step): str(step) for step in node.steps}) > 1:
+                lines.append(f"one kernel does {'; '.join(steps.values())}")
+        return lines
 
     def copied(self, layout: Layout, step: Step) -> Layout:
         target = Layout.new(layout.shape, layout.dtype)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from opforge.core.expr import (
     BIT_OPERATORS,
+    FLOAT_FUNCTIONS,
     Apply,
     Expr,
     Flag,
@@ -17,6 +18,7 @@ from opforge.core.expr import (
     Number,
     Step,
     Uniform,
+    parts_of,
 )
 from opforge.core.schema import Kind
 
@@ -152,3 +154,14 @@ def _rule(name: str, args: Sequence[Integer]) -> ir.Expr | None:
         is_safe = args[1].literal not in (None, 0)
         return quotient if is_safe else apply("choose", apply("==", rules[1], zero), zero, quotient)
     return apply(_PRIMITIVES[name], *rules) if name in _PRIMITIVES else None
+
+
+def needs_float(formula: Formula) -> bool:
+    # A Scalar takes the tensors' dtype, as in PyTorch, but a `float` stays one.
+    declared = (value for _, value in formula.uniforms if isinstance(value, ir.Apply))
+    return any(value.name == "float_to_scalar" for value in declared) or any(
+        (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
+        or (isinstance(node, Number) and isinstance(node.value, float))
+        for step in formula.steps
+        for node in parts_of(step.value)
+    )

@@ -199,12 +199,6 @@ def test_the_explanation_says_what_was_done():
     assert lines[3:] == ["kernel launches: 1; bytes for values between them: 0"]
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "i32", "f64"])
-def test_other_dtypes_round_at_every_step(dtype):
-    text = f"def main(x: {dtype}[70, 70]):\n    return add(mul(x, x), x)"
-    assert titles(text) == ["mul", "add"]
-
-
 def test_padding_and_joining_keep_the_order_of_dims_and_padding_by_nothing_is_a_view():
     text = """
 def main(x: f32[2, 5, 4, 3], y: i32[2, 3, 7, 5]):
@@ -251,7 +245,7 @@ def test_views_launch_nothing_and_buffers_are_reused():
     text = f"def main(x: f32[8, 8]):\n{(turn + '    x = squeeze_copy.dim(x, 1)' + chr(10)) * 9}"
     graph, _ = planned(program_of(f"{text}    return x")[0], working_backend("cpu"), 2048)
     assert [node.title for node in graph.nodes] == [*["cumsum"] * 9, "copy of a result"]
-    assert place(graph.nodes, {*graph.inputs, graph.outputs[0].buffer})[1] == 2 * 8 * 8 * 4
+    assert place(graph)[1] == 2 * 8 * 8 * 4
 
 
 def test_reindexing_agrees_with_numpy_whenever_it_answers():

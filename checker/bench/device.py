@@ -14,7 +14,7 @@ from opforge.core.graph import Graph
 from opforge.core.spelling import option
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.vulkan.backend import Resident, VulkanBackend
-from opforge.runner.backends.vulkan.buffers.call import interface_of
+from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
 from opforge.runner.backends.vulkan.host import Batch, Device
 

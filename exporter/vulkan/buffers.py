@@ -11,6 +11,7 @@ import numpy as np
 from opforge.core.tensor import Tensor
 from opforge.runner.backends.vulkan.host import Buffer, BufferRange
 from opforge.runner.backends.vulkan.host.memory import Block, padded
+from opforge.runner.passes.memory import in_blocks
 
 from .parameters import Json, origin_of
 from .recording import GUARANTEED, Dispatch, Fill, Recording
@@ -86,27 +87,16 @@ class Buffers:
             self.data += data
 
     def _share_scratch(self) -> None:
-        """A buffer takes the nearest in size of those that no later command uses."""
         uses = [
             [buffer for buffer in _buffers_of(command) if buffer not in self._names]
             for command in self._recording.commands
         ]
-        last_use = {buffer: position for position, used in enumerate(uses) for buffer in used}
-        free: list[str] = []
-        for position, used in enumerate(uses):
-            for buffer in used:
-                if buffer in self._names:
-                    continue
-                if not free:
-                    self._add(buffer, "scratch", "scratch")
-                    continue
-                size = padded(buffer.size)
-                name = self._names[buffer] = min(
-                    free, key=lambda name: abs(self.listed[name]["bytes"] - size)
-                )
-                free.remove(name)
-                self.listed[name]["bytes"] = max(self.listed[name]["bytes"], size)
-            free += [self._names[b] for b in dict.fromkeys(used) if last_use[b] == position]
+        blocks, sizes = in_blocks(uses, lambda buffer: padded(buffer.size))
+        names = []
+        for size in sizes:
+            names.append(unique("scratch", self.listed))
+            self.listed[names[-1]] = {"role": "scratch", "bytes": size}
+        self._names |= {buffer: names[block] for buffer, block in blocks.items()}
 
 
 def _buffers_of(command: Dispatch | Fill) -> Iterator[Buffer]:

@@ -12,7 +12,8 @@ import yaml
 
 from opforge.core import dtypes
 from opforge.core.graph import Step
-from opforge.runner.backends.vulkan.buffers.call import interface_of, shader_file
+from opforge.runner.backends.vulkan.buffers.call import shader_file
+from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import FIRST_FORM_ID
 
 from ..rendering import FOLDER

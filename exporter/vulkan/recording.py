@@ -16,8 +16,8 @@ from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
 from opforge.runner.backends import get_backend
-from opforge.runner.backends.vulkan.buffers.call import interface_of
 from opforge.runner.backends.vulkan.buffers.execution import Execution
+from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
 from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
 from opforge.runner.backends.vulkan.host.memory import Block, padded
@@ -164,7 +164,7 @@ class _Recorder(Execution):
             with step.blamed():
                 if step.op.schema.shapes_read_data:  # to learn which values the shapes follow
                     step.op.plan(self._with_data(step, self.read_back), has_data=False)
-                if interface_of(step.op).reads_data and self._rules_need_a_run(step):
+                if step.op.body.rules_read_data and self._rules_need_a_run(step):
                     self._recording.unchecked.append(position)
                 self._launch(step)
         for tensor in (*self._on_device, *program.outputs):

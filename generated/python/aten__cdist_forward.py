@@ -182,16 +182,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'p_test_11': p_2 == 0.0 or p_2 == 1.0,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    left = formula.load("left")
-    right = formula.load("right")
-    p = formula.uniform("p")
-    d = formula.apply("abs", left - right)
-    sum_1 = formula.reduce("sum", d * d if formula.flag("p_test") else d if formula.flag("inf_test") else formula.apply("min", formula.apply("ceil", d), formula.number(1)) if formula.flag("p_test_") else formula.apply("pow", d, p))
-    total = sum_1
-    max_3 = formula.reduce("max", d)
-    out = formula.apply("sqrt", total) if formula.flag("p_test") else formula.apply("max", max_3, formula.number(0)) if formula.flag("inf_test_") else total if formula.flag("p_test_11") else formula.apply("pow", total, formula.number(1) / p)
-    formula.store_rows("out", out)

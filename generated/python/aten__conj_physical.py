@@ -64,11 +64,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'pairs': pairs,
         'conjugates': conjugates,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    is_real = formula.load_truth("is_real")
-    pairs = formula.load("pairs")
-    conjugates = formula.apply("select", is_real, pairs, formula.apply("neg", pairs))
-    formula.store("conjugates", conjugates)

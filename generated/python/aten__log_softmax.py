@@ -60,14 +60,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    max_0 = formula.reduce("max", self)
-    shifted = self - max_0
-    sum_2 = formula.reduce("sum", formula.apply("exp", shifted))
-    total = formula.apply("log", sum_2)
-    out = shifted - total
-    formula.store("out", out)

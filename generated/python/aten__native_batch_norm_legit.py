@@ -48,7 +48,6 @@ SCHEMA = Schema(
         '               training, momentum, eps)'
     ),
 )
-ROUTINE = 'batch_norm'
 
 
 def rule_running_dtype(input: rt.Tensor, weight_given: bool, weight: rt.Tensor, bias_given: bool, bias: rt.Tensor, running_mean: rt.Tensor, running_var: rt.Tensor) -> str:

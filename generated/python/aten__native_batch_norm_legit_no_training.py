@@ -136,15 +136,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'eps': rt.scalar(eps),
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    input = formula.load("input")
-    mean = formula.load("mean")
-    variance = formula.load("variance")
-    gain = formula.load("gain")
-    shift = formula.load("shift")
-    eps = formula.uniform("eps")
-    out = (input - mean) * (formula.apply("rsqrt", variance + eps) * gain) + shift
-    formula.store("out", out)

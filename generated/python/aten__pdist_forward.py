@@ -33,7 +33,6 @@ SCHEMA = Schema(
         '  own: pdist(out, self, norm_order(p))'
     ),
 )
-ROUTINE = 'pdist'
 
 
 def rule_norm_order(p: float) -> float:

@@ -117,13 +117,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'K_test': float(alpha) == 0.0 or K == 0,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    product = formula.product()
-    beta = formula.uniform("beta")
-    alpha = formula.uniform("alpha")
-    out = (formula.number(0) if formula.flag("beta_test") else beta * self) + (formula.number(0) if formula.flag("K_test") else alpha * product)
-    formula.store("out", out)

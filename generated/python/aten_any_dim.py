@@ -55,11 +55,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    any_0 = formula.reduce("max", formula.as_number(formula.apply("ne", self, 0)))
-    out = formula.apply("gt", any_0, formula.number(0))
-    formula.store_rows("out", out)

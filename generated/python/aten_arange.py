@@ -73,10 +73,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'index': index,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    index = formula.load("index", spared=True)
-    out = index
-    formula.store("out", out)

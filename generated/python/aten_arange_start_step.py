@@ -105,12 +105,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'step_': step,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    index = formula.load("index", spared=True)
-    start_ = formula.uniform("start_")
-    step_ = formula.uniform("step_")
-    out = start_ + step_ * index
-    formula.store("out", out)

@@ -88,10 +88,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    out = formula.reduce("argmin", self)
-    formula.store_rows("out", out)

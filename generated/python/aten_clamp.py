@@ -71,13 +71,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'max_test': not max_given,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    min_ = formula.uniform("min_")
-    max_ = formula.uniform("max_")
-    raised = self if formula.flag("min_test") else formula.apply("max", self, min_)
-    out = raised if formula.flag("max_test") else formula.apply("min", raised, max_)
-    formula.store("out", out)

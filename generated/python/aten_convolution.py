@@ -44,7 +44,6 @@ SCHEMA = Schema(
         '  own: convolution(out, input, weight, bias, stride, padding, dilation, transposed, groups)'
     ),
 )
-ROUTINE = 'convolution'
 
 
 def rule_convolved(input: rt.Tensor, weight: rt.Tensor, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int) -> list[int]:

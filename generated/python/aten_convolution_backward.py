@@ -54,7 +54,6 @@ SCHEMA = Schema(
         '                         padding, dilation, transposed, groups)'
     ),
 )
-ROUTINE = 'convolution_backward'
 
 
 def rule_convolved(input: rt.Tensor, weight: rt.Tensor, stride: list[int], padding: list[int], dilation: list[int], transposed: bool, output_padding: list[int], groups: int) -> list[int]:

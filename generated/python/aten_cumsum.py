@@ -31,7 +31,6 @@ SCHEMA = Schema(
         '  own: cumsum(at_least_1d(out), at_least_1d(self), dim)'
     ),
 )
-ROUTINE = 'cumsum'
 
 
 def rule_as_total(T: str) -> str:

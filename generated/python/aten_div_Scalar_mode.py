@@ -88,12 +88,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'rounding_mode_test_': rounding_mode_given and rounding_mode == 'trunc',
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    other = formula.uniform("other")
-    exact = formula.apply("divide", self, other)
-    out = formula.apply("floor_div", self, other) if formula.flag("rounding_mode_test") else formula.apply("trunc", exact) if formula.flag("rounding_mode_test_") else exact
-    formula.store("out", out)

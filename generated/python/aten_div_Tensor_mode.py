@@ -119,12 +119,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         call.left_out_rules = True
         return
     rule_check_divisor(other, out)
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    other = formula.load("other")
-    exact = formula.apply("divide", self, other)
-    out = formula.apply("floor_div", self, other) if formula.flag("rounding_mode_test") else formula.apply("trunc", exact) if formula.flag("rounding_mode_test_") else exact
-    formula.store("out", out)

@@ -63,13 +63,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'scale': scale,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    input_scale = formula.uniform("input_scale")
-    alpha = formula.uniform("alpha")
-    scale = formula.uniform("scale")
-    out = formula.apply("select", formula.apply("lt", self, formula.number(0)), formula.apply("expm1", self * input_scale) * (alpha * scale), self * scale)
-    formula.store("out", out)

@@ -45,10 +45,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'value': value,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    value = formula.uniform("value")
-    out = value
-    formula.store("out", out)

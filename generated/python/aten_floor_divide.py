@@ -99,11 +99,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         call.left_out_rules = True
         return
     rule_check_divisor(other, out)
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    other = formula.load("other")
-    out = formula.apply("floor_div", self, other)
-    formula.store("out", out)

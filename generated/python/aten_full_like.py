@@ -87,10 +87,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'fill_value': fill_value,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    fill_value = formula.uniform("fill_value")
-    out = fill_value
-    formula.store("out", out)

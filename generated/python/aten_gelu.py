@@ -46,11 +46,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'approximate_test': approximate == 'tanh',
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    inner = formula.number(0.7978845608028654) * (self + formula.number(0.044715) * self * self * self)
-    out = formula.number(0.5) * self * (formula.number(1) + (formula.apply("tanh", inner) if formula.flag("approximate_test") else formula.apply("erf", self * formula.number(0.7071067811865476))))
-    formula.store("out", out)

@@ -63,11 +63,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'gate': gate,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    value = formula.load("value")
-    gate = formula.load("gate")
-    out = value / (formula.number(1) + formula.apply("exp", formula.apply("neg", gate)))
-    formula.store("out", out)

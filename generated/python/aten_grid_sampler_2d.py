@@ -43,7 +43,6 @@ SCHEMA = Schema(
         '  own: grid_sample(out, input, grid, interpolation_mode, padding_mode, align_corners)'
     ),
 )
-ROUTINE = 'grid_sample'
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

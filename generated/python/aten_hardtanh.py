@@ -68,12 +68,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'max_val': max_val,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    min_val = formula.uniform("min_val")
-    max_val = formula.uniform("max_val")
-    out = formula.apply("min", formula.apply("max", self, min_val), max_val)
-    formula.store("out", out)

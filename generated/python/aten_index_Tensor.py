@@ -34,7 +34,6 @@ SCHEMA = Schema(
         '  own: index(out, self, indices)'
     ),
 )
-ROUTINE = 'index'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

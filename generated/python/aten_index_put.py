@@ -34,7 +34,6 @@ SCHEMA = Schema(
         '  own: index_put(out, self, indices, values, accumulate)'
     ),
 )
-ROUTINE = 'index_put'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

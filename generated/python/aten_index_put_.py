@@ -35,7 +35,6 @@ SCHEMA = Schema(
         '  own: index_put(self, self, indices, values, accumulate)'
     ),
 )
-ROUTINE = 'index_put'
 
 
 def rule_is_mask(t: rt.Tensor) -> bool:

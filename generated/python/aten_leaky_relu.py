@@ -51,11 +51,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'negative_slope': negative_slope,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    negative_slope = formula.uniform("negative_slope")
-    out = formula.apply("select", formula.apply("gt", self, formula.number(0)), self, self * negative_slope)
-    formula.store("out", out)

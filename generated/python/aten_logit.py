@@ -59,12 +59,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'edge_test': edge < 0.0,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    edge = formula.uniform("edge")
-    p = self if formula.flag("edge_test") else formula.apply("select", formula.apply("lt", self, edge), edge, formula.apply("select", formula.apply("gt", self, formula.number(1) - edge), formula.number(1) - edge, self))
-    out = formula.apply("log", p / (formula.number(1) - p))
-    formula.store("out", out)

@@ -66,11 +66,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'other': other,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    other = formula.load("other")
-    out = formula.apply("lt", self, other)
-    formula.store("out", out)

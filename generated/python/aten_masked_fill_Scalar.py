@@ -78,12 +78,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'value': value,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    mask = formula.load_truth("mask")
-    self = formula.load("self")
-    value = formula.uniform("value")
-    out = formula.apply("select", mask, value, self)
-    formula.store("out", out)

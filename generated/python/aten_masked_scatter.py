@@ -40,7 +40,6 @@ SCHEMA = Schema(
         '  own: masked_scatter(out, base, chosen, source)'
     ),
 )
-ROUTINE = 'masked_scatter'
 
 
 def rule_broadcast(a: list[int], b: list[int]) -> list[int]:

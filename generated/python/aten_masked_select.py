@@ -34,7 +34,6 @@ SCHEMA = Schema(
         '  own: masked_select(out, expand(self, shape), chosen)'
     ),
 )
-ROUTINE = 'masked_select'
 
 
 def rule_broadcast(a: list[int], b: list[int]) -> list[int]:

@@ -62,11 +62,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    max_0 = formula.reduce("max", self)
-    out = max_0
-    formula.store_rows("out", out)

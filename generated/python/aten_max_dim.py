@@ -81,13 +81,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'values': values,
         'indices': indices,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    max_0 = formula.reduce("max", self)
-    values = max_0
-    indices = formula.reduce("argmax", self)
-    formula.store_rows("values", values)
-    formula.store_rows("indices", indices)

@@ -93,12 +93,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'COUNT': rt.scalar(count),
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    COUNT = formula.uniform("COUNT")
-    sum_0 = formula.reduce("sum", self)
-    out = sum_0 / COUNT
-    formula.store_rows("out", out)

@@ -81,13 +81,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'values': values,
         'indices': indices,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    min_0 = formula.reduce("min", self)
-    values = min_0
-    indices = formula.reduce("argmin", self)
-    formula.store_rows("values", values)
-    formula.store_rows("indices", indices)

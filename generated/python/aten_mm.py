@@ -61,10 +61,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'product': out,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    product = formula.product()
-    out = product
-    formula.store("out", out)

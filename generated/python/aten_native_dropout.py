@@ -78,15 +78,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'out': out,
         'mask': mask,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    u_ = formula.load("u_")
-    input = formula.load("input")
-    least = formula.uniform("least")
-    scale = formula.uniform("scale")
-    mask = formula.apply("ge", u_, least)
-    out = input * formula.as_number(mask) * scale
-    formula.store("out", out)
-    formula.store("mask", mask)

@@ -174,37 +174,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'mean': mean,
         'rstd': rstd,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    x = formula.load("x")
-    gain = formula.load("gain")
-    shift = formula.load("shift")
-    eps = formula.uniform("eps")
-    COUNT = formula.uniform("COUNT")
-    first_0 = formula.reduce("first", x)
-    scaled_pivot_element = first_0
-    pivot = formula.apply("select", formula.apply("lt", formula.apply("abs", scaled_pivot_element), formula.number(float("inf"))), scaled_pivot_element * formula.number(2.3283064365386963e-10), formula.number(0))
-    offset = x * formula.number(2.3283064365386963e-10) - pivot
-    sum_4 = formula.reduce("sum", formula.apply("abs", offset))
-    shrink = formula.number(1) / formula.apply("max", sum_4 * formula.number(4), formula.number(1))
-    half = formula.apply("select", formula.apply("eq", shrink, formula.number(1)), formula.number(1), formula.number(0.5))
-    n_ = formula.apply("max", COUNT, formula.number(1))
-    shrink_half = shrink / half
-    sum_9 = formula.reduce("sum", offset)
-    rough = (pivot + sum_9 / n_) * formula.number(4294967296)
-    rough_half = rough * half
-    deviation = (x * half - rough_half) * shrink_half
-    sum_13 = formula.reduce("sum", deviation)
-    missed = sum_13 / n_
-    mean = formula.apply("select", formula.apply("eq", missed, missed), rough + missed / shrink, rough)
-    mean_half = mean * half
-    sum_17 = formula.reduce("sum", deviation * deviation)
-    variance = formula.apply("max", sum_17 / COUNT - missed * missed, formula.number(0))
-    scale = formula.apply("select", formula.apply("and", formula.apply("ne", formula.number(0), 0), formula.apply("eq", variance, formula.number(0))), formula.number(0), formula.apply("rsqrt", variance + eps * shrink * shrink))
-    rstd = shrink * scale
-    y = (x * half - mean_half) * shrink_half * scale * gain + shift
-    formula.store("y", y)
-    formula.store_rows("mean", mean)
-    formula.store_rows("rstd", rstd)

@@ -26,7 +26,6 @@ SCHEMA = Schema(
         '  own: nonzero(out, self)'
     ),
 )
-ROUTINE = 'nonzero'
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

@@ -57,9 +57,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         ':dtype': dtype_2,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    out = formula.number(1)
-    formula.store("out", out)

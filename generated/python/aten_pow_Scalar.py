@@ -48,11 +48,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    exponent = formula.load("exponent")
-    self = formula.uniform("self")
-    out = formula.apply("pow", self, exponent)
-    formula.store("out", out)

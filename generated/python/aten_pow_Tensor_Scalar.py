@@ -67,13 +67,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'is_root': is_root,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    exponent = formula.uniform("exponent")
-    power = self * self if formula.flag("exponent_test") else self * self * self if formula.flag("exponent_test_") else formula.apply("pow", self, exponent)
-    at_zero = self if formula.flag("exponent_test_5") else formula.apply("divide", formula.number(1), self)
-    out = formula.apply("select", formula.apply("eq", self, formula.number(0)), at_zero, formula.apply("select", formula.apply("and", formula.apply("lt", self, formula.number(0)), formula.apply("isinf", self)), self - self, power)) if formula.flag("is_root") else power
-    formula.store("out", out)

@@ -74,11 +74,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'exponent': exponent,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    exponent = formula.load("exponent")
-    out = formula.apply("pow", self, exponent)
-    formula.store("out", out)

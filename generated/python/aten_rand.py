@@ -85,12 +85,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'T_test': T == 'float64',
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    u_ = formula.load("u_")
-    v = formula.load("v")
-    levels = formula.uniform("levels")
-    out = u_ + v / levels if formula.flag("T_test") else formula.apply("floor", u_ * levels) / levels
-    formula.store("out", out)

@@ -80,11 +80,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'v': v,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    u_ = formula.load("u_")
-    v = formula.load("v")
-    out = formula.apply("sqrt", formula.number(-2) * formula.apply("log", formula.number(1) - u_)) * formula.apply("cos", formula.number(2) * formula.number(3.141592653589793) * v)
-    formula.store("out", out)

@@ -34,7 +34,6 @@ SCHEMA = Schema(
         '  own: repeat_interleave(out, repeats)'
     ),
 )
-ROUTINE = 'repeat_interleave'
 
 
 def rule_total_count(repeats: rt.Tensor) -> int:

@@ -59,10 +59,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         's': s,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    s = formula.uniform("s")
-    out = s
-    formula.store("out", out)

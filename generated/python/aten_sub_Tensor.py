@@ -92,12 +92,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'alpha': alpha,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    other = formula.load("other")
-    alpha = formula.uniform("alpha")
-    out = self - alpha * other
-    formula.store("out", out)

@@ -42,10 +42,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self", spared=True)
-    out = formula.apply("tanh", self)
-    formula.store("out", out)

@@ -37,7 +37,6 @@ SCHEMA = Schema(
         '  own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)'
     ),
 )
-ROUTINE = 'topk'
 
 
 def rule_at_least_1d(t: rt.Tensor) -> rt.Tensor:

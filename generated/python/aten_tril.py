@@ -51,11 +51,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'self': self,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    below = formula.load_truth("below")
-    self = formula.load("self")
-    out = formula.apply("select", below, self, formula.number(0))
-    formula.store("out", out)

@@ -108,28 +108,3 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'count_and_correction': count_and_correction,
         'out': out,
     }
-
-
-def trace(formula: Any) -> None:
-    """Spells the formula out, so that a program can fuse it with its neighbours."""
-    self = formula.load("self")
-    COUNT = formula.uniform("COUNT")
-    count_and_correction = formula.uniform("count_and_correction")
-    first_0 = formula.reduce("first", self)
-    scaled_pivot_element = first_0
-    pivot = formula.apply("select", formula.apply("lt", formula.apply("abs", scaled_pivot_element), formula.number(float("inf"))), scaled_pivot_element * formula.number(2.3283064365386963e-10), formula.number(0))
-    share = formula.number(1) / COUNT
-    sum_4 = formula.reduce("sum", self * formula.number(2.3283064365386963e-10) - pivot)
-    rough = (pivot + sum_4 * share) * formula.number(4294967296)
-    is_large = formula.apply("gt", formula.apply("abs", rough), formula.number(1000000000000.0))
-    grow = formula.apply("select", is_large, formula.number(4294967296), formula.number(1))
-    shrink = formula.apply("select", is_large, formula.number(2.3283064365386963e-10), formula.number(1))
-    centre = rough * shrink
-    deviation = self * shrink - centre
-    sum_11 = formula.reduce("sum", deviation)
-    missed = sum_11 * share
-    sum_14 = formula.reduce("sum", deviation * deviation)
-    squares = sum_14
-    spread = formula.apply("select", formula.apply("lt", squares, formula.number(float("inf"))), formula.apply("max", squares - missed * missed * COUNT, formula.number(0)), squares)
-    out = spread / formula.apply("select", formula.apply("gt", COUNT, formula.number(0)), formula.apply("max", count_and_correction, formula.number(0)), formula.number(0)) * grow * grow
-    formula.store_rows("out", out)

@@ -137,7 +137,6 @@ SCHEMA = Schema(
         '          buffer_offsets, full, update)'
     ),
 )
-ROUTINE = 'remap'
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

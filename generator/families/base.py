@@ -10,6 +10,7 @@ from opforge.core.errors import SourceError
 from opforge.core.expr import Formula
 from opforge.core.schema import Kind
 
+from ..formula_facts import needs_float
 from ..formula_reader import FormulaReader
 from ..load import Entry
 from ..model import Kernel
@@ -111,7 +112,7 @@ class Family:
             result = apply("dtype", numeric[0])
             return promoted(result) if tensors or factors else result
 
-        return self.compute_in(natural, formula.needs_float)
+        return self.compute_in(natural, needs_float(formula))
 
     def fit_elements(self, formula: Formula, domain: ir.Expr) -> None:
         shape = apply("shape", domain)

@@ -9,7 +9,7 @@ from opforge.core import expr as f
 from opforge.core.expr import Apply, Formula, Load, Local, Uniform
 from opforge.core.schema import Kind
 
-from ..formula_facts import Facts, Leaf
+from ..formula_facts import Facts, Leaf, needs_float
 from ..formula_types import Computing, Typing, dtype_of
 from ..integer_bounds import BIT, within
 from ..rules import ir
@@ -25,7 +25,7 @@ def typed(family: Family, formula: Formula, dtype: ir.Expr, product: str | None 
     leaves: dict[Leaf, Dtypes] = {t: each for t, each in tensors.items() if t.name != product}
     leaves |= {Uniform(name): possible(value) for name, value in formula.uniforms}
     numeric = [o for o in formula.outputs if not (o.step.is_truth or o.step.is_position)]
-    is_float = formula.needs_float or possible(dtype) <= FLOATS
+    is_float = needs_float(formula) or possible(dtype) <= FLOATS
 
     def is_float_despite(integers: frozenset[Leaf]) -> bool:
         others = (each for tensor, each in tensors.items() if tensor not in integers)

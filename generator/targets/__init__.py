@@ -1,5 +1,6 @@
 """The targets: for each, which template makes which file, and the helpers that they may call."""
 
+from .body import BODY
 from .c import C
 from .glsl import GLSL
 from .mlir import MLIR
@@ -9,6 +10,7 @@ from .texture import TEXTURE
 
 TARGETS = (
     PYTHON,
+    BODY,
     C,
     GLSL,
     TEXTURE,

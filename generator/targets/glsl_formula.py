@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from opforge.core import expr as f
+from opforge.core.dtypes import macro
 
 _LOGIC = {"and": "({} && {})", "or": "({} || {})", "not": "!{}", "select": "({} ? {} : {})"}
 
@@ -28,6 +29,8 @@ def code(node: f.Expr) -> str:
             return _number(number)
         case f.Apply(function, args) if function in _LOGIC:
             return _LOGIC[function].format(*map(code, args))
+        case f.Apply(function, (real,)) if function.startswith(f.ROUND_TO):
+            return f"of_round_to({code(real)}, {macro(function.removeprefix(f.ROUND_TO))})"
         case f.Apply("real", (integer,)):
             return f"of_int_to_real({code(integer)})"
         case f.Apply(function, args, is_integer):

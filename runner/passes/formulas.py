@@ -1,20 +1,23 @@
-"""Float32 formulas as graphs that can be joined, traced from the ops' generated Python."""
+"""Builds the formulas of a schedule, from those of ops and from each other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opforge.core.expr import FLOAT_FUNCTIONS, TESTS
+from opforge.core import dtypes
+from opforge.core import expr as f
+from opforge.core.arrays import number_as
+from opforge.core.expr import Apply, Expr, Formula, Number
 from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
 
-# These give the same in float32 as in bool, when every operand is a bool.
-_LOGIC = {*TESTS, "read", "number", "select", "max", "min"}
+# These give the same in every dtype, when every operand is a bool.
+_LOGIC = {*f.TESTS, "number", "select", "max", "min"}
 # NumPy rounds these as the kernels do.
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -23,224 +26,242 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "div": np.divide,
     "neg": np.negative,
     "sqrt": np.sqrt,
-    "rsqrt": lambda x: np.float32(1) / np.sqrt(x),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Term:
-    """A function of generator.formula, a reducer, or one of these:
+class Unfit(Exception):
+    """No formula of a schedule gives what the step's own kernel does."""
 
-    `read`, an element of `layout`; `literal`, a `value` in the kernel's source; `uniform`, one
-    that the kernel is given; `rounded`, its argument, kept from fusing with what follows."""
 
-    name: str
-    args: tuple[Term, ...] = ()
-    layout: Layout | None = None
-    value: float = 0
-    reduces: bool = False
+class Builder:
+    """Each of its steps applies one function to names and literals, and none is made twice."""
 
-    def __add__(self, other: Term) -> Term:
-        return applied("add", self, other)
-
-    def __sub__(self, other: Term) -> Term:
-        return applied("sub", self, other)
-
-    def __mul__(self, other: Term) -> Term:
-        return applied("mul", self, other)
-
-    def __truediv__(self, other: Term) -> Term:
-        return applied("div", self, other)
+    def __init__(self, compute: str | None) -> None:
+        self.compute = compute or "float32"
+        self._loads: dict[Layout, f.Load] = {}
+        self._layouts: dict[Expr, Layout] = {}
+        self._uniforms: dict[str, tuple[f.Uniform, float]] = {}  # by their text, as -0.0 equals 0
+        self._made: dict[str, f.Local] = {}  # likewise
+        self._steps: dict[Expr, f.Step] = {}
 
     @property
-    def is_truth(self) -> bool:
-        return self.name in TESTS
+    def layouts(self) -> list[Layout]:
+        return list(self._loads)
 
-    def is_literal(self, value: float) -> bool:
-        return self.name == "literal" and self.value == value
+    def load(self, layout: Layout) -> Expr:
+        """As a real."""
+        if layout.is_constant and not any(layout.strides):
+            return self.uniform(layout.array().flat[0].item())
+        load = self._loads.setdefault(layout, f.Load(f"x{len(self._loads)}"))
+        self._layouts[load] = layout
+        return self.apply("number", self.apply("nonzero", load)) if layout.dtype == "bool" else load
 
+    def uniform(self, number: float, *through: str) -> Expr:
+        """Kernels that differ only in their uniforms are compiled once."""
+        value = number_as(number, *through, self.compute).item()
+        if repr(value) in ("0", "1", "0.0", "1.0"):
+            return Number(int(value))
+        new = f.Uniform(f"u{len(self._uniforms)}"), value
+        return self._uniforms.setdefault(repr(value), new)[0]
 
-def literal(value: float) -> Term:
-    return Term("literal", value=value)
+    def apply(self, name: str, *args: Expr) -> Expr:
+        if name == "ne" and args[1] == Number(0):
+            name, args = "nonzero", args[:1]
+        if name == "nonzero" and (truth := self._applied(args[0], "number")):
+            return truth
+        if name == "mul" and Number(1) in args:
+            return args[args[0] == Number(1)]
+        return self._hoisted(name, args) or self._step(Apply(name, args), None, args)
 
+    def stored(self, value: Expr, dtype: str) -> Expr:
+        """What storing it in that dtype and loading it again would give. Even in the compute dtype
+        that keeps a product from being contracted with a sum."""
+        if self._steps.get(value, _NO_STEP).is_truth:
+            return self.apply("number", value)
+        if dtype == "bool":
+            return self.apply("number", self.apply("nonzero", value))
+        is_kept = dtype == self.compute and not isinstance(value, f.Local)
+        if is_kept or not dtypes.is_float(dtype) or self._applied(value, "number"):
+            return value
+        rounding = f.ROUND_TO + dtype
+        return value if self._applied(value, rounding) else self.apply(rounding, value)
 
-def uniform(value: float) -> Term:
-    """Kernels that differ only in their uniforms are compiled once."""
-    with np.errstate(over="ignore"):
-        single = float(np.array(value).astype(np.float32))
-    return Term("literal" if repr(single) in ("0.0", "1.0") else "uniform", value=single)
+    def inline(
+        self, formula: Formula, given: Callable[[str], Any], wanted: Sequence[f.Output]
+    ) -> list[Expr]:
+        """`given` has the value of each operand and uniform, as a real, and of each flag."""
+        values: dict[str, Expr] = {}
 
+        def built(node: Expr) -> Expr:
+            match node:
+                case Number():
+                    return node
+                case Apply("select", (f.Flag(name), chosen, other)):
+                    return built(chosen if given(name) else other)
+                case Apply(name, args):
+                    return self.apply(name, *map(built, args))
+            if node.name not in values:
+                values[node.name] = given(node.name)
+            return values[node.name]
 
-def read(layout: Layout) -> Term:
-    """As a number."""
-    if layout.is_constant and not any(layout.strides):
-        return uniform(float(layout.array().flat[0]))
-    term = Term("read", layout=layout)
-    return applied("number", applied("nonzero", term)) if layout.dtype == "bool" else term
+        for step in f.needed_by((output.step.name for output in wanted), formula.steps):
+            value = built(step.value)
+            values[step.name] = self._step(value, step.reducer, [value]) if step.reducer else value
+        return [values[output.step.name] for output in wanted]
 
+    def inline_bound(
+        self, formula: Formula, read: Callable[[Layout], Expr], wanted: Sequence[f.Output]
+    ) -> list[Expr]:
+        """Of a formula that `finish` made. `read` gives the value of each of its operands."""
+        layouts = {operand.name: operand.tensor for operand in formula.operands}
+        numbers = dict(formula.uniforms)
+        return self.inline(
+            formula,
+            lambda n: read(layouts[n]) if n in layouts else self.uniform(numbers[n]),
+            wanted,
+        )
 
-def applied(name: str, *args: Term) -> Term:
-    if name == "ne" and args[1].is_literal(0):
-        name, args = "nonzero", args[:1]
-    if name == "nonzero" and args[0].name == "number":
-        return args[0].args[0]
-    if name == "rounded" and (not args[0].args or args[0].name in ("number", "rounded")):
-        return args[0]
-    if name == "mul" and (args[0].is_literal(1) or args[1].is_literal(1)):
-        return args[args[0].is_literal(1)]
-    return (_hoisted(name, args) if name in _EXACT else None) or Term(name, args)
+    def finish(self, results: Mapping[Layout, Expr], first: Layout | None = None) -> Formula:
+        """Names follow from the structure alone, so that formulas alike share a kernel."""
+        stores = [self._store(f"y{i}", *result) for i, result in enumerate(results.items())]
+        steps = f.needed_by((store.name for store in stores), [*self._steps.values(), *stores])
+        reduces = any(step.reducer for step in steps)
+        used = dict.fromkeys(part for step in steps for part in f.parts_of(step.value))
+        # Kernels walk the first operand, and are quickest where the others stand still.
+        layouts = [self._layouts[part] for part in used if part in self._layouts]
+        layouts.sort(key=lambda layout: (layout != first, layout.is_broadcast))
+        numbers = dict(self._uniforms.values())
+        uniforms = [part for part in used if isinstance(part, f.Uniform)]
+        new: dict[Expr, Expr] = {self._loads[x]: f.Load(f"x{i}") for i, x in enumerate(layouts)}
+        new |= {uniform: f.Uniform(f"u{i}") for i, uniform in enumerate(uniforms)}
+        renamed = []
+        for i, step in enumerate(steps):
+            value, name = step.value, step.name if step in stores else f"t{i}"
+            if isinstance(value, Apply):
+                value = Apply(value.name, tuple(new.get(arg, arg) for arg in value.args))
+            else:
+                value = new.get(value, value)
+            new[f.Local(step.name)] = f.Local(name)
+            renamed.append(replace(step, name=name, value=value, per_row=step.per_row and reduces))
+        operands = tuple(
+            f.Operand(f"x{i}", layout, layout.dtype == "bool" and not reduces)
+            for i, layout in enumerate(layouts)
+        )
+        bound = tuple((f"u{i}", numbers[uniform]) for i, uniform in enumerate(uniforms))
+        outputs = tuple(map(f.Output, renamed[-len(stores) :], results))
+        return Formula(operands, bound, (), tuple(renamed), outputs)
 
+    def _store(self, name: str, layout: Layout, value: Expr) -> f.Step:
+        if layout.dtype == "bool" or self._steps.get(value, _NO_STEP).is_truth:
+            value = self.stored(value, "bool")
+        if is_truth := layout.dtype == "bool":
+            value = self.apply("nonzero", value)
+        return f.Step(name, value, is_truth, None, *self._timing([value]))
 
-def _hoisted(name: str, args: tuple[Term, ...]) -> Term | None:
-    """What follows from broadcast constants alone, such as a batch norm's scale, is a constant."""
-    layouts = [arg.layout for arg in args if arg.layout]
-    if not layouts or any(arg.args for arg in args) or not all(a.is_constant for a in layouts):
-        return None
-    shape = layouts[0].shape
-    distinct = tuple(
-        slice(None if any(each.strides[d] for each in layouts) else 1) for d in range(len(shape))
-    )
-    if slice(1) not in distinct:
-        return None
-    values = (a.layout.array()[distinct] if a.layout else np.float32(a.value) for a in args)
-    with np.errstate(all="ignore"):
-        return read(Layout.of(_EXACT[name](*values)).expanded(shape))
+    def _step(self, value: Expr, reducer: str | None, args: Sequence[Expr]) -> f.Local:
+        local = self._made.setdefault(f"{reducer} {value}", f.Local(f"t{len(self._made)}"))
+        per_row, stage = self._timing(args)
+        if reducer:
+            per_row, stage = True, stage + 1
+        is_truth = isinstance(value, Apply) and value.name in f.TESTS
+        self._steps[local] = f.Step(local.name, value, is_truth, reducer, per_row, stage)
+        return local
 
+    def _timing(self, args: Sequence[Expr]) -> tuple[bool, int]:
+        """Whether they have one value for each row, and after how many passes they are known."""
+        steps = [self._steps[arg] for arg in args if arg in self._steps]
+        per_row = all(step.per_row for step in steps) and self._layouts.keys().isdisjoint(args)
+        return per_row, max((step.stage for step in steps), default=0)
 
-def ordered(roots: Iterable[Term]) -> list[Term]:
-    """Every term that the roots need, each after its arguments."""
-    found: dict[Term, None] = {}
-    pending = [(root, False) for root in roots][::-1]
-    while pending:
-        term, is_ready = pending.pop()
-        if is_ready:
-            found[term] = None
-        elif term not in found:
-            pending += [(term, True), *((arg, False) for arg in reversed(term.args))]
-    return list(found)
+    def _applied(self, value: Expr, name: str) -> Expr | None:
+        """The argument, if the value is that function's."""
+        made = self._steps.get(value, _NO_STEP).value
+        return made.args[0] if isinstance(made, Apply) and made.name == name else None
 
-
-def layouts_read(roots: Iterable[Term]) -> list[Layout]:
-    return list(dict.fromkeys(term.layout for term in ordered(roots) if term.layout))
-
-
-def substituted(roots: list[Term], reads: Mapping[Layout, Term | Layout]) -> list[Term]:
-    """With each read of one of these layouts replaced by a term, or moved to another layout."""
-    new: dict[Term, Term] = {}
-    for term in ordered(roots):
-        args = tuple(new[arg] for arg in term.args)
-        if term.layout and term.layout in reads:
-            other = reads[term.layout]
-            new[term] = other if isinstance(other, Term) else Term("read", layout=other)
-        elif args == term.args:
-            new[term] = term
-        else:
-            new[term] = replace(term, args=args) if term.reduces else applied(term.name, *args)
-    return [new[root] for root in roots]
-
-
-def per_row(roots: Iterable[Term]) -> set[Term]:
-    """The terms that have one value for each reduced row."""
-    found: set[Term] = set()
-    for term in ordered(roots):
-        if term.reduces or (term.layout is None and found.issuperset(term.args)):
-            found.add(term)
-    return found
-
-
-def is_costly(roots: Iterable[Term]) -> bool:
-    return any(term.name in FLOAT_FUNCTIONS or term.name == "pow" for term in ordered(roots))
-
-
-class _Untraceable(Exception):
-    pass
-
-
-class _Tracer:
-    """What a generated `trace` function drives."""
-
-    def __init__(
-        self, step: Step, layouts: Mapping[Tensor, Layout], shape: list[int], sums: Layout | None
-    ) -> None:
-        self._operands, self._layouts = step.plan.operands, layouts
-        self._shape, self._sums = shape, sums
-        self.stored: list[tuple[Tensor, Term, bool]] = []
-        self.number = literal
-
-    def keep_integers(self, dtype: str) -> None:
-        raise _Untraceable
-
-    def load(self, name: str, *, spared: bool = False) -> Term:
-        tensor = self._operands[name]
-        if tensor.root.number is not None:
-            return self._given(tensor.root.number)
-        layout = followed(tensor, self._layouts)
-        if layout is None or layout.dtype not in ("float32", "bool"):
-            raise _Untraceable
-        return read(layout.expanded(self._shape))
-
-    def load_truth(self, name: str) -> Term:
-        if self._operands[name].root.number is not None:  # a tiny one is zero as a float32
-            raise _Untraceable
-        return applied("nonzero", self.load(name))
-
-    def product(self) -> Term:
-        assert self._sums is not None
-        return read(self._sums)
-
-    def product_truth(self) -> Term:
-        return applied("nonzero", self.product())
-
-    def uniform(self, name: str, *, spared: bool = False) -> Term:
-        return self._given(self._operands[name])
-
-    def _given(self, number: float) -> Term:
-        if self._operands[":dtype"] != "float32":
-            raise _Untraceable
-        return uniform(number)
-
-    def flag(self, name: str) -> bool:
-        return bool(self._operands[name])
-
-    def as_number(self, truth: Term) -> Term:
-        return applied("number", truth)
-
-    def apply(self, name: str, *args: Term | int) -> Term:
-        return applied(name, *(a if isinstance(a, Term) else literal(a) for a in args))
-
-    def reduce(self, reducer: str, value: Term) -> Term:
-        if reducer.startswith("arg"):
-            raise _Untraceable
-        return Term(reducer, (value,), reduces=True)
-
-    def store(self, name: str, value: Term, is_per_row: bool = False) -> None:
-        tensor = self._operands[name]
-        if tensor.dtype not in ("float32", "bool"):
-            raise _Untraceable
-        if value.is_truth or tensor.dtype == "bool":
-            value = applied("number", value if value.is_truth else applied("nonzero", value))
-        self.stored.append((tensor, value, is_per_row))
-
-    def store_rows(self, name: str, value: Term) -> None:
-        self.store(name, value, is_per_row=True)
+    def _hoisted(self, name: str, args: Sequence[Expr]) -> Expr | None:
+        """What follows from broadcast constants alone, such as a batch norm's scale."""
+        layouts = [self._layouts[arg] for arg in args if arg in self._layouts]
+        if name not in _EXACT or not layouts or not dtypes.is_float(self.compute):
+            return None
+        if any(arg in self._steps for arg in args) or not all(x.is_constant for x in layouts):
+            return None
+        shape = layouts[0].shape
+        distinct = tuple(
+            slice(None if any(x.strides[d] for x in layouts) else 1) for d in range(len(shape))
+        )
+        if slice(1) not in distinct:
+            return None
+        numbers: dict[Expr, float] = dict(self._uniforms.values())
+        numbers |= {arg: arg.value for arg in args if isinstance(arg, Number)}
+        with np.errstate(all="ignore"):
+            values = (
+                np.asarray(numbers[a] if a in numbers else self._layouts[a].array()[distinct])
+                for a in args
+            )
+            result = _EXACT[name](*(value.astype(self.compute) for value in values))
+        return self.load(Layout.of(result).expanded(shape))
 
 
-def traced(
-    step: Step, layouts: Mapping[Tensor, Layout], shape: list[int], sums: Layout | None = None
-) -> list[tuple[Tensor, Term, bool]] | None:
-    """Each of the step's results, as a number, and whether it has one for each row. None unless
-    float32 arithmetic gives what the step's own kernel does. `sums` holds the step's DOT."""
-    dtype = step.plan.operands[":dtype"]
-    if dtype not in ("float32", "bool") or step.plan.compute != dtype:
-        return None
-    tracer = _Tracer(step, layouts, shape, sums)
-    try:
-        step.op.module("python").trace(tracer)
-    except _Untraceable:
-        return None
-    if dtype == "bool":
-        for term in ordered(term for _, term, _ in tracer.stored):
-            is_logic = term.name in _LOGIC or term.is_literal(0) or term.is_literal(1)
-            if not is_logic or (term.layout and term.layout.dtype != "bool"):
-                return None
-    return tracer.stored
+_NO_STEP = f.Step("", Number(0))
+
+
+def results_of(
+    step: Step, layouts: Mapping[Tensor, Layout], shape: Sequence[int], sums: Layout | None = None
+) -> tuple[Builder, list[tuple[Tensor, Expr, bool]]]:
+    """Each of the step's results, and whether it has one value for each row. `sums` holds the
+    step's DOT. Raises Unfit."""
+    formula, operands, compute = step.op.body.formula, step.plan.operands, compute_of(step)
+    if not formula or formula.integers or any(each.is_position for each in formula.steps):
+        raise Unfit
+    builder = Builder(compute)
+    native = {"bool", *(name for name in dtypes.ALL if dtypes.compute_dtype(name) == compute)}
+    tensors = {operand.name: operand for operand in formula.operands}
+
+    def given(name: str) -> Any:
+        if name in dict(formula.flags):
+            return operands[name]
+        operand, value = tensors.get(name), operands[name]
+        if operand and sums and operand.tensor == formula.outputs[0].tensor:
+            return builder.load(sums)
+        is_rounded = formula.is_rounded(name, value.rank if operand else 0)
+        through = operands[":dtype"] if is_rounded else compute or "bool"
+        if (number := value.root.number if operand else value) is not None:
+            return builder.uniform(number, "bool" if operand and operand.is_truth else through)
+        layout = followed(value, layouts)
+        assert operand is not None
+        if layout is None or layout.dtype not in _readable(operand, through, compute, native):
+            raise Unfit
+        return builder.load(layout.expanded(shape))
+
+    results = [operands[output.tensor] for output in formula.outputs]
+    if not native.issuperset(tensor.dtype for tensor in results):
+        raise Unfit
+    values = builder.inline(formula, given, formula.outputs)
+    per_row = (output.step.per_row for output in formula.outputs)
+    return builder, list(zip(results, values, per_row, strict=True))
+
+
+def compute_of(step: Step) -> str | None:
+    """None for logic on bools, which joins formulas of any dtype. Raises Unfit for other
+    arithmetic on them, where adding is `or`."""
+    formula = step.op.body.formula
+    if step.plan.compute != "bool" or not formula:
+        return step.plan.compute
+    for each in formula.steps:
+        for part in f.parts_of(each.value):
+            is_other = isinstance(part, Apply) and part.name not in _LOGIC
+            if is_other or (isinstance(part, Number) and part.value not in (0, 1)):
+                raise Unfit
+        if each.reducer not in (None, "max", "min"):
+            raise Unfit
+    return None
+
+
+def _readable(
+    operand: f.Operand, through: str, compute: str | None, native: Collection[str]
+) -> Collection[str]:
+    """The dtypes for which converting straight to the compute dtype is what the op does."""
+    if operand.is_truth:
+        return native
+    return dtypes.ALL if through == compute else ("bool", through)

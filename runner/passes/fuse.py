@@ -10,44 +10,48 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+from opforge.core.expr import FLOAT_FUNCTIONS, Apply, Expr, Formula, Load, Local
 from opforge.core.layout import Buffer, Layout, reindexed
-from opforge.core.schedule import Formula, Node, Product, Schedule
+from opforge.core.schedule import Fused, Node, Product, Schedule
 
-from . import formulas as terms
-from .formulas import Term
+from .formulas import Builder, Unfit
 
+# A step on fewer elements saves less by a kernel of its own than compiling that could repay.
+LEAST_ELEMENTS = 2048
 MAX_OPERANDS = 12  # OF_MAX_OPERANDS in loops.h
-MAX_TERMS = 160  # beyond which compiling takes long, and registers run out
+MAX_STEPS = 150  # beyond which compiling takes long, and registers run out
 
 
-def fuse(graph: Schedule, least: int) -> None:
-    """A formula of fewer than `least` elements takes in no other: it would not repay compiling."""
-    fuser = _Fuser(graph, least)
+def fuse(schedule: Schedule, least: int, most_operands: int = MAX_OPERANDS) -> None:
+    """A formula of fewer than `least` elements takes in no other: it would not repay compiling.
+    One that stays alone becomes a call of its op's own kernel, if that has its layouts."""
+    fuser = _Fuser(schedule, least, most_operands)
     # Products come before reductions, which would repeat an epilogue in each of their passes.
     for join in (fuser.join_maps, fuser.join_epilogue, fuser.join_reduction):
         fuser.sweep(join)
+    schedule.nodes = [n.plain or n if isinstance(n, Fused) else n for n in schedule.nodes]
 
 
 class _Fuser:
-    def __init__(self, graph: Schedule, least: int) -> None:
-        self.graph, self.least = graph, least
-        self._delivered = {layout.buffer for layout in graph.outputs}
+    def __init__(self, schedule: Schedule, least: int, most_operands: int) -> None:
+        self.schedule, self.least, self.most_operands = schedule, least, most_operands
+        self._delivered = {layout.buffer for layout in schedule.outputs}
         self._readers: dict[Buffer, set[Node]] = defaultdict(set)
         self._row_values: set[Buffer] = set()  # reductions' results, and maps of those alone
-        for node in graph.nodes:
+        for node in schedule.nodes:
             read = {layout.buffer for layout in node.reads()}
             for buffer in read:
                 self._readers[buffer].add(node)
-            if isinstance(node, Formula):
+            if isinstance(node, Fused):
                 follows = bool(read) and read <= self._row_values
                 self._row_values |= {
-                    layout.buffer for layout in node.results if layout.is_broadcast or follows
+                    layout.buffer for layout in node.writes() if layout.is_broadcast or follows
                 }
 
-    def sweep(self, join: Callable[[Node, Formula], Node | None]) -> None:
+    def sweep(self, join: Callable[[Node, Fused], Node | None]) -> None:
         """`join` gives the one node that replaces a node and its reader, at the reader's turn."""
-        nodes: list[Node | None] = list(self.graph.nodes)
-        turns = {node: turn for turn, node in enumerate(self.graph.nodes)}
+        nodes: list[Node | None] = list(self.schedule.nodes)
+        turns = {node: turn for turn, node in enumerate(self.schedule.nodes)}
         for turn in reversed(range(len(nodes))):
             node = nodes[turn]
             assert node is not None
@@ -56,7 +60,11 @@ class _Fuser:
             if len(readers) != 1 or not self._delivered.isdisjoint(made):
                 continue
             reader = readers.pop()
-            if not isinstance(reader, Formula) or (joined := join(node, reader)) is None:
+            try:
+                joined = join(node, reader) if isinstance(reader, Fused) else None
+            except Unfit:
+                continue
+            if joined is None:
                 continue
             for old in (node, reader):
                 for layout in old.reads():
@@ -65,84 +73,97 @@ class _Fuser:
                 self._readers[layout.buffer].add(joined)
             turns[joined] = turns[reader]
             nodes[turn], nodes[turns[joined]] = None, joined
-        self.graph.nodes = [node for node in nodes if node]
+        self.schedule.nodes = [node for node in nodes if node]
 
-    def join_maps(self, node: Node, reader: Formula) -> Formula | None:
-        if not isinstance(node, Formula) or node.over or reader.over:
+    def join_maps(self, node: Node, reader: Fused) -> Fused | None:
+        if not isinstance(node, Fused) or node.over or reader.over:
             return None
         return self._joined(node, reader, may_repeat=not node.reads())
 
-    def join_reduction(self, node: Node, reader: Formula) -> Formula | None:
-        if not isinstance(node, Formula):
+    def join_reduction(self, node: Node, reader: Fused) -> Fused | None:
+        if not isinstance(node, Fused):
             return None
         if node.over:
             is_alike = node.shape == reader.shape and reader.over in ((), node.over)
             return self._joined(node, reader, may_repeat=True) if is_alike else None
         if all(layout.buffer in self._row_values for layout in node.reads()):
             return self._joined(node, reader, may_repeat=True)
-        has_passes = reader.over and not all(layout.is_broadcast for layout in reader.results)
-        if has_passes and terms.is_costly(node.results.values()):
+        has_passes = reader.over and not all(layout.is_broadcast for layout in reader.writes())
+        if has_passes and _is_costly(node.formula):
             return None
         return self._joined(node, reader, may_repeat=False)
 
-    def _joined(self, node: Formula, reader: Formula, may_repeat: bool) -> Formula | None:
-        made = {layout.buffer: layout for layout in node.results}
+    def _joined(self, node: Fused, reader: Fused, may_repeat: bool) -> Fused | None:
+        made = {output.tensor.buffer: output for output in node.formula.outputs}
         wanted = [layout for layout in reader.reads() if layout.buffer in made]
-        size = math.prod(reader.shape)
+        size, compute = math.prod(reader.shape), node.compute or reader.compute
         repeats = size * len(wanted) > math.prod(node.shape) * len(made)
         if size < self.least or (repeats and not may_repeat):
             return None
-        values: dict[Layout, Term] = {}
-        for layout in wanted:
-            whole = made[layout.buffer]
-            term: Term | None = node.results[whole]
-            if layout != whole:
-                term = None if node.over else _moved(node.results[whole], whole, layout)
-            if term is None:
-                return None
-            values[layout] = terms.applied("rounded", term)
-        roots = terms.substituted(list(reader.results.values()), values)
-        results = dict(zip(reader.results, roots, strict=True))
-        joined = Formula(node.steps + reader.steps, reader.shape, node.over or reader.over, results)
-        return joined if _is_one_kernel(joined) else None
-
-    def join_epilogue(self, node: Node, reader: Formula) -> Product | None:
-        if not isinstance(node, Product) or node.epilogue or reader.over or len(reader.results) > 1:
+        if reader.compute not in (None, compute):
             return None
-        ((result, term),) = reader.results.items()
-        sums = [layout for layout in reader.reads() if layout.buffer is node.out.buffer]
-        if len(sums) > 1 or not sums[0].is_whole or result.dtype != "float32":
+        builder = Builder(compute)
+
+        def read(layout: Layout) -> Expr:
+            if (output := made.get(layout.buffer)) is None:
+                return builder.load(layout)
+            if node.over and layout != output.tensor:
+                raise Unfit
+            (value,) = builder.inline_bound(
+                node.formula, lambda x: builder.load(_moved(x, output.tensor, layout)), [output]
+            )
+            return builder.stored(value, layout.dtype)
+
+        values = builder.inline_bound(reader.formula, read, reader.formula.outputs)
+        formula = builder.finish(dict(zip(reader.writes(), values, strict=True)))
+        over = node.over or reader.over
+        joined = Fused(node.steps + reader.steps, reader.shape, over, compute, formula)
+        fits = len(formula.operands) + len(formula.outputs) <= self.most_operands
+        fits = fits and len(formula.steps) <= MAX_STEPS
+        return joined if fits and (not over or _is_one_reduction(joined)) else None
+
+    def join_epilogue(self, node: Node, reader: Fused) -> Product | None:
+        if not isinstance(node, Product) or node.epilogue or reader.over:
             return None
-        out, epilogue = reindexed(result, sums[0], node.out), _moved(term, sums[0], node.out)
-        if out is None or epilogue is None or out.strides[1] != 1:
+        result, *others = reader.writes()
+        sums, *again = (layout for layout in reader.reads() if layout.buffer is node.out.buffer)
+        if others or again or not sums.is_whole or result.dtype != node.out.dtype:
             return None
-        joined = replace(node, steps=node.steps + reader.steps, out=out)
-        (joined.epilogue,) = terms.substituted([epilogue], {node.out: out})
-        return joined if all(each.strides[1] in (0, 1) for each in joined.operands()) else None
-
-
-def _moved(term: Term, whole: Layout, wanted: Layout) -> Term | None:
-    moves = {}
-    for layout in terms.layouts_read([term]):
-        if (moved := reindexed(layout, whole, wanted)) is None:
+        # An epilogue reads its operands where they lie, with no conversion.
+        if any(layout.dtype not in (result.dtype, "bool") for layout in reader.reads()):
             return None
-        moves[layout] = moved
-    return terms.substituted([term], moves)[0]
+        out, builder = _moved(result, sums, node.out), Builder(reader.compute)
+        (value,) = builder.inline_bound(
+            reader.formula,
+            lambda x: builder.load(out if x == sums else _moved(x, sums, node.out)),
+            reader.formula.outputs,
+        )
+        epilogue = builder.finish({out: value}, first=out)
+        joined = replace(node, steps=node.steps + reader.steps, out=out, epilogue=epilogue)
+        is_dense = out.strides[1] == 1 and all(x.strides[1] in (0, 1) for x in joined.operands())
+        return joined if is_dense else None
 
 
-def _is_one_kernel(formula: Formula) -> bool:
-    parts, reads = terms.ordered(formula.results.values()), formula.reads()
-    if len(parts) > MAX_TERMS or len(reads) + len(formula.results) > MAX_OPERANDS:
-        return False
-    if not formula.over:
-        return True
-    per_row = terms.per_row(formula.results.values())
-    inner = formula.over[-1]
+def _moved(layout: Layout, whole: Layout, wanted: Layout) -> Layout:
+    if (moved := layout if wanted == whole else reindexed(layout, whole, wanted)) is None:
+        raise Unfit
+    return moved
+
+
+def _is_costly(formula: Formula) -> bool:
+    applied = (step.value.name for step in formula.steps if isinstance(step.value, Apply))
+    return any(name in FLOAT_FUNCTIONS or name == "pow" for name in applied)
+
+
+def _is_one_reduction(node: Fused) -> bool:
+    formula, reads = node.formula, node.reads()
+    varying: set[Expr] = {Local(step.name) for step in formula.steps if not step.per_row}
+    varying |= {Load(operand.name) for operand in formula.operands}
     return (
-        any(term.reduces for term in parts)
-        and not any(term.reduces and term.args[0] in per_row for term in parts)
-        and all(layout.is_broadcast == (t in per_row) for layout, t in formula.results.items())
+        formula.reduces
+        and all(step.value in varying for step in formula.steps if step.reducer)
+        and all(output.tensor.is_broadcast == output.step.per_row for output in formula.outputs)
         # Operands that are not dense along the row would be gathered again in every pass.
-        and all(layout.strides[inner] in (0, 1) for layout in [*reads, *formula.results])
+        and all(layout.strides[node.over[-1]] in (0, 1) for layout in [*reads, *node.writes()])
         and any(not layout.is_broadcast for layout in reads)
     )

@@ -1,40 +1,51 @@
-"""Turns a program's steps into nodes, and chooses how each value is laid out."""
+"""Turns a graph into a schedule: which steps are views or formulas, and how values are laid out."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from opforge.core.binding import tensors_of
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Box, Layout, as_views, followed, lasting_copies
-from opforge.core.schedule import Call, Copy, Formula, Schedule
+from opforge.core.schedule import Call, Copy, Fused, Schedule
 from opforge.core.tensor import Tensor
 
-from ..backends.cpu import gemm
-from .formulas import layouts_read, traced
+from .formulas import Unfit, compute_of, results_of
+
+# Adds a backend's own nodes for a step, and gives the layouts of its results; or declines.
+Special = Callable[[Schedule, Step], list[Layout] | None]
 
 
-def translate(program: Graph, least: int) -> Schedule:
-    """A step with fewer than `least` elements keeps its op's own kernel, unless it is a view."""
-    translator = _Translator(program, least)
+def lay_out(program: Graph, least: int, special: Special) -> Schedule:
+    """For a backend whose kernels take any strides, and read constants where they lie. A step with
+    fewer than `least` elements keeps its op's layout, unless it is a view."""
+    planner = _FreeLayouts(program, least, special)
     for step in program.steps:
-        translator.add(step)
+        planner.add(step)
     for tensor in program.outputs:
-        translator.deliver(tensor)
-    return translator.graph
+        planner.deliver(tensor)
+    return planner.schedule
 
 
-class _Translator:
-    def __init__(self, program: Graph, least: int) -> None:
-        self.least = least
-        self.layouts = {t: Layout.new(t.shape, t.dtype) for t in program.inputs}
-        self.graph = Schedule([layout.buffer for layout in self.layouts.values()])
-        self.layouts |= {tensor: Layout.of(array) for tensor, array in program.constants.items()}
+def lay_out_as_declared(program: Graph) -> Schedule:
+    """Each value is a view, or has memory of its own in the format that its op gives it. There are
+    no copies: the backend makes a view dense where a call or the caller needs that."""
+    planner = _DeclaredLayouts(program)
+    for step in program.steps:
+        planner.add(step)
+    planner.schedule.outputs = [planner.layouts[tensor] for tensor in program.outputs]
+    return planner.schedule
+
+
+class _DeclaredLayouts:
+    def __init__(self, program: Graph) -> None:
+        self.layouts = {t: Layout.declared(t) for t in (*program.inputs, *program.constants)}
+        inputs = [self.layouts[tensor].buffer for tensor in program.inputs]
+        self.schedule = Schedule(inputs, layouts=self.layouts)
         self._written = {tensor for step in program.steps for tensor in step.writes()}
-        self._taken = set(self.graph.inputs)
 
     def add(self, step: Step) -> None:
         values = [*step.reads(), *step.plan.outputs]
@@ -43,33 +54,87 @@ class _Translator:
         has_elements = all(tensor.numel for tensor in step.reads()) and any(
             tensor.numel for tensor in step.plan.outputs
         )
+        made = None
         # Only the op's own kernel takes a seed, which changes from call to call.
-        made = self._specialised(step) if is_free and has_elements and not step.is_random else None
+        if is_free and has_elements and not step.is_random:
+            with contextlib.suppress(Unfit):
+                made = self._specialised(step)
         if made is None:
             call = self._call(step, [Layout.declared(tensor) for tensor in step.plan.outputs])
-            self.graph.nodes.append(call)
+            self.schedule.nodes.append(call)
             made = call.results
         self.layouts.update(zip(step.plan.outputs, made, strict=True))
+
+    def _specialised(self, step: Step) -> list[Layout] | None:
+        family = step.op.schema.family
+        if family in ("map", "reduce"):
+            return self._formula(step)
+        return self._views(step) if family == "copy" else None
+
+    def _call(self, step: Step, results: list[Layout]) -> Call:
+        return Call([step], {tensor: self.layouts[tensor] for tensor in step.reads()}, results)
+
+    def _views(self, step: Step) -> list[Layout] | None:
+        if views := as_views(step, self.layouts):
+            self.schedule.views.append(step)
+        return views
+
+    def _formula(self, step: Step) -> list[Layout] | None:
+        operands = step.plan.operands
+        tensors = [value for value in operands.values() if isinstance(value, Tensor)]
+        reduces = step.op.schema.family == "reduce"
+        shape = tensors[0].shape if reduces else tensors[-1].shape
+        over = tuple(sorted(d for d in operands.get(":over", ()) if shape and shape[d] > 1))
+        if reduces and not over:
+            return None
+        builder, stored = results_of(step, self.layouts, shape)
+        made = {tensor: Layout.declared(tensor) for tensor in step.plan.outputs}
+        plain: Call | None = self._call(step, list(made.values()))
+        rows = [1 if d in over else n for d, n in enumerate(shape)]
+        results = {}
+        for tensor, value, is_per_row in stored:
+            free = self._freely(tensor, builder.layouts) if tensor in made and not reduces else None
+            if free and free.strides != made[tensor].strides:
+                made[tensor], plain = free, None
+            layout = followed(tensor, made)
+            if layout and is_per_row:
+                layout = layout.reshaped(rows)
+            if layout is None:
+                return None
+            results[layout.expanded(shape)] = value
+        formula = builder.finish(results)
+        self.schedule.nodes.append(
+            Fused([step], tuple(shape), over, compute_of(step), formula, plain)
+        )
+        return list(made.values())
+
+    def _freely(self, tensor: Tensor, like: Iterable[Layout]) -> Layout | None:
+        """A better layout for a map's result, given those of its operands."""
+        return None
+
+
+class _FreeLayouts(_DeclaredLayouts):
+    def __init__(self, program: Graph, least: int, special: Special) -> None:
+        super().__init__(program)
+        self.least, self._special = least, special
+        self.layouts |= {tensor: Layout.of(array) for tensor, array in program.constants.items()}
+        self._taken = set(self.schedule.inputs)
 
     def deliver(self, tensor: Tensor) -> None:
         layout, fresh = self.layouts[tensor], Layout.declared(tensor)
         if layout.buffer in self._taken or not layout.is_whole or layout.strides != fresh.strides:
-            self.graph.nodes.append(Copy([], layout, fresh))
+            self.schedule.nodes.append(Copy([], layout, fresh))
             layout = fresh
         self._taken.add(layout.buffer)
-        self.graph.outputs.append(layout)
+        self.schedule.outputs.append(layout)
 
     def _specialised(self, step: Step) -> list[Layout] | None:
-        match step.op.schema.family:
-            case "copy":
-                return self._views(step) or self._copies(step) or self._regrouped(step)
-            case "map" | "reduce":
-                return self._formula(step)
-            case "matmul":
-                return gemm.add_linear(self.graph, step, self.layouts, self.least)
-            case "own" if getattr(step.op.module("python"), "ROUTINE", None) == "convolution":
-                return gemm.add_convolution(self.graph, step, self.layouts, self.least)
-        return None
+        if step.op.schema.family == "copy":
+            return self._views(step) or self._copies(step) or self._regrouped(step)
+        return self._special(self.schedule, step) or super()._specialised(step)
+
+    def _freely(self, tensor: Tensor, like: Iterable[Layout]) -> Layout | None:
+        return _laid_out(tensor, like) if tensor.numel >= self.least else None
 
     def _call(self, step: Step, results: list[Layout]) -> Call:
         arguments = {tensor: self.layouts[tensor] for tensor in step.reads()}
@@ -78,19 +143,14 @@ class _Translator:
             for tensor, layout in arguments.items():
                 is_across = tensor.rank > 2 and abs(layout.strides[-1]) > 1 and layout.is_whole
                 if is_across and tensor.numel >= self.least and tensor not in self._written:
-                    arguments[tensor] = self.graph.copied(layout, step)
+                    arguments[tensor] = self.schedule.copied(layout, step)
         written = step.writes()
         snapshots = {
-            tensor: self.graph.copied(arguments[tensor], step)
+            tensor: self.schedule.copied(arguments[tensor], step)
             for param, _, tensor in tensors_of(step.op.schema, step.arguments)
             if not param.mutable and isinstance(tensor, Tensor) and tensor in written
         }
         return Call([step], arguments, results, snapshots)
-
-    def _views(self, step: Step) -> list[Layout] | None:
-        if views := as_views(step, self.layouts):
-            self.graph.views.append(step)
-        return views
 
     def _copies(self, step: Step) -> list[Layout] | None:
         """Results keep the order of their sources' dims, so that a join transposes nothing."""
@@ -109,9 +169,9 @@ class _Translator:
         ):
             whole = made[target.root]
             if len(made) == 1 and following and not box and not source.shape:
-                self.graph.fill_around(step, source, whole, following)
+                self.schedule.fill_around(step, source, whole, following)
             else:
-                self.graph.nodes.append(Copy([step], source, whole.boxed(box or {})))
+                self.schedule.nodes.append(Copy([step], source, whole.boxed(box or {})))
         return list(made.values())
 
     def _regrouped(self, step: Step) -> list[Layout] | None:
@@ -123,37 +183,8 @@ class _Translator:
             if read is None or written is None:
                 return None
             nodes.append(Copy([step], read, written))
-        self.graph.nodes += nodes
+        self.schedule.nodes += nodes
         return list(made.values()) if nodes else None
-
-    def _formula(self, step: Step) -> list[Layout] | None:
-        operands = step.plan.operands
-        tensors = [value for value in operands.values() if isinstance(value, Tensor)]
-        reduces = step.op.schema.family == "reduce"
-        shape = tensors[0].shape if reduces else tensors[-1].shape
-        over = tuple(sorted(d for d in operands.get(":over", ()) if shape and shape[d] > 1))
-        if reduces and not over:
-            return None
-        stored = traced(step, self.layouts, shape)
-        if stored is None:
-            return None
-        is_large = not reduces and math.prod(shape) >= self.least
-        like = layouts_read(term for _, term, _ in stored) if is_large else []
-        made = {tensor: Layout.declared(tensor) for tensor in step.plan.outputs}
-        plain: Call | None = self._call(step, list(made.values()))
-        rows = [1 if d in over else n for d, n in enumerate(shape)]
-        results = {}
-        for tensor, term, is_per_row in stored:
-            if tensor in made and (free := _laid_out(tensor, like)).strides != made[tensor].strides:
-                made[tensor], plain = free, None
-            layout = followed(tensor, made)
-            if layout and is_per_row:
-                layout = layout.reshaped(rows)
-            if layout is None:
-                return None
-            results[layout.expanded(shape)] = term
-        self.graph.nodes.append(Formula([step], tuple(shape), over, results, plain))
-        return list(made.values())
 
 
 def _laid_out(tensor: Tensor, like: Iterable[Layout]) -> Layout:

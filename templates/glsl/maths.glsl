@@ -50,6 +50,10 @@ of_real of_real_of(uvec2 words) { return of_from_bits(words.x); }
 uvec2 of_words(of_real a) { return uvec2(of_to_bits(a), 0); }
 #endif
 
+// As if it had been stored in that dtype, which fused formulas put between two steps.
+#define of_round_to(a, dtype) \
+    of_real_of(of_convert(of_convert(of_words(a), OF_REAL, dtype), dtype, OF_REAL))
+
 bool of_ne(of_real a, of_real b) { return !of_eq(a, b); }
 bool of_gt(of_real a, of_real b) { return of_lt(b, a); }
 bool of_ge(of_real a, of_real b) { return of_le(b, a); }

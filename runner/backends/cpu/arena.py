@@ -1,15 +1,13 @@
-"""Places buffers in one block of memory, where those that are never alive together share it."""
+"""The one block of memory that holds the values between launches."""
 
 from __future__ import annotations
-
-import bisect
-from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from opforge.core.arrays import Array
 from opforge.core.layout import Buffer
-from opforge.core.schedule import Node
+from opforge.core.schedule import Schedule
+from opforge.runner.passes.memory import in_arena
 
 ALIGNMENT = 64  # OF_SCRATCH_ALIGNMENT, and a cache line
 
@@ -23,49 +21,11 @@ def aligned_bytes(size: int) -> Array:
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
-def place(nodes: Sequence[Node], elsewhere: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the size of the block. The lowest gap that fits is taken, which
-    keeps the work in the same few cache lines."""
-    used = [
-        [
-            layout.buffer
-            for layout in (*node.reads(), *node.writes())
-            if not layout.is_constant and layout.buffer not in elsewhere
-        ]
-        for node in nodes
+def place(schedule: Schedule) -> tuple[dict[Buffer, int], int]:
+    """The offset of each buffer that a run does not bring, and the size of the arena."""
+    brought = {*schedule.inputs, *(layout.buffer for layout in schedule.outputs)}
+    touched = ([*node.reads(), *node.writes()] for node in schedule.nodes)
+    uses = [
+        [x.buffer for x in each if not (x.is_constant or x.buffer in brought)] for each in touched
     ]
-    last_turn = {buffer: turn for turn, buffers in enumerate(used) for buffer in buffers}
-    offsets: dict[Buffer, int] = {}
-    gaps: list[tuple[int, int]] = []  # start and end, in order; none touches another
-    size = 0
-    for turn, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer not in offsets:
-                offsets[buffer] = _take(gaps, _room(buffer), size)
-                size = max(size, offsets[buffer] + _room(buffer))
-        for buffer in dict.fromkeys(buffers):
-            if last_turn[buffer] == turn:
-                _give_back(gaps, offsets[buffer], offsets[buffer] + _room(buffer))
-    return offsets, size
-
-
-def _room(buffer: Buffer) -> int:
-    return aligned(max(buffer.nbytes, 1))
-
-
-def _take(gaps: list[tuple[int, int]], room: int, size: int) -> int:
-    for i, (start, end) in enumerate(gaps):
-        if end - start >= room or end == size:
-            gaps[i : i + 1] = [(start + room, end)] if end - start > room else []
-            return start
-    return size
-
-
-def _give_back(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    i = bisect.bisect(gaps, (start, end))
-    if i < len(gaps) and gaps[i][0] == end:
-        end = gaps.pop(i)[1]
-    if i and gaps[i - 1][1] == start:
-        i -= 1
-        start = gaps.pop(i)[0]
-    gaps.insert(i, (start, end))
+    return in_arena(uses, lambda buffer: aligned(max(buffer.nbytes, 1)))

@@ -106,9 +106,9 @@ class NativeBackend(Backend):
         assert final is not NotImplemented, "the Python and the C checks disagree"
         return final
 
-    def library(self, op: OpDef, compute: str | None) -> Library:
+    def library(self, source: Path, compute: str | None) -> Library:
         define = f"-DOF_COMPUTE=OF_{(compute or 'float32').upper()}"
-        return Library(op.sources()["c"], self.flags, (define,))
+        return Library(source, self.flags, (define,))
 
     @delaying_fork()
     def loaded(self, libraries: Sequence[Library]) -> tuple[dict[Library, ctypes.CDLL], int]:
@@ -124,7 +124,7 @@ class NativeBackend(Backend):
     @delaying_fork()
     def _load(self, op: OpDef, compute: str) -> Kernel:
         global _dispatcher
-        libraries = [self.library(op, compute)]
+        libraries = [self.library(op.sources()["c"], compute)]
         if _dispatcher is None:
             libraries.insert(0, _dispatcher_library())
         paths = build(libraries)

@@ -7,52 +7,58 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
 from opforge.core.refusals import ABSENT
-from opforge.core.schedule import Copy, Formula, Product, Schedule
-from opforge.core.tensor import Tensor
-from opforge.runner.passes.formulas import read, traced
+from opforge.core.schedule import Copy, Fused, Product, Schedule
+from opforge.runner.passes.formulas import Builder, results_of
 
 MIN_COLUMNS = 16  # an epilogue needs a whole vector, and none is wider
 _MAX_PADDED_GROWTH = 4  # of an input by its padding, beyond which the op's own kernel is better
 
 
-def add_linear(
-    graph: Schedule, step: Step, layouts: Mapping[Tensor, Layout], least: int
-) -> list[Layout] | None:
+def add_packed(schedule: Schedule, step: Step, least: int) -> list[Layout] | None:
+    """The layouts of the step's results, if it is one of those."""
+    if step.plan.compute != "float32":
+        return None
+    if step.op.schema.family == "matmul":
+        return _add_linear(schedule, step, least)
+    is_convolution = step.op.schema.family == "own" and step.op.body.routine == "convolution"
+    return _add_convolution(schedule, step, least) if is_convolution else None
+
+
+def _add_linear(schedule: Schedule, step: Step, least: int) -> list[Layout] | None:
+    layouts = schedule.layouts
     operands, (result,) = step.plan.operands, step.plan.outputs
     left, right = followed(operands[":left"], layouts), followed(operands[":right"], layouts)
     if left is None or right is None or not _pays(left, right, right.shape[-1], least):
         return None
     shape = [*left.shape[:-1], right.shape[-1]]
     sums, out = Layout.new(shape, "float32"), Layout.declared(result)
-    stored = None if any(right.strides[:-2]) else traced(step, layouts, shape, sums)
-    if stored is None:
+    if any(right.strides[:-2]):
         return None
+    builder, ((_, value, _),) = results_of(step, layouts, shape, sums)
     if left.strides[-1] not in (0, 1) or left.is_broadcast:
-        left = graph.copied(left, step)
+        left = schedule.copied(left, step)
     starts = left.seen_as(left.shape[:-1], left.strides[:-1])
     weights = right.array()[(0,) * (len(shape) - 2)]
-    graph.nodes.append(
+    schedule.nodes.append(
         Product([step], "product", _as_rows(sums, shape[-1]), starts, [0], left.shape[-1], weights)
     )
-    term = stored[0][1]
-    if term.layout == sums and out.dtype == sums.dtype:
+    if value == builder.load(sums) and out.dtype == sums.dtype:
         return [sums.seen_as(out.shape, out.strides)]
-    graph.nodes.append(Formula([step], sums.shape, (), {out.seen_as(shape, sums.strides): term}))
+    formula = builder.finish({out.seen_as(shape, sums.strides): value})
+    schedule.nodes.append(Fused([step], sums.shape, (), "float32", formula))
     return [out]
 
 
-def add_convolution(
-    graph: Schedule, step: Step, layouts: Mapping[Tensor, Layout], least: int
-) -> list[Layout] | None:
+def _add_convolution(schedule: Schedule, step: Step, least: int) -> list[Layout] | None:
     out, *tensors, stride, padding, dilation, transposed, groups = step.plan.operands.values()
-    image, weight, bias = (followed(tensor, layouts) for tensor in tensors)
+    image, weight, bias = (followed(tensor, schedule.layouts) for tensor in tensors)
     if transposed or step.plan.outputs != [out] or (bias is None and tensors[2] is not ABSENT):
         return None
     if image is None or weight is None or not _pays(image, weight, out.shape[1], least):
@@ -67,7 +73,7 @@ def add_convolution(
 
     order = [0, *range(2, out.rank), 1]
     if any(padding) or (channels > 1 and image.strides[1] != 1):
-        image = _padded(graph, step, image, padding, order)
+        image = _padded(schedule, step, image, padding, order)
     steps = image.strides[2:]
     starts = image.seen_as(
         [out.shape[0], *out.shape[2:]],
@@ -81,7 +87,7 @@ def add_convolution(
     if not is_depthwise and dilation[-1] * steps[-1] == channels:  # a row of taps is one run
         runs, length = runs[:: taps[-1]], channels * taps[-1]
     sums = Layout.new(out.shape, "float32", order)
-    graph.nodes.append(
+    schedule.nodes.append(
         Product(
             [step],
             "depthwise" if is_depthwise else "product",
@@ -97,7 +103,11 @@ def add_convolution(
         return [sums]
     result = Layout.new(out.shape, "float32", order)
     offsets = bias.seen_as(out.shape, [0, bias.strides[0], *[0] * len(taps)])
-    graph.nodes.append(Formula([step], sums.shape, (), {result: read(sums) + read(offsets)}))
+    builder = Builder("float32")
+    biased = builder.apply("add", builder.load(sums), builder.load(offsets))
+    schedule.nodes.append(
+        Fused([step], sums.shape, (), "float32", builder.finish({result: biased}))
+    )
     return [result]
 
 
@@ -112,12 +122,12 @@ def _as_rows(whole: Layout, columns: int) -> Layout:
 
 
 def _padded(
-    graph: Schedule, step: Step, image: Layout, padding: Sequence[int], order: list[int]
+    schedule: Schedule, step: Step, image: Layout, padding: Sequence[int], order: list[int]
 ) -> Layout:
     """A channels-last copy, within zeros."""
     box = {d: range(p, p + image.shape[d]) for d, p in enumerate(padding, 2)}
     shape = [*image.shape[:2], *(part.stop + part.start for part in box.values())]
     whole = Layout.new(shape, "float32", order)
-    graph.fill_around(step, Layout.of(np.zeros((), np.float32)), whole, box)
-    graph.nodes.append(Copy([step], image, whole.boxed(box)))
+    schedule.fill_around(step, Layout.of(np.zeros((), np.float32)), whole, box)
+    schedule.nodes.append(Copy([step], image, whole.boxed(box)))
     return whole

@@ -5,18 +5,17 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opforge.core.expr import Formula
 from opforge.core.layout import Layout
-from opforge.core.paths import REGISTRY
-from opforge.core.schedule import Call, Copy, Formula, Node, Product
+from opforge.core.schedule import Call, Copy, Fused, Node, Product
 from opforge.core.schema import Kind
-from opforge.generator.fingerprint import fingerprint
 
+from ..fused_sources import FusedSources
 from .build import C_FOLDER, Library
-from .fused_source import fused_of, source_of
 from .weights import pack_all
 
 if TYPE_CHECKING:
@@ -35,24 +34,36 @@ class Launch:
     results: list[Layout] = field(default_factory=list)  # that are not among the arguments
 
 
+class OwnKernel(NamedTuple):
+    template: str
+    formula: Formula
+    compute: str
+
+
+def own_kernel(node: Node) -> OwnKernel | None:
+    """What must be compiled for this node alone."""
+    if isinstance(node, Fused):
+        template = "c/reduce.c.j2" if node.over else "c/map.c.j2"
+        return OwnKernel(template, node.formula, node.compute or "float32")
+    if isinstance(node, Product) and node.epilogue:
+        return OwnKernel("c/host/engine/epilogue.c.j2", node.epilogue, "float32")
+    return None
+
+
 class Launcher:
     """Compiles all that the nodes need side by side."""
 
     def __init__(self, nodes: Sequence[Node], backend: NativeBackend, title: str) -> None:
         self._replay = Library(_FOLDER / "replay.c", backend.flags)
         self._products = Library(_FOLDER / "weighted.c", backend.flags)
-        self._fused = {node: fused for node in nodes if (fused := fused_of(node))}
-        stamp = fingerprint(REGISTRY) if self._fused else ""
-        sources: dict[str, Library] = {}
+        sources = FusedSources()
         self._own: dict[Node, Library] = {}
-        for node, fused in self._fused.items():
-            if fused.text not in sources:
-                sources[fused.text] = Library(source_of(fused, stamp), backend.flags)
-            self._own[node] = sources[fused.text]
         for node in nodes:
-            if isinstance(node, Call):
+            if kernel := own_kernel(node):
+                self._own[node] = backend.library(sources.path(*kernel), kernel.compute)
+            elif isinstance(node, Call):
                 step = node.steps[0]
-                self._own[node] = backend.library(step.op, step.plan.compute)
+                self._own[node] = backend.library(step.op.sources()["c"], step.plan.compute)
         products = [node for node in nodes if isinstance(node, Product)]
         wanted = [*([self._products] if products else []), *self._own.values(), self._replay]
         self._loaded, self.pool = backend.loaded(list(dict.fromkeys(wanted)))
@@ -67,23 +78,16 @@ class Launcher:
             return Launch(node, run, [(Kind.TENSOR, node.target), (Kind.TENSOR, node.source)])
         if isinstance(node, Product):
             return self._product(node)
-        assert isinstance(node, Formula)
-        fused = self._fused[node]
+        assert isinstance(node, Fused)
         arguments: list[Argument] = [
-            *((Kind.TENSOR, layout) for layout in [*node.results, *fused.operands]),
-            *((Kind.SCALAR, value) for value in fused.uniforms),
+            *((Kind.TENSOR, layout) for layout in [*node.writes(), *node.reads()]),
+            *((Kind.SCALAR, value) for _, value in node.formula.uniforms),
             (Kind.INTS, node.over),
         ]
-        return self._planned(node, "fused_kernel", arguments, [])
+        return Launch(node, self._address(self._own[node], "fused_kernel_run"), arguments)
 
     def _address(self, library: Library, name: str) -> int:
         return ctypes.cast(self._loaded[library][name], ctypes.c_void_p).value or 0
-
-    def _planned(
-        self, node: Node, name: str, arguments: list[Argument], results: list[Layout]
-    ) -> Launch:
-        run, plan = (self._address(self._own[node], f"{name}_{stage}") for stage in ("run", "plan"))
-        return Launch(node, run, arguments, plan, results)
 
     def _call(self, node: Call) -> Launch:
         step = node.steps[0]
@@ -92,11 +96,13 @@ class Launcher:
         arguments = [
             (p.kind, (written if p.mutable else read)[p.name]) for p in step.op.schema.params
         ]
-        return self._planned(node, step.op.identifier, arguments, node.results)
+        library, name = self._own[node], step.op.identifier
+        run, plan = (self._address(library, f"{name}_{stage}") for stage in ("run", "plan"))
+        return Launch(node, run, arguments, plan, node.results)
 
     def _product(self, node: Product) -> Launch:
-        fused = self._fused.get(node)
-        uniforms = np.array([*(fused.uniforms if fused else ()), 0], np.float32)
+        fused = node.epilogue
+        uniforms = np.array([*(dict(fused.uniforms).values() if fused else ()), 0], np.float32)
         arguments: list[Argument] = [
             (Kind.TENSOR, node.out),
             (Kind.TENSOR, node.starts),
@@ -105,7 +111,7 @@ class Launcher:
             (Kind.INT, node.run_length),
             (Kind.INT, self._address(self._own[node], "fused_kernel_rows") if fused else None),
             (Kind.TENSOR, Layout.of(uniforms)),
-            (Kind.TENSORS, fused.operands[1:] if fused else []),
+            (Kind.TENSORS, node.operands()),
         ]
         run = self._address(self._products, f"of_{node.routine}_run")
         plan = self._address(self._products, "of_winograd_plan")

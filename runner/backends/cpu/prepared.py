@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,23 +11,22 @@ from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph
 from opforge.core.layout import Layout
-from opforge.core.schedule import Call, Formula, Node, Product, Schedule
+from opforge.core.schedule import Call, Node, Product, Schedule
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import constant_steps, fold_constants
-from opforge.runner.passes.fuse import fuse
-from opforge.runner.passes.lay_out import translate
+from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
+from opforge.runner.passes.lay_out import lay_out
 
+from ..fused_sources import kernel_key
 from . import winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
-from .fused_source import fused_of
-from .launches import Launcher
+from .gemm import add_packed
+from .launches import Launcher, own_kernel
 from .weights import release
 from .workspace import Machine, Workspace
 
-# A step on fewer elements saves less by a kernel of its own than compiling that could repay.
-LEAST_ELEMENTS = 2048
 MOST_KERNELS = 48  # if a program would need more of its own, only its larger steps get them
 
 
@@ -34,16 +34,17 @@ def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedul
     """The nodes to launch, and a line for each constant step."""
     computed = [step for step in constant_steps(program) if step.op.schema.family != "copy"]
     if computed:  # they would be compiled one by one
-        backend.loaded(list({backend.library(step.op, step.plan.compute) for step in computed}))
+        builds = {(step.op.sources()["c"], step.plan.compute) for step in computed}
+        backend.loaded([backend.library(*build) for build in builds])
     program, notes = fold_constants(program, backend)
     while True:
-        graph = translate(program, least)
-        fuse(graph, least)
-        nodes = (node.plain or node if isinstance(node, Formula) else node for node in graph.nodes)
-        graph.nodes = [node for node in nodes if not _does_nothing(node)]
-        if len({fused.text for fused in map(fused_of, graph.nodes) if fused}) <= MOST_KERNELS:
-            winograd.choose(graph)
-            return graph, notes
+        schedule = lay_out(program, least, functools.partial(add_packed, least=least))
+        fuse(schedule, least)
+        schedule.nodes = [node for node in schedule.nodes if not _does_nothing(node)]
+        kernels = filter(None, map(own_kernel, schedule.nodes))
+        if len({kernel_key(each.formula, each.compute) for each in kernels}) <= MOST_KERNELS:
+            winograd.choose(schedule)
+            return schedule, notes
         least = 16 * max(least, LEAST_ELEMENTS)
 
 
@@ -52,17 +53,14 @@ def _does_nothing(node: Node) -> bool:
 
 
 def explained(program: Graph, backend: NativeBackend) -> list[str]:
-    graph, lines = planned(program, backend, LEAST_ELEMENTS)
-    lines += [f"{step} is a view, and moves nothing" for step in graph.views]
-    for node in graph.nodes:
-        steps = list({id(step): step for step in node.steps}.values())
+    schedule, lines = planned(program, backend, LEAST_ELEMENTS)
+    for node in schedule.nodes:
         if isinstance(node, Product):
             how = " for Winograd's method" if node.routine == "winograd" else ""
-            lines.append(f"{steps[0]} has its weights packed{how}")
-        if len(steps) > 1:
-            lines.append(f"one kernel does {'; '.join(map(str, steps))}")
-    _, size = place(graph.nodes, {*graph.inputs, *(layout.buffer for layout in graph.outputs)})
-    return [*lines, f"kernel launches: {len(graph.nodes)}; bytes for values between them: {size:,}"]
+            lines.append(f"{node.steps[0]} has its weights packed{how}")
+    launches, size = len(schedule.nodes), place(schedule)[1]
+    totals = f"kernel launches: {launches}; bytes for values between them: {size:,}"
+    return [*lines, *schedule.explanation(), totals]
 
 
 class PreparedProgram:
@@ -73,16 +71,18 @@ class PreparedProgram:
         self._title = program.name
         self._written = [program.inputs.index(tensor) for tensor in program.written_inputs()]
         self._dtypes = [NUMPY_DTYPES[tensor.dtype] for tensor in program.inputs]
-        graph, _ = planned(program, backend, least)
-        launcher = Launcher(graph.nodes, backend, program.name)
-        self.nodes = graph.nodes
-        self._launches = [launcher.launch(node) for node in graph.nodes]
+        schedule, _ = planned(program, backend, least)
+        launcher = Launcher(schedule.nodes, backend, program.name)
+        self.nodes = schedule.nodes
+        self._launches = [launcher.launch(node) for node in schedule.nodes]
         self.packed = launcher.packed  # held, so that other programs can share them
         self._machine = Machine(launcher.replay, backend.threads, launcher.pool)
-        self._outputs = graph.outputs
-        self._arrays = [*graph.inputs, *(layout.buffer for layout in graph.outputs)]
-        self._placed = place(graph.nodes, set(self._arrays))
-        check_fits(sum(layout.buffer.nbytes for layout in graph.outputs), f"{self._title}: a run")
+        self._outputs = schedule.outputs
+        self._arrays = [*schedule.inputs, *(layout.buffer for layout in schedule.outputs)]
+        self._placed = place(schedule)
+        check_fits(
+            sum(layout.buffer.nbytes for layout in schedule.outputs), f"{self._title}: a run"
+        )
         self._idle = [self._new_workspace()]
         for array in program.constants.values():
             release(array)

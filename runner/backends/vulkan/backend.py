@@ -17,9 +17,10 @@ from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import fold_constants
 
 from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
-from .buffers.call import interface_of, shader_file
-from .buffers.execution import Execution
+from .buffers.call import shader_file
+from .buffers.execution import Agenda, Execution, step_by_step
 from .buffers.indexing import preferred_index_bits
+from .buffers.interface import interface_of
 from .buffers.kernels import Kernels
 from .buffers.launchers import has_launcher
 from .host import Device, open_device
@@ -32,20 +33,33 @@ def _require_compiler(search_path: str | None) -> None:
 
 
 class Resident:
-    """What the runs of one program keep on the device: its constants, in the backend's own form."""
+    """What the runs of one program keep for a device: its constants there, in the backend's own
+    form, and its fused shaders. Both are made again once the device has been lost or changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuses: bool = False) -> None:
+        self.fuses = fuses
         self._made_for: object = None
         self._values: dict[Any, Any] = {}
+        self._agenda: Agenda | None = None
 
     def on(self, device: Device) -> dict[Any, Any]:
-        """Empty at first, and again once the device has been lost or changed."""
         if self._made_for != (device, device.limits):
-            self._made_for, self._values = (device, device.limits), {}
+            self._made_for, self._values, self._agenda = (device, device.limits), {}, None
         return self._values
+
+    def agenda(self, program: Graph, device: Device) -> Agenda:
+        if not self.fuses:
+            return step_by_step(program)
+        if self._agenda is None:
+            from .buffers.fusion import fused_agenda
+
+            self._agenda = fused_agenda(program, device.limits.storage_buffers)
+        return self._agenda
 
 
 class VulkanBackend(Backend):
+    fuses = True
+
     def lacks(self, op: OpDef) -> str | None:
         if op.schema.template:
             return f"its routine is written in C alone, in {op.schema.template}"
@@ -69,10 +83,14 @@ class VulkanBackend(Backend):
         """What a model computes from weights alone is computed here, on the device, once."""
         if program.constants:
             program, _ = fold_constants(program, self)
-        return redrawable(functools.partial(self._run_program, resident=Resident()), program)
+        resident = Resident(fuses=self.fuses)
+        return redrawable(functools.partial(self._run_program, resident=resident), program)
 
     def explain(self, program: Graph) -> list[str]:
-        return fold_constants(program, self)[1] if program.constants else []
+        from .buffers.fusion import scheduled
+
+        program, lines = fold_constants(program, self) if program.constants else (program, [])
+        return lines + (scheduled(program).explanation() if self.fuses else [])
 
     def _run_program(
         self, program: Graph, inputs: Sequence[Array], resident: Resident
@@ -80,6 +98,9 @@ class VulkanBackend(Backend):
         try:
             return self.execute(program, inputs, checks_data=True, resident=resident)
         except Unsupported:
+            if resident.fuses:  # a fused shader may be past a limit that its steps are within
+                resident.fuses = False
+                return self._run_program(program, inputs, resident)
             check_inputs(program, inputs)
             raise
 
@@ -109,4 +130,5 @@ class VulkanBackend(Backend):
         checks_data: bool,
         resident: Resident,
     ) -> list[Array]:
-        return Execution(kernels, program, inputs, resident.on(kernels.device)).run(checks_data)
+        constants, agenda = resident.on(kernels.device), resident.agenda(program, kernels.device)
+        return Execution(kernels, program, inputs, constants, agenda).run(checks_data)

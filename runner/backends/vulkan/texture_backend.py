@@ -14,6 +14,8 @@ from .textures.execution import execute
 
 
 class VulkanTextureBackend(VulkanBackend):
+    fuses = False
+
     def lacks(self, op: OpDef) -> str | None:
         if "texture" in op.sources():
             return None

@@ -7,47 +7,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from opforge.core import dtypes
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, number_as
 from opforge.core.checks import Plan
 from opforge.core.op import OpDef
-from opforge.core.shader_interface import ShaderInterface
 from opforge.core.tensor import Tensor
 
-from .indexing import Row
+from .interface import interface_of
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, bits_of, number_as, skipped_by
+from .tensors import DeviceTensor, skipped_by
 
 
 def shader_file(op: OpDef, variant: str = "") -> Path | None:
     """What NAME.comp.j2, or NAME.VARIANT.comp.j2, made for the op."""
     name = f"{op.identifier}.{variant}.comp" if variant else f"{op.identifier}.comp"
     return next((path for path in op.files if path.name == name), None)
-
-
-def interface_of(op: OpDef) -> ShaderInterface:
-    interface: ShaderInterface = op.module("glsl").INTERFACE
-    return interface
-
-
-def uniform_rows(interface: ShaderInterface, plan: Plan) -> list[Row]:
-    rows: list[Row] = []
-    for name in interface.uniforms:
-        bits = bits_of(number_as(plan.operands[name], *conversions(interface, plan, name)))
-        rows.append((bits % 2**32, bits >> 32))
-    return rows + [(int(plan.operands[name]),) for name in interface.flags]
-
-
-def conversions(interface: ShaderInterface, plan: Plan, name: str) -> tuple[str, str]:
-    """The dtype that a formula's operand or number passes through, and the one that it ends in."""
-    assert plan.compute is not None
-    if name in interface.integers:
-        return "int64", "int64"
-    if name in interface.truths:
-        return "bool", plan.compute
-    # As in PyTorch, arithmetic does not round a number or a 0-d operand to a 16-bit float.
-    is_array = name in interface.operands and (plan.operands[name].rank or interface.reducers)
-    is_rounded = (is_array or interface.rounds_numbers) and name not in interface.unrounded
-    return plan.operands[":dtype"] if is_rounded else plan.compute, plan.compute
 
 
 class Host(Protocol):
@@ -80,9 +53,12 @@ class Call:
         return [self.plan.operands[name] for name in self.interface.arguments]
 
     def shader(self, variant: str = "", **defines: int | str) -> Shader:
-        source = shader_file(self.op, variant)
+        source = self._source(variant)
         assert source is not None, f"{self.op} has no shader '{variant}'"
-        return Shader(source, self.plan.compute, uniform_rows(self.interface, self.plan), defines)
+        return Shader(source, self.plan.compute, self.interface.uniform_rows(self.plan), defines)
+
+    def _source(self, variant: str) -> Path | None:
+        return shader_file(self.op, variant)
 
     def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
         """An operand by name, or any tensor of the plan. If it stands for a number, that is
@@ -112,5 +88,5 @@ class Call:
 
     def operand(self, name: str, may_reverse: bool = False) -> Bound:
         """A formula's operand, rounded as the C kernels round it."""
-        through, dtype = conversions(self.interface, self.plan, name)
+        through, dtype = self.interface.conversions(self.plan, name)
         return Bound((self.view if may_reverse else self.tensor)(name, through, dtype), through)

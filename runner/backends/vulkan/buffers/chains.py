@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from opforge.core.arrays import number_as
 from opforge.core.tensor import dense_strides
 
 from .indexing import ceil_div
 from .items import Walked, for_each_item
 from .kernels import Kernels, Shader
-from .tensors import DeviceTensor, number_as
+from .tensors import DeviceTensor
 from .views import moved_last, stepped
 
 _CHAIN = 64

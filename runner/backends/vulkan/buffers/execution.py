@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,31 @@ from opforge.core.binding import Arguments, tensors_of
 from opforge.core.graph import Graph, Step
 from opforge.core.tensor import Tensor
 
-from .call import Call, interface_of
+from .call import Call
 from .kernels import Kernels
 from .launchers import launcher
 from .tensors import DeviceTensor
+
+if TYPE_CHECKING:
+    from opforge.core.layout import Layout
+
+# A step, by its position because its seed may change; or what launches a fused shader.
+Work = int | Callable[[Kernels, Callable[[Tensor], DeviceTensor]], None]
+
+
+class Agenda(NamedTuple):
+    work: Sequence[Work]
+    finished: list[list[Tensor]]  # after each piece of work; their buffers return to the pool
+    views: dict[Tensor, Layout]  # the values that no work makes
+
+
+def step_by_step(program: Graph) -> Agenda:
+    return Agenda(range(len(program.steps)), program.last_uses(), {})
+
+
+def on_device(layout: Layout, value: Callable[[Tensor], DeviceTensor]) -> DeviceTensor:
+    buffer = value(layout.owner).buffer
+    return DeviceTensor(buffer, layout.dtype, layout.shape, layout.strides, layout.offset)
 
 
 class Execution:
@@ -26,10 +47,12 @@ class Execution:
         program: Graph,
         inputs: Sequence[Array],
         resident: dict[Hashable, DeviceTensor],
+        agenda: Agenda | None = None,
     ) -> None:
         """`resident` has the constants that earlier runs left on the device, and gains the rest."""
         self._kernels = kernels
         self._program = program
+        self._agenda = agenda or step_by_step(program)
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
         # A value is in either place or in both. An input is uploaded when a shader first needs it.
         self._on_host = {**program.constants, **self._inputs}
@@ -41,11 +64,15 @@ class Execution:
     def run(self, checks_data: bool = True) -> list[Array]:
         """Writes the caller's inputs only after the last step has succeeded."""
         program = self._program
-        for step, finished in zip(program.steps, program.last_uses(), strict=True):
-            with step.blamed():
-                if checks_data and interface_of(step.op).reads_data:
-                    step.op.plan(self._with_data(step, self.read_back))
-                self._launch(step)
+        for work, finished in zip(self._agenda.work, self._agenda.finished, strict=True):
+            if isinstance(work, int):
+                step = program.steps[work]
+                with step.blamed():
+                    if checks_data and step.op.body.rules_read_data:
+                        step.op.plan(self._with_data(step, self.read_back))
+                    self._launch(step)
+            else:
+                work(self._kernels, self._value)
             for tensor in finished:
                 self._on_host.pop(tensor, None)
                 self._on_device.pop(tensor, None)
@@ -88,7 +115,9 @@ class Execution:
     def _value(self, tensor: Tensor) -> DeviceTensor:
         if tensor not in self._on_device:
             kernels, array = self._kernels, self._on_host.get(tensor)
-            if array is None:
+            if layout := self._agenda.views.get(tensor):
+                value = self._as_declared(on_device(layout, self._value), tensor)
+            elif array is None:
                 value = kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
             elif tensor in self._program.constants:
                 value = kernels.constant(array, tensor.strides, key=tensor)
@@ -97,13 +126,22 @@ class Execution:
             self._on_device[tensor] = value
         return self._on_device[tensor]
 
+    def _as_declared(self, view: DeviceTensor, tensor: Tensor) -> DeviceTensor:
+        """A view in the layout that its op would have given it, which launchers count on."""
+        declared = DeviceTensor(view.buffer, view.dtype, tensor.shape, tensor.strides)
+        if not view.offset and declared.strides_in(tensor.rank) == list(view.strides):
+            return declared
+        copy = self._kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
+        self._kernels.copy(view, copy)
+        return copy
+
     def _fetch(self, tensor: Tensor) -> Array:
         """A new array in the tensor's layout, which is complete after the next submission."""
         array = empty_array(tensor)
         if tensor in self._on_host:
             array[...] = self._on_host[tensor]
-        elif tensor in self._on_device:
-            self._kernels.download(self._on_device[tensor], array)
+        elif tensor in self._on_device or tensor in self._agenda.views:
+            self._kernels.download(self._value(tensor), array)
         return array
 
     def read_back(self, tensor: Tensor) -> Array:

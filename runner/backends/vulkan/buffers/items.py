@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from opforge.core.arrays import number_as
+
 from ..host.errors import past_limit
 from .elements import for_each_element
 from .indexing import Dim, Nest, Row, dims_of
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, bits_of, number_as
+from .tensors import DeviceTensor, bits_of
 
 
 @dataclass(frozen=True)

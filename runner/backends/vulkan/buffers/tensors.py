@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from opforge.core import dtypes
-from opforge.core.arrays import Array, converted
+from opforge.core.arrays import Array
 from opforge.core.tensor import Noise, Threshold, View
 
 from ..host import Buffer
@@ -67,12 +64,6 @@ def skipped_by(view: View, strides: Sequence[int]) -> int:
         case "flip", dims:
             return sum(max(view.base.shape[dim] - 1, 0) * strides[dim] for dim in dims)
     return 0
-
-
-def number_as(number: float, *steps: str) -> Array:
-    """A 0-d array of the number, converted to each dtype in turn as dtypes.glsl would."""
-    value = np.array(number, np.float64 if isinstance(number, float) else np.int64)
-    return functools.reduce(converted, steps, value)
 
 
 def bits_of(number: Array) -> int:

@@ -10,8 +10,9 @@ from opforge.core.checks import ABSENT, Plan
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor, View
 
-from ..buffers.call import interface_of, shader_file
+from ..buffers.call import shader_file
 from ..buffers.indexing import Row, ceil_div
+from ..buffers.interface import interface_of
 from ..buffers.kernels import Shader
 from ..host.errors import past_limit
 from .dispatch import Access, Bound

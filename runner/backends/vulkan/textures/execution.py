@@ -10,7 +10,7 @@ from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
 
-from ..buffers.call import interface_of
+from ..buffers.interface import interface_of
 from ..buffers.kernels import Kernels
 from . import convolution, map
 from .dispatch import Dispatcher
@@ -33,7 +33,7 @@ def execute(
         with step.blamed():
             if any(t.dtype in dtypes.COMPLEX for t in (*step.reads(), *step.plan.outputs)):
                 raise Unsupported("images hold no complex numbers; the vulkan backend takes them")
-            if checks_data and interface.reads_data:
+            if checks_data and step.op.body.rules_read_data:
                 known = {t: replace(t, data=values.read_back(t)) for t in step.reads()}
                 step.op.plan(step.arguments_from(known))
             if step.plan.operands:  # or else the rules returned early

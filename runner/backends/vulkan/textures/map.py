@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
 from opforge.core.op import OpDef
 from opforge.core.tensor import Noise, Tensor, Threshold
 
-from ..buffers.call import conversions, interface_of, uniform_rows
+from ..buffers.interface import interface_of
 from ..buffers.kernels import Shader
-from ..buffers.tensors import bits_of, number_as
+from ..buffers.tensors import bits_of
 from ..host.errors import past_limit
 from .dispatch import Access, Bound
 from .elements import View, for_each_texel
@@ -26,11 +27,11 @@ def launch(values: Values, op: OpDef, plan: Plan) -> None:
         return
     values.dispatcher.require_loops(LANES * interface.loop_steps, op.schema.short_name)
     operands = [
-        _operand(values, plan.operands[name], *conversions(interface, plan, name))
+        _operand(values, plan.operands[name], *interface.conversions(plan, name))
         for name in interface.operands
     ]
     textures = [values.dispatcher.empty(shape, result.dtype) for result in results]
-    shader = Shader(op.sources()["texture"], plan.compute, uniform_rows(interface, plan))
+    shader = Shader(op.sources()["texture"], plan.compute, interface.uniform_rows(plan))
     for_each_texel(values.dispatcher, shader, shape, textures, operands)
     for result, texture in zip(results, textures, strict=True):
         values.define(result, texture)

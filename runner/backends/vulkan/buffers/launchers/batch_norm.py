@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from opforge.core.arrays import number_as
 from opforge.core.checks import ABSENT
 
 from ..call import Call
 from ..chains import Chains
 from ..items import Walked, for_each_item, number_row
-from ..tensors import DeviceTensor, number_as
+from ..tensors import DeviceTensor
 
 _QUOTIENT, _INVSTD, _BLEND, _SAFE_INVSTD, _IF_FINITE = range(5)
 

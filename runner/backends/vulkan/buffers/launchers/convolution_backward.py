@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from opforge.core.arrays import number_as
 from opforge.core.checks import ABSENT
 from opforge.core.tensor import Tensor, dense_strides
 
 from ..call import Call
 from ..chains import Chains
-from ..tensors import DeviceTensor, number_as
+from ..tensors import DeviceTensor
 from ..views import permuted
 from . import convolution
 

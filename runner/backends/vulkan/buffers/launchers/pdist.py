@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+from opforge.core.arrays import number_as
+
 from ..boxes import most_terms
 from ..call import Call
 from ..items import Walked, counter, for_each_item, number_row
-from ..tensors import DeviceTensor, number_as
+from ..tensors import DeviceTensor
 from ..views import permuted, stepped
 
 _NORMS = {0: "COUNT", 1: "SUM", 2: "SQUARES", math.inf: "LARGEST"}

@@ -1,0 +1,90 @@
+"""Fuses a program's formulas, by the same passes as `cpu`, and makes a shader of each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from opforge.core.checks import Plan
+from opforge.core.expr import Body
+from opforge.core.graph import Graph
+from opforge.core.schedule import Fused, Schedule
+from opforge.core.tensor import Tensor
+from opforge.runner.backends.fused_sources import FusedSources
+from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
+from opforge.runner.passes.lay_out import lay_out_as_declared
+from opforge.runner.passes.memory import lifetimes
+
+from .call import Call
+from .execution import Agenda, Work, on_device
+from .interface import ShaderInterface
+from .kernels import Kernels
+from .launchers import launcher
+from .tensors import DeviceTensor
+
+_OTHER_BUFFERS = 2  # that a shader may bind: its parameters, and a reduction's partial results
+
+
+def scheduled(program: Graph, storage_buffers: int = MAX_OPERANDS + _OTHER_BUFFERS) -> Schedule:
+    schedule = lay_out_as_declared(program)
+    fuse(schedule, LEAST_ELEMENTS, min(MAX_OPERANDS, storage_buffers - _OTHER_BUFFERS))
+    return schedule
+
+
+def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
+    schedule, sources = scheduled(program, storage_buffers), FusedSources()
+    positions = {id(step): position for position, step in enumerate(program.steps)}
+    work: list[Work] = []
+    uses = []
+    for node in schedule.nodes:
+        uses.append([layout.owner for layout in (*node.reads(), *node.writes())])
+        if isinstance(node, Fused):
+            work.append(_shader(node, sources))
+        else:
+            work.append(positions[id(node.steps[0])])
+            uses[-1] += node.steps[0].reads()  # a view among them may have been made dense
+    kept = {*program.inputs, *program.constants, *program.outputs}
+    kept |= {layout.owner for layout in schedule.outputs}
+    finished = [[tensor for tensor in last if tensor not in kept] for _, last in lifetimes(uses)]
+    views = {t: schedule.layouts[t] for step in schedule.views for t in step.plan.outputs}
+    return Agenda(work, finished, views)
+
+
+@dataclass(frozen=True)
+class _FusedShader:
+    source: Path
+    interface: ShaderInterface
+    plan: Plan  # its tensors are layouts
+
+    def __call__(self, kernels: Kernels, value: Callable[[Tensor], DeviceTensor]) -> None:
+        launcher(self.interface.launcher)(_FusedCall(kernels, self, value))
+
+
+def _shader(node: Fused, sources: FusedSources) -> _FusedShader:
+    formula, compute = node.formula, node.compute or "float32"
+    family = "reduce" if node.over else "map"
+    operands = {":dtype": compute, ":over": node.over, **dict(formula.uniforms)}
+    operands |= {operand.name: operand.tensor for operand in formula.operands}
+    operands |= {output.step.name: output.tensor for output in formula.outputs}
+    return _FusedShader(
+        sources.path(f"glsl/{family}.comp.j2", formula, compute),
+        ShaderInterface(family, Body(formula=formula)),
+        Plan(compute=compute, operands=operands),
+    )
+
+
+class _FusedCall(Call):
+    """What the launchers of the map and reduce families need of a call."""
+
+    def __init__(
+        self, kernels: Kernels, fused: _FusedShader, value: Callable[[Tensor], DeviceTensor]
+    ) -> None:
+        self.kernels, self.interface, self.plan = kernels, fused.interface, fused.plan
+        self._fused, self._value = fused, value
+
+    def _source(self, variant: str) -> Path | None:
+        return self._fused.source
+
+    def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
+        return on_device(self.plan.operands[str(which)], self._value)

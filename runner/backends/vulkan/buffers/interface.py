@@ -1,0 +1,70 @@
+"""What the host must give a shader. The names are keys of `Plan.operands`."""
+
+from __future__ import annotations
+
+import functools
+
+from opforge.core.arrays import number_as
+from opforge.core.checks import Plan
+from opforge.core.expr import Apply, Body, Formula, parts_of
+from opforge.core.op import OpDef
+
+from .indexing import Row
+from .tensors import bits_of
+
+# The loops of of_fmod, of_far_angle and the integer of_pow in 64 bits, if a driver unrolls none.
+_LOOP_STEPS = {
+    **dict.fromkeys(("fmod", "mod", "floor_div"), 193),
+    **dict.fromkeys(("sin", "cos", "tan"), 16),
+    "pow": 65,
+}
+
+
+def _loop_steps(node: Apply) -> int:
+    return 0 if node.is_integer and node.name != "pow" else _LOOP_STEPS.get(node.name, 0)
+
+
+class ShaderInterface:
+    def __init__(self, family: str, body: Body) -> None:
+        self.launcher = body.routine or family
+        self.arguments = body.arguments
+        self._formula = formula = body.formula or Formula((), (), (), (), ())
+        steps = formula.steps
+        self.outputs = [output.step.name for output in formula.outputs]
+        self.row_outputs = [output.step.name for output in formula.outputs if output.step.per_row]
+        self.operands = [operand.name for operand in formula.operands]
+        self.uniforms = [name for name, _ in formula.uniforms]
+        self.flags = [name for name, _ in formula.flags]
+        self.integers = formula.integer_uniforms | {
+            o.name for o in formula.operands if o.is_integer
+        }
+        self._truths = {operand.name for operand in formula.operands if operand.is_truth}
+        self.reduces_integers = any(step.is_integer and step.reducer for step in steps)
+        self.reducers = sum(step.reducer is not None for step in steps)
+        self.searches = sum(step.is_position for step in steps)
+        self.reducing_passes = max((step.stage for step in steps), default=0)
+        # The most that the formula's functions can loop, for one element.
+        nodes = (node for step in steps for node in parts_of(step.value))
+        self.loop_steps = sum(_loop_steps(node) for node in nodes if isinstance(node, Apply))
+
+    def uniform_rows(self, plan: Plan) -> list[Row]:
+        rows: list[Row] = []
+        for name in self.uniforms:
+            bits = bits_of(number_as(plan.operands[name], *self.conversions(plan, name)))
+            rows.append((bits % 2**32, bits >> 32))
+        return rows + [(int(plan.operands[name]),) for name in self.flags]
+
+    def conversions(self, plan: Plan, name: str) -> tuple[str, str]:
+        """The dtype that an operand or a number passes through, and the one that it ends in."""
+        assert plan.compute is not None
+        if name in self.integers:
+            return "int64", "int64"
+        if name in self._truths:
+            return "bool", plan.compute
+        is_rounded = self._formula.is_rounded(name, getattr(plan.operands[name], "rank", 0))
+        return plan.operands[":dtype"] if is_rounded else plan.compute, plan.compute
+
+
+@functools.lru_cache(maxsize=1024)
+def interface_of(op: OpDef) -> ShaderInterface:
+    return ShaderInterface(op.schema.family, op.body)
