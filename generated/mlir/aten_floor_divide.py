@@ -3,8 +3,6 @@
 
 from opforge.runner.backends.mlir.steps import StepLowering
 
-RULES_READ_DATA = True
-
 
 def lower(step: StepLowering) -> None:
     formula = step.elementwise()

@@ -4,8 +4,6 @@
 from opforge.runner.backends.mlir.routines.indexing import index_put
 from opforge.runner.backends.mlir.steps import StepLowering
 
-RULES_READ_DATA = True
-
 
 def lower(step: StepLowering) -> None:
     index_put(

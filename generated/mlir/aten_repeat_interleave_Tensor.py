@@ -4,8 +4,6 @@
 from opforge.runner.backends.mlir.routines.compaction import repeat_interleave
 from opforge.runner.backends.mlir.steps import StepLowering
 
-RULES_READ_DATA = True
-
 
 def lower(step: StepLowering) -> None:
     repeat_interleave(

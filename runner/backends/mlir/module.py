@@ -36,7 +36,7 @@ def lacks(op: OpDef, dialect: str) -> str | None:
 
 def reads_data(step: Step) -> list[Tensor]:
     """The values whose elements the step's rules may look at. Rules read only integers."""
-    if not getattr(step.op.module("mlir"), "RULES_READ_DATA", False):
+    if not step.op.body.rules_read_data:
         return []
     return [tensor for tensor in step.reads() if "float" not in tensor.dtype]
 
