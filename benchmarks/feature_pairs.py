@@ -96,13 +96,13 @@ def _width(dtype: str) -> str:
 
 def _options(op: OpDef, arguments: Arguments) -> set[Pair]:
     """An empty call runs no kernel."""
-    is_empty = any(tensor.size == 0 for tensor in tensors_in(list(arguments.values())))
+    is_empty = any(tensor.size == 0 for tensor in tensors_in(arguments))
     return set() if is_empty else option_pairs(op, arguments)
 
 
 def pairs_in(op: OpDef, arguments: Arguments) -> Iterator[tuple[str, Pair]]:
     yield from (("option x rank relation", pair) for pair in _options(op, arguments))
-    for tensor in tensors_in(list(arguments.values())):
+    for tensor in tensors_in(arguments):
         dtype = tensor.dtype.name
         if tensor.size < 16 or dtype not in (*dtypes.FLOATS, "bool"):
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from opforge.core.binding import Arguments, Place
 
 
 def tensors_in(value: Any) -> list[Array]:
-    """The arrays in an argument, or in a list of arguments."""
+    """The arrays in an argument, in a list of arguments, or in a call."""
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, np.ndarray) else []
@@ -28,6 +31,28 @@ def map_tensors(function: Callable[[Array], Any], value: Any) -> Any:
     if isinstance(value, list):
         return [map_tensors(function, item) for item in value]
     return function(value) if isinstance(value, np.ndarray) else value
+
+
+def map_arguments(function: Callable[[Array], Any], arguments: Arguments) -> Arguments:
+    return {name: map_tensors(function, value) for name, value in arguments.items()}
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind not in "biuc"  # bfloat16 is of kind V
+
+
+def floats_in(value: Any) -> list[Array]:
+    return list(filter(is_float, tensors_in(value)))
+
+
+def equal(a: Array, b: Array) -> Array:
+    """By element, with NaN equal to NaN."""
+    return np.asarray((a == b) | ((a != a) & (b != b)))
+
+
+def extent(shape: Sequence[int]) -> int:
+    """The count of elements, with 0 taken as 1: an empty tensor's other dims can still cost."""
+    return math.prod(max(n, 1) for n in shape)
 
 
 def is_among(tensor: object, tensors: Sequence[Array]) -> bool:

@@ -11,7 +11,7 @@ from opforge.checker.cases.sequence import valid_call
 from opforge.checker.cases.valid import accepted_dtypes
 from opforge.checker.guards import fresh_arguments
 from opforge.checker.verdict.call_verdict import against_saved, compare_call
-from opforge.checker.verdict.compare import DECOYS
+from opforge.checker.verdict.decoys import DECOYS
 from opforge.checker.verdict.oracle import Oracle, effects
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog

@@ -5,14 +5,14 @@ import textwrap
 import numpy as np
 import pytest
 
-from opforge.checker.cases import contents, disputes, layouts
+from opforge.checker.cases import disputes, layouts
 from opforge.checker.cases.contents import random_array
 from opforge.checker.cases.coverage import rules_of, unreached_rules
 from opforge.checker.cases.rng import Rng
 from opforge.checker.cases.sequence import invalid_call, valid_call
 from opforge.checker.cases.valid import accepted_dtypes, fit_indices, generate_valid
 from opforge.checker.runs.in_process import DEFAULT_COUNT, check_invalid, check_valid
-from opforge.checker.tensors import tensors_in
+from opforge.checker.tensors import is_float, tensors_in
 from opforge.checker.verdict.verify import verify
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES
@@ -72,7 +72,7 @@ def test_plain_calls_are_everyday_ones(name):
     for tensor in tensors_in(list(arguments.values())):
         assert 0 < tensor.size <= 2000
         assert tensor.flags.c_contiguous and tensor.flags.aligned
-        assert tensor.dtype == np.float32 or not contents.is_float(tensor)
+        assert tensor.dtype == np.float32 or not is_float(tensor)
         assert np.isfinite(tensor).all()
 
 
@@ -349,7 +349,7 @@ def test_each_tuned_choice_comes_as_plain_float32_and_in_16_bits(own_op):
     for shape, strides in {(3, 701): (2804, 4), (3, 703): (4, 12)}.items():
         first, second, _ = [x for x in tensors if np.shape(x) == shape]
         assert (first.dtype, first.strides) == (np.float32, strides)
-        assert contents.is_float(second) and second.itemsize == 2
+        assert is_float(second) and second.itemsize == 2
         assert np.isfinite(first).all()
 
 

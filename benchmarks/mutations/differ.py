@@ -65,7 +65,7 @@ def effects(op: OpDef, arguments: dict[str, Any]) -> Any:
 def dtype_of(op: OpDef, arguments: Arguments) -> str:
     """That of the first float among the results, or else among the arguments."""
     results = [result.dtype for result in op.plan(arguments).outputs]
-    names = results + [tensor.dtype.name for tensor in tensors_in(list(arguments.values()))]
+    names = results + [tensor.dtype.name for tensor in tensors_in(arguments)]
     return next((name for name in names if name in REORDERING), "")
 
 

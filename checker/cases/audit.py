@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opforge.core import dtypes
 from opforge.core.binding import Arguments, bind
 from opforge.core.errors import OpError
 from opforge.core.op import OpDef
@@ -20,7 +19,7 @@ from .disputes import disagreement, has_vast_dim, objection
 from .hints import Retry
 from .recipe import Recipe, Scale
 from .rng import Rng
-from .valid import main_dtypes, unvalidated_call
+from .valid import main_dtypes, rng_for_changes, unvalidated_call
 
 _STEPS_PER_WAY, _MOST_STEPS = 60, 2500
 _STEPS_PER_START = 20
@@ -39,8 +38,7 @@ def audit(op: OpDef, np_rng: np.random.Generator) -> Disputed | None:
 
     Each step changes the last call that was inside, which leads to corners that need several.
     """
-    every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
-    rng = Rng(np_rng, Recipe(Scale.SMALL, "", every_dtype))
+    rng = rng_for_changes(op, np_rng)
     ways = ways_to_change(op, vast=True) + ways_to_edges(op)
     inside: Arguments | None = None
     steps, copies = min(_STEPS_PER_WAY * len(ways), _MOST_STEPS), 0
@@ -75,4 +73,4 @@ def _start(op: OpDef, rng: Rng) -> Arguments:
 
 
 def _is_modest(call: Arguments) -> bool:
-    return all(t.size <= _MOST_ELEMENTS for t in tensors_in(list(call.values())))
+    return all(t.size <= _MOST_ELEMENTS for t in tensors_in(call))

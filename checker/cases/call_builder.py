@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, assert_never
 
@@ -15,7 +14,7 @@ from opforge.core.binding import Arguments, bind
 from opforge.core.op import OpDef
 from opforge.core.schema import REQUIRED, Kind, Param
 
-from ..tensors import is_among
+from ..tensors import extent, is_among
 from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
 from .hints import HintError, Interpreter, Names, Retry, hint_of
 from .layouts import in_order
@@ -105,7 +104,7 @@ class CallBuilder:
         if dtype is not None and dtype not in NUMPY_DTYPES:
             raise HintError(f"{dtype!r} is not a dtype")
         most = MOST_ELEMENTS if self._recipe.tuned is None else _MOST_TUNED_ELEMENTS
-        if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > most:
+        if min(shape, default=0) < 0 or extent(shape) > most:
             raise Retry(f"shape {shape} is negative or has over {most} elements")
         dtype = dtype or self._target_dtype(None)
         if self._data is None:

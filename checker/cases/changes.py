@@ -16,7 +16,7 @@ from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.core.schema import MAX_RANK, Kind, Param
 
-from ..tensors import get, map_tensors, places, put, tensors_in
+from ..tensors import get, map_arguments, places, put, tensors_in
 from .rng import Rng
 
 Change = Callable[[Rng, Any], Any]  # of one argument
@@ -63,7 +63,7 @@ def ways_to_edges(op: OpDef) -> list[Way]:
 def _on_argument(param: Param, change: Change, rng: Rng, call: Arguments) -> Arguments:
     value = call[param.name]
     if value is None and param.kind is Kind.TENSOR:  # any other tensor gives a start
-        value = rng.pick(np.ones(2, np.float32), *tensors_in(list(call.values()))).copy()
+        value = rng.pick(np.ones(2, np.float32), *tensors_in(call)).copy()
     return {**call, param.name: change(rng, value)}
 
 
@@ -111,29 +111,23 @@ def _vast_changes(param: Param) -> list[Change]:
 # Whole calls
 
 
-def _on_every_tensor(change: Callable[[Array], Array], call: Arguments) -> Arguments:
-    return {name: map_tensors(change, value) for name, value in call.items()}
-
-
 def _one_dtype(rng: Rng, call: Arguments) -> Arguments:
     """The tensors that share a dtype all take another."""
-    old = rng.pick(None, *(tensor.dtype.name for tensor in tensors_in(list(call.values()))))
+    old = rng.pick(None, *(tensor.dtype.name for tensor in tensors_in(call)))
     new = rng.pick(*rng.recipe.dtypes)
-    return _on_every_tensor(
-        lambda t: _converted(t, new) if old in (None, t.dtype.name) else t, call
-    )
+    return map_arguments(lambda t: _converted(t, new) if old in (None, t.dtype.name) else t, call)
 
 
 def _one_size(rng: Rng, call: Arguments) -> Arguments:
     """Dims that agreed still agree."""
-    old = rng.pick(1, *(n for tensor in tensors_in(list(call.values())) for n in tensor.shape))
+    old = rng.pick(1, *(n for tensor in tensors_in(call) for n in tensor.shape))
     new = rng.pick(0, 0, 1, old + 1)
-    return _on_every_tensor(lambda t: _resized(t, [new if n == old else n for n in t.shape]), call)
+    return map_arguments(lambda t: _resized(t, [new if n == old else n for n in t.shape]), call)
 
 
 def stretched(rng: Rng, call: Arguments) -> Arguments:
     """One size, wherever it occurs, becomes long. Hints keep some short, such as the channels."""
-    shapes = [tensor.shape for tensor in tensors_in(list(call.values()))]
+    shapes = [tensor.shape for tensor in tensors_in(call)]
     old = rng.pick(*[n for shape in shapes for n in shape if n] or [1])
     new = rng.pick(67, 200, 300, 600)
 
@@ -141,14 +135,12 @@ def stretched(rng: Rng, call: Arguments) -> Arguments:
         shape = [new if n == old else n for n in tensor.shape]
         return _resized(tensor, shape) if math.prod(shape) <= _MOST_STRETCHED else tensor
 
-    return _on_every_tensor(stretch, call)
+    return map_arguments(stretch, call)
 
 
 def _one_rank(rng: Rng, call: Arguments) -> Arguments:
     kept = rng.pick(slice(1, None), slice(-1), slice(0), None)
-    return _on_every_tensor(
-        lambda t: _resized(t, [*t.shape[kept]] if kept else [*t.shape, 1]), call
-    )
+    return map_arguments(lambda t: _resized(t, [*t.shape[kept]] if kept else [*t.shape, 1]), call)
 
 
 def _just_outside(op: OpDef, param: Param, rng: Rng, call: Arguments) -> Arguments:
@@ -163,7 +155,7 @@ def _just_outside(op: OpDef, param: Param, rng: Rng, call: Arguments) -> Argumen
 
 def _like_a_size(param: Param, rng: Rng, call: Arguments) -> Arguments:
     """An integer comes next to one of the call's sizes or ranks."""
-    tensors = tensors_in(list(call.values()))
+    tensors = tensors_in(call)
     size = rng.pick(1, *(n for tensor in tensors for n in (*tensor.shape, tensor.ndim)))
     number = rng.pick(size, size, -size) + rng.pick(-1, 0, 0, 1)
 

@@ -12,6 +12,7 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, finfo
 
+from ..tensors import is_float
 from .rng import Rng
 
 # Scalar arguments come from these too, so that comparisons meet equal values.
@@ -21,10 +22,6 @@ SPECIAL_FLOATS = (math.nan, math.inf, -math.inf, -0.0)
 MOST_EDGES = 33  # a tensor of this many squared holds every pair
 
 Style = Callable[[Rng, Array], Array]
-
-
-def is_float(array: Array) -> bool:
-    return DTYPE_NAMES[array.dtype] in dtypes.FLOATS
 
 
 def random_array(

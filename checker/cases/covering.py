@@ -12,7 +12,7 @@ from opforge.core.errors import OpError
 from opforge.core.op import OpDef
 
 from ..tensors import tensors_in
-from .edge_cases import results_from_shapes
+from .candidate import results_from_shapes
 from .features import Pair, option_pairs
 from .hints import Retry
 from .recipe import Recipe
@@ -36,7 +36,7 @@ def covering_attempts(
             except (OpError, Retry):
                 continue
             # An empty call would run no kernel with the pair.
-            if all(tensor.size for tensor in tensors_in(list(arguments.values()))):
+            if all(tensor.size for tensor in tensors_in(arguments)):
                 attempts[index, attempt] = arguments, option_pairs(op, arguments)
     counts = Counter(pair for _, pairs in attempts.values() for pair in pairs)
     # Whole numbers, whose sum does not depend on the order of a set.

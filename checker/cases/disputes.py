@@ -55,7 +55,7 @@ def _as_array(value: object) -> object:
 
 
 def has_vast_dim(arguments: Arguments) -> bool:
-    return any(n > _LONGEST_DIM for t in tensors_in(list(arguments.values())) for n in t.shape)
+    return any(n > _LONGEST_DIM for t in tensors_in(arguments) for n in t.shape)
 
 
 def dispute(op: OpDef, arguments: Arguments, refusal: str | None) -> Finding | None:

@@ -3,82 +3,22 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from opforge.core.arrays import Array
 from opforge.core.binding import Arguments
-from opforge.core.checks import Plan
 from opforge.core.errors import OpError
-from opforge.core.op import OpDef, tensor_of
-from opforge.core.refusals import NoData
+from opforge.core.op import OpDef
 from opforge.core.schema import Kind, Param
-from opforge.core.tensor import Tensor
 
-from ..tensors import map_tensors, tensors_in
-from . import contents
-from .call_builder import MOST_ELEMENTS
+from ..tensors import is_float, map_tensors, tensors_in
+from .candidate import Candidate, planned_results
 from .hints import Retry
 from .layouts import LAYOUTS, WRITABLE_LAYOUTS
 from .rng import Rng
 from .values import with_values
-
-_MOST_STEPS = 5 * MOST_ELEMENTS
-
-
-@dataclass(frozen=True)
-class Candidate:
-    arguments: Arguments
-    results: Sequence[Tensor]
-    ranged: Sequence[Array]  # tensors whose values are not free
-    reads_data: bool = True  # the rules may; otherwise they accept any values
-
-
-def results_from_shapes(op: OpDef, arguments: Arguments) -> list[Tensor] | None:
-    """None if the rules read data."""
-
-    def without_data(array: Array) -> Tensor:
-        tensor = tensor_of("", array)
-        tensor.data = None
-        return tensor
-
-    try:
-        plan = op.plan({name: map_tensors(without_data, x) for name, x in arguments.items()})
-    except OpError as error:
-        if isinstance(error.__context__, NoData):
-            return None
-        raise
-    return _if_affordable(op, arguments, plan)
-
-
-def planned_results(op: OpDef, arguments: Arguments) -> list[Tensor]:
-    return _if_affordable(op, arguments, op.plan(arguments))
-
-
-def _if_affordable(op: OpDef, arguments: Arguments, plan: Plan) -> list[Tensor]:
-    if any(math.prod(max(n, 1) for n in result.shape) > MOST_ELEMENTS for result in plan.outputs):
-        raise Retry(f"a result has over {MOST_ELEMENTS} elements")
-    if _steps(op, arguments, plan) > _MOST_STEPS:
-        raise Retry(f"the call takes over {_MOST_STEPS} steps")
-    return plan.outputs
-
-
-def _steps(op: OpDef, arguments: Arguments, plan: Plan) -> int:
-    """Work that no argument or result shows: over an expanded view, or a slice for each index."""
-    steps = [x.numel for x in plan.operands.values() if isinstance(x, Tensor)]
-    for param in op.schema.params:
-        indices = arguments[param.name] if param.holes else []
-        count = max((x.size for x in tensors_in(indices) if x.itemsize > 1), default=0)
-        if count:
-            shape = np.shape(arguments[op.schema.params[0].name])
-            whole = [n for n, index in zip_longest(shape, indices[: len(shape)]) if index is None]
-            steps.append(count * math.prod(whole))
-    return max(steps, default=0)
 
 
 def without_zeros(tensor: Array) -> Array:
@@ -130,14 +70,14 @@ def _with_layouts(rng: Rng, arguments: Arguments, params: list[Param]) -> Argume
     wanted = rng.recipe.layout
     if wanted is None and rng.happens(0.4):
         wanted = "contiguous"
-    tensors = tensors_in(list(arguments.values()))
+    tensors = tensors_in(arguments)
     surely = rng.pick(*tensors) if tensors else None
 
     def moved(param: Param, tensor: Array) -> Any:
         may_be_number = param.kind is Kind.TENSOR and not param.mutable and tensor.dtype.kind != "c"
         bare = rng.recipe.bare
         if tensor.ndim == 0 and may_be_number and (rng.happens(0.4) if bare is None else bare):
-            return float(tensor) if contents.is_float(tensor) else tensor.item()
+            return float(tensor) if is_float(tensor) else tensor.item()
         layouts = WRITABLE_LAYOUTS if param.mutable else LAYOUTS
         if tensor is not surely and rng.happens(0.3):
             return tensor

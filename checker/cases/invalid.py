@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opforge.core import dtypes
 from opforge.core.arrays import flatten
 from opforge.core.binding import Arguments, bind
 from opforge.core.errors import OpError, Unsupported
@@ -20,14 +18,14 @@ from opforge.core.schema import MAX_RANK
 from opforge.runner.backends import get_backend
 
 from ..guards import fresh_arguments
-from ..tensors import tensors_in
+from ..tensors import extent, tensors_in
 from .changes import Way, stretched, ways_to_change
 from .coverage import rules_of
 from .disputes import domain_of, has_vast_dim, objection
 from .hints import hint_of
 from .recipe import Recipe, Scale
 from .rng import Rng
-from .valid import accepted_dtypes, generate_by, main_dtypes
+from .valid import accepted_dtypes, generate_by, rng_for_changes
 
 _CALLS_PER_WAY = 3
 _TRIES_PER_CALL = 4
@@ -63,8 +61,7 @@ def generate_invalid(
 
     `start` gives a valid call, which is left as it is. None if nothing is refused.
     """
-    every_dtype = tuple(dict.fromkeys((*dtypes.ALL, *main_dtypes(op))))
-    rng = Rng(np_rng, Recipe(Scale.SMALL, "", every_dtype))
+    rng = rng_for_changes(op, np_rng)
     ways, rules = ways_to_change(op, vast=True), rules_of(op)
     if not ways:
         return None
@@ -102,8 +99,7 @@ def _changed_at_random(
 
 
 def _is_small(arguments: Arguments) -> bool:
-    shapes = [tensor.shape for tensor in tensors_in(list(arguments.values()))]
-    return all(math.prod(max(n, 1) for n in shape) <= _MOST_RESULT_ELEMENTS for shape in shapes)
+    return all(extent(tensor.shape) <= _MOST_RESULT_ELEMENTS for tensor in tensors_in(arguments))
 
 
 def _refused(op: OpDef, arguments: Arguments) -> InvalidCall | None:
@@ -170,7 +166,7 @@ def generate_borderline(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) 
         with contextlib.suppress(OpError):
             plan = op.plan(arguments)
             results, copies = plan.outputs, copies + len(plan.copies)
-            size = sum(math.prod(max(n, 1) for n in result.shape) for result in results)
+            size = sum(extent(result.shape) for result in results)
             if size > _MOST_BORDERLINE_ELEMENTS:
                 continue
             if _confounds_reference(op, arguments, [tuple(result.shape) for result in results]):

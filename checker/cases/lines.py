@@ -14,7 +14,8 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import DTYPE_NAMES, Array, finfo
 
-from .contents import Style, is_float, restyled
+from ..tensors import is_float
+from .contents import Style, restyled
 from .rng import Rng
 
 SPECIALS = ("-inf", "lowest", "0", "inf", "nan")

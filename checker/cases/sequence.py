@@ -83,7 +83,7 @@ def _round(op: OpDef, seed: int, number: int, only: str | None) -> list[Recipe]:
 
 
 def _attempt_generator(op: OpDef, seed: int, index: int, attempt: int) -> np.random.Generator:
-    return _generator(op, seed, index, f"draft {attempt}")
+    return _generator(op, seed, index, f"draft {attempt}")  # the word is part of the seed
 
 
 @functools.lru_cache(maxsize=4)

@@ -17,16 +17,11 @@ from opforge.core.errors import BadInput, OpError
 from opforge.core.op import OpDef
 from opforge.runner import references
 
-from ..tensors import get, is_among, map_tensors, put, tensors_in
+from ..tensors import get, is_among, is_float, map_tensors, put, tensors_in
 from .call_builder import CallBuilder
-from .contents import integers_with_ends, is_float
-from .edge_cases import (
-    Candidate,
-    planned_results,
-    results_from_shapes,
-    with_edge_cases,
-    without_zeros,
-)
+from .candidate import Candidate, planned_results, results_from_shapes
+from .contents import integers_with_ends
+from .edge_cases import with_edge_cases, without_zeros
 from .hints import HintError, Retry, hint_of
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import THREADED_ELEMENTS, Rng
@@ -47,6 +42,11 @@ _accepted_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary(
 def main_dtypes(op: OpDef) -> tuple[str, ...]:
     """The dtypes of the op's least restricted tensor."""
     return max((param.dtypes for param in op.schema.params), key=len, default=()) or dtypes.ALL
+
+
+def rng_for_changes(op: OpDef, np_rng: np.random.Generator) -> Rng:
+    """One with which a changed argument may take any dtype."""
+    return Rng(np_rng, Recipe(Scale.SMALL, "", tuple(dict.fromkeys(dtypes.ALL + main_dtypes(op)))))
 
 
 def accepted_dtypes(op: OpDef) -> tuple[str, ...]:
@@ -202,7 +202,7 @@ def _bad_hint(op: OpDef, error: HintError) -> BadInput:
 def _attempt(op: OpDef, rng: Rng, data: np.random.Generator) -> Candidate:
     if hint_of(op) == "python":
         arguments = _python_sample(op, rng.numpy)
-        ranged = tensors_in(list(arguments.values()))
+        ranged = tensors_in(arguments)
         return Candidate(arguments, planned_results(op, arguments), ranged)
     builder = CallBuilder(op, rng, data)
     arguments, ranged = builder.arguments(), builder.ranged
@@ -237,7 +237,7 @@ def _python_sample(op: OpDef, np_rng: np.random.Generator) -> Arguments:
 
 
 def _has_dtype(candidate: Candidate, dtype: str) -> bool:
-    tensors = tensors_in(list(candidate.arguments.values()))
+    tensors = tensors_in(candidate.arguments)
     return dtype in ([t.dtype.name for t in tensors] or [t.dtype for t in candidate.results])
 
 
@@ -245,7 +245,7 @@ def _misfit(candidate: Candidate, recipe: Recipe) -> float:
     """How far a call is from its recipe; 0 when it will do."""
     if len(recipe.dtypes) == 1 and not _has_dtype(candidate, recipe.dtype):
         return math.inf
-    tensors = tensors_in(list(candidate.arguments.values()))
+    tensors = tensors_in(candidate.arguments)
     first = candidate.results[:1]
     sizes = [tensor.size for tensor in tensors] + [result.numel for result in first]
     largest = max(sizes, default=0)
@@ -269,7 +269,7 @@ def _focused_dims(shape: list[int], focus: Focus) -> list[int]:
 
 def _missed_focus(op: OpDef, arguments: Arguments, focus: Focus) -> int:
     """0 when a dim is as the focus says, 1 when it lies elsewhere, and 2 when there is none."""
-    tensors = tensors_in(list(arguments.values()))
+    tensors = tensors_in(arguments)
     if focus.size and any(tensor.size == 0 for tensor in tensors):
         return 2
     named = next((param for param in op.schema.params if param.axis_of), None)

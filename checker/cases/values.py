@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +16,11 @@ from opforge.runner.backends import get_backend
 from opforge.runner.backends.reference import in_float32
 
 from ..guards import fresh_arguments
-from ..tensors import is_among, map_tensors, tensors_in
+from ..tensors import floats_in, is_among, is_float, map_arguments, tensors_in
 from ..traits import MOVING_FAMILIES, has_free_order
 from . import contents, lines
+from .candidate import Candidate
 from .rng import Rng
-
-if TYPE_CHECKING:
-    from .edge_cases import Candidate
 
 # Styles that go by line, beside those of `contents.STYLES`.
 RUNS = {f"runs of {name}": (name,) for name in lines.SPECIALS} | {"runs": lines.SPECIALS}
@@ -48,13 +45,13 @@ Restyle = Callable[[Array], Array]
 
 def with_values(op: OpDef, rng: Rng, call: Candidate) -> Arguments:
     """The call's arguments. A tensor that keeps its values is the same object."""
-    free = [t for t in tensors_in(list(call.arguments.values())) if not is_among(t, call.ranged)]
+    free = [t for t in tensors_in(call.arguments) if not is_among(t, call.ranged)]
 
     def restyled(restyle: Restyle) -> Arguments:
         def if_free(tensor: Array) -> Array:
             return restyle(tensor) if is_among(tensor, free) else tensor
 
-        return {name: map_tensors(if_free, value) for name, value in call.arguments.items()}
+        return map_arguments(if_free, call.arguments)
 
     if not free or rng.recipe.values not in BY_LINE:
         return restyled(_throughout(op, rng, call, free))
@@ -69,7 +66,7 @@ def _throughout(op: OpDef, rng: Rng, call: Candidate, free: list[Array]) -> Rest
     if wanted is None and rng.happens(0.5):
         wanted = "everyday"
     surely = rng.pick(*free) if free else None
-    floats = [t for t in free if contents.is_float(t)]
+    floats = floats_in(free)
     only_integers = not floats and all(result.dtype not in dtypes.FLOATS for result in call.results)
 
     def restyled(tensor: Array) -> Array:
@@ -126,7 +123,7 @@ def _by_line(op: OpDef, rng: Rng, free: list[Array], largest: float) -> Restyle:
 
 def _is_weight(op: OpDef, tensor: Array, free: Sequence[Array]) -> bool:
     """A routine may multiply its padding by an infinite weight, or skip it."""
-    weights = [t for t in free if contents.is_float(t)][1:]
+    weights = floats_in(free)[1:]
     return op.schema.family == "own" and has_free_order(op) and is_among(tensor, weights)
 
 
@@ -160,7 +157,7 @@ def _overflows_in_float32(op: OpDef, arguments: Arguments) -> bool:
 
 
 def _style(op: OpDef, name: str, tensor: Array) -> contents.Style:
-    if has_free_order(op) and contents.is_float(tensor):
+    if has_free_order(op) and is_float(tensor):
         is_users = bool(op.schema.reference)
         largest = _LARGEST_FOR_USERS if is_users else _largest(op)
         if name == "any bits" or (name == "extremes" and is_users):
@@ -176,13 +173,13 @@ def _styles_with_one_answer(op: OpDef, call: Candidate, tensor: Array) -> list[s
     styles = ["ties", "mostly zero"]
     if op.schema.family in MOVING_FAMILIES:
         styles += ["extremes"] * 2
-    tensors = tensors_in(list(call.arguments.values()))
+    tensors = tensors_in(call.arguments)
     results = {result.dtype for result in call.results}
-    if contents.is_float(tensor):
+    if is_float(tensor):
         # NaN and infinity have no integer value.
         if op.schema.family != "own" and results.isdisjoint(dtypes.INTEGERS):
             styles += ["specials"] * 3
-    elif results.isdisjoint(dtypes.FLOATS) and not any(map(contents.is_float, tensors)):
+    elif results.isdisjoint(dtypes.FLOATS) and not any(map(is_float, tensors)):
         # Integers wrap alike in any order, whereas floats may or may not overflow on the way.
         styles += ["extremes"] * 3
     return styles

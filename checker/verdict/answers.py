@@ -19,9 +19,8 @@ from opforge.core.schema import Kind
 from opforge.runner.backends.reference import in_float32
 from opforge.runner.references.numbers import convert
 
-from ..cases.contents import is_float
 from ..implementation import is_among
-from ..tensors import map_tensors, tensors_in
+from ..tensors import floats_in, is_float, map_arguments
 from ..traits import MOVING_FAMILIES, has_free_order, is_exact
 from .bounds import is_half
 from .choices import Masks, other_choices
@@ -45,7 +44,7 @@ class Answered:
 
     @property
     def floats(self) -> list[Array]:
-        return list(filter(is_float, tensors_in(list(self.arguments.values()))))
+        return floats_in(self.arguments)
 
 
 def other_right_answers(call: Answered) -> Iterator[Masks]:
@@ -116,7 +115,7 @@ def _with_denormals_flushed(call: Answered) -> Iterator[Masks]:
     if call.op.schema.family in MOVING_FAMILIES and len(dtypes) == 1:
         return
     if any((x[flushed(x) == 0] != 0).any() for x in call.floats):
-        yield call.matches({k: map_tensors(flushed, v) for k, v in call.arguments.items()})
+        yield call.matches(map_arguments(flushed, call.arguments))
 
 
 def _lost_infinities(call: Answered) -> Iterator[Masks]:
@@ -200,7 +199,7 @@ def _depending_on(call: Answered, chosen: Callable[[Array], Array], *numbers: fl
         def replaced(x: Array) -> Array:
             return np.where(chosen(x.astype(float)), x.dtype.type(number), x) if is_float(x) else x
 
-        return call.evaluate({k: map_tensors(replaced, v) for k, v in call.arguments.items()})
+        return call.evaluate(map_arguments(replaced, call.arguments))
 
     if not any(chosen(x.astype(float)).any() for x in call.floats):
         return [False] * len(call.got)

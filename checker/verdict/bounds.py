@@ -43,6 +43,22 @@ def working_limits(dtype: np.dtype[Any]) -> Any:
     return finfo(np.float32 if is_half(dtype) else dtype)
 
 
+def rounding_error(eps: float, size: Any, scale: Any, ulps: float = ULPS) -> Array:
+    """The tolerance formula: so many ulps of a value, or of its error scale if that is larger."""
+    return np.asarray(ulps * eps * np.maximum(size, scale))
+
+
+def last_place(size: Array, dtype: np.dtype[Any]) -> Array:
+    """One ulp, and what flushing a denormal to zero may cost."""
+    return np.asarray(float(finfo(dtype).eps) * size + _underflow(dtype))
+
+
+def spacing(size: Array, limits: Any) -> Array:
+    """The gap between floats of that size."""
+    _, exponent = np.frexp(np.clip(size, float(limits.smallest_normal), float(limits.max)))
+    return np.asarray(np.ldexp(float(limits.eps), exponent - 1))
+
+
 def rounded_once(expected: Array, scale: Array | None = None, centre: Array | None = None) -> Bound:
     """For a kernel that computes in float32 or wider, and then rounds to the result's dtype.
 
@@ -52,10 +68,10 @@ def rounded_once(expected: Array, scale: Array | None = None, centre: Array | No
     stored, working = finfo(expected.dtype), working_limits(expected.dtype)
     size, scale = _size(expected, centre), _known(scale)
     # Hardware and fast exponentials flush denormals to zero.
-    allowed = ULPS * float(working.eps) * np.maximum(size, scale) + float(working.tiny)
+    allowed = rounding_error(float(working.eps), size, scale) + float(working.tiny)
     basis = f"{ULPS} ulp of " + ("what was summed or cancelled" if scale.any() else "itself")
     if is_half(expected.dtype):
-        allowed = allowed + _unit(size + allowed, stored) * (1 if centre is None else 0.5)
+        allowed = allowed + spacing(size + allowed, stored) * (1 if centre is None else 0.5)
         basis = f"one rounding to 16 bits, after {basis} in float32"
     return Bound(np.asarray(allowed), centre, overflows=scale >= float(working.max), basis=basis)
 
@@ -69,8 +85,8 @@ def rounded_at_each_step(once: Bound, expected: Array, scale: Array | None, grou
     """
     stored = finfo(expected.dtype)
     size, scale, eps = _size(expected, once.centre), _known(scale), float(stored.eps)
-    steps = STEP_ULPS * (eps * np.maximum(size, scale) + float(stored.smallest_subnormal))
-    allowed = np.asarray(np.maximum(once.allowed, steps))
+    step = rounding_error(eps, size, scale, ulps=1) + float(stored.smallest_subnormal)
+    allowed = np.asarray(np.maximum(once.allowed, STEP_ULPS * step))
     distinct = distinct_values(expected)
     chance, shared = 1 / math.sqrt(distinct), 1 / math.sqrt(max(min(groups, distinct), 1))
     counted = in_statistics(expected.astype(np.float64), allowed)
@@ -99,11 +115,14 @@ def distinct_values(array: Array) -> int:
 
 def as_tolerances(expected: Array, scale: Array | None) -> tuple[float, float]:
     """`rounded_once` as one rtol and one atol, with the largest scale standing for all."""
-    stored, working = finfo(expected.dtype), working_limits(expected.dtype)
-    rounding = ULPS * float(working.eps)
+    dtype, eps = expected.dtype, float(working_limits(expected.dtype).eps)
     largest = float(np.max(scale, where=np.isfinite(scale), initial=0)) if scale is not None else 0
-    least = max(float(working.tiny), float(stored.smallest_subnormal))
-    return rounding + float(stored.eps) * is_half(expected.dtype), rounding * largest + least
+    rtol = float(rounding_error(eps, 1, 0)) + float(finfo(dtype).eps) * is_half(dtype)
+    return rtol, float(rounding_error(eps, 0, largest)) + _underflow(dtype)
+
+
+def _underflow(dtype: np.dtype[Any]) -> float:
+    return max(float(working_limits(dtype).tiny), float(finfo(dtype).smallest_subnormal))
 
 
 def _size(expected: Array, centre: Array | None) -> Array:
@@ -114,9 +133,3 @@ def _size(expected: Array, centre: Array | None) -> Array:
 def _known(scale: Array | None) -> Array:
     """A scale that came out as NaN says nothing, and so allows nothing."""
     return np.zeros(()) if scale is None else np.asarray(np.fmax(scale, 0))
-
-
-def _unit(size: Array, limits: Any) -> Array:
-    """The gap between floats of that size."""
-    _, exponent = np.frexp(np.clip(size, float(limits.smallest_normal), float(limits.max)))
-    return np.asarray(np.ldexp(float(limits.eps), exponent - 1))

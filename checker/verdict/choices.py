@@ -13,6 +13,8 @@ from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.runner.references.numbers import convert
 
+from ..tensors import equal
+
 Masks = list[Any]  # for each result: True where its element is accepted, or one bool for all
 
 
@@ -25,10 +27,6 @@ def other_choices(
         yield accept(op, arguments, got, expected)
 
 
-def _equal(a: Array, b: Array) -> Array:
-    return np.asarray((a == b) | ((a != a) & (b != b)))
-
-
 def _rows(arguments: Arguments) -> Array:
     """The input, with the dim that is searched last. With no dim, all of it is one row."""
     source, dim = np.atleast_1d(arguments["self"]), arguments["dim"]
@@ -39,7 +37,7 @@ def _pointing_at(rows: Array, positions: Array, values: Array) -> Array:
     """Whether each position, along the last dim of `rows`, holds that value."""
     inside = (positions >= 0) & (positions < rows.shape[-1])
     held = np.take_along_axis(rows, np.where(inside, positions, 0), -1)
-    return np.asarray(inside & _equal(held, values))
+    return np.asarray(inside & equal(held, values))
 
 
 def _extreme(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
@@ -59,7 +57,7 @@ def _top(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array
     if not arguments["sorted"]:
         wide = np.int64 if values.dtype.kind in "biu" else np.float64
         values, wanted = np.sort(values.astype(wide)), np.sort(wanted.astype(wide))
-    right &= _equal(values, wanted).all(-1, keepdims=True)
+    right &= equal(values, wanted).all(-1, keepdims=True)
     return [np.moveaxis(right, -1, dim).reshape(got[0].shape)] * 2
 
 
@@ -90,7 +88,7 @@ def _any_write(got: Array, targets: Array, values: Array) -> Masks:
     """`targets` are row-major positions in `got`."""
     written = np.broadcast_to(convert(values, got.dtype), targets.shape)
     right = np.zeros(got.size, bool)
-    right[targets[_equal(got.reshape(-1)[targets], written)]] = True
+    right[targets[equal(got.reshape(-1)[targets], written)]] = True
     return [right.reshape(got.shape)]
 
 

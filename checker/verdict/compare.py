@@ -11,11 +11,9 @@ import numpy as np
 from opforge.core.arrays import Array, describe, finfo
 
 from ..guards import poison_for
+from ..tensors import equal
 from .bounds import Bound, in_statistics, is_half, rounded_once
-
-# Wrong answers that a bound must reject to be worth anything, as multiples of the right one.
-DECOYS = {"zeros": 0.0, "values 10% too small": 0.9}
-_SURELY_SHARP = 0.04  # an element with less than this share of itself allowed rejects both
+from .decoys import DECOYS, decoy_of, is_surely_sharp
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def compare(
     """
     if len(got) != len(expected):
         return Comparison(f"{len(got)} results, expected {len(expected)}", np.inf)
-    names = names or (["out"] if len(got) == 1 else [f"out{i}" for i in range(len(got))])
+    names = names or default_names(len(got))
     parts = []
     for name, ours, theirs, bound in zip(
         names, got, expected, bounds or [None] * len(got), strict=True
@@ -78,6 +76,10 @@ def compare(
     if failed:
         return replace(worst, problem=failed[0].problem, reason=failed[0].reason)
     return replace(worst, doubt=next((part.doubt for part in parts if part.doubt), None))
+
+
+def default_names(count: int) -> list[str]:
+    return ["out"] if count == 1 else [f"out{i}" for i in range(count)]
 
 
 def wrong_elements(got: Array, expected: Array, bound: Bound | None, *, exact: bool) -> Array:
@@ -104,7 +106,7 @@ def distance(got: Array, expected: Array) -> Array:
     a, b = got.astype(np.float64, copy=False), expected.astype(np.float64, copy=False)
     gap = np.asarray(np.abs(a - b))
     if (undefined := np.isnan(gap)).any():
-        gap[undefined] = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.inf)[undefined]
+        gap[undefined] = np.where(equal(a, b), 0, np.inf)[undefined]
     return gap
 
 
@@ -149,8 +151,7 @@ class _Errors:
 
     @cached_property
     def differing(self) -> Array:
-        got, expected = self.got, self.expected
-        return np.asarray((got != expected) & ~((got != got) & (expected != expected)))
+        return np.asarray(~equal(self.got, self.expected))
 
     @cached_property
     def unbounded(self) -> Array:
@@ -197,12 +198,10 @@ class _Errors:
                 "as a step on the way may overflow or lose all its digits"
             )
         finite = np.isfinite(self.expected)
-        sharp = self.allowed < _SURELY_SHARP * np.abs(self.centre)
-        if (sharp & finite).any():
+        if (is_surely_sharp(self.allowed, self.centre) & finite).any():
             return None
         for words, factor in DECOYS.items():
-            scaled = np.asarray(factor * self.expected.astype(np.float64)).astype(self.got.dtype)
-            decoy = _Errors(np.where(finite, scaled, self.expected), self.expected, self.bound)
+            decoy = _Errors(decoy_of(self.expected, factor), self.expected, self.bound)
             if decoy.differing.any() and not decoy.wrong.any() and not decoy.whole_problem():
                 at = np.argmax(np.where(finite, np.abs(self.centre), 0))
                 sizes = f"{self.allowed.flat[at]:.3g} of an error beside {self.centre.flat[at]:.3g}"

@@ -16,7 +16,7 @@ from opforge.runner.references.error_scales import Adding, adding
 from opforge.runner.references.numbers import convert
 
 from ..guards import fresh_arguments
-from ..tensors import map_tensors, named_tensors, tensors_in
+from ..tensors import floats_in, is_float, map_tensors, named_tensors, tensors_in
 from ..traits import is_exact
 from .bounds import Bound, distinct_values, is_half, rounded_at_each_step, rounded_once
 
@@ -64,7 +64,7 @@ class Oracle:
     def bounds(self, arguments: Arguments, expected: list[Array]) -> Iterator[Bounds]:
         """The first is the tightest and the last the widest. Later ones can cost more than the
         answer itself."""
-        if is_exact(self.op) or not any(map(_is_float, expected)):
+        if is_exact(self.op) or not any(map(is_float, expected)):
             yield [None] * len(expected)
             return
         centres = self._centres(arguments, expected)
@@ -105,7 +105,7 @@ class WiderOracle(Oracle):
 def rounded_bounds(expected: Sequence[Array], scales: Scales, centres: Scales = ()) -> Bounds:
     count = len(expected)
     return [
-        rounded_once(x, scale, centre) if _is_float(x) else None
+        rounded_once(x, scale, centre) if is_float(x) else None
         for x, scale, centre in zip(
             expected, _padded(scales, count), _padded(centres, count), strict=True
         )
@@ -166,8 +166,8 @@ class _Stepwise:
 def _unlucky_adding(arguments: Arguments, external: bool) -> Adding | None:
     """The errors of a plain loop pile up, where ours add in blocks, only if the terms repeat
     or come in order. Even in blocks, sorted terms cancel only at the end."""
-    tensors = tensors_in([*arguments.values()])
-    values = [x.astype(np.float64).ravel() for x in tensors if _is_float(x) and x.size]
+    tensors = tensors_in(arguments)
+    values = [x.astype(np.float64).ravel() for x in floats_in(tensors) if x.size]
     long = (x for x in values if x.size > _REPEATS)
     if any((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all() for x in long):
         return Adding.IN_ONE_CHAIN if external else Adding.SORTED
@@ -180,7 +180,7 @@ def _independent_groups(op: OpDef, arguments: Arguments) -> int:
     """At most. Elements share the roundings of their row, and of an operand that repeats."""
     if op.schema.family == "own":
         return 1
-    counts = [distinct_values(x) for x in tensors_in([*arguments.values()]) if _is_float(x)]
+    counts = [distinct_values(x) for x in floats_in(arguments)]
     if op.schema.family == "reduce":
         operands = op.plan(arguments, has_data=False).operands
         tensors = [each for each in operands.values() if isinstance(each, Tensor)]
@@ -191,14 +191,10 @@ def _independent_groups(op: OpDef, arguments: Arguments) -> int:
 
 def _widened(value: Any) -> Any:
     if isinstance(value, np.dtype):
-        is_float = value.kind not in "biuc"
-        return np.dtype(np.float32 if is_half(value) else np.float64) if is_float else value
+        wider = np.dtype(np.float32 if is_half(value) else np.float64)
+        return value if value.kind in "biuc" else wider
     return map_tensors(lambda x: x.astype(_widened(x.dtype)), value)
 
 
 def _padded(items: Scales, count: int) -> Scales:
     return [*items, *[None] * count][:count]
-
-
-def _is_float(x: Array) -> bool:
-    return x.dtype.kind not in "biuc"

@@ -12,9 +12,8 @@ from opforge.runner.backends import Backend
 from opforge.runner.backends.reference import has_reference
 
 from ..cases.case_files import Fields, Recorded, decode, encode, tensor_fields
-from ..cases.contents import is_float
 from ..guards import fresh_arguments
-from ..tensors import tensors_in
+from ..tensors import is_float, tensors_in
 from ..traits import is_exact
 from .bounds import as_tolerances
 from .compare import compare

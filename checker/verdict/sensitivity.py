@@ -21,7 +21,7 @@ from opforge.core.op import OpDef
 from opforge.runner.backends.reference import unrounded
 from opforge.runner.references.error_scales import leaning
 
-from ..tensors import tensors_in
+from ..tensors import floats_in
 from .bounds import STEP_ULPS, working_limits
 from .compare import distance
 from .step_rounding import Grid
@@ -38,7 +38,7 @@ STEP_PROBES = 16
 
 def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) -> list[Array]:
     """For a kernel that computes in float32 or wider."""
-    tensors = _floats(arguments)
+    tensors = floats_in(arguments)
     nudge = NUDGE_ULPS * max((float(working_limits(x.dtype).eps) for x in tensors), default=1.0)
     rng = np.random.default_rng(0)
     centres = unrounded(op, arguments)
@@ -60,7 +60,7 @@ def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) 
 
 def with_hidden_cancellation(arguments: Arguments, scales: Sequence[Array]) -> list[Array]:
     """No probe shows a cancellation against a constant, as in x * (1 + tanh(x))."""
-    return [np.maximum(scale, 4 * _reach(_floats(arguments), scale)) for scale in scales]
+    return [np.maximum(scale, 4 * _reach(floats_in(arguments), scale)) for scale in scales]
 
 
 def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
@@ -78,7 +78,7 @@ def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[A
             deviations = 7 + 0.6 * math.log(max(centre.size, 1))
             measured = deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps)
             # The kernel's formula may cancel or overflow where the reference's does not.
-            floor = np.minimum(_reach(_floats(arguments), centre), _largest(centre)) / 2
+            floor = np.minimum(_reach(floats_in(arguments), centre), _largest(centre)) / 2
             scales.append(np.maximum(measured, floor) / STEP_ULPS)
     return scales
 
@@ -110,10 +110,6 @@ def _most_terms(tensors: Sequence[Array], results: Sequence[Array]) -> int:
     """A guess: a whole dim, or all the elements that there are for each result."""
     fewest = max(min((result.size for result in results), default=1), 1)
     return max((max([*x.shape, x.size // fewest]) for x in tensors), default=1)
-
-
-def _floats(arguments: Arguments) -> list[Array]:
-    return [x for x in tensors_in([*arguments.values()]) if x.dtype.kind not in "biuc"]
 
 
 def _size(x: Array) -> Array:

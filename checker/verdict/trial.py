@@ -146,12 +146,9 @@ class Trial:
             if case.recorded:
                 problem = recorded_problem(op, case.arguments, self.backend, case.recorded)
             else:
+                external = self.is_external()
                 verdict = verify(
-                    op,
-                    case.arguments,
-                    self.backend,
-                    against=self._oracle,
-                    external=self.is_external(),
+                    op, case.arguments, self.backend, against=self._oracle, external=external
                 )
                 if verdict.comparison is None:
                     return Finding(Status.UNCHECKED, "it has no reference"), verdict

@@ -14,7 +14,7 @@ from opforge.runner.backends import get_backend
 from opforge.runner.backends.reference import has_reference
 
 from ..guards import Guarded
-from ..tensors import map_tensors, named_tensors
+from ..tensors import map_arguments, named_tensors
 from .call_verdict import compare_call
 from .compare import Comparison, same_bits
 from .oracle import Oracle, effects, named_results
@@ -52,7 +52,7 @@ def verify(
     """
     guarded = Guarded(op, arguments)
     used = guarded.arguments
-    spare = {name: map_tensors(np.copy, value) for name, value in arguments.items()}
+    spare = map_arguments(np.copy, arguments)
     watch = getattr(backend, "guarding", None)  # for memory that the backend makes itself
     with watch() if watch else contextlib.nullcontext([]) as damage:
         result = backend.run(op, used)

@@ -12,6 +12,7 @@ from opforge.core.arrays import Array
 from opforge.core.graph import Step
 from opforge.core.tensor import Tensor
 
+from ...tensors import equal
 from .lockstep import evaluate, made_by
 
 RANKING_OPS = {"argmax", "argmin", "max.dim", "min.dim", "topk"}
@@ -73,7 +74,7 @@ class Ranking:
         given, best = (rows, np.where(inside, indices, 0)), (rows, self.chosen[rows, ranks])
         margin = self.allowed[given] + self.allowed[best]
         a, b = self.scores[given], self.scores[best]
-        is_close = (np.abs(a - b) <= margin) | (a == b) | (np.isnan(a) & np.isnan(b))
+        is_close = (np.abs(a - b) <= margin) | equal(a, b)
         may_differ = (margin > 0) | (any_tie and not self.breaks_ties)
         holder = np.zeros(self.scores.shape, np.int64)
         holder[given] = ranks

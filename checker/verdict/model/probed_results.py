@@ -10,13 +10,12 @@ import numpy as np
 
 from opforge.core.arrays import Array
 
-from ..bounds import ULPS, Bound, in_statistics
+from ..bounds import ULPS, Bound, in_statistics, last_place, rounding_error
 from ..compare import Comparison, compare
+from ..decoys import TWO_SIDED_DECOYS, decoy_of, is_surely_sharp
 from .probes import Probed
-from .spread import DEVIATIONS, allowed_errors, finite_part, gaps_in, last_place
+from .spread import DEVIATIONS, allowed_errors, finite_part, gaps_in
 
-_DECOYS = {"zeros": 0, "values 10% too small": 0.9, "values 10% too large": 1 / 0.9}
-_SURELY_SHARP = 0.04  # an element with less than this share of itself allowed rejects them all
 _RMS_SLACK = 2
 _LEAST_BIAS = 2.0**-13  # float32 kernels have biases of their own, which the probes do not
 
@@ -54,7 +53,7 @@ def by_drift(result: Result, steps: int) -> Comparison:
     kinds = np.split(sizes, gaps_in(sizes)) if sizes.size else [np.zeros(1)]
     scales = np.array([min(kind[-1], 100 * kind[kind.size // 10]) for kind in kinds])
     scale = scales[np.searchsorted([kind[-1] for kind in kinds], size)]
-    allowed = ULPS * result.eps * math.sqrt(steps) * np.maximum(size, scale)
+    allowed = rounding_error(result.eps, size, scale, ULPS * math.sqrt(steps))
     limits = _Limits(allowed + last_place(size, result.got.dtype))
     return _within(
         result, result.expected.astype(np.float64), limits, result.undefined, bool(size.any())
@@ -182,13 +181,12 @@ def _within(
         return replace(comparison, doubt=None)
 
     comparison = verdict(got)
-    is_sharp = (limits.allowed < _SURELY_SHARP * np.abs(finite_part(target))).any()
+    is_sharp = is_surely_sharp(limits.allowed, finite_part(target)).any()
     if comparison.failed or is_sharp or not is_nonzero:
         return comparison
     # Multiples of what was given: the saved side, or this one, may itself be the wrong one.
-    for what, factor in _DECOYS.items():
-        decoy = np.where(np.isfinite(got), factor * got.astype(np.float64), got).astype(got.dtype)
-        if not verdict(decoy).failed:
+    for what, factor in TWO_SIDED_DECOYS.items():
+        if not verdict(decoy_of(got, factor)).failed:
             return replace(comparison, doubt=f"rounding moves {name} so far that {what} would pass")
     return comparison
 

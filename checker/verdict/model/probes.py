@@ -24,7 +24,7 @@ from opforge.core.schema import Kind
 from opforge.core.tensor import Tensor
 from opforge.runner.backends.reference import has_reference, stated_error_scales
 
-from ..bounds import ULPS
+from ..bounds import rounding_error, spacing, working_limits
 from .close_calls import RANKING_OPS, Ranking, is_decision
 from .lockstep import Lockstep, Operands, compared_tensors, evaluate, made_by, same_values, widened
 from .spread import allowed_errors, finite_part
@@ -238,10 +238,8 @@ def _round_at_random(
     may_be_exact: bool,
     rng: np.random.Generator,
 ) -> Array:
-    limits, size = finfo(dtype), np.abs(exact)
-    ulp = np.ldexp(float(limits.eps), np.frexp(np.maximum(size, float(limits.tiny)))[1] - 1)
-    working_eps = float(np.finfo(_FLOAT64 if dtype == _FLOAT64 else np.float32).eps)
-    width = ulp + ULPS * working_eps * np.maximum(size, scale)
+    size, eps = np.abs(exact), float(working_limits(dtype).eps)
+    width = spacing(size, finfo(dtype)) + rounding_error(eps, size, scale)
     moved = np.asarray(exact + width * _hashed(exact, rng)).astype(dtype)
     nearest = exact.astype(dtype)
     stays = ~np.isfinite(moved) | ~np.isfinite(nearest)

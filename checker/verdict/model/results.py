@@ -22,7 +22,7 @@ from opforge.runner.backends import Backend
 from opforge.runner.backends.base import Prepared
 from opforge.runner.backends.reference import has_reference
 
-from ..compare import Comparison, compare, same_bits
+from ..compare import Comparison, compare, default_names, same_bits
 from .lockstep import ReferenceOrKernel
 from .probed_results import Result, by_drift, by_probes
 from .probes import coarsest_eps, probe, rounds
@@ -115,7 +115,7 @@ def compare_results(
         right = effects(program, ReferenceOrKernel(), inputs)
         if (forms := compare(got, right, values=False, names=names)).failed:
             return forms
-    names = names or (["out"] if len(got) == 1 else [f"out{i}" for i in range(len(got))])
+    names = names or default_names(len(got))
     with np.errstate(all="ignore"):
         undefined, eps = undefined_elements(program, inputs), coarsest_eps(program)
         saved: Sequence[Array | None] = [None] * len(got) if expected is None else expected

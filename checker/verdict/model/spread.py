@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, finfo
+from opforge.core.arrays import Array
+
+from ..bounds import last_place
 
 DEVIATIONS = 6  # of a probe, which strays some 1.4 times as far as rounding to nearest does
 _GROUP = 32  # elements of like size that pool their deviations
@@ -35,13 +37,6 @@ def allowed_errors(centre: Array, probes: Sequence[Array], dtype: np.dtype[Any])
 
 def finite_part(x: Array) -> Array:
     return np.where(np.isfinite(x), x, 0)
-
-
-def last_place(size: Array, dtype: np.dtype[Any]) -> Array:
-    """One ulp, and what flushing a denormal to zero may cost."""
-    stored = finfo(dtype)
-    flushed = np.finfo(np.float64 if dtype.itemsize == 8 else np.float32).tiny
-    return np.asarray(float(stored.eps) * size + max(flushed, float(stored.smallest_subnormal)))
 
 
 def gaps_in(sizes: Array) -> Array:

@@ -13,6 +13,7 @@ from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
 
+from ...tensors import equal
 from .lockstep import Lockstep, compared_tensors, evaluate, made_by
 
 _FLOAT_FILLS = (0, np.nan, np.inf, -np.inf)
@@ -63,5 +64,5 @@ def _disputed(arrays: Sequence[Array]) -> Array | None:
     first, *others = arrays
     mask = np.zeros(first.shape, bool)
     for other in others:
-        mask |= (first != other) & ((first == first) | (other == other))
+        mask |= ~equal(first, other)
     return mask if mask.any() else None
