@@ -45,18 +45,18 @@ _REFUSED: list[Callable[[Array], object]] = [
 
 def readings(calls: int) -> Iterator[tuple[int, int]]:
     """After each round: Python's live objects, and the peak of resident memory in kilobytes."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     small, large = np.ones((40, 40), np.float32), np.ones((700, 700), np.float32)
     kinds = _VALID + _REFUSED
     for _ in range(ROUNDS):
         for number in range(calls // ROUNDS):
             if number % 500:
                 kind, x = (
-                    chance.choice(kinds),
-                    small[chance.randrange(40) :, chance.randrange(40) :],
+                    rng.choice(kinds),
+                    small[rng.randrange(40) :, rng.randrange(40) :],
                 )
             else:  # large enough for the threads and the pool
-                kind, x = chance.choice(_VALID[:2]), large[chance.choice([0, 300]) :]
+                kind, x = rng.choice(_VALID[:2]), large[rng.choice([0, 300]) :]
             try:
                 kind(x)
                 assert kind in _VALID

@@ -323,7 +323,7 @@ FLOAT32_KERNELS = [
 
 @pytest.mark.parametrize("length", [2, 10, 3000])
 @pytest.mark.parametrize(("name", "args", "kwargs", "kernel", "centre", "spread"), FLOAT32_KERNELS)
-def test_magnitudes_excuse_rounding_but_not_a_small_error(
+def test_error_scales_excuse_rounding_but_not_a_small_error(
     name, args, kwargs, kernel, centre, spread, length
 ):
     x = np.random.default_rng(0).normal(centre, spread, (100, length)).astype(np.float32)

@@ -134,7 +134,7 @@ COMPUTED_CALLS = [
 
 
 @pytest.mark.parametrize("arguments", COMPUTED_CALLS, ids=lambda arguments: arguments[0])
-def test_magnitudes_excuse_pytorchs_float32_but_not_a_small_error(torch, arguments):
+def test_error_scales_excuse_pytorchs_float32_but_not_a_small_error(torch, arguments):
     def as_torch(value):
         if isinstance(value, list):
             return [as_torch(item) for item in value]

@@ -40,32 +40,32 @@ class Steered(random.Random):
         return self.getrandbits(16) / (1 << 16)
 
 
-def mutated(chance: random.Random, text: str, words: Sequence[str], most: int = 3) -> str:
+def mutated(rng: random.Random, text: str, words: Sequence[str], most: int = 3) -> str:
     """`text` after up to `most` edits of its tokens. New ones come from `words`, or are noise."""
     tokens = _TOKEN.findall(text) or [""]
-    for _ in range(chance.randint(0, most)):
-        at = chance.randrange(len(tokens))
-        match chance.choice(["replace"] * 3 + ["insert", "borrow", "drop", "repeat", "noise"]):
+    for _ in range(rng.randint(0, most)):
+        at = rng.randrange(len(tokens))
+        match rng.choice(["replace"] * 3 + ["insert", "borrow", "drop", "repeat", "noise"]):
             case "replace":
-                tokens[at] = chance.choice(words)
+                tokens[at] = rng.choice(words)
             case "insert":
-                tokens.insert(at, chance.choice(words))
+                tokens.insert(at, rng.choice(words))
             case "borrow":
-                tokens[at] = chance.choice(tokens)
+                tokens[at] = rng.choice(tokens)
             case "drop":
-                tokens[at : at + chance.randint(1, 4)] = [""]
+                tokens[at : at + rng.randint(1, 4)] = [""]
             case "repeat":
-                tokens[at:at] = tokens[at : at + chance.randint(1, 4)] * chance.choice([1, 20, 300])
+                tokens[at:at] = tokens[at : at + rng.randint(1, 4)] * rng.choice([1, 20, 300])
             case "noise":
-                tokens[at] = chance.randbytes(chance.randint(1, 4)).decode(errors="replace")
+                tokens[at] = rng.randbytes(rng.randint(1, 4)).decode(errors="replace")
     return "".join(tokens)
 
 
-def is_accepted(probe: Probe, chance: random.Random, folder: Path) -> bool:
+def is_accepted(probe: Probe, rng: random.Random, folder: Path) -> bool:
     from opforge import BadInput, Unsupported  # only now, so that atheris can instrument it
 
     try:
-        probe(chance, folder)
+        probe(rng, folder)
     except (BadInput, Unsupported):
         return False
     return True

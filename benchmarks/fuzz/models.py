@@ -63,10 +63,10 @@ def _places(value):
             yield from _places(value[key])
 
 
-def _edit(chance, document):
+def _edit(rng, document):
     places = [*_places(document)] or [([None], 0)]
-    holder, key = chance.choice(places)
-    how = chance.choice(["replace", "replace", "borrow", "drop", "target", "text"])
+    holder, key = rng.choice(places)
+    how = rng.choice(["replace", "replace", "borrow", "drop", "target", "text"])
     if how == "drop":
         del holder[key]
     elif how in ("target", "text"):
@@ -75,37 +75,35 @@ def _edit(chance, document):
             for h, k in places
             if isinstance(h[k], str) and (k == "target") == (how == "target")
         ]
-        holder, key = chance.choice(named or [([""], 0)])
-        holder[key] = (
-            chance.choice(_TARGETS) if how == "target" else mutated(chance, holder[key], _WORDS)
-        )
+        holder, key = rng.choice(named or [([""], 0)])
+        holder[key] = rng.choice(_TARGETS) if how == "target" else mutated(rng, holder[key], _WORDS)
     else:
-        other, other_key = chance.choice(places)
-        value = other[other_key] if how == "borrow" else chance.choice(_VALUES)
+        other, other_key = rng.choice(places)
+        value = other[other_key] if how == "borrow" else rng.choice(_VALUES)
         holder[key] = json.loads(json.dumps(value))
 
 
-def _spoiled(chance, contents):
+def _spoiled(rng, contents):
     spoiled = bytearray(contents)
-    for _ in range(chance.randint(1, 3)):
-        at = chance.randrange(len(spoiled) + 1)
-        spoiled[at : at + chance.choice([1, 1, 1, 0, 4, 999])] = chance.randbytes(1)
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(spoiled) + 1)
+        spoiled[at : at + rng.choice([1, 1, 1, 0, 4, 999])] = rng.randbytes(1)
     return bytes(spoiled)
 
 
-def probe(chance: random.Random, folder: Path) -> None:
+def probe(rng: random.Random, folder: Path) -> None:
     members, example = _members(), saved_tensors([np.ones((2, 3), np.float32)])
     example["data.pkl"] = example["data.pkl"].replace(b"t}\x86.", b"Nt}\x86.")  # for `mode`
-    part = chance.choice([GRAPH, GRAPH, GRAPH, WEIGHTS, "pickle", "zip"])
+    part = rng.choice([GRAPH, GRAPH, GRAPH, WEIGHTS, "pickle", "zip"])
     if part in members:
-        for _ in range(chance.randint(1, 2)):
-            _edit(chance, members[part])
+        for _ in range(rng.randint(1, 2)):
+            _edit(rng, members[part])
     elif part == "pickle":
-        example["data.pkl"] = _spoiled(chance, example["data.pkl"])
+        example["data.pkl"] = _spoiled(rng, example["data.pkl"])
     members[EXAMPLES] = zipped(example)
-    contents = zipped(members, chance.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]))
+    contents = zipped(members, rng.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]))
     path = folder / "fuzzed.pt2"
-    path.write_bytes(_spoiled(chance, contents) if part == "zip" else contents)
+    path.write_bytes(_spoiled(rng, contents) if part == "zip" else contents)
 
     with mock.patch.object(decomposing, "torch_version", return_value=None):  # it takes seconds
         model = Model(path, _CATALOG)
@@ -113,4 +111,4 @@ def probe(chance: random.Random, folder: Path) -> None:
             model.examples()
         model.program()
         if "x" in model.sizes.forms:
-            model.program({"x": (chance.choice([4, 4, 0, 3, 66]), 3)})
+            model.program({"x": (rng.choice([4, 4, 0, 3, 66]), 3)})

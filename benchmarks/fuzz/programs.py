@@ -44,17 +44,17 @@ _WORDS = (
 )
 
 
-def _step(chance: random.Random) -> str:
-    if chance.random() < 0.7:
-        return chance.choice(_STEPS)
-    op = _CATALOG.op(chance.choice(_OPS))
-    words = [f"{param.name}={chance.choice(_VALUES)}" for param in op.schema.params]
-    return f"y = {op.schema.short_name}({', '.join(words[: chance.randint(0, 9)])})"
+def _step(rng: random.Random) -> str:
+    if rng.random() < 0.7:
+        return rng.choice(_STEPS)
+    op = _CATALOG.op(rng.choice(_OPS))
+    words = [f"{param.name}={rng.choice(_VALUES)}" for param in op.schema.params]
+    return f"y = {op.schema.short_name}({', '.join(words[: rng.randint(0, 9)])})"
 
 
-def probe(chance: random.Random, folder: Path) -> None:
-    steps = "".join(f"    {_step(chance)}\n" for _ in range(chance.randint(1, 4)))
+def probe(rng: random.Random, folder: Path) -> None:
+    steps = "".join(f"    {_step(rng)}\n" for _ in range(rng.randint(1, 4)))
     text = f"def main(x: f32[2, 3], y: f32[2, 3], i: i64[2], s: f16[]):\n{steps}    return x, y\n"
     path = folder / "fuzzed.ops"
-    path.write_text(mutated(chance, text, _WORDS), encoding="utf-8")
+    path.write_text(mutated(rng, text, _WORDS), encoding="utf-8")
     fold(read_program(path, _CATALOG), _CATALOG)

@@ -64,31 +64,31 @@ _ENTRY = """\
 """
 
 
-def _filled(chance: random.Random, form: str, depth: int) -> str:
+def _filled(rng: random.Random, form: str, depth: int) -> str:
     def value(hole: re.Match[str]) -> str:
-        forms = _FORMS[hole[1] if chance.random() < 0.97 else chance.choice(list(_FORMS))]
+        forms = _FORMS[hole[1] if rng.random() < 0.97 else rng.choice(list(_FORMS))]
         forms = forms if depth else [each for each in forms if "$" not in each]
-        return _filled(chance, chance.choice(forms), depth - 1)
+        return _filled(rng, rng.choice(forms), depth - 1)
 
     return re.sub(r"\$(\w+)", value, form)
 
 
-def _made_up_body(chance: random.Random) -> str:
+def _made_up_body(rng: random.Random) -> str:
     rules = ("u = $list", "u = $tensor", 'assert $test, "{$int} and {$list=}"')
-    rule = _filled(chance, chance.choice(rules), 3)
-    formula = _filled(chance, "$real", 2)
+    rule = _filled(rng, rng.choice(rules), 3)
+    formula = _filled(rng, "$real", 2)
     families = ('map: "out = {}"', 'reduce: {{over: -1, do: "out = SUM(x) * {}"}}')
-    family = chance.choice((*families, 'matmul: "out = DOT(x, x) + {}"')).format(formula)
+    family = rng.choice((*families, 'matmul: "out = DOT(x, x) + {}"')).format(formula)
     return _ENTRY.format(rule=rule, family=family)
 
 
-def probe(chance: random.Random, folder: Path) -> None:
-    is_made_up = chance.random() < 0.5
-    body = _made_up_body(chance) if is_made_up else chance.choice(_BODIES)
+def probe(rng: random.Random, folder: Path) -> None:
+    is_made_up = rng.random() < 0.5
+    body = _made_up_body(rng) if is_made_up else rng.choice(_BODIES)
     text = "defs: |\n  def mine(a, b):\n      c = a + b\n      return c\nops:\n  acme::op:\n"
     text += textwrap.indent(body, "  ")
     path = folder / "fuzzed.yaml"
-    path.write_text(mutated(chance, text, _WORDS, 0 if is_made_up else 3), encoding="utf-8")
+    path.write_text(mutated(rng, text, _WORDS, 0 if is_made_up else 3), encoding="utf-8")
     analysis = analyze(path)
     try:
         files = render(analysis, path, "", path.name)

@@ -45,16 +45,16 @@ _WORDS = (
 )
 
 
-def probe(chance: random.Random, folder: Path) -> None:
-    name, *words = chance.choice(_CALLS)
-    if chance.random() < 0.2:
-        name = chance.choice(_CATALOG.names)
-    if chance.random() < 0.2:
-        words.insert(chance.randint(0, len(words)), chance.choice(chance.choice(_CALLS)))
+def probe(rng: random.Random, folder: Path) -> None:
+    name, *words = rng.choice(_CALLS)
+    if rng.random() < 0.2:
+        name = rng.choice(_CATALOG.names)
+    if rng.random() < 0.2:
+        words.insert(rng.randint(0, len(words)), rng.choice(rng.choice(_CALLS)))
     words = [name, *words]
-    for _ in range(chance.randint(0, 2)):
-        at = chance.randrange(len(words))
-        words[at] = mutated(chance, words[at], _WORDS)
+    for _ in range(rng.randint(0, 2)):
+        at = rng.randrange(len(words))
+        words[at] = mutated(rng, words[at], _WORDS)
     # As on a very small machine, so that no time goes into generating large tensors.
     with patch.multiple(memory, _ALWAYS_FITS=0, _limits=lambda: [(1 << 20, "")]):
         op, arguments = read_call(_CATALOG, words[0], words[1:], 0, copies=1)
