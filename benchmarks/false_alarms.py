@@ -27,6 +27,8 @@ from opforge.runner.catalog import load_catalog
 
 torch = importlib.import_module("torch")
 functional = torch.nn.functional
+# With more, each rounds its share of a 16-bit sum to 16 bits: a fault, in docs/findings.md.
+torch.set_num_threads(1)
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "ops.yaml"
 DTYPES = ("float32", "float16", "bfloat16")

@@ -43,6 +43,11 @@ def counted(dtype: Any) -> Any:
     return one.index_put([torch.zeros(999, dtype=i32)], one, accumulate=True)
 
 
+def halves_summed(threads: int) -> Any:
+    torch.set_num_threads(threads)
+    return tensor([4.0, -4.0]).half().repeat_interleave(32768).sum()
+
+
 def stretched_step() -> Any:
     """Pixel 49,153 comes from just before the step, at 16,383.99997."""
     step = (torch.arange(32768) >= 16384).to(f64).view(1, 1, 1, -1)
@@ -128,6 +133,7 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: functional.max_pool2d(BYTES.contiguous(), 16),
     ),
     "index_put adding in bfloat16": (lambda: counted(bf16), lambda: counted(f64).to(bf16)),
+    "a float16 sum on two threads": (lambda: halves_summed(2), lambda: halves_summed(1)),
     "sub with the lowest alpha": (
         lambda: torch.sub(ones(1), ones(1), alpha=-(2**63)),
         lambda: torch.sub(ones(1), ones(1), alpha=-(2.0**63)),

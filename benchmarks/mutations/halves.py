@@ -46,7 +46,7 @@ ACCUMULATOR_EDITS: Edits = {
     ]
 }
 _OF_HALVES = re.compile(r"float16|round_off|halves|HALVES")
-_CONVERTING_OPS = ("_to_copy", "mul.Tensor")
+_CONVERTING_OPS = ("_to_copy", "mul.Tensor", "amax", "mean.dim")  # reductions convert one by one
 
 
 def in_halves(root: Path, registry: Registry) -> Iterator[Mutant]:

@@ -45,14 +45,15 @@ HINTS = {
                         [ints(s, -self.shape[0], self.shape[0])])
     """,
     "index_put index_put_": """
-        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1]))
-        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1])
+        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1], [3, 5]))
+        self = tuned(self, self, self, self, self, self, laid_out(self, [1, 0]))
+        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)])
         picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
         mask = tensor(self.shape[:1], bool)
         indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
         rest = self.shape[len(indices):]
         values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
-        accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True))
+        accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True), True)
     """,
     "masked_scatter": """
         s = tuned(shape(), [12, 20])
