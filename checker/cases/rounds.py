@@ -217,7 +217,7 @@ def _by_line(op: OpDef, rng: Rng) -> tuple[list[Recipe], list[Recipe]]:
 
 def _long_halves(op: OpDef, rng: Rng) -> list[Recipe]:
     """A 16-bit sum of such terms stops growing."""
-    halves = rng.shuffled(dtypes.NARROW_FLOATS)
+    halves = rng.shuffled(dtypes.NARROW_FLOATS)[:2]
     inner, outer = Focus(4099, Place.INNER, lines=2), Focus(4099, Place.OUTER, lines=2)
     plain = Recipe(Scale.VECTOR, "", values="off centre", broadcast=_WHOLE, layout="contiguous")
     if _is_elementwise(op):  # in the second, a length that wraps at 16 bits looks like a few

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core.arrays import Array, finfo
+from opforge.core.dtypes import NARROW_FLOATS
 
 # A maths function may miss by 4, the reference rounds too, and a formula has a few more steps.
 ULPS = 6
@@ -35,7 +36,7 @@ class Bound:
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:
-    return dtype.itemsize == 2 and dtype.kind not in "iu"
+    return dtype.type.__name__ in NARROW_FLOATS
 
 
 def working_limits(dtype: np.dtype[Any]) -> Any:

@@ -199,6 +199,7 @@ static inline int64_t of_item_size(of_dtype dtype) {
     static const uint8_t sizes[] = {OF_EACH_DTYPE(OF_ITEM_SIZE)};
     return sizes[dtype];
 }
+#undef OF_ITEM_SIZE
 
 static inline bool of_is_float(of_dtype dtype) { return OF_IS_IN(OF_SET_FLOATS, dtype); }
 static inline bool of_is_complex(of_dtype dtype) { return OF_IS_IN(OF_SET_COMPLEX, dtype); }

@@ -234,9 +234,9 @@ class Tosa(Builder):
         if len(shape) > MAX_RANK:
             merged = [self.reshape(v, around(shape, dim, v.shape[dim])) for v in values]
             return self.reshape(self.concat(merged, 1), shape)
-        if values[0].dtype == "int16":  # the one dtype that TOSA 1.0 can move but not join
+        if self.stored_dtype(values[0].dtype) == "int16":  # TOSA 1.0 can move it but not join it
             wide = self.concat([self.convert(value, "int32") for value in values], dim)
-            return self.convert(wide, "int16")
+            return self.convert(wide, values[0].dtype)
         if len(values) > MAX_JOINED:
             starts = range(0, len(values), MAX_JOINED)
             return self.concat([self.concat(values[i : i + MAX_JOINED], dim) for i in starts], dim)

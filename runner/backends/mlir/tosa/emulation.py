@@ -18,7 +18,8 @@ from ..ir.value import Bounds, Made, Shape, Value
 if TYPE_CHECKING:
     from .builder import Tosa
 
-STORED = {"uint8": "int8", "int64": "int32", "bfloat16": "float32"}  # uint8 keeps its bits
+STORED = {"int64": "int32", "bfloat16": "float32"}
+STORED |= {name: name.removeprefix("u") for name in dtypes.UNSIGNED}  # which keep their bits
 NO_INT64 = "TOSA 1.0 has no int64, and nothing proves that these values fit int32"
 _SIGN_BIT = -(2**31)
 
@@ -85,11 +86,10 @@ def _widened(tosa: Tosa, value: Value) -> Value:
         return tosa.convert(value, "int32")
     if value.dtype == "int64":
         return _alias(tosa, value, "int32", bounds)
-    if value.dtype == "uint8":
+    if value.dtype in dtypes.UNSIGNED:
         signed = _cast(tosa, value, "int32")
-        return tosa.elementwise(
-            "bitwise_and", [signed, signed.like(255)], value.shape, "int32", bounds
-        )
+        mask = signed.like(dtypes.integer_range(value.dtype)[1])
+        return tosa.elementwise("bitwise_and", [signed, mask], value.shape, "int32", bounds)
     return _cast(tosa, value, "int32", bounds)
 
 
