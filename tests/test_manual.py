@@ -1,4 +1,6 @@
-"""Runs the `opforge` lines of the manual's `sh` blocks, in one folder for each page.
+"""Checks the manual's links and paths, and runs the `opforge` lines of its `sh` blocks.
+
+Each page runs in a folder of its own.
 
 - A line must exit 0, unless its comment is `# exit N`. It may end with `> FILE`.
 - A block whose first line is a comment that holds only a file's name is written to that file. A
@@ -7,6 +9,7 @@
 - `check` and `bench` are cut down to a few calls of one op.
 """
 
+import functools
 import re
 import shlex
 import shutil
@@ -27,6 +30,9 @@ from opforge.runner.catalog import load_catalog
 PAGES = [DATA / "README.md", *sorted((DATA / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 FILE_NAME = re.compile(r"(?:#|//|/\*) ([\w/-]+(?:\.\w+)+)(?: \*/)?\n")
+LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)(?:#([^)\s]+))?\)")
+SOURCE_FOLDERS = "benchmarks|checker|cli|core|exporter|generated|generator|runner|templates|tests"
+SOURCE_PATH = re.compile(rf"(?:`|python )((?:{SOURCE_FOLDERS})/[\w./*-]*)[` \n]")
 
 
 def blocks(page):
@@ -110,6 +116,25 @@ def run(line, capsys):
     assert status == expected, f"{line}\nrun as: {shlex.join(words)}\n{out[-2000:]}{errors}"
     if output:
         write(output, out)
+
+
+@functools.cache
+def anchors(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES, *DATA.glob("*.md")}), ids=lambda page: page.stem)
+def test_the_links_and_paths_on_a_page_exist(page):
+    text = page.read_text(encoding="utf-8")
+    paths = [] if page.stem == "CHANGELOG" else SOURCE_PATH.findall(text)  # it names removed ones
+    broken = [path for path in paths if not any(DATA.glob(path))]
+    for path, anchor in set(LINK.findall(BLOCK.sub("", text))):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}" if anchor else path)
+    assert not broken
 
 
 @pytest.mark.slow
