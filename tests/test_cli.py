@@ -174,13 +174,14 @@ def test_show(opforge):
     status, out, _ = opforge("show", "mm")
     assert status == 0 and out.startswith(f"{op.schema}\nThe matrix product.")
     assert "out = new([M, N], self.dtype)" in out
-    sources = op.sources()
-    sources["tosa"] = sources["stablehlo"] = sources.pop("mlir")
-    for target, path in sources.items():
+    targets = {"python": "python", "c": "c", "glsl": "glsl"}
+    targets |= {"tosa": "mlir", "stablehlo": "mlir", "tests": "tests"}
+    for target, folder in targets.items():
+        path = op.sources()[folder]
         assert path.read_text() in out
         assert opforge("show", "mm", "--target", target)[1] == path.read_text()
     report = json.loads(opforge("show", "mm", "--json")[1])
-    assert list(report["sources"]) == ["python", "c", "glsl", "tosa", "stablehlo", "tests"]
+    assert list(report["sources"]) == list(targets)
     assert report["sources"]["c"]["text"] == op.sources()["c"].read_text()
 
 
