@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from opforge.core.quoting import shell_line
-from opforge.generator.keys import FAMILIES
+from opforge.generator.registry.keys import FAMILIES
 
 from .options import Json, complete_among
 from .output import print_json, say

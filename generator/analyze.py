@@ -12,19 +12,19 @@ from opforge.core.errors import Mistake, SourceError
 from opforge.core.paths import REGISTRY
 from opforge.core.schema import Kind, Schema
 
-from . import keys
 from .families import analyze_family
 from .folds import Signatures, read_folds
-from .load import Entry, Registry, load, read_registry
 from .model import AnalysedOp, identifier_of
+from .registry import keys
+from .registry.load import Entry, Registry, load, read_registry
+from .registry.signature import read_signature
+from .registry.source import read_text
+from .registry.template_files import template_sources
+from .registry.yaml_file import YamlFile
 from .rules import ir
 from .rules.defs import DefCalls, Definitions, Lowered, read_defs
 from .rules.op_rules import OpRules
 from .rules.tidy import without_checks, without_unused
-from .signature import read_signature
-from .source import read_text
-from .template_files import template_sources
-from .yaml_file import YamlFile
 
 
 @dataclass(frozen=True)

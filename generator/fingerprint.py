@@ -22,7 +22,7 @@ def _source_names(registry: Path) -> list[str]:
     """Strings, because every command starts here, and Path is several times slower."""
     names = list(dict.fromkeys(map(str, (registry, REGISTRY))))
     if _may_name_templates(registry):
-        from .template_files import template_files
+        from .registry.template_files import template_files
 
         names += map(str, template_files(registry))
     for top, suffix in (TEMPLATES, ".j2"), (GENERATOR, ".py"):

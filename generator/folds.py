@@ -12,14 +12,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from opforge.core.errors import Mistake, SourceError, did_you_mean
 from opforge.core.schema import REQUIRED, Kind, Param
 
-from .load import Entry
 from .model import Fold, Maker
+from .registry.load import Entry
+from .registry.signature import read_signature
+from .registry.source import Snippet, op_name
 from .rules import ir, values
 from .rules.expressions import located
 from .rules.op_rules import OpRules
 from .rules.scope import Scope
-from .signature import read_signature
-from .source import Snippet, op_name
 
 
 class Signatures:

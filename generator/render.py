@@ -17,8 +17,8 @@ from opforge.core.paths import REGISTRY, TEMPLATES
 
 from .analyze import Analysis
 from .fingerprint import INDEX
-from .json_schema import SCHEMA_FILE, json_schema
 from .model import AnalysedOp
+from .registry.json_schema import SCHEMA_FILE, json_schema
 from .routines import routine_sources, with_own_line_numbers
 from .targets import TARGETS
 

@@ -15,8 +15,8 @@ from opforge.core.paths import GENERATOR, TEMPLATES
 
 from .model import AnalysedOp
 from .names import safe_name
+from .registry.source import MAX_BYTES
 from .rules.printing import CPrinter, c_string
-from .source import MAX_BYTES
 
 MAX_SECONDS = 0.15  # of CPU time, for each template
 COMPILED_PER_SECOND = 20_000  # characters, which are allowed for on top of that

@@ -16,14 +16,14 @@ from opforge.core.paths import REGISTRY
 from opforge.core.spelling import option
 from opforge.core.system.atomic import alone_in, apply_changes
 
-from . import keys
 from .generate import is_generated
-from .json_schema import SCHEMA_FILE, json_schema
-from .load import Entry, load, name_problem, read_registry
 from .model import identifier_of
+from .registry import keys
+from .registry.json_schema import SCHEMA_FILE, json_schema
+from .registry.load import Entry, load, name_problem, read_registry
+from .registry.source import plain_lines, text_as_saved
+from .registry.yaml_file import YamlFile
 from .render import new_environment
-from .source import plain_lines, text_as_saved
-from .yaml_file import YamlFile
 
 NAMESPACE = "custom"
 _EMPTY = f"# yaml-language-server: $schema={SCHEMA_FILE}\nversion: {keys.VERSION}\nops:\n"

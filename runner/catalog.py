@@ -19,7 +19,7 @@ from opforge.generator.fingerprint import INDEX, fingerprint
 
 
 def _locate(registry: Path, op: str, key: str, line: int, column: int) -> Location:
-    from opforge.generator.load import field_location  # the YAML parser is slow to import
+    from opforge.generator.registry.load import field_location  # the YAML parser is slow to import
 
     return field_location(registry, op, key, line, column)
 

@@ -12,8 +12,8 @@ from test_engine import program_of, working_backend
 
 import opforge
 from opforge.core.errors import SourceError
-from opforge.generator import integer_bounds
 from opforge.generator.analyze import analyze
+from opforge.generator.formulas import integer_bounds
 from opforge.runner.backends.cpu.prepared import PreparedProgram
 
 BF16 = ml_dtypes.bfloat16

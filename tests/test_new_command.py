@@ -9,8 +9,8 @@ import pytest
 from opforge.checker.runs.in_process import check_valid
 from opforge.cli.main import main
 from opforge.core.paths import DATA
-from opforge.generator.keys import FAMILIES
-from opforge.generator.load import load
+from opforge.generator.registry.keys import FAMILIES
+from opforge.generator.registry.load import load
 from opforge.runner.catalog import load_catalog
 from opforge.testing import working_backend
 

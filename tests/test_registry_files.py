@@ -14,8 +14,8 @@ import opforge
 from opforge.cli.main import main
 from opforge.core.paths import DATA, REGISTRY
 from opforge.generator.analyze import analyze
-from opforge.generator.json_schema import json_schema
-from opforge.generator.load import load as read
+from opforge.generator.registry.json_schema import json_schema
+from opforge.generator.registry.load import load as read
 from opforge.testing import working_backend
 
 FAST = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

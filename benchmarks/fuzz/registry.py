@@ -10,9 +10,9 @@ from pathlib import Path
 from opforge.core.errors import SourceError
 from opforge.core.expr import FUNCTIONS
 from opforge.core.paths import REGISTRY
-from opforge.generator import keys
 from opforge.generator.analyze import analyze
-from opforge.generator.load import load
+from opforge.generator.registry import keys
+from opforge.generator.registry.load import load
 from opforge.generator.render import render
 from opforge.generator.rules.functions import BUILTINS
 

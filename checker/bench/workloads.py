@@ -18,7 +18,7 @@ from opforge.core.json_keys import require_known, without_repeats
 from opforge.core.op import OpDef
 from opforge.core.paths import DATA
 from opforge.core.system.memory import check_fits
-from opforge.generator.source import read_text
+from opforge.generator.registry.source import read_text
 from opforge.runner.catalog import Catalog
 
 from ..adapters.call import Call, as_written

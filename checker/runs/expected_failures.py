@@ -43,7 +43,7 @@ def expected_failures(registry: Path, backend: str) -> list[ExpectedFailure]:
     path = registry.parent / "tests" / "xfail" / f"{backend}.yaml"
     if not path.is_file():
         return []
-    from opforge.generator.load import read_records
+    from opforge.generator.registry.load import read_records
 
     entries = []
     for location, fields in read_records(path, ("op", "reason", "dtype", "problem")):

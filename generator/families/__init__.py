@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from opforge.core.errors import Mistake, SourceError
 
-from ..load import Entry
 from ..model import Kernel
 from ..ownership import check_ownership
+from ..registry.load import Entry
 from ..rules.op_rules import OpRules
 from .base import Family
 from .formulas import analyze_map, analyze_matmul, analyze_reduce

@@ -10,10 +10,10 @@ from opforge.core.errors import SourceError
 from opforge.core.expr import Formula
 from opforge.core.schema import Kind
 
-from ..formula_facts import needs_float
-from ..formula_reader import FormulaReader
-from ..load import Entry
+from ..formulas.facts import needs_float
+from ..formulas.reader import FormulaReader
 from ..model import Kernel
+from ..registry.load import Entry
 from ..rules import ir, values
 from ..rules.expressions import located
 from ..rules.functions import call_builtin

@@ -9,9 +9,9 @@ from opforge.core import expr as f
 from opforge.core.expr import Apply, Formula, Load, Local, Uniform
 from opforge.core.schema import Kind
 
-from ..formula_facts import Facts, Leaf, needs_float
-from ..formula_types import Computing, Typing, dtype_of
-from ..integer_bounds import BIT, within
+from ..formulas.facts import Facts, Leaf, needs_float
+from ..formulas.integer_bounds import BIT, within
+from ..formulas.types import Computing, Typing, dtype_of
 from ..rules import ir
 from ..rules.possible_dtypes import FLOATS, Dtypes, PossibleDtypes
 from ..rules.primitives import apply

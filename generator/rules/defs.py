@@ -8,7 +8,7 @@ from dataclasses import replace
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.schema import Kind
 
-from ..source import Snippet
+from ..registry.source import Snippet
 from . import ir, lists, values
 from .budget import MAX_CALLS, Budget
 from .builder import Builder

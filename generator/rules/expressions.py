@@ -12,7 +12,7 @@ from opforge.core.errors import Mistake
 from opforge.core.expr import FUNCTIONS
 from opforge.core.schema import Kind
 
-from .. import advice
+from ..registry import advice
 from . import ir, lists, operators, values
 from .builder import Builder
 from .functions import BUILTINS, call_builtin

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.schema import Kind, Param
 
-from ..signature import read_type
-from ..source import Snippet, moved_to
+from ..registry.signature import read_type
+from ..registry.source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
 from .defs import DefCalls

@@ -11,8 +11,8 @@ from opforge.core import dtypes
 from opforge.core.errors import Mistake
 from opforge.core.schema import Kind
 
-from ..advice import for_name
-from ..source import Snippet
+from ..registry.advice import for_name
+from ..registry.source import Snippet
 from . import ir
 from .lists import Maybe, Value
 

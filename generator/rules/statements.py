@@ -9,7 +9,7 @@ from collections.abc import Callable
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.schema import Kind
 
-from ..source import Snippet, moved_to, names_in
+from ..registry.source import Snippet, moved_to, names_in
 from . import ir, lists, values
 from .expressions import Expressions, located
 from .lists import Data, Taken, Value

@@ -18,7 +18,7 @@ from opforge.core.graph import Graph, Step
 from opforge.core.seeds import takes_seed
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
-from opforge.generator.source import MAX_BYTES, Snippet, op_name, read_text
+from opforge.generator.registry.source import MAX_BYTES, Snippet, op_name, read_text
 
 if TYPE_CHECKING:
     from ..catalog import Catalog

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opforge.checker.tensors import equal
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.graph import Step
 from opforge.core.tensor import Tensor
 
-from ...tensors import equal
 from .lockstep import evaluate, made_by
 
 RANKING_OPS = {"argmax", "argmin", "max.dim", "min.dim", "topk"}

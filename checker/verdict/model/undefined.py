@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opforge.checker.tensors import equal
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
 
-from ...tensors import equal
 from .lockstep import Lockstep, compared_tensors, evaluate, made_by
 
 _FLOAT_FILLS = (0, np.nan, np.inf, -np.inf)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 
 from opforge.core.errors import Location, Mistake
 
-from .rules.defs import Definitions, read_defs
-from .rules.scope import CONSTANTS
-from .source import Snippet, moved_to
+from ..registry.source import Snippet, moved_to
+from ..rules.defs import Definitions, read_defs
+from ..rules.scope import CONSTANTS
 
 # A registry's own def of the same name comes first.
 _SHORTHANDS = """\

@@ -30,20 +30,20 @@ from opforge.core.expr import (
 )
 from opforge.core.schema import Kind
 
-from .advice import for_formula, for_formula_function, for_name
-from .formula_defs import inlined, parameters_of, shorthands
-from .names import formula_name
-from .rules import ir, values
-from .rules.budget import MAX_CALLS, check_size
-from .rules.expressions import located
-from .rules.functions import BUILTINS
-from .rules.lists import Maybe
-from .rules.op_rules import OpRules
-from .rules.possible_dtypes import PossibleDtypes
-from .rules.primitives import apply
-from .rules.scope import CONSTANTS
-from .rules.view_functions import VIEW_BUILTINS
-from .source import Snippet, names_in
+from ..names import formula_name
+from ..registry.advice import for_formula, for_formula_function, for_name
+from ..registry.source import Snippet, names_in
+from ..rules import ir, values
+from ..rules.budget import MAX_CALLS, check_size
+from ..rules.expressions import located
+from ..rules.functions import BUILTINS
+from ..rules.lists import Maybe
+from ..rules.op_rules import OpRules
+from ..rules.possible_dtypes import PossibleDtypes
+from ..rules.primitives import apply
+from ..rules.scope import CONSTANTS
+from ..rules.view_functions import VIEW_BUILTINS
+from .defs import inlined, parameters_of, shorthands
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add",

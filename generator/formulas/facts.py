@@ -22,11 +22,11 @@ from opforge.core.expr import (
 )
 from opforge.core.schema import Kind
 
+from ..rules import ir
+from ..rules.possible_dtypes import FLOATS, Dtypes
+from ..rules.primitives import apply
 from . import integer_bounds as bounds
 from .integer_bounds import BIT, INT64, Bounds
-from .rules import ir
-from .rules.possible_dtypes import FLOATS, Dtypes
-from .rules.primitives import apply
 
 Leaf = Load | Uniform
 ROUNDINGS = ("floor", "ceil", "trunc", "round")

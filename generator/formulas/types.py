@@ -23,13 +23,13 @@ from opforge.core.expr import (
     Uniform,
 )
 
-from .formula_facts import ROUNDINGS, Facts, Integer, Leaf
+from ..names import formula_name
+from ..rules import ir
+from ..rules.budget import check_size
+from ..rules.possible_dtypes import FLOATS
+from ..rules.primitives import apply, both, negate
+from .facts import ROUNDINGS, Facts, Integer, Leaf
 from .integer_bounds import BIT, INT32, within
-from .names import formula_name
-from .rules import ir
-from .rules.budget import check_size
-from .rules.possible_dtypes import FLOATS
-from .rules.primitives import apply, both, negate
 
 _SINGLE = 1 - 2**24, 2**24 - 1  # float32 holds these, and rounds no other integer to one of them
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

@@ -1,0 +1,1 @@
+"""Reads a registry file: its YAML, its keys and its signatures, each with its position."""
