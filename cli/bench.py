@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
-import json
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from opforge.core.errors import BadInput, OpError, did_you_mean
-from opforge.core.spelling import counted
-from opforge.runner.frontends.pt2 import is_model
+from opforge.core.errors import BadInput
 
-from .options import BackendName, Json, Registry, Seed, complete_op, open_catalog
-from .output import note, print_json, progress
-
-if TYPE_CHECKING:
-    from opforge.checker.bench.baseline import Baseline
-    from opforge.checker.bench.workloads import Workload
-    from opforge.runner.catalog import Catalog
-
-_ON_DEVICE = ("vulkan", "vulkan-texture")
+from .options import BackendName, Json, Registry, Seed, complete_op, open_ops
+from .output import Terminal, print_json
 
 
 def bench(
@@ -84,126 +74,50 @@ def bench(
     On Vulkan, compare index widths and storages by the device's timestamps instead, unless
     --against, --threads or another option about peers or files is given.
     """
-    files = [path for path in (save, csv, plot) if path]
-    is_program = bool(words and (words[0].lower().endswith(".ops") or is_model(words[0])))
-    is_beside_peers = against or threads or impl or baseline or files or avx2 or is_program
-    if backend in _ON_DEVICE and not is_beside_peers:
-        _bench_on_device(open_catalog(registry), words, ops, seed, as_json)
-        return
-
-    from opforge.checker.bench.baseline import read_baseline
-    from opforge.checker.bench.library import Setup
-    from opforge.checker.bench.measure import measure
-    from opforge.checker.bench.narrowing import require_avx2
-    from opforge.checker.bench.plot import as_svg
-    from opforge.checker.bench.report import as_csv, as_fields
-    from opforge.core.system.atomic import require_writable
-    from opforge.core.system.settings import thread_count
-    from opforge.runner.backends import get_backend
-    from opforge.runner.backends.cpu.toolchain import cpu_model
-
-    from .bench_report import print_measurement, write_whole
-
-    thread_counts = [thread_count()] if threads is None else _thread_counts(threads)
-    get_backend(backend)
-    if avx2:
-        require_avx2()
-    for path in files:
-        require_writable(path)
-    setups = [Setup(n, backend, str(registry) if registry else None, avx2) for n in thread_counts]
-    if words and is_program:
-        from .bench_program import bench_program, peers_of_program
-
-        unfit = {"--op": ops, "--baseline": baseline, "--csv": csv, "--plot": plot}
-        if given := [option for option, value in unfit.items() if value]:
-            raise BadInput(f"{given[0]} is for calls and workloads, but {words[0]} is a program")
-        peers = peers_of_program(against, impl)
-        outcome = bench_program(open_catalog(registry), words, setups, peers, turns, seed, as_json)
-        _conclude(*outcome, as_json, save)
-        return
-    if plot and plot.suffix.lower() != ".svg":
-        raise BadInput(f"--plot draws SVG, so its file must end in .svg, unlike {plot}")
-    earlier = read_baseline(baseline) if baseline else None
-    workloads = _workloads(open_catalog(registry), words or [], ops, seed)
-    peers = _peers(against, impl, workloads)
-    if plot and not (peers or earlier):
-        raise BadInput("--plot draws ratios, so it needs a peer or a baseline")
-    if earlier:
-        _require_overlap(earlier, workloads, backend, thread_counts)
-        if earlier.cpu != cpu_model():
-            note(f"{baseline} was measured on another CPU: {earlier.cpu}")
-
-    cpu = cpu_model() + " limited to AVX2" * avx2
-    measurements = []
-    for workload, setup in itertools.product(workloads, setups):
-        measurements.append(measure(workload, setup, peers, progress, turns))
-        if earlier:
-            earlier.apply_to(measurements[-1])
-        if not as_json:
-            print_measurement(measurements[-1], cpu)
-    is_right = not any(measurement.failures for measurement in measurements)
-    _conclude(as_fields(measurements, cpu_model(), avx2), is_right, as_json, save)
-    if csv:
-        write_whole(csv, as_csv(measurements))
-    if plot:
-        write_whole(plot, as_svg(measurements, cpu))
-
-
-def _conclude(report: dict[str, object], is_right: bool, as_json: bool, save: Path | None) -> None:
-    from .bench_report import write_whole
-
-    if as_json:
-        print_json(report)
-    if not is_right:
-        raise typer.Exit(1)
-    if save:
-        write_whole(save, json.dumps(report, indent=2) + "\n")
-
-
-def _peers(against: str | None, impl: str | None, workloads: list[Workload]) -> list[str]:
-    from opforge.checker.adapters import is_compiled, require_peer
-    from opforge.checker.bench.measure import peers_named
-    from opforge.checker.bench.worker import PEERS
-
-    peers = peers_named("torch,numpy" if against is None else against)
-    if impl is None:
-        return peers
-    if is_compiled(impl):
-        require_peer(impl)
-    elif impl not in PEERS:
-        from opforge.checker.adapters.function import locate
-
-        locate(impl)
-        ops = {item.op.schema.name for workload in workloads for item in workload.items}
-        if len(ops) > 1:
-            raise BadInput(f"--impl {impl} is one op, but there are {len(ops)}; pick with --op")
-    return list(dict.fromkeys([impl, *peers]))
-
-
-def _require_overlap(
-    baseline: Baseline, workloads: list[Workload], backend: str, thread_counts: list[int]
-) -> None:
-    for workload, count in itertools.product(workloads, thread_counts):
-        if baseline.covers((workload.name, backend, count), (i.label for i in workload.items)):
-            return
-    held = [f"{name} on {on}, {counted(n, 'thread')}" for name, on, n in baseline.seconds]
-    raise BadInput(f"{baseline.path} has none of these calls; it has {'; '.join(held) or 'none'}")
-
-
-def _bench_on_device(
-    catalog: Catalog, words: list[str] | None, ops: list[str] | None, seed: int, as_json: bool
-) -> None:
-    from opforge.checker.bench.workloads import shader_suite
-
-    from .bench_device import bench_on_device
-
-    workloads = (
-        _workloads(catalog, words or [], ops, seed)
-        if words or ops
-        else [shader_suite(catalog, seed)]
+    report = open_ops(registry).bench(
+        words[0] if words else None,
+        shlex.join(words[1:]) if words else None,
+        against=against,
+        impl=impl,
+        backend=backend,
+        threads=None if threads is None else _thread_counts(threads),
+        ops=ops or None,
+        turns=turns,
+        avx2=avx2,
+        baseline=baseline,
+        save=save,
+        csv=csv,
+        plot=plot,
+        seed=seed,
+        observer=_Printing(as_json),
     )
-    if not bench_on_device(workloads, as_json):
+    if not report.ok:
         raise typer.Exit(1)
+
+
+class _Printing(Terminal):
+    """Prints each measurement as it comes, and JSON before any file is written."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+
+    def reported(self, report: Any, is_whole: bool) -> None:
+        if is_whole and self._as_json:
+            print_json(report.as_dict())
+        if is_whole or self._as_json:
+            return
+        if report.kind == "device":
+            from .bench_device import print_device, print_on_device
+
+            if len(report.measurements) == 1:
+                print_device(report.device)
+            print_on_device(report.measurements[-1], report.device)
+        else:
+            from .bench_program import print_program
+            from .bench_report import print_calls
+
+            show = print_program if report.kind == "program" else print_calls
+            show(report.measurements[-1], report.cpu)
 
 
 def _thread_counts(text: str) -> list[int]:
@@ -213,38 +127,4 @@ def _thread_counts(text: str) -> list[int]:
     if not all(w.isdecimal() and len(w) < 5 and 1 <= int(w) <= MAX_THREADS for w in words):
         wanted = f"counts from 1 to {MAX_THREADS}, such as 1,2"
         raise BadInput(f"--threads takes {wanted}, but got '{text}'")
-    return list(dict.fromkeys(map(int, words)))
-
-
-def _workloads(
-    catalog: Catalog, words: list[str], ops: list[str] | None, seed: int
-) -> list[Workload]:
-    from opforge.checker.arguments.calls import COPIES_TO_CHECK, read_call
-    from opforge.checker.bench.workloads import (
-        SUITES,
-        built_in_names,
-        is_workload,
-        load_workload,
-        single_call,
-    )
-
-    if not words or is_workload(words[0]):
-        if strays := [word for word in words if not is_workload(word)]:
-            raise BadInput(f"the workload {words[0]} takes no arguments, but got '{strays[0]}'")
-        patterns = [pattern for listed in ops or [] for pattern in listed.split(",")]
-        kept = {op.schema.name for op in catalog.select(patterns)} if patterns else None
-        names = words or [name for name in built_in_names() if name not in SUITES]
-        workloads = [load_workload(catalog, name, seed, kept) for name in names]
-        if not any(workload.items for workload in workloads):
-            raise BadInput(f"no call in {', '.join(names)} matches --op {','.join(patterns)}")
-        return [workload for workload in workloads if workload.items]
-    if ops:
-        raise BadInput("--op picks among a workload's calls, but one call was given")
-    name, *rest = words
-    try:
-        catalog.overloads(name)
-    except OpError as error:
-        if hint := did_you_mean(name, built_in_names()):
-            raise BadInput(f"unknown op or workload '{name}'{hint}") from error
-        raise
-    return [single_call(*read_call(catalog, name, rest, seed, COPIES_TO_CHECK))]
+    return [*map(int, words)]

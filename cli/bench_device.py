@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from opforge.checker.bench.device import (
     BACKENDS,
@@ -12,53 +11,25 @@ from opforge.checker.bench.device import (
     DeviceMeasurement,
     DeviceRow,
     Timing,
-    measure_on_device,
+    warnings_about,
 )
-from opforge.checker.bench.workloads import Workload
 from opforge.core.spelling import counted
-from opforge.runner.backends.vulkan.host import Device, open_device
+from opforge.runner.backends.vulkan.host import Device
 
 from .bench_report import print_failures
-from .output import format_seconds, print_json, print_table, progress, say
+from .output import format_seconds, print_table, say
 
 _COLUMNS = [f"{storage} {bits}" for storage in BACKENDS for bits in INDEX_BITS]
 _MOST_NAMED = 3
 
 
-def bench_on_device(workloads: Sequence[Workload], as_json: bool) -> bool:
-    """Whether every result was right."""
-    device = open_device()
-    if not as_json:
-        say((device.name, "bold"), (f"  ({device.kind}; {device.driver})", "faint"))
-        for warning in _warnings(device):
-            say(("note: ", "note"), warning)
-    measurements = []
-    for workload in workloads:
-        measurements.append(measure_on_device(device, workload, progress))
-        if not as_json:
-            _print_measurement(measurements[-1], device)
-    if as_json:
-        print_json(
-            {
-                "device": {"name": device.name, "kind": device.kind, "driver": device.driver},
-                "warnings": _warnings(device),
-                "target_copy_share": TARGET_SHARE,
-                "measurements": [*map(asdict, measurements)],
-            }
-        )
-    return not any(measurement.failures for measurement in measurements)
+def print_device(device: Device) -> None:
+    say((device.name, "bold"), (f"  ({device.kind}; {device.driver})", "faint"))
+    for warning in warnings_about(device):
+        say(("note: ", "note"), warning)
 
 
-def _warnings(device: Device) -> list[str]:
-    warnings = []
-    if device.is_software:
-        warnings.append("this device is software on the CPU; its figures say nothing about GPUs")
-    if device.validation != "off":
-        warnings.append("validation is on, and may slow shaders; unset OPFORGE_VULKAN_VALIDATE")
-    return warnings
-
-
-def _print_measurement(measurement: DeviceMeasurement, device: Device) -> None:
+def print_on_device(measurement: DeviceMeasurement, device: Device) -> None:
     say()
     say((measurement.workload, "bold"), ": time on the device, without transfers")
     if measurement.failures:

@@ -1,25 +1,18 @@
-"""What `opforge bench` prints, and the files that it writes."""
+"""What `opforge bench` prints of calls."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from opforge.checker.bench.figures import BASELINE, Measurement, Row
 from opforge.checker.bench.library import OURS
 from opforge.checker.bench.limits import Limits
 from opforge.core.spelling import counted
-from opforge.core.system.atomic import replacing
 
 from .output import format_seconds, print_table, say
 
 _MOST_NAMED = 4
-
-
-def write_whole(path: Path, text: str) -> None:
-    with replacing(path) as stream:
-        stream.write(text.encode(errors="replace"))
 
 
 def print_failures(failures: Sequence[str]) -> None:
@@ -28,7 +21,7 @@ def print_failures(failures: Sequence[str]) -> None:
     say("nothing was timed")
 
 
-def print_measurement(measurement: Measurement, cpu: str) -> None:
+def print_calls(measurement: Measurement, cpu: str) -> None:
     where = f"{measurement.backend}, {counted(measurement.threads, 'thread')}"
     versions = ", ".join(f"{name} {v}".strip() for name, v in measurement.versions.items())
     say((f"{measurement.workload} on {where}", "bold"), (f"  ({cpu}; {versions})", "faint"))

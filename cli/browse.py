@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.errors import BadInput, Unsupported, did_you_mean
+from opforge.core.quoting import printable
+from opforge.core.spelling import counted, format_megabytes
 
-from .options import Json, OpName, Patterns, Registry, complete_among, open_catalog
-from .output import has_colour, print_json, print_table, printable, say
+from .options import Json, OpName, Patterns, Registry, complete_among, open_ops
+from .output import has_colour, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from opforge.core.op import OpDef
+    from opforge.api.browsing import OpSummary
+    from opforge.api.surveying import Survey
 
 _LANGUAGES = {
     "python": "python",
@@ -42,43 +45,39 @@ def list_ops(
     as_json: Json = False,
 ) -> None:
     """List the ops, and the backends that have each. `show` says why one does not."""
+    if markdown and (needed_by or as_json):
+        raise BadInput(f"give one of --markdown and {'--for' if needed_by else '--json'}")
+    ops = open_ops(registry)
+    if needed_by:
+        survey = ops.survey(needed_by, patterns or None)
+        if as_json:
+            fields = {"ops": survey.ops, "missing": survey.missing, "lacks": survey.lacks}
+            print_json({"program": needed_by, **fields})
+        else:
+            _print_survey(survey)
+        if survey.problem:
+            raise Unsupported(survey.problem)
+    elif markdown:
+        from opforge.api.op_reference import reference_page
+
+        sys.stdout.write(printable(reference_page(ops, patterns or None)))
+    elif as_json:
+        print_json({"ops": [each._asdict() for each in ops.list_ops(patterns or None)]})
+    else:
+        _print_list(ops.list_ops(patterns or None))
+
+
+def _print_list(ops: list[OpSummary]) -> None:
     from opforge.runner.backends import BACKENDS
 
-    if needed_by:
-        from .model_ops import list_needs
-
-        if markdown:
-            raise BadInput("give one of --markdown and --for")
-        list_needs(needed_by, patterns or [], open_catalog(registry), as_json)
-        return
-    ops = open_catalog(registry).select(patterns or [])
-    summaries = [_summary(op) for op in ops]
-    if markdown:
-        from .op_reference import reference_page
-
-        if as_json:
-            raise BadInput("give one of --markdown and --json")
-        sys.stdout.write(
-            printable(reference_page(ops, [each["unsupported"] for each in summaries]))
-        )
-        return
-    if as_json:
-        print_json({"ops": summaries})
-        return
-
-    def mark(summary: dict[str, Any], backend: str) -> str:
-        if backend in summary["unsupported"]:
+    def mark(op: OpSummary, backend: str) -> str:
+        if backend in op.unsupported:
             return "-"
-        return "xfail" if backend in summary["expected_failures"] else "yes"
+        return "xfail" if backend in op.expected_failures else "yes"
 
     rows = [
-        [
-            each["name"].removeprefix("aten::"),
-            each["family"],
-            *(mark(each, b) for b in BACKENDS),
-            each["doc"],
-        ]
-        for each in summaries
+        [op.name.removeprefix("aten::"), op.family, *(mark(op, b) for b in BACKENDS), op.doc]
+        for op in ops
     ]
     print_table([["op", "family", *BACKENDS, "doc"], *rows])
 
@@ -99,63 +98,62 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show an op's schema, its rules and its generated source."""
-    from opforge.checker.cases.hints import entry_with_hint
-
-    catalog = open_catalog(registry)
-    op = catalog.op(name)
-    paths = op.sources()
-    paths["tosa"] = paths["stablehlo"] = paths["mlir"]  # one lowering serves both dialects
-    files = {each: paths[each] for each in _LANGUAGES if each in paths}
+    op = open_ops(registry).show(name)
+    files = {each: op.sources[each] for each in _LANGUAGES if each in op.sources}
     if target is not None:
         if target not in files:
             known = f"it has {', '.join(files)}{did_you_mean(target.lower(), files)}"
-            raise BadInput(f"{op.schema.short_name} has no target '{target}'; {known}")
+            raise BadInput(
+                f"{op.summary.name.partition('::')[2]} has no target '{target}'; {known}"
+            )
         files = {target: files[target]}
     texts = {each: path.read_text(encoding="utf-8") for each, path in files.items()}
 
     if as_json:
         sources = {each: {"path": files[each], "text": texts[each]} for each in files}
-        entry = {"registry": op.registry, "entry": entry_with_hint(op)}
-        print_json({**_summary(op), **entry, "sources": sources})
+        entry = {"registry": op.registry, "entry": op.entry}
+        print_json({**op.summary._asdict(), **entry, "sources": sources})
     elif target is not None:
         _print_source(texts[target], _LANGUAGES.get(target, "text"))
     else:
-        say((str(op.schema), "bold"))
-        if op.schema.doc:
-            say(op.schema.doc.strip())
-        summary = _summary(op)
-        say(f"family: {op.schema.family}; backends: {', '.join(summary['backends'])}")
-        for backend, why in summary["unsupported"].items():
+        summary = op.summary
+        say((summary.schema, "bold"))
+        if summary.doc:
+            say(summary.doc.strip())
+        say(f"family: {summary.family}; backends: {', '.join(summary.backends)}")
+        for backend, why in summary.unsupported.items():
             say(f"not on {backend}: {why}")
-        for backend, reasons in summary["expected_failures"].items():
+        for backend, reasons in summary.expected_failures.items():
             say(f"known to fail on {backend}: {'; '.join(reasons)}")
-        overloads = catalog.overloads(op.schema.name.partition(".")[0])
-        if others := [other.schema.name for other in overloads if other is not op]:
-            say(f"other overloads: {', '.join(others)}")
-        _print_section(f"entry: {op.registry}", entry_with_hint(op), "yaml")
+        if op.overloads:
+            say(f"other overloads: {', '.join(op.overloads)}")
+        _print_section(f"entry: {op.registry}", op.entry, "yaml")
         for each, path in files.items():
             _print_section(f"{each}: {path}", texts[each], _LANGUAGES.get(each, "text"))
 
 
-def _summary(op: OpDef) -> dict[str, Any]:
-    from opforge.checker.runs.expected_failures import expected_failures
-    from opforge.runner.backends import BACKENDS, get_backend
-
-    schema = op.schema
-    unsupported = {name: why for name in BACKENDS if (why := get_backend(name).lacks(op))}
-    listed = {
-        name: [e.reason for e in expected_failures(op.registry, name) if e.names(schema.name)]
-        for name in BACKENDS
-    }
-    return {
-        "name": schema.name,
-        "schema": str(schema),
-        "family": schema.family,
-        "backends": [name for name in BACKENDS if name not in unsupported],
-        "unsupported": unsupported,
-        "expected_failures": {name: reasons for name, reasons in listed.items() if reasons},
-        "doc": schema.doc,
-    }
+def _print_survey(survey: Survey) -> None:
+    ops, backends, weights = survey.ops, list(survey.lacks), survey.weight_bytes
+    rows = [
+        [
+            op["name"].removeprefix("aten::"),
+            str(op["count"]),
+            ",".join(op["dtypes"]),
+            *("yes" if backend in op["backends"] else "-" for backend in backends),
+        ]
+        for op in ops
+    ]
+    print_table([["op", "calls", "dtypes", *backends], *rows])
+    total = f"{counted(sum(op['count'] for op in ops), 'call')} of {counted(len(ops), 'op')}"
+    say()
+    say(f"{survey.signature}: {total}", f", {format_megabytes(weights)} of weights" * bool(weights))
+    for backend in backends:
+        by_reason: dict[str, list[str]] = {}
+        for op in ops:
+            if not op["missing"] and (why := op["unsupported"].get(backend)):
+                by_reason.setdefault(why, []).append(op["name"].removeprefix("aten::"))
+        for why, names in by_reason.items():
+            say((f"{backend} lacks", "bold"), f" {', '.join(names)}: {why}")
 
 
 def _print_section(title: str, text: str, language: str) -> None:

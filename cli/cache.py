@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import opforge
 from opforge.core.spelling import counted, format_megabytes
 
 from .options import Json
@@ -19,14 +20,9 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show what the cache holds, or clear it. Only what opforge wrote is removed."""
-    from opforge.core.system.cache_upkeep import KINDS, clear, entries
-    from opforge.core.system.settings import cache_folder, cache_limit
-
-    folder, limit = cache_folder(), cache_limit()
-    removed = [entry for kind in KINDS for entry in clear(kind)] if action == "clear" else []
-    freed = sum(entry.size for entry in removed)
-    held = {kind: [entry.size for entry in entries(kind)] for kind in KINDS}
-    total = sum(map(sum, held.values()))
+    found = opforge.cache(clear=action == "clear")
+    (folder, limit, held, removed), total = found, found.bytes
+    freed = sum(removed)
     if as_json:
         kinds = {kind: {"entries": len(sizes), "bytes": sum(sizes)} for kind, sizes in held.items()}
         report = {"folder": folder, "limit_bytes": limit, "bytes": total, "kinds": kinds}

@@ -5,17 +5,14 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from opforge.checker.runs.campaign import Check, Selection
-
-from .output import printable
+from opforge.api.check_report import Check
+from opforge.core.quoting import printable
 
 
 @contextlib.contextmanager
-def progress_bar(
-    checks: Sequence[Check], selection: Selection, budget: float | None
-) -> Iterator[Callable[[Check], None]]:
+def progress_bar(total: float, budget: float | None) -> Iterator[Callable[[Check], None]]:
     """Gives the function to call after each case."""
     if not sys.stderr.isatty():
         yield lambda check: None
@@ -24,9 +21,6 @@ def progress_bar(
     from rich import progress as bars
     from rich.console import Console
 
-    total = budget or sum(
-        selection.size(c.op) / (1 if c.is_whole else selection.shard[1]) for c in checks
-    )
     start, calls = time.monotonic(), 0
     failing: set[Check] = set()
     with bars.Progress(
@@ -38,7 +32,7 @@ def progress_bar(
         console=Console(stderr=True, soft_wrap=True),
         transient=True,
     ) as bar:
-        task = bar.add_task("", total=total)
+        task = bar.add_task("", total=budget or total)
 
         def advance(check: Check) -> None:
             nonlocal calls

@@ -2,179 +2,26 @@
 
 from __future__ import annotations
 
-import os
-import platform
-import shlex
-import textwrap
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
-
 import typer
 
-from opforge.core.errors import BadInput, Unsupported
-from opforge.core.spelling import format_megabytes
-from opforge.core.system.requirements import TooOld, installed_version, require_recent
+import opforge
 
 from .options import Json, Registry
 from .output import Style, print_json, say
 
-_STYLES: dict[str, Style] = {
-    "ok": "good",
-    "note": "note",
-    "too old": "bad",
-    "missing": "bad",
-    "wrong": "bad",
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    status: str  # a key of _STYLES
-    detail: str
+_STYLES: dict[str, Style] = {"ok": "good", "note": "note"}
 
 
 def doctor(registry: Registry = None, as_json: Json = False) -> None:
     """Check the compiler, instruction set, threads, cache, generated files and optional tools."""
-    from opforge.core.system import settings
-    from opforge.runner.backends.cpu import toolchain
-
-    probes: dict[str, Callable[[], Finding]] = {
-        "opforge": _versions,
-        "compiler": _compiler,
-        "python headers": lambda: Finding("ok", str(toolchain.python_headers())),
-        "cpu": lambda: Finding("ok", toolchain.cpu_model()),
-        "instruction set": lambda: Finding("ok", toolchain.instruction_set()),
-        "threads": _threads,
-        "cache": lambda: _cache(settings.cache_folder()),
-        "generated": lambda: _generated(registry),
-        "vulkan": _vulkan,
-        "tosa": lambda: _optional(_dialect, "tosa"),
-        "stablehlo": lambda: _optional(_dialect, "stablehlo"),
-        "torch": lambda: _optional(_peer, "torch"),
-        "executorch": lambda: _optional(_peer, "executorch"),
-    }
-    findings = {name: _examine(probe) for name, probe in probes.items()}
+    findings = opforge.doctor(registry)
     statuses = {finding.status for finding in findings.values()}
     status = 3 if statuses & {"missing", "too old"} else 2 if "wrong" in statuses else 0
     if as_json:
-        report = {name.replace(" ", "_"): asdict(each) for name, each in findings.items()}
+        report = {name.replace(" ", "_"): each._asdict() for name, each in findings.items()}
         print_json({"ok": status == 0, **report})
     else:
         for name, each in findings.items():
             detail = each.detail.replace("\n", "\n" + " " * 26)
-            say((f"{each.status:<9}", _STYLES[each.status]), f"{name:<17}{detail}")
+            say((f"{each.status:<9}", _STYLES.get(each.status, "bad")), f"{name:<17}{detail}")
     raise typer.Exit(status)
-
-
-def version() -> str:
-    return installed_version("opforge") or "(a checkout that is not installed)"
-
-
-def _examine(probe: Callable[[], Finding]) -> Finding:
-    try:
-        return probe()
-    except TooOld as error:
-        return Finding("too old", str(error))
-    except Unsupported as error:
-        return Finding("missing", str(error))
-    except (BadInput, OSError) as error:
-        return Finding("wrong", str(error))
-
-
-def _versions() -> Finding:
-    require_recent()
-    python, numpy = platform.python_version(), installed_version("numpy")
-    return Finding("ok", f"{version()}, on Python {python} with NumPy {numpy}")
-
-
-def _threads() -> Finding:
-    from opforge.core.system.cgroups import cpu_quota
-    from opforge.core.system.settings import thread_count
-
-    count = thread_count()
-    is_by_quota = count == cpu_quota() and not os.environ.get("OPFORGE_THREADS")
-    return Finding("ok", f"{count}" + ", by the container's CPU quota" * is_by_quota)
-
-
-def _compiler() -> Finding:
-    from opforge.runner.backends.cpu.toolchain import find_compiler
-
-    compiler = find_compiler()
-    return Finding("ok", f"{shlex.join(compiler.command)}: {compiler.version()}")
-
-
-def _cache(folder: Path) -> Finding:
-    from opforge.core.system.cache_upkeep import KINDS, entries
-    from opforge.core.system.settings import cache_limit, require_executable, require_private
-
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        return Finding("wrong", f"{nearest} is not a writable folder; set OPFORGE_CACHE to one")
-    for each in filter(Path.exists, [folder, *(folder / kind for kind in KINDS)]):
-        require_private(each, is_root=each is folder)
-    kernels = folder / "kernels"
-    try:
-        require_executable(kernels if kernels.exists() else nearest)
-    except Unsupported as error:
-        return Finding("wrong", str(error))
-    size = format_megabytes(sum(entry.size for kind in KINDS for entry in entries(kind)))
-    return Finding("ok", f"{folder}, {size} of at most {format_megabytes(cache_limit())}")
-
-
-def _generated(registry: Path | None) -> Finding:
-    from opforge.runner.catalog import load_catalog
-
-    catalog = load_catalog(registry)
-    if catalog.stale:
-        return Finding("note", "generated/ is out of date; `opforge gen` updates it")
-    return Finding("ok", f"up to date; {len(catalog.names)} ops")
-
-
-def _vulkan() -> Finding:
-    from opforge.runner.backends.vulkan.buffers.indexing import preferred_index_bits
-    from opforge.runner.backends.vulkan.host import status
-
-    preferred_index_bits()  # refuses a wrong setting
-    found = status()
-    if found.missing:
-        return Finding("note", f"optional, and not usable: {found.summary()}")
-    limits = ", ".join(f"{key}={value}".replace(" ", "") for key, value in found.limits.items())
-    lacking = [feature for feature, present in found.features.items() if not present]
-    lacking += [] if found.validation_layers else ["the validation layers"]
-    lines = [
-        found.summary(),
-        *([f"devices: {'; '.join(found.all_devices)}"] if len(found.all_devices) > 1 else []),
-        f"shader compiler: {found.compiler}",
-        *textwrap.wrap(f"limits: {limits}", 74, subsequent_indent="  "),
-        f"lacks: {', '.join(lacking) or 'nothing that opforge uses'}",
-    ]
-    return Finding("ok", "\n".join(lines))
-
-
-def _optional(probe: Callable[[str], Finding], extra: str) -> Finding:
-    try:
-        require_recent(extra)
-        return probe(extra)
-    except Unsupported as error:
-        return Finding("note", f"optional, and not usable: {error}")
-
-
-def _dialect(name: str) -> Finding:
-    from opforge.runner.backends.mlir import tool_status
-    from opforge.runner.backends.mlir.tools import require_working_jaxlib
-
-    if found := tool_status()[name]:
-        if name == "stablehlo":
-            require_working_jaxlib("interpreter", "xla")
-        return Finding("ok", found)
-    remedy = f"`pip install 'opforge[{name}]'` runs what `opforge lower` prints"
-    return Finding("note", f"optional, and not installed; {remedy}")
-
-
-def _peer(name: str) -> Finding:
-    if installed := installed_version(name):
-        return Finding("ok", installed)
-    return Finding(
-        "note", f"optional, and not installed; `pip install 'opforge[{name}]'` adds it as a peer"
-    )

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.errors import BadInput
 from opforge.core.spelling import counted
-from opforge.exporter import TARGETS, exported_project
+from opforge.exporter import TARGETS
 
-from .options import Json, Registry, complete_among, complete_op, dtype_names, open_catalog
-from .output import note, print_json, say
-
-if TYPE_CHECKING:
-    from opforge.exporter.selection import Example
-    from opforge.runner.catalog import Catalog
+from .options import Json, Registry, complete_among, complete_op, open_ops
+from .output import Terminal, note, print_json, say
 
 
 def export(
@@ -74,72 +69,30 @@ def export(
       opforge export --to torch --registry my_ops.yaml -o my_package
       opforge export --to vulkan --call 'mm 128x768 768x768' -o shaders
     """
-    from opforge.exporter.destination import write
-    from opforge.exporter.selection import select
-
-    if to not in TARGETS:
-        hint = did_you_mean(to.lower(), TARGETS)
-        raise BadInput(f"--to is '{to}', but must be one of {', '.join(TARGETS)}{hint}")
-    notes: list[str] = []
-    if calls and to != "vulkan":
-        raise BadInput(f"--call is for --to vulkan; kernels for {to} take any shapes, so use --ops")
-    catalog = open_catalog(registry)
-    examples = [_example(catalog, call) for call in calls or []]
-    if needed_by:
-        from opforge.exporter.selection import Example
-
-        from .programs import prepare_with_inputs
-
-        # Another runtime will call every op of the graph, but Vulkan replays what we record.
-        prepared, inputs = prepare_with_inputs(needed_by, catalog, [], to != "vulkan", seed=0)
-        examples.append(Example(prepared.folded, inputs))
-    selection = select(
-        catalog,
-        _items("--ops", ops),
-        dtype_names("--dtypes", _items("--dtypes", dtypes)),
-        examples=examples,
+    done = open_ops(registry).export(
+        needed_by,
+        to=to,
+        output=output,
+        ops=_items("--ops", ops),
+        dtypes=_items("--dtypes", dtypes),
+        calls=calls or None,
         namespace=namespace,
         tuned=tuned,
-        note=notes.append,
+        observer=Terminal(),
     )
-    files, left_out = exported_project(to, selection, notes.append)
-    changes = write(files, output)
-    exported = [name for name in map(selection.name_of, selection.ops) if name not in left_out]
-    notes += [
-        f"{name} is no longer exported, but was edited, so it stays" for name in changes.abandoned
-    ]
     if as_json:
-        chosen = {"name": selection.name, "ops": exported, "dtypes": selection.dtypes}
-        print_json({"to": to, "folder": output, **chosen, **vars(changes), "notes": notes})
+        print_json(done._asdict())
         return
-    for line in notes:
+    for line in done.notes:
         note(line)
-    counts = {
-        "written": changes.written,
-        "unchanged": changes.unchanged,
-        "removed": changes.removed,
-    }
+    counts = {"written": done.written, "unchanged": done.unchanged, "removed": done.removed}
     tally = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
-    say(f"Exported {counted(len(exported), 'op')} as {selection.name} (files: {tally}).")
+    say(f"Exported {counted(len(done.ops), 'op')} as {done.name} (files: {tally}).")
     say(f"{output / 'README.md'} says how to use them.")
 
 
-def _example(catalog: Catalog, call: str) -> Example:
-    from opforge.checker.arguments.calls import read_call
-    from opforge.core.graph import program_of_call
-    from opforge.exporter.selection import Example
-
-    try:
-        name, *words = shlex.split(call)
-    except ValueError:
-        raise BadInput(f"--call {call!r} must be an op and its arguments: 'mm 8x4 4x2'") from None
-    op, arguments = read_call(catalog, name, words, seed=0)
-    op.plan(arguments)
-    return Example(*program_of_call(op, arguments))
-
-
-def _items(option: str, given: list[str] | None) -> list[str]:
+def _items(option: str, given: list[str] | None) -> list[str] | None:
     items = [item for word in given or [] for item in word.replace(",", " ").split()]
     if given and not items:
         raise BadInput(f"{option} is empty; leave it out to export all")
-    return items
+    return items or None

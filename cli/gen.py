@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from opforge.core import paths
+from opforge.api import generating
 from opforge.core.errors import BadInput
 from opforge.core.quoting import shell_line
 from opforge.core.spelling import counted
@@ -19,7 +19,7 @@ from .options import Json, Registry
 from .output import complain, print_json, say
 
 if TYPE_CHECKING:
-    from opforge.generator.generate import Changes
+    from opforge.api.generating import Changes
 
 Stamp = tuple[Path, int, int]  # a file, when it changed, and its size
 
@@ -47,23 +47,18 @@ def gen(
     as_json: Json = False,
 ) -> None:
     """Generate each op's checks, C kernel and tests from the registry."""
-    from opforge.generator.generate import generate, stale_files
-
     if check and watch:
         raise BadInput("--check writes nothing and --watch keeps writing; give one of them")
-    target = output or (registry.parent / "generated" if registry else paths.GENERATED)
-    if target.exists() and not target.is_dir():
-        raise BadInput(f"{target}: it is not a folder")
-    source = registry or paths.REGISTRY
+    source, target = generating.places(registry, output)
     if watch:
         _watch(source, target, as_json)
     elif check:
-        changes = stale_files(source, target)
+        changes = generating.gen(source, output=target, check=True)
         _report_stale(changes, target, as_json, _remedy(registry, output))
         if changes.written or changes.removed:
             raise typer.Exit(1)
     else:
-        _report_written(generate(source, target), target, as_json)
+        _report_written(generating.gen(source, output=target), target, as_json)
 
 
 def _remedy(registry: Path | None, output: Path | None) -> str:
@@ -105,15 +100,13 @@ def _report_written(changes: Changes, target: Path, as_json: bool) -> None:
 
 
 def _watch(registry: Path, target: Path, as_json: bool) -> None:
-    from opforge.generator.generate import generate
-
     if not registry.is_file():
         raise BadInput(f"{registry}: there is no such file")
     say((f"watching {registry} and its templates; Ctrl-C stops", "faint"), stream=sys.stderr)
     generated = previous = None
-    loaded = _of_generator(_stamps(registry))
+    loaded = _of_generator(generating.stamps(registry))
     while True:
-        stamps = _stamps(registry)
+        stamps = generating.stamps(registry)
         # An editor saves in several steps, so wait until two looks agree.
         if stamps == previous and stamps != generated:
             generated = stamps
@@ -121,7 +114,7 @@ def _watch(registry: Path, target: Path, as_json: bool) -> None:
                 # This process holds the old generator, whose output would pass for current.
                 os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
             try:
-                _report_written(generate(registry, target), target, as_json)
+                _report_written(generating.gen(registry, output=target), target, as_json)
             except BrokenPipeError:
                 raise
             except (BadInput, OSError) as error:
@@ -132,13 +125,3 @@ def _watch(registry: Path, target: Path, as_json: bool) -> None:
 
 def _of_generator(stamps: list[Stamp]) -> list[Stamp]:
     return [stamp for stamp in stamps if stamp[0].suffix == ".py"]
-
-
-def _stamps(registry: Path) -> list[Stamp]:
-    from opforge.generator.fingerprint import source_files
-
-    try:
-        looks = [(path, path.stat()) for path in source_files(registry)]
-    except (BadInput, OSError):
-        return []  # a file is being replaced, or is gone; generating will say which
-    return [(path, look.st_ctime_ns, look.st_size) for path, look in looks]

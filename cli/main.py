@@ -76,7 +76,7 @@ class _Command(TyperCommand):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from .doctor import version
+        from opforge.api.health import version
 
         print(f"opforge {version()}")
         raise typer.Exit

@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
+from opforge.api import generating
 from opforge.core.quoting import shell_line
 from opforge.generator.registry.keys import FAMILIES
 
 from .options import Json, complete_among
 from .output import print_json, say
-
-DEFAULT_REGISTRY = Path("my_ops.yaml")
 
 
 def new(
@@ -32,13 +31,11 @@ def new(
     ] = "map",
     registry: Annotated[
         Path, typer.Option("--registry", metavar="FILE", help="The registry to make, or to add to.")
-    ] = DEFAULT_REGISTRY,
+    ] = generating.DEFAULT_REGISTRY,
     as_json: Json = False,
 ) -> None:
     """Start an op of your own: an entry and a NumPy reference that pass, for you to edit."""
-    from opforge.generator.starters import start_op
-
-    started = start_op(name, family, registry)
+    started = generating.new(name, family=family, registry=registry)
     backends = "cpu,portable" if family == "own" else "all"
     commands = [
         shell_line(["opforge", *words, "--registry", str(registry)])

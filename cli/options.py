@@ -8,45 +8,25 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import opforge
 from opforge.core.errors import BadInput
-from opforge.runner.frontends.pt2 import is_model
 
 from .output import note
 
 if TYPE_CHECKING:
-    from opforge.runner.catalog import Catalog
+    from opforge.api.ops import Ops
 
 
-def open_catalog(registry: Path | None) -> Catalog:
+def open_ops(registry: Path | None) -> Ops:
     """The built-in ops and those of `registry`, with a note if generated/ has fallen behind."""
-    from opforge.runner.catalog import load_catalog
-
-    catalog = load_catalog(registry)
-    if catalog.stale:
+    ops = opforge.load(registry)
+    if ops.stale:
         note("generated/ is out of date, so the current registry is used; `opforge gen` updates it")
-    return catalog
+    return ops
 
 
-def is_program(word: str) -> bool:
-    """An op's name has no slash, and no overload is called `ops`."""
-    is_text = Path(word).suffix.lower() in (".ops", ".py", ".txt", ".mlir")
-    return "/" in word or is_text or is_model(word)
-
-
-def dtype_names(option: str, words: list[str]) -> tuple[str, ...]:
-    from opforge.checker.arguments.values import Misread, read_dtype
-
-    try:
-        return tuple(dict.fromkeys(read_dtype(word.strip()).name for word in words))
-    except Misread as cause:
-        raise BadInput(f"{option}: {cause}") from None
-
-
-def _catalog_for_completion(context: typer.Context) -> Catalog:
-    from opforge.runner.catalog import load_catalog
-
-    registry = context.params.get("registry")
-    return load_catalog(Path(registry) if registry else None)
+def _catalog_for_completion(context: typer.Context) -> Ops:
+    return opforge.load(context.params.get("registry") or None)
 
 
 def complete_op(context: typer.Context, incomplete: str) -> list[str]:
@@ -119,4 +99,16 @@ BackendName = Annotated[
     typer.Option(
         "--backend", "-b", metavar="NAME", help="Where to run.", autocompletion=complete_backend
     ),
+]
+Impl = Annotated[
+    str | None,
+    typer.Option(
+        "--impl",
+        metavar="torch|FILE.py:FUNCTION|FILE.c|LIB.so",
+        help="Somebody else's kernel, in place of a backend.",
+    ),
+]
+Against = Annotated[
+    str | None,
+    typer.Option("--against", metavar="reference|torch", help="Who judges the results."),
 ]

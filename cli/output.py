@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Literal, TextIO, TypeVar
 
+from opforge.api.observer import Observer
+from opforge.core.quoting import printable
+
 Item = TypeVar("Item")
 Style = Literal["good", "bad", "note", "bold", "faint"]
 
@@ -21,12 +24,6 @@ _ESCAPES: dict[Style, str] = {
     "bold": "1",
     "faint": "2",
 }
-# With Unicode's line separators, and the marks that would reorder a line as it is shown.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def has_colour(stream: TextIO) -> bool:
@@ -49,8 +46,8 @@ def complain(message: str) -> None:
     say(("error: ", "bad"), message, stream=sys.stderr)
 
 
-def note(message: str) -> None:
-    say(("note: ", "note"), message, stream=sys.stderr)
+def note(text: str) -> None:
+    say(("note: ", "note"), text, stream=sys.stderr)
 
 
 def print_table(rows: Sequence[Sequence[str]], *, header: bool = True, indent: int = 0) -> None:
@@ -108,6 +105,13 @@ def progress(
             name = printable(describe(item)) if describe else ""
             bar.update(task, completed=done, item=name, refresh=True)
             yield item
+
+
+class Terminal(Observer):
+    """Shows the API's notes and progress."""
+
+    note = staticmethod(note)
+    track = staticmethod(progress)
 
 
 def format_seconds(seconds: float) -> str:

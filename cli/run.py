@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import shlex
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from opforge.core.errors import BadInput, Unsupported
-from opforge.core.quoting import shell_word
+from opforge.api.parameters import require_seconds
+from opforge.core.errors import Unsupported
 
 from .crash_guard import CrashGuard
 from .options import (
+    Against,
     Explain,
+    Impl,
     Json,
     NoFold,
     Registry,
@@ -25,14 +27,9 @@ from .options import (
     Subject,
     complete_backend,
     complete_words,
-    is_program,
-    open_catalog,
+    open_ops,
 )
-from .output import say
-from .targets import Against, Impl, require_one_target, require_seconds
-
-if TYPE_CHECKING:
-    from opforge.runner.backends import Backend
+from .output import Terminal, say
 
 
 def run(
@@ -98,112 +95,69 @@ def run(
       opforge run block.ops x=x.npy --backend tosa --explain
       opforge run model.pt2 --save y.npz
     """
-    require_seconds("--timeout", timeout)
+    require_seconds("timeout", timeout)
     with _starting_up():
         guard = CrashGuard(timeout, as_json)
 
         # First: from deep inside other imports, Python's frame stack makes it up to 50 ms slower.
         import numpy  # noqa: F401
 
-        from opforge.checker.arguments.calls import COPIES_TO_CHECK, read_call
-        from opforge.checker.arguments.spelling import example_words, shortest_name
-        from opforge.core.tensor_files import check_target, save_tensors
-        from opforge.runner.backends import get_backend
+        from . import run_report
 
-        from . import run_once, run_report, subjects
-        from .judged_call import JudgedCall
+        ops = open_ops(registry)
 
-    _check_options(expect, no_check, {"--rtol": rtol, "--atol": atol})
-    if against and (expect is not None or no_check):
-        raise BadInput("--against names a judge, so it goes with neither --expect nor --no-check")
-    if is_program(name) and (impl or against not in (None, "reference")):
-        raise BadInput("--impl and --against take a single call, not a program")
-    require_one_target(backend, impl, against)
-    if save:
-        check_target(save)
-    if impl:
-        from opforge.checker.adapters import load_peer
-
-        with guard.loading(impl):
-            chosen: Backend = load_peer(impl)
-    else:
-        chosen = get_backend(backend or "cpu")
-    catalog = open_catalog(registry)
-    options: dict[str, object] = {
-        "--backend": None if backend == "cpu" else backend,
-        "--impl": impl,
-        "--against": against,
-        "--seed": seed or None,
-        "--registry": registry,
-        "--expect": expect,
-        "--rtol": rtol,
-        "--atol": atol,
-        "--timeout": timeout and f"{timeout:g}",
-    }
-
-    spelled = [shell_word(word.strip()) for word in words or []]
-    flags = [f"{key} {shell_word(str(val))}" for key, val in options.items() if val is not None]
-    subject: subjects.Subject
-    if is_program(name):
-        from .program_run import ProgramRun
-        from .programs import prepare_with_inputs
-
-        prepared, inputs = prepare_with_inputs(Path(name), catalog, words or [], no_fold, seed)
-        subject = ProgramRun(name, prepared, inputs)
-        flags += ["--no-fold"] * no_fold
-        command = " ".join(["opforge run", shell_word(name), *spelled, *flags])
-        if explain and not as_json:
-            of_backend = [] if no_fold else chosen.explain(prepared.folded)
-            for line in prepared.explanation() + of_backend:
-                say(line)
-    else:
-        copies = 1 if no_check or expect else COPIES_TO_CHECK
-        op, arguments = read_call(catalog, name, words or [], seed, copies)
-        subject = JudgedCall(op, arguments, chosen, against, guard.judging)
-        spelled = spelled or example_words(op, seed)
-        command = " ".join(["opforge run", shortest_name(catalog, op), *spelled, *flags])
-        if not words and not as_json:
-            say((command, "bold"))
-        if explain and not as_json:
-            say("nothing was folded: a single call runs as it is")
-    if save:
-        check_target(save, subject.result_dtypes())
-
-    with guard.running(subject.title, subject.identity, chosen.name, command):
-        if expect:
-            outcome = run_once.against_file(subject, chosen, expect, rtol, atol)
-        elif no_check:
-            outcome = replace(subject.run(chosen), basis="--no-check was given")
-        else:
-            outcome = subject.against_reference(chosen)
-            if (rtol, atol) != (None, None) and (judge := _judge(against)).name != chosen.name:
-                outcome = run_once.with_tolerances(subject, outcome, judge, rtol, atol)
-        is_timed = not outcome.failed and (outcome.comparison or outcome.tensors)
-        seconds = run_once.warm_seconds(subject, chosen) if is_timed else None
-
-    if outcome.failed and not outcome.tensors:
-        save = None
-    saved = outcome.tensors_for(save) if save else {}
-    if save:
-        save_tensors(save, saved)
-    report = run_report.Report(
-        subject, chosen.name, seed, command, outcome, seconds, save, list(saved)
+    observer = _Guarded(guard, timeout, is_generated=not (words or as_json))
+    report = ops.run(
+        name,
+        shlex.join(words or []),
+        backend=backend,
+        impl=impl,
+        against=against,
+        seed=seed,
+        check=not no_check,
+        save=save,
+        expect=expect,
+        rtol=rtol,
+        atol=atol,
+        fold=not no_fold,
+        explain=explain and not as_json,
+        observer=observer,
     )
+    report = report._replace(command=observer.command)
     if as_json:
-        report.print_json()
+        run_report.print_fields(report)
     else:
-        report.print_text()
-    if outcome.failed:
+        run_report.print_text(report)
+    if report.status == "failed":
         raise typer.Exit(1)
-    if expect and outcome.status == "inconclusive":
+    if expect and report.status == "inconclusive":
         raise Unsupported(f"nothing was learnt from {expect}; --rtol or --atol would set a bound")
 
 
-def _judge(against: str | None) -> Backend:
-    from opforge.checker.adapters import load_peer
-    from opforge.runner.backends import get_backend
+class _Guarded(Terminal):
+    """Tells the guard what is running, and prints a generated call before it can crash."""
 
-    return load_peer(against) if against and against != "reference" else get_backend("reference")
+    def __init__(self, guard: CrashGuard, timeout: float | None, is_generated: bool) -> None:
+        self._guard, self._is_generated = guard, is_generated
+        self._timeout = f" --timeout {timeout:g}" if timeout else ""
+
+    def starting(self, command: str, is_call: bool, explanation: Sequence[str]) -> None:
+        self.command = command + self._timeout
+        if self._is_generated and is_call:
+            say((self.command, "bold"))
+        for line in explanation:
+            say(line)
+
+    def loading(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._guard.loading(name)
+
+    def running(
+        self, title: str, identity: dict[str, Any], backend: str
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._guard.running(title, identity, backend, self.command)
+
+    def judging(self, started: bool) -> None:
+        self._guard.judging(started)
 
 
 @contextlib.contextmanager
@@ -218,15 +172,3 @@ def _starting_up() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _check_options(expect: str | None, no_check: bool, limits: dict[str, float | None]) -> None:
-    if expect is not None and no_check:
-        raise BadInput("--expect asks for a check and --no-check for none; give one of them")
-    if expect == "":
-        raise BadInput("--expect needs the name of a file")
-    for option, limit in limits.items():
-        if limit is not None and no_check:
-            raise BadInput(f"{option} sets what a check allows, and --no-check asks for none")
-        if limit is not None and not 0 <= limit < float("inf"):
-            raise BadInput(f"{option} is {limit}, but must be finite and not negative")

@@ -3,110 +3,94 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from opforge.api.running import RunReport
 from opforge.core.arrays import Array, describe, is_from_ml_dtypes
 
 from .output import format_seconds, print_json, say
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from opforge.checker.verdict.compare import Comparison
-
-    from .subjects import Outcome, Subject
 
 MOST_LISTED = 8  # tensors of a list
 WHOLE_UP_TO = 64  # a tensor of no more elements is shown in full
 
 
-@dataclass(frozen=True)
-class Report:
-    subject: Subject
-    backend: str
-    seed: int
-    command: str
-    outcome: Outcome
-    seconds: float | None  # a wrong result is not timed
-    saved_to: Path | None
-    saved_names: list[str]
-
-    def print_text(self) -> None:
-        subject, outcome = self.subject, self.outcome
-        given = ((name, value) for name, value in subject.arguments.items() if value is not None)
-        say((subject.title, "bold"), f"({', '.join(f'{n}={_shown(value)}' for n, value in given)})")
-        tensors = list(outcome.tensors.items())
-        for name, array in tensors[:MOST_LISTED]:
-            remark = "  written in place" if name in outcome.written else ""
-            say(f"  {name}: ", (describe(array), "bold"), (remark, "faint"))
-            if array.size and name not in subject.undefined:
-                say(preview(array, indent=4))
-        if len(tensors) > MOST_LISTED:
-            say(f"  and {len(tensors) - MOST_LISTED} more; --json and --save have them all")
-        if self.saved_to:
-            say(f"saved {_listed(self.saved_names) or 'no tensors'} to {self.saved_to}")
-        self._print_verdict()
-
-    def _print_verdict(self) -> None:
-        comparison, basis = self.outcome.comparison, self.outcome.basis
-        where = f" {self.subject.title} on {self.backend}: "
-        took = "" if self.seconds is None else f"; {format_seconds(self.seconds)} per warm call"
-        if comparison is None:
-            say(("ran", "note"), f"{where}not checked, as {basis}{took}")
-        elif comparison.failed:
-            say(("FAIL", "bad"), f"{where}{comparison.problem}")
-            if self.outcome.tensors:
-                say(f"  {_errors(comparison)}, against {basis}")
-            say(f"  rerun: {self.command}")
-        elif comparison.doubt:
-            say(("inconclusive", "note"), f"{where}{comparison.doubt}{took}")
-        elif self._has_values():
-            error = _errors(comparison)
-            if self.subject.undefined:
-                error += f" (the contents of {_listed([*self.subject.undefined])} are undefined)"
-            say(("ok", "good"), f"{where}matches {basis}, {error}{took}")
-        else:
-            checked = f"only shape and dtype were checked against {basis}"
-            say(("ok", "good"), f"{where}the contents are undefined, so {checked}{took}")
-
-    def _has_values(self) -> bool:
-        return not self.subject.undefined or bool(
-            self.outcome.tensors.keys() - self.subject.undefined
-        )
-
-    def print_json(self) -> None:
-        subject, outcome, comparison = self.subject, self.outcome, self.outcome.comparison
-        has_values = self._has_values()
-        print_json(
-            {
-                **subject.identity,
-                "backend": self.backend,
-                "seed": self.seed,
-                "command": self.command,
-                "status": outcome.status,
-                "checked": comparison and ("values" if has_values else "shape and dtype"),
-                "against": outcome.basis if comparison else None,
-                "problem": comparison.problem if comparison else None,
-                "not_checked_because": None if comparison else outcome.basis,
-                "inconclusive_because": comparison.doubt if comparison else None,
-                "allowed_error": comparison.allowed if comparison and has_values else None,
-                "largest_error": comparison.largest_error if comparison and has_values else None,
-                "seconds": self.seconds,
-                "arguments": {name: _fields(value) for name, value in subject.arguments.items()},
-                "results": _entries(outcome.results, subject.undefined),
-                "written": _entries(outcome.written, subject.undefined),
-                "saved": self.saved_to,
-            }
-        )
+def print_text(report: RunReport) -> None:
+    subject, outcome = report.subject, report.outcome
+    given = ((name, value) for name, value in subject.arguments.items() if value is not None)
+    say((subject.title, "bold"), f"({', '.join(f'{n}={_shown(value)}' for n, value in given)})")
+    tensors = list(outcome.tensors.items())
+    for name, array in tensors[:MOST_LISTED]:
+        remark = "  written in place" if name in outcome.written else ""
+        say(f"  {name}: ", (describe(array), "bold"), (remark, "faint"))
+        if array.size and name not in subject.undefined:
+            say(preview(array, indent=4))
+    if len(tensors) > MOST_LISTED:
+        say(f"  and {len(tensors) - MOST_LISTED} more; --json and --save have them all")
+    if report.saved_to:
+        say(f"saved {_listed(report.saved_names) or 'no tensors'} to {report.saved_to}")
+    _print_verdict(report)
 
 
-def _errors(comparison: Comparison) -> str:
-    allowed = "" if comparison.allowed is None else f", allowed {comparison.allowed:.3g}"
-    return f"largest error {comparison.largest_error:.3g}{allowed}"
+def _print_verdict(report: RunReport) -> None:
+    comparison, basis = report.outcome.comparison, report.outcome.basis
+    where = f" {report.subject.title} on {report.backend}: "
+    took = "" if report.seconds is None else f"; {format_seconds(report.seconds)} per warm call"
+    if comparison is None:
+        say(("ran", "note"), f"{where}not checked, as {basis}{took}")
+    elif comparison.failed:
+        say(("FAIL", "bad"), f"{where}{comparison.problem}")
+        if report.outcome.tensors:
+            say(f"  {_errors(comparison.largest_error, comparison.allowed)}, against {basis}")
+        say(f"  rerun: {report.command}")
+    elif comparison.doubt:
+        say(("inconclusive", "note"), f"{where}{comparison.doubt}{took}")
+    elif _has_values(report):
+        error = _errors(comparison.largest_error, comparison.allowed)
+        if report.subject.undefined:
+            error += f" (the contents of {_listed([*report.subject.undefined])} are undefined)"
+        say(("ok", "good"), f"{where}matches {basis}, {error}{took}")
+    else:
+        checked = f"only shape and dtype were checked against {basis}"
+        say(("ok", "good"), f"{where}the contents are undefined, so {checked}{took}")
+
+
+def _has_values(report: RunReport) -> bool:
+    return not report.subject.undefined or bool(
+        report.outcome.tensors.keys() - report.subject.undefined
+    )
+
+
+def print_fields(report: RunReport) -> None:
+    subject, outcome, comparison = report.subject, report.outcome, report.outcome.comparison
+    has_values = _has_values(report)
+    print_json(
+        {
+            **subject.identity,
+            "backend": report.backend,
+            "seed": report.seed,
+            "command": report.command,
+            "status": outcome.status,
+            "checked": comparison and ("values" if has_values else "shape and dtype"),
+            "against": outcome.basis if comparison else None,
+            "problem": comparison.problem if comparison else None,
+            "not_checked_because": None if comparison else outcome.basis,
+            "inconclusive_because": comparison.doubt if comparison else None,
+            "allowed_error": comparison.allowed if comparison and has_values else None,
+            "largest_error": comparison.largest_error if comparison and has_values else None,
+            "seconds": report.seconds,
+            "arguments": {name: _fields(value) for name, value in subject.arguments.items()},
+            "results": _entries(outcome.results, subject.undefined),
+            "written": _entries(outcome.written, subject.undefined),
+            "saved": report.saved_to,
+        }
+    )
+
+
+def _errors(largest: float, allowed: float | None) -> str:
+    return f"largest error {largest:.3g}" + ("" if allowed is None else f", allowed {allowed:.3g}")
 
 
 def preview(array: Array, indent: int) -> str:

@@ -1,11 +1,13 @@
 """Write a tensor op once; run it, checked, on any backend.
 
 y = opforge.call("add.Tensor", a, b, alpha=2)
-mine = opforge.load("my_ops.yaml")  # mine.call(...) knows these ops and the built-in ones
+report = opforge.check("_softmax", impl=my_softmax, valid_only=True)
+mine = opforge.load("my_ops.yaml")  # mine.call and mine.check know these ops too
 """
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +20,27 @@ from .core.errors import BadInput, OpError, ToolCrash, Unsupported  # noqa: E402
 from .core.system.forking import delaying_fork  # noqa: E402
 
 if TYPE_CHECKING:
+    from . import testing as testing
+    from .api.caching import cache
+    from .api.generating import gen, new
+    from .api.health import doctor
+    from .api.observer import Observer
     from .api.ops import Ops
     from .runner.runnable import Runnable
     from .runner.runnable_model import RunnableModel
 
     _built_in: Ops
-    call = _built_in.call  # noqa: F821
+    call, run, check = _built_in.call, _built_in.run, _built_in.check  # noqa: F821
+    bench, lower, export = _built_in.bench, _built_in.lower, _built_in.export  # noqa: F821
+    list_ops, show, survey = _built_in.list_ops, _built_in.show, _built_in.survey  # noqa: F821
 
-__all__ = ["BadInput", "OpError", "ToolCrash", "Unsupported", "call", "load", "program"]
+__all__ = ["BadInput", "Observer", "OpError", "ToolCrash", "Unsupported", "load", "program"]
+__all__ += ["bench", "call", "check", "export", "list_ops", "lower", "run", "show", "survey"]
+__all__ += ["cache", "doctor", "gen", "new"]
+
+# The module in api/ of each name that is no method of Ops.
+_MODULES = {"cache": "caching", "doctor": "health", "gen": "generating", "new": "generating"}
+_MODULES["Observer"] = "observer"
 
 
 @delaying_fork()
@@ -50,7 +65,15 @@ def program(
 
 
 def __getattr__(name: str) -> Any:
-    # `call` is made on first use, so that commands which run no op need not import NumPy.
-    if name != "call":
+    # Each is made on first use, so that what runs no op need not import NumPy.
+    if name == "testing":
+        return importlib.import_module(".testing", __name__)
+    if name not in __all__:
         raise AttributeError(f"module 'opforge' has no attribute '{name}'")
-    return globals().setdefault("call", load().call)
+    module = _MODULES.get(name)
+    owner = importlib.import_module(f".api.{module}", __name__) if module else load()
+    return globals().setdefault(name, getattr(owner, name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "testing"]

@@ -21,9 +21,9 @@ import typer
 from conftest import missing
 from manual_files import MAKERS
 
+from opforge.api.parameters import is_program
 from opforge.checker.bench.workloads import FOLDER, built_in_names
 from opforge.cli.main import UNSUPPORTED, _application, main
-from opforge.cli.options import is_program
 from opforge.core.paths import DATA
 from opforge.runner.catalog import load_catalog
 

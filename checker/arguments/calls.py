@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.binding import Arguments, bind
-from opforge.core.errors import OpError, Unsupported, did_you_mean
+from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 from opforge.core.schema import REQUIRED, Kind, Param, Schema
 from opforge.core.system.memory import check_fits
 from opforge.core.tensor_files import TensorFile, load_tensor
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from opforge.core.op import OpDef
     from opforge.core.tensor import Tensor
     from opforge.runner.catalog import Catalog
+
+Args = str | Sequence[Any] | Mapping[str, Any]  # words as a shell takes them, or the values
 
 QUICK_TO_DRAW = 1 << 24  # bytes
 COPIES_TO_CHECK = 3  # of the arguments and results, at least: ours, guarded, and the reference's
@@ -53,6 +56,30 @@ class _Reading:
     op: OpDef
     values: dict[str, Any]
     numbers_as_tensors: int
+
+
+def words_of(args: Args | None) -> list[str] | None:
+    """None if they are values."""
+    if isinstance(args, list | tuple | Mapping):
+        return None
+    if not isinstance(args, str | None):
+        wanted = "a list or a dict of values, or text such as '2x3 dim=1'"
+        raise BadInput(f"args must be {wanted}, not {type(args).__name__}")
+    try:
+        return shlex.split(args or "")
+    except ValueError as error:
+        raise BadInput(f"cannot read args {quoted(args or '')}: {str(error).lower()}") from None
+
+
+def call_of(
+    catalog: Catalog, name: str, args: Args | None, seed: int, copies: int = 0
+) -> tuple[OpDef, Arguments]:
+    if (words := words_of(args)) is not None:
+        return read_call(catalog, name, words, seed, copies)
+    positional, named = ((), args) if isinstance(args, Mapping) else (args or (), {})
+    op, arguments = catalog.resolve(name, positional, named)
+    left_out = [p for p in op.schema.params[len(positional) :] if p.name not in named]
+    return op, arguments | {param.name: seed % 2**63 for param in left_out if param.is_seed}
 
 
 def read_call(

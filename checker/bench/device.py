@@ -196,3 +196,12 @@ def _copy_seconds(device: Device, size: int) -> float:
         batch.copy(source, target)
         batch.submit()
         return batch.seconds
+
+
+def warnings_about(device: Device) -> list[str]:
+    warnings = []
+    if device.is_software:
+        warnings.append("this device is software on the CPU; its figures say nothing about GPUs")
+    if device.validation != "off":
+        warnings.append("validation is on, and may slow shaders; unset OPFORGE_VULKAN_VALIDATE")
+    return warnings

@@ -6,7 +6,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
@@ -192,3 +192,22 @@ def _time(
             return
     time.sleep(SECONDS_TO_SETTLE)
     measured.profile = workers[OURS].ask("profile")
+
+
+def as_fields(
+    measurements: Sequence[ProgramMeasurement], cpu: str, avx2: bool
+) -> dict[str, object]:
+    head = {"format": FORMAT, "version": VERSION, "cpu": cpu, "limited_to_avx2": avx2}
+    return {**head, "measurements": [*map(_fields, measurements)]}
+
+
+def _fields(measured: ProgramMeasurement) -> dict[str, object]:
+    fields = asdict(measured)
+    for name, timing in measured.libraries.items():
+        fields["libraries"][name] |= {
+            "seconds": timing.seconds,
+            "spread": timing.spread,
+            "ratio": measured.ratio(name),
+            "share_of_peak": measured.share_of_peak(name),
+        }
+    return fields

@@ -7,24 +7,29 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from opforge.core.op import OpDef
 
 from ..cases.case_files import Recorded
 from ..cases.valid import accepted_dtypes
 from ..findings import Status
-from ..verdict.trial import Generated, Ticket
-from .in_process import DEFAULT_COUNT
+from ..verdict.trial import Generated, Ticket, op_label
+from .in_process import DEFAULT_COUNT, InProcess
 from .tally import Tally
 from .worker import Target
-from .workers import Attempt, Nursery, Worker
+from .workers import Attempt, Worker
 
 # Seconds for one call. A backend's may have to compile first.
 PEER_TIMEOUT, BACKEND_TIMEOUT = 20.0, 120.0
 _TURN = 20  # calls that a worker takes at a time, unless there are ops enough to go round
+
+NewWorker = Callable[[], AbstractContextManager[Worker | InProcess]]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Check:
     def __init__(
         self, op: OpDef, target: Target, options: Sequence[str], timeout: float | None
     ) -> None:
-        self.op, self.target = op, target
+        self.op, self.label, self.target = op, op_label(op), target
         self.tally = Tally(op, target.name, [*target.options, *options])
         self.tickets: Iterator[Ticket] = iter(())
         self.is_whole = True  # no other shard has some of its calls
@@ -107,7 +112,7 @@ def select(checks: Sequence[Check], selection: Selection) -> list[Check]:
     if len(checks) >= shards:
         checks, shards = checks[number - 1 :: shards], 1
     for check in checks:
-        check.is_whole = shards == 1
+        check.is_whole, check.tally.origin = shards == 1, selection.options
         check.tickets = _share(selection.tickets(check.op), number, shards)
     return list(checks)
 
@@ -131,7 +136,7 @@ def _turns(
 
 
 def run_checks(
-    nursery: Nursery,
+    new_worker: NewWorker,
     checks: Sequence[Check],
     selection: Selection,
     jobs: int,
@@ -144,48 +149,35 @@ def run_checks(
     if len(checks) == 1 and jobs > 1 and budget is None and selection.count == DEFAULT_COUNT:
         every = list(turns)  # the last has the walk along the domain, and would run on alone
         turns = iter(every[-1:] + every[:-1])
-    news: queue.SimpleQueue[tuple[Check, Ticket, Attempt] | Exception | None] = queue.SimpleQueue()
     deadline = math.inf  # the budget starts with the first answer, once libraries are loaded
 
-    def work() -> None:
-        try:
-            with Worker(nursery) as worker:
-                while True:
-                    with lock:
-                        turn = next(turns, None)
-                    if turn is None:
+    def work() -> Generator[tuple[Check, Ticket, Attempt]]:
+        with new_worker() as worker:
+            while True:
+                with lock:
+                    turn = next(turns, None)
+                if turn is None:
+                    return
+                check, tickets = turn
+                for ticket in tickets:
+                    if time.monotonic() > deadline:
                         return
-                    check, tickets = turn
-                    for ticket in tickets:
-                        if time.monotonic() > deadline:
-                            return
-                        attempt = worker.attempt(check.target, check.op, ticket, check.timeout)
-                        check.learn(attempt)
-                        news.put((check, ticket, attempt))
-                        if attempt.finding.status in (Status.CRASH, Status.ACCEPTED):
-                            worker.restart()  # either may leave memory or a device in any state
-        except Exception as error:
-            news.put(error)
-        finally:
-            news.put(None)
+                    attempt = worker.attempt(check.target, check.op, ticket, check.timeout)
+                    check.learn(attempt)
+                    yield check, ticket, attempt
+                    if attempt.finding.status in (Status.CRASH, Status.ACCEPTED):
+                        worker.restart()  # either may leave memory or a device in any state
 
-    for _ in range(jobs):
-        threading.Thread(target=work, daemon=True).start()
     try:
-        while jobs:
-            item = news.get()
-            if isinstance(item, Exception):
-                raise item
-            if item is None:
-                jobs -= 1
-                continue
-            check, ticket, attempt = item
-            if budget is not None and deadline == math.inf:
-                deadline = time.monotonic() + budget - attempt.seconds
-            check.attempts += 1
-            check.seconds += attempt.seconds
-            check.tally.add(ticket, attempt.heading, attempt.finding, selection.options)
-            advance(check)
+        # One job stays on the caller's thread, whose state a function in this process may need.
+        with closing(work() if jobs == 1 else _in_threads(work, jobs)) as attempts:
+            for check, ticket, attempt in attempts:
+                if budget is not None and deadline == math.inf:
+                    deadline = time.monotonic() + budget - attempt.seconds
+                check.attempts += 1
+                check.seconds += attempt.seconds
+                check.tally.add(ticket, attempt.heading, attempt.finding)
+                advance(check)
     finally:
         deadline = -math.inf
 
@@ -195,3 +187,25 @@ def run_checks(
             report.failures.sort(key=lambda failure: failure.ticket.index if failure.ticket else 0)
         if is_ordinary and check.is_whole and check.target.foreign_judge is None:
             check.tally.judge_the_list(selection.seed, selection.count or 0)
+
+
+def _in_threads(work: Callable[[], Iterator[Item]], threads: int) -> Generator[Item]:
+    """What each thread's `work` yields, as it comes."""
+    news: queue.SimpleQueue[Item | Exception | None] = queue.SimpleQueue()
+
+    def pass_on() -> None:
+        try:
+            for item in work():
+                news.put(item)
+        except Exception as error:
+            news.put(error)
+        finally:
+            news.put(None)
+
+    for _ in range(threads):
+        threading.Thread(target=pass_on, daemon=True).start()
+    for _ in range(threads):
+        while (item := news.get()) is not None:
+            if isinstance(item, Exception):
+                raise item
+            yield item

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from opforge.core.binding import Arguments
 from opforge.core.errors import BadInput, ToolCrash, Unsupported
 
 from ..findings import Finding, Status
+from .in_process import InProcess
 from .steps import Opener, Place, perform
 from .worker import Target
 from .workers import Lost, Worker
@@ -26,6 +28,7 @@ class Pinned:
     target: Target
     steps: list[tuple[Place, Finding]] = field(default_factory=list)
     call: str | None = None  # of the first wrong step
+    arguments: Arguments | None = None
     saved: Path | None = None
     not_saved: str | None = None  # why
     whole: Finding | None = None  # None: it was not run
@@ -45,7 +48,9 @@ class Pinned:
 
 
 class Pinning:
-    def __init__(self, worker: Worker, target: Target, opener: Opener, timeout: float) -> None:
+    def __init__(
+        self, worker: Worker | InProcess, target: Target, opener: Opener, timeout: float
+    ) -> None:
         self._worker, self._target, self._opener, self._timeout = worker, target, opener, timeout
 
     def run(
@@ -82,7 +87,7 @@ class Pinning:
         return pinned
 
     def _save(self, pinned: Pinned, folder: Path | None) -> None:
-        pinned.call = self._surely("call")
+        pinned.call, pinned.arguments = self._surely("call")
         try:
             pinned.saved = self._surely("save", folder)
         except (BadInput, Unsupported) as error:

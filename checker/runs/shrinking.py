@@ -14,6 +14,7 @@ from opforge.core.quoting import shell_line
 from opforge.core.system.settings import cache_subfolder
 from opforge.runner.catalog import Catalog
 
+from ..adapters import NamedCallable
 from ..arguments.calls import read_call
 from ..arguments.spelling import shortest_name, spell_call
 from ..cases.case_files import Recorded, record, save_case
@@ -21,35 +22,21 @@ from ..findings import Finding, Status
 from ..shrink.calls import elements, shrink
 from ..verdict.recorded import shapes_alone
 from ..verdict.trial import Case, refusal_of, show_call
-from .campaign import Check
-from .tally import Failure
-from .workers import Nursery, Worker
+from .campaign import Check, NewWorker
+from .in_process import InProcess
+from .tally import Failure, distinct
+from .workers import Worker
 
 SECONDS_FOR_ONE, SECONDS_FOR_ALL = 10.0, 120.0
-KINDS_SHOWN = 4  # for each op and backend
 LONGEST_COMMAND = 1000
 _HANG_WHILE_SHRINKING = 0.5  # seconds; the outcome is confirmed with the whole timeout
 
 
-def distinct(failures: Sequence[Failure]) -> list[Failure]:
-    """The first failure of each kind, the gravest first. Every status gets a place before any
-    gets two."""
-    kinds: dict[tuple[str, ...], Failure] = {}
-    for failure in failures:
-        is_stale = failure.finding.status is Status.STALE
-        kinds.setdefault((failure.problem,) if is_stale else failure.finding.signature, failure)
-    by_gravity = sorted(kinds.values(), key=lambda failure: -failure.finding.status.gravity)
-    firsts = list({failure.finding.status: failure for failure in reversed(by_gravity)}.values())
-    room = max(KINDS_SHOWN - len(firsts), 0)
-    chosen = firsts + [failure for failure in by_gravity if failure not in firsts][:room]
-    return [failure for failure in by_gravity if failure in chosen]
-
-
 class Shrinking:
     def __init__(
-        self, nursery: Nursery, catalog: Catalog, folder: Path | None, sanitize: bool
+        self, new_worker: NewWorker, catalog: Catalog, folder: Path | None, sanitize: bool
     ) -> None:
-        self._nursery, self._catalog = nursery, catalog
+        self._new_worker, self._catalog = new_worker, catalog
         self._folder, self._sanitize = folder, sanitize
 
     def apply(self, checks: Sequence[Check]) -> None:
@@ -57,7 +44,7 @@ class Shrinking:
         shown = [(check, failure) for check in checks for failure in distinct(check.tally.failures)]
         shown.sort(key=lambda pair: -pair[1].finding.status.gravity)
         deadline = time.monotonic() + SECONDS_FOR_ALL
-        with Worker(self._nursery) as worker:
+        with self._new_worker() as worker:
             for check, failure in shown:
                 if failure.ticket is None or time.monotonic() > deadline:
                     continue
@@ -77,9 +64,8 @@ class Shrinking:
             if case.recorded:
                 return failure  # only the recorded answers tell that it is wrong
             remark = "it did not fail again alone, so it turns on chance or on earlier calls"
-            earlier = f"--count {failure.ticket.index + 1} --jobs 1"
-            rerun = f"{failure.rerun.rpartition(' --only ')[0]} {earlier}"
-            return replace(failure, remark=remark, rerun=rerun)
+            earlier = [*check.tally.origin, "--count", str(failure.ticket.index + 1), "--jobs", "1"]
+            return replace(failure, remark=remark, rerun=check.tally.command(*earlier))
         smallest = shrink(op, case.arguments, probe.fails, SECONDS_FOR_ONE)
         if smallest is case.arguments or not (finding := probe.confirm(smallest)):
             smallest, finding = case.arguments, failure.finding
@@ -90,7 +76,7 @@ class Shrinking:
                 break
         call = show_call(op, smallest)
         failure = replace(
-            failure,
+            failure.with_call(op, smallest, check.target.is_peer),
             finding=finding,
             call=call,
             shrunk_from=failure.call if failure.call != call else None,
@@ -106,7 +92,8 @@ class Shrinking:
     def _spellings(self, probe: _Probe, call: Arguments) -> Iterator[tuple[str, Arguments]]:
         """`opforge run` lines that come near the call, each with the call that it really makes."""
         op, target = probe.check.op, probe.check.target
-        if self._sanitize or not probe.valid or target.name == "reference":
+        is_unnamed = target.name == "reference" or isinstance(target.name, NamedCallable)
+        if self._sanitize or not probe.valid or is_unnamed:
             return
         name = shortest_name(self._catalog, op)
         options = [*(target.options if target.options != ["--backend", "cpu"] else [])]
@@ -139,7 +126,7 @@ class Shrinking:
 class _Probe:
     """Tries calls, by way of the file format, for a failure of the same kind as the one found."""
 
-    def __init__(self, worker: Worker, check: Check, failure: Failure) -> None:
+    def __init__(self, worker: Worker | InProcess, check: Check, failure: Failure) -> None:
         self.worker, self.check = worker, check
         self.valid = failure.ticket is not None and failure.ticket.valid
         self._signature = failure.finding.signature

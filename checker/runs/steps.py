@@ -48,6 +48,10 @@ class Place:
     text: str
     module: str  # or its line in a file
 
+    def __str__(self) -> str:
+        op = self.op.removeprefix("aten::")
+        return f"step {self.number}, {op}" + (f" in {self.module}" if self.module else "")
+
 
 def perform(
     opener: Opener, method: str, args: Sequence[Any], trial: Trial, catalog: Catalog
@@ -97,8 +101,9 @@ class Walk:
             self._advance(verdict.result, verdict.arguments)
         return finding
 
-    def call(self) -> str:
-        return show_call(self.program.steps[self._next].op, self._arguments())
+    def call(self) -> tuple[str, Arguments]:
+        arguments = self._arguments()
+        return show_call(self.program.steps[self._next].op, arguments), arguments
 
     def save(self, folder: Path | None) -> Path:
         """The next step, as a case."""

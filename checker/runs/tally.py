@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.quoting import one_line, shell_line
 
+from ..adapters import NamedCallable
 from ..findings import Finding, Status
 from ..verdict.trial import Case, Ticket, op_label, show_call
 from .expected_failures import ExpectedFailure, expected_failures
 
 FEWEST_TO_JUDGE_A_LIST = 26
+KINDS_SHOWN = 4  # for each op and backend
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Heading:
 
 @dataclass(frozen=True)
 class Failure:
+    """A call that went wrong. `impl(*failure.args, **failure.kwargs)` makes it again."""
+
     op: str
     backend: str
     finding: Finding
@@ -45,10 +51,22 @@ class Failure:
     elements: int | None = None  # in the arguments, once shrunk
     saved: str | None = None
     remark: str | None = None
+    args: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    kwargs: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
-    def problem(self) -> str:
+    def message(self) -> str:
         return self.finding.text
+
+    @property
+    def kind(self) -> str:
+        return self.finding.status.value
+
+    def with_call(self, op: OpDef, arguments: Arguments, is_peer: bool) -> Failure:
+        params = [param for param in op.schema.params if not (is_peer and param.is_seed)]
+        args = tuple(arguments[param.name] for param in params if not param.keyword_only)
+        kwargs = {param.name: arguments[param.name] for param in params if param.keyword_only}
+        return replace(self, args=args, kwargs=kwargs)
 
     def __str__(self) -> str:
         labelled = {
@@ -58,7 +76,7 @@ class Failure:
             "saved": self.saved,
             "rerun": self.rerun,
         }
-        first, *rest = self.problem.splitlines() or [""]
+        first, *rest = self.message.splitlines() or [""]
         lines = [f"FAIL {self.op} on {self.backend}: {first}"]
         lines += [f"  | {line}" for line in rest + self.finding.output.splitlines()]
         lines += [f"  {key}: {text}" for key, text in labelled.items() if text]
@@ -85,6 +103,7 @@ class Tally:
     def __init__(self, op: OpDef, backend: str, options: Iterable[str]) -> None:
         self.op, self.backend = op, backend
         self.valid, self.invalid = Report(), Report()
+        self.origin: list[str] = []  # the options that say where its calls came from
         self.refusals: set[str] = set()
         self.entries = listed_for(op, backend)
         self.options = [*options, *["--registry", str(op.registry)] * (op.registry != REGISTRY)]
@@ -96,10 +115,9 @@ class Tally:
         return self.valid.failures + self.invalid.failures
 
     def command(self, *more: str) -> str:
-        return shell_line(["opforge", "check", op_label(self.op), *self.options, *more])
+        return rerun_line(op_label(self.op), [*self.options, *more])
 
-    def add(self, ticket: Ticket, heading: Heading, finding: Finding, origin: list[str]) -> None:
-        """`origin` are the options that say where the ticket came from."""
+    def add(self, ticket: Ticket, heading: Heading, finding: Finding) -> None:
         report = self.valid if ticket.valid else self.invalid
         if heading.refusal:
             self.refusals.add(heading.refusal)
@@ -122,7 +140,7 @@ class Tally:
                 return
             report.compared += 1
             if finding.failed:
-                rerun = self.command(*origin, "--only", str(ticket.index))
+                rerun = self.command(*self.origin, "--only", str(ticket.index))
                 failure = Failure(
                     op_label(self.op), self.backend, finding, heading.call, rerun, ticket
                 )
@@ -140,6 +158,33 @@ class Tally:
                 rerun = self.command("--seed", str(seed), "--count", str(count))
                 failure = Failure(op_label(self.op), self.backend, finding, "", rerun)
                 self.valid.failures.append(failure)
+
+
+def distinct(failures: Sequence[Failure]) -> list[Failure]:
+    """The first failure of each kind, the gravest first. Every status gets a place before any
+    gets two."""
+    kinds: dict[tuple[str, ...], Failure] = {}
+    for failure in failures:
+        is_stale = failure.finding.status is Status.STALE
+        kinds.setdefault((failure.message,) if is_stale else failure.finding.signature, failure)
+    by_gravity = sorted(kinds.values(), key=lambda failure: -failure.finding.status.gravity)
+    firsts = list({failure.finding.status: failure for failure in reversed(by_gravity)}.values())
+    room = max(KINDS_SHOWN - len(firsts), 0)
+    chosen = firsts + [failure for failure in by_gravity if failure not in firsts][:room]
+    return [failure for failure in by_gravity if failure in chosen]
+
+
+def rerun_line(op: str | None, options: Sequence[str]) -> str:
+    """An `opforge check` command; or a line of Python, since no command can name a callable."""
+    if not any(isinstance(word, NamedCallable) for word in options):
+        return shell_line(["opforge", "check", *filter(None, [op]), *options])
+    given = dict(zip(options[::2], options[1::2], strict=True))
+    owner = f"opforge.load({given.pop('--registry')!r})" if "--registry" in given else "opforge"
+    spelled = [repr(op), f"impl={given.pop('--impl').rpartition(':')[2]}"]
+    for flag, word in given.items():
+        value = repr(word) if flag in ("--against", "--cases", "--dtype") else word
+        spelled.append(f"{flag[2:].replace('dtype', 'dtypes')}={value}")
+    return f"{owner}.check({', '.join(spelled)})"
 
 
 def listed_for(op: OpDef, backend: str) -> list[ExpectedFailure]:

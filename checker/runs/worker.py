@@ -55,7 +55,8 @@ class Judging:
 class Server:
     """Each public method answers a request."""
 
-    def __init__(self) -> None:
+    def __init__(self, tell: Callable[[Heading | Judging], None] = notify) -> None:
+        self._tell = tell
         if "OF_SANITIZE" in os.environ.get("CC", ""):
             os.environ.pop("LD_PRELOAD", None)  # the compiler itself is not under test
         self._catalog = functools.cache(load_catalog)
@@ -66,7 +67,9 @@ class Server:
         if target not in self._trials:
             backend = (load_peer if target.is_peer else get_backend)(target.name)
             judge = load_peer(target.foreign_judge) if target.foreign_judge else None
-            self._trials[target] = Trial(backend, judge, lambda started: notify(Judging(started)))
+            self._trials[target] = Trial(
+                backend, judge, lambda started: self._tell(Judging(started))
+            )
         if name and isinstance(peer := self._trials[target].backend, Peer):
             peer.require(self._op(target, name))
 
@@ -78,7 +81,7 @@ class Server:
         case = target.case_of(op, ticket)
         if isinstance(case, Finding):
             return case
-        notify(Heading.of(op, case, self._listed(op, target.name)))
+        self._tell(Heading.of(op, case, self._listed(op, target.name)))
         return self._trials[target].attempt(op, case)
 
     def answers(self, target: Target, name: str, ticket: Recorded) -> Fields:

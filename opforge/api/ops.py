@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,22 +12,54 @@ import numpy as np
 from opforge.core.binding import bind, written_values
 from opforge.core.errors import OpError
 from opforge.core.seeds import Draws
+from opforge.core.system.forking import delaying_fork
 from opforge.core.torch_tensors import mark_written
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import Catalog, is_exact
 from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.out_buffers import require_buffers, run_into
-from opforge.runner.runnable import Runnable
 
 from .routes import Routes, form_of
 
 if TYPE_CHECKING:
     from opforge.core.graph import Graph
+    from opforge.runner.runnable import Runnable
     from opforge.runner.runnable_model import RunnableModel
+
+    from . import benchmarking, browsing, checking, exporting, lowering, running, surveying
+
+
+class _Method:
+    """A module's function of the same name, as a method. The module is imported on first use."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, ops: Ops | None, owner: type) -> Any:
+        with delaying_fork():
+            module = importlib.import_module(f".{self._module}", __package__)
+        return getattr(module, self._name).__get__(ops, owner)
 
 
 class Ops(Catalog):
     """The built-in ops, and those of one registry of the user's."""
+
+    if TYPE_CHECKING:
+        run = running.run
+        check = checking.check
+        bench = benchmarking.bench
+        lower = lowering.lower
+        export = exporting.export
+        survey = surveying.survey
+        list_ops = browsing.list_ops
+        show = browsing.show
+    else:
+        run, check, bench = _Method("running"), _Method("checking"), _Method("benchmarking")
+        lower, export, survey = _Method("lowering"), _Method("exporting"), _Method("surveying")
+        list_ops, show = _Method("browsing"), _Method("browsing")
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog.parts, catalog.registry)
@@ -87,6 +120,7 @@ class Ops(Catalog):
         """
         from opforge.runner.frontends.ops_file import read_program
         from opforge.runner.passes import fold as folding
+        from opforge.runner.runnable import Runnable
 
         chosen = get_backend(backend)
         if not isinstance(seed, int | np.integer | None):

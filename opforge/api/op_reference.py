@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from opforge.core import dtypes
 from opforge.core.op import OpDef
 from opforge.runner.backends import BACKENDS
+from opforge.runner.catalog import Catalog
+
+from .browsing import list_ops
+from .parameters import Names, names_of
 
 _INTRODUCTION = """\
 # Ops
@@ -20,8 +24,9 @@ dtypes. A backend that has an op may still lack a dtype or a size, and then says
 _GROUPS = {"integers": dtypes.INTEGERS, "floats": dtypes.FLOATS, "complex": dtypes.COMPLEX}
 
 
-def reference_page(ops: Sequence[OpDef], lacking: Sequence[Mapping[str, str]]) -> str:
-    """`lacking` gives, for each op, the backends that do not have it and why."""
+def reference_page(catalog: Catalog, patterns: Names | None = None) -> str:
+    ops = catalog.select(names_of("ops", patterns))
+    lacking = [each.unsupported for each in list_ops(catalog, patterns)]
     families: dict[str, list[str]] = {}
     for op in sorted(ops, key=_title):
         link = f"[`{_title(op)}`](#{re.sub(r'[.:]', '', _title(op).lower())})"

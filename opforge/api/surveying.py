@@ -1,26 +1,21 @@
-"""`opforge list --for`: the ops that a model or a program needs, and who lacks them."""
+"""`survey`: the ops that a model or a program needs, and who lacks them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from opforge.core.dtypes import ITEM_SIZE
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.graph import Graph, Step
-from opforge.core.spelling import counted
 from opforge.runner.backends import BACKENDS, get_backend
 from opforge.runner.backends.mlir import DIALECTS, lower
+from opforge.runner.catalog import Catalog
 from opforge.runner.frontends.ops_file import read_program
 from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.frontends.pt2.model import Model
 
-from .output import print_json, print_table, say
-
-if TYPE_CHECKING:
-    from opforge.runner.catalog import Catalog
+from .parameters import Names, PathLike, names_of, path_of
 
 
 @dataclass
@@ -31,13 +26,23 @@ class _Need:
     missing: str | None = None  # why no backend can run it
 
 
-def list_needs(path: Path, patterns: Sequence[str], catalog: Catalog, as_json: bool) -> None:
-    """Raises Unsupported, after the list, if there are ops that no backend has."""
+class Survey(NamedTuple):
+    signature: str  # its name and its inputs
+    weight_bytes: int
+    ops: list[dict[str, Any]]  # each one's name, count, dtypes, backends, unsupported and missing
+    missing: list[str]  # the ops that no backend has
+    lacks: dict[str, list[str]]  # by backend
+    problem: str | None  # why the model cannot run
+
+
+def survey(catalog: Catalog, /, path: PathLike, ops: Names | None = None) -> Survey:
+    """The ops of a model or a program, or just those among `ops`, and what each backend lacks."""
+    path, patterns = path_of("path", path), names_of("ops", ops)
     model = Model(path, catalog) if is_model(path) else None
-    survey = model.survey() if model else None
-    program = survey.program if survey else read_program(path, catalog)
+    found = model.survey() if model else None
+    program = found.program if found else read_program(path, catalog)
     needs = _needs(program)
-    for gap in survey.gaps if survey else ():
+    for gap in found.gaps if found else ():
         need = needs.setdefault(gap.op, _Need())
         need.count += 1
         need.dtypes.update(filter(None, [gap.dtype]))
@@ -46,16 +51,18 @@ def list_needs(path: Path, patterns: Sequence[str], catalog: Catalog, as_json: b
         chosen = {op.schema.name for op in catalog.select(patterns)}
         if not (needs := {name: need for name, need in needs.items() if name in chosen}):
             raise BadInput(f"{path} has no step of {' or '.join(patterns)}")
-    ops = [_fields(name, need) for name, need in needs.items()]
-    ops.sort(key=lambda op: (op["missing"] is None, -op["count"], op["name"]))
-    lacks = {b: [op["name"] for op in ops if b not in op["backends"]] for b in BACKENDS}
-    if as_json:
-        missing = [op["name"] for op in ops if op["missing"]]
-        print_json({"program": path, "ops": ops, "missing": missing, "lacks": lacks})
-    else:
-        _print_text(program, ops)
-    if model and survey and not patterns:
-        model.require_no_gaps(survey.gaps)
+    rows = [_fields(name, need) for name, need in needs.items()]
+    rows.sort(key=lambda op: (op["missing"] is None, -op["count"], op["name"]))
+    lacks = {b: [op["name"] for op in rows if b not in op["backends"]] for b in BACKENDS}
+    missing, problem = [op["name"] for op in rows if op["missing"]], None
+    try:
+        if model and found and not patterns:
+            model.require_no_gaps(found.gaps)
+    except Unsupported as error:
+        problem = str(error)
+    weights = sum(tensor.numel * ITEM_SIZE[tensor.dtype] for tensor in program.constants)
+    inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in program.inputs)
+    return Survey(f"{program.name}({inputs})", weights, rows, missing, lacks, problem)
 
 
 def _needs(program: Graph) -> dict[str, _Need]:
@@ -100,31 +107,3 @@ def _fields(name: str, need: _Need) -> dict[str, Any]:
         "unsupported": lacking,
         "missing": need.missing,
     }
-
-
-def _print_text(program: Graph, ops: list[dict[str, Any]]) -> None:
-    rows = [
-        [
-            op["name"].removeprefix("aten::"),
-            str(op["count"]),
-            ",".join(op["dtypes"]),
-            *("yes" if backend in op["backends"] else "-" for backend in BACKENDS),
-        ]
-        for op in ops
-    ]
-    print_table([["op", "calls", "dtypes", *BACKENDS], *rows])
-    weights = sum(tensor.numel * ITEM_SIZE[tensor.dtype] for tensor in program.constants)
-    total = f"{counted(sum(op['count'] for op in ops), 'call')} of {counted(len(ops), 'op')}"
-    inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in program.inputs)
-    say()
-    say(
-        f"{program.name}({inputs}): {total}",
-        f", {weights / 1e6:,.1f} MB of weights" * bool(weights),
-    )
-    for backend in BACKENDS:
-        by_reason: dict[str, list[str]] = {}
-        for op in ops:
-            if not op["missing"] and (why := op["unsupported"].get(backend)):
-                by_reason.setdefault(why, []).append(op["name"].removeprefix("aten::"))
-        for why, names in by_reason.items():
-            say((f"{backend} lacks", "bold"), f" {', '.join(names)}: {why}")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opforge.checker.verdict.compare import Comparison, compare
 from opforge.core.arrays import Array
 from opforge.core.errors import BadInput, ToolCrash, Unsupported
-from opforge.core.spelling import counted
+from opforge.core.spelling import counted, option
 from opforge.core.tensor_files import TensorFile, load_tensor, load_tensors
 
+from ..verdict.compare import Comparison, compare
 from .subjects import Outcome, Subject
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def against_file(
 ) -> Outcome:
     file = TensorFile.named(word)
     if file is None:
-        raise BadInput(f"--expect takes an .npy, .npz or .safetensors file, but got '{word}'")
+        wanted = "an .npy, .npz or .safetensors file"
+        raise BadInput(f"{option('expect')} takes {wanted}, but got '{word}'")
     if file.is_archive and file.name is None:
         stored = _in_order(load_tensors(file.path))
     else:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from opforge.checker.guards import fresh_arguments
-from opforge.checker.verdict.call_verdict import against_saved
-from opforge.checker.verdict.compare import Comparison
-from opforge.checker.verdict.verify import verify
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.tensor_files import TensorFile
+
+from ..guards import fresh_arguments
+from ..verdict.call_verdict import against_saved
+from ..verdict.compare import Comparison
+from ..verdict.verify import verify
 
 if TYPE_CHECKING:
     from opforge.core.binding import Arguments

@@ -1,20 +1,18 @@
-"""Programs on the command line: reading and folding one, and its inputs."""
+"""Reads and folds a program, and reads its inputs."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.checker.arguments.tensors import RandomTensor, read_tensor
-from opforge.checker.arguments.values import Misread, quoted
-from opforge.checker.verdict.model.results import random_input
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, describe
+from opforge.core.binding import as_array
 from opforge.core.errors import OpError, did_you_mean
 from opforge.core.graph import Graph
 from opforge.core.schema import Kind, Param
@@ -25,10 +23,15 @@ from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.passes.fold import Change, fold
 from opforge.runner.runnable import must_be_named
 
-from .output import note
+from ..verdict.model.results import random_input
+from .calls import Args, words_of
+from .tensors import RandomTensor, read_tensor
+from .values import Misread, quoted
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog
+
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,13 @@ class Prepared:
         return [*map(str, self.changes), summary]
 
 
-def prepare(program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
+def _unsaid(note: str) -> None:
+    pass
+
+
+def prepare(
+    program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0, note: Note = _unsaid
+) -> Prepared:
     """A model gets the shapes of its example inputs."""
     if isinstance(program, Path) and is_model(program):
         from opforge.runner.frontends.pt2.model import Model
@@ -60,25 +69,25 @@ def prepare(program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 
 
 
 def prepare_with_inputs(
-    path: Path, catalog: Catalog, words: Sequence[str], no_fold: bool, seed: int
+    path: Path, catalog: Catalog, args: Args | None, no_fold: bool, seed: int, note: Note = _unsaid
 ) -> tuple[Prepared, list[Array]]:
-    """A model gets the shapes that the words give."""
+    """A model gets the shapes that `args` give."""
     if not is_model(path):
         prepared = prepare(path, catalog, no_fold, seed)
-        return prepared, read_inputs(prepared.written, words, seed)
+        return prepared, read_inputs(prepared.written, args, seed)
     from opforge.runner.frontends.pt2.model import Model
 
-    from .model_inputs import specialise
+    from .models import specialise
 
-    specialised, inputs = specialise(Model(path, catalog, seed), words, seed)
+    specialised, inputs = specialise(Model(path, catalog, seed), args, seed, note)
     prepared = prepare(specialised.program, catalog, no_fold)
     return replace(prepared, result_names=specialised.result_names), inputs
 
 
-def read_inputs(program: Graph, words: Sequence[str], seed: int) -> list[Array]:
+def read_inputs(program: Graph, args: Args | None, seed: int) -> list[Array]:
     """An input with no word gets seeded random data. One archive may hold them all, by name."""
     arrays = drawn_inputs(program, seed)
-    given = assign(program.name, [tensor.name for tensor in program.inputs], words)
+    given = assign(program.name, [tensor.name for tensor in program.inputs], args)
     for number, tensor in enumerate(program.inputs):
         if tensor.name in given:
             array, is_random = read_input(
@@ -103,34 +112,47 @@ def drawn_inputs(program: Graph, seed: int) -> list[Array]:
 
 
 def assign(
-    title: str, names: Sequence[str], words: Sequence[str], named_only: Sequence[str] = ()
-) -> dict[str, str]:
-    """Each input's word."""
-    words = [word.strip() for word in words]
-    if len(words) == 1 and "=" not in words[0] and (file := TensorFile.named(words[0])):
-        stored = tensor_names(file.path) if file.is_archive and file.name is None else []
-        if names and set(names) <= set(stored):
-            return {name: f"{words[0]}:{name}" for name in names}
-    given: dict[str, str] = {}
+    title: str, names: Sequence[str], args: Args | None, named_only: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Each input's word or value."""
+    given: dict[str, Any] = {}
     positions = iter(names)
-    for word in words:
-        named = re.fullmatch(r"([^\W\d]\w*)=(.*)", word, re.DOTALL)
-        name = named[1] if named else next(positions, None)
+    for named, value in _named(args, names):
+        name = named or next(positions, None)
         if name is None:
-            listed = ", ".join(names) or "none"
-            raise OpError(f"{title}: {quoted(word)} is one input too many; it has {listed}")
+            extra = quoted(value) if isinstance(value, str) else "the last"
+            raise OpError(
+                f"{title}: {extra} is one input too many; it has {', '.join(names) or 'none'}"
+            )
         if name not in names:
             raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
         if not named and name in named_only:
             raise must_be_named(title, named_only)
         if name in given:
             raise OpError(f"{title}: {name} is given twice")
-        given[name] = named[2] if named else word
+        given[name] = value
     return given
 
 
-def read_input(title: str, name: str, dtype: str, word: str) -> tuple[Array, bool]:
+def _named(args: Args | None, names: Sequence[str]) -> list[tuple[str | None, Any]]:
+    """Each word or value, after its name if it was given one."""
+    if isinstance(args, Mapping):
+        return [(str(name), value) for name, value in args.items()]
+    if (words := words_of(args)) is None:
+        return [(None, value) for value in args or ()]
+    words = [word.strip() for word in words]
+    if len(words) == 1 and "=" not in words[0] and (file := TensorFile.named(words[0])):
+        stored = tensor_names(file.path) if file.is_archive and file.name is None else []
+        if names and set(names) <= set(stored):
+            return [(name, f"{words[0]}:{name}") for name in names]
+    matches = [(re.fullmatch(r"([^\W\d]\w*)=(.*)", word, re.DOTALL), word) for word in words]
+    return [(named[1], named[2]) if named else (None, word) for named, word in matches]
+
+
+def read_input(title: str, name: str, dtype: str, word: object) -> tuple[Array, bool]:
     """And whether the word asks for random data, in which case the array has only a shape."""
+    if not isinstance(word, str):
+        return np.array(as_array(title, name, word, mutable=False), order="C"), False
     try:
         read = read_tensor(word, Param(name, Kind.TENSOR, "", dtypes=(dtype,)))
     except Misread as cause:

@@ -6,16 +6,13 @@ import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from opforge.checker.runs.campaign import Check
-from opforge.checker.runs.shrinking import distinct
-from opforge.checker.verdict.trial import op_label
+from opforge.core.quoting import printable
 from opforge.core.system.atomic import replacing
 
-from .check_report import Summary
-from .output import printable
+from .check_report import Check, OpsReport, distinct
 
 
-def write_junit(path: Path, summary: Summary) -> None:
+def write_junit(path: Path, report: OpsReport) -> None:
     root = Element("testsuites", name="opforge check")
     suites: dict[str, Element] = {}
 
@@ -27,13 +24,13 @@ def write_junit(path: Path, summary: Summary) -> None:
             suites[suite], "testcase", classname=suite, name=name, time=f"{seconds:.3f}"
         )
 
-    for check in summary.checks:
-        test = new_test(check.target.name, op_label(check.op), check.seconds)
-        _fill(test, check, summary.status(check))
-    for advice in summary.stray:
+    for check in report.checks:
+        test = new_test(check.target.name, check.label, check.seconds)
+        _fill(test, check, report.status(check))
+    for advice in report.stray:
         SubElement(new_test("opforge", "expected failures"), "failure", message=_text(advice))
-    if not summary.passed and not summary.failed:  # or a run of skips alone would show green
-        reason = _text(summary.why_nothing_was_compared())
+    if not report.ok and not report.failed:  # or a run of skips alone would show green
+        reason = _text(report.why_nothing_was_compared())
         SubElement(new_test("opforge", "a result was compared"), "error", message=reason)
 
     counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opforge.checker.implementation import Peer, is_our_limit, without_shorthand
-from opforge.checker.verdict.compare import Comparison
 from opforge.core.errors import OpError, ToolCrash
 
+from ..implementation import Peer, is_our_limit, without_shorthand
+from ..verdict.compare import Comparison
 from .subjects import Call, Outcome
 
 if TYPE_CHECKING:
@@ -61,9 +61,9 @@ class JudgedCall(Call):
             return Outcome({}, {}, Comparison(problem, math.inf), "the rules")
 
     def _tried(self, backend: Backend) -> Outcome:
-        from opforge.checker.adapters import load_peer
-        from opforge.checker.findings import Status
-        from opforge.checker.verdict.trial import Case, Trial
+        from ..adapters import load_peer
+        from ..findings import Status
+        from ..verdict.trial import Case, Trial
 
         judge = load_peer(self._judge) if self._judge else None
         trial = Trial(backend, judge, self._announce_judge)

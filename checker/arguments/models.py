@@ -1,34 +1,35 @@
-"""A model's inputs on the command line, which decide its dynamic dims."""
+"""A model's inputs, which decide its dynamic dims."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opforge.checker.arguments.values import quoted
 from opforge.core.arrays import Array, describe
 from opforge.core.errors import OpError
 from opforge.runner.frontends.pt2.pickles import NotAllowed
 from opforge.runner.frontends.pt2.sizes import INTEGER
 
-from .output import note
-from .programs import assign, drawn_inputs, read_input
+from .calls import Args
+from .programs import Note, assign, drawn_inputs, read_input
+from .values import quoted
 
 if TYPE_CHECKING:
     from opforge.runner.frontends.pt2.model import Model, Specialised
 
 
-def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialised, list[Array]]:
+def specialise(
+    model: Model, args: Args | None, seed: int, note: Note
+) -> tuple[Specialised, list[Array]]:
     """An input with no word is the archive's example if that fits, and otherwise random."""
     forms, title = model.sizes.forms, str(model.path)
-    given = assign(title, list(forms), words, model.exported.named_only())
+    given = assign(title, list(forms), args, model.exported.named_only())
     shapes: dict[str, tuple[int, ...]] = {}
     arrays: dict[str, Array] = {}
     for name, word in given.items():
         if forms[name].dtype == INTEGER:
-            if not re.fullmatch(r"-?[0-9]{1,18}", word):
-                raise OpError(f"{title}: {name} is {quoted(word)}, but must be an integer")
+            if not re.fullmatch(r"-?[0-9]{1,18}", str(word)):
+                raise OpError(f"{title}: {name} is {quoted(str(word))}, but must be an integer")
             shapes[name] = (int(word),)
             continue
         array, is_random = read_input(title, name, forms[name].dtype, word)
@@ -41,7 +42,7 @@ def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialis
     specialised = model.program(shapes)
     program = specialised.program
     arrays |= specialised.state
-    examples = _examples(model) if forms.keys() - given.keys() else {}
+    examples = _examples(model, note) if forms.keys() - given.keys() else {}
     for tensor in program.inputs:
         example = None if tensor.name in given else examples.get(tensor.name)
         if example is not None and describe(example) == str(tensor):
@@ -56,7 +57,7 @@ def specialise(model: Model, words: Sequence[str], seed: int) -> tuple[Specialis
     return specialised, [arrays[tensor.name] for tensor in program.inputs]
 
 
-def _examples(model: Model) -> dict[str, Array]:
+def _examples(model: Model, note: Note) -> dict[str, Array]:
     try:
         return model.examples()
     except NotAllowed as error:

@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from opforge.checker.verdict.compare import Comparison
-from opforge.checker.verdict.model.results import compare_results, effects_of, without_reference
-from opforge.checker.verdict.model.undefined import undefined_elements
 from opforge.core.arrays import Array
 from opforge.runner.runnable import runner_of
 
-from .programs import Prepared
+from ..arguments.programs import Prepared
+from ..verdict.compare import Comparison
+from ..verdict.model.results import compare_results, effects_of, without_reference
+from ..verdict.model.undefined import undefined_elements
 from .subjects import Outcome
 
 if TYPE_CHECKING:

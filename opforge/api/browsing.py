@@ -1,0 +1,69 @@
+"""`list_ops` and `show`. They run none of a registry's code, and need no compiler."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from opforge.core.op import OpDef
+from opforge.runner.catalog import Catalog
+
+from .parameters import Names, names_of
+
+
+class OpSummary(NamedTuple):
+    name: str
+    schema: str
+    family: str
+    backends: list[str]
+    unsupported: dict[str, str]  # why, for each of the other backends
+    expected_failures: dict[str, list[str]]  # the reasons, by backend
+    doc: str
+
+
+class OpDetails:
+    def __init__(self, op: OpDef, overloads: list[str]) -> None:
+        self._op = op
+        self.registry: Path = op.registry
+        self.sources: dict[str, Path] = op.sources()  # the generated files, by target
+        self.sources["tosa"] = self.sources["stablehlo"] = self.sources.pop("mlir")
+        self.overloads = overloads  # the others
+
+    @property
+    def entry(self) -> str:
+        from opforge.checker.cases.hints import entry_with_hint
+
+        return entry_with_hint(self._op)
+
+    @property
+    def summary(self) -> OpSummary:
+        return _summary(self._op)
+
+
+def list_ops(catalog: Catalog, /, ops: Names | None = None) -> list[OpSummary]:
+    """The ops of those names or globs, or all, with the backends that have each."""
+    return [_summary(op) for op in catalog.select(names_of("ops", ops))]
+
+
+def show(catalog: Catalog, /, op: str) -> OpDetails:
+    """An op's summary, its entry in the registry and its generated files."""
+    found = catalog.op(op)
+    overloads = catalog.overloads(found.schema.name.partition(".")[0])
+    return OpDetails(found, [other.schema.name for other in overloads if other is not found])
+
+
+def _summary(op: OpDef) -> OpSummary:
+    from opforge.checker.runs.expected_failures import expected_failures
+    from opforge.runner.backends import BACKENDS, get_backend
+
+    schema = op.schema
+    unsupported = {name: why for name in BACKENDS if (why := get_backend(name).lacks(op))}
+    listed = {
+        name: [e.reason for e in expected_failures(op.registry, name) if e.names(schema.name)]
+        for name in BACKENDS
+    }
+    backends = [name for name in BACKENDS if name not in unsupported]
+    failing = {name: reasons for name, reasons in listed.items() if reasons}
+    return OpSummary(
+        schema.name, str(schema), schema.family, backends, unsupported, failing, schema.doc
+    )
