@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from opforge.checker.adapters import load_peer
+from opforge.checker.adapters import load_impl
 from opforge.checker.adapters.torch_calls import as_torch
 from opforge.checker.findings import Finding, Status
 from opforge.checker.runs.in_process import DEFAULT_COUNT
@@ -105,7 +105,7 @@ def rotary(x: Any, cos: Any, sin: Any) -> Any:
 
 def findings(name: str, seed: int, dtype: str) -> Iterator[Finding]:
     """In this process, so that PyTorch is loaded once."""
-    op, trial = load_catalog(EXAMPLES).op(name), Trial(load_peer(f"{__file__}:{WRAPPERS[name]}"))
+    op, trial = load_catalog(EXAMPLES).op(name), Trial(load_impl(f"{__file__}:{WRAPPERS[name]}"))
     for index in range(DEFAULT_COUNT):
         case = case_of(op, Generated(seed, index, True, dtype), external=True)
         yield trial.attempt(op, case) if isinstance(case, Case) else case

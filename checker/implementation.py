@@ -1,4 +1,4 @@
-"""What every foreign implementation does."""
+"""The base of every implementation under test: kernels that are not ours, as a backend."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ class Dispute(NamedTuple):
 
 
 class Departure(NamedTuple):
-    """A documented way in which a peer's answer differs from the reference's."""
+    """A documented way in which an implementation's answer differs from the reference's."""
 
     reason: str
     ops: str  # names or globs, apart by spaces
-    explains: Callable[[Arguments, Dispute], Array | bool]  # which of the peer's elements
+    explains: Callable[[Arguments, Dispute], Array | bool]  # which of the implementation's elements
 
 
 def is_among(op: OpDef, names: str) -> bool:
     return any(fnmatch.fnmatchcase(op.schema.short_name, name) for name in names.split())
 
 
-class Peer(Backend):
+class Implementation(Backend):
     """A subclass gives `call`. Unlike a backend it never sees the rules, so it may be wrong about
     which calls are valid."""
 

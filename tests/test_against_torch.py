@@ -21,7 +21,7 @@ from opforge.checker.runs.workers import PATIENCE, Nursery, Worker
 
 CATALOG = opforge.load()
 ATEN = [name.removeprefix("aten::") for name in CATALOG.names if name.startswith("aten::")]
-PYTORCH = Target("torch", is_peer=True)
+PYTORCH = Target("torch", is_impl=True)
 VALID_CALLS, INVALID_CALLS = 12, 7
 
 # Those of docs/findings.md that small calls meet. The checker goes on reporting them.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from conftest import missing
 
-from opforge.checker.adapters import load_peer
+from opforge.checker.adapters import load_impl
 from opforge.checker.bench.library import Setup
 from opforge.checker.bench.measure import measure
 from opforge.checker.bench.workloads import Item, Workload
@@ -23,7 +23,7 @@ def peer(require_tool):
     if importlib.util.find_spec("executorch") is None:
         missing("executorch")
     require_tool("c++")
-    return load_peer("executorch")
+    return load_impl("executorch")
 
 
 def run(peer, name, *args, **kwargs):

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from test_compare import Kernel, f32, normal
 
 import opforge
-from opforge.checker.adapters import load_peer
+from opforge.checker.adapters import load_impl
 from opforge.checker.findings import Status
 from opforge.checker.verdict.bounds import Bound, rounded_once
 from opforge.checker.verdict.compare import compare
@@ -183,7 +183,7 @@ def test_pytorch_as_the_judge_excuses_no_wrong_value(torch, name):
 
     def status(factor):
         kernel = Kernel(lambda *_: (right.astype(float) * factor).astype(right.dtype))
-        return Trial(kernel, load_peer("torch")).attempt(op, Case(arguments)).status
+        return Trial(kernel, load_impl("torch")).attempt(op, Case(arguments)).status
 
     assert [status(1), status(0.9), status(0)] == [Status.PASSED, Status.WRONG, Status.WRONG]
 
@@ -192,7 +192,7 @@ def test_pytorch_as_the_judge_excuses_no_wrong_value(torch, name):
 def test_a_documented_difference_explains_only_its_own_errors(torch, monkeypatch, name):
     args = LONG_CALLS[name]
     args = [args[0][..., :12, :12], *args[1:]] if args[0].ndim == 4 else args
-    (op, arguments), peer = CATALOG.resolve(name, args, {}), load_peer("torch")
+    (op, arguments), peer = CATALOG.resolve(name, args, {}), load_impl("torch")
     assert not Trial(peer).attempt(op, Case(arguments)).failed
     sound = peer.call
     monkeypatch.setattr(peer, "call", lambda *call: np.zeros_like(sound(*call)))

@@ -10,7 +10,7 @@ from opforge.core.errors import BadInput, Unsupported, did_you_mean
 from opforge.core.spelling import option
 from opforge.core.system.requirements import require_recent
 
-from ..implementation import Peer as Peer
+from ..implementation import Implementation as Implementation
 from .callables import NamedCallable as NamedCallable
 
 # By the name under which the library is imported: our module for it, and the class there.
@@ -24,7 +24,7 @@ def is_compiled(word: str) -> bool:
     return re.search(r"\.(c|dylib|so(\.\d+)*)$", word) is not None
 
 
-def require_peer(word: str) -> None:
+def require_impl(word: str) -> None:
     """Refuses what can be seen to be wrong without running anybody's code."""
     if isinstance(word, NamedCallable):
         return
@@ -51,12 +51,12 @@ def require_judge(word: str) -> None:
         hint = did_you_mean(word, JUDGES) or f"; it takes {' or '.join(JUDGES)}"
         raise BadInput(f"{option('against')} does not know '{word}'{hint}")
     if word in LIBRARIES:
-        require_peer(word)
+        require_impl(word)
 
 
-def load_peer(word: str) -> Peer:
+def load_impl(word: str) -> Implementation:
     """Imports the library or runs the user's file."""
-    require_peer(word)
+    require_impl(word)
     if is_compiled(word):
         from .compiled import Compiled
 
@@ -65,9 +65,10 @@ def load_peer(word: str) -> Peer:
         from .function import Function
 
         return Function(word)
-    module, peer_class = _CLASSES[word]
+    module, impl_class = _CLASSES[word]
     try:
-        peer: Peer = getattr(importlib.import_module(f".{module}", __name__), peer_class)(word)
+        make = getattr(importlib.import_module(f".{module}", __name__), impl_class)
+        impl: Implementation = make(word)
     except (ImportError, OSError) as error:
         raise Unsupported(f"cannot load {word}: {error}") from error
-    return peer
+    return impl

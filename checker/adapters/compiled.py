@@ -23,7 +23,7 @@ from opforge.core.system.settings import thread_count
 from opforge.runner.backends.cpu.build import C_FOLDER, Library, build
 
 from ..guards import GUARD_BYTES, poison_for
-from ..implementation import Peer
+from ..implementation import Implementation
 from ..tensors import map_tensors
 from .compiled_library import EntryPoints, entry_points
 from .guarded_block import GuardedBlock
@@ -32,7 +32,7 @@ _FEW_RESULTS = 16
 _GUARD = 0x5C  # unlike the poison round an input, which a loop that runs on would copy
 
 
-class Compiled(Peer):
+class Compiled(Implementation):
     """With only a `run`, the op's rules plan each call, and it gets valid ones and no scratch.
     With a `plan` too, that does the planning, and must refuse what the rules refuse."""
 

@@ -11,7 +11,7 @@ from opforge.core.binding import Arguments
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef
 
-from ..implementation import Departure, Peer, without_numbers
+from ..implementation import Departure, Implementation, without_numbers
 from ..verdict.compare import same_bits
 from . import pytorch_differences as differences
 from .executorch_calls import KernelCall, is_exportable
@@ -43,7 +43,7 @@ def _buffers_differ(arguments: Arguments, _: object) -> bool:
 _REFUSALS = (differences.Difference(*_INTO_BUFFERS, _buffers_differ), *differences.ONLY_IT_REFUSES)
 
 
-class ExecuTorch(Peer):
+class ExecuTorch(Implementation):
     departures = (Departure(*_INTO_BUFFERS, _buffers_differ), *DEPARTURES)
 
     def __init__(self, name: str) -> None:

@@ -17,7 +17,7 @@ from opforge.core.op import OpDef
 from opforge.core.spelling import option
 from opforge.core.system.user_code import describe_error, run_file
 
-from ..implementation import Peer
+from ..implementation import Implementation
 from .callables import NamedCallable
 
 
@@ -32,7 +32,7 @@ def locate(word: str) -> tuple[Path, str]:
     return path.absolute(), name
 
 
-class Function(Peer):
+class Function(Implementation):
     def __init__(self, word: str) -> None:
         super().__init__(word)
         self.function = self._given(word) if isinstance(word, NamedCallable) else self._found(word)

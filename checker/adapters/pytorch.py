@@ -14,7 +14,7 @@ from opforge.core.op import OpDef
 from opforge.core.system.settings import thread_count
 from opforge.core.torch_tensors import as_array
 
-from ..implementation import Peer
+from ..implementation import Implementation
 from ..tensors import tensors_in
 from . import pytorch_differences as differences
 from .call import as_written
@@ -25,7 +25,7 @@ from .torch_calls import as_torch, imported_call, start_torch, torch_function, w
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
 
 
-class PyTorch(Peer):
+class PyTorch(Implementation):
     departures = DEPARTURES
 
     def __init__(self, name: str) -> None:

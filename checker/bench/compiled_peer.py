@@ -17,9 +17,9 @@ class UserKernel(Library):
     version = ""
 
     def __init__(self, word: str, setup: Setup) -> None:
-        self._peer = Compiled(word)
+        self._impl = Compiled(word)
         self._catalog = load_catalog(setup.registry_path)
 
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
         op, arguments = self._catalog.resolve(call.name, call.args, call.kwargs)
-        return [self._peer.ready_call(op, without_shorthand(op, arguments))]
+        return [self._impl.ready_call(op, without_shorthand(op, arguments))]

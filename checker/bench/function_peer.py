@@ -20,14 +20,14 @@ class UserFunction(Library):
     version = ""
 
     def __init__(self, word: str, setup: Setup) -> None:
-        self._peer = Function(word)
+        self._impl = Function(word)
         self._catalog = load_catalog(setup.registry_path)
         np.seterr(all="ignore")
 
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
         op, arguments = self._catalog.resolve(call.name, call.args, call.kwargs)
         arguments = without_numbers(op, arguments)
-        self._peer.require(op)
-        self._peer.call(op, arguments)  # which says best why a call fails
+        self._impl.require(op)
+        self._impl.call(op, arguments)  # which says best why a call fails
         args, kwargs = as_the_schema_reads(op, arguments)
-        return [functools.partial(self._peer.function, *args, **kwargs)]
+        return [functools.partial(self._impl.function, *args, **kwargs)]

@@ -25,7 +25,7 @@ from .worker import Target
 from .workers import Attempt, Worker
 
 # Seconds for one call. A backend's may have to compile first.
-PEER_TIMEOUT, BACKEND_TIMEOUT = 20.0, 120.0
+IMPL_TIMEOUT, BACKEND_TIMEOUT = 20.0, 120.0
 _TURN = 20  # calls that a worker takes at a time, unless there are ops enough to go round
 
 NewWorker = Callable[[], AbstractContextManager[Worker | InProcess]]
@@ -93,13 +93,13 @@ class Check:
         self.is_whole = True  # no other shard has some of its calls
         self.attempts = 0
         self.seconds = 0.0
-        self.timeout = timeout or (PEER_TIMEOUT if target.is_peer else BACKEND_TIMEOUT)
+        self.timeout = timeout or (IMPL_TIMEOUT if target.is_impl else BACKEND_TIMEOUT)
         self._slowest = 0.0
 
     def learn(self, attempt: Attempt) -> None:
         """Once a call has hung others will, and each is given only what a slow one has needed."""
         if attempt.finding.status is Status.HANG:
-            least = 2.0 if self.target.is_peer else 10.0
+            least = 2.0 if self.target.is_impl else 10.0
             self.timeout = min(self.timeout, max(least, math.ceil(5 * self._slowest)))
         else:
             self._slowest = max(self._slowest, attempt.seconds)

@@ -62,7 +62,7 @@ class InProcess:
     def attempt(self, target: Target, op: OpDef, ticket: Ticket, timeout: float) -> Attempt:
         name, start = op.schema.name, time.monotonic()
         self._server.prepare(target, name)
-        if not (ticket.valid or target.is_peer):
+        if not (ticket.valid or target.is_impl):
             self._server.warm_up(target, name)
         self._events.clear()
         finding = self._server.attempt(target, name, ticket)

@@ -10,7 +10,7 @@ import numpy as np
 
 from opforge.core.errors import OpError, ToolCrash
 
-from ..implementation import Peer, is_our_limit, without_shorthand
+from ..implementation import Implementation, is_our_limit, without_shorthand
 from ..verdict.compare import Comparison
 from .subjects import Call, Outcome
 
@@ -32,11 +32,11 @@ class JudgedCall(Call):
     ) -> None:
         self._judge = None if against == "reference" else against
         self._announce_judge = announce_judge
-        self._is_foreign = isinstance(backend, Peer) or self._judge is not None
+        self._is_foreign = isinstance(backend, Implementation) or self._judge is not None
         if self._is_foreign:
-            op.plan(arguments)  # a peer never sees the rules
+            op.plan(arguments)  # an implementation never sees the rules
             arguments = without_shorthand(op, arguments)
-        if isinstance(backend, Peer):
+        if isinstance(backend, Implementation):
             backend.require(op)
         super().__init__(op, arguments)
 
@@ -44,7 +44,7 @@ class JudgedCall(Call):
         try:
             return super().run(backend)
         except OpError as error:
-            if isinstance(backend, Peer):
+            if isinstance(backend, Implementation):
                 raise ToolCrash(f"{backend.name} refused a valid call: {error}") from error
             raise
 
@@ -61,11 +61,11 @@ class JudgedCall(Call):
             return Outcome({}, {}, Comparison(problem, math.inf), "the rules")
 
     def _tried(self, backend: Backend) -> Outcome:
-        from ..adapters import load_peer
+        from ..adapters import load_impl
         from ..findings import Status
         from ..verdict.trial import Case, Trial
 
-        judge = load_peer(self._judge) if self._judge else None
+        judge = load_impl(self._judge) if self._judge else None
         trial = Trial(backend, judge, self._announce_judge)
         finding, verdict = trial.valid(self.op, Case(self.arguments))
         results = self._arrays(verdict.result) if verdict else {}
@@ -76,5 +76,5 @@ class JudgedCall(Call):
         return Outcome(results, written, comparison, self._judge or "the reference")
 
     def _arrays(self, result: Result) -> dict[str, Array]:
-        """A peer may have returned anything."""
+        """An implementation may have returned anything."""
         return {k: v for k, v in self._results(result).items() if isinstance(v, np.ndarray)}

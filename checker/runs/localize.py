@@ -82,7 +82,7 @@ class Pinning:
             elif finding.failed and pinned.call is None:
                 self._surely("reach", place.number - 1, passed)
                 self._save(pinned, folder)
-        if ops is None and not pinned.wrong and not self._target.is_peer:
+        if ops is None and not pinned.wrong and not self._target.is_impl:
             self._check_whole(pinned, places, self._timeout + 2 * (time.monotonic() - start))
         return pinned
 

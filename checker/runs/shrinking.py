@@ -76,7 +76,7 @@ class Shrinking:
                 break
         call = show_call(op, smallest)
         failure = replace(
-            failure.with_call(op, smallest, check.target.is_peer),
+            failure.with_call(op, smallest, check.target.is_impl),
             finding=finding,
             call=call,
             shrunk_from=failure.call if failure.call != call else None,

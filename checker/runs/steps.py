@@ -23,7 +23,7 @@ from opforge.runner.runnable import runner_of
 
 from ..cases.case_files import record, save_case
 from ..findings import Finding, Status
-from ..implementation import Peer, arrays_of, without_shorthand
+from ..implementation import Implementation, arrays_of, without_shorthand
 from ..verdict.model.lockstep import ReferenceOrKernel
 from ..verdict.model.results import compare_results, effects_of, without_reference
 from ..verdict.recorded import answers, shapes_alone
@@ -91,8 +91,8 @@ class Walk:
         step, arguments = self.program.steps[self._next], self._arguments()
         with step.blamed():
             step.op.plan(arguments)  # such as an index out of range: the inputs' fault
-        if isinstance(peer := self.trial.backend, Peer):
-            peer.require(step.op)
+        if isinstance(impl := self.trial.backend, Implementation):
+            impl.require(step.op)
         try:
             finding, verdict = self.trial.valid(step.op, Case(arguments))
         except Unsupported as error:

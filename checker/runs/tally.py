@@ -62,8 +62,8 @@ class Failure:
     def kind(self) -> str:
         return self.finding.status.value
 
-    def with_call(self, op: OpDef, arguments: Arguments, is_peer: bool) -> Failure:
-        params = [param for param in op.schema.params if not (is_peer and param.is_seed)]
+    def with_call(self, op: OpDef, arguments: Arguments, is_impl: bool) -> Failure:
+        params = [param for param in op.schema.params if not (is_impl and param.is_seed)]
         args = tuple(arguments[param.name] for param in params if not param.keyword_only)
         kwargs = {param.name: arguments[param.name] for param in params if param.keyword_only}
         return replace(self, args=args, kwargs=kwargs)
@@ -93,7 +93,7 @@ class Report:
     expected: int = 0  # failed, as the backend's list says they do
     unsupported: int = 0
     unsupported_reason: str | None = None
-    documented: dict[str, int] = field(default_factory=dict)  # a peer's differences, by reason
+    documented: dict[str, int] = field(default_factory=dict)  # known differences, by reason
     failures: list[Failure] = field(default_factory=list)
 
 

@@ -14,7 +14,7 @@ from opforge.core.system.worker_main import notify
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import Catalog, load_catalog
 
-from ..adapters import Peer, load_peer
+from ..adapters import Implementation, load_impl
 from ..cases.case_files import Fields, Recorded
 from ..findings import Finding
 from ..verdict.recorded import answers
@@ -29,21 +29,21 @@ class Target:
     """The code under test, and its judge."""
 
     name: str
-    is_peer: bool = False
+    is_impl: bool = False
     against: str | None = None  # None: the reference, or a case file's own answers
     registry: Path | None = None
 
     @property
     def options(self) -> list[str]:
         judge = ["--against", self.against] if self.against else []
-        return ["--impl" if self.is_peer else "--backend", self.name, *judge]
+        return ["--impl" if self.is_impl else "--backend", self.name, *judge]
 
     @property
     def foreign_judge(self) -> str | None:
         return None if self.against == "reference" else self.against
 
     def case_of(self, op: OpDef, ticket: Ticket) -> Case | Finding:
-        external = self.is_peer or (ticket.valid and self.foreign_judge is not None)
+        external = self.is_impl or (ticket.valid and self.foreign_judge is not None)
         return case_of(op, ticket, external, use_oracle=self.against is not None)
 
 
@@ -65,13 +65,13 @@ class Server:
 
     def prepare(self, target: Target, name: str | None) -> None:
         if target not in self._trials:
-            backend = (load_peer if target.is_peer else get_backend)(target.name)
-            judge = load_peer(target.foreign_judge) if target.foreign_judge else None
+            backend = (load_impl if target.is_impl else get_backend)(target.name)
+            judge = load_impl(target.foreign_judge) if target.foreign_judge else None
             self._trials[target] = Trial(
                 backend, judge, lambda started: self._tell(Judging(started))
             )
-        if name and isinstance(peer := self._trials[target].backend, Peer):
-            peer.require(self._op(target, name))
+        if name and isinstance(impl := self._trials[target].backend, Implementation):
+            impl.require(self._op(target, name))
 
     def warm_up(self, target: Target, name: str) -> None:
         self._trials[target].warm_up(self._op(target, name))
@@ -89,7 +89,7 @@ class Server:
         case = target.case_of(op, ticket)
         assert isinstance(case, Case)
         judge = target.foreign_judge
-        return answers(op, case.arguments, load_peer(judge) if judge else get_backend("reference"))
+        return answers(op, case.arguments, load_impl(judge) if judge else get_backend("reference"))
 
     def perform(self, target: Target, name: None, task: Task) -> Any:
         self.prepare(target, name)

@@ -29,7 +29,7 @@ class Nursery(ForkServer):
     """The checker's fork server. It imports what is slow, such as PyTorch, once for all workers."""
 
     def __init__(self, targets: Iterable[Target], sanitize: bool = False) -> None:
-        names = {name for t in targets for name in (t.is_peer and t.name, t.against)}
+        names = {name for t in targets for name in (t.is_impl and t.name, t.against)}
         # There is a worker for each core, and idle BLAS threads spin.
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         environment |= sanitized_environment() if sanitize else {}
@@ -68,7 +68,7 @@ class Worker(WorkerProcess):
     def attempt(self, target: Target, op: OpDef, ticket: Ticket, timeout: float) -> Attempt:
         is_fresh, start = not self.pid, time.monotonic()
         try:
-            self._get_ready(target, op, ticket.valid or target.is_peer, timeout)
+            self._get_ready(target, op, ticket.valid or target.is_impl, timeout)
             start = time.monotonic()
             finding = self._ask("attempt", target, op, ticket, timeout=timeout)
             if finding.failed:
@@ -76,7 +76,7 @@ class Worker(WorkerProcess):
         except Lost as lost:
             finding = lost.finding
             if self._heading is None and is_fresh:
-                error = BadInput if target.is_peer else ToolCrash
+                error = BadInput if target.is_impl else ToolCrash
                 raise error(f"loading {target.name} for {op.schema.name} {finding.text}") from None
             if self._heading is None:
                 finding = replace(finding, text=f"{finding.text}, between two calls")

@@ -49,7 +49,7 @@ def _arguments_afterwards(
     wanted |= {name: v for name, v in fields.get("kwargs", {}).items() if name in unwritten}
     for name, value in wanted.items():
         tensors, recorded = tensors_in(arguments[name]), tensor_fields(value)
-        if len(tensors) == len(recorded):  # or else numbers were made into tensors for a peer
+        if len(tensors) == len(recorded):  # or else an adapter made numbers into tensors
             yield from ((f"the argument {name}", *p) for p in zip(tensors, recorded, strict=True))
 
 

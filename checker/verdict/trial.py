@@ -19,7 +19,7 @@ from ..cases.disputes import dispute
 from ..cases.sequence import invalid_call, valid_call
 from ..cases.valid import generate_valid
 from ..findings import Finding, Status
-from ..implementation import Peer, is_among, is_our_limit, without_shorthand
+from ..implementation import Implementation, is_among, is_our_limit, without_shorthand
 from ..tensors import tensors_in
 from .recorded import recorded_problem
 from .verify import Verdict, verify
@@ -69,7 +69,7 @@ def case_of(op: OpDef, ticket: Ticket, external: bool, use_oracle: bool = False)
         return Case(arguments)
     refusal = refusal_of(op, arguments)
     if isinstance(ticket, Generated) and ticket.valid != (refusal is None):
-        return Finding(Status.SKIPPED)  # it turned on a Python number, which no peer is given
+        return Finding(Status.SKIPPED)  # it turned on a Python number, which no adapter is given
     return Case(arguments, None if ticket.valid else refusal or "")
 
 
@@ -88,14 +88,14 @@ class _NoVerdict(Unsupported):
 class _ExternalOracle(Backend):
     """Announces its turn, so that its own crash is not laid on the code under test."""
 
-    def __init__(self, peer: Peer, announce: Callable[[bool], None]) -> None:
-        super().__init__(peer.name)
-        self.peer, self._announce = peer, announce
+    def __init__(self, impl: Implementation, announce: Callable[[bool], None]) -> None:
+        super().__init__(impl.name)
+        self.impl, self._announce = impl, announce
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:
         self._announce(True)
         try:
-            return self.peer.run(op, arguments)
+            return self.impl.run(op, arguments)
         except Unsupported as error:
             raise _NoVerdict(str(error)) from error
         finally:
@@ -106,17 +106,17 @@ class Trial:
     def __init__(
         self,
         backend: Backend,
-        oracle: Peer | None = None,
+        oracle: Implementation | None = None,
         announce_oracle: Callable[[bool], None] = lambda is_running: None,
     ) -> None:
         self.backend = backend
         self._oracle = oracle and _ExternalOracle(oracle, announce_oracle)
-        self._peers = [each for each in (backend, oracle) if isinstance(each, Peer)]
+        self._impls = [each for each in (backend, oracle) if isinstance(each, Implementation)]
         self._unbuilt: dict[OpDef, str] = {}
 
     def is_external(self, valid: bool = True) -> bool:
         """Whether somebody else's code sees the call. The rules alone decide what is refused."""
-        return bool(self._peers) if valid else isinstance(self.backend, Peer)
+        return bool(self._impls) if valid else isinstance(self.backend, Implementation)
 
     def warm_up(self, op: OpDef) -> None:
         """Until an op has run, a backend may refuse through the Python checks and not its own."""
@@ -171,43 +171,45 @@ class Trial:
     def _documented(
         self, op: OpDef, arguments: Arguments, finding: Finding, verdict: Verdict | None
     ) -> str | None:
-        """The documented difference of a peer, if that is all that went wrong."""
+        """The documented difference of an implementation, if that is all that went wrong."""
         tested = self.backend
-        if isinstance(tested, Peer) and finding.status is Status.REFUSED:
+        if isinstance(tested, Implementation) and finding.status is Status.REFUSED:
             return tested.may_refuse(op, arguments, finding.text)
         if finding.status is not Status.WRONG:
             return None
-        if isinstance(tested, Peer) and (reason := _departure(op, arguments, tested, tested)):
+        if isinstance(tested, Implementation) and (
+            reason := _departure(op, arguments, tested, tested)
+        ):
             return reason
         if not (self._oracle and verdict):
             return None
         if verdict.disputes:
-            reason = _departure(op, arguments, self._oracle.peer, self._oracle)
+            reason = _departure(op, arguments, self._oracle.impl, self._oracle)
         else:
-            reason = self._oracle.peer.may_refuse(op, arguments, finding.text)
+            reason = self._oracle.impl.may_refuse(op, arguments, finding.text)
         # The oracle's quirk does not make the code under test right.
         comparison = reason and verify(op, arguments, tested, external=True).comparison
         return None if comparison and comparison.failed else reason
 
     def _invalid(self, op: OpDef, arguments: Arguments, refusal: str) -> Finding:
-        peer = self.backend if isinstance(self.backend, Peer) else None
+        impl = self.backend if isinstance(self.backend, Implementation) else None
         if op in self._unbuilt:
             raise Unsupported(self._unbuilt[op])
-        if peer and (is_our_limit(refusal) or not peer.checks_calls(op)):
+        if impl and (is_our_limit(refusal) or not impl.checks_calls(op)):
             return Finding(Status.SKIPPED)
         expected = f'expected "{refusal}"' if refusal else "expected a refusal"
         before = _contents(arguments)
         try:
             self.backend.run(op, arguments)
         except OpError as error:
-            if refusal and not peer and str(error) != refusal:
+            if refusal and not impl and str(error) != refusal:
                 return Finding(Status.BAD_REFUSAL, f'refused with "{error}", {expected}')
         except (BadInput, Unsupported):
             raise
         except Exception as error:
             return Finding(Status.CRASH, f"{_raised(error)}, {expected}")
         else:
-            if peer and (reason := peer.may_accept(op, arguments, refusal)):
+            if impl and (reason := impl.may_accept(op, arguments, refusal)):
                 return Finding(Status.EXCUSED, reason)
             return Finding(Status.ACCEPTED, f"accepted an invalid call, {expected}")
         if names := [name for name, now in _contents(arguments).items() if now != before[name]]:
@@ -216,9 +218,11 @@ class Trial:
         return Finding(Status.PASSED)
 
 
-def _departure(op: OpDef, arguments: Arguments, peer: Peer, runner: Backend) -> str | None:
-    """The one that explains every element in which the peer differs from the reference."""
-    departures = [each for each in peer.departures if is_among(op, each.ops)]
+def _departure(
+    op: OpDef, arguments: Arguments, impl: Implementation, runner: Backend
+) -> str | None:
+    """The one that explains every element in which `impl` differs from the reference."""
+    departures = [each for each in impl.departures if is_among(op, each.ops)]
     disputes = verify(op, arguments, runner, external=True).disputes if departures else ()
     with np.errstate(all="ignore"):
         for reason, _, explains in departures if disputes else []:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opforge.checker.adapters import NamedCallable, is_compiled, require_peer
+from opforge.checker.adapters import NamedCallable, is_compiled, require_impl
 from opforge.checker.adapters.function import locate
 from opforge.checker.arguments.calls import COPIES_TO_CHECK, Args, call_of, words_of
 from opforge.checker.arguments.programs import prepare_with_inputs
@@ -204,7 +204,7 @@ def _peers(against: str | None, impl: str | None, chosen: list[Workload]) -> lis
     if impl is None:
         return peers
     if is_compiled(impl):
-        require_peer(impl)
+        require_impl(impl)
     elif impl not in PEERS:
         if not isinstance(impl, NamedCallable):
             locate(impl)

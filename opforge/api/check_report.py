@@ -213,7 +213,7 @@ def _with_call(check: Check, failure: Failure) -> Failure:
     if failure.ticket and not (failure.args or failure.kwargs):
         case = check.target.case_of(check.op, failure.ticket)
         if isinstance(case, Case):
-            return failure.with_call(check.op, case.arguments, check.target.is_peer)
+            return failure.with_call(check.op, case.arguments, check.target.is_impl)
     return failure
 
 

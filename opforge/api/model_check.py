@@ -166,7 +166,7 @@ class ProgramCheck:
         op, call = place.op.removeprefix("aten::"), pinned.call or ""
         failure = Failure(op, name, finding, call, self.rerun or "", saved=saved, remark=str(place))
         found = self.program.catalog.op(place.op)
-        return failure.with_call(found, pinned.arguments or {}, pinned.target.is_peer)
+        return failure.with_call(found, pinned.arguments or {}, pinned.target.is_impl)
 
     def fields(self) -> dict[str, Any]:
         pinned, first, whole = self.pinned, None, None

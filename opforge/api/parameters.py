@@ -123,7 +123,7 @@ def impl_name(impl: Impl | None) -> str | None:
 def require_one_target(backend: object, impl: str | None, against: str | None) -> None:
     if impl is None and against is None:
         return
-    from opforge.checker.adapters import require_judge, require_peer
+    from opforge.checker.adapters import require_impl, require_judge
 
     if impl is not None and backend is not None:
         either = f"give {option('impl')} or {option('backend')}, not both"
@@ -131,7 +131,7 @@ def require_one_target(backend: object, impl: str | None, against: str | None) -
     if impl is not None and impl == against:
         raise BadInput(f"{impl} cannot judge itself; leave out {option('against')}")
     if impl is not None:
-        require_peer(impl)
+        require_impl(impl)
     if against is not None:
         if not isinstance(against, str):
             raise _wrong("against", against, "'reference' or 'torch'")

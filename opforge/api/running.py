@@ -158,9 +158,9 @@ def run(
 
 
 def _peer(name: str) -> Backend:
-    from opforge.checker.adapters import load_peer
+    from opforge.checker.adapters import load_impl
 
-    return load_peer(name)
+    return load_impl(name)
 
 
 def _judge(against: str | None) -> Backend:

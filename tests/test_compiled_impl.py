@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from opforge.checker.adapters import load_peer
+from opforge.checker.adapters import load_impl
 from opforge.checker.verdict.verify import verify
 from opforge.cli.main import main
 from opforge.core.errors import BadInput, Unsupported
@@ -28,7 +28,7 @@ of_status mine_alias_copy_run(const of_value *args, of_call *call) {
 def judged(tmp_path, source, x=None, name="alias_copy"):
     (tmp_path / "kernel.c").write_text(source)
     op, arguments = load_catalog().resolve(name, [np.arange(5, dtype="f") if x is None else x], {})
-    return verify(op, arguments, load_peer(str(tmp_path / "kernel.c")), external=True).comparison
+    return verify(op, arguments, load_impl(str(tmp_path / "kernel.c")), external=True).comparison
 
 
 def test_a_right_kernel_passes_and_may_decline(tmp_path):
@@ -66,7 +66,7 @@ def test_what_cannot_be_called_is_bad_input(old, new, cause, tmp_path):
 def test_a_longer_ops_name_is_not_taken_for_a_namespace(tmp_path):
     (tmp_path / "kernel.c").write_text(KERNEL)
     with pytest.raises(BadInput, match="does not export aten_copy_run"):
-        load_peer(str(tmp_path / "kernel.c")).require(load_catalog().op("aten::copy"))
+        load_impl(str(tmp_path / "kernel.c")).require(load_catalog().op("aten::copy"))
 
 
 @pytest.mark.slow
