@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+import opforge
 from opforge.api.parameters import MOST_JOBS, is_program
 from opforge.core.errors import BadInput, Unsupported
 
@@ -140,10 +141,8 @@ def check(
         print_json(report.as_dict())
     elif isinstance(report, OpsReport):
         print_ops(report)
-    if junit and isinstance(report, OpsReport):
-        from opforge.api.junit import write_junit
-
-        write_junit(junit, report)
+    if junit:
+        opforge.write_junit(report, junit)
     if report.failed:
         raise typer.Exit(1)
     if not report.ok:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .api.caching import cache
     from .api.generating import gen, new
     from .api.health import doctor
+    from .api.junit import write_junit
     from .api.observer import Observer
     from .api.ops import Ops
     from .runner.runnable import Runnable
@@ -36,11 +37,11 @@ if TYPE_CHECKING:
 
 __all__ = ["BadInput", "Observer", "OpError", "ToolCrash", "Unsupported", "load", "program"]
 __all__ += ["bench", "call", "check", "export", "list_ops", "lower", "run", "show", "survey"]
-__all__ += ["cache", "doctor", "gen", "new"]
+__all__ += ["cache", "doctor", "gen", "new", "write_junit"]
 
 # The module in api/ of each name that is no method of Ops.
 _MODULES = {"cache": "caching", "doctor": "health", "gen": "generating", "new": "generating"}
-_MODULES["Observer"] = "observer"
+_MODULES |= {"Observer": "observer", "write_junit": "junit"}
 
 
 @delaying_fork()

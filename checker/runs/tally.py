@@ -180,7 +180,8 @@ def rerun_line(op: str | None, options: Sequence[str]) -> str:
         return shell_line(["opforge", "check", *filter(None, [op]), *options])
     given = dict(zip(options[::2], options[1::2], strict=True))
     owner = f"opforge.load({given.pop('--registry')!r})" if "--registry" in given else "opforge"
-    spelled = [repr(op), f"impl={given.pop('--impl').rpartition(':')[2]}"]
+    name = given.pop("--impl").rpartition(":")[2]
+    spelled = [repr(op)] * bool(op) + [f"impl={name if name.isidentifier() else 'impl'}"]
     for flag, word in given.items():
         value = repr(word) if flag in ("--against", "--cases", "--dtype") else word
         spelled.append(f"{flag[2:].replace('dtype', 'dtypes')}={value}")

@@ -1,18 +1,22 @@
-"""The report of `opforge check` as JUnit XML: a suite for each backend, a test for each op."""
+"""The report of `opforge check` as JUnit XML."""
 
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from opforge.core.errors import BadInput
 from opforge.core.quoting import printable
 from opforge.core.system.atomic import replacing
 
-from .check_report import Check, OpsReport, distinct
+from .check_report import Check, CheckReport, OpsReport, distinct
+from .parameters import PathLike, path_of
 
 
-def write_junit(path: Path, report: OpsReport) -> None:
+def write_junit(report: CheckReport, path: PathLike) -> None:
+    """Writes the report of a check of ops: a suite for each backend, and a test for each op."""
+    if not isinstance(report, OpsReport):
+        raise BadInput("report must be what `check` returns for ops, not for a program")
     root = Element("testsuites", name="opforge check")
     suites: dict[str, Element] = {}
 
@@ -40,7 +44,7 @@ def write_junit(path: Path, report: OpsReport) -> None:
         seconds = sum(float(test.attrib["time"]) for test in group.iter("testcase"))
         group.set("time", f"{seconds:.3f}")
     indent(root)
-    with replacing(path) as stream:
+    with replacing(path_of("path", path)) as stream:
         ElementTree(root).write(stream, encoding="utf-8", xml_declaration=True)
 
 
