@@ -135,8 +135,12 @@ class Formula:
     unrounded: tuple[str, ...] = ()  # operands and uniforms that never pass through 16 bits
 
     @property
+    def numeric_outputs(self) -> list[Output]:
+        return [each for each in self.outputs if not (each.step.is_truth or each.step.is_position)]
+
+    @property
     def integer_uniforms(self) -> set[str]:
-        nodes = (node for step in self.steps for node in parts_of(step.value))
+        nodes = parts_in(self.steps)
         return {node.name for node in nodes if isinstance(node, Uniform) and node.is_integer}
 
     @cached_property
@@ -162,7 +166,7 @@ class Formula:
         return any(step.reducer for step in self.steps)
 
     def _applies_to_reals(self, names: Collection[str]) -> bool:
-        nodes = (node for step in self.steps for node in parts_of(step.value))
+        nodes = parts_in(self.steps)
         return any(isinstance(n, Apply) and n.name in names and not n.is_integer for n in nodes)
 
     @property
@@ -185,6 +189,10 @@ def parts_of(node: Expr) -> Iterator[Expr]:
     if isinstance(node, Apply):
         for arg in node.args:
             yield from parts_of(arg)
+
+
+def parts_in(steps: Iterable[Step]) -> list[Expr]:
+    return [part for step in steps for part in parts_of(step.value)]
 
 
 def needed_by(names: Iterable[str], steps: Sequence[Step]) -> tuple[Step, ...]:

@@ -125,8 +125,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Anal
 
 def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:
     """Scratch is sized by planning, and filled only afterwards."""
-    used = ir.primitives_in(block, *(function.body for function in defs.used_by(block)))
-    if used & {"flat", "number"}:
+    if defs.primitives_in(block) & {"flat", "number"}:
         raise SourceError(
             entry.fields["rules"].locate(),
             "flat() and constant() take scratch: name their results in the rules, outside any "

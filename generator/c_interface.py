@@ -15,7 +15,8 @@ from opforge.core.schema import Kind, Param, Schema
 
 from .names import safe_name
 from .render import new_environment
-from .rules.printing import CPrinter, c_string
+from .rules.printing import c_string
+from .rules.spellings import SPELLINGS
 
 DEFAULT_NAME = "opforge_ops"
 _NAMESPACE = re.compile(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -53,16 +54,16 @@ class CParam:
 
     @property
     def member(self) -> str:
-        return CPrinter.MEMBERS[self.param.kind]
+        return SPELLINGS[self.param.kind].c_member
 
     @property
     def is_boxed(self) -> bool:
         """Whether it is passed by address only so that NULL can stand for None."""
-        return self.param.optional and not CPrinter.TYPES[self.param.kind].endswith("*")
+        return self.param.optional and not SPELLINGS[self.param.kind].c_type.endswith("*")
 
     @property
     def declaration(self) -> str:
-        plain = CPrinter.TYPES[self.param.kind]
+        plain = SPELLINGS[self.param.kind].c_type
         return f"const {plain}*{self.name}" if self.is_boxed else plain + self.name
 
     @property

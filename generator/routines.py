@@ -16,7 +16,8 @@ from opforge.core.paths import GENERATOR, TEMPLATES
 from .model import AnalysedOp
 from .names import safe_name
 from .registry.source import MAX_BYTES
-from .rules.printing import CPrinter, c_string
+from .rules.printing import c_string
+from .rules.spellings import SPELLINGS
 
 MAX_SECONDS = 0.15  # of CPU time, for each template
 COMPILED_PER_SECOND = 20_000  # characters, which are allowed for on top of that
@@ -87,7 +88,7 @@ def _argument_names(op: AnalysedOp) -> list[str]:
 
 def _parameters(op: AnalysedOp) -> str:
     typed = zip(op.kernel.values, _argument_names(op), strict=True)
-    return ", ".join(CPrinter.TYPES[value.kind] + name for (_, value), name in typed)
+    return ", ".join(SPELLINGS[value.kind].c_type + name for (_, value), name in typed)
 
 
 def _head(op: AnalysedOp) -> str:

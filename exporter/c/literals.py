@@ -11,7 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.schema import Kind, Param
-from opforge.generator.rules.printing import CPrinter, c_number, c_string
+from opforge.generator.rules.printing import c_number, c_string
+from opforge.generator.rules.spellings import SPELLINGS
 
 _WIDTH = 84
 _STORED_AS = {"float": "float32", "double": "float64"}  # the other C types are NumPy's with _t
@@ -40,7 +41,7 @@ def braced(numbers: Any) -> str:
 def argument(param: Param, value: Any) -> str:
     if value is None:
         return "{.none = true}"
-    return f"{{.as.{CPrinter.MEMBERS[param.kind]} = {_member(param, value)}}}"
+    return f"{{.as.{SPELLINGS[param.kind].c_member} = {_member(param, value)}}}"
 
 
 def _member(param: Param, value: Any) -> str:

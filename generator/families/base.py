@@ -47,12 +47,12 @@ class Family:
         self.builder.emit(ir.Do(apply(primitive, *args)))
 
     def require_shape(self, name: str, tensor: ir.Expr, shape: ir.Expr) -> None:
-        with self.builder.when(negate(apply("same_ints", apply("shape", tensor), shape))):
-            self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but must have shape ", shape)))
+        differs = negate(apply("same_ints", apply("shape", tensor), shape))
+        self.builder.refuse_if(differs, f"{name} is ", tensor, ", but must have shape ", shape)
 
     def require_int64(self, name: str, tensor: ir.Expr) -> None:
-        with self.builder.when(apply("!=", apply("dtype", tensor), ir.Const("int64", Kind.DTYPE))):
-            self.builder.emit(ir.Refuse((f"{name} is ", tensor, ", but positions are int64")))
+        differs = apply("!=", apply("dtype", tensor), ir.Const("int64", Kind.DTYPE))
+        self.builder.refuse_if(differs, f"{name} is ", tensor, ", but positions are int64")
 
     def require_real(self, operands: Iterable[tuple[str, ir.Expr]]) -> None:
         """Kernels take the `parts` of a complex tensor, never the tensor itself."""
@@ -60,8 +60,7 @@ class Family:
             if tensor.kind is Kind.TENSOR and self._may_be_complex:
                 for dtype in dtypes.COMPLEX:
                     is_that = apply("==", apply("dtype", tensor), ir.Const(dtype, Kind.DTYPE))
-                    with self.builder.when(is_that):
-                        self.builder.emit(ir.Refuse((f"{name} is ", tensor, ": use its parts()")))
+                    self.builder.refuse_if(is_that, f"{name} is ", tensor, ": use its parts()")
 
     @functools.cached_property
     def _may_be_complex(self) -> bool:
@@ -104,12 +103,10 @@ class Family:
             )
 
         def natural() -> ir.Expr:
-            numeric = [
-                o.tensor for o in formula.outputs if not (o.step.is_truth or o.step.is_position)
-            ]
+            numeric = formula.numeric_outputs
             if not numeric:
                 return promoted(*(value for _, value in formula.uniforms))
-            result = apply("dtype", numeric[0])
+            result = apply("dtype", numeric[0].tensor)
             return promoted(result) if tensors or factors else result
 
         return self.compute_in(natural, needs_float(formula))

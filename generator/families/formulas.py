@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opforge.core.expr import Formula, Operand, Uniform, names_read, parts_of
+from opforge.core.expr import (
+    Formula,
+    Load,
+    Operand,
+    Uniform,
+    needed_by,
+    parts_in,
+)
 from opforge.core.schema import Kind
 
 from ..model import Kernel
@@ -55,7 +62,7 @@ def analyze_reduce(family: Family) -> Kernel:
     formula = replace(
         formula, operands=(domain, *(o for o in formula.operands if o.name != domain.name))
     )
-    if any(node == Uniform("COUNT") for step in formula.steps for node in parts_of(step.value)):
+    if Uniform("COUNT") in parts_in(formula.steps):
         count = builder.declare("count", apply("reduced_count", domain.tensor, over))
         counted = ("COUNT", values.convert(builder, count, Kind.SCALAR))
         formula = replace(formula, uniforms=(*formula.uniforms, counted))
@@ -71,10 +78,9 @@ def analyze_reduce(family: Family) -> Kernel:
 
 def _reduced_operand(family: Family, formula: Formula) -> Operand:
     """The first tensor that is reduced, broadcast with any others. `over` names its dims."""
-    needed = {step.name for step in formula.steps if step.reducer}
-    for step in reversed(formula.steps):
-        needed |= names_read(step.value) if step.name in needed else set()
-    first, *others = (operand for operand in formula.operands if operand.name in needed)
+    reductions = (step.name for step in formula.steps if step.reducer)
+    read = parts_in(needed_by(reductions, formula.steps))
+    first, *others = (operand for operand in formula.operands if Load(operand.name) in read)
     if not others:
         return first
     builder, shape = family.builder, apply("shape", first.tensor)

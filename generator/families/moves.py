@@ -43,8 +43,8 @@ def analyze_copy(family: Family) -> Kernel:
     if isinstance(sources, Seq) and isinstance(targets, Seq):
         given, wanted = sources.length(builder), targets.length(builder)
         if given != wanted:
-            with builder.when(apply("!=", given, wanted)):
-                builder.emit(ir.Refuse(("cannot copy ", given, " tensors into ", wanted)))
+            differ = apply("!=", given, wanted)
+            builder.refuse_if(differ, "cannot copy ", given, " tensors into ", wanted)
     each_pair("plan_copy")
     with builder.block() as copies:
         each_pair("copy")
@@ -84,7 +84,6 @@ def _require_in_range(
         size = builder.let("size", apply("int_at", apply("shape", indexed), dim))
         data = lists.Data(index, zero, apply("numel", index))
         culprit = builder.declare("culprit", data.first_outside(zero, minus(size, ir.integer(1))))
-        with builder.when(apply(">=", culprit, zero)):
-            value = data.at(builder, culprit, trusted=True)
-            builder.emit(ir.Refuse(("the index ", value, " is outside a dim of size ", size)))
+        found, value = apply(">=", culprit, zero), data.at(builder, culprit, trusted=True)
+        builder.refuse_if(found, "the index ", value, " is outside a dim of size ", size)
     family.rules.data_rules += tuple(check)

@@ -13,7 +13,7 @@ from opforge.core.schema import Kind
 from ..model import Kernel, identifier_of
 from ..rules import ir, values
 from ..rules.expressions import located
-from ..rules.lists import Maybe
+from ..rules.lists import is_a, unwrapped
 from ..rules.primitives import apply
 from .base import Family
 
@@ -51,12 +51,12 @@ def analyze_own(family: Family) -> Kernel:
     for arg in node.args:
         with located(scope, arg):
             value = family.rules.lower(arg, scope)
-            inner = value.value if isinstance(value, Maybe) else value
-            is_tensor = isinstance(inner, ir.Expr) and inner.kind is Kind.TENSOR
+            if is_a(unwrapped(value), Kind.TENSOR):
+                value = unwrapped(value)
             name = ast.unparse(arg)
             while name in dict(given):
                 name += "_"
-            given.append((name, values.as_expr(family.builder, inner if is_tensor else value)))
+            given.append((name, values.as_expr(family.builder, value)))
 
     def natural() -> ir.Expr:
         for _, value in given:

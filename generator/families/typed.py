@@ -24,7 +24,7 @@ def typed(family: Family, formula: Formula, dtype: ir.Expr, product: str | None 
     tensors = {Load(o.name): possible(o.tensor) for o in formula.operands if not o.is_truth}
     leaves: dict[Leaf, Dtypes] = {t: each for t, each in tensors.items() if t.name != product}
     leaves |= {Uniform(name): possible(value) for name, value in formula.uniforms}
-    numeric = [o for o in formula.outputs if not (o.step.is_truth or o.step.is_position)]
+    numeric = formula.numeric_outputs
     is_float = needs_float(formula) or possible(dtype) <= FLOATS
 
     def is_float_despite(integers: frozenset[Leaf]) -> bool:
@@ -83,10 +83,7 @@ def _planned(
 def _check_bits(
     family: Family, source: Formula, result: Formula, facts: Facts, dtype: ir.Expr, is_float: bool
 ) -> None:
-    def refuse(test: ir.Expr, *message: str | ir.Expr) -> None:
-        with family.builder.when(test):
-            family.builder.emit(ir.Refuse(message))
-
+    refuse = family.builder.refuse_if
     if result.has_real_bit_operators:
         if is_float:
             raise family.error("& | ^ ~ << >> work on integers, not floats; a power is written **")
@@ -104,7 +101,7 @@ def _check_bits(
 def _inverted(formula: Formula, leaves: Mapping[Leaf, Dtypes]) -> list[Leaf]:
     """The leaves that reach a `~` as a bool in some calls, and as an integer in others."""
     steps = {step.name: step.value for step in formula.steps}
-    nodes = (node for value in steps.values() for node in f.parts_of(value))
+    nodes = f.parts_in(formula.steps)
     pending = [n.args[0] for n in nodes if isinstance(n, Apply) and n.name == "bit_not"]
     found: dict[Leaf, None] = {}
     while pending:

@@ -25,15 +25,15 @@ def analyze_window(family: Family) -> Kernel:
     ):
         if key in fields:
             raise SourceError(fields[key].locate(), f"'{key}' does not apply to this formula")
-    axes = family.typed("axes", Kind.INT)
+    axes, weighted = family.typed("axes", Kind.INT), "weight" in fields
     family.do("plan_windows", source, target, axes)
     if positions:
         family.require_int64("the result of positions", positions)
         family.require_shape("the result of positions", positions, apply("shape", target))
     dtype = family.compute_in(lambda: apply("dtype", target))
-    if "weight" in fields:
-        with builder.when(negate(apply("is_float", dtype))):
-            builder.emit(ir.Refuse(("taps with weights need a float dtype, not ", dtype)))
+    if weighted:
+        not_float = negate(apply("is_float", dtype))
+        builder.refuse_if(not_float, "taps with weights need a float dtype, not ", dtype)
 
     def size_of(axis: ir.Expr) -> ir.Expr:
         return apply("int_at", apply("shape", target), minus(axis, axes))
@@ -47,7 +47,7 @@ def analyze_window(family: Family) -> Kernel:
         return builder.let(key, family.rules.typed(fields[key].expression(), scope, kind))
 
     filled = apply(">", apply("numel", target), ir.integer(0))
-    if "weight" in fields:
+    if weighted:
         with builder.when(filled), builder.loop(axes) as a:
             family.do("plan_weights", size_of(a), value("count", Kind.INT, a=a))
     with (
@@ -57,9 +57,9 @@ def analyze_window(family: Family) -> Kernel:
         builder.loop(size_of(a)) as o,
     ):
         start, step = (value(key, Kind.INT, a=a, o=o) for key in ("start", "step"))
-        count = value("count", Kind.INT, a=a, **{} if "weight" in fields else {"o": o})
+        count = value("count", Kind.INT, a=a, **{} if weighted else {"o": o})
         family.do("add_window", a, start, count, step, value("divisor", Kind.FLOAT, a=a, o=o))
-        if "weight" in fields:
+        if weighted:
             with builder.loop(count) as k:
                 family.do("add_weight", a, value("weight", Kind.FLOAT, a=a, o=o, k=k))
     given = {
@@ -68,9 +68,8 @@ def analyze_window(family: Family) -> Kernel:
         "positions": positions or ir.Const(None, Kind.TENSOR),
         "axes": axes,
         "reducer": ir.text(reducer),
-        "weighted": ir.Const("weight" in fields, Kind.BOOL),
+        "weighted": ir.Const(weighted, Kind.BOOL),
     }
-    weighted = "weight" in fields
     return Kernel(tuple(given.items()), reducer=reducer, tables=tuple(tables), weighted=weighted)
 
 

@@ -12,6 +12,7 @@ from opforge.core.errors import Location, Mistake
 from ..registry.source import Snippet, moved_to
 from ..rules.defs import Definitions, read_defs
 from ..rules.scope import CONSTANTS
+from ..rules.site import wrong_count
 
 # A registry's own def of the same name comes first.
 _SHORTHANDS = """\
@@ -37,7 +38,7 @@ def shorthands() -> Definitions:
 def parameters_of(function: ast.FunctionDef, call: ast.Call) -> list[str]:
     names = [arg.arg for arg in function.args.args]
     if len(call.args) != len(names):
-        raise Mistake(f"wrong number of arguments for {function.name}({', '.join(names)})")
+        raise wrong_count(function.name, names)
     return names
 
 

@@ -18,7 +18,7 @@ from opforge.core.expr import (
     Number,
     Step,
     Uniform,
-    parts_of,
+    parts_in,
 )
 from opforge.core.schema import Kind
 
@@ -162,6 +162,5 @@ def needs_float(formula: Formula) -> bool:
     return any(value.name == "float_to_scalar" for value in declared) or any(
         (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
         or (isinstance(node, Number) and isinstance(node.value, float))
-        for step in formula.steps
-        for node in parts_of(step.value)
+        for node in parts_in(formula.steps)
     )

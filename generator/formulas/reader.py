@@ -26,9 +26,10 @@ from opforge.core.expr import (
     Uniform,
     names_read,
     needed_by,
-    parts_of,
+    parts_in,
 )
 from opforge.core.schema import Kind
+from opforge.core.spelling import counted
 
 from ..names import formula_name
 from ..registry.advice import for_formula, for_formula_function, for_name
@@ -37,7 +38,7 @@ from ..rules import ir, values
 from ..rules.budget import MAX_CALLS, check_size
 from ..rules.expressions import located
 from ..rules.functions import BUILTINS
-from ..rules.lists import Maybe
+from ..rules.lists import Maybe, Value, is_a, unwrapped
 from ..rules.op_rules import OpRules
 from ..rules.possible_dtypes import PossibleDtypes
 from ..rules.primitives import apply
@@ -148,7 +149,7 @@ class FormulaReader:
     def _finished(self, outputs: list[Output]) -> Formula:
         """Drops what no output needs, and finds the operands that are only ever tested."""
         steps = needed_by((output.step.name for output in outputs), list(self.steps.values()))
-        nodes = [node for step in steps for node in parts_of(step.value)]
+        nodes = parts_in(steps)
         operands = [operand for name, operand in self.operands.items() if Load(name) in nodes]
         tested = [
             nodes.count(Load(operand.name)) == nodes.count(Apply("nonzero", (Load(operand.name),)))
@@ -232,9 +233,7 @@ class FormulaReader:
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 return False
             case ast.Name(name):
-                value = self.scope.values.get(name)
-                value = value.value if isinstance(value, Maybe) else value
-                is_tensor = isinstance(value, ir.Expr) and value.kind is Kind.TENSOR
+                is_tensor = is_a(unwrapped(self.scope.values.get(name)), Kind.TENSOR)
                 return is_tensor or name in self._locals or name == "COUNT"
         children = ast.iter_child_nodes(node)
         return any(self._varies(child) for child in children if isinstance(child, ast.expr))
@@ -315,7 +314,7 @@ class FormulaReader:
             hint = "; 'over' names its dims" if name in _REDUCERS else ""
             if name in ("min", "max") and len(args) == 1:
                 hint = f"; that of a row is {name.upper()}, in a reduce formula"
-            raise Mistake(f"{name} takes {known[name]} argument{'s' * (known[name] > 1)}{hint}")
+            raise Mistake(f"{name} takes {counted(known[name], 'argument')}{hint}")
         if name == "default":
             return self._defaulted(node, *args)
         if name == "DOT":
@@ -393,7 +392,7 @@ class FormulaReader:
         value = self.rules.lower(node, self.scope)
         if isinstance(value, ir.Const) and isinstance(value.value, int | float):
             return Number(+value.value)
-        if isinstance(value, ir.Expr) and value.kind is Kind.TENSOR:
+        if is_a(value, Kind.TENSOR):
             declared = self.rules.scope.values.get(text)
             return self._operand(text, _hint(node), value if declared is None else declared, 0)
         if not isinstance(value, ir.Expr) or value.kind not in values.NUMBERS:
@@ -407,10 +406,10 @@ class FormulaReader:
         self.uniforms[name] = values.convert(self.rules.builder, value, Kind.SCALAR)
         return Uniform(name)
 
-    def _operand(self, text: str, hint: str, value: object, fallback: float) -> Load:
+    def _operand(self, text: str, hint: str, value: Value, fallback: float) -> Load:
         name = self._name(text, hint)
-        tensor = value.value if isinstance(value, Maybe) else value
-        if not isinstance(tensor, ir.Expr) or tensor.kind is not Kind.TENSOR:
+        tensor = unwrapped(value)
+        if not is_a(tensor, Kind.TENSOR):
             raise Mistake("expected a tensor")
         if isinstance(value, Maybe):
             # A whole number must not make the formula compute integers as floats.

@@ -67,10 +67,11 @@ class Typing:
         chosen = {name: self._twin(Local(name)) for name in integer_outputs}
         names = [chosen.get(o.step.name, o.step.name) for o in self._source.outputs]
         steps = f.needed_by(names, list(self._steps.values()))
-        nodes = [node for step in steps for node in f.parts_of(step.value)]
+        nodes = f.parts_in(steps)
         is_wide = any(id(node) in self._wide for node in nodes)
         is_wide |= any(step.is_integer and step.reducer is not None for step in steps)
-        operands, nodes, steps = self._loaded(steps)
+        operands, steps = self._loaded(steps)
+        nodes = f.parts_in(steps)
         by_name = {step.name: step for step in steps}
         has_integers = any(getattr(part, "is_integer", False) for part in (*nodes, *steps))
         uniforms = {node.name for node in nodes if isinstance(node, Uniform)}
@@ -87,11 +88,9 @@ class Typing:
             ("int64" if is_wide else "int32") if has_integers else None,
         )
 
-    def _loaded(
-        self, steps: tuple[Step, ...]
-    ) -> tuple[tuple[Operand, ...], list[Expr], tuple[Step, ...]]:
+    def _loaded(self, steps: tuple[Step, ...]) -> tuple[tuple[Operand, ...], tuple[Step, ...]]:
         """A tensor of integers that is only ever converted is loaded as real."""
-        nodes = [node for step in steps for node in f.parts_of(step.value)]
+        nodes = f.parts_in(steps)
         operands = []
         for name, operand in self._operands.items():
             uses, converted = nodes.count(Load(name)), nodes.count(_real(Load(name)))
@@ -110,8 +109,7 @@ class Typing:
                 return node
             return reals.get(node) or replace(node, args=tuple(map(plain, node.args)))
 
-        steps = tuple(replace(step, value=plain(step.value)) for step in steps)
-        return tuple(operands), [n for step in steps for n in f.parts_of(step.value)], steps
+        return tuple(operands), tuple(replace(step, value=plain(step.value)) for step in steps)
 
     # Steps
 

@@ -79,6 +79,10 @@ class Builder:
             yield
         self.emit(ir.If(condition, tuple(body)))
 
+    def refuse_if(self, condition: ir.Expr, *message: str | ir.Expr) -> None:
+        with self.when(condition):
+            self.emit(ir.Refuse(message))
+
     @contextmanager
     def loop(self, count: ir.Expr) -> Iterator[ir.Var]:
         if any(

@@ -15,6 +15,7 @@ from .builder import Builder
 from .functions import BUILTINS
 from .lists import Maybe, Stored, Value
 from .scope import Scope
+from .site import wrong_count
 from .statements import Statements, always_returns
 from .tidy import without_unused
 
@@ -64,7 +65,7 @@ class DefCalls:
         node, snippet = self.definitions[name]
         names = [arg.arg for arg in node.args.args]
         if len(args) != len(names):
-            raise Mistake(f"wrong number of arguments for {name}({', '.join(names)})")
+            raise wrong_count(name, names)
         if name in self._active:
             raise Mistake(f"'{name}' calls itself, and rules have no recursion")
         if len(self._active) == MAX_CALLS:
@@ -112,6 +113,10 @@ class DefCalls:
                 used.insert(0, function)
                 called |= ir.defs_called_in(function.body)
         return tuple(used)
+
+    def primitives_in(self, block: ir.Block) -> set[str]:
+        """With those of the defs that it calls."""
+        return ir.primitives_in(block, *(function.body for function in self.used_by(block)))
 
     def _adopted(self, functions: tuple[ir.Function, ...]) -> bool:
         """Takes defs that another op lowered, unless this op has other uses for their names."""

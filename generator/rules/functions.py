@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 
 from opforge.core.errors import Mistake
 from opforge.core.schema import Kind
 
 from . import ir, lists
 from .builder import Builder
-from .lists import Computed, Data, Indexed, Maybe, Seq, Stream, Taken, Value
+from .lists import Computed, Data, Indexed, Maybe, Seq, Stream, Taken, Value, kind_of
 from .operators import minus_sign
 from .primitives import apply, minus, negate, plus
-from .site import Builtins, Site
+from .site import Builtins, Site, wrong_count
 from .values import NUMBERS, as_expr, as_list, choose, convert, noun, wrap
 from .view_functions import VIEW_BUILTINS
 
@@ -26,6 +27,15 @@ BUILTINS = Builtins(VIEW_BUILTINS)
 builtin = BUILTINS.add
 _signature = functools.cache(inspect.signature)
 
+BUILTINS.add_primitive("count_nonzero", tensor=TENSOR)
+BUILTINS.add_primitive("single", number=FLOAT)
+BUILTINS.add_primitive("int", "truncate", number=Kind.SCALAR)
+BUILTINS.add_primitive("ceil", number=FLOAT)
+BUILTINS.add_primitive("floor", number=FLOAT)
+BUILTINS.add_primitive("is_float", dtype=DTYPE)
+BUILTINS.add_primitive("can_cast", source=DTYPE, target=DTYPE)
+BUILTINS.add_primitive("fits", number=Kind.SCALAR, dtype=DTYPE)
+
 
 def call_builtin(
     name: str, builder: Builder, args: list[Value], labels: list[str], hint: str | None
@@ -35,8 +45,7 @@ def call_builtin(
     try:
         signature.bind(site, *args)
     except TypeError:
-        usage = ", ".join(list(signature.parameters)[1:])
-        raise Mistake(f"wrong number of arguments for {name}({usage})") from None
+        raise wrong_count(name, list(signature.parameters)[1:]) from None
     return BUILTINS[name](site, *args)
 
 
@@ -73,7 +82,7 @@ def _enumerate(site: Site, items: Value) -> Value:
 
 
 def _is_fraction(*values: Value) -> bool:
-    return any(isinstance(value, ir.Expr) and value.kind is FLOAT for value in values)
+    return FLOAT in map(kind_of, values)
 
 
 def _extreme(site: Site, name: str, a: Value, b: Value) -> ir.Expr:
@@ -83,14 +92,21 @@ def _extreme(site: Site, name: str, a: Value, b: Value) -> ir.Expr:
     return apply("choose", apply("<" if name == "min" else ">", y, x), y, x)
 
 
-def _fold(site: Site, items: Value, primitive: str, start: ir.Const) -> ir.Expr:
-    total = site.builder.declare(site.hint, start)
+def _accumulate(
+    builder: Builder, total: ir.Var, primitive: str, items: Value, term: Callable[[Value], ir.Expr]
+) -> ir.Var:
+    """Emits `total = primitive(total, term(item))` for each item."""
 
     def step(item: Value) -> None:
-        site.builder.emit(ir.Assign(total, apply(primitive, total, site.typed(item, start.kind))))
+        builder.emit(ir.Assign(total, apply(primitive, total, term(item))))
 
-    as_list(items).each(site.builder, step)
+    as_list(items).each(builder, step)
     return total
+
+
+def _fold(site: Site, items: Value, primitive: str, start: ir.Const) -> ir.Expr:
+    total = site.builder.declare(site.hint, start)
+    return _accumulate(site.builder, total, primitive, items, lambda x: site.typed(x, start.kind))
 
 
 @builtin
@@ -121,26 +137,19 @@ def _max(site: Site, a: Value, b: Value = None) -> Value:
     return _extreme(site, "max", a, b)
 
 
-def _search(site: Site, conditions: Value, wanted: bool) -> ir.Var:
-    found = site.builder.declare("found", ir.FALSE)
-
-    def step(item: Value) -> None:
-        condition = site.typed(item, BOOL)
-        hit = condition if wanted else negate(condition)
-        site.builder.emit(ir.Assign(found, apply("or", found, hit)))
-
-    as_list(conditions).each(site.builder, step)
-    return found
-
-
 @builtin
 def _any(site: Site, conditions: Value) -> Value:
-    return _search(site, conditions, True)
+    found = site.builder.declare("found", ir.FALSE)
+    return _accumulate(site.builder, found, "or", conditions, lambda x: site.typed(x, BOOL))
 
 
 @builtin
 def _all(site: Site, conditions: Value) -> Value:
-    return negate(_search(site, conditions, False))
+    def fails(condition: Value) -> ir.Expr:
+        return negate(site.typed(condition, BOOL))
+
+    found = site.builder.declare("found", ir.FALSE)
+    return negate(_accumulate(site.builder, found, "or", conditions, fails))
 
 
 @builtin
@@ -195,11 +204,6 @@ def _first_shared(site: Site, starts: Value, counts: Value) -> Value:
     return apply("first_shared", *whole)
 
 
-@builtin
-def _count_nonzero(site: Site, tensor: Value) -> Value:
-    return apply("count_nonzero", site.typed(tensor, TENSOR))
-
-
 # Numbers and dims
 
 
@@ -217,26 +221,6 @@ def _abs(site: Site, number: Value) -> Value:
 
 
 @builtin
-def _single(site: Site, number: Value) -> Value:
-    return apply("single", site.typed(number, FLOAT))
-
-
-@builtin
-def _int(site: Site, number: Value) -> Value:
-    return apply("truncate", site.typed(number, Kind.SCALAR))
-
-
-@builtin
-def _ceil(site: Site, number: Value) -> Value:
-    return apply("ceil", site.typed(number, Kind.FLOAT))
-
-
-@builtin
-def _floor(site: Site, number: Value) -> Value:
-    return apply("floor", site.typed(number, Kind.FLOAT))
-
-
-@builtin
 def _axis(site: Site, dim: Value, rank: Value) -> Value:
     return apply("axis", ir.text(site.labels[0]), site.typed(dim, INT), site.typed(rank, INT))
 
@@ -251,7 +235,7 @@ def _axes(site: Site, dims: Value, rank: Value) -> Value:
 
 
 def _vote(builder: Builder, voter: Value) -> ir.Expr:
-    kind = voter.kind if isinstance(voter, ir.Expr) else None
+    kind = kind_of(voter)
     if kind in NUMBERS:
         return apply("scalar_vote", convert(builder, voter, Kind.SCALAR))
     if kind not in (TENSOR, DTYPE):
@@ -261,31 +245,9 @@ def _vote(builder: Builder, voter: Value) -> ir.Expr:
 
 @builtin
 def _promote(site: Site, voters: Value) -> Value:
-    builder, seq = site.builder, as_list(voters)
-    if isinstance(seq, lists.Literal) and seq.items:
-        joined = _vote(builder, seq.items[0])
-        for voter in seq.items[1:]:
-            joined = apply("join_votes", joined, _vote(builder, voter))
-        return apply("elected", joined)
+    builder, vote = site.builder, functools.partial(_vote, site.builder)
+    if isinstance(voters, lists.Literal) and voters.items:
+        join = functools.partial(apply, "join_votes")
+        return apply("elected", functools.reduce(join, map(vote, voters.items)))
     votes = builder.declare("votes", ZERO)
-
-    def step(voter: Value) -> None:
-        builder.emit(ir.Assign(votes, apply("join_votes", votes, _vote(builder, voter))))
-
-    seq.each(builder, step)
-    return apply("elected", votes)
-
-
-@builtin
-def _is_float(site: Site, dtype: Value) -> Value:
-    return apply("is_float", site.typed(dtype, DTYPE))
-
-
-@builtin
-def _can_cast(site: Site, source: Value, target: Value) -> Value:
-    return apply("can_cast", site.typed(source, DTYPE), site.typed(target, DTYPE))
-
-
-@builtin
-def _fits(site: Site, number: Value, dtype: Value) -> Value:
-    return apply("fits", site.typed(number, Kind.SCALAR), site.typed(dtype, DTYPE))
+    return apply("elected", _accumulate(builder, votes, "join_votes", voters, vote))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Union
+from typing import TypeGuard, Union
 
 from opforge.core.errors import Mistake
 from opforge.core.schema import Kind
@@ -29,6 +29,18 @@ class Maybe:
 # None is the literal None, and a tuple is an element of zip or enumerate.
 Value = Union[ir.Expr, Maybe, "Seq", tuple["Value", ...], None]
 Visit = Callable[[Value], None]
+
+
+def kind_of(value: Value) -> Kind | None:
+    return value.kind if isinstance(value, ir.Expr) else None
+
+
+def is_a(value: Value, kind: Kind) -> TypeGuard[ir.Expr]:
+    return kind_of(value) is kind
+
+
+def unwrapped(value: Value) -> Value:
+    return value.value if isinstance(value, Maybe) else value
 
 
 class Seq:
@@ -246,8 +258,7 @@ def each_numbered(builder: Builder, seq: Seq, visit: Callable[[ir.Expr, Value], 
 
 
 def holds_ints(builder: Builder, seq: Seq) -> bool:
-    example = seq.example(builder)
-    return isinstance(example, ir.Expr) and example.kind is Kind.INT
+    return is_a(seq.example(builder), Kind.INT)
 
 
 def indexed(builder: Builder, seq: Seq) -> Indexed:
@@ -273,8 +284,8 @@ def _choice_among(seq: Seq) -> Indexed | None:
 
 def append_all(builder: Builder, target: ir.Var, seq: Seq) -> None:
     def push(item: Value) -> None:
-        if not (isinstance(item, ir.Expr) and item.kind is Kind.INT):
-            is_float = isinstance(item, ir.Expr) and item.kind is Kind.FLOAT
+        if not is_a(item, Kind.INT):
+            is_float = is_a(item, Kind.FLOAT)
             advice = "divide with //" if is_float else "spread a list inside another with *"
             raise Mistake(f"expected a list of integers; {advice}")
         builder.emit(ir.Do(apply("push", target, item)))
@@ -294,7 +305,7 @@ def borrowed(seq: Seq) -> ir.Expr | None:
     if isinstance(seq, Stored):
         return seq.expr
     if isinstance(seq, Literal):
-        ints = [item for item in seq.items if isinstance(item, ir.Expr) and item.kind is Kind.INT]
+        ints = [item for item in seq.items if is_a(item, Kind.INT)]
         if len(ints) == len(seq.items):
             return apply("list", *ints) if ints else ir.Const(None, Kind.INTS)
     return None

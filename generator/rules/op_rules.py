@@ -14,7 +14,7 @@ from . import ir, values
 from .builder import Builder
 from .defs import DefCalls
 from .expressions import located
-from .lists import Maybe, Stored, Value
+from .lists import Maybe, Stored, Value, unwrapped
 from .primitives import PRIMITIVES, apply
 from .scope import Scope
 from .statements import Statements
@@ -49,10 +49,7 @@ class OpRules(Statements):
             node = params[param]
             self.scope = self._check_type(param, node.annotation or node, self.scope)
             if param.length is not None or param.axis_of is not None:
-                value = self.scope.values[param.name]
-                plain = values.as_expr(
-                    self.builder, value.value if isinstance(value, Maybe) else value
-                )
+                plain = values.as_expr(self.builder, unwrapped(self.scope.values[param.name]))
                 self.builder.emit(ir.Do(apply("normalised", ir.text(param.name), plain)))
 
     def lower_all(self, rules: Snippet) -> None:
@@ -108,8 +105,7 @@ class OpRules(Statements):
         return self.run(module.body, scope)
 
     def reads_data(self, block: ir.Block) -> bool:
-        used = ir.primitives_in(block, *(function.body for function in self.defs.used_by(block)))
-        return any(PRIMITIVES[name].reads_data for name in used)
+        return any(PRIMITIVES[name].reads_data for name in self.defs.primitives_in(block))
 
     def statement(self, node: ast.stmt, scope: Scope) -> Scope:
         match node:

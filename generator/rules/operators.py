@@ -11,7 +11,7 @@ from opforge.core.schema import Kind
 
 from . import ir, lists
 from .builder import Builder
-from .lists import Computed, Joined, Literal, Maybe, Seq, Value
+from .lists import Computed, Joined, Literal, Maybe, Seq, Value, is_a, kind_of
 from .primitives import apply, either, negate
 from .values import NUMBERS, as_list, convert, noun
 
@@ -44,12 +44,8 @@ def whole_number(value: int) -> ir.Const:
     return ir.integer(value)
 
 
-def _kind(value: Value) -> Kind | None:
-    return value.kind if isinstance(value, ir.Expr) else None
-
-
 def _are_integers(*values: Value) -> bool:
-    return all(_kind(value) in (Kind.BOOL, Kind.INT) for value in values)
+    return all(kind_of(value) in (Kind.BOOL, Kind.INT) for value in values)
 
 
 def arithmetic(builder: Builder, sign: ast.operator, left: Value, right: Value) -> Value:
@@ -67,7 +63,7 @@ def arithmetic(builder: Builder, sign: ast.operator, left: Value, right: Value) 
             case ir.Const(int(a)), ir.Const(int(b)) if b != 0:
                 return whole_number(fold(a, b))
         return apply(name, convert(builder, left, Kind.INT), convert(builder, right, Kind.INT))
-    if _kind(left) in NUMBERS and _kind(right) in NUMBERS and type(sign) in _ON_FLOATS:
+    if kind_of(left) in NUMBERS and kind_of(right) in NUMBERS and type(sign) in _ON_FLOATS:
         operands = (convert(builder, side, Kind.FLOAT) for side in (left, right))
         return apply(_ON_FLOATS[type(sign)], *operands)
     cause = f"this operator does not apply to {noun(left)} and {noun(right)}"
@@ -77,7 +73,7 @@ def arithmetic(builder: Builder, sign: ast.operator, left: Value, right: Value) 
 def _advice(left: Value, right: Value, for_numbers: str = "") -> str:
     if left is None or right is None:
         return "; write 'is None'"
-    kinds = {_kind(left), _kind(right)}
+    kinds = {kind_of(left), kind_of(right)}
     if Kind.TENSOR in kinds:
         return "; rules see a tensor's .shape and .dtype, and only the formula sees its elements"
     if kinds == {Kind.DTYPE, Kind.STR}:
@@ -91,7 +87,7 @@ def minus_sign(builder: Builder, value: Value) -> Value:
     match value:
         case ir.Const(float(number)):
             return ir.Const(-number, Kind.FLOAT)
-        case _ if _kind(value) is Kind.SCALAR:
+        case _ if kind_of(value) is Kind.SCALAR:
             return apply("negate_scalar", convert(builder, value, Kind.SCALAR))
     return arithmetic(builder, ast.Sub(), ir.integer(0), value)
 
@@ -104,14 +100,14 @@ def compare(builder: Builder, test: ast.cmpop, left: Value, right: Value) -> ir.
             given: ir.Expr = ir.Const(left is not None, Kind.BOOL)
             if isinstance(left, Maybe):
                 given = left.present
-            elif isinstance(left, ir.Expr) and left.kind is Kind.TENSOR:  # from a list with holes
+            elif is_a(left, Kind.TENSOR):  # from a list with holes
                 given = apply("present", left)
             return given if isinstance(test, ast.IsNot) else negate(given)
         case ast.In() | ast.NotIn():
             found = _contains(builder, as_list(right), left)
             return found if isinstance(test, ast.In) else negate(found)
     sign = _SIGNS[type(test)]
-    if _kind(left) in NUMBERS and _kind(right) in NUMBERS:
+    if kind_of(left) in NUMBERS and kind_of(right) in NUMBERS:
         kind = Kind.INT if _are_integers(left, right) else Kind.FLOAT
         return apply(sign, convert(builder, left, kind), convert(builder, right, kind))
     if sign in ("==", "!="):
@@ -125,8 +121,8 @@ def _equal(builder: Builder, left: Value, right: Value) -> ir.Expr:
         return apply("and", left.present, compare(builder, ast.Eq(), left.value, right))
     if isinstance(left, Seq) and isinstance(right, Seq):
         return apply("same_ints", *(convert(builder, side, Kind.INTS) for side in (left, right)))
-    kind = _kind(left)
-    if kind in (Kind.STR, Kind.DTYPE) and _kind(right) is kind:
+    kind = kind_of(left)
+    if kind in (Kind.STR, Kind.DTYPE) and kind_of(right) is kind:
         sides = (convert(builder, side, kind) for side in (left, right))
         return apply("same_text" if kind is Kind.STR else "==", *sides)
     raise Mistake(f"cannot compare {noun(left)} with {noun(right)}{_advice(left, right)}")

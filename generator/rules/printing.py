@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from opforge.core.dtypes import macro
 from opforge.core.schema import Kind
 
 from . import ir
 from .primitives import ATOM, COMPARISON, PRIMITIVES, Primitive, builds
+from .spellings import SPELLINGS
 
 INDENT = "    "
+_STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # the C types that own their items
 
 
 class Printer:
@@ -56,34 +59,9 @@ class Printer:
 
 
 class PythonPrinter(Printer):
-    TYPES = {  # noqa: RUF012
-        Kind.BOOL: "bool",
-        Kind.INT: "int",
-        Kind.FLOAT: "float",
-        Kind.SCALAR: "float",
-        Kind.STR: "str",
-        Kind.DTYPE: "str",
-        Kind.INTS: "list[int]",
-        Kind.TENSOR: "rt.Tensor",
-        Kind.TENSORS: "list[rt.Tensor]",
-        Kind.FLOATS: "list[float]",
-    }
-    _EMPTY = {  # noqa: RUF012
-        Kind.BOOL: "False",
-        Kind.INT: "0",
-        Kind.FLOAT: "0.0",
-        Kind.SCALAR: "rt.scalar(0)",
-        Kind.STR: "''",
-        Kind.DTYPE: "'bool'",
-        Kind.INTS: "list[int]()",
-        Kind.TENSOR: "rt.ABSENT",
-        Kind.TENSORS: "list[rt.Tensor]()",
-        Kind.FLOATS: "list[float]()",
-    }
-
     def function(self, function: ir.Function) -> str:
-        params = ", ".join(f"{p.name}: {self.TYPES[p.kind]}" for p in function.params)
-        head = f"def {function.name}({params}) -> {self.TYPES[function.result]}:"
+        params = ", ".join(f"{p.name}: {SPELLINGS[p.kind].python_type}" for p in function.params)
+        head = f"def {function.name}({params}) -> {SPELLINGS[function.result].python_type}:"
         return "\n".join([head, *self.indented(function.body)])
 
     def statement(self, statement: ir.Statement) -> Iterator[str]:
@@ -112,11 +90,9 @@ class PythonPrinter(Printer):
     def expr(self, expr: ir.Expr) -> str:
         match expr:
             case ir.Const(None, kind):
-                return self._EMPTY[kind]
-            case ir.Const(float(value)) if not math.isfinite(value):
-                return f"float('{value}')"
+                return SPELLINGS[kind].python_empty
             case ir.Const(value):
-                return repr(value)
+                return python_literal(value)
             case ir.Var(name):
                 return name
             case ir.Apply(name):
@@ -124,9 +100,8 @@ class PythonPrinter(Printer):
             case ir.CallDef(name, args):
                 return f"{name}({', '.join(map(self.expr, args))})"
             case ir.Argument(_, name, kind, optional):
-                if optional:
-                    return f"{self._EMPTY[kind]} if args[{name!r}] is None else args[{name!r}]"
-                return f"args[{name!r}]"
+                value, empty = f"args[{name!r}]", SPELLINGS[kind].python_empty
+                return f"{empty} if {value} is None else {value}" if optional else value
             case ir.Given(_, name):
                 return f"args[{name!r}] is not None"
 
@@ -135,50 +110,12 @@ class CPrinter(Printer):
     """A refusal inside an expression is recorded in `call`, and evaluation goes on harmlessly:
     only the first one counts, and loops stop."""
 
-    TYPES = {  # noqa: RUF012
-        Kind.BOOL: "bool ",
-        Kind.INT: "int64_t ",
-        Kind.FLOAT: "double ",
-        Kind.SCALAR: "of_scalar ",
-        Kind.STR: "const char *",
-        Kind.DTYPE: "of_dtype ",
-        Kind.INTS: "of_ints ",
-        Kind.TENSOR: "const of_tensor *",
-        Kind.TENSORS: "of_tensors ",
-        Kind.FLOATS: "of_floats ",
-    }
-    _STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # noqa: RUF012
-    MEMBERS = {  # of `of_value`  # noqa: RUF012
-        Kind.BOOL: "flag",
-        Kind.INT: "integer",
-        Kind.FLOAT: "real",
-        Kind.SCALAR: "scalar",
-        Kind.STR: "text",
-        Kind.DTYPE: "dtype",
-        Kind.INTS: "ints",
-        Kind.TENSOR: "tensor",
-        Kind.TENSORS: "tensors",
-        Kind.FLOATS: "floats",
-    }
-    _EMPTY = {  # noqa: RUF012
-        Kind.BOOL: "false",
-        Kind.INT: "0",
-        Kind.FLOAT: "0.0",
-        Kind.SCALAR: "of_int_scalar(0)",
-        Kind.STR: '""',
-        Kind.DTYPE: "OF_BOOL",
-        Kind.INTS: "OF_NO_INTS",
-        Kind.TENSOR: "&of_no_tensor",
-        Kind.TENSORS: "OF_NO_TENSORS",
-        Kind.FLOATS: "OF_NO_FLOATS",
-    }
-
     def __init__(self, result: Kind | None = None) -> None:
         self.result = result  # of the def being printed
 
     def function(self, function: ir.Function) -> str:
-        result = self._STORAGE.get(function.result, self.TYPES[function.result])
-        params = "".join(f", {self.TYPES[p.kind]}{p.name}" for p in function.params)
+        result = _STORAGE.get(function.result, SPELLINGS[function.result].c_type)
+        params = "".join(f", {SPELLINGS[p.kind].c_type}{p.name}" for p in function.params)
         body = list(CPrinter(function.result).indented(function.body))
         read = set(ir.read_by(function.body))
         unused = [p.name for p in function.params if p not in read]
@@ -192,7 +129,7 @@ class CPrinter(Printer):
             case ir.Let(ir.Var(name, Kind.INTS, True), ir.Const()):
                 yield f"of_dims {name} = {{0}};"
             case ir.Let(target, value):
-                declared = (self._STORAGE if target.owned else self.TYPES)[target.kind]
+                declared = _STORAGE[target.kind] if target.owned else SPELLINGS[target.kind].c_type
                 yield f"{declared}{target.name} = {self._stored(value, target.owned)};"
             case ir.Assign(target, value):
                 yield f"{target.name} = {self._stored(value, target.owned)};"
@@ -223,13 +160,13 @@ class CPrinter(Printer):
                     yield f"return {refusal}"
                 else:
                     yield refusal
-                    storage = self._STORAGE.get(self.result)
-                    empty = self._EMPTY[self.result]
+                    storage = _STORAGE.get(self.result)
+                    empty = SPELLINGS[self.result].c_empty
                     yield f"return ({storage.strip()}){{0}};" if storage else f"return {empty};"
             case ir.Return(None):
                 yield "return call->status;"
             case ir.Return(result) if result is not None:
-                yield f"return {self._stored(result, result.kind in self._STORAGE)};"
+                yield f"return {self._stored(result, result.kind in _STORAGE)};"
 
     def _variadic(self, expr: ir.Expr) -> str:
         # A literal would travel as a plain int.
@@ -255,11 +192,11 @@ class CPrinter(Printer):
     def expr(self, expr: ir.Expr) -> str:
         match expr:
             case ir.Const(None, kind):
-                return self._EMPTY[kind]
+                return SPELLINGS[kind].c_empty
             case ir.Const(bool(value)):
                 return str(value).lower()
             case ir.Const(str(value), kind):
-                return f"OF_{value.upper()}" if kind is Kind.DTYPE else c_string(value)
+                return macro(value) if kind is Kind.DTYPE else c_string(value)
             case ir.Const(int(number) | float(number)):
                 return c_number(number)
             case ir.Var(name, kind, True):
@@ -278,7 +215,7 @@ class CPrinter(Printer):
             case ir.CallDef(name, args):
                 return f"{name}({', '.join(['call', *map(self.expr, args)])})"
             case ir.Argument(position, _, kind, optional):
-                member, empty = self.MEMBERS[kind], self._EMPTY[kind]
+                member, empty = SPELLINGS[kind].c_member, SPELLINGS[kind].c_empty
                 value = f"args[{position}].as.{member}"
                 return f"args[{position}].none ? {empty} : {value}" if optional else value
             case ir.Given(position):
@@ -305,6 +242,11 @@ def message_format(message: tuple[str | ir.Expr, ...]) -> tuple[str, list[ir.Exp
         for part in message
     )
     return template, [part for part in message if not isinstance(part, str)]
+
+
+def python_literal(value: object) -> str:
+    needs_call = isinstance(value, float) and not math.isfinite(value)
+    return f"float('{value}')" if needs_call else repr(value)
 
 
 def c_string(text: str) -> str:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from opforge.core.errors import Mistake
 from opforge.core.schema import Kind
 
 from . import ir
 from .builder import Builder
 from .lists import Value
-from .primitives import builds
+from .primitives import apply, builds
 from .values import convert, wrap
 
 
@@ -36,3 +37,17 @@ class Builtins(dict[str, Builtin]):
     def add(self, function: Builtin) -> Builtin:
         self[function.__name__.strip("_")] = function
         return function
+
+    def add_primitive(self, name: str, primitive: str | None = None, /, **params: Kind) -> None:
+        """A builtin that only converts its arguments, and applies the primitive of its name."""
+
+        def lower(site: Site, *args: Value) -> Value:
+            if len(args) != len(params):
+                raise wrong_count(name, params)
+            return site.result(apply(primitive or name, *map(site.typed, args, params.values())))
+
+        self[name] = lower
+
+
+def wrong_count(function: str, params: Iterable[str]) -> Mistake:
+    return Mistake(f"wrong number of arguments for {function}({', '.join(params)})")

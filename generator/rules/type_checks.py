@@ -7,6 +7,7 @@ from collections.abc import Iterator, MutableMapping
 from opforge.core import dtypes
 from opforge.core.errors import Mistake
 from opforge.core.schema import MAX_RANK, MAX_TENSORS, Kind, Param
+from opforge.core.spelling import counted
 
 
 def rules_for(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]:
@@ -94,11 +95,10 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
     pattern = [str(dim) for dim in param.pattern]
     star = next((i for i, dim in enumerate(pattern) if dim.startswith("*")), None)
     fixed = len(pattern) - (star is not None)
-    plural = "" if fixed == 1 else "s"
     if star is None:
-        yield rule(f"{tensor}.rank == {fixed}", f"must have {fixed} dim{plural}")
+        yield rule(f"{tensor}.rank == {fixed}", f"must have {counted(fixed, 'dim')}")
     elif fixed:
-        yield rule(f"{tensor}.rank >= {fixed}", f"must have at least {fixed} dim{plural}")
+        yield rule(f"{tensor}.rank >= {fixed}", f"must have at least {counted(fixed, 'dim')}")
     for i, dim in enumerate(pattern):
         position = i if star is None or i <= star else i - len(pattern)
         size, where = f"{tensor}.shape[{position}]", f"dim {position}"

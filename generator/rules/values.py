@@ -9,7 +9,7 @@ from opforge.core.schema import Kind
 
 from . import ir, lists
 from .builder import Builder
-from .lists import Maybe, Seq, Stored, Value
+from .lists import Maybe, Seq, Stored, Value, kind_of, unwrapped
 from .primitives import apply
 
 NUMBERS = (Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR)
@@ -94,7 +94,7 @@ def convert(builder: Builder, value: Value, kind: Kind) -> ir.Expr:
 
 
 def _advice(value: Value, wanted: Kind) -> str:
-    given = value.kind if isinstance(value, ir.Expr) else None
+    given = kind_of(value)
     if wanted is Kind.BOOL and given is not Kind.TENSOR:
         return "; compare it with something, as in 'n > 0'"
     return _ADVICE.get((given, wanted), "")
@@ -128,7 +128,7 @@ def choose(
             arms.append(arm())
         blocks.append(block)
     optional = any(arm is None or isinstance(arm, Maybe) for arm in arms)
-    inner = [arm.value if isinstance(arm, Maybe) else arm for arm in arms]
+    inner = [unwrapped(arm) for arm in arms]
     kind = _common_kind(inner)
     per_dim = all(arm.per_dim for arm in inner if isinstance(arm, Seq))
     needs_storage = any(isinstance(arm, Seq) and lists.borrowed(arm) is None for arm in inner)

@@ -7,7 +7,7 @@ from opforge.core.schema import Kind
 from . import ir, lists
 from .lists import Maybe, Stream, Value
 from .primitives import apply, plus
-from .site import Builtins, Site
+from .site import Builtins, Site, wrong_count
 from .values import as_list
 
 INT, INTS, TENSOR = Kind.INT, Kind.INTS, Kind.TENSOR
@@ -22,24 +22,30 @@ def _view(site: Site, name: str, tensor: Value, *args: ir.Expr) -> Value:
     return site.result(apply(name, site.typed(tensor, TENSOR), *args))
 
 
-@builtin
-def _permute(site: Site, tensor: Value, dims: Value) -> Value:
-    return _view(site, "permute", tensor, site.typed(dims, INTS))
+def _add_view(name: str, **params: Kind) -> None:
+    """`params` are those that follow the tensor."""
+
+    def lower(site: Site, *args: Value) -> Value:
+        if len(args) != 1 + len(params):
+            raise wrong_count(name, ["tensor", *params])
+        return _view(site, name, args[0], *map(site.typed, args[1:], params.values()))
+
+    VIEW_BUILTINS[name] = lower
 
 
-@builtin
-def _reshape(site: Site, tensor: Value, shape: Value) -> Value:
-    return _view(site, "reshape", tensor, site.typed(shape, INTS))
+_add_view("permute", dims=INTS)
+_add_view("reshape", shape=INTS)
+_add_view("slice", dim=INT, start=INT, count=INT, step=INT)
+_add_view("box", starts=INTS, counts=INTS)
+_add_view("expand", shape=INTS)
+_add_view("flat")
+_add_view("strided", shape=INTS, strides=INTS, offset=INT)
+_add_view("parts")
 
-
-@builtin
-def _slice(site: Site, tensor: Value, dim: Value, start: Value, count: Value, step: Value) -> Value:
-    return _view(site, "slice", tensor, *(site.typed(n, INT) for n in (dim, start, count, step)))
-
-
-@builtin
-def _box(site: Site, tensor: Value, starts: Value, counts: Value) -> Value:
-    return _view(site, "box", tensor, site.typed(starts, INTS), site.typed(counts, INTS))
+VIEW_BUILTINS.add_primitive("constant", "number", number=Kind.SCALAR)
+VIEW_BUILTINS.add_primitive("at_most", shape=INTS, weights=INTS, limit=INT)
+VIEW_BUILTINS.add_primitive("noise", shape=INTS, seed=INT, word=INT)
+VIEW_BUILTINS.add_primitive("positions", shape=INTS)
 
 
 @builtin
@@ -49,49 +55,6 @@ def _flip(site: Site, tensor: Value, dims: Value) -> Value:
         "flipped", apply("axes", ir.text("dims"), site.typed(dims, INTS), rank)
     )
     return _view(site, "flip", tensor, wrapped)
-
-
-@builtin
-def _expand(site: Site, tensor: Value, shape: Value) -> Value:
-    return _view(site, "expand", tensor, site.typed(shape, INTS))
-
-
-@builtin
-def _flat(site: Site, tensor: Value) -> Value:
-    return _view(site, "flat", tensor)
-
-
-@builtin
-def _strided(site: Site, tensor: Value, shape: Value, strides: Value, offset: Value) -> Value:
-    layout = site.typed(shape, INTS), site.typed(strides, INTS), site.typed(offset, INT)
-    return _view(site, "strided", tensor, *layout)
-
-
-@builtin
-def _parts(site: Site, tensor: Value) -> Value:
-    return _view(site, "parts", tensor)
-
-
-@builtin
-def _constant(site: Site, number: Value) -> Value:
-    return site.result(apply("number", site.typed(number, Kind.SCALAR)))
-
-
-@builtin
-def _at_most(site: Site, shape: Value, weights: Value, limit: Value) -> Value:
-    given = site.typed(shape, INTS), site.typed(weights, INTS), site.typed(limit, INT)
-    return site.result(apply("at_most", *given))
-
-
-@builtin
-def _noise(site: Site, shape: Value, seed: Value, word: Value) -> Value:
-    given = site.typed(shape, INTS), site.typed(seed, INT), site.typed(word, INT)
-    return site.result(apply("noise", *given))
-
-
-@builtin
-def _positions(site: Site, shape: Value) -> Value:
-    return site.result(apply("positions", site.typed(shape, INTS)))
 
 
 @builtin

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import replace
 
 from opforge.core.expr import Body, Formula
 
 from ..model import AnalysedOp
 from .base import Target
+from .records import source_of
 
 
 def _body(op: AnalysedOp) -> Body:
@@ -33,31 +33,7 @@ def _bound_to_plan(formula: Formula) -> Formula:
     )
 
 
-def _source(value: object) -> str:
-    """Python that makes it. A formula's lists have an entry to a line."""
-    if isinstance(value, tuple):
-        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
-    if not is_dataclass(value):
-        has_no_literal = isinstance(value, float) and not math.isfinite(value)
-        return f"float('{value}')" if has_no_literal else repr(value)
-    spread = isinstance(value, Body | Formula)
-    given = []
-    for field in fields(value):
-        item = getattr(value, field.name)
-        if field.init and (field.default is MISSING or item != field.default):
-            text = _source(item)
-            if spread and isinstance(item, tuple) and item and not isinstance(item[0], str):
-                text = f"({_lines(list(map(_source, item)))})"
-            is_named = spread or field.default is not MISSING
-            given.append(f"{field.name}={text}" if is_named else text)
-    return f"f.{type(value).__name__}({_lines(given) if spread else ', '.join(given)})"
-
-
-def _lines(items: list[str]) -> str:
-    return "".join(f"\n{item},".replace("\n", "\n    ") for item in items) + "\n" * bool(items)
-
-
 BODY = Target(
     files=lambda op: {f"body/{op.identifier}.py": "python/body.py.j2"},
-    functions={"body_source": lambda op: _source(_body(op))},
+    functions={"body_source": lambda op: source_of(_body(op))},
 )

@@ -2,49 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import MISSING, fields
-
-from opforge.core import dtypes
-from opforge.core.schema import Kind, Param, Schema
-
 from ..model import Fold
 from ..rules import ir
 from ..rules.printing import INDENT, PythonPrinter
 from .base import Target
-
-
-def _schema_source(schema: Schema) -> str:
-    lines = ["Schema("]
-    for name, value in _set_fields(schema):
-        if name == "params":
-            params = (
-                f"        Param({', '.join(f'{k}={_literal(v)}' for k, v in _set_fields(param))}),"
-                for param in schema.params
-            )
-            lines += ["    params=(", *params, "    ),"]
-        elif isinstance(value, str) and "\n" in value:
-            pieces = (f"        {line!r}" for line in value.splitlines(keepends=True))
-            lines += [f"    {name}=(", *pieces, "    ),"]
-        else:
-            lines.append(f"    {name}={value!r},")
-    return "\n".join([*lines, ")"])
-
-
-def _set_fields(record: Schema | Param) -> list[tuple[str, object]]:
-    pairs = ((field, getattr(record, field.name)) for field in fields(record))
-    return [(f.name, value) for f, value in pairs if f.default is MISSING or value is not f.default]
-
-
-def _literal(value: object) -> str:
-    if isinstance(value, Kind):
-        return f"Kind.{value.name}"
-    if isinstance(value, float) and abs(value) == float("inf"):
-        return f"float('{value}')"
-    named = {dtypes.ALL: "ALL", dtypes.ALL[1:]: "ALL[1:]", dtypes.FLOATS: "FLOATS"}
-    return (
-        f"rt.dtypes.{named[value]}" if isinstance(value, tuple) and value in named else repr(value)
-    )
-
+from .records import source_of
 
 _PRINTER = PythonPrinter()
 
@@ -71,7 +33,7 @@ PYTHON = Target(
         "python_block": _PRINTER.block,
         "python_fold": _fold_source,
         "python_function": _PRINTER.function,
-        "python_schema": _schema_source,
+        "python_schema": source_of,
         "python_text": repr,
     },
 )
