@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,20 @@ def tensors_of(schema: Schema, arguments: Arguments) -> Iterator[tuple[Param, st
         elif param.kind is Kind.TENSORS and value is not None:
             given = ((i, item) for i, item in enumerate(value) if item is not None)
             yield from ((param, f"{param.name}[{i}]", item) for i, item in given)
+
+
+def with_tensors(
+    schema: Schema, arguments: Arguments, change: Callable[[Param, Place, Any], Any]
+) -> Arguments:
+    """A copy in which `change` has replaced each tensor, and each entry of a list of them."""
+    changed = dict(arguments)
+    for param in schema.params:
+        name, value = param.name, arguments[param.name]
+        if param.kind is Kind.TENSOR and value is not None:
+            changed[name] = change(param, (name, None), value)
+        elif param.kind is Kind.TENSORS and value is not None:
+            changed[name] = [change(param, (name, at), item) for at, item in enumerate(value)]
+    return changed
 
 
 def as_array(owner: str, name: str, value: Any, mutable: bool) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from .arrays import Array
-from .binding import Arguments, plain_default, tensors_of
+from .binding import Arguments, Place, plain_default, tensors_of, with_tensors
 from .checks import Plan
 from .errors import Location, OpError, Unsupported
 from .op import OpDef
-from .schema import REQUIRED, Kind
+from .schema import REQUIRED, Param
 from .tensor import Tensor
 
 
@@ -27,7 +27,7 @@ class Step:
     plan: Plan
     location: Location | None = None
     module: str = ""  # in a model, the path of the module that made the call
-    is_random: bool = False  # its seed changes from call to call; see draws.py
+    is_random: bool = False  # its seed changes from call to call; see seeds.py
     assertion: str | None = None  # a model's message, if the step is there only to refuse
 
     @staticmethod
@@ -50,11 +50,10 @@ class Step:
         return [tensor for param, _, tensor in tensors if param.mutable]
 
     def arguments_from(self, replacements: Mapping[Tensor, Any]) -> Arguments:
-        return _map_tensors(
-            self.op,
-            self.arguments,
-            lambda _, t: replacements.get(t, t) if isinstance(t, Tensor) else t,
-        )
+        def replaced(param: Param, place: Place, value: Any) -> Any:
+            return replacements.get(value, value) if isinstance(value, Tensor) else value
+
+        return with_tensors(self.op.schema, self.arguments, replaced)
 
     def call_text(self) -> str:
         """Roughly as a program spells it, leaving out the defaults."""
@@ -133,16 +132,16 @@ def program_of_call(op: OpDef, arguments: Arguments) -> tuple[Graph, list[Array]
     """One call as a program, and the arrays that are its inputs. It outputs the new results."""
     inputs: dict[Tensor, Array] = {}
 
-    def as_input(name: str, value: Any) -> Any:
+    def as_input(param: Param, place: Place, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
         tensor = Tensor.dense(list(value.shape), value.dtype.name)
-        tensor.name = name
+        tensor.name = param.name if place[1] is None else f"{param.name}_{place[1]}"
         tensor.data = value if op.schema.shapes_read_data else None
         inputs[tensor] = value
         return tensor
 
-    step = Step.of(op, _map_tensors(op, arguments, as_input))
+    step = Step.of(op, with_tensors(op.schema, arguments, as_input))
     for tensor in inputs:
         tensor.data = None
     program = Graph(op.schema.short_name, tuple(inputs), (step,), tuple(step.plan.outputs))
@@ -155,14 +154,3 @@ def _spelled(value: Any) -> str:
     if isinstance(value, Tensor):
         return value.name or str(value)
     return value.name if isinstance(value, np.dtype) else repr(value)
-
-
-def _map_tensors(op: OpDef, arguments: Arguments, change: Callable[[str, Any], Any]) -> Arguments:
-    changed = dict(arguments)
-    for param in op.schema.params:
-        value = arguments[param.name]
-        if param.kind is Kind.TENSOR:
-            changed[param.name] = change(param.name, value)
-        elif param.kind is Kind.TENSORS and value is not None:
-            changed[param.name] = [change(f"{param.name}_{i}", t) for i, t in enumerate(value)]
-    return changed

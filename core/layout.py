@@ -41,7 +41,7 @@ class Layout:
 
     @staticmethod
     def new(shape: Sequence[int], dtype: str, dim_order: Sequence[int] = ()) -> Layout:
-        strides = dense_strides(list(shape), list(dim_order))
+        strides = dense_strides(shape, dim_order)
         return Layout(Buffer(dtype, math.prod(shape)), (), ()).seen_as(shape, strides)
 
     @staticmethod
@@ -87,7 +87,7 @@ class Layout:
     @property
     def is_whole(self) -> bool:
         """Whether it holds each element of a buffer that is no constant, once."""
-        dense = self.seen_as(self.shape, dense_strides(list(self.shape), self.dim_order))
+        dense = self.seen_as(self.shape, dense_strides(self.shape, self.dim_order))
         covers = self.numel == self.buffer.numel and self.offset == 0
         return covers and self == dense and not self.is_constant
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES
-from .binding import Arguments, Place
+from .binding import Arguments, Place, with_tensors
 from .checks import Plan
 from .errors import BadInput, Location, OpError, SourceError, Unsupported
 from .paths import REGISTRY
 from .refusals import ABSENT, NoData, Refusal
-from .schema import Kind, Schema
+from .schema import Kind, Param, Schema
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class OpDef:
 
     def plan(self, arguments: Arguments, *, has_data: bool = True) -> Plan:
         """Checks a call. A tensor may be given as a `Tensor`, with no data."""
-        return self._planned(self.described(arguments), has_data)
+        return self.run_rules(Plan(has_data), self.described(arguments))
 
     def index_bounds(
         self, arguments: Arguments, unknown: Collection[str] = ()
@@ -88,38 +88,33 @@ class OpDef:
         They are shown zeros for a tensor with no data, and for the indices of the `unknown`
         parameters, so that they get past one to the next.
         """
-        described = self.described(arguments)
         shown: dict[Place, Tensor] = {}
 
-        def fresh(place: Place, tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor) or tensor is ABSENT:
+        def fresh(param: Param, place: Place, tensor: Tensor) -> Tensor:
+            if tensor is ABSENT:
                 return tensor
             data = tensor.data
-            if data is None or (place[0] in unknown and data.dtype.kind == "i"):
+            if data is None or (param.name in unknown and data.dtype.kind == "i"):
                 data = np.broadcast_to(np.zeros((), NUMPY_DTYPES[tensor.dtype]), tensor.shape)
             # A program's value may have bounds from other steps.
             shown[place] = replace(tensor, bounds=[], data=data)
             return shown[place]
 
-        for name, value in described.items():
-            if isinstance(value, list):
-                described[name] = [fresh((name, at), item) for at, item in enumerate(value)]
-            else:
-                described[name] = fresh((name, None), value)
+        described = with_tensors(self.schema, self.described(arguments), fresh)
         with contextlib.suppress(OpError):
-            self._planned(described, has_data=True)
+            self.run_rules(Plan(), described)
         return {
             place: (max(low for low, _ in t.bounds), min(high for _, high in t.bounds) + 1)
             for place, t in shown.items()
             if t.bounds
         }
 
-    def _planned(self, described: dict[str, Any], has_data: bool) -> Plan:
-        plan = Plan(has_data)
+    def run_rules(self, plan: Plan, described: dict[str, Any]) -> Plan:
+        """Fills a new plan, and gives it back."""
         try:
             self._plan(plan, described)
         except Refusal as refusal:
-            if isinstance(refusal, NoData) and not has_data:
+            if isinstance(refusal, NoData) and not plan.has_data:
                 cause = "its result's shape depends on data, and a program's shapes are fixed"
                 raise Unsupported(f"{self.schema.short_name}: {cause}") from None
             raise OpError(f"{self.schema.short_name}: {refusal}") from None

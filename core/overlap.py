@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from .arrays import Array
-from .binding import Arguments, tensors_of
+from .binding import Arguments, Place, tensors_of, with_tensors
 from .errors import OpError
-from .schema import Kind, Schema
+from .schema import Param, Schema
 
 Named = tuple[str, Array]
 _MOST_WORK = 1_000_000  # whether strided arrays share an element is NP-complete
@@ -25,20 +25,13 @@ def separated(schema: Schema, arguments: Arguments) -> Arguments:
     require_distinct(schema.short_name, written)
     bounds = np.array([byte_bounds(array) for _, array in written], np.uint64)
 
-    def apart(value: Any) -> Any:
-        if isinstance(value, list):
-            return [apart(item) for item in value]
-        if not isinstance(value, np.ndarray):
+    def apart(param: Param, place: Place, value: Any) -> Any:
+        if param.mutable or not isinstance(value, np.ndarray):
             return value
         low, high = byte_bounds(value)
         return value.copy() if ((bounds[:, 0] < high) & (low < bounds[:, 1])).any() else value
 
-    return {
-        param.name: apart(arguments[param.name])
-        if param.kind in (Kind.TENSOR, Kind.TENSORS) and not param.mutable
-        else arguments[param.name]
-        for param in schema.params
-    }
+    return with_tensors(schema, arguments, apart)
 
 
 def require_distinct(op: str, buffers: Sequence[Named]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .checks import Plan
-from .errors import OpError, Unsupported
+from .errors import Unsupported
 from .graph import Graph, Step
 from .op import OpDef
 from .tensor import Tensor
@@ -56,14 +56,11 @@ def redrawn(program: Graph, draw: int) -> Graph:
 
 def _reseeded(step: Step, draw: int) -> Step:
     arguments = step.arguments | {"seed": seed_in(draw, step)}
-    plan, name = _Replan(step.plan.outputs), step.op.schema.short_name
     with step.blamed():
-        try:
-            step.op.module("python").plan(plan, step.op.described(arguments))
-        except OpError as error:
-            raise OpError(f"{name}: {error}") from None
+        plan = step.op.run_rules(_Replan(step.plan.outputs), step.op.described(arguments))
         if plan.outputs != step.plan.outputs:
-            raise Unsupported(f"{name}: its results' shapes depend on the seed")
+            cause = "its results' shapes depend on the seed"
+            raise Unsupported(f"{step.op.schema.short_name}: {cause}")
     return replace(step, arguments=arguments, plan=plan)
 
 

@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 
-def dense_strides(shape: list[int], dim_order: list[int] | None = None) -> list[int]:
+def dense_strides(shape: Sequence[int], dim_order: Sequence[int] | None = None) -> list[int]:
     """`dim_order` lists the dims from outermost to innermost; row-major by default."""
     strides, step = [0] * len(shape), 1
     for dim in reversed(dim_order or range(len(shape))):
         strides[dim] = step
         step *= max(shape[dim], 1)
     return strides
+
+
+def is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    expected = 1
+    for size, step in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and step != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How far the last element is from the first."""
+    return sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
 @dataclass(frozen=True)
@@ -79,10 +94,7 @@ class Tensor:
 
     @property
     def is_row_major(self) -> bool:
-        expected = dense_strides(self.shape)
-        return self.numel == 0 or all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, expected, strict=True)
-        )
+        return is_row_major(self.shape, self.strides)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"

@@ -8,7 +8,7 @@ from typing import Any
 from .dtypes import PART_OF
 from .refusals import ABSENT, TOO_MANY_DIMS, Refusal, checked, refusal
 from .schema import MAX_RANK
-from .tensor import Noise, Tensor, Threshold, View, dense_strides
+from .tensor import Noise, Tensor, Threshold, View, dense_strides, reach
 
 
 def require_shape(shape: list[int], item_size: int) -> None:
@@ -141,8 +141,7 @@ def strided(tensor: Tensor, shape: list[int], strides: list[int], offset: int) -
     require_shape(shape, 8)
     fitting = tensor.rank == 1 and len(strides) == len(shape) and min([offset, *strides]) >= 0
     if fitting and all(shape):
-        reach = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        fitting = reach < tensor.numel
+        fitting = offset + reach(shape, strides) < tensor.numel
     if not fitting:
         raise refusal("%t has no %l with strides %l from %i on", tensor, shape, strides, offset)
     steps = [step if n > 1 and all(shape) else 0 for n, step in zip(shape, strides, strict=True)]

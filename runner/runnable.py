@@ -36,6 +36,23 @@ def must_be_named(title: str, names: Sequence[str]) -> OpError:
     )
 
 
+def inputs_by_name(
+    title: str, names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Those that a call gives, whether by position or by name."""
+    if len(args) > len(names):
+        takes = f"{len(names)} inputs ({', '.join(names)})"
+        raise OpError(f"{title}: takes {takes}, but got {len(args)}")
+    given = dict(zip(names, args, strict=False))
+    for name, value in kwargs.items():
+        if name not in names:
+            raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
+        if name in given:
+            raise OpError(f"{title}: {name} was given twice, by position and by name")
+        given[name] = value
+    return given
+
+
 class Runnable:
     """Call it with its inputs, by position or by name. Several results come as a tuple."""
 
@@ -80,16 +97,7 @@ class Runnable:
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         title, names = self.program.name, [tensor.name for tensor in self.program.inputs]
-        if len(args) > len(names):
-            takes = f"{len(names)} inputs ({', '.join(names)})"
-            raise OpError(f"{title}: takes {takes}, but got {len(args)}")
-        given = dict(zip(names, args, strict=False))
-        for name, value in kwargs.items():
-            if name not in names:
-                raise OpError(f"{title}: there is no input '{name}'{did_you_mean(name, names)}")
-            if name in given:
-                raise OpError(f"{title}: {name} was given twice, by position and by name")
-            given[name] = value
+        given = inputs_by_name(title, names, args, kwargs)
         for tensor in self.program.inputs:
             if tensor.name not in given:
                 raise OpError(f"{title}: the input '{tensor.name}: {tensor}' is missing")

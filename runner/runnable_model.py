@@ -11,7 +11,7 @@ import numpy as np
 
 from opforge.core.arrays import Array, describe
 from opforge.core.binding import as_array
-from opforge.core.errors import OpError, did_you_mean
+from opforge.core.errors import OpError
 from opforge.core.graph import Graph
 from opforge.core.system.forking import delaying_fork
 from opforge.core.tensor import Tensor
@@ -20,7 +20,7 @@ from .frontends.pt2.graph import Ref
 from .frontends.pt2.model import Model, Specialised
 from .frontends.pt2.nesting import ABSENT, Misfit
 from .frontends.pt2.sizes import INTEGER
-from .runnable import Runnable, must_be_named
+from .runnable import Runnable, inputs_by_name, must_be_named
 
 MOST_SHAPES = 32  # that stay prepared
 
@@ -121,20 +121,10 @@ class RunnableModel:
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         title, takes = self.model.name, self.model.exported.takes
-        if len(args) > len(takes.keys):
-            listed = f"{len(takes.keys)} inputs ({', '.join(takes.keys)})"
-            raise OpError(f"{title}: takes {listed}, but got {len(args)}")
         keywords = self.model.exported.keywords
-        if len(keywords) > 1 and len(args) > len(takes.keys) - len(keywords):
+        if len(keywords) > 1 and len(takes.keys) - len(keywords) < len(args) <= len(takes.keys):
             raise must_be_named(title, keywords)
-        given = dict(zip(takes.keys, args, strict=False))
-        for name, value in kwargs.items():
-            if name not in takes.keys:
-                hint = did_you_mean(name, takes.keys)
-                raise OpError(f"{title}: there is no input '{name}'{hint}")
-            if name in given:
-                raise OpError(f"{title}: {name} was given twice, by position and by name")
-            given[name] = value
+        given = inputs_by_name(title, takes.keys, args, kwargs)
         try:
             trees = zip(takes.keys, takes.children, strict=True)
             return [

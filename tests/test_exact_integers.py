@@ -11,9 +11,9 @@ from registries import load
 from test_engine import program_of, working_backend
 
 import opforge
+from opforge.core import integer_bounds
 from opforge.core.errors import SourceError
 from opforge.generator.analyze import analyze
-from opforge.generator.formulas import integer_bounds
 from opforge.runner.backends.cpu.prepared import PreparedProgram
 
 BF16 = ml_dtypes.bfloat16

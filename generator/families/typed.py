@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from opforge.core import expr as f
 from opforge.core.expr import Apply, Formula, Load, Local, Uniform
+from opforge.core.integer_bounds import BIT, within
 from opforge.core.schema import Kind
 
 from ..formulas.facts import Facts, Leaf, needs_float
-from ..formulas.integer_bounds import BIT, within
 from ..formulas.types import Computing, Typing, dtype_of
 from ..rules import ir
 from ..rules.possible_dtypes import FLOATS, Dtypes, PossibleDtypes

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from opforge.core import integer_bounds as bounds
 from opforge.core.expr import (
     BIT_OPERATORS,
     FLOAT_FUNCTIONS,
@@ -20,13 +21,12 @@ from opforge.core.expr import (
     Uniform,
     parts_in,
 )
+from opforge.core.integer_bounds import BIT, INT64, Bounds
 from opforge.core.schema import Kind
 
 from ..rules import ir
 from ..rules.possible_dtypes import FLOATS, Dtypes
 from ..rules.primitives import apply
-from . import integer_bounds as bounds
-from .integer_bounds import BIT, INT64, Bounds
 
 Leaf = Load | Uniform
 ROUNDINGS = ("floor", "ceil", "trunc", "round")

@@ -22,6 +22,7 @@ from opforge.core.expr import (
     Step,
     Uniform,
 )
+from opforge.core.integer_bounds import BIT, INT32, within
 
 from ..names import formula_name
 from ..rules import ir
@@ -29,7 +30,6 @@ from ..rules.budget import check_size
 from ..rules.possible_dtypes import FLOATS
 from ..rules.primitives import apply, both, negate
 from .facts import ROUNDINGS, Facts, Integer, Leaf
-from .integer_bounds import BIT, INT32, within
 
 _SINGLE = 1 - 2**24, 2**24 - 1  # float32 holds these, and rounds no other integer to one of them
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

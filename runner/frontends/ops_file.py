@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opforge.core import checks, dtypes
-from opforge.core.arrays import NUMPY_DTYPES, dtype_named
+from opforge.core.arrays import NUMPY_DTYPES, dtype_named, flatten
 from opforge.core.errors import BadInput, Location, OpError, SourceError, Unsupported, did_you_mean
 from opforge.core.graph import Graph, Step
 from opforge.core.seeds import takes_seed
@@ -100,7 +100,7 @@ class _Reader:
         if not isinstance(last, ast.Return) or last.value is None:
             raise self.snippet.error(last, "a program ends by returning its results")
         returned = last.value.elts if isinstance(last.value, ast.Tuple) else [last.value]
-        outputs = [output for node in returned for output in _flattened(self._value(node))]
+        outputs: list[Any] = [output for node in returned for output in flatten(self._value(node))]
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise self.snippet.error(last.value, "a program returns one or more tensors")
         if function.returns:
@@ -257,7 +257,3 @@ class _Reader:
 
 class ProgramError(SourceError, OpError):
     """A step of a program is an invalid call."""
-
-
-def _flattened(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from opforge.core.tensor import Noise, Tensor, Threshold, dense_strides
+from opforge.core.tensor import Noise, Tensor, Threshold, is_row_major, reach
 
 from ..ir.builder import Builder
 from ..ir.value import Shape, Value, replaced
@@ -30,7 +30,7 @@ def made_up(builder: Builder, tensor: Tensor) -> Value:
 
 
 def offsets(builder: Builder, shape: Shape, strides: Sequence[int]) -> Value:
-    if _is_dense(shape, strides):
+    if is_row_major(shape, strides):
         return builder.reshape(builder.positions(math.prod(shape)), shape)
     total = builder.constant(0, "int64", (1,) * len(shape))
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
@@ -39,26 +39,17 @@ def offsets(builder: Builder, shape: Shape, strides: Sequence[int]) -> Value:
     return total
 
 
-def _is_dense(shape: Shape, strides: Sequence[int]) -> bool:
-    dims = zip(shape, strides, dense_strides(list(shape)), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in dims)
-
-
-def _reach(shape: Shape, strides: Sequence[int]) -> int:
-    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
 def _at_most(builder: Builder, shape: Shape, strides: Sequence[int], limit: int) -> Value:
     """What rises is compared with what falls, so that only the answer has the full shape."""
     up, down = [max(stride, 0) for stride in strides], [max(-stride, 0) for stride in strides]
-    if not -_reach(shape, down) <= limit < _reach(shape, up):
+    if not -reach(shape, down) <= limit < reach(shape, up):
         return builder.constant(limit >= 0, "bool")
     return offsets(builder, shape, up) <= offsets(builder, shape, down) + limit
 
 
 def _noise(builder: Builder, shape: Shape, strides: Sequence[int], noise: Noise) -> Value:
     count = math.prod(shape)
-    if builder.HAS_IOTA or count <= _LONGEST_LISTED or not _is_dense(shape, strides):
+    if builder.HAS_IOTA or count <= _LONGEST_LISTED or not is_row_major(shape, strides):
         counter = offsets(builder, shape, strides)
     else:  # or all of the noise would fold into a constant
         rows = -(-count // _LONGEST_LISTED)
@@ -66,7 +57,7 @@ def _noise(builder: Builder, shape: Shape, strides: Sequence[int], noise: Noise)
         counter = builder.slice(builder.reshape(grid, [grid.numel]), 0, 0, count)
         counter = builder.reshape(counter, shape)
     high = counter.like(0)
-    if min(strides, default=0) < 0 or _reach(shape, strides) >= 2**32:
+    if min(strides, default=0) < 0 or reach(shape, strides) >= 2**32:
         high = counter.apply("bare_shift_right", 32)
     words = _threefry(builder.convert(counter, "int32"), builder.convert(high, "int32"), noise.seed)
     top = words[noise.word].apply("bare_shift_right_logical", 8)

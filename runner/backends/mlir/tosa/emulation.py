@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from opforge.core import dtypes
+from opforge.core import dtypes, integer_bounds
 
 from ..ir.value import Bounds, Made, Shape, Value
 
@@ -31,13 +31,11 @@ def bounds_of(value: Value) -> Bounds:
 
 
 def hull(values: Sequence[Value]) -> Bounds:
-    lows, highs = zip(*map(bounds_of, values), strict=True)
-    return min(lows), max(highs)
+    return integer_bounds.hull(map(bounds_of, values))
 
 
 def fits(bounds: Bounds, dtype: str = "int32") -> bool:
-    low, high = dtypes.integer_range(dtype)
-    return low <= bounds[0] and bounds[1] <= high
+    return integer_bounds.within(bounds, dtypes.integer_range(dtype))
 
 
 def _alias(tosa: Tosa, value: Value, dtype: str, bounds: Bounds | None = None) -> Value:
@@ -159,24 +157,12 @@ def integer_op(tosa: Tosa, name: str, args: list[Value], shape: Shape, dtype: st
 
 def _bounds_after(name: str, a: Bounds, b: Bounds) -> Bounds:
     match name:
-        case "add":
-            return a[0] + b[0], a[1] + b[1]
-        case "sub":
-            return a[0] - b[1], a[1] - b[0]
-        case "mul":
-            corners = [p * q for p in a for q in b]
-            return min(corners), max(corners)
+        case "add" | "sub" | "mul" | "bit_and" | "bit_or" | "bit_xor" | "bit_not":
+            return integer_bounds.unwrapped(name, a, b)
         case "min":
             return min(a[0], b[0]), min(a[1], b[1])
         case "max":
             return max(a[0], b[0]), max(a[1], b[1])
-        case "bit_and" if a[0] >= 0 or b[0] >= 0:
-            return 0, min(high for low, high in (a, b) if low >= 0)
-        case "bit_and" | "bit_or" | "bit_xor":
-            end = 1 << max(max(n, ~n) for n in (*a, *b)).bit_length()
-            return -end if min(*a, *b) < 0 else 0, end - 1
-        case "bit_not":
-            return ~a[1], ~a[0]
         case "bare_shift_left":
             return min(a[0], 0) << min(b[1], 63), max(a[1], 0) << min(b[1], 63)
         case "bare_shift_right_logical" if a[0] < 0:

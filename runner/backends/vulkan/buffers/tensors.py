@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array
-from opforge.core.tensor import Noise, Threshold, View
+from opforge.core.tensor import Noise, Threshold, View, is_row_major, reach
 
 from ..host import Buffer
 
@@ -36,17 +36,11 @@ class DeviceTensor:
     @property
     def span(self) -> int:
         """How many elements lie from its first to its last."""
-        reach = sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-        return reach + 1 if self.numel else 0
+        return reach(self.shape, self.strides) + 1 if self.numel else 0
 
     @property
     def is_row_major(self) -> bool:
-        expected = 1
-        for n, step in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if n != 1 and step != expected:
-                return self.numel == 0
-            expected *= n
-        return True
+        return is_row_major(self.shape, self.strides)
 
     def strides_in(self, rank: int) -> list[int]:
         """Its strides once it is broadcast to `rank` dims."""

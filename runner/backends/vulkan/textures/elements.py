@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opforge.core.tensor import Tensor, dense_strides
+from opforge.core.tensor import Tensor, dense_strides, is_row_major
 
 from ..buffers.elements import WIDE_FROM
 from ..buffers.indexing import Nest, ceil_div, dims_of
@@ -32,7 +32,7 @@ class View:
 
     @property
     def is_row_major(self) -> bool:
-        return Tensor(self.shape, self.source.dtype, self.strides).is_row_major
+        return is_row_major(self.shape, self.strides)
 
 
 def for_each_texel(

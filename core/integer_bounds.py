@@ -1,10 +1,10 @@
-"""The lowest and the highest value that each operation on a formula's integers can give."""
+"""The lowest and the highest value that each operation on integers can give."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from opforge.core import dtypes
+from . import dtypes
 
 Bounds = tuple[int, int]
 INT64 = dtypes.integer_range("int64")
@@ -29,11 +29,12 @@ def of_dtypes(names: Iterable[str]) -> Bounds:
 
 def after(name: str, args: Sequence[Bounds]) -> Bounds:
     """A result that may wrap can be any int64."""
-    exact = _unwrapped(name, args[0], args[-1])
+    exact = unwrapped(name, args[0], args[-1])
     return exact if within(exact, INT64) else INT64
 
 
-def _unwrapped(name: str, a: Bounds, b: Bounds) -> Bounds:
+def unwrapped(name: str, a: Bounds, b: Bounds) -> Bounds:
+    """For a formula's operation, as if integers had no limit. One of one argument ignores `b`."""
     size = max(map(abs, a))
     match name:
         case "add":
