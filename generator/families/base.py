@@ -33,7 +33,7 @@ class Family:
     def error(self, cause: str) -> SourceError:
         return SourceError(self.entry.family_location, cause)
 
-    def field(self, key: str, convert: Callable[[Value], Value] = lambda value: value) -> Value:
+    def field(self, key: str, convert: Callable[[Value], Value]) -> Value:
         snippet = self.entry.family_fields.get(key) or self.entry.fields[key]
         node, scope = snippet.expression(), self.rules.scope.within(snippet)
         with located(scope, node):

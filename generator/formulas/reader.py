@@ -177,10 +177,8 @@ class FormulaReader:
         if len(self.steps) == MAX_STEPS:
             raise Mistake(f"a formula may have at most {MAX_STEPS} steps (a limit)")
         self.rules.builder.budget.spend(getattr(value, "size", 1))
-        inputs = [self.steps[read] for read in names_read(value) if read in self.steps]
-        stage = max((step.stage for step in inputs), default=0) + bool(reducer)
         per_row = self.family == "reduce" and (bool(reducer) or self._is_per_row(value))
-        self.steps[name] = Step(name, value, self._is_truth(value), reducer, per_row, stage)
+        self.steps[name] = Step(name, value, self._is_truth(value), reducer, per_row)
         return Local(name)
 
     def _is_per_row(self, node: Expr) -> bool:

@@ -133,6 +133,7 @@ class Typing:
         self._add(replace(step, value=self._as_real(step.value)))
 
     def _add(self, step: Step) -> None:
+        """Its stage is known only now, as an integer form may take another pass."""
         read = (self._steps[name] for name in f.names_read(step.value) if name in self._steps)
         stage = max((each.stage for each in read), default=0) + bool(step.reducer)
         self._steps[step.name] = replace(step, stage=stage)
