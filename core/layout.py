@@ -13,6 +13,7 @@ from .arrays import Array
 from .checks import Plan
 from .graph import Step
 from .refusals import Refusal
+from .strided import Strided
 from .tensor import Tensor, dense_strides
 
 Box = dict[int, range]  # for each dim that is cut, the part that is kept
@@ -33,7 +34,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Strided):
     buffer: Buffer
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements; 0 for a dim of size 1, so that equal layouts compare so
@@ -60,10 +61,6 @@ class Layout:
     @property
     def dtype(self) -> str:
         return self.buffer.dtype
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def owner(self) -> Tensor:
@@ -105,27 +102,11 @@ class Layout:
         steps = [step * size for step in self.strides]
         return strided(first, self.shape, steps, writeable=False).view(whole.dtype)
 
-    def permuted(self, dims: Sequence[int]) -> Layout:
-        return self.seen_as([self.shape[d] for d in dims], [self.strides[d] for d in dims])
-
-    def sliced(self, dim: int, start: int, count: int, step: int = 1) -> Layout:
-        shape, strides = list(self.shape), list(self.strides)
-        shape[dim], strides[dim] = count, strides[dim] * step
-        return self.seen_as(shape, strides, start * self.strides[dim])
-
     def boxed(self, box: Box) -> Layout:
         layout = self
         for dim, part in box.items():
             layout = layout.sliced(dim, part.start, len(part))
         return layout
-
-    def flipped(self, dims: Sequence[int]) -> Layout:
-        strides = [-step if d in dims else step for d, step in enumerate(self.strides)]
-        skip = sum((self.shape[d] - 1) * self.strides[d] for d in dims)
-        return self.seen_as(self.shape, strides, skip)
-
-    def expanded(self, shape: Sequence[int]) -> Layout:
-        return self.seen_as(shape, [*[0] * (len(shape) - len(self.shape)), *self.strides])
 
     def reshaped(self, shape: Sequence[int]) -> Layout | None:
         """None if that would merge dims that do not continue each other."""
@@ -144,21 +125,9 @@ def followed(tensor: Tensor, layouts: Mapping[Tensor, Layout]) -> Layout | None:
     base = followed(view.base, layouts)
     if base is None or not tensor.numel:
         return None
-    match view.kind:
-        case "permute":
-            return base.permuted(view.args)
-        case "reshape" | "flat":
-            return base.reshaped(tensor.shape)
-        case "slice":
-            return base.sliced(*view.args)
-        case "flip":
-            return base.flipped(view.args)
-        case "expand":
-            return base.expanded(tensor.shape)
-        case "strided":
-            skip, *strides = (step * base.strides[0] for step in view.args)
-            return base.seen_as(tensor.shape, strides, skip)
-    return None
+    if view.kind in ("reshape", "flat"):
+        return base.reshaped(tensor.shape)
+    return base.viewed_like(tensor)
 
 
 def _undone(target: Tensor, layout: Layout | None) -> Layout | None:

@@ -14,7 +14,7 @@ from opforge.core.tensor import Tensor
 
 from .interface import interface_of
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, skipped_by
+from .tensors import DeviceTensor
 
 
 def shader_file(op: OpDef, variant: str = "") -> Path | None:
@@ -81,7 +81,7 @@ class Call:
         base = self.view(tensor.view.base)
         if tensor.view.kind == "flat" and not base.is_row_major:
             base = self.kernels.dense(base)
-        offset = base.offset + skipped_by(tensor.view, base.strides)
+        offset = (base.viewed_like(tensor) or base).offset
         if tensor.view.kind == "parts":
             offset *= base.item_size // dtypes.ITEM_SIZE[tensor.dtype]
         return DeviceTensor(base.buffer, *layout, offset)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 
 from opforge.core.arrays import number_as
@@ -13,7 +13,6 @@ from .indexing import ceil_div
 from .items import Walked, for_each_item
 from .kernels import Kernels, Shader
 from .tensors import DeviceTensor
-from .views import moved_last, stepped
 
 _CHAIN = 64
 
@@ -47,8 +46,8 @@ class Chains:
         totals = self._partials(terms, dim, ceil_div(length, _CHAIN))
         kind = _Kind.TOTAL if centre is None else _Kind.DEVIATIONS if squared else _Kind.OFFSETS
         for first, count, each in ((0, whole, _CHAIN), (whole, totals.shape[dim] - whole, rest)):
-            starts = stepped(terms, dim, first * _CHAIN, count, _CHAIN)
-            result = stepped(totals, dim, first, count)
+            starts = terms.sliced(dim, first * _CHAIN, count, _CHAIN)
+            result = totals.sliced(dim, first, count)
             self._run(kind, each, result, 0, starts, terms.strides[dim], centre)
         return totals if totals.shape[dim] == 1 else self.total(totals, dim)
 
@@ -59,13 +58,12 @@ class Chains:
         images, channels, *space = tensor.shape
         if tensor.numel == 0:
             zero = self.kernels.constant(number_as(0, tensor.dtype))
-            return replace(zero, shape=[channels], strides=[0])
-        shape = [images, channels, math.prod(space)]
-        planes = replace(self.kernels.dense(tensor), shape=shape, strides=dense_strides(shape))
+            return zero.seen_as([channels], [0])
+        planes = self.kernels.dense(tensor).as_row_major([images, channels, math.prod(space)])
         if centres is not None:
-            centres = replace(centres, shape=[channels, 1], strides=[*centres.strides, 0])
+            centres = centres.seen_as([channels, 1], [*centres.strides, 0])
         totals = self.total(self.total(planes, 2, centres, squared), 0)
-        return replace(totals, shape=[channels], strides=[1])
+        return totals.seen_as([channels], [1])
 
     def scan(self, out: DeviceTensor, terms: DeviceTensor, dim: int) -> None:
         """Running sums of `terms`, each of which is first converted to the dtype of `out`."""
@@ -79,18 +77,18 @@ class Chains:
         length, steps = out.shape[dim], (out.strides[dim], terms.strides[dim])
 
         def run(first: int, count: int, each: int, before: DeviceTensor | None) -> None:
-            to, starts = (stepped(t, dim, first * _CHAIN, count, _CHAIN) for t in (out, terms))
+            to, starts = (t.sliced(dim, first * _CHAIN, count, _CHAIN) for t in (out, terms))
             kind = _Kind.RUNNING if before is None else _Kind.CONTINUED
             self._run(kind, each, to, steps[0], starts, steps[1], before, out.dtype)
 
         run(0, 1, min(length, _CHAIN), None)
         if last := (length - 1) // _CHAIN:
             totals, before = self._partials(out, dim, last), self._partials(out, dim, last)
-            starts = stepped(terms, dim, 0, last, _CHAIN)
+            starts = terms.sliced(dim, 0, last, _CHAIN)
             self._run(_Kind.TOTAL, _CHAIN, totals, 0, starts, steps[1], None, out.dtype)
             self.scan(before, totals, dim)
-            run(1, last - 1, _CHAIN, stepped(before, dim, 0, last - 1))
-            run(last, 1, length - last * _CHAIN, stepped(before, dim, last - 1, 1))
+            run(1, last - 1, _CHAIN, before.sliced(dim, 0, last - 1))
+            run(last, 1, length - last * _CHAIN, before.sliced(dim, last - 1, 1))
 
     def _fits(self, tensor: DeviceTensor, dim: int) -> bool:
         """Whether a binding holds a chain, with room for many more."""
@@ -98,7 +96,7 @@ class Chains:
         return tensor.strides[dim] == 1 or 0 <= reach <= self.kernels.reach(tensor) // 2
 
     def _empty_dense(self, like: DeviceTensor, dim: int) -> DeviceTensor:
-        *strides, last = dense_strides(list(moved_last(like, dim).shape))
+        *strides, last = dense_strides(list(like.moved_last(dim).shape))
         return self.kernels.empty(like.shape, like.dtype, [*strides[:dim], last, *strides[dim:]])
 
     def _with_dense(self, tensor: DeviceTensor, dim: int) -> DeviceTensor:
@@ -108,7 +106,7 @@ class Chains:
 
     def _partials(self, like: DeviceTensor, dim: int, count: int) -> DeviceTensor:
         assert self.shader.compute is not None
-        return self.kernels.empty(stepped(like, dim, 0, count).shape, self.shader.compute)
+        return self.kernels.empty(like.sliced(dim, 0, count).shape, self.shader.compute)
 
     def _run(
         self,

@@ -104,9 +104,7 @@ class Kernels:
         """Row-major in `dtype`, from the start of a buffer: the tensor itself, or else a copy."""
         is_plain = tensor.buffer is not None and tensor.offset == 0 and tensor.is_row_major
         if is_plain and dtype in (None, tensor.dtype):
-            return DeviceTensor(
-                tensor.buffer, tensor.dtype, tensor.shape, dense_strides(list(tensor.shape))
-            )
+            return tensor.as_row_major(tensor.shape)
         result = self.empty(tensor.shape, dtype or tensor.dtype)
         self.copy(tensor, result)
         return result

@@ -42,7 +42,7 @@ def check_countable(count: int) -> None:
 
 
 def vector(dense: DeviceTensor, length: int | None = None, step: int = 1) -> DeviceTensor:
-    return replace(dense, shape=[dense.numel if length is None else length], strides=[step])
+    return dense.seen_as([dense.numel if length is None else length], [step])
 
 
 def zeros(kernels: Kernels, shape: Sequence[int]) -> DeviceTensor:
@@ -74,8 +74,7 @@ def running_totals(kernels: Kernels, counts: DeviceTensor) -> DeviceTensor:
     """In row-major order, as a vector."""
     check_countable(counts.numel)
     totals = _in_whole_blocks(kernels, counts.numel)
-    strides = dense_strides(list(counts.shape))
-    kernels.copy(counts, replace(totals, shape=counts.shape, strides=strides))
+    kernels.copy(counts, totals.as_row_major(counts.shape))
     _accumulate(kernels, totals)
     return totals
 
@@ -123,7 +122,7 @@ def keep_last(kernels: Kernels, picks: DeviceTensor, places: int) -> None:
     picks, lasts = vector(picks), zeros(kernels, [places])
     for first, length in _windows(kernels, _at(lasts, 0), places, 1):
         part = _at(lasts, first)
-        claims = replace(part, shape=picks.shape, strides=[0])
+        claims = part.seen_as(picks.shape, [0])
         _run(kernels, _Stage.CLAIM, claims, picks, (first, length), leap=Dim(length, (1, 0, 0)))
         _run(kernels, _Stage.YIELD, picks, part, (first, length), leap=Dim(length, (0, 1, 0)))
 
@@ -181,7 +180,7 @@ def _windows(
 
 
 def _at(dense: DeviceTensor, position: int) -> DeviceTensor:
-    return replace(dense, shape=[], strides=[], offset=dense.offset + position)
+    return dense.seen_as([], [], position)
 
 
 def _run(

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array
-from opforge.core.tensor import Noise, Threshold, View, is_row_major, reach
+from opforge.core.strided import Strided
+from opforge.core.tensor import Noise, Threshold, reach
 
 from ..host import Buffer
 
 
 @dataclass(frozen=True)
-class DeviceTensor:
+class DeviceTensor(Strided):
     """A view of a buffer, which lives as long as any view of it. Only `Call.view` gives negative
     strides, and only `Kernels.copy` and `for_each_element` take them."""
 
@@ -26,10 +26,6 @@ class DeviceTensor:
     made_from: Threshold | Noise | None = None  # or else an element is the offset itself
 
     @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
     def item_size(self) -> int:
         return dtypes.ITEM_SIZE[self.dtype]
 
@@ -38,26 +34,16 @@ class DeviceTensor:
         """How many elements lie from its first to its last."""
         return reach(self.shape, self.strides) + 1 if self.numel else 0
 
-    @property
-    def is_row_major(self) -> bool:
-        return is_row_major(self.shape, self.strides)
+    def seen_as(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> DeviceTensor:
+        offset = self.offset + skip
+        return DeviceTensor(self.buffer, self.dtype, shape, strides, offset, self.made_from)
 
-    def strides_in(self, rank: int) -> list[int]:
-        """Its strides once it is broadcast to `rank` dims."""
-        own = [step if n != 1 else 0 for n, step in zip(self.shape, self.strides, strict=True)]
-        return [0] * (rank - len(own)) + own
+    def narrowed(self, ranges: Sequence[range]) -> DeviceTensor:
+        skip = sum(part.start * step for part, step in zip(ranges, self.strides, strict=True))
+        return self.seen_as([len(part) for part in ranges], self.strides, skip)
 
-
-def skipped_by(view: View, strides: Sequence[int]) -> int:
-    """How far a view's first element is from that of its base, which has those strides."""
-    match view.kind, view.args:
-        case "slice", (dim, start, _, _):
-            return start * strides[dim]
-        case "strided", (start, *_):
-            return start * strides[0]
-        case "flip", dims:
-            return sum(max(view.base.shape[dim] - 1, 0) * strides[dim] for dim in dims)
-    return 0
+    def moved_last(self, dim: int) -> DeviceTensor:
+        return self.permuted([*(d for d in range(len(self.shape)) if d != dim), dim])
 
 
 def bits_of(number: Array) -> int:

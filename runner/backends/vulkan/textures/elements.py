@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opforge.core.tensor import Tensor, dense_strides, is_row_major
+from opforge.core.strided import Strided
+from opforge.core.tensor import dense_strides, is_row_major
 
 from ..buffers.elements import WIDE_FROM
 from ..buffers.indexing import Nest, ceil_div, dims_of
@@ -18,21 +19,20 @@ _REPACK = Shader(GLSL / "texture" / "repack.comp")
 
 
 @dataclass(frozen=True)
-class View:
+class View(Strided):
     """Strides and the offset count the elements of the source in row-major order."""
 
     source: Bound
-    shape: list[int]
-    strides: list[int]
+    shape: Sequence[int]
+    strides: Sequence[int]
     offset: int = 0
 
     @staticmethod
-    def of(texture: Texture, shape: list[int]) -> View:
-        return View(Bound(texture, texture.dtype), shape, dense_strides(shape))
+    def of(texture: Texture, shape: Sequence[int]) -> View:
+        return View(Bound(texture, texture.dtype), shape, dense_strides(list(shape)))
 
-    @property
-    def is_row_major(self) -> bool:
-        return is_row_major(self.shape, self.strides)
+    def seen_as(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
+        return View(self.source, shape, strides, self.offset + skip)
 
 
 def for_each_texel(
@@ -57,16 +57,14 @@ def for_each_texel(
 
 def repacked(dispatcher: Dispatcher, view: View) -> Texture:
     texture = dispatcher.empty(view.shape, view.source.dtype)
-    for_each_texel(dispatcher, _REPACK, view.shape, [texture], [view])
+    for_each_texel(dispatcher, _REPACK, list(view.shape), [texture], [view])
     return texture
 
 
 def _read(view: View, shape: list[int], result: Layout) -> tuple[Bound, list[int]]:
     """The cheapest access to the view, and its strides from one texel of the result to the next."""
     source, dim = view.source, packed_dim(len(shape))
-    strides = [0] * (len(shape) - len(view.shape))
-    strides += [step * (n > 1) for n, step in zip(view.shape, view.strides, strict=True)]
-    access = source.access
+    strides, access = view.strides_in(len(shape)), source.access
     if source.texture is not None:
         layout = source.texture.layout
         if not view.offset and _is_aligned(layout, strides, shape, result):
@@ -80,7 +78,7 @@ def _read(view: View, shape: list[int], result: Layout) -> tuple[Bound, list[int
 
 def _is_aligned(layout: Layout, strides: list[int], shape: list[int], result: Layout) -> bool:
     packing = [(each.channels, each.inner, each.extents) for each in (layout, result)]
-    return packing[0] == packing[1] and Tensor(shape, "", strides).is_row_major
+    return packing[0] == packing[1] and is_row_major(shape, strides)
 
 
 def _texel_strides(layout: Layout, strides: list[int], shape: list[int]) -> list[int] | None:

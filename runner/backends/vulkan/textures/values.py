@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from opforge.core.arrays import Array, empty_array
-from opforge.core.tensor import Tensor, dense_strides
+from opforge.core.tensor import Tensor
 
-from ..buffers.tensors import skipped_by
 from .dispatch import Dispatcher, Texture
 from .elements import View, repacked
 from .layout import Layout
@@ -50,24 +48,8 @@ class Values:
         """Images have no strides, so a view is retraced from its value's row-major order."""
         if tensor.view is None:
             return View.of(self._texture(tensor), tensor.shape)
-        base, args = self.view(tensor.view.base), tensor.view.args
-        strides = list(base.strides)
-        match tensor.view.kind:
-            case "permute":
-                strides = [base.strides[dim] for dim in args]
-            case "slice":
-                strides[args[0]] *= args[3]
-            case "flip":
-                strides = [-step if dim in args else step for dim, step in enumerate(strides)]
-            case "expand":
-                own = [step * (n > 1) for n, step in zip(base.shape, strides, strict=True)]
-                strides = [0] * (tensor.rank - len(own)) + own
-            case "strided":
-                strides = [step * strides[0] for step in args[1:]]
-            case _:
-                return self._reshaped(base, tensor.shape)
-        offset = base.offset + skipped_by(tensor.view, base.strides)
-        return View(base.source, tensor.shape, strides, offset)
+        base = self.view(tensor.view.base)
+        return base.viewed_like(tensor) or self._reshaped(base, tensor.shape)
 
     def packed_as(self, tensor: Tensor, shape: list[int]) -> Texture:
         """A texture of just that tensor, reshaped: a weight wants other channels in its lanes."""
@@ -124,4 +106,4 @@ class Values:
     def _reshaped(self, view: View, shape: list[int]) -> View:
         if not view.is_row_major:
             view = View.of(repacked(self.dispatcher, view), view.shape)
-        return replace(view, shape=shape, strides=dense_strides(shape))
+        return view.as_row_major(shape)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from opforge.core.arrays import number_as
 from opforge.core.checks import ABSENT
@@ -41,7 +40,7 @@ def launch(call: Call) -> None:
             # What rounding took is put back, so that a flat channel has no spread. Where the sum
             # overflows, the first element stands in for it.
             centre = kernels.empty([channels], compute)
-            kernels.copy(replace(source, shape=[channels], strides=[source.strides[1]]), centre)
+            kernels.copy(source.seen_as([channels], [source.strides[1]]), centre)
             update(_IF_FINITE, centre, mean, 1)
             update(
                 _BLEND, centre, chains.channel_totals(source, centre, squared=False), count, 1, 1
@@ -58,7 +57,7 @@ def launch(call: Call) -> None:
 
     def by_channel(line: DeviceTensor) -> DeviceTensor:
         ones = [1] * len(space)
-        return replace(line, shape=[*line.shape, *ones], strides=[*line.strides, *ones])
+        return line.seen_as([*line.shape, *ones], [*line.strides, *ones])
 
     weight = weight or kernels.constant(number_as(1, compute))
     bias = bias or kernels.constant(number_as(0, compute))

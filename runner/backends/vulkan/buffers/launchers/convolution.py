@@ -22,7 +22,6 @@ from ..call import Call
 from ..indexing import GROUP_SIZE, MAX_COUNT, Row, ceil_div
 from ..kernels import Access, Bound
 from ..tensors import DeviceTensor
-from ..views import narrowed, permuted
 
 _GENERAL, _DEPTHWISE, _POINTWISE = "", "depthwise", "pointwise"
 _PIXELS = 4
@@ -80,7 +79,7 @@ class _Convolution:
         self.image = _grouped(call.tensor(image), 1, groups)
         self.weight = _grouped(call.tensor(weight), 0, groups)
         if transposed:
-            self.weight = permuted(self.weight, (0, 1, 2, 5, 4, 3))
+            self.weight = self.weight.permuted((0, 1, 2, 5, 4, 3))
         self.bias = None if bias is ABSENT else _grouped(call.tensor(bias), 0, groups)
         geometry = zip(image.shape[2:], stride, padding, dilation, strict=True)
         self.axes = [*reversed([Axis(*each) for each in geometry]), Axis(), Axis()][:3]
@@ -158,12 +157,12 @@ class _Convolution:
     ) -> None:
         kernels, (channels, groups, images) = self.kernels, box[3:]
         space, origin = zip(*map(Axis.met, self.axes, box[:3], terms[:3]), strict=True)
-        result = narrowed(self.result, box)
-        image = narrowed(self.image, (*space, terms[3], groups, images))
-        weight = narrowed(self.weight, (*terms[:3], channels, groups, terms[3]))
+        result = self.result.narrowed(box)
+        image = self.image.narrowed((*space, terms[3], groups, images))
+        weight = self.weight.narrowed((*terms[:3], channels, groups, terms[3]))
         bias = weight  # any binding will do when there is none
         if self.bias:
-            bias = narrowed(self.bias, (*[range(1)] * 3, channels, groups, range(1)))
+            bias = self.bias.narrowed((*[range(1)] * 3, channels, groups, range(1)))
 
         grid = self._grid(result.shape)
         rows: list[Row] = [
@@ -210,7 +209,7 @@ def _grouped(tensor: DeviceTensor, dim: int, groups: int) -> DeviceTensor:
     (count, step), space = dims[dim], [*reversed(dims[2:]), *[(1, 0)] * 3][:3]
     each = count // groups
     shape, strides = zip(*space, (each, step), (groups, each * step), dims[1 - dim], strict=True)
-    return replace(tensor, shape=list(shape), strides=list(strides))
+    return tensor.seen_as(list(shape), list(strides))
 
 
 def _as_line(tensor: DeviceTensor) -> DeviceTensor | None:
@@ -223,7 +222,7 @@ def _as_line(tensor: DeviceTensor) -> DeviceTensor | None:
             return None
         count *= n
     shape, strides = [count, 1, 1, *tensor.shape[3:]], [step, 0, 0, *tensor.strides[3:]]
-    return replace(tensor, shape=shape, strides=strides)
+    return tensor.seen_as(shape, strides)
 
 
 def _in_fours(line: DeviceTensor) -> bool:

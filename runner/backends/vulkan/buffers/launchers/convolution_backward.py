@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from opforge.core.arrays import number_as
 from opforge.core.checks import ABSENT
-from opforge.core.tensor import Tensor, dense_strides
+from opforge.core.tensor import Tensor
 
 from ..call import Call
 from ..chains import Chains
 from ..tensors import DeviceTensor
-from ..views import permuted
 from . import convolution
 
 
@@ -55,7 +53,7 @@ def launch(call: Call) -> None:
 
 
 def _swapped(tensor: DeviceTensor) -> DeviceTensor:
-    return permuted(tensor, (1, 0, *range(2, len(tensor.shape))))
+    return tensor.permuted((1, 0, *range(2, len(tensor.shape))))
 
 
 def _batch_as_channels(call: Call, tensor: DeviceTensor, groups: int) -> DeviceTensor:
@@ -64,8 +62,5 @@ def _batch_as_channels(call: Call, tensor: DeviceTensor, groups: int) -> DeviceT
         return _swapped(tensor)
     (batch, channels, *space), (batch_step, step, *steps) = tensor.shape, tensor.strides
     each = channels // groups
-    cut = replace(
-        tensor, shape=[each, groups, batch, *space], strides=[step, step * each, batch_step, *steps]
-    )
-    shape = [each, groups * batch, *space]
-    return replace(call.kernels.dense(cut), shape=shape, strides=dense_strides(shape))
+    cut = tensor.seen_as([each, groups, batch, *space], [step, step * each, batch_step, *steps])
+    return call.kernels.dense(cut).as_row_major([each, groups * batch, *space])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ..call import Call
 from ..items import Walked, for_each_item
-from ..views import permuted, stepped
 
 
 def launch(call: Call) -> None:
@@ -13,16 +12,16 @@ def launch(call: Call) -> None:
         return
     kernels, image, grid = call.kernels, call.tensor(image), call.tensor(grid)
     # An invocation may reach all of a plane, so one that is spread too far is made dense.
-    if stepped(stepped(image, 0, 0, 1), 1, 0, 1).span > kernels.reach(image) // 2:
+    if image.sliced(0, 0, 1).sliced(1, 0, 1).span > kernels.reach(image) // 2:
         image = kernels.dense(image)
     if grid.strides[3] > kernels.reach(grid) // 2:
         grid = kernels.dense(grid)
     (height, width), (down, across) = image.shape[2:], image.strides_in(4)[2:]
-    corners = stepped(stepped(image, 2, 0, 1), 3, 0, 1)
+    corners = image.sliced(2, 0, 1).sliced(3, 0, 1)
     tensors = [
         Walked(call.tensor(out)),
         Walked(corners, (height - 1) * down + (width - 1) * across),
-        Walked(permuted(stepped(grid, 3, 0, 1), (0, 3, 1, 2)), grid.strides[3]),
+        Walked(grid.sliced(3, 0, 1).permuted((0, 3, 1, 2)), grid.strides[3]),
     ]
     rows = [(interpolation, padding, align_corners, grid.strides[3]), (width, height, across, down)]
     for_each_item(kernels, call.shader(), out.shape, tensors, rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opforge.core.tensor import dense_strides
 from opforge.runner.backends.advanced_indexing import Indexing
@@ -67,7 +67,7 @@ def locate(
     origins = indexing.result_shape(strides, [0] * len(shape))
     spread = indexing.result_shape([0] * len(sizes), picks.strides)
     return Located(
-        replace(indexed, shape=result, strides=origins),
-        replace(picks, shape=result, strides=spread),
+        indexed.seen_as(result, origins),
+        picks.seen_as(result, spread),
         Dim(places, (step,)),
     )

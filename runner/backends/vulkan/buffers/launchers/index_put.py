@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from opforge.runner.backends.advanced_indexing import Indexing
 
@@ -52,12 +51,12 @@ def _add(kernels: Kernels, found: Located, values: DeviceTensor, pick_dims: rang
         def with_one(items: Sequence[int], item: int) -> list[int]:
             return [*items[:first], item, *items[stop:]]
 
-        return replace(tensor, shape=with_one(shape, size), strides=with_one(tensor.strides, step))
+        return tensor.seen_as(with_one(shape, size), with_one(tensor.strides, step))
 
     def runs_of(tensor: DeviceTensor) -> Nest:
         return Nest.of(dims_of(shape, [tensor.strides])[first:stop][::-1], [0])
 
-    values = replace(values, shape=shape, strides=values.strides_in(len(shape)))
+    values = values.expanded(shape)
     if len(runs_of(values).dims) > 1:
         values = kernels.dense(values)
     (run,) = runs_of(values).dims

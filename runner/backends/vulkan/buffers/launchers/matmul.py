@@ -22,7 +22,6 @@ from ..call import Call
 from ..indexing import GROUP_SIZE, Row, ceil_div
 from ..kernels import Bound
 from ..tensors import DeviceTensor
-from ..views import narrowed, permuted
 
 _TILE_WIDTH, _TILE_STEP, _DOWN = 64, 16, 8  # OF_TILE_WIDTH, OF_STEP and OF_DOWN
 _THIN = 4  # with no more rows or columns than this, most of a tile would be idle
@@ -145,9 +144,9 @@ class _Product:
         columns, rows, matrices = box
         read = range(0) if tiling.path is Path.TOTALS else terms
         tensors = [
-            Bound(narrowed(self.left, (read, rows, matrices))),
-            Bound(narrowed(self.right, (read, columns, matrices))),
-            *(replace(bound, tensor=narrowed(bound.tensor, box)) for bound in self.tensors),
+            Bound(self.left.narrowed((read, rows, matrices))),
+            Bound(self.right.narrowed((read, columns, matrices))),
+            *(replace(bound, tensor=bound.tensor.narrowed(box)) for bound in self.tensors),
         ]
         part_depth = ceil_div(len(terms), parts * _TILE_STEP) * _TILE_STEP
         parameters: list[Row] = [
@@ -166,11 +165,11 @@ class _Product:
 
 
 def _innermost_first(tensor: DeviceTensor, shape: Sequence[int]) -> DeviceTensor:
-    return replace(tensor, shape=shape, strides=tensor.strides_in(3)[::-1])
+    return tensor.seen_as(shape, tensor.strides_in(3)[::-1])
 
 
 def _turned(tensor: DeviceTensor) -> DeviceTensor:
-    return permuted(tensor, (1, 0, 2))
+    return tensor.permuted((1, 0, 2))
 
 
 def _is_along_k(factor: DeviceTensor) -> bool:

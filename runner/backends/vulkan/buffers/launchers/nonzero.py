@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from opforge.core.tensor import dense_strides
 
 from ..call import Call
-from ..picks import set_positions, vector, write_digit
+from ..picks import set_positions, write_digit
 
 
 def launch(call: Call) -> None:
@@ -17,5 +15,5 @@ def launch(call: Call) -> None:
     kernels, (count, rank), result = call.kernels, out.shape, call.tensor(out)
     positions = set_positions(kernels, call.tensor(source), count)
     for dim, divisor in enumerate(dense_strides(source.shape)):
-        column = replace(vector(result, count, rank), offset=result.offset + dim)
+        column = result.seen_as([count], [rank], dim)
         write_digit(kernels, column, positions, source.shape[dim], divisor)

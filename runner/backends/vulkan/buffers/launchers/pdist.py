@@ -10,7 +10,6 @@ from ..boxes import most_terms
 from ..call import Call
 from ..items import Walked, counter, for_each_item, number_row
 from ..tensors import DeviceTensor
-from ..views import permuted, stepped
 
 _NORMS = {0: "COUNT", 1: "SUM", 2: "SQUARES", math.inf: "LARGEST"}
 _STEPS_A_TERM, _OTHER_STEPS = 16, 512
@@ -41,12 +40,12 @@ def launch(call: Call) -> None:
         pairs = band * later - band * (band - 1) // 2
         held = _window(partials, done, pairs) if features > stretch else Walked(partials)
         for first in range(0, features, stretch):
-            length, column = min(stretch, features - first), stepped(table, 1, first, 1)
+            length, column = min(stretch, features - first), table.sliced(1, first, 1)
             tensors = [
                 _window(result, done, pairs),
                 held,
-                Walked(stepped(column, 0, top, band), length - 1),
-                Walked(permuted(stepped(column, 0, top + 1, later), (1, 0)), length - 1),
+                Walked(column.sliced(0, top, band), length - 1),
+                Walked(column.sliced(0, top + 1, later).permuted((1, 0)), length - 1),
                 counter(band, 1),
                 counter(later),
             ]
@@ -56,4 +55,4 @@ def launch(call: Call) -> None:
 
 
 def _window(line: DeviceTensor, first: int, count: int) -> Walked:
-    return Walked(stepped(line, 0, first, 1), count - 1)
+    return Walked(line.sliced(0, first, 1), count - 1)

@@ -21,7 +21,6 @@ from ..call import Call
 from ..indexing import GROUP_SIZE, MAX_COUNT, ceil_div
 from ..kernels import Bound
 from ..tensors import DeviceTensor
-from ..views import narrowed
 
 _SPARSE_RATIO = 8  # with more rows to an index than this, the used rows are listed
 _RUN_BYTES = 16
@@ -187,7 +186,7 @@ class _Remap:
             first = end
 
     def _part(self, table: DeviceTensor, window: Window) -> DeviceTensor:
-        return narrowed(table, [window.slots if self.is_packed else window.rows])
+        return table.narrowed([window.slots if self.is_packed else window.rows])
 
     def _dispatch(
         self,
@@ -203,7 +202,7 @@ class _Remap:
         runs = runs.where((runs.first_row < rows.stop) & (rows.start < runs.end_row))
         if not runs.count:
             return
-        listed = narrowed(self.listed, [window.slots]) if self.listed else self.nothing
+        listed = self.listed.narrowed([window.slots]) if self.listed else self.nothing
         groups = limits.workgroup_count[0] * limits.workgroup_count[1]
         most = min(limits.binding_range // _RUN_BYTES, groups * GROUP_SIZE, MAX_COUNT)
         most = min(most, self._bindable(indices), self._bindable(target))
@@ -217,8 +216,8 @@ class _Remap:
             lengths = (end - start)[kept]
             before, count = np.cumsum(lengths) - lengths, int(lengths.sum())
             columns = np.stack([before, start[kept], runs.first_row[kept], lengths], axis=1)
-            source = narrowed(indices, [places])
-            written = narrowed(target, [places]) if stage is Stage.LOOK_UP else target
+            source = indices.narrowed([places])
+            written = target.narrowed([places]) if stage is Stage.LOOK_UP else target
             tensors = source, kernels.upload(_as_words(columns)), listed, addresses, written, counts
             kernels.dispatch(
                 self.call.shader(),

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..call import Call
 from ..indexing import ceil_div
 from ..items import Walked, counter, for_each_item
 from ..tensors import DeviceTensor
-from ..views import moved_last
 
 _FAN = 8
 
@@ -18,7 +15,7 @@ def launch(call: Call) -> None:
     if tensors[0].numel == 0:
         return
     dtype = tensors[0].dtype  # which a source that is a number takes
-    values, indices, source = (moved_last(call.tensor(tensor, dtype), dim) for tensor in tensors)
+    values, indices, source = (call.tensor(tensor, dtype).moved_last(dim) for tensor in tensors)
     kernels = call.kernels
     # An invocation may reach all of a row, so one that is spread too far is made dense.
     if not 0 <= _row(source).beyond <= kernels.reach(source) // 2:
@@ -34,7 +31,7 @@ def launch(call: Call) -> None:
 
 def _row(tensor: DeviceTensor) -> Walked:
     """Every run and every place within one starts at the row's first element."""
-    starts = replace(tensor, shape=[*tensor.shape[:-1], 1, 1], strides=[*tensor.strides[:-1], 0, 0])
+    starts = tensor.seen_as([*tensor.shape[:-1], 1, 1], [*tensor.strides[:-1], 0, 0])
     return Walked(starts, (tensor.shape[-1] - 1) * tensor.strides[-1])
 
 

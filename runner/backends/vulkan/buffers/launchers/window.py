@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array, converted
 from opforge.core.checks import ABSENT
-from opforge.core.tensor import dense_strides
 from opforge.runner.backends.taps import Taps
 from opforge.runner.backends.vulkan.host import GLSL
 from opforge.runner.backends.vulkan.host.errors import past_limit
@@ -23,7 +22,6 @@ from ..elements import WIDE_FROM
 from ..indexing import GROUP_SIZE, MAX_COUNT, ceil_div
 from ..kernels import Bound, Kernels, Shader
 from ..tensors import DeviceTensor
-from ..views import narrowed
 
 _SOURCE = GLSL / "window.comp"
 _REDUCERS = {"sum": 0, "max": 1, "min": 2, "pick": 0}
@@ -43,7 +41,7 @@ class _Planes:
         return [self.values, self.positions] if self.positions else [self.values]
 
     def part(self, box: Box) -> _Planes:
-        return _Planes(*(narrowed(tensor, box) for tensor in self.tensors))
+        return _Planes(*(tensor.narrowed(box) for tensor in self.tensors))
 
 
 def launch(call: Call) -> None:
@@ -54,7 +52,7 @@ def launch(call: Call) -> None:
 
     def as_planes(tensor: DeviceTensor) -> DeviceTensor:
         shape = [math.prod(tensor.shape[:-axes]), *[1] * (3 - axes), *tensor.shape[-axes:]]
-        return replace(tensor, shape=shape, strides=dense_strides(shape))
+        return tensor.as_row_major(shape)
 
     values = [as_planes(call.tensor("to")), as_planes(kernels.dense(call.tensor("from")))]
     target, source = as_bits(*values) if reducer == "pick" else values
