@@ -12,7 +12,7 @@ from conftest import missing
 from opforge.checker.bench import device as benching
 from opforge.checker.bench.workloads import shader_suite, single_call
 from opforge.runner.backends.vulkan import host as vulkan
-from opforge.runner.backends.vulkan import texture_backend as vulkan_texture
+from opforge.runner.backends.vulkan.textures.execution import TextureExecution
 from opforge.runner.catalog import load_catalog
 
 CATALOG = load_catalog()
@@ -78,10 +78,8 @@ def test_a_large_map_is_set_against_a_copy_of_as_many_bytes(device, monkeypatch)
 
 
 def test_nothing_is_timed_after_a_wrong_result(device, monkeypatch):
-    execute = vulkan_texture.execute
-    monkeypatch.setattr(
-        vulkan_texture, "execute", lambda *args: [out + 1 for out in execute(*args)]
-    )
+    run = TextureExecution.run
+    monkeypatch.setattr(TextureExecution, "run", lambda *args: [out + 1 for out in run(*args)])
     measurement = measure(device, "tanh", np.ones(9, np.float32))
     assert ["on textures" in failure for failure in measurement.failures] == [True, True]
     assert all(timing.seconds is None for timing in measurement.rows[0].timings)

@@ -16,9 +16,10 @@ from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
 from opforge.runner.backends import get_backend
-from opforge.runner.backends.vulkan.buffers.execution import Execution
+from opforge.runner.backends.vulkan.buffers.execution import BufferExecution
 from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
+from opforge.runner.backends.vulkan.execution import step_by_step, with_data
 from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
 from opforge.runner.backends.vulkan.host.memory import Block, padded
 from opforge.runner.backends.vulkan.host.shaders import Defines
@@ -146,29 +147,27 @@ class _NotConstant(Exception):
     pass
 
 
-class _Recorder(Execution):
+class _Recorder(BufferExecution):
     def __init__(self, program: Graph, inputs: Sequence[Array], tuned: bool) -> None:
         self._recording = Recording(program)
         self._notebook = _Notebook(self._recording, tuned)
         device, batch = cast(Device, self._notebook), cast(Batch, self._notebook)
-        super().__init__(Kernels(device, batch, 16), program, inputs, {})
+        super().__init__(Kernels(device, batch, 16), program, inputs, {}, step_by_step(program))
 
     def record(self) -> Recording:
         program = self._program
         for tensor in program.inputs:
-            self._on_device[tensor] = self._kernels.empty(
-                tensor.shape, tensor.dtype, tensor.strides
-            )
+            self._on_device[tensor] = self.kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
         for position, step in enumerate(program.steps):
             self._notebook.step = step
             with step.blamed():
                 if step.op.schema.shapes_read_data:  # to learn which values the shapes follow
-                    step.op.plan(self._with_data(step, self.read_back), has_data=False)
+                    step.op.plan(with_data(step, self.read_back), has_data=False)
                 if step.op.body.rules_read_data and self._rules_need_a_run(step):
                     self._recording.unchecked.append(position)
                 self._launch(step)
         for tensor in (*self._on_device, *program.outputs):
-            buffer = self._value(tensor).buffer
+            buffer = self.value(tensor).buffer
             assert buffer is not None
             self._recording.buffers[tensor] = buffer
         return self._recording
@@ -182,7 +181,7 @@ class _Recorder(Execution):
             return self._program.constants[tensor]
 
         try:
-            step.op.plan(self._with_data(step, constant))
+            step.op.plan(with_data(step, constant))
         except _NotConstant:
             return True
         return False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from opforge.core.arrays import Array, Result, total_bytes
@@ -18,11 +18,12 @@ from opforge.runner.passes.constants import fold_constants
 
 from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
 from .buffers.call import shader_file
-from .buffers.execution import Agenda, Execution, step_by_step
+from .buffers.execution import BufferExecution
 from .buffers.indexing import preferred_index_bits
 from .buffers.interface import interface_of
 from .buffers.kernels import Kernels
 from .buffers.launchers import has_launcher
+from .execution import Agenda, Execution, step_by_step
 from .host import Device, open_device
 from .host.shaders import find_compiler
 
@@ -59,6 +60,7 @@ class Resident:
 
 class VulkanBackend(Backend):
     fuses = True
+    execution: Callable[..., Execution[Any]] = BufferExecution
 
     def lacks(self, op: OpDef) -> str | None:
         if op.schema.template:
@@ -131,4 +133,4 @@ class VulkanBackend(Backend):
         resident: Resident,
     ) -> list[Array]:
         constants, agenda = resident.on(kernels.device), resident.agenda(program, kernels.device)
-        return Execution(kernels, program, inputs, constants, agenda).run(checks_data)
+        return self.execution(kernels, program, inputs, constants, agenda).run(checks_data)

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from opforge.core import dtypes
-from opforge.core.arrays import Array, number_as
+from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
 
-from .interface import interface_of
-from .kernels import Bound, Kernels, Shader
+from .interface import ShaderInterface
+from .kernels import Bound, Shader
 from .tensors import DeviceTensor
+
+if TYPE_CHECKING:
+    from opforge.core.layout import Layout
+
+    from .execution import BufferExecution
 
 
 def shader_file(op: OpDef, variant: str = "") -> Path | None:
@@ -23,42 +28,28 @@ def shader_file(op: OpDef, variant: str = "") -> Path | None:
     return next((path for path in op.files if path.name == name), None)
 
 
-class Host(Protocol):
-    """For a launcher that moves only a few elements of a large input."""
-
-    def read_back(self, tensor: Tensor) -> Array: ...
-    def is_only_on_host(self, tensor: Tensor) -> bool: ...
-    def may_patch(self, tensor: Tensor) -> bool: ...
-    def patch(self, tensor: Tensor, places: Array, elements: DeviceTensor) -> None: ...
-
-
 class Call:
     def __init__(
         self,
-        kernels: Kernels,
-        op: OpDef,
+        execution: BufferExecution,
+        interface: ShaderInterface,
         plan: Plan,
-        value: Callable[[Tensor], DeviceTensor],
-        host: Host | None = None,
+        source_of: Callable[[str], Path | None],
     ) -> None:
-        self.kernels = kernels
-        self.op = op
+        self.execution = execution
+        self.kernels = execution.kernels
+        self.interface = interface
         self.plan = plan
-        self.interface = interface_of(op)
-        self.host = host
-        self._value = value
+        self._source_of = source_of
 
     def arguments(self) -> list[Any]:
         """A routine's, in order, as the rules made them; `tensor` puts a Tensor on the device."""
         return [self.plan.operands[name] for name in self.interface.arguments]
 
     def shader(self, variant: str = "", **defines: int | str) -> Shader:
-        source = self._source(variant)
-        assert source is not None, f"{self.op} has no shader '{variant}'"
+        source = self._source_of(variant)
+        assert source is not None, f"{self.interface.launcher} has no shader '{variant}'"
         return Shader(source, self.plan.compute, self.interface.uniform_rows(self.plan), defines)
-
-    def _source(self, variant: str) -> Path | None:
-        return shader_file(self.op, variant)
 
     def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
         """An operand by name, or any tensor of the plan. If it stands for a number, that is
@@ -69,7 +60,9 @@ class Call:
 
     def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
         """Like `tensor`, but with any negative strides left as they are."""
-        tensor: Tensor = self.plan.operands[which] if isinstance(which, str) else which
+        tensor: Tensor | Layout = self.plan.operands[which] if isinstance(which, str) else which
+        if not isinstance(tensor, Tensor):  # an operand of a fused shader
+            return self.execution.laid_out(tensor)
         layout = tensor.dtype, tensor.shape, tensor.strides
         if tensor.is_positions:
             return DeviceTensor(None, *layout, made_from=tensor.made_from)
@@ -77,7 +70,7 @@ class Call:
             held = self.kernels.constant(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
             return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
         if tensor.view is None:
-            return DeviceTensor(self._value(tensor).buffer, *layout)
+            return DeviceTensor(self.execution.value(tensor).buffer, *layout)
         base = self.view(tensor.view.base)
         if tensor.view.kind == "flat" and not base.is_row_major:
             base = self.kernels.dense(base)

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 
 from opforge.core.checks import Plan
 from opforge.core.expr import Body
 from opforge.core.graph import Graph
 from opforge.core.schedule import Fused, Schedule
-from opforge.core.tensor import Tensor
 from opforge.runner.backends.fused_sources import FusedSources
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
 from opforge.runner.passes.lay_out import lay_out_as_declared
 from opforge.runner.passes.memory import lifetimes
 
+from ..execution import Agenda, Work
 from .call import Call
-from .execution import Agenda, Work, on_device
+from .execution import BufferExecution
 from .interface import ShaderInterface
-from .kernels import Kernels
-from .launchers import launcher
-from .tensors import DeviceTensor
+from .launchers import launch
 
 _OTHER_BUFFERS = 2  # that a shader may bind: its parameters, and a reduction's partial results
 
@@ -51,40 +47,13 @@ def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
     return Agenda(work, finished, views)
 
 
-@dataclass(frozen=True)
-class _FusedShader:
-    source: Path
-    interface: ShaderInterface
-    plan: Plan  # its tensors are layouts
-
-    def __call__(self, kernels: Kernels, value: Callable[[Tensor], DeviceTensor]) -> None:
-        launcher(self.interface.launcher)(_FusedCall(kernels, self, value))
-
-
-def _shader(node: Fused, sources: FusedSources) -> _FusedShader:
+def _shader(node: Fused, sources: FusedSources) -> Callable[[BufferExecution], None]:
     formula, compute = node.formula, node.compute or "float32"
     family = "reduce" if node.over else "map"
     operands = {":dtype": compute, ":over": node.over, **dict(formula.uniforms)}
     operands |= {operand.name: operand.tensor for operand in formula.operands}
     operands |= {output.step.name: output.tensor for output in formula.outputs}
-    return _FusedShader(
-        sources.path(f"glsl/{family}.comp.j2", formula, compute),
-        ShaderInterface(family, Body(formula=formula)),
-        Plan(compute=compute, operands=operands),
-    )
-
-
-class _FusedCall(Call):
-    """What the launchers of the map and reduce families need of a call."""
-
-    def __init__(
-        self, kernels: Kernels, fused: _FusedShader, value: Callable[[Tensor], DeviceTensor]
-    ) -> None:
-        self.kernels, self.interface, self.plan = kernels, fused.interface, fused.plan
-        self._fused, self._value = fused, value
-
-    def _source(self, variant: str) -> Path | None:
-        return self._fused.source
-
-    def view(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
-        return on_device(self.plan.operands[str(which)], self._value)
+    source = sources.path(f"glsl/{family}.comp.j2", formula, compute)
+    interface = ShaderInterface(family, Body(formula=formula))
+    plan = Plan(compute=compute, operands=operands)
+    return lambda execution: launch(Call(execution, interface, plan, lambda variant: source))

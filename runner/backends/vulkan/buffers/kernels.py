@@ -105,7 +105,12 @@ class Kernels:
         is_plain = tensor.buffer is not None and tensor.offset == 0 and tensor.is_row_major
         if is_plain and dtype in (None, tensor.dtype):
             return tensor.as_row_major(tensor.shape)
-        result = self.empty(tensor.shape, dtype or tensor.dtype)
+        return self.copied(tensor, dtype)
+
+    def copied(
+        self, tensor: DeviceTensor, dtype: str | None = None, strides: Sequence[int] | None = None
+    ) -> DeviceTensor:
+        result = self.empty(tensor.shape, dtype or tensor.dtype, strides)
         self.copy(tensor, result)
         return result
 

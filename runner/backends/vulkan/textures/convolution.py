@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from opforge.core.checks import ABSENT, Plan
 from opforge.core.op import OpDef
@@ -17,7 +17,9 @@ from ..buffers.kernels import Shader
 from ..host.errors import past_limit
 from .dispatch import Access, Bound
 from .layout import LANES
-from .values import Values
+
+if TYPE_CHECKING:
+    from .execution import TextureExecution
 
 _TILE_WIDTH, _TILE_HEIGHT = 4, 2
 _WIDEST_TILED_KERNEL, _LONGEST_TILED_STRIDE = 7, 2  # beyond these a row outgrows the registers
@@ -43,7 +45,7 @@ class Form(NamedTuple):
     options: Sequence[int] = ()  # the specialisation constants from 4 on
 
 
-def launch(values: Values, op: OpDef, plan: Plan) -> None:
+def launch(execution: TextureExecution, op: OpDef, plan: Plan) -> None:
     arguments = [plan.operands[name] for name in interface_of(op).arguments]
     out, input, weight, bias, stride, padding, dilation, transposed, groups = arguments
     if out.numel == 0:
@@ -57,17 +59,17 @@ def launch(values: Values, op: OpDef, plan: Plan) -> None:
         form = _depthwise(window, group_results)
     else:
         form = _general(window, groups, group_sources, group_results, transposed)
-    dispatcher = values.dispatcher
+    dispatcher = execution.dispatcher
     dispatcher.require_loops(form.iterations, op.schema.short_name)
 
     if transposed:
         weight = _results_first(weight, groups)
     inputs = [
-        Bound(values.packed_as(input, input.shape), input.dtype),
-        Bound(values.packed_as(weight, [1, out.shape[1], *form.weight_size]), weight.dtype),
+        Bound(execution.packed_as(input, input.shape), input.dtype),
+        Bound(execution.packed_as(weight, [1, out.shape[1], *form.weight_size]), weight.dtype),
         Bound(None, out.dtype, access=Access.CONSTANT)
         if bias is ABSENT
-        else Bound(values.packed_as(bias, bias.shape), bias.dtype, access=Access.TEXEL),
+        else Bound(execution.packed_as(bias, bias.shape), bias.dtype, access=Access.TEXEL),
     ]
     result = dispatcher.empty(out.shape, out.dtype)
     columns, lines, layers = result.layout.unfolded
@@ -91,7 +93,7 @@ def launch(values: Values, op: OpDef, plan: Plan) -> None:
         options=[*form.tile, math.prod(form.weight_size) > _SHORT_SUM, *form.options],
         folds=True,
     )
-    values.define(out, result)
+    execution.define(out, result)
 
 
 def _window(outermost_first: Sequence[Sequence[int]], transposed: bool) -> Window:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
@@ -16,34 +17,36 @@ from ..host.errors import past_limit
 from .dispatch import Access, Bound
 from .elements import View, for_each_texel
 from .layout import LANES
-from .values import Values
+
+if TYPE_CHECKING:
+    from .execution import TextureExecution
 
 
-def launch(values: Values, op: OpDef, plan: Plan) -> None:
+def launch(execution: TextureExecution, op: OpDef, plan: Plan) -> None:
     interface = interface_of(op)
     results: list[Tensor] = [plan.operands[name] for name in interface.outputs]
     shape = results[0].shape
     if results[0].numel == 0:
         return
-    values.dispatcher.require_loops(LANES * interface.loop_steps, op.schema.short_name)
+    execution.dispatcher.require_loops(LANES * interface.loop_steps, op.schema.short_name)
     operands = [
-        _operand(values, plan.operands[name], *interface.conversions(plan, name))
+        _operand(execution, plan.operands[name], *interface.conversions(plan, name))
         for name in interface.operands
     ]
-    textures = [values.dispatcher.empty(shape, result.dtype) for result in results]
+    textures = [execution.dispatcher.empty(shape, result.dtype) for result in results]
     shader = Shader(op.sources()["texture"], plan.compute, interface.uniform_rows(plan))
-    for_each_texel(values.dispatcher, shader, shape, textures, operands)
+    for_each_texel(execution.dispatcher, shader, shape, textures, operands)
     for result, texture in zip(results, textures, strict=True):
-        values.define(result, texture)
+        execution.define(result, texture)
 
 
-def _operand(values: Values, tensor: Tensor, through: str, dtype: str) -> View:
+def _operand(execution: TextureExecution, tensor: Tensor, through: str, dtype: str) -> View:
     if tensor.is_positions:
         return _made_up(tensor, through)
     if tensor.number is not None:
         bits = bits_of(number_as(tensor.number, through, dtype))
         return View(Bound(None, dtype, access=Access.CONSTANT, bits=bits), [], [])
-    view = values.view(tensor)
+    view = execution.view(tensor)
     return replace(view, source=replace(view.source, through=through))
 
 

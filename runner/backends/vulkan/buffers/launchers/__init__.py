@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,7 +17,10 @@ def has_launcher(name: str) -> bool:
     return find_spec(f"{__name__}.{name}") is not None
 
 
+def launch(call: Call) -> None:
+    _module(call.interface.launcher).launch(call)
+
+
 @cache
-def launcher(name: str) -> Callable[[Call], None]:
-    launch: Callable[[Call], None] = import_module(f".{name}", __name__).launch
-    return launch
+def _module(name: str) -> ModuleType:
+    return import_module(f".{name}", __name__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opforge.core import dtypes
@@ -19,7 +20,7 @@ from ..boxes import (
     workgroup_budget,
 )
 from ..call import Call
-from ..indexing import GROUP_SIZE, MAX_COUNT, Row, ceil_div
+from ..indexing import GROUP_SIZE, MAX_COUNT, Nest, Row, ceil_div, dims_of
 from ..kernels import Access, Bound
 from ..tensors import DeviceTensor
 
@@ -62,30 +63,42 @@ class Axis:
 
 
 def launch(call: Call) -> None:
-    if call.arguments()[0].numel:
-        _Convolution(call).run()
+    *tensors, stride, padding, dilation, transposed, groups = call.arguments()
+    if tensors[0].numel:
+        operands = [call.tensor(tensor) for tensor in tensors if tensor is not ABSENT]
+        Convolution(call, operands, stride, padding, dilation, transposed, groups).run()
 
 
-class _Convolution:
+class Convolution:
     """Results and images are seen as (x, y, z, channel, group, place in the batch), weights as
     (x, y, z, result's channel, group, image's channel), and a sum is over (x, y, z, channel)."""
 
-    def __init__(self, call: Call) -> None:
-        out, image, weight, bias, stride, padding, dilation, transposed, groups = call.arguments()
+    def __init__(
+        self,
+        call: Call,
+        operands: Sequence[DeviceTensor],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        transposed: bool,
+        groups: int,
+    ) -> None:
+        """`operands` are the result, which is not empty, the image, the weight and any bias."""
+        out, image, weight, *bias = operands
         assert call.plan.compute is not None
-        self.call, self.kernels, self.compute = call, call.kernels, call.plan.compute
+        self.kernels, self.compute = call.kernels, call.plan.compute
         self.transposed = bool(transposed)
-        self.result = _grouped(call.tensor(out), 1, groups)
-        self.image = _grouped(call.tensor(image), 1, groups)
-        self.weight = _grouped(call.tensor(weight), 0, groups)
+        self.result = _grouped(out, 1, groups)
+        self.image = _grouped(image, 1, groups)
+        self.weight = _grouped(weight, 0, groups)
         if transposed:
             self.weight = self.weight.permuted((0, 1, 2, 5, 4, 3))
-        self.bias = None if bias is ABSENT else _grouped(call.tensor(bias), 0, groups)
+        self.bias = _grouped(bias[0], 0, groups) if bias else None
         geometry = zip(image.shape[2:], stride, padding, dilation, strict=True)
         self.axes = [*reversed([Axis(*each) for each in geometry]), Axis(), Axis()][:3]
         self.axes = [replace(axis, transposed=self.transposed) for axis in self.axes]
 
-        self.variant = self._choose_variant()
+        self.variant = self._choose_variant(is_flat=len(image.shape) <= 4)
         channels = self.result.shape[3]
         if self.variant == _DEPTHWISE:
             self.tile = _PIXELS if self.result.shape[1] > 1 else 1  # rows of an invocation
@@ -96,7 +109,7 @@ class _Convolution:
         self.slots = self.tile * (1 if self.variant == _DEPTHWISE else _PIXELS)
         self.shader = call.shader(self.variant)
 
-    def _choose_variant(self) -> str:
+    def _choose_variant(self, is_flat: bool) -> str:
         taps = math.prod(self.weight.shape[:3])
         keeps_places = all(a.padding == 0 and (a.stride == 1 or a.size == 1) for a in self.axes)
         if taps == 1 and keeps_places and self.result.shape[:3] == self.image.shape[:3]:
@@ -105,7 +118,6 @@ class _Convolution:
                 self.result, self.image = result, image
                 self.axes = [Axis(image.shape[0]), Axis(), Axis()]
                 return _POINTWISE
-        is_flat = self.call.arguments()[1].rank <= 4
         is_depthwise = self.image.shape[3] == 1 and not self.transposed
         return _DEPTHWISE if is_depthwise and is_flat and taps <= _DEPTHWISE_TAPS else _GENERAL
 
@@ -214,15 +226,9 @@ def _grouped(tensor: DeviceTensor, dim: int, groups: int) -> DeviceTensor:
 
 def _as_line(tensor: DeviceTensor) -> DeviceTensor | None:
     """With all of space along x, if one stride walks it."""
-    count, step = 1, 1
-    for n, stride in zip(tensor.shape[:3], tensor.strides[:3], strict=True):
-        if count == 1 and n > 1:
-            step = stride
-        elif n > 1 and stride != count * step:
-            return None
-        count *= n
-    shape, strides = [count, 1, 1, *tensor.shape[3:]], [step, 0, 0, *tensor.strides[3:]]
-    return tensor.seen_as(shape, strides)
+    line, *rest = Nest.of(dims_of(tensor.shape[:3], [tensor.strides]), [0]).dims
+    shape = [line.extent, 1, 1, *tensor.shape[3:]]
+    return None if rest else tensor.seen_as(shape, [*line.strides, 0, 0, *tensor.strides[3:]])
 
 
 def _in_fours(line: DeviceTensor) -> bool:

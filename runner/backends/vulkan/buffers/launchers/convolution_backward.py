@@ -1,33 +1,14 @@
-"""The gradients of a convolution. Two of them are convolutions themselves."""
+"""The gradients of a convolution. Two of them are convolutions themselves, so this op has
+convolution's shaders too, under the same names."""
 
 from __future__ import annotations
 
-from typing import Any
-
 from opforge.core.arrays import number_as
-from opforge.core.checks import ABSENT
-from opforge.core.tensor import Tensor
 
 from ..call import Call
 from ..chains import Chains
 from ..tensors import DeviceTensor
-from . import convolution
-
-
-class _Convolution(Call):
-    """What convolution's launcher is given. This op has its shaders too, under the same names."""
-
-    def __init__(self, call: Call, tensors: list[DeviceTensor], *geometry: Any) -> None:
-        self._given = {Tensor(list(t.shape), t.dtype, list(t.strides)): t for t in tensors}
-        self._geometry = geometry
-        super().__init__(call.kernels, call.op, call.plan, self._given.__getitem__)
-
-    def arguments(self) -> list[Any]:
-        return [*self._given, ABSENT, *self._geometry]
-
-    def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
-        assert isinstance(which, Tensor)
-        return self._given[which]
+from .convolution import Convolution
 
 
 def launch(call: Call) -> None:
@@ -39,15 +20,14 @@ def launch(call: Call) -> None:
             if gradient.numel:
                 kernels.copy(kernels.constant(number_as(0, gradient.dtype)), gradient)
         return
-    operands = [grad_input, grad_output, weight]
-    convolution.launch(
-        _Convolution(call, operands, stride, padding, dilation, not transposed, groups)
-    )
+    if grad_input.numel:
+        operands = [grad_input, grad_output, weight]
+        Convolution(call, operands, stride, padding, dilation, not transposed, groups).run()
     if grad_weight.numel:
         # The batch is what is summed over, so it changes places with the channels.
         wide, narrow = (grad_output, image) if transposed else (image, grad_output)
         operands = [_swapped(grad_weight), _batch_as_channels(call, wide, groups), _swapped(narrow)]
-        convolution.launch(_Convolution(call, operands, dilation, padding, stride, False, groups))
+        Convolution(call, operands, dilation, padding, stride, False, groups).run()
     if grad_bias.numel:
         kernels.copy(Chains(kernels, call.shader("sums")).channel_totals(grad_output), grad_bias)
 

@@ -39,8 +39,8 @@ def launch(call: Call) -> None:
 
 def mask_counts(call: Call, indexing: Indexing) -> list[int]:
     """They are shapes, so the host must know them, as the rules did."""
-    assert call.host is not None
-    return [int(call.host.read_back(mask.tensor).astype(bool).sum()) for mask in indexing.masks]
+    masks = (call.execution.read_back(mask.tensor) for mask in indexing.masks)
+    return [int(mask.astype(bool).sum()) for mask in masks]
 
 
 def locate(

@@ -89,13 +89,10 @@ class _Remap:
         self.nothing = self.kernels.empty([0], "int32")
 
     def _array(self, tensor: Tensor) -> Array:
-        assert self.call.host is not None
         if tensor.view is None and tensor.number is None and not tensor.is_positions:
-            return self.call.host.read_back(tensor)
+            return self.call.execution.read_back(tensor)
         array = np.empty(tensor.shape, tensor.dtype)
-        copy = self.kernels.empty(tensor.shape, tensor.dtype)
-        self.kernels.copy(self.call.tensor(tensor), copy)
-        self.kernels.download(copy, array)
+        self.kernels.download(self.kernels.copied(self.call.tensor(tensor)), array)
         self.kernels.batch.submit()
         return array
 
@@ -118,21 +115,20 @@ class _Remap:
         return used
 
     def run(self) -> None:
-        call, kernels, host = self.call, self.kernels, self.call.host
-        assert host is not None
+        call, kernels, execution = self.call, self.kernels, self.call.execution
         if not self.tables.size:
             return
         used = self._used_rows()
         self.listed = None if used is None else kernels.upload(_as_words(used))
         self.is_packed = (
             used is not None
-            and host.is_only_on_host(self.addresses)
-            and (not self.updates or host.may_patch(self.util))
+            and execution.is_only_on_host(self.addresses)
+            and (not self.updates or execution.may_patch(self.util))
         )
 
         def table(tensor: Tensor) -> DeviceTensor:
             if self.is_packed:
-                return kernels.upload(host.read_back(tensor)[used])
+                return kernels.upload(execution.read_back(tensor)[used])
             return call.tensor(tensor)
 
         values, addresses = call.tensor(self.values), table(self.addresses)
@@ -144,12 +140,10 @@ class _Remap:
             self._update(counted, util, windows)
             if self.is_packed:
                 assert used is not None
-                host.patch(self.util, used, util)
+                execution.patch(self.util, used, util)
 
-        indices = values
-        if len(windows) > 1:  # a later window must not take an address for an index
-            indices = kernels.empty(values.shape, values.dtype)
-            kernels.copy(values, indices)
+        # A later window must not take an address for an index.
+        indices = kernels.copied(values) if len(windows) > 1 else values
         for window in windows:
             part = self._part(addresses, window)
             self._dispatch(Stage.LOOK_UP, self.runs, indices, window, values, part, self.nothing)

@@ -1,0 +1,126 @@
+"""Runs a program's steps in one batch. Its values stay on the device from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from opforge.core.arrays import Array, empty_array
+from opforge.core.binding import Arguments
+from opforge.core.graph import Graph, Step
+from opforge.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opforge.core.layout import Layout
+
+Stored = TypeVar("Stored")
+# A step, by its position because its seed may change; or a fused shader, given the execution.
+Work = int | Callable[[Any], None]
+
+
+class Agenda(NamedTuple):
+    work: Sequence[Work]
+    finished: list[list[Tensor]]  # after each piece of work; their memory returns to the pool
+    views: dict[Tensor, Layout]  # the values that no work makes
+
+
+def step_by_step(program: Graph) -> Agenda:
+    return Agenda(range(len(program.steps)), program.last_uses(), {})
+
+
+class Execution(Generic[Stored]):
+    """A subclass says how a value is stored on the device, and launches the steps."""
+
+    def __init__(self, program: Graph, inputs: Sequence[Array], agenda: Agenda) -> None:
+        self._program = program
+        self._agenda = agenda
+        self._inputs = dict(zip(program.inputs, inputs, strict=True))
+        # A value is in either place or in both. An input is uploaded when a shader first needs it.
+        self._on_host = {**program.constants, **self._inputs}
+        self._on_device: dict[Tensor, Stored] = {}
+
+    def run(self, checks_data: bool) -> list[Array]:
+        """Writes the caller's inputs only after the last step has succeeded."""
+        program = self._program
+        for work, finished in zip(self._agenda.work, self._agenda.finished, strict=True):
+            if isinstance(work, int):
+                step = program.steps[work]
+                with step.blamed():
+                    if checks_data and step.op.body.rules_read_data:
+                        step.op.plan(with_data(step, self.read_back))
+                    self._launch(step)
+            else:
+                work(self)
+            for tensor in finished:
+                self._on_host.pop(tensor, None)
+                self._on_device.pop(tensor, None)
+        outputs = [self._fetch(tensor) for tensor in program.outputs]
+        written = {t: self._fetch(t) for t in program.written_inputs() if t in self._on_device}
+        self._submit()
+        for tensor, array in written.items():
+            self._inputs[tensor][...] = array
+        return outputs
+
+    def value(self, tensor: Tensor) -> Stored:
+        if tensor not in self._on_device:
+            self._on_device[tensor] = self._stored(tensor)
+        return self._on_device[tensor]
+
+    def read_back(self, tensor: Tensor) -> Array:
+        if tensor not in self._on_host:
+            self._on_host[tensor] = self._fetch(tensor)
+            self._submit()
+        return self._on_host[tensor]
+
+    def _fetch(self, tensor: Tensor) -> Array:
+        """A new array in the tensor's layout, which is complete after the next submission."""
+        array = empty_array(tensor)
+        if tensor in self._on_host:
+            array[...] = self._on_host[tensor]
+        elif tensor in self._on_device or tensor in self._agenda.views:
+            self._download(self.value(tensor), array)
+        return array
+
+    def _launch(self, step: Step) -> None:
+        raise NotImplementedError
+
+    def _stored(self, tensor: Tensor) -> Stored:
+        """New memory for a value, with its contents if it has any yet."""
+        raise NotImplementedError
+
+    def _download(self, value: Stored, into: Array) -> None:
+        raise NotImplementedError
+
+    def _submit(self) -> None:
+        raise NotImplementedError
+
+
+def with_data(step: Step, read: Callable[[Tensor], Array]) -> Arguments:
+    def deferred(tensor: Tensor) -> Tensor:
+        data = _Deferred(lambda: read(tensor))
+        return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
+
+    return step.arguments_from({tensor: deferred(tensor) for tensor in step.reads()})
+
+
+class _Deferred:
+    """An array that is read back only if a rule looks at its elements; making a view is no look."""
+
+    def __init__(self, make: Callable[[], Array]) -> None:
+        self._make = make
+
+    @cached_property
+    def _array(self) -> Array:
+        return self._make()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("reshape", "swapaxes", "transpose"):
+            return lambda *args: _Deferred(lambda: getattr(self._array, name)(*args))
+        return getattr(self._array, name)
+
+    def __getitem__(self, key: Any) -> _Deferred:
+        return _Deferred(lambda: self._array[key])
+
+    def __ne__(self, other: object) -> Any:
+        return self._array != other
