@@ -10,9 +10,8 @@ from vulkan_setup import load_ops, validated_device
 
 from opforge.core import dtypes
 from opforge.core import expr as formula
-from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES, number_as
 from opforge.runner.backends.vulkan.buffers.kernels import Bound, Kernels, Shader
-from opforge.runner.backends.vulkan.buffers.tensors import number_as
 from opforge.runner.backends.vulkan.host import GLSL
 
 APPROXIMATE = {

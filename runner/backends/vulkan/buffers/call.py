@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opforge.core import dtypes
-from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
@@ -67,8 +66,8 @@ class Call:
         if tensor.is_positions:
             return DeviceTensor(None, *layout, made_from=tensor.made_from)
         if tensor.number is not None:
-            held = self.kernels.constant(number_as(tensor.number, *number_dtypes or [tensor.dtype]))
-            return DeviceTensor(held.buffer, held.dtype, tensor.shape, [0] * tensor.rank)
+            number = self.kernels.number(tensor.number, *number_dtypes or [tensor.dtype])
+            return number.expanded(tensor.shape)
         if tensor.view is None:
             return DeviceTensor(self.execution.value(tensor).buffer, *layout)
         base = self.view(tensor.view.base)

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum
 
-from opforge.core.arrays import number_as
 from opforge.core.tensor import dense_strides
 
 from .indexing import ceil_div
@@ -39,8 +38,7 @@ class Chains:
     ) -> DeviceTensor:
         """In the compute dtype; `dim` stays, with size 1. Given a centre, which broadcasts to the
         result, it is the total of the deviations from that, or of their squares."""
-        if not self._fits(terms, dim):
-            terms = self._with_dense(terms, dim)
+        terms = self._fitted(terms, dim)
         length = terms.shape[dim]
         whole, rest = divmod(length, _CHAIN)
         totals = self._partials(terms, dim, ceil_div(length, _CHAIN))
@@ -57,8 +55,7 @@ class Chains:
         """Over all dims but dim 1, for which `centres` has an element each."""
         images, channels, *space = tensor.shape
         if tensor.numel == 0:
-            zero = self.kernels.constant(number_as(0, tensor.dtype))
-            return zero.seen_as([channels], [0])
+            return self.kernels.number(0, tensor.dtype).expanded([channels])
         planes = self.kernels.dense(tensor).as_row_major([images, channels, math.prod(space)])
         if centres is not None:
             centres = centres.seen_as([channels, 1], [*centres.strides, 0])
@@ -67,10 +64,9 @@ class Chains:
 
     def scan(self, out: DeviceTensor, terms: DeviceTensor, dim: int) -> None:
         """Running sums of `terms`, each of which is first converted to the dtype of `out`."""
-        if not self._fits(terms, dim):
-            terms = self._with_dense(terms, dim)
+        terms = self._fitted(terms, dim)
         if not self._fits(out, dim):
-            staged = self._empty_dense(out, dim)
+            staged = self.kernels.empty(out.shape, out.dtype, _dense_along(out, dim))
             self.scan(staged, terms, dim)
             self.kernels.copy(staged, out)
             return
@@ -95,14 +91,10 @@ class Chains:
         reach = (min(tensor.shape[dim], _CHAIN) - 1) * tensor.strides[dim]
         return tensor.strides[dim] == 1 or 0 <= reach <= self.kernels.reach(tensor) // 2
 
-    def _empty_dense(self, like: DeviceTensor, dim: int) -> DeviceTensor:
-        *strides, last = dense_strides(list(like.moved_last(dim).shape))
-        return self.kernels.empty(like.shape, like.dtype, [*strides[:dim], last, *strides[dim:]])
-
-    def _with_dense(self, tensor: DeviceTensor, dim: int) -> DeviceTensor:
-        copy = self._empty_dense(tensor, dim)
-        self.kernels.copy(tensor, copy)
-        return copy
+    def _fitted(self, tensor: DeviceTensor, dim: int) -> DeviceTensor:
+        if self._fits(tensor, dim):
+            return tensor
+        return self.kernels.copied(tensor, strides=_dense_along(tensor, dim))
 
     def _partials(self, like: DeviceTensor, dim: int, count: int) -> DeviceTensor:
         assert self.shader.compute is not None
@@ -128,3 +120,7 @@ class Chains:
         ]
         rows = [(kind, length, result_step, step)]
         for_each_item(self.kernels, self.shader, result.shape, tensors, rows)
+
+
+def _dense_along(like: DeviceTensor, dim: int) -> list[int]:
+    return dense_strides(list(like.shape), [*(d for d in range(len(like.shape)) if d != dim), dim])

@@ -66,13 +66,10 @@ def _transpose(kernels: Kernels, tensors: list[DeviceTensor], nest: Nest, axis: 
     x, y = nest.dims[0], nest.dims[axis]
     planes = Nest.of([*nest.dims[1:axis], *nest.dims[axis + 1 :]], nest.starts)
     tiles = ceil_div(x.extent, _TILE), ceil_div(y.extent, _TILE), planes.count
-    lowest = [nest.lowest(k) for k in range(len(tensors))]
-    starts = [
-        kernels.start(t, lowest[k]) + nest.starts[k] - lowest[k] for k, t in enumerate(tensors)
-    ]
+    bound, starts = kernels.bound_along(nest, [Bound(tensor) for tensor in tensors])
     kernels.dispatch(
         _SHADER,
-        [Bound(t, window=(lowest[k], nest.reach(k) + 1)) for k, t in enumerate(tensors)],
+        bound,
         [(x.extent, y.extent, x.strides[1], y.strides[0]), *planes.rows(starts)],
         tiles[0] * tiles[1] * tiles[2],
         options=[1, True],

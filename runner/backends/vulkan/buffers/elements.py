@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from .indexing import GROUP_SIZE, Dim, Nest, Row, ceil_div, dims_of, in_memory_order
 from .kernels import Access, Bound, Kernels, Shader
@@ -56,13 +57,11 @@ def for_each_element(
     for piece in (p for large in nest.pieces(reaches) for p in without_ragged_end(large)):
         is_wide = may_widen and piece.count >= WIDE_FROM
         is_wide = is_wide and all(is_aligned(piece, k, _WIDTH) for k in range(outputs))
-        bound, starts = [], []
-        for k, (each, first) in enumerate(zip(tensors, piece.starts, strict=True)):
-            access = _access(each.tensor, piece, k, leap) if is_wide else Access.SINGLE
-            lowest = piece.lowest(k)
-            window = lowest, piece.reach(k) + beyond[k] + 1
-            bound.append(Bound(each.tensor, each.through, access, window))
-            starts.append(kernels.start(each.tensor, lowest) + first - lowest)
+        bound, starts = kernels.bound_along(piece, tensors, beyond)
+        if is_wide:
+            bound = [
+                replace(b, access=_access(b.tensor, piece, k, leap)) for k, b in enumerate(bound)
+            ]
         walked = _in_fours(piece) if is_wide else piece
         kernels.dispatch(
             shader,

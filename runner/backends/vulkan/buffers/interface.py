@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 
-from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
 from opforge.core.expr import Apply, Body, Formula, parts_of
 from opforge.core.op import OpDef
 
 from .indexing import Row
-from .tensors import bits_of
+from .tensors import as_words, bits_of
 
 # The loops of of_fmod, of_far_angle and the integer of_pow in 64 bits, if a driver unrolls none.
 _LOOP_STEPS = {
@@ -48,11 +47,8 @@ class ShaderInterface:
         self.loop_steps = sum(_loop_steps(node) for node in nodes if isinstance(node, Apply))
 
     def uniform_rows(self, plan: Plan) -> list[Row]:
-        rows: list[Row] = []
-        for name in self.uniforms:
-            bits = bits_of(number_as(plan.operands[name], *self.conversions(plan, name)))
-            rows.append((bits % 2**32, bits >> 32))
-        return rows + [(int(plan.operands[name]),) for name in self.flags]
+        bits = (bits_of(plan.operands[n], *self.conversions(plan, n)) for n in self.uniforms)
+        return [*map(as_words, bits), *((int(plan.operands[name]),) for name in self.flags)]
 
     def conversions(self, plan: Plan, name: str) -> tuple[str, str]:
         """The dtype that an operand or a number passes through, and the one that it ends in."""

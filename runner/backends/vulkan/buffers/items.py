@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opforge.core.arrays import number_as
-
 from ..host.errors import past_limit
 from .elements import for_each_element
 from .indexing import Dim, Nest, Row, dims_of
 from .kernels import Bound, Kernels, Shader
-from .tensors import DeviceTensor, bits_of
+from .tensors import DeviceTensor, as_words, bits_of
 
 
 @dataclass(frozen=True)
@@ -56,5 +54,4 @@ def counter(*shape: int) -> Walked:
 
 def number_row(number: float, dtype: str) -> Row:
     """For `of_real_of(of_parameter(row).xy)`."""
-    bits = bits_of(number_as(float(number), dtype))
-    return bits % 2**32, bits >> 32
+    return as_words(bits_of(float(number), dtype))

@@ -10,13 +10,14 @@ from enum import IntEnum
 from pathlib import Path
 
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array, dim_order
+from opforge.core.arrays import NUMPY_DTYPES, Array, dim_order, number_as
 from opforge.core.dtypes import CODES
 from opforge.core.tensor import Noise, Threshold, dense_strides
 
-from ..host import Batch, Binding, Device
+from ..host import Batch, Binding, Device, Pipeline
 from ..host.errors import past_limit
-from .indexing import Row, fits_16_bits, grid
+from ..host.shaders import Defines
+from .indexing import Nest, Row, fits_16_bits, grid
 from .tensors import DeviceTensor
 
 FIRST_FORM_ID = 9  # OF_FORM_ID(1)
@@ -72,6 +73,12 @@ class Kernels:
         buffer = self.device.buffer(math.prod(shape) * dtypes.ITEM_SIZE[dtype])
         return DeviceTensor(buffer, dtype, shape, strides or dense_strides(list(shape)))
 
+    def zeros(self, shape: Sequence[int]) -> DeviceTensor:
+        tensor = self.empty(shape, "int32")
+        assert tensor.buffer is not None
+        self.batch.fill(tensor.buffer)
+        return tensor
+
     def upload(self, array: Array, strides: Sequence[int] | None = None) -> DeviceTensor:
         dtype = array.dtype.name
         tensor = self.empty(array.shape, dtype, strides)
@@ -88,6 +95,10 @@ class Kernels:
         if key not in self.constants:
             self.constants[key] = self.upload(array, strides)
         return self.constants[key]
+
+    def number(self, number: float, *steps: str) -> DeviceTensor:
+        """A 0-d constant, converted to each dtype in turn."""
+        return self.constant(number_as(number, *steps))
 
     def download(self, tensor: DeviceTensor, into: Array) -> None:
         """Of a tensor that fills its buffer. `into` is filled by the next submission."""
@@ -135,6 +146,18 @@ class Kernels:
             return first if tensor.made_from is None else 0
         return first % (self._alignment // tensor.item_size)
 
+    def bound_along(
+        self, nest: Nest, tensors: Sequence[Bound], beyond: Sequence[int] = ()
+    ) -> tuple[list[Bound], list[int]]:
+        """Each tensor's window, which holds what the nest touches and `beyond` more elements, and
+        where in it the nest starts."""
+        bound, starts = [], []
+        for k, each in enumerate(tensors):
+            lowest, length = nest.lowest(k), nest.reach(k) + 1 + (beyond[k] if beyond else 0)
+            bound.append(Bound(each.tensor, each.through, each.access, (lowest, length)))
+            starts.append(self.start(each.tensor, lowest) + nest.starts[k] - lowest)
+        return bound, starts
+
     def suited(self, shader: Shader, is_short: bool) -> Shader:
         """With a uniform block, lavapipe spends 1 ms or more on each dispatch, however short."""
         if not (self.device.is_software and is_short):
@@ -146,33 +169,45 @@ class Kernels:
         shader: Shader,
         tensors: Sequence[Bound],
         rows: Sequence[Row],
-        groups: int | tuple[int, int, int],
+        groups: int,
         options: Sequence[int] = (),
         index_bits: int = 32,
     ) -> None:
         """`tensors` go to bindings 1, 2, ..., `rows` to `of_parameter`, and up to eight `options`
-        to the specialisation constants 1, 2, .... One number of groups is for `of_group_index`."""
-        device = self.device
-        defines: dict[str, int | str] = {"OF_INDEX_BITS": index_bits, **shader.defines}
-        if device.features.storage8 and device.features.storage16:
+        to the specialisation constants 1, 2, .... `of_group_index` counts the `groups`."""
+        defines: dict[str, int | str] = {"OF_INDEX_BITS": index_bits}
+        if self.device.features.storage8 and self.device.features.storage16:
             defines["OF_NARROW_STORAGE"] = 1
         if any(isinstance(bound.tensor.made_from, Noise) for bound in tensors):
             defines["OF_HAS_NOISE"] = 1
+        used = (dtype for bound in tensors for dtype in (bound.tensor.dtype, bound.through))
+        forms = [_form(bound, shader.compute) for bound in tensors]
+        pipeline = self.pipeline(shader, defines, used, options, forms)
+        self.run(pipeline, [*shader.uniforms, *rows], map(self._binding, tensors), groups)
+
+    def pipeline(
+        self,
+        shader: Shader,
+        defines: Defines,
+        used: Iterable[str | None],
+        options: Sequence[int],
+        forms: Sequence[int],
+    ) -> Pipeline:
+        """`used` are the dtypes that its tensors have or pass through."""
+        defines = {**defines, **shader.defines, **_kind_defines([shader.compute, *used])}
         if shader.compute is not None:
-            defines |= self.maths_defines(shader.compute)
-        defines |= kind_defines(
-            [shader.compute, *(d for b in tensors for d in (b.tensor.dtype, b.through))]
-        )
+            defines |= self._maths_defines(shader.compute)
         constants = [CODES[shader.compute or "float32"], *options]
         constants += [0] * (FIRST_FORM_ID - len(constants))
-        constants += [_form(bound, shader.compute) for bound in tensors]
-        pipeline = device.pipeline(shader.source, defines, constants)
-        if isinstance(groups, int):
-            groups = grid(groups, device.limits.workgroup_count[0])
-        bindings = [packed([*shader.uniforms, *rows]), *map(self._binding, tensors)]
-        self.batch.dispatch(pipeline, bindings, groups)
+        return self.device.pipeline(shader.source, defines, [*constants, *forms])
 
-    def maths_defines(self, compute: str) -> dict[str, int]:
+    def run(
+        self, pipeline: Pipeline, rows: Sequence[Row], tensors: Iterable[Binding], groups: int
+    ) -> None:
+        counts = grid(groups, self.device.limits.workgroup_count[0])
+        self.batch.dispatch(pipeline, [_packed(rows), *tensors], counts)
+
+    def _maths_defines(self, compute: str) -> dict[str, int]:
         """What maths.glsl needs, besides the dtype's code in specialisation constant 0."""
         defines = {"OF_REAL": CODES[compute if dtypes.ITEM_SIZE[compute] >= 4 else "int32"]}
         features = self.device.features
@@ -184,16 +219,12 @@ class Kernels:
     def _binding(self, bound: Bound) -> Binding:
         tensor = bound.tensor
         first, count = bound.window or (tensor.offset, tensor.span)
-        match tensor.made_from:
-            case Threshold(limit):
-                return packed([(min(max(limit + 1 - first, 0), count),)])
-            case Noise(seed):
-                return struct.pack("QQ", seed % 2**64, first % 2**64)
         if tensor.buffer is None:
-            if first + count > 2**32:
+            if tensor.made_from is None and first + count > 2**32:
                 need = f"positions up to {first + count} are needed"
                 raise past_limit(need, "32-bit index limit", 2**32)
-            return bytes(_WIDEST)
+            number = first % 2**64 if isinstance(tensor.made_from, Noise) else 0
+            return struct.pack("QQ", recipe(tensor.made_from, first, count), number)
         if count == 0:
             return tensor.buffer.range(0, 0)
         lead = self.start(tensor, first)
@@ -201,13 +232,13 @@ class Kernels:
         return tensor.buffer.range((first - lead) * size, (lead + count) * size)
 
 
-def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
+def _kind_defines(used: Iterable[str | None]) -> dict[str, int]:
     """Tells `of_convert_bound` if the dtypes are all of one kind."""
     present = {dtype for dtype in used if dtype}
     return next(({"OF_ONE_KIND": CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
 
 
-def packed(rows: Sequence[Row]) -> bytes:
+def _packed(rows: Sequence[Row]) -> bytes:
     """A negative number is stored as its 32-bit two's complement."""
     if len(rows) > _MAX_ROWS:
         need = f"a shader needs {len(rows) * _WIDEST} bytes of parameters"
@@ -219,14 +250,19 @@ def packed(rows: Sequence[Row]) -> bytes:
 def _form(bound: Bound, compute: str | None) -> int:
     tensor = bound.tensor
     through = bound.through or compute or tensor.dtype
-    return CODES[tensor.dtype] | CODES[through] << 4 | bound.access << 8 | _origin(tensor) << 12
+    origin = origin_of(tensor.made_from) if tensor.buffer is None else 0
+    return CODES[tensor.dtype] | CODES[through] << 4 | bound.access << 8 | origin << 12
 
 
-def _origin(tensor: DeviceTensor) -> int:
-    """OF_ORIGIN"""
-    match tensor.made_from:
-        case Threshold():
-            return 2
-        case Noise(_, word):
-            return 3 + word
-    return int(tensor.buffer is None)
+def origin_of(made_from: Threshold | Noise | None) -> int:
+    """OF_ORIGIN of a virtual tensor."""
+    if isinstance(made_from, Noise):
+        return 3 + made_from.word
+    return 2 if made_from else 1
+
+
+def recipe(made_from: Threshold | Noise | None, first: int, count: int) -> int:
+    """What a shader makes `count` virtual elements from: the seed, or how many are true."""
+    if isinstance(made_from, Noise):
+        return made_from.seed % 2**64
+    return min(max(made_from.limit + 1 - first, 0), count) if made_from else 0

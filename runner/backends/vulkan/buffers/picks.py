@@ -5,7 +5,7 @@ A pick is an int32 count of steps into a tensor. No stage depends on the order o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 
@@ -45,13 +45,6 @@ def vector(dense: DeviceTensor, length: int | None = None, step: int = 1) -> Dev
     return dense.seen_as([dense.numel if length is None else length], [step])
 
 
-def zeros(kernels: Kernels, shape: Sequence[int]) -> DeviceTensor:
-    tensor = kernels.empty(shape, "int32")
-    assert tensor.buffer is not None
-    kernels.batch.fill(tensor.buffer)
-    return tensor
-
-
 def write_digit(
     kernels: Kernels,
     target: DeviceTensor,
@@ -80,7 +73,7 @@ def running_totals(kernels: Kernels, counts: DeviceTensor) -> DeviceTensor:
 
 
 def _in_whole_blocks(kernels: Kernels, length: int) -> DeviceTensor:
-    return vector(zeros(kernels, [ceil_div(length, _BLOCK) * _BLOCK]), length)
+    return vector(kernels.zeros([ceil_div(length, _BLOCK) * _BLOCK]), length)
 
 
 def _accumulate(kernels: Kernels, counts: DeviceTensor) -> None:
@@ -119,7 +112,7 @@ def ranks_of_set(kernels: Kernels, mask: DeviceTensor) -> DeviceTensor:
 
 def keep_last(kernels: Kernels, picks: DeviceTensor, places: int) -> None:
     """Of the picks of each place, all but the last become picks of nowhere."""
-    picks, lasts = vector(picks), zeros(kernels, [places])
+    picks, lasts = vector(picks), kernels.zeros([places])
     for first, length in _windows(kernels, _at(lasts, 0), places, 1):
         part = _at(lasts, first)
         claims = part.seen_as(picks.shape, [0])
@@ -128,17 +121,22 @@ def keep_last(kernels: Kernels, picks: DeviceTensor, places: int) -> None:
 
 
 def take(
-    kernels: Kernels, target: DeviceTensor, source: DeviceTensor, picks: DeviceTensor, along: Dim
+    kernels: Kernels,
+    target: DeviceTensor,
+    source: DeviceTensor,
+    picks: DeviceTensor,
+    along: Dim,
+    shader: Shader = _TAKE,
 ) -> None:
     """target[p] = source[p], moved on by picks[p] of the steps of `along`. Both broadcast."""
-    _move(kernels, [*as_bits(target, source), picks], along, scattered=1)
+    _move(kernels, shader, [*as_bits(target, source), picks], along, scattered=1)
 
 
 def place(
     kernels: Kernels, target: DeviceTensor, source: DeviceTensor, picks: DeviceTensor, along: Dim
 ) -> None:
     """As `take`, but it is the target that is moved on. No place may be picked twice."""
-    _move(kernels, [*as_bits(target, source), picks], along, scattered=0)
+    _move(kernels, _PLACE, [*as_bits(target, source), picks], along, scattered=0)
 
 
 def take_flat(
@@ -149,7 +147,9 @@ def take_flat(
     take(kernels, vector(target), _at(kernels.dense(source), 0), picks, along)
 
 
-def _move(kernels: Kernels, tensors: list[DeviceTensor], along: Dim, scattered: int) -> None:
+def _move(
+    kernels: Kernels, shader: Shader, tensors: list[DeviceTensor], along: Dim, scattered: int
+) -> None:
     shape, (step,) = tensors[0].shape, along.strides
     dims = dims_of(shape, [tensor.strides_in(len(shape)) for tensor in tensors])
     # A listed source may be broadcast, so its strides cannot order the dims.
@@ -160,7 +160,7 @@ def _move(kernels: Kernels, tensors: list[DeviceTensor], along: Dim, scattered: 
         nest = Nest.of(dims, starts)
         for_each_element(
             kernels,
-            _TAKE if scattered else _PLACE,
+            shader,
             [Bound(tensor) for tensor in tensors],
             nest,
             rows=[(first, length, step)],
@@ -175,7 +175,7 @@ def _windows(
 ) -> Iterator[tuple[int, int]]:
     """The first place and the count of each stretch that one binding holds."""
     fits = (places - 1) * step + tensor.span <= kernels.reach(tensor)
-    most = places if fits else kernels.window_length(tensor, step)
+    most = max(places, 1) if fits else kernels.window_length(tensor, step)
     return ((first, min(most, places - first)) for first in range(0, places, most))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opforge.core import dtypes
-from opforge.core.arrays import Array
+from opforge.core.arrays import number_as
 from opforge.core.strided import Strided
 from opforge.core.tensor import Noise, Threshold, reach
 
@@ -46,5 +46,12 @@ class DeviceTensor(Strided):
         return self.permuted([*(d for d in range(len(self.shape)) if d != dim), dim])
 
 
-def bits_of(number: Array) -> int:
-    return int(number.view(f"u{number.itemsize}"))
+def bits_of(number: float, *steps: str) -> int:
+    """Once it is converted to each dtype in turn."""
+    array = number_as(number, *steps)
+    return int(array.view(f"u{array.itemsize}"))
+
+
+def as_words(bits: int) -> tuple[int, int]:
+    """As a shader finds 64 bits in a row of its parameters."""
+    return bits % 2**32, bits >> 32

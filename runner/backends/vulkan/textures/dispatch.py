@@ -10,8 +10,9 @@ from functools import cached_property
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 
-from ..buffers.indexing import GROUP_SIZE, Row, ceil_div, grid
-from ..buffers.kernels import FIRST_FORM_ID, Kernels, Shader, kind_defines, packed
+from ..buffers.indexing import GROUP_SIZE, Row, ceil_div
+from ..buffers.kernels import Kernels, Shader
+from ..buffers.tensors import as_words
 from ..host import Image
 from ..host.errors import past_limit
 from .layout import Layout
@@ -27,7 +28,7 @@ class Access(IntEnum):
     SPLAT = 2
     GATHERED = 3
     CONSTANT = 4
-    POSITIONS = 5
+    POSITIONS = 5  # this and the rest are in the order of OF_ORIGIN
     THRESHOLD = 6
     NOISE = 7
     SECOND_NOISE = 8
@@ -55,7 +56,7 @@ class Bound:
 
     def rows(self) -> list[Row]:
         if self.texture is None:
-            return [(self.bits % 2**32, self.bits >> 32, 0, self.lane_stride), ()]
+            return [(*as_words(self.bits), 0, self.lane_stride), ()]
         layout = self.texture.layout
         return [(*layout.extents, self.lane_stride), (*layout.unfolded, layout.channels)]
 
@@ -104,22 +105,17 @@ class Dispatcher:
         layouts = [bound.texture.layout for bound in tensors if bound.texture]
         longest = max(max(each.extents + (each.unfolded if folds else ())) for each in layouts)
         defines: dict[str, int | str] = {
-            **shader.defines,
             "OF_INDEX_BITS": self.kernels.index_bits(max(highest_coordinate, longest - 1)),
             **{f"OF_FORMAT_{i}": each.layout.format for i, each in enumerate(outputs, 1)},
-            **(self.kernels.maths_defines(shader.compute) if shader.compute else {}),
-            **kind_defines([shader.compute, *(d for b in tensors for d in (b.dtype, b.through))]),
         }
         if any(bound.access >= Access.NOISE for bound in inputs):
             defines["OF_HAS_NOISE"] = 1
-        constants = [dtypes.CODES[shader.compute or "float32"], *options]
-        constants += [0] * (FIRST_FORM_ID - len(constants))
-        constants += [bound.form(folds) for bound in tensors]
-        pipeline = self.device.pipeline(shader.source, defines, constants)
+        used = (dtype for bound in tensors for dtype in (bound.dtype, bound.through))
+        forms = [bound.form(folds) for bound in tensors]
+        pipeline = self.kernels.pipeline(shader, defines, used, options, forms)
         parameters = [*shader.uniforms, *(row for bound in tensors for row in bound.rows()), *rows]
         images = [bound.texture.image if bound.texture else self._unread for bound in tensors]
-        groups = grid(ceil_div(invocations, GROUP_SIZE), self.device.limits.workgroup_count[0])
-        self.batch.dispatch(pipeline, [packed(parameters), *images], groups)
+        self.kernels.run(pipeline, parameters, images, ceil_div(invocations, GROUP_SIZE))
 
     @cached_property
     def _unread(self) -> Image:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opforge.core.arrays import number_as
 from opforge.core.checks import Plan
 from opforge.core.op import OpDef
-from opforge.core.tensor import Noise, Tensor, Threshold
+from opforge.core.tensor import Tensor
 
 from ..buffers.interface import interface_of
-from ..buffers.kernels import Shader
+from ..buffers.kernels import Shader, origin_of, recipe
 from ..buffers.tensors import bits_of
 from ..host.errors import past_limit
 from .dispatch import Access, Bound
@@ -42,26 +41,20 @@ def launch(execution: TextureExecution, op: OpDef, plan: Plan) -> None:
 
 def _operand(execution: TextureExecution, tensor: Tensor, through: str, dtype: str) -> View:
     if tensor.is_positions:
-        return _made_up(tensor, through)
+        return _virtual(tensor, through)
     if tensor.number is not None:
-        bits = bits_of(number_as(tensor.number, through, dtype))
+        bits = bits_of(tensor.number, through, dtype)
         return View(Bound(None, dtype, access=Access.CONSTANT, bits=bits), [], [])
     view = execution.view(tensor)
     return replace(view, source=replace(view.source, through=through))
 
 
-def _made_up(tensor: Tensor, through: str) -> View:
+def _virtual(tensor: Tensor, through: str) -> View:
     """Offsets are counted from the lowest, so that none is negative."""
     reaches = [(n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True)]
     back, count = -sum(min(far, 0) for far in reaches), sum(map(abs, reaches)) + 1
     if count >= 2**32:
         raise past_limit(f"positions up to {count} are needed", "32-bit index limit", 2**32)
-    match tensor.made_from:
-        case Threshold(limit):
-            access, bits = Access.THRESHOLD, min(max(limit + back + 1, 0), count)
-        case Noise(seed, word):
-            access, bits = Access(Access.NOISE + word), seed % 2**64
-        case _:
-            access, bits = Access.POSITIONS, 0
-    source = Bound(None, tensor.dtype, through, access, bits=bits)
+    access = Access(Access.CONSTANT + origin_of(tensor.made_from))
+    source = Bound(None, tensor.dtype, through, access, bits=recipe(tensor.made_from, -back, count))
     return View(source, tensor.shape, tensor.strides, back)

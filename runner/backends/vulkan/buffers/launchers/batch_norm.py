@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from opforge.core.arrays import number_as
 from opforge.core.checks import ABSENT
 
 from ..call import Call
@@ -59,7 +58,7 @@ def launch(call: Call) -> None:
         ones = [1] * len(space)
         return line.seen_as([*line.shape, *ones], [*line.strides, *ones])
 
-    weight = weight or kernels.constant(number_as(1, compute))
-    bias = bias or kernels.constant(number_as(0, compute))
+    weight = weight or kernels.number(1, compute)
+    bias = bias or kernels.number(0, compute)
     operands = [out, source, *map(by_channel, (mean, invstd, weight, bias))]
     for_each_item(kernels, call.shader(), out.shape, [Walked(tensor) for tensor in operands])

@@ -3,8 +3,6 @@ convolution's shaders too, under the same names."""
 
 from __future__ import annotations
 
-from opforge.core.arrays import number_as
-
 from ..call import Call
 from ..chains import Chains
 from ..tensors import DeviceTensor
@@ -18,7 +16,7 @@ def launch(call: Call) -> None:
     if not (grad_output.numel and image.numel):
         for gradient in (grad_input, grad_weight, grad_bias):
             if gradient.numel:
-                kernels.copy(kernels.constant(number_as(0, gradient.dtype)), gradient)
+                kernels.copy(kernels.number(0, gradient.dtype), gradient)
         return
     if grad_input.numel:
         operands = [grad_input, grad_output, weight]

@@ -12,7 +12,7 @@ from opforge.runner.backends.advanced_indexing import Indexing
 
 from ..call import Call
 from ..indexing import Dim
-from ..picks import check_countable, set_positions, take, write_digit, zeros
+from ..picks import check_countable, set_positions, take, write_digit
 from ..tensors import DeviceTensor
 
 
@@ -51,7 +51,7 @@ def locate(
     strides = indexed.strides_in(len(sizes))
     step = math.gcd(*(strides[d] for d in indexing.picked)) or 1
     places = sum((sizes[d] - 1) * strides[d] for d in indexing.picked) // step + 1
-    picks, remaining = zeros(kernels, shape), iter(counts)
+    picks, remaining = kernels.zeros(shape), iter(counts)
     check_countable(max(places, picks.numel))
     for entry in indexing.entries:
         given = call.tensor(entry.tensor)

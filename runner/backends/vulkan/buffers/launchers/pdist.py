@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-from opforge.core.arrays import number_as
-
 from ..boxes import most_terms
 from ..call import Call
 from ..items import Walked, counter, for_each_item, number_row
@@ -24,7 +22,7 @@ def launch(call: Call) -> None:
     assert compute is not None
     result = call.tensor(out)
     if features == 0:
-        kernels.copy(kernels.constant(number_as(0, out.dtype)), result)
+        kernels.copy(kernels.number(0, out.dtype), result)
         return
     table = kernels.dense(call.tensor(source))
     stretch = min(most_terms(kernels, _STEPS_A_TERM, _OTHER_STEPS), _LONGEST_STRETCH)

@@ -153,9 +153,7 @@ class _Remap:
         order = np.argsort(self.tables, kind="stable")
         turn = np.arange(order.size) - np.searchsorted(self.tables[order], self.tables[order])
         rounds = np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
-        counts = self.kernels.empty([max(len(window.slots) for window in windows)], "int32")
-        assert counts.buffer is not None
-        self.kernels.batch.fill(counts.buffer)
+        counts = self.kernels.zeros([max(len(window.slots) for window in windows)])
         for window in windows:
             part = self._part(util, window)
             for runs in map(self.counted.where, rounds):

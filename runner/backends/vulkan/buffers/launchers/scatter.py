@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
 
 from opforge.runner.backends.advanced_indexing import LONG_SUM
 from opforge.runner.backends.vulkan.host import GLSL
@@ -90,11 +89,7 @@ def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) ->
         reaches = [kernels.reach(b.tensor) - far for b, far in zip(tensors, beyond, strict=True)]
         head = [(length, *along.strides[1:], lanes), (low, places, along.strides[0])]
         for lines in Nest.of(dims, starts).pieces(reaches, MAX_COUNT // lanes):
-            bound = [
-                replace(each, window=(lines.starts[k], lines.reach(k) + beyond[k] + 1))
-                for k, each in enumerate(tensors)
-            ]
-            found = [kernels.start(each.tensor, lines.starts[k]) for k, each in enumerate(tensors)]
+            bound, found = kernels.bound_along(lines, tensors, beyond)
             kernels.dispatch(
                 shader,
                 bound,
