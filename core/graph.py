@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from .errors import Location, OpError, Unsupported
 from .op import OpDef
 from .schema import REQUIRED, Param
 from .tensor import Tensor
+
+Value = TypeVar("Value", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -119,13 +121,17 @@ class Graph:
 
     def last_uses(self) -> list[list[Tensor]]:
         """For each step, the intermediate values that nothing needs after it."""
-        needed = {*self.inputs, *self.constants, *self.outputs}
-        finished = []
-        for step in reversed(self.steps):
-            used = dict.fromkeys([*step.reads(), *step.plan.outputs])
-            finished.append([tensor for tensor in used if tensor not in needed])
-            needed.update(used)
-        return finished[::-1]
+        uses = [[*step.reads(), *step.plan.outputs] for step in self.steps]
+        return last_uses(uses, kept=[*self.inputs, *self.constants, *self.outputs])
+
+
+def last_uses(uses: Sequence[Sequence[Value]], kept: Iterable[Value] = ()) -> list[list[Value]]:
+    """For each turn, the values that it is the last to use, unless they are kept."""
+    needed, finished = set(kept), []
+    for values in reversed(uses):
+        finished.append([value for value in dict.fromkeys(values) if value not in needed])
+        needed.update(values)
+    return finished[::-1]
 
 
 def program_of_call(op: OpDef, arguments: Arguments) -> tuple[Graph, list[Array]]:

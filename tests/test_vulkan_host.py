@@ -30,11 +30,10 @@ SCALE = """#version 450
 #extension GL_GOOGLE_include_directive : require
 #include "amount.glsl"
 layout(local_size_x_id = 0) in;
-layout(constant_id = 1) const float factor = 1.0;
+layout(constant_id = 1) const int factor = 1;
 layout(binding = 0) readonly buffer X { float x[]; };
 layout(binding = 1) writeonly buffer Y { float y[]; };
-layout(binding = 3) uniform Parameters { float shift; };
-layout(push_constant) uniform Push { uint count; };
+layout(binding = 3) uniform Parameters { float shift; uint count; };
 void main() {
     const uint i = gl_GlobalInvocationID.x;
     if (i < count) y[i] = x[i] * factor + shift + AMOUNT;
@@ -89,9 +88,9 @@ def device(folder):
 
 
 def scale(device, folder, batch, x, y, count, shift=0.0):
-    pipeline = device.pipeline(folder / "scale.comp", constants=(64, 2.0))
-    bindings = [x, y, None, struct.pack("f", shift)]
-    batch.dispatch(pipeline, bindings, (-(-count // 64), 1, 1), struct.pack("I", count))
+    pipeline = device.pipeline(folder / "scale.comp", constants=(64, 2))
+    bindings = [x, y, b"", struct.pack("fI", shift, count)]
+    batch.dispatch(pipeline, bindings, (-(-count // 64), 1, 1))
 
 
 def doubled(device, folder, values):
@@ -164,11 +163,11 @@ def test_a_long_chain_reuses_its_buffers_across_submissions(either_device, folde
         x = either_device.buffer(4000)
         batch.upload(x, VALUES)
         before = either_device.usage().allocations
-        pipeline = either_device.pipeline(folder / "scale.comp", constants=(64, 1.0))
+        pipeline = either_device.pipeline(folder / "scale.comp", constants=(64, 1))
         for step in range(steps):
             y = either_device.buffer(4000)
-            shift = struct.pack("f", step).ljust(2000, b"\0")
-            batch.dispatch(pipeline, [x, y, None, shift], (16, 1, 1), struct.pack("I", 1000))
+            shift = struct.pack("fI", step, 1000).ljust(2000, b"\0")
+            batch.dispatch(pipeline, [x, y, b"", shift], (16, 1, 1))
             x = y
         assert either_device.usage().allocations <= before + 1
         batch.download(x, result)
@@ -176,23 +175,22 @@ def test_a_long_chain_reuses_its_buffers_across_submissions(either_device, folde
 
 
 def test_ranges_copies_and_fills(either_device, folder):
-    result = np.empty(192, np.float32)
+    result = np.empty(194, np.float32)
     with either_device.batch() as batch:
         x, y = either_device.buffer(4000), either_device.buffer(768)
         batch.upload(x, VALUES)
-        batch.fill(y, 0x3F800000)
+        batch.upload(y, VALUES[:192])
+        batch.fill(y)
         scale(either_device, folder, batch, x.range(512), y.range(256, 256), 64)
-        batch.copy(x.range(4, 8), y.range(512))
-        batch.download(y, result)
-    assert result.tolist() == [1] * 64 + list(range(256, 384, 2)) + [1, 2] + [1] * 62
+        batch.copy(y, x)
+        batch.download(x, result)
+    assert result.tolist() == [0] * 64 + list(range(256, 384, 2)) + [0] * 64 + [192, 193]
 
 
 @pytest.mark.parametrize("format", vulkan.FORMATS)
 def test_images_of_every_format(either_device, folder, format):
-    bits, kind = int(format[4:].rstrip("uif")), format.lstrip("rgba0123456789")[0]
-    prefix = kind.strip("f")
-    defines = {"FORMAT": format, "SAMPLER": f"{prefix}sampler3D", "IMAGE": f"{prefix}image3D"}
-    texels = np.arange(120).reshape(2, 3, 5, 4).astype(f"{kind}{bits // 8}")
+    defines = {"FORMAT": format, "SAMPLER": "usampler3D", "IMAGE": "uimage3D"}
+    texels = np.arange(120).reshape(2, 3, 5, 4).astype(f"uint{format[4:-2]}")
     once, twice = np.empty_like(texels), np.empty_like(texels)
     pipeline = either_device.pipeline(folder / "texels.comp", defines)
     with either_device.batch() as batch:
@@ -216,7 +214,7 @@ def test_empty_work_dispatches_nothing(device, folder):
 
 def test_an_exception_discards_the_batch(either_device):
     texels, result = np.ones((1, 1, 7, 4), np.float32), np.zeros((1, 1, 7, 4), np.float32)
-    image = either_device.image((7, 1, 1), "rgba32f")
+    image = either_device.image((7, 1, 1), "rgba32ui")
     with pytest.raises(KeyError), either_device.batch() as batch:
         batch.upload(image, texels)
         batch.download(image, result)
@@ -276,7 +274,6 @@ def test_gpu_assisted_validation_notices_a_stray_write(folder):
         ({"workgroup_invocations": 63}, "maxComputeWorkGroupInvocations"),
         ({"binding_range": 3996}, "maxStorageBufferRange"),
         ({"uniform_range": 0}, "maxUniformBufferRange"),
-        ({"push_constants": 0}, "maxPushConstantsSize"),
         ({"storage_buffers": 1}, "maxPerStageDescriptorStorageBuffers"),
         ({"allocation_size": 3999}, "maxMemoryAllocationSize"),
     ],
@@ -297,12 +294,12 @@ def test_offsets_and_extents_are_checked(device, folder):
     with pytest.raises(Unsupported, match="OffsetAlignment"), device.batch() as batch:
         scale(device, folder, batch, device.buffer(64).range(2), device.buffer(64), 1)
     with pytest.raises(Unsupported, match="maxImageDimension3D"):
-        device.image((1, device.limits.image_extent + 1, 1), "rgba32f")
+        device.image((1, device.limits.image_extent + 1, 1), "rgba32ui")
 
 
 def test_a_shaders_needs_are_read_from_it(device, folder):
     pipeline = device.pipeline(folder / "needy.comp", constants=(5,))
-    assert (pipeline.workgroup_size, pipeline.needs.shared_memory) == ((5, 2, 1), 128)
+    assert (pipeline.needs.workgroup_size, pipeline.needs.shared_memory) == ((5, 2, 1), 128)
     for lowered, named in [({"shared_memory": 127}, "SharedMemory"), ({"int64": False}, "Int64")]:
         with device.restricted(**lowered), pytest.raises(Unsupported, match=named):
             device.pipeline(folder / "needy.comp", constants=(5,))
@@ -438,7 +435,7 @@ import os, sys, warnings
 from opforge.runner.backends.vulkan.host import open_device, status
 warnings.simplefilter("ignore", DeprecationWarning)
 device = open_device()
-kept = device.buffer(16), device.image((1, 1, 1), "rgba32f")
+kept = device.buffer(16), device.image((1, 1, 1), "rgba32ui")
 if os.fork() == 0:
     print(status().summary())
     sys.exit()

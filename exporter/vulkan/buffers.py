@@ -55,9 +55,7 @@ class Buffers:
         bound = dispatch.bindings[slot]
         if isinstance(bound, bytes):
             bound = self._recipe(bound, origin_of(dispatch.pipeline.constants, slot)).range(0)
-        buffer, offset, size = bound
-        offset = offset if size else 0  # Vulkan has no empty bindings
-        size = min(padded(size), padded(buffer.size) - offset)
+        buffer, (offset, size) = bound.buffer, bound.as_bound()
         if size > GUARANTEED.binding_range:
             raise AssertionError(f"a launcher has bound {size} bytes")
         return {"binding": slot, "buffer": self.name(buffer), "offset": offset, "range": size}

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from opforge.checker.verdict.model.results import demanded_ranges
 from opforge.core.graph import Step
 from opforge.runner.backends.vulkan.host import structs
+from opforge.runner.backends.vulkan.host.properties import FEATURE_NAMES, LIMIT_NAMES
 from opforge.runner.backends.vulkan.host.reflection import Needs, reflect
 
 from .. import Files
@@ -18,13 +19,6 @@ from .recording import GUARANTEED, Dispatch, Fill, Recording, Specialised, Varia
 from .shaders import Module
 
 FORMAT, VERSION = "opforge-vulkan", 1
-_FEATURES = {
-    "int16": "shaderInt16",
-    "int64": "shaderInt64",
-    "float64": "shaderFloat64",
-    "storage8": "storageBuffer8BitAccess",
-    "storage16": "storageBuffer16BitAccess",
-}
 _DESCRIPTORS = {structs.UNIFORM_BUFFER: "uniform_buffer", structs.STORAGE_BUFFER: "storage_buffer"}
 _LINE_WIDTH = 160
 
@@ -201,15 +195,14 @@ def _requirements(module: Module, needs: Needs) -> Json:
         bits = 64 if "float64" in needs.features else 32
         properties.append(f"shaderSignedZeroInfNanPreserveFloat{bits}")
     buffers = sum(slot.descriptor_type == structs.STORAGE_BUFFER for slot in needs.slots)
-    limits = {
-        "maxPerStageDescriptorStorageBuffers": (buffers, GUARANTEED.storage_buffers),
-        "maxComputeSharedMemorySize": (needs.shared_memory, GUARANTEED.shared_memory),
-    }
+    limits = {"storage_buffers": buffers, "shared_memory": needs.shared_memory}
     return {
-        "features": sorted(_FEATURES[name] for name in needs.features),
+        "features": sorted(FEATURE_NAMES[name][0] for name in needs.features),
         "extensions": extensions,
         "properties": properties,
-        "limits": {name: need for name, (need, sure) in limits.items() if need > sure},
+        "limits": {
+            LIMIT_NAMES[key]: n for key, n in limits.items() if n > getattr(GUARANTEED, key)
+        },
     }
 
 

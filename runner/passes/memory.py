@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
-Value = TypeVar("Value", bound=Hashable)
+from opforge.core.graph import Value, last_uses
+
 Uses = Sequence[Sequence[Value]]  # for each launch in turn, what it reads or writes
 
 
 def lifetimes(uses: Uses[Value]) -> Iterator[tuple[list[Value], list[Value]]]:
     """For each turn, the values that it is the first to use, and those that it is the last to."""
-    first = {value: turn for turn in reversed(range(len(uses))) for value in uses[turn]}
-    last = {value: turn for turn, values in enumerate(uses) for value in values}
-    for turn, values in enumerate(map(dict.fromkeys, uses)):
-        yield [v for v in values if first[v] == turn], [v for v in values if last[v] == turn]
+    return zip(last_uses(uses[::-1])[::-1], last_uses(uses), strict=True)
 
 
 def in_arena(uses: Uses[Value], size_of: Callable[[Value], int]) -> tuple[dict[Value, int], int]:

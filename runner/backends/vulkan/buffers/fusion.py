@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from opforge.core.checks import Plan
 from opforge.core.expr import Body
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, last_uses
 from opforge.core.schedule import Fused, Schedule
 from opforge.runner.backends.fused_sources import FusedSources
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
 from opforge.runner.passes.lay_out import lay_out_as_declared
-from opforge.runner.passes.memory import lifetimes
 
 from ..execution import Agenda, Work
 from .call import Call
@@ -42,9 +41,8 @@ def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
             uses[-1] += node.steps[0].reads()  # a view among them may have been made dense
     kept = {*program.inputs, *program.constants, *program.outputs}
     kept |= {layout.owner for layout in schedule.outputs}
-    finished = [[tensor for tensor in last if tensor not in kept] for _, last in lifetimes(uses)]
     views = {t: schedule.layouts[t] for step in schedule.views for t in step.plan.outputs}
-    return Agenda(work, finished, views)
+    return Agenda(work, last_uses(uses, kept), views)
 
 
 def _shader(node: Fused, sources: FusedSources) -> Callable[[BufferExecution], None]:

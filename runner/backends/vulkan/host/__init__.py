@@ -5,7 +5,7 @@
     with device.batch() as batch:
         x, y = device.buffer(values.nbytes), device.buffer(values.nbytes)
         batch.upload(x, values)
-        batch.dispatch(pipeline, [x, y], groups=(4, 1, 1), push=struct.pack("I", values.size))
+        batch.dispatch(pipeline, [struct.pack("I", values.size), x, y], groups=(4, 1, 1))
         batch.download(y, result)
     # `result` is filled here
 

@@ -14,10 +14,10 @@ from .commands import Commands
 from .errors import past_limit
 from .handles import Handles
 from .memory import Block, Buffer, BufferRange, Image, Pool, padded
-from .pipelines import DESCRIPTOR, PUSH_CONSTANT_BYTES, Pipeline, Pipelines
+from .pipelines import DESCRIPTOR, Pipeline, Pipelines
 
 # Bytes are a parameter block: the shader declares it as a uniform or a readonly buffer.
-Binding = Buffer | BufferRange | Image | bytes | None
+Binding = Buffer | BufferRange | Image | bytes
 
 _PARAMETER_BYTES = 1 << 18  # of all dispatches in one submission
 _STAGED_BYTES = 1 << 28
@@ -26,14 +26,8 @@ _CLAMP_TO_EDGE = 2
 _IMAGE_TYPES = (structs.COMBINED_IMAGE_SAMPLER, structs.STORAGE_IMAGE)
 
 
-def _span(place: Buffer | BufferRange | Image) -> tuple[Block, int, int]:
-    if isinstance(place, BufferRange):
-        return place.buffer.block, place.offset, place.size
-    return place.block, 0, place.size
-
-
-def _mapped_like(array: NDArray[Any], block: Block, offset: int) -> NDArray[Any]:
-    return np.ndarray(array.shape, array.dtype, block.mapped, offset)
+def _mapped_like(array: NDArray[Any], block: Block) -> NDArray[Any]:
+    return np.ndarray(array.shape, array.dtype, block.mapped)
 
 
 def _whole_image(image: Image) -> object:
@@ -60,7 +54,7 @@ class Batch:
         )
         self._staged: list[Buffer] = []
         self._staged_bytes = 0
-        self._downloads: list[tuple[Block, int, NDArray[Any]]] = []
+        self._downloads: list[tuple[Block, NDArray[Any]]] = []
         self._awaited: set[Block] = set()  # which the downloads will read in place
         self._parameters_end = 0
         self._parameters = self.pool.buffer(_PARAMETER_BYTES, "upload")
@@ -69,11 +63,11 @@ class Batch:
         self.seconds = 0.0  # on the device, in the dispatches, copies and fills of a timed batch
         self.dispatches = self.uploads = self.downloads = 0  # since the device was opened
 
-    def upload(self, target: Buffer | BufferRange | Image, array: NDArray[Any]) -> None:
+    def upload(self, target: Buffer | Image, array: NDArray[Any]) -> None:
         """Puts the elements at the start of `target`, in C order. They are read at once.
 
         An image takes all its texels, as (depth, height, width, 4)."""
-        block, offset = self._transfer_span(target, array)
+        block = self._block_for(target, array)
         if not array.nbytes:
             return
         self.uploads += 1
@@ -81,80 +75,66 @@ class Batch:
             if block in self._awaited:
                 self.submit()
             self.pool.invalidate(block)  # or the flush could put stale neighbours back
-            np.copyto(_mapped_like(array, block, offset), array)
+            np.copyto(_mapped_like(array, block), array)
             self.pool.flush(block)
             return
         staging = self._staging(array.nbytes, upload=True)
-        np.copyto(_mapped_like(array, staging.block, 0), array)
+        np.copyto(_mapped_like(array, staging.block), array)
         self.pool.flush(staging.block)
         self._copy(staging, target, array.nbytes, timed=False)
         self._keep(staging)
 
-    def download(self, source: Buffer | BufferRange | Image, into: NDArray[Any]) -> None:
+    def download(self, source: Buffer | Image, into: NDArray[Any]) -> None:
         """The reverse of `upload`. `into` may be strided, and is filled by the next submission."""
-        block, offset = self._transfer_span(source, into)
+        block = self._block_for(source, into)
         if not into.nbytes:
             return
         self.downloads += 1
         if block.mapped is not None:
             self._awaited.add(block)
-            self._downloads.append((block, offset, into))
+            self._downloads.append((block, into))
             return
         staging = self._staging(into.nbytes, upload=False)
         self._copy(source, staging, into.nbytes, timed=False)
         self._keep(staging)
-        self._downloads.append((staging.block, 0, into))
+        self._downloads.append((staging.block, into))
 
-    def copy(
-        self, source: Buffer | BufferRange | Image, target: Buffer | BufferRange | Image
-    ) -> None:
-        """Copies all of `source` to the start of `target`. An image pairs with a whole buffer."""
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        """Copies all of `source` to the start of `target`."""
         self._check_open()
-        if source.size > target.size or (isinstance(target, Image) and source.size != target.size):
+        if source.size > target.size:
             raise ValueError(f"cannot copy {source.size} bytes into {target.size}")
         if source.size:
             self._copy(source, target, source.size, self.timed)
 
-    def fill(self, target: Buffer | BufferRange, word: int = 0) -> None:
-        """Repeats a 32-bit word. A range must start and end on a word."""
+    def fill(self, target: Buffer) -> None:
+        """With zeros."""
         self._check_open()
-        block, offset, size = _span(target)
-        if isinstance(target, Buffer):
-            size = padded(size)
-        if offset % 4 or size % 4:
-            raise ValueError(f"bytes {offset} to {offset + size} are not whole words")
-        if size:
-            self._make_room((block,))
-            self._commands.prepare((), (block,), {}, self.timed)
-            self._vk.vkCmdFillBuffer(self._commands.buffer, block.handle, offset, size, word)
+        block, size = target.block, padded(target.size)
+        self._make_room((block,))
+        self._commands.prepare((), (block,), {}, self.timed)
+        self._vk.vkCmdFillBuffer(self._commands.buffer, block.handle, 0, size, 0)
 
     def dispatch(
-        self,
-        pipeline: Pipeline,
-        bindings: Sequence[Binding],
-        groups: tuple[int, int, int],
-        push: bytes = b"",
+        self, pipeline: Pipeline, bindings: Sequence[Binding], groups: tuple[int, int, int]
     ) -> None:
         """`bindings[i]` goes to binding i of set 0. Those that the shader lacks are ignored."""
         self._check_open()
         limits, slots = self._handles.limits, pipeline.needs.slots
         (x, y, z), (most_x, most_y, most_z) = groups, limits.workgroup_count
-        if min(groups) < 0 or len(push) % 4:
-            raise ValueError(f"{pipeline.name}: {groups} workgroups, {len(push)} bytes to push")
+        if min(groups) < 0:
+            raise ValueError(f"{pipeline.name} cannot have {groups} workgroups")
         if not (x and y and z):
             return
         if x > most_x or y > most_y or z > most_z:
             limit = "workgroup count limit (maxComputeWorkGroupCount)"
             need = f"the shader {pipeline.name} needs {groups} workgroups"
             raise past_limit(need, limit, limits.workgroup_count)
-        if len(push) > (allowed := min(limits.push_constants, PUSH_CONSTANT_BYTES)):
-            need = f"the shader {pipeline.name} needs {len(push)} bytes of push constants"
-            raise past_limit(need, "limit (maxPushConstantsSize)", allowed)
         self.pipelines.ready(pipeline)
 
         read: list[Block] = []
         written: list[Block] = []
-        bound: list[Buffer | BufferRange | Image | bytes] = []
+        bound: list[Binding] = []
         layouts: dict[Block, int] = {}
         parameter_bytes = 0
         for binding, kind, writes in slots:
@@ -165,7 +145,7 @@ class Batch:
             if isinstance(each, bytes):
                 parameter_bytes += padded(len(each)) + self._parameter_alignment()
             else:
-                (written if writes else read).append(_span(each)[0])
+                (written if writes else read).append(each.block)
             if isinstance(each, Image):
                 if kind == structs.STORAGE_IMAGE:
                     layouts[each.block] = structs.LAYOUT_GENERAL
@@ -187,15 +167,6 @@ class Batch:
         commands.prepare(read, written, layouts, self.timed)
         vk.vkCmdBindPipeline(commands.buffer, structs.BIND_POINT_COMPUTE, pipeline.handle)
         commands.bind(pipeline.layout, descriptors, len(slots))
-        if push or pipeline.needs.push_constants:
-            vk.vkCmdPushConstants(
-                commands.buffer,
-                pipeline.layout.pipeline_layout,
-                structs.STAGE_COMPUTE,
-                0,
-                PUSH_CONSTANT_BYTES,
-                push.ljust(PUSH_CONSTANT_BYTES, b"\0"),
-            )
         vk.vkCmdDispatch(commands.buffer, x, y, z)
         self.dispatches += 1
 
@@ -206,9 +177,9 @@ class Batch:
                 if self._parameters_end:
                     self.pool.flush(self._parameters.block)
                 self.seconds += self._commands.run()
-            for block, offset, into in self._downloads:
+            for block, into in self._downloads:
                 self.pool.invalidate(block)
-                np.copyto(into, _mapped_like(into, block, offset))
+                np.copyto(into, _mapped_like(into, block))
         finally:
             self.discard()
 
@@ -224,14 +195,11 @@ class Batch:
         if not self.is_open:
             raise ValueError("the batch has ended; use `with device.batch() as batch`")
 
-    def _transfer_span(
-        self, place: Buffer | BufferRange | Image, array: NDArray[Any]
-    ) -> tuple[Block, int]:
+    def _block_for(self, place: Buffer | Image, array: NDArray[Any]) -> Block:
         self._check_open()
-        block, offset, size = _span(place)
-        if array.nbytes > size or (isinstance(place, Image) and array.nbytes != size):
-            raise ValueError(f"an array of {array.nbytes} bytes does not match {size} bytes")
-        return block, offset
+        if array.nbytes > place.size or (isinstance(place, Image) and array.nbytes != place.size):
+            raise ValueError(f"an array of {array.nbytes} bytes does not match {place.size} bytes")
+        return place.block
 
     def _make_room(
         self, written: Sequence[Block], descriptors: int = 0, parameter_bytes: int = 0
@@ -254,17 +222,8 @@ class Batch:
         self._staged.append(staging)
         self._staged_bytes += staging.size
 
-    def _copy(
-        self,
-        source: Buffer | BufferRange | Image,
-        target: Buffer | BufferRange | Image,
-        size: int,
-        timed: bool,
-    ) -> None:
-        (read, start, _), (written, offset, _) = _span(source), _span(target)
-        kinds = {type(source), type(target)}
-        if Image in kinds and kinds != {Image, Buffer}:
-            raise ValueError("an image can only be copied to or from a whole buffer")
+    def _copy(self, source: Buffer | Image, target: Buffer | Image, size: int, timed: bool) -> None:
+        read, written = source.block, target.block
         self._make_room((written,))
         ends = ((read, structs.LAYOUT_SOURCE), (written, structs.LAYOUT_TARGET))
         layouts = {block: layout for block, layout in ends if block.view}
@@ -279,7 +238,7 @@ class Batch:
             region = _whole_image(source)
             vk.vkCmdCopyImageToBuffer(commands, read.handle, read.layout, written.handle, 1, region)
         else:
-            region = byref(structs.BufferCopy(srcOffset=start, dstOffset=offset, size=size))
+            region = byref(structs.BufferCopy(size=size))
             vk.vkCmdCopyBuffer(commands, read.handle, written.handle, 1, region)
 
     def _parameter_alignment(self) -> int:
@@ -299,7 +258,9 @@ class Batch:
     ) -> bytes:
         if isinstance(bound, bytes):
             bound = self._place_parameters(bound)
-        buffer, offset, size = bound if isinstance(bound, BufferRange) else (bound, 0, bound.size)
+        elif isinstance(bound, Buffer):
+            bound = bound.range(0)
+        _, offset, size = bound
         limits = self._handles.limits
         if kind == structs.STORAGE_BUFFER:
             sort, most, alignment = "Storage", limits.binding_range, limits.binding_alignment
@@ -311,7 +272,5 @@ class Batch:
         if offset % alignment:
             need = f"the shader {pipeline.name} needs a binding that starts at byte {offset}"
             raise past_limit(need, f"alignment (min{sort}BufferOffsetAlignment)", alignment)
-        if not size:  # Vulkan has no empty bindings
-            offset = 0
-        size = min(padded(size), padded(buffer.size) - offset, most)
-        return DESCRIPTOR.pack(buffer.block.handle, offset, size)
+        offset, size = bound.as_bound()
+        return DESCRIPTOR.pack(bound.block.handle, offset, min(size, most))

@@ -59,7 +59,6 @@ class Device:
         self.is_software = physical.kind == "software"
         self.driver = physical.driver
         self.api_version = physical.api_version
-        self.memory_size = physical.memory_size
         self.all_devices = tuple(map(str, found))
         self.validation = validation
         self.ended: str | None = None  # why it can no longer be used
@@ -91,7 +90,7 @@ class Device:
             return self._batch.pool.image(extent, format)
 
     def pipeline(
-        self, source: Path, defines: Defines | None = None, constants: Sequence[int | float] = ()
+        self, source: Path, defines: Defines | None = None, constants: Sequence[int] = ()
     ) -> Pipeline:
         """`constants[i]` is the 32-bit specialisation constant with `constant_id = i`.
 

@@ -60,7 +60,6 @@ _RETURNING_NOTHING = {
     "CmdDispatch": "ptr u32 u32 u32",
     "CmdFillBuffer": "ptr u64 u64 u64 u32",
     "CmdPipelineBarrier": "ptr u32 u32 u32 u32 ptr u32 ptr u32 ptr",
-    "CmdPushConstants": "ptr u64 u32 u32 u32 ptr",
     "CmdResetQueryPool": "ptr u64 u32 u32",
     "CmdWriteTimestamp": "ptr u32 u64 u32",
     "DestroyDevice": "ptr ptr",

@@ -33,13 +33,8 @@ class Format(NamedTuple):
 # By their names in GLSL. Every Vulkan device can sample, store and copy these.
 FORMATS = {
     "rgba8ui": Format(41, 4),
-    "rgba8i": Format(42, 4),
     "rgba16ui": Format(95, 8),
-    "rgba16i": Format(96, 8),
-    "rgba16f": Format(97, 8),
     "rgba32ui": Format(107, 16),
-    "rgba32i": Format(108, 16),
-    "rgba32f": Format(109, 16),
 }
 PADDING = 16  # a binding is rounded up to this, so a shader may touch its last vec4 whole
 
@@ -101,6 +96,15 @@ class BufferRange(NamedTuple):
     buffer: Buffer
     offset: int
     size: int
+
+    def as_bound(self) -> tuple[int, int]:
+        """The offset and the size in a descriptor. Vulkan has no empty bindings."""
+        offset = self.offset if self.size else 0
+        return offset, min(padded(self.size), padded(self.buffer.size) - offset)
+
+    @property
+    def block(self) -> Block:
+        return self.buffer.block
 
 
 class Image(_Pooled):

@@ -14,21 +14,12 @@ from opforge.core.errors import Unsupported
 from . import structs
 from .errors import past_limit
 from .handles import Handles
+from .properties import FEATURE_NAMES, LIMIT_NAMES
 from .reflection import Needs, reflect
 from .shaders import Defines, compile_shader
 
-PUSH_CONSTANT_BYTES = 128  # what every device has
 DESCRIPTOR = struct.Struct("QQQ")  # a VkDescriptorBufferInfo, or a VkDescriptorImageInfo
 _KEPT_PIPELINES = 1024
-_FEATURE_NAMES = {
-    "int8": "8-bit integers (shaderInt8)",
-    "int16": "16-bit integers (shaderInt16)",
-    "int64": "64-bit integers (shaderInt64)",
-    "float16": "16-bit floats (shaderFloat16)",
-    "float64": "64-bit floats (shaderFloat64)",
-    "storage8": "8-bit storage (storageBuffer8BitAccess)",
-    "storage16": "16-bit storage (storageBuffer16BitAccess)",
-}
 
 
 @dataclass(frozen=True)
@@ -50,14 +41,8 @@ class Pipeline:
     handle: int = 0  # 0 while it has given way to more recent pipelines
     checked_against: tuple[object, object] | None = None
 
-    @property
-    def workgroup_size(self) -> tuple[int, int, int]:
-        return self.needs.workgroup_size
 
-
-def _bits(constant: int | float) -> int:
-    if isinstance(constant, float):
-        return int.from_bytes(struct.pack("<f", constant), "little")
+def _bits(constant: int) -> int:
     if not -(2**31) <= constant < 2**32:
         raise ValueError(f"the specialisation constant {constant} does not fit 32 bits")
     return int(constant) & 0xFFFFFFFF
@@ -74,7 +59,7 @@ class Pipelines:
         self._pipelines: dict[object, Pipeline] = {}
         self._alive: dict[Pipeline, None] = {}  # the least recently used first
 
-    def get(self, source: Path, defines: Defines, constants: Sequence[int | float]) -> Pipeline:
+    def get(self, source: Path, defines: Defines, constants: Sequence[int]) -> Pipeline:
         shader, bits = (source, *defines.items()), tuple(map(_bits, constants))
         pipeline = self._pipelines.get((shader, bits))
         if pipeline is None:
@@ -112,55 +97,27 @@ class Pipelines:
         limits = self._handles.limits
         for feature in needs.features:
             if not getattr(self._handles.features, feature):
-                lacking = _FEATURE_NAMES[feature]
-                raise Unsupported(f"the shader {name} needs {lacking}, which this device lacks")
+                spelled, meaning = FEATURE_NAMES[feature]
+                raise Unsupported(
+                    f"the shader {name} needs {meaning} ({spelled}), which this device lacks"
+                )
         size = needs.workgroup_size
         if any(need > most for need, most in zip(size, limits.workgroup_size, strict=True)):
             limit = "workgroup size limit (maxComputeWorkGroupSize)"
             need = f"the shader {name} has workgroups of {size}"
             raise past_limit(need, limit, limits.workgroup_size)
         bound = [slot.descriptor_type for slot in needs.slots].count
-        for count, what, limit, allowed in (
-            (
-                prod(size),
-                "invocations in a workgroup",
-                "maxComputeWorkGroupInvocations",
-                limits.workgroup_invocations,
-            ),
-            (
-                needs.shared_memory,
-                "bytes of shared memory",
-                "maxComputeSharedMemorySize",
-                limits.shared_memory,
-            ),
-            (
-                bound(structs.STORAGE_BUFFER),
-                "storage buffers",
-                "maxPerStageDescriptorStorageBuffers",
-                limits.storage_buffers,
-            ),
-            (
-                bound(structs.UNIFORM_BUFFER),
-                "uniform buffers",
-                "maxPerStageDescriptorUniformBuffers",
-                limits.uniform_buffers,
-            ),
-            (
-                bound(structs.STORAGE_IMAGE),
-                "storage images",
-                "maxPerStageDescriptorStorageImages",
-                limits.storage_images,
-            ),
-            (
-                bound(structs.COMBINED_IMAGE_SAMPLER),
-                "sampled images",
-                "maxPerStageDescriptorSampledImages",
-                limits.sampled_images,
-            ),
+        for count, what, field in (
+            (prod(size), "invocations in a workgroup", "workgroup_invocations"),
+            (needs.shared_memory, "bytes of shared memory", "shared_memory"),
+            (bound(structs.STORAGE_BUFFER), "storage buffers", "storage_buffers"),
+            (bound(structs.UNIFORM_BUFFER), "uniform buffers", "uniform_buffers"),
+            (bound(structs.STORAGE_IMAGE), "storage images", "storage_images"),
+            (bound(structs.COMBINED_IMAGE_SAMPLER), "sampled images", "sampled_images"),
         ):
-            if count > allowed:
+            if count > (allowed := getattr(limits, field)):
                 need = f"the shader {name} needs {count} {what}"
-                raise past_limit(need, f"limit ({limit})", allowed)
+                raise past_limit(need, f"limit ({LIMIT_NAMES[field]})", allowed)
 
     def _layout(self, needs: Needs) -> Layout:
         if not needs.slots:
@@ -185,14 +142,7 @@ class Pipelines:
             bindingCount=len(slots), pBindings=structs.array(bindings)
         )
         set_layouts = (c_uint64 * 1)(create("DescriptorSetLayout", set_info))
-        pipeline_info = structs.PipelineLayoutCreateInfo(
-            setLayoutCount=1,
-            pSetLayouts=set_layouts,
-            pushConstantRangeCount=1,
-            pPushConstantRanges=structs.PushConstantRange(
-                stageFlags=structs.STAGE_COMPUTE, size=PUSH_CONSTANT_BYTES
-            ),
-        )
+        pipeline_info = structs.PipelineLayoutCreateInfo(setLayoutCount=1, pSetLayouts=set_layouts)
         entries = [
             structs.DescriptorUpdateTemplateEntry(
                 dstBinding=binding,

@@ -19,6 +19,31 @@ _STORAGE_8BIT, _FLOAT16_INT8 = "VK_KHR_8bit_storage", "VK_KHR_shader_float16_int
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _WANTED = (_STORAGE_8BIT, _FLOAT16_INT8, _FLOAT_CONTROLS, "VK_KHR_portability_subset")
 UNIFIED = structs.DEVICE_LOCAL | structs.HOST_VISIBLE | structs.HOST_CACHED
+# Vulkan's names for fields of Limits and of Features.
+LIMIT_NAMES = {
+    "workgroup_invocations": "maxComputeWorkGroupInvocations",
+    "shared_memory": "maxComputeSharedMemorySize",
+    "push_constants": "maxPushConstantsSize",
+    "binding_range": "maxStorageBufferRange",
+    "binding_alignment": "minStorageBufferOffsetAlignment",
+    "uniform_range": "maxUniformBufferRange",
+    "uniform_alignment": "minUniformBufferOffsetAlignment",
+    "storage_buffers": "maxPerStageDescriptorStorageBuffers",
+    "uniform_buffers": "maxPerStageDescriptorUniformBuffers",
+    "storage_images": "maxPerStageDescriptorStorageImages",
+    "sampled_images": "maxPerStageDescriptorSampledImages",
+    "image_extent": "maxImageDimension3D",
+    "allocation_count": "maxMemoryAllocationCount",
+}
+FEATURE_NAMES = {  # each with what it is in plain words
+    "int8": ("shaderInt8", "8-bit integers"),
+    "int16": ("shaderInt16", "16-bit integers"),
+    "int64": ("shaderInt64", "64-bit integers"),
+    "float16": ("shaderFloat16", "16-bit floats"),
+    "float64": ("shaderFloat64", "64-bit floats"),
+    "storage8": ("storageBuffer8BitAccess", "8-bit storage"),
+    "storage16": ("storageBuffer16BitAccess", "16-bit storage"),
+}
 
 
 @dataclass(frozen=True)
@@ -115,25 +140,13 @@ class PhysicalDevice:
         said = b" ".join([driver.driverName, driver.driverInfo]).decode(errors="replace").strip()
         self.driver = said or f"version {self._core.driverVersion:#x}"
         limits = self._core.limits
+        named = {field: getattr(limits, name) for field, name in LIMIT_NAMES.items()}
+        named["sampled_images"] = min(named["sampled_images"], limits.maxPerStageDescriptorSamplers)
         self.limits = Limits(
+            **named,
             workgroup_count=tuple(limits.maxComputeWorkGroupCount),
             workgroup_size=tuple(limits.maxComputeWorkGroupSize),
-            workgroup_invocations=limits.maxComputeWorkGroupInvocations,
-            shared_memory=limits.maxComputeSharedMemorySize,
-            push_constants=limits.maxPushConstantsSize,
-            binding_range=limits.maxStorageBufferRange,
-            binding_alignment=limits.minStorageBufferOffsetAlignment,
-            uniform_range=limits.maxUniformBufferRange,
-            uniform_alignment=limits.minUniformBufferOffsetAlignment,
-            storage_buffers=limits.maxPerStageDescriptorStorageBuffers,
-            uniform_buffers=limits.maxPerStageDescriptorUniformBuffers,
-            storage_images=limits.maxPerStageDescriptorStorageImages,
-            sampled_images=min(
-                limits.maxPerStageDescriptorSampledImages, limits.maxPerStageDescriptorSamplers
-            ),
-            image_extent=limits.maxImageDimension3D,
             allocation_size=sizes.maxMemoryAllocationSize,
-            allocation_count=limits.maxMemoryAllocationCount,
             subgroup_size=subgroup.subgroupSize,
             loop_iterations=_LAVAPIPE_LOOP_CAP if self.name.startswith("llvmpipe") else None,
         )

@@ -19,7 +19,7 @@ _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT, _SPEC_COMPOSITE, _SPEC_OPERATION = 48, 
 _DECORATE, _MEMBER_DECORATE, _EXTRACT = 71, 72, 81
 _SPEC_ID, _BUFFER_BLOCK, _BUILT_IN, _NON_WRITABLE, _BINDING, _SET = 1, 3, 11, 24, 33, 34
 _LOCAL_SIZE, _WORKGROUP_SIZE = 17, 25
-_IN_UNIFORM, _IN_WORKGROUP, _IN_PUSH_CONSTANT = 2, 4, 9
+_IN_UNIFORM, _IN_WORKGROUP = 2, 4
 
 # The field of Features that each SPIR-V capability needs.
 _FEATURES = {
@@ -66,7 +66,6 @@ class Needs:
     features: tuple[str, ...]
     workgroup_size: tuple[int, int, int]
     shared_memory: int
-    push_constants: bool
 
 
 def _declarations(code: bytes) -> Iterator[tuple[int, list[int]]]:
@@ -157,17 +156,15 @@ def reflect(code: bytes, constants: Sequence[int]) -> Needs:
     """`constants` are the bits of the specialisation constants, by their ids."""
     module = _Module(code, constants)
     slots: dict[int, Slot] = {}
-    shared_memory, push_constants = 0, False
+    shared_memory = 0
     for pointer, variable, storage in module.variables:
         kind = module.definitions[pointer][1][1]
         if storage == _IN_WORKGROUP:
             shared_memory += module.size(kind)
-        elif storage == _IN_PUSH_CONSTANT:
-            push_constants = True
         elif _BINDING in module.decorations[variable]:
             slot = module.slot(variable, kind, storage)
             if slot.written or slot.binding not in slots:  # a binding may be declared as two types
                 slots[slot.binding] = slot
     x, y, z = module.local_size
     ordered = tuple(sorted(slots.values()))
-    return Needs(ordered, tuple(module.features), (x, y, z), shared_memory, push_constants)
+    return Needs(ordered, tuple(module.features), (x, y, z), shared_memory)

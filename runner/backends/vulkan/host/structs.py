@@ -225,7 +225,6 @@ ComputePipelineCreateInfo = _struct(
     29,
     "flags stage:PipelineShaderStageCreateInfo layout:u64 basePipelineHandle:u64 basePipelineIndex",
 )
-PushConstantRange = _struct("PushConstantRange", None, "stageFlags offset size")
 PipelineLayoutCreateInfo = _struct(
     "PipelineLayoutCreateInfo",
     30,
