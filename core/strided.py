@@ -34,7 +34,7 @@ class Strided:
         return [0] * (rank - len(own)) + own
 
     def as_row_major(self, shape: Sequence[int]) -> Self:
-        return self.seen_as(shape, dense_strides(list(shape)))
+        return self.seen_as(shape, dense_strides(shape))
 
     def permuted(self, dims: Sequence[int]) -> Self:
         return self.seen_as([self.shape[d] for d in dims], [self.strides[d] for d in dims])

@@ -9,6 +9,7 @@ from opforge.checker.verdict.compare import same_bits
 from opforge.core import dtypes
 from opforge.core.errors import OpError, Unsupported
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.vulkan.backend import VulkanBackend
 from opforge.runner.backends.vulkan.buffers.kernels import Access, Kernels
 
 
@@ -275,6 +276,7 @@ def program(folder, text, backend="vulkan"):
 
 
 def test_values_stay_on_the_device_until_their_last_use(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(VulkanBackend, "fuses", False)  # or the chain would have no values
     steps = "    y = tanh(add.Tensor(y, x))\n" * 20
     text = f"def main(x: f32[300, 700]):\n    y = x\n{steps}    return _softmax(y, 1, False), x\n"
     net, x = program(tmp_path, text), data(300, 700)

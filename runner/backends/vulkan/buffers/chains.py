@@ -123,4 +123,4 @@ class Chains:
 
 
 def _dense_along(like: DeviceTensor, dim: int) -> list[int]:
-    return dense_strides(list(like.shape), [*(d for d in range(len(like.shape)) if d != dim), dim])
+    return dense_strides(like.shape, [*(d for d in range(len(like.shape)) if d != dim), dim])

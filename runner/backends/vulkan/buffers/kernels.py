@@ -71,7 +71,7 @@ class Kernels:
     ) -> DeviceTensor:
         """Row-major, unless given the strides of another dense layout."""
         buffer = self.device.buffer(math.prod(shape) * dtypes.ITEM_SIZE[dtype])
-        return DeviceTensor(buffer, dtype, shape, strides or dense_strides(list(shape)))
+        return DeviceTensor(buffer, dtype, shape, strides or dense_strides(shape))
 
     def zeros(self, shape: Sequence[int]) -> DeviceTensor:
         tensor = self.empty(shape, "int32")

@@ -192,7 +192,7 @@ def _run(
     adds: bool = False,
     leap: Dim | None = None,
 ) -> None:
-    positions = DeviceTensor(None, "int64", target.shape, dense_strides(list(target.shape)))
+    positions = DeviceTensor(None, "int64", target.shape, dense_strides(target.shape))
     tensors = [target, source, positions]
     bound = [Bound(tensor) for tensor in tensors]
     rows = [(stage, adds), given]

@@ -29,7 +29,7 @@ class View(Strided):
 
     @staticmethod
     def of(texture: Texture, shape: Sequence[int]) -> View:
-        return View(Bound(texture, texture.dtype), shape, dense_strides(list(shape)))
+        return View(Bound(texture, texture.dtype), shape, dense_strides(shape))
 
     def seen_as(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
         return View(self.source, shape, strides, self.offset + skip)
