@@ -297,11 +297,14 @@ def test_weight_gradients_over_several_blocks(rng, groups):
 # Winograd's transform, which is also exact on whole numbers
 
 WINOGRAD = {
-    "odd sizes, grouped": conv((2, 262, 13, 11), (18, 131, 3, 3), padding=1, groups=2),
-    "several patches": conv((1, 128, 31, 37), (8, 128, 3, 3), padding=[0, 2]),
-    "wide": conv((1, 128, 4, 403), (8, 128, 3, 3), padding=1),
-    "many channels": conv((1, 134, 14, 14), (55, 134, 3, 3), padding=1),
-    "transposed": conv((1, 258, 12, 13), (258, 9, 3, 3), padding=[0, 1], groups=2, transposed=True),
+    "odd sizes, grouped": conv((2, 262, 13, 11), (38, 131, 3, 3), padding=1, groups=2),
+    "several patches": conv((1, 128, 31, 37), (16, 128, 3, 3), padding=[0, 2]),
+    "wide": conv((1, 128, 4, 403), (16, 128, 3, 3), padding=1),
+    "parts that span narrow images": conv((3, 128, 75, 4), (16, 128, 3, 3), padding=1),
+    "many channels": conv((1, 134, 14, 14), (135, 134, 3, 3), padding=1),
+    "transposed": conv(
+        (1, 258, 12, 13), (258, 17, 3, 3), padding=[0, 1], groups=2, transposed=True
+    ),
 }
 
 

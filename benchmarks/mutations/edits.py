@@ -98,6 +98,7 @@ OPS_OF_FILE = {
         "_upsample_bilinear2d_aa",
     ],
     "runtime/window_pick": ["upsample_nearest2d.vec"],
+    "runtime/winograd": ["convolution"],
     "own/batch_norm": ["_native_batch_norm_legit"],
     "own/convolution": ["convolution"],
     "own/convolution_backward": ["convolution_backward"],

@@ -64,4 +64,5 @@ def pack(to: Array, node: Product, library: ctypes.CDLL) -> None:
     to[-columns:] = bias_of(node)
     library.of_winograd_pack.restype = None
     library.of_winograd_pack.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2
-    library.of_winograd_pack(to.ctypes.data, kernels.ctypes.data, channels, columns)
+    dense = np.ascontiguousarray(node.weights.transpose(3, 2, 0, 1))
+    library.of_winograd_pack(to.ctypes.data, dense.ctypes.data, channels, columns)

@@ -20,7 +20,7 @@ GEMM_SETUP int64_t conv_plain_scratch(int threads, const conv_shape *shape) {
     if (depthwise_plan(&depthwise, shape, threads))
         return gemm_scratch_bytes(threads, depthwise.threads, depthwise.per_worker);
     const gemm_plan plan = conv_plan_forward(shape, threads);
-    return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
+    return gemm_scratch_bytes(threads, plan.grid.threads, plan.per_worker);
 }
 
 GEMM_SETUP void conv_run_plain(const of_context *context, const conv_shape *shape) {
@@ -86,9 +86,9 @@ GEMM_SETUP int64_t convolution_scratch(int threads, const of_tensor *out, const 
     if (!out->shape[0]) return 0;
     conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
 #if GEMM_TUNED_FLOAT32
-    winograd_job winograd;
-    if (winograd_plan(&winograd, &shape, transposed, threads))
-        bytes = gemm_scratch_bytes(threads, winograd.threads, winograd.per_worker);
+    conv_winograd winograd;
+    if (conv_plan_winograd(&winograd, &shape, transposed, threads))
+        bytes = winograd_scratch_bytes(&winograd.job, threads);
 #endif
     if (!transposed) return of_max(bytes, conv_plain_scratch(threads, &shape));
     if (GEMM_TUNED_FLOAT32 && conv_mirror(&plain, &mirrored, &shape))
@@ -106,9 +106,9 @@ GEMM_SETUP void convolution_run(const of_context *context, const of_tensor *out,
     if (!out->shape[0]) return;
     conv_describe(&shape, out, input, weight, bias, stride, padding, dilation, transposed, groups);
 #if GEMM_TUNED_FLOAT32
-    winograd_job winograd;
-    if (winograd_plan(&winograd, &shape, transposed, context->threads) &&
-        winograd_run(context, &winograd))
+    conv_winograd winograd;
+    if (conv_plan_winograd(&winograd, &shape, transposed, context->threads) &&
+        winograd_run(context, &winograd.job))
         return;
 #endif
     if (!transposed) conv_run_plain(context, &shape);

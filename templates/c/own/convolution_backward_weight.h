@@ -140,7 +140,7 @@ static inline gemm_plan conv_plan_weight(const conv_shape *shape, int threads) {
 static int64_t conv_weight_scratch(int threads, const conv_shape *shape) {
     if (shape->outputs == 1) return 0;
     const gemm_plan plan = conv_plan_weight(shape, threads);
-    return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
+    return gemm_scratch_bytes(threads, plan.grid.threads, plan.per_worker);
 }
 
 static void conv_run_weight(const of_context *context, const conv_shape *shape) {

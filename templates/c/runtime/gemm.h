@@ -67,7 +67,7 @@ static inline int64_t of_gemm_scratch(int threads, const of_tensor *c, const of_
     if (gemm_as_vector(&vector, threads, c, a, b))
         return gemm_scratch_bytes(threads, vector.threads, vector.per_worker);
     const gemm_plan plan = gemm_as_blocks(threads, c, a, b);
-    return gemm_scratch_bytes(threads, plan.threads, plan.per_worker);
+    return gemm_scratch_bytes(threads, plan.grid.threads, plan.per_worker);
 }
 
 static inline bool gemm_is_blocked(const of_tensor *c, const of_tensor *a) {

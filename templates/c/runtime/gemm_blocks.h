@@ -1,50 +1,22 @@
-/* Cuts a batch of products into blocks that fit the cache, and shares them among threads.
- * The order of every sum follows from the shape alone, so thread counts do not change bits. */
+/* Multiplies a batch of products, packing the right operand a block at a time. */
 #ifndef OF_GEMM_BLOCKS_H
 #define OF_GEMM_BLOCKS_H
 
+#include "gemm_grid.h"
 #include "gemm_strips.h"
 
-/* Cores with AVX-512 have 1 MB of L2 or more, where others may have half of that. */
-enum { GEMM_L2_KB = OF_LANES * OF_REAL_BYTES == 64 ? 1024 : 512 };
-
 enum {
-    GEMM_MAX_DEPTH = 384,                 /* a strip stays in L1, and long sums are blocked */
     GEMM_PAIRED_DEPTH = 256,              /* two sets of panels are then still wide */
     GEMM_BLOCK_BYTES = 448 * GEMM_L2_KB,  /* the packed panels stay in L2 */
     GEMM_PAIRED_BYTES = 288 * GEMM_L2_KB, /* the same, when there are two sets of them */
     GEMM_DISTANT_BYTES = 2048 * 1024,     /* a right operand this large is slow to reach */
     GEMM_MIN_ROWS_AHEAD = 27,             /* four tall strips can pack the next block */
-    GEMM_MAX_STAGED_ROWS = 192,           /* of float32 sums that wait to be rounded to 16 bits */
-    GEMM_THREAD_WORK = 12000 * OF_LANES   /* multiply-adds that pay for another thread */
+    GEMM_MAX_STAGED_ROWS = 192            /* of float32 sums that wait to be rounded to 16 bits */
 };
 
-/* How many threads `work` multiply-adds keep busy. */
-static inline int64_t gemm_useful_threads(int threads, double work) {
-    return work >= (double)threads * GEMM_THREAD_WORK ? threads
-                                                      : of_max(1, (int64_t)work / GEMM_THREAD_WORK);
-}
-
-/* Part `index` of `size` items, cut into `parts` near-equal runs of whole units. */
-GEMM_OUTLINE gemm_span gemm_share(int64_t size, int64_t unit, int64_t parts, int64_t index) {
-    if (parts == 1) return (gemm_span){0, size};
-    int64_t units = of_ceil_div(size, unit), each = units / parts;
-    /* The last parts take the spare units, because the very last unit may be partial. */
-    int64_t longer = index - (parts - units % parts);
-    int64_t first = (index * each + of_max(longer, 0)) * unit;
-    return (gemm_span){first, of_min((each + (longer >= 0)) * unit, size - first)};
-}
-
-static inline void gemm_dispatch(const of_context *context, int64_t threads, of_task task,
-                                 void *closure, int64_t count) {
-    of_context limited = *context;
-    if (threads == 1) limited.threads = 1;
-    of_parallel(&limited, task, closure, count);
-}
-
 typedef struct {
-    int64_t batches, m, n, k;
-    int64_t threads, tasks, row_parts, column_parts;
+    gemm_grid grid;
+    int64_t k, tasks;
     int64_t depth;    /* of every block but the last */
     bool looks_ahead; /* there are two sets of panels, one in use and one being packed */
     int64_t second_at, spare_at, staged_at, per_worker; /* a worker's scratch, in elements */
@@ -53,53 +25,26 @@ typedef struct {
 /* No size may be zero. `dense_rows` is whether the right operand has them, of OF_COMPUTE. */
 GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t batches, int64_t m,
                                         int64_t n, int64_t k, bool dense_rows) {
-    gemm_plan plan = {.batches = batches, .m = m, .n = n, .k = k};
+    gemm_plan plan = {.k = k};
     const bool staged = result != OF_COMPUTE;
-    const int64_t panels = of_ceil_div(n, GEMM_COLUMNS);
-    plan.threads = gemm_useful_threads(threads, (double)batches * (double)(m + GEMM_ROWS) *
-                                                    (double)(n + OF_LANES) * (double)(k + 8));
     plan.looks_ahead = GEMM_TUNED_FLOAT32 && dense_rows && m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
                        (double)n * (double)k * OF_REAL_BYTES >= GEMM_DISTANT_BYTES;
-    const int64_t deepest = plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH;
-    plan.depth = of_min(k, gemm_aligned(of_ceil_div(k, of_ceil_div(k, deepest))));
+    plan.depth = gemm_block_depth(k, plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH);
     const int64_t bytes = plan.looks_ahead ? GEMM_PAIRED_BYTES : GEMM_BLOCK_BYTES;
-    const int64_t widest = of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / plan.depth);
-    plan.column_parts = of_ceil_div(panels, of_max(1, widest / GEMM_COLUMNS));
-    plan.row_parts = staged ? of_ceil_div(m, GEMM_MAX_STAGED_ROWS) : 1;
+    const gemm_limits most = {.rows = staged ? GEMM_MAX_STAGED_ROWS : m,
+                              .columns =
+                                  of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / plan.depth)};
+    const gemm_grid grid = plan.grid = gemm_grid_of(threads, batches, m, n, k, most);
+    plan.tasks =
+        of_min(grid.parts, grid.threads == 1 ? 1 : (plan.looks_ahead ? 4 : 32) * grid.threads);
 
-    /* A few blocks must come out even among the threads. Cutting rows packs the columns again,
-     * and cutting columns reads the rows again, so the longer side is cut. */
-    int64_t blocks = batches * plan.row_parts * plan.column_parts;
-    while (blocks % plan.threads && blocks < 8 * plan.threads) {
-        bool can_cut_rows = m / (plan.row_parts + 1) >= GEMM_SHORT_ROWS;
-        bool can_cut_columns = plan.column_parts < n / GEMM_COLUMNS;
-        if (can_cut_rows && (m / plan.row_parts > n || !can_cut_columns)) plan.row_parts++;
-        else if (can_cut_columns) plan.column_parts++;
-        else break;
-        blocks = batches * plan.row_parts * plan.column_parts;
-    }
-    plan.tasks = of_min(blocks, plan.threads == 1 ? 1 : (plan.looks_ahead ? 4 : 32) * plan.threads);
-
-    int64_t columns = of_ceil_div(panels, plan.column_parts) * GEMM_COLUMNS;
+    const int64_t columns = of_ceil_div(n, GEMM_COLUMNS * grid.column_parts) * GEMM_COLUMNS;
     plan.second_at = plan.looks_ahead ? gemm_aligned(columns * plan.depth) : 0;
     plan.spare_at = plan.second_at + gemm_aligned(columns * plan.depth);
     plan.staged_at = plan.spare_at + gemm_spare_count(plan.depth);
-    plan.per_worker =
-        plan.staged_at + (staged ? gemm_aligned((m / plan.row_parts + 4) * columns) : 0);
+    plan.per_worker = plan.staged_at + (staged ? gemm_aligned(gemm_part_rows(&grid) * columns) : 0);
     return plan;
 }
-
-/* Workers keep their own numbers even when fewer are useful, so each may need a share. */
-static inline int64_t gemm_scratch_bytes(int threads, int64_t useful, int64_t per_worker) {
-    return (useful == 1 ? 1 : threads) * per_worker * OF_REAL_BYTES;
-}
-
-/* A rectangle of one product's result. */
-typedef struct {
-    int64_t batch, group;
-    gemm_span rows, columns;
-    int64_t right; /* the offset of its right operand */
-} gemm_part;
 
 typedef void (*gemm_finisher)(const void *state, const gemm_part *part);
 
@@ -121,24 +66,21 @@ typedef struct gemm_job {
     of_real *scratch;
 } gemm_job;
 
-GEMM_OUTLINE gemm_part gemm_part_at(const gemm_job *job, int64_t index) {
-    const gemm_plan *plan = &job->plan;
-    const int64_t batch = index / plan->column_parts / plan->row_parts, group = batch % job->groups;
-    return (gemm_part){
-        batch, group,
-        gemm_share(plan->m, 2, plan->row_parts, index / plan->column_parts % plan->row_parts),
-        gemm_share(plan->n, GEMM_COLUMNS, plan->column_parts, index % plan->column_parts),
-        batch / job->groups * job->right_image_stride + group * job->right_group_stride};
+/* Where the right operand of a part's product begins. */
+static inline int64_t gemm_right_origin(const gemm_job *job, const gemm_part *part) {
+    return part->batch / job->groups * job->right_image_stride +
+           part->batch % job->groups * job->right_group_stride;
 }
 
 static inline int64_t gemm_right_offset(const gemm_job *job, const gemm_part *part, int64_t k) {
-    return part->right + k * job->right_row_stride + part->columns.first * job->right_column_stride;
+    return gemm_right_origin(job, part) + k * job->right_row_stride +
+           part->columns.first * job->right_column_stride;
 }
 
 /* Packs what the last block has not packed of this one, or leaves that to the first strip. */
 static void gemm_prepare_block(const gemm_job *job, const gemm_part *part, gemm_block *block) {
     if (job->unfold) {
-        job->unfold(job, block->panels, part->right, block->depth, part->columns);
+        job->unfold(job, block->panels, gemm_right_origin(job, part), block->depth, part->columns);
         return;
     }
     const int64_t at = gemm_right_offset(job, part, block->depth.first);
@@ -177,15 +119,16 @@ static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm
                           gemm_block *block, of_real *scratch) {
     const gemm_plan *plan = &job->plan;
     const gemm_span rows = part->rows, columns = part->columns;
-    const int64_t corner = (part->batch * plan->m + rows.first) * plan->n + columns.first;
+    const int64_t m = plan->grid.m, n = plan->grid.n, group = part->batch % job->groups;
+    const int64_t corner = (part->batch * m + rows.first) * n + columns.first;
     const bool staged = job->c->dtype != OF_COMPUTE;
     gemm_target target = {scratch + plan->staged_at, columns.count, false};
-    if (!staged) target = (gemm_target){(of_real *)job->c->data + corner, plan->n, false};
-    block->left_offset = part->group * job->left_group_stride + rows.first * job->left.row_stride;
+    if (!staged) target = (gemm_target){(of_real *)job->c->data + corner, n, false};
+    block->left_offset = group * job->left_group_stride + rows.first * job->left.row_stride;
     block->rows = rows.count;
     block->columns = columns.count;
     block->bias = job->bias;
-    block->first_bias = part->group * plan->m + rows.first;
+    block->first_bias = group * m + rows.first;
     for (int64_t k = 0; k < plan->k; k += plan->depth) {
         const bool is_last = k + plan->depth >= plan->k;
         block->depth = (gemm_span){k, of_min(plan->depth, plan->k - k)};
@@ -198,31 +141,30 @@ static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm
         target.accumulate = true;
     }
     for (int64_t r = 0; staged && r < rows.count; r++)
-        gemm_write(job->c, corner + r * plan->n, target.c + r * columns.count, columns.count);
+        gemm_write(job->c, corner + r * n, target.c + r * columns.count, columns.count);
     if (job->finish) job->finish(job->finish_state, part);
 }
 
 static void gemm_run_task(void *closure, int64_t task, int worker) {
     const gemm_job *job = closure;
     const gemm_plan *plan = &job->plan;
-    const gemm_span parts =
-        gemm_share(plan->batches * plan->row_parts * plan->column_parts, 1, plan->tasks, task);
+    const gemm_span parts = gemm_share(plan->grid.parts, 1, plan->tasks, task);
     of_real *scratch = job->scratch + worker * plan->per_worker;
     gemm_block block = {.left = &job->left,
                         .panels = scratch,
                         .spare = scratch + plan->spare_at,
                         .looks_ahead = plan->looks_ahead};
-    gemm_part following = gemm_part_at(job, parts.first);
+    gemm_part following = gemm_part_at(&plan->grid, parts.first);
     for (int64_t i = 1; i <= parts.count; i++) {
         const gemm_part part = following;
-        if (i < parts.count) following = gemm_part_at(job, parts.first + i);
+        if (i < parts.count) following = gemm_part_at(&plan->grid, parts.first + i);
         gemm_run_part(job, &part, i < parts.count ? &following : NULL, &block, scratch);
     }
 }
 
 static inline void gemm_run_job(const of_context *context, gemm_job *job) {
     job->scratch = context->scratch;
-    gemm_dispatch(context, job->plan.threads, gemm_run_task, job, job->plan.tasks);
+    gemm_dispatch(context, job->plan.grid.threads, gemm_run_task, job, job->plan.tasks);
 }
 
 #endif

@@ -5,10 +5,6 @@
 #include "convert.h"
 #include "gemm_shuffle.h"
 
-typedef struct {
-    int64_t first, count;
-} gemm_span;
-
 /* A tensor's memory. A vector load may take in more than it needs, but only from
  * `lowest` to `highest`, the offsets of the tensor's outermost elements. */
 typedef struct {
@@ -48,31 +44,6 @@ GEMM_OUTLINE void gemm_write(const of_tensor *out, int64_t offset, const of_real
 
 static inline void gemm_clear(of_real *to, int64_t count) {
     memset(to, 0, (size_t)count * sizeof(of_real));
-}
-
-/* For short runs, where calling memcpy would cost more than the copy. */
-OF_INLINE void gemm_copy(of_real *to, const of_real *from, int64_t count) {
-    if (count >= OF_LANES) {
-        for (int64_t i = 0; i < count - OF_LANES; i += OF_LANES) v_store(to + i, v_load(from + i));
-        v_store(to + count - OF_LANES, v_load(from + count - OF_LANES));
-        return;
-    }
-    GEMM_UNROLL for (int piece = OF_LANES / 2; piece; piece /= 2) {
-        if (!(count & piece)) continue;
-        memcpy(to, from, (size_t)piece * sizeof *to);
-        to += piece, from += piece;
-    }
-}
-
-/* Rounds a count of elements up, so that what follows them in scratch stays aligned. */
-static inline int64_t gemm_aligned(int64_t count) {
-    return (count + GEMM_LINE - 1) & -(int64_t)GEMM_LINE;
-}
-
-/* The address of a column in the first row of its panel. With one row, panels are a plain array. */
-OF_INLINE of_real *gemm_column(of_real *panels, int64_t depth, int64_t column) {
-    uint64_t within = (uint64_t)column % GEMM_COLUMNS;
-    return panels + (column - (int64_t)within) * depth + within;
 }
 
 typedef struct {

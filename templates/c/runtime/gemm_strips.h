@@ -48,19 +48,23 @@ static void gemm_take_strip(gemm_strip *strip, const gemm_block *block, int64_t 
     if (bias) gemm_read_bias(strip->bias, bias, block->first_bias + row, strip->rows);
 }
 
-/* The last panel, when its last vector is partial, goes through a tile on the stack. */
-static void gemm_run_ragged(const gemm_strip *strip, of_real *panel, int64_t columns,
-                            const gemm_target *target) {
-    of_real tile[GEMM_ROWS * GEMM_COLUMNS];
-    gemm_run_tiles(strip, panel, 1, of_ceil_div(columns, OF_LANES),
-                   &(gemm_target){tile, GEMM_COLUMNS, false});
-    for (int64_t r = 0; r < strip->rows; r++) {
-        const of_real *sums = tile + r * GEMM_COLUMNS;
-        of_real *c = target->c + r * target->row_stride;
-        if (!target->accumulate) gemm_copy(c, sums, columns);
-        else
-            for (int64_t j = 0; j < columns; j++) c[j] = gemm_add(sums[j], c[j]);
-    }
+GEMM_OUTLINE void gemm_run_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
+                                 int64_t vectors, const gemm_target *target) {
+    gemm_choose_tiles(GEMM_PLAIN, strip, b, panels, vectors, target);
+}
+
+/* The same for whole panels, which it packs as it goes. */
+GEMM_OUTLINE void gemm_run_packing_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
+                                         const gemm_target *target, gemm_unpacked from) {
+    gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_PACKING,
+               &(gemm_errand){.from = from});
+}
+
+/* The same for whole panels, with an errand of at most a quarter as many rows as the depth. */
+GEMM_OUTLINE void gemm_run_tiles_looking_ahead(const gemm_strip *strip, of_real *b, int64_t panels,
+                                               const gemm_target *target,
+                                               const gemm_errand *errand) {
+    gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_LOOKING_AHEAD, errand);
 }
 
 /* How many of the next block's rows each strip must pack. The first strip may be busy packing its
@@ -75,7 +79,7 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
     /* A few odd columns, as in a 7x7 or 14x14 image, would waste most of a vector. */
     int64_t dots = block->columns % OF_LANES;
     if (dots > GEMM_MAX_DOTS || depth < 16 * dots || depth < OF_LANES) dots = 0;
-    const int64_t tiled = block->columns - dots, rest = tiled % GEMM_COLUMNS, whole = tiled - rest;
+    const int64_t tiled = block->columns - dots, whole = tiled - tiled % GEMM_COLUMNS;
     of_real *dot_columns = block->spare + GEMM_ROWS * pitch, *c = target.c;
     for (int64_t j = 0; j < dots; j++) {
         const of_real *column = gemm_column(block->panels, depth, tiled + j);
@@ -86,6 +90,7 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
     for (int64_t row = 0, packed = 0; row < block->rows; row += strip.rows) {
         gemm_take_strip(&strip, block, row);
         target.c = c + row * target.row_stride;
+        int64_t done = whole;
         if (GEMM_TUNED_FLOAT32 && row == 0 && block->unpacked.corner) {
             gemm_run_packing_tiles(&strip, block->panels, whole / GEMM_COLUMNS, &target,
                                    block->unpacked);
@@ -100,14 +105,12 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, gemm_target target) {
             }
             gemm_run_tiles_looking_ahead(&strip, block->panels, whole / GEMM_COLUMNS, &target,
                                          &errand);
-        } else if (whole) {
-            gemm_run_tiles(&strip, block->panels, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
+        } else {
+            done = 0;
         }
-        target.c += whole;
-        of_real *last = block->panels + whole * depth;
-        if (rest % OF_LANES) gemm_run_ragged(&strip, last, rest, &target);
-        else if (rest) gemm_run_tiles(&strip, last, 1, rest / OF_LANES, &target);
-        target.c += rest;
+        target.c += done;
+        gemm_run_strip(gemm_run_tiles, &strip, block->panels + done * depth, tiled - done, target);
+        target.c += tiled - done;
         for (int64_t j = 0; j < dots; j++, target.c++)
             gemm_run_dots(&strip, dot_columns + j * pitch, &target);
     }

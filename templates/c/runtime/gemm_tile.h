@@ -4,13 +4,27 @@
 
 #include "gemm_step.h"
 
+/* Panels that were packed beforehand are far away, so tiles fetch the next ones as they go. */
+typedef struct {
+    uintptr_t ahead, pace;            /* this many bytes are fetched for every four steps */
+    uintptr_t aside, aside_row_bytes; /* an operand of the epilogue to fetch too, if not 0 */
+    const gemm_span *runs, *runs_end; /* for GEMM_BY_RUNS: the dense pieces of each row */
+    const uint16_t *order;            /* for GEMM_SHUFFLED: the element of a row at each step */
+} gemm_stream;
+
+/* The pace at which so many strips fetch as much as each of them reads. */
+static inline uintptr_t gemm_pace(int64_t strips) {
+    return (uintptr_t)of_ceil_div(4 * GEMM_COLUMNS * OF_REAL_BYTES, of_max(strips, 4));
+}
+
 /* Up to GEMM_ROWS rows of the left operand. The slots past `rows` repeat a real row. */
 typedef struct {
-    const of_real *a[GEMM_ROWS]; /* each dense, `depth` long */
+    const of_real *a[GEMM_ROWS]; /* each dense and `depth` long, unless there are runs */
     of_real bias[GEMM_ROWS];     /* added last: a large one would round every small term */
     bool has_bias;
     int64_t rows, depth;
     int64_t next_bytes; /* from each row to its like in the next strip */
+    gemm_stream *stream;
 } gemm_strip;
 
 /* Where a strip's sums go. */
@@ -44,25 +58,107 @@ OF_INLINE void gemm_copy_panel_row(of_real *to, const of_real *row, int64_t pref
 /* Of the next strip, by each of the first tiles that look ahead. Wide tiles are few. */
 enum { GEMM_FETCHED_ROWS = GEMM_COLUMNS > 16 ? 3 : 1 };
 
-/* What a tile does beside its arithmetic, which hides the wait for memory. */
-typedef enum { GEMM_PLAIN, GEMM_PACKING, GEMM_LOOKING_AHEAD } gemm_duty;
+/* How a tile walks the depth, and what it does on the side to hide the wait for memory. */
+typedef enum {
+    GEMM_PLAIN,
+    GEMM_PACKING,       /* its own panels */
+    GEMM_LOOKING_AHEAD, /* it packs the next block, and fetches the next strip */
+    GEMM_BY_RUNS,
+    GEMM_SHUFFLED /* in a given order, adding to the target after each short block */
+} gemm_duty;
+
+enum { GEMM_SHUFFLED_BLOCK = 16 };
+
+OF_INLINE void gemm_fetch_tile(const int rows, const int vectors, uintptr_t at,
+                               uintptr_t row_bytes) {
+    GEMM_UNROLL for (int r = 0; r < rows; r++, at += row_bytes) {
+        GEMM_UNROLL for (int v = 0; v < vectors * OF_LANES; v += GEMM_LINE)
+            GEMM_PREFETCH(at, v * OF_REAL_BYTES);
+    }
+}
+
+/* Takes the steps from `k` up to `end`, and returns the rest of the panel. */
+OF_INLINE of_real *gemm_stream_steps(const int rows, const int vectors, const gemm_duty duty,
+                                     of_vec sums[][GEMM_VECTORS], const of_real *const *a,
+                                     of_real *b, int64_t k, int64_t end, gemm_stream *stream) {
+    for (; k < end - 3; k += 4, stream->ahead += stream->pace) {
+        GEMM_UNROLL for (int line = 0; line < GEMM_COLUMNS; line += GEMM_LINE)
+            GEMM_PREFETCH_TO_L2(stream->ahead, line * OF_REAL_BYTES);
+        GEMM_UNROLL for (int i = 0; i < 4; i++, b += GEMM_COLUMNS) gemm_step(
+            rows, vectors, sums, a, duty == GEMM_SHUFFLED ? stream->order[k + i] : k + i, b);
+    }
+    for (; k < end; k++, b += GEMM_COLUMNS)
+        gemm_step(rows, vectors, sums, a, duty == GEMM_SHUFFLED ? stream->order[k] : k, b);
+    return b;
+}
+
+OF_INLINE void gemm_store_tile(const int rows, const int vectors, of_vec sums[][GEMM_VECTORS],
+                               int64_t stored_rows, of_real *c, int64_t row_stride,
+                               bool accumulate) {
+    GEMM_UNROLL for (int r = 0; r < rows; r++) {
+        if (r && r >= stored_rows) break;
+        if (r) c += row_stride;
+        if (accumulate) {
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
+                v_add(sums[r][v], v_load(c + v * OF_LANES));
+        }
+        GEMM_UNROLL for (int v = 0; v < vectors; v++) v_store(c + v * OF_LANES, sums[r][v]);
+    }
+}
+
+OF_INLINE void gemm_clear_tile(const int rows, const int vectors, of_vec sums[][GEMM_VECTORS]) {
+    GEMM_UNROLL for (int r = 0; r < rows; r++) {
+        GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(0);
+    }
+}
+
+/* Multiplies by one panel that was packed beforehand, and returns the next. */
+OF_INLINE of_real *gemm_stream_tile(const int rows, const int vectors, const gemm_duty duty,
+                                    const gemm_strip *strip, const of_real *const *a, of_real *b,
+                                    const gemm_target *target, int64_t column) {
+    gemm_stream stream = *strip->stream; /* a copy stays in registers */
+    of_vec sums[GEMM_ROWS][GEMM_VECTORS];
+    for (int64_t k = 0; duty == GEMM_SHUFFLED && k < strip->depth; k += GEMM_SHUFFLED_BLOCK) {
+        const int64_t end = of_min(k + GEMM_SHUFFLED_BLOCK, strip->depth);
+        gemm_clear_tile(rows, vectors, sums);
+        b = gemm_stream_steps(rows, vectors, duty, sums, a, b, k, end, &stream);
+        gemm_store_tile(rows, vectors, sums, strip->rows, target->c + column, target->row_stride,
+                        k > 0);
+    }
+    if (duty == GEMM_BY_RUNS) {
+        if (stream.aside) {
+            gemm_fetch_tile(rows, vectors, stream.aside, stream.aside_row_bytes);
+            strip->stream->aside += GEMM_COLUMNS * OF_REAL_BYTES;
+        }
+        gemm_clear_tile(rows, vectors, sums);
+        for (const gemm_span *run = stream.runs; run < stream.runs_end; run++)
+            b = gemm_stream_steps(rows, vectors, duty, sums, a, b, run->first,
+                                  run->first + run->count, &stream);
+        gemm_store_tile(rows, vectors, sums, strip->rows, target->c + column, target->row_stride,
+                        target->accumulate);
+    }
+    strip->stream->ahead = stream.ahead;
+    return b;
+}
 
 /* A panel is `depth` rows of GEMM_COLUMNS elements. Only the widest tiles are worth unrolling. */
 OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *strip, of_real *b,
                           int64_t panels, const gemm_target *target, const gemm_duty duty,
                           const gemm_errand *errand) {
     const int64_t depth = strip->depth, stored_rows = strip->rows, row_stride = target->row_stride;
-    const int64_t from_stride = duty == GEMM_PLAIN ? 0 : errand->from.row_stride;
+    const int64_t from_stride = errand ? errand->from.row_stride : 0;
     const bool accumulate = target->accumulate, has_bias = strip->has_bias;
     of_real *const corner = target->c;
     const of_real *a[GEMM_ROWS];
     GEMM_UNROLL for (int r = 0; r < rows; r++) a[r] = strip->a[r];
     for (int64_t panel = 0; panel < panels; panel++) {
         const int64_t column = panel * GEMM_COLUMNS;
-        of_vec sums[GEMM_ROWS][GEMM_VECTORS];
-        GEMM_UNROLL for (int r = 0; r < rows; r++) {
-            GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(0);
+        if (GEMM_TUNED_FLOAT32 && duty >= GEMM_BY_RUNS) {
+            b = gemm_stream_tile(rows, vectors, duty, strip, a, b, target, column);
+            continue;
         }
+        of_vec sums[GEMM_ROWS][GEMM_VECTORS];
+        gemm_clear_tile(rows, vectors, sums);
         int64_t k = 0;
         if (duty == GEMM_PACKING) {
             const of_real *from = errand->from.corner + column;
@@ -112,50 +208,57 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
                     v_add(sums[r][v], v_splat(strip->bias[r]));
             }
         }
-        of_real *c = corner + column;
-        GEMM_UNROLL for (int r = 0; r < rows; r++) {
-            if (r && r >= stored_rows) break;
-            if (r) c += row_stride;
-            if (accumulate) {
-                GEMM_UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
-                    v_add(sums[r][v], v_load(c + v * OF_LANES));
-            }
-            GEMM_UNROLL for (int v = 0; v < vectors; v++) v_store(c + v * OF_LANES, sums[r][v]);
-        }
+        gemm_store_tile(rows, vectors, sums, stored_rows, corner + column, row_stride, accumulate);
     }
 }
 
-/* Multiplies a strip by the first `vectors` vectors of each of `panels` panels. */
-GEMM_OUTLINE void gemm_run_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
-                                 int64_t vectors, const gemm_target *target) {
-    bool is_short = OF_IS_FLOAT && strip->rows <= GEMM_SHORT_ROWS;
+/* A micro-kernel multiplies a strip by the first `vectors` vectors of each of `panels` panels. */
+typedef void gemm_microkernel(const gemm_strip *strip, of_real *b, int64_t panels, int64_t vectors,
+                              const gemm_target *target);
+
+/* The body of one. Strips that stream are cut evenly, so they have more heights. */
+OF_INLINE void gemm_choose_tiles(const gemm_duty duty, const gemm_strip *strip, of_real *b,
+                                 int64_t panels, int64_t vectors, const gemm_target *target) {
+#define GEMM_TILES(rows, vectors) gemm_tiles(rows, vectors, strip, b, panels, target, duty, NULL)
     if (vectors == GEMM_VECTORS) {
-        if (is_short)
-            gemm_tiles(GEMM_SHORT_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_PLAIN, NULL);
-        else gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_PLAIN, NULL);
+        if (duty == GEMM_BY_RUNS && strip->rows == 1) GEMM_TILES(1, GEMM_VECTORS);
+        else if (duty >= GEMM_BY_RUNS && strip->rows == 5) GEMM_TILES(5, GEMM_VECTORS);
+        else if (OF_IS_FLOAT && strip->rows <= GEMM_SHORT_ROWS)
+            GEMM_TILES(GEMM_SHORT_ROWS, GEMM_VECTORS);
+        else GEMM_TILES(GEMM_ROWS, GEMM_VECTORS);
 #if OF_VECTOR_REGISTERS > 16
     } else if (vectors == 3) {
-        gemm_tiles(GEMM_ROWS, 3, strip, b, panels, target, GEMM_PLAIN, NULL);
+        GEMM_TILES(GEMM_ROWS, 3);
     } else if (vectors == 2) {
-        gemm_tiles(GEMM_ROWS, 2, strip, b, panels, target, GEMM_PLAIN, NULL);
+        GEMM_TILES(GEMM_ROWS, 2);
 #endif
     } else {
-        gemm_tiles(GEMM_ROWS, 1, strip, b, panels, target, GEMM_PLAIN, NULL);
+        GEMM_TILES(GEMM_ROWS, 1);
     }
+#undef GEMM_TILES
 }
 
-/* The same for whole panels, which it packs as it goes. */
-GEMM_OUTLINE void gemm_run_packing_tiles(const gemm_strip *strip, of_real *b, int64_t panels,
-                                         const gemm_target *target, gemm_unpacked from) {
-    gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_PACKING,
-               &(gemm_errand){.from = from});
-}
-
-/* The same for whole panels, with an errand of at most a quarter as many rows as the depth. */
-GEMM_OUTLINE void gemm_run_tiles_looking_ahead(const gemm_strip *strip, of_real *b, int64_t panels,
-                                               const gemm_target *target,
-                                               const gemm_errand *errand) {
-    gemm_tiles(GEMM_ROWS, GEMM_VECTORS, strip, b, panels, target, GEMM_LOOKING_AHEAD, errand);
+/* Multiplies a strip by `columns` packed columns. The last panel, when its last vector is partial,
+ * goes through a tile on the stack. */
+static inline void gemm_run_strip(gemm_microkernel *kernel, const gemm_strip *strip, of_real *b,
+                                  int64_t columns, gemm_target target) {
+    const int64_t rest = columns % GEMM_COLUMNS, whole = columns - rest;
+    if (whole) kernel(strip, b, whole / GEMM_COLUMNS, GEMM_VECTORS, &target);
+    if (!rest) return;
+    b += whole * strip->depth, target.c += whole;
+    if (rest % OF_LANES == 0) {
+        kernel(strip, b, 1, rest / OF_LANES, &target);
+        return;
+    }
+    of_real tile[GEMM_ROWS * GEMM_COLUMNS];
+    kernel(strip, b, 1, of_ceil_div(rest, OF_LANES), &(gemm_target){tile, GEMM_COLUMNS, false});
+    for (int64_t r = 0; r < strip->rows; r++) {
+        const of_real *sums = tile + r * GEMM_COLUMNS;
+        of_real *c = target.c + r * target.row_stride;
+        if (!target.accumulate) gemm_copy(c, sums, rest);
+        else
+            for (int64_t j = 0; j < rest; j++) c[j] = gemm_add(sums[j], c[j]);
+    }
 }
 
 /* Multiplies a strip by one dense column, with the lanes along the depth. */

@@ -57,9 +57,9 @@ static void depthwise_part(void *closure, int64_t index, int worker) {
 of_status of_depthwise_run(const of_value *args, of_call *call) {
     rows_problem problem = rows_problem_of(args);
     const double taps = (double)problem.rows * (double)problem.columns * (double)problem.runs.count;
-    rows_share_out(&call->context, rows_useful_threads(&call->context, DEPTHWISE_COST * taps),
-                   depthwise_part, &problem,
-                   of_ceil_div(problem.rows, depthwise_part_rows(&problem)));
+    gemm_dispatch(&call->context, gemm_useful_threads(call->context.threads, DEPTHWISE_COST * taps),
+                  depthwise_part, &problem,
+                  of_ceil_div(problem.rows, depthwise_part_rows(&problem)));
     return OF_OK;
 }
 

@@ -4,7 +4,7 @@
 #ifndef OF_ROWS_H
 #define OF_ROWS_H
 
-#include "gemm_step.h"
+#include "gemm_grid.h"
 #include "map.h"
 
 /* A formula whose first operand is the sum. The others are [rows, columns] too. */
@@ -18,13 +18,11 @@ typedef struct {
     float *out;
     int64_t rows, columns, row_stride;
     const of_tensor *starts; /* its elements, in row-major order, are the first of each row */
-    const float *weights;
+    float *weights;
     of_ints runs; /* where each dense run of a row begins, counted from its start */
     int64_t run_length;
     rows_epilogue epilogue;
 } rows_problem;
-
-enum { ROWS_THREAD_WORK = 12000 * OF_LANES }; /* multiply-adds that pay for another thread */
 
 static inline rows_problem rows_problem_of(const of_value *args) {
     const of_tensor *out = args[0].as.tensor;
@@ -38,19 +36,9 @@ static inline rows_problem rows_problem_of(const of_value *args) {
     return problem;
 }
 
-static inline int64_t rows_useful_threads(const of_context *context, double work) {
-    const double useful = work / ROWS_THREAD_WORK;
-    return useful >= context->threads ? context->threads : of_max(1, (int64_t)useful);
-}
-
-static inline void rows_share_out(const of_context *context, int64_t threads, of_task task,
-                                  void *closure, int64_t count) {
-    of_parallel(threads > 1 ? context : &(of_context){.threads = 1}, task, closure, count);
-}
-
-/* Where part `index` begins, of `parts` near-equal ones. */
-static inline int64_t rows_cut(int64_t size, int64_t parts, int64_t index) {
-    return size / parts * index + size % parts * index / parts;
+/* Of weights that are packed in panels. */
+static inline int64_t rows_packed_width(int64_t columns) {
+    return of_ceil_div(columns, GEMM_COLUMNS) * GEMM_COLUMNS;
 }
 
 static inline void rows_locate(const float **to, const of_tensor *starts, int64_t first,

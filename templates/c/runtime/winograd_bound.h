@@ -4,10 +4,10 @@
  * Two more planes go through the same product as the 16 of the transform. SQUARES sums to at least
  * the squares of all products behind any output of a tile, and SIZES to at most its sum of |w x|.
  */
-#ifndef OF_CONVOLUTION_WINOGRAD_BOUND_H
-#define OF_CONVOLUTION_WINOGRAD_BOUND_H
+#ifndef OF_WINOGRAD_BOUND_H
+#define OF_WINOGRAD_BOUND_H
 
-#include "convolution_winograd_sums.h"
+#include "winograd_sums.h"
 
 #if GEMM_TUNED_FLOAT32
 #include "maths.h"
