@@ -55,6 +55,23 @@ def test_a_users_16_bit_op_may_round_each_step_but_not_its_running_sum(dtype, ro
         assert verdict(wrong, *call).failed
 
 
+def test_terms_that_nearly_cancel_may_round_apart():
+    """The two products lie either side of a tie, so the difference is a whole unit of theirs."""
+
+    def rotary(x, cos, sin):
+        first, second = np.split(x, 2, -1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+    factors = np.arange(1.5, 2, 2**-7)
+    pairs = np.array([(a, b) for a in factors for b in factors if a <= b])
+    pairs = pairs[np.argsort(pairs.prod(1))]
+    apart = np.diff(pairs.prod(1).astype(bfloat16).astype(float)) > 0
+    (first, cos), (second, sin) = pairs[1:][apart].T, pairs[:-1][apart].T
+    x = np.concatenate([first, second]).reshape(1, 1, -1)
+    tensors = (each.astype(bfloat16) for each in (x, cos[None], sin[None]))
+    assert verdict(rotary, "acme::rotary", *tensors).ok
+
+
 @HALVES
 def test_a_small_bias_everywhere_is_seen(dtype):
     call = "acme::rms_norm", normal(64, 512, dtype=dtype), normal(512, dtype=dtype)
@@ -256,3 +273,21 @@ def test_a_check_of_nothing_but_inconclusive_calls_is_exit_3(opforge):
     report = json.loads(out)
     assert (status, report["compared"], report["inconclusive"]) == (3, 0, 5)
     assert report["checks"][0]["status"] == "inconclusive"
+
+
+def test_an_entry_that_takes_only_empty_calls_is_inconclusive(opforge):
+    Path("empty.yaml").write_text("""
+ops:
+  acme::half:
+    args: "x: Float[N, D]"
+    rules: |
+      out = new([N, 2 * D], x.dtype)
+      nothing = slice(x, 1, 0, 0, 1)
+    map: out = nothing
+    reference: empty.py:half
+""")
+    Path("empty.py").write_text("import numpy as np\ndef half(x): return np.tile(x, 2)\n")
+    status, out = opforge(
+        "check half --registry empty.yaml --valid-only --dtype f32 --count 26 -j1"
+    )
+    assert status == 3 and "every result was empty" in out

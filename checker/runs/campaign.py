@@ -185,8 +185,10 @@ def run_checks(
     for check in checks:
         for report in (check.tally.valid, check.tally.invalid):
             report.failures.sort(key=lambda failure: failure.ticket.index if failure.ticket else 0)
+        if not selection.file:
+            check.tally.doubt_empty_results()
         if is_ordinary and check.is_whole and check.target.foreign_judge is None:
-            check.tally.judge_the_list(selection.seed, selection.count or 0)
+            check.tally.check_expected_failures(selection.seed, selection.count or 0)
 
 
 def _in_threads(work: Callable[[], Iterator[Item]], threads: int) -> Generator[Item]:

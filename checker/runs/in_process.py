@@ -25,7 +25,8 @@ def check_valid(
 ) -> Report:
     """Runs calls number `first` onwards, and compares each result with the reference's."""
     tally = _run_here(op, Trial(backend), seed, range(first, first + count), valid=True)
-    tally.judge_the_list(seed, count)
+    tally.doubt_empty_results()
+    tally.check_expected_failures(seed, count)
     return tally.valid
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opforge.core.binding import Arguments
+from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.quoting import one_line, shell_line
@@ -16,7 +17,7 @@ from ..findings import Finding, Status
 from ..verdict.trial import Case, Ticket, op_label, show_call
 from .expected_failures import ExpectedFailure, expected_failures
 
-FEWEST_TO_JUDGE_A_LIST = 26
+FEWEST_TO_CONCLUDE = 26
 KINDS_SHOWN = 4  # for each op and backend
 
 
@@ -27,11 +28,13 @@ class Heading:
     call: str = ""
     refusal: str | None = None
     listed: frozenset[ExpectedFailure] = frozenset()  # the entries that cover it
+    is_empty: bool = False  # whether it is valid, and its results have no elements
 
     @staticmethod
     def of(op: OpDef, case: Case, entries: Iterable[ExpectedFailure]) -> Heading:
         covering = (e for e in entries if case.refusal is None and e.covers(op, case.arguments))
-        return Heading(show_call(op, case.arguments), case.refusal, frozenset(covering))
+        is_empty = case.refusal is None and _has_empty_results(op, case)
+        return Heading(show_call(op, case.arguments), case.refusal, frozenset(covering), is_empty)
 
     def excuses(self, finding: Finding) -> set[ExpectedFailure]:
         return {entry for entry in self.listed if finding.failed and entry.problem in finding.text}
@@ -107,6 +110,7 @@ class Tally:
         self.refusals: set[str] = set()
         self.entries = listed_for(op, backend)
         self.options = [*options, *["--registry", str(op.registry)] * (op.registry != REGISTRY)]
+        self._empty = 0  # of the valid calls that passed
         self._covering: set[ExpectedFailure] = set()
         self._confirmed: set[ExpectedFailure] = set()
 
@@ -139,6 +143,7 @@ class Tally:
                 report.expected += 1
                 return
             report.compared += 1
+            self._empty += heading.is_empty and not finding.failed
             if finding.failed:
                 rerun = self.command(*self.origin, "--only", str(ticket.index))
                 failure = Failure(
@@ -146,9 +151,16 @@ class Tally:
                 )
                 report.failures.append(failure)
 
-    def judge_the_list(self, seed: int, count: int) -> None:
+    def doubt_empty_results(self) -> None:
+        """Of generated calls. A short run may simply not have met a result with elements."""
+        valid = self.valid
+        if self._empty == valid.compared >= FEWEST_TO_CONCLUDE:
+            valid.compared, valid.inconclusive = 0, valid.inconclusive + valid.compared
+            valid.inconclusive_reason = "every result was empty; do the rules refuse all others?"
+
+    def check_expected_failures(self, seed: int, count: int) -> None:
         """A short run, or one whose tools are missing, may simply not have met the failure."""
-        if count < FEWEST_TO_JUDGE_A_LIST or not self.valid.compared:
+        if count < FEWEST_TO_CONCLUDE or not self.valid.compared:
             return
         for entry in self.entries:
             if entry not in self._confirmed:
@@ -186,6 +198,14 @@ def rerun_line(op: str | None, options: Sequence[str]) -> str:
         value = repr(word) if flag in ("--against", "--cases", "--dtype") else word
         spelled.append(f"{flag[2:].replace('dtype', 'dtypes')}={value}")
     return f"{owner}.check({', '.join(spelled)})"
+
+
+def _has_empty_results(op: OpDef, case: Case) -> bool:
+    try:
+        results = op.plan(case.arguments, has_data=False).outputs
+    except (OpError, Unsupported):  # the trial reports it, or data decides the shapes
+        return False
+    return bool(results) and not any(tensor.numel for tensor in results)
 
 
 def listed_for(op: OpDef, backend: str) -> list[ExpectedFailure]:

@@ -69,9 +69,10 @@ def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[A
     squares = [np.zeros(centre.shape) for centre in centres]
     with np.errstate(all="ignore"):
         for stretch in np.random.default_rng(0).uniform(1, 2, STEP_PROBES):
-            moved = _probed(op, arguments, Grid(limits.nmant + 1, stretch).traced, centres)
+            grid = Grid(limits.nmant + 1, stretch, dithered=True)
+            moved = _probed(op, arguments, grid.traced, centres)
             for total, before, after in zip(squares, centres, moved, strict=True):
-                total += np.square(distance(after, before))
+                total += np.square(distance(after, before)) / 2  # a dither doubles the variance
         scales = []
         for total, centre in zip(squares, centres, strict=True):
             # An element's error over what 16 probes measure has the long tail of Student's t.

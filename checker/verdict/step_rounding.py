@@ -22,10 +22,16 @@ class Grid:
     digits: int
     stretch: float
     largest: float = math.inf  # anything above it overflows
+    # Values that nearly cancel would almost always round alike, and so hide what they cost when
+    # they do not. A dither that follows from each value's low bits rounds them independently.
+    dithered: bool = False
 
     def rounded(self, x: Any) -> Any:
         fraction, exponent = np.frexp(x * self.stretch)
-        x = np.ldexp(np.rint(fraction * 2.0**self.digits), exponent - self.digits) / self.stretch
+        units = fraction * 2.0**self.digits
+        if self.dithered:
+            units = units + 0.999 * (np.nan_to_num(units * 2.0**24 % 1) - 0.5)
+        x = np.ldexp(np.rint(units), exponent - self.digits) / self.stretch
         return np.where(np.abs(x) > self.largest, x * np.inf, x) if self.largest < math.inf else x
 
     def traced(self, x: Array) -> Array:
