@@ -8,14 +8,13 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from opforge.api.parameters import require_seconds
 from opforge.core.errors import Unsupported
 
-from .crash_guard import CrashGuard
 from .options import (
     Against,
     Explain,
@@ -30,6 +29,9 @@ from .options import (
     open_ops,
 )
 from .output import Terminal, say
+
+if TYPE_CHECKING:
+    from .crash_guard import CrashGuard
 
 
 def run(
@@ -97,6 +99,8 @@ def run(
     """
     require_seconds("timeout", timeout)
     with _starting_up():
+        from .crash_guard import CrashGuard
+
         guard = CrashGuard(timeout, as_json)
 
         # First: from deep inside other imports, Python's frame stack makes it up to 50 ms slower.
