@@ -128,7 +128,7 @@ def test_a_failure_can_be_drawn_again_alone():
 )
 def test_an_exception_on_a_valid_call_is_a_failure(error, problem):
     report = check_valid(CATALOG.op("tanh"), Faulty(raises(error)), 0, 3)
-    assert [failure.problem for failure in report.failures] == [problem] * 3
+    assert [failure.message for failure in report.failures] == [problem] * 3
 
 
 def test_unsupported_calls_are_counted_and_not_compared():
@@ -156,7 +156,7 @@ def write_then_refuse(error, arguments):
 def test_a_wrong_refusal_is_found(refuse, problem):
     report = check_invalid(CATALOG.op("split_with_sizes_copy.out"), Faulty(refuse=refuse), 0, 10)
     assert report.failures
-    assert all(problem in failure.problem for failure in report.failures)
+    assert all(problem in failure.message for failure in report.failures)
 
 
 @pytest.mark.slow

@@ -295,7 +295,7 @@ def test_the_last_call_is_one_that_the_domain_disputes(own_op, monkeypatch, args
     monkeypatch.setattr(disputes, "REGISTRY", op.registry)
     monkeypatch.setitem(DOMAINS, op.schema.name, DOMAINS["aten::unfold_copy"])
     found = [
-        failure.problem
+        failure.message
         for check in (check_valid, check_invalid)
         for failure in check(op, Refusing(), count=1, first=DEFAULT_COUNT - 1).failures
     ]
