@@ -288,6 +288,6 @@ ops:
 """)
     Path("empty.py").write_text("import numpy as np\ndef half(x): return np.tile(x, 2)\n")
     status, out = opforge(
-        "check half --registry empty.yaml --valid-only --dtype f32 --count 26 -j1"
+        "check half --registry empty.yaml --valid-only --dtype f32 --count 26 -j1 --json"
     )
     assert status == 3 and "every result was empty" in out
