@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -144,6 +145,10 @@ class _FreeLayouts(_DeclaredLayouts):
                 is_across = tensor.rank > 2 and abs(layout.strides[-1]) > 1 and layout.is_whole
                 if is_across and tensor.numel >= self.least and tensor not in self._written:
                     arguments[tensor] = self.schedule.copied(layout, step)
+        for tensor in _merged_in_vain(step, arguments):
+            dense = Layout.declared(tensor)
+            self.schedule.nodes.append(Copy([step], arguments[tensor], dense))
+            arguments[tensor] = dense
         written = step.writes()
         snapshots = {
             tensor: self.schedule.copied(arguments[tensor], step)
@@ -185,6 +190,18 @@ class _FreeLayouts(_DeclaredLayouts):
             nodes.append(Copy([step], read, written))
         self.schedule.nodes += nodes
         return list(made.values()) if nodes else None
+
+
+def _merged_in_vain(step: Step, arguments: Mapping[Tensor, Layout]) -> list[Tensor]:
+    """The arguments of which the op's rules merge dims that these layouts keep apart."""
+    found = []
+    for tensor in [*step.plan.operands.values(), *itertools.chain(*step.plan.copies)]:
+        while isinstance(tensor, Tensor) and (view := tensor.view):
+            base = followed(view.base, arguments) if view.kind == "reshape" else None
+            if base and base.reshaped(tensor.shape) is None:
+                found.append(tensor.root)
+            tensor = view.base
+    return list(dict.fromkeys(found))
 
 
 def _laid_out(tensor: Tensor, like: Iterable[Layout]) -> Layout:
