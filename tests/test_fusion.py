@@ -20,8 +20,8 @@ UNARY = ["neg", "abs", "relu", "sign", "tanh", "sigmoid", "gelu", "rsqrt", "floo
 BINARY = ["add", "sub", "mul", "div", "maximum", "remainder", "lt", "eq", "logical_and"]
 
 
-def parsed(text):
-    program = parse_program(text, "p.ops", load_catalog())
+def parsed(text, registry=None):
+    program = parse_program(text, "p.ops", load_catalog(registry))
     return program, random_input(program, np.random.default_rng(0))
 
 
@@ -68,6 +68,54 @@ def main(x: {short}[65536], y: {short}[5, 1], z: {short}[5, 65536]):
     backend = working_backend(name)
     assert fused_steps(backend, program) == [2]
     assert_as_plain(backend, program, [x, y, z])
+
+
+USERS_OPS = """
+ops:
+  user::gate:
+    args: "x: Float, on: bool"
+    rules: out = new(x.shape, x.dtype)
+    map: out = x * on
+  user::rows:
+    args: "x: Float[A, B, C]"
+    rules: |
+      merged = reshape(x, [A * B, C])
+      out = new(merged.shape, x.dtype)
+    map: out = merged * 2
+"""
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fusion") / "ops.yaml"
+    path.write_text(USERS_OPS)
+    return path
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "mul(neg(x), 0)",
+        "add(neg(x), 0)",
+        "add(neg(x), x, alpha=0)",
+        "mul(neg(x), zeros([2048]))",
+        "mul(neg(x), sub(ones([2048]), 1))",
+        "neg(user.gate(x, False))",
+    ],
+)
+def test_arithmetic_with_zero_keeps_nan_and_the_sign_of_zero(name, body, registry):
+    program, _ = parsed(f"def main(x: f32[2048]):\n    return {body}", registry)
+    backend = working_backend(name)
+    assert fused_steps(backend, program)
+    x = np.resize(np.float32([0, -0.0, np.inf, -np.inf, np.nan, 1, -1]), 2048)
+    assert_as_plain(backend, program, [x])
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_rules_may_merge_the_dims_of_a_value_that_the_plan_left_transposed(name, registry):
+    text = "def main(x: f32[4, 5, 6]):\n    return user.rows(permute_copy(x, [1, 0, 2]))"
+    assert_as_plain(working_backend(name), *parsed(text, registry))
 
 
 def random_chain(seed):

@@ -60,23 +60,24 @@ class Builder:
     def uniform(self, number: float, *through: str) -> Expr:
         """Kernels that differ only in their uniforms are compiled once."""
         value = number_as(number, *through, self.compute).item()
-        if repr(value) in ("0", "1", "0.0", "1.0"):
-            return Number(int(value))
         new = f.Uniform(f"u{len(self._uniforms)}"), value
         return self._uniforms.setdefault(repr(value), new)[0]
 
     def apply(self, name: str, *args: Expr) -> Expr:
-        if name == "ne" and args[1] == Number(0):
+        if name == "ne" and self._number(args[1]) == 0:
             name, args = "nonzero", args[:1]
         if name == "nonzero" and (truth := self._applied(args[0], "number")):
             return truth
-        if name == "mul" and Number(1) in args:
-            return args[args[0] == Number(1)]
+        if name == "mul" and 1 in map(self._number, args):
+            return args[self._number(args[0]) == 1]
+        if name in ("max", "min") and repr(self._number(args[1])) == "0.0":
+            args = args[0], Number(0)  # which needs no test for NaN
         return self._hoisted(name, args) or self._step(Apply(name, args), None, args)
 
     def stored(self, value: Expr, dtype: str) -> Expr:
         """What storing it in that dtype and loading it again would give. Even in the compute dtype
         that keeps a product from being contracted with a sum."""
+        value = self._opaque(value)
         if self._steps.get(value, _NO_STEP).is_truth:
             return self.apply("number", value)
         if dtype == "bool":
@@ -98,7 +99,7 @@ class Builder:
                 case Number():
                     return node
                 case Apply("select", (f.Flag(name), chosen, other)):
-                    return built(chosen if given(name) else other)
+                    return self._opaque(built(chosen if given(name) else other))
                 case Apply(name, args):
                     return self.apply(name, *map(built, args))
             if node.name not in values:
@@ -174,6 +175,19 @@ class Builder:
         per_row = all(step.per_row for step in steps) and self._layouts.keys().isdisjoint(args)
         return per_row, max((step.stage for step in steps), default=0)
 
+    def _number(self, value: Expr) -> float | None:
+        """Of a literal or a uniform."""
+        if isinstance(value, f.Uniform):
+            return dict(self._uniforms.values())[value]
+        return value.value if isinstance(value, Number) else None
+
+    def _opaque(self, value: Expr) -> Expr:
+        """A literal as a uniform, where the op's own kernel would not see a literal either. Some
+        Vulkan drivers turn `x * 0` into 0 and `x + 0` into x, even for NaN and -0.0."""
+        if isinstance(value, Number) and dtypes.is_float(self.compute):
+            return self.uniform(value.value)
+        return value
+
     def _applied(self, value: Expr, name: str) -> Expr | None:
         """The argument, if the value is that function's."""
         made = self._steps.get(value, _NO_STEP).value
@@ -192,11 +206,11 @@ class Builder:
         )
         if slice(1) not in distinct:
             return None
-        numbers: dict[Expr, float] = dict(self._uniforms.values())
-        numbers |= {arg: arg.value for arg in args if isinstance(arg, Number)}
         with np.errstate(all="ignore"):
             values = (
-                np.asarray(numbers[a] if a in numbers else self._layouts[a].array()[distinct])
+                np.asarray(
+                    self._layouts[a].array()[distinct] if a in self._layouts else self._number(a)
+                )
                 for a in args
             )
             result = _EXACT[name](*(value.astype(self.compute) for value in values))
