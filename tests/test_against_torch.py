@@ -73,10 +73,12 @@ def calls(op):
 @pytest.mark.slow
 def test_pytorch_gives_the_same_results_and_refuses_the_same_calls(worker, name):
     op, agreed = CATALOG.op(name), 0
+    # Another generator's numbers can fail for their distribution, but never be ok.
+    best = Status.INCONCLUSIVE if name in ("rand", "randn") else Status.PASSED
     for arguments, valid in calls(op):
         attempt = worker.attempt(PYTORCH, op, record(op, arguments, valid), PATIENCE)
         finding = attempt.finding
         if finding.failed and not find(PYTORCH_BUGS, op, arguments, finding.text):
             pytest.fail(f"{attempt.heading.call}: {finding.text}")
-        agreed += valid and finding.status is Status.PASSED
+        agreed += valid and finding.status is best
     assert agreed >= VALID_CALLS // 4

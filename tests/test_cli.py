@@ -257,7 +257,8 @@ def test_watch_survives_a_mistake_and_stops_on_ctrl_c(registry):
 
 def test_stale_generated_files_get_one_line(opforge, monkeypatch):
     stale = copy.copy(catalog.load_catalog())
-    object.__setattr__(stale, "stale", True)
+    stale.parts = [copy.copy(part) for part in stale.parts]
+    stale.stale = stale.parts[0].stale = True
     monkeypatch.setattr(catalog, "load_catalog", lambda registry: stale)
     status, out, err = opforge("list", "--json")
     assert status == 0 and json.loads(out)["ops"]

@@ -217,7 +217,7 @@ def test_users_text_and_names_change_no_code(tmp_path, backend):
     test = tmp_path / "a" / "b" / "tests" / "test_int_rotary_encoding.py"
     names = {"__file__": str(test)}
     exec(compile(test.read_bytes(), test, "exec"), names)
-    assert names["OP"].schema.doc.startswith(HOSTILE)
+    assert names["OPS"].op(names["OP"]).schema.doc.startswith(HOSTILE)
 
     working_backend(backend)
     call, x = opforge.load(path).call, np.float32([1, 2])

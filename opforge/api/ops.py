@@ -122,7 +122,9 @@ class Ops(Catalog):
         from opforge.runner.passes import fold as folding
         from opforge.runner.runnable import Runnable
 
-        chosen = get_backend(backend)
+        from .parameters import text_of
+
+        path, chosen = text_of("path", path), get_backend(backend)
         if not isinstance(seed, int | np.integer | None):
             raise OpError(f"{path}: seed is {seed!r}, but must be an integer")
         seed = None if seed is None else int(seed)
