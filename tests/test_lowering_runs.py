@@ -158,6 +158,12 @@ def test_long_sums_stay_accurate(backend, count):
     assert product.item() == pytest.approx(count * 0.1, rel=1e-4)
 
 
+def test_terms_are_rounded_to_bfloat16_before_a_sum(backend):
+    """Large enough for XLA, rather than the interpreter."""
+    x = np.tile(np.float32([2049, -2048]), (31, 137))
+    assert not opforge.call("sum.dim_IntList", x, [1], dtype="bf16", backend=backend).any()
+
+
 def test_int64_that_provably_fits(backend):
     agrees(backend, "sum.dim_IntList", numbers(3, 9000, dtype="i1"), [1])
     agrees(backend, "arange.start_step", 5, -400, -3)

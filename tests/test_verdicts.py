@@ -114,6 +114,17 @@ def test_our_backends_must_round_to_nearest(dtype):
     assert verdict(truncating, *call, external=False).failed
 
 
+def test_a_pooled_zero_must_be_one_that_the_window_holds():
+    def positive(x, *_, **__):
+        return np.zeros((1, 1, 1), x.dtype), np.zeros((1, 1, 1), np.int64)
+
+    device = Kernel(positive)
+    device.name = "stablehlo"
+    for window, is_right in ([-0.0, 0.0], True), ([-0.0, -0.0], False), ([-0.0, -1], False):
+        call = CATALOG.resolve("max_pool2d_with_indices", (np.float32([[window]]), [1, 2]), {})
+        assert verify(*call, device).comparison.ok == is_right
+
+
 def test_float16_must_overflow_rather_than_saturate():
     x = np.float16([300])
     assert verdict(lambda *_: np.float16([65504]), "mul.Tensor", x, x, external=False).failed

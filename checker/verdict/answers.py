@@ -1,7 +1,8 @@
 """Where several answers are right, which elements hold one of the others.
 
-Our own backends keep to one answer, except that a device may flush denormals and a user's formula
-may round or lose an infinity where its reference does not. All the rest is for other people's code.
+Our own backends keep to one answer, except that a device may flush denormals or order the two
+zeros, and a user's formula may round or lose an infinity where its reference does not. All the rest
+is for other people's code.
 """
 
 from __future__ import annotations
@@ -60,6 +61,8 @@ def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator
     """Answers that are right for another way of rounding the inputs or the steps."""
     if flushes:
         yield from _with_denormals_flushed(call)
+    if flushes and call.op.schema.family == "window":
+        yield _with_zeros_ordered(call)
     if external and not is_exact(call.op):
         yield [_is_denormal(b) & (a == 0) for a, b in zip(call.got, call.expected, strict=True)]
     if external or call.op.schema.reference:
@@ -116,6 +119,21 @@ def _with_denormals_flushed(call: Answered) -> Iterator[Masks]:
         return
     if any((x[flushed(x) == 0] != 0).any() for x in call.floats):
         yield call.matches(map_arguments(flushed, call.arguments))
+
+
+def _with_zeros_ordered(call: Answered) -> Masks:
+    """IEEE 754's maximum and minimum take -0 to be below 0. Only a window with both can differ."""
+
+    def ordered(x: Array) -> Array:
+        if not is_float(x):
+            return x
+        return np.where(x == 0, np.copysign(finfo(x.dtype).smallest_subnormal, x), x)
+
+    others = call.evaluate(map_arguments(ordered, call.arguments))
+    return [
+        is_float(got) and (got == 0) & (right == 0) & (np.signbit(got) == np.signbit(other))
+        for got, right, other in zip(call.got, call.expected, others, strict=True)
+    ]
 
 
 def _lost_infinities(call: Answered) -> Iterator[Masks]:

@@ -23,10 +23,10 @@ _XLA_OPTIONS = {
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
 }
-# YNNPACK's maximum and minimum drop NaN, in a reduction or fused before one.
-# Its sums are better than XLA's own.
+# YNNPACK's maximum and minimum drop NaN, in a reduction or fused before one, and it skips a
+# rounding to bfloat16 before a sum. Its sums are better than XLA's own.
 _WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_TAKES_AN_EXTREME = re.compile(r"stablehlo\.(maximum|minimum|clamp)")
+_MISLEADS_YNNPACK = re.compile(r"stablehlo\.(maximum|minimum|clamp|convert .*bf16>$)", re.MULTILINE)
 
 
 class _Failure(Exception):
@@ -118,7 +118,7 @@ def _xla() -> tuple[Any, Any]:
 def _compiled(text: str) -> Any:
     xla, client = _xla()
     options = xla.CompileOptions()
-    extra = _WITHOUT_YNNPACK if _TAKES_AN_EXTREME.search(text) else {}
+    extra = _WITHOUT_YNNPACK if _MISLEADS_YNNPACK.search(text) else {}
     options.env_option_overrides = [*_XLA_OPTIONS.items(), *extra.items()]
     return client.compile_and_load(text, client.devices()[:1], options)
 
