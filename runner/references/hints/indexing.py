@@ -16,11 +16,12 @@ HINTS = {
         index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
     """,
     "scatter.src scatter_add": """
-        self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]))
+        self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]), tensor([300, 40]))
         dim = tuned(dim, 0)
         s = self.shape or [1]
         index = tuned(ints([size() if d == dim % len(s) else pick(n, n, n // 2) for d, n in enumerate(s)], 0, s[dim]),
-                      repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900))
+                      repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900),
+                      ints([4200, 40], 0, 2))
         src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
     """,
     "scatter.value": """
@@ -45,7 +46,7 @@ HINTS = {
                         [ints(s, -self.shape[0], self.shape[0])])
     """,
     "index_put index_put_": """
-        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(9, 30)], [2], [1, 530], [1], [3, 5]))
+        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(17, 30)], [2], [1, 530], [1], [3, 5]))
         self = tuned(self, self, self, self, self, self, laid_out(self, [1, 0]))
         s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)])
         picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
@@ -53,7 +54,7 @@ HINTS = {
         indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
         rest = self.shape[len(indices):]
         values = tensor(tuned(pick([], shrunk(rest), s + rest, s + rest, shrunk(s + rest)), s + rest), self.dtype)
-        accumulate = tuned(accumulate, pick(False, True), True, True, True, pick(False, True), True)
+        accumulate = tuned(accumulate, True, True, True, True, pick(False, True), True)
     """,
     "masked_scatter": """
         s = tuned(shape(), [12, 20])

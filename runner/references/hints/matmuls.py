@@ -37,7 +37,7 @@ HINTS = {
             [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
             [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
             [1, 1, between(64, 70), between(100, 110), [3, 3], [14, 14], [1], False],
-            [1, 2, between(128, 140), 9, [3, 3], [between(12, 16), 13], [1], pick(False, True)],
+            [1, 2, between(128, 140), between(17, 22), [3, 3], [between(12, 16), pick(13, 19)], [1], pick(False, True)],
             [1, 1, between(260, 300), between(4, 9), [4, 4], [5, between(9, 20)], [2], True],
             [2, 1, 5, between(100, 120), [3, 3], [7, 11], [3], True],
             [1, 1, 3, 4, [9, 8], [between(20, 30), between(70, 80)], [pick(1, 2)], True])
