@@ -158,6 +158,24 @@ def test_long_sums_stay_accurate(backend, count):
     assert product.item() == pytest.approx(count * 0.1, rel=1e-4)
 
 
+def test_a_whole_quotient_is_not_rounded_down(backend):
+    y = np.arange(1, 201, dtype=np.float32)
+    x = np.full((400, 1), 41 * 47 * 55, np.float32)
+    for mode, rounded in ("trunc", np.trunc), ("floor", np.floor):
+        got = opforge.call("div.Tensor_mode", x, y, rounding_mode=mode, backend=backend)
+        np.testing.assert_array_equal(got, rounded(x / y))
+    z = np.full(200, 41, np.float32)
+    assert (opforge.call("div", x * 0 + 41, z, rounding_mode="trunc", backend=backend) == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", ml_dtypes.bfloat16])
+def test_nonzero_finds_denormals_in_a_tensor_too_large_to_interpret(dtype):
+    x = np.ones((2500, 60), dtype)
+    x[::3, 5], x[1::3, 7] = ml_dtypes.finfo(dtype).smallest_subnormal, -0.0
+    got = opforge.call("nonzero", x, backend=installed("stablehlo"))
+    np.testing.assert_array_equal(got, np.argwhere(x.astype(float)))
+
+
 def test_terms_are_rounded_to_bfloat16_before_a_sum(backend):
     """Large enough for XLA, rather than the interpreter."""
     x = np.tile(np.float32([2049, -2048]), (31, 137))

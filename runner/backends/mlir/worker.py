@@ -27,6 +27,9 @@ _XLA_OPTIONS = {
 # rounding to bfloat16 before a sum. Its sums are better than XLA's own.
 _WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _MISLEADS_YNNPACK = re.compile(r"stablehlo\.(maximum|minimum|clamp|convert .*bf16>$)", re.MULTILINE)
+# The simplifier divides by multiplying with a reciprocal, which leaves x / x just under 1.
+_WITHOUT_SIMPLIFIER = {"xla_disable_hlo_passes": "algsimp"}
+_ROUNDS_A_QUOTIENT = re.compile(r"stablehlo\.divide.*stablehlo\.(floor|ceil|round)", re.DOTALL)
 
 
 class _Failure(Exception):
@@ -119,6 +122,7 @@ def _compiled(text: str) -> Any:
     xla, client = _xla()
     options = xla.CompileOptions()
     extra = _WITHOUT_YNNPACK if _MISLEADS_YNNPACK.search(text) else {}
+    extra = extra | (_WITHOUT_SIMPLIFIER if _ROUNDS_A_QUOTIENT.search(text) else {})
     options.env_option_overrides = [*_XLA_OPTIONS.items(), *extra.items()]
     return client.compile_and_load(text, client.devices()[:1], options)
 

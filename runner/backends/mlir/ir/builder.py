@@ -73,6 +73,10 @@ class Builder(ABC):
         """The int64 index of the first "max" or "min", if one op finds it."""
         return None
 
+    def is_set(self, value: Value) -> Value:
+        """Whether it is not zero, where a count that the host made must agree."""
+        return self.convert(value, "bool")
+
     def emit_pooled_keys(
         self, reducer: str, value: Value, keys: Value, slides: list[Sliding], shape: Shape
     ) -> Value | None:

@@ -31,7 +31,7 @@ def flat(value: Value) -> Value:
 def running_counts(mask: Value) -> Value:
     """How many elements are set, up to and with each one, in row-major order."""
     builder = mask.builder
-    truths = flat(builder.convert(mask, "bool"))
+    truths = flat(builder.is_set(mask))
     return running_sums(builder.convert(truths, counting_dtype(mask.numel)), 0)
 
 

@@ -106,6 +106,14 @@ class StableHlo(Builder):
         whole = (value >= end).choose(2**63 - 1, (value <= -end).choose(-(2**63), whole))
         return self.convert(whole, dtype)
 
+    def is_set(self, value: Value) -> Value:
+        """By its bits, since XLA compares a denormal equal to zero."""
+        if value.dtype not in dtypes.FLOATS or value.known is not None:
+            return super().is_set(value)
+        width = dtypes.DTYPES[value.dtype].bits
+        bits = self._op("stablehlo.bitcast_convert %s", [value], value.shape, f"int{width}")
+        return bits.apply("bit_and", 2 ** (width - 1) - 1).apply("ne", 0)
+
     def emit_reshape(self, value: Value, shape: Shape) -> Value:
         return self._op("stablehlo.reshape %s", [value], shape)
 
