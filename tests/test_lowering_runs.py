@@ -176,6 +176,25 @@ def test_nonzero_finds_denormals_in_a_tensor_too_large_to_interpret(dtype):
     np.testing.assert_array_equal(got, np.argwhere(x.astype(float)))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_xla_keeps_the_digits_of_pow_and_log1p(dtype):
+    x = np.linspace(-0.45, 2, 100_000).astype(dtype)
+    wide, tolerance = x.astype(np.longdouble), 4 * np.finfo(dtype).eps
+    backend = installed("stablehlo")
+    got = opforge.call("pow.Scalar", 2.0**31, x, backend=backend)
+    np.testing.assert_allclose(got, np.longdouble(2**31) ** wide, tolerance)
+    np.testing.assert_allclose(opforge.call("log1p", x, backend=backend), np.log1p(wide), tolerance)
+
+
+def test_a_sum_over_two_dims_stays_in_blocks(backend):
+    """In one chain, the first term would swallow all that come before its negative."""
+    x = np.full((32, 4, 32, 2), 0.25, np.float32)
+    x[0, :, 0, 0], x[-1, :, -1, -1] = 2**23, -(2**23)
+    name = "_native_batch_norm_legit.no_stats"
+    _, mean, _ = opforge.call(name, x, None, None, True, 0.1, 1e-5, backend=backend)
+    np.testing.assert_allclose(mean, 0.25, rtol=0.1)
+
+
 def test_terms_are_rounded_to_bfloat16_before_a_sum(backend):
     """Large enough for XLA, rather than the interpreter."""
     x = np.tile(np.float32([2049, -2048]), (31, 137))

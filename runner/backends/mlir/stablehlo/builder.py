@@ -83,7 +83,15 @@ class StableHlo(Builder):
         return self.op(f"stablehlo.iota dim = {dim} : {self.type(shape, dtype)}", [], shape, dtype)
 
     def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value:
+        spelling = _ELEMENTWISE.get(name)
+        if spelling == "power" and _is_far_power_of_two(args[0]):
+            # LLVM would make it exp2(n * x) and round that product, so the base is hidden.
+            args = [args[1].apply("isnan").choose(args[1], args[0]), args[1]]
         args = [self.broadcast(arg, shape) for arg in args]
+        if spelling == "log_plus_one" and dtype == "float64":
+            # XLA's series for it loses two digits between -0.41 and -0.3.
+            series = self._op("stablehlo.log_plus_one %s", args, shape, dtype)
+            return (args[0] < -0.25).choose((args[0] + 1).apply("log"), series)
         if name == "select":
             return self._op("stablehlo.select %s, %s, %s", args, shape, dtype)
         if name not in _ELEMENTWISE:
@@ -304,3 +312,11 @@ class StableHlo(Builder):
             work=math.prod(geometry.shape) * (16 + 4 * math.prod(weight.shape[1:])),
         )
         return with_bias(result, bias)
+
+
+def _is_far_power_of_two(value: Value) -> bool:
+    """Whether it is a constant 2^n, where n is no power of two itself."""
+    if value.known is None or value.known.size != 1 or value.dtype not in dtypes.FLOATS:
+        return False
+    fraction, exponent = math.frexp(float(value.known.item()))
+    return fraction == 0.5 and abs(exponent - 1).bit_count() > 1
