@@ -30,7 +30,8 @@ class Grid:
         fraction, exponent = np.frexp(x * self.stretch)
         units = fraction * 2.0**self.digits
         if self.dithered:
-            units = units + 0.999 * (np.nan_to_num(units * 2.0**24 % 1) - 0.5)
+            low = units * 2.0**24
+            units = units + 0.999 * np.fmin(low - np.floor(low) - 0.5, 0.5)  # fmin drops NaN
         x = np.ldexp(np.rint(units), exponent - self.digits) / self.stretch
         return np.where(np.abs(x) > self.largest, x * np.inf, x) if self.largest < math.inf else x
 
