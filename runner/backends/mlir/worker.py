@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import re
 import subprocess
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -22,16 +21,12 @@ _XLA_OPTIONS = {
     "xla_allow_excess_precision": False,
     "xla_cpu_enable_fast_math": False,
     "xla_cpu_enable_fast_min_max": False,
+    # YNNPACK's maximum and minimum drop NaN, and it skips a rounding to bfloat16 before a sum.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # The simplifier divides by multiplying with a reciprocal, which leaves x / x just under 1, and
+    # merges the stages of a blocked sum into one long chain.
+    "xla_disable_hlo_passes": "algsimp",
 }
-# YNNPACK's maximum and minimum drop NaN, in a reduction or fused before one, and it skips a
-# rounding to bfloat16 before a sum. Its sums are better than XLA's own.
-_WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_MISLEADS_YNNPACK = re.compile(r"stablehlo\.(maximum|minimum|clamp|convert .*bf16>$)", re.MULTILINE)
-# The simplifier divides by multiplying with a reciprocal, which leaves x / x just under 1, and
-# merges the stages of a blocked sum into one long chain.
-_WITHOUT_SIMPLIFIER = {"xla_disable_hlo_passes": "algsimp"}
-_ROUNDS_A_QUOTIENT = re.compile(r"stablehlo\.divide.*stablehlo\.(floor|ceil|round)", re.DOTALL)
-_SUMS_IN_STAGES = re.compile(r"applies stablehlo\.add(.*\n){1,3}.*applies stablehlo\.add")
 
 
 class _Failure(Exception):
@@ -123,10 +118,7 @@ def _xla() -> tuple[Any, Any]:
 def _compiled(text: str) -> Any:
     xla, client = _xla()
     options = xla.CompileOptions()
-    extra = _WITHOUT_YNNPACK if _MISLEADS_YNNPACK.search(text) else {}
-    if _ROUNDS_A_QUOTIENT.search(text) or _SUMS_IN_STAGES.search(text):
-        extra = extra | _WITHOUT_SIMPLIFIER
-    options.env_option_overrides = [*_XLA_OPTIONS.items(), *extra.items()]
+    options.env_option_overrides = list(_XLA_OPTIONS.items())
     return client.compile_and_load(text, client.devices()[:1], options)
 
 

@@ -12,6 +12,7 @@ from ..ir import constants, maths
 from ..ir.builder import Builder, aligned
 from ..ir.geometry import Geometry, Sliding, with_bias
 from ..ir.value import Ends, Shape, Value, replaced
+from .bits import bits_of
 from .regions import REDUCERS, choosing, combiner, combining
 from .sorting import ranking
 
@@ -118,9 +119,8 @@ class StableHlo(Builder):
         """By its bits, since XLA compares a denormal equal to zero."""
         if value.dtype not in dtypes.FLOATS or value.known is not None:
             return super().is_set(value)
-        width = dtypes.DTYPES[value.dtype].bits
-        bits = self._op("stablehlo.bitcast_convert %s", [value], value.shape, f"int{width}")
-        return bits.apply("bit_and", 2 ** (width - 1) - 1).apply("ne", 0)
+        _, size = bits_of(value)
+        return size.apply("ne", 0)
 
     def emit_reshape(self, value: Value, shape: Shape) -> Value:
         return self._op("stablehlo.reshape %s", [value], shape)

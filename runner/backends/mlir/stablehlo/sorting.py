@@ -6,6 +6,7 @@ from opforge.core import dtypes
 
 from ..ir.value import Value
 from ..ops.gather import take_along
+from .bits import bits_of
 
 
 def ranking(rows: Value, k: int, largest: bool) -> Value:
@@ -34,11 +35,8 @@ def _ordinal(value: Value) -> Value:
     dtype = "int64" if is_wide else "int32"
     if value.dtype not in dtypes.FLOATS:
         return builder.convert(value, dtype)
-    value = builder.convert(value, "float64" if is_wide else "float32")
-    types = f"({builder.type_of(value)}) -> {builder.type(value.shape, dtype)}"
-    bits = builder.op(f"stablehlo.bitcast_convert %s : {types}", [value], value.shape, dtype)
+    bits, size = bits_of(builder.convert(value, "float64" if is_wide else "float32"))
     highest = dtypes.integer_range(dtype)[1]
-    size = bits.apply("bit_and", highest)
     infinity = 0x7FF << 52 if is_wide else 0xFF << 23
     return (size > infinity).choose(highest, (bits < 0).choose(-size, size))
 
