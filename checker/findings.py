@@ -44,6 +44,7 @@ class Finding:
     status: Status
     text: str = ""  # the problem, or the reason
     output: str = ""  # what the code under test printed, such as a sanitizer's report
+    is_empty: bool = False  # it passed, but produced no element to compare
 
     @property
     def failed(self) -> bool:

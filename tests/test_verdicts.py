@@ -302,3 +302,11 @@ ops:
         "check half --registry empty.yaml --valid-only --dtype f32 --count 26 -j1 --json"
     )
     assert status == 3 and "every result was empty" in out
+
+
+@pytest.mark.parametrize(("backend", "is_ok"), [("stablehlo", True), ("vulkan", False)])
+def test_only_stablehlo_may_pool_the_later_of_two_zeros(backend, is_ok):
+    kernel = Kernel(lambda *_, **__: (np.zeros((1, 1, 1), "f4"), np.zeros((1, 1, 1), "i8")))
+    kernel.name = backend
+    call = CATALOG.resolve("max_pool2d_with_indices", (np.array([[[-0.0, 0.0]]], "f4"), [1, 2]), {})
+    assert verify(*call, kernel).comparison.ok == is_ok

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opforge.core.binding import Arguments
-from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
 from opforge.core.quoting import one_line, shell_line
@@ -28,13 +27,11 @@ class Heading:
     call: str = ""
     refusal: str | None = None
     listed: frozenset[ExpectedFailure] = frozenset()  # the entries that cover it
-    is_empty: bool = False  # whether it is valid, and its results have no elements
 
     @staticmethod
     def of(op: OpDef, case: Case, entries: Iterable[ExpectedFailure]) -> Heading:
         covering = (e for e in entries if case.refusal is None and e.covers(op, case.arguments))
-        is_empty = case.refusal is None and _has_empty_results(op, case)
-        return Heading(show_call(op, case.arguments), case.refusal, frozenset(covering), is_empty)
+        return Heading(show_call(op, case.arguments), case.refusal, frozenset(covering))
 
     def excuses(self, finding: Finding) -> set[ExpectedFailure]:
         return {entry for entry in self.listed if finding.failed and entry.problem in finding.text}
@@ -143,7 +140,7 @@ class Tally:
                 report.expected += 1
                 return
             report.compared += 1
-            self._empty += heading.is_empty and not finding.failed
+            self._empty += finding.is_empty
             if finding.failed:
                 rerun = self.command(*self.origin, "--only", str(ticket.index))
                 failure = Failure(
@@ -198,14 +195,6 @@ def rerun_line(op: str | None, options: Sequence[str]) -> str:
         value = repr(word) if flag in ("--against", "--cases", "--dtype") else word
         spelled.append(f"{flag[2:].replace('dtype', 'dtypes')}={value}")
     return f"{owner}.check({', '.join(spelled)})"
-
-
-def _has_empty_results(op: OpDef, case: Case) -> bool:
-    try:
-        results = op.plan(case.arguments, has_data=False).outputs
-    except (OpError, Unsupported):  # the trial reports it, or data decides the shapes
-        return False
-    return bool(results) and not any(tensor.numel for tensor in results)
 
 
 def listed_for(op: OpDef, backend: str) -> list[ExpectedFailure]:

@@ -61,8 +61,6 @@ def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator
     """Answers that are right for another way of rounding the inputs or the steps."""
     if flushes:
         yield from _with_denormals_flushed(call)
-    if flushes and call.op.schema.family == "window":
-        yield _with_zeros_ordered(call)
     if external and not is_exact(call.op):
         yield [_is_denormal(b) & (a == 0) for a, b in zip(call.got, call.expected, strict=True)]
     if external or call.op.schema.reference:
@@ -121,7 +119,7 @@ def _with_denormals_flushed(call: Answered) -> Iterator[Masks]:
         yield call.matches(map_arguments(flushed, call.arguments))
 
 
-def _with_zeros_ordered(call: Answered) -> Masks:
+def with_zeros_ordered(call: Answered) -> Iterator[Masks]:
     """IEEE 754's maximum and minimum take -0 to be below 0. Only a window with both can differ."""
 
     def ordered(x: Array) -> Array:
@@ -129,8 +127,12 @@ def _with_zeros_ordered(call: Answered) -> Masks:
             return x
         return np.where(x == 0, np.copysign(finfo(x.dtype).smallest_subnormal, x), x)
 
+    if call.op.schema.family != "window":
+        return
+    if call.op.plan(call.arguments).operands["reducer"] not in ("max", "min"):
+        return
     others = call.evaluate(map_arguments(ordered, call.arguments))
-    return [
+    yield [
         is_float(got) and (got == 0) & (right == 0) & (np.signbit(got) == np.signbit(other))
         for got, right, other in zip(call.got, call.expected, others, strict=True)
     ]

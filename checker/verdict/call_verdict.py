@@ -30,9 +30,14 @@ class CallVerdict:
 
 
 def compare_call(
-    oracle: Oracle, arguments: Arguments, got: dict[str, Array], flushes: bool
+    oracle: Oracle,
+    arguments: Arguments,
+    got: dict[str, Array],
+    flushes: bool,
+    orders_zeros: bool = False,
 ) -> CallVerdict:
-    """`flushes` says that either side may take a denormal input for zero."""
+    """`flushes` says that either side may take a denormal input for zero, and `orders_zeros` that
+    its pooling takes -0 to be below 0."""
     op = oracle.op
     try:
         expected = oracle.answer(arguments)
@@ -49,12 +54,13 @@ def compare_call(
     with np.errstate(all="ignore"):
         if oracle.external and any(param.is_seed for param in op.schema.params):
             return comparer.of_other_random_numbers()
-        verdict = comparer.decide(flushes)
+        verdict = comparer.decide(flushes, orders_zeros)
         if verdict.comparison.ok or oracle.backend.name == "reference" or is_exact(op):
             return verdict
         wider = WiderOracle(op, oracle.backend, oracle.external, [x.dtype for x in expected])
         try:
-            second = _Comparer(wider, arguments, got, wider.answer(arguments)).decide(flushes)
+            comparer = _Comparer(wider, arguments, got, wider.answer(arguments))
+            second = comparer.decide(flushes, orders_zeros)
         except (OpError, Unsupported):
             return verdict
     # A dtype can be part of an op's meaning, so the first answer stays right too.
@@ -90,7 +96,7 @@ class _Comparer:
         self.names, self.got, self.expected = list(got), list(got.values()), expected
         self.bounds: Bounds = [None] * len(expected)
 
-    def decide(self, flushes: bool) -> CallVerdict:
+    def decide(self, flushes: bool, orders_zeros: bool) -> CallVerdict:
         pairs = zip(self.got, self.expected, strict=False)
         is_settled = forms(self.got) != forms(self.expected) or not self.op.schema.writes_values
         if is_settled or all(same_bits(*pair) for pair in pairs):
@@ -104,7 +110,7 @@ class _Comparer:
         if doubted:
             return CallVerdict(doubted)
         if flushes or self.op.schema.reference:
-            comparison = self._with_other_answers(flushes)
+            comparison = self._with_other_answers(flushes, orders_zeros)
         disputes = map(Dispute, self.got, self.expected, self._wrong())
         return CallVerdict(comparison, tuple(each for each in disputes if each.wrong.any()))
 
@@ -115,7 +121,7 @@ class _Comparer:
             return CallVerdict(self._compare())
         return CallVerdict(compare_random(self.op, self.arguments, self.got, self.expected))
 
-    def _with_other_answers(self, flushes: bool) -> Comparison:
+    def _with_other_answers(self, flushes: bool, orders_zeros: bool) -> Comparison:
         from . import answers
 
         call = answers.Answered(
@@ -123,6 +129,9 @@ class _Comparer:
         )
         if self.oracle.external:
             for masks in answers.other_right_answers(call):
+                self._accept(masks)
+        if orders_zeros:
+            for masks in answers.with_zeros_ordered(call):
                 self._accept(masks)
         had_values = list(map(_has_values, self.expected))
         for masks in answers.otherwise_rounded(call, flushes, self.oracle.external):

@@ -21,6 +21,7 @@ from ..cases.valid import generate_valid
 from ..findings import Finding, Status
 from ..implementation import Implementation, is_among, is_our_limit, without_shorthand
 from ..tensors import tensors_in
+from .oracle import effects
 from .recorded import recorded_problem
 from .verify import Verdict, verify
 
@@ -155,7 +156,9 @@ class Trial:
                 if verdict.comparison.doubt:
                     return Finding(Status.INCONCLUSIVE, verdict.comparison.doubt), verdict
                 problem = verdict.comparison.problem
-            finding = Finding(Status.WRONG, problem) if problem else Finding(Status.PASSED)
+            if not problem:
+                return Finding(Status.PASSED, is_empty=_is_empty(op, verdict)), verdict
+            finding = Finding(Status.WRONG, problem)
         except _NoVerdict as error:
             return Finding(Status.UNCHECKED, str(error)), None
         except OpError as error:
@@ -216,6 +219,11 @@ class Trial:
             problem = f"wrote to {' and '.join(names)} before refusing the call"
             return Finding(Status.BAD_REFUSAL, problem)
         return Finding(Status.PASSED)
+
+
+def _is_empty(op: OpDef, verdict: Verdict | None) -> bool:
+    produced = effects(op, verdict.result, verdict.arguments) if verdict else {}
+    return bool(produced) and not any(array.size for array in produced.values())
 
 
 def _departure(

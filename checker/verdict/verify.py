@@ -62,8 +62,9 @@ def verify(
     if against is None and not has_reference(op):
         return Verdict(result, used, None)
     oracle = Oracle(op, against or get_backend("reference"), external)
-    flushes = external or {backend.name, oracle.backend.name}.difference(_KEEPING_DENORMALS)
-    verdict = compare_call(oracle, spare, effects(op, result, used), bool(flushes))
+    sides = {backend.name, oracle.backend.name}
+    flushes = external or not sides.issubset(_KEEPING_DENORMALS)
+    verdict = compare_call(oracle, spare, effects(op, result, used), flushes, "stablehlo" in sides)
     return Verdict(result, used, verdict.comparison, verdict.disputes)
 
 
