@@ -3,6 +3,14 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('d', f.Apply('abs', (f.Apply('sub', (f.Load('left'), f.Load('right'))),))),
+    f.Step('sum_1', f.Apply('select', (f.Flag('p_test'), f.Apply('mul', (f.Local('d'), f.Local('d'))), f.Apply('select', (f.Flag('inf_test'), f.Local('d'), f.Apply('select', (f.Flag('p_test_'), f.Apply('min', (f.Apply('ceil', (f.Local('d'),)), f.Number(1))), f.Apply('pow', (f.Local('d'), f.Uniform('p'))))))))), reducer='sum', per_row=True, stage=1),
+    f.Step('total', f.Local('sum_1'), per_row=True, stage=1),
+    f.Step('max_3', f.Local('d'), reducer='max', per_row=True, stage=1),
+    f.Step('out', f.Apply('select', (f.Flag('p_test'), f.Apply('sqrt', (f.Local('total'),)), f.Apply('select', (f.Flag('inf_test_'), f.Apply('max', (f.Local('max_3'), f.Number(0))), f.Apply('select', (f.Flag('p_test_11'), f.Local('total'), f.Apply('pow', (f.Local('total'), f.Apply('div', (f.Number(1), f.Uniform('p'))))))))))), per_row=True, stage=1),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -19,15 +27,9 @@ BODY = f.Body(
             ('inf_test_', 'inf_test_'),
             ('p_test_11', 'p_test_11'),
         ),
-        steps=(
-            f.Step('d', f.Apply('abs', (f.Apply('sub', (f.Load('left'), f.Load('right'))),))),
-            f.Step('sum_1', f.Apply('select', (f.Flag('p_test'), f.Apply('mul', (f.Local('d'), f.Local('d'))), f.Apply('select', (f.Flag('inf_test'), f.Local('d'), f.Apply('select', (f.Flag('p_test_'), f.Apply('min', (f.Apply('ceil', (f.Local('d'),)), f.Number(1))), f.Apply('pow', (f.Local('d'), f.Uniform('p'))))))))), reducer='sum', per_row=True, stage=1),
-            f.Step('total', f.Local('sum_1'), per_row=True, stage=1),
-            f.Step('max_3', f.Local('d'), reducer='max', per_row=True, stage=1),
-            f.Step('out', f.Apply('select', (f.Flag('p_test'), f.Apply('sqrt', (f.Local('total'),)), f.Apply('select', (f.Flag('inf_test_'), f.Apply('max', (f.Local('max_3'), f.Number(0))), f.Apply('select', (f.Flag('p_test_11'), f.Local('total'), f.Apply('pow', (f.Local('total'), f.Apply('div', (f.Number(1), f.Uniform('p'))))))))))), per_row=True, stage=1),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Flag('p_test'), f.Apply('sqrt', (f.Local('total'),)), f.Apply('select', (f.Flag('inf_test_'), f.Apply('max', (f.Local('max_3'), f.Number(0))), f.Apply('select', (f.Flag('p_test_11'), f.Local('total'), f.Apply('pow', (f.Local('total'), f.Apply('div', (f.Number(1), f.Uniform('p'))))))))))), per_row=True, stage=1), 'out'),
+            f.Output(STEPS[4], 'out'),
         ),
     ),
 )

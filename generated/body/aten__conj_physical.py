@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('conjugates', f.Apply('select', (f.Apply('nonzero', (f.Load('is_real'),)), f.Load('pairs'), f.Apply('neg', (f.Load('pairs'),))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -11,11 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('conjugates', f.Apply('select', (f.Apply('nonzero', (f.Load('is_real'),)), f.Load('pairs'), f.Apply('neg', (f.Load('pairs'),))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('conjugates', f.Apply('select', (f.Apply('nonzero', (f.Load('is_real'),)), f.Load('pairs'), f.Apply('neg', (f.Load('pairs'),))))), 'conjugates'),
+            f.Output(STEPS[0], 'conjugates'),
         ),
     ),
 )

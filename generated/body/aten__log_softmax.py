@@ -3,6 +3,14 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
+    f.Step('shifted', f.Apply('sub', (f.Load('self'), f.Local('max_0'))), stage=1),
+    f.Step('sum_2', f.Apply('exp', (f.Local('shifted'),)), reducer='sum', per_row=True, stage=2),
+    f.Step('total', f.Apply('log', (f.Local('sum_2'),)), per_row=True, stage=2),
+    f.Step('out', f.Apply('sub', (f.Local('shifted'), f.Local('total'))), stage=2),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,15 +18,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
-            f.Step('shifted', f.Apply('sub', (f.Load('self'), f.Local('max_0'))), stage=1),
-            f.Step('sum_2', f.Apply('exp', (f.Local('shifted'),)), reducer='sum', per_row=True, stage=2),
-            f.Step('total', f.Apply('log', (f.Local('sum_2'),)), per_row=True, stage=2),
-            f.Step('out', f.Apply('sub', (f.Local('shifted'), f.Local('total'))), stage=2),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('sub', (f.Local('shifted'), f.Local('total'))), stage=2), 'out'),
+            f.Output(STEPS[4], 'out'),
         ),
     ),
 )

@@ -3,6 +3,31 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('first_0', f.Load('x'), reducer='first', per_row=True, stage=1),
+    f.Step('scaled_pivot_element', f.Local('first_0'), per_row=True, stage=1),
+    f.Step('pivot', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('scaled_pivot_element'),)), f.Number(float('inf')))), f.Apply('mul', (f.Local('scaled_pivot_element'), f.Number(2.3283064365386963e-10))), f.Number(0))), per_row=True, stage=1),
+    f.Step('offset', f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Number(2.3283064365386963e-10))), f.Local('pivot'))), stage=1),
+    f.Step('sum_4', f.Apply('abs', (f.Local('offset'),)), reducer='sum', per_row=True, stage=2),
+    f.Step('shrink', f.Apply('div', (f.Number(1), f.Apply('max', (f.Apply('mul', (f.Local('sum_4'), f.Number(4))), f.Number(1))))), per_row=True, stage=2),
+    f.Step('half', f.Apply('select', (f.Apply('eq', (f.Local('shrink'), f.Number(1))), f.Number(1), f.Number(0.5))), per_row=True, stage=2),
+    f.Step('n_', f.Apply('max', (f.Uniform('COUNT'), f.Number(1))), per_row=True),
+    f.Step('shrink_half', f.Apply('div', (f.Local('shrink'), f.Local('half'))), per_row=True, stage=2),
+    f.Step('sum_9', f.Local('offset'), reducer='sum', per_row=True, stage=2),
+    f.Step('rough', f.Apply('mul', (f.Apply('add', (f.Local('pivot'), f.Apply('div', (f.Local('sum_9'), f.Local('n_'))))), f.Number(4294967296))), per_row=True, stage=2),
+    f.Step('rough_half', f.Apply('mul', (f.Local('rough'), f.Local('half'))), per_row=True, stage=2),
+    f.Step('deviation', f.Apply('mul', (f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Local('half'))), f.Local('rough_half'))), f.Local('shrink_half'))), stage=2),
+    f.Step('sum_13', f.Local('deviation'), reducer='sum', per_row=True, stage=3),
+    f.Step('missed', f.Apply('div', (f.Local('sum_13'), f.Local('n_'))), per_row=True, stage=3),
+    f.Step('mean', f.Apply('select', (f.Apply('eq', (f.Local('missed'), f.Local('missed'))), f.Apply('add', (f.Local('rough'), f.Apply('div', (f.Local('missed'), f.Local('shrink'))))), f.Local('rough'))), per_row=True, stage=3),
+    f.Step('mean_half', f.Apply('mul', (f.Local('mean'), f.Local('half'))), per_row=True, stage=3),
+    f.Step('sum_17', f.Apply('mul', (f.Local('deviation'), f.Local('deviation'))), reducer='sum', per_row=True, stage=3),
+    f.Step('variance', f.Apply('max', (f.Apply('sub', (f.Apply('div', (f.Local('sum_17'), f.Uniform('COUNT'))), f.Apply('mul', (f.Local('missed'), f.Local('missed'))))), f.Number(0))), per_row=True, stage=3),
+    f.Step('scale', f.Apply('select', (f.Apply('and', (f.Apply('nonzero', (f.Apply('select', (f.Flag('zeroes_flat_rows'), f.Number(1), f.Number(0))),)), f.Apply('eq', (f.Local('variance'), f.Number(0))))), f.Number(0), f.Apply('rsqrt', (f.Apply('add', (f.Local('variance'), f.Apply('mul', (f.Apply('mul', (f.Uniform('eps'), f.Local('shrink'))), f.Local('shrink'))))),)))), per_row=True, stage=3),
+    f.Step('rstd', f.Apply('mul', (f.Local('shrink'), f.Local('scale'))), per_row=True, stage=3),
+    f.Step('y', f.Apply('add', (f.Apply('mul', (f.Apply('mul', (f.Apply('mul', (f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Local('half'))), f.Local('mean_half'))), f.Local('shrink_half'))), f.Local('scale'))), f.Load('gain'))), f.Load('shift'))), stage=3),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -17,34 +42,11 @@ BODY = f.Body(
         flags=(
             ('zeroes_flat_rows', 'zeroes_flat_rows'),
         ),
-        steps=(
-            f.Step('first_0', f.Load('x'), reducer='first', per_row=True, stage=1),
-            f.Step('scaled_pivot_element', f.Local('first_0'), per_row=True, stage=1),
-            f.Step('pivot', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('scaled_pivot_element'),)), f.Number(float('inf')))), f.Apply('mul', (f.Local('scaled_pivot_element'), f.Number(2.3283064365386963e-10))), f.Number(0))), per_row=True, stage=1),
-            f.Step('offset', f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Number(2.3283064365386963e-10))), f.Local('pivot'))), stage=1),
-            f.Step('sum_4', f.Apply('abs', (f.Local('offset'),)), reducer='sum', per_row=True, stage=2),
-            f.Step('shrink', f.Apply('div', (f.Number(1), f.Apply('max', (f.Apply('mul', (f.Local('sum_4'), f.Number(4))), f.Number(1))))), per_row=True, stage=2),
-            f.Step('half', f.Apply('select', (f.Apply('eq', (f.Local('shrink'), f.Number(1))), f.Number(1), f.Number(0.5))), per_row=True, stage=2),
-            f.Step('n_', f.Apply('max', (f.Uniform('COUNT'), f.Number(1))), per_row=True),
-            f.Step('shrink_half', f.Apply('div', (f.Local('shrink'), f.Local('half'))), per_row=True, stage=2),
-            f.Step('sum_9', f.Local('offset'), reducer='sum', per_row=True, stage=2),
-            f.Step('rough', f.Apply('mul', (f.Apply('add', (f.Local('pivot'), f.Apply('div', (f.Local('sum_9'), f.Local('n_'))))), f.Number(4294967296))), per_row=True, stage=2),
-            f.Step('rough_half', f.Apply('mul', (f.Local('rough'), f.Local('half'))), per_row=True, stage=2),
-            f.Step('deviation', f.Apply('mul', (f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Local('half'))), f.Local('rough_half'))), f.Local('shrink_half'))), stage=2),
-            f.Step('sum_13', f.Local('deviation'), reducer='sum', per_row=True, stage=3),
-            f.Step('missed', f.Apply('div', (f.Local('sum_13'), f.Local('n_'))), per_row=True, stage=3),
-            f.Step('mean', f.Apply('select', (f.Apply('eq', (f.Local('missed'), f.Local('missed'))), f.Apply('add', (f.Local('rough'), f.Apply('div', (f.Local('missed'), f.Local('shrink'))))), f.Local('rough'))), per_row=True, stage=3),
-            f.Step('mean_half', f.Apply('mul', (f.Local('mean'), f.Local('half'))), per_row=True, stage=3),
-            f.Step('sum_17', f.Apply('mul', (f.Local('deviation'), f.Local('deviation'))), reducer='sum', per_row=True, stage=3),
-            f.Step('variance', f.Apply('max', (f.Apply('sub', (f.Apply('div', (f.Local('sum_17'), f.Uniform('COUNT'))), f.Apply('mul', (f.Local('missed'), f.Local('missed'))))), f.Number(0))), per_row=True, stage=3),
-            f.Step('scale', f.Apply('select', (f.Apply('and', (f.Apply('nonzero', (f.Apply('select', (f.Flag('zeroes_flat_rows'), f.Number(1), f.Number(0))),)), f.Apply('eq', (f.Local('variance'), f.Number(0))))), f.Number(0), f.Apply('rsqrt', (f.Apply('add', (f.Local('variance'), f.Apply('mul', (f.Apply('mul', (f.Uniform('eps'), f.Local('shrink'))), f.Local('shrink'))))),)))), per_row=True, stage=3),
-            f.Step('rstd', f.Apply('mul', (f.Local('shrink'), f.Local('scale'))), per_row=True, stage=3),
-            f.Step('y', f.Apply('add', (f.Apply('mul', (f.Apply('mul', (f.Apply('mul', (f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Local('half'))), f.Local('mean_half'))), f.Local('shrink_half'))), f.Local('scale'))), f.Load('gain'))), f.Load('shift'))), stage=3),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('y', f.Apply('add', (f.Apply('mul', (f.Apply('mul', (f.Apply('mul', (f.Apply('sub', (f.Apply('mul', (f.Load('x'), f.Local('half'))), f.Local('mean_half'))), f.Local('shrink_half'))), f.Local('scale'))), f.Load('gain'))), f.Load('shift'))), stage=3), 'y'),
-            f.Output(f.Step('mean', f.Apply('select', (f.Apply('eq', (f.Local('missed'), f.Local('missed'))), f.Apply('add', (f.Local('rough'), f.Apply('div', (f.Local('missed'), f.Local('shrink'))))), f.Local('rough'))), per_row=True, stage=3), 'mean'),
-            f.Output(f.Step('rstd', f.Apply('mul', (f.Local('shrink'), f.Local('scale'))), per_row=True, stage=3), 'rstd'),
+            f.Output(STEPS[21], 'y'),
+            f.Output(STEPS[15], 'mean'),
+            f.Output(STEPS[20], 'rstd'),
         ),
         unrounded=('COUNT',),
     ),

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('add', (f.Apply('mul', (f.Apply('sub', (f.Load('input'), f.Load('mean'))), f.Apply('mul', (f.Apply('rsqrt', (f.Apply('add', (f.Load('variance'), f.Uniform('eps'))),)), f.Load('gain'))))), f.Load('shift')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -16,11 +20,9 @@ BODY = f.Body(
             ('eps', 'eps'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('add', (f.Apply('mul', (f.Apply('sub', (f.Load('input'), f.Load('mean'))), f.Apply('mul', (f.Apply('rsqrt', (f.Apply('add', (f.Load('variance'), f.Uniform('eps'))),)), f.Load('gain'))))), f.Load('shift')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('add', (f.Apply('mul', (f.Apply('sub', (f.Load('input'), f.Load('mean'))), f.Apply('mul', (f.Apply('rsqrt', (f.Apply('add', (f.Load('variance'), f.Uniform('eps'))),)), f.Load('gain'))))), f.Load('shift')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

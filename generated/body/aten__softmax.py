@@ -3,6 +3,14 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
+    f.Step('e', f.Apply('exp', (f.Apply('sub', (f.Load('self'), f.Local('max_0'))),)), stage=1),
+    f.Step('sum_2', f.Local('e'), reducer='sum', per_row=True, stage=2),
+    f.Step('scale', f.Apply('div', (f.Number(1), f.Local('sum_2'))), per_row=True, stage=2),
+    f.Step('out', f.Apply('mul', (f.Local('e'), f.Local('scale'))), stage=2),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,15 +18,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
-            f.Step('e', f.Apply('exp', (f.Apply('sub', (f.Load('self'), f.Local('max_0'))),)), stage=1),
-            f.Step('sum_2', f.Local('e'), reducer='sum', per_row=True, stage=2),
-            f.Step('scale', f.Apply('div', (f.Number(1), f.Local('sum_2'))), per_row=True, stage=2),
-            f.Step('out', f.Apply('mul', (f.Local('e'), f.Local('scale'))), stage=2),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mul', (f.Local('e'), f.Local('scale'))), stage=2), 'out'),
+            f.Output(STEPS[4], 'out'),
         ),
     ),
 )

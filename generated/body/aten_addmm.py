@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('add', (f.Apply('select', (f.Flag('beta_test'), f.Number(0), f.Apply('mul', (f.Uniform('beta'), f.Load('self'))))), f.Apply('select', (f.Flag('K_test'), f.Number(0), f.Apply('mul', (f.Uniform('alpha'), f.Load('product')))))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -17,11 +21,9 @@ BODY = f.Body(
             ('beta_test', 'beta_test'),
             ('K_test', 'K_test'),
         ),
-        steps=(
-            f.Step('out', f.Apply('add', (f.Apply('select', (f.Flag('beta_test'), f.Number(0), f.Apply('mul', (f.Uniform('beta'), f.Load('self'))))), f.Apply('select', (f.Flag('K_test'), f.Number(0), f.Apply('mul', (f.Uniform('alpha'), f.Load('product')))))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('add', (f.Apply('select', (f.Flag('beta_test'), f.Number(0), f.Apply('mul', (f.Uniform('beta'), f.Load('self'))))), f.Apply('select', (f.Flag('K_test'), f.Number(0), f.Apply('mul', (f.Uniform('alpha'), f.Load('product')))))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
+    f.Step('out', f.Local('max_0'), per_row=True, stage=1),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,12 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
-            f.Step('out', f.Local('max_0'), per_row=True, stage=1),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Local('max_0'), per_row=True, stage=1), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

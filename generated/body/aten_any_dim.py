@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('any_0', f.Apply('number', (f.Apply('nonzero', (f.Load('self'),)),)), reducer='max', per_row=True, stage=1),
+    f.Step('out', f.Apply('gt', (f.Local('any_0'), f.Number(0))), is_truth=True, per_row=True, stage=1),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,12 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('any_0', f.Apply('number', (f.Apply('nonzero', (f.Load('self'),)),)), reducer='max', per_row=True, stage=1),
-            f.Step('out', f.Apply('gt', (f.Local('any_0'), f.Number(0))), is_truth=True, per_row=True, stage=1),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('gt', (f.Local('any_0'), f.Number(0))), is_truth=True, per_row=True, stage=1), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

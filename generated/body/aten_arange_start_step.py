@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('add', (f.Uniform('start_'), f.Apply('mul', (f.Uniform('step_'), f.Load('index')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -13,11 +17,9 @@ BODY = f.Body(
             ('step_', 'step_'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('add', (f.Uniform('start_'), f.Apply('mul', (f.Uniform('step_'), f.Load('index')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('add', (f.Uniform('start_'), f.Apply('mul', (f.Uniform('step_'), f.Load('index')))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
         unrounded=('index',),
     ),

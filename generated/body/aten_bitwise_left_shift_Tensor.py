@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('shift_left', (f.Load('self'), f.Load('other')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -11,11 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('shift_left', (f.Load('self'), f.Load('other')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('shift_left', (f.Load('self'), f.Load('other')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

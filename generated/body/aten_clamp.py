@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('raised', f.Apply('select', (f.Flag('min_test'), f.Load('self'), f.Apply('max', (f.Load('self'), f.Uniform('min_')))))),
+    f.Step('out', f.Apply('select', (f.Flag('max_test'), f.Local('raised'), f.Apply('min', (f.Local('raised'), f.Uniform('max_')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -16,12 +21,9 @@ BODY = f.Body(
             ('min_test', 'min_test'),
             ('max_test', 'max_test'),
         ),
-        steps=(
-            f.Step('raised', f.Apply('select', (f.Flag('min_test'), f.Load('self'), f.Apply('max', (f.Load('self'), f.Uniform('min_')))))),
-            f.Step('out', f.Apply('select', (f.Flag('max_test'), f.Local('raised'), f.Apply('min', (f.Local('raised'), f.Uniform('max_')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Flag('max_test'), f.Local('raised'), f.Apply('min', (f.Local('raised'), f.Uniform('max_')))))), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

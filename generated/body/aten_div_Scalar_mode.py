@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('exact', f.Apply('divide', (f.Load('self'), f.Uniform('other')))),
+    f.Step('out', f.Apply('select', (f.Flag('rounding_mode_test'), f.Apply('floor_div', (f.Load('self'), f.Uniform('other'))), f.Apply('select', (f.Flag('rounding_mode_test_'), f.Apply('trunc', (f.Local('exact'),)), f.Local('exact')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -15,12 +20,9 @@ BODY = f.Body(
             ('rounding_mode_test', 'rounding_mode_test'),
             ('rounding_mode_test_', 'rounding_mode_test_'),
         ),
-        steps=(
-            f.Step('exact', f.Apply('divide', (f.Load('self'), f.Uniform('other')))),
-            f.Step('out', f.Apply('select', (f.Flag('rounding_mode_test'), f.Apply('floor_div', (f.Load('self'), f.Uniform('other'))), f.Apply('select', (f.Flag('rounding_mode_test_'), f.Apply('trunc', (f.Local('exact'),)), f.Local('exact')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Flag('rounding_mode_test'), f.Apply('floor_div', (f.Load('self'), f.Uniform('other'))), f.Apply('select', (f.Flag('rounding_mode_test_'), f.Apply('trunc', (f.Local('exact'),)), f.Local('exact')))))), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('select', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('mul', (f.Apply('expm1', (f.Apply('mul', (f.Load('self'), f.Uniform('input_scale'))),)), f.Apply('mul', (f.Uniform('alpha'), f.Uniform('scale'))))), f.Apply('mul', (f.Load('self'), f.Uniform('scale')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -14,11 +18,9 @@ BODY = f.Body(
             ('scale', 'scale'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('select', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('mul', (f.Apply('expm1', (f.Apply('mul', (f.Load('self'), f.Uniform('input_scale'))),)), f.Apply('mul', (f.Uniform('alpha'), f.Uniform('scale'))))), f.Apply('mul', (f.Load('self'), f.Uniform('scale')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('mul', (f.Apply('expm1', (f.Apply('mul', (f.Load('self'), f.Uniform('input_scale'))),)), f.Apply('mul', (f.Uniform('alpha'), f.Uniform('scale'))))), f.Apply('mul', (f.Load('self'), f.Uniform('scale')))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

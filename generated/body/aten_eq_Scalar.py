@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('eq', (f.Load('self'), f.Uniform('other'))), is_truth=True),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,11 +16,9 @@ BODY = f.Body(
             ('other', 'other'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('eq', (f.Load('self'), f.Uniform('other'))), is_truth=True),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('eq', (f.Load('self'), f.Uniform('other'))), is_truth=True), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

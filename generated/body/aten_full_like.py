@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Uniform('fill_value')),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(),
@@ -10,11 +14,9 @@ BODY = f.Body(
             ('fill_value', 'fill_value'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Uniform('fill_value')),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Uniform('fill_value')), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('inner', f.Apply('mul', (f.Number(0.7978845608028654), f.Apply('add', (f.Load('self'), f.Apply('mul', (f.Apply('mul', (f.Apply('mul', (f.Number(0.044715), f.Load('self'))), f.Load('self'))), f.Load('self')))))))),
+    f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Number(0.5), f.Load('self'))), f.Apply('add', (f.Number(1), f.Apply('select', (f.Flag('approximate_test'), f.Apply('tanh', (f.Local('inner'),)), f.Apply('erf', (f.Apply('mul', (f.Load('self'), f.Number(0.7071067811865476))),))))))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,12 +17,9 @@ BODY = f.Body(
         flags=(
             ('approximate_test', 'approximate_test'),
         ),
-        steps=(
-            f.Step('inner', f.Apply('mul', (f.Number(0.7978845608028654), f.Apply('add', (f.Load('self'), f.Apply('mul', (f.Apply('mul', (f.Apply('mul', (f.Number(0.044715), f.Load('self'))), f.Load('self'))), f.Load('self')))))))),
-            f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Number(0.5), f.Load('self'))), f.Apply('add', (f.Number(1), f.Apply('select', (f.Flag('approximate_test'), f.Apply('tanh', (f.Local('inner'),)), f.Apply('erf', (f.Apply('mul', (f.Load('self'), f.Number(0.7071067811865476))),))))))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Number(0.5), f.Load('self'))), f.Apply('add', (f.Number(1), f.Apply('select', (f.Flag('approximate_test'), f.Apply('tanh', (f.Local('inner'),)), f.Apply('erf', (f.Apply('mul', (f.Load('self'), f.Number(0.7071067811865476))),))))))))), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('div', (f.Load('value'), f.Apply('add', (f.Number(1), f.Apply('exp', (f.Apply('neg', (f.Load('gate'),)),))))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -11,11 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('div', (f.Load('value'), f.Apply('add', (f.Number(1), f.Apply('exp', (f.Apply('neg', (f.Load('gate'),)),))))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('div', (f.Load('value'), f.Apply('add', (f.Number(1), f.Apply('exp', (f.Apply('neg', (f.Load('gate'),)),))))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('min', (f.Apply('max', (f.Load('self'), f.Uniform('min_val'))), f.Uniform('max_val')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -13,11 +17,9 @@ BODY = f.Body(
             ('max_val', 'max_val'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('min', (f.Apply('max', (f.Load('self'), f.Uniform('min_val'))), f.Uniform('max_val')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('min', (f.Apply('max', (f.Load('self'), f.Uniform('min_val'))), f.Uniform('max_val')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

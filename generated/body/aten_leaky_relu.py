@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('select', (f.Apply('gt', (f.Load('self'), f.Number(0))), f.Load('self'), f.Apply('mul', (f.Load('self'), f.Uniform('negative_slope')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,11 +16,9 @@ BODY = f.Body(
             ('negative_slope', 'negative_slope'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('select', (f.Apply('gt', (f.Load('self'), f.Number(0))), f.Load('self'), f.Apply('mul', (f.Load('self'), f.Uniform('negative_slope')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Apply('gt', (f.Load('self'), f.Number(0))), f.Load('self'), f.Apply('mul', (f.Load('self'), f.Uniform('negative_slope')))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

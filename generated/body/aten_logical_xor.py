@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('ne', (f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('self'),)),)),)), f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('other'),)),)),)))), is_truth=True),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -11,11 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('ne', (f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('self'),)),)),)), f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('other'),)),)),)))), is_truth=True),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('ne', (f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('self'),)),)),)), f.Apply('number', (f.Apply('not', (f.Apply('nonzero', (f.Load('other'),)),)),)))), is_truth=True), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('p', f.Apply('select', (f.Flag('edge_test'), f.Load('self'), f.Apply('select', (f.Apply('lt', (f.Load('self'), f.Uniform('edge'))), f.Uniform('edge'), f.Apply('select', (f.Apply('gt', (f.Load('self'), f.Apply('sub', (f.Number(1), f.Uniform('edge'))))), f.Apply('sub', (f.Number(1), f.Uniform('edge'))), f.Load('self')))))))),
+    f.Step('out', f.Apply('log', (f.Apply('div', (f.Local('p'), f.Apply('sub', (f.Number(1), f.Local('p'))))),))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -14,12 +19,9 @@ BODY = f.Body(
         flags=(
             ('edge_test', 'edge_test'),
         ),
-        steps=(
-            f.Step('p', f.Apply('select', (f.Flag('edge_test'), f.Load('self'), f.Apply('select', (f.Apply('lt', (f.Load('self'), f.Uniform('edge'))), f.Uniform('edge'), f.Apply('select', (f.Apply('gt', (f.Load('self'), f.Apply('sub', (f.Number(1), f.Uniform('edge'))))), f.Apply('sub', (f.Number(1), f.Uniform('edge'))), f.Load('self')))))))),
-            f.Step('out', f.Apply('log', (f.Apply('div', (f.Local('p'), f.Apply('sub', (f.Number(1), f.Local('p'))))),))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('log', (f.Apply('div', (f.Local('p'), f.Apply('sub', (f.Number(1), f.Local('p'))))),))), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
     ),
 )

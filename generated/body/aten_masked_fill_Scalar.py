@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('select', (f.Apply('nonzero', (f.Load('mask'),)), f.Uniform('value'), f.Load('self')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -13,11 +17,9 @@ BODY = f.Body(
             ('value', 'value'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('select', (f.Apply('nonzero', (f.Load('mask'),)), f.Uniform('value'), f.Load('self')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Apply('nonzero', (f.Load('mask'),)), f.Uniform('value'), f.Load('self')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

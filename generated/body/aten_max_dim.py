@@ -3,6 +3,12 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
+    f.Step('values', f.Local('max_0'), per_row=True, stage=1),
+    f.Step('indices', f.Load('self'), reducer='argmax', per_row=True, stage=1),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,14 +16,10 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('max_0', f.Load('self'), reducer='max', per_row=True, stage=1),
-            f.Step('values', f.Local('max_0'), per_row=True, stage=1),
-            f.Step('indices', f.Load('self'), reducer='argmax', per_row=True, stage=1),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('values', f.Local('max_0'), per_row=True, stage=1), 'values'),
-            f.Output(f.Step('indices', f.Load('self'), reducer='argmax', per_row=True, stage=1), 'indices'),
+            f.Output(STEPS[1], 'values'),
+            f.Output(STEPS[2], 'indices'),
         ),
     ),
 )

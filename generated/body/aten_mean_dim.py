@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('sum_0', f.Load('self'), reducer='sum', per_row=True, stage=1),
+    f.Step('out', f.Apply('div', (f.Local('sum_0'), f.Uniform('COUNT'))), per_row=True, stage=1),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,12 +17,9 @@ BODY = f.Body(
             ('COUNT', 'COUNT'),
         ),
         flags=(),
-        steps=(
-            f.Step('sum_0', f.Load('self'), reducer='sum', per_row=True, stage=1),
-            f.Step('out', f.Apply('div', (f.Local('sum_0'), f.Uniform('COUNT'))), per_row=True, stage=1),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('div', (f.Local('sum_0'), f.Uniform('COUNT'))), per_row=True, stage=1), 'out'),
+            f.Output(STEPS[1], 'out'),
         ),
         unrounded=('COUNT',),
     ),

@@ -3,6 +3,11 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('mask', f.Apply('ge', (f.Load('u_'), f.Uniform('least'))), is_truth=True),
+    f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Load('input'), f.Apply('number', (f.Local('mask'),)))), f.Uniform('scale')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -14,13 +19,10 @@ BODY = f.Body(
             ('scale', 'scale'),
         ),
         flags=(),
-        steps=(
-            f.Step('mask', f.Apply('ge', (f.Load('u_'), f.Uniform('least'))), is_truth=True),
-            f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Load('input'), f.Apply('number', (f.Local('mask'),)))), f.Uniform('scale')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Load('input'), f.Apply('number', (f.Local('mask'),)))), f.Uniform('scale')))), 'out'),
-            f.Output(f.Step('mask', f.Apply('ge', (f.Load('u_'), f.Uniform('least'))), is_truth=True), 'mask'),
+            f.Output(STEPS[1], 'out'),
+            f.Output(STEPS[0], 'mask'),
         ),
     ),
 )

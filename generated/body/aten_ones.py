@@ -3,16 +3,18 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Number(1)),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Number(1)),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Number(1)), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

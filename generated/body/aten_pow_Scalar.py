@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('pow', (f.Uniform('self'), f.Load('exponent')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,11 +16,9 @@ BODY = f.Body(
             ('self', 'self'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('pow', (f.Uniform('self'), f.Load('exponent')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('pow', (f.Uniform('self'), f.Load('exponent')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,12 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('power', f.Apply('select', (f.Flag('exponent_test'), f.Apply('mul', (f.Load('self'), f.Load('self'))), f.Apply('select', (f.Flag('exponent_test_'), f.Apply('mul', (f.Apply('mul', (f.Load('self'), f.Load('self'))), f.Load('self'))), f.Apply('pow', (f.Load('self'), f.Uniform('exponent')))))))),
+    f.Step('at_zero', f.Apply('select', (f.Flag('exponent_test_5'), f.Load('self'), f.Apply('divide', (f.Number(1), f.Load('self')))))),
+    f.Step('out', f.Apply('select', (f.Flag('is_root'), f.Apply('select', (f.Apply('eq', (f.Load('self'), f.Number(0))), f.Local('at_zero'), f.Apply('select', (f.Apply('and', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('isinf', (f.Load('self'),)))), f.Apply('sub', (f.Load('self'), f.Load('self'))), f.Local('power'))))), f.Local('power')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -17,13 +23,9 @@ BODY = f.Body(
             ('exponent_test_5', 'exponent_test_5'),
             ('is_root', 'is_root'),
         ),
-        steps=(
-            f.Step('power', f.Apply('select', (f.Flag('exponent_test'), f.Apply('mul', (f.Load('self'), f.Load('self'))), f.Apply('select', (f.Flag('exponent_test_'), f.Apply('mul', (f.Apply('mul', (f.Load('self'), f.Load('self'))), f.Load('self'))), f.Apply('pow', (f.Load('self'), f.Uniform('exponent')))))))),
-            f.Step('at_zero', f.Apply('select', (f.Flag('exponent_test_5'), f.Load('self'), f.Apply('divide', (f.Number(1), f.Load('self')))))),
-            f.Step('out', f.Apply('select', (f.Flag('is_root'), f.Apply('select', (f.Apply('eq', (f.Load('self'), f.Number(0))), f.Local('at_zero'), f.Apply('select', (f.Apply('and', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('isinf', (f.Load('self'),)))), f.Apply('sub', (f.Load('self'), f.Load('self'))), f.Local('power'))))), f.Local('power')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Flag('is_root'), f.Apply('select', (f.Apply('eq', (f.Load('self'), f.Number(0))), f.Local('at_zero'), f.Apply('select', (f.Apply('and', (f.Apply('lt', (f.Load('self'), f.Number(0))), f.Apply('isinf', (f.Load('self'),)))), f.Apply('sub', (f.Load('self'), f.Load('self'))), f.Local('power'))))), f.Local('power')))), 'out'),
+            f.Output(STEPS[2], 'out'),
         ),
     ),
 )

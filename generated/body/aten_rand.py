@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('select', (f.Flag('T_test'), f.Apply('add', (f.Load('u_'), f.Apply('div', (f.Load('v'), f.Uniform('levels'))))), f.Apply('div', (f.Apply('floor', (f.Apply('mul', (f.Load('u_'), f.Uniform('levels'))),)), f.Uniform('levels')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -15,11 +19,9 @@ BODY = f.Body(
         flags=(
             ('T_test', 'T_test'),
         ),
-        steps=(
-            f.Step('out', f.Apply('select', (f.Flag('T_test'), f.Apply('add', (f.Load('u_'), f.Apply('div', (f.Load('v'), f.Uniform('levels'))))), f.Apply('div', (f.Apply('floor', (f.Apply('mul', (f.Load('u_'), f.Uniform('levels'))),)), f.Uniform('levels')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('select', (f.Flag('T_test'), f.Apply('add', (f.Load('u_'), f.Apply('div', (f.Load('v'), f.Uniform('levels'))))), f.Apply('div', (f.Apply('floor', (f.Apply('mul', (f.Load('u_'), f.Uniform('levels'))),)), f.Uniform('levels')))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
         unrounded=('levels',),
     ),

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('mul', (f.Apply('sqrt', (f.Apply('mul', (f.Number(-2), f.Apply('log', (f.Apply('sub', (f.Number(1), f.Load('u_'))),)))),)), f.Apply('cos', (f.Apply('mul', (f.Apply('mul', (f.Number(2), f.Number(3.141592653589793))), f.Load('v'))),))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -11,11 +15,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('mul', (f.Apply('sqrt', (f.Apply('mul', (f.Number(-2), f.Apply('log', (f.Apply('sub', (f.Number(1), f.Load('u_'))),)))),)), f.Apply('cos', (f.Apply('mul', (f.Apply('mul', (f.Number(2), f.Number(3.141592653589793))), f.Load('v'))),))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mul', (f.Apply('sqrt', (f.Apply('mul', (f.Number(-2), f.Apply('log', (f.Apply('sub', (f.Number(1), f.Load('u_'))),)))),)), f.Apply('cos', (f.Apply('mul', (f.Apply('mul', (f.Number(2), f.Number(3.141592653589793))), f.Load('v'))),))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('mod', (f.Load('self'), f.Uniform('other')))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -12,11 +16,9 @@ BODY = f.Body(
             ('other', 'other'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('mod', (f.Load('self'), f.Uniform('other')))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mod', (f.Load('self'), f.Uniform('other')))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Uniform('s')),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(),
@@ -10,11 +14,9 @@ BODY = f.Body(
             ('s', 's'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Uniform('s')),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Uniform('s')), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('sqrt', (f.Load('self'),))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -10,11 +14,9 @@ BODY = f.Body(
         ),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('sqrt', (f.Load('self'),))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('sqrt', (f.Load('self'),))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
         unrounded=('self',),
     ),

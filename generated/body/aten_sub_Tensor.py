@@ -3,6 +3,10 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Apply('sub', (f.Load('self'), f.Apply('mul', (f.Uniform('alpha'), f.Load('other')))))),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -13,11 +17,9 @@ BODY = f.Body(
             ('alpha', 'alpha'),
         ),
         flags=(),
-        steps=(
-            f.Step('out', f.Apply('sub', (f.Load('self'), f.Apply('mul', (f.Uniform('alpha'), f.Load('other')))))),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('sub', (f.Load('self'), f.Apply('mul', (f.Uniform('alpha'), f.Load('other')))))), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

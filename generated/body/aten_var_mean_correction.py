@@ -3,6 +3,27 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('first_0', f.Load('self'), reducer='first', per_row=True, stage=1),
+    f.Step('scaled_pivot_element', f.Local('first_0'), per_row=True, stage=1),
+    f.Step('pivot', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('scaled_pivot_element'),)), f.Number(float('inf')))), f.Apply('mul', (f.Local('scaled_pivot_element'), f.Number(2.3283064365386963e-10))), f.Number(0))), per_row=True, stage=1),
+    f.Step('share', f.Apply('div', (f.Number(1), f.Uniform('COUNT'))), per_row=True),
+    f.Step('sum_4', f.Apply('sub', (f.Apply('mul', (f.Load('self'), f.Number(2.3283064365386963e-10))), f.Local('pivot'))), reducer='sum', per_row=True, stage=2),
+    f.Step('rough', f.Apply('mul', (f.Apply('add', (f.Local('pivot'), f.Apply('mul', (f.Local('sum_4'), f.Local('share'))))), f.Number(4294967296))), per_row=True, stage=2),
+    f.Step('is_large', f.Apply('gt', (f.Apply('abs', (f.Local('rough'),)), f.Number(1000000000000.0))), is_truth=True, per_row=True, stage=2),
+    f.Step('grow', f.Apply('select', (f.Local('is_large'), f.Number(4294967296), f.Number(1))), per_row=True, stage=2),
+    f.Step('shrink', f.Apply('select', (f.Local('is_large'), f.Number(2.3283064365386963e-10), f.Number(1))), per_row=True, stage=2),
+    f.Step('centre', f.Apply('mul', (f.Local('rough'), f.Local('shrink'))), per_row=True, stage=2),
+    f.Step('deviation', f.Apply('sub', (f.Apply('mul', (f.Load('self'), f.Local('shrink'))), f.Local('centre'))), stage=2),
+    f.Step('sum_11', f.Local('deviation'), reducer='sum', per_row=True, stage=3),
+    f.Step('missed', f.Apply('mul', (f.Local('sum_11'), f.Local('share'))), per_row=True, stage=3),
+    f.Step('mean', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('missed'),)), f.Number(float('inf')))), f.Apply('add', (f.Local('rough'), f.Apply('mul', (f.Local('missed'), f.Local('grow'))))), f.Local('rough'))), per_row=True, stage=3),
+    f.Step('sum_14', f.Apply('mul', (f.Local('deviation'), f.Local('deviation'))), reducer='sum', per_row=True, stage=3),
+    f.Step('squares', f.Local('sum_14'), per_row=True, stage=3),
+    f.Step('spread', f.Apply('select', (f.Apply('lt', (f.Local('squares'), f.Number(float('inf')))), f.Apply('max', (f.Apply('sub', (f.Local('squares'), f.Apply('mul', (f.Apply('mul', (f.Local('missed'), f.Local('missed'))), f.Uniform('COUNT'))))), f.Number(0))), f.Local('squares'))), per_row=True, stage=3),
+    f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Apply('div', (f.Local('spread'), f.Apply('select', (f.Apply('gt', (f.Uniform('COUNT'), f.Number(0))), f.Apply('max', (f.Apply('sub', (f.Uniform('COUNT'), f.Uniform('correction'))), f.Number(0))), f.Number(0))))), f.Local('grow'))), f.Local('grow'))), per_row=True, stage=3),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(
@@ -13,29 +34,10 @@ BODY = f.Body(
             ('COUNT', 'COUNT'),
         ),
         flags=(),
-        steps=(
-            f.Step('first_0', f.Load('self'), reducer='first', per_row=True, stage=1),
-            f.Step('scaled_pivot_element', f.Local('first_0'), per_row=True, stage=1),
-            f.Step('pivot', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('scaled_pivot_element'),)), f.Number(float('inf')))), f.Apply('mul', (f.Local('scaled_pivot_element'), f.Number(2.3283064365386963e-10))), f.Number(0))), per_row=True, stage=1),
-            f.Step('share', f.Apply('div', (f.Number(1), f.Uniform('COUNT'))), per_row=True),
-            f.Step('sum_4', f.Apply('sub', (f.Apply('mul', (f.Load('self'), f.Number(2.3283064365386963e-10))), f.Local('pivot'))), reducer='sum', per_row=True, stage=2),
-            f.Step('rough', f.Apply('mul', (f.Apply('add', (f.Local('pivot'), f.Apply('mul', (f.Local('sum_4'), f.Local('share'))))), f.Number(4294967296))), per_row=True, stage=2),
-            f.Step('is_large', f.Apply('gt', (f.Apply('abs', (f.Local('rough'),)), f.Number(1000000000000.0))), is_truth=True, per_row=True, stage=2),
-            f.Step('grow', f.Apply('select', (f.Local('is_large'), f.Number(4294967296), f.Number(1))), per_row=True, stage=2),
-            f.Step('shrink', f.Apply('select', (f.Local('is_large'), f.Number(2.3283064365386963e-10), f.Number(1))), per_row=True, stage=2),
-            f.Step('centre', f.Apply('mul', (f.Local('rough'), f.Local('shrink'))), per_row=True, stage=2),
-            f.Step('deviation', f.Apply('sub', (f.Apply('mul', (f.Load('self'), f.Local('shrink'))), f.Local('centre'))), stage=2),
-            f.Step('sum_11', f.Local('deviation'), reducer='sum', per_row=True, stage=3),
-            f.Step('missed', f.Apply('mul', (f.Local('sum_11'), f.Local('share'))), per_row=True, stage=3),
-            f.Step('mean', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('missed'),)), f.Number(float('inf')))), f.Apply('add', (f.Local('rough'), f.Apply('mul', (f.Local('missed'), f.Local('grow'))))), f.Local('rough'))), per_row=True, stage=3),
-            f.Step('sum_14', f.Apply('mul', (f.Local('deviation'), f.Local('deviation'))), reducer='sum', per_row=True, stage=3),
-            f.Step('squares', f.Local('sum_14'), per_row=True, stage=3),
-            f.Step('spread', f.Apply('select', (f.Apply('lt', (f.Local('squares'), f.Number(float('inf')))), f.Apply('max', (f.Apply('sub', (f.Local('squares'), f.Apply('mul', (f.Apply('mul', (f.Local('missed'), f.Local('missed'))), f.Uniform('COUNT'))))), f.Number(0))), f.Local('squares'))), per_row=True, stage=3),
-            f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Apply('div', (f.Local('spread'), f.Apply('select', (f.Apply('gt', (f.Uniform('COUNT'), f.Number(0))), f.Apply('max', (f.Apply('sub', (f.Uniform('COUNT'), f.Uniform('correction'))), f.Number(0))), f.Number(0))))), f.Local('grow'))), f.Local('grow'))), per_row=True, stage=3),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Apply('mul', (f.Apply('mul', (f.Apply('div', (f.Local('spread'), f.Apply('select', (f.Apply('gt', (f.Uniform('COUNT'), f.Number(0))), f.Apply('max', (f.Apply('sub', (f.Uniform('COUNT'), f.Uniform('correction'))), f.Number(0))), f.Number(0))))), f.Local('grow'))), f.Local('grow'))), per_row=True, stage=3), 'out'),
-            f.Output(f.Step('mean', f.Apply('select', (f.Apply('lt', (f.Apply('abs', (f.Local('missed'),)), f.Number(float('inf')))), f.Apply('add', (f.Local('rough'), f.Apply('mul', (f.Local('missed'), f.Local('grow'))))), f.Local('rough'))), per_row=True, stage=3), 'mean'),
+            f.Output(STEPS[17], 'out'),
+            f.Output(STEPS[13], 'mean'),
         ),
         unrounded=('COUNT',),
     ),

@@ -3,16 +3,18 @@
 
 from opforge.core import expr as f
 
+STEPS = (
+    f.Step('out', f.Number(0)),
+)
+
 BODY = f.Body(
     formula=f.Formula(
         operands=(),
         uniforms=(),
         flags=(),
-        steps=(
-            f.Step('out', f.Number(0)),
-        ),
+        steps=STEPS,
         outputs=(
-            f.Output(f.Step('out', f.Number(0)), 'out'),
+            f.Output(STEPS[0], 'out'),
         ),
     ),
 )

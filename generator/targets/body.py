@@ -8,7 +8,7 @@ from opforge.core.expr import Body, Formula
 
 from ..model import AnalysedOp
 from .base import Target
-from .records import source_of
+from .records import source_of, steps_source
 
 
 def _body(op: AnalysedOp) -> Body:
@@ -35,5 +35,5 @@ def _bound_to_plan(formula: Formula) -> Formula:
 
 BODY = Target(
     files=lambda op: {f"body/{op.identifier}.py": "python/body.py.j2"},
-    functions={"body_source": lambda op: source_of(_body(op))},
+    functions={"body_source": lambda op: source_of(_body(op)), "steps_source": steps_source},
 )

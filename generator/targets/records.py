@@ -7,7 +7,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from opforge.core import dtypes
-from opforge.core.expr import Body, Formula
+from opforge.core.expr import Body, Formula, Output
 from opforge.core.schema import Kind, Param, Schema
 
 from ..rules.printing import INDENT, python_literal
@@ -33,12 +33,25 @@ def _record(record: Any) -> str:
         if not field.init or value == field.default:
             continue
         text = _in_lines(value) if is_large else source_of(value)
+        if isinstance(record, Formula) and field.name == "steps":
+            text = "STEPS"
+        if isinstance(record, Formula) and field.name == "outputs":
+            text = f"({_lines(_output(record, each) for each in value)})"
         if field.name == "dtypes" and value in _DTYPE_SETS:
             text = f"rt.dtypes.{_DTYPE_SETS[value]}"
         is_named = is_large or is_schema or field.default is not MISSING
         given.append(f"{field.name}={text}" if is_named else text)
     name = type(record).__name__ if is_schema else f"f.{type(record).__name__}"
     return f"{name}({_lines(given) if is_large else ', '.join(given)})"
+
+
+def _output(formula: Formula, output: Output) -> str:
+    return f"f.Output(STEPS[{formula.steps.index(output.step)}], {source_of(output.tensor)})"
+
+
+def steps_source(formula: Formula) -> str:
+    """What the name STEPS must hold where the formula is printed."""
+    return _in_lines(formula.steps)
 
 
 def _in_lines(value: object) -> str:

@@ -28,6 +28,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
+# For each compute dtype, the dtypes that a kernel of it reads and writes as they are.
+_NATIVE = {
+    compute: {"bool", *(name for name in dtypes.ALL if dtypes.compute_dtype(name) == compute)}
+    for compute in (None, *dtypes.ALL)
+}
 
 
 class Unfit(Exception):
@@ -38,10 +43,12 @@ class Builder:
     """Each of its steps applies one function to names and literals, and none is made twice."""
 
     def __init__(self, compute: str | None) -> None:
+        self.asked_compute = compute  # None for logic on bools
         self.compute = compute or "float32"
         self._loads: dict[Layout, f.Load] = {}
         self._layouts: dict[Expr, Layout] = {}
-        self._uniforms: dict[str, tuple[f.Uniform, float]] = {}  # by their text, as -0.0 equals 0
+        self._uniforms: dict[str, f.Uniform] = {}  # by their text, as -0.0 equals 0
+        self._numbers: dict[Expr, float] = {}
         self._made: dict[str, f.Local] = {}  # likewise
         self._steps: dict[Expr, f.Step] = {}
 
@@ -60,8 +67,9 @@ class Builder:
     def uniform(self, number: float, *through: str) -> Expr:
         """Kernels that differ only in their uniforms are compiled once."""
         value = number_as(number, *through, self.compute).item()
-        new = f.Uniform(f"u{len(self._uniforms)}"), value
-        return self._uniforms.setdefault(repr(value), new)[0]
+        uniform = self._uniforms.setdefault(repr(value), f.Uniform(f"u{len(self._uniforms)}"))
+        self._numbers[uniform] = value
+        return uniform
 
     def apply(self, name: str, *args: Expr) -> Expr:
         if name == "ne" and self._number(args[1]) == 0:
@@ -132,7 +140,6 @@ class Builder:
         # Kernels walk the first operand, and are quickest where the others stand still.
         layouts = [self._layouts[part] for part in used if part in self._layouts]
         layouts.sort(key=lambda layout: (layout != first, layout.is_broadcast))
-        numbers = dict(self._uniforms.values())
         uniforms = [part for part in used if isinstance(part, f.Uniform)]
         new: dict[Expr, Expr] = {self._loads[x]: f.Load(f"x{i}") for i, x in enumerate(layouts)}
         new |= {uniform: f.Uniform(f"u{i}") for i, uniform in enumerate(uniforms)}
@@ -149,7 +156,7 @@ class Builder:
             f.Operand(f"x{i}", layout, layout.dtype == "bool" and not reduces)
             for i, layout in enumerate(layouts)
         )
-        bound = tuple((f"u{i}", numbers[uniform]) for i, uniform in enumerate(uniforms))
+        bound = tuple((f"u{i}", self._numbers[uniform]) for i, uniform in enumerate(uniforms))
         outputs = tuple(map(f.Output, renamed[-len(stores) :], results))
         return Formula(operands, bound, (), tuple(renamed), outputs)
 
@@ -177,9 +184,7 @@ class Builder:
 
     def _number(self, value: Expr) -> float | None:
         """Of a literal or a uniform."""
-        if isinstance(value, f.Uniform):
-            return dict(self._uniforms.values())[value]
-        return value.value if isinstance(value, Number) else None
+        return value.value if isinstance(value, Number) else self._numbers.get(value)
 
     def _opaque(self, value: Expr) -> Expr:
         """A literal as a uniform, where the op's own kernel would not see a literal either. Some
@@ -225,15 +230,15 @@ def results_of(
 ) -> tuple[Builder, list[tuple[Tensor, Expr, bool]]]:
     """Each of the step's results, and whether it has one value for each row. `sums` holds the
     step's DOT. Raises Unfit."""
-    formula, operands, compute = step.op.body.formula, step.plan.operands, compute_of(step)
+    formula, operands, compute = step.op.body.formula, step.plan.operands, _compute_of(step)
     if not formula or formula.integers or any(each.is_position for each in formula.steps):
         raise Unfit
     builder = Builder(compute)
-    native = {"bool", *(name for name in dtypes.ALL if dtypes.compute_dtype(name) == compute)}
+    native, flags = _NATIVE[compute], dict(formula.flags)
     tensors = {operand.name: operand for operand in formula.operands}
 
     def given(name: str) -> Any:
-        if name in dict(formula.flags):
+        if name in flags:
             return operands[name]
         operand, value = tensors.get(name), operands[name]
         if operand and sums and operand.tensor == formula.outputs[0].tensor:
@@ -256,7 +261,7 @@ def results_of(
     return builder, list(zip(results, values, per_row, strict=True))
 
 
-def compute_of(step: Step) -> str | None:
+def _compute_of(step: Step) -> str | None:
     """None for logic on bools, which joins formulas of any dtype. Raises Unfit for other
     arithmetic on them, where adding is `or`."""
     formula = step.op.body.formula

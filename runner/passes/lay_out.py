@@ -14,7 +14,7 @@ from opforge.core.layout import Box, Layout, as_views, followed, lasting_copies
 from opforge.core.schedule import Call, Copy, Fused, Schedule
 from opforge.core.tensor import Tensor
 
-from .formulas import Unfit, compute_of, results_of
+from .formulas import Unfit, results_of
 
 # Adds a backend's own nodes for a step, and gives the layouts of its results; or declines.
 Special = Callable[[Schedule, Step], list[Layout] | None]
@@ -105,7 +105,7 @@ class _DeclaredLayouts:
             results[layout.expanded(shape)] = value
         formula = builder.finish(results)
         self.schedule.nodes.append(
-            Fused([step], tuple(shape), over, compute_of(step), formula, plain)
+            Fused([step], tuple(shape), over, builder.asked_compute, formula, plain)
         )
         return list(made.values())
 
