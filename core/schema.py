@@ -7,6 +7,8 @@ from enum import Enum, StrEnum
 
 MAX_RANK = 16
 MAX_TENSORS = 10_000
+NO_BODY = "none"  # the family of an entry that only says which calls are valid
+HAS_NO_BODY = "its entry has no body, such as 'map'; `check --impl` tests a kernel of yours"
 # In the order of their numbers in PyTorch.
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from opforge.checker.cases.valid import accepted_dtypes
 from opforge.core import dtypes as all_dtypes
 from opforge.core.arrays import Array
-from opforge.core.errors import BadInput
+from opforge.core.errors import BadInput, Unsupported
 from opforge.core.graph import Graph
 from opforge.core.op import OpDef
 from opforge.core.paths import REGISTRY
-from opforge.core.schema import Kind, Param
+from opforge.core.schema import HAS_NO_BODY, NO_BODY, Kind, Param
 from opforge.core.spelling import option
 from opforge.generator.c_interface import DEFAULT_NAME, namespace_problem
 from opforge.generator.model import identifier_of
@@ -103,7 +103,10 @@ def select(
         raise BadInput(f"{option('namespace')} {namespace!r} cannot be used: {problem}")
     everything = catalog.select(patterns) if patterns or not examples else []
     own = [op for op in everything if op.registry != REGISTRY]
-    asked = own if own and not patterns else everything
+    named = [pattern for pattern in patterns if not set(pattern) & set("*?[")]
+    required = catalog.select(named) if named else []
+    called = [step.op for example in examples for step in example.program.steps]
+    asked = _with_bodies(own if own and not patterns else everything, [*required, *called], note)
     wanted = {op.schema.name: set(dtypes or all_dtypes.ALL) for op in asked}
     for step in (step for example in examples for step in example.program.steps):
         tensors = (*step.reads(), *step.plan.outputs)
@@ -120,9 +123,18 @@ def select(
         tuple(examples),
     )
     _refuse_clashes(selection)
-    named = [pattern for pattern in patterns if not set(pattern) & set("*?[")]
     unusable = [op for op in asked if dtypes and _is_uncallable(selection, op)]
-    return _without(selection, unusable, catalog.select(named) if named else [], note)
+    return _without(selection, unusable, required, note)
+
+
+def _with_bodies(ops: list[OpDef], required: list[OpDef], note: Note) -> list[OpDef]:
+    kept = [op for op in ops if op.schema.family != NO_BODY]
+    for op in required if kept else [*required, *ops]:
+        if op.schema.family == NO_BODY:
+            raise Unsupported(f"{op.schema.short_name} cannot be exported: {HAS_NO_BODY}")
+    if names := ", ".join(op.schema.short_name for op in ops if op not in kept):
+        note(f"left out, as their entries have no body: {names}")
+    return kept
 
 
 def _in_order(names: Collection[str]) -> tuple[str, ...]:

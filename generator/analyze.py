@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.paths import REGISTRY
-from opforge.core.schema import Kind, Schema
+from opforge.core.schema import NO_BODY, Kind, Schema
 
 from .families import analyze_family
 from .folds import Signatures, read_folds
@@ -99,7 +99,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Anal
         family=entry.family,
         doc=" ".join(entry.fields["doc"].text.split()) if "doc" in entry.fields else "",
         returns_list=result_kind is Kind.TENSORS,
-        writes_values=bool(entry.family_fields),
+        writes_values=bool(entry.family_fields) or entry.family == NO_BODY,
         shapes_read_data=plans_from_data,
         reference=_reference(entry),
         sample=_sample(entry),

@@ -23,9 +23,9 @@ _CALLS_ELSEWHERE = 4
 def assert_valid_calls_match(ops: Catalog, op: str, backend: str) -> int:
     """The op's first valid calls must match the reference. Returns how many were compared."""
     found, where = ops.op(op), working_backend(backend)
-    report = check_valid(found, where, count=_call_count(where))
-    _require_no_failure(report, may_be_unsupported=backend not in COMPLETE)
-    if (report.compared > 0) == bool(lacking := where.lacks(found)):
+    report, lacking = check_valid(found, where, count=_call_count(where)), where.lacks(found)
+    _require_no_failure(report, may_be_unsupported=backend not in COMPLETE or bool(lacking))
+    if (report.compared > 0) == bool(lacking):
         why = lacking or report.unsupported_reason or report.unchecked_reason
         raise AssertionError(f"{op} on {backend}: {report.compared} calls were compared: {why}")
     return report.compared

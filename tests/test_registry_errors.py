@@ -105,7 +105,7 @@ MISTAKES = [
     ),
     ("by: float = 2", "by: Seed = 2", "by", "'*, seed: Seed'"),
     ("self: Float", "self: Float | int", "Float", "two plain tensor types"),
-    ("    map: out = self * by\n", "", "acme::", "needs exactly one of map, copy"),
+    ("    map:", "    matmul: out = self\n    map:", "map:", "has both matmul and map; keep one"),
     ("    map:", "    args: x\n    map:", "args: x", "'args' was already given on line 3"),
     ("    map:", "\tmap:", "\tmap", "tab"),
     ("acme::scale", "acme::../scale", "acme::", "is not an op name"),

@@ -124,7 +124,8 @@ class Trial:
         try:
             self.backend.run(op, generate_valid(op, np.random.default_rng(0), plain=True))
         except Unsupported as error:
-            if self.backend.name in ("cpu", "portable"):  # with no C, none of its checks can run
+            needs_c = self.backend.name in ("cpu", "portable") and not self.backend.lacks(op)
+            if needs_c:  # without it, none of its checks can run
                 self._unbuilt[op] = str(error)
         except Exception:
             pass  # faults on valid calls are reported with the valid calls

@@ -4,6 +4,7 @@ kernel inside its operands, whatever the op's own rules forget."""
 from __future__ import annotations
 
 from opforge.core.errors import Mistake, SourceError
+from opforge.core.schema import NO_BODY
 
 from ..model import Kernel
 from ..ownership import check_ownership
@@ -28,6 +29,8 @@ _FAMILIES = {
 
 
 def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
+    if entry.family == NO_BODY:
+        return Kernel()
     if "compute" in entry.fields and entry.family in ("copy", "gather"):
         raise SourceError(
             entry.fields["compute"].locate(), f"{entry.family} computes nothing; drop 'compute'"

@@ -23,8 +23,7 @@ def json_schema() -> str:
         fold={"anyOf": [fold, {"type": "array", "items": fold}]},
         reference={"type": "string", "pattern": f"^{keys.REFERENCE}$"},
     )
-    entry["oneOf"] = [{"required": [name]} for name in keys.FAMILIES]
-    entry["dependencies"] = {"template": ["own"]}
+    entry["dependencies"] = {"template": ["own"], **{name: _alone(name) for name in keys.FAMILIES}}
     ops = {
         "type": ["object", "null"],
         "propertyNames": {"pattern": f"^{keys.OP_NAME}$", "maxLength": keys.MAX_NAME_LENGTH},
@@ -53,6 +52,10 @@ def _mapping(
         "required": list(required),
         "additionalProperties": False,
     }
+
+
+def _alone(name: str) -> dict[str, Any]:
+    return {"properties": {other: False for other in keys.FAMILIES if other != name}}
 
 
 def _family(name: str) -> dict[str, Any]:

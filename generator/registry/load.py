@@ -11,6 +11,7 @@ from yaml import Node, ScalarNode, SequenceNode
 
 from opforge.core.errors import BadInput, Location, SourceError
 from opforge.core.paths import REGISTRY
+from opforge.core.schema import NO_BODY
 
 from . import keys
 from .advice import for_key
@@ -123,21 +124,20 @@ def _entry(file: YamlFile, key: Node, body: Node) -> Entry:
         if required not in items:
             raise file.error(key, f"{written}: needs '{required}', as in `{example}`")
     families = [name for name in items if name in keys.FAMILIES]
-    if len(families) != 1:
-        place = items[families[1]][0] if families else key
-        cause = f"needs exactly one of {', '.join(keys.FAMILIES)}, indented as 'rules' is"
-        raise file.error(place, f"{written}: {cause}")
+    if len(families) > 1:
+        cause = f"has both {families[0]} and {families[1]}; keep one"
+        raise file.error(items[families[1]][0], f"{written}: {cause}")
     if "template" in items and families != ["own"]:
         cause = "a template holds a routine, so it goes with `own: routine(out, x)`"
         raise file.error(items["template"][0], f"{written}: {cause}")
-    family_key, family_body = items[families[0]]
+    family_key, family_body = items[families[0]] if families else (key, None)
     return Entry(
         name=(written if "::" in written else f"aten::{written}").removesuffix(".default"),
         location=file.locate(key.start_mark),
         fields=_snippets(file, {k: v for k, v in items.items() if k in keys.TEXTS}, written),
-        family=families[0],
+        family=families[0] if families else NO_BODY,
         family_location=file.locate(family_key.start_mark),
-        family_fields=_family_fields(file, family_key, family_body, written),
+        family_fields=_family_fields(file, family_key, family_body, written) if family_body else {},
         folds=_folds(file, items["fold"][1], f"{written}: a fold") if "fold" in items else (),
         text=file.text_of(key, body),
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from opforge.core.schema import NO_BODY
+
 from ..model import AnalysedOp
 from ..rules import ir
 from ..rules.primitives import PRIMITIVES
@@ -19,8 +21,13 @@ def _headers(op: AnalysedOp) -> list[str]:
     return sorted({header for name in used if (header := PRIMITIVES[name].header)})
 
 
+def _files(op: AnalysedOp) -> dict[str, str]:
+    family = op.schema.family
+    return {} if family == NO_BODY else {f"c/{op.identifier}.c": f"c/{family}.c.j2"}
+
+
 C = Target(
-    files=lambda op: {f"c/{op.identifier}.c": f"c/{op.schema.family}.c.j2"},
+    files=_files,
     filters={
         "c": _PRINTER.expr,
         "c_block": _PRINTER.block,

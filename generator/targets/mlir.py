@@ -6,6 +6,7 @@ import math
 
 from opforge.core import expr as f
 from opforge.core.expr import Formula
+from opforge.core.schema import NO_BODY
 
 from ..model import AnalysedOp
 from .base import Target
@@ -23,6 +24,8 @@ _MODULES = {
 
 
 def _files(op: AnalysedOp) -> dict[str, str]:
+    if op.schema.family == NO_BODY:
+        return {}
     is_lacking = op.schema.family == "own" and (op.templates or op.kernel.routine not in _MODULES)
     template = "unsupported" if is_lacking else op.schema.family
     return {f"mlir/{op.identifier}.py": f"mlir/{template}.py.j2"}

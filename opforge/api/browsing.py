@@ -26,7 +26,8 @@ class OpDetails:
         self._op = op
         self.registry: Path = op.registry
         self.sources: dict[str, Path] = op.sources()  # the generated files, by target
-        self.sources["tosa"] = self.sources["stablehlo"] = self.sources.pop("mlir")
+        if lowering := self.sources.pop("mlir", None):
+            self.sources["tosa"] = self.sources["stablehlo"] = lowering
         self.overloads = overloads  # the others
 
     @property

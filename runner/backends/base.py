@@ -8,8 +8,10 @@ from typing import Any, Literal, Protocol
 from opforge.core import dtypes
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.binding import Arguments
+from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
 from opforge.core.op import OpDef
+from opforge.core.schema import HAS_NO_BODY, NO_BODY
 from opforge.core.seeds import redrawn
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
@@ -92,7 +94,15 @@ class Backend:
 
     def lacks(self, op: OpDef) -> str | None:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
+        return HAS_NO_BODY if op.schema.family == NO_BODY else self.lacks_kernel(op)
+
+    def lacks_kernel(self, op: OpDef) -> str | None:
+        """Likewise, for an op of a family or with a routine of its own."""
         return None
+
+    def require(self, op: OpDef) -> None:
+        if reason := self.lacks(op):
+            raise Unsupported(f"{op.schema.short_name} cannot run on {self.name}: {reason}")
 
     def shortcut(self, op: OpDef) -> Shortcut | None:
         """A quicker way to make later calls, for an op that has run."""

@@ -97,6 +97,7 @@ class NativeBackend(Backend):
         if result is NotImplemented:
             # The Python checks say which build is needed, and refuse even with no compiler.
             plan = op.plan(plain)
+            self.require(op)
             if not returns_early(op, plan):
                 result = self._load(op, plan.compute or "float32")(*given)
         for original, stand_in in stand_ins:

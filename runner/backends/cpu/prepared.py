@@ -32,6 +32,9 @@ MOST_KERNELS = 48  # if a program would need more of its own, only its larger st
 
 def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedule, list[str]]:
     """The nodes to launch, and a line for each constant step."""
+    for step in program.steps:
+        with step.blamed():
+            backend.require(step.op)
     computed = [step for step in constant_steps(program) if step.op.schema.family != "copy"]
     if computed:  # they would be compiled one by one
         builds = {(step.op.sources()["c"], step.plan.compute) for step in computed}

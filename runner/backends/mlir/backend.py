@@ -40,7 +40,7 @@ class MlirBackend(Backend):
         super().__init__(name)
         self._lowered: dict[int, Lowered] = {}  # by the identity of a program that still lives
 
-    def lacks(self, op: OpDef) -> str | None:
+    def lacks_kernel(self, op: OpDef) -> str | None:
         return lacks(op, self.name)
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:

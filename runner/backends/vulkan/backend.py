@@ -62,7 +62,7 @@ class VulkanBackend(Backend):
     fuses = True
     execution: Callable[..., Execution[Any]] = BufferExecution
 
-    def lacks(self, op: OpDef) -> str | None:
+    def lacks_kernel(self, op: OpDef) -> str | None:
         if op.schema.template:
             return f"its routine is written in C alone, in {op.schema.template}"
         if shader_file(op) is None:
@@ -113,11 +113,8 @@ class VulkanBackend(Backend):
         check_fits(total_bytes(program.outputs), f"{program.name}: the call")
         index_bits = preferred_index_bits()
         for step in program.steps:
-            if reason := self.lacks(step.op):
-                with step.blamed():
-                    raise Unsupported(
-                        f"{step.op.schema.short_name} cannot run on {self.name}: {reason}"
-                    )
+            with step.blamed():
+                self.require(step.op)
         device = open_device()
         _require_compiler(os.environ.get("PATH"))  # or empty calls would seem to work without one
         with device.batch() as batch:

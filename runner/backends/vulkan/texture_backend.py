@@ -12,7 +12,7 @@ class VulkanTextureBackend(VulkanBackend):
     fuses = False
     execution = TextureExecution
 
-    def lacks(self, op: OpDef) -> str | None:
+    def lacks_kernel(self, op: OpDef) -> str | None:
         if "texture" in op.sources():
             return None
         return "only the map family and convolution have texture shaders"
