@@ -20,6 +20,7 @@ from opforge.cli.main import main
 from opforge.core.errors import BadInput
 from opforge.runner import references
 from opforge.runner.backends import get_backend
+from opforge.runner.catalog import load_catalog
 
 CATALOG = opforge.load(Path(__file__).parents[1] / "examples" / "ops.yaml")
 HALVES = pytest.mark.parametrize("dtype", [np.float16, bfloat16])
@@ -310,3 +311,30 @@ def test_only_stablehlo_may_pool_the_later_of_two_zeros(backend, is_ok):
     kernel.name = backend
     call = CATALOG.resolve("max_pool2d_with_indices", (np.array([[[-0.0, 0.0]]], "f4"), [1, 2]), {})
     assert verify(*call, kernel).comparison.ok == is_ok
+
+
+@pytest.mark.parametrize(
+    ("formula", "reference", "is_ok"),
+    [
+        ("log(1 + exp(x))", "np.logaddexp(0, x)", False),
+        ("log(1 + exp(x))", "np.log(1 + np.exp(x))", True),
+        ("exp(exp(x)) - 1", "np.expm1(np.exp(x))", False),
+        ("exp(exp(x)) - 1", "np.exp(np.exp(x)) - 1", True),
+        ("1 + tanh(x)", "2 / (1 + np.exp(-2 * x))", True),
+    ],
+)
+def test_a_formula_may_skip_log1p_and_expm1_only_if_its_reference_does(
+    tmp_path, formula, reference, is_ok
+):
+    (tmp_path / "soft.py").write_text(f"import numpy as np\ndef soft(x): return {reference}\n")
+    (tmp_path / "ops.yaml").write_text(f"""
+ops:
+  acme::soft:
+    args: "x: Float"
+    rules: out = new(x.shape, x.dtype)
+    map: out = {formula}
+    reference: soft.py:soft
+""")
+    x = np.linspace(-60, 2, 5000, dtype="f4")
+    call = load_catalog(tmp_path / "ops.yaml").resolve("soft", (x,), {})
+    assert verify(*call, get_backend("portable")).comparison.ok == is_ok

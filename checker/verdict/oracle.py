@@ -123,7 +123,7 @@ def error_scales(
         from .sensitivity import measured_scales, with_hidden_cancellation
 
         yield (measured := measured_scales(op, arguments, expected))
-        yield with_hidden_cancellation(arguments, measured)
+        yield with_hidden_cancellation(op, arguments, measured, external)
     elif stated := stated_error_scales(op, arguments):
         yield stated
         if way := _unlucky_adding(arguments, external):

@@ -17,6 +17,7 @@ import numpy as np
 from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.errors import BadInput
+from opforge.core.expr import Apply, Expr, Formula, Local, Number, parts_in
 from opforge.core.op import OpDef
 from opforge.runner.backends.reference import unrounded
 from opforge.runner.references.error_scales import leaning
@@ -58,14 +59,55 @@ def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) 
         ]
 
 
-def with_hidden_cancellation(arguments: Arguments, scales: Sequence[Array]) -> list[Array]:
-    """No probe shows a cancellation against a constant, as in x * (1 + tanh(x))."""
-    return [np.maximum(scale, 4 * _reach(floats_in(arguments), scale)) for scale in scales]
+def with_hidden_cancellation(
+    op: OpDef, arguments: Arguments, scales: Sequence[Array], external: bool
+) -> list[Array]:
+    """No nudge shows a cancellation against a constant, as in x * (1 + tanh(x)). One that log1p or
+    expm1 would avoid is allowed only as far as the reference has it too."""
+    if external or not _cancels_needlessly(op.body.formula):
+        return [np.maximum(scale, 4 * _reach(floats_in(arguments), scale)) for scale in scales]
+    costs = _rounding_costs(op, arguments, np.dtype(np.float32), unrounded(op, arguments))
+    return [
+        np.maximum(scale, np.fmin(cost, 4 * _reach(floats_in(arguments), scale)))
+        for scale, cost in zip(scales, costs, strict=True)
+    ]
+
+
+def _cancels_needlessly(formula: Formula | None) -> bool:
+    """Whether it has log(1 + x), exp(x) - 1 or 1 - exp(x)."""
+    steps = formula.steps if formula else ()
+    values = {step.name: step.value for step in steps if not step.reducer}
+
+    def arguments_of(name: str, node: Expr) -> tuple[Expr, ...]:
+        while isinstance(node, Local) and node.name in values:
+            node = values[node.name]
+        return node.args if isinstance(node, Apply) and node.name == name else ()
+
+    def is_needless(node: Expr) -> bool:
+        terms = arguments_of("sub", node)
+        if Number(1) in terms and any(arguments_of("exp", term) for term in terms):
+            return True
+        return any(Number(1) in arguments_of("add", x) for x in arguments_of("log", node))
+
+    return any(map(is_needless, parts_in(steps)))
 
 
 def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
-    """For a kernel that rounds to this 16-bit dtype: the reference runs with its steps rounded."""
-    limits, centres = finfo(dtype), unrounded(op, arguments)
+    """For a kernel that rounds to this 16-bit dtype."""
+    centres, scales = unrounded(op, arguments), []
+    for cost, centre in zip(_rounding_costs(op, arguments, dtype, centres), centres, strict=True):
+        # The kernel's formula may cancel or overflow where the reference's does not.
+        floor = np.minimum(_reach(floats_in(arguments), centre), _largest(centre)) / 2
+        scales.append(np.maximum(cost, floor) / STEP_ULPS)
+    return scales
+
+
+def _rounding_costs(
+    op: OpDef, arguments: Arguments, dtype: np.dtype[Any], centres: list[Array]
+) -> list[Array]:
+    """How far each element may move, in units of the dtype's epsilon, when the reference rounds
+    each of its steps to that dtype."""
+    limits = finfo(dtype)
     squares = [np.zeros(centre.shape) for centre in centres]
     with np.errstate(all="ignore"):
         for stretch in np.random.default_rng(0).uniform(1, 2, STEP_PROBES):
@@ -73,15 +115,12 @@ def step_scales(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[A
             moved = _probed(op, arguments, grid.traced, centres)
             for total, before, after in zip(squares, centres, moved, strict=True):
                 total += np.square(distance(after, before)) / 2  # a dither doubles the variance
-        scales = []
+        costs = []
         for total, centre in zip(squares, centres, strict=True):
             # An element's error over what 16 probes measure has the long tail of Student's t.
             deviations = 7 + 0.6 * math.log(max(centre.size, 1))
-            measured = deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps)
-            # The kernel's formula may cancel or overflow where the reference's does not.
-            floor = np.minimum(_reach(floats_in(arguments), centre), _largest(centre)) / 2
-            scales.append(np.maximum(measured, floor) / STEP_ULPS)
-    return scales
+            costs.append(deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps))
+    return costs
 
 
 def step_overflows(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
