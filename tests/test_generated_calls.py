@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opforge.checker.cases import disputes, layouts
-from opforge.checker.cases.contents import random_array
+from opforge.checker.cases.contents import random_array, rounding_ties
 from opforge.checker.cases.coverage import rules_of, unreached_rules
 from opforge.checker.cases.rng import Rng
 from opforge.checker.cases.sequence import invalid_call, valid_call
@@ -15,7 +15,7 @@ from opforge.checker.runs.in_process import DEFAULT_COUNT, check_invalid, check_
 from opforge.checker.tensors import is_float, tensors_in
 from opforge.checker.verdict.verify import verify
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES, finfo
 from opforge.core.errors import BadInput
 from opforge.runner.backends import Backend, get_backend
 from opforge.runner.catalog import load_catalog
@@ -351,6 +351,28 @@ def test_each_tuned_choice_comes_as_plain_float32_and_in_16_bits(own_op):
         assert (first.dtype, first.strides) == (np.float32, strides)
         assert is_float(second) and second.itemsize == 2
         assert np.isfinite(first).all()
+
+
+def test_a_pick_goes_both_ways_for_each_tuned_choice(own_op):
+    op = own_op("x: Float", sample="x = tensor([pick(2, 3), tuned(4, 701, 702, 703, 704, 705)])")
+    shapes = {np.shape(call["x"]) for call in calls_of(op)}
+    assert shapes >= {(rows, size) for rows in (2, 3) for size in range(701, 706)}
+
+
+def test_small_tensors_have_strides_past_16_bits():
+    tensors = [np.asarray(call["self"]) for call in calls_of(CATALOG.op("amax"))]
+    assert any(x.size < 2**15 < max(x.strides, default=0) // x.itemsize for x in tensors)
+
+
+@pytest.mark.parametrize("name", dtypes.NARROW_FLOATS)
+def test_ties_lie_on_both_sides_of_where_rounding_changes(name):
+    dtype = NUMPY_DTYPES[name]
+    with np.errstate(all="ignore"):
+        values = rounding_ties(rng(0), name, [500, 3])
+        below, _, above = np.abs(values.astype(dtype)).view("u2").T
+    assert (above - below == 1).all()
+    ends = np.array([finfo(dtype).smallest_subnormal, finfo(dtype).smallest_normal, np.inf], dtype)
+    assert set(ends.view("u2")) <= set(above)
 
 
 def test_only_the_picked_choice_is_worked_out(own_op):

@@ -78,7 +78,7 @@ OPS_OF_FILE = {
     "runtime/rectangle": ["t_copy", "permute_copy", "cat"],
     "runtime/reduce": ["sum.dim_IntList", "max.dim"],
     "runtime/reducers": ["sum.dim_IntList", "max.dim", "native_group_norm"],
-    "runtime/rules": ["sub.Tensor", "index_select", "view_copy"],
+    "runtime/rules": ["sub.Tensor", "index_select", "view_copy", "split_with_sizes_copy.out"],
     "runtime/shares": ["avg_pool2d", "scatter_add"],
     "runtime/rules_data": ["index_select", "masked_scatter", "fbgemm::remap_indices_update_utils"],
     "runtime/rules_tensors": ["mean.dim", "addmm", "gather", "avg_pool2d"],

@@ -15,7 +15,14 @@ from opforge.core.op import OpDef
 from opforge.core.schema import REQUIRED, Kind, Param
 
 from ..tensors import extent, is_among
-from .contents import ROUND_FLOATS, ROUND_INTEGERS, SPECIAL_FLOATS, integers_with_ends, random_array
+from .contents import (
+    ROUND_FLOATS,
+    ROUND_INTEGERS,
+    SPECIAL_FLOATS,
+    integers_with_ends,
+    random_array,
+    rounding_ties,
+)
 from .hints import HintError, Interpreter, Names, Retry, hint_of
 from .layouts import in_order
 from .recipe import Scale
@@ -54,6 +61,7 @@ class CallBuilder:
             "tensor": self._tensor,
             "ints": self._ints,
             "uniform": self._uniform,
+            "ties": self._ties,
             "laid_out": self._laid_out,
             "repeated": self._repeated,
         }
@@ -126,6 +134,15 @@ class CallBuilder:
         tensor = self._tensor(shape, dtype or self._target_dtype(dtypes.FLOATS))
         if self._data is not None:
             tensor[...] = self._data.uniform(low, high, tensor.shape)
+        self.ranged.append(tensor)
+        return tensor
+
+    def _ties(self, shape: Sequence[int], narrow: str) -> Array:
+        if narrow not in dtypes.NARROW_FLOATS:
+            raise HintError(f"ties needs a 16-bit float dtype, not {narrow!r}")
+        tensor = self._tensor(shape, "float32")
+        if self._data is not None:
+            tensor[...] = rounding_ties(self._data, narrow, shape)
         self.ranged.append(tensor)
         return tensor
 

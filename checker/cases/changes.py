@@ -70,7 +70,7 @@ def _on_argument(param: Param, change: Change, rng: Rng, call: Arguments) -> Arg
 def _gentle_changes(param: Param) -> list[Change]:
     of_tensor = [_other_size, _other_rank, _other_dtype]
     if set(param.dtypes) & set(dtypes.INTEGERS):
-        of_tensor.append(_other_element)
+        of_tensor += [_other_element, _like_another_element]
     by_kind: dict[Kind, list[Change]] = {
         Kind.BOOL: [_opposite],
         Kind.INT: [_nearby, _negative],
@@ -244,6 +244,14 @@ def _other_element(rng: Rng, tensor: Array) -> Array:
     highest = min(int(tensor.max()), 2**62)
     beyond = rng.pick(-1, 0, highest + 1, highest + 2, -highest - 2, *_OVERFLOWING[:2])
     return _with_element(rng, tensor, beyond)
+
+
+def _like_another_element(rng: Rng, tensor: Array) -> Array:
+    """Which makes indices repeat, offsets fall, and ranges overlap."""
+    if tensor.size == 0 or tensor.dtype.kind not in "biu":
+        return tensor
+    other = int(tensor.flat[rng.between(0, tensor.size - 1)])
+    return _with_element(rng, tensor, int(_within_int64(other + rng.pick(-1, -1, 0, 1))))
 
 
 def _with_element(rng: Rng, tensor: Array, value: int) -> Array:

@@ -52,6 +52,21 @@ def integers_with_ends(
     return values
 
 
+def rounding_ties(np_rng: np.random.Generator, dtype: str, shape: Sequence[int]) -> Array:
+    """The float32 at and next to the midpoints of neighbouring floats of `dtype`. The first are
+    where it turns zero, denormal and infinite, and the others have every exponent."""
+    limits, count = finfo(NUMPY_DTYPES[dtype]), math.prod(shape)
+    tiny, least, eps = map(float, (limits.smallest_normal, limits.smallest_subnormal, limits.eps))
+    top = 2.0 ** (limits.maxexp - 1)
+    ends = [least / 2, 1.5 * least, tiny - least / 2, tiny + least / 2, (2 - eps / 2) * top]
+    exponents = np_rng.integers(limits.minexp - limits.nmant, limits.maxexp, count)
+    units = np.maximum(np.ldexp(eps, exponents), least)
+    ties = (np.ldexp(np_rng.uniform(1, 2, count), exponents) // units + 0.5) * units
+    middles = np.concatenate([ends, ties]).astype(np.float32)
+    beside = (middles.view(np.int32)[:, None] + np.int32([-1, 0, 1])).view(np.float32)
+    return np.resize(np.hstack([beside, -beside]), tuple(shape))
+
+
 def restyled(style: Style, rng: Rng, array: Array) -> Array:
     """A new row-major array. Each half of a complex number takes the style by itself."""
     if array.dtype.kind == "c":

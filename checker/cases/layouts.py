@@ -11,6 +11,9 @@ from opforge.core.arrays import Array
 
 from .rng import Rng
 
+FAR_APART = "far apart"  # it takes much memory, so it has calls of its own and is never picked
+_FAR_STRIDE, _MOST_FAR_ROWS = 2**15 + 3, 16
+
 
 def in_order(array: Array, order: list[int]) -> Array:
     return array.transpose(order).copy().transpose(np.argsort(order))
@@ -42,6 +45,20 @@ def sliced(rng: Rng, array: Array) -> Array:
     part: Array = whole[(*map(slice, margins, whole.shape, steps), ...)]
     part[...] = array
     return part
+
+
+def far_apart(rng: Rng, array: Array) -> Array:
+    """A few rows of a very wide matrix, whose stride no 16-bit integer holds."""
+    short = [dim for dim, n in enumerate(array.shape) if 1 < n <= _MOST_FAR_ROWS]
+    if not short or array.size == 0:
+        return sliced(rng, array)
+    dim = rng.pick(*short)
+    rows = np.moveaxis(array, dim, 0)
+    width = array.size // len(rows)
+    matrix = _filler(array, [len(rows), max(_FAR_STRIDE, width + 1)])
+    part = matrix[:, :width].reshape(rows.shape)
+    part[...] = rows
+    return np.moveaxis(part, 0, dim)
 
 
 def reversed_(rng: Rng, array: Array) -> Array:

@@ -21,7 +21,7 @@ from ..traits import MOVING_FAMILIES, has_free_order
 from . import lines
 from .contents import MOST_EDGES, STYLES
 from .hints import hint_of, tuned_choices
-from .layouts import LAYOUTS, WRITABLE_LAYOUTS
+from .layouts import FAR_APART, LAYOUTS, WRITABLE_LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import BROADCASTS, VECTOR_SIZES, Rng
 from .valid import accepted_dtypes, main_dtypes
@@ -75,7 +75,8 @@ def deal_round(op: OpDef, rng: Rng, number: int, only: str | None) -> list[Recip
         usable = _usable(order, index)
         partners = usable if only or usable != order else (*main_dtypes(op), *dtypes.ALL)
         is_in_turn = recipe.tuned is None and not recipe.covering
-        turn_or_none = first_turn + index if is_in_turn else None
+        own_turn = index if is_in_turn else recipe.turn
+        turn_or_none = None if own_turn is None else first_turn + own_turn
         recipe = replace(recipe, dtypes=tuple(dict.fromkeys(partners)), turn=turn_or_none)
         if recipe.values == "edges" and not recipe.dtype:
             dtype, turn, scalar = next(edges)
@@ -161,12 +162,17 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
 
 def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
     """Each choice of a hint's `tuned` comes as kernels are tuned for it, in a 16-bit dtype, and
-    with whatever is dealt. Those past the most wait for the next round."""
+    with whatever is dealt. The first two take turns, so a `pick` of two goes both ways. Those past
+    the most wait for the next round."""
     count = min(tuned_choices(hint_of(op)), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
-    plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in dealt]
+    usual = [replace(r, turn=2 * place) for place, r in enumerate(dealt)]
+    plain = [replace(r, dtype="float32", values="everyday", layout="contiguous") for r in usual]
     names = _deck(rng, dtypes.NARROW_FLOATS)
-    halves = [replace(r, dtype=next(names), values="off centre") for r in dealt]
+    halves = [
+        replace(r, turn=2 * place + 1, dtype=next(names), values="off centre")
+        for place, r in enumerate(dealt)
+    ]
     if 3 * count > 2 * _MOST_TUNED:  # then the 16-bit calls are those with a dealt layout
         return plain + halves
     return plain + [replace(r, layout="contiguous") for r in halves] + dealt
@@ -227,6 +233,15 @@ def _long_halves(op: OpDef, rng: Rng) -> list[Recipe]:
     return [replace(plain, dtype=name, focus=focus) for name, focus in pairs]
 
 
+def _past_16_bits(op: OpDef) -> list[Recipe]:
+    """Strides that a narrow integer loses, and rows as long where a copy shuffles vectors."""
+    far = [Recipe(Scale.BLOCKS, "", rank=rank, layout=FAR_APART) for rank in (3, 4)]
+    if op.schema.family != "copy":
+        return far
+    long = replace(_FEW_LONG_ROWS, dtype="float32", focus=Focus(33_001, Place.INNER, rows=9))
+    return [*far, replace(long, layout="transposed"), replace(long, layout="reversed")]
+
+
 def _special_numbers(op: OpDef, rng: Rng) -> list[Recipe]:
     """Each edge value meets a Scalar that is infinite, and one that is NaN."""
     if not _pairs_edges(op, "float32") or all(p.kind is not Kind.SCALAR for p in op.schema.params):
@@ -278,7 +293,7 @@ def _shapes(op: OpDef, rng: Rng, number: int, dtype_count: int) -> list[Recipe]:
         ranked(rng.pick(4, 5, 6)),
     ]
     along, across = _by_line(op, rng)
-    halves = _long_halves(op, rng)
+    halves, wide = _long_halves(op, rng), _past_16_bits(op)
     tiles = focused(None, places) + focused(None, ends)
     ranks = [ranked(rank, True) for rank in (0, 1, 2, 3, 4, 5, 6, 1, None, None, None, None)]
     has_pairs = any(_pairs_edges(op, name) for name in accepted_dtypes(op))
@@ -294,12 +309,12 @@ def _shapes(op: OpDef, rng: Rng, number: int, dtype_count: int) -> list[Recipe]:
         rng.shuffled(Recipe(Scale.BLOCKS, "", rank=rank) for rank in (3, 4, 4, 5)),
         _tuned(op, rng, number),
         _special_numbers(op, rng),
-        *(along, across, halves, tiles, ranks, edges, borderline, vectors),
+        *(along, across, halves, wide, tiles, ranks, edges, borderline, vectors),
     ]
     # Where there are too many, these give way in this order, each down to so many.
     giving_way = [(vectors, 2), (borderline, 10), (tiles, 7), (vectors, 0), (borderline, 7)]
     giving_way += [(ranks, 9), (tiles, 5), (edges, 4), (ranks, 7), (halves, 2), (across, 2)]
-    giving_way += [(borderline, 4), (edges, 2), (tiles, 0)]
+    giving_way += [(wide, 0), (borderline, 4), (edges, 2), (tiles, 0)]
     for group, fewest in giving_way:
         excess = len(head) + sum(map(len, groups)) - ROUND
         del group[max(fewest, len(group) - excess) :]

@@ -94,10 +94,12 @@ def _throughout(op: OpDef, rng: Rng, call: Candidate, free: list[Array]) -> Rest
 
 
 def _by_line(op: OpDef, rng: Rng, free: list[Array], largest: float) -> Restyle:
-    """The largest tensor takes the style. Of several, a mask is the last, and is 0 where kept."""
+    """The largest tensor takes the style, a float before an integer. Of several, a mask is the
+    last, and is 0 where kept."""
     wanted = str(rng.recipe.values)
     numbers = [t for t in free if t.dtype != bool and not _is_weight(op, t, free)]
-    main = max(numbers[::-1] if wanted in ADDITIVE_MASKS else numbers, key=np.size, default=None)
+    in_order = numbers[::-1] if wanted in ADDITIVE_MASKS else numbers
+    main = max(in_order, key=lambda tensor: (tensor.size, is_float(tensor)), default=None)
 
     def style(rng: Rng, tensor: Array) -> Array:
         if wanted in RUNS:

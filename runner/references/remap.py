@@ -24,12 +24,12 @@ def _sample(rng: np.random.Generator) -> dict[str, Any]:
 
     dtype = pick(np.int32, np.int64)
     table_rows = rng.choice([1, 2, 5, 17, 64, 700], pick(1, 2, 3, 5))
-    features = pick(1, 2, 3, 4, 9)
+    features = pick(*[1, 2, 3, 4, 9] * 5, 1100)  # the rules sort 1,024 at a time
     tables = rng.integers(len(table_rows), size=features).astype(np.int32)
     lengths = rng.choice([0, 1, 2, 3, 8, 33, 130], features).astype(np.int64)
-    lengths *= pick(*[1] * 12, 300)  # now and then, enough for threads
+    lengths *= pick(*[1] * 12, 300 if features < 10 else 1)  # now and then, enough for threads
     if rng.random() < 0.1:  # a table that is read ahead or hashed, and counts past 16 bits
-        table_rows, features = np.array([9000, 30]), 3
+        table_rows, features = np.array([pick(9000, 40_000), 30]), 3
         tables, lengths = np.array([0, 0, 1], np.int32), np.array([4500, 500, pick(9, 66_000)])
     edges = np.cumsum([pick(0, 0, 3), *table_rows], dtype=np.int64)
     total_rows = int(edges[-1]) + pick(0, 0, 2)

@@ -30,10 +30,10 @@ HINTS = {
                   [pick(5, 7, size() + 1, size() + 1) for _ in range(n)],
                   pick([1], [2], [pick(1, 2, 3) for _ in range(n)]), pick(False, False, True)],
             [2, between(20, 40), 1, 1, [3, 3], [between(9, 20), between(17, 30)], [1], False],
-            [1, 5, 1, pick(1, 2), [3, 3], [between(60, 75), between(60, 75)], [2], False],
+            [1, 5, 1, pick(1, 2), [3, 3], [between(185, 200), between(185, 200)], [2], False],
             [1, 4, 1, 1, [5, 7], [between(60, 80), between(90, 130)], [pick(1, 2)], False],
             [2, 3, 1, 1, [pick(4, 71)], [between(1100, 1500)], [1], True],
-            [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(20, 30), between(50, 80)], [2], False],
+            [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(185, 200), between(185, 200)], [2], False],
             [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
             [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
             [1, 1, between(64, 70), between(100, 110), [3, 3], [14, 14], [1], False],
@@ -44,6 +44,7 @@ HINTS = {
         sides = [groups * inputs, outputs] if transposed else [groups * outputs, inputs]
         weight = tensor(sides + kernel)
         input = tensor([images, groups * inputs] + space, weight.dtype)
+        input = laid_out(input, [0, 2, 3, 1]) if inputs >= 128 and weight.dtype != f32 else input
         bias = pick(None, tensor([groups * outputs], weight.dtype))
         padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
         dilation = tuned(pick([1], [1], [pick(1, 2) for _ in kernel]), [1])

@@ -3,11 +3,11 @@
 HINTS = {
     "_to_copy": """
         every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]
-        # Ties of each 16-bit float, and where float16 turns denormal and infinite.
-        self = tuned(self, ints([999], -8000, 8000, f32), ints([999], -1000, 1000, f32),
-                     uniform([999], -1e-4, 1e-4, f32), ints([999], 65470, 65560, f32))
+        # A stride of 0 keeps the conversion from using vectors.
+        self = tuned(self, ties([3000], f16), ties([3000], bf16),
+                     repeated(ties([3000, 1], f16), [3000, 3]), repeated(ties([3000, 1], bf16), [3000, 3]))
         dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),
-                      f16, bf16, f16, f16)
+                      f16, bf16)
     """,
     "copy copy_": "src = tensor(shrunk(self.shape))",
     "broadcast_to expand_copy": """
@@ -21,7 +21,8 @@ HINTS = {
     """,
     "unsqueeze_copy": "dim = pick(*range(-self.rank - 1, self.rank + 1))",
     "t_copy": """
-        self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]), [256, 1024]))
+        self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]),
+                            [256, 1024], [33_001, 9], [33_001, 3], [3, 33_001]))
     """,
     "permute_copy": "dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]",
     "narrow_copy": """

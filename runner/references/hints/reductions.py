@@ -5,6 +5,11 @@ HINTS = {
         n = (self.shape or [1])[dim]
         k = min(pick(0, 1, 2, 5, n // 2, n), n)
     """,
+    "cumsum": """
+        self = tuned(self, tensor([1100, 3], f64))  # which is summed in blocks
+        dim = tuned(dim, 0)
+        dtype = tuned(dtype, None)
+    """,
     "_softmax _log_softmax": "half_to_float = False",
     "native_layer_norm": """
         input = tensor(shape()[:3] + [size()])
@@ -51,7 +56,8 @@ HINTS = {
         compute_mode = pick(None, 0, 1, 2)
     """,
     "_pdist_forward": """
-        self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], [between(18, 22), between(520, 560)]))
-        p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf)
+        deep = [between(18, 22), between(520, 560)]
+        self = tensor(tuned([pick(0, 1, 2, 3, 5, 9, 34), size()], deep, deep, deep, deep, deep, [260, 3]))
+        p = tuned(pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf), 0.0, 1.0, 2.0, 3.0, inf, 2.0)
     """,
 }

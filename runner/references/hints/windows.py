@@ -3,11 +3,11 @@
 HINTS = {
     "avg_pool2d max_pool2d_with_indices": """
         kernel_size = tuned(pick([2], [3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)]),
-                            [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3])
+                            [3], [12, 13], [3], [2, 530], [130, 3], [40, 30], [2], [3], [3], [3], [3], [2])
         stride = tuned(pick([], [1], [2], [pick(1, 2, 3), pick(1, 2, 3)]),
-                       [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)])
+                       [2], [3], [pick(1, 2)], [3, 200], [9, 1], [9, 60], [1], [1, 2], [pick(1, 2)], [2], [1], [2])
         # With [2], the windows step over the one row that there is.
-        dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1])
+        dilation = tuned(pick([1], [1], [2], [pick(1, 2, 3), pick(1, 2, 5)]), [1], [1], [1], [1], [1], [1], [2], [2, 3], [2, 1], [1], [1], [1])
         padding = [k // 2 if dilation == [2] else pick(0, k // 2) for k in kernel_size]
         self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2, size() + 2]),
                      laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]),
@@ -15,7 +15,7 @@ HINTS = {
                      tensor([2, 5, between(30, 60), between(60, 120)]),
                      tensor([2, 7, between(1100, 1200)]), tensor([2, 150, 20]), tensor([1, 60, 700]),
                      tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),
-                     tensor([2, 11, 70]), tensor([1, 32800, 9]))
+                     tensor([2, 11, 70]), tensor([1, 32800, 9]), tensor([1, 3, 33_001]), tensor([33_001, 2, 3]))
     """,
     "max_pool2d_with_indices_backward": """
         kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])
@@ -54,7 +54,7 @@ HINTS = {
         input = tuned(tensor([pick(0, 1, 1, 2), pick(1, 3, 3, 10), size() + 1, size() + 1]),
                       tensor([2, between(13, 15), 9, 11]), tensor([2, between(5, 8), 9, 11]),
                       laid_out(tensor([2, between(33, 50), 9, 11]), [0, 2, 3, 1]),
-                      laid_out(tensor([1, between(520, 540), 3, 4]), [0, 2, 3, 1]))
+                      laid_out(tensor([1, between(520, 540), 8, 9]), [0, 2, 3, 1]))
         reach = tuned(pick(1, 1.5, 5), 1.2)
         grid = uniform([input.shape[0], *tuned([size(), size()], [7, between(10, 20)]), 2], -reach, reach, input.dtype)
         interpolation_mode = pick(0, 1, 2)
