@@ -157,6 +157,7 @@ MISTAKES = [
     ('= 2"', "= 2", '"self', "close the quote"),
     ("rules: |", "rules:", "out = new", "unless | follows their key"),
     ("args: ", "args:\xa0", None, "no-break space"),
+    ("    args: ", "    doc:\xa0Scales.\n    args: ", None, "line 3 has a no-break space"),
     ("map:", "formula:", "formula", "did you mean 'map'?"),
     ("map: out = self * by", "reduce: {over: 0, do: out = max(SUM(self), 1)}", "1)", "in quotes"),
     ("ops:\n", "", None, "indent an op's entry under 'ops:'"),

@@ -62,8 +62,9 @@ def test_a_tensors_name_cannot_add_a_line(capsys):
     )
 
 
-def test_a_terminal_that_knows_only_ascii(monkeypatch):
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])  # the latter under LC_ALL=C
+def test_a_terminal_that_knows_only_ascii(monkeypatch, errors):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", errors))
     assert main(["run", "neg", "2", "--backend", "reference", "--save", "é.npy"]) == 0
     assert rb"saved out to \xe9.npy" in sys.stdout.buffer.getvalue()
 
