@@ -46,9 +46,9 @@ HINTS = {
                         [ints(s, -self.shape[0], self.shape[0])])
     """,
     "index_put index_put_": """
-        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(17, 30)], [2], [1, 530], [1], [3, 5]))
+        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(17, 30)], [2], [1, 530], [1], [3, 5], [4, 37]))
         self = tuned(self, self, self, self, self, self, laid_out(self, [1, 0]))
-        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)])
+        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)], [250])
         picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
         mask = tensor(self.shape[:1], bool)
         indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
