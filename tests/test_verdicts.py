@@ -338,3 +338,20 @@ ops:
     x = np.linspace(-60, 2, 5000, dtype="f4")
     call = load_catalog(tmp_path / "ops.yaml").resolve("soft", (x,), {})
     assert verify(*call, get_backend("portable")).comparison.ok == is_ok
+
+
+USERS = load_catalog(Path(__file__).parents[1] / "benchmarks" / "mutations" / "users" / "ops.yaml")
+
+
+def test_a_cancellation_is_allowed_for_by_the_size_of_a_sliced_operand():
+    gate = np.linspace(-5.5, -4, 2000, dtype="f4")
+    call = USERS.resolve("geglu", (np.concatenate([gate, np.full_like(gate, 290)]),), {})
+    assert not verify(*call, get_backend("portable")).comparison.failed
+
+
+def test_a_float64_reference_may_sum_in_one_chain():
+    x, weight = (np.broadcast_to(-0.1, (rows, 65537)) for rows in (1, 3))
+    call = USERS.resolve("linear_silu", (x, weight, np.ones(3)), {})
+    exact = np.full((1, 3), 656.37)
+    assert verify(*call, Kernel(lambda *_: exact)).comparison.ok
+    assert verify(*call, Kernel(lambda *_: exact * (1 + 1e-10))).comparison.failed

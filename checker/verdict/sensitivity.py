@@ -19,8 +19,9 @@ from opforge.core.binding import Arguments
 from opforge.core.errors import BadInput
 from opforge.core.expr import Apply, Expr, Formula, Local, Number, parts_in
 from opforge.core.op import OpDef
+from opforge.core.tensor import Tensor
 from opforge.runner.backends.reference import unrounded
-from opforge.runner.references.error_scales import leaning
+from opforge.runner.references.error_scales import LONGEST_CHAIN, Adding, adding, leaning
 
 from ..tensors import floats_in
 from .bounds import STEP_ULPS, working_limits
@@ -45,16 +46,24 @@ def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) 
     centres = unrounded(op, arguments)
     slopes = [np.zeros(result.shape) for result in expected]
     probes: list[tuple[float, float]] = [(-1, SLACK)] * PROBES
+    highest: float = HIGHEST_RATIO
     if op.schema.family != "map":
+        terms = _most_terms(tensors, expected)
+        lean = leaning(terms)
+        if terms > LONGEST_CHAIN and all(x.dtype == np.float64 for x in floats_in(expected)):
+            # The reference has no digits to spare, and its own sum may be one long chain.
+            with adding(Adding.IN_ONE_CHAIN):
+                lean = leaning(terms)
+            highest = max(highest, 2 * lean)
         # A sum's equal terms all round one way. So does this probe, where random ones would cancel.
-        probes.append((1, leaning(_most_terms(tensors, expected))))
+        probes.append((1, lean))
     with np.errstate(all="ignore"):
         for least, weight in probes:
             moved = _probed(op, arguments, functools.partial(_nudged, nudge, least, rng), centres)
             for slope, before, after in zip(slopes, centres, moved, strict=True):
                 np.maximum(slope, weight * _size(after - before) / nudge, out=slope)
         return [
-            np.minimum(slope, HIGHEST_RATIO * np.maximum(_reach(tensors, result), _largest(result)))
+            np.minimum(slope, highest * np.maximum(_reach(tensors, result), _largest(result)))
             for slope, result in zip(slopes, expected, strict=True)
         ]
 
@@ -64,13 +73,21 @@ def with_hidden_cancellation(
 ) -> list[Array]:
     """No nudge shows a cancellation against a constant, as in x * (1 + tanh(x)). One that log1p or
     expm1 would avoid is allowed only as far as the reference has it too."""
+    tensors = _with_views(op, arguments)
     if external or not _cancels_needlessly(op.body.formula):
-        return [np.maximum(scale, 4 * _reach(floats_in(arguments), scale)) for scale in scales]
+        return [np.maximum(scale, 4 * _reach(tensors, scale)) for scale in scales]
     costs = _rounding_costs(op, arguments, np.dtype(np.float32), unrounded(op, arguments))
     return [
-        np.maximum(scale, np.fmin(cost, 4 * _reach(floats_in(arguments), scale)))
+        np.maximum(scale, np.fmin(cost, 4 * _reach(tensors, scale)))
         for scale, cost in zip(scales, costs, strict=True)
     ]
+
+
+def _with_views(op: OpDef, arguments: Arguments) -> list[Array]:
+    """The floats, and the views of them that a map reads, such as each half of a row."""
+    operands = op.plan(arguments).operands.values() if op.schema.family == "map" else ()
+    views = [each.data for each in operands if isinstance(each, Tensor) and each.data is not None]
+    return floats_in(arguments) + floats_in(views)
 
 
 def _cancels_needlessly(formula: Formula | None) -> bool:
