@@ -347,7 +347,8 @@ def test_each_tuned_choice_comes_as_plain_float32_and_in_16_bits(own_op):
     hint = "x = tuned(x, tensor([3, 701]), laid_out(tensor([3, 703]), [1, 0]))"
     tensors = [call["x"] for call in calls_of(own_op("x: Real", sample=hint))]
     for shape, strides in {(3, 701): (2804, 4), (3, 703): (4, 12)}.items():
-        first, second, _ = [x for x in tensors if np.shape(x) == shape]
+        first, second, third, _ = [x for x in tensors if np.shape(x) == shape]
+        assert min(third.strides) > third.itemsize
         assert (first.dtype, first.strides) == (np.float32, strides)
         assert is_float(second) and second.itemsize == 2
         assert np.isfinite(first).all()

@@ -77,6 +77,7 @@ OPS_OF_FILE = {
     "runtime/noise": ["rand"],
     "runtime/rectangle": ["t_copy", "permute_copy", "cat"],
     "runtime/reduce": ["sum.dim_IntList", "max.dim"],
+    "runtime/reduce_positions": ["max.dim", "min.dim"],
     "runtime/reducers": ["sum.dim_IntList", "max.dim", "native_group_norm"],
     "runtime/rules": ["sub.Tensor", "index_select", "view_copy", "split_with_sizes_copy.out"],
     "runtime/shares": ["avg_pool2d", "scatter_add"],

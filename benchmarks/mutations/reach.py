@@ -35,8 +35,9 @@ from opforge.runner.catalog import load_catalog
 Reached = dict[str, dict[str, list[bool]]]
 Place = tuple[Path, int]
 
-# The last -O counts. Nothing is inlined, so that a line has the same branches in every build.
-COUNTING = "-O0 -Dalways_inline=unused --coverage -fprofile-update=atomic"
+# The last -O counts. Nothing is inlined, so that a line has the same branches in every build, and
+# a function that no op calls is counted too.
+COUNTING = "-O0 -Dalways_inline=unused -fkeep-inline-functions --coverage -fprofile-update=atomic"
 
 
 def either(a: list[bool], b: list[bool]) -> list[bool]:

@@ -16,7 +16,7 @@ from opforge.core.schema import Kind, Param
 from ..tensors import is_float, map_tensors, tensors_in
 from .candidate import Candidate, planned_results
 from .hints import Retry
-from .layouts import FAR_APART, LAYOUTS, WRITABLE_LAYOUTS, far_apart
+from .layouts import LAYOUTS, THROUGHOUT, WRITABLE_LAYOUTS
 from .rng import Rng
 from .values import with_values
 
@@ -78,8 +78,8 @@ def _with_layouts(rng: Rng, arguments: Arguments, params: list[Param]) -> Argume
         bare = rng.recipe.bare
         if tensor.ndim == 0 and may_be_number and (rng.happens(0.4) if bare is None else bare):
             return float(tensor) if is_float(tensor) else tensor.item()
-        if wanted == FAR_APART:
-            return far_apart(rng, tensor)
+        if wanted in THROUGHOUT:
+            return THROUGHOUT[wanted](rng, tensor)
         layouts = WRITABLE_LAYOUTS if param.mutable else LAYOUTS
         if tensor is not surely and rng.happens(0.3):
             return tensor

@@ -11,7 +11,6 @@ from opforge.core.arrays import Array
 
 from .rng import Rng
 
-FAR_APART = "far apart"  # it takes much memory, so it has calls of its own and is never picked
 _FAR_STRIDE, _MOST_FAR_ROWS = 2**15 + 3, 16
 
 
@@ -61,6 +60,13 @@ def far_apart(rng: Rng, array: Array) -> Array:
     return np.moveaxis(part, 0, dim)
 
 
+def stepped(rng: Rng, array: Array) -> Array:
+    """No stride is 1."""
+    part: Array = _filler(array, [*array.shape, rng.pick(2, 3)])[..., 0]
+    part[...] = array
+    return part
+
+
 def reversed_(rng: Rng, array: Array) -> Array:
     flips = (*(slice(None, None, rng.pick(-1, -1, 1)) for _ in array.shape), ...)
     return array[flips].copy()[flips]
@@ -88,3 +94,5 @@ WRITABLE_LAYOUTS: dict[str, Layout] = {
     "unaligned": unaligned,
 }
 LAYOUTS = {**WRITABLE_LAYOUTS, "repeated": repeated}
+# These have calls of their own, in which every tensor takes them.
+THROUGHOUT: dict[str, Layout] = {"far apart": far_apart, "stepped": stepped}

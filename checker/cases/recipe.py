@@ -51,7 +51,7 @@ class Recipe:
     broadcast: tuple[str, str] | None = None  # a key of `rng.BROADCASTS` for each operand
     values: str | None = None  # of `contents.STYLES` or `values.BY_LINE`; None keeps to one answer
     mask: str | None = None  # a key of `lines.MASKS`, for bool tensors
-    layout: str | None = None  # a key of `layouts.LAYOUTS`
+    layout: str | None = None  # a key of `layouts.LAYOUTS` or `layouts.THROUGHOUT`
     number: float | None = None  # for the first Scalar argument
     bare: bool | None = None  # whether Python numbers stand for 0-d tensors
     tuned: int | None = None  # which of the choices of a hint's `tuned`

@@ -21,7 +21,7 @@ from ..traits import MOVING_FAMILIES, has_free_order
 from . import lines
 from .contents import MOST_EDGES, STYLES
 from .hints import hint_of, tuned_choices
-from .layouts import FAR_APART, LAYOUTS, WRITABLE_LAYOUTS
+from .layouts import LAYOUTS, WRITABLE_LAYOUTS
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import BROADCASTS, VECTOR_SIZES, Rng
 from .valid import accepted_dtypes, main_dtypes
@@ -162,8 +162,8 @@ def _edge_recipes(order: tuple[str, ...]) -> Iterator[tuple[str, int, float | No
 
 def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
     """Each choice of a hint's `tuned` comes as kernels are tuned for it, in a 16-bit dtype, and
-    with whatever is dealt. The first two take turns, so a `pick` of two goes both ways. Those past
-    the most wait for the next round."""
+    with no stride of 1. The first two take turns, so a `pick` of two goes both ways. Those past the
+    most wait for the next round."""
     count = min(tuned_choices(hint_of(op)), _MOST_TUNED)
     dealt = [Recipe(Scale.VECTOR, "", tuned=number * count + choice) for choice in range(count)]
     usual = [replace(r, turn=2 * place) for place, r in enumerate(dealt)]
@@ -175,7 +175,9 @@ def _tuned(op: OpDef, rng: Rng, number: int) -> list[Recipe]:
     ]
     if 3 * count > 2 * _MOST_TUNED:  # then the 16-bit calls are those with a dealt layout
         return plain + halves
-    return plain + [replace(r, layout="contiguous") for r in halves] + dealt
+    stepped = [replace(r, layout="stepped") for r in dealt]
+    others = dealt if count < 4 else []  # with few choices, there is room for a dealt layout too
+    return plain + [replace(r, layout="contiguous") for r in halves] + stepped + others
 
 
 def _is_elementwise(op: OpDef) -> bool:
@@ -235,7 +237,7 @@ def _long_halves(op: OpDef, rng: Rng) -> list[Recipe]:
 
 def _past_16_bits(op: OpDef) -> list[Recipe]:
     """Strides that a narrow integer loses, and rows as long where a copy shuffles vectors."""
-    far = [Recipe(Scale.BLOCKS, "", rank=rank, layout=FAR_APART) for rank in (3, 4)]
+    far = [Recipe(Scale.BLOCKS, "", rank=rank, layout="far apart") for rank in (3, 4)]
     if op.schema.family != "copy":
         return far
     long = replace(_FEW_LONG_ROWS, dtype="float32", focus=Focus(33_001, Place.INNER, rows=9))

@@ -39,16 +39,17 @@ HINTS = {
     """,
     "index.Tensor": """
         self = tuned(tensor([size() + 1] + shape()[:3]), tensor([9, 2], u8), tensor([9, 3], i8),
-                     tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]))
+                     tensor([9, 3]), tensor([9, 7]), tensor([40, between(65, 90)]),
+                     laid_out(tensor([3, 4, 9, 5]), [1, 0, 2, 3]))
         s = tuned(shape()[:2], [between(520, 600)])
         picks = [pick(None, ints(shrunk(s), -n, n), ints(s, -n, n)) for n in self.shape[:pick(1, 2, 3)]]
         indices = tuned(pick(picks, picks, picks[:1] + [tensor(self.shape[1:2], pick(bool, u8))], [tensor(self.shape[:pick(1, 2)], bool)]),
-                        [ints(s, -self.shape[0], self.shape[0])])
+                        [None, None, ints(s, -9, 9)] if self.rank == 4 else [ints(s, -self.shape[0], self.shape[0])])
     """,
     "index_put index_put_": """
-        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(17, 30)], [2], [1, 530], [1], [3, 5], [4, 37]))
+        self = tensor(tuned([size() + 1] + shape()[:3], [40, between(65, 90)], [3, between(17, 30)], [2], [1, 530], [1], [3, 5], [4, 37], [70_001]))
         self = tuned(self, self, self, self, self, self, laid_out(self, [1, 0]))
-        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)], [250])
+        s = tuned(shape()[:2], [between(1500, 1600)], [between(900, 1000)], [30, 31], [between(260, 280)], [1], [between(900, 1000)], [250], [90_001])
         picks = [tuned(pick(None, ints(s, -n, n), ints(s, -n, n)), ints(s, -n, n)) for n in self.shape[:tuned(pick(1, 2, 3), 1)]]
         mask = tensor(self.shape[:1], bool)
         indices = tuned(pick(picks, picks, picks, [mask], [mask, *[ints([], -n, n) for n in self.shape[1:2]]]), picks)
