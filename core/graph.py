@@ -31,6 +31,7 @@ class Step:
     module: str = ""  # in a model, the path of the module that made the call
     is_random: bool = False  # its seed changes from call to call; see seeds.py
     assertion: str | None = None  # a model's message, if the step is there only to refuse
+    within: str = ""  # the composed ops that it is a step of, as their refusals start: "a: b: "
 
     @staticmethod
     def of(
@@ -86,9 +87,9 @@ class Step:
             if self.assertion is not None and isinstance(error, OpError):
                 where = f" in {place}" if place else ""
                 raise OpError(f"the model's assertion{where} fails: {self.assertion}") from None
-            if not place:
+            if not (place or self.within):
                 raise
-            raise type(error)(f"{place}: {error}") from None
+            raise type(error)(f"{place}{': ' if place else ''}{self.within}{error}") from None
 
 
 @dataclass(frozen=True)
@@ -134,14 +135,19 @@ def last_uses(uses: Sequence[Sequence[Value]], kept: Iterable[Value] = ()) -> li
     return finished[::-1]
 
 
-def program_of_call(op: OpDef, arguments: Arguments) -> tuple[Graph, list[Array]]:
-    """One call as a program, and the arrays that are its inputs. It outputs the new results."""
+def program_of_call(
+    op: OpDef, arguments: Arguments, keeps_strides: bool = False
+) -> tuple[Graph, list[Array]]:
+    """One call as a program, and the arrays that are its inputs. It outputs the new results.
+    Its inputs are row-major, unless it `keeps_strides`."""
     inputs: dict[Tensor, Array] = {}
 
     def as_input(param: Param, place: Place, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
         tensor = Tensor.dense(list(value.shape), value.dtype.name)
+        if keeps_strides:
+            tensor.strides = [step // value.itemsize for step in value.strides]
         tensor.name = param.name if place[1] is None else f"{param.name}_{place[1]}"
         tensor.data = value if op.schema.shapes_read_data else None
         inputs[tensor] = value

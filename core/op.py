@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from .binding import Arguments, Place, with_tensors
 from .checks import Plan
 from .errors import BadInput, Location, OpError, SourceError, Unsupported
 from .paths import REGISTRY
-from .refusals import ABSENT, NoData, Refusal
+from .refusals import ABSENT, NoData, Refusal, UnknownData
 from .schema import Kind, Param, Schema
 from .tensor import Tensor
 
@@ -28,10 +28,21 @@ if TYPE_CHECKING:
 Locate = Callable[[Path, str, str, int, int], Location]
 
 
+class Ops(Protocol):
+    def op(self, name: str) -> OpDef: ...
+
+
 class OpDef:
     def __init__(
-        self, files: Sequence[Path], registry: Path, line: int, defs: str, locate: Locate
+        self,
+        files: Sequence[Path],
+        registry: Path,
+        line: int,
+        defs: str,
+        locate: Locate,
+        catalog: Ops,
     ) -> None:
+        self.catalog = catalog  # the ops that its entry may name, by their full names
         self._locate = locate
         self.files = files  # those in one folder belong to the target that it is named after
         self.registry = registry
@@ -113,15 +124,18 @@ class OpDef:
         """Fills a new plan, and gives it back."""
         try:
             self._plan(plan, described)
-        except Refusal as refusal:
-            if isinstance(refusal, NoData) and not plan.has_data:
-                cause = "its result's shape depends on data, and a program's shapes are fixed"
-                raise Unsupported(f"{self.schema.short_name}: {cause}") from None
-            raise OpError(f"{self.schema.short_name}: {refusal}") from None
-        except MemoryError:
-            cause = "the call needs more memory than is available (a limit)"
-            raise OpError(f"{self.schema.short_name}: {cause}") from None
+        except (Refusal, MemoryError) as error:
+            raise self._refusal(error, plan) from None
         return plan
+
+    def _refusal(self, error: Refusal | MemoryError, plan: Plan) -> Exception:
+        name = self.schema.short_name
+        if isinstance(error, MemoryError):
+            return OpError(f"{name}: the call needs more memory than is available (a limit)")
+        if isinstance(error, NoData) and not plan.has_data:
+            cause = "its result's shape depends on data, and a program's shapes are fixed"
+            return Unsupported(f"{name}: {cause}")
+        return (UnknownData if isinstance(error, NoData) else OpError)(f"{name}: {error}")
 
     def described(self, arguments: Arguments) -> dict[str, Any]:
         """The arguments as generated Python takes them."""

@@ -4,7 +4,7 @@ when an op's own rules miss something. templates/c/runtime/rules_tensors.c is th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +88,7 @@ class Plan:
     normalised: dict[str, Any] = field(default_factory=dict)
     # Calls add_window and add_weight. That takes time, so it waits until a backend asks.
     list_windows: Callable[[], None] | None = None
+    steps: Any = None  # of a composed op: its `Steps`
     _windows: list[list[Window]] = field(default_factory=list)
 
     def note(self, name: str, value: object) -> None:
@@ -151,3 +152,17 @@ class Plan:
             self.list_windows()
             self.list_windows = None
         return self._windows
+
+
+class Replan(Plan):
+    """Hands out an earlier plan's results, which later steps know by identity."""
+
+    def __init__(self, earlier: Sequence[Tensor | None]) -> None:
+        super().__init__(has_data=False)
+        self._earlier = iter(earlier)
+
+    def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
+        made, earlier = super().new(shape, dtype, dim_order), next(self._earlier, None)
+        if earlier and (str(earlier), earlier.strides) == (str(made), made.strides):
+            self.outputs[-1] = earlier
+        return self.outputs[-1]

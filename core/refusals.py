@@ -23,6 +23,10 @@ class NoData(Refusal):
     """A rule reads values that the caller does not have."""
 
 
+class UnknownData(OpError):
+    """`NoData`, once it has the op's name."""
+
+
 def _shown(value: Any) -> str:
     if value is ABSENT:
         return "None"

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 
-from .checks import Plan
 from .errors import Unsupported
 from .graph import Graph, Step
 from .op import OpDef
-from .tensor import Tensor
+from .plan import Replan
 
 _BITS = 2**64 - 1
 
@@ -57,22 +55,8 @@ def redrawn(program: Graph, draw: int) -> Graph:
 def _reseeded(step: Step, draw: int) -> Step:
     arguments = step.arguments | {"seed": seed_in(draw, step)}
     with step.blamed():
-        plan = step.op.run_rules(_Replan(step.plan.outputs), step.op.described(arguments))
+        plan = step.op.run_rules(Replan(step.plan.outputs), step.op.described(arguments))
         if plan.outputs != step.plan.outputs:
             cause = "its results' shapes depend on the seed"
             raise Unsupported(f"{step.op.schema.short_name}: {cause}")
     return replace(step, arguments=arguments, plan=plan)
-
-
-class _Replan(Plan):
-    """Hands out an earlier plan's results, which later steps know by identity."""
-
-    def __init__(self, earlier: Sequence[Tensor]) -> None:
-        super().__init__(has_data=False)
-        self._earlier = iter(earlier)
-
-    def new(self, shape: list[int], dtype: str, dim_order: list[int]) -> Tensor:
-        made, earlier = super().new(shape, dtype, dim_order), next(self._earlier, None)
-        if earlier and (str(earlier), earlier.strides) == (str(made), made.strides):
-            self.outputs[-1] = earlier
-        return self.outputs[-1]

@@ -31,3 +31,13 @@ ops:
     map: turned = halves * c + other * (s if is_second else -s)
     sample: x = tensor(shape()[:2] + [cos.shape[0], 2 * cos.shape[1]])
     reference: references.py:rotary
+
+  acme::capped_attention:
+    doc: Attention whose scores are squashed into (-cap, cap), as in Gemma 2.
+    args: "q: Float[H, T, D], k: Float[H, S, D], v: Float[H, S, E], cap: float = 50.0"
+    rules: out = new([H, T, E], q.dtype)
+    compose: |
+      scores = bmm(q, permute_copy(k, [0, 2, 1]))
+      capped = mul.Scalar(tanh(div.Scalar(scores, cap)), cap)
+      out = bmm(_softmax(capped, -1, False), v)
+    reference: references.py:capped_attention

@@ -15,3 +15,9 @@ def swiglu(gate, up):
 def rotary(x, cos, sin):
     first, second = np.split(x, 2, axis=-1)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def capped_attention(q, k, v, cap):
+    capped = np.tanh(q @ k.transpose(0, 2, 1) / cap) * cap
+    weights = np.exp(capped - capped.max(axis=-1, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axis=-1, keepdims=True) @ v

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from opforge.core.errors import Mistake, SourceError
 from opforge.core.paths import REGISTRY
 from opforge.core.schema import NO_BODY, Kind, Schema
 
+from .compose.body import read_composition
+from .compose.callees import Callees
 from .families import analyze_family
 from .folds import Signatures, read_folds
 from .model import AnalysedOp, identifier_of
@@ -22,6 +25,7 @@ from .registry.source import read_text
 from .registry.template_files import template_sources
 from .registry.yaml_file import YamlFile
 from .rules import ir
+from .rules.budget import MAX_CALLS
 from .rules.defs import DefCalls, Definitions, Lowered, read_defs
 from .rules.op_rules import OpRules
 from .rules.tidy import without_checks, without_unused
@@ -42,28 +46,61 @@ def analyze(path: Path) -> Analysis:
     sources = [each.defs for each in (built_in, registry) if each and each.defs]
     # Some file systems ignore case.
     taken = {identifier_of(e.name).lower(): e for e in built_in.entries} if built_in else {}
-    everything = [*taken.values(), *registry.entries]
-    signatures = Signatures(everything)
-    ops = []
-    lowered: Lowered = {}
     for entry in registry.entries:
         other = taken.setdefault(identifier_of(entry.name).lower(), entry)
         if other is not entry:
             cause = f"{entry.name} clashes with {other.name} at {other.location}"
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
+    analyser = _Analyser(definitions, built_in.entries if built_in else (), registry.entries, path)
+    ops = [analyser.op(entry.name) for entry in registry.entries]
+    return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
+
+
+class _Named(SourceError):
+    """One that names the entry that it is in."""
+
+
+class _Analyser:
+    """Analyses each op once, and when a step first calls it if that is sooner."""
+
+    def __init__(
+        self, definitions: Definitions, built_in: Sequence[Entry], own: Sequence[Entry], path: Path
+    ) -> None:
+        self._definitions, self._folder = definitions, path.parent
+        self._built_in, self._all = Signatures(built_in), Signatures([*built_in, *own])
+        self._lowered: Lowered = {}
+        self._ops: dict[str, AnalysedOp] = {}
+        self._callers: list[str] = []
+
+    def op(self, name: str) -> AnalysedOp:
+        if name in self._callers:
+            circle = " calls ".join([*self._callers[self._callers.index(name) :], name])
+            raise Mistake(f"{circle}, and steps have no recursion")
+        if len(self._callers) > MAX_CALLS:
+            raise Mistake(f"composed ops may be nested at most {MAX_CALLS} deep (a limit)")
+        if name not in self._ops:
+            self._callers.append(name)
+            self._ops[name] = self._analysed(self._all.entries[name])
+            self._callers.pop()
+        return self._ops[name]
+
+    def _analysed(self, entry: Entry) -> AnalysedOp:
+        signatures = self._built_in if entry.name in self._built_in.entries else self._all
+        callees = Callees(entry.name, signatures, self.op)
         try:
-            op = _analyze_entry(entry, DefCalls(definitions, lowered), signatures)
+            op = _analyze_entry(entry, DefCalls(self._definitions, self._lowered), callees)
             if "template" in entry.fields:
-                op = replace(op, templates=tuple(template_sources(entry, path.parent).items()))
-            ops.append(op)
+                op = replace(op, templates=tuple(template_sources(entry, self._folder).items()))
+            return op
+        except _Named:
+            raise
         except SourceError as error:
             name = entry.name.removeprefix("aten::")
-            raise SourceError(error.location, f"{name}: {error.cause}") from None
+            raise _Named(error.location, f"{name}: {error.cause}") from None
         except Mistake as mistake:
-            raise SourceError(entry.location, f"{entry.name}: {mistake}") from None
+            raise _Named(entry.location, f"{entry.name}: {mistake}") from None
         except RecursionError:
-            raise SourceError(entry.location, f"{entry.name}: nested too deep (a limit)") from None
-    return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
+            raise _Named(entry.location, f"{entry.name}: nested too deep (a limit)") from None
 
 
 @functools.lru_cache(maxsize=1)
@@ -72,13 +109,15 @@ def _built_in(text: str) -> tuple[Registry, Definitions]:
     return registry, read_defs(registry.defs, {}) if registry.defs else {}
 
 
-def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> AnalysedOp:
+def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp:
     params = read_signature(entry.fields["args"])
     rules = OpRules(defs, entry.fields["args"], params)
     rules.lower_all(entry.fields["rules"])
-    folds = read_folds(entry, rules, signatures)
+    folds = read_folds(entry, rules, callees.signatures)
     fold_reads = tuple(statement for fold in folds for statement in fold.reads)
     fold_rules = without_checks(tuple(rules.builder.statements), fold_reads)
+    steps = entry.fields.get("compose")
+    composition = read_composition(steps, rules, callees) if steps else None
     kernel = analyze_family(entry, rules)
     blocks = [tuple(rules.builder.statements), rules.data_rules, kernel.copies + kernel.tables]
     checks, data_rules, _ = without_unused(blocks, (value for _, value in kernel.operands))
@@ -120,6 +159,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, signatures: Signatures) -> Anal
         fold_functions,
         fold_rules,
         folds,
+        composition=composition,
     )
 
 

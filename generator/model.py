@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opforge.core.errors import Location
 from opforge.core.expr import Formula
@@ -74,6 +74,18 @@ class Fold:
 
 
 @dataclass(frozen=True)
+class Composition:
+    """A `compose` body."""
+
+    functions: tuple[ir.Function, ...]
+    rules: ir.Block  # the op's, with the values that only its steps need
+    steps: ir.Block
+    callees: tuple[str, ...]  # the ops that they call
+    refuses_data: bool  # one of those has rules that read data
+    size: int  # how many steps there are, with those of the callees
+
+
+@dataclass(frozen=True)
 class AnalysedOp:
     schema: Schema
     location: Location
@@ -85,6 +97,13 @@ class AnalysedOp:
     fold_rules: ir.Block  # as much of `rules` as the folds need
     folds: tuple[Fold, ...]
     templates: tuple[tuple[str, str], ...] = ()  # the registry's own, by name, with their text
+    composition: Composition | None = None
+
+    @property
+    def with_steps(self) -> AnalysedOp:
+        """With the rules that its steps follow."""
+        assert self.composition is not None
+        return replace(self, functions=self.composition.functions, rules=self.composition.rules)
 
     @property
     def identifier(self) -> str:

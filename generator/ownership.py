@@ -23,14 +23,14 @@ _READ_ONLY = ("flat", "expand", "strided")
 _READ_KEYS = ("onto", "index", "left", "right")
 
 
-class _Roots:
+class Roots:
     """The names of the arguments and results that each view in the builder looks into."""
 
-    def __init__(self, rules: OpRules) -> None:
+    def __init__(self, rules: OpRules, block: ir.Block | None = None) -> None:
         results = {result.value: result for result in rules.results}
         self._known: dict[ir.Expr, set[str]] = {}
         self.moves: list[tuple[str, set[str], set[str]]] = []  # primitive, sources, targets
-        for statement in ir.statements_in(tuple(rules.builder.statements)):
+        for statement in ir.statements_in(block or tuple(rules.builder.statements)):
             match statement:
                 case ir.Let(target) if target in results:
                     self._known[target] = {results[target].name}
@@ -48,6 +48,8 @@ class _Roots:
                 return {name}
             case ir.Apply(name, args) if name in _READ_ONLY:
                 return self.of(args[0]) | {f"{name}()"}
+            case ir.Apply("step" | "step_copy"):
+                return {"a step"}
             case ir.Apply("number"):
                 return {"constant()"}
             case ir.Apply(args=args) | ir.CallDef(args=args):
@@ -58,7 +60,7 @@ class _Roots:
 
 def check_ownership(rules: OpRules, kernel: Kernel) -> None:
     """Once the family's statements are in the builder. A routine is trusted with what it gets."""
-    roots = _Roots(rules)
+    roots = Roots(rules)
     if kernel.routine:
         given = set().union(*(roots.of(value) for _, value in kernel.values))
         for result in rules.results:
@@ -70,7 +72,7 @@ def check_ownership(rules: OpRules, kernel: Kernel) -> None:
     _check_reads(rules, kernel, roots)
 
 
-def _check_moves(rules: OpRules, kernel: Kernel, roots: _Roots) -> None:
+def _check_moves(rules: OpRules, kernel: Kernel, roots: Roots) -> None:
     writable = {name for name, param in rules.params.items() if param.mutable}
     new = {result.name for result in rules.results}
     written = set().union(*(roots.of(value) for key, value in kernel.values if key == "positions"))
@@ -87,7 +89,7 @@ def _check_moves(rules: OpRules, kernel: Kernel, roots: _Roots) -> None:
             raise Mistake(f"'to' leaves the result '{result.name}' unwritten")
 
 
-def _check_reads(rules: OpRules, kernel: Kernel, roots: _Roots) -> None:
+def _check_reads(rules: OpRules, kernel: Kernel, roots: Roots) -> None:
     """A result holds nothing until the kernel has written it."""
     read = {name: value for name, value in kernel.values if name in _READ_KEYS}
     if kernel.formula:  # a product stands in the formula as its own result

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opforge.core.binding import Arguments, bind, tensors_of
+from opforge.core.composed import ComposedOp
 from opforge.core.errors import BadInput, Location, OpError, did_you_mean
 from opforge.core.op import OpDef
 from opforge.core.paths import GENERATED, REGISTRY
@@ -27,7 +28,10 @@ def _locate(registry: Path, op: str, key: str, line: int, column: int) -> Locati
 class _Generated:
     """A folder of generated files that is known to match its registry."""
 
-    def __init__(self, registry: Path, stamp: str, committed: Path | None) -> None:
+    def __init__(
+        self, registry: Path, stamp: str, committed: Path | None, below: _Generated | None = None
+    ) -> None:
+        self._below = below  # the built-in ops, which a user's may name
         self.registry = registry
         self.stamp = stamp
         index = self._index(committed) if committed else None
@@ -40,9 +44,12 @@ class _Generated:
         self._ops: dict[str, OpDef] = {}
 
     def op(self, name: str) -> OpDef:
+        if name not in self.files and self._below:
+            return self._below.op(name)
         if name not in self._ops:
             files = [self.folder / file for file in self.files[name]]
-            self._ops[name] = OpDef(files, self.registry, self.lines[name], self.defs, _locate)
+            make = ComposedOp if any(file.parent.name == "steps" for file in files) else OpDef
+            self._ops[name] = make(files, self.registry, self.lines[name], self.defs, _locate, self)
         return self._ops[name]
 
     def _index(self, folder: Path) -> Any:
@@ -194,6 +201,6 @@ def load_catalog(registry: str | os.PathLike[str] | None = None) -> Catalog:
         _built_in[stamp] = _Generated(REGISTRY, stamp, GENERATED)
     parts = [_built_in[stamp]]
     if registry is not None and Path(registry).resolve() != REGISTRY:
-        parts.append(_Generated(Path(registry), fingerprint(Path(registry)), None))
+        parts.append(_Generated(Path(registry), fingerprint(Path(registry)), None, parts[0]))
         parts[-1].registry = Path(registry).absolute()
     return Catalog(parts, None if registry is None else Path(registry))

@@ -29,7 +29,10 @@ _FAMILIES = {
 
 
 def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
-    if entry.family == NO_BODY:
+    if "compute" in entry.fields and entry.family == "compose":
+        cause = "each step has its own dtype; drop 'compute', and call _to_copy(x, dtype=f32)"
+        raise SourceError(entry.fields["compute"].locate(), cause)
+    if entry.family in (NO_BODY, "compose"):
         return Kernel()
     if "compute" in entry.fields and entry.family in ("copy", "gather"):
         raise SourceError(

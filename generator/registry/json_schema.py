@@ -55,7 +55,8 @@ def _mapping(
 
 
 def _alone(name: str) -> dict[str, Any]:
-    return {"properties": {other: False for other in keys.FAMILIES if other != name}}
+    allowed = ("own", "compose") if name in ("own", "compose") else (name,)
+    return {"properties": {other: False for other in keys.FAMILIES if other not in allowed}}
 
 
 def _family(name: str) -> dict[str, Any]:

@@ -94,6 +94,11 @@ FAMILIES = {
         },
     ),
     "matmul": FamilyKeys("A formula around a matrix product.", "out = DOT(a, b)", _FORMULA),
+    "compose": FamilyKeys(
+        "Steps of other ops, as in a program. Beside `own`, they serve the other backends.",
+        "out = relu(mm(a, b))",
+        {"do": "The steps: assignments that include each result."},
+    ),
     "own": FamilyKeys(
         "Calls a hand-written routine.", "routine(out, x)", {"do": "The routine's call."}
     ),

@@ -27,7 +27,7 @@ class Entry:
     name: str  # with its namespace
     location: Location
     text: str
-    fields: Mapping[str, Snippet]
+    fields: Mapping[str, Snippet]  # with "compose", which may stand beside `own`
     family: str
     family_location: Location
     # A family given as plain text has it under "do"; `copy: []` has nothing.
@@ -124,6 +124,11 @@ def _entry(file: YamlFile, key: Node, body: Node) -> Entry:
         if required not in items:
             raise file.error(key, f"{written}: needs '{required}', as in `{example}`")
     families = [name for name in items if name in keys.FAMILIES]
+    texts = _snippets(file, {k: v for k, v in items.items() if k in keys.TEXTS}, written)
+    if "compose" in items:
+        texts["compose"] = _family_fields(file, *items["compose"], written)["do"]
+        if "own" in items:
+            families.remove("compose")
     if len(families) > 1:
         cause = f"has both {families[0]} and {families[1]}; keep one"
         raise file.error(items[families[1]][0], f"{written}: {cause}")
@@ -134,7 +139,7 @@ def _entry(file: YamlFile, key: Node, body: Node) -> Entry:
     return Entry(
         name=(written if "::" in written else f"aten::{written}").removesuffix(".default"),
         location=file.locate(key.start_mark),
-        fields=_snippets(file, {k: v for k, v in items.items() if k in keys.TEXTS}, written),
+        fields=texts,
         family=families[0] if families else NO_BODY,
         family_location=file.locate(family_key.start_mark),
         family_fields=_family_fields(file, family_key, family_body, written) if family_body else {},

@@ -13,6 +13,7 @@ from opforge.core.schema import Kind
 
 from . import ir
 from .budget import check_size
+from .step_primitives import BUILDERS, STEP_SPELLINGS
 
 BOOL, INT, FLOAT, SCALAR = Kind.BOOL, Kind.INT, Kind.FLOAT, Kind.SCALAR
 DTYPE, INTS, TENSOR, TENSORS = Kind.DTYPE, Kind.INTS, Kind.TENSOR, Kind.TENSORS
@@ -157,6 +158,10 @@ PRIMITIVES: dict[str, Primitive] = {
     "reduced_count": _function("reduced_count", INT),
     "require_row_result": _function("require_row_result", BOOL, refuses=True),
     "copy": Primitive(BOOL, "", "of_copy(&call->context, {1}, {0})"),
+}
+PRIMITIVES |= {
+    name: Primitive(*spellings, builds=name in BUILDERS)
+    for name, spellings in STEP_SPELLINGS.items()
 }
 _COMPLEMENTS = {"same_ints": "other_ints", "contains": "omits"}
 _COMPLEMENTS |= {second: first for first, second in _COMPLEMENTS.items()}

@@ -13,6 +13,7 @@ from .primitives import ATOM, COMPARISON, PRIMITIVES, Primitive, builds
 from .spellings import SPELLINGS
 
 INDENT = "    "
+_CALLS = ("rt.", "call.", "rule_", "the_steps.")
 _STORAGE = {Kind.INTS: "of_dims ", Kind.TENSOR: "of_tensor "}  # the C types that own their items
 
 
@@ -69,7 +70,7 @@ class PythonPrinter(Printer):
             case ir.Let(target, value) | ir.Assign(target, value):
                 yield f"{target.name} = {self.expr(value)}"
             case ir.Do(effect):
-                is_call = (text := self.expr(effect)).startswith(("rt.", "call.", "rule_"))
+                is_call = (text := self.expr(effect)).startswith(_CALLS)
                 yield text if is_call and text.endswith(")") else f"_ = {text}"
             case ir.If(condition, then, otherwise):
                 yield f"if {self.expr(condition)}:"

@@ -5,12 +5,14 @@ from .c import C
 from .glsl import GLSL
 from .mlir import MLIR
 from .python import PYTHON
+from .steps import STEPS
 from .tests import TESTS
 from .texture import TEXTURE
 
 TARGETS = (
     PYTHON,
     BODY,
+    STEPS,
     C,
     GLSL,
     TEXTURE,

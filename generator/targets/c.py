@@ -17,6 +17,8 @@ _PRINTER = CPrinter()
 def _headers(op: AnalysedOp) -> list[str]:
     """Those that only some rules need, so that other ops do not link their code."""
     bodies = [op.rules, op.data_rules, op.kernel.reads, *(each.body for each in op.functions)]
+    if op.composition and op.schema.family == "compose":
+        bodies.append(op.composition.steps)
     used = ir.primitives_in(*bodies)
     return sorted({header for name in used if (header := PRIMITIVES[name].header)})
 

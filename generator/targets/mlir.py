@@ -24,7 +24,7 @@ _MODULES = {
 
 
 def _files(op: AnalysedOp) -> dict[str, str]:
-    if op.schema.family == NO_BODY:
+    if op.schema.family in (NO_BODY, "compose"):
         return {}
     is_lacking = op.schema.family == "own" and (op.templates or op.kernel.routine not in _MODULES)
     template = "unsupported" if is_lacking else op.schema.family

@@ -8,10 +8,12 @@ from typing import Any, Literal, Protocol
 from opforge.core import dtypes
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.binding import Arguments
+from opforge.core.composed import ComposedOp, runs_as_steps
 from opforge.core.errors import Unsupported
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
-from opforge.core.schema import HAS_NO_BODY, NO_BODY
+from opforge.core.overlap import separated
+from opforge.core.schema import HAS_NO_BODY, NO_BODY, RULES_ALONE
 from opforge.core.seeds import redrawn
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
@@ -94,11 +96,33 @@ class Backend:
 
     def lacks(self, op: OpDef) -> str | None:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
-        return HAS_NO_BODY if op.schema.family == NO_BODY else self.lacks_kernel(op)
+        if op.schema.family in (NO_BODY, RULES_ALONE):
+            return HAS_NO_BODY if op.schema.family == NO_BODY else None
+        if not isinstance(op, ComposedOp) or not runs_as_steps(op, self.lacks_kernel):
+            return self.lacks_kernel(op)
+        lacking = ((callee, self.lacks(callee)) for callee in op.callees)
+        return next((f"for its step {o.schema.short_name}, {why}" for o, why in lacking if why), None)
 
     def lacks_kernel(self, op: OpDef) -> str | None:
         """Likewise, for an op of a family or with a routine of its own."""
         return None
+
+    def inlined(self, program: Graph, folds: bool = False) -> Graph:
+        """With steps in place of each composed op that has no kernel here."""
+        from ..passes.inline import inline
+
+        return inline(program, self.lacks_kernel, folds=folds)
+
+    def run_as_steps(self, op: OpDef, arguments: Arguments) -> Result:
+        """`run`, for such an op."""
+        from ..passes.inline import inline
+
+        apart = separated(op.schema, arguments)
+        op.plan(apart)
+        self.require(op)
+        program, inputs = program_of_call(op, apart)
+        program = inline(program, self.lacks_kernel, folds=True, is_checked=True)
+        return as_result(op, arguments, self.prepare(program)(inputs))
 
     def require(self, op: OpDef) -> None:
         if reason := self.lacks(op):

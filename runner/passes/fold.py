@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opforge.core.binding import bind
 from opforge.core.checks import Plan
 from opforge.core.errors import Location, OpError, SourceError
 from opforge.core.graph import Graph, Step
+from opforge.core.op import Ops
+from opforge.core.schema import RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
-
-if TYPE_CHECKING:
-    from ..catalog import Catalog
 
 MAX_FOLDS_PER_STEP = 100
 
@@ -41,13 +40,14 @@ class Change:
 
 
 @collector_paused()
-def fold(program: Graph, catalog: Catalog) -> tuple[Graph, list[Change]]:
+def fold(program: Graph, catalog: Ops) -> tuple[Graph, list[Change]]:
     folder = _Folder(program, catalog)
     steps = [kept for step in program.steps if (kept := folder.folded(step))]
     outputs = tuple(folder.replacements.get(tensor, tensor) for tensor in program.outputs)
     needed, kept_steps, unused = set(outputs), [], []
     for step in reversed(steps):
-        if step.writes() or step.assertion is not None or needed.intersection(step.plan.outputs):
+        refuses = step.assertion is not None or step.op.schema.family == RULES_ALONE
+        if step.writes() or refuses or needed.intersection(step.plan.outputs):
             needed.update(step.reads())
             kept_steps.append(step)
         else:
@@ -57,7 +57,7 @@ def fold(program: Graph, catalog: Catalog) -> tuple[Graph, list[Change]]:
 
 
 class _Folder:
-    def __init__(self, program: Graph, catalog: Catalog) -> None:
+    def __init__(self, program: Graph, catalog: Ops) -> None:
         self.catalog = catalog
         self.replacements: dict[Tensor, Tensor] = {}
         self.changes: list[Change] = []
@@ -92,7 +92,7 @@ class _Folder:
                 self._written.add(new)
 
     def _is_steady(self, step: Step) -> bool:
-        if step.is_random or step.assertion is not None:
+        if step.is_random or step.assertion is not None or step.op.schema.family == RULES_ALONE:
             return False
         return not self._written or self._written.isdisjoint([*step.reads(), *step.plan.outputs])
 

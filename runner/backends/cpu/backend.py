@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, Result
 from opforge.core.binding import Arguments, plain_default, plain_dtype
 from opforge.core.checks import Plan
+from opforge.core.composed import ComposedOp, Steps
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph
 from opforge.core.op import OpDef
@@ -31,6 +32,9 @@ from opforge.core.system.settings import thread_count
 from ..base import Backend, Redrawable, Shortcut
 from .build import C_FOLDER, Library, build
 from .toolchain import native_flags, python_headers
+
+if TYPE_CHECKING:
+    from .composed import ComposedCalls
 
 TUNED_FLAGS = (
     "-std=gnu11",
@@ -57,6 +61,7 @@ class NativeBackend(Backend):
         self.flags = (*TUNED_FLAGS, *native_flags()) if name == "cpu" else PORTABLE_FLAGS
         self.threads = thread_count() if name == "cpu" else 1
         self._kernels: dict[OpDef, Kernel] = {}
+        self._composed: dict[OpDef, ComposedCalls] = {}
 
     def shortcut(self, op: OpDef) -> Shortcut | None:
         return self._kernels.get(op)
@@ -98,7 +103,9 @@ class NativeBackend(Backend):
             # The Python checks say which build is needed, and refuse even with no compiler.
             plan = op.plan(plain)
             self.require(op)
-            if not returns_early(op, plan):
+            if isinstance(op, ComposedOp) and plan.steps:
+                result = self._run_composed(op, plan.steps, given)
+            elif not returns_early(op, plan):
                 result = self._load(op, plan.compute or "float32")(*given)
         for original, stand_in in stand_ins:
             original[...] = stand_in
@@ -106,6 +113,20 @@ class NativeBackend(Backend):
         final: Result = arguments[returned] if returned else result
         assert final is not NotImplemented, "the Python and the C checks disagree"
         return final
+
+    def _run_composed(self, op: ComposedOp, steps: Steps, given: tuple[Any, ...]) -> Any:
+        from .composed import ComposedCalls
+
+        calls = self._composed.setdefault(op, ComposedCalls(op, self))
+        is_fused = calls.is_fused(steps)
+        if not is_fused:
+            calls.link(steps)
+        kernel = self._kernels.get(op) or self._load(op, "float32", calls.library)
+        result = NotImplemented if is_fused else kernel(*given)
+        while is_fused and result is NotImplemented:  # another thread may take the program first
+            calls.add_program(_dispatcher.key_of(kernel, given[1]), given[1])
+            result = kernel(*given)
+        return result
 
     def library(self, source: Path, compute: str | None) -> Library:
         define = f"-DOF_COMPUTE=OF_{(compute or 'float32').upper()}"
@@ -123,9 +144,9 @@ class NativeBackend(Backend):
         return dict(zip(libraries, others, strict=True)), pool
 
     @delaying_fork()
-    def _load(self, op: OpDef, compute: str) -> Kernel:
+    def _load(self, op: OpDef, compute: str, wanted: Library | None = None) -> Kernel:
         global _dispatcher
-        libraries = [self.library(op.sources()["c"], compute)]
+        libraries = [wanted or self.library(op.sources()["c"], compute)]
         if _dispatcher is None:
             libraries.insert(0, _dispatcher_library())
         paths = build(libraries)
@@ -164,6 +185,7 @@ class NativeBackend(Backend):
             schema.returns_list,
             schema.shapes_read_data,
             self.threads,
+            self._composed[op].idle if op in self._composed else None,
         )
         return kernel
 

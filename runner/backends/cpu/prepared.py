@@ -12,6 +12,7 @@ from opforge.core.errors import OpError
 from opforge.core.graph import Graph
 from opforge.core.layout import Layout
 from opforge.core.schedule import Call, Node, Product, Schedule
+from opforge.core.schema import RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import constant_steps, fold_constants
@@ -32,6 +33,7 @@ MOST_KERNELS = 48  # if a program would need more of its own, only its larger st
 
 def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedule, list[str]]:
     """The nodes to launch, and a line for each constant step."""
+    program = backend.inlined(program, folds=True)
     for step in program.steps:
         with step.blamed():
             backend.require(step.op)
@@ -52,7 +54,9 @@ def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedul
 
 
 def _does_nothing(node: Node) -> bool:
-    return isinstance(node, Call) and returns_early(node.steps[0].op, node.steps[0].plan)
+    if not isinstance(node, Call) or (step := node.steps[0]).op.schema.family == RULES_ALONE:
+        return False
+    return returns_early(step.op, step.plan)
 
 
 def explained(program: Graph, backend: NativeBackend) -> list[str]:
@@ -70,7 +74,9 @@ class PreparedProgram:
     """`run_program` for one program. Threads may call it at the same time."""
 
     @collector_paused()
-    def __init__(self, program: Graph, backend: NativeBackend, least: int = LEAST_ELEMENTS) -> None:
+    def __init__(self, program: Graph, backend: NativeBackend, least: int = LEAST_ELEMENTS, *, holds_memory: bool = True) -> None:
+        """One that holds no memory only makes workspaces, for the dispatcher to run."""
+        self._holds_memory = holds_memory
         self._title = program.name
         self._written = [program.inputs.index(tensor) for tensor in program.written_inputs()]
         self._dtypes = [NUMPY_DTYPES[tensor.dtype] for tensor in program.inputs]
@@ -86,7 +92,7 @@ class PreparedProgram:
         check_fits(
             sum(layout.buffer.nbytes for layout in schedule.outputs), f"{self._title}: a run"
         )
-        self._idle = [self._new_workspace()]
+        self._idle = [self.new_workspace()] if holds_memory else []
         for array in program.constants.values():
             release(array)
 
@@ -97,7 +103,7 @@ class PreparedProgram:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = self._new_workspace()
+            workspace = self.new_workspace()
         try:
             given = [
                 _dense(array, dtype) for array, dtype in zip(inputs, self._dtypes, strict=True)
@@ -115,8 +121,8 @@ class PreparedProgram:
                 inputs[position][...] = given[position]
         return results
 
-    def _new_workspace(self) -> Workspace:
-        return Workspace(self._launches, self._arrays, self._placed, self._machine, self._title)
+    def new_workspace(self) -> Workspace:
+        return Workspace(self._launches, self._arrays, self._placed, self._machine, self._title, self._holds_memory)
 
 
 def _dense(array: Array, dtype: np.dtype[np.generic]) -> Array:

@@ -54,7 +54,8 @@ class Machine(NamedTuple):
 
 
 class Workspace(Packer):
-    """For one run at a time. `arrays` are the buffers that each run brings: inputs and results."""
+    """For one run at a time. `arrays` are the buffers that each run brings: inputs and results.
+    One that `holds_memory` has its own arena and scratch; otherwise the dispatcher lends those."""
 
     def __init__(
         self,
@@ -63,22 +64,29 @@ class Workspace(Packer):
         placed: tuple[Mapping[Buffer, int], int],
         machine: Machine,
         title: str,
+        holds_memory: bool,
     ) -> None:
         super().__init__()
         self._launches, self._library = launches, machine.library
         self._numbers = {buffer: number for number, buffer in enumerate(arrays)}
-        self._offsets, size = placed
-        check_fits(size, f"{title}: a run")
-        self._arena = aligned_bytes(size)
+        self._offsets, self.arena_bytes = placed
         self._patches: list[_Patch] = []
         self._seeds: list[tuple[Step, CValue]] = []  # of the random steps
         bound = self.array(_Launch, [self._bound(launch) for launch in launches])
         self._replay = _Replay(bound, self.array(_Patch, self._patches), *machine[1:])
         self._addresses = c_void_p * (len(arrays) + 1)
         self._check(self._library.of_replay_plan(ctypes.byref(self._replay)))
-        check_fits(self._replay.scratch_bytes, f"{title}: a run")
-        self._scratch = aligned_bytes(self._replay.scratch_bytes)
-        self._replay.scratch = self._scratch.ctypes.data
+        self.scratch_bytes: int = self._replay.scratch_bytes
+        if holds_memory:
+            check_fits(self.arena_bytes + self.scratch_bytes, f"{title}: a run")
+            self._arena = aligned_bytes(self.arena_bytes)
+            self._scratch = aligned_bytes(self.scratch_bytes)
+            self._replay.scratch = self._scratch.ctypes.data
+
+    def addresses(self) -> tuple[int | None, ...]:
+        """Of `of_replay_run`, the replay, and the replay's `scratch` and `message`."""
+        run, replay = ctypes.cast(self._library.of_replay_run, c_void_p), ctypes.addressof(self._replay)
+        return run.value, replay, replay + _Replay.scratch.offset, replay + _Replay.message.offset
 
     def run(self, arrays: Sequence[Array], seconds: Array | None, draw: int) -> None:
         """`seconds`, if given, gets the time of each launch."""

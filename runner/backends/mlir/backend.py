@@ -1,6 +1,6 @@
 """The `tosa` and `stablehlo` backends: a program is lowered whole, and its module is run.
 
-The module and a model's weights are kept while the program lives, so there is nothing to prepare.
+The module and a model's weights are kept while the program lives.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, Result, empty_array, total_bytes
 from opforge.core.binding import Arguments
+from opforge.core.composed import runs_as_steps
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
@@ -21,7 +22,7 @@ from opforge.core.overlap import separated
 from opforge.core.system.memory import check_fits
 from opforge.core.tensor import Tensor
 
-from ..base import Backend, as_result, check_inputs
+from ..base import Backend, Redrawable, as_result, check_inputs
 from . import Lowered
 from .dialects import require_tool
 from .ir.constants import has_denormals
@@ -44,14 +45,20 @@ class MlirBackend(Backend):
         return lacks(op, self.name)
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:
+        if runs_as_steps(op, self.lacks_kernel):
+            return self.run_as_steps(op, arguments)
         apart = separated(op.schema, arguments)
         op.plan(apart)
         results = self._run(*program_of_call(op, apart), late=[])
         return as_result(op, arguments, results)
 
+    def prepare(self, program: Graph) -> Redrawable:
+        return super().prepare(self.inlined(program, folds=True))
+
     def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
         """Rules that read data are checked in order: before the run for as long as they read only
         inputs, and from then on after it, but before any input is written."""
+        program = self.inlined(program)
         given = dict(zip(program.inputs, inputs, strict=True))
         given |= program.constants
         unchanged = set(given)

@@ -12,7 +12,7 @@ from opforge.core.arrays import Array, converted
 from opforge.core.errors import BadInput, Unsupported, did_you_mean
 from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
-from opforge.core.schema import HAS_NO_BODY, NO_BODY
+from opforge.core.schema import HAS_NO_BODY, NO_BODY, RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
 
@@ -31,8 +31,8 @@ _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 
 
 def lacks(op: OpDef, dialect: str) -> str | None:
-    if op.schema.family == NO_BODY:
-        return HAS_NO_BODY
+    if op.schema.family in (NO_BODY, RULES_ALONE):
+        return HAS_NO_BODY if op.schema.family == NO_BODY else None
     reason: str | None = getattr(op.module("mlir"), "LACKS", None)
     return reason and reason.replace("{dialect}", _BUILDERS[dialect].NAME)
 

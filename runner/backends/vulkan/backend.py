@@ -9,6 +9,7 @@ from typing import Any
 
 from opforge.core.arrays import Array, Result, total_bytes
 from opforge.core.binding import Arguments
+from opforge.core.composed import runs_as_steps
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
@@ -73,16 +74,19 @@ class VulkanBackend(Backend):
         return None if has_launcher(name) else f"{name} has no launcher in vulkan/buffers/launchers"
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:
+        if runs_as_steps(op, self.lacks_kernel):
+            return self.run_as_steps(op, arguments)
         apart = separated(op.schema, arguments)
         op.plan(apart)
         results = self.execute(*program_of_call(op, apart), checks_data=False, resident=Resident())
         return as_result(op, arguments, results)
 
     def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
-        return self._run_program(program, inputs, Resident())
+        return self._run_program(self.inlined(program), inputs, Resident())
 
     def prepare(self, program: Graph) -> Redrawable:
         """What a model computes from weights alone is computed here, on the device, once."""
+        program = self.inlined(program, folds=True)
         if program.constants:
             program, _ = fold_constants(program, self)
         resident = Resident(fuses=self.fuses)
@@ -91,6 +95,7 @@ class VulkanBackend(Backend):
     def explain(self, program: Graph) -> list[str]:
         from .buffers.fusion import scheduled
 
+        program = self.inlined(program, folds=True)
         program, lines = fold_constants(program, self) if program.constants else (program, [])
         return lines + (scheduled(program).explanation() if self.fuses else [])
 

@@ -20,6 +20,8 @@
 
 #include "plans.h"
 
+#include "programs.h"
+
 #include "kernel.h"
 
 static PyObject *backend_name, *default_backend;
@@ -129,14 +131,15 @@ static void free_kernel(PyObject *capsule) {
     PyMem_Free(k);
 }
 
-/* new_kernel(name, params, positional, returned, returns_list, shapes_read_data, threads) */
+/* new_kernel(name, params, positional, returned, returns_list, shapes_read_data, threads,
+ * programs) */
 static PyObject *new_kernel(PyObject *module, PyObject *args) {
     static PyMethodDef method = {"shortcut", (PyCFunction)(void (*)(void))call_shortcut,
                                  METH_FASTCALL, NULL};
     kernel k = {.description = args};
     PyObject *params;
-    if (!PyArg_ParseTuple(args, "UO!iippi", &k.name, &PyTuple_Type, &params, &k.positional,
-                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads))
+    if (!PyArg_ParseTuple(args, "UO!iippiO", &k.name, &PyTuple_Type, &params, &k.positional,
+                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads, &k.programs))
         return NULL;
     if ((k.param_count = (int)PyTuple_GET_SIZE(params)) > MOST_PARAMS)
         return PyErr_Format(op_error, "%U has more than %d parameters (a limit)", k.name,
@@ -174,6 +177,25 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* key_of(shortcut, plain arguments by name) -> the key of their program */
+static PyObject *key_of(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *shortcut, *given;
+    if (!PyArg_ParseTuple(args, "OO!", &shortcut, &PyDict_Type, &given)) return NULL;
+    const kernel *k = kernel_of(shortcut);
+    if (!k) return NULL;
+    matched m;
+    of_value values[MOST_PARAMS];
+    arena a;
+    arena_start(&a);
+    for (int i = 0; i < k->param_count; i++) m.given[i] = PyDict_GetItem(given, k->params[i].name);
+    PyObject *key = read_arguments(k, &m, values, &a)
+                        ? program_key(values, k->params, k->param_count)
+                        : PyErr_Format(PyExc_TypeError, "the arguments are not plain");
+    arena_free(&a);
+    return key;
+}
+
 /* configure(the dtypes' names in order, the dtype for a name or a type, OpError, check_fits) */
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
@@ -192,6 +214,7 @@ PyMODINIT_FUNC PyInit_opforge_dispatch(void) {
         {"new_kernel", new_kernel, METH_VARARGS, NULL},
         {"new_router", new_router, METH_VARARGS, NULL},
         {"add_build", add_build, METH_VARARGS, NULL},
+        {"key_of", key_of, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "opforge_dispatch", .m_size = -1,

@@ -1,6 +1,5 @@
 /* One call of one op: match and read the arguments, plan, allocate, run. Part of dispatch.c. */
 
-enum { MOST_PARAMS = 64 };
 /* Other Python threads may run during a call with a tensor this large. */
 enum { UNLOCKED_ELEMENTS = 16384 };
 enum { CHECKED_BYTES = 1 << 26 }; /* more than this is compared with the memory available */
@@ -22,6 +21,7 @@ typedef struct {
     build builds[OF_DTYPE_COUNT];
     build latest;
     plan_cache plans;
+    PyObject *programs; /* of a composed op, or None; see programs.h */
 } kernel;
 
 /* A call as Python made it. Every reference is borrowed. */
@@ -93,7 +93,7 @@ static of_entry_point plan(kernel *k, const of_value *values, of_call *call, are
                            bool is_checked, bool *is_stale) {
     if (k->shapes_read_data) return plan_afresh(k, values, call, a);
     int64_t words[KEY_WORDS];
-    plan_key key = {0, 0, words};
+    plan_key key = {0, KEY_WORDS, 0, words};
     for (int i = 0; i < k->param_count; i++) key_add_value(&key, &values[i], &k->params[i]);
     const known_plan *known = find_plan(&k->plans, &key);
     if (known && !is_checked) return recall_plan(known, call);
@@ -226,7 +226,7 @@ static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
 
 /* NotImplemented means that nothing was done: Python must bind the arguments, or build. */
 static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
-    of_value values[MOST_PARAMS];
+    of_value values[MOST_PARAMS + 1];
     of_tensor outputs[FEW_RESULTS];
     of_entry_point run = NULL;
     buffers out = {NULL, NULL};
@@ -239,10 +239,16 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     bool plain = k->latest.plan && read_arguments(k, m, values, &a) &&
                  (!k->writes_in_place || r->is_separated ||
                   written_are_apart(values, k->params, k->param_count));
-    if (plain) run = plan(k, values, &call, &a, r->damage, &is_stale);
+    borrowed_program fused;
+    const bool is_fused = plain && k->programs != Py_None &&
+                          borrow_program(k->programs, values, k->params, k->param_count, &fused);
+    if (is_fused) run = plan_program(&fused, values, k->params, k->param_count, &call, &a);
+    else if (plain) run = plan(k, values, &call, &a, r->damage, &is_stale);
     const bool has_buffers = m->buffers && (k->returned < 0 || m->buffers != m->given[k->returned]);
     if (plain && call.status == OF_OK && has_buffers)
         plain = !r->damage && take_buffers(k, &m->buffers, values, &call, &a, &out);
+    for (int64_t i = 0; is_fused && run && fused.program->may_refuse && i < call.output_count; i++)
+        call.outputs[i].data = NULL; /* the caller's buffers are then filled afterwards */
     PyObject *result = NULL;
     if (is_stale && !note(r->damage, PyUnicode_FromString("the remembered plan was wrong"))) {
         result = NULL;
@@ -257,6 +263,7 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
         PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",
                      k->name);
+    if (is_fused) return_program(&fused);
     arena_free(&a);
     return result;
 }

@@ -6,7 +6,7 @@
 enum { PLAN_BITS = 7, KEY_WORDS = 192, FEW_RESULTS = 4 };
 
 typedef struct {
-    int64_t count; /* past KEY_WORDS, the call is too long to remember */
+    int64_t count, capacity; /* past that, the call is too long to remember */
     uint64_t hash;
     int64_t *words;
 } plan_key;
@@ -23,7 +23,7 @@ typedef struct {
 } plan_cache;
 
 static inline void key_add(plan_key *key, int64_t word) {
-    if (key->count < KEY_WORDS) key->words[key->count] = word;
+    if (key->count < key->capacity) key->words[key->count] = word;
     key->count++;
     key->hash = (key->hash << 7 | key->hash >> 57) + (uint64_t)word;
 }
@@ -90,7 +90,7 @@ static inline const known_plan *find_plan(plan_cache *cache, const plan_key *key
 /* NULL when the call is too long, or there is no memory: it is then planned each time. */
 static const known_plan *keep_plan(plan_cache *cache, const plan_key *key, const of_call *call,
                                    of_entry_point run) {
-    if (key->count > KEY_WORDS || call->output_count > FEW_RESULTS) return NULL;
+    if (key->count > key->capacity || call->output_count > FEW_RESULTS) return NULL;
     const size_t outputs = (size_t)call->output_count * sizeof *call->outputs;
     const size_t words = (size_t)key->count * sizeof *key->words;
     known_plan **slot = slot_for(cache, key);

@@ -15,6 +15,7 @@ typedef struct {
     int options;
 } param;
 
+enum { MOST_PARAMS = 64 };
 enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
 
 static PyArray_Descr *descriptors[OF_DTYPE_COUNT];
