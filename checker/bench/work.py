@@ -63,6 +63,8 @@ def flops_of(op: OpDef, arguments: Arguments, plan: Plan) -> int:
     """The tensors may be arrays, or a program's values."""
     if not plan.outputs or plan.outputs[0].dtype not in dtypes.FLOATS:
         return 0
+    if plan.steps:
+        return sum(flops_of(each.op, each.arguments, each.plan) for each in plan.steps.called)
     schema, results = op.schema, plan.outputs[0].numel
     if schema.family == "matmul":
         return 2 * results * int(plan.operands[":left"].shape[-1])

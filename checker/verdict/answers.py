@@ -69,8 +69,15 @@ def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator
         yield from _beside_a_step(call)
 
 
-def with_no_answer(call: Answered, external: bool) -> Iterator[tuple[str, Masks]]:
+def with_no_answer(
+    call: Answered, external: bool, between_steps: np.dtype[Any] | None
+) -> Iterator[tuple[str, Masks]]:
     """Elements that cannot be called wrong, but not right either, with the reason."""
+    if call.op.schema.reference and between_steps is not None:
+        from .sensitivity import close_calls
+
+        masks = close_calls(call.op, call.arguments, call.expected, between_steps)
+        yield f"are close calls for steps that round to {between_steps}", masks
     if call.op.schema.reference:
         for masks in _lost_infinities(call):
             yield "may be NaN, as a step can vanish before it meets an infinity", masks

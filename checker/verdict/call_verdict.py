@@ -57,7 +57,13 @@ def compare_call(
         verdict = comparer.decide(flushes, orders_zeros)
         if verdict.comparison.ok or oracle.backend.name == "reference" or is_exact(op):
             return verdict
-        wider = WiderOracle(op, oracle.backend, oracle.external, [x.dtype for x in expected])
+        wider = WiderOracle(
+            op,
+            oracle.backend,
+            oracle.external,
+            [x.dtype for x in expected],
+            between_steps=oracle.between_steps,
+        )
         try:
             comparer = _Comparer(wider, arguments, got, wider.answer(arguments))
             second = comparer.decide(flushes, orders_zeros)
@@ -141,7 +147,8 @@ class _Comparer:
             for name, before, x in zip(self.names, had_values, self.expected, strict=True)
             if before and not _has_values(x)
         ]
-        for reason, masks in answers.with_no_answer(call, self.oracle.external):
+        half = self.oracle.between_steps
+        for reason, masks in answers.with_no_answer(call, self.oracle.external, half):
             for name, mask, wrong in zip(self.names, masks, self._wrong(), strict=True):
                 if count := np.count_nonzero(mask & wrong):
                     doubts.append(f"{count} of {wrong.size} elements of {name} {reason}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,6 +56,8 @@ class Oracle:
     op: OpDef
     backend: Backend
     external: bool  # either side is someone else's code, which may round 16-bit floats at each step
+    # The 16-bit dtype in which a composed op holds values between its steps.
+    between_steps: np.dtype[Any] | None = field(default=None, kw_only=True)
 
     def answer(self, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
@@ -69,11 +71,13 @@ class Oracle:
             return
         centres = self._centres(arguments, expected)
         half = next((x.dtype for x in expected if is_half(x.dtype)), None)
+        if self.between_steps is not None or not self.external:
+            half = self.between_steps
         stepwise = None
         for scales in error_scales(self.op, arguments, expected, self.external):
             yield (once := rounded_bounds(expected, scales, centres))
-            if self.external and half is not None:
-                stepwise = stepwise or _Stepwise(self.op, arguments, expected, half)
+            if half is not None:
+                stepwise = stepwise or _Stepwise(self, arguments, expected, half)
                 yield stepwise.widened(once)
 
     def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
@@ -136,8 +140,9 @@ class _Stepwise:
     """What it costs one call to round each step to a 16-bit dtype."""
 
     def __init__(
-        self, op: OpDef, arguments: Arguments, expected: list[Array], half: np.dtype[Any]
+        self, oracle: Oracle, arguments: Arguments, expected: list[Array], half: np.dtype[Any]
     ) -> None:
+        op, self.between_steps = oracle.op, oracle.between_steps
         self.expected, self.groups = expected, _independent_groups(op, arguments)
         self.scales: Scales
         self.overflows: Sequence[Array | bool] = [False] * len(expected)
@@ -157,6 +162,10 @@ class _Stepwise:
     def _widened(
         self, bound: Bound | None, expected: Array, scale: Array | None, overflows: Array | bool
     ) -> Bound | None:
+        if bound and self.between_steps is not None and self.between_steps != expected.dtype:
+            # A wider result is no better than the values that it was made from.
+            centre = expected.astype(np.float64) if bound.centre is None else bound.centre
+            bound, expected = replace(bound, centre=centre), convert(centre, self.between_steps)
         if bound is None or not is_half(expected.dtype):
             return bound
         once = replace(bound, overflows=bound.overflows | overflows)
@@ -178,7 +187,7 @@ def _unlucky_adding(arguments: Arguments, external: bool) -> Adding | None:
 
 def _independent_groups(op: OpDef, arguments: Arguments) -> int:
     """At most. Elements share the roundings of their row, and of an operand that repeats."""
-    if op.schema.family == "own":
+    if op.schema.family in ("own", "compose"):
         return 1
     counts = [distinct_values(x) for x in floats_in(arguments)]
     if op.schema.family == "reduce":

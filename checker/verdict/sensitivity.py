@@ -23,7 +23,7 @@ from opforge.core.tensor import Tensor
 from opforge.runner.backends.reference import unrounded
 from opforge.runner.references.error_scales import LONGEST_CHAIN, Adding, adding, leaning
 
-from ..tensors import floats_in
+from ..tensors import floats_in, is_float
 from .bounds import STEP_ULPS, working_limits
 from .compare import distance
 from .step_rounding import Grid
@@ -138,6 +138,23 @@ def _rounding_costs(
             deviations = 7 + 0.6 * math.log(max(centre.size, 1))
             costs.append(deviations * np.sqrt(total / STEP_PROBES) / float(limits.eps))
     return costs
+
+
+def close_calls(
+    op: OpDef, arguments: Arguments, expected: Sequence[Array], dtype: np.dtype[Any]
+) -> list[Array | bool]:
+    """The integers and bools that change when the steps round to that dtype, or a little coarser."""
+    if all(map(is_float, expected)):
+        return [False] * len(expected)
+    centres = unrounded(op, arguments)
+    changed = [np.zeros(centre.shape, bool) for centre in centres]
+    with np.errstate(all="ignore"):
+        for turn, stretch in enumerate(np.random.default_rng(0).uniform(1, 2, 2 * STEP_PROBES)):
+            grid = Grid(finfo(dtype).nmant + 1 - turn % 3, stretch, dithered=True)
+            moved = _probed(op, arguments, grid.traced, centres)
+            for mask, before, after in zip(changed, centres, moved, strict=True):
+                mask |= before != after
+    return [not is_float(x) and mask for x, mask in zip(expected, changed, strict=True)]
 
 
 def step_overflows(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:

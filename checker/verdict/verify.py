@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, Result, flatten
+from opforge.core.arrays import NUMPY_DTYPES, Array, Result, flatten
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.reference import has_reference
 
 from ..guards import Guarded
 from ..tensors import map_arguments, named_tensors
+from ..traits import rounded_between_steps
 from .call_verdict import compare_call
 from .compare import Comparison, same_bits
 from .oracle import Oracle, effects, named_results
@@ -61,7 +62,9 @@ def verify(
         return Verdict(result, used, Comparison(problems[0], np.inf))
     if against is None and not has_reference(op):
         return Verdict(result, used, None)
-    oracle = Oracle(op, against or get_backend("reference"), external)
+    half = rounded_between_steps(op, spare) if backend.runs_as_steps(op) else None
+    between_steps = NUMPY_DTYPES[half] if half else None
+    oracle = Oracle(op, against or get_backend("reference"), external, between_steps=between_steps)
     sides = {backend.name, oracle.backend.name}
     flushes = external or not sides.issubset(_KEEPING_DENORMALS)
     verdict = compare_call(oracle, spare, effects(op, result, used), flushes, "stablehlo" in sides)

@@ -16,6 +16,7 @@ from opforge.checker.cases.valid import generate_by
 from opforge.checker.tensors import map_tensors, tensors_in
 from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.binding import Arguments
+from opforge.core.checks import Plan
 from opforge.core.errors import BadInput, OpError, Unsupported
 from opforge.core.op import OpDef
 from opforge.core.schema import Kind, Param
@@ -83,18 +84,14 @@ def is_exported(selection: Selection, op: OpDef, arguments: Arguments) -> bool:
     return True
 
 
-def planned_dtypes(
-    selection: Selection, op: OpDef, calls: list[Arguments]
-) -> tuple[set[str], set[str]]:
-    """The dtypes computed in, and those of the results: of the calls, and of each with one
-    argument changed in a way that may bear on them."""
+def plans_near(selection: Selection, op: OpDef, calls: list[Arguments]) -> list[Plan]:
+    """Of the calls, and of each with one argument changed in a way that may bear on its dtypes."""
     plans = []
     for call in (*calls, *map(_emptied, calls[:1])):
         for arguments in (call, *_neighbours(selection, op, call)):
             with contextlib.suppress(OpError, Unsupported):
                 plans.append(op.plan(arguments, has_data=op.schema.shapes_read_data))
-    computed = {plan.compute for plan in plans if plan.compute}
-    return computed, {result.dtype for plan in plans for result in plan.outputs}
+    return plans
 
 
 def _emptied(call: Arguments) -> Arguments:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from opforge.checker.cases.changes import ways_to_change
 from opforge.checker.cases.rng import Rng
 from opforge.checker.guards import fresh_arguments
 from opforge.checker.tensors import tensors_in
-from opforge.checker.traits import is_exact
+from opforge.checker.traits import is_exact, rounded_between_steps
 from opforge.checker.verdict.bounds import as_tolerances
-from opforge.checker.verdict.oracle import error_scales
+from opforge.checker.verdict.oracle import Bounds, Oracle, error_scales
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, describe, flatten
 from opforge.core.binding import Arguments, bind
@@ -92,19 +94,33 @@ def _valid_case(op: OpDef, call: Arguments) -> Case:
             problem = f"its reference gives {describe(theirs)} where its rules make {ours}"
             raise BadInput(f"{op.schema.short_name}: {problem}")
     *_, scales = error_scales(op, call, effects)
+    half = rounded_between_steps(op, call) if op.schema.family == "compose" else None
+    stepwise = _stepwise_bounds(op, call, effects, half) if half else None
     places = [(0, 0)] * len(planned) + _written_places(op, call)
     expected = []
     for number, (array, (index, entry)) in enumerate(zip(effects, places, strict=True)):
         fields = [_form(array)]
         if number >= len(planned):
             fields.append(f".argument = {index}, .entry = {entry}")
-        if array.dtype.name in dtypes.FLOATS and not is_exact(op):
+        bound = stepwise and stepwise[number]
+        if bound:
+            largest = np.max(bound.allowed, where=np.isfinite(bound.allowed), initial=0)
+            fields.append(f".absolute = {largest:.3g}")
+        elif array.dtype.name in dtypes.FLOATS and not is_exact(op):
             fields.append(_allowance(array, scales[number] if number < len(scales) else None))
-        if op.schema.writes_values:
+        # An integer that follows from rounded values may be a close call.
+        if op.schema.writes_values and (bound or not stepwise):
             fields.append(f".values = {elements(array)}")
         expected.append(f"{{{', '.join(fields)}}}")
     count = len(planned)
     return Case(_args(op, call), results=tuple(expected[:count]), written=tuple(expected[count:]))
+
+
+def _stepwise_bounds(op: OpDef, call: Arguments, effects: list[Array], half: str) -> Bounds:
+    oracle = Oracle(op, get_backend("reference"), False, between_steps=NUMPY_DTYPES[half])
+    with np.errstate(all="ignore"):
+        *_, widest = oracle.bounds(call, effects)
+    return widest
 
 
 def _form(tensor: Tensor | Array) -> str:

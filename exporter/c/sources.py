@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opforge.core import dtypes
@@ -14,8 +15,9 @@ from opforge.generator.c_interface import CInterface, interface_of, public_heade
 from .. import Files, Note
 from ..rendering import FOLDER, render
 from ..selection import Selection
+from .callees import callees_of, computed_by_callees, stored_by_steps
 from .runtime import CONFIG, Runtime, external_names
-from .samples import planned_dtypes, valid_calls
+from .samples import plans_near, valid_calls
 
 # Comments and strings, whose words are the user's and must not be taken for code.
 _WORDS = re.compile(r'/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
@@ -62,36 +64,70 @@ def _library_name(selection: Selection) -> str:
     return selection.name if selection.name.endswith("_ops") else f"{selection.name}_ops"
 
 
+@dataclass(frozen=True)
+class _Kernel:
+    """An op's rules and kernel, whether callers see it or only the steps of composed ops do."""
+
+    op: OpDef
+    symbol: str
+    code: str  # without its comments and strings
+    builds: tuple[str, ...]
+
+    @property
+    def macros(self) -> dict[str, str]:
+        return {build: dtypes.macro(build) for build in self.builds if build != _ANY}
+
+
 def c_sources(selection: Selection, note: Note) -> CSources:
     library, runtime = _library_name(selection), Runtime()
     runtime.add_header(FOLDER / "c" / "entry.h")
+    calls = {op: valid_calls(selection, op) for op in selection.ops}
+    plans = {op: plans_near(selection, op, calls[op]) for op in selection.ops}
+    for_steps = computed_by_callees(selection, plans)
+    kernels: dict[OpDef, _Kernel] = {}
+    for op in dict.fromkeys([*selection.ops, *for_steps]):
+        symbol = selection.symbol_of(op) if op in calls else f"{library}_step_{op.identifier}"
+        runtime.add(op.sources()["c"], f"src/{symbol}.kernel.h")
+        code = _WORDS.sub("", runtime.texts[f"src/{symbol}.kernel.h"])
+        computed = {plan.compute for plan in plans.get(op, ()) if plan.compute}
+        builds = _builds(selection, op, code, computed | for_steps.get(op, set()))
+        kernels[op] = _Kernel(op, symbol, code, builds)
     files: Files = {}
-    exported, kernels, stored = [], [], set[str]()
+    for kernel in kernels.values():
+        files |= _kernel_files(kernel, kernels)
+    exported, stored = [], set[str]()
     for op in selection.ops:
-        dtypes_for = functools.partial(selection.dtypes_for, op)
-        interface = interface_of(op.schema, selection.symbol_of(op), dtypes_for)
-        calls = valid_calls(selection, op)
-        stem = f"src/{interface.symbol}"
-        runtime.add(op.sources()["c"], f"{stem}.kernel.h")
-        kernels.append(_WORDS.sub("", runtime.texts[f"{stem}.kernel.h"]))
-        computed, made = planned_dtypes(selection, op, calls)
-        builds = _builds(selection, op, kernels[-1], computed)
-        if not calls:
+        kernel, dtypes_for = kernels[op], functools.partial(selection.dtypes_for, op)
+        interface = interface_of(op.schema, kernel.symbol, dtypes_for)
+        if not calls[op]:
             note(f"no call of {op.schema.short_name} could be drawn, so try it in each dtype")
-        stored |= _stored_dtypes(interface, kernels[-1], {*builds, *made}, bool(calls))
-        exported.append(ExportedOp(op, interface, builds, calls))
-        macros = {build: dtypes.macro(build) for build in builds if build != _ANY}
-        context = {"interface": interface, "library": library, "macros": macros}
-        files[f"{stem}.c"] = render("c/op.c.j2", builds=builds, **context)
-        for build in builds:
-            files[f"{stem}.{build}.c"] = render(
-                "c/build.c.j2", build=build, identifier=op.identifier, **context
-            )
+        made = {result.dtype for plan in plans[op] for result in plan.outputs}
+        made |= {*kernel.builds, *stored_by_steps(plans[op])}
+        stored |= _stored_dtypes(interface, kernel.code, made, bool(calls[op]))
+        exported.append(ExportedOp(op, interface, kernel.builds, calls[op]))
+        context = {"interface": interface, "library": library, "macros": kernel.macros}
+        files[f"src/{kernel.symbol}.c"] = render("c/op.c.j2", builds=kernel.builds, **context)
     interfaces = [each.interface for each in exported]
     files[f"include/{library}.h"] = public_header(library, interfaces)
-    files[CONFIG] = _config(selection, stored, runtime, "".join(kernels))
+    code = "".join(kernel.code for kernel in kernels.values())
+    files[CONFIG] = _config(selection, stored, runtime, code)
     files |= {path: text.encode() for path, text in runtime.texts.items()}
     return CSources(files, library, tuple(exported))
+
+
+def _kernel_files(kernel: _Kernel, kernels: Mapping[OpDef, _Kernel]) -> Files:
+    op, stem = kernel.op, f"src/{kernel.symbol}"
+    context = {"name": op.schema.name, "symbol": kernel.symbol}
+    files = {
+        f"{stem}.{build}.c": render(
+            "c/build.c.j2", build=build, op=op, macros=kernel.macros, **context
+        )
+        for build in kernel.builds
+    }
+    if op.schema.family == "compose":
+        callees = [kernels[callee] for callee in callees_of(op)]
+        files[f"{stem}.callees.c"] = render("c/callees.c.j2", callees=callees, **context)
+    return files
 
 
 def _builds(selection: Selection, op: OpDef, kernel: str, computed: set[str]) -> tuple[str, ...]:

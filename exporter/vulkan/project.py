@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opforge.core.errors import BadInput, Unsupported
+from opforge.core.graph import Graph
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.vulkan.host.shaders import find_compiler
 from opforge.runner.passes.constants import fold_constants
@@ -38,6 +39,12 @@ def export(selection: Selection, note: Note) -> Project:
 
 def _record(selection: Selection, example: Example) -> Recording:
     program = example.program
+    if _is_call(program) and len(names := program.steps[0].op.schema.results) == len(
+        program.outputs
+    ):
+        for tensor, name in zip(program.outputs, names, strict=True):
+            tensor.name = tensor.name or name  # which the steps of a composed op would not know
+    program = get_backend("vulkan").inlined(program, folds=True)
     if program.constants:  # so that weights are stored as the shaders read them
         program, _ = fold_constants(program, get_backend("reference"))
     return record(program, example.inputs, selection.tuned)
@@ -45,8 +52,11 @@ def _record(selection: Selection, example: Example) -> Recording:
 
 def _name(selection: Selection, example: Example) -> str:
     program = example.program
-    is_call = [step.op.schema.short_name for step in program.steps] == [program.name]
-    return selection.symbol_of(program.steps[0].op) if is_call else program.name
+    return selection.symbol_of(program.steps[0].op) if _is_call(program) else program.name
+
+
+def _is_call(program: Graph) -> bool:
+    return [step.op.schema.short_name for step in program.steps] == [program.name]
 
 
 def _add_samples(selection: Selection, recordings: list[tuple[str, Recording]]) -> dict[str, str]:

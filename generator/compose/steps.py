@@ -125,7 +125,9 @@ class StepReader(Statements):
         except Mistake as mistake:
             is_operator = isinstance(node, ast.BinOp | ast.UnaryOp | ast.Compare)
             if is_operator and "a tensor" in str(mistake) and "None" not in str(mistake):
-                raise Mistake("tensors have no operators here; call an op, such as add(a, b)") from None
+                raise Mistake(
+                    "tensors have no operators here; call an op, such as add(a, b)"
+                ) from None
             raise
 
     def _choice(self, node: ast.IfExp, scope: Scope, hint: str) -> Value:
@@ -133,7 +135,9 @@ class StepReader(Statements):
         with located(scope, node.test):
             test = self.lower(node.test, scope)
             if is_a(test, Kind.TENSOR):
-                raise Mistake("a condition holds for a whole call; for elements, call where(c, a, b)")
+                raise Mistake(
+                    "a condition holds for a whole call; for elements, call where(c, a, b)"
+                )
             condition = values.convert(builder, test, Kind.BOOL)
         # A list of tensors that an arm makes would not outlive its block in C, so it is copied.
         grown = builder.declare("tensors", apply("step_list"))

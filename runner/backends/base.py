@@ -98,30 +98,35 @@ class Backend:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""
         if op.schema.family in (NO_BODY, RULES_ALONE):
             return HAS_NO_BODY if op.schema.family == NO_BODY else None
-        if not isinstance(op, ComposedOp) or not runs_as_steps(op, self.lacks_kernel):
+        if not isinstance(op, ComposedOp) or not self.runs_as_steps(op):
             return self.lacks_kernel(op)
         lacking = ((callee, self.lacks(callee)) for callee in op.callees)
-        return next((f"for its step {o.schema.short_name}, {why}" for o, why in lacking if why), None)
+        return next(
+            (f"for its step {o.schema.short_name}, {why}" for o, why in lacking if why), None
+        )
 
     def lacks_kernel(self, op: OpDef) -> str | None:
         """Likewise, for an op of a family or with a routine of its own."""
         return None
 
-    def inlined(self, program: Graph, folds: bool = False) -> Graph:
+    def runs_as_steps(self, op: OpDef) -> bool:
+        return runs_as_steps(op, self.lacks_kernel)
+
+    def inlined(self, program: Graph, folds: bool = False, is_checked: bool = False) -> Graph:
         """With steps in place of each composed op that has no kernel here."""
         from ..passes.inline import inline
 
-        return inline(program, self.lacks_kernel, folds=folds)
+        return inline(
+            program, lambda step: self.runs_as_steps(step.op), folds=folds, is_checked=is_checked
+        )
 
     def run_as_steps(self, op: OpDef, arguments: Arguments) -> Result:
         """`run`, for such an op."""
-        from ..passes.inline import inline
-
         apart = separated(op.schema, arguments)
         op.plan(apart)
         self.require(op)
         program, inputs = program_of_call(op, apart)
-        program = inline(program, self.lacks_kernel, folds=True, is_checked=True)
+        program = self.inlined(program, folds=True, is_checked=True)
         return as_result(op, arguments, self.prepare(program)(inputs))
 
     def require(self, op: OpDef) -> None:

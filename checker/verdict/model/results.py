@@ -14,13 +14,18 @@ import numpy as np
 
 from opforge.checker.cases.contents import random_array
 from opforge.checker.tensors import get
+from opforge.checker.traits import rounded_between_steps
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.composed import ComposedOp
+from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
+from opforge.core.schema import RULES_ALONE
 from opforge.core.tensor import Tensor
 from opforge.runner.backends import Backend
 from opforge.runner.backends.base import Prepared
 from opforge.runner.backends.reference import has_reference
+from opforge.runner.passes.inline import inline
 
 from ..compare import Comparison, compare, default_names, same_bits
 from .lockstep import ReferenceOrKernel
@@ -88,9 +93,27 @@ def effects_of(run: Prepared, program: Graph, inputs: Sequence[Array]) -> list[A
     return [*outputs, *(array for tensor, array in used.items() if tensor in written)]
 
 
+def _as_judged(program: Graph) -> Graph:
+    """A composed op gives way to its steps if it has no reference, or if what they round counts."""
+
+    def is_opened(step: Step) -> bool:
+        op = step.op
+        if not isinstance(op, ComposedOp) or not has_reference(op):
+            return isinstance(op, ComposedOp) and op.schema.family == "compose"
+        try:
+            half = rounded_between_steps(op, step.arguments)
+        except OpError:  # beside `own`, steps may take fewer calls than the kernel
+            return False
+        return half is not None and all(map(has_reference, op.callees))
+
+    opened = inline(program, is_opened)
+    steps = tuple(step for step in opened.steps if step.op.schema.family != RULES_ALONE)
+    return program if opened is program else replace(opened, steps=steps)
+
+
 def without_reference(program: Graph) -> str | None:
     """Why the reference cannot run it."""
-    ops = (step.op for step in program.steps if not has_reference(step.op))
+    ops = (step.op for step in _as_judged(program).steps if not has_reference(step.op))
     return next((f"{op.schema.short_name} has no reference" for op in ops), None)
 
 
@@ -104,6 +127,7 @@ def compare_results(
     """`got` holds the `effects` of the program, folded or not. They are compared with the
     reference's, or with those `expected` from elsewhere. The latter needs no op to have a
     reference, as our kernels then only show what rounding costs."""
+    program = _as_judged(program)
     if expected is None and (why := without_reference(program)):
         return Comparison(doubt=why)
     right = effects(program, ReferenceOrKernel(), inputs) if expected is None else expected

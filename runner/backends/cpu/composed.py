@@ -73,7 +73,9 @@ class ComposedCalls:
         loaded, _ = self._backend.loaded(list(wanted))
         for caller, own, library, called in links:
             op, build = called.op, dtypes.CODES[called.plan.compute or "float32"]
-            table = (_Callee * len(caller.callees)).in_dll(loaded[own], f"{caller.identifier}_callees")
+            table = (_Callee * len(caller.callees)).in_dll(
+                loaded[own], f"{caller.identifier}_callees"
+            )
             callee = table[caller.callees.index(op)]
             callee.name = _NAMES.setdefault(op.schema.name, op.schema.short_name.encode())
             for place, stage in (1, "run"), (0, "plan"):  # another thread looks at `plan` first

@@ -74,7 +74,14 @@ class PreparedProgram:
     """`run_program` for one program. Threads may call it at the same time."""
 
     @collector_paused()
-    def __init__(self, program: Graph, backend: NativeBackend, least: int = LEAST_ELEMENTS, *, holds_memory: bool = True) -> None:
+    def __init__(
+        self,
+        program: Graph,
+        backend: NativeBackend,
+        least: int = LEAST_ELEMENTS,
+        *,
+        holds_memory: bool = True,
+    ) -> None:
         """One that holds no memory only makes workspaces, for the dispatcher to run."""
         self._holds_memory = holds_memory
         self._title = program.name
@@ -122,7 +129,14 @@ class PreparedProgram:
         return results
 
     def new_workspace(self) -> Workspace:
-        return Workspace(self._launches, self._arrays, self._placed, self._machine, self._title, self._holds_memory)
+        return Workspace(
+            self._launches,
+            self._arrays,
+            self._placed,
+            self._machine,
+            self._title,
+            self._holds_memory,
+        )
 
 
 def _dense(array: Array, dtype: np.dtype[np.generic]) -> Array:

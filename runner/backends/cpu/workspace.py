@@ -85,7 +85,10 @@ class Workspace(Packer):
 
     def addresses(self) -> tuple[int | None, ...]:
         """Of `of_replay_run`, the replay, and the replay's `scratch` and `message`."""
-        run, replay = ctypes.cast(self._library.of_replay_run, c_void_p), ctypes.addressof(self._replay)
+        run, replay = (
+            ctypes.cast(self._library.of_replay_run, c_void_p),
+            ctypes.addressof(self._replay),
+        )
         return run.value, replay, replay + _Replay.scratch.offset, replay + _Replay.message.offset
 
     def run(self, arrays: Sequence[Array], seconds: Array | None, draw: int) -> None:

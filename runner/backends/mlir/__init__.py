@@ -17,9 +17,12 @@ def lower(program: Graph, dialect: str, *, weights_apart: bool = False) -> Lower
     the reason, for what the dialect cannot express.
 
     With `weights_apart`, a model's larger constants are parameters rather than part of the text."""
+    from opforge.core.composed import runs_as_steps
     from opforge.runner.passes.inline import inline
 
     from .module import lacks, lower_program
 
-    program = inline(program, lambda op: lacks(op, DIALECTS[0]))
+    program = inline(
+        program, lambda step: runs_as_steps(step.op, lambda op: lacks(op, DIALECTS[0]))
+    )
     return lower_program(program, dialect, weights_apart=weights_apart)

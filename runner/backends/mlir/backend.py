@@ -14,7 +14,6 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, Result, empty_array, total_bytes
 from opforge.core.binding import Arguments
-from opforge.core.composed import runs_as_steps
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
@@ -45,7 +44,7 @@ class MlirBackend(Backend):
         return lacks(op, self.name)
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:
-        if runs_as_steps(op, self.lacks_kernel):
+        if self.runs_as_steps(op):
             return self.run_as_steps(op, arguments)
         apart = separated(op.schema, arguments)
         op.plan(apart)

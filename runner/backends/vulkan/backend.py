@@ -9,7 +9,6 @@ from typing import Any
 
 from opforge.core.arrays import Array, Result, total_bytes
 from opforge.core.binding import Arguments
-from opforge.core.composed import runs_as_steps
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
@@ -74,7 +73,7 @@ class VulkanBackend(Backend):
         return None if has_launcher(name) else f"{name} has no launcher in vulkan/buffers/launchers"
 
     def run(self, op: OpDef, arguments: Arguments) -> Result:
-        if runs_as_steps(op, self.lacks_kernel):
+        if self.runs_as_steps(op):
             return self.run_as_steps(op, arguments)
         apart = separated(op.schema, arguments)
         op.plan(apart)
