@@ -84,6 +84,7 @@ def with_no_answer(
     if external:
         for masks in _undefined_casts(call):
             yield "come from a float that the integer dtype cannot hold", masks
+    if external or call.op.schema.family == "compose":
         for masks in _overflows_on_the_way(call) if has_free_order(call.op) else []:
             yield "depend on the order of the steps, as one of them overflows", masks
 
