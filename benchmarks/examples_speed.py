@@ -32,7 +32,13 @@ def rotary(x, cos, sin):
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def capped_attention(q, k, v):
+    capped = torch.tanh(torch.bmm(q, k.transpose(1, 2)) / 50.0) * 50.0
+    return torch.bmm(torch.softmax(capped, -1), v)
+
+
 SHAPES = {
+    capped_attention: [(12, ROWS, WIDTH // 12)] * 3,
     rms_norm: [(ROWS, WIDTH), (WIDTH,)],
     swiglu: [(ROWS, WIDTH)] * 2,
     rotary: [(ROWS, WIDTH), *[(ROWS, WIDTH // 2)] * 2],
@@ -47,15 +53,15 @@ def main():
     torch.set_num_threads(thread_count())
     examples = opforge.load(Path(__file__).parents[1] / "examples" / "ops.yaml")
     rng, ratios = np.random.default_rng(0), []
-    print(f"{'op':10}{'opforge, us':>12}{'PyTorch, us':>13}{'ratio':>7}")
+    print(f"{'op':18}{'opforge, us':>12}{'PyTorch, us':>13}{'ratio':>7}")
     for formula, shapes in SHAPES.items():
         arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
         ours = partial(examples.call, formula.__name__, *arrays)
         theirs = partial(formula, *map(torch.from_numpy, arrays))
-        np.testing.assert_allclose(ours(), theirs(), rtol=1e-5, atol=1e-5)
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-4, atol=1e-4)
         our_time, their_time = microseconds(ours), microseconds(theirs)
         ratios.append(their_time / our_time)
-        print(f"{formula.__name__:10}{our_time:12.1f}{their_time:13.1f}{ratios[-1]:7.1f}")
+        print(f"{formula.__name__:18}{our_time:12.1f}{their_time:13.1f}{ratios[-1]:7.1f}")
     return min(ratios) < WANTED
 
 

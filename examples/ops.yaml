@@ -1,4 +1,4 @@
-# Three ops of a transformer block. Try: opforge check --registry examples/ops.yaml 'acme::*'
+# Ops of a transformer block. Try: opforge check --registry examples/ops.yaml 'acme::*'
 ops:
   acme::rms_norm:
     doc: Divides each row by its root mean square, and scales it.

@@ -117,7 +117,7 @@ class NativeBackend(Backend):
     def _run_composed(self, op: ComposedOp, steps: Steps, given: tuple[Any, ...]) -> Any:
         from .composed import ComposedCalls
 
-        calls = self._composed.setdefault(op, ComposedCalls(op, self))
+        calls = self._composed.get(op) or self._composed.setdefault(op, ComposedCalls(op, self))
         is_fused = calls.is_fused(steps)
         if not is_fused:
             calls.link(steps)

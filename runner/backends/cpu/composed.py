@@ -22,10 +22,11 @@ from opforge.core.seeds import takes_seed
 
 from .arena import ALIGNMENT
 from .build import Library
+from .launches import Compiled
+from .prepared import PreparedProgram
 
 if TYPE_CHECKING:
     from .backend import NativeBackend
-    from .prepared import PreparedProgram
 
 # Elements in a step's result. Below it, fusing saves less than preparing a new shape would cost.
 FUSED_FROM = 16384
@@ -56,6 +57,7 @@ class ComposedCalls:
         self._fuses = backend.name == "cpu" and not (op.schema.shapes_read_data or takes_seed(op))
         self.idle: dict[bytes, list[_Program]] = {}  # the dispatcher takes from these
         self._prepared: dict[bytes, tuple[Graph, PreparedProgram]] = {}
+        self._compiled = Compiled(backend)
         self._lock = threading.Lock()
 
     @property
@@ -69,8 +71,8 @@ class ComposedCalls:
     def link(self, steps: Steps) -> None:
         """Gives the op's C, and that of each composed op within it, the builds that they call."""
         links = list(self._links(self._op, self.library, steps))
-        wanted = dict.fromkeys(library for _, *libraries, _ in links for library in libraries)
-        loaded, _ = self._backend.loaded(list(wanted))
+        self._compiled.load(each for _, own, library, _ in links for each in (own, library))
+        loaded = self._compiled.libraries
         for caller, own, library, called in links:
             op, build = called.op, dtypes.CODES[called.plan.compute or "float32"]
             table = (_Callee * len(caller.callees)).in_dll(
@@ -96,11 +98,9 @@ class ComposedCalls:
 
     def add_program(self, key: bytes, arguments: Arguments) -> None:
         """One more for that key, since the others are in use if there are any."""
-        from .prepared import PreparedProgram
-
         if (known := self._prepared.get(key)) is None:
             graph, _ = program_of_call(self._op, arguments, keeps_strides=True)
-            known = graph, PreparedProgram(graph, self._backend, holds_memory=False)
+            known = graph, PreparedProgram(graph, self._backend, shared=self._compiled)
         program = _program(*known)
         with self._lock:
             self._prepared[key] = known

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,13 +50,28 @@ def own_kernel(node: Node) -> OwnKernel | None:
     return None
 
 
-class Launcher:
-    """Compiles all that the nodes need side by side."""
+class Compiled:
+    """The kernels that have been loaded. Finding one in the cache again would take milliseconds,
+    so programs that differ only in their shapes can share this."""
 
-    def __init__(self, nodes: Sequence[Node], backend: NativeBackend, title: str) -> None:
+    def __init__(self, backend: NativeBackend) -> None:
+        self.backend = backend
+        self.sources = FusedSources()
+        self.libraries: dict[Library, ctypes.CDLL] = {}
+        self.pool = 0  # the address of `of_pool_run`
+
+    def load(self, wanted: Iterable[Library]) -> None:
+        """Compiles those that are missing side by side."""
+        if missing := [each for each in dict.fromkeys(wanted) if each not in self.libraries]:
+            loaded, self.pool = self.backend.loaded(missing)
+            self.libraries |= loaded
+
+
+class Launcher:
+    def __init__(self, nodes: Sequence[Node], compiled: Compiled, title: str) -> None:
+        backend, sources = compiled.backend, compiled.sources
         self._replay = Library(_FOLDER / "replay.c", backend.flags)
         self._products = Library(_FOLDER / "weighted.c", backend.flags)
-        sources = FusedSources()
         self._own: dict[Node, Library] = {}
         for node in nodes:
             if kernel := own_kernel(node):
@@ -66,7 +81,8 @@ class Launcher:
                 self._own[node] = backend.library(step.op.sources()["c"], step.plan.compute)
         products = [node for node in nodes if isinstance(node, Product)]
         wanted = [*([self._products] if products else []), *self._own.values(), self._replay]
-        self._loaded, self.pool = backend.loaded(list(dict.fromkeys(wanted)))
+        compiled.load(wanted)
+        self._loaded, self.pool = compiled.libraries, compiled.pool
         self.replay = self._loaded[self._replay]
         self.packed = pack_all(products, self._loaded[self._products], title) if products else {}
 

@@ -24,14 +24,16 @@ from . import winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
 from .gemm import add_packed
-from .launches import Launcher, own_kernel
+from .launches import Compiled, Launcher, own_kernel
 from .weights import release
 from .workspace import Machine, Workspace
 
 MOST_KERNELS = 48  # if a program would need more of its own, only its larger steps get them
 
 
-def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedule, list[str]]:
+def planned(
+    program: Graph, backend: NativeBackend, least: int, compiled: Compiled | None = None
+) -> tuple[Schedule, list[str]]:
     """The nodes to launch, and a line for each constant step."""
     program = backend.inlined(program, folds=True)
     for step in program.steps:
@@ -40,7 +42,7 @@ def planned(program: Graph, backend: NativeBackend, least: int) -> tuple[Schedul
     computed = [step for step in constant_steps(program) if step.op.schema.family != "copy"]
     if computed:  # they would be compiled one by one
         builds = {(step.op.sources()["c"], step.plan.compute) for step in computed}
-        backend.loaded([backend.library(*build) for build in builds])
+        (compiled or Compiled(backend)).load(backend.library(*build) for build in builds)
     program, notes = fold_constants(program, backend)
     while True:
         schedule = lay_out(program, least, functools.partial(add_packed, least=least))
@@ -80,15 +82,17 @@ class PreparedProgram:
         backend: NativeBackend,
         least: int = LEAST_ELEMENTS,
         *,
-        holds_memory: bool = True,
+        shared: Compiled | None = None,
     ) -> None:
-        """One that holds no memory only makes workspaces, for the dispatcher to run."""
-        self._holds_memory = holds_memory
+        """One of a composed op's calls has `shared` kernels. It only makes workspaces, for the
+        dispatcher to run in memory that it lends."""
+        self._holds_memory = shared is None
+        compiled = shared or Compiled(backend)
         self._title = program.name
         self._written = [program.inputs.index(tensor) for tensor in program.written_inputs()]
         self._dtypes = [NUMPY_DTYPES[tensor.dtype] for tensor in program.inputs]
-        schedule, _ = planned(program, backend, least)
-        launcher = Launcher(schedule.nodes, backend, program.name)
+        schedule, _ = planned(program, backend, least, compiled)
+        launcher = Launcher(schedule.nodes, compiled, program.name)
         self.nodes = schedule.nodes
         self._launches = [launcher.launch(node) for node in schedule.nodes]
         self.packed = launcher.packed  # held, so that other programs can share them
@@ -99,7 +103,7 @@ class PreparedProgram:
         check_fits(
             sum(layout.buffer.nbytes for layout in schedule.outputs), f"{self._title}: a run"
         )
-        self._idle = [self.new_workspace()] if holds_memory else []
+        self._idle = [self.new_workspace()] if self._holds_memory else []
         for array in program.constants.values():
             release(array)
 

@@ -139,7 +139,8 @@ static PyObject *new_kernel(PyObject *module, PyObject *args) {
     kernel k = {.description = args};
     PyObject *params;
     if (!PyArg_ParseTuple(args, "UO!iippiO", &k.name, &PyTuple_Type, &params, &k.positional,
-                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads, &k.programs))
+                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads,
+                          &k.programs))
         return NULL;
     if ((k.param_count = (int)PyTuple_GET_SIZE(params)) > MOST_PARAMS)
         return PyErr_Format(op_error, "%U has more than %d parameters (a limit)", k.name,

@@ -38,7 +38,8 @@ static PyObject *program_key(const of_value *values, const param *params, int co
     plan_key counted = {.capacity = 0};
     for (int i = 0; i < count; i++) add_to_program_key(&counted, &values[i], &params[i]);
     plan_key key = {.capacity = counted.count};
-    if (!(key.words = PyMem_Calloc((size_t)key.capacity, sizeof *key.words))) return PyErr_NoMemory();
+    if (!(key.words = PyMem_Calloc((size_t)key.capacity, sizeof *key.words)))
+        return PyErr_NoMemory();
     for (int i = 0; i < count; i++) add_to_program_key(&key, &values[i], &params[i]);
     PyObject *bytes = PyBytes_FromStringAndSize((char *)key.words, key.count * sizeof *key.words);
     PyMem_Free(key.words);

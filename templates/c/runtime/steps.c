@@ -2,7 +2,8 @@
 
 #include "copy.h"
 
-/* opforge's own callers plan every call. Others may not, and a refusal must find nothing written. */
+/* opforge's own callers plan every call. Others may not, and a refusal must find nothing written.
+ */
 #ifdef OF_EXPORTED
 enum { IS_EXPORTED = true };
 #else

@@ -28,7 +28,8 @@ typedef struct {
 #ifndef OF_FUSED_FROM
 #define OF_FUSED_FROM INT64_MAX
 #endif
-#define OF_STEPS(callees) {callees, OF_FUSED_FROM, 0, true, 0, 0}
+#define OF_STEPS(callees) \
+    { callees, OF_FUSED_FROM, 0, true, 0, 0 }
 
 /* Each of these lasts to the end of the block that it is written in. */
 #define OF_VALUES(...) ((const of_value[]){__VA_ARGS__})
