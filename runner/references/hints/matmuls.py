@@ -36,7 +36,7 @@ HINTS = {
             [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(185, 200), between(185, 200)], [2], False],
             [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
             [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
-            [1, 1, between(64, 70), between(100, 110), [3, 3], [14, 14], [1], False],
+            [1, 1, between(128, 134), between(100, 110), [3, 3], [14, 14], [1], False],
             [1, 2, between(128, 140), between(17, 22), [3, 3], [between(12, 16), pick(13, 19)], [1], pick(False, True)],
             [1, 1, between(260, 300), between(4, 9), [4, 4], [5, between(9, 20)], [2], True],
             [2, 1, 5, between(100, 120), [3, 3], [7, 11], [3], True],
@@ -44,8 +44,11 @@ HINTS = {
         sides = [groups * inputs, outputs] if transposed else [groups * outputs, inputs]
         weight = tensor(sides + kernel)
         input = tensor([images, groups * inputs] + space, weight.dtype)
-        input = laid_out(input, [0, 2, 3, 1]) if inputs >= 128 and weight.dtype != f32 else input
-        bias = pick(None, tensor([groups * outputs], weight.dtype))
+        # Two choices take Winograd's method. The first is channels-last, and has a bias.
+        is_first = inputs >= 128 and outputs >= 100
+        input = laid_out(input, [0, 2, 3, 1]) if is_first else input
+        bias = tensor([groups * outputs], weight.dtype)
+        bias = bias if is_first else pick(None, bias)
         padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
         dilation = tuned(pick([1], [1], [pick(1, 2) for _ in kernel]), [1])
         output_padding = [pick(0, min(stride) - 1)]

@@ -6,8 +6,8 @@ HINTS = {
         k = min(pick(0, 1, 2, 5, n // 2, n), n)
     """,
     "cumsum": """
-        self = tuned(self, tensor([1100, 3], f64))  # which is summed in blocks
-        dim = tuned(dim, 0)
+        self = tuned(self, tensor([1100, 3], f64), tensor([3, 1100], f64))  # which is summed in blocks
+        dim = tuned(dim, 0, 1)
         dtype = tuned(dtype, None)
     """,
     "_softmax _log_softmax": "half_to_float = False",
