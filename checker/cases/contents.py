@@ -63,7 +63,7 @@ def rounding_ties(np_rng: np.random.Generator, dtype: str, shape: Sequence[int])
     units = np.maximum(np.ldexp(eps, exponents), least)
     ties = (np.ldexp(np_rng.uniform(1, 2, count), exponents) // units + 0.5) * units
     middles = np.concatenate([ends, ties]).astype(np.float32)
-    beside = (middles.view(np.int32)[:, None] + np.int32([-1, 0, 1])).view(np.float32)
+    beside = (middles.view(np.int32)[:, None] + np.array([-1, 0, 1], np.int32)).view(np.float32)
     return np.resize(np.hstack([beside, -beside]), tuple(shape))
 
 

@@ -19,7 +19,7 @@ _TOO_DEEP = f"YAML may be nested at most {MAX_DEPTH} deep (a limit)"
 _BYTES_PER_NODE = 16  # what an alias is charged for each, beside its text
 # YAML forbids most of these, and takes the rest for line breaks that an editor does not show.
 _CONTROL = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
-_NO_BREAK_AFTER_KEY = re.compile(r"^ *(- )?[\w:.]+:\xa0", re.MULTILINE)
+_NO_BREAK_AFTER_KEY = re.compile(r" *(- )?[\w:.]+:\xa0")
 _ANCHOR = re.compile(r"&[\w-]+ +")
 _ADVICE = {
     "nesting": _TOO_DEEP,
@@ -114,15 +114,16 @@ class YamlFile:
         problem = str(error.problem)
         starts_earlier = "end of stream" in problem or "expected ':'" in problem
         place = self.locate(error.context_mark if starts_earlier else error.problem_mark)
-        line = "".join(self.text.split("\n")[place.line - 1 : place.line])
+        lines = self.text.split("\n")[: place.line]
+        line = "".join(lines[place.line - 1 :])
+        strays = [n for n, text in enumerate(lines, 1) if _NO_BREAK_AFTER_KEY.match(text)]
         advice = next((f"; {text}" for words, text in _ADVICE.items() if words in problem), "")
         if "\t" in line[: len(line) - len(line.lstrip())]:
             return SourceError(place, "this line is indented with a tab; YAML needs spaces")
         if "\xa0" in line:
             advice = "; this line has a no-break space, so retype its spaces"
-        elif stray := _NO_BREAK_AFTER_KEY.search(self.text, 0, error.problem_mark.index):
-            number = self.text.count("\n", 0, stray.start()) + 1  # YAML read on past that line
-            advice = f"; line {number} has a no-break space after its colon, so retype that space"
+        elif strays:  # YAML read on past that line
+            advice = f"; line {strays[0]} has a no-break space after its colon, so retype that"
         elif line.startswith("```"):
             advice = "; delete the Markdown fence"
         return SourceError(place, problem + advice)

@@ -44,11 +44,12 @@ HINTS = {
         sides = [groups * inputs, outputs] if transposed else [groups * outputs, inputs]
         weight = tensor(sides + kernel)
         input = tensor([images, groups * inputs] + space, weight.dtype)
-        # Two choices take Winograd's method. The first is channels-last, and has a bias.
-        is_first = inputs >= 128 and outputs >= 100
+        # Two choices take Winograd's method. Only the first is channels-last and has a bias.
+        is_winograd = inputs >= 128 and kernel == [3, 3]
+        is_first = is_winograd and outputs >= 100
         input = laid_out(input, [0, 2, 3, 1]) if is_first else input
         bias = tensor([groups * outputs], weight.dtype)
-        bias = bias if is_first else pick(None, bias)
+        bias = bias if is_first else None if is_winograd else pick(None, bias)
         padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
         dilation = tuned(pick([1], [1], [pick(1, 2) for _ in kernel]), [1])
         output_padding = [pick(0, min(stride) - 1)]
