@@ -302,20 +302,40 @@ defs: |
       return count - 1 if ceil_mode and (count - 1) * step >= n + pad else count
 
   def pool_stride(stride, kernel_size):
-      assert len(stride) <= 2, "{stride=} must have 2 entries, one for all, or none for kernel_size"
+      count = len(kernel_size)
+      assert len(stride) in [0, 1, count], \
+          "{stride=} must have {count} entries, one for all, or none for kernel_size"
       assert all(s > 0 for s in stride), "{stride=} must be 1 or more"
-      return kernel_size if len(stride) == 0 else [stride[0], stride[-1]]
+      return kernel_size if len(stride) == 0 else stride if len(stride) == count else [stride[0]] * count
 
   def pooled(t, kernel_size, stride, padding, dilation, ceil_mode):
-      check_images(t, 2)
+      count = len(kernel_size)
+      check_images(t, count)
       assert max(kernel_size + stride + dilation) < 2**31, \
           "kernel sizes, strides and dilations must fit int32 (a limit)"
       assert all(p <= k // 2 for p, k in zip(padding, kernel_size)), \
           "{padding=} must be at most half of {kernel_size=}"
       size = [window_count(n, k, s, p, d, ceil_mode)
-              for n, k, s, p, d in zip(t.shape[-2:], kernel_size, stride, padding, dilation)]
+              for n, k, s, p, d in zip(t.shape[-count:], kernel_size, stride, padding, dilation)]
       assert min(size) > 0, "{kernel_size=} does not fit {t=}: the result's size would be {size}"
-      return t.shape[:-2] + size
+      return t.shape[:-count] + size
+
+  def adapted(t, output_size):
+      count = len(output_size)
+      assert t.rank in [count + 1, count + 2], "{t=} must have {count + 1} or {count + 2} dims"
+      assert min(t.shape[-count:]) > 0, "{t=} must not be empty in its last {count} dims"
+      return t.shape[:-count] + output_size
+
+  def adaptive_count(o, n, m):  # of the inputs under output o, as n are cut into m windows
+      return ((o + 1) * n - 1) // m + 1 - o * n // m
+
+  def averaged_count(start, taps, n, pad):  # that lie within the input and that much padding
+      return min(start + taps, n + pad) - max(start, -pad)
+
+  def with_ones(t, dims):  # a view with a dim of size 1 at each of those places
+      rank = t.rank + len(dims)
+      return reshape(t, [1 if d in dims else t.shape[d - len([e for e in dims if e < d])]
+                         for d in range(rank)])
 
   def resized(t, output_size, scale_factors):
       assert t.rank == 4, "{t=} must have 4 dims"
@@ -874,6 +894,12 @@ ops:
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
     map: out = exp(self)
+
+  exp2:
+    doc: Two to the power of each element.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = 2 ** self
 
   expm1:
     doc: The exponential less one, accurate near zero.
@@ -1760,6 +1786,22 @@ ops:
     rules: *rules_of_scatter_src
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}
 
+  scatter_reduce.two:
+    doc: A copy in which each element that `index` reaches is a sum or a mean of those from `src`.
+    args: >
+      self: Any, dim: Dim[self], index: Index, src: Any, reduce: Literal['sum', 'mean'], *,
+      include_self: bool = True
+    rules: |
+      assert reduce == 'sum' or self.dtype != bool, "{self=} has no mean"
+      out = new(self.shape, self.dtype)
+    compose: |
+      total = scatter_add(self if include_self else scatter.value(self, dim, index, 0), dim, index, src)
+      counts = None if reduce == 'sum' else clamp(scatter_add(
+          full(self.shape, int(include_self), dtype=i32), dim, index, ones(index.shape, dtype=i32)), 1)
+      out = (total if counts is None
+             else div.Tensor(total, counts) if is_float(self.dtype)
+             else floor_divide(total, counts))
+
   select_scatter:
     doc: A copy with one position along a dim replaced by `src`.
     args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"
@@ -2057,6 +2099,22 @@ ops:
       indices = new(values.shape, i64)
     own: topk(at_least_1d(values), at_least_1d(indices), source, dim, largest)
 
+  sort:
+    doc: The elements along a dim in order, and their positions. Equal ones keep their order.
+    args: "self: Any, dim: Dim[self] = -1, descending: bool = False"
+    rules: &rules_of_sort |
+      values = new(self.shape, self.dtype)
+      indices = new(self.shape, i64)
+    compose: &steps_of_sort |
+      numbers = _to_copy(self, dtype=u8) if self.dtype == bool else self
+      values, indices = topk(numbers, at_least_1d(self).shape[dim], dim, descending)
+
+  sort.stable:
+    doc: The same as `sort`, which is always stable.
+    args: "self: Any, *, stable: bool | None, dim: Dim[self] = -1, descending: bool = False"
+    rules: *rules_of_sort
+    compose: *steps_of_sort
+
   cumsum:
     doc: Running sums along a dim. Integers and bools are summed as int64.
     args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"
@@ -2256,6 +2314,28 @@ ops:
     compute: as_float(self.dtype)
     own: pdist(out, self, norm_order(p))
 
+  linalg_vector_norm:
+    doc: The norm of order `ord` over dims; over all of them when `dim` is None or empty.
+    args: >
+      self: Float, ord: Scalar = 2, dim: Dims[self] | None = None, keepdim: bool = False, *,
+      dtype: DType | None = None
+    rules: |
+      axes = axes_or_all(self, dim)
+      T = default(dtype, self.dtype)
+      assert promote(self.dtype, T) == T, "dtype is {T}, but must be a float that holds {self.dtype}"
+      if ord < 0 or ord == inf:
+          check_filled(self, axes)
+      out = new(reduced(self.shape, axes, keepdim), T)
+      wide = f64 if T == f64 else f32
+    compose: |
+      x = self if self.dtype == wide else _to_copy(self, dtype=wide)
+      out = (sqrt(sum(mul(x, x), axes, keepdim)) if ord == 2
+             else sum(abs(x), axes, keepdim) if ord == 1
+             else sum(ne(x, 0), axes, keepdim) if ord == 0
+             else amax(abs(x), axes, keepdim) if ord == inf
+             else amin(abs(x), axes, keepdim) if ord == -inf
+             else pow(sum(pow(abs(x), ord), axes, keepdim), 1 / ord))
+
   # Pooling
 
   avg_pool2d:
@@ -2274,8 +2354,39 @@ ops:
       count: kernel_size[a]
       divisor: >
         (divisor_override if a == 0 else 1) if divisor_override is not None else
-        min(o * steps[a] - padding[a] + kernel_size[a], self.shape[a - 2] + counted[a])
-        - max(o * steps[a] - padding[a], -counted[a])
+        averaged_count(o * steps[a] - padding[a], kernel_size[a], self.shape[a - 2], counted[a])
+      do: out = SUM(self)
+
+  avg_pool1d:
+    doc: The mean of each window along the last dim.
+    args: >
+      self: Float | i64, kernel_size: Pos[1], stride: OneOrMore = [], padding: Nat[1] = 0,
+      ceil_mode: bool = False, count_include_pad: bool = True
+    rules: |
+      steps = pool_stride(stride, kernel_size)
+      out = new(pooled(self, kernel_size, steps, padding, [1], ceil_mode), self.dtype)
+    compose: |
+      row = avg_pool2d(with_ones(self, [self.rank - 1]), [1, *kernel_size], [1, *steps],
+                       [0, *padding], ceil_mode, count_include_pad)
+      out = reshape(row, out.shape)
+
+  avg_pool3d:
+    doc: The mean of each window over the last three dims.
+    args: >
+      self: Float | i64, kernel_size: Pos[3], stride: OneOrMore = [], padding: Nat[3] = 0,
+      ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None
+    rules: |
+      assert default(divisor_override, 1) != 0, "divisor_override must not be zero"
+      steps = pool_stride(stride, kernel_size)
+      out = new(pooled(self, kernel_size, steps, padding, [1, 1, 1], ceil_mode), self.dtype)
+      counted = padding if count_include_pad else [0, 0, 0]
+    window:
+      axes: 3
+      start: o * steps[a] - padding[a]
+      count: kernel_size[a]
+      divisor: >
+        (divisor_override if a == 0 else 1) if divisor_override is not None else
+        averaged_count(o * steps[a] - padding[a], kernel_size[a], self.shape[a - 3], counted[a])
       do: out = SUM(self)
 
   max_pool2d_with_indices:
@@ -2295,6 +2406,35 @@ ops:
       do: |
         out = MAX(self)
         indices = ARGMAX(self)
+
+  max_pool3d_with_indices:
+    doc: The largest element of each window, and its position in its volume. NaN wins.
+    args: >
+      self: Real, kernel_size: Pos[3], stride: OneOrMore = [], padding: Nat[3] = 0,
+      dilation: Pos[3] = 1, ceil_mode: bool = False
+    rules: |
+      steps = pool_stride(stride, kernel_size)
+      out = new(pooled(self, kernel_size, steps, padding, dilation, ceil_mode), self.dtype)
+      indices = new(out.shape, i64)
+      B, D, H, W = prod(self.shape[:-3]), self.shape[-3], self.shape[-2], self.shape[-1]
+      area, along, across = prod(out.shape[-2:]), [kernel_size[0], 1], kernel_size[1:]
+    # Each plane and then the depth, which is quicker than one window with three axes.
+    compose: |
+      planes, in_plane = max_pool2d_with_indices(
+          view_copy(self, [B, D, H, W]), across, steps[1:], padding[1:], dilation[1:], ceil_mode)
+      pooled, among = max_pool2d_with_indices(
+          reshape(planes, [B, 1, D, area]), along, [steps[0], 1], [padding[0], 0], [dilation[0], 1],
+          ceil_mode)
+      picks = reshape(among, [B, out.shape[-3] * area])
+      places = reshape(add(gather(reshape(in_plane, [B, D * area]), 1, picks),
+                           div(picks, area, rounding_mode='trunc'), alpha=H * W), out.shape)
+      # A dilated window may miss the input, and then has position 0.
+      indices = places if max(dilation) == 1 else mul(mul(places, max_pool2d_with_indices(
+          ones([1, H, W], dtype=u8), across, steps[1:], padding[1:], dilation[1:], ceil_mode)[0]),
+          reshape(max_pool2d_with_indices(
+              ones([1, D, 1], dtype=u8), along, [steps[0], 1], [padding[0], 0], [dilation[0], 1],
+              ceil_mode)[0], [out.shape[-3], 1, 1]))
+      out = reshape(pooled, out.shape)
 
   max_pool2d_with_indices_backward:
     doc: Adds each gradient at the position that max pooling chose.
@@ -2330,9 +2470,51 @@ ops:
     window:
       axes: 2
       start: o * size[a] // output_size[a]
-      count: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
-      divisor: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]
+      count: adaptive_count(o, size[a], output_size[a])
+      divisor: adaptive_count(o, size[a], output_size[a])
       do: out = SUM(self)
+
+  adaptive_avg_pool1d:
+    doc: The mean of each of `output_size` windows that cover the last dim.
+    args: "self: Float, output_size: Nat[1]"
+    rules: out = new(adapted(self, output_size), self.dtype)
+    compose: |
+      row = _adaptive_avg_pool2d(with_ones(self, [self.rank - 1]), [1, *output_size])
+      out = reshape(row, out.shape)
+
+  _adaptive_avg_pool3d:
+    doc: The mean of each of `output_size` windows that cover the volume.
+    args: "self: Float, output_size: Nat[3]"
+    rules: |
+      out = new(adapted(self, output_size), self.dtype)
+      size = self.shape[-3:]
+    window:
+      axes: 3
+      start: o * size[a] // output_size[a]
+      count: adaptive_count(o, size[a], output_size[a])
+      divisor: adaptive_count(o, size[a], output_size[a])
+      do: out = SUM(self)
+
+  adaptive_max_pool2d:
+    doc: The largest element of each of `output_size` windows, and its position in its image.
+    args: "self: Float, output_size: Nat[2]"
+    rules: &rules_of_adaptive_max_pool |
+      out = new(adapted(self, output_size), self.dtype)
+      indices = new(out.shape, i64)
+      size = self.shape[-len(output_size):]
+    window: &window_of_adaptive_max_pool
+      axes: len(output_size)
+      start: o * size[a] // output_size[a]
+      count: adaptive_count(o, size[a], output_size[a])
+      do: |
+        out = MAX(self)
+        indices = ARGMAX(self)
+
+  adaptive_max_pool3d:
+    doc: The largest element of each of `output_size` windows, and its position in its volume.
+    args: "self: Float, output_size: Nat[3]"
+    rules: *rules_of_adaptive_max_pool
+    window: *window_of_adaptive_max_pool
 
   # Resampling
 
@@ -2439,6 +2621,42 @@ ops:
     matmul: |
       out = ((0 if beta == 0 else beta * self)
              + (0 if alpha == 0 or K == 0 else alpha * DOT(mat1, mat2)))
+
+  addmv:
+    doc: "`beta * self + alpha * (mat @ vec)`, as `addmm` does it."
+    args: "self: Real, mat: Real[M, K], vec: Real[K], *, beta: Scalar = 1, alpha: Scalar = 1"
+    rules: |
+      assert broadcasts_into(self.shape, [M]), "{self=} does not broadcast to the product's {[M]}"
+      out = new([M], mat.dtype)
+    compose: |
+      column = addmm(reshape(self, [self.numel, 1]), mat, reshape(vec, [K, 1]), beta=beta, alpha=alpha)
+      out = reshape(column, [M])
+
+  _trilinear:
+    doc: Sums the product of three tensors, each with dims of size 1 put in. `bilinear` calls it.
+    args: >
+      i1: Float, i2: Float, i3: Float, expand1: Ints, expand2: Ints, expand3: Ints, sumdim: Ints,
+      unroll_dim: int = 1
+    rules: |
+      assert i2.dtype == i1.dtype and i3.dtype == i1.dtype, "{i1=}, {i2=} and {i3=} differ in dtype"
+      rank = i1.rank + len(expand1)
+      assert i2.rank + len(expand2) == rank and i3.rank + len(expand3) == rank, \
+          "{i1=}, {i2=} and {i3=} must have the same number of dims once expanded"
+      assert 0 <= unroll_dim < rank, "{unroll_dim=} must be one of the {rank} dims"
+      new1, new2, new3 = axes(expand1, rank), axes(expand2, rank), axes(expand3, rank)
+      summed = axes(sumdim, rank)
+      a, b, c = with_ones(i1, new1), with_ones(i2, new2), with_ones(i3, new3)
+      shape = broadcast(broadcast(a.shape, b.shape), c.shape)
+      out = new(reduced(shape, summed, False), i1.dtype)
+      is_bilinear = ([*new1, -1, *new2, -1, *new3, -1, *summed] == [1, 3, -1, 0, -1, 1, 2, -1, 2, 3]
+                     and rank == 4 and i1.shape + i3.shape == [shape[0], shape[2], shape[0], shape[3]]
+                     and i2.shape == shape[1:] and i2.numel > 0)
+    compose: |
+      # Two matrix products never hold all the terms at once.
+      halfway = mm(i1, view_copy(permute(i2, [1, 0, 2]), [shape[2], shape[1] * shape[3]])) \
+          if is_bilinear else mul(mul(a, b), c)
+      out = (reshape(bmm(reshape(halfway, [*out.shape, shape[3]]), with_ones(i3, [2])), out.shape)
+             if is_bilinear else sum(halfway, summed) if len(summed) > 0 else halfway)
 
   convolution:
     doc: Convolution, or its transpose, over 1 to 3 spatial dims.

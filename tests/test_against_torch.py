@@ -28,11 +28,11 @@ VALID_CALLS, INVALID_CALLS = 12, 7
 PYTORCH_BUGS = [
     Difference("a bug", ops, lambda _, problem, pattern=pattern: re.search(pattern, problem))
     for ops, pattern in {
-        "div.*_mode avg_pool2d": "SIGFPE",
+        "div.*_mode avg_pool?d": "SIGFPE",
         "_native_batch_norm_legit* max_pool2d_with_indices_backward": "crashed",
         "max_pool2d_with_indices_backward": "accepted .* the index",
         "convolution_backward": "crashed",
-        "pixel_*shuffle": "Unsupported memory format",
+        "pixel_*shuffle max_pool3d_with_indices": "Unsupported memory format",
         "pixel_unshuffle native_dropout": r"(out|mask) is \w+\[(\d+,)*0[],]",
         "_adaptive_avg_pool2d re*_pad?d": "made a tensor of shape",
         "index_put index_put_": "accepted .* values is",
@@ -44,6 +44,8 @@ PYTORCH_BUGS = [
 ]
 PYTORCH_BUGS += [
     Difference("a bug", "_upsample_bilinear2d_aa", lambda a, _: a["output_size"][-1:] == [1]),
+    Difference("a bug", "addmv", lambda a, _: a["mat"].size == 0),
+    Difference("a bug", "_adaptive_avg_pool3d", lambda a, _: a["self"].itemsize == 2),
     Difference("a bug", "native_group_norm", lambda a, _: is_strided(a["weight"], a["bias"])),
 ]
 

@@ -200,6 +200,7 @@ def test_ops_that_are_spelled_with_others(torch, saved):
             F.max_pool3d(x, (2, 3, 2), (1, 2, 2), 1, return_indices=True),
             (F.adaptive_avg_pool3d(x, (3, 4, 2)), F.adaptive_max_pool3d(x, (3, 4, 2))),
             F.adaptive_max_pool2d(x, (5, 7)),
+            F.adaptive_max_pool3d(x, (3, 4, 2), return_indices=True),
             torch.view_as_real(2 * turned * torch.polar(m[:, :3], m[:, 3:])).flatten(2),
         )
 

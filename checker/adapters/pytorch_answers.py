@@ -123,7 +123,7 @@ DEPARTURES = (
     ),
     Departure(
         "with alpha 0, PyTorch skips the product for only some dtypes",
-        "addmm",
+        "addmm addmv",
         lambda a, result: (a["alpha"] == 0 and _any_not_finite(a)) & np.isnan(result.got),
     ),
     Departure(

@@ -47,6 +47,16 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
 
 ONLY_WE_REFUSE = (
     Difference(
+        "opforge has only sums and means",
+        "scatter_reduce.two",
+        lambda _, words: re.search(r": (reduce is |self .* has no mean)", words),
+    ),
+    Difference(
+        "PyTorch leaves the dtypes to the function that calls the op",
+        "_trilinear",
+        lambda _, words: "dtype" in words,
+    ),
+    Difference(
         "PyTorch leaves this check to the functions that call the op",
         "_pdist_forward native_dropout grid_sampler_2d",
         lambda _, words: re.search(r": (p|\w+_mode|self|input) ", words),
@@ -63,7 +73,7 @@ ONLY_WE_REFUSE = (
     ),
     Difference(
         "for opforge, being empty excuses no invalid argument",
-        "rand randn _adaptive_avg_pool2d",
+        "rand randn *adaptive_*_pool?d",
         lambda a, _: min(a.get("size") or a.get("output_size") or [1]) == 0,
     ),
     Difference(
@@ -105,6 +115,16 @@ ONLY_WE_REFUSE = (
     ),
 )
 ONLY_IT_REFUSES = (
+    Difference(
+        "opforge takes int32 indices, as both do in scatter_add",
+        "scatter_reduce.two",
+        lambda a, _: a["index"].dtype == np.int32,
+    ),
+    Difference(
+        "opforge lets a window be larger than the input, as both do in two dims",
+        "avg_pool3d",
+        lambda _, words: "smaller than kernel size" in words,
+    ),
     Difference(
         "opforge ignores output_padding unless the convolution is transposed",
         "convolution_backward",

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from opforge.core.composed import ComposedOp
 from opforge.core.op import OpDef
 
 _VALUE = re.compile(r"(?<!%)%[a-z]")  # in a generated message
@@ -62,7 +63,11 @@ def _messages_in(source: str) -> list[str]:
 
 def is_worded_by(op: OpDef, refusal: str) -> bool:
     """Otherwise it comes from a limit, or from a view or a family that was given a misfit."""
-    return _any_message(op).fullmatch(refusal.partition(": ")[2]) is not None
+    cause = refusal.partition(": ")[2]
+    for callee in op.callees if isinstance(op, ComposedOp) else ():
+        if cause.startswith(f"{callee.schema.short_name}: "):
+            return is_worded_by(callee, cause)
+    return _any_message(op).fullmatch(cause) is not None
 
 
 @functools.lru_cache(maxsize=16)

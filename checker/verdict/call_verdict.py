@@ -115,7 +115,7 @@ class _Comparer:
             doubted = doubted or (comparison if comparison.doubt else None)
         if doubted:
             return CallVerdict(doubted)
-        if flushes or self.op.schema.reference:
+        if flushes or self.op.schema.reference or self.op.schema.family == "compose":
             comparison = self._with_other_answers(flushes, orders_zeros)
         disputes = map(Dispute, self.got, self.expected, self._wrong())
         return CallVerdict(comparison, tuple(each for each in disputes if each.wrong.any()))

@@ -54,11 +54,15 @@ def _top(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array
     )
     right = _pointing_at(_rows(arguments), positions, values)
     right &= (np.diff(np.sort(positions), axis=-1) != 0).all(-1, keepdims=True)
-    if not arguments["sorted"]:
+    if not arguments.get("sorted", True):
         wide = np.int64 if values.dtype.kind in "biu" else np.float64
         values, wanted = np.sort(values.astype(wide)), np.sort(wanted.astype(wide))
     right &= equal(values, wanted).all(-1, keepdims=True)
     return [np.moveaxis(right, -1, dim).reshape(got[0].shape)] * 2
+
+
+def _sorted(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
+    return [False] * 2 if arguments.get("stable") else _top(op, arguments, got, expected)
 
 
 def _pooled(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
@@ -121,6 +125,8 @@ _BY_FAMILY: dict[str, _Accept] = {"window": _pooled, "scatter": _scattered}
 _BY_NAME: dict[str, _Accept] = {
     **{f"aten::{name}": _extreme for name in ("argmax", "argmin", "max.dim", "min.dim")},
     "aten::topk": _top,
+    "aten::sort": _sorted,
+    "aten::sort.stable": _sorted,
     "aten::index_put": _put,
     "aten::index_put_": _put,
 }

@@ -7,6 +7,10 @@
 #define OF_WINDOW_LOCATES 0
 #include "window_pool.h"
 
+static int64_t rule_adaptive_count(of_call *call, int64_t o, int64_t n, int64_t m) {
+    return of_subtract(call, of_add(call, of_floor_divide(call, of_subtract(call, of_multiply(call, of_add(call, o, 1), n), 1), m), 1), of_floor_divide(call, of_multiply(call, o, n), m));
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -65,9 +69,10 @@ static of_status evaluate(const of_value *args, of_call *call) {
             int64_t length = of_int_at(call, of_shape(out), of_subtract(call, i, 2));
             for (int64_t j = 0; j < length && of_ok(call); j++) {
                 int64_t start = of_floor_divide(call, of_multiply(call, j, of_int_at(call, size, i)), of_int_at(call, of_list(&output_size_2), i));
-                int64_t count = of_subtract(call, of_add(call, of_floor_divide(call, of_subtract(call, of_multiply(call, of_add(call, j, 1), of_int_at(call, size, i)), 1), of_int_at(call, of_list(&output_size_2), i)), 1), of_floor_divide(call, of_multiply(call, j, of_int_at(call, size, i)), of_int_at(call, of_list(&output_size_2), i)));
-                double divisor = (double)(of_subtract(call, of_add(call, of_floor_divide(call, of_subtract(call, of_multiply(call, of_add(call, j, 1), of_int_at(call, size, i)), 1), of_int_at(call, of_list(&output_size_2), i)), 1), of_floor_divide(call, of_multiply(call, j, of_int_at(call, size, i)), of_int_at(call, of_list(&output_size_2), i))));
-                of_add_window(call, start, count, 1, divisor);
+                int64_t adaptive_count = rule_adaptive_count(call, j, of_int_at(call, size, i), of_int_at(call, of_list(&output_size_2), i));
+                int64_t adaptive_count_2 = rule_adaptive_count(call, j, of_int_at(call, size, i), of_int_at(call, of_list(&output_size_2), i));
+                double divisor = (double)(adaptive_count_2);
+                of_add_window(call, start, adaptive_count, 1, divisor);
             }
         }
     }

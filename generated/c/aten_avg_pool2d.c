@@ -8,8 +8,9 @@
 #include "window_pool.h"
 
 static of_dims rule_pool_stride(of_call *call, of_ints stride, of_ints kernel_size) {
-    if (stride.count > 2) {
-        of_refuse(call, "stride %l must have 2 entries, one for all, or none for kernel_size", stride);
+    int64_t count = kernel_size.count;
+    if (!(stride.count == 0 || stride.count == 1 || stride.count == count)) {
+        of_refuse(call, "stride %l must have %i entries, one for all, or none for kernel_size", stride, count);
         return (of_dims){0};
     }
     for (int64_t i = 0; i < stride.count && of_ok(call); i++) {
@@ -20,7 +21,20 @@ static of_dims rule_pool_stride(of_call *call, of_ints stride, of_ints kernel_si
         }
     }
     of_dims result = {0};
-    of_extend(call, &result, stride.count == 0 ? kernel_size : OF_INTS(of_int_at(call, stride, 0), of_int_at(call, stride, -1)));
+    if (stride.count == 0) {
+        of_extend(call, &result, kernel_size);
+    } else {
+        of_dims chosen = {0};
+        if (stride.count == count) {
+            of_extend(call, &chosen, stride);
+        } else {
+            int64_t length = of_max(count, 0);
+            for (int64_t i = 0; i < length && of_ok(call); i++) {
+                of_push(call, &chosen, of_int_at(call, stride, 0));
+            }
+        }
+        of_extend(call, &result, of_list(&chosen));
+    }
     return result;
 }
 
@@ -52,7 +66,8 @@ static int64_t rule_window_count(of_call *call, int64_t n, int64_t k, int64_t st
 }
 
 static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_size, of_ints stride, of_ints padding, of_ints dilation, bool ceil_mode) {
-    rule_check_images(call, t, 2);
+    int64_t count = kernel_size.count;
+    rule_check_images(call, t, count);
     int64_t max_result = INT64_MIN;
     for (int64_t i = 0; i < kernel_size.count && of_ok(call); i++) {
         max_result = of_max(max_result, kernel_size.items[i]);
@@ -75,7 +90,7 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
             return (of_dims){0};
         }
     }
-    int64_t low = of_bound(-2, t->rank);
+    int64_t low = of_bound(of_subtract(call, 0, count), t->rank);
     of_dims size = {0};
     int64_t length = of_min(of_min(of_min(of_min(of_sublist(of_shape(t), low, t->rank).count, kernel_size.count), stride.count), padding.count), dilation.count);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
@@ -95,11 +110,15 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
         of_refuse(call, "kernel_size %l does not fit self %t: the result's size would be %l", kernel_size, t, of_list(&size));
         return (of_dims){0};
     }
-    int64_t high = of_bound(-2, t->rank);
+    int64_t high = of_bound(of_subtract(call, 0, count), t->rank);
     of_dims result = {0};
     of_extend(call, &result, of_sublist(of_shape(t), 0, high));
     of_extend(call, &result, of_list(&size));
     return result;
+}
+
+static int64_t rule_averaged_count(of_call *call, int64_t start, int64_t taps, int64_t n, int64_t pad) {
+    return of_subtract(call, of_min(of_add(call, start, taps), of_add(call, n, pad)), of_max(start, of_subtract(call, 0, pad)));
 }
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
@@ -183,7 +202,14 @@ static of_status evaluate(const of_value *args, of_call *call) {
             for (int64_t j = 0; j < length && of_ok(call); j++) {
                 int64_t start = of_subtract(call, of_multiply(call, j, of_int_at(call, of_list(&steps), i)), of_int_at(call, of_list(&padding_3), i));
                 int64_t count = of_int_at(call, of_list(&kernel_size_2), i);
-                double divisor = (double)(divisor_override_given ? (i == 0 ? divisor_override : 1) : of_subtract(call, of_min(of_add(call, of_subtract(call, of_multiply(call, j, of_int_at(call, of_list(&steps), i)), of_int_at(call, of_list(&padding_3), i)), of_int_at(call, of_list(&kernel_size_2), i)), of_add(call, of_int_at(call, of_shape(self), of_subtract(call, i, 2)), of_int_at(call, counted, i))), of_max(of_subtract(call, of_multiply(call, j, of_int_at(call, of_list(&steps), i)), of_int_at(call, of_list(&padding_3), i)), of_subtract(call, 0, of_int_at(call, counted, i)))));
+                int64_t chosen = 0;
+                if (divisor_override_given) {
+                    chosen = i == 0 ? divisor_override : 1;
+                } else {
+                    int64_t averaged_count = rule_averaged_count(call, of_subtract(call, of_multiply(call, j, of_int_at(call, of_list(&steps), i)), of_int_at(call, of_list(&padding_3), i)), of_int_at(call, of_list(&kernel_size_2), i), of_int_at(call, of_shape(self), of_subtract(call, i, 2)), of_int_at(call, counted, i));
+                    chosen = averaged_count;
+                }
+                double divisor = (double)(chosen);
                 of_add_window(call, start, count, 1, divisor);
             }
         }

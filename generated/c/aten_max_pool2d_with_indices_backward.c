@@ -6,8 +6,9 @@
 #include "scatter.h"
 
 static of_dims rule_pool_stride(of_call *call, of_ints stride, of_ints kernel_size) {
-    if (stride.count > 2) {
-        of_refuse(call, "stride %l must have 2 entries, one for all, or none for kernel_size", stride);
+    int64_t count = kernel_size.count;
+    if (!(stride.count == 0 || stride.count == 1 || stride.count == count)) {
+        of_refuse(call, "stride %l must have %i entries, one for all, or none for kernel_size", stride, count);
         return (of_dims){0};
     }
     for (int64_t i = 0; i < stride.count && of_ok(call); i++) {
@@ -18,7 +19,20 @@ static of_dims rule_pool_stride(of_call *call, of_ints stride, of_ints kernel_si
         }
     }
     of_dims result = {0};
-    of_extend(call, &result, stride.count == 0 ? kernel_size : OF_INTS(of_int_at(call, stride, 0), of_int_at(call, stride, -1)));
+    if (stride.count == 0) {
+        of_extend(call, &result, kernel_size);
+    } else {
+        of_dims chosen = {0};
+        if (stride.count == count) {
+            of_extend(call, &chosen, stride);
+        } else {
+            int64_t length = of_max(count, 0);
+            for (int64_t i = 0; i < length && of_ok(call); i++) {
+                of_push(call, &chosen, of_int_at(call, stride, 0));
+            }
+        }
+        of_extend(call, &result, of_list(&chosen));
+    }
     return result;
 }
 
@@ -50,7 +64,8 @@ static int64_t rule_window_count(of_call *call, int64_t n, int64_t k, int64_t st
 }
 
 static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_size, of_ints stride, of_ints padding, of_ints dilation, bool ceil_mode) {
-    rule_check_images(call, t, 2);
+    int64_t count = kernel_size.count;
+    rule_check_images(call, t, count);
     int64_t max_result = INT64_MIN;
     for (int64_t i = 0; i < kernel_size.count && of_ok(call); i++) {
         max_result = of_max(max_result, kernel_size.items[i]);
@@ -73,7 +88,7 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
             return (of_dims){0};
         }
     }
-    int64_t low = of_bound(-2, t->rank);
+    int64_t low = of_bound(of_subtract(call, 0, count), t->rank);
     of_dims size = {0};
     int64_t length = of_min(of_min(of_min(of_min(of_sublist(of_shape(t), low, t->rank).count, kernel_size.count), stride.count), padding.count), dilation.count);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
@@ -93,7 +108,7 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
         of_refuse(call, "kernel_size %l does not fit self %t: the result's size would be %l", kernel_size, t, of_list(&size));
         return (of_dims){0};
     }
-    int64_t high = of_bound(-2, t->rank);
+    int64_t high = of_bound(of_subtract(call, 0, count), t->rank);
     of_dims result = {0};
     of_extend(call, &result, of_sublist(of_shape(t), 0, high));
     of_extend(call, &result, of_list(&size));

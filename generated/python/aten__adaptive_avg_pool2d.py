@@ -34,11 +34,15 @@ SCHEMA = Schema(
         '  window:\n'
         '    axes: 2\n'
         '    start: o * size[a] // output_size[a]\n'
-        '    count: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]\n'
-        '    divisor: ((o + 1) * size[a] - 1) // output_size[a] + 1 - o * size[a] // output_size[a]\n'
+        '    count: adaptive_count(o, size[a], output_size[a])\n'
+        '    divisor: adaptive_count(o, size[a], output_size[a])\n'
         '    do: out = SUM(self)'
     ),
 )
+
+
+def rule_adaptive_count(o: int, n: int, m: int) -> int:
+    return rt.checked(rt.checked(rt.floor_divide(rt.checked(rt.checked(rt.checked(o + 1) * n) - 1), m) + 1) - rt.floor_divide(rt.checked(o * n), m))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -94,8 +98,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                 length = rt.at(out.shape, rt.checked(i - 2))
                 for j in range(length):
                     start = rt.floor_divide(rt.checked(j * rt.at(size, i)), rt.at(output_size_2, i))
-                    count = rt.checked(rt.checked(rt.floor_divide(rt.checked(rt.checked(rt.checked(j + 1) * rt.at(size, i)) - 1), rt.at(output_size_2, i)) + 1) - rt.floor_divide(rt.checked(j * rt.at(size, i)), rt.at(output_size_2, i)))
-                    divisor = float(rt.checked(rt.checked(rt.floor_divide(rt.checked(rt.checked(rt.checked(j + 1) * rt.at(size, i)) - 1), rt.at(output_size_2, i)) + 1) - rt.floor_divide(rt.checked(j * rt.at(size, i)), rt.at(output_size_2, i))))
-                    call.add_window(i, start, count, 1, divisor)
+                    adaptive_count = rule_adaptive_count(j, rt.at(size, i), rt.at(output_size_2, i))
+                    adaptive_count_2 = rule_adaptive_count(j, rt.at(size, i), rt.at(output_size_2, i))
+                    divisor = float(adaptive_count_2)
+                    call.add_window(i, start, adaptive_count, 1, divisor)
 
     call.list_windows = list_windows

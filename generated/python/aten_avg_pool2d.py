@@ -44,22 +44,32 @@ SCHEMA = Schema(
         '    count: kernel_size[a]\n'
         '    divisor: >\n'
         '      (divisor_override if a == 0 else 1) if divisor_override is not None else\n'
-        '      min(o * steps[a] - padding[a] + kernel_size[a], self.shape[a - 2] + counted[a])\n'
-        '      - max(o * steps[a] - padding[a], -counted[a])\n'
+        '      averaged_count(o * steps[a] - padding[a], kernel_size[a], self.shape[a - 2], counted[a])\n'
         '    do: out = SUM(self)'
     ),
 )
 
 
 def rule_pool_stride(stride: list[int], kernel_size: list[int]) -> list[int]:
-    if len(stride) > 2:
-        raise rt.refusal('stride %l must have 2 entries, one for all, or none for kernel_size', stride)
+    count = len(kernel_size)
+    if not (len(stride) == 0 or len(stride) == 1 or len(stride) == count):
+        raise rt.refusal('stride %l must have %i entries, one for all, or none for kernel_size', stride, count)
     for i in range(len(stride)):
         s = stride[i]
         if s <= 0:
             raise rt.refusal('stride %l must be 1 or more', stride)
     result = list[int]()
-    rt.extend(result, kernel_size if len(stride) == 0 else [rt.at(stride, 0), rt.at(stride, -1)])
+    if len(stride) == 0:
+        rt.extend(result, kernel_size)
+    else:
+        chosen = list[int]()
+        if len(stride) == count:
+            rt.extend(chosen, stride)
+        else:
+            length = max(count, 0)
+            for _turn in range(length):
+                rt.push(chosen, rt.at(stride, 0))
+        rt.extend(result, chosen)
     return result
 
 
@@ -86,7 +96,8 @@ def rule_window_count(n: int, k: int, step: int, pad: int, dilation: int, ceil_m
 
 
 def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool) -> list[int]:
-    rule_check_images(t, 2)
+    count = len(kernel_size)
+    rule_check_images(t, count)
     max_result = -9223372036854775808
     for i in range(len(kernel_size)):
         max_result = max(max_result, kernel_size[i])
@@ -101,7 +112,7 @@ def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding
         k = kernel_size[i]
         if p > rt.floor_divide(k, 2):
             raise rt.refusal('padding %l must be at most half of kernel_size %l', padding, kernel_size)
-    low = rt.bound(-2, t.rank)
+    low = rt.bound(rt.checked(0 - count), t.rank)
     size = list[int]()
     length = min(min(min(min(len(t.shape[low:t.rank]), len(kernel_size)), len(stride)), len(padding)), len(dilation))
     for i in range(length):
@@ -117,11 +128,15 @@ def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding
         min_result = min(min_result, size[i])
     if min_result <= 0:
         raise rt.refusal("kernel_size %l does not fit self %t: the result's size would be %l", kernel_size, t, size)
-    high = rt.bound(-2, t.rank)
+    high = rt.bound(rt.checked(0 - count), t.rank)
     result = list[int]()
     rt.extend(result, t.shape[0:high])
     rt.extend(result, size)
     return result
+
+
+def rule_averaged_count(start: int, taps: int, n: int, pad: int) -> int:
+    return rt.checked(min(rt.checked(start + taps), rt.checked(n + pad)) - max(start, rt.checked(0 - pad)))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -195,7 +210,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                 for j in range(length):
                     start = rt.checked(rt.checked(j * rt.at(steps, i)) - rt.at(padding_3, i))
                     count = rt.at(kernel_size_2, i)
-                    divisor = float((divisor_override if i == 0 else 1) if divisor_override_given else rt.checked(min(rt.checked(rt.checked(rt.checked(j * rt.at(steps, i)) - rt.at(padding_3, i)) + rt.at(kernel_size_2, i)), rt.checked(rt.at(self.shape, rt.checked(i - 2)) + rt.at(counted, i))) - max(rt.checked(rt.checked(j * rt.at(steps, i)) - rt.at(padding_3, i)), rt.checked(0 - rt.at(counted, i)))))
+                    chosen = 0
+                    if divisor_override_given:
+                        chosen = divisor_override if i == 0 else 1
+                    else:
+                        averaged_count = rule_averaged_count(rt.checked(rt.checked(j * rt.at(steps, i)) - rt.at(padding_3, i)), rt.at(kernel_size_2, i), rt.at(self.shape, rt.checked(i - 2)), rt.at(counted, i))
+                        chosen = averaged_count
+                    divisor = float(chosen)
                     call.add_window(i, start, count, 1, divisor)
 
     call.list_windows = list_windows

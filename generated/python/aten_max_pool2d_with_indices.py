@@ -48,14 +48,25 @@ SCHEMA = Schema(
 
 
 def rule_pool_stride(stride: list[int], kernel_size: list[int]) -> list[int]:
-    if len(stride) > 2:
-        raise rt.refusal('stride %l must have 2 entries, one for all, or none for kernel_size', stride)
+    count = len(kernel_size)
+    if not (len(stride) == 0 or len(stride) == 1 or len(stride) == count):
+        raise rt.refusal('stride %l must have %i entries, one for all, or none for kernel_size', stride, count)
     for i in range(len(stride)):
         s = stride[i]
         if s <= 0:
             raise rt.refusal('stride %l must be 1 or more', stride)
     result = list[int]()
-    rt.extend(result, kernel_size if len(stride) == 0 else [rt.at(stride, 0), rt.at(stride, -1)])
+    if len(stride) == 0:
+        rt.extend(result, kernel_size)
+    else:
+        chosen = list[int]()
+        if len(stride) == count:
+            rt.extend(chosen, stride)
+        else:
+            length = max(count, 0)
+            for _turn in range(length):
+                rt.push(chosen, rt.at(stride, 0))
+        rt.extend(result, chosen)
     return result
 
 
@@ -82,7 +93,8 @@ def rule_window_count(n: int, k: int, step: int, pad: int, dilation: int, ceil_m
 
 
 def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding: list[int], dilation: list[int], ceil_mode: bool) -> list[int]:
-    rule_check_images(t, 2)
+    count = len(kernel_size)
+    rule_check_images(t, count)
     max_result = -9223372036854775808
     for i in range(len(kernel_size)):
         max_result = max(max_result, kernel_size[i])
@@ -97,7 +109,7 @@ def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding
         k = kernel_size[i]
         if p > rt.floor_divide(k, 2):
             raise rt.refusal('padding %l must be at most half of kernel_size %l', padding, kernel_size)
-    low = rt.bound(-2, t.rank)
+    low = rt.bound(rt.checked(0 - count), t.rank)
     size = list[int]()
     length = min(min(min(min(len(t.shape[low:t.rank]), len(kernel_size)), len(stride)), len(padding)), len(dilation))
     for i in range(length):
@@ -113,7 +125,7 @@ def rule_pooled(t: rt.Tensor, kernel_size: list[int], stride: list[int], padding
         min_result = min(min_result, size[i])
     if min_result <= 0:
         raise rt.refusal("kernel_size %l does not fit self %t: the result's size would be %l", kernel_size, t, size)
-    high = rt.bound(-2, t.rank)
+    high = rt.bound(rt.checked(0 - count), t.rank)
     result = list[int]()
     rt.extend(result, t.shape[0:high])
     rt.extend(result, size)

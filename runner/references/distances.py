@@ -1,11 +1,14 @@
-"""Distances between rows."""
+"""Norms, and distances between rows."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from .error_scales import of_sum, size_of, underflow_in, unless_overflowing
-from .numbers import Array, DType, rounded, working_dtype
+from .numbers import Array, DType, Scalar, rounded, working_dtype
+from .reductions import Dims, axes_of
 from .table import reference
 
 _LARGEST_POWER = float(np.finfo(np.float32).max)  # any above it counts as infinite
@@ -53,3 +56,40 @@ def _gaps_within(self: Array) -> Array:
 )
 def pdist(self: Array, p: float) -> Array:
     return rounded(_norm(_gaps_within(self), p), self.dtype)
+
+
+def _sizes_in_rows(self: Array, dim: Dims, keepdim: bool) -> Array:
+    """With all that one norm covers in the last dim."""
+    axes = axes_of(self, dim)
+    kept = [1 if d in axes else n for d, n in enumerate(self.shape) if keepdim or d not in axes]
+    moved = np.moveaxis(self.astype(np.float64), axes, range(self.ndim - len(axes), self.ndim))
+    return np.asarray(np.abs(moved).reshape([*kept, math.prod(self.shape[d] for d in axes)]))
+
+
+def _of_vector_norm(
+    self: Array, ord: Scalar, dim: Dims, keepdim: bool, *, dtype: DType | None
+) -> list[Array | None]:
+    """A norm of negative order is the reciprocal of that of the reciprocals."""
+    sizes, dtype = _sizes_in_rows(self, dim, keepdim), self.dtype if dtype is None else dtype
+    if not ord < 0:
+        return _of_norm(sizes, ord, dtype)
+    (of_inverse,), inverse = _of_norm(1 / sizes, -ord, dtype), _norm(1 / sizes, -ord)
+    return [
+        None
+        if of_inverse is None
+        else np.where(np.isinf(of_inverse), np.inf, of_inverse / inverse**2)
+    ]
+
+
+@reference("linalg_vector_norm", error_scale=_of_vector_norm)
+def vector_norm(
+    self: Array, ord: Scalar, dim: Dims, keepdim: bool, *, dtype: DType | None
+) -> Array:
+    sizes = _sizes_in_rows(self, dim, keepdim)
+    if ord == 0:
+        norm = (sizes != 0).sum(-1).astype(np.float64)
+    elif math.isinf(ord):
+        norm = sizes.max(-1, initial=0) if ord > 0 else sizes.min(-1, initial=np.inf)
+    else:
+        norm = (sizes**ord).sum(-1) ** (1 / ord)
+    return rounded(np.asarray(norm), self.dtype if dtype is None else dtype)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .error_scales import finite, leaning, of_sum, size_of
-from .numbers import Array, Scalar, convert, rounded, widen
+from .error_scales import finite, leaning, of_sum, size_of, unless_overflowing
+from .numbers import Array, Scalar, convert, is_float, rounded, widen
 from .table import reference
 
 Indices = list[Array | None]
@@ -66,6 +66,32 @@ def scatter(self: Array, dim: int, index: Array, src: Array | Scalar) -> Array:
 @reference("scatter_add", error_scale=_of_added(_scattered))
 def scatter_add(self: Array, dim: int, index: Array, src: Array) -> Array:
     return _added(*_scattered(self, dim, index, src))
+
+
+def _reduced_parts(
+    self: Array, dim: int, index: Array, src: Array, reduce: str, include_self: bool
+) -> tuple[Writes, Array]:
+    """What is added, and what each total is divided by."""
+    _, positions, values = _scattered(self, dim, index, src)
+    counts = np.bincount(positions.reshape(-1), minlength=self.size).reshape(self.shape)
+    start = self if include_self else np.where(counts > 0, np.zeros_like(self), self)
+    divisors = np.maximum(counts + include_self, 1) if reduce == "mean" else np.ones_like(counts)
+    return (start, positions, values), divisors
+
+
+def _of_reduced(*arguments: Any, **options: Any) -> list[Array]:
+    writes, divisors = _reduced_parts(*arguments, **options)
+    return [unless_overflowing(_of_added(lambda: writes)()[0], writes[0].dtype) / divisors]
+
+
+@reference("scatter_reduce.two", error_scale=_of_reduced)
+def scatter_reduce(
+    self: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool
+) -> Array:
+    """The total is stored before it is divided, so an integer one wraps."""
+    writes, divisors = _reduced_parts(self, dim, index, src, reduce, include_self)
+    total = widen(_added(*writes))
+    return rounded(total / divisors if is_float(self.dtype) else total // divisors, self.dtype)
 
 
 def _unpooled(grad_output: Array, self: Array, *rest: Any) -> Writes:

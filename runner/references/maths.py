@@ -49,6 +49,7 @@ _REAL: dict[str, Unary] = {
     "cosh": np.cosh,
     "erf": lambda x: on_each(math.erf, x),
     "exp": np.exp,
+    "exp2": np.exp2,
     "expm1": np.expm1,
     "log": np.log,
     "log10": np.log10,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,33 @@ def addmm(self: Array, mat1: Array, mat2: Array, *, beta: Scalar, alpha: Scalar)
     if of_product != 0 and mat1.shape[1] > 0:
         out += of_product * product
     return rounded(out, self.dtype)
+
+
+def _of_addmv(self: Array, mat: Array, vec: Array, **factors: Scalar) -> list[Array]:
+    return [_of_addmm(self.reshape(-1, 1), mat, vec[:, None], **factors)[0][:, 0]]
+
+
+@reference("addmv", error_scale=_of_addmv)
+def addmv(self: Array, mat: Array, vec: Array, **factors: Scalar) -> Array:
+    return addmm(self.reshape(-1, 1), mat, vec[:, None], **factors)[:, 0]
+
+
+def _triple_products(tensors: Sequence[Array], new_dims: Sequence[list[int]]) -> Array:
+    a, b, c = (np.expand_dims(x, tuple(dims)) for x, dims in zip(tensors, new_dims, strict=True))
+    return np.asarray(a * b * c)
+
+
+def _of_trilinear(*arguments: Any) -> list[Array]:
+    terms = _triple_products([finite(x) for x in arguments[:3]], arguments[3:6])
+    over = tuple(arguments[6])
+    total, sizes = terms.sum(over), np.abs(terms).sum(over)
+    return [of_sum(total, sizes, math.prod(terms.shape[d] for d in over))]
+
+
+@reference("_trilinear", error_scale=_of_trilinear)
+def trilinear(*arguments: Any) -> Array:
+    terms = _triple_products([widen(x) for x in arguments[:3]], arguments[3:6])
+    return rounded(summed(terms, [dim % terms.ndim for dim in arguments[6]]), arguments[0].dtype)
 
 
 def _landing(

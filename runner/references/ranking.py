@@ -47,3 +47,8 @@ def topk(self: Array, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Ar
     else:
         order = np.argsort(rows, kind="stable")
     return _with_values(self, order[..., :k].swapaxes(dim, -1), dim, True)
+
+
+@reference("sort", "sort.stable", exact=True)
+def sort(self: Array, dim: int, descending: bool, **_: object) -> tuple[Array, Array]:
+    return topk(self, self.shape[dim] if self.ndim else 1, dim, descending, True)

@@ -94,11 +94,12 @@ def effects_of(run: Prepared, program: Graph, inputs: Sequence[Array]) -> list[A
 
 
 def _as_judged(program: Graph) -> Graph:
-    """A composed op gives way to its steps if it has no reference, or if what they round counts."""
+    """A composed op gives way to its steps, whose roundings and close calls are known. A user's
+    reference is the better judge, unless the steps round to 16 bits."""
 
     def is_opened(step: Step) -> bool:
         op = step.op
-        if not isinstance(op, ComposedOp) or not has_reference(op):
+        if not isinstance(op, ComposedOp) or op.schema.reference is None:
             return isinstance(op, ComposedOp) and op.schema.family == "compose"
         try:
             half = rounded_between_steps(op, step.arguments)

@@ -18,7 +18,7 @@ from opforge.core.tensor import Tensor, dense_strides
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
-from .decompositions import DECOMPOSITIONS, RENAMED, VIEWS
+from .decompositions import DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
 from .graph import ExportedGraph, Node, Ref, Word, refs_in, substituted
 from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
@@ -244,6 +244,8 @@ class Translation:
             return on_complex(self.call, RENAMED.get(op, op), arguments)
         if op in DECOMPOSITIONS and op not in self.catalog.names:
             return DECOMPOSITIONS[op](self.call, **arguments)
+        if op in WITHOUT_INDICES and self._needed.isdisjoint(filter(None, node.results[1:])):
+            return WITHOUT_INDICES[op](self.call, **arguments)
         if op == _FUNCTIONAL_BATCH_NORM:
             statistics = ("running_mean", "running_var")
             node = replace(node, op=op.removesuffix("_functional"), copied=statistics)

@@ -36,7 +36,7 @@ Operand = Array | Scalar
 
 
 @domain(
-    "sign reciprocal sqrt rsqrt exp expm1 log log1p log2 log10 erf sigmoid",
+    "sign reciprocal sqrt rsqrt exp exp2 expm1 log log1p log2 log10 erf sigmoid",
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh logical_not isnan isinf",
     "mul.Scalar div.Scalar eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar",
     "alias_copy detach_copy lift_fresh_copy _conj_physical nonzero prod any",

@@ -57,6 +57,12 @@ def scatter(self: Array, dim: int, index: Array, src: Array) -> None:
     _no_larger(index, sizes_of(src))
 
 
+@domain("scatter_reduce.two")
+def scatter_reduce(self: Array, dim: int, index: Array, src: Array, reduce: str, _: bool) -> None:
+    scatter(self, dim, index, src)
+    need(reduce == "sum" or (reduce == "mean" and self.dtype != bool))
+
+
 @domain("scatter.value")
 def scatter_value(self: Array, dim: int, index: Array, value: Scalar) -> None:
     gather(self, dim, index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..numbers import INT64, Array, Scalar, is_float, working_dtype
 from .terms import (
     Shape,
     at_least,
+    common_shape,
     domain,
     floats,
     holds,
@@ -19,6 +21,7 @@ from .terms import (
     not_bool,
     one_dtype,
     per_axis,
+    position,
     spreads_over,
     within,
 )
@@ -44,6 +47,29 @@ def addmm(self: Array, a: Array, b: Array, *factors: Scalar) -> None:
     spreads_over(self.shape, (a.shape[0], b.shape[1]))
     for factor in factors:
         holds(working_dtype(a.dtype), factor)
+
+
+@domain("addmv")
+def addmv(self: Array, mat: Array, vec: Array, *factors: Scalar) -> None:
+    need(self.ndim <= 1 and vec.ndim == 1)
+    addmm(self.reshape(self.size, 1), mat, vec[:, None], *factors)
+
+
+@domain("_trilinear")
+def trilinear(i1: Array, i2: Array, i3: Array, *rest: Any) -> None:
+    *new_dims, sumdim, unroll_dim = rest
+    floats(i1)
+    one_dtype(i1, i2, i3)
+    rank = i1.ndim + len(new_dims[0])
+    need(0 <= unroll_dim < rank)
+    for dims in (*new_dims, sumdim):
+        need(len({position(dim, rank) for dim in dims}) == len(dims))
+    shapes = []
+    for tensor, dims in zip((i1, i2, i3), new_dims, strict=True):
+        need(tensor.ndim + len(dims) == rank)
+        sizes, new = iter(tensor.shape), {dim % rank for dim in dims}
+        shapes.append([1 if dim in new else next(sizes) for dim in range(rank)])
+    common_shape(*shapes)
 
 
 @domain("convolution")
@@ -97,35 +123,33 @@ def _pooled(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
+    axes: int = 2,
 ) -> Shape:
-    images(self, 2)
+    images(self, axes)
     lists = ((kernel_size, 1), (stride or kernel_size, 1), (padding, 0), (dilation, 1))
-    options = [per_axis(numbers, 2, least) for numbers, least in lists]
+    options = [per_axis(numbers, axes, least) for numbers, least in lists]
     size = []
-    for length, taps, step, pad, gap in zip(self.shape[-2:], *options, strict=True):
+    for length, taps, step, pad, gap in zip(self.shape[-axes:], *options, strict=True):
         need(2 * pad <= taps)
         slack = length + 2 * pad - (taps - 1) * gap - 1
         last = -(-slack // step) if ceil_mode else slack // step
         starts_past_the_input = ceil_mode and last * step >= length + pad
         size.append(last + 1 - starts_past_the_input)
     at_least(1, *size)
-    return (*self.shape[:-2], *size)
+    return (*self.shape[:-axes], *size)
 
 
-@domain("avg_pool2d")
-def average_pool(self: Array, kernel_size: Any, stride: Any, padding: Any, *rest: Any) -> None:
-    ceil_mode, _, divisor = rest
+def _average_pool(axes: int, self: Array, kernel_size: Any, stride: Any, *rest: Any) -> None:
+    padding, ceil_mode, _, *divisor = rest
     need(is_float(self.dtype) or self.dtype == INT64)
-    need(divisor != 0)
-    _pooled(self, kernel_size, stride, padding or [0], [1], ceil_mode)
+    need(divisor != [0])
+    _pooled(self, kernel_size, stride, padding or [0], [1], ceil_mode, axes)
 
 
-@domain("max_pool2d_with_indices")
-def max_pool(
-    self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> None:
+def _max_pool(axes: int, self: Array, kernel_size: Any, stride: Any, *rest: Any) -> None:
+    padding, dilation, ceil_mode = rest
     not_bool(self)
-    _pooled(self, kernel_size, stride, padding or [0], dilation or [1], ceil_mode)
+    _pooled(self, kernel_size, stride, padding or [0], dilation or [1], ceil_mode, axes)
 
 
 @domain("max_pool2d_with_indices_backward")
@@ -137,11 +161,19 @@ def max_pool_backward(grad: Array, self: Array, *rest: Any) -> None:
     within(indices, 0, math.prod(self.shape[-2:]))
 
 
-@domain("_adaptive_avg_pool2d")
-def adaptive_pool(self: Array, output_size: list[int]) -> None:
+def _adaptive_pool(axes: int, self: Array, output_size: list[int]) -> None:
     floats(self)
-    need(self.ndim in (3, 4) and 0 not in self.shape[-2:])
-    per_axis(output_size, 2, 0)
+    need(self.ndim - axes in (1, 2) and 0 not in self.shape[-axes:])
+    per_axis(output_size, axes, 0)
+
+
+for _axes in (1, 2, 3):
+    domain(f"avg_pool{_axes}d")(functools.partial(_average_pool, _axes))
+for _axes in (2, 3):
+    domain(f"max_pool{_axes}d_with_indices")(functools.partial(_max_pool, _axes))
+    _names = f"_adaptive_avg_pool{_axes}d adaptive_max_pool{_axes}d"
+    domain(_names)(functools.partial(_adaptive_pool, _axes))
+domain("adaptive_avg_pool1d")(functools.partial(_adaptive_pool, 1))
 
 
 def _resized(input: Array, size: list[int] | None, factors: list[float] | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..numbers import BOOL, FLOAT32, HALVES, Array, DType, is_float
@@ -64,6 +65,29 @@ def softmax(self: Array, dim: int, half_to_float: bool) -> None:
 def topk(self: Array, k: int, dim: int, *_: object) -> None:
     not_bool(self)
     need(0 <= k <= sizes_of(self)[dim_of(self, dim)])
+
+
+@domain("sort")
+def sort(self: Array, dim: int, _: bool) -> None:
+    dim_of(self, dim)
+
+
+@domain("sort.stable")
+def stable_sort(self: Array, _: bool | None, dim: int, descending: bool) -> None:
+    sort(self, dim, descending)
+
+
+@domain("linalg_vector_norm")
+def vector_norm(
+    self: Array, ord: float, dim: list[int] | None, _: bool, dtype: DType | None
+) -> None:
+    floats(self)
+    dims = dims_of(self, dim) or range(self.ndim)
+    need(
+        dtype is None or dtype == self.dtype or (is_float(dtype) and dtype.itemsize > self.itemsize)
+    )
+    if ord < 0 or ord == math.inf:
+        need(all(sizes_of(self)[d] > 0 for d in dims))
 
 
 @domain("cumsum")

@@ -15,7 +15,7 @@ HINTS = {
         s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
         index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
     """,
-    "scatter.src scatter_add": """
+    "scatter.src scatter_add scatter_reduce.two": """
         self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]), tensor([300, 40]))
         dim = tuned(dim, 0)
         s = self.shape or [1]

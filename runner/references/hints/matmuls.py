@@ -14,6 +14,21 @@ HINTS = {
         self = tensor(shrunk([m, n]), mat1.dtype)
         alpha = tuned(alpha, pick(1, 0.5) if is_float(self.dtype) else 1)
     """,
+    "addmv": """
+        mat = tensor(tuned([size(), size()], [between(130, 150), between(500, 600)]))
+        vec = tensor(mat.shape[1:], mat.dtype)
+        self = tensor(shrunk(mat.shape[:1]), mat.dtype)
+    """,
+    "_trilinear": """
+        sizes = tuned([pick(0, 1, 2, 3, 5, 9, 17) for _ in range(4)], [between(33, 40), 30, 9, 20])
+        bilinear = [[1, 3], [0], [1, 2], [2, 3]]
+        expand1, expand2, expand3, sumdim = tuned(
+            pick(bilinear, bilinear, [[0], [-1], [1, 2], []], [[], [0, 1, 2], [3], [-1, 0]]), bilinear)
+        i1 = tensor(reduced(sizes, [d % 4 for d in expand1], False))
+        i2 = tensor(reduced(sizes, [d % 4 for d in expand2], False), i1.dtype)
+        i3 = tensor(reduced(sizes, [d % 4 for d in expand3], False), i1.dtype)
+        unroll_dim = pick(0, 1, 3)
+    """,
     "convolution": """
         kind = pick("any", "any", "any", "any", "any", "depthwise", "depthwise", "deep", "volume", "slices")
         n = pick(1, 2, 2, 2, 3)

@@ -5,6 +5,10 @@ HINTS = {
         n = (self.shape or [1])[dim]
         k = min(pick(0, 1, 2, 5, n // 2, n), n)
     """,
+    "linalg_vector_norm": """
+        ord = pick(2, 2, 2.0, 1, 0, inf, -inf, 3, 0.5, 1.5, -1, -2.5)
+        dtype = pick(None, None, None, f32, f64)
+    """,
     "cumsum": """
         self = tuned(self, tensor([1100, 3], f64), tensor([3, 1100], f64))  # which is summed in blocks
         dim = tuned(dim, 0, 1)

@@ -17,6 +17,31 @@ HINTS = {
                      tensor([2, 1, 5]), laid_out(tensor([1, between(17, 40), 7, 12]), [0, 2, 3, 1]),
                      tensor([2, 11, 70]), tensor([1, 32800, 9]), tensor([1, 3, 33_001]), tensor([33_001, 2, 3]))
     """,
+    "avg_pool1d": """
+        kernel_size = [pick(1, 2, 3, 7)]
+        stride = pick([], [1], [2], [3])
+        padding = [pick(0, kernel_size[0] // 2)]
+        self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 2]), tensor([2, 40, 700]))
+    """,
+    "avg_pool3d max_pool3d_with_indices": """
+        kernel_size = pick([2], [3], [pick(1, 2, 3), pick(1, 2, 3), pick(1, 2, 5)])
+        stride = pick([], [1], [2], [pick(1, 2, 3) for _ in range(3)])
+        dilation = pick([1], [1], [pick(1, 2) for _ in range(3)])
+        padding = [pick(0, k // 2) for k in kernel_size]
+        self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), between(2, 7), between(2, 9), size() + 2]),
+                     laid_out(tensor([2, between(17, 40), 5, 7, 9]), [0, 2, 3, 4, 1]),
+                     tensor([1, 3, 12, between(20, 30), between(60, 80)]))
+    """,
+    "adaptive_avg_pool1d": """
+        self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1]), tensor([2, 90, 700]))
+        output_size = tuned([pick(0, 1, 2, 3, 7, 20)], [290])
+    """,
+    "_adaptive_avg_pool3d adaptive_max_pool3d": """
+        self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), between(1, 7), between(1, 9), size() + 1]),
+                     laid_out(tensor([2, between(17, 40), 5, 7, 9]), [0, 2, 3, 4, 1]),
+                     tensor([1, 3, 12, between(20, 30), between(60, 80)]))
+        output_size = pick([1], [pick(0, 1, 2, 3), pick(1, 2, 5), pick(1, 2, 7, 20)])
+    """,
     "max_pool2d_with_indices_backward": """
         kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 3)])
         stride = [pick(1, 2, 3), pick(1, 2)]
@@ -27,7 +52,7 @@ HINTS = {
         grad_output = tensor(self.shape[:-2] + counts, self.dtype)
         indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))
     """,
-    "_adaptive_avg_pool2d": """
+    "_adaptive_avg_pool2d adaptive_max_pool2d": """
         self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),
                      laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),
                      laid_out(tensor([1, between(9, 40), 20, 21]), [0, 2, 3, 1]),

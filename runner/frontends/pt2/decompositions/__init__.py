@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from . import composites, pooling
-from .table import DECOMPOSITIONS
+from . import composites
+from .table import DECOMPOSITIONS, WITHOUT_INDICES
 
-__all__ = ["DECOMPOSITIONS", "RENAMED", "VIEWS", "composites", "pooling"]
+__all__ = ["DECOMPOSITIONS", "RENAMED", "VIEWS", "WITHOUT_INDICES", "composites"]
 
 VIEWS = {
     f"aten::{name}": f"aten::{name.replace('.', '_copy.') if '.' in name else name + '_copy'}"

@@ -1,97 +1,18 @@
-"""Ops that survive PyTorch's decomposition, and are a few calls of ours."""
+"""Ops of which a model needs less than their whole meaning."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from opforge.core.errors import Unsupported
 from opforge.core.tensor import Tensor
 
-from .table import Call, decomposes
-
-
-@decomposes("linalg_vector_norm")
-def _vector_norm(
-    call: Call,
-    self: Tensor,
-    ord: float = 2,
-    dim: list[int] | None = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Any:
-    result = self.dtype if dtype is None else dtype.name
-    x = call("_to_copy", self, dtype="float64" if result == "float64" else "float32")
-    over = dim or [], keepdim
-    if ord == 2:
-        norm = call("sqrt", call("sum.dim_IntList", call("mul.Tensor", x, x), *over))
-    elif ord == 0:
-        norm = call("sum.dim_IntList", call("ne.Scalar", x, 0), *over)
-    elif math.isinf(ord):
-        norm = call("amax" if ord > 0 else "amin", call("abs", x), *over)
-    else:
-        total = call("sum.dim_IntList", call("pow.Tensor_Scalar", call("abs", x), ord), *over)
-        norm = call("pow.Tensor_Scalar", total, 1 / ord)
-    return call("_to_copy", norm, dtype=result)
-
-
-@decomposes("exp2")
-def _exp2(call: Call, self: Tensor) -> Any:
-    return call("pow.Scalar", 2.0, self)
-
-
-@decomposes("addmv")
-def _addmv(call: Call, self: Tensor, mat: Tensor, vec: Tensor, **factors: Any) -> Any:
-    columns = (call("view_copy", each, [each.numel, 1]) for each in (self, vec))
-    return call("squeeze_copy.dim", call("addmm", next(columns), mat, next(columns), **factors), 1)
-
-
-@decomposes("_trilinear")
-def _trilinear(
-    call: Call, i1: Tensor, i2: Tensor, i3: Tensor, unroll_dim: int = 1, **dims: list[int]
-) -> Any:
-    if dims != {"expand1": [1, 3], "expand2": [0], "expand3": [1, 2], "sumdim": [2, 3]}:
-        raise Unsupported("only the form that `bilinear` makes is supported")
-    (batch, left), (outputs, _, right) = i1.shape, i2.shape
-    weights = call("view_copy", call("permute_copy", i2, [1, 0, 2]), [left, outputs * right])
-    halfway = call("view_copy", call("mm", i1, weights), [batch, outputs, right])
-    return call("squeeze_copy.dim", call("bmm", halfway, call("unsqueeze_copy", i3, 2)), 2)
+from .table import WITHOUT_INDICES, Call, decomposes
 
 
 @decomposes("empty_strided", "empty_permuted")
 def _empty(call: Call, size: list[int], dtype: Any = None, **layout: Any) -> Any:
     return call("empty.memory_format", size, dtype=dtype)
-
-
-@decomposes("sort", "sort.stable")
-def _sort(
-    call: Call, self: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
-) -> Any:
-    """Our `topk` keeps equal elements in order."""
-    return call("topk", self, self.shape[dim] if self.shape else 1, dim, descending)
-
-
-@decomposes("scatter_reduce.two")
-def _scatter_reduce(
-    call: Call,
-    self: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Tensor,
-    reduce: str,
-    include_self: bool = True,
-) -> Any:
-    if reduce not in ("sum", "mean"):
-        raise Unsupported(f"only sum and mean are supported, not {reduce}")
-    start = self if include_self else call("scatter.value", self, dim, index, 0)
-    total = call("scatter_add", start, dim, index, src)
-    if reduce == "sum":
-        return total
-    counts = call("full", self.shape, int(include_self), dtype="int32")
-    counts = call("scatter_add", counts, dim, index, call("ones", src.shape, dtype="int32"))
-    rounding = None if "float" in self.dtype else "floor"
-    mean = call("div.Tensor_mode", total, call("clamp", counts, 1), rounding_mode=rounding)
-    return call("_to_copy", mean, dtype=self.dtype)
 
 
 @decomposes("_embedding_bag", "_embedding_bag_forward_only")
@@ -131,3 +52,21 @@ def _embedding_bag(
         return summed(rows)
     sizes = call("clamp", summed(call("full_like", bag, 1)), 1)
     return call("div.Tensor", summed(rows), sizes)
+
+
+@decomposes("adaptive_max_pool2d", "adaptive_max_pool3d", into=WITHOUT_INDICES)
+def _adaptive_max_pool(call: Call, self: Tensor, output_size: list[int]) -> Any:
+    """Far quicker. Along each dim, a window repeats its last place to match the longest."""
+    x = self
+    for dim, count in enumerate(output_size, self.rank - len(output_size)):
+        size = x.shape[dim]
+        longest = size // count if size % count == 0 else size // count + 2
+        if size % count:
+            scaled = call("view_copy", call("arange.start_step", 0, count * size, size), [count, 1])
+            first = call("floor_divide", scaled, count)
+            last = call("floor_divide", call("add.Scalar", scaled, size - 1), count)
+            places = call("minimum", call("add.Tensor", first, call("arange", longest)), last)
+            x = call("index_select", x, dim, call("view_copy", places, [count * longest]))
+        windows = call("view_copy", x, [*x.shape[:dim], count, longest, *x.shape[dim + 1 :]])
+        x = call("amax", windows, [dim + 1])
+    return x

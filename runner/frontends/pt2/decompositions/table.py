@@ -9,11 +9,15 @@ Call = Callable[..., Any]
 Decomposition = Callable[..., Any]
 
 DECOMPOSITIONS: dict[str, Decomposition] = {}
+# For ops of the registry, where a model uses only their first result.
+WITHOUT_INDICES: dict[str, Decomposition] = {}
 
 
-def decomposes(*names: str) -> Callable[[Decomposition], Decomposition]:
+def decomposes(
+    *names: str, into: dict[str, Decomposition] = DECOMPOSITIONS
+) -> Callable[[Decomposition], Decomposition]:
     def register(decomposition: Decomposition) -> Decomposition:
-        DECOMPOSITIONS.update({f"aten::{name}": decomposition for name in names})
+        into.update({f"aten::{name}": decomposition for name in names})
         return decomposition
 
     return register
