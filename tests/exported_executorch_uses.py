@@ -48,6 +48,17 @@ for rows in (128, 3, 7):
     last = y[0]
 
 
+class Attention(torch.nn.Module):
+    def forward(self, q, k, v):
+        return ops.capped_attention(q, k, v, 2.0)
+
+
+q, k, v = (torch.randn(2, 5, 8) for _ in range(3))
+lowered = to_edge(torch.export.export(Attention(), (q, k, v))).to_executorch()
+method = Runtime.get().load_program(lowered.buffer).load_method("forward")
+assert_close(method.execute([q, k, v]), [torch.softmax(torch.tanh(q @ k.mT / 2) * 2, -1) @ v])
+
+
 class Norm(torch.nn.Module):
     def forward(self, x, weight):
         return ops.rms_norm(x, weight)

@@ -11,6 +11,9 @@ def check_values(ops):
     x, weight = torch.randn(768, 128).t(), torch.randn(2 * 768)[::2]
     assert_close(ops.rms_norm(x, weight), functional.rms_norm(x, [768], weight, 1e-6))
     assert_close(ops.swiglu(x, up=weight.expand(128, 768)), functional.silu(x) * weight)
+    q, k, v = torch.randn(3, 2, 5, 8)
+    weights = torch.softmax(torch.tanh(q @ k.mT / 2) * 2, -1)
+    assert_close(ops.capped_attention(q, k, v, cap=2.0), weights @ v)
     assert_close(ops.cap(x), -x)
     assert_close(ops.cap(x, "c", limit=0.5), x.clamp(max=0.5))
     assert_close(ops.nonzero(x.relu()), x.relu().nonzero())

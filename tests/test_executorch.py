@@ -41,6 +41,11 @@ def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     never = [op for op in CATALOG.select([]) if not any(runs(op, seed) for seed in range(40))]
     # The second takes only complex numbers, and the third only one form of call.
     lacking = {"remap_indices_update_utils", "_conj_physical", "index_put_"}
+    # Its library has no kernel for these.
+    lacking |= {"exp2", "sort", "sort.stable", "scatter_reduce.two", "linalg_vector_norm", "addmv"}
+    lacking |= {"avg_pool1d", "avg_pool3d", "adaptive_avg_pool1d", "_adaptive_avg_pool3d"}
+    lacking |= {"max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
+    lacking |= {"_trilinear"}
     assert {op.schema.short_name for op in never} <= lacking
 
 

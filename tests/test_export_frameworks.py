@@ -131,7 +131,7 @@ def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, m
 def test_a_pte_runs_on_the_executorch_export(both_registries, tmp_path, require_tool):
     if not importlib.util.find_spec("executorch"):
         missing("executorch")
-    ops = "rms_norm cap copy_ max.dim split_with_sizes_copy full"
+    ops = "rms_norm capped_attention cap copy_ max.dim split_with_sizes_copy full"
     folder = tmp_path / "an export"
     write(files_of("executorch", both_registries, ops.split(), namespace="trial"), folder)
     cmake = require_tool("cmake")

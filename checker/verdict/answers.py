@@ -135,9 +135,11 @@ def with_zeros_ordered(call: Answered) -> Iterator[Masks]:
             return x
         return np.where(x == 0, np.copysign(finfo(x.dtype).smallest_subnormal, x), x)
 
-    if call.op.schema.family != "window":
+    if call.op.schema.family not in ("window", "compose"):
         return
-    if call.op.plan(call.arguments).operands["reducer"] not in ("max", "min"):
+    plan = call.op.plan(call.arguments)
+    plans = [each.plan for each in plan.steps.flattened()] if plan.steps else [plan]
+    if not any(each.list_windows and each.operands["reducer"] in ("max", "min") for each in plans):
         return
     others = call.evaluate(map_arguments(ordered, call.arguments))
     yield [
