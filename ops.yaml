@@ -2121,7 +2121,13 @@ ops:
     rules: |
       out = new(self.shape, default(dtype, as_total(self.dtype)))
       assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"
-    own: cumsum(at_least_1d(out), at_least_1d(self), dim)
+    compute: out.dtype
+    scan:
+      over: dim
+      start: total = 0
+      do: |
+        total = total + self
+        out = total
 
   # Softmax and normalisation
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, cast
 
 # What a formula's name stands for: an expression of the rules while the op is generated, a key of
 # `Plan.operands` in an `OpDef`, and a `Layout` or a number in a `Schedule`.
@@ -49,25 +49,71 @@ class Local:
 
 
 @dataclass(frozen=True)
-class Apply:
+class _Compound:
+    # As printed. Children may be shared, so a walk could take far longer than making it did.
+    size: int = field(init=False, compare=False)
+    depth: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        children = children_of(cast("Expr", self))
+        object.__setattr__(self, "size", 1 + sum(getattr(each, "size", 1) for each in children))
+        depths = (getattr(each, "depth", 0) for each in children)
+        object.__setattr__(self, "depth", 1 + max(depths, default=0))
+
+
+@dataclass(frozen=True)
+class Apply(_Compound):
     """A function from FUNCTIONS or OPERATORS, or one of `select`, `nonzero`, `number` (a truth as
     a real), `real` (an integer as a real) and `round_to_DTYPE` (a real as if stored)."""
 
     name: str
     args: tuple[Expr, ...]
     is_integer: bool = False  # the numbers that it takes and gives are integers
-    # As printed. Arguments may be shared, so a walk could take far longer than making it did.
-    size: int = field(init=False, compare=False)
-    depth: int = field(init=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", 1 + sum(getattr(arg, "size", 1) for arg in self.args))
-        object.__setattr__(
-            self, "depth", 1 + max([0, *(getattr(arg, "depth", 0) for arg in self.args)])
-        )
 
 
-Expr = Number | Load | Uniform | Flag | Local | Apply
+# The next four appear only in the loop nests of nest.py.
+
+
+@dataclass(frozen=True)
+class Index:
+    """The variable of a loop."""
+
+    name: str
+    is_integer: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class Element(_Compound):
+    """Of the array with that name."""
+
+    name: str
+    subscripts: tuple[Expr, ...]
+    is_integer: bool = False
+    spelling: tuple[str, ...] = field(default=(), compare=False)  # the name, then each subscript
+
+
+@dataclass(frozen=True)
+class Range:
+    """A loop from `start` up to `stop`, which it does not reach."""
+
+    index: str
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Reduce(_Compound):
+    """The sum, prod, max or min of a value under some clauses, where NaN wins. An argmax or argmin
+    has one range, which comes first, and gives its index at the first extreme, or else its start."""
+
+    name: str
+    clauses: tuple[Clause, ...]
+    value: Expr
+    is_integer: bool = False  # of the result
+
+
+Expr = Number | Load | Uniform | Flag | Local | Apply | Index | Element | Reduce
+Clause = Range | Expr  # a loop, or a truth that guards what follows
 
 # Name: how many arguments it takes.
 ANY_DTYPE_FUNCTIONS = {
@@ -174,21 +220,22 @@ class Formula:
         return self._applies_to_reals(BIT_OPERATORS)
 
 
-@dataclass(frozen=True)
-class Body:
-    """What an op computes once its rules have passed."""
+def expressions_of(clauses: Iterable[Clause]) -> list[Expr]:
+    return [end for c in clauses for end in ((c.start, c.stop) if isinstance(c, Range) else (c,))]
 
-    routine: str | None = None  # of an `own` op, if it is one of ours
-    arguments: tuple[str, ...] = ()  # the routine's, in order, as keys of `Plan.operands`
-    formula: Formula | None = None
-    rules_read_data: bool = False
+
+def children_of(node: Expr) -> Sequence[Expr]:
+    if isinstance(node, Apply):
+        return node.args
+    if isinstance(node, Reduce):
+        return *expressions_of(node.clauses), node.value
+    return node.subscripts if isinstance(node, Element) else ()
 
 
 def parts_of(node: Expr) -> Iterator[Expr]:
     yield node
-    if isinstance(node, Apply):
-        for arg in node.args:
-            yield from parts_of(arg)
+    for child in children_of(node):
+        yield from parts_of(child)
 
 
 def parts_in(steps: Iterable[Step]) -> list[Expr]:

@@ -18,11 +18,11 @@ from .checks import Plan
 from .errors import BadInput, Location, OpError, SourceError, Unsupported
 from .paths import REGISTRY
 from .refusals import ABSENT, NoData, Refusal, UnknownData
-from .schema import Kind, Param, Schema
+from .schema import NESTS, Kind, Param, Schema
 from .tensor import Tensor
 
 if TYPE_CHECKING:
-    from .expr import Body
+    from .body import Body
 
 # The place in a registry of an op's key, or of a line and column of that key's text.
 Locate = Callable[[Path, str, str, int, int], Location]
@@ -124,6 +124,8 @@ class OpDef:
         """Fills a new plan, and gives it back."""
         try:
             self._plan(plan, described)
+            if plan.checks_subscripts and self.schema.family in NESTS and plan.operands:
+                self._check_subscripts(plan)
         except (Refusal, MemoryError) as error:
             raise self._refusal(error, plan) from None
         return plan
@@ -136,6 +138,12 @@ class OpDef:
             cause = "its result's shape depends on data, and a program's shapes are fixed"
             return Unsupported(f"{name}: {cause}")
         return (UnknownData if isinstance(error, NoData) else OpError)(f"{name}: {error}")
+
+    def _check_subscripts(self, plan: Plan) -> None:
+        if self.body.nest and self.body.nest.checks:
+            from .nest_checks import check_subscripts
+
+            check_subscripts(self.body.nest, plan)
 
     def described(self, arguments: Arguments) -> dict[str, Any]:
         """The arguments as generated Python takes them."""

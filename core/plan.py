@@ -80,6 +80,7 @@ class Plan:
 
     has_data: bool = True  # when false, the rules that read tensor data are left out
     left_out_rules: bool = False
+    checks_subscripts: bool = True  # of a loop nest; false for a kernel that will do so itself
     outputs: list[Tensor] = field(default_factory=list)
     compute: str | None = None  # the dtype that arithmetic is done in
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # source, target

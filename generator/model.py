@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from opforge.core.errors import Location
 from opforge.core.expr import Formula
+from opforge.core.nest import Nest
 from opforge.core.schema import Schema
 
 from .rules import ir
@@ -23,6 +24,7 @@ class Kernel:
     reducer: str | None = None  # window: sum, max, min or pick; scatter: set or add
     tables: ir.Block = ()  # window: the statements that list the windows and their weights
     weighted: bool = False
+    nest: Nest | None = None  # indexed and scan
 
     def value(self, name: str) -> ir.Expr:
         return dict(self.values)[name]
@@ -30,6 +32,9 @@ class Kernel:
     @property
     def operands(self) -> tuple[tuple[str, ir.Expr], ...]:
         """Everything that it reads from the rules, under distinct names."""
+        if self.nest:
+            tensors = ((each.name, each.tensor) for each in self.nest.arrays if each.tensor)
+            return *tensors, *self.nest.uniforms, *self.nest.flags
         if self.formula is None:
             return self.values
         formula = self.formula
@@ -108,6 +113,13 @@ class AnalysedOp:
     @property
     def identifier(self) -> str:
         return identifier_of(self.schema.name)
+
+    @property
+    def kernel_family(self) -> str:
+        """Whose templates make its kernels. A scan is a loop nest, or else a running sum."""
+        if self.schema.family != "scan":
+            return self.schema.family
+        return "own" if self.kernel.routine else "indexed"
 
 
 def identifier_of(name: str) -> str:

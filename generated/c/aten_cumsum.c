@@ -9,11 +9,6 @@ static of_dtype rule_as_total(of_call *call, of_dtype T) {
     return of_is_float(T) ? T : OF_INT64;
 }
 
-static of_tensor rule_at_least_1d(of_call *call, const of_tensor *t) {
-    of_tensor result = of_reshape(call, t, t->rank > 0 ? of_shape(t) : OF_INTS(1));
-    return result;
-}
-
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -27,15 +22,16 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(of_dtype_of(out) != OF_BOOL || self->rank == 0 || of_numel(self) == 0)) {
         return of_refuse(call, "dtype must not be bool");
     }
-    of_tensor at_least_1d = rule_at_least_1d(call, out);
-    of_tensor at_least_1d_2 = rule_at_least_1d(call, self);
-    of_dtype dtype_2 = of_dtype_of(&at_least_1d);
+    of_tensor out_2 = of_reshape(call, out, out->rank > 0 ? of_shape(out) : OF_INTS(1));
+    of_tensor source = of_expand(call, self, out->rank > 0 ? of_shape(out) : OF_INTS(1));
+    int64_t dim_3 = of_axis(call, "dim", dim_2, out->rank);
+    of_dtype dtype_2 = of_dtype_of(out);
     of_compute_in(call, dtype_2, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
-    call->scratch_bytes = cumsum_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, dim_2);
+    call->scratch_bytes = cumsum_scratch(call->context.threads, &out_2, &source, dim_3);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
-    cumsum_run(&call->context, &at_least_1d, &at_least_1d_2, dim_2);
+    cumsum_run(&call->context, &out_2, &source, dim_3);
     return call->status;
 }
 

@@ -8,7 +8,7 @@ from opforge.runner.backends.mlir.steps import StepLowering
 def lower(step: StepLowering) -> None:
     cumsum(
         step,
-        step['at_least_1d(out)'],
-        step['at_least_1d(self)'],
+        step['out'],
+        step['source'],
         step['dim'],
     )

@@ -15,7 +15,7 @@ SCHEMA = Schema(
         Param(name='dtype', kind=Kind.DTYPE, annotation='DType | None', keyword_only=True, optional=True, default=None),
     ),
     results=('out',),
-    family='own',
+    family='scan',
     doc='Running sums along a dim. Integers and bools are summed as int64.',
     rules=(
         'out = new(self.shape, default(dtype, as_total(self.dtype)))\n'
@@ -28,18 +28,19 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    out = new(self.shape, default(dtype, as_total(self.dtype)))\n'
         '    assert out.dtype != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"\n'
-        '  own: cumsum(at_least_1d(out), at_least_1d(self), dim)'
+        '  compute: out.dtype\n'
+        '  scan:\n'
+        '    over: dim\n'
+        '    start: total = 0\n'
+        '    do: |\n'
+        '      total = total + self\n'
+        '      out = total'
     ),
 )
 
 
 def rule_as_total(T: str) -> str:
     return T if rt.is_float(T) else 'int64'
-
-
-def rule_at_least_1d(t: rt.Tensor) -> rt.Tensor:
-    result = rt.reshape(t, t.shape if t.rank > 0 else [1])
-    return result
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -53,12 +54,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(self.shape, dtype if dtype_given else as_total, list[int]())
     if not (out.dtype != 'bool' or self.rank == 0 or self.numel == 0):
         raise rt.refusal('dtype must not be bool')
-    at_least_1d = rule_at_least_1d(out)
-    at_least_1d_2 = rule_at_least_1d(self)
-    dtype_2 = at_least_1d.dtype
+    out_2 = rt.reshape(out, out.shape if out.rank > 0 else [1])
+    source = rt.expand(self, out.shape if out.rank > 0 else [1])
+    dim_3 = rt.axis('dim', dim_2, out.rank)
+    dtype_2 = out.dtype
     call.compute_in(dtype_2, False)
     call.operands = {
-        'at_least_1d(out)': at_least_1d,
-        'at_least_1d(self)': at_least_1d_2,
-        'dim': dim_2,
+        'out': out_2,
+        'source': source,
+        'dim': dim_3,
     }

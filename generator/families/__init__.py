@@ -13,6 +13,7 @@ from ..rules.op_rules import OpRules
 from .base import Family
 from .formulas import analyze_map, analyze_matmul, analyze_reduce
 from .moves import analyze_copy, analyze_gather, analyze_scatter
+from .nests import analyze_indexed, analyze_scan
 from .own import analyze_own
 from .window import analyze_window
 
@@ -24,6 +25,8 @@ _FAMILIES = {
     "gather": analyze_gather,
     "scatter": analyze_scatter,
     "window": analyze_window,
+    "indexed": analyze_indexed,
+    "scan": analyze_scan,
     "own": analyze_own,
 }
 

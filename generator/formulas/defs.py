@@ -74,6 +74,19 @@ class _Substitution(ast.NodeTransformer):
         node.args = [self.visit(arg) for arg in node.args]
         return node
 
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        """Its own names must not hide the caller's, which may come in as arguments."""
+        outer = self.names
+        for clause in node.generators:
+            clause.iter = self.visit(clause.iter)
+            if isinstance(target := clause.target, ast.Name):
+                clause.target = ast.copy_location(ast.Name(f"{self.function}_{target.id}"), target)
+                self.names = {**self.names, target.id: clause.target}
+            clause.ifs = [self.visit(test) for test in clause.ifs]
+        node.elt = self.visit(node.elt)
+        self.names = outer
+        return node
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id not in self.names and node.id not in (*CONSTANTS, "COUNT"):
             raise Mistake(f"in {self.function}(): unknown name '{node.id}'; pass it as an argument")

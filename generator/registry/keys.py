@@ -99,6 +99,24 @@ FAMILIES = {
         "out = relu(mm(a, b))",
         {"do": "The steps: assignments that include each result."},
     ),
+    "indexed": FamilyKeys(
+        "Says each element, with subscripts and reductions over ranges.",
+        "out[i] = SUM(x[i, j] for j in range(N))",
+        {"do": "Assignments to elements, which include each result."},
+    ),
+    "scan": FamilyKeys(
+        "Carries a state along a dim.",
+        "{over: -1, start: h = 0, do: h = h + x; out = h}",
+        {
+            "over": "The dim, or with subscripts, the index that steps along it.",
+            "do": "One step: assignments to the states and the results.",
+        },
+        {
+            "start": "Assignments that set each state before the first step.",
+            "end": "Assignments made after the last step.",
+            "reverse": "true, or a condition, to step from the last position to the first.",
+        },
+    ),
     "own": FamilyKeys(
         "Calls a hand-written routine.", "routine(out, x)", {"do": "The routine's call."}
     ),

@@ -51,6 +51,9 @@ class OpRules(Statements):
             if param.length is not None or param.axis_of is not None:
                 plain = values.as_expr(self.builder, unwrapped(self.scope.values[param.name]))
                 self.builder.emit(ir.Do(apply("normalised", ir.text(param.name), plain)))
+        named = {name: self.scope.values[name] for name in self._dims}
+        # The sizes that the types name, whatever the rules do with those names.
+        self.dim_values = {name: size for name, size in named.items() if isinstance(size, ir.Var)}
 
     def lower_all(self, rules: Snippet) -> None:
         scope, split = self.scope.within(rules), None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opforge.core.expr import Body, Formula
+from opforge.core.body import Body
+from opforge.core.expr import Formula
+from opforge.core.nest import Nest
 
 from ..model import AnalysedOp
 from .base import Target
@@ -17,7 +19,17 @@ def _body(op: AnalysedOp) -> Body:
         None if op.schema.template else kernel.routine,
         tuple(name for name, _ in kernel.values) if kernel.routine else (),
         kernel.formula and _bound_to_plan(kernel.formula),
-        bool(op.data_rules),
+        bool(op.data_rules) or bool(kernel.nest and kernel.nest.checks_data),
+        kernel.nest and _nest_bound_to_plan(kernel.nest),
+    )
+
+
+def _nest_bound_to_plan(nest: Nest) -> Nest:
+    return replace(
+        nest,
+        arrays=tuple(replace(each, tensor=each.tensor and each.name) for each in nest.arrays),
+        uniforms=tuple((name, name) for name, _ in nest.uniforms),
+        flags=tuple((name, name) for name, _ in nest.flags),
     )
 
 

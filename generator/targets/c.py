@@ -10,6 +10,7 @@ from ..rules.primitives import PRIMITIVES
 from ..rules.printing import CPrinter
 from . import c_kernels, c_reduce
 from .base import Target
+from .c_nest.code import NestCode
 
 _PRINTER = CPrinter()
 
@@ -24,7 +25,7 @@ def _headers(op: AnalysedOp) -> list[str]:
 
 
 def _files(op: AnalysedOp) -> dict[str, str]:
-    family = op.schema.family
+    family = op.kernel_family
     return {} if family == NO_BODY else {f"c/{op.identifier}.c": f"c/{family}.c.j2"}
 
 
@@ -42,6 +43,7 @@ C = Target(
         "headers": _headers,
         "is_bare_product": c_kernels.is_bare_product,
         "is_cheap_along": c_kernels.is_cheap_along,
+        "nest_code": NestCode,
         "passes": c_reduce.passes,
         "reduction": c_reduce.Reduction.of,
         "row_inputs": c_reduce.row_inputs,

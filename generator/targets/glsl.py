@@ -14,7 +14,7 @@ def _files(op: AnalysedOp) -> dict[str, str]:
     if op.templates:
         return {}
     folder = "glsl/own" if op.kernel.routine else "glsl"
-    name = op.kernel.routine or op.schema.family
+    name = op.kernel.routine or op.kernel_family
     templates = sorted(path.name for path in (TEMPLATES / folder).glob(f"{name}.*comp.j2"))
     templates.sort(key=lambda template: template != f"{name}.comp.j2")
     return {

@@ -7,12 +7,15 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from opforge.core import dtypes
-from opforge.core.expr import Body, Formula, Output
+from opforge.core.body import Body
+from opforge.core.expr import Formula, Output
+from opforge.core.nest import Check, Nest, Store, Sweep
 from opforge.core.schema import Kind, Param, Schema
 
 from ..rules.printing import INDENT, python_literal
 
 _DTYPE_SETS = {dtypes.ALL: "ALL", dtypes.ALL[1:]: "ALL[1:]", dtypes.FLOATS: "FLOATS"}
+_PREFIXES = {Formula.__module__: "f.", Nest.__module__: "nest."}  # as generated files import them
 
 
 def source_of(value: object) -> str:
@@ -25,12 +28,12 @@ def source_of(value: object) -> str:
 
 def _record(record: Any) -> str:
     """Without the fields that have their defaults. A large record has a field to a line."""
-    is_large = isinstance(record, Schema | Body | Formula)
-    is_schema = isinstance(record, Schema | Param)  # the others are in `expr`, imported as `f`
+    is_large = isinstance(record, Schema | Body | Formula | Nest | Store | Check | Sweep)
+    is_schema = isinstance(record, Schema | Param)
     given = []
     for field in fields(record):
         value = getattr(record, field.name)
-        if not field.init or value == field.default:
+        if not field.compare or value == field.default:
             continue
         text = _in_lines(value) if is_large else source_of(value)
         if isinstance(record, Formula) and field.name == "steps":
@@ -41,7 +44,7 @@ def _record(record: Any) -> str:
             text = f"rt.dtypes.{_DTYPE_SETS[value]}"
         is_named = is_large or is_schema or field.default is not MISSING
         given.append(f"{field.name}={text}" if is_named else text)
-    name = type(record).__name__ if is_schema else f"f.{type(record).__name__}"
+    name = _PREFIXES.get(type(record).__module__, "") + type(record).__name__
     return f"{name}({_lines(given) if is_large else ', '.join(given)})"
 
 

@@ -101,7 +101,7 @@ class NativeBackend(Backend):
         result = self._kernels[op](*given) if op in self._kernels else NotImplemented
         if result is NotImplemented:
             # The Python checks say which build is needed, and refuse even with no compiler.
-            plan = op.plan(plain)
+            plan = op.run_rules(Plan(checks_subscripts=False), op.described(plain))
             self.require(op)
             if isinstance(op, ComposedOp) and plan.steps:
                 result = self._run_composed(op, plan.steps, given)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from opforge.core.body import Body
 from opforge.core.checks import Plan
-from opforge.core.expr import Body
 from opforge.core.graph import Graph, last_uses
 from opforge.core.schedule import Fused, Schedule
 from opforge.runner.backends.fused_sources import FusedSources

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from opforge.core.body import Body
 from opforge.core.checks import Plan
-from opforge.core.expr import Apply, Body, Formula, parts_of
+from opforge.core.expr import Apply, Formula, parts_of
 from opforge.core.op import OpDef
 
 from .indexing import Row

@@ -1,0 +1,1 @@
+"""Reads the bodies of `indexed` and `scan` entries into the loop nests of core/nest.py."""

@@ -1,0 +1,438 @@
+"""Turns a body's lines into stores. A name that is not a tensor is put in where it is read, unless
+that would be slow or wrong: then it gets a temporary."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from opforge.core.errors import Mistake
+from opforge.core.expr import Apply, Clause, Element, Expr, Index, Range, expressions_of
+from opforge.core.nest import (
+    ZERO,
+    Array,
+    Store,
+    elements_in,
+    free_indices,
+    free_under,
+    is_fixed,
+    substituted,
+)
+from opforge.core.spelling import counted
+
+from ..rules.budget import check_size
+from ..rules.expressions import located
+from ..rules.op_rules import OpRules
+from . import ranges, types
+from .definitions import Definition, Findings, ReadAgain, found, is_worth_storing
+from .lines import Block, Line
+from .reader import NestReader, starred_name
+from .stores import Loops, Stores, whole_store, with_distinct_indices
+from .tensors import Size
+
+_NO_RANGE = "nothing says how far {0} runs; put this under 'for {0} in range(...):'"
+
+
+class Lowering:
+    """One reading of the lines, given what earlier readings found."""
+
+    def __init__(self, rules: OpRules, lines: Sequence[Line], findings: Findings) -> None:
+        self.reader = NestReader(rules, lines[0].snippet, self)
+        self.stores = Stores(self.reader.new_name)
+        self._rules, self._lines, self._findings = rules, lines, findings
+        self._defs: dict[str, Definition] = {}
+        self._ended: dict[str, Definition] = {}
+        self._whole: set[str] = set()
+        self._started: set[str] = set()  # the results and temporaries that hold no garbage
+        self._tensors: dict[str, tuple[Array, list[str]]] = {}  # held ones, with their indices
+        self._read: dict[str, Array] = {}
+        self._written: dict[str, Array] = {}
+        self._entered: dict[Block, Counter[str]] = {}
+        self._loops: Loops = ()
+        self._states: set[str] = set()
+
+    # What the reader asks
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._defs or name in self._ended
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._defs)
+
+    def whole(self) -> set[str]:
+        return self._whole
+
+    def value_of(self, name: str, subscripts: Sequence[ast.expr] | None, place: ast.expr) -> Expr:
+        if self.reader.is_tensor(name):
+            array = self._read[name] = self.array_of(name, subscripts or (), place)
+            if self._is_result(array):
+                found(self._findings.held, name)
+                if name not in self._defs and not self.stores.sweep:
+                    cause = f"'{name}' is read before it is assigned; a result starts out empty"
+                    raise Mistake(f"{cause}, and a recurrence is written under 'scan'")
+            if name not in self._findings.held:
+                element = self._element(array, name, subscripts or ())
+                is_bool = array.dtypes == ("bool",)
+                return Apply("nonzero", (element,), True) if is_bool else element
+            self._hold(name, array, subscripts or ())
+        definition = self._definition(name)
+        if definition.is_stale:
+            found(self._findings.stored, name)
+        value = self._applied(name, definition, subscripts)
+        check_size(getattr(value, "size", 1), getattr(value, "depth", 0))
+        return Apply("nonzero", (value,), True) if definition.is_truth else value
+
+    def array_of(self, name: str, subscripts: Sequence[ast.expr], place: ast.expr) -> Array:
+        stars = [dim for dim, each in enumerate(subscripts) if starred_name(each)]
+        if len(stars) > 1:
+            raise Mistake("only one subscript may stand for several dims")
+        star, scope = min(stars, default=None), self.reader.scope
+        array = self.reader.tensors.array(name, len(subscripts), star, place, scope)
+        self.stores.arrays[array.name] = array
+        return array
+
+    def _is_result(self, array: Array) -> bool:
+        return any(result.name == array.root for result in self._rules.results)
+
+    def _element(self, array: Array, name: str, subscripts: Sequence[ast.expr]) -> Element:
+        places = tuple(map(self.reader.subscript, subscripts, array.shape))
+        return Element(array.name, places, array.is_integer, (name, *map(ast.unparse, subscripts)))
+
+    def _definition(self, name: str) -> Definition:
+        if name not in self._defs:
+            ended = self._ended[name]
+            if ended.is_plain and any(block.index for block in ended.blocks):
+                raise Mistake(f"'{name}' is set inside a for; give it subscripts to use it outside")
+            self._findings.stored.add(name)
+            found(self._findings.lasting, name)
+        return self._defs[name]
+
+    def _applied(self, name: str, known: Definition, subscripts: Sequence[ast.expr] | None) -> Expr:
+        if known.is_plain:
+            if subscripts is not None:
+                raise Mistake(f"'{name}' was set with no subscripts, so it takes none")
+            return substituted(known.value, {i: self.reader.index(i) for i in known.params})
+        if len(subscripts or ()) != len(known.params):
+            cause = f"{name} has {counted(len(known.params), 'subscript')}"
+            raise Mistake(f"{cause}; write {name}[{', '.join(known.params)}]")
+        if isinstance(known.value, Element) and known.is_stored:
+            array, lead = self.stores.arrays[known.value.name], known.value.subscripts
+            lead = lead[: len(lead) - len(known.params)]
+            own = self._element(
+                replace(array, shape=array.shape[len(lead) :]), name, subscripts or ()
+            )
+            return own if not lead else Element(own.name, lead + own.subscripts, own.is_integer)
+        places = map(self.reader.subscript, subscripts or ())
+        return substituted(known.value, dict(zip(known.params, places, strict=True)))
+
+    # Lines
+
+    def run(self, lines: Sequence[Line]) -> None:
+        for line in lines:
+            self.reader.scope = self.reader.scope.within(line.snippet)
+            for name, definition in list(self._defs.items()):
+                if line.blocks[: len(definition.blocks)] != definition.blocks:
+                    self._ended[name] = self._defs.pop(name)
+            outer = self.reader.bound
+            with located(self.reader.scope, line.target):
+                clauses = self._clauses(line)
+                value = self.reader.value(line.value)
+                assign = self._set_tensor if self.reader.is_tensor(line.name) else self._set_name
+                assign(line, value, clauses)
+            self.reader.bound = outer
+
+    @contextlib.contextmanager
+    def sweeping(self, over: Range, backwards: Expr, lines: Sequence[Line]) -> Iterator[None]:
+        changed = {line.name for line in lines}
+        self._states = changed & self._defs.keys()
+        for name in self._states:
+            if not self._defs[name].is_stored:
+                found(self._findings.stored, name)
+        sources = {self._source_of(name) for name in changed}
+        self._spoil(lambda value: any(e.name in sources for e in elements_in(value)))
+        before = dict(self._defs)
+        self.stores.sweep = over
+        yield
+        self.stores.close_sweep(backwards)
+        self.reader.bound = {}
+        for name, definition in self._defs.items():
+            if before.get(name) is not definition and name not in self._findings.lasting:
+                definition.blocks += () if name in self._tensors else (Block(ast.Name("scan")),)
+
+    def _source_of(self, name: str) -> str | None:
+        if name in self._defs:
+            return getattr(self._defs[name].value, "name", None)
+        return self._read[name].name if name in self._read else None
+
+    def _spoil(self, reads_it: Callable[[Expr], bool]) -> None:
+        for definition in self._defs.values():
+            definition.is_stale |= not definition.is_stored and reads_it(definition.value)
+
+    def _clauses(self, line: Line) -> tuple[Clause, ...]:
+        clauses: list[Clause] = []
+        for block in line.blocks:
+            index, reader = block.index, self.reader
+            clauses.append(
+                reader.open_loop(index, block.value) if index else reader.test(block.value)
+            )
+            writes = self._entered.setdefault(block.opposite or block, self.stores.writes.copy())
+            for element in elements_in(*expressions_of(clauses[-1:])):
+                if self.stores.writes[element.name] != writes[element.name]:
+                    cause = "an earlier line of this block changes what its heading reads"
+                    raise Mistake(f"{cause}; name that value above the block")
+        pairs = zip(line.blocks, clauses, strict=True)
+        self._loops = tuple((block, c.index) for block, c in pairs if isinstance(c, Range))
+        return tuple(clauses)
+
+    def _set_tensor(self, line: Line, value: Expr, clauses: tuple[Clause, ...]) -> None:
+        name, subscripts = line.name, line.subscripts or ()
+        array = self._written[name] = self.array_of(name, subscripts, line.target)
+        if not self.reader.tensors.is_writable(array.root):
+            cause = f"{name} looks into {array.root}, which" if array.root != name else name
+            raise Mistake(f"{cause} is neither new nor Mut; declare it Mut, or use another name")
+        value = _converted(value, array)
+        store = self._store(line, self._element(array, name, subscripts), value, clauses)
+        if store.combine and store.collides and not array.is_integer:
+            found(self._findings.held, name)  # or a 16-bit float would be rounded at each step
+        if name not in self._findings.held:
+            self._start(array, store, line)
+            self._add(store, line)
+            return
+        if name not in self._defs and self._is_result(array) and self._can_inline(line, store):
+            params = tuple(getattr(each, "name", "") for each in store.target.subscripts)
+            self._defs[name], self._tensors[name] = (
+                Definition(params, value, False, ()),
+                (array, [*params]),
+            )
+            self._start(array, store, line)
+            return
+        if name in self._defs and not self._defs[name].is_stored:
+            found(self._findings.stored, name)
+        self._start(array, store, line)
+        held = self._hold(name, array, subscripts, store)
+        self._add(replace(store, target=replace(store.target, name=held)), line)
+
+    def _can_inline(self, line: Line, store: Store) -> bool:
+        is_free = line.name not in self._findings.stored and not self.stores.sweep
+        are_bare = all(isinstance(each, Index) for each in store.target.subscripts)
+        is_cheap = not is_worth_storing(store.value, False)
+        return is_free and are_bare and is_cheap and self.stores.covers(store)
+
+    def _start(self, array: Array, store: Store, line: Line) -> None:
+        """A result is zero wherever no line reaches."""
+        if not self._is_result(array) or array.root in self._started:
+            return
+        self._started.add(array.root)
+        is_whole = self.reader.tensors.shows_all(self.reader.scope.values[line.name])
+        if not is_whole:
+            self.stores.fill(self.array_of(array.root, [ast.Constant(...)], line.target))
+        elif not self.stores.covers(store) and line.name not in self._findings.held:
+            self.stores.fill(array, None, _index_names(line.subscripts or ()))
+
+    def _hold(
+        self, name: str, array: Array, subscripts: Sequence[ast.expr], first: Store | None = None
+    ) -> str:
+        """The temporary that stands in for a tensor, so that later lines see it unrounded."""
+        if name not in self._defs:
+            held = self.stores.temporary(f"{name}_held", array.shape, array.is_integer, array.name)
+            names = _index_names(subscripts)
+            element = whole_store(held, None, names).target
+            params = tuple(getattr(each, "name", "") for each in element.subscripts)
+            self._defs[name] = Definition(params, element, False, (), is_stored=True)
+            self._tensors[name] = array, names
+            if not self._is_result(array):
+                self.stores.fill(held, array, names)
+                self.stores.mark_complete(held.name)
+            elif not (first and self.stores.covers(first)):
+                self.stores.fill(held, None, names)
+        return getattr(self._defs[name].value, "name", "")
+
+    def _set_name(self, line: Line, value: Expr, clauses: tuple[Clause, ...]) -> None:
+        name, is_plain = line.name, line.subscripts is None
+        old = self._defs.get(name)
+        inner = line.blocks[len(old.blocks) :] if old else ()
+        if is_plain and any(block.index for block in inner) and name not in self._findings.lasting:
+            cause = f"a for cannot change '{name}' from outside it"
+            raise Mistake(f"{cause}; write SUM(... for ...) or the like, or a 'scan'")
+        is_state = name in self._findings.lasting or name in self._states
+        if old and (inner or is_state or not is_plain):
+            if not old.is_stored:
+                found(self._findings.stored, name)
+            self._change(line, old, value, clauses)
+            return
+        params = self._params(line, value, clauses)
+        is_guarded = not is_plain and not all(isinstance(clause, Range) for clause in clauses)
+        must = name in self._findings.stored or is_guarded
+        self._ended.pop(name, None)
+        if must or (all(map(is_fixed, clauses)) and is_worth_storing(value, is_plain)):
+            definition = self._stored(line, params, value, clauses, must)
+            if definition:
+                self._defs[name] = definition
+                return
+        is_local = is_plain or free_indices(value) - {*params, *self._swept()}
+        self._defs[name] = Definition(params, value, is_plain, line.blocks if is_local else ())
+
+    def _swept(self) -> list[str]:
+        return [self.stores.sweep.index] if self.stores.sweep else []
+
+    def _params(self, line: Line, value: Expr, clauses: tuple[Clause, ...]) -> tuple[str, ...]:
+        free = free_under(clauses, value) - set(self._swept())
+        if line.subscripts is None:
+            order = [
+                name for each in self._lines[::-1] for name in _index_names(each.subscripts or ())
+            ]
+            free |= self._findings.indices.get(line.name, frozenset())
+            return tuple(dict.fromkeys(name for name in [*order, *sorted(free)] if name in free))
+        places = [self.reader.subscript(each) for each in line.subscripts]
+        params = tuple(dict.fromkeys(each.name for each in places if isinstance(each, Index)))
+        if line.combine or len(params) < len(places):
+            cause = f"'{line.name}' is not a result, and has no shape yet"
+            raise Mistake(f"{cause}; first set all of it, as in '{line.name}[i] = 0'")
+        _require_bound(free - set(params), line)
+        return params
+
+    def _stored(
+        self,
+        line: Line,
+        params: tuple[str, ...],
+        value: Expr,
+        clauses: tuple[Clause, ...],
+        must: bool,
+    ) -> Definition | None:
+        name, lasts = line.name, line.name in self._findings.lasting
+        loops = {c.index: c for c in clauses if isinstance(c, Range)}
+        used = free_indices(value).union(*map(free_indices, expressions_of(clauses)))
+        lead = [index for index in loops if index in used and index not in params and not lasts]
+        shape = []
+        for index in (*lead, *params):
+            loop = self.stores.sweep if index in self._swept() else loops.get(index)
+            size = self.reader.tensors.reach(loop) if loop else None
+            if size is None and (must or not loop):
+                size = self._extent(index, clauses, [value])
+            if size is None:
+                if must:
+                    raise Mistake(_NO_RANGE.format(index))
+                return None
+            shape.append(size)
+        kind = max(types.kind_of(value), self._findings.kinds.get(name, types.TRUTH))
+        array = self.stores.temporary(name, shape, kind != types.REAL)
+        element = Element(array.name, tuple(map(Index, (*lead, *params))), array.is_integer)
+        store = self._store(line, element, _converted(value, array), clauses)
+        ranges_ = {*store.clauses}
+        is_all = len(ranges_) == len(shape) and all(is_fixed(c) for c in ranges_)
+        is_all &= all(each.start == ZERO for each in store.ranges) and not (
+            lasts and self.stores.sweep
+        )
+        if not is_all:
+            self.stores.fill(array, None, (*lead, *params))
+        self._add(store, line)
+        if not must and types.is_whole(value, self._whole):
+            self._whole.add(array.name)
+        is_plain = line.subscripts is None
+        blocks = line.blocks if (lead or is_plain) and not lasts else ()
+        return Definition(params, element, is_plain, blocks, True, kind == types.TRUTH)
+
+    def _change(
+        self, line: Line, old: Definition, value: Expr, clauses: tuple[Clause, ...]
+    ) -> None:
+        target = self._applied(line.name, old, line.subscripts)
+        assert isinstance(target, Element)
+        kind = types.TRUTH if old.is_truth else types.kind_of(target)
+        wanted = max(types.kind_of(value), types.INTEGER if line.combine else types.TRUTH)
+        if wanted > kind:
+            self._findings.kinds[line.name] = wanted
+            raise ReadAgain
+        if target.name in self._whole:
+            found(self._findings.stored, line.name)
+        more = free_under(clauses, value) - {*old.params, *self._swept()}
+        if old.is_plain and more:
+            self._findings.indices[line.name] = more.union(old.params)
+            raise ReadAgain
+        value = _converted(value, self.stores.arrays[target.name])
+        self._add(self._store(line, target, value, clauses), line)
+
+    def _store(
+        self, line: Line, target: Element, value: Expr, clauses: tuple[Clause, ...]
+    ) -> Store:
+        """With a loop for each index that no `for` names."""
+        swept = set(self._swept())
+        heading = free_under(clauses) - swept
+        left = [i for each in target.subscripts for i in sorted(free_indices(each))]
+        free = free_under(clauses, target, value) - swept
+        if not line.combine:
+            _require_bound(free - heading - set(left), line)
+        loops = {}
+        for index in dict.fromkeys(name for name in [*left, *sorted(free)] if name in free):
+            sizes = zip(target.subscripts, self.stores.arrays[target.name].shape, strict=True)
+            size = next((size for place, size in sizes if place == Index(index)), None)
+            size = size or self._extent(index, clauses, [*target.subscripts, value], target)
+            if size is None:
+                raise Mistake(_NO_RANGE.format(index))
+            loops[index] = Range(index, ZERO, size)
+        outer = [loop for index, loop in loops.items() if index in heading]
+        inner = [loop for index, loop in loops.items() if index not in heading]
+        store = Store(target, value, (*outer, *clauses, *inner), line.combine)
+        return with_distinct_indices(store, swept)
+
+    def _extent(
+        self, index: str, clauses: Sequence[Clause], nodes: Sequence[Expr], target: Expr = ZERO
+    ) -> Size | None:
+        arrays, shortened = self.stores.arrays, self.reader.tensors.shortened
+        return (
+            ranges.from_reads(index, clauses, nodes, arrays, shortened)
+            or ranges.from_reads(index, (), [target], arrays, shortened)
+            or self.namesake(index)
+        )
+
+    def namesake(self, index: str) -> Size | None:
+        return ranges.from_namesakes(index, self._lines, self.reader, self.array_of)
+
+    def _add(self, store: Store, line: Line) -> None:
+        self.stores.add(store, self._loops, line.name)
+        self._spoil(lambda value: any(e.name == store.target.name for e in elements_in(value)))
+
+    def finish(self) -> None:
+        """Copies what was held to where it belongs, and sees that each result was written."""
+        for name, (array, names) in self._tensors.items():
+            known = self._defs[name]
+            if known.is_stale:
+                found(self._findings.stored, name)
+            if name in self._written:
+                store = whole_store(array, None, names)
+                places = dict(zip(known.params, store.target.subscripts, strict=True))
+                store = replace(store, value=substituted(known.value, places))
+                self.stores.statements.append(with_distinct_indices(store, set()))
+        for name, array in self._written.items():
+            users = {**self._read, **(self._written if name in self._tensors else {})}
+            for other, seen in users.items():
+                if seen.root == array.root and seen.name != array.name:
+                    cause = f"{array.root} is written as {name} and also used as {other}"
+                    raise Mistake(f"{cause}; use one view of it, with the same dims throughout")
+        roots = {array.root for array in self._written.values()}
+        for result in self._rules.results:
+            if result.name not in roots and not result.always_empty:
+                cause = f"no line assigns '{result.name}', which the rules make with new()"
+                raise Mistake(f"{cause}; write '{result.name}[i, j] = ...'")
+        if not roots:
+            raise Mistake("no line writes to a result or to a Mut argument")
+
+
+def _index_names(subscripts: Sequence[ast.expr]) -> list[str]:
+    names = [starred_name(each) or getattr(each, "id", "") for each in subscripts]
+    return [name or f"i_{dim}" for dim, name in enumerate(names)]
+
+
+def _converted(value: Expr, array: Array) -> Expr:
+    if array.dtypes == ("bool",) and types.kind_of(value) != types.TRUTH:
+        value = types.applied("nonzero", [value])
+    return types.as_integer(value) if array.is_integer else types.as_real(value)
+
+
+def _require_bound(stray: frozenset[str], line: Line) -> None:
+    for index in sorted(stray):
+        cause = f"'{index}' is an index on the right, but not on the left"
+        advice = f"reduce over it, as in SUM(... for {index} in range(N)), or write +="
+        raise line.snippet.error(line.value, f"{cause}; {advice}")

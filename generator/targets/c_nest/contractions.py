@@ -1,0 +1,176 @@
+"""Finds the sums that are matrix products: of two factors, each of which lacks an index."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opforge.core.estimates import ANYTHING, estimate_of, whole_tensor
+from opforge.core.expr import Apply, Clause, Element, Expr, Index, Number, Range, Reduce, Uniform
+from opforge.core.nest import (
+    ZERO,
+    Array,
+    Store,
+    elements_in,
+    free_indices,
+    is_inside,
+    unused_name,
+)
+
+from .lanes import access_of
+
+Size = Number | Uniform
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """product[batch, rows, columns] = SUM(left[batch, rows, depth] * right for depth)"""
+
+    batch: tuple[Range, ...]
+    rows: tuple[Range, ...]
+    columns: tuple[Range, ...]
+    depth: tuple[Range, ...]
+    left: Store  # fills the left factor's temporary
+    right: Expr
+    product: str
+
+    @property
+    def lines_are_columns(self) -> bool:
+        """Whether the right factor is cheaper to make along the depth than across it."""
+        along, across = (
+            _awkward(self.right, each[-1].index) for each in (self.depth, self.columns)
+        )
+        return along < across
+
+
+@dataclass(frozen=True)
+class Contracted:
+    """A store as matrix products and then an epilogue, for the calls that are large enough."""
+
+    whole: Store
+    contractions: tuple[Contraction, ...]
+    epilogue: Store
+    temporaries: tuple[Array, ...]
+    # Estimates that must lie below these sizes, as a product is also made where a guard is false.
+    conditions: tuple[tuple[Expr, Size], ...]
+
+
+def contracted(store: Store, arrays: Mapping[str, Array]) -> Contracted | None:
+    loops = [clause for clause in store.clauses if _is_whole(clause)]
+    if len(loops) < len(store.clauses) or any(
+        e.name == store.target.name for e in elements_in(store.value)
+    ):
+        return None
+    finder = _Finder(store, arrays)
+    value = finder.replaced(store.value, is_guarded=False)
+    if not finder.contractions:
+        return None
+    temporaries = finder.temporaries
+    if (
+        isinstance(value, Element)
+        and value.subscripts == store.target.subscripts
+        and not store.combine
+    ):
+        temporaries[value.name] = replace(temporaries[value.name], home=store.target.name)
+    return Contracted(
+        store,
+        tuple(finder.contractions),
+        replace(store, value=value),
+        tuple(temporaries.values()),
+        tuple(dict.fromkeys(finder.conditions)),
+    )
+
+
+class _Finder:
+    def __init__(self, store: Store, arrays: Mapping[str, Array]) -> None:
+        self._store, self._arrays = store, arrays
+        self._products: dict[Expr, Expr] = {}
+        self.contractions: list[Contraction] = []
+        self.temporaries: dict[str, Array] = {}
+        self.conditions: list[tuple[Expr, Size]] = []
+
+    def replaced(self, node: Expr, is_guarded: bool) -> Expr:
+        match node:
+            case Reduce("sum", clauses, _, False) if all(map(_is_whole, clauses)):
+                if node not in self._products and (product := self._product(node, is_guarded)):
+                    self._products[node] = product
+                return self._products.get(node, node)
+            case Apply(name, (first, *rest)):
+                is_lazy = is_guarded or name in ("select", "and", "or")
+                others = (self.replaced(arg, is_lazy) for arg in rest)
+                return replace(node, args=(self.replaced(first, is_guarded), *others))
+        return node
+
+    def _product(self, node: Reduce, is_guarded: bool) -> Expr | None:
+        factors = list(_factors(node.value))
+        outer = [each for each in self._store.ranges if each.index in free_indices(node)]
+        depth = tuple(clause for clause in node.clauses if isinstance(clause, Range))
+        for seed in reversed(outer):
+            right = [factor for factor in factors if seed.index in free_indices(factor)]
+            left = [factor for factor in factors if seed.index not in free_indices(factor)]
+            in_left, in_right = (free_indices(Apply("mul", tuple(side))) for side in (left, right))
+            rows = tuple(each for each in outer if each.index not in in_right)
+            columns = tuple(each for each in outer if each.index not in in_left)
+            if rows and all(each.index in in_left & in_right for each in depth):
+                break
+        else:
+            return None
+        if is_guarded and not self._add_conditions(node, (*outer, *depth)):
+            return None
+        batch = tuple(each for each in outer if each not in rows + columns)
+        held = self._temporary("left", batch + rows + depth)
+        source = _multiplied(left)
+        if isinstance(source, Element) and source.subscripts == held.subscripts:
+            self.temporaries[held.name] = replace(self.temporaries[held.name], home=source.name)
+        product = self._temporary("product", batch + rows + columns)
+        fill = Store(held, source, batch + rows + depth)
+        self.contractions.append(
+            Contraction(batch, rows, columns, depth, fill, _multiplied(right), product.name)
+        )
+        return product
+
+    def _add_conditions(self, node: Reduce, loops: Sequence[Range]) -> bool:
+        """False if nothing short of the guard shows that the factors are read in range."""
+        conditions = []
+        for element in elements_in(node.value):
+            array = self._arrays[element.name]
+            for dim, subscript in enumerate(element.subscripts):
+                if not is_inside(array, dim, subscript, loops):
+                    conditions.append(
+                        (estimate_of(subscript, loops, self._contents), array.shape[dim])
+                    )
+            if array.is_optional and not element.subscripts:
+                return False
+        self.conditions += conditions
+        return all(estimate != ANYTHING for estimate, _ in conditions)
+
+    def _contents(self, element: Element) -> Expr:
+        return whole_tensor(element) if self._arrays[element.name].root else ANYTHING
+
+    def _temporary(self, role: str, loops: Sequence[Range]) -> Element:
+        name = unused_name(f"{self._store.target.name}_{role}", {*self._arrays, *self.temporaries})
+        shape = tuple(each.stop for each in loops if isinstance(each.stop, Size))
+        self.temporaries[name] = Array(name, shape)
+        return Element(name, tuple(Index(each.index) for each in loops))
+
+
+def _is_whole(clause: Clause) -> bool:
+    return isinstance(clause, Range) and clause.start == ZERO and isinstance(clause.stop, Size)
+
+
+def _factors(node: Expr) -> Iterator[Expr]:
+    if isinstance(node, Apply) and node.name == "mul" and not node.is_integer:
+        for arg in node.args:
+            yield from _factors(arg)
+    else:
+        yield node
+
+
+def _multiplied(factors: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Apply("mul", (a, b)), factors)
+
+
+def _awkward(node: Expr, index: str) -> int:
+    moving = [element for element in elements_in(node) if index in free_indices(element)]
+    return sum(access_of(element, index).kind in ("strided", "gather") for element in moving)

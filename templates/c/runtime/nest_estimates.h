@@ -1,0 +1,48 @@
+/* Bounds on a subscript. core/estimates.py is the twin, and says what each function means. */
+#ifndef OF_NEST_ESTIMATES_H
+#define OF_NEST_ESTIMATES_H
+
+#include "opforge.h"
+
+typedef struct {
+    int64_t low, high;
+} of_span;
+
+static inline of_span of_exactly(int64_t x) { return (of_span){x, x}; }
+static inline of_span of_span_anything(void) { return (of_span){INT64_MIN, INT64_MAX}; }
+static inline bool of_is_below(of_span a, int64_t size) { return a.low >= 0 && a.high < size; }
+
+/* Of all that a tensor of integers holds. */
+of_span of_span_of(const of_tensor *t);
+
+of_span of_span_add(of_span a, of_span b);
+of_span of_span_mul(of_span a, of_span b);
+of_span of_span_neg(of_span a);
+of_span of_span_floor_div(of_span a, of_span b);
+
+static inline of_span of_span_sub(of_span a, of_span b) { return of_span_add(a, of_span_neg(b)); }
+static inline of_span of_span_between(of_span a, of_span b) { return (of_span){a.low, b.high}; }
+
+static inline of_span of_span_either(of_span a, of_span b) {
+    return (of_span){of_min(a.low, b.low), of_max(a.high, b.high)};
+}
+static inline of_span of_span_at_least(of_span a, of_span b) {
+    return (of_span){of_max(a.low, b.low), a.high};
+}
+static inline of_span of_span_at_most(of_span a, of_span b) {
+    return (of_span){a.low, of_min(a.high, b.high)};
+}
+static inline of_span of_span_min(of_span a, of_span b) {
+    return (of_span){of_min(a.low, b.low), of_min(a.high, b.high)};
+}
+static inline of_span of_span_max(of_span a, of_span b) {
+    return (of_span){of_max(a.low, b.low), of_max(a.high, b.high)};
+}
+static inline of_span of_span_mod(of_span a, of_span b) {
+    return (void)a, b.low > 0 && b.high > 0 ? (of_span){0, b.high - 1} : of_span_anything();
+}
+static inline of_span of_span_bit_and(of_span a, of_span b) {
+    return (void)a, b.low >= 0 ? (of_span){0, b.high} : of_span_anything();
+}
+
+#endif
