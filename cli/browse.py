@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LANGUAGES = {
     "python": "python",
+    "steps": "python",
     "c": "c",
     "glsl": "glsl",
     "texture": "glsl",

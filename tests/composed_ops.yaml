@@ -79,3 +79,24 @@ ops:
     template: composed_shift.c.j2
     compose: out = add(x, 1)
     reference: composed_references.py:shift
+
+  acme::descend_:  # a list that is written, and an optional tensor that is
+    args: "params: Mut[list[Float]], grads: list[Float], steps: Mut[i64] | None, rate: float"
+    rules: |
+      assert len(grads) == len(params), "there must be a gradient for each parameter"
+      assert all(g.shape == p.shape for g, p in zip(grads, params)), "{g} does not match {p}"
+      return params
+    compose: |
+      params = [sub(p, g, alpha=rate) for p, g in zip(params, grads)]
+      if steps is not None:
+          copy_(steps, add(steps, 1))
+    reference: composed_references.py:descend_
+
+  acme::head:  # the result's shape depends on data
+    args: "x: Float[N], count: i64[1]"
+    rules: |
+      assert all(0 <= n <= N for n in count.data), "count holds {n}, but {x=} is too short"
+      n = count.data[0]
+      out = new([n], x.dtype)
+    compose: out = neg(slice(x, 0, 0, n, 1))
+    reference: composed_references.py:head

@@ -38,3 +38,14 @@ def bag(table, ids):
 
 def shift(x):
     return x + 1
+
+
+def descend_(params, grads, steps, rate):
+    for param, grad in zip(params, grads, strict=True):
+        param[...] = param.astype(np.float64) - rate * grad
+    if steps is not None:
+        steps += 1
+
+
+def head(x, count):
+    return -x[: count[0]]

@@ -67,6 +67,40 @@ def test_assigning_to_mut_arguments_reads_their_old_values(ops, backend):
     assert (a.tolist(), b.tolist()) == ([3, 4], [1, 2])
 
 
+@pytest.mark.parametrize(("backend", "size"), [way for way in WAYS if way[0] != "tosa"])
+def test_lists_and_optional_tensors_can_be_written(ops, backend, size):
+    call, params, steps = caller(ops, backend), [data(size), data(2, 2)], np.zeros(1, np.int64)
+    expected = [param / 4 for param in params]
+    call("descend_", params, params, steps, 0.5)  # each is its own gradient
+    call("descend_", params, params, None, 0.5)
+    assert steps == 1 and all(map(np.array_equal, params, expected))
+
+
+@pytest.mark.parametrize(("backend", "size"), WAYS)
+def test_the_ops_own_shape_may_depend_on_data(ops, backend, size):
+    x = data(size + 1)
+    for count in size, size + 1:
+        assert_close(caller(ops, backend)("head", x, np.int64([count])), -x[:count])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_step_that_reads_what_it_writes_sees_the_old_values(tmp_path, backend):
+    entry = """
+    ops:
+      acme::turn_:
+        args: "x: Mut[Float[N, N]], y: Float[N, N]"
+        rules: out = new(x.shape, x.dtype)
+        compose: |
+          copy_(x, permute(x, [1, 0]))
+          out = sub(x, y)
+    """
+    mine, x = load(tmp_path, entry), np.float32([[1, 2], [3, 4]])
+    assert caller(mine, backend)("turn_", x, x).tolist() == [[0, 1], [-1, 0]]
+    program = write(tmp_path, "def main(x: f32[2, 2]):\n    return turn_(x, x)\n", "p.ops")
+    assert mine.program(program, backend=backend)(x).tolist() == [[0, -1], [1, 0]]
+    assert x.tolist() == [[1, 2], [3, 4]]
+
+
 @pytest.mark.parametrize(("backend", "count"), WAYS)
 def test_a_late_refusal_leaves_every_argument_as_it_was(ops, backend, count):
     call, keys, values = caller(ops, backend), np.zeros(4, np.float32), np.zeros(2, np.float32)

@@ -45,6 +45,12 @@ def test_the_vulkan_export_has_one_call_with_the_ops_names(tmp_path):
     assert {check["kind"] for check in call["host_checks"]} == {"range", "rules"}
 
 
+def test_the_vulkan_export_does_not_fix_a_shape_that_follows_from_data(tmp_path):
+    testing.working_backend("vulkan")
+    with pytest.raises(opforge.Unsupported, match="follow from the values of each call"):
+        opforge.load(REGISTRY).export(to="vulkan", output=tmp_path, calls=["head 4 i64:@[2]"])
+
+
 def test_it_lowers_to_one_function():
     text = opforge.load(REGISTRY).lower("nested", "4x8", to="stablehlo").text
     assert text.count("func.func") == 1 and "stablehlo.reduce" in text

@@ -44,6 +44,9 @@ def _record(selection: Selection, example: Example) -> Recording:
     ):
         for tensor, name in zip(program.outputs, names, strict=True):
             tensor.name = tensor.name or name  # which the steps of a composed op would not know
+    for step in program.steps:
+        with step.blamed():
+            refuse_unrecordable(step.op)
     program = get_backend("vulkan").inlined(program, folds=True)
     if program.constants:  # so that weights are stored as the shaders read them
         program, _ = fold_constants(program, get_backend("reference"))

@@ -96,6 +96,8 @@ def record(program: Graph, inputs: Sequence[Array], tuned: bool) -> Recording:
 
 def refuse_unrecordable(op: OpDef) -> None:
     reason = get_backend("vulkan").lacks(op)
+    if not reason and op.schema.shapes_read_data and get_backend("vulkan").runs_as_steps(op):
+        reason = "the shapes of its steps follow from the values of each call"
     if not reason and interface_of(op).launcher in _PLANNED_FROM_VALUES:
         reason = "its dispatches and tables are made anew from the values of each call"
     if reason:
