@@ -15,7 +15,7 @@ from typing import Any
 from edits import C_CODE, OPS_OF_FILE, REGISTRY_CODE, RULES, TYPES, edited
 
 GROUPS = CATALOGUE, HALVES, USERS = ("catalogue", "16-bit", "users")
-FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "own")
+FAMILIES = ("map", "reduce", "matmul", "copy", "gather", "window", "scatter", "own", "compose")
 Registry = dict[str, Any]
 
 

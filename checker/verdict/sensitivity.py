@@ -143,7 +143,7 @@ def _rounding_costs(
 def close_calls(
     op: OpDef, arguments: Arguments, expected: Sequence[Array], dtype: np.dtype[Any]
 ) -> list[Array | bool]:
-    """The integers and bools that change when the steps round to that dtype, or a little coarser."""
+    """The integers and bools that change when the steps round to that dtype, or nearly."""
     if all(map(is_float, expected)):
         return [False] * len(expected)
     centres = unrounded(op, arguments)
