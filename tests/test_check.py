@@ -8,7 +8,7 @@ import pytest
 
 from opforge import OpError, Unsupported
 from opforge.checker.runs.in_process import check_invalid, check_valid
-from opforge.runner.backends import BACKENDS, get_backend
+from opforge.runner.backends import BACKENDS, Backend, get_backend
 from opforge.runner.catalog import load_catalog
 
 CATALOG = load_catalog()
@@ -39,7 +39,7 @@ def swiglu(gate, up):
 """
 
 
-class Faulty:
+class Faulty(Backend):
     """The reference backend, with a fault planted in its results or in its refusals."""
 
     name = "faulty"

@@ -11,7 +11,7 @@ from opforge.checker.verdict.bounds import Bound, rounded_at_each_step, rounded_
 from opforge.checker.verdict.compare import compare
 from opforge.checker.verdict.oracle import rounded_bounds
 from opforge.checker.verdict.verify import verify
-from opforge.runner.backends import get_backend
+from opforge.runner.backends import Backend, get_backend
 from opforge.runner.catalog import load_catalog
 
 LARGEST = np.finfo(np.float32).max
@@ -144,7 +144,7 @@ def test_given_tolerances_replace_the_usual_ones():
     assert not agree(np.nextafter(f32(1), 2), f32(1), atol=0)
 
 
-class Kernel:
+class Kernel(Backend):
     """A backend made of one function."""
 
     name = "planted"

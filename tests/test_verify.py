@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from opforge.checker.verdict.verify import verify
 from opforge.core.errors import OpError
-from opforge.runner.backends import get_backend
+from opforge.runner.backends import Backend, get_backend
 from opforge.runner.backends.cpu import backend as native
 from opforge.runner.catalog import load_catalog
 
@@ -28,7 +28,7 @@ def i64(*values):
     return np.array(values, np.int64)
 
 
-class Kernel:
+class Kernel(Backend):
     name = "planted"
 
     def __init__(self, function):
