@@ -35,7 +35,7 @@ def fresh_arguments(op: OpDef, arguments: Arguments) -> Arguments:
     """The same call, with its own copy of each argument that is written in place."""
     written = {param.name for param in op.schema.params if param.mutable}
     return {
-        name: map_tensors(lambda array: _Buffer.around(array).array, value)
+        name: map_tensors(lambda array: GuardedCopy.around(array).array, value)
         if name in written
         else value
         for name, value in arguments.items()
@@ -46,7 +46,7 @@ class Guarded:
     """A call's arguments, each between guard bytes and with poison in the gaps of its strides."""
 
     def __init__(self, op: OpDef, arguments: Arguments) -> None:
-        self._buffers: dict[int, _Buffer] = {}
+        self._buffers: dict[int, GuardedCopy] = {}
         written = {param.name for param in op.schema.params if param.mutable}
         self.arguments = {
             name: map_tensors(functools.partial(self._copy, name in written), value)
@@ -57,7 +57,7 @@ class Guarded:
         low, high = byte_bounds(array)
         if not is_written and high - low - array.nbytes > _MOST_GAP_BYTES:
             return array
-        buffer = _Buffer.around(array)
+        buffer = GuardedCopy.around(array)
         self._buffers[id(buffer.array)] = buffer
         return buffer.array
 
@@ -69,22 +69,23 @@ class Guarded:
 
 
 @dataclass(frozen=True)
-class _Buffer:
+class GuardedCopy:
     memory: Array  # bytes
     array: Array
     offset: int  # of the array's first element
 
     @staticmethod
-    def around(source: Array) -> _Buffer:
+    def around(source: Array, guard_bytes: int | None = None) -> GuardedCopy:
         """Keeps strides, misalignment and the read-only flag: each may decide a kernel's path."""
         low, high = byte_bounds(source) if source.size else (source.ctypes.data,) * 2
-        start = _guard_bytes() + low % source.itemsize
-        memory = np.full(start + high - low + _guard_bytes(), poison_for(source.dtype), np.uint8)
+        guard = _guard_bytes() if guard_bytes is None else guard_bytes
+        start = guard + low % source.itemsize
+        memory = np.full(start + high - low + guard, poison_for(source.dtype), np.uint8)
         offset = start + source.ctypes.data - low
         array = _view(memory, source, offset)
         array[...] = source
         array.flags.writeable = source.flags.writeable
-        return _Buffer(memory, array, offset)
+        return GuardedCopy(memory, array, offset)
 
     def damage(self) -> str | None:
         poison, rest = poison_for(self.array.dtype), self.memory.copy()

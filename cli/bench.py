@@ -8,9 +8,24 @@ from typing import Annotated, Any
 
 import typer
 
+from opforge.api.parameters import is_pair, is_python_file
 from opforge.core.errors import BadInput
 
-from .options import BackendName, Json, Registry, Seed, complete_op, open_ops
+from .options import (
+    BackendName,
+    Contiguous,
+    DeviceName,
+    Examples,
+    Finite,
+    Fixed,
+    Json,
+    Registry,
+    Seed,
+    Tensors,
+    Types,
+    complete_op,
+    open_ops,
+)
 from .output import Terminal, print_json
 
 
@@ -31,7 +46,8 @@ def bench(
         typer.Option(
             metavar="PEERS",
             help="Among torch, numpy, executorch and xnnpack; or all, or none. "
-            "torch,numpy by default, and torch for a program.",
+            "torch,numpy by default, and torch for a program. "
+            "Or the reference of --impl, as for `check`.",
         ),
     ] = None,
     impl: Annotated[
@@ -40,6 +56,13 @@ def bench(
             metavar="FILE.py:FUNCTION|FILE.c|LIB.so", help="Time your own kernel as well."
         ),
     ] = None,
+    tensors: Tensors = None,
+    examples: Examples = None,
+    types: Types = None,
+    fixed: Fixed = None,
+    contiguous: Contiguous = False,
+    finite: Finite = False,
+    device: DeviceName = None,
     threads: Annotated[
         str | None,
         typer.Option(metavar="N,...", help="Thread counts to time; OPFORGE_THREADS by default."),
@@ -74,11 +97,21 @@ def bench(
     On Vulkan, compare index widths and storages by the device's timestamps instead, unless
     --against, --threads or another option about peers or files is given.
     """
+    if words and len(words) == 2 and all(map(is_python_file, words)) and not (impl or against):
+        impl, against, words = *words, None
+    if types and not is_pair(words[0] if words else None, impl, against, examples or None):
+        raise BadInput("--args is for a kernel and a reference function, with --example")
     report = open_ops(registry).bench(
         words[0] if words else None,
-        shlex.join(words[1:]) if words else None,
+        types or (shlex.join(words[1:]) if words else None) or None,
         against=against,
         impl=impl,
+        tensors=tensors,
+        examples=examples or None,
+        fixed=fixed or None,
+        contiguous=contiguous,
+        finite=finite,
+        device=device,
         backend=backend,
         threads=None if threads is None else _thread_counts(threads),
         ops=ops or None,
@@ -91,6 +124,10 @@ def bench(
         seed=seed,
         observer=_Printing(as_json),
     )
+    if report.kind == "pair":
+        from .check_pair import print_timings
+
+        print_timings(report, as_json)
     if not report.ok:
         raise typer.Exit(1)
 

@@ -11,10 +11,26 @@ from typing import Annotated, Any
 import typer
 
 import opforge
-from opforge.api.parameters import MOST_JOBS, is_program
+from opforge.api.parameters import MOST_JOBS, is_pair, is_program, is_python_file
 from opforge.core.errors import BadInput, Unsupported
 
-from .options import Against, Impl, Json, Patterns, Registry, Seed, complete_backend, open_ops
+from .options import (
+    Against,
+    Contiguous,
+    DeviceName,
+    Examples,
+    Finite,
+    Fixed,
+    Impl,
+    Json,
+    Patterns,
+    Registry,
+    Seed,
+    Tensors,
+    Types,
+    complete_backend,
+    open_ops,
+)
 from .output import Terminal, print_json
 
 _OP_OR_GLOB = r"(\w+::)?[A-Za-z_*][\w.*?]*"
@@ -34,6 +50,26 @@ def check(
     ] = None,
     impl: Impl = None,
     against: Against = None,
+    tensors: Tensors = None,
+    examples: Examples = None,
+    types: Types = None,
+    fixed: Fixed = None,
+    contiguous: Contiguous = False,
+    finite: Finite = False,
+    gradients: Annotated[
+        bool, typer.Option("--gradients", help="Compare the example's gradients too.")
+    ] = False,
+    deterministic: Annotated[
+        bool | None,
+        typer.Option(help="Whether two runs must give the same bits (only on the CPU)."),
+    ] = None,
+    device: DeviceName = None,
+    rtol: Annotated[
+        float | None, typer.Option(metavar="X", help="With an example, allow this relative error.")
+    ] = None,
+    atol: Annotated[
+        float | None, typer.Option(metavar="X", help="With an example, allow this absolute error.")
+    ] = None,
     cases: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Replay the calls of a .jsonl or .jsonl.xz file."),
@@ -91,11 +127,14 @@ def check(
     """Check ops on drawn calls: results against the reference, and refusals against the rules.
 
     A failure is shrunk, saved, and printed with a command that reruns it. Given a model or a
-    program, and perhaps its inputs, it checks each step on that step's real inputs.
+    program, and perhaps its inputs, it checks each step on that step's real inputs. Given a
+    reference function and an example, it needs no op. Two files alone are in KernelBench's layout.
 
     \b
       opforge check gelu 'split*' --backend all
       opforge check _softmax --impl kernels.py:softmax --dtype f32 --valid-only
+      opforge check --impl k.py:mine --against k.py:plain --example bf16:8x512 --tensors torch
+      opforge check --impl model_new.py --against model.py
       opforge check model.pt2 --impl executorch
       opforge check --sanitize --shard 1/4 --junit report.xml
     """
@@ -109,19 +148,46 @@ def check(
         require_writable(junit)  # now, and not after a long run
     subject: str | list[str] | None = patterns or None
     inputs, ops = [], []
-    if patterns and is_program(patterns[0]):
+    if (
+        patterns
+        and len(patterns) == 2
+        and all(map(is_python_file, patterns))
+        and not (impl or against)
+    ):
+        impl, against, subject = *patterns, None
+    elif (
+        patterns
+        and len(patterns) == 1
+        and is_python_file(patterns[0].rpartition(":")[0] or patterns[0])
+        and against
+    ):
+        subject = patterns[0]
+    elif patterns and is_program(patterns[0]):
         subject, *words = patterns
         ops = [w for w in words if re.fullmatch(_OP_OR_GLOB, w) and not TensorFile.named(w)]
         inputs = [word for word in words if word not in ops]
         if junit:
             raise BadInput(f"--junit is for checking ops, not the steps of {subject}")
+    of_pair = is_pair(subject, impl, against, examples or None)
+    if types and not of_pair:
+        raise BadInput("--args is for a kernel and a reference function, with --example")
     report = open_ops(registry).check(
         subject,
-        shlex.join(inputs) or None,
+        types or shlex.join(inputs) or None,
         ops=ops or None,
         backend=backend,
         impl=impl,
         against=against,
+        tensors=tensors,
+        examples=examples or None,
+        fixed=fixed or None,
+        contiguous=contiguous,
+        finite=finite,
+        gradients=gradients,
+        deterministic=deterministic,
+        device=device,
+        rtol=rtol,
+        atol=atol,
         cases=cases,
         dtypes=dtype or None,
         valid_only=valid_only,
@@ -141,11 +207,17 @@ def check(
         print_json(report.as_dict())
     elif isinstance(report, OpsReport):
         print_ops(report)
+    elif of_pair:
+        from .check_pair import print_pair
+
+        print_pair(report)
     if junit:
         opforge.write_junit(report, junit)
     if report.failed:
         raise typer.Exit(1)
     if not report.ok:
+        if of_pair:
+            raise Unsupported(report.why_nothing_was_compared())
         what = "result" if isinstance(report, OpsReport) else "step"
         raise Unsupported(f"no {what} was compared: {report.why_nothing_was_compared()}")
 

@@ -110,5 +110,32 @@ Impl = Annotated[
 ]
 Against = Annotated[
     str | None,
-    typer.Option("--against", metavar="reference|torch", help="Who judges the results."),
+    typer.Option(
+        "--against", metavar="reference|torch|FILE.py:FUNCTION", help="Who judges the results."
+    ),
+]
+Tensors = Annotated[
+    str | None,
+    typer.Option("--tensors", metavar="numpy|torch", help="What Python functions get (numpy)."),
+]
+Examples = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--example",
+        metavar="'ARGS...'",
+        help="A call of --impl and --against, such as 'bf16:8x512 bf16:512 1e-6', with no op.",
+    ),
+]
+Types = Annotated[
+    str | None,
+    typer.Option("--args", metavar="TYPES", help="Of the example: 'x: Float[*_, D], w: Float[D]'."),
+]
+Fixed = Annotated[
+    list[str] | None,
+    typer.Option("--fixed", metavar="NAME,...", help="What of the example must not vary."),
+]
+Contiguous = Annotated[bool, typer.Option("--contiguous", help="Keep the example's layouts.")]
+Finite = Annotated[bool, typer.Option("--finite", help="Add no NaN or infinity to the example.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="Of the example's torch tensors.")
 ]

@@ -24,6 +24,7 @@ from .options import (
     Registry,
     Seed,
     Subject,
+    Tensors,
     complete_backend,
     complete_words,
     open_ops,
@@ -56,6 +57,7 @@ def run(
     ] = None,
     impl: Impl = None,
     against: Against = None,
+    tensors: Tensors = None,
     seed: Seed = 0,
     no_check: Annotated[bool, typer.Option("--no-check", help="Skip the reference.")] = False,
     save: Annotated[
@@ -117,6 +119,7 @@ def run(
         backend=backend,
         impl=impl,
         against=against,
+        tensors=tensors,
         seed=seed,
         check=not no_check,
         save=save,

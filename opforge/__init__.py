@@ -1,5 +1,6 @@
 """Write a tensor op once; run it, checked, on any backend.
 
+report = opforge.check(my_kernel, against=my_reference, examples=[(x, weight, 1e-6)])
 y = opforge.call("add.Tensor", a, b, alpha=2)
 report = opforge.check("_softmax", impl=my_softmax, valid_only=True)
 mine = opforge.load("my_ops.yaml")  # mine.call and mine.check know these ops too
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .api.junit import write_junit
     from .api.observer import Observer
     from .api.ops import Ops
+    from .api.pairs import Example
     from .runner.runnable import Runnable
     from .runner.runnable_model import RunnableModel
 
@@ -37,11 +39,11 @@ if TYPE_CHECKING:
 
 __all__ = ["BadInput", "Observer", "OpError", "ToolCrash", "Unsupported", "load", "program"]
 __all__ += ["bench", "call", "check", "export", "list_ops", "lower", "run", "show", "survey"]
-__all__ += ["cache", "doctor", "gen", "new", "write_junit"]
+__all__ += ["Example", "cache", "doctor", "gen", "new", "write_junit"]
 
 # The module in api/ of each name that is no method of Ops.
 _MODULES = {"cache": "caching", "doctor": "health", "gen": "generating", "new": "generating"}
-_MODULES |= {"Observer": "observer", "write_junit": "junit"}
+_MODULES |= {"Observer": "observer", "write_junit": "junit", "Example": "pairs"}
 
 
 @delaying_fork()

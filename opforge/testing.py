@@ -1,15 +1,22 @@
-"""Assertions for pytest, which the generated tests use. They run in the test's own process."""
+"""Assertions for pytest: one for any kernel, and those that the generated tests use."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from .api.check_report import CheckReport
+from .api.checking import check
+from .checker.pairs.examples import Example, parameters_of
 from .checker.runs.in_process import check_invalid, check_valid
 from .checker.runs.tally import Report
 from .core.errors import BadInput, Unsupported
+from .pytest_plugin import chosen
 from .runner.backends import BACKENDS as BACKENDS
 from .runner.backends import Backend, get_backend
 from .runner.catalog import Catalog, load_catalog
@@ -18,6 +25,27 @@ COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupporte
 JUDGED = tuple(name for name in BACKENDS if name != "reference")
 _CALLS = {"cpu": 10, "vulkan": 1, "vulkan-texture": 1}
 _CALLS_ELSEWHERE = 4
+
+
+def assert_matches(
+    kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> CheckReport:
+    """Checks the kernel against the reference, with the other arguments as the example.
+
+    A keyword that is a parameter of `opforge.check`, and not of the reference, is passed to that.
+    """
+    __tracebackhide__ = True
+    own = parameters_of(reference) or parameters_of(kernel)
+    own = {name: p for name, p in own.items() if p.kind is not p.VAR_POSITIONAL}
+    known = inspect.signature(check).parameters
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name in known and name not in own}
+    examples = [Example(*args, **kwargs)] * bool(args or kwargs or "examples" not in options)
+    options["examples"] = [*examples, *options.get("examples", ())]
+    options = chosen | options
+    report = check(load_catalog(), kernel, against=reference, **options)
+    if not report.ok:
+        raise AssertionError(f"{report!r}\nwith seed {options.get('seed', 0)}")
+    return report
 
 
 def assert_valid_calls_match(ops: Catalog, op: str, backend: str) -> int:

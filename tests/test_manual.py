@@ -83,6 +83,8 @@ def shorter_check(words, given):
     patterns = list(given["patterns"] or [])
     if given["cases"] or any(map(is_program, patterns)):
         return words
+    if ".py" in (given["against"] or "") and not patterns:
+        return [*words, "--count", "12"]
     op = load_catalog(given["registry"]).select(patterns or ["neg"])[0]
     kept = [word for word in without(words, "--budget", "--shard") if word not in patterns]
     dtype = [] if "--dtype" in words else ["--dtype", "f32"]
@@ -90,6 +92,8 @@ def shorter_check(words, given):
 
 
 def shorter_bench(words, given):
+    if ".py" in (given["against"] or ""):
+        return [*words, "--turns", "1"]
     subject = given["words"][0] if given["words"] else "facts"
     words = [*words, *([] if given["words"] else [subject]), "--turns", "1"]
     if subject in built_in_names() and (path := FOLDER / f"{subject}.jsonl").exists():

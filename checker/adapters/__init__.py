@@ -11,7 +11,10 @@ from opforge.core.spelling import option
 from opforge.core.system.requirements import require_recent
 
 from ..implementation import Implementation as Implementation
+from .callables import TENSORS as TENSORS
 from .callables import NamedCallable as NamedCallable
+from .callables import NamedFunction as NamedFunction
+from .callables import tensors_of as tensors_of
 
 # By the name under which the library is imported: our module for it, and the class there.
 _CLASSES = {"torch": ("pytorch", "PyTorch"), "executorch": ("executorch", "ExecuTorch")}
@@ -47,8 +50,14 @@ def require_impl(word: str) -> None:
 
 
 def require_judge(word: str) -> None:
-    if word not in JUDGES:
-        hint = did_you_mean(word, JUDGES) or f"; it takes {' or '.join(JUDGES)}"
+    if ":" in word or word.endswith(".py"):
+        from .function import locate
+
+        locate(word, "against")
+    elif word not in JUDGES:
+        hint = (
+            did_you_mean(word, JUDGES) or f"; it takes {' or '.join(JUDGES)}, or file.py:function"
+        )
         raise BadInput(f"{option('against')} does not know '{word}'{hint}")
     if word in LIBRARIES:
         require_impl(word)

@@ -8,8 +8,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+TENSORS = ("numpy", "torch")
 
-class NamedCallable(str):
+
+class NamedFunction(str):
+    """A word such as `kernels.py:gelu` that also says which tensors the function takes."""
+
+    tensors = "numpy"
+
+
+def tensors_of(word: str | None) -> str:
+    return word.tensors if isinstance(word, NamedFunction) else "numpy"
+
+
+class NamedCallable(NamedFunction):
     """A name such as `kernels:gelu` that carries its callable, so that it can go wherever a word
     such as `kernels.py:gelu` names an implementation."""
 
@@ -24,7 +36,7 @@ class NamedCallable(str):
         return named
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"pickled": self.pickled}
+        return {"pickled": self.pickled, "tensors": self.tensors}
 
     def load(self) -> Callable[..., Any]:
         if self._function is None:

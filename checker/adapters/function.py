@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,22 @@ from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 from opforge.core.op import OpDef
 from opforge.core.spelling import option
 from opforge.core.system.user_code import describe_error, run_file
+from opforge.core.torch_tensors import is_torch_tensor
 
 from ..implementation import Implementation
-from .callables import NamedCallable
+from .callables import NamedCallable, tensors_of
+from .torch_calls import lent_to_torch
+from .triton_interpreter import interpreting, uses_triton
 
 
-def locate(word: str) -> tuple[Path, str]:
+def locate(word: str, parameter: str = "impl") -> tuple[Path, str]:
     file, _, name = word.rpartition(":")
     if not file or not name.isidentifier():
         wanted = "a file and a function, as in kernels.py:gelu"
-        raise BadInput(f"{option('impl')} needs {wanted}, not '{word}'")
+        raise BadInput(f"{option(parameter)} needs {wanted}, not '{word}'")
     path = Path(file).expanduser()
     if not path.is_file():
-        raise BadInput(f"{option('impl')} {word}: there is no file {path}")
+        raise BadInput(f"{option(parameter)} {word}: there is no file {path}")
     return path.absolute(), name
 
 
@@ -36,6 +40,7 @@ class Function(Implementation):
     def __init__(self, word: str) -> None:
         super().__init__(word)
         self.function = self._given(word) if isinstance(word, NamedCallable) else self._found(word)
+        self._is_triton = uses_triton(self.function)
 
     def _given(self, named: NamedCallable) -> Callable[..., Any]:
         try:
@@ -73,9 +78,12 @@ class Function(Implementation):
             ) from None
 
     def call(self, op: OpDef, arguments: Arguments) -> Any:
-        args, kwargs = as_the_schema_reads(op, arguments)
         try:
-            with np.errstate(all="ignore"), contextlib.redirect_stdout(sys.stderr):
+            with (
+                np.errstate(all="ignore"),
+                contextlib.redirect_stdout(sys.stderr),
+                self.given(op, arguments) as (args, kwargs),
+            ):
                 answer = self.function(*args, **kwargs)
         except (NotImplementedError, Unsupported) as error:
             raise Unsupported(self._described(error)) from error
@@ -84,6 +92,20 @@ class Function(Implementation):
         if isinstance(answer, list | tuple):
             return [_as_array(item) for item in answer]
         return _as_array(answer)
+
+    @contextlib.contextmanager
+    def given(self, op: OpDef, arguments: Arguments) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        """The function's arguments, in the tensors that it takes."""
+        if tensors_of(self.name) == "numpy":
+            yield as_the_schema_reads(op, arguments)
+            return
+        torch = importlib.import_module("torch")
+        device = "cuda" if self._is_triton and torch.cuda.is_available() else "cpu"
+        with contextlib.ExitStack() as stack:
+            theirs = stack.enter_context(lent_to_torch(torch, arguments, device))
+            if device == "cpu":
+                stack.enter_context(interpreting(as_on_gpu=self._is_triton))
+            yield as_the_schema_reads(op, theirs)
 
     def _described(self, error: BaseException) -> str:
         return describe_error(error, self._path, in_one_line=True)
@@ -103,6 +125,8 @@ def _as_array(answer: Any) -> Any:
     """NumPy gives scalars for 0-d results, and other libraries give their own tensors."""
     if isinstance(answer, np.generic | bool | int | float):
         return np.asarray(answer)
+    if is_torch_tensor(answer):
+        answer = answer.detach().cpu()
     if hasattr(answer, "__dlpack__") and not isinstance(answer, np.ndarray):
         with contextlib.suppress(OpError):
             return as_array("", "", answer, mutable=False)

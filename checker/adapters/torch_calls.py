@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+
+from opforge.core.arrays import Array, is_from_ml_dtypes
+from opforge.core.torch_tensors import as_array
 
 from .call import Call
 
@@ -60,6 +65,44 @@ def as_torch(torch: Any, value: Any) -> Any:
         constant = vars(torch).get(value)
         return constant if isinstance(constant, torch.layout | torch.memory_format) else value
     return value
+
+
+def can_share(array: Array) -> bool:
+    """PyTorch has no negative strides, and no elements that are out of line."""
+    is_whole = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+    return is_whole and array.ctypes.data % array.itemsize == 0
+
+
+def sharing_torch(torch: Any, array: Array) -> Any:
+    """A tensor on the array's own memory, with its strides."""
+    bits = array.view(f"i{array.itemsize}") if is_from_ml_dtypes(array.dtype) else array
+    if array.flags.writeable:
+        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+    with warnings.catch_warnings(action="ignore"):  # that it has no read-only tensors
+        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
+@contextlib.contextmanager
+def lent_to_torch(torch: Any, arguments: dict[str, Any], device: str) -> Iterator[dict[str, Any]]:
+    """Arrays become tensors on the same memory. What is written to a copy is copied back."""
+    copies: list[tuple[Array, Any]] = []
+
+    def lent(value: Any) -> Any:
+        if isinstance(value, list):
+            return [lent(item) for item in value]
+        if not isinstance(value, np.ndarray):
+            return as_torch(torch, value)
+        if device == "cpu" and can_share(value):
+            return sharing_torch(torch, value)
+        copies.append((value, sharing_torch(torch, value.copy(order="K")).to(device)))
+        return copies[-1][1]
+
+    try:
+        yield {name: lent(value) for name, value in arguments.items()}
+    finally:
+        for array, tensor in copies:
+            if array.flags.writeable and tensor.shape == array.shape:
+                array[...] = as_array(tensor.cpu())
 
 
 def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) -> list[Any]:

@@ -84,14 +84,14 @@ def with_ties(rng: Rng, array: Array) -> Array:
 
 
 def mostly_zero(rng: Rng, array: Array) -> Array:
-    return _sprinkle(rng, np.zeros_like(array), np.ones(1, array.dtype))
+    return sprinkle(rng, np.zeros_like(array), np.ones(1, array.dtype))
 
 
 def with_specials(rng: Rng, array: Array) -> Array:
     """NaN, infinities and -0 among floats."""
     if not is_float(array):
         return with_extremes(rng, array)
-    return _sprinkle(rng, array, np.array(SPECIAL_FLOATS).astype(array.dtype))
+    return sprinkle(rng, array, np.array(SPECIAL_FLOATS).astype(array.dtype))
 
 
 def with_extremes(rng: Rng, array: Array, largest: float = math.inf) -> Array:
@@ -103,16 +103,16 @@ def with_extremes(rng: Rng, array: Array, largest: float = math.inf) -> Array:
         limits = finfo(array.dtype)
         highest = min(float(limits.max), largest)
         ends = [-highest, highest, limits.smallest_normal, limits.smallest_subnormal]
-        return _sprinkle(rng, array, np.array(ends, array.dtype))
+        return sprinkle(rng, array, np.array(ends, array.dtype))
     low, high = dtypes.integer_range(name)
-    return _sprinkle(rng, array, np.array([low, low + 1, high - 1, high], array.dtype))
+    return sprinkle(rng, array, np.array([low, low + 1, high - 1, high], array.dtype))
 
 
 def with_denormals(rng: Rng, array: Array) -> Array:
     if not is_float(array):
         return with_ties(rng, array)
     tiny = float(finfo(array.dtype).smallest_normal)
-    return _sprinkle(rng, array, (np.array([0.75, -0.25, 0.01, 1]) * tiny).astype(array.dtype))
+    return sprinkle(rng, array, (np.array([0.75, -0.25, 0.01, 1]) * tiny).astype(array.dtype))
 
 
 def far_from_zero(rng: Rng, array: Array) -> Array:
@@ -218,7 +218,7 @@ def _edge_values(name: str) -> Array:
     return np.array([*others, *signed, *(-x for x in signed)]).astype(dtype)
 
 
-def _sprinkle(rng: Rng, array: Array, pool: Array) -> Array:
+def sprinkle(rng: Rng, array: Array, pool: Array) -> Array:
     """So few that most rows of a reduction or a product stay clear of them. Often at an end."""
     flat = array.flatten()
     if flat.size:

@@ -192,7 +192,7 @@ def rerun_line(op: str | None, options: Sequence[str]) -> str:
     name = given.pop("--impl").rpartition(":")[2]
     spelled = [repr(op)] * bool(op) + [f"impl={name if name.isidentifier() else 'impl'}"]
     for flag, word in given.items():
-        value = repr(word) if flag in ("--against", "--cases", "--dtype") else word
+        value = repr(word) if flag in ("--against", "--cases", "--dtype", "--tensors") else word
         spelled.append(f"{flag[2:].replace('dtype', 'dtypes')}={value}")
     return f"{owner}.check({', '.join(spelled)})"
 

@@ -14,7 +14,7 @@ from opforge.core.system.worker_main import notify
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import Catalog, load_catalog
 
-from ..adapters import Implementation, load_impl
+from ..adapters import Implementation, load_impl, tensors_of
 from ..cases.case_files import Fields, Recorded
 from ..findings import Finding
 from ..verdict.recorded import answers
@@ -36,7 +36,9 @@ class Target:
     @property
     def options(self) -> list[str]:
         judge = ["--against", self.against] if self.against else []
-        return ["--impl" if self.is_impl else "--backend", self.name, *judge]
+        is_torch = "torch" in (tensors_of(self.name), tensors_of(self.against))
+        tensors = ["--tensors", "torch"] * is_torch
+        return ["--impl" if self.is_impl else "--backend", self.name, *judge, *tensors]
 
     @property
     def foreign_judge(self) -> str | None:

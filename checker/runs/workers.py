@@ -12,7 +12,7 @@ from opforge.core.errors import BadInput, ToolCrash
 from opforge.core.op import OpDef
 from opforge.core.system.worker import ForkServer, WorkerHung, WorkerLost, WorkerProcess
 
-from ..adapters import LIBRARIES
+from ..adapters import LIBRARIES, tensors_of
 from ..cases.case_files import Fields, Recorded
 from ..findings import Finding, Status
 from ..verdict.trial import Ticket
@@ -30,6 +30,7 @@ class Nursery(ForkServer):
 
     def __init__(self, targets: Iterable[Target], sanitize: bool = False) -> None:
         names = {name for t in targets for name in (t.is_impl and t.name, t.against)}
+        names |= {tensors_of(name) for name in names if name}
         # There is a worker for each core, and idle BLAS threads spin.
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         environment |= sanitized_environment() if sanitize else {}

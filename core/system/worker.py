@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from ..errors import ToolCrash
 from .channel import Channel, describe_exit, describe_timeout
@@ -28,6 +28,11 @@ class WorkerLost(Exception):
 
 class WorkerHung(WorkerLost):
     pass
+
+
+class Forker(Protocol):
+    def ask(self, message: bytes, files: Iterable[int] = ()) -> int:
+        """Asked to fork, it answers with the worker's id; given an id, with its exit status."""
 
 
 class ForkServer:
@@ -77,7 +82,7 @@ class WorkerProcess:
     """One process at a time, replaced when it is lost. What it prints is kept for `output`, or
     else goes to our standard error."""
 
-    def __init__(self, fork_server: ForkServer, keeps_output: bool = True) -> None:
+    def __init__(self, fork_server: Forker, keeps_output: bool = True) -> None:
         self.pid = 0  # while there is no process
         self._fork_server = fork_server
         self._log = tempfile.TemporaryFile(buffering=0) if keeps_output else None  # noqa: SIM115
@@ -154,9 +159,10 @@ class SoleWorker(WorkerProcess):
     def __init__(
         self, server: str, environment: Mapping[str, str] = os.environ, keeps_output: bool = True
     ) -> None:
-        super().__init__(ForkServer(server, environment), keeps_output)
+        self._own_server = ForkServer(server, environment)
+        super().__init__(self._own_server, keeps_output)
         self._fork()
 
     def close(self) -> None:
-        with self._fork_server:
+        with self._own_server:
             super().close()

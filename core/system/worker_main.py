@@ -58,7 +58,8 @@ def _load(server: str) -> object:
     return getattr(module, class_name)() if class_name else module
 
 
-def _work(server: str, channel: int, log: int = 2) -> NoReturn:
+def work(load: Callable[[], object], channel: int, log: int = 2) -> NoReturn:
+    """Answers requests with the functions of what `load` gives."""
     global _channel
     try:
         os.setpgid(0, 0)  # so that its compilers and tools end with it
@@ -66,7 +67,7 @@ def _work(server: str, channel: int, log: int = 2) -> NoReturn:
             os.dup2(log, stream)
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")  # if memory runs out, this is the process to lose
-        _channel, loaded = Channel(channel), _reply(_load, server)
+        _channel, loaded = Channel(channel), _reply(load)
         while True:
             request, args = _channel.receive()
             reply = loaded if loaded.error else _reply(getattr(loaded.value, request), *args)
@@ -80,7 +81,7 @@ def _work(server: str, channel: int, log: int = 2) -> NoReturn:
         os._exit(1)
 
 
-def _end(pid: int) -> int:
+def end_worker(pid: int) -> int:
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
@@ -107,16 +108,16 @@ def main() -> None:
                 break
             if message != FORK:
                 workers.remove(int(message))
-                answer = _end(int(message))
+                answer = end_worker(int(message))
             elif answer := os.fork():
                 workers.add(answer)
             else:
                 control.close()
-                _work(server, *files)
+                work(lambda: _load(server), *files)
             for file in files:
                 os.close(file)
             control.sendall(str(answer).encode())
     finally:
         for pid in workers:
-            _end(pid)
+            end_worker(pid)
         os._exit(0)

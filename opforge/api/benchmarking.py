@@ -39,6 +39,8 @@ from .parameters import Impl, Names, PathLike
 if TYPE_CHECKING:
     from opforge.runner.backends.vulkan.host import Device
 
+    from .pair_report import PairBenchReport
+
 _ON_DEVICE = ("vulkan", "vulkan-texture")
 
 
@@ -83,11 +85,17 @@ class BenchReport:
 def bench(
     catalog: Catalog,
     /,
-    subject: PathLike | Sequence[PathLike] | None = None,
+    subject: PathLike | Sequence[PathLike] | Impl | None = None,
     args: Args | None = None,
     *,
-    against: Names | None = None,
+    against: Names | Impl | None = None,
     impl: Impl | None = None,
+    tensors: str | None = None,
+    examples: Any = None,
+    fixed: Names | None = None,
+    contiguous: bool = False,
+    finite: bool = False,
+    device: str | None = None,
     backend: str = "cpu",
     threads: int | Iterable[int] | None = None,
     ops: Names | None = None,
@@ -99,16 +107,41 @@ def bench(
     plot: PathLike | None = None,
     seed: int = 0,
     observer: Observer = SILENT,
-) -> BenchReport:
+) -> BenchReport | PairBenchReport:
     """Times a call, a program, a model or workloads beside other libraries, once checked.
 
     `subject` and `args` are as for `run`, or `subject` names workloads. `against` is among "torch",
     "numpy", "executorch" and "xnnpack", or "all" or "none". `impl` is timed as well; each library
     has a process to itself, so a callable must be one that can be pickled. The other parameters
     are the options of `opforge bench`.
+
+    `bench(kernel, against=reference, examples=[...])` checks the pair as `check` does, and then
+    times both on each example.
     """
     parameters.require_integer("turns", turns, 1, 1000)
     parameters.require_integer("seed", seed, 0)
+    if parameters.is_pair(subject, impl, against, examples):
+        from . import pairs
+
+        of_ops = {"ops": ops, "baseline": baseline, "csv": csv, "plot": plot, "save": save}
+        of_ops |= {"avx2": avx2 or None, "backend": None if backend == "cpu" else backend}  # type: ignore[dict-item]
+        parameters.refuse_given(
+            {option(key, "--op" * (key == "ops")): value for key, value in of_ops.items()},
+            "is for timing ops, not a kernel against a reference function",
+        )
+        count, *more = parameters.listed("threads", threads) or [None]
+        if count is not None:
+            parameters.require_integer("threads", threads if more else count, 1, MAX_THREADS)
+        kernel = parameters.kernel_of(subject, impl, against)
+        request = pairs.Request(kernel, against, examples, tensors, device, args, fixed)
+        options = pairs.Options(seed, contiguous=contiguous, finite=finite)
+        return pairs.bench_pair(request, options, turns, count, observer)
+
+    of_pairs = {"fixed": fixed, "contiguous": contiguous, "finite": finite, "device": device}
+    parameters.refuse_given(
+        {option(key): value or None for key, value in of_pairs.items()},
+        f"is for a kernel and a reference function, with {option('examples', '--example')}",
+    )
     names = [parameters.text_of("subject", s) for s in parameters.listed("subject", subject)]
     named = None if against is None else ",".join(parameters.names_of("against", against or "none"))
     patterns = parameters.names_of("ops", ops, commas=True)
@@ -124,9 +157,9 @@ def bench(
             chosen = _workloads(catalog, names, args, patterns, seed)
         else:
             chosen = [workloads.shader_suite(catalog, seed)]
-        device = open_device()
-        timed = (measure_on_device(device, workload, observer.track) for workload in chosen)
-        return _gathered(BenchReport("device", device=device), timed, {}, observer)
+        opened = open_device()
+        timed = (measure_on_device(opened, workload, observer.track) for workload in chosen)
+        return _gathered(BenchReport("device", device=opened), timed, {}, observer)
 
     counts = list(dict.fromkeys(parameters.listed("threads", threads) or [thread_count()]))
     for count in counts:
@@ -138,13 +171,13 @@ def bench(
         require_writable(path)
     registry = str(catalog.parts[-1].registry) if catalog.registry else None
     setups = [Setup(int(count), backend, registry, avx2) for count in counts]
-    own = parameters.impl_name(impl)
+    (own,) = parameters.with_tensors(tensors, parameters.impl_name(impl))
     if isinstance(own, NamedCallable) and not own.pickled:
         raise BadInput(f"impl is timed in a process of its own, but {own} cannot be pickled")
 
     if is_program:
         unfit = {option("ops", "--op"): ops, option("baseline"): baseline}
-        unfit |= {option("csv"): csv, option("plot"): plot}
+        unfit |= {option("tensors"): tensors, option("csv"): csv, option("plot"): plot}
         parameters.refuse_given(unfit, f"is for calls and workloads, but {names[0]} is a program")
         peers, path = _peers_of_program(named, own), Path(names[0])
         prepared, arrays = prepare_with_inputs(path, catalog, args, False, seed, observer.note)

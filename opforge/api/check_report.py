@@ -218,10 +218,10 @@ def _with_call(check: Check, failure: Failure) -> Failure:
 
 
 def _fields(report: Report) -> dict[str, Any]:
-    return {**vars(report), "failures": [_failure_fields(each) for each in report.failures]}
+    return {**vars(report), "failures": [failure_fields(each) for each in report.failures]}
 
 
-def _failure_fields(failure: Failure) -> dict[str, Any]:
+def failure_fields(failure: Failure) -> dict[str, Any]:
     return {
         "op": failure.op,
         "backend": failure.backend,

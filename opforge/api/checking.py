@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from opforge.checker.adapters import NamedCallable, is_compiled
 from opforge.checker.cases.case_files import Recorded, read_cases
@@ -37,13 +37,23 @@ USUAL_JOBS = 8  # each may have a thread for every core, or a device of its own
 def check(
     catalog: Catalog,
     /,
-    subject: Names | PathLike | None = None,
+    subject: Names | PathLike | Impl | None = None,
     args: Args | None = None,
     *,
     ops: Names | None = None,
     backend: Names | None = None,
     impl: Impl | None = None,
-    against: str | None = None,
+    against: Impl | PathLike | None = None,
+    tensors: str | None = None,
+    examples: Any = None,
+    fixed: Names | None = None,
+    contiguous: bool = False,
+    finite: bool = False,
+    gradients: bool = False,
+    deterministic: bool | None = None,
+    device: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     cases: PathLike | None = None,
     dtypes: Dtypes = None,
     valid_only: bool = False,
@@ -62,8 +72,12 @@ def check(
 ) -> CheckReport:
     """Checks results against the reference, and validation errors against the rules.
 
-    `subject` is an op, a glob or a list of them; by default, every op. It may also be the path of
-    a model or a program, whose steps (or those of `ops`) are checked on the inputs `args`.
+    `check(kernel, against=reference, examples=[(x, weight, 1e-6)])` compares two functions or
+    modules, with no registry, on calls that are varied from the examples. `args` may then give the
+    types of the arguments, and `fixed`, `contiguous` and `finite` hold back what must not vary.
+
+    Otherwise `subject` is an op, a glob or a list of them; by default, every op. It may also be the
+    path of a model or a program, whose steps (or those of `ops`) are checked on the inputs `args`.
 
     `impl` takes the place of a backend. It is a callable that takes the op's arguments, with NumPy
     arrays for tensors, or "torch", "executorch", "file.py:function", "kernel.c" or "lib.so".
@@ -72,8 +86,6 @@ def check(
 
     A wrong result raises nothing: see the report's `ok` and `failures`.
     """
-    name = parameters.impl_name(impl)
-    parameters.require_one_target(backend, name, against)
     parameters.require_seconds("budget", budget)
     parameters.require_seconds("timeout", timeout)
     _require_numbers(seed, count, only, jobs, shard)
@@ -83,6 +95,40 @@ def check(
         raise BadInput(f"{option('failures')} needs a folder, but {folder} is a file")
     if in_process and (sanitize or timeout):
         raise BadInput("sanitize and timeout need a worker, so neither goes with in_process")
+    if parameters.is_pair(subject, impl, against, examples):
+        from . import pairs
+
+        of_ops = {"ops": ops, "backend": backend, "cases": cases, "dtypes": dtypes, "only": only}
+        of_ops |= {"sanitize": sanitize or None, "shard": None if shard == (1, 1) else shard}
+        parameters.refuse_given(
+            {option(key, "--dtype" * (key == "dtypes")): value for key, value in of_ops.items()},
+            "is for checking ops, not a kernel against a reference function",
+        )
+        kernel = parameters.kernel_of(subject, impl, against)
+        request = pairs.Request(
+            kernel, against, examples, tensors, device, args, fixed, rtol, atol, timeout, in_process
+        )
+        options = pairs.Options(
+            int(seed), count, budget, contiguous, finite, gradients, deterministic, shrink, folder
+        )
+        return pairs.check_pair(request, options, observer)
+
+    of_pairs = {"fixed": fixed, "device": device, "rtol": rtol, "atol": atol}
+    switches = {"contiguous": contiguous, "finite": finite, "gradients": gradients}
+    of_pairs |= {key: value or None for key, value in switches.items()}
+    parameters.refuse_given(
+        {
+            option(key): value
+            for key, value in (of_pairs | {"deterministic": deterministic}).items()
+        },
+        f"is for a kernel and a reference function, with {option('examples', '--example')}",
+    )
+    if callable(subject):
+        forms = "check(kernel, against=reference, examples=[...]); or check(OP, impl=kernel)"
+        raise BadInput(f"give a reference, or name an op and give the function as impl: {forms}")
+    name = parameters.impl_name(impl)
+    parameters.require_one_target(backend, name, against)
+    name, against = parameters.with_tensors(tensors, name, cast(str | None, against))
     registry = catalog.parts[-1].registry if catalog.registry else None
     names = _target_names(backend, name, sanitize)
     targets = [Target(each, name is not None, against, registry) for each in names]
@@ -103,8 +149,6 @@ def check(
             return check_program(program, worker, targets, timeout, folder, flags, observer)
 
     parameters.refuse_given({"args": args, "ops": ops}, "is for a model or a program, not for ops")
-    if callable(subject):
-        raise BadInput("name the op first, and give the function as impl: check(OP, impl=...)")
     patterns = parameters.names_of("subject", subject)
     chosen = _chosen_ops(catalog, patterns, name, has_file=file is not None)
     selection = Selection(

@@ -9,14 +9,15 @@ from opforge.core.errors import BadInput
 from opforge.core.quoting import printable
 from opforge.core.system.atomic import replacing
 
-from .check_report import Check, CheckReport, OpsReport, distinct
+from .check_report import Check, CheckReport, Failure, OpsReport, distinct
+from .pair_report import PairReport
 from .parameters import PathLike, path_of
 
 
 def write_junit(report: CheckReport, path: PathLike) -> None:
     """Writes the report of a check of ops: a suite for each backend, and a test for each op."""
-    if not isinstance(report, OpsReport):
-        raise BadInput("report must be what `check` returns for ops, not for a program")
+    if not isinstance(report, OpsReport | PairReport):
+        raise BadInput("report must be what `check` returns for ops or a pair, not for a program")
     root = Element("testsuites", name="opforge check")
     suites: dict[str, Element] = {}
 
@@ -28,11 +29,16 @@ def write_junit(report: CheckReport, path: PathLike) -> None:
             suites[suite], "testcase", classname=suite, name=name, time=f"{seconds:.3f}"
         )
 
-    for check in report.checks:
-        test = new_test(check.target.name, check.label, check.seconds)
-        _fill(test, check, report.status(check))
-    for advice in report.stray:
-        SubElement(new_test("opforge", "expected failures"), "failure", message=_text(advice))
+    if isinstance(report, PairReport):
+        test = new_test(report.reference, _text(report.kernel))
+        _fill_failures(test, report.failures)
+        SubElement(test, "system-out").text = report.summary()
+    else:
+        for check in report.checks:
+            test = new_test(check.target.name, check.label, check.seconds)
+            _fill(test, check, report.status(check))
+        for advice in report.stray:
+            SubElement(new_test("opforge", "expected failures"), "failure", message=_text(advice))
     if not report.ok and not report.failed:  # or a run of skips alone would show green
         reason = _text(report.why_nothing_was_compared())
         SubElement(new_test("opforge", "a result was compared"), "error", message=reason)
@@ -48,12 +54,16 @@ def write_junit(report: CheckReport, path: PathLike) -> None:
         ElementTree(root).write(stream, encoding="utf-8", xml_declaration=True)
 
 
+def _fill_failures(test: Element, shown: list[Failure]) -> None:
+    if shown:
+        failure = SubElement(test, "failure", message=_text(shown[0].message), type=shown[0].kind)
+        failure.text = _text("\n".join(map(str, shown)))
+
+
 def _fill(test: Element, check: Check, status: str) -> None:
     valid, invalid = check.tally.valid, check.tally.invalid
     if shown := distinct(check.tally.failures):
-        first = shown[0].finding
-        failure = SubElement(test, "failure", message=_text(first.text), type=first.status.value)
-        failure.text = _text("\n".join(map(str, shown)))
+        _fill_failures(test, shown)
     elif status != "ok":
         reason = valid.inconclusive_reason or valid.unsupported_reason or valid.unchecked_reason
         SubElement(test, "skipped", message=_text(f"{status}: {reason}" if reason else status))

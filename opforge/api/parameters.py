@@ -96,6 +96,11 @@ def require_seconds(name: str, seconds: float | None) -> None:
         raise BadInput(f"{option(name)} is {seconds:g}, but must be {wanted}")
 
 
+def require_tolerance(name: str, limit: float | None) -> None:
+    if limit is not None and not (isinstance(limit, Real) and 0 <= limit < float("inf")):
+        raise BadInput(f"{option(name)} is {limit!r}, but must be finite and not negative")
+
+
 def require_among(name: str, value: str, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         wanted = " or ".join(choices) if len(choices) == 2 else f"one of {', '.join(choices)}"
@@ -120,7 +125,50 @@ def impl_name(impl: Impl | None) -> str | None:
     return NamedCallable.of(impl)
 
 
-def require_one_target(backend: object, impl: str | None, against: str | None) -> None:
+def is_python_file(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and os.fspath(value).endswith(".py")
+
+
+def is_pair(subject: object, impl: object, against: object, examples: object) -> bool:
+    """Whether a kernel is to be compared with a reference function, rather than with an op."""
+    if examples is not None or is_python_file(against):
+        return True
+    is_function = callable(against) or (isinstance(against, str) and ":" in against)
+    is_kernel = callable(subject) or ".py:" in str(subject)
+    return is_function and (is_kernel or (subject is None and impl is not None))
+
+
+def kernel_of(subject: object, impl: object, against: object) -> object:
+    if subject is not None and (
+        impl is not None or not (callable(subject) or ".py" in str(subject))
+    ):
+        cause = f"with {option('examples', '--example')}, give one kernel and no op"
+        raise BadInput(f"{subject!r} is named as the subject; {cause}")
+    if against is None or (subject is None and impl is None):
+        both = option("check(kernel, against=reference, ...)", "--impl and --against")
+        raise BadInput(f"examples are for a kernel and a reference function; give {both}")
+    return impl if subject is None else subject
+
+
+def with_tensors(tensors: str | None, *words: str | None) -> list[str | None]:
+    """The words of `impl` and `against`, with the kind of tensor that those functions take."""
+    if tensors is None:
+        return list(words)
+    from opforge.checker.adapters import TENSORS, NamedFunction, require_impl
+
+    require_among("tensors", tensors, TENSORS)
+    if not any(word and ":" in word for word in words):
+        raise BadInput(f"{option('tensors')} is for a Python function, given as {option('impl')}")
+    if tensors == "torch":
+        require_impl("torch")
+    named = [NamedFunction(w) if type(w) is str and ":" in w else w for w in words]
+    for word in named:
+        if isinstance(word, NamedFunction):
+            word.tensors = tensors
+    return named
+
+
+def require_one_target(backend: object, impl: str | None, against: object) -> None:
     if impl is None and against is None:
         return
     from opforge.checker.adapters import require_impl, require_judge
@@ -134,5 +182,5 @@ def require_one_target(backend: object, impl: str | None, against: str | None) -
         require_impl(impl)
     if against is not None:
         if not isinstance(against, str):
-            raise _wrong("against", against, "'reference' or 'torch'")
+            raise _wrong("against", against, "'reference' or 'torch' for an op, or 'file.py:f'")
         require_judge(against)

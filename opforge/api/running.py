@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -69,6 +68,7 @@ def run(
     backend: str | None = None,
     impl: Impl | None = None,
     against: str | None = None,
+    tensors: str | None = None,
     seed: int = 0,
     check: bool = True,
     save: PathLike | None = None,
@@ -94,6 +94,7 @@ def run(
         raise BadInput(f"{both} take a single call, not a program")
     peer = parameters.impl_name(impl)
     parameters.require_one_target(backend, peer, against)
+    peer, against = parameters.with_tensors(tensors, peer, against)
     if file := parameters.path_or_none("save", save):
         check_target(file)
     if peer:
@@ -124,6 +125,7 @@ def run(
         "--backend": None if backend == "cpu" else backend,
         "--impl": peer,
         "--against": against,
+        "--tensors": tensors,
         "--seed": seed or None,
         "--registry": catalog.registry,
         "--expect": expected,
@@ -183,8 +185,7 @@ def _require_one_judge(
         if limit is not None and not check:
             why = f"sets what a check allows, and {_no_check()} asks for none"
             raise BadInput(f"{option(name)} {why}")
-        if limit is not None and not (isinstance(limit, Real) and 0 <= limit < float("inf")):
-            raise BadInput(f"{option(name)} is {limit!r}, but must be finite and not negative")
+        parameters.require_tolerance(name, limit)
     if against and (expect is not None or not check):
         neither = f"neither {option('expect')} nor {_no_check()}"
         raise BadInput(f"{option('against')} names a judge, so it goes with {neither}")

@@ -1,0 +1,1 @@
+"""Measures `opforge.check` on faulty kernels, their correct twins, and decompositions."""
