@@ -44,7 +44,7 @@ def checked(
             raise Mistake(f"{cause}; give that value a name, and use the name for both")
     moved = [s for s in validation if isinstance(s, Store) and writes[s.target.name] == 1]
     rest = [_without_checks(s) for s in mixed if not isinstance(s, Check) and s not in moved]
-    return validation, _without_dead_stores(rest, arrays)
+    return validation, without_dead_stores(rest, arrays)
 
 
 class _Checker:
@@ -150,9 +150,7 @@ def _needed_for_checks(statements: Sequence[Statement]) -> Statements:
     return _sliced(statements, set(), keeps_checks=True)
 
 
-def _without_dead_stores(
-    statements: Sequence[Statement], arrays: Mapping[str, Array]
-) -> Statements:
+def without_dead_stores(statements: Sequence[Statement], arrays: Mapping[str, Array]) -> Statements:
     return _sliced(statements, {name for name, array in arrays.items() if array.root}, False)
 
 

@@ -32,11 +32,11 @@ from opforge.core.nest import (
     stores_of,
 )
 
+from ...nests.contractions import Contracted, Contraction
 from ...rules.printing import INDENT, CPrinter, c_number
-from .contractions import Contracted, Contraction
 from .functions import Function, Printer, owned_dim
 from .groups import Group, alone, grouped, private_dims
-from .lanes import COSTLY
+from .lanes import COSTLY, lines_are_columns
 from .scopes import Names
 
 _RAGGED_LENGTH = 32  # a guess, for a range that data gives
@@ -249,7 +249,7 @@ class NestCode:
                 for n in (each.left.target.name, each.product)
             )
             plan += [*planned, f"of_want_gemm_scratch(call, {size});"]
-            way = str(each.lines_are_columns).lower()
+            way = str(lines_are_columns(each)).lower()
             run += [
                 *filled,
                 f"of_contract(&call->context, {size}, {product}, {left}, {name}, {way}, frame);",

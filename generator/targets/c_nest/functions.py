@@ -37,10 +37,10 @@ from opforge.core.nest import (
     substituted,
 )
 
+from ...nests.contractions import Contraction
 from ...rules.printing import c_string
-from .contractions import Contraction
 from .groups import Group, private_dims
-from .lanes import access_of, vectors_at_once, with_lanes_last
+from .lanes import access_of, lines_are_columns, vectors_at_once, with_lanes_last
 from .loops import Loops
 from .scopes import Names, Scope, bare
 
@@ -153,7 +153,7 @@ class Printer(Loops):
 
     def factor(self, name: str, each: Contraction) -> Function:
         across, along = (
-            (each.columns, each.depth) if each.lines_are_columns else (each.depth, each.columns)
+            (each.columns, each.depth) if lines_are_columns(each) else (each.depth, each.columns)
         )
         self.loops, lanes = (*each.batch, *each.columns, *each.depth), along[-1]
         self._note_shared([each.right])

@@ -19,7 +19,9 @@ from opforge.core.expr import (
     expressions_of,
     parts_of,
 )
-from opforge.core.nest import ONE, Store, free_indices, is_fixed, step_of
+from opforge.core.nest import ONE, Store, elements_in, free_indices, is_fixed, step_of
+
+from ...nests.contractions import Contraction
 
 COSTLY = (*FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div")
 _LANES = 16
@@ -178,3 +180,14 @@ def vectors_at_once(nodes: Sequence[Expr], lane: str) -> int:
     if len(parts) > 50 or any(isinstance(p, Apply) and p.name in FLOAT_FUNCTIONS for p in parts):
         return 2
     return 8 if sum(isinstance(part, Reduce) for part in parts) == 1 else 4
+
+
+def lines_are_columns(product: Contraction) -> bool:
+    """Whether the right factor is cheaper to make along the depth than across it."""
+    along, across = product.depth[-1].index, product.columns[-1].index
+    return _awkward(product.right, along) < _awkward(product.right, across)
+
+
+def _awkward(node: Expr, index: str) -> int:
+    moving = [element for element in elements_in(node) if index in free_indices(element)]
+    return sum(access_of(element, index).kind in ("strided", "gather") for element in moving)

@@ -18,8 +18,6 @@ from opforge.core.nest import (
     unused_name,
 )
 
-from .lanes import access_of
-
 Size = Number | Uniform
 
 
@@ -34,14 +32,6 @@ class Contraction:
     left: Store  # fills the left factor's temporary
     right: Expr
     product: str
-
-    @property
-    def lines_are_columns(self) -> bool:
-        """Whether the right factor is cheaper to make along the depth than across it."""
-        along, across = (
-            _awkward(self.right, each[-1].index) for each in (self.depth, self.columns)
-        )
-        return along < across
 
 
 @dataclass(frozen=True)
@@ -169,8 +159,3 @@ def _factors(node: Expr) -> Iterator[Expr]:
 
 def _multiplied(factors: Sequence[Expr]) -> Expr:
     return functools.reduce(lambda a, b: Apply("mul", (a, b)), factors)
-
-
-def _awkward(node: Expr, index: str) -> int:
-    moving = [element for element in elements_in(node) if index in free_indices(element)]
-    return sum(access_of(element, index).kind in ("strided", "gather") for element in moving)
