@@ -81,7 +81,9 @@ def quantize_per_token(rows, width):
 
 def embedding_bag(rows, width, bags, mean):
     def ways(weight, indices, offsets):
-        return [partial(F.embedding_bag, indices, weight, offsets, mode="sum", include_last_offset=True)]
+        return [
+            partial(F.embedding_bag, indices, weight, offsets, mode="sum", include_last_offset=True)
+        ]
 
     offsets = ragged(bags, mean)
     return (floats(rows, width), RNG.integers(0, rows, offsets[-1]), offsets), ways
@@ -89,7 +91,9 @@ def embedding_bag(rows, width, bags, mean):
 
 def jagged_to_padded(runs, mean, width):
     def ways(values, offsets, length):
-        return [partial(torch.ops.aten._jagged_to_padded_dense_forward, values, [offsets], [length])]
+        return [
+            partial(torch.ops.aten._jagged_to_padded_dense_forward, values, [offsets], [length])
+        ]
 
     offsets = ragged(runs, mean)
     return (floats(offsets[-1], width), offsets, 2 * mean), ways
@@ -109,7 +113,14 @@ def selective_scan(batch, length, channels):
 
     u, states = (batch, length, channels), (batch, length, 16)
     decay = -np.abs(floats(channels, 16))
-    return (floats(*u), np.abs(floats(*u)) / 10, decay, floats(*states), floats(*states), floats(channels)), ways
+    return (
+        floats(*u),
+        np.abs(floats(*u)) / 10,
+        decay,
+        floats(*states),
+        floats(*states),
+        floats(channels),
+    ), ways
 
 
 def update_cache_(batch, length, width, new):
@@ -194,8 +205,10 @@ def main(names):
         ratios = [ratio_of(ops, case, size) for size in SIZES[case]]
         scored += [] if case in UNSCORED else ratios
     mean, worst = statistics.geometric_mean(scored or [1]), min(scored, default=math.inf)
-    print(f"without {' and '.join(c.__name__ for c in UNSCORED)}: mean {mean:.2f}, worst {worst:.2f}")
-    return mean < 2 or worst < 0.9
+    print(
+        f"without {' and '.join(c.__name__ for c in UNSCORED)}: mean {mean:.2f}, worst {worst:.2f}"
+    )
+    return bool(mean < 2 or worst < 0.9)
 
 
 if __name__ == "__main__":

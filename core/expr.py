@@ -104,7 +104,7 @@ class Range:
 @dataclass(frozen=True)
 class Reduce(_Compound):
     """The sum, prod, max or min of a value under some clauses, where NaN wins. An argmax or argmin
-    has one range, which comes first, and gives its index at the first extreme, or else its start."""
+    has one range, which comes first. It gives the index at the first extreme, or else the start."""
 
     name: str
     clauses: tuple[Clause, ...]

@@ -42,7 +42,7 @@ OUTSIDE = "in %s is %i, but %s has size %i"
 class Array:
     """A tensor from the rules or, with no `tensor`, a temporary of int64 or of the compute dtype.
 
-    A tensor is converted as it is read and written. A store to a temporary comes before any read."""
+    A tensor is converted as it is read and written. A temporary is stored before it is read."""
 
     name: str
     shape: tuple[Number | Uniform, ...]

@@ -1,4 +1,4 @@
-"""What each op of kernels.yaml must compute. Floats arrive as float64, and are rounded afterwards."""
+"""What each op of kernels.yaml must compute. Floats arrive as float64, and are then rounded."""
 
 import numpy as np
 

@@ -186,9 +186,7 @@ def _kernel(
     findings, builder = Findings(), family.builder
     rules, spent = len(builder.statements), builder.budget.spent
     for _ in range(_MOST_READINGS):
-        lowering = Lowering(family.rules, lines, findings)
-        lowering.reader.scope = scope.within(lines[0].snippet)
-        lowering.reader.find_indices(lines)
+        lowering = Lowering(family.rules, scope, lines, findings)
         try:
             run(lowering)
             lowering.finish()

@@ -26,11 +26,12 @@ from opforge.core.spelling import counted
 from ..rules.budget import check_size
 from ..rules.expressions import located
 from ..rules.op_rules import OpRules
+from ..rules.scope import Scope
 from . import ranges, types
 from .definitions import Definition, Findings, ReadAgain, found, is_worth_storing
 from .lines import Block, Line
 from .reader import NestReader, starred_name
-from .stores import Loops, Stores, whole_store, with_distinct_indices
+from .stores import Loops, Stores, as_reduction, whole_store, with_distinct_indices
 from .tensors import Size
 
 _NO_RANGE = "nothing says how far {0} runs; put this under 'for {0} in range(...):'"
@@ -39,8 +40,12 @@ _NO_RANGE = "nothing says how far {0} runs; put this under 'for {0} in range(...
 class Lowering:
     """One reading of the lines, given what earlier readings found."""
 
-    def __init__(self, rules: OpRules, lines: Sequence[Line], findings: Findings) -> None:
-        self.reader = NestReader(rules, lines[0].snippet, self)
+    def __init__(
+        self, rules: OpRules, scope: Scope, lines: Sequence[Line], findings: Findings
+    ) -> None:
+        self.reader, self._scope = NestReader(rules, lines[0].snippet, self), scope
+        self.reader.scope = scope.within(lines[0].snippet)
+        self.reader.find_indices(lines)
         self.stores = Stores(self.reader.new_name)
         self._rules, self._lines, self._findings = rules, lines, findings
         self._defs: dict[str, Definition] = {}
@@ -89,7 +94,8 @@ class Lowering:
         stars = [dim for dim, each in enumerate(subscripts) if starred_name(each)]
         if len(stars) > 1:
             raise Mistake("only one subscript may stand for several dims")
-        star, scope = min(stars, default=None), self.reader.scope
+        # An optional tensor stays one, though the reader may know that it is given just here.
+        star, scope = min(stars, default=None), self._scope.within(self.reader.scope.snippet)
         array = self.reader.tensors.array(name, len(subscripts), star, place, scope)
         self.stores.arrays[array.name] = array
         return array
@@ -195,7 +201,7 @@ class Lowering:
             raise Mistake(f"{cause} is neither new nor Mut; declare it Mut, or use another name")
         value = _converted(value, array)
         store = self._store(line, self._element(array, name, subscripts), value, clauses)
-        if store.combine and store.collides and not array.is_integer:
+        if store.combine and (store.collides or self._is_result(array)) and not array.is_integer:
             found(self._findings.held, name)  # or a 16-bit float would be rounded at each step
         if name not in self._findings.held:
             self._start(array, store, line)
@@ -375,7 +381,7 @@ class Lowering:
         outer = [loop for index, loop in loops.items() if index in heading]
         inner = [loop for index, loop in loops.items() if index not in heading]
         store = Store(target, value, (*outer, *clauses, *inner), line.combine)
-        return with_distinct_indices(store, swept)
+        return with_distinct_indices(as_reduction(store), swept)
 
     def _extent(
         self, index: str, clauses: Sequence[Clause], nodes: Sequence[Expr], target: Expr = ZERO

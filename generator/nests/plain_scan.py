@@ -99,5 +99,6 @@ class PlainScan:
         value = self._tensors.regrouped(name, whole, merged, self._place, self.scope)
         self.scope = self.scope.bind(view, value)
         if is_step:
-            self._bind(view, f"permute({view}, [2, 1, 0] if scan_columns == 1 else [0, 1, 2])")
+            turned = f"permute({view}, [2, 1, 0] if scan_columns == 1 else [0, 1, 2])"
+            self._bind(view, f"reshape({turned}, [scan_down, scan_length, scan_across])")
         return view

@@ -170,14 +170,16 @@ class NestReader(FormulaReader):
     # What differs from other formulas
 
     def _leaf(self, node: Expr) -> Expr:
-        match node:
-            case Local(name):
-                return self.steps[name].value
-            case Uniform(name):
-                match self.uniforms[name]:
-                    case ir.Apply("int_to_scalar", (rule,)):
-                        return self.tensors.integer(rule, name.rstrip("_"))
-        return node
+        return self.steps[node.name].value if isinstance(node, Local) else node
+
+    def _from_rules(self, node: ast.expr) -> Expr:
+        value = super()._from_rules(node)
+        match self.uniforms[value.name] if isinstance(value, Uniform) else None:
+            case ir.Apply("int_to_scalar", (rule,)):  # the sizes of the arrays may have it too
+                name = self._names.pop(ast.unparse(node))
+                del self.uniforms[name]
+                return self._known(self.tensors.integer(rule, name))
+        return value
 
     def _known(self, value: Expr) -> Local:
         """Hides a value that has its types from the formula reader, which works without them."""

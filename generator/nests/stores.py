@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opforge.core.errors import Mistake
-from opforge.core.expr import Clause, Element, Expr, Index, Number, Range, expressions_of
+from opforge.core.expr import Clause, Element, Expr, Index, Number, Range, Reduce, expressions_of
 from opforge.core.nest import (
     ONE,
     ZERO,
@@ -149,6 +149,22 @@ def whole_store(array: Array, source: Array | None, names: Sequence[str] = ()) -
         Element(source.name, indices, source.is_integer) if source else Number(0, array.is_integer)
     )
     return Store(Element(array.name, indices, array.is_integer), value, ranges)
+
+
+def as_reduction(store: Store) -> Store:
+    """`out[m] += x[m, k]` adds a sum over k, which backends know how to make quickly."""
+    free, first = free_indices(store.target), len(store.clauses)
+    for position, clause in reversed([*enumerate(store.clauses)]):
+        if isinstance(clause, Range) and clause.index in free:
+            break
+        first = position if isinstance(clause, Range) else first
+    inner = store.clauses[first:]
+    # Were the loops empty, the target would not be touched, and so need not be in range.
+    if not (store.combine and inner and all(isinstance(s, Index) for s in store.target.subscripts)):
+        return store
+    reducer = {"add": "sum", "mul": "prod"}.get(store.combine, store.combine)
+    value = Reduce(reducer, inner, store.value, store.target.is_integer)
+    return replace(store, value=value, clauses=store.clauses[:first])
 
 
 def with_distinct_indices(store: Store, taken: set[str]) -> Store:

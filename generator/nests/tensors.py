@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 
 from opforge.core.errors import Mistake
 from opforge.core.expr import Number, Range, Uniform
@@ -21,6 +21,9 @@ from ..rules.primitives import apply, both, minus
 from ..rules.scope import Scope
 
 Size = Number | Uniform
+# Sizes, among which a list stands for any number of them.
+Pattern = tuple[ir.Expr, ...]
+_LATER = ir.Const(None, Kind.INTS)
 
 
 class Tensors:
@@ -30,7 +33,8 @@ class Tensors:
         self._integers: dict[ir.Expr, Uniform] = {}
         self.uniforms: dict[str, ir.Expr] = {}
         tensors = [value for value in rules.scope.values.values() if is_a(value, Kind.TENSOR)]
-        self._sizes = {size for tensor in tensors for size in self.known_shape(tensor) or ()}
+        self._sizes = {size for tensor in tensors for size in self._pattern(tensor)}
+        self._by_key: dict[Hashable, ir.Expr] = {}
 
     def integer(self, rule: ir.Expr, hint: str) -> Size:
         """One name for each value, so that equal sizes are seen to be equal."""
@@ -91,10 +95,11 @@ class Tensors:
         """With `star`, the subscript at that position runs over any number of dims."""
         if (name, rank, star) not in self._arrays:
             value = scope.values[name]
-            root = self.root_of(value)
+            root, pattern = self.root_of(value), self._pattern(value)
             if star is not None:
                 value = self._merged(name, star, rank - 1 - star, place, scope)
-            self._arrays[name, rank, star] = self._array(name, rank, value, root)
+            keys = [_key(pattern, rank, star, dim) for dim in range(rank)]
+            self._arrays[name, rank, star] = self._array(name, keys, value, root)
         return self._arrays[name, rank, star]
 
     def regrouped(self, name: str, view: str, shape: str, place: ast.AST, scope: Scope) -> Value:
@@ -111,8 +116,8 @@ class Tensors:
         merged = f"[*{shape}[:{before}], prod({shape}[{before}:{end}]), *{shape}[{end}:]]"
         return self.regrouped(name, name, merged, place, scope)
 
-    def _array(self, name: str, rank: int, value: Value, root: str) -> Array:
-        tensor = unwrapped(value)
+    def _array(self, name: str, keys: Sequence[Hashable], value: Value, root: str) -> Array:
+        tensor, rank = unwrapped(value), len(keys)
         assert isinstance(tensor, ir.Expr)
         present = value.present if isinstance(value, Maybe) else ir.TRUE
         known = self.known_shape(tensor)
@@ -124,9 +129,14 @@ class Tensors:
             differs = both(present, apply("!=", apply("rank", tensor), ir.integer(rank)))
             words = f", but is given {counted(rank, 'subscript')}"
             self._builder.refuse_if(differs, f"{name} is ", tensor, words)
-        sizes = known or _each_size(tensor, rank)
-        if isinstance(value, Maybe):
-            sizes = [apply("choose", present, size, ir.integer(0)) for size in sizes]
+        sizes = [apply("int_at", apply("shape", tensor), ir.integer(dim)) for dim in range(rank)]
+        for dim, key in enumerate(keys):
+            if isinstance(value, Maybe):
+                sizes[dim] = apply("choose", present, sizes[dim], ir.integer(0))
+            else:
+                sizes[dim] = (
+                    key if isinstance(key, ir.Expr) else self._by_key.setdefault(key, sizes[dim])
+                )
         self._sizes.update(sizes)
         possible = PossibleDtypes(self._rules)(tensor)
         is_integer = possible.isdisjoint(FLOATS)
@@ -142,34 +152,79 @@ class Tensors:
 
     def known_shape(self, value: Value) -> list[ir.Expr] | None:
         """Its sizes, if the entry shows how many there are."""
-        made = {s.target: s.value for s in self._builder.statements if isinstance(s, ir.Let)}
+        pattern = self._pattern(value)
+        return list(pattern) if all(part.kind is Kind.INT for part in pattern) else None
+
+    def _pattern(self, value: Value) -> Pattern:
+        """Of a tensor's shape, or of a list."""
         tensor = unwrapped(value)
-        source: Value = tensor
-        while isinstance(source, ir.Var) and source in made and not _is_filled_later(made[source]):
+        assert isinstance(tensor, ir.Expr)
+        made = {s.target: s.value for s in self._builder.statements if isinstance(s, ir.Let)}
+        source = tensor
+        while isinstance(source, ir.Var) and not _is_filled_later(made.get(source, _LATER)):
+            if source in self._rules.dim_values.values():
+                break
             source = made[source]
         match source:
-            case ir.Argument(name=name, kind=Kind.TENSOR) if isinstance(tensor, ir.Expr):
-                pattern = self._rules.params[name].pattern
-                if pattern is None or any(str(dim).startswith("*") for dim in pattern):
-                    return None
-                pairs = zip(pattern, _each_size(tensor, len(pattern)), strict=True)
-                return [self._named_size(dim) or size for dim, size in pairs]
-            case ir.Apply("new" | "positions" | "noise" | "at_most", (shape, *_)):
-                return self.known_shape(shape)
-            case ir.Apply("reshape" | "expand", (_, shape)) | ir.Apply("shape", (shape,)):
-                return self.known_shape(shape)
+            case ir.Argument(name=name, kind=Kind.TENSOR) if dims := self._rules.params[
+                name
+            ].pattern:
+                star = next(
+                    (d for d, dim in enumerate(dims) if str(dim).startswith("*")), len(dims)
+                )
+                places = [d if d <= star else d - len(dims) for d in range(len(dims))]
+                return tuple(self._dim(tensor, *each) for each in zip(dims, places, strict=True))
+            case ir.Argument(name=name, kind=Kind.TENSOR) if self._rules.params[name].pattern == ():
+                return ()
+            case ir.Apply("new" | "positions" | "noise" | "at_most" | "shape", (shape, *_)):
+                return self._pattern(shape)
+            case ir.Apply("reshape" | "expand", (_, shape)):
+                return self._pattern(shape)
             case ir.Apply("list", sizes):
-                return list(sizes)
-        return None
+                return sizes
+            case ir.Var(kind=Kind.INTS) if source not in self._rules.dim_values.values():
+                return self._filled(source)
+        return (source if source.kind is Kind.INTS else apply("shape", tensor),)
 
-    def _named_size(self, dim: str | int) -> ir.Expr | None:
+    def _dim(self, tensor: ir.Expr, dim: str | int, position: int) -> ir.Expr:
         if str(dim).isdigit():
             return ir.integer(int(dim))
-        return self._rules.dim_values.get(str(dim))
+        shape = apply("shape", tensor)
+        unnamed = (
+            shape if str(dim).startswith("*") else apply("int_at", shape, ir.integer(position))
+        )
+        return self._rules.dim_values.get(str(dim).lstrip("*"), unnamed)
+
+    def _filled(self, target: ir.Var) -> Pattern:
+        """Of a list that plain statements put together, as they do for [*B, T]."""
+        block = tuple(self._builder.statements)
+        parts: list[ir.Expr] = []
+        for statement in ir.statements_in(block):
+            match statement:
+                case ir.Do(ir.Apply("push" | "extend", (owner, part))) if owner == target:
+                    if not any(statement is each for each in block):
+                        return (target,)
+                    parts += self._pattern(part) if part.kind is Kind.INTS else (part,)
+                case ir.Assign(owner) if owner == target:
+                    return (target,)
+        return tuple(parts)
 
 
-def _each_size(tensor: ir.Expr, rank: int) -> list[ir.Expr]:
-    return [apply("int_at", apply("shape", tensor), ir.integer(dim)) for dim in range(rank)]
+def _key(pattern: Pattern, rank: int, star: int | None, dim: int) -> Hashable:
+    """What names a size of a tensor with that pattern. For one that the rules know, that value."""
+    before = dim + 1 if star is None else star
+    after = rank - dim if star is None else rank - 1 - star
+    has_head = len(pattern) >= before and all(p.kind is Kind.INT for p in pattern[:before])
+    tail = pattern[len(pattern) - after :]
+    has_tail = len(pattern) >= after and all(part.kind is Kind.INT for part in tail)
+    if dim < before and has_head:
+        return pattern[dim]
+    if dim != star and dim >= rank - after and has_tail:
+        return pattern[dim - rank]
+    if dim == star and has_head and has_tail and len(pattern) >= before + after:
+        middle = pattern[before : len(pattern) - after]
+        return middle[0] if len(middle) == 1 and middle[0].kind is Kind.INT else middle
+    return pattern, rank, star, dim
 
 
 def _is_filled_later(value: ir.Expr) -> bool:

@@ -52,6 +52,7 @@ class OpRules(Statements):
                 plain = values.as_expr(self.builder, unwrapped(self.scope.values[param.name]))
                 self.builder.emit(ir.Do(apply("normalised", ir.text(param.name), plain)))
         named = {name: self.scope.values[name] for name in self._dims}
+        named = {name: v.expr if isinstance(v, Stored) else v for name, v in named.items()}
         # The sizes that the types name, whatever the rules do with those names.
         self.dim_values = {name: size for name, size in named.items() if isinstance(size, ir.Var)}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opforge.core.expr import Element, Expr, Index, Number, Reduce, parts_of
+from opforge.core.expr import Element, Expr, Index, Number, Range, Reduce, parts_of
 from opforge.core.integer_bounds import INT32, of_dtypes, within
 from opforge.core.nest import (
     ONE,
@@ -70,11 +70,23 @@ class Accesses(Values):
         if (access.kind, form) in (("spread", "real"), ("spread", "small"), ("wrapped", "real")):
             self._prefetch(node, access)
             self.opened[node.name] |= access.dim == len(node.subscripts) - 1
-            place = f"{self.offset(_with_subscript(node, access.dim, access.rest or ZERO))}, {array}.strides[{access.dim}]"
+            place = f"{self._undivided(node, access)}, {array}.strides[{access.dim}]"
             ramp = f"{self.lead(access.first)}, {self.value(access.divisor, 'integer')}"
             return f"{PREFIXES[form]}{access.kind}(&{array}, {place}, {ramp}, {active})"
-        gathered = f"{'v_' if form == 'real' else 'v_int_'}gather(&{array}, {self._offsets(node)}, {active})"
-        return f"v_narrowed({gathered})" if form == "small" else gathered
+        arguments = f"&{array}, {self._offsets(node)}, {active}"
+        if form == "small":
+            return f"v_narrowed(v_int_gather({arguments}))"
+        return f"{PREFIXES[form]}gather({arguments})"
+
+    def _undivided(self, node: Element, access: Access) -> str:
+        """The offset without the quotient or the remainder."""
+        places = list(node.subscripts)
+        places[access.dim] = access.rest or ZERO
+        return self.offset(replace(node, subscripts=tuple(places)))
+
+    def start_of(self, row: Element, loop: Range) -> str:
+        places = (substituted(each, {loop.index: loop.start}) for each in row.subscripts)
+        return self.offset(replace(row, subscripts=tuple(places)))
 
     def _offsets(self, node: Element) -> str:
         still = {
@@ -88,17 +100,32 @@ class Accesses(Values):
         return text
 
     def _prefetch(self, node: Element, access: Access) -> None:
-        """Fetches the row that data will pick some turns later in the innermost plain loop."""
+        is_packed = access.kind == "spread" and isinstance(access.divisor, Number)
+        if not (access.kind == "row" or is_packed) or not (ahead := self._ahead(node)):
+            return
+        if is_packed:
+            access = access_of(ahead, self.scope.lanes or "")
+            quotient = f"of_quotient({self.lead(access.first)}, {self.lead(access.divisor)})"
+            offset = f"{self._undivided(ahead, access)} + (uint64_t){quotient}"
+        else:
+            offset = self.offset(ahead)
+        self.emit(f"OF_EACH(of_fetch(&{self.array(node.name)}, {offset}, u, vectors));")
+
+    def prefetch_row(self, row: Element, loop: Range, count: str) -> None:
+        if (ahead := self._ahead(row)) and isinstance(loop.start, Number | Index):
+            place = f"&{self.array(row.name)}, {self.start_of(ahead, loop)}"
+            self.emit(f"of_fetch_row({place}, {count});")
+
+    def _ahead(self, node: Element) -> Element | None:
+        """If data picks its row: the one that it picks some turns later in the innermost loop."""
         loops = (s.loop.index for s in self.scope.outward() if s.loop and s.loop.index != s.lanes)
         turn = next(loops, None)
-        pickers = [e for e in elements_in(*node.subscripts) if turn in free_indices(e)]
         is_lazy = any(
             isinstance(p, Reduce) or getattr(p, "name", "") == "select" for p in parts_of(node)
         )
-        if not (turn and pickers and access.kind in ("row", "spread")) or is_lazy:
-            return
-        if access.kind == "spread" and not isinstance(access.divisor, Number):
-            return
+        pickers = (each for each in elements_in(*node.subscripts) if turn in free_indices(each))
+        if turn is None or is_lazy or not any(pickers):
+            return None
 
         def clamped(element: Element, _: object) -> Expr:
             """The same array has just been read, so it is not empty."""
@@ -113,16 +140,7 @@ class Accesses(Values):
 
         later = {turn: integer("add", Index(turn), _TURNS_AHEAD)}
         places = (with_elements(substituted(each, later), (), clamped) for each in node.subscripts)
-        ahead = replace(node, subscripts=tuple(places))
-        if access.kind == "row":
-            offset = self.offset(ahead)
-        else:
-            access = access_of(ahead, self.scope.lanes or "")
-            offset = self.offset(_with_subscript(ahead, access.dim, access.rest or ZERO))
-            offset += (
-                f" + (uint64_t)of_quotient({self.lead(access.first)}, {self.lead(access.divisor)})"
-            )
-        self.emit(f"OF_EACH(of_fetch(&{self.array(node.name)}, {offset}, u, vectors));")
+        return replace(node, subscripts=tuple(places))
 
     def write(self, target: Element, value: Expr) -> None:
         array, lanes = self.arrays[target.name], self.scope.lanes
@@ -141,8 +159,3 @@ class Accesses(Values):
         text = bare(self.value(value, form))
         place = f"&{self.array(target.name)}, {self.offset(target)}, {self.step(target, lanes)}"
         self.emit(f"OF_EACH({PREFIXES[form]}put_row({place}, {self.scope.active}, {text}));")
-
-
-def _with_subscript(element: Element, dim: int, subscript: Expr) -> Element:
-    places = element.subscripts
-    return replace(element, subscripts=(*places[:dim], subscript, *places[dim + 1 :]))

@@ -6,19 +6,24 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opforge.core.expr import Element, Index, Range
+from opforge.core.expr import Element, Range
 from opforge.core.nest import (
+    ONE,
+    ZERO,
     Array,
     Check,
     Statement,
     Store,
+    free_indices,
+    is_fixed,
     leaves_of,
+    step_of,
     stores_of,
 )
 
 from ...nests.contractions import Contracted, contracted
 from ...nests.independence import elements_of, parallel_loops, shared_loops
-from .lanes import store_lanes
+from .lanes import store_lanes, with_lanes_last
 
 
 @dataclass(frozen=True)
@@ -83,14 +88,19 @@ def _tiled(group: Group, shared: list[Range]) -> Group:
     return Group(group.statements, tuple(sorted(shared, key=lambda each: each.index == lanes)))
 
 
-def private_dims(group: Group, array: Array) -> dict[str, int]:
-    """For each shared index, the dim of a temporary that it subscripts throughout the group."""
-    elements = [element for element in group.elements if element.name == array.name]
-    return {
-        each.index: next(
-            dim
-            for dim in range(len(array.shape))
-            if all(element.subscripts[dim] == Index(each.index) for element in elements)
-        )
-        for each in group.shared
-    }
+def owned_dim(group: Group) -> int | None:
+    """For a scatter of rows, the dim that is divided among threads if the tiles are too few."""
+    store = group.statements[0]
+    if not (len(group.statements) == 1 and isinstance(store, Store) and store.collides):
+        return None
+    lanes = group.lanes_of(store)
+    order = lanes and with_lanes_last(store.clauses, lanes, True)
+    if not (lanes and order and isinstance(order[-1], Range)):
+        return None
+    scattered = {each.index for each in store.ranges} - store.distinct.keys()
+    for dim, subscript in enumerate(store.target.subscripts):
+        step = step_of(subscript, lanes)
+        can_skip = step == ONE or (step == ZERO and is_fixed(order[-1]))
+        if can_skip and free_indices(subscript) & scattered:
+            return dim
+    return None

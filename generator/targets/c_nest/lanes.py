@@ -12,6 +12,7 @@ from opforge.core.expr import (
     Clause,
     Element,
     Expr,
+    Index,
     Number,
     Range,
     Reduce,
@@ -75,7 +76,6 @@ def with_lanes_last(clauses: Sequence[Clause], index: str, may_move: bool) -> li
 
 def store_lanes(store: Store, excluded: Sequence[str] = ()) -> str | None:
     """None if the store is best made one element at a time."""
-    lengths = _lengths(store.clauses)
     nodes = [*expressions_of(store.clauses), store.target, store.value]
     costs: dict[str | None, float] = {}
     for each in reversed(store.ranges):
@@ -84,8 +84,8 @@ def store_lanes(store: Store, excluded: Sequence[str] = ()) -> str | None:
         order = with_lanes_last(store.clauses, index, index in store.distinct)
         is_apart = None not in steps and any(isinstance(s, Number) and s.value for s in steps)
         if order and is_apart and index not in excluded:
-            costs[index] = _cost(nodes, lengths, index)
-    costs[None] = _cost(nodes, lengths, None)
+            costs[index] = _cost(nodes, _lengths(order), index)
+    costs[None] = _cost(nodes, _lengths(store.clauses), None)
     return min(costs, key=costs.__getitem__)
 
 
@@ -107,17 +107,18 @@ def length_of(loop: Range) -> float:
 def _times(
     node: Expr, lengths: Mapping[str, float], lane: str | None, also: Sequence[str] = ()
 ) -> float:
-    """How often it is evaluated, once all that can be is hoisted."""
-    indices = free_indices(node).union(also) & lengths.keys()
-    return math.prod(math.ceil(lengths[i] / _LANES) if i == lane else lengths[i] for i in indices)
+    """How often it is evaluated, once it is hoisted. `lengths` has the loops in their order."""
+    loops = _around(Apply("all", (node, *map(Index, also))), lengths)
+    return math.prod(math.ceil(n / _LANES) if index == lane else n for index, n in loops.items())
 
 
 def _ways_to_reduce(node: Reduce, outer: Mapping[str, float]) -> dict[str | None, float]:
     own = _lengths(node.clauses)
-    nodes, lengths = [*expressions_of(node.clauses), node.value], {**outer, **own}
+    nodes = [*expressions_of(node.clauses), node.value]
     costs: dict[str | None, float] = {}
     for index in (*reversed(own), None):
-        if index is None or with_lanes_last(node.clauses, index, True):
+        if order := with_lanes_last(node.clauses, index, True) if index else node.clauses:
+            lengths = {**outer, **_lengths(order)}
             terms = _times(node, lengths, index, list(own))
             across = _ACROSS_LANES * _times(node, outer, None) * (index is not None)
             costs[index] = _cost(nodes, lengths, index) + terms + across
@@ -135,7 +136,7 @@ def _cost(nodes: Sequence[Expr], lengths: Mapping[str, float], lane: str | None)
             total += (
                 _lanes_outside(node, lengths, lane)
                 if varies
-                else min(_ways_to_reduce(node, lengths).values())
+                else min(_ways_to_reduce(node, _around(node, lengths)).values())
             )
             continue
         if isinstance(node, Element) and lane and varies:
@@ -148,6 +149,13 @@ def _cost(nodes: Sequence[Expr], lengths: Mapping[str, float], lane: str | None)
             total += _own_cost(node, varies) * _times(node, lengths, lane)
         pending += children_of(node)
     return total
+
+
+def _around(node: Expr, lengths: Mapping[str, float]) -> dict[str, float]:
+    """The loops that it stays inside, once it is hoisted."""
+    free, loops = free_indices(node), list(lengths)
+    depth = max((k + 1 for k, index in enumerate(loops) if index in free), default=0)
+    return {index: lengths[index] for index in loops[:depth]}
 
 
 def _own_cost(node: Element | Apply, varies: bool) -> int:

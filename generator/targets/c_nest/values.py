@@ -105,7 +105,7 @@ class Values(Blocks):
         return text
 
     def let(self, hint: str, form: str, text: str, varies: bool) -> str:
-        if text.removesuffix("[u]").isidentifier():
+        if text.removesuffix("[u]").isidentifier() or text.isdigit():
             return text
         name = self.names.new(hint)
         if varies:
@@ -206,7 +206,8 @@ class Values(Blocks):
             one, inner = ("", "small") if self.varies(arg) else ("one_", "integer")
             return f"v_from_{one}bits({self.value(arg, inner)}, {macro(dtype)})"
         if node.name.startswith(TO_BITS):
-            bits = f"{'of' if form == 'integer' else 'v'}_to_bits({self.value(arg, 'real')}, {macro(dtype)})"
+            function = "of_to_bits" if form == "integer" else "v_to_bits"
+            bits = f"{function}({self.value(arg, 'real')}, {macro(dtype)})"
             return (
                 f"v_int_bit_and(v_widened({bits}), v_int_splat(UINT32_MAX))"
                 if form == "wide"
@@ -336,7 +337,8 @@ class Values(Blocks):
             texts.append(self.variable("arm", form, _ZEROS[form], True))
             with self.masked(taken):
                 self.assign(texts[-1], text_of(arm))
-        return f"{'v_blend' if form == 'mask' else PREFIXES[form] + 'select'}({mask}, {texts[0]}, {texts[1]})"
+        function = "v_blend" if form == "mask" else f"{PREFIXES[form]}select"
+        return f"{function}({mask}, {texts[0]}, {texts[1]})"
 
     def masked(self, mask: str) -> AbstractContextManager[None]:
         """A block for those lanes alone, which is skipped if there are none."""

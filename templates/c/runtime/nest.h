@@ -24,6 +24,12 @@
 #endif
 #endif
 
+#ifdef __GNUC__
+#define OF_MAYBE_UNUSED __attribute__((unused))
+#else
+#define OF_MAYBE_UNUSED
+#endif
+
 /* A tensor as one function sees it. Where that is inlined for plain operands, the dtype and the
  * last stride are constants. Offsets wrap, as those of lanes that are switched off mean nothing. */
 typedef struct {
@@ -45,7 +51,14 @@ OF_INLINE of_array of_open(const of_tensor *t, int rank, unsigned possible, of_d
     return a;
 }
 
-/* Whether it may be opened so. */
+/* Opens a tensor of reals with `dim` moved to the end, or its buffer if it has one. */
+OF_INLINE of_array of_open_along(const of_tensor *t, const of_tensor *buffer, int rank, int dim) {
+    of_array a = of_open(buffer ? buffer : t, rank, 1u << OF_COMPUTE, OF_COMPUTE, false);
+    OF_UNROLL_VECTORS for (int d = dim; d < rank; d++) a.strides[d] = d + 1 < rank ? a.strides[d + 1] : 1;
+    return a;
+}
+
+/* Whether `of_open` may be told that dtype, and that it is dense. */
 static inline bool of_is_plain(const of_tensor *t, of_dtype dtype, bool is_dense) {
     if (of_absent(t)) return true;
     if (dtype != OF_ANY_DTYPE && (t->dtype != dtype || t->origin == OF_POSITION)) return false;

@@ -308,3 +308,14 @@ OF_INLINE void of_fetch(const of_array *a, uint64_t offset, int u, int vectors) 
     if (u == vectors - 1) __builtin_prefetch((const void *)(place + (uintptr_t)bytes - 1));
 #endif
 }
+
+/* The same for the start of a row of `count` elements. The processor follows on from there. */
+OF_INLINE void of_fetch_row(const of_array *a, uint64_t offset, int64_t count) {
+#ifdef OF_PORTABLE
+    (void)a, (void)offset, (void)count;
+#else
+    const uintptr_t place = (uintptr_t)of_place(a, offset, a->dtype);
+    for (int64_t at = 0; at < of_min(count * OF_SIZE_OF(a->dtype), 512); at += 64)
+        __builtin_prefetch((const void *)(place + (uintptr_t)at));
+#endif
+}

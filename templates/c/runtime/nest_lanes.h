@@ -208,7 +208,12 @@ OF_INLINE of_mask v_takes(of_active active, of_mask beats, of_integers places) {
     return v_mask(active) & (beats | v_int_eq(places, v_int_splat(OF_NOWHERE)));
 }
 
-/* The first of the places whose lanes hold the extreme. */
-OF_INLINE int64_t of_first_place(of_mask is_extreme, of_integers places) {
-    return of_int_finish_min(v_int_select(is_extreme, places, v_int_splat(OF_NOWHERE)));
+OF_INLINE of_integers v_places_or(of_integers places, int64_t start) {
+    return v_int_select(v_int_eq(places, v_int_splat(OF_NOWHERE)), v_int_splat(start), places);
+}
+
+/* The first of the places whose lanes hold the extreme, or `start` if there was no term. */
+OF_INLINE int64_t of_first_place(of_mask is_extreme, of_integers places, int64_t start) {
+    const int64_t first = of_int_finish_min(v_int_select(is_extreme, places, v_int_splat(OF_NOWHERE)));
+    return first == OF_NOWHERE ? start : first;
 }

@@ -1,5 +1,7 @@
 #include "nest_tiles.h"
 
+#include "copy.h"
+
 enum {
     ENOUGH_TILES = 16,
     WORK_FOR_OWNERS = 1 << 17 /* less is done sooner by one thread */
@@ -54,4 +56,30 @@ const of_tensor *of_workers_temporary(of_call *call, of_tensor *memory, of_dtype
     memory->data = of_reserve(call, of_multiply(call, bytes, call->context.threads));
     memory->key = bytes / of_item_size(dtype);
     return memory;
+}
+
+const of_tensor *of_tile_buffer(of_call *call, of_tensor *memory, of_dtype dtype,
+                                const of_tensor *t, unsigned shared, int dim, int64_t block) {
+    if (of_is_dense_along(t, dtype, dim)) return NULL;
+    int64_t shape[OF_MAX_RANK], stride = block;
+    for (int d = 0; d < t->rank; d++) shape[d] = d == dim ? block : shared >> d & 1 ? 1 : t->shape[d];
+    of_workers_temporary(call, memory, dtype, (of_ints){shape, t->rank});
+    for (int d = (int)t->rank - 1; d >= 0 && of_ok(call); d--) {
+        memory->strides[d] = d == dim ? 1 : shared >> d & 1 ? 0 : stride;
+        if (d != dim) stride *= shape[d];
+    }
+    return memory;
+}
+
+void of_move_tile(const of_tensor *t, const of_tensor *buffer, int worker, of_ints corner, int dim,
+                  int64_t count, bool is_outward) {
+    of_tensor tile = *t, held = *buffer;
+    held.shape[dim] = count;
+    if (!of_numel(&held)) return;
+    held.data = of_address(&held, worker * held.key);
+    for (int d = 0; d < t->rank; d++) {
+        tile.data = of_address(&tile, corner.items[d] * t->strides[d]);
+        tile.shape[d] = held.shape[d];
+    }
+    of_copy(&(of_context){.threads = 1}, is_outward ? &tile : &held, is_outward ? &held : &tile);
 }

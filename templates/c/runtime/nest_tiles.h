@@ -56,4 +56,16 @@ const of_tensor *of_temporary(of_call *call, of_tensor *memory, of_dtype dtype, 
 const of_tensor *of_workers_temporary(of_call *call, of_tensor *memory, of_dtype dtype,
                                       of_ints shape);
 
+static inline bool of_is_dense_along(const of_tensor *t, of_dtype dtype, int dim) {
+    return t->dtype == dtype && (t->strides[dim] == 1 || t->shape[dim] <= 1);
+}
+
+/* NULL if `t` is dense along `dim`. Otherwise each worker gets room for a tile of it that is: with
+ * `block` positions of that dim, and one of each other dim that has its bit in `shared`. */
+const of_tensor *of_tile_buffer(of_call *call, of_tensor *memory, of_dtype dtype,
+                                const of_tensor *t, unsigned shared, int dim, int64_t block);
+/* Copies the tile at `corner`, which has `count` positions along `dim`, to or from the buffer. */
+void of_move_tile(const of_tensor *t, const of_tensor *buffer, int worker, of_ints corner, int dim,
+                  int64_t count, bool is_outward);
+
 #endif
