@@ -27,7 +27,7 @@ def _files(op: AnalysedOp) -> dict[str, str]:
     if op.schema.family in (NO_BODY, "compose"):
         return {}
     is_lacking = op.kernel_family == "own" and (op.templates or op.kernel.routine not in _MODULES)
-    template = "unsupported" if is_lacking or op.kernel.nest else op.kernel_family
+    template = "nest" if op.kernel.nest else "unsupported" if is_lacking else op.kernel_family
     return {f"mlir/{op.identifier}.py": f"mlir/{template}.py.j2"}
 
 

@@ -11,6 +11,7 @@ from opforge.core import dtypes
 from opforge.core.arrays import Array, converted
 from opforge.core.errors import BadInput, Unsupported, did_you_mean
 from opforge.core.graph import Graph, Step
+from opforge.core.nest import arrays_read
 from opforge.core.op import OpDef
 from opforge.core.schema import HAS_NO_BODY, NO_BODY, RULES_ALONE
 from opforge.core.system.collector import collector_paused
@@ -38,10 +39,14 @@ def lacks(op: OpDef, dialect: str) -> str | None:
 
 
 def reads_data(step: Step) -> list[Tensor]:
-    """The values whose elements the step's rules may look at. Rules read only integers."""
+    """The values whose elements the step's rules may look at. Rules read only integers, but a
+    subscript may come from floats."""
     if not step.op.body.rules_read_data:
         return []
-    return [tensor for tensor in step.reads() if "float" not in tensor.dtype]
+    nest, operands = step.op.body.nest, step.plan.operands
+    names = {name for each in nest.validation for name in arrays_read(each)} if nest else set()
+    checked = {operands[name].root for name in names & operands.keys()}
+    return [each for each in step.reads() if "float" not in each.dtype or each in checked]
 
 
 @collector_paused()

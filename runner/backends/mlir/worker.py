@@ -70,6 +70,12 @@ def _mlir() -> tuple[Any, Any, Any]:
     return ir, stablehlo, context
 
 
+def _ops_in(block: Any) -> list[Any]:
+    ops = list(block.operations)
+    loops = [op for op in ops if op.operation.name == "stablehlo.while"]
+    return ops + [op for loop in loops for op in _ops_in(loop.regions[1].blocks[0])]
+
+
 @functools.lru_cache(_KEPT_MODULES)
 def _parsed(text: str) -> Any:
     """With bfloat16 results as their bits, since MLIR cannot hand them to NumPy."""
@@ -81,7 +87,7 @@ def _parsed(text: str) -> Any:
     main = module.body.operations[0]
     block = main.regions[0].blocks[0]
     # The interpreter scatters in place, which spoils the operand for whatever else reads it.
-    for op in list(block.operations) if "stablehlo.scatter" in text else []:
+    for op in _ops_in(block) if "stablehlo.scatter" in text else []:
         if op.operation.name == "stablehlo.scatter":
             with ir.InsertionPoint(op):
                 op.operands[0] = stablehlo.reshape(op.operands[0].type, op.operands[0])

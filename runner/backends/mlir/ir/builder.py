@@ -38,6 +38,8 @@ class Builder(ABC):
     TITLE: ClassVar[str]  # with its version
     HAS_EMPTY_TENSORS: ClassVar[bool]
     HAS_IOTA: ClassVar[bool]
+    HAS_LOOPS: ClassVar[bool] = False  # and slices whose starts are computed
+    HAS_BITCAST: ClassVar[bool] = False
     SCATTERS_IN_TURN: ClassVar[bool]  # rather than adding in blocks, so long sums need float64
     SUMS_IN_TURN: ClassVar[bool] = False  # reductions add term by term, so they are kept short
     # Functions of floats for which the dialect has no op, or none that is right everywhere.
@@ -63,6 +65,10 @@ class Builder(ABC):
 
     def result_obstacle(self, value: Value) -> str | None:
         return None
+
+    def bounds_of(self, value: Value) -> Bounds:
+        """Of an integer's elements."""
+        return dtypes.integer_range(value.dtype)
 
     def clamp_index(self, index: Value, low: int, high: int) -> Value:
         """An index that no gather can trip over, whatever it held. Where the rules keep it in that
@@ -130,8 +136,8 @@ class Builder(ABC):
 
     @abstractmethod
     def emit_scatter(self, reducer: str, table: Value, index: Value, updates: Value) -> Value:
-        """Into [N, K, C] by [N, W] from [N, W, C]. The reducer is "sum", "max", or "set" if no
-        index comes twice."""
+        """Into [N, K, C] by [N, W] from [N, W, C]. It reduces as `emit_reduce` does, or the
+        reducer is "set", and no index comes twice."""
 
     @abstractmethod
     def emit_ranking(self, rows: Value, k: int, largest: bool) -> Value:

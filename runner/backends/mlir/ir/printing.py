@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .builder import Builder
-from .value import Made, Value
+from .value import Loop, Made, Value
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_]|^(?=[0-9])")
 _NOT_IN_A_COMMENT = re.compile(r"[^ -~]")
@@ -37,6 +37,8 @@ class _Names:
     def __getitem__(self, value: Value) -> str:
         if value.made is Made.ALIAS:
             return self[value.operands[0]]
+        if value.made is Made.PART:
+            return self[value.operands[0]] + value.text
         return self._of[value] + "#1" * value.is_second_result
 
     def assign(self, value: Value) -> str:
@@ -55,6 +57,32 @@ def parameter_names(parameters: Sequence[Value]) -> list[str]:
     return [name[1:] for name in map(_Names().assign, parameters)]
 
 
+def _lines(values: Sequence[Value], names: _Names, indent: str) -> Iterator[str]:
+    for value in values:
+        if value.made is Made.CONSTANT:
+            yield f"{indent}{names.assign(value)} = {value.builder.constant_text(value)}"
+        elif value.made is Made.OP:
+            text = value.text % tuple(names[operand] for operand in value.operands)
+            yield f"{indent}{names.assign(value)}{':2' * value.is_second_result} = {text}"
+        elif value.loop:
+            yield from _loop_lines(value, value.loop, names, indent)
+
+
+def _loop_lines(value: Value, loop: Loop, names: _Names, indent: str) -> Iterator[str]:
+    pairs = zip(loop.arguments, value.operands, strict=False)
+    states = ", ".join(f"{names.assign(argument)} = {names[start]}" for argument, start in pairs)
+    types, inner = ", ".join(map(value.builder.type_of, loop.arguments)), indent + "  "
+    name = f"{names.assign(value)}:{len(loop.arguments)}"
+    yield f"{indent}{name} = stablehlo.while({states}) : {types}"
+    yield f"{indent}cond {{"
+    yield from _lines([loop.test], names, inner)
+    yield f"{inner}stablehlo.return {names[loop.test]} : tensor<i1>"
+    yield f"{indent}}} do {{"
+    yield from _lines(loop.body, names, inner)
+    yield f"{inner}stablehlo.return {', '.join(names[each] for each in loop.results)} : {types}"
+    yield f"{indent}}}"
+
+
 def module_text(
     builder: Builder,
     comments: Sequence[str],
@@ -69,12 +97,7 @@ def module_text(
     lines = [f"// {_NOT_IN_A_COMMENT.sub('?', comment)}" for comment in comments]
     lines += ["module {", f"  func.func @main({declared}){returns} {{"]
     given = set(parameters)
-    for value in values:
-        if value.made is Made.CONSTANT and value not in given:
-            lines.append(f"    {names.assign(value)} = {builder.constant_text(value)}")
-        elif value.made is Made.OP:
-            text = value.text % tuple(names[operand] for operand in value.operands)
-            lines.append(f"    {names.assign(value)}{':2' * value.is_second_result} = {text}")
+    lines += _lines([value for value in values if value not in given], names, "    ")
     returned = ", ".join(names[result] for result in results)
     lines += [f"    func.return {returned} : {types}" if results else "    func.return", "  }"]
     return "\n".join([*lines, "}\n"])

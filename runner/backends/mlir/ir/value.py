@@ -23,6 +23,16 @@ class Made(enum.Enum):
     OP = enum.auto()
     ALIAS = enum.auto()  # its operand under another dtype, which the dialect stores the same way
     IMPOSSIBLE = enum.auto()  # an error only if a result needs it
+    LOOP = enum.auto()  # its operands are the first states, and then all else that its body uses
+    PART = enum.auto()  # one of a loop's last states
+
+
+@dataclass(frozen=True)
+class Loop:
+    arguments: list[Value]  # the states
+    test: Value
+    body: list[Value]
+    results: list[Value]  # the next states
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +52,7 @@ class Value:
     widened_from: Value | None = None  # by a conversion that lost nothing
     is_second_result: bool = False  # of an op that has two
     is_either_zero: bool = False  # a zero whose sign does not matter
+    loop: Loop | None = None
 
     @property
     def rank(self) -> int:

@@ -44,7 +44,7 @@ def scatter(
     batches, width = (math.prod(shape[d] for d in dims) for dims in (batch, window))
 
     index = builder.broadcast(index, [1 if d in window else n for d, n in enumerate(shape)])
-    table = (_added if add else _set)(
+    table = (_added if add else overwritten)(
         builder.reshape(builder.transpose(corner, order), (batches, onto.shape[dim], width)),
         builder.reshape(builder.transpose(index, order), (batches, shape[dim])),
         builder.reshape(builder.transpose(updates, order), (batches, shape[dim], width)),
@@ -63,14 +63,19 @@ def _added(table: Value, index: Value, updates: Value) -> Value:
     return builder.convert(total, table.dtype)
 
 
-def _set(table: Value, index: Value, updates: Value) -> Value:
-    """Neither dialect says which of two updates wins, so each row first finds its last one."""
+def overwritten(table: Value, index: Value, updates: Value, where: Value | None = None) -> Value:
+    """In the form of `emit_scatter`, with only the updates `where` [N, W, 1] holds. Neither dialect
+    says which of two updates wins, so each row first finds its last one."""
     builder, (batches, rows, _), count = table.builder, table.shape, index.shape[1]
     if count == 1:
+        if where is not None:
+            updates = where.choose(updates, builder.emit_gather(table, index))
         return builder.emit_scatter("set", table, index, updates)
     dtype = "int32" if count < 2**31 else "int64"
     nobody = builder.constant(-1, dtype, (batches, rows, 1))
-    last = builder.emit_scatter("max", nobody, index, builder.iota((batches, count, 1), 1, dtype))
+    turns = builder.iota((batches, count, 1), 1, dtype)
+    turns = turns if where is None else where.choose(turns, -1)
+    last = builder.emit_scatter("max", nobody, index, turns)
     if not updates.is_splat:
         updates = builder.emit_gather(
             updates, builder.reshape(last.apply("max", 0), (batches, rows))

@@ -66,6 +66,8 @@ class StableHlo(Builder):
     NAME = TITLE = "StableHLO"
     HAS_EMPTY_TENSORS = True
     HAS_IOTA = True
+    HAS_LOOPS = True
+    HAS_BITCAST = True
     SCATTERS_IN_TURN = True
     DECOMPOSED: ClassVar[Mapping[str, Callable[..., Value]]] = {"erf": maths.erf}
 

@@ -86,6 +86,9 @@ class Tosa(Builder):
         is_lost = value.dtype == "int64" and not emulation.fits(emulation.bounds_of(value))
         return emulation.NO_INT64 if is_lost else None
 
+    def bounds_of(self, value: Value) -> Bounds:
+        return emulation.bounds_of(value)
+
     def clamp_index(self, index: Value, low: int, high: int) -> Value:
         low, high = max(low, -(2**31)), min(max(high, low), 2**31 - 1)
         return emulation.as_int32(self, index).apply("max", low).apply("min", high)

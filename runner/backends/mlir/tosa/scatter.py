@@ -29,7 +29,7 @@ def combined(tosa: Tosa, reducer: str, table: Value, index: Value, updates: Valu
 
 
 def _both(reducer: str, a: Value, b: Value) -> Value:
-    return a.apply("add" if reducer == "sum" else reducer, b)
+    return a.apply({"sum": "add", "prod": "mul"}.get(reducer, reducer), b)
 
 
 def _by_comparing(tosa: Tosa, reducer: str, table: Value, index: Value, updates: Value) -> Value:

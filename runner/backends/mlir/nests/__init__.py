@@ -1,0 +1,1 @@
+"""The loop nests of the `indexed` and `scan` families, as ops on whole values."""

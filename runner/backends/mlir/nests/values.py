@@ -1,0 +1,169 @@
+"""A nest's expressions, at all points of a frame. Both arms of a choice are computed."""
+
+from __future__ import annotations
+
+import math
+
+from opforge.core import dtypes
+from opforge.core.expr import Apply, Element, Expr, Index, Number, Reduce, Uniform
+from opforge.core.integer_bounds import INT32, within
+from opforge.core.nest import FROM_BITS, TO_BITS, free_indices, is_integer, is_truth
+
+from . import reductions
+from .bits import from_bits, to_bits
+from .fields import Field, apply
+from .frames import Evaluate, Frame
+from .reads import read
+
+_CONVERSIONS = ("int", "real", "number")
+# The low bits of their results depend only on the low bits of their operands.
+_WRAPPING = ("add", "sub", "mul", "neg", "bit_and", "bit_or", "bit_xor", "bit_not")
+_TRUNCATING = {"floor_div": "quotient", "mod": "remainder"}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+
+
+def dtype_of(node: Expr, frame: Frame) -> str:
+    return "bool" if is_truth(node) else "int64" if is_integer(node) else frame.arrays.compute
+
+
+def value_of(node: Expr, frame: Frame) -> Field:
+    builder, dtype = frame.builder, dtype_of(node, frame)
+    if dtype == "bool" and (holds := frame.decided(node)) is not None:
+        return Field(builder.constant(holds, "bool"))
+    match node:
+        case Number(value):
+            return Field(builder.constant(value, dtype))
+        case Uniform(name):
+            return Field(builder.constant(frame.arrays.operands[name], dtype))
+        case Index(name):
+            return frame.indices[name].field
+        case Element():
+            return read(node, frame, value_of).converted(dtype)
+        case Reduce():
+            return _reduced(node, frame, dtype)
+    assert isinstance(node, Apply)
+    return _applied(node, frame, dtype)
+
+
+def _applied(node: Apply, frame: Frame, dtype: str) -> Field:
+    match node.name, node.args:
+        case "select", _:
+            return _chosen(node, frame, value_of)
+        case "and" | "or" as name, (first, second):
+            test = value_of(first, frame)
+            is_open = test if name == "and" else apply("not", test)
+            return apply(name, test, value_of(second, frame.guarded(is_open)))
+        case "gt" | "le", (Reduce("max", _, Apply("number", (test,))) as over, Number(0)):
+            found = reductions.any_point(over, frame, value_of, test)  # as ANY and ALL are spelled
+            return found if node.name == "gt" else apply("not", found)
+        case "nonzero", (operand,):
+            return value_of(operand, frame).converted("bool")
+        case "int", (operand,):
+            return _truncated(operand, frame)
+        case "real" | "number", (operand,):
+            return value_of(operand, frame).converted(dtype)
+        case name, (Apply(inner, (real,)),) if (name, inner) == _round_trip(name):
+            return value_of(real, frame).converted(name.removeprefix(FROM_BITS)).converted(dtype)
+        case name, (operand,) if name.startswith(FROM_BITS):
+            return from_bits(low_bits(operand, frame), name.removeprefix(FROM_BITS)).converted(
+                dtype
+            )
+        case name, _ if name.startswith(TO_BITS):
+            bits = low_bits(node, frame).converted(dtype)
+            return apply("bit_and", bits, 2**32 - 1) if name.endswith("32") else bits
+    return apply(_unguarded(node, frame), *(value_of(arg, frame) for arg in node.args))
+
+
+def _round_trip(name: str) -> tuple[str, str]:
+    stored = name.rpartition("_")[2]
+    return FROM_BITS + stored, TO_BITS + stored
+
+
+def _unguarded(node: Apply, frame: Frame) -> str:
+    """The function, without its care for operands that cannot occur."""
+    if is_integer(node) and node.name in _TRUNCATING:
+        dividend, divisor = map(frame.bounds, node.args)
+        if dividend[0] >= 0 and divisor[0] > 0:
+            return _TRUNCATING[node.name]
+    if node.name in ("shift_left", "shift_right") and _is_short_shift(node, frame):
+        return f"bare_{node.name}"
+    return node.name
+
+
+def _is_short_shift(node: Apply, frame: Frame) -> bool:
+    return is_integer(node) and within(frame.bounds(node.args[1]), (0, 31))
+
+
+def _chosen(node: Apply, frame: Frame, arm_of: Evaluate) -> Field:
+    test, (_, then, otherwise) = value_of(node.args[0], frame), node.args
+    if test.value.is_splat:
+        return arm_of(then if test.value.is_all(1) else otherwise, frame)
+    taken, other = frame.guarded(test), frame.guarded(apply("not", test))
+    return apply("select", test, arm_of(then, taken), arm_of(otherwise, other))
+
+
+def _reduced(node: Reduce, frame: Frame, dtype: str) -> Field:
+    key = (node, *(frame.indices[name] for name in sorted(free_indices(node))))
+    if key not in frame.totals:
+        if node.name.startswith("arg"):
+            total = reductions.position_in(node, frame, dtype_of(node.value, frame), value_of)
+        elif node.name in ("max", "min") and dtype == "int64":
+            total = reductions.extreme_of(node, frame, value_of, dtype)
+        else:
+            total = reductions.total_of(node, frame, dtype, value_of, value_of)
+        frame.totals[key] = total
+    return frame.totals[key]
+
+
+def _truncated(node: Expr, frame: Frame) -> Field:
+    """A real that the formula clamps goes through int32, which TOSA has."""
+    real, (low, high) = value_of(node, frame), _real_bounds(node, frame)
+    if real.value.dtype not in dtypes.FLOATS or not INT32[0] / 2 <= low <= high <= INT32[1] / 2:
+        return real.converted("int64")
+    whole, builder = real.converted("int32"), frame.builder
+    # NaN becomes 0, and the ends were rounded to the compute dtype.
+    ends = (math.floor(min(low, 0) * 1.001), math.ceil(max(high, 0) * 1.001))
+    return Field(builder.clamp_index(whole.value, *ends), whole.axes).converted("int64")
+
+
+def _real_bounds(node: Expr, frame: Frame) -> tuple[float, float]:
+    """Besides, it may be NaN."""
+    match node:
+        case Number(value):
+            return value, value
+        case Uniform(name):
+            return frame.arrays.operands[name], frame.arrays.operands[name]
+        case Apply("real", (whole,)):
+            return frame.bounds(whole)
+        case Apply(name, (operand,)) if name in _ROUNDINGS:
+            low, high = _real_bounds(operand, frame)
+            return low - 1, high + 1
+        case Apply("min" | "max" | "select" as name, (*_, left, right)):
+            lows, highs = zip(_real_bounds(left, frame), _real_bounds(right, frame), strict=True)
+            return (max if name == "max" else min)(lows), (min if name == "min" else max)(highs)
+    return -math.inf, math.inf
+
+
+def low_bits(node: Expr, frame: Frame) -> Field:
+    """The value converted to int32, computed with no int64 where that comes to the same."""
+    if dtype_of(node, frame) == "int64":
+        match node:
+            case Apply("select"):
+                return _chosen(node, frame, low_bits)
+            case Apply(name, (operand,)) if name in _CONVERSIONS:
+                return low_bits(operand, frame)
+            case Apply(name, args) if name in _WRAPPING:
+                return apply(name, *(low_bits(arg, frame) for arg in args))
+            case Apply("shift_left", args) if _is_short_shift(node, frame):
+                return apply("bare_shift_left", *(low_bits(arg, frame) for arg in args))
+            case Apply("shift_right", (Apply(name) as bits, count)) if name.startswith(TO_BITS):
+                if _is_short_shift(node, frame):
+                    operands = low_bits(bits, frame), low_bits(count, frame)
+                    return apply("bare_shift_right_logical", *operands)
+            case Apply(name, (real,)) if name.startswith(TO_BITS):
+                return to_bits(value_of(real, frame), name.removeprefix(TO_BITS))
+            case Reduce("sum" | "prod"):
+                return reductions.total_of(node, frame, "int32", value_of, low_bits)
+            case Reduce("max" | "min"):
+                return reductions.extreme_of(node, frame, value_of, "int32")
+    return value_of(node, frame).converted("int32")
