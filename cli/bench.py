@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from opforge.api.parameters import is_pair, is_python_file
+from opforge.api.parameters import is_pair
 from opforge.core.errors import BadInput
 
 from .options import (
@@ -25,6 +25,7 @@ from .options import (
     Types,
     complete_op,
     open_ops,
+    with_pair_named,
 )
 from .output import Terminal, print_json
 
@@ -97,8 +98,7 @@ def bench(
     On Vulkan, compare index widths and storages by the device's timestamps instead, unless
     --against, --threads or another option about peers or files is given.
     """
-    if words and len(words) == 2 and all(map(is_python_file, words)) and not (impl or against):
-        impl, against, words = *words, None
+    words, impl, against = with_pair_named(words, impl, against)
     if types and not is_pair(words[0] if words else None, impl, against, examples or None):
         raise BadInput("--args is for a kernel and a reference function, with --example")
     report = open_ops(registry).bench(

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import opforge
-from opforge.api.parameters import MOST_JOBS, is_pair, is_program, is_python_file
+from opforge.api.parameters import MOST_JOBS, is_pair, is_program
 from opforge.core.errors import BadInput, Unsupported
 
 from .options import (
@@ -30,6 +30,7 @@ from .options import (
     Types,
     complete_backend,
     open_ops,
+    with_pair_named,
 )
 from .output import Terminal, print_json
 
@@ -146,23 +147,10 @@ def check(
 
     if junit:
         require_writable(junit)  # now, and not after a long run
+    patterns, impl, against = with_pair_named(patterns, impl, against)
     subject: str | list[str] | None = patterns or None
     inputs, ops = [], []
-    if (
-        patterns
-        and len(patterns) == 2
-        and all(map(is_python_file, patterns))
-        and not (impl or against)
-    ):
-        impl, against, subject = *patterns, None
-    elif (
-        patterns
-        and len(patterns) == 1
-        and is_python_file(patterns[0].rpartition(":")[0] or patterns[0])
-        and against
-    ):
-        subject = patterns[0]
-    elif patterns and is_program(patterns[0]):
+    if patterns and is_program(patterns[0]):
         subject, *words = patterns
         ops = [w for w in words if re.fullmatch(_OP_OR_GLOB, w) and not TensorFile.named(w)]
         inputs = [word for word in words if word not in ops]

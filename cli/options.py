@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -23,6 +24,17 @@ def open_ops(registry: Path | None) -> Ops:
     if ops.stale:
         note("generated/ is out of date, so the current registry is used; `opforge gen` updates it")
     return ops
+
+
+def with_pair_named(
+    words: list[str] | None, impl: str | None, against: str | None
+) -> tuple[list[str] | None, str | None, str | None]:
+    """A kernel and its reference may also be given by position."""
+    given = [*(words or []), *filter(None, [against])]
+    are_files = all(re.search(r"\.py(:\w+)?$", word) for word in given)
+    if impl is None and len(given) == 2 and are_files:
+        return None, given[0], given[1]
+    return words, impl, against
 
 
 def _catalog_for_completion(context: typer.Context) -> Ops:

@@ -1,6 +1,7 @@
 """`opforge.check(kernel, against=reference, examples=...)`."""
 
 import collections
+import concurrent.futures
 import ctypes
 import dataclasses
 import importlib
@@ -210,7 +211,7 @@ def test_a_reference_that_works_in_place():
     example = X.copy()
     assert check(kernel, reference, example, W, in_process=True).ok
     assert (example == X).all()
-    assert "x[" in only_failure(lambda x, w: None, reference, X, W).message
+    assert "writes to x" in only_failure(lambda x, w: None, reference, X, W).message
 
 
 def test_a_layout_is_kept_in_the_script():
@@ -237,6 +238,12 @@ def test_a_crash_or_a_hang_costs_one_call():
 
     report = check(hanging, scale, X, W, timeout=1, count=12, shrink=False)
     assert report.compared > 9 and [f.kind for f in report.failures] == ["hang"]
+
+
+def test_a_kernel_whose_thread_pool_has_run():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(np.tanh, X).result()
+        assert check(lambda x: pool.submit(np.tanh, x).result(), np.tanh, X, timeout=5).ok
 
 
 def test_declining_and_raising():

@@ -55,7 +55,7 @@ FUNCTIONS = {
     "bce_with_logits": (lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid()), X, X),
     "bce": (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid()), X, X),
     "cross_entropy": (F.cross_entropy, X, ([6], 40)),
-    "multi_margin_loss": (F.multi_margin_loss, X, ([6], 40)),
+    "nll_loss": (F.nll_loss, X, ([6], 40)),
     "embedding": (lambda table, index: F.embedding(index, table), [40, 8], ([6], 40)),
     "index_add": (lambda x, i, y: x.index_add(0, i, y), [40, 8], ([6], 40), [6, 8]),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), IMAGE),

@@ -82,8 +82,8 @@ class NumpyTensors:
             yield
 
     @contextlib.contextmanager
-    def judging(self) -> Iterator[None]:
-        """Around a run of the reference."""
+    def precise(self) -> Iterator[None]:
+        """Around a run whose results will be compared."""
         yield
 
     def gradients(self, results: Sequence[Any], inputs: Sequence[Any], strided: bool) -> list[Any]:

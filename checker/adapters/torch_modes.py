@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opforge.core.torch_tensors import values_of
@@ -65,6 +66,9 @@ def guarding(torch: Any, made: Allocations) -> Any:
     """What is allocated under it lies between guards, and what is `empty` holds poison."""
 
     def handle(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.namespace != "aten":
+            with _filling_empty(torch):  # what a custom op allocates is not shown to a mode
+                return func(*args, **kwargs)
         result, name = func(*args, **kwargs), func.overloadpacket.__name__
         if name not in _EMPTY + _FILLED or "out" in kwargs or not _is_plain(torch, result):
             return result
@@ -82,6 +86,18 @@ def guarding(torch: Any, made: Allocations) -> Any:
         return guarded if name in _EMPTY else guarded.copy_(result)
 
     return _mode(handle, compiles=True)
+
+
+@contextlib.contextmanager
+def _filling_empty(torch: Any) -> Iterator[None]:
+    """By the switch behind `use_deterministic_algorithms`, which would import Inductor."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=warned or not was_on)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=warned)
 
 
 def _is_plain(torch: Any, tensor: Any) -> bool:

@@ -98,8 +98,8 @@ class TorchTensors(NumpyTensors):
             self.wait()  # so that a launch's error is blamed on its own side
 
     @contextlib.contextmanager
-    def judging(self) -> Iterator[None]:
-        """cuDNN would round float32 to TF32, and so blunt the reference."""
+    def precise(self) -> Iterator[None]:
+        """By default, cuDNN rounds float32 to TF32."""
         if not self.device.startswith("cuda"):
             yield
             return

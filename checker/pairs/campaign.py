@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -75,6 +77,7 @@ class Campaign:
         self._session, self._studies, self._options, self._note = session, studies, options, note
         self._rng = Rng(np.random.default_rng(options.seed))
         self._slow: set[tuple[int, int]] = set()  # an example's number, and an axis
+        self._timed: dict[tuple[int, int], dict[int, float]] = {}  # seconds, by a call's elements
         self._history: list[Call] = []
         self._found: dict[object, _Found] = {}
         self._is_hopeless, self._slow_seconds = False, _SLOW_SECONDS
@@ -143,7 +146,7 @@ class Campaign:
         status, text = outcome.finding.status, outcome.finding.text
         if wish is None:
             self._after_example(study, call, outcome)
-        elif wish.long_axis is not None and (outcome.seconds > self._slow_seconds or outcome.fault):
+        elif wish.long_axis is not None and self._ends_growth(call, wish.long_axis, outcome):
             self._slow.add((call.example, wish.long_axis))
         if status is Status.SKIPPED:
             tally.dropped += 1
@@ -164,6 +167,16 @@ class Campaign:
         self._history = [*self._history[:1], *self._history[1:][-7:], call]
         return status is not Status.UNCHECKED
 
+    def _ends_growth(self, call: Call, axis: int, outcome: Outcome) -> bool:
+        """The next call is four times as long, which for attention is sixteen times the work."""
+        timed = self._timed.setdefault((call.example, axis), {})
+        shorter = [seconds for size, seconds in timed.items() if 2 * size < call.elements]
+        timed[call.elements] = max(timed.get(call.elements, 0), outcome.seconds)
+        is_quadratic = outcome.seconds > 8 * max(shorter, default=math.inf)
+        return (
+            bool(outcome.fault) or outcome.seconds * (4 if is_quadratic else 1) > self._slow_seconds
+        )
+
     def _after_example(self, study: Study, call: Call, outcome: Outcome) -> None:
         text = outcome.finding.text
         if outcome.fault is Fault.STRUCTURE:
@@ -172,6 +185,8 @@ class Campaign:
             of = f" with {option('gradients')}" * call.gradients
             raise BadInput(f"the reference raises on the example ({call}){of}: {text}")
         self._slow_seconds = min(max(_SLOW_SECONDS, 10 * outcome.seconds), 2 * _SLOW_SECONDS)
+        if self._session.pair.kind.device != "cpu":  # where a new size may be compiled for
+            self._slow_seconds = 8 * _SLOW_SECONDS
         if not call.example:
             self.tally.error, self.tally.allowed = outcome.error, outcome.allowed
         # Calls on which a random function happens to be constant would pass for a verdict.
@@ -219,6 +234,8 @@ def _remarks(call: Call, outcome: Outcome, study: Study) -> Iterator[str]:
         yield f"{option('finite=True', '--finite')} leaves out NaN and infinities"
     if outcome.fault is Fault.UNSTEADY:
         yield f"{option('deterministic=False', '--no-deterministic')} allows that"
+    if outcome.finding.status is Status.HANG and threading.active_count() > 1:
+        yield "if it waits for another thread of your process, it needs in_process=True"
     if outcome.fault is Fault.RAISED:
         yield "a kernel declines a call by raising NotImplementedError"
 

@@ -78,9 +78,14 @@ def _with_weights(build: Callable[[], Any], build_reference: Callable[[], Any]) 
 class Problem:
     def __init__(self, kernel: ModuleType, reference: ModuleType) -> None:
         self._torch = importlib.import_module("torch")
+        if hasattr(reference, "ModelNew") and not hasattr(kernel, "ModelNew"):
+            kernel, reference = reference, kernel
         self._modules = {"ModelNew": kernel, "Model": reference}
-        for name, module in self._modules.items():
-            attribute(module, name)
+        for name, module in (*self._modules.items(), ("get_inputs", reference)):
+            if not hasattr(module, name):
+                file = Path(str(module.__file__)).name
+                cause = f"{file} has no {name}, as a file in KernelBench's layout would"
+                raise BadInput(f"{cause}; name a function as {file}:FUNCTION")
         self._get_inputs = attribute(reference, "get_inputs")
         with self._blamed(reference):
             self._arguments = list(getattr(reference, "get_init_inputs", list)())
@@ -153,7 +158,8 @@ class Problem:
             loaders[role] = functools.partial(_built, path, name, arguments, seed, device)
             with self._blamed(module):
                 built[role] = loaders[role](module)
-            made = f"runpy.run_path({str(path)!r})[{name!r}](*{arguments!r}).to({device!r})"
+            made = f"runpy.run_path({str(path)!r})[{name!r}]({', '.join(map(repr, arguments))})"
+            made += f".to({device!r})" * (device != "cpu")
             sources[role] = f"torch.manual_seed({seed}); {role} = {made}"
         kernel = _with_weights(lambda: built["kernel"], lambda: built["reference"])
         if state_of(kernel) and state_of(kernel).keys() == state_of(built["reference"]).keys():

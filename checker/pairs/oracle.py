@@ -23,7 +23,7 @@ from .outcomes import Reaction, Traits
 from .sides import Answer, Pair, array_of, copied, is_module, keeping_buffers, run, state_of
 
 Results = dict[str, Array]  # with the arguments that were written
-_MOST_ELEMENTS_TO_WATCH = 1 << 22
+SPOILS_CUDA = "CUDA error"  # as for an index out of range; the process can launch nothing more
 
 
 class Refusal(Exception):
@@ -52,7 +52,7 @@ class Oracle:
         state = state_of(function) if call.gradients else {}
         parameters = {name: state[name] for name in self._shared if name in state}
         try:
-            with self._pair.kind.judging():
+            with self._pair.kind.precise():
                 return run(function, self._pair, call, tensors, parameters)
         except (Exception, SystemExit) as error:
             raise Refusal(self._pair.reference.describe(error)) from error
@@ -101,12 +101,14 @@ class Oracle:
     def reaction(self, call: Call, traits: Traits) -> Reaction | None:
         try:
             results = self.expected(call, traits).results.values()
-        except Refusal:
+        except Refusal as refusal:
+            if SPOILS_CUDA in str(refusal):
+                raise
             return None
         is_finite = all(np.isfinite(x).all() for x in results)
         return Reaction(is_finite, hash(tuple((x.shape, zlib.crc32(x.tobytes())) for x in results)))
 
-    def traits(self, example: Call) -> Traits:
+    def traits(self, example: Call, briefly: bool = False) -> Traits:
         """Raises Refusal."""
         first = self.expected(example, Traits(is_random=True))
         if not first.results:
@@ -114,7 +116,7 @@ class Oracle:
             cause = f"the reference returns {found}, and writes to no argument"
             raise BadInput(f"there is nothing to compare: {cause}")
         traits = Traits(first.written, first.aliases)
-        if example.elements > _MOST_ELEMENTS_TO_WATCH:
+        if briefly:
             return traits
         seeded = replace(traits, is_random=True)
         is_alike = _are_same(first.results, self.expected(example, seeded, seed=1).results)

@@ -65,3 +65,10 @@ class Outcome:
     @staticmethod
     def wrong(fault: Fault, text: str, tensor: str | None = None) -> Outcome:
         return Outcome(Finding(Status.WRONG, text), fault, tensor)
+
+
+class Ended(Exception):
+    """The kernel's run has settled the outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome

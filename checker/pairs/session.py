@@ -24,6 +24,7 @@ from opforge.core.system.worker_main import notify
 
 from ..findings import Finding, Status
 from .calls import Call
+from .oracle import SPOILS_CUDA, Refusal
 from .outcomes import Fault, Outcome, Reaction, Traits
 from .sides import Pair
 from .trial import KERNEL, Trial
@@ -127,15 +128,15 @@ class Session:
         )
         return min(usual, max(_LEAST_AFTER_A_HANG, 5 * self._slowest)) if self._has_hung else usual
 
-    def traits_of(self, example: Call) -> Traits:
+    def traits_of(self, example: Call, briefly: bool = False) -> Traits:
         try:
-            traits: Traits = self.ask("traits", example)
+            traits: Traits = self.ask("traits", example, briefly)
         except (WorkerLost, BadInput) as error:
             if (
                 self._may_be_the_fork(str(error), isinstance(error, WorkerHung))
                 and self._go_fresh()
             ):
-                return self.traits_of(example)
+                return self.traits_of(example, briefly)
             if isinstance(error, BadInput):
                 raise
             raise BadInput(f"on the example ({example}), the reference {error}") from None
@@ -152,6 +153,11 @@ class Session:
         try:
             reaction: Reaction | None = self.ask("reaction", call, self._traits[call.example])
         except WorkerLost:
+            return None
+        except (WorkerError, Refusal) as error:
+            if SPOILS_CUDA not in str(error):
+                raise
+            self.restart()
             return None
         return reaction
 

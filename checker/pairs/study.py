@@ -31,11 +31,13 @@ class Study:
 
     def __init__(self, session: Session, example: Call, declared: Declared) -> None:
         self._session, self.example, self.declared = session, example, declared
-        self.traits: Traits = session.traits_of(example)
+        self.traits: Traits = session.traits_of(example, example.elements > LARGEST_EXAMPLE)
         self.contents = Contents(example, declared.constant, self.traits.overwrites)
         self._empty = sum(0 in held.shape for held in example.tensors.values())
         self.space = Learner(example, declared, self._accepts).learn()
         self.largest = self._halved(self.space.original, LARGEST_EXAMPLE)
+        if example.elements > LARGEST_EXAMPLE:
+            self._study_smaller()
         self.near = self._halved(self.largest, _NEAR_ELEMENTS)
         self.home = self._halved(self._thinned(self.near), _HOME_ELEMENTS)
         self._learn_domain()
@@ -120,6 +122,13 @@ class Study:
                 smaller = moved(sizes, at, wanted)
                 sizes = smaller if self._accepts(self.space, smaller) else sizes
         return sizes
+
+    def _study_smaller(self) -> None:
+        """A large example was only tried, since each further run would cost as much."""
+        sizes = self._halved(self.largest, LARGEST_EXAMPLE // 16)
+        styles = dict.fromkeys(self.contents.free, LIKE_EXAMPLE)
+        call = self.call(Rng(np.random.default_rng(0)), sizes, styles, {})
+        self.traits = self._session.traits_of(call or self.example)
 
     def _learn_domain(self) -> None:
         """Finds the tensors, such as a variance, that cannot take ordinary values."""

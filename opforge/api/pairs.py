@@ -150,6 +150,10 @@ def _opened(request: Request, options: Options) -> Iterator[tuple[Session, list[
 
 def _read(request: Request, seed: int) -> tuple[Side, Side, list[Example]]:
     load = functools.cache(files.load_file)
+    if request.examples is None and isinstance(request.kernel, str):
+        request.kernel = request.kernel.removesuffix(":ModelNew")
+    if request.examples is None and isinstance(request.reference, str):
+        request.reference = request.reference.removesuffix(":Model")
     if parameters.is_python_file(request.kernel) or parameters.is_python_file(request.reference):
         return _kernelbench(request, load, seed)
     kernel = _side(request.kernel, "kernel", load)
