@@ -27,7 +27,7 @@ from opforge.core.errors import BadInput, Unsupported
 from opforge.core.paths import GENERATED, REGISTRY
 from opforge.generator import render
 from opforge.generator.generate import generate
-from opforge.generator.targets import BODY, PYTHON, C
+from opforge.generator.targets import GLSL, MLIR, TARGETS, TESTS, TEXTURE
 from opforge.runner import references
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import load_catalog
@@ -127,7 +127,7 @@ def _work_less() -> None:
     """A mutant is generated only for the cpu backend, from templates that are parsed once."""
     plain = render.new_environment()  # with every target's filters
     cache = jinja2.FileSystemBytecodeCache(".")
-    render.TARGETS = (PYTHON, BODY, C)
+    render.TARGETS = tuple(each for each in TARGETS if each not in (GLSL, TEXTURE, MLIR, TESTS))
     render.new_environment = lambda: plain.overlay(bytecode_cache=cache)
     references.find("")  # imports them all
     gc.freeze()

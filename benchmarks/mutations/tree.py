@@ -11,7 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,14 @@ def whole_registry() -> Registry:
     for folder in USERS_FOLDERS:
         registry["ops"] |= yaml.safe_load((folder / "ops.yaml").read_text())["ops"]
     return registry
+
+
+def _with_parts(entries: Registry, ops: Iterable[str]) -> Iterator[str]:
+    for op in ops:
+        called = set(re.findall(r"([\w.]+)\(", entries[op].get("compose", "")))
+        parts = (name for name in entries if name != op and called & {name, name.split(".")[0]})
+        yield from _with_parts(entries, parts)
+        yield op
 
 
 class Tree:
@@ -95,8 +103,9 @@ class Tree:
         return answer
 
     def generate(self, ops: tuple[str, ...], mutant: Mutant | None = None) -> Answer:
-        """A registry of just these ops."""
-        entries = {op: copy.deepcopy(self._registry["ops"][op]) for op in ops}
+        """A registry of just these ops, and of those that they are composed of."""
+        every = self._registry["ops"]
+        entries = {op: copy.deepcopy(every[op]) for op in _with_parts(every, ops)}
         for entry in entries.values():
             entry.pop("fold", None)  # they name other ops
         registry = holder = {"defs": self._registry["defs"], "ops": entries}

@@ -48,7 +48,7 @@ HINTS = {
             [1, 5, 1, pick(1, 2), [3, 3], [between(185, 200), between(185, 200)], [2], False],
             [1, 4, 1, 1, [5, 7], [between(60, 80), between(90, 130)], [pick(1, 2)], False],
             [2, 3, 1, 1, [pick(4, 71)], [between(1100, 1500)], [1], True],
-            [2, 1, 3, between(7, 20), [pick(3, 7)] * 2, [between(185, 200), between(185, 200)], [2], False],
+            [2, 1, 3, between(7, 20), [7, pick(3, 7)], [between(185, 200), between(185, 200)], [2], False],
             [1, 1, between(390, 450), between(13, 30), [1, 1], [9, between(20, 25)], [1], False],
             [1, 1, between(45, 60), between(7, 15), [3, 3], [21, between(35, 45)], [2], False],
             [1, 1, between(128, 134), between(100, 110), [3, 3], [14, 14], [1], False],
