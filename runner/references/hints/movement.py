@@ -22,7 +22,7 @@ HINTS = {
     "unsqueeze_copy": "dim = pick(*range(-self.rank - 1, self.rank + 1))",
     "t_copy": """
         self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]),
-                            [256, 1024], [33_001, 9], [3, 33_001], [99, 2], [99, 3], [2, 99], [3, 99], [4, 99]))
+                            [256, 1024], [33_001, 9], [9, 33_001], [99, 2], [99, 3], [2, 99], [3, 99], [4, 99]))
     """,
     "permute_copy": "dims = [pick(d, d - self.rank) for d in shuffled(range(self.rank))]",
     "narrow_copy": """
