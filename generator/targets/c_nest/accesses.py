@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opforge.core.expr import Element, Expr, Index, Number, Range, Reduce, parts_of
+from opforge.core.expr import Element, Expr, Index, Number, Range, Reduce, Uniform, parts_of
 from opforge.core.integer_bounds import INT32, of_dtypes, within
 from opforge.core.nest import (
     ONE,
@@ -31,6 +31,7 @@ class Accesses(Values):
         super().__init__(names, arrays)
         self.opened: dict[str, bool] = {}  # each array, and whether lanes run along its last dim
         self.collapsed: dict[str, set[int]] = {}  # the dims that a worker's own temporary lacks
+        self.groups: set[str] = set()  # the uniforms that say how many lanes share an element
         self.variables: dict[str, str] = {}  # temporaries that have no dims left
 
     def array(self, name: str) -> str:
@@ -71,7 +72,12 @@ class Accesses(Values):
             self._prefetch(node, access)
             self.opened[node.name] |= access.dim == len(node.subscripts) - 1
             place = f"{self._undivided(node, access)}, {array}.strides[{access.dim}]"
-            ramp = f"{self.lead(access.first)}, {self.value(access.divisor, 'integer')}"
+            divisor = self.value(access.divisor, "integer")
+            ramp = f"{self.lead(access.first)}, {divisor}"
+            if (access.kind, form) == ("spread", "real"):
+                is_group = isinstance(access.divisor, Uniform)
+                self.groups |= {divisor} if is_group else set()
+                ramp += ", is_plain" if is_group else f", of_is_whole_vectors({divisor})"
             return f"{PREFIXES[form]}{access.kind}(&{array}, {place}, {ramp}, {active})"
         arguments = f"&{array}, {self._offsets(node)}, {active}"
         if form == "small":

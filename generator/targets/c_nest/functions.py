@@ -139,7 +139,7 @@ class Printer(Statements):
     def _finished(self, name: str, about: str, buffers: Mapping[str, str]) -> Function:
         """With the lines that take its arrays and uniforms from the frame."""
         heading: list[str] = []
-        plain: list[str] = []
+        plain = [f"of_is_whole_vectors(frame->{name})" for name in sorted(self.groups)]
         for each in self.layout.buffered:
             field, dim = self.array(each.name), each.dims[self.group.shared[-1].index]
             tensors = f"frame->{field}, frame->{buffers[each.name]}"
@@ -170,7 +170,7 @@ class Printer(Statements):
 def _dtypes_of(array: Array) -> tuple[str, str]:
     """Those that it may have, as bits, and the one that it has if it is plain."""
     if array.tensor is not None and not array.is_integer:
-        return "~0u", "OF_COMPUTE"
+        return "OF_DTYPES", "OF_COMPUTE"
     own = ["OF_INT64" if array.is_integer else "OF_COMPUTE"]
     macros = [dtypes.macro(name) for name in array.dtypes] or own
     return " | ".join(f"1u << {each}" for each in macros), _ANY if macros[1:] else macros[0]

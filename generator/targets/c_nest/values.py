@@ -98,6 +98,8 @@ class Values(Blocks):
                 return scope.known[node, form]
         home = self._home(node)
         is_named = home is not self.scope or node in self.shared or isinstance(node, Reduce)
+        # Or it would be read again for each vector.
+        is_named |= isinstance(node, Element) and bool(self.scope.lanes) and not self.varies(node)
         with self.at(home):
             text = self._computed(node, form)
             if is_named:
@@ -359,4 +361,4 @@ def _is_costly(node: Expr) -> bool:
 
 def _hint(node: Expr) -> str:
     name = getattr(node, "name", "value")
-    return f"{name}_value" if isinstance(node, Element) else name.partition("_")[0] + "_value"
+    return f"{name.rstrip('_')}_value" if isinstance(node, Element) else name.partition("_")[0] + "_value"

@@ -44,7 +44,7 @@ typedef struct {
 /* `dtype` is OF_ANY_DTYPE unless it is known, and `is_dense` says that the last stride is 1. */
 OF_INLINE of_array of_open(const of_tensor *t, int rank, unsigned possible, of_dtype dtype,
                            bool is_dense) {
-    of_array a = {t, (uintptr_t)t->data, dtype, possible & OF_DTYPES, 0, {0}};
+    of_array a = {t, (uintptr_t)t->data, dtype, possible, 0, {0}};
     if (dtype == OF_ANY_DTYPE && t->origin != OF_POSITION) a.dtype = t->dtype;
     OF_UNROLL_VECTORS for (int d = 0; d < rank; d++) a.strides[d] = (uint64_t)t->strides[d];
     if (is_dense) a.strides[rank - 1] = 1;

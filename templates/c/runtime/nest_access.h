@@ -266,9 +266,19 @@ OF_INLINE bool of_shares_quotient(int64_t first, int64_t divisor) {
            (of_is_power_of_two(divisor) || of_is_moderate(first));
 }
 
+OF_INLINE bool of_is_whole_vectors(int64_t divisor) {
+    return of_is_power_of_two(divisor) && divisor >= OF_LANES;
+}
+
 OF_INLINE of_vec v_spread(const of_array *a, uint64_t offset, uint64_t step, int64_t first,
-                          int64_t divisor, of_active active) {
-    if (OF_USUALLY(active && of_shares_quotient(first, divisor)))
+                          int64_t divisor, bool is_whole_vectors, of_active active) {
+#ifdef OF_PORTABLE
+    (void)is_whole_vectors;
+#else
+    if (OF_USUALLY(is_whole_vectors && active && !(first & (OF_LANES - 1))))
+        return v_at(a, offset + (uint64_t)(first >> __builtin_ctzll((uint64_t)divisor)) * step);
+#endif
+    if (active && of_shares_quotient(first, divisor))
         return v_at(a, offset + (uint64_t)of_quotient(first, divisor) * step);
     return v_any_divided(a->tensor, a->origin + offset, step, first, divisor, true, active);
 }
