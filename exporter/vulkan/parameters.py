@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from opforge.core import dtypes
+from opforge.core.expr import Flag
 from opforge.core.graph import Step
 from opforge.runner.backends.vulkan.buffers.call import shader_file
 from opforge.runner.backends.vulkan.buffers.interface import interface_of
@@ -120,7 +121,9 @@ class Parameters:
             self._formula_numbers(step)
         for row in entry["rows"]:
             fields = {key: text for key, text in row.items() if " " in key}
-            if "nest" in row:
+            if "pass" in row:
+                self._pass(step, int(module.defines["OF_PASS"]))
+            elif "nest" in row:
                 operands = [name for name in tensors.values() if name != "of_partials"]
                 self._nest([*operands, *entry.get("operands", ())], **row["nest"])
             elif "each" in row:
@@ -137,6 +140,36 @@ class Parameters:
             self._row({f"{kind} v_{name}": _number_meaning(step, name)})
         for name in interface.flags:
             self._row({f"uint v_{name}": f"1 or 0. {_number_meaning(step, name)}"})
+
+    def _pass(self, step: Step, number: int) -> None:
+        stages = interface_of(step.op).stages
+        assert stages is not None
+        each = stages.passes[number]
+        for loop in each.grid:
+            self._row(
+                {
+                    f"int64_t i_{loop.index}_first": f"The first value of `{loop.index}`.",
+                    f"uint i_{loop.index}_extent": "How many values it takes.",
+                }
+            )
+        chosen = {
+            stages.parts.name: "How many invocations share a reduction.",
+            stages.turn.name: "The step of the scan, counted up from the start of its range.",
+        }
+        for node in each.numbers:
+            meaning = chosen.get(node.name) or _number_meaning(step, node.name)
+            if isinstance(node, Flag):
+                self._row({f"uint v_{node.name}": f"1 or 0. {meaning}"})
+            else:
+                self._row({f"{'int64_t' if node.is_integer else 'real'} v_{node.name}": meaning})
+        for array in each.arrays:
+            start = "Where its element 0 would be in the binding, modulo 2^32."
+            fields = [(f"uint start_{array.name}", start)]
+            fields += [
+                (f"int stride{d}_{array.name}", "In elements.") for d in range(len(array.shape))
+            ]
+            for first in range(0, len(fields), 4):
+                self._row(dict(fields[first : first + 4]))
 
     def _row(self, fields: Mapping[str, str]) -> None:
         offset = self._end

@@ -150,6 +150,8 @@ class _NotConstant(Exception):
 
 
 class _Recorder(BufferExecution):
+    has_data = False
+
     def __init__(self, program: Graph, inputs: Sequence[Array], tuned: bool) -> None:
         self._recording = Recording(program)
         self._notebook = _Notebook(self._recording, tuned)

@@ -68,6 +68,8 @@ def _name(variant: Variant) -> str:
         words.append("mixed" if kind is None else _KINDS[dtypes.NAMES[int(kind)]])
     if defines.pop("OF_INDEX_BITS") == 16:
         words.append("index16")
+    if "OF_PASS" in defines:
+        words.append(f"pass{defines.pop('OF_PASS')}")
     for implied_by_tuning in ("OF_NARROW_STORAGE", "OF_PRESERVES_SPECIALS"):
         defines.pop(implied_by_tuning, None)
     words += [str(key if value == 1 else value) for key, value in defines.items()]

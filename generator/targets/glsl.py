@@ -5,8 +5,10 @@ from __future__ import annotations
 from opforge.core.paths import TEMPLATES
 
 from ..model import AnalysedOp
+from ..nests.stages import Stages
 from . import glsl_formula
 from .base import Target
+from .glsl_nest import PassCode
 
 
 def _files(op: AnalysedOp) -> dict[str, str]:
@@ -14,7 +16,7 @@ def _files(op: AnalysedOp) -> dict[str, str]:
     if op.templates:
         return {}
     folder = "glsl/own" if op.kernel.routine else "glsl"
-    name = op.kernel.routine or op.kernel_family
+    name = op.kernel.routine or ("nest" if op.kernel.nest else op.kernel_family)
     templates = sorted(path.name for path in (TEMPLATES / folder).glob(f"{name}.*comp.j2"))
     templates.sort(key=lambda template: template != f"{name}.comp.j2")
     return {
@@ -30,4 +32,5 @@ GLSL = Target(
         "glsl_name": glsl_formula.name,
         "glsl_value": glsl_formula.value,
     },
+    functions={"glsl_passes": lambda nest: Stages(nest).passes, "glsl_pass_code": PassCode},
 )

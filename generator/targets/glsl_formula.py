@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from opforge.core import expr as f
 from opforge.core.dtypes import macro
@@ -27,15 +28,19 @@ def code(node: f.Expr) -> str:
             return f"of_integer({number})" if is_short else f"of_int_of(uvec2({low}u, {high}u))"
         case f.Number(number):
             return _number(number)
-        case f.Apply(function, args) if function in _LOGIC:
-            return _LOGIC[function].format(*map(code, args))
-        case f.Apply(function, (real,)) if function.startswith(f.ROUND_TO):
-            return f"of_round_to({code(real)}, {macro(function.removeprefix(f.ROUND_TO))})"
-        case f.Apply("real", (integer,)):
-            return f"of_int_to_real({code(integer)})"
-        case f.Apply(function, args, is_integer):
-            return f"of_{'int_' * is_integer}{function}({', '.join(map(code, args))})"
+        case f.Apply():
+            return applied(node, [code(arg) for arg in node.args])
     return value(node.name)
+
+
+def applied(node: f.Apply, args: Sequence[str]) -> str:
+    if node.name in _LOGIC:
+        return _LOGIC[node.name].format(*args)
+    if node.name.startswith(f.ROUND_TO):
+        return f"of_round_to({args[0]}, {macro(node.name.removeprefix(f.ROUND_TO))})"
+    if node.name == "real":
+        return f"of_int_to_real({args[0]})"
+    return f"of_{'int_' * node.is_integer}{node.name}({', '.join(args)})"
 
 
 def _number(number: float) -> str:

@@ -5,7 +5,8 @@
 #              or several such rules, by the value of one constant
 #   constants  the meaning of each specialisation constant that is the shader's own
 #   rows       each a row of four words, as `TYPE name: meaning` in order; or
-#              `nest` for a loop nest, or `each` for a row for every tensor from some binding on
+#              `nest` for a loop nest, or `each` for a row for every tensor from some binding on; or
+#              `pass` for those that a pass of an `indexed` or `scan` op has
 #   bindings   the names of those that are not tensors
 #   operands   of a nest, after the tensors: they count something, and have no binding
 
@@ -17,6 +18,14 @@ map.comp.j2:
       strides are four times as long; with 1, any shapes and strides will do.
   rows:
     - nest: {prefix: "", over: elements}
+
+nest.glsl:
+  groups: *each_element
+  rows:
+    - uint count: "The number of invocations: the product of all the extents."
+      uint turns: In a shader that resumes, the turns of its loops that one dispatch takes.
+      uint round: In a shader that resumes, the number of this dispatch, from 1.
+    - pass: true
 
 copy.glsl:
   groups:

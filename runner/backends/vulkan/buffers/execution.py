@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class BufferExecution(Execution[DeviceTensor]):
+    has_data = True  # false while commands are only recorded
+
     def __init__(
         self,
         kernels: Kernels,

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from opforge.core.body import Body
 from opforge.core.checks import Plan
-from opforge.core.expr import Apply, Formula, parts_of
+from opforge.core.expr import Apply, Expr, Formula, parts_in
 from opforge.core.op import OpDef
 
 from .indexing import Row
 from .tensors import as_words, bits_of
+
+if TYPE_CHECKING:
+    from opforge.generator.nests.stages import Stages
 
 # The loops of of_fmod, of_far_angle and the integer of_pow in 64 bits, if a driver unrolls none.
 _LOOP_STEPS = {
@@ -20,13 +25,15 @@ _LOOP_STEPS = {
 }
 
 
-def _loop_steps(node: Apply) -> int:
-    return 0 if node.is_integer and node.name != "pow" else _LOOP_STEPS.get(node.name, 0)
+def loop_steps_of(nodes: Iterable[Expr]) -> int:
+    """The most that their functions can loop."""
+    calls = (node for node in nodes if isinstance(node, Apply))
+    return sum(_LOOP_STEPS.get(c.name, 0) for c in calls if c.name == "pow" or not c.is_integer)
 
 
 class ShaderInterface:
     def __init__(self, family: str, body: Body) -> None:
-        self.launcher = body.routine or family
+        self.launcher = body.routine or ("nest" if body.nest else family)
         self.arguments = body.arguments
         self._formula = formula = body.formula or Formula((), (), (), (), ())
         steps = formula.steps
@@ -43,9 +50,14 @@ class ShaderInterface:
         self.reducers = sum(step.reducer is not None for step in steps)
         self.searches = sum(step.is_position for step in steps)
         self.reducing_passes = max((step.stage for step in steps), default=0)
-        # The most that the formula's functions can loop, for one element.
-        nodes = (node for step in steps for node in parts_of(step.value))
-        self.loop_steps = sum(_loop_steps(node) for node in nodes if isinstance(node, Apply))
+        self.loop_steps = loop_steps_of(parts_in(steps))  # for one element
+        self._nest = body.nest
+
+    @functools.cached_property
+    def stages(self) -> Stages | None:
+        from opforge.generator.nests.stages import Stages  # which most calls never need
+
+        return self._nest and Stages(self._nest)
 
     def uniform_rows(self, plan: Plan) -> list[Row]:
         bits = (bits_of(plan.operands[n], *self.conversions(plan, n)) for n in self.uniforms)

@@ -194,7 +194,7 @@ class Kernels:
         forms: Sequence[int],
     ) -> Pipeline:
         """`used` are the dtypes that its tensors have or pass through."""
-        defines = {**defines, **shader.defines, **_kind_defines([shader.compute, *used])}
+        defines = {**defines, **shader.defines, **kind_defines([shader.compute, *used])}
         if shader.compute is not None:
             defines |= self._maths_defines(shader.compute)
         constants = [CODES[shader.compute or "float32"], *options]
@@ -232,7 +232,7 @@ class Kernels:
         return tensor.buffer.range((first - lead) * size, (lead + count) * size)
 
 
-def _kind_defines(used: Iterable[str | None]) -> dict[str, int]:
+def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
     """Tells `of_convert_bound` if the dtypes are all of one kind."""
     present = {dtype for dtype in used if dtype}
     return next(({"OF_ONE_KIND": CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})

@@ -20,7 +20,7 @@ from ..boxes import (
 )
 from ..call import Call
 from ..indexing import GROUP_SIZE, Row, ceil_div
-from ..kernels import Bound
+from ..kernels import Bound, Kernels, Shader
 from ..tensors import DeviceTensor
 
 _TILE_WIDTH, _TILE_STEP, _DOWN = 64, 16, 8  # OF_TILE_WIDTH, OF_STEP and OF_DOWN
@@ -54,29 +54,50 @@ class Tiling:
 
 
 def launch(call: Call) -> None:
-    if call.plan.operands[call.interface.outputs[0]].numel:
-        _Product(call).run()
+    names, operands = call.interface, call.plan.operands
+    result = operands[names.outputs[0]]
+    if result.numel:
+        others = [call.operand(name) for name in names.operands if operands[name] is not result]
+        tensors = [Bound(call.tensor(result)), *others]
+        left, right = call.tensor(":left"), call.tensor(":right")
+        multiply(call.kernels, call.shader(), left, right, tensors, names.loop_steps)
+
+
+def multiply(
+    kernels: Kernels,
+    shader: Shader,
+    left: DeviceTensor,
+    right: DeviceTensor,
+    tensors: Sequence[Bound],
+    loop_steps: int = 0,
+) -> None:
+    """`tensors` are the result and the formula's operands, and `loop_steps` are the formula's."""
+    _Product(kernels, shader, left, right, tensors, loop_steps).run()
 
 
 class _Product:
     """Work is over (column, row, matrix, k). The formula's tensors are over the first three, the
     left factor over (k, row, matrix), and the right over (k, column, matrix)."""
 
-    def __init__(self, call: Call) -> None:
-        names, operands = call.interface, call.plan.operands
-        assert call.plan.compute is not None
-        self.kernels, self.shader, self.compute = call.kernels, call.shader(), call.plan.compute
-        result = operands[names.outputs[0]]
-        others = [call.operand(name) for name in names.operands if operands[name] is not result]
-        size = [*reversed(result.shape), 1][:3]
+    def __init__(
+        self,
+        kernels: Kernels,
+        shader: Shader,
+        left: DeviceTensor,
+        right: DeviceTensor,
+        tensors: Sequence[Bound],
+        loop_steps: int,
+    ) -> None:
+        assert shader.compute is not None
+        self.kernels, self.shader, self.compute = kernels, shader, shader.compute
+        size = [*reversed(tensors[0].tensor.shape), 1][:3]
         self.tensors = [
-            replace(bound, tensor=_innermost_first(bound.tensor, size))
-            for bound in (Bound(call.tensor(result)), *others)
+            replace(bound, tensor=_innermost_first(bound.tensor, size)) for bound in tensors
         ]
         columns, rows, matrices = size
-        depth = operands[":left"].shape[-1]
-        self.left = _innermost_first(call.tensor(":left"), [depth, rows, matrices])
-        self.right = _turned(_innermost_first(call.tensor(":right"), [columns, depth, matrices]))
+        depth = left.shape[-1]
+        self.left = _innermost_first(left, [depth, rows, matrices])
+        self.right = _turned(_innermost_first(right, [columns, depth, matrices]))
 
         is_thin = min(rows, columns) <= _THIN or rows * columns <= _SMALL
         if is_thin and rows > columns:  # dots follow the layout of the right factor
@@ -85,7 +106,7 @@ class _Product:
         self.whole = [columns, rows, matrices, depth]
         self.tiling = self._dots() if is_thin else self._tiles()
         results_each = 1 if is_thin else self.tiling.rows * _TILE_WIDTH * _DOWN // GROUP_SIZE
-        self.terms = most_terms(self.kernels, _STEPS_A_TERM, results_each * (names.loop_steps + 16))
+        self.terms = most_terms(self.kernels, _STEPS_A_TERM, results_each * (loop_steps + 16))
 
     def _tiles(self) -> Tiling:
         tall = Tiling(Path.TILES, 8, 1, _is_along_k(self.left), _is_along_k(self.right))
