@@ -6,6 +6,7 @@ How far its results then move is how far another correct implementation's may li
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -143,7 +144,7 @@ class Steps:
         return moved.astype(self.working, copy=False).astype(x.dtype, copy=False)
 
     def _noise(self, shape: tuple[int, ...]) -> Array:
-        start, count = int(self._rng.integers(_POOL)), int(np.prod(shape))
+        start, count = int(self._rng.integers(_POOL)), math.prod(shape)
         if self.is_shared:
             return np.asarray(_pool()[start])
         if count <= _POOL:

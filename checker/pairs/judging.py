@@ -90,7 +90,7 @@ class Judge:
     def _of_floats(self, name: str, got: Array, centre: Array, own: Array) -> Comparison:
         expected = centre.astype(got.dtype)
         is_open = None
-        for bound in self._bounds(name, expected, centre, own):
+        for bound in self._bounds(name, got, expected, centre, own):
             comparison = compare([got], [expected], bounds=[bound], names=[name])
             if not comparison.failed:
                 return comparison
@@ -136,13 +136,16 @@ class Judge:
             is_open = is_open | (is_lost & ~np.isfinite(got))
         return np.asarray(is_open)
 
-    def _bounds(self, name: str, expected: Array, centre: Array, own: Array) -> Iterator[Bound]:
+    def _bounds(
+        self, name: str, got: Array, expected: Array, centre: Array, own: Array
+    ) -> Iterator[Bound]:
         eps, half = float(finfo(self._working).eps), is_half(self._narrowest)
         # A result may be wider than what it was computed in.
         coarser = np.abs(centre) * eps / float(working_limits(expected.dtype).eps)
-        yield rounded_once(
+        tightest = rounded_once(
             expected, coarser if expected.itemsize > self._working.itemsize else None, centre
         )
+        yield tightest
         if self._traits.is_random:
             return
 
@@ -155,7 +158,9 @@ class Judge:
         highest = float(np.max(np.abs(centre), where=np.isfinite(centre), initial=0))
         slack = SLACK + self._of_long_sums()
         basis = f"{slack:.0f} times what an ulp in each step of the reference does"
-        if self._traits.is_wide or not half:
+        # A kernel that rounds its steps to 16 bits misses too often to meet a bound for float32.
+        misses = wrong_elements(got, expected, tightest, exact=False).mean() if half else 0
+        if not half or (self._traits.is_wide and misses < 0.1):
             spread, _ = self._spread(name, False, _FEW_PROBES)
             if np.isfinite(spread).all():
                 yield once(np.maximum(slack / 4 * spread, ULPS * eps * typical), basis)
