@@ -144,12 +144,13 @@ def _stored(port: Port, array: Array) -> Array:
         array = array.view(np.uint8) != 0
     if port.tensor.dtype in dtypes.COMPLEX:
         array = np.stack([array.real, array.imag], axis=-1)
-    if (port.tensor.dtype, port.dtype) == ("int64", "int32"):
-        low, high = dtypes.integer_range("int32")
+    if port.bounds or (port.tensor.dtype, port.dtype) == ("int64", "int32"):
+        low, high = port.bounds or dtypes.integer_range("int32")
         for value in (int(array.min()), int(array.max())):
             if not low <= value <= high:
-                name = port.tensor.name
-                raise Unsupported(f"{name} holds {value}, but TOSA 1.0 has no int64 to carry it")
+                cause = f"{port.tensor.name} holds {value}, but TOSA 1.0 has no int64 to carry it"
+                limits = f"; this module's arithmetic needs it from {low} to {high}"
+                raise Unsupported(cause + limits * (high < 2**31 - 1))
     return np.array(array, NUMPY_DTYPES[port.dtype], order="C").reshape(port.shape)
 
 

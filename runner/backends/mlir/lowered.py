@@ -20,6 +20,8 @@ class Port:
     dtype: str
     # For a result that is there so that a step's rules can read it: that step's position.
     checked_by: int | None = None
+    # For a parameter of which the module asks less than its dtype can hold: the least and the most.
+    bounds: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)

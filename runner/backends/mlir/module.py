@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NoReturn
 
 import numpy as np
@@ -27,6 +28,7 @@ from .ops.views import Views, held_as, zeros
 from .stablehlo.builder import StableHlo
 from .steps import StepLowering
 from .tosa.builder import Tosa
+from .tosa.narrowing import sources_of_overflow, widest_bounds
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 
@@ -58,9 +60,17 @@ def lower_program(
     if dialect not in DIALECTS:
         hint = did_you_mean(str(dialect), DIALECTS) or f"; the dialects are {', '.join(DIALECTS)}"
         raise BadInput(f"there is no dialect '{dialect}'{hint}")
-    module = _Module(program, dialect, _index_bounds(program, checked_late))
-    for position, step in enumerate(program.steps):
-        module.lower(step, position if position in checked_late else None)
+
+    def built(asked: dict[Tensor, Bounds]) -> _Module:
+        module = _Module(program, dialect, _index_bounds(program, checked_late), asked)
+        for position, step in enumerate(program.steps):
+            module.lower(step, position if position in checked_late else None)
+        return module
+
+    module = built({})
+    has_nest = any(step.op.body.nest for step in program.steps)
+    if has_nest and (unbounded := module.unbounded_inputs()):
+        module = built(widest_bounds(lambda asked: built(asked).unbounded_inputs(), unbounded))
     return module.finish(weights_apart and bool(program.constants))
 
 
@@ -78,7 +88,15 @@ def _index_bounds(program: Graph, checked_late: Collection[int]) -> dict[Tensor,
 
 
 class _Module:
-    def __init__(self, program: Graph, dialect: str, bounds: dict[Tensor, Bounds]) -> None:
+    def __init__(
+        self,
+        program: Graph,
+        dialect: str,
+        checked: dict[Tensor, Bounds],
+        asked: dict[Tensor, Bounds],
+    ) -> None:
+        """The rules keep inputs within `checked`, and the caller must keep them within `asked`."""
+        self.asked = {tensor: bounds for tensor, bounds in asked.items() if tensor not in checked}
         self.program = program
         self.dialect = dialect
         self.builder = builder = _BUILDERS[dialect]()
@@ -92,7 +110,7 @@ class _Module:
             parameter = builder.add(
                 Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
             )
-            parameter.bounds = bounds.get(tensor)
+            parameter.bounds = checked.get(tensor) or asked.get(tensor)
             # A model's int64 inputs are ids and masks, so it can ask its caller for narrower ones.
             if program.constants and dtype == "int64" and not parameter.bounds:
                 parameter.bounds = dtypes.integer_range(builder.stored_dtype(dtype))
@@ -135,6 +153,15 @@ class _Module:
         for tensor, value in written.items():
             self.values[tensor], self.makers[tensor] = value, step
             printing.suggest_name(value, tensor.name)
+
+    def unbounded_inputs(self) -> set[Tensor] | None:
+        """Those from which come integers too wide for the dialect. None if no integer is."""
+        given = (*self.program.outputs, *self.program.written_inputs())
+        results = [*map(self.values.__getitem__, given), *(value for _, value, _ in self.watched)]
+        sources = sources_of_overflow(self.builder.values, results)
+        if sources is None:
+            return None
+        return {tensor for tensor, value in self.parameters.items() if value in sources}
 
     def finish(self, weights_apart: bool) -> Lowered:
         builder = self.builder
@@ -215,7 +242,10 @@ class _Module:
                     f"Left out of the parameters, as it is unused: {label}, {tensor}."
                 )
             else:
-                parameters.append((self._port(tensor, value, label), value))
+                port = replace(self._port(tensor, value, label), bounds=self.asked.get(tensor))
+                if port.bounds and port.bounds != dtypes.integer_range(port.dtype):
+                    self.notes.append("Must be from {} to {}: {}.".format(*port.bounds, label))
+                parameters.append((port, value))
         return parameters
 
     def _port(

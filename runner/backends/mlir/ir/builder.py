@@ -59,6 +59,10 @@ class Builder(ABC):
     def stored_dtype(self, dtype: str) -> str:
         return dtype
 
+    @property
+    def has_int64(self) -> bool:
+        return self.stored_dtype("int64") == "int64"
+
     def obstacle(self, value: Value) -> str | None:
         """Why the value cannot be in a module."""
         return value.text if value.made is Made.IMPOSSIBLE else None

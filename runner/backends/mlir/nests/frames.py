@@ -148,13 +148,23 @@ class Frame:
                 return self.arrays.bounds(name)
             case Apply("select", (_, *arms)):
                 return integer_bounds.hull(map(self.bounds, arms))
-            case Apply(name, args) if name in ARITHMETIC:
-                leaves = {Uniform(str(i)): self.bounds(arg) for i, arg in enumerate(args)}
-                return interval(Apply(name, tuple(leaves)), leaves.__getitem__)  # type: ignore[arg-type]
+            case Apply(name, args) if all(map(is_integer, args)):
+                return self._bounds_after(name, [self.bounds(arg) for arg in args])
             case Reduce("argmax" | "argmin", (Range(_, start, stop), *_)):
                 first = self.bounds(start)
                 return first[0], max(first[1], self.bounds(stop)[1] - 1)
         return INT64
+
+    def _bounds_after(self, name: str, args: list[Bounds]) -> Bounds:
+        if all(low == high for low, high in args):
+            numbers = (self.builder.constant(low, "int64") for low, _ in args)
+            return (int(self.builder.apply(name, *numbers).known),) * 2
+        if name == "floor_div" and args[1][1] < 0 and args[0][0] > INT64[0]:
+            args = [(-high, -low) for low, high in args]
+        if name not in ARITHMETIC:
+            return integer_bounds.after(name, args)
+        leaves: dict[Expr, Bounds] = {Uniform(str(i)): each for i, each in enumerate(args)}
+        return interval(Apply(name, tuple(leaves)), leaves.__getitem__)
 
     def decided(self, test: Expr) -> bool | None:
         """Its truth, if that is the same everywhere and known now."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from opforge.core.errors import Unsupported
 from opforge.core.expr import Apply, Clause, Expr, Index, Range
 from opforge.core.integer_bounds import INT64
+from opforge.core.nest import integer
 
 from ..ir.value import Value
 from ..ops import sums
@@ -90,6 +91,8 @@ class Domain:
             values = apply("add", turns, extent.low)
             binding = Binding(values, (extent.low, extent.high - 1), *axes)
         else:
+            if frame.bounds(integer("sub", loop.stop, loop.start))[0] >= size:
+                tests = []
             low, high = frame.bounds(loop.start)
             bounds = (low, high + size - 1) if high + size - 1 <= INT64[1] else INT64
             binding = Binding(apply("add", of(loop.start, frame), turns), bounds)

@@ -83,7 +83,7 @@ def row_numbers(
         if shape[dim] == 1:
             continue
         place, last = of(subscript, frame), shape[dim] - 1
-        if dtype != "int64":  # which also shows the dialect that it fits
+        if not builder.has_int64:  # which also shows the dialect that it fits
             place = Field(builder.clamp_index(place.value, 0, last), place.axes)
         elif not within(frame.bounds(subscript), (0, last)):
             place = apply("min", apply("max", place, 0), last)

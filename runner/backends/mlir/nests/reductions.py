@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from opforge.core import dtypes
 from opforge.core.expr import Apply, Expr, Range, Reduce
 from opforge.core.nest import ONE
 from opforge.runner.backends.advanced_indexing import LONG_SUM
@@ -57,7 +56,8 @@ class Reduction:
             if product := contracted(factors, masks, axes):
                 return product
         terms = self.term_of(self.term, frame)
-        return reduced(self.reducer, masked(masks, terms, _neutral(self.reducer, terms)), axes)
+        terms = masked(masks, terms, sums.neutral(self.reducer, terms.value))
+        return reduced(self.reducer, terms, axes)
 
 
 def _factors(node: Expr) -> Iterator[Expr]:
@@ -66,14 +66,6 @@ def _factors(node: Expr) -> Iterator[Expr]:
             yield from _factors(arg)
     else:
         yield node
-
-
-def _neutral(reducer: str, terms: Field) -> float:
-    """For an extreme of integers it need only be as far out as any term, so TOSA can hold it."""
-    value = terms.value
-    if reducer in ("max", "min") and value.dtype in dtypes.INTEGERS:
-        return value.builder.bounds_of(value)[reducer == "min"]
-    return identity(reducer, value.dtype)
 
 
 def reduced(reducer: str, terms: Field, axes: Sequence[Axis]) -> Field:
@@ -93,7 +85,7 @@ def extreme_of(node: Reduce, frame: Frame, of: Evaluate, dtype: str) -> Field:
     """Of integers, converted to `dtype`. That of no terms is at the end of int64."""
     builder = frame.builder
     best = total_of(node, frame, "int64", of, of).converted(dtype)
-    if builder.stored_dtype("int64") == "int64" or _has_terms(node, frame):
+    if builder.has_int64 or _has_terms(node, frame):
         return best
     nothing = Field(builder.constant(identity(node.name, "int64"), "int64")).converted(dtype)
     return apply("select", any_point(node, frame, of), best, nothing)

@@ -20,7 +20,7 @@ from .frames import Evaluate, Frame, Run
 from .loops import Domain
 from .reads import read, row_numbers
 from .reductions import COMBINERS, Reduction, reduced
-from .values import dtype_of, low_bits, value_of
+from .values import dtype_of, low_bits, saturated, value_of
 
 _REDUCERS = {combiner: reducer for reducer, combiner in COMBINERS.items()}
 
@@ -28,8 +28,7 @@ _REDUCERS = {combiner: reducer for reducer, combiner in COMBINERS.items()}
 def run_store(store: Store, frame: Frame) -> None:
     if frame.arrays.is_empty(store.target.name):
         return
-    domain = Domain(frame, store.clauses, (store.target, store.value))
-    _run(store, domain)
+    _run(store, Domain(frame, store.clauses, (store.target, store.value)))
 
 
 def _run(store: Store, domain: Domain) -> None:
@@ -107,7 +106,7 @@ class _Write:
 
     def _new_elements(self, axes: Axes) -> Field:
         store, frame, masks = self._store, self._frame, self._masks
-        old = read(store.target, frame, value_of)
+        old = read(store.target, frame, saturated)
         if not store.combine:
             return masked(masks, self._of(store.value, frame).converted(self._stored), old)
         others = tuple(axis for axis in self._axes if axis not in axes)
@@ -154,7 +153,7 @@ class _Write:
             if run and run.axis and (run.start, run.step, run.length) == (0, 1, self._shape[dim]):
                 whole[run.axis] = dim
         picked = {dim: each for dim, each in enumerate(subscripts) if dim not in whole.values()}
-        rows = row_numbers(picked, self._shape, frame, value_of)
+        rows = row_numbers(picked, self._shape, frame, saturated)
         batch = [axis for axis in whole if axis in joint_axes([rows, *self._masks])]
         window = [axis for axis in whole if axis not in batch]
         points = [axis for axis in self._axes if axis not in whole]

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
-from opforge.core import dtypes
 from opforge.core.expr import Apply, Element, Expr, Index, Number, Reduce, Uniform
-from opforge.core.integer_bounds import INT32, within
+from opforge.core.integer_bounds import within
 from opforge.core.nest import FROM_BITS, TO_BITS, free_indices, is_integer, is_truth
 
 from . import reductions
@@ -14,12 +11,13 @@ from .bits import from_bits, to_bits
 from .fields import Field, apply
 from .frames import Evaluate, Frame
 from .reads import read
+from .truncation import LIMIT, truncated
 
 _CONVERSIONS = ("int", "real", "number")
 # The low bits of their results depend only on the low bits of their operands.
 _WRAPPING = ("add", "sub", "mul", "neg", "bit_and", "bit_or", "bit_xor", "bit_not")
 _TRUNCATING = {"floor_div": "quotient", "mod": "remainder"}
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def dtype_of(node: Expr, frame: Frame) -> str:
@@ -38,7 +36,7 @@ def value_of(node: Expr, frame: Frame) -> Field:
         case Index(name):
             return frame.indices[name].field
         case Element():
-            return read(node, frame, value_of).converted(dtype)
+            return read(node, frame, saturated).converted(dtype)
         case Reduce():
             return _reduced(node, frame, dtype)
     assert isinstance(node, Apply)
@@ -59,7 +57,15 @@ def _applied(node: Apply, frame: Frame, dtype: str) -> Field:
         case "nonzero", (operand,):
             return value_of(operand, frame).converted("bool")
         case "int", (operand,):
-            return _truncated(operand, frame)
+            return truncated(value_of(operand, frame), operand, frame, may_saturate=False)
+        case "min" | "max", _ if _is_small(node, frame):
+            return saturated(node, frame)
+        case "mod", (dividend, Number(int(divisor), True)) if _is_power_of_two(divisor):
+            return value_of(Apply("bit_and", (dividend, Number(divisor - 1, True)), True), frame)
+        case "bit_and", _ if _is_small(node, frame) and not frame.builder.has_int64:
+            return low_bits(node, frame).converted(dtype)
+        case name, args if name in _COMPARISONS and any(_is_small(arg, frame) for arg in args):
+            return apply(name, *(saturated(arg, frame) for arg in args))
         case "real" | "number", (operand,):
             return value_of(operand, frame).converted(dtype)
         case name, (Apply(inner, (real,)),) if (name, inner) == _round_trip(name):
@@ -115,33 +121,24 @@ def _reduced(node: Reduce, frame: Frame, dtype: str) -> Field:
     return frame.totals[key]
 
 
-def _truncated(node: Expr, frame: Frame) -> Field:
-    """A real that the formula clamps goes through int32, which TOSA has."""
-    real, (low, high) = value_of(node, frame), _real_bounds(node, frame)
-    if real.value.dtype not in dtypes.FLOATS or not INT32[0] / 2 <= low <= high <= INT32[1] / 2:
-        return real.converted("int64")
-    whole, builder = real.converted("int32"), frame.builder
-    # NaN becomes 0, and the ends were rounded to the compute dtype.
-    ends = (math.floor(min(low, 0) * 1.001), math.ceil(max(high, 0) * 1.001))
-    return Field(builder.clamp_index(whole.value, *ends), whole.axes).converted("int64")
+def _is_small(node: Expr, frame: Frame) -> bool:
+    return is_integer(node) and within(frame.bounds(node), (1 - LIMIT, LIMIT - 1))
 
 
-def _real_bounds(node: Expr, frame: Frame) -> tuple[float, float]:
-    """Besides, it may be NaN."""
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
+def saturated(node: Expr, frame: Frame) -> Field:
+    """An integer for a subscript or a comparison. Beyond LIMIT it may be any on that side."""
     match node:
-        case Number(value):
-            return value, value
-        case Uniform(name):
-            return frame.arrays.operands[name], frame.arrays.operands[name]
-        case Apply("real", (whole,)):
-            return frame.bounds(whole)
-        case Apply(name, (operand,)) if name in _ROUNDINGS:
-            low, high = _real_bounds(operand, frame)
-            return low - 1, high + 1
-        case Apply("min" | "max" | "select" as name, (*_, left, right)):
-            lows, highs = zip(_real_bounds(left, frame), _real_bounds(right, frame), strict=True)
-            return (max if name == "max" else min)(lows), (min if name == "min" else max)(highs)
-    return -math.inf, math.inf
+        case Apply("int", (real,)):
+            return truncated(value_of(real, frame), real, frame, may_saturate=True)
+        case Apply("select"):
+            return _chosen(node, frame, saturated)
+        case Apply("min" | "max" as name, args):
+            return apply(name, *(saturated(arg, frame) for arg in args))
+    return value_of(node, frame)
 
 
 def low_bits(node: Expr, frame: Frame) -> Field:

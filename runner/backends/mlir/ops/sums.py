@@ -40,6 +40,14 @@ def reduce(reducer: str, value: Value, over: Sequence[int]) -> Value:
     return value
 
 
+def neutral(reducer: str, terms: Value) -> float:
+    """What stands in for a term that is left out. For an extreme of integers it is only as far out
+    as any term, so that TOSA can hold it."""
+    if reducer in ("max", "min") and terms.dtype in dtypes.INTEGERS:
+        return terms.builder.bounds_of(terms)[reducer == "min"]
+    return identity(reducer, terms.dtype)
+
+
 def first(value: Value, over: Sequence[int]) -> Value:
     """The element at position 0 of those dims. Where there is none, it is the lowest value."""
     for dim in over:

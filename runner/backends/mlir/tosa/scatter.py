@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..ir import constants
 from ..ir.value import Value
 from ..ops.gather import take_along
-from ..ops.sums import reduce
+from ..ops.sums import neutral, reduce
 from . import emulation
 from .sorting import Network
 
@@ -37,7 +36,7 @@ def _by_comparing(tosa: Tosa, reducer: str, table: Value, index: Value, updates:
     index = tosa.reshape(index, (batches, 1, count, 1))
     hits = index.equals(tosa.iota((1, rows, 1, 1), 1, "int32"))
     updates = tosa.reshape(updates, (batches, 1, count, width))
-    terms = hits.choose(updates, constants.identity(reducer, table.dtype))
+    terms = hits.choose(updates, neutral(reducer, updates))
     total = tosa.reshape(reduce(reducer, terms, [2]), table.shape)
     is_hit = tosa.reshape(reduce("max", hits, [2]), (batches, rows, 1))
     return is_hit.choose(_both(reducer, table, total), table)

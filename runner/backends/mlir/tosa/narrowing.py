@@ -1,0 +1,53 @@
+"""Asks a module's caller for small integers, where nothing else keeps its arithmetic in int32.
+
+Offsets and lengths are far smaller than their dtypes allow, but `offsets[b] + t` can be proved to
+fit only if the module says how much smaller."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterable, Sequence
+
+from opforge.core.integer_bounds import INT32
+from opforge.core.tensor import Tensor
+
+from ..ir.printing import needed
+from ..ir.value import Bounds, Made, Value
+from .emulation import NO_INT64
+
+_WIDTHS = range(30, 9, -1)  # in bits, besides the sign
+
+# Lowers a program, given bounds on some inputs. It gives the inputs that still leave a value too
+# wide, or None if no value is.
+Trial = Callable[[dict[Tensor, Bounds]], set[Tensor] | None]
+
+
+def widest_bounds(trial: Trial, unbounded: set[Tensor]) -> dict[Tensor, Bounds]:
+    """Under which the trial succeeds, or none if it cannot. What is only moved or compared keeps
+    all of int32."""
+    fitting = {tensor: INT32 for tensor in unbounded if tensor.dtype == "int64"}
+    summed = trial(fitting) if fitting else unbounded
+    if summed is None:
+        return fitting
+
+    def narrowed(width: int) -> dict[Tensor, Bounds]:
+        return fitting | dict.fromkeys(summed, (-(2**width), 2**width - 1))
+
+    if not summed or trial(narrowed(_WIDTHS[-1])) is not None:
+        return {}
+    first = bisect.bisect(_WIDTHS[:-1], False, key=lambda width: trial(narrowed(width)) is None)
+    return narrowed(_WIDTHS[first])
+
+
+def sources_of_overflow(values: Sequence[Value], results: Iterable[Value]) -> set[Value] | None:
+    """The parameters that the integers which may not fit are made from. None if all fit."""
+    results = list(results)
+    wanted = {value for value in results if value.builder.result_obstacle(value)}
+    live = needed(values, results)
+    wanted |= {v for v in live if v.made is Made.IMPOSSIBLE and v.text == NO_INT64}
+    if not wanted:
+        return None
+    for value in reversed(live):
+        if value in wanted:
+            wanted.update(each for each in value.operands if each.dtype in ("int32", "int64"))
+    return {value for value in wanted if value.made is Made.INPUT}
