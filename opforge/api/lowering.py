@@ -63,8 +63,7 @@ def lower(
         raise BadInput(f"{option('weights')} and {option('output')} are both {file}")
     if not (path := parameters.program_path(subject)):
         op, arguments = call_of(catalog, parameters.text_of("subject", subject), args, seed)
-        # A module takes any data, and what is drawn for `i64:5` need not keep the rules.
-        op.plan(arguments, has_data=op.schema.shapes_read_data)
+        op.plan(arguments)
         prepared = prepare(program_of_call(op, arguments)[0], catalog, not fold)
     elif args is None:
         prepared = prepare(path, catalog, not fold, seed, observer.note)

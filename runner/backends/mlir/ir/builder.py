@@ -282,7 +282,10 @@ class Builder(ABC):
         if value.reshaped_from is not None:
             return self.reshape(value.reshaped_from, shape)
         if value.known is not None:
-            return self.known(value.known, shape, value.name)
+            key = ("reshape", value, shape)  # so that what is made from it is built once
+            if key not in self._built:
+                self._built[key] = self.known(value.known, shape, value.name)
+            return self._built[key]
         if 0 in shape:
             return self.constant(0, value.dtype, shape)
         result = self.emit_reshape(value, shape)

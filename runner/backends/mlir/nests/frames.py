@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opforge.core import integer_bounds
+from opforge.core import dtypes, integer_bounds
 from opforge.core.estimates import ARITHMETIC, interval
 from opforge.core.expr import Apply, Element, Expr, Flag, Index, Number, Range, Reduce, Uniform
 from opforge.core.integer_bounds import INT64, Bounds
-from opforge.core.nest import ZERO, free_indices, integer, is_integer
+from opforge.core.nest import TO_BITS, ZERO, free_indices, integer, is_integer
 
 from ..ir.builder import Builder
 from .arrays import Arrays
@@ -148,6 +148,8 @@ class Frame:
                 return self.arrays.bounds(name)
             case Apply("select", (_, *arms)):
                 return integer_bounds.hull(map(self.bounds, arms))
+            case Apply(name) if name.startswith(TO_BITS):
+                return 0, 2 ** dtypes.DTYPES[name.removeprefix(TO_BITS)].bits - 1
             case Apply(name, args) if all(map(is_integer, args)):
                 return self._bounds_after(name, [self.bounds(arg) for arg in args])
             case Reduce("argmax" | "argmin", (Range(_, start, stop), *_)):

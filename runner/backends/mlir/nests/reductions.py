@@ -97,7 +97,8 @@ def _has_terms(node: Reduce, frame: Frame) -> bool:
 
 def any_point(node: Reduce, frame: Frame, of: Evaluate, test: Expr = _TRUE) -> Field:
     """Whether the test holds at any point of the reduction."""
-    return total_of(replace(node, name="max", value=test), frame, "bool", of, of)
+    domain = Domain(frame, node.clauses, (node.value,))
+    return Reduction("max", test, "bool", of, of).over(domain, frame.axes_of(node))
 
 
 def position_in(node: Reduce, frame: Frame, dtype: str, of: Evaluate) -> Field:

@@ -106,9 +106,10 @@ class _Write:
 
     def _new_elements(self, axes: Axes) -> Field:
         store, frame, masks = self._store, self._frame, self._masks
-        old = read(store.target, frame, saturated)
         if not store.combine:
-            return masked(masks, self._of(store.value, frame).converted(self._stored), old)
+            new = self._of(store.value, frame).converted(self._stored)
+            return masked(masks, new, read(store.target, frame, saturated)) if masks else new
+        old = read(store.target, frame, saturated)
         others = tuple(axis for axis in self._axes if axis not in axes)
         reduction = Reduction(
             _REDUCERS[store.combine], store.value, self._dtype, value_of, self._of
