@@ -81,9 +81,8 @@ def quantize_per_token(rows, width):
 
 def embedding_bag(rows, width, bags, mean):
     def ways(weight, indices, offsets):
-        return [
-            partial(F.embedding_bag, indices, weight, offsets, mode="sum", include_last_offset=True)
-        ]
+        options = {"mode": "sum", "include_last_offset": True}
+        return [partial(F.embedding_bag, indices, weight, offsets, **options)]
 
     offsets = ragged(bags, mean)
     return (floats(rows, width), RNG.integers(0, rows, offsets[-1]), offsets), ways

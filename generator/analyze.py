@@ -52,7 +52,10 @@ def analyze(path: Path) -> Analysis:
             cause = f"{entry.name} clashes with {other.name} at {other.location}"
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
     analyser = _Analyser(definitions, built_in.entries if built_in else (), registry.entries, path)
-    ops = [analyser.op(entry.name) for entry in registry.entries]
+    try:
+        ops = [analyser.op(entry.name) for entry in registry.entries]
+    except _Named as error:
+        raise SourceError(error.location, error.cause) from None
     return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
 
 

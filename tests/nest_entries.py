@@ -172,13 +172,12 @@ class Writer:
                 lambda: self.element("x", inner, is_safe), lambda: self.integer(inner, 0, is_safe)
             )
             start = values.removeprefix("range(").partition(",")[0] if "," in values else "0"
-            return f"ARG{self.rng.choice(['MAX', 'MIN'])}(«{start}, (»«(»{term}«, {index})» {clause}«)»)"
-        return self.one_of(
-            lambda: f"SUM({self.integer(inner, depth - 1, is_safe)} {clause})",
-            lambda: (
-                f"(1 if {self.rng.choice(['ANY', 'ALL'])}({self.test(inner, 0, is_safe)} {clause}) else 0)"
-            ),
-        )
+            reducer = self.rng.choice(["ARGMAX", "ARGMIN"])
+            return f"{reducer}(«{start}, (»«(»{term}«, {index})» {clause}«)»)"
+        if self.rng.random() < 0.5:
+            return f"SUM({self.integer(inner, depth - 1, is_safe)} {clause})"
+        reducer = self.rng.choice(["ANY", "ALL"])
+        return f"(1 if {reducer}({self.test(inner, 0, is_safe)} {clause}) else 0)"
 
 
 def _nested(open_, line):
@@ -192,7 +191,7 @@ def _indexed(w, out, shape, is_integer):
     for name in ["t", "s"][: w.rng.choice([0, 0, 1, 2])]:
         open_ = dict(w.rng.choice([("aA",), ("aA", "bB"), ("cC", "aA")]))
         anchor = " + ".join(
-            f"0.0 * {dict(A='x[{}, 0]', B='y[{}, 0]', C='z[{}]')[s].format(i)}"
+            f"0.0 * { {'A': 'x[{}, 0]', 'B': 'y[{}, 0]', 'C': 'z[{}]'}[s].format(i) }"
             for i, s in open_.items()
         )
         lines.append(f"{name}[{', '.join(open_)}] = {anchor} + {w.real(open_, 2, is_safe=True)}")
@@ -242,10 +241,10 @@ def _scan(w, is_integer):
         keys = [f"over: {'ab'.index(step) - w.rng.choice([0, 2])}", "start: g = 1; h = 0"]
         start, places = (
             ["g[o] = 1", "h[o] = 0"],
-            dict(x="a, b", q="a, b", out="a, b", mask="b", g="o", h="o"),
+            {"x": "a, b", "q": "a, b", "out": "a, b", "mask": "b", "g": "o", "h": "o"},
         )
         start = [line.replace("[o]", f"[{kept}]") for line in start]
-        places |= dict(g=kept, h=kept)
+        places |= {"g": kept, "h": kept}
         steps = [
             re.sub(r"\b(x|q|out|mask|g|h)\b", lambda m: f"{m[0]}[{places[m[0]]}]", line)
             for line in lines
@@ -404,7 +403,7 @@ def compare(ops, seed, backend, calls=6):
     for _ in range(calls):
         given, sizes = arguments(each, rng)
         want, before = expected(each, given, sizes), given.get("out", np.zeros(0)).copy()
-        about = f"{each.yaml}{sizes}, {given['x'].dtype}, shift {given['shift']}, group {given['group']}"
+        about = f"{each.yaml}{sizes}, {given['x'].dtype}, {given['shift']=}, {given['group']=}"
         try:
             got = ops.call(f"test::entry_{seed}", **given, backend=backend)
         except opforge.Unsupported:

@@ -101,6 +101,23 @@ ops:
         h = a * h + x + STEP
         out = h
       end: last = h
+  t::int8_product:
+    args: "a: i8[M, K], b: i8[N, K]"
+    rules: out = new([M, N], i64)
+    indexed: out[m, n] = SUM(a[m, k] * b[n, k] for k in range(K))
+  t::paged:
+    args: "x: Float[P, S], table: Index[B, M], lengths: Index[B]"
+    rules: out = new([B], x.dtype)
+    indexed: |
+      for t in range(lengths[b]):
+        e[b, t] = exp(x[table[b, t // S], t % S])
+      out[b] = SUM(e[b, t] for t in range(lengths[b]))
+  t::swap_pairs:
+    args: "x: Float[N]"
+    rules: out = new([N], x.dtype)
+    indexed: |
+      for i in range(N // 2):
+        out[2 * i], out[2 * i + 1] = x[2 * i + 1], x[2 * i]
   t::far:
     args: "x: Float[N], step: int, count: Nat"
     rules: out = new([count], x.dtype)
@@ -198,6 +215,26 @@ def test_ragged_blocks(call):
     np.testing.assert_allclose(call("segment_softmax", x, np.int32([0, 3, 3, 25])), want, 1e-5)
 
 
+@pytest.mark.parametrize("rows", [1, 6])
+def test_a_product_of_int8_is_exact_past_the_digits_of_float32(call, rows):
+    a, b = np.random.default_rng(0).integers(-128, -120, (2, 21, 2500)).astype(np.int8)
+    want = a[:rows].astype(np.int64) @ b.T.astype(np.int64)
+    np.testing.assert_array_equal(call("int8_product", a[:rows], b), want)
+
+
+def test_a_value_under_a_range_that_data_gives(call):
+    x, table = floats(4, 3) / 4, np.int32([[2, 0], [1, 9]])
+    want = np.exp(x[[2, 0]]).ravel()[:5].sum(), np.exp(x[1, :2]).sum()
+    np.testing.assert_allclose(call("paged", x, table, np.int32([5, 2])), want, 1e-5)
+    with pytest.raises(opforge.OpError, match="t // S is 2, but dim 1 of table has size 2"):
+        call("paged", x, table, np.int32([7, 2]))
+
+
+def test_interleaved_pairs(call):
+    x = floats(71)
+    np.testing.assert_array_equal(call("swap_pairs", x), [*x[:70].reshape(-1, 2)[:, ::-1].flat, 0])
+
+
 def test_bits_of_floats(call):
     x = floats(21) / 7
     half, back = call("bits", x)
@@ -258,6 +295,8 @@ MISTAKES = [
     ("out[i] = DOT(x, x)", "10: write a product as SUM(a[m, k] * b[k, n] for k in range(K))"),
     ("out[i] = x[i, 0] & 1", "10: & | ^ ~ << >> work on integers, not floats"),
     ("out[i] = SUM(x[i, j] for j in D)", "31: write 'for j in range(...)'"),
+    ("out[i] = MAX(x[i, 0], 0)", "10: MAX reduces a range; for two values, write max(a, b)"),
+    ("h = h + x[i, 0]", "5: 'h' is read before a line sets it"),
     ("x[i, 0] = 1", "1: x is neither new nor Mut"),
     ("seen[i + 1] += x[i, 0]", "1: 'seen' is not a result, and has no shape yet"),
     ("out[0] = 0; out[i + 1] = out[i] + 1", "13: out is read where it may not be set yet"),

@@ -88,6 +88,7 @@ class Facts:
                 return self._steps[name]
             case Flag():
                 return None
+        assert isinstance(node, Apply)
         if id(node) not in self._nodes:
             self._nodes[id(node)] = self._of_application(node)
         return self._nodes[id(node)]

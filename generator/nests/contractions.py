@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opforge.core.estimates import ANYTHING, estimate_of, whole_tensor
@@ -15,10 +15,15 @@ from opforge.core.nest import (
     elements_in,
     free_indices,
     is_inside,
+    is_integer,
     unused_name,
 )
 
 Size = Number | Uniform
+# The largest magnitude that an integer can have.
+Largest = Callable[[Expr], int]
+_EXACT = 2**24  # float32 holds every integer up to this
+_FEWEST_TERMS = 64
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,9 @@ class Contraction:
     left: Store  # fills the left factor's temporary
     right: Expr
     product: str
+    # Integers are multiplied as reals, this many terms at a time, into the temporary `partial`.
+    exact_terms: int = 0
+    partial: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,13 +54,16 @@ class Contracted:
     conditions: tuple[tuple[Expr, Size], ...]
 
 
-def contracted(store: Store, arrays: Mapping[str, Array]) -> Contracted | None:
+def contracted(
+    store: Store, arrays: Mapping[str, Array], largest: Largest | None = None
+) -> Contracted | None:
+    """With `largest`, sums of small integers are found too."""
     loops = [clause for clause in store.clauses if _is_whole(clause)]
     if len(loops) < len(store.clauses) or any(
         e.name == store.target.name for e in elements_in(store.value)
     ):
         return None
-    finder = _Finder(store, arrays)
+    finder = _Finder(store, arrays, largest)
     value = finder.replaced(store.value, is_guarded=False)
     if not finder.contractions:
         return None
@@ -73,8 +84,8 @@ def contracted(store: Store, arrays: Mapping[str, Array]) -> Contracted | None:
 
 
 class _Finder:
-    def __init__(self, store: Store, arrays: Mapping[str, Array]) -> None:
-        self._store, self._arrays = store, arrays
+    def __init__(self, store: Store, arrays: Mapping[str, Array], largest: Largest | None) -> None:
+        self._store, self._arrays, self._largest = store, arrays, largest
         self._products: dict[Expr, Expr] = {}
         self.contractions: list[Contraction] = []
         self.temporaries: dict[str, Array] = {}
@@ -82,7 +93,7 @@ class _Finder:
 
     def replaced(self, node: Expr, is_guarded: bool) -> Expr:
         match node:
-            case Reduce("sum", clauses, _, False) if all(map(_is_whole, clauses)):
+            case Reduce("sum", clauses) if all(map(_is_whole, clauses)):
                 if node not in self._products and (product := self._product(node, is_guarded)):
                     self._products[node] = product
                 return self._products.get(node, node)
@@ -93,7 +104,7 @@ class _Finder:
         return node
 
     def _product(self, node: Reduce, is_guarded: bool) -> Expr | None:
-        factors = list(_factors(node.value))
+        factors = list(self._factors(node.value))
         outer = [each for each in self._store.ranges if each.index in free_indices(node)]
         depth = tuple(clause for clause in node.clauses if isinstance(clause, Range))
         for seed in reversed(outer):
@@ -106,19 +117,42 @@ class _Finder:
                 break
         else:
             return None
+        source, other, exact_terms = _multiplied(left), _multiplied(right), 0
+        if node.is_integer:
+            if self._largest:
+                exact_terms = (
+                    _EXACT // max(self._largest(source), 1) // max(self._largest(other), 1)
+                )
+            if exact_terms < _FEWEST_TERMS:
+                return None
+            source, other = Apply("real", (source,)), Apply("real", (other,))
         if is_guarded and not self._add_conditions(node, (*outer, *depth)):
             return None
         batch = tuple(each for each in outer if each not in rows + columns)
         held = self._temporary("left", batch + rows + depth)
-        source = _multiplied(left)
         if isinstance(source, Element) and source.subscripts == held.subscripts:
             self.temporaries[held.name] = replace(self.temporaries[held.name], home=source.name)
-        product = self._temporary("product", batch + rows + columns)
+        product = self._temporary("product", batch + rows + columns, node.is_integer)
+        partial = self._temporary("partial", batch + rows + columns).name if exact_terms else ""
         fill = Store(held, source, batch + rows + depth)
         self.contractions.append(
-            Contraction(batch, rows, columns, depth, fill, _multiplied(right), product.name)
+            Contraction(
+                batch, rows, columns, depth, fill, other, product.name, exact_terms, partial
+            )
         )
         return product
+
+    def _factors(self, node: Expr) -> Iterator[Expr]:
+        match node:
+            case Apply("mul", args):
+                for arg in args:
+                    yield from self._factors(arg)
+            case Apply("real", (Apply("mul", args) as product,)) if (
+                self._largest and self._largest(product) <= _EXACT
+            ):
+                yield from self._factors(Apply("mul", tuple(Apply("real", (a,)) for a in args)))
+            case _:
+                yield node
 
     def _add_conditions(self, node: Reduce, loops: Sequence[Range]) -> bool:
         """False if nothing short of the guard shows that the factors are read in range."""
@@ -138,24 +172,16 @@ class _Finder:
     def _contents(self, element: Element) -> Expr:
         return whole_tensor(element) if self._arrays[element.name].root else ANYTHING
 
-    def _temporary(self, role: str, loops: Sequence[Range]) -> Element:
+    def _temporary(self, role: str, loops: Sequence[Range], of_integers: bool = False) -> Element:
         name = unused_name(f"{self._store.target.name}_{role}", {*self._arrays, *self.temporaries})
         shape = tuple(each.stop for each in loops if isinstance(each.stop, Size))
-        self.temporaries[name] = Array(name, shape)
-        return Element(name, tuple(Index(each.index) for each in loops))
+        self.temporaries[name] = Array(name, shape, of_integers)
+        return Element(name, tuple(Index(each.index) for each in loops), of_integers)
 
 
 def _is_whole(clause: Clause) -> bool:
     return isinstance(clause, Range) and clause.start == ZERO and isinstance(clause.stop, Size)
 
 
-def _factors(node: Expr) -> Iterator[Expr]:
-    if isinstance(node, Apply) and node.name == "mul" and not node.is_integer:
-        for arg in node.args:
-            yield from _factors(arg)
-    else:
-        yield node
-
-
 def _multiplied(factors: Sequence[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: Apply("mul", (a, b)), factors)
+    return functools.reduce(lambda a, b: Apply("mul", (a, b), is_integer(a)), factors)

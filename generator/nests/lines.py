@@ -87,8 +87,9 @@ def _at(place: ast.AST, node: ast.expr) -> ast.expr:
 
 def _as_update(target: ast.expr, value: ast.expr) -> tuple[ast.expr, str | None]:
     """`x[i] = max(x[i], y)` joins y to x[i], as `x[i] += y` does."""
+    combine: str
     match value:
-        case ast.Call(ast.Name("max" | "min" as combine), [a, b], []):
+        case ast.Call(ast.Name(combine), [a, b], []) if combine in ("max", "min"):
             pass
         case ast.BinOp(a, ast.Add() | ast.Mult() as sign, b):
             combine = _COMBINES[type(sign)]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from opforge.core.errors import Mistake
+from opforge.core.errors import Mistake, did_you_mean
 from opforge.core.expr import Apply, Clause, Element, Expr, Index, Range, expressions_of
 from opforge.core.nest import (
     ZERO,
@@ -271,9 +271,14 @@ class Lowering:
             return
         params = self._params(line, value, clauses)
         is_guarded = not is_plain and not all(isinstance(clause, Range) for clause in clauses)
-        must = name in self._findings.stored or is_guarded
+        is_scatter = not is_plain and free_under(clauses) - {*params, *self._swept()}
+        must = name in self._findings.stored or is_guarded or bool(is_scatter)
         self._ended.pop(name, None)
-        if must or (all(map(is_fixed, clauses)) and is_worth_storing(value, is_plain)):
+        # A range that data gives has room for its longest run, if that starts at 0.
+        has_room = all(
+            is_fixed(c) or (getattr(c, "start", None) == ZERO and not is_plain) for c in clauses
+        )
+        if must or (has_room and is_worth_storing(value, is_plain)):
             definition = self._stored(line, params, value, clauses, must)
             if definition:
                 self._defs[name] = definition
@@ -296,8 +301,9 @@ class Lowering:
         params = tuple(dict.fromkeys(each.name for each in places if isinstance(each, Index)))
         if line.combine or len(params) < len(places):
             cause = f"'{line.name}' is not a result, and has no shape yet"
-            raise Mistake(f"{cause}; first set all of it, as in '{line.name}[i] = 0'")
-        _require_bound(free - set(params), line)
+            first = f"for k in range(SIZE): {line.name}[k] = 0"
+            raise Mistake(f"{cause}; first set all of it, as in '{first}'")
+        _require_bound(free - set(params) - free_under(clauses), line)
         return params
 
     def _stored(
@@ -316,6 +322,9 @@ class Lowering:
         for index in (*lead, *params):
             loop = self.stores.sweep if index in self._swept() else loops.get(index)
             size = self.reader.tensors.reach(loop) if loop else None
+            if size is None and loop:
+                times = self.reader.tensors.times
+                size = ranges.capacity(index, clauses, value, self.stores.arrays, times)
             if size is None and (must or not loop):
                 size = self._extent(index, clauses, [value])
             if size is None:
@@ -421,7 +430,11 @@ class Lowering:
         for result in self._rules.results:
             if result.name not in roots and not result.always_empty:
                 cause = f"no line assigns '{result.name}', which the rules make with new()"
-                raise Mistake(f"{cause}; write '{result.name}[i, j] = ...'")
+                near = did_you_mean(result.name, {line.name for line in self._lines})
+                advice = (
+                    near.replace("did you mean", "is it misspelt as") or "; assign its elements"
+                )
+                raise Mistake(cause + advice)
         if not roots:
             raise Mistake("no line writes to a result or to a Mut argument")
 

@@ -42,6 +42,31 @@ def from_reads(
     return shortened(arrays[first[1]].shape[first[2]], offset)
 
 
+def capacity(
+    index: str,
+    clauses: Sequence[Clause],
+    value: Expr,
+    arrays: Mapping[str, Array],
+    times: Callable[[Size, Size], Size],
+) -> Size | None:
+    """A size that the index cannot reach without a subscript of the value going out of range."""
+    sizes: list[Size] = []
+
+    def note(element: Element, under: tuple[Clause, ...]) -> Expr:
+        inner = under[len(clauses) :]
+        if all(isinstance(clause, Range) and clause.index != index for clause in inner):
+            for subscript, size in zip(element.subscripts, arrays[element.name].shape, strict=True):
+                match subscript:
+                    case Index(name) if name == index:
+                        sizes.append(size)
+                    case Apply("floor_div", (Index(name), Uniform() | Number() as by)):
+                        sizes.extend([times(size, by)] if name == index else [])
+        return element
+
+    with_elements(value, tuple(clauses), note)
+    return sizes[0] if sizes else None
+
+
 def _offset(subscript: Expr, index: str) -> int | None:
     match subscript:
         case Index(name) if name == index:

@@ -71,14 +71,15 @@ class NestReader(FormulaReader):
         self.tensors = Tensors(rules, self.new_name)
         self.indices: set[str] = set()  # every name that the body uses as one
         self.bound: dict[str, Expr] = {}  # what each open `for` makes of its index
-        self._defined = names
+        self._defined, self._assigned = names, set[str]()
 
     def new_name(self, hint: str) -> str:
         return self._name(f"{hint} {next(self._serial)}", hint)
 
     def find_indices(self, lines: Sequence[Line]) -> None:
         """A name in a subscript is an index, unless it means something else."""
-        defined = {line.name for line in lines} | set(CONSTANTS)
+        self._assigned = {line.name for line in lines}
+        defined = self._assigned | set(CONSTANTS)
         nodes = [node for line in lines for node in line.nodes()]
         subscripted = {ast.unparse(n.value) for n in nodes if isinstance(n, ast.Subscript)}
         loops = {block.index for line in lines for block in line.blocks if block.index}
@@ -140,8 +141,8 @@ class NestReader(FormulaReader):
         used = (self.indices - {index}).union(*map(free_indices, self.bound.values()))
         name = unused_name(index, used)
         own: Expr = Index(name)
-        if len(args) == 1:
-            start, stop = self._length(args[0])
+        if len(args) == 1 or (len(args) == 2 and ast.unparse(args[0]) == "0"):
+            start, stop = self._length(args[-1])
         else:
             start, stop, *steps = (self.whole_number(arg, "a range's bound") for arg in args)
             for step in steps:
@@ -220,7 +221,10 @@ class NestReader(FormulaReader):
             case ast.Name(name) | ast.Subscript(ast.Name(name)) if not (
                 name in self.scope.values or name in CONSTANTS
             ):
-                known = [*self._defined, *self.scope.values]
+                if name in self._assigned:
+                    cause = f"'{name}' is read before a line sets it"
+                    raise Mistake(f"{cause}; a scan's states get their first values under 'start'")
+                known = [*self._defined, *self.rules.scope.values]
                 raise Mistake(f"unknown name '{name}'{for_name(name, known, CONSTANTS)}")
             case ast.Subscript(ast.Subscript()) if self._varies(node):
                 raise Mistake("write the subscripts together, as in x[i, j]")
@@ -237,6 +241,8 @@ class NestReader(FormulaReader):
             case _, [ast.GeneratorExp() | ast.ListComp() as each] if name.upper() in _REDUCERS:
                 if name.isupper() or self._varies(ast.GeneratorExp(each.elt, each.generators)):
                     return self._known(self._over_ranges(name.upper(), each.elt, each.generators))
+            case "MAX" | "MIN", [_, _]:
+                raise Mistake(f"{name} reduces a range; for two values, write {name.lower()}(a, b)")
             case _ if name in _REDUCERS:
                 raise Mistake(f"{name} runs over a range, as in {name}(x[i, j] for j in range(N))")
             case "int" | "float", [arg]:

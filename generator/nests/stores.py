@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opforge.core.errors import Mistake
-from opforge.core.expr import Clause, Element, Expr, Index, Number, Range, Reduce, expressions_of
+from opforge.core.expr import (
+    Clause,
+    Element,
+    Expr,
+    Index,
+    Number,
+    Range,
+    Reduce,
+    expressions_of,
+    parts_of,
+)
 from opforge.core.nest import (
     ONE,
     ZERO,
@@ -22,6 +32,7 @@ from opforge.core.nest import (
     substituted,
     with_elements,
 )
+from opforge.core.schema import MAX_RANK
 
 from .lines import Block
 from .tensors import Size
@@ -72,6 +83,14 @@ class Stores:
         return are_bare and len(wanted) == len(dims) and wanted == clauses and not store.combine
 
     def add(self, store: Store, loops: Loops, shown: str) -> None:
+        loops_in = (part.clauses for part in parts_of(store.value) if isinstance(part, Reduce))
+        if (
+            max(
+                len(store.target.subscripts), len(store.ranges) + max(map(len, loops_in), default=0)
+            )
+            > MAX_RANK
+        ):
+            raise Mistake(f"a line may have at most {MAX_RANK} indices (a limit)")
         name = store.target.name
         own = [e for e in _elements_read(store) if e.name == name]
         self._check_loops(store, loops, shown)

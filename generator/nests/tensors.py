@@ -57,8 +57,15 @@ class Tensors:
     def shortened(self, size: Size, by: int) -> Size:
         if isinstance(size, Number):
             return Number(max(size.value - by, 0), True)
-        rule = next(rule for rule, uniform in self._integers.items() if uniform == size)
-        return self.count(minus(rule, ir.integer(by)), f"{size.name}_less_{by}")
+        return self.count(minus(self._rule_of(size), ir.integer(by)), f"{size.name}_less_{by}")
+
+    def times(self, a: Size, b: Size) -> Size:
+        return self.count(apply("multiply", self._rule_of(a), self._rule_of(b)), "capacity")
+
+    def _rule_of(self, size: Size) -> ir.Expr:
+        if isinstance(size, Number):
+            return ir.integer(int(size.value))
+        return next(rule for rule, uniform in self._integers.items() if uniform == size)
 
     def reach(self, loop: Range) -> Size | None:
         """A size that holds every value of the index, if the call fixes one."""
@@ -129,7 +136,8 @@ class Tensors:
             differs = both(present, apply("!=", apply("rank", tensor), ir.integer(rank)))
             words = f", but is given {counted(rank, 'subscript')}"
             self._builder.refuse_if(differs, f"{name} is ", tensor, words)
-        sizes = [apply("int_at", apply("shape", tensor), ir.integer(dim)) for dim in range(rank)]
+        shape = apply("shape", tensor)
+        sizes: list[ir.Expr] = [apply("int_at", shape, ir.integer(dim)) for dim in range(rank)]
         for dim, key in enumerate(keys):
             if isinstance(value, Maybe):
                 sizes[dim] = apply("choose", present, sizes[dim], ir.integer(0))

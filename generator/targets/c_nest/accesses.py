@@ -23,7 +23,8 @@ from .lanes import Access, access_of
 from .scopes import Names, bare
 from .values import PREFIXES, Values
 
-_TURNS_AHEAD = Number(16, True)  # far enough for a row to arrive from main memory
+# Far enough for a row to arrive from main memory: short rows are used up sooner.
+_SHORT_ROW, _TURNS_AHEAD = Number(64, True), (Number(32, True), Number(16, True))
 
 
 class Accesses(Values):
@@ -54,7 +55,7 @@ class Accesses(Values):
     def step(self, element: Element, index: str) -> str:
         steps = (step_of(subscript, index) or ZERO for subscript in element.subscripts)
         text = self._terms(element, {dim: self.value(s, "integer") for dim, s in enumerate(steps)})
-        self.opened[element.name] |= access_of(element, index).kind == "row"
+        self.opened[element.name] |= access_of(element, index).kind in ("row", "pairs")
         return text
 
     def element(self, node: Element, form: str) -> str:
@@ -64,7 +65,7 @@ class Accesses(Values):
         if not (lanes and self.varies(node)):
             return f"{PREFIXES[form]}at(&{array}, {self.offset(node)})"
         access = access_of(node, lanes)
-        if access.kind in ("row", "strided"):
+        if access.kind in ("row", "pairs", "strided"):
             self._prefetch(node, access)
             place = f"{self.offset(node)}, {self.step(node, lanes)}"
             return f"{PREFIXES[form]}row(&{array}, {place}, {active})"
@@ -144,7 +145,8 @@ class Accesses(Values):
             )
             return replace(element, subscripts=tuple(places))
 
-        later = {turn: integer("add", Index(turn), _TURNS_AHEAD)}
+        is_short = integer("le", self.arrays[node.name].shape[-1], _SHORT_ROW)
+        later = {turn: integer("add", Index(turn), integer("select", is_short, *_TURNS_AHEAD))}
         places = (with_elements(substituted(each, later), (), clamped) for each in node.subscripts)
         return replace(node, subscripts=tuple(places))
 

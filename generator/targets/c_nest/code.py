@@ -24,8 +24,8 @@ class NestCode:
     def __init__(self, nest: Nest) -> None:
         arrays = dict(nest.by_name)
         parts = [*grouped(nest.validation, arrays), *grouped(nest.statements, arrays)]
-        for part in (part for part in parts if isinstance(part, Contracted)):
-            arrays |= {array.name: array for array in part.temporaries}
+        for each in (part for part in parts if isinstance(part, Contracted)):
+            arrays |= {array.name: array for array in each.temporaries}
         self.frame = Frame(nest, arrays)
         self.rank = max(1, *(len(array.shape) for array in arrays.values()))
         self.checks: list[Function] = []
@@ -112,7 +112,9 @@ class NestCode:
                 Printer(frame.names, Layout(Group(()), frame.arrays, ())).factor(name, each)
             )
             plan.append(f"of_want_gemm_scratch(call, {size});")
-            matrices = f"{frame.array(each.product)}, {frame.array(each.left.target.name)}"
+            results = [each.partial, each.product] if each.exact_terms else [each.product]
+            product, totals = [*map(frame.array, results), "NULL"][:2]
+            matrices = f"{product}, {totals}, {frame.array(each.left.target.name)}"
             factor = f"{name}, {truth(lines_are_columns(each))}, frame"
             run += [
                 self._alone(each.left, plan),
@@ -140,7 +142,9 @@ class NestCode:
             f"of_count_of(call, {self.frame.sizes([loop.stop for loop in loops])})"
             for loops in (each.batch, each.rows, each.columns, each.depth)
         )
-        self.plan.append(f"frame->{name} = (of_contraction){{{', '.join(counts)}}};")
+        self.plan.append(
+            f"frame->{name} = (of_contraction){{{', '.join(counts)}, {each.exact_terms}}};"
+        )
         return f"frame->{name}"
 
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opforge.core.expr import Element, Range
+from opforge.core.expr import Element, Expr, Range
 from opforge.core.nest import (
     ONE,
     ZERO,
@@ -23,6 +23,7 @@ from opforge.core.nest import (
 
 from ...nests.contractions import Contracted, contracted
 from ...nests.independence import elements_of, parallel_loops, shared_loops
+from .bounds import bounds_of
 from .lanes import store_lanes, with_lanes_last
 
 
@@ -46,10 +47,13 @@ class Group:
 def grouped(
     statements: Sequence[Statement], arrays: Mapping[str, Array]
 ) -> list[Group | Contracted]:
+    def largest(node: Expr) -> int:
+        return max(map(abs, bounds_of(node, arrays)))
+
     groups: list[Group | Contracted] = []
     for statement in statements:
         last = groups[-1] if groups else None
-        if isinstance(statement, Store) and (found := contracted(statement, arrays)):
+        if isinstance(statement, Store) and (found := contracted(statement, arrays, largest)):
             groups.append(found)
         elif isinstance(last, Group) and (fused := _fused(last, statement, arrays)):
             groups[-1] = fused

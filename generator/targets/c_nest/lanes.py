@@ -27,7 +27,8 @@ from ...nests.contractions import Contraction
 COSTLY = (*FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div")
 _LANES = 16
 _UNKNOWN_LENGTH = 64
-_COSTS = {"row": 1, "spread": 2, "wrapped": 2, "strided": 14, "gather": 30}
+_COSTS = {"row": 1, "spread": 2, "wrapped": 2, "pairs": 3, "strided": 14, "gather": 30}
+_KINDS_BY_STEP: dict[Expr | None, str] = {ONE: "row", Number(2, True): "pairs"}
 _ACROSS_LANES = 10
 
 
@@ -46,9 +47,8 @@ def access_of(element: Element, index: str) -> Access:
     moving = [dim for dim, each in enumerate(element.subscripts) if index in free_indices(each)]
     steps = [step_of(element.subscripts[dim], index) for dim in moving]
     if None not in steps:
-        return Access(
-            "row" if (moving, steps) == ([len(element.subscripts) - 1], [ONE]) else "strided"
-        )
+        is_last = moving == [len(element.subscripts) - 1]
+        return Access(_KINDS_BY_STEP.get(steps[0], "strided") if is_last else "strided")
     subscript, rest = element.subscripts[moving[0]], None
     if isinstance(subscript, Apply) and subscript.name == "add":
         rest, subscript = sorted(subscript.args, key=lambda term: index in free_indices(term))

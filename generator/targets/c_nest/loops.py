@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager
 
 from opforge.core.expr import Clause, Expr, Index, Number, Range, Uniform
 
+from ...rules.printing import INDENT
 from .accesses import Accesses
-from .scopes import INDENT
 
 
 class Loops(Accesses):

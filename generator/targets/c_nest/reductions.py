@@ -5,9 +5,10 @@ from __future__ import annotations
 
 import math
 
-from opforge.core.expr import Index, Number, Range, Reduce, expressions_of
+from opforge.core.expr import Expr, Index, Number, Range, Reduce, expressions_of
 from opforge.core.nest import is_integer
 
+from .bounds import bounds_of
 from .lanes import length_of, reduce_lanes, vectors_at_once, with_lanes_last
 from .loops import Loops
 from .scopes import bare
@@ -21,11 +22,13 @@ _TERMS_PER_BLOCK = 128  # in each lane; a longer sum of floats is made in blocks
 
 class Reductions(Loops):
     def reduction(self, node: Reduce, form: str) -> str:
-        lanes = None if self.scope.lanes else reduce_lanes(node)
+        lanes = None if self.varies(node) else reduce_lanes(node)
         kind = "wide" if is_integer(node.value) else "real"
         if node.name.startswith("arg"):
             return self._position(node, lanes, kind)
         kind = "integer" if kind == "wide" and not (lanes or self.varies(node)) else kind
+        if kind == "wide" and node.name == "sum" and self._fits_in_blocks(node.value):
+            kind = "small"
         total = self._total(node, lanes, kind)
         if lanes and kind == "real":
             return f"v_splat(of_finish_vector_{node.name}({total}))"
@@ -42,9 +45,12 @@ class Reductions(Loops):
             total, merged = f"{name}[u]", f"of_merge_{node.name}(of_partial_of({name}))"
         else:
             total = merged = self.variable(node.name, kind, identity, varies)
-        is_blocked = node.name == "sum" and kind == "real" and _terms(node) > _TERMS_PER_BLOCK
+        is_long = node.name == "sum" and kind == "real" and _terms(node) > _TERMS_PER_BLOCK
+        is_blocked, outer = is_long or kind == "small", "wide" if kind == "small" else kind
         if is_blocked:
-            earlier = self.variable("earlier", "real", identity, varies)
+            earlier = self.variable("earlier", outer, _identity("sum", outer), varies)
+            merged = f"v_widened({merged})" if kind == "small" else merged
+            merged = f"{PREFIXES[outer]}add({earlier}, {merged})"
             count = self.variable("terms", "integer", "0", False)
         with self.under(clauses, lanes, vectors):
             joined = (
@@ -55,12 +61,16 @@ class Reductions(Loops):
             self._update(total, joined, lanes)
             if is_blocked:
                 with self.when(f"!OF_USUALLY(++{count} % {_TERMS_PER_BLOCK})"):
-                    self.assign(earlier, f"v_add({earlier}, {merged})")
+                    self.assign(earlier, merged)
                     if vectors > 1:
                         self.emit(f"for (int u = 0; u < 4; u++) {total} = {identity};")
                     else:
                         self.assign(total, identity)
-        return f"v_add({earlier}, {merged})" if is_blocked else merged
+        return merged
+
+    def _fits_in_blocks(self, term: Expr) -> bool:
+        """Whether a block of such integers can be added up in 32 bits."""
+        return max(map(abs, bounds_of(term, self.arrays))) * _TERMS_PER_BLOCK < 2**31
 
     def _update(self, variable: str, text: str, lanes: str | None) -> None:
         if lanes:

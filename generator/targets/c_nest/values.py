@@ -253,7 +253,7 @@ class Values(Blocks):
 
     def _ramp(self, node: Expr) -> str | None:
         step = step_of(node, self.scope.lanes or "")
-        return step and f"{self.lead(node)}, {self.value(step, 'integer')}"
+        return f"{self.lead(node)}, {self.value(step, 'integer')}" if step else None
 
     def lead(self, node: Expr) -> str:
         """In the first lane of vector `u`, of an integer that has a step along the lanes."""
@@ -280,13 +280,11 @@ class Values(Blocks):
             mask = self._applied(node, "real")
             return f"v_holds({mask})" if form == "truth" else mask
         if not self.varies(node):
-            a, b, *_ = *(self.value(arg, "integer") for arg in args), "0"
-            truth = f"({a} {_SIGNS.get(name, '!=')} {b})"
+            left, right, *_ = *(self.value(arg, "integer") for arg in args), "0"
+            truth = f"({left} {_SIGNS.get(name, '!=')} {right})"
             return truth if form == "truth" else f"v_mask_from{truth}"
-        for sign, (a, b) in (
-            (name, args[:1] + args[-1:]),
-            (_MIRRORED.get(name, name), args[-1:] + args[:1]),
-        ):
+        first, last = args[0], args[-1]
+        for sign, a, b in ((name, first, last), (_MIRRORED.get(name, name), last, first)):
             if step_of(a, self.scope.lanes or "") == ONE and not self.varies(b):
                 return f"v_ramp_{sign}({self.lead(a)}, {self.value(b, 'integer')})"
         return self._applied(
@@ -361,4 +359,8 @@ def _is_costly(node: Expr) -> bool:
 
 def _hint(node: Expr) -> str:
     name = getattr(node, "name", "value")
-    return f"{name.rstrip('_')}_value" if isinstance(node, Element) else name.partition("_")[0] + "_value"
+    return (
+        f"{name.rstrip('_')}_value"
+        if isinstance(node, Element)
+        else name.partition("_")[0] + "_value"
+    )

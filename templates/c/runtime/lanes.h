@@ -24,10 +24,6 @@ static inline of_operand of_arithmetic_operand(const of_tensor *t, of_dtype prom
     return (of_operand){t, OF_COMPUTE, t->rank ? promoted : OF_COMPUTE};
 }
 
-OF_INLINE of_vec v_read(const of_real *row, bool dense, int64_t i) {
-    return dense ? v_load(row + i) : v_splat(*row);
-}
-
 #ifdef OF_PORTABLE
 
 #define OF_UNROLLED

@@ -54,7 +54,8 @@ OF_INLINE of_array of_open(const of_tensor *t, int rank, unsigned possible, of_d
 /* Opens a tensor of reals with `dim` moved to the end, or its buffer if it has one. */
 OF_INLINE of_array of_open_along(const of_tensor *t, const of_tensor *buffer, int rank, int dim) {
     of_array a = of_open(buffer ? buffer : t, rank, 1u << OF_COMPUTE, OF_COMPUTE, false);
-    OF_UNROLL_VECTORS for (int d = dim; d < rank; d++) a.strides[d] = d + 1 < rank ? a.strides[d + 1] : 1;
+    OF_UNROLL_VECTORS for (int d = dim; d < rank; d++) a.strides[d] =
+        d + 1 < rank ? a.strides[d + 1] : 1;
     return a;
 }
 

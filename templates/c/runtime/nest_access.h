@@ -118,6 +118,8 @@ OF_INLINE of_vec v_row(const of_array *a, uint64_t offset, uint64_t step, of_act
         if (!OF_IS_FLOAT && of_holds(a, OF_INT32))
             return v_small_real(v_load_i32(of_place(a, offset, OF_INT32), active));
     }
+    if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES && OF_IS_EVERY_OTHER(step))
+        return v_every_other(of_place(a, offset, OF_COMPUTE));
     if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES)
         return v_strided(of_place(a, offset, OF_COMPUTE), (ptrdiff_t)step);
     return v_any_row(a->tensor, a->origin + offset, step, active);
@@ -134,6 +136,8 @@ OF_INLINE void v_put_row(const of_array *a, uint64_t offset, uint64_t step, of_a
         const of_halves halves = v_to_halves(v);
         of_store_lanes(of_place(a, offset, OF_FLOAT16), &halves, 2, active);
 #endif
+    } else if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES && OF_IS_EVERY_OTHER(step)) {
+        v_put_every_other(of_place(a, offset, OF_COMPUTE), v);
     } else if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES) {
         v_put_strided(of_place(a, offset, OF_COMPUTE), (ptrdiff_t)step, v);
     } else {

@@ -176,6 +176,10 @@ OF_INLINE of_vec v_where(of_active active, of_vec changed, of_vec kept) {
     return active == OF_ALL_LANES ? changed : v_select(v_mask(active), changed, kept);
 }
 
+OF_INLINE of_smalls v_small_where(of_active active, of_smalls changed, of_smalls kept) {
+    return active == OF_ALL_LANES ? changed : v_small_select(v_mask(active), changed, kept);
+}
+
 OF_INLINE of_integers v_int_where(of_active active, of_integers changed, of_integers kept) {
     return active == OF_ALL_LANES ? changed : v_int_select(v_mask(active), changed, kept);
 }
@@ -214,6 +218,7 @@ OF_INLINE of_integers v_places_or(of_integers places, int64_t start) {
 
 /* The first of the places whose lanes hold the extreme, or `start` if there was no term. */
 OF_INLINE int64_t of_first_place(of_mask is_extreme, of_integers places, int64_t start) {
-    const int64_t first = of_int_finish_min(v_int_select(is_extreme, places, v_int_splat(OF_NOWHERE)));
+    const int64_t first =
+        of_int_finish_min(v_int_select(is_extreme, places, v_int_splat(OF_NOWHERE)));
     return first == OF_NOWHERE ? start : first;
 }

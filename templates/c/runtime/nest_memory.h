@@ -269,3 +269,29 @@ OF_SLOW_PATH void v_put_strided(of_real *place, ptrdiff_t step, of_vec v) {
     OF_UNROLL_LANES for (int lane = 0; lane < OF_LANES; lane++) place[lane * step] =
         OF_LANE(v, lane);
 }
+
+/* Every other element, as of interleaved pairs. Nothing past the last is read, or between written.
+ */
+#if defined(OF_NEST_AVX512) || defined(OF_NEST_AVX2)
+#define OF_EVEN_LANES (0x5555u & OF_ALL_LANES)
+
+OF_INLINE of_vec v_every_other(const of_real *place) {
+    const of_smalls picks = v_small_order() * 2;
+    const of_smalls low = v_small_picked((of_smalls)v_load(place), picks);
+    const of_smalls high = v_small_picked((of_smalls)v_load(place + OF_LANES - 1), picks + 1);
+    return (of_vec)v_small_select(picks < OF_LANES, low, high);
+}
+
+OF_INLINE void v_put_every_other(of_real *place, of_vec v) {
+    for (int half = 0; half < 2; half++) {
+        const of_smalls picks = (v_small_order() + half * OF_LANES) >> 1;
+        v_store_some(place + half * OF_LANES, OF_EVEN_LANES,
+                     (of_vec)v_small_picked((of_smalls)v, picks));
+    }
+}
+#define OF_IS_EVERY_OTHER(step) (__builtin_constant_p(step) && step == 2)
+#else
+#define OF_IS_EVERY_OTHER(step) false
+#define v_every_other(place) v_strided(place, 2)
+#define v_put_every_other(place, v) v_put_strided(place, 2, v)
+#endif

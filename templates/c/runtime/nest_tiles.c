@@ -9,6 +9,8 @@ enum {
 
 of_tiling of_tiling_of(of_call *call, of_ints sizes, double cost, int64_t multiple, double wanted) {
     of_tiling tiling;
+    if (cost < 0) cost = 0; /* of a loop whose bound is negative */
+    if (wanted < 0) wanted = 0;
     tiling.block = tiling.count = tiling.owners = 1, tiling.cost = cost;
     for (int64_t d = 0; d < sizes.count; d++) {
         tiling.sizes[d] = sizes.items[d];
@@ -62,7 +64,8 @@ const of_tensor *of_tile_buffer(of_call *call, of_tensor *memory, of_dtype dtype
                                 const of_tensor *t, unsigned shared, int dim, int64_t block) {
     if (of_is_dense_along(t, dtype, dim)) return NULL;
     int64_t shape[OF_MAX_RANK], stride = block;
-    for (int d = 0; d < t->rank; d++) shape[d] = d == dim ? block : shared >> d & 1 ? 1 : t->shape[d];
+    for (int d = 0; d < t->rank; d++)
+        shape[d] = d == dim ? block : shared >> d & 1 ? 1 : t->shape[d];
     of_workers_temporary(call, memory, dtype, (of_ints){shape, t->rank});
     for (int d = (int)t->rank - 1; d >= 0 && of_ok(call); d--) {
         memory->strides[d] = d == dim ? 1 : shared >> d & 1 ? 0 : stride;
