@@ -93,7 +93,7 @@ class Exported:
                 array[...] = read(port)
         return [read(port) for port in call["outputs"]]
 
-    def check(self, name, call):
+    def check(self, name, call, registry=EXAMPLES):
         """Against the reference, with the tolerances of `opforge check`."""
         exported = self
 
@@ -104,7 +104,7 @@ class Exported:
                 )
 
         op_name, *words = shlex.split(call)
-        verdict = verify(*read_call(load_catalog(EXAMPLES), op_name, words, 0), Host("vulkan"))
+        verdict = verify(*read_call(load_catalog(registry), op_name, words, 0), Host("vulkan"))
         assert verdict.comparison.ok, verdict.comparison.problem
 
     def resize(self, name, /, **shapes):
@@ -224,6 +224,25 @@ def test_every_kind_of_shader_is_described_and_runs(compiler, device, require_to
     (count,) = [c["value"] for c in checks["aten_masked_select"] if c["kind"] == "nonzeros"]
     assert exported.manifest["calls"]["aten_masked_select"]["outputs"][0]["shape"] == [count]
     assert exported.manifest["requires"]["features"] == ["shaderFloat64", "shaderInt64"]
+
+
+@pytest.mark.slow
+def test_loop_nests_run_from_the_manifest(compiler, device, require_tool, tmp_path):
+    calls = [
+        "embedding_bag 5x4 i32@0,2,4 i32@0,1,3",
+        "add_rms_norm 2x600 2x600 600",
+        "int4_linear 40x64 u8:48x32 48x2",
+        "update_cache_ f16:2x5x3 f16:2x3x3 i32@4,1,4",
+        "linear_recurrence 2x40000 2x40000",
+    ]
+    registry = EXAMPLES.with_name("kernels.yaml")
+    exported = Exported(tmp_path, "--registry", str(registry), calls=calls)
+    assert_consistent(exported, require_tool("spirv-val"))
+    for call, name in exported.names.items():
+        exported.check(name, call, registry)
+    assert exported.manifest["requires"]["features"] == []
+    checks = exported.manifest["calls"]["acme_embedding_bag"]["host_checks"]
+    assert [(c["kind"], c.get("range")) for c in checks] == [("range", [0, 4]), ("rules", None)]
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from vulkan_setup import counting, load_ops, validated_device
 
 import opforge
+from opforge.runner.backends.vulkan.buffers.launchers import nest as launcher
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 REFERENCES = runpy.run_path(str(EXAMPLES / "kernels.py"))
@@ -42,6 +43,16 @@ ENTRIES = {
             "start": "h[j] = 0",
             "do": "h[j] = tanh(x[t, j] + SUM(w[j, k] * h[k] for k in range(H)))\nout[t, j] = h[j]",
         },
+    },
+    "test::log_total": {
+        "args": "x: Float[R, N]",
+        "rules": "out = new([R], x.dtype)",
+        "indexed": "out[r] = log(SUM(exp(x[r, n] - MAX(x[r, k] for k in range(N))) for n in range(N)))",
+    },
+    "test::histogram": {
+        "args": "places: Index[L], size: Nat",
+        "rules": "out = new([size], i32)",
+        "indexed": "out[places[i]] += 1",
     },
     "test::halved": {
         "args": "x: i64[N]",
@@ -139,6 +150,30 @@ def test_a_long_sum_keeps_its_digits(own):
     assert own("total", x) == pytest.approx(x.sum(dtype=float), rel=2e-7)
 
 
+def test_an_inner_reduction_is_made_once(own, device):
+    x = floats(2, 20_000)
+    with counting(device) as counts:
+        got = own("log_total", x)
+    np.testing.assert_allclose(got, np.log(np.exp(x - x.max(1)[:, None]).sum(1)), rtol=1e-6)
+    assert counts["dispatches"] == 4
+
+
+def test_a_program_checks_subscripts_that_the_device_computed(device, tmp_path):
+    (tmp_path / "p.ops").write_text(
+        "def main(weight: f32[5, 3], picks: i64[4], offsets: i64[3]):\n"
+        "    bags = embedding_bag(weight, add.Tensor(picks, picks), add.Tensor(offsets, offsets))\n"
+        "    return neg(add.Tensor(bags, bags))\n"
+    )
+    net = opforge.program(tmp_path / "p.ops", backend="vulkan", registry=EXAMPLES / "kernels.yaml")
+    weight, offsets = floats(5, 3), np.arange(3)
+    want = -2 * np.stack([weight[0] + weight[2], weight[4] + weight[2]])
+    np.testing.assert_allclose(net(weight, np.array([0, 1, 2, 1]), offsets), want, rtol=1e-6)
+    with pytest.raises(opforge.OpError, match=r"p.ops:2.*indices\[j\] is 6, but dim 0 of weight"):
+        net(weight, np.array([0, 1, 3, 1]), offsets)
+    with pytest.raises(opforge.OpError, match="must ascend"):
+        net(weight, np.array([0, 1, 2, 1]), np.array([0, 2, 1]))
+
+
 def test_the_first_extreme_wins_across_parts(own):
     x = np.full((4, 5000), -np.inf, np.float32)
     x[1, [4000, 777]], x[2, [5, 4999, 3000]], x[3, -1] = 2, [9, np.nan, np.nan], 0
@@ -167,6 +202,7 @@ def test_integers_are_32_bits_only_where_that_is_exact(kernels, own, device):
     with device.restricted(int64=False):
         agrees(kernels, "embedding_bag", floats(9, 5), below(9, 12), np.array([0, 0, 5, 12]))
         assert np.array_equal(own("halved", small), small * 3 // 2)
+        assert own("histogram", np.array([2, 0, 2]), 4).tolist() == [1, 0, 2, 0]
         with pytest.raises(opforge.Unsupported, match="shaderInt64"):
             own("halved", large)
 
@@ -178,8 +214,24 @@ def test_tensors_larger_than_a_binding(kernels, device):
             agrees(kernels, "embedding_bag", floats(2000, 5), below(9, 12), np.array([0, 12]))
 
 
+# With these, even small calls take the ways that are meant for large ones.
+EAGER = {
+    "_SHORTEST_PART": 1,
+    "_FEWEST_PARTS": 2,
+    "_FEWEST_RACING": 1,
+    "_LONG_SCATTER": 1,
+    "_LONG_STEP": 4,
+    "_SHORTEST_SIDE": 1,
+    "_LEAST_PRODUCT": 1,
+}
+
+
 @pytest.mark.slow
-def test_random_entries_agree_with_python_loops(device, tmp_path):
-    seeds = range(6)
-    ops = nest_entries.load(tmp_path, seeds)
-    assert sum(nest_entries.compare(ops, seed, "vulkan", calls=2)[0] for seed in seeds) >= 6
+@pytest.mark.parametrize("seed", range(8))
+def test_random_entries_agree_with_python_loops(device, tmp_path, monkeypatch, seed):
+    ops = nest_entries.load(tmp_path, [seed])
+    with device.restricted(loop_iterations=3000):
+        assert sum(nest_entries.compare(ops, seed, "vulkan", calls=2)) == 2
+    for name, value in EAGER.items():
+        monkeypatch.setattr(launcher, name, value)
+    assert sum(nest_entries.compare(ops, seed, "vulkan", calls=2)) == 2

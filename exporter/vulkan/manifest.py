@@ -158,6 +158,13 @@ def _host_checks(recording: Recording) -> Iterator[Json]:
     """What opforge would check of the data, or work out from it, and no shader does."""
     program = recording.program
     for tensor, (kind, value) in recording.shaped_by.items():
+        if kind == "shapes":
+            op = program.steps[value].op.schema.short_name
+            text = (
+                f"By the rules of {op}, in `ops`, {tensor.name} must give the sizes recorded here."
+            )
+            yield {"kind": kind, "tensor": tensor.name, "step": value, "text": text}
+            continue
         must = f"add up to {value}" if kind == "sum" else f"have {value} elements that are not 0"
         text = f"{tensor.name} must {must}: shapes and dispatches follow from that number."
         yield {"kind": kind, "tensor": tensor.name, "value": value, "text": text}

@@ -83,7 +83,9 @@ class Recording:
     contents: dict[Buffer, Array] = field(default_factory=dict)  # that the host must upload
     unchecked: list[int] = field(default_factory=list)  # steps whose rules read a run's data
     # The inputs whose values the commands were made for, and what of them matters.
-    shaped_by: dict[Tensor, tuple[Literal["nonzeros", "sum"], int]] = field(default_factory=dict)
+    shaped_by: dict[Tensor, tuple[Literal["nonzeros", "sum", "shapes"], int]] = field(
+        default_factory=dict
+    )
 
 
 def record(program: Graph, inputs: Sequence[Array], tuned: bool) -> Recording:
@@ -198,10 +200,12 @@ class _Recorder(BufferExecution):
                     f"{step.op.schema.short_name} cannot be exported to Vulkan in a program: its "
                     f"dispatches depend on the values of {tensor.name or tensor}"
                 )
-            array = self._on_host[tensor]
-            self._recording.shaped_by[tensor] = (
-                ("sum", int(array.sum()))
-                if interface_of(step.op).launcher == "repeat_interleave"
-                else ("nonzeros", int(np.count_nonzero(array)))
-            )
+            array, launcher = self._on_host[tensor], interface_of(step.op).launcher
+            shaped_by = self._recording.shaped_by
+            if launcher == "repeat_interleave":
+                shaped_by[tensor] = "sum", int(array.sum())
+            elif step.op.body.routine:
+                shaped_by[tensor] = "nonzeros", int(np.count_nonzero(array))
+            else:  # by rules that may be anything
+                shaped_by[tensor] = "shapes", self._program.steps.index(step)
         return self._on_host[tensor]

@@ -24,6 +24,7 @@ from opforge.runner.catalog import load_catalog
 from ..selection import Example
 
 _ROWS, _WIDTHS = 128, (768, 384, 64)
+_BATCHES = 4
 _MOST_GUESSES = 81
 _GUESSES: dict[Kind, Any] = {Kind.BOOL: False, Kind.INT: 2, Kind.FLOAT: 0.5, Kind.SCALAR: 2}
 
@@ -81,9 +82,16 @@ def _guess(param: Param, widths: Mapping[str, int]) -> object:
             shape += [_ROWS, _WIDTHS[0]][: max(3 - len(pattern), 0)]
         else:
             is_last = len(shape) >= len(pattern) - 1
-            shape.append(widths.get(dim, _WIDTHS[0] if is_last else _ROWS))
+            shape.append(
+                widths.get(dim, _WIDTHS[0] if is_last else _outer(len(shape), len(pattern)))
+            )
     dtype = "float32" if "float32" in param.dtypes else param.dtypes[-1]
     return np.zeros(shape, NUMPY_DTYPES[dtype])
+
+
+def _outer(dim: int, rank: int) -> int:
+    """In four dims or more, those before the rows are batches and heads."""
+    return _BATCHES if rank >= 4 and dim < rank - 2 else _ROWS
 
 
 def _typed(op: OpDef, arguments: Arguments) -> list[Param]:

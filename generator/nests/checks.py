@@ -43,7 +43,7 @@ def checked(
             cause = f"a subscript, range or guard depends on what is written to {root}"
             raise Mistake(f"{cause}; give that value a name, and use the name for both")
     moved = [s for s in validation if isinstance(s, Store) and writes[s.target.name] == 1]
-    rest = [_without_checks(s) for s in mixed if not isinstance(s, Check) and s not in moved]
+    rest = [without_checks(s) for s in mixed if not isinstance(s, Check) and s not in moved]
     return validation, without_dead_stores(rest, arrays)
 
 
@@ -170,7 +170,7 @@ def _sliced(statements: Sequence[Statement], needed: set[str], keeps_checks: boo
     return tuple(reversed(kept))
 
 
-def _without_checks(statement: Statement) -> Statement:
+def without_checks(statement: Statement) -> Statement:
     if isinstance(statement, Sweep):
         return replace(statement, statements=tuple(stores_of([statement])))
     return statement

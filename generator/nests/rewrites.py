@@ -30,6 +30,7 @@ from opforge.core.nest import (
     integer,
     is_inside,
     is_integer,
+    needed_clauses,
     substituted,
     unused_name,
 )
@@ -86,6 +87,52 @@ def as_reduction(store: Store, arrays: Mapping[str, Array], outer: Sequence[Rang
     return Store(target, total, tuple(kept), store.combine)
 
 
+def hoisted(store: Store, new_array: NewArray) -> list[Store]:
+    """The store, after others for the reductions that its loops would make again and again."""
+    ahead: list[Store] = []
+    made: dict[tuple[Expr, tuple[Clause, ...]], Element] = {}
+
+    def visit(node: Reduce, clauses: tuple[Clause, ...]) -> Expr:
+        needed = needed_clauses(clauses, node)
+        loops = [clause for clause in needed if isinstance(clause, Range)]
+        is_repeated = len(loops) < sum(isinstance(clause, Range) for clause in clauses)
+        if not (is_repeated and all(map(is_whole, loops))):
+            return replace(node, value=_with_reductions(node.value, clauses + node.clauses, visit))
+        if (node, needed) not in made:
+            element = _new_element(new_array, f"{store.target.name}_{node.name}", loops, node)
+            made[node, needed] = element
+            ahead.extend(hoisted(Store(element, node, needed), new_array))
+        return made[node, needed]
+
+    last = replace(store, value=_with_reductions(store.value, store.clauses, visit))
+    return [*ahead, last]
+
+
+def _new_element(new_array: NewArray, hint: str, loops: Sequence[Range], node: Reduce) -> Element:
+    name = new_array(hint, shape_of(loops), node.is_integer)
+    return Element(name, tuple(Index(each.index) for each in loops), node.is_integer)
+
+
+def _with_reductions(
+    node: Expr, clauses: tuple[Clause, ...], visit: Callable[[Reduce, tuple[Clause, ...]], Expr]
+) -> Expr:
+    """Visits each outermost reduction, with the clauses under which it is made."""
+    match node:
+        case Reduce():
+            return visit(node, clauses)
+        case Element():
+            subscripts = tuple(_with_reductions(each, clauses, visit) for each in node.subscripts)
+            return replace(node, subscripts=subscripts)
+        case Apply("select" | "and" | "or", (test, *arms)):
+            test = _with_reductions(test, clauses, visit)
+            pairs = zip(arms, [test, Apply("not", (test,))][node.name == "or" :], strict=False)
+            arms = [_with_reductions(arm, (*clauses, guard), visit) for arm, guard in pairs]
+            return replace(node, args=(test, *arms))
+        case Apply():
+            return replace(node, args=tuple(_with_reductions(a, clauses, visit) for a in node.args))
+    return node
+
+
 def claimed(
     store: Store, racing: Sequence[Range], shape: Sequence[Size], new_array: NewArray
 ) -> tuple[Store, Store]:
@@ -114,7 +161,7 @@ def in_parts(store: Store, parts: Uniform, new_array: NewArray) -> tuple[list[St
     """Stores that each reduce a part of an outermost reduction, and the store that joins them."""
     splitter = _Splitter(store, parts, new_array)
     guards = tuple(clause for clause in store.clauses if not isinstance(clause, Range))
-    value = splitter.replaced(store.value, guards)
+    value = _with_reductions(store.value, guards, splitter.replaced)
     return splitter.stores, replace(store, value=value)
 
 
@@ -125,29 +172,18 @@ class _Splitter:
         owners: list[Store | Reduce] = [store, *(n for n in nodes if isinstance(n, Reduce))]
         used = {c.index for each in owners for c in each.clauses if isinstance(c, Range)}
         self._part = Range(unused_name("part", used | {""}), ZERO, parts)
-        self._done: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
+        self._done: dict[tuple[Expr, tuple[Clause, ...]], Expr] = {}
         self.stores: list[Store] = []
 
-    def replaced(self, node: Expr, guards: tuple[Expr, ...]) -> Expr:
-        match node:
-            case Reduce() if any(isinstance(clause, Range) for clause in node.clauses):
-                if (node, guards) not in self._done:
-                    split = self._search if node.name.startswith("arg") else self._total
-                    self._done[node, guards] = split(node, guards)
-                return self._done[node, guards]
-            case Element():
-                subscripts = tuple(self.replaced(each, guards) for each in node.subscripts)
-                return replace(node, subscripts=subscripts)
-            case Apply("select" | "and" | "or", (test, *arms)):
-                test = self.replaced(test, guards)
-                pairs = zip(arms, [test, Apply("not", (test,))][node.name == "or" :], strict=False)
-                arms = [self.replaced(arm, (*guards, guard)) for arm, guard in pairs]
-                return replace(node, args=(test, *arms))
-            case Apply():
-                return replace(node, args=tuple(self.replaced(arg, guards) for arg in node.args))
-        return node
+    def replaced(self, node: Reduce, guards: tuple[Clause, ...]) -> Expr:
+        if not any(isinstance(clause, Range) for clause in node.clauses):
+            return node
+        if (node, guards) not in self._done:
+            split = self._search if node.name.startswith("arg") else self._total
+            self._done[node, guards] = split(node, guards)
+        return self._done[node, guards]
 
-    def _total(self, node: Reduce, guards: tuple[Expr, ...]) -> Expr:
+    def _total(self, node: Reduce, guards: tuple[Clause, ...]) -> Expr:
         """The parts take terms in turn, so that neighbouring invocations read neighbours."""
         at, loop = next((k, c) for k, c in enumerate(node.clauses) if isinstance(c, Range))
         first = integer("add", loop.start, Index(self._part.index))
@@ -159,7 +195,7 @@ class _Splitter:
         partial = self._stored(replace(inner, clauses=clauses), guards, _runs_along_rows(node))
         return Reduce(node.name, (self._part,), partial, node.is_integer)
 
-    def _search(self, node: Reduce, guards: tuple[Expr, ...]) -> Expr:
+    def _search(self, node: Reduce, guards: tuple[Clause, ...]) -> Expr:
         """The parts are stretches, so the first of equals is in the first part that has one."""
         loop, *rest = node.clauses
         assert isinstance(loop, Range)
@@ -180,8 +216,7 @@ class _Splitter:
     def _stored(self, node: Reduce, guards: tuple[Clause, ...], is_part_last: bool) -> Element:
         outer = [each for each in self._store.ranges if each.index in free_under(guards, node)]
         loops = [*outer, self._part] if is_part_last else [self._part, *outer]
-        name = self._new_array(f"{self._store.target.name}_parts", shape_of(loops), node.is_integer)
-        element = Element(name, tuple(Index(each.index) for each in loops), node.is_integer)
+        element = _new_element(self._new_array, f"{self._store.target.name}_parts", loops, node)
         self.stores.append(Store(element, node, (*loops, *guards)))
         return element
 

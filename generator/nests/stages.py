@@ -11,7 +11,7 @@ from opforge.core.expr import Element, Index, Number, Range, Uniform
 from opforge.core.nest import Array, Nest, Statement, Store, Sweep, stores_of, unused_name
 
 from . import rewrites
-from .checks import without_dead_stores
+from .checks import without_checks, without_dead_stores
 from .contractions import Contracted, Contraction, contracted
 from .independence import parallel_loops, shared_loops
 from .passes import Pass
@@ -46,15 +46,18 @@ class Stages:
         # What the host chooses: the parts of a reduction, and the turn of a sweep.
         self.parts = Uniform(unused_name("parts", taken | {""}), True)
         self.turn = Uniform(unused_name("turn", taken | {""}), True)
-        ahead = [_stores_alone(each) for each in nest.validation if stores_of([each])]
+        ahead = [without_checks(each) for each in nest.validation if stores_of([each])]
         needed = without_dead_stores([*ahead, *nest.statements], self.arrays)
-        self.stages = [self._stage(statement) for statement in needed]
+        self.stages = [stage for statement in needed for stage in self._stages(statement)]
 
-    def _stage(self, statement: Statement) -> Stage:
+    def _stages(self, statement: Statement) -> list[Stage]:
         if isinstance(statement, Sweep):
-            return self._sweep(statement)
+            return [self._sweep(statement)]
         assert isinstance(statement, Store)
         store = rewrites.as_reduction(statement, self.arrays)
+        return [self._stage(each) for each in rewrites.hoisted(store, self._temporary)]
+
+    def _stage(self, store: Store) -> Stage:
         stage = Stage(self._pass(store))
         if not store.collides:
             stage = replace(stage, in_parts=self._in_parts(store))
@@ -72,8 +75,8 @@ class Stages:
         stores = [rewrites.as_reduction(s, self.arrays, [sweep.over]) for s in stores_of([sweep])]
         inside = [rewrites.at_turn(store, sweep, index) for store in stores]
         whole = self._added(grid, inside, sweep.over)
-        steps = (self._stage(rewrites.at_turn(store, sweep, self.turn)) for store in stores)
-        return Stage(whole, steps=tuple(steps))
+        outside = [rewrites.at_turn(store, sweep, self.turn) for store in stores]
+        return Stage(whole, steps=tuple(step for store in outside for step in self._stages(store)))
 
     def _in_parts(self, store: Store) -> tuple[Pass, ...]:
         if parallel_loops(store) != store.ranges:
@@ -127,12 +130,6 @@ class Stages:
         )
         self.passes.append(Pass(len(self.passes), tuple(grid), inner, self.arrays, over, is_atomic))
         return self.passes[-1]
-
-
-def _stores_alone(statement: Statement) -> Statement:
-    if isinstance(statement, Sweep):
-        return replace(statement, statements=tuple(stores_of([statement])))
-    return statement
 
 
 def _indices(loops: Sequence[Range]) -> tuple[Index, ...]:

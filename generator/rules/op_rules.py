@@ -12,6 +12,7 @@ from ..registry.signature import read_type
 from ..registry.source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
+from .data_asserts import with_data_asserts_last
 from .defs import DefCalls
 from .expressions import located
 from .lists import Maybe, Stored, Value, unwrapped
@@ -59,7 +60,7 @@ class OpRules(Statements):
     def lower_all(self, rules: Snippet) -> None:
         scope, split = self.scope.within(rules), None
         self.scope = scope
-        body = rules.parse().body
+        body = with_data_asserts_last(rules.parse().body)
         for node in body:
             start, results = len(self.builder.statements), len(self.results)
             if isinstance(node, ast.Return) and node is not body[-1]:

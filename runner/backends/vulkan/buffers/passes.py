@@ -58,8 +58,7 @@ class Passes:
     def _made(self, array: Array, known: Pass) -> DeviceTensor:
         shape, dtype = self.shape(array), "int64" if array.is_integer else self.compute
         if array.tensor is not None:
-            given = self.numbers[array.name]
-            if isinstance(given, Tensor) and given.numel:
+            if (given := self._given(array)) and given.numel:
                 return self._call.view(given, dtype)
             return self.kernels.empty([1], dtype).seen_as(shape, [0] * len(shape))
         if array.home in known.known:
@@ -69,15 +68,19 @@ class Passes:
                 return home
         return self.kernels.empty(shape, dtype)
 
+    def _given(self, array: Array) -> Tensor | None:
+        """None for a temporary, and for an optional tensor that is absent."""
+        return self.numbers[array.name] if array.tensor is not None else None
+
     def _dtype_of(self, array: Array) -> str:
-        given = self.numbers[array.name] if array.tensor is not None else None
-        return given.dtype if isinstance(given, Tensor) and given.number is None else "int64"
+        given = self._given(array)
+        return given.dtype if given and given.number is None else "int64"
 
     def _held_at_first(self, array: Array) -> Bounds | None:
         if array.name not in self._contents:
-            given = self.numbers[array.name] if array.tensor is not None else None
-            is_given = isinstance(given, Tensor) and given.numel
-            self._contents[array.name] = self._bounds_of(given) if given and is_given else None
+            given = self._given(array)
+            is_set = given and given.numel and given.root not in self._call.plan.outputs
+            self._contents[array.name] = self._bounds_of(given) if given and is_set else None
         return self._contents[array.name]
 
     def _bounds_of(self, tensor: Tensor) -> Bounds:

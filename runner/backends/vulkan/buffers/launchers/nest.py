@@ -23,7 +23,8 @@ _MOST_PARTS = 1 << 10
 _SHORTEST_PART = 32  # terms
 _FEWEST_PARTS = 8
 _MOST_PARTIALS = 1 << 22
-_FEWEST_RACING = 256  # turns that are worth two more dispatches
+_FEWEST_RACING = 4
+_LONG_SCATTER = 256  # turns that are worth two more dispatches
 _CLAIMS_A_WRITE = 256  # clearing more than this takes longer than the loop
 _LONG_STEP = 1 << 11  # turns of a sweep's store that are worth a dispatch
 _SHORTEST_SIDE = 16  # of a product that the GEMM takes
@@ -62,7 +63,7 @@ class _Nest:
             for each in stage.in_parts:
                 passes.run(each)
             self._forget(stage.in_parts[:-1])
-        elif stage.claimed and self._pays_to_claim(stage, points):
+        elif stage.claimed and self._pays_to_claim(stage, points, measure.turns):
             claims = stage.claimed[0].arrays[0]
             passes.tensors[claims.name] = passes.kernels.zeros(passes.shape(claims))
             for each in stage.claimed:
@@ -81,12 +82,12 @@ class _Nest:
         dispatches = self._passes.points([stage.whole.over]) * len(stage.steps)
         return points < _BUSY // _COALESCED and turns > _LONG_STEP * dispatches
 
-    def _pays_to_claim(self, stage: Stage, points: int) -> bool:
+    def _pays_to_claim(self, stage: Stage, points: int, turns: int) -> bool:
         passes, (claim, write) = self._passes, stage.claimed
         writes, claims = passes.points(write.grid), math.prod(passes.shape(claim.arrays[0]))
         fits = 4 * claims < passes.kernels.device.limits.binding_range // 2 and writes < 2**31
-        is_long = points < _BUSY and writes >= _FEWEST_RACING * points
-        return fits and is_long and claims <= _CLAIMS_A_WRITE * writes
+        is_long = points < _BUSY and writes >= _FEWEST_RACING * points and turns >= _LONG_SCATTER
+        return fits and is_long and claims <= _CLAIMS_A_WRITE * points * turns
 
     def _pays_to_multiply(self, stage: Stage) -> bool:
         assert stage.contracted is not None
