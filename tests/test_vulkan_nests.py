@@ -44,10 +44,10 @@ ENTRIES = {
             "do": "h[j] = tanh(x[t, j] + SUM(w[j, k] * h[k] for k in range(H)))\nout[t, j] = h[j]",
         },
     },
-    "test::log_total": {
+    "test::shifted_total": {
         "args": "x: Float[R, N]",
         "rules": "out = new([R], x.dtype)",
-        "indexed": "out[r] = log(SUM(exp(x[r, n] - MAX(x[r, k] for k in range(N))) for n in range(N)))",
+        "indexed": "out[r] = SUM(exp(x[r, n] - MAX(x[r, k] for k in range(N))) for n in range(N))",
     },
     "test::histogram": {
         "args": "places: Index[L], size: Nat",
@@ -153,18 +153,18 @@ def test_a_long_sum_keeps_its_digits(own):
 def test_an_inner_reduction_is_made_once(own, device):
     x = floats(2, 20_000)
     with counting(device) as counts:
-        got = own("log_total", x)
-    np.testing.assert_allclose(got, np.log(np.exp(x - x.max(1)[:, None]).sum(1)), rtol=1e-6)
+        got = own("shifted_total", x)
+    np.testing.assert_allclose(got, np.exp(x - x.max(1)[:, None]).sum(1), rtol=1e-6)
     assert counts["dispatches"] == 4
 
 
-def test_a_program_checks_subscripts_that_the_device_computed(device, tmp_path):
+def test_a_program_checks_subscripts_that_the_device_computed(kernels, tmp_path):
     (tmp_path / "p.ops").write_text(
         "def main(weight: f32[5, 3], picks: i64[4], offsets: i64[3]):\n"
         "    bags = embedding_bag(weight, add.Tensor(picks, picks), add.Tensor(offsets, offsets))\n"
         "    return neg(add.Tensor(bags, bags))\n"
     )
-    net = opforge.program(tmp_path / "p.ops", backend="vulkan", registry=EXAMPLES / "kernels.yaml")
+    net = kernels.program(tmp_path / "p.ops", backend="vulkan")
     weight, offsets = floats(5, 3), np.arange(3)
     want = -2 * np.stack([weight[0] + weight[2], weight[4] + weight[2]])
     np.testing.assert_allclose(net(weight, np.array([0, 1, 2, 1]), offsets), want, rtol=1e-6)
