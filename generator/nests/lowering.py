@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from opforge.core.errors import Mistake, did_you_mean
-from opforge.core.expr import Apply, Clause, Element, Expr, Index, Range, expressions_of
+from opforge.core.expr import Clause, Element, Expr, Index, Range, expressions_of
 from opforge.core.nest import (
     ZERO,
     Array,
@@ -21,120 +21,29 @@ from opforge.core.nest import (
     is_fixed,
     substituted,
 )
-from opforge.core.spelling import counted
 
-from ..rules.budget import check_size
 from ..rules.expressions import located
 from ..rules.op_rules import OpRules
 from ..rules.scope import Scope
 from . import ranges, types
 from .definitions import Definition, Findings, ReadAgain, found, is_worth_storing
 from .lines import Block, Line
-from .reader import NestReader, starred_name
-from .stores import Loops, Stores, as_reduction, whole_store, with_distinct_indices
-from .tensors import Size
-
-_NO_RANGE = "nothing says how far {0} runs; put this under 'for {0} in range(...):'"
+from .namespace import NO_RANGE, Namespace, index_names, require_bound
+from .stores import Loops, whole_store, with_distinct_indices
 
 
-class Lowering:
+class Lowering(Namespace):
     """One reading of the lines, given what earlier readings found."""
 
     def __init__(
         self, rules: OpRules, scope: Scope, lines: Sequence[Line], findings: Findings
     ) -> None:
-        self.reader, self._scope = NestReader(rules, lines[0].snippet, self), scope
-        self.reader.scope = scope.within(lines[0].snippet)
-        self.reader.find_indices(lines)
-        self.stores = Stores(self.reader.new_name)
-        self._rules, self._lines, self._findings = rules, lines, findings
-        self._defs: dict[str, Definition] = {}
-        self._ended: dict[str, Definition] = {}
-        self._whole: set[str] = set()
+        super().__init__(rules, scope, lines, findings)
         self._started: set[str] = set()  # the results and temporaries that hold no garbage
-        self._tensors: dict[str, tuple[Array, list[str]]] = {}  # held ones, with their indices
-        self._read: dict[str, Array] = {}
         self._written: dict[str, Array] = {}
         self._entered: dict[Block, Counter[str]] = {}
         self._loops: Loops = ()
         self._states: set[str] = set()
-
-    # What the reader asks
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._defs or name in self._ended
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._defs)
-
-    def whole(self) -> set[str]:
-        return self._whole
-
-    def value_of(self, name: str, subscripts: Sequence[ast.expr] | None, place: ast.expr) -> Expr:
-        if self.reader.is_tensor(name):
-            array = self._read[name] = self.array_of(name, subscripts or (), place)
-            if self._is_result(array):
-                found(self._findings.held, name)
-                if name not in self._defs and not self.stores.sweep:
-                    cause = f"'{name}' is read before it is assigned; a result starts out empty"
-                    raise Mistake(f"{cause}, and a recurrence is written under 'scan'")
-            if name not in self._findings.held:
-                element = self._element(array, name, subscripts or ())
-                is_bool = array.dtypes == ("bool",)
-                return Apply("nonzero", (element,), True) if is_bool else element
-            self._hold(name, array, subscripts or ())
-        definition = self._definition(name)
-        if definition.is_stale:
-            found(self._findings.stored, name)
-        value = self._applied(name, definition, subscripts)
-        check_size(getattr(value, "size", 1), getattr(value, "depth", 0))
-        return Apply("nonzero", (value,), True) if definition.is_truth else value
-
-    def array_of(self, name: str, subscripts: Sequence[ast.expr], place: ast.expr) -> Array:
-        stars = [dim for dim, each in enumerate(subscripts) if starred_name(each)]
-        if len(stars) > 1:
-            raise Mistake("only one subscript may stand for several dims")
-        # An optional tensor stays one, though the reader may know that it is given just here.
-        star, scope = min(stars, default=None), self._scope.within(self.reader.scope.snippet)
-        array = self.reader.tensors.array(name, len(subscripts), star, place, scope)
-        self.stores.arrays[array.name] = array
-        return array
-
-    def _is_result(self, array: Array) -> bool:
-        return any(result.name == array.root for result in self._rules.results)
-
-    def _element(self, array: Array, name: str, subscripts: Sequence[ast.expr]) -> Element:
-        places = tuple(map(self.reader.subscript, subscripts, array.shape))
-        return Element(array.name, places, array.is_integer, (name, *map(ast.unparse, subscripts)))
-
-    def _definition(self, name: str) -> Definition:
-        if name not in self._defs:
-            ended = self._ended[name]
-            if ended.is_plain and any(block.index for block in ended.blocks):
-                raise Mistake(f"'{name}' is set inside a for; give it subscripts to use it outside")
-            self._findings.stored.add(name)
-            found(self._findings.lasting, name)
-        return self._defs[name]
-
-    def _applied(self, name: str, known: Definition, subscripts: Sequence[ast.expr] | None) -> Expr:
-        if known.is_plain:
-            if subscripts is not None:
-                raise Mistake(f"'{name}' was set with no subscripts, so it takes none")
-            return substituted(known.value, {i: self.reader.index(i) for i in known.params})
-        if len(subscripts or ()) != len(known.params):
-            cause = f"{name} has {counted(len(known.params), 'subscript')}"
-            raise Mistake(f"{cause}; write {name}[{', '.join(known.params)}]")
-        if isinstance(known.value, Element) and known.is_stored:
-            array, lead = self.stores.arrays[known.value.name], known.value.subscripts
-            lead = lead[: len(lead) - len(known.params)]
-            own = self._element(
-                replace(array, shape=array.shape[len(lead) :]), name, subscripts or ()
-            )
-            return own if not lead else Element(own.name, lead + own.subscripts, own.is_integer)
-        places = map(self.reader.subscript, subscripts or ())
-        return substituted(known.value, dict(zip(known.params, places, strict=True)))
-
-    # Lines
 
     def run(self, lines: Sequence[Line]) -> None:
         for line in lines:
@@ -236,25 +145,7 @@ class Lowering:
         if not is_whole:
             self.stores.fill(self.array_of(array.root, [ast.Constant(...)], line.target))
         elif not self.stores.covers(store) and line.name not in self._findings.held:
-            self.stores.fill(array, None, _index_names(line.subscripts or ()))
-
-    def _hold(
-        self, name: str, array: Array, subscripts: Sequence[ast.expr], first: Store | None = None
-    ) -> str:
-        """The temporary that stands in for a tensor, so that later lines see it unrounded."""
-        if name not in self._defs:
-            held = self.stores.temporary(f"{name}_held", array.shape, array.is_integer, array.name)
-            names = _index_names(subscripts)
-            element = whole_store(held, None, names).target
-            params = tuple(getattr(each, "name", "") for each in element.subscripts)
-            self._defs[name] = Definition(params, element, False, (), is_stored=True)
-            self._tensors[name] = array, names
-            if not self._is_result(array):
-                self.stores.fill(held, array, names)
-                self.stores.mark_complete(held.name)
-            elif not (first and self.stores.covers(first)):
-                self.stores.fill(held, None, names)
-        return getattr(self._defs[name].value, "name", "")
+            self.stores.fill(array, None, index_names(line.subscripts or ()))
 
     def _set_name(self, line: Line, value: Expr, clauses: tuple[Clause, ...]) -> None:
         name, is_plain = line.name, line.subscripts is None
@@ -286,14 +177,11 @@ class Lowering:
         is_local = is_plain or free_indices(value) - {*params, *self._swept()}
         self._defs[name] = Definition(params, value, is_plain, line.blocks if is_local else ())
 
-    def _swept(self) -> list[str]:
-        return [self.stores.sweep.index] if self.stores.sweep else []
-
     def _params(self, line: Line, value: Expr, clauses: tuple[Clause, ...]) -> tuple[str, ...]:
         free = free_under(clauses, value) - set(self._swept())
         if line.subscripts is None:
             order = [
-                name for each in self._lines[::-1] for name in _index_names(each.subscripts or ())
+                name for each in self._lines[::-1] for name in index_names(each.subscripts or ())
             ]
             free |= self._findings.indices.get(line.name, frozenset())
             return tuple(dict.fromkeys(name for name in [*order, *sorted(free)] if name in free))
@@ -303,7 +191,7 @@ class Lowering:
             cause = f"'{line.name}' is not a result, and has no shape yet"
             first = f"for k in range(SIZE): {line.name}[k] = 0"
             raise Mistake(f"{cause}; first set all of it, as in '{first}'")
-        _require_bound(free - set(params) - free_under(clauses), line)
+        require_bound(free - set(params) - free_under(clauses), line)
         return params
 
     def _stored(
@@ -329,7 +217,7 @@ class Lowering:
                 size = self._extent(index, clauses, [value])
             if size is None:
                 if must:
-                    raise Mistake(_NO_RANGE.format(index))
+                    raise Mistake(NO_RANGE.format(index))
                 return None
             shape.append(size)
         kind = max(types.kind_of(value), self._findings.kinds.get(name, types.TRUTH))
@@ -369,42 +257,6 @@ class Lowering:
         value = _converted(value, self.stores.arrays[target.name])
         self._add(self._store(line, target, value, clauses), line)
 
-    def _store(
-        self, line: Line, target: Element, value: Expr, clauses: tuple[Clause, ...]
-    ) -> Store:
-        """With a loop for each index that no `for` names."""
-        swept = set(self._swept())
-        heading = free_under(clauses) - swept
-        left = [i for each in target.subscripts for i in sorted(free_indices(each))]
-        free = free_under(clauses, target, value) - swept
-        if not line.combine:
-            _require_bound(free - heading - set(left), line)
-        loops = {}
-        for index in dict.fromkeys(name for name in [*left, *sorted(free)] if name in free):
-            sizes = zip(target.subscripts, self.stores.arrays[target.name].shape, strict=True)
-            size = next((size for place, size in sizes if place == Index(index)), None)
-            size = size or self._extent(index, clauses, [*target.subscripts, value], target)
-            if size is None:
-                raise Mistake(_NO_RANGE.format(index))
-            loops[index] = Range(index, ZERO, size)
-        outer = [loop for index, loop in loops.items() if index in heading]
-        inner = [loop for index, loop in loops.items() if index not in heading]
-        store = Store(target, value, (*outer, *clauses, *inner), line.combine)
-        return with_distinct_indices(as_reduction(store), swept)
-
-    def _extent(
-        self, index: str, clauses: Sequence[Clause], nodes: Sequence[Expr], target: Expr = ZERO
-    ) -> Size | None:
-        arrays, shortened = self.stores.arrays, self.reader.tensors.shortened
-        return (
-            ranges.from_reads(index, clauses, nodes, arrays, shortened)
-            or ranges.from_reads(index, (), [target], arrays, shortened)
-            or self.namesake(index)
-        )
-
-    def namesake(self, index: str) -> Size | None:
-        return ranges.from_namesakes(index, self._lines, self.reader, self.array_of)
-
     def _add(self, store: Store, line: Line) -> None:
         self.stores.add(store, self._loops, line.name)
         self._spoil(lambda value: any(e.name == store.target.name for e in elements_in(value)))
@@ -439,19 +291,7 @@ class Lowering:
             raise Mistake("no line writes to a result or to a Mut argument")
 
 
-def _index_names(subscripts: Sequence[ast.expr]) -> list[str]:
-    names = [starred_name(each) or getattr(each, "id", "") for each in subscripts]
-    return [name or f"i_{dim}" for dim, name in enumerate(names)]
-
-
 def _converted(value: Expr, array: Array) -> Expr:
     if array.dtypes == ("bool",) and types.kind_of(value) != types.TRUTH:
         value = types.applied("nonzero", [value])
     return types.as_integer(value) if array.is_integer else types.as_real(value)
-
-
-def _require_bound(stray: frozenset[str], line: Line) -> None:
-    for index in sorted(stray):
-        cause = f"'{index}' is an index on the right, but not on the left"
-        advice = f"reduce over it, as in SUM(... for {index} in range(N)), or write +="
-        raise line.snippet.error(line.value, f"{cause}; {advice}")

@@ -83,13 +83,9 @@ class Stores:
         return are_bare and len(wanted) == len(dims) and wanted == clauses and not store.combine
 
     def add(self, store: Store, loops: Loops, shown: str) -> None:
-        loops_in = (part.clauses for part in parts_of(store.value) if isinstance(part, Reduce))
-        if (
-            max(
-                len(store.target.subscripts), len(store.ranges) + max(map(len, loops_in), default=0)
-            )
-            > MAX_RANK
-        ):
+        inner = (part.clauses for part in parts_of(store.value) if isinstance(part, Reduce))
+        depth = len(store.ranges) + max(map(len, inner), default=0)
+        if max(len(store.target.subscripts), depth) > MAX_RANK:
             raise Mistake(f"a line may have at most {MAX_RANK} indices (a limit)")
         name = store.target.name
         own = [e for e in _elements_read(store) if e.name == name]

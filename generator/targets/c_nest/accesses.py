@@ -19,15 +19,16 @@ from opforge.core.nest import (
     with_elements,
 )
 
+from .choices import Choices
 from .lanes import Access, access_of
 from .scopes import Names, bare
-from .values import PREFIXES, Values
+from .values import PREFIXES
 
 # Far enough for a row to arrive from main memory: short rows are used up sooner.
 _SHORT_ROW, _TURNS_AHEAD = Number(64, True), (Number(32, True), Number(16, True))
 
 
-class Accesses(Values):
+class Accesses(Choices):
     def __init__(self, names: Names, arrays: Mapping[str, Array]) -> None:
         super().__init__(names, arrays)
         self.opened: dict[str, bool] = {}  # each array, and whether lanes run along its last dim

@@ -6,8 +6,7 @@ small, wide, mask   a vector of the low 32 bits of integers, of whole integers, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 
 from opforge.core.dtypes import macro
 from opforge.core.expr import (
@@ -36,7 +35,6 @@ from opforge.core.nest import (
 
 from ...rules.printing import c_number
 from .bounds import bounds_of, is_small, power_of_two
-from .lanes import COSTLY
 from .scopes import Blocks, Names, Scope, bare
 
 TYPES = {
@@ -54,18 +52,7 @@ PREFIXES = {
     "wide": "v_int_",
     "mask": "v_",
 }
-_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _MODULAR = ("add", "sub", "mul", "neg", "bit_and", "bit_or", "bit_xor", "bit_not")
-_ZEROS = {
-    "real": "v_splat(0)",
-    "small": "v_small_splat(0)",
-    "wide": "v_int_splat(0)",
-    "mask": "v_mask_from(false)",
-}
-
-# An arm of a choice: an expression, or a truth that is settled.
-Arm = Expr | bool
 
 
 class Values(Blocks):
@@ -81,6 +68,12 @@ class Values(Blocks):
         raise NotImplementedError
 
     def reduction(self, node: Reduce, form: str) -> str:
+        raise NotImplementedError
+
+    def test(self, node: Apply, form: str) -> str:
+        raise NotImplementedError
+
+    def choice(self, test: Expr, arms: Sequence[Expr], form: str) -> str:
         raise NotImplementedError
 
     def varies(self, node: Expr) -> bool:
@@ -178,12 +171,12 @@ class Values(Blocks):
             return self.reduction(node, form)
         assert isinstance(node, Apply)
         if form in ("truth", "mask"):
-            return self._test(node, form)
+            return self.test(node, form)
         if node.name == "select":
             return self.choice(node.args[0], node.args[1:], form)
-        return self._converted(node, form) or self._applied(node, form)
+        return self._converted(node, form) or self.applied(node, form)
 
-    def _applied(self, node: Apply, form: str) -> str:
+    def applied(self, node: Apply, form: str) -> str:
         args = ", ".join(bare(self.value(arg, form)) for arg in node.args)
         quick = {"floor_div": "of_quotient", "mod": "of_remainder"} if form == "integer" else {}
         return f"{quick.get(node.name, PREFIXES[form] + node.name)}({args})"
@@ -230,15 +223,13 @@ class Values(Blocks):
             case Apply("mod", (a, b)) if power_of_two(b) is not None and isinstance(b, Number):
                 if step_of(a, self.scope.lanes or "") == ONE:
                     return f"v_small_remainders({self.lead(a)}, {b.value})"
-                return self._applied(
-                    Apply("bit_and", (a, Number(b.value - 1, True)), True), "small"
-                )
+                return self.applied(Apply("bit_and", (a, Number(b.value - 1, True)), True), "small")
             case Apply("floor_div", (a, b)) if (shift := power_of_two(b)) and is_small(
                 a, self.arrays
             ):
-                return self._applied(Apply("shift_right", (a, Number(shift, True)), True), "small")
+                return self.applied(Apply("shift_right", (a, Number(shift, True)), True), "small")
             case Apply(name, args) if self._works_on_low_bits(name, args):
-                return self._applied(node, "small")
+                return self.applied(node, "small")
             case Apply(name, args):  # `wide` would come back here for a small result
                 wide = ", ".join(self.value(arg, "wide") for arg in args)
                 return f"v_narrowed(v_int_{name}({wide}))"
@@ -263,98 +254,6 @@ class Values(Blocks):
             return f"OF_LEAD({self.value(node, 'integer')})"
         assert isinstance(node, Apply)
         return f"of_integer_{node.name}({', '.join(map(self.lead, node.args))})"
-
-    def _test(self, node: Apply, form: str) -> str:
-        name, args = node.name, node.args
-        if name == "not":
-            return f"!{self.value(args[0], form)}" if form == "truth" else self._applied(node, form)
-        if name in ("and", "or") and not self._is_plain(args[1]):
-            return self.choice(
-                args[0], (args[1], False) if name == "and" else (True, args[1]), form
-            )
-        if name in ("and", "or"):
-            sign = {"and": " && ", "or": " || "}[name]
-            sides = (self.value(arg, form) for arg in args)
-            return f"({sign.join(sides)})" if form == "truth" else self._applied(node, form)
-        if not node.is_integer:
-            mask = self._applied(node, "real")
-            return f"v_holds({mask})" if form == "truth" else mask
-        if not self.varies(node):
-            left, right, *_ = *(self.value(arg, "integer") for arg in args), "0"
-            truth = f"({left} {_SIGNS.get(name, '!=')} {right})"
-            return truth if form == "truth" else f"v_mask_from{truth}"
-        first, last = args[0], args[-1]
-        for sign, a, b in ((name, first, last), (_MIRRORED.get(name, name), last, first)):
-            if step_of(a, self.scope.lanes or "") == ONE and not self.varies(b):
-                return f"v_ramp_{sign}({self.lead(a)}, {self.value(b, 'integer')})"
-        return self._applied(
-            node, "small" if all(is_small(a, self.arrays) for a in args) else "wide"
-        )
-
-    def _is_plain(self, arm: Arm) -> bool:
-        """Whether it may as well be evaluated where it is not chosen."""
-        return isinstance(arm, bool) or (
-            self.is_harmless(arm) and not _has(arm, lambda p: isinstance(p, Reduce))
-        )
-
-    def choice(self, test: Expr, arms: Sequence[Arm], form: str) -> str:
-        def text_of(arm: Arm) -> str:
-            if isinstance(arm, bool):
-                return str(arm).lower() if form == "truth" else f"v_mask_from({str(arm).lower()})"
-            return self.value(arm, form)
-
-        is_on_reals = (
-            isinstance(test, Apply)
-            and not test.is_integer
-            and test.name not in ("not", "and", "or")
-        )
-        are_plain = all(map(self._is_plain, arms))
-        if self.varies(test) or (is_on_reals and are_plain and form == "real"):
-            return self._by_lanes(test, arms, form, text_of)
-        condition = self.value(test, "truth")
-        if are_plain and not any(
-            not isinstance(arm, bool) and _has(arm, _is_costly) for arm in arms
-        ):
-            return f"({condition} ? {text_of(arms[0])} : {text_of(arms[1])})"
-        varies = any(not isinstance(arm, bool) and self.varies(arm) for arm in arms)
-        result = self.variable("chosen", form, _ZEROS.get(form, "0"), varies)
-        with self.when(condition):
-            self.assign(result, text_of(arms[0]))
-        with self.otherwise():
-            self.assign(result, text_of(arms[1]))
-        return result
-
-    def _by_lanes(
-        self, test: Expr, arms: Sequence[Arm], form: str, text_of: Callable[[Arm], str]
-    ) -> str:
-        mask, texts = self.value(test, "mask"), []
-        if not all(map(self._is_plain, arms)):
-            mask = self.let("taken", "mask", mask, True)
-        for arm, taken in zip(arms, (mask, f"v_not({mask})"), strict=True):
-            if self._is_plain(arm):
-                texts.append(text_of(arm))
-                continue
-            texts.append(self.variable("arm", form, _ZEROS[form], True))
-            with self.masked(taken):
-                self.assign(texts[-1], text_of(arm))
-        function = "v_blend" if form == "mask" else f"{PREFIXES[form]}select"
-        return f"{function}({mask}, {texts[0]}, {texts[1]})"
-
-    def masked(self, mask: str) -> AbstractContextManager[None]:
-        """A block for those lanes alone, which is skipped if there are none."""
-        scope = self.child(is_guard=True)
-        scope.active = self.let("on", "of_active", f"{self.scope.active} & v_active({mask})", True)
-        return self.block(
-            f"if (of_any_lane({scope.active.removesuffix('[u]')}, vectors)) {{", scope
-        )
-
-
-def _has(node: Expr, is_wanted: Callable[[Expr], bool]) -> bool:
-    return any(map(is_wanted, parts_of(node)))
-
-
-def _is_costly(node: Expr) -> bool:
-    return isinstance(node, Apply) and node.name in COSTLY and not node.is_integer
 
 
 def _hint(node: Expr) -> str:
