@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum
 
@@ -14,6 +15,11 @@ HAS_NO_BODY = "its entry has no body, such as 'map'; `check --impl` tests a kern
 NESTS = ("indexed", "scan")  # the families whose bodies are loop nests
 # In the order of their numbers in PyTorch.
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+
+
+def names_function(sample: str) -> bool:
+    """Whether a `sample` is "file.py:function", and not a series of assignments."""
+    return re.fullmatch(r"[^=\n]+\.py:\w+", sample) is not None
 
 
 class Kind(StrEnum):
@@ -86,7 +92,7 @@ class Schema:
     writes_values: bool = True  # false when the results' contents are undefined
     shapes_read_data: bool = False  # the plan, such as a result's shape, may depend on values
     reference: str | None = None  # "file.py:function", relative to the registry
-    sample: str | None = None  # hints for drawing calls, or "python"
+    sample: str | None = None  # hints for drawing calls, "file.py:function", or "python"
     template: str | None = None  # of the registry's own routine, relative to the registry
     rules: str = ""  # as written
     entry: str = ""  # the registry's text, with what any alias stands for

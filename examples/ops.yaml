@@ -29,7 +29,6 @@ ops:
       c, s = reshape(cos, [T, 1, H]), reshape(sin, [T, 1, H])
       other, is_second = flip(halves, [-2]), positions([2, 1])
     map: turned = halves * c + other * (s if is_second else -s)
-    sample: x = tensor(shape()[:2] + [cos.shape[0], 2 * cos.shape[1]])
     reference: references.py:rotary
 
   acme::capped_attention:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.paths import REGISTRY
-from opforge.core.schema import NO_BODY, Kind, Schema
+from opforge.core.schema import NO_BODY, Kind, Schema, names_function
 
 from .compose.body import read_composition
 from .compose.callees import Callees
@@ -185,8 +185,9 @@ def _reference(entry: Entry) -> str | None:
 
 def _sample(entry: Entry) -> str | None:
     snippet = entry.fields.get("sample")
-    if snippet and snippet.text != "python":
+    if snippet and snippet.text != "python" and not names_function(snippet.text):
         for node in snippet.parse().body:
             if not isinstance(node, ast.Assign):
-                raise snippet.error(node, "a sample is a series of 'name = expression'")
+                cause = "a sample is a series of 'name = expression', or 'file.py:function'"
+                raise snippet.error(node, cause)
     return snippet.text if snippet else None

@@ -9,12 +9,12 @@ from typing import Any, assert_never
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from opforge.core.binding import Arguments, bind
 from opforge.core.op import OpDef
-from opforge.core.schema import REQUIRED, Kind, Param
+from opforge.core.schema import REQUIRED, Kind, Param, names_function
 
-from ..tensors import extent, is_among
+from ..tensors import extent, is_among, tensors_in
 from .contents import (
     ROUND_FLOATS,
     ROUND_INTEGERS,
@@ -23,10 +23,12 @@ from .contents import (
     random_array,
     rounding_ties,
 )
-from .hints import HintError, Interpreter, Names, Retry, hint_of
+from .hints import HintError, Interpreter, Names, Retry, hint_of, is_solved
 from .layouts import in_order
 from .recipe import Scale
 from .rng import THREADED_ELEMENTS, Rng
+from .sample_function import sampled
+from .sizes import solve_sizes
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS
 _MOST_TUNED_ELEMENTS = 1 << 20
@@ -38,7 +40,7 @@ _INTEGER_EDGES = (127, 128, -129, 255, 256, 2**31 - 1, 2**31, -(2**63), 2**63 - 
 class CallBuilder:
     def __init__(self, op: OpDef, rng: Rng, data: np.random.Generator | None) -> None:
         """Elements come from `data`, so that a builder without it has the same shapes, in zeros."""
-        self._schema = op.schema
+        self._op, self._schema = op, op.schema
         self._hint = hint_of(op)
         self._params = {param.name: param for param in op.schema.params}
         self._rng = rng
@@ -59,6 +61,7 @@ class CallBuilder:
             "shuffled": rng.shuffled,
             "partition": rng.partition,
             "tensor": self._tensor,
+            "from_list": self._from_list,
             "ints": self._ints,
             "uniform": self._uniform,
             "ties": self._ties,
@@ -72,9 +75,20 @@ class CallBuilder:
         return self._rng.shape()
 
     def arguments(self) -> Arguments:
-        self._interpreter.run(self._hint)
+        if names_function(self._hint):
+            for name, value in sampled(self._op, self._rng.numpy).items():
+                self.ranged += tensors_in(value)
+                self.assign(name, value)
+        else:
+            self._interpreter.run(self._hint)
         values = {param.name: self.read(param.name) for param in self._schema.params}
-        return bind(self._schema, (), values)
+        arguments = bind(self._schema, (), values)
+        if is_solved(self._op) and not self._hint:
+            for name, new in solve_sizes(self._op, arguments, self._rng).items():
+                old = arguments[name]
+                is_tensor = isinstance(old, np.ndarray)
+                arguments[name] = self._tensor(new, DTYPE_NAMES[old.dtype]) if is_tensor else new
+        return arguments
 
     # What the interpreter sees
 
@@ -118,6 +132,17 @@ class CallBuilder:
         if self._data is None:
             return np.zeros(shape, NUMPY_DTYPES[dtype])
         return random_array(self._data, shape, dtype)
+
+    def _from_list(self, items: list[Any], dtype: str | None = None) -> Array:
+        values = np.array(items)
+        if values.dtype.kind not in "biuf":
+            raise HintError(f"from_list needs a list of numbers, or of such lists, not {items!r}")
+        is_real = values.dtype.kind == "f" and values.size > 0
+        suitable = dtypes.FLOATS if is_real else ("int32", "int64")
+        tensor = self._tensor(list(values.shape), dtype or self._target_dtype(suitable))
+        tensor[...] = values
+        self.ranged.append(tensor)
+        return tensor
 
     def _ints(self, shape: Sequence[int], low: int, high: int, dtype: str | None = None) -> Array:
         tensor = self._tensor(shape, dtype or self._target_dtype(("int32", "int64")))
@@ -281,6 +306,8 @@ class CallBuilder:
         if param.is_seed:
             return rng.pick(0, -1, rng.between(0, 99), rng.between(-(2**63), 2**63 - 2))
         if param.minimum is not None:
+            if self._op.body.nest and not self._plain and rng.happens(0.4):  # it may be a size
+                return max(param.minimum, rng.size())
             return param.minimum + rng.pick(0, 0, 0, 1, 1, 2, 4)
         if self._plain:
             return rng.between(0, 4)

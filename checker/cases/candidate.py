@@ -12,16 +12,19 @@ import numpy as np
 from opforge.core.arrays import Array
 from opforge.core.binding import Arguments
 from opforge.core.checks import Plan
-from opforge.core.errors import OpError
+from opforge.core.errors import OpError, Unsupported
 from opforge.core.op import OpDef, tensor_of
 from opforge.core.refusals import NoData
 from opforge.core.tensor import Tensor
 
+from ..nest_work import NestWork
 from ..tensors import extent, map_arguments, tensors_in
 from .call_builder import MOST_ELEMENTS
 from .hints import Retry
+from .index_roles import roles_of
 
 _MOST_STEPS = 5 * MOST_ELEMENTS
+_STEPS_OF_A_NEST = 4  # so many are about as costly as one of the others
 
 
 @dataclass(frozen=True)
@@ -33,24 +36,46 @@ class Candidate:
 
 
 def results_from_shapes(op: OpDef, arguments: Arguments) -> list[Tensor] | None:
-    """None if the rules read data."""
+    """None if the rules read data, or a loop or a subscript depends on it."""
 
     def without_data(array: Array) -> Tensor:
         tensor = tensor_of("", array)
         tensor.data = None
         return tensor
 
+    if has_long_loops(op, arguments):
+        raise Retry(f"the call takes over {_MOST_STEPS} steps")
     try:
         plan = op.plan(map_arguments(without_data, arguments))
     except OpError as error:
         if isinstance(error.__context__, NoData):
             return None
         raise
-    return _if_affordable(op, arguments, plan)
+    results = _if_affordable(op, arguments, plan)
+    return None if op.body.nest and (plan.left_out_rules or roles_of(op)) else results
 
 
 def planned_results(op: OpDef, arguments: Arguments) -> list[Tensor]:
     return _if_affordable(op, arguments, op.plan(arguments))
+
+
+def has_long_loops(op: OpDef, arguments: Arguments) -> bool:
+    """Whatever the data. Even checking such a call's subscripts could take hours."""
+    if not op.body.nest:
+        return False
+    try:
+        plan = op.run_rules(Plan(False, checks_subscripts=False), op.described(arguments))
+    except (OpError, Unsupported):
+        return False
+    return bool(plan.operands) and _steps(op, arguments, plan) > _MOST_STEPS
+
+
+def is_affordable(op: OpDef, arguments: Arguments, plan: Plan) -> bool:
+    try:
+        _if_affordable(op, arguments, plan)
+    except Retry:
+        return False
+    return True
 
 
 def _if_affordable(op: OpDef, arguments: Arguments, plan: Plan) -> list[Tensor]:
@@ -61,9 +86,11 @@ def _if_affordable(op: OpDef, arguments: Arguments, plan: Plan) -> list[Tensor]:
     return plan.outputs
 
 
-def _steps(op: OpDef, arguments: Arguments, plan: Plan) -> int:
+def _steps(op: OpDef, arguments: Arguments, plan: Plan) -> float:
     """Work that no argument or result shows: over an expanded view, or a slice for each index."""
-    steps = [x.numel for x in plan.operands.values() if isinstance(x, Tensor)]
+    steps: list[float] = [x.numel for x in plan.operands.values() if isinstance(x, Tensor)]
+    if op.body.nest and plan.operands:
+        steps.append(NestWork(op.body.nest, plan).steps / _STEPS_OF_A_NEST)
     for param in op.schema.params:
         indices = arguments[param.name] if param.holes else []
         count = max((x.size for x in tensors_in(indices) if x.itemsize > 1), default=0)

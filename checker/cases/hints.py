@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import math
 import operator
 import textwrap
@@ -17,6 +18,8 @@ from opforge.core import dtypes
 from opforge.core.arrays import DTYPE_NAMES
 from opforge.core.errors import did_you_mean
 from opforge.core.op import OpDef
+from opforge.core.paths import REGISTRY
+from opforge.core.schema import names_function
 from opforge.runner.references.hints import HINTS
 
 Names = Mapping[str, Any]
@@ -54,6 +57,8 @@ _TENSOR_FIELDS: dict[str, Callable[[Any], Any]] = {
 _BUILTINS: dict[str, Any] = {
     **dtypes.NAMES_IN_RULES,
     **{function.__name__: function for function in (len, min, max, sum, abs, all, any)},
+    "sorted": sorted,
+    "accumulate": lambda items: list(itertools.accumulate(items)),
     "inf": math.inf,
     "pi": math.pi,
     "prod": math.prod,
@@ -95,6 +100,14 @@ def hint_of(op: OpDef) -> str:
     return op.schema.sample or HINTS.get(op.schema.name, "")
 
 
+def is_solved(op: OpDef) -> bool:
+    """Whether solvers help to make its calls. ATen's ops have hints instead, unless they need none
+    or are loop nests."""
+    if op.registry == REGISTRY and op.schema.name.startswith("aten::") and not op.body.nest:
+        return False
+    return op.schema.name not in HINTS and hint_of(op) != "python"
+
+
 def entry_with_hint(op: OpDef) -> str:
     """The op's entry, such that a copy under another name generates valid calls too."""
     if op.schema.sample or hint_of(op) in ("", "python"):
@@ -117,6 +130,8 @@ def _definitions(source: str) -> dict[str, ast.FunctionDef]:
 
 def tuned_choices(source: str) -> int:
     """The most that any `tuned` of the hint has, beside its first."""
+    if names_function(source):
+        return 0
     nodes = (node for statement in _parse(source) for node in ast.walk(statement))
     calls = (node for node in nodes if isinstance(node, ast.Call))
     return max((len(c.args) - 1 for c in calls if ast.unparse(c.func) == "tuned"), default=0)

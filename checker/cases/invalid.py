@@ -19,6 +19,7 @@ from opforge.runner.backends import get_backend
 
 from ..guards import fresh_arguments
 from ..tensors import extent, tensors_in
+from .candidate import has_long_loops, is_affordable
 from .changes import Way, stretched, ways_to_change
 from .coverage import rules_of
 from .disputes import domain_of, has_vast_dim, objection
@@ -73,7 +74,7 @@ def generate_invalid(
     if turn % 2 == 0 and turn // 2 < len(rules):
         rule = rules[turn // 2]
         likely = ways_to_change(op, vast=True, among=re.findall(r"\w+", rule.text))
-        for arguments in _changed_at_random(rng, ways + likely * 3, valid_call):
+        for arguments in _changed_at_random(op, rng, ways + likely * 3, valid_call):
             call = _refused(op, arguments)
             if call and rule.gave(call.refusal):
                 return call
@@ -87,23 +88,26 @@ def generate_invalid(
 
 
 def _changed_at_random(
-    rng: Rng, ways: list[Way], valid_call: Callable[[int], Arguments]
+    op: OpDef, rng: Rng, ways: list[Way], valid_call: Callable[[int], Arguments]
 ) -> Iterator[Arguments]:
     """One change at first, and then up to three: some rules lie behind others."""
     for attempt in range(_TRIES_PER_RULE):
         arguments = valid_call(attempt // 10)
         for _ in range(1 if attempt < _SINGLE_CHANGES else rng.pick(1, 2, 2, 3)):
-            if _is_small(arguments):
+            if _is_small(op, arguments):
                 arguments = rng.pick(*ways)(rng, arguments)
         yield arguments
 
 
-def _is_small(arguments: Arguments) -> bool:
-    return all(extent(tensor.shape) <= _MOST_RESULT_ELEMENTS for tensor in tensors_in(arguments))
+def _is_small(op: OpDef, arguments: Arguments) -> bool:
+    fits = all(extent(tensor.shape) <= _MOST_RESULT_ELEMENTS for tensor in tensors_in(arguments))
+    return fits and not (op.body.nest and _binds(op, arguments) and has_long_loops(op, arguments))
 
 
 def _refused(op: OpDef, arguments: Arguments) -> InvalidCall | None:
     if not _binds(op, arguments) or _is_plainly_valid(op, arguments):
+        return None
+    if has_long_loops(op, arguments):
         return None
     try:
         op.plan(arguments)
@@ -161,13 +165,14 @@ def generate_borderline(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) 
         if not ways or (first and (len(ways) == 1 or copies > _MOST_BORDERLINE_COPIES)):
             break
         arguments = ways[attempt % len(ways)](rng, valid)
-        if not _binds(op, arguments):
+        if not _binds(op, arguments) or has_long_loops(op, arguments):
             continue
         with contextlib.suppress(OpError):
             plan = op.plan(arguments)
             results, copies = plan.outputs, copies + len(plan.copies)
             size = sum(extent(result.shape) for result in results)
-            if size > _MOST_BORDERLINE_ELEMENTS:
+            is_long = op.body.nest and not is_affordable(op, arguments, plan)
+            if size > _MOST_BORDERLINE_ELEMENTS or is_long:
                 continue
             if _confounds_reference(op, arguments, [tuple(result.shape) for result in results]):
                 return arguments

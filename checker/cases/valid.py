@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -22,7 +23,8 @@ from .call_builder import CallBuilder
 from .candidate import Candidate, planned_results, results_from_shapes
 from .contents import integers_with_ends
 from .edge_cases import with_edge_cases, without_zeros
-from .hints import HintError, Retry, hint_of
+from .hints import HintError, Retry, hint_of, is_solved
+from .indices import solve_indices
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import THREADED_ELEMENTS, Rng
 
@@ -35,6 +37,10 @@ _ATTEMPTS_AT_DTYPE = 70  # the dtype and the scale
 _PATIENCE_FOR_LINES = 2
 _CANDIDATES = 25  # valid calls among which to look for one of the scale asked for
 _MOST_PLAIN_ELEMENTS = 2000
+_WAYS_TO_SAMPLE = (
+    "give it a `sample` hint: assignments such as `offsets = from_list([0, 2, 5])`, or "
+    "`sample: file.py:function`, which takes a NumPy generator and returns arguments by name"
+)
 
 _accepted_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary()
 
@@ -120,7 +126,7 @@ def generate_by(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Argum
         if seen[-1][0] == 0:
             break
     if not seen:
-        advice = "check its `sample` hint" if hint_of(op) else "give it a `sample` hint"
+        advice = "check its `sample` hint" if hint_of(op) else _WAYS_TO_SAMPLE
         raise BadInput(
             f"{op.schema.name}: none of {_ATTEMPTS} generated calls was valid, so {advice}. "
             f"The last was refused with: {refusals[-1]}"
@@ -208,6 +214,11 @@ def _attempt(op: OpDef, rng: Rng, data: np.random.Generator) -> Candidate:
     arguments, ranged = builder.arguments(), builder.ranged
     if (results := results_from_shapes(op, arguments)) is not None:
         return Candidate(arguments, results, ranged, reads_data=False)
+    if is_solved(op):
+        unset = [name for name, value in arguments.items() if not is_among(value, ranged)]
+        ranged += solve_indices(op, arguments, unset, Rng(data, rng.recipe))
+        with contextlib.suppress(OpError):  # lists of tensors are still to be fitted
+            return Candidate(arguments, planned_results(op, arguments), ranged)
     free = [
         name
         for name, value in arguments.items()

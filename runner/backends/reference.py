@@ -124,7 +124,7 @@ def stated_error_scales(op: OpDef, arguments: Arguments) -> list[Array | None] |
 def _function(op: OpDef) -> Callable[..., Any]:
     if op.schema.reference is not None:
         if op not in _users_functions:
-            _users_functions[op] = _load_function(op, op.schema.reference)
+            _users_functions[op] = load_function(op, "reference", op.schema.reference)
         return _users_functions[op]
     if built_in := references.find(op.schema.name):
         return built_in.function
@@ -133,8 +133,9 @@ def _function(op: OpDef) -> Callable[..., Any]:
     )
 
 
-def _load_function(op: OpDef, reference: str) -> Callable[..., Any]:
-    file, _, name = reference.rpartition(":")
+def load_function(op: OpDef, key: str, spelling: str) -> Callable[..., Any]:
+    """The function that a key of the op's entry names as "file.py:function"."""
+    file, _, name = spelling.rpartition(":")
     path = op.registry.parent / file
     try:
         module = run_file(path)
@@ -143,11 +144,11 @@ def _load_function(op: OpDef, reference: str) -> Callable[..., Any]:
         if isinstance(error, OSError) and not path.is_file():
             advice = did_you_mean(file, (each.name for each in op.registry.parent.glob("*.py")))
             cause = f"{error.strerror}{advice or '; its path starts at the registry'}"
-        raise op.mistake("reference", f"cannot load its reference {path}: {cause}") from error
+        raise op.mistake(key, f"cannot load its {key} {path}: {cause}") from error
     function: Callable[..., Any] | None = getattr(module, name, None)
     if not callable(function):
         hint = did_you_mean(name, vars(module)) or f"; add `def {name}(...)` there"
-        raise op.mistake("reference", f"{path} has no function '{name}'{hint}", 1, len(file) + 1)
+        raise op.mistake(key, f"{path} has no function '{name}'{hint}", 1, len(file) + 1)
     return function
 
 
