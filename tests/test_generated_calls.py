@@ -404,6 +404,7 @@ def test_a_wrong_hint_names_the_op(own_op, hint, cause):
 
 
 def test_rules_that_no_draw_meets_ask_for_a_hint(own_op):
-    op = own_op("x: Float", 'assert x.shape == [1234, 1], "{x=} is not 1234x1"')
-    with pytest.raises(BadInput, match=r"give it a `sample` hint.*is not 1234x1"):
+    op = own_op("x: Float", 'assert x.numel < 0, "{x=} is too large"')
+    advice = r"give it a `sample` hint.*from_list.*file.py:function.*is too large"
+    with pytest.raises(BadInput, match=advice):
         generate_valid(op, rng(0))
