@@ -54,6 +54,14 @@ ENTRIES = {
         "rules": "out = new([size], i32)",
         "indexed": "out[places[i]] += 1",
     },
+    "test::made_up": {
+        "args": "x: Float[R, N], shift: Float[N] | None, limit: int, key: int",
+        "rules": "out = new([R, N], f32)\n"
+        "back, place = flip(x, [1]), positions([R, N])\n"
+        "early, random = at_most([R, N], [N, 1], limit), noise([R, N], key, 0)",
+        "indexed": "out[r, n] = default(shift[n], 0) + (back[r, n] + place[r, N - 1 - n] "
+        "if early[r, n] else random[r, n])",
+    },
     "test::halved": {
         "args": "x: i64[N]",
         "rules": "out = new([N], i64)",
@@ -74,8 +82,12 @@ def kernels(device):
 
 
 @pytest.fixture(scope="module")
-def own(device, tmp_path_factory):
-    ops = load_ops(tmp_path_factory.mktemp("nests"), ENTRIES)
+def ops(device, tmp_path_factory):
+    return load_ops(tmp_path_factory.mktemp("nests"), ENTRIES)
+
+
+@pytest.fixture(scope="module")
+def own(ops):
     return lambda name, *args: ops.call(f"test::{name}", *args, backend="vulkan")
 
 
@@ -205,6 +217,14 @@ def test_integers_are_32_bits_only_where_that_is_exact(kernels, own, device):
         assert own("histogram", np.array([2, 0, 2]), 4).tolist() == [1, 0, 2, 0]
         with pytest.raises(opforge.Unsupported, match="shaderInt64"):
             own("halved", large)
+
+
+@pytest.mark.parametrize("shift", [None, floats(50)])
+def test_views_and_tensors_that_hold_nothing(ops, own, device, shift):
+    args = floats(60, 50, dtype=np.float16), shift, 1700, 7
+    with device.restricted(binding_range=4096):
+        got = own("made_up", *args)
+    np.testing.assert_allclose(got, ops.call("test::made_up", *args, backend="portable"), 1e-6)
 
 
 def test_tensors_larger_than_a_binding(kernels, device):

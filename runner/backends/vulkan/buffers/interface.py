@@ -57,7 +57,7 @@ class ShaderInterface:
     def stages(self) -> Stages | None:
         from opforge.generator.nests.stages import Stages  # which most calls never need
 
-        return self._nest and Stages(self._nest)
+        return Stages(self._nest) if self._nest else None
 
     def uniform_rows(self, plan: Plan) -> list[Row]:
         bits = (bits_of(plan.operands[n], *self.conversions(plan, n)) for n in self.uniforms)

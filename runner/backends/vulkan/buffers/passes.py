@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from opforge.core.errors import Unsupported
 from opforge.core.expr import Element, Flag, Range, Uniform
 from opforge.core.integer_bounds import Bounds, of_dtypes
 from opforge.core.nest import Array
-from opforge.core.tensor import Tensor
+from opforge.core.tensor import Tensor, reach
 from opforge.generator.nests.passes import Pass
 
 from ..host.errors import past_limit
@@ -61,7 +62,7 @@ class Passes:
             if (given := self._given(array)) and given.numel:
                 return self._call.view(given, dtype)
             return self.kernels.empty([1], dtype).seen_as(shape, [0] * len(shape))
-        if array.home in known.known:
+        if array.home and array.home in known.known:
             home = self.tensor(known.known[array.home], known)
             is_alike = (home.dtype, list(home.shape)) == (dtype, shape) and home.is_row_major
             if is_alike and home.buffer is not None:
@@ -89,7 +90,7 @@ class Passes:
         if tensor.number is not None:
             return int(tensor.number), int(tensor.number)
         if tensor.is_positions:
-            return (0, 1) if tensor.made_from else (0, self._call.view(tensor).span + root.numel)
+            return (0, 1) if tensor.made_from else (0, reach(tensor.shape, tensor.strides))
         may_look = execution.has_data and not self.kernels.device.features.int64
         if not (may_look and tensor.dtype == root.dtype):
             return of_dtypes([tensor.dtype])
@@ -145,7 +146,7 @@ class Passes:
         defines = {"OF_PASS": each.number, **kind_defines([self.compute, *reals])}
         defines |= {"OF_WIDE_INTEGERS": 1} if is_wide else {}
         defines |= {"OF_RESUMES": 1} if resumes else {}
-        return self.kernels.suited(self._call.shader(**defines), is_short=True)
+        return self.kernels.suited(replace(self._call.shader(), defines=defines), is_short=True)
 
     def _run_box(self, each: Pass, shader: Shader, box: Box, turns: int, rounds: int) -> None:
         ranges = [

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from opforge.core.estimates import interval
 from opforge.core.expr import Element, Uniform
 from opforge.core.integer_bounds import Bounds
+from opforge.core.nest import is_integer
 from opforge.generator.nests.passes import Pass
 from opforge.generator.nests.stages import Product, Stage, Stages
 from opforge.runner.backends.vulkan.host import GLSL
@@ -58,7 +59,7 @@ class _Nest:
             for product in stage.products:
                 self._multiply(product)
             passes.run(stage.epilogue)
-        elif stage.in_parts and (parts := _parts(points, measure.turns // whole.loops)):
+        elif stage.in_parts and (parts := self._parts(whole, points, measure.turns)):
             passes.numbers[self._stages.parts.name] = parts
             for each in stage.in_parts:
                 passes.run(each)
@@ -76,6 +77,17 @@ class _Nest:
         for each in makers:
             self._passes.tensors.pop(each.arrays[0].name, None)
 
+    def _parts(self, whole: Pass, points: int, turns: int) -> int:
+        """How many invocations share each reduction, or 0 if it is not to be shared."""
+        extremes = (each for each in whole.reductions if each.name not in ("sum", "prod"))
+        if not self._passes.kernels.device.features.int64 and any(
+            is_integer(each.value) for each in extremes
+        ):
+            return 0  # a part with no terms would give an end of int64
+        wanted, terms = max(_BUSY // points, _COALESCED), turns // whole.loops
+        parts = min(wanted, terms // _SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS // points)
+        return 1 << parts.bit_length() - 1 if parts >= _FEWEST_PARTS else 0
+
     def _pays_to_step(self, stage: Stage, points: int, turns: int) -> bool:
         """When the loops that the stores share are too few, and what is left in each is long."""
         assert stage.whole.over is not None
@@ -85,7 +97,7 @@ class _Nest:
     def _pays_to_claim(self, stage: Stage, points: int, turns: int) -> bool:
         passes, (claim, write) = self._passes, stage.claimed
         writes, claims = passes.points(write.grid), math.prod(passes.shape(claim.arrays[0]))
-        fits = 4 * claims < passes.kernels.device.limits.binding_range // 2 and writes < 2**31
+        fits = 0 < 4 * claims < passes.kernels.device.limits.binding_range // 2 and writes < 2**31
         is_long = points < _BUSY and writes >= _FEWEST_RACING * points and turns >= _LONG_SCATTER
         return fits and is_long and claims <= _CLAIMS_A_WRITE * points * turns
 
@@ -136,10 +148,3 @@ class _Nest:
             [Bound(result.as_row_major([batch, rows, columns]))],
         )
         self._forget(makers)
-
-
-def _parts(points: int, terms: int) -> int:
-    """How many invocations share each reduction, or 0 if it is too short to share."""
-    wanted = max(_BUSY // points, _COALESCED)
-    parts = min(wanted, terms // _SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS // points)
-    return 1 << parts.bit_length() - 1 if parts >= _FEWEST_PARTS else 0
