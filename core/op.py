@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from .arrays import DTYPE_NAMES, NUMPY_DTYPES
+from .arrays import DTYPE_NAMES, NUMPY_DTYPES, total_bytes
 from .binding import Arguments, Place, with_tensors
 from .checks import Plan
 from .errors import BadInput, Location, OpError, SourceError, Unsupported
 from .paths import REGISTRY
 from .refusals import ABSENT, NoData, Refusal, UnknownData
 from .schema import NESTS, Kind, Param, Schema
+from .system.memory import check_fits
 from .tensor import Tensor
 
 if TYPE_CHECKING:
@@ -143,6 +144,8 @@ class OpDef:
         if self.body.nest and self.body.nest.checks:
             from .nest_checks import check_subscripts
 
+            if plan.has_data:  # or the checks would walk a result that can never be made
+                check_fits(total_bytes(plan.outputs), f"{self.schema.short_name}: the call")
             check_subscripts(self.body.nest, plan)
 
     def described(self, arguments: Arguments) -> dict[str, Any]:

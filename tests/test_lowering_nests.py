@@ -81,6 +81,18 @@ ops:
     args: "into: Mut[Float[N]], table: Float[E], at: Float[N]"
     rules: return into
     indexed: into[i] = table[int(at[i])]
+  t::spread:
+    args: "x: Float[B, D], indices: Index[L], starts: Index[B], ends: Index[B], size: Nat"
+    rules: out = new([size, D], x.dtype)
+    indexed: |
+      for b in range(B):
+        if starts[b] != 1:
+          for j in range(starts[b], ends[b]):
+            out[indices[j], d] += x[b, d]
+  t::quotient:
+    args: "a: f32[N], b: f32[N]"
+    rules: out = new([N, 4], u8)
+    indexed: out[i, k] = to_bits(a[i] / b[i], f32) >> 8 * k
   t::encode:
     args: "x: f32[N]"
     rules: out = new([3, N], i32)
@@ -162,6 +174,25 @@ def test_runs_that_overlap_are_written_in_order_and_all_of_int32_is_moved(run):
 
 
 @engines
+def test_runs_that_are_longer_together_than_any_dim_are_all_written(run):
+    x, indices = numbers(4, 3), np.arange(5000) % 7
+    starts, ends = np.int64([[0, 1, 2, 4990], [5000, 5000, 4800, 4999]])
+    want = np.zeros((7, 3), np.float32)
+    for b in (0, 2, 3):
+        np.add.at(want, indices[starts[b] : ends[b]], x[b])
+    np.testing.assert_array_equal(run("spread", x, indices, starts, ends, 7), want)
+
+
+@engines
+def test_a_quotient_whose_bits_are_taken_is_correctly_rounded(run):
+    rng = np.random.default_rng(0)
+    a, b = np.float32(rng.uniform(-2, 2, (2, 3000)) * 2.0 ** rng.integers(-50, 50, (2, 3000)))
+    a[:6], b[:6] = [3.4e38, 0, -0.0, 1, np.inf, 2e-38], [127, 3, 3, 0, -2, 3e-38]
+    with np.errstate(divide="ignore"):
+        np.testing.assert_array_equal(run("quotient", a, b).ravel(), (a / b).view(np.uint8))
+
+
+@engines
 def test_extremes_of_integer_segments(run):
     x = np.int32([-(2**31), -5, 2**31 - 1, 2**31 - 1, 3, -1, -1, 8])
     top, place = run("segments", x, np.int64([0, 1, 2, 4, 4, 8]))
@@ -228,6 +259,12 @@ def test_a_program_refuses_a_subscript_made_from_its_own_floats(catalog, dialect
     assert not into.any()
     runner.run_program(graph, [into, table, np.float32([1.7, -0.2, 0.5])])
     np.testing.assert_array_equal(into, table[[3, 0, 1]])
+
+
+def test_a_result_that_cannot_be_made_is_refused_before_its_subscripts_are_walked(catalog):
+    arguments = numbers(4, 2), *np.int64([[0], [0], [2**60]]), 2**50
+    with pytest.raises(OpError, match=r"paste: the call needs .* but the limit"):
+        get_backend("stablehlo").run(*catalog.resolve("t::paste", arguments, {}))
 
 
 def test_offsets_that_a_program_gets_wrong_cannot_make_a_loop_endless(catalog):

@@ -25,6 +25,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": np.divide,
     "divide": np.divide,
+    "nearest_div": np.divide,
     "fmod": np.fmod,
     "remainder": np.fmod,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from opforge.core import dtypes
-from opforge.core.expr import Number
+from opforge.core.expr import Apply, Expr, Number, parts_of
 from opforge.core.integer_bounds import BIT, INT64, Bounds
-from opforge.core.nest import Nest, stores_of
+from opforge.core.nest import TO_BITS, Nest, evaluated_by, stores_of
 from opforge.core.tensor import Tensor
 
 from ..ir.builder import aligned
@@ -18,6 +18,11 @@ from ..steps import StepLowering
 
 # A temporary's name, or the tensor that one or more arrays look into.
 Storage = str | Tensor
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
+
+
+def _is_rounding(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.name.startswith((*ROUNDINGS, "int", TO_BITS))
 
 
 class Arrays:
@@ -28,6 +33,11 @@ class Arrays:
         self._step, self._arrays = step, nest.by_name
         stores = stores_of((*nest.validation, *nest.statements))
         self._written = {store.target.name for store in stores}
+        # Whether the last bit of a real can decide a whole number, as in quantization.
+        nodes = (
+            part for store in stores for each in evaluated_by(store) for part in parts_of(each)
+        )
+        self.shows_last_bits = any(map(_is_rounding, nodes))
         self._values: dict[Storage, Value] = {}
         # Boxes written into one array, which are put together when it is next needed.
         self._boxes: dict[Storage, tuple[str, list[Box]]] = {}

@@ -14,7 +14,6 @@ from ..ir.value import Value
 class Axis:
     """A loop of two turns or more, as a dim."""
 
-    index: str
     size: int
     depth: int  # how many loops are round it
 

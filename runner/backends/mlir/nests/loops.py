@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from opforge.core.errors import Unsupported
@@ -17,7 +17,7 @@ from .extents import Extent, extent_of
 from .fields import Axes, Axis, Field, apply, masked
 from .frames import Binding, Evaluate, Frame
 
-_LONGEST_MASKED = 2**24
+LONGEST_MASKED = 2**24
 _USUAL_TURNS = 64  # of a loop that nothing bounds, for the estimate of a module's work
 
 
@@ -31,21 +31,18 @@ class Domain:
     axes: Axes = ()
     masks: tuple[Field, ...] = ()
 
-    def opened(self, of: Evaluate, in_turn: Collection[str] = ()) -> Domain | None:
-        """Up to the first loop that needs a `while`, or whose index is `in_turn`. None if there
-        are no points."""
+    def opened(self, of: Evaluate) -> Domain | None:
+        """Up to the first loop that needs a `while`. None if there are no points."""
         domain: Domain | None = self
         while domain and domain.rest:
             clause, inner = domain.rest[0], replace(domain, rest=domain.rest[1:])
             if not isinstance(clause, Range):
-                domain = inner._where(clause, of)
+                domain = inner._under(clause, of)
                 continue
             extent = inner._extent(clause)
             if extent.longest <= 0:
                 return None
-            if extent.longest > 1 and (
-                clause.index in in_turn or inner._needs_while(clause, extent)
-            ):
+            if extent.longest > 1 and inner._needs_while(clause, extent):
                 break
             domain = inner._along(clause, extent, of)
         return domain
@@ -58,7 +55,7 @@ class Domain:
 
     def _needs_while(self, loop: Range, extent: Extent) -> bool:
         is_fixed = not any(self.frame.linear(end).terms for end in (loop.start, loop.stop))
-        is_bounded = is_fixed or extent.longest <= _LONGEST_MASKED
+        is_bounded = is_fixed or extent.longest <= LONGEST_MASKED
         if self.frame.builder.HAS_LOOPS:
             return not (is_bounded and extent.is_padded)
         if not is_bounded:
@@ -66,13 +63,13 @@ class Domain:
             raise Unsupported(f"{cause}, and {self.frame.builder.TITLE} has no loops")
         return False
 
-    def _where(self, test: Expr, of: Evaluate) -> Domain | None:
+    def _under(self, test: Expr, of: Evaluate) -> Domain | None:
         if isinstance(test, Apply) and test.name == "and":
-            first = self._where(test.args[0], of)
-            return first and first._where(test.args[1], of)
-        return self._masked(of(test, self.frame))
+            first = self._under(test.args[0], of)
+            return first and first._under(test.args[1], of)
+        return self.where(of(test, self.frame))
 
-    def _masked(self, mask: Field) -> Domain | None:
+    def where(self, mask: Field) -> Domain | None:
         if mask.value.is_splat:
             return self if mask.value.is_all(1) else None
         return replace(self, frame=self.frame.guarded(mask), masks=(*self.masks, mask))
@@ -83,7 +80,7 @@ class Domain:
         frame, index = self.frame, Index(loop.index)
         is_absolute = extent.high - extent.low <= 2 * extent.longest
         size = extent.high - extent.low if is_absolute else extent.longest
-        axes = (Axis(loop.index, size, len(frame.indices)),) if size > 1 else ()
+        axes = (Axis(size, len(frame.indices)),) if size > 1 else ()
         turns = Field.of(frame.builder.positions(size), axes)
         tests = [Apply("lt", (index, loop.stop), True)]
         if is_absolute:
@@ -98,19 +95,13 @@ class Domain:
             binding = Binding(apply("add", of(loop.start, frame), turns), bounds)
         domain = replace(self, frame=frame.bound(loop.index, binding), axes=(*self.axes, *axes))
         for test in tests:
-            if (narrowed := domain._where(test, of)) is None:
+            if (narrowed := domain._under(test, of)) is None:
                 return None
             domain = narrowed
         return domain
 
-    def looped(
-        self,
-        of: Evaluate,
-        states: Sequence[Value],
-        turn: Callable[[Domain, list[Value]], list[Value]],
-    ) -> list[Value]:
-        """Runs the next loop as a `while`, for as long as its longest run. Invalid data cannot make
-        it run past the dims that the index subscripts."""
+    def runs(self, of: Evaluate) -> Runs:
+        """Of the next loop. Invalid data cannot take one past a dim that its index subscripts."""
         loop, frame, inner = self.rest[0], self.frame, replace(self, rest=self.rest[1:])
         assert isinstance(loop, Range)
         extent, start, stop = inner._extent(loop), of(loop.start, frame), of(loop.stop, frame)
@@ -121,26 +112,36 @@ class Domain:
         counts = apply("sub", apply("max", stop, start), start)
         if extent.longest < min(extent.high - extent.low, INT64[1]):
             counts = apply("min", counts, extent.longest)
+        return Runs(loop.index, extent, start, counts, inner)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A loop that has its own start and length at each point round it."""
+
+    index: str
+    extent: Extent
+    start: Field
+    counts: Field
+    inner: Domain  # with the clauses after it
+
+    def side_by_side(self, states: Sequence[Value], turn: Turn) -> list[Value]:
+        """A `while` that takes one turn of every run at a time, for as long as the longest."""
+        frame, counts, extent = self.inner.frame, self.counts, self.extent
         used = masked(frame.guards, counts, 0).value
         trips = frame.builder.reshape(sums.reduce("max", used, range(used.rank)), ())
 
         def body(counter: Value, values: list[Value]) -> list[Value]:
             # A run that has ended goes on counting, under a mask.
             bounds = INT64 if counts.axes else (extent.low, extent.high - 1)
-            binding = Binding(apply("add", start, Field(counter)), bounds)
-            here: Domain | None = replace(inner, frame=frame.bound(loop.index, binding))
+            binding = Binding(apply("add", self.start, Field(counter)), bounds)
+            here: Domain | None = replace(self.inner, frame=frame.bound(self.index, binding))
             if here and counts.axes:
-                here = here._masked(apply("lt", Field(counter), counts))
+                here = here.where(apply("lt", Field(counter), counts))
             return turn(here, values) if here else values
 
-        return counted_loop(trips, states, body, _expected(extent, trips))
-
-    def longest_run(self) -> int:
-        """Of the next loop."""
-        loop = self.rest[0]
-        assert isinstance(loop, Range)
-        return replace(self, rest=self.rest[1:])._extent(loop).longest
+        expected = int(trips.known) if trips.is_splat else min(extent.longest, _USUAL_TURNS)
+        return counted_loop(trips, states, body, expected)
 
 
-def _expected(extent: Extent, trips: Value) -> int:
-    return int(trips.known) if trips.is_splat else min(extent.longest, _USUAL_TURNS)
+Turn = Callable[[Domain, list[Value]], list[Value]]

@@ -39,14 +39,15 @@ class Reduction:
             return nothing
         if not opened.rest:
             return self.along(opened.axes, opened.masks, opened.frame)
-        may_drift = self.reducer == "sum" and opened.longest_run() > LONG_SUM
+        runs = opened.runs(self.of)
+        may_drift = self.reducer == "sum" and runs.extent.longest > LONG_SUM
         wide = "float64" if may_drift and self.dtype == "float32" else self.dtype
 
         def turn(inner: Domain, totals: list[Value]) -> list[Value]:
             part = self.over(inner, kept).converted(wide)
             return [apply(COMBINERS[self.reducer], Field(totals[0], kept), part).spread(kept)]
 
-        (total,) = opened.looped(self.of, [nothing.converted(wide).spread(kept)], turn)
+        (total,) = runs.side_by_side([nothing.converted(wide).spread(kept)], turn)
         return Field.of(total, kept).converted(self.dtype)
 
     def along(self, axes: Axes, masks: Sequence[Field], frame: Frame) -> Field:

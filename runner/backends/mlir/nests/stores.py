@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from opforge.core import dtypes
-from opforge.core.expr import Expr, Index
+from opforge.core.expr import Expr, Index, Range
 from opforge.core.nest import Store
 from opforge.runner.backends.advanced_indexing import LONG_SUM
 
@@ -18,6 +17,7 @@ from ..stablehlo.loops import update_at
 from .fields import Axes, Field, apply, count_of, joined, joint_axes, masked
 from .frames import Evaluate, Frame, Run
 from .loops import Domain
+from .ragged import end_to_end
 from .reads import read, row_numbers
 from .reductions import COMBINERS, Reduction, reduced
 from .values import dtype_of, low_bits, saturated, value_of
@@ -33,9 +33,6 @@ def run_store(store: Store, frame: Frame) -> None:
 
 def _run(store: Store, domain: Domain) -> None:
     opened = domain.opened(value_of)
-    if opened and opened.rest and not store.combine:
-        # The last write wins, so the loops round a `while` keep their order too.
-        opened = domain.opened(value_of, _colliding(store))
     if opened is None:
         return
     if not opened.rest:
@@ -48,11 +45,18 @@ def _run(store: Store, domain: Domain) -> None:
         _run(store, inner)
         return arrays.save(names)
 
-    arrays.restore(names, opened.looped(value_of, arrays.save(names), turn))
+    runs, states = opened.runs(value_of), arrays.save(names)
+    if opened.axes:
+        arrays.restore(names, end_to_end(runs, _room(store, runs.inner), states, turn))
+    else:
+        arrays.restore(names, runs.side_by_side(states, turn))
 
 
-def _colliding(store: Store) -> Collection[str]:
-    return {loop.index for loop in store.ranges} - store.distinct.keys()
+def _room(store: Store, inner: Domain) -> int:
+    """How many turns of a ragged loop could overwrite different parts of the target."""
+    later = {Index(clause.index) for clause in inner.rest if isinstance(clause, Range)}
+    dims = zip(store.target.subscripts, inner.frame.arrays.shape(store.target.name), strict=True)
+    return 0 if store.combine else math.prod(size for each, size in dims if each not in later)
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import math
 from opforge.core import dtypes
 from opforge.core.expr import Apply, Expr, Number, Uniform
 
+from .arrays import ROUNDINGS
 from .fields import Field, apply
 from .frames import Frame
 
 LIMIT = 2**30
-_ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
 
 def truncated(real: Field, node: Expr, frame: Frame, *, may_saturate: bool) -> Field:
@@ -40,7 +40,7 @@ def _bounds(node: Expr, frame: Frame) -> tuple[float, float]:
             return frame.arrays.operands[name], frame.arrays.operands[name]
         case Apply("real", (whole,)):
             return frame.bounds(whole)
-        case Apply(name, (operand,)) if name in _ROUNDINGS:
+        case Apply(name, (operand,)) if name in ROUNDINGS:
             low, high = _bounds(operand, frame)
             return low - 1, high + 1
         case Apply("min" | "max" | "select" as name, (*_, left, right)):

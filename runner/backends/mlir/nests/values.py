@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from opforge.core.expr import Apply, Element, Expr, Index, Number, Reduce, Uniform
-from opforge.core.integer_bounds import within
+from opforge.core.integer_bounds import INT32, within
 from opforge.core.nest import FROM_BITS, TO_BITS, free_indices, is_integer, is_truth
 
 from . import reductions
@@ -17,6 +17,7 @@ _CONVERSIONS = ("int", "real", "number")
 # The low bits of their results depend only on the low bits of their operands.
 _WRAPPING = ("add", "sub", "mul", "neg", "bit_and", "bit_or", "bit_xor", "bit_not")
 _TRUNCATING = {"floor_div": "quotient", "mod": "remainder"}
+_UINT32 = 0, 2**32 - 1
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -62,7 +63,7 @@ def _applied(node: Apply, frame: Frame, dtype: str) -> Field:
             return saturated(node, frame)
         case "mod", (dividend, Number(int(divisor), True)) if _is_power_of_two(divisor):
             return value_of(Apply("bit_and", (dividend, Number(divisor - 1, True)), True), frame)
-        case "bit_and", _ if _is_small(node, frame) and not frame.builder.has_int64:
+        case "bit_and", _ if not frame.builder.has_int64 and within(frame.bounds(node), INT32):
             return low_bits(node, frame).converted(dtype)
         case name, args if name in _COMPARISONS and any(_is_small(arg, frame) for arg in args):
             return apply(name, *(saturated(arg, frame) for arg in args))
@@ -77,7 +78,7 @@ def _applied(node: Apply, frame: Frame, dtype: str) -> Field:
         case name, _ if name.startswith(TO_BITS):
             bits = low_bits(node, frame).converted(dtype)
             return apply("bit_and", bits, 2**32 - 1) if name.endswith("32") else bits
-    return apply(_unguarded(node, frame), *(value_of(arg, frame) for arg in node.args))
+    return apply(_primitive(node, frame), *(value_of(arg, frame) for arg in node.args))
 
 
 def _round_trip(name: str) -> tuple[str, str]:
@@ -85,8 +86,10 @@ def _round_trip(name: str) -> tuple[str, str]:
     return FROM_BITS + stored, TO_BITS + stored
 
 
-def _unguarded(node: Apply, frame: Frame) -> str:
-    """The function, without its care for operands that cannot occur."""
+def _primitive(node: Apply, frame: Frame) -> str:
+    """The builder's function that takes as much care as these operands need."""
+    if node.name == "div" and frame.arrays.shows_last_bits:
+        return "nearest_div" if "nearest_div" in frame.builder.DECOMPOSED else "div"
     if is_integer(node) and node.name in _TRUNCATING:
         dividend, divisor = map(frame.bounds, node.args)
         if dividend[0] >= 0 and divisor[0] > 0:
@@ -153,10 +156,10 @@ def low_bits(node: Expr, frame: Frame) -> Field:
                 return apply(name, *(low_bits(arg, frame) for arg in args))
             case Apply("shift_left", args) if _is_short_shift(node, frame):
                 return apply("bare_shift_left", *(low_bits(arg, frame) for arg in args))
-            case Apply("shift_right", (Apply(name) as bits, count)) if name.startswith(TO_BITS):
-                if _is_short_shift(node, frame):
-                    operands = low_bits(bits, frame), low_bits(count, frame)
-                    return apply("bare_shift_right_logical", *operands)
+            case Apply("shift_right", args) if _is_short_shift(node, frame):
+                if within(frame.bounds(args[0]), _UINT32):
+                    shifted, count = (low_bits(arg, frame) for arg in args)
+                    return apply("bare_shift_right_logical", shifted, count)
             case Apply(name, (real,)) if name.startswith(TO_BITS):
                 return to_bits(value_of(real, frame), name.removeprefix(TO_BITS))
             case Reduce("sum" | "prod"):

@@ -97,6 +97,25 @@ def _top_half(x: Value) -> Value:
     return spread - (spread - x)
 
 
+def _nearest_div(a: Value, b: Value) -> Value:
+    """A quotient that is corrected by its exact remainder, and so rounds as IEEE's does unless it
+    is subnormal or all but a tie. The operands are scaled, so that no step leaves the range."""
+    a_root, b_root = (
+        (abs(x) > 2.0**40).choose(2.0**-44, (abs(x) < 2.0**-40).choose(x.like(2.0**44), 1))
+        for x in (a, b)
+    )
+    top, bottom = a * a_root * a_root, b * b_root * b_root
+    inverse = 1 / bottom
+    rough = top * inverse
+    rough_top, bottom_top = _top_half(rough), _top_half(bottom)
+    rest = top
+    for left in (rough_top, rough - rough_top):
+        rest = rest - left * bottom_top - left * (bottom - bottom_top)
+    back = b_root * (1 / a_root)
+    is_usual = (abs(rough) > 0) & (abs(rough) < math.inf)
+    return is_usual.choose((rough + rest * inverse) * back * back, rough)
+
+
 def _long_log(x: Value) -> tuple[Value, Value]:
     """The logarithm of a positive finite number, as its top half and a rest: about 30 bits."""
     binades = x.like(0)
@@ -144,6 +163,7 @@ def _pow(a: Value, b: Value) -> Value:
 DECOMPOSED: dict[str, Callable[..., Value]] = {
     "div": _div,
     "divide": _divide,
+    "nearest_div": _nearest_div,
     "round": _round,
     "fmod": _fmod,
     "sqrt": lambda x: 1 / x.apply("rsqrt"),
