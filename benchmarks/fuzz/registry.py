@@ -20,7 +20,8 @@ from .driver import mutated
 
 QUICK_RUNS = 50
 
-_BODIES = [entry.text.partition("\n")[2] for entry in load(REGISTRY).entries]
+_SOURCES = (REGISTRY, REGISTRY.parent / "examples" / "kernels.yaml")
+_BODIES = [entry.text.partition("\n")[2] for path in _SOURCES for entry in load(path).entries]
 _FUNCTIONS = "; ".join(f"{name}({', '.join(['$real'] * n)})" for name, n in FUNCTIONS.items())
 # The ways to write each kind of value. $kind stands for another.
 _WAYS = {
