@@ -49,7 +49,7 @@ class Array:
     is_integer: bool = False
     tensor: Binding = None
     root: str = ""  # the argument or result that it looks into
-    dtypes: tuple[str, ...] = ()  # that a tensor of integers may have
+    dtypes: tuple[str, ...] = ()  # that a tensor of integers may have, or a float's only one
     is_optional: bool = False  # if it is absent, its sizes are 0 and it is never read
     # The array that a temporary is copied to (and perhaps from), only so that it is rounded once.
     # Where the two have one dtype, a backend may let them share memory and skip the copies.

@@ -154,7 +154,7 @@ class Tensors:
             is_integer,
             tensor,
             root,
-            tuple(sorted(possible)) if is_integer else (),
+            tuple(sorted(possible)) if is_integer or len(possible) == 1 else (),
             isinstance(value, Maybe),
         )
 

@@ -17,7 +17,7 @@ from .layouts import Buffered, shared_dims
 from .scopes import Scope, bare
 from .statements import FIRST, OWNED, STOP, Statements
 
-_ANY = "OF_ANY_DTYPE"
+_ANY, _STORED = "OF_ANY_DTYPE", "stored"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Function:
     about: str
     lines: Sequence[str]
     plain: Sequence[str]  # the conditions under which its operands are plain
+    rows: str = ""  # an array whose dtype the other rows of reals must then have
 
 
 class Printer(Statements):
@@ -150,27 +151,37 @@ class Printer(Statements):
         for field, node in self.given.items():
             kind = "bool" if isinstance(node, Flag) else "int64_t" if node.is_integer else "of_real"
             heading.append(f"const {kind} {field} = frame->{field};")
-        return Function(name, about, [*heading, *self.scope.lines], plain)
+        rows = [
+            n for n in self.opened if n not in buffers and self._dtype_of(self.arrays[n]) == _STORED
+        ]
+        rows.sort(key=lambda each: self.arrays[each].is_optional)
+        first = f"frame->{self.array(rows[0])}" if rows else ""
+        return Function(name, about, [*heading, *self.scope.lines], plain, first)
 
     def _opening(self, array: Array, plain: list[str]) -> str:
         field, is_dense = self.array(array.name), self.opened[array.name]
         is_private = array.name in self.layout.private
-        possible, dtype = _dtypes_of(array)
-        dense = truth(is_dense)
+        dtype, dense = self._dtype_of(array), truth(is_dense)
         if array.tensor is not None or (array.home and not is_private):
-            dtype = dtype if array.shape else _ANY  # a Python number is a float64
             if is_dense or dtype != _ANY:
                 plain.append(f"of_is_plain(frame->{field}, {dtype}, {dense})")
-            dtype = dtype if dtype == _ANY else f"is_plain ? {dtype} : {_ANY}"
+            dtype = dtype if dtype in (_ANY, _STORED) else f"is_plain ? {dtype} : {_ANY}"
             dense = "is_plain" if is_dense else dense
-        opened = f"of_open(frame->{field}, {len(array.shape)}, {possible}, {dtype}, {dense})"
-        return f"{'' if is_private else 'const '}of_array {field} = {opened};"
+        opened = f"frame->{field}, {len(array.shape)}, {_possible(array)}, {dtype}, {dense}"
+        return f"{'' if is_private else 'const '}of_array {field} = of_open({opened});"
+
+    def _dtype_of(self, array: Array) -> str:
+        """When the operands are plain."""
+        if array.tensor is None:
+            return "OF_INT64" if array.is_integer else "OF_COMPUTE"
+        if len(array.dtypes) == 1 and array.shape:  # a Python number may stand for one with no dims
+            return dtypes.macro(array.dtypes[0])
+        return _STORED if self.opened[array.name] and not array.is_integer else _ANY
 
 
-def _dtypes_of(array: Array) -> tuple[str, str]:
-    """Those that it may have, as bits, and the one that it has if it is plain."""
-    if array.tensor is not None and not array.is_integer:
-        return "OF_DTYPES", "OF_COMPUTE"
-    own = ["OF_INT64" if array.is_integer else "OF_COMPUTE"]
-    macros = [dtypes.macro(name) for name in array.dtypes] or own
-    return " | ".join(f"1u << {each}" for each in macros), _ANY if macros[1:] else macros[0]
+def _possible(array: Array) -> str:
+    """A bit for each dtype that it may have."""
+    if array.tensor is None:
+        return "1u << OF_INT64" if array.is_integer else "1u << OF_COMPUTE"
+    bits = (f"1u << {dtypes.macro(name)}" for name in array.dtypes)
+    return " | ".join(bits) if array.is_integer else "OF_DTYPES"

@@ -105,10 +105,10 @@ OF_INLINE of_active of_first_lanes(uint64_t count) {
         __VA_ARGS__                                                                            \
     }
 #ifdef OF_PORTABLE
-#define OF_WHOLE(is_wanted, count, index, ...)
+#define OF_WHOLE(count, index, ...)
 #else
-#define OF_WHOLE(is_wanted, count, index, ...) \
-    OF_STEPS(is_wanted &&the_rest >= count * OF_LANES, count, OF_ALL_LANES, index, __VA_ARGS__)
+#define OF_WHOLE(count, index, ...) \
+    OF_STEPS(is_plain && (the_rest >= count * OF_LANES), count, OF_ALL_LANES, index, __VA_ARGS__)
 #endif
 #define OF_ALONG(whole, index, start, stop, ...)                                         \
     {                                                                                    \
@@ -118,15 +118,16 @@ OF_INLINE of_active of_first_lanes(uint64_t count) {
                        __VA_ARGS__)                                                      \
     }
 
-/* Runs the statements for each vector of a range, up to 1, 2, 4 or 8 vectors at a time. */
+/* Runs the statements for each vector of a range, up to 1, 2, 4 or 8 vectors at a time if the
+ * operands are plain. */
 #define OF_ALONG_1(index, start, stop, ...) OF_ALONG(, index, start, stop, __VA_ARGS__)
 #define OF_ALONG_2(index, start, stop, ...) \
-    OF_ALONG(OF_WHOLE(true, 2, index, __VA_ARGS__), index, start, stop, __VA_ARGS__)
+    OF_ALONG(OF_WHOLE(2, index, __VA_ARGS__), index, start, stop, __VA_ARGS__)
 #define OF_ALONG_4(index, start, stop, ...) \
-    OF_ALONG(OF_WHOLE(true, 4, index, __VA_ARGS__), index, start, stop, __VA_ARGS__)
-#define OF_ALONG_8(index, start, stop, ...)                                                  \
-    OF_ALONG(OF_WHOLE(is_plain, 8, index, __VA_ARGS__) OF_WHOLE(true, 4, index, __VA_ARGS__) \
-                 OF_WHOLE(is_plain, 2, index, __VA_ARGS__),                                  \
+    OF_ALONG(OF_WHOLE(4, index, __VA_ARGS__), index, start, stop, __VA_ARGS__)
+#define OF_ALONG_8(index, start, stop, ...)                                  \
+    OF_ALONG(OF_WHOLE(8, index, __VA_ARGS__) OF_WHOLE(4, index, __VA_ARGS__) \
+                 OF_WHOLE(2, index, __VA_ARGS__),                            \
              index, start, stop, __VA_ARGS__)
 
 OF_INLINE bool of_any_lane(const of_active *active, int vectors) {

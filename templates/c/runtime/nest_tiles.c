@@ -66,7 +66,12 @@ const of_tensor *of_tile_buffer(of_call *call, of_tensor *memory, of_dtype dtype
     int64_t shape[OF_MAX_RANK], stride = block;
     for (int d = 0; d < t->rank; d++)
         shape[d] = d == dim ? block : shared >> d & 1 ? 1 : t->shape[d];
+    /* Converting and transposing are each quick only apart, so there may be a second tile. */
+    const bool needs_two = t->dtype != dtype && !of_is_dense_along(t, t->dtype, dim);
+    shape[dim] *= 1 + needs_two;
     of_workers_temporary(call, memory, dtype, (of_ints){shape, t->rank});
+    memory->word = needs_two && of_ok(call) ? of_numel(memory) / 2 : 0;
+    memory->shape[dim] = block;
     for (int d = (int)t->rank - 1; d >= 0 && of_ok(call); d--) {
         memory->strides[d] = d == dim ? 1 : shared >> d & 1 ? 0 : stride;
         if (d != dim) stride *= shape[d];
@@ -84,5 +89,12 @@ void of_move_tile(const of_tensor *t, const of_tensor *buffer, int worker, of_in
         tile.data = of_address(&tile, corner.items[d] * t->strides[d]);
         tile.shape[d] = held.shape[d];
     }
-    of_copy(&(of_context){.threads = 1}, is_outward ? &tile : &held, is_outward ? &held : &tile);
+    of_tensor between = held; /* has `dim` outermost, as a tensor that needs it mostly does */
+    between.data = of_address(&held, held.word);
+    for (int d = 0; d < t->rank; d++) between.strides[d] /= buffer->shape[dim];
+    between.strides[dim] = of_numel(&held) / count;
+    const of_tensor *from = is_outward ? &held : &tile, *to = is_outward ? &tile : &held;
+    const of_context alone = {.threads = 1};
+    if (held.word) of_copy(&alone, &between, from);
+    of_copy(&alone, to, held.word ? &between : from);
 }
