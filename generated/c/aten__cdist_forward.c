@@ -184,7 +184,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     for (int64_t j = 0; j < tile; j++) sum_1_row[j] = v_splat(0);
     for (int64_t j = 0; j < tile; j++) max_3_row[j] = v_splat(OF_LOWEST);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1, n, step));
         const of_real *left_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, left_buffer);
         const of_real *right_line = of_line_in(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, right_buffer);
         for (int64_t j = 0; j < tile; j++) {

@@ -321,7 +321,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     for (int64_t j = 0; j < tile; j++) first_0_row[j] = v_splat(OF_LOWEST);
     for (int64_t step = 0, the_steps; step < of_min(count, 1); step += the_steps) {
-        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -347,7 +347,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_9_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_9_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -395,7 +395,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_17_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_17_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -448,7 +448,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     }
 
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3, n, step));
         const of_real *x_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, x_buffer);
         const of_real *gain_line = of_line_in(problem, 1, offsets[1] + of_step_offset(problem, 1, step), 0, n, gain_buffer);
         const of_real *shift_line = of_line_in(problem, 2, offsets[2] + of_step_offset(problem, 2, step), 0, n, shift_buffer);

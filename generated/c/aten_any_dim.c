@@ -100,7 +100,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     for (int64_t j = 0; j < tile; j++) any_0_row[j] = v_splat(OF_LOWEST);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);

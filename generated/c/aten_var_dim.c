@@ -232,7 +232,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
     for (int64_t j = 0; j < tile; j++) first_0_row[j] = v_splat(OF_LOWEST);
     for (int64_t step = 0, the_steps; step < of_min(count, 1); step += the_steps) {
-        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(of_min(count, 1) - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -256,7 +256,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_4_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_4_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
@@ -298,7 +298,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_wide sum_14_total[OF_LINE];
     for (int64_t j = 0; j < tile; j++) sum_14_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
-        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n));
+        the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0, n, step));
         const of_real *self_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, self_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);

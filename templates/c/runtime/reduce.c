@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "convert.h"
 
 /* Below this many elements in a row, lanes are better spent across rows. */
@@ -20,22 +21,51 @@ typedef struct {
     int pass;
 } reducing;
 
+/* Whether operand k is one value all along a line. */
+static bool stands_still(const of_loop *line, int k) {
+    for (int d = 0; d < line->rank; d++)
+        if (line->strides[d][k]) return false;
+    return true;
+}
+
+/* A run is a stretch of a line's innermost dim. */
+static inline void move_run(const of_operand *operand, int64_t offset, int64_t step, char *packed,
+                            int64_t count, bool store) {
+    const of_tensor *t = operand->tensor;
+    if (step == 1 && of_needs_no_conversion(operand)) {
+        char *place = of_address(t, offset);
+        of_copy_bytes(store ? place : packed, store ? packed : place,
+                      count * of_item_size(t->dtype));
+    } else if (store) {
+        of_convert(of_address(t, offset), t->dtype, step, packed, operand->dtype, 1, count);
+    } else {
+        of_read(packed, operand->dtype, operand->through, t, offset, step, count);
+    }
+}
+
 void of_move_line(const of_reduction *problem, int k, int64_t offset, int64_t start, int64_t count,
                   void *buffer, bool store) {
     const of_loop *line = problem->line;
     const of_operand *operand = &problem->operands[k];
-    const of_tensor *t = operand->tensor;
     const int64_t size = of_item_size(operand->dtype), step = line->strides[0][k];
     if (!store && count < problem->lanes) memset(buffer, 0, (size_t)(problem->lanes * size));
-    for (int64_t done = 0, n; done < count; done += n) {
-        int64_t offsets[OF_MAX_OPERANDS];
-        of_loop_offsets(line, 0, start + done, offsets);
-        n = of_min(count - done, line->shape[0] - (start + done) % line->shape[0]);
-        char *packed = (char *)buffer + done * size;
-        if (store)
-            of_convert(of_address(t, offset + offsets[k]), t->dtype, step, packed, operand->dtype,
-                       1, n);
-        else of_read(packed, operand->dtype, operand->through, t, offset + offsets[k], step, n);
+    if (count == 0) return;
+    if (line->rank <= 1 || problem->still_bits >> k & 1) {
+        move_run(operand, offset + start * step, step, buffer, count, store);
+        return;
+    }
+    /* Runs may be short, so they follow each other along the second dim with nothing to divide. */
+    const int64_t width = line->shape[0], height = line->shape[1];
+    for (int64_t done = 0; done < count;) {
+        int64_t offsets[OF_MAX_OPERANDS], run = (start + done) / width;
+        of_loop_offsets(line, 1, run, offsets);
+        int64_t at = offset + offsets[k], column = (start + done) % width;
+        for (run %= height; run < height && done < count; run++, column = 0) {
+            const int64_t n = of_min(count - done, width - column);
+            move_run(operand, at + column * step, step, (char *)buffer + done * size, n, store);
+            at += line->strides[1][k];
+            done += n;
+        }
     }
 }
 
@@ -156,7 +186,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
     const int64_t short_row = reduced->rank > 1 ? SHORT_ROW : of_max(job->lanes, SHORT_ROW);
     r.across = (rows_interleave && neighbours >= SHORT_ROW) ||
                (reduced->shape[0] < short_row && neighbours >= 2 * SHORT_ROW);
-    problem->in_place_bits = 0;
+    problem->in_place_bits = problem->still_bits = 0;
     const of_loop *line = problem->line = r.across ? &r.kept : reduced;
     for (int k = 0; k < job->operand_count; k++) {
         bool dense = line->strides[0][k] == 1;
@@ -166,6 +196,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
         problem->in_place[k] =
             dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
         problem->in_place_bits |= (unsigned)(problem->in_place[k] != NULL) << k;
+        problem->still_bits |= (unsigned)stands_still(line, k) << k;
     }
     problem->run = reduced->rank <= 1 || reduced->shape[0] >= LONG_RUN ? reduced->shape[0] : 0;
     r.parts = parts_per_row(&r);

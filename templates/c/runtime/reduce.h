@@ -25,6 +25,7 @@ typedef struct {
     const int64_t *row_strides;
     char *in_place[OF_MAX_OPERANDS]; /* the data, when its lines are dense and need no conversion */
     unsigned in_place_bits;          /* one for each of those */
+    unsigned still_bits;             /* one for each operand that is one value all along a line */
     int64_t run; /* the last pass may cut rows into runs this long, each a stretch of one dim */
 } of_reduction;
 

@@ -49,14 +49,17 @@ OF_INLINE int64_t of_line_within_run(const of_reduction *problem, int64_t start,
 
 /* In such a pass, 0 for an operand that is one value all along a line, and otherwise 1. */
 OF_INLINE int64_t of_step_within_run(const of_reduction *problem, int k) {
-    return !problem->run || problem->reduced.strides[0][k] != 0;
+    return problem->run ? problem->reduced.strides[0][k] != 0 : !(problem->still_bits >> k & 1);
 }
 
 /* How many steps across rows may be taken at once: one, unless all of these operands' lines lie
- * evenly apart and in place. It divides OF_COLUMN_BLOCK. */
-OF_INLINE int64_t of_steps_at_once(const of_reduction *problem, unsigned operands, int64_t n) {
-    if (problem->reduced.rank > 1 || n < OF_LANES || (operands & ~problem->in_place_bits)) return 1;
-    return n * OF_REAL_BYTES > 512 ? 8 : 16;
+ * in place. They keep to one run, where they are evenly apart, and to one OF_COLUMN_BLOCK. */
+OF_INLINE int64_t of_steps_at_once(const of_reduction *problem, unsigned operands, int64_t n,
+                                   int64_t step) {
+    if (n < OF_LANES || (operands & ~problem->in_place_bits)) return 1;
+    const int64_t most = n * OF_REAL_BYTES > 512 ? 8 : 16, run = problem->reduced.shape[0];
+    if (problem->reduced.rank <= 1) return most;
+    return of_min(most - (step & (most - 1)), run - step % run);
 }
 
 /* Rows are taken a few at a time, and what is worked out for each has one lane. A batch stays in
