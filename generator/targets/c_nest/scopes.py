@@ -14,7 +14,10 @@ from ...names import safe_name
 from ...rules.printing import INDENT
 
 # The parameters and the variables of templates/c/indexed.c.j2 and of the macros in nest.h.
-_TAKEN = "u vectors active stored is_plain frame first stop worker batch line count to at tile tiling done"
+_TAKEN = (
+    "u vectors active stored is_plain frame first stop worker batch line count to at tile tiling "
+    "done"
+)
 
 
 @dataclass
