@@ -104,8 +104,8 @@ class Passes:
         tensors = [self.tensor(array, each) for array in each.arrays]
         if _moves_nothing(each, tensors):
             return
-        most, at_once = self._turn_limits(each)
-        rounds = ceil_div(measure.turns, at_once) if measure.turns > most else 0
+        at_once = self._turns_between_pauses(each, measure.turns)
+        rounds = at_once and ceil_div(measure.turns, at_once)
         budgets = [workgroup_budget(self.kernels, _groups, GROUP_SIZE)]
         for array, tensor in zip(each.arrays, tensors, strict=True):
             forwards = tensor.seen_as(tensor.shape, [abs(step) for step in tensor.strides])
@@ -120,19 +120,20 @@ class Passes:
         for box in boxes(whole, fitting_extents(whole, budgets)):
             self._run_box(each, shader, box, at_once, rounds)
 
-    def _turn_limits(self, each: Pass) -> tuple[int, int]:
-        """How many turns an invocation may take if it never pauses, and how many between pauses.
-        A turn may enter every loop, and invocations that have paused no longer keep in step."""
+    def _turns_between_pauses(self, each: Pass, turns: int) -> int:
+        """0 if it need not pause. A turn may enter every loop, and invocations that have paused no
+        longer keep in step."""
         limits = self.kernels.device.limits
         if limits.loop_iterations is None:
-            return _MOST_TURNS, _MOST_TURNS
+            return _MOST_TURNS if turns > _MOST_TURNS else 0
         cost = 1 + each.loops + loop_steps_of(each.nodes)
         most = limits.loop_iterations // cost - 2
-        at_once = most // max(limits.subgroup_size, _LOCKSTEP) - 1
-        if at_once < 1 and (each.loops or most < 0):
-            need = f"one turn of a loop needs {cost} loop iterations"
+        if turns <= most:
+            return 0
+        if (at_once := most // max(limits.subgroup_size, _LOCKSTEP) - 1) < 1:
+            need = f"each turn of a loop needs {cost} loop iterations"
             raise past_limit(need, "loop cap for one invocation", limits.loop_iterations)
-        return most, at_once
+        return at_once
 
     def _state_budget(self, each: Pass) -> Budget:
         state = DeviceTensor(None, "int64", [1], [1])
