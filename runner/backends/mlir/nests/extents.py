@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opforge.core.expr import Apply, Clause, Element, Expr, Index, Range, expressions_of
+from opforge.core.integer_bounds import Bounds
 from opforge.core.nest import elements_in, free_indices, integer, with_elements
 
 from .frames import Frame, Linear
@@ -28,7 +29,7 @@ class Extent:
 def extent_of(loop: Range, later: Sequence[Clause], body: Sequence[Expr], frame: Frame) -> Extent:
     """In a valid call no subscript leaves its dim, and that bounds the indices in it."""
     low, high = frame.bounds(loop.start)[0], frame.bounds(loop.stop)[1]
-    longest = min(high - low, _longest(loop, frame))
+    longest = min(high - low, _lengths(loop, frame)[1])
     outer = free_indices(loop.start) | free_indices(loop.stop)
     is_padded = longest <= _SHORT or not (outer and elements_in(loop.start, loop.stop))
     inner = {loop.index, *(clause.index for clause in later if isinstance(clause, Range))}
@@ -51,10 +52,12 @@ def extent_of(loop: Range, later: Sequence[Clause], body: Sequence[Expr], frame:
     return Extent(low, high, min(longest, high - low), is_padded)
 
 
-def _longest(loop: Range, frame: Frame) -> int:
+def _lengths(loop: Range, frame: Frame) -> Bounds:
     """The ends of a window, as in range(max(i - 2, 0), min(i + 3, N)), move together."""
     pairs = itertools.product(_operands(loop.stop, "min"), _operands(loop.start, "max"))
-    return min(frame.bounds(integer("sub", stop, start))[1] for stop, start in pairs)
+    gaps = (frame.bounds(integer("sub", stop, start)) for stop, start in pairs)
+    shortest, longest = map(min, zip(*gaps, strict=True))
+    return shortest, longest
 
 
 def _operands(node: Expr, name: str) -> Iterator[Expr]:
@@ -88,5 +91,6 @@ def _certain_reads(
 
 def is_passed(clause: Clause, frame: Frame) -> bool:
     """Whether what follows the clause is sure to run."""
-    test = Apply("lt", (clause.start, clause.stop), True) if isinstance(clause, Range) else clause
-    return frame.decided(test) is True
+    if isinstance(clause, Range):
+        return _lengths(clause, frame)[0] > 0
+    return frame.decided(clause) is True
