@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
@@ -12,6 +13,7 @@ import pytest
 from lowerings import dialects, installed, numbers, ops_of, program, together
 from registries import write
 
+import opforge
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import program_of_call
 from opforge.runner.backends import get_backend
@@ -233,6 +235,12 @@ def test_a_scan_is_one_loop_in_stablehlo_and_unrolled_in_tosa(catalog):
     assert ops_of(text_of(catalog, "tosa", "running", numbers(6))).count("concat") == 1
     with pytest.raises(Unsupported, match=r"running: .* scan of 1025 steps .*limit is 1024"):
         text_of(catalog, "tosa", "running", numbers(1025))
+
+
+def test_a_call_lowers_from_its_shapes_alone():
+    ops = opforge.load(Path(__file__).parents[1] / "examples/kernels.yaml")
+    module = ops.lower("acme::embedding_bag", "f32:100x8 i64:20 i64:9", to="stablehlo")
+    assert "%offsets: tensor<9xi64>) -> tensor<8x8xf32>" in module.text
 
 
 def test_tosa_says_what_it_needs_of_a_call(catalog):

@@ -223,7 +223,19 @@ def _make_arguments(reading: _Reading, rng: np.random.Generator, copies: int) ->
         and all(isinstance(item, RandomTensor) and item.dtype.kind in "iu" for item in tensors)
     ]
     if drawn:
-        from ..cases.valid import fit_indices
-
-        fit_indices(reading.op, arguments, drawn, rng)
+        _fit(reading.op, arguments, drawn, rng)
     return arguments
+
+
+def _fit(op: OpDef, arguments: Arguments, drawn: list[str], rng: np.random.Generator) -> None:
+    """Bounds are enough for indices. Offsets and the like must be searched for."""
+    from ..cases.indices import solve_indices
+    from ..cases.rng import Rng
+    from ..cases.valid import fit_indices
+
+    fit_indices(op, arguments, drawn, rng)
+    if op.body.rules_read_data:
+        try:
+            op.plan(arguments)
+        except OpError:
+            solve_indices(op, arguments, drawn, Rng(rng))
