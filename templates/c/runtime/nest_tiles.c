@@ -63,7 +63,7 @@ const of_tensor *of_workers_temporary(of_call *call, of_tensor *memory, of_dtype
 const of_tensor *of_tile_buffer(of_call *call, of_tensor *memory, of_dtype dtype,
                                 const of_tensor *t, unsigned shared, int dim, int64_t block) {
     if (of_is_dense_along(t, dtype, dim)) return NULL;
-    int64_t shape[OF_MAX_RANK], stride = block;
+    int64_t shape[OF_MAX_RANK] = {0}, stride = block;
     for (int d = 0; d < t->rank; d++)
         shape[d] = d == dim ? block : shared >> d & 1 ? 1 : t->shape[d];
     /* Converting and transposing are each quick only apart, so there may be a second tile. */
