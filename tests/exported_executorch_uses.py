@@ -59,6 +59,19 @@ method = Runtime.get().load_program(lowered.buffer).load_method("forward")
 assert_close(method.execute([q, k, v]), [torch.softmax(torch.tanh(q @ k.mT / 2) * 2, -1) @ v])
 
 
+class Bag(torch.nn.Module):
+    def forward(self, table, ids):
+        return ops.bag(table, ids)
+
+
+table, ids = torch.randn(9, 20), torch.randint(9, [3, 4])
+lowered = to_edge(torch.export.export(Bag(), (table, ids))).to_executorch()
+method = Runtime.get().load_program(lowered.buffer).load_method("forward")
+assert_close(method.execute([table, ids]), [table[ids].sum(1)])
+with pytest.raises(RuntimeError):
+    method.execute([table, ids + 9])
+
+
 class Norm(torch.nn.Module):
     def forward(self, x, weight):
         return ops.rms_norm(x, weight)

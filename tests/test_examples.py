@@ -102,3 +102,13 @@ def test_they_export_to_pytorch(torch, tmp_path, monkeypatch):
         got, want = (given[0], args[0]) if want is None else (got, want)
         for a, b in zip(*(x if isinstance(x, tuple) else [x] for x in (got, want)), strict=True):
             np.testing.assert_allclose(a, b, 1e-4, 1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+def test_their_c_export_passes_its_own_tests(tmp_path, require_tool):
+    opforge.load(REGISTRY).export(to="c", output=tmp_path, dtypes=["float32", "bfloat16"])
+    cmake, warnings = require_tool("cmake"), "-DCMAKE_C_FLAGS=-Wall -Wextra -Werror"
+    for command in ([cmake, "-B", "build", warnings], [cmake, "--build", "build"]):
+        subprocess.run(command, cwd=tmp_path, check=True)
+    ran = subprocess.run(["ctest", "--test-dir", "build"], cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 0 and f"0 tests failed out of {len(calls())}".encode() in ran.stdout

@@ -38,6 +38,10 @@ ops:
     args: "x: f32, NoneType: int"
     rules: out = new(x.shape, f32)
     map: out = x * NoneType
+  odd::bag:
+    args: "table: f32[E, D], ids: Index[B, L]"
+    rules: out = new([B, D], f32)
+    indexed: out[b, d] = SUM(table[ids[b, j], d] for j in range(L))
   odd::placed:
     args: "x: f32, device: Device"
     rules: out = new(x.shape, f32)
@@ -131,7 +135,7 @@ def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, m
 def test_a_pte_runs_on_the_executorch_export(both_registries, tmp_path, require_tool):
     if not importlib.util.find_spec("executorch"):
         missing("executorch")
-    ops = "rms_norm capped_attention cap copy_ max.dim split_with_sizes_copy full"
+    ops = "rms_norm capped_attention bag cap copy_ max.dim split_with_sizes_copy full"
     folder = tmp_path / "an export"
     write(files_of("executorch", both_registries, ops.split(), namespace="trial"), folder)
     cmake = require_tool("cmake")
