@@ -31,11 +31,12 @@ $(VENV)/.installed: pyproject.toml
 	$(VENV)/bin/python -m pip install -q -e '.[test]'
 	touch $@
 
-# Adds the linters, the MLIR runners, and PyTorch and ExecuTorch as peers, all at CI's versions.
+# Adds the linters, the MLIR runners, and PyTorch, ExecuTorch and FBGEMM as peers, at CI's versions.
 dev: setup
 	$(VENV)/bin/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
 	$(VENV)/bin/python -m pip install -q -c constraints.txt -e '.[dev]'
 	$(VENV)/bin/python -m pip install -q --no-deps triton==3.9.0
+	$(VENV)/bin/python -m pip install -q -c constraints.txt --no-deps fbgemm-gpu-cpu
 
 # After an edit of ops.yaml, a template, the generator or the table of dtypes.
 generate: setup

@@ -259,6 +259,67 @@ defs: |
           check_put_shape(self, indices, values, at, mask_counts(indices))
       return check_index_values(self, indices, at)
 
+  # Jagged tensors and embedding bags
+
+  def check_offsets(offsets, limit):
+      assert all(0 <= o <= limit for o in offsets.data), \
+          "{offsets=} holds {o}, which is not from 0 to {limit}"
+      assert ascending(offsets.data), "{offsets=} must never fall"
+      return True
+
+  def only_level(offsets):
+      assert len(offsets) > 0, "the list of offsets is empty"
+      assert len(offsets) == 1, "there are {len(offsets)} jagged dims, but 1 is the limit"
+      assert offsets[0].rank == 1 and offsets[0].numel > 0, \
+          "the offsets are {offsets[0]}, but must be 1-D and not empty"
+      return offsets[0]
+
+  def total_length(lengths):
+      assert all(0 <= n < 2**62 for n in lengths.data), "{lengths=} holds {n}, which is no length"
+      return sum(lengths.data)
+
+  def permuted_total(permute, lengths, values):
+      assert total_length(lengths) <= values.numel, \
+          "{lengths=} adds up to {total_length(lengths)}, which is more than {values=} holds"
+      assert all(0 <= p < lengths.shape[0] for p in permute.data), \
+          "permute holds {p}, which is outside {lengths=}"
+      width = prod(lengths.shape[1:])
+      if lengths.rank == 1:
+          return sum(take(lengths.data, permute.data))
+      return sum(sum(lengths.data[p * width:p * width + width]) for p in permute.data)
+
+  def bag_count(offsets, include_last_offset):
+      assert offsets.numel > 0 or not include_last_offset, "{offsets=} lacks its last offset"
+      return offsets.numel - (1 if include_last_offset else 0)
+
+  def names_bags(weight, mode, padding_idx):  # PyTorch's fastest sums leave offset2bag empty
+      return mode != 0 or padding_idx >= 0 or weight.dtype == f64
+
+  def check_bags(weight, indices, offsets, mode, per_sample_weights):
+      assert 0 <= mode <= 2, "{mode=} must be 0 (sum), 1 (mean) or 2 (max)"
+      assert per_sample_weights is None or mode == 0, "per_sample_weights need mode 0, not {mode}"
+      assert per_sample_weights is None or per_sample_weights.dtype == weight.dtype, \
+          "{per_sample_weights=} must have the dtype of {weight=}"
+      return True
+
+  def check_bag_data(weight, indices, offsets):
+      assert offsets.numel == 0 or offsets.data[0] == 0, "{offsets=} must start at 0"
+      assert all(0 <= i < weight.shape[0] for i in indices.data), \
+          "indices holds {i}, but {weight=} has {weight.shape[0]} rows"
+      return check_offsets(offsets, indices.numel)
+
+  def codes_per_byte(bit_rate):
+      assert bit_rate in [2, 4, 8], "{bit_rate=} must be 2, 4 or 8"
+      return 8 // bit_rate
+
+  def row_bytes(kind, width, alignment):  # kinds 0 to 3 are float32, float16, int8 and int4
+      bits = 32 if kind == 0 else 16 if kind == 1 else 8 if kind == 2 else 4
+      return (width * bits // 8 + (4 if kind >= 2 else 0) + alignment - 1) // alignment * alignment
+
+  def plain_bits(bits, sign, infinity):  # so that no byte depends on the sign of a zero or a NaN
+      size = bits & sign - 1
+      return infinity | infinity >> 1 if size > infinity else 0 if size == 0 else bits
+
   # Normalisation and distances
 
   def statistics_dtype(input, weight, bias):
@@ -2753,6 +2814,356 @@ ops:
                                   values.data[start[f]:end[f]])), \
           "address_lookup holds {a} for feature {f}, which does not fit values, {values}"
       return values
+    torch_returns: values
     own: >
       remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util,
             buffer_offsets, full, update)
+
+  fbgemm::asynchronous_inclusive_cumsum:
+    doc: Running sums of the elements in row-major order, in their own dtype.
+    args: "t_in: Index | Float"
+    rules: out = new(t_in.shape, t_in.dtype)
+    compose: |
+      out = cumsum(t_in, 0, dtype=t_in.dtype) if t_in.rank <= 1 else \
+            reshape(cumsum(view_copy(t_in, [t_in.numel]), 0, dtype=t_in.dtype), t_in.shape)
+
+  fbgemm::asynchronous_exclusive_cumsum:
+    doc: The sum of the elements before each, in row-major order.
+    args: "t_in: Index | Float"
+    rules: out = new(t_in.shape, t_in.dtype)
+    compose: |
+      terms = t_in if t_in.rank == 1 else view_copy(t_in, [t_in.numel])
+      totals = asynchronous_complete_cumsum(terms)
+      out = reshape(slice(totals, 0, 0, t_in.numel, 1), t_in.shape)
+
+  fbgemm::asynchronous_complete_cumsum:
+    doc: Turns lengths into offsets, which are 0 and then the running sums, for a vector or each row.
+    args: "t_in: Index | Float"
+    rules: |
+      assert t_in.rank in [1, 2], "{t_in=} must have 1 or 2 dims"
+      out = new([*t_in.shape[:-1], t_in.shape[-1] + 1], t_in.dtype)
+    compose: out = constant_pad_nd(cumsum(t_in, -1, dtype=t_in.dtype), [1, 0])
+
+  fbgemm::offsets_range:
+    doc: Counts from 0 within each segment. The last segment ends at `range_size`.
+    args: "offsets: Index[N], range_size: Nat"
+    rules: |
+      assert fits(range_size, offsets.dtype), "{range_size=} does not fit {offsets.dtype}"
+      out = new([range_size], offsets.dtype)
+      check_offsets(offsets, range_size)
+    indexed: |
+      for s in range(N):
+          for j in range(offsets[s], offsets[s + 1] if s + 1 < N else range_size):
+              out[j] = j - offsets[s]
+
+  fbgemm::lengths_range:
+    doc: Counts from 0 up to each length. `shape` has as many elements as the result.
+    args: "t_in: Index[_], shape: Shape | None = None"
+    rules: |
+      out = new([total_length(t_in) if shape is None else prod(shape)], t_in.dtype)
+      assert shape is None or total_length(t_in) == out.numel, \
+          "t_in adds up to {total_length(t_in)}, but {shape=} has {out.numel} elements"
+    compose: out = offsets_range(asynchronous_complete_cumsum(t_in), out.numel)
+
+  fbgemm::segment_sum_csr:
+    doc: Sums each segment of `values`. The offsets in `csr_seg` count batches of values.
+    args: "batch_size: Pos, csr_seg: Index[P], values: (Index | Float)[L]"
+    rules: |
+      assert P > 0, "{csr_seg=} lacks its last offset"
+      out = new([P - 1], values.dtype)
+      check_offsets(csr_seg, L // batch_size)
+    indexed: |
+      out[s] = SUM(values[j] for j in range(csr_seg[s] * batch_size, csr_seg[s + 1] * batch_size))
+
+  fbgemm::invert_permute:
+    doc: The position of each number in a permutation.
+    args: "permute: Index[N]"
+    rules: out = new([N], permute.dtype)
+    indexed: out[permute[i]] = i
+
+  fbgemm::_copy_segments_:
+    doc: Copies each segment that ends at `source_ends` to end at `ends`. A step of the permute ops.
+    args: "target: Mut[Any[_]], ends: i64[N], source: Any[_], source_ends: i64[N], sizes: Index[N]"
+    rules: |
+      assert source.dtype == target.dtype, "{source=} must have the dtype of {target=}"
+      return target
+    indexed: |
+      for s in range(N):
+          for k in range(sizes[s]):
+              target[ends[s] - sizes[s] + k] = source[source_ends[s] - sizes[s] + k]
+
+  fbgemm::permute_1D_sparse_data:
+    doc: Reorders, repeats or drops the segments of a jagged tensor and of its weights.
+    args: >
+      permute: Index[N], lengths: Index[T], values: Any[L], weights: Any[L] | None = None,
+      permuted_lengths_sum: Nat | None = None
+    rules: &rules_of_permute_sparse |
+      permuted_lengths = new([N, *lengths.shape[1:]], lengths.dtype)
+      total = permuted_total(permute, lengths, values) if permuted_lengths_sum is None \
+              else permuted_lengths_sum
+      permuted_values = new([total], values.dtype)
+      permuted_weights = new([0 if weights is None else total], default(weights, values).dtype)
+      assert permuted_lengths_sum is None or total == permuted_total(permute, lengths, values), \
+          "the permuted lengths add up to {permuted_total(permute, lengths, values)}, " \
+          "not to {permuted_lengths_sum=}"
+    torch_returns: &returns_of_permute_sparse >
+      permuted_lengths, permuted_values, None if weights is None else permuted_weights
+    compose: &steps_of_permute_sparse |
+      permuted_lengths = index_select(lengths, 0, permute)
+      sizes = lengths if lengths.rank == 1 else sum(lengths, [1])
+      permuted_sizes = permuted_lengths if lengths.rank == 1 else index_select(sizes, 0, permute)
+      source_ends = index_select(cumsum(sizes, 0), 0, permute)
+      ends = cumsum(permuted_sizes, 0)
+      permuted_values = empty([total], dtype=values.dtype)
+      _copy_segments_(permuted_values, ends, values, source_ends, permuted_sizes)
+      permuted_weights = empty([0 if weights is None else total], dtype=default(weights, values).dtype)
+      if weights is not None:
+          _copy_segments_(permuted_weights, ends, weights, source_ends, permuted_sizes)
+
+  fbgemm::permute_2D_sparse_data:
+    doc: The same for features, each of which has a row of `lengths`.
+    args: >
+      permute: Index[N], lengths: Index[T, B], values: Any[L], weights: Any[L] | None = None,
+      permuted_lengths_sum: Nat | None = None
+    rules: *rules_of_permute_sparse
+    torch_returns: *returns_of_permute_sparse
+    compose: *steps_of_permute_sparse
+
+  fbgemm::jagged_to_padded_dense:
+    doc: Cuts or pads each segment of rows to one length.
+    args: "values: Any[L, *D], offsets: list[Index], max_lengths: Shape, padding_value: float = 0.0"
+    rules: |
+      assert len(max_lengths) == len(offsets), "{max_lengths=} needs a length for each of offsets"
+      edges = only_level(offsets)
+      assert fits_truncated(padding_value, values.dtype), \
+          "{padding_value=} does not fit {values.dtype}"
+      out = new([edges.numel - 1, max_lengths[0], *D], values.dtype)
+      width = prod(D)
+      source = flat(values)
+      rows = reshape(out, [edges.numel - 1, max_lengths[0] * width])
+      check_offsets(offsets[0], L)
+    indexed: |
+      at = edges[b] * width + k
+      rows[b, k] = source[at] if at < edges[b + 1] * width else padding_value
+
+  fbgemm::dense_to_jagged:
+    doc: Joins the first rows of each matrix, as many as its segment has. The rest of it is 0.
+    args: "dense: Any[B, M, D], x_offsets: list[Index], total_L: Nat | None = None"
+    rules: |
+      edges = only_level(x_offsets)
+      assert edges.numel == B + 1, "x_offsets holds {edges}, but {dense=} needs {B + 1} offsets"
+      out = new([max(edges.data[B], 0) if total_L is None else total_L, D], dense.dtype)
+      check_offsets(x_offsets[0], out.shape[0])
+    torch_returns: out, x_offsets
+    indexed: |
+      for b in range(B):
+          for m in range(min(edges[b + 1] - edges[b], M)):
+              out[edges[b] + m, d] = dense[b, m, d]
+
+  fbgemm::FloatToFused8BitRowwiseQuantized:
+    doc: Each row as a byte for each element, and then its scale and its minimum as float32.
+    args: "t: (f32 | f16 | bf16)[*R, D]"
+    rules: |
+      assert t.rank >= 2 and D > 0, "{t=} must have 2 or more dims, and rows that are not empty"
+      out = new([*R, D + 8], u8)
+    indexed: |
+      low[...] = MIN(t[..., d] for d in range(D))
+      span[...] = MAX(t[..., d] for d in range(D)) - low[...]
+      scale[...] = span[...] / 255
+      inverse[...] = 255 / (span[...] + 1e-8)
+      for d in range(D):
+          out[..., d] = int(round(clamp((t[..., d] - low[...]) * inverse[...], 0, 255)))
+      for k in range(4):
+          out[..., D + k] = plain_bits(to_bits(scale[...], f32), 2**31, 0x7f800000) >> 8 * k
+          out[..., D + 4 + k] = plain_bits(to_bits(low[...], f32), 2**31, 0x7f800000) >> 8 * k
+
+  fbgemm::Fused8BitRowwiseQuantizedToFloat:
+    doc: Each byte of a row times the row's scale, plus its bias.
+    args: "input: u8[*R, W]"
+    rules: |
+      assert input.rank >= 2 and W >= 8, "{input=} must have 2 or more dims, and rows of 8 or more"
+      D = W - 8
+      out = new([*R, D], f32)
+    indexed: |
+      word[..., k] = input[..., k] | input[..., k + 1] << 8 \
+                     | input[..., k + 2] << 16 | input[..., k + 3] << 24
+      out[..., d] = input[..., d] * from_bits(word[..., D], f32) + from_bits(word[..., D + 4], f32)
+
+  fbgemm::FloatToFusedNBitRowwiseQuantizedSBHalf:
+    doc: Each row as codes of `bit_rate` bits, and then its scale and its minimum as float16.
+    args: "input: (f32 | f16 | bf16)[R, D], bit_rate: int"
+    rules: |
+      per_byte = codes_per_byte(bit_rate)
+      assert D > 0 and D % (2 * per_byte) == 0, \
+          "the rows of {input=} must be a positive multiple of {2 * per_byte} long"
+      W = D // per_byte
+      top = 3 if bit_rate == 2 else 15 if bit_rate == 4 else 255
+      out = new([R, W + 4], u8)
+    indexed: |
+      least[r] = MIN(input[r, d] for d in range(D))
+      most[r] = MAX(input[r, d] for d in range(D))
+      low[r] = cast(least[r], f16)
+      step[r] = cast((most[r] - low[r]) / top, f16)
+      scale[r] = 1 if step[r] == 0 else step[r]
+      inverse[r] = 1 / scale[r]
+      code[r, d] = round((input[r, d] - low[r]) * inverse[r])
+      if bit_rate == 8:
+          for w in range(W):
+              out[r, w] = int(clamp(code[r, w], 0, 255))
+      if bit_rate == 4:
+          for w in range(W):
+              out[r, w] = int(clamp(code[r, 2 * w], 0, 15)) \
+                          | int(clamp(code[r, 2 * w + 1], 0, 15)) << 4
+      if bit_rate == 2:
+          for w in range(W):
+              out[r, w] = int(clamp(code[r, 4 * w], 0, 3)) \
+                          | int(clamp(code[r, 4 * w + 1], 0, 3)) << 2 \
+                          | int(clamp(code[r, 4 * w + 2], 0, 3)) << 4 \
+                          | int(clamp(code[r, 4 * w + 3], 0, 3)) << 6
+      for k in range(2):
+          out[r, W + k] = plain_bits(to_bits(scale[r], f16), 2**15, 0x7c00) >> 8 * k
+          out[r, W + 2 + k] = plain_bits(to_bits(low[r], f16), 2**15, 0x7c00) >> 8 * k
+
+  fbgemm::FusedNBitRowwiseQuantizedSBHalfToFloat:
+    doc: Each code of a row times the row's scale, plus its bias.
+    args: "input: u8[R, W], bit_rate: int"
+    rules: |
+      assert W >= 4, "the rows of {input=} have no room for a scale and a bias"
+      out = new([R, (W - 4) * codes_per_byte(bit_rate)], f32)
+    indexed: |
+      half[r, k] = from_bits(input[r, k] | input[r, k + 1] << 8, f16)
+      code = input[r, d] if bit_rate == 8 else \
+             input[r, d // 2] >> 4 * (d % 2) & 15 if bit_rate == 4 else \
+             input[r, d // 4] >> 2 * (d % 4) & 3
+      out[r, d] = code * half[r, W - 4] + half[r, W - 2]
+
+  _embedding_bag:
+    doc: The sum, mean or maximum of the rows that each bag picks, and what a backward pass needs.
+    args: &args_of_embedding_bag >
+      weight: Float[E, D], indices: Index[L], offsets: Index[P], scale_grad_by_freq: bool = False,
+      mode: int = 0, sparse: bool = False, per_sample_weights: Float[L] | None = None,
+      include_last_offset: bool = False, padding_idx: int = -1
+    rules: |
+      check_bags(weight, indices, offsets, mode, per_sample_weights)
+      B = bag_count(offsets, include_last_offset)
+      T = promote(indices, offsets)
+      output = new([B, D], weight.dtype)
+      offset2bag = new([L if names_bags(weight, mode, padding_idx) else 0], T)
+      bag_size = new([B], T)
+      max_indices = new([B, D] if mode == 2 else [B], T)
+      winners = reshape(max_indices, [B, D if mode == 2 else 1])
+      check_bag_data(weight, indices, offsets)
+    indexed: &body_of_embedding_bag |
+      stop = offsets[b + 1] if b + 1 < P else L
+      row = weight[indices[j], d]
+      is_used = indices[j] != padding_idx
+      size = stop - offsets[b] if padding_idx < 0 else \
+             SUM(1 for j in range(offsets[b], stop) if is_used)
+      for b in range(B):
+          if mode != 0:
+              bag_size[b] = size
+          if mode != 2:
+              output[b, d] = SUM(row * default(per_sample_weights[j], 1)
+                                 for j in range(offsets[b], stop) if is_used) \
+                             * (1 / max(size, 1) if mode == 1 else 1)
+          if mode == 1:
+              winners[b, 0] = size
+          if mode == 2 and size > 0:
+              for d in range(D):
+                  output[b, d] = MAX(row for j in range(offsets[b], stop) if is_used)
+                  winners[b, d] = indices[min(ARGMAX(row for j in range(offsets[b], stop)
+                                                     if is_used), L - 1)]
+      if offset2bag.numel > 0:
+          for b in range(B):
+              for j in range(offsets[b], stop):
+                  offset2bag[j] = b
+
+  _embedding_bag_forward_only:
+    doc: The same. For sums, `bag_size` and `max_indices` have a zero for each offset.
+    args: *args_of_embedding_bag
+    rules: |
+      check_bags(weight, indices, offsets, mode, per_sample_weights)
+      B = bag_count(offsets, include_last_offset)
+      T = promote(indices, offsets)
+      output = new([B, D], weight.dtype)
+      offset2bag = new([L if names_bags(weight, mode, padding_idx) else 0], T)
+      bag_size = new([P if mode == 0 else B], T)
+      max_indices = new([B, D] if mode == 2 else bag_size.shape, T)
+      winners = reshape(max_indices, [bag_size.numel, D if mode == 2 else 1])
+      check_bag_data(weight, indices, offsets)
+    indexed: *body_of_embedding_bag
+
+  fbgemm::int_nbit_split_embedding_codegen_lookup_function:
+    doc: Embedding bags of many tables at once, whose rows are float32, float16, int8 or int4.
+    args: >
+      dev_weights: u8[N], uvm_weights: Any, weights_placements: i32[T], weights_offsets: i64[T],
+      weights_tys: u8[T], D_offsets: i32[E], total_D: Nat, max_int2_D: int, max_int4_D: int,
+      max_int8_D: int, max_float16_D: int, max_float32_D: int, indices: Index[L],
+      offsets: Index[P], pooling_mode: int, indice_weights: f32[L] | None, output_dtype: int = 1,
+      lxu_cache_weights: Any | None = None, lxu_cache_locations: Any | None = None,
+      row_alignment: Pos | None = None, max_float8_D: int | None = 0,
+      fp8_exponent_bits: int | None = -1, fp8_exponent_bias: int | None = -1
+    rules: |
+      assert T > 0 and E == T + 1, "{D_offsets=} needs an offset for each of {T} tables, and one more"
+      assert P > 0 and (P - 1) % T == 0, "{offsets=} needs as many bags for each of {T} tables"
+      assert 0 <= pooling_mode <= 2, "{pooling_mode=} must be 0 (sum) or 1 (mean)"
+      assert pooling_mode != 2, "pooling_mode 2, for no pooling, is not supported (a limit)"
+      assert output_dtype in [0, 1, 5], \
+          "{output_dtype=} must be 0 (float32), 1 (float16) or 5 (bfloat16)"
+      B = (P - 1) // T
+      alignment = default(row_alignment, 1)
+      lefts = reshape(slice(D_offsets, 0, 0, T, 1), [T])
+      rights = reshape(slice(D_offsets, 0, 1, T, 1), [T])
+      out = new([B, total_D], f32 if output_dtype == 0 else f16 if output_dtype == 1 else bf16)
+      assert all(p == 3 for p in weights_placements.data), \
+          "weights_placements holds {p}, but each table must be on the host, which is 3"
+      kinds = weights_tys.data
+      assert all(k <= 3 for k in kinds), \
+          "weights_tys holds {k}, but must be 0 (float32), 1 (float16), 2 (int8) or 3 (int4)"
+      columns = D_offsets.data
+      assert columns[0] == 0 and columns[T] == total_D, "D_offsets must run from 0 to {total_D=}"
+      widths = [columns[t + 1] - columns[t] for t in range(T)]
+      assert all(n > 0 and (k != 3 or n % 2 == 0) for n, k in zip(widths, kinds)), \
+          "D_offsets gives a table {n} columns, which must be positive, and even for int4"
+      starts = weights_offsets.data
+      assert all(0 <= s <= N for s in starts), "weights_offsets holds {s}, outside {dev_weights=}"
+      check_offsets(offsets, L)
+      ends = [starts[t + 1] if t + 1 < T and starts[t + 1] > starts[t] else N for t in range(T)]
+      rows = [(ends[t] - starts[t]) // row_bytes(kinds[t], widths[t], alignment) for t in range(T)]
+      assert all(-1 <= i < rows[t] for t in range(T)
+                 for i in indices.data[offsets.data[t * B]:offsets.data[t * B + B]]), \
+          "indices holds {i} for table {t}, which has {rows[t]} rows"
+    indexed: |
+      kind, width = weights_tys[t], rights[t] - lefts[t]
+      stride = row_bytes(kind, width, alignment)
+      at = weights_offsets[t] + indices[j] * stride
+      half[k] = dev_weights[k] | dev_weights[k + 1] << 8
+      factor = default(indice_weights[j], 1)
+      scale, bias = from_bits(half[at], f16), from_bits(half[at + 2], f16)
+      first, stop = offsets[t * B + b], offsets[t * B + b + 1]
+      share = 1 / max(stop - first, 1) if pooling_mode == 1 else 1
+      for t in range(T):
+          if kind == 0:
+              for b in range(B):
+                  for d in range(width):
+                      out[b, lefts[t] + d] = share * SUM(
+                          factor * from_bits(half[at + 4 * d] | half[at + 4 * d + 2] << 16, f32)
+                          for j in range(first, stop) if indices[j] >= 0)
+          if kind == 1:
+              for b in range(B):
+                  for d in range(width):
+                      out[b, lefts[t] + d] = share * SUM(
+                          factor * from_bits(half[at + 2 * d], f16)
+                          for j in range(first, stop) if indices[j] >= 0)
+          if kind == 2:
+              for b in range(B):
+                  for d in range(width):
+                      out[b, lefts[t] + d] = share * SUM(
+                          factor * (scale * dev_weights[at + 4 + d] + bias)
+                          for j in range(first, stop) if indices[j] >= 0)
+          if kind == 3:
+              for b in range(B):
+                  for d in range(width):
+                      out[b, lefts[t] + d] = share * SUM(
+                          factor * (scale * (dev_weights[at + 4 + d // 2] >> 4 * (d % 2) & 15) + bias)
+                          for j in range(first, stop) if indices[j] >= 0)

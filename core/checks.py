@@ -8,12 +8,14 @@ import struct
 from typing import TypeVar
 
 from . import dtypes as dtypes
+from .data_checks import ascends as ascends
 from .data_checks import count_nonzero as count_nonzero
 from .data_checks import data_total as data_total
 from .data_checks import first_outside as first_outside
 from .data_checks import first_shared as first_shared
 from .data_checks import first_taken_outside as first_taken_outside
 from .data_checks import item as item
+from .data_checks import taken_total as taken_total
 from .dtypes import can_cast as can_cast
 from .dtypes import is_float as is_float
 from .plan import MadeBy as MadeBy

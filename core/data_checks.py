@@ -41,11 +41,26 @@ def item(tensor: Tensor, index: int) -> int:
     return int(values.item(position(index, values.size)))
 
 
-def data_total(tensor: Tensor) -> int:
+def ascends(tensor: Tensor) -> bool:
     if not tensor.numel:
+        return True
+    values = _values(tensor).reshape(-1)
+    return bool((values[:-1] <= values[1:]).all())
+
+
+def data_total(tensor: Tensor, start: int, stop: int) -> int:
+    if start >= stop:
         return 0
     values = _values(tensor)
-    if max(-int(values.min()), int(values.max())) * tensor.numel < 2**63:
+    return _total(values if stop - start == values.size else values.reshape(-1)[start:stop])
+
+
+def taken_total(table: Tensor, indices: Tensor) -> int:
+    return _total(_taken(table, 0, table.numel, indices, 0, indices.numel)) if indices.numel else 0
+
+
+def _total(values: Any) -> int:
+    if max(-int(values.min()), int(values.max())) * values.size < 2**63:
         return int(values.sum(dtype="int64"))
     return functools.reduce(lambda a, b: checked(a + b), values.reshape(-1).tolist(), 0)
 
@@ -74,11 +89,17 @@ def first_taken_outside(
     start, stop, low, high = span_and_range
     if start >= stop:
         return -1
+    return _first_outside(_taken(table, table_start, table_stop, indices, start, stop), low, high)
+
+
+def _taken(
+    table: Tensor, table_start: int, table_stop: int, indices: Tensor, start: int, stop: int
+) -> Any:
     length = table_stop - table_start
     if (stray := first_outside(indices, start, stop, -length, length - 1)) >= 0:
         position(item(indices, start + stray), length)
     picks = _values(indices).reshape(-1)[start:stop].astype("int64")
-    return _first_outside(_values(table).reshape(-1)[table_start:table_stop][picks], low, high)
+    return _values(table).reshape(-1)[table_start:table_stop][picks]
 
 
 def first_shared(starts: Tensor, counts: Tensor) -> int:

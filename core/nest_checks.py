@@ -15,12 +15,24 @@ from .arrays import NUMPY_DTYPES
 from .estimates import interval
 from .expr import Apply, Clause, Element, Expr, Flag, Index, Number, Range, Reduce, Uniform
 from .integer_bounds import INT64, Bounds
-from .nest import FROM_BITS, OUTSIDE, TO_BITS, Check, Nest, Statement, Store, Sweep, arrays_read
+from .nest import (
+    FROM_BITS,
+    OUTSIDE,
+    TO_BITS,
+    Check,
+    Nest,
+    Statement,
+    Store,
+    Sweep,
+    arrays_read,
+    free_indices,
+)
 from .plan import Plan
 from .refusals import NoData, refusal
 from .system.memory import check_fits
 from .tensor import Noise, Tensor
 
+_SHORT_OF_WRAPPING = 2**31
 _BATCH = 1 << 17
 _ENDLESS = 1 << 44  # a longer loop never ends, and its length could overflow a sum
 _RENAMED = {
@@ -68,6 +80,18 @@ def check_subscripts(nest: Nest, plan: Plan) -> None:
             )
     except NoData:
         plan.left_out_rules = True
+
+
+def _moves_one_way(node: Expr, index: str) -> bool:
+    match node:
+        case Apply("add" | "sub", terms):
+            moving = [term for term in terms if index in free_indices(term)]
+            return len(moving) == 1 and _moves_one_way(moving[0], index)
+        case Apply("mul" | "floor_div", (Index(), Number(by))) | Apply(
+            "mul", (Number(by), Index())
+        ):
+            return 0 < by < _SHORT_OF_WRAPPING
+    return node == Index(index)
 
 
 @dataclass(frozen=True)
@@ -118,10 +142,26 @@ class _Values:
 
     def _check(self, check: Check, at: _Points) -> None:
         size = self.number(check.size)
-        for points in self._under(check.clauses, at):
+        for points in self._suspects(check, at):
             values = self._of(check.subscript, points)
             if len(strays := values[(values < 0) | (values >= size)]):
                 raise refusal(OUTSIDE, check.place, int(strays[0]), check.dim, size)
+
+    def _suspects(self, check: Check, at: _Points) -> Iterator[_Points]:
+        """Without the runs of the innermost loop that move one way, and have both ends in range."""
+        loop = check.clauses[-1] if check.clauses else None
+        if not (isinstance(loop, Range) and _moves_one_way(check.subscript, loop.index)):
+            yield from self._under(check.clauses, at)
+            return
+        is_entered = Apply("lt", (loop.start, loop.stop), True)
+        for points in self._under((*check.clauses[:-1], is_entered), at):
+            start, stop = self._of(loop.start, points), self._of(loop.stop, points)
+            is_safe = (start >= 0) & (stop <= _SHORT_OF_WRAPPING)
+            for end in (start, stop - 1):
+                here = _Points({**points.indices, loop.index: end}, points.owners)
+                values = self._of(check.subscript, here)
+                is_safe &= (values >= 0) & (values < self.number(check.size))
+            yield from self._under([loop], points[~is_safe])
 
     def _store(self, store: Store, at: _Points) -> None:
         array = self._nest.by_name[store.target.name]

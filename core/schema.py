@@ -96,6 +96,9 @@ class Schema:
     template: str | None = None  # of the registry's own routine, relative to the registry
     rules: str = ""  # as written
     entry: str = ""  # the registry's text, with what any alias stands for
+    # What it returns in PyTorch, if not its results: each is a result or an argument, with the
+    # name of the optional argument, if any, without which it is None.
+    torch_returns: tuple[tuple[str, str | None], ...] = ()
 
     @property
     def short_name(self) -> str:

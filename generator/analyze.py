@@ -29,6 +29,7 @@ from .rules.budget import MAX_CALLS
 from .rules.defs import DefCalls, Definitions, Lowered, read_defs
 from .rules.op_rules import OpRules
 from .rules.tidy import without_checks, without_unused
+from .torch_returns import torch_returns
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp
         template=entry.fields["template"].text if "template" in entry.fields else None,
         rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
+        torch_returns=torch_returns(entry.fields.get("torch_returns"), rules),
     )
     functions = defs.used_by(checks + data_rules + kernel.reads)
     for_folds = defs.used_by(fold_rules + fold_reads)

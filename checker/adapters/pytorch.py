@@ -19,18 +19,23 @@ from ..tensors import tensors_in
 from . import pytorch_differences as differences
 from .call import as_written
 from .pytorch_answers import DEPARTURES
-from .torch_calls import as_torch, imported_call, start_torch, torch_function, with_empty_gradients
+from .sparse_calls import SPARSE_DEPARTURES, in_fbgemms_dtypes, is_given_row_major
+from .torch_calls import as_our_results, as_torch, imported_call, start_torch, torch_function
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
 
 
 class PyTorch(Implementation):
-    departures = DEPARTURES
+    departures = (*DEPARTURES, *SPARSE_DEPARTURES)
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._torch = start_torch(thread_count())
+
+    def checks_calls(self, op: OpDef) -> bool:
+        """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point."""
+        return not op.schema.name.startswith("fbgemm::")
 
     def may_accept(self, op: OpDef, arguments: Arguments, refusal: str) -> str | None:
         return super().may_accept(op, arguments, refusal) or differences.find(
@@ -46,10 +51,12 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
+        call = in_fbgemms_dtypes(call)
+        convert = self._row_major if is_given_row_major(call) else self._imported
         try:
-            theirs = imported_call(call, self._imported)
+            theirs = imported_call(call, convert)
             with warnings.catch_warnings(action="ignore"):
-                answer = with_empty_gradients(theirs, function(*theirs.args, **theirs.kwargs))
+                answer = as_our_results(theirs, function(*theirs.args, **theirs.kwargs))
         except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
             words = str(error).strip().partition("\n")[0]
             if "not implemented for" in words:
@@ -63,6 +70,12 @@ class PyTorch(Implementation):
         if isinstance(answer, list | tuple):
             return [self._exported(tensor) for tensor in answer]
         return self._exported(answer)
+
+    def _row_major(self, value: Any) -> Any:
+        theirs = as_torch(self._torch, value)
+        if not isinstance(value, np.ndarray):
+            return theirs
+        return self._torch.empty(value.shape, dtype=theirs.dtype).copy_(theirs)
 
     def _imported(self, value: Any) -> Any:
         """Strides choose among PyTorch's kernels, so they are kept; it has no negative ones."""

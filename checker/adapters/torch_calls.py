@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -39,6 +40,8 @@ def exact_overload(torch: Any, op: str) -> Any:
     """The `torch.ops` function of a qualified name, or None."""
     namespace, _, name = op.partition("::")
     stem, _, overload = name.partition(".")
+    if namespace == "fbgemm" and importlib.util.find_spec("fbgemm_gpu"):
+        importlib.import_module("fbgemm_gpu")
     packet = getattr(getattr(torch.ops, namespace), stem, None)
     return getattr(packet, overload or "default", None)
 
@@ -111,8 +114,13 @@ def _split_into(tensor: Any, sizes: list[int], dim: int = 0, *, out: list[Any]) 
     return [buffer.copy_(chunk) for buffer, chunk in zip(out, chunks, strict=True)]
 
 
-def with_empty_gradients(call: Call, answer: Any) -> Any:
-    """A gradient that is not wanted is None or anything at all, where ours is empty."""
+def as_our_results(call: Call, answer: Any) -> Any:
+    """A result that is not wanted is None or anything at all, where ours is empty. Nor do ours
+    include an argument."""
+    if call.name == "fbgemm::dense_to_jagged":
+        return answer[0]
+    if call.name.startswith("fbgemm::permute_") and answer[2] is None:
+        return *answer[:2], answer[1].new_empty(0)
     if call.name != "aten::convolution_backward":
         return answer
     wanted = zip(answer, call.args[-1], strict=True)

@@ -11,11 +11,11 @@ from opforge.core.torch_tensors import as_array
 
 from ..adapters.call import Call
 from ..adapters.torch_calls import (
+    as_our_results,
     as_torch,
     imported_call,
     start_torch,
     torch_function,
-    with_empty_gradients,
 )
 from .library import Library, Setup
 
@@ -31,7 +31,7 @@ class Torch(Library):
         return imported_call(call, functools.partial(as_torch, self._torch))
 
     def completed(self, call: Call, answer: Any) -> Any:
-        return with_empty_gradients(call, answer)
+        return as_our_results(call, answer)
 
     def exported(self, tensor: Any) -> Any:
         return as_array(tensor)

@@ -36,7 +36,7 @@ REMAP_INDICES = 1_000_000
 _REMAP_LINE = {"op": REMAP_OP}
 _MOST_LISTED = 4
 _CALL_KEYS = ("op", "args", "kwargs", "count", "channels_last", "id", "source", "include")
-_TENSOR_KEYS = ("dtype", "shape", "range")
+_TENSOR_KEYS = ("dtype", "shape", "range", "step")
 
 
 @dataclass(frozen=True)
@@ -207,15 +207,19 @@ def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> I
     kwargs = {name: _value(value, rng) for name, value in line["kwargs"].items()}
     op, arguments = catalog.resolve(line["op"], _value(line["args"], rng), kwargs)
     fields = dict(zip((p.name for p in op.schema.params), line["args"], strict=False))
-    ranged = {
-        n for n, f in (fields | line["kwargs"]).items() if isinstance(f, dict) and "range" in f
-    }
+    ranged = {n for n, field in (fields | line["kwargs"]).items() if _sets_values(field)}
     fit_indices(op, arguments, [name for name in arguments if name not in ranged], rng)
     results = op.plan(arguments).outputs
     check_fits(total_bytes(results), "its result")
     return Item(
         op, _with_positive_variances(arguments), line["count"], line.get("channels_last", False)
     )
+
+
+def _sets_values(field: Any) -> bool:
+    if isinstance(field, list):
+        return any(map(_sets_values, field))
+    return isinstance(field, dict) and ("range" in field or "step" in field)
 
 
 def _value(field: Any, rng: np.random.Generator) -> Any:
@@ -236,7 +240,17 @@ def _value(field: Any, rng: np.random.Generator) -> Any:
         values = random_array(rng, shape, dtype)
     except (MemoryError, ValueError) as error:
         raise BadInput(f"a tensor of shape {shape} cannot be allocated: {error}") from error
+    if "step" in field:
+        return _stepped_like(values, field["step"])
     return _uniform_like(values, field["range"], rng) if "range" in field else values
+
+
+def _stepped_like(like: Array, step: Any) -> Array:
+    if like.dtype.kind not in "iu" or type(step) is not int or step < 0:
+        raise BadInput(f"step {json.dumps(step)} must be a count, in a tensor of integers")
+    if step * max(like.size - 1, 1) > np.iinfo(like.dtype).max:
+        raise BadInput(f"step {step} takes {like.size} elements past {like.dtype.name}")
+    return (np.arange(like.size) * step).astype(like.dtype).reshape(like.shape)
 
 
 def _uniform_like(like: Array, bounds: Any, rng: np.random.Generator) -> Array:

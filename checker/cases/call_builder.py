@@ -63,6 +63,7 @@ class CallBuilder:
             "tensor": self._tensor,
             "from_list": self._from_list,
             "ints": self._ints,
+            "rising": self._rising,
             "uniform": self._uniform,
             "ties": self._ties,
             "laid_out": self._laid_out,
@@ -151,6 +152,13 @@ class CallBuilder:
         if tensor.size and self._data is not None:
             tensor[...] = integers_with_ends(self._data, low, high, tensor.shape)
         self.ranged.append(tensor)
+        return tensor
+
+    def _rising(self, count: int, low: int, high: int) -> Array:
+        tensor = self._ints([count], low, high)
+        tensor.sort()
+        if count:
+            tensor[0] = low
         return tensor
 
     def _uniform(

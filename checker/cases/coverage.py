@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from opforge.core.composed import ComposedOp
+from opforge.core.nest import OUTSIDE
 from opforge.core.op import OpDef
+from opforge.core.schema import NESTS
 
 _VALUE = re.compile(r"(?<!%)%[a-z]")  # in a generated message
 _FIELD = re.compile(r"\{[^{}]*\}")  # in a message as written
@@ -72,7 +74,9 @@ def is_worded_by(op: OpDef, refusal: str) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _any_message(op: OpDef) -> re.Pattern[str]:
-    return re.compile("|".join(_pattern(template) for template, _ in _refusals_in(op)))
+    templates = [template for template, _ in _refusals_in(op)]
+    templates += [OUTSIDE] if op.schema.family in NESTS else []  # it names the entry's subscript
+    return re.compile("|".join(map(_pattern, templates)))
 
 
 def _pattern(template: str) -> str:

@@ -10,7 +10,15 @@ from opforge.core.schema import REQUIRED, Kind, Param
 from opforge.generator.rules.printing import c_number, c_string
 
 from ..selection import Selection
-from ..torch.schemas import Argument, TorchSchema, alias, argument_for, base_type, torch_schema
+from ..torch.schemas import (
+    Argument,
+    TorchSchema,
+    alias,
+    argument_for,
+    base_type,
+    torch_name,
+    torch_schema,
+)
 
 # Together, these describe the result, so ExecuTorch gives an out variant none of them.
 _TENSOR_OPTIONS = [
@@ -59,7 +67,7 @@ def out_variant(selection: Selection, op: OpDef) -> OutVariant:
     )
     outs = [*results, *copies.values()]
     suffix = "[]" if is_list else ""
-    name = f"{plain.name.replace('.', '_')}_pure" if copies else plain.name
+    name = f"{torch_name(selection, op).replace('.', '_')}_pure" if copies else plain.name
     arguments = tuple(argument_for(param) for param in schema.params)
     given = [param for param in schema.params if param not in options]
     written = [Argument(out, f"Tensor{alias(i)}{suffix}", None, True) for i, out in enumerate(outs)]

@@ -12,7 +12,13 @@ from ..c.sources import c_sources
 from ..rendering import FOLDER, render
 from ..selection import Selection
 from ..torch.fakes import definitions, python_files
-from ..torch.schemas import problems, require_distinct, require_expressible, torch_schema
+from ..torch.schemas import (
+    problems,
+    public_schema,
+    require_distinct,
+    require_expressible,
+    torch_schema,
+)
 from .kernels import kernel_problems, out_variant
 
 _RENDERED = (
@@ -37,7 +43,7 @@ def export(selection: Selection, note: Note) -> Project:
         "c": c,
         "kernels": [out_variant(selection, op) for op in c.ops],
         "stand_ins": [op for op in c.ops if _is_atens(op)],
-        "schemas": {op: torch_schema(selection, op) for op in c.ops},
+        "schemas": {op: public_schema(selection, op) for op in c.ops},
     }
     modules = definitions(selection, c.ops) | python_files("executorch/package")
     modules["__init__.py"] = render("executorch/package/__init__.py.j2", **context)

@@ -24,7 +24,7 @@ from opforge.generator.rules.tidy import without_checks
 from .. import Files
 from ..rendering import FOLDER, render
 from ..selection import Selection
-from .schemas import torch_schema
+from .schemas import public_schema, torch_schema
 
 _SIBLING = re.compile(rb"^\s*from \.(?: import )?(\w+)", re.MULTILINE)
 _RESULTS = ir.Var("call.outputs", Kind.TENSORS)
@@ -75,7 +75,13 @@ def definitions(selection: Selection, ops: Sequence[OpDef]) -> Files:
         if not op.schema.returned_argument:
             files[f"_shapes/{op.identifier}.py"] = _shapes(analysed[op.schema.name])
     listed = [
-        (str(torch_schema(selection, op)), op.identifier, _narrowed(selection, op)) for op in ops
+        (
+            str(torch_schema(selection, op)),
+            op.identifier,
+            _narrowed(selection, op),
+            str(public_schema(selection, op)) if op.schema.torch_returns else None,
+        )
+        for op in ops
     ]
     files["_definitions.py"] = render("torch/definitions.py.j2", ops=listed)
     return files

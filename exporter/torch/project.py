@@ -9,7 +9,7 @@ from ..c.sources import c_sources
 from ..rendering import FOLDER, render
 from ..selection import Selection
 from .fakes import definitions, python_files
-from .schemas import problems, require_distinct, require_expressible, torch_schema
+from .schemas import problems, public_schema, require_distinct, require_expressible
 
 
 def export(selection: Selection, note: Note) -> Project:
@@ -25,7 +25,7 @@ def export(selection: Selection, note: Note) -> Project:
         "selection": selection,
         "package": package,
         "c": c,
-        "schemas": [(op, torch_schema(selection, op)) for op in c.ops],
+        "schemas": [(op, public_schema(selection, op)) for op in c.ops],
     }
     modules = definitions(selection, c.ops) | python_files("torch/package")
     modules["__init__.py"] = render("torch/package/__init__.py.j2", **context)

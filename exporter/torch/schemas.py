@@ -77,7 +77,19 @@ def torch_schema(selection: Selection, op: OpDef) -> TorchSchema:
     )
     returns = ("Tensor[]" if schema.returns_list else "Tensor",) * len(schema.results)
     name = torch_name(selection, op)
+    if schema.torch_returns:
+        stem, dot, overload = name.partition(".")
+        name = f"{stem}_kernel{dot}{overload}"
     return TorchSchema(name, arguments, () if schema.returned_argument else returns)
+
+
+def public_schema(selection: Selection, op: OpDef) -> TorchSchema:
+    """With `torch_returns`, users call an op that PyTorch decomposes into the kernel's."""
+    schema, kernel = op.schema, torch_schema(selection, op)
+    types = dict.fromkeys(schema.results, "Tensor[]" if schema.returns_list else "Tensor")
+    types |= {argument.name: argument.type for argument in kernel.arguments}
+    returns = tuple(types[name] + "?" * bool(needed) for name, needed in schema.torch_returns)
+    return TorchSchema(torch_name(selection, op), kernel.arguments, returns or kernel.returns)
 
 
 def alias(number: int) -> str:
@@ -167,6 +179,7 @@ def require_expressible(target: str, found: Iterable[tuple[OpDef, str]]) -> None
 def require_distinct(selection: Selection) -> None:
     seen: dict[str, OpDef] = {}
     for op in selection.ops:
-        if (other := seen.setdefault(torch_name(selection, op), op)) is not op:
-            both = f"{other.schema.name} and {op.schema.name}"
-            raise BadInput(f"{both} would both be {torch_name(selection, op)}; rename one")
+        for name in (torch_name(selection, op), torch_schema(selection, op).name):
+            if (other := seen.setdefault(name, op)) is not op:
+                both = f"{other.schema.name} and {op.schema.name}"
+                raise BadInput(f"{both} would both be {name}; rename one")

@@ -12,7 +12,7 @@ static int64_t rule_total_count(of_call *call, const of_tensor *repeats) {
         of_refuse(call, "repeats holds %i, which is no count", n);
         return 0;
     }
-    return of_data_total(call, repeats);
+    return of_data_total(call, repeats, 0, of_numel(repeats));
 }
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */

@@ -41,7 +41,7 @@ def rule_total_count(repeats: rt.Tensor) -> int:
     if culprit >= 0:
         n = rt.item(repeats, culprit)
         raise rt.refusal('repeats holds %i, which is no count', n)
-    return rt.data_total(repeats)
+    return rt.data_total(repeats, 0, repeats.numel)
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

@@ -132,9 +132,13 @@ SCHEMA = Schema(
         '                                values.data[start[f]:end[f]])), \\\n'
         '        "address_lookup holds {a} for feature {f}, which does not fit values, {values}"\n'
         '    return values\n'
+        '  torch_returns: values\n'
         '  own: >\n'
         '    remap(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util,\n'
         '          buffer_offsets, full, update)'
+    ),
+    torch_returns=(
+        ('values', None),
     ),
 )
 

@@ -22,6 +22,7 @@ TEXTS = {
     "rules": "Checks, and the results' shapes and dtypes.",
     "compute": "The dtype that operands are rounded to, if not the usual one.",
     "template": "The Jinja template, relative to the registry, of the C routine that `own` calls.",
+    "torch_returns": "What the op returns once exported to PyTorch, if not just its results.",
     "sample": "Assignments, or `file.py:function`, that help `opforge check` to make valid calls.",
     "reference": "file.py:function, relative to the registry: the same op in NumPy.",
 }

@@ -135,6 +135,10 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
             return _PLAIN_TYPES[name]
         case ast.Subscript(ast.Name(name) as base, inside) if name in _TENSOR_TYPES:
             return {**_demands(snippet, base), "pattern": _read_pattern(snippet, inside)}
+        case ast.Subscript(ast.BinOp(op=ast.BitOr()) as either, inside):
+            demands = _demands(snippet, either)
+            if demands.keys() == {"kind", "dtypes"}:
+                return {**demands, "pattern": _read_pattern(snippet, inside)}
         case ast.Subscript(ast.Name("int" | "Nat" | "Pos") as base, length):
             demands = _demands(snippet, base)
             return {**demands, "kind": Kind.INTS, "per_dim": True, "length": ast.unparse(length)}

@@ -111,8 +111,10 @@ def _fold(site: Site, items: Value, primitive: str, start: ir.Const) -> ir.Expr:
 
 @builtin
 def _sum(site: Site, items: Value) -> Value:
-    if isinstance(items, Data) and items.is_whole:
-        return apply("total", items.tensor)
+    if isinstance(items, Data):
+        return apply("total", items.tensor, items.start, items.stop)
+    if isinstance(items, Taken) and items.table.is_whole and items.indices.is_whole:
+        return apply("taken_total", items.table.tensor, items.indices.tensor)
     if not _is_fraction(as_list(items).example(site.builder)):
         return _fold(site, items, "add", ZERO)
     return _fold(site, items, "float+", ir.Const(0.0, FLOAT))
@@ -154,6 +156,8 @@ def _all(site: Site, conditions: Value) -> Value:
 
 @builtin
 def _ascending(site: Site, items: Value) -> Value:
+    if isinstance(items, Data) and items.is_whole:
+        return apply("ascends", items.tensor)
     builder = site.builder
     holds = builder.declare(site.hint, ir.TRUE)
     previous = builder.declare("previous", ir.integer(-(2**63)))

@@ -135,6 +135,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),
     "item": _function("item", INT, refuses=True, reads_data=True),
     "total": _function("data_total", INT, refuses=True, reads_data=True, header="total.h"),
+    "taken_total": _function("taken_total", INT, refuses=True, reads_data=True, header="total.h"),
+    "ascends": _function("ascends", BOOL, refuses=True, reads_data=True, header="total.h"),
     "first_outside": _function("first_outside", INT, refuses=True, reads_data=True),
     "first_taken_outside": _function("first_taken_outside", INT, refuses=True, reads_data=True),
     "first_shared": _function("first_shared", INT, refuses=True, reads_data=True),

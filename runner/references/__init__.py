@@ -32,6 +32,9 @@ TOPICS = (
     "distances",
     "noise",
     "remap",
+    "jagged",
+    "rowwise",
+    "bags",
 )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opforge.core.expr import Element, Expr, Index, Number, Range, Reduce, Uniform, parts_of
+from opforge.core.expr import Apply, Element, Expr, Index, Number, Range, Reduce, Uniform, parts_of
 from opforge.core.integer_bounds import INT32, of_dtypes, within
 from opforge.core.nest import (
+    FROM_BITS,
     ONE,
     ZERO,
     Array,
@@ -23,6 +24,7 @@ from .choices import Choices
 from .lanes import Access, access_of
 from .scopes import Names, bare
 from .values import PREFIXES
+from .words import Word
 
 # Far enough for a row to arrive from main memory: short rows are used up sooner.
 _SHORT_ROW, _TURNS_AHEAD = Number(64, True), (Number(32, True), Number(16, True))
@@ -34,6 +36,7 @@ class Accesses(Choices):
         self.opened: dict[str, bool] = {}  # each array, and whether lanes run along its last dim
         self.collapsed: dict[str, set[int]] = {}  # the dims that a worker's own temporary lacks
         self.groups: set[str] = set()  # the uniforms that say how many lanes share an element
+        self.streamed: dict[str, tuple[str, Expr]] = {}  # an index, and how far ahead to fetch
         self.variables: dict[str, str] = {}  # temporaries that have no dims left
 
     def array(self, name: str) -> str:
@@ -56,22 +59,27 @@ class Accesses(Choices):
     def step(self, element: Element, index: str) -> str:
         steps = (step_of(subscript, index) or ZERO for subscript in element.subscripts)
         text = self._terms(element, {dim: self.value(s, "integer") for dim, s in enumerate(steps)})
-        self.opened[element.name] |= access_of(element, index).kind in ("row", "pairs")
+        self.opened[element.name] |= access_of(element, index).kind in ("row", "interleaved")
         return text
 
     def element(self, node: Element, form: str) -> str:
         if node.name in self.variables:
             return self.variables[node.name]
+        if isinstance(node, Word):
+            return self._word(node, form)
         array, lanes, active = self.array(node.name), self.scope.lanes, self.scope.active
         if not (lanes and self.varies(node)):
             return f"{PREFIXES[form]}at(&{array}, {self.offset(node)})"
         access = access_of(node, lanes)
-        if access.kind in ("row", "pairs", "strided"):
-            self._prefetch(node, access)
+        if access.kind in ("row", "strided"):
+            array = self._fetched(node, access)
             place = f"{self.offset(node)}, {self.step(node, lanes)}"
             return f"{PREFIXES[form]}row(&{array}, {place}, {active})"
+        if access.kind == "interleaved":
+            step = self.value(step_of(node.subscripts[-1], lanes) or ZERO, "integer")
+            return f"v_interleaved({self._along_last(node)}, {step}, {active})"
         if (access.kind, form) in (("spread", "real"), ("spread", "small"), ("wrapped", "real")):
-            self._prefetch(node, access)
+            array = self._fetched(node, access)
             self.opened[node.name] |= access.dim == len(node.subscripts) - 1
             place = f"{self._undivided(node, access)}, {array}.strides[{access.dim}]"
             divisor = self.value(access.divisor, "integer")
@@ -85,6 +93,32 @@ class Accesses(Choices):
         if form == "small":
             return f"v_narrowed(v_int_gather({arguments}))"
         return f"{PREFIXES[form]}gather({arguments})"
+
+    def _along_last(self, node: Element) -> str:
+        """The array, the offset and the last stride, which is 1 for plain operands."""
+        is_row = self.varies(node) and access_of(node, self.scope.lanes or "").kind == "row"
+        array = self._fetched(node, Access("row")) if is_row else self.array(node.name)
+        self.opened[node.name] = True
+        return f"&{array}, {self.offset(node)}, {array}.strides[{len(node.subscripts) - 1}]"
+
+    def _word(self, node: Word, form: str) -> str:
+        if form == "integer":
+            return f"of_word_at({self._along_last(node)}, {node.width})"
+        if form == "small" and self._is_row_of_words(node, node.width):
+            return f"v_words({self._along_last(node)}, {node.width}, {self.scope.active})"
+        return self.value(node.from_bytes(), form)
+
+    def _is_row_of_words(self, node: Expr, width: int) -> bool:
+        if not (isinstance(node, Word) and node.width == width and self.varies(node)):
+            return False
+        return access_of(node, self.scope.lanes or "").kind == "row"
+
+    def _converted(self, node: Apply, form: str) -> str | None:
+        word = node.args[0]
+        if node.name == f"{FROM_BITS}float16" and self._is_row_of_words(word, 2):
+            assert isinstance(word, Word)
+            return f"v_half_words({self._along_last(word)}, {self.scope.active})"
+        return super()._converted(node, form)
 
     def _undivided(self, node: Element, access: Access) -> str:
         """The offset without the quotient or the remainder."""
@@ -107,20 +141,31 @@ class Accesses(Choices):
                 text = f"v_int_add({text}, v_int_mul({self.value(subscript, 'wide')}, {stride}))"
         return text
 
-    def _prefetch(self, node: Element, access: Access) -> None:
+    def _fetched(self, node: Element, access: Access) -> str:
+        """The array to read it from. If data picks its row, a later one is prefetched."""
         is_packed = access.kind == "spread" and isinstance(access.divisor, Number)
         if not (access.kind == "row" or is_packed) or not (ahead := self._ahead(node)):
-            return
-        if is_packed:
-            access = access_of(ahead, self.scope.lanes or "")
+            return self.array(node.name)
+        width = node.width if isinstance(node, Word) else 1
+        later, offset = self._pinned(ahead, "later")
+        self.emit(f"OF_EACH(of_fetch(&{later}, {offset}, {width}, u, vectors));")
+        return self._pinned(node, "row")[0]
+
+    def _pinned(self, node: Element, hint: str) -> tuple[str, str]:
+        """A copy of the array that points at the first vector, and the offset of vector `u`."""
+        access = access_of(node, self.scope.lanes or "")
+        if access.kind == "spread":
             quotient = f"of_quotient({self.lead(access.first)}, {self.lead(access.divisor)})"
-            offset = f"{self._undivided(ahead, access)} + (uint64_t){quotient}"
+            offset = f"{self._undivided(node, access)} + (uint64_t){quotient}"
         else:
-            offset = self.offset(ahead)
-        self.emit(f"OF_EACH(of_fetch(&{self.array(node.name)}, {offset}, u, vectors));")
+            offset = self.offset(node)
+        name, first = self.names.new(f"{node.name}_{hint}"), offset.replace("OF_LEAD(", "(")
+        self.emit(f"const of_array {name} = of_pinned({self.array(node.name)}, {first});")
+        return name, offset
 
     def prefetch_row(self, row: Element, loop: Range, count: str) -> None:
-        if (ahead := self._ahead(row)) and isinstance(loop.start, Number | Index):
+        if ahead := self._ahead(row):
+            loop = loop if isinstance(loop.start, Number | Index) else replace(loop, start=ZERO)
             place = f"&{self.array(row.name)}, {self.start_of(ahead, loop)}"
             self.emit(f"of_fetch_row({place}, {count});")
 
@@ -129,24 +174,30 @@ class Accesses(Choices):
         loops = (s.loop.index for s in self.scope.outward() if s.loop and s.loop.index != s.lanes)
         turn = next(loops, None)
         is_lazy = any(
-            isinstance(p, Reduce) or getattr(p, "name", "") == "select" for p in parts_of(node)
+            isinstance(p, Reduce)
+            or (getattr(p, "name", "") == "select" and turn in free_indices(p))
+            for p in parts_of(node)
         )
+        index, distance = self.streamed.get(node.name, (None, ZERO))
+        if (
+            turn
+            and turn == index
+            and turn in free_indices(node)
+            and not elements_in(*node.subscripts)
+        ):
+            later = {turn: integer("add", Index(turn), distance)}
+            return replace(node, subscripts=tuple(substituted(s, later) for s in node.subscripts))
         pickers = (each for each in elements_in(*node.subscripts) if turn in free_indices(each))
         if turn is None or is_lazy or not any(pickers):
             return None
 
         def clamped(element: Element, _: object) -> Expr:
             """The same array has just been read, so it is not empty."""
-            sizes = self.arrays[element.name].shape
-            places = (
-                integer("max", integer("min", place, integer("sub", size, ONE)), ZERO)
-                if turn in free_indices(place) or elements_in(place)
-                else place
-                for place, size in zip(element.subscripts, sizes, strict=True)
-            )
-            return replace(element, subscripts=tuple(places))
+            pairs = zip(element.subscripts, self.arrays[element.name].shape, strict=True)
+            return replace(element, subscripts=tuple(_clamped(*pair, turn) for pair in pairs))
 
-        is_short = integer("le", self.arrays[node.name].shape[-1], _SHORT_ROW)
+        *rows, width = self.arrays[node.name].shape
+        is_short = integer("le", width if rows else ZERO, _SHORT_ROW)
         later = {turn: integer("add", Index(turn), integer("select", is_short, *_TURNS_AHEAD))}
         places = (with_elements(substituted(each, later), (), clamped) for each in node.subscripts)
         return replace(node, subscripts=tuple(places))
@@ -157,6 +208,10 @@ class Accesses(Choices):
         if target.name in self.variables:
             self.assign(self.variables[target.name], self.value(value, form))
             return
+        if isinstance(target, Word):
+            text = bare(self.value(value, form))
+            self.emit(f"of_put_word({self._along_last(target)}, {target.width}, {text});")
+            return
         if not lanes:
             text = bare(self.value(value, form))
             self.emit(
@@ -165,6 +220,23 @@ class Accesses(Choices):
             return
         if array.is_integer:
             form = "small" if array.dtypes and within(of_dtypes(array.dtypes), INT32) else "wide"
+        if form == "wide" and "int32" in array.dtypes and step_of(value, lanes):
+            with self.when(f"of_holds(&{self.array(target.name)}, OF_INT32)"):
+                self._write_row(target, value, "small", lanes)
+            with self.otherwise():
+                self._write_row(target, value, form, lanes)
+        else:
+            self._write_row(target, value, form, lanes)
+
+    def _write_row(self, target: Element, value: Expr, form: str, lanes: str) -> None:
         text = bare(self.value(value, form))
         place = f"&{self.array(target.name)}, {self.offset(target)}, {self.step(target, lanes)}"
         self.emit(f"OF_EACH({PREFIXES[form]}put_row({place}, {self.scope.active}, {text}));")
+
+
+def _clamped(place: Expr, size: Expr, turn: str) -> Expr:
+    """One that only rises from turn to turn is above a subscript that was in range."""
+    if not (turn in free_indices(place) or elements_in(place)):
+        return place
+    below = integer("min", place, integer("sub", size, ONE))
+    return below if step_of(place, turn) == ONE else integer("max", below, ZERO)

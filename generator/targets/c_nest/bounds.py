@@ -9,11 +9,15 @@ from opforge.core.expr import Apply, Element, Expr, Number
 from opforge.core.integer_bounds import INT32, INT64, Bounds, within
 from opforge.core.nest import TO_BITS, Array
 
+from .words import Word
+
 
 def bounds_of(node: Expr, arrays: Mapping[str, Array]) -> Bounds:
     match node:
         case Number(value):
             return int(value), int(value)
+        case Word():
+            return 0, 256**node.width - 1
         case Element(name) if arrays[name].dtypes:
             return integer_bounds.of_dtypes(arrays[name].dtypes)
         case Apply("int", (real,)):

@@ -14,16 +14,18 @@ from .functions import Function, Printer
 from .groups import Group, alone, grouped, owned_dim
 from .lanes import lines_are_columns
 from .layouts import Layout, laid_out, shared_dims
+from .words import with_words
 from .work import turns, work_of
 
 _TILE_WORK = 16384  # in additions: a few microseconds, and an amount of data that stays in cache
+_LONG_TILE_WORK = 2**24  # of a scatter whose outermost loop starts again in each tile
 _STEP_WORK = 8192  # of one step of a scan in a tile, so that its states stay in the first cache
 
 
 class NestCode:
     def __init__(self, nest: Nest) -> None:
         arrays = dict(nest.by_name)
-        parts = [*grouped(nest.validation, arrays), *grouped(nest.statements, arrays)]
+        parts = [*grouped(nest.validation, arrays), *grouped(with_words(nest), arrays)]
         for each in (part for part in parts if isinstance(part, Contracted)):
             arrays |= {array.name: array for array in each.temporaries}
         self.frame = Frame(nest, arrays)
@@ -50,6 +52,8 @@ class NestCode:
             Printer(self.frame.names, Layout(group, self.frame.arrays, ())).checks(name)
         )
         checks = [each for each in leaves_of(group.statements) if isinstance(each, Check)]
+        if not stores_of(group.statements):
+            self.run += self.frame.new_spans(check.estimate for check in checks)
         proof = " && ".join(self.frame.is_below(check.estimate, check.size) for check in checks)
         excuse = "" if stores_of(group.statements) else f"!({proof}) && "
         self.run.append(f"if ({excuse}!{name}(frame, call)) return;")
@@ -89,6 +93,14 @@ class NestCode:
         are_along = [
             group.lanes_of(store) == tiled for store in stores_of(sweeps or group.statements)
         ]
+        first = group.statements[0]
+        if (
+            tiled
+            and isinstance(first, Store)
+            and first.collides
+            and first.ranges[0] not in group.shared
+        ):
+            return f"1, {_LONG_TILE_WORK}"
         if not (sweeps and tiled):
             # Rows that other stores walk should stay in cache, so they keep the tile short.
             return f"{'8 * OF_LANES' if tiled and all(are_along) else 1}, {_TILE_WORK}"

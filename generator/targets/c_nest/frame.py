@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from opforge.core.expr import Apply, Element, Expr, Number, Uniform, parts_of
-from opforge.core.nest import Array, Nest, evaluated_by
+from opforge.core.nest import Array, Nest, elements_in, evaluated_by
 
 from ...rules.printing import CPrinter, c_number
 from .scopes import Names
@@ -13,6 +13,7 @@ from .scopes import Names
 
 class Frame:
     def __init__(self, nest: Nest, arrays: Mapping[str, Array]) -> None:
+        self._spans: dict[str, str] = {}
         self.names, self.arrays = Names(), arrays
         self.fields: list[str] = []
         self.given: list[tuple[str, str]] = []  # the fields that the rules fill, and with what
@@ -63,12 +64,19 @@ class Frame:
         arguments = f"{self.memory(array)}, {self.sizes(array.shape)}, {home}"
         return f"{self.array(array.name)} = of_temporary(call, {arguments}, {truth(is_dense)});"
 
+    def new_spans(self, estimates: Iterable[Expr]) -> Iterator[str]:
+        """Declares the spans of the tensors that they need, so that each is scanned once."""
+        for name in (element.name for element in elements_in(*estimates)):
+            if name not in self._spans:
+                self._spans[name] = span = self.names.new(f"{name}_span")
+                yield f"const of_span {span} = of_span_of({self.array(name)});"
+
     def is_below(self, estimate: Expr, size: Expr) -> str:
         return f"of_is_below({self._estimate(estimate)}, {self.size(size)})"
 
     def _estimate(self, node: Expr) -> str:
         if isinstance(node, Element):
-            return f"of_span_of({self.array(node.name)})"
+            return self._spans.get(node.name) or f"of_span_of({self.array(node.name)})"
         if isinstance(node, Apply):
             return f"of_span_{node.name}({', '.join(map(self._estimate, node.args))})"
         return f"of_exactly({self.size(node)})"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opforge.core import dtypes
-from opforge.core.expr import Flag, Index, Range
-from opforge.core.nest import Array, Check, stores_of
+from opforge.core.expr import Expr, Flag, Index, Range
+from opforge.core.nest import Array, Check, Sweep, arrays_read, integer, stores_of
 
 from ...nests.contractions import Contraction
 from .frame import truth
@@ -18,6 +19,7 @@ from .scopes import Scope, bare
 from .statements import FIRST, OWNED, STOP, Statements
 
 _ANY, _STORED = "OF_ANY_DTYPE", "stored"
+_INDEX_DTYPES = ("int32", "int64")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Function:
     lines: Sequence[str]
     plain: Sequence[str]  # the conditions under which its operands are plain
     rows: str = ""  # an array whose dtype the other rows of reals must then have
+    indices: Sequence[str] = ()  # fields of int32 or int64, if it is built for each of the two
 
 
 class Printer(Statements):
@@ -38,7 +41,10 @@ class Printer(Statements):
         self.emit("return true;")
         first = self.group.statements[0]
         about = f"In {first.place}" if isinstance(first, Check) else "The subscripts of each step"
-        return replace(self._finished(name, about, {}), plain=())
+        function = self._finished(name, about, {})
+        return (
+            function if self.walks_segments and not function.rows else replace(function, plain=())
+        )
 
     def stage(self, name: str, buffers: Mapping[str, str]) -> Function:
         group, rank = self.group, len(self.group.shared)
@@ -57,12 +63,26 @@ class Printer(Statements):
                 self._move_tile(
                     buffered, buffers[buffered.name], "in" if buffered.is_filled else ""
                 )
-            for statement in group.statements:
+            for position, statement in enumerate(group.statements):
+                self.streamed = self._streamed(position)
                 self.statement(statement)
             for buffered in (each for each in self.layout.buffered if each.is_written):
                 self._move_tile(buffered, buffers[buffered.name], "out")
         targets = dict.fromkeys(store.target.name for store in stores_of(group.statements))
-        return self._finished(name, f"Writes {', '.join(targets)}", buffers)
+        # Without lanes, a test of the dtype at each element would be much of the work.
+        is_scalar = not any("OF_ALONG" in line for line in self.scope.lines)
+        indices = [n for n in self.opened if is_scalar and self.arrays[n].dtypes == _INDEX_DTYPES]
+        return self._finished(name, f"Writes {', '.join(targets)}", buffers, indices)
+
+    def _streamed(self, position: int) -> dict[str, tuple[str, Expr]]:
+        """Memory would be idle during the later passes over a tile's rows. So the second pass over
+        a tensor fetches the rows of the next tile."""
+        statements, shared = self.group.statements, self.group.shared
+        if not shared or any(isinstance(each, Sweep) for each in statements):
+            return {}
+        earlier = Counter(name for each in statements[:position] for name in arrays_read(each))
+        ahead = shared[-1].index, integer("sub", STOP, FIRST)
+        return {n: ahead for n in earlier if earlier[n] == 1 and self.arrays[n].tensor is not None}
 
     def _enter_tile(self) -> None:
         shared = self.group.shared
@@ -137,7 +157,9 @@ class Printer(Statements):
             self._declare(Index(loop.index), loop.index.replace(" ", "_"), text)
             position = f"{position} / {size}"
 
-    def _finished(self, name: str, about: str, buffers: Mapping[str, str]) -> Function:
+    def _finished(
+        self, name: str, about: str, buffers: Mapping[str, str], indices: Sequence[str] = ()
+    ) -> Function:
         """With the lines that take its arrays and uniforms from the frame."""
         heading: list[str] = []
         plain = [f"of_is_whole_vectors(frame->{name})" for name in sorted(self.groups)]
@@ -147,7 +169,7 @@ class Printer(Statements):
             rank = len(self.arrays[each.name].shape)
             heading.append(f"of_array {field} = of_open_along({tensors}, {rank}, {dim});")
         for array in (self.arrays[each] for each in self.opened if each not in buffers):
-            heading.append(self._opening(array, plain))
+            heading.append(self._opening(array, plain, array.name in indices))
         for field, node in self.given.items():
             kind = "bool" if isinstance(node, Flag) else "int64_t" if node.is_integer else "of_real"
             heading.append(f"const {kind} {field} = frame->{field};")
@@ -156,17 +178,26 @@ class Printer(Statements):
         ]
         rows.sort(key=lambda each: self.arrays[each].is_optional)
         first = f"frame->{self.array(rows[0])}" if rows else ""
-        return Function(name, about, [*heading, *self.scope.lines], plain, first)
+        lines = [*heading, *self.scope.lines]
+        return Function(name, about, lines, plain, first, [*map(self.array, indices)])
 
-    def _opening(self, array: Array, plain: list[str]) -> str:
+    def _opening(self, array: Array, plain: list[str], is_index: bool) -> str:
         field, is_dense = self.array(array.name), self.opened[array.name]
+        is_dense |= array.dtypes == _INDEX_DTYPES and len(array.shape) == 1
         is_private = array.name in self.layout.private
         dtype, dense = self._dtype_of(array), truth(is_dense)
-        if array.tensor is not None or (array.home and not is_private):
+        if is_index:
+            dtype, dense = "index_dtype", "is_plain" if array.shape else dense
+            plain.append(f"of_is_plain(frame->{field}, {dtype}, {truth(bool(array.shape))})")
+        elif array.tensor is not None or (array.home and not is_private):
             if is_dense or dtype != _ANY:
                 plain.append(f"of_is_plain(frame->{field}, {dtype}, {dense})")
             dtype = dtype if dtype in (_ANY, _STORED) else f"is_plain ? {dtype} : {_ANY}"
             dense = "is_plain" if is_dense else dense
+        if array.dtypes == _INDEX_DTYPES and not is_index:
+            plain.append(f"frame->{field}->origin != OF_POSITION")
+            opened = f"of_open_indices(frame->{field}, {len(array.shape)}, is_plain, {dense})"
+            return f"const of_array {field} = {opened};"
         opened = f"frame->{field}, {len(array.shape)}, {_possible(array)}, {dtype}, {dense}"
         return f"{'' if is_private else 'const '}of_array {field} = of_open({opened});"
 

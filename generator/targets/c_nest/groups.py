@@ -104,7 +104,7 @@ def owned_dim(group: Group) -> int | None:
     scattered = {each.index for each in store.ranges} - store.distinct.keys()
     for dim, subscript in enumerate(store.target.subscripts):
         step = step_of(subscript, lanes)
-        can_skip = step == ONE or (step == ZERO and is_fixed(order[-1]))
+        can_skip = (step == ONE and not group.shared) or (step == ZERO and is_fixed(order[-1]))
         if can_skip and free_indices(subscript) & scattered:
             return dim
     return None

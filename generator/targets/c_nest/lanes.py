@@ -23,12 +23,12 @@ from opforge.core.expr import (
 from opforge.core.nest import ONE, Store, elements_in, free_indices, is_fixed, step_of
 
 from ...nests.contractions import Contraction
+from .words import Word
 
 COSTLY = (*FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div")
 _LANES = 16
 _UNKNOWN_LENGTH = 64
-_COSTS = {"row": 1, "spread": 2, "wrapped": 2, "pairs": 3, "strided": 14, "gather": 30}
-_KINDS_BY_STEP: dict[Expr | None, str] = {ONE: "row", Number(2, True): "pairs"}
+_COSTS = {"row": 1, "spread": 2, "wrapped": 2, "interleaved": 3, "strided": 14, "gather": 30}
 _ACROSS_LANES = 10
 
 
@@ -47,8 +47,11 @@ def access_of(element: Element, index: str) -> Access:
     moving = [dim for dim, each in enumerate(element.subscripts) if index in free_indices(each)]
     steps = [step_of(element.subscripts[dim], index) for dim in moving]
     if None not in steps:
-        is_last = moving == [len(element.subscripts) - 1]
-        return Access(_KINDS_BY_STEP.get(steps[0], "strided") if is_last else "strided")
+        step = steps[0] if moving == [len(element.subscripts) - 1] else None
+        if step == Number(element.width if isinstance(element, Word) else 1, True):
+            return Access("row")
+        is_near = step in (Number(2, True), Number(4, True)) and not element.is_integer
+        return Access("interleaved" if is_near else "strided")
     subscript, rest = element.subscripts[moving[0]], None
     if isinstance(subscript, Apply) and subscript.name == "add":
         rest, subscript = sorted(subscript.args, key=lambda term: index in free_indices(term))
@@ -76,6 +79,8 @@ def with_lanes_last(clauses: Sequence[Clause], index: str, may_move: bool) -> li
 
 def store_lanes(store: Store, excluded: Sequence[str] = ()) -> str | None:
     """None if the store is best made one element at a time."""
+    if isinstance(store.target, Word):
+        return None
     nodes = [*expressions_of(store.clauses), store.target, store.value]
     costs: dict[str | None, float] = {}
     for each in reversed(store.ranges):
@@ -185,6 +190,8 @@ def vectors_at_once(nodes: Sequence[Expr], lane: str) -> int:
         isinstance(p, Element) and access_of(p, lane).kind in ("gather", "strided") for p in parts
     ):
         return 1
+    if any(isinstance(p, Element) and access_of(p, lane).kind == "interleaved" for p in parts):
+        return 2
     if len(parts) > 50 or any(isinstance(p, Apply) and p.name in FLOAT_FUNCTIONS for p in parts):
         return 2
     return 8 if sum(isinstance(part, Reduce) for part in parts) == 1 else 4

@@ -31,7 +31,8 @@ class Reductions(Loops):
             kind = "small"
         total = self._total(node, lanes, kind)
         if lanes and kind == "real":
-            return f"v_splat(of_finish_vector_{node.name}({total}))"
+            finish = "of_extreme" if node.name in ("max", "min") else "of_finish_vector"
+            return f"v_splat({finish}_{node.name}({total}))"
         return f"of_int_finish_{node.name}({total})" if lanes else total
 
     def _total(self, node: Reduce, lanes: str | None, kind: str) -> str:

@@ -16,7 +16,7 @@ from ...rules.printing import INDENT
 # The parameters and the variables of templates/c/indexed.c.j2 and of the macros in nest.h.
 _TAKEN = (
     "u vectors active stored is_plain frame first stop worker batch line count to at tile tiling "
-    "done"
+    "done index_dtype"
 )
 
 

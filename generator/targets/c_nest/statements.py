@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opforge.core.expr import (
     Apply,
@@ -12,12 +14,13 @@ from opforge.core.expr import (
     Element,
     Expr,
     Index,
+    Number,
     Range,
     children_of,
     expressions_of,
 )
 from opforge.core.nest import (
-    OUTSIDE,
+    ONE,
     ZERO,
     Check,
     Statement,
@@ -26,14 +29,14 @@ from opforge.core.nest import (
     evaluated_by,
     free_indices,
     integer,
+    step_of,
     substituted,
 )
 
-from ...rules.printing import c_string
+from .checks import Checks
 from .groups import owned_dim
 from .lanes import access_of, vectors_at_once, with_lanes_last
 from .layouts import Layout
-from .reductions import Reductions
 from .scopes import Names, Scope
 
 # Indices that the function itself sets. No name in a registry has a space.
@@ -41,7 +44,7 @@ FIRST, STOP = Index("tile first"), Index("tile stop")
 OWNED = Index("owned first"), Index("owned stop")
 
 
-class Statements(Reductions):
+class Statements(Checks):
     def __init__(self, names: Names, layout: Layout) -> None:
         super().__init__(names.copy(), layout.arrays)
         self.layout, self.group = layout, layout.group
@@ -54,7 +57,7 @@ class Statements(Reductions):
         self.note_shared(evaluated_by(statement))
         with self.at(scope := Scope()):
             if isinstance(statement, Check):
-                self._check(statement)
+                self.check(statement)
             else:
                 self._store(statement)
         self.emit(*scope.lines)
@@ -77,16 +80,6 @@ class Statements(Reductions):
             for statement in sweep.statements:
                 self.statement(statement)
         self.loops = outer
-
-    def _check(self, check: Check) -> None:
-        self.target = ""
-        with self.under(check.clauses):
-            value = self.let("subscript", "integer", self.value(check.subscript, "integer"), False)
-            size = self.value(check.size, "integer")
-            with self.when(f"(uint64_t){value} >= (uint64_t){size}"):
-                place, dim, message = map(c_string, (check.place, check.dim, OUTSIDE))
-                words = f"{place}, (int64_t){value}, {dim}, (int64_t){size}"
-                self.emit(f"of_refuse(call, {message}, {words});", "return false;")
 
     def _store(self, store: Store) -> None:
         self.target, lanes = store.target.name, self.group.lanes_of(store)
@@ -134,6 +127,14 @@ class Statements(Reductions):
                     self._row(target, then, loop, count)
                 with self.otherwise():
                     self._row(target, otherwise, loop, count)
+            case Apply("select", (Apply("lt", (ramp, bound), True), *_)) if _is_cut(value, index):
+                self._cut_row(target, value, loop, substituted(ramp, {index: ZERO}), bound)
+            case Number() if _is_zero(value) and _is_row(target, index):
+                array = f"&{self.array(target.name)}"
+                with self.when(f"{self.step(target, index)} == 1"):
+                    self.emit(f"of_clear_row({array}, {self.start_of(target, loop)}, {count});")
+                with self.otherwise():
+                    self._by_vectors(target, value, loop)
             case Element() if _is_row(value, index):
                 pair = [(f"&{self.array(each.name)}", each) for each in (target, value)]
                 steps = ", ".join(f"{array}, {self.step(each, index)}" for array, each in pair)
@@ -146,19 +147,46 @@ class Statements(Reductions):
             case _:
                 self._by_vectors(target, value, loop)
 
+    def _cut_row(self, target: Element, value: Apply, loop: Range, base: Expr, bound: Expr) -> None:
+        """Up to where `base + index` reaches `bound` it has one value, and from there the other."""
+        terms = [self.value(each, "integer") for each in (base, bound, loop.start, loop.stop)]
+        with self.when(" && ".join(f"of_is_moderate({term})" for term in terms)):
+            cut = integer("min", integer("max", integer("sub", bound, base), loop.start), loop.stop)
+            parts = replace(loop, stop=cut), replace(loop, start=cut)
+            for part, arm in zip(parts, value.args[1:], strict=True):
+                start, stop = self.ends(part)
+                with self.when(f"{start} < {stop}"):
+                    self._row(target, arm, part, f"{stop} - {start}")
+        with self.otherwise():
+            self._by_vectors(target, value, loop)
+
     def _by_vectors(self, target: Element, value: Expr, loop: Range) -> None:
         with self.under([loop], loop.index, vectors_at_once([target, value], loop.index)):
             self.write(target, value)
 
 
 def _is_row(value: Expr, index: str) -> bool:
-    moves = isinstance(value, Element) and index in free_indices(value)
+    moves = type(value) is Element and index in free_indices(value)
     return moves and isinstance(value, Element) and access_of(value, index).kind == "row"
 
 
 def _is_chosen_or_copied(value: Expr, index: str) -> bool:
     is_choice = isinstance(value, Apply) and value.name == "select"
-    return _is_row(value, index) or (is_choice and index not in free_indices(children_of(value)[0]))
+    is_settled = is_choice and index not in free_indices(children_of(value)[0])
+    return _is_row(value, index) or is_settled or _is_cut(value, index) or _is_zero(value)
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, Number) and value.value == 0 and math.copysign(1, value.value) > 0
+
+
+def _is_cut(value: Expr, index: str) -> bool:
+    """Whether it is a row of an array up to some place, and something else from there on."""
+    match value:
+        case Apply("select", (Apply("lt", (ramp, bound), True), then, _)):
+            is_fixed = index not in free_indices(bound)
+            return is_fixed and step_of(ramp, index) == ONE and _is_row(then, index)
+    return False
 
 
 def _within_share(clauses: Sequence[Clause], subscript: Expr) -> list[Clause]:

@@ -192,6 +192,8 @@ class Values(Blocks):
             return f"v_{'small_' * (inner == 'small')}real({self.value(arg, inner)})"
         if node.name == "int":
             real = bare(self.value(arg, "real"))
+            if form == "small" and is_small(node, self.arrays):
+                return f"v_small_fitting({real})"
             return (
                 f"of_integer_from(v_first_lane({real}))"
                 if form == "integer"

@@ -7,7 +7,16 @@ nothing of opforge's limits, such as 16 dims and 64-bit sizes.
 
 from __future__ import annotations
 
-from . import elementwise, indexing, layers, movement, reductions
+from . import elementwise, indexing, layers, movement, reductions, sparse
 from .terms import DOMAINS, Outside
 
-__all__ = ["DOMAINS", "Outside", "elementwise", "indexing", "layers", "movement", "reductions"]
+__all__ = [
+    "DOMAINS",
+    "Outside",
+    "elementwise",
+    "indexing",
+    "layers",
+    "movement",
+    "reductions",
+    "sparse",
+]

@@ -13,41 +13,57 @@ typedef struct {
     int64_t length, inner, tiles;
 } cumsum_job;
 
-#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
+#if (OF_COMPUTE == OF_FLOAT32 || OF_COMPUTE == OF_INT32 || OF_COMPUTE == OF_INT64) && \
+    !defined(OF_PORTABLE)
 
+#if OF_IS_FLOAT
+typedef piece_totals cumsum_sums;
+typedef int64_t cumsum_lane;
+#elif OF_COMPUTE == OF_INT32
+typedef uint32_t cumsum_sums __attribute__((vector_size(OF_VECTOR_BYTES)));
+typedef int32_t cumsum_lane;
+#else
+typedef uint64_t cumsum_sums __attribute__((vector_size(OF_VECTOR_BYTES)));
+typedef int64_t cumsum_lane;
+#endif
+
+#define CUMSUM_FOUR(f, lane, by) f(lane, by), f(lane + 1, by), f(lane + 2, by), f(lane + 3, by)
 #if PIECE_LANES == 2
 #define CUMSUM_EACH_LANE(f, by) f(0, by), f(1, by)
 #elif PIECE_LANES == 4
-#define CUMSUM_EACH_LANE(f, by) f(0, by), f(1, by), f(2, by), f(3, by)
+#define CUMSUM_EACH_LANE(f, by) CUMSUM_FOUR(f, 0, by)
+#elif PIECE_LANES == 8
+#define CUMSUM_EACH_LANE(f, by) CUMSUM_FOUR(f, 0, by), CUMSUM_FOUR(f, 4, by)
 #else
 #define CUMSUM_EACH_LANE(f, by) \
-    f(0, by), f(1, by), f(2, by), f(3, by), f(4, by), f(5, by), f(6, by), f(7, by)
+    CUMSUM_FOUR(f, 0, by), CUMSUM_FOUR(f, 4, by), CUMSUM_FOUR(f, 8, by), CUMSUM_FOUR(f, 12, by)
 #endif
 #define CUMSUM_EARLIER(lane, by) ((lane) < (by) ? PIECE_LANES : (lane) - (by))
 #define CUMSUM_ONLY(lane, chosen) (chosen)
 /* Lane number PIECE_LANES is a zero. */
 #ifdef __clang__
-#define CUMSUM_PICK(v, f, by) __builtin_shufflevector(v, (piece_totals){0}, CUMSUM_EACH_LANE(f, by))
+#define CUMSUM_PICK(v, f, by) __builtin_shufflevector(v, (cumsum_sums){0}, CUMSUM_EACH_LANE(f, by))
 #else
-typedef int64_t cumsum_lanes __attribute__((vector_size(OF_VECTOR_BYTES)));
+typedef cumsum_lane cumsum_lanes __attribute__((vector_size(OF_VECTOR_BYTES)));
 #define CUMSUM_PICK(v, f, by) \
-    __builtin_shuffle(v, (piece_totals){0}, (cumsum_lanes){CUMSUM_EACH_LANE(f, by)})
+    __builtin_shuffle(v, (cumsum_sums){0}, (cumsum_lanes){CUMSUM_EACH_LANE(f, by)})
 #endif
 
 /* Scans whole registers, and returns how many elements that was. */
 static inline int64_t cumsum_scan_vectors(of_real *to, const of_real *from, int64_t count,
                                           piece_total *total) {
-    piece_totals before = *total - (piece_totals){0};
+    cumsum_sums before = (cumsum_sums)(*total - (piece_totals){0});
     int64_t i = 0;
     for (; i + PIECE_LANES <= count; i += PIECE_LANES) {
-        piece_totals sums = piece_widen(from + i);
+        cumsum_sums sums = (cumsum_sums)piece_widen(from + i);
         sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 1);
         if (PIECE_LANES > 2) sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 2);
         if (PIECE_LANES > 4) sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 4);
-        piece_narrow(to + i, before + sums);
+        if (PIECE_LANES > 8) sums += CUMSUM_PICK(sums, CUMSUM_EARLIER, 8);
+        piece_narrow(to + i, (piece_totals)(before + sums));
         before += CUMSUM_PICK(sums, CUMSUM_ONLY, PIECE_LANES - 1);
     }
-    *total = before[0];
+    *total = (piece_total)before[0];
     return i;
 }
 

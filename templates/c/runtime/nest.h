@@ -37,17 +37,27 @@ typedef struct {
     uintptr_t data;
     of_dtype dtype;    /* OF_ANY_DTYPE if it has no data */
     unsigned possible; /* a bit for each dtype that it may have */
+    bool is_stored;    /* is known to have data, of int32 or int64 */
     uint64_t origin;   /* added to every offset */
+    uint64_t passed;   /* the offset that `data` points at */
     uint64_t strides[OF_NEST_RANK];
 } of_array;
 
 /* `dtype` is OF_ANY_DTYPE unless it is known, and `is_dense` says that the last stride is 1. */
 OF_INLINE of_array of_open(const of_tensor *t, int rank, unsigned possible, of_dtype dtype,
                            bool is_dense) {
-    of_array a = {t, (uintptr_t)t->data, dtype, possible, 0, {0}};
+    of_array a = {t, (uintptr_t)t->data, dtype, possible, false, 0, 0, {0}};
     if (dtype == OF_ANY_DTYPE && t->origin != OF_POSITION) a.dtype = t->dtype;
     OF_UNROLL_VECTORS for (int d = 0; d < rank; d++) a.strides[d] = (uint64_t)t->strides[d];
     if (is_dense) a.strides[rank - 1] = 1;
+    return a;
+}
+
+/* Opens a tensor of int32 or int64. A plain one has data, so that loops need no slow path for it.
+ */
+OF_INLINE of_array of_open_indices(const of_tensor *t, int rank, bool is_plain, bool is_dense) {
+    of_array a = of_open(t, rank, 1u << OF_INT32 | 1u << OF_INT64, OF_ANY_DTYPE, is_dense);
+    a.is_stored = is_plain;
     return a;
 }
 
@@ -71,7 +81,18 @@ OF_INLINE bool of_holds(const of_array *a, of_dtype dtype) {
 }
 
 OF_INLINE void *of_place(const of_array *a, uint64_t offset, of_dtype dtype) {
-    return (void *)(a->data + (uintptr_t)((a->origin + offset) * OF_SIZE_OF(dtype)));
+    return (void *)(a->data + (uintptr_t)((a->origin + offset - a->passed) * OF_SIZE_OF(dtype)));
+}
+
+/* The same array, in which the elements near `offset` are addressed from one register. gcc would
+ * rather keep a register for each vector of a row, and run out of them. */
+OF_INLINE of_array of_pinned(of_array a, uint64_t offset) {
+#ifndef OF_PORTABLE
+    if (!__builtin_constant_p(a.dtype) || a.dtype == OF_ANY_DTYPE) return a;
+    a.data = (uintptr_t)of_place(&a, offset, a.dtype), a.passed = a.origin + offset;
+    __asm__("" : "+r"(a.data));
+#endif
+    return (void)offset, a;
 }
 
 /* A worker's own part of a temporary, which holds one tile from `first` on along `dim`. */
@@ -141,5 +162,7 @@ OF_INLINE bool of_any_lane(const of_active *active, int vectors) {
 #include "nest_memory.h"
 
 #include "nest_access.h"
+
+#include "nest_packed.h"
 
 #endif

@@ -76,7 +76,7 @@ OF_INLINE of_vec v_at(const of_array *a, uint64_t offset) {
 
 OF_INLINE int64_t of_integer_at(const of_array *a, uint64_t offset) {
     if (of_holds(a, OF_INT64)) return OF_AT(int64_t, OF_INT64);
-    if (of_holds(a, OF_INT32)) return OF_AT(int32_t, OF_INT32);
+    if (a->is_stored || of_holds(a, OF_INT32)) return OF_AT(int32_t, OF_INT32);
     if (of_holds(a, OF_UINT8)) return OF_AT(uint8_t, OF_UINT8);
     if (of_holds(a, OF_INT8)) return OF_AT(int8_t, OF_INT8);
     if (of_holds(a, OF_BOOL)) return OF_AT(uint8_t, OF_BOOL) != 0;
@@ -118,8 +118,6 @@ OF_INLINE of_vec v_row(const of_array *a, uint64_t offset, uint64_t step, of_act
         if (!OF_IS_FLOAT && of_holds(a, OF_INT32))
             return v_small_real(v_load_i32(of_place(a, offset, OF_INT32), active));
     }
-    if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES && OF_IS_EVERY_OTHER(step))
-        return v_every_other(of_place(a, offset, OF_COMPUTE));
     if (a->dtype == OF_COMPUTE && active == OF_ALL_LANES)
         return v_strided(of_place(a, offset, OF_COMPUTE), (ptrdiff_t)step);
     return v_any_row(a->tensor, a->origin + offset, step, active);
@@ -202,12 +200,6 @@ OF_INLINE void v_int_put_row(const of_array *a, uint64_t offset, uint64_t step, 
 OF_INLINE bool of_is_alike(const of_array *to, uint64_t to_step, const of_array *from,
                            uint64_t from_step) {
     return to->dtype == from->dtype && to_step == 1 && from_step == 1;
-}
-
-OF_INLINE void of_copy_row(const of_array *to, uint64_t to_offset, const of_array *from,
-                           uint64_t from_offset, int64_t count) {
-    memmove(of_place(to, to_offset, to->dtype), of_place(from, from_offset, to->dtype),
-            (size_t)count * OF_SIZE_OF(to->dtype));
 }
 
 /* Elements anywhere */
@@ -294,7 +286,8 @@ OF_INLINE of_smalls v_small_spread(const of_array *a, uint64_t offset, uint64_t 
 #ifndef OF_PORTABLE
     /* Packed values: a few elements are loaded, and each goes to several lanes. */
     if (OF_USUALLY(active & 1 && of_is_power_of_two(divisor) && divisor <= OF_LANES &&
-                   !(first & (divisor - 1)) && first <= INT64_MAX - OF_LANES)) {
+                   !(first & (divisor - 1)) &&
+                   (!(first & (OF_LANES - 1)) || first <= INT64_MAX - OF_LANES))) {
         const int shift = __builtin_ctzll((uint64_t)divisor), last = 31 - __builtin_clz(active);
         const of_smalls few = v_small_row(a, start, step, (2u << (last >> shift)) - 1);
         return v_small_picked(few, v_small_order() >> shift);
@@ -310,13 +303,14 @@ OF_INLINE of_vec v_wrapped(const of_array *a, uint64_t offset, uint64_t step, in
     return v_any_divided(a->tensor, a->origin + offset, step, first, divisor, false, active);
 }
 
-/* Asks for the cache lines of vector `u` of a row. The address may be anywhere. */
-OF_INLINE void of_fetch(const of_array *a, uint64_t offset, int u, int vectors) {
+/* Asks for the cache lines of vector `u` of a row, which has `width` elements to a lane. The
+ * address may be anywhere. */
+OF_INLINE void of_fetch(const of_array *a, uint64_t offset, int width, int u, int vectors) {
 #ifdef OF_PORTABLE
-    (void)a, (void)offset, (void)u, (void)vectors;
+    (void)a, (void)offset, (void)width, (void)u, (void)vectors;
 #else
     if (a->dtype == OF_ANY_DTYPE) return;
-    const int bytes = OF_LANES * OF_SIZE_OF(a->dtype);
+    const int bytes = OF_LANES * width * OF_SIZE_OF(a->dtype);
     const uintptr_t place = (uintptr_t)of_place(a, offset, a->dtype);
     if (u * bytes % 64 == 0) __builtin_prefetch((const void *)place);
     if (u == vectors - 1) __builtin_prefetch((const void *)(place + (uintptr_t)bytes - 1));
@@ -329,7 +323,10 @@ OF_INLINE void of_fetch_row(const of_array *a, uint64_t offset, int64_t count) {
     (void)a, (void)offset, (void)count;
 #else
     const uintptr_t place = (uintptr_t)of_place(a, offset, a->dtype);
-    for (int64_t at = 0; at < of_min(count * OF_SIZE_OF(a->dtype), 512); at += 64)
+    /* The first lines are fetched whatever the length, which may be hard to predict. */
+    OF_UNROLL_VECTORS for (uintptr_t at = 0; at < 192; at += 64)
+        __builtin_prefetch((const void *)(place + at));
+    for (int64_t at = 192; at < of_min(count * OF_SIZE_OF(a->dtype), 512); at += 64)
         __builtin_prefetch((const void *)(place + (uintptr_t)at));
 #endif
 }

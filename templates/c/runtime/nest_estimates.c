@@ -40,6 +40,17 @@ of_span of_span_of(const of_tensor *t) {
     return t->dtype == OF_UINT8 ? (of_span){0, UINT8_MAX} : of_span_anything();
 }
 
+of_span of_span_of_part(const of_tensor *t, of_span positions, int64_t *scanned) {
+    const int64_t first = of_max(positions.low, 0), last = of_min(positions.high, t->shape[0] - 1);
+    if (of_absent(t) || t->origin != OF_STORED || t->strides[0] != 1 || *scanned / 8 > t->shape[0])
+        return of_span_anything();
+    if (first > last) return of_exactly(0); /* nothing is read, or another check refuses it */
+    *scanned += last - first + 1;
+    if (t->dtype == OF_INT32) return scan_int32(of_address(t, first), last - first + 1);
+    if (t->dtype == OF_INT64) return scan_int64(of_address(t, first), last - first + 1);
+    return of_span_anything();
+}
+
 static bool is_within(of_span a, int64_t limit) {
     return of_min(a.low, a.high) > -limit && of_max(a.low, a.high) < limit;
 }

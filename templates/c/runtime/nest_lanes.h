@@ -166,6 +166,11 @@ OF_INLINE of_smalls v_small_int(of_vec v) {
     return v_narrowed(v_saturated(v));
 }
 
+/* For reals that are NaN or else known to fit. */
+OF_INLINE of_smalls v_small_fitting(of_vec v) {
+    return OF_CONVERTED(v_select(v_isnan(v), v_splat(0), v), of_smalls);
+}
+
 OF_INLINE of_integers v_int_int(of_vec v) {
     return OF_USUALLY(v_fits_32_bits(v)) ? v_widened(OF_CONVERTED(v, of_smalls)) : v_saturated(v);
 }
@@ -187,6 +192,24 @@ OF_INLINE of_integers v_int_where(of_active active, of_integers changed, of_inte
 OF_INLINE of_partial of_partial_of(const of_vec *four) {
     return (of_partial){four[0], four[1], four[2], four[3]};
 }
+
+/* With one test for NaN, rather than one at each step. */
+#if OF_IS_FLOAT && !defined(OF_PORTABLE)
+#define OF_DEFINE_EXTREME(name, combine)                             \
+    OF_INLINE of_real of_extreme_##name(of_vec v) {                  \
+        if (!OF_USUALLY(!v_active(v_isnan(v)))) return (of_real)NAN; \
+        OF_HALVE(v, combine, 8);                                     \
+        OF_HALVE(v, combine, 4);                                     \
+        OF_HALVE(v, combine, 2);                                     \
+        OF_HALVE(v, combine, 1);                                     \
+        return v_first_lane(v);                                      \
+    }
+OF_DEFINE_EXTREME(max, v_at_least)
+OF_DEFINE_EXTREME(min, v_at_most)
+#else
+#define of_extreme_max of_finish_vector_max
+#define of_extreme_min of_finish_vector_min
+#endif
 
 #define OF_DEFINE_INTEGER_FINISH(name, combine)                                           \
     OF_INLINE int64_t of_int_finish_##name(of_integers v) {                               \

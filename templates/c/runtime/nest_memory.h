@@ -87,14 +87,16 @@ OF_INLINE void v_store_some(void *place, of_active active, of_vec v) {
 
 /* v_load_NAME and v_store_NAME, between `of_smalls` and an integer type of up to 32 bits. */
 #if defined(OF_NEST_AVX512)
-#define OF_DEFINE_SMALL_MOVES(name, type, widen, narrow)                        \
-    OF_INLINE of_smalls v_load_##name(const void *place, of_active active) {    \
-        of_smalls v;                                                            \
-        OF_LOAD_BY(widen, type, v, place, active);                              \
-        return v;                                                               \
-    }                                                                           \
-    OF_INLINE void v_store_##name(void *place, of_active active, of_smalls v) { \
-        OF_STORE_BY(narrow, type, v, place, active);                            \
+#define OF_DEFINE_SMALL_MOVES(name, type, widen, narrow)                                 \
+    OF_INLINE of_smalls v_load_##name(const void *place, of_active active) {             \
+        of_smalls v;                                                                     \
+        OF_LOAD_BY(widen, type, v, place, active);                                       \
+        return v;                                                                        \
+    }                                                                                    \
+    OF_INLINE void v_store_##name(void *place, of_active active, of_smalls v) {          \
+        if (__builtin_constant_p(active) && active == OF_ALL_LANES)                      \
+            __asm__(narrow " %1, %0" : "=m"(OF_BYTES_AT(place, sizeof(type))) : "v"(v)); \
+        else OF_STORE_BY(narrow, type, v, place, active);                                \
     }
 #else
 #ifdef OF_NEST_AVX2
@@ -270,17 +272,9 @@ OF_SLOW_PATH void v_put_strided(of_real *place, ptrdiff_t step, of_vec v) {
         OF_LANE(v, lane);
 }
 
-/* Every other element, as of interleaved pairs. Nothing past the last is read, or between written.
- */
+/* Writes every other element, as of interleaved pairs, and nothing between them. */
 #if defined(OF_NEST_AVX512) || defined(OF_NEST_AVX2)
 #define OF_EVEN_LANES (0x5555u & OF_ALL_LANES)
-
-OF_INLINE of_vec v_every_other(const of_real *place) {
-    const of_smalls picks = v_small_order() * 2;
-    const of_smalls low = v_small_picked((of_smalls)v_load(place), picks);
-    const of_smalls high = v_small_picked((of_smalls)v_load(place + OF_LANES - 1), picks + 1);
-    return (of_vec)v_small_select(picks < OF_LANES, low, high);
-}
 
 OF_INLINE void v_put_every_other(of_real *place, of_vec v) {
     for (int half = 0; half < 2; half++) {
@@ -292,6 +286,5 @@ OF_INLINE void v_put_every_other(of_real *place, of_vec v) {
 #define OF_IS_EVERY_OTHER(step) (__builtin_constant_p(step) && step == 2)
 #else
 #define OF_IS_EVERY_OTHER(step) false
-#define v_every_other(place) v_strided(place, 2)
 #define v_put_every_other(place, v) v_put_strided(place, 2, v)
 #endif

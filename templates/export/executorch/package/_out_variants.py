@@ -16,7 +16,7 @@ from ._op import Op, define, library, overload_named
 
 def define_all(ops: Sequence[Op], variants: Sequence[tuple[str | None, str]]) -> None:
     for op in ops:
-        define(op.torch_schema, fake_for(op), op.tags)
+        op.define(fake_for(op))
     for op, (pure, out_variant) in zip(ops, variants, strict=True):
         if pure:
             _define_pure(op, pure)

@@ -11,7 +11,7 @@ import torch
 from . import _binding
 from ._autograd import autograd_kernel, define_refusal
 from ._fakes import fake_for
-from ._op import Op, define, library, name_is_taken
+from ._op import Op, library, name_is_taken
 from ._overlap import separate
 from ._rules import dtypes
 from ._rules.schema import Kind
@@ -40,7 +40,7 @@ def register(ops: Sequence[Op]) -> None:
     _binding.start(dtype_objects, _allocator(), _Refusal, _parallel_for())
     define_refusal()
     for number, op in enumerate(ops):
-        define(op.torch_schema, fake_for(op), op.tags)
+        op.define(fake_for(op))
         namespace, _, name = op.name.partition("::")
         # A call with no tensor has no device to be dispatched by.
         has_tensor = any(p.kind is Kind.TENSOR and not p.optional for p in op.schema.params)

@@ -50,8 +50,12 @@ def name_is_taken(name: str) -> ImportError:
 
 
 class Op:
-    def __init__(self, schema: str, module: str, dtypes: Mapping[str, Sequence[str]]) -> None:
-        """`dtypes` holds the parameters that were exported with only some of theirs."""
+    def __init__(
+        self, schema: str, module: str, dtypes: Mapping[str, Sequence[str]], public: str = ""
+    ) -> None:
+        """`dtypes` holds the parameters that were exported with only some of theirs. `public` is
+        the schema that users call, if that returns more than the kernel does."""
+        self._public = public
         self.torch_schema = schema
         self.name = schema.partition("(")[0]
         self.module = module
@@ -73,6 +77,27 @@ class Op:
             and self._defaults[position] is not None
             and not params[position].optional
         ]
+
+    def define(self, fake: Callable[..., Any]) -> None:
+        is_new = not overload_named(self.name)
+        define(self.torch_schema, fake, self.tags)
+        if self._public:
+            define(self._public, tags=self.tags)
+        if self._public and is_new:
+            namespace, _, name = self._public.partition("(")[0].partition("::")
+            library(namespace).impl(name, self._call_public, "CompositeImplicitAutograd")
+
+    def _call_public(self, *args: Any, **kwargs: Any) -> Any:
+        known = dict(zip(self.positions, self.values(args, kwargs), strict=True))
+        answer = overload_named(self.name)(*args, **kwargs)
+        if not self.returns_nothing:
+            names = self.schema.results
+            known |= zip(names, answer if len(names) > 1 else [answer], strict=True)
+        items = [
+            None if needed and known[needed] is None else known[name]
+            for name, needed in self.schema.torch_returns
+        ]
+        return items[0] if len(items) == 1 else tuple(items)
 
     def values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """One for each parameter: the dispatcher leaves out those that equal their defaults."""

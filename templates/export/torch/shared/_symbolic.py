@@ -183,7 +183,7 @@ def item(*_: object) -> Any:
     return _unknown_size() - _unknown_size()
 
 
-total = first_outside = first_taken_outside = first_shared = item
+data_total = taken_total = first_outside = first_taken_outside = first_shared = item
 
 
 def rename_unknown_sizes(results: Sequence[Result], values: Sequence[Any]) -> None:
