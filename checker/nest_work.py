@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,6 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {
     "select": lambda test, a, b: max(a, b),
     **dict.fromkeys(("div", "floor_div", "divide"), lambda a, b: a / b if b else 0.0),
 }
-_FREE = ("select", "real", "number")
 
 
 class NestWork:
@@ -49,7 +49,9 @@ class NestWork:
         self._operands, self._has_data = plan.operands, plan.has_data
         self._held: dict[str, float] = {}  # a typical element of each temporary
         self.steps = 0.0  # values that are stored or reduced
-        self.flops = 0.0
+        self.products = 0.0  # of reals, that are then summed
+        self.reads: dict[str, float] = defaultdict(float)  # elements, by array
+        self.writes: dict[str, float] = defaultdict(float)
         self._run((*nest.validation, *nest.statements), {}, 1)
 
     def _run(self, statements: Sequence[Statement], at: Point, times: float) -> None:
@@ -60,8 +62,9 @@ class NestWork:
             elif isinstance(statement, Store):
                 inner, count = self._under(statement.clauses, at)
                 self.steps += times * count
-                self.flops += times * count * bool(statement.combine)
-                self._count(statement.value, inner, times * count)
+                self.writes[statement.target.name] += times * count
+                for node in (*statement.target.subscripts, statement.value):
+                    self._count(node, inner, times * count)
                 if is_integer(statement.value):
                     self._held[statement.target.name] = self._typical(statement.value, inner)
 
@@ -69,12 +72,15 @@ class NestWork:
         if isinstance(node, Reduce):
             inner, count = self._under(node.clauses, at)
             self.steps += times * count
-            self.flops += times * count
+            is_product = isinstance(node.value, Apply) and node.value.name == "mul"
+            if node.name == "sum" and is_product and not node.is_integer:
+                self.products += times * count
             self._count(node.value, inner, times * count)
-        elif isinstance(node, Apply):
-            self.flops += times * (not (is_integer(node) or is_truth(node) or node.name in _FREE))
-            for child in children_of(node):
-                self._count(child, at, times)
+            return
+        if isinstance(node, Element):
+            self.reads[node.name] += times
+        for child in children_of(node):
+            self._count(child, at, times)
 
     def _under(self, clauses: Sequence[Clause], at: Point) -> tuple[Point, float]:
         count = 1.0

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 from opforge.core import dtypes
 from opforge.core.binding import Arguments
 from opforge.core.composed import Called, ComposedOp
+from opforge.core.expr import Apply, Element, Expr, Number, Uniform, parts_of
+from opforge.core.nest import is_integer, is_truth, stores_of
 from opforge.core.op import OpDef
+from opforge.core.schema import NESTS
 from opforge.runner import references
 
 MOVING_FAMILIES = ("copy", "gather")
@@ -14,7 +19,29 @@ MOVING_FAMILIES = ("copy", "gather")
 def is_exact(op: OpDef) -> bool:
     """Whether float results have one right value."""
     built_in = None if op.schema.reference else references.find(op.schema.name)
-    return op.schema.family in MOVING_FAMILIES or (built_in is not None and built_in.exact)
+    return only_moves(op) or (built_in is not None and built_in.exact)
+
+
+@functools.lru_cache(maxsize=512)
+def only_moves(op: OpDef) -> bool:
+    """Whether each float that it writes is an input's element or a given number."""
+    nest = op.body.nest if op.schema.family in NESTS else None
+    if nest is None:
+        return op.schema.family in MOVING_FAMILIES
+    stores = stores_of((*nest.validation, *nest.statements))
+    reals = [store for store in stores if not store.target.is_integer]
+    counts = all(_is_from_integers(store.value) for store in stores if store not in reals)
+    return counts and all(_is_moved(store.value) and not store.combine for store in reals)
+
+
+def _is_moved(node: Expr) -> bool:
+    if isinstance(node, Apply) and node.name == "select":
+        return _is_from_integers(node.args[0]) and all(map(_is_moved, node.args[1:]))
+    return isinstance(node, Element | Uniform | Number)
+
+
+def _is_from_integers(node: Expr) -> bool:
+    return all(is_integer(part) or is_truth(part) for part in parts_of(node))
 
 
 def rounded_between_steps(op: OpDef, arguments: Arguments) -> str | None:

@@ -8,6 +8,7 @@ import struct
 from typing import TypeVar
 
 from . import dtypes as dtypes
+from .data_checks import all_distinct as all_distinct
 from .data_checks import ascends as ascends
 from .data_checks import count_nonzero as count_nonzero
 from .data_checks import data_total as data_total

@@ -102,6 +102,14 @@ def _taken(
     return _values(table).reshape(-1)[table_start:table_stop][picks]
 
 
+def all_distinct(tensor: Tensor) -> bool:
+    if not tensor.numel:
+        return True
+    values = _distinct(_values(tensor)).flatten()
+    values.sort()
+    return bool(values.size == tensor.numel and (values[:-1] != values[1:]).all())
+
+
 def first_shared(starts: Tensor, counts: Tensor) -> int:
     """The lowest position that lies in two of the spans; -1 if none does. A span with a negative
     start is left out."""

@@ -37,6 +37,9 @@ class Step:
     def of(
         op: OpDef, arguments: Arguments, location: Location | None = None, module: str = ""
     ) -> Step:
+        if op.schema.trimmed:
+            cause = "its kernel decides a result's length, and a program's shapes are fixed"
+            raise Unsupported(f"{op.schema.short_name}: {cause}")
         return Step(op, arguments, op.plan(arguments, has_data=False), location, module)
 
     def with_arguments(self, arguments: Arguments) -> Step:

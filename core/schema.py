@@ -94,6 +94,9 @@ class Schema:
     reference: str | None = None  # "file.py:function", relative to the registry
     sample: str | None = None  # hints for drawing calls, "file.py:function", or "python"
     template: str | None = None  # of the registry's own routine, relative to the registry
+    # The results whose first dim the kernel shortens. A plan gives the most that it can be.
+    trimmed: tuple[str, ...] = ()
+    work: str | None = None  # an expression: about how many steps a call takes
     rules: str = ""  # as written
     entry: str = ""  # the registry's text, with what any alias stands for
     # What it returns in PyTorch, if not its results: each is a result or an argument, with the

@@ -116,7 +116,7 @@ def _built_in(text: str) -> tuple[Registry, Definitions]:
 def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp:
     params = read_signature(entry.fields["args"])
     rules = OpRules(defs, entry.fields["args"], params)
-    rules.lower_all(entry.fields["rules"])
+    rules.lower_all(entry.fields["rules"], _words_of_body(entry))
     folds = read_folds(entry, rules, callees.signatures)
     fold_reads = tuple(statement for fold in folds for statement in fold.reads)
     fold_rules = without_checks(tuple(rules.builder.statements), fold_reads)
@@ -147,6 +147,8 @@ def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp
         reference=_reference(entry),
         sample=_sample(entry),
         template=entry.fields["template"].text if "template" in entry.fields else None,
+        trimmed=kernel.trimmed,
+        work=ast.unparse(entry.fields["work"].expression()) if "work" in entry.fields else None,
         rules=entry.fields["rules"].text.strip(),
         entry=entry.text,
         torch_returns=torch_returns(entry.fields.get("torch_returns"), rules),
@@ -166,6 +168,12 @@ def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp
         folds,
         composition=composition,
     )
+
+
+def _words_of_body(entry: Entry) -> set[str]:
+    others = (entry.fields[key] for key in ("compute", "compose") if key in entry.fields)
+    snippets = (*entry.family_fields.values(), *others)
+    return {word for snippet in snippets for word in re.findall(r"\w+", snippet.text)}
 
 
 def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:

@@ -25,6 +25,7 @@ class Kernel:
     tables: ir.Block = ()  # window: the statements that list the windows and their weights
     weighted: bool = False
     nest: Nest | None = None  # indexed and scan
+    trimmed: tuple[str, ...] = ()  # the results whose length the routine returns
 
     def value(self, name: str) -> ir.Expr:
         return dict(self.values)[name]

@@ -92,7 +92,8 @@ def _parameters(op: AnalysedOp) -> str:
 
 
 def _head(op: AnalysedOp) -> str:
-    return f"static void {op.kernel.routine}_run(const of_context *context, {_parameters(op)})"
+    result = "int64_t" if op.schema.trimmed else "void"
+    return f"static {result} {op.kernel.routine}_run(const of_context *context, {_parameters(op)})"
 
 
 def _code(lines: Sequence[Line]) -> str:

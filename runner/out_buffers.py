@@ -49,6 +49,9 @@ def run_into(buffers: list[Array], backend: Backend, op: OpDef, arguments: Argum
         if delivered is not NotImplemented:
             return delivered
     result = backend.run(op, arguments)
+    if op.schema.trimmed:
+        named = zip(op.schema.results, buffers, flatten(result), strict=True)
+        buffers = [b[: len(x)] if name in op.schema.trimmed else b for name, b, x in named]
     for buffer, array in zip(buffers, flatten(result), strict=True):
         buffer[...] = array
     if isinstance(result, list):

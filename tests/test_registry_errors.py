@@ -45,6 +45,8 @@ MISTAKES = [
     ("out = new(self.shape, self.dtype)", "m = 1", "n = self", "must make results, as in"),
     ("self * by", "tnah(self)", "tnah", "unknown function 'tnah'; did you mean 'tanh'?"),
     ("self * by", "SUM(self)", "SUM", "belongs in a reduce formula"),
+    ("self * by", "self[0]", "self[0]", "subscripts belong in an 'indexed' body"),
+    ("map: out = self * by", "matmul: out = MAX(self)", "MAX", "under 'indexed', write 'y[m, n]"),
     ("self * by", "self * weight", "weight\n", "may be None"),
     ("self * by", "out + 1", "out + 1", "read before it is assigned"),
     ("map: out =", "map: result =", "result =", "must assign 'out'"),

@@ -96,7 +96,7 @@ class _Invocation:
             if param.kind in (Kind.TENSOR, Kind.TENSORS):
                 aligned = functools.partial(self._aligned, param.mutable)
                 plain[param.name] = map_tensors(aligned, plain[param.name])
-        self._packer = Packer()
+        self._packer, self._schema = Packer(), op.schema
         address = self._packer.values((param.kind, plain[param.name]) for param in op.schema.params)
         self._values = ctypes.c_void_p(address)
         threads, parallel = _pool()
@@ -179,7 +179,18 @@ class _Invocation:
         for original, stand_in in self._stand_ins:
             original[...] = stand_in
         self._require_ok("run", status)
+        if self._schema.trimmed:
+            self._trim()
         return [problem for block in self._blocks for problem in block.damage()]
+
+    def _trim(self) -> None:
+        results = self.answer if isinstance(self.answer, list) else [self.answer]
+        for number, name in enumerate(self._schema.results):
+            if name in self._schema.trimmed:
+                shape, planned = self._call.outputs[number].shape, len(results[number])
+                results[number] = results[number][: shape[0]]
+                shape[0] = planned  # for the next run
+        self.answer = results if len(results) > 1 else results[0]
 
     def again(self) -> Callable[[], Any]:
         run, values, call = self._run, self._values, ctypes.byref(self._call)
@@ -188,4 +199,11 @@ class _Invocation:
             run(values, call)
             return self.answer
 
-        return once_more
+        def trimming() -> Any:
+            lengths = [self._call.outputs[n].shape[0] for n in range(self._call.output_count)]
+            run(values, call)
+            for number, length in enumerate(lengths):
+                self._call.outputs[number].shape[0] = length
+            return self.answer
+
+        return trimming if self._schema.trimmed else once_more

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opforge.core import dtypes
 from opforge.core.binding import Arguments
 from opforge.core.checks import Plan
+from opforge.core.nest import Nest
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
 
+from ..nest_work import NestWork
 from ..tensors import tensors_in
 from .workloads import Item
 
@@ -40,6 +43,8 @@ def work_of(item: Item) -> Work:
     if schema.family == "copy":
         written = written or sum(_distinct_bytes(target) for _, target in plan.copies)
         return Work(min(sum(_distinct_bytes(s) for s, _ in plan.copies), written), written)
+    if item.op.body.nest and plan.operands:
+        return _work_of_nest(item, item.op.body.nest, plan)
     if schema.family == "map":
         operands = [value for value in plan.operands.values() if isinstance(value, Tensor)]
         return Work(sum(_distinct_bytes(t) for t in operands if t.root.name), written)
@@ -50,6 +55,20 @@ def work_of(item: Item) -> Work:
     dtype = plan.outputs[0].dtype if plan.outputs else ""
     flops = flops_of(item.op, item.arguments, plan)
     return Work(sum(sizes), written, flops, 8 if dtype == "float64" else 4)
+
+
+def _work_of_nest(item: Item, nest: Nest, plan: Plan) -> Work:
+    """A table counts only as far as it is read, and a cache as far as it is written."""
+    work = NestWork(nest, plan)
+
+    def bytes_of(counts: Mapping[str, float]) -> int:
+        tensors = [(plan.operands[a.name], counts[a.name]) for a in nest.arrays if a.root]
+        sizes = (min(_distinct_bytes(t), n * dtypes.ITEM_SIZE[t.dtype]) for t, n in tensors)
+        return int(sum(sizes))
+
+    given = {a.name: work.reads[a.name] * bool(item.op.schema.param(a.root)) for a in nest.arrays}
+    flops, size = flops_of(item.op, item.arguments, plan), 8 if plan.compute == "float64" else 4
+    return Work(bytes_of(given), bytes_of(work.writes), flops, size)
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
@@ -66,6 +85,8 @@ def flops_of(op: OpDef, arguments: Arguments, plan: Plan) -> int:
     if plan.steps:
         return sum(flops_of(each.op, each.arguments, each.plan) for each in plan.steps.called)
     schema, results = op.schema, plan.outputs[0].numel
+    if op.body.nest and plan.operands:
+        return 2 * int(NestWork(op.body.nest, plan).products)
     if schema.family == "matmul":
         return 2 * results * int(plan.operands[":left"].shape[-1])
     if schema.name not in ("aten::convolution", "aten::convolution_backward"):

@@ -32,6 +32,7 @@ from .sizes import solve_sizes
 
 MOST_ELEMENTS = 4 * THREADED_ELEMENTS
 _MOST_TUNED_ELEMENTS = 1 << 20
+_MOST_WORK = 20_000_000
 _GIVEN = object()  # among an argument's options: neither its default nor None
 _FLOATS = (1e-5, 0.01, 0.5, 1.0, 2.5)
 _INTEGER_EDGES = (127, 128, -129, 255, 256, 2**31 - 1, 2**31, -(2**63), 2**63 - 1)
@@ -89,7 +90,20 @@ class CallBuilder:
                 old = arguments[name]
                 is_tensor = isinstance(old, np.ndarray)
                 arguments[name] = self._tensor(new, DTYPE_NAMES[old.dtype]) if is_tensor else new
+        if self._schema.work and (steps := self._work(arguments)) > _MOST_WORK:
+            raise Retry(f"the call takes about {steps} steps")
         return arguments
+
+    def _work(self, arguments: Arguments) -> float:
+        self._dims.clear()
+        for name, value in arguments.items():
+            self.assign(name, value)
+        try:
+            return float(self._interpreter.evaluate(str(self._schema.work)))
+        except ArithmeticError:  # the rules have not yet seen the call
+            return 0
+        except (HintError, LookupError, TypeError, ValueError) as error:
+            raise self._op.mistake("work", f"its `work` fails: {error}") from error
 
     # What the interpreter sees
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from opforge.core.composed import ComposedOp
-from opforge.core.nest import OUTSIDE
+from opforge.core.nest import OUTSIDE, arrays_read
 from opforge.core.op import OpDef
 from opforge.core.schema import NESTS
 
@@ -63,6 +63,15 @@ def _messages_in(source: str) -> list[str]:
     return [str(message.value) for message in messages if isinstance(message, ast.Constant)]
 
 
+def is_by_rules(op: OpDef, refusal: str) -> bool:
+    """Otherwise a view, the family or a step was given a misfit. Data that no subscript can take is
+    left to a hint."""
+    nest = op.body.nest
+    strays = any(c.place in refusal and arrays_read(c) for c in (nest.checks if nest else ()))
+    is_limit = refusal.endswith("(a limit)")
+    return strays or is_limit or any(rule.gave(refusal) for rule in rules_of(op))
+
+
 def is_worded_by(op: OpDef, refusal: str) -> bool:
     """Otherwise it comes from a limit, or from a view or a family that was given a misfit."""
     cause = refusal.partition(": ")[2]
@@ -110,7 +119,8 @@ def _words_shared(template: str, message: str) -> int:
 
 def _is_of_a_type(op: OpDef, template: str) -> bool:
     subject = re.match(r"\w*", template)
-    return bool(subject and op.schema.param(subject[0])) and "the limit is" not in template
+    is_generic = "the limit is" in template or "but is given" in template  # some subscripts
+    return bool(subject and op.schema.param(subject[0])) and not is_generic
 
 
 def _filled(template: str, values: list[str]) -> str:

@@ -22,6 +22,7 @@ from ..tensors import get, is_among, is_float, map_tensors, put, tensors_in
 from .call_builder import CallBuilder
 from .candidate import Candidate, planned_results, results_from_shapes
 from .contents import integers_with_ends
+from .coverage import is_by_rules
 from .edge_cases import with_edge_cases, without_zeros
 from .hints import HintError, Retry, hint_of, is_solved
 from .indices import solve_indices
@@ -126,16 +127,25 @@ def generate_by(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Argum
         if seen[-1][0] == 0:
             break
     if not seen:
-        advice = "check its `sample` hint" if hint_of(op) else _WAYS_TO_SAMPLE
-        raise BadInput(
-            f"{op.schema.name}: none of {_ATTEMPTS} generated calls was valid, so {advice}. "
-            f"The last was refused with: {refusals[-1]}"
-        )
+        raise _no_valid_call(op, refusals)
     best = min(seen, key=lambda pair: pair[0])[1]
     return (
         best.arguments
         if recipe.scale is Scale.PLAIN
         else with_edge_cases(op, Rng(np_rng, recipe), best)
+    )
+
+
+def _no_valid_call(op: OpDef, refusals: list[str]) -> BadInput:
+    """No hint is at fault if calls got past the rules, and the body then refused them."""
+    prefix = f"{op.schema.short_name}: "
+    if late := [each for each in refusals if each.startswith(prefix) and not is_by_rules(op, each)]:
+        cause = "no call that its rules accept can run, so mend its body or add a rule. The last"
+        return op.mistake(op.schema.family, f"{cause} failed as: {late[-1].removeprefix(prefix)}")
+    advice = "check its `sample` hint" if hint_of(op) else _WAYS_TO_SAMPLE
+    return BadInput(
+        f"{op.schema.name}: none of {_ATTEMPTS} generated calls was valid, so {advice}. "
+        f"The last was refused with: {refusals[-1]}"
     )
 
 
@@ -211,7 +221,10 @@ def _attempt(op: OpDef, rng: Rng, data: np.random.Generator) -> Candidate:
         ranged = tensors_in(arguments)
         return Candidate(arguments, planned_results(op, arguments), ranged)
     builder = CallBuilder(op, rng, data)
-    arguments, ranged = builder.arguments(), builder.ranged
+    try:
+        arguments, ranged = builder.arguments(), builder.ranged
+    except OpError as error:
+        raise Retry(f"an argument of the wrong type: {error}") from error
     if (results := results_from_shapes(op, arguments)) is not None:
         return Candidate(arguments, results, ranged, reads_data=False)
     if is_solved(op):

@@ -10,14 +10,14 @@ import numpy as np
 from opforge.core import dtypes
 from opforge.core.arrays import Array, flatten
 from opforge.core.binding import Arguments
-from opforge.core.errors import BadInput
+from opforge.core.errors import BadInput, OpError
 from opforge.core.op import OpDef
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.reference import in_float32
 
 from ..guards import fresh_arguments
 from ..tensors import floats_in, is_among, is_float, map_arguments, tensors_in
-from ..traits import MOVING_FAMILIES, has_free_order
+from ..traits import has_free_order, only_moves
 from . import contents, lines
 from .candidate import Candidate
 from .rng import Rng
@@ -54,11 +54,29 @@ def with_values(op: OpDef, rng: Rng, call: Candidate) -> Arguments:
         return map_arguments(if_free, call.arguments)
 
     if not free or rng.recipe.values not in BY_LINE:
-        return restyled(_throughout(op, rng, call, free))
+        return _tamed(op, call, restyled(_throughout(op, rng, call, free)))
     arguments = restyled(_by_line(op, rng, free, _largest(op)))
     if op.schema.reference and _overflows_in_float32(op, arguments):
-        return restyled(_by_line(op, rng, free, _MILD_MASK))
+        return _tamed(op, call, restyled(_by_line(op, rng, free, _MILD_MASK)))
     return arguments
+
+
+def _tamed(op: OpDef, call: Candidate, arguments: Arguments) -> Arguments:
+    """A recurrence can grow without limit, and a state that has overflowed shows nothing. So its
+    floats are scaled down until it does not."""
+    if op.schema.family != "scan" or not op.schema.reference:
+        return arguments
+
+    def scaled(factor: float, tensor: Array) -> Array:
+        is_free = is_float(tensor) and not is_among(tensor, call.ranged)
+        return np.asarray(tensor * factor, tensor.dtype) if is_free else tensor
+
+    tamed = arguments
+    for start, factor in ((arguments, 1 / 16), (call.arguments, 1 / 32)):
+        if not _overflows_in_float32(op, tamed):
+            break
+        tamed = map_arguments(functools.partial(scaled, factor), start)
+    return tamed
 
 
 def _throughout(op: OpDef, rng: Rng, call: Candidate, free: list[Array]) -> Restyle:
@@ -149,7 +167,7 @@ def _overflows_in_float32(op: OpDef, arguments: Arguments) -> bool:
         wide = results()
         with in_float32():
             narrow = results()
-    except BadInput:  # the check of the call reports it
+    except (BadInput, OpError):  # the check of the call reports it
         return True
     with np.errstate(all="ignore"):
         return not all(
@@ -173,7 +191,7 @@ def _style(op: OpDef, name: str, tensor: Array) -> contents.Style:
 
 def _styles_with_one_answer(op: OpDef, call: Candidate, tensor: Array) -> list[str]:
     styles = ["ties", "mostly zero"]
-    if op.schema.family in MOVING_FAMILIES:
+    if only_moves(op):
         styles += ["extremes"] * 2
     tensors = tensors_in(call.arguments)
     results = {result.dtype for result in call.results}

@@ -16,12 +16,12 @@ import numpy as np
 from opforge.core.arrays import Array, finfo
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
-from opforge.core.schema import Kind
+from opforge.core.schema import NESTS, Kind
 from opforge.runner.backends.reference import in_float32
 from opforge.runner.references.numbers import convert
 
 from ..implementation import is_among
-from ..tensors import floats_in, is_float, map_arguments
+from ..tensors import equal, floats_in, is_float, map_arguments
 from ..traits import MOVING_FAMILIES, has_free_order, is_exact
 from .bounds import is_half
 from .choices import Masks, other_choices
@@ -66,7 +66,10 @@ def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator
     if external or call.op.schema.reference:
         yield from _with_operands_rounded(call)
     if call.op.schema.reference:
+        from .sensitivity import tipped_by_rounding
+
         yield from _beside_a_step(call)
+        yield tipped_by_rounding(call.op, call.arguments, call.got, call.expected)
 
 
 def with_no_answer(
@@ -81,6 +84,8 @@ def with_no_answer(
     if call.op.schema.reference:
         for masks in _lost_infinities(call):
             yield "may be NaN, as a step can vanish before it meets an infinity", masks
+    if call.op.schema.reference and call.op.schema.family in NESTS:
+        yield "overflow on the way, as the reference's do in float32", _overflowed_too(call)
     if external:
         for masks in _undefined_casts(call):
             yield "come from a float that the integer dtype cannot hold", masks
@@ -170,6 +175,18 @@ def _beside_a_step(call: Answered) -> Iterator[Masks]:
             narrow = call.evaluate(call.arguments)
         pairs = zip(call.got, narrow, strict=True)
         yield [a.shape == b.shape and (a == b) & np.isfinite(a) for a, b in pairs]
+
+
+def _overflowed_too(call: Answered) -> Masks:
+    """A state or an intermediate value may grow past float32, though the result does not."""
+    with in_float32():
+        narrow = call.evaluate(call.arguments)
+    return [
+        is_float(got)
+        and got.shape == x.shape
+        and ~np.isfinite(got) & ~np.isfinite(x) & ~equal(x, wide)
+        for got, x, wide in zip(call.got, narrow, call.expected, strict=True)
+    ]
 
 
 def _positions_of_nothing(call: Answered) -> Masks:

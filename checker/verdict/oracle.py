@@ -10,6 +10,7 @@ import numpy as np
 
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.plan import reduced_count
+from opforge.core.schema import NESTS
 from opforge.core.tensor import Tensor
 from opforge.runner.backends.reference import has_reference, stated_error_scales, unrounded
 from opforge.runner.references.error_scales import Adding, adding
@@ -187,7 +188,7 @@ def _unlucky_adding(arguments: Arguments, external: bool) -> Adding | None:
 
 def _independent_groups(op: OpDef, arguments: Arguments) -> int:
     """At most. Elements share the roundings of their row, and of an operand that repeats."""
-    if op.schema.family in ("own", "compose"):
+    if op.schema.family in ("own", "compose", *NESTS):
         return 1
     counts = [distinct_values(x) for x in floats_in(arguments)]
     if op.schema.family == "reduce":

@@ -157,6 +157,25 @@ def close_calls(
     return [not is_float(x) and mask for x, mask in zip(expected, changed, strict=True)]
 
 
+def tipped_by_rounding(
+    op: OpDef, arguments: Arguments, got: Sequence[Array], expected: Sequence[Array]
+) -> list[Array | bool]:
+    """The integers and bools that the reference gives too, if its inexact steps round otherwise.
+    A tie between exact values, as in `round(2.5)`, keeps its one answer."""
+    floats = floats_in(arguments)
+    if not floats or all(map(is_float, expected)):
+        return [False] * len(expected)
+    digits = 50 if all(x.dtype == np.float64 for x in floats) else 23
+    centres = unrounded(op, arguments)
+    seen = [np.zeros(x.shape, bool) for x in got]
+    for stretch in np.random.default_rng(0).uniform(1, 2, STEP_PROBES):
+        grid = Grid(digits, stretch, dithered=True, spares_exact=True)
+        moved = _probed(op, arguments, grid.traced, centres)
+        for mask, ours, centre, other in zip(seen, got, centres, moved, strict=True):
+            mask |= (ours == other) & (other != centre)
+    return [not is_float(x) and mask for x, mask in zip(expected, seen, strict=True)]
+
+
 def step_overflows(op: OpDef, arguments: Arguments, dtype: np.dtype[Any]) -> list[Array]:
     """Where a step that is too large for this 16-bit dtype leaves infinity or NaN."""
     limits, centres = finfo(dtype), unrounded(op, arguments)

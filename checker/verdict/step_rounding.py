@@ -25,6 +25,7 @@ class Grid:
     # Values that nearly cancel would almost always round alike, and so hide what they cost when
     # they do not. A dither that follows from each value's low bits rounds them independently.
     dithered: bool = False
+    spares_exact: bool = False  # what float32 holds exactly stays as it is
 
     def rounded(self, x: Any) -> Any:
         fraction, exponent = np.frexp(x * self.stretch)
@@ -32,7 +33,8 @@ class Grid:
         if self.dithered:
             low = units * 2.0**24
             units = units + 0.999 * np.fmin(low - np.floor(low) - 0.5, 0.5)  # fmin drops NaN
-        x = np.ldexp(np.rint(units), exponent - self.digits) / self.stretch
+        near = np.ldexp(np.rint(units), exponent - self.digits) / self.stretch
+        x = np.where(np.asarray(x).astype(np.float32) == x, x, near) if self.spares_exact else near
         return np.where(np.abs(x) > self.largest, x * np.inf, x) if self.largest < math.inf else x
 
     def traced(self, x: Array) -> Array:

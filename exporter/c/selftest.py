@@ -89,8 +89,9 @@ def _valid_case(op: OpDef, call: Arguments) -> Case:
     if not has_reference(op):
         return Case(_args(op, call), results=tuple(f"{{{_form(each)}}}" for each in planned))
     effects = _effects(op, call)
+    fixed = int(bool(op.schema.trimmed))  # the first dim that the kernel cannot shorten
     for ours, theirs in zip(planned, effects, strict=False):
-        if list(theirs.shape) != ours.shape:
+        if list(theirs.shape[fixed:]) != ours.shape[fixed:]:
             problem = f"its reference gives {describe(theirs)} where its rules make {ours}"
             raise BadInput(f"{op.schema.short_name}: {problem}")
     *_, scales = error_scales(op, call, effects)

@@ -104,6 +104,8 @@ def kernel_problems(op: OpDef) -> Iterator[str]:
     written = [param for param in schema.params if param.mutable]
     new_results = 0 if schema.returned_argument else len(schema.results)
     has_list = schema.returns_list or any(param.kind is Kind.TENSORS for param in written)
+    if schema.trimmed:
+        yield "its kernel decides a result's length, which this export cannot pass on"
     if has_list and new_results + len(written) > 1:
         yield "a kernel can write one list of tensors, or several tensors, but not both"
     if not written and schema.short_name.partition(".")[0].endswith("_"):

@@ -182,7 +182,10 @@ class StepReader(Statements):
             result = self.defs.call(self.builder, name, args, labels)
             return values.wrap(self.builder.declare(hint or name, result))
         known, given = self._fitting(name, node, args, kwargs, scope)
-        return self._step(node, self._callees.analysed(known), given, hint)
+        callee = self._callees.analysed(known)
+        if callee.schema.trimmed:
+            raise Mistake(f"{name} decides its result's length as it runs, so it cannot be a step")
+        return self._step(node, callee, given, hint)
 
     def _fitting(
         self, name: str, node: ast.Call, args: list[Value], kwargs: dict[str, Value], scope: Scope

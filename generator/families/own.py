@@ -13,7 +13,8 @@ from opforge.core.schema import Kind
 from ..model import Kernel, identifier_of
 from ..rules import ir, values
 from ..rules.expressions import located
-from ..rules.lists import is_a, unwrapped
+from ..rules.functions import call_builtin
+from ..rules.lists import Literal, is_a, unwrapped
 from ..rules.primitives import apply
 from .base import Family
 
@@ -35,7 +36,8 @@ def analyze_own(family: Family) -> Kernel:
         raise snippet.error(node, "'own' is a call, such as convolution(out, input, weight)")
     routine = node.func.id
     routines = _routines()
-    if "template" in family.entry.fields:
+    is_users = "template" in family.entry.fields
+    if is_users:
         if routine == identifier_of(family.entry.name) or routine.startswith(
             ("of_", "v_", "rule_")
         ):
@@ -59,10 +61,38 @@ def analyze_own(family: Family) -> Kernel:
             given.append((name, values.as_expr(family.builder, value)))
 
     def natural() -> ir.Expr:
-        for _, value in given:
-            if value.kind is Kind.TENSOR:
-                return apply("dtype", value)
-        raise snippet.error(node, "with no tensor argument, 'compute' must name the dtype")
+        tensors = [value for _, value in given if value.kind is Kind.TENSOR]
+        if not tensors:
+            raise snippet.error(node, "with no tensor argument, 'compute' must name the dtype")
+        first = apply("dtype", tensors[0])
+        if not is_users or len(tensors) == 1:
+            return first
+        # A result of indices must not make integers of the floats that are read.
+        promoted = call_builtin("promote", family.builder, [Literal(tuple(tensors))], [], None)
+        others = values.as_expr(family.builder, promoted)
+        return apply("choose", apply("is_float", first), first, others)
 
-    family.compute_in(natural)
-    return Kernel(tuple(given), routine=routine)
+    has_fraction = any(value.kind in (Kind.FLOAT, Kind.FLOATS) for _, value in given)
+    family.compute_in(natural, is_users and has_fraction and "compute" not in family.entry.fields)
+    return Kernel(tuple(given), routine=routine, trimmed=_trimmed(family))
+
+
+def _trimmed(family: Family) -> tuple[str, ...]:
+    snippet = family.entry.fields.get("trim")
+    if snippet is None:
+        return ()
+    whole = snippet.expression()
+    results = {result.name: result for result in family.rules.results}
+    names = []
+    for node in whole.elts if isinstance(whole, ast.Tuple | ast.List) else [whole]:
+        name = ast.unparse(node)
+        if name not in results:
+            hint = did_you_mean(name, results) or "; name one that new() makes, as in 'trim: out'"
+            raise snippet.error(node, f"'{name}' is not a result{hint}")
+        result = results[name]
+        if result.value.kind is not Kind.TENSOR or not result.is_row_major:
+            raise snippet.error(node, f"'{name}' must be one row-major tensor, to be trimmed")
+        has_no_dim = apply("==", apply("rank", result.value), ir.integer(0))
+        family.builder.refuse_if(has_no_dim, f"the result {name} has no dim to trim")
+        names.append(name)
+    return tuple(names)

@@ -79,7 +79,7 @@ _STATEMENT_ADVICE: dict[type[ast.AST], str] = {
     **dict.fromkeys((ast.Expr, ast.Return), "; write 'out = ' before it"),
     ast.If: "; write 'out = a if condition else b'",
     ast.For: "; it applies to every element, with no loop",
-    ast.Assign: "; write one plain name, with no index, before each =",
+    ast.Assign: "; write one plain name before each =, or use 'indexed' for 'out[i] = ...'",
     ast.AugAssign: "; write 'y = y + ...'",
     ast.Assert: "; checks belong in the rules",
 }
@@ -307,6 +307,8 @@ class FormulaReader:
             hint = for_formula_function(name, [*known, *shorthands()])
             if family or name in VIEW_BUILTINS:
                 hint = f"; it belongs in {f'a {family} formula' if family else 'the rules'}"
+            if family and self.family in special:
+                raise Mistake(_both_families(name))
             raise Mistake(f"unknown function '{name}'{hint}")
         if len(args) != known[name]:
             hint = "; 'over' names its dims" if name in _REDUCERS else ""
@@ -420,6 +422,17 @@ class FormulaReader:
         if name not in self.operands:
             self.operands[name] = Operand(name, self.rules.builder.let(f"{hint}_operand", tensor))
         return Load(name)
+
+
+def _both_families(name: str) -> str:
+    """Pointing to the other family would only lead back here."""
+    reducer = "MAX" if name in ("DOT", "FIRST") else name
+    alone = "a product alone is 'matmul'" if name == "DOT" else "a reduction alone is 'reduce'"
+    return (
+        f"one formula cannot both multiply matrices and reduce, so {name} cannot stand here "
+        f"({alone}); under 'indexed', write 'y[m, n] = SUM(a[m, k] * b[k, n] for k in range(K))' "
+        f"and then 'out[m] = {reducer}(y[m, n] for n in range(N))', or call mm in a 'compose' body"
+    )
 
 
 def _has_bits(node: ast.expr) -> bool:

@@ -133,7 +133,10 @@ def for_formula(node: ast.expr) -> str:
         case ast.BinOp(op=ast.MatMult()):
             return "; write DOT(a, b), under 'matmul'"
         case ast.Subscript():
-            return "; name a view in the rules, such as slice(t, dim, start, count, step)"
+            return (
+                "; subscripts belong in an 'indexed' body, as in 'indexed: out[i] = x[i + 1]', or "
+                "name a view in the rules, such as slice(t, dim, start, count, step)"
+            )
     return ""
 
 

@@ -23,6 +23,8 @@ TEXTS = {
     "compute": "The dtype that operands are rounded to, if not the usual one.",
     "template": "The Jinja template, relative to the registry, of the C routine that `own` calls.",
     "torch_returns": "What the op returns once exported to PyTorch, if not just its results.",
+    "trim": "The results whose first dim the routine of `own` shortens, to the length it returns.",
+    "work": "About how many steps a call takes, such as N * N, so that `check` keeps calls quick.",
     "sample": "Assignments, or `file.py:function`, that help `opforge check` to make valid calls.",
     "reference": "file.py:function, relative to the registry: the same op in NumPy.",
 }

@@ -49,6 +49,8 @@ def field_location(path: Path, op: str, key: str, line: int = 1, column: int = 0
     """For a mistake that shows only when an op runs. Generated files keep no positions."""
     try:
         entry = next(entry for entry in load(path).entries if entry.name == op)
+        if key == entry.family and key not in entry.fields:
+            return entry.family_location
         return entry.fields[key].locate(line, column)
     except (BadInput, StopIteration, KeyError):  # it has been edited since
         return Location(str(path), 1, 1)
@@ -135,6 +137,9 @@ def _entry(file: YamlFile, key: Node, body: Node) -> Entry:
     if "template" in items and families != ["own"]:
         cause = "a template holds a routine, so it goes with `own: routine(out, x)`"
         raise file.error(items["template"][0], f"{written}: {cause}")
+    if "trim" in items and ("template" not in items or "compose" in items):
+        cause = "a routine decides the length, so 'trim' goes with 'own' and 'template'"
+        raise file.error(items["trim"][0], f"{written}: {cause}, and not with 'compose'")
     family_key, family_body = items[families[0]] if families else (key, None)
     return Entry(
         name=(written if "::" in written else f"aten::{written}").removesuffix(".default"),

@@ -174,6 +174,13 @@ def _ascending(site: Site, items: Value) -> Value:
 
 
 @builtin
+def _distinct(site: Site, items: Value) -> Value:
+    if not (isinstance(items, Data) and items.is_whole):
+        raise Mistake("distinct needs the whole .data of a tensor")
+    return apply("all_distinct", items.tensor)
+
+
+@builtin
 def _first(site: Site, items: Value, otherwise: Value) -> Value:
     builder = site.builder
     kind = INTS if isinstance(otherwise, Seq) else as_expr(builder, otherwise).kind

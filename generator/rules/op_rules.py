@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.schema import Kind, Param
@@ -12,9 +13,9 @@ from ..registry.signature import read_type
 from ..registry.source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
-from .data_asserts import with_data_asserts_last
 from .defs import DefCalls
 from .expressions import located
+from .late_rules import LateRule, needed_for_planning
 from .lists import Maybe, Stored, Value, unwrapped
 from .primitives import PRIMITIVES, apply
 from .scope import Scope
@@ -31,7 +32,7 @@ class Result:
 
 
 class OpRules(Statements):
-    """After `lower_all`, the builder holds the rules that need no tensor data, and `scope` what
+    """After `lower_all`, the builder holds the rules that planning needs, and `scope` what
     they define. The rest are in `data_rules`, to run just before the kernel."""
 
     defs: DefCalls
@@ -57,24 +58,30 @@ class OpRules(Statements):
         # The sizes that the types name, whatever the rules do with those names.
         self.dim_values = {name: size for name, size in named.items() if isinstance(size, ir.Var)}
 
-    def lower_all(self, rules: Snippet) -> None:
-        scope, split = self.scope.within(rules), None
-        self.scope = scope
-        body = with_data_asserts_last(rules.parse().body)
+    def lower_all(self, rules: Snippet, wanted: Collection[str] = ()) -> None:
+        """`wanted` has the names that the body may use."""
+        self.scope = scope = self.scope.within(rules)
+        late: list[LateRule] = []  # from the first rule that reads data, unless a result follows
+        body = rules.parse().body
         for node in body:
             start, results = len(self.builder.statements), len(self.results)
             if isinstance(node, ast.Return) and node is not body[-1]:
                 raise rules.error(node, "the rules after this return would never run")
-            scope = self.run([node], scope)
-            if split is None and self.reads_data(tuple(self.builder.statements[start:])):
-                split = start
-            if split is not None and len(self.results) > results:
-                split = None  # a shape may depend on data, so those rules are part of planning
-            if split is None:
-                self.scope = scope
-        if split is not None:
-            self.data_rules = tuple(self.builder.statements[split:])
-            del self.builder.statements[split:]
+            before, scope = scope, self.run([node], scope)
+            block = tuple(self.builder.statements[start:])
+            if len(self.results) > results or not (late or self.reads_data(block)):
+                late, self.scope = [], scope  # a shape may depend on data
+            else:
+                late.append(LateRule.of(node, block, self.reads_data(block), before, scope))
+        waiting = sum(len(rule.block) for rule in late)
+        del self.builder.statements[len(self.builder.statements) - waiting :]
+        planned = needed_for_planning(late, wanted)
+        for rule in late:
+            if rule in planned:
+                self.builder.statements += rule.block
+                self.scope = replace(self.scope, values={**self.scope.values, **rule.defined})
+            else:
+                self.data_rules += rule.block
         if bool(self.results) == bool(self.returned_argument):
             cause = "the rules must make results, as in 'out = new(x.shape, x.dtype)', or return a "
             cause += "Mut argument"

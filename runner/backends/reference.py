@@ -58,6 +58,9 @@ class ReferenceBackend(Backend):
         if len(answers) != len(planned):
             cause = f"the reference gave {len(answers)} results, but the rules make {len(planned)}"
             raise op.mistake("reference", cause)
+        for number, name in enumerate(schema.results):
+            if name in schema.trimmed:
+                planned[number] = _trimmed(planned[number], answers[number])
         results = [_result(op, *pair) for pair in zip(answers, planned, strict=True)]
         return as_result(op, arguments, results)
 
@@ -193,6 +196,11 @@ def _as_arrays(value: Any, widen: bool) -> Any:
     if widen and value.dtype.name in dtypes.FLOATS:
         return value.astype(np.float64 if value.itemsize == 8 else _least_float.get())
     return value
+
+
+def _trimmed(planned: Tensor, answer: Any) -> Tensor:
+    length = min([*np.shape(answer)[:1], planned.shape[0]])
+    return Tensor.dense([length, *planned.shape[1:]], planned.dtype)
 
 
 def _result(op: OpDef, answer: Any, planned: Tensor) -> Array:

@@ -30,11 +30,15 @@ static uint64_t digest_of_results(const of_call *call) {
 /* A kernel that turns to a slower method when it meets NaN would hide a read of poisoned scratch.
  * So a call is first made with ordinary numbers there, and must give the same bits. */
 static uint64_t rehearse(of_entry_point run, const of_value *values, const of_call *call) {
+    int64_t lengths[call->output_count + 1]; /* as planned, since a kernel may trim its results */
+    for (int64_t i = 0; i < call->output_count; i++) lengths[i] = call->outputs[i].shape[0];
     of_call copy = *call;
     memset(call->context.scratch, MILD_POISON, (size_t)call->scratch_bytes);
     run(values, &copy);
     memset(call->context.scratch, NAN_POISON, (size_t)call->scratch_bytes);
-    return digest_of_results(call);
+    const uint64_t digest = digest_of_results(call);
+    for (int64_t i = 0; i < call->output_count; i++) call->outputs[i].shape[0] = lengths[i];
+    return digest;
 }
 
 /* Takes over `text`, which is NULL if it could not be made. */

@@ -202,6 +202,24 @@ static PyObject *shaped_as_schema(const kernel *k, const matched *m, PyObject *c
     return all;
 }
 
+/* Replaces `*result` by the buffer, if there is one, and by its first rows, if the kernel has
+ * trimmed it. */
+static bool finish(PyObject **result, const of_tensor *t, PyObject *buffer) {
+    const bool is_trimmed = t->rank && PyArray_DIM((PyArrayObject *)*result, 0) != t->shape[0];
+    const bool is_copied = buffer && buffer != *result;
+    if (is_trimmed) {
+        PyObject *rows = PySequence_GetSlice(*result, 0, t->shape[0]);
+        if (!rows) return false;
+        Py_SETREF(*result, rows);
+    }
+    if (!is_copied) return true;
+    PyObject *to = is_trimmed ? PySequence_GetSlice(buffer, 0, t->shape[0]) : Py_NewRef(buffer);
+    if (!to) return false;
+    const bool done = PyArray_CopyInto((PyArrayObject *)to, (PyArrayObject *)*result) == 0;
+    Py_SETREF(*result, to);
+    return done;
+}
+
 /* Kernels refuse before they write, and a buffer that they may not write is filled afterwards. */
 static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
                          const of_value *values, of_call *call, arena *a, PyObject *const *out,
@@ -216,10 +234,9 @@ static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
         if (!(results[made] = t->data ? Py_NewRef(out[made]) : new_array(t, damage))) break;
     }
     bool done = made == count && compute(k, run, values, call, a, results, damage);
-    for (int64_t i = 0; done && out && i < count; i++)
-        if (results[i] != out[i])
-            done = PyArray_CopyInto((PyArrayObject *)out[i], (PyArrayObject *)results[i]) == 0;
-    PyObject *result = done ? shaped_as_schema(k, m, out ? out : results, count) : NULL;
+    for (int64_t i = 0; done && i < count; i++)
+        done = finish(&results[i], &call->outputs[i], out ? out[i] : NULL);
+    PyObject *result = done ? shaped_as_schema(k, m, results, count) : NULL;
     while (made) Py_DECREF(results[--made]);
     return result;
 }

@@ -149,6 +149,32 @@ int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t ta
     return -1;
 }
 
+/* With no heap, each pass marks the values of one window in a bitmap, and finds the next window. */
+bool of_all_distinct(of_call *call, const of_tensor *t) {
+    enum { WINDOW = 1 << 16 };
+    const int64_t count = of_numel(t);
+    if (count == 0 || !readable(call, t)) return true;
+    if (repeats(t)) return false;
+    for (int64_t low = INT64_MIN, left = count; left > 0;) {
+        uint8_t seen[WINDOW / 8] = {0};
+        int64_t next = INT64_MAX;
+        for (int64_t i = 0; i < count; i++) {
+            const int64_t value = element(t, i);
+            const uint64_t place = (uint64_t)value - (uint64_t)low;
+            if (value < low) continue;
+            if (place >= WINDOW) {
+                next = of_min(next, value);
+                continue;
+            }
+            if (seen[place / 8] >> place % 8 & 1) return false;
+            seen[place / 8] |= (uint8_t)(1u << place % 8);
+            left--;
+        }
+        low = next;
+    }
+    return true;
+}
+
 typedef struct {
     uint64_t start, end;
 } span;

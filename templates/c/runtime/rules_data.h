@@ -20,5 +20,7 @@ int64_t of_first_taken_outside(of_call *call, const of_tensor *table, int64_t ta
                                int64_t table_stop, const of_tensor *indices, int64_t start,
                                int64_t stop, int64_t low, int64_t high);
 
+bool of_all_distinct(of_call *call, const of_tensor *t);
+
 /* The lowest position that lies in two of the spans; -1 if none does. */
 int64_t of_first_shared(of_call *call, const of_tensor *starts, const of_tensor *counts);

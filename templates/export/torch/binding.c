@@ -206,6 +206,19 @@ static PyObject *new_results(of_call *call) {
     return results;
 }
 
+/* A kernel may shorten a result's first dim. `planned` has the lengths that they had. */
+static bool trim(PyObject *results, const of_call *call, const int64_t *planned) {
+    for (int64_t i = 0; i < call->output_count; i++) {
+        const of_tensor *t = &call->outputs[i];
+        if (!t->rank || t->shape[0] == planned[i]) continue;
+        PyObject *same = PyObject_CallMethod(PyTuple_GetItem(results, i), "resize_", "(N)",
+                                             tuple_of(t->shape, t->rank));
+        if (!same) return false;
+        Py_DECREF(same);
+    }
+    return true;
+}
+
 static bool is_accepted(const of_call *call, const arena *a) {
     const Py_ssize_t size = (Py_ssize_t)strlen(call->message);
     return call->status == OF_OK || refuse(a, PyUnicode_DecodeUTF8(call->message, size, "replace"));
@@ -219,13 +232,16 @@ static PyObject *call_kernel(size_t number, const of_value *values, int threads,
     }
     if (!is_accepted(&call, a)) return NULL;
     char *scratch = take(a, call.scratch_bytes + OF_SCRATCH_ALIGNMENT, 1);
-    PyObject *results = scratch ? new_results(&call) : NULL;
+    int64_t *planned = scratch ? take(a, call.output_count + 1, sizeof *planned) : NULL;
+    PyObject *results = planned ? new_results(&call) : NULL;
     if (!results) return NULL;
     call.context.scratch = scratch + -(uintptr_t)scratch % OF_SCRATCH_ALIGNMENT;
+    for (int64_t i = 0; i < call.output_count; i++)
+        planned[i] = call.outputs[i].rank ? call.outputs[i].shape[0] : 0;
     PyThreadState *state = PyEval_SaveThread();
     kernels[number].run(values, &call);
     PyEval_RestoreThread(state);
-    if (!is_accepted(&call, a)) Py_CLEAR(results);
+    if (!is_accepted(&call, a) || !trim(results, &call, planned)) Py_CLEAR(results);
     return results;
 }
 

@@ -58,6 +58,9 @@ def _results(op: Op, values: Sequence[Any]) -> list[torch.Tensor]:
     shapes.plan(plan, _arguments(op, values, lambda number: number))
     if op.schema.shapes_read_data:
         _symbolic.rename_unknown_sizes(plan.outputs, values)
+    if op.schema.trimmed:
+        named = dict(zip(op.schema.results, plan.outputs, strict=True))
+        _symbolic.trim([named[name] for name in op.schema.trimmed])
     device = next((tensor.device for _, tensor in op.tensors(values)), "cpu")
     return [
         torch.empty_permuted(

@@ -186,6 +186,18 @@ def item(*_: object) -> Any:
 data_total = taken_total = first_outside = first_taken_outside = first_shared = item
 
 
+def all_distinct(tensor: Tensor) -> bool:
+    return True
+
+
+def trim(results: Sequence[Result]) -> None:
+    """They share the length that the kernel decides."""
+    limit = _limit(results[0].shape[0])
+    length = 0 if limit == 0 else torch.library.get_ctx().new_dynamic_size(max=limit)
+    for result in results:
+        result.shape[0] = length
+
+
 def rename_unknown_sizes(results: Sequence[Result], values: Sequence[Any]) -> None:
     """PyTorch reads each new symbol off a result, so it must be the whole of one size."""
     unknowns_in = _symbols().free_unbacked_symbols
