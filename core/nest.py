@@ -232,6 +232,10 @@ def step_of(node: Expr, index: str) -> Expr | None:
     return None
 
 
+def in_range(subscript: Expr, size: Expr) -> Expr:
+    return Apply("and", (integer("ge", subscript, ZERO), integer("lt", subscript, size)))
+
+
 def is_inside(array: Array, dim: int, subscript: Expr, clauses: Iterable[Clause]) -> bool:
     """Whether the subscript plainly cannot leave the dim, whatever the guards say."""
     size = array.shape[dim]

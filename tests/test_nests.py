@@ -118,6 +118,12 @@ ops:
     indexed: |
       for i in range(N // 2):
         out[2 * i], out[2 * i + 1] = x[2 * i + 1], x[2 * i]
+  t::experts:
+    args: "x: Float[T, K], router: Float[T, E], weight: Float[E, N, K]"
+    rules: out = new([T, N], x.dtype)
+    indexed: |
+      best[t] = ARGMAX(router[t, e] for e in range(E))
+      out[t, n] = SUM(x[t, k] * weight[best[t], n, k] for k in range(K)) + best[t]
   t::far:
     args: "x: Float[N], step: int, count: Nat"
     rules: out = new([count], x.dtype)
@@ -228,6 +234,15 @@ def test_a_value_under_a_range_that_data_gives(call):
     np.testing.assert_allclose(call("paged", x, table, np.int32([5, 2])), want, 1e-5)
     with pytest.raises(opforge.OpError, match="t // S is 2, but dim 1 of table has size 2"):
         call("paged", x, table, np.int32([7, 2]))
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_each_row_is_multiplied_by_the_matrix_that_it_picks(call, tokens):
+    x, router, weight = floats(tokens, 20), floats(tokens, 5), floats(5, 67, 20)
+    router[:, 3], router[1:, 4] = -99, -99  # no row for one expert, and at most one for another
+    best = router.argmax(1)
+    want = np.einsum("tk,tnk->tn", x, weight[best]) + best[:, None]
+    np.testing.assert_array_equal(call("experts", x, router, weight), want)
 
 
 def test_interleaved_pairs(call):

@@ -11,7 +11,6 @@ from opforge.core.errors import Mistake
 from opforge.core.estimates import ANYTHING, estimate_of, whole_tensor
 from opforge.core.expr import Apply, Clause, Element, Expr, Number, expressions_of, parts_of
 from opforge.core.nest import (
-    ZERO,
     Array,
     Check,
     Statement,
@@ -19,6 +18,7 @@ from opforge.core.nest import (
     Sweep,
     arrays_read,
     clauses_with_elements,
+    in_range,
     is_inside,
     is_integer,
     is_truth,
@@ -122,8 +122,7 @@ class _Checker:
             ):
                 self._made.add(key)
             if any(map(self._is_inexact, (subscript, *expressions_of(needed)))):
-                ends = Apply("ge", (subscript, ZERO), True), Apply("lt", (subscript, size), True)
-                guards.append(Apply("and", ends))
+                guards.append(in_range(subscript, size))
         return guards
 
     def _estimate(self, node: Expr, clauses: tuple[Clause, ...]) -> Expr:

@@ -14,9 +14,11 @@ from opforge.core.nest import (
     Store,
     elements_in,
     free_indices,
+    in_range,
     is_inside,
     is_integer,
     unused_name,
+    with_elements,
 )
 
 Size = Number | Uniform
@@ -24,6 +26,17 @@ Size = Number | Uniform
 Largest = Callable[[Expr], int]
 _EXACT = 2**24  # float32 holds every integer up to this
 _FEWEST_TERMS = 64
+_KEY = "chosen matrix"  # no name in a registry has a space
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Data picks each row's right factor, as a router picks an expert. The one loop of the batch
+    then runs over those choices, and the rows are sorted by them."""
+
+    keys: Store  # fills a temporary with each row's choice
+    # The temporaries for the sorted rows' numbers, each choice's count, and the sorted matrices.
+    scratch: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Contraction:
     # Integers are multiplied as reals, this many terms at a time, into the temporary `partial`.
     exact_terms: int = 0
     partial: str = ""
+    grouping: Grouping | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +71,7 @@ class Contracted:
 def contracted(
     store: Store, arrays: Mapping[str, Array], largest: Largest | None = None
 ) -> Contracted | None:
-    """With `largest`, sums of small integers are found too."""
+    """With `largest`, sums of small integers and grouped products are found too."""
     loops = [clause for clause in store.clauses if _is_whole(clause)]
     if len(loops) < len(store.clauses) or any(
         e.name == store.target.name for e in elements_in(store.value)
@@ -116,7 +130,8 @@ class _Finder:
             if rows and all(each.index in in_left & in_right for each in depth):
                 break
         else:
-            return None
+            may_group = self._largest and not (is_guarded or node.is_integer)
+            return self._grouped(factors, outer, depth) if may_group else None
         source, other, exact_terms = _multiplied(left), _multiplied(right), 0
         if node.is_integer:
             if self._largest:
@@ -129,18 +144,59 @@ class _Finder:
         if is_guarded and not self._add_conditions(node, (*outer, *depth)):
             return None
         batch = tuple(each for each in outer if each not in rows + columns)
-        held = self._temporary("left", batch + rows + depth)
-        if isinstance(source, Element) and source.subscripts == held.subscripts:
-            self.temporaries[held.name] = replace(self.temporaries[held.name], home=source.name)
+        fill = self._left(source, batch + rows + depth)
         product = self._temporary("product", batch + rows + columns, node.is_integer)
         partial = self._temporary("partial", batch + rows + columns).name if exact_terms else ""
-        fill = Store(held, source, batch + rows + depth)
         self.contractions.append(
             Contraction(
                 batch, rows, columns, depth, fill, other, product.name, exact_terms, partial
             )
         )
         return product
+
+    def _grouped(
+        self, factors: Sequence[Expr], outer: Sequence[Range], depth: tuple[Range, ...]
+    ) -> Expr | None:
+        inner = {each.index for each in depth}
+        for element in elements_in(*factors):
+            shape = self._arrays[element.name].shape
+            for key, size in zip(element.subscripts, shape, strict=True):
+                keyed = [_with_key(factor, key) for factor in factors]
+                right = [factor for factor in keyed if _KEY in free_indices(factor)]
+                left = [factor for factor in keyed if _KEY not in free_indices(factor)]
+                if not (left and elements_in(key)) or _is_read_lazily(element, shape, factors):
+                    continue
+                source, other = _multiplied(left), _multiplied(right)
+                columns = tuple(each for each in outer if each.index in free_indices(other))
+                rows = tuple(each for each in outer if each not in columns)
+                in_rows = {each.index for each in rows}
+                is_apart = free_indices(key) <= in_rows and free_indices(source) <= in_rows | inner
+                if rows and columns and is_apart and inner <= free_indices(other):
+                    choices = Range(_KEY, ZERO, size)
+                    return self._add_grouped(key, choices, (rows, columns, depth), source, other)
+        return None
+
+    def _add_grouped(
+        self, key: Expr, choices: Range, loops: Sequence[tuple[Range, ...]], left: Expr, right: Expr
+    ) -> Expr:
+        rows, columns, depth = loops
+        fill, product = self._left(left, rows + depth), self._temporary("product", rows + columns)
+        keys = Store(self._temporary("keys", rows, True), key, rows)
+        scratch = (
+            self._temporary("order", rows, True).name,
+            self._temporary("counts", [choices], True).name,
+            self._temporary("sorted_left", rows + depth).name,
+            self._temporary("sorted_product", rows + columns).name,
+        )
+        whole = Contraction((choices,), rows, columns, depth, fill, right, product.name)
+        self.contractions.append(replace(whole, grouping=Grouping(keys, scratch)))
+        return product
+
+    def _left(self, source: Expr, loops: tuple[Range, ...]) -> Store:
+        held = self._temporary("left", loops)
+        if isinstance(source, Element) and source.subscripts == held.subscripts:
+            self.temporaries[held.name] = replace(self.temporaries[held.name], home=source.name)
+        return Store(held, source, loops)
 
     def _factors(self, node: Expr) -> Iterator[Expr]:
         match node:
@@ -177,6 +233,31 @@ class _Finder:
         shape = tuple(each.stop for each in loops if isinstance(each.stop, Size))
         self.temporaries[name] = Array(name, shape, of_integers)
         return Element(name, tuple(Index(each.index) for each in loops), of_integers)
+
+
+def _with_key(node: Expr, key: Expr) -> Expr:
+    if node == key:
+        return Index(_KEY)
+    if isinstance(node, Element):
+        return replace(node, subscripts=tuple(_with_key(each, key) for each in node.subscripts))
+    if isinstance(node, Apply):
+        return replace(node, args=tuple(_with_key(each, key) for each in node.args))
+    return node
+
+
+def _is_read_lazily(element: Element, shape: Sequence[Size], factors: Sequence[Expr]) -> bool:
+    """Whether its subscripts were perhaps not checked for every row. A guard that only keeps a
+    subscript in range does not count."""
+    guards: list[Clause] = []
+
+    def note(seen: Element, clauses: tuple[Clause, ...]) -> Expr:
+        guards.extend(clauses if seen == element else ())
+        return seen
+
+    for factor in factors:
+        with_elements(factor, (), note)
+    ranges = list(map(in_range, element.subscripts, shape))
+    return not all(guard in ranges for guard in guards)
 
 
 def _is_whole(clause: Clause) -> bool:

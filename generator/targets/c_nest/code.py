@@ -116,34 +116,37 @@ class NestCode:
 
     def _add_contracted(self, part: Contracted) -> None:
         frame = self.frame
-        sizes = [self._contraction(each) for each in part.contractions]
-        plan, run = [frame.temporary(array, is_dense=True) for array in part.temporaries], []
-        for each, size in zip(part.contractions, sizes, strict=True):
-            name = frame.names.new(f"factor_{len(self.factors) + 1}")
-            self.factors.append(
-                Printer(frame.names, Layout(Group(()), frame.arrays, ())).factor(name, each)
-            )
-            plan.append(f"of_want_gemm_scratch(call, {size});")
-            results = [each.partial, each.product] if each.exact_terms else [each.product]
-            product, totals = [*map(frame.array, results), "NULL"][:2]
-            matrices = f"{product}, {totals}, {frame.array(each.left.target.name)}"
-            factor = f"{name}, {truth(lines_are_columns(each))}, frame"
-            run += [
-                self._alone(each.left, plan),
-                f"of_contract(&call->context, {size}, {matrices}, {factor});",
-            ]
+        plan = [frame.temporary(array, is_dense=True) for array in part.temporaries]
+        tests, run = list[str](), list[str]()
+        for each in part.contractions:
+            sizes, kind = self._contraction(each), "grouped_gemm" if each.grouping else "gemm"
+            tests.append(f"of_suits_{kind}({sizes})")
+            plan.append(f"of_want_{kind}_scratch(call, {sizes});")
+            run += [self._alone(each.left, plan), *self._multiplied(each, sizes, plan)]
+        # With another loop empty, no subscript of the factors has been checked.
+        used = {loop for c in part.contractions for loop in (*c.batch, *c.rows, *c.columns)}
+        tests += [f"{frame.size(loop.stop)} > 0" for loop in part.whole.ranges if loop not in used]
         run.append(self._alone(part.epilogue, plan))
-        loops = self._alone(part.whole, self.plan)
-        tests = [f"of_suits_gemm({size})" for size in sizes]
+        loops = INDENT + self._alone(part.whole, self.plan)
         self.plan += [f"if ({' && '.join(tests)}) {{", *_indented(plan), "}"]
         tests += [frame.is_below(*condition) for condition in part.conditions]
-        self.run += [
-            f"if ({' && '.join(tests)}) {{",
-            *_indented(run),
-            "} else {",
-            INDENT + loops,
-            "}",
-        ]
+        self.run += [f"if ({' && '.join(tests)}) {{", *_indented(run), "} else {", loops, "}"]
+
+    def _multiplied(self, each: Contraction, sizes: str, plan: list[str]) -> list[str]:
+        frame = self.frame
+        name = frame.names.new(f"factor_{len(self.factors) + 1}")
+        printer = Printer(frame.names, Layout(Group(()), frame.arrays, ()))
+        self.factors.append(printer.factor(name, each))
+        left, product = frame.array(each.left.target.name), frame.array(each.product)
+        right = f"(of_right){{{name}, frame, {truth(lines_are_columns(each))}, 0}}"
+        start = f"&call->context, {sizes}, {left}, {right}"
+        if each.grouping:
+            keys = each.grouping.keys
+            sorting = ", ".join(map(frame.array, (keys.target.name, *each.grouping.scratch)))
+            call = f"of_contract_groups({start}, {product}, (of_grouping){{{sorting}}});"
+            return [self._alone(keys, plan), call]
+        results = f"{frame.array(each.partial)}, {product}" if each.partial else f"{product}, NULL"
+        return [f"of_contract({start}, {results});"]
 
     def _alone(self, store: Store, plan: list[str]) -> str:
         return self._stage(Layout(alone(store, self.frame.arrays), self.frame.arrays, ()), plan)

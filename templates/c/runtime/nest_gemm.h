@@ -11,6 +11,13 @@ typedef void (*of_factor)(const void *frame, int64_t batch, int64_t line, int64_
                           int64_t count, of_real *to);
 
 typedef struct {
+    of_factor factor;
+    const void *frame;
+    bool lines_are_columns;
+    int64_t first_batch;
+} of_right;
+
+typedef struct {
     int64_t batches, m, n, k;
     int64_t exact_terms; /* if not 0, the factors are integers, and a sum of so many is exact */
 } of_contraction;
@@ -45,8 +52,7 @@ static inline void of_want_gemm_scratch(of_call *call, of_contraction c) {
 }
 
 typedef struct {
-    of_factor factor;
-    const void *frame;
+    of_right right;
     of_contraction sizes;
     int64_t first; /* of the depth */
     const of_tensor *product, *totals;
@@ -62,8 +68,9 @@ static inline void of_pack_columns(const gemm_job *job, of_real *panels, int64_t
         for (int lane = 0; lane < OF_LANES; lane++) {
             if (j + lane >= columns.count) gemm_clear(lines[lane], depth.count);
             else
-                packing->factor(packing->frame, batch, columns.first + j + lane,
-                                packing->first + depth.first, depth.count, lines[lane]);
+                packing->right.factor(packing->right.frame, packing->right.first_batch + batch,
+                                      columns.first + j + lane, packing->first + depth.first,
+                                      depth.count, lines[lane]);
         }
 #if GEMM_TUNED_FLOAT32
         if (depth.count >= 4) {
@@ -83,8 +90,8 @@ static inline void of_pack_rows(const gemm_job *job, of_real *panels, int64_t ba
     _Alignas(64) of_real line[GEMM_MAX_COLUMNS + OF_LANES];
     gemm_clear(line + columns.count, OF_LANES);
     for (int64_t k = 0; k < depth.count; k++) {
-        packing->factor(packing->frame, batch, packing->first + depth.first + k, columns.first,
-                        columns.count, line);
+        packing->right.factor(packing->right.frame, packing->right.first_batch + batch,
+                              packing->first + depth.first + k, columns.first, columns.count, line);
         for (int64_t j = 0; j < columns.count; j += OF_LANES)
             v_store(gemm_column(panels + k * GEMM_COLUMNS, depth.count, j), v_load(line + j));
     }
@@ -107,11 +114,9 @@ static inline void of_add_to_totals(const void *state, const gemm_part *part) {
 }
 
 /* For integers, `product` takes each stretch of the depth in turn, and `totals` their sum. */
-static inline void of_contract(const of_context *context, of_contraction c,
-                               const of_tensor *product, const of_tensor *totals,
-                               const of_tensor *left, of_factor factor, bool lines_are_columns,
-                               const void *frame) {
-    of_packing packing = {factor, frame, c, 0, product, totals};
+static inline void of_contract(const of_context *context, of_contraction c, const of_tensor *left,
+                               of_right right, const of_tensor *product, const of_tensor *totals) {
+    of_packing packing = {right, c, 0, product, totals};
     while (packing.first < c.k) {
         gemm_job job = {
             .plan = of_plan_contraction(context->threads, c, packing.first),
@@ -120,7 +125,7 @@ static inline void of_contract(const of_context *context, of_contraction c,
             .left = gemm_left_of(left, c.k, c.k, 1),
             .left_group_stride = c.m * c.k,
             .right_group_stride = 1, /* so that the offset which the packing gets is the batch */
-            .unfold = lines_are_columns ? of_pack_columns : of_pack_rows,
+            .unfold = right.lines_are_columns ? of_pack_columns : of_pack_rows,
             .unfold_state = &packing,
             .finish = totals ? of_add_to_totals : NULL,
             .finish_state = &packing,
@@ -128,6 +133,51 @@ static inline void of_contract(const of_context *context, of_contraction c,
         job.left.source.data = of_address(left, packing.first);
         gemm_run_job(context, &job);
         packing.first += job.plan.k;
+    }
+}
+
+/* Where data picks each row's right factor, `batches` counts the choices and `m` all the rows. */
+typedef struct {
+    const of_tensor *keys, *order, *counts, *left, *product;
+} of_grouping;
+
+static inline bool of_suits_grouped_gemm(of_contraction c) {
+    return of_suits_gemm(c) && c.m / 8 >= c.batches;
+}
+
+/* A group may have any number of rows, and one thread's parts are the widest. */
+static inline void of_want_grouped_gemm_scratch(of_call *call, of_contraction c) {
+    if (!of_ok(call)) return;
+    const int64_t each = of_plan_contraction(1, c, 0).per_worker * OF_REAL_BYTES;
+    call->scratch_bytes = of_max(call->scratch_bytes, each * call->context.threads);
+}
+
+static inline int64_t of_key_at(const of_grouping *g, of_contraction c, int64_t row) {
+    return of_min(of_max(((const int64_t *)g->keys->data)[row], 0), c.batches - 1);
+}
+
+static inline void of_contract_groups(const of_context *context, of_contraction c,
+                                      const of_tensor *left, of_right right,
+                                      const of_tensor *product, of_grouping g) {
+    int64_t *order = g.order->data, *ends = g.counts->data;
+    memset(ends, 0, (size_t)c.batches * sizeof *ends);
+    for (int64_t row = 0; row < c.m; row++) ends[of_key_at(&g, c, row)]++;
+    for (int64_t key = 0, start = 0; key < c.batches; key++) {
+        start += ends[key];
+        ends[key] = start - ends[key];
+    }
+    for (int64_t row = 0; row < c.m; row++) order[ends[of_key_at(&g, c, row)]++] = row;
+    const size_t depth = (size_t)c.k * OF_REAL_BYTES, width = (size_t)c.n * OF_REAL_BYTES;
+    for (int64_t key = 0; key < c.batches; key++) {
+        const int64_t first = key ? ends[key - 1] : 0;
+        const of_contraction group = {1, ends[key] - first, c.n, c.k, 0};
+        for (int64_t i = 0; i < group.m; i++)
+            memcpy(of_address(g.left, i * c.k), of_address(left, order[first + i] * c.k), depth);
+        right.first_batch = key;
+        if (group.m) of_contract(context, group, g.left, right, g.product, NULL);
+        for (int64_t i = 0; i < group.m; i++)
+            memcpy(of_address(product, order[first + i] * c.n), of_address(g.product, i * c.n),
+                   width);
     }
 }
 
