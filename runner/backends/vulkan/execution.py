@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
 from opforge.core.arrays import Array, empty_array
 from opforge.core.binding import Arguments
 from opforge.core.graph import Graph, Step
@@ -104,7 +106,7 @@ def with_data(step: Step, read: Callable[[Tensor], Array]) -> Arguments:
     return step.arguments_from({tensor: deferred(tensor) for tensor in step.reads()})
 
 
-class _Deferred:
+class _Deferred(NDArrayOperatorsMixin):
     """An array that is read back only if a rule looks at its elements; making a view is no look."""
 
     def __init__(self, make: Callable[[], Array]) -> None:
@@ -122,5 +124,6 @@ class _Deferred:
     def __getitem__(self, key: Any) -> _Deferred:
         return _Deferred(lambda: self._array[key])
 
-    def __ne__(self, other: object) -> Any:
-        return self._array != other
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = (each._array if isinstance(each, _Deferred) else each for each in inputs)
+        return getattr(ufunc, method)(*arrays, **options)
