@@ -31,9 +31,9 @@ static inline int64_t of_data_total(of_call *call, const of_tensor *t, int64_t s
                                     int64_t stop) {
     int64_t total = 0, i = start;
     if (stop - start >= OF_TOTAL_GROUP && of_is_dense_data(call, t, OF_INT32))
-        i += of_small_total_32(of_address(t, start), stop - start, &total);
+        i += of_small_total_32((const void *)of_address(t, start), stop - start, &total);
     if (stop - start >= OF_TOTAL_GROUP && of_is_dense_data(call, t, OF_INT64))
-        i += of_small_total_64(of_address(t, start), stop - start, &total);
+        i += of_small_total_64((const void *)of_address(t, start), stop - start, &total);
     for (; i < stop && of_ok(call); i++) total = of_add(call, total, of_item(call, t, i));
     return total;
 }
