@@ -13,6 +13,7 @@ from ..registry.signature import read_type
 from ..registry.source import Snippet, moved_to
 from . import ir, values
 from .builder import Builder
+from .data_asserts import with_data_asserts_last
 from .defs import DefCalls
 from .expressions import located
 from .late_rules import LateRule, needed_for_planning
@@ -62,7 +63,7 @@ class OpRules(Statements):
         """`wanted` has the names that the body may use."""
         self.scope = scope = self.scope.within(rules)
         late: list[LateRule] = []  # from the first rule that reads data, unless a result follows
-        body = rules.parse().body
+        body = with_data_asserts_last(rules.parse().body)
         for node in body:
             start, results = len(self.builder.statements), len(self.results)
             if isinstance(node, ast.Return) and node is not body[-1]:
