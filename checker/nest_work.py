@@ -52,7 +52,9 @@ class NestWork:
         self.products = 0.0  # of reals, that are then summed
         self.reads: dict[str, float] = defaultdict(float)  # elements, by array
         self.writes: dict[str, float] = defaultdict(float)
-        self._run((*nest.validation, *nest.statements), {}, 1)
+        self._run(nest.validation, {}, 1)
+        self.steps_to_check = self.steps  # which make the values that subscripts depend on
+        self._run(nest.statements, {}, 1)
 
     def _run(self, statements: Sequence[Statement], at: Point, times: float) -> None:
         for statement in statements:

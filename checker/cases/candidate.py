@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -33,6 +33,8 @@ class Candidate:
     results: Sequence[Tensor]
     ranged: Sequence[Array]  # tensors whose values are not free
     reads_data: bool = True  # the rules may; otherwise they accept any values
+    # Gives the same call with better indices. That takes time, so it waits for the chosen one.
+    finish: Callable[[], Candidate] | None = None
 
 
 def results_from_shapes(op: OpDef, arguments: Arguments) -> list[Tensor] | None:

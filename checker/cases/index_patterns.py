@@ -26,7 +26,7 @@ def _cuts(rng: np.random.Generator, count: int) -> Array:
     runs[rng.random(len(runs)) < rng.choice([0, 0.2, 0.2, 0.7])] = 0
     runs[rng.integers(len(runs))] += not runs.any()
     ends = np.cumsum(runs)
-    return np.concatenate([[0], ends / ends[-1]])[:count]
+    return np.asarray(np.concatenate([[0], ends / ends[-1]])[:count])
 
 
 def scattered(rng: np.random.Generator, shape: Shape, low: int, top: int) -> Array:
@@ -57,14 +57,14 @@ def increasing(rng: np.random.Generator, shape: Shape, low: int, top: int) -> Ar
     """Offsets with no empty run."""
     count = math.prod(shape)
     spare = offsets(rng, shape, low, max(top - count + 1, low))
-    return spare + np.arange(count).reshape(shape)
+    return np.asarray(spare + np.arange(count).reshape(shape))
 
 
 def lengths(rng: np.random.Generator, shape: Shape, low: int, top: int) -> Array:
     """Their sum is the top."""
     count = math.prod(shape)
     spare = np.diff(offsets(rng, (count + 1,), 0, max(top - low * count, 0)))
-    return (spare + low).reshape(shape)
+    return np.asarray(spare + low).reshape(shape)
 
 
 def distinct(rng: np.random.Generator, shape: Shape, low: int, top: int) -> Array:

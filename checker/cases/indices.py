@@ -20,6 +20,7 @@ from opforge.core.nest_checks import check_subscripts
 from opforge.core.op import OpDef
 from opforge.core.refusals import Refusal
 
+from ..nest_work import NestWork
 from ..tensors import is_float, tensors_in
 from .candidate import is_affordable
 from .index_patterns import FOR_COUNTS, FOR_INDICES, FOR_OFFSETS, Pattern
@@ -33,6 +34,8 @@ _ACCEPTED: Score = (0, 0)
 _STRAYS: Score = (0, 1)
 _MOST_REPAIRS = 8
 _SINGLE_CHANGES = 16
+# A search ends after so many comparisons of the rules, each worth so many steps in NumPy.
+_BUDGET, _STEPS_PER_COMPARISON = 200_000, 40
 _HIGHEST = 1 << 20
 _EIGHTHS = 8  # what a float is counted in
 
@@ -43,12 +46,15 @@ class _Slot:
     part: Part = WHOLE
 
 
-def solve_indices(op: OpDef, arguments: Arguments, free: Collection[str], rng: Rng) -> list[Array]:
-    """Replaces some of the `free` arguments, and gives those whose values must now be kept."""
-    return _Search(op, arguments, free, rng).run()
+def solve_indices(op: OpDef, arguments: Arguments, free: Collection[str], rng: Rng) -> None:
+    search = IndexSearch(op, arguments, free, rng)
+    if search.make_valid():
+        search.make_interesting()
 
 
-class _Search:
+class IndexSearch:
+    """Replaces some of the `free` arguments of a call."""
+
     def __init__(self, op: OpDef, arguments: Arguments, free: Collection[str], rng: Rng) -> None:
         self._op, self._call, self._rng = op, arguments, rng
         self._roles = roles_of(op)
@@ -61,30 +67,37 @@ class _Search:
         self._read = set(self._roles)
         self._bounds: dict[str, tuple[int, int]] = {}
         self._limited: set[str] = set()  # those that the op was seen to restrict
-        self._trace = Trace()
+        self._trace, self._spent = Trace(), 0.0
         self._numbers = [n for n in arguments.values() if type(n) is int and abs(n) < _HIGHEST]
         self._sizes = sorted({2, *(n for x in tensors_in(arguments) for n in x.shape)})
 
-    def run(self) -> list[Array]:
+    def make_valid(self) -> bool:
+        """If it cannot, the call is left as it was."""
         self._call.update({name: np.zeros_like(x) for name, x in self._drawn.items()})
         if self._drawn and self._repair():
-            slots = [_Slot(name, part) for name in self._names() for part in self._role(name).parts]
-            # What bounds a loop comes first, since it decides which of the others are read.
-            slots.sort(
-                key=lambda s: not (self._role(s.name).counts or self._role(s.name).is_offsets)
-            )
-            stuck = [slot for slot in slots if not self._stretch(slot, shares=slot != slots[-1])]
-            for slot in stuck:
-                if not self._stretch(slot, shares=False):
-                    self._change_singly(slot)
-            for slot in slots:
-                self._add_padding(slot)
+            return True
+        self._call.update(self._drawn)
+        return False
+
+    def make_interesting(self) -> list[Array]:
+        """Gives the tensors whose values must now be kept."""
+        repaired = set(self._limited)
+        slots = [_Slot(name, part) for name in self._names() for part in self._role(name).parts]
+        # What bounds a loop comes first, since it decides which of the others are read.
+        slots.sort(key=lambda s: not (self._role(s.name).counts or self._role(s.name).is_offsets))
+        stuck = [slot for slot in slots if not self._stretch(slot, shares=slot != slots[-1])]
+        for slot in stuck:
+            if slot.name not in repaired and not self._stretch(slot, shares=False):
+                self._change_singly(slot)
+        for slot in slots:
+            self._add_padding(slot)
         kept = []
         for name, drawn in self._drawn.items():
             is_needed = name in self._limited or self._role(name).counts
             if is_needed or (name in self._read and self._rng.happens(0.5)):
                 kept.append(self._call[name])
             elif name not in self._read or is_float(drawn):
+                self._spent = 0  # zeros in its place would hide what the kernel computes
                 self._put(_Slot(name), drawn)
         return kept
 
@@ -100,6 +113,7 @@ class _Search:
         described = self._op.described(call)
         self._trace = trace = trace_rules(self._op, described)
         self._read |= trace.read
+        self._spent += len(trace.sides)
         score = _ACCEPTED
         if trace.breaches or not trace.is_complete:
             reached = sum(site[0] for site in trace.breaches if site)
@@ -107,6 +121,8 @@ class _Search:
         elif not is_affordable(self._op, call, trace.plan):
             score = _STRAYS
         elif self._op.body.nest and trace.plan.operands:
+            steps = NestWork(self._op.body.nest, trace.plan).steps_to_check
+            self._spent += steps / _STEPS_PER_COMPARISON
             try:
                 check_subscripts(self._op.body.nest, trace.plan)
             except (Refusal, MemoryError):
@@ -125,7 +141,7 @@ class _Search:
     def _put(self, slot: _Slot, values: Array) -> bool:
         """If the op accepts that."""
         call = self._with(slot, values)
-        is_accepted = self._score(call) == _ACCEPTED
+        is_accepted = self._spent < _BUDGET and self._score(call) == _ACCEPTED
         if is_accepted:
             self._call.update(call)
         return is_accepted
@@ -170,6 +186,8 @@ class _Search:
             sides = [n for site in self._trace.breaches if site for n in self._trace.sides[site]]
             wanted = [n for n in sides if type(n) is int and 0 < n < _HIGHEST]
             for name, call in self._repairs(wanted):
+                if self._spent > _BUDGET:
+                    return False
                 if (after := self._score(call)) < score:
                     self._call.update(call)
                     self._limited.add(name)
@@ -227,7 +245,7 @@ class _Search:
             return not self._put(slot, values(top))
 
         unit, highest = self._unit(slot), self._highest(slot)
-        if self._score(self._with(slot, values(highest))) == _ACCEPTED:
+        if self._spent < _BUDGET and self._score(self._with(slot, values(highest))) == _ACCEPTED:
             return None
         # The limit is mostly a size, or next to one.
         near = {n * unit + step for n in self._sizes for step in (-1, 0, 1)}

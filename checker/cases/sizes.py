@@ -187,6 +187,7 @@ class _Problem:
                 yield from self._rng.shuffled(_divisors(abs(dividend))[1:-1])
                 yield from (dividend, 1)
             if probed(old + 1).divisions.get(site, (dividend,))[0] != dividend:
+                yield from [old * divisor] * self._rng.happens(0.5)
                 yield from (old - gap + divisor, old - gap, old * divisor)
             return
         if abs(old) > _LARGEST:

@@ -81,7 +81,7 @@ class _Tracer:
         runtime = types.SimpleNamespace(**(vars(checks) | changed))
         names = vars(op.module("python")) | {"rt": runtime, "tracer_": self, "range": self._range}
         exec(compile(module, path, "exec"), names)
-        self._plan = names["plan"]
+        self._plan: Any = names["plan"]
         self._begin(False)
 
     def _begin(self, blind: bool) -> None:

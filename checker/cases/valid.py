@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -25,7 +24,7 @@ from .contents import integers_with_ends
 from .coverage import is_by_rules
 from .edge_cases import with_edge_cases, without_zeros
 from .hints import HintError, Retry, hint_of, is_solved
-from .indices import solve_indices
+from .indices import IndexSearch
 from .recipe import Focus, Place, Recipe, Scale
 from .rng import THREADED_ELEMENTS, Rng
 
@@ -129,6 +128,7 @@ def generate_by(op: OpDef, recipe: Recipe, np_rng: np.random.Generator) -> Argum
     if not seen:
         raise _no_valid_call(op, refusals)
     best = min(seen, key=lambda pair: pair[0])[1]
+    best = best.finish() if best.finish else best
     return (
         best.arguments
         if recipe.scale is Scale.PLAIN
@@ -229,9 +229,18 @@ def _attempt(op: OpDef, rng: Rng, data: np.random.Generator) -> Candidate:
         return Candidate(arguments, results, ranged, reads_data=False)
     if is_solved(op):
         unset = [name for name, value in arguments.items() if not is_among(value, ranged)]
-        ranged += solve_indices(op, arguments, unset, Rng(data, rng.recipe))
-        with contextlib.suppress(OpError):  # lists of tensors are still to be fitted
-            return Candidate(arguments, planned_results(op, arguments), ranged)
+        search = IndexSearch(op, arguments, unset, Rng(data, rng.recipe))
+
+        def finished() -> Candidate:
+            kept = search.make_interesting()
+            return Candidate(arguments, planned_results(op, arguments), [*ranged, *kept])
+
+        if search.make_valid():
+            results = planned_results(op, arguments)
+            is_full = all(tensor.size for tensor in tensors_in(arguments))
+            if op.schema.shapes_read_data and is_full and not all(r.numel for r in results):
+                return finished()  # its results may be empty only because its lengths are zeros
+            return Candidate(arguments, results, ranged, finish=finished)
     free = [
         name
         for name, value in arguments.items()
