@@ -44,7 +44,7 @@ def item(tensor: Tensor, index: int) -> int:
 def ascends(tensor: Tensor) -> bool:
     if not tensor.numel:
         return True
-    values = _values(tensor).reshape(-1)
+    values = _values(tensor).ravel()
     return bool((values[:-1] <= values[1:]).all())
 
 

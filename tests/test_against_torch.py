@@ -44,6 +44,7 @@ PYTORCH_BUGS = [
 ]
 PYTORCH_BUGS += [
     Difference("a bug", "_upsample_bilinear2d_aa", lambda a, _: a["output_size"][-1:] == [1]),
+    Difference("a bug", "_embedding_bag*", lambda a, _: a["offsets"].size == 0 < a["indices"].size),
     Difference("a bug", "addmv", lambda a, _: a["mat"].size == 0),
     Difference("a bug", "_adaptive_avg_pool3d", lambda a, _: a["self"].itemsize == 2),
     Difference("a bug", "native_group_norm", lambda a, _: is_strided(a["weight"], a["bias"])),

@@ -19,7 +19,7 @@ from ..tensors import tensors_in
 from . import pytorch_differences as differences
 from .call import as_written
 from .pytorch_answers import DEPARTURES
-from .sparse_calls import SPARSE_DEPARTURES, in_fbgemms_dtypes, is_given_row_major
+from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major
 from .torch_calls import as_our_results, as_torch, imported_call, start_torch, torch_function
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
@@ -51,7 +51,7 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
-        call = in_fbgemms_dtypes(call)
+        call = as_fbgemm_takes(call)
         convert = self._row_major if is_given_row_major(call) else self._imported
         try:
             theirs = imported_call(call, convert)

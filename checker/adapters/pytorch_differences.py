@@ -116,6 +116,11 @@ ONLY_WE_REFUSE = (
 )
 ONLY_IT_REFUSES = (
     Difference(
+        "opforge takes rows with no elements",
+        "_embedding_bag*",
+        lambda a, _: a["weight"].shape[1] == 0,
+    ),
+    Difference(
         "opforge takes int32 indices, as both do in scatter_add",
         "scatter_reduce.two",
         lambda a, _: a["index"].dtype == np.int32,

@@ -21,34 +21,32 @@ def is_given_row_major(call: Call) -> bool:
     return call.name.startswith(("fbgemm::", "aten::_embedding_bag"))
 
 
-def in_fbgemms_dtypes(call: Call) -> Call:
+def as_fbgemm_takes(call: Call) -> Call:
     """Ours take more dtypes. FBGEMM would read a 16-bit float's bytes as those of a float32."""
     if call.name == "fbgemm::jagged_to_padded_dense" and call.args[0].ndim > 2:
         raise Unsupported("FBGEMM takes values of only 1 or 2 dims")
+    if call.name.startswith("fbgemm::") and _leaves_some_unwritten(call):
+        raise Unsupported("FBGEMM leaves part of this result unwritten")
     for prefix, dtype in (("fbgemm::FloatTo", np.float32), ("fbgemm::permute_", np.int32)):
         if call.name.startswith(prefix):
             return replace(call, args=(call.args[0].astype(dtype), *call.args[1:]))
     return call
 
 
-def _before_first_segment(arguments: Arguments, result: Dispute) -> Array:
-    first = min([*arguments["offsets"][:1], result.got.size])
-    return np.asarray(np.arange(result.got.size) < first)
+def _leaves_some_unwritten(call: Call) -> bool:
+    first = call.args[0]
+    if call.name == "fbgemm::offsets_range":
+        return bool(first[0] if first.size else call.args[1])
+    return call.name == "fbgemm::invert_permute" and np.unique(first).size < first.size
 
 
-def _rows_without_codes(arguments: Arguments, result: Dispute) -> Array:
-    """Those whose scale or minimum is not finite in the float that holds it."""
-    size = 2 if "bit_rate" in arguments else 4
-    footer = result.expected[..., -2 * size :].copy().view(f"<f{size}")
-    return np.asarray(~np.isfinite(footer).all(-1, keepdims=True))
-
-
-def _sign_of_zero(arguments: Arguments, result: Dispute) -> Array:
+def _has_no_one_spelling(arguments: Arguments, result: Dispute) -> Array:
+    """The bytes of a scale or a bias of zero, and each row in which either is not finite."""
     size = 2 if "bit_rate" in arguments else 4
     got, expected = (x[..., -2 * size :].copy().view(f"<f{size}") for x in result[:2])
     explained = np.zeros(result.got.shape, bool)
     explained[..., -2 * size :] = np.repeat((got == 0) & (expected == 0), size, -1)
-    return explained
+    return np.asarray(explained | ~np.isfinite(expected).all(-1, keepdims=True))
 
 
 def _has_trailing_indices(arguments: Arguments) -> bool:
@@ -62,14 +60,11 @@ def _has_nan_in_column(arguments: Arguments, result: Dispute) -> Any:
 
 
 SPARSE_DEPARTURES = (
-    Departure("FBGEMM leaves these unwritten", "offsets_range", _before_first_segment),
     Departure(
-        "FBGEMM leaves these unwritten",
-        "invert_permute",
-        lambda a, result: ~np.isin(np.arange(result.got.size), a["permute"]),
+        "opforge stores a zero with no sign, and FBGEMM does not define rows that are not finite",
+        "FloatToFused*",
+        _has_no_one_spelling,
     ),
-    Departure("FBGEMM does not define such a row's bytes", "FloatToFused*", _rows_without_codes),
-    Departure("opforge stores a zero without its sign", "FloatToFused*", _sign_of_zero),
     Departure(
         "PyTorch's slower paths add the indices past the last offset to the last bag",
         "_embedding_bag*",

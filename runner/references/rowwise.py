@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .error_scales import size_of, unless_overflowing
+from .error_scales import size_of, underflow_in, unless_overflowing
 from .numbers import FLOAT32, Array, rounded
 from .table import reference
 
@@ -24,11 +24,12 @@ def unpacked(row_bytes: Array, bit_rate: int) -> Array:
 def _with_footer(row_bytes: Array, scale: Array, bias: Array, dtype: str) -> Array:
     footer = np.concatenate([scale, bias], -1)
     plain = np.where(np.isnan(footer), np.nan, np.where(footer == 0, 0, footer))
-    return np.concatenate([row_bytes, plain.astype(dtype, order="C").view(np.uint8)], -1).copy()
+    stored = plain.astype(dtype, order="C").view(np.uint8)
+    return np.ascontiguousarray(np.concatenate([row_bytes, stored], -1))
 
 
 def _codes(scaled: Array, top: int) -> Array:
-    return np.rint(np.clip(np.nan_to_num(scaled), 0, top)).astype(np.uint8)
+    return np.asarray(np.rint(np.clip(np.nan_to_num(scaled), 0, top)), np.uint8)
 
 
 @reference("fbgemm::FloatToFused8BitRowwiseQuantized", exact=True)
@@ -51,16 +52,18 @@ def to_n_bits(input: Array, bit_rate: int) -> Array:
     return _with_footer(packed(codes, bit_rate), scale, low, "<f2")
 
 
-def _terms(input: Array, bit_rate: int | None = None) -> tuple[Array, Array]:
-    """The scaled codes, and the bias. With no bit rate, the footer is float32."""
+def _parts(input: Array, bit_rate: int | None) -> tuple[Array, Array, Array]:
+    """The codes, the scale and the bias. With no bit rate, the last two are float32."""
     size, dtype = (8, "<f4") if bit_rate is None else (4, "<f2")
     footer = input[..., -size:].copy().view(dtype).astype(np.float64)
-    return unpacked(input[..., :-size], bit_rate or 8) * footer[..., :1], footer[..., 1:]
+    return unpacked(input[..., :-size], bit_rate or 8), footer[..., :1], footer[..., 1:]
 
 
 def _of_dequantized(input: Array, bit_rate: int | None = None) -> list[Array]:
-    scaled, bias = _terms(input, bit_rate)
-    return [unless_overflowing(size_of(scaled), FLOAT32) + size_of(bias)]
+    """A denormal scale may be flushed to zero."""
+    codes, scale, bias = _parts(input, bit_rate)
+    flushed = codes * (np.abs(scale) < np.finfo(FLOAT32).tiny) * underflow_in(FLOAT32)
+    return [unless_overflowing(size_of(codes * scale), FLOAT32) + size_of(bias) + flushed]
 
 
 @reference(
@@ -69,5 +72,5 @@ def _of_dequantized(input: Array, bit_rate: int | None = None) -> list[Array]:
     error_scale=_of_dequantized,
 )
 def dequantized(input: Array, bit_rate: int | None = None) -> Array:
-    scaled, bias = _terms(input, bit_rate)
-    return rounded(scaled + bias, FLOAT32)
+    codes, scale, bias = _parts(input, bit_rate)
+    return rounded(codes * scale + bias, FLOAT32)

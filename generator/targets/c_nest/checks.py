@@ -90,14 +90,16 @@ class Checks(Reductions):
             free = free_indices(element)
             depths = (k + 1 for k, c in enumerate(clauses) if getattr(c, "index", "") in free)
             loops = [c for c in clauses[: max(depths, default=0)] if isinstance(c, Range)]
-            return replace(element, subscripts=(estimate_of(*element.subscripts, loops, contents),))
+            return replace(
+                element, subscripts=(estimate_of(element.subscripts[0], loops, contents),)
+            )
 
         def printed(node: Expr) -> str:
             if isinstance(node, Element):
                 tensor = f"frame->{self.names.of('array', node.name)}"
                 with self.at(outside):
                     scanned = self.variable("scanned", "integer", "0", False)
-                return f"of_span_of_part({tensor}, {printed(*node.subscripts)}, &{scanned})"
+                return f"of_span_of_part({tensor}, {printed(node.subscripts[0])}, &{scanned})"
             if isinstance(node, Apply):
                 return f"of_span_{node.name}({', '.join(map(printed, node.args))})"
             text = node.name if isinstance(node, Uniform) else self.value(node, "integer")

@@ -1,4 +1,4 @@
-"""Hints for jagged tensors, rowwise quantization and embedding bags."""
+"""Hints for the sparse ops whose solved calls would be nearly empty, or all of one mode."""
 
 _PERMUTE = """
     longest, is_even = pick(1, 3, 20, 70), pick(False, False, True)
@@ -10,24 +10,10 @@ _PERMUTE = """
 """
 
 HINTS = {
-    "fbgemm::asynchronous_complete_cumsum": "t_in = tensor(shape()[:2] or [size()])",
-    "fbgemm::offsets_range": """
-        range_size = size()
-        offsets = rising(pick(size(), between(0, 9)), pick(0, 0, range_size // 3), range_size + 1)
-    """,
     "fbgemm::lengths_range": """
         longest, is_even = pick(0, 1, 3, 20), pick(False, False, True)
         t_in = ints([size()], longest if is_even else 0, longest + 1)
         shape = [t_in.numel, longest] if is_even else None
-    """,
-    "fbgemm::segment_sum_csr": """
-        batch_size = pick(1, 1, 2, 17)
-        values = tensor([size() * batch_size + pick(0, 0, 1)])
-        csr_seg = rising(pick(size() + 1, between(1, 5)), 0, values.numel // batch_size + 1)
-    """,
-    "fbgemm::invert_permute": """
-        n = size()
-        permute = ints([n], 0, n)
     """,
     "fbgemm::_copy_segments_": """
         longest = pick(1, 3, 20, 70)
@@ -49,9 +35,6 @@ HINTS = {
         rows = dense.shape[0] * dense.shape[1] // pick(1, 2) + pick(0, 3)
         x_offsets = [rising(dense.shape[0] + 1, pick(0, 0, rows // 3), rows + 1)]
         total_L = pick(None, rows, rows + 2)
-    """,
-    "fbgemm::Fused8BitRowwiseQuantizedToFloat": """
-        input = tensor([*(shape()[:2] or [size()]), size() + 8])
     """,
     "fbgemm::FloatToFusedNBitRowwiseQuantizedSBHalf": """
         bit_rate = pick(2, 4, 8)
