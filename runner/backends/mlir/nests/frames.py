@@ -76,21 +76,23 @@ class Frame:
     indices: Mapping[str, Binding] = field(default_factory=dict)
     # What holds wherever the value is used. Elsewhere it may be rubbish.
     guards: tuple[Field, ...] = ()
-    totals: ChainMap[Any, Field] = field(default_factory=ChainMap)  # reductions already built
+    built: ChainMap[Any, Field] = field(default_factory=ChainMap)  # reads and reductions
+    # Bounds already found, by the identity of an expression, which is kept beside them.
+    _found: dict[int, tuple[Expr, Bounds]] = field(default_factory=dict)
 
     @property
     def builder(self) -> Builder:
         return self.arrays.builder
 
     def bound(self, index: str, binding: Binding) -> Frame:
-        return replace(self, indices={**self.indices, index: binding})
+        return replace(self, indices={**self.indices, index: binding}, _found={})
 
     def fixed(self, index: str, number: int) -> Frame:
         value = self.builder.constant(number, "int64")
         return self.bound(index, Binding(Field(value), (number, number)))
 
     def guarded(self, test: Field) -> Frame:
-        return replace(self, guards=(*self.guards, test), totals=self.totals.new_child())
+        return replace(self, guards=(*self.guards, test), built=self.built.new_child())
 
     def axes_of(self, node: Expr) -> Axes:
         """All that it may depend on."""
@@ -137,6 +139,11 @@ class Frame:
         return (low, high) if integer_bounds.within((low, high), INT64) else None
 
     def _term_bounds(self, node: Expr) -> Bounds:
+        if id(node) not in self._found:
+            self._found[id(node)] = node, self._new_term_bounds(node)
+        return self._found[id(node)][1]
+
+    def _new_term_bounds(self, node: Expr) -> Bounds:
         match node:
             case Number(value):
                 return int(value), int(value)

@@ -37,7 +37,7 @@ def lower_nest(step: StepLowering) -> None:
 def _run(statements: Iterable[Statement], frame: Frame) -> None:
     for statement in statements:
         if isinstance(statement, Store):
-            run_store(statement, replace(frame, totals=ChainMap()))
+            run_store(statement, replace(frame, built=ChainMap()))
         elif isinstance(statement, Sweep):
             _sweep(statement, frame)
 

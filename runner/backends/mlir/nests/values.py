@@ -36,10 +36,11 @@ def value_of(node: Expr, frame: Frame) -> Field:
             return Field(builder.constant(frame.arrays.operands[name], dtype))
         case Index(name):
             return frame.indices[name].field
-        case Element():
-            return read(node, frame, saturated).converted(dtype)
-        case Reduce():
-            return _reduced(node, frame, dtype)
+        case Element() | Reduce():  # a name's value is put in wherever the name is read
+            key = (node, *(frame.indices[name] for name in sorted(free_indices(node))))
+            if key not in frame.built:
+                frame.built[key] = _fetched(node, frame, dtype)
+            return frame.built[key]
     assert isinstance(node, Apply)
     return _applied(node, frame, dtype)
 
@@ -111,17 +112,14 @@ def _chosen(node: Apply, frame: Frame, arm_of: Evaluate) -> Field:
     return apply("select", test, arm_of(then, taken), arm_of(otherwise, other))
 
 
-def _reduced(node: Reduce, frame: Frame, dtype: str) -> Field:
-    key = (node, *(frame.indices[name] for name in sorted(free_indices(node))))
-    if key not in frame.totals:
-        if node.name.startswith("arg"):
-            total = reductions.position_in(node, frame, dtype_of(node.value, frame), value_of)
-        elif node.name in ("max", "min") and dtype == "int64":
-            total = reductions.extreme_of(node, frame, value_of, dtype)
-        else:
-            total = reductions.total_of(node, frame, dtype, value_of, value_of)
-        frame.totals[key] = total
-    return frame.totals[key]
+def _fetched(node: Element | Reduce, frame: Frame, dtype: str) -> Field:
+    if isinstance(node, Element):
+        return read(node, frame, saturated).converted(dtype)
+    if node.name.startswith("arg"):
+        return reductions.position_in(node, frame, dtype_of(node.value, frame), value_of)
+    if node.name in ("max", "min") and dtype == "int64":
+        return reductions.extreme_of(node, frame, value_of, dtype)
+    return reductions.total_of(node, frame, dtype, value_of, value_of)
 
 
 def _is_small(node: Expr, frame: Frame) -> bool:

@@ -5,7 +5,6 @@ fit only if the module says how much smaller."""
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Iterable, Sequence
 
 from opforge.core.integer_bounds import INT32
@@ -15,7 +14,7 @@ from ..ir.printing import needed
 from ..ir.value import Bounds, Made, Value
 from .emulation import NO_INT64
 
-_WIDTHS = range(30, 9, -1)  # in bits, besides the sign
+_WIDTHS = (30, 28, 24, 20, 15, 10)  # in bits, besides the sign
 
 # Lowers a program, given bounds on some inputs. It gives the inputs that still leave a value too
 # wide, or None if no value is.
@@ -30,13 +29,11 @@ def widest_bounds(trial: Trial, unbounded: set[Tensor]) -> dict[Tensor, Bounds]:
     if summed is None:
         return fitting
 
-    def narrowed(width: int) -> dict[Tensor, Bounds]:
-        return fitting | dict.fromkeys(summed, (-(2**width), 2**width - 1))
-
-    if not summed or trial(narrowed(_WIDTHS[-1])) is not None:
-        return {}
-    first = bisect.bisect(_WIDTHS[:-1], False, key=lambda width: trial(narrowed(width)) is None)
-    return narrowed(_WIDTHS[first])
+    for width in _WIDTHS if summed else ():
+        narrowed = fitting | dict.fromkeys(summed, (-(2**width), 2**width - 1))
+        if trial(narrowed) is None:
+            return narrowed
+    return {}
 
 
 def sources_of_overflow(values: Sequence[Value], results: Iterable[Value]) -> set[Value] | None:
