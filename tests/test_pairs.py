@@ -98,7 +98,46 @@ def test_indices_stay_in_range_and_offsets_in_order():
         return np.array([w[a:b].sum() for a, b in itertools.pairwise(offsets)], w.dtype)
 
     for w, drawn in calls_of(segments, W, offsets):
-        assert drawn[0] == 0 and drawn[-1] == len(w) and (np.diff(drawn) > 0).all()
+        assert drawn[0] == 0 and drawn[-1] == len(w) and (np.diff(drawn) >= 0).all()
+    failure = only_failure(lambda w, at: np.add.reduceat(w, at[:-1]), segments, W, offsets)
+    assert not np.diff(failure.args[1]).all()
+
+
+def test_one_group_becomes_several_but_a_broadcast_stays():
+    def grouped(x, w):
+        return x * np.repeat(w, x.shape[1] // w.shape[1], 1)
+
+    def tiled(x, w):
+        return x * np.tile(w, (1, x.shape[1] // w.shape[1]))
+
+    column = X[:, :1].copy()
+    assert only_failure(tiled, grouped, X, column, count=60).args[1].shape[1] > 1
+    for reference in (scale, lambda x, w: np.concatenate([x, w], 1)):
+        assert {w.shape[1] for _, w in calls_of(reference, X, column)} == {1}
+
+
+def test_a_misspelt_name_narrows_no_other_argument():
+    with pytest.raises(opforge.BadInput, match="names 'v', but the example has x, w"):
+        check(scale, scale, X, W, args="v: Float")
+    seen = calls_of(lambda x, w, by: x * w * by, X, W, 2.5, args="a: Float, b: Float", fixed="by")
+    assert {by for _, _, by in seen} == {2.5}
+
+
+def test_one_call_needs_no_list_round_it():
+    assert opforge.check(scale, against=scale, examples=(X, W), count=3).ok
+
+
+def test_a_group_norm_of_a_matrix_has_a_bound(torch):
+    def reference(x):
+        return torch.nn.functional.group_norm(x, 4)
+
+    def kernel(x, eps=1e-5):
+        var, mean = torch.var_mean(groups := x.unflatten(1, (4, -1)), 2, False, True)
+        return ((groups - mean) / (var + eps).sqrt()).flatten(1)
+
+    x = torch.from_numpy(X + 30)
+    assert check(kernel, reference, x, count=1).ok
+    assert check(lambda x: kernel(x, 1e-2), reference, x, count=1, shrink=False).failures
 
 
 def test_types_and_options_narrow_the_calls():

@@ -115,7 +115,9 @@ class Steps:
     def off_centre(self, x: Array, mean: Array, reciprocal: Array) -> Array:
         """The result of a CENTRING step, had its mean been rounded."""
         gain = np.nan_to_num(np.abs(mean.astype(np.float64) * reciprocal), posinf=0)
-        gain = gain if gain.ndim == x.ndim and gain.size else gain.max(initial=0)
+        # Those of a group or a channel do not line up with the elements, even at the same rank.
+        fits = gain.ndim == x.ndim and all(n in (1, x.shape[d]) for d, n in enumerate(gain.shape))
+        gain = gain if fits and gain.size else gain.max(initial=0)
         return self._moved(x, self.error * gain * np.nan_to_num(x.astype(np.float64)) / 2)
 
     def result(self, name: str, x: Array, first: Array | None) -> Array:

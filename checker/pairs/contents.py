@@ -112,6 +112,7 @@ OTHER_STYLES: dict[str, Style] = {
 }
 STYLES = FINITE_STYLES | OTHER_STYLES
 FADING = "fading"
+EMPTY_SEGMENT = "an empty segment"  # of offsets
 # Of one tensor at a time, since the order of a product would decide whether it overflows.
 LONE_STYLES = ("very far below", "huge", *OTHER_STYLES)
 # At a kink or a tie, any of several gradients is right.
@@ -137,6 +138,11 @@ class Contents:
             for name, x in self._examples.items()
             if x.dtype.kind not in "biu" and name not in self._masks | constant
         ]
+        self.offsets = [
+            name
+            for name, (low, _) in self._ranges.items()
+            if name in self._sorted - constant and low == 0 and not distinct
+        ]
         self.narrow: set[str] = set()  # ordinary values of these are outside the reference's domain
 
     def _is_sorted(self, x: Array) -> bool:
@@ -156,7 +162,11 @@ class Contents:
         if example.dtype.kind == "b" or name in self._masks:
             return self._mask(rng, name, shape)
         if example.dtype.kind in "iu":
-            return self._integers(rng, name, shapes)
+            integers = self._integers(rng, name, shapes)
+            if style == EMPTY_SEGMENT and integers is not None and integers.size > 2:
+                at = rng.numpy.integers(1, integers.size - 1)
+                integers[at] = integers[at - 1]
+            return integers
         is_ordinary = style == ORDINARY
         if example.size and (style == LIKE_EXAMPLE or (is_ordinary and name in self.narrow)):
             values = np.asarray(rng.numpy.choice(self._samples[name], shape))

@@ -66,6 +66,10 @@ def read_examples(given: Any, functions: Sequence[Any]) -> list[Example]:
     if not isinstance(given, Iterable) or not (listed := list(given)):
         raise BadInput("examples must list at least one call, as in examples=[(x, weight, 1e-6)]")
     parameters = next(filter(None, map(parameters_of, functions)), {})
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    needed = sum(p.kind in kinds and p.default is p.empty for p in parameters.values())
+    if needed > 1 and trees.is_tensor(listed[0]):  # which cannot be a whole call
+        listed = [tuple(listed)]
     return [_as_example(each, parameters) for each in listed]
 
 
@@ -137,6 +141,15 @@ def positional_names(functions: Sequence[Any], example: Example) -> list[str]:
         if names and not set(names[: len(example.args)]) & set(example.kwargs):
             return names
     return []
+
+
+def declared_names(names: list[str], declared: list[str], example: Example) -> list[str]:
+    """Types may call the arguments otherwise than the functions do, if they list every tensor.
+    In a shorter list, an unknown name is a slip, and would narrow the wrong argument."""
+    rest = trees.leaves(example.args[len(declared) :], "").values()
+    if set(declared) <= {*names, *example.kwargs} or (names and any(map(trees.is_tensor, rest))):
+        return names
+    return declared + [name for name in names[len(declared) :] if name not in declared]
 
 
 def _array_of(value: Any, kind: NumpyTensors) -> Array | None:

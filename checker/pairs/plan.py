@@ -11,7 +11,15 @@ import numpy as np
 
 from ..cases.rng import VECTOR_SIZES, Rng
 from ..verdict.bounds import is_half
-from .contents import FADING, FINITE_STYLES, LIKE_EXAMPLE, LONE_STYLES, ORDINARY, STYLES
+from .contents import (
+    EMPTY_SEGMENT,
+    FADING,
+    FINITE_STYLES,
+    LIKE_EXAMPLE,
+    LONE_STYLES,
+    ORDINARY,
+    STYLES,
+)
 from .sizes import Sizes, moved
 from .study import Study
 
@@ -84,6 +92,8 @@ class Plan:
         yield Wish(home, self._all(LIKE_EXAMPLE), repeats=True)
         if self._study.traits.plain_parameters:
             yield Wish(home, has_other_parameters=True)
+        for name in self._study.contents.offsets:
+            yield Wish((*near, self._study.largest), {name: EMPTY_SEGMENT})
         for name in changing[:4] if len(changing) > 1 else ():
             yield Wish(home, primed=(name,))
         for change in (1, -1, 2, -2) if self._study.declared.starred else ():

@@ -114,6 +114,8 @@ class Learner:
             if not self._is_moving(group):
                 self._try_with_others(group, groups)
         self._try_batch_of_one()
+        for group in groups:
+            self._try_one_group(group[0])
         return self.space
 
     def _size(self, place: Place) -> int:
@@ -211,6 +213,26 @@ class Learner:
             for places in ([p for p in first if self._size(p) == 1], every):
                 if not self._declared.pinned & set(places) and self._try(self._axes(places, True)):
                     return
+
+    def _try_one_group(self, members: Place) -> None:
+        """A 1 counts groups, as of heads, if the size at its place in another tensor must be a
+        multiple of it. A 1 that is broadcast takes no divisor, and a free one takes any size."""
+        (name, dim), size, tensors = members, self._size(members), self._example.tensors
+        rank = tensors[name].values.ndim
+        places = [(other, dim) for other, held in tensors.items() if held.values.ndim == rank]
+        ones = [place for place in places if self._size(place) == 1]
+        divisor = next((n for n in range(2, math.isqrt(size) + 1) if size % n == 0), None)
+        if not ones or not divisor or self._is_moving(ones) or self._declared.pinned & set(places):
+            return
+        alone = Axis(1, dict.fromkeys(ones, Fraction(1)), is_parted=True)
+        space = replace(self.space, axes=[*self.space.axes, alone])
+        others = zip(self.space.axes, self.small, strict=True)
+        sizes = tuple(axis.size if members in axis.rates else n for axis, n in others)
+        stranger = next(n for n in itertools.count(2) if size % n)
+        if self._accepts(space, (*sizes, divisor)) and not self._accepts(space, (*sizes, stranger)):
+            rates = {place: Fraction(self._size(place)) for place in places}
+            self.space = replace(space, axes=[*self.space.axes, replace(alone, rates=rates)])
+            self.small = (*sizes, 1)
 
     def _try(self, axes: Iterator[Axis]) -> bool:
         """Keeps the first that the reference accepts."""

@@ -115,7 +115,7 @@ class PairTiming:
 @dataclass(frozen=True)
 class PairBenchReport:
     check: PairReport
-    measurements: Sequence[PairTiming]  # none unless the check passed
+    measurements: Sequence[PairTiming]  # none if the check failed
     kind: str = "pair"
 
     @property

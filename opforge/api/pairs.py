@@ -23,6 +23,7 @@ from opforge.checker.pairs.campaign import Options as Options
 from opforge.checker.pairs.declared import declare, read_params
 from opforge.checker.pairs.examples import Example as Example
 from opforge.checker.pairs.examples import (
+    declared_names,
     kind_of,
     parameters_of,
     positional_names,
@@ -136,8 +137,7 @@ def _opened(request: Request, options: Options) -> Iterator[tuple[Session, list[
     forms, calls = [], []
     for number, example in enumerate(examples):
         names = positional_names(functions, example)
-        if params and not {param.name for param in params} <= {*names, *example.kwargs}:
-            names = [param.name for param in params]
+        names = declared_names(names, [param.name for param in params], example)
         form, call = taken_apart(example, number, names, kind)
         forms.append(form)
         calls.append(call)
