@@ -486,3 +486,18 @@ def test_the_examples_of_the_manual_work(torch, capsys):
     assert "FAIL careless against reference" in capsys.readouterr().out
     run("README.md", 1)
     assert "out[0,0] is nan" in capsys.readouterr().out
+
+
+def test_the_kernel_keeps_the_callers_threads(torch):
+    threads, seen = torch.get_num_threads(), set()
+
+    def kernel(x):
+        seen.add(torch.get_num_threads())
+        return x.flip(1).sum(1)
+
+    torch.set_num_threads(2)
+    try:
+        assert check(kernel, lambda x: x.sum(1), torch.from_numpy(X), count=4, in_process=True).ok
+        assert seen == {2} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)

@@ -129,8 +129,14 @@ class TorchTensors(NumpyTensors):
 
     @contextlib.contextmanager
     def stepping(self, steps: Steps, wide: bool) -> Iterator[None]:
-        with stepping(self.torch, steps, wide):
-            yield
+        # NumPy works between the steps, while idle threads would spin, and stall a busy machine.
+        threads = self.torch.get_num_threads()
+        self.torch.set_num_threads(1)
+        try:
+            with stepping(self.torch, steps, wide):
+                yield
+        finally:
+            self.torch.set_num_threads(threads)
 
     def is_followed(self, result: Any) -> bool:
         return isinstance(result, self.torch.Tensor)
