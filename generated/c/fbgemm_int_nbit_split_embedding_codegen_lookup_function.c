@@ -180,10 +180,11 @@ static bool check_5(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 0) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -237,10 +238,11 @@ static bool check_6(const nest_frame *frame, of_call *call) {
         if (!indice_weights_test) {
             for (int64_t t = 0; t < T; t++) {
                 if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 0) {
-                    const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-                    const int64_t settled_2 = of_integer_mul(t, B);
-                    const int64_t settled_3 = of_integer_mul(t, B);
-                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
+                    OF_MAYBE_UNUSED const int64_t settled = B;
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
                         if (0 < B) {
                             const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                             const int64_t mul_value = of_integer_mul(t, B);
@@ -287,10 +289,11 @@ static bool check_7(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 0) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -340,12 +343,14 @@ static bool check_8(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 0;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -401,12 +406,14 @@ static bool check_9(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 0;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), of_exactly(1)), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -462,12 +469,14 @@ static bool check_10(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 0;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), of_exactly(2)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), of_exactly(2)), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -523,12 +532,14 @@ static bool check_11(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 0;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), of_exactly(2)), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, eq_value ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), of_exactly(2)), of_exactly(1)), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -752,10 +763,11 @@ static bool check_17(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 1) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -809,10 +821,11 @@ static bool check_18(const nest_frame *frame, of_call *call) {
         if (!indice_weights_test) {
             for (int64_t t = 0; t < T; t++) {
                 if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 1) {
-                    const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-                    const int64_t settled_2 = of_integer_mul(t, B);
-                    const int64_t settled_3 = of_integer_mul(t, B);
-                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
+                    OF_MAYBE_UNUSED const int64_t settled = B;
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
                         if (0 < B) {
                             const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                             const int64_t mul_value = of_integer_mul(t, B);
@@ -859,10 +872,11 @@ static bool check_19(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 1) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -912,12 +926,14 @@ static bool check_20(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 1;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : (eq_value ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(2), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : (eq_value ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(2), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -973,12 +989,14 @@ static bool check_21(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 1;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : (eq_value ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_span_mul(of_exactly(2), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))))), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : (eq_value ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_span_mul(of_exactly(2), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))))), of_exactly(1)), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -1202,10 +1220,11 @@ static bool check_27(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 2) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1259,10 +1278,11 @@ static bool check_28(const nest_frame *frame, of_call *call) {
         if (!indice_weights_test) {
             for (int64_t t = 0; t < T; t++) {
                 if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 2) {
-                    const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-                    const int64_t settled_2 = of_integer_mul(t, B);
-                    const int64_t settled_3 = of_integer_mul(t, B);
-                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
+                    OF_MAYBE_UNUSED const int64_t settled = B;
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
                         if (0 < B) {
                             const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                             const int64_t mul_value = of_integer_mul(t, B);
@@ -1309,10 +1329,11 @@ static bool check_29(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 2) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1362,12 +1383,14 @@ static bool check_30(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 2;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1421,12 +1444,14 @@ static bool check_31(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 2;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(1)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1480,12 +1505,14 @@ static bool check_32(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 2;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(4)), of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1)))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(4)), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1)))), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -1540,12 +1567,14 @@ static bool check_33(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 2;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(2)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(2)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1599,12 +1628,14 @@ static bool check_34(const nest_frame *frame, of_call *call) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         const bool eq_value = weights_tys_value == 2;
         if (eq_value) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(2)), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : (eq_value ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(2)), of_exactly(1)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1826,10 +1857,11 @@ static bool check_40(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 3) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1883,10 +1915,11 @@ static bool check_41(const nest_frame *frame, of_call *call) {
         if (!indice_weights_test) {
             for (int64_t t = 0; t < T; t++) {
                 if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 3) {
-                    const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-                    const int64_t settled_2 = of_integer_mul(t, B);
-                    const int64_t settled_3 = of_integer_mul(t, B);
-                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
+                    OF_MAYBE_UNUSED const int64_t settled = B;
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+                    if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), indice_weights_size_0)) {
                         if (0 < B) {
                             const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                             const int64_t mul_value = of_integer_mul(t, B);
@@ -1933,10 +1966,11 @@ static bool check_42(const nest_frame *frame, of_call *call) {
     int64_t scanned_2 = 0;
     for (int64_t t = 0; t < T; t++) {
         if (of_integer_at(&weights_tys, t * weights_tys.strides[0]) == 3) {
-            const int64_t settled = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_mul(t, B);
-            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
+            OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            if (!of_is_below(of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_2), of_exactly(1))), L)) {
                 if (0 < B) {
                     const bool lt_value = 0 < of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -1985,12 +2019,14 @@ static bool check_43(const nest_frame *frame, of_call *call) {
     for (int64_t t = 0; t < T; t++) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         if (weights_tys_value == 3) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -2043,12 +2079,14 @@ static bool check_44(const nest_frame *frame, of_call *call) {
     for (int64_t t = 0; t < T; t++) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         if (weights_tys_value == 3) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(1)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -2101,12 +2139,14 @@ static bool check_45(const nest_frame *frame, of_call *call) {
     for (int64_t t = 0; t < T; t++) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         if (weights_tys_value == 3) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(4)), of_span_floor_div(of_span_between(of_exactly(0), of_span_sub(of_exactly(sub_value), of_exactly(1))), of_exactly(2))), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(4)), of_span_floor_div(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))), of_exactly(2))), N)) {
                 if (0 < B) {
                     const int64_t mul_value = of_integer_mul(t, B);
                     const int64_t weights_offsets_value = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
@@ -2161,12 +2201,14 @@ static bool check_46(const nest_frame *frame, of_call *call) {
     for (int64_t t = 0; t < T; t++) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         if (weights_tys_value == 3) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(2)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(2)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);
@@ -2219,12 +2261,14 @@ static bool check_47(const nest_frame *frame, of_call *call) {
     for (int64_t t = 0; t < T; t++) {
         const int64_t weights_tys_value = of_integer_at(&weights_tys, t * weights_tys.strides[0]);
         if (weights_tys_value == 3) {
+            OF_MAYBE_UNUSED const int64_t settled = B;
             const int64_t sub_value = of_integer_sub(of_integer_at(&rights, t * rights.strides[0]), of_integer_at(&lefts, t * lefts.strides[0]));
-            const int64_t settled = of_integer_mul(t, B);
-            const int64_t settled_2 = of_integer_mul(t, B);
-            const int64_t settled_3 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
-            const int64_t settled_4 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
-            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_3), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_2), of_span_between(of_exactly(0), of_span_sub(of_exactly(B), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_4))), of_exactly(2)), of_exactly(1)), N)) {
+            OF_MAYBE_UNUSED const int64_t settled_2 = sub_value;
+            OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_4 = of_integer_mul(t, B);
+            OF_MAYBE_UNUSED const int64_t settled_5 = of_integer_at(&weights_offsets, t * weights_offsets.strides[0]);
+            OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(of_quotient(of_integer_sub(of_integer_add(of_integer_add(of_quotient(of_integer_mul(sub_value, (weights_tys_value == 0) ? 32 : ((weights_tys_value == 1) ? 16 : ((weights_tys_value == 2) ? 8 : 4))), 8), (weights_tys_value >= 2) ? 4 : 0), alignment), 1), alignment), alignment);
+            if (!of_is_below(of_span_add(of_span_add(of_span_add(of_exactly(settled_5), of_span_mul(of_span_at_least(of_span_of_part(frame->indices, of_span_between(of_span_of_part(frame->offsets_, of_span_add(of_exactly(settled_3), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), &scanned_2), of_span_sub(of_span_of_part(frame->offsets_, of_span_add(of_span_add(of_exactly(settled_4), of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1)))), of_exactly(1)), &scanned_3), of_exactly(1))), &scanned), of_exactly(0)), of_exactly(settled_6))), of_exactly(2)), of_exactly(1)), N)) {
                 if (0 < B) {
                     const bool lt_value = 0 < sub_value;
                     const int64_t mul_value = of_integer_mul(t, B);

@@ -72,7 +72,9 @@ class Checks(Reductions):
                 and moving.isdisjoint(free_indices(node))
                 and self.is_harmless(node)
             ):
-                return Uniform(self.let("settled", "integer", self.value(node, "integer"), False))
+                text, name = self.value(node, "integer"), self.names.new("settled")
+                self.emit(f"OF_MAYBE_UNUSED const int64_t {name} = {text};")
+                return Uniform(name)
             if isinstance(node, Element) and self._is_vector_of_integers(node):
                 return replace(node, subscripts=tuple(map(settled, node.subscripts)))
             if isinstance(node, Apply) and node.is_integer and node.name in _FOLLOWED:
