@@ -246,11 +246,13 @@ def test_a_call_lowers_from_its_shapes_alone():
 def test_tosa_says_what_it_needs_of_a_call(catalog):
     with pytest.raises(Unsupported, match="counted: no size bounds the range of j"):
         text_of(catalog, "tosa", "counted", np.int32([1, 2]), np.array([True, True]))
-    far, lengths = np.int64([0, 2**30]), np.int64([1, 0])
+    with pytest.raises(Unsupported, match=r"segments: .* takes 3000000 terms \(the limit"):
+        text_of(catalog, "tosa", "segments", np.zeros(3000, np.int32), np.zeros(1001, np.int32))
+    far, lengths = np.int64([0, 2**28]), np.int64([1, 0])
     arguments = numbers(4, 2), far, far * 0, lengths, 3
     text = text_of(catalog, "tosa", "paste", *arguments)
-    assert f"// Must be from {-(2**30)} to {2**30 - 1}: input source." in text
-    with pytest.raises(Unsupported, match=f"source holds {2**30}, .* to {2**30 - 1}"):
+    assert f"// Must be from {-(2**28)} to {2**28 - 1}: input source." in text
+    with pytest.raises(Unsupported, match=f"source holds {2**28}, .* to {2**28 - 1}"):
         together("tosa", [("t::paste", *arguments)], catalog)
 
 

@@ -30,6 +30,7 @@ class Domain:
     body: tuple[Expr, ...]  # what is computed at each point
     axes: Axes = ()
     masks: tuple[Field, ...] = ()
+    is_ragged: bool = False  # each of some runs is masked out of a whole dim, for want of loops
 
     def opened(self, of: Evaluate) -> Domain | None:
         """Up to the first loop that needs a `while`. None if there are no points."""
@@ -94,6 +95,7 @@ class Domain:
             bounds = (low, high + size - 1) if high + size - 1 <= INT64[1] else INT64
             binding = Binding(apply("add", of(loop.start, frame), turns), bounds)
         domain = replace(self, frame=frame.bound(loop.index, binding), axes=(*self.axes, *axes))
+        domain = replace(domain, is_ragged=self.is_ragged or not extent.is_padded)
         for test in tests:
             if (narrowed := domain._under(test, of)) is None:
                 return None

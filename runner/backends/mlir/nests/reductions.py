@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from opforge.core.errors import Unsupported
 from opforge.core.expr import Apply, Expr, Range, Reduce
 from opforge.core.nest import ONE
 from opforge.runner.backends.advanced_indexing import LONG_SUM
@@ -15,11 +16,12 @@ from ..ops import sums
 from ..ops.extremes import position_of
 from .contractions import contracted
 from .extents import is_passed
-from .fields import Axes, Axis, Field, apply, masked
+from .fields import Axes, Axis, Field, apply, joint_axes, masked
 from .frames import Evaluate, Frame
 from .loops import Domain
 
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_MOST_MASKED = 2**21
 _TRUE = Apply("nonzero", (ONE,), True)
 
 
@@ -38,7 +40,7 @@ class Reduction:
         if opened is None:
             return nothing
         if not opened.rest:
-            return self.along(opened.axes, opened.masks, opened.frame)
+            return self.along(opened.axes, opened.masks, opened.frame, opened.is_ragged)
         runs = opened.runs(self.of)
         may_drift = self.reducer == "sum" and runs.extent.longest > LONG_SUM
         wide = "float64" if may_drift and self.dtype == "float32" else self.dtype
@@ -50,15 +52,30 @@ class Reduction:
         (total,) = runs.side_by_side([nothing.converted(wide).spread(kept)], turn)
         return Field.of(total, kept).converted(self.dtype)
 
-    def along(self, axes: Axes, masks: Sequence[Field], frame: Frame) -> Field:
+    def along(
+        self, axes: Axes, masks: Sequence[Field], frame: Frame, is_ragged: bool = False
+    ) -> Field:
         """Over the points of those axes at which the masks hold."""
         if self.reducer == "sum" and self.dtype != "bool":
             factors = [self.term_of(factor, frame) for factor in _factors(self.term)]
             if product := contracted(factors, masks, axes):
+                runs = set(joint_axes(masks)) - set(axes) if is_ragged else set()
+                for factor in factors:
+                    if not runs.isdisjoint(factor.axes):
+                        _require_few(factor)
                 return product
         terms = self.term_of(self.term, frame)
         terms = masked(masks, terms, sums.neutral(self.reducer, terms.value))
+        if is_ragged:
+            _require_few(terms)
         return reduced(self.reducer, terms, axes)
+
+
+def _require_few(terms: Field) -> None:
+    """Of terms that are made for every run, of which each keeps a few."""
+    if (count := terms.value.numel) > _MOST_MASKED:
+        cause = f"{terms.value.builder.TITLE} has no loops, and masking these ragged ranges takes"
+        raise Unsupported(f"{cause} {count} terms (the limit is {_MOST_MASKED})")
 
 
 def _factors(node: Expr) -> Iterator[Expr]:

@@ -17,7 +17,7 @@ from ..stablehlo.loops import update_at
 from .fields import Axes, Field, apply, count_of, joined, joint_axes, masked
 from .frames import Evaluate, Frame, Run
 from .loops import Domain
-from .ragged import end_to_end
+from .ragged import along_target, end_to_end
 from .reads import read, row_numbers
 from .reductions import COMBINERS, Reduction, reduced
 from .values import dtype_of, low_bits, saturated, value_of
@@ -28,6 +28,8 @@ _REDUCERS = {combiner: reducer for reducer, combiner in COMBINERS.items()}
 def run_store(store: Store, frame: Frame) -> None:
     if frame.arrays.is_empty(store.target.name):
         return
+    if not (frame.builder.HAS_LOOPS or store.combine):
+        store = along_target(store, frame)
     _run(store, Domain(frame, store.clauses, (store.target, store.value)))
 
 
@@ -59,6 +61,19 @@ def _room(store: Store, inner: Domain) -> int:
     return 0 if store.combine else math.prod(size for each, size in dims if each not in later)
 
 
+def _last_along(
+    axes: Axes, field: Field, masks: tuple[Field, ...]
+) -> tuple[Field, tuple[Field, ...]]:
+    """Its value at the last point of those axes where the masks hold, and whether there is one."""
+    builder = field.value.builder
+    turns = Field.of(builder.positions(count_of(axes)), axes)
+    last = reduced("max", masked(masks, turns, -1), axes)
+    kept = [axis for axis in joint_axes([field, last]) if axis not in axes]
+    picks = apply("max", last, 0).grouped(kept, ())
+    chosen = builder.emit_gather(field.grouped(kept, axes, ()), picks)
+    return Field.of(chosen, kept), (apply("ge", last, 0),)
+
+
 @dataclass(frozen=True)
 class _Side:
     """Of a box. Where the run's start is known only when the module runs, that is `start`."""
@@ -86,7 +101,7 @@ class _Write:
         is_box = len(sides) == len(self._shape) and len(set(axes)) == len(axes)
         is_moved = any(side.start for side in sides)
         is_box &= not is_moved or all(abs(side.run.step) == 1 for side in sides)
-        if is_box and (self._store.combine or len(axes) == len(self._axes)):
+        if is_box:
             self._write_box(sides, axes)
         else:
             self._scatter()
@@ -110,11 +125,13 @@ class _Write:
 
     def _new_elements(self, axes: Axes) -> Field:
         store, frame, masks = self._store, self._frame, self._masks
+        others = tuple(axis for axis in self._axes if axis not in axes)
         if not store.combine:
             new = self._of(store.value, frame).converted(self._stored)
+            if others:
+                new, masks = _last_along(others, new, masks)
             return masked(masks, new, read(store.target, frame, saturated)) if masks else new
         old = read(store.target, frame, saturated)
-        others = tuple(axis for axis in self._axes if axis not in axes)
         reduction = Reduction(
             _REDUCERS[store.combine], store.value, self._dtype, value_of, self._of
         )
