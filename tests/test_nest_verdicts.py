@@ -59,3 +59,9 @@ def test_a_contraction_counts_its_multiplications():
     args = np.ones((3, 64), np.float32), np.ones((5, 32), np.uint8), np.ones((5, 2), np.float32)
     arguments = bind(op.schema, args, {})
     assert flops_of(op, arguments, op.plan(arguments)) == 2 * 3 * 5 * 64
+
+
+def test_a_fraction_that_is_moved_into_bools_is_true():
+    op = CATALOG.op("acme::jagged_to_padded")
+    arguments = bind(op.schema, (np.zeros((1, 1), bool), np.array([0, 1]), 2, 0.1), {})
+    assert get_backend("cpu").run(op, arguments).ravel().tolist() == [False, True]

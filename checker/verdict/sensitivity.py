@@ -62,9 +62,14 @@ def measured_scales(op: OpDef, arguments: Arguments, expected: Sequence[Array]) 
             moved = _probed(op, arguments, functools.partial(_nudged, nudge, least, rng), centres)
             for slope, before, after in zip(slopes, centres, moved, strict=True):
                 np.maximum(slope, weight * _size(after - before) / nudge, out=slope)
+        # Before rounding, since a 16-bit result may overflow where the kernel's float32 does not.
+        ends = [float(working_limits(x.dtype).max) if is_float(x) else np.inf for x in expected]
+        sizes = [
+            _largest(np.where(np.abs(x) <= end, x, 0)) for x, end in zip(centres, ends, strict=True)
+        ]
         return [
-            np.minimum(slope, highest * np.maximum(_reach(tensors, result), _largest(result)))
-            for slope, result in zip(slopes, expected, strict=True)
+            np.minimum(slope, highest * np.maximum(_reach(tensors, result), size))
+            for slope, result, size in zip(slopes, expected, sizes, strict=True)
         ]
 
 

@@ -312,7 +312,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t rows_size_0 = of_subtract(call, of_numel(&edges), 1);
     int64_t rows_size_1 = of_multiply(call, of_int_at(call, max_lengths, 0), width);
     of_dtype dtype = of_elected(of_join_votes(of_tensor_vote(&source), of_tensor_vote(&rows)));
-    of_compute_in(call, of_is_float(dtype) ? dtype : OF_INT64, true);
+    of_compute_in(call, of_is_float(dtype) ? dtype : (dtype == OF_BOOL ? OF_FLOAT32 : OF_INT64), true);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     nest_frame the_frame;
     the_frame.edges = &edges;

@@ -121,7 +121,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rows_size_0 = rt.checked(edges.numel - 1)
     rows_size_1 = rt.checked(rt.at(max_lengths, 0) * width)
     dtype = rt.elected(rt.join_votes(rt.tensor_vote(source), rt.tensor_vote(rows)))
-    call.compute_in(dtype if rt.is_float(dtype) else 'int64', True)
+    call.compute_in(dtype if rt.is_float(dtype) else ('float32' if dtype == 'bool' else 'int64'), True)
     call.operands = {
         'edges': edges,
         'source': source,

@@ -16,6 +16,7 @@ from opforge.core.expr import (
     Index,
     Number,
     Range,
+    Reduce,
     Uniform,
     parts_of,
 )
@@ -197,7 +198,12 @@ def _compute_in(family: Family, nest: Nest) -> None:
         dtype = family.builder.let("dtype", values.as_expr(family.builder, promoted))
     else:
         dtype = ir.Const("int64" if given or needs_float else "float32", Kind.DTYPE)
-    wide = apply("choose", apply("is_float", dtype), dtype, ir.Const("int64", Kind.DTYPE))
+    whole: ir.Expr = ir.Const("int64", Kind.DTYPE)
+    if given and all(node.name == "select" for node in reals if isinstance(node, Apply | Reduce)):
+        # A number that is only moved into bools is true unless it is 0, so 0.5 must not be cut.
+        is_bool = apply("==", dtype, ir.Const("bool", Kind.DTYPE))
+        whole = apply("choose", is_bool, ir.Const("float32", Kind.DTYPE), whole)
+    wide = apply("choose", apply("is_float", dtype), dtype, whole)
     family.do("compute_in", wide, ir.Const(needs_float, Kind.BOOL))
 
 
