@@ -462,6 +462,103 @@ defs: |
           "the result's size would be {size}"
       return [input.shape[0], channels[1 if transposed else 0], *size]
 
+  # Quantization. A level is one of the integers that stand for floats.
+
+  def lowest_level(T):
+      return 0 if T == u8 else -128 if T == i8 else -32768 if T == i16 else -2**31
+
+  def highest_level(T):
+      return 255 if T == u8 else 127 if T == i8 else 32767 if T == i16 else 2**31 - 1
+
+  def check_levels(low, high, T):
+      assert T in [u8, i8, i16, i32], "{T=} must be uint8, int8, int16 or int32"
+      assert lowest_level(T) <= low <= high <= highest_level(T), \
+          "the levels from {low} to {high} are not a range within {T}"
+      return True
+
+  def level_in(level, T):  # float32 would round the highest int32 up, out of its range
+      return level if T == f64 else int(single(min(level, 2147483520)))
+
+  def check_quantizable(t):
+      assert t.dtype != f64, "{t=} must be float32, float16 or bfloat16"
+      return True
+
+  def check_quantized(t, low, high, T):
+      assert t.dtype == T, "{t=} must have {T=}"
+      return check_levels(low, high, T)
+
+  def check_qparams(scale, zero_point, low, high):
+      assert abs(single(scale)) > 0, "{scale=} is zero or NaN in float32"
+      assert low <= zero_point <= high, "{zero_point=} is not among the levels from {low} to {high}"
+      return True
+
+  def check_scales(scales):
+      assert count_nonzero(scales) == scales.numel and count_within(scales, -inf, inf) == scales.numel, \
+          "{scales=} holds a scale of zero or NaN"
+      return True
+
+  def check_zero_points(zeros, low, high):
+      assert is_float(zeros.dtype) or all(low <= v <= high for v in zeros.data), \
+          "{zeros=} holds {v}, which is not among the levels from {low} to {high}"
+      return True
+
+  def check_real_zero_points(zeros, low, high):
+      assert not is_float(zeros.dtype) or count_within(zeros, low, high) == zeros.numel, \
+          "{zeros=} holds NaN, or a value outside the levels from {low} to {high}"
+      return check_zero_points(zeros, low, high)
+
+  def the_element(t):
+      assert t.numel == 1, "{t=} must have one element"
+      return reshape(t, [])
+
+  def per_channel(values, t, axis):
+      assert values.shape == [t.shape[axis]], "{values=} must have an element for each of dim {axis} of {t=}"
+      return reshape(values, replace([1] * t.rank, axis, values.numel))
+
+  def per_token(values, t):
+      assert values.shape == t.shape[:-1] + [1], "{values=} must have one column, and the rows of {t=}"
+      return values
+
+  def group_length(group_size, t, scales):  # one group may be said to be longer than its row
+      assert group_size > 1, "{group_size=} must be 2 or more"
+      length = t.shape[1] if group_size > t.shape[1] and scales.shape[-1] == 1 else group_size
+      assert length > 0 and t.shape[1] % length == 0, "{group_size=} does not divide the rows of {t=}"
+      return length
+
+  def block_counts(t, block_size):
+      assert len(block_size) == t.rank, "{block_size=} must have an entry for each dim of {t=}"
+      assert all(b == n or (b > 0 and n % b == 0) for n, b in zip(t.shape, block_size)), \
+          "{block_size=} does not divide {t=}: {b} does not go into {n}"
+      return [1 if b == n else n // b for n, b in zip(t.shape, block_size)]
+
+  def interleaved(a, b):
+      return [a[i // 2] if i % 2 == 0 else b[i // 2] for i in range(2 * len(a))]
+
+  def per_block(values, counts):  # beside a tensor whose dims are each split into blocks
+      assert values.numel == prod(counts), "{values=} must have an element for each of {counts} blocks"
+      return reshape(flat(values), interleaved(counts, [1] * len(counts)))
+
+  def per_row_group(values, rows, groups):
+      assert values.shape == [rows, groups] or (groups == 1 and values.shape == [rows]), \
+          "{values=} must have {rows} rows of {groups}"
+      return reshape(values, [rows, groups])
+
+  # PyTorch rounds each step, to the dtype that its operands promote to.
+
+  def in_steps(x, scale, S, T):
+      return cast(x * cast(1 / scale, S), T)
+
+  def dequantized(level, scale, zero, D, P):
+      difference = cast(cast(level, D) - cast(zero, D), D)
+      return cast(cast(difference, P) * scale, P)
+
+  def fake_quantized(x, scale, zero, low, high):
+      level = low if isnan(x) else clamp(round(x * (1 / scale)) + zero, low, high)
+      return (level - 1.0 * zero) * scale
+
+  def in_halves(x, T):
+      return cast(x, f16) if T == f16 else cast(x, bf16) if T == bf16 else x
+
 ops:
   # Arithmetic
 
@@ -2755,6 +2852,495 @@ ops:
     own: >
       convolution_backward(grad_input, grad_weight, grad_bias, grad_output, input, weight, stride,
                            padding, dilation, transposed, groups)
+
+  # Quantization
+
+  quantized_decomposed::quantize_per_tensor:
+    doc: "`round(input * (1 / scale)) + zero_point`, clamped to the levels."
+    args: "input: Float, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: DType"
+    rules: |
+      check_quantizable(input)
+      check_levels(quant_min, quant_max, dtype)
+      check_qparams(scale, zero_point, quant_min, quant_max)
+      inverse = 1 / scale
+      high = level_in(quant_max, f32)
+      out = new(input.shape, dtype)
+    compute: f32
+    map: out = clamp(round(input * inverse) + zero_point, quant_min, high)
+
+  quantized_decomposed::quantize_per_tensor.tensor:
+    doc: As `quantize_per_tensor`, with the scale and the zero point in tensors.
+    args: "input: Float, scale: Float, zero_point: Integer, quant_min: int, quant_max: int, dtype: DType"
+    rules: |
+      check_quantizable(input)
+      check_levels(quant_min, quant_max, dtype)
+      step = the_element(scale)
+      zero = the_element(zero_point)
+      low = level_in(quant_min, f32)
+      high = level_in(quant_max, f32)
+      out = new(input.shape, dtype)
+      check_scales(scale)
+      check_zero_points(zero_point, quant_min, quant_max)
+    compute: promote(f32, scale.dtype)
+    map: out = clamp(cast(round(in_steps(input, step, f32, f32)) + cast(zero, f32), f32), low, high)
+
+  quantized_decomposed::quantize_per_channel:
+    doc: Quantizes with a scale and a zero point for each position along a dim.
+    args: >
+      input: Float[_, *_], scales: Float, zero_points: Integer, axis: Dim[input], quant_min: int,
+      quant_max: int, dtype: DType
+    rules: |
+      check_quantizable(input)
+      check_levels(quant_min, quant_max, dtype)
+      step = per_channel(scales, input, axis)
+      zero = per_channel(zero_points, input, axis)
+      T = promote(f32, scales.dtype)
+      low = level_in(quant_min, T)
+      high = level_in(quant_max, T)
+      out = new(input.shape, dtype)
+      check_scales(scales)
+      check_zero_points(zero_points, quant_min, quant_max)
+    compute: T
+    map: out = clamp(round(input * cast(1 / step, scales.dtype)) + zero, low, high)
+
+  quantized_decomposed::quantize_per_token:
+    doc: Quantizes each row with its own scale. The zero point is added before rounding.
+    args: >
+      input: Float[*_, _], scales: Float, zero_points: Real, quant_min: int, quant_max: int,
+      dtype: DType
+    rules: |
+      check_levels(quant_min, quant_max, dtype)
+      step = per_token(scales, input)
+      zero = per_token(zero_points, input)
+      T = promote(input.dtype, scales.dtype)
+      U = promote(T, zero_points.dtype)
+      low = level_in(quant_min, U)
+      high = level_in(quant_max, U)
+      out = new(input.shape, dtype)
+      x = input
+      y = out
+      check_scales(scales)
+      check_real_zero_points(zero_points, quant_min, quant_max)
+    compute: promote(f32, U)
+    map: &formula_of_quantize_per_token |
+      product = in_steps(x, step, scales.dtype, T)
+      y = clamp(round(cast(product + cast(zero, U), U)), low, high)
+
+  quantized_decomposed::quantize_per_channel_group:
+    doc: Quantizes each group of a row with its own scale. The zero point is added before rounding.
+    args: >
+      input: Float[N, K], scales: Float[*_, _], zero_points: Real[*_, _], quant_min: int,
+      quant_max: int, dtype: DType, group_size: int
+    rules: |
+      check_levels(quant_min, quant_max, dtype)
+      length = group_length(group_size, input, scales)
+      step = per_block(scales, [N, K // length])
+      zero = per_block(zero_points, [N, K // length])
+      T = promote(input.dtype, scales.dtype)
+      U = promote(T, zero_points.dtype)
+      low = level_in(quant_min, U)
+      high = level_in(quant_max, U)
+      out = new(input.shape, dtype)
+      x = reshape(input, [N, 1, K // length, length])
+      y = reshape(out, x.shape)
+      check_scales(scales)
+      check_real_zero_points(zero_points, quant_min, quant_max)
+    compute: promote(f32, U)
+    map: *formula_of_quantize_per_token
+
+  torchao::quantize_affine:
+    doc: Quantizes each block with its own scale and zero point.
+    args: >
+      input: Float, block_size: Shape, scale: Float, zero_point: Real | None, output_dtype: DType,
+      quant_min: int | None = None, quant_max: int | None = None
+    rules: |
+      check_quantizable(input)
+      lowest = default(quant_min, lowest_level(output_dtype))
+      highest = default(quant_max, highest_level(output_dtype))
+      check_levels(lowest, highest, output_dtype)
+      counts = block_counts(input, block_size)
+      step = per_block(scale, counts)
+      zero = step if zero_point is None else per_block(zero_point, counts)
+      T = promote(input.dtype, scale.dtype)
+      U = T if zero_point is None else promote(T, zero_point.dtype)
+      low = level_in(lowest, U)
+      high = level_in(highest, U)
+      out = new(input.shape, output_dtype)
+      x = reshape(input, interleaved(counts, block_size))
+      y = reshape(out, x.shape)
+      check_scales(scale)
+      if zero_point is not None:
+          check_real_zero_points(zero_point, lowest, highest)
+    compute: promote(f32, U)
+    map: |
+      whole = round(in_steps(x, cast(step, scale.dtype), scale.dtype, T))
+      y = clamp(whole if zero_point is None else cast(whole + cast(zero, U), U), low, high)
+
+  quantized_decomposed::dequantize_per_tensor:
+    doc: "`(input - zero_point) * scale`."
+    args: >
+      input: Integer, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: DType,
+      *, out_dtype: DType | None = None
+    rules: |
+      check_quantized(input, quant_min, quant_max, dtype)
+      check_qparams(scale, zero_point, quant_min, quant_max)
+      T = default(out_dtype, f32)
+      assert is_float(T), "out_dtype must be a float"
+      out = new(input.shape, T)
+    compute: promote(f32, T)
+    map: out = cast(cast(input, T) - cast(zero_point, T), T) * scale
+
+  quantized_decomposed::dequantize_per_tensor.tensor:
+    doc: As `dequantize_per_tensor`, with the scale and the zero point in tensors.
+    args: >
+      input: Integer, scale: Float, zero_point: Integer, quant_min: int, quant_max: int,
+      dtype: DType, *, out_dtype: DType | None = None
+    rules: |
+      check_quantized(input, quant_min, quant_max, dtype)
+      step = the_element(scale)
+      zero = the_element(zero_point)
+      T = default(out_dtype, f32)
+      assert is_float(T), "out_dtype must be a float"
+      out = new(input.shape, T)
+      check_scales(scale)
+      check_zero_points(zero_point, quant_min, quant_max)
+    compute: promote(f32, T)
+    map: out = cast(cast(input, T) - cast(zero, T), T) * cast(step, scale.dtype)
+
+  quantized_decomposed::dequantize_per_channel:
+    doc: Dequantizes with a scale and a zero point for each position along a dim.
+    args: >
+      input: Integer[_, *_], scales: Float, zero_points: Integer | None, axis: Dim[input],
+      quant_min: int, quant_max: int, dtype: DType, *, out_dtype: DType | None = None
+    rules: |
+      check_quantized(input, quant_min, quant_max, dtype)
+      assert out_dtype is None or is_float(out_dtype), "out_dtype must be a float"
+      step = per_channel(scales, input, axis)
+      zero = step if zero_points is None else per_channel(zero_points, input, axis)
+      P = scales.dtype
+      out = new(input.shape, default(out_dtype, f32))
+      check_scales(scales)
+      if zero_points is not None:
+          check_zero_points(zero_points, quant_min, quant_max)
+    compute: promote(f32, P)
+    map: out = cast(cast(1.0 * input - (0 if zero_points is None else zero), P) * step, P)
+
+  quantized_decomposed::dequantize_per_token:
+    doc: Dequantizes each row with its own scale and zero point.
+    args: >
+      input: Integer[*_, _], scales: Float, zero_points: Real, quant_min: int, quant_max: int,
+      dtype: DType, output_dtype: DType
+    rules: |
+      check_quantized(input, quant_min, quant_max, dtype)
+      assert is_float(output_dtype), "{output_dtype=} must be a float"
+      step = per_token(scales, input)
+      zero = per_token(zero_points, input)
+      D = zero_points.dtype
+      P = promote(D, scales.dtype)
+      out = new(input.shape, output_dtype)
+      check_scales(scales)
+      check_real_zero_points(zero_points, quant_min, quant_max)
+    compute: promote(f32, P)
+    map: out = dequantized(1.0 * input, step, zero, D, P)
+
+  quantized_decomposed::dequantize_per_channel_group:
+    doc: Dequantizes each group of a row with its own scale and zero point.
+    args: >
+      input: Integer[N, K], scales: Float[*_, _], zero_points: Real[*_, _] | None, quant_min: int,
+      quant_max: int, dtype: DType, group_size: int, output_dtype: DType
+    rules: |
+      check_quantized(input, quant_min, quant_max, dtype)
+      assert is_float(output_dtype), "{output_dtype=} must be a float"
+      length = group_length(group_size, input, scales)
+      step = per_block(scales, [N, K // length])
+      zero = step if zero_points is None else per_block(zero_points, [N, K // length])
+      D = i32 if zero_points is None else zero_points.dtype
+      P = promote(D, scales.dtype)
+      out = new(input.shape, output_dtype)
+      x = reshape(input, [N, 1, K // length, length])
+      y = reshape(out, x.shape)
+      check_scales(scales)
+      if zero_points is not None:
+          check_real_zero_points(zero_points, quant_min, quant_max)
+    compute: promote(f32, P)
+    map: y = dequantized(1.0 * x, step, 0 if zero_points is None else zero, D, P)
+
+  torchao::dequantize_affine:
+    doc: Dequantizes each block with its own scale and zero point.
+    args: >
+      input: Integer, block_size: Shape, scale: Float, zero_point: Real | None, input_dtype: DType,
+      quant_min: int | None = None, quant_max: int | None = None, output_dtype: DType = f32
+    rules: |
+      lowest = default(quant_min, lowest_level(input_dtype))
+      highest = default(quant_max, highest_level(input_dtype))
+      check_quantized(input, lowest, highest, input_dtype)
+      assert output_dtype in [f32, f16, bf16], "{output_dtype=} must be float32, float16 or bfloat16"
+      counts = block_counts(input, block_size)
+      step = per_block(scale, counts)
+      zero = step if zero_point is None else per_block(zero_point, counts)
+      P = promote(output_dtype, scale.dtype)
+      out = new(input.shape, output_dtype)
+      x = reshape(input, interleaved(counts, block_size))
+      y = reshape(out, x.shape)
+      check_scales(scale)
+      if zero_point is not None:
+          check_real_zero_points(zero_point, lowest, highest)
+    compute: promote(f32, P)
+    map: y = dequantized(x, step, 0 if zero_point is None else zero, output_dtype, P)
+
+  quantized_decomposed::choose_qparams.tensor:
+    doc: The scale and the zero point with which the levels span a tensor's values and 0.
+    args: &args_of_choose_qparams "input: Float, quant_min: int, quant_max: int, eps: float, dtype: DType"
+    rules: &rules_of_choose_qparams |
+      check_quantizable(input)
+      assert input.numel > 0, "{input=} is empty, so it has no range"
+      assert dtype in [u8, i8, i16], "{dtype=} must be uint8, int8 or int16"
+      check_levels(quant_min, quant_max, dtype)
+      assert quant_min <= 0 <= quant_max and quant_min < quant_max, \
+          "the levels from {quant_min} to {quant_max} must hold 0 and another"
+      assert single(eps) > 0, "{eps=} must be above 0 in float32"
+      T = input.dtype
+      steps = quant_max - quant_min
+      scale = new([1], f64)
+      zero_point = new([1], i64)
+    compute: f32
+    reduce:
+      over: range(input.rank)
+      do: |
+        least = min(MIN(input), 0)
+        scale = max(cast(cast(max(MAX(input), 0) - least, T) / steps, T), eps)
+        zero_point = clamp(quant_min - round(least / scale), quant_min, quant_max)
+
+  quantized_decomposed::choose_qparams_symmetric.tensor:
+    doc: The scale with which the levels span a tensor's largest magnitude, on both sides of 0.
+    args: *args_of_choose_qparams
+    rules: *rules_of_choose_qparams
+    compute: f32
+    reduce:
+      over: range(input.rank)
+      do: |
+        scale = max(cast(MAX(abs(input)) / (steps / 2), T), eps)
+        zero_point = 128 if dtype == u8 else 0
+
+  quantized_decomposed::choose_qparams_per_token:
+    doc: A symmetric int8 scale for each row, and zero points of 0.
+    args: "input: Float[*B, D], dtype: DType"
+    rules: |
+      assert dtype == i8, "{dtype=} must be int8"
+      assert D > 0, "the rows of {input=} are empty, so they have no range"
+      T = f32 if input.dtype == f16 else input.dtype
+      scales = new(B + [1], T)
+      zero_points = new(B + [1], T)
+    compute: promote(f32, T)
+    reduce:
+      over: -1
+      do: |
+        scales = cast(max(MAX(abs(input)), 1e-5), T) / 127
+        zero_points = 0
+
+  quantized_decomposed::choose_qparams_per_token_asymmetric:
+    doc: An int8 scale and zero point for each row.
+    args: "input: Float[*B, D], dtype: DType"
+    rules: |
+      assert dtype == i8, "{dtype=} must be int8"
+      assert D > 0, "the rows of {input=} are empty, so they have no range"
+      T = input.dtype
+      scales = new(B + [1], f64)
+      zero_points = new(B + [1], i64)
+    compute: promote(f32, T)
+    reduce:
+      over: -1
+      do: |
+        least = min(MIN(input), 0)
+        most = max(MAX(input), 0)
+        scales = max(cast(cast(most - least, T) / 255, T), 1 / 8388608)
+        below = cast(least / scales, T)
+        above = cast(most / scales, T)
+        leans_up = cast(below - 128, T) + cast(above + 127, T) > 0
+        zero_points = round(clamp(cast(-128 - below if leans_up else 127 - above, T), -128, 127))
+
+  torchao::choose_qparams_affine:
+    doc: A scale and a zero point for each block.
+    args: >
+      input: Float, mapping_type: Literal['SYMMETRIC', 'SYMMETRIC_NO_CLIPPING_ERR', 'ASYMMETRIC'],
+      block_size: Shape, target_dtype: DType, quant_min: int | None = None,
+      quant_max: int | None = None, eps: float | None = None, scale_dtype: DType | None = None,
+      zero_point_dtype: DType | None = None, keepdim: bool = False
+    rules: |
+      check_quantizable(input)
+      low = default(quant_min, lowest_level(target_dtype))
+      highest = default(quant_max, highest_level(target_dtype))
+      check_levels(low, highest, target_dtype)
+      assert low < highest, "the levels from {low} to {highest} must be two or more"
+      counts = block_counts(input, block_size)
+      assert prod(block_size) > 1, "{block_size=} must hold 2 or more elements"
+      T = input.dtype
+      least_scale = default(eps, 1 / 16384 if T == f16 else 1.1754943508222875e-38)
+      assert single(least_scale) > 0, "eps is {least_scale}, but must be above 0 in float32"
+      is_asymmetric = mapping_type == 'ASYMMETRIC'
+      S = default(scale_dtype, T)
+      Z = default(zero_point_dtype, i32 if is_asymmetric else T)
+      assert is_float(S), "scale_dtype must be a float, not {S}"
+      assert Z != bool, "zero_point_dtype must not be bool"
+      steps = highest - low
+      middle = int((highest + low + 1) / 2)
+      high = level_in(highest, f32)
+      shape = [c for c, b, n in zip(counts, block_size, input.shape) if keepdim or b == 1 or b != n]
+      scale = new(shape, S)
+      zero_point = new(shape, Z)
+      x = reshape(input, interleaved(counts, block_size))
+    compute: f32
+    reduce:
+      over: "[2 * d + 1 for d in range(input.rank)]"
+      do: |
+        least = min(MIN(x), 0)
+        most = max(MAX(x), 0)
+        below = cast(least / low, T)
+        above = cast(most / highest, T)
+        spanning = (cast(most - least, T) / steps if is_asymmetric
+                    else max(-least, most) / (steps / 2) if mapping_type == 'SYMMETRIC'
+                    else below if below > above else above)
+        scale = cast(max(spanning, least_scale), T)
+        shifted = cast(cast(low, T) - round(cast(least / scale, T)), T)
+        zero_point = clamp(shifted, low, high) if is_asymmetric else cast(middle, T)
+
+  quantized_decomposed::embedding_byte:
+    doc: Looks up rows of 8-bit levels, and dequantizes them in groups.
+    args: >
+      weight: Integer[V, W], weight_scales: Float[V, *_], weight_zero_points: Float | None,
+      weight_quant_min: int, weight_quant_max: int, indices: Index
+    rules: |
+      assert weight.dtype in [u8, i8], "{weight=} must be uint8 or int8"
+      check_levels(weight_quant_min, weight_quant_max, weight.dtype)
+      width = W
+      check_quantizable(weight_scales)
+      T = weight_scales.dtype
+      assert weight_zero_points is None or weight_zero_points.dtype == T, \
+          "{weight_zero_points=} must have the dtype of {weight_scales=}"
+      groups = weight_scales.shape[1] if weight_scales.rank > 1 else 1
+      assert groups > 0 and width % groups == 0 and width > groups, \
+          "{weight_scales=} does not divide rows of {width} into groups of 2 or more"
+      group = width // groups
+      scales = per_row_group(weight_scales, V, groups)
+      zeros = scales if weight_zero_points is None else per_row_group(weight_zero_points, V, groups)
+      out = new(indices.shape + [width], T)
+      assert all(0 <= v < V for v in indices.data), "indices holds {v}, but {weight=} has {V} rows"
+      check_scales(weight_scales)
+      if weight_zero_points is not None:
+          check_real_zero_points(weight_zero_points, weight_quant_min, weight_quant_max)
+    indexed: |
+      row = indices[...]
+      zero = 0 if weight_zero_points is None else zeros[row, d // group]
+      out[..., d] = in_halves(weight[row, d] - zero, T) * scales[row, d // group]
+
+  quantized_decomposed::embedding_byte.dtype:
+    doc: As `embedding_byte`, with a result of that dtype.
+    args: >
+      weight: Integer[V, W], weight_scales: Float[V, *_], weight_zero_points: Float | None,
+      weight_quant_min: int, weight_quant_max: int, indices: Index, *, dtype: DType | None = None
+    rules: |
+      assert dtype is None or is_float(dtype), "dtype must be a float"
+      out = new(indices.shape + [W], default(dtype, weight_scales.dtype))
+    compose: |
+      out = embedding_byte(weight, weight_scales, weight_zero_points, weight_quant_min, weight_quant_max, indices)
+
+  quantized_decomposed::embedding_4bit:
+    doc: Looks up rows of 4-bit levels, with the first of two in a byte's high half, and dequantizes them.
+    args: >
+      weight: u8[V, W], weight_scales: Float[V, *_], weight_zero_points: Float | None,
+      weight_quant_min: int, weight_quant_max: int, indices: Index
+    rules: |
+      assert weight_quant_min == -8 and weight_quant_max == 7, "the levels must be from -8 to 7"
+      width = 2 * W
+      check_quantizable(weight_scales)
+      T = weight_scales.dtype
+      assert weight_zero_points is None or weight_zero_points.dtype == T, \
+          "{weight_zero_points=} must have the dtype of {weight_scales=}"
+      groups = weight_scales.shape[1] if weight_scales.rank > 1 else 1
+      assert groups > 0 and width % groups == 0 and width > groups, \
+          "{weight_scales=} does not divide rows of {width} into groups of 2 or more"
+      group = width // groups
+      scales = per_row_group(weight_scales, V, groups)
+      zeros = scales if weight_zero_points is None else per_row_group(weight_zero_points, V, groups)
+      out = new(indices.shape + [width], T)
+      assert all(0 <= v < V for v in indices.data), "indices holds {v}, but {weight=} has {V} rows"
+      check_scales(weight_scales)
+      if weight_zero_points is not None:
+          check_real_zero_points(weight_zero_points, weight_quant_min, weight_quant_max)
+    indexed: |
+      row = indices[...]
+      zero = 0 if weight_zero_points is None else zeros[row, d // group]
+      out[..., d] = in_halves(((weight[row, d // 2] >> 4 * (1 - d % 2)) & 15) - 8 - zero, T) * scales[row, d // group]
+
+  quantized_decomposed::embedding_4bit.dtype:
+    doc: As `embedding_4bit`, with a result of that dtype.
+    args: >
+      weight: u8[V, W], weight_scales: Float[V, *_], weight_zero_points: Float | None,
+      weight_quant_min: int, weight_quant_max: int, indices: Index, *, dtype: DType | None = None
+    rules: |
+      assert dtype is None or is_float(dtype), "dtype must be a float"
+      out = new(indices.shape + [2 * W], default(dtype, weight_scales.dtype))
+    compose: |
+      out = embedding_4bit(weight, weight_scales, weight_zero_points, weight_quant_min, weight_quant_max, indices)
+
+  _int_mm:
+    doc: The product of 8-bit matrices, summed exactly in int32.
+    args: "self: Integer[M, K], mat2: i8[K, N]"
+    rules: |
+      assert self.dtype in [u8, i8], "{self=} must be uint8 or int8"
+      out = new([M, N], i32)
+    matmul: out = DOT(self, mat2)
+
+  _weight_int8pack_mm:
+    doc: A linear layer with int8 weights, and a scale for each of their rows.
+    args: "self: Float[M, K], mat2: i8[N, K], scales: Float[N]"
+    rules: |
+      check_quantizable(self)
+      assert scales.dtype == self.dtype, "{scales=} must have the dtype of {self=}"
+      weight = permute(mat2, [1, 0])
+      out = new([M, N], self.dtype)
+      check_scales(scales)
+    matmul: out = DOT(self, weight) * scales
+
+  fake_quantize_per_tensor_affine:
+    doc: Quantizes and dequantizes. NaN takes the lowest level.
+    args: "self: Float, scale: float, zero_point: int, quant_min: int, quant_max: int"
+    rules: |
+      check_quantizable(self)
+      check_levels(quant_min, quant_max, i32)
+      check_qparams(scale, zero_point, quant_min, quant_max)
+      out = new(self.shape, self.dtype)
+    compute: f32
+    map: out = fake_quantized(self, scale, zero_point, quant_min, quant_max)
+
+  fake_quantize_per_tensor_affine.tensor_qparams:
+    doc: As `fake_quantize_per_tensor_affine`, with the scale and the zero point in tensors.
+    args: "self: Float, scale: f32, zero_point: Index, quant_min: int, quant_max: int"
+    rules: |
+      check_quantizable(self)
+      check_levels(quant_min, quant_max, i32)
+      step = the_element(scale)
+      zero = the_element(zero_point)
+      out = new(self.shape, self.dtype)
+      check_scales(scale)
+      check_zero_points(zero_point, quant_min, quant_max)
+    compute: f32
+    map: out = fake_quantized(self, step, zero, quant_min, quant_max)
+
+  fake_quantize_per_channel_affine:
+    doc: Quantizes and dequantizes, with a scale and a zero point for each position along a dim.
+    args: >
+      self: Float[_, *_], scale: f32, zero_point: i32, axis: Dim[self], quant_min: int, quant_max: int
+    rules: |
+      check_quantizable(self)
+      check_levels(quant_min, quant_max, i32)
+      step = per_channel(scale, self, axis)
+      zero = per_channel(zero_point, self, axis)
+      out = new(self.shape, self.dtype)
+      check_scales(scale)
+      check_zero_points(zero_point, quant_min, quant_max)
+    compute: f32
+    map: out = fake_quantized(self, step, zero, quant_min, quant_max)
 
   # Recommendation models
 

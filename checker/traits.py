@@ -44,6 +44,12 @@ def _is_from_integers(node: Expr) -> bool:
     return all(is_integer(part) or is_truth(part) for part in parts_of(node))
 
 
+def has_ties(op: OpDef) -> bool:
+    """Whether it quantizes, so that a quotient's last digit can move a result by a level."""
+    built_in = None if op.schema.reference else references.find(op.schema.name)
+    return built_in is not None and built_in.has_ties
+
+
 def rounded_between_steps(op: OpDef, arguments: Arguments) -> str | None:
     """The 16-bit dtype that a composed op's steps round to before its results are final, if any."""
     if not isinstance(op, ComposedOp):

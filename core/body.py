@@ -17,3 +17,5 @@ class Body:
     formula: Formula | None = None
     rules_read_data: bool = False
     nest: Nest | None = None
+    rules_count_floats: bool = False  # otherwise they read the data of integers alone
+    gives_float64: bool = False  # in every call

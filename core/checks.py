@@ -11,6 +11,7 @@ from . import dtypes as dtypes
 from .data_checks import all_distinct as all_distinct
 from .data_checks import ascends as ascends
 from .data_checks import count_nonzero as count_nonzero
+from .data_checks import count_within as count_within
 from .data_checks import data_total as data_total
 from .data_checks import first_outside as first_outside
 from .data_checks import first_shared as first_shared

@@ -29,6 +29,14 @@ def count_nonzero(tensor: Tensor) -> int:
     return int((distinct != 0).sum()) * (tensor.numel // int(distinct.size))
 
 
+def count_within(tensor: Tensor, low: float, high: float) -> int:
+    if not tensor.numel:
+        return 0
+    distinct = _distinct(_any_values(tensor)).astype("float64")
+    inside = (low <= distinct) & (distinct <= high)
+    return int(inside.sum()) * (tensor.numel // int(distinct.size))
+
+
 def _distinct(values: Any) -> Any:
     """Without the repeats of a broadcast, which may be far too many to visit."""
     for dim, step in enumerate(values.strides):

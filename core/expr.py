@@ -135,6 +135,7 @@ TESTS = frozenset(
 BIT_OPERATORS = ("bit_and", "bit_or", "bit_xor", "bit_not", "shift_left", "shift_right")
 OPERATORS = ("add", "sub", "mul", "div", "floor_div", "mod", "neg", *BIT_OPERATORS)
 ROUND_TO = "round_to_"
+CASTS = {f"{ROUND_TO}{dtype}": 1 for dtype in ("float16", "bfloat16", "float32", "float64")}
 _SENSITIVE = ("mod", "fmod", "pow", "atan2")
 
 
@@ -196,6 +197,10 @@ class Formula:
         return all(output.step.is_truth for output in self.outputs) or self._applies_to_reals(
             _SENSITIVE
         )
+
+    @cached_property
+    def has_casts(self) -> bool:
+        return self._applies_to_reals(tuple(CASTS))
 
     def is_rounded(self, name: str, rank: int) -> bool:
         """Whether an operand of that rank, or a uniform, passes through the dtype that the operands

@@ -100,6 +100,9 @@ class Catalog:
             spellings = [*self.names, *shorts, *(known.partition(".")[0] for known in shorts)]
             hint = did_you_mean(plain, spellings) or "; `opforge list` shows them all"
             raise OpError(f"there is no op '{name}'{hint}")
+        if own := [known for known in found if self._owners[known] is not self.parts[0]]:
+            # A user's op keeps its short name when one of another library becomes built in.
+            found = [known for known in found if known in own or known.startswith("aten::")]
         if len({known.partition("::")[0] for known in found}) > 1:
             raise _ambiguous(name, found)
         return sorted(found, key=lambda known: not _is_whole_name(plain, known))

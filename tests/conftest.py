@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import os
 import shutil
 
@@ -18,6 +18,13 @@ def torch():
         return importlib.import_module("torch")
     except ImportError:
         missing("torch")
+
+
+@pytest.fixture(scope="session")
+def torchao(torch):
+    """With ExecuTorch, which brings it."""
+    if not all(map(importlib.util.find_spec, ("torchao", "executorch"))):
+        missing("executorch")
 
 
 @pytest.fixture

@@ -45,10 +45,19 @@ PYTORCH_BUGS = [
 PYTORCH_BUGS += [
     Difference("a bug", "_upsample_bilinear2d_aa", lambda a, _: a["output_size"][-1:] == [1]),
     Difference("a bug", "_embedding_bag*", lambda a, _: a["offsets"].size == 0 < a["indices"].size),
+    Difference("a bug", "_int_mm", lambda a, _: 0 in a["self"].strides + a["mat2"].strides),
+    Difference("a bug", "_weight_int8pack_mm", lambda a, _: is_ragged_bfloat16(a["self"])),
+    Difference("a bug", "_weight_int8pack_mm", lambda a, _: is_strided(a["scales"])),
+    Difference("a bug", "fake_quantize_per_channel_affine", lambda a, _: a["scale"].size == 0),
     Difference("a bug", "addmv", lambda a, _: a["mat"].size == 0),
     Difference("a bug", "_adaptive_avg_pool3d", lambda a, _: a["self"].itemsize == 2),
     Difference("a bug", "native_group_norm", lambda a, _: is_strided(a["weight"], a["bias"])),
 ]
+
+
+def is_ragged_bfloat16(rows):
+    """Its kernel reads whole vectors."""
+    return rows.dtype.name == "bfloat16" and rows.ndim == 2 and rows.shape[1] % 16 != 0
 
 
 def is_strided(*tensors):

@@ -47,6 +47,8 @@ def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     lacking |= {"max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
     lacking |= {"_trilinear", "_embedding_bag", "_embedding_bag_forward_only"}
     lacking |= {op.schema.short_name for op in CATALOG.select(["fbgemm::*"])}
+    quantized = ["quantized_decomposed::*", "torchao::*", "fake_quantize_*", "_int_mm", "_weight_*"]
+    lacking |= {op.schema.short_name for op in CATALOG.select(quantized)}
     assert {op.schema.short_name for op in never} <= lacking
 
 

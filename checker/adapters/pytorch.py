@@ -19,15 +19,17 @@ from ..tensors import tensors_in
 from . import pytorch_differences as differences
 from .call import as_written
 from .pytorch_answers import DEPARTURES
+from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
 from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major
 from .torch_calls import as_our_results, as_torch, imported_call, start_torch, torch_function
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
+_REFUSALS = RuntimeError, IndexError, TypeError, ValueError, OverflowError, AssertionError
 
 
 class PyTorch(Implementation):
-    departures = (*DEPARTURES, *SPARSE_DEPARTURES)
+    departures = (*DEPARTURES, *QUANTIZED_DEPARTURES, *SPARSE_DEPARTURES)
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -35,7 +37,8 @@ class PyTorch(Implementation):
 
     def checks_calls(self, op: OpDef) -> bool:
         """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point."""
-        return not op.schema.name.startswith("fbgemm::")
+        name = op.schema.name
+        return not (name.startswith("fbgemm::") or is_written_in_python(name))
 
     def may_accept(self, op: OpDef, arguments: Arguments, refusal: str) -> str | None:
         return super().may_accept(op, arguments, refusal) or differences.find(
@@ -57,7 +60,7 @@ class PyTorch(Implementation):
             theirs = imported_call(call, convert)
             with warnings.catch_warnings(action="ignore"):
                 answer = as_our_results(theirs, function(*theirs.args, **theirs.kwargs))
-        except (RuntimeError, IndexError, TypeError, ValueError, OverflowError) as error:
+        except _REFUSALS as error:
             words = str(error).strip().partition("\n")[0]
             if "not implemented for" in words:
                 raise Unsupported(f"PyTorch says: {words}") from error

@@ -113,12 +113,42 @@ ONLY_WE_REFUSE = (
         "split_with_sizes_copy.out",
         lambda a, _: any(buffer.dtype != a["self"].dtype for buffer in a["out"]),
     ),
+    Difference(
+        "opforge checks scales and zero points, and quantizes no float64",
+        "fake_quantize_* _weight_int8pack_mm",
+        lambda _, words: re.search(r": (scales?|zero_point|the levels) |must be float32,", words),
+    ),
 )
 ONLY_IT_REFUSES = (
     Difference(
         "opforge takes rows with no elements",
         "_embedding_bag*",
         lambda a, _: a["weight"].shape[1] == 0,
+    ),
+    Difference(
+        "opforge takes a negative axis, and any strides",
+        "fake_quantize_per_channel_affine _weight_int8pack_mm",
+        lambda _, words: "`axis` must be" in words or "contiguous" in words,
+    ),
+    Difference(
+        "opforge gives NaN the level 0, as both do for a token",
+        "quantize_per_channel_group",
+        lambda _, words: "must not contain NaNs" in words,
+    ),
+    Difference(
+        "opforge takes scales and zero points with any strides",
+        "*quantize_affine",
+        lambda _, words: "view size is not compatible" in words,
+    ),
+    Difference(
+        "ExecuTorch's definition lacks the default of its schema",
+        "embedding_*.dtype",
+        lambda a, _: a["dtype"] is None,
+    ),
+    Difference(
+        "torchao adds a zero point even when it is None",
+        "quantize_affine",
+        lambda a, _: a["zero_point"] is None or a["zero_point"].size == 0,
     ),
     Difference(
         "opforge takes int32 indices, as both do in scatter_add",

@@ -17,6 +17,7 @@ from opforge.core.arrays import Array, is_from_ml_dtypes
 from opforge.core.torch_tensors import as_array
 
 from .call import Call
+from .quantized_calls import import_definition
 
 _ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would need an accelerator
 
@@ -38,6 +39,7 @@ def _inference_mode(torch: Any) -> Any:
 
 def exact_overload(torch: Any, op: str) -> Any:
     """The `torch.ops` function of a qualified name, or None."""
+    import_definition(op)
     namespace, _, name = op.partition("::")
     stem, _, overload = name.partition(".")
     if namespace == "fbgemm" and importlib.util.find_spec("fbgemm_gpu"):

@@ -22,9 +22,10 @@ from opforge.runner.references.numbers import convert
 
 from ..implementation import is_among
 from ..tensors import equal, floats_in, is_float, map_arguments
-from ..traits import MOVING_FAMILIES, has_free_order, is_exact
+from ..traits import MOVING_FAMILIES, has_free_order, has_ties, is_exact
 from .bounds import is_half
 from .choices import Masks, other_choices
+from .levels import beside_a_tie, of_no_number
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
 _SQUARING = "*_norm *_norm_legit *_norm_legit.no_stats var* _cdist_forward _pdist_forward"
@@ -70,6 +71,8 @@ def otherwise_rounded(call: Answered, flushes: bool, external: bool) -> Iterator
 
         yield from _beside_a_step(call)
         yield tipped_by_rounding(call.op, call.arguments, call.got, call.expected)
+    if has_ties(call.op):
+        yield beside_a_tie(call.op, call.arguments, call.got)
 
 
 def with_no_answer(
@@ -86,7 +89,9 @@ def with_no_answer(
             yield "may be NaN, as a step can vanish before it meets an infinity", masks
     if call.op.schema.reference and call.op.schema.family in NESTS:
         yield "overflow on the way, as the reference's do in float32", _overflowed_too(call)
-    if external:
+    if external and has_ties(call.op):
+        yield "are the levels of NaN", of_no_number(call.arguments, call.expected)
+    elif external:
         for masks in _undefined_casts(call):
             yield "come from a float that the integer dtype cannot hold", masks
     if external or call.op.schema.family == "compose":

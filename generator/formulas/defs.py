@@ -23,6 +23,9 @@ def gelu(x): return 0.5 * x * (1 + erf(x * sqrt(0.5)))
 def softplus(x): return max(x, 0) + log1p(exp(-abs(x)))
 def clamp(x, low, high): return min(max(x, low), high)
 def where(condition, a, b): return a if condition else b
+def cast(x, T):
+    return (round_to_float32(x) if T == f32 else round_to_bfloat16(x) if T == bf16
+            else round_to_float16(x) if T == f16 else round_to_float64(x) if T == f64 else x)
 def MEAN(x): return SUM(x) / COUNT
 """
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from opforge.core import integer_bounds as bounds
 from opforge.core.expr import (
     BIT_OPERATORS,
+    CASTS,
     FLOAT_FUNCTIONS,
     Apply,
     Expr,
@@ -161,7 +162,7 @@ def needs_float(formula: Formula) -> bool:
     # A Scalar takes the tensors' dtype, as in PyTorch, but a `float` stays one.
     declared = (value for _, value in formula.uniforms if isinstance(value, ir.Apply))
     return any(value.name == "float_to_scalar" for value in declared) or any(
-        (isinstance(node, Apply) and (node.name in FLOAT_FUNCTIONS or node.name == "div"))
+        (isinstance(node, Apply) and node.name in (*FLOAT_FUNCTIONS, *CASTS, "div"))
         or (isinstance(node, Number) and isinstance(node.value, float))
         for node in parts_in(formula.steps)
     )

@@ -11,7 +11,9 @@ from dataclasses import replace
 
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.expr import (
+    CASTS,
     FUNCTIONS,
+    ROUND_TO,
     TESTS,
     Apply,
     Expr,
@@ -295,7 +297,11 @@ class FormulaReader:
     def _call(self, node: ast.Call, name: str, args: list[ast.expr]) -> Expr:
         special = {"reduce": dict.fromkeys(_REDUCERS, 1), "matmul": {"DOT": 2}}
         known = FUNCTIONS | special.get(self.family, {}) | {"default": 2}
+        known |= CASTS if self._inlining[-1:] == ["cast"] else {}
         defs = self.rules.defs.definitions
+        match args:
+            case [value, ast.Name("f32")] if name == "cast" and name not in defs:
+                return self._apply(f"{ROUND_TO}float32", value)  # with no test of the dtype
         if name not in known:
             if name in defs and self._varies(node):
                 return self._inlined(defs[name][0], node)

@@ -32,7 +32,7 @@ def _calls(node: ast.AST, function: str) -> bool:
 
 def _reads_data(node: ast.AST) -> bool:
     attributes = (part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute))
-    return "data" in attributes or _calls(node, "count_nonzero")
+    return "data" in attributes or _calls(node, "count_nonzero") or _calls(node, "count_within")
 
 
 def _bound_in(node: ast.AST) -> set[str]:

@@ -28,6 +28,7 @@ builtin = BUILTINS.add
 _signature = functools.cache(inspect.signature)
 
 BUILTINS.add_primitive("count_nonzero", tensor=TENSOR)
+BUILTINS.add_primitive("count_within", tensor=TENSOR, low=FLOAT, high=FLOAT)
 BUILTINS.add_primitive("single", number=FLOAT)
 BUILTINS.add_primitive("int", "truncate", number=Kind.SCALAR)
 BUILTINS.add_primitive("ceil", number=FLOAT)

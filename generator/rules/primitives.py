@@ -131,6 +131,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "count_nonzero": _function(
         "count_nonzero", INT, refuses=True, reads_data=True, header="count.h"
     ),
+    "count_within": _function("count_within", INT, refuses=True, reads_data=True, header="count.h"),
     "constant": Primitive(TENSOR, "rt.constant({0})", "OF_CONSTANT({0})"),
     "whole_constant": Primitive(TENSOR, "rt.constant({0})", "OF_WHOLE_CONSTANT({0})"),
     "item": _function("item", INT, refuses=True, reads_data=True),

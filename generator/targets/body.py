@@ -9,6 +9,7 @@ from opforge.core.expr import Formula
 from opforge.core.nest import Nest
 
 from ..model import AnalysedOp
+from ..rules import ir
 from .base import Target
 from .records import source_of, steps_source
 
@@ -21,7 +22,16 @@ def _body(op: AnalysedOp) -> Body:
         kernel.formula and _bound_to_plan(kernel.formula),
         bool(op.data_rules) or bool(kernel.nest and kernel.nest.checks_data),
         kernel.nest and _nest_bound_to_plan(kernel.nest),
+        "count_within" in ir.primitives_in(op.data_rules, *(each.body for each in op.functions)),
+        any(map(_makes_float64, ir.read_by(op.rules))),
     )
+
+
+def _makes_float64(expr: ir.Expr) -> bool:
+    match expr:
+        case ir.Apply("new", (_, ir.Const("float64"), _)):
+            return True
+    return False
 
 
 def _nest_bound_to_plan(nest: Nest) -> Nest:

@@ -56,6 +56,8 @@ def lowering_code(node: f.Expr, formula: Formula, binding: int = 0) -> str:
         case f.Apply("select", (f.Flag() as flag, then, otherwise)):
             choice = f"{code(then, 1)} if {code(flag)} else {code(otherwise)}"
             return f"({choice})" if binding else choice
+        case f.Apply(name, (number,)) if name in f.CASTS:
+            return f'formula.round_to("{name.removeprefix(f.ROUND_TO)}", {code(number)})'
         case f.Apply(name, (left, right)) if name in _INFIX:
             sign, own = _INFIX[name]
             text = f"{code(left, own)} {sign} {code(right, own + 1)}"

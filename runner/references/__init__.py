@@ -31,6 +31,7 @@ TOPICS = (
     "resampling",
     "distances",
     "noise",
+    "quantized",
     "remap",
     "jagged",
     "rowwise",

@@ -20,6 +20,7 @@ class Reference:
     # Generates a valid call, where the arguments are too entangled for the registry's hints.
     sample: Callable[[np.random.Generator], dict[str, Any]] | None = None
     exact: bool = False  # the op's definition fixes every rounding
+    has_ties: bool = False  # it rounds what `ties.quotient` gives to a level
 
 
 REFERENCES: dict[str, Reference] = {}
@@ -30,6 +31,7 @@ def reference(
     error_scale: Callable[..., list[Any]] | None = None,
     sample: Callable[[np.random.Generator], dict[str, Any]] | None = None,
     exact: bool = False,
+    has_ties: bool = False,
 ) -> Callable[[Function], Function]:
     """Makes a function the reference of the named ops. The default namespace is aten."""
 
@@ -38,7 +40,7 @@ def reference(
             qualified = name if "::" in name else f"aten::{name}"
             if qualified in REFERENCES:
                 raise ValueError(f"{qualified} has two references")
-            REFERENCES[qualified] = Reference(function, error_scale, sample, exact)
+            REFERENCES[qualified] = Reference(function, error_scale, sample, exact, has_ties)
         return function
 
     return register

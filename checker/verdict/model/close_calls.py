@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opforge.checker.tensors import equal
+from opforge.checker.traits import has_ties
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.graph import Step
@@ -23,7 +24,7 @@ def is_decision(step: Step, used: Container[Tensor]) -> bool:
     """Whether it turns floats into integers or bools that are `used`, or into floats that jump."""
     if not any(tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
         return False
-    if step.op.schema.short_name.partition(".")[0] in _JUMPING_OPS:
+    if step.op.schema.short_name.partition(".")[0] in _JUMPING_OPS or has_ties(step.op):
         return True
     made = (tensor for tensor in made_by(step) if tensor in used)
     return bool(step.arguments.get("rounding_mode")) or any(

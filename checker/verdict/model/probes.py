@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.checker.traits import is_exact
+from opforge.checker.traits import has_ties, is_exact
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, finfo
 from opforge.core.errors import OpError, Unsupported
@@ -23,6 +23,7 @@ from opforge.core.op import OpDef
 from opforge.core.schema import Kind
 from opforge.core.tensor import Tensor
 from opforge.runner.backends.reference import has_reference, stated_error_scales
+from opforge.runner.references.ties import nudged
 
 from ..bounds import rounding_error, spacing, working_limits
 from .close_calls import RANKING_OPS, Ranking, is_decision
@@ -99,7 +100,7 @@ class _Runs(Lockstep):
         decides = is_decision(step, self._used)
         if rounds(step) and not decides and (differs or not is_exact(step.op)):
             runs = self._rounded_runs(step, differs)
-        elif not differs:
+        elif not differs and not has_ties(step.op):
             runs = [evaluate(step, self.operands(step, 0))]
         else:
             runs = self._each_run(lambda run: self._unrounded(step, run, decides))
@@ -169,7 +170,8 @@ class _Runs(Lockstep):
             for run, sign in ((2 * pair + 1, 1), (2 * pair + 2, -1)):
                 moved = {t: self.values[t][0] + sign * shift for t, shift in shifts.items()}
                 try:
-                    tipped = evaluate(step, _narrowed(self.operands(step, run) | moved))
+                    with nudged(sign):
+                        tipped = evaluate(step, _narrowed(self.operands(step, run) | moved))
                 except OpError:
                     continue
                 runs[run] = [

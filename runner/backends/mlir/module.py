@@ -36,15 +36,19 @@ _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 def lacks(op: OpDef, dialect: str) -> str | None:
     if op.schema.family in (NO_BODY, RULES_ALONE):
         return HAS_NO_BODY if op.schema.family == NO_BODY else None
+    if dialect == "tosa" and op.body.gives_float64:
+        return "it gives float64, and TOSA 1.0 has no float64"
     reason: str | None = getattr(op.module("mlir"), "LACKS", None)
     return reason and reason.replace("{dialect}", _BUILDERS[dialect].NAME)
 
 
 def reads_data(step: Step) -> list[Tensor]:
-    """The values whose elements the step's rules may look at. Rules read only integers, but a
-    subscript may come from floats."""
+    """The values whose elements the step's rules may look at. Most rules read only integers,
+    but a subscript may come from floats."""
     if not step.op.body.rules_read_data:
         return []
+    if step.op.body.rules_count_floats:
+        return list(step.reads())
     nest, operands = step.op.body.nest, step.plan.operands
     names = {name for each in nest.validation for name in arrays_read(each)} if nest else set()
     checked = {operands[name].root for name in names & operands.keys()}

@@ -145,6 +145,9 @@ class Formula:
     def as_number(self, truth_or_integer: Value) -> Value:
         return self._builder.convert(truth_or_integer, self._compute)
 
+    def round_to(self, dtype: str, number: Value) -> Value:
+        return self._builder.convert(self._builder.convert(number, dtype), self._compute)
+
     def product(self) -> Value:
         step = self._step
         return sums.matmul(step.computable(step[":left"]), step.computable(step[":right"]))

@@ -25,7 +25,10 @@ from .sizes import Sizes
 # Stands for a node that PyTorch does not know, or is not to run: (tensors, numbers, likes, node).
 OPAQUE = "opforge_model::opaque"
 # These decide what is cached.
-_SOURCES = ("graph.py", "in_torch.py", "precision.py", "torch_autocast.py", "torch_calls.py")
+_SOURCES = (
+    *("graph.py", "in_torch.py", "precision.py", "subclasses.py"),
+    *("torch_autocast.py", "torch_calls.py"),
+)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,11 @@ from .graph import (
     variant,
 )
 from .nesting import Tree, read_tree
+from .pickles import Subclass
 from .sizes import INTEGER, Sizes
+from .subclasses import ADVICE, Subclasses, Weight, unwrapped
 
 _STORED = ("parameter", "buffer", "tensor_constant")
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A parameter, a buffer or a constant."""
-
-    title: str  # its path in the model
-    member: str
-    form: Form | None  # None if it is pickled
 
 
 class Exported:
@@ -46,6 +38,7 @@ class Exported:
     def __init__(self, archive: Archive) -> None:
         self.archive = archive
         self._loaded: dict[str, Array] = {}
+        self._subclasses = Subclasses(archive)
         self.name, document = model_in(archive)
         with reading(archive.name):
             module = document["graph_module"]
@@ -59,6 +52,7 @@ class Exported:
             self.mutations: dict[str, Ref] = {}  # the last value of each input that changes
             self._read_inputs(module["signature"]["input_specs"])
             self._read_outputs(module["signature"]["output_specs"])
+            self.graph, self.weights = unwrapped(self.graph, self.weights)
             counts = [sum(1 for _ in tree.paths()) for tree in (self.takes, self.gives)]
             if counts != [len(self.given), len(self.returned)]:
                 raise Damage("its signature does not fit its graph")
@@ -78,12 +72,14 @@ class Exported:
         """A weight, in place and with its checksum not yet compared."""
         weight, path = self.weights[name], self.archive.name
         form, traced = weight.form, self.graph.forms[name]
-        if form is None or form.is_sparse or form.dtype not in NUMPY_DTYPES:
-            kind = "a tensor subclass" if form is None else "sparse" if form.is_sparse else None
+        if form and (form.is_sparse or form.dtype not in NUMPY_DTYPES):
+            kind = "sparse" if form.is_sparse else traced.dtype
             raise Unsupported(
-                f"{path}: {weight.title} is {kind or traced.dtype}, which no op here takes; "
+                f"{path}: {weight.title} is {kind}, which no op here takes; "
                 "export the model with plain tensors"
             )
+        if form is None or weight.attributes:
+            return self._inner_tensor(weight, traced)
         with reading(path):
             if (form.dtype, form.shape) != (traced.dtype, traced.shape):
                 raise Damage(f"{weight.title} is not of the shape and dtype that its graph takes")
@@ -94,6 +90,17 @@ class Exported:
                 )
             layout: Any = form.shape, form.strides, form.offset
             return self.archive.array(weight.member, form.dtype, *layout)
+
+    def _inner_tensor(self, weight: Weight, traced: Form) -> Array:
+        with reading(self.archive.name):
+            found = self._subclasses.find(weight)
+            if isinstance(found, np.ndarray) and weight.attributes:
+                if (found.dtype.name, found.shape) == (traced.dtype, traced.shape):
+                    return found
+                raise Damage(f"{weight.title} is not of the shape and dtype that its graph takes")
+        named = f" ({found.name})" if isinstance(found, Subclass) else ""
+        cause = f"{weight.title} is a tensor subclass{named}, which no op here takes"
+        raise Unsupported(f"{self.archive.name}: {cause}; {ADVICE}")
 
     def loaded(self, name: str) -> Array:
         """A weight, verified and row-major. The programs for every shape share the one array."""

@@ -115,12 +115,12 @@ class Model:
         from .in_torch import eager_module, tensor_of
 
         request, exported = self._request(self.sizes.traced), self.exported
-        places = {(w.member, w.form): name for name, w in exported.weights.items()}
+        places = {(w.place, w.form): name for name, w in exported.weights.items()}
         tensors = {}
         for place, name in places.items():
             tensors[place] = tensor_of(exported.array(name))
             exported.archive.release()
-        weights = {name: tensors[w.member, w.form] for name, w in exported.weights.items()}
+        weights = {name: tensors[w.place, w.form] for name, w in exported.weights.items()}
         return eager_module(request, weights)
 
     def _request(self, shapes: Shapes) -> Request:

@@ -21,6 +21,7 @@ from .graph import typed
 MOST_BYTES = 1 << 20  # the tensors' elements are kept apart from the pickle
 _STORAGES = {f"torch {dtype.scalar_type}Storage": name for name, dtype in DTYPES.items()}
 _TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
+_SUBCLASS = "torch._tensor _rebuild_from_type_v2"
 _ORDERED_DICT = "collections OrderedDict"
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _FIXED = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -41,18 +42,27 @@ class _Storage:
     dtype: str
 
 
-def unpickle(archive: Archive) -> Any:
+@dataclass(frozen=True)
+class Subclass:
+    """A tensor of a class of its own."""
+
+    name: str
+    attributes: dict[Any, Any]
+
+
+def unpickle(archive: Archive, has_subclasses: bool = False) -> Any:
+    """Among the attributes of a subclass, whatever would take code to make is None."""
     if len(code := archive.read("data.pkl")) > MOST_BYTES:
         raise NotAllowed(f"more than {MOST_BYTES:,} bytes")
-    machine = _Machine(archive)
+    machine = _Machine(archive, has_subclasses)
     for opcode, argument, _ in pickletools.genops(code):
         machine.step(opcode.name, argument)
     return machine.stack.pop()
 
 
 class _Machine:
-    def __init__(self, archive: Archive) -> None:
-        self.archive = archive
+    def __init__(self, archive: Archive, has_subclasses: bool) -> None:
+        self.archive, self._has_subclasses = archive, has_subclasses
         self.stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -107,7 +117,7 @@ class _Machine:
         items, self.stack[start:] = self.stack[start:], []
         return items
 
-    def _call(self, function: Any, arguments: Any) -> Array | dict[Any, Any]:
+    def _call(self, function: Any, arguments: Any) -> Array | dict[Any, Any] | Subclass | None:
         name = function.name if isinstance(function, _Global) else None
         match arguments:
             case () if name == _ORDERED_DICT:
@@ -118,6 +128,11 @@ class _Machine:
             case (_Storage(member, dtype), offset, (*shape,), (*strides,), _, _) if name == _TENSOR:
                 self.archive.verify(member)
                 return self.archive.array(member, dtype, shape, strides, offset)
+            case (_, _Global(kind), _, state) if name == _SUBCLASS and self._has_subclasses:
+                title = "".join(c if c.isprintable() else "?" for c in kind[:120])
+                return Subclass(title.replace(" ", "."), state if isinstance(state, dict) else {})
+        if self._has_subclasses:
+            return None
         if name and name not in (_TENSOR, _PARAMETER, _ORDERED_DICT):
             raise NotAllowed(name.replace(" ", ".")[:80])
         raise NotAllowed("a call that makes no plain tensor")

@@ -19,12 +19,12 @@ class Weights:
         self.constants: dict[Tensor, Array] = {}
         self.state: dict[Tensor, Array] = {}  # the buffers that the model changes
         self._homes: dict[Tensor, tuple[Exported, str]] = {}
-        self._by_member: dict[tuple[Exported, str], dict[Form | None, Tensor]]
+        self._by_member: dict[tuple[Exported, tuple[str, ...]], dict[Form | None, Tensor]]
         self._by_member = collections.defaultdict(dict)
 
     def add(self, owner: Exported, name: str, changes: bool) -> Tensor:
         array, weight = owner.array(name), owner.weights[name]
-        neighbours = self._by_member[owner, weight.member]
+        neighbours = self._by_member[owner, weight.place]
         if neighbours and (changes or not self.state.keys().isdisjoint(neighbours.values())):
             cause = "shares its memory with another weight, and one of them changes"
             raise Unsupported(f"{owner.archive.name}: {weight.title} {cause}")

@@ -7,7 +7,7 @@ nothing of opforge's limits, such as 16 dims and 64-bit sizes.
 
 from __future__ import annotations
 
-from . import elementwise, indexing, layers, movement, reductions, sparse
+from . import elementwise, indexing, layers, movement, quantized, reductions, sparse
 from .terms import DOMAINS, Outside
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "indexing",
     "layers",
     "movement",
+    "quantized",
     "reductions",
     "sparse",
 ]

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import textwrap
 
-from . import elementwise, indexing, matmuls, movement, reductions, sparse, windows
+from . import elementwise, indexing, matmuls, movement, quantized, reductions, sparse, windows
 
 HINTS = {
     name if "::" in name else f"aten::{name}": textwrap.dedent(hint).strip()
-    for topic in (elementwise, indexing, matmuls, movement, reductions, sparse, windows)
+    for topic in (elementwise, indexing, matmuls, movement, quantized, reductions, sparse, windows)
     for names, hint in topic.HINTS.items()
     for name in names.split()
 }

@@ -31,7 +31,20 @@ static int64_t nonzero_in_row(const of_tensor *t, int64_t offset, int64_t stride
     return total;
 }
 
-int64_t of_count_nonzero(of_call *call, const of_tensor *t) {
+static int64_t within_in_row(const of_tensor *t, int64_t offset, int64_t stride, int64_t count,
+                             const double *ends) {
+    double values[GROUP];
+    int64_t total = 0;
+    for (int64_t done = 0; done < count; done += GROUP) {
+        const int64_t n = of_min(GROUP, count - done);
+        of_read(values, OF_FLOAT64, OF_FLOAT64, t, offset + done * stride, stride, n);
+        for (int64_t i = 0; i < n; i++) total += ends[0] <= values[i] && values[i] <= ends[1];
+    }
+    return total;
+}
+
+/* The elements between two ends or, with none, those that are not zero. */
+static int64_t count_elements(of_call *call, const of_tensor *t, const double *ends) {
     if (of_numel(t) == 0) return 0;
     if (!t->data || of_is_complex(t->dtype))
         of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
@@ -46,7 +59,17 @@ int64_t of_count_nonzero(of_call *call, const of_tensor *t) {
     of_loop_finish(&loop);
     for (int64_t row = 0; row < loop.total / loop.shape[0]; row++) {
         of_loop_offsets(&loop, 1, row, &offset);
-        total += nonzero_in_row(t, offset, loop.strides[0][0], loop.shape[0]);
+        total += ends ? within_in_row(t, offset, loop.strides[0][0], loop.shape[0], ends)
+                      : nonzero_in_row(t, offset, loop.strides[0][0], loop.shape[0]);
     }
     return total * repeats;
+}
+
+int64_t of_count_nonzero(of_call *call, const of_tensor *t) {
+    return count_elements(call, t, NULL);
+}
+
+int64_t of_count_within(of_call *call, const of_tensor *t, double low, double high) {
+    const double ends[] = {low, high};
+    return count_elements(call, t, ends);
 }

@@ -30,3 +30,16 @@ def _adaptive_max_pool(call: Call, self: Tensor, output_size: list[int]) -> Any:
         windows = call("view_copy", x, [*x.shape[:dim], count, longest, *x.shape[dim + 1 :]])
         x = call("amax", windows, [dim + 1])
     return x
+
+
+# The second result of these is a mask that only their gradients use.
+
+
+@decomposes("fake_quantize_per_tensor_affine_cachemask")
+def _fake_quantize_per_tensor(call: Call, **arguments: Any) -> list[Tensor]:
+    return [call("fake_quantize_per_tensor_affine", **arguments)]
+
+
+@decomposes("fake_quantize_per_channel_affine_cachemask")
+def _fake_quantize_per_channel(call: Call, **arguments: Any) -> list[Tensor]:
+    return [call("fake_quantize_per_channel_affine", **arguments)]

@@ -1,0 +1,81 @@
+"""Models as PT2E and torchao's recipes export them."""
+
+import warnings
+
+import numpy as np
+import pytest
+from small_models import relative_error
+
+import opforge
+from opforge.cli.main import main
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("decomposed_here", "torchao")]
+
+
+def network(torch):
+    torch.manual_seed(0)
+    nn = torch.nn
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
+
+
+def by_pt2e(torch, x, is_dynamic):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnn
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    config = xnn.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
+    module = torch.export.export(network(torch), (x,)).module()
+    observed = prepare_pt2e(module, xnn.XNNPACKQuantizer().set_global(config))
+    observed(x)
+    return convert_pt2e(observed)
+
+
+def quantized(torch, recipe, x):
+    from torchao import quantization as ao
+    from torchao.utils import unwrap_tensor_subclass
+
+    if recipe in ("static", "dynamic"):
+        return by_pt2e(torch, x, recipe == "dynamic")
+    name, _, form = recipe.partition(" ")
+    int4, groups = {"weight_dtype": torch.int4}, ao.PerGroup(32)
+    configs = {
+        "8da4w": ao.Int8DynamicActivationIntxWeightConfig(**int4, weight_granularity=groups),
+        "int4": ao.IntxWeightOnlyConfig(**int4, granularity=groups),
+        "int8": ao.Int8DynamicActivationInt8WeightConfig(),
+    }
+    ao.quantize_(module := network(torch), configs[name])
+    return unwrap_tensor_subclass(module) if form == "unwrapped" else module
+
+
+def saved(torch, module, x, path):
+    torch.export.save(torch.export.export(module, (x,)), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "recipe", ["static", "dynamic", "8da4w", "8da4w unwrapped", "int4", "int8"]
+)
+def test_a_recipe_runs_as_exported(recipe, torch, tmp_path):
+    x = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(1))
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        module = quantized(torch, recipe, x)
+        path, expected = str(saved(torch, module, x, tmp_path / "m.pt2")), module(x).numpy()
+    assert relative_error(np.asarray(opforge.program(path)(x)), expected) < 1e-5
+    assert main(["list", "--for", path]) == 0
+    assert main(["check", path, "--jobs", "1"]) == 0
+    assert main(["lower", path, "--to", "stablehlo", "-o", str(tmp_path / "m.mlir")]) == 0
+    status = main(["lower", path, "--to", "tosa", "-o", str(tmp_path / "t.mlir")])
+    assert status == (3 if recipe == "dynamic" else 0)  # whose scales are float64
+    for target in ("c", "vulkan"):
+        assert main(["export", "--for", path, "--to", target, "-o", str(tmp_path / target)]) == 0
+
+
+def test_a_subclass_that_the_graph_uses_whole_is_named(torch, tmp_path, capsys):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    module = torch.nn.Linear(4, 3)
+    module.weight = torch.nn.Parameter(TwoTensor(torch.ones(3, 4), torch.ones(3, 4)))
+    with warnings.catch_warnings(action="ignore"):
+        path = saved(torch, module, torch.ones(2, 4), tmp_path / "m.pt2")
+    assert main(["run", str(path)]) == 3
+    said = " ".join(capsys.readouterr().err.split())
+    assert "two_tensor.TwoTensor" in said and "unwrap_tensor_subclass" in said
