@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from small_models import relative_error
+from small_models import module_of, relative_error
 
 import opforge
 from opforge.cli.main import main
@@ -79,3 +79,18 @@ def test_a_subclass_that_the_graph_uses_whole_is_named(torch, tmp_path, capsys):
     assert main(["run", str(path)]) == 3
     said = " ".join(capsys.readouterr().err.split())
     assert "two_tensor.TwoTensor" in said and "unwrap_tensor_subclass" in said
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_fake_quantization_runs(is_decomposed, torch, tmp_path):
+    def forward(self, x):
+        x = torch.fake_quantize_per_tensor_affine(x, 0.03, 5, -128, 127)
+        return torch.fake_quantize_per_channel_affine(x, self.scale, self.zero, 1, -8, 7)
+
+    scale, zero = torch.tensor([0.1, 0.2, 0.3]), torch.tensor([-1, 0, 2], dtype=torch.int32)
+    module, x = module_of(torch, forward, scale=scale, zero=zero), torch.randn(50, 3)
+    with warnings.catch_warnings(action="ignore"):
+        exported = torch.export.export(module, (x,))
+        exported = exported.run_decompositions() if is_decomposed else exported
+        torch.export.save(exported, path := tmp_path / "m.pt2")
+    assert np.array_equal(opforge.program(path)(x), module(x))
