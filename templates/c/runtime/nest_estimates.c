@@ -46,8 +46,9 @@ of_span of_span_of_part(const of_tensor *t, of_span positions, int64_t *scanned)
         return of_span_anything();
     if (first > last) return of_exactly(0); /* nothing is read, or another check refuses it */
     *scanned += last - first + 1;
-    if (t->dtype == OF_INT32) return scan_int32(of_address(t, first), last - first + 1);
-    if (t->dtype == OF_INT64) return scan_int64(of_address(t, first), last - first + 1);
+    const void *start = of_address(t, first);
+    if (t->dtype == OF_INT32) return scan_int32(start, last - first + 1);
+    if (t->dtype == OF_INT64) return scan_int64(start, last - first + 1);
     return of_span_anything();
 }
 
