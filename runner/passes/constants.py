@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
@@ -24,13 +25,16 @@ class Evaluator(Protocol):
     def run(self, op: OpDef, arguments: Arguments) -> Result: ...
 
 
-def constant_steps(program: Graph) -> list[Step]:
-    """Those to evaluate. One that grows its constants much, as a broadcast does, is left out."""
+def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) -> list[Step]:
+    """Those to evaluate. One that grows its constants much, as a broadcast does, is left out, and
+    so is one that the backend `keeps`."""
     written = {tensor for step in program.steps for tensor in step.writes()}
     known, steps = set(program.constants), []
     for step in program.steps:
         reads, made = step.reads(), step.plan.outputs
         if not made or not known.issuperset(reads) or not written.isdisjoint(made):
+            continue
+        if keeps and keeps(step):
             continue
         grows = sum(t.numel for t in made) > max(sum(t.numel for t in reads), MOST_MADE_UP)
         if step.op.schema.writes_values and not grows and not step.is_random:
@@ -39,10 +43,12 @@ def constant_steps(program: Graph) -> list[Step]:
     return steps
 
 
-def fold_constants(program: Graph, evaluator: Evaluator) -> tuple[Graph, list[str]]:
+def fold_constants(
+    program: Graph, evaluator: Evaluator, keeps: Callable[[Step], bool] | None = None
+) -> tuple[Graph, list[str]]:
     """Views share the memory of their constants, so the new ones may have any strides. A step
     that `evaluator` refuses stays, to be refused in its turn."""
-    constants, chosen = dict(program.constants), set(map(id, constant_steps(program)))
+    constants, chosen = dict(program.constants), set(map(id, constant_steps(program, keeps)))
     kept, notes, needed = [], [], set(program.outputs)
     for step, finished in zip(program.steps, program.last_uses(), strict=True):
         results = None
