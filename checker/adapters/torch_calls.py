@@ -9,7 +9,7 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from opforge.core.arrays import Array, is_from_ml_dtypes
 from opforge.core.torch_tensors import as_array
 
 from .call import Call
-from .quantized_calls import import_definition
+from .quantized_calls import import_definition, is_written_in_python
+
+if TYPE_CHECKING:
+    from opforge.runner.frontends.pt2.model import Model
 
 _ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would need an accelerator
 
@@ -51,6 +54,12 @@ def exact_overload(torch: Any, op: str) -> Any:
 def torch_function(torch: Any, op: str) -> Any:
     """The function that computes what our op does, or None."""
     return _split_into if op == "aten::split_with_sizes_copy.out" else exact_overload(torch, op)
+
+
+def eager_model(torch: Any, model: Model) -> Any:
+    """The model as a GraphModule. Beyond ATen, it may call only the quantization ops."""
+    allowed = set(filter(is_written_in_python, model.catalog.names))
+    return model.in_torch(lambda op: exact_overload(torch, op) if op in allowed else None)
 
 
 def imported_call(call: Call, convert: Callable[[Any], Any]) -> Call:

@@ -29,7 +29,7 @@ from opforge.runner.frontends.pt2 import is_model
 from opforge.runner.passes.fold import fold
 from opforge.runner.runnable import runner_of
 
-from ..adapters.torch_calls import as_torch
+from ..adapters.torch_calls import as_torch, eager_model
 from .library import OURS, Library, Opforge, Setup
 from .torch_peer import Torch
 
@@ -151,11 +151,9 @@ class Server:
         if not is_model(self._subject.path):
             return self._steps_in_torch(self._program())
         model = self._model()
-        module, names, sizes = model.in_torch(), list(self._subject.inputs), model.sizes
-        # What is no tensor is a dynamic integer.
-        return lambda inputs: module(
-            *(inputs[names.index(n)] if n in names else sizes.traced[n][0] for n in sizes.forms)
-        )
+        module = eager_model(sys.modules["torch"], model)
+        count = sum(name in model.sizes.forms for name in self._subject.inputs)
+        return lambda inputs: module(*inputs[:count])  # it holds the buffers, which come last
 
     def _steps_in_torch(self, program: Graph) -> Run:
         assert isinstance(self._library, Torch)

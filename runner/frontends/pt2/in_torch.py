@@ -21,6 +21,7 @@ from .sizes import INTEGER
 from .torch_autocast import has_halves, with_casts, wrong_dtypes
 from .torch_calls import (
     Caller,
+    Finder,
     Results,
     called,
     converted,
@@ -82,23 +83,29 @@ def tensor_of(array: Array) -> Any:
     return torch.from_numpy(array.copy("K")).clone()  # which PyTorch aligns as it likes
 
 
-def eager_module(request: Request, weights: Mapping[str, Any]) -> Callable[..., Any]:
-    """Eager PyTorch, op for op as the model was exported. It takes the inputs that are not among
-    `weights`, and returns a tuple."""
+def eager_module(request: Request, weights: Mapping[str, Any], find: Finder) -> Any:
+    """A GraphModule that runs op for op as the model was exported. It takes the tensors that are
+    not among `weights`, and returns a tuple. `find` gives the ops that are not ATen's."""
     built, holder, inputs = torch.fx.Graph(), torch.nn.Module(), []
-    for number, ref in enumerate(refs_in(list(request.graph.inputs))):
+    graph = with_casts(request)
+    for number, ref in enumerate(refs_in(list(graph.inputs))):
         if ref.name in weights:
             holder.register_buffer(f"weight_{number}", weights[ref.name])
             inputs.append(built.get_attr(f"weight_{number}"))
-        else:
+        elif ref.name in graph.forms:
             inputs.append(built.placeholder(f"input_{number}"))
+        else:  # a dynamic integer
+            inputs.append(request.shapes[ref.name][0])
 
-    def refuse(number: int, _: Any) -> Results:
-        raise Unsupported(f"PyTorch has no {request.graph.nodes[number].op} to run")
+    def other(number: int, look_up: Callable[[Any], Any]) -> Results:
+        node = graph.nodes[number]
+        if (function := function_of(node, find)) is None:
+            raise Unsupported(f"PyTorch has no {node.op} to run")
+        values = {name: look_up(Ref(name)) for name in node.reads()}
+        return called(node, function, values, graph.forms, built.call_function)
 
-    outputs = replay(with_casts(request), inputs, request.mutations, built.call_function, refuse)
-    built.output(tuple(outputs))
-    return torch.fx.GraphModule(holder, built)  # type: ignore[no-any-return]
+    built.output(tuple(replay(graph, inputs, request.mutations, built.call_function, other)))
+    return torch.fx.GraphModule(holder, built)
 
 
 # Decomposing

@@ -109,9 +109,10 @@ class Model:
             lines.append(f"Write them in a registry of your own, and name it with {naming}.")
         raise Unsupported("\n".join(lines))
 
-    def in_torch(self) -> Callable[..., Any]:
-        """As eager PyTorch runs it: from the tensors and dynamic integers that it takes, in order,
-        to a tuple of its results. This imports PyTorch, and copies the weights."""
+    def in_torch(self, find: Callable[[str], Any] = lambda op: None) -> Any:
+        """As eager PyTorch runs it: a GraphModule from the tensors that it takes, in order, to a
+        tuple of its results. `find` gives PyTorch's function for an op outside ATen, or None.
+        This imports PyTorch, and copies the weights."""
         from .in_torch import eager_module, tensor_of
 
         request, exported = self._request(self.sizes.traced), self.exported
@@ -121,7 +122,7 @@ class Model:
             tensors[place] = tensor_of(exported.array(name))
             exported.archive.release()
         weights = {name: tensors[w.place, w.form] for name, w in exported.weights.items()}
-        return eager_module(request, weights)
+        return eager_module(request, weights, find)
 
     def _request(self, shapes: Shapes) -> Request:
         """The graph as PyTorch is to be given it."""

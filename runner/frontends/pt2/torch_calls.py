@@ -16,18 +16,8 @@ torch: Any = importlib.import_module("torch")
 
 Results = Sequence[Any]
 Caller = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # of a function, args and kwargs
+Finder = Callable[[str], Any]  # from an op's name to its overload in `torch.ops`, or None
 _SYMBOLIC = ("sym_max", "sym_min", "sym_not", "sym_float", "sym_int", "sym_ite", "_sym_sqrt")
-
-
-def function_of(node: Node) -> Callable[..., Any] | None:
-    """None unless it is arithmetic, or one of ATen's tensor ops that names no file."""
-    if node.op in NUMBER_OPS:
-        if (name := node.op.removeprefix("torch.")) in _SYMBOLIC:
-            return getattr(torch, name)  # type: ignore[no-any-return]
-        return lambda *values: calculate(node.op, *values)
-    op = overload(node.op)
-    names = {argument.name for argument in op._schema.arguments} if op else set()
-    return op if op and "filename" not in names and names.issuperset(node.arguments) else None
 
 
 def overload(name: str) -> Any:
@@ -36,6 +26,17 @@ def overload(name: str) -> Any:
     if namespace not in ("aten", "prims") or not torch._C._dispatch_has_kernel(name):
         return None
     return getattr(getattr(getattr(torch.ops, namespace), stem), variant or "default")
+
+
+def function_of(node: Node, find: Finder = overload) -> Callable[..., Any] | None:
+    """None unless it is arithmetic, or a tensor op that `find` knows and that names no file."""
+    if node.op in NUMBER_OPS:
+        if (name := node.op.removeprefix("torch.")) in _SYMBOLIC:
+            return getattr(torch, name)  # type: ignore[no-any-return]
+        return lambda *values: calculate(node.op, *values)
+    op = find(node.op)
+    names = {argument.name for argument in op._schema.arguments} if op else set()
+    return op if op and "filename" not in names and names.issuperset(node.arguments) else None
 
 
 def looked_up(argument: Any, values: Mapping[str, Any]) -> Any:
