@@ -17,7 +17,8 @@ import opforge
 
 both_backends = pytest.mark.parametrize("backend", ["cpu", "portable"])
 LAYOUTS = ["dense", "transposed", "reversed", "spaced", "cropped", "repeated"]
-OTHER_DTYPES = [np.float16, ml_dtypes.bfloat16, np.float64, np.int64, np.int8]
+BFLOAT16 = ml_dtypes.bfloat16
+OTHER_DTYPES = [np.float16, BFLOAT16, np.float64, np.int64, np.int8]
 
 
 @pytest.fixture
@@ -150,6 +151,32 @@ def test_an_infinity_stays_in_its_row_and_column(backend, rng):
     a, b = draw(rng, (7, 70)), draw(rng, (70, 17))
     a[0, 69], b[69, 16] = np.inf, -np.inf
     assert_matches_reference(backend, "mm", a, b)
+
+
+@pytest.mark.parametrize(("left", "right"), [(-130, 100), (100, -130), (-65, -65)])
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_bfloat16_keeps_denormal_terms_and_sums(rng, left, right, layout):
+    """The instructions for bfloat16 take both for zero."""
+    a, b = draw(rng, (9, 70), BFLOAT16), draw(rng, (70, 83), BFLOAT16, layout)
+    a[:, 69] = a[8] = b[69] = b[:, 82] = 0
+    a[8, 69], b[69, 82] = 2.0**left, 2.0**right
+    assert float(opforge.call("mm", a, b)[8, 82]) == 2.0 ** (left + right)
+    assert_matches_reference("cpu", "mm", a, b)
+
+
+def test_an_odd_depth_of_bfloat16_takes_in_no_neighbour(rng):
+    a, b = (draw(rng, shape, BFLOAT16) for shape in [(7, 66), (20, 66)])
+    a[:, 65] = b[:, 65] = np.inf
+    assert_matches_reference("cpu", "mm", a[:, :65], b[:, :65].T)
+
+
+@pytest.mark.parametrize(("dtype", "term"), [(np.int8, -128), (np.uint8, 255)])
+@pytest.mark.parametrize("m", [1, 3])
+def test_sums_of_bytes_wrap_in_int32(dtype, term, m):
+    k = 140_001
+    a, b = np.full((m, k), term, dtype), np.full((k, 2), -128, np.int8)
+    expected = np.full((m, 2), -128 * term * k).astype(np.int32)
+    np.testing.assert_array_equal(opforge.call("_int_mm", a, b), expected)
 
 
 # Convolution
@@ -392,6 +419,16 @@ def all_calls(rng):
         yield "convolution", draw_winograd(rng, name)
 
 
+def bfloat16_products(rng):
+    """Their sums nearly cancel, so that 16 bits show their order. The second has a denormal."""
+    a, b = (rng.standard_normal(shape).astype(BFLOAT16) for shape in [(60, 400), (400, 300)])
+    a, b = np.hstack([a, a]), np.vstack([b, -b])
+    a[:, [399, 799]] = 0
+    yield opforge.call("mm", a, b).view(np.uint16)
+    a[59, 399] = 2.0**-130
+    yield opforge.call("mm", a, b).view(np.uint16)
+
+
 def run_elsewhere(path, divisor, **environment):
     command = [sys.executable, __file__, str(path), str(divisor)]
     subprocess.run(command, env=os.environ | environment, check=True)
@@ -417,4 +454,6 @@ def test_vector_widths(tmp_path, require_tool, width):
 if __name__ == "__main__":
     # Dividing by 7 makes the sums inexact, so that their order shows.
     calls, divisor = all_calls(np.random.default_rng(0)), int(sys.argv[2])
-    np.savez(sys.argv[1], *(opforge.call(op, a / divisor, *rest) for op, (a, *rest) in calls))
+    results = [opforge.call(op, a / divisor, *rest) for op, (a, *rest) in calls]
+    narrow = bfloat16_products(np.random.default_rng(0)) if divisor > 1 else ()
+    np.savez(sys.argv[1], *results, *narrow)

@@ -134,7 +134,8 @@ static void conv_weight_dots(const void *closure, int64_t first, int64_t end, in
 
 static inline gemm_plan conv_plan_weight(const conv_shape *shape, int threads) {
     return gemm_plan_blocks(threads, shape->weight->dtype, shape->groups, shape->outputs,
-                            shape->inputs * shape->taps, shape->images * shape->positions, false);
+                            shape->inputs * shape->taps, shape->images * shape->positions,
+                            GEMM_UNFOLDED, GEMM_AS_REALS);
 }
 
 static int64_t conv_weight_scratch(int threads, const conv_shape *shape) {

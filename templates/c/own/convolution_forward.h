@@ -79,10 +79,12 @@ static inline bool conv_is_pointwise(const conv_shape *shape) {
 }
 
 static inline gemm_plan conv_plan_forward(const conv_shape *shape, int threads) {
+    const of_dtype dtype = shape->input->dtype;
     return gemm_plan_blocks(threads, shape->out->dtype, shape->images * shape->groups,
                             shape->outputs, shape->positions, shape->inputs * shape->taps,
-                            conv_is_pointwise(shape) && shape->input->dtype == OF_COMPUTE &&
-                                shape->x.input_stride == 1);
+                            conv_is_pointwise(shape) ? gemm_origin_of(dtype, shape->x.input_stride)
+                                                     : GEMM_UNFOLDED,
+                            gemm_format_of(shape->weight->dtype, dtype));
 }
 
 static void conv_run_forward(const of_context *context, const conv_shape *shape) {

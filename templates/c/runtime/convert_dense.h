@@ -53,6 +53,7 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_INT32, OF_FLOAT32): TRUNCATED_GROUPS(int32_t);
     case PAIR(OF_INT64, OF_FLOAT32): TRUNCATED_GROUPS(int64_t);
     case PAIR(OF_BFLOAT16, OF_FLOAT32): GROUPS(uint16_t, float, narrow_bfloat16(x));
+    case PAIR(OF_BFLOAT16, OF_INT8): GROUPS(uint16_t, int8_t, bits_of_float(x) >> 16);
     case PAIR(OF_FLOAT64, OF_FLOAT32): GROUPS(double, float, x);
     case PAIR(OF_INT64, OF_BOOL): GROUPS(int64_t, uint8_t, x < 1 ? x : 1);
     case PAIR(OF_INT64, OF_INT32): GROUPS(int64_t, int32_t, x);

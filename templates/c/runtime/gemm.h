@@ -50,8 +50,8 @@ static inline gemm_plan gemm_as_blocks(int threads, const of_tensor *c, const of
                                        const of_tensor *b) {
     const gemm_axes shape = gemm_shape(c);
     return gemm_plan_blocks(threads, c->dtype, shape.batch, shape.row, shape.column,
-                            gemm_shape(a).column,
-                            b->dtype == OF_COMPUTE && gemm_strides(b).column == 1);
+                            gemm_shape(a).column, gemm_origin_of(b->dtype, gemm_strides(b).column),
+                            gemm_format_of(a->dtype, b->dtype));
 }
 
 static inline bool gemm_is_empty(const of_tensor *c) {

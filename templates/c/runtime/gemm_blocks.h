@@ -16,32 +16,53 @@ enum {
 
 typedef struct {
     gemm_grid grid;
+    gemm_format format;
     int64_t k, tasks;
     int64_t depth;    /* of every block but the last */
     bool looks_ahead; /* there are two sets of panels, one in use and one being packed */
-    int64_t second_at, spare_at, staged_at, per_worker; /* a worker's scratch, in elements */
+    int64_t second_at, spare_at, offsets_at, staged_at,
+        per_worker; /* a worker's scratch, in elements */
 } gemm_plan;
 
-/* No size may be zero. `dense_rows` is whether the right operand has them, of OF_COMPUTE. */
+/* Where the right operand comes from. */
+typedef enum {
+    GEMM_DENSE_REALS, /* rows of OF_COMPUTE */
+    GEMM_ANY_MATRIX,
+    GEMM_UNFOLDED /* a job's `unfold` makes it, as reals */
+} gemm_origin;
+
+static inline gemm_origin gemm_origin_of(of_dtype dtype, int64_t stride) {
+    return dtype == OF_COMPUTE && stride == 1 ? GEMM_DENSE_REALS : GEMM_ANY_MATRIX;
+}
+
+/* No size may be zero. */
 GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t batches, int64_t m,
-                                        int64_t n, int64_t k, bool dense_rows) {
-    gemm_plan plan = {.k = k};
+                                        int64_t n, int64_t k, gemm_origin origin,
+                                        gemm_format format) {
+    if (origin == GEMM_UNFOLDED && !OF_IS_FLOAT)
+        format = GEMM_AS_REALS; /* only floats are narrowed */
+    gemm_plan plan = {.format = format, .k = k};
     const bool staged = result != OF_COMPUTE;
-    plan.looks_ahead = GEMM_TUNED_FLOAT32 && dense_rows && m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
+    plan.looks_ahead = GEMM_TUNED_FLOAT32 && origin == GEMM_DENSE_REALS &&
+                       m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
                        (double)n * (double)k * OF_REAL_BYTES >= GEMM_DISTANT_BYTES;
-    plan.depth = gemm_block_depth(k, plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH);
+    const int64_t terms = GEMM_HAS_WORDS && origin != GEMM_UNFOLDED ? format.terms : 1;
+    const int64_t height = gemm_block_depth(of_ceil_div(k, terms), /* of a panel, as it is packed */
+                                            plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH);
+    plan.depth = of_min(k, terms * height);
     const int64_t bytes = plan.looks_ahead ? GEMM_PAIRED_BYTES : GEMM_BLOCK_BYTES;
     const gemm_limits most = {.rows = staged ? GEMM_MAX_STAGED_ROWS : m,
-                              .columns =
-                                  of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / plan.depth)};
-    const gemm_grid grid = plan.grid = gemm_grid_of(threads, batches, m, n, k, most);
+                              .columns = of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / height)};
+    const gemm_grid grid = plan.grid =
+        gemm_grid_of(threads, batches, m, n, of_ceil_div(k, terms), most);
     plan.tasks =
         of_min(grid.parts, grid.threads == 1 ? 1 : (plan.looks_ahead ? 4 : 32) * grid.threads);
 
     const int64_t columns = of_ceil_div(n, GEMM_COLUMNS * grid.column_parts) * GEMM_COLUMNS;
-    plan.second_at = plan.looks_ahead ? gemm_aligned(columns * plan.depth) : 0;
-    plan.spare_at = plan.second_at + gemm_aligned(columns * plan.depth);
-    plan.staged_at = plan.spare_at + gemm_spare_count(plan.depth);
+    plan.second_at = plan.looks_ahead ? gemm_aligned(columns * height) : 0;
+    plan.spare_at = plan.second_at + gemm_aligned(columns * height);
+    plan.offsets_at = plan.spare_at + gemm_spare_count(plan.depth);
+    plan.staged_at = plan.offsets_at + (format.terms == 4 ? gemm_aligned(columns) : 0);
     plan.per_worker = plan.staged_at + (staged ? gemm_aligned(gemm_part_rows(&grid) * columns) : 0);
     return plan;
 }
@@ -64,6 +85,7 @@ typedef struct gemm_job {
     gemm_finisher finish; /* if set, is called on each part once it is written */
     const void *finish_state;
     of_real *scratch;
+    bool keeps_denormals, may_have_flushed; /* as in a gemm_word_block, for all of them */
 } gemm_job;
 
 /* Where the right operand of a part's product begins. */
@@ -79,11 +101,18 @@ static inline int64_t gemm_right_offset(const gemm_job *job, const gemm_part *pa
 
 /* Packs what the last block has not packed of this one, or leaves that to the first strip. */
 static void gemm_prepare_block(const gemm_job *job, const gemm_part *part, gemm_block *block) {
-    if (job->unfold) {
+    const int64_t at = job->unfold ? 0 : gemm_right_offset(job, part, block->depth.first);
+    if (job->unfold)
         job->unfold(job, block->panels, gemm_right_origin(job, part), block->depth, part->columns);
+    if (GEMM_HAS_WORDS && block->words) {
+        const gemm_matrix right = {&job->right,           at,
+                                   job->right_row_stride, job->right_column_stride,
+                                   block->depth.count,    block->columns};
+        block->words->depth = right.rows, block->words->columns = right.columns;
+        of_pack_words(block->words, job->unfold ? NULL : &right);
         return;
     }
-    const int64_t at = gemm_right_offset(job, part, block->depth.first);
+    if (job->unfold) return;
     int64_t done = block->next.panels * GEMM_COLUMNS;
     block->unpacked.corner = NULL;
     if (done) {
@@ -129,9 +158,11 @@ static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm
     block->columns = columns.count;
     block->bias = job->bias;
     block->first_bias = group * m + rows.first;
+    block->out_offset = corner, block->out_row_stride = n;
     for (int64_t k = 0; k < plan->k; k += plan->depth) {
         const bool is_last = k + plan->depth >= plan->k;
         block->depth = (gemm_span){k, of_min(plan->depth, plan->k - k)};
+        block->out = staged && is_last ? job->c : NULL;
         gemm_prepare_block(job, part, block);
         if (GEMM_TUNED_FLOAT32 && plan->looks_ahead && (following || !is_last))
             gemm_assign_errand(job, is_last ? following : part, is_last ? 0 : k + plan->depth,
@@ -140,30 +171,43 @@ static void gemm_run_part(const gemm_job *job, const gemm_part *part, const gemm
         block->bias = NULL;
         target.accumulate = true;
     }
-    for (int64_t r = 0; staged && r < rows.count; r++)
-        gemm_write(job->c, corner + r * n, target.c + r * columns.count, columns.count);
     if (job->finish) job->finish(job->finish_state, part);
 }
 
 static void gemm_run_task(void *closure, int64_t task, int worker) {
-    const gemm_job *job = closure;
+    gemm_job *job = closure;
     const gemm_plan *plan = &job->plan;
     const gemm_span parts = gemm_share(plan->grid.parts, 1, plan->tasks, task);
     of_real *scratch = job->scratch + worker * plan->per_worker;
+    gemm_word_block words = {.format = plan->format,
+                             .keeps_denormals = job->keeps_denormals,
+                             .panels = scratch,
+                             .offsets = (void *)(scratch + plan->offsets_at)};
     gemm_block block = {.left = &job->left,
                         .panels = scratch,
                         .spare = scratch + plan->spare_at,
-                        .looks_ahead = plan->looks_ahead};
+                        .looks_ahead = plan->looks_ahead,
+                        .words = plan->format.terms > 1 ? &words : NULL};
     gemm_part following = gemm_part_at(&plan->grid, parts.first);
     for (int64_t i = 1; i <= parts.count; i++) {
         const gemm_part part = following;
         if (i < parts.count) following = gemm_part_at(&plan->grid, parts.first + i);
         gemm_run_part(job, &part, i < parts.count ? &following : NULL, &block, scratch);
+#if GEMM_TUNED_FLOAT32
+        if (words.may_have_flushed)
+            __atomic_store_n(&job->may_have_flushed, true, __ATOMIC_RELAXED);
+        if (__atomic_load_n(&job->may_have_flushed, __ATOMIC_RELAXED)) return;
+#endif
     }
 }
 
+/* The two multiply-adds for bfloat16 round differently. If the quick one may have flushed a
+ * denormal, the whole job starts again, so that its bits do not depend on how it was cut. */
 static inline void gemm_run_job(const of_context *context, gemm_job *job) {
     job->scratch = context->scratch;
+    gemm_dispatch(context, job->plan.grid.threads, gemm_run_task, job, job->plan.tasks);
+    if (!job->may_have_flushed) return;
+    job->may_have_flushed = false, job->keeps_denormals = true;
     gemm_dispatch(context, job->plan.grid.threads, gemm_run_task, job, job->plan.tasks);
 }
 

@@ -4,14 +4,7 @@
 
 #include "convert.h"
 #include "gemm_shuffle.h"
-
-/* A tensor's memory. A vector load may take in more than it needs, but only from
- * `lowest` to `highest`, the offsets of the tensor's outermost elements. */
-typedef struct {
-    const char *data;
-    of_dtype dtype;
-    int64_t lowest, highest;
-} gemm_source;
+#include "gemm_widen.h"
 
 GEMM_OUTLINE gemm_source gemm_source_of(const of_tensor *t) {
     gemm_source source = {t->data, t->dtype, 0, 0};
@@ -104,7 +97,8 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
     const int64_t reach = (repeats - 1) * from_step;
     const int64_t lowest = source->lowest - of_min(reach, 0);
     const int64_t highest = source->highest - of_max(reach, 0) + 1 - stride * OF_LANES;
-    const bool by_vectors = source->dtype == OF_COMPUTE && (stride == 1 || stride == 2);
+    const bool by_vectors =
+        (source->dtype == OF_COMPUTE || gemm_widens(source->dtype)) && (stride == 1 || stride == 2);
 #endif
     for (; at < end; at += OF_LANES) {
         of_real *to = gemm_column(panels, depth, at);
@@ -113,6 +107,11 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
 #if GEMM_TUNED_FLOAT32
         const int64_t start = by_vectors && first < last ? offset + (at - low) * stride : INT64_MIN;
         if (start >= lowest && start <= highest) {
+            if (source->dtype != OF_COMPUTE) {
+                const gemm_matrix narrow = {source, start, from_step, stride, repeats, OF_LANES};
+                of_widen_lanes(to, to_step, &narrow, first, last, keep);
+                continue;
+            }
             const of_real *from = gemm_reals(source) + start;
             const int64_t whole = (high - at) & -(int64_t)OF_LANES;
             if (!first && whole > repeats * OF_LANES && start + whole * stride <= highest) {
@@ -144,9 +143,6 @@ GEMM_OUTLINE void gemm_pack_runs(const gemm_runs *runs, of_real *panels, gemm_sp
     }
 }
 
-/* Panels often lie a power of two apart, so one row at a time would write to a single cache set. */
-enum { GEMM_MAX_COLUMNS = 512, GEMM_PACKED_TOGETHER = 8 };
-
 GEMM_OUTLINE void gemm_pack_rows(of_real *panels, int64_t depth, const of_real *from,
                                  int64_t row_stride, int64_t rows, int64_t columns) {
     for (int64_t j = 0; j < columns; j += GEMM_COLUMNS) {
@@ -167,6 +163,12 @@ GEMM_OUTLINE void gemm_pack_matrix(of_real *panels, const gemm_source *source, i
                                    int64_t columns) {
     const bool native = source->dtype == OF_COMPUTE;
     int64_t done = 0;
+#if GEMM_TUNED_FLOAT32
+    if (gemm_widens(source->dtype) && (stride == 1 || row_stride == 1)) {
+        of_widen_panels(panels, &(gemm_matrix){source, offset, row_stride, stride, depth, columns});
+        return;
+    }
+#endif
     if (native && stride == 1) {
         done = columns - columns % GEMM_COLUMNS;
         for (int64_t k = 0; done && k < depth; k += GEMM_PACKED_TOGETHER)
@@ -217,8 +219,12 @@ static inline gemm_left gemm_left_of(const of_tensor *t, int64_t row_stride, int
     return (gemm_left){gemm_source_of(t), row_stride, 1, {depth}, {depth == 1 ? 1 : stride}};
 }
 
+static inline bool gemm_has_dense_rows(const gemm_left *left) {
+    return left->rank == 1 && left->strides[0] == 1;
+}
+
 static inline bool gemm_is_in_place(const gemm_left *left) {
-    return left->source.dtype == OF_COMPUTE && left->rank == 1 && left->strides[0] == 1;
+    return left->source.dtype == OF_COMPUTE && gemm_has_dense_rows(left);
 }
 
 /* Where element `index` of a row lies. */
@@ -245,6 +251,14 @@ GEMM_OUTLINE void gemm_pack_row(of_real *to, const gemm_left *left, int64_t offs
 GEMM_OUTLINE void gemm_pack_left(of_real *to, int64_t pitch, const gemm_left *left, int64_t offset,
                                  int64_t rows, gemm_span depth) {
 #if GEMM_TUNED_FLOAT32
+    if (gemm_widens(left->source.dtype) && left->rank == 1 && rows <= GEMM_ROWS &&
+        pitch % OF_LANES == 0 && (left->strides[0] == 1 || left->row_stride == 1)) {
+        const int64_t stride = left->strides[0];
+        of_widen_strip(to, pitch,
+                       &(gemm_matrix){&left->source, offset + depth.first * stride,
+                                      left->row_stride, stride, rows, depth.count});
+        return;
+    }
     if (left->source.dtype == OF_COMPUTE && left->rank == 1 && left->row_stride == 1 && rows >= 4 &&
         depth.count >= OF_LANES) {
         for (int64_t done = 0; done < depth.count; done += OF_LANES) {

@@ -125,4 +125,18 @@ GEMM_OUTLINE void gemm_transpose(of_real *to, int64_t pitch, const of_real *from
 }
 #endif
 
+/* The same for any number of rows, in any build. */
+static inline void gemm_transpose_lines(of_real *to, int64_t pitch, const of_real *from,
+                                        int64_t stride, int64_t rows) {
+#if GEMM_TUNED_FLOAT32
+    if (rows >= 4) {
+        gemm_transpose(to, pitch, from, stride, rows);
+        return;
+    }
+#endif
+    for (int64_t i = 0; i < rows; i++)
+        for (int j = 0; j < OF_LANES; j++)
+            memcpy(to + i * pitch + j, from + j * stride + i, sizeof *to);
+}
+
 #endif

@@ -15,7 +15,7 @@ enum {
 
 #ifdef OF_PORTABLE
 #define GEMM_UNROLL
-#define GEMM_OUTLINE static
+#define GEMM_OUTLINE static inline
 #define GEMM_SETUP static
 #define GEMM_PREFETCH(base, bytes) ((void)(base), (void)(bytes))
 #define GEMM_PREFETCH_TO_L2 GEMM_PREFETCH
@@ -23,11 +23,11 @@ enum {
 #else
 #ifdef __clang__
 #define GEMM_UNROLL _Pragma("unroll")
-#define GEMM_OUTLINE static __attribute__((noinline))
+#define GEMM_OUTLINE static __attribute__((noinline, unused))
 #define GEMM_SETUP GEMM_OUTLINE
 #else
 #define GEMM_UNROLL _Pragma("GCC unroll 16")
-#define GEMM_OUTLINE static __attribute__((noinline, noclone))
+#define GEMM_OUTLINE static __attribute__((noinline, noclone, unused))
 /* For code that only arranges the work. Optimising it less shortens the first use. */
 #define GEMM_SETUP static __attribute__((noinline, noclone, optimize("O1")))
 #endif

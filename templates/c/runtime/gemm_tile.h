@@ -2,7 +2,7 @@
 #ifndef OF_GEMM_TILE_H
 #define OF_GEMM_TILE_H
 
-#include "gemm_step.h"
+#include "gemm_source.h"
 
 /* Panels that were packed beforehand are far away, so tiles fetch the next ones as they go. */
 typedef struct {
@@ -261,19 +261,28 @@ static inline void gemm_run_strip(gemm_microkernel *kernel, const gemm_strip *st
     }
 }
 
-/* Multiplies a strip by one dense column, with the lanes along the depth. */
+/* Multiplies GEMM_ROWS dense rows of `dtype` by a column, with the lanes along the depth. That is
+ * whole vectors. */
+OF_INLINE void gemm_dot_rows(const of_dtype dtype, of_real *totals, const void *const *rows,
+                             const of_real *column, int64_t depth) {
+    of_vec sums[GEMM_ROWS];
+    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) sums[r] = v_splat(0);
+    for (int64_t k = 0; k < depth; k += OF_LANES) {
+        const of_vec right = v_load(column + k);
+        GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) sums[r] = gemm_fma(
+            right, gemm_load_as(dtype, (const char *)rows[r] + k * OF_SIZE_OF(dtype)), sums[r]);
+    }
+    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) totals[r] = gemm_sum_lanes(sums[r]);
+}
+
+/* Multiplies a strip by one dense column. */
 GEMM_OUTLINE void gemm_run_dots(const gemm_strip *strip, const of_real *column,
                                 const gemm_target *target) {
     const int64_t depth = strip->depth, whole = depth - depth % OF_LANES;
-    of_vec sums[GEMM_ROWS];
+    const void *rows[GEMM_ROWS];
     of_real totals[GEMM_ROWS];
-    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) sums[r] = v_splat(0);
-    for (int64_t k = 0; k < whole; k += OF_LANES) {
-        of_vec right = v_load(column + k);
-        GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) sums[r] =
-            gemm_fma(right, v_load(strip->a[r] + k), sums[r]);
-    }
-    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) totals[r] = gemm_sum_lanes(sums[r]);
+    GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) rows[r] = strip->a[r];
+    gemm_dot_rows(OF_COMPUTE, totals, rows, column, whole);
     for (int64_t r = 0; r < strip->rows; r++) {
         of_real total = totals[r];
         of_real *c = target->c + r * target->row_stride;

@@ -38,7 +38,8 @@ static inline bool of_suits_gemm(of_contraction c) {
 /* Of the stretch of the depth that begins at `first`. */
 static inline gemm_plan of_plan_contraction(int threads, of_contraction c, int64_t first) {
     const int64_t depth = c.exact_terms ? of_min(c.exact_terms, c.k - first) : c.k;
-    return gemm_plan_blocks(threads, OF_COMPUTE, c.batches, c.m, c.n, depth, false);
+    return gemm_plan_blocks(threads, OF_COMPUTE, c.batches, c.m, c.n, depth, GEMM_UNFOLDED,
+                            GEMM_AS_REALS);
 }
 
 static inline void of_want_gemm_scratch(of_call *call, of_contraction c) {
@@ -72,15 +73,7 @@ static inline void of_pack_columns(const gemm_job *job, of_real *panels, int64_t
                                       columns.first + j + lane, packing->first + depth.first,
                                       depth.count, lines[lane]);
         }
-#if GEMM_TUNED_FLOAT32
-        if (depth.count >= 4) {
-            gemm_transpose(to, GEMM_COLUMNS, lines[0], GEMM_MAX_DEPTH, depth.count);
-            continue;
-        }
-#endif
-        for (int64_t k = 0; k < depth.count; k++)
-            for (int lane = 0; lane < OF_LANES; lane++)
-                to[k * GEMM_COLUMNS + lane] = lines[lane][k];
+        gemm_transpose_lines(to, GEMM_COLUMNS, lines[0], GEMM_MAX_DEPTH, depth.count);
     }
 }
 
