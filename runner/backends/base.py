@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from opforge.core import dtypes
 from opforge.core.arrays import Array, Result, flatten
 from opforge.core.binding import Arguments
@@ -58,6 +60,8 @@ def check_inputs(program: Graph, inputs: Sequence[Array]) -> None:
 
 
 class Backend:
+    has_fixed_point = False  # whether `slack` may be above 0
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -93,6 +97,11 @@ class Backend:
     def explain(self, program: Graph) -> list[str]:
         """What `prepare` does to the program, a line for each change."""
         return []
+
+    def slack(self, program: Graph) -> list[Array]:
+        """For each output that a step quantizes: how far from that step's operand the number which
+        is rounded may be, where fixed point stands in for float steps. It broadcasts."""
+        return [np.zeros(()) for _ in program.outputs]
 
     def lacks(self, op: OpDef) -> str | None:
         """Why no call of the op can run here, whatever is installed. Needs no tool or device."""

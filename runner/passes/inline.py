@@ -6,10 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from opforge.core.graph import Graph, Step
+from opforge.core.op import Ops
 from opforge.core.paths import REGISTRY
 
 from ..frontends.composed import steps_of
 from .fold import fold
+
+
+def catalog_of(program: Graph) -> Ops:
+    """One that has all of its ops: a user's op knows the built-in ones too."""
+    ops = (step.op for step in program.steps)
+    return next((op for op in ops if op.registry != REGISTRY), program.steps[0].op).catalog
 
 
 def inline(
@@ -31,9 +38,7 @@ def inline(
 
     if not any(map(is_chosen, program.steps)):
         return program
-    # A user's op knows the built-in ones too.
-    ops = (step.op for step in program.steps)
-    catalog = next((op for op in ops if op.registry != REGISTRY), program.steps[0].op).catalog
+    catalog = catalog_of(program)
     program = replace(program, steps=tuple(expanded(program.steps, not is_checked)))
     # A fold may turn a step into a call of a composed op.
     return inline(fold(program, catalog)[0], is_chosen) if folds else program

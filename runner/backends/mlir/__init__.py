@@ -12,11 +12,15 @@ if TYPE_CHECKING:
     from opforge.core.graph import Graph
 
 
-def lower(program: Graph, dialect: str, *, weights_apart: bool = False) -> Lowered:
+def lower(
+    program: Graph, dialect: str, *, weights_apart: bool = False, integer_io: bool = False
+) -> Lowered:
     """The program as a module with one function, `main`. Raises Unsupported, with the step and
     the reason, for what the dialect cannot express.
 
-    With `weights_apart`, a model's larger constants are parameters rather than part of the text."""
+    With `weights_apart`, a model's larger constants are parameters rather than part of the text.
+    With `integer_io`, a float input that is only quantized, and a result that was just dequantized,
+    are int8 levels in TOSA's signature."""
     from opforge.core.composed import runs_as_steps
     from opforge.runner.passes.inline import inline
 
@@ -25,4 +29,4 @@ def lower(program: Graph, dialect: str, *, weights_apart: bool = False) -> Lower
     program = inline(
         program, lambda step: runs_as_steps(step.op, lambda op: lacks(op, DIALECTS[0]))
     )
-    return lower_program(program, dialect, weights_apart=weights_apart)
+    return lower_program(program, dialect, weights_apart=weights_apart, integer_io=integer_io)

@@ -38,6 +38,7 @@ _TOO_SLOW_TO_INTERPRET = 30_000_000
 class MlirBackend(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self.has_fixed_point = name == "tosa"
         self._lowered: dict[int, Lowered] = {}  # by the identity of a program that still lives
 
     def lacks_kernel(self, op: OpDef) -> str | None:
@@ -53,6 +54,11 @@ class MlirBackend(Backend):
 
     def prepare(self, program: Graph) -> Redrawable:
         return super().prepare(self.inlined(program, folds=True))
+
+    def slack(self, program: Graph) -> list[Array]:
+        program = self.inlined(program, folds=True)
+        found = lower_program(program, self.name, weights_apart=True).slack
+        return [found.get(tensor, np.zeros(())) for tensor in program.outputs]
 
     def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
         """Rules that read data are checked in order: before the run for as long as they read only

@@ -21,12 +21,12 @@ def tool_status() -> dict[str, str | None]:
     }
 
 
-def require_tool(dialect: str) -> None:
+def require_tool(dialect: str, purpose: str | None = None) -> None:
     require_recent(dialect)
     if not _is_installed(dialect):
         raise Unsupported(
-            f"the {dialect} backend needs {_PACKAGES[dialect]}, which is not installed; "
-            f"run: pip install 'opforge[{dialect}]'"
+            f"{purpose or f'the {dialect} backend'} needs {_PACKAGES[dialect]}, which is not "
+            f"installed; run: pip install 'opforge[{dialect}]'"
         )
 
 

@@ -9,6 +9,7 @@ from opforge.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from opforge.core.arrays import Array
+    from opforge.core.graph import Step
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Port:
     checked_by: int | None = None
     # For a parameter of which the module asks less than its dtype can hold: the least and the most.
     bounds: tuple[int, int] | None = None
+    # For a float that is carried as int8 levels: their scale and zero point.
+    grid: tuple[float, int] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,3 +37,7 @@ class Lowered:
     constants: tuple[Array, ...]  # all that it computes with, spelled in the text or not
     # The constants that are kept out of the text, by name. They are the last parameters, in order.
     weights: dict[str, Array]
+    # For each tensor of levels that is rounded in fixed point: how far that may move its floats.
+    slack: dict[Tensor, Array]
+    has_levels: bool  # whether integer ops stand in for any float step
+    in_float: tuple[Step, ...]  # the steps that it has float ops for

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NoReturn
@@ -28,6 +29,8 @@ from .ops.views import Views, held_as, zeros
 from .stablehlo.builder import StableHlo
 from .steps import StepLowering
 from .tosa.builder import Tosa
+from .tosa.integer.boundary import input_grids
+from .tosa.integer.lowering import IntegerLowering
 from .tosa.narrowing import sources_of_overflow, widest_bounds
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
@@ -57,7 +60,11 @@ def reads_data(step: Step) -> list[Tensor]:
 
 @collector_paused()
 def lower_program(
-    program: Graph, dialect: str, checked_late: Collection[int] = (), weights_apart: bool = False
+    program: Graph,
+    dialect: str,
+    checked_late: Collection[int] = (),
+    weights_apart: bool = False,
+    integer_io: bool = False,
 ) -> Lowered:
     """The steps at the positions `checked_late` have their rules checked after the run. What those
     read becomes further results, and indices are made harmless meanwhile."""
@@ -66,7 +73,7 @@ def lower_program(
         raise BadInput(f"there is no dialect '{dialect}'{hint}")
 
     def built(asked: dict[Tensor, Bounds]) -> _Module:
-        module = _Module(program, dialect, _index_bounds(program, checked_late), asked)
+        module = _Module(program, dialect, _index_bounds(program, checked_late), asked, integer_io)
         for position, step in enumerate(program.steps):
             module.lower(step, position if position in checked_late else None)
         return module
@@ -98,6 +105,7 @@ class _Module:
         dialect: str,
         checked: dict[Tensor, Bounds],
         asked: dict[Tensor, Bounds],
+        integer_io: bool,
     ) -> None:
         """The rules keep inputs within `checked`, and the caller must keep them within `asked`."""
         self.asked = {tensor: bounds for tensor, bounds in asked.items() if tensor not in checked}
@@ -109,7 +117,19 @@ class _Module:
         self.makers: dict[Tensor, Step] = {}
         self.watched: list[tuple[Tensor, Value, int | None]] = []
         self.notes: list[str] = []
+        # Steps that integer ops may make needless, by their results, each with its position.
+        self.deferred: dict[Tensor, tuple[int, Step]] = {}
+        self._turns = itertools.count()
+        self.integers: IntegerLowering | None = None
+        if isinstance(builder, Tosa):
+            self.integers = IntegerLowering(builder, program, self._value_of)
+        self.integer_io, self.has_levels = integer_io, False
+        self.grids = input_grids(program) if integer_io else {}
         for tensor in program.inputs:
+            if self.integers and tensor in self.grids:
+                pair = self.integers.parameter(tensor, self.grids[tensor])
+                self.parameters[tensor], self.values[tensor] = pair
+                continue
             shape, dtype = held_as(tensor)
             parameter = builder.add(
                 Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
@@ -133,27 +153,57 @@ class _Module:
         return self.builder.known(array, held_as(tensor)[0], tensor.name)
 
     def lower(self, step: Step, checked_at: int | None) -> None:
-        builder, plan = self.builder, step.plan
+        builder = self.builder
         builder.step = step
         if reason := lacks(step.op, self.dialect):
             _refuse(step, reason)
         if checked_at is not None:
             for tensor in reads_data(step):
-                if tensor in self.makers:
-                    self.watched.append((tensor, self.values[tensor], checked_at))
+                if tensor in self.makers or tensor in self.deferred:
+                    self.watched.append((tensor, self._value_of(tensor), checked_at))
         if not builder.HAS_EMPTY_TENSORS:
             for tensor in step.reads():
                 if tensor.numel == 0 and tensor in self.makers:
                     what = f"{tensor.name or 'an operand'} of {step.op.schema.short_name}"
                     self.notes.append(f"Left out, as it is empty: {what}, {tensor}.")
+        levels = self.integers.follow(step) if self.integers else None
+        if levels is None:
+            for tensor in step.reads():
+                self._value_of(tensor)
+            self._emit(step, clamps_indices=checked_at is not None)
+        elif levels:
+            self.has_levels = True
+            self._store(step, levels)
+        else:
+            self.deferred |= dict.fromkeys(step.plan.outputs, (next(self._turns), step))
+
+    def _value_of(self, tensor: Tensor) -> Value:
+        """Lowers first, in order, the deferred steps that it depends on."""
+        wanted, steps, current = [tensor], [], self.builder.step
+        while wanted:
+            if entry := self.deferred.get(wanted.pop()):
+                steps.append(entry)
+                wanted += entry[1].reads()
+                for made in entry[1].plan.outputs:
+                    del self.deferred[made]
+        for _, step in sorted(steps, key=lambda entry: entry[0]):
+            self.builder.step = step
+            self._emit(step, clamps_indices=False)
+        self.builder.step = current
+        return self.values[tensor]
+
+    def _emit(self, step: Step, clamps_indices: bool) -> None:
+        builder, plan = self.builder, step.plan
         views = Views(builder, self.values)
         if plan.operands or plan.copies:
-            lowering = StepLowering(builder, plan, views, clamps_indices=checked_at is not None)
-            step.op.module("mlir").lower(lowering)
+            step.op.module("mlir").lower(StepLowering(builder, plan, views, clamps_indices))
         written = views.finish()
         for tensor in plan.outputs:
             if tensor not in written:
                 written[tensor] = zeros(builder, tensor)
+        self._store(step, written)
+
+    def _store(self, step: Step, written: dict[Tensor, Value]) -> None:
         for tensor, value in written.items():
             self.values[tensor], self.makers[tensor] = value, step
             printing.suggest_name(value, tensor.name)
@@ -161,7 +211,7 @@ class _Module:
     def unbounded_inputs(self) -> set[Tensor] | None:
         """Those from which come integers too wide for the dialect. None if no integer is."""
         given = (*self.program.outputs, *self.program.written_inputs())
-        results = [*map(self.values.__getitem__, given), *(value for _, value, _ in self.watched)]
+        results = [*map(self._value_of, given), *(value for _, value, _ in self.watched)]
         sources = sources_of_overflow(self.builder.values, results)
         if sources is None:
             return None
@@ -184,7 +234,8 @@ class _Module:
                 self._require(builder.result_obstacle(value), maker)
         parameters = self._parameters(set(live))
         known = [value for value in live if value.known is not None]
-        weights = [value for value in known if weights_apart and value.known.size > MOST_LISTED]
+        large = (value for value in known if value.known.size > MOST_LISTED)
+        weights = [value for value in large if weights_apart and not value.stays_inline]
         if weights:
             self.notes.append(f"The last {len(weights)} parameters are the model's weights.")
         declared = [*(value for _, value in parameters), *weights]
@@ -205,6 +256,9 @@ class _Module:
             sum(value.work or value.numel for value in live),
             tuple(value.known for value in known),
             dict(zip(names, stored, strict=True)),
+            self.integers.slack if self.integers else {},
+            self.has_levels,
+            _in_float(live),
         )
 
     def _require(self, obstacle: str | None, step: Step | None) -> None:
@@ -216,7 +270,7 @@ class _Module:
     def _results(self) -> list[tuple[Port, Value]]:
         builder, outputs = self.builder, self.program.outputs
         results: list[tuple[Port, Value]] = []
-        wanted = [(t, self.values[t], None) for t in (*outputs, *self.program.written_inputs())]
+        wanted = [(t, self._result(t), None) for t in (*outputs, *self.program.written_inputs())]
         for i, (tensor, value, checked_by) in enumerate([*wanted, *self.watched]):
             builder.step = self.makers.get(tensor)
             if checked_by is not None:
@@ -234,6 +288,12 @@ class _Module:
             printing.suggest_name(value, tensor.name or "out")
             results.append((self._port(tensor, value, label, checked_by), value))
         return results
+
+    def _result(self, tensor: Tensor) -> Value:
+        if self.integer_io and self.integers and (found := self.integers.levels_of(tensor)):
+            self.grids[tensor] = found[1]
+            return found[0]
+        return self._value_of(tensor)
 
     def _parameters(self, live: set[Value]) -> list[tuple[Port, Value]]:
         builder, parameters = self.builder, []
@@ -256,9 +316,18 @@ class _Module:
         self, tensor: Tensor, value: Value, label: str, checked_by: int | None = None
     ) -> Port:
         port = Port(tensor, value.shape, self.builder.stored_dtype(value.dtype), checked_by)
-        if (list(port.shape), port.dtype) != (tensor.shape, tensor.dtype):
+        if (grid := self.grids.get(tensor)) and port.dtype == "int8":
+            port = replace(port, grid=(grid.scale, grid.zero))
+            self.notes.append(f"Carried as levels, with {grid}: {label}, {tensor}.")
+        elif (list(port.shape), port.dtype) != (tensor.shape, tensor.dtype):
             self.notes.append(f"Carried as {self.builder.type_of(value)}: {label}, {tensor}.")
         return port
+
+
+def _in_float(values: list[Value]) -> tuple[Step, ...]:
+    ops = (value for value in values if value.made is Made.OP)
+    floats = (v for v in ops if any(each.dtype in dtypes.FLOATS for each in (v, *v.operands)))
+    return tuple({id(value.step): value.step for value in floats if value.step}.values())
 
 
 def _refuse(step: Step, reason: str) -> NoReturn:

@@ -17,7 +17,9 @@ from opforge.core.system.requirements import installed_version, lower_bounds
 from opforge.core.system.settings import cache_subfolder
 from opforge.core.system.worker import SoleWorker, WorkerLost
 
+from .dialects import require_tool
 from .lowered import Lowered
+from .worker import Failure, serialized
 
 _TOOLS = {
     "tosa": "tosa-tools",
@@ -129,6 +131,15 @@ def require_working_jaxlib(*engines: str) -> None:
                     f"its private API ({cause}); upgrade opforge, or run: "
                     f"pip install 'jaxlib~={lower_bounds('stablehlo')['jaxlib']}'"
                 )
+
+
+def flatbuffer(text: str) -> bytes:
+    """A TOSA module, validated and in the binary form that compilers such as Vela read."""
+    require_tool("tosa", "a .tosa file")
+    try:
+        return serialized(text)
+    except Failure as failure:
+        raise crash(str(failure), text) from None
 
 
 def crash(what: str, text: str) -> ToolCrash:

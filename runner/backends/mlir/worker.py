@@ -29,7 +29,7 @@ _XLA_OPTIONS = {
 }
 
 
-class _Failure(Exception):
+class Failure(Exception):
     pass
 
 
@@ -39,23 +39,25 @@ def _tosa_tool(name: str, source: bytes, *options: str) -> bytes:
     program = Path(next(iter(package.submodule_search_locations)), "bin", name)
     done = subprocess.run([program, *options, "-o", "-"], input=source, stdout=subprocess.PIPE)
     if done.returncode < 0:
-        raise _Failure(f"{name} crashed with signal {-done.returncode}")
+        raise Failure(f"{name} crashed with signal {-done.returncode}")
     if done.returncode:
-        raise _Failure(f"{name} rejected a module that opforge made")
+        raise Failure(f"{name} rejected a module that opforge made")
     return done.stdout
 
 
-@functools.lru_cache(_KEPT_MODULES)
-def _serialized(text: str) -> bytes:
+def serialized(text: str) -> bytes:
     valid = _tosa_tool("tosa-opt", text.encode(), *_STRICT_VALIDATION)
     return _tosa_tool("tosa-translate", valid, "--serialize")
+
+
+_serialized = functools.lru_cache(_KEPT_MODULES)(serialized)
 
 
 def _run_tosa(text: str, arrays: list[Any]) -> list[Any]:
     model = importlib.import_module("tosa_tools.tosa_reference_model")
     results, status = model.run(_serialized(text), arrays)
     if status != model.GraphStatus.TOSA_VALID:
-        raise _Failure(f"the TOSA reference model ended with {status.name}")
+        raise Failure(f"the TOSA reference model ended with {status.name}")
     return list(results)
 
 
@@ -83,7 +85,7 @@ def _parsed(text: str) -> Any:
     try:
         module = ir.Module.parse(text)
     except ir.MLIRError as error:
-        raise _Failure(f"jaxlib rejected a module that opforge made: {error}") from None
+        raise Failure(f"jaxlib rejected a module that opforge made: {error}") from None
     main = module.body.operations[0]
     block = main.regions[0].blocks[0]
     # The interpreter scatters in place, which spoils the operand for whatever else reads it.
@@ -185,7 +187,7 @@ class Server:
         try:
             kept = weights.on_xla if engine == "xla" else weights.arrays
             return _ENGINES[engine](text, [*arrays, *kept])
-        except _Failure as failure:
+        except Failure as failure:
             return str(failure)
         except ImportError as error:
             return ImportError(str(error))

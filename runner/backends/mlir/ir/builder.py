@@ -347,7 +347,9 @@ class Builder(ABC):
             return value
         if value.numel == 0:
             return self.broadcast(fill, shape)
-        return self.emit_surround(value, fill, ends, shape)
+        result = self.emit_surround(value, fill, ends, shape)
+        result.padded_from = value, fill, ends
+        return result
 
     def pad(self, value: Value, dim: int, low: int, high: int, step: int = 1) -> Value:
         """Sets the elements `step` apart and adds to each end, with zeros. Negative ends crop."""

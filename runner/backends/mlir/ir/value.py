@@ -49,9 +49,13 @@ class Value:
     name: str = ""
     work: int = 0  # scalar operations, where that is not one for each element
     reshaped_from: Value | None = None
+    transposed_from: tuple[Value, Shape] | None = None  # and the dims, where the dialect notes it
+    padded_from: tuple[Value, Value, Ends] | None = None  # and the fill
+    looked_up_from: tuple[Value, Any] | None = None  # int8, and the array of its table
     widened_from: Value | None = None  # by a conversion that lost nothing
     is_second_result: bool = False  # of an op that has two
     is_either_zero: bool = False  # a zero whose sign does not matter
+    stays_inline: bool = False  # a constant that its op cannot take from a parameter
     loop: Loop | None = None
 
     @property

@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import converted
+from opforge.core.arrays import Array, converted
 
 from ..ir import constants
 from ..ir.builder import Builder, aligned
@@ -53,6 +53,12 @@ _BOOL_REDUCERS = {"max": "any", "min": "all"}
 
 def _numbers(items: Iterable[int]) -> str:
     return ", ".join(map(str, items))
+
+
+def _kept_order(values: Sequence[Value]) -> Shape | None:
+    """Levels are moved before they are transposed, so that channels stay last between layers."""
+    transposed = (value.transposed_from for value in values if value.dtype == "int8")
+    return next((each[1] for each in transposed if each), None)
 
 
 class Tosa(Builder):
@@ -122,6 +128,14 @@ class Tosa(Builder):
     def zero_point(self, value: Value) -> Value:
         return self.constant(0, value.dtype, (1,))
 
+    def inline(self, array: Array) -> Value:
+        """An operand that must be a constant of the module, such as a table."""
+        key = ("inline", array.dtype, array.tobytes())
+        if key not in self._built:
+            self._built[key] = self.known(array, (array.size,))
+            self._built[key].stays_inline = True
+        return self._built[key]
+
     def _shape(self, sizes: Sequence[int]) -> Value:
         listed = f"[{_numbers(sizes)}]" if sizes else ""
         text = f"values = dense<{listed}> : tensor<{len(sizes)}xindex>"
@@ -183,9 +197,14 @@ class Tosa(Builder):
         return self._moved("reshape", [value], shape, shape)
 
     def emit_transpose(self, value: Value, dims: Shape, shape: Shape) -> Value:
+        if value.transposed_from:
+            source, first = value.transposed_from
+            return self.transpose(source, [first[d] for d in dims])
         if value.rank <= MAX_RANK:
             order = f"perms = array<i32: {_numbers(dims)}>"
-            return self._moved("transpose", [value], shape, attributes=order)
+            result = self._moved("transpose", [value], shape, attributes=order)
+            result.transposed_from = value, dims
+            return result
         sizes, rest, placed = value.shape, list(range(value.rank)), 1
         for dim in dims:
             passed = math.prod(sizes[d] for d in rest if d < dim)
@@ -195,6 +214,10 @@ class Tosa(Builder):
             rest.remove(dim)
             placed *= sizes[dim]
         return self.reshape(value, shape)
+
+    def untransposed(self, value: Value, dims: Shape) -> Value:
+        """What gives the value when it is transposed by `dims`."""
+        return self.transpose(value, [dims.index(d) for d in range(len(dims))])
 
     def emit_broadcast(self, value: Value, shape: Shape) -> Value:
         sizes = aligned(value.shape, len(shape))
@@ -212,6 +235,9 @@ class Tosa(Builder):
         if value.rank > MAX_RANK:
             merged = self.reshape(value, around(value.shape, dim, size))
             return self.reshape(self.slice(merged, 1, start, count, step), shape)
+        if dims := _kept_order([value]):
+            part = self.slice(self.untransposed(value, dims), dims[dim], start, count, step)
+            return self.transpose(part, dims)
         if step == 1:
             return self._moved(
                 "slice", [value], shape, replaced((0,) * len(shape), dim, start), shape
@@ -243,7 +269,11 @@ class Tosa(Builder):
         if len(values) > MAX_JOINED:
             starts = range(0, len(values), MAX_JOINED)
             return self.concat([self.concat(values[i : i + MAX_JOINED], dim) for i in starts], dim)
-        return self._moved("concat", values, shape, attributes=f"axis = {dim} : i32")
+        dims = _kept_order(values) or tuple(range(len(shape)))
+        parts = [self.untransposed(value, dims) for value in values]
+        shape = replaced(parts[0].shape, dims[dim], shape[dim])
+        joined = self._moved("concat", parts, shape, attributes=f"axis = {dims[dim]} : i32")
+        return self.transpose(joined, dims)
 
     def emit_pad(self, value: Value, dim: int, low: int, high: int, step: int) -> Value:
         shape, count = value.shape, value.shape[dim]
@@ -263,6 +293,9 @@ class Tosa(Builder):
                 value = self.surround(merged, fill, [(0, 0), end, (0, 0)])
                 sizes = replaced(sizes, dim, shape[dim])
             return self.reshape(value, shape)
+        if dims := _kept_order([value]):
+            ends = [ends[dims.index(d)] for d in range(value.rank)]
+            return self.transpose(self.surround(self.untransposed(value, dims), fill, ends), dims)
         bounds = emulation.hull([value, fill]) if value.dtype in dtypes.INTEGERS else None
         operands = [value, self._shape([n for end in ends for n in end]), self.reshape(fill, (1,))]
         return self.tosa("pad", operands, shape, value.dtype, "", bounds)

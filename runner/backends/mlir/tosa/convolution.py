@@ -15,10 +15,18 @@ _MAX_EXTENT = 8192  # of a kernel, a stride or a padding, at level 8K
 
 
 def native_convolution(
-    tosa: Tosa, image: Value, weight: Value, bias: Value | None, geometry: Geometry
+    tosa: Tosa,
+    image: Value,
+    weight: Value,
+    bias: Value | None,
+    geometry: Geometry,
+    zero_points: tuple[int, int] | None = None,
 ) -> Value | None:
+    """With the `zero_points` of an int8 image and weight, the bias and the result are int32."""
     reach = [d * k for d, k in zip(geometry.dilation, weight.shape[2:], strict=True)]
-    if image.dtype != "float32" or max(*reach, *geometry.stride, *geometry.padding) > _MAX_EXTENT:
+    if max(*reach, *geometry.stride, *geometry.padding) > _MAX_EXTENT:
+        return None
+    if image.dtype != "float32" and not zero_points:
         return None
     if image.rank == 3:
         planar = Geometry(
@@ -29,22 +37,32 @@ def native_convolution(
             geometry.transposed,
             geometry.groups,
         )
-        image, weight = (tosa.reshape(value, (*value.shape, 1)) for value in (image, weight))
-        result = native_convolution(tosa, image, weight, bias, planar)
-        return result and tosa.reshape(result, geometry.shape)
+        # The reshapes are made with channels last, so that the transposes of two layers meet.
+        (batch, channels, length), (_, made, count) = image.shape, geometry.shape
+        image = tosa.reshape(tosa.transpose(image, (0, 2, 1)), (batch, length, 1, channels))
+        image, weight = (
+            tosa.transpose(image, (0, 3, 1, 2)),
+            tosa.reshape(weight, (*weight.shape, 1)),
+        )
+        if not (result := native_convolution(tosa, image, weight, bias, planar, zero_points)):
+            return None
+        result = tosa.reshape(tosa.transpose(result, (0, 2, 3, 1)), (batch, count, made))
+        return tosa.transpose(result, (0, 2, 1))
     form = (_transposed if geometry.transposed else _forward)(tosa, image, weight, geometry)
     if form is None:
         return None
     name, image, weight, attributes = form
     last = image.rank - 1
     channels_last = (0, *range(2, image.rank), 1)
-    zero = tosa.zero_point(image)
+    dtype, total = ("int32", "i32") if zero_points else ("float32", "f32")
+    bias = bias or tosa.constant(0, dtype, (1,))
+    zeros = [tosa.constant(zero, image.dtype, (1,)) for zero in zero_points or (0, 0)]
     result = tosa.tosa(
         name,
-        [tosa.transpose(image, channels_last), weight, bias or zero, zero, zero],
+        [tosa.transpose(image, channels_last), weight, bias, *zeros],
         tuple(geometry.shape[d] for d in channels_last),
-        image.dtype,
-        f"acc_type = f32, {attributes}, {_attribute('stride', geometry.stride)}",
+        dtype,
+        f"acc_type = {total}, {attributes}, {_attribute('stride', geometry.stride)}",
     )
     return tosa.transpose(result, (0, last, *range(1, last)))
 
@@ -70,10 +88,10 @@ def _forward(tosa: Tosa, image: Value, weight: Value, geometry: Geometry) -> _Fo
             return None
         padding += [low, max(used - image.shape[dim], 0)]
         image = tosa.slice(image, dim, 0, min(used, image.shape[dim]))
-    # The op's own `pad` skips the padding, where an infinite weight must give NaN.
-    image = tosa.pad_with_zeros(image, [0] * 4 + padding)
-    no_padding = _attribute("pad", [0] * len(padding))
-    attributes = f"{_attribute('dilation', geometry.dilation)}, {no_padding}"
+    if image.dtype == "float32":
+        # The op's own `pad` skips the padding, where an infinite weight must give NaN.
+        image, padding = tosa.pad_with_zeros(image, [0] * 4 + padding), [0] * len(padding)
+    attributes = f"{_attribute('dilation', geometry.dilation)}, {_attribute('pad', padding)}"
     if groups > 1:
         weight = tosa.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[2:]))
         return "depthwise_conv2d", image, tosa.transpose(weight, (2, 3, 0, 1)), attributes

@@ -21,9 +21,15 @@ _DTYPES = {
 
 
 def native_pool(
-    tosa: Tosa, reducer: str, value: Value, slides: list[Sliding], shape: Shape
+    tosa: Tosa,
+    reducer: str,
+    value: Value,
+    slides: list[Sliding],
+    shape: Shape,
+    zero_points: tuple[int, int] | None = None,
 ) -> Value | None:
-    if value.dtype not in _DTYPES.get(reducer, ()) or len(slides) > 2:
+    """A mean of int8 levels needs the `zero_points` of its operand and its result."""
+    if not (zero_points or value.dtype in _DTYPES.get(reducer, ())) or len(slides) > 2:
         return None
     if any(s.dilation > 1 or max(s.size, s.stride) > _MOST for s in slides):
         return None
@@ -44,8 +50,7 @@ def native_pool(
     if reducer == "max":
         result = tosa.tosa("max_pool2d", [image], pooled, value.dtype, attributes)
     else:
-        operands = [image, *[tosa.zero_point(image)] * 2]
-        result = tosa.tosa(
-            "avg_pool2d", operands, pooled, "float32", f"acc_type = f32, {attributes}"
-        )
+        zeros = [tosa.constant(zero, value.dtype, (1,)) for zero in zero_points or (0, 0)]
+        attributes = f"acc_type = {'i32' if zero_points else 'f32'}, {attributes}"
+        result = tosa.tosa("avg_pool2d", [image, *zeros], pooled, value.dtype, attributes)
     return tosa.reshape(tosa.transpose(result, (0, 3, 1, 2)), shape)

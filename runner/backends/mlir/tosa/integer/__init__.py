@@ -1,0 +1,1 @@
+"""Statically quantized steps as the ops of TOSA's integer profile."""
