@@ -11,7 +11,8 @@ from opforge.runner.runnable import runner_of
 
 from ..arguments.programs import Prepared
 from ..verdict.compare import Comparison
-from ..verdict.model.results import compare_results, effects_of, without_reference
+from ..verdict.model.fixed_point import compare_run
+from ..verdict.model.results import effects_of, without_reference
 from ..verdict.model.undefined import undefined_elements
 from .subjects import Outcome
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class ProgramRun:
     def __init__(self, file: str, prepared: Prepared, inputs: list[Array]) -> None:
         self.program, self.folded, self.inputs = prepared.written, prepared.folded, inputs
+        self._is_plain = prepared.is_plain
         self.title = self.program.name
         self.identity: dict[str, Any] = {
             "program": file,
@@ -61,15 +63,16 @@ class ProgramRun:
             return Outcome(ran.results, ran.written, None, why)
         if backend.name == "reference" and not self.identity["folds"]:
             return Outcome(ran.results, ran.written, None, "the reference cannot judge itself")
-        comparison = compare_results(
-            self.program, self.inputs, list(ran.tensors.values()), list(ran.tensors)
-        )
-        return Outcome(ran.results, ran.written, comparison, "the reference")
+        comparison = self._compared(ran, backend)
+        basis = "the reference" + (f" ({comparison.method})" if comparison.method else "")
+        return Outcome(ran.results, ran.written, comparison, basis)
 
-    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+    def against_saved(self, ran: Outcome, expected: dict[str, Array], on: Backend) -> Comparison:
+        return self._compared(ran, on, list((ran.tensors | expected).values()))
+
+    def _compared(self, ran: Outcome, on: Backend, wanted: list[Array] | None = None) -> Comparison:
         got, names = list(ran.tensors.values()), list(ran.tensors)
-        wanted = list((ran.tensors | expected).values())
-        return compare_results(self.program, self.inputs, got, names, wanted)
+        return compare_run(self.program, self.inputs, got, names, on, self._is_plain, wanted)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
         used = [a.copy() if name in self._written else a for name, a in self.arguments.items()]

@@ -39,8 +39,9 @@ def against_file(
     ran = subject.run(backend)
     expected = _pair(ran, stored, file)
     if rtol is None and atol is None:
-        return replace(ran, comparison=subject.against_saved(ran, expected), basis=str(file))
-    comparison = _within(subject, ran, expected, rtol, atol)
+        comparison = subject.against_saved(ran, expected, backend)
+    else:
+        comparison = _within(subject, ran, expected, rtol, atol)
     return replace(ran, comparison=comparison, basis=str(file))
 
 

@@ -24,8 +24,9 @@ from opforge.runner.runnable import runner_of
 from ..cases.case_files import record, save_case
 from ..findings import Finding, Status
 from ..implementation import Implementation, arrays_of, without_shorthand
+from ..verdict.model.fixed_point import compare_run
 from ..verdict.model.lockstep import ReferenceOrKernel
-from ..verdict.model.results import compare_results, effects_of, without_reference
+from ..verdict.model.results import effects_of, without_reference
 from ..verdict.recorded import answers, shapes_alone
 from ..verdict.trial import Case, Trial, show_call
 
@@ -140,13 +141,13 @@ class Walk:
         if why := without_reference(program):
             return Finding(Status.UNCHECKED, why), None
         names = [tensor.name or "out" for tensor in (*program.outputs, *program.written_inputs())]
-        comparison = compare_results(program, self.inputs, got, names)
+        comparison = compare_run(program, self.inputs, got, names, self.trial.backend)
         if comparison.problem:
             return Finding(Status.WRONG, comparison.problem), comparison.largest_error
         if comparison.doubt:
             return Finding(Status.INCONCLUSIVE, comparison.doubt), comparison.largest_error
         allowed = f"{comparison.allowed:.3g} allowed" if comparison.allowed else ""
-        return Finding(Status.PASSED, allowed), comparison.largest_error
+        return Finding(Status.PASSED, comparison.method or allowed), comparison.largest_error
 
     def _arguments(self) -> Arguments:
         step = self.program.steps[self._next]

@@ -63,7 +63,7 @@ class Subject(Protocol):
 
     def against_reference(self, backend: Backend) -> Outcome: ...
 
-    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+    def against_saved(self, ran: Outcome, expected: dict[str, Array], on: Backend) -> Comparison:
         """Another device may sum in another order, so it is allowed what a backend is."""
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
@@ -98,7 +98,7 @@ class Call:
         results, written = self._results(verdict.result), self._written(verdict.arguments)
         return Outcome(results, written, verdict.comparison, basis)
 
-    def against_saved(self, ran: Outcome, expected: dict[str, Array]) -> Comparison:
+    def against_saved(self, ran: Outcome, expected: dict[str, Array], on: Backend) -> Comparison:
         return against_saved(self.op, self.arguments, ran.tensors, expected)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:

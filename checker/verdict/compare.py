@@ -25,6 +25,7 @@ class Comparison:
     reason: str | None = None  # what was allowed for the first wrong element, and why
     allowed: float | None = None  # where the largest error is; None if no values were compared
     doubt: str | None = None  # why passing shows nothing
+    method: str | None = None  # how they were compared, where it was not as they stand
 
     @property
     def failed(self) -> bool:

@@ -7,7 +7,7 @@ gets none, so masks stay as they are. Equal values round alike, so ties stay tie
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -47,9 +47,16 @@ class Probed:
     has_order: bool  # whether an integer between two right ones is right too, as for a count
 
 
-def probe(program: Graph, inputs: Sequence[Array], *, tip: bool) -> tuple[list[Probed], bool]:
-    """And whether any decision was a close call. With `tip`, the probes take both sides of each."""
-    runs = _Runs(program, inputs, tip)
+def probe(
+    program: Graph,
+    inputs: Sequence[Array],
+    *,
+    tip: bool,
+    slack: Mapping[Tensor, Array] | None = None,
+) -> tuple[list[Probed], bool]:
+    """And whether any decision was a close call. With `tip`, the probes take both sides of each.
+    `slack` is a further error in the floats that each of those tensors is decided from."""
+    runs = _Runs(program, inputs, tip, slack or {})
     for step in runs.steps():
         runs.advance(step)
     return [runs.outcome(tensor) for tensor in compared_tensors(program)], runs.has_close_calls
@@ -80,8 +87,11 @@ def _eps(dtype: str) -> float:
 class _Runs(Lockstep):
     """Run 0 is the centre."""
 
-    def __init__(self, program: Graph, inputs: Sequence[Array], tip: bool) -> None:
+    def __init__(
+        self, program: Graph, inputs: Sequence[Array], tip: bool, slack: Mapping[Tensor, Array]
+    ) -> None:
         super().__init__(program, inputs)
+        self._slack = slack
         work = sum(_STEP_COST + sum(t.numel for t in s.reads()) for s in program.steps)
         self._count = min(max(int(_BUDGET / max(work, 1)) // 2 * 2, FEWEST), MOST)
         self._tip, self.has_close_calls = tip, False
@@ -160,8 +170,10 @@ class _Runs(Lockstep):
         """Each probe decides on operands moved by up to their allowed error, and pairs of probes
         move them in opposite directions. The first pair goes all the way."""
         runs = [*runs]
-        unsure = [t for t in step.reads() if t.dtype in dtypes.FLOATS and self.differs(t)]
-        allowed = {tensor: self._allowed(tensor) for tensor in unsure}
+        slack = self._slack.get(made_by(step)[0], np.zeros(()))
+        floats = (tensor for tensor in step.reads() if tensor.dtype in dtypes.FLOATS)
+        unsure = [tensor for tensor in floats if self.differs(tensor) or slack.any()]
+        allowed = {tensor: self._allowed(tensor) + slack for tensor in unsure}
         has_indices = any(t.dtype not in dtypes.FLOATS for t in made_by(step))
         for pair in range(self._count // 2):
             shifts = {t: allowed[t] * self._rng.uniform(-1, 1, t.shape) for t in unsure}

@@ -7,7 +7,7 @@ step, and may grow, so a result that differs is held to what `probes` finds that
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -124,10 +124,12 @@ def compare_results(
     got: Sequence[Array],
     names: Sequence[str] | None = None,
     expected: Sequence[Array] | None = None,
+    slack: Mapping[Tensor, Array] | None = None,
 ) -> Comparison:
     """`got` holds the `effects` of the program, folded or not. They are compared with the
     reference's, or with those `expected` from elsewhere. The latter needs no op to have a
-    reference, as our kernels then only show what rounding costs."""
+    reference, as our kernels then only show what rounding costs. `slack` is `Backend.slack`, by
+    the tensor of levels."""
     program = _as_judged(program)
     if expected is None and (why := without_reference(program)):
         return Comparison(doubt=why)
@@ -145,11 +147,14 @@ def compare_results(
         undefined, eps = undefined_elements(program, inputs), coarsest_eps(program)
         saved: Sequence[Array | None] = [None] * len(got) if expected is None else expected
         results = [*map(Result, names, got, right, saved, undefined, eps)]
-        return _worst(_verdicts(program, inputs, results))
+        return _worst(_verdicts(program, inputs, results, slack or {}))
 
 
 def _verdicts(
-    program: Graph, inputs: Sequence[Array], results: Sequence[Result]
+    program: Graph,
+    inputs: Sequence[Array],
+    results: Sequence[Result],
+    slack: Mapping[Tensor, Array],
 ) -> list[Comparison]:
     """Each way costs more than the last, and is tried only on the results that need it."""
     verdicts = [result.exactly() for result in results]
@@ -164,11 +169,11 @@ def _verdicts(
             if results[at].is_float and results[at].eps <= np.finfo(np.float32).eps:
                 verdicts[at] = by_drift(results[at], steps)
     if remaining := unsettled(lambda verdict: not verdict.ok):
-        probed, has_close_calls = probe(program, inputs, tip=False)
+        probed, has_close_calls = probe(program, inputs, tip=False, slack=slack)
         for at in remaining:
             verdicts[at] = by_probes(results[at], probed[at])
         if has_close_calls and (remaining := unsettled(lambda verdict: verdict.failed)):
-            probed, _ = probe(program, inputs, tip=True)
+            probed, _ = probe(program, inputs, tip=True, slack=slack)
             for at in remaining:
                 verdicts[at] = by_probes(results[at], probed[at])
     return verdicts
