@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -50,7 +51,13 @@ def lower(
         ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the module here.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write the module here. A .tosa file gets TOSA's binary form, by tosa-tools.",
+        ),
     ] = None,
     weights: Annotated[
         Path | None,
@@ -60,6 +67,14 @@ def lower(
             "By default they are in the module.",
         ),
     ] = None,
+    integer_io: Annotated[
+        bool,
+        typer.Option(
+            "--integer-io",
+            help="Have a statically quantized model take and give int8 levels in TOSA, as an NPU "
+            "needs, and print their scales and zero points.",
+        ),
+    ] = False,
     explain: Explain = False,
     no_fold: NoFold = False,
     seed: Seed = 0,
@@ -72,6 +87,7 @@ def lower(
       opforge lower block.ops --to tosa --explain
       opforge lower _softmax 4x10 -1 false --to stablehlo
       opforge lower model.pt2 --to tosa -o model.mlir
+      opforge lower int8.pt2 --to tosa --integer-io -o model.tosa
     """
     module = open_ops(registry).lower(
         name,
@@ -79,6 +95,7 @@ def lower(
         to=to,
         output=output,
         weights=weights,
+        integer_io=integer_io,
         fold=not no_fold,
         seed=seed,
         observer=_Explaining() if explain and not as_json else Terminal(),
@@ -88,6 +105,7 @@ def lower(
         raise BadInput(f"the module has {len(text) >> 20} MB of text; give -o FILE, or redirect it")
     if as_json:
         fields = {"dialect": to, "steps": module.steps, "folds": module.folds}
+        fields["levels"] = list(map(asdict, module.levels))
         print_json({**fields, "weights": list(module.weights), "module": text.rstrip("\n")})
     elif not output:
         print(text, end="", flush=True)

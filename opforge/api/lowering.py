@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from opforge.checker.arguments.calls import Args, call_of
 from opforge.checker.arguments.programs import prepare, prepare_with_inputs
+from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.errors import BadInput
 from opforge.core.graph import program_of_call
@@ -14,12 +18,30 @@ from opforge.core.spelling import option
 from opforge.core.system.atomic import replacing
 from opforge.core.tensor_files import check_target, save_tensors
 from opforge.runner.backends import mlir
+from opforge.runner.backends.mlir.tools import flatbuffer
 from opforge.runner.catalog import Catalog
 from opforge.runner.frontends.pt2 import is_model
 
 from . import parameters
 from .observer import SILENT, Observer
 from .parameters import PathLike
+
+_FLATBUFFER = ".tosa"
+
+
+@dataclass(frozen=True)
+class Levels:
+    """An int8 parameter or result that stands for the floats `(level - zero_point) * scale`."""
+
+    role: str  # "input" or "result"
+    position: int  # among the module's parameters, or its results
+    name: str
+    scale: float
+    zero_point: int
+
+    def __str__(self) -> str:
+        grid = f"scale {np.float32(self.scale)!s} and zero point {self.zero_point}"
+        return f"{self.role} {self.position} ({self.name}) is int8, with {grid}"
 
 
 @dataclass(frozen=True)
@@ -31,6 +53,7 @@ class Module:
     folds: list[str]
     weights: dict[str, Array] = field(repr=False)  # those kept out of the text, by name
     text: str = field(repr=False)
+    levels: list[Levels] = field(default_factory=list)  # what `integer_io` changed
 
     def __str__(self) -> str:
         return self.text
@@ -45,6 +68,7 @@ def lower(
     to: str,
     output: PathLike | None = None,
     weights: PathLike | None = None,
+    integer_io: bool = False,
     fold: bool = True,
     seed: int = 0,
     observer: Observer = SILENT,
@@ -53,6 +77,9 @@ def lower(
 
     `subject` and `args` are as for `run`. The text is written to `output`, if given. With
     `weights`, a model's weights become parameters, and are saved in that .safetensors or .npz file.
+
+    With `integer_io`, a statically quantized model takes and gives int8 levels in TOSA, as an NPU
+    needs. An `output` that ends in .tosa gets TOSA's binary form, which does need tosa-tools.
     """
     parameters.require_among("to", to, mlir.DIALECTS)
     parameters.require_integer("seed", seed, 0)
@@ -61,6 +88,9 @@ def lower(
         check_target(apart)
     if apart and file and apart.resolve() == file.resolve():
         raise BadInput(f"{option('weights')} and {option('output')} are both {file}")
+    is_binary = file is not None and file.suffix == _FLATBUFFER
+    if to != "tosa" and (integer_io or is_binary):
+        raise BadInput(f"{_integer_io() if integer_io else file} is for TOSA, not for {to}")
     if not (path := parameters.program_path(subject)):
         op, arguments = call_of(catalog, parameters.text_of("subject", subject), args, seed)
         op.plan(arguments)
@@ -72,12 +102,51 @@ def lower(
     else:
         raise BadInput(f"{subject} states its own shapes, so it takes no arguments here")
     observer.starting("", path is None, prepared.explanation())
-    lowered = mlir.lower(prepared.folded, to, weights_apart=apart is not None)
+    lowered = mlir.lower(
+        prepared.folded, to, weights_apart=apart is not None, integer_io=integer_io
+    )
+    levels = _levels_of(lowered)
+    if integer_io and not levels:
+        raise BadInput(
+            f"{_integer_io()} needs a statically quantized model, but {prepared.folded.name} "
+            "neither quantizes an input nor dequantizes a result with one fixed scale"
+        )
+    for note in (*map(str, levels), *_float_notes(lowered, integer_io)):
+        observer.note(note)
     # The module takes its place only if the weights could be saved too.
     with replacing(file) if file else contextlib.nullcontext() as stream:
         if stream:
-            stream.write(lowered.text.encode())
+            stream.write(flatbuffer(lowered.text) if is_binary else lowered.text.encode())
         if apart:
             save_tensors(apart, lowered.weights)
     folds = [str(change) for change in prepared.changes]
-    return Module(to, len(prepared.folded.steps), folds, lowered.weights, lowered.text)
+    return Module(to, len(prepared.folded.steps), folds, lowered.weights, lowered.text, levels)
+
+
+def _integer_io() -> str:
+    return option("integer_io", "--integer-io")
+
+
+def _levels_of(lowered: mlir.Lowered) -> list[Levels]:
+    return [
+        Levels(role, position, port.tensor.name or "out", *port.grid)
+        for role, ports in (("input", lowered.parameters), ("result", lowered.results))
+        for position, port in enumerate(ports)
+        if port.grid
+    ]
+
+
+def _float_notes(lowered: mlir.Lowered, integer_io: bool) -> list[str]:
+    """What would stop a compiler for an NPU that has no floats."""
+    if not integer_io:
+        ports = (*lowered.parameters, *lowered.results)
+        has_floats = lowered.has_levels and any(dtypes.is_float(port.dtype) for port in ports)
+        advice = f"for an NPU without floats, give {_integer_io()}"
+        return [
+            f"the quantized steps are integer ops, but the signature has floats; {advice}"
+        ] * has_floats
+    if not (steps := lowered.in_float):
+        return []
+    counts = Counter(step.op.schema.short_name for step in steps)
+    listed = ", ".join(f"{count} {name}" for name, count in counts.items())
+    return [f"some steps stay in float, which an NPU such as the Ethos-U cannot run: {listed}"]
