@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def test_every_op_has_a_reference_and_every_reference_an_op():
 
 
 def test_every_module_with_references_is_a_topic():
-    modules = {path.stem for path in FOLDER.glob("*.py") if "\n@reference(" in path.read_text()}
+    registers = re.compile(r"^ *@?reference\(", re.MULTILINE).search
+    modules = {path.stem for path in FOLDER.glob("*.py") if registers(path.read_text())}
     assert modules == set(references.TOPICS)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,7 @@ from .call import as_written
 from .pytorch_answers import DEPARTURES
 from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
 from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major
-from .torch_calls import as_our_results, as_torch, imported_call, start_torch, torch_function
+from .torch_calls import as_our_results, as_torch, imported_call, torch_function
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
@@ -33,7 +34,8 @@ class PyTorch(Implementation):
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._torch = start_torch(thread_count())
+        self._torch = importlib.import_module("torch")
+        self._torch.set_num_threads(thread_count())
 
     def checks_calls(self, op: OpDef) -> bool:
         """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point."""

@@ -26,6 +26,7 @@ _ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would 
 
 
 def start_torch(threads: int) -> Any:
+    """For a process that only times PyTorch: it is left in inference mode."""
     torch = importlib.import_module("torch")
     torch.set_num_threads(threads)
     _inference_mode(torch)
