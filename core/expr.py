@@ -163,12 +163,14 @@ class Operand:
     tensor: Binding
     is_truth: bool = False  # only ever tested, so it is read as bytes
     is_integer: bool = False
+    narrow: str | None = None  # its dtype, if the kernel itself is to convert it
 
 
 @dataclass(frozen=True)
 class Output:
     step: Step
     tensor: Binding
+    narrow: str | None = None
 
 
 @dataclass(frozen=True)

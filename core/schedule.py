@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,6 +12,8 @@ from .expr import Formula
 from .graph import Step
 from .layout import Box, Buffer, Layout
 from .tensor import Tensor
+
+Routine = Literal["product", "depthwise", "maximum", "winograd"]
 
 
 @dataclass(eq=False)
@@ -70,7 +73,7 @@ class Fused(Node):
     over: tuple[int, ...]
     compute: str | None  # None for logic on bools, which gives the same in any dtype
     formula: Formula
-    plain: Call | None = None  # does the same with a kernel that other programs share
+    plain: Call | Copy | None = None  # does the same with a kernel that other programs share
 
     def reads(self) -> list[Layout]:
         return [operand.tensor for operand in self.formula.operands]
@@ -79,25 +82,37 @@ class Fused(Node):
         return [output.tensor for output in self.formula.outputs]
 
 
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """What quantized weights stand for: `(level - zero) * scale`. Both are [groups, columns], where
+    the groups cut the depth evenly."""
+
+    zeros: Array
+    scales: Array | None  # None where the sums are to stay int32
+
+
 @dataclass(eq=False)
 class Product(Node):
     """Rows of an input times constant weights; see templates/c/host/engine/rows.h."""
 
-    routine: Literal["product", "depthwise", "winograd"]
-    out: Layout  # [rows, columns]
+    routine: Routine
+    out: Layout  # [rows, columns]. With an epilogue, the rows may have the dims of `starts`.
     starts: Layout
     runs: list[int]
     run_length: int
     weights: Array  # its last dim is the columns, and the others are the depth
-    epilogue: Formula | None = None  # its first operand is `out`, which holds the sums
+    epilogue: Formula | None = None  # its first operand is the sums, which are never stored whole
     bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
+    scaling: Scaling | None = None
+    zeros: Layout | None = None  # each row's zero point, in a product of levels
+    limit: float = math.inf  # on the size of a sum
 
     def operands(self) -> list[Layout]:
         """The epilogue's, apart from the sum."""
         return [operand.tensor for operand in self.epilogue.operands[1:]] if self.epilogue else []
 
     def reads(self) -> list[Layout]:
-        return [self.starts, *self.operands()]
+        return [self.starts, *self.operands(), *([self.zeros] if self.zeros else [])]
 
     def writes(self) -> list[Layout]:
         return [self.out]

@@ -14,7 +14,8 @@ from opforge.generator.fingerprint import fingerprint
 
 def kernel_key(formula: Formula, compute: str) -> str:
     """The same for two formulas that one kernel serves."""
-    return f"{compute} {[operand.is_truth for operand in formula.operands]} {formula.steps}"
+    reads = [operand.narrow or operand.is_truth for operand in formula.operands]
+    return f"{compute} {reads} {[output.narrow for output in formula.outputs]} {formula.steps}"
 
 
 class FusedSources:

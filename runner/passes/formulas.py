@@ -16,6 +16,8 @@ from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
 
+LEVELS = ("int8", "uint8")
+NARROW = ("bfloat16", "float16", *LEVELS)  # a CPU kernel of float32 can load and store these too
 # These give the same in every dtype, when every operand is a bool.
 _LOGIC = {*f.TESTS, "number", "select", "max", "min"}
 # NumPy rounds these as the kernels do.
@@ -41,6 +43,8 @@ class Unfit(Exception):
 
 class Builder:
     """Each of its steps applies one function to names and literals, and none is made twice."""
+
+    rounds_levels = True  # before it stores them
 
     def __init__(self, compute: str | None) -> None:
         self.asked_compute = compute  # None for logic on bools
@@ -71,14 +75,18 @@ class Builder:
         self._numbers[uniform] = value
         return uniform
 
+    def number(self, value: Expr) -> float | None:
+        """Of a literal or a uniform."""
+        return value.value if isinstance(value, Number) else self._numbers.get(value)
+
     def apply(self, name: str, *args: Expr) -> Expr:
-        if name == "ne" and self._number(args[1]) == 0:
+        if name == "ne" and self.number(args[1]) == 0:
             name, args = "nonzero", args[:1]
         if name == "nonzero" and (truth := self._applied(args[0], "number")):
             return truth
-        if name == "mul" and 1 in map(self._number, args):
-            return args[self._number(args[0]) == 1]
-        if name in ("max", "min") and repr(self._number(args[1])) == "0.0":
+        if name == "mul" and 1 in map(self.number, args):
+            return args[self.number(args[0]) == 1]
+        if name in ("max", "min") and repr(self.number(args[1])) == "0.0":
             args = args[0], Number(0)  # which needs no test for NaN
         return self._hoisted(name, args) or self._step(Apply(name, args), None, args)
 
@@ -90,6 +98,9 @@ class Builder:
             return self.apply("number", value)
         if dtype == "bool":
             return self.apply("number", self.apply("nonzero", value))
+        if dtype in LEVELS and self.compute == "float32":
+            rounding = f.ROUND_TO + dtype
+            return value if self._applied(value, rounding) else self.apply(rounding, value)
         is_kept = dtype == self.compute and not isinstance(value, f.Local)
         if is_kept or not dtypes.is_float(dtype) or self._applied(value, "number"):
             return value
@@ -165,6 +176,8 @@ class Builder:
             value = self.stored(value, "bool")
         if is_truth := layout.dtype == "bool":
             value = self.apply("nonzero", value)
+        if layout.dtype in LEVELS and self.compute == "float32" and self.rounds_levels:
+            value = self.stored(value, layout.dtype)
         return f.Step(name, value, is_truth, None, *self._timing([value]))
 
     def _step(self, value: Expr, reducer: str | None, args: Sequence[Expr]) -> f.Local:
@@ -182,10 +195,6 @@ class Builder:
         per_row = all(step.per_row for step in steps) and self._layouts.keys().isdisjoint(args)
         return per_row, max((step.stage for step in steps), default=0)
 
-    def _number(self, value: Expr) -> float | None:
-        """Of a literal or a uniform."""
-        return value.value if isinstance(value, Number) else self._numbers.get(value)
-
     def _opaque(self, value: Expr) -> Expr:
         """A literal as a uniform, where the op's own kernel would not see a literal either. Some
         Vulkan drivers turn `x * 0` into 0 and `x + 0` into x, even for NaN and -0.0."""
@@ -195,8 +204,13 @@ class Builder:
 
     def _applied(self, value: Expr, name: str) -> Expr | None:
         """The argument, if the value is that function's."""
-        made = self._steps.get(value, _NO_STEP).value
+        made = self._definition(value)
         return made.args[0] if isinstance(made, Apply) and made.name == name else None
+
+    def _definition(self, value: Expr) -> Expr | None:
+        """None unless a step applies it to each element."""
+        step = self._steps.get(value)
+        return step.value if step and not step.reducer else None
 
     def _hoisted(self, name: str, args: Sequence[Expr]) -> Expr | None:
         """What follows from broadcast constants alone, such as a batch norm's scale."""
@@ -214,7 +228,7 @@ class Builder:
         with np.errstate(all="ignore"):
             values = (
                 np.asarray(
-                    self._layouts[a].array()[distinct] if a in self._layouts else self._number(a)
+                    self._layouts[a].array()[distinct] if a in self._layouts else self.number(a)
                 )
                 for a in args
             )
@@ -226,9 +240,13 @@ _NO_STEP = f.Step("", Number(0))
 
 
 def results_of(
-    step: Step, layouts: Mapping[Tensor, Layout], shape: Sequence[int], sums: Layout | None = None
+    step: Step,
+    layouts: Mapping[Tensor, Layout],
+    shape: Sequence[int],
+    sums: Callable[[Builder], Expr] | None = None,
+    stores_levels: bool = False,
 ) -> tuple[Builder, list[tuple[Tensor, Expr, bool]]]:
-    """Each of the step's results, and whether it has one value for each row. `sums` holds the
+    """Each of the step's results, and whether it has one value for each row. `sums` gives the
     step's DOT. Raises Unfit."""
     formula, operands, compute = step.op.body.formula, step.plan.operands, _compute_of(step)
     if not formula or formula.integers or any(each.is_position for each in formula.steps):
@@ -242,7 +260,7 @@ def results_of(
             return operands[name]
         operand, value = tensors.get(name), operands[name]
         if operand and sums and operand.tensor == formula.outputs[0].tensor:
-            return builder.load(sums)
+            return sums(builder)
         is_rounded = formula.is_rounded(name, value.rank if operand else 0)
         through = operands[":dtype"] if is_rounded else compute or "bool"
         if (number := value.root.number if operand else value) is not None:
@@ -254,7 +272,8 @@ def results_of(
         return builder.load(layout.expanded(shape))
 
     results = [operands[output.tensor] for output in formula.outputs]
-    if not native.issuperset(tensor.dtype for tensor in results):
+    writable = {*native, *(LEVELS if stores_levels and compute == "float32" else ())}
+    if not writable.issuperset(tensor.dtype for tensor in results):
         raise Unfit
     values = builder.inline(formula, given, formula.outputs)
     per_row = (output.step.per_row for output in formula.outputs)

@@ -5,8 +5,9 @@ that meets in one node, such as a spelled-out activation, ends up there."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from opforge.core.expr import FLOAT_FUNCTIONS, Apply, Expr, Formula, Load, Local
 from opforge.core.layout import Buffer, Layout, reindexed
 from opforge.core.schedule import Fused, Node, Product, Schedule
 
-from .formulas import Builder, Unfit
+from .formulas import NARROW, Builder, Unfit
 
 # A step on fewer elements saves less by a kernel of its own than compiling that could repay.
 LEAST_ELEMENTS = 2048
@@ -37,6 +38,7 @@ class _Fuser:
         self.schedule, self.least, self.most_operands = schedule, least, most_operands
         self._delivered = {layout.buffer for layout in schedule.outputs}
         self._readers: dict[Buffer, set[Node]] = defaultdict(set)
+        self._writers = Counter(x.buffer for node in schedule.nodes for x in node.writes())
         self._row_values: set[Buffer] = set()  # reductions' results, and maps of those alone
         for node in schedule.nodes:
             read = {layout.buffer for layout in node.reads()}
@@ -59,6 +61,8 @@ class _Fuser:
             readers = set().union(*(self._readers[buffer] for buffer in made))
             if len(readers) != 1 or not self._delivered.isdisjoint(made):
                 continue
+            if any(self._writers[x.buffer] > 1 or x.numel < x.buffer.numel for x in node.writes()):
+                continue  # it makes a part of something, as of a padded image
             reader = readers.pop()
             try:
                 joined = join(node, reader) if isinstance(reader, Fused) else None
@@ -127,21 +131,35 @@ class _Fuser:
             return None
         result, *others = reader.writes()
         sums, *again = (layout for layout in reader.reads() if layout.buffer is node.out.buffer)
-        if others or again or not sums.is_whole or result.dtype != node.out.dtype:
+        if others or again or not sums.is_whole or {reader.compute, sums.dtype} != {"float32"}:
             return None
-        # An epilogue reads its operands where they lie, with no conversion.
-        if any(layout.dtype not in (result.dtype, "bool") for layout in reader.reads()):
+        # An epilogue reads and writes its tensors where they lie.
+        floats = ("float32", *NARROW)
+        if result.dtype not in floats or any(
+            x.dtype not in (*floats, "bool") for x in reader.reads()
+        ):
             return None
-        out, builder = _moved(result, sums, node.out), Builder(reader.compute)
-        (value,) = builder.inline_bound(
-            reader.formula,
-            lambda x: builder.load(out if x == sums else _moved(x, sums, node.out)),
-            reader.formula.outputs,
-        )
-        epilogue = builder.finish({out: value}, first=out)
-        joined = replace(node, steps=node.steps + reader.steps, out=out, epilogue=epilogue)
-        is_dense = out.strides[1] == 1 and all(x.strides[1] in (0, 1) for x in joined.operands())
-        return joined if is_dense else None
+        if node.routine == "winograd":  # which makes its sums in the result
+            return (
+                _with_epilogue(node, reader, sums, node.out) if result.dtype == "float32" else None
+            )
+        with contextlib.suppress(Unfit):
+            return _with_epilogue(node, reader, sums, node.out)
+        split = node.out.as_row_major([*node.starts.shape, node.out.shape[-1]])
+        return _with_epilogue(node, reader, sums, split)
+
+
+def _with_epilogue(node: Product, reader: Fused, sums: Layout, rows: Layout) -> Product:
+    """`sums` is how the reader sees the product's result, and `rows` how the epilogue will."""
+    out, builder = _moved(reader.writes()[0], sums, rows), Builder(reader.compute)
+    (value,) = builder.inline_bound(
+        reader.formula, lambda x: builder.load(_moved(x, sums, rows)), reader.formula.outputs
+    )
+    epilogue = builder.finish({out: value}, first=rows)
+    joined = replace(node, steps=node.steps + reader.steps, out=out, epilogue=epilogue)
+    if out.strides[-1] != 1 or any(x.strides[-1] not in (0, 1) for x in joined.operands()):
+        raise Unfit
+    return joined
 
 
 def _moved(layout: Layout, whole: Layout, wanted: Layout) -> Layout:

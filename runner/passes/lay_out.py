@@ -42,6 +42,8 @@ def lay_out_as_declared(program: Graph) -> Schedule:
 
 
 class _DeclaredLayouts:
+    stores_levels = False  # whether a formula of floats may
+
     def __init__(self, program: Graph) -> None:
         self.layouts = {t: Layout.declared(t) for t in (*program.inputs, *program.constants)}
         inputs = [self.layouts[tensor].buffer for tensor in program.inputs]
@@ -88,7 +90,7 @@ class _DeclaredLayouts:
         over = tuple(sorted(d for d in operands.get(":over", ()) if shape and shape[d] > 1))
         if reduces and not over:
             return None
-        builder, stored = results_of(step, self.layouts, shape)
+        builder, stored = results_of(step, self.layouts, shape, None, self.stores_levels)
         made = {tensor: Layout.declared(tensor) for tensor in step.plan.outputs}
         plain: Call | None = self._call(step, list(made.values()))
         rows = [1 if d in over else n for d, n in enumerate(shape)]
@@ -115,6 +117,8 @@ class _DeclaredLayouts:
 
 
 class _FreeLayouts(_DeclaredLayouts):
+    stores_levels = True
+
     def __init__(self, program: Graph, least: int, special: Special) -> None:
         super().__init__(program)
         self.least, self._special = least, special

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opforge.core.arrays import Array
 from opforge.core.expr import Formula
 from opforge.core.layout import Layout
 from opforge.core.schedule import Call, Copy, Fused, Node, Product
@@ -16,6 +17,7 @@ from opforge.core.schema import Kind
 
 from ..fused_sources import FusedSources
 from .build import C_FOLDER, Library
+from .panels import word_of
 from .weights import pack_all
 
 if TYPE_CHECKING:
@@ -59,6 +61,12 @@ class Compiled:
         self.sources = FusedSources()
         self.libraries: dict[Library, ctypes.CDLL] = {}
         self.pool = 0  # the address of `of_pool_run`
+        self.traits = Library(_FOLDER / "traits.c", backend.flags)
+
+    def has_bfloat16(self) -> bool:
+        """Whether there is an instruction for its products."""
+        self.load([self.traits])
+        return bool(self.libraries[self.traits].of_has_bfloat16())
 
     def load(self, wanted: Iterable[Library]) -> None:
         """Compiles those that are missing side by side."""
@@ -71,7 +79,6 @@ class Launcher:
     def __init__(self, nodes: Sequence[Node], compiled: Compiled, title: str) -> None:
         backend, sources = compiled.backend, compiled.sources
         self._replay = Library(_FOLDER / "replay.c", backend.flags)
-        self._products = Library(_FOLDER / "weighted.c", backend.flags)
         self._own: dict[Node, Library] = {}
         for node in nodes:
             if kernel := own_kernel(node):
@@ -80,11 +87,18 @@ class Launcher:
                 step = node.steps[0]
                 self._own[node] = backend.library(step.op.sources()["c"], step.plan.compute)
         products = [node for node in nodes if isinstance(node, Product)]
-        wanted = [*([self._products] if products else []), *self._own.values(), self._replay]
-        compiled.load(wanted)
+        self._routines = {
+            dtype: Library(
+                _FOLDER / "weighted.c", backend.flags, (f"-DROWS_INPUT=OF_{dtype.upper()}",)
+            )
+            for dtype in dict.fromkeys(node.starts.dtype for node in products)
+        }
+        traits = [compiled.traits] if products else []
+        compiled.load([*self._routines.values(), *self._own.values(), self._replay, *traits])
         self._loaded, self.pool = compiled.libraries, compiled.pool
         self.replay = self._loaded[self._replay]
-        self.packed = pack_all(products, self._loaded[self._products], title) if products else {}
+        floats = self._loaded[self._routines["float32"]] if "float32" in self._routines else None
+        self.packed = pack_all(products, self._loaded[traits[0]], floats, title) if traits else {}
 
     def launch(self, node: Node) -> Launch:
         if isinstance(node, Call):
@@ -119,16 +133,41 @@ class Launcher:
     def _product(self, node: Product) -> Launch:
         fused = node.epilogue
         uniforms = np.array([*(dict(fused.uniforms).values() if fused else ()), 0], np.float32)
+        panels = self.packed[node].panels
+        word = word_of(node) if node.routine == "product" else 1
+        is_scanned = node.starts.dtype == "bfloat16" and not panels.has_denormals
         arguments: list[Argument] = [
             (Kind.TENSOR, node.out),
             (Kind.TENSOR, node.starts),
-            (Kind.TENSOR, Layout.of(self.packed[node].values)),
-            (Kind.INTS, node.runs),
-            (Kind.INT, node.run_length),
+            (Kind.TENSOR, Layout.of(panels.values)),
+            (Kind.INTS, [run // word for run in node.runs]),
+            (Kind.INT, node.run_length // word),
             (Kind.INT, self._address(self._own[node], "fused_kernel_rows") if fused else None),
             (Kind.TENSOR, Layout.of(uniforms)),
             (Kind.TENSORS, node.operands()),
+            (Kind.INT, int(panels.format)),
+            (Kind.INT, panels.block_depth),
+            (Kind.INT, panels.group_depth),
+            (Kind.TENSOR, _table(panels.scales)),
+            (Kind.TENSOR, _table(panels.zeros)),
+            (Kind.INT, panels.zero),
+            (Kind.TENSOR, _table(panels.totals)),
+            (Kind.TENSOR, node.zeros),
+            (Kind.TENSOR, _span(node) if is_scanned else None),
         ]
-        run = self._address(self._products, f"of_{node.routine}_run")
-        plan = self._address(self._products, "of_winograd_plan")
-        return Launch(node, run, arguments, plan if node.routine == "winograd" else None)
+        library = self._routines[node.starts.dtype]
+        run, plan = (self._address(library, f"of_{node.routine}_{x}") for x in ("run", "plan"))
+        return Launch(node, run, arguments, plan)
+
+
+def _table(array: Array | None) -> Layout | None:
+    return None if array is None else Layout.of(array)
+
+
+def _span(node: Product) -> Layout:
+    """The elements from the first that its rows have to the last."""
+    starts = node.starts
+    reaches = [(n - 1) * step for n, step in zip(starts.shape, starts.strides, strict=True)]
+    low = sum(min(reach, 0) for reach in reaches) + min(node.runs)
+    high = sum(max(reach, 0) for reach in reaches) + max(node.runs) + node.run_length
+    return starts.seen_as([high - low], [1], low)

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
-from opforge.core.schedule import Call, Node, Product, Schedule
+from opforge.core.schedule import Call, Fused, Node, Product, Schedule
 from opforge.core.schema import RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import constant_steps, fold_constants
+from opforge.runner.passes.copies import copies_as_formulas, quantize_pieces
+from opforge.runner.passes.formulas import LEVELS, NARROW
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
 from opforge.runner.passes.lay_out import lay_out
+from opforge.runner.passes.repeats import merge_repeats
+from opforge.runner.passes.simplify import is_narrow, simplified
 
 from ..fused_sources import kernel_key
 from . import winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
-from .gemm import add_packed
+from .gemm import Products
 from .launches import Compiled, Launcher, own_kernel
+from .quantized import is_weighted, weights_to_keep
 from .weights import release
 from .workspace import Machine, Workspace
 
@@ -39,20 +44,61 @@ def planned(
     for step in program.steps:
         with step.blamed():
             backend.require(step.op)
-    computed = [step for step in constant_steps(program) if step.op.schema.family != "copy"]
+    compiled = compiled or Compiled(backend)
+    program = merge_repeats(program, _is_dear)
+    kept = weights_to_keep(program)
+
+    def keeps(step: Step) -> bool:
+        return id(step) in kept
+
+    computed = [step for step in constant_steps(program, keeps) if step.op.schema.family != "copy"]
     if computed:  # they would be compiled one by one
         builds = {(step.op.sources()["c"], step.plan.compute) for step in computed}
-        (compiled or Compiled(backend)).load(backend.library(*build) for build in builds)
-    program, notes = fold_constants(program, backend)
+        compiled.load(backend.library(*build) for build in builds)
+    program, notes = fold_constants(program, backend, keeps)
     while True:
-        schedule = lay_out(program, least, functools.partial(add_packed, least=least))
+        products = Products(program, least, compiled.has_bfloat16)
+        schedule = lay_out(program, least, products.add)
+        products.dequantized.finish(schedule, backend)
+        winograd.choose(schedule)
+        quantize_pieces(schedule)
+        copies_as_formulas(schedule, least)
         fuse(schedule, least)
-        schedule.nodes = [node for node in schedule.nodes if not _does_nothing(node)]
+        schedule.nodes = [_narrowed(node) for node in schedule.nodes if not _does_nothing(node)]
         kernels = filter(None, map(own_kernel, schedule.nodes))
         if len({kernel_key(each.formula, each.compute) for each in kernels}) <= MOST_KERNELS:
-            winograd.choose(schedule)
             return schedule, notes
         least = 16 * max(least, LEAST_ELEMENTS)
+
+
+def _is_dear(step: Step) -> bool:
+    """These are what a model repeats, to quantize one value for several layers."""
+    family = step.op.schema.family
+    return family == "reduce" or (family == "map" and step.plan.left_out_rules)
+
+
+def _narrowed(node: Node) -> Node:
+    """With its formula simplified, and converting levels and 16-bit floats by itself."""
+    kernel = own_kernel(node)
+    if kernel is None or kernel.compute != "float32" or not is_narrow(kernel.formula):
+        return node
+    formula = kernel.formula
+    limits = {formula.operands[0].tensor.buffer: node.limit} if isinstance(node, Product) else {}
+    formula = simplified(formula, limits)
+    if not formula.reduces:
+        formula = replace(
+            formula,
+            operands=tuple(replace(x, narrow=_narrow(x.tensor)) for x in formula.operands),
+            outputs=tuple(replace(x, narrow=_narrow(x.tensor)) for x in formula.outputs),
+        )
+    if isinstance(node, Product):
+        return replace(node, epilogue=formula)
+    assert isinstance(node, Fused)
+    return replace(node, formula=formula)
+
+
+def _narrow(layout: Layout) -> str | None:
+    return layout.dtype if layout.dtype in NARROW else None
 
 
 def _does_nothing(node: Node) -> bool:
@@ -64,8 +110,9 @@ def _does_nothing(node: Node) -> bool:
 def explained(program: Graph, backend: NativeBackend) -> list[str]:
     schedule, lines = planned(program, backend, LEAST_ELEMENTS)
     for node in schedule.nodes:
-        if isinstance(node, Product):
+        if isinstance(node, Product) and is_weighted(node.steps[0]):
             how = " for Winograd's method" if node.routine == "winograd" else ""
+            how = ", and multiplies levels" if node.starts.dtype in LEVELS else how
             lines.append(f"{node.steps[0]} has its weights packed{how}")
     launches, size = len(schedule.nodes), place(schedule)[1]
     totals = f"kernel launches: {launches}; bytes for values between them: {size:,}"

@@ -17,72 +17,84 @@ from opforge.core.system.memory import check_fits
 
 from . import winograd
 from .arena import aligned, aligned_bytes
+from .panels import Format, Panels, packed_panels, word_of
 
 
 @dataclass
 class Packed:
-    source: Array  # held, so that its address names no other weights meanwhile
-    values: Array
+    sources: list[Array]  # held, so that their addresses name no other weights meanwhile
+    panels: Panels
 
 
 # A model is prepared again for each shape of its inputs, and those programs share weights.
 _in_use: WeakValueDictionary[tuple[object, ...], Packed] = WeakValueDictionary()
 
 
-def pack_all(nodes: Sequence[Product], library: ctypes.CDLL, title: str) -> dict[Product, Packed]:
-    """One block holds the new ones, in the order of their use."""
-    library.of_panel_columns.restype = library.of_block_depth.restype = ctypes.c_int64
-    library.of_block_depth.argtypes = [ctypes.c_int64]
-    width = library.of_panel_columns()
+def pack_all(
+    nodes: Sequence[Product], traits: ctypes.CDLL, floats: ctypes.CDLL | None, title: str
+) -> dict[Product, Packed]:
+    """`traits` is traits.c, and `floats` the routines for float32, if any node has them."""
+    traits.of_panel_columns.restype = traits.of_block_depth.restype = ctypes.c_int64
+    traits.of_block_depth.argtypes = [ctypes.c_int64]
+    width = traits.of_panel_columns()
     keys = {node: (width, *_identity(node)) for node in nodes}
     found = {key: packed for key in keys.values() if (packed := _in_use.get(key))}
     new = {key: node for node, key in keys.items() if key not in found}
-    sizes = {key: 4 * _packed_count(node, width) for key, node in new.items()}
+    sizes = {key: _most_bytes(node, width) for key, node in new.items()}
     check_fits(sum(sizes.values()), f"{title}: packing its weights")
-    block = aligned_bytes(sum(map(aligned, sizes.values())))
-    for key, size in sizes.items():
-        found[key] = Packed(new[key].weights, block[:size].view(np.float32))
-        block = block[aligned(size) :]
+    # One block gets huge pages. What narrow formats leave over at its end is never touched.
+    block = aligned_bytes(sum(sizes.values()))
+
+    def take(size: int) -> Array:
+        nonlocal block
+        taken, block = block[:size], block[aligned(size) :]
+        return taken
+
     # The largest go first, while little else is resident beside their two forms.
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        _pack(found[key].values, new[key], width, library)
-        release(new[key].weights)
-        _in_use[key] = found[key]
+        node = new[key]
+        if node.routine == "product":
+            panels = packed_panels(node, width, traits.of_block_depth, take)
+        else:
+            panels = Panels(Format.READY, 0, 0, take(sizes[key]))
+            values = panels.values.view(np.float32)
+            if node.routine == "winograd":
+                assert floats is not None
+                winograd.pack(values[: winograd.packed_count(node, width)], node, floats)
+            else:
+                values[: node.weights.size].reshape(node.weights.shape)[...] = node.weights
+        found[key] = _in_use[key] = Packed(_sources(node), panels)
+        for array in found[key].sources:
+            release(array)
     return {node: found[key] for node, key in keys.items()}
 
 
-def _pack(to: Array, node: Product, width: int, library: ctypes.CDLL) -> None:
-    if node.routine == "winograd":
-        winograd.pack(to, node, library)
-        return
-    matrix = node.weights.reshape(-1, node.weights.shape[-1])
-    if node.routine == "depthwise":
-        to[: matrix.size].reshape(matrix.shape)[...] = matrix
-    else:
-        _pack_panels(to, matrix, width, library.of_block_depth(len(matrix)))
+def _sources(node: Product) -> list[Array]:
+    tables = (node.scaling.zeros, node.scaling.scales) if node.scaling else ()
+    return [node.weights, *(table for table in tables if table is not None)]
 
 
 def _identity(node: Product) -> tuple[object, ...]:
     bias = winograd.bias_of(node).tobytes() if node.routine == "winograd" else None
-    return node.routine, node.weights.ctypes.data, node.weights.shape, node.weights.strides, bias
+    return node.routine, word_of(node), bias, *map(_place, _sources(node))
 
 
-def _packed_count(node: Product, width: int) -> int:
+def _place(array: Array) -> tuple[object, ...]:
+    """One number, as a scale for a whole tensor is, has a new address each time."""
+    where = array.ctypes.data if any(array.strides) else array.flat[0].tobytes()
+    return where, array.dtype, array.shape, array.strides
+
+
+def _most_bytes(node: Product, width: int) -> int:
     if node.routine == "winograd":
-        return winograd.packed_count(node, width)
+        return aligned(4 * winograd.packed_count(node, width))
+    if node.routine != "product":
+        return aligned(4 * node.weights.size)
     columns = node.weights.shape[-1]
-    return int(node.weights.size // columns * -(-columns // width) * width)
-
-
-def _pack_panels(to: Array, matrix: Array, width: int, block_depth: int) -> None:
-    whole, rest = divmod(matrix.shape[1], width)
-    panels = whole + (rest > 0)
-    for k in range(0, len(matrix), block_depth):
-        rows = matrix[k : k + block_depth]
-        block = to[k * panels * width :][: len(rows) * panels * width].reshape(panels, -1, width)
-        block[:whole] = rows[:, : whole * width].reshape(len(rows), whole, width).swapaxes(0, 1)
-        block[whole:, :, :rest] = rows[:, whole * width :]
-        block[whole:, :, rest:] = 0
+    depth, wide = node.weights.size // columns, -(-columns // width) * width
+    values = aligned((depth + 4) * wide * node.weights.itemsize)
+    groups = max(len(node.scaling.zeros), depth // 64 + 1) if node.scaling else 0
+    return values + 2 * aligned(4 * groups * wide)
 
 
 def release(array: Array) -> None:

@@ -23,7 +23,7 @@ def choose(graph: Schedule) -> None:
     ]
     room = MOST_BYTES
     for node in sorted(able, key=lambda node: -_tiles(node)):
-        size = node.weights.nbytes // 9 * PLANES
+        size = 4 * node.weights.size // 9 * PLANES
         if size <= room and _has_known_bias(node):
             node.routine, room = "winograd", room - size
 
@@ -32,6 +32,8 @@ def _tiles(node: Product) -> int:
     """0 unless the windows are 3x3, and one step apart as their taps are."""
     shape = node.weights.shape
     if node.routine != "product" or shape[:-2] != (3, 3):
+        return 0
+    if node.starts.dtype != "float32" or node.scaling:
         return 0
     if not _MIN_CHANNELS <= shape[2] <= _MAX_CHANNELS:
         return 0
@@ -64,5 +66,5 @@ def pack(to: Array, node: Product, library: ctypes.CDLL) -> None:
     to[-columns:] = bias_of(node)
     library.of_winograd_pack.restype = None
     library.of_winograd_pack.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2
-    dense = np.ascontiguousarray(node.weights.transpose(3, 2, 0, 1))
+    dense = np.ascontiguousarray(node.weights.transpose(3, 2, 0, 1), np.float32)
     library.of_winograd_pack(to.ctypes.data, dense.ctypes.data, channels, columns)

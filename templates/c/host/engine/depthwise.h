@@ -1,9 +1,21 @@
-/* A depthwise convolution of a channels-last input. A run is one tap, the weights are
- * [taps][channels], and the lanes are channels. */
+/* A depthwise convolution, or a pool, of a channels-last input. A run is one tap, the weights are
+ * [taps][channels], and the lanes are channels. Sums of levels are exact in float32. */
 #ifndef OF_DEPTHWISE_H
 #define OF_DEPTHWISE_H
 
+#include "narrow.h"
 #include "rows.h"
+
+OF_INLINE of_vec depthwise_load(const float *start, int64_t at) {
+    const void *row = start;
+    switch (ROWS_INPUT) {
+    case OF_BFLOAT16: return v_load_bfloat16((const of_bfloat16 *)row + at);
+    case OF_FLOAT16: return v_load_float16((const of_float16 *)row + at);
+    case OF_INT8: return v_load_int8((const of_int8 *)row + at);
+    case OF_UINT8: return v_load_uint8((const of_uint8 *)row + at);
+    default: return v_load(start + at);
+    }
+}
 
 enum {
     DEPTHWISE_ROWS = 6,           /* that share each load of weights */
@@ -13,22 +25,29 @@ enum {
 };
 
 /* The last vector overlaps the one before. */
-static void depthwise_strip(const rows_problem *problem, const float *const *starts, float *out,
-                            int64_t rows) {
+OF_INLINE void depthwise_strip(const bool is_maximum, const rows_problem *problem,
+                               const float *const *starts, float *out, int64_t row_stride,
+                               int64_t rows) {
     const int64_t columns = problem->columns, taps = problem->runs.count;
-    const int64_t row_stride = problem->row_stride, *runs = problem->runs.items;
+    const int64_t *runs = problem->runs.items;
     const float *a[DEPTHWISE_ROWS];
     GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) a[r] = starts[r < rows ? r : 0];
     for (int64_t done = 0; done < columns; done += OF_LANES) {
         const int64_t j = of_min(done, columns - OF_LANES);
-        const float *weights = problem->weights + j;
         of_vec sums[DEPTHWISE_ROWS];
-        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) sums[r] = v_splat(0);
+        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) sums[r] =
+            v_splat(is_maximum ? -INFINITY : 0);
         for (int64_t tap = 0; tap < taps; tap++) {
-            const of_vec weight = v_load(weights + tap * columns);
+            const of_vec weight =
+                is_maximum ? v_splat(0) : v_load(problem->weights + tap * columns + j);
             const int64_t at = runs[tap] + j;
-            GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) sums[r] =
-                gemm_fma(v_load(a[r] + at), weight, sums[r]);
+            GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) {
+                const of_vec x = depthwise_load(a[r], at);
+                if (!is_maximum) sums[r] = gemm_fma(x, weight, sums[r]);
+                else
+                    sums[r] =
+                        OF_SIZE_OF(ROWS_INPUT) == 1 ? v_at_least(sums[r], x) : v_max(sums[r], x);
+            }
         }
         GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) {
             if (r < rows) v_store(out + r * row_stride + j, sums[r]);
@@ -41,26 +60,68 @@ static int64_t depthwise_part_rows(const rows_problem *problem) {
     return of_min(of_max(strips, 1) * DEPTHWISE_ROWS, DEPTHWISE_MAX_PART);
 }
 
-static void depthwise_part(void *closure, int64_t index, int worker) {
-    (void)worker;
-    const rows_problem *problem = closure;
+typedef struct {
+    rows_problem problem;
+    int64_t threads;
+    float *scratch; /* for the sums, unless they are made in the result */
+    int64_t scratch_size;
+} depthwise_job;
+
+OF_INLINE void depthwise_part(const bool is_maximum, const depthwise_job *job, int64_t index,
+                              int worker) {
+    const rows_problem *problem = &job->problem;
     const int64_t most = depthwise_part_rows(problem), first = index * most;
     const int64_t rows = of_min(most, problem->rows - first);
+    const int64_t stride = problem->out ? problem->row_stride : problem->columns;
+    float *sums =
+        problem->out ? problem->out + first * stride : job->scratch + worker * job->scratch_size;
     const float *starts[DEPTHWISE_MAX_PART];
     rows_locate(starts, problem->starts, first, rows);
     for (int64_t r = 0; r < rows; r += DEPTHWISE_ROWS)
-        depthwise_strip(problem, starts + r, problem->out + (first + r) * problem->row_stride,
+        depthwise_strip(is_maximum, problem, starts + r, sums + r * stride, stride,
                         of_min(DEPTHWISE_ROWS, rows - r));
-    rows_finish(problem, first, rows, 0, problem->columns);
+    rows_deliver(problem, sums, stride, (gemm_span){first, rows}, (gemm_span){0, problem->columns});
+}
+
+static depthwise_job depthwise_job_of(const of_value *args, const of_context *context) {
+    const rows_problem problem = rows_problem_of(args);
+    const double taps = (double)problem.rows * (double)problem.columns * (double)problem.runs.count;
+    return (depthwise_job){
+        problem, gemm_useful_threads(context->threads, DEPTHWISE_COST * taps), context->scratch,
+        problem.out ? 0 : gemm_aligned(depthwise_part_rows(&problem) * problem.columns)};
+}
+
+of_status of_depthwise_plan(const of_value *args, of_call *call) {
+    const depthwise_job job = depthwise_job_of(args, &call->context);
+    call->scratch_bytes = gemm_scratch_bytes(call->context.threads, job.threads, job.scratch_size);
+    return OF_OK;
+}
+
+static void depthwise_sums(void *job, int64_t index, int worker) {
+    depthwise_part(false, job, index, worker);
+}
+
+static void depthwise_maxima(void *job, int64_t index, int worker) {
+    depthwise_part(true, job, index, worker);
+}
+
+static of_status depthwise_run(of_task task, const of_value *args, of_call *call) {
+    depthwise_job job = depthwise_job_of(args, &call->context);
+    gemm_dispatch(&call->context, job.threads, task, &job,
+                  of_ceil_div(job.problem.rows, depthwise_part_rows(&job.problem)));
+    return OF_OK;
 }
 
 of_status of_depthwise_run(const of_value *args, of_call *call) {
-    rows_problem problem = rows_problem_of(args);
-    const double taps = (double)problem.rows * (double)problem.columns * (double)problem.runs.count;
-    gemm_dispatch(&call->context, gemm_useful_threads(call->context.threads, DEPTHWISE_COST * taps),
-                  depthwise_part, &problem,
-                  of_ceil_div(problem.rows, depthwise_part_rows(&problem)));
-    return OF_OK;
+    return depthwise_run(depthwise_sums, args, call);
+}
+
+of_status of_maximum_plan(const of_value *args, of_call *call) {
+    return of_depthwise_plan(args, call);
+}
+
+of_status of_maximum_run(const of_value *args, of_call *call) {
+    return depthwise_run(depthwise_maxima, args, call);
 }
 
 #endif

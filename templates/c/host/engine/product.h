@@ -1,33 +1,29 @@
 /* Rows times packed weights: a linear layer, or a convolution of a channels-last input.
- *
- * The weights are [depth block][panel][depth][GEMM_COLUMNS], the last panel completed with zeros.
- * Each sum runs through the depth in order, a block at a time, however the work is shared. */
+ * Depths, runs included, are counted in the steps of panels.h. Each sum runs through the depth in
+ * order, a block at a time, however the work is shared. */
 #ifndef OF_PRODUCT_H
 #define OF_PRODUCT_H
 
-#include "gemm_tile.h"
-#include "rows.h"
+#include "word_tiles.h"
 
 enum {
     PRODUCT_BLOCK_BYTES = 256 * GEMM_L2_KB, /* these weights and the next stay in L2 */
-    PRODUCT_MAX_ROWS = 44 * GEMM_ROWS       /* that meet a block of weights */
+    PRODUCT_MAX_ROWS = 44 * GEMM_ROWS,      /* that meet a block of weights */
+    PRODUCT_DELIVERY = 2048                 /* sums that are worth a call of the epilogue */
 };
 
 typedef struct {
     rows_problem problem;
+    panels weights;
     gemm_grid grid;
-    int64_t depth, block_depth;
     const of_tensor *aside; /* an operand of the epilogue that is as large as the result, if any */
+    const of_tensor *zeros; /* for bytes, each row's zero point */
+    bool meets_denormals;
+    /* Each worker's scratch has the sums, unless they are made in the result, then a widened block
+     * and its totals. These count floats. */
+    float *scratch;
+    int64_t sums_size, widened_size, scratch_size;
 } product_job;
-
-int64_t of_panel_columns(void) { return GEMM_COLUMNS; }
-
-int64_t of_block_depth(int64_t depth) { return gemm_block_depth(depth, GEMM_MAX_DEPTH); }
-
-static float *product_block(const product_job *job, int64_t k, int64_t column) {
-    return job->problem.weights + k * rows_packed_width(job->problem.columns) +
-           column * of_min(job->block_depth, job->depth - k);
-}
 
 /* Lists the runs of a block of the depth, and returns their end. */
 static gemm_span *product_runs(gemm_span *to, const rows_problem *problem, int64_t k,
@@ -40,62 +36,205 @@ static gemm_span *product_runs(gemm_span *to, const rows_problem *problem, int64
     return to;
 }
 
+#if ROWS_INPUT == OF_FLOAT32
 GEMM_OUTLINE void product_run_tiles(const gemm_strip *strip, float *b, int64_t panels,
                                     int64_t vectors, const gemm_target *target) {
     gemm_choose_tiles(GEMM_BY_RUNS, strip, b, panels, vectors, target);
 }
+#endif
 
-static void product_task(void *closure, int64_t index, int worker) {
-    (void)worker;
-    const product_job *job = closure;
+GEMM_OUTLINE void product_run_strip(const product_job *job, const gemm_strip *strip,
+                                    const word_terms *terms, float *b, int64_t columns,
+                                    gemm_target target) {
+    (void)job, (void)terms;
+#if ROWS_INPUT == OF_FLOAT32
+    gemm_run_strip(product_run_tiles, strip, b, columns, target);
+#elif ROWS_INPUT == OF_BFLOAT16
+    if (job->meets_denormals)
+        word_run_strip(GEMM_BFLOAT16_DENORMAL, true, strip, terms, b, columns, &target);
+    else word_run_strip(GEMM_BFLOAT16, false, strip, terms, b, columns, &target);
+#else
+    word_run_strip(gemm_byte_kind(ROWS_INPUT), false, strip, terms, b, columns, &target);
+#endif
+}
+
+/* One thread's rectangle of the result. */
+typedef struct {
+    gemm_span rows, columns;
+    const float *starts[PRODUCT_MAX_ROWS + GEMM_ROWS];
+    int32_t negated_zeros[PRODUCT_MAX_ROWS + GEMM_ROWS];
+    float *sums, *widened;
+    int64_t sums_stride;
+    gemm_stream stream;
+} product_part;
+
+/* The panels of these columns in the block at `k`, and the terms that go with them. */
+static float *product_panels(const product_job *job, const product_part *part, int64_t k,
+                             gemm_span columns, word_terms *terms) {
+    const panels *weights = &job->weights;
+    const int64_t entry = panels_entry(weights, k, columns.first), steps = panels_steps(weights, k);
+    terms->scales = weights->scales ? weights->scales + entry : NULL;
+    terms->totals_stride = terms->scales_stride = panels_entry(weights, 0, GEMM_COLUMNS);
+    if (weights->format == PANELS_READY) {
+        terms->totals = weights->totals ? weights->totals + entry : NULL;
+        return (float *)panels_block(weights, k, columns.first);
+    }
+    int32_t *totals = (int32_t *)(part->widened + job->widened_size);
+    const int64_t groups = panels_groups(weights, steps);
+    /* A spare step at the end of a panel is written over by the next. */
+    for (int64_t j = 0; j < columns.count; j += GEMM_COLUMNS)
+        panels_widen(weights, k, columns.first + j,
+                     part->widened + j * of_min(steps, weights->depth - k), totals + j * groups);
+    terms->totals = totals, terms->totals_stride = groups * GEMM_COLUMNS;
+    return part->widened;
+}
+
+static void product_run_block(const product_job *job, product_part *part, int64_t k) {
     const rows_problem *problem = &job->problem;
-    const gemm_part part = gemm_part_at(&job->grid, index);
-    const gemm_span rows = part.rows, columns = part.columns;
+    const panels *weights = &job->weights;
+    const gemm_span rows = part->rows, columns = part->columns;
     const int64_t strips = of_ceil_div(rows.count, GEMM_ROWS);
     const int64_t low = rows.count / strips, tall = rows.count % strips;
-    const int64_t following = (columns.first + columns.count) % problem->columns;
-    const float *starts[PRODUCT_MAX_ROWS + GEMM_ROWS];
-    rows_locate(starts, problem->starts, rows.first, rows.count);
-    for (int64_t r = 0; r < GEMM_ROWS; r++) starts[rows.count + r] = starts[0];
-    gemm_span runs[GEMM_MAX_DEPTH];
-    gemm_stream stream = {.pace = gemm_pace(strips), .runs = runs};
-    gemm_strip strip = {.stream = &stream};
-    for (int64_t k = 0; k < job->depth; k += job->block_depth) {
-        strip.depth = of_min(job->block_depth, job->depth - k);
-        const bool is_last = k + strip.depth == job->depth;
-        float *panels = product_block(job, k, columns.first);
-        stream.runs_end = product_runs(runs, problem, k, strip.depth);
-        stream.ahead = (uintptr_t)(is_last ? product_block(job, 0, following)
-                                           : product_block(job, k + strip.depth, columns.first));
-        for (int64_t i = 0, row = rows.first; i < strips; i++, row += strip.rows) {
-            GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) strip.a[r] =
-                starts[row - rows.first + r];
-            strip.rows = low + (i < tall);
-            if (is_last && job->aside) {
-                const int64_t stride = job->aside->strides[0];
-                stream.aside = (uintptr_t)of_address(job->aside, row * stride + columns.first);
-                stream.aside_row_bytes = (uintptr_t)stride * OF_REAL_BYTES;
-            }
-            float *c = problem->out + row * problem->row_stride + columns.first;
-            gemm_run_strip(product_run_tiles, &strip, panels, columns.count,
-                           (gemm_target){c, problem->row_stride, k > 0});
-            if (is_last) rows_finish(problem, row, strip.rows, columns.first, columns.count);
+    gemm_strip strip = {.stream = &part->stream,
+                        .depth = of_min(weights->block_depth, weights->depth - k)};
+    const bool is_last = k + strip.depth == weights->depth;
+    /* Sums that no other block adds to can stay in L1, by using the same memory again. */
+    const bool reuses = job->sums_size && weights->block_depth >= weights->depth;
+    /* With one strip, a panel that is widened just before it is used stays in L1 too. */
+    const int64_t width =
+        strips == 1 && weights->format != PANELS_READY ? GEMM_COLUMNS : columns.count;
+    word_terms terms = {.zeros_vary = job->zeros && job->zeros->strides[0] && problem->rows > 1,
+                        .has_groups = weights->group_depth < weights->block_depth};
+    float *b = NULL;
+    for (int64_t i = 0, row = 0, delivered = 0; i < strips; i++) {
+        GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) strip.a[r] = part->starts[row + r];
+        strip.rows = low + (i < tall);
+        terms.negated_zeros = part->negated_zeros + row;
+        if (is_last && job->aside) {
+            const int64_t stride = job->aside->strides[0];
+            part->stream.aside =
+                (uintptr_t)of_address(job->aside, (rows.first + row) * stride + columns.first);
+            part->stream.aside_row_bytes = (uintptr_t)stride * OF_REAL_BYTES;
+        }
+        float *waiting = part->sums + (reuses ? 0 : delivered) * part->sums_stride;
+        float *c = waiting + (row - delivered) * part->sums_stride;
+        for (int64_t j = 0; j < columns.count; j += width) {
+            const gemm_span some = {columns.first + j, of_min(width, columns.count - j)};
+            if (i == 0) b = product_panels(job, part, k, some, &terms);
+            product_run_strip(job, &strip, &terms, b, some.count,
+                              (gemm_target){c + j, part->sums_stride, k > 0});
+        }
+        row += strip.rows;
+        if (is_last && ((row - delivered) * columns.count >= PRODUCT_DELIVERY || i + 1 == strips)) {
+            rows_deliver(problem, waiting, part->sums_stride,
+                         (gemm_span){rows.first + delivered, row - delivered}, columns);
+            delivered = row;
         }
     }
 }
 
-of_status of_product_run(const of_value *args, of_call *call) {
-    const rows_problem problem = rows_problem_of(args);
-    product_job job = {.problem = problem, .depth = problem.runs.count * problem.run_length};
-    job.block_depth = of_block_depth(job.depth);
+static void product_task(void *closure, int64_t index, int worker) {
+    const product_job *job = closure;
+    const rows_problem *problem = &job->problem;
+    const panels *weights = &job->weights;
+    const gemm_part place = gemm_part_at(&job->grid, index);
+    const gemm_span rows = place.rows, columns = place.columns;
+    product_part part;
+    part.rows = rows, part.columns = columns;
+    float *scratch = job->scratch_size ? job->scratch + worker * job->scratch_size : NULL;
+    part.sums =
+        job->sums_size ? scratch : problem->out + rows.first * problem->row_stride + columns.first;
+    part.sums_stride = job->sums_size ? gemm_aligned(columns.count) : problem->row_stride;
+    part.widened = job->widened_size ? scratch + job->sums_size : NULL;
+    rows_locate(part.starts, problem->starts, rows.first, rows.count);
+    for (int64_t r = 0; r < GEMM_ROWS; r++) part.starts[rows.count + r] = part.starts[0];
+    if (PANELS_OF_BYTES) {
+        const of_tensor *zeros = job->zeros;
+        const int64_t step = problem->rows > 1 ? zeros->strides[0] : 0;
+        int32_t *to = part.negated_zeros;
+        of_convert(to, OF_INT32, 1, of_address(zeros, rows.first * step), zeros->dtype, step,
+                   step ? rows.count : 1);
+        for (int64_t r = rows.count + GEMM_ROWS - 1; r >= 0; r--)
+            to[r] = -gemm_byte_shift(ROWS_INPUT) - to[step && r < rows.count ? r : 0];
+    }
+    gemm_span runs[GEMM_MAX_DEPTH];
+    const uintptr_t pace = gemm_pace(of_ceil_div(rows.count, GEMM_ROWS));
+    part.stream = (gemm_stream){.pace = pace * (uintptr_t)panels_bits(weights) / 32, .runs = runs};
+    const int64_t following = (columns.first + columns.count) % problem->columns;
+    for (int64_t k = 0, next; k < weights->depth; k = next) {
+        next = of_min(k + weights->block_depth, weights->depth);
+        part.stream.runs_end = product_runs(runs, problem, k, next - k);
+        part.stream.ahead =
+            (uintptr_t)(next == weights->depth ? panels_block(weights, 0, following)
+                                               : panels_block(weights, next, columns.first));
+        product_run_block(job, &part, k);
+    }
+}
+
+static product_job product_job_of(const of_value *args, int threads) {
+    product_job job = {.problem = rows_problem_of(args)};
+    const rows_problem *problem = &job.problem;
+    const panels *weights = &job.weights;
+    job.weights = panels_of(problem, args + ROWS_ARGUMENTS);
+    const bool is_in_place = ROWS_INPUT == OF_FLOAT32 && problem->out;
+    const bool has_blocks = weights->block_depth < weights->depth;
+    const int64_t kept_rows = has_blocks ? of_min(problem->rows, PRODUCT_MAX_ROWS) : 0;
+    const int64_t per_column = of_max(weights->block_depth, is_in_place ? 0 : kept_rows);
+    /* A strip's sums wait for the epilogue in L1. */
+    const int64_t widest = is_in_place ? INT64_MAX : PRODUCT_DELIVERY / 2;
     const gemm_limits most = {PRODUCT_MAX_ROWS,
-                              PRODUCT_BLOCK_BYTES / OF_REAL_BYTES / job.block_depth,
+                              of_min(PRODUCT_BLOCK_BYTES / OF_REAL_BYTES / per_column, widest),
                               .is_prepacked = true, .whole_vectors = true};
-    job.grid =
-        gemm_grid_of(call->context.threads, 1, problem.rows, problem.columns, job.depth, most);
-    for (int64_t k = 0; k < problem.epilogue.operands.count; k++) {
-        const of_tensor *t = &problem.epilogue.operands.items[k];
-        if (t->strides[0] && t->strides[1] && t->dtype == OF_FLOAT32) job.aside = t;
+    job.grid = gemm_grid_of(threads, 1, problem->rows, problem->columns, weights->depth, most);
+    const int64_t width = of_min(of_max(most.columns, GEMM_COLUMNS) + GEMM_COLUMNS, weights->width);
+    if (!is_in_place)
+        job.sums_size = gemm_aligned(width) * (kept_rows + 2 * GEMM_ROWS) + 2 * PRODUCT_DELIVERY;
+    job.scratch_size = job.sums_size;
+    if (weights->format != PANELS_READY) {
+        const int64_t steps = panels_steps(weights, 0);
+        job.widened_size = gemm_aligned(rows_packed_width(width) * steps);
+        job.scratch_size += job.widened_size +
+                            gemm_aligned(rows_packed_width(width) * panels_groups(weights, steps));
+    }
+    return job;
+}
+
+/* Whether dense bfloat16 values hold one that the dot instructions would take for zero. */
+static bool product_has_denormal(const uint16_t *values, int64_t count) {
+    typedef uint16_t halves __attribute__((vector_size(OF_VECTOR_BYTES)));
+    typedef int16_t truths __attribute__((vector_size(OF_VECTOR_BYTES)));
+    truths signs = {0};
+    int found = 0;
+    for (; count >= 2 * OF_LANES; count -= 2 * OF_LANES, values += 2 * OF_LANES) {
+        const halves size = (halves)gemm_load_words(values) & 0x7fff;
+        signs |= (truths)((size - 0x80) & -size); /* the top bit is set from 1 to 0x7f */
+    }
+    for (int lane = 0; lane < 2 * OF_LANES; lane++) found |= signs[lane] < 0;
+    for (; count; count--, values++) found |= (*values & 0x7f) && !(*values & 0x7f80);
+    return found;
+}
+
+of_status of_product_plan(const of_value *args, of_call *call) {
+    const product_job job = product_job_of(args, call->context.threads);
+    call->scratch_bytes =
+        gemm_scratch_bytes(call->context.threads, job.grid.threads, job.scratch_size);
+    return OF_OK;
+}
+
+/* After those of the rows and the panels come the zero points, and for bfloat16 the values that
+ * the rows lie among, or nothing if the weights have a denormal. */
+of_status of_product_run(const of_value *args, of_call *call) {
+    product_job job = product_job_of(args, call->context.threads);
+    const of_value *own = args + ROWS_ARGUMENTS + PANELS_ARGUMENTS;
+    const rows_epilogue *epilogue = &job.problem.epilogue;
+    job.scratch = call->context.scratch;
+    if (PANELS_OF_BYTES) job.zeros = own[0].as.tensor;
+    if (ROWS_INPUT == OF_BFLOAT16)
+        job.meets_denormals =
+            own[1].none || product_has_denormal(own[1].as.tensor->data, own[1].as.tensor->shape[0]);
+    for (int64_t k = 0; ROWS_INPUT == OF_FLOAT32 && k < epilogue->operands.count; k++) {
+        const of_tensor *t = &epilogue->operands.items[k];
+        if (t->rank == 2 && t->strides[0] && t->strides[1] && t->dtype == OF_FLOAT32) job.aside = t;
     }
     gemm_dispatch(&call->context, job.grid.threads, product_task, &job, job.grid.parts);
     return OF_OK;

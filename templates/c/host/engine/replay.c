@@ -1,4 +1,5 @@
-/* Runs a program's launches in order. runner/backends/cpu/workspace.py lays these structures out. */
+/* Runs a program's launches in order. runner/backends/cpu/workspace.py lays these structures out.
+ */
 #include <string.h>
 #include <time.h>
 

@@ -1,0 +1,283 @@
+"""Shortens the float32 formulas that round to levels or to 16 bits, from what is known of their
+values. No bit of a result changes. It uses functions that only the CPU's vector code has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from opforge.core import expr as f
+from opforge.core.arrays import Array, number_as
+from opforge.core.expr import Apply, Expr, Formula
+from opforge.core.layout import Buffer, Layout
+
+from .formulas import LEVELS, NARROW, Builder
+
+_AT_LEAST, _AT_MOST = "at_least", "at_most"  # max and min with a number that is not NaN
+_BFLOAT16 = f.ROUND_TO + "bfloat16"
+_SMALL = 1 << 20  # whole numbers up to this add exactly
+_MOST_VALUES = 1024  # that are listed
+_LARGEST = 3e38
+_EXACT: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "round": np.rint,
+    _AT_LEAST: np.maximum,
+    _AT_MOST: np.minimum,
+    f.ROUND_TO + "float32": lambda x: x,
+}
+
+
+@dataclass(frozen=True)
+class _Known:
+    low: float = -math.inf
+    high: float = math.inf
+    is_whole: bool = False
+    may_be_nan: bool = True
+    # If it depends only on a value that has few, its own for each of those, in ascending order.
+    root: Expr | None = None
+    values: Array | None = None
+    cost: int = 0  # in steps since the root
+
+    @property
+    def size(self) -> float:
+        return max(-self.low, self.high)
+
+
+def simplified(formula: Formula, limits: Mapping[Buffer, float] | None = None) -> Formula:
+    """`limits` bound the sizes of some operands. The first operand stays first."""
+    builder = _Simplifier(limits or {})
+    values = builder.inline_bound(formula, builder.load, formula.outputs)
+    results = dict(zip((output.tensor for output in formula.outputs), values, strict=True))
+    first = formula.operands[0].tensor if formula.operands else None
+    return builder.finish(results, first)
+
+
+def is_narrow(formula: Formula) -> bool:
+    """Whether it reads, writes or rounds to a dtype that `simplified` knows something of."""
+    tensors = [x.tensor for x in formula.operands] + [x.tensor for x in formula.outputs]
+    names = {part.name for part in f.parts_in(formula.steps) if isinstance(part, Apply)}
+    return any(x.dtype in NARROW for x in tensors) or any(f.ROUND_TO + x in names for x in NARROW)
+
+
+def value_at(formula: Formula, number: float) -> float | None:
+    """Of a formula with one operand and one result, if it takes only exact steps."""
+    builder = _Simplifier({})
+    (value,) = builder.inline_bound(formula, lambda _: builder.uniform(number), formula.outputs)
+    return builder.number(value)
+
+
+class _Simplifier(Builder):
+    rounds_levels = False  # the formula has
+
+    def __init__(self, limits: Mapping[Buffer, float]) -> None:
+        super().__init__("float32")
+        self._limits = limits
+        self._known: dict[Expr, _Known] = {}
+
+    def load(self, layout: Layout) -> Expr:
+        known = None
+        if layout.is_constant and layout.is_broadcast and layout.dtype != "bool":
+            distinct = tuple(slice(None if step else 1) for step in layout.strides)
+            values = layout.array()[distinct].astype(np.float32, copy=False)
+            if layout.dtype != "float32":  # once, rather than for each row
+                layout = Layout.of(values).expanded(layout.shape)
+            if np.isfinite(values).all():
+                known = _Known(float(values.min()), float(values.max()), may_be_nan=False)
+        elif layout.dtype in LEVELS:
+            known = _of_levels(layout.dtype)
+        elif (limit := self._limits.get(layout.buffer, math.inf)) < _LARGEST:
+            known = _Known(-limit, limit, may_be_nan=False)
+        value = super().load(layout)
+        return self._noted(value, known) if known else value
+
+    def apply(self, name: str, *args: Expr) -> Expr:
+        number = self.number(args[-1])
+        if name.removeprefix(f.ROUND_TO) in LEVELS:
+            return self._level(name, args[0])
+        if name in ("max", "min") and number is not None and not math.isnan(number):
+            return self._bounded(_AT_LEAST if name == "max" else _AT_MOST, args[0], number)
+        if name in ("add", "sub") and number is not None and _is_small_whole(number):
+            match self._definition(args[0]):
+                case Apply("add", (inner, other)) if self._is_shift(inner, other):
+                    if self._of(inner).size <= _SMALL:
+                        total = self._of(other).low + (number if name == "add" else -number)
+                        return self._made_of("add", inner, self.uniform(total))
+        if name == f.ROUND_TO + "float32" and not self._may_contract(args[0]):
+            return args[0]
+        if name == _BFLOAT16 and self._applied(args[0], name):
+            return args[0]
+        return self._made_of(name, *args)
+
+    def _store(self, name: str, layout: Layout, value: Expr) -> f.Step:
+        if layout.dtype not in LEVELS:  # the store rounds
+            value = self._applied(value, f.ROUND_TO + layout.dtype) or value
+        return super()._store(name, layout, value)
+
+    def _level(self, rounding: str, value: Expr) -> Expr:
+        known, dtype = self._of(value), _of_levels(rounding.removeprefix(f.ROUND_TO))
+        if not (known.is_whole and dtype.low <= known.low and known.high <= dtype.high):
+            return self._noted(super().apply(rounding, value), dtype)
+        if not known.may_be_nan:
+            return self._refitted(value)
+        chosen = super().apply("select", super().apply("isnan", value), f.Number(0), value)
+        return self._noted(chosen, _Known(min(known.low, 0), max(known.high, 0), True, False))
+
+    def _bounded(self, name: str, value: Expr, bound: float) -> Expr:
+        """Bounds move towards each other, so that only the tighter of two remains."""
+        known = self._of(value)
+        if known.low >= bound if name == _AT_LEAST else known.high <= bound:
+            return value
+        match self._definition(value):
+            case Apply("add", (inner, shift)) if self._is_shift(inner, shift):
+                if _is_small_whole(bound):
+                    moved = self._bounded(name, inner, bound - self._of(shift).low)
+                    return self._made_of("add", moved, shift)
+            case Apply(same, (inner, _)) if same == name:
+                return self._bounded(name, inner, bound)
+            case Apply(other, (inner, top)) if other == _AT_MOST and bound <= self._of(top).low:
+                return self._made_of(other, self._bounded(name, inner, bound), top)
+            case Apply(other, (inner,)) if other == _BFLOAT16:
+                if number_as(bound, "bfloat16", "float32") == bound:
+                    return self._made_of(other, self._bounded(name, inner, bound))
+        return self._made_of(name, value, self.uniform(bound))
+
+    def _refitted(self, value: Expr) -> Expr:
+        """A chain from levels to levels, such as a clamp and a change of scale, is often one line
+        through all of its values."""
+        known = self._of(value)
+        if known.root is None or known.values is None or known.cost <= 4:
+            return value
+        changes = np.flatnonzero(np.diff(known.values))
+        if len(changes) < 2:
+            return value
+        ys = known.values[changes[0] : changes[-1] + 2].astype(np.float64)
+        xs = self._of(known.root).low + changes[0] + np.arange(len(ys))
+        within = self._clamped(known.root, xs[0], xs[-1])
+        if (np.diff(ys) == 1).all():
+            return self._made_of("add", within, self.uniform(float(ys[0] - xs[0])))
+        if (line := _line(xs, ys, False) or _line(xs, ys, True)) is None:
+            return value
+        slope, offset = map(self.uniform, line)
+        scaled = self._made_of("add", self._made_of("mul", within, slope), offset)
+        return self._clamped(self._made_of("round", scaled), ys.min(), ys.max())
+
+    def _clamped(self, value: Expr, low: float, high: float) -> Expr:
+        return self._bounded(_AT_MOST, self._bounded(_AT_LEAST, value, float(low)), float(high))
+
+    def _made_of(self, name: str, *args: Expr) -> Expr:
+        given = [self._of(arg) for arg in args]
+        numbers = [self.number(arg) for arg in args]
+        if name in _EXACT and None not in numbers:
+            return self.uniform(_evaluated(name, numbers).item())
+        value = super().apply(name, *args)
+        if name not in _EXACT or value in self._known:
+            return value
+        roots = {each.root for each, n in zip(given, numbers, strict=True) if n is None}
+        is_sure = name not in ("add", "sub") or not any(map(self._may_contract, args))
+        if len(roots) == 1 and (root := roots.pop()) and is_sure:
+            listed = [
+                n if each.root is None else each.values
+                for each, n in zip(given, numbers, strict=True)
+            ]
+            if np.isfinite(values := _evaluated(name, listed)).all():
+                low, high, cost = (
+                    float(values.min()),
+                    float(values.max()),
+                    sum(x.cost for x in given),
+                )
+                is_whole = bool((values == np.rint(values)).all())
+                return self._noted(
+                    value, _Known(low, high, is_whole, False, root, values, cost + 1)
+                )
+        return self._noted(value, _interval(name, given))
+
+    def _noted(self, value: Expr, known: _Known) -> Expr:
+        has_few = known.is_whole and not known.may_be_nan and known.size < _MOST_VALUES
+        if has_few and known.root is None:
+            values = np.arange(known.low, known.high + 1, dtype=np.float32)
+            known = replace(known, root=value, values=values)
+        self._known.setdefault(value, known)
+        return value
+
+    def _of(self, value: Expr) -> _Known:
+        if (number := self.number(value)) is None:
+            return self._known.get(value, _Known())
+        if math.isnan(number):
+            return _Known()
+        return _Known(number, number, _is_small_whole(number), may_be_nan=False)
+
+    def _is_shift(self, value: Expr, by: Expr) -> bool:
+        return self._of(value).is_whole and self.number(by) is not None and self._of(by).is_whole
+
+    def _may_contract(self, value: Expr) -> bool:
+        """Whether the compiler might take it for a product, and fuse that with a sum."""
+        made = self._definition(value)
+        is_plain = isinstance(made, Apply) and (
+            made.name in ("add", "sub", "round", _AT_LEAST, _AT_MOST) or made.name in f.CASTS
+        )
+        return isinstance(made, Apply) and not is_plain and self._of(value).root != value
+
+
+def _of_levels(dtype: str) -> _Known:
+    limits = np.iinfo(dtype)
+    return _Known(limits.min, limits.max, is_whole=True, may_be_nan=False)
+
+
+def _is_small_whole(number: float) -> bool:
+    return abs(number) <= _SMALL and number == int(number)
+
+
+def _evaluated(name: str, args: list[Any]) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(_EXACT[name](*(np.asarray(arg, np.float32) for arg in args)))
+
+
+def _interval(name: str, given: list[_Known]) -> _Known:
+    a, b = given[0], given[-1]
+    is_whole = name == "round" or (a.is_whole and b.is_whole and name != "div")
+    may_be_nan = a.may_be_nan or b.may_be_nan
+    if name not in ("add", "sub", "mul", "div"):
+        low, high = (
+            float(_evaluated(name, ends[: len(given)]))
+            for ends in ([a.low, b.low], [a.high, b.high])
+        )
+        return _Known(low, high, is_whole, may_be_nan)
+    # A finite factor keeps a sign, and a finite term a bound, whatever the other operand is.
+    if (
+        name == "div"
+        or math.isinf(b.size)
+        or (name == "mul" and b.low <= 0 <= b.high and math.isinf(a.size))
+    ):
+        return _Known(is_whole=is_whole)
+    ends = [float(_EXACT[name](x, y)) for x in (a.low, a.high) for y in (b.low, b.high)]
+    low, high = min(ends), max(ends)
+    # Rounding keeps the order of values. Where a product is fused with this sum, it moves a little.
+    slack = 0 if name == "mul" or is_whole else 1e-6 * (a.size + b.size)
+    with np.errstate(over="ignore"):
+        low, high = float(np.float32(low - slack)), float(np.float32(high + slack))
+    return _Known(low, high, is_whole, may_be_nan)
+
+
+def _line(xs: Array, ys: Array, saturates: bool) -> tuple[float, float] | None:
+    """The slope and offset of a line that rounds to each of `ys`, with room for float32's errors.
+    If it `saturates`, it may pass the highest and the lowest."""
+    above = ys > ys.min() if saturates else slice(None)
+    below = ys < ys.max() if saturates else slice(None)
+    slope = (ys[-1] - ys[0]) / (xs[-1] - xs[0])
+    reach = 2 * (abs(slope) + 2) / len(xs)
+    for _ in range(4):  # the room is concave in the slope
+        slopes = (slope + reach * np.linspace(-1, 1, 33)).astype(np.float32).astype(np.float64)
+        rests = ys - slopes[:, None] * xs
+        lowest, highest = rests[:, above].max(1) - 0.5, rests[:, below].min(1) + 0.5
+        best = np.argmax(highest - lowest)
+        slope, reach = slopes[best], reach / 16
+    offset, room = (lowest[best] + highest[best]) / 2, (highest[best] - lowest[best]) / 2
+    error = 2.0**-22 * (abs(slope) * np.abs(xs).max() + abs(offset))
+    return (float(slope), float(offset)) if room > error else None

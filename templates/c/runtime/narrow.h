@@ -1,0 +1,157 @@
+/* Loads and stores of the dtypes that are narrower than the float32 they compute in. With these, a
+ * program's own kernels read and write them in place, where an op's kernel converts in blocks. */
+#ifndef OF_NARROW_H
+#define OF_NARROW_H
+
+#include "convert.h"
+#include "maths.h"
+#include "rounded.h"
+
+#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
+
+typedef uint16_t of_bfloat16, of_float16;
+typedef int8_t of_int8;
+typedef uint8_t of_uint8;
+
+#if (OF_VECTOR_BYTES == 64 && defined(__AVX512F__)) || (OF_VECTOR_BYTES == 32 && defined(__AVX2__))
+#define NARROW_X86
+#if OF_VECTOR_BYTES == 64
+#define NARROW_REGISTER "v"
+#else
+#define NARROW_REGISTER "x"
+#endif
+#define NARROW_WIDEN(instruction, Item, to, from) \
+    __asm__(instruction " %1, %0" : "=" NARROW_REGISTER(to) : "m"(*(const Item(*)[OF_LANES])(from)))
+#else
+#define NARROW_WIDEN(instruction, Item, to, from)                         \
+    do {                                                                  \
+        Item items __attribute__((vector_size(OF_LANES * sizeof(Item)))); \
+        memcpy(&items, from, sizeof items);                               \
+        to = __builtin_convertvector(items, of_mask);                     \
+    } while (0)
+#endif
+
+/* Each lane is within the range of an Item. */
+#if defined(NARROW_X86) && OF_VECTOR_BYTES == 32
+typedef int32_t narrow_half __attribute__((vector_size(16)));
+#define NARROW_PACK(to, instruction, a, b) \
+    __asm__(instruction " %2, %1, %0" : "=x"(to) : "x"(a), "x"(b))
+#define NARROW_STORE(Item, to, wide)                                                  \
+    do {                                                                              \
+        const narrow_half low = {wide[0], wide[1], wide[2], wide[3]};                 \
+        const narrow_half high = {wide[4], wide[5], wide[6], wide[7]};                \
+        narrow_half packed;                                                           \
+        if ((Item) - 1 < 0) NARROW_PACK(packed, "vpackssdw", low, high);              \
+        else NARROW_PACK(packed, "vpackusdw", low, high);                             \
+        if ((Item) - 1 < 0) NARROW_PACK(packed, "vpacksswb", packed, packed);         \
+        else if (sizeof(Item) == 1) NARROW_PACK(packed, "vpackuswb", packed, packed); \
+        memcpy(to, &packed, OF_LANES * sizeof(Item));                                 \
+    } while (0)
+#else
+#define NARROW_STORE(Item, to, wide)                                              \
+    do {                                                                          \
+        typedef Item items __attribute__((vector_size(OF_LANES * sizeof(Item)))); \
+        const items narrowed = __builtin_convertvector(wide, items);              \
+        memcpy(to, &narrowed, sizeof narrowed);                                   \
+    } while (0)
+#endif
+
+OF_INLINE of_mask v_widen_int8(const of_int8 *from) {
+    of_mask wide;
+    NARROW_WIDEN("vpmovsxbd", int8_t, wide, from);
+    return wide;
+}
+OF_INLINE of_mask v_widen_uint8(const of_uint8 *from) {
+    of_mask wide;
+    NARROW_WIDEN("vpmovzxbd", uint8_t, wide, from);
+    return wide;
+}
+OF_INLINE of_vec v_real_of(of_mask integers) { return __builtin_convertvector(integers, of_vec); }
+
+OF_INLINE of_vec v_load_float32(const float *from) { return v_load(from); }
+OF_INLINE of_vec v_load_int8(const of_int8 *from) { return v_real_of(v_widen_int8(from)); }
+OF_INLINE of_vec v_load_uint8(const of_uint8 *from) { return v_real_of(v_widen_uint8(from)); }
+OF_INLINE of_vec v_load_bfloat16(const of_bfloat16 *from) {
+    of_mask wide;
+    NARROW_WIDEN("vpmovzxwd", uint16_t, wide, from);
+    return (of_vec)((of_vec_bits)wide << 16);
+}
+
+/* These two take only values that the dtype holds, as `v_round_to_int8` leaves them. */
+OF_INLINE void v_store_int8(of_int8 *to, of_vec x) {
+    const of_mask wide = __builtin_convertvector(x, of_mask);
+    NARROW_STORE(int8_t, to, wide);
+}
+OF_INLINE void v_store_uint8(of_uint8 *to, of_vec x) {
+    const of_mask wide = __builtin_convertvector(x, of_mask);
+    NARROW_STORE(uint8_t, to, wide);
+}
+
+OF_INLINE void v_store_bfloat16(of_bfloat16 *to, of_vec x) {
+    const of_vec_bits bits = (of_vec_bits)x, nan = (of_vec_bits){0} + 0x7fc0;
+    const of_vec_bits nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    const of_mask wide = (of_mask)v_select(v_isnan(x), (of_vec)nan, (of_vec)nearest);
+    NARROW_STORE(uint16_t, to, wide);
+}
+
+#if defined(NARROW_X86) && defined(__F16C__)
+OF_INLINE of_vec v_load_float16(const of_float16 *from) {
+    of_vec wide;
+    NARROW_WIDEN("vcvtph2ps", uint16_t, wide, from);
+    return wide;
+}
+OF_INLINE void v_store_float16(of_float16 *to, of_vec x) {
+    __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(uint16_t (*)[OF_LANES])to) : NARROW_REGISTER(x));
+}
+#elif defined(__aarch64__) && OF_VECTOR_BYTES == 16
+OF_INLINE of_vec v_load_float16(const of_float16 *from) {
+    double halves;
+    of_vec wide;
+    memcpy(&halves, from, sizeof halves);
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(halves));
+    return wide;
+}
+OF_INLINE void v_store_float16(of_float16 *to, of_vec x) {
+    double halves;
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(x));
+    memcpy(to, &halves, sizeof halves);
+}
+#else
+OF_INLINE of_vec v_load_float16(const of_float16 *from) {
+    of_vec wide;
+    of_convert(&wide, OF_FLOAT32, 1, from, OF_FLOAT16, 1, OF_LANES);
+    return wide;
+}
+OF_INLINE void v_store_float16(of_float16 *to, of_vec x) {
+    of_convert(to, OF_FLOAT16, 1, &x, OF_FLOAT32, 1, OF_LANES);
+}
+#endif
+
+/* What a store and a load would give; see of_convert. Beyond 2^31 a float32 is a multiple of 256,
+ * until int64 saturates. */
+OF_INLINE of_mask narrow_wrapped(of_vec x) {
+    const of_vec small = v_select(v_lt(v_abs(x), v_splat(0x1p31f)), x, v_splat(0));
+    return __builtin_convertvector(small, of_mask) | v_ge(x, v_splat(0x1p63f));
+}
+OF_INLINE of_vec v_round_to_uint8(of_vec x) { return v_real_of(narrow_wrapped(x) & 255); }
+OF_INLINE of_vec v_round_to_int8(of_vec x) {
+    return v_real_of(((narrow_wrapped(x) & 255) ^ 128) - 128);
+}
+
+/* As in lanes.h. */
+#define NARROW_BROADCASTS(dtype)                                                      \
+    OF_INLINE const of_##dtype *of_repeat_##dtype(of_##dtype *buffer, of_##dtype x) { \
+        for (int lane = 0; lane < OF_LANES; lane++) buffer[lane] = x;                 \
+        return buffer;                                                                \
+    }                                                                                 \
+    OF_INLINE of_vec v_splat_##dtype(of_##dtype x) {                                  \
+        of_##dtype buffer[OF_LANES];                                                  \
+        return v_load_##dtype(of_repeat_##dtype(buffer, x));                          \
+    }
+NARROW_BROADCASTS(bfloat16)
+NARROW_BROADCASTS(float16)
+NARROW_BROADCASTS(int8)
+NARROW_BROADCASTS(uint8)
+
+#endif
+#endif
