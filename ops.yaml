@@ -80,6 +80,12 @@ defs: |
   def as_total(T):  # the dtype of a sum or a product
       return T if is_float(T) else i64
 
+  def joined_dtype(tensors):
+      T = tensors[0].dtype
+      assert all(t.dtype == T or not (is_float8(T) or is_float8(t.dtype)) for t in tensors), \
+          "tensors has {T} and {t.dtype}, but float8 is never promoted: cast with _to_copy"
+      return T if is_float8(T) else promote(*tensors)
+
   def is_zero_as(n, T):  # once wrapped to T
       return n == 0 or (T != i64 and n % (2**32 if T == i32 else 2**16 if T == i16 else 2**8) == 0)
 
@@ -1329,7 +1335,7 @@ ops:
 
   fill.Tensor:
     doc: A tensor like `self`, filled with a 0-d tensor.
-    args: "self: Any, value: Any[()]"
+    args: "self: Any | Float8, value: (Any | Float8)[()]"
     rules: out = new(self.shape, self.dtype)
     copy: {from: value, to: out}
 
@@ -1421,7 +1427,7 @@ ops:
 
   clone:
     doc: A copy.
-    args: "self: Any, *, memory_format: MemoryFormat | None = None"
+    args: "self: Any | Float8, *, memory_format: MemoryFormat | None = None"
     rules: out = new(self.shape, self.dtype, dim_order(memory_format, self.rank))
     copy: {from: self, to: out}
     fold: {to: self}
@@ -1429,7 +1435,7 @@ ops:
   _to_copy:
     doc: A copy in another dtype. Integers wrap, and floats are truncated on the way to one.
     args: >
-      self: Any, *, dtype: DType | None = None, layout: Layout | None = None,
+      self: Any | Float8, *, dtype: DType | Float8 | None = None, layout: Layout | None = None,
       device: Device | None = None, pin_memory: bool | None = None, non_blocking: bool = False,
       memory_format: MemoryFormat | None = None
     rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))
@@ -1438,28 +1444,28 @@ ops:
 
   alias_copy:
     doc: A copy, for an alias.
-    args: "self: Any"
+    args: "self: Any | Float8"
     rules: out = new(self.shape, self.dtype)
     copy: {from: self, to: out}
     fold: {to: self}
 
   detach_copy:
     doc: A copy, for a detached view.
-    args: "self: Any"
+    args: "self: Any | Float8"
     rules: out = new(self.shape, self.dtype)
     copy: {from: self, to: out}
     fold: {to: self}
 
   lift_fresh_copy:
     doc: A copy of a constant.
-    args: "self: Any"
+    args: "self: Any | Float8"
     rules: out = new(self.shape, self.dtype)
     copy: {from: self, to: out}
     fold: {to: self}
 
   copy:
     doc: "`src`, broadcast to the shape of `self` and converted to its dtype."
-    args: "self: Any, src: Any, non_blocking: bool = False"
+    args: "self: Any | Float8, src: Any | Float8, non_blocking: bool = False"
     rules: |
       assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
       out = new(self.shape, self.dtype)
@@ -1467,7 +1473,7 @@ ops:
 
   copy_:
     doc: Broadcasts and converts `src` into `self`.
-    args: "self: Mut[Any], src: Any, non_blocking: bool = False"
+    args: "self: Mut[Any | Float8], src: Any | Float8, non_blocking: bool = False"
     rules: |
       assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"
       return self
@@ -1477,7 +1483,7 @@ ops:
 
   broadcast_to:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
-    args: "self: Any, size: Ints"
+    args: "self: Any | Float8, size: Ints"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
     fold: &folds_of_broadcast_to
@@ -1490,14 +1496,14 @@ ops:
 
   expand_copy:
     doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.
-    args: "self: Any, size: Ints, *, implicit: bool = False"
+    args: "self: Any | Float8, size: Ints, *, implicit: bool = False"
     rules: out = new(expanded(self.shape, size), self.dtype)
     copy: {from: self, to: out}
     fold: *folds_of_broadcast_to
 
   view_copy:
     doc: The same elements in another shape. One size may be -1, and is then inferred.
-    args: "self: Any, size: Ints"
+    args: "self: Any | Float8, size: Ints"
     rules: |
       assert all(n >= -1 for n in size), "{size=} holds {n}, but sizes must be -1 or more"
       unknown = len([n for n in size if n == -1])
@@ -1512,7 +1518,7 @@ ops:
 
   unsqueeze_copy:
     doc: Inserts a dim of size 1.
-    args: "self: Any, dim: int"
+    args: "self: Any | Float8, dim: int"
     rules: |
       d = axis(dim, self.rank + 1)
       out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)
@@ -1520,21 +1526,21 @@ ops:
 
   squeeze_copy.dim:
     doc: Removes a dim if its size is 1.
-    args: "self: Any, dim: Dim[self]"
+    args: "self: Any | Float8, dim: Dim[self]"
     rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d != dim], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
     fold: {to: self, when: out.shape == self.shape}
 
   squeeze_copy.dims:
     doc: Removes those of the dims whose size is 1.
-    args: "self: Any, dim: Dims[self]"
+    args: "self: Any | Float8, dim: Dims[self]"
     rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d not in dim], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
     fold: {to: self, when: out.shape == self.shape}
 
   t_copy:
     doc: Transposes a matrix. A vector or a number stays as it is.
-    args: "self: Any"
+    args: "self: Any | Float8"
     rules: |
       assert self.rank <= 2, "{self=} must have at most 2 dims"
       moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])
@@ -1544,7 +1550,7 @@ ops:
 
   transpose_copy.int:
     doc: Swaps two dims.
-    args: "self: Any, dim0: Dim[self], dim1: Dim[self]"
+    args: "self: Any | Float8, dim0: Dim[self], dim1: Dim[self]"
     rules: |
       moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d
                              for d in range(self.rank)])
@@ -1554,7 +1560,7 @@ ops:
 
   permute_copy:
     doc: Reorders the dims.
-    args: "self: Any, dims: Dims[self]"
+    args: "self: Any | Float8, dims: Dims[self]"
     rules: |
       assert len(dims) == self.rank, "{dims=} must name each dim of {self=}"
       moved = permute(self, dims)
@@ -1567,8 +1573,8 @@ ops:
   slice_copy.Tensor:
     doc: Every `step`-th element from `start` to `end` along a dim.
     args: >
-      self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None,
-      step: Pos = 1
+      self: (Any | Float8)[_, *_], dim: Dim[self] = 0, start: int | None = None,
+      end: int | None = None, step: Pos = 1
     rules: |
       n = self.shape[dim]
       low = clamped(default(start, 0), n)
@@ -1580,7 +1586,7 @@ ops:
 
   narrow_copy:
     doc: "`length` elements from `start` on, along a dim."
-    args: "self: Any[_, *_], dim: Dim[self], start: int, length: Nat"
+    args: "self: (Any | Float8)[_, *_], dim: Dim[self], start: int, length: Nat"
     rules: |
       n = self.shape[dim]
       assert -n <= start <= n, "{start=} is outside dim {dim} of {self=}"
@@ -1593,7 +1599,7 @@ ops:
 
   select_copy.int:
     doc: One position along a dim, with that dim removed.
-    args: "self: Any[_, *_], dim: Dim[self], index: int"
+    args: "self: (Any | Float8)[_, *_], dim: Dim[self], index: int"
     rules: |
       n = self.shape[dim]
       assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
@@ -1603,7 +1609,7 @@ ops:
 
   as_strided_copy:
     doc: Reads `self`, taken in row-major order, with other sizes and strides.
-    args: "self: Any, size: Shape, stride: Shape, storage_offset: Nat | None = None"
+    args: "self: Any | Float8, size: Shape, stride: Shape, storage_offset: Nat | None = None"
     rules: |
       assert len(stride) == len(size), "{size=} and {stride=} must have the same length"
       out = new(size, self.dtype)
@@ -1615,7 +1621,7 @@ ops:
 
   diagonal_copy:
     doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.
-    args: "self: Any, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"
+    args: "self: Any | Float8, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"
     rules: |
       assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"
       rows = self.shape[dim1]
@@ -1631,7 +1637,7 @@ ops:
 
   unfold_copy:
     doc: Windows of `size` elements, `step` apart along a dim, with each window as a new last dim.
-    args: "self: Any, dimension: Dim[self], size: Nat, step: Pos"
+    args: "self: Any | Float8, dimension: Dim[self], size: Nat, step: Pos"
     rules: |
       n = at_least_1d(self).shape[dimension]
       assert size <= n, "{size=} is larger than dim {dimension} of {self=}"
@@ -1646,7 +1652,7 @@ ops:
 
   split_with_sizes_copy:
     doc: Cuts a dim into chunks of the given sizes.
-    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"
+    args: "self: (Any | Float8)[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"
     rules: |
       assert sum(split_sizes) == self.shape[dim], \
           "{split_sizes=} add up to {sum(split_sizes)}, " \
@@ -1657,7 +1663,9 @@ ops:
 
   split_with_sizes_copy.out:
     doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.
-    args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"
+    args: >
+      self: (Any | Float8)[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *,
+      out: Mut[list[Any | Float8]]
     rules: |
       assert sum(split_sizes) == self.shape[dim], \
           "{split_sizes=} add up to {sum(split_sizes)}, " \
@@ -1674,7 +1682,7 @@ ops:
 
   split_copy.Tensor:
     doc: Cuts a dim into chunks of one size. The last may be smaller.
-    args: "self: Any[_, *_], split_size: Nat, dim: Dim[self] = 0"
+    args: "self: (Any | Float8)[_, *_], split_size: Nat, dim: Dim[self] = 0"
     rules: |
       n = self.shape[dim]
       assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"
@@ -1685,7 +1693,7 @@ ops:
 
   unbind_copy.int:
     doc: Every position along a dim, with that dim removed.
-    args: "self: Any[_, *_], dim: Dim[self] = 0"
+    args: "self: (Any | Float8)[_, *_], dim: Dim[self] = 0"
     rules: |
       parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])
       out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]
@@ -1693,7 +1701,7 @@ ops:
 
   stack:
     doc: Joins tensors of one shape along a new dim.
-    args: "tensors: list[Any], dim: int = 0"
+    args: "tensors: list[Any | Float8], dim: int = 0"
     rules: |
       assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
       model = tensors[0].shape
@@ -1701,14 +1709,14 @@ ops:
       assert all(t.shape == model for i, t in enumerate(tensors)), \
           "tensors[{i}] is {t}, but the first has shape {model}"
       slot = model[:d] + [1] + model[d:]
-      out = new(replace(slot, d, len(tensors)), promote(*tensors))
+      out = new(replace(slot, d, len(tensors)), joined_dtype(tensors))
     copy:
       from: "[reshape(t, slot) for t in tensors]"
       to: chunks(out, d, [1 for _ in tensors])
 
   cat:
     doc: Joins tensors along a dim. Tensors of shape [0] are skipped.
-    args: "tensors: list[Any[_, *_]], dim: int = 0"
+    args: "tensors: list[(Any | Float8)[_, *_]], dim: int = 0"
     rules: |
       assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"
       model = first([t.shape for t in tensors if t.shape != [0]], [0])
@@ -1717,7 +1725,7 @@ ops:
                  for i, t in enumerate(tensors)), \
           "tensors[{i}] is {t}, which differs from {model} outside dim {d}"
       sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]
-      out = new(replace(model, d, sum(sizes)), promote(*tensors))
+      out = new(replace(model, d, sum(sizes)), joined_dtype(tensors))
     copy: {from: tensors, to: "chunks(out, d, sizes)"}
     fold: {to: "tensors[0]", when: len(tensors) == 1}
 
@@ -1725,13 +1733,13 @@ ops:
 
   flip:
     doc: Reverses the order of the elements along dims.
-    args: "self: Any, dims: Dims[self]"
+    args: "self: Any | Float8, dims: Dims[self]"
     rules: out = new(self.shape, self.dtype)
     copy: {from: "flip(self, dims)", to: out}
 
   roll:
     doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.
-    args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"
+    args: "self: Any | Float8, shifts: OneOrMore, dims: OneOrMore = []"
     rules: |
       assert len(shifts) == max(len(dims), 1), \
           "{shifts=} must have an entry for each of {dims=}, or one when there are none"
@@ -1749,7 +1757,7 @@ ops:
 
   repeat:
     doc: Tiles a tensor, as many times along each dim as `repeats` says.
-    args: "self: Any, repeats: Shape"
+    args: "self: Any | Float8, repeats: Shape"
     rules: |
       assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"
       shape = [1] * (len(repeats) - self.rank) + self.shape
@@ -1762,7 +1770,7 @@ ops:
 
   pixel_shuffle:
     doc: Moves blocks of channels into squares of pixels.
-    args: "self: Any[*B, C, H, W], upscale_factor: Pos"
+    args: "self: (Any | Float8)[*B, C, H, W], upscale_factor: Pos"
     rules: |
       r = upscale_factor
       assert C % (r * r) == 0, \
@@ -1774,7 +1782,7 @@ ops:
 
   pixel_unshuffle:
     doc: Moves squares of pixels into blocks of channels.
-    args: "self: Any[*B, C, H, W], downscale_factor: Pos"
+    args: "self: (Any | Float8)[*B, C, H, W], downscale_factor: Pos"
     rules: |
       r = downscale_factor
       assert H % r == 0 and W % r == 0, \
@@ -1788,7 +1796,7 @@ ops:
 
   constant_pad_nd:
     doc: Pads the last dims with a number.
-    args: "self: Any, pad: list[int], value: Scalar = 0"
+    args: "self: Any | Float8, pad: list[int], value: Scalar = 0"
     rules: |
       assert len(pad) % 2 == 0, "{pad=} must hold pairs"
       assert len(pad) <= 2 * self.rank, "{pad=} has more pairs than {self=} has dims"
@@ -1869,7 +1877,7 @@ ops:
   embedding:
     doc: Looks up rows of `weight`. The last three arguments only affect gradients.
     args: >
-      weight: Any[V, D], indices: Index, padding_idx: int = -1,
+      weight: (Any | Float8)[V, D], indices: Index, padding_idx: int = -1,
       scale_grad_by_freq: bool = False, sparse: bool = False
     rules: |
       out = new([*indices.shape, D], weight.dtype)
@@ -1883,7 +1891,7 @@ ops:
 
   index_select:
     doc: Picks whole slices along a dim.
-    args: "self: Any, dim: Dim[self], index: Index"
+    args: "self: Any | Float8, dim: Dim[self], index: Index"
     rules: |
       source = at_least_1d(self)
       assert index.rank <= 1, "{index=} must have 0 or 1 dims"
@@ -1900,7 +1908,7 @@ ops:
 
   gather:
     doc: Picks elements along a dim, one for each element of `index`.
-    args: "self: Any, dim: Dim[self], index: Index, *, sparse_grad: bool = False"
+    args: "self: Any | Float8, dim: Dim[self], index: Index, *, sparse_grad: bool = False"
     rules: |
       source = at_least_1d(self)
       picks = at_least_1d(index)
@@ -1962,7 +1970,7 @@ ops:
 
   select_scatter:
     doc: A copy with one position along a dim replaced by `src`.
-    args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"
+    args: "self: (Any | Float8)[_, *_], src: Any | Float8, dim: Dim[self], index: int"
     rules: |
       n = self.shape[dim]
       assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"
@@ -1975,7 +1983,7 @@ ops:
   slice_scatter:
     doc: A copy with a slice along a dim replaced by `src`.
     args: >
-      self: Any[_, *_], src: Any, dim: Dim[self] = 0, start: int | None = None,
+      self: (Any | Float8)[_, *_], src: Any | Float8, dim: Dim[self] = 0, start: int | None = None,
       end: int | None = None, step: Pos = 1
     rules: |
       n = self.shape[dim]
@@ -1987,7 +1995,7 @@ ops:
 
   index.Tensor:
     doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.
-    args: "self: Any, indices: list[Index | Mask | None]"
+    args: "self: Any | Float8, indices: list[Index | Mask | None]"
     rules: |
       at = check_indices(self, indices)
       out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)
@@ -3301,6 +3309,38 @@ ops:
       out = new([M, N], self.dtype)
       check_scales(scales)
     matmul: out = DOT(self, weight) * scales
+
+  _scaled_mm:
+    doc: >-
+      The product of float8 matrices, times their scales, plus a bias. If `out_dtype` is a float8,
+      that is divided by `scale_result`.
+    args: >
+      self: Float8[M, K], mat2: Float8[K, N], scale_a: f32, scale_b: f32,
+      bias: f16 | bf16 | f32 | None = None, scale_result: f32 | None = None,
+      out_dtype: DType | Float8 | None = None, use_fast_accum: bool = False
+    rules: |
+      is_tensor_wise = scale_a.numel == 1 and scale_b.numel == 1
+      assert is_tensor_wise or (scale_a.shape == [M, 1] and scale_b.shape == [1, N]), \
+          "{scale_a=} and {scale_b=} must each have one element, or shapes {[M, 1]} and {[1, N]}"
+      assert bias is None or (bias.numel == N and broadcasts_into(bias.shape, [M, N])), \
+          "{bias=} must have an element for each of the {N} columns"
+      assert scale_result is None or scale_result.numel == 1, \
+          "{scale_result=} must have one element"
+      T = default(out_dtype, self.dtype)
+      assert is_float(T) and T != f64, "out_dtype is {T}, but must be a float of 32 bits or fewer"
+      by_row = reshape(scale_a, [] if is_tensor_wise else [M, 1])
+      by_column = reshape(scale_b, [] if is_tensor_wise else [1, N])
+      divides = scale_result is not None and is_float8(default(out_dtype, f32))
+      divisor = reshape(default(scale_result, constant(1.0)), [])
+      out = new([M, N], T)
+      check_scales(scale_a)
+      check_scales(scale_b)
+      if scale_result is not None:
+          check_scales(scale_result)
+    compute: f32
+    matmul: |
+      total = DOT(self, mat2) * by_row * by_column + default(bias, 0)
+      out = total / divisor if divides else total
 
   fake_quantize_per_tensor_affine:
     doc: Quantizes and dequantizes. NaN takes the lowest level.

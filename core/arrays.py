@@ -100,12 +100,13 @@ def converted(array: Array, dtype: str) -> Array:
     if source == dtype:
         return array
     with np.errstate(all="ignore"):
-        if dtype in dtypes.INTEGERS and source in dtypes.FLOATS:
+        if dtype in dtypes.INTEGERS and dtypes.is_float(source):
             real = np.nan_to_num(array.astype(np.float64))
             inside = np.clip(real, -(2.0**63), 2.0**63 - 1024).astype(np.int64)
             array = np.where(real >= 2.0**63, 2**63 - 1, inside)
-        elif dtype in dtypes.NARROW_FLOATS:
-            array = array.astype(np.float32)
+        elif (row := dtypes.DTYPES[dtype]).computed_in:
+            array = array.astype(row.computed_in)
+            array = np.clip(array, *row.limits) if row.saturates else array
         return np.asarray(array).astype(NUMPY_DTYPES[dtype])
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from . import dtypes
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
 from .errors import OpError, did_you_mean
+from .refusals import FLOAT8_IS_STORED
 from .schema import MAX_RANK, MAX_TENSORS, REQUIRED, Kind, Param, Schema
 from .tensor import Tensor
 from .torch_tensors import is_torch_tensor, memory_of, values_of, why_unwritable
@@ -136,7 +137,10 @@ def _plain(param: Param, value: Any) -> Any:
     def tensor(item: Any) -> Any:
         if item is None and param.holes:
             return None
-        return _tensor(item, param.mutable, dtypes.COMPLEX[0] in param.dtypes)
+        plain = _tensor(item, param.mutable, dtypes.COMPLEX[0] in param.dtypes)
+        if isinstance(plain, Tensor | np.ndarray):
+            _refuse_float8(param, plain.dtype)
+        return plain
 
     match param.kind:
         case Kind.TENSOR:
@@ -158,6 +162,7 @@ def _plain(param: Param, value: Any) -> Any:
                 return [_number(value, Kind.INT)]
         case Kind.DTYPE:
             if (dtype := plain_dtype(value)) is not None and dtype.kind != "c":
+                _refuse_float8(param, dtype)
                 return dtype
         case Kind.STR:
             text = _torch_name(value) or value
@@ -166,6 +171,12 @@ def _plain(param: Param, value: Any) -> Any:
         case Kind.BOOL | Kind.INT | Kind.FLOAT | Kind.SCALAR:
             return _number(value, param.kind)
     raise _mismatch(value, param.kind)
+
+
+def _refuse_float8(param: Param, dtype: str | np.dtype[Any]) -> None:
+    name = dtype if isinstance(dtype, str) else dtype.type.__name__
+    if name in dtypes.FLOAT8 and not param.takes_float8:
+        raise _Wrong(f" is {name}, {FLOAT8_IS_STORED}")
 
 
 def _each(items: Sequence[Any], convert: Any) -> list[Any]:

@@ -20,6 +20,7 @@ from .data_checks import item as item
 from .data_checks import taken_total as taken_total
 from .dtypes import can_cast as can_cast
 from .dtypes import is_float as is_float
+from .dtypes import is_float8 as is_float8
 from .plan import MadeBy as MadeBy
 from .plan import Plan as Plan
 from .plan import Rewrite as Rewrite
@@ -121,8 +122,9 @@ def fits(value: float, dtype: str) -> bool:
 
 
 # A vote for the promoted dtype. The highest category wins; within it, tensors with dims, then 0-d
-# tensors, then numbers; equal votes promote their dtypes.
+# tensors, then numbers; equal votes promote their dtypes. A float8 votes for float32.
 def _vote(dtype: str, standing: int) -> int:
+    dtype = "float32" if is_float8(dtype) else dtype
     return (dtypes.category(dtype) * 3 + standing) * 16 + dtypes.CODES[dtype]
 
 

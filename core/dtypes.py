@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 class DType(NamedTuple):
     name: str  # as NumPy and PyTorch spell it
     short: str  # as rules and the command line do
-    kind: Literal["bool", "unsigned", "signed", "float", "complex"]
+    kind: Literal["bool", "unsigned", "signed", "float", "complex", "float8"]
     bits: int
     c_type: str  # holds an element, or its bits where C has no such type, or one complex part
     mlir_type: str | None
@@ -26,11 +26,12 @@ class DType(NamedTuple):
     computed_in: str | None = None  # a storage dtype is widened to this one for arithmetic
     part: str | None = None  # of a complex dtype, which is only stored and viewed
     in_numpy: bool = True  # or else it comes from ml_dtypes
+    saturates: bool = False  # it has no infinity, and whatever is too large becomes `largest`
 
     @property
     def limits(self) -> tuple[float, float]:
         """The lowest and the highest finite value."""
-        return (-self.largest, self.largest) if self.kind == "float" else integer_range(self.name)
+        return (-self.largest, self.largest) if self.largest else integer_range(self.name)
 
     def holds(self, other: DType) -> bool:
         """Whether it has every value of another dtype of its category."""
@@ -60,6 +61,10 @@ _TABLE = (
           part="float32"),
     DType("complex128", "c128", "complex", 128, "double",   None,   None,   "ComplexDouble", 10, 11,
           part="float64"),
+    DType("float8_e4m3fn", "f8e4m3", "float8", 8, "uint8_t", "f8E4M3FN", "F8_E4M3", "Float8_e4m3fn",
+          24, 29, digits=4, largest=448.0, computed_in="float32", in_numpy=False, saturates=True),
+    DType("float8_e5m2",   "f8e5m2", "float8", 8, "uint8_t", "f8E5M2",   "F8_E5M2", "Float8_e5m2",
+          23, 30, digits=3, largest=57344.0, computed_in="float32", in_numpy=False),
 )
 # fmt: on
 
@@ -79,12 +84,15 @@ SIGNED = _of_kind("signed")
 INTEGERS = _of_kind("unsigned", "signed")
 FLOATS = _of_kind("float")
 NARROW_FLOATS = tuple(name for name in FLOATS if DTYPES[name].computed_in)
+# Only parameters whose types name these take them, so they are not among the sets above.
 COMPLEX = _of_kind("complex")
+FLOAT8 = _of_kind("float8")
+CONVERTIBLE = ALL + FLOAT8  # each of which can be cast to any other
 PART_OF = {dtype.name: dtype.part for dtype in _TABLE if dtype.part}
 NOT_IN_NUMPY = tuple(dtype.name for dtype in _TABLE if not dtype.in_numpy)
 
 NAMES_IN_RULES = {dtype.short: dtype.name for dtype in _TABLE}
-SHORT_NAMES = {short: name for short, name in NAMES_IN_RULES.items() if name in ALL}
+SHORT_NAMES = {short: name for short, name in NAMES_IN_RULES.items() if name in CONVERTIBLE}
 SHORT_NAME_OF = {dtype.name: dtype.short for dtype in _TABLE}
 
 
@@ -95,11 +103,15 @@ def macro(dtype: str) -> str:
 
 def category(dtype: str) -> int:
     """0 for bool, 1 for integers, 2 for floats."""
-    return 2 if dtype in FLOATS else int(dtype != "bool")
+    return 2 if is_float(dtype) else int(dtype != "bool")
 
 
 def is_float(dtype: str) -> bool:
-    return dtype in FLOATS
+    return dtype in FLOATS or dtype in FLOAT8
+
+
+def is_float8(dtype: str) -> bool:
+    return dtype in FLOAT8
 
 
 def compute_dtype(dtype: str) -> str:

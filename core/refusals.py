@@ -11,6 +11,7 @@ from .tensor import Tensor
 ABSENT = Tensor.dense([0], "bool")
 _MESSAGE_BYTES = 511
 _SHOWN_ENTRIES = 16
+FLOAT8_IS_STORED = "which is only for storage: cast with _to_copy"
 OVERFLOW = "a size or an integer overflows 64 bits (a limit)"
 TOO_MANY_DIMS = f"a shape would have more than {MAX_RANK} dims (a limit)"
 

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum, StrEnum
 
+from .dtypes import ALL, FLOAT8
+
 MAX_RANK = 16
 MAX_TENSORS = 10_000
 MAX_LISTED = 64  # tensors in a list that the steps of a composed op make
@@ -67,6 +69,16 @@ class Param:
     truths: bool = False  # a list of bools, which rules see as 0 and 1
     holes: bool = False  # a list of tensors in which an entry may be None
     is_seed: bool = False  # drawn afresh when a call leaves it out
+    may_name_float8: bool = False  # of a DType
+
+    @property
+    def allowed_dtypes(self) -> tuple[str, ...]:
+        """Those that a tensor may have, or that a DType may name."""
+        return ALL + FLOAT8 * self.may_name_float8 if self.kind is Kind.DTYPE else self.dtypes
+
+    @property
+    def takes_float8(self) -> bool:
+        return any(name in self.allowed_dtypes for name in FLOAT8)
 
     @property
     def takes_one_number(self) -> bool:

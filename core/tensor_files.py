@@ -18,7 +18,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
-from .dtypes import COMPLEX, DTYPES, NOT_IN_NUMPY
+from .dtypes import COMPLEX, DTYPES, FLOAT8, NOT_IN_NUMPY
 from .errors import BadInput, did_you_mean
 from .quoting import one_line
 from .schema import MAX_RANK
@@ -166,6 +166,8 @@ def _check_header(file: TensorFile, shape: Sequence[int], dtype: np.dtype[Any]) 
         raise BadInput(f"{file}: it holds pickled Python objects, which are never opened")
     if dtype == np.dtype("V2"):
         raise BadInput(f"{file}: it holds untyped 2-byte items; store bfloat16 in .safetensors")
+    if dtype == np.dtype("V1"):
+        raise BadInput(f"{file}: it holds untyped 1-byte items; store float8 in .safetensors")
     if dtype.newbyteorder("=") not in DTYPE_NAMES and dtype not in DTYPE_NAMES:
         raise _unknown_dtype(file, str(dtype))
     if problem := shape_problem(shape, dtype):
@@ -218,7 +220,19 @@ def _read_safetensors(archive: Any, path: Path, name: str) -> Array:
         raise _unknown_dtype(file, entry.get_dtype())
     dtype = NUMPY_DTYPES[_SAFETENSORS_DTYPES[entry.get_dtype()]]
     check_fits(_check_header(file, entry.get_shape(), dtype), str(file))
+    if dtype.name in FLOAT8:  # for which the library looks in NumPy itself
+        return _stored_bytes(path, name).view(dtype).reshape(entry.get_shape())
     return _plain(archive.get_tensor(name))
+
+
+def _stored_bytes(path: Path, name: str) -> Array:
+    """Of a safetensors file whose header the library has validated."""
+    import json
+
+    with path.open("rb") as stream:
+        header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+        start, end = header[name]["data_offsets"]
+        return np.fromfile(stream, np.uint8, end - start, offset=start)
 
 
 def _plain(array: Array) -> Array:

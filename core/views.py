@@ -150,7 +150,8 @@ def strided(tensor: Tensor, shape: list[int], strides: list[int], offset: int) -
     if data is not None:
         steps_in_bytes = [step * data.strides[0] for step in steps]
         tricks = data.__array_namespace__().lib.stride_tricks
-        data = tricks.as_strided(data[view.args[0] :], shape, steps_in_bytes)
+        items = data[view.args[0] :].view(f"V{data.itemsize}")  # it knows none of ml_dtypes
+        data = tricks.as_strided(items, shape, steps_in_bytes).view(data.dtype)
     return _viewed(view, shape, [step * tensor.strides[0] for step in steps], data)
 
 

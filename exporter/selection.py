@@ -33,7 +33,7 @@ class Example:
 @dataclass(frozen=True)
 class Selection:
     ops: tuple[OpDef, ...]
-    dtypes: tuple[str, ...] = all_dtypes.ALL
+    dtypes: tuple[str, ...] = all_dtypes.CONVERTIBLE
     namespace: str | None = None  # replaces each op's own
     tuned: bool = False
     # By an op's name, where it needs fewer than `dtypes`, as a model's ops do.
@@ -66,7 +66,7 @@ class Selection:
         one or two fixed dtypes are not narrowed away: the op could not be called without them."""
         chosen = self.dtypes_of(op)
         if param.kind is Kind.DTYPE:
-            return tuple(name for name in chosen if name in all_dtypes.ALL)
+            return tuple(name for name in chosen if name in param.allowed_dtypes)
         if re.search(rf"^\s*{re.escape(param.name)}\s*:", op.schema.rules, re.MULTILINE):
             return param.dtypes  # the rules apply its real type
         is_fixed = len(param.dtypes) <= 2
@@ -107,7 +107,7 @@ def select(
     required = catalog.select(named) if named else []
     called = [step.op for example in examples for step in example.program.steps]
     asked = _with_bodies(own if own and not patterns else everything, [*required, *called], note)
-    wanted = {op.schema.name: set(dtypes or all_dtypes.ALL) for op in asked}
+    wanted = {op.schema.name: set(dtypes or _usual_dtypes(op)) for op in asked}
     for step in (step for example in examples for step in example.program.steps):
         tensors = (*step.reads(), *step.plan.outputs)
         wanted.setdefault(step.op.schema.name, set()).update(tensor.dtype for tensor in tensors)
@@ -125,6 +125,11 @@ def select(
     _refuse_clashes(selection)
     unusable = [op for op in asked if dtypes and _is_uncallable(selection, op)]
     return _without(selection, unusable, required, note)
+
+
+def _usual_dtypes(op: OpDef) -> tuple[str, ...]:
+    takes_float8 = any(param.takes_float8 for param in op.schema.params)
+    return all_dtypes.CONVERTIBLE if takes_float8 else all_dtypes.ALL
 
 
 def _with_bodies(ops: list[OpDef], required: list[OpDef], note: Note) -> list[OpDef]:

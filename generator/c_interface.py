@@ -99,9 +99,10 @@ class CParam:
     def _options(self) -> str:
         param = self.param
         # A dtype that the op never takes is left to its rules, which say what it does take.
-        left_out = [name for name in param.dtypes or dtypes.ALL if name not in self.exported]
+        left_out = [name for name in param.allowed_dtypes if name not in self.exported]
         flags = {
             "OF_MAY_BE_COMPLEX": dtypes.COMPLEX[0] in param.dtypes,
+            "OF_MAY_BE_FLOAT8": param.takes_float8,
             "OF_IS_WRITTEN": param.mutable,
             "OF_MAY_BE_ABSENT": param.holes,
             "OF_PLAN_READS_DATA": self.plan_reads_data and bool(param.dtypes),

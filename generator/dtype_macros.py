@@ -16,6 +16,7 @@ from opforge.core.dtypes import CODES, DTYPES, ITEM_SIZE, macro
 from opforge.core.paths import TEMPLATES
 
 _BETWEEN_MARKS = re.compile(r"(?<=Do not edit\. \*/\n).*?(?=/\* End of the generated)", re.DOTALL)
+_SETS = ("UNSIGNED", "SIGNED", "FLOATS", "NARROW_FLOATS", "COMPLEX", "FLOAT8", "NOT_IN_NUMPY")
 
 
 def _set(names: Iterable[str]) -> str:
@@ -32,15 +33,15 @@ def _shared() -> Iterator[str]:
     yield from (f"#define {macro(name)} {code}" for name, code in CODES.items())
     yield f"#define OF_DTYPE_COUNT {len(DTYPES)}"
     yield "\n/* Sets of dtypes, a bit each, for OF_IS_IN. */"
-    for name in ("UNSIGNED", "SIGNED", "FLOATS", "NARROW_FLOATS", "COMPLEX", "NOT_IN_NUMPY"):
+    for name in _SETS:
         yield f"#define OF_SET_{name} {_set(getattr(dtypes, name))}"
     yield "\n/* Two bits for each dtype but the complex ones: log2 of its size in bytes. */"
-    logs = sum(ITEM_SIZE[name].bit_length() - 1 << 2 * CODES[name] for name in dtypes.ALL)
+    logs = sum(ITEM_SIZE[name].bit_length() - 1 << 2 * CODES[name] for name in dtypes.CONVERTIBLE)
     yield f"#define OF_LOG_SIZES {logs:#x}u"
     yield "\n/* X(dtype, name, C type of its bits, largest value). Arithmetic is in float32. */"
-    narrow = (DTYPES[name] for name in dtypes.NARROW_FLOATS)
-    rows = ((macro(each.name), each.name, each.c_type, each.largest) for each in narrow)
-    yield _list("OF_EACH_NARROW_FLOAT", rows)
+    for title, names in (("NARROW_FLOAT", dtypes.NARROW_FLOATS), ("FLOAT8", dtypes.FLOAT8)):
+        rows = ((macro(name), name, DTYPES[name].c_type, DTYPES[name].largest) for name in names)
+        yield _list(f"OF_EACH_{title}", rows)
 
 
 def _c_only() -> Iterator[str]:

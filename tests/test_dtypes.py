@@ -19,6 +19,7 @@ def test_the_c_and_glsl_macros_are_current():
 def test_the_public_numbers_stay_and_fit_four_bits():
     released = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
     assert list(dtypes.NAMES[:12]) == [*released.split(), "complex64", "complex128"]
+    assert dtypes.NAMES[12:14] == ("float8_e4m3fn", "float8_e5m2")
     assert len(dtypes.NAMES) <= 16
 
 
@@ -26,7 +27,7 @@ def test_the_public_numbers_stay_and_fit_four_bits():
 def test_a_row_agrees_with_numpy(name):
     row, dtype = dtypes.DTYPES[name], NUMPY_DTYPES[name]
     assert (dtype.name, 8 * dtype.itemsize) == (name, row.bits)
-    if name in dtypes.FLOATS:
+    if dtypes.is_float(name):
         assert (row.digits, row.largest) == (finfo(dtype).nmant + 1, float(finfo(dtype).max))
     elif name in dtypes.INTEGERS:
         assert row.limits == (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -41,7 +42,8 @@ def test_the_table_agrees_with_pytorch():
         schema = torch._C.parse_schema(f"a::f(ScalarType t={name}) -> ()")
         assert schema.arguments[0].default_value == row.scalar_type_code
         assert _TORCH_TO_SERIALIZE_DTYPE[getattr(torch, name)] == row.pt2_code
-        assert getattr(torch, f"{row.scalar_type}Storage")._dtype is getattr(torch, name)
+        if name not in dtypes.FLOAT8:  # which have no storage class
+            assert getattr(torch, f"{row.scalar_type}Storage")._dtype is getattr(torch, name)
     for a, b in itertools.product(dtypes.ALL, repeat=2):
         promoted = torch.promote_types(getattr(torch, a), getattr(torch, b))
         assert promoted is getattr(torch, dtypes.promote_pair(a, b))

@@ -72,7 +72,7 @@ def test_plain_calls_are_everyday_ones(name):
     for tensor in tensors_in(list(arguments.values())):
         assert 0 < tensor.size <= 2000
         assert tensor.flags.c_contiguous and tensor.flags.aligned
-        assert tensor.dtype == np.float32 or not is_float(tensor)
+        assert tensor.dtype.name in ("float32", *dtypes.FLOAT8) or not is_float(tensor)
         assert np.isfinite(tensor).all()
 
 

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from opforge.checker.verdict.compare import compare
 from opforge.checker.verdict.oracle import rounded_bounds
 from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.dtypes import ALL
 from opforge.runner import references
 from opforge.runner.catalog import load_catalog
 from opforge.runner.references import find, number_tensor
@@ -58,7 +59,7 @@ def test_promotion_is_pytorchs(torch):
     operands = [(number, number) for number in (True, 3, 2.5)] + [
         (np.zeros(shape, dtype), torch.zeros(shape, dtype=getattr(torch, name)))
         for name, dtype in NUMPY_DTYPES.items()
-        if dtype.kind != "c"
+        if name in ALL
         for shape in [(), (2,)]
     ]
     for (a, torch_a), (b, torch_b) in itertools.product(operands, repeat=2):

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.dtypes import NOT_IN_NUMPY
 from opforge.core.errors import BadInput
 from opforge.core.system import memory
 from opforge.core.system.atomic import replacing
@@ -59,8 +60,8 @@ def test_every_npy_layout_reads_as_the_same_native_array(version, byte_order, or
 @pytest.mark.parametrize("view", [np.s_[...], np.s_[::-1, ::2], np.s_[:0], np.s_[1, 2, ...]])
 def test_a_saved_tensor_comes_back_or_is_refused_with_advice(tmp_path, suffix, dtype, view):
     array = SAMPLE.astype(NUMPY_DTYPES[dtype]).T[view]
-    if dtype == "bfloat16" and suffix != ".safetensors":
-        with pytest.raises(BadInput, match=r"no bfloat16; use \.safetensors"):
+    if dtype in NOT_IN_NUMPY and suffix != ".safetensors":
+        with pytest.raises(BadInput, match=rf"no {dtype}; use \.safetensors"):
             save_tensors(tmp_path / f"y{suffix}", {"out": array})
         assert os.listdir() == []
     elif dtype.startswith("complex") and suffix == ".safetensors":
@@ -145,9 +146,9 @@ def test_contents_that_are_no_tensor_of_ours(array, cause):
 
 
 def test_an_unknown_safetensors_dtype_is_named(tmp_path):
-    header = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    header = json.dumps({"w": {"dtype": "U16", "shape": [1], "data_offsets": [0, 2]}}).encode()
     (tmp_path / "w.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\0\0")
-    with pytest.raises(BadInput, match="its dtype is F8_E4M3"):
+    with pytest.raises(BadInput, match="its dtype is U16"):
         load("w.safetensors")
 
 

@@ -13,7 +13,7 @@ import zipfile
 
 import numpy as np
 
-DTYPES = {"int64": 5, "float32": 7, "float64": 8, "bool": 12, "bfloat16": 13, "float8": 29}
+DTYPES = {"int64": 5, "float32": 7, "float64": 8, "bool": 12, "bfloat16": 13, "float8": 31}
 GRAPH = "models/model.json"
 WEIGHTS = "data/weights/model_weights_config.json"
 EXAMPLES = "data/sample_inputs/model.pt"

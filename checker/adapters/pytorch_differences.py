@@ -118,8 +118,21 @@ ONLY_WE_REFUSE = (
         "fake_quantize_* _weight_int8pack_mm",
         lambda _, words: re.search(r": (scales?|zero_point|the levels) |must be float32,", words),
     ),
+    Difference(
+        "opforge checks scales, and its bias and result are floats of 32 bits or fewer",
+        "_scaled_mm",
+        lambda _, words: re.search("zero or NaN|: out_dtype is |: bias .* must be float16", words),
+    ),
 )
 ONLY_IT_REFUSES = (
+    Difference(
+        "opforge takes scales with any strides, and a single one with any rank",
+        "_scaled_mm",
+        lambda a, words: (
+            re.search(r"\.stride\(\d\) to be|t\(\) expects", words)
+            or not all(a[name].flags.c_contiguous for name in ("scale_a", "scale_b"))
+        ),
+    ),
     Difference(
         "opforge takes rows with no elements",
         "_embedding_bag*",

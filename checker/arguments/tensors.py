@@ -154,11 +154,12 @@ def _to_array(values: list[Any], dtype: np.dtype[Any]) -> Array:
     name = DTYPE_NAMES[dtype]
     if name not in dtypes.COMPLEX and (odd := [v for v in values if isinstance(v, complex)]):
         misfits = odd
-    elif name in dtypes.FLOATS or name in dtypes.COMPLEX:
+    elif dtypes.is_float(name) or name in dtypes.COMPLEX:
         exact = np.array(values, np.complex128 if name in dtypes.COMPLEX else np.float64)
         with np.errstate(over="ignore"):
             array = exact.astype(dtype)
-        misfits = exact[np.isinf(array) & np.isfinite(exact)].tolist()
+        is_lost = ~np.isfinite(array) & np.isfinite(exact) | np.isnan(array) & ~np.isnan(exact)
+        misfits = exact[is_lost].tolist()
         if not misfits:
             return array
     else:

@@ -185,8 +185,8 @@ class CallBuilder:
         return tensor
 
     def _ties(self, shape: Sequence[int], narrow: str) -> Array:
-        if narrow not in dtypes.NARROW_FLOATS:
-            raise HintError(f"ties needs a 16-bit float dtype, not {narrow!r}")
+        if narrow not in dtypes.NARROW_FLOATS + dtypes.FLOAT8:
+            raise HintError(f"ties needs a float dtype of 8 or 16 bits, not {narrow!r}")
         tensor = self._tensor(shape, "float32")
         if self._data is not None:
             tensor[...] = rounding_ties(self._data, narrow, shape)
@@ -299,7 +299,7 @@ class CallBuilder:
             case Kind.STR:
                 return rng.pick(*param.choices or ("",))
             case Kind.DTYPE:
-                others = [name for name in self._recipe.dtypes if name in dtypes.ALL]
+                others = [name for name in self._recipe.dtypes if name in param.allowed_dtypes]
                 return NUMPY_DTYPES[rng.pick(self._recipe.dtype, rng.pick(*others or dtypes.ALL))]
             case Kind.INTS:
                 return self._generate_ints(param)

@@ -31,7 +31,7 @@ def random_array(
     name = dtype if isinstance(dtype, str) else DTYPE_NAMES[np.dtype(dtype)]
     size = tuple(shape)
     values: Any
-    if name in dtypes.FLOATS:
+    if dtypes.is_float(name):
         values = np_rng.standard_normal(size, np.float64 if name == "float64" else np.float32)
     elif name == "bool":
         values = np_rng.integers(0, 2, size, np.int8)

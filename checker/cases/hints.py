@@ -65,7 +65,8 @@ _BUILTINS: dict[str, Any] = {
     "range": lambda *bounds: list(range(*bounds)),
     "zip": lambda *lists: list(zip(*lists, strict=False)),
     "enumerate": lambda items: list(enumerate(items)),
-    "is_float": lambda dtype: dtype in dtypes.FLOATS,
+    "is_float": dtypes.is_float,
+    "is_float8": dtypes.is_float8,
 }
 
 

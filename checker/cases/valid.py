@@ -46,8 +46,10 @@ _accepted_dtypes: WeakKeyDictionary[OpDef, tuple[str, ...]] = WeakKeyDictionary(
 
 
 def main_dtypes(op: OpDef) -> tuple[str, ...]:
-    """The dtypes of the op's least restricted tensor."""
-    return max((param.dtypes for param in op.schema.params), key=len, default=()) or dtypes.ALL
+    """The dtypes of the op's least restricted tensor, and each float8 that any of them takes."""
+    taken = [param.dtypes for param in op.schema.params]
+    float8 = (name for names in taken for name in names if name in dtypes.FLOAT8)
+    return tuple(dict.fromkeys([*max(taken, key=len, default=()), *float8])) or dtypes.ALL
 
 
 def rng_for_changes(op: OpDef, np_rng: np.random.Generator) -> Rng:

@@ -85,7 +85,7 @@ def _throughout(op: OpDef, rng: Rng, call: Candidate, free: list[Array]) -> Rest
         wanted = "everyday"
     surely = rng.pick(*free) if free else None
     floats = floats_in(free)
-    only_integers = not floats and all(result.dtype not in dtypes.FLOATS for result in call.results)
+    only_integers = not floats and not any(dtypes.is_float(each.dtype) for each in call.results)
 
     def restyled(tensor: Array) -> Array:
         if mask and tensor.dtype == bool:
@@ -199,7 +199,7 @@ def _styles_with_one_answer(op: OpDef, call: Candidate, tensor: Array) -> list[s
         # NaN and infinity have no integer value.
         if op.schema.family != "own" and results.isdisjoint(dtypes.INTEGERS):
             styles += ["specials"] * 3
-    elif results.isdisjoint(dtypes.FLOATS) and not any(map(is_float, tensors)):
+    elif not any(map(dtypes.is_float, results)) and not any(map(is_float, tensors)):
         # Integers wrap alike in any order, whereas floats may or may not overflow on the way.
         styles += ["extremes"] * 3
     return styles

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opforge.core.arrays import Array, finfo
-from opforge.core.dtypes import NARROW_FLOATS
+from opforge.core.dtypes import FLOAT8, NARROW_FLOATS
 
 # A maths function may miss by 4, the reference rounds too, and a formula has a few more steps.
 ULPS = 6
@@ -39,9 +39,14 @@ def is_half(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__name__ in NARROW_FLOATS
 
 
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Whether it has 8 or 16 bits, and is rounded from float32."""
+    return dtype.type.__name__ in NARROW_FLOATS + FLOAT8
+
+
 def working_limits(dtype: np.dtype[Any]) -> Any:
     """Of the precision that a result of this dtype is computed in."""
-    return finfo(np.float32 if is_half(dtype) else dtype)
+    return finfo(np.float32 if is_narrow(dtype) else dtype)
 
 
 def rounding_error(eps: float, size: Any, scale: Any, ulps: float = ULPS) -> Array:
@@ -63,7 +68,7 @@ def spacing(size: Array, limits: Any) -> Array:
 def rounded_once(expected: Array, scale: Array | None = None, centre: Array | None = None) -> Bound:
     """For a kernel that computes in float32 or wider, and then rounds to the result's dtype.
 
-    `scale` is the size of what was summed or cancelled. A 16-bit result gets half a unit from
+    `scale` is the size of what was summed or cancelled. A narrower result gets half a unit from
     `centre`, or without one a whole unit, since `expected` was rounded too.
     """
     stored, working = finfo(expected.dtype), working_limits(expected.dtype)
@@ -71,9 +76,9 @@ def rounded_once(expected: Array, scale: Array | None = None, centre: Array | No
     # Hardware and fast exponentials flush denormals to zero.
     allowed = rounding_error(float(working.eps), size, scale) + float(working.tiny)
     basis = f"{ULPS} ulp of " + ("what was summed or cancelled" if scale.any() else "itself")
-    if is_half(expected.dtype):
+    if is_narrow(expected.dtype):
         allowed = allowed + spacing(size + allowed, stored) * (1 if centre is None else 0.5)
-        basis = f"one rounding to 16 bits, after {basis} in float32"
+        basis = f"one rounding to {8 * expected.itemsize} bits, after {basis} in float32"
     return Bound(np.asarray(allowed), centre, overflows=scale >= float(working.max), basis=basis)
 
 
@@ -118,7 +123,7 @@ def as_tolerances(expected: Array, scale: Array | None) -> tuple[float, float]:
     """`rounded_once` as one rtol and one atol, with the largest scale standing for all."""
     dtype, eps = expected.dtype, float(working_limits(expected.dtype).eps)
     largest = float(np.max(scale, where=np.isfinite(scale), initial=0)) if scale is not None else 0
-    rtol = float(rounding_error(eps, 1, 0)) + float(finfo(dtype).eps) * is_half(dtype)
+    rtol = float(rounding_error(eps, 1, 0)) + float(finfo(dtype).eps) * is_narrow(dtype)
     return rtol, float(rounding_error(eps, 0, largest)) + _underflow(dtype)
 
 

@@ -12,7 +12,7 @@ from opforge.core.arrays import Array, describe, finfo
 
 from ..guards import poison_for
 from ..tensors import equal
-from .bounds import Bound, in_statistics, is_half, rounded_once
+from .bounds import Bound, in_statistics, is_narrow, rounded_once
 from .decoys import DECOYS, decoy_of, is_surely_sharp
 
 
@@ -146,7 +146,7 @@ class _Errors:
             return distance(self.got, self.expected)
         limits, got, centre = finfo(self.got.dtype), self.got.astype(np.float64), self.centre
         if not (np.isfinite(got).all() and np.isfinite(self.expected).all()):
-            end = 2.0**limits.maxexp if is_half(self.got.dtype) else float(limits.max)
+            end = 2.0**limits.maxexp if is_narrow(self.got.dtype) else float(limits.max)
             got, centre = np.clip(got, -end, end), np.clip(centre, -end, end)
         return distance(np.asarray(got), np.asarray(centre))
 
@@ -232,7 +232,7 @@ def _within_bound(
 def _allowed_for_largest(expected: Array, exact: bool) -> float:
     if exact or expected.dtype.kind in "biu":
         return 0.0
-    sizes = np.abs(expected.astype(np.float32) if is_half(expected.dtype) else expected)
+    sizes = np.abs(expected.astype(np.float32) if is_narrow(expected.dtype) else expected)
     largest = np.asarray(np.max(sizes, where=np.isfinite(sizes), initial=0))
     return float(rounded_once(largest.astype(expected.dtype), centre=largest).allowed)
 

@@ -19,7 +19,7 @@ from opforge.runner.references.numbers import convert
 from ..guards import fresh_arguments
 from ..tensors import floats_in, is_float, map_tensors, named_tensors, tensors_in
 from ..traits import is_exact
-from .bounds import Bound, distinct_values, is_half, rounded_at_each_step, rounded_once
+from .bounds import Bound, distinct_values, is_half, is_narrow, rounded_at_each_step, rounded_once
 
 if TYPE_CHECKING:
     from opforge.core.binding import Arguments
@@ -82,11 +82,11 @@ class Oracle:
                 yield stepwise.widened(once)
 
     def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
-        """The 16-bit answers before they were rounded, where those can be had."""
-        if self.backend.name != "reference" or not any(is_half(x.dtype) for x in expected):
+        """The narrow answers before they were rounded, where those can be had."""
+        if self.backend.name != "reference" or not any(is_narrow(x.dtype) for x in expected):
             return []
         pairs = zip(unrounded(self.op, arguments), expected, strict=True)
-        return [centre if is_half(x.dtype) else None for centre, x in pairs]
+        return [centre if is_narrow(x.dtype) else None for centre, x in pairs]
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class WiderOracle(Oracle):
 
     def _centres(self, arguments: Arguments, expected: list[Array]) -> Scales:
         pairs = zip(self._wide_answer(arguments), expected, strict=True)
-        return [wide.astype(np.float64) if is_half(x.dtype) else None for wide, x in pairs]
+        return [wide.astype(np.float64) if is_narrow(x.dtype) else None for wide, x in pairs]
 
     def _wide_answer(self, arguments: Arguments) -> list[Array]:
         return super().answer({name: _widened(value) for name, value in arguments.items()})

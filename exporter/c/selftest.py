@@ -107,7 +107,7 @@ def _valid_case(op: OpDef, call: Arguments) -> Case:
         if bound:
             largest = np.max(bound.allowed, where=np.isfinite(bound.allowed), initial=0)
             fields.append(f".absolute = {largest:.3g}")
-        elif array.dtype.name in dtypes.FLOATS and not is_exact(op):
+        elif dtypes.is_float(array.dtype.name) and not is_exact(op):
             fields.append(_allowance(array, scales[number] if number < len(scales) else None))
         # An integer that follows from rounded values may be a close call.
         if op.schema.writes_values and (bound or not stepwise):

@@ -148,7 +148,7 @@ def _stored_dtypes(interface: CInterface, kernel: str, made: set[str], is_known:
     if not is_known:
         return set(dtypes.ITEM_SIZE)
     names = made | {name for param in interface.params for name in param.exported}
-    names |= {name for name in dtypes.ALL[1:] if dtypes.macro(name) in kernel}
+    names |= {name for name in dtypes.CONVERTIBLE[1:] if dtypes.macro(name) in kernel}
     if interface.schema.family != "map":  # others hold sums and positions in any dtype
         return names | set(dtypes.ALL) - set(dtypes.NARROW_FLOATS)
     return names | ({"bool"} if "OF_BOOL, OF_BOOL" in kernel else set())

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opforge.core import checks, dtypes
+from opforge.core import checks
 from opforge.core.op import OpDef
 from opforge.core.schema import Kind
 from opforge.generator.analyze import analyze
@@ -103,9 +103,9 @@ def _checks_runtime() -> dict[str, bytes]:
 
 
 def _narrowed(selection: Selection, op: OpDef) -> dict[str, tuple[str, ...]]:
-    typed = [param for param in op.schema.params if param.dtypes or param.kind is Kind.DTYPE]
+    typed = [param for param in op.schema.params if param.allowed_dtypes]
     taken = {param: selection.dtypes_for(op, param) for param in typed}
-    return {p.name: names for p, names in taken.items() if names != (p.dtypes or dtypes.ALL)}
+    return {p.name: names for p, names in taken.items() if names != p.allowed_dtypes}
 
 
 def _standalone_checks(op: OpDef) -> bytes:

@@ -10,8 +10,8 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::_to_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
-        Param(name='dtype', kind=Kind.DTYPE, annotation='DType | None', keyword_only=True, optional=True, default=None),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
+        Param(name='dtype', kind=Kind.DTYPE, annotation='DType | Float8 | None', keyword_only=True, optional=True, default=None, may_name_float8=True),
         Param(name='layout', kind=Kind.STR, annotation='Layout | None', keyword_only=True, optional=True, default=None, choices=('strided',)),
         Param(name='device', kind=Kind.STR, annotation='Device | None', keyword_only=True, optional=True, default=None, choices=('cpu',)),
         Param(name='pin_memory', kind=Kind.BOOL, annotation='bool | None', keyword_only=True, optional=True, default=None),
@@ -26,7 +26,7 @@ SCHEMA = Schema(
         '_to_copy:\n'
         '  doc: A copy in another dtype. Integers wrap, and floats are truncated on the way to one.\n'
         '  args: >\n'
-        '    self: Any, *, dtype: DType | None = None, layout: Layout | None = None,\n'
+        '    self: Any | Float8, *, dtype: DType | Float8 | None = None, layout: Layout | None = None,\n'
         '    device: Device | None = None, pin_memory: bool | None = None, non_blocking: bool = False,\n'
         '    memory_format: MemoryFormat | None = None\n'
         '  rules: out = new(self.shape, default(dtype, self.dtype), dim_order(memory_format, self.rank))\n'

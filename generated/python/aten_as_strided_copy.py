@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::as_strided_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='size', kind=Kind.INTS, annotation='Shape', minimum=0, per_dim=True),
         Param(name='stride', kind=Kind.INTS, annotation='Shape', minimum=0, per_dim=True),
         Param(name='storage_offset', kind=Kind.INT, annotation='Nat | None', optional=True, default=None, minimum=0),
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     entry=(
         'as_strided_copy:\n'
         '  doc: Reads `self`, taken in row-major order, with other sizes and strides.\n'
-        '  args: "self: Any, size: Shape, stride: Shape, storage_offset: Nat | None = None"\n'
+        '  args: "self: Any | Float8, size: Shape, stride: Shape, storage_offset: Nat | None = None"\n'
         '  rules: |\n'
         '    assert len(stride) == len(size), "{size=} and {stride=} must have the same length"\n'
         '    out = new(size, self.dtype)\n'

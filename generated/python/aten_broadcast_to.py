@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::broadcast_to',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='size', kind=Kind.INTS, annotation='Ints', per_dim=True),
     ),
     results=('out',),
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'broadcast_to:\n'
         '  doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.\n'
-        '  args: "self: Any, size: Ints"\n'
+        '  args: "self: Any | Float8, size: Ints"\n'
         '  rules: out = new(expanded(self.shape, size), self.dtype)\n'
         '  copy: {from: self, to: out}\n'
         '  fold: &folds_of_broadcast_to\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::cat',
     params=(
-        Param(name='tensors', kind=Kind.TENSORS, annotation='list[Any[_, *_]]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='tensors', kind=Kind.TENSORS, annotation='list[(Any | Float8)[_, *_]]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='dim', kind=Kind.INT, annotation='int', default=0),
     ),
     results=('out',),
@@ -24,12 +24,12 @@ SCHEMA = Schema(
         '           for i, t in enumerate(tensors)), \\\n'
         '    "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
         'sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]\n'
-        'out = new(replace(model, d, sum(sizes)), promote(*tensors))'
+        'out = new(replace(model, d, sum(sizes)), joined_dtype(tensors))'
     ),
     entry=(
         'cat:\n'
         '  doc: Joins tensors along a dim. Tensors of shape [0] are skipped.\n'
-        '  args: "tensors: list[Any[_, *_]], dim: int = 0"\n'
+        '  args: "tensors: list[(Any | Float8)[_, *_]], dim: int = 0"\n'
         '  rules: |\n'
         '    assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         '    model = first([t.shape for t in tensors if t.shape != [0]], [0])\n'
@@ -38,7 +38,7 @@ SCHEMA = Schema(
         '               for i, t in enumerate(tensors)), \\\n'
         '        "tensors[{i}] is {t}, which differs from {model} outside dim {d}"\n'
         '    sizes = [0 if t.shape == [0] else t.shape[d] for t in tensors]\n'
-        '    out = new(replace(model, d, sum(sizes)), promote(*tensors))\n'
+        '    out = new(replace(model, d, sum(sizes)), joined_dtype(tensors))\n'
         '  copy: {from: tensors, to: "chunks(out, d, sizes)"}\n'
         '  fold: {to: "tensors[0]", when: len(tensors) == 1}'
     ),
@@ -50,6 +50,23 @@ def rule_replace(shape: list[int], d: int, n: int) -> list[int]:
     for i in range(len(shape)):
         s = shape[i]
         rt.push(result, n if i == d else s)
+    return result
+
+
+def rule_joined_dtype(tensors: list[rt.Tensor]) -> str:
+    T = rt.at(tensors, 0).dtype
+    for i in range(len(tensors)):
+        t = tensors[i]
+        if not (t.dtype == T or not (rt.is_float8(T) or rt.is_float8(t.dtype))):
+            raise rt.refusal('tensors has %d and %d, but float8 is never promoted: cast with _to_copy', T, t.dtype)
+    result = 'bool'
+    if rt.is_float8(T):
+        result = T
+    else:
+        votes = 0
+        for i in range(len(tensors)):
+            votes = rt.join_votes(votes, rt.tensor_vote(tensors[i]))
+        result = rt.elected(votes)
     return result
 
 
@@ -89,10 +106,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         t = tensors[i]
         sum_result = rt.checked(sum_result + (0 if t.shape == [0] else rt.at(t.shape, d)))
     replace = rule_replace(model, d, sum_result)
-    votes = 0
-    for i in range(len(tensors)):
-        votes = rt.join_votes(votes, rt.tensor_vote(tensors[i]))
-    out = call.new(replace, rt.elected(votes), list[int]())
+    joined_dtype = rule_joined_dtype(tensors)
+    out = call.new(replace, joined_dtype, list[int]())
     number = 0
     offset = 0
     for i in range(len(tensors)):

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::clone',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='memory_format', kind=Kind.STR, annotation='MemoryFormat | None', keyword_only=True, optional=True, default=None, choices=('contiguous_format', 'preserve_format', 'channels_last', 'channels_last_3d')),
     ),
     results=('out',),
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'clone:\n'
         '  doc: A copy.\n'
-        '  args: "self: Any, *, memory_format: MemoryFormat | None = None"\n'
+        '  args: "self: Any | Float8, *, memory_format: MemoryFormat | None = None"\n'
         '  rules: out = new(self.shape, self.dtype, dim_order(memory_format, self.rank))\n'
         '  copy: {from: self, to: out}\n'
         '  fold: {to: self}'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::constant_pad_nd',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='pad', kind=Kind.INTS, annotation='list[int]'),
         Param(name='value', kind=Kind.SCALAR, annotation='Scalar', default=0),
     ),
@@ -31,7 +31,7 @@ SCHEMA = Schema(
     entry=(
         'constant_pad_nd:\n'
         '  doc: Pads the last dims with a number.\n'
-        '  args: "self: Any, pad: list[int], value: Scalar = 0"\n'
+        '  args: "self: Any | Float8, pad: list[int], value: Scalar = 0"\n'
         '  rules: |\n'
         '    assert len(pad) % 2 == 0, "{pad=} must hold pairs"\n'
         '    assert len(pad) <= 2 * self.rank, "{pad=} has more pairs than {self=} has dims"\n'

@@ -10,8 +10,8 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
-        Param(name='src', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
+        Param(name='src', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='non_blocking', kind=Kind.BOOL, annotation='bool', default=False),
     ),
     results=('out',),
@@ -24,7 +24,7 @@ SCHEMA = Schema(
     entry=(
         'copy:\n'
         '  doc: "`src`, broadcast to the shape of `self` and converted to its dtype."\n'
-        '  args: "self: Any, src: Any, non_blocking: bool = False"\n'
+        '  args: "self: Any | Float8, src: Any | Float8, non_blocking: bool = False"\n'
         '  rules: |\n'
         '    assert broadcasts_into(src.shape, self.shape), "{src=} does not broadcast into {self=}"\n'
         '    out = new(self.shape, self.dtype)\n'

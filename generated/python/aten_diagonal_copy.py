@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::diagonal_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='offset', kind=Kind.INT, annotation='int', default=0),
         Param(name='dim1', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
         Param(name='dim2', kind=Kind.INT, annotation='Dim[self]', default=1, axis_of='self'),
@@ -33,7 +33,7 @@ SCHEMA = Schema(
     entry=(
         'diagonal_copy:\n'
         '  doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.\n'
-        '  args: "self: Any, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"\n'
+        '  args: "self: Any | Float8, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"\n'
         '  rules: |\n'
         '    assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"\n'
         '    rows = self.shape[dim1]\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::embedding',
     params=(
-        Param(name='weight', kind=Kind.TENSOR, annotation='Any[V, D]', dtypes=rt.dtypes.ALL, pattern=('V', 'D')),
+        Param(name='weight', kind=Kind.TENSOR, annotation='(Any | Float8)[V, D]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('V', 'D')),
         Param(name='indices', kind=Kind.TENSOR, annotation='Index', dtypes=('int32', 'int64')),
         Param(name='padding_idx', kind=Kind.INT, annotation='int', default=-1),
         Param(name='scale_grad_by_freq', kind=Kind.BOOL, annotation='bool', default=False),
@@ -28,7 +28,7 @@ SCHEMA = Schema(
         'embedding:\n'
         '  doc: Looks up rows of `weight`. The last three arguments only affect gradients.\n'
         '  args: >\n'
-        '    weight: Any[V, D], indices: Index, padding_idx: int = -1,\n'
+        '    weight: (Any | Float8)[V, D], indices: Index, padding_idx: int = -1,\n'
         '    scale_grad_by_freq: bool = False, sparse: bool = False\n'
         '  rules: |\n'
         '    out = new([*indices.shape, D], weight.dtype)\n'

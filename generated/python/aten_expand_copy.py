@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::expand_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='size', kind=Kind.INTS, annotation='Ints', per_dim=True),
         Param(name='implicit', kind=Kind.BOOL, annotation='bool', keyword_only=True, default=False),
     ),
@@ -21,7 +21,7 @@ SCHEMA = Schema(
     entry=(
         'expand_copy:\n'
         '  doc: Repeats dims of size 1 and adds leading dims. A size of -1 keeps that dim.\n'
-        '  args: "self: Any, size: Ints, *, implicit: bool = False"\n'
+        '  args: "self: Any | Float8, size: Ints, *, implicit: bool = False"\n'
         '  rules: out = new(expanded(self.shape, size), self.dtype)\n'
         '  copy: {from: self, to: out}\n'
         '  fold:\n'

@@ -10,8 +10,8 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::fill.Tensor',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
-        Param(name='value', kind=Kind.TENSOR, annotation='Any[()]', dtypes=rt.dtypes.ALL, pattern=()),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
+        Param(name='value', kind=Kind.TENSOR, annotation='(Any | Float8)[()]', dtypes=rt.dtypes.CONVERTIBLE, pattern=()),
     ),
     results=('out',),
     family='copy',
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'fill.Tensor:\n'
         '  doc: A tensor like `self`, filled with a 0-d tensor.\n'
-        '  args: "self: Any, value: Any[()]"\n'
+        '  args: "self: Any | Float8, value: (Any | Float8)[()]"\n'
         '  rules: out = new(self.shape, self.dtype)\n'
         '  copy: {from: value, to: out}'
     ),

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::flip',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dims', kind=Kind.INTS, annotation='Dims[self]', axis_of='self', per_dim=True),
     ),
     results=('out',),
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'flip:\n'
         '  doc: Reverses the order of the elements along dims.\n'
-        '  args: "self: Any, dims: Dims[self]"\n'
+        '  args: "self: Any | Float8, dims: Dims[self]"\n'
         '  rules: out = new(self.shape, self.dtype)\n'
         '  copy: {from: "flip(self, dims)", to: out}'
     ),

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::gather',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='index', kind=Kind.TENSOR, annotation='Index', dtypes=('int32', 'int64')),
         Param(name='sparse_grad', kind=Kind.BOOL, annotation='bool', keyword_only=True, default=False),
@@ -33,7 +33,7 @@ SCHEMA = Schema(
     entry=(
         'gather:\n'
         '  doc: Picks elements along a dim, one for each element of `index`.\n'
-        '  args: "self: Any, dim: Dim[self], index: Index, *, sparse_grad: bool = False"\n'
+        '  args: "self: Any | Float8, dim: Dim[self], index: Index, *, sparse_grad: bool = False"\n'
         '  rules: |\n'
         '    source = at_least_1d(self)\n'
         '    picks = at_least_1d(index)\n'

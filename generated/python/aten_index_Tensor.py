@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::index.Tensor',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='indices', kind=Kind.TENSORS, annotation='list[Index | Mask | None]', dtypes=('bool', 'uint8', 'int32', 'int64'), holes=True),
     ),
     results=('out',),
@@ -25,7 +25,7 @@ SCHEMA = Schema(
     entry=(
         'index.Tensor:\n'
         '  doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.\n'
-        '  args: "self: Any, indices: list[Index | Mask | None]"\n'
+        '  args: "self: Any | Float8, indices: list[Index | Mask | None]"\n'
         '  rules: |\n'
         '    at = check_indices(self, indices)\n'
         '    out = new(indexed_shape(self, indices, at, mask_counts(indices)), self.dtype)\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::index_select',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='index', kind=Kind.TENSOR, annotation='Index', dtypes=('int32', 'int64')),
     ),
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     entry=(
         'index_select:\n'
         '  doc: Picks whole slices along a dim.\n'
-        '  args: "self: Any, dim: Dim[self], index: Index"\n'
+        '  args: "self: Any | Float8, dim: Dim[self], index: Index"\n'
         '  rules: |\n'
         '    source = at_least_1d(self)\n'
         '    assert index.rank <= 1, "{index=} must have 0 or 1 dims"\n'

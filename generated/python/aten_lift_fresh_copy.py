@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::lift_fresh_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
     ),
     results=('out',),
     family='copy',
@@ -19,7 +19,7 @@ SCHEMA = Schema(
     entry=(
         'lift_fresh_copy:\n'
         '  doc: A copy of a constant.\n'
-        '  args: "self: Any"\n'
+        '  args: "self: Any | Float8"\n'
         '  rules: out = new(self.shape, self.dtype)\n'
         '  copy: {from: self, to: out}\n'
         '  fold: {to: self}'

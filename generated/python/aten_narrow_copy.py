@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::narrow_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='start', kind=Kind.INT, annotation='int'),
         Param(name='length', kind=Kind.INT, annotation='Nat', minimum=0),
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     entry=(
         'narrow_copy:\n'
         '  doc: "`length` elements from `start` on, along a dim."\n'
-        '  args: "self: Any[_, *_], dim: Dim[self], start: int, length: Nat"\n'
+        '  args: "self: (Any | Float8)[_, *_], dim: Dim[self], start: int, length: Nat"\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    assert -n <= start <= n, "{start=} is outside dim {dim} of {self=}"\n'

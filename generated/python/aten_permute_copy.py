@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::permute_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dims', kind=Kind.INTS, annotation='Dims[self]', axis_of='self', per_dim=True),
     ),
     results=('out',),
@@ -24,7 +24,7 @@ SCHEMA = Schema(
     entry=(
         'permute_copy:\n'
         '  doc: Reorders the dims.\n'
-        '  args: "self: Any, dims: Dims[self]"\n'
+        '  args: "self: Any | Float8, dims: Dims[self]"\n'
         '  rules: |\n'
         '    assert len(dims) == self.rank, "{dims=} must name each dim of {self=}"\n'
         '    moved = permute(self, dims)\n'

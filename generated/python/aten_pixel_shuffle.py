@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::pixel_shuffle',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[*B, C, H, W]', dtypes=rt.dtypes.ALL, pattern=('*B', 'C', 'H', 'W')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[*B, C, H, W]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('*B', 'C', 'H', 'W')),
         Param(name='upscale_factor', kind=Kind.INT, annotation='Pos', minimum=1),
     ),
     results=('out',),
@@ -27,7 +27,7 @@ SCHEMA = Schema(
     entry=(
         'pixel_shuffle:\n'
         '  doc: Moves blocks of channels into squares of pixels.\n'
-        '  args: "self: Any[*B, C, H, W], upscale_factor: Pos"\n'
+        '  args: "self: (Any | Float8)[*B, C, H, W], upscale_factor: Pos"\n'
         '  rules: |\n'
         '    r = upscale_factor\n'
         '    assert C % (r * r) == 0, \\\n'

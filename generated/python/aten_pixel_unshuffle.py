@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::pixel_unshuffle',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[*B, C, H, W]', dtypes=rt.dtypes.ALL, pattern=('*B', 'C', 'H', 'W')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[*B, C, H, W]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('*B', 'C', 'H', 'W')),
         Param(name='downscale_factor', kind=Kind.INT, annotation='Pos', minimum=1),
     ),
     results=('out',),
@@ -27,7 +27,7 @@ SCHEMA = Schema(
     entry=(
         'pixel_unshuffle:\n'
         '  doc: Moves squares of pixels into blocks of channels.\n'
-        '  args: "self: Any[*B, C, H, W], downscale_factor: Pos"\n'
+        '  args: "self: (Any | Float8)[*B, C, H, W], downscale_factor: Pos"\n'
         '  rules: |\n'
         '    r = downscale_factor\n'
         '    assert H % r == 0 and W % r == 0, \\\n'

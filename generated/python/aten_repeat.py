@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::repeat',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='repeats', kind=Kind.INTS, annotation='Shape', minimum=0, per_dim=True),
     ),
     results=('out',),
@@ -28,7 +28,7 @@ SCHEMA = Schema(
     entry=(
         'repeat:\n'
         '  doc: Tiles a tensor, as many times along each dim as `repeats` says.\n'
-        '  args: "self: Any, repeats: Shape"\n'
+        '  args: "self: Any | Float8, repeats: Shape"\n'
         '  rules: |\n'
         '    assert len(repeats) >= self.rank, "{repeats=} has fewer entries than {self=} has dims"\n'
         '    shape = [1] * (len(repeats) - self.rank) + self.shape\n'

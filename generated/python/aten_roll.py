@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::roll',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='shifts', kind=Kind.INTS, annotation='OneOrMore', per_dim=True, one_or_more=True),
         Param(name='dims', kind=Kind.INTS, annotation='OneOrMore', default=(), per_dim=True, one_or_more=True),
     ),
@@ -32,7 +32,7 @@ SCHEMA = Schema(
     entry=(
         'roll:\n'
         '  doc: Shifts elements along dims, wrapping round; in row-major order when `dims` is empty.\n'
-        '  args: "self: Any, shifts: OneOrMore, dims: OneOrMore = []"\n'
+        '  args: "self: Any | Float8, shifts: OneOrMore, dims: OneOrMore = []"\n'
         '  rules: |\n'
         '    assert len(shifts) == max(len(dims), 1), \\\n'
         '        "{shifts=} must have an entry for each of {dims=}, or one when there are none"\n'

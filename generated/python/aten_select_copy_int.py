@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::select_copy.int',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='index', kind=Kind.INT, annotation='int'),
     ),
@@ -26,7 +26,7 @@ SCHEMA = Schema(
     entry=(
         'select_copy.int:\n'
         '  doc: One position along a dim, with that dim removed.\n'
-        '  args: "self: Any[_, *_], dim: Dim[self], index: int"\n'
+        '  args: "self: (Any | Float8)[_, *_], dim: Dim[self], index: int"\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'

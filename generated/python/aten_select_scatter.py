@@ -10,8 +10,8 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::select_scatter',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
-        Param(name='src', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
+        Param(name='src', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='index', kind=Kind.INT, annotation='int'),
     ),
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     entry=(
         'select_scatter:\n'
         '  doc: A copy with one position along a dim replaced by `src`.\n'
-        '  args: "self: Any[_, *_], src: Any, dim: Dim[self], index: int"\n'
+        '  args: "self: (Any | Float8)[_, *_], src: Any | Float8, dim: Dim[self], index: int"\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    assert -n <= index < n, "{index=} is outside dim {dim} of {self=}"\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::slice_copy.Tensor',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
         Param(name='start', kind=Kind.INT, annotation='int | None', optional=True, default=None),
         Param(name='end', kind=Kind.INT, annotation='int | None', optional=True, default=None),
@@ -30,8 +30,8 @@ SCHEMA = Schema(
         'slice_copy.Tensor:\n'
         '  doc: Every `step`-th element from `start` to `end` along a dim.\n'
         '  args: >\n'
-        '    self: Any[_, *_], dim: Dim[self] = 0, start: int | None = None, end: int | None = None,\n'
-        '    step: Pos = 1\n'
+        '    self: (Any | Float8)[_, *_], dim: Dim[self] = 0, start: int | None = None,\n'
+        '    end: int | None = None, step: Pos = 1\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    low = clamped(default(start, 0), n)\n'

@@ -10,8 +10,8 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::slice_scatter',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
-        Param(name='src', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
+        Param(name='src', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
         Param(name='start', kind=Kind.INT, annotation='int | None', optional=True, default=None),
         Param(name='end', kind=Kind.INT, annotation='int | None', optional=True, default=None),
@@ -31,7 +31,7 @@ SCHEMA = Schema(
         'slice_scatter:\n'
         '  doc: A copy with a slice along a dim replaced by `src`.\n'
         '  args: >\n'
-        '    self: Any[_, *_], src: Any, dim: Dim[self] = 0, start: int | None = None,\n'
+        '    self: (Any | Float8)[_, *_], src: Any | Float8, dim: Dim[self] = 0, start: int | None = None,\n'
         '    end: int | None = None, step: Pos = 1\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::split_copy.Tensor',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='split_size', kind=Kind.INT, annotation='Nat', minimum=0),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
     ),
@@ -28,7 +28,7 @@ SCHEMA = Schema(
     entry=(
         'split_copy.Tensor:\n'
         '  doc: Cuts a dim into chunks of one size. The last may be smaller.\n'
-        '  args: "self: Any[_, *_], split_size: Nat, dim: Dim[self] = 0"\n'
+        '  args: "self: (Any | Float8)[_, *_], split_size: Nat, dim: Dim[self] = 0"\n'
         '  rules: |\n'
         '    n = self.shape[dim]\n'
         '    assert split_size > 0 or n == 0, "split_size is 0, but dim {dim} of {self=} is not empty"\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::split_with_sizes_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='split_sizes', kind=Kind.INTS, annotation='list[Nat]', minimum=0),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
     ),
@@ -28,7 +28,7 @@ SCHEMA = Schema(
     entry=(
         'split_with_sizes_copy:\n'
         '  doc: Cuts a dim into chunks of the given sizes.\n'
-        '  args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"\n'
+        '  args: "self: (Any | Float8)[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0"\n'
         '  rules: |\n'
         '    assert sum(split_sizes) == self.shape[dim], \\\n'
         '        "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'

@@ -10,10 +10,10 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::split_with_sizes_copy.out',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='split_sizes', kind=Kind.INTS, annotation='list[Nat]', minimum=0),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
-        Param(name='out', kind=Kind.TENSORS, annotation='Mut[list[Any]]', keyword_only=True, mutable=True, dtypes=rt.dtypes.ALL),
+        Param(name='out', kind=Kind.TENSORS, annotation='Mut[list[Any | Float8]]', keyword_only=True, mutable=True, dtypes=rt.dtypes.CONVERTIBLE),
     ),
     results=('out',),
     family='copy',
@@ -35,7 +35,9 @@ SCHEMA = Schema(
     entry=(
         'split_with_sizes_copy.out:\n'
         "  doc: Cuts a dim into chunks, and broadcasts and converts each into the caller's buffer.\n"
-        '  args: "self: Any[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *, out: Mut[list[Any]]"\n'
+        '  args: >\n'
+        '    self: (Any | Float8)[_, *_], split_sizes: list[Nat], dim: Dim[self] = 0, *,\n'
+        '    out: Mut[list[Any | Float8]]\n'
         '  rules: |\n'
         '    assert sum(split_sizes) == self.shape[dim], \\\n'
         '        "{split_sizes=} add up to {sum(split_sizes)}, " \\\n'

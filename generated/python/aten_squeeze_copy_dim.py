@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::squeeze_copy.dim',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
     ),
     results=('out',),
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'squeeze_copy.dim:\n'
         '  doc: Removes a dim if its size is 1.\n'
-        '  args: "self: Any, dim: Dim[self]"\n'
+        '  args: "self: Any | Float8, dim: Dim[self]"\n'
         '  rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d != dim], self.dtype)\n'
         '  copy: {from: self, to: "reshape(out, self.shape)"}\n'
         '  fold: {to: self, when: out.shape == self.shape}'

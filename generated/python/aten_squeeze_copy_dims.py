@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::squeeze_copy.dims',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INTS, annotation='Dims[self]', axis_of='self', per_dim=True),
     ),
     results=('out',),
@@ -20,7 +20,7 @@ SCHEMA = Schema(
     entry=(
         'squeeze_copy.dims:\n'
         '  doc: Removes those of the dims whose size is 1.\n'
-        '  args: "self: Any, dim: Dims[self]"\n'
+        '  args: "self: Any | Float8, dim: Dims[self]"\n'
         '  rules: out = new([n for d, n in enumerate(self.shape) if n != 1 or d not in dim], self.dtype)\n'
         '  copy: {from: self, to: "reshape(out, self.shape)"}\n'
         '  fold: {to: self, when: out.shape == self.shape}'

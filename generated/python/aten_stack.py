@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::stack',
     params=(
-        Param(name='tensors', kind=Kind.TENSORS, annotation='list[Any]', dtypes=rt.dtypes.ALL),
+        Param(name='tensors', kind=Kind.TENSORS, annotation='list[Any | Float8]', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='int', default=0),
     ),
     results=('out',),
@@ -23,12 +23,12 @@ SCHEMA = Schema(
         'assert all(t.shape == model for i, t in enumerate(tensors)), \\\n'
         '    "tensors[{i}] is {t}, but the first has shape {model}"\n'
         'slot = model[:d] + [1] + model[d:]\n'
-        'out = new(replace(slot, d, len(tensors)), promote(*tensors))'
+        'out = new(replace(slot, d, len(tensors)), joined_dtype(tensors))'
     ),
     entry=(
         'stack:\n'
         '  doc: Joins tensors of one shape along a new dim.\n'
-        '  args: "tensors: list[Any], dim: int = 0"\n'
+        '  args: "tensors: list[Any | Float8], dim: int = 0"\n'
         '  rules: |\n'
         '    assert len(tensors) > 0, "tensors is empty, but at least one tensor is needed"\n'
         '    model = tensors[0].shape\n'
@@ -36,7 +36,7 @@ SCHEMA = Schema(
         '    assert all(t.shape == model for i, t in enumerate(tensors)), \\\n'
         '        "tensors[{i}] is {t}, but the first has shape {model}"\n'
         '    slot = model[:d] + [1] + model[d:]\n'
-        '    out = new(replace(slot, d, len(tensors)), promote(*tensors))\n'
+        '    out = new(replace(slot, d, len(tensors)), joined_dtype(tensors))\n'
         '  copy:\n'
         '    from: "[reshape(t, slot) for t in tensors]"\n'
         '    to: chunks(out, d, [1 for _ in tensors])'
@@ -49,6 +49,23 @@ def rule_replace(shape: list[int], d: int, n: int) -> list[int]:
     for i in range(len(shape)):
         s = shape[i]
         rt.push(result, n if i == d else s)
+    return result
+
+
+def rule_joined_dtype(tensors: list[rt.Tensor]) -> str:
+    T = rt.at(tensors, 0).dtype
+    for i in range(len(tensors)):
+        t = tensors[i]
+        if not (t.dtype == T or not (rt.is_float8(T) or rt.is_float8(t.dtype))):
+            raise rt.refusal('tensors has %d and %d, but float8 is never promoted: cast with _to_copy', T, t.dtype)
+    result = 'bool'
+    if rt.is_float8(T):
+        result = T
+    else:
+        votes = 0
+        for i in range(len(tensors)):
+            votes = rt.join_votes(votes, rt.tensor_vote(tensors[i]))
+        result = rt.elected(votes)
     return result
 
 
@@ -72,10 +89,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.push(slot, 1)
     rt.extend(slot, model[low:len(model)])
     replace = rule_replace(slot, d, len(tensors))
-    votes = 0
-    for i in range(len(tensors)):
-        votes = rt.join_votes(votes, rt.tensor_vote(tensors[i]))
-    out = call.new(replace, rt.elected(votes), list[int]())
+    joined_dtype = rule_joined_dtype(tensors)
+    out = call.new(replace, joined_dtype, list[int]())
     number = 0
     offset = 0
     for _turn in range(len(tensors)):

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::t_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
     ),
     results=('out',),
     family='copy',
@@ -23,7 +23,7 @@ SCHEMA = Schema(
     entry=(
         't_copy:\n'
         '  doc: Transposes a matrix. A vector or a number stays as it is.\n'
-        '  args: "self: Any"\n'
+        '  args: "self: Any | Float8"\n'
         '  rules: |\n'
         '    assert self.rank <= 2, "{self=} must have at most 2 dims"\n'
         '    moved = permute(self, [self.rank - 1 - d for d in range(self.rank)])\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::transpose_copy.int',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim0', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='dim1', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
     ),
@@ -25,7 +25,7 @@ SCHEMA = Schema(
     entry=(
         'transpose_copy.int:\n'
         '  doc: Swaps two dims.\n'
-        '  args: "self: Any, dim0: Dim[self], dim1: Dim[self]"\n'
+        '  args: "self: Any | Float8, dim0: Dim[self], dim1: Dim[self]"\n'
         '  rules: |\n'
         '    moved = permute(self, [dim1 if d == dim0 else dim0 if d == dim1 else d\n'
         '                           for d in range(self.rank)])\n'

@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::unbind_copy.int',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any[_, *_]', dtypes=rt.dtypes.ALL, pattern=('_', '*_')),
+        Param(name='self', kind=Kind.TENSOR, annotation='(Any | Float8)[_, *_]', dtypes=rt.dtypes.CONVERTIBLE, pattern=('_', '*_')),
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', default=0, axis_of='self'),
     ),
     results=('out',),
@@ -24,7 +24,7 @@ SCHEMA = Schema(
     entry=(
         'unbind_copy.int:\n'
         '  doc: Every position along a dim, with that dim removed.\n'
-        '  args: "self: Any[_, *_], dim: Dim[self] = 0"\n'
+        '  args: "self: (Any | Float8)[_, *_], dim: Dim[self] = 0"\n'
         '  rules: |\n'
         '    parts = chunks(self, dim, [1 for _ in range(self.shape[dim])])\n'
         '    out = [new(reduced(self.shape, [dim], False), self.dtype) for _ in parts]\n'

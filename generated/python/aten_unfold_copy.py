@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::unfold_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dimension', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='size', kind=Kind.INT, annotation='Nat', minimum=0),
         Param(name='step', kind=Kind.INT, annotation='Pos', minimum=1),
@@ -30,7 +30,7 @@ SCHEMA = Schema(
     entry=(
         'unfold_copy:\n'
         '  doc: Windows of `size` elements, `step` apart along a dim, with each window as a new last dim.\n'
-        '  args: "self: Any, dimension: Dim[self], size: Nat, step: Pos"\n'
+        '  args: "self: Any | Float8, dimension: Dim[self], size: Nat, step: Pos"\n'
         '  rules: |\n'
         '    n = at_least_1d(self).shape[dimension]\n'
         '    assert size <= n, "{size=} is larger than dim {dimension} of {self=}"\n'

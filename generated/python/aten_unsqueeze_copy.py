@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::unsqueeze_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='dim', kind=Kind.INT, annotation='int'),
     ),
     results=('out',),
@@ -23,7 +23,7 @@ SCHEMA = Schema(
     entry=(
         'unsqueeze_copy:\n'
         '  doc: Inserts a dim of size 1.\n'
-        '  args: "self: Any, dim: int"\n'
+        '  args: "self: Any | Float8, dim: int"\n'
         '  rules: |\n'
         '    d = axis(dim, self.rank + 1)\n'
         '    out = new(self.shape[:d] + [1] + self.shape[d:], self.dtype)\n'

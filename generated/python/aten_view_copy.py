@@ -10,7 +10,7 @@ from opforge.core.schema import Kind, Param, Schema
 SCHEMA = Schema(
     name='aten::view_copy',
     params=(
-        Param(name='self', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
+        Param(name='self', kind=Kind.TENSOR, annotation='Any | Float8', dtypes=rt.dtypes.CONVERTIBLE),
         Param(name='size', kind=Kind.INTS, annotation='Ints', per_dim=True),
     ),
     results=('out',),
@@ -29,7 +29,7 @@ SCHEMA = Schema(
     entry=(
         'view_copy:\n'
         '  doc: The same elements in another shape. One size may be -1, and is then inferred.\n'
-        '  args: "self: Any, size: Ints"\n'
+        '  args: "self: Any | Float8, size: Ints"\n'
         '  rules: |\n'
         '    assert all(n >= -1 for n in size), "{size=} holds {n}, but sizes must be -1 or more"\n'
         '    unknown = len([n for n in size if n == -1])\n'

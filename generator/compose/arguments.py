@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from opforge.core.errors import Mistake, did_you_mean
+from opforge.core.refusals import FLOAT8_IS_STORED
 from opforge.core.schema import REQUIRED, Kind, Param
 
 from ..rules import ir, values
@@ -73,6 +74,21 @@ def passed(builder: Builder, param: Param, value: Value) -> ir.Expr:
         return apply(f"pass_{param.kind.name}", _converted(builder, param, value))
     except Mistake as mistake:
         raise Misfit(f"for '{param}', {mistake}", param.name) from None
+
+
+def refuse_float8(builder: Builder, op: str, param: Param, value: Value) -> None:
+    """As binding does for a call, which a step in C does not go through."""
+    if value is None or param.takes_float8 or not param.allowed_dtypes:
+        return
+    if isinstance(value, Maybe):
+        with builder.when(value.present):
+            refuse_float8(builder, op, param, value.value)
+    elif isinstance(value, Seq):
+        value.each(builder, lambda item: refuse_float8(builder, op, param, item))
+    elif isinstance(value, ir.Expr) and value.kind in (Kind.TENSOR, Kind.DTYPE):
+        dtype = apply("dtype", value) if value.kind is Kind.TENSOR else value
+        words = f"{op}: {param.name} is ", dtype, f", {FLOAT8_IS_STORED}"
+        builder.refuse_if(apply("is_float8", dtype), *words)
 
 
 def _converted(builder: Builder, param: Param, value: Value) -> ir.Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections.abc import Mapping
 
 from opforge.core import dtypes
@@ -27,8 +28,9 @@ from .callees import Callees, is_whole_name
 _NOTHING = ir.Const(None, Kind.TENSORS)
 _AS_IN_PROGRAMS: dict[str, Value] = {
     "nan": ir.Const(math.nan, Kind.FLOAT),
-    **{name: ir.Const(name, Kind.DTYPE) for name in dtypes.ALL},
+    **{name: ir.Const(name, Kind.DTYPE) for name in dtypes.CONVERTIBLE},
 }
+_NAMES_FLOAT8 = re.compile("|".join(f"{n}|{dtypes.SHORT_NAME_OF[n]}" for n in dtypes.FLOAT8))
 
 
 class StepReader(Statements):
@@ -46,6 +48,7 @@ class StepReader(Statements):
         # The results that a call may write straight into, if it is not before this position.
         self.destinations: Mapping[ast.expr, Value] = {}
         self.safe_from = 0
+        self._meets_float8 = rules.names_any(dtypes.FLOAT8)
 
     def copy_of(self, value: Value, hint: str = "copy") -> Value:
         """Of a tensor or a list of them, in memory that a step may write."""
@@ -229,7 +232,10 @@ class StepReader(Statements):
             raise Mistake(f"{schema.short_name} has no body, so it cannot be a step")
         written = self._written(op, given)
         passed = []
+        self._meets_float8 |= bool(_NAMES_FLOAT8.search(ast.unparse(node)))
         for param, value in given.items():
+            if self._meets_float8:
+                arguments.refuse_float8(builder, schema.short_name, param, value)
             if param.kind in (Kind.TENSOR, Kind.TENSORS) and not param.mutable:
                 value = self._readable(value, written)
             passed.append(arguments.passed(builder, param, value))
@@ -246,6 +252,7 @@ class StepReader(Statements):
             tensor_list(builder, into, has_holes=True) if isinstance(into, Seq) else _NOTHING,
         )
         self.called.append(op)
+        self._meets_float8 |= bool(_NAMES_FLOAT8.search(schema.entry))
         if returned := schema.returned_argument:
             builder.emit(ir.Do(step))
             return next(value for param, value in given.items() if param.name == returned)

@@ -3,6 +3,7 @@ kernel inside its operands, whatever the op's own rules forget."""
 
 from __future__ import annotations
 
+from opforge.core import dtypes
 from opforge.core.errors import Mistake, SourceError
 from opforge.core.schema import NO_BODY
 
@@ -29,6 +30,7 @@ _FAMILIES = {
     "scan": analyze_scan,
     "own": analyze_own,
 }
+_WITHOUT_FLOAT8 = ("scatter", "window", "indexed", "scan")
 
 
 def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
@@ -41,6 +43,9 @@ def analyze_family(entry: Entry, rules: OpRules) -> Kernel:
         raise SourceError(
             entry.fields["compute"].locate(), f"{entry.family} computes nothing; drop 'compute'"
         )
+    if entry.family in _WITHOUT_FLOAT8 and rules.names_any(dtypes.FLOAT8):
+        cause = f"{entry.family} has no float8; cast with _to_copy, in a step of a composed op"
+        raise SourceError(entry.family_location, cause)
     try:
         family = Family(entry, rules)
         kernel = _FAMILIES[entry.family](family)

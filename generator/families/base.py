@@ -64,10 +64,7 @@ class Family:
 
     @functools.cached_property
     def _may_be_complex(self) -> bool:
-        read = ir.read_by(tuple(self.builder.statements))
-        named = {expr.value for expr in read if isinstance(expr, ir.Const)}
-        named |= {dtype for param in self.rules.params.values() for dtype in param.dtypes}
-        return not named.isdisjoint(dtypes.COMPLEX)
+        return self.rules.names_any(dtypes.COMPLEX)
 
     def require_new(self, name: str, tensor: ir.Expr) -> None:
         """For kernels that write a whole result in row-major order."""

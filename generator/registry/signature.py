@@ -24,6 +24,7 @@ _TENSOR_TYPES = {
     "Bool": ("bool",),
     "Mask": ("bool", "uint8"),
     "Complex": dtypes.COMPLEX,
+    "Float8": dtypes.FLOAT8,
     **{short: (name,) for short, name in dtypes.SHORT_NAMES.items() if short != "bool"},
 }
 _PLAIN_TYPES: dict[str, dict[str, Any]] = {
@@ -121,6 +122,8 @@ def _demands(snippet: Snippet, node: ast.expr) -> dict[str, Any]:
     match node:
         case ast.BinOp(inner, ast.BitOr(), ast.Constant(None)):
             return {**_demands(snippet, inner), "optional": True}
+        case ast.BinOp(ast.Name("DType"), ast.BitOr(), ast.Name("Float8")):
+            return {"kind": Kind.DTYPE, "may_name_float8": True}
         case ast.BinOp(left, ast.BitOr(), right):
             sides = [_demands(snippet, side) for side in (left, right)]
             if any(side.keys() != {"kind", "dtypes"} for side in sides):
@@ -201,7 +204,7 @@ def _read_pattern(snippet: Snippet, node: ast.expr) -> tuple[str | int, ...]:
 
 def _read_default(snippet: Snippet, param: Param, node: ast.expr) -> Default:
     text = ast.unparse(node)
-    if param.kind is Kind.DTYPE and text in dtypes.SHORT_NAMES:
+    if param.kind is Kind.DTYPE and dtypes.SHORT_NAMES.get(text) in param.allowed_dtypes:
         return dtypes.SHORT_NAMES[text]
     example = "[True, False]" if param.truths else _EXAMPLES.get(param.kind, "1e-5")
     value: Any

@@ -34,6 +34,7 @@ BUILTINS.add_primitive("int", "truncate", number=Kind.SCALAR)
 BUILTINS.add_primitive("ceil", number=FLOAT)
 BUILTINS.add_primitive("floor", number=FLOAT)
 BUILTINS.add_primitive("is_float", dtype=DTYPE)
+BUILTINS.add_primitive("is_float8", dtype=DTYPE)
 BUILTINS.add_primitive("can_cast", source=DTYPE, target=DTYPE)
 BUILTINS.add_primitive("fits", number=Kind.SCALAR, dtype=DTYPE)
 

@@ -88,6 +88,13 @@ class OpRules(Statements):
             cause += "Mut argument"
             raise SourceError(rules.locate(), cause + (", not both" if self.results else ""))
 
+    def names_any(self, dtypes: Collection[str]) -> bool:
+        """Whether a parameter's type or a rule so far has one of these dtypes."""
+        read = ir.read_by(tuple(self.builder.statements))
+        named = {expr.value for expr in read if isinstance(expr, ir.Const)}
+        named |= {dtype for param in self.params.values() for dtype in param.allowed_dtypes}
+        return not named.isdisjoint(dtypes)
+
     def result_seen_through(self, value: Value) -> Result | None:
         """The result that the value is, or that it views whole and in order."""
         made = {s.target: s.value for s in self.builder.statements if isinstance(s, ir.Let)}

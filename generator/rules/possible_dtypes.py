@@ -12,7 +12,7 @@ from .op_rules import OpRules
 from .primitives import VIEWS
 
 Dtypes = frozenset[str]
-ANY, FLOATS = frozenset(dtypes.ALL), frozenset(dtypes.FLOATS)
+ANY, FLOATS = frozenset(dtypes.CONVERTIBLE), frozenset(dtypes.FLOATS + dtypes.FLOAT8)
 
 _FIXED = {
     **dict.fromkeys(("positions", "whole_constant", "int_to_scalar"), "int64"),

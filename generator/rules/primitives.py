@@ -93,6 +93,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "float_to_scalar": Primitive(SCALAR, "rt.scalar({0})", "of_float_scalar({0})"),
     # dtypes
     "is_float": _function("is_float", BOOL),
+    "is_float8": _function("is_float8", BOOL),
     "can_cast": _function("can_cast", BOOL),
     "fits": _function("fits", BOOL),
     "tensor_vote": _function("tensor_vote", INT),

@@ -82,7 +82,7 @@ def _tensor_rules(param: Param, dims: MutableMapping[str, str]) -> Iterator[str]
         each = f"all({test} for each_number, each_tensor in enumerate({param.name}))"
         return _rule(param, each, f"[{{each_number}}] {cause}")
 
-    if param.dtypes == dtypes.ALL[1:]:
+    if param.dtypes in (dtypes.ALL[1:], dtypes.CONVERTIBLE[1:]):
         yield rule(f"{tensor}.dtype != bool", "must not be bool")
     elif param.dtypes == dtypes.FLOATS:
         yield rule(f"is_float({tensor}.dtype)", "must have a float dtype")

@@ -14,7 +14,12 @@ from opforge.core.schema import Kind, Param, Schema
 
 from ..rules.printing import INDENT, python_literal
 
-_DTYPE_SETS = {dtypes.ALL: "ALL", dtypes.ALL[1:]: "ALL[1:]", dtypes.FLOATS: "FLOATS"}
+_DTYPE_SETS = {
+    dtypes.ALL: "ALL",
+    dtypes.ALL[1:]: "ALL[1:]",
+    dtypes.FLOATS: "FLOATS",
+    dtypes.CONVERTIBLE: "CONVERTIBLE",
+}
 _PREFIXES = {Formula.__module__: "f.", Nest.__module__: "nest."}  # as generated files import them
 
 

@@ -21,7 +21,12 @@ Generated from the registry by `opforge list --markdown`. Do not edit.
 A call must meet its parameters' types and the op's rules, which also give the results' shapes and
 dtypes. A backend that has an op may still lack a dtype or a size, and then says so.
 """
-_GROUPS = {"integers": dtypes.INTEGERS, "floats": dtypes.FLOATS, "complex": dtypes.COMPLEX}
+_GROUPS = {
+    "integers": dtypes.INTEGERS,
+    "floats": dtypes.FLOATS,
+    "complex": dtypes.COMPLEX,
+    "float8": dtypes.FLOAT8,
+}
 
 
 def reference_page(catalog: Catalog, patterns: Names | None = None) -> str:

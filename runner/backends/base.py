@@ -52,7 +52,7 @@ def check_inputs(program: Graph, inputs: Sequence[Array]) -> None:
     """
     unchanged = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
     for step in program.steps:
-        if all(tensor in unchanged or tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
+        if all(tensor in unchanged or dtypes.is_float(tensor.dtype) for tensor in step.reads()):
             with step.blamed():
                 step.op.plan(step.arguments_from(unchanged))
         for tensor in step.writes():

@@ -104,7 +104,7 @@ def _copied(value: Any, change: Callable[[Array], Array] | None) -> Any:
         return [_copied(item, change) for item in value]
     if not isinstance(value, np.ndarray):
         return value
-    if value.dtype.name not in dtypes.FLOATS:
+    if not dtypes.is_float(value.dtype.name):
         return value.copy()
     return change(value.astype(np.float64)) if change else value.astype(np.float64)
 
@@ -193,7 +193,7 @@ def _as_arrays(value: Any, widen: bool) -> Any:
         return value and [_as_arrays(item, widen) for item in value]
     if not isinstance(value, np.ndarray):
         return np.array(value) if widen else references.number_tensor(value)
-    if widen and value.dtype.name in dtypes.FLOATS:
+    if widen and dtypes.is_float(value.dtype.name):
         return value.astype(np.float64 if value.itemsize == 8 else _least_float.get())
     return value
 

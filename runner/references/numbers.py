@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opforge.core.dtypes import NARROW_FLOATS
+from opforge.core.dtypes import FLOAT8, NARROW_FLOATS
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -23,14 +23,18 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
 
-class _Halves:
-    """The 16-bit float dtypes, for `in`, which need not load bfloat16."""
+class _Named:
+    """Some dtypes, for `in`, which need not load ml_dtypes."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
 
     def __contains__(self, dtype: DType) -> bool:
-        return dtype.type.__name__ in NARROW_FLOATS
+        return dtype.type.__name__ in self._names
 
 
-HALVES = _Halves()
+HALVES, FLOAT8S = _Named(NARROW_FLOATS), _Named(FLOAT8)
+_NARROW = _Named(NARROW_FLOATS + FLOAT8)
 _keeps_digits = ContextVar("keeps_digits", default=False)
 
 
@@ -101,8 +105,10 @@ def float_or_default(dtype: DType) -> DType:
 def convert(x: Array | Scalar, dtype: DType) -> Array:
     """A new array, as `Tensor.to` would give: integers wrap and floats are cut towards zero."""
     source: Array = np.asarray(_unrounded(x))
-    if dtype in HALVES and source.dtype != dtype:
+    if dtype in _NARROW and source.dtype != dtype:
         source = source.astype(FLOAT32)
+        if dtype.type.__name__ == "float8_e4m3fn":  # PyTorch saturates, where ml_dtypes gives NaN
+            source = np.asarray(np.clip(source, -448, 448))
     elif dtype.kind in "iu" and is_float(source.dtype):
         # PyTorch leaves floats outside int64 undefined. Here they saturate, and NaN is 0.
         real = np.nan_to_num(source.astype(FLOAT64))
@@ -113,7 +119,7 @@ def convert(x: Array | Scalar, dtype: DType) -> Array:
 
 @contextlib.contextmanager
 def keeping_digits() -> Iterator[None]:
-    """Meanwhile, a computed result that would have 16 bits stays float64."""
+    """Meanwhile, a computed result that would have 8 or 16 bits stays float64."""
     token = _keeps_digits.set(True)
     try:
         yield
@@ -123,7 +129,7 @@ def keeping_digits() -> Iterator[None]:
 
 def rounded(x: Array, dtype: DType) -> Array:
     """The last step of a computed result."""
-    return convert(x, FLOAT64 if dtype in HALVES and _keeps_digits.get() else dtype)
+    return convert(x, FLOAT64 if dtype in _NARROW and _keeps_digits.get() else dtype)
 
 
 def widen(x: Array) -> Array:
@@ -146,4 +152,4 @@ def in_common_dtype(*operands: Array | Scalar) -> list[Array]:
 
 def working_dtype(dtype: DType) -> DType:
     """The dtype in which a kernel computes."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in _NARROW else dtype

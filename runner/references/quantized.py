@@ -7,6 +7,7 @@ those roundings. So here too each step is computed in float64 and then rounded.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from opforge.core.arrays import finfo
 
 from .error_scales import finite, of_sum, size_of, unless_overflowing
 from .numbers import (
+    FLOAT8S,
     FLOAT32,
     FLOAT64,
     INT64,
@@ -29,7 +31,7 @@ from .numbers import (
 )
 from .sums import matrix_product
 from .table import reference
-from .ties import quotient
+from .ties import quotient, scaled
 
 Q = "quantized_decomposed::"
 INT32 = np.dtype(np.int32)
@@ -387,3 +389,40 @@ def _of_int8_product(self: Array, mat2: Array, scales: Array) -> list[Array]:
 @reference("_weight_int8pack_mm", error_scale=_of_int8_product)
 def weight_int8pack_mm(self: Array, mat2: Array, scales: Array) -> Array:
     return rounded(matrix_product(widen(self), mat2.T.astype(FLOAT64)) * widen(scales), self.dtype)
+
+
+def _scaled(factor: Array, scale: Array) -> Array:
+    return scaled(widen(factor), widen(scale.reshape(()) if scale.size == 1 else scale))
+
+
+def _divisor(scale_result: Array | None, out_dtype: DType | None) -> Array:
+    """PyTorch ignores it for a result that is float8 only by default."""
+    if scale_result is None or out_dtype is None or out_dtype not in FLOAT8S:
+        return np.ones(())
+    return widen(scale_result.reshape(()))
+
+
+def _of_scaled_product(
+    self: Array, mat2: Array, scale_a: Array, scale_b: Array, bias: Array | None, *options: Any
+) -> list[Array]:
+    left, right = _scaled(self, scale_a), _scaled(mat2, scale_b)
+    of_product = of_sum(finite(left) @ finite(right), size_of(left) @ size_of(right), len(right))
+    of_total = unless_overflowing(of_product + (0 if bias is None else size_of(bias)), FLOAT32)
+    return [of_total / np.abs(_divisor(*options[:2]))]
+
+
+@reference("_scaled_mm", error_scale=_of_scaled_product)
+def scaled_mm(
+    self: Array,
+    mat2: Array,
+    scale_a: Array,
+    scale_b: Array,
+    bias: Array | None,
+    scale_result: Array | None,
+    out_dtype: DType | None,
+    use_fast_accum: bool,
+) -> Array:
+    product = matrix_product(_scaled(self, scale_a), _scaled(mat2, scale_b))
+    total = product if bias is None else product + widen(bias)
+    total = quotient(total, _divisor(scale_result, out_dtype))
+    return rounded(total, self.dtype if out_dtype is None else out_dtype)

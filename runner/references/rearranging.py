@@ -85,7 +85,8 @@ def diagonal(self: Array, offset: int, dim1: int, dim2: int) -> Array:
 def unfold(self: Array, dimension: int, size: int, step: int) -> Array:
     if self.ndim == 0:
         return self.reshape(1)[:size]
-    windows = np.lib.stride_tricks.sliding_window_view(self, size, dimension)
+    bits = self.view(f"u{self.itemsize}")  # NumPy's stride tricks know no float8
+    windows = np.lib.stride_tricks.sliding_window_view(bits, size, dimension).view(self.dtype)
     return slice_along(windows, dimension % self.ndim, None, None, step)
 
 

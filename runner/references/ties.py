@@ -30,8 +30,16 @@ def nudged(direction: int) -> Iterator[None]:
 
 def quotient(dividend: Array | float, divisor: Array | float, way: int = 1) -> Array:
     """A division by a power of two is exact everywhere, so its ties show the rounding mode."""
-    exact = np.asarray(np.divide(dividend, divisor))
+    return _nudged(np.asarray(np.divide(dividend, divisor)), divisor, way)
+
+
+def scaled(values: Array, scale: Array) -> Array:
+    """Likewise for a product."""
+    return _nudged(np.asarray(values * scale), scale, 1)
+
+
+def _nudged(exact: Array, scale: Array | float, way: int) -> Array:
     if not (direction := _direction.get()):
         return exact
-    is_power_of_two = np.abs(np.frexp(divisor)[0]) == 0.5
+    is_power_of_two = np.abs(np.frexp(scale)[0]) == 0.5
     return np.where(is_power_of_two, exact, exact * (1 + way * direction * _NUDGE))

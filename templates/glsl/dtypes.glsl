@@ -19,7 +19,9 @@
 #define OF_FLOAT64 9
 #define OF_COMPLEX64 10
 #define OF_COMPLEX128 11
-#define OF_DTYPE_COUNT 12
+#define OF_FLOAT8_E4M3FN 12
+#define OF_FLOAT8_E5M2 13
+#define OF_DTYPE_COUNT 14
 
 /* Sets of dtypes, a bit each, for OF_IS_IN. */
 #define OF_SET_UNSIGNED 0x2
@@ -27,7 +29,8 @@
 #define OF_SET_FLOATS 0x3c0
 #define OF_SET_NARROW_FLOATS 0xc0
 #define OF_SET_COMPLEX 0xc00
-#define OF_SET_NOT_IN_NUMPY 0x80
+#define OF_SET_FLOAT8 0x3000
+#define OF_SET_NOT_IN_NUMPY 0x3080
 
 /* Two bits for each dtype but the complex ones: log2 of its size in bytes. */
 #define OF_LOG_SIZES 0xe5e40u
@@ -36,6 +39,9 @@
 #define OF_EACH_NARROW_FLOAT(X) \
     X(OF_FLOAT16, float16, uint16_t, 65504.0) \
     X(OF_BFLOAT16, bfloat16, uint16_t, 3.3895313892515355e+38)
+#define OF_EACH_FLOAT8(X) \
+    X(OF_FLOAT8_E4M3FN, float8_e4m3fn, uint8_t, 448.0) \
+    X(OF_FLOAT8_E5M2, float8_e5m2, uint8_t, 57344.0)
 /* End of the generated part. */
 
 #define OF_IS_IN(set, dtype) (((set) >> (dtype) & 1) != 0)
@@ -78,6 +84,34 @@ uint of_widen_bfloat16(uint bits) { return bits << 16; }
 uint of_narrow_bfloat16(uint bits) {
     return (bits & 0x7fffffffu) > 0x7f800000 ? 0x7fc0u : of_round_off(bits, 16);
 }
+
+// Only a shader that meets float8 has its code, since a driver may inline every path.
+#ifdef OF_HAS_FLOAT8
+uint of_widen_float8_e5m2(uint bits) { return of_widen_float16(bits << 8); }
+
+uint of_widen_float8_e4m3fn(uint bits) {
+    const uint rest = bits & 0x7fu;
+    const uint normal = rest == 0x7f ? 0x7ff00000u : (rest << 20) + (120u << 23);
+    const uint denormal = floatBitsToUint(float(rest) * (1.0 / 512.0));
+    return (bits & 0x80u) << 24 | (rest < 8 ? denormal : normal);
+}
+
+// With so many bits of `fraction`. Whatever is too large becomes `top`.
+uint of_narrow_float8(uint bits, int fraction, uint top) {
+    const uint rest = bits & 0x7fffffffu;
+    const int rebias = 128 - (1 << (6 - fraction)), exponent = int(rest >> 23) - rebias;
+    const uint rounded = exponent > 0
+        ? of_round_off(rest - (uint(rebias) << 23), 23 - fraction)
+        : of_round_off(rest & 0x7fffffu | 0x800000u, min(24 - fraction - exponent, 31));
+    return bits >> 24 & 0x80u | (rest > 0x7f800000 ? 0x7fu : min(rounded, top));
+}
+
+uint of_narrow_float8_e4m3fn(uint bits) { return of_narrow_float8(bits, 3, 0x7eu); }
+uint of_narrow_float8_e5m2(uint bits) { return of_narrow_float8(bits, 2, 0x7cu); }
+#define OF_EACH_STORAGE_FLOAT(X) OF_EACH_NARROW_FLOAT(X) OF_EACH_FLOAT8(X)
+#else
+#define OF_EACH_STORAGE_FLOAT(X) OF_EACH_NARROW_FLOAT(X)
+#endif
 
 // Any value, exactly: digits * 2^(exponent - 63). The top bit of `digits` is set unless it is 0.
 struct of_parts {
@@ -147,13 +181,14 @@ uvec2 of_widened_integer(uvec2 bits, uint from) {
 #define OF_NARROW(dtype, name, Bits, largest) to == dtype ? of_narrow_##name(single) :
 
 // A narrow float becomes a float32; the low word of a wider one stays as it is.
-uint of_widened_float(uint bits, uint from) { return OF_EACH_NARROW_FLOAT(OF_WIDEN) bits; }
-uvec2 of_narrowed(uint single, uint to) { return uvec2(OF_EACH_NARROW_FLOAT(OF_NARROW) single, 0); }
+uint of_widened_float(uint bits, uint from) { return OF_EACH_STORAGE_FLOAT(OF_WIDEN) bits; }
+uvec2 of_narrowed(uint single, uint to) { return uvec2(OF_EACH_STORAGE_FLOAT(OF_NARROW) single, 0); }
 
 // Bits above the dtype's size are ignored in the argument, and arbitrary in the result.
 uvec2 of_convert(uvec2 bits, uint from, uint to) {
     if (from == to && from != OF_BOOL) return bits;
-    const bool from_float = OF_IS_IN(OF_SET_FLOATS, from), to_float = OF_IS_IN(OF_SET_FLOATS, to);
+    const bool from_float = OF_IS_IN(OF_SET_FLOATS | OF_SET_FLOAT8, from);
+    const bool to_float = OF_IS_IN(OF_SET_FLOATS | OF_SET_FLOAT8, to);
     bits = from_float ? uvec2(of_widened_float(bits.x, from), bits.y) : of_widened_integer(bits, from);
     if (to == OF_BOOL) {
         const uint high = from == OF_FLOAT64 ? bits.y << 1 : from_float ? 0u : bits.y;

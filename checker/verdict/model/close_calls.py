@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opforge.checker.tensors import equal
-from opforge.checker.traits import has_ties
+from opforge.checker.traits import has_ties, is_exact
 from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.graph import Step
@@ -21,15 +21,22 @@ _JUMPING_OPS = {"floor", "ceil", "round", "trunc", "sign", "floor_divide", "rema
 
 
 def is_decision(step: Step, used: Container[Tensor]) -> bool:
-    """Whether it turns floats into integers or bools that are `used`, or into floats that jump."""
+    """Whether it turns floats into integers, bools or float8 that are `used`, or into floats that
+    jump."""
     if not any(tensor.dtype in dtypes.FLOATS for tensor in step.reads()):
         return False
     if step.op.schema.short_name.partition(".")[0] in _JUMPING_OPS or has_ties(step.op):
         return True
     made = (tensor for tensor in made_by(step) if tensor in used)
     return bool(step.arguments.get("rounding_mode")) or any(
-        tensor.dtype == "bool" or tensor.dtype in dtypes.INTEGERS for tensor in made
+        tensor.dtype in ("bool", *dtypes.INTEGERS, *dtypes.FLOAT8) for tensor in made
     )
+
+
+def tips_by_itself(step: Step) -> bool:
+    """Whether its own rounding can tip a close call, even with operands that are exact."""
+    makes_float8 = any(tensor.dtype in dtypes.FLOAT8 for tensor in made_by(step))
+    return has_ties(step.op) or (makes_float8 and not is_exact(step.op))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.checker.traits import has_ties, is_exact
+from opforge.checker.traits import is_exact
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, finfo
 from opforge.core.errors import OpError, Unsupported
@@ -26,7 +26,7 @@ from opforge.runner.backends.reference import has_reference, stated_error_scales
 from opforge.runner.references.ties import nudged
 
 from ..bounds import rounding_error, spacing, working_limits
-from .close_calls import RANKING_OPS, Ranking, is_decision
+from .close_calls import RANKING_OPS, Ranking, is_decision, tips_by_itself
 from .lockstep import Lockstep, Operands, compared_tensors, evaluate, made_by, same_values, widened
 from .spread import allowed_errors, finite_part
 
@@ -110,7 +110,7 @@ class _Runs(Lockstep):
         decides = is_decision(step, self._used)
         if rounds(step) and not decides and (differs or not is_exact(step.op)):
             runs = self._rounded_runs(step, differs)
-        elif not differs and not has_ties(step.op):
+        elif not differs and not tips_by_itself(step):
             runs = [evaluate(step, self.operands(step, 0))]
         else:
             runs = self._each_run(lambda run: self._unrounded(step, run, decides))

@@ -210,6 +210,7 @@ def _options(param: Param) -> int:
         param.mutable,
         param.takes_one_number,
         param.is_seed,
+        param.takes_float8,
     )
     return sum(flag << bit for bit, flag in enumerate(takes))
 

@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from opforge.core.dtypes import DTYPES
+
 _KEPT_MODULES = 32
+# The widths of the floats that MLIR cannot exchange with NumPy, other than as bits.
+_AS_BITS = {row.mlir_type: row.bits for row in DTYPES.values() if not row.in_numpy}
 _STRICT_VALIDATION = (
     "--tosa-attach-target=specification_version=1.0 profiles=pro_int,pro_fp level=8k",
     "--tosa-validate=strict-op-spec-alignment",
@@ -80,7 +84,7 @@ def _ops_in(block: Any) -> list[Any]:
 
 @functools.lru_cache(_KEPT_MODULES)
 def _parsed(text: str) -> Any:
-    """With bfloat16 results as their bits, since MLIR cannot hand them to NumPy."""
+    """With some results as their bits."""
     ir, stablehlo, _ = _mlir()
     try:
         module = ir.Module.parse(text)
@@ -96,8 +100,9 @@ def _parsed(text: str) -> Any:
     end = block.operations[len(block.operations) - 1]
     with ir.InsertionPoint(end):
         for i, result in enumerate(end.operands):
-            if str(result.type.element_type) == "bf16":
-                bits = ir.RankedTensorType.get(result.type.shape, ir.IntegerType.get_unsigned(16))
+            if width := _AS_BITS.get(str(result.type.element_type)):
+                element = ir.IntegerType.get_unsigned(width)
+                bits = ir.RankedTensorType.get(result.type.shape, element)
                 end.operands[i] = stablehlo.bitcast_convert(bits, result)
     signature = ir.FunctionType.get(block.arguments.types, [v.type for v in end.operands])
     main.attributes["function_type"] = ir.TypeAttr.get(signature)
@@ -110,7 +115,9 @@ def _interpret(text: str, arrays: list[Any]) -> list[Any]:
         module = _parsed(text)
         types = module.body.operations[0].regions[0].blocks[0].arguments.types
         inputs = [
-            ir.DenseElementsAttr.get(a.view("u2") if a.dtype.name == "bfloat16" else a, type=kind)
+            ir.DenseElementsAttr.get(
+                a.view(f"u{a.itemsize}") if str(kind.element_type) in _AS_BITS else a, type=kind
+            )
             for a, kind in zip(arrays, types, strict=True)
         ]
         return [np.array(result) for result in stablehlo.eval_module(module, inputs)]

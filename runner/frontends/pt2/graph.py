@@ -17,8 +17,9 @@ from .arithmetic import Size, parse
 _T = TypeVar("_T")
 _DTYPES = {
     9: "complex32",  # ours come last; the rest are named only so that a refusal can name them
-    **dict(enumerate(["uint16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"], 28)),
-    **dict(enumerate(["float8_e5m2fnuz", "float8_e8m0fnu", "uint32", "uint64"], 32)),
+    28: "uint16",
+    **dict(enumerate(["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"], 31)),
+    **dict(enumerate(["uint32", "uint64"], 34)),
     **{dtype.pt2_code: name for name, dtype in DTYPES.items()},
 }
 _MEMORY_FORMATS = {

@@ -20,6 +20,9 @@ from .graph import typed
 
 MOST_BYTES = 1 << 20  # the tensors' elements are kept apart from the pickle
 _STORAGES = {f"torch {dtype.scalar_type}Storage": name for name, dtype in DTYPES.items()}
+_STORAGES["torch.storage UntypedStorage"] = "uint8"
+# A dtype that has no storage class is named beside an untyped storage.
+_TENSOR_WITH_DTYPE, _DTYPES = "torch._utils _rebuild_tensor_v3", {f"torch {n}": n for n in DTYPES}
 _TENSOR, _PARAMETER = "torch._utils _rebuild_tensor_v2", "torch._utils _rebuild_parameter"
 _SUBCLASS = "torch._tensor _rebuild_from_type_v2"
 _ORDERED_DICT = "collections OrderedDict"
@@ -120,6 +123,9 @@ class _Machine:
     def _call(self, function: Any, arguments: Any) -> Array | dict[Any, Any] | Subclass | None:
         name = function.name if isinstance(function, _Global) else None
         match arguments:
+            case (_Storage(member), *view, _Global(kind)) if name == _TENSOR_WITH_DTYPE:
+                if kind in _DTYPES:
+                    return self._call(_Global(_TENSOR), (_Storage(member, _DTYPES[kind]), *view))
             case () if name == _ORDERED_DICT:
                 return {}
             case (tensor, _, _) if name == _PARAMETER:

@@ -40,7 +40,7 @@ _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
 _PLACEMENT = ("memory_format", "layout", "device", "pin_memory", "non_blocking")
 # A number that was read from a tensor must not narrow the arithmetic that it joins.
 _AS_NUMBER = {
-    **dict.fromkeys(dtypes.NARROW_FLOATS, "float32"),
+    **dict.fromkeys(dtypes.NARROW_FLOATS + dtypes.FLOAT8, "float32"),
     **{name: "int32" for name in dtypes.INTEGERS if dtypes.ITEM_SIZE[name] < 4},
 }
 _NO_SUCH_OP = "no registry has it"

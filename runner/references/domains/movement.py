@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..numbers import BOOL, Array, Scalar, is_float
+from ..numbers import BOOL, FLOAT8S, Array, Scalar, is_float
 from .terms import (
     at_least,
     dim_of,
@@ -155,16 +155,23 @@ def unbind(self: Array, dim: int) -> None:
     position(dim, self.ndim)
 
 
+def _promotable(tensors: list[Array]) -> None:
+    dtypes = {tensor.dtype for tensor in tensors}
+    need(len(dtypes) == 1 or not any(dtype in FLOAT8S for dtype in dtypes))
+
+
 @domain("stack")
 def stack(tensors: list[Array], dim: int) -> None:
     need(len({tensor.shape for tensor in tensors}) == 1)
     unsqueeze(tensors[0], dim)
+    _promotable(tensors)
 
 
 @domain("cat")
 def cat(tensors: list[Array], dim: int) -> None:
     """Tensors of shape [0] are skipped, whatever the dim."""
     need(tensors)
+    _promotable(tensors)
     need(len({_with_length(t, dim, 0) for t in tensors if t.shape != (0,)}) <= 1)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..numbers import BOOL, Array, DType, is_float
-from .terms import at_least, domain, floats, need, one_dtype, position, within
+from ..numbers import BOOL, FLOAT8S, Array, DType, is_float
+from .terms import at_least, domain, floats, need, one_dtype, position, spreads_over, within
 
 Q = "quantized_decomposed::"
 
@@ -307,6 +307,32 @@ def weight_int8pack_mm(self: Array, mat2: Array, scales: Array) -> None:
     need(self.ndim == mat2.ndim == 2 and self.shape[1] == mat2.shape[1] and mat2.dtype == np.int8)
     _shaped(mat2.shape[:1], scales)
     _qparams(scales, None, 0, 0)
+
+
+@domain("_scaled_mm")
+def scaled_mm(
+    self: Array,
+    mat2: Array,
+    scale_a: Array,
+    scale_b: Array,
+    bias: Array | None,
+    scale_result: Array | None,
+    out_dtype: DType | None,
+    use_fast_accum: bool,
+) -> None:
+    need(self.dtype in FLOAT8S and mat2.dtype in FLOAT8S)
+    need(self.ndim == mat2.ndim == 2 and self.shape[1] == mat2.shape[0])
+    rows, columns = self.shape[0], mat2.shape[1]
+    is_row_wise = (scale_a.shape, scale_b.shape) == ((rows, 1), (1, columns))
+    need(is_row_wise or scale_a.size == scale_b.size == 1)
+    need(scale_result is None or scale_result.size == 1)
+    for scale in (scale_a, scale_b, *([] if scale_result is None else [scale_result])):
+        need(scale.dtype == np.float32)
+        _qparams(scale, None, 0, 0)
+    if bias is not None:
+        need(is_float(bias.dtype) and bias.itemsize in (2, 4) and bias.size == columns)
+        spreads_over(bias.shape, (rows, columns))
+    need(out_dtype is None or (is_float(out_dtype) and out_dtype.itemsize <= 4))
 
 
 @domain("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine.tensor_qparams")

@@ -2,12 +2,12 @@
 
 HINTS = {
     "_to_copy": """
-        every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64]
+        every = [bool, u8, i8, i16, i32, i64, f16, bf16, f32, f64, f8e4m3, f8e5m2]
         # A stride of 0 keeps the conversion from using vectors.
-        self = tuned(self, ties([3000], f16), ties([3000], bf16),
+        self = tuned(self, ties([3000], f16), ties([3000], bf16), ties([3000], f8e4m3), ties([3000], f8e5m2),
                      repeated(ties([3000, 1], f16), [3000, 3]), repeated(ties([3000, 1], bf16), [3000, 3]))
         dtype = tuned(pick(None, *every) if self.dtype == f32 else pick(None, f32, f32, i32, i64, pick(*every)),
-                      f16, bf16)
+                      f16, bf16, f8e4m3, f8e5m2, f16, bf16)
     """,
     "copy copy_": "src = tensor(shrunk(self.shape))",
     "broadcast_to expand_copy": """

@@ -155,6 +155,17 @@ HINTS = {
         self = tensor([size(), pick(size(), 16, 64)])
         scales = uniform(mat2.shape[:1], 0.004, 0.3, self.dtype)
     """,
+    "_scaled_mm": """
+        # Weights are usually stored by column. Large scales make a float8 result overflow.
+        mat2 = pick(mat2, laid_out(mat2, [1, 0]))
+        shapes = pick([[M, 1], [1, N]], [[M, 1], [1, N]], [[], []], [[1, 1, 1], [1]])
+        most = pick(0.3, 2, 2, 300)
+        scale_a = uniform(shapes[0], most / 8, most)
+        scale_b = uniform(shapes[1], most / 8, most)
+        bias = pick(None, tensor([N]), tensor([N]), tensor([1, N]))
+        scale_result = pick(None, uniform([], 2, 4), uniform([1], 0.1, 0.4))
+        out_dtype = pick(f32, f32, f32, bf16, f16, None, f8e4m3, f8e5m2)
+    """,
     "fake_quantize_per_tensor_affine": _of_fake(_TENSOR, _NUMBERS),
     "fake_quantize_per_tensor_affine.tensor_qparams": _of_fake(_TENSOR, _ELEMENTS),
     "fake_quantize_per_channel_affine": _of_fake(

@@ -124,7 +124,7 @@ static bool take_buffers(const kernel *k, PyObject *const *out, const of_value *
     if (!(b->tensors = arena_take(a, (size_t)count * sizeof *b->tensors))) return false;
     for (Py_ssize_t i = 0; i < count; i++) {
         of_tensor *t = &b->tensors[i], *result = &call->outputs[i];
-        if (!read_tensor(b->arrays[i], WRITTEN | COMPLEX, t, a) || !same_form(t, result) ||
+        if (!read_tensor(b->arrays[i], WRITTEN | COMPLEX | FLOAT8, t, a) || !same_form(t, result) ||
             !nests(t) || !is_apart(t, (of_tensors){b->tensors, i}) ||
             !is_apart_from_written(t, values, k->params, k->param_count))
             return false;

@@ -6,7 +6,16 @@
 /* In the order of generator.schema.Kind. */
 enum { BOOL, INT, FLOAT, SCALAR, STR, DTYPE, INTS, TENSOR, TENSORS, FLOATS };
 /* What else a parameter takes, in the order of runner.backends.native._options. */
-enum { OPTIONAL = 1, HOLES = 2, TRUTHS = 4, COMPLEX = 8, WRITTEN = 16, ONE_NUMBER = 32, SEED = 64 };
+enum {
+    OPTIONAL = 1,
+    HOLES = 2,
+    TRUTHS = 4,
+    COMPLEX = 8,
+    WRITTEN = 16,
+    ONE_NUMBER = 32,
+    SEED = 64,
+    FLOAT8 = 128
+};
 
 typedef struct {
     PyObject *name;     /* interned */
@@ -21,7 +30,8 @@ enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
 static PyArray_Descr *descriptors[OF_DTYPE_COUNT];
 static PyObject *dtype_names, *dtype_for;
 
-/* Borrowed, or NULL on an error. One from ml_dtypes costs an import, so it waits until it is met. */
+/* Borrowed, or NULL on an error. One from ml_dtypes costs an import, so it waits until it is met.
+ */
 static PyArray_Descr *descriptor_of(of_dtype dtype) {
     PyObject *name = descriptors[dtype] ? NULL : PyTuple_GetItem(dtype_names, dtype);
     if (name) descriptors[dtype] = (PyArray_Descr *)PyObject_CallOneArg(dtype_for, name);
@@ -77,15 +87,16 @@ static inline bool read_descriptor(PyArray_Descr *descriptor, int options, of_dt
     for (*dtype = OF_DTYPE_COUNT - 1; *dtype >= 0; --*dtype)
         if (descriptors[*dtype] && descriptors[*dtype]->type_num == descriptor->type_num)
             return PyArray_ISNBO(descriptor->byteorder) &&
-                   (options & COMPLEX || !of_is_complex(*dtype));
+                   (options & COMPLEX || !of_is_complex(*dtype)) &&
+                   (options & FLOAT8 || !of_is_float8(*dtype));
     return false;
 }
 
-static bool read_dtype(PyObject *object, of_dtype *dtype) {
+static bool read_dtype(PyObject *object, int options, of_dtype *dtype) {
     const bool is_spelled = PyUnicode_CheckExact(object) || PyType_CheckExact(object);
     PyObject *found = is_spelled ? PyObject_CallOneArg(dtype_for, object) : Py_NewRef(object);
-    const bool is_read =
-        found && PyArray_DescrCheck(found) && read_descriptor((PyArray_Descr *)found, 0, dtype);
+    const bool is_read = found && PyArray_DescrCheck(found) &&
+                         read_descriptor((PyArray_Descr *)found, options, dtype);
     Py_XDECREF(found);
     return is_read;
 }
@@ -213,7 +224,7 @@ static inline bool read_value(PyObject *object, const param *p, of_value *value,
     case INT: return read_whole(object, OF_INT64, &value->as.integer);
     case SCALAR: return read_scalar(object, &value->as.scalar);
     case FLOAT: return read_real(object, &value->as.real);
-    case DTYPE: return read_dtype(object, &value->as.dtype);
+    case DTYPE: return read_dtype(object, p->options, &value->as.dtype);
     case STR: {
         Py_ssize_t length;
         if (!PyUnicode_CheckExact(object)) return false;

@@ -46,6 +46,42 @@ static inline uint16_t narrow_bfloat16(float value) {
     return value != value ? 0x7fc0 : (uint16_t)round_off(bits_of_float(value), 16);
 }
 
+/* A float8 has so many bits of `fraction`, and those from `special` up are not finite. These two
+ * choose with masks, so that the compiler can make vectors of them. */
+static inline uint32_t either(bool is_first, uint32_t first, uint32_t second) {
+    return (first & -(uint32_t)is_first) | (second & ~-(uint32_t)is_first);
+}
+
+static inline float widen_float8(uint32_t byte, int fraction, int32_t special) {
+    const int32_t rest = byte & 0x7f, bias = (1 << (6 - fraction)) - 1;
+    const float least = float_from_bits((uint32_t)(128 - bias - fraction) << 23);
+    const uint32_t shifted = (uint32_t)rest << (23 - fraction);
+    const uint32_t normal =
+        either(rest >= special, shifted | 0x7f800000, shifted + ((uint32_t)(127 - bias) << 23));
+    const uint32_t size = either(rest < 1 << fraction, bits_of_float((float)rest * least), normal);
+    return float_from_bits((byte & 0x80) << 24 | size);
+}
+
+/* Whatever is too large becomes `top`. */
+static inline uint8_t narrow_float8(float value, int fraction, int32_t top) {
+    const uint32_t bits = bits_of_float(value);
+    const int32_t rest = bits & 0x7fffffff, bias = (1 << (6 - fraction)) - 1;
+    const int32_t normal =
+        (int32_t)round_off((uint32_t)(rest - ((127 - bias) << 23)), 23 - fraction);
+    /* Beside this, a float's last bit is worth the smallest denormal. */
+    const float anchor = float_from_bits((uint32_t)(151 - bias - fraction) << 23);
+    const uint32_t denormal = bits_of_float(float_from_bits((uint32_t)rest) + anchor);
+    const uint32_t size =
+        either(rest < (128 - bias) << 23, denormal, (uint32_t)(normal < top ? normal : top));
+    return (uint8_t)((bits >> 24 & 0x80) | either(rest > 0x7f800000, 0x7f, size));
+}
+
+/* As in PyTorch, e4m3fn saturates, and e5m2 overflows to infinity. */
+static inline float widen_float8_e4m3fn(uint8_t byte) { return widen_float8(byte, 3, 0x7f); }
+static inline float widen_float8_e5m2(uint8_t byte) { return widen_float8(byte, 2, 0x7c); }
+static inline uint8_t narrow_float8_e4m3fn(float value) { return narrow_float8(value, 3, 0x7e); }
+static inline uint8_t narrow_float8_e5m2(float value) { return narrow_float8(value, 2, 0x7c); }
+
 #ifdef OF_PORTABLE
 #include "convert_compact.h"
 #else
@@ -72,7 +108,8 @@ static inline int64_t truncated(double value) {
 static void widen(void *to, const void *from, of_dtype dtype, int64_t from_stride, int64_t count) {
     const int64_t to_stride = 1;
     switch (dtype) {
-    case OF_BOOL: EACH(int64_t, uint8_t, x != 0);
+    case OF_BOOL:
+        EACH(int64_t, uint8_t, x != 0);
         OF_EACH_INTEGER(WIDEN_INTEGER)
         OF_EACH_NARROW_FLOAT(WIDEN_FLOAT)
     case OF_FLOAT32: EACH(double, float, x);
@@ -141,6 +178,7 @@ static void move(char *to, int64_t to_stride, const char *from, int64_t from_str
 }
 
 #include "convert_dense.h"
+#include "convert_float8.h"
 
 void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from,
                 of_dtype from_dtype, int64_t from_stride, int64_t count) {
@@ -156,6 +194,10 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
     if (from_stride == 0 && count > 1) {
         of_convert(&wide, to_dtype, 1, from, from_dtype, 1, 1);
         move(to, to_stride, (const char *)&wide, 0, to_size, count);
+        return;
+    }
+    if (of_is_float8(to_dtype) || of_is_float8(from_dtype)) {
+        convert_float8(to, to_dtype, to_stride, from, from_dtype, from_stride, count);
         return;
     }
     if (to_stride == 1 && from_stride == 1 && count >= 8)

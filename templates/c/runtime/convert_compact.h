@@ -47,6 +47,7 @@ static void convert_one(void *to, of_dtype to_dtype, const void *from, of_dtype 
     else if (FROM(OF_FLOAT32) && OF_DTYPES != 1 << OF_FLOAT32) real = *(const float *)from;
     OF_EACH_INTEGER(READ_INTEGER)
     OF_EACH_NARROW_FLOAT(READ_FLOAT)
+    OF_EACH_FLOAT8(READ_FLOAT)
     const bool is_real = of_is_float(from_dtype);
     if (TO(OF_BOOL)) {
         *(uint8_t *)to = is_real ? real != 0 : integer != 0;
@@ -55,7 +56,9 @@ static void convert_one(void *to, of_dtype to_dtype, const void *from, of_dtype 
     } else if (of_is_float(to_dtype)) {
         const float single = is_real ? (float)real : nearest_single(integer);
         OF_EACH_NARROW_FLOAT(WRITE_FLOAT)
-        if (!OF_IS_IN(OF_DTYPES & OF_SET_NARROW_FLOATS, to_dtype)) *(float *)to = single;
+        OF_EACH_FLOAT8(WRITE_FLOAT)
+        if (!OF_IS_IN(OF_DTYPES & (OF_SET_NARROW_FLOATS | OF_SET_FLOAT8), to_dtype))
+            *(float *)to = single;
     } else {
         if (is_real) integer = truncated(real);
         OF_EACH_INTEGER(WRITE_INTEGER)

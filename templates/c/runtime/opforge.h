@@ -14,7 +14,7 @@
 #define OF_SCRATCH_ALIGNMENT 64
 
 /* Dtypes are macros, so that `#if OF_COMPUTE == OF_FLOAT32` works. Their order means nothing: ask
- * OF_IS_IN for a dtype's kind. The complex ones are only for parameters whose type says Complex. */
+ * OF_IS_IN for a dtype's kind. Only parameters whose type says Complex or Float8 take those. */
 /* clang-format off */
 /* Generated from core/dtypes.py by `make generate`. Do not edit. */
 #define OF_BOOL 0
@@ -29,7 +29,9 @@
 #define OF_FLOAT64 9
 #define OF_COMPLEX64 10
 #define OF_COMPLEX128 11
-#define OF_DTYPE_COUNT 12
+#define OF_FLOAT8_E4M3FN 12
+#define OF_FLOAT8_E5M2 13
+#define OF_DTYPE_COUNT 14
 
 /* Sets of dtypes, a bit each, for OF_IS_IN. */
 #define OF_SET_UNSIGNED 0x2
@@ -37,7 +39,8 @@
 #define OF_SET_FLOATS 0x3c0
 #define OF_SET_NARROW_FLOATS 0xc0
 #define OF_SET_COMPLEX 0xc00
-#define OF_SET_NOT_IN_NUMPY 0x80
+#define OF_SET_FLOAT8 0x3000
+#define OF_SET_NOT_IN_NUMPY 0x3080
 
 /* Two bits for each dtype but the complex ones: log2 of its size in bytes. */
 #define OF_LOG_SIZES 0xe5e40u
@@ -46,6 +49,9 @@
 #define OF_EACH_NARROW_FLOAT(X) \
     X(OF_FLOAT16, float16, uint16_t, 65504.0) \
     X(OF_BFLOAT16, bfloat16, uint16_t, 3.3895313892515355e+38)
+#define OF_EACH_FLOAT8(X) \
+    X(OF_FLOAT8_E4M3FN, float8_e4m3fn, uint8_t, 448.0) \
+    X(OF_FLOAT8_E5M2, float8_e5m2, uint8_t, 57344.0)
 
 /* X(dtype, C type, unsigned C type) */
 #define OF_EACH_INTEGER(X) \
@@ -73,7 +79,9 @@
     X(float32, 4, Float) \
     X(float64, 8, Double) \
     X(complex64, 8, ComplexFloat) \
-    X(complex128, 16, ComplexDouble)
+    X(complex128, 16, ComplexDouble) \
+    X(float8_e4m3fn, 1, Float8_e4m3fn) \
+    X(float8_e5m2, 1, Float8_e5m2)
 /* End of the generated part. */
 /* clang-format on */
 
@@ -201,7 +209,12 @@ static inline int64_t of_item_size(of_dtype dtype) {
 }
 #undef OF_ITEM_SIZE
 
-static inline bool of_is_float(of_dtype dtype) { return OF_IS_IN(OF_SET_FLOATS, dtype); }
+static inline bool of_is_float(of_dtype dtype) {
+    return OF_IS_IN(OF_SET_FLOATS | (OF_SET_FLOAT8 & OF_DTYPES), dtype);
+}
+static inline bool of_is_float8(of_dtype dtype) {
+    return OF_IS_IN(OF_SET_FLOAT8 & OF_DTYPES, dtype);
+}
 static inline bool of_is_complex(of_dtype dtype) { return OF_IS_IN(OF_SET_COMPLEX, dtype); }
 static inline int64_t of_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t of_max(int64_t a, int64_t b) { return a > b ? a : b; }

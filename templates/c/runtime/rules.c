@@ -91,18 +91,19 @@ bool of_can_cast(of_dtype source, of_dtype target) {
     return of_category(source) <= of_category(target);
 }
 
-#define LARGEST(each, name, Bits, value) dtype == each ? value:
+#define IS(each) ((OF_HAS(each) || !OF_IS_IN(OF_SET_FLOAT8, each)) && dtype == each)
+#define LARGEST(each, name, Bits, value) IS(each) ? value:
 /* 0 where every integer fits. */
-#define LARGEST_INTEGER(each, name, Bits, value) \
-    dtype == each ? (int64_t)(value < 0x1p63 ? value : 0):
+#define LARGEST_INTEGER(each, name, Bits, value) IS(each) ? (int64_t)(value < 0x1p63 ? value : 0):
 
 /* Sizes are compared as bits, since a processor with no doubles would need a library for it. */
 static bool fits_float(of_scalar value, of_dtype dtype) {
     if (value.dtype != OF_FLOAT64) {
-        const int64_t high = OF_EACH_NARROW_FLOAT(LARGEST_INTEGER) 0;
+        const int64_t high =
+            OF_EACH_NARROW_FLOAT(LARGEST_INTEGER) OF_EACH_FLOAT8(LARGEST_INTEGER) 0;
         return !high || (-high <= value.integer && value.integer <= high);
     }
-    const double largest = OF_EACH_NARROW_FLOAT(LARGEST) FLT_MAX;
+    const double largest = OF_EACH_NARROW_FLOAT(LARGEST) OF_EACH_FLOAT8(LARGEST) FLT_MAX;
     uint64_t size, limit;
     memcpy(&size, &value.real, sizeof size), memcpy(&limit, &largest, sizeof limit);
     return dtype == OF_FLOAT64 || size << 1 <= limit << 1 || size << 1 >> 53 == 0x7ff;

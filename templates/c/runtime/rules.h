@@ -73,6 +73,7 @@ bool of_fits(of_scalar value, of_dtype dtype);
 /* The highest category wins; within it, tensors with dims, then 0-d tensors, then numbers. */
 static inline int of_category(of_dtype dtype) { return of_is_float(dtype) ? 2 : dtype != OF_BOOL; }
 static inline int of_vote(of_dtype dtype, int standing) {
+    if (of_is_float8(dtype)) dtype = OF_FLOAT32;
     return (of_category(dtype) * 3 + standing) * 16 + dtype;
 }
 static inline int of_dtype_vote(of_dtype dtype) { return of_vote(dtype, 2); }

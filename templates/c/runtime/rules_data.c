@@ -1,7 +1,8 @@
 #include "rules.h"
 
 static bool readable(of_call *call, const of_tensor *t) {
-    if (OF_IS_IN(OF_SET_FLOATS | OF_SET_COMPLEX, t->dtype) || (!t->data && of_numel(t)))
+    if (OF_IS_IN(OF_SET_FLOATS | OF_SET_FLOAT8 | OF_SET_COMPLEX, t->dtype) ||
+        (!t->data && of_numel(t)))
         of_refuse(call, "rules read only the data of integer arguments, not of %t", t);
     return of_ok(call);
 }

@@ -52,7 +52,7 @@ of_tensors of_outputs_from(of_call *call, int64_t first) {
 }
 
 void of_compute_in(of_call *call, of_dtype dtype, bool needs_float) {
-    if (OF_IS_IN(OF_SET_NARROW_FLOATS, dtype)) dtype = OF_FLOAT32;
+    if (OF_IS_IN(OF_SET_NARROW_FLOATS, dtype) || of_is_float8(dtype)) dtype = OF_FLOAT32;
     call->compute = needs_float && !of_is_float(dtype) ? OF_FLOAT64 : dtype;
 }
 

@@ -13,7 +13,7 @@
 #define OF_COMPUTE OF_FLOAT32
 #endif
 
-#if OF_IS_IN(OF_SET_NARROW_FLOATS | OF_SET_COMPLEX, OF_COMPUTE)
+#if OF_IS_IN(OF_SET_NARROW_FLOATS | OF_SET_FLOAT8 | OF_SET_COMPLEX, OF_COMPUTE)
 #error "this dtype is only stored; the narrow floats compute in float32"
 #endif
 #define OF_IS_FLOAT OF_IS_IN(OF_SET_FLOATS, OF_COMPUTE)
@@ -52,7 +52,7 @@ typedef of_bits of_real;
 #define OF_HIGHEST ((of_real)(OF_COMPUTE == OF_BOOL ? 1 : -1))
 #define OF_LOWEST ((of_real)0)
 #else
-#define OF_HIGHEST ((of_real)((of_bits)-1 >> 1))
+#define OF_HIGHEST ((of_real)((of_bits) - 1 >> 1))
 #define OF_LOWEST ((of_real)(-OF_HIGHEST - 1))
 #endif
 
@@ -65,7 +65,7 @@ typedef of_real of_vec;
 typedef of_signed of_mask; /* 0 or -1 */
 #define OF_LANE(vector, lane) (*((void)(lane), &(vector)))
 #define OF_MASK(comparison) ((of_mask) - (comparison))
-#define OF_WRAPPING(a, op, b) ((of_vec)((uint64_t)(a) op (uint64_t)(b)))
+#define OF_WRAPPING(a, op, b) ((of_vec)((uint64_t)(a)op(uint64_t)(b)))
 
 OF_INLINE of_vec v_splat(of_real x) { return x; }
 OF_INLINE of_vec v_select(of_mask m, of_vec a, of_vec b) { return m ? a : b; }
@@ -94,7 +94,7 @@ typedef of_signed of_mask __attribute__((vector_size(OF_VECTOR_BYTES)));
 typedef of_bits of_vec_bits __attribute__((vector_size(OF_VECTOR_BYTES)));
 #define OF_LANE(vector, lane) ((vector)[lane])
 #define OF_MASK(comparison) ((of_mask)(comparison))
-#define OF_WRAPPING(a, op, b) ((of_vec)((of_vec_bits)(a) op (of_vec_bits)(b)))
+#define OF_WRAPPING(a, op, b) ((of_vec)((of_vec_bits)(a)op(of_vec_bits)(b)))
 
 /* Subtracting zero keeps the sign of -0, which adding would not. */
 OF_INLINE of_vec v_splat(of_real x) { return x - (of_vec){0}; }

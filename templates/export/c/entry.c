@@ -31,8 +31,13 @@ void of_check_given(of_call *call, const char *name, const of_value *value) {
 
 void of_check_dtype(of_call *call, const char *name, of_dtype dtype, unsigned options) {
     const bool is_known = (unsigned)dtype < OF_DTYPE_COUNT;
-    if (!is_known || (of_is_complex(dtype) && !(options & OF_MAY_BE_COMPLEX)))
-        reject(call, name, "dtype");
+    /* A small export, with no float8 at all, has no room for a message about it. */
+    const unsigned bad = (OF_DTYPES & OF_SET_FLOAT8 ? 0 : OF_SET_FLOAT8) |
+                         (options & OF_MAY_BE_COMPLEX ? 0 : OF_SET_COMPLEX);
+    if (!is_known || OF_IS_IN(bad, dtype)) reject(call, name, "dtype");
+    else if (OF_DTYPES & OF_SET_FLOAT8 && OF_IS_IN(OF_SET_FLOAT8, dtype) &&
+             !(options & OF_MAY_BE_FLOAT8))
+        of_refuse(call, "%s is %d, which is only for storage: cast with _to_copy", name, dtype);
     else if (options & OF_BIT(dtype)) of_refuse_dtype(call, name, dtype);
 }
 

@@ -11,6 +11,7 @@
 #define OF_IS_WRITTEN OF_BIT(OF_DTYPE_COUNT + 1)
 #define OF_MAY_BE_ABSENT OF_BIT(OF_DTYPE_COUNT + 2)
 #define OF_PLAN_READS_DATA OF_BIT(OF_DTYPE_COUNT + 3)
+#define OF_MAY_BE_FLOAT8 OF_BIT(OF_DTYPE_COUNT + 4)
 
 /* Each of these may refuse the call. `options` holds the dtypes that were left out. */
 void of_check_call(of_call *call, bool running);

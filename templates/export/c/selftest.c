@@ -74,11 +74,14 @@ static bool guards_hold(const arena *a) {
 static double value_of(const void *element, of_dtype dtype) {
     if (dtype == OF_FLOAT32) return *(const float *)element;
     if (dtype == OF_FLOAT64) return *(const double *)element;
-    const int bits = *(const uint16_t *)element, width = dtype == OF_FLOAT16 ? 10 : 7;
+    /* A float8 is read as the upper half of 16 bits. */
+    const bool is_byte = of_is_float8(dtype), has_infinity = dtype != OF_FLOAT8_E4M3FN;
+    const int bits = is_byte ? *(const uint8_t *)element << 8 : *(const uint16_t *)element;
+    const int width = dtype == OF_BFLOAT16 ? 7 : has_infinity ? 10 : 11;
     const int top = (1 << (15 - width)) - 1, exponent = bits >> width & top;
     const int fraction = bits & ((1 << width) - 1), whole = fraction + ((exponent > 0) << width);
     double size = ldexp(whole, exponent + !exponent - top / 2 - width);
-    if (exponent == top) size = fraction ? NAN : INFINITY;
+    if (exponent == top && (has_infinity || fraction == 0x700)) size = fraction ? NAN : INFINITY;
     return bits >> 15 ? -size : size;
 }
 

@@ -266,7 +266,8 @@ class Builder(ABC):
         if value.numel == 0:
             return self.constant(0, dtype, value.shape)
         source = value
-        if {value.dtype, dtype} & {*dtypes.NARROW_FLOATS} and "float32" not in (value.dtype, dtype):
+        ends = {value.dtype, dtype}
+        if ends & {*dtypes.NARROW_FLOATS, *dtypes.FLOAT8} and "float32" not in ends:
             source = self.convert(value, "float32")
         result = source.apply("ne", 0) if dtype == "bool" else self.emit_convert(source, dtype)
         if constants.is_lossless(value.dtype, dtype):

@@ -97,7 +97,7 @@ def literal(array: Array) -> str:
 def _listed(array: Array) -> str:
     if array.ndim:
         return f"[{', '.join(_listed(array[i, ...]) for i in range(len(array)))}]"
-    if DTYPE_NAMES[array.dtype] not in dtypes.FLOATS:
+    if not dtypes.is_float(DTYPE_NAMES[array.dtype]):
         return str(array.item())
     if not math.isfinite(number := float(array)):
         return f"0x{array.view(f'u{array.itemsize}').item():X}"

@@ -108,7 +108,9 @@ class StableHlo(Builder):
         if value.dtype == "bool" and dtype in dtypes.FLOATS:
             # XLA turns a product with a converted bool into a select, which loses NaN * 0.
             value = self._op("stablehlo.convert %s", [value], value.shape, "int8")
-        if value.dtype not in dtypes.FLOATS or dtype in dtypes.FLOATS:
+        if (row := dtypes.DTYPES[dtype]).saturates:  # StableHLO would make NaN of the rest
+            value = value.apply("max", -row.largest).apply("min", row.largest)
+        if not dtypes.is_float(value.dtype) or dtypes.is_float(dtype):
             return self._op("stablehlo.convert %s", [value], value.shape, dtype)
         # What does not fit is left undefined by StableHLO. Ours saturates to int64, then wraps.
         end = 2.0**63

@@ -12,13 +12,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from opforge.core import dtypes, integer_bounds
+from opforge.core.arrays import NUMPY_DTYPES, finfo
 
 from ..ir.value import Bounds, Made, Shape, Value
 
 if TYPE_CHECKING:
     from .builder import Tosa
 
-STORED = {"int64": "int32", "bfloat16": "float32"}
+STORED = {"int64": "int32", **dict.fromkeys(("bfloat16", *dtypes.FLOAT8), "float32")}
 STORED |= {name: name.removeprefix("u") for name in dtypes.UNSIGNED}  # which keep their bits
 NO_INT64 = "TOSA 1.0 has no int64, and nothing proves that these values fit int32"
 _SIGN_BIT = -(2**31)
@@ -59,9 +60,13 @@ def as_int32(tosa: Tosa, index: Value) -> Value:
 
 
 def convert(tosa: Tosa, value: Value, dtype: str) -> Value:
-    """To anything but bool. A 16-bit float is only ever converted to or from float32."""
+    """To anything but bool. A narrower float is only ever converted to or from float32."""
     if "float64" in (value.dtype, dtype):
         return tosa.impossible("TOSA 1.0 has no float64", value.shape, dtype, value)
+    if value.dtype in dtypes.FLOAT8 or dtype in dtypes.FLOAT8:
+        return _alias(
+            tosa, value if dtype == "float32" else _rounded_to_float8(value, dtype), dtype
+        )
     if value.dtype not in dtypes.FLOATS:
         wide = _widened(tosa, value)
         return _cast(tosa, wide, dtype) if dtype in dtypes.FLOATS else _narrowed(tosa, wide, dtype)
@@ -106,18 +111,36 @@ def _truncated(tosa: Tosa, x: Value) -> Value:
     return _cast(tosa, low, "int32")
 
 
+def _top_digits(x: Value, digits: int) -> Value:
+    """To nearest even, with no access to the bits, by Veltkamp's splitting."""
+    spread = x * (2.0 ** (24 - digits) + 1)
+    return spread - (spread - x)
+
+
+def _whole_units(x: Value, unit: float) -> Value:
+    """Rounds as to a denormal, and keeps the sign of a zero."""
+    anchor = 1.5 * 2.0**23 * unit  # beside which a float32's last bit is worth the unit
+    return (abs(x) <= unit / 2).choose(x * 0, (x + anchor) - anchor)
+
+
 def _rounded_to_bfloat16(x: Value) -> Value:
-    """To nearest even, with no access to the bits: Veltkamp's splitting keeps the top 8."""
     size = abs(x)
     is_large = size > 2.0**64  # scaled, so that the splitting cannot overflow
-    scaled = is_large.choose(x * 2.0**-32, x)
-    spread = scaled * (2.0**16 + 1)
-    top = spread - (spread - scaled)
+    top = _top_digits(is_large.choose(x * 2.0**-32, x), 8)
     normal = is_large.choose(top * 2.0**32, top)
-    # Beside this, a float32's last bit is worth bfloat16's smallest denormal.
-    anchor = 1.5 * 2.0**-110
-    small = (size <= 2.0**-134).choose(x * 0, (x + anchor) - anchor)
+    small = _whole_units(x, 2.0**-133)
     return (size < 2.0**-126).choose(small, size.equals(math.inf).choose(x, normal))
+
+
+def _rounded_to_float8(x: Value, dtype: str) -> Value:
+    row, limits = dtypes.DTYPES[dtype], finfo(NUMPY_DTYPES[dtype])
+    end = row.largest if row.saturates else 2.0**limits.maxexp
+    x = x.apply("max", -end).apply("min", end)
+    normal = _top_digits(x, row.digits)
+    if not row.saturates:
+        normal = (abs(normal) > row.largest).choose(normal * math.inf, normal)
+    small = _whole_units(x, float(limits.smallest_subnormal))
+    return (abs(x) < float(limits.smallest_normal)).choose(small, normal)
 
 
 # Integer arithmetic

@@ -26,7 +26,7 @@ _MAX_ROWS = 1024  # of_rows
 _PADDING = (0, 0, 0, 0)
 _KINDS = {
     "int64": {"bool", *dtypes.INTEGERS},
-    "float32": {"bool", *dtypes.NARROW_FLOATS, "float32"},
+    "float32": {"bool", *dtypes.NARROW_FLOATS, *dtypes.FLOAT8, "float32"},
     "float64": {"float64"},
 }
 
@@ -233,9 +233,10 @@ class Kernels:
 
 
 def kind_defines(used: Iterable[str | None]) -> dict[str, int]:
-    """Tells `of_convert_bound` if the dtypes are all of one kind."""
+    """Tells `of_convert_bound` if the dtypes are all of one kind, and if one is a float8."""
     present = {dtype for dtype in used if dtype}
-    return next(({"OF_ONE_KIND": CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
+    defines = next(({"OF_ONE_KIND": CODES[k]} for k, kind in _KINDS.items() if present <= kind), {})
+    return defines if present.isdisjoint(dtypes.FLOAT8) else {**defines, "OF_HAS_FLOAT8": 1}
 
 
 def _packed(rows: Sequence[Row]) -> bytes:

@@ -12,7 +12,7 @@ import torch
 from . import _symbolic
 from ._op import Op
 from ._rules import checks, dtypes
-from ._rules.refusals import NoData
+from ._rules.refusals import FLOAT8_IS_STORED, NoData
 from ._rules.schema import MAX_RANK, Kind, Param
 
 
@@ -39,7 +39,9 @@ def _check(op: Op, values: Sequence[Any]) -> None:
     pairs = zip(op.schema.params, values, strict=True)
     given += [(p, _name(value)) for p, value in pairs if p.kind is Kind.DTYPE and value is not None]
     for param, dtype in given:
-        if dtype not in (*dtypes.ALL, *param.dtypes):
+        if dtype in dtypes.FLOAT8 and not param.takes_float8:
+            raise checks.Refusal(f"{param.name} is {dtype}, {FLOAT8_IS_STORED}")
+        if dtype not in (*dtypes.CONVERTIBLE, *param.dtypes):
             raise checks.Refusal(f"{param.name} is {dtype}, which no kernel takes")
     for param, tensor in tensors:
         if tensor.dim() > MAX_RANK:
