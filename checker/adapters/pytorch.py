@@ -21,7 +21,7 @@ from . import pytorch_differences as differences
 from .call import as_written
 from .pytorch_answers import DEPARTURES
 from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
-from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major
+from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major, with_flat_rows
 from .torch_calls import as_our_results, as_torch, imported_call, torch_function
 
 # Their first argument: one would address its storage, and the others' callers make it dense.
@@ -56,7 +56,7 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
-        call = as_fbgemm_takes(call)
+        call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
         convert = self._row_major if is_given_row_major(call) else self._imported
         try:
             theirs = imported_call(call, convert)

@@ -3,6 +3,7 @@ docs/sparse.md lists the same differences."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -23,14 +24,23 @@ def is_given_row_major(call: Call) -> bool:
 
 def as_fbgemm_takes(call: Call) -> Call:
     """Ours take more dtypes. FBGEMM would read a 16-bit float's bytes as those of a float32."""
-    if call.name == "fbgemm::jagged_to_padded_dense" and call.args[0].ndim > 2:
-        raise Unsupported("FBGEMM takes values of only 1 or 2 dims")
     if call.name.startswith("fbgemm::") and _leaves_some_unwritten(call):
         raise Unsupported("FBGEMM leaves part of this result unwritten")
     for prefix, dtype in (("fbgemm::FloatTo", np.float32), ("fbgemm::permute_", np.int32)):
         if call.name.startswith(prefix):
             return replace(call, args=(call.args[0].astype(dtype), *call.args[1:]))
     return call
+
+
+def with_flat_rows(function: Callable[..., Any], call: Call) -> Callable[..., Any]:
+    """The function to give this call to. FBGEMM pads values of only 1 or 2 dims."""
+    if call.name != "fbgemm::jagged_to_padded_dense" or call.args[0].ndim <= 2:
+        return function
+
+    def padded(values: Any, *rest: Any) -> Any:
+        return function(values.flatten(1), *rest).unflatten(-1, values.shape[1:])
+
+    return padded
 
 
 def _leaves_some_unwritten(call: Call) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from opforge.core.torch_tensors import as_array
 
 from ..adapters.call import Call
+from ..adapters.sparse_calls import as_fbgemm_takes, with_flat_rows
 from ..adapters.torch_calls import (
     as_our_results,
     as_torch,
@@ -28,7 +29,7 @@ class Torch(Library):
         self.version = str(self._torch.__version__)
 
     def imported(self, call: Call) -> Call:
-        return imported_call(call, functools.partial(as_torch, self._torch))
+        return imported_call(as_fbgemm_takes(call), functools.partial(as_torch, self._torch))
 
     def completed(self, call: Call, answer: Any) -> Any:
         return as_our_results(call, answer)
@@ -44,6 +45,7 @@ class Torch(Library):
         exact = self.overload(call.name)
         if exact is None:
             return []
+        exact = with_flat_rows(exact, call)
         stem = exact.overloadpacket.__name__ if hasattr(exact, "overloadpacket") else ""
         owners = (torch, torch.Tensor, torch.nn.functional)
         functions = [exact, *(getattr(owner, stem) for owner in owners if hasattr(owner, stem))]
@@ -61,8 +63,9 @@ class Torch(Library):
 
 
 def _outline(result: Any) -> list[tuple[Any, Any]]:
-    tensors = result if isinstance(result, list | tuple) else [result]
-    return [(tensor.shape, tensor.dtype) for tensor in tensors if tensor is not None]
+    if isinstance(result, list | tuple):
+        return [form for each in result for form in _outline(each)]
+    return [] if result is None else [(result.shape, result.dtype)]
 
 
 def _gives(spelling: Callable[[], Any], expected: list[tuple[Any, Any]]) -> bool:
