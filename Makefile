@@ -31,7 +31,7 @@ $(VENV)/.installed: pyproject.toml
 	$(VENV)/bin/python -m pip install -q -e '.[test]'
 	touch $@
 
-# Adds the linters, the MLIR runners, and PyTorch, ExecuTorch and FBGEMM as peers, at CI's versions.
+# Adds the linters, the MLIR runners, and the libraries that are peers, at CI's versions.
 dev: setup
 	$(VENV)/bin/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
 	$(VENV)/bin/python -m pip install -q -c constraints.txt -e '.[dev]'

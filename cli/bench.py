@@ -46,7 +46,8 @@ def bench(
         str | None,
         typer.Option(
             metavar="PEERS",
-            help="Among torch, numpy, executorch and xnnpack; or all, or none. "
+            help="Among torch, numpy, executorch and xnnpack; for a model, among torch, "
+            "onnxruntime, openvino and xnnpack; or all, or none. "
             "torch,numpy by default, and torch for a program. "
             "Or the reference of --impl, as for `check`.",
         ),

@@ -24,6 +24,9 @@ def print_program(measured: ProgramMeasurement, cpu: str) -> None:
         say((f"{work} in products and convolutions; the peak is {peak}", "faint"))
     for peer, reason in measured.skipped.items():
         say(("skipped ", "note"), f"{peer}: {reason}")
+    if (fastest := measured.fastest_peer) and len(measured.libraries) > 2:
+        ratio = f"{measured.ratio(fastest):.2f}x; above 1x, opforge is faster"
+        say(("against the fastest peer", "bold"), f", {fastest}: {ratio}")
     if total := sum(row.seconds for row in measured.profile):
         say()
         rows = (

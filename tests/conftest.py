@@ -27,6 +27,14 @@ def torchao(torch):
         missing("executorch")
 
 
+@pytest.fixture(scope="session")
+def engines(torchao):
+    """They are not imported here, as two of them would send telemetry."""
+    for name in ("onnx", "onnxscript", "onnxruntime", "openvino"):
+        if not importlib.util.find_spec(name):
+            missing(name)
+
+
 @pytest.fixture
 def decomposed_here(torch, monkeypatch):
     """PyTorch decomposes models in this process, which has already imported it."""

@@ -18,12 +18,12 @@ def network(torch):
     return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
 
 
-def by_pt2e(torch, x, is_dynamic):
+def by_pt2e(torch, x, is_dynamic, module=None):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnn
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
     config = xnn.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
-    module = torch.export.export(network(torch), (x,)).module()
+    module = torch.export.export(network(torch) if module is None else module, (x,)).module()
     observed = prepare_pt2e(module, xnn.XNNPACKQuantizer().set_global(config))
     observed(x)
     return convert_pt2e(observed)

@@ -174,6 +174,12 @@ class Stack:
             raise RuntimeError("ExecuTorch wrote outside a tensor")
         self._raise_for(status)
 
+    def run_for(self, results: list[Array]) -> list[Array]:
+        """For timing: it spends nothing on checks unless the call fails."""
+        if self.start():
+            self.run()  # to say why
+        return results
+
     def contents(self, buffer: Buffer) -> Array:
         """In the shape that the kernel left it with."""
         tensor = self._tensors[buffer]

@@ -7,8 +7,6 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.binding import Arguments
 from opforge.core.errors import Unsupported
@@ -42,7 +40,7 @@ class ExecuTorch(Library):
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
         stack, outputs = self._stack(*self._catalog.resolve(call.name, call.args, call.kwargs))
         stack.run()
-        return [functools.partial(_run, stack, [*map(stack.contents, outputs)])]
+        return [functools.partial(stack.run_for, [*map(stack.contents, outputs)])]
 
     def _stack(self, op: OpDef, arguments: Arguments) -> tuple[Stack, list[Buffer]]:
         call = KernelCall(self._shim, op, without_numbers(op, arguments))
@@ -60,9 +58,3 @@ class Xnnpack(ExecuTorch):
             stack.push(buffer)
         stack.bind_program(program)
         return stack, outputs
-
-
-def _run(stack: Stack, results: list[np.ndarray[Any, Any]]) -> Any:
-    if stack.start():
-        stack.run()  # to say why
-    return results

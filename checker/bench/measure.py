@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 
 from ..verdict.verify import verify
+from .engines.table import ENGINES
 from .figures import Measurement, Row
 from .library import OURS, Setup
 from .limits import Probe
@@ -24,15 +25,18 @@ SECONDS_TO_SETTLE = 0.06  # idle OpenMP and OpenBLAS threads spin for less than 
 ON_THE_CPU = ("cpu", "portable")
 
 
-def peers_named(words: str) -> list[str]:
-    """From a list such as "torch,numpy"."""
+def peers_named(words: str, known: Sequence[str] = tuple(PEERS)) -> list[str]:
+    """From a list such as "torch,numpy". `known` are those that can run the subject."""
     if words == "all":
-        return [*PEERS]
+        return [*known]
     names = [] if words in ("", "none") else list(dict.fromkeys(words.split(",")))
-    for name in names:
-        if name not in PEERS:
-            hint = did_you_mean(name, PEERS) or f"; the peers are {', '.join(PEERS)}"
-            raise BadInput(f"unknown peer '{name}'{hint}")
+    for name in (name for name in names if name not in known):
+        listed = f"the peers for this are {', '.join(known)}"
+        if name in PEERS:
+            raise BadInput(f"{name} cannot run a whole program; {listed}")
+        if name in ENGINES:
+            raise BadInput(f"{name} runs only a whole .pt2 model; {listed}")
+        raise BadInput(f"unknown peer '{name}'{did_you_mean(name, known) or f'; {listed}'}")
     return names
 
 

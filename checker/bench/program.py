@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +20,15 @@ from opforge.runner.backends.reference import has_reference
 from opforge.runner.frontends.pt2 import is_model
 
 from ..verdict.model.results import compare_results
+from .engines.converted import Converted
+from .engines.table import ENGINES
+from .engines.yardstick import Yardstick, ordinary_size
 from .library import OURS, Setup
 from .limits import Probe
 from .measure import ON_THE_CPU, SECONDS_TO_SETTLE
 from .process import Crash, Worker
-from .program_worker import ProfileRow, Subject
+from .program_worker import ProfileRow
+from .subject import Subject
 from .work import flops_of
 
 FORMAT, VERSION = "opforge bench program", 1
@@ -63,6 +69,11 @@ class ProgramMeasurement:
     def ratio(self, library: str) -> float:
         return self.libraries[library].seconds / self.libraries[OURS].seconds
 
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = (name for name in self.libraries if name != OURS)
+        return min(peers, key=self.ratio, default=None)
+
     def share_of_peak(self, library: str) -> float | None:
         if not (self.flops and self.peak_flops):
             return None
@@ -70,7 +81,7 @@ class ProgramMeasurement:
 
     def drop(self, library: str, problem: object) -> None:
         self.libraries.pop(library, None)
-        if library == "torch":
+        if library == "torch" or library in ENGINES:
             self.skipped[library] = str(problem)
         else:
             self.failures.append(f"{self.backend if library == OURS else library}: {problem}")
@@ -84,9 +95,9 @@ def measure_program(
     track: Callable[[range, str], Iterable[int]],
     turns: int,
 ) -> ProgramMeasurement:
-    """A peer is `torch`, or the user's `file.py:function`. If the results of that function or of
-    opforge are wrong, nothing is timed."""
-    flops = sum(flops_of(step.op, step.arguments, step.plan) for step in program.steps)
+    """A peer is `torch`, an engine, or the user's `file.py:function`. If the results of that
+    function or of opforge are wrong, nothing is timed."""
+    flops = sum(_flops_by_dtype(program).values())
     measured = ProgramMeasurement(str(subject.path), setup.backend, setup.threads, flops)
     with contextlib.ExitStack() as stack:
         workers = {
@@ -94,16 +105,21 @@ def measure_program(
             for name in (OURS, *peers)
         }
         results, written = {}, {}
-        for name, worker in workers.items():
-            try:
-                timing = measured.libraries[name] = Timing(worker.start())
-                results[name], written[name], timing.load_seconds = worker.ask("load", subject)
-            except (Crash, OpError, Unsupported) as error:
-                if name == OURS and not isinstance(error, Crash):
-                    raise
-                measured.drop(name, error)
-        if not measured.failures:
-            _check(program, subject, results, written[OURS], measured)
+        with Converted(subject, setup.registry) as converted:
+            for number in track(range(len(workers)), f"loading {program.name}"):
+                name, worker = [*workers.items()][number]
+                try:
+                    timing = measured.libraries[name] = Timing(worker.start())
+                    loaded = _load(worker, program, subject, converted)
+                    results[name], written[name], timing.load_seconds = loaded
+                except (Crash, OpError, Unsupported) as error:
+                    if name == OURS and not isinstance(error, Crash):
+                        raise
+                    measured.drop(name, error)
+            if not measured.failures:
+                _check_by_agreement(subject, results, measured)
+                _check_by_yardstick(converted, results, measured)
+                _check_by_reference(program, subject, results, written[OURS], measured)
         if not measured.failures:
             _time(workers, setup, measured, track(range(turns), f"timing {program.name}"))
     if measured.failures:
@@ -111,25 +127,83 @@ def measure_program(
     return measured
 
 
-def _check(
-    program: Graph,
-    subject: Subject,
-    results: dict[str, list[Array]],
-    written: list[Array],
-    measured: ProgramMeasurement,
+def _flops_by_dtype(program: Graph) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for step in program.steps:
+        if flops := flops_of(step.op, step.arguments, step.plan):
+            counts[step.plan.outputs[0].dtype] += flops
+    return counts
+
+
+def _precision(program: Graph) -> str:
+    """The float of most of its products, or else of its results."""
+    products = (dtype for dtype, _ in _flops_by_dtype(program).most_common())
+    results = (each.dtype for each in program.outputs if each.dtype in dtypes.FLOATS)
+    return next(products, None) or next(results, "float32")
+
+
+def _load(
+    worker: Worker, program: Graph, subject: Subject, converted: Converted
+) -> tuple[list[Array], list[Array], float]:
+    request: tuple[Any, ...] = "load", subject
+    if engine := ENGINES.get(worker.library):
+        if subject.written:
+            raise Unsupported("a model that writes its inputs or buffers is not converted")
+        if (precision := _precision(program)) not in worker.ask("precisions"):
+            raise Unsupported(f"it does not compute in {precision} on this CPU")
+        forms = [(tuple(each.shape), each.dtype) for each in program.outputs]
+        request = "load_converted", subject, converted.folder(engine.conversion), forms, precision
+    results, written, seconds = worker.ask(*request)
+    return results, written, seconds
+
+
+def _check_by_agreement(
+    subject: Subject, results: dict[str, list[Array]], measured: ProgramMeasurement
 ) -> None:
-    """The reference is slow on a model, so it is asked only where no peer agrees with us."""
     for name in results.keys() - {OURS}:
         difference = measured.libraries[name].difference = _difference(results[OURS], results[name])
         is_close = difference is not None and difference <= AGREEMENT
         if is_model(subject.path) and is_close and all(map(_agree, results[OURS], results[name])):
             measured.libraries[name].checked = "agrees with opforge"
             measured.libraries[OURS].checked = f"agrees with {name}"
+
+
+def _check_by_yardstick(
+    converted: Converted, results: dict[str, list[Array]], measured: ProgramMeasurement
+) -> None:
+    """Engines round at other places than the graph, so the reference cannot judge them. Another
+    library that does not pass here is left to the reference."""
+    unchecked = [name for name, timing in measured.libraries.items() if not timing.checked]
+    if ENGINES.keys().isdisjoint(unchecked):
+        return
+    try:
+        yardstick = Yardstick.saved_in(converted.folder("eager"))
+    except Unsupported as error:
+        for name in ENGINES.keys() & unchecked:
+            measured.drop(name, f"its results cannot be checked: {error}")
+        return
+    for name in unchecked:
+        if (verdict := yardstick.judge(results[name])).ok:
+            measured.libraries[name].checked = "as accurate as eager PyTorch"
+        elif name in ENGINES and verdict.failed:
+            measured.drop(name, f"wrong result: {verdict.problem}")
+        elif name in ENGINES:
+            measured.libraries[name].checked = f"inconclusive: {verdict.doubt}"
+
+
+def _check_by_reference(
+    program: Graph,
+    subject: Subject,
+    results: dict[str, list[Array]],
+    written: list[Array],
+    measured: ProgramMeasurement,
+) -> None:
+    """It is slow on a model, so it comes last."""
     unjudged = next((step.op for step in program.steps if not has_reference(step.op)), None)
-    for name, got in results.items():
-        timing = measured.libraries[name]
+    for name, timing in list(measured.libraries.items()):
         if timing.checked:
             continue
+        got = results[name]
         if name != OURS and timing.difference is None:
             measured.drop(name, "its results have other shapes or dtypes")
         elif unjudged and name != OURS and (timing.difference or 0) > AGREEMENT:
@@ -149,9 +223,7 @@ def _check(
 def _agree(ours: Array, theirs: Array) -> bool:
     """On the scale of the ordinary elements, which a mask's huge values must not set."""
     a, b = (np.real(x).astype(np.float64) for x in (ours, theirs))
-    sizes = np.abs(b[np.isfinite(b) & (b != 0)])
-    scale = 100 * np.quantile(sizes, 0.1) if sizes.size else 0
-    return bool(np.allclose(a, b, rtol=AGREEMENT, atol=AGREEMENT * scale, equal_nan=True))
+    return np.allclose(a, b, rtol=AGREEMENT, atol=AGREEMENT * ordinary_size(b), equal_nan=True)
 
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float | None:
@@ -210,4 +282,5 @@ def _fields(measured: ProgramMeasurement) -> dict[str, object]:
             "ratio": measured.ratio(name),
             "share_of_peak": measured.share_of_peak(name),
         }
-    return fields
+    fastest = measured.fastest_peer
+    return fields | {"fastest_peer": fastest, "ratio": fastest and measured.ratio(fastest)}

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array
+from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
 from opforge.core.system.collector import collector_paused
@@ -30,22 +30,14 @@ from opforge.runner.passes.fold import fold
 from opforge.runner.runnable import runner_of
 
 from ..adapters.torch_calls import as_torch, eager_model
+from .engines import runtimes
+from .engines.table import ENGINES
 from .library import OURS, Library, Opforge, Setup
+from .subject import Subject
 from .torch_peer import Torch
-
-if TYPE_CHECKING:
-    from opforge.runner.frontends.pt2.model import Model
 
 _PROFILED_RUNS = 5
 Run = Callable[[Sequence[Any]], Any]  # from a library's own tensors to one, or a sequence
-
-
-@dataclass(frozen=True)
-class Subject:
-    path: Path
-    seed: int
-    inputs: dict[str, Array]  # in the program's order
-    written: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -62,9 +54,12 @@ class Server:
         self._name, self._setup = library, setup
         if library == "torch":
             require_recent("torch")
+        kind: Any = {OURS: Opforge, "torch": Torch}.get(library)
+        if engine := ENGINES.get(library):
+            engine.require_installed()
+            kind = getattr(runtimes, engine.runtime)
         try:
-            kind = {OURS: Opforge, "torch": Torch}.get(library)
-            self._library = kind(setup) if kind else Library()
+            self._library: Library = kind(setup) if kind else Library()
         except ImportError as error:
             raise Unsupported(f"it cannot be imported: {error}") from error
         return self._library.version if kind else ""
@@ -82,6 +77,25 @@ class Server:
         exported = self._library.exported
         written = [exported(tensor) for name, tensor in inputs.items() if name in subject.written]
         return [exported(each) for each in listed if hasattr(each, "shape")], written, seconds
+
+    def precisions(self) -> Sequence[str]:
+        assert isinstance(self._library, runtimes.Runtime)
+        return self._library.precisions()
+
+    def load_converted(
+        self, subject: Subject, folder: Path, forms: runtimes.Forms, precision: str
+    ) -> tuple[list[Array], list[Array], float]:
+        """As `load`, in an engine. `forms` are those of our results."""
+        assert isinstance(self._library, runtimes.Runtime)
+        self._subject, self._inputs = subject, list(subject.inputs.values())
+        start = time.perf_counter()
+        bound = self._library.bind(folder, self._inputs, forms, precision)
+        self._run = lambda inputs: bound()
+        seconds, results = time.perf_counter() - start, [*map(np.array, bound())]
+        for number, (_, dtype) in enumerate(forms[: len(results)]):
+            if dtype in runtimes.HALVES:
+                results[number] = results[number].astype(NUMPY_DTYPES[dtype])
+        return results, [], seconds
 
     def time(self, seconds: float) -> float:
         """The fastest of the runs that fit, two at least."""
@@ -124,17 +138,11 @@ class Server:
             for (name, array), own in named
         ]
 
-    def _model(self) -> Model:
-        from opforge.runner.frontends.pt2.model import Model
-
-        catalog = load_catalog(self._setup.registry)
-        return Model(self._subject.path, catalog, self._subject.seed)
-
     def _program(self) -> Graph:
         subject, catalog = self._subject, load_catalog(self._setup.registry)
         if not is_model(subject.path):
             return fold(read_program(subject.path, catalog, subject.seed), catalog)[0]
-        model = self._model()
+        model = subject.model(self._setup.registry)
         shapes = {name: a.shape for name, a in subject.inputs.items() if name in model.sizes.forms}
         return fold(model.program(shapes).program, model.catalog)[0]
 
@@ -150,7 +158,7 @@ class Server:
     def _in_torch(self) -> Run:
         if not is_model(self._subject.path):
             return self._steps_in_torch(self._program())
-        model = self._model()
+        model = self._subject.model(self._setup.registry)
         module = eager_model(sys.modules["torch"], model)
         count = sum(name in model.sizes.forms for name in self._subject.inputs)
         return lambda inputs: module(*inputs[:count])  # it holds the buffers, which come last

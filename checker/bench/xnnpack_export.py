@@ -1,4 +1,4 @@
-"""Exports one call as an ExecuTorch program that XNNPACK runs whole. Programs are cached."""
+"""Exports a module for XNNPACK, or one call as a cached program that XNNPACK runs whole."""
 
 from __future__ import annotations
 
@@ -57,27 +57,32 @@ def delegated_program(op: OpDef, arguments: Arguments) -> bytes:
     return program
 
 
+def delegated(module: Any, inputs: tuple[Any, ...]) -> Any:
+    """In the edge dialect, with all that XNNPACK takes given to it."""
+    torch, exir = map(importlib.import_module, ("torch", "executorch.exir"))
+    xnnpack = importlib.import_module("executorch.backends.xnnpack.partition.xnnpack_partitioner")
+    exported = torch.export.export(module, inputs)
+    return exir.to_edge_transform_and_lower(exported, partitioner=[xnnpack.XnnpackPartitioner()])
+
+
+def as_program(edge: Any, **settings: bool) -> bytes:
+    """Its caller owns the memory of the inputs and outputs."""
+    exir, passes = map(importlib.import_module, ("executorch.exir", "executorch.exir.passes"))
+    planning = passes.MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
+    config = exir.ExecutorchBackendConfig(memory_planning_pass=planning, **settings)
+    return bytes(edge.to_executorch(config).buffer)
+
+
 def _export(op: OpDef, arguments: Arguments) -> bytes:
     """Empty unless the delegate takes all of the call."""
     logging.disable(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
         torch = importlib.import_module("torch")
-        exir = importlib.import_module("executorch.exir")
-        passes = importlib.import_module("executorch.exir.passes")
-        xnnpack = importlib.import_module(
-            "executorch.backends.xnnpack.partition.xnnpack_partitioner"
-        )
-        module, inputs = _as_module(torch, op, arguments)
-        edge = exir.to_edge_transform_and_lower(
-            torch.export.export(module, inputs), partitioner=[xnnpack.XnnpackPartitioner()]
-        )
+        edge = delegated(*_as_module(torch, op, arguments))
         nodes = edge.exported_program().graph.nodes
         calls = {node.target for node in nodes if node.op == "call_function"} - {operator.getitem}
-        if calls != {torch.ops.higher_order.executorch_call_delegate}:
-            return b""
-        planning = passes.MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
-        config = exir.ExecutorchBackendConfig(memory_planning_pass=planning)
-        return bytes(edge.to_executorch(config).buffer)
+        is_whole = calls == {torch.ops.higher_order.executorch_call_delegate}
+        return as_program(edge) if is_whole else b""
 
 
 def _as_module(torch: Any, op: OpDef, arguments: Arguments) -> tuple[Any, tuple[Any, ...]]:

@@ -28,6 +28,7 @@ _ENTRY_NAMES = {
     "fused": r"[0-9a-f]{32}",
     "executorch": r".+-[0-9a-f]{24}\.(so|pte)",
     "models": r"decomposed-[0-9a-f]{32}\.pt2",
+    "peers": r"[a-z]+-[0-9a-f]{32}",
     "failures": r".+-[0-9a-f]{10}\.jsonl",
     "crashes": r"[0-9a-f]{16}\.mlir",
 }

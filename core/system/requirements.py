@@ -32,6 +32,10 @@ def installed_version(package: str) -> str | None:
         return None
 
 
+def not_installed(extra: str) -> list[str]:
+    return [package for package in lower_bounds(extra) if not installed_version(package)]
+
+
 @functools.cache
 def require_recent(extra: str | None = None) -> None:
     """Refuses only what is installed and too old. Ask before looking for its modules, which an

@@ -15,15 +15,16 @@ from opforge.checker.arguments.calls import COPIES_TO_CHECK, Args, call_of, word
 from opforge.checker.arguments.programs import prepare_with_inputs
 from opforge.checker.bench import program, workloads
 from opforge.checker.bench.baseline import Baseline, read_baseline
+from opforge.checker.bench.engines.table import ENGINES
 from opforge.checker.bench.library import Setup
 from opforge.checker.bench.measure import TURNS, measure, peers_named
 from opforge.checker.bench.narrowing import require_avx2
 from opforge.checker.bench.plot import as_svg
-from opforge.checker.bench.program_worker import Subject
 from opforge.checker.bench.report import as_csv, as_fields
+from opforge.checker.bench.subject import Subject
 from opforge.checker.bench.worker import PEERS
 from opforge.checker.bench.workloads import Workload
-from opforge.core.errors import BadInput, OpError, did_you_mean
+from opforge.core.errors import BadInput, OpError, Unsupported, did_you_mean
 from opforge.core.spelling import counted, option
 from opforge.core.system.atomic import replacing, require_writable
 from opforge.core.system.settings import MAX_THREADS, thread_count
@@ -111,9 +112,9 @@ def bench(
     """Times a call, a program, a model or workloads beside other libraries, once checked.
 
     `subject` and `args` are as for `run`, or `subject` names workloads. `against` is among "torch",
-    "numpy", "executorch" and "xnnpack", or "all" or "none". `impl` is timed as well; each library
-    has a process to itself, so a callable must be one that can be pickled. The other parameters
-    are the options of `opforge bench`.
+    "numpy", "executorch" and "xnnpack"; for a model, "torch", "onnxruntime", "openvino" and
+    "xnnpack"; or "all" or "none". `impl` is timed as well; each library has a process to itself, so
+    a callable must be one that can be pickled. The rest are the options of `opforge bench`.
 
     `bench(kernel, against=reference, examples=[...])` checks the pair as `check` does, and then
     times both on each example.
@@ -179,7 +180,8 @@ def bench(
         unfit = {option("ops", "--op"): ops, option("baseline"): baseline}
         unfit |= {option("tensors"): tensors, option("csv"): csv, option("plot"): plot}
         parameters.refuse_given(unfit, f"is for calls and workloads, but {names[0]} is a program")
-        peers, path = _peers_of_program(named, own), Path(names[0])
+        path = Path(names[0])
+        peers = _peers_of_program(path, named, own)
         prepared, arrays = prepare_with_inputs(path, catalog, args, False, seed, observer.note)
         graph = prepared.folded
         inputs = {tensor.name: array for tensor, array in zip(graph.inputs, arrays, strict=True)}
@@ -248,11 +250,14 @@ def _peers(against: str | None, impl: str | None, chosen: list[Workload]) -> lis
     return list(dict.fromkeys([impl, *peers]))
 
 
-def _peers_of_program(against: str | None, impl: str | None) -> list[str]:
-    peers = ["torch"] if against in (None, "all") else peers_named(against or "")
-    if strays := [peer for peer in peers if peer != "torch"]:
-        remedy = f"{option('against')} takes torch or none"
-        raise BadInput(f"{strays[0]} cannot run a whole program; {remedy}")
+def _peers_of_program(path: Path, against: str | None, impl: str | None) -> list[str]:
+    known = ["torch", *ENGINES] if is_model(path) else ["torch"]
+    peers = peers_named("torch" if against is None else against, known)
+    for name in (peer for peer in peers if peer in ENGINES and against != "all"):
+        try:
+            ENGINES[name].require_installed()
+        except Unsupported as error:
+            raise Unsupported(f"cannot time {name}: {error}") from None
     if impl and not isinstance(impl, NamedCallable):
         locate(impl)
     return [*peers, *filter(None, [impl])]

@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.spelling import format_megabytes
-from opforge.core.system.requirements import TooOld, installed_version, require_recent
+from opforge.core.system.requirements import (
+    TooOld,
+    installed_version,
+    not_installed,
+    require_recent,
+)
 
 from .parameters import PathLike, path_or_none
 
@@ -41,6 +46,8 @@ def doctor(registry: PathLike | None = None) -> dict[str, Finding]:
         "stablehlo": lambda: _optional(_dialect, "stablehlo"),
         "torch": lambda: _optional(_peer, "torch"),
         "executorch": lambda: _optional(_peer, "executorch"),
+        "onnxruntime": lambda: _optional(_peer, "onnxruntime"),
+        "openvino": lambda: _optional(_peer, "openvino"),
     }
     return {name: _examine(probe) for name, probe in probes.items()}
 
@@ -151,8 +158,9 @@ def _dialect(name: str) -> Finding:
 
 
 def _peer(name: str) -> Finding:
-    if installed := installed_version(name):
-        return Finding("ok", installed)
-    return Finding(
-        "note", f"optional, and not installed; `pip install 'opforge[{name}]'` adds it as a peer"
-    )
+    remedy = f"`pip install 'opforge[{name}]'` adds it as a peer"
+    if not (installed := installed_version(name)):
+        return Finding("note", f"optional, and not installed; {remedy}")
+    if absent := not_installed(name):
+        return Finding("note", f"optional, and not usable without {', '.join(absent)}; {remedy}")
+    return Finding("ok", installed)

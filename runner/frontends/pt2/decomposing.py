@@ -25,10 +25,10 @@ from .sizes import Sizes
 # Stands for a node that PyTorch does not know, or is not to run: (tensors, numbers, likes, node).
 OPAQUE = "opforge_model::opaque"
 # These decide what is cached.
-_SOURCES = (
-    *("graph.py", "in_torch.py", "precision.py", "subclasses.py"),
-    *("torch_autocast.py", "torch_calls.py"),
-)
+REBUILDING_SOURCES = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("graph", "in_torch", "precision", "subclasses", "torch_autocast", "torch_calls")
+]
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def decompose(exported: Exported, request: Request) -> Exported:
     digest = hashlib.sha256(exported.archive.read(f"models/{exported.name}.json"))
     options = sorted(request.shapes.items()), sorted(request.kept), sorted(request.writes.items())
     digest.update(repr(options).encode())
-    for source in _SOURCES:
-        digest.update(Path(__file__).with_name(source).read_bytes())
+    for source in REBUILDING_SOURCES:
+        digest.update(source.read_bytes())
     title = exported.archive.name
     contents = _cached(digest.hexdigest(), lambda target: _run_helper(request, target, title))
     inner = Exported(Archive(f"{title}, once decomposed,", contents))

@@ -1,0 +1,1 @@
+"""Inference engines, which run a whole model once it is converted to their format."""
