@@ -54,6 +54,7 @@ class Contraction:
     exact_terms: int = 0
     partial: str = ""
     grouping: Grouping | None = None
+    gives_reals: bool = False  # the sum is only used as a real, which `partial` ends up holding
 
 
 @dataclass(frozen=True)
@@ -111,13 +112,19 @@ class _Finder:
                 if node not in self._products and (product := self._product(node, is_guarded)):
                     self._products[node] = product
                 return self._products.get(node, node)
+            case Apply("real", (Reduce("sum", clauses) as total,)) if all(map(_is_whole, clauses)):
+                if node not in self._products and (
+                    product := self._product(total, is_guarded, gives_reals=True)
+                ):
+                    self._products[node] = product
+                return self._products.get(node, node)
             case Apply(name, (first, *rest)):
                 is_lazy = is_guarded or name in ("select", "and", "or")
                 others = (self.replaced(arg, is_lazy) for arg in rest)
                 return replace(node, args=(self.replaced(first, is_guarded), *others))
         return node
 
-    def _product(self, node: Reduce, is_guarded: bool) -> Expr | None:
+    def _product(self, node: Reduce, is_guarded: bool, gives_reals: bool = False) -> Expr | None:
         factors = list(self._factors(node.value))
         outer = [each for each in self._store.ranges if each.index in free_indices(node)]
         depth = tuple(clause for clause in node.clauses if isinstance(clause, Range))
@@ -138,7 +145,8 @@ class _Finder:
                 exact_terms = (
                     _EXACT // max(self._largest(source), 1) // max(self._largest(other), 1)
                 )
-            if exact_terms < _FEWEST_TERMS:
+            exact_terms -= exact_terms % _FEWEST_TERMS  # so that each stretch starts a word
+            if not exact_terms:
                 return None
             source, other = Apply("real", (source,)), Apply("real", (other,))
         if is_guarded and not self._add_conditions(node, (*outer, *depth)):
@@ -146,12 +154,12 @@ class _Finder:
         batch = tuple(each for each in outer if each not in rows + columns)
         fill = self._left(source, batch + rows + depth)
         product = self._temporary("product", batch + rows + columns, node.is_integer)
-        partial = self._temporary("partial", batch + rows + columns).name if exact_terms else ""
-        self.contractions.append(
-            Contraction(
-                batch, rows, columns, depth, fill, other, product.name, exact_terms, partial
-            )
-        )
+        whole = Contraction(batch, rows, columns, depth, fill, other, product.name, exact_terms)
+        if exact_terms:
+            partial = self._temporary("partial", batch + rows + columns)
+            whole = replace(whole, partial=partial.name, gives_reals=gives_reals)
+            product = partial if gives_reals else product
+        self.contractions.append(whole)
         return product
 
     def _grouped(

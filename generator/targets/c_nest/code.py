@@ -9,6 +9,7 @@ from opforge.core.nest import Check, Nest, Store, Sweep, free_indices, leaves_of
 
 from ...nests.contractions import Contracted, Contraction
 from ...rules.printing import INDENT
+from .factors import format_of, matrices_of
 from .frame import Frame, listed, truth
 from .functions import Function, Printer
 from .groups import Group, alone, grouped, owned_dim
@@ -146,7 +147,7 @@ class NestCode:
             call = f"of_contract_groups({start}, {product}, (of_grouping){{{sorting}}});"
             return [self._alone(keys, plan), call]
         results = f"{frame.array(each.partial)}, {product}" if each.partial else f"{product}, NULL"
-        return [f"of_contract({start}, {results});"]
+        return [f"of_contract({start}, {results}, {truth(each.gives_reals)});"]
 
     def _alone(self, store: Store, plan: list[str]) -> str:
         return self._stage(Layout(alone(store, self.frame.arrays), self.frame.arrays, ()), plan)
@@ -157,9 +158,9 @@ class NestCode:
             f"of_count_of(call, {self.frame.sizes([loop.stop for loop in loops])})"
             for loops in (each.batch, each.rows, each.columns, each.depth)
         )
-        self.plan.append(
-            f"frame->{name} = (of_contraction){{{', '.join(counts)}, {each.exact_terms}}};"
-        )
+        narrow = format_of(each, self.frame), matrices_of(each, self.frame)
+        fields = ", ".join([*counts, str(each.exact_terms), *narrow])
+        self.plan.append(f"frame->{name} = (of_contraction){{{fields}}};")
         return f"frame->{name}"
 
 

@@ -1,5 +1,6 @@
 /* A loop nest's contraction on the GEMM. The left factor is a dense temporary, and the right
- * factor's formula runs in the packing, so that its values never reach main memory. */
+ * factor's formula runs in the packing, so that its values never reach main memory. One that is
+ * just a narrow tensor is packed straight from that. */
 #ifndef OF_NEST_GEMM_H
 #define OF_NEST_GEMM_H
 
@@ -17,9 +18,44 @@ typedef struct {
     int64_t first_batch;
 } of_right;
 
+/* A right factor that lies in memory, if `tensor` is set. */
+typedef struct {
+    const of_tensor *tensor;
+    int64_t batch_stride, row_stride, column_stride;
+} of_matrices;
+
+#define OF_NO_MATRICES ((of_matrices){NULL, 0, 0, 0})
+
+/* Whether one stride walks these dims, outermost first. */
+static inline bool of_merges(const of_tensor *t, of_ints dims, int64_t *stride) {
+    int64_t inner = 1;
+    *stride = 0;
+    for (int64_t i = dims.count - 1; i >= 0; i--) {
+        const int64_t d = dims.items[i];
+        if (t->shape[d] <= 1) continue;
+        if (inner == 1) *stride = t->strides[d];
+        else if (t->strides[d] != inner * *stride) return false;
+        inner *= t->shape[d];
+    }
+    return true;
+}
+
+static inline of_matrices of_matrices_in(const of_tensor *t, of_ints batch, of_ints depth,
+                                         of_ints columns) {
+    of_matrices found = {t, 0, 0, 0};
+    return gemm_widens(t->dtype) && t->origin == OF_STORED &&
+                   of_merges(t, batch, &found.batch_stride) &&
+                   of_merges(t, depth, &found.row_stride) &&
+                   of_merges(t, columns, &found.column_stride)
+               ? found
+               : OF_NO_MATRICES;
+}
+
 typedef struct {
     int64_t batches, m, n, k;
     int64_t exact_terms; /* if not 0, the factors are integers, and a sum of so many is exact */
+    gemm_format format;
+    of_matrices right;
 } of_contraction;
 
 static inline int64_t of_count_of(of_call *call, of_ints sizes) {
@@ -38,8 +74,8 @@ static inline bool of_suits_gemm(of_contraction c) {
 /* Of the stretch of the depth that begins at `first`. */
 static inline gemm_plan of_plan_contraction(int threads, of_contraction c, int64_t first) {
     const int64_t depth = c.exact_terms ? of_min(c.exact_terms, c.k - first) : c.k;
-    return gemm_plan_blocks(threads, OF_COMPUTE, c.batches, c.m, c.n, depth, GEMM_UNFOLDED,
-                            GEMM_AS_REALS);
+    return gemm_plan_blocks(threads, OF_COMPUTE, c.batches, c.m, c.n, depth,
+                            c.right.tensor ? GEMM_ANY_MATRIX : GEMM_UNFOLDED, c.format);
 }
 
 static inline void of_want_gemm_scratch(of_call *call, of_contraction c) {
@@ -57,6 +93,7 @@ typedef struct {
     of_contraction sizes;
     int64_t first; /* of the depth */
     const of_tensor *product, *totals;
+    bool ends_as_reals; /* the last stretch leaves the totals in `product` */
 } of_packing;
 
 /* Each line is a column, so a vector's worth of them is made and then transposed. */
@@ -94,22 +131,36 @@ static inline void of_add_to_totals(const void *state, const gemm_part *part) {
     const of_packing *p = state;
     for (int64_t row = part->rows.first; row < part->rows.first + part->rows.count; row++) {
         const int64_t at = (part->batch * p->sizes.m + row) * p->sizes.n + part->columns.first;
-        const of_real *sums = (const of_real *)p->product->data + at;
+        of_real *sums = (of_real *)p->product->data + at;
         int64_t *totals = (int64_t *)p->totals->data + at;
         for (int64_t j = 0; j < part->columns.count; j += OF_LANES) {
             const of_active active = of_first_lanes((uint64_t)(part->columns.count - j));
             const of_integers more =
                 v_widened(OF_CONVERTED(v_load_some(sums + j, active), of_smalls));
             const of_integers before = p->first ? v_load_i64(totals + j, active) : v_int_splat(0);
-            v_store_i64(totals + j, active, v_int_add(before, more));
+            if (p->ends_as_reals) v_store_some(sums + j, active, v_real(v_int_add(before, more)));
+            else v_store_i64(totals + j, active, v_int_add(before, more));
         }
     }
 }
 
-/* For integers, `product` takes each stretch of the depth in turn, and `totals` their sum. */
+static inline void of_pack_from(gemm_job *job, of_matrices right, int64_t batch, int64_t row) {
+    const int64_t origin = batch * right.batch_stride + row * right.row_stride;
+    job->unfold = NULL;
+    job->right = gemm_source_of(right.tensor);
+    job->right.data = of_address(right.tensor, origin);
+    job->right.lowest -= origin, job->right.highest -= origin;
+    job->right_group_stride = right.batch_stride;
+    job->right_row_stride = right.row_stride, job->right_column_stride = right.column_stride;
+}
+
+/* For integers, `product` takes each stretch of the depth in turn, and `totals` their sum.
+ * With `gives_reals`, only `product` need have that sum at the end. */
 static inline void of_contract(const of_context *context, of_contraction c, const of_tensor *left,
-                               of_right right, const of_tensor *product, const of_tensor *totals) {
-    of_packing packing = {right, c, 0, product, totals};
+                               of_right right, const of_tensor *product, const of_tensor *totals,
+                               bool gives_reals) {
+    of_packing packing = {right, c, 0, product, totals, false};
+    if (gives_reals && c.k <= c.exact_terms) totals = NULL;
     while (packing.first < c.k) {
         gemm_job job = {
             .plan = of_plan_contraction(context->threads, c, packing.first),
@@ -124,6 +175,8 @@ static inline void of_contract(const of_context *context, of_contraction c, cons
             .finish_state = &packing,
         };
         job.left.source.data = of_address(left, packing.first);
+        if (c.right.tensor) of_pack_from(&job, c.right, right.first_batch, packing.first);
+        packing.ends_as_reals = gives_reals && packing.first + job.plan.k == c.k;
         gemm_run_job(context, &job);
         packing.first += job.plan.k;
     }
@@ -163,11 +216,11 @@ static inline void of_contract_groups(const of_context *context, of_contraction 
     const size_t depth = (size_t)c.k * OF_REAL_BYTES, width = (size_t)c.n * OF_REAL_BYTES;
     for (int64_t key = 0; key < c.batches; key++) {
         const int64_t first = key ? ends[key - 1] : 0;
-        const of_contraction group = {1, ends[key] - first, c.n, c.k, 0};
+        const of_contraction group = {1, ends[key] - first, c.n, c.k, 0, c.format, c.right};
         for (int64_t i = 0; i < group.m; i++)
             memcpy(of_address(g.left, i * c.k), of_address(left, order[first + i] * c.k), depth);
         right.first_batch = key;
-        if (group.m) of_contract(context, group, g.left, right, g.product, NULL);
+        if (group.m) of_contract(context, group, g.left, right, g.product, NULL, false);
         for (int64_t i = 0; i < group.m; i++)
             memcpy(of_address(product, order[first + i] * c.n), of_address(g.product, i * c.n),
                    width);
