@@ -96,9 +96,9 @@ static void check(const operand *a, const operand *b, of_dtype dtype, int way) {
 }
 
 /* Each height and width of tile, depths that end within a word, and several blocks of depth. */
-static const int64_t SIZES[][3] = {{2, 1, 2},  {8, 64, 64}, {13, 70, 48},  {5, 35, 85},
-                                   {7, 6, 32}, {2, 96, 80}, {3, 1603, 19}, {1, 70, 37},
-                                   {1, 5, 3},  {21, 67, 1}, {2, 9, 530}};
+static const int64_t SIZES[][3] = {
+    {2, 1, 2},   {8, 64, 64}, {13, 70, 48}, {5, 35, 85}, {7, 6, 32},  {2, 96, 80},   {3, 1603, 19},
+    {1, 70, 37}, {1, 5, 3},   {21, 67, 1},  {2, 9, 530}, {4, 128, 7}, {6, 1024, 17}, {1, 1600, 5}};
 
 static void check_pair(of_dtype left, of_dtype right, of_dtype result) {
     for (size_t s = 0; s < sizeof SIZES / sizeof *SIZES; s++) {
@@ -116,15 +116,15 @@ static void check_pair(of_dtype left, of_dtype right, of_dtype result) {
 
 /* One row and one column are zero but for their last terms. */
 static void check_tiny_terms(double left, double right) {
-    for (int i = 0; i < 4; i++) {
-        const int64_t k = i % 2 ? 64 : 37, n = i / 2 ? 128 : 83;
+    for (int i = 0; i < 8; i++) {
+        const int64_t k = i % 2 ? 64 : 37, n = i & 2 ? 128 : 83, m = i & 4 ? 3 : 7;
         for (int layout = ROW_MAJOR; layout <= TRANSPOSED; layout++) {
-            operand a = make(OF_BFLOAT16, 7, k, ROW_MAJOR, true);
+            operand a = make(OF_BFLOAT16, m, k, ROW_MAJOR, true);
             operand b = make(OF_BFLOAT16, k, n, layout, true);
-            for (int64_t j = 0; j < 7; j++) set(&a, j, k - 1, 0);
+            for (int64_t j = 0; j < m; j++) set(&a, j, k - 1, 0);
             for (int64_t j = 0; j < n; j++) set(&b, k - 1, j, 0);
             for (int64_t j = 0; j < k; j++) {
-                set(&a, 6, j, j == k - 1 ? left : 0);
+                set(&a, m - 1, j, j == k - 1 ? left : 0);
                 set(&b, j, n - 1, j == k - 1 ? right : 0);
             }
             check(&a, &b, OF_BFLOAT16, AS_MATRIX), check(&a, &b, OF_BFLOAT16, UNFOLDED);

@@ -245,6 +245,15 @@ def test_each_row_is_multiplied_by_the_matrix_that_it_picks(call, tokens):
     np.testing.assert_array_equal(call("experts", x, router, weight), want)
 
 
+def test_each_group_of_rows_gets_its_own_narrow_matrix(ops):
+    x, router, weight = floats(90, 20), floats(90, 5), floats(5, 67, 20)
+    router[2:, 4] = -99  # so that one group has few rows
+    best = router.argmax(1)
+    want = np.einsum("tk,tnk->tn", x, weight[best]) + best[:, None]
+    got = ops.call("t::experts", *(a.astype(ml_dtypes.bfloat16) for a in (x, router, weight)))
+    np.testing.assert_array_equal(got, want.astype(ml_dtypes.bfloat16))
+
+
 def test_interleaved_pairs(call):
     x = floats(71)
     np.testing.assert_array_equal(call("swap_pairs", x), [*x[:70].reshape(-1, 2)[:, ::-1].flat, 0])

@@ -208,9 +208,9 @@ OF_INLINE void stage_1_loops(const nest_frame *frame, const of_dtype stored, int
                 } else {
                     OF_LET(of_smalls, chosen_2, v_small_splat(0));
                     if (bit_rate_test_) {
-                        OF_EACH(chosen_2[u] = v_small_bit_and(v_small_shift_right(v_small_spread(&input, r * input.strides[0], input.strides[1], OF_LEAD(d), 2, active), v_small_mul(v_small_splat(4), v_small_remainders(OF_LEAD(d), 2))), v_small_splat(15)));
+                        OF_EACH(chosen_2[u] = v_small_bit_and(v_fields(&input, r * input.strides[0], input.strides[1], OF_LEAD(d), 2, active), v_small_splat(15)));
                     } else {
-                        OF_EACH(chosen_2[u] = v_small_bit_and(v_small_shift_right(v_small_spread(&input, r * input.strides[0], input.strides[1], OF_LEAD(d), 4, active), v_small_mul(v_small_splat(2), v_small_remainders(OF_LEAD(d), 4))), v_small_splat(3)));
+                        OF_EACH(chosen_2[u] = v_small_bit_and(v_fields(&input, r * input.strides[0], input.strides[1], OF_LEAD(d), 4, active), v_small_splat(3)));
                     }
                     OF_EACH(chosen[u] = chosen_2[u]);
                 }

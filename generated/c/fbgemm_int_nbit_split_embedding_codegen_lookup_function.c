@@ -2776,7 +2776,6 @@ OF_INLINE void stage_5_loops(const nest_frame *frame, const of_dtype stored, int
                                 OF_LET(of_vec, earlier, v_splat(0));
                                 int64_t terms = 0;
                                 if (offsets_value_3 < offsets_value_4) {
-                                    OF_LET(of_smalls, mul_value_3, v_small_mul(v_small_splat(4), v_small_remainders(OF_LEAD(d), 2)));
                                     for (int64_t j = offsets_value_3; j < offsets_value_4; j++) {
                                         const int64_t indices_value = of_integer_at(&indices, j * indices.strides[0]);
                                         if (indices_value >= 0) {
@@ -2794,7 +2793,7 @@ OF_INLINE void stage_5_loops(const nest_frame *frame, const of_dtype stored, int
                                             OF_EACH(of_fetch(&dev_weights_later, of_integer_add(of_integer_add(weights_offsets_value, of_integer_mul(indices_value_2, mul_value_2)), 4) * dev_weights.strides[0] + (uint64_t)of_quotient(OF_LEAD(d), 2), 1, u, vectors));
                                             const of_array dev_weights_row = of_pinned(dev_weights, of_integer_add(add_value_3, 4) * dev_weights.strides[0] + (uint64_t)of_quotient((d), 2));
                                             const int64_t dev_weights_value_2 = of_word_at(&dev_weights, of_integer_add(add_value_3, 2) * dev_weights.strides[0], dev_weights.strides[0], 2);
-                                            OF_EACH(sum[u] = v_add(sum[u], v_mul(chosen_2, v_add(v_mul(v_from_one_bits(dev_weights_value, OF_FLOAT16), v_small_real(v_small_bit_and(v_small_shift_right(v_small_spread(&dev_weights_row, of_integer_add(add_value_3, 4) * dev_weights.strides[0], dev_weights_row.strides[0], OF_LEAD(d), 2, active), mul_value_3[u]), v_small_splat(15)))), v_from_one_bits(dev_weights_value_2, OF_FLOAT16)))));
+                                            OF_EACH(sum[u] = v_add(sum[u], v_mul(chosen_2, v_add(v_mul(v_from_one_bits(dev_weights_value, OF_FLOAT16), v_nibble_real(v_fields(&dev_weights_row, of_integer_add(add_value_3, 4) * dev_weights.strides[0], dev_weights_row.strides[0], OF_LEAD(d), 2, active), 0)), v_from_one_bits(dev_weights_value_2, OF_FLOAT16)))));
                                             if (!OF_USUALLY(++terms % 128)) {
                                                 OF_EACH(earlier[u] = v_add(earlier[u], sum[u]));
                                                 OF_EACH(sum[u] = v_splat(0));

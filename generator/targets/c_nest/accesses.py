@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opforge.core.expr import Apply, Element, Expr, Index, Number, Range, Reduce, Uniform, parts_of
@@ -79,16 +79,12 @@ class Accesses(Choices):
             step = self.value(step_of(node.subscripts[-1], lanes) or ZERO, "integer")
             return f"v_interleaved({self._along_last(node)}, {step}, {active})"
         if (access.kind, form) in (("spread", "real"), ("spread", "small"), ("wrapped", "real")):
-            array = self._fetched(node, access)
-            self.opened[node.name] |= access.dim == len(node.subscripts) - 1
-            place = f"{self._undivided(node, access)}, {array}.strides[{access.dim}]"
-            divisor = self.value(access.divisor, "integer")
-            ramp = f"{self.lead(access.first)}, {divisor}"
+            ramp, divisor = self._divided(node, access), self.value(access.divisor, "integer")
             if (access.kind, form) == ("spread", "real"):
                 is_group = isinstance(access.divisor, Uniform)
                 self.groups |= {divisor} if is_group else set()
                 ramp += ", is_plain" if is_group else f", of_is_whole_vectors({divisor})"
-            return f"{PREFIXES[form]}{access.kind}(&{array}, {place}, {ramp}, {active})"
+            return f"{PREFIXES[form]}{access.kind}({ramp}, {active})"
         arguments = f"&{array}, {self._offsets(node)}, {active}"
         if form == "small":
             return f"v_narrowed(v_int_gather({arguments}))"
@@ -118,7 +114,45 @@ class Accesses(Choices):
         if node.name == f"{FROM_BITS}float16" and self._is_row_of_words(word, 2):
             assert isinstance(word, Word)
             return f"v_half_words({self._along_last(word)}, {self.scope.active})"
+        if node.name == "real" and self.varies(word):
+            match word:
+                case Apply("sub", (field, Number(int(zero)))) if abs(zero) < 2**24:
+                    pass
+                case _:
+                    field, zero = word, 0
+            if fields := self._fields(field, (2,)):
+                return f"v_nibble_real({fields}, {zero})"
         return super()._converted(node, form)
+
+    def _small(self, node: Expr) -> str:
+        if isinstance(node, Apply) and (fields := self._fields(node, (2, 4, 8))):
+            return f"v_small_bit_and({fields}, {self.value(node.args[1], 'small')})"
+        return super()._small(node)
+
+    def _fields(self, node: Expr, counts: Sequence[int]) -> str | None:
+        """`x[k // 2] >> 4 * (k % 2) & 15`, or the like for that many fields in a byte, unmasked."""
+        match node:
+            case Apply("bit_and", (Apply("shift_right", (Element() as row, shift)), Number(mask))):
+                if isinstance(row, Word) or row.name in self.variables or not self.varies(row):
+                    return None
+            case _:
+                return None
+        access = access_of(row, self.scope.lanes or "")
+        count = next((n for n in counts if access.divisor == Number(n, True)), None)
+        if access.kind != "spread" or not count or mask != 2 ** (8 // count) - 1:
+            return None
+        place, bits = integer("mod", access.first, access.divisor), Number(8 // count, True)
+        if shift not in (integer("mul", bits, place), integer("mul", place, bits)):
+            return None
+        return f"v_fields({self._divided(row, access)}, {self.scope.active})"
+
+    def _divided(self, node: Element, access: Access) -> str:
+        """The array, the offset and the stride of the divided dim, the dividend and the divisor."""
+        array = self._fetched(node, access)
+        self.opened[node.name] |= access.dim == len(node.subscripts) - 1
+        place = f"{self._undivided(node, access)}, {array}.strides[{access.dim}]"
+        divisor = self.value(access.divisor, "integer")
+        return f"&{array}, {place}, {self.lead(access.first)}, {divisor}"
 
     def _undivided(self, node: Element, access: Access) -> str:
         """The offset without the quotient or the remainder."""

@@ -5,6 +5,14 @@ HINTS = {
         self = tuned(self, tensor([between(27, 32), between(700, 780)]), tensor([between(200, 230), 400]))
         mat2 = tuned(mat2, tensor([K, between(760, 800)], self.dtype), laid_out(tensor([K, 37], self.dtype), [1, 0]))
     """,
+    "bmm": """
+        m, k, n, order = tuned([size(), size(), size(), [0, 1, 2]], [between(20, 40), 32, between(65, 130), [0, 2, 1]],
+                               [between(7, 20), between(770, 900), 32, [0, 1, 2]],
+                               [between(2, 4), pick(128, between(70, 900)), between(17, 40), [0, 2, 1]])
+        self = tensor([tuned(size(), 3), m, k])
+        mat2 = tensor([self.shape[0], k, n], self.dtype)
+        mat2 = tuned(mat2, laid_out(mat2, order))
+    """,
     "addmm": """
         m, k, n = tuned([size(), size(), size()], [between(33, 45), between(770, 800), between(1160, 1200)],
                         [between(200, 230), between(390, 420), between(20, 70)],

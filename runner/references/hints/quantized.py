@@ -149,10 +149,12 @@ HINTS = {
     _names("embedding_4bit"): _NIBBLES,
     _names("embedding_4bit.dtype"): _lines(_NIBBLES, _ROWS_DTYPE),
     "_int_mm": """
-        self = tensor(tuned([size(), size()], [between(20, 40), between(1100, 1300)]), pick(i8, u8))
+        self = tensor(tuned([size(), size()], [between(20, 40), between(1600, 1800)], [pick(1, 4), 320]), pick(i8, u8))
+        mat2 = tuned(mat2, tensor([K, between(65, 100)], i8), laid_out(tensor([K, between(17, 40)], i8), [1, 0]))
     """,
     "_weight_int8pack_mm": """
-        self = tensor([size(), pick(size(), 16, 64)])
+        self = tensor(tuned([size(), pick(size(), 16, 64)], [between(7, 20), 832], [pick(1, 3), 96]))
+        mat2 = tuned(mat2, tensor([between(65, 100), K], i8))
         scales = uniform(mat2.shape[:1], 0.004, 0.3, self.dtype)
     """,
     "_scaled_mm": """

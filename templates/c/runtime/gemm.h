@@ -26,12 +26,16 @@ GEMM_OUTLINE gemm_axes gemm_strides(const of_tensor *t) {
                        shape.column > 1 ? t->strides[t->rank - 1] : 1};
 }
 
-/* Plans a product with one row or one column, and says whether it is one. */
+/* Plans a product with one row or one column as a GEMV, and says whether it did. */
 GEMM_OUTLINE bool gemm_as_vector(gemv_job *job, int threads, const of_tensor *c, const of_tensor *a,
                                  const of_tensor *b) {
     const gemm_axes shape = gemm_shape(c);
     if (shape.row > 1 && shape.column > 1) return false;
     const bool one_row = shape.row == 1;
+    /* Dense columns of bytes are quicker as words, which are not packed for so few rows. */
+    if (shape.column > 1 && gemm_strides(b).row == 1 && b->dtype == OF_INT8 &&
+        gemm_format_of(a->dtype, b->dtype).terms == 4)
+        return false;
     *job = (gemv_job){.out = c, .vector = one_row ? a : b, .matrix = one_row ? b : a};
     const gemm_axes vector = gemm_strides(job->vector), matrix = gemm_strides(job->matrix);
     job->batches = shape.batch;

@@ -47,14 +47,14 @@ GEMM_OUTLINE gemm_plan gemm_plan_blocks(int threads, of_dtype result, int64_t ba
                        m >= GEMM_MIN_ROWS_AHEAD && k >= 64 &&
                        (double)n * (double)k * OF_REAL_BYTES >= GEMM_DISTANT_BYTES;
     const int64_t terms = GEMM_HAS_WORDS && origin != GEMM_UNFOLDED ? format.terms : 1;
-    const int64_t height = gemm_block_depth(of_ceil_div(k, terms), /* of a panel, as it is packed */
+    const int64_t steps = terms > 1 ? of_ceil_div(k, terms) : k;
+    const int64_t height = gemm_block_depth(steps, /* of a panel, as it is packed */
                                             plan.looks_ahead ? GEMM_PAIRED_DEPTH : GEMM_MAX_DEPTH);
     plan.depth = of_min(k, terms * height);
     const int64_t bytes = plan.looks_ahead ? GEMM_PAIRED_BYTES : GEMM_BLOCK_BYTES;
     const gemm_limits most = {.rows = staged ? GEMM_MAX_STAGED_ROWS : m,
                               .columns = of_min(GEMM_MAX_COLUMNS, bytes / OF_REAL_BYTES / height)};
-    const gemm_grid grid = plan.grid =
-        gemm_grid_of(threads, batches, m, n, of_ceil_div(k, terms), most);
+    const gemm_grid grid = plan.grid = gemm_grid_of(threads, batches, m, n, steps, most);
     plan.tasks =
         of_min(grid.parts, grid.threads == 1 ? 1 : (plan.looks_ahead ? 4 : 32) * grid.threads);
 
@@ -181,6 +181,7 @@ static void gemm_run_task(void *closure, int64_t task, int worker) {
     of_real *scratch = job->scratch + worker * plan->per_worker;
     gemm_word_block words = {.format = plan->format,
                              .keeps_denormals = job->keeps_denormals,
+                             .has_few_rows = plan->grid.m <= GEMM_FEW_ROWS,
                              .panels = scratch,
                              .offsets = (void *)(scratch + plan->offsets_at)};
     gemm_block block = {.left = &job->left,

@@ -17,6 +17,12 @@ typedef struct {
     int64_t offset, row_stride, stride, rows, columns;
 } gemm_matrix;
 
+/* Some of its columns, as rows. */
+static inline gemm_matrix gemm_columns_of(const gemm_matrix *m, int64_t first, int64_t count) {
+    return (gemm_matrix){m->source, m->offset + first * m->stride, m->stride, m->row_stride, count,
+                         m->rows};
+}
+
 /* A block has at most so many columns. Its panels often lie a power of two apart, so packing one
  * row at a time would write to a single cache set. */
 enum { GEMM_MAX_COLUMNS = 512, GEMM_PACKED_TOGETHER = 8 };
@@ -30,6 +36,8 @@ enum { GEMM_MAX_COLUMNS = 512, GEMM_PACKED_TOGETHER = 8 };
             : "m"(*(const char (*)[sizeof(Type) * OF_LANES])(from)))
 #ifdef __F16C__
 #define GEMM_LOAD_FLOAT16(to, from) GEMM_EXTEND("vcvtph2ps", uint16_t, to, from)
+#define GEMM_STORE_FLOAT16(to, reals) \
+    __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(uint16_t (*)[OF_LANES])(to)) : "v"(reals))
 #endif
 #elif OF_REAL_BYTES == 4 && !defined(OF_PORTABLE)
 #define GEMM_EXTEND(instruction, Type, to, from)                                             \

@@ -90,6 +90,13 @@ GEMM_OUTLINE void gemm_round_strip(const gemm_block *block, gemm_target target, 
                                    int64_t rows) {
     const int64_t stride = block->out_row_stride, together = stride == block->columns ? rows : 1;
     const of_real *sums = gemm_strip_sums(block, target, row);
+#if GEMM_TUNED_FLOAT32 && defined(GEMM_STORE_FLOAT16)
+    if (block->out->dtype == OF_FLOAT16) {
+        of_round_to_float16((uint16_t *)block->out->data + block->out_offset + row * stride, stride,
+                            sums, target.row_stride, rows, block->columns);
+        return;
+    }
+#endif
     for (int64_t r = 0; r < rows; r += together)
         gemm_write(block->out, block->out_offset + (row + r) * stride, sums + r * target.row_stride,
                    together * block->columns);
@@ -143,6 +150,16 @@ GEMM_OUTLINE void gemm_run_block(const gemm_block *block, const gemm_target sums
     const int64_t errand_rows = block->next.rows ? gemm_errand_rows(block) : 0;
     for (int64_t row = 0, packed = 0; row < block->rows; row += strip.rows) {
         gemm_take_strip(&strip, block, row);
+#if GEMM_TUNED_FLOAT32 && defined(GEMM_STORE_FLOAT16)
+        if (block->out && block->out->dtype == OF_FLOAT16 && !sums.accumulate &&
+            block->columns % OF_LANES == 0 && !block->unpacked.corner && !block->looks_ahead) {
+            strip.halves_stride = block->out_row_stride;
+            strip.halves =
+                (uint16_t *)block->out->data + block->out_offset + row * strip.halves_stride;
+            of_run_rounding_tiles(&strip, block->panels, block->columns);
+            continue;
+        }
+#endif
         gemm_target target = {gemm_strip_sums(block, sums, row), sums.row_stride, sums.accumulate};
         int64_t done = whole;
         if (GEMM_TUNED_FLOAT32 && row == 0 && block->unpacked.corner) {

@@ -25,6 +25,8 @@ typedef struct {
     int64_t rows, depth;
     int64_t next_bytes; /* from each row to its like in the next strip */
     gemm_stream *stream;
+    uint16_t *halves; /* for GEMM_ROUNDING: where the sums go instead of the target */
+    int64_t halves_stride;
 } gemm_strip;
 
 /* Where a strip's sums go. */
@@ -63,6 +65,7 @@ typedef enum {
     GEMM_PLAIN,
     GEMM_PACKING,       /* its own panels */
     GEMM_LOOKING_AHEAD, /* it packs the next block, and fetches the next strip */
+    GEMM_ROUNDING,      /* to float16, as it stores */
     GEMM_BY_RUNS,
     GEMM_SHUFFLED /* in a given order, adding to the target after each short block */
 } gemm_duty;
@@ -105,6 +108,18 @@ OF_INLINE void gemm_store_tile(const int rows, const int vectors, of_vec sums[][
         GEMM_UNROLL for (int v = 0; v < vectors; v++) v_store(c + v * OF_LANES, sums[r][v]);
     }
 }
+
+#if GEMM_TUNED_FLOAT32 && defined(GEMM_STORE_FLOAT16)
+OF_INLINE void gemm_round_tile(const int rows, const int vectors, of_vec sums[][GEMM_VECTORS],
+                               int64_t stored_rows, uint16_t *to, int64_t row_stride) {
+    GEMM_UNROLL for (int r = 0; r < rows; r++) {
+        if (r && r >= stored_rows) break;
+        if (r) to += row_stride;
+        GEMM_UNROLL for (int v = 0; v < vectors; v++)
+            GEMM_STORE_FLOAT16(to + v * OF_LANES, sums[r][v]);
+    }
+}
+#endif
 
 OF_INLINE void gemm_clear_tile(const int rows, const int vectors, of_vec sums[][GEMM_VECTORS]) {
     GEMM_UNROLL for (int r = 0; r < rows; r++) {
@@ -208,6 +223,13 @@ OF_INLINE void gemm_tiles(const int rows, const int vectors, const gemm_strip *s
                     v_add(sums[r][v], v_splat(strip->bias[r]));
             }
         }
+#if GEMM_TUNED_FLOAT32 && defined(GEMM_STORE_FLOAT16)
+        if (duty == GEMM_ROUNDING) {
+            gemm_round_tile(rows, vectors, sums, stored_rows, strip->halves + column,
+                            strip->halves_stride);
+            continue;
+        }
+#endif
         gemm_store_tile(rows, vectors, sums, stored_rows, corner + column, row_stride, accumulate);
     }
 }

@@ -50,6 +50,11 @@ static void run_strip(word_kernel *kernel, const gemm_word_block *block, const w
     }
 }
 
+static gemm_kind kind_of(const gemm_word_block *block) {
+    if (block->format.terms == 4) return GEMM_BYTES;
+    return block->keeps_denormals ? GEMM_BFLOAT16_DENORMAL : GEMM_BFLOAT16;
+}
+
 static bool flips_left(gemm_format format) {
     return format.terms == 4 && gemm_byte_kind(format.left) == GEMM_FLIPPED_BYTES;
 }
@@ -66,14 +71,74 @@ static void find_offsets(gemm_word_block *block) {
     run_strip(byte_tiles, &padded, &strip, &(gemm_word_target){.sums = block->offsets});
 }
 
-void of_pack_words(gemm_word_block *block, const gemm_matrix *right) {
-    const word_least least = pack_block(block, right);
-    if (flips_left(block->format)) find_offsets(block);
-    if (!WATCHES_DENORMALS || block->format.terms != 2 || block->keeps_denormals) return;
-    /* If the last digits of two terms multiply to 2^-126 or more, no sum is denormal. */
+/* If the last digits of two terms multiply to 2^-126 or more, no sum is denormal. */
+static void note_right(gemm_word_block *block, word_least least) {
+    if (!WATCHES_DENORMALS || kind_of(block) != GEMM_BFLOAT16) return;
     const int exponent = least_exponent(least);
     block->lowest_exponent = (int)of_max(1, 2 * (127 + 7) - 126 - exponent);
     block->may_have_flushed |= exponent == 0;
+}
+
+static void note_left(gemm_word_block *block, word_rows rows, int64_t count, const float *bias) {
+    if (!WATCHES_DENORMALS || kind_of(block) != GEMM_BFLOAT16) return;
+    const word_least least = least_in_rows(no_terms(), rows, count);
+    block->may_have_flushed |= least_exponent(least) < block->lowest_exponent;
+    for (int64_t r = 0; bias && r < count; r++)
+        block->may_have_flushed |= bias[r] != 0 && fabsf(bias[r]) < 0x1p-119f;
+}
+
+void of_pack_words(gemm_word_block *block, const gemm_matrix *right) {
+    if (block->has_few_rows && right && has_dense_columns(right) &&
+        block->format.right != OF_UINT8) {
+        block->unpacked = *right;
+        return;
+    }
+    note_right(block, pack_block(block, right));
+    if (flips_left(block->format)) find_offsets(block);
+}
+
+static void store_dot(gemm_format format, uint32_t total, const float *bias, void *to,
+                      bool accumulate) {
+    uint32_t before = 0;
+    float real, earlier;
+    if (accumulate) memcpy(&before, to, sizeof before);
+    memcpy(&real, &total, sizeof real), memcpy(&earlier, &before, sizeof earlier);
+    if (format.terms == 4) real = (float)(int32_t)total;
+    total += before, real = (bias ? real + *bias : real) + earlier;
+    memcpy(to, format.sums == OF_FLOAT32 ? (void *)&real : &total, sizeof total);
+}
+
+/* For so few rows, packing would take longer than multiplying. `left` is padded. */
+static void run_dots(gemm_word_block *block, word_rows left, int64_t rows, const float *bias,
+                     const gemm_word_target *target) {
+    const gemm_format format = block->format;
+    const gemm_matrix *right = &block->unpacked;
+    const gemm_kind kind = kind_of(block);
+    const bool flips = flips_left(format), pads = block->depth % (format.terms * OF_LANES) != 0;
+    _Alignas(64) float room[DOT_COLUMNS * GEMM_MAX_DEPTH], zeros[GEMM_MAX_DEPTH];
+    const float *a[GEMM_FEW_ROWS + DOT_ROWS], *b[DOT_COLUMNS];
+    memset(zeros, flips ? 0x80 : 0, (size_t)left.pitch * sizeof *zeros); /* as in `find_offsets` */
+    for (int r = 0; r < GEMM_FEW_ROWS + DOT_ROWS; r++)
+        a[r] = r < rows ? left.first + r * left.pitch : zeros;
+    word_least least = no_terms();
+    for (int64_t j = 0; j < right->columns; j += DOT_COLUMNS) {
+        const int64_t count = of_min(DOT_COLUMNS, right->columns - j);
+        const gemm_matrix columns = gemm_columns_of(right, j, count);
+        const word_rows lines = as_words(&columns, format.right, false, pads, room);
+        const int64_t ahead = lines.is_padded ? 0 : DOT_COLUMNS * lines.pitch * 4;
+        uint32_t totals[GEMM_FEW_ROWS + DOT_ROWS][DOT_COLUMNS];
+        for (int i = 0; i < DOT_COLUMNS; i++)
+            b[i] = lines.first + (i < count ? i * lines.pitch : 0);
+        for (int64_t r = 0; r < rows + flips; r += DOT_ROWS)
+            word_dots(kind, totals + r, a + r, b, left.pitch, ahead);
+        if (kind == GEMM_BFLOAT16) least = least_in_rows(least, lines, count);
+        for (int64_t r = 0; r < rows; r++)
+            for (int64_t i = 0; i < count; i++)
+                store_dot(format, totals[r][i] - (flips ? totals[rows][i] : 0),
+                          bias ? bias + r : NULL, (float *)target->sums + r * target->pitch + j + i,
+                          target->accumulate);
+    }
+    note_right(block, least);
 }
 
 /* Flipping the right's bytes took 128 from each, so 128 times a row's sum is added. */
@@ -95,16 +160,19 @@ static uint32_t row_offset(const float *row, int64_t depth, of_dtype dtype) {
 bool of_multiply_words(gemm_word_block *block, const gemm_matrix *left, const float *bias,
                        const gemm_word_target *given) {
     const gemm_format format = block->format;
-    const bool flips_right = format.right == OF_UINT8;
+    const gemm_kind kind = kind_of(block);
+    const bool flips_right = format.right == OF_UINT8, by_dots = block->unpacked.source != NULL;
     _Alignas(64) float room[GEMM_ROWS * GEMM_MAX_DEPTH];
-    const word_rows rows = as_words(left, format.left, flips_left(format), flips_right, room);
+    const word_rows rows =
+        as_words(left, format.left, flips_left(format), flips_right || by_dots, room);
     word_strip strip = {.rows = left->rows, .depth = rows.depth, .bias = bias};
     for (int64_t r = 0; r < GEMM_ROWS; r++)
         strip.a[r] = rows.first + (r < left->rows ? r * rows.pitch : 0);
     gemm_word_target target = *given;
-    const bool is_quick = format.terms == 2 && !block->keeps_denormals;
-    if (!ROUNDS_IN_TILES || !is_quick) target.rounded = NULL;
-    if (format.terms == 4) {
+    if (!ROUNDS_IN_TILES || kind != GEMM_BFLOAT16 || by_dots) target.rounded = NULL;
+    if (by_dots) {
+        run_dots(block, rows, left->rows, bias, &target);
+    } else if (kind == GEMM_BYTES) {
         uint32_t offsets[GEMM_ROWS];
         for (int r = 0; flips_right && r < GEMM_ROWS; r++)
             offsets[r] = row_offset(strip.a[r], rows.depth, format.left);
@@ -113,14 +181,9 @@ bool of_multiply_words(gemm_word_block *block, const gemm_matrix *left, const fl
         strip.gives_reals = format.sums == OF_FLOAT32;
         run_strip(byte_tiles, block, &strip, &target);
     } else if (TAKES_BFLOAT16) {
-        run_strip(is_quick ? bfloat16_tiles : denormal_tiles, block, &strip, &target);
+        run_strip(kind == GEMM_BFLOAT16 ? bfloat16_tiles : denormal_tiles, block, &strip, &target);
     }
-    if (WATCHES_DENORMALS && is_quick) {
-        const word_least least = least_in_rows(no_terms(), rows, left->rows);
-        block->may_have_flushed |= least_exponent(least) < block->lowest_exponent;
-        for (int64_t r = 0; bias && r < left->rows; r++)
-            block->may_have_flushed |= bias[r] != 0 && fabsf(bias[r]) < 0x1p-119f;
-    }
+    note_left(block, rows, left->rows, bias);
     return target.rounded != NULL;
 }
 

@@ -32,11 +32,15 @@ static inline gemm_format gemm_format_of(of_dtype left, of_dtype right) {
     return of_word_format(left, right, OF_COMPUTE);
 }
 
+enum { GEMM_FEW_ROWS = 4 };
+
 /* A block of the right operand. */
 typedef struct {
     gemm_format format;
     bool keeps_denormals;  /* by the slower multiply-add */
     bool may_have_flushed; /* is set, otherwise, once a term, a product or a sum may be denormal */
+    bool has_few_rows;     /* the whole product has at most GEMM_FEW_ROWS */
+    gemm_matrix unpacked;  /* its dense columns, if they are then left where they lie */
     void *panels;
     int64_t depth, columns;
     uint32_t *offsets;   /* room for GEMM_MAX_COLUMNS, which undo a flip of the left's bytes */

@@ -41,24 +41,47 @@ typedef struct {
     bool is_padded; /* with zeros, to whole vectors */
 } word_rows;
 
+/* Pairs of int8 as pairs of bfloat16. */
+OF_INLINE gemm_words widen_pairs(const void *from) {
+    const gemm_words pairs = (gemm_words)gemm_load_bits(OF_BFLOAT16, from);
+    const gemm_floats low = GEMM_CONVERT((gemm_ints)(pairs << 24) >> 24, gemm_floats);
+    const gemm_floats high = GEMM_CONVERT((gemm_ints)(pairs << 16) >> 24, gemm_floats);
+    return gemm_as_words(low) >> 16 | gemm_as_words(high);
+}
+
 /* The matrix's own rows if they are whole words of `dtype`, and otherwise a copy in `room`. */
-GEMM_OUTLINE word_rows as_words(const gemm_matrix *from, of_dtype dtype, bool flips, bool pads,
+GEMM_OUTLINE word_rows as_words(const gemm_matrix *from, of_dtype dtype, bool flips, bool copies,
                                 float *room) {
     const int64_t size = of_item_size(from->source->dtype),
                   bytes = from->columns * of_item_size(dtype);
     const int64_t depth = (bytes + 3) / 4, row_bytes = from->row_stride * size;
     const char *first = from->source->data + from->offset * size;
-    if (from->source->dtype == dtype && !flips && !pads && depth >= OF_LANES &&
+    if (from->source->dtype == dtype && !flips && !copies && depth >= OF_LANES &&
         ((uintptr_t)first | (uintptr_t)bytes | (uintptr_t)row_bytes) % 4 == 0)
         return (word_rows){(const void *)first, row_bytes / 4, depth, false};
     const int64_t padded = (depth + OF_LANES - 1) & -(int64_t)OF_LANES;
+    const of_dtype given = from->source->dtype;
+    const bool widens = given == OF_INT8 && dtype == OF_BFLOAT16;
+    const int64_t whole = given == dtype || widens ? bytes / 4 & -(int64_t)OF_LANES : 0;
+    const int64_t done = whole * (dtype == OF_BFLOAT16 ? 2 : 4), ahead = from->rows * row_bytes;
+    const uint32_t flip = flips ? 0x80808080u : 0;
     for (int64_t r = 0; r < from->rows; r++) {
+        const char *terms = first + r * row_bytes;
         float *row = room + r * padded;
+        for (int64_t k = 0; !widens && k < whole; k += OF_LANES) {
+            GEMM_PREFETCH(terms + 4 * k, ahead);
+            store_words(row + k, gemm_load_words(terms + 4 * k) ^ flip);
+        }
+        for (int64_t k = 0; widens && k < whole; k += OF_LANES) {
+            GEMM_PREFETCH(terms + 2 * k, ahead);
+            store_words(row + k, widen_pairs(terms + 2 * k));
+        }
+        if (whole == padded) continue;
         v_store(row + padded - OF_LANES, v_splat(0));
-        of_convert(row, dtype, 1, first + r * row_bytes, from->source->dtype, 1, from->columns);
+        of_convert(row + whole, dtype, 1, terms + done * size, given, 1, from->columns - done);
+        for (int64_t k = whole; flips && k < padded; k += OF_LANES)
+            store_words(row + k, gemm_load_words(row + k) ^ flip);
     }
-    for (int64_t k = 0; flips && k < from->rows * padded; k += OF_LANES)
-        store_words(room + k, gemm_load_words(room + k) ^ 0x80808080u);
     return (word_rows){room, padded, depth, true};
 }
 
@@ -87,9 +110,10 @@ OF_INLINE word_least interleave_as(const int terms, const bool are_reals, word_l
     const gemm_source source = *from.source;
     const int64_t size = are_reals ? 4 : 4 / terms, row_bytes = from.row_stride * size;
     int64_t k = 0;
-    for (; from.columns == GEMM_COLUMNS && k + terms <= from.rows; k += terms, to += GEMM_COLUMNS) {
+    for (; from.columns % OF_LANES == 0 && k + terms <= from.rows; k += terms, to += GEMM_COLUMNS) {
         const char *row = source.data + (from.offset + k * from.row_stride) * size;
         GEMM_UNROLL for (int j = 0; j < GEMM_COLUMNS; j += OF_LANES) {
+            if (j >= from.columns) break;
             gemm_words words = {0};
             GEMM_UNROLL for (int i = 0; i < terms; i++) {
                 const char *place = row + i * row_bytes + j * size;
@@ -132,17 +156,20 @@ GEMM_OUTLINE word_least interleave(of_dtype dtype, word_least least, float *to,
                      : interleave_as(4, false, least, to, *from, flip);
 }
 
+static bool has_dense_columns(const gemm_matrix *m) { return m->row_stride == 1 && m->stride != 1; }
+
 /* Each column is dense, so its words are there already. */
 static word_least pack_columns(const gemm_word_block *block, const gemm_matrix *right) {
     const of_dtype dtype = block->format.right;
     _Alignas(64) float room[OF_LANES * GEMM_MAX_DEPTH];
+    /* Such columns share a few cache sets, which cannot hold a line of each. */
+    const bool collide = right->stride * of_item_size(dtype) % 2048 == 0;
     word_least least = no_terms();
     for (int64_t j = 0; j < right->columns; j += OF_LANES) {
         const int64_t count = of_min(OF_LANES, right->columns - j);
-        const gemm_matrix columns = {
-            right->source, right->offset + j * right->stride, right->stride, 1, count, right->rows};
+        const gemm_matrix columns = gemm_columns_of(right, j, count);
         const word_rows lines =
-            as_words(&columns, dtype, dtype == OF_UINT8, count < OF_LANES, room);
+            as_words(&columns, dtype, dtype == OF_UINT8, collide || count < OF_LANES, room);
         if (count < OF_LANES)
             memset(room + count * lines.pitch, 0, (size_t)((OF_LANES - count) * lines.pitch) * 4);
         gemm_transpose_lines(gemm_column(block->panels, lines.depth, j), GEMM_COLUMNS, lines.first,
@@ -182,7 +209,7 @@ static word_least pack_rows(const gemm_word_block *block, const gemm_matrix *rig
 }
 
 static word_least pack_block(const gemm_word_block *block, const gemm_matrix *right) {
-    if (right && right->row_stride == 1 && right->stride != 1) return pack_columns(block, right);
+    if (right && has_dense_columns(right)) return pack_columns(block, right);
     if (right) return pack_rows(block, right);
     const int64_t depth = of_ceil_div(block->depth, block->format.terms);
     const gemm_source reals = {block->panels, OF_FLOAT32, 0, INT64_MAX};

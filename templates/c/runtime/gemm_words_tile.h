@@ -102,6 +102,49 @@ typedef void word_kernel(const word_strip *strip, const float *b, int64_t panels
 WORD_KERNEL(bfloat16_tiles, GEMM_BFLOAT16)
 WORD_KERNEL(byte_tiles, GEMM_BYTES)
 
+enum { DOT_ROWS = 2, DOT_COLUMNS = 4 };
+
+OF_INLINE uint32_t add_lanes(const gemm_kind kind, gemm_words sums) {
+    uint32_t total = 0;
+    if (kind != GEMM_BYTES) {
+        const float real = gemm_sum_lanes(gemm_as_floats(sums));
+        memcpy(&total, &real, sizeof total);
+    }
+    for (int lane = 0; kind == GEMM_BYTES && lane < OF_LANES; lane++) total += OF_LANE(sums, lane);
+    return total;
+}
+
+/* Multiplies dense rows by dense columns, with the lanes along the depth, which is whole vectors.
+ */
+OF_INLINE void word_dots_of(const gemm_kind kind, uint32_t totals[][DOT_COLUMNS],
+                            const float *const *a, const float *const *b, int64_t depth,
+                            int64_t ahead) {
+    const int rows = DOT_ROWS, vectors = DOT_COLUMNS;
+    gemm_words sums[DOT_ROWS][DOT_COLUMNS];
+    EACH_SUM((gemm_words){0})
+    for (int64_t k = 0; k < depth; k += OF_LANES) {
+        GEMM_UNROLL for (int v = 0; v < vectors; v++) GEMM_PREFETCH(b[v] + k, ahead);
+        GEMM_UNROLL for (int phase = 0; phase < gemm_phases(kind); phase++) {
+            gemm_words left[DOT_ROWS], right[DOT_COLUMNS];
+            GEMM_UNROLL for (int r = 0; r < rows; r++) left[r] =
+                gemm_phase(kind, phase, true, gemm_load_words(a[r] + k));
+            GEMM_UNROLL for (int v = 0; v < vectors; v++) right[v] =
+                gemm_phase(kind, phase, false, gemm_load_words(b[v] + k));
+            EACH_SUM(gemm_dot(kind, sums[r][v], left[r], right[v]))
+        }
+    }
+    GEMM_UNROLL for (int r = 0; r < rows; r++) {
+        GEMM_UNROLL for (int v = 0; v < vectors; v++) totals[r][v] = add_lanes(kind, sums[r][v]);
+    }
+}
+
+GEMM_OUTLINE void word_dots(gemm_kind kind, uint32_t totals[][DOT_COLUMNS], const float *const *a,
+                            const float *const *b, int64_t depth, int64_t ahead) {
+    if (kind == GEMM_BYTES) word_dots_of(GEMM_BYTES, totals, a, b, depth, ahead);
+    else if (kind == GEMM_BFLOAT16) word_dots_of(GEMM_BFLOAT16, totals, a, b, depth, ahead);
+    else word_dots_of(GEMM_BFLOAT16_DENORMAL, totals, a, b, depth, ahead);
+}
+
 /* It is seldom needed, so it has just two shapes of tile. */
 GEMM_OUTLINE void denormal_tiles(const word_strip *strip, const float *b, int64_t panels,
                                  int64_t vectors, const gemm_word_target *whole) {

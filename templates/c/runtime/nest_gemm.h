@@ -65,9 +65,10 @@ static inline int64_t of_count_of(of_call *call, of_ints sizes) {
     return count;
 }
 
-/* With few rows, packing costs more than it saves. */
+/* With few rows, packing costs more than it saves. Dense columns of words need none. */
 static inline bool of_suits_gemm(of_contraction c) {
-    return c.batches > 0 && c.m >= 4 && c.n >= 4 && c.k >= 2 &&
+    const bool are_words = c.right.tensor && c.right.row_stride == 1;
+    return c.batches > 0 && c.m >= 4 / (are_words ? c.format.terms : 1) && c.n >= 4 && c.k >= 2 &&
            (double)c.m * (double)c.n * (double)c.k >= 2048;
 }
 

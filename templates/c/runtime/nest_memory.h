@@ -13,7 +13,7 @@
 #define OF_NEST_AVX2
 #endif
 
-#define OF_BYTES_AT(place, size) (*(char(*)[(size)*OF_LANES])(place))
+#define OF_BYTES_AT(place, size) (*(char (*)[(size) * OF_LANES])(place))
 
 #if defined(OF_NEST_AVX512)
 #define OF_LOAD_BY(instruction, type, v, place, active)                                   \
@@ -202,6 +202,11 @@ OF_INLINE of_smalls v_to_bits(of_vec v, of_dtype dtype) {
 
 /* The same for one value. */
 OF_INLINE of_vec v_from_one_bits(int64_t bits, of_dtype dtype) {
+#if OF_NEST_FLOAT32
+    typedef uint16_t pairs
+        __attribute__((vector_size(OF_VECTOR_BYTES))); /* splat as it is loaded */
+    if (dtype == OF_BFLOAT16) return v_from_bits((of_smalls)((pairs){0} + (uint16_t)bits), dtype);
+#endif
 #if OF_NEST_FLOAT16
     if (dtype == OF_FLOAT16) return v_from_halves((of_halves){0} + (uint16_t)bits);
 #endif

@@ -1,5 +1,5 @@
-/* Rows that are not plain vectors: words made of bytes, interleaved reals, and short runs that are
- * copied whole. Part of nest.h. */
+/* Rows that are not plain vectors: words made of bytes, fields of bytes, interleaved reals, and
+ * short runs that are copied whole. Part of nest.h. */
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
 #define OF_IS_LITTLE_ENDIAN 1
@@ -63,6 +63,50 @@ OF_INLINE of_vec v_half_words(const of_array *a, uint64_t offset, uint64_t strid
     return v_from_bits(v_words(a, offset, stride, 2, active), OF_FLOAT16);
 }
 
+/* Field `first + i` of a row of bytes, each with `count` fields from its low end up, in the low
+ * bits of lane i. The bits above it are arbitrary. */
+OF_INLINE of_smalls v_fields(const of_array *a, uint64_t offset, uint64_t stride, int64_t first,
+                             const int count, of_active active) {
+    const int bits = 8 / count;
+#if defined(OF_NEST_AVX512) || defined(OF_NEST_AVX2)
+    const of_dtype dtype = of_holds(a, OF_INT8) ? OF_INT8 : OF_UINT8;
+    if (OF_USUALLY(stride == 1 && of_holds(a, dtype) && active == OF_ALL_LANES &&
+                   !(first & (count - 1)) &&
+                   (!(first & (OF_LANES - 1)) || of_is_moderate(first)))) {
+        const void *place = of_place(a, offset + (uint64_t)of_quotient(first, count), dtype);
+        const of_smalls shifts = v_small_order() * bits;
+        uint32_t words[2] = {0};
+        memcpy(words, place, (size_t)(OF_LANES / count));
+        if (OF_LANES * bits <= 32) return v_small_splat(words[0]) >> shifts;
+#ifdef __AVX512VBMI__
+        of_smalls fields;
+        __asm__("vpmultishiftqb %1%{1to8%}, %2, %0"
+                : "=v"(fields)
+                : "m"(*(const char (*)[8])place), "v"(shifts));
+        return fields;
+#else
+        return v_small_select(shifts < 32, v_small_splat(words[0]), v_small_splat(words[1])) >>
+               (shifts & 31);
+#endif
+    }
+#endif
+    return v_small_shift_right(v_small_spread(a, offset, stride, first, count, active),
+                               v_small_remainders(first, count) * bits);
+}
+
+/* The low four bits of each lane, less `zero`. */
+OF_INLINE of_vec v_nibble_real(of_smalls fields, int64_t zero) {
+#ifdef OF_NEST_AVX512
+    of_vec reals;
+    __asm__("vpermps %2, %1, %0"
+            : "=v"(reals)
+            : "v"(fields), "v"(v_small_real(v_small_sub(v_small_order(), v_small_splat(zero)))));
+    return reals;
+#else
+    return v_small_real(v_small_sub(fields & 15, v_small_splat(zero)));
+#endif
+}
+
 #if defined(OF_NEST_AVX512) || defined(OF_NEST_AVX2)
 /* The even lanes of two vectors in a row. */
 OF_INLINE of_vec v_even_lanes(of_vec a, of_vec b) {
@@ -110,7 +154,7 @@ OF_INLINE of_vec v_interleaved(const of_array *a, uint64_t offset, uint64_t stri
 #if !defined(OF_PORTABLE) && defined(__AVX512F__)
 #define OF_SHORT_LINES 3
 typedef char of_line_bytes __attribute__((vector_size(64)));
-#define OF_LINE_AT(place, k) (*(char(*)[64])((uintptr_t)(place) + 64 * (uintptr_t)(k)))
+#define OF_LINE_AT(place, k) (*(char (*)[64])((uintptr_t)(place) + 64 * (uintptr_t)(k)))
 
 OF_INLINE bool of_is_short(size_t bytes) { return bytes <= 64 * OF_SHORT_LINES && bytes % 4 == 0; }
 
