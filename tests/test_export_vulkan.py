@@ -223,7 +223,8 @@ def test_every_kind_of_shader_is_described_and_runs(compiler, device, require_to
     assert [(c["tensor"], c["range"]) for c in checks["aten_embedding"]] == [("indices", [0, 49])]
     (count,) = [c["value"] for c in checks["aten_masked_select"] if c["kind"] == "nonzeros"]
     assert exported.manifest["calls"]["aten_masked_select"]["outputs"][0]["shape"] == [count]
-    assert exported.manifest["requires"]["features"] == ["shaderFloat64", "shaderInt64"]
+    assert exported.manifest["requires"]["features"] == []
+    assert exported.manifest["requires"]["limits"] == {}
 
 
 @pytest.mark.slow

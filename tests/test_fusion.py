@@ -198,7 +198,7 @@ def test_vulkan_dispatches_a_chain_once_and_its_views_never():
 
 def test_vulkan_fuses_no_more_operands_than_the_device_binds():
     backend, (program, inputs) = working_backend("vulkan"), parsed(CHAIN)
-    with open_device().restricted(storage_buffers=6):
+    with open_device().restricted(storage_buffers=4):
         assert dispatches(backend.prepare(program), inputs) == 2
         assert_as_plain(backend, program, inputs)
 

@@ -217,11 +217,11 @@ def test_a_formula_that_loops_stays_under_the_cap(device, dispatched, tmp_path):
         catalog.call("my::op", a, backend="vulkan")
 
 
-@pytest.mark.parametrize(("dtype", "named"), [("int64", "shaderInt64"), ("float64", "Float64")])
-def test_only_arithmetic_needs_64_bit_features(device, dtype, named):
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_a_device_needs_no_64_bit_features(device, dtype):
     x = data(5, 4, dtype=dtype)
-    with device.restricted(**{dtype: False}), pytest.raises(Unsupported, match=named):
-        call("mul.Tensor", x, x)
+    with device.restricted(**{dtype: False}):
+        check("mul.Tensor", x, x)
     with device.restricted(int64=False, float64=False, int16=False, storage8=False):
         check("cat", [x, data(5, 4, dtype="uint8")])
         check("embedding", x, np.array([4, 0]))
@@ -282,8 +282,8 @@ def test_values_stay_on_the_device_until_their_last_use(device, tmp_path, monkey
     net, x = program(tmp_path, text), data(300, 700)
     blocks, buffer = set(), device.buffer
 
-    def recording(size):
-        made = buffer(size)
+    def recording(size, is_lasting):
+        made = buffer(size, is_lasting)
         blocks.update([made.block] * (size == x.nbytes))
         return made
 

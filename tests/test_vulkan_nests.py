@@ -215,8 +215,7 @@ def test_integers_are_32_bits_only_where_that_is_exact(kernels, own, device):
         agrees(kernels, "embedding_bag", floats(9, 5), below(9, 12), np.array([0, 0, 5, 12]))
         assert np.array_equal(own("halved", small), small * 3 // 2)
         assert own("histogram", np.array([2, 0, 2]), 4).tolist() == [1, 0, 2, 0]
-        with pytest.raises(opforge.Unsupported, match="shaderInt64"):
-            own("halved", large)
+        assert np.array_equal(own("halved", large), large * 3 // 2)
 
 
 @pytest.mark.parametrize("shift", [None, floats(50)])

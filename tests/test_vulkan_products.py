@@ -129,9 +129,9 @@ def test_products_in_every_dtype(device, dtype):
     check("addmm", drawn(19, dtype=dtype), a, b, beta=2, alpha=3)
 
 
-def test_a_dtype_that_the_device_lacks_is_named(device):
-    with device.restricted(float64=False), pytest.raises(Unsupported, match="shaderFloat64"):
-        check("mm", drawn(2, 2, dtype="float64"), drawn(2, 2, dtype="float64"))
+def test_a_dtype_that_the_device_lacks_is_emulated(device):
+    with device.restricted(float64=False):
+        check("mm", drawn(2, 9, dtype="float64"), drawn(9, 2, dtype="float64"))
 
 
 def test_16_bit_floats_accumulate_in_float32():

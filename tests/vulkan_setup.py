@@ -30,6 +30,17 @@ def validated_device(validation="1"):
         yield vulkan.open_device()
 
 
+@contextlib.contextmanager
+def minimal_device():
+    """With no 64-bit types and four storage buffers, as a phone may be."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPFORGE_VULKAN_MINIMAL", "1")
+        with validated_device() as device:
+            assert not (device.features.int64 or device.features.float64)
+            assert device.limits.storage_buffers == 4
+            yield device
+
+
 def load_ops(folder, entries):
     registry = folder / "ops.yaml"
     ops = {name: {"doc": "For a test.", **entry} for name, entry in entries.items()}

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opforge.core.tensor import Tensor
+from opforge.runner.backends.vulkan.buffers.weights import packed_in
 from opforge.runner.backends.vulkan.host import Buffer, BufferRange
 from opforge.runner.backends.vulkan.host.memory import Block, padded
 from opforge.runner.passes.memory import in_blocks
@@ -34,6 +35,10 @@ class Buffers:
         for tensor, buffer in buffers.items():
             if tensor in program.constants:
                 self._add_constant(buffer, tensor.name or "constant", f"The constant {tensor}.")
+        for tensor, packed in packed_in(program).items():
+            if (levels := recording.records.get(packed.records)) and levels not in self._names:
+                meaning = f"The weight {tensor}, as records of {packed.records.format.run} levels."
+                self._add_constant(levels, tensor.name or "levels", meaning)
         for tensor, name in zip(program.outputs, results, strict=True):
             if buffers[tensor] not in self._names:
                 self._add(buffers[tensor], name, "output")

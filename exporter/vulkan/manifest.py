@@ -141,7 +141,7 @@ class Manifest:
             "workgroup_size": needs.workgroup_size,
             "shared_memory_bytes": needs.shared_memory,
             "push_constants": [],
-            "requires": _requirements(module, needs),
+            "requires": _requirements(needs),
             "specialization": described_constants(module, pipeline.constants),
             "bindings": [
                 {"binding": n, "name": names[n], "type": _DESCRIPTORS[kind], "written": written}
@@ -193,20 +193,16 @@ def _result_names(recording: Recording) -> list[str]:
     return list(names)
 
 
-def _requirements(module: Module, needs: Needs) -> Json:
+def _requirements(needs: Needs) -> Json:
     """Beyond what every Vulkan 1.1 device has."""
     extensions = ["VK_KHR_8bit_storage"] * ("storage8" in needs.features)
-    properties = []
-    if "OF_PRESERVES_SPECIALS" in module.defines:
-        extensions.append("VK_KHR_shader_float_controls")
-        bits = 64 if "float64" in needs.features else 32
-        properties.append(f"shaderSignedZeroInfNanPreserveFloat{bits}")
+    extensions += ["VK_KHR_shader_float_controls"] * bool(needs.float_controls)
     buffers = sum(slot.descriptor_type == structs.STORAGE_BUFFER for slot in needs.slots)
     limits = {"storage_buffers": buffers, "shared_memory": needs.shared_memory}
     return {
         "features": sorted(FEATURE_NAMES[name][0] for name in needs.features),
         "extensions": extensions,
-        "properties": properties,
+        "properties": sorted(needs.float_controls),
         "limits": {
             LIMIT_NAMES[key]: n for key, n in limits.items() if n > getattr(GUARANTEED, key)
         },

@@ -28,12 +28,23 @@ _FORMATS = {"uint": "I", "int": "i", "float": "f", "double": "d", "int64_t": "q"
 _FORMATS |= {f"{kind}vec{n}": code * n for kind, code in ("uI", "ii") for n in (2, 3, 4)}
 _REALS = {"float32": "float", "float64": "double", "int64": "int64_t"}  # the rest are int
 _ACCESSES = ("single elements", "four aligned elements at once", "four elements a stride apart")
-ORIGINS = (
-    "its elements are stored",
-    "it holds no elements: each is its own offset",
-    "it holds no elements, but a uint: those at lower offsets are true",
-    *["it holds no elements, but two uint64: the random seed, and the first element's number"] * 2,
-)
+_NOISE = "it holds no elements, but two uint64: the random seed, and the first element's number"
+ORIGINS = {
+    0: "its elements are stored",
+    1: "it holds no elements: each is its own offset",
+    2: "it holds no elements, but a uint: those at lower offsets are true",
+    3: _NOISE,
+    4: _NOISE,
+    8: "it holds records of a scale and 8-bit levels",
+    9: "it holds records of a scale and 4-bit levels",
+    10: "it holds records of a scale, a zero point and 8-bit levels",
+    11: "it holds records of a scale, a zero point and 4-bit levels",
+}
+_TENSOR_ROW = {
+    "uint {}_base": "Where the tensor lies in a binding that it shares, in units of 16 bytes.",
+    "uint {}_run": "If it holds levels, how many each record has.",
+    "uvec2 {}_divider": "m and s, where offset / run is offset * m >> 32 + s.",
+}
 
 
 @functools.cache
@@ -54,7 +65,12 @@ def tensor_names(module: Module) -> dict[int, str]:
 
 
 def binding_names(module: Module) -> dict[int, str]:
-    return {0: "parameters", **tensor_names(module), **entry_of(module)[1].get("bindings", {})}
+    """A binding that several tensors share has all their names."""
+    names, homes = tensor_names(module), str(module.defines.get("OF_HOMES", "")).split(",")
+    held: dict[int, list[str]] = {0: ["parameters"]}
+    for slot, name in names.items():
+        held.setdefault(int(homes[slot - 1]) if homes[0] else slot, []).append(name)
+    return {binding: ", ".join(each) for binding, each in held.items()}
 
 
 def origin_of(constants: Sequence[int], binding: int) -> str:
@@ -117,6 +133,9 @@ class Parameters:
             self.groups = rules[constants[constant]]
 
         step, tensors = dispatch.step, tensor_names(module)
+        for slot in range(1, int(module.defines.get("OF_TENSOR_ROWS", 0)) + 1):
+            name = tensors.get(slot, f"operand{slot}")
+            self._row({key.format(name): text for key, text in _TENSOR_ROW.items()})
         if dispatch.pipeline.variant.source == shader_file(step.op):
             self._formula_numbers(step)
         for row in entry["rows"]:

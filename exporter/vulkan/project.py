@@ -5,8 +5,8 @@ from __future__ import annotations
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.graph import Graph
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.vulkan.backend import VulkanBackend
 from opforge.runner.backends.vulkan.host.shaders import find_compiler
-from opforge.runner.passes.constants import fold_constants
 
 from .. import Note, Project
 from ..rendering import FOLDER, render
@@ -47,9 +47,7 @@ def _record(selection: Selection, example: Example) -> Recording:
     for step in program.steps:
         with step.blamed():
             refuse_unrecordable(step.op)
-    program = get_backend("vulkan").inlined(program, folds=True)
-    if program.constants:  # so that weights are stored as the shaders read them
-        program, _ = fold_constants(program, get_backend("reference"))
+    program, _ = VulkanBackend("vulkan").folded(program, get_backend("reference"))
     return record(program, example.inputs, selection.tuned)
 
 

@@ -19,6 +19,7 @@ from opforge.runner.backends import get_backend
 from opforge.runner.backends.vulkan.buffers.execution import BufferExecution
 from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
+from opforge.runner.backends.vulkan.buffers.levels import Records
 from opforge.runner.backends.vulkan.execution import step_by_step, with_data
 from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
 from opforge.runner.backends.vulkan.host.memory import Block, padded
@@ -45,7 +46,8 @@ GUARANTEED = Limits(
     subgroup_size=1,
     loop_iterations=65_535,
 )
-_SMALL_FEATURES = ("int16", "storage8", "storage16", "float32_specials", "float64_specials")
+_TUNED = ("int16", "storage8", "storage16", "float32_specials", "float32_to_even")
+_TUNED_FOR_DOUBLES = ("int64", "float64", "float64_specials", "float64_to_even")
 _PLANNED_FROM_VALUES = {"remap"}  # launchers that make tables and dispatches from every index
 
 
@@ -80,6 +82,7 @@ class Recording:
     program: Graph
     commands: list[Dispatch | Fill] = field(default_factory=list)
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)  # of the program's values
+    records: dict[Records, Buffer] = field(default_factory=dict)  # of its quantized weights
     contents: dict[Buffer, Array] = field(default_factory=dict)  # that the host must upload
     unchecked: list[int] = field(default_factory=list)  # steps whose rules read a run's data
     # The inputs whose values the commands were made for, and what of them matters.
@@ -116,9 +119,11 @@ class _Notebook:
     def __init__(self, recording: Recording, tuned: bool) -> None:
         self._recording = recording
         names = Features.__dataclass_fields__
-        self.features = Features(**{name: tuned and name in _SMALL_FEATURES for name in names})
+        takes_doubles = any(tensor.dtype == "float64" for tensor in recording.program.inputs)
+        used = _TUNED + _TUNED_FOR_DOUBLES * takes_doubles
+        self.features = Features(**{name: tuned and name in used for name in names})
 
-    def buffer(self, size: int) -> Buffer:
+    def buffer(self, size: int, is_lasting: bool = False) -> Buffer:
         if padded(size) > (most := GUARANTEED.allocation_size):
             raise Unsupported(
                 f"a buffer of {size} bytes is needed, but Vulkan guarantees only {most} "
@@ -176,6 +181,9 @@ class _Recorder(BufferExecution):
             buffer = self.value(tensor).buffer
             assert buffer is not None
             self._recording.buffers[tensor] = buffer
+        for key, stored in self.kernels.constants.items():
+            if isinstance(key, Records) and stored.buffer:
+                self._recording.records[key] = stored.buffer
         return self._recording
 
     def _rules_need_a_run(self, step: Step) -> bool:

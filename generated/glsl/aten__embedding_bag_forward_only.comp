@@ -17,7 +17,7 @@ void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 1);
     const uint start_bag_size = of_parameter(2).x;
     const uint stride0_bag_size = of_parameter(2).y;
-    write_bag_size(start_bag_size + uint(i_b) * stride0_bag_size, of_int_encode(of_integer(0), OF_DTYPE(bag_size)));
+    write_bag_size(start_bag_size + of_low_word(i_b) * stride0_bag_size, of_int_encode(of_integer(0), OF_DTYPE(bag_size)));
 }
 
 #elif OF_PASS == 1
@@ -47,15 +47,15 @@ void of_run(uint point) {
     if (v_mode_test) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
-        write_bag_size(start_bag_size + uint(i_b) * stride0_bag_size, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(bag_size)));
+        write_bag_size(start_bag_size + of_low_word(i_b) * stride0_bag_size, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(bag_size)));
     }
 }
 
@@ -90,13 +90,13 @@ void of_run(uint point) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
             OF_UNLESS_PAST(0) k_j_2 = of_integer(0);
-            OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+            OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
-            write_bag_size_parts(start_bag_size_parts + uint(i_b) * stride0_bag_size_parts + uint(i_part) * stride1_bag_size_parts, of_int_encode(sum_1, OF_DTYPE(bag_size_parts)));
+            write_bag_size_parts(start_bag_size_parts + of_low_word(i_b) * stride0_bag_size_parts + of_low_word(i_part) * stride1_bag_size_parts, of_int_encode(sum_1, OF_DTYPE(bag_size_parts)));
         }
     }
 }
@@ -130,10 +130,10 @@ void of_run(uint point) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
             OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
             OF_LOOP(1, k_part_2, v_parts) {
-                sum_1 = of_int_add(sum_1, of_int_decode(read_bag_size_parts(start_bag_size_parts + uint(i_b) * stride0_bag_size_parts + uint(k_part_2) * stride1_bag_size_parts), OF_DTYPE(bag_size_parts)));
+                sum_1 = of_int_add(sum_1, of_int_decode(read_bag_size_parts(start_bag_size_parts + of_low_word(i_b) * stride0_bag_size_parts + of_low_word(k_part_2) * stride1_bag_size_parts), OF_DTYPE(bag_size_parts)));
             }
         }
-        write_bag_size(start_bag_size + uint(i_b) * stride0_bag_size, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(bag_size)));
+        write_bag_size(start_bag_size + of_low_word(i_b) * stride0_bag_size, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(bag_size)));
     }
 }
 
@@ -149,7 +149,7 @@ void of_run(uint point) {
     const uint start_output = of_parameter(3).x;
     const uint stride0_output = of_parameter(3).y;
     const uint stride1_output = of_parameter(3).z;
-    store_output(start_output + uint(i_b) * stride0_output + uint(i_d) * stride1_output, of_real(0));
+    store_output(start_output + of_low_word(i_b) * stride0_output + of_low_word(i_d) * stride1_output, of_real(0));
 }
 
 #elif OF_PASS == 5
@@ -183,14 +183,14 @@ void of_run(uint point) {
             if (v_mode_test_17) {
                 if (!v_padding_idx_test) {
                     OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-                    OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-                    OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+                    OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+                    OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
                     OF_LOOP(1, k_j_2, stop_3) {
-                        if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                        if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                             sum_1 = of_int_add(sum_1, of_integer(1));
                         }
                     }
-                    write_output_sum(start_output_sum + uint(i_b) * stride0_output_sum, of_int_encode(sum_1, OF_DTYPE(output_sum)));
+                    write_output_sum(start_output_sum + of_low_word(i_b) * stride0_output_sum, of_int_encode(sum_1, OF_DTYPE(output_sum)));
                 }
             }
         }
@@ -232,13 +232,13 @@ void of_run(uint point) {
                 if (!v_padding_idx_test) {
                     OF_UNLESS_PAST(0) sum_1 = of_integer(0);
                     OF_UNLESS_PAST(0) k_j_2 = of_integer(0);
-                    OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+                    OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
                     OF_LOOP(1, k_j_2, stop_3) {
-                        if (of_int_ne(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                        if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                             sum_1 = of_int_add(sum_1, of_integer(1));
                         }
                     }
-                    write_output_sum_parts(start_output_sum_parts + uint(i_b) * stride0_output_sum_parts + uint(i_part) * stride1_output_sum_parts, of_int_encode(sum_1, OF_DTYPE(output_sum_parts)));
+                    write_output_sum_parts(start_output_sum_parts + of_low_word(i_b) * stride0_output_sum_parts + of_low_word(i_part) * stride1_output_sum_parts, of_int_encode(sum_1, OF_DTYPE(output_sum_parts)));
                 }
             }
         }
@@ -273,9 +273,9 @@ void of_run(uint point) {
                     OF_UNLESS_PAST(0) sum_1 = of_integer(0);
                     OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
                     OF_LOOP(1, k_part_2, v_parts) {
-                        sum_1 = of_int_add(sum_1, of_int_decode(read_output_sum_parts(start_output_sum_parts + uint(i_b) * stride0_output_sum_parts + uint(k_part_2) * stride1_output_sum_parts), OF_DTYPE(output_sum_parts)));
+                        sum_1 = of_int_add(sum_1, of_int_decode(read_output_sum_parts(start_output_sum_parts + of_low_word(i_b) * stride0_output_sum_parts + of_low_word(k_part_2) * stride1_output_sum_parts), OF_DTYPE(output_sum_parts)));
                     }
-                    write_output_sum(start_output_sum + uint(i_b) * stride0_output_sum, of_int_encode(sum_1, OF_DTYPE(output_sum)));
+                    write_output_sum(start_output_sum + of_low_word(i_b) * stride0_output_sum, of_int_encode(sum_1, OF_DTYPE(output_sum)));
                 }
             }
         }
@@ -324,14 +324,14 @@ void of_run(uint point) {
     if (v_mode_test_) {
         OF_UNLESS_PAST(0) sum_1 = of_real(0);
         OF_UNLESS_PAST(0) lost_2 = of_real(0);
-        OF_UNLESS_PAST(0) k_j_3 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(0) stop_4 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+        OF_UNLESS_PAST(0) k_j_3 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(0) stop_4 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(1, k_j_3, stop_4) {
-            if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_3) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
-                of_accumulate(sum_1, lost_2, of_mul(load_weight(start_weight + uint(of_int_decode(read_indices(start_indices + uint(k_j_3) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + uint(i_d) * stride1_weight), (v_per_sample_weights_test ? of_real(1) : load_per_sample_weights(start_per_sample_weights + uint(k_j_3) * stride0_per_sample_weights))));
+            if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_3) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                of_accumulate(sum_1, lost_2, of_mul(load_weight(start_weight + of_low_word(of_int_decode(read_indices(start_indices + of_low_word(k_j_3) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + of_low_word(i_d) * stride1_weight), (v_per_sample_weights_test ? of_real(1) : load_per_sample_weights(start_per_sample_weights + of_low_word(k_j_3) * stride0_per_sample_weights))));
             }
         }
-        store_output(start_output + uint(i_b) * stride0_output + uint(i_d) * stride1_output, of_mul(of_accumulated(sum_1, lost_2), (v_mode_test_17 ? of_div(of_real(1), of_int_to_real(of_int_max((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : of_int_decode(read_output_sum(start_output_sum + uint(i_b) * stride0_output_sum), OF_DTYPE(output_sum))), of_integer(1)))) : of_real(1))));
+        store_output(start_output + of_low_word(i_b) * stride0_output + of_low_word(i_d) * stride1_output, of_mul(of_accumulated(sum_1, lost_2), (v_mode_test_17 ? of_div(of_real(1), of_int_to_real(of_int_max((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : of_int_decode(read_output_sum(start_output_sum + of_low_word(i_b) * stride0_output_sum), OF_DTYPE(output_sum))), of_integer(1)))) : of_real(1))));
     }
 }
 
@@ -376,13 +376,13 @@ void of_run(uint point) {
         OF_UNLESS_PAST(0) sum_1 = of_real(0);
         OF_UNLESS_PAST(0) lost_2 = of_real(0);
         OF_UNLESS_PAST(0) k_j_3 = of_integer(0);
-        OF_UNLESS_PAST(0) stop_4 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+        OF_UNLESS_PAST(0) stop_4 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
         OF_LOOP(1, k_j_3, stop_4) {
-            if (of_int_ne(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
-                of_accumulate(sum_1, lost_2, of_mul(load_weight(start_weight + uint(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + uint(i_d) * stride1_weight), (v_per_sample_weights_test ? of_real(1) : load_per_sample_weights(start_per_sample_weights + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_per_sample_weights))));
+            if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                of_accumulate(sum_1, lost_2, of_mul(load_weight(start_weight + of_low_word(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + of_low_word(i_d) * stride1_weight), (v_per_sample_weights_test ? of_real(1) : load_per_sample_weights(start_per_sample_weights + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_3, v_parts))) * stride0_per_sample_weights))));
             }
         }
-        store_output_parts(start_output_parts + uint(i_part) * stride0_output_parts + uint(i_b) * stride1_output_parts + uint(i_d) * stride2_output_parts, of_accumulated(sum_1, lost_2));
+        store_output_parts(start_output_parts + of_low_word(i_part) * stride0_output_parts + of_low_word(i_b) * stride1_output_parts + of_low_word(i_d) * stride2_output_parts, of_accumulated(sum_1, lost_2));
     }
 }
 
@@ -423,9 +423,9 @@ void of_run(uint point) {
         OF_UNLESS_PAST(0) lost_2 = of_real(0);
         OF_UNLESS_PAST(0) k_part_3 = of_integer(0);
         OF_LOOP(1, k_part_3, v_parts) {
-            of_accumulate(sum_1, lost_2, load_output_parts(start_output_parts + uint(k_part_3) * stride0_output_parts + uint(i_b) * stride1_output_parts + uint(i_d) * stride2_output_parts));
+            of_accumulate(sum_1, lost_2, load_output_parts(start_output_parts + of_low_word(k_part_3) * stride0_output_parts + of_low_word(i_b) * stride1_output_parts + of_low_word(i_d) * stride2_output_parts));
         }
-        store_output(start_output + uint(i_b) * stride0_output + uint(i_d) * stride1_output, of_mul(of_accumulated(sum_1, lost_2), (v_mode_test_17 ? of_div(of_real(1), of_int_to_real(of_int_max((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : of_int_decode(read_output_sum(start_output_sum + uint(i_b) * stride0_output_sum), OF_DTYPE(output_sum))), of_integer(1)))) : of_real(1))));
+        store_output(start_output + of_low_word(i_b) * stride0_output + of_low_word(i_d) * stride1_output, of_mul(of_accumulated(sum_1, lost_2), (v_mode_test_17 ? of_div(of_real(1), of_int_to_real(of_int_max((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : of_int_decode(read_output_sum(start_output_sum + of_low_word(i_b) * stride0_output_sum), OF_DTYPE(output_sum))), of_integer(1)))) : of_real(1))));
     }
 }
 
@@ -441,7 +441,7 @@ void of_run(uint point) {
     const uint start_winners = of_parameter(3).x;
     const uint stride0_winners = of_parameter(3).y;
     const uint stride1_winners = of_parameter(3).z;
-    write_winners(start_winners + uint(i_b) * stride0_winners + uint(i_i_1) * stride1_winners, of_int_encode(of_integer(0), OF_DTYPE(winners)));
+    write_winners(start_winners + of_low_word(i_b) * stride0_winners + of_low_word(i_i_1) * stride1_winners, of_int_encode(of_integer(0), OF_DTYPE(winners)));
 }
 
 #elif OF_PASS == 12
@@ -472,15 +472,15 @@ void of_run(uint point) {
     if (v_mode_test_17) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
-        write_winners(start_winners + uint(i_b) * stride0_winners + uint(of_integer(0)) * stride1_winners, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(winners)));
+        write_winners(start_winners + of_low_word(i_b) * stride0_winners + of_low_word(of_integer(0)) * stride1_winners, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(winners)));
     }
 }
 
@@ -515,13 +515,13 @@ void of_run(uint point) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
             OF_UNLESS_PAST(0) k_j_2 = of_integer(0);
-            OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+            OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_2, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
-            write_winners_parts(start_winners_parts + uint(i_b) * stride0_winners_parts + uint(i_part) * stride1_winners_parts, of_int_encode(sum_1, OF_DTYPE(winners_parts)));
+            write_winners_parts(start_winners_parts + of_low_word(i_b) * stride0_winners_parts + of_low_word(i_part) * stride1_winners_parts, of_int_encode(sum_1, OF_DTYPE(winners_parts)));
         }
     }
 }
@@ -556,10 +556,10 @@ void of_run(uint point) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
             OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
             OF_LOOP(1, k_part_2, v_parts) {
-                sum_1 = of_int_add(sum_1, of_int_decode(read_winners_parts(start_winners_parts + uint(i_b) * stride0_winners_parts + uint(k_part_2) * stride1_winners_parts), OF_DTYPE(winners_parts)));
+                sum_1 = of_int_add(sum_1, of_int_decode(read_winners_parts(start_winners_parts + of_low_word(i_b) * stride0_winners_parts + of_low_word(k_part_2) * stride1_winners_parts), OF_DTYPE(winners_parts)));
             }
         }
-        write_winners(start_winners + uint(i_b) * stride0_winners + uint(of_integer(0)) * stride1_winners, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(winners)));
+        write_winners(start_winners + of_low_word(i_b) * stride0_winners + of_low_word(of_integer(0)) * stride1_winners, of_int_encode((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), OF_DTYPE(winners)));
     }
 }
 
@@ -599,25 +599,25 @@ void of_run(uint point) {
     OF_UNLESS_PAST(1) if (of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0)))) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
     }
-    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
+    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
         OF_UNLESS_PAST(1) max_4 = of_lowest();
-        OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(1) stop_6 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+        OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(1) stop_6 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(2, k_j_5, stop_6) {
-            if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_5) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
-                max_4 = of_max(max_4, load_weight(start_weight + uint(of_int_decode(read_indices(start_indices + uint(k_j_5) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + uint(i_d) * stride1_weight));
+            if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_5) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                max_4 = of_max(max_4, load_weight(start_weight + of_low_word(of_int_decode(read_indices(start_indices + of_low_word(k_j_5) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + of_low_word(i_d) * stride1_weight));
             }
         }
-        store_output(start_output + uint(i_b) * stride0_output + uint(i_d) * stride1_output, max_4);
+        store_output(start_output + of_low_word(i_b) * stride0_output + of_low_word(i_d) * stride1_output, max_4);
     }
 }
 
@@ -660,25 +660,25 @@ void of_run(uint point) {
     OF_UNLESS_PAST(1) if (of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0)))) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
     }
-    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
+    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
         OF_UNLESS_PAST(1) max_4 = of_lowest();
         OF_UNLESS_PAST(1) k_j_5 = of_integer(0);
-        OF_UNLESS_PAST(1) stop_6 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+        OF_UNLESS_PAST(1) stop_6 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L)), of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
         OF_LOOP(2, k_j_5, stop_6) {
-            if (of_int_ne(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_5, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
-                max_4 = of_max(max_4, load_weight(start_weight + uint(of_int_decode(read_indices(start_indices + uint(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_5, v_parts))) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + uint(i_d) * stride1_weight));
+            if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_5, v_parts))) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                max_4 = of_max(max_4, load_weight(start_weight + of_low_word(of_int_decode(read_indices(start_indices + of_low_word(of_int_add(of_int_add(of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_)), i_part), of_int_mul(k_j_5, v_parts))) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + of_low_word(i_d) * stride1_weight));
             }
         }
-        store_output_parts_2(start_output_parts_2 + uint(i_part) * stride0_output_parts_2 + uint(i_b) * stride1_output_parts_2 + uint(i_d) * stride2_output_parts_2, max_4);
+        store_output_parts_2(start_output_parts_2 + of_low_word(i_part) * stride0_output_parts_2 + of_low_word(i_b) * stride1_output_parts_2 + of_low_word(i_d) * stride2_output_parts_2, max_4);
     }
 }
 
@@ -719,22 +719,22 @@ void of_run(uint point) {
     OF_UNLESS_PAST(1) if (of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0)))) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
     }
-    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
+    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
         OF_UNLESS_PAST(1) max_4 = of_lowest();
         OF_UNLESS_PAST(1) k_part_5 = of_integer(0);
         OF_LOOP(2, k_part_5, v_parts) {
-            max_4 = of_max(max_4, load_output_parts_2(start_output_parts_2 + uint(k_part_5) * stride0_output_parts_2 + uint(i_b) * stride1_output_parts_2 + uint(i_d) * stride2_output_parts_2));
+            max_4 = of_max(max_4, load_output_parts_2(start_output_parts_2 + of_low_word(k_part_5) * stride0_output_parts_2 + of_low_word(i_b) * stride1_output_parts_2 + of_low_word(i_d) * stride2_output_parts_2));
         }
-        store_output(start_output + uint(i_b) * stride0_output + uint(i_d) * stride1_output, max_4);
+        store_output(start_output + of_low_word(i_b) * stride0_output + of_low_word(i_d) * stride1_output, max_4);
     }
 }
 
@@ -776,27 +776,27 @@ void of_run(uint point) {
     OF_UNLESS_PAST(1) if (of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0)))) {
         if (!v_padding_idx_test) {
             OF_UNLESS_PAST(0) sum_1 = of_integer(0);
-            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(0) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(0) stop_3 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(1, k_j_2, stop_3) {
-                if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_2) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
                     sum_1 = of_int_add(sum_1, of_integer(1));
                 }
             }
         }
     }
-    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
+    if ((of_int_nonzero((v_mode_test_22 ? of_integer(1) : of_integer(0))) && of_int_gt((v_padding_idx_test ? of_int_sub((of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L), of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_))) : sum_1), of_integer(0)))) {
         OF_UNLESS_PAST(1) best_4 = of_real(0);
         OF_UNLESS_PAST(1) found_5 = of_integer(0);
-        OF_UNLESS_PAST(1) place_6 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(1) k_j_7 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(1) stop_8 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+        OF_UNLESS_PAST(1) place_6 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(1) k_j_7 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(1) stop_8 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(2, k_j_7, stop_8) {
-            if (of_int_ne(of_int_decode(read_indices(start_indices + uint(k_j_7) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
-                of_seek(best_4, place_6, found_5, load_weight(start_weight + uint(of_int_decode(read_indices(start_indices + uint(k_j_7) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + uint(i_d) * stride1_weight), k_j_7, true);
+            if (of_int_ne(of_int_decode(read_indices(start_indices + of_low_word(k_j_7) * stride0_indices), OF_DTYPE(indices)), v_padding_idx)) {
+                of_seek(best_4, place_6, found_5, load_weight(start_weight + of_low_word(of_int_decode(read_indices(start_indices + of_low_word(k_j_7) * stride0_indices), OF_DTYPE(indices))) * stride0_weight + of_low_word(i_d) * stride1_weight), k_j_7, true);
             }
         }
-        write_winners(start_winners + uint(i_b) * stride0_winners + uint(i_d) * stride1_winners, of_int_encode(((of_int_ge(of_int_min(place_6, of_int_sub(v_L, of_integer(1))), of_integer(0)) && of_int_lt(of_int_min(place_6, of_int_sub(v_L, of_integer(1))), v_L)) ? of_int_decode(read_indices(start_indices + uint(of_int_min(place_6, of_int_sub(v_L, of_integer(1)))) * stride0_indices), OF_DTYPE(indices)) : of_integer(0)), OF_DTYPE(winners)));
+        write_winners(start_winners + of_low_word(i_b) * stride0_winners + of_low_word(i_d) * stride1_winners, of_int_encode(((of_int_ge(of_int_min(place_6, of_int_sub(v_L, of_integer(1))), of_integer(0)) && of_int_lt(of_int_min(place_6, of_int_sub(v_L, of_integer(1))), v_L)) ? of_int_decode(read_indices(start_indices + of_low_word(of_int_min(place_6, of_int_sub(v_L, of_integer(1)))) * stride0_indices), OF_DTYPE(indices)) : of_integer(0)), OF_DTYPE(winners)));
     }
 }
 
@@ -810,7 +810,7 @@ void of_run(uint point) {
     const of_integer i_j = of_next_index(point, 1);
     const uint start_offset2bag = of_parameter(2).x;
     const uint stride0_offset2bag = of_parameter(2).y;
-    write_offset2bag(start_offset2bag + uint(i_j) * stride0_offset2bag, of_int_encode(of_integer(0), OF_DTYPE(offset2bag)));
+    write_offset2bag(start_offset2bag + of_low_word(i_j) * stride0_offset2bag, of_int_encode(of_integer(0), OF_DTYPE(offset2bag)));
 }
 
 #elif OF_PASS == 20
@@ -835,10 +835,10 @@ void of_run(uint point) {
     if (v_offset2bag_test) {
         OF_UNLESS_PAST(0) k_b_1 = of_integer(0);
         OF_LOOP(1, k_b_1, v_B) {
-            OF_UNLESS_PAST(1) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(k_b_1) * stride0_offsets_), OF_DTYPE(offsets_));
-            OF_UNLESS_PAST(1) stop_3 = (of_int_lt(of_int_add(k_b_1, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(k_b_1, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+            OF_UNLESS_PAST(1) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(k_b_1) * stride0_offsets_), OF_DTYPE(offsets_));
+            OF_UNLESS_PAST(1) stop_3 = (of_int_lt(of_int_add(k_b_1, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(k_b_1, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
             OF_LOOP(2, k_j_2, stop_3) {
-                write_offset2bag(start_offset2bag + uint(k_j_2) * stride0_offset2bag, of_int_encode(k_b_1, OF_DTYPE(offset2bag)));
+                write_offset2bag(start_offset2bag + of_low_word(k_j_2) * stride0_offset2bag, of_int_encode(k_b_1, OF_DTYPE(offset2bag)));
             }
         }
     }
@@ -864,10 +864,10 @@ void of_run(uint point) {
     const uint start_offsets_ = of_parameter(7).x;
     const uint stride0_offsets_ = of_parameter(7).y;
     if (v_offset2bag_test) {
-        OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+        OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(1, k_j_1, stop_2) {
-            atomicMax(words_offset2bag_claims[start_offset2bag_claims + uint(k_j_1) * stride0_offset2bag_claims], uint(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
+            atomicMax(OF_WORD(offset2bag_claims, start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
         }
     }
 }
@@ -895,11 +895,11 @@ void of_run(uint point) {
     const uint start_offset2bag_claims = of_parameter(8).x;
     const uint stride0_offset2bag_claims = of_parameter(8).y;
     if (v_offset2bag_test) {
-        OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + uint(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
+        OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(1, k_j_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_offset2bag_claims(start_offset2bag_claims + uint(k_j_1) * stride0_offset2bag_claims), OF_DTYPE(offset2bag_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
-                write_offset2bag(start_offset2bag + uint(k_j_1) * stride0_offset2bag, of_int_encode(i_b, OF_DTYPE(offset2bag)));
+            if (of_int_eq(of_int_decode(read_offset2bag_claims(start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), OF_DTYPE(offset2bag_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
+                write_offset2bag(start_offset2bag + of_low_word(k_j_1) * stride0_offset2bag, of_int_encode(i_b, OF_DTYPE(offset2bag)));
             }
         }
     }

@@ -3,6 +3,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #define OF_OPERANDS 6
+#define OF_NEEDS_DOUBLES
 #include "indexing.glsl"
 #include "maths.glsl"
 #include "elements.glsl"

@@ -8,7 +8,7 @@
 // grid's width apart, so that neighbouring invocations touch neighbouring elements.
 layout(constant_id = 2) const uint CHANNELS = 4;
 layout(constant_id = 3) const bool TRANSPOSED = false;
-const uint PIXELS = 4, SLOTS = CHANNELS * PIXELS;
+const uint PIXELS = 4, SLOTS = CHANNELS * PIXELS, MOST_CHANNELS = 4;
 
 // Whether a tap of a result meets the image, and at what offset.
 bool meets(uvec3 pixel, uvec3 tap, out uint offset) {
@@ -33,12 +33,12 @@ void main() {
 
     // Past an edge the last pixel or channel is made again, and not stored.
     of_position pixels[PIXELS];
-    uint weight_at[CHANNELS];
+    uint weight_at[MOST_CHANNELS];
     OF_UNROLLED(j, PIXELS) pixels[j] = of_position_of(min(position.x + j * GRID.x, area - 1), size);
     OF_UNROLLED(c, CHANNELS)
         weight_at[c] = weight_plane(uvec3(min(plane.x + c, RESULT_CHANNELS - 1), plane.yz));
 
-    of_real totals[SLOTS], sums[SLOTS];
+    of_real totals[MOST_CHANNELS * PIXELS], sums[MOST_CHANNELS * PIXELS];
     OF_UNROLLED(i, SLOTS) totals[i] = sums[i] = of_real(0);
     uint terms = 0;
     for (uint t = 0; t < window.x * window.y * window.z; t++) {
@@ -61,20 +61,20 @@ void main() {
                     sums[c * PIXELS + j] = of_add_product(sums[c * PIXELS + j], w, values[j]);
             }
             if (++terms % OF_BLOCK == 0) OF_UNROLLED(i, SLOTS) {
-                totals[i] = of_add(totals[i], sums[i]);
+                totals[i] = of_add_term(totals[i], sums[i]);
                 sums[i] = of_real(0);
             }
         }
     }
 
-    OF_UNROLLED(i, SLOTS) totals[i] = of_add(totals[i], sums[i]);
+    OF_UNROLLED(i, SLOTS) totals[i] = of_add_term(totals[i], sums[i]);
     OF_ROLLED(c, min(CHANNELS, RESULT_CHANNELS - plane.x)) {
         const uvec3 own = plane + uvec3(c, 0, 0);
         const of_real bias = bias_of(own);
         OF_UNROLLED(j, PIXELS) if (position.x + j * GRID.x < area) {
             const of_real sum = carried(index, c * PIXELS + j, totals[j]);
             const uint at = result_plane(own) + of_offset_of(pixels[j], RESULT_STRIDES.xyz);
-            if (FINISHES) store_result(at, of_add(sum, bias));
+            if (FINISHES) store_result(at, of_add_term(sum, bias));
         }
         OF_DROP_ROW(totals, SLOTS, PIXELS);
     }

@@ -10,7 +10,7 @@ layout(constant_id = 2) const uint ROWS = 4;
 // The rows then share the elements that their windows have in common. Otherwise HEIGHT is 0.
 layout(constant_id = 3) const uint HEIGHT = 0;
 layout(constant_id = 4) const uint STEP = 1;
-const uint SPAN = (ROWS - 1) * STEP + HEIGHT;
+const uint SPAN = (ROWS - 1) * STEP + HEIGHT, MOST_ROWS = 4, MOST_SPAN = 3 * 2 + 7;
 
 of_real padded(uint image_at, uvec2 p) {
     if (any(greaterThanEqual(p, IMAGE_SIZE.xy))) return of_real(0);
@@ -26,13 +26,13 @@ void main() {
     const uvec2 corner = ORIGIN.xy + pixel * STRIDE.xy;
     const uint image_at = image_plane(plane), weight_at = weight_plane(plane);
 
-    of_real sums[ROWS];
+    of_real sums[MOST_ROWS];
     OF_UNROLLED(row, ROWS) sums[row] = of_real(0);
     for (uint x = 0; x < WINDOW.x; x++) {
         const uvec2 top = corner + uvec2(x * DILATION.x, 0);
         const uint column_at = weight_at + x * WEIGHT_STRIDES.x;
         if (HEIGHT > 0) {
-            of_real column[SPAN + 1];
+            of_real column[MOST_SPAN];
             OF_UNROLLED(y, SPAN) column[y] = padded(image_at, top + uvec2(0, y));
             OF_UNROLLED(y, HEIGHT) {
                 const of_real w = load_weight(column_at + y * WEIGHT_STRIDES.y);
@@ -52,6 +52,6 @@ void main() {
     const uint at = result_plane(plane) + pixel.x * RESULT_STRIDES.x + pixel.y * RESULT_STRIDES.y;
     OF_UNROLLED(row, ROWS) if (pixel.y + row < RESULT_SIZE.y) {
         const of_real sum = carried(index, row, sums[row]);
-        if (FINISHES) store_result(at + row * RESULT_STRIDES.y, of_add(sum, bias));
+        if (FINISHES) store_result(at + row * RESULT_STRIDES.y, of_add_term(sum, bias));
     }
 }

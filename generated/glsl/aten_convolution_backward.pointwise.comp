@@ -7,7 +7,7 @@
 // A window of one element, over space merged into x. An invocation makes PIXELS positions of
 // CHANNELS channels: neighbours, if one access can move all four, or else a grid's width apart.
 layout(constant_id = 2) const uint CHANNELS = 4;
-const uint PIXELS = 4, SLOTS = CHANNELS * PIXELS;
+const uint PIXELS = 4, SLOTS = CHANNELS * PIXELS, MOST_CHANNELS = 8;
 const bool WIDE = OF_ACCESS(image) == OF_WIDE;
 
 void main() {
@@ -20,11 +20,11 @@ void main() {
 
     // Past an edge the last pixel or channel is made again, and not stored.
     const uvec4 image_at = image_plane(plane) + min(pixels, RESULT_SIZE.x - 1) * IMAGE_STRIDES.x;
-    uint weight_at[CHANNELS];
+    uint weight_at[MOST_CHANNELS];
     OF_UNROLLED(c, CHANNELS)
         weight_at[c] = weight_plane(uvec3(min(plane.x + c, RESULT_CHANNELS - 1), plane.yz));
 
-    of_real totals[SLOTS], sums[SLOTS];
+    of_real totals[MOST_CHANNELS * PIXELS], sums[MOST_CHANNELS * PIXELS];
     OF_UNROLLED(i, SLOTS) totals[i] = of_real(0);
     for (uint block = 0; block < IMAGE_CHANNELS; block += OF_BLOCK) {
         OF_UNROLLED(i, SLOTS) sums[i] = of_real(0);
@@ -41,7 +41,7 @@ void main() {
                     sums[c * PIXELS + j] = of_add_product(sums[c * PIXELS + j], w, values[j]);
             }
         }
-        OF_UNROLLED(i, SLOTS) totals[i] = of_add(totals[i], sums[i]);
+        OF_UNROLLED(i, SLOTS) totals[i] = of_add_term(totals[i], sums[i]);
     }
 
     OF_ROLLED(c, min(CHANNELS, RESULT_CHANNELS - plane.x)) {
@@ -50,7 +50,7 @@ void main() {
         const uvec4 at = result_plane(own) + pixels * RESULT_STRIDES.x;
         of_quad bits;
         OF_UNROLLED(j, PIXELS) {
-            bits[j] = encode_result(of_add(carried(index, c * PIXELS + j, totals[j]), bias));
+            bits[j] = encode_result(of_add_term(carried(index, c * PIXELS + j, totals[j]), bias));
             if (FINISHES && !WIDE && pixels[j] < RESULT_SIZE.x) write_result(at[j], bits[j]);
         }
         if (FINISHES && WIDE) write4_result(at.x, bits);

@@ -29,14 +29,14 @@ void main() {
     v_first_0 = of_finish(share, 0, 0, OF_FIRST, v_first_0);
     if (of_stops_after(share, 0)) return;
     const of_real v_scaled_pivot_element = v_first_0;
-    const of_real v_pivot = (of_lt(of_abs(v_scaled_pivot_element), of_highest()) ? of_mul(v_scaled_pivot_element, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)) : of_real(0));
+    const of_real v_pivot = (of_lt(of_abs(v_scaled_pivot_element), of_highest()) ? of_mul(v_scaled_pivot_element, OF_NUMBER(2.3283064365386963e-10, 0x0u, 0x3df00000u)) : of_real(0));
 
     of_real v_sum_4 = of_identity(OF_SUM);
     of_real v_sum_9 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_x = load_x(at[3]);
-        const of_real v_offset = of_sub(of_mul(v_x, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)), v_pivot);
+        const of_real v_offset = of_sub(of_mul(v_x, OF_NUMBER(2.3283064365386963e-10, 0x0u, 0x3df00000u)), v_pivot);
         v_sum_4 = of_combine(OF_SUM, v_sum_4, of_abs(v_offset));
         v_sum_9 = of_combine(OF_SUM, v_sum_9, v_offset);
     }
@@ -44,7 +44,7 @@ void main() {
     v_sum_9 = of_finish(share, 1, 2, OF_SUM, v_sum_9);
     if (of_stops_after(share, 1)) return;
     const of_real v_shrink = of_div(of_real(1), of_max(of_mul(v_sum_4, of_whole(4u, 0u)), of_real(1)));
-    const of_real v_half = (of_eq(v_shrink, of_real(1)) ? of_real(1) : OF_LITERAL(0.5, 0.5LF));
+    const of_real v_half = (of_eq(v_shrink, of_real(1)) ? of_real(1) : OF_NUMBER(0.5, 0x0u, 0x3fe00000u));
     const of_real v_shrink_half = of_div(v_shrink, v_half);
     const of_real v_rough = of_mul(of_add(v_pivot, of_div(v_sum_9, v_n_)), of_whole(0x0u, 0x1u));
     const of_real v_rough_half = of_mul(v_rough, v_half);

@@ -25,20 +25,20 @@ void main() {
     v_first_0 = of_finish(share, 0, 0, OF_FIRST, v_first_0);
     if (of_stops_after(share, 0)) return;
     const of_real v_scaled_pivot_element = v_first_0;
-    const of_real v_pivot = (of_lt(of_abs(v_scaled_pivot_element), of_highest()) ? of_mul(v_scaled_pivot_element, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)) : of_real(0));
+    const of_real v_pivot = (of_lt(of_abs(v_scaled_pivot_element), of_highest()) ? of_mul(v_scaled_pivot_element, OF_NUMBER(2.3283064365386963e-10, 0x0u, 0x3df00000u)) : of_real(0));
 
     of_real v_sum_4 = of_identity(OF_SUM);
     for (uint i = share.first; i < of_end(share, 1); i += share.lanes) {
         of_locate_element(share, i, at);
         const of_real v_self = load_self(at[1]);
-        v_sum_4 = of_combine(OF_SUM, v_sum_4, of_sub(of_mul(v_self, OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF)), v_pivot));
+        v_sum_4 = of_combine(OF_SUM, v_sum_4, of_sub(of_mul(v_self, OF_NUMBER(2.3283064365386963e-10, 0x0u, 0x3df00000u)), v_pivot));
     }
     v_sum_4 = of_finish(share, 1, 1, OF_SUM, v_sum_4);
     if (of_stops_after(share, 1)) return;
     const of_real v_rough = of_mul(of_add(v_pivot, of_mul(v_sum_4, v_share)), of_whole(0x0u, 0x1u));
-    const bool v_is_large = of_gt(of_abs(v_rough), OF_LITERAL(1000000000000.0, 1000000000000.0LF));
+    const bool v_is_large = of_gt(of_abs(v_rough), OF_NUMBER(1000000000000.0, 0xa2000000u, 0x426d1a94u));
     const of_real v_grow = (v_is_large ? of_whole(0x0u, 0x1u) : of_real(1));
-    const of_real v_shrink = (v_is_large ? OF_LITERAL(2.3283064365386963e-10, 2.3283064365386963e-10LF) : of_real(1));
+    const of_real v_shrink = (v_is_large ? OF_NUMBER(2.3283064365386963e-10, 0x0u, 0x3df00000u) : of_real(1));
     const of_real v_centre = of_mul(v_rough, v_shrink);
 
     of_real v_sum_11 = of_identity(OF_SUM);

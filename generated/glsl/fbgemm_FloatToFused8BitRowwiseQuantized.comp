@@ -27,9 +27,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) min_1 = of_highest();
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_LOOP(1, k_d_2, v_D) {
-        min_1 = of_min(min_1, load_t(start_t + uint(i_rest) * stride0_t + uint(k_d_2) * stride1_t));
+        min_1 = of_min(min_1, load_t(start_t + of_low_word(i_rest) * stride0_t + of_low_word(k_d_2) * stride1_t));
     }
-    store_low(start_low + uint(i_rest) * stride0_low, min_1);
+    store_low(start_low + of_low_word(i_rest) * stride0_low, min_1);
 }
 
 #elif OF_PASS == 1
@@ -57,9 +57,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(v_D, i_part), of_int_sub(v_parts, of_integer(1))), v_parts);
     OF_LOOP(1, k_d_2, stop_3) {
-        min_1 = of_min(min_1, load_t(start_t + uint(i_rest) * stride0_t + uint(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_t));
+        min_1 = of_min(min_1, load_t(start_t + of_low_word(i_rest) * stride0_t + of_low_word(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_t));
     }
-    store_low_parts(start_low_parts + uint(i_rest) * stride0_low_parts + uint(i_part) * stride1_low_parts, min_1);
+    store_low_parts(start_low_parts + of_low_word(i_rest) * stride0_low_parts + of_low_word(i_part) * stride1_low_parts, min_1);
 }
 
 #elif OF_PASS == 2
@@ -82,9 +82,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) min_1 = of_highest();
     OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
     OF_LOOP(1, k_part_2, v_parts) {
-        min_1 = of_min(min_1, load_low_parts(start_low_parts + uint(i_rest) * stride0_low_parts + uint(k_part_2) * stride1_low_parts));
+        min_1 = of_min(min_1, load_low_parts(start_low_parts + of_low_word(i_rest) * stride0_low_parts + of_low_word(k_part_2) * stride1_low_parts));
     }
-    store_low(start_low + uint(i_rest) * stride0_low, min_1);
+    store_low(start_low + of_low_word(i_rest) * stride0_low, min_1);
 }
 
 #elif OF_PASS == 3
@@ -110,9 +110,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) max_1 = of_lowest();
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_LOOP(1, k_d_2, v_D) {
-        max_1 = of_max(max_1, load_t(start_t + uint(i_rest) * stride0_t + uint(k_d_2) * stride1_t));
+        max_1 = of_max(max_1, load_t(start_t + of_low_word(i_rest) * stride0_t + of_low_word(k_d_2) * stride1_t));
     }
-    store_span(start_span + uint(i_rest) * stride0_span, of_sub(max_1, load_low(start_low + uint(i_rest) * stride0_low)));
+    store_span(start_span + of_low_word(i_rest) * stride0_span, of_sub(max_1, load_low(start_low + of_low_word(i_rest) * stride0_low)));
 }
 
 #elif OF_PASS == 4
@@ -140,9 +140,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(v_D, i_part), of_int_sub(v_parts, of_integer(1))), v_parts);
     OF_LOOP(1, k_d_2, stop_3) {
-        max_1 = of_max(max_1, load_t(start_t + uint(i_rest) * stride0_t + uint(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_t));
+        max_1 = of_max(max_1, load_t(start_t + of_low_word(i_rest) * stride0_t + of_low_word(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_t));
     }
-    store_span_parts(start_span_parts + uint(i_rest) * stride0_span_parts + uint(i_part) * stride1_span_parts, max_1);
+    store_span_parts(start_span_parts + of_low_word(i_rest) * stride0_span_parts + of_low_word(i_part) * stride1_span_parts, max_1);
 }
 
 #elif OF_PASS == 5
@@ -168,9 +168,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) max_1 = of_lowest();
     OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
     OF_LOOP(1, k_part_2, v_parts) {
-        max_1 = of_max(max_1, load_span_parts(start_span_parts + uint(i_rest) * stride0_span_parts + uint(k_part_2) * stride1_span_parts));
+        max_1 = of_max(max_1, load_span_parts(start_span_parts + of_low_word(i_rest) * stride0_span_parts + of_low_word(k_part_2) * stride1_span_parts));
     }
-    store_span(start_span + uint(i_rest) * stride0_span, of_sub(max_1, load_low(start_low + uint(i_rest) * stride0_low)));
+    store_span(start_span + of_low_word(i_rest) * stride0_span, of_sub(max_1, load_low(start_low + of_low_word(i_rest) * stride0_low)));
 }
 
 #elif OF_PASS == 6
@@ -186,7 +186,7 @@ void of_run(uint point) {
     const uint stride0_scale = of_parameter(2).y;
     const uint start_span = of_parameter(3).x;
     const uint stride0_span = of_parameter(3).y;
-    store_scale(start_scale + uint(i_rest) * stride0_scale, of_div(load_span(start_span + uint(i_rest) * stride0_span), of_whole(255u, 0u)));
+    store_scale(start_scale + of_low_word(i_rest) * stride0_scale, of_div(load_span(start_span + of_low_word(i_rest) * stride0_span), of_whole(255u, 0u)));
 }
 
 #elif OF_PASS == 7
@@ -202,7 +202,7 @@ void of_run(uint point) {
     const uint stride0_inverse = of_parameter(2).y;
     const uint start_span = of_parameter(3).x;
     const uint stride0_span = of_parameter(3).y;
-    store_inverse(start_inverse + uint(i_rest) * stride0_inverse, of_div(of_whole(255u, 0u), of_add(load_span(start_span + uint(i_rest) * stride0_span), OF_LITERAL(1e-08, 1e-08LF))));
+    store_inverse(start_inverse + of_low_word(i_rest) * stride0_inverse, of_div(of_whole(255u, 0u), of_add(load_span(start_span + of_low_word(i_rest) * stride0_span), OF_NUMBER(1e-08, 0xe2308c3au, 0x3e45798eu))));
 }
 
 #elif OF_PASS == 8
@@ -217,7 +217,7 @@ void of_run(uint point) {
     const uint start_out = of_parameter(3).x;
     const uint stride0_out = of_parameter(3).y;
     const uint stride1_out = of_parameter(3).z;
-    write_out(start_out + uint(i_rest) * stride0_out + uint(i_d) * stride1_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_rest) * stride0_out + of_low_word(i_d) * stride1_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 9
@@ -242,7 +242,7 @@ void of_run(uint point) {
     const uint stride0_low = of_parameter(5).y;
     const uint start_inverse = of_parameter(6).x;
     const uint stride0_inverse = of_parameter(6).y;
-    write_out(start_out + uint(i_rest) * stride0_out + uint(i_d) * stride1_out, of_int_encode(of_int_from_real(of_round(of_min(of_max(of_mul(of_sub(load_t(start_t + uint(i_rest) * stride0_t + uint(i_d) * stride1_t), load_low(start_low + uint(i_rest) * stride0_low)), load_inverse(start_inverse + uint(i_rest) * stride0_inverse)), of_real(0)), of_whole(255u, 0u)))), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_rest) * stride0_out + of_low_word(i_d) * stride1_out, of_int_encode(of_int_from_real(of_round(of_min(of_max(of_mul(of_sub(load_t(start_t + of_low_word(i_rest) * stride0_t + of_low_word(i_d) * stride1_t), load_low(start_low + of_low_word(i_rest) * stride0_low)), load_inverse(start_inverse + of_low_word(i_rest) * stride0_inverse)), of_real(0)), of_whole(255u, 0u)))), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 10
@@ -261,7 +261,7 @@ void of_run(uint point) {
     const uint stride1_out = of_parameter(4).z;
     const uint start_scale = of_parameter(5).x;
     const uint stride0_scale = of_parameter(5).y;
-    write_out(start_out + uint(i_rest) * stride0_out + uint(of_int_add(v_D, i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(load_scale(start_scale + uint(i_rest) * stride0_scale), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(2139095040)) ? of_int_bit_or(of_integer(2139095040), of_int_shift_right(of_integer(2139095040), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(load_scale(start_scale + uint(i_rest) * stride0_scale), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(load_scale(start_scale + uint(i_rest) * stride0_scale), OF_FLOAT32))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_rest) * stride0_out + of_low_word(of_int_add(v_D, i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(load_scale(start_scale + of_low_word(i_rest) * stride0_scale), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(2139095040)) ? of_int_bit_or(of_integer(2139095040), of_int_shift_right(of_integer(2139095040), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(load_scale(start_scale + of_low_word(i_rest) * stride0_scale), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(load_scale(start_scale + of_low_word(i_rest) * stride0_scale), OF_FLOAT32))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 11
@@ -280,7 +280,7 @@ void of_run(uint point) {
     const uint stride1_out = of_parameter(4).z;
     const uint start_low = of_parameter(5).x;
     const uint stride0_low = of_parameter(5).y;
-    write_out(start_out + uint(i_rest) * stride0_out + uint(of_int_add(of_int_add(v_D, of_integer(4)), i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(load_low(start_low + uint(i_rest) * stride0_low), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(2139095040)) ? of_int_bit_or(of_integer(2139095040), of_int_shift_right(of_integer(2139095040), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(load_low(start_low + uint(i_rest) * stride0_low), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(load_low(start_low + uint(i_rest) * stride0_low), OF_FLOAT32))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_rest) * stride0_out + of_low_word(of_int_add(of_int_add(v_D, of_integer(4)), i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(load_low(start_low + of_low_word(i_rest) * stride0_low), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(2139095040)) ? of_int_bit_or(of_integer(2139095040), of_int_shift_right(of_integer(2139095040), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(load_low(start_low + of_low_word(i_rest) * stride0_low), OF_FLOAT32), of_int_sub(of_int_pow(of_integer(2), of_integer(31)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(load_low(start_low + of_low_word(i_rest) * stride0_low), OF_FLOAT32))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
 }
 
 #endif

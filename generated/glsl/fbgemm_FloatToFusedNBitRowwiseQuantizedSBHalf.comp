@@ -27,9 +27,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) min_1 = of_highest();
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_LOOP(1, k_d_2, v_D) {
-        min_1 = of_min(min_1, load_input(start_input + uint(i_r) * stride0_input + uint(k_d_2) * stride1_input));
+        min_1 = of_min(min_1, load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(k_d_2) * stride1_input));
     }
-    store_least(start_least + uint(i_r) * stride0_least, min_1);
+    store_least(start_least + of_low_word(i_r) * stride0_least, min_1);
 }
 
 #elif OF_PASS == 1
@@ -57,9 +57,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(v_D, i_part), of_int_sub(v_parts, of_integer(1))), v_parts);
     OF_LOOP(1, k_d_2, stop_3) {
-        min_1 = of_min(min_1, load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_input));
+        min_1 = of_min(min_1, load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_input));
     }
-    store_least_parts(start_least_parts + uint(i_r) * stride0_least_parts + uint(i_part) * stride1_least_parts, min_1);
+    store_least_parts(start_least_parts + of_low_word(i_r) * stride0_least_parts + of_low_word(i_part) * stride1_least_parts, min_1);
 }
 
 #elif OF_PASS == 2
@@ -82,9 +82,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) min_1 = of_highest();
     OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
     OF_LOOP(1, k_part_2, v_parts) {
-        min_1 = of_min(min_1, load_least_parts(start_least_parts + uint(i_r) * stride0_least_parts + uint(k_part_2) * stride1_least_parts));
+        min_1 = of_min(min_1, load_least_parts(start_least_parts + of_low_word(i_r) * stride0_least_parts + of_low_word(k_part_2) * stride1_least_parts));
     }
-    store_least(start_least + uint(i_r) * stride0_least, min_1);
+    store_least(start_least + of_low_word(i_r) * stride0_least, min_1);
 }
 
 #elif OF_PASS == 3
@@ -107,9 +107,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) max_1 = of_lowest();
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_LOOP(1, k_d_2, v_D) {
-        max_1 = of_max(max_1, load_input(start_input + uint(i_r) * stride0_input + uint(k_d_2) * stride1_input));
+        max_1 = of_max(max_1, load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(k_d_2) * stride1_input));
     }
-    store_most(start_most + uint(i_r) * stride0_most, max_1);
+    store_most(start_most + of_low_word(i_r) * stride0_most, max_1);
 }
 
 #elif OF_PASS == 4
@@ -137,9 +137,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_d_2 = of_integer(0);
     OF_UNLESS_PAST(0) stop_3 = of_int_floor_div(of_int_add(of_int_sub(v_D, i_part), of_int_sub(v_parts, of_integer(1))), v_parts);
     OF_LOOP(1, k_d_2, stop_3) {
-        max_1 = of_max(max_1, load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_input));
+        max_1 = of_max(max_1, load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(i_part, of_int_mul(k_d_2, v_parts))) * stride1_input));
     }
-    store_most_parts(start_most_parts + uint(i_r) * stride0_most_parts + uint(i_part) * stride1_most_parts, max_1);
+    store_most_parts(start_most_parts + of_low_word(i_r) * stride0_most_parts + of_low_word(i_part) * stride1_most_parts, max_1);
 }
 
 #elif OF_PASS == 5
@@ -162,9 +162,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) max_1 = of_lowest();
     OF_UNLESS_PAST(0) k_part_2 = of_integer(0);
     OF_LOOP(1, k_part_2, v_parts) {
-        max_1 = of_max(max_1, load_most_parts(start_most_parts + uint(i_r) * stride0_most_parts + uint(k_part_2) * stride1_most_parts));
+        max_1 = of_max(max_1, load_most_parts(start_most_parts + of_low_word(i_r) * stride0_most_parts + of_low_word(k_part_2) * stride1_most_parts));
     }
-    store_most(start_most + uint(i_r) * stride0_most, max_1);
+    store_most(start_most + of_low_word(i_r) * stride0_most, max_1);
 }
 
 #elif OF_PASS == 6
@@ -184,7 +184,7 @@ void of_run(uint point) {
     const uint stride0_most = of_parameter(4).y;
     const uint start_least = of_parameter(5).x;
     const uint stride0_least = of_parameter(5).y;
-    store_step_(start_step_ + uint(i_r) * stride0_step_, of_stored_from_bits(of_stored_to_bits(of_div(of_sub(load_most(start_most + uint(i_r) * stride0_most), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), of_int_to_real(v_top)), OF_FLOAT16), OF_FLOAT16));
+    store_step_(start_step_ + of_low_word(i_r) * stride0_step_, of_stored_from_bits(of_stored_to_bits(of_div(of_sub(load_most(start_most + of_low_word(i_r) * stride0_most), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), of_int_to_real(v_top)), OF_FLOAT16), OF_FLOAT16));
 }
 
 #elif OF_PASS == 7
@@ -200,7 +200,7 @@ void of_run(uint point) {
     const uint stride0_inverse = of_parameter(2).y;
     const uint start_step_ = of_parameter(3).x;
     const uint stride0_step_ = of_parameter(3).y;
-    store_inverse(start_inverse + uint(i_r) * stride0_inverse, of_div(of_real(1), (of_eq(load_step_(start_step_ + uint(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + uint(i_r) * stride0_step_))));
+    store_inverse(start_inverse + of_low_word(i_r) * stride0_inverse, of_div(of_real(1), (of_eq(load_step_(start_step_ + of_low_word(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + of_low_word(i_r) * stride0_step_))));
 }
 
 #elif OF_PASS == 8
@@ -215,7 +215,7 @@ void of_run(uint point) {
     const uint start_out = of_parameter(3).x;
     const uint stride0_out = of_parameter(3).y;
     const uint stride1_out = of_parameter(3).z;
-    write_out(start_out + uint(i_r) * stride0_out + uint(i_w) * stride1_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(i_w) * stride1_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 9
@@ -242,7 +242,7 @@ void of_run(uint point) {
     const uint start_inverse = of_parameter(7).x;
     const uint stride0_inverse = of_parameter(7).y;
     if (v_bit_rate_test) {
-        write_out(start_out + uint(i_r) * stride0_out + uint(i_w) * stride1_out, of_int_encode(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(i_w) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(255u, 0u))), OF_DTYPE(out)));
+        write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(i_w) * stride1_out, of_int_encode(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(i_w) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(255u, 0u))), OF_DTYPE(out)));
     }
 }
 
@@ -270,7 +270,7 @@ void of_run(uint point) {
     const uint start_inverse = of_parameter(7).x;
     const uint stride0_inverse = of_parameter(7).y;
     if (v_bit_rate_test_) {
-        write_out(start_out + uint(i_r) * stride0_out + uint(i_w) * stride1_out, of_int_encode(of_int_bit_or(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_mul(of_integer(2), i_w)) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(15u, 0u))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(of_int_mul(of_integer(2), i_w), of_integer(1))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(15u, 0u))), of_integer(4))), OF_DTYPE(out)));
+        write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(i_w) * stride1_out, of_int_encode(of_int_bit_or(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_mul(of_integer(2), i_w)) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(15u, 0u))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(of_int_mul(of_integer(2), i_w), of_integer(1))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(15u, 0u))), of_integer(4))), OF_DTYPE(out)));
     }
 }
 
@@ -298,7 +298,7 @@ void of_run(uint point) {
     const uint start_inverse = of_parameter(7).x;
     const uint stride0_inverse = of_parameter(7).y;
     if (v_bit_rate_test_14) {
-        write_out(start_out + uint(i_r) * stride0_out + uint(i_w) * stride1_out, of_int_encode(of_int_bit_or(of_int_bit_or(of_int_bit_or(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_mul(of_integer(4), i_w)) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(1))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(2))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(2))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(4))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + uint(i_r) * stride0_input + uint(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(3))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + uint(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(6))), OF_DTYPE(out)));
+        write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(i_w) * stride1_out, of_int_encode(of_int_bit_or(of_int_bit_or(of_int_bit_or(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_mul(of_integer(4), i_w)) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(1))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(2))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(2))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(4))), of_int_shift_left(of_int_from_real(of_min(of_max(of_round(of_mul(of_sub(load_input(start_input + of_low_word(i_r) * stride0_input + of_low_word(of_int_add(of_int_mul(of_integer(4), i_w), of_integer(3))) * stride1_input), of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16)), load_inverse(start_inverse + of_low_word(i_r) * stride0_inverse))), of_real(0)), of_whole(3u, 0u))), of_integer(6))), OF_DTYPE(out)));
     }
 }
 
@@ -318,7 +318,7 @@ void of_run(uint point) {
     const uint stride1_out = of_parameter(4).z;
     const uint start_step_ = of_parameter(5).x;
     const uint stride0_step_ = of_parameter(5).y;
-    write_out(start_out + uint(i_r) * stride0_out + uint(of_int_add(v_W, i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits((of_eq(load_step_(start_step_ + uint(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + uint(i_r) * stride0_step_)), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(31744)) ? of_int_bit_or(of_integer(31744), of_int_shift_right(of_integer(31744), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits((of_eq(load_step_(start_step_ + uint(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + uint(i_r) * stride0_step_)), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits((of_eq(load_step_(start_step_ + uint(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + uint(i_r) * stride0_step_)), OF_FLOAT16))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(of_int_add(v_W, i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits((of_eq(load_step_(start_step_ + of_low_word(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + of_low_word(i_r) * stride0_step_)), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(31744)) ? of_int_bit_or(of_integer(31744), of_int_shift_right(of_integer(31744), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits((of_eq(load_step_(start_step_ + of_low_word(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + of_low_word(i_r) * stride0_step_)), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits((of_eq(load_step_(start_step_ + of_low_word(i_r) * stride0_step_), of_real(0)) ? of_real(1) : load_step_(start_step_ + of_low_word(i_r) * stride0_step_)), OF_FLOAT16))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 13
@@ -337,7 +337,7 @@ void of_run(uint point) {
     const uint stride1_out = of_parameter(4).z;
     const uint start_least = of_parameter(5).x;
     const uint stride0_least = of_parameter(5).y;
-    write_out(start_out + uint(i_r) * stride0_out + uint(of_int_add(of_int_add(v_W, of_integer(2)), i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(31744)) ? of_int_bit_or(of_integer(31744), of_int_shift_right(of_integer(31744), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + uint(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_r) * stride0_out + of_low_word(of_int_add(of_int_add(v_W, of_integer(2)), i_k)) * stride1_out, of_int_encode(of_int_shift_right((of_int_gt(of_int_bit_and(of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(31744)) ? of_int_bit_or(of_integer(31744), of_int_shift_right(of_integer(31744), of_integer(1))) : (of_int_eq(of_int_bit_and(of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16), of_int_sub(of_int_pow(of_integer(2), of_integer(15)), of_integer(1))), of_integer(0)) ? of_integer(0) : of_stored_to_bits(of_stored_from_bits(of_stored_to_bits(load_least(start_least + of_low_word(i_r) * stride0_least), OF_FLOAT16), OF_FLOAT16), OF_FLOAT16))), of_int_mul(of_integer(8), i_k)), OF_DTYPE(out)));
 }
 
 #endif

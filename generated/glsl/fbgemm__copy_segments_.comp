@@ -35,9 +35,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_s_1 = of_integer(0);
     OF_LOOP(1, k_s_1, v_N) {
         OF_UNLESS_PAST(1) k_k_2 = of_integer(0);
-        OF_UNLESS_PAST(1) stop_3 = of_int_decode(read_sizes(start_sizes + uint(k_s_1) * stride0_sizes), OF_DTYPE(sizes));
+        OF_UNLESS_PAST(1) stop_3 = of_int_decode(read_sizes(start_sizes + of_low_word(k_s_1) * stride0_sizes), OF_DTYPE(sizes));
         OF_LOOP(2, k_k_2, stop_3) {
-            store_target(start_target + uint(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + uint(k_s_1) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + uint(k_s_1) * stride0_sizes), OF_DTYPE(sizes))), k_k_2)) * stride0_target, load_source(start_source + uint(of_int_add(of_int_sub(of_int_decode(read_source_ends(start_source_ends + uint(k_s_1) * stride0_source_ends), OF_DTYPE(source_ends)), of_int_decode(read_sizes(start_sizes + uint(k_s_1) * stride0_sizes), OF_DTYPE(sizes))), k_k_2)) * stride0_source));
+            store_target(start_target + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(k_s_1) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(k_s_1) * stride0_sizes), OF_DTYPE(sizes))), k_k_2)) * stride0_target, load_source(start_source + of_low_word(of_int_add(of_int_sub(of_int_decode(read_source_ends(start_source_ends + of_low_word(k_s_1) * stride0_source_ends), OF_DTYPE(source_ends)), of_int_decode(read_sizes(start_sizes + of_low_word(k_s_1) * stride0_sizes), OF_DTYPE(sizes))), k_k_2)) * stride0_source));
         }
     }
 }
@@ -62,9 +62,9 @@ void of_run(uint point) {
     const uint start_ends = of_parameter(5).x;
     const uint stride0_ends = of_parameter(5).y;
     OF_UNLESS_PAST(0) k_k_1 = of_integer(0);
-    OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes));
+    OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes));
     OF_LOOP(1, k_k_1, stop_2) {
-        atomicMax(words_target_claims[start_target_claims + uint(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + uint(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims], uint(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
+        atomicMax(OF_WORD(target_claims, start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
     }
 }
 
@@ -97,10 +97,10 @@ void of_run(uint point) {
     const uint start_source_ends = of_parameter(8).x;
     const uint stride0_source_ends = of_parameter(8).y;
     OF_UNLESS_PAST(0) k_k_1 = of_integer(0);
-    OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes));
+    OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes));
     OF_LOOP(1, k_k_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_target_claims(start_target_claims + uint(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + uint(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), OF_DTYPE(target_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
-            store_target(start_target + uint(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + uint(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target, load_source(start_source + uint(of_int_add(of_int_sub(of_int_decode(read_source_ends(start_source_ends + uint(i_s) * stride0_source_ends), OF_DTYPE(source_ends)), of_int_decode(read_sizes(start_sizes + uint(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_source));
+        if (of_int_eq(of_int_decode(read_target_claims(start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), OF_DTYPE(target_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
+            store_target(start_target + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target, load_source(start_source + of_low_word(of_int_add(of_int_sub(of_int_decode(read_source_ends(start_source_ends + of_low_word(i_s) * stride0_source_ends), OF_DTYPE(source_ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_source));
         }
     }
 }

@@ -19,7 +19,7 @@ void of_run(uint point) {
     const uint start_out = of_parameter(3).x;
     const uint stride0_out = of_parameter(3).y;
     const uint stride1_out = of_parameter(3).z;
-    store_out(start_out + uint(i_i_0) * stride0_out + uint(i_d) * stride1_out, of_real(0));
+    store_out(start_out + of_low_word(i_i_0) * stride0_out + of_low_word(i_d) * stride1_out, of_real(0));
 }
 
 #elif OF_PASS == 1
@@ -49,9 +49,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_b_1 = of_integer(0);
     OF_LOOP(1, k_b_1, v_B) {
         OF_UNLESS_PAST(1) k_m_2 = of_integer(0);
-        OF_UNLESS_PAST(1) stop_3 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + uint(of_int_add(k_b_1, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + uint(k_b_1) * stride0_edges), OF_DTYPE(edges))), v_M);
+        OF_UNLESS_PAST(1) stop_3 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(k_b_1, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + of_low_word(k_b_1) * stride0_edges), OF_DTYPE(edges))), v_M);
         OF_LOOP(2, k_m_2, stop_3) {
-            store_out(start_out + uint(of_int_add(of_int_decode(read_edges(start_edges + uint(k_b_1) * stride0_edges), OF_DTYPE(edges)), k_m_2)) * stride0_out + uint(i_d) * stride1_out, load_dense(start_dense + uint(k_b_1) * stride0_dense + uint(k_m_2) * stride1_dense + uint(i_d) * stride2_dense));
+            store_out(start_out + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(k_b_1) * stride0_edges), OF_DTYPE(edges)), k_m_2)) * stride0_out + of_low_word(i_d) * stride1_out, load_dense(start_dense + of_low_word(k_b_1) * stride0_dense + of_low_word(k_m_2) * stride1_dense + of_low_word(i_d) * stride2_dense));
         }
     }
 }
@@ -74,9 +74,9 @@ void of_run(uint point) {
     const uint start_edges = of_parameter(5).x;
     const uint stride0_edges = of_parameter(5).y;
     OF_UNLESS_PAST(0) k_m_1 = of_integer(0);
-    OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + uint(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
+    OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
     OF_LOOP(1, k_m_1, stop_2) {
-        atomicMax(words_out_claims[start_out_claims + uint(of_int_add(of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims], uint(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
+        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
     }
 }
 
@@ -108,10 +108,10 @@ void of_run(uint point) {
     const uint stride1_dense = of_parameter(8).z;
     const uint stride2_dense = of_parameter(8).w;
     OF_UNLESS_PAST(0) k_m_1 = of_integer(0);
-    OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + uint(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
+    OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
     OF_LOOP(1, k_m_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + uint(of_int_add(of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
-            store_out(start_out + uint(of_int_add(of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out + uint(i_d) * stride1_out, load_dense(start_dense + uint(i_b) * stride0_dense + uint(k_m_1) * stride1_dense + uint(i_d) * stride2_dense));
+        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
+            store_out(start_out + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out + of_low_word(i_d) * stride1_out, load_dense(start_dense + of_low_word(i_b) * stride0_dense + of_low_word(k_m_1) * stride1_dense + of_low_word(i_d) * stride2_dense));
         }
     }
 }

@@ -17,7 +17,7 @@ void of_run(uint point) {
     const of_integer i_i_0 = of_next_index(point, 1);
     const uint start_out = of_parameter(2).x;
     const uint stride0_out = of_parameter(2).y;
-    write_out(start_out + uint(i_i_0) * stride0_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_i_0) * stride0_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 1
@@ -36,7 +36,7 @@ void of_run(uint point) {
     const uint stride0_permute = of_parameter(3).y;
     OF_UNLESS_PAST(0) k_i_1 = of_integer(0);
     OF_LOOP(1, k_i_1, v_N) {
-        write_out(start_out + uint(of_int_decode(read_permute(start_permute + uint(k_i_1) * stride0_permute), OF_DTYPE(permute))) * stride0_out, of_int_encode(k_i_1, OF_DTYPE(out)));
+        write_out(start_out + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(k_i_1) * stride0_permute), OF_DTYPE(permute))) * stride0_out, of_int_encode(k_i_1, OF_DTYPE(out)));
     }
 }
 
@@ -54,7 +54,7 @@ void of_run(uint point) {
     const uint stride0_out_claims = of_parameter(3).y;
     const uint start_permute = of_parameter(4).x;
     const uint stride0_permute = of_parameter(4).y;
-    atomicMax(words_out_claims[start_out_claims + uint(of_int_decode(read_permute(start_permute + uint(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims], uint(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1))));
+    atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1))));
 }
 
 #elif OF_PASS == 3
@@ -74,8 +74,8 @@ void of_run(uint point) {
     const uint stride0_out_claims = of_parameter(4).y;
     const uint start_permute = of_parameter(5).x;
     const uint stride0_permute = of_parameter(5).y;
-    if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + uint(of_int_decode(read_permute(start_permute + uint(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1)))) {
-        write_out(start_out + uint(of_int_decode(read_permute(start_permute + uint(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out, of_int_encode(i_i, OF_DTYPE(out)));
+    if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1)))) {
+        write_out(start_out + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out, of_int_encode(i_i, OF_DTYPE(out)));
     }
 }
 

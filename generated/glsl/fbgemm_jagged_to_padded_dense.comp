@@ -27,7 +27,7 @@ void of_run(uint point) {
     const uint stride0_edges = of_parameter(6).y;
     const uint start_source = of_parameter(7).x;
     const uint stride0_source = of_parameter(7).y;
-    store_rows_(start_rows_ + uint(i_b) * stride0_rows_ + uint(i_k) * stride1_rows_, (of_int_lt(of_int_add(of_int_mul(of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges)), v_width), i_k), of_int_mul(of_int_decode(read_edges(start_edges + uint(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), v_width)) ? load_source(start_source + uint(of_int_add(of_int_mul(of_int_decode(read_edges(start_edges + uint(i_b) * stride0_edges), OF_DTYPE(edges)), v_width), i_k)) * stride0_source) : v_padding_value));
+    store_rows_(start_rows_ + of_low_word(i_b) * stride0_rows_ + of_low_word(i_k) * stride1_rows_, (of_int_lt(of_int_add(of_int_mul(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), v_width), i_k), of_int_mul(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), v_width)) ? load_source(start_source + of_low_word(of_int_add(of_int_mul(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), v_width), i_k)) * stride0_source) : v_padding_value));
 }
 
 #endif

@@ -17,7 +17,7 @@ void of_run(uint point) {
     const of_integer i_j = of_next_index(point, 1);
     const uint start_out = of_parameter(2).x;
     const uint stride0_out = of_parameter(2).y;
-    write_out(start_out + uint(i_j) * stride0_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
+    write_out(start_out + of_low_word(i_j) * stride0_out, of_int_encode(of_integer(0), OF_DTYPE(out)));
 }
 
 #elif OF_PASS == 1
@@ -39,10 +39,10 @@ void of_run(uint point) {
     const uint stride0_offsets_ = of_parameter(4).y;
     OF_UNLESS_PAST(0) k_s_1 = of_integer(0);
     OF_LOOP(1, k_s_1, v_N) {
-        OF_UNLESS_PAST(1) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + uint(k_s_1) * stride0_offsets_), OF_DTYPE(offsets_));
-        OF_UNLESS_PAST(1) stop_3 = (of_int_lt(of_int_add(k_s_1, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(k_s_1, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
+        OF_UNLESS_PAST(1) k_j_2 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(k_s_1) * stride0_offsets_), OF_DTYPE(offsets_));
+        OF_UNLESS_PAST(1) stop_3 = (of_int_lt(of_int_add(k_s_1, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(k_s_1, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
         OF_LOOP(2, k_j_2, stop_3) {
-            write_out(start_out + uint(k_j_2) * stride0_out, of_int_encode(of_int_sub(k_j_2, of_int_decode(read_offsets_(start_offsets_ + uint(k_s_1) * stride0_offsets_), OF_DTYPE(offsets_))), OF_DTYPE(out)));
+            write_out(start_out + of_low_word(k_j_2) * stride0_out, of_int_encode(of_int_sub(k_j_2, of_int_decode(read_offsets_(start_offsets_ + of_low_word(k_s_1) * stride0_offsets_), OF_DTYPE(offsets_))), OF_DTYPE(out)));
         }
     }
 }
@@ -64,10 +64,10 @@ void of_run(uint point) {
     const uint stride0_out_claims = of_parameter(4).y;
     const uint start_offsets_ = of_parameter(5).x;
     const uint stride0_offsets_ = of_parameter(5).y;
-    OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + uint(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
-    OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
+    OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
+    OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
     OF_LOOP(1, k_j_1, stop_2) {
-        atomicMax(words_out_claims[start_out_claims + uint(k_j_1) * stride0_out_claims], uint(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
+        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(k_j_1) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
     }
 }
 
@@ -91,11 +91,11 @@ void of_run(uint point) {
     const uint stride0_offsets_ = of_parameter(5).y;
     const uint start_out_claims = of_parameter(6).x;
     const uint stride0_out_claims = of_parameter(6).y;
-    OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + uint(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
-    OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + uint(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
+    OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
+    OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
     OF_LOOP(1, k_j_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + uint(k_j_1) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
-            write_out(start_out + uint(k_j_1) * stride0_out, of_int_encode(of_int_sub(k_j_1, of_int_decode(read_offsets_(start_offsets_ + uint(i_s) * stride0_offsets_), OF_DTYPE(offsets_))), OF_DTYPE(out)));
+        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(k_j_1) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
+            write_out(start_out + of_low_word(k_j_1) * stride0_out, of_int_encode(of_int_sub(k_j_1, of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_))), OF_DTYPE(out)));
         }
     }
 }

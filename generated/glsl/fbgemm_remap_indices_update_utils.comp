@@ -24,7 +24,7 @@ OF_INPUT(2, runs)  // for each run of indices: its first invocation, offset, tab
 OF_INPUT(3, listed)
 OF_INPUT(4, addresses)
 OF_OUTPUT(5, target)  // `values` for LOOK_UP, and `row_util` for ADD
-layout(std430, binding = 6) restrict buffer Counts { uint counts[]; };
+OF_OUTPUT(6, counts)
 
 // One addition of float32, rounded to nearest even. Devices may flush a denormal `a`, round
 // towards zero or replace a NaN, so it is done in integers. `b` is a whole number from 1 to 2^32.
@@ -51,27 +51,27 @@ void main() {
 
     uint run = 0;
     for (uint left = work.y; left > 1; left -= left / 2)
-        if (quads_runs[run + left / 2].x <= index) run += left / 2;
-    const uint place = quads_runs[run].y + index - quads_runs[run].x;
-    const uint row = quads_runs[run].z + read_indices(work.w + place * work.z).x - window.x;
+        if (OF_QUAD(runs, run + left / 2).x <= index) run += left / 2;
+    const uint place = OF_QUAD(runs, run).y + index - OF_QUAD(runs, run).x;
+    const uint row = OF_QUAD(runs, run).z + read_indices(work.w + place * work.z).x - window.x;
     if (row >= window.y) return;
 
     uint slot = row;
     if (LISTED) {
         slot = 0;
         for (uint left = window.w; left > 1; left -= left / 2)
-            if (words_listed[window.z + slot + left / 2] <= window.x + row) slot += left / 2;
+            if (OF_WORD(listed, window.z + slot + left / 2) <= window.x + row) slot += left / 2;
     }
     const uint entry = PACKED ? slot : row;
 
     if (STAGE == COUNT) {
-        atomicAdd(counts[slot], 1u);
+        atomicAdd(OF_WORD(counts, slot), 1u);
     } else if (STAGE == ADD) {
         // Of the invocations with this row, one gets its count, and leaves 0 for the next feature.
-        const uint count = atomicExchange(counts[slot], 0u), at = views.w + entry * views.z;
+        const uint count = atomicExchange(OF_WORD(counts, slot), 0u), at = views.w + entry * views.z;
         if (count == 0) return;
         const uint added = of_convert(uvec2(count, 0), OF_INT64, OF_FLOAT32).x;
-        words_target[at] = float_sum(words_target[at], added);
+        OF_WORD(target, at) = float_sum(OF_WORD(target, at), added);
     } else {
         write_target(views.w + place * views.z, read_addresses(views.y + entry * views.x));
     }

@@ -30,12 +30,12 @@ void of_run(uint point) {
     const uint stride0_values = of_parameter(5).y;
     OF_UNLESS_PAST(0) sum_1 = of_real(0);
     OF_UNLESS_PAST(0) lost_2 = of_real(0);
-    OF_UNLESS_PAST(0) k_j_3 = of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size);
-    OF_UNLESS_PAST(0) stop_4 = of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(of_int_add(i_s, of_integer(1))) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size);
+    OF_UNLESS_PAST(0) k_j_3 = of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size);
+    OF_UNLESS_PAST(0) stop_4 = of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size);
     OF_LOOP(1, k_j_3, stop_4) {
-        of_accumulate(sum_1, lost_2, load_values(start_values + uint(k_j_3) * stride0_values));
+        of_accumulate(sum_1, lost_2, load_values(start_values + of_low_word(k_j_3) * stride0_values));
     }
-    store_out(start_out + uint(i_s) * stride0_out, of_accumulated(sum_1, lost_2));
+    store_out(start_out + of_low_word(i_s) * stride0_out, of_accumulated(sum_1, lost_2));
 }
 
 #elif OF_PASS == 1
@@ -65,11 +65,11 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) sum_1 = of_real(0);
     OF_UNLESS_PAST(0) lost_2 = of_real(0);
     OF_UNLESS_PAST(0) k_j_3 = of_integer(0);
-    OF_UNLESS_PAST(0) stop_4 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(of_int_add(i_s, of_integer(1))) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size)), of_int_add(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
+    OF_UNLESS_PAST(0) stop_4 = of_int_floor_div(of_int_add(of_int_sub(of_int_max(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size)), of_int_add(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), i_part)), of_int_sub(v_parts, of_integer(1))), v_parts);
     OF_LOOP(1, k_j_3, stop_4) {
-        of_accumulate(sum_1, lost_2, load_values(start_values + uint(of_int_add(of_int_add(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + uint(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), i_part), of_int_mul(k_j_3, v_parts))) * stride0_values));
+        of_accumulate(sum_1, lost_2, load_values(start_values + of_low_word(of_int_add(of_int_add(of_int_mul(of_int_decode(read_csr_seg(start_csr_seg + of_low_word(i_s) * stride0_csr_seg), OF_DTYPE(csr_seg)), v_batch_size), i_part), of_int_mul(k_j_3, v_parts))) * stride0_values));
     }
-    store_out_parts(start_out_parts + uint(i_s) * stride0_out_parts + uint(i_part) * stride1_out_parts, of_accumulated(sum_1, lost_2));
+    store_out_parts(start_out_parts + of_low_word(i_s) * stride0_out_parts + of_low_word(i_part) * stride1_out_parts, of_accumulated(sum_1, lost_2));
 }
 
 #elif OF_PASS == 2
@@ -94,9 +94,9 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) lost_2 = of_real(0);
     OF_UNLESS_PAST(0) k_part_3 = of_integer(0);
     OF_LOOP(1, k_part_3, v_parts) {
-        of_accumulate(sum_1, lost_2, load_out_parts(start_out_parts + uint(i_s) * stride0_out_parts + uint(k_part_3) * stride1_out_parts));
+        of_accumulate(sum_1, lost_2, load_out_parts(start_out_parts + of_low_word(i_s) * stride0_out_parts + of_low_word(k_part_3) * stride1_out_parts));
     }
-    store_out(start_out + uint(i_s) * stride0_out, of_accumulated(sum_1, lost_2));
+    store_out(start_out + of_low_word(i_s) * stride0_out, of_accumulated(sum_1, lost_2));
 }
 
 #endif

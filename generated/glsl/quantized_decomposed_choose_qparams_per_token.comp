@@ -27,7 +27,7 @@ void main() {
     }
     v_max_0 = of_finish(share, 0, 0, OF_MAX, v_max_0);
     if (of_stops_after(share, 0)) return;
-    const of_real v_cast_x = of_max(v_max_0, OF_LITERAL(1e-05, 1e-05LF));
+    const of_real v_cast_x = of_max(v_max_0, OF_NUMBER(1e-05, 0x88e368f1u, 0x3ee4f8b5u));
     const of_real v_scales = of_div((v_T_test ? of_round_to(v_cast_x, OF_FLOAT32) : (v_T_test_ ? of_round_to(v_cast_x, OF_BFLOAT16) : (v_T_test_5 ? of_round_to(v_cast_x, OF_FLOAT16) : (v_T_test_6 ? of_round_to(v_cast_x, OF_FLOAT64) : v_cast_x)))), of_whole(127u, 0u));
 
     if (!of_leads(share) || share.part != 0) return;

@@ -33,7 +33,7 @@ void main() {
     const of_real v_most = of_max(v_max_2, of_real(0));
     const of_real v_cast_x = of_sub(v_most, v_least);
     const of_real v_cast_x_ = of_div((v_T_test ? of_round_to(v_cast_x, OF_FLOAT32) : (v_T_test_ ? of_round_to(v_cast_x, OF_BFLOAT16) : (v_T_test_8 ? of_round_to(v_cast_x, OF_FLOAT16) : (v_T_test_9 ? of_round_to(v_cast_x, OF_FLOAT64) : v_cast_x)))), of_whole(255u, 0u));
-    const of_real v_scales = of_max((v_T_test ? of_round_to(v_cast_x_, OF_FLOAT32) : (v_T_test_ ? of_round_to(v_cast_x_, OF_BFLOAT16) : (v_T_test_8 ? of_round_to(v_cast_x_, OF_FLOAT16) : (v_T_test_9 ? of_round_to(v_cast_x_, OF_FLOAT64) : v_cast_x_)))), OF_LITERAL(1.1920928955078125e-07, 1.1920928955078125e-07LF));
+    const of_real v_scales = of_max((v_T_test ? of_round_to(v_cast_x_, OF_FLOAT32) : (v_T_test_ ? of_round_to(v_cast_x_, OF_BFLOAT16) : (v_T_test_8 ? of_round_to(v_cast_x_, OF_FLOAT16) : (v_T_test_9 ? of_round_to(v_cast_x_, OF_FLOAT64) : v_cast_x_)))), OF_NUMBER(1.1920928955078125e-07, 0x0u, 0x3e800000u));
     const of_real v_cast_x_12 = of_div(v_least, v_scales);
     const of_real v_below = (v_T_test ? of_round_to(v_cast_x_12, OF_FLOAT32) : (v_T_test_ ? of_round_to(v_cast_x_12, OF_BFLOAT16) : (v_T_test_8 ? of_round_to(v_cast_x_12, OF_FLOAT16) : (v_T_test_9 ? of_round_to(v_cast_x_12, OF_FLOAT64) : v_cast_x_12))));
     const of_real v_cast_x_14 = of_div(v_most, v_scales);

@@ -19,7 +19,7 @@ void formula(of_real v_input, of_real v_zero, of_real v_step_, out of_real to_ou
     const bool v_P_test_ = of_flag(2);
     const bool v_P_test_6 = of_flag(3);
     const bool v_P_test_7 = of_flag(4);
-    const of_real v_cast_x = of_sub(of_mul(OF_LITERAL(1.0, 1.0LF), v_input), (v_zero_points_test ? of_real(0) : v_zero));
+    const of_real v_cast_x = of_sub(of_mul(OF_NUMBER(1.0, 0x0u, 0x3ff00000u), v_input), (v_zero_points_test ? of_real(0) : v_zero));
     const of_real v_cast_x_ = of_mul((v_P_test ? of_round_to(v_cast_x, OF_FLOAT32) : (v_P_test_ ? of_round_to(v_cast_x, OF_BFLOAT16) : (v_P_test_6 ? of_round_to(v_cast_x, OF_FLOAT16) : (v_P_test_7 ? of_round_to(v_cast_x, OF_FLOAT64) : v_cast_x)))), v_step_);
     const of_real v_out = (v_P_test ? of_round_to(v_cast_x_, OF_FLOAT32) : (v_P_test_ ? of_round_to(v_cast_x_, OF_BFLOAT16) : (v_P_test_6 ? of_round_to(v_cast_x_, OF_FLOAT16) : (v_P_test_7 ? of_round_to(v_cast_x_, OF_FLOAT64) : v_cast_x_))));
     to_out = v_out;

@@ -22,7 +22,7 @@ void formula(of_real v_input, of_real v_zero, of_real v_step_, out of_real to_ou
     const bool v_P_test_ = of_flag(5);
     const bool v_P_test_11 = of_flag(6);
     const bool v_P_test_12 = of_flag(7);
-    const of_real v_dequantized_level = of_mul(OF_LITERAL(1.0, 1.0LF), v_input);
+    const of_real v_dequantized_level = of_mul(OF_NUMBER(1.0, 0x0u, 0x3ff00000u), v_input);
     const of_real v_cast_x = of_sub((v_D_test ? of_round_to(v_dequantized_level, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_dequantized_level, OF_BFLOAT16) : (v_D_test_4 ? of_round_to(v_dequantized_level, OF_FLOAT16) : (v_D_test_5 ? of_round_to(v_dequantized_level, OF_FLOAT64) : v_dequantized_level)))), (v_D_test ? of_round_to(v_zero, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_zero, OF_BFLOAT16) : (v_D_test_4 ? of_round_to(v_zero, OF_FLOAT16) : (v_D_test_5 ? of_round_to(v_zero, OF_FLOAT64) : v_zero)))));
     const of_real v_dequantized_difference = (v_D_test ? of_round_to(v_cast_x, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_cast_x, OF_BFLOAT16) : (v_D_test_4 ? of_round_to(v_cast_x, OF_FLOAT16) : (v_D_test_5 ? of_round_to(v_cast_x, OF_FLOAT64) : v_cast_x))));
     const of_real v_cast_x_ = of_mul((v_P_test ? of_round_to(v_dequantized_difference, OF_FLOAT32) : (v_P_test_ ? of_round_to(v_dequantized_difference, OF_BFLOAT16) : (v_P_test_11 ? of_round_to(v_dequantized_difference, OF_FLOAT16) : (v_P_test_12 ? of_round_to(v_dequantized_difference, OF_FLOAT64) : v_dequantized_difference)))), v_step_);

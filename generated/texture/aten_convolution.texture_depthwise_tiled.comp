@@ -9,7 +9,7 @@
 
 layout(constant_id = 5) const uint KERNEL_WIDTH = 3;
 layout(constant_id = 6) const uint STRIDE = 1;  // along a row
-const uint SPAN = (TILE_WIDTH - 1) * STRIDE + KERNEL_WIDTH;
+const uint SPAN = (TILE_WIDTH - 1) * STRIDE + KERNEL_WIDTH, MOST_SPAN = (MOST_WIDTH - 1) * 2 + 7;
 
 #define EACH(i, count) [[unroll]] for (uint i = 0; i < count; i++)
 
@@ -24,11 +24,11 @@ void main() {
     const of_depthwise_source from = of_find_source(g, tile.z, place);
     const uvec2 origin = corner * g.stride.xy - g.padding.xy;
     const of_real4 bias = of_bias_at(place.y);
-    of_real4 sums[TILE_HEIGHT * TILE_WIDTH];
+    of_real4 sums[MOST_HEIGHT * MOST_WIDTH];
     EACH(i, TILE_HEIGHT * TILE_WIDTH) sums[i] = bias;
 
     for (uint row = 0; row < (TILE_HEIGHT - 1) * g.stride.y + g.kernel.y; row++) {
-        of_real4 texels[SPAN];
+        of_real4 texels[MOST_SPAN];
         EACH(x, SPAN) texels[x] = of_depthwise_at(g, uvec3(origin + uvec2(x, row), 0), from);
         EACH(y, TILE_HEIGHT) {
             const uint kernel_row = row - y * g.stride.y;  // wraps above this output's window

@@ -18,7 +18,7 @@ void main() {
     const uvec2 place = of_image_and_channels(tile.z);
     const uvec3 origin = of_window_origin(g, column, tile.y);
     const of_real4 bias = of_bias_at(place.y);
-    of_real4 sums[TILE_WIDTH], aside[TILE_WIDTH], texels[TILE_WIDTH];
+    of_real4 sums[MOST_WIDTH], aside[MOST_WIDTH], texels[MOST_WIDTH];
     EACH_OUTPUT(x) sums[x] = bias, aside[x] = of_real4(0);
 
     uint z = place.x * of_texel_count(channels);

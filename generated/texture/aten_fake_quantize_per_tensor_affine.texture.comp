@@ -18,7 +18,7 @@ void formula(of_real v_self, out of_real to_out) {
     const of_real v_quant_max = of_real_of(of_uniform_bits(3));
     const of_real v_clamp_x = of_add(of_round(of_mul(v_self, of_div(of_real(1), v_scale))), v_zero_point);
     const of_real v_fake_quantized_level = (of_isnan(v_self) ? v_quant_min : of_min(of_max(v_clamp_x, v_quant_min), v_quant_max));
-    const of_real v_out = of_mul(of_sub(v_fake_quantized_level, of_mul(OF_LITERAL(1.0, 1.0LF), v_zero_point)), v_scale);
+    const of_real v_out = of_mul(of_sub(v_fake_quantized_level, of_mul(OF_NUMBER(1.0, 0x0u, 0x3ff00000u), v_zero_point)), v_scale);
     to_out = v_out;
 }
 

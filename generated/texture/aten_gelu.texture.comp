@@ -13,8 +13,8 @@ OF_INPUT(2, self)
 
 void formula(of_real v_self, out of_real to_out) {
     const bool v_approximate_test = of_flag(0);
-    const of_real v_inner = of_mul(OF_LITERAL(0.7978845608028654, 0.7978845608028654LF), of_add(v_self, of_mul(of_mul(of_mul(OF_LITERAL(0.044715, 0.044715LF), v_self), v_self), v_self)));
-    const of_real v_out = of_mul(of_mul(OF_LITERAL(0.5, 0.5LF), v_self), of_add(of_real(1), (v_approximate_test ? of_tanh(v_inner) : of_erf(of_mul(v_self, OF_LITERAL(0.7071067811865476, 0.7071067811865476LF))))));
+    const of_real v_inner = of_mul(OF_NUMBER(0.7978845608028654, 0x33d43651u, 0x3fe98845u), of_add(v_self, of_mul(of_mul(of_mul(OF_NUMBER(0.044715, 0x6d4801f7u, 0x3fa6e4e2u), v_self), v_self), v_self)));
+    const of_real v_out = of_mul(of_mul(OF_NUMBER(0.5, 0x0u, 0x3fe00000u), v_self), of_add(of_real(1), (v_approximate_test ? of_tanh(v_inner) : of_erf(of_mul(v_self, OF_NUMBER(0.7071067811865476, 0x667f3bcdu, 0x3fe6a09eu))))));
     to_out = v_out;
 }
 

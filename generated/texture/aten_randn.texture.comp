@@ -12,7 +12,7 @@ OF_INPUT(2, u_)
 OF_INPUT(3, v)
 
 void formula(of_real v_u_, of_real v_v, out of_real to_out) {
-    const of_real v_out = of_mul(of_sqrt(of_mul(of_whole(0xfffffffeu, 0xffffffffu), of_log(of_sub(of_real(1), v_u_)))), of_cos(of_mul(of_mul(of_whole(2u, 0u), OF_LITERAL(3.141592653589793, 3.141592653589793LF)), v_v)));
+    const of_real v_out = of_mul(of_sqrt(of_mul(of_whole(0xfffffffeu, 0xffffffffu), of_log(of_sub(of_real(1), v_u_)))), of_cos(of_mul(of_mul(of_whole(2u, 0u), OF_NUMBER(3.141592653589793, 0x54442d18u, 0x400921fbu)), v_v)));
     to_out = v_out;
 }
 

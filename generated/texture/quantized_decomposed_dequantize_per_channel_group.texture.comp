@@ -23,7 +23,7 @@ void formula(of_real v_x, of_real v_zero, of_real v_step_, out of_real to_y) {
     const bool v_P_test_ = of_flag(6);
     const bool v_P_test_13 = of_flag(7);
     const bool v_P_test_14 = of_flag(8);
-    const of_real v_dequantized_level = of_mul(OF_LITERAL(1.0, 1.0LF), v_x);
+    const of_real v_dequantized_level = of_mul(OF_NUMBER(1.0, 0x0u, 0x3ff00000u), v_x);
     const of_real v_dequantized_zero = (v_zero_points_test ? of_real(0) : v_zero);
     const of_real v_cast_x = of_sub((v_D_test ? of_round_to(v_dequantized_level, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_dequantized_level, OF_BFLOAT16) : (v_D_test_7 ? of_round_to(v_dequantized_level, OF_FLOAT16) : (v_D_test_8 ? of_round_to(v_dequantized_level, OF_FLOAT64) : v_dequantized_level)))), (v_D_test ? of_round_to(v_dequantized_zero, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_dequantized_zero, OF_BFLOAT16) : (v_D_test_7 ? of_round_to(v_dequantized_zero, OF_FLOAT16) : (v_D_test_8 ? of_round_to(v_dequantized_zero, OF_FLOAT64) : v_dequantized_zero)))));
     const of_real v_dequantized_difference = (v_D_test ? of_round_to(v_cast_x, OF_FLOAT32) : (v_D_test_ ? of_round_to(v_cast_x, OF_BFLOAT16) : (v_D_test_7 ? of_round_to(v_cast_x, OF_FLOAT16) : (v_D_test_8 ? of_round_to(v_cast_x, OF_FLOAT64) : v_cast_x))));

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 
 from opforge.core import expr as f
@@ -55,4 +56,5 @@ def _number(number: float) -> str:
         return "of_highest()" if number > 0 else "of_lowest()"
     if math.copysign(1, number) < 0:
         return f"of_neg({_number(-number)})"
-    return f"OF_LITERAL({number!r}, {number!r}LF)"
+    low, high = struct.unpack("<II", struct.pack("<d", number))
+    return f"OF_NUMBER({number!r}, {low:#x}u, {high:#x}u)"

@@ -23,7 +23,7 @@ _REAL_STARTS = {
 _INTEGER_STARTS = {
     "sum": "of_integer(0)",
     "prod": "of_integer(1)",
-    "max": "~OF_INT_HIGHEST",
+    "max": "OF_INT_LOWEST",
     "min": "OF_INT_HIGHEST",
 }
 
@@ -59,7 +59,7 @@ class PassCode:
                 value = Apply(store.combine, (target, value), target.is_integer)
             text, at = self._value(value), self._offset(target)
             if self._pass.is_atomic:
-                self._emit(f"atomicMax(words_{array}[{at}], uint({text}));")
+                self._emit(f"atomicMax(OF_WORD({array}, {at}), of_low_word({text}));")
             elif target.is_integer:
                 self._emit(f"write_{array}({at}, of_int_encode({text}, OF_DTYPE({array})));")
             else:
@@ -100,7 +100,7 @@ class PassCode:
     def _offset(self, element: Element) -> str:
         array = name(element.name)
         terms = (
-            f"uint({self._value(subscript)}) * stride{dim}_{array}"
+            f"of_low_word({self._value(subscript)}) * stride{dim}_{array}"
             for dim, subscript in enumerate(element.subscripts)
         )
         return " + ".join([f"start_{array}", *terms])

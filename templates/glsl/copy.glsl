@@ -3,7 +3,7 @@
 #define OF_OPERANDS 2
 #include "elements.glsl"
 
-layout(constant_id = 2) const bool TRANSPOSES = false;
+layout(constant_id = 2) const bool TRANSPOSES = false;  // the host then also defines OF_TILED
 
 OF_OUTPUT(1, target)
 OF_INPUT(2, source)
@@ -15,7 +15,11 @@ uvec2 converted(uvec2 bits) {
 
 // The spare column puts the elements of a column in different banks.
 const uint TILE = 32, TILE_WORDS = TILE * (TILE + 1);
-shared uint tile[TRANSPOSES ? TILE_WORDS * (OF_SIZE(target) == 8 ? 2 : 1) : 1];
+#ifdef OF_TILED
+shared uint tile[2 * TILE_WORDS];
+#else
+shared uint tile[1];
+#endif
 
 // The target is dense along x and the source along y. A workgroup turns one tile round in shared
 // memory, so that both its reads and its writes are coalesced. The nest is over the other dims.

@@ -14,40 +14,40 @@
 layout(constant_id = 0) const uint OF_COMPUTE = OF_REAL;
 
 #if OF_REAL == OF_FLOAT64 || OF_REAL == OF_INT64
-#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #define OF_BITS 64
-#define of_bits uint64_t
-#define of_signed int64_t
 #else
 #define OF_BITS 32
-#define of_bits uint
-#define of_signed int
-#endif
-#define OF_TOP_BIT (of_bits(1) << (OF_BITS - 1))
-
-#if OF_REAL == OF_FLOAT64
-#define of_real double
-#elif OF_REAL == OF_FLOAT32
-#define of_real float
-#else
-#define of_real of_signed
 #endif
 
-#if OF_REAL >= OF_FLOAT32
-#include "maths/floats.glsl"
-#include "maths/exponentials.glsl"
-#include "maths/trigonometry.glsl"
-#else
-#include "maths/integers.glsl"
+// The host says which 64-bit types the device lacks. Those are emulated, and take no operators.
+#if OF_REAL == OF_FLOAT64 && defined(OF_WITHOUT_FLOAT64) && !defined(OF_NEEDS_DOUBLES)
+#define OF_EMULATED
+#elif OF_REAL == OF_INT64 && defined(OF_WITHOUT_INT64)
+#define OF_EMULATED
+#endif
+#ifndef OF_INTEGER
+#define OF_INTEGER 0
 #endif
 
-// Between of_real and an element's bits, in the dtype OF_COMPUTE.
-#if OF_BITS == 64
-of_real of_real_of(uvec2 words) { return of_from_bits(packUint2x32(words)); }
-uvec2 of_words(of_real a) { return unpackUint2x32(of_to_bits(a)); }
+#include "maths/derived.glsl"
+#if defined(OF_EMULATED) || OF_INTEGER == OF_INT64 && defined(OF_WITHOUT_INT64)
+#include "maths/words.glsl"
+#include "maths/longs.glsl"
+#endif
+
+#if defined(OF_EMULATED) && OF_REAL == OF_FLOAT64
+#include "maths/doubles.glsl"
+#elif defined(OF_EMULATED)
+#include "maths/long_reals.glsl"
 #else
-of_real of_real_of(uvec2 words) { return of_from_bits(words.x); }
-uvec2 of_words(of_real a) { return uvec2(of_to_bits(a), 0); }
+#include "maths/native.glsl"
+#endif
+
+// A term joins a sum whose order is free, and which a compiler may therefore regroup.
+#if OF_REAL >= OF_FLOAT32 && !defined(OF_EMULATED)
+of_real of_add_term(of_real sum, of_real term) { return sum + term; }
+#else
+#define of_add_term of_add
 #endif
 
 // As if it had been stored in that dtype, which fused formulas put between two steps.
@@ -68,7 +68,7 @@ of_real of_sign(of_real a) {
     return of_real(int(of_gt(a, of_real(0))) - int(of_lt(a, of_real(0))));
 }
 
-#ifdef OF_INTEGER
+#if OF_INTEGER != 0
 #include "maths/exact.glsl"
 #endif
 

@@ -8,7 +8,7 @@
 
 #include "products.glsl"
 
-#define OF_TILES 0
+#define OF_TILES 0  // for which the host also defines OF_TILED
 #define OF_DOTS 1
 #define OF_TOTALS 2
 layout(constant_id = 1) const uint OF_PATH = OF_TILES;
@@ -43,7 +43,7 @@ void of_deliver(of_position position, uint part, of_real sum) {
     if (OF_SPLIT) {
         const uvec3 size = OF_PRODUCT_SIZE;
         const uint at = part * size.x * size.y * size.z + of_index_of(position, size);
-        store_of_partials(at, OF_RESUMES ? of_add(load_of_partials(at), sum) : sum);
+        store_of_partials(at, OF_RESUMES ? of_add_term(load_of_partials(at), sum) : sum);
     } else {
         of_store_result(position, sum);
     }
@@ -54,8 +54,12 @@ void of_deliver(of_position position, uint part, of_real sum) {
 const uint OF_STEP = 16, OF_COLUMNS = 4, OF_ACROSS = 16, OF_DOWN = OF_GROUP_SIZE / OF_ACROSS;
 const uint OF_TILE_WIDTH = OF_ACROSS * OF_COLUMNS, OF_TILE_HEIGHT = OF_DOWN * OF_ROWS;
 const uint OF_LEFT_PITCH = OF_TILE_HEIGHT + 4, OF_RIGHT_PITCH = OF_TILE_WIDTH + 2;
-shared of_real of_left_tile[OF_PATH == OF_TILES ? OF_STEP * OF_LEFT_PITCH : 1];
-shared of_real of_right_tile[OF_PATH == OF_TILES ? OF_STEP * OF_RIGHT_PITCH : OF_GROUP_SIZE];
+const uint OF_MOST_ROWS = OF_BITS == 64 ? 4 : 8;
+#ifdef OF_TILED
+shared of_real of_left_tile[OF_STEP * (OF_DOWN * OF_MOST_ROWS + 4)], of_right_tile[OF_STEP * OF_RIGHT_PITCH];
+#else
+shared of_real of_left_tile[1], of_right_tile[OF_GROUP_SIZE];
+#endif
 
 // The (k, line) that this invocation fetches in a turn. Neighbours fetch neighbours in memory.
 uvec2 of_fetched(uint turn, uint lines, bool along_k) {
@@ -95,7 +99,7 @@ void of_multiply_tile() {
     const uint row = gl_LocalInvocationIndex / OF_ACROSS * OF_ROWS;
     const uint end = min((part + 1) * OF_PART_DEPTH, OF_DEPTH);
 
-    of_real totals[OF_ROWS * OF_COLUMNS], sums[OF_ROWS * OF_COLUMNS];
+    of_real totals[OF_MOST_ROWS * OF_COLUMNS], sums[OF_MOST_ROWS * OF_COLUMNS];
     OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) totals[i] = of_real(0);
     for (uint block = part * OF_PART_DEPTH; block < end; block += OF_BLOCK) {
         OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) sums[i] = of_real(0);
@@ -116,7 +120,7 @@ void of_multiply_tile() {
             }
             barrier();
         }
-        OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) totals[i] = of_add(totals[i], sums[i]);
+        OF_UNROLLED(i, OF_ROWS * OF_COLUMNS) totals[i] = of_add_term(totals[i], sums[i]);
     }
 
     OF_ROLLED(y, OF_ROWS) {
@@ -151,27 +155,30 @@ void of_multiply_dots() {
         of_real sum = of_real(0);
         for (uint k = block; k < min(block + OF_BLOCK * lanes, end); k += lanes) {
             if (OF_PATH == OF_TOTALS) {
-                sum = of_add(sum, load_of_partials(k * count + index));
+                sum = of_add_term(sum, load_of_partials(k * count + index));
             } else {
                 const of_real factor = load_of_left(left_at + k * left.x);
                 sum = of_add_product(sum, factor, load_of_right(right_at + k * right.x));
             }
         }
-        total = of_add(total, sum);
+        total = of_add_term(total, sum);
     }
 
     const uint lane_stride = OF_RIGHT_ALONG_K ? 1u : per_group;
     for (uint apart = lanes / 2; apart > 0; apart /= 2) {
         if (lane >= apart && lane < 2 * apart) of_right_tile[local] = total;
         barrier();
-        if (lane < apart) total = of_add(total, of_right_tile[local + apart * lane_stride]);
+        if (lane < apart) total = of_add_term(total, of_right_tile[local + apart * lane_stride]);
     }
     if (lane == 0 && index < count) of_deliver(position, part, total);
 }
 
 void main() {
-    if (OF_PATH == OF_TILES) of_multiply_tile();
-    else of_multiply_dots();
+#ifdef OF_TILED
+    of_multiply_tile();
+#else
+    of_multiply_dots();
+#endif
 }
 
 #endif

@@ -16,8 +16,6 @@
 
 layout(local_size_x = OF_GROUP_SIZE) in;
 
-#define OF_INT_HIGHEST of_integer(~of_unsigned(0) >> 1)
-
 // The grid's next index, from the fastest on. Its row has its first value and how many it takes.
 of_integer of_next_index(inout uint rest, uint row) {
     const uvec3 axis = of_parameter(row).xyz;
@@ -29,6 +27,7 @@ of_integer of_next_index(inout uint rest, uint row) {
 // With OF_RESUMES an invocation takes only so many turns of its loops. It then saves its variables
 // and the number of the loop that it is in, and the next dispatch finds its way back there. Loops
 // are numbered from 1 in the order of their headings.
+#define OF_UP_TO(index, stop) for (; of_int_lt(index, stop); index = of_int_add(index, of_integer(1)))
 #ifdef OF_RESUMES
 #define OF_FINISHED 0xffffffffu
 uint of_resumed, of_paused, of_turns_left;
@@ -44,11 +43,10 @@ bool of_takes_turn(uint loop) {
     return true;
 }
 #define OF_UNLESS_PAST(loop) if (of_resumed <= loop)
-#define OF_LOOP(loop, index, stop) \
-    for (; index < stop; index++) if (!of_takes_turn(loop)) return; else
+#define OF_LOOP(loop, index, stop) OF_UP_TO(index, stop) if (!of_takes_turn(loop)) return; else
 #else
 #define OF_UNLESS_PAST(loop)
-#define OF_LOOP(loop, index, stop) for (; index < stop; index++)
+#define OF_LOOP(loop, index, stop) OF_UP_TO(index, stop)
 #endif
 
 // A sum keeps what each addition rounds away, and so has its digits however long it is.
@@ -70,13 +68,13 @@ of_real of_accumulated(of_real total, of_real lost) { return total; }
 #define OF_SEEK(function, type, wins)                                                           \
     void function(inout type best, inout of_integer place, inout of_integer found, type value, \
                   of_integer index, bool seeks_max) {                                           \
-        if (found != 0 && !(wins)) return;                                                      \
+        if (of_int_nonzero(found) && !(wins)) return;                                           \
         best = value;                                                                           \
         place = index;                                                                          \
         found = of_integer(1);                                                                  \
     }
 OF_SEEK(of_seek, of_real, !of_isnan(best) && !(seeks_max ? of_le(value, best) : of_ge(value, best)))
-OF_SEEK(of_int_seek, of_integer, seeks_max ? value > best : value < best)
+OF_SEEK(of_int_seek, of_integer, seeks_max ? of_int_gt(value, best) : of_int_lt(value, best))
 
 of_integer of_int_from_real(of_real a) {
     return of_int_of(of_convert(of_words(a), OF_COMPUTE, OF_INT64));

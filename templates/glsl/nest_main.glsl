@@ -25,7 +25,7 @@ void main() {
     write_of_state(first, uvec2(of_paused, 0));
     if (of_paused == OF_FINISHED) return;
     OF_EACH_VARIABLE(OF_SAVE)
-    atomicMax(words_of_state[0], of_parameter(0).z);
+    atomicMax(OF_WORD(of_state, 0), of_parameter(0).z);
 #else
     of_run(point);
 #endif

@@ -7,6 +7,11 @@
 #define OF_UNIFORMS 0
 #endif
 
+// Before those there is a row for each tensor, if any holds levels or lies within another's binding.
+#ifndef OF_TENSOR_ROWS
+#define OF_TENSOR_ROWS 0
+#endif
+
 #ifdef OF_PARAMETERS_IN_STORAGE
 layout(std430, binding = 0) readonly buffer Parameters { uvec4 of_rows[]; };
 #else
@@ -14,8 +19,8 @@ layout(std430, binding = 0) readonly buffer Parameters { uvec4 of_rows[]; };
 layout(std140, binding = 0) uniform Parameters { uvec4 of_rows[1024]; };
 #endif
 
-uvec2 of_uniform_bits(uint number) { return of_rows[number].xy; }
-bool of_flag(uint number) { return of_rows[number].x != 0; }
-uvec4 of_parameter(uint row) { return of_rows[OF_UNIFORMS + row]; }
+uvec2 of_uniform_bits(uint number) { return of_rows[OF_TENSOR_ROWS + number].xy; }
+bool of_flag(uint number) { return of_rows[OF_TENSOR_ROWS + number].x != 0; }
+uvec4 of_parameter(uint row) { return of_rows[OF_TENSOR_ROWS + OF_UNIFORMS + row]; }
 
 #endif

@@ -19,11 +19,12 @@ layout(local_size_x = OF_GROUP_SIZE) in;
 #define OF_ROLLED(row, rows) [[dont_unroll]] for (uint row = 0; row < (rows); row++)
 #define OF_DROP_ROW(tile, size, width) OF_UNROLLED(i, (size) - (width)) tile[i] = tile[i + (width)]
 
-// sum + a * b. A narrow integer is left unwrapped; the of_add that ends each block wraps it.
+// sum + a * b. A narrow integer is left unwrapped; the of_add_term that ends each block wraps it.
 of_real of_add_product(of_real sum, of_real a, of_real b) {
-#if OF_REAL >= OF_FLOAT32
-    precise of_real result = fma(a, b, sum);
-    return result;
+#if defined(OF_EMULATED)
+    return of_add(sum, of_mul(a, b));
+#elif OF_REAL >= OF_FLOAT32
+    return fma(a, b, sum);
 #else
     return of_real(of_bits(sum) + of_bits(a) * of_bits(b));
 #endif

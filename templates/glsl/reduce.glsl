@@ -32,7 +32,7 @@ of_real of_identity(uint reducer) {
 }
 
 of_real of_combine(uint reducer, of_real a, of_real b) {
-    if (reducer == OF_SUM) return of_add(a, b);
+    if (reducer == OF_SUM) return of_add_term(a, b);
     if (reducer == OF_PROD) return of_mul(a, b);
     return reducer == OF_MAX ? of_max(a, b) : of_min(a, b);
 }
@@ -117,9 +117,8 @@ OF_DEFINE_FINISH(of_finish, of_real, of_lane_results, of_combine, of_real_of, of
 shared of_integer of_lane_integers[OF_GROUP_SIZE];
 
 of_integer of_int_identity(uint reducer) {
-    const of_integer lowest = of_int_of(uvec2(0, 1u << 31));
     if (reducer == OF_SUM || reducer == OF_PROD) return of_integer(int(reducer == OF_PROD));
-    return reducer == OF_MAX ? lowest : ~lowest;
+    return reducer == OF_MAX ? OF_INT_LOWEST : OF_INT_HIGHEST;
 }
 
 of_integer of_int_combine(uint reducer, of_integer a, of_integer b) {

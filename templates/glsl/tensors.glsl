@@ -7,7 +7,9 @@
 //   decode_self(bits)       encode_self(value)      from bits to of_real, and back
 //   load_self(at)           store_self(at, value)   both steps at once
 //
-// The last four exist only after maths.glsl, which must then be included first.
+//   OF_WORD(self, at)       OF_QUAD(self, at)       the tensor's memory, as uint or uvec4
+//
+// The four for of_real exist only after maths.glsl, which must then be included first.
 #ifndef OF_TENSORS_GLSL
 #define OF_TENSORS_GLSL
 
@@ -18,12 +20,14 @@
 #endif
 
 #include "dtypes.glsl"
+#include "parameters.glsl"
 
 // A made-up tensor has no elements in its buffer, only a uvec4 that says how to make them.
 #define OF_STORED 0
 #define OF_POSITIONS 1  // each element is its own offset
 #define OF_THRESHOLD 2  // true at the first x offsets
 #define OF_NOISE 3      // the key, and the offset of the first element; 4 takes the second word
+#define OF_LEVELS 8     // see levels.glsl
 
 #ifdef OF_HAS_NOISE
 #include "noise.glsl"
@@ -62,35 +66,59 @@ uint of_pack_bytes(uvec4 lanes) {
     return placed.x | placed.y | placed.z | placed.w;
 }
 
+// A device may bind as few as four buffers. OF_HOMES then lists the binding that each slot uses,
+// and a tensor's row says where in that it lies; see runner/backends/vulkan/buffers/sharing.py.
+#ifdef OF_HOMES
+#define OF_HOME(slot) int[](0, OF_HOMES)[slot]
+#else
+#define OF_HOME(slot) slot
+#endif
+#if OF_TENSOR_ROWS > 0
+#define OF_ROW_OF(slot) of_rows[(slot) - 1]
+#else
+#define OF_ROW_OF(slot) uvec4(0)
+#endif
+
 #define OF_VIEW(slot, qualifier, type, array) \
-    layout(std430, binding = slot) qualifier buffer block_##array { type array[]; };
+    layout(std430, binding = OF_HOME(slot)) qualifier buffer block_##array { type array[]; };
+#define OF_WORD(name, at) words_##name[4 * row_of_##name().x + (at)]
+#define OF_PAIR(name, at) pairs_##name[2 * row_of_##name().x + (at)]
+#define OF_QUAD(name, at) quads_##name[row_of_##name().x + (at)]
+
+#ifdef OF_HAS_LEVELS
+#include "levels.glsl"
+#else
+#define OF_READ_LEVELS(name)
+#endif
 
 #define OF_READERS(slot, name, qualifier)                                                         \
     layout(constant_id = OF_FORM_ID(slot)) const uint form_##name = OF_FLOAT32 * 0x11;            \
     OF_VIEW(slot, qualifier, uint, words_##name)                                                  \
     OF_VIEW(slot, qualifier, uvec2, pairs_##name)                                                 \
     OF_VIEW(slot, qualifier, uvec4, quads_##name)                                                 \
+    uvec4 row_of_##name() { return OF_ROW_OF(slot); }                                             \
     uvec2 read_##name(uint at) {                                                                  \
+        OF_READ_LEVELS(name)                                                                      \
         if (OF_ORIGIN(name) == OF_POSITIONS) return uvec2(at, 0);                                 \
         if (OF_ORIGIN(name) != OF_STORED)                                                         \
-            return uvec2(OF_MADE_UP(OF_ORIGIN(name), quads_##name[0], at), 0);                    \
-        if (OF_SIZE(name) == 8) return pairs_##name[at];                                          \
-        if (OF_SIZE(name) == 4) return uvec2(words_##name[at], 0);                                \
-        if (OF_SIZE(name) == 2) return uvec2(words_##name[at / 2] >> at % 2 * 16 & 0xffffu, 0);   \
-        return uvec2(words_##name[at / 4] >> at % 4 * 8 & 0xffu, 0);                              \
+            return uvec2(OF_MADE_UP(OF_ORIGIN(name), OF_QUAD(name, 0), at), 0);                   \
+        if (OF_SIZE(name) == 8) return OF_PAIR(name, at);                                         \
+        if (OF_SIZE(name) == 4) return uvec2(OF_WORD(name, at), 0);                               \
+        if (OF_SIZE(name) == 2) return uvec2(OF_WORD(name, at / 2) >> at % 2 * 16 & 0xffffu, 0);  \
+        return uvec2(OF_WORD(name, at / 4) >> at % 4 * 8 & 0xffu, 0);                             \
     }                                                                                             \
     of_quad read4_##name(uint at, uint stride) {                                                  \
-        if (OF_ACCESS(name) != OF_WIDE) {                                                         \
+        if (OF_ACCESS(name) != OF_WIDE || OF_ORIGIN(name) >= OF_LEVELS) {                         \
             const uvec2 first = read_##name(at);                                                  \
             of_quad quad = of_quad(first, first, first, first);                                   \
-            if (OF_ACCESS(name) == OF_STRIDED)                                                    \
+            if (OF_ACCESS(name) != OF_SINGLE)                                                     \
                 OF_EACH_LANE(i, 3) quad[i + 1] = read_##name(at + (i + 1) * stride);              \
             return quad;                                                                          \
         }                                                                                         \
-        if (OF_SIZE(name) == 1) return of_quad_of(of_unpack_bytes(words_##name[at / 4]));         \
-        if (OF_SIZE(name) == 2) return of_quad_of(of_unpack_halves(pairs_##name[at / 4]));        \
-        if (OF_SIZE(name) == 4) return of_quad_of(quads_##name[at / 4]);                          \
-        const uvec4 low = quads_##name[at / 2], high = quads_##name[at / 2 + 1];                  \
+        if (OF_SIZE(name) == 1) return of_quad_of(of_unpack_bytes(OF_WORD(name, at / 4)));        \
+        if (OF_SIZE(name) == 2) return of_quad_of(of_unpack_halves(OF_PAIR(name, at / 4)));       \
+        if (OF_SIZE(name) == 4) return of_quad_of(OF_QUAD(name, at / 4));                         \
+        const uvec4 low = OF_QUAD(name, at / 2), high = OF_QUAD(name, at / 2 + 1);                \
         return of_quad(low.xy, low.zw, high.xy, high.zw);                                         \
     }
 
@@ -101,41 +129,42 @@ uint of_pack_bytes(uvec4 lanes) {
     OF_VIEW(slot, OF_READ_WRITE writeonly, uint8_t, bytes_##name)                                 \
     OF_VIEW(slot, OF_READ_WRITE writeonly, uint16_t, halves_##name)                               \
     void narrow_##name(uint at, uint bits) {                                                      \
-        if (OF_SIZE(name) == 1) bytes_##name[at] = uint8_t(bits);                                 \
-        else halves_##name[at] = uint16_t(bits);                                                  \
+        if (OF_SIZE(name) == 1) bytes_##name[16 * row_of_##name().x + at] = uint8_t(bits);        \
+        else halves_##name[8 * row_of_##name().x + at] = uint16_t(bits);                          \
     }
 #else
 #define OF_NARROW_WRITER(slot, name)                                                              \
     void narrow_##name(uint at, uint bits) {                                                      \
         const uint size = OF_SIZE(name), word = at / (4 / size), shift = at * size % 4 * 8;       \
         const uint mask = (size == 1 ? 0xffu : 0xffffu) << shift;                                 \
-        atomicAnd(words_##name[word], ~mask);                                                     \
-        atomicOr(words_##name[word], bits << shift & mask);                                       \
+        atomicAnd(OF_WORD(name, word), ~mask);                                                    \
+        atomicOr(OF_WORD(name, word), bits << shift & mask);                                      \
     }
 #endif
 
 #define OF_WRITERS(slot, name)                                                                    \
     OF_NARROW_WRITER(slot, name)                                                                  \
     void write_##name(uint at, uvec2 bits) {                                                      \
-        if (OF_SIZE(name) == 8) pairs_##name[at] = bits;                                          \
-        else if (OF_SIZE(name) == 4) words_##name[at] = bits.x;                                   \
+        if (OF_SIZE(name) == 8) OF_PAIR(name, at) = bits;                                         \
+        else if (OF_SIZE(name) == 4) OF_WORD(name, at) = bits.x;                                  \
         else narrow_##name(at, bits.x);                                                           \
     }                                                                                             \
     void write4_##name(uint at, of_quad quad) {                                                   \
         if (OF_ACCESS(name) != OF_WIDE) write_##name(at, quad[0]);                                \
-        else if (OF_SIZE(name) == 1) words_##name[at / 4] = of_pack_bytes(of_low_words(quad));    \
-        else if (OF_SIZE(name) == 2) pairs_##name[at / 4] = of_pack_halves(of_low_words(quad));   \
-        else if (OF_SIZE(name) == 4) quads_##name[at / 4] = of_low_words(quad);                   \
-        else OF_EACH_LANE(i, 2) quads_##name[at / 2 + i] = uvec4(quad[2 * i], quad[2 * i + 1]);   \
+        else if (OF_SIZE(name) == 1) OF_WORD(name, at / 4) = of_pack_bytes(of_low_words(quad));   \
+        else if (OF_SIZE(name) == 2) OF_PAIR(name, at / 4) = of_pack_halves(of_low_words(quad));  \
+        else if (OF_SIZE(name) == 4) OF_QUAD(name, at / 4) = of_low_words(quad);                  \
+        else OF_EACH_LANE(i, 2) OF_QUAD(name, at / 2 + i) = uvec4(quad[2 * i], quad[2 * i + 1]);  \
     }
 
 #ifdef OF_MATHS_GLSL
+#define OF_JOINED(a, b) a##b  // glslang cannot paste straight after an emulated type's name
 #define OF_LOADERS(name)                                                                          \
-    of_real decode_##name(uvec2 bits) {                                                           \
+    of_real OF_JOINED(decode_, name)(uvec2 bits) {                                                \
         const uvec2 rounded = of_convert_bound(bits, OF_DTYPE(name), OF_THROUGH(name));           \
         return of_real_of(of_convert_bound(rounded, OF_THROUGH(name), OF_COMPUTE));               \
     }                                                                                             \
-    of_real load_##name(uint at) { return decode_##name(read_##name(at)); }
+    of_real OF_JOINED(load_, name)(uint at) { return decode_##name(read_##name(at)); }
 #define OF_STORERS(name)                                                                          \
     uvec2 encode_##name(of_real a) {                                                              \
         return of_convert_bound(of_words(a), OF_COMPUTE, OF_DTYPE(name));                         \

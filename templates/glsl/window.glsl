@@ -22,7 +22,7 @@ layout(constant_id = 4) const bool HAS_ORIGINS = false;
 
 OF_OUTPUT(1, target)
 OF_INPUT(2, source)
-OF_VIEW(3, readonly, uvec4, windows)  // first tap, count, step, its place in `numbers`
+OF_INPUT(3, windows)  // first tap, count, step, its place in `numbers`
 
 #ifdef OF_REAL
 OF_INPUT(4, numbers)  // for each window, its divisor and then its weights
@@ -65,7 +65,8 @@ void main() {
     const uint to = plane * target_strides.w + of_offset_of(place, target_strides.xyz);
     const uint from = plane * source_strides.w;
     const uvec3 entries = uvec3(place) + uvec3(0, box.x, box.x + box.y);
-    const uvec4 x = windows[entries.x], y = windows[entries.y], z = windows[entries.z];
+    const uvec4 x = OF_QUAD(windows, entries.x), y = OF_QUAD(windows, entries.y);
+    const uvec4 z = OF_QUAD(windows, entries.z);
 
 #ifndef OF_REAL
     uvec2 bits = uvec2(0);
@@ -87,9 +88,9 @@ void main() {
                     if (HAS_ORIGINS) position = read_origins(starts.w + from + position).x;
                     best = of_better(best, of_extreme(tap, position), REDUCER == MAX, true);
                 } else if (!IS_WEIGHTED) {
-                    sum = of_add(sum, tap);
+                    sum = of_add_term(sum, tap);
                 } else if (of_nonzero(weight_of(x, i))) {
-                    sum = of_add(sum, of_mul(of_mul(of_mul(across, down), weight_of(x, i)), tap));
+                    sum = of_add_term(sum, of_mul(of_mul(of_mul(across, down), weight_of(x, i)), tap));
                 }
             }
         }

@@ -14,7 +14,7 @@ from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
 from opforge.core.overlap import separated
 from opforge.core.system.memory import check_fits
-from opforge.runner.passes.constants import fold_constants
+from opforge.runner.passes.constants import Evaluator, fold_constants
 
 from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
 from .buffers.call import shader_file
@@ -23,6 +23,7 @@ from .buffers.indexing import preferred_index_bits
 from .buffers.interface import interface_of
 from .buffers.kernels import Kernels
 from .buffers.launchers import has_launcher
+from .buffers.weights import fold_and_pack
 from .execution import Agenda, Execution, step_by_step
 from .host import Device, open_device
 from .host.shaders import find_compiler
@@ -59,7 +60,7 @@ class Resident:
 
 
 class VulkanBackend(Backend):
-    fuses = True
+    fuses = packs_weights = True
     execution: Callable[..., Execution[Any]] = BufferExecution
 
     def lacks_kernel(self, op: OpDef) -> str | None:
@@ -85,18 +86,21 @@ class VulkanBackend(Backend):
 
     def prepare(self, program: Graph) -> Redrawable:
         """What a model computes from weights alone is computed here, on the device, once."""
-        program = self.inlined(program, folds=True)
-        if program.constants:
-            program, _ = fold_constants(program, self)
+        program, _ = self.folded(program, self)
         resident = Resident(fuses=self.fuses)
         return redrawable(functools.partial(self._run_program, resident=resident), program)
 
     def explain(self, program: Graph) -> list[str]:
         from .buffers.fusion import scheduled
 
-        program = self.inlined(program, folds=True)
-        program, lines = fold_constants(program, self) if program.constants else (program, [])
+        program, lines = self.folded(program, self)
         return lines + (scheduled(program).explanation() if self.fuses else [])
+
+    def folded(self, program: Graph, evaluator: Evaluator) -> tuple[Graph, list[str]]:
+        """Inlined, and with its weights as the shaders read them."""
+        program = self.inlined(program, folds=True)
+        fold = fold_and_pack if self.packs_weights else fold_constants
+        return fold(program, evaluator) if program.constants else (program, [])
 
     def _run_program(
         self, program: Graph, inputs: Sequence[Array], resident: Resident

@@ -9,7 +9,7 @@ from .textures.execution import TextureExecution
 
 
 class VulkanTextureBackend(VulkanBackend):
-    fuses = False
+    fuses = packs_weights = False
     execution = TextureExecution
 
     def lacks_kernel(self, op: OpDef) -> str | None:

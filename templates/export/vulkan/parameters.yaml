@@ -7,7 +7,6 @@
 #   rows       each a row of four words, as `TYPE name: meaning` in order; or
 #              `nest` for a loop nest, or `each` for a row for every tensor from some binding on; or
 #              `pass` for those that a pass of an `indexed` or `scan` op has
-#   bindings   the names of those that are not tensors
 #   operands   of a nest, after the tensors: they count something, and have no binding
 
 map.comp.j2:
@@ -110,7 +109,6 @@ scatter.glsl:
 
 window.glsl:
   groups: ceil_div(box[0] * box[1] * box[2] * planes, 128)
-  bindings: {3: windows}
   constants:
     REDUCER: 0 for a sum or a pick, 1 for the maximum, and 2 for the minimum.
     IS_WEIGHTED: Whether `numbers` has a weight for each tap.

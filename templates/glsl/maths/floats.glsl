@@ -1,5 +1,6 @@
 // Float arithmetic, in either width. Tests and choices look at bits, so they hold for NaN and
-// denormals on any driver. `precise` stops a compiler from regrouping or simplifying a sum.
+// denormals on any driver. `precise` stops a compiler from regrouping, fusing or simplifying. It is
+// slow in Metal, so long sums and polynomials go without.
 
 #if OF_BITS == 64
 #define OF_FRACTION_BITS 52
@@ -12,6 +13,7 @@ int of_top_bit(of_bits bits) {
 }
 #define of_pair dvec2
 #define OF_LITERAL(narrow, wide) wide
+#define OF_NUMBER(number, low, high) of_from_bits(packUint2x32(uvec2(low, high)))
 #else
 #define OF_FRACTION_BITS 23
 #define OF_BIAS 127
@@ -20,12 +22,18 @@ of_bits of_to_bits(of_real a) { return floatBitsToUint(a); }
 int of_top_bit(of_bits bits) { return findMSB(bits); }
 #define of_pair vec2
 #define OF_LITERAL(narrow, wide) narrow
+#define OF_NUMBER(number, low, high) number  // a formula's, with the words of its float64
 #endif
 
 // Without this mode a driver may assume that there are no NaNs, infinities or signed zeros.
 #ifdef OF_PRESERVES_SPECIALS
 #extension GL_EXT_spirv_intrinsics : require
 spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4466], 4461, OF_BITS);
+#endif
+// Without this one it may round towards zero.
+#ifdef OF_ROUNDS_TO_EVEN
+#extension GL_EXT_spirv_intrinsics : require
+spirv_execution_mode(extensions = ["SPV_KHR_float_controls"], capabilities = [4467], 4462, OF_BITS);
 #endif
 
 #define OF_LEADING_ONE (of_bits(1) << OF_FRACTION_BITS)
@@ -68,6 +76,7 @@ bool of_eq(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) ==
 bool of_lt(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) < of_order(b); }
 bool of_le(of_real a, of_real b) { return of_are_ordered(a, b) && of_order(a) <= of_order(b); }
 
+// A formula's steps round one by one. Were x * s - MAX(x * s) fused, it could be far above zero.
 of_real of_add(of_real a, of_real b) { precise of_real sum = a + b; return sum; }
 of_real of_sub(of_real a, of_real b) { precise of_real difference = a - b; return difference; }
 of_real of_mul(of_real a, of_real b) { precise of_real product = a * b; return product; }
@@ -81,11 +90,13 @@ of_real of_trunc(of_real a) {
 of_real of_floor(of_real a) { return of_lt(a, of_trunc(a)) ? of_sub(of_trunc(a), 1) : of_trunc(a); }
 of_real of_ceil(of_real a) { return of_neg(of_floor(of_neg(a))); }
 
-// From 2^OF_FRACTION_BITS on every number is whole, so adding that rounds to even.
+// To even, whatever the device's rounding mode. The bias is odd, so 1's unit bit is set as well.
 of_real of_round(of_real a) {
-    const of_real large = of_real(OF_LEADING_ONE);
-    const of_bits whole = of_to_bits(of_add(of_abs(a), large)) - of_to_bits(large);
-    return of_lt(of_abs(a), large) ? of_with_sign_of(a, of_real(whole)) : a;
+    const int exponent = int(of_size(a) >> OF_FRACTION_BITS) - OF_BIAS;
+    if (exponent < 0) return of_with_sign_of(a, of_real(of_size(a) > of_to_bits(of_real(0.5))));
+    const of_bits unit = OF_LEADING_ONE >> min(exponent, OF_FRACTION_BITS), bits = of_to_bits(a);
+    const of_bits nudge = unit / 2 - of_bits((bits & unit) == 0);
+    return exponent < OF_FRACTION_BITS ? of_from_bits(bits + nudge & ~(unit - 1)) : a;
 }
 
 // |a| = digits * 2^(exponent - OF_FRACTION_BITS), with a leading one, for an ordinary `a`.
@@ -242,6 +253,5 @@ of_real of_floor_div(of_real a, of_real b) {
 
 // c0 + c1 x + c2 x^2 + rest x^3, which nests for higher degrees.
 of_real of_horner(of_real x, of_real c0, of_real c1, of_real c2, of_real rest) {
-    precise of_real sum = fma(fma(fma(rest, x, c2), x, c1), x, c0);
-    return sum;
+    return fma(fma(fma(rest, x, c2), x, c1), x, c0);
 }

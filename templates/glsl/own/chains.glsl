@@ -30,7 +30,7 @@ void main() {
         of_real term = load_terms(at[1] + i * chain.w);
         if (kind >= DEVIATIONS) term = of_sub(term, other);
         if (kind == DEVIATIONS) term = of_mul(term, term);
-        sum = of_add(sum, term);
+        sum = of_add_term(sum, term);
         if (is_running) store_result(at[0] + i * chain.z, of_add(other, sum));
     }
     if (!is_running) store_result(at[0], sum);

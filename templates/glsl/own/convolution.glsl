@@ -54,7 +54,7 @@ of_real bias_of(uvec3 p) {
 // `slot` numbers the invocation's results. The value is to be stored only if FINISHES.
 of_real carried(uint index, uint slot, of_real sum) {
     const uint at = slot * INVOCATIONS + index;
-    if (RESUMES) sum = of_add(load_partials(at), sum);
+    if (RESUMES) sum = of_add_term(load_partials(at), sum);
     if (!FINISHES) store_partials(at, sum);
     return sum;
 }

@@ -50,7 +50,7 @@ void main() {
         result = source_at(at[1]) != 0 ? target_at(at[0]) - 1 : NOWHERE;
     } else if (stage == CLAIM) {  // each place learns its last pick
         const uint place = source_at(at[1]) - given.x;
-        if (place < given.y) atomicMax(words_target[at[0] + place], own);
+        if (place < given.y) atomicMax(OF_WORD(target, at[0] + place), own);
         return;
     } else {  // YIELD: the earlier picks of a place give it up
         const uint place = target_at(at[0]) - given.x;

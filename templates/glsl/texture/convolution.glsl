@@ -12,6 +12,7 @@
 
 layout(constant_id = 1) const uint TILE_WIDTH = 1;  // the outputs that one invocation makes
 layout(constant_id = 2) const uint TILE_HEIGHT = 1;
+const uint MOST_WIDTH = 4, MOST_HEIGHT = 2;
 layout(constant_id = 3) const bool LONG_SUM = false;
 layout(constant_id = 4) const bool MULTIPLIED = false;  // several outputs to each input channel
 

@@ -141,7 +141,7 @@ of_texel of_encode(of_tensor tensor, of_real4 values) {
 }
 #endif
 
-#ifdef OF_INTEGER
+#if OF_INTEGER != 0
 of_integer4 of_decode_integers(of_tensor tensor, of_texel texel) {
     of_integer4 values;
     OF_LANES(lane) values[lane] = of_int_decode(of_lane(texel, lane), tensor.dtype);

@@ -48,6 +48,8 @@ class Call:
     def shader(self, variant: str = "", **defines: int | str) -> Shader:
         source = self._source_of(variant)
         assert source is not None, f"{self.interface.launcher} has no shader '{variant}'"
+        if self.plan.compute == "float64" and self.interface.needs_doubles:
+            defines["OF_NEEDS_DOUBLES"] = 1
         return Shader(source, self.plan.compute, self.interface.uniform_rows(self.plan), defines)
 
     def tensor(self, which: str | Tensor, *number_dtypes: str) -> DeviceTensor:
@@ -62,6 +64,8 @@ class Call:
         tensor: Tensor | Layout = self.plan.operands[which] if isinstance(which, str) else which
         if not isinstance(tensor, Tensor):  # an operand of a fused shader
             return self.execution.laid_out(tensor)
+        if packed := self.execution.packed_view(tensor):
+            return packed
         layout = tensor.dtype, tensor.shape, tensor.strides
         if tensor.is_positions:
             return DeviceTensor(None, *layout, made_from=tensor.made_from)

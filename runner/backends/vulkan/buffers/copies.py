@@ -11,6 +11,7 @@ from .kernels import Bound, Kernels, Shader
 from .tensors import DeviceTensor
 
 _SHADER = Shader(GLSL / "copy.comp")
+_TILED = replace(_SHADER, defines={"OF_TILED": 1})
 _TILE = 32
 _SHORTEST_TILE_SIDE = 8  # below this, most of a tile's invocations would be idle
 _OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
@@ -18,7 +19,7 @@ _OF_SIZE = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}
 
 def as_bits(*tensors: DeviceTensor) -> list[DeviceTensor]:
     """When nothing is converted only the size matters, so dtypes can share a pipeline."""
-    if len({tensor.dtype for tensor in tensors}) > 1:
+    if len({tensor.dtype for tensor in tensors}) > 1 or any(tensor.levels for tensor in tensors):
         return list(tensors)
     return [replace(tensor, dtype=_OF_SIZE[tensor.item_size]) for tensor in tensors]
 
@@ -41,7 +42,7 @@ def _in_words(tensors: list[DeviceTensor], nest: Nest) -> tuple[list[DeviceTenso
     target, source = tensors
     per_word = 4 // target.item_size
     pays = per_word > 1 and nest.count >= WIDE_FROM and source.dtype == target.dtype
-    pays = pays and source.buffer is not None
+    pays = pays and source.buffer is not None and not source.levels
     if not (pays and is_aligned(nest, 0, per_word) and is_aligned(nest, 1, per_word)):
         return tensors, nest
     inner, *outer = nest.dims
@@ -68,7 +69,7 @@ def _transpose(kernels: Kernels, tensors: list[DeviceTensor], nest: Nest, axis: 
     tiles = ceil_div(x.extent, _TILE), ceil_div(y.extent, _TILE), planes.count
     bound, starts = kernels.bound_along(nest, [Bound(tensor) for tensor in tensors])
     kernels.dispatch(
-        _SHADER,
+        _TILED,
         bound,
         [(x.extent, y.extent, x.strides[1], y.strides[0]), *planes.rows(starts)],
         tiles[0] * tiles[1] * tiles[2],

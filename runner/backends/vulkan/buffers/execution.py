@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import tensors_of
 from opforge.core.graph import Graph, Step
+from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
 
 from ..execution import Agenda, Execution
@@ -19,9 +19,7 @@ from .interface import interface_of
 from .kernels import Kernels
 from .launchers import launch
 from .tensors import DeviceTensor
-
-if TYPE_CHECKING:
-    from opforge.core.layout import Layout
+from .weights import packed_in
 
 
 class BufferExecution(Execution[DeviceTensor]):
@@ -39,6 +37,7 @@ class BufferExecution(Execution[DeviceTensor]):
         super().__init__(program, inputs, agenda)
         self.kernels = kernels
         self._resident = resident
+        self._packed = packed_in(program)
         kernels.constants |= resident
         self._patches: list[tuple[Tensor, Array, Array]] = []
 
@@ -56,6 +55,16 @@ class BufferExecution(Execution[DeviceTensor]):
     def laid_out(self, layout: Layout) -> DeviceTensor:
         buffer = self.value(layout.owner).buffer
         return DeviceTensor(buffer, layout.dtype, layout.shape, layout.strides, layout.offset)
+
+    def packed_view(self, tensor: Tensor) -> DeviceTensor | None:
+        """Of a weight that is stored as levels, or of a view that rules made of one."""
+        if (packed := self._packed.get(tensor.root)) is None:
+            return None
+        layout, records = followed(tensor, {tensor.root: packed.layout}), packed.records
+        assert layout is not None
+        buffer = self.kernels.constant(records.data, key=records).buffer
+        placed = layout.shape, layout.strides, layout.offset
+        return DeviceTensor(buffer, tensor.dtype, *placed, levels=records.format)
 
     def is_only_on_host(self, tensor: Tensor) -> bool:
         return tensor in self._inputs and tensor not in self._on_device
@@ -83,6 +92,8 @@ class BufferExecution(Execution[DeviceTensor]):
                 self._on_host.pop(tensor, None)
 
     def _stored(self, tensor: Tensor) -> DeviceTensor:
+        if packed := self.packed_view(tensor):
+            return packed
         if layout := self._agenda.views.get(tensor):
             return self._as_declared(self.laid_out(layout), tensor)
         if (array := self._on_host.get(tensor)) is None:
@@ -99,7 +110,7 @@ class BufferExecution(Execution[DeviceTensor]):
         return self.kernels.copied(view, strides=tensor.strides)
 
     def _download(self, value: DeviceTensor, into: Array) -> None:
-        self.kernels.download(value, into)
+        self.kernels.download(self.kernels.copied(value) if value.levels else value, into)
 
     def _submit(self) -> None:
         self.kernels.batch.submit()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from opforge.core.body import Body
 from opforge.core.checks import Plan
@@ -17,13 +18,12 @@ from .call import Call
 from .execution import BufferExecution
 from .interface import ShaderInterface
 from .launchers import launch
+from .weights import packed_in
 
-_OTHER_BUFFERS = 2  # that a shader may bind: its parameters, and a reduction's partial results
 
-
-def scheduled(program: Graph, storage_buffers: int = MAX_OPERANDS + _OTHER_BUFFERS) -> Schedule:
-    schedule = lay_out_as_declared(program)
-    fuse(schedule, LEAST_ELEMENTS, min(MAX_OPERANDS, storage_buffers - _OTHER_BUFFERS))
+def scheduled(program: Graph, storage_buffers: int = MAX_OPERANDS) -> Schedule:
+    schedule = lay_out_as_declared(replace(program, inputs=(*program.inputs, *packed_in(program))))
+    fuse(schedule, LEAST_ELEMENTS, min(MAX_OPERANDS, storage_buffers))
     return schedule
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from opforge.core.body import Body
 from opforge.core.checks import Plan
-from opforge.core.expr import Apply, Expr, Formula, parts_in
+from opforge.core.expr import FLOAT_FUNCTIONS, Apply, Expr, Formula, parts_in
 from opforge.core.op import OpDef
 
 from .indexing import Row
@@ -23,6 +23,13 @@ _LOOP_STEPS = {
     **dict.fromkeys(("sin", "cos", "tan"), 16),
     "pow": 65,
 }
+
+_NOT_EMULATED = {*FLOAT_FUNCTIONS, "pow", "fmod", "mod", "floor_div"}  # by maths/doubles.glsl
+
+
+def needs_doubles(nodes: Iterable[Expr]) -> bool:
+    """Whether, in float64, they need the device's own."""
+    return any(isinstance(n, Apply) and not n.is_integer and n.name in _NOT_EMULATED for n in nodes)
 
 
 def loop_steps_of(nodes: Iterable[Expr]) -> int:
@@ -51,6 +58,7 @@ class ShaderInterface:
         self.searches = sum(step.is_position for step in steps)
         self.reducing_passes = max((step.stage for step in steps), default=0)
         self.loop_steps = loop_steps_of(parts_in(steps))  # for one element
+        self.needs_doubles = needs_doubles(parts_in(steps))
         self._nest = body.nest
 
     @functools.cached_property

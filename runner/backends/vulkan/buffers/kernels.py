@@ -14,10 +14,11 @@ from opforge.core.arrays import NUMPY_DTYPES, Array, dim_order, number_as
 from opforge.core.dtypes import CODES
 from opforge.core.tensor import Noise, Threshold, dense_strides
 
-from ..host import Batch, Binding, Device, Pipeline
+from ..host import Batch, Binding, BufferRange, Device, Pipeline
 from ..host.errors import past_limit
 from ..host.shaders import Defines
 from .indexing import Nest, Row, fits_16_bits, grid
+from .sharing import Sharing
 from .tensors import DeviceTensor
 
 FIRST_FORM_ID = 9  # OF_FORM_ID(1)
@@ -46,6 +47,9 @@ class Shader:
     uniforms: Sequence[Row] = ()  # the formula's numbers and flags
     defines: Mapping[str, int | str] = field(default_factory=dict)
 
+    def defining(self, **defines: int | str) -> Shader:
+        return replace(self, defines={**self.defines, **defines})
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -67,10 +71,14 @@ class Kernels:
         self.constants: dict[Hashable, DeviceTensor] = {}  # which later runs may be given
 
     def empty(
-        self, shape: Sequence[int], dtype: str, strides: Sequence[int] | None = None
+        self,
+        shape: Sequence[int],
+        dtype: str,
+        strides: Sequence[int] | None = None,
+        is_lasting: bool = False,
     ) -> DeviceTensor:
         """Row-major, unless given the strides of another dense layout."""
-        buffer = self.device.buffer(math.prod(shape) * dtypes.ITEM_SIZE[dtype])
+        buffer = self.device.buffer(math.prod(shape) * dtypes.ITEM_SIZE[dtype], is_lasting)
         return DeviceTensor(buffer, dtype, shape, strides or dense_strides(shape))
 
     def zeros(self, shape: Sequence[int]) -> DeviceTensor:
@@ -79,9 +87,11 @@ class Kernels:
         self.batch.fill(tensor.buffer)
         return tensor
 
-    def upload(self, array: Array, strides: Sequence[int] | None = None) -> DeviceTensor:
+    def upload(
+        self, array: Array, strides: Sequence[int] | None = None, is_lasting: bool = False
+    ) -> DeviceTensor:
         dtype = array.dtype.name
-        tensor = self.empty(array.shape, dtype, strides)
+        tensor = self.empty(array.shape, dtype, strides, is_lasting)
         assert tensor.buffer is not None
         native = array if array.dtype.isnative else array.astype(NUMPY_DTYPES[dtype])
         self.batch.upload(tensor.buffer, native.transpose(dim_order(tensor.strides)))
@@ -91,9 +101,9 @@ class Kernels:
         self, array: Array, strides: Sequence[int] | None = None, key: Hashable = None
     ) -> DeviceTensor:
         """For what no shader writes. It is uploaded once for each key, or else for its contents."""
-        key = key or (array.dtype, array.shape, array.tobytes())
+        is_lasting, key = key is not None, key or (array.dtype, array.shape, array.tobytes())
         if key not in self.constants:
-            self.constants[key] = self.upload(array, strides)
+            self.constants[key] = self.upload(array, strides, is_lasting)
         return self.constants[key]
 
     def number(self, number: float, *steps: str) -> DeviceTensor:
@@ -144,6 +154,8 @@ class Kernels:
         first = tensor.offset if first is None else first
         if tensor.buffer is None:
             return first if tensor.made_from is None else 0
+        if tensor.levels:
+            return first % (self._alignment // 4 * tensor.levels.run)
         return first % (self._alignment // tensor.item_size)
 
     def bound_along(
@@ -162,7 +174,7 @@ class Kernels:
         """With a uniform block, lavapipe spends 1 ms or more on each dispatch, however short."""
         if not (self.device.is_software and is_short):
             return shader
-        return replace(shader, defines={**shader.defines, "OF_PARAMETERS_IN_STORAGE": 1})
+        return shader.defining(OF_PARAMETERS_IN_STORAGE=1)
 
     def dispatch(
         self,
@@ -180,23 +192,38 @@ class Kernels:
             defines["OF_NARROW_STORAGE"] = 1
         if any(isinstance(bound.tensor.made_from, Noise) for bound in tensors):
             defines["OF_HAS_NOISE"] = 1
+        if any(bound.tensor.levels for bound in tensors):
+            defines |= {"OF_HAS_LEVELS": 1, "OF_TENSOR_ROWS": len(tensors)}
+        if shader.compute is not None:
+            defines |= self._emulation_defines()
         used = (dtype for bound in tensors for dtype in (bound.tensor.dtype, bound.through))
+        defines = self.all_defines(shader, defines, used)
+        if len(tensors) >= self.device.limits.storage_buffers:
+            defines.pop("OF_PARAMETERS_IN_STORAGE", None)
+
+        sharing = Sharing(self, [self._binding(bound) for bound in tensors])
+        if len(tensors) > self.device.limits.storage_buffers:
+            defines |= sharing.share(shader.source, defines, [bound.tensor for bound in tensors])
+        own: list[Row] = [
+            (base, *(bound.tensor.levels.divisor if bound.tensor.levels else ()))
+            for base, bound in zip(sharing.bases, tensors, strict=True)
+            if "OF_TENSOR_ROWS" in defines
+        ]
         forms = [_form(bound, shader.compute) for bound in tensors]
-        pipeline = self.pipeline(shader, defines, used, options, forms)
-        self.run(pipeline, [*shader.uniforms, *rows], map(self._binding, tensors), groups)
+        pipeline = self.pipeline(shader, defines, options, forms)
+        self.run(pipeline, [*own, *shader.uniforms, *rows], sharing.bindings, groups)
+        sharing.copy_back()
+
+    def all_defines(
+        self, shader: Shader, defines: Defines, used: Iterable[str | None]
+    ) -> dict[str, int | str]:
+        """`used` are the dtypes that its tensors have or pass through."""
+        maths = {} if shader.compute is None else self._maths_defines(shader.compute)
+        return {**defines, **shader.defines, **kind_defines([shader.compute, *used]), **maths}
 
     def pipeline(
-        self,
-        shader: Shader,
-        defines: Defines,
-        used: Iterable[str | None],
-        options: Sequence[int],
-        forms: Sequence[int],
+        self, shader: Shader, defines: Defines, options: Sequence[int], forms: Sequence[int]
     ) -> Pipeline:
-        """`used` are the dtypes that its tensors have or pass through."""
-        defines = {**defines, **shader.defines, **kind_defines([shader.compute, *used])}
-        if shader.compute is not None:
-            defines |= self._maths_defines(shader.compute)
         constants = [CODES[shader.compute or "float32"], *options]
         constants += [0] * (FIRST_FORM_ID - len(constants))
         return self.device.pipeline(shader.source, defines, [*constants, *forms])
@@ -214,9 +241,18 @@ class Kernels:
         preserves = {"float32": features.float32_specials, "float64": features.float64_specials}
         if preserves.get(compute):
             defines["OF_PRESERVES_SPECIALS"] = 1
+        if {"float32": features.float32_to_even, "float64": features.float64_to_even}.get(compute):
+            defines["OF_ROUNDS_TO_EVEN"] = 1
         return defines
 
-    def _binding(self, bound: Bound) -> Binding:
+    def _emulation_defines(self) -> dict[str, int]:
+        """The device's own float64 is used together with its int64, which holds the bits."""
+        features = self.device.features
+        if not features.int64:
+            return {"OF_WITHOUT_INT64": 1, "OF_WITHOUT_FLOAT64": 1}
+        return {} if features.float64 else {"OF_WITHOUT_FLOAT64": 1}
+
+    def _binding(self, bound: Bound) -> BufferRange | bytes:
         tensor = bound.tensor
         first, count = bound.window or (tensor.offset, tensor.span)
         if tensor.buffer is None:
@@ -228,6 +264,8 @@ class Kernels:
         if count == 0:
             return tensor.buffer.range(0, 0)
         lead = self.start(tensor, first)
+        if tensor.levels:
+            return tensor.buffer.range(*tensor.levels.bytes_of(first - lead, lead + count))
         size = tensor.item_size
         return tensor.buffer.range((first - lead) * size, (lead + count) * size)
 
@@ -252,6 +290,7 @@ def _form(bound: Bound, compute: str | None) -> int:
     tensor = bound.tensor
     through = bound.through or compute or tensor.dtype
     origin = origin_of(tensor.made_from) if tensor.buffer is None else 0
+    origin = tensor.levels.origin if tensor.levels else origin
     return CODES[tensor.dtype] | CODES[through] << 4 | bound.access << 8 | origin << 12
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from ..host.errors import past_limit
 from .boxes import Box, Budget, Extents, binding_budget, boxes, fitting_extents, workgroup_budget
 from .call import Call
 from .indexing import GROUP_SIZE, Row, ceil_div
-from .interface import loop_steps_of
+from .interface import loop_steps_of, needs_doubles
 from .kernels import Bound, Shader, kind_defines
 from .measures import Measure, Measures
 from .tensors import DeviceTensor, as_words, bits_of
@@ -85,17 +84,11 @@ class Passes:
         return self._contents[array.name]
 
     def _bounds_of(self, tensor: Tensor) -> Bounds:
-        """Data is worth a look only where the device has no 64-bit integers to fall back on."""
-        root, execution = tensor.root, self._call.execution
         if tensor.number is not None:
             return int(tensor.number), int(tensor.number)
         if tensor.is_positions:
             return (0, 1) if tensor.made_from else (0, reach(tensor.shape, tensor.strides))
-        may_look = execution.has_data and not self.kernels.device.features.int64
-        if not (may_look and tensor.dtype == root.dtype):
-            return of_dtypes([tensor.dtype])
-        data = execution.read_back(root)
-        return int(data.min()), int(data.max())
+        return of_dtypes([tensor.dtype])
 
     def run(self, each: Pass, measure: Measure | None = None) -> None:
         if not self.points(each.grid):
@@ -147,7 +140,9 @@ class Passes:
         defines = {"OF_PASS": each.number, **kind_defines([self.compute, *reals])}
         defines |= {"OF_WIDE_INTEGERS": 1} if is_wide else {}
         defines |= {"OF_RESUMES": 1} if resumes else {}
-        return self.kernels.suited(replace(self._call.shader(), defines=defines), is_short=True)
+        if self.compute == "float64" and needs_doubles(each.nodes):
+            defines["OF_NEEDS_DOUBLES"] = 1
+        return self.kernels.suited(self._call.shader().defining(**defines), is_short=True)
 
     def _run_box(self, each: Pass, shader: Shader, box: Box, turns: int, rounds: int) -> None:
         ranges = [

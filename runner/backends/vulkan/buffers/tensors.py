@@ -11,6 +11,7 @@ from opforge.core.strided import Strided
 from opforge.core.tensor import Noise, Threshold, reach
 
 from ..host import Buffer
+from .levels import Format
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class DeviceTensor(Strided):
     strides: Sequence[int]  # in elements, as is the offset
     offset: int = 0
     made_from: Threshold | Noise | None = None  # or else an element is the offset itself
+    levels: Format | None = None  # if the buffer holds it quantized; it is then only read
 
     @property
     def item_size(self) -> int:
@@ -36,7 +38,9 @@ class DeviceTensor(Strided):
 
     def seen_as(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> DeviceTensor:
         offset = self.offset + skip
-        return DeviceTensor(self.buffer, self.dtype, shape, strides, offset, self.made_from)
+        return DeviceTensor(
+            self.buffer, self.dtype, shape, strides, offset, self.made_from, self.levels
+        )
 
     def narrowed(self, ranges: Sequence[range]) -> DeviceTensor:
         skip = sum(part.start * step for part, step in zip(ranges, self.strides, strict=True))

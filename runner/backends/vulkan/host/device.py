@@ -41,7 +41,11 @@ class Device:
     """Use `open_device`, unless you need a device of your own."""
 
     def __init__(
-        self, wanted: str = "", validation: Validation = "off", staging: bool = False
+        self,
+        wanted: str = "",
+        validation: Validation = "off",
+        staging: bool = False,
+        minimal: bool = False,
     ) -> None:
         if _process.forked:
             raise Unsupported(_FORKED)
@@ -50,7 +54,7 @@ class Device:
         try:
             found = physical_devices(instance)
             physical = choose(found, wanted)
-            self._handles = Handles(instance, physical, staging)
+            self._handles = Handles(instance, physical, staging, minimal)
         except BaseException:
             instance.close()
             raise
@@ -79,10 +83,11 @@ class Device:
     def features(self) -> Features:
         return self._handles.features
 
-    def buffer(self, size: int) -> Buffer:
-        """`size` may be 0. A binding of it is padded to a multiple of 16 bytes."""
+    def buffer(self, size: int, is_lasting: bool = False) -> Buffer:
+        """`size` may be 0. A binding of it is padded to a multiple of 16 bytes. A lasting buffer is
+        not rounded up to a size that others could reuse."""
         with self._usable_lock():
-            return self._batch.pool.buffer(size)
+            return self._batch.pool.buffer(size, is_lasting=is_lasting)
 
     def image(self, extent: Extent, format: str) -> Image:
         """`format` is a key of FORMATS. A shader binds it as an image3D or as a sampler3D."""
@@ -197,23 +202,25 @@ if hasattr(os, "register_at_fork"):
 
 
 def open_device() -> Device:
-    """The process's device, as OPFORGE_VULKAN_DEVICE, _VALIDATE and _STAGING now ask for it."""
+    """The process's device, as the OPFORGE_VULKAN_ variables now ask for it."""
     if _process.forked:
         raise Unsupported(_FORKED)
-    settings = wanted, validate, staging = (
+    settings = wanted, validate, staging, minimal = (
         os.environ.get("OPFORGE_VULKAN_DEVICE", "").strip(),
         os.environ.get("OPFORGE_VULKAN_VALIDATE", "").strip(),
         os.environ.get("OPFORGE_VULKAN_STAGING", "").strip(),
+        os.environ.get("OPFORGE_VULKAN_MINIMAL", "").strip(),
     )
     with _process.lock:
         device = _process.devices.get(settings)
         if device is None or device.ended:
             if validate not in _VALIDATIONS:
                 raise BadInput(f"OPFORGE_VULKAN_VALIDATE is {validate!r}, but must be 0, 1 or gpu")
-            if staging not in ("", "0", "1"):
-                raise BadInput(f"OPFORGE_VULKAN_STAGING is {staging!r}, but must be 0 or 1")
+            for name, word in (("STAGING", staging), ("MINIMAL", minimal)):
+                if word not in ("", "0", "1"):
+                    raise BadInput(f"OPFORGE_VULKAN_{name} is {word!r}, but must be 0 or 1")
             if device:
                 device.close()
-            device = Device(wanted, _VALIDATIONS[validate], staging == "1")
+            device = Device(wanted, _VALIDATIONS[validate], staging == "1", minimal == "1")
             _process.devices[settings] = device
         return device

@@ -7,19 +7,28 @@ from dataclasses import replace
 
 from . import structs
 from .instance import Instance
-from .properties import PhysicalDevice
+from .properties import FEATURE_NAMES, PhysicalDevice
+
+_FEWEST_BUFFERS = 4
+_OPTIONAL = (*FEATURE_NAMES, "float32_to_even", "float64_to_even")
 
 
 class Handles:
     """Makes and destroys the objects of one device. What is left at the end goes with it."""
 
-    def __init__(self, instance: Instance, physical: PhysicalDevice, staging: bool) -> None:
+    def __init__(
+        self, instance: Instance, physical: PhysicalDevice, staging: bool, minimal: bool
+    ) -> None:
         self.instance = instance
         self.physical = physical
         self.limits = physical.limits
         self.features = physical.features
         if staging:
             self.features = replace(self.features, unified_memory=False, coherent_memory=False)
+        if minimal:
+            self.limits = replace(self.limits, storage_buffers=_FEWEST_BUFFERS)
+            self.features = replace(self.features, **dict.fromkeys(_OPTIONAL, False))
+            physical.enabled.features = structs.PhysicalDeviceFeatures()  # so validation objects
         self.vk = vk = instance.vk
         self.live: dict[tuple[str, int], None] = {}  # oldest first
         info = structs.DeviceCreateInfo(

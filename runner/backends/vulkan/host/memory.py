@@ -140,13 +140,14 @@ class Pool:
         self._idle_limit = min(_IDLE_BYTES, handles.physical.memory_size // 4)
         self.idle_bytes = self.bytes = self.blocks = 0
 
-    def buffer(self, size: int, use: Use | None = None) -> Buffer:
+    def buffer(self, size: int, use: Use | None = None, is_lasting: bool = False) -> Buffer:
         if size < 0:
             raise ValueError(f"a buffer cannot have {size} bytes")
         largest = self._check_size(padded(size), "a buffer")
         capacity = min(_size_class(padded(size)), largest)
-        if self._handles.instance.validation == "gpu":
-            capacity = padded(size)  # the layers judge an access by the buffer, not by its binding
+        # The layers judge an access by the buffer, not by its binding.
+        if (is_lasting and size > _SMALLEST) or self._handles.instance.validation == "gpu":
+            capacity = padded(size)
         place = use or ("unified" if self._handles.features.unified_memory else "local")
         block = self._take((place, capacity), lambda new: self._make_buffer(new, capacity, place))
         return Buffer(block, self._returned, size)

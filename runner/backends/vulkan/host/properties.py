@@ -81,6 +81,8 @@ class Features:
     storage16: bool
     float32_specials: bool  # a shader may ask that NaN, infinities and signed zeros be kept
     float64_specials: bool
+    float32_to_even: bool  # a shader may ask that arithmetic round to nearest even
+    float64_to_even: bool
     timestamps: bool
     unified_memory: bool  # the host reads and writes buffers in place, without staging
     coherent_memory: bool  # when False, mapped memory is flushed even if the driver needs no flush
@@ -184,6 +186,8 @@ class PhysicalDevice:
             storage16=bool(storage16.storageBuffer16BitAccess),
             float32_specials=bool(controls.shaderSignedZeroInfNanPreserveFloat32),
             float64_specials=bool(controls.shaderSignedZeroInfNanPreserveFloat64),
+            float32_to_even=bool(controls.shaderRoundingModeRTEFloat32),
+            float64_to_even=bool(controls.shaderRoundingModeRTEFloat64),
             timestamps=self.timestamp_bits > 0,
             unified_memory=shares_memory and self.kind != "discrete",
             coherent_memory=True,

@@ -31,6 +31,7 @@ _FEATURES = {
     4433: "storage16",
     4448: "storage8",
 }
+_FLOAT_CONTROLS = {4461: "shaderSignedZeroInfNanPreserveFloat", 4462: "shaderRoundingModeRTEFloat"}
 # What the length of a shared array may be computed with.
 _OPERATIONS: dict[int, Callable[..., int]] = {
     128: operator.add,
@@ -66,6 +67,7 @@ class Needs:
     features: tuple[str, ...]
     workgroup_size: tuple[int, int, int]
     shared_memory: int
+    float_controls: tuple[str, ...]  # the device properties that its execution modes need
 
 
 def _declarations(code: bytes) -> Iterator[tuple[int, list[int]]]:
@@ -80,6 +82,7 @@ class _Module:
     def __init__(self, code: bytes, constants: Sequence[int]) -> None:
         self.constants = constants
         self.features: list[str] = []
+        self.float_controls: list[str] = []
         self.local_size = [1, 1, 1]
         self.variables: list[list[int]] = []
         self.definitions: dict[int, tuple[int, list[int]]] = {}
@@ -90,6 +93,8 @@ class _Module:
                 self.features.append(_FEATURES[words[0]])
             elif opcode == _EXECUTION_MODE and words[1] == _LOCAL_SIZE:
                 self.local_size = words[2:]
+            elif opcode == _EXECUTION_MODE and words[1] in _FLOAT_CONTROLS:
+                self.float_controls.append(f"{_FLOAT_CONTROLS[words[1]]}{words[2]}")
             elif opcode == _DECORATE:
                 self.decorations[words[0]][words[1]] = words[-1]
             elif opcode == _MEMBER_DECORATE and words[2] == _NON_WRITABLE:
@@ -167,4 +172,5 @@ def reflect(code: bytes, constants: Sequence[int]) -> Needs:
                 slots[slot.binding] = slot
     x, y, z = module.local_size
     ordered = tuple(sorted(slots.values()))
-    return Needs(ordered, tuple(module.features), (x, y, z), shared_memory)
+    controls = tuple(module.float_controls)
+    return Needs(ordered, tuple(module.features), (x, y, z), shared_memory, controls)

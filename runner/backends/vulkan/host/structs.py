@@ -146,7 +146,7 @@ PhysicalDeviceFloatControlsProperties = _struct(
     "PhysicalDeviceFloatControlsProperties",
     1000197000,
     "skipped0:u32*3 shaderSignedZeroInfNanPreserveFloat32 shaderSignedZeroInfNanPreserveFloat64 "
-    "skipped1:u32*12",
+    "skipped1:u32*7 shaderRoundingModeRTEFloat32 shaderRoundingModeRTEFloat64 skipped2:u32*3",
 )
 PhysicalDeviceFeatures = _struct(
     "PhysicalDeviceFeatures",

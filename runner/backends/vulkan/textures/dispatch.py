@@ -112,7 +112,8 @@ class Dispatcher:
             defines["OF_HAS_NOISE"] = 1
         used = (dtype for bound in tensors for dtype in (bound.dtype, bound.through))
         forms = [bound.form(folds) for bound in tensors]
-        pipeline = self.kernels.pipeline(shader, defines, used, options, forms)
+        defines = self.kernels.all_defines(shader, defines, used)
+        pipeline = self.kernels.pipeline(shader, defines, options, forms)
         parameters = [*shader.uniforms, *(row for bound in tensors for row in bound.rows()), *rows]
         images = [bound.texture.image if bound.texture else self._unread for bound in tensors]
         self.kernels.run(pipeline, parameters, images, ceil_div(invocations, GROUP_SIZE))

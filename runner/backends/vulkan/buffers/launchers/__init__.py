@@ -17,6 +17,11 @@ def has_launcher(name: str) -> bool:
     return find_spec(f"{__name__}.{name}") is not None
 
 
+def reads_levels(name: str) -> bool:
+    """Whether it takes tensors that are stored quantized, which it says by READS_LEVELS."""
+    return has_launcher(name) and getattr(_module(name), "READS_LEVELS", False)
+
+
 def launch(call: Call) -> None:
     _module(call.interface.launcher).launch(call)
 

@@ -24,6 +24,7 @@ from ..indexing import GROUP_SIZE, MAX_COUNT, Nest, Row, ceil_div, dims_of
 from ..kernels import Access, Bound
 from ..tensors import DeviceTensor
 
+READS_LEVELS = True
 _GENERAL, _DEPTHWISE, _POINTWISE = "", "depthwise", "pointwise"
 _PIXELS = 4
 _DEPTHWISE_TAPS = 128  # its sum is not blocked

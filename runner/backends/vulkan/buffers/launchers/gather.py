@@ -8,6 +8,8 @@ from ..call import Call
 from ..indexing import Dim
 from ..picks import take
 
+READS_LEVELS = True
+
 
 def launch(call: Call) -> None:
     operands, dim = call.plan.operands, call.plan.operands["dim"]

@@ -21,6 +21,9 @@ def launch(call: Call) -> None:
     tensors = [Bound(call.view(name)) for name in names.outputs]
     tensors += (call.operand(name, may_reverse=True) for name in names.operands)
     nest = nest_over([bound.tensor for bound in tensors])
-    for_each_element(
-        call.kernels, call.shader(), tensors, nest, len(names.outputs), may_widen=may_widen
-    )
+    kernels, shader = call.kernels, call.shader()
+    in_a_binding = max(len(tensors) - kernels.device.limits.storage_buffers + 1, 1)
+    # What a binding loses to alignment counts once for each tensor in it.
+    parts = 2 * in_a_binding if in_a_binding > 1 else 1
+    for piece in nest.pieces([kernels.reach(bound.tensor) // parts for bound in tensors]):
+        for_each_element(kernels, shader, tensors, piece, len(names.outputs), may_widen=may_widen)

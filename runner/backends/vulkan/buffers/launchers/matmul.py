@@ -23,6 +23,7 @@ from ..indexing import GROUP_SIZE, Row, ceil_div
 from ..kernels import Bound, Kernels, Shader
 from ..tensors import DeviceTensor
 
+READS_LEVELS = True
 _TILE_WIDTH, _TILE_STEP, _DOWN = 64, 16, 8  # OF_TILE_WIDTH, OF_STEP and OF_DOWN
 _THIN = 4  # with no more rows or columns than this, most of a tile would be idle
 _SMALL = 128  # likewise with so few elements in a matrix
@@ -176,7 +177,7 @@ class _Product:
             *((*bound.tensor.strides_in(3), kernels.start(bound.tensor)) for bound in tensors),
         ]
         kernels.dispatch(
-            self.shader,
+            self.shader.defining(OF_TILED=1) if tiling.path is Path.TILES else self.shader,
             [*tensors[:2], Bound(partials), *tensors[2:]],
             parameters,
             tiling.groups(size) * parts,

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from opforge.core.estimates import interval
 from opforge.core.expr import Element, Uniform
 from opforge.core.integer_bounds import Bounds
-from opforge.core.nest import is_integer
 from opforge.generator.nests.passes import Pass
 from opforge.generator.nests.stages import Product, Stage, Stages
 from opforge.runner.backends.vulkan.host import GLSL
@@ -79,11 +78,6 @@ class _Nest:
 
     def _parts(self, whole: Pass, points: int, turns: int) -> int:
         """How many invocations share each reduction, or 0 if it is not to be shared."""
-        extremes = (each for each in whole.reductions if each.name not in ("sum", "prod"))
-        if not self._passes.kernels.device.features.int64 and any(
-            is_integer(each.value) for each in extremes
-        ):
-            return 0  # a part with no terms would give an end of int64
         wanted, terms = max(_BUSY // points, _COALESCED), turns // whole.loops
         parts = min(wanted, terms // _SHORTEST_PART, _MOST_PARTS, _MOST_PARTIALS // points)
         return 1 << parts.bit_length() - 1 if parts >= _FEWEST_PARTS else 0
