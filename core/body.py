@@ -18,4 +18,3 @@ class Body:
     rules_read_data: bool = False
     nest: Nest | None = None
     rules_count_floats: bool = False  # otherwise they read the data of integers alone
-    gives_float64: bool = False  # in every call

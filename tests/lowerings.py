@@ -1,9 +1,12 @@
 """What the tests of lowering share."""
 
 import functools
+import importlib.util
 import itertools
 import math
 import re
+import subprocess
+import sys
 import textwrap
 from unittest import mock
 
@@ -71,3 +74,13 @@ def program(parameters, body, catalog=None):
 def ops_of(text):
     """The module's ops in order, without their dialect."""
     return re.findall(r'^ +%[\w:]+ = "?\w+\.(\w+)', text, re.MULTILINE)
+
+
+def by_vela(path):
+    """How many operators it leaves to the CPU, and how many it puts on the NPU."""
+    if not importlib.util.find_spec("ethosu"):
+        missing("ethos-u-vela")
+    options = ["--accelerator-config", "ethos-u55-128", "--output-dir", path.parent]
+    command = [sys.executable, "-m", "ethosu.vela", path, *options]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return [int(re.search(rf"{unit} operators = (\d+)", report)[1]) for unit in ("CPU", "NPU")]

@@ -1,17 +1,13 @@
 """Statically quantized programs as TOSA's integer ops, and the verdict on them."""
 
-import importlib.util
 import json
 import re
-import subprocess
-import sys
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from conftest import missing
-from lowerings import installed, ops_of, program
+from lowerings import by_vela, installed, ops_of, program
 
 import opforge
 from opforge.checker.verdict.model.fixed_point import compare_run
@@ -229,16 +225,6 @@ def test_levels_in_the_signature_give_what_floats_do():
     np.testing.assert_array_equal(floats.reshape(1, 10), backend.run_program(graph, [x])[0])
 
 
-def by_vela(path):
-    """How many operators it leaves to the CPU, and how many it puts on the NPU."""
-    if not importlib.util.find_spec("ethosu"):
-        missing("ethos-u-vela")
-    options = ["--accelerator-config", "ethos-u55-128", "--output-dir", path.parent]
-    command = [sys.executable, "-m", "ethosu.vela", path, *options]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return [int(re.search(rf"{unit} operators = (\d+)", report)[1]) for unit in ("CPU", "NPU")]
-
-
 def test_vela_puts_a_whole_net_on_the_npu(tmp_path):
     installed("tosa")
     (path := tmp_path / "net.tosa").write_bytes(flatbuffer(counted(net()[0])[0].text))
@@ -365,3 +351,17 @@ def test_the_command_reports_its_levels_and_what_stays_float(tmp_path, capsys):
     status, _, notes = lowered("tanh(x)", *options)
     assert status == 2 and "needs a statically quantized model" in notes
     assert lowered(table, "--to", "stablehlo", "--integer-io")[0] == 2
+
+
+def test_dynamic_scales_are_float32_in_tosa():
+    body = """
+        scale, zero = choose_qparams.tensor(x, -128, 127, 1e-7, i8)
+        levels = quantize_per_tensor.tensor(x, scale, zero, -128, 127, i8)
+        rows = dequantize_per_tensor.tensor(levels, scale, zero, -128, 127, i8)
+        return addmm(w_b, rows, permute_copy(W(w), [1, 0])), scale, zero
+    """
+    graph, inputs = model((5, 16), body, w=(9, 16))
+    assert (
+        "Carried as tensor<1xf32>: output 1 (scale), float64[1]" in mlir.lower(graph, "tosa").text
+    )
+    assert verdict(graph, inputs).ok

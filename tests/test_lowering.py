@@ -106,7 +106,12 @@ def test_tosa_says_which_empty_tensors_it_leaves_out(result, comment):
     ("parameters", "result", "reason"),
     [
         ("x: f64[2]", "tanh(x)", "tanh: TOSA 1.0 has no float64"),
-        ("x: f32[2]", "_to_copy(x, dtype=f64)", "_to_copy: TOSA 1.0 has no float64"),
+        ("x: i32[2]", "_to_copy(x, dtype=f64)", "_to_copy: TOSA 1.0 has no float64"),
+        (
+            "x: f32[2]",
+            "mul.Tensor(_to_copy(x, dtype=f64), 3.0)",
+            r"[\w.]+: TOSA 1.0 has no float64",
+        ),
         ("x: i64[2]", "clone(x)", "clone: TOSA 1.0 has no int64"),
         ("x: i64[2]", "eq.Scalar(x, 1)", "eq.Scalar: TOSA 1.0 has no int64"),
         ("x: i32[2]", "sum.dim_IntList(x, [0])", "sum.dim_IntList: TOSA 1.0 has no int64"),

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from lowerings import by_vela, installed
 from small_models import module_of, relative_error
 
 import opforge
@@ -63,10 +64,35 @@ def test_a_recipe_runs_as_exported(recipe, torch, tmp_path):
     assert main(["list", "--for", path]) == 0
     assert main(["check", path, "--jobs", "1"]) == 0
     assert main(["lower", path, "--to", "stablehlo", "-o", str(tmp_path / "m.mlir")]) == 0
-    status = main(["lower", path, "--to", "tosa", "-o", str(tmp_path / "t.mlir")])
-    assert status == (3 if recipe == "dynamic" else 0)  # whose scales are float64
+    assert main(["lower", path, "--to", "tosa", "-o", str(tmp_path / "t.mlir")]) == 0
+    if recipe in ("static", "dynamic"):
+        assert opforge.run(path, backend=installed("tosa")).status == "ok"
     for target in ("c", "vulkan"):
         assert main(["export", "--for", path, "--to", target, "-o", str(tmp_path / target)]) == 0
+
+
+def test_a_mobile_net_goes_to_an_npu(torch, tmp_path, capsys):
+    torch.manual_seed(0)
+    nn = torch.nn
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    stem = nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.Hardswish()
+    deep = nn.ZeroPad2d(1), nn.Conv2d(16, 16, 3, groups=16), nn.ReLU6()
+    block = Block(nn.Conv2d(8, 16, 1), nn.ReLU6(), *deep, nn.Conv2d(16, 8, 1))
+    head = nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5)
+    x = torch.randn(1, 3, 32, 32)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        module = by_pt2e(torch, x, False, nn.Sequential(*stem, block, *head).eval())
+        path = str(saved(torch, module, x, tmp_path / "m.pt2"))
+    assert main(["run", path, "--backend", installed("tosa")]) == 0
+    assert "matches the reference (level by level" in capsys.readouterr().out
+    file = tmp_path / "m.tosa"
+    assert main(["lower", path, "--to", "tosa", "--integer-io", "-o", str(file)]) == 0
+    on_cpu, on_npu = by_vela(file)
+    assert on_cpu == 0 and on_npu >= 6
 
 
 def test_a_subclass_that_the_graph_uses_whole_is_named(torch, tmp_path, capsys):

@@ -42,5 +42,4 @@ BODY = Body(
             f.Output(STEPS[16], 'zero_points'),
         ),
     ),
-    gives_float64=True,
 )

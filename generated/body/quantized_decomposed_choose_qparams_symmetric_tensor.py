@@ -35,5 +35,4 @@ BODY = Body(
         integers='int32',
         unrounded=('steps',),
     ),
-    gives_float64=True,
 )

@@ -39,5 +39,4 @@ BODY = Body(
         ),
         unrounded=('quant_max', 'quant_min', 'steps'),
     ),
-    gives_float64=True,
 )

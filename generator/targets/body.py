@@ -23,15 +23,7 @@ def _body(op: AnalysedOp) -> Body:
         bool(op.data_rules) or bool(kernel.nest and kernel.nest.checks_data),
         kernel.nest and _nest_bound_to_plan(kernel.nest),
         "count_within" in ir.primitives_in(op.data_rules, *(each.body for each in op.functions)),
-        any(map(_makes_float64, ir.read_by(op.rules))),
     )
-
-
-def _makes_float64(expr: ir.Expr) -> bool:
-    match expr:
-        case ir.Apply("new", (_, ir.Const("float64"), _)):
-            return True
-    return False
 
 
 def _nest_bound_to_plan(nest: Nest) -> Nest:

@@ -39,8 +39,6 @@ _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
 def lacks(op: OpDef, dialect: str) -> str | None:
     if op.schema.family in (NO_BODY, RULES_ALONE):
         return HAS_NO_BODY if op.schema.family == NO_BODY else None
-    if dialect == "tosa" and op.body.gives_float64:
-        return "it gives float64, and TOSA 1.0 has no float64"
     reason: str | None = getattr(op.module("mlir"), "LACKS", None)
     return reason and reason.replace("{dialect}", _BUILDERS[dialect].NAME)
 
@@ -284,7 +282,7 @@ class _Module:
                 continue
             if i >= len(outputs):
                 self.notes.append(f"Result {len(results)} is {label}.")
-            value = builder.reshape(value, builder.stored_shape(value.shape))
+            value = builder.reshape(builder.as_result(value), builder.stored_shape(value.shape))
             printing.suggest_name(value, tensor.name or "out")
             results.append((self._port(tensor, value, label, checked_by), value))
         return results

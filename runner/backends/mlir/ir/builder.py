@@ -70,6 +70,10 @@ class Builder(ABC):
     def result_obstacle(self, value: Value) -> str | None:
         return None
 
+    def as_result(self, value: Value) -> Value:
+        """The same numbers, in a dtype that can cross the signature if there is one."""
+        return value
+
     def bounds_of(self, value: Value) -> Bounds:
         """Of an integer's elements."""
         return dtypes.integer_range(value.dtype)

@@ -53,6 +53,8 @@ class Value:
     padded_from: tuple[Value, Value, Ends] | None = None  # and the fill
     looked_up_from: tuple[Value, Any] | None = None  # int8, and the array of its table
     widened_from: Value | None = None  # by a conversion that lost nothing
+    rounded: Value | None = None  # the float32 nearest to a float64 that the dialect cannot hold
+    limits: tuple[float, float] = (-math.inf, math.inf)  # of a float's elements, other than NaN
     is_second_result: bool = False  # of an op that has two
     is_either_zero: bool = False  # a zero whose sign does not matter
     stays_inline: bool = False  # a constant that its op cannot take from a parameter

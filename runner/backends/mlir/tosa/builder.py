@@ -20,7 +20,7 @@ from ..ir.builder import Builder, aligned
 from ..ir.geometry import Geometry, Sliding
 from ..ir.value import Bounds, Ends, Made, Shape, Value, around, replaced
 from ..ops.sums import reduce
-from . import emulation, maths, scatter
+from . import emulation, float64, maths, scatter
 from .convolution import native_convolution
 from .pooling import native_pool
 from .sorting import ranking
@@ -79,7 +79,7 @@ class Tosa(Builder):
         if value.made is Made.IMPOSSIBLE:
             return value.text
         if value.dtype == "float64":
-            return "TOSA 1.0 has no float64"
+            return float64.NO_FLOAT64
         if value.dtype == "shape":
             return None
         if value.dtype == "int64" and value.known is not None:
@@ -91,6 +91,9 @@ class Tosa(Builder):
     def result_obstacle(self, value: Value) -> str | None:
         is_lost = value.dtype == "int64" and not emulation.fits(emulation.bounds_of(value))
         return emulation.NO_INT64 if is_lost else None
+
+    def as_result(self, value: Value) -> Value:
+        return (value.dtype == "float64" and float64.as_float32(value)) or value
 
     def bounds_of(self, value: Value) -> Bounds:
         return emulation.bounds_of(value)
@@ -153,6 +156,16 @@ class Tosa(Builder):
 
     # Elements
 
+    def _applied(self, name: str, args: list[Value], dtype: str) -> Value:
+        if dtype == "float64" and (narrowed := float64.applied(self, name, args)):
+            return narrowed
+        if (name, dtype) == ("div", "float32") and float64.is_stored(self.step):
+            name = name if args[0].is_all(1) else "nearest_div"  # which itself takes reciprocals
+        result = super()._applied(name, args, dtype)
+        if dtype == "float32" and (limits := emulation.limits_after(name, args)):
+            result.limits = limits
+        return result
+
     def emit_elementwise(self, name: str, args: list[Value], shape: Shape, dtype: str) -> Value:
         if name == "ne":
             return ~self.apply("eq", *args)
@@ -178,6 +191,8 @@ class Tosa(Builder):
         return self.tosa(_ELEMENTWISE.get(name, name), operands, shape, dtype, attributes, bounds)
 
     def emit_convert(self, value: Value, dtype: str) -> Value:
+        if "float64" in (value.dtype, dtype):
+            return float64.convert(self, value, dtype)
         if value.rank > MAX_RANK:
             flat = self.convert(self.reshape(value, [value.numel]), dtype)
             return self.reshape(flat, value.shape)
@@ -194,6 +209,8 @@ class Tosa(Builder):
         return self.tosa(name, operands, shape, values[0].dtype, attributes, bounds)
 
     def emit_reshape(self, value: Value, shape: Shape) -> Value:
+        if value.dtype == "float64" and value.widened_from:
+            return self.convert(self.reshape(value.widened_from, shape), "float64")
         return self._moved("reshape", [value], shape, shape)
 
     def emit_transpose(self, value: Value, dims: Shape, shape: Shape) -> Value:
@@ -220,6 +237,8 @@ class Tosa(Builder):
         return self.transpose(value, [dims.index(d) for d in range(len(dims))])
 
     def emit_broadcast(self, value: Value, shape: Shape) -> Value:
+        if value.dtype == "float64" and value.widened_from:
+            return self.convert(self.broadcast(value.widened_from, shape), "float64")
         sizes = aligned(value.shape, len(shape))
         if len(shape) <= MAX_RANK:
             repeats = tuple(n // size for n, size in zip(shape, sizes, strict=True))

@@ -11,6 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from opforge.core import dtypes, integer_bounds
 from opforge.core.arrays import NUMPY_DTYPES, finfo
 
@@ -60,9 +62,7 @@ def as_int32(tosa: Tosa, index: Value) -> Value:
 
 
 def convert(tosa: Tosa, value: Value, dtype: str) -> Value:
-    """To anything but bool. A narrower float is only ever converted to or from float32."""
-    if "float64" in (value.dtype, dtype):
-        return tosa.impossible("TOSA 1.0 has no float64", value.shape, dtype, value)
+    """To anything but bool or float64. A narrower float is only converted to or from float32."""
     if value.dtype in dtypes.FLOAT8 or dtype in dtypes.FLOAT8:
         return _alias(
             tosa, value if dtype == "float32" else _rounded_to_float8(value, dtype), dtype
@@ -71,12 +71,27 @@ def convert(tosa: Tosa, value: Value, dtype: str) -> Value:
         wide = _widened(tosa, value)
         return _cast(tosa, wide, dtype) if dtype in dtypes.FLOATS else _narrowed(tosa, wide, dtype)
     if dtype == "int64":
-        return tosa.impossible(NO_INT64, value.shape, dtype, value)
+        low, high = value.limits
+        if not -(2**31) <= low <= high < 2**31:
+            return tosa.impossible(NO_INT64, value.shape, dtype, value)
+        bounds = min(int(low), 0), max(int(high), 0)  # NaN becomes 0
+        return _alias(tosa, _truncated(tosa, value), dtype, bounds)
     if dtype in dtypes.INTEGERS:
         return _narrowed(tosa, _truncated(tosa, value), dtype)
     if "bfloat16" not in (value.dtype, dtype):
         return _cast(tosa, value, dtype)
     return _alias(tosa, _rounded_to_bfloat16(value) if dtype == "bfloat16" else value, dtype)
+
+
+def limits_after(name: str, args: list[Value]) -> tuple[float, float] | None:
+    """Of a float that is clamped or rounded, so that it may be known to fit an integer."""
+    ends = [(float(a.known), float(a.known)) if a.is_splat else a.limits for a in args]
+    if name in ("min", "max"):
+        low, high = (np.min if name == "min" else np.max)(ends, 0)
+        return float(low), float(high)
+    if name in ("round", "floor", "ceil", "trunc"):
+        return float(np.floor(ends[0][0])), float(np.ceil(ends[0][1]))
+    return None
 
 
 def _widened(tosa: Tosa, value: Value) -> Value:
