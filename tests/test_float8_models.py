@@ -6,8 +6,10 @@ import warnings
 
 import numpy as np
 import pytest
+from lowerings import installed
 from small_models import module_of, relative_error
 from test_export_c import compiled, export, run, self_test
+from vulkan_setup import validated_device
 
 import opforge
 from opforge.cli.main import main
@@ -52,8 +54,12 @@ def test_a_model_runs_as_exported(kind, torch, tmp_path):
         assert relative_error(ours.astype(np.float32), theirs.float().numpy()) < 1e-5
     assert main(["list", "--for", path]) == 0
     assert main(["check", path, "--jobs", "1"]) == 0
-    for backend in ("cpu", "vulkan", "stablehlo", "tosa"):
-        assert main(["run", path, "--backend", backend]) == 0
+    assert main(["run", path]) == 0
+    for dialect in ("stablehlo", "tosa"):
+        installed(dialect)
+        assert main(["run", path, "--backend", dialect]) == 0
+    with validated_device():
+        assert main(["run", path, "--backend", "vulkan"]) == 0
 
 
 def test_the_c_export_passes_its_self_test(tmp_path):
