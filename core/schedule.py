@@ -118,6 +118,30 @@ class Product(Node):
         return [self.out]
 
 
+@dataclass(eq=False)
+class Attention(Node):
+    """`softmax(scores(queries @ keys.T)) @ values`. Every layout is [*heads, rows, columns]."""
+
+    out: Layout
+    queries: Layout
+    keys: Layout
+    values: Layout
+    factors: tuple[float, float]  # on the queries and the keys
+    scores: Formula  # its first operand is the dot products, which are never stored whole
+    rounded_to: str  # the dtype that the softmax passes through
+    is_guarded: bool  # a row of -inf gets weights of 0, not NaN
+
+    def operands(self) -> list[Layout]:
+        """The formula's, apart from the dot products."""
+        return [operand.tensor for operand in self.scores.operands[1:]]
+
+    def reads(self) -> list[Layout]:
+        return [self.queries, self.keys, self.values, *self.operands()]
+
+    def writes(self) -> list[Layout]:
+        return [self.out]
+
+
 @dataclass
 class Schedule:
     inputs: list[Buffer]

@@ -8,7 +8,7 @@ from ..model import AnalysedOp
 from ..rules import ir
 from ..rules.primitives import PRIMITIVES
 from ..rules.printing import CPrinter
-from . import c_kernels, c_reduce
+from . import c_kernels, c_reduce, c_scores
 from .base import Target
 from .c_nest.code import NestCode
 
@@ -36,6 +36,7 @@ C = Target(
         "c_block": _PRINTER.block,
         "c_function": _PRINTER.function,
         "prefix": c_kernels.prefix,
+        "range_code": c_scores.range_code,
         "vector_code": c_kernels.vector_code,
     },
     functions={
@@ -49,5 +50,6 @@ C = Target(
         "row_inputs": c_reduce.row_inputs,
         "row_steps": c_reduce.row_steps,
         "shortcuts": c_kernels.shortcuts,
+        "split_at_first": c_scores.split_at_first,
     },
 )

@@ -19,7 +19,8 @@ from opforge.core.tensor import Tensor
 LEVELS = ("int8", "uint8")
 NARROW = ("bfloat16", "float16", *LEVELS)  # a CPU kernel of float32 can load and store these too
 # These give the same in every dtype, when every operand is a bool.
-_LOGIC = {*f.TESTS, "number", "select", "max", "min"}
+_ON_BOOLS = {"bit_and": "min", "bit_or": "max"}
+_LOGIC = {*f.TESTS, "number", "select", "max", "min", *_ON_BOOLS}
 # NumPy rounds these as the kernels do.
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -80,6 +81,8 @@ class Builder:
         return value.value if isinstance(value, Number) else self._numbers.get(value)
 
     def apply(self, name: str, *args: Expr) -> Expr:
+        if self.asked_compute is None:
+            name = _ON_BOOLS.get(name, name)
         if name == "ne" and self.number(args[1]) == 0:
             name, args = "nonzero", args[:1]
         if name == "nonzero" and (truth := self._applied(args[0], "number")):

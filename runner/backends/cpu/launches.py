@@ -12,10 +12,11 @@ import numpy as np
 from opforge.core.arrays import Array
 from opforge.core.expr import Formula
 from opforge.core.layout import Layout
-from opforge.core.schedule import Call, Copy, Fused, Node, Product
+from opforge.core.schedule import Attention, Call, Copy, Fused, Node, Product
 from opforge.core.schema import Kind
 
 from ..fused_sources import FusedSources
+from . import attention
 from .build import C_FOLDER, Library
 from .panels import word_of
 from .weights import pack_all
@@ -49,6 +50,8 @@ def own_kernel(node: Node) -> OwnKernel | None:
         return OwnKernel(template, node.formula, node.compute or "float32")
     if isinstance(node, Product) and node.epilogue:
         return OwnKernel("c/host/engine/epilogue.c.j2", node.epilogue, "float32")
+    if isinstance(node, Attention):
+        return OwnKernel(attention.TEMPLATE, node.scores, "float32")
     return None
 
 
@@ -94,7 +97,20 @@ class Launcher:
             for dtype in dict.fromkeys(node.starts.dtype for node in products)
         }
         traits = [compiled.traits] if products else []
-        compiled.load([*self._routines.values(), *self._own.values(), self._replay, *traits])
+        self._attention = {
+            node: attention.routine(node, backend.flags)
+            for node in nodes
+            if isinstance(node, Attention)
+        }
+        compiled.load(
+            [
+                *self._attention.values(),
+                *self._routines.values(),
+                *self._own.values(),
+                self._replay,
+                *traits,
+            ]
+        )
         self._loaded, self.pool = compiled.libraries, compiled.pool
         self.replay = self._loaded[self._replay]
         floats = self._loaded[self._routines["float32"]] if "float32" in self._routines else None
@@ -108,6 +124,11 @@ class Launcher:
             return Launch(node, run, [(Kind.TENSOR, node.target), (Kind.TENSOR, node.source)])
         if isinstance(node, Product):
             return self._product(node)
+        if isinstance(node, Attention):
+            formula = self._address(self._own[node], "fused_kernel_scores")
+            library = self._attention[node]
+            run, plan = (self._address(library, f"of_attention_{x}") for x in ("run", "plan"))
+            return Launch(node, run, attention.arguments(node, formula), plan)
         assert isinstance(node, Fused)
         arguments: list[Argument] = [
             *((Kind.TENSOR, layout) for layout in [*node.writes(), *node.reads()]),

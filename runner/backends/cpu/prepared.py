@@ -11,10 +11,11 @@ from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
-from opforge.core.schedule import Call, Fused, Node, Product, Schedule
+from opforge.core.schedule import Attention, Call, Fused, Node, Product, Schedule
 from opforge.core.schema import RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
+from opforge.runner.passes.attention import find_attention
 from opforge.runner.passes.constants import constant_steps, fold_constants
 from opforge.runner.passes.copies import copies_as_formulas, quantize_pieces
 from opforge.runner.passes.formulas import LEVELS, NARROW
@@ -24,7 +25,7 @@ from opforge.runner.passes.repeats import merge_repeats
 from opforge.runner.passes.simplify import is_narrow, simplified
 
 from ..fused_sources import kernel_key
-from . import winograd
+from . import attention, winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
 from .gemm import Products
@@ -61,6 +62,7 @@ def planned(
         schedule = lay_out(program, least, products.add)
         products.dequantized.finish(schedule, backend)
         winograd.choose(schedule)
+        find_attention(schedule, least)
         quantize_pieces(schedule)
         copies_as_formulas(schedule, least)
         fuse(schedule, least)
@@ -79,7 +81,7 @@ def _is_dear(step: Step) -> bool:
 
 def _narrowed(node: Node) -> Node:
     """With its formula simplified, and converting levels and 16-bit floats by itself."""
-    kernel = own_kernel(node)
+    kernel = None if isinstance(node, Attention) else own_kernel(node)
     if kernel is None or kernel.compute != "float32" or not is_narrow(kernel.formula):
         return node
     formula = kernel.formula
@@ -114,6 +116,8 @@ def explained(program: Graph, backend: NativeBackend) -> list[str]:
             how = " for Winograd's method" if node.routine == "winograd" else ""
             how = ", and multiplies levels" if node.starts.dtype in LEVELS else how
             lines.append(f"{node.steps[0]} has its weights packed{how}")
+        elif isinstance(node, Attention):
+            lines.append(attention.explanation(node))
     launches, size = len(schedule.nodes), place(schedule)[1]
     totals = f"kernel launches: {launches}; bytes for values between them: {size:,}"
     return [*lines, *schedule.explanation(), totals]
