@@ -21,12 +21,12 @@ def _holder(factor: Expr, frame: Frame) -> str:
     match factor:
         case Apply("select", (_, arm, Number(0))) | Apply("select", (_, Number(0), arm)):
             return _holder(arm, frame)
-        case _ if element := _stored(factor, frame):
-            return f"{frame.array(element.name)}->dtype"
-        case Apply("real", (integer,)):
-            for name in ("int8", "uint8"):
-                if within(bounds_of(integer, frame.arrays), of_dtypes([name])):
-                    return dtypes.macro(name)
+    if element := _stored(factor, frame):
+        return f"{frame.array(element.name)}->dtype"
+    if isinstance(factor, Apply) and factor.name == "real":
+        for name in ("int8", "uint8"):
+            if within(bounds_of(factor.args[0], frame.arrays), of_dtypes((name,))):
+                return dtypes.macro(name)
     return "OF_COMPUTE"
 
 
@@ -44,7 +44,8 @@ def matrices_of(each: Contraction, frame: Frame) -> str:
     """The right factor's tensor, if each loop runs over all of one of its dims."""
     roles = each.batch, each.depth, each.columns
     if element := _stored(each.right, frame):
-        dims = [*zip(element.subscripts, frame.arrays[element.name].shape, strict=True)]
+        shape = frame.arrays[element.name].shape
+        dims: list[tuple[Expr, Expr]] = [*zip(element.subscripts, shape, strict=True)]
         wanted = [[(Index(loop.index), loop.stop) for loop in loops] for loops in roles]
         if len(dims) == sum(map(len, wanted)) and all(d in dims for role in wanted for d in role):
             places = (listed([str(dims.index(dim)) for dim in role]) for role in wanted)
