@@ -5,11 +5,9 @@ python benchmarks/findings/confirm_pytorch.py [WORD...]
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from confirming import REFUSAL, aten, confirm, outcome, torch
+from confirming import Calls, aten, confirm_calls, torch
 
 functional, tensor, ones = torch.nn.functional, torch.tensor, torch.ones
 bf16, f64, i32 = torch.bfloat16, torch.float64, torch.int32
@@ -55,13 +53,17 @@ def stretched_step() -> Any:
     return (1 - wide[0, 0, 0, 49153]) * 1e5
 
 
+def bags(rows: list[float], indices: list[int], offsets: list[int], **options: Any) -> Any:
+    places = tensor(indices), tensor(rows)[:, None], tensor(offsets, dtype=torch.int64)
+    return functional.embedding_bag(*places, **options)
+
+
 BIAS = torch.arange(8, dtype=bf16)[::2]
 VOLUME = ones(1, 2, 4, 2, 3).contiguous(memory_format=torch.channels_last_3d)
 BYTES = ones(1, 2, 16, 16, dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
 IMAGE = ones(1, 1, 1)
 
-# The call, and one that gives the right answer; None where it should be refused.
-CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
+CALLS: Calls = {
     "div of the lowest integer by -1": (
         lambda: torch.div(LOWEST, -1, rounding_mode="trunc"),
         lambda: torch.div(LOWEST, -1, rounding_mode="floor"),
@@ -154,12 +156,16 @@ CALLS: dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]] = {
         lambda: tensor(aten.index(ones(2, 3), [ones(2, 3, dtype=torch.bool), None]).shape),
         None,
     ),
+    "embedding_bag with no bags": (lambda: bags([1.0], [0], [], mode="max"), lambda: ones(0, 1)),
+    "embedding_bag past the last offset": (
+        lambda: bags([10.0, 100], [0, 1], [0, 1], mode="mean", include_last_offset=True),
+        lambda: tensor([[10.0]]),
+    ),
+    "embedding_bag maximum of a NaN": (
+        lambda: bags([1, torch.nan], [0, 1], [0], mode="max"),
+        lambda: bags([1, torch.nan], [1, 0], [0], mode="max"),
+    ),
 }
 
-
-def compared(call: Callable[[], Any], right: Callable[[], Any] | None) -> tuple[Any, Any]:
-    return outcome(call), outcome(right) if right else REFUSAL
-
-
 if __name__ == "__main__":
-    confirm({name: functools.partial(compared, *pair) for name, pair in CALLS.items()})
+    confirm_calls(CALLS)

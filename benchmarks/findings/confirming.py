@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import multiprocessing
 import signal
@@ -15,6 +16,9 @@ aten = torch.ops.aten
 
 REFUSAL = "a refusal"
 PATIENCE = 20  # seconds
+
+# The call, and one that gives the right answer; None where it should be refused.
+Calls = dict[str, tuple[Callable[[], Any], Callable[[], Any] | None]]
 
 
 def outcome(call: Callable[[], Any]) -> Any:
@@ -59,3 +63,10 @@ def confirm(findings: Mapping[str, Callable[[], tuple[Any, Any]]]) -> None:
             got, right = finding()
             verdict = "NOT SEEN" if _agree(got, right) else "confirmed"
             print(f"{verdict}: {name}\n  got:   {got!s:.200}\n  right: {right!s:.200}", flush=True)
+
+
+def confirm_calls(calls: Calls) -> None:
+    def compared(call: Callable[[], Any], right: Callable[[], Any] | None) -> tuple[Any, Any]:
+        return outcome(call), outcome(right) if right else REFUSAL
+
+    confirm({name: functools.partial(compared, *pair) for name, pair in calls.items()})
