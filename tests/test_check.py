@@ -169,7 +169,10 @@ def test_command_passes_on_every_backend(registry):
     checks = {check["backend"]: check for check in report["checks"]}
     assert report["passed"] and list(checks) == [name for name in BACKENDS if name != "reference"]
     assert {check["invalid"]["compared"] for check in checks.values()} == {30}
-    assert checks["cpu"]["valid"]["compared"] == checks["portable"]["valid"]["compared"] == 30
+    for valid in (checks["cpu"]["valid"], checks["portable"]["valid"]):
+        # One gate is a lone -90. Its exp overflows float32, and a result of 0 shows nothing.
+        assert (valid["compared"], valid["inconclusive"]) == (29, 1)
+        assert valid["inconclusive_reason"].startswith("zeros would pass")
 
 
 def test_command_fails_on_a_wrong_formula_and_says_how_to_rerun(registry):
