@@ -1,11 +1,12 @@
 """Random `indexed` and `scan` entries, each with the plain Python loops that say what it means.
 
-    python tests/nest_entries.py BACKEND FIRST_SEED COUNT
+    python tests/nest_entries.py BACKEND FIRST_SEED COUNT [COMPILER_FLAG...]
 
 Values are small multiples of a quarter, so no comparison or subscript depends on rounding."""
 
 import itertools
 import math
+import os
 import random
 import re
 import sys
@@ -18,6 +19,9 @@ import ml_dtypes
 import numpy as np
 
 import opforge
+from opforge.runner.backends import get_backend
+from opforge.runner.backends.cpu.backend import NativeBackend
+from opforge.runner.catalog import load_catalog
 
 ARGS = (
     "x: Float[A, B], y: Float[B, C], z: Float[C], pick: Index[A], ends: Index[P], "
@@ -25,6 +29,7 @@ ARGS = (
 )
 SHAPES = {"x": "AB", "y": "BC", "z": "C", "pick": "A", "q": "AB", "mask": "B"}
 SIZES = [1, 2, 3, 7, 16, 17, 33, 70, 150]
+LARGE = 1201, 37, 21  # many tiles, and too much for plain Python
 FLOATS = [np.float32] * 4 + [np.float64, np.float16, ml_dtypes.bfloat16]
 
 
@@ -344,13 +349,17 @@ _FUNCTIONS = {
 }
 
 
-def arguments(each, rng):
+def small_sizes(rng):
     while (
         math.prod(sizes := [int(n) for n in rng.choice(SIZES, 3)]) > 6000
         or sizes[1] ** 2 * max(sizes[0], sizes[2]) > 40000
     ):
         pass
-    a, b, c = sizes
+    return sizes
+
+
+def arguments(each, rng, sizes=None):
+    a, b, c = sizes or small_sizes(rng)
     real, index = FLOATS[rng.integers(len(FLOATS))], rng.choice([np.int32, np.int64])
 
     def floats(*shape):
@@ -427,22 +436,44 @@ def compare(ops, seed, backend, calls=6):
     return compared, refused
 
 
+def compare_threads(folder, seed):
+    """A large call must give the same bits, or the same refusal, on one thread and on three."""
+    each, catalog, outcomes = entry(seed), load_catalog(Path(folder, "entries.yaml")), []
+    for threads in (1, 3):
+        backend = NativeBackend("cpu")
+        backend.flags, backend.threads = get_backend("cpu").flags, threads
+        given, _ = arguments(each, np.random.default_rng(seed), LARGE)
+        try:
+            outcomes.append(
+                backend.run(*catalog.resolve(f"test::entry_{seed}", (), given)).tobytes()
+            )
+        except opforge.OpError as error:
+            outcomes.append(str(error))
+    assert outcomes[0] == outcomes[1], f"the thread count changes the result\n{each.yaml}"
+
+
 def load(folder, seeds):
     path = Path(folder, "entries.yaml")
     path.write_text("ops:\n" + "".join(entry(seed).yaml for seed in seeds))
     return opforge.load(path)
 
 
-def main(backend, first, count):
+def main(backend, first, count, *flags):
+    if flags:
+        get_backend(backend).flags += flags
+    threads = len(os.listdir("/proc/self/task"))
     seeds, totals, failed = range(int(first), int(first) + int(count)), np.zeros(2, int), 0
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 totals += compare(load(folder, [seed]), seed, backend)
+                if backend == "cpu":
+                    compare_threads(folder, seed)
             except (AssertionError, opforge.BadInput) as error:
                 print(f"seed {seed}: {error}")
                 failed += 1
     print(f"{totals[0]} calls compared, {totals[1]} refused, {failed} entries failed")
+    print(f"{len(os.listdir('/proc/self/task')) - threads} threads started")
     return bool(failed) or not totals[0]
 
 

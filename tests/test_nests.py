@@ -1,5 +1,6 @@
 """What `indexed` and `scan` entries mean, where random entries would seldom show it."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -359,6 +360,10 @@ def test_random_entries_are_clean_under_the_sanitizers(name, first, count, monke
         missing("AddressSanitizer")
     for key, value in environment.items():
         monkeypatch.setenv(key, value)
-    command = [sys.executable, Path(nest_entries.__file__), name, str(first), str(count)]
+    monkeypatch.setenv("OPFORGE_THREADS", "3")
+    # Optimising instrumented vector code takes minutes.
+    flags = [] if os.environ.get("OPFORGE_TEST_OPTIMISED") else ["-O0"]
+    command = [sys.executable, Path(nest_entries.__file__), name, str(first), str(count), *flags]
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert ran.stdout.endswith(f"\n{2 if name == 'cpu' else 0} threads started\n"), ran.stdout
