@@ -3700,6 +3700,8 @@ ops:
                   winners[b, d] = indices[min(ARGMAX(row for j in range(offsets[b], stop)
                                                      if is_used), L - 1)]
       if offset2bag.numel > 0:
+          for j in range(L):
+              offset2bag[j] = B - 1  # stays where an index is in no bag, as in PyTorch
           for b in range(B):
               for j in range(offsets[b], stop):
                   offset2bag[j] = b

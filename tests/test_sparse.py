@@ -87,6 +87,8 @@ KNOWN = [
         [*BAGS, 2],
         [[[4, 5], [0, 0], [8, 9]], [0, 0, 2, 2, 2], [2, 0, 3], [[2, 2], [0, 0], [4, 4]]],
     ),
+    ("_embedding_bag", [*BAGS[:2], i64(), False, 1], [[], [-1] * 5, [], []]),
+    ("_embedding_bag", [*BAGS[:2], i64(0), False, 1, False, None, True], [[], [-1] * 5, [], []]),
     (LOOKUP, tables(), [[[2, 4, 5, 6]]]),
     (LOOKUP, tables(mode=1, factors=count(4)), [[[0, 0.5, 7.5, 9]]]),
 ]
@@ -130,11 +132,20 @@ def fbgemm(torch):
 def test_the_wheel_gives_the_same_answers(fbgemm):
     command = [sys.executable, "-m", "opforge", "check", *PEERED, "--against", "torch"]
     done = subprocess.run(
-        [*command, "--count", "10", "--jobs", "1"], capture_output=True, text=True
+        [*command, "--count", "16", "--jobs", "1"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split() for line in done.stdout.splitlines() if line.endswith(" ok")]
     assert len(rows) == 18 and all(int(row[2]) >= 5 for row in rows), done.stdout
+
+
+@pytest.mark.slow
+def test_two_differences_in_one_call_are_both_named(torch):
+    words = ["f64:2x1@nan,0", "i64@1,0,0,0", "i64@0,2,3", "mode=2", "include_last_offset=true"]
+    command = [sys.executable, "-m", "opforge", "run", "_embedding_bag", *words, "--impl", "torch"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "past the last offset" in done.stdout and "only a leading NaN" in done.stdout
 
 
 @pytest.mark.slow

@@ -59,9 +59,11 @@ def _has_no_one_spelling(arguments: Arguments, result: Dispute) -> Array:
     return np.asarray(explained | ~np.isfinite(expected).all(-1, keepdims=True))
 
 
-def _has_trailing_indices(arguments: Arguments) -> bool:
+def _is_of_an_overrun_bag(arguments: Arguments, result: Dispute) -> Array:
     ends = arguments["offsets"][-1:] if arguments["include_last_offset"] else []
-    return any(end < arguments["indices"].size for end in ends)
+    explained = np.zeros(result.got.shape, bool)
+    explained[-1:] = any(end < arguments["indices"].size for end in ends)
+    return explained
 
 
 def _has_nan_in_column(arguments: Arguments, result: Dispute) -> Any:
@@ -78,7 +80,7 @@ SPARSE_DEPARTURES = (
     Departure(
         "PyTorch's slower paths add the indices past the last offset to the last bag",
         "_embedding_bag*",
-        lambda a, _: _has_trailing_indices(a),
+        _is_of_an_overrun_bag,
     ),
     Departure("PyTorch's maximum keeps only a leading NaN", "_embedding_bag*", _has_nan_in_column),
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Result, describe
+from opforge.core.arrays import Array, Result, describe
 from opforge.core.binding import Arguments, bind
 from opforge.core.errors import BadInput, OpError, Unsupported
 from opforge.core.op import OpDef
@@ -230,14 +230,21 @@ def _is_empty(op: OpDef, verdict: Verdict | None) -> bool:
 def _departure(
     op: OpDef, arguments: Arguments, impl: Implementation, runner: Backend
 ) -> str | None:
-    """The one that explains every element in which `impl` differs from the reference."""
+    """The one that explains every element in which `impl` differs from the reference, or else
+    those that do so between them."""
     departures = [each for each in impl.departures if is_among(op, each.ops)]
     disputes = verify(op, arguments, runner, external=True).disputes if departures else ()
+    shares: dict[str, Array] = {}  # of all the wrong elements
     with np.errstate(all="ignore"):
         for reason, _, explains in departures if disputes else []:
-            if all((explains(arguments, each) | ~each.wrong).all() for each in disputes):
+            share = np.concatenate(
+                [np.ravel((explains(arguments, x) & x.wrong)[x.wrong]) for x in disputes]
+            )
+            if share.all():
                 return reason
-    return None
+            if share.any():
+                shares[reason] = share
+    return "; ".join(shares) if np.any([*shares.values()], 0).all() else None
 
 
 def _contents(arguments: Arguments) -> dict[str, list[bytes]]:

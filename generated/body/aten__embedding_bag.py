@@ -483,6 +483,17 @@ BODY = Body(
                 estimate=f.Apply('between', (f.Number(0, is_integer=True), f.Apply('sub', (f.Uniform('D', is_integer=True), f.Number(1, is_integer=True)), is_integer=True)), is_integer=True),
             ),
             nest.Check(
+                subscript=f.Index('j'),
+                size=f.Uniform('offset2bag_size_0', is_integer=True),
+                clauses=(
+                    f.Flag('offset2bag_test'),
+                    f.Range('j', f.Number(0, is_integer=True), f.Uniform('L', is_integer=True)),
+                ),
+                place='offset2bag[j], j',
+                dim='dim 0 of offset2bag',
+                estimate=f.Apply('between', (f.Number(0, is_integer=True), f.Apply('sub', (f.Uniform('L', is_integer=True), f.Number(1, is_integer=True)), is_integer=True)), is_integer=True),
+            ),
+            nest.Check(
                 subscript=f.Index('b'),
                 size=f.Uniform('P', is_integer=True),
                 clauses=(
@@ -590,6 +601,14 @@ BODY = Body(
                 value=f.Number(0, is_integer=True),
                 clauses=(
                     f.Range('j', f.Number(0, is_integer=True), f.Uniform('offset2bag_size_0', is_integer=True)),
+                ),
+            ),
+            nest.Store(
+                target=f.Element('offset2bag', (f.Index('j'),), is_integer=True),
+                value=f.Apply('sub', (f.Uniform('B', is_integer=True), f.Number(1, is_integer=True)), is_integer=True),
+                clauses=(
+                    f.Flag('offset2bag_test'),
+                    f.Range('j', f.Number(0, is_integer=True), f.Uniform('L', is_integer=True)),
                 ),
             ),
             nest.Store(

@@ -40,6 +40,7 @@ typedef struct {
     of_tiling stage_4;
     of_tiling stage_5;
     of_tiling stage_6;
+    of_tiling stage_7;
 } nest_frame;
 
 /* In offsets[b + 1], b + 1 */
@@ -1732,8 +1733,33 @@ static bool check_37(const nest_frame *frame, of_call *call) {
     return true;
 }
 
-/* In offsets[b], b */
+/* In offset2bag[j], j */
 static bool check_38(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t L = frame->L;
+    const bool offset2bag_test = frame->offset2bag_test;
+    const int64_t offset2bag_size_0 = frame->offset2bag_size_0;
+    if (0 < L) {
+        if (offset2bag_test) {
+            if (0 < L) {
+                if (!of_is_ramp_below(0, L, 0, 1, offset2bag_size_0)) {
+                    for (int64_t j = 0; j < L; j++) {
+                        if ((uint64_t)j >= (uint64_t)offset2bag_size_0) {
+                            of_refuse(call, "in %s is %i, but %s has size %i", "offset2bag[j], j", (int64_t)j, "dim 0 of offset2bag", (int64_t)offset2bag_size_0);
+                            return false;
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In offsets[b], b */
+static bool check_39(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
@@ -1758,7 +1784,7 @@ static bool check_38(const nest_frame *frame, of_call *call) {
 }
 
 /* In offsets[b + 1], b + 1 */
-static bool check_39(const nest_frame *frame, of_call *call) {
+static bool check_40(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
@@ -1782,7 +1808,7 @@ static bool check_39(const nest_frame *frame, of_call *call) {
 }
 
 /* In offset2bag[j], j */
-static bool check_40(const nest_frame *frame, of_call *call) {
+static bool check_41(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
@@ -2397,13 +2423,51 @@ static void stage_5(const void *closure, int64_t first, int64_t stop, int worker
 OF_INLINE void stage_6_loops(const nest_frame *frame, const of_dtype stored, int64_t first, int64_t stop, int worker) {
     OF_MAYBE_UNUSED const bool is_plain = stored != OF_ANY_DTYPE;
     (void)frame, (void)first, (void)stop, (void)worker;
+    const of_array offset2bag = of_open(frame->offset2bag, 1, 1u << OF_BOOL | 1u << OF_INT16 | 1u << OF_INT32 | 1u << OF_INT64 | 1u << OF_INT8 | 1u << OF_UINT8, OF_ANY_DTYPE, is_plain);
+    const int64_t L = frame->L;
+    const bool offset2bag_test = frame->offset2bag_test;
+    const int64_t B = frame->B;
+    const of_tiling *tiling = &frame->stage_6;
+    int64_t at[2];
+    of_find_tile(tiling, 1, first, at);
+    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 1, at)) {
+        OF_MAYBE_UNUSED const int64_t j_first = at[0];
+        OF_MAYBE_UNUSED const int64_t j_stop = j_first + of_min(tiling->block, L - j_first);
+        if (j_first < j_stop) {
+            if (offset2bag_test) {
+                const int64_t sub_value = of_integer_sub(B, 1);
+                OF_ALONG_4(j, j_first, j_stop, {
+                    if (of_holds(&offset2bag, OF_INT32)) {
+                        OF_EACH(v_small_put_row(&offset2bag, OF_LEAD(j) * offset2bag.strides[0], offset2bag.strides[0], active, v_small_splat(sub_value)));
+                    } else {
+                        OF_EACH(v_int_put_row(&offset2bag, OF_LEAD(j) * offset2bag.strides[0], offset2bag.strides[0], active, v_int_splat(sub_value)));
+                    }
+                })
+            }
+        }
+    }
+}
+
+static void stage_6(const void *closure, int64_t first, int64_t stop, int worker) {
+    const nest_frame *frame = closure;
+    const of_dtype stored = OF_COMPUTE;
+    const bool is_plain = OF_NEST_TUNED &&
+        of_is_plain(frame->offset2bag, OF_ANY_DTYPE, true);
+    if (is_plain && stored == OF_COMPUTE) stage_6_loops(frame, OF_COMPUTE, first, stop, worker);
+    else stage_6_loops(frame, OF_ANY_DTYPE, first, stop, worker);
+}
+
+/* Writes offset2bag */
+OF_INLINE void stage_7_loops(const nest_frame *frame, const of_dtype stored, int64_t first, int64_t stop, int worker) {
+    OF_MAYBE_UNUSED const bool is_plain = stored != OF_ANY_DTYPE;
+    (void)frame, (void)first, (void)stop, (void)worker;
     const of_array offsets_ = of_open_indices(frame->offsets_, 1, is_plain, is_plain);
     const of_array offset2bag = of_open(frame->offset2bag, 1, 1u << OF_BOOL | 1u << OF_INT16 | 1u << OF_INT32 | 1u << OF_INT64 | 1u << OF_INT8 | 1u << OF_UINT8, OF_ANY_DTYPE, is_plain);
     const int64_t B = frame->B;
     const bool offset2bag_test = frame->offset2bag_test;
     const int64_t P = frame->P;
     const int64_t L = frame->L;
-    const of_tiling *tiling = &frame->stage_6;
+    const of_tiling *tiling = &frame->stage_7;
     int64_t at[1];
     of_find_tile(tiling, 0, first, at);
     for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 0, at)) {
@@ -2433,15 +2497,15 @@ OF_INLINE void stage_6_loops(const nest_frame *frame, const of_dtype stored, int
     }
 }
 
-static void stage_6(const void *closure, int64_t first, int64_t stop, int worker) {
+static void stage_7(const void *closure, int64_t first, int64_t stop, int worker) {
     const nest_frame *frame = closure;
     const of_dtype stored = OF_COMPUTE;
     const bool is_plain = OF_NEST_TUNED &&
         of_is_plain(frame->offsets_, OF_ANY_DTYPE, true) &&
         frame->offsets_->origin != OF_POSITION &&
         of_is_plain(frame->offset2bag, OF_ANY_DTYPE, true);
-    if (is_plain && stored == OF_COMPUTE) stage_6_loops(frame, OF_COMPUTE, first, stop, worker);
-    else stage_6_loops(frame, OF_ANY_DTYPE, first, stop, worker);
+    if (is_plain && stored == OF_COMPUTE) stage_7_loops(frame, OF_COMPUTE, first, stop, worker);
+    else stage_7_loops(frame, OF_ANY_DTYPE, first, stop, worker);
 }
 
 static void nest_plan(of_call *call, nest_frame *frame) {
@@ -2450,7 +2514,8 @@ static void nest_plan(of_call *call, nest_frame *frame) {
     frame->stage_3 = of_tiling_of(call, OF_INTS(frame->winners_size_0, frame->winners_size_1), 0.5, 8 * OF_LANES, 16384);
     frame->stage_4 = of_tiling_of(call, OF_INTS(frame->B), (22.0 + 32 * 0.5) + (double)frame->D * (0.5 + 32 * 1.5) + (double)frame->D * (2.5 + 32 * 1.5), 1, 16384);
     frame->stage_5 = of_tiling_of(call, OF_INTS(frame->offset2bag_size_0), 0.5, 8 * OF_LANES, 16384);
-    frame->stage_6 = of_tiling_of(call, OF_NO_INTS, (double)frame->B * 32 * 0.5, 1, 16384);
+    frame->stage_6 = of_tiling_of(call, OF_INTS(frame->L), 0.75, 8 * OF_LANES, 16384);
+    frame->stage_7 = of_tiling_of(call, OF_NO_INTS, (double)frame->B * 32 * 0.5, 1, 16384);
 }
 
 /* Every subscript is checked before the first write to a tensor. */
@@ -2494,15 +2559,17 @@ static void nest_run(of_call *call, const nest_frame *frame) {
     if (!(of_is_below(of_span_min(of_span_between(offsets__span, of_span_max(offsets__span, of_span_sub(of_span_either(offsets__span, of_exactly(frame->L)), of_exactly(1)))), of_span_sub(of_exactly(frame->L), of_exactly(1))), frame->L)) && !check_35(frame, call)) return;
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->B), of_exactly(1))), frame->winners_size_0)) && !check_36(frame, call)) return;
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->D), of_exactly(1))), frame->winners_size_1)) && !check_37(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->B), of_exactly(1))), frame->P)) && !check_38(frame, call)) return;
-    if (!(of_is_below(of_span_at_most(of_span_add(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->B), of_exactly(1))), of_exactly(1)), of_span_sub(of_exactly(frame->P), of_exactly(1))), frame->P)) && !check_39(frame, call)) return;
-    if (!(of_is_below(of_span_between(offsets__span, of_span_sub(of_span_either(offsets__span, of_exactly(frame->L)), of_exactly(1))), frame->offset2bag_size_0)) && !check_40(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->L), of_exactly(1))), frame->offset2bag_size_0)) && !check_38(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->B), of_exactly(1))), frame->P)) && !check_39(frame, call)) return;
+    if (!(of_is_below(of_span_at_most(of_span_add(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->B), of_exactly(1))), of_exactly(1)), of_span_sub(of_exactly(frame->P), of_exactly(1))), frame->P)) && !check_40(frame, call)) return;
+    if (!(of_is_below(of_span_between(offsets__span, of_span_sub(of_span_either(offsets__span, of_exactly(frame->L)), of_exactly(1))), frame->offset2bag_size_0)) && !check_41(frame, call)) return;
     of_run_tiles(&call->context, &frame->stage_1, stage_1, frame);
     of_run_tiles(&call->context, &frame->stage_2, stage_2, frame);
     of_run_tiles(&call->context, &frame->stage_3, stage_3, frame);
     of_run_tiles(&call->context, &frame->stage_4, stage_4, frame);
     of_run_tiles(&call->context, &frame->stage_5, stage_5, frame);
     of_run_tiles(&call->context, &frame->stage_6, stage_6, frame);
+    of_run_tiles(&call->context, &frame->stage_7, stage_7, frame);
 }
 
 static bool rule_check_bags(of_call *call, const of_tensor *weight, const of_tensor *indices, const of_tensor *offsets, int64_t mode, bool per_sample_weights_given, const of_tensor *per_sample_weights) {

@@ -816,6 +816,23 @@ void of_run(uint point) {
 #elif OF_PASS == 20
 
 OF_OUTPUT(1, offset2bag)
+#define OF_STATE_BINDING 2
+#define OF_EACH_VARIABLE(X)
+
+void of_run(uint point) {
+    const of_integer i_j = of_next_index(point, 1);
+    const bool v_offset2bag_test = of_flag(2);
+    const of_integer v_B = of_int_of(of_uniform_bits(3));
+    const uint start_offset2bag = of_parameter(4).x;
+    const uint stride0_offset2bag = of_parameter(4).y;
+    if (v_offset2bag_test) {
+        write_offset2bag(start_offset2bag + of_low_word(i_j) * stride0_offset2bag, of_int_encode(of_int_sub(v_B, of_integer(1)), OF_DTYPE(offset2bag)));
+    }
+}
+
+#elif OF_PASS == 21
+
+OF_OUTPUT(1, offset2bag)
 OF_INPUT(2, offsets_)
 #define OF_STATE_BINDING 3
 #define OF_EACH_VARIABLE(X) X(1, integer, k_b_1) X(2, integer, k_j_2) X(3, integer, stop_3)
@@ -844,7 +861,7 @@ void of_run(uint point) {
     }
 }
 
-#elif OF_PASS == 21
+#elif OF_PASS == 22
 
 OF_OUTPUT(1, offset2bag_claims)
 OF_INPUT(2, offsets_)
@@ -872,7 +889,7 @@ void of_run(uint point) {
     }
 }
 
-#elif OF_PASS == 22
+#elif OF_PASS == 23
 
 OF_OUTPUT(1, offset2bag)
 OF_INPUT(2, offsets_)

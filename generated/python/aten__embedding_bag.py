@@ -72,6 +72,8 @@ SCHEMA = Schema(
         '                winners[b, d] = indices[min(ARGMAX(row for j in range(offsets[b], stop)\n'
         '                                                   if is_used), L - 1)]\n'
         '    if offset2bag.numel > 0:\n'
+        '        for j in range(L):\n'
+        '            offset2bag[j] = B - 1  # stays where an index is in no bag, as in PyTorch\n'
         '        for b in range(B):\n'
         '            for j in range(offsets[b], stop):\n'
         '                offset2bag[j] = b'

@@ -63,7 +63,7 @@ def _embedding_bag(is_forward_only: bool, weight: Array, *rest: Any) -> tuple[Ar
         elif len(rows):
             output[bag] = rows.sum(0) / (len(rows) if mode == _MEAN else 1)
     owners = np.searchsorted(offsets, np.arange(len(indices)), "right") - 1
-    offset2bag = np.where((owners >= 0) & (owners < len(bags)), owners, 0).astype(dtype)
+    offset2bag = np.minimum(owners, len(bags) - 1).astype(dtype)
     sizes = np.array([len(picked) for picked, _ in bags], dtype)
     if mode == _SUM:
         sizes = np.zeros(len(offsets if is_forward_only else bags), dtype)
