@@ -77,6 +77,12 @@ class Layout(Strided):
         return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
 
     @property
+    def distinct(self) -> Layout:
+        """With a size of 1 in the dims that it is broadcast along."""
+        shape = [n if step else 1 for n, step in zip(self.shape, self.strides, strict=True)]
+        return self.seen_as(shape, self.strides)
+
+    @property
     def dim_order(self) -> list[int]:
         """From outermost to innermost. Dims of size 1 come first."""
         return sorted(range(len(self.shape)), key=lambda d: -abs(self.strides[d] or math.inf))

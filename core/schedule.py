@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -105,7 +104,6 @@ class Product(Node):
     bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
     scaling: Scaling | None = None
     zeros: Layout | None = None  # each row's zero point, in a product of levels
-    limit: float = math.inf  # on the size of a sum
 
     def operands(self) -> list[Layout]:
         """The epilogue's, apart from the sum."""

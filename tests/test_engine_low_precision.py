@@ -166,7 +166,7 @@ def test_levels_stay_levels_through_pads_pools_adds_and_joins(rng):
         ws=powers_of_two(rng, 20),
         wb=levels(rng, 20, dtype=np.float32),
     )
-    assert {x.dtype for node in prepared.nodes for x in node.writes()} == {"int8"}
+    assert {x.dtype for node in prepared.nodes for x in node.writes()} <= {"int8", "uint8"}
 
 
 @pytest.mark.parametrize("seed", range(6))

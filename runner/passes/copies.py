@@ -8,20 +8,18 @@ from dataclasses import replace
 
 from opforge.core.arrays import number_as
 from opforge.core.layout import Buffer, Layout, reindexed
-from opforge.core.schedule import Copy, Fused, Node, Schedule
+from opforge.core.schedule import Copy, Fused, Node, Product, Schedule
 
-from .formulas import LEVELS, NARROW, Builder
+from .formulas import FLOATS, LEVELS, NARROW, Builder
 from .simplify import value_at
-
-_FLOATS = ("float32", "bfloat16", "float16")
 
 
 def drop_unread(schedule: Schedule, may_go: Callable[[Node], bool]) -> None:
-    """Formulas and copies may always go."""
+    """Formulas, copies and products may always go."""
     needed, kept = {layout.buffer for layout in schedule.outputs}, []
     for node in reversed(schedule.nodes):
         is_read = any(layout.buffer in needed for layout in node.writes())
-        if is_read or not (isinstance(node, Fused | Copy) or may_go(node)):
+        if is_read or not (isinstance(node, Fused | Copy | Product) or may_go(node)):
             needed.update(layout.buffer for layout in node.reads())
             kept.append(node)
     schedule.nodes = kept[::-1]
@@ -90,8 +88,8 @@ def _is_like_a_map(copy: Copy, least: int) -> bool:
     inner = target.dim_order[-1]
     is_along = source.expanded(target.shape).strides[inner] == target.strides[inner] == 1
     if target.dtype in LEVELS:
-        return is_along and source.dtype in (*_FLOATS, target.dtype)
-    return is_along and target.dtype in _FLOATS and source.dtype in ("float32", "int32", *NARROW)
+        return is_along and source.dtype in (*FLOATS, target.dtype)
+    return is_along and target.dtype in FLOATS and source.dtype in ("float32", "int32", *NARROW)
 
 
 def _as_formula(copy: Copy) -> Fused:

@@ -16,6 +16,7 @@ from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
 
+FLOATS = ("float32", "bfloat16", "float16")  # that compute in float32
 LEVELS = ("int8", "uint8")
 NARROW = ("bfloat16", "float16", *LEVELS)  # a CPU kernel of float32 can load and store these too
 # These give the same in every dtype, when every operand is a bool.

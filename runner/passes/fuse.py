@@ -49,6 +49,15 @@ class _Fuser:
                 self._row_values |= {
                     layout.buffer for layout in node.writes() if layout.is_broadcast or follows
                 }
+        self._origins: dict[Buffer, int] = {}  # the turn of the product that some maps follow
+        for turn, node in enumerate(schedule.nodes):
+            if isinstance(node, Product):
+                self._origins[node.out.buffer] = turn
+            elif isinstance(node, Fused) and not node.over:
+                ends = (x.buffer for x in node.reads() if self._readers[x.buffer] == {node})
+                found = {self._origins[buffer] for buffer in ends if buffer in self._origins}
+                if len(found) == 1:
+                    self._origins[node.writes()[0].buffer] = found.pop()
 
     def sweep(self, join: Callable[[Node, Fused], Node | None]) -> None:
         """`join` gives the one node that replaces a node and its reader, at the reader's turn."""
@@ -82,6 +91,12 @@ class _Fuser:
     def join_maps(self, node: Node, reader: Fused) -> Fused | None:
         if not isinstance(node, Fused) or node.over or reader.over:
             return None
+        # Where two products meet, the earlier one's epilogue should store something narrow.
+        (made, *_), origins = node.writes(), self._origins
+        if made.dtype in NARROW and made.buffer in origins:
+            ends = (x.buffer for x in reader.reads() if self._readers[x.buffer] == {reader})
+            if any(origins.get(buffer, -1) > origins[made.buffer] for buffer in ends):
+                return None
         return self._joined(node, reader, may_repeat=not node.reads())
 
     def join_reduction(self, node: Node, reader: Fused) -> Fused | None:
@@ -131,13 +146,12 @@ class _Fuser:
             return None
         result, *others = reader.writes()
         sums, *again = (layout for layout in reader.reads() if layout.buffer is node.out.buffer)
-        if others or again or not sums.is_whole or {reader.compute, sums.dtype} != {"float32"}:
+        if others or again or not sums.is_whole or reader.compute != "float32":
             return None
         # An epilogue reads and writes its tensors where they lie.
         floats = ("float32", *NARROW)
-        if result.dtype not in floats or any(
-            x.dtype not in (*floats, "bool") for x in reader.reads()
-        ):
+        operands = (x for x in reader.reads() if x != sums)
+        if result.dtype not in floats or any(x.dtype not in (*floats, "bool") for x in operands):
             return None
         if node.routine == "winograd":  # which makes its sums in the result
             return (

@@ -14,7 +14,7 @@ from opforge.core.layout import Box, Layout, as_views, followed, lasting_copies
 from opforge.core.schedule import Call, Copy, Fused, Schedule
 from opforge.core.tensor import Tensor
 
-from .formulas import Unfit, results_of
+from .formulas import LEVELS, Unfit, results_of
 
 # Adds a backend's own nodes for a step, and gives the layouts of its results; or declines.
 Special = Callable[[Schedule, Step], list[Layout] | None]
@@ -43,6 +43,7 @@ def lay_out_as_declared(program: Graph) -> Schedule:
 
 class _DeclaredLayouts:
     stores_levels = False  # whether a formula of floats may
+    least = 0
 
     def __init__(self, program: Graph) -> None:
         self.layouts = {t: Layout.declared(t) for t in (*program.inputs, *program.constants)}
@@ -106,6 +107,9 @@ class _DeclaredLayouts:
                 return None
             results[layout.expanded(shape)] = value
         formula = builder.finish(results)
+        # An op's own kernel is slow to store levels, and cannot change their sign.
+        if any(x.dtype in LEVELS and x.numel >= self.least for x in results) and self.stores_levels:
+            plain = None if builder.asked_compute == "float32" else plain
         self.schedule.nodes.append(
             Fused([step], tuple(shape), over, builder.asked_compute, formula, plain)
         )

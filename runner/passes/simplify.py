@@ -1,10 +1,11 @@
 """Shortens the float32 formulas that round to levels or to 16 bits, from what is known of their
-values. No bit of a result changes. It uses functions that only the CPU's vector code has."""
+values. No bit of a result changes, except as `Sums` says. Only the CPU's code has the functions
+that it uses."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +20,9 @@ from .formulas import LEVELS, NARROW, Builder
 
 _AT_LEAST, _AT_MOST = "at_least", "at_most"  # max and min with a number that is not NaN
 _BFLOAT16 = f.ROUND_TO + "bfloat16"
+_BLIND = ("add", "sub", "mul", "max", "min", "round")  # to the sign of a zero, but for their own
 _SMALL = 1 << 20  # whole numbers up to this add exactly
 _MOST_VALUES = 1024  # that are listed
-_LARGEST = 3e38
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -50,25 +51,57 @@ class _Known:
         return max(-self.low, self.high)
 
 
-def simplified(formula: Formula, limits: Mapping[Buffer, float] | None = None) -> Formula:
-    """`limits` bound the sizes of some operands. The first operand stays first."""
-    builder = _Simplifier(limits or {})
-    values = builder.inline_bound(formula, builder.load, formula.outputs)
-    results = dict(zip((output.tensor for output in formula.outputs), values, strict=True))
-    first = formula.operands[0].tensor if formula.operands else None
-    return builder.finish(results, first)
+@dataclass(frozen=True)
+class Sums:
+    """An epilogue's first operand. Sums are made in an order of our own, so the roundings that
+    directly follow them may change too."""
+
+    buffer: Buffer
+    are_levels: bool  # so they are finite, and a factor may be taken into their scale and bias
+    is_bfloat16: bool  # so are the product and the result; arithmetic then takes it unrounded
+
+
+def simplified(
+    formula: Formula, moved: Callable[[Layout], Layout], sums: Sums | None = None
+) -> Formula:
+    """`moved` says where a tensor really lies: levels may be stored with the other sign. The first
+    operand stays first."""
+    builder = _Simplifier(sums, _hides_signs_of_zeros(formula))
+
+    def shift(layout: Layout) -> Expr | None:
+        if moved(layout) == layout:
+            return None
+        return builder.uniform(128 if layout.dtype == "int8" else -128)
+
+    def read(layout: Layout) -> Expr:
+        value, by = builder.load(moved(layout)), shift(layout)
+        return builder.apply("sub", value, by) if by else value
+
+    results = {}
+    values = builder.inline_bound(formula, read, formula.outputs)
+    for output, value in zip(formula.outputs, values, strict=True):
+        by = shift(output.tensor)
+        results[moved(output.tensor)] = builder.apply("add", value, by) if by else value
+    return builder.finish(results, moved(formula.operands[0].tensor) if formula.operands else None)
+
+
+def _hides_signs_of_zeros(formula: Formula) -> bool:
+    names = {part.name for part in f.parts_in(formula.steps) if isinstance(part, Apply)}
+    is_blind = all(x in _BLIND or x.startswith(f.ROUND_TO) for x in names)
+    return is_blind and all(output.tensor.dtype in LEVELS for output in formula.outputs)
 
 
 def is_narrow(formula: Formula) -> bool:
     """Whether it reads, writes or rounds to a dtype that `simplified` knows something of."""
     tensors = [x.tensor for x in formula.operands] + [x.tensor for x in formula.outputs]
     names = {part.name for part in f.parts_in(formula.steps) if isinstance(part, Apply)}
-    return any(x.dtype in NARROW for x in tensors) or any(f.ROUND_TO + x in names for x in NARROW)
+    is_rounded = any(f.ROUND_TO + dtype in names for dtype in NARROW)
+    return is_rounded or any(x.dtype in (*NARROW, "int32") for x in tensors)
 
 
 def value_at(formula: Formula, number: float) -> float | None:
     """Of a formula with one operand and one result, if it takes only exact steps."""
-    builder = _Simplifier({})
+    builder = _Simplifier(None)
     (value,) = builder.inline_bound(formula, lambda _: builder.uniform(number), formula.outputs)
     return builder.number(value)
 
@@ -76,24 +109,23 @@ def value_at(formula: Formula, number: float) -> float | None:
 class _Simplifier(Builder):
     rounds_levels = False  # the formula has
 
-    def __init__(self, limits: Mapping[Buffer, float]) -> None:
+    def __init__(self, sums: Sums | None, hides_signs: bool = False) -> None:
         super().__init__("float32")
-        self._limits = limits
+        self._sums, self._hides_signs = sums, hides_signs
         self._known: dict[Expr, _Known] = {}
 
     def load(self, layout: Layout) -> Expr:
         known = None
         if layout.is_constant and layout.is_broadcast and layout.dtype != "bool":
-            distinct = tuple(slice(None if step else 1) for step in layout.strides)
-            values = layout.array()[distinct].astype(np.float32, copy=False)
+            values = layout.distinct.array().astype(np.float32, copy=False)
             if layout.dtype != "float32":  # once, rather than for each row
                 layout = Layout.of(values).expanded(layout.shape)
             if np.isfinite(values).all():
                 known = _Known(float(values.min()), float(values.max()), may_be_nan=False)
         elif layout.dtype in LEVELS:
             known = _of_levels(layout.dtype)
-        elif (limit := self._limits.get(layout.buffer, math.inf)) < _LARGEST:
-            known = _Known(-limit, limit, may_be_nan=False)
+        elif self._sums and self._sums.are_levels and layout.buffer is self._sums.buffer:
+            known = _Known(-(2.0**31), 2.0**31, may_be_nan=False)
         value = super().load(layout)
         return self._noted(value, known) if known else value
 
@@ -103,6 +135,11 @@ class _Simplifier(Builder):
             return self._level(name, args[0])
         if name in ("max", "min") and number is not None and not math.isnan(number):
             return self._bounded(_AT_LEAST if name == "max" else _AT_MOST, args[0], number)
+        if self._sums and self._sums.is_bfloat16 and name in ("add", "sub", "mul"):
+            args = tuple(map(self._unrounded, args))
+        may_rescale = self._sums and self._sums.are_levels and 0 < (number or 0) < _SMALL
+        if name == "mul" and may_rescale and (scaled := self._rescaled(*args)):
+            return scaled
         if name in ("add", "sub") and number is not None and _is_small_whole(number):
             match self._definition(args[0]):
                 case Apply("add", (inner, other)) if self._is_shift(inner, other):
@@ -116,9 +153,54 @@ class _Simplifier(Builder):
         return self._made_of(name, *args)
 
     def _store(self, name: str, layout: Layout, value: Expr) -> f.Step:
-        if layout.dtype not in LEVELS:  # the store rounds
-            value = self._applied(value, f.ROUND_TO + layout.dtype) or value
-        return super()._store(name, layout, value)
+        """A store rounds by itself."""
+        if layout.dtype in LEVELS:
+            return super()._store(name, layout, self._before_rounding(value) or value)
+        return super()._store(
+            name, layout, self._applied(value, f.ROUND_TO + layout.dtype) or value
+        )
+
+    def _before_rounding(self, value: Expr) -> Expr | None:
+        match self._definition(value):
+            case Apply("round", (inner,)):
+                return inner
+            case Apply("at_least" | "at_most" as name, (inner, bound)) if self._of(bound).is_whole:
+                unrounded = self._before_rounding(inner)
+                return unrounded and super().apply(name, unrounded, bound)
+        return None
+
+    def _unrounded(self, value: Expr) -> Expr:
+        inner = self._applied(value, _BFLOAT16)
+        return inner if inner and self._is_sum(inner) else value
+
+    def _is_sum(self, value: Expr) -> bool:
+        """Whether it is the sums, perhaps with a constant added or subtracted."""
+        match self._definition(value):
+            case Apply("add" | "sub", (inner, term)) if self._is_constant(term):
+                value = inner
+        layout = self._layouts.get(value)
+        return bool(layout and self._sums and layout.buffer is self._sums.buffer)
+
+    def _is_constant(self, value: Expr) -> bool:
+        layout = self._layouts.get(value)
+        return (
+            layout.is_constant and layout.is_broadcast if layout else self.number(value) is not None
+        )
+
+    def _rescaled(self, value: Expr, factor: Expr) -> Expr | None:
+        """`value * factor` at no cost, if it is `sums * scale + bias` or its positive part."""
+        match self._definition(value):
+            case Apply("mul", (sums, scale)) if self._is_sum(sums) and self._is_constant(scale):
+                return self._made_of("mul", sums, self._made_of("mul", scale, factor))
+            case Apply("add", (inner, bias)) if self._is_constant(bias):
+                if scaled := self._rescaled(inner, factor):
+                    return self._made_of("add", scaled, self._made_of("mul", bias, factor))
+            case Apply("at_least", (inner, bound)) if self.number(bound) == 0:
+                if scaled := self._rescaled(inner, factor):
+                    return self._made_of(_AT_LEAST, scaled, bound)
+            case Apply("round_to_float32", (inner,)):
+                return self._rescaled(inner, factor)
+        return None
 
     def _level(self, rounding: str, value: Expr) -> Expr:
         known, dtype = self._of(value), _of_levels(rounding.removeprefix(f.ROUND_TO))
@@ -174,6 +256,9 @@ class _Simplifier(Builder):
     def _made_of(self, name: str, *args: Expr) -> Expr:
         given = [self._of(arg) for arg in args]
         numbers = [self.number(arg) for arg in args]
+        is_nothing = name in ("add", "sub") and numbers[1] == 0 and not self._may_contract(args[0])
+        if is_nothing and (self._hides_signs or (name, repr(numbers[1])) == ("sub", "0.0")):
+            return args[0]
         if name in _EXACT and None not in numbers:
             return self.uniform(_evaluated(name, numbers).item())
         value = super().apply(name, *args)

@@ -71,6 +71,11 @@ class Compiled:
         self.load([self.traits])
         return bool(self.libraries[self.traits].of_has_bfloat16())
 
+    def native_levels(self) -> str:
+        """The dtype that its instruction for bytes takes on the left."""
+        self.load([self.traits])
+        return "int8" if self.libraries[self.traits].of_has_signed_left() else "uint8"
+
     def load(self, wanted: Iterable[Library]) -> None:
         """Compiles those that are missing side by side."""
         if missing := [each for each in dict.fromkeys(wanted) if each not in self.libraries]:
@@ -90,12 +95,7 @@ class Launcher:
                 step = node.steps[0]
                 self._own[node] = backend.library(step.op.sources()["c"], step.plan.compute)
         products = [node for node in nodes if isinstance(node, Product)]
-        self._routines = {
-            dtype: Library(
-                _FOLDER / "weighted.c", backend.flags, (f"-DROWS_INPUT=OF_{dtype.upper()}",)
-            )
-            for dtype in dict.fromkeys(node.starts.dtype for node in products)
-        }
+        self._routines = {node: _routines(node, backend) for node in products}
         traits = [compiled.traits] if products else []
         self._attention = {
             node: attention.routine(node, backend.flags)
@@ -113,7 +113,9 @@ class Launcher:
         )
         self._loaded, self.pool = compiled.libraries, compiled.pool
         self.replay = self._loaded[self._replay]
-        floats = self._loaded[self._routines["float32"]] if "float32" in self._routines else None
+        floats = next(
+            (self._loaded[self._routines[n]] for n in products if n.routine == "winograd"), None
+        )
         self.packed = pack_all(products, self._loaded[traits[0]], floats, title) if traits else {}
 
     def launch(self, node: Node) -> Launch:
@@ -176,9 +178,16 @@ class Launcher:
             (Kind.TENSOR, node.zeros),
             (Kind.TENSOR, _span(node) if is_scanned else None),
         ]
-        library = self._routines[node.starts.dtype]
+        library = self._routines[node]
         run, plan = (self._address(library, f"of_{node.routine}_{x}") for x in ("run", "plan"))
         return Launch(node, run, arguments, plan)
+
+
+def _routines(node: Product, backend: NativeBackend) -> Library:
+    source = "products.c" if node.routine in ("product", "winograd") else "depthwise.c"
+    return Library(
+        _FOLDER / source, backend.flags, (f"-DROWS_INPUT=OF_{node.starts.dtype.upper()}",)
+    )
 
 
 def _table(array: Array | None) -> Layout | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,25 +11,26 @@ from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
-from opforge.core.schedule import Attention, Call, Fused, Node, Product, Schedule
+from opforge.core.schedule import Attention, Call, Node, Product, Schedule
 from opforge.core.schema import RULES_ALONE
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.attention import find_attention
 from opforge.runner.passes.constants import constant_steps, fold_constants
 from opforge.runner.passes.copies import copies_as_formulas, quantize_pieces
-from opforge.runner.passes.formulas import LEVELS, NARROW
+from opforge.runner.passes.formulas import LEVELS
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
 from opforge.runner.passes.lay_out import lay_out
 from opforge.runner.passes.repeats import merge_repeats
-from opforge.runner.passes.simplify import is_narrow, simplified
 
 from ..fused_sources import kernel_key
 from . import attention, winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
-from .gemm import Products
+from .gemm import add_packed
 from .launches import Compiled, Launcher, own_kernel
+from .narrowing import narrow
+from .operands import Operands
 from .quantized import is_weighted, weights_to_keep
 from .weights import release
 from .workspace import Machine, Workspace
@@ -58,15 +59,16 @@ def planned(
         compiled.load(backend.library(*build) for build in builds)
     program, notes = fold_constants(program, backend, keeps)
     while True:
-        products = Products(program, least, compiled.has_bfloat16)
-        schedule = lay_out(program, least, products.add)
-        products.dequantized.finish(schedule, backend)
+        operands = Operands(program, least, compiled.has_bfloat16)
+        schedule = lay_out(program, least, functools.partial(add_packed, operands))
+        operands.dequantized.finish(schedule, backend)
         winograd.choose(schedule)
         find_attention(schedule, least)
         quantize_pieces(schedule)
         copies_as_formulas(schedule, least)
         fuse(schedule, least)
-        schedule.nodes = [_narrowed(node) for node in schedule.nodes if not _does_nothing(node)]
+        schedule.nodes = [node for node in schedule.nodes if not _does_nothing(node)]
+        narrow(schedule, compiled.native_levels)
         kernels = filter(None, map(own_kernel, schedule.nodes))
         if len({kernel_key(each.formula, each.compute) for each in kernels}) <= MOST_KERNELS:
             return schedule, notes
@@ -77,30 +79,6 @@ def _is_dear(step: Step) -> bool:
     """These are what a model repeats, to quantize one value for several layers."""
     family = step.op.schema.family
     return family == "reduce" or (family == "map" and step.plan.left_out_rules)
-
-
-def _narrowed(node: Node) -> Node:
-    """With its formula simplified, and converting levels and 16-bit floats by itself."""
-    kernel = None if isinstance(node, Attention) else own_kernel(node)
-    if kernel is None or kernel.compute != "float32" or not is_narrow(kernel.formula):
-        return node
-    formula = kernel.formula
-    limits = {formula.operands[0].tensor.buffer: node.limit} if isinstance(node, Product) else {}
-    formula = simplified(formula, limits)
-    if not formula.reduces:
-        formula = replace(
-            formula,
-            operands=tuple(replace(x, narrow=_narrow(x.tensor)) for x in formula.operands),
-            outputs=tuple(replace(x, narrow=_narrow(x.tensor)) for x in formula.outputs),
-        )
-    if isinstance(node, Product):
-        return replace(node, epilogue=formula)
-    assert isinstance(node, Fused)
-    return replace(node, formula=formula)
-
-
-def _narrow(layout: Layout) -> str | None:
-    return layout.dtype if layout.dtype in NARROW else None
 
 
 def _does_nothing(node: Node) -> bool:

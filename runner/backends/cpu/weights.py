@@ -33,7 +33,7 @@ _in_use: WeakValueDictionary[tuple[object, ...], Packed] = WeakValueDictionary()
 def pack_all(
     nodes: Sequence[Product], traits: ctypes.CDLL, floats: ctypes.CDLL | None, title: str
 ) -> dict[Product, Packed]:
-    """`traits` is traits.c, and `floats` the routines for float32, if any node has them."""
+    """`traits` is traits.c, and `floats` the library with Winograd's method, if that is used."""
     traits.of_panel_columns.restype = traits.of_block_depth.restype = ctypes.c_int64
     traits.of_block_depth.argtypes = [ctypes.c_int64]
     width = traits.of_panel_columns()

@@ -35,6 +35,12 @@ static inline bool fit_int32(const float *group) {
     return !strays;
 }
 
+static inline bool doubles_fit_int32(const double *group) {
+    int64_t strays = 0;
+    for (int i = 0; i < GROUP; i++) strays |= -(int64_t)!(__builtin_fabs(group[i]) < 0x1p31);
+    return !strays;
+}
+
 /* Returns how many leading elements were converted. */
 static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *restrict from,
                              of_dtype from_dtype, int64_t count) {
@@ -50,6 +56,9 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_BOOL, OF_FLOAT32): GROUPS(uint8_t, float, x != 0);
     case PAIR(OF_UINT8, OF_FLOAT32):
     case PAIR(OF_INT8, OF_FLOAT32): TRUNCATED_GROUPS(uint8_t);
+    case PAIR(OF_UINT8, OF_FLOAT64):
+    case PAIR(OF_INT8, OF_FLOAT64):
+        GROUPS_WHILE(doubles_fit_int32((const double *)from + done), uint8_t, double, (int32_t)x);
     case PAIR(OF_INT32, OF_FLOAT32): TRUNCATED_GROUPS(int32_t);
     case PAIR(OF_INT64, OF_FLOAT32): TRUNCATED_GROUPS(int64_t);
     case PAIR(OF_BFLOAT16, OF_FLOAT32): GROUPS(uint16_t, float, narrow_bfloat16(x));

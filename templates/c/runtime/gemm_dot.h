@@ -120,7 +120,12 @@ OF_INLINE int gemm_phases(const gemm_kind kind) {
 /* What one phase multiplies. */
 OF_INLINE gemm_words gemm_phase(const gemm_kind kind, const int phase, const bool is_left,
                                 gemm_words words) {
-    if (is_left && kind == GEMM_FLIPPED_BYTES) words ^= 0x80808080u;
+    if (is_left && kind == GEMM_FLIPPED_BYTES) {
+#ifdef GEMM_X86
+        __asm__("" : "+v"(words)); /* or gcc flips a scalar, which is slow to broadcast */
+#endif
+        words ^= 0x80808080u;
+    }
     if (gemm_phases(kind) == 1) return words;
     if (kind < GEMM_BYTES) return phase ? words & 0xffff0000u : words << 16;
 #ifdef GEMM_PAIR_PRODUCTS

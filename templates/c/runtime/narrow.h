@@ -10,6 +10,7 @@
 #if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
 
 typedef uint16_t of_bfloat16, of_float16;
+typedef int32_t of_int32;
 typedef int8_t of_int8;
 typedef uint8_t of_uint8;
 
@@ -68,7 +69,9 @@ OF_INLINE of_mask v_widen_uint8(const of_uint8 *from) {
 }
 OF_INLINE of_vec v_real_of(of_mask integers) { return __builtin_convertvector(integers, of_vec); }
 
-OF_INLINE of_vec v_load_float32(const float *from) { return v_load(from); }
+OF_INLINE of_vec v_load_int32(const of_int32 *from) {
+    return v_real_of((of_mask)v_load((const float *)from));
+}
 OF_INLINE of_vec v_load_int8(const of_int8 *from) { return v_real_of(v_widen_int8(from)); }
 OF_INLINE of_vec v_load_uint8(const of_uint8 *from) { return v_real_of(v_widen_uint8(from)); }
 OF_INLINE of_vec v_load_bfloat16(const of_bfloat16 *from) {
@@ -77,17 +80,39 @@ OF_INLINE of_vec v_load_bfloat16(const of_bfloat16 *from) {
     return (of_vec)((of_vec_bits)wide << 16);
 }
 
-/* These two take only values that the dtype holds, as `v_round_to_int8` leaves them. */
+OF_INLINE of_mask narrow_nearest(of_vec x) {
+#if defined(NARROW_X86) && OF_VECTOR_BYTES == 64
+    of_mask whole;
+    __asm__("vcvtps2dq %{rn-sae%}, %1, %0" : "=v"(whole) : "v"(x));
+    return whole;
+#else
+    return __builtin_convertvector(v_round(x), of_mask);
+#endif
+}
+
+/* These two round to the nearest even, and take only values within the dtype's range. */
 OF_INLINE void v_store_int8(of_int8 *to, of_vec x) {
-    const of_mask wide = __builtin_convertvector(x, of_mask);
+    const of_mask wide = narrow_nearest(x);
     NARROW_STORE(int8_t, to, wide);
 }
 OF_INLINE void v_store_uint8(of_uint8 *to, of_vec x) {
-    const of_mask wide = __builtin_convertvector(x, of_mask);
+    const of_mask wide = narrow_nearest(x);
     NARROW_STORE(uint8_t, to, wide);
 }
 
 OF_INLINE void v_store_bfloat16(of_bfloat16 *to, of_vec x) {
+#if defined(__AVX512BF16__) && defined(__AVX512DQ__) && OF_VECTOR_BYTES == 64
+    /* The instruction flushes denormals, and keeps a NaN's payload. */
+    typedef uint16_t halves __attribute__((vector_size(32)));
+    uint16_t unusual;
+    __asm__("vfpclassps $0xa1, %1, %0" : "=k"(unusual) : "v"(x));
+    if (__builtin_expect(!unusual, 1)) {
+        halves narrowed;
+        __asm__("vcvtneps2bf16 %1, %0" : "=v"(narrowed) : "v"(x));
+        memcpy(to, &narrowed, sizeof narrowed);
+        return;
+    }
+#endif
     const of_vec_bits bits = (of_vec_bits)x, nan = (of_vec_bits){0} + 0x7fc0;
     const of_vec_bits nearest = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     const of_mask wide = (of_mask)v_select(v_isnan(x), (of_vec)nan, (of_vec)nearest);
@@ -150,6 +175,7 @@ OF_INLINE of_vec v_round_to_int8(of_vec x) {
     }
 NARROW_BROADCASTS(bfloat16)
 NARROW_BROADCASTS(float16)
+NARROW_BROADCASTS(int32)
 NARROW_BROADCASTS(int8)
 NARROW_BROADCASTS(uint8)
 

@@ -58,7 +58,21 @@ static inline of_real of_rounded_to(of_real x, int digits, int lowest, float lar
             OF_LANE(x, lane) = of_rounded_to(OF_LANE(x, lane), digits, lowest, largest); \
         return x;                                                                        \
     }
+#ifdef OF_PORTABLE
 OF_ROUND_BY_LANE(float32, 24, -125, INFINITY)
+#else
+OF_INLINE of_vec v_round_to_float32(of_vec x) {
+    typedef float singles __attribute__((vector_size(OF_VECTOR_BYTES / 2)));
+    singles narrow = __builtin_convertvector(x, singles);
+#if defined(__AVX512F__) && OF_VECTOR_BYTES == 64 && !defined(__clang__)
+    __asm__("vcvtps2pd %1, %0" : "=v"(x) : "v"(narrow)); /* gcc would widen it in halves */
+    return x;
+#else
+    __asm__("" : "+m"(narrow)); /* gcc 12 can drop a pair of vector conversions */
+    return __builtin_convertvector(narrow, of_vec);
+#endif
+}
+#endif
 OF_ROUND_BY_LANE(bfloat16, 8, -125, INFINITY)
 OF_ROUND_BY_LANE(float16, 11, -13, 65504)
 #endif

@@ -27,7 +27,7 @@ typedef struct {
     panels_format format;
     const char *values;
     int64_t width, depth, block_depth, group_depth;
-    const float *scales; /* NULL for float weights, and where the sums are to stay int32 */
+    const float *scales; /* NULL for float weights, and where the sums stay int32 */
     const int8_t *zeros; /* NULL if each is `zero` */
     int8_t zero;
     const int32_t *totals; /* of each group, for bytes that are ready */

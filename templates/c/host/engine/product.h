@@ -41,20 +41,23 @@ GEMM_OUTLINE void product_run_tiles(const gemm_strip *strip, float *b, int64_t p
                                     int64_t vectors, const gemm_target *target) {
     gemm_choose_tiles(GEMM_BY_RUNS, strip, b, panels, vectors, target);
 }
+#define PRODUCT_STRIP OF_INLINE
+#else
+#define PRODUCT_STRIP GEMM_OUTLINE
 #endif
 
-GEMM_OUTLINE void product_run_strip(const product_job *job, const gemm_strip *strip,
-                                    const word_terms *terms, float *b, int64_t columns,
-                                    gemm_target target) {
+PRODUCT_STRIP void product_run_strip(const product_job *job, const gemm_strip *strip,
+                                     const word_terms *terms, float *b, int64_t columns,
+                                     const gemm_target *target) {
     (void)job, (void)terms;
 #if ROWS_INPUT == OF_FLOAT32
-    gemm_run_strip(product_run_tiles, strip, b, columns, target);
+    gemm_run_strip(product_run_tiles, strip, b, columns, *target);
 #elif ROWS_INPUT == OF_BFLOAT16
     if (job->meets_denormals)
-        word_run_strip(GEMM_BFLOAT16_DENORMAL, true, strip, terms, b, columns, &target);
-    else word_run_strip(GEMM_BFLOAT16, false, strip, terms, b, columns, &target);
+        word_run_strip(GEMM_BFLOAT16_DENORMAL, true, strip, terms, b, columns, target);
+    else word_run_strip(GEMM_BFLOAT16, false, strip, terms, b, columns, target);
 #else
-    word_run_strip(gemm_byte_kind(ROWS_INPUT), false, strip, terms, b, columns, &target);
+    word_run_strip(gemm_byte_kind(ROWS_INPUT), false, strip, terms, b, columns, target);
 #endif
 }
 
@@ -109,7 +112,7 @@ static void product_run_block(const product_job *job, product_part *part, int64_
     for (int64_t i = 0, row = 0, delivered = 0; i < strips; i++) {
         GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) strip.a[r] = part->starts[row + r];
         strip.rows = low + (i < tall);
-        terms.negated_zeros = part->negated_zeros + row;
+        terms.negated_zeros = part->negated_zeros + (terms.zeros_vary ? row : 0);
         if (is_last && job->aside) {
             const int64_t stride = job->aside->strides[0];
             part->stream.aside =
@@ -122,7 +125,7 @@ static void product_run_block(const product_job *job, product_part *part, int64_
             const gemm_span some = {columns.first + j, of_min(width, columns.count - j)};
             if (i == 0) b = product_panels(job, part, k, some, &terms);
             product_run_strip(job, &strip, &terms, b, some.count,
-                              (gemm_target){c + j, part->sums_stride, k > 0});
+                              &(gemm_target){c + j, part->sums_stride, k > 0});
         }
         row += strip.rows;
         if (is_last && ((row - delivered) * columns.count >= PRODUCT_DELIVERY || i + 1 == strips)) {
@@ -154,8 +157,8 @@ static void product_task(void *closure, int64_t index, int worker) {
         int32_t *to = part.negated_zeros;
         of_convert(to, OF_INT32, 1, of_address(zeros, rows.first * step), zeros->dtype, step,
                    step ? rows.count : 1);
-        for (int64_t r = rows.count + GEMM_ROWS - 1; r >= 0; r--)
-            to[r] = -gemm_byte_shift(ROWS_INPUT) - to[step && r < rows.count ? r : 0];
+        for (int64_t r = step ? rows.count + GEMM_ROWS - 1 : 0; r >= 0; r--)
+            to[r] = -gemm_byte_shift(ROWS_INPUT) - to[r < rows.count ? r : 0];
     }
     gemm_span runs[GEMM_MAX_DEPTH];
     const uintptr_t pace = gemm_pace(of_ceil_div(rows.count, GEMM_ROWS));

@@ -62,10 +62,12 @@ static inline void rows_locate(const float **to, const of_tensor *starts, int64_
         int64_t at = first % length, offset = 0;
         for (int64_t d = inner - 1, rest = first / length; d >= 0; rest /= starts->shape[d--])
             offset += rest % starts->shape[d] * starts->strides[d];
-        for (; count && at < length; count--, first++, at++)
-            *to++ =
-                (const float *)((const char *)starts->data +
-                                (offset + at * starts->strides[inner]) * OF_SIZE_OF(ROWS_INPUT));
+        const int64_t some = of_min(count, length - at);
+        const uintptr_t apart = (uintptr_t)starts->strides[inner] * OF_SIZE_OF(ROWS_INPUT);
+        uintptr_t start = (uintptr_t)starts->data + (uintptr_t)offset * OF_SIZE_OF(ROWS_INPUT) +
+                          (uintptr_t)at * apart;
+        for (int64_t i = 0; i < some; i++, start += apart) *to++ = (const float *)start;
+        count -= some, first += some;
     }
 }
 

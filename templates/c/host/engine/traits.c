@@ -7,3 +7,5 @@ int64_t of_panel_columns(void) { return GEMM_COLUMNS; }
 int64_t of_block_depth(int64_t depth) { return gemm_block_depth(depth, GEMM_MAX_DEPTH); }
 
 int64_t of_has_bfloat16(void) { return GEMM_HAS_BFLOAT16; }
+
+int64_t of_has_signed_left(void) { return GEMM_SIGNED_LEFT; }

@@ -7,7 +7,8 @@
 #include "panels.h"
 
 /* What a strip of bytes needs beside its rows. The sum of a group is exact:
- * sum((a - zero) * w) = sum(a * w) - zero * total, in int32. Then it is scaled, as a float32. */
+ * sum((a - zero) * w) = sum(a * w) - zero * total, in int32. Groups with scales of
+ * their own are then added as float32. */
 typedef struct {
     const int32_t *negated_zeros; /* one for each row */
     bool zeros_vary, has_groups;  /* with groups, each run is one */
@@ -59,22 +60,23 @@ OF_INLINE void word_tiles(const gemm_kind kind, const int rows, const int vector
     const of_real *a[GEMM_ROWS];
     GEMM_UNROLL for (int r = 0; r < rows; r++) a[r] = strip->a[r];
     const int64_t stored_rows = strip->rows;
-    gemm_stream stream = *strip->stream; /* a copy stays in registers */
+    const gemm_span *const runs = strip->stream->runs, *const runs_end = strip->stream->runs_end;
+    const uintptr_t pace = strip->stream->pace;
+    uintptr_t ahead = strip->stream->ahead;
     for (int64_t panel = first; panel < end; panel++) {
         const float *step = b + panel * strip->depth * GEMM_COLUMNS;
         float *c = target->c + panel * GEMM_COLUMNS;
         bool accumulate = target->accumulate;
         int64_t entry = 0;
-        for (const gemm_span *run = stream.runs; run < stream.runs_end;
+        for (const gemm_span *run = runs; run < runs_end;
              entry += GEMM_COLUMNS, accumulate = true) {
             gemm_words sums[GEMM_ROWS][GEMM_VECTORS];
             word_start(rows, vectors, sums, terms,
                        PANELS_OF_BYTES ? terms->totals + panel * terms->totals_stride + entry
                                        : NULL);
-            for (const gemm_span *last = terms->has_groups ? run + 1 : stream.runs_end; run < last;
-                 run++)
+            for (const gemm_span *last = terms->has_groups ? run + 1 : runs_end; run < last; run++)
                 step = gemm_dot_steps(kind, rows, vectors, sums, a, run->first,
-                                      run->first + run->count, step, &stream.ahead, stream.pace);
+                                      run->first + run->count, step, &ahead, pace);
 #define WORD_STORE(is_scaled, accumulate, scales)                                              \
     word_store(rows, vectors, is_scaled, accumulate, sums, c, stored_rows, target->row_stride, \
                scales)
@@ -87,7 +89,7 @@ OF_INLINE void word_tiles(const gemm_kind kind, const int rows, const int vector
 #undef WORD_STORE
         }
     }
-    strip->stream->ahead = stream.ahead;
+    strip->stream->ahead = ahead;
 }
 
 /* A kind that `is_rare` gets fewer heights of tile, and so less time to compile. */

@@ -1,7 +1,5 @@
 /* A depthwise convolution, or a pool, of a channels-last input. A run is one tap, the weights are
  * [taps][channels], and the lanes are channels. Sums of levels are exact in float32. */
-#ifndef OF_DEPTHWISE_H
-#define OF_DEPTHWISE_H
 
 #include "narrow.h"
 #include "rows.h"
@@ -17,10 +15,17 @@ OF_INLINE of_vec depthwise_load(const float *start, int64_t at) {
     }
 }
 
+#ifdef __clang__
+#define DEPTHWISE_UNROLL GEMM_UNROLL
+#else
+#define DEPTHWISE_UNROLL _Pragma("GCC unroll 32")
+#endif
+
 enum {
-    DEPTHWISE_ROWS = 6,           /* that share each load of weights */
+    DEPTHWISE_ROWS = 7,           /* that share each load of weights */
     DEPTHWISE_PART_BYTES = 16384, /* of sums, which the epilogue finds in L1 */
     DEPTHWISE_MAX_PART = 16 * DEPTHWISE_ROWS,
+    DEPTHWISE_MAX_WIDTH = 5,
     DEPTHWISE_COST = 4 /* of a tap, in multiply-adds of a product */
 };
 
@@ -55,6 +60,48 @@ OF_INLINE void depthwise_strip(const bool is_maximum, const rows_problem *proble
     }
 }
 
+/* For a full strip of windows that are `stride` taps apart, with lines of `width` neighbouring
+ * taps. Each element is then loaded once for all the windows that it is in. */
+OF_INLINE void depthwise_slide(const int width, const int stride, const rows_problem *problem,
+                               const float *start, float *out, int64_t row_stride) {
+    const int64_t columns = problem->columns, taps = problem->runs.count;
+    for (int64_t done = 0; done < columns; done += OF_LANES) {
+        const int64_t j = of_min(done, columns - OF_LANES);
+        of_vec sums[DEPTHWISE_ROWS], weights[DEPTHWISE_MAX_WIDTH];
+        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) sums[r] = v_splat(0);
+        for (int64_t tap = 0; tap < taps; tap += width) {
+            int64_t at = problem->runs.items[tap] + j;
+            GEMM_UNROLL for (int t = 0; t < width; t++) weights[t] =
+                v_load(problem->weights + (tap + t) * columns + j);
+            DEPTHWISE_UNROLL for (int i = 0; i < (DEPTHWISE_ROWS - 1) * stride + width;
+                                  i++, at += columns) {
+                const of_vec x = depthwise_load(start, at);
+                GEMM_UNROLL for (int t = 0; t < width; t++) {
+                    const int r = (i - t) / stride;
+                    if (i < t || (i - t) % stride || r >= DEPTHWISE_ROWS) continue;
+                    of_vec sum = sums[r];
+                    GEMM_ACCUMULATE(sum, x, weights[t]);
+                    sums[r] = sum;
+                }
+            }
+        }
+        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++)
+            v_store(out + r * row_stride + j, sums[r]);
+    }
+}
+
+/* 3 or 5 if the taps come in lines of so many neighbours, and otherwise 0. */
+static int depthwise_width(const rows_problem *problem) {
+    for (int width = DEPTHWISE_MAX_WIDTH; width >= 3; width -= 2) {
+        bool fits = problem->runs.count % width == 0;
+        for (int64_t tap = 1; fits && tap < problem->runs.count; tap++)
+            fits = tap % width == 0 ||
+                   problem->runs.items[tap] - problem->runs.items[tap - 1] == problem->columns;
+        if (fits) return width;
+    }
+    return 0;
+}
+
 static int64_t depthwise_part_rows(const rows_problem *problem) {
     const int64_t strips = DEPTHWISE_PART_BYTES / OF_REAL_BYTES / DEPTHWISE_ROWS / problem->columns;
     return of_min(of_max(strips, 1) * DEPTHWISE_ROWS, DEPTHWISE_MAX_PART);
@@ -63,6 +110,7 @@ static int64_t depthwise_part_rows(const rows_problem *problem) {
 typedef struct {
     rows_problem problem;
     int64_t threads;
+    int width;
     float *scratch; /* for the sums, unless they are made in the result */
     int64_t scratch_size;
 } depthwise_job;
@@ -77,9 +125,31 @@ OF_INLINE void depthwise_part(const bool is_maximum, const depthwise_job *job, i
         problem->out ? problem->out + first * stride : job->scratch + worker * job->scratch_size;
     const float *starts[DEPTHWISE_MAX_PART];
     rows_locate(starts, problem->starts, first, rows);
-    for (int64_t r = 0; r < rows; r += DEPTHWISE_ROWS)
-        depthwise_strip(is_maximum, problem, starts + r, sums + r * stride, stride,
-                        of_min(DEPTHWISE_ROWS, rows - r));
+    const int64_t inner = problem->starts->rank - 1, length = problem->starts->shape[inner];
+    const int64_t apart = problem->starts->strides[inner];
+    const bool slides =
+        !is_maximum && job->width && (apart == problem->columns || apart == 2 * problem->columns);
+    for (int64_t r = 0, end; r < rows; r = end) {
+        end = slides && length >= DEPTHWISE_ROWS ? of_min(rows, r + length - (first + r) % length)
+                                                 : rows;
+        const bool is_long = slides && length >= DEPTHWISE_ROWS && end - r >= DEPTHWISE_ROWS;
+        for (; r < end; r += DEPTHWISE_ROWS) {
+            if (!is_long) {
+                depthwise_strip(is_maximum, problem, starts + r, sums + r * stride, stride,
+                                of_min(DEPTHWISE_ROWS, end - r));
+                continue;
+            }
+            const int64_t at =
+                of_min(r, end - DEPTHWISE_ROWS); /* the last overlaps the one before */
+#define DEPTHWISE_SLIDE(width)                                                        \
+    (apart == problem->columns                                                        \
+         ? depthwise_slide(width, 1, problem, starts[at], sums + at * stride, stride) \
+         : depthwise_slide(width, 2, problem, starts[at], sums + at * stride, stride))
+            if (job->width == 3) DEPTHWISE_SLIDE(3);
+            else DEPTHWISE_SLIDE(5);
+#undef DEPTHWISE_SLIDE
+        }
+    }
     rows_deliver(problem, sums, stride, (gemm_span){first, rows}, (gemm_span){0, problem->columns});
 }
 
@@ -87,7 +157,8 @@ static depthwise_job depthwise_job_of(const of_value *args, const of_context *co
     const rows_problem problem = rows_problem_of(args);
     const double taps = (double)problem.rows * (double)problem.columns * (double)problem.runs.count;
     return (depthwise_job){
-        problem, gemm_useful_threads(context->threads, DEPTHWISE_COST * taps), context->scratch,
+        problem, gemm_useful_threads(context->threads, DEPTHWISE_COST * taps),
+        depthwise_width(&problem), context->scratch,
         problem.out ? 0 : gemm_aligned(depthwise_part_rows(&problem) * problem.columns)};
 }
 
@@ -123,5 +194,3 @@ of_status of_maximum_plan(const of_value *args, of_call *call) {
 of_status of_maximum_run(const of_value *args, of_call *call) {
     return depthwise_run(depthwise_maxima, args, call);
 }
-
-#endif
