@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import opforge
+from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.system.settings import thread_count
 
 WANTED = 1.5
@@ -44,7 +45,7 @@ def best_seconds(call: Callable[[], object], budget: float) -> float:
 def race(dtype: str, shape: tuple[int, ...], is_causal: bool, budget: float) -> tuple[float, float]:
     """Our seconds and PyTorch's."""
     tensors = tuple(torch.randn(shape).to(getattr(torch, dtype)) for _ in range(3))
-    arrays = [tensor.float().numpy().astype(dtype) for tensor in tensors]
+    arrays = [tensor.float().numpy().astype(NUMPY_DTYPES[dtype]) for tensor in tensors]
     module = Attention(is_causal)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "attention.pt2"

@@ -81,7 +81,8 @@ def kinds(body, **arrays):
 SIZES = [
     (2, 37, 5, 3),
     (3, 300, 32, 48),
-    (8, 2, 1, 1),
+    (16, 2, 1, 1),
+    (11, 40, 16, 20),
     (33, 65, 7, 18),
     (150, 131, 32, 32),
     (81, 200, 40, 70),
@@ -94,7 +95,7 @@ def test_any_size_and_dtype_is_one_launch(rng, size, dtype):
     attend({**tensors(rng, *size, dtype, (2, 4, 2)), "m": causal(*size[:2], dtype)})
 
 
-@pytest.mark.parametrize("size", [SIZES[1], SIZES[3], SIZES[5]])
+@pytest.mark.parametrize("size", [SIZES[1], SIZES[4], SIZES[6]])
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 def test_eager_attention_rounds_its_scores_and_weights(rng, size, dtype):
     mask = causal(*size[:2], dtype, -65504)

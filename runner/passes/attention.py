@@ -20,7 +20,8 @@ from .tracing import FLOATS, Finer, Flow, Tracer, factors_of, formula_of, moved
 
 MOST_OPERANDS = 8  # of the formula, beside the dots
 MOST_DEPTH = 1024  # of queries and values, beyond which a panel leaves the cache
-FEW_QUERIES = 8  # fewer than this read keys and values in place, one head to a thread
+FEW_QUERIES = 16  # fewer may fill no vector, and then read keys and values in place
+_BETWEEN = range(9, 28)  # queries: too many to go by rows, and too few to repay packing the keys
 _FACTORS = 2.0**-20, 2.0**20  # these can move past a sum without overflow or underflow
 
 
@@ -126,6 +127,9 @@ def _turned(layout: Layout) -> Layout:
 def _pays(node: Attention) -> bool:
     *heads, queries, depth = node.queries.shape
     if max(depth, node.values.shape[-1]) > MOST_DEPTH:
+        return False
+    is_grouped = node.keys.is_broadcast
+    if queries in _BETWEEN and node.keys.shape[-2] >= 256 and not is_grouped:
         return False
     is_dense = node.keys.strides[-1] == node.values.strides[-1] == 1
     return queries >= FEW_QUERIES or (is_dense and math.prod(heads) * queries >= 4)

@@ -12,6 +12,11 @@ OF_INLINE of_vec v_less_ln2s(of_vec x, of_vec n) {
 /* 2^n for -126 <= n <= 127. Only the low nine bits of n count, so it may hold OF_ROUNDER. */
 OF_INLINE of_vec v_two_to(of_vec_bits n) { return (of_vec)((n + 127) << OF_FRACTION_BITS); }
 
+/* For |r| <= ln 2 / 2. */
+OF_INLINE of_vec v_exp_near_zero(of_vec r) {
+    return OF_HORNER(r, 1, 0.9999995f, 0.4999916f, 0.16668287f, 4.1897e-2f + r * 8.248099e-3f);
+}
+
 /* exp(x) = 2^n exp(r), where x = n ln 2 + r and |r| <= ln 2 / 2. */
 OF_INLINE of_vec v_exp(of_vec x) {
     const float rounder = OF_ROUNDER + 2 * 127;
@@ -19,9 +24,7 @@ OF_INLINE of_vec v_exp(of_vec x) {
      * such as -inf never passes through a denormal. */
     x = v_at_most(v_at_least(x, v_splat(-176)), v_splat(89));
     of_vec shifted = x * OF_LOG2_E + rounder, n = shifted - rounder;
-    of_vec r = v_less_ln2s(x, n);
-    of_vec exp_r =
-        OF_HORNER(r, 1, 0.9999995f, 0.4999916f, 0.16668287f, 4.1897e-2f + r * 8.248099e-3f);
+    of_vec exp_r = v_exp_near_zero(v_less_ln2s(x, n));
 #ifdef OF_NATIVE_SCALE
     return OF_NATIVE_SCALE(exp_r, n);
 #else

@@ -6,8 +6,6 @@
 
 enum { TASKS_PER_THREAD = 4, LEAST_SHARED_WORK = 1 << 16 /* in multiply-adds */ };
 
-static bool has_few_queries(const attention *a) { return a->queries < FEW_QUERIES; }
-
 /* Returns the size of the scratch. */
 GEMM_SETUP int64_t arrange(attention *a, const of_value *args, const of_context *context) {
     *a = (attention){
@@ -35,7 +33,7 @@ GEMM_SETUP int64_t arrange(attention *a, const of_value *args, const of_context 
     const int64_t tasks =
         context->threads * (is_few || context->threads == 1 ? 1 : TASKS_PER_THREAD);
     a->items = a->group * (is_few ? a->queries : of_ceil_div(a->queries, PANEL_QUERIES));
-    a->shares = of_max(of_ceil_div(a->items, is_few ? FEW_QUERIES : TASK_PANELS),
+    a->shares = of_max(of_ceil_div(a->items, is_few ? most_rows(a) : TASK_PANELS),
                        of_min(a->items, of_ceil_div(tasks, a->heads / a->group)));
 
     a->worker_bytes = row_memory_at(a, NULL, &(row_memory){0});

@@ -7,12 +7,7 @@
 #include "gemm_dot.h"
 #include "gemm_shuffle.h"
 
-enum {
-    BLOCK_KEYS = 64,
-    PANEL_QUERIES = GEMM_COLUMNS,
-    BLOCK_SCORES = BLOCK_KEYS * PANEL_QUERIES,
-    FEW_QUERIES = 8 /* see runner/passes/attention.py */
-};
+enum { BLOCK_KEYS = 64, PANEL_QUERIES = GEMM_COLUMNS, BLOCK_SCORES = BLOCK_KEYS * PANEL_QUERIES };
 
 typedef struct {
     const of_tensor *out, *q, *k, *v;
@@ -35,6 +30,8 @@ typedef struct {
     of_dtype dtype;
     int64_t row_bytes, step;
 } matrix;
+
+OF_INLINE bool has_few_queries(const attention *a) { return a->queries < OF_LANES; }
 
 OF_INLINE int64_t whole_vectors(int64_t count) { return (count + OF_LANES - 1) & -OF_LANES; }
 

@@ -35,6 +35,7 @@ typedef struct {
     bool key_words, value_words; /* which products take pairs of bfloat16 */
     int64_t depth;               /* in floats or words */
     float *keys, *values, *scores, *operands, *lines, *queries, *sums;
+    lookahead next_keys, next_values;
     struct {
         const char *data;
         int64_t queries, keys;
@@ -177,7 +178,7 @@ GEMM_OUTLINE void attend_block(panel_task *t, panel *p, int64_t first, int64_t k
 
     multiply_block(t->key_words, p->vectors,
                    &(block_product){t->scores, t->keys, p->queries, padded, whole_vectors(t->depth),
-                                    t->depth, 1, NULL, factor});
+                                    t->depth, 1, NULL, factor, &t->next_keys});
     if (is_steady) {
         a->formula->apply_steady(a->uniforms, t->scores, steady, keys * lanes);
     } else {
@@ -189,7 +190,8 @@ GEMM_OUTLINE void attend_block(panel_task *t, panel *p, int64_t first, int64_t k
     weigh_block(t->value_words, &p->softmax, t->scores, padded, p->vectors, kept);
     multiply_block(t->value_words, p->vectors,
                    &(block_product){p->sums, t->values, t->scores, of_max((a->width + 1) & -2, 4),
-                                    1, padded >> t->value_words, whole_vectors(a->width), kept, 1});
+                                    1, padded >> t->value_words, whole_vectors(a->width), kept, 1,
+                                    &t->next_values});
 }
 
 GEMM_OUTLINE void finish_panel(const panel_task *t, panel *p) {
@@ -205,6 +207,14 @@ GEMM_OUTLINE void finish_panel(const panel_task *t, panel *p) {
             gemm_transpose_lines(t->lines + e, width, p->sums + e * lanes + i, lanes, OF_LANES);
         write_rows(matrix_from(out, i, 0), t->lines, of_min(OF_LANES, p->count - i), a->width);
     }
+}
+
+/* Of the block from `first` on, spread over that many tiles. */
+OF_INLINE lookahead lookahead_at(matrix m, int64_t first, int64_t rows, int64_t count,
+                                 int64_t tiles) {
+    rows = m.step == 1 ? of_max(of_min(BLOCK_KEYS, rows - first), 0) : 0;
+    return (lookahead){(uintptr_t)m.data + (uintptr_t)(first * m.row_bytes), m.row_bytes,
+                       count * of_item_size(m.dtype), rows, of_ceil_div(rows, tiles)};
 }
 
 /* Returns false, with nothing written, if the keys or values are too small for words. */
@@ -232,6 +242,10 @@ GEMM_OUTLINE bool attend_in(panel_task *t, panel *panels, int64_t count) {
                 v_store(t->values + j / 2 * width + e,
                         paired(v_load(two + e), v_load(two + width + e)));
         }
+        const int64_t next = first + BLOCK_KEYS;
+        t->next_keys = lookahead_at(k, next, a->keys, a->depth, count * (BLOCK_KEYS / GEMM_ROWS));
+        t->next_values =
+            lookahead_at(v, next, a->keys, a->width, count * of_ceil_div(a->width, GEMM_ROWS));
         for (panel *p = panels; p < panels + count; p++)
             if (!p->goes_by_rows) attend_block(t, p, first, keys, of_keys.largest);
     }
@@ -253,9 +267,9 @@ static void attend_panels(const attention *a, char *scratch, int64_t group, int6
         if (attend_in(&t, panels, count)) break;
     }
     for (const panel *p = panels; p < panels + count; p++)
-        for (int64_t i = 0; p->goes_by_rows && i < p->count; i += FEW_QUERIES)
+        for (int64_t i = 0; p->goes_by_rows && i < p->count; i += most_rows(a))
             attend_rows(a, scratch, p->head * a->queries + p->first + i,
-                        of_min(FEW_QUERIES, p->count - i));
+                        of_min(most_rows(a), p->count - i));
 }
 
 #endif

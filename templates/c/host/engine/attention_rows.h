@@ -5,51 +5,76 @@
 
 #include "attention_job.h"
 
-enum { ROW_PIECE = 256 }; /* scores that go through the formula, or into a sum, at a time */
+enum {
+    ROWS_TOGETHER = 4,
+    ROW_PIECE = 256 /* scores that go through the formula, or into a sum, at a time */
+};
 
 typedef struct {
     float *queries, *scores, *sums, *lines, *operands;
+    int64_t depth, keys, width; /* the pitches of the first three */
 } row_memory;
 
-static int64_t row_memory_at(const attention *a, char *base, row_memory *m) {
-    const int64_t depth = whole_vectors(a->depth), width = whole_vectors(a->width);
+OF_INLINE int64_t most_rows(const attention *a) {
+    return has_few_queries(a) && a->items > ROWS_TOGETHER ? 4 * ROWS_TOGETHER : ROWS_TOGETHER;
+}
+
+OF_INLINE int64_t row_memory_at(const attention *a, char *base, row_memory *m) {
     int64_t used = 0;
-    m->queries = take_floats(base, &used, FEW_QUERIES * depth);
-    m->scores = take_floats(base, &used, FEW_QUERIES * whole_vectors(a->keys));
-    m->sums = take_floats(base, &used, FEW_QUERIES * width);
-    m->lines = take_floats(base, &used, OF_LANES * of_max(depth, width));
+    m->depth = whole_vectors(a->depth), m->width = whole_vectors(a->width);
+    m->keys = whole_vectors(a->keys) | GEMM_LINE; /* or rows might share their cache sets */
+    m->queries = take_floats(base, &used, most_rows(a) * m->depth);
+    m->scores = take_floats(base, &used, most_rows(a) * m->keys);
+    m->sums = take_floats(base, &used, most_rows(a) * m->width);
+    m->lines = take_floats(base, &used, OF_LANES * of_max(m->depth, m->width));
     m->operands = take_floats(base, &used, a->operands.count * ROW_PIECE);
     return used;
 }
 
-/* One query times OF_LANES keys. */
-OF_INLINE void dots_as(const of_dtype dtype, float *to, const float *query, const matrix keys,
-                       int64_t depth, float factor) {
-    of_vec sums[OF_LANES];
-    GEMM_UNROLL for (int j = 0; j < OF_LANES; j += 4) {
-        const char *row = keys.data + j * keys.row_bytes;
-        GEMM_UNROLL for (int i = 0; i < 4; i++) sums[j + i] = v_splat(0);
-        for (int64_t d = 0; d < depth; d += OF_LANES) {
-            GEMM_UNROLL for (int i = 0; i < 4; i++) sums[j + i] =
-                gemm_fma(load_as(dtype, row + i * keys.row_bytes, d) * factor, v_load(query + d),
-                         sums[j + i]);
+/* Some queries times OF_LANES keys. The sums of OF_LANES dots are added across together. */
+OF_INLINE void dots_as(const of_dtype dtype, const int rows, const row_memory *m, int64_t row,
+                       int64_t first, const matrix keys, float factor) {
+    const int each = OF_LANES / rows;
+    const float *queries = m->queries + row * m->depth;
+    for (int done = 0; done < OF_LANES; done += each) {
+        of_vec sums[OF_LANES]; /* [rows, each] */
+        GEMM_UNROLL for (int i = 0; i < OF_LANES; i++) sums[i] = v_splat(0);
+        for (int64_t d = 0; d < m->depth; d += OF_LANES) {
+            GEMM_UNROLL for (int j = 0; j < each; j++) {
+                const of_vec key =
+                    load_as(dtype, keys.data + (done + j) * keys.row_bytes, d) * factor;
+                GEMM_UNROLL for (int r = 0; r < rows; r++) sums[r * each + j] =
+                    gemm_fma(key, v_load(queries + r * m->depth + d), sums[r * each + j]);
+            }
         }
+        GEMM_UNROLL for (int count = OF_LANES / 2; count; count /= 2) {
+            GEMM_UNROLL for (int j = 0; j < count; j++) sums[j] =
+                even_lanes(sums[2 * j], sums[2 * j + 1]) + odd_lanes(sums[2 * j], sums[2 * j + 1]);
+        }
+        const of_vec dots = sums[0];
+        GEMM_UNROLL for (int r = 0; r < rows; r++)
+            memcpy(m->scores + (row + r) * m->keys + first + done, (const float *)&dots + r * each,
+                   (size_t)each * sizeof(float));
     }
-    GEMM_UNROLL for (int count = OF_LANES / 2; count; count /= 2) {
-        GEMM_UNROLL for (int j = 0; j < count; j++) sums[j] =
-            even_lanes(sums[2 * j], sums[2 * j + 1]) + odd_lanes(sums[2 * j], sums[2 * j + 1]);
-    }
-    v_store(to, sums[0]);
 }
 
 /* Adds OF_LANES values, each times its weight. */
-OF_INLINE void mix_as(const of_dtype dtype, float *sums, const float *weights, const matrix values,
-                      int64_t width) {
-    for (int64_t e = 0; e < width; e += OF_LANES) {
-        of_vec two[2] = {v_splat(0), v_splat(0)};
-        GEMM_UNROLL for (int j = 0; j < OF_LANES; j++) two[j % 2] = gemm_fma(
-            load_as(dtype, values.data + j * values.row_bytes, e), v_splat(weights[j]), two[j % 2]);
-        v_store(sums + e, v_load(sums + e) + (two[0] + two[1]));
+OF_INLINE void mix_as(const of_dtype dtype, const int rows, const row_memory *m, int64_t row,
+                      int64_t first, const matrix values) {
+    const float *weights = m->scores + row * m->keys + first;
+    for (int64_t e = 0; e < m->width; e += OF_LANES) {
+        of_vec sums[ROWS_TOGETHER][2] = {0};
+        for (int done = 0; done < OF_LANES; done += 4) {
+            GEMM_UNROLL for (int j = 0; j < 4; j++) {
+                const of_vec value = load_as(dtype, values.data + (done + j) * values.row_bytes, e);
+                GEMM_UNROLL for (int r = 0; r < rows; r++) sums[r][j % 2] =
+                    gemm_fma(value, v_splat(weights[r * m->keys + done + j]), sums[r][j % 2]);
+            }
+        }
+        GEMM_UNROLL for (int r = 0; r < rows; r++) {
+            float *to = m->sums + (row + r) * m->width + e;
+            v_store(to, v_load(to) + (sums[r][0] + sums[r][1]));
+        }
     }
 }
 
@@ -68,10 +93,19 @@ OF_INLINE matrix lines_of(matrix m, int64_t rows, int64_t count, float *spare) {
     return (matrix){(char *)spare, OF_FLOAT32, pitch * (int64_t)sizeof(float), 1};
 }
 
-#define FOR_ITS_DTYPE(lines, function, ...)                            \
-    (lines.dtype == OF_FLOAT32    ? function(OF_FLOAT32, __VA_ARGS__)  \
-     : lines.dtype == OF_BFLOAT16 ? function(OF_BFLOAT16, __VA_ARGS__) \
-                                  : function(OF_FLOAT16, __VA_ARGS__))
+#define FOR_DTYPE(dtype, function, ...)                          \
+    (dtype == OF_FLOAT32    ? function(OF_FLOAT32, __VA_ARGS__)  \
+     : dtype == OF_BFLOAT16 ? function(OF_BFLOAT16, __VA_ARGS__) \
+                            : function(OF_FLOAT16, __VA_ARGS__))
+
+/* Rows go together if that leaves at most one idle. Each gets the same bits either way. */
+#define FOR_ROWS(rows, dtype, function, memory, ...)                                       \
+    do {                                                                                   \
+        int64_t row = 0;                                                                   \
+        for (; rows - row >= ROWS_TOGETHER - 1; row += ROWS_TOGETHER)                      \
+            FOR_DTYPE(dtype, function, ROWS_TOGETHER, memory, row, __VA_ARGS__);           \
+        for (; row < rows; row++) FOR_DTYPE(dtype, function, 1, memory, row, __VA_ARGS__); \
+    } while (0)
 
 /* Turns one query's dots into its weights. */
 GEMM_OUTLINE void weigh_row(const attention *a, float *scores, float *operands, int64_t head,
@@ -112,33 +146,30 @@ GEMM_OUTLINE void weigh_row(const attention *a, float *scores, float *operands, 
     }
 }
 
-/* Up to FEW_QUERIES rows that share their keys. Rows are counted through all the heads. */
+/* Up to `most_rows` that share their keys. Rows are counted through all the heads. */
 GEMM_OUTLINE void attend_rows(const attention *a, char *scratch, int64_t first, int64_t rows) {
-    const int64_t depth = whole_vectors(a->depth), width = whole_vectors(a->width);
-    const int64_t count = whole_vectors(a->keys), each = a->queries;
+    const int64_t each = a->queries;
     const matrix keys = matrix_of(a->k, first / each, 0), values = matrix_of(a->v, first / each, 0);
+    const int64_t padded = of_ceil_div(rows, ROWS_TOGETHER) * ROWS_TOGETHER;
     row_memory m;
     row_memory_at(a, scratch, &m);
+    fill_floats(m.queries, padded * m.depth, 0);
+    fill_floats(m.sums, padded * m.width, 0);
     for (int64_t r = 0, at = first; r < rows; r++, at++)
-        read_rows(m.queries + r * depth, matrix_of(a->q, at / each, at % each), 1, a->depth,
+        read_rows(m.queries + r * m.depth, matrix_of(a->q, at / each, at % each), 1, a->depth,
                   a->q_factor);
-    for (int64_t j = 0; j < count; j += OF_LANES) {
+    for (int64_t j = 0; j < a->keys; j += OF_LANES) {
         const matrix lines = lines_of(matrix_from(keys, j, 0), a->keys - j, a->depth, m.lines);
-        for (int64_t r = 0; r < rows; r++)
-            FOR_ITS_DTYPE(lines, dots_as, m.scores + r * count + j, m.queries + r * depth, lines,
-                          depth, a->k_factor);
+        FOR_ROWS(rows, lines.dtype, dots_as, &m, j, lines, a->k_factor);
     }
     for (int64_t r = 0, at = first; r < rows; r++, at++)
-        weigh_row(a, m.scores + r * count, m.operands, at / each, at % each);
-    fill_floats(m.sums, rows * width, 0);
-    for (int64_t j = 0; j < count; j += OF_LANES) {
+        weigh_row(a, m.scores + r * m.keys, m.operands, at / each, at % each);
+    for (int64_t j = 0; j < a->keys; j += OF_LANES) {
         const matrix lines = lines_of(matrix_from(values, j, 0), a->keys - j, a->width, m.lines);
-        for (int64_t r = 0; r < rows; r++)
-            FOR_ITS_DTYPE(lines, mix_as, m.sums + r * width, m.scores + r * count + j, lines,
-                          width);
+        FOR_ROWS(rows, lines.dtype, mix_as, &m, j, lines);
     }
     for (int64_t r = 0, at = first; r < rows; r++, at++)
-        write_rows(matrix_of(a->out, at / each, at % each), m.sums + r * width, 1, a->width);
+        write_rows(matrix_of(a->out, at / each, at % each), m.sums + r * m.width, 1, a->width);
 }
 
 #endif
