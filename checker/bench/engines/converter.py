@@ -57,6 +57,8 @@ def onnx(module: Any, inputs: Sequence[Any], folder: Path) -> None:
 def pte(module: Any, inputs: Sequence[Any], folder: Path) -> None:
     for name in ("extension.pybindings.portable_lib", "kernels.quantized"):  # for `.out` schemas
         importlib.import_module(f"executorch.{name}")
+    for name, weight in list(module.named_buffers()):  # it refuses channels-last ones
+        setattr(module, name, weight.contiguous())
     for node in calls(module, "embedding"):  # options for gradients would hide a quantized one
         node.args, node.kwargs = tuple(operands(node)[:2]), {}
     program = as_program(
