@@ -46,7 +46,9 @@ def matrices_of(each: Contraction, frame: Frame) -> str:
     if element := _stored(each.right, frame):
         shape = frame.arrays[element.name].shape
         dims: list[tuple[Expr, Expr]] = [*zip(element.subscripts, shape, strict=True)]
-        wanted = [[(Index(loop.index), loop.stop) for loop in loops] for loops in roles]
+        wanted: list[list[tuple[Expr, Expr]]] = [
+            [(Index(loop.index), loop.stop) for loop in loops] for loops in roles
+        ]
         if len(dims) == sum(map(len, wanted)) and all(d in dims for role in wanted for d in role):
             places = (listed([str(dims.index(dim)) for dim in role]) for role in wanted)
             return f"of_matrices_in({frame.array(element.name)}, {', '.join(places)})"
