@@ -148,7 +148,7 @@ class _Simplifier(Builder):
                         return self._made_of("add", inner, self.uniform(total))
         if name == f.ROUND_TO + "float32" and not self._may_contract(args[0]):
             return args[0]
-        if name == _BFLOAT16 and self._applied(args[0], name):
+        if name in f.CASTS and self._is_rounded(args[0], name.removeprefix(f.ROUND_TO)):
             return args[0]
         return self._made_of(name, *args)
 
@@ -168,6 +168,12 @@ class _Simplifier(Builder):
                 unrounded = self._before_rounding(inner)
                 return unrounded and super().apply(name, unrounded, bound)
         return None
+
+    def _is_rounded(self, value: Expr, dtype: str) -> bool:
+        match self._definition(value):
+            case Apply("at_least" | "at_most", (inner, bound)):
+                return _holds(dtype, self._of(bound).low) and self._is_rounded(inner, dtype)
+        return self._applied(value, f.ROUND_TO + dtype) is not None
 
     def _unrounded(self, value: Expr) -> Expr:
         inner = self._applied(value, _BFLOAT16)
@@ -226,7 +232,7 @@ class _Simplifier(Builder):
             case Apply(other, (inner, top)) if other == _AT_MOST and bound <= self._of(top).low:
                 return self._made_of(other, self._bounded(name, inner, bound), top)
             case Apply(other, (inner,)) if other == _BFLOAT16:
-                if number_as(bound, "bfloat16", "float32") == bound:
+                if _holds("bfloat16", bound):
                     return self._made_of(other, self._bounded(name, inner, bound))
         return self._made_of(name, value, self.uniform(bound))
 
@@ -313,6 +319,10 @@ class _Simplifier(Builder):
 def _of_levels(dtype: str) -> _Known:
     limits = np.iinfo(dtype)
     return _Known(limits.min, limits.max, is_whole=True, may_be_nan=False)
+
+
+def _holds(dtype: str, number: float) -> bool:
+    return bool(number_as(number, dtype, "float32") == number)
 
 
 def _is_small_whole(number: float) -> bool:

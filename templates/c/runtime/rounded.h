@@ -29,6 +29,19 @@ OF_INLINE of_vec v_round_to_bfloat16(of_vec x) {
     return v_select(v_isnan(x), x, (of_vec)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000));
 }
 
+#if defined(__F16C__) && ((OF_VECTOR_BYTES == 64 && defined(__AVX512F__)) || OF_VECTOR_BYTES == 32)
+OF_INLINE of_vec v_round_to_float16(of_vec x) {
+    uint16_t halves __attribute__((vector_size(OF_VECTOR_BYTES / 2)));
+    __asm__("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(x));
+    __asm__("vcvtph2ps %1, %0" : "=x"(x) : "x"(halves));
+    return x;
+}
+#elif defined(__aarch64__) && OF_VECTOR_BYTES == 16
+OF_INLINE of_vec v_round_to_float16(of_vec x) {
+    __asm__("fcvtn %0.4h, %0.4s\n\tfcvtl %0.4s, %0.4h" : "+w"(x));
+    return x;
+}
+#else
 /* Adding 2^13 times its power of two leaves 10 bits of its fraction, and fewer of a denormal's. */
 OF_INLINE of_vec v_round_to_float16(of_vec x) {
     const of_vec_bits sign = (of_vec_bits)x & 0x80000000;
@@ -39,6 +52,7 @@ OF_INLINE of_vec v_round_to_float16(of_vec x) {
     const of_vec rounded = v_select(overflows, v_splat(INFINITY), size + shift - shift);
     return (of_vec)((of_vec_bits)rounded | sign);
 }
+#endif
 #elif OF_IS_FLOAT
 /* To a float32 first, as every conversion to 16 bits goes. `lowest` is the exponent, as frexp gives
  * it, below which the dtype has denormals. */

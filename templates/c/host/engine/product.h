@@ -4,6 +4,7 @@
 #ifndef OF_PRODUCT_H
 #define OF_PRODUCT_H
 
+#include "widening.h"
 #include "word_tiles.h"
 
 enum {
@@ -19,6 +20,7 @@ typedef struct {
     const of_tensor *aside; /* an operand of the epilogue that is as large as the result, if any */
     const of_tensor *zeros; /* for bytes, each row's zero point */
     bool meets_denormals;
+    bool has_few_rows; /* so that weights are better widened in registers */
     /* Each worker's scratch has the sums, unless they are made in the result, then a widened block
      * and its totals. These count floats. */
     float *scratch;
@@ -71,11 +73,13 @@ typedef struct {
     gemm_stream stream;
 } product_part;
 
-/* The panels of these columns in the block at `k`, and the terms that go with them. */
+/* The panels of a part's columns in the block at `k`, and the terms that go with them. */
 static float *product_panels(const product_job *job, const product_part *part, int64_t k,
-                             gemm_span columns, word_terms *terms) {
+                             word_terms *terms) {
+    const gemm_span columns = part->columns;
     const panels *weights = &job->weights;
-    const int64_t entry = panels_entry(weights, k, columns.first), steps = panels_steps(weights, k);
+    const int64_t entry = panels_entry(weights, k, columns.first);
+    const int64_t steps = of_min(weights->block_depth, weights->depth - k);
     terms->scales = weights->scales ? weights->scales + entry : NULL;
     terms->totals_stride = terms->scales_stride = panels_entry(weights, 0, GEMM_COLUMNS);
     if (weights->format == PANELS_READY) {
@@ -84,10 +88,10 @@ static float *product_panels(const product_job *job, const product_part *part, i
     }
     int32_t *totals = (int32_t *)(part->widened + job->widened_size);
     const int64_t groups = panels_groups(weights, steps);
-    /* A spare step at the end of a panel is written over by the next. */
     for (int64_t j = 0; j < columns.count; j += GEMM_COLUMNS)
-        panels_widen(weights, k, columns.first + j,
-                     part->widened + j * of_min(steps, weights->depth - k), totals + j * groups);
+        widening_run_panel(&(widening){weights, k, columns.first + j,
+                                       .to = part->widened + j * steps,
+                                       .totals = totals + j * groups});
     terms->totals = totals, terms->totals_stride = groups * GEMM_COLUMNS;
     return part->widened;
 }
@@ -103,12 +107,9 @@ static void product_run_block(const product_job *job, product_part *part, int64_
     const bool is_last = k + strip.depth == weights->depth;
     /* Sums that no other block adds to can stay in L1, by using the same memory again. */
     const bool reuses = job->sums_size && weights->block_depth >= weights->depth;
-    /* With one strip, a panel that is widened just before it is used stays in L1 too. */
-    const int64_t width =
-        strips == 1 && weights->format != PANELS_READY ? GEMM_COLUMNS : columns.count;
     word_terms terms = {.zeros_vary = job->zeros && job->zeros->strides[0] && problem->rows > 1,
                         .has_groups = weights->group_depth < weights->block_depth};
-    float *b = NULL;
+    float *b = product_panels(job, part, k, &terms);
     for (int64_t i = 0, row = 0, delivered = 0; i < strips; i++) {
         GEMM_UNROLL for (int r = 0; r < GEMM_ROWS; r++) strip.a[r] = part->starts[row + r];
         strip.rows = low + (i < tall);
@@ -121,12 +122,8 @@ static void product_run_block(const product_job *job, product_part *part, int64_
         }
         float *waiting = part->sums + (reuses ? 0 : delivered) * part->sums_stride;
         float *c = waiting + (row - delivered) * part->sums_stride;
-        for (int64_t j = 0; j < columns.count; j += width) {
-            const gemm_span some = {columns.first + j, of_min(width, columns.count - j)};
-            if (i == 0) b = product_panels(job, part, k, some, &terms);
-            product_run_strip(job, &strip, &terms, b, some.count,
-                              &(gemm_target){c + j, part->sums_stride, k > 0});
-        }
+        product_run_strip(job, &strip, &terms, b, columns.count,
+                          &(gemm_target){c, part->sums_stride, k > 0});
         row += strip.rows;
         if (is_last && ((row - delivered) * columns.count >= PRODUCT_DELIVERY || i + 1 == strips)) {
             rows_deliver(problem, waiting, part->sums_stride,
@@ -134,6 +131,29 @@ static void product_run_block(const product_job *job, product_part *part, int64_
             delivered = row;
         }
     }
+}
+
+static void product_run_few_rows(const product_job *job, const product_part *part) {
+    const gemm_span rows = part->rows, columns = part->columns;
+    const bool zeros_vary = job->zeros && job->zeros->strides[0] && job->problem.rows > 1;
+    const int64_t stride = rows_packed_width(columns.count);
+    int32_t negated_zeros[WIDENING_ROWS];
+    widening w = {&job->weights, .negated_zeros = negated_zeros, .row_stride = stride};
+    for (; w.k < job->weights.depth; w.k += job->weights.block_depth) {
+        for (int64_t j = 0; j < columns.count; j += GEMM_COLUMNS) {
+            for (int64_t row = 0; row < rows.count; row += WIDENING_ROWS) {
+                for (int r = 0; r < WIDENING_ROWS; r++) {
+                    w.a[r] = part->starts[row + r] + w.k;
+                    if (PANELS_OF_BYTES)
+                        negated_zeros[r] = part->negated_zeros[zeros_vary ? row + r : 0];
+                }
+                w.column = columns.first + j, w.to = part->sums + row * stride + j;
+                w.stored_rows = of_min(WIDENING_ROWS, rows.count - row);
+                widening_run_panel(&w);
+            }
+        }
+    }
+    rows_deliver(&job->problem, part->sums, stride, rows, columns);
 }
 
 static void product_task(void *closure, int64_t index, int worker) {
@@ -160,6 +180,10 @@ static void product_task(void *closure, int64_t index, int worker) {
         for (int64_t r = step ? rows.count + GEMM_ROWS - 1 : 0; r >= 0; r--)
             to[r] = -gemm_byte_shift(ROWS_INPUT) - to[r < rows.count ? r : 0];
     }
+    if (job->has_few_rows) {
+        product_run_few_rows(job, &part);
+        return;
+    }
     gemm_span runs[GEMM_MAX_DEPTH];
     const uintptr_t pace = gemm_pace(of_ceil_div(rows.count, GEMM_ROWS));
     part.stream = (gemm_stream){.pace = pace * (uintptr_t)panels_bits(weights) / 32, .runs = runs};
@@ -179,8 +203,12 @@ static product_job product_job_of(const of_value *args, int threads) {
     const rows_problem *problem = &job.problem;
     const panels *weights = &job.weights;
     job.weights = panels_of(problem, args + ROWS_ARGUMENTS);
-    const bool is_in_place = ROWS_INPUT == OF_FLOAT32 && problem->out;
-    const bool has_blocks = weights->block_depth < weights->depth;
+    job.has_few_rows = weights->format != PANELS_READY &&
+                       problem->rows <= (weights->format < PANELS_INT8 ? 4 : 2) * WIDENING_ROWS;
+    for (int64_t run = 0; job.has_few_rows && run < problem->runs.count; run++)
+        job.has_few_rows = problem->runs.items[run] == run * problem->run_length;
+    const bool is_in_place = ROWS_INPUT == OF_FLOAT32 && problem->out && !job.has_few_rows;
+    const bool has_blocks = weights->block_depth < weights->depth || job.has_few_rows;
     const int64_t kept_rows = has_blocks ? of_min(problem->rows, PRODUCT_MAX_ROWS) : 0;
     const int64_t per_column = of_max(weights->block_depth, is_in_place ? 0 : kept_rows);
     /* A strip's sums wait for the epilogue in L1. */
@@ -191,9 +219,10 @@ static product_job product_job_of(const of_value *args, int threads) {
     job.grid = gemm_grid_of(threads, 1, problem->rows, problem->columns, weights->depth, most);
     const int64_t width = of_min(of_max(most.columns, GEMM_COLUMNS) + GEMM_COLUMNS, weights->width);
     if (!is_in_place)
-        job.sums_size = gemm_aligned(width) * (kept_rows + 2 * GEMM_ROWS) + 2 * PRODUCT_DELIVERY;
+        job.sums_size = gemm_aligned(rows_packed_width(width)) * (kept_rows + 2 * GEMM_ROWS) +
+                        2 * PRODUCT_DELIVERY;
     job.scratch_size = job.sums_size;
-    if (weights->format != PANELS_READY) {
+    if (weights->format != PANELS_READY && !job.has_few_rows) {
         const int64_t steps = panels_steps(weights, 0);
         job.widened_size = gemm_aligned(rows_packed_width(width) * steps);
         job.scratch_size += job.widened_size +

@@ -4,6 +4,7 @@
 #define OF_WORD_TILES_H
 
 #include "gemm_tile.h"
+#include "narrow.h"
 #include "panels.h"
 
 /* What a strip of bytes needs beside its rows. The sum of a group is exact:
