@@ -3018,20 +3018,21 @@ ops:
   quantized_decomposed::dequantize_per_channel:
     doc: Dequantizes with a scale and a zero point for each position along a dim.
     args: >
-      input: Integer[_, *_], scales: Float, zero_points: Integer | None, axis: Dim[input],
+      input: Integer[_, *_], scales: Float, zero_points: Real | None, axis: Dim[input],
       quant_min: int, quant_max: int, dtype: DType, *, out_dtype: DType | None = None
     rules: |
       check_quantized(input, quant_min, quant_max, dtype)
       assert out_dtype is None or is_float(out_dtype), "out_dtype must be a float"
       step = per_channel(scales, input, axis)
       zero = step if zero_points is None else per_channel(zero_points, input, axis)
-      P = scales.dtype
+      D = i32 if zero_points is None else zero_points.dtype
+      P = promote(D, scales.dtype)
       out = new(input.shape, default(out_dtype, f32))
       check_scales(scales)
       if zero_points is not None:
-          check_zero_points(zero_points, quant_min, quant_max)
+          check_real_zero_points(zero_points, quant_min, quant_max)
     compute: promote(f32, P)
-    map: out = cast(cast(1.0 * input - (0 if zero_points is None else zero), P) * step, P)
+    map: out = dequantized(1.0 * input, step, 0 if zero_points is None else zero, D, P)
 
   quantized_decomposed::dequantize_per_token:
     doc: Dequantizes each row with its own scale and zero point.

@@ -286,3 +286,17 @@ def test_weights_that_no_product_packs_are_dequantized_once(rng):
         **grouped_weights(rng, 5, 12, 4, -8, 7, True),
     )
     assert [node.title for node in prepared.nodes] == ["mm"]
+
+
+@pytest.mark.parametrize("group", [16, 64])
+def test_a_tied_table_is_never_dequantized_whole(rng, group):
+    body = f"""table = dequantize_affine(w, [1, {group}], ws, wz, i8)
+        return mm(embedding(table, ids), permute_copy(table, [1, 0]))"""
+    arrays = {"ids": levels(rng, 5, 0, 99, np.int64)}
+    arrays |= grouped_weights(rng, 100, 64, group, -8, 7, True)
+    prepared = assert_as_unfused(body, **arrays)
+    floats = [x for node in prepared.nodes for x in node.reads() if x.dtype == "float32"]
+    assert max(layout.buffer.numel for layout in floats) < 100 * 64
+    assert [each.panels.format for each in prepared.packed.values()] == [Format.NIBBLES]
+    with pytest.raises(OpError, match=r"holds 100, but weight .* has 100 rows"):
+        prepared([np.full(5, 100)])

@@ -5,9 +5,12 @@ from opforge.core import expr as f
 from opforge.core.body import Body
 
 STEPS = (
-    f.Step('cast_x', f.Apply('sub', (f.Apply('mul', (f.Number(1.0), f.Load('input'))), f.Apply('select', (f.Flag('zero_points_test'), f.Number(0), f.Load('zero')))))),
-    f.Step('cast_x_', f.Apply('mul', (f.Apply('select', (f.Flag('P_test'), f.Apply('round_to_float32', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('P_test_'), f.Apply('round_to_bfloat16', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('P_test_6'), f.Apply('round_to_float16', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('P_test_7'), f.Apply('round_to_float64', (f.Local('cast_x'),)), f.Local('cast_x'))))))))), f.Load('step_')))),
-    f.Step('out', f.Apply('select', (f.Flag('P_test'), f.Apply('round_to_float32', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_'), f.Apply('round_to_bfloat16', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_6'), f.Apply('round_to_float16', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_7'), f.Apply('round_to_float64', (f.Local('cast_x_'),)), f.Local('cast_x_')))))))))),
+    f.Step('dequantized_level', f.Apply('mul', (f.Number(1.0), f.Load('input')))),
+    f.Step('dequantized_zero', f.Apply('select', (f.Flag('zero_points_test'), f.Number(0), f.Load('zero')))),
+    f.Step('cast_x', f.Apply('sub', (f.Apply('select', (f.Flag('D_test'), f.Apply('round_to_float32', (f.Local('dequantized_level'),)), f.Apply('select', (f.Flag('D_test_'), f.Apply('round_to_bfloat16', (f.Local('dequantized_level'),)), f.Apply('select', (f.Flag('D_test_7'), f.Apply('round_to_float16', (f.Local('dequantized_level'),)), f.Apply('select', (f.Flag('D_test_8'), f.Apply('round_to_float64', (f.Local('dequantized_level'),)), f.Local('dequantized_level'))))))))), f.Apply('select', (f.Flag('D_test'), f.Apply('round_to_float32', (f.Local('dequantized_zero'),)), f.Apply('select', (f.Flag('D_test_'), f.Apply('round_to_bfloat16', (f.Local('dequantized_zero'),)), f.Apply('select', (f.Flag('D_test_7'), f.Apply('round_to_float16', (f.Local('dequantized_zero'),)), f.Apply('select', (f.Flag('D_test_8'), f.Apply('round_to_float64', (f.Local('dequantized_zero'),)), f.Local('dequantized_zero')))))))))))),
+    f.Step('dequantized_difference', f.Apply('select', (f.Flag('D_test'), f.Apply('round_to_float32', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('D_test_'), f.Apply('round_to_bfloat16', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('D_test_7'), f.Apply('round_to_float16', (f.Local('cast_x'),)), f.Apply('select', (f.Flag('D_test_8'), f.Apply('round_to_float64', (f.Local('cast_x'),)), f.Local('cast_x')))))))))),
+    f.Step('cast_x_', f.Apply('mul', (f.Apply('select', (f.Flag('P_test'), f.Apply('round_to_float32', (f.Local('dequantized_difference'),)), f.Apply('select', (f.Flag('P_test_'), f.Apply('round_to_bfloat16', (f.Local('dequantized_difference'),)), f.Apply('select', (f.Flag('P_test_13'), f.Apply('round_to_float16', (f.Local('dequantized_difference'),)), f.Apply('select', (f.Flag('P_test_14'), f.Apply('round_to_float64', (f.Local('dequantized_difference'),)), f.Local('dequantized_difference'))))))))), f.Load('step_')))),
+    f.Step('out', f.Apply('select', (f.Flag('P_test'), f.Apply('round_to_float32', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_'), f.Apply('round_to_bfloat16', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_13'), f.Apply('round_to_float16', (f.Local('cast_x_'),)), f.Apply('select', (f.Flag('P_test_14'), f.Apply('round_to_float64', (f.Local('cast_x_'),)), f.Local('cast_x_')))))))))),
 )
 
 BODY = Body(
@@ -20,14 +23,18 @@ BODY = Body(
         uniforms=(),
         flags=(
             ('zero_points_test', 'zero_points_test'),
+            ('D_test', 'D_test'),
+            ('D_test_', 'D_test_'),
+            ('D_test_7', 'D_test_7'),
+            ('D_test_8', 'D_test_8'),
             ('P_test', 'P_test'),
             ('P_test_', 'P_test_'),
-            ('P_test_6', 'P_test_6'),
-            ('P_test_7', 'P_test_7'),
+            ('P_test_13', 'P_test_13'),
+            ('P_test_14', 'P_test_14'),
         ),
         steps=STEPS,
         outputs=(
-            f.Output(STEPS[2], 'out'),
+            f.Output(STEPS[5], 'out'),
         ),
         unrounded=('input',),
     ),

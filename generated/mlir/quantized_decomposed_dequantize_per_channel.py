@@ -9,7 +9,10 @@ def lower(step: StepLowering) -> None:
     input = formula.load("input", spared=True)
     zero = formula.load("zero")
     step_ = formula.load("step_")
-    cast_x = formula.number(1.0) * input - (formula.number(0) if formula.flag("zero_points_test") else zero)
-    cast_x_ = (formula.round_to("float32", cast_x) if formula.flag("P_test") else formula.round_to("bfloat16", cast_x) if formula.flag("P_test_") else formula.round_to("float16", cast_x) if formula.flag("P_test_6") else formula.round_to("float64", cast_x) if formula.flag("P_test_7") else cast_x) * step_
-    out = formula.round_to("float32", cast_x_) if formula.flag("P_test") else formula.round_to("bfloat16", cast_x_) if formula.flag("P_test_") else formula.round_to("float16", cast_x_) if formula.flag("P_test_6") else formula.round_to("float64", cast_x_) if formula.flag("P_test_7") else cast_x_
+    dequantized_level = formula.number(1.0) * input
+    dequantized_zero = formula.number(0) if formula.flag("zero_points_test") else zero
+    cast_x = (formula.round_to("float32", dequantized_level) if formula.flag("D_test") else formula.round_to("bfloat16", dequantized_level) if formula.flag("D_test_") else formula.round_to("float16", dequantized_level) if formula.flag("D_test_7") else formula.round_to("float64", dequantized_level) if formula.flag("D_test_8") else dequantized_level) - (formula.round_to("float32", dequantized_zero) if formula.flag("D_test") else formula.round_to("bfloat16", dequantized_zero) if formula.flag("D_test_") else formula.round_to("float16", dequantized_zero) if formula.flag("D_test_7") else formula.round_to("float64", dequantized_zero) if formula.flag("D_test_8") else dequantized_zero)
+    dequantized_difference = formula.round_to("float32", cast_x) if formula.flag("D_test") else formula.round_to("bfloat16", cast_x) if formula.flag("D_test_") else formula.round_to("float16", cast_x) if formula.flag("D_test_7") else formula.round_to("float64", cast_x) if formula.flag("D_test_8") else cast_x
+    cast_x_ = (formula.round_to("float32", dequantized_difference) if formula.flag("P_test") else formula.round_to("bfloat16", dequantized_difference) if formula.flag("P_test_") else formula.round_to("float16", dequantized_difference) if formula.flag("P_test_13") else formula.round_to("float64", dequantized_difference) if formula.flag("P_test_14") else dequantized_difference) * step_
+    out = formula.round_to("float32", cast_x_) if formula.flag("P_test") else formula.round_to("bfloat16", cast_x_) if formula.flag("P_test_") else formula.round_to("float16", cast_x_) if formula.flag("P_test_13") else formula.round_to("float64", cast_x_) if formula.flag("P_test_14") else cast_x_
     formula.store("out", out)

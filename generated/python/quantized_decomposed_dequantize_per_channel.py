@@ -12,7 +12,7 @@ SCHEMA = Schema(
     params=(
         Param(name='input', kind=Kind.TENSOR, annotation='Integer[_, *_]', dtypes=('uint8', 'int8', 'int16', 'int32', 'int64'), pattern=('_', '*_')),
         Param(name='scales', kind=Kind.TENSOR, annotation='Float', dtypes=rt.dtypes.FLOATS),
-        Param(name='zero_points', kind=Kind.TENSOR, annotation='Integer | None', optional=True, dtypes=('uint8', 'int8', 'int16', 'int32', 'int64')),
+        Param(name='zero_points', kind=Kind.TENSOR, annotation='Real | None', optional=True, dtypes=rt.dtypes.ALL[1:]),
         Param(name='axis', kind=Kind.INT, annotation='Dim[input]', axis_of='input'),
         Param(name='quant_min', kind=Kind.INT, annotation='int'),
         Param(name='quant_max', kind=Kind.INT, annotation='int'),
@@ -27,30 +27,32 @@ SCHEMA = Schema(
         'assert out_dtype is None or is_float(out_dtype), "out_dtype must be a float"\n'
         'step = per_channel(scales, input, axis)\n'
         'zero = step if zero_points is None else per_channel(zero_points, input, axis)\n'
-        'P = scales.dtype\n'
+        'D = i32 if zero_points is None else zero_points.dtype\n'
+        'P = promote(D, scales.dtype)\n'
         'out = new(input.shape, default(out_dtype, f32))\n'
         'check_scales(scales)\n'
         'if zero_points is not None:\n'
-        '    check_zero_points(zero_points, quant_min, quant_max)'
+        '    check_real_zero_points(zero_points, quant_min, quant_max)'
     ),
     entry=(
         'quantized_decomposed::dequantize_per_channel:\n'
         '  doc: Dequantizes with a scale and a zero point for each position along a dim.\n'
         '  args: >\n'
-        '    input: Integer[_, *_], scales: Float, zero_points: Integer | None, axis: Dim[input],\n'
+        '    input: Integer[_, *_], scales: Float, zero_points: Real | None, axis: Dim[input],\n'
         '    quant_min: int, quant_max: int, dtype: DType, *, out_dtype: DType | None = None\n'
         '  rules: |\n'
         '    check_quantized(input, quant_min, quant_max, dtype)\n'
         '    assert out_dtype is None or is_float(out_dtype), "out_dtype must be a float"\n'
         '    step = per_channel(scales, input, axis)\n'
         '    zero = step if zero_points is None else per_channel(zero_points, input, axis)\n'
-        '    P = scales.dtype\n'
+        '    D = i32 if zero_points is None else zero_points.dtype\n'
+        '    P = promote(D, scales.dtype)\n'
         '    out = new(input.shape, default(out_dtype, f32))\n'
         '    check_scales(scales)\n'
         '    if zero_points is not None:\n'
-        '        check_zero_points(zero_points, quant_min, quant_max)\n'
+        '        check_real_zero_points(zero_points, quant_min, quant_max)\n'
         '  compute: promote(f32, P)\n'
-        '  map: out = cast(cast(1.0 * input - (0 if zero_points is None else zero), P) * step, P)'
+        '  map: out = dequantized(1.0 * input, step, 0 if zero_points is None else zero, D, P)'
     ),
 )
 
@@ -127,6 +129,13 @@ def rule_check_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
     return True
 
 
+def rule_check_real_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
+    if not (not rt.is_float(zeros.dtype) or rt.count_within(zeros, float(low), float(high)) == zeros.numel):
+        raise rt.refusal('zero_points %t holds NaN, or a value outside the levels from %i to %i', zeros, low, high)
+    result = rule_check_zero_points(zeros, low, high)
+    return result
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     input = args['input']
     scales = args['scales']
@@ -144,8 +153,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('input is %t, but must have at least 1 dim', input)
     if not rt.is_float(scales.dtype):
         raise rt.refusal('scales is %t, but must have a float dtype', scales)
-    if not (not zero_points_given or zero_points.dtype == 'uint8' or zero_points.dtype == 'int8' or zero_points.dtype == 'int16' or zero_points.dtype == 'int32' or zero_points.dtype == 'int64'):
-        raise rt.refusal('zero_points is %t, but must be uint8, int8, int16, int32 or int64', zero_points)
+    if not (not zero_points_given or zero_points.dtype != 'bool'):
+        raise rt.refusal('zero_points is %t, but must not be bool', zero_points)
     axis_2 = rt.axis('axis', axis, input.rank)
     call.note('axis', axis_2)
     rule_check_quantized(input, quant_min, quant_max, dtype)
@@ -158,7 +167,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     else:
         per_channel = rule_per_channel_(zero_points, input, axis_2)
         zero = per_channel
-    P = scales.dtype
+    D = 'int32' if not zero_points_given else zero_points.dtype
+    P = rt.elected(rt.join_votes(rt.dtype_vote(D), rt.dtype_vote(scales.dtype)))
     out = call.new(input.shape, out_dtype if out_dtype_given else 'float32', list[int]())
     rt.require_broadcast('input', input, out.shape)
     rt.require_broadcast('zero', zero, out.shape)
@@ -171,10 +181,14 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'zero': zero,
         'step_': step,
         'zero_points_test': not zero_points_given,
+        'D_test': D == 'float32',
+        'D_test_': D == 'bfloat16',
+        'D_test_7': D == 'float16',
+        'D_test_8': D == 'float64',
         'P_test': P == 'float32',
         'P_test_': P == 'bfloat16',
-        'P_test_6': P == 'float16',
-        'P_test_7': P == 'float64',
+        'P_test_13': P == 'float16',
+        'P_test_14': P == 'float64',
         'out': out,
     }
     if not call.has_data:
@@ -182,4 +196,4 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         return
     rule_check_scales(scales)
     if zero_points_given:
-        rule_check_zero_points(zero_points, quant_min, quant_max)
+        rule_check_real_zero_points(zero_points, quant_min, quant_max)

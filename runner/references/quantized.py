@@ -210,8 +210,8 @@ def dequantize_per_tensor(
 def dequantize_per_channel(
     input: Array, scales: Array, zeros: Array | None, axis: int, *_: object, out_dtype: DType | None
 ) -> Array:
-    zero = 0 if zeros is None else _along(zeros, input.ndim, axis)
-    values = _dequantized(input, _along(scales, input.ndim, axis), zero, INT64)
+    zero, kind = (0, INT64) if zeros is None else (_along(zeros, input.ndim, axis), zeros.dtype)
+    values = _dequantized(input, _along(scales, input.ndim, axis), zero, kind)
     return convert(values, FLOAT32 if out_dtype is None else out_dtype)
 
 

@@ -29,6 +29,7 @@ from .arena import place
 from .backend import NativeBackend, returns_early
 from .gemm import add_packed
 from .launches import Compiled, Launcher, own_kernel
+from .lookups import look_up_levels
 from .narrowing import narrow
 from .operands import Operands
 from .quantized import is_weighted, weights_to_keep
@@ -61,6 +62,7 @@ def planned(
     while True:
         operands = Operands(program, least, compiled.has_bfloat16)
         schedule = lay_out(program, least, functools.partial(add_packed, operands))
+        look_up_levels(schedule, operands.dequantized)
         operands.dequantized.finish(schedule, backend)
         winograd.choose(schedule)
         find_attention(schedule, least)

@@ -35,8 +35,19 @@ def is_weighted(step: Step) -> bool:
     return family == "matmul" or (family == "own" and step.op.body.routine == "convolution")
 
 
+def table_of(step: Step) -> Tensor | None:
+    """The matrix, if the step looks up whole rows of one."""
+    given = step.plan.operands
+    if step.op.schema.family != "gather" or len(step.plan.outputs) != 1 or "from" not in given:
+        return None
+    table, index = given["from"], given["index"]
+    is_matrix = table.rank == 2 and table.view is None and given["dim"] == 0
+    is_whole = is_matrix and given["to"].shape[-1:] == table.shape[1:] and index.shape[-1:] == [1]
+    return table if is_whole and step.reads().count(table) == 1 else None
+
+
 def weights_to_keep(program: Graph) -> set[int]:
-    """The ids of the steps that dequantize constants for products alone."""
+    """The ids of the steps that dequantize constants for products and lookups alone."""
     readers: dict[Tensor, list[Step]] = defaultdict(list)
     for step in program.steps:
         for tensor in step.reads():
@@ -46,7 +57,9 @@ def weights_to_keep(program: Graph) -> set[int]:
         return all(
             tensor not in program.outputs
             and all(
-                is_weighted(reader) or (_is_rearranging(reader) and feeds_products(reader))
+                is_weighted(reader)
+                or table_of(reader) is tensor
+                or (_is_rearranging(reader) and feeds_products(reader))
                 for reader in readers[tensor]
             )
             for tensor in step.plan.outputs

@@ -62,7 +62,6 @@ def _per_tensor(scale: Array | float, zero: Array | int, low: int, high: int) ->
 
 def _per_channel(input: Array, scales: Array, zeros: Array | None, axis: int) -> None:
     _shaped([input.shape[position(axis, input.ndim)]], scales, zeros)
-    _integers(zeros)
 
 
 def _per_token(input: Array, scales: Array, zeros: Array) -> None:
@@ -118,6 +117,7 @@ def quantize_per_channel(
 ) -> None:
     _quantizable(input)
     _per_channel(input, scales, zeros, axis)
+    _integers(zeros)
     _qparams(scales, zeros, *_levels(low, high, dtype))
 
 

@@ -116,7 +116,7 @@ HINTS = {
     _names("dequantize_per_tensor"): _hint(_TENSOR, _INTEGERS, _NUMBERS, _DTYPE, _OUT),
     _names("dequantize_per_tensor.tensor"): _hint(_TENSOR, _INTEGERS, _ELEMENTS, _DTYPE, _OUT),
     _names("dequantize_per_channel"): _hint(
-        _CHANNEL, _INTEGERS, _SCALES, _ZEROS, _MAYBE, _DTYPE, _OUT
+        _CHANNEL, _INTEGERS, _SCALES, _REAL_ZEROS, _MAYBE, _DTYPE, _OUT
     ),
     _names("dequantize_per_token"): _hint(_TOKEN, _INTEGERS, _SCALES, _REAL_ZEROS, _DTYPE, _OUTPUT),
     _names("dequantize_per_channel_group"): _hint(
