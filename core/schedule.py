@@ -39,12 +39,13 @@ class Call(Node):
     results: list[Layout]
     # In place of `arguments`, for parameters that only read a value which the step also writes.
     snapshots: Mapping[Tensor, Layout] = field(default_factory=dict)
+    only_checks: bool = False  # its rules on data; another node makes the results
 
     def reads(self) -> list[Layout]:
         return [*self.arguments.values(), *self.snapshots.values()]
 
     def writes(self) -> list[Layout]:
-        return self.results
+        return [] if self.only_checks else self.results
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 from opforge import OpError
 from opforge.checker.verdict.model.results import compare_results
-from opforge.core.schedule import Product
+from opforge.core.schedule import Fused, Product
 from opforge.runner.backends.cpu.backend import NativeBackend
 from opforge.runner.backends.cpu.panels import Format
 from opforge.runner.backends.cpu.prepared import PreparedProgram
@@ -18,7 +18,7 @@ from opforge.testing import working_backend
 
 CATALOG = load_catalog()
 SPELLINGS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "i8", "uint8": "u8"}
-SPELLINGS |= {"int64": "i64"}
+SPELLINGS |= {"int64": "i64", "float64": "f64"}
 
 
 def program_of(body, **arrays):
@@ -261,6 +261,22 @@ def test_a_dynamic_layer_multiplies_levels(rng):
     prepared, _ = run(DYNAMIC, **dynamic_layer(rng))
     assert [product.starts.dtype for product in products(prepared)] == ["int8"]
     assert not any("dequantize" in node.title for node in prepared.nodes)
+
+
+@pytest.mark.parametrize("is_chosen", [True, False])
+def test_a_float64_scale_gives_the_levels_of_the_ops_own_kernel(rng, is_chosen):
+    """Only one that was computed in float32 lets the formula be."""
+    scale = np.array([0.1 + 2.0**-29])
+    ties = ((np.arange(-100, 100) + 0.5) * scale).astype(np.float32)
+    chosen = "s, z = choose_qparams.tensor(x, -128, 127, 1e-6, i8)\n" * is_chosen
+    given = {} if is_chosen else {"s": scale, "z": np.array([3])}
+    program, inputs = program_of(
+        f"{chosen}return quantize_per_tensor.tensor(x, s, z, -128, 127, i8)", x=ties, **given
+    )
+    prepared = prepare(program)
+    assert isinstance(prepared.nodes[-1], Fused) == is_chosen
+    want = working_backend("cpu").run_program(program, inputs)[0]
+    np.testing.assert_array_equal(prepared(inputs)[0], want)
 
 
 @pytest.mark.parametrize(("name", "value"), [("ws", 0), ("ws", np.nan), ("x", np.nan)])

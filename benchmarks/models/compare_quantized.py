@@ -52,8 +52,8 @@ def resident_bytes():
 
 
 def in_opforge(path, trials):
-    """Its results, the resident bytes of its weights, and how much the whole process grew. The
-    weights are the arrays that loading fills, and the pages of the file that a run reads."""
+    """Its results, and the resident bytes of: the arrays that loading fills; those and the pages
+    of the file that a run reads; and all that the process grew by."""
     before = resident_bytes()
     net = opforge.program(path)
     arrays = list(arrays_held_by(net))
@@ -61,7 +61,7 @@ def in_opforge(path, trials):
     results = [net(*inputs) for inputs in trials]
     grown = resident_bytes() - before
     weights = filled | resident_pages(x for x in arrays if not x.flags.writeable)
-    return np.stack(results), len(weights) * mmap.PAGESIZE, grown
+    return np.stack(results), [len(filled) * mmap.PAGESIZE, len(weights) * mmap.PAGESIZE, grown]
 
 
 def in_xnnpack(folder, trials, like):
@@ -79,8 +79,8 @@ def compare(folder):
         inputs = {**saved}
     eager, unquantized = inputs.pop("eager"), inputs.pop("float32")
     trials = list(zip(*inputs.values(), strict=True))
-    ours, weights, grown = alone(in_opforge, folder / "model.pt2", trials)
-    _, wide_weights, wide_grown = alone(in_opforge, folder / "float32.pt2", trials[:1])
+    ours, ours_sizes = alone(in_opforge, folder / "model.pt2", trials)
+    _, wide_sizes = alone(in_opforge, folder / "float32.pt2", trials[:1])
     theirs = alone(in_xnnpack, folder, trials, eager[0])
     print(f"{folder.name}: distance from eager PyTorch's run of the quantized graph")
     for name, got in {"opforge": ours, "XNNPACK": theirs, "the float32 model": unquantized}.items():
@@ -88,8 +88,8 @@ def compare(folder):
         same = got.argmax(-1) == eager.argmax(-1)
         top = f"same top class in {same.sum()} of {same.size}"
         print(f"  {name:<18} {distance:.2e} of its norm; {top}")
-    sizes = {"resident weights": (weights, wide_weights), "process growth": (grown, wide_grown)}
-    for name, (narrow, wide) in sizes.items():
+    names = "packed weights", "with mapped pages", "process growth"
+    for name, narrow, wide in zip(names, ours_sizes, wide_sizes, strict=True):
         beside = f"{wide / 1e6:.1f} MB in float32, {wide / narrow:.2f} times as much"
         print(f"  {name:<18} {narrow / 1e6:.1f} MB; {beside}", flush=True)
 

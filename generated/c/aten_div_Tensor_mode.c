@@ -179,6 +179,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_divisor(call, other, out);
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {
         .rounding_mode_test = rounding_mode_given && strcmp(rounding_mode, "floor") == 0,
         .rounding_mode_test_ = rounding_mode_given && strcmp(rounding_mode, "trunc") == 0,

@@ -167,6 +167,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_zero_points(call, zero_point, quant_min, quant_max);
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {
         .quant_min = of_real_from(of_int_scalar(quant_min), OF_COMPUTE),
         .quant_max = of_real_from(of_int_scalar(quant_max), OF_COMPUTE),

@@ -134,6 +134,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_divisor(call, other, out);
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {0};
     const of_operand the_operands[] = {
         {out, OF_COMPUTE, OF_COMPUTE},

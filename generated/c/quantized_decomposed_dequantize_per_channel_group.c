@@ -265,6 +265,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {
         .zero_points_test = !zero_points_given,
         .D_test = D == OF_FLOAT32,

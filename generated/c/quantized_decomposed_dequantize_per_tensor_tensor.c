@@ -182,6 +182,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_zero_points(call, zero_point, quant_min, quant_max);
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {
         .T_test = T == OF_FLOAT32,
         .T_test_ = T == OF_BFLOAT16,

@@ -176,6 +176,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_zero_points(call, zero_point, quant_min, quant_max);
     if (!of_ok(call)) return call->status;
 
+    if (call->output_count && !call->outputs[0].data) return call->status; /* only the rules were wanted */
     const uniforms the_uniforms = {
         .low = of_real_from(of_int_scalar(low), OF_COMPUTE),
         .high = of_real_from(of_int_scalar(high), OF_COMPUTE),

@@ -249,13 +249,14 @@ def results_of(
     shape: Sequence[int],
     sums: Callable[[Builder], Expr] | None = None,
     stores_levels: bool = False,
+    narrower: Builder | None = None,
 ) -> tuple[Builder, list[tuple[Tensor, Expr, bool]]]:
     """Each of the step's results, and whether it has one value for each row. `sums` gives the
-    step's DOT. Raises Unfit."""
+    step's DOT. `narrower` builds it in another compute dtype. Raises Unfit."""
     formula, operands, compute = step.op.body.formula, step.plan.operands, _compute_of(step)
     if not formula or formula.integers or any(each.is_position for each in formula.steps):
         raise Unfit
-    builder = Builder(compute)
+    builder = narrower or Builder(compute)
     native, flags = _NATIVE[compute], dict(formula.flags)
     tensors = {operand.name: operand for operand in formula.operands}
 
@@ -276,7 +277,7 @@ def results_of(
         return builder.load(layout.expanded(shape))
 
     results = [operands[output.tensor] for output in formula.outputs]
-    writable = {*native, *(LEVELS if stores_levels and compute == "float32" else ())}
+    writable = {*native, *(LEVELS if stores_levels and builder.asked_compute == "float32" else ())}
     if not writable.issuperset(tensor.dtype for tensor in results):
         raise Unfit
     values = builder.inline(formula, given, formula.outputs)

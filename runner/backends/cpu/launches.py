@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from opforge.core.arrays import Array
 from opforge.core.expr import Formula
-from opforge.core.layout import Layout
+from opforge.core.layout import Buffer, Layout
 from opforge.core.schedule import Attention, Call, Copy, Fused, Node, Product
 from opforge.core.schema import Kind
 
@@ -151,7 +151,8 @@ class Launcher:
         ]
         library, name = self._own[node], step.op.identifier
         run, plan = (self._address(library, f"{name}_{stage}") for stage in ("run", "plan"))
-        return Launch(node, run, arguments, plan, node.results)
+        results = [replace(x, buffer=Buffer(x.dtype, 0)) for x in node.results]
+        return Launch(node, run, arguments, plan, results if node.only_checks else node.results)
 
     def _product(self, node: Product) -> Launch:
         fused = node.epilogue

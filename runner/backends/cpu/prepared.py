@@ -27,6 +27,7 @@ from ..fused_sources import kernel_key
 from . import attention, winograd
 from .arena import place
 from .backend import NativeBackend, returns_early
+from .dynamic import quantize_by_formulas
 from .gemm import add_packed
 from .launches import Compiled, Launcher, own_kernel
 from .lookups import look_up_levels
@@ -64,6 +65,7 @@ def planned(
         schedule = lay_out(program, least, functools.partial(add_packed, operands))
         look_up_levels(schedule, operands.dequantized)
         operands.dequantized.finish(schedule, backend)
+        quantize_by_formulas(schedule, program, least)
         winograd.choose(schedule)
         find_attention(schedule, least)
         quantize_pieces(schedule)

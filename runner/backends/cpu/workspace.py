@@ -120,7 +120,9 @@ class Workspace(Packer):
         buffer = value.buffer
         tensor.describe(value.dtype, value.shape, _usual_strides(value))
         offset = value.offset * dtypes.ITEM_SIZE[value.dtype]
-        if buffer.constant is not None:
+        if value.numel and not buffer.numel:  # a result that is not wanted
+            tensor.data = None
+        elif buffer.constant is not None:
             tensor.data = buffer.constant.ctypes.data + offset
         else:
             array = self._numbers.get(buffer, len(self._numbers))  # the last is the arena
