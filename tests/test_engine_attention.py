@@ -180,6 +180,12 @@ def test_memory_is_linear_even_with_a_mask_that_the_program_makes(rng, mask):
     assert workspace.arena_bytes + workspace.scratch_bytes < 12e6
 
 
+@pytest.mark.parametrize("diagonal", [-63, -1, 0, 1, 62, 127])
+def test_a_triangle_may_cut_a_block_anywhere(rng, diagonal):
+    mask = f"m = tril(ones([520, 576], dtype=bool), {diagonal})"
+    attend(tensors(rng, 520, 576, 4, 4, heads=(1, 1, 1)), AS_BIAS, before=mask)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("hidden", [-np.inf, -1e4])
 def test_hidden_blocks_take_no_time(rng, hidden):
@@ -227,6 +233,12 @@ def test_what_only_looks_like_attention_is_left_alone(ending):
     assert Attention not in kinds(f"s = bmm(x, x)\n {ending}", **arrays)
 
 
+@pytest.mark.parametrize(("queries", "groups"), [(1, 2), (20, 1), (20, 2)])
+def test_a_few_queries_for_keys_of_their_own_keep_the_gemms(rng, queries, groups):
+    arrays = {**tensors(rng, queries, 256, heads=(2, 2, groups)), "m": causal(queries, 256)}
+    assert (Attention in kinds(steps(arrays), **arrays)) == ((queries, groups) != (20, 2))
+
+
 def test_the_explanation_names_it(rng):
     arrays = {**tensors(rng, 40, 50), "m": causal(40, 50)}
     lines = working_backend("cpu").explain(program_of(steps(arrays), **arrays)[0])
@@ -248,3 +260,11 @@ def test_a_composed_op_gets_it(rng, monkeypatch):
 
 def noting(nodes, arguments=attention.arguments):
     return lambda node, formula: nodes.append(node) or arguments(node, formula)
+
+
+def test_masks_that_are_joined_by_bits_are_one_formula(rng):
+    arrays = {name: rng.standard_normal(100, np.float32) for name in "abc"}
+    body = "return bitwise_or(bitwise_and(gt(a, 0), gt(b, 0)), gt(c, 1))"
+    prepared, result = run(body, **arrays)
+    a, b, c = arrays.values()
+    assert len(prepared.nodes) == 1 and (result == (a > 0) & (b > 0) | (c > 1)).all()

@@ -4,6 +4,8 @@
 
 #include "attention_job.h"
 
+_Static_assert(PANEL_QUERIES <= BLOCK_KEYS, "the first and last rows of a shifted mask must meet");
+
 enum { RANGE_BLOCKS = 16 }; /* side by side, so that memory is read in long runs */
 
 typedef struct {
@@ -39,6 +41,7 @@ static void find_ranges(void *closure, int64_t index, int worker) {
     const int64_t first_row = index % table->panels * PANEL_QUERIES;
     const int64_t rows = of_min(PANEL_QUERIES, table->rows - first_row);
     const matrix panel = matrix_of(&table->distinct, index / table->panels, first_row);
+    const bool is_shifted = panel.row_bytes == -panel.step * of_item_size(panel.dtype);
     _Alignas(64) float line[RANGE_BLOCKS * BLOCK_KEYS];
     (void)worker;
     for (int64_t first = 0; first < table->blocks; first += RANGE_BLOCKS) {
@@ -46,7 +49,9 @@ static void find_ranges(void *closure, int64_t index, int worker) {
         const int64_t count = of_min(blocks * BLOCK_KEYS, table->columns - first * BLOCK_KEYS);
         of_vec lows[RANGE_BLOCKS], highs[RANGE_BLOCKS];
         for (int b = 0; b < blocks; b++) lows[b] = v_splat(INFINITY), highs[b] = -lows[b];
-        for (int64_t row = 0; row < rows; row++) {
+        /* Where each row is the one before shifted by one, the first and the last have it all. */
+        const int64_t hop = is_shifted && count % BLOCK_KEYS == 0 ? of_max(rows - 1, 1) : 1;
+        for (int64_t row = 0; row < rows; row += hop) {
             read_rows(line, matrix_from(panel, row, first * BLOCK_KEYS), 1, count, 1);
             for (int64_t j = count; j < blocks * BLOCK_KEYS; j++) line[j] = line[count - 1];
             for (int b = 0; b < blocks; b++) {
