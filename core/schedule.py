@@ -89,6 +89,7 @@ class Scaling:
 
     zeros: Array
     scales: Array | None  # None where the sums are to stay int32
+    rounded_to: str = "float32"  # each product. Only a float input can meet 16-bit ones.
 
 
 @dataclass(eq=False)

@@ -17,7 +17,8 @@ class CallFormula:
         self._values = {each.name: each.value for each in formula.steps if not each.reducer}
         (output,) = formula.outputs
         self.out: Tensor = self._operands[output.tensor]
-        self.result = self.plain(f.Local(output.step.name))
+        self.stored = f.Local(output.step.name)
+        self.result = self.plain(self.stored)
 
     @staticmethod
     def of(step: Step, *families: str) -> CallFormula | None:
@@ -26,16 +27,26 @@ class CallFormula:
 
     def plain(self, node: Expr) -> Expr:
         """With the call's options chosen, and without roundings."""
+        return self.plain(inner) if (inner := self._within(node)) else node
+
+    def roundings(self, node: Expr) -> set[str]:
+        """The dtypes of those that `plain` leaves out."""
+        found = self.roundings(inner) if (inner := self._within(node)) else set()
+        if isinstance(node, Apply) and node.name in f.CASTS:
+            found.add(node.name.removeprefix(f.ROUND_TO))
+        return found
+
+    def _within(self, node: Expr) -> Expr | None:
         match node:
-            case f.Local(name) if name in self._values:
-                return self.plain(self._values[name])
+            case f.Local(name):
+                return self._values.get(name)
             case Apply("select", (f.Flag(name), chosen, other)):
-                return self.plain(chosen if self._operands[name] else other)
+                return chosen if self._operands[name] else other
             case Apply("mul", (Number(1), value)):
-                return self.plain(value)
+                return value
             case Apply(name, (value,)) if name in f.CASTS or name == "real":
-                return self.plain(value)
-        return node
+                return value
+        return None
 
     def given(self, node: Expr) -> Tensor | float | None:
         """The operand or the number that it is, if any."""

@@ -10,6 +10,8 @@ from opforge.core.tensor import Tensor
 
 from .call_formula import CallFormula
 
+_SHORT = frozenset({"bfloat16", "float16"})
+
 
 @dataclass(frozen=True)
 class Dequantization:
@@ -20,23 +22,25 @@ class Dequantization:
     levels: Tensor  # int8 or uint8
     zero: Tensor | float
     scale: Tensor | float
+    roundings: frozenset[str]  # the 16-bit floats that the product passes through
 
 
 def dequantization(step: Step) -> Dequantization | None:
     if not any(map(_is_levels, step.reads())) or not (formula := CallFormula.of(step, "map")):
         return None
-    product = formula.arguments(formula.result, "mul")
+    product, out = formula.arguments(formula.result, "mul"), formula.out
     if not product or not (difference := formula.arguments(product[0], "sub")):
         return None
     levels, zero, scale = map(formula.given, (*difference, product[1]))
     if not isinstance(levels, Tensor) or zero is None or scale is None:
         return None
-    is_whole = levels.shape == formula.out.shape and dtypes.is_float(formula.out.dtype)
-    return (
-        Dequantization(formula.out, levels, zero, scale)
-        if is_whole and _is_levels(levels)
-        else None
-    )
+    if not (_is_levels(levels) and levels.shape == out.shape and dtypes.is_float(out.dtype)):
+        return None
+    changes = formula.roundings(product[1]) - {scale.dtype if isinstance(scale, Tensor) else None}
+    if changes & _SHORT:
+        return None
+    roundings = _SHORT & {*formula.roundings(formula.stored), out.dtype}
+    return Dequantization(out, levels, zero, scale, roundings)
 
 
 def _is_levels(tensor: Tensor) -> bool:

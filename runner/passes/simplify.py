@@ -22,6 +22,7 @@ _AT_LEAST, _AT_MOST = "at_least", "at_most"  # max and min with a number that is
 _BFLOAT16 = f.ROUND_TO + "bfloat16"
 _BLIND = ("add", "sub", "mul", "max", "min", "round")  # to the sign of a zero, but for their own
 _SMALL = 1 << 20  # whole numbers up to this add exactly
+_LARGE = 2.0**100
 _MOST_VALUES = 1024  # that are listed
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -59,6 +60,7 @@ class Sums:
     buffer: Buffer
     are_levels: bool  # so they are finite, and a factor may be taken into their scale and bias
     is_bfloat16: bool  # so are the product and the result; arithmetic then takes it unrounded
+    picked_from: str | None = None  # the dtype of the levels, if each is one of those and no sum
 
 
 def simplified(
@@ -66,7 +68,7 @@ def simplified(
 ) -> Formula:
     """`moved` says where a tensor really lies: levels may be stored with the other sign. The first
     operand stays first."""
-    builder = _Simplifier(sums, _hides_signs_of_zeros(formula))
+    builder = _Simplifier(sums, _hides_signs_of_zeros(formula), not formula.reduces)
 
     def shift(layout: Layout) -> Expr | None:
         if moved(layout) == layout:
@@ -109,9 +111,11 @@ def value_at(formula: Formula, number: float) -> float | None:
 class _Simplifier(Builder):
     rounds_levels = False  # the formula has
 
-    def __init__(self, sums: Sums | None, hides_signs: bool = False) -> None:
+    def __init__(
+        self, sums: Sums | None, hides_signs: bool = False, stores_round: bool = True
+    ) -> None:
         super().__init__("float32")
-        self._sums, self._hides_signs = sums, hides_signs
+        self._sums, self._hides_signs, self._stores_round = sums, hides_signs, stores_round
         self._known: dict[Expr, _Known] = {}
 
     def load(self, layout: Layout) -> Expr:
@@ -124,8 +128,11 @@ class _Simplifier(Builder):
                 known = _Known(float(values.min()), float(values.max()), may_be_nan=False)
         elif layout.dtype in LEVELS:
             known = _of_levels(layout.dtype)
-        elif self._sums and self._sums.are_levels and layout.buffer is self._sums.buffer:
-            known = _Known(-(2.0**31), 2.0**31, may_be_nan=False)
+        elif (sums := self._sums) and layout.buffer is sums.buffer:
+            if sums.picked_from:
+                known = _of_levels(sums.picked_from)
+            elif sums.are_levels:
+                known = _Known(-(2.0**31), 2.0**31, may_be_nan=False)
         value = super().load(layout)
         return self._noted(value, known) if known else value
 
@@ -153,12 +160,11 @@ class _Simplifier(Builder):
         return self._made_of(name, *args)
 
     def _store(self, name: str, layout: Layout, value: Expr) -> f.Step:
-        """A store rounds by itself."""
-        if layout.dtype in LEVELS:
+        """A store rounds by itself, but a reduction's truncates levels."""
+        if layout.dtype in LEVELS and self._stores_round:
             return super()._store(name, layout, self._before_rounding(value) or value)
-        return super()._store(
-            name, layout, self._applied(value, f.ROUND_TO + layout.dtype) or value
-        )
+        unrounded = self._applied(value, f.ROUND_TO + layout.dtype)
+        return super()._store(name, layout, unrounded or value)
 
     def _before_rounding(self, value: Expr) -> Expr | None:
         match self._definition(value):
@@ -193,12 +199,16 @@ class _Simplifier(Builder):
             layout.is_constant and layout.is_broadcast if layout else self.number(value) is not None
         )
 
+    def _is_moderate(self, value: Expr) -> bool:
+        """Whether it is a constant that a small factor cannot make infinite."""
+        return self._is_constant(value) and self._of(value).size < _LARGE
+
     def _rescaled(self, value: Expr, factor: Expr) -> Expr | None:
         """`value * factor` at no cost, if it is `sums * scale + bias` or its positive part."""
         match self._definition(value):
-            case Apply("mul", (sums, scale)) if self._is_sum(sums) and self._is_constant(scale):
+            case Apply("mul", (sums, scale)) if self._is_sum(sums) and self._is_moderate(scale):
                 return self._made_of("mul", sums, self._made_of("mul", scale, factor))
-            case Apply("add", (inner, bias)) if self._is_constant(bias):
+            case Apply("add", (inner, bias)) if self._is_moderate(bias):
                 if scaled := self._rescaled(inner, factor):
                     return self._made_of("add", scaled, self._made_of("mul", bias, factor))
             case Apply("at_least", (inner, bound)) if self.number(bound) == 0:
@@ -213,9 +223,20 @@ class _Simplifier(Builder):
         if not (known.is_whole and dtype.low <= known.low and known.high <= dtype.high):
             return self._noted(super().apply(rounding, value), dtype)
         if not known.may_be_nan:
-            return self._refitted(value)
-        chosen = super().apply("select", super().apply("isnan", value), f.Number(0), value)
+            return self._without_minus_zero(self._refitted(value))
+        level = self._without_minus_zero(value)
+        chosen = super().apply("select", super().apply("isnan", level), f.Number(0), level)
         return self._noted(chosen, _Known(min(known.low, 0), max(known.high, 0), True, False))
+
+    def _without_minus_zero(self, value: Expr) -> Expr:
+        """Which no level is."""
+        match self._definition(value):
+            case Apply("add", (_, shift)) if repr(self.number(shift)) not in ("None", "-0.0"):
+                return value
+        layout = self._layouts.get(value)
+        if self._hides_signs or (layout and layout.dtype in LEVELS):
+            return value
+        return self._made_of("add", value, self.uniform(0))
 
     def _bounded(self, name: str, value: Expr, bound: float) -> Expr:
         """Bounds move towards each other, so that only the tighter of two remains."""
@@ -355,6 +376,8 @@ def _interval(name: str, given: list[_Known]) -> _Known:
     low, high = min(ends), max(ends)
     # Rounding keeps the order of values. Where a product is fused with this sum, it moves a little.
     slack = 0 if name == "mul" or is_whole else 1e-6 * (a.size + b.size)
+    if math.isinf(slack):
+        return _Known(may_be_nan=may_be_nan)
     with np.errstate(over="ignore"):
         low, high = float(np.float32(low - slack)), float(np.float32(high + slack))
     return _Known(low, high, is_whole, may_be_nan)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, converted
 from opforge.core.expr import Expr
 from opforge.core.layout import Layout, followed
 from opforge.core.schedule import Product, Routine, Scaling
@@ -32,8 +32,9 @@ def add_depthwise(
     if scaling and scaling.scales is not None:
         weights = weights.astype(np.float32) - scaling.zeros[0].astype(np.float32)
         scales = scaling.scales[0].astype(np.float32)
-        levels = operands.levels(image) if math.prod(windows.taps) <= _MAX_EXACT_TAPS else None
-        weights = weights if levels else weights * scales
+        if math.prod(windows.taps) <= _MAX_EXACT_TAPS and scaling.rounded_to == "float32":
+            levels = operands.levels(image)
+        weights = weights if levels else converted(weights * scales, scaling.rounded_to)
     return _add(operands, "depthwise", image, windows, weights, levels, scales, bias)
 
 

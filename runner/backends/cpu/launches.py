@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opforge.core import dtypes
 from opforge.core.arrays import Array
 from opforge.core.expr import Formula
 from opforge.core.layout import Buffer, Layout
@@ -159,7 +160,7 @@ class Launcher:
         uniforms = np.array([*(dict(fused.uniforms).values() if fused else ()), 0], np.float32)
         panels = self.packed[node].panels
         word = word_of(node) if node.routine == "product" else 1
-        is_scanned = node.starts.dtype == "bfloat16" and not panels.has_denormals
+        rounded_to = node.scaling.rounded_to if node.scaling else "float32"
         arguments: list[Argument] = [
             (Kind.TENSOR, node.out),
             (Kind.TENSOR, node.starts),
@@ -176,8 +177,10 @@ class Launcher:
             (Kind.TENSOR, _table(panels.zeros)),
             (Kind.INT, panels.zero),
             (Kind.TENSOR, _table(panels.totals)),
+            (Kind.INT, dtypes.CODES[rounded_to]),
             (Kind.TENSOR, node.zeros),
-            (Kind.TENSOR, _span(node) if is_scanned else None),
+            (Kind.TENSOR, _span(node) if panels.least_input else None),
+            (Kind.INT, panels.least_input),
         ]
         library = self._routines[node]
         run, plan = (self._address(library, f"of_{node.routine}_{x}") for x in ("run", "plan"))

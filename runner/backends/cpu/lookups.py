@@ -41,6 +41,8 @@ def _as_levels(schedule: Schedule, dequantized: Dequantized, call: Call) -> list
         picked = picked.as_row_major([rows, groups, picked.numel // (rows * groups)])
         values.append(builder.load(picked.expanded(shape)))
     value = builder.apply("mul", builder.apply("sub", *values[:2]), values[2])
+    if scaling.rounded_to not in ("float32", out.dtype):
+        value = builder.stored(value, scaling.rounded_to)
     formula = builder.finish({out.as_row_major(shape): value})
     return [*filter(None, lookups), Fused(call.steps, tuple(shape), (), "float32", formula)]
 

@@ -72,13 +72,15 @@ def _narrowed(node: Node, stored: dict[Buffer, Buffer]) -> Node:
     if isinstance(node, Fused):
         return replace(node, formula=_converting(simplified(node.formula, moved)))
     assert isinstance(node, Product)
-    sums = Sums(
-        kernel.formula.operands[0].tensor.buffer,
-        are_levels=node.starts.dtype in LEVELS
-        and not (node.scaling and node.scaling.scales is not None),
-        is_bfloat16=node.routine != "maximum"
-        and node.weights.dtype.name == node.out.dtype == "bfloat16",
-    )
+    buffer, of_levels = kernel.formula.operands[0].tensor.buffer, node.starts.dtype in LEVELS
+    if node.routine == "maximum":
+        sums = Sums(buffer, False, False, node.starts.dtype if of_levels else None)
+    else:
+        sums = Sums(
+            buffer,
+            are_levels=of_levels and not (node.scaling and node.scaling.scales is not None),
+            is_bfloat16=node.weights.dtype.name == node.out.dtype == "bfloat16",
+        )
     epilogue = _converting(simplified(kernel.formula, moved, sums))
     return replace(node, out=moved(node.out), epilogue=epilogue)
 

@@ -48,7 +48,8 @@ class Operands:
 
     def levels(self, layout: Layout, varying: range = range(0)) -> Levels | None:
         """Those behind an input, if the scale and the zero point vary along no other dims."""
-        if (found := self.dequantized.behind(self.schedule, layout)) is None:
+        found = self.dequantized.behind(self.schedule, layout)
+        if found is None or found.rounded_to != "float32":
             return None
         steady = [d for d in range(len(layout.shape)) if d not in varying]
         if any(x.strides[d] for x in (found.zero, found.scale) for d in steady):

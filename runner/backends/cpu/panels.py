@@ -34,12 +34,12 @@ class Panels:
     zeros: Array | None = None
     zero: int = 0
     totals: Array | None = None
-    has_denormals: bool = False
+    least_input: int | None = None  # the bits of the least bfloat16 that the instructions can take
 
 
 def fits_bytes(levels: Array, scaling: Scaling | None) -> bool:
-    """Whether each level minus its zero point is an int8."""
-    if scaling is None:
+    """Whether each level minus its zero point is an int8, and is scaled with no rounding."""
+    if scaling is None or scaling.rounded_to != "float32":
         return False
     lowest, highest = int(scaling.zeros.min()), int(scaling.zeros.max())
     if lowest == highest == np.iinfo(levels.dtype).min + 128:  # no level need be read
@@ -65,14 +65,20 @@ def packed_panels(
         bits = np.ascontiguousarray(by_column).view(np.uint16)
         block = block_depth(depth)
         values = _in_panels(bits.view(np.uint32), width, block, new)
-        has_denormals = bool(((bits & 0x7FFF) - np.uint16(1)).min() < 0x7F)
-        return Panels(Format.READY, block, block, values, has_denormals=has_denormals)
+        return Panels(Format.READY, block, block, values, least_input=_least_input(bits))
     if by_column.itemsize == 4:
         block = block_depth(depth)
         return Panels(Format.READY, block, block, _in_panels(by_column, width, block, new))
     block = min(depth, _WIDENED_FLOATS_DEPTH)
     values = _in_panels(by_column.view(np.uint16), width, block, new)
     return Panels(Format[by_column.dtype.name.upper()], block, block, values)
+
+
+def _least_input(weights: Array) -> int | None:
+    """Dot instructions flush denormal factors and sums. What they lose of a sum is within float32's
+    rounding if each product is 2^-102 or more. None if a weight is denormal."""
+    exponent = (int(((weights & 0x7FFF) - np.uint16(1)).min()) + 1) >> 7  # of the least but 0
+    return max(2 * 127 - 102 - exponent, 1) << 7 if exponent else None
 
 
 def _of_levels(

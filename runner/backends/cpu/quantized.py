@@ -19,6 +19,7 @@ from opforge.runner.passes.levels import Dequantization, dequantization
 
 _GROUP_UNIT = 8  # two words, which share their bytes as nibbles
 _MAX_GROUP = 4096
+_MAX_SCALE = 2.0**40  # so that the product of two is finite, as a sum of 0 needs
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Levels:
     levels: Layout
     zero: Layout
     scale: Layout
+    rounded_to: str
 
 
 def is_weighted(step: Step) -> bool:
@@ -92,14 +94,14 @@ class Dequantized:
     def behind(self, schedule: Schedule, layout: Layout) -> Levels | None:
         """Walked as `layout` walks the floats."""
         for tensor in [tensor for tensor in self._waiting if tensor in schedule.layouts]:
-            self._note(schedule, self._waiting.pop(tensor)[1])
+            self._note(schedule, *self._waiting.pop(tensor))
         if layout.buffer not in self._found:
             return None
         whole, found = self._found[layout.buffer]
         levels, zero, scale = (
             reindexed(each, whole, layout) for each in (found.levels, found.zero, found.scale)
         )
-        return Levels(levels, zero, scale) if levels and zero and scale else None
+        return Levels(levels, zero, scale, found.rounded_to) if levels and zero and scale else None
 
     def weights(self, schedule: Schedule, layout: Layout) -> tuple[Array, Scaling] | None:
         """The constant levels of [*depth, columns] weights, which may be in groups if they are a
@@ -124,7 +126,9 @@ class Dequantized:
             x.seen_as([groups, columns], [x.strides[0], x.strides[-1]]).array()
             for x in (found.zero, found.scale)
         )
-        return (levels.array(), Scaling(zeros, scales)) if are_levels(zeros, levels.dtype) else None
+        if not are_levels(zeros, levels.dtype):
+            return None
+        return levels.array(), Scaling(zeros, scales, found.rounded_to)
 
     def finish(self, schedule: Schedule, evaluator: Evaluator) -> None:
         """Removes the steps that products have made needless. Weights that no product could take
@@ -152,7 +156,9 @@ class Dequantized:
             return False
         return True
 
-    def _note(self, schedule: Schedule, found: Dequantization) -> None:
+    def _note(self, schedule: Schedule, step: Step, found: Dequantization) -> None:
+        if len(found.roundings) > (1 if step.plan.compute == "float32" else 0):
+            return  # the kernels round once, and from float32
         whole = followed(found.out, schedule.layouts)
         levels, zero, scale = (
             followed(each, schedule.layouts)
@@ -160,12 +166,13 @@ class Dequantized:
             else Layout.of(np.array(each))
             for each in (found.levels, found.zero, found.scale)
         )
-        if whole and whole.is_whole and levels and zero and scale:
-            shape = whole.shape
-            self._found[whole.buffer] = (
-                whole,
-                Levels(levels, zero.expanded(shape), scale.expanded(shape)),
-            )
+        if not (whole and whole.is_whole and levels and zero and scale):
+            return
+        if scale.is_constant and not float(np.abs(scale.distinct.array()).max()) <= _MAX_SCALE:
+            return
+        zero, scale = zero.expanded(whole.shape), scale.expanded(whole.shape)
+        (rounded_to,) = found.roundings or ["float32"]
+        self._found[whole.buffer] = whole, Levels(levels, zero, scale, rounded_to)
 
 
 def are_levels(zeros: Array, dtype: str) -> bool:
@@ -183,10 +190,14 @@ def _does_only(node: Node, steps: dict[int, Step]) -> bool:
 
 
 def _was_checked(step: Step, makers: dict[Tensor, Step]) -> bool:
-    """Whether the step that made its levels had rules on the same scales and zero points."""
+    """Whether the step that made its levels had rules on the same scales and zero points, with the
+    same limits."""
     found = dequantization(step)
     assert found is not None
     maker = makers.get(found.levels.root)
     if maker is None or not maker.plan.left_out_rules:
+        return False
+    limits = {k: v for k, v in step.arguments.items() if isinstance(v, int)}
+    if any(maker.arguments.get(name) != limit for name, limit in limits.items()):
         return False
     return set(step.reads()) - {found.levels.root} <= set(maker.reads())

@@ -29,9 +29,10 @@ typedef struct {
     const int8_t *zeros; /* NULL if each is `zero` */
     int8_t zero;
     const int32_t *totals; /* of each group, for bytes that are ready */
+    of_dtype rounded_to;   /* each level, once it is scaled */
 } panels;
 
-enum { PANELS_ARGUMENTS = 7 };
+enum { PANELS_ARGUMENTS = 8 };
 
 static inline const void *panels_table(const of_value *arg) {
     return arg->none ? NULL : arg->as.tensor->data;
@@ -47,7 +48,8 @@ static inline panels panels_of(const rows_problem *problem, const of_value *args
                     panels_table(&args[3]),
                     panels_table(&args[4]),
                     (int8_t)args[5].as.integer,
-                    panels_table(&args[6])};
+                    panels_table(&args[6]),
+                    (of_dtype)args[7].as.integer};
 }
 
 /* That one column's step takes. */

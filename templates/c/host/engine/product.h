@@ -203,7 +203,7 @@ static product_job product_job_of(const of_value *args, int threads) {
     const rows_problem *problem = &job.problem;
     const panels *weights = &job.weights;
     job.weights = panels_of(problem, args + ROWS_ARGUMENTS);
-    job.has_few_rows = weights->format != PANELS_READY &&
+    job.has_few_rows = weights->format != PANELS_READY && weights->rounded_to == OF_FLOAT32 &&
                        problem->rows <= (weights->format < PANELS_INT8 ? 4 : 2) * WIDENING_ROWS;
     for (int64_t run = 0; job.has_few_rows && run < problem->runs.count; run++)
         job.has_few_rows = problem->runs.items[run] == run * problem->run_length;
@@ -231,18 +231,18 @@ static product_job product_job_of(const of_value *args, int threads) {
     return job;
 }
 
-/* Whether dense bfloat16 values hold one that the dot instructions would take for zero. */
-static bool product_has_denormal(const uint16_t *values, int64_t count) {
+/* Whether dense bfloat16 values hold one between 0 and `least`, which is given as its bits. */
+static bool product_has_tiny(const uint16_t *values, int64_t count, uint16_t least) {
     typedef uint16_t halves __attribute__((vector_size(OF_VECTOR_BYTES)));
     typedef int16_t truths __attribute__((vector_size(OF_VECTOR_BYTES)));
     truths signs = {0};
     int found = 0;
     for (; count >= 2 * OF_LANES; count -= 2 * OF_LANES, values += 2 * OF_LANES) {
         const halves size = (halves)gemm_load_words(values) & 0x7fff;
-        signs |= (truths)((size - 0x80) & -size); /* the top bit is set from 1 to 0x7f */
+        signs |= (truths)((size - least) & -size); /* the top bit is set from 1 to least - 1 */
     }
     for (int lane = 0; lane < 2 * OF_LANES; lane++) found |= signs[lane] < 0;
-    for (; count; count--, values++) found |= (*values & 0x7f) && !(*values & 0x7f80);
+    for (; count; count--, values++) found |= (*values & 0x7fff) && (*values & 0x7fff) < least;
     return found;
 }
 
@@ -254,7 +254,8 @@ of_status of_product_plan(const of_value *args, of_call *call) {
 }
 
 /* After those of the rows and the panels come the zero points, and for bfloat16 the values that
- * the rows lie among, or nothing if the weights have a denormal. */
+ * the rows lie among and the least that the dot instructions can take, or nothing if the weights
+ * have a denormal. */
 of_status of_product_run(const of_value *args, of_call *call) {
     product_job job = product_job_of(args, call->context.threads);
     const of_value *own = args + ROWS_ARGUMENTS + PANELS_ARGUMENTS;
@@ -263,7 +264,8 @@ of_status of_product_run(const of_value *args, of_call *call) {
     if (PANELS_OF_BYTES) job.zeros = own[0].as.tensor;
     if (ROWS_INPUT == OF_BFLOAT16)
         job.meets_denormals =
-            own[1].none || product_has_denormal(own[1].as.tensor->data, own[1].as.tensor->shape[0]);
+            own[1].none || product_has_tiny(own[1].as.tensor->data, own[1].as.tensor->shape[0],
+                                            (uint16_t)own[2].as.integer);
     for (int64_t k = 0; ROWS_INPUT == OF_FLOAT32 && k < epilogue->operands.count; k++) {
         const of_tensor *t = &epilogue->operands.items[k];
         if (t->rank == 2 && t->strides[0] && t->strides[1] && t->dtype == OF_FLOAT32) job.aside = t;

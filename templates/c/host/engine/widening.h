@@ -145,11 +145,21 @@ OF_INLINE void widening_run(const int rows, const widening w) {
 
 #endif
 
+/* Of a widened panel whose levels stand for 16-bit floats. */
+static inline void widening_round(const widening *w) {
+    const panels *p = w->weights;
+    const float *end = w->to + of_min(p->block_depth, p->depth - w->k) * GEMM_COLUMNS;
+    for (float *to = w->to; to < end; to += OF_LANES)
+        v_store(to, p->rounded_to == OF_FLOAT16 ? v_round_to_float16(v_load(to))
+                                                : v_round_to_bfloat16(v_load(to)));
+}
+
 /* `stored_rows` is 0 to widen the panel. */
 GEMM_OUTLINE void widening_run_panel(const widening *w) {
     if (w->stored_rows == 0) widening_run(0, *w);
     else if (w->stored_rows == 1) widening_run(1, *w);
     else widening_run(WIDENING_ROWS, *w);
+    if (ROWS_INPUT == OF_FLOAT32 && w->weights->rounded_to != OF_FLOAT32) widening_round(w);
 }
 
 #endif
