@@ -468,6 +468,49 @@ defs: |
           "the result's size would be {size}"
       return [input.shape[0], channels[1 if transposed else 0], *size]
 
+  # Attention
+
+  def heads_of(t):
+      return t.shape[-3] if t.rank > 2 else 1
+
+  def batch_of(t, heads):  # as if it had that many heads
+      return t.shape[:-3] + [heads] if t.rank > 2 else t.shape[:-2]
+
+  def by_head(t, batch):  # a view in which each head is repeated for its group
+      heads = heads_of(t)
+      group = (batch[-1] if len(batch) > 0 else 1) // max(heads, 1)
+      return expand(reshape(t, t.shape[:-2] + [1] + t.shape[-2:]),
+                    batch[:-1] + [heads, group] + t.shape[-2:])
+
+  def heads_swapped(t):  # heads and positions change places
+      return permute(t, [0, 2, 1, 3])
+
+  def check_groups(query, key, value):
+      assert key.dtype == query.dtype and value.dtype == query.dtype, \
+          "{query=}, {key=} and {value=} differ in dtype"
+      assert key.shape[2] > 0 and query.shape[2] % key.shape[2] == 0, \
+          "the heads of {key=} must divide those of {query=}"
+      return True
+
+  def check_cache_options(query, key, attn_mask, drpout_p, is_causal):
+      assert drpout_p == 0, "{drpout_p=} must be 0"
+      assert attn_mask is None or not is_causal, "attn_mask and is_causal cannot both be given"
+      assert attn_mask is None or attn_mask.shape == [query.shape[1], key.shape[1]], \
+          "attn_mask is {attn_mask}, but must have a row for each query and a column for each key"
+      assert attn_mask is None or attn_mask.dtype in [f32, query.dtype], \
+          "attn_mask is {attn_mask}, but must be float32 or {query.dtype}"
+      return True
+
+  def check_start(start_pos, count, cache):
+      assert 0 <= start_pos <= cache.shape[1] - count, \
+          "{count} positions from {start_pos=} do not lie within {cache=}"
+      return True
+
+  def check_starts(start_pos, count, cache):
+      assert all(0 <= v <= cache.shape[1] - count for v in start_pos.data), \
+          "{count} positions from start_pos {v} do not lie within {cache=}"
+      return True
+
   # Quantization. A level is one of the integers that stand for floats.
 
   def lowest_level(T):
@@ -2860,6 +2903,162 @@ ops:
     own: >
       convolution_backward(grad_input, grad_weight, grad_bias, grad_output, input, weight, stride,
                            padding, dilation, transposed, groups)
+
+  # Attention. ExecuTorch's ops put positions before heads. Each `.tensor` form takes the position
+  # as data, as a model does.
+
+  scaled_dot_product_attention:
+    doc: "`softmax(query @ key.T * scale + mask) @ value`. A wholly masked row has weights of 0."
+    args: >
+      query: Float[*_, L, E], key: Float[*_, S, E], value: Float[*_, S, W],
+      attn_mask: Float | Bool | None = None, dropout_p: float = 0.0, is_causal: bool = False, *,
+      scale: float | None = None, enable_gqa: bool = False
+    rules: |
+      T = query.dtype
+      assert key.dtype == T and value.dtype == T, "{query=}, {key=} and {value=} differ in dtype"
+      assert dropout_p == 0, "{dropout_p=} must be 0"
+      H = heads_of(query)
+      assert not enable_gqa or min([query.rank, key.rank, value.rank]) > 2, \
+          "enable_gqa needs a dim of heads in each of {query=}, {key=} and {value=}"
+      assert not enable_gqa or all(n > 0 and H % n == 0 for n in [heads_of(key), heads_of(value)]), \
+          "the heads of {key=} and {value=} must divide those of {query=}"
+      key_batch = batch_of(key, H if enable_gqa else heads_of(key))
+      value_batch = batch_of(value, H if enable_gqa else heads_of(value))
+      batch = broadcast(broadcast(query.shape[:-2], key_batch), value_batch)
+      assert attn_mask is None or attn_mask.dtype in [bool, f32, T], \
+          "attn_mask is {attn_mask}, but must be bool, float32 or {T}"
+      assert attn_mask is None or broadcasts_into(attn_mask.shape, batch + [L, S]), \
+          "attn_mask is {attn_mask}, which does not broadcast to the scores' shape {batch + [L, S]}"
+      out = new(batch + [L, W], T)
+    compose: |
+      wide, N = f64 if T == f64 else f32, prod(batch)
+      q = reshape(_to_copy(by_head(query, batch), dtype=wide), [N, L, E])
+      k = reshape(_to_copy(by_head(key, batch), dtype=wide), [N, S, E])
+      v = reshape(_to_copy(by_head(value, batch), dtype=wide), [N, S, W])
+      dots = reshape(bmm(q, permute(k, [0, 2, 1])), batch + [L, S])
+      scores = mul(dots, rsqrt(full([], max(E, 1), dtype=wide))) if scale is None else mul(dots, scale)
+      scores = (scores if attn_mask is None
+                else where(attn_mask, scores, -inf) if attn_mask.dtype == bool
+                else add(scores, attn_mask))
+      scores = where(le.Tensor(arange(S), reshape(arange(L), [L, 1])), scores, -inf) if is_causal else scores
+      is_masked = logical_not(any.dim(logical_not(eq(scores, -inf)), -1, True))
+      weights = where(is_masked, 0, _softmax(scores, -1, False))
+      out = reshape(bmm(reshape(weights, [N, L, S]), v), out.shape)
+
+  llama::update_cache:
+    doc: Writes `value` into a cache, from a position on. The result is a 0 that means nothing.
+    args: "value: Any[B, T, H, D], cache: Mut[Any[B, S, H, D]], start_pos: int"
+    rules: |
+      assert value.dtype == cache.dtype, "{value=} must have the dtype of {cache=}"
+      check_start(start_pos, T, cache)
+      out = new([1], value.dtype)
+    indexed: &lines_of_update_cache |
+      cache[b, start_pos + t, h, d] = value[b, t, h, d]
+      out[i] = 0
+
+  llama::update_cache.tensor:
+    doc: As `update_cache`, with the position in a 0-d tensor.
+    args: "value: Any[B, T, H, D], cache: Mut[Any[B, S, H, D]], start_pos: Index[()]"
+    rules: |
+      assert value.dtype == cache.dtype, "{value=} must have the dtype of {cache=}"
+      out = new([1], value.dtype)
+      check_starts(start_pos, T, cache)
+    indexed: *lines_of_update_cache
+
+  llama::_attend_in_place:
+    doc: "`custom_sdpa` with no mask, one query at a time. It is that op's step for decoding."
+    args: >
+      query: Float[B, T, H, D], key: Float[B, S, G, D], value: Float[B, S, G, D], start_pos: int,
+      is_causal: bool = False, scale: float | None = None
+    rules: |
+      check_groups(query, key, value)
+      check_start(start_pos, T, key)
+      out = new(query.shape, query.dtype)
+      R, has_scale, given = H // G, scale is not None, default(scale, 1.0)
+      N = start_pos + T
+      keys, values = slice(key, 1, 0, N, 1), slice(value, 1, 0, N, 1)
+    indexed: &lines_of_attend_in_place |
+      filled, factor = min(start_pos + T, N), given if has_scale else rsqrt(D)
+      for s in range(filled):
+          dot[b, t, h, s] = SUM(query[b, t, h, d] * keys[b, s, h // R, d] for d in range(D))
+      score = -inf if is_causal and s > start_pos + t else dot[b, t, h, s] * factor
+      top[b, t, h] = MAX(score for s in range(filled))
+      for s in range(filled):
+          power[b, t, h, s] = 0 if top[b, t, h] == -inf else exp(score - top[b, t, h])
+      total[b, t, h] = 1 if top[b, t, h] == -inf else SUM(power[b, t, h, s] for s in range(filled))
+      out[b, t, h, d] = SUM(power[b, t, h, s] * values[b, s, h // R, d] for s in range(filled)) / total[b, t, h]
+
+  llama::_attend_in_place.tensor:
+    doc: As `_attend_in_place`, with the position in a 0-d tensor.
+    args: >
+      query: Float[B, T, H, D], key: Float[B, S, G, D], value: Float[B, S, G, D],
+      start_pos: Index[()], is_causal: bool = False, scale: float | None = None
+    rules: |
+      check_groups(query, key, value)
+      out = new(query.shape, query.dtype)
+      R, has_scale, given = H // G, scale is not None, default(scale, 1.0)
+      N, keys, values = S, key, value
+      check_starts(start_pos, T, key)
+    indexed: *lines_of_attend_in_place
+
+  llama::custom_sdpa:
+    doc: Attention of queries from `start_pos` on, over a cache up to their end, or all of it under a mask.
+    args: >
+      query: Float[B, T, H, D], key: Float[B, S, G, D], value: Float[B, S, G, D], start_pos: int,
+      attn_mask: Float | None = None, drpout_p: float = 0.0, is_causal: bool = False,
+      scale: float | None = None
+    rules: |
+      check_groups(query, key, value)
+      check_cache_options(query, key, attn_mask, drpout_p, is_causal)
+      if attn_mask is None:
+          check_start(start_pos, T, key)
+      out = new(query.shape, query.dtype)
+    compose: |
+      is_step, seen = attn_mask is None and T < 8, start_pos + T if attn_mask is None else S
+      mask = (le.Tensor(arange(seen), reshape(arange.start_step(start_pos, seen), [T, 1]))
+              if is_causal and not is_step else attn_mask)
+      out = (_attend_in_place(query, key, value, start_pos, is_causal, scale) if is_step
+             else heads_swapped(scaled_dot_product_attention(
+                 heads_swapped(query), heads_swapped(slice(key, 1, 0, seen, 1)), heads_swapped(slice(value, 1, 0, seen, 1)),
+                 mask, scale=scale, enable_gqa=True)))
+
+  llama::custom_sdpa.tensor:
+    doc: As `custom_sdpa`, with the position in a 0-d tensor.
+    args: >
+      query: Float[B, T, H, D], key: Float[B, S, G, D], value: Float[B, S, G, D],
+      start_pos: Index[()], attn_mask: Float | None = None, drpout_p: float = 0.0,
+      is_causal: bool = False, scale: float | None = None
+    rules: |
+      check_groups(query, key, value)
+      check_cache_options(query, key, attn_mask, drpout_p, is_causal)
+      out = new(query.shape, query.dtype)
+      if attn_mask is None:
+          check_starts(start_pos, T, key)
+    compose: |
+      is_step = attn_mask is None and T < 8
+      # Each key's place among the queries. What is not yet filled may hold anything, even NaN.
+      place = None if is_step or attn_mask is not None else sub(arange(S), start_pos)
+      mask = (attn_mask if place is None
+              else le.Tensor(place, reshape(arange(T), [T, 1])) if is_causal else lt(place, T))
+      values = value if place is None else where(reshape(lt(place, T), [S, 1, 1]), value, 0)
+      out = (_attend_in_place.tensor(query, key, value, start_pos, is_causal, scale) if is_step
+             else heads_swapped(scaled_dot_product_attention(
+                 heads_swapped(query), heads_swapped(key), heads_swapped(values), mask, scale=scale, enable_gqa=True)))
+
+  llama::sdpa_with_kv_cache:
+    doc: "`update_cache` of both caches, and then `custom_sdpa` over them."
+    args: >
+      query: Float[B, T, H, D], key: Float[B, T, G, D], value: Float[B, T, G, D],
+      key_cache: Mut[Float[B, S, G, D]], value_cache: Mut[Float[B, S, G, D]], start_pos: int,
+      seq_len: int, attn_mask: Float | None = None, drpout_p: float = 0.0, is_causal: bool = False,
+      scale: float | None = None
+    rules: |
+      assert seq_len == T, "{seq_len=} must be the number of positions in {key=}"
+      out = new(query.shape, query.dtype)
+    compose: |
+      update_cache(key, key_cache, start_pos)
+      update_cache(value, value_cache, start_pos)
+      out = custom_sdpa(query, key_cache, value_cache, start_pos, attn_mask, drpout_p, is_causal, scale)
 
   # Quantization
 

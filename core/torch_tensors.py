@@ -8,13 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import NUMPY_DTYPES, Array
+from .arrays import NUMPY_DTYPES, Array, is_from_ml_dtypes
 from .dtypes import DTYPES, NOT_IN_NUMPY
 
 
 def is_torch_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def holds_torch_tensor(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple)
+    return any(map(holds_torch_tensor, value)) if is_list else is_torch_tensor(value)
+
+
+def exchange_parts(torch: Any) -> tuple[Any, ...] | None:
+    """What `meet_torch` in templates/c/host/torch_tensors.h takes, if PyTorch has it all."""
+    api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    bump = getattr(torch._C, "_increment_version", None)
+    if api is None or bump is None:
+        return None
+    samples = tuple(torch.empty(1, dtype=getattr(torch, name), device="cpu") for name in DTYPES)
+    return api, torch.Tensor, torch.nn.Parameter, torch.dtype, bump, samples
 
 
 def values_of(tensor: Any) -> Array:
@@ -61,3 +76,18 @@ def as_array(tensor: Any) -> Array:
             bits = tensor.view(getattr(torch, f"int{DTYPES[name].bits}"))
             return np.asarray(bits.numpy()).view(NUMPY_DTYPES[name])
     return np.asarray(tensor.numpy())
+
+
+def as_tensor(array: Array) -> Any:
+    """On the array's own memory, with its strides."""
+    torch = sys.modules["torch"]
+    if not is_from_ml_dtypes(array.dtype):
+        return torch.from_numpy(array)
+    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, array.dtype.name))
+
+
+def as_result(array: Array) -> Any:
+    """PyTorch has no read-only tensors and no negative strides, so those are copied."""
+    is_usable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return as_tensor(array if is_usable else array.copy())

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, describe
+from opforge.core.arrays import Array, describe, total_bytes
 from opforge.core.binding import as_array, memory_behind
 from opforge.core.errors import OpError, Unsupported, did_you_mean
 from opforge.core.graph import Graph
 from opforge.core.overlap import require_apart, require_distinct
 from opforge.core.seeds import Draws
 from opforge.core.tensor import Tensor
-from opforge.core.torch_tensors import mark_written
+from opforge.core.torch_tensors import as_result, mark_written
 
 from .backends import Backend
 from .backends.base import Redrawable, redrawable
+from .foresight import LEAST_BYTES, Foresight
 
 
 def runner_of(program: Graph, backend: Backend, plain: bool = False) -> Redrawable:
@@ -56,13 +57,25 @@ def inputs_by_name(
 class Runnable:
     """Call it with its inputs, by position or by name. Several results come as a tuple."""
 
-    def __init__(self, program: Graph, backend: Backend, draws: Draws, plain: bool = False) -> None:
+    def __init__(
+        self,
+        program: Graph,
+        backend: Backend,
+        draws: Draws,
+        plain: bool = False,
+        gives_torch: bool = False,
+    ) -> None:
         """A `plain` one runs each step as it stands."""
         self.program = program
         self.backend = backend
+        self.gives_torch = gives_torch
         self._run = runner_of(program, backend, plain)
         self._draws = draws if any(step.is_random for step in program.steps) else None
         self._written = dict.fromkeys(program.written_inputs())
+        # Only a replay from C cannot stop midway for another cause, such as a lack of memory.
+        is_large = total_bytes(self._written) >= LEAST_BYTES
+        is_replayed = backend.name == "cpu" and not plain
+        self._foresight = Foresight(program, backend) if is_large and is_replayed else None
         self._only_read = [t for t in program.read_inputs() if t not in self._written]
 
     def __repr__(self) -> str:
@@ -71,6 +84,7 @@ class Runnable:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = self.run(self._in_order(args, kwargs))
+        results = list(map(as_result, results)) if self.gives_torch else results
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, values: Sequence[Any]) -> list[Array]:
@@ -82,9 +96,10 @@ class Runnable:
         written = [(tensor.name, arrays[tensor]) for tensor in self._written]
         require_distinct(title, written)
         require_apart(title, written, [(t.name, memory_behind(given[t])) for t in self._only_read])
+        is_safe = self._foresight is not None and self._foresight.is_safe(arrays)
         copies = {
             tensor: np.array(arrays[tensor], arrays[tensor].dtype.newbyteorder("="), order="C")
-            for tensor in self._written
+            for tensor in (() if is_safe else self._written)
         }
         results = self._run_anew(arrays | copies)
         for tensor, copy in copies.items():

@@ -15,6 +15,7 @@ from opforge.core.errors import OpError
 from opforge.core.graph import Graph
 from opforge.core.system.forking import delaying_fork
 from opforge.core.tensor import Tensor
+from opforge.core.torch_tensors import as_result
 
 from .frontends.pt2.graph import Ref
 from .frontends.pt2.model import Model, Specialised
@@ -59,16 +60,20 @@ class RunnableModel:
                 outputs = runnable.run(inputs)
         else:
             outputs = runnable.run(inputs)
-        return exported.gives.build(self._results(specialised, outputs))
+        return exported.gives.build(self._results(specialised, outputs, runnable.gives_torch))
 
-    def _results(self, specialised: Specialised, outputs: Sequence[Array]) -> Iterator[Any]:
+    def _results(
+        self, specialised: Specialised, outputs: Sequence[Array], gives_torch: bool
+    ) -> Iterator[Any]:
         """A number that the model read from a tensor is 0-d in the program."""
         exported, remaining = self.model.exported, iter(outputs)
         for traced, made in zip(exported.returned, specialised.returned, strict=True):
             if not isinstance(made, Tensor):
                 yield made
             elif traced.name in exported.graph.forms:
-                yield next(remaining)
+                array, turn = next(remaining), specialised.turns.get(made)
+                array = array.transpose(turn) if turn else array
+                yield as_result(array) if gives_torch else array
             else:
                 yield next(remaining).item()
 

@@ -18,6 +18,7 @@ from opforge.core.torch_tensors import as_array
 from ..implementation import Implementation
 from ..tensors import tensors_in
 from . import pytorch_differences as differences
+from .attention_calls import ATTENTION_DEPARTURES, as_executorch_takes
 from .call import as_written
 from .pytorch_answers import DEPARTURES
 from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
@@ -30,7 +31,7 @@ _REFUSALS = RuntimeError, IndexError, TypeError, ValueError, OverflowError, Asse
 
 
 class PyTorch(Implementation):
-    departures = (*DEPARTURES, *QUANTIZED_DEPARTURES, *SPARSE_DEPARTURES)
+    departures = (*DEPARTURES, *QUANTIZED_DEPARTURES, *SPARSE_DEPARTURES, *ATTENTION_DEPARTURES)
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -38,9 +39,10 @@ class PyTorch(Implementation):
         self._torch.set_num_threads(thread_count())
 
     def checks_calls(self, op: OpDef) -> bool:
-        """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point."""
+        """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point.
+        ExecuTorch's cache ops abort, or only log."""
         name = op.schema.name
-        return not (name.startswith("fbgemm::") or is_written_in_python(name))
+        return not (name.startswith(("fbgemm::", "llama::")) or is_written_in_python(name))
 
     def may_accept(self, op: OpDef, arguments: Arguments, refusal: str) -> str | None:
         return super().may_accept(op, arguments, refusal) or differences.find(
@@ -57,7 +59,9 @@ class PyTorch(Implementation):
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
-        convert = self._row_major if is_given_row_major(call) else self._imported
+        function = as_executorch_takes(function, call)
+        is_dense = is_given_row_major(call) or call.name.startswith("llama::")
+        convert = self._row_major if is_dense else self._imported
         try:
             theirs = imported_call(call, convert)
             with warnings.catch_warnings(action="ignore"):

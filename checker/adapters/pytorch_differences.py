@@ -126,6 +126,11 @@ ONLY_WE_REFUSE = (
 )
 ONLY_IT_REFUSES = (
     Difference(
+        "PyTorch takes a mask together with is_causal only in its fused kernel",
+        "scaled_dot_product_attention",
+        lambda _, words: "Explicit attn_mask" in words,
+    ),
+    Difference(
         "opforge takes scales with any strides, and a single one with any rank",
         "_scaled_mm",
         lambda a, words: (

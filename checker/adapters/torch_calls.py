@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, is_from_ml_dtypes
-from opforge.core.torch_tensors import as_array
+from opforge.core.arrays import Array
+from opforge.core.torch_tensors import as_array, as_tensor
 
 from .call import Call
 from .quantized_calls import import_definition, is_written_in_python
@@ -22,6 +22,7 @@ from .quantized_calls import import_definition, is_written_in_python
 if TYPE_CHECKING:
     from opforge.runner.frontends.pt2.model import Model
 
+_LIBRARIES = {"fbgemm": "fbgemm_gpu", "llama": "executorch.extension.llm.custom_ops.custom_ops"}
 _ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would need an accelerator
 
 
@@ -46,8 +47,8 @@ def exact_overload(torch: Any, op: str) -> Any:
     import_definition(op)
     namespace, _, name = op.partition("::")
     stem, _, overload = name.partition(".")
-    if namespace == "fbgemm" and importlib.util.find_spec("fbgemm_gpu"):
-        importlib.import_module("fbgemm_gpu")
+    if (module := _LIBRARIES.get(namespace)) and importlib.util.find_spec(module.partition(".")[0]):
+        importlib.import_module(module)
     packet = getattr(getattr(torch.ops, namespace), stem, None)
     return getattr(packet, overload or "default", None)
 
@@ -90,11 +91,10 @@ def can_share(array: Array) -> bool:
 
 def sharing_torch(torch: Any, array: Array) -> Any:
     """A tensor on the array's own memory, with its strides."""
-    bits = array.view(f"i{array.itemsize}") if is_from_ml_dtypes(array.dtype) else array
     if array.flags.writeable:
-        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+        return as_tensor(array)
     with warnings.catch_warnings(action="ignore"):  # that it has no read-only tensors
-        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+        return as_tensor(array)
 
 
 @contextlib.contextmanager

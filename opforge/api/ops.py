@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opforge.core.binding import bind, written_values
+from opforge.core.binding import Arguments, bind, written_values
 from opforge.core.errors import OpError
 from opforge.core.seeds import Draws
 from opforge.core.system.forking import delaying_fork
-from opforge.core.torch_tensors import mark_written
+from opforge.core.torch_tensors import holds_torch_tensor, mark_written
 from opforge.runner.backends import get_backend
 from opforge.runner.catalog import Catalog, is_exact
 from opforge.runner.frontends.pt2 import is_model
@@ -23,6 +23,7 @@ from .routes import Routes, form_of
 
 if TYPE_CHECKING:
     from opforge.core.graph import Graph
+    from opforge.core.op import OpDef
     from opforge.runner.runnable import Runnable
     from opforge.runner.runnable_model import RunnableModel
 
@@ -82,6 +83,19 @@ class Ops(Catalog):
         stream of a random op, which otherwise draws a fresh one. An invalid call raises OpError,
         and one that the backend cannot run raises Unsupported.
         """
+        return self.routed_call(self._routes, op, args, kwargs, backend, seed, out)[0]
+
+    def routed_call(
+        self,
+        routes: Routes,
+        op: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        backend: str,
+        seed: int | None,
+        out: Any,
+    ) -> tuple[Any, OpDef, Arguments]:
+        """`call`, which tells `routes` of a shortcut. Also gives the overload and its arguments."""
         where, candidates = get_backend(backend), self.overloads(op)
         takes_out = [bool(each.schema.param("out")) for each in candidates]
         if out is not None and any(takes_out):
@@ -103,8 +117,10 @@ class Ops(Catalog):
             # Otherwise only arguments of the same types are sure to pick the same overload.
             always = len(candidates) == 1 or (is_exact(chosen, op) and not any(takes_out))
             form = None if always else form_of(chosen.schema, args, kwargs, out)
-            self._routes.add(backend, op, shortcut, form)
-        return result
+            routes.add(backend, op, shortcut, form)
+            if routes.gives_torch or holds_torch_tensor([*args, *kwargs.values()]):
+                routes.expect_torch()
+        return result, chosen, arguments
 
     def program(
         self,
@@ -118,6 +134,16 @@ class Ops(Catalog):
 
         Random steps give fresh numbers at each call, and `seed` fixes the whole sequence.
         """
+        return self.ready_program(path, backend, fold, seed)
+
+    def ready_program(
+        self,
+        path: str | os.PathLike[str],
+        backend: str,
+        fold: bool,
+        seed: int | None,
+        gives_torch: bool = False,
+    ) -> Runnable | RunnableModel:
         from opforge.runner.frontends.ops_file import read_program
         from opforge.runner.passes import fold as folding
         from opforge.runner.runnable import Runnable
@@ -132,11 +158,11 @@ class Ops(Catalog):
 
         def ready(program: Graph) -> Runnable:
             program = folding.fold(program, self)[0] if fold else program
-            return Runnable(program, chosen, draws, plain=not fold)
+            return Runnable(program, chosen, draws, plain=not fold, gives_torch=gives_torch)
 
         if not is_model(path):
             return ready(read_program(Path(path), self, seed))
         from opforge.runner.frontends.pt2.model import Model
         from opforge.runner.runnable_model import RunnableModel
 
-        return RunnableModel(Model(Path(path), self, seed), ready)
+        return RunnableModel(Model(Path(path), self, seed, keeps_formats=gives_torch), ready)

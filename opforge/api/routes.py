@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,11 +23,11 @@ def form_of(schema: Schema, args: Sequence[Any], kwargs: Mapping[str, Any], out:
 
 
 class Routes:
-    def __init__(self, in_full: Callable[..., Any]) -> None:
+    def __init__(self, in_full: Callable[..., Any], gives_torch: bool = False) -> None:
         # Users may hold `call` before there is any C, or with no compiler at all. A partial adds
         # no Python frame, and can be pointed at the C function later.
         self.entry: Any = functools.update_wrapper(functools.partial(in_full), in_full)
-        self._in_full = in_full
+        self._in_full, self.gives_torch = in_full, gives_torch
         self._known: dict[str, dict[str, tuple[tuple[Shortcut, Form | None], ...]]] = {}
         self._first = threading.Lock()  # taken by whoever makes the C function
 
@@ -39,4 +40,11 @@ class Routes:
         if self._first.acquire(blocking=False):
             from opforge.runner.backends.cpu.backend import router
 
-            self.entry.__setstate__((router(self._known, self._in_full), (), {}, vars(self.entry)))
+            routed = router(self._known, self._in_full, self.gives_torch)
+            self.entry.__setstate__((routed, (), {}, vars(self.entry)))
+
+    def expect_torch(self) -> None:
+        """Call it after `add`, when a call has had a torch tensor or asked for one."""
+        from opforge.runner.backends.cpu.backend import meet_torch
+
+        meet_torch(sys.modules["torch"])

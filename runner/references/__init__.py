@@ -36,6 +36,7 @@ TOPICS = (
     "jagged",
     "rowwise",
     "bags",
+    "attention",
 )
 
 

@@ -28,6 +28,7 @@ from opforge.core.schema import Kind, Param
 from opforge.core.system.forking import delaying_fork
 from opforge.core.system.memory import check_fits
 from opforge.core.system.settings import thread_count
+from opforge.core.torch_tensors import exchange_parts
 
 from ..base import Backend, Redrawable, Shortcut
 from .build import C_FOLDER, Library, build
@@ -195,10 +196,26 @@ def returns_early(op: OpDef, plan: Plan) -> bool:
     return plan.compute is None and op.schema.family not in _MOVERS
 
 
-def router(routes: dict[str, Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+def router(
+    routes: dict[str, Any], otherwise: Callable[..., Any], gives_torch: bool
+) -> Callable[..., Any]:
     """A C function that takes `call`'s arguments. It needs a kernel to have been loaded."""
-    call: Callable[..., Any] = _dispatcher.new_router(routes, otherwise)
+    call: Callable[..., Any] = _dispatcher.new_router(routes, otherwise, gives_torch)
     return call
+
+
+@functools.cache
+def meet_torch(torch: Any) -> None:
+    """From now on the dispatcher reads PyTorch's tensors itself."""
+    if parts := exchange_parts(torch):
+        _dispatcher.meet_torch(*parts)
+
+
+def note_order(
+    shortcut: Shortcut, args: tuple[Any, ...], kwargs: dict[str, Any], order: Sequence[int]
+) -> None:
+    """For calls like this one that give torch tensors; see templates/c/host/dim_orders.h."""
+    _dispatcher.note_order(shortcut, args, kwargs, bytes(order))
 
 
 def _options(param: Param) -> int:

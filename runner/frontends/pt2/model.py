@@ -21,13 +21,14 @@ from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
 
+from .arithmetic import Unknown, size_of
 from .decomposing import NoTorch, Request, decompose
 from .examples import merged_inputs, saved_examples
 from .exported import Exported
 from .formats import open_archive
 from .graph import Ref, refs_in
 from .sizes import INTEGER, Shapes
-from .translation import Gap, Translation, functional_ops, written_arguments
+from .translation import LEFT_TO_PYTORCH, Gap, Translation, functional_ops, written_arguments
 from .weights import Weights
 
 if TYPE_CHECKING:
@@ -43,11 +44,15 @@ class Specialised:
     returned: tuple[Any, ...]  # the program's outputs, with any results that are no tensors
     result_names: tuple[str, ...]  # of its outputs
     gaps: tuple[Gap, ...]  # if there are any, the program cannot be run
+    turns: dict[Tensor, list[int]]  # for an output whose dims are in memory order, the way back
 
 
 class Model:
-    def __init__(self, path: Path, catalog: Catalog, seed: int | None = None) -> None:
-        """`seed` fixes the first streams of the random steps."""
+    def __init__(
+        self, path: Path, catalog: Catalog, seed: int | None = None, keeps_formats: bool = False
+    ) -> None:
+        """`seed` fixes the first streams of the random steps. With `keeps_formats`, results lie in
+        memory as they did in PyTorch."""
         with collector_paused():
             self.exported = Exported(open_archive(path))
         self.path, self.catalog = path, catalog
@@ -55,9 +60,9 @@ class Model:
         self.name = re.sub(r"\W", "_", path.stem, flags=re.ASCII)
         self.sizes = self.exported.sizes
         self.merged = merged_inputs(self.exported)
-        self._known = functional_ops(catalog)
+        self._known = functional_ops(catalog) - LEFT_TO_PYTORCH
         self._decompositions: list[Exported] = []
-        self._lacks_torch = False
+        self._lacks_torch, self._keeps_formats = False, keeps_formats
 
     def examples(self) -> dict[str, Array]:
         """The tensors that it was exported with, if it kept them. Raises NotAllowed if reading
@@ -177,7 +182,13 @@ class Model:
         given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
         values, weights = self._first_values(source, given)
         translation = Translation(
-            source.graph, self.catalog, values, weights.constants, symbols, self.seed
+            source.graph,
+            self.catalog,
+            values,
+            weights.constants,
+            symbols,
+            self.seed,
+            source.mutations,
         )
         translation.run()
         if (gaps := translation.gaps) and shapes != self.sizes.traced and not self.survey().gaps:
@@ -189,6 +200,9 @@ class Model:
         returned = [values.get(r.name) if type(r) is Ref else r for r in returned]
         if not gaps:
             _write_back(translation, source.mutations, returned)
+        turns = (
+            self._turn(translation, returned, shapes) if self._keeps_formats and not gaps else {}
+        )
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
         read = {*outputs, *(tensor for step in translation.steps for tensor in step.reads())}
         arrays = weights.constants | weights.state
@@ -200,7 +214,24 @@ class Model:
         program = Graph(self.name, inputs, tuple(translation.steps), outputs, arrays)
         leaves = zip(self.exported.gives.paths(), returned, strict=True)
         names = _result_names([path for path, each in leaves if isinstance(each, Tensor)])
-        return Specialised(program, state, tuple(returned), names, tuple(gaps))
+        return Specialised(program, state, tuple(returned), names, tuple(gaps), turns)
+
+    def _turn(
+        self, translation: Translation, returned: list[Any], shapes: Shapes
+    ) -> dict[Tensor, list[int]]:
+        """Puts the dims of each result in the order that its recorded strides have."""
+        symbols, turns = self.sizes.solve(shapes), {}
+        for place, traced in enumerate(self.exported.returned):
+            form = self.exported.graph.forms.get(traced.name) if type(traced) is Ref else None
+            if form is None or not isinstance(value := returned[place], Tensor):
+                continue
+            with contextlib.suppress(Unknown):
+                strides = [size_of(step, symbols) for step in form.strides]
+                order = sorted(range(value.rank), key=lambda d: (-strides[d], value.shape[d] == 1))
+                if order != sorted(order) and 0 not in strides:
+                    returned[place] = translation.call("permute_copy", value, order)
+                    turns[returned[place]] = [order.index(dim) for dim in range(value.rank)]
+        return turns
 
     def _first_values(
         self, source: Exported, given: Mapping[str, Any]
@@ -248,6 +279,6 @@ def _write_back(translation: Translation, mutations: dict[str, Ref], returned: l
         return translation.call("clone", value) if any(value is t for t in targets) else value
 
     returned[:] = map(safe, returned)
-    sources = [safe(values[ref.name]) for ref in mutations.values()]
-    for target, source in zip(targets, sources, strict=True):
+    pairs = zip(targets, (values[ref.name] for ref in mutations.values()), strict=True)
+    for target, source in [(target, safe(new)) for target, new in pairs if new is not target]:
         translation.call("copy_", target, source)

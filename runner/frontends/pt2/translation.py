@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from opforge.core.tensor import Tensor, dense_strides
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
-from .decompositions import DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
+from .decompositions import AT_ITEM, DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
 from .graph import ExportedGraph, Node, Ref, Word, refs_in, substituted
 from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 # Every value's shape and dtype are compared with the file's anyway.
 IGNORED = frozenset({"aten::_assert_tensor_metadata", "aten::_print"})
+# Ours serves only where PyTorch is absent: its decomposition also takes dropout and autocast.
+LEFT_TO_PYTORCH = frozenset({"aten::scaled_dot_product_attention"})
 _ON_NUMBERS = frozenset(
     f"aten::{name}"
     for name in (
@@ -89,7 +92,9 @@ class Translation:
         weights: Mapping[Tensor, Array],
         symbols: Mapping[str, int],
         seed: int,
+        changing: Collection[str] = (),
     ) -> None:
+        """`changing` names the inputs that get new values in the end."""
         self.graph, self.catalog, self.values = graph, catalog, values
         self.steps: list[Step] = []
         self.gaps: list[Gap] = []
@@ -99,14 +104,27 @@ class Translation:
         self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
         self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
         self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
+        self._changing = {values[name] for name in changing}
+        self._write_backs = _write_backs(graph)
+        self._turn = 0
+        self._last_turns = {
+            name: turn
+            for turn, node in enumerate(graph.nodes)
+            for name in (
+                node.reads()
+                if node.results not in self._write_backs
+                else [node.arguments["src"].name]
+            )
+        }
         self._needed = self._needed_values(self._is_always_live)
         self._needed_for_results = self._needed_values(lambda node: node.op not in self._known)
 
     def run(self) -> None:
         """Raises OpError if the model asserts that its inputs' sizes are wrong."""
-        for node in self.graph.nodes:
+        for turn, node in enumerate(self.graph.nodes):
             if node.op in IGNORED:
                 continue
+            self._turn = turn
             self._module, before = node.module, len(self.steps)
             why = self._translate(node)
             is_live = self._is_always_live(node) or not self._needed.isdisjoint(node.results)
@@ -217,6 +235,8 @@ class Translation:
 
     def _results(self, node: Node, arguments: dict[str, Any]) -> Any:
         op = node.op
+        if node.results in self._write_backs:
+            return arguments["src"]
         if op in ASSERTIONS:
             self._assert(op, arguments)
             return []
@@ -249,19 +269,31 @@ class Translation:
         if op == _FUNCTIONAL_BATCH_NORM:
             statistics = ("running_mean", "running_var")
             node = replace(node, op=op.removesuffix("_functional"), copied=statistics)
+        run = functools.partial(self.call, RENAMED.get(node.op, node.op))
+        if op in AT_ITEM and self._reads_item(node):
+            run = functools.partial(AT_ITEM[op], self.call)
         if not node.copied:
-            return self.call(RENAMED.get(op, op), **arguments)
+            return run(**arguments)
         copies: list[Tensor] = []
 
         def copy(value: Any) -> Any:
             if isinstance(value, list):
                 return [copy(item) for item in value]
-            copies.append(self.call("clone", value))
+            copies.append(value if self._is_spent(value, node) else self.call("clone", value))
             return copies[-1]
 
         copied = {key: copy(arguments[key]) for key in node.copied}
-        made = self.call(node.op, **arguments | copied)
+        made = run(**arguments | copied)
         return _listed(made)[: len(node.results) - len(copies)] + copies
+
+    def _is_spent(self, value: Tensor, node: Node) -> bool:
+        """Whether it is a changing input, such as a cache, whose old contents die with the node."""
+        if value not in self._changing:
+            return False
+        names = [name for name, each in self.values.items() if each is value]
+        operands = [ref for ref in refs_in(list(node.arguments.values())) if ref.name in names]
+        is_last = all(self._last_turns.get(name, 0) <= self._turn for name in names)
+        return is_last and len(operands) == 1 and self._returned.isdisjoint(names)
 
     def _in_float64(self, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Our ops default to float32, and widening their results would bring back no digit."""
@@ -350,6 +382,23 @@ class Translation:
                 self.values[name] = recorded
             else:
                 self.values.pop(name, None)
+
+
+def _write_backs(graph: ExportedGraph) -> set[tuple[str | None, ...]]:
+    """The results of the copies by which PyTorch gives a written argument its new value."""
+    written = {name for node in graph.nodes if node.copied for name in node.results}
+    found = set()
+    for node in graph.nodes:
+        target, source = node.arguments.get("self"), node.arguments.get("src")
+        if (
+            node.op == "aten::copy"
+            and type(target) is type(source) is Ref
+            and source.name in written
+        ):
+            old, new = graph.forms.get(target.name), graph.forms.get(source.name)
+            if old and new and (old.dtype, old.shape) == (new.dtype, new.shape):
+                found.add(node.results)
+    return found
 
 
 def _listed(made: Any) -> list[Any]:

@@ -7,12 +7,13 @@ nothing of opforge's limits, such as 16 dims and 64-bit sizes.
 
 from __future__ import annotations
 
-from . import elementwise, indexing, layers, movement, quantized, reductions, sparse
+from . import attention, elementwise, indexing, layers, movement, quantized, reductions, sparse
 from .terms import DOMAINS, Outside
 
 __all__ = [
     "DOMAINS",
     "Outside",
+    "attention",
     "elementwise",
     "indexing",
     "layers",

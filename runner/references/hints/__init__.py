@@ -9,11 +9,33 @@ from __future__ import annotations
 
 import textwrap
 
-from . import elementwise, indexing, matmuls, movement, quantized, reductions, sparse, windows
+from . import (
+    attention,
+    elementwise,
+    indexing,
+    matmuls,
+    movement,
+    quantized,
+    reductions,
+    sparse,
+    windows,
+)
+
+_TOPICS = (
+    attention,
+    elementwise,
+    indexing,
+    matmuls,
+    movement,
+    quantized,
+    reductions,
+    sparse,
+    windows,
+)
 
 HINTS = {
     name if "::" in name else f"aten::{name}": textwrap.dedent(hint).strip()
-    for topic in (elementwise, indexing, matmuls, movement, quantized, reductions, sparse, windows)
+    for topic in _TOPICS
     for names, hint in topic.HINTS.items()
     for name in names.split()
 }

@@ -11,6 +11,8 @@
 #define OF_IS_SANITIZED 0
 #endif
 
+enum { POOLED_BYTES = 16384 }; /* a smaller result is quicker to get from malloc */
+
 void *of_block_take(size_t bytes); /* NULL when there is no memory */
 void of_block_give(void *data);
 

@@ -14,6 +14,8 @@
 /* Each of these needs the ones before it. */
 #include "guards.h"
 
+#include "torch_tensors.h"
+
 #include "python_values.h"
 
 #include "overlap.h"
@@ -21,6 +23,8 @@
 #include "plans.h"
 
 #include "programs.h"
+
+#include "dim_orders.h"
 
 #include "kernel.h"
 
@@ -44,7 +48,15 @@ static bool add_keyword(request *r, PyObject *name, PyObject *value) {
 static void start_request(request *r, PyObject *const *args, Py_ssize_t count) {
     r->args = args, r->count = count, r->keyword_count = 0;
     r->out = r->seed = r->damage = NULL;
-    r->is_separated = false;
+    r->is_separated = r->gives_torch = false;
+}
+
+static bool read_request(request *r, PyObject *args, PyObject *kwargs) {
+    start_request(r, PySequence_Fast_ITEMS(args), PyTuple_GET_SIZE(args));
+    PyObject *name, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, &name, &value);)
+        if (!add_keyword(r, name, value)) return false;
+    return true;
 }
 
 /* shortcut(args, kwargs, damage=None, is_separated=False) */
@@ -53,12 +65,9 @@ static PyObject *call_shortcut(PyObject *capsule, PyObject *const *args, Py_ssiz
         return PyErr_Format(PyExc_TypeError, "expected a tuple and a dict");
     kernel *k = PyCapsule_GetPointer(capsule, NULL);
     request r;
-    start_request(&r, PySequence_Fast_ITEMS(args[0]), PyTuple_GET_SIZE(args[0]));
+    if (!read_request(&r, args[0], args[1])) Py_RETURN_NOTIMPLEMENTED;
     if (count > 2 && PyList_Check(args[2])) r.damage = args[2];
     r.is_separated = count > 3 && args[3] == Py_True;
-    PyObject *name, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(args[1], &at, &name, &value);)
-        if (!add_keyword(&r, name, value)) Py_RETURN_NOTIMPLEMENTED;
     matched m;
     if (!match_arguments(k, &r, &m)) Py_RETURN_NOTIMPLEMENTED;
     return call_kernel(k, &r, &m);
@@ -79,12 +88,14 @@ static bool has_form(PyObject *form, const kernel *k, const request *r, const ma
 }
 
 /* `routes` maps a backend, and then a name, to a tuple of (shortcut, form or None). */
-static PyObject *follow_routes(PyObject *routes, PyObject *const *args, Py_ssize_t count,
-                               PyObject *names) {
-    if (count == 0 || !PyUnicode_CheckExact(args[0])) Py_RETURN_NOTIMPLEMENTED;
+static PyObject *follow_routes(PyObject *routes, bool gives_torch, PyObject *const *args,
+                               Py_ssize_t count, PyObject *names) {
+    if (count == 0 || !PyUnicode_CheckExact(args[0]) || (gives_torch && !torch.exchange))
+        Py_RETURN_NOTIMPLEMENTED;
     PyObject *backend = default_backend;
     request r;
     start_request(&r, args + 1, count - 1);
+    r.gives_torch = gives_torch;
     for (Py_ssize_t i = 0; names && i < PyTuple_GET_SIZE(names); i++) {
         PyObject *name = PyTuple_GET_ITEM(names, i);
         if (is_name(name, backend_name)) backend = args[count + i];
@@ -109,18 +120,20 @@ static PyObject *follow_routes(PyObject *routes, PyObject *const *args, Py_ssize
 
 static PyObject *call_by_name(PyObject *state, PyObject *const *args, Py_ssize_t count,
                               PyObject *names) {
-    PyObject *result = follow_routes(PyTuple_GET_ITEM(state, 0), args, count, names);
+    const bool gives_torch = PyTuple_GET_ITEM(state, 2) == Py_True;
+    PyObject *result = follow_routes(PyTuple_GET_ITEM(state, 0), gives_torch, args, count, names);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
     return PyObject_Vectorcall(PyTuple_GET_ITEM(state, 1), args, (size_t)count, names);
 }
 
-/* new_router(routes, what to call when none of them takes a call) -> call */
+/* new_router(routes, what to call when none of them takes a call, gives_torch) -> call */
 static PyObject *new_router(PyObject *module, PyObject *args) {
     static PyMethodDef method = {"call", (PyCFunction)(void (*)(void))call_by_name,
                                  METH_FASTCALL | METH_KEYWORDS, NULL};
-    PyObject *routes, *otherwise;
-    if (!PyArg_ParseTuple(args, "O!O", &PyDict_Type, &routes, &otherwise)) return NULL;
+    PyObject *routes, *otherwise, *gives_torch;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyDict_Type, &routes, &otherwise, &gives_torch))
+        return NULL;
     return PyCFunction_NewEx(&method, args, module);
 }
 
@@ -128,6 +141,7 @@ static void free_kernel(PyObject *capsule) {
     kernel *k = PyCapsule_GetPointer(capsule, NULL);
     forget_plans(&k->plans);
     Py_DECREF(k->description);
+    Py_DECREF(k->orders);
     PyMem_Free(k);
 }
 
@@ -152,8 +166,9 @@ static PyObject *new_kernel(PyObject *module, PyObject *args) {
             return NULL;
         k.writes_in_place |= (p->options & WRITTEN) != 0;
     }
+    if (!(k.orders = PyDict_New())) return NULL;
     kernel *copy = PyMem_Malloc(sizeof k);
-    if (!copy) return PyErr_NoMemory();
+    if (!copy) return Py_DecRef(k.orders), PyErr_NoMemory();
     *copy = k;
     Py_INCREF(args);
     PyObject *capsule = PyCapsule_New(copy, NULL, free_kernel);
@@ -197,6 +212,33 @@ static PyObject *key_of(PyObject *module, PyObject *args) {
     return key;
 }
 
+/* note_order(shortcut, a call's args, its kwargs, the order of its results' dims as bytes) */
+static PyObject *note_order(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *shortcut, *positional, *named, *order;
+    if (!PyArg_ParseTuple(args, "OO!O!S", &shortcut, &PyTuple_Type, &positional, &PyDict_Type,
+                          &named, &order))
+        return NULL;
+    const kernel *k = kernel_of(shortcut);
+    if (!k) return NULL;
+    request r;
+    matched m;
+    of_value values[MOST_PARAMS];
+    arena a;
+    arena_start(&a);
+    a.gives_torch = true;
+    const bool is_plain = read_request(&r, positional, named) && match_arguments(k, &r, &m) &&
+                          read_arguments(k, &m, values, &a) &&
+                          PyBytes_GET_SIZE(order) <= OF_MAX_RANK;
+    PyObject *key = is_plain ? order_key(values, k->params, k->param_count) : NULL;
+    arena_free(&a);
+    if (PyDict_GET_SIZE(k->orders) >= MOST_ORDERS) PyDict_Clear(k->orders);
+    if (key) PyDict_SetItem(k->orders, key, order);
+    Py_XDECREF(key);
+    PyErr_Clear(); /* such a call goes on being Python's */
+    Py_RETURN_NONE;
+}
+
 /* configure(the dtypes' names in order, the dtype for a name or a type, OpError, check_fits) */
 static PyObject *configure(PyObject *module, PyObject *args) {
     (void)module;
@@ -216,6 +258,8 @@ PyMODINIT_FUNC PyInit_opforge_dispatch(void) {
         {"new_router", new_router, METH_VARARGS, NULL},
         {"add_build", add_build, METH_VARARGS, NULL},
         {"key_of", key_of, METH_VARARGS, NULL},
+        {"meet_torch", meet_torch, METH_VARARGS, NULL},
+        {"note_order", note_order, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "opforge_dispatch", .m_size = -1,

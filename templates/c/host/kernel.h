@@ -22,6 +22,7 @@ typedef struct {
     build latest;
     plan_cache plans;
     PyObject *programs; /* of a composed op, or None; see programs.h */
+    PyObject *orders;   /* see dim_orders.h */
 } kernel;
 
 /* A call as Python made it. Every reference is borrowed. */
@@ -33,6 +34,7 @@ typedef struct {
         *seed;         /* NULL when not given. They are the op's own if it has such a parameter */
     PyObject *damage;  /* a list: guard the results' memory, and append what goes wrong */
     bool is_separated; /* Python has seen to overlap among the arguments */
+    bool gives_torch;
 } request;
 
 /* One object for each parameter, NULL where the call leaves it out. */
@@ -241,6 +243,32 @@ static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
     return result;
 }
 
+/* Every buffer in `out` must have been given to its result. */
+static PyObject *deliver_to_torch(const kernel *k, const matched *m, of_entry_point run,
+                                  const of_value *values, of_call *call, arena *a,
+                                  PyObject *const *out, const char *order) {
+    const int64_t count = call->output_count;
+    PyObject **results = arena_take(a, (size_t)count * sizeof *results);
+    dl_managed **memory = arena_take(a, (size_t)count * sizeof *memory);
+    if (!results || !memory) return PyErr_NoMemory();
+    if (!has_room(k, call, a)) return NULL;
+    int64_t taken = 0, made = 0;
+    while (!out && taken < count && (memory[taken] = new_torch_result(&call->outputs[taken])))
+        taken++;
+    bool done = out || taken == count ? compute(k, run, values, call, a, NULL, NULL)
+                                      : PyErr_NoMemory() != NULL;
+    for (struct held *h = a->written; done && h; h = h->next) done = bump_version(h->object);
+    for (; done && made < count; made++) {
+        results[made] =
+            out ? Py_NewRef(out[made]) : as_torch_tensor(memory[made], &call->outputs[made], order);
+        done = results[made];
+    }
+    PyObject *result = done ? shaped_as_schema(k, m, results, count) : NULL;
+    while (taken > made) release_result(memory[--taken]);
+    for (int64_t i = 0; i < made; i++) Py_XDECREF(results[i]);
+    return result;
+}
+
 /* NotImplemented means that nothing was done: Python must bind the arguments, or build. */
 static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     of_value values[MOST_PARAMS + 1];
@@ -249,6 +277,7 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     buffers out = {NULL, NULL};
     arena a;
     arena_start(&a);
+    a.gives_torch = r->gives_torch;
     of_call call;
     call.context = (of_context){k->threads, of_pool_run, &k->threads, NULL};
     call.outputs = outputs, call.output_capacity = FEW_RESULTS;
@@ -256,26 +285,37 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     bool plain = k->latest.plan && read_arguments(k, m, values, &a) &&
                  (!k->writes_in_place || r->is_separated ||
                   written_are_apart(values, k->params, k->param_count));
+    const bool has_buffers = m->buffers && (k->returned < 0 || m->buffers != m->given[k->returned]);
+    const char *order = NULL;
+    if (plain && r->gives_torch && !has_buffers && k->returned < 0)
+        plain = take_order(k->orders, values, k->params, k->param_count, &a, &order);
     borrowed_program fused;
     const bool is_fused = plain && k->programs != Py_None &&
                           borrow_program(k->programs, values, k->params, k->param_count, &fused);
     if (is_fused) run = plan_program(&fused, values, k->params, k->param_count, &call, &a);
     else if (plain) run = plan(k, values, &call, &a, r->damage, &is_stale);
-    const bool has_buffers = m->buffers && (k->returned < 0 || m->buffers != m->given[k->returned]);
     if (plain && call.status == OF_OK && has_buffers)
         plain = !r->damage && take_buffers(k, &m->buffers, values, &call, &a, &out);
     for (int64_t i = 0; is_fused && run && fused.program->may_refuse && i < call.output_count; i++)
         call.outputs[i].data = NULL; /* the caller's buffers are then filled afterwards */
+    for (int64_t i = 0; plain && r->gives_torch && out.arrays && i < call.output_count; i++)
+        plain = call.outputs[i].data;
     PyObject *result = NULL;
     if (is_stale && !note(r->damage, PyUnicode_FromString("the remembered plan was wrong"))) {
         result = NULL;
     } else if (!plain || call.status == OF_WRONG_BUILD) {
         PyErr_Clear();
         result = Py_NewRef(Py_NotImplemented);
+    } else if (call.status == OF_OK && r->gives_torch) {
+        result = deliver_to_torch(k, m, run, values, &call, &a, out.arrays, order);
     } else if (call.status == OF_OK) {
         result = deliver(k, m, run, values, &call, &a, out.arrays, r->damage);
     } else {
         result = call.status == OF_NEED_ROOM ? PyErr_NoMemory() : refuse(k, &call);
+    }
+    if (!result && order && call.status == OF_INVALID) { /* Python names the caller's own shapes */
+        PyErr_Clear();
+        result = Py_NewRef(Py_NotImplemented);
     }
     if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
         PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",

@@ -25,7 +25,7 @@ typedef struct {
 } param;
 
 enum { MOST_PARAMS = 64 };
-enum { ARENA_BYTES = 8192, POOLED_BYTES = 16384 };
+enum { ARENA_BYTES = 8192 };
 
 static PyArray_Descr *descriptors[OF_DTYPE_COUNT];
 static PyObject *dtype_names, *dtype_for;
@@ -46,12 +46,14 @@ typedef struct {
     struct held {
         PyObject *object;
         struct held *next;
-    } *held;
+    } *held, *written; /* those are torch tensors, and are borrowed */
+    bool gives_torch;  /* what is written is returned, so it must be of the results' kind */
     _Alignas(16) char bytes[ARENA_BYTES];
 } arena;
 
 static void arena_start(arena *a) {
-    a->used = 0, a->overflow = NULL, a->elements = 0, a->held = NULL;
+    a->used = 0, a->overflow = NULL, a->elements = 0, a->held = a->written = NULL;
+    a->gives_torch = false;
 }
 
 static void *arena_take(arena *a, size_t bytes) {
@@ -80,20 +82,24 @@ static PyObject *const *held_items(PyObject *list, arena *a, Py_ssize_t *count) 
     return PySequence_Fast_ITEMS(h->object);
 }
 
+static inline bool takes_dtype(int options, of_dtype dtype) {
+    return (options & COMPLEX || !of_is_complex(dtype)) &&
+           (options & FLOAT8 || !of_is_float8(dtype));
+}
+
 static inline bool read_descriptor(PyArray_Descr *descriptor, int options, of_dtype *dtype) {
     if (PyTypeNum_ISUSERDEF(descriptor->type_num))
         for (of_dtype each = 0; each < OF_DTYPE_COUNT; each++)
             if (!descriptor_of(each)) return false;
     for (*dtype = OF_DTYPE_COUNT - 1; *dtype >= 0; --*dtype)
         if (descriptors[*dtype] && descriptors[*dtype]->type_num == descriptor->type_num)
-            return PyArray_ISNBO(descriptor->byteorder) &&
-                   (options & COMPLEX || !of_is_complex(*dtype)) &&
-                   (options & FLOAT8 || !of_is_float8(*dtype));
+            return PyArray_ISNBO(descriptor->byteorder) && takes_dtype(options, *dtype);
     return false;
 }
 
 static bool read_dtype(PyObject *object, int options, of_dtype *dtype) {
-    const bool is_spelled = PyUnicode_CheckExact(object) || PyType_CheckExact(object);
+    const bool is_spelled = PyUnicode_CheckExact(object) || PyType_CheckExact(object) ||
+                            Py_IS_TYPE(object, torch.dtype);
     PyObject *found = is_spelled ? PyObject_CallOneArg(dtype_for, object) : Py_NewRef(object);
     const bool is_read = found && PyArray_DescrCheck(found) &&
                          read_descriptor((PyArray_Descr *)found, options, dtype);
@@ -149,10 +155,22 @@ static bool draw_seed(int64_t *seed) {
     return true;
 }
 
+static bool note_written(PyObject *tensor, arena *a) {
+    struct held *h = arena_take(a, sizeof *h);
+    if (h) *h = (struct held){tensor, a->written}, a->written = h;
+    return h;
+}
+
 static bool read_tensor(PyObject *object, int options, of_tensor *t, arena *a) {
     if (object == Py_None && options & HOLES) {
         *t = (of_tensor){.dtype = OF_BOOL, .origin = OF_ABSENT, .rank = 1};
         return true;
+    }
+    if (options & WRITTEN && is_torch_tensor(object) != a->gives_torch) return false;
+    if (is_torch_tensor(object)) {
+        if (!read_torch_tensor(object, options & WRITTEN, t)) return false;
+        a->elements = of_max(a->elements, of_numel(t));
+        return takes_dtype(options, t->dtype) && (!(options & WRITTEN) || note_written(object, a));
     }
     if (!PyArray_CheckExact(object)) {
         of_scalar *number = arena_take(a, sizeof *number);
@@ -183,7 +201,8 @@ static bool read_tensor(PyObject *object, int options, of_tensor *t, arena *a) {
 static bool read_list(PyObject *object, const param *p, of_value *value, arena *a) {
     Py_ssize_t count = 1;
     PyObject *const *items = &object;
-    if (PyList_CheckExact(object) || PyTuple_CheckExact(object))
+    const bool is_size = p->kind == INTS && PyTuple_Check(object); /* such as a torch.Size */
+    if (PyList_CheckExact(object) || PyTuple_CheckExact(object) || is_size)
         count = PySequence_Fast_GET_SIZE(object), items = PySequence_Fast_ITEMS(object);
     else if (!(p->options & ONE_NUMBER)) return false;
     if (p->kind == INTS) {

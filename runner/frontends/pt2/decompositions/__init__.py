@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from . import composites
-from .table import DECOMPOSITIONS, WITHOUT_INDICES
+from . import caches, composites
+from .table import AT_ITEM, DECOMPOSITIONS, WITHOUT_INDICES
 
-__all__ = ["DECOMPOSITIONS", "RENAMED", "VIEWS", "WITHOUT_INDICES", "composites"]
+__all__ = [
+    "AT_ITEM",
+    "DECOMPOSITIONS",
+    "RENAMED",
+    "VIEWS",
+    "WITHOUT_INDICES",
+    "caches",
+    "composites",
+]
 
 VIEWS = {
     f"aten::{name}": f"aten::{name.replace('.', '_copy.') if '.' in name else name + '_copy'}"
