@@ -178,7 +178,9 @@ def test_peers_make_the_same_calls(torch):
     reasons = {reason for row in done.rows for reason in row.skipped.values()}
     assert reasons <= {"no such op", "only a pointwise convolution is a product"}
     without_torch = [row.call.split()[0] for row in done.rows if "torch" not in row.seconds]
-    assert without_torch == ["remap_indices_update_utils", "_copy_segments_"]  # not in the wheel
+    only_ours = {"remap_indices_update_utils", "_copy_segments_", "_attend_in_place"}
+    only_ours |= {"update_cache.tensor", "custom_sdpa.tensor", "_attend_in_place.tensor"}
+    assert set(without_torch) == only_ours
 
 
 def test_a_workload_is_reported_for_each_thread_count(workload):

@@ -46,7 +46,9 @@ def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     lacking |= {"avg_pool1d", "avg_pool3d", "adaptive_avg_pool1d", "_adaptive_avg_pool3d"}
     lacking |= {"max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
     lacking |= {"_trilinear", "_embedding_bag", "_embedding_bag_forward_only"}
-    lacking |= {op.schema.short_name for op in CATALOG.select(["fbgemm::*"])}
+    lacking |= {
+        op.schema.short_name for op in CATALOG.select(["fbgemm::*", "llama::*", "scaled_dot_*"])
+    }
     quantized = ["quantized_decomposed::*", "torchao::*", "fake_quantize_*", "_int_mm", "_weight_*"]
     lacking |= {op.schema.short_name for op in CATALOG.select(quantized)}
     assert {op.schema.short_name for op in never} <= lacking

@@ -3,9 +3,6 @@ docs/attention-ops.md lists the same differences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from opforge.core.arrays import Array
@@ -17,18 +14,13 @@ from ..tensors import floats_in
 from .call import Call
 
 
-def as_executorch_takes(function: Callable[..., Any], call: Call) -> Callable[..., Any]:
-    """The function to give this call to. ExecuTorch's wrappers for PyTorch abort on others."""
-    if not call.name.startswith("llama::"):
-        return function
+def require_executorch_takes(call: Call) -> None:
+    """Its wrappers for PyTorch abort on other calls, or misread them."""
     tensors = [x for x in call.args if isinstance(x, np.ndarray)]
     if not all(x.size for x in tensors):
         raise Unsupported("ExecuTorch's cache ops take no empty tensors")
-    if call.name == "llama::update_cache":  # its result is an unwritten float32
-        return lambda *args: function(*args).zero_().to(args[0].dtype)
-    if any(x.dtype != np.float32 for x in tensors):
+    if call.name != "llama::update_cache" and any(x.dtype != np.float32 for x in tensors):
         raise Unsupported("ExecuTorch's attention always gives PyTorch float32")
-    return function
 
 
 def _is_not_finite(arguments: Arguments, result: Dispute) -> Array | bool:

@@ -18,7 +18,7 @@ from opforge.core.torch_tensors import as_array
 from ..implementation import Implementation
 from ..tensors import tensors_in
 from . import pytorch_differences as differences
-from .attention_calls import ATTENTION_DEPARTURES, as_executorch_takes
+from .attention_calls import ATTENTION_DEPARTURES, require_executorch_takes
 from .call import as_written
 from .pytorch_answers import DEPARTURES
 from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
@@ -59,9 +59,9 @@ class PyTorch(Implementation):
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
-        function = as_executorch_takes(function, call)
-        is_dense = is_given_row_major(call) or call.name.startswith("llama::")
-        convert = self._row_major if is_dense else self._imported
+        if is_executorchs := call.name.startswith("llama::"):
+            require_executorch_takes(call)
+        convert = self._row_major if is_executorchs or is_given_row_major(call) else self._imported
         try:
             theirs = imported_call(call, convert)
             with warnings.catch_warnings(action="ignore"):

@@ -131,6 +131,8 @@ def as_our_results(call: Call, answer: Any) -> Any:
     include an argument."""
     if call.name == "fbgemm::dense_to_jagged":
         return answer[0]
+    if call.name == "llama::update_cache":  # an unwritten float32
+        return call.args[0].new_zeros(1)
     if call.name.startswith("fbgemm::permute_") and answer[2] is None:
         return *answer[:2], answer[1].new_empty(0)
     if call.name != "aten::convolution_backward":
