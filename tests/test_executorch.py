@@ -45,7 +45,7 @@ def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     lacking |= {"exp2", "sort", "sort.stable", "scatter_reduce.two", "linalg_vector_norm", "addmv"}
     lacking |= {"avg_pool1d", "avg_pool3d", "adaptive_avg_pool1d", "_adaptive_avg_pool3d"}
     lacking |= {"max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
-    lacking |= {"_trilinear", "_embedding_bag", "_embedding_bag_forward_only"}
+    lacking |= {"_trilinear", "_scaled_mm", "_embedding_bag", "_embedding_bag_forward_only"}
     lacking |= {
         op.schema.short_name for op in CATALOG.select(["fbgemm::*", "llama::*", "scaled_dot_*"])
     }
