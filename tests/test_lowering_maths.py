@@ -122,7 +122,7 @@ def test_conversions_match_c(dialect):
     backend, calls = installed(dialect), []
     for source, target in itertools.product(DTYPES, repeat=2):
         call = ("copy", np.zeros(edges(source).shape, target), edges(source))
-        is_wide = source.itemsize == 8 or target == np.float64
+        is_wide = source.itemsize == 8 or (source, target) == (np.int32, np.float64)
         if backend == "tosa" and (is_wide or (target == np.int64 and source.kind not in "biu")):
             with pytest.raises(opforge.Unsupported, match=r"no (int|float)64"):
                 opforge.call(*call, backend=backend)

@@ -67,6 +67,7 @@ _ELEMENTS = """
     zero_point = ints(pick([1], []), first, end, pick(i32, i32, i32, i64))
 """
 _SCALES = "scales = uniform(P, least, most, F)"
+_USUAL_SCALES = "scales = uniform(P, least, most, pick(f32, F))"  # PT2E's are float32
 _ZEROS = "zero_points = ints(P, first, end, pick(i64, i32))"
 # The command line draws floats afresh, around 0, so only signed levels get float zero points.
 _REAL_ZEROS = "zero_points = ints(P, first, end, pick(i64, i32, f32, F) if low < 0 else i32)"
@@ -116,7 +117,7 @@ HINTS = {
     _names("dequantize_per_tensor"): _hint(_TENSOR, _INTEGERS, _NUMBERS, _DTYPE, _OUT),
     _names("dequantize_per_tensor.tensor"): _hint(_TENSOR, _INTEGERS, _ELEMENTS, _DTYPE, _OUT),
     _names("dequantize_per_channel"): _hint(
-        _CHANNEL, _INTEGERS, _SCALES, _REAL_ZEROS, _MAYBE, _DTYPE, _OUT
+        _CHANNEL, _INTEGERS, _USUAL_SCALES, _REAL_ZEROS, _MAYBE, _DTYPE, _OUT
     ),
     _names("dequantize_per_token"): _hint(_TOKEN, _INTEGERS, _SCALES, _REAL_ZEROS, _DTYPE, _OUTPUT),
     _names("dequantize_per_channel_group"): _hint(
