@@ -59,8 +59,11 @@ def test_casts_from_and_to_every_dtype_are_pytorchs(name, backend, torch):
     values = every_value(name)
     for other in dtypes.CONVERTIBLE:
         if backend == "tosa" and other in ("int64", "float64"):
+            lost = (values, other) if other == "int64" else (values.astype(other), name)
             with pytest.raises(opforge.Unsupported, match=f"no {other}"):
-                opforge.call("_to_copy", values, dtype=other, backend=backend)
+                opforge.call("_to_copy", lost[0], dtype=lost[1], backend=backend)
+            if other == "float64":  # widening loses nothing
+                assert_cast_as_in_torch(torch, values, other, backend)
             continue
         sources, given = values, converted(round_every_tie(name), other)
         if other in dtypes.INTEGERS:  # PyTorch leaves the rest undefined
