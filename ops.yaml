@@ -2866,11 +2866,15 @@ ops:
       is_bilinear = ([*new1, -1, *new2, -1, *new3, -1, *summed] == [1, 3, -1, 0, -1, 1, 2, -1, 2, 3]
                      and rank == 4 and i1.shape + i3.shape == [shape[0], shape[2], shape[0], shape[3]]
                      and i2.shape == shape[1:] and i2.numel > 0)
+      W = f32 if i1.dtype == f16 else i1.dtype  # a product of two may overflow float16
     compose: |
       # Two matrix products never hold all the terms at once.
-      halfway = mm(i1, view_copy(permute(i2, [1, 0, 2]), [shape[2], shape[1] * shape[3]])) \
-          if is_bilinear else mul(mul(a, b), c)
-      out = (reshape(bmm(reshape(halfway, [*out.shape, shape[3]]), with_ones(i3, [2])), out.shape)
+      x = _to_copy(i1, dtype=W)
+      y = _to_copy(i2, dtype=W)
+      z = _to_copy(i3, dtype=W)
+      halfway = mm(x, view_copy(permute(y, [1, 0, 2]), [shape[2], shape[1] * shape[3]])) \
+          if is_bilinear else mul(mul(with_ones(x, new1), with_ones(y, new2)), with_ones(z, new3))
+      out = (reshape(bmm(reshape(halfway, [*out.shape, shape[3]]), with_ones(z, [2])), out.shape)
              if is_bilinear else sum(halfway, summed) if len(summed) > 0 else halfway)
 
   convolution:

@@ -255,3 +255,8 @@ def test_a_step_whose_shape_depends_on_data_is_one_too(tmp_path):
     """
     with pytest.raises(SourceError, match="the shape that nonzero gives depends on data"):
         load(tmp_path, entry).call("count", np.int32([1, 0]))
+
+
+def test_a_product_of_two_float16_factors_may_overflow_in_trilinear():
+    big, zero = np.full(1, 300, np.float16), np.zeros(1, np.float16)
+    assert opforge.call("_trilinear", big, big, zero, [], [], [], [], 0).tolist() == [0]

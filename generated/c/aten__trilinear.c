@@ -4,11 +4,11 @@
 #include "rules.h"
 #include "steps.h"
 
-/* In order: aten::view_copy, aten::mm, aten::mul.Tensor, aten::bmm, aten::sum.dim_IntList. */
+/* In order: aten::_to_copy, aten::view_copy, aten::mm, aten::mul.Tensor, aten::bmm, aten::sum.dim_IntList. */
 #ifdef OF_EXPORTED
 extern const of_callee aten__trilinear_callees[];
 #else /* opforge fills in each build when a call first needs it */
-of_callee aten__trilinear_callees[5];
+of_callee aten__trilinear_callees[6];
 #endif
 
 static of_tensor rule_with_ones(of_call *call, const of_tensor *t, of_ints dims) {
@@ -179,22 +179,29 @@ static of_status evaluate(const of_value *args, of_call *call) {
         holds_2 = of_same_ints(of_shape(i2), of_sublist(of_list(&shape), low, shape.count));
     }
     bool is_bilinear = holds_2 && of_numel(i2) > 0;
+    of_dtype W = of_dtype_of(i1) == OF_FLOAT16 ? OF_FLOAT32 : of_dtype_of(i1);
 
     of_steps the_steps = OF_STEPS(aten__trilinear_callees);
     while (of_next_pass(call, &the_steps)) {
+        const of_tensor *x = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, i1), OF_PASS(dtype, W), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
+        const of_tensor *y = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, i2), OF_PASS(dtype, W), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
+        const of_tensor *z = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, i3), OF_PASS(dtype, W), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
         of_tensor halfway_3 = *(&of_no_tensor);
         if (is_bilinear) {
-            of_tensor permute_result = of_permute(call, i2, OF_INTS(1, 0, 2));
+            of_tensor permute_result = of_permute(call, y, OF_INTS(1, 0, 2));
             of_tensor operand = of_step_stored(call, &the_steps, &permute_result);
-            const of_tensor *view_copy = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, OF_INTS(of_int_at(call, of_list(&shape), 2), of_multiply(call, of_int_at(call, of_list(&shape), 1), of_int_at(call, of_list(&shape), 3))))), OF_ROOM(1), OF_NO_TENSORS), 0);
-            const of_tensor *halfway = of_tensor_at(call, of_step(call, &the_steps, 1, OF_VALUES(OF_PASS(tensor, i1), OF_PASS(tensor, view_copy)), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *view_copy = of_tensor_at(call, of_step(call, &the_steps, 1, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, OF_INTS(of_int_at(call, of_list(&shape), 2), of_multiply(call, of_int_at(call, of_list(&shape), 1), of_int_at(call, of_list(&shape), 3))))), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *halfway = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, x), OF_PASS(tensor, view_copy)), OF_ROOM(1), OF_NO_TENSORS), 0);
             halfway_3 = *halfway;
         } else {
-            of_tensor operand = of_step_stored(call, &the_steps, &with_ones);
-            of_tensor operand_2 = of_step_stored(call, &the_steps, &with_ones_2);
-            const of_tensor *mul = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(tensor, &operand_2)), OF_ROOM(1), OF_NO_TENSORS), 0);
-            of_tensor operand_3 = of_step_stored(call, &the_steps, &with_ones_3);
-            const of_tensor *halfway = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, mul), OF_PASS(tensor, &operand_3)), OF_ROOM(1), OF_NO_TENSORS), 0);
+            of_tensor with_ones_4 = rule_with_ones(call, x, of_list(&axes_result));
+            of_tensor with_ones_5 = rule_with_ones(call, y, of_list(&axes_result_2));
+            of_tensor operand = of_step_stored(call, &the_steps, &with_ones_4);
+            of_tensor operand_2 = of_step_stored(call, &the_steps, &with_ones_5);
+            const of_tensor *mul = of_tensor_at(call, of_step(call, &the_steps, 3, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(tensor, &operand_2)), OF_ROOM(1), OF_NO_TENSORS), 0);
+            of_tensor with_ones_6 = rule_with_ones(call, z, of_list(&axes_result_3));
+            of_tensor operand_3 = of_step_stored(call, &the_steps, &with_ones_6);
+            const of_tensor *halfway = of_tensor_at(call, of_step(call, &the_steps, 3, OF_VALUES(OF_PASS(tensor, mul), OF_PASS(tensor, &operand_3)), OF_ROOM(1), OF_NO_TENSORS), 0);
             halfway_3 = *halfway;
         }
         of_tensor out_5 = *(&of_no_tensor);
@@ -203,17 +210,17 @@ static of_status evaluate(const of_value *args, of_call *call) {
             of_extend(call, &dims_2, of_shape(out));
             of_push(call, &dims_2, of_int_at(call, of_list(&shape), 3));
             of_tensor reshape_result = of_reshape(call, &halfway_3, of_list(&dims_2));
-            of_tensor with_ones_4 = rule_with_ones(call, i3, OF_INTS(2));
+            of_tensor with_ones_4 = rule_with_ones(call, z, OF_INTS(2));
             of_tensor operand = of_step_stored(call, &the_steps, &reshape_result);
             of_tensor operand_2 = of_step_stored(call, &the_steps, &with_ones_4);
-            const of_tensor *bmm = of_tensor_at(call, of_step(call, &the_steps, 3, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(tensor, &operand_2)), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *bmm = of_tensor_at(call, of_step(call, &the_steps, 4, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(tensor, &operand_2)), OF_ROOM(1), OF_NO_TENSORS), 0);
             of_tensor out_2 = of_reshape(call, bmm, of_shape(out));
             out_5 = out_2;
         } else {
             of_tensor out_6 = *(&of_no_tensor);
             if (summed.count > 0) {
                 of_tensor operand = of_step_stored(call, &the_steps, &halfway_3);
-                const of_tensor *out_2 = of_tensor_at(call, of_step(call, &the_steps, 4, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, of_list(&summed)), OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_TENSORS(*(out))), 0);
+                const of_tensor *out_2 = of_tensor_at(call, of_step(call, &the_steps, 5, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, of_list(&summed)), OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_TENSORS(*(out))), 0);
                 out_6 = *out_2;
             } else {
                 out_6 = halfway_3;

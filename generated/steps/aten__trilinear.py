@@ -7,7 +7,7 @@ from typing import Any
 from opforge.core import checks as rt
 from opforge.core.composed import Steps
 
-CALLEES = ('aten::view_copy', 'aten::mm', 'aten::mul.Tensor', 'aten::bmm', 'aten::sum.dim_IntList')
+CALLEES = ('aten::_to_copy', 'aten::view_copy', 'aten::mm', 'aten::mul.Tensor', 'aten::bmm', 'aten::sum.dim_IntList')
 
 
 def rule_with_ones(t: rt.Tensor, dims: list[int]) -> rt.Tensor:
@@ -147,19 +147,26 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         low = rt.bound(1, len(shape))
         holds_2 = i2.shape == shape[low:len(shape)]
     is_bilinear = holds_2 and i2.numel > 0
+    W = 'float32' if i1.dtype == 'float16' else i1.dtype
 
+    x = rt.at(the_steps.call('aten::_to_copy', [i1, W, None, None, None, False, None]), 0)
+    y = rt.at(the_steps.call('aten::_to_copy', [i2, W, None, None, None, False, None]), 0)
+    z = rt.at(the_steps.call('aten::_to_copy', [i3, W, None, None, None, False, None]), 0)
     halfway_3 = rt.ABSENT
     if is_bilinear:
-        permute_result = rt.permute(i2, [1, 0, 2])
+        permute_result = rt.permute(y, [1, 0, 2])
         operand = the_steps.stored(permute_result)
         view_copy = rt.at(the_steps.call('aten::view_copy', [operand, [rt.at(shape, 2), rt.checked(rt.at(shape, 1) * rt.at(shape, 3))]]), 0)
-        halfway = rt.at(the_steps.call('aten::mm', [i1, view_copy]), 0)
+        halfway = rt.at(the_steps.call('aten::mm', [x, view_copy]), 0)
         halfway_3 = halfway
     else:
-        operand = the_steps.stored(with_ones)
-        operand_2 = the_steps.stored(with_ones_2)
+        with_ones_4 = rule_with_ones(x, axes_result)
+        with_ones_5 = rule_with_ones(y, axes_result_2)
+        operand = the_steps.stored(with_ones_4)
+        operand_2 = the_steps.stored(with_ones_5)
         mul = rt.at(the_steps.call('aten::mul.Tensor', [operand, operand_2]), 0)
-        operand_3 = the_steps.stored(with_ones_3)
+        with_ones_6 = rule_with_ones(z, axes_result_3)
+        operand_3 = the_steps.stored(with_ones_6)
         halfway = rt.at(the_steps.call('aten::mul.Tensor', [mul, operand_3]), 0)
         halfway_3 = halfway
     out_5 = rt.ABSENT
@@ -168,7 +175,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         rt.extend(dims_2, out.shape)
         rt.push(dims_2, rt.at(shape, 3))
         reshape_result = rt.reshape(halfway_3, dims_2)
-        with_ones_4 = rule_with_ones(i3, [2])
+        with_ones_4 = rule_with_ones(z, [2])
         operand = the_steps.stored(reshape_result)
         operand_2 = the_steps.stored(with_ones_4)
         bmm = rt.at(the_steps.call('aten::bmm', [operand, operand_2]), 0)
