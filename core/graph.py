@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -105,8 +106,20 @@ class Graph:
     # memory-mapped, and are not among `inputs`. No step writes one; one may be an output.
     constants: Mapping[Tensor, Array] = field(default_factory=dict)
 
+    def written(self) -> set[Tensor]:
+        """The values that some step changes in place."""
+        return {tensor for step in self.steps for tensor in step.writes()}
+
+    def readers(self) -> defaultdict[Tensor, list[Step]]:
+        """For each value, the steps that take it, in order."""
+        found = defaultdict(list)
+        for step in self.steps:
+            for tensor in step.reads():
+                found[tensor].append(step)
+        return found
+
     def written_inputs(self) -> list[Tensor]:
-        written = {tensor for step in self.steps for tensor in step.writes()}
+        written = self.written()
         return [tensor for tensor in self.inputs if tensor in written]
 
     def read_inputs(self) -> list[Tensor]:

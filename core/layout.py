@@ -73,6 +73,11 @@ class Layout(Strided):
         return self.buffer.constant is not None
 
     @property
+    def is_number(self) -> bool:
+        """Whether every element is the same constant one."""
+        return self.is_constant and not any(self.strides)
+
+    @property
     def is_broadcast(self) -> bool:
         return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
 

@@ -65,7 +65,7 @@ class Foresight:
 
 def _early_values(program: Graph) -> set[Tensor]:
     """The small integers and truths that follow from others alone, and never change."""
-    changing = {tensor for step in program.steps for tensor in step.writes()}
+    changing = program.written()
 
     def fits(tensor: Tensor) -> bool:
         is_whole = tensor.dtype == "bool" or tensor.dtype in dtypes.INTEGERS

@@ -14,9 +14,9 @@ from opforge.core.schedule import Attention, Copy, Node, Schedule
 from opforge.core.schema import MAX_RANK
 
 from .copies import drop_unread
-from .formulas import Builder, Unfit
+from .formulas import FLOATS, Builder, Unfit
 from .fuse import MAX_STEPS
-from .tracing import FLOATS, Finer, Flow, Tracer, factors_of, formula_of, moved
+from .tracing import Finer, Flow, Tracer, factors_of, formula_of, moved
 
 MOST_OPERANDS = 8  # of the formula, beside the dots
 MOST_DEPTH = 1024  # of queries and values, beyond which a panel leaves the cache

@@ -28,7 +28,7 @@ class Evaluator(Protocol):
 def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) -> list[Step]:
     """Those to evaluate. One that grows its constants much, as a broadcast does, is left out, and
     so is one that the backend `keeps`."""
-    written = {tensor for step in program.steps for tensor in step.writes()}
+    written = program.written()
     known, steps = set(program.constants), []
     for step in program.steps:
         reads, made = step.reads(), step.plan.outputs

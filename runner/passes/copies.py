@@ -58,7 +58,7 @@ def _applied(node: Fused, copy: Node) -> Node | None:
     if not isinstance(copy, Copy) or (target := reindexed(out, whole, copy.target)) is None:
         return None
     source, steps = copy.source, copy.steps + node.steps
-    if source.is_constant and not any(source.strides):
+    if source.is_number:
         filler = number_as(source.array().flat[0].item(), whole.dtype, "float32").item()
         level = value_at(node.formula, filler)
         return (

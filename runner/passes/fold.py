@@ -63,7 +63,7 @@ class _Folder:
         self.changes: list[Change] = []
         self._makers: dict[Tensor, Step] = {}
         # A value that is ever written in place is not the same at every step, so no fold sees it.
-        self._written = {tensor for step in program.steps for tensor in step.writes()}
+        self._written = program.written()
 
     def folded(self, original: Step) -> Step | None:
         step = original

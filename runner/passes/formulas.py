@@ -64,7 +64,7 @@ class Builder:
 
     def load(self, layout: Layout) -> Expr:
         """As a real."""
-        if layout.is_constant and not any(layout.strides):
+        if layout.is_number:
             return self.uniform(layout.array().flat[0].item())
         load = self._loads.setdefault(layout, f.Load(f"x{len(self._loads)}"))
         self._layouts[load] = layout

@@ -49,7 +49,7 @@ class _DeclaredLayouts:
         self.layouts = {t: Layout.declared(t) for t in (*program.inputs, *program.constants)}
         inputs = [self.layouts[tensor].buffer for tensor in program.inputs]
         self.schedule = Schedule(inputs, layouts=self.layouts)
-        self._written = {tensor for step in program.steps for tensor in step.writes()}
+        self._written = program.written()
 
     def add(self, step: Step) -> None:
         values = [*step.reads(), *step.plan.outputs]

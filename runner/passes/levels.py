@@ -9,6 +9,7 @@ from opforge.core.graph import Step
 from opforge.core.tensor import Tensor
 
 from .call_formula import CallFormula
+from .formulas import LEVELS
 
 _SHORT = frozenset({"bfloat16", "float16"})
 
@@ -44,4 +45,4 @@ def dequantization(step: Step) -> Dequantization | None:
 
 
 def _is_levels(tensor: Tensor) -> bool:
-    return tensor.dtype in ("int8", "uint8")
+    return tensor.dtype in LEVELS

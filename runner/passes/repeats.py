@@ -12,7 +12,7 @@ from opforge.core.tensor import Tensor
 
 def merge_repeats(program: Graph, is_worth: Callable[[Step], bool]) -> Graph:
     """A value with two readers joins neither, so cheap steps are better repeated."""
-    written = {tensor for step in program.steps for tensor in step.writes()}
+    written = program.written()
     first: dict[tuple[Any, ...], Step] = {}
     replacements: dict[Tensor, Tensor] = {}
     steps = []

@@ -17,9 +17,8 @@ from opforge.core.layout import Buffer, Layout, followed, reindexed
 from opforge.core.schedule import Call, Copy, Fused, Node, Schedule
 from opforge.core.tensor import Tensor, Threshold
 
-from .formulas import Builder, Unfit, results_of
+from .formulas import FLOATS, Builder, Unfit, results_of
 
-FLOATS = ("float32", "bfloat16", "float16")
 _MOST_FOLLOWED = 6  # operands in place of one
 _EXACT = 1 << 24  # float32 holds every integer up to this
 
@@ -140,7 +139,7 @@ def _in_floats(formula: Formula) -> Formula:
         layout = operand.tensor
         if not layout.is_constant:
             raise Unfit
-        numbers.append(layout.array()[tuple(slice(None if x else 1) for x in layout.strides)])
+        numbers.append(layout.distinct.array())
         floats = Layout.of(numbers[-1].astype(np.float32)).expanded(layout.shape)
         operands.append(replace(operand, tensor=floats))
     if formula.reduces or not all(x.dtype.kind in "iub" and _fits(x) for x in numbers):

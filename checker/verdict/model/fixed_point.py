@@ -69,7 +69,7 @@ class _Watch:
     @staticmethod
     def of(program: Graph, backend: Backend, is_plain: bool) -> _Watch | None:
         program = backend.inlined(program)
-        written = {tensor for step in program.steps for tensor in step.writes()}
+        written = program.written()
         found = filter(None, map(quantizer, program.steps))
         if not (levels := tuple(each.out for each in found if each.out not in written)):
             return None

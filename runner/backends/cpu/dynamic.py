@@ -22,7 +22,7 @@ _EXACT = ("round", "max", "min", *(f.ROUND_TO + dtype for dtype in LEVELS))
 
 
 def quantize_by_formulas(schedule: Schedule, program: Graph, least: int) -> None:
-    written = {tensor for step in program.steps for tensor in step.writes()}
+    written = program.written()
     singles: set[Buffer] = set()  # whose values were computed in float32
     nodes: list[Node] = []
     for node in schedule.nodes:

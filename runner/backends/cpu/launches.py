@@ -152,8 +152,10 @@ class Launcher:
         ]
         library, name = self._own[node], step.op.identifier
         run, plan = (self._address(library, f"{name}_{stage}") for stage in ("run", "plan"))
-        results = [replace(x, buffer=Buffer(x.dtype, 0)) for x in node.results]
-        return Launch(node, run, arguments, plan, results if node.only_checks else node.results)
+        results = node.results
+        if node.only_checks:  # results with no memory tell the kernel to stop after its rules
+            results = [replace(x, buffer=Buffer(x.dtype, 0)) for x in results]
+        return Launch(node, run, arguments, plan, results)
 
     def _product(self, node: Product) -> Launch:
         fused = node.epilogue

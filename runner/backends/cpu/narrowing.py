@@ -54,7 +54,7 @@ def _movable(schedule: Schedule) -> set[Buffer]:
 
 
 def _fills(node: Node) -> bool:
-    return isinstance(node, Copy) and node.source.is_constant and not any(node.source.strides)
+    return isinstance(node, Copy) and node.source.is_number
 
 
 def _narrowed(node: Node, stored: dict[Buffer, Buffer]) -> Node:

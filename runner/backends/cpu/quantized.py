@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,10 +49,7 @@ def table_of(step: Step) -> Tensor | None:
 
 def weights_to_keep(program: Graph) -> set[int]:
     """The ids of the steps that dequantize constants for products and lookups alone."""
-    readers: dict[Tensor, list[Step]] = defaultdict(list)
-    for step in program.steps:
-        for tensor in step.reads():
-            readers[tensor].append(step)
+    readers = program.readers()
 
     def feeds_products(step: Step) -> bool:
         return all(
@@ -81,14 +77,14 @@ class Dequantized:
 
     def __init__(self, program: Graph) -> None:
         self._program = program
-        written = {tensor for step in program.steps for tensor in step.writes()}
+        written = program.written()
         self._waiting = {
             found.out.root: (step, found)
             for step in program.steps
             if (found := dequantization(step))
             and written.isdisjoint([*step.reads(), *step.plan.outputs])
         }
-        self._steps = [step for step, _ in self._waiting.values()]
+        self._steps = list(self._waiting.values())
         self._found: dict[Buffer, tuple[Layout, Levels]] = {}
 
     def behind(self, schedule: Schedule, layout: Layout) -> Levels | None:
@@ -134,8 +130,9 @@ class Dequantized:
         """Removes the steps that products have made needless. Weights that no product could take
         as levels are dequantized now."""
         makers = {tensor: step for step in self._program.steps for tensor in step.plan.outputs}
-        constant = {id(step): step for step in self._steps if self._is_valid_constant(step)}
-        checked = {*constant, *(id(step) for step in self._steps if _was_checked(step, makers))}
+        constant = {id(step): step for step, _ in self._steps if self._is_valid_constant(step)}
+        checked = {id(step) for step, found in self._steps if _was_checked(step, found, makers)}
+        checked.update(constant)
         drop_unread(schedule, lambda node: isinstance(node, Call) and id(node.steps[0]) in checked)
         for node in [node for node in schedule.nodes if _does_only(node, constant)]:
             step = node.steps[0]
@@ -189,11 +186,9 @@ def _does_only(node: Node, steps: dict[int, Step]) -> bool:
     return len(node.steps) == 1 and id(node.steps[0]) in steps
 
 
-def _was_checked(step: Step, makers: dict[Tensor, Step]) -> bool:
+def _was_checked(step: Step, found: Dequantization, makers: dict[Tensor, Step]) -> bool:
     """Whether the step that made its levels had rules on the same scales and zero points, with the
     same limits."""
-    found = dequantization(step)
-    assert found is not None
     maker = makers.get(found.levels.root)
     if maker is None or not maker.plan.left_out_rules:
         return False

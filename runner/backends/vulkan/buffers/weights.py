@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -59,11 +58,8 @@ class _Packer:
     def __init__(self, program: Graph) -> None:
         self._program = program
         self._constant = set(map(id, constant_steps(program)))
-        self._exposed = {*program.outputs, *(t for step in program.steps for t in step.writes())}
-        self._readers: dict[Tensor, list[Step]] = defaultdict(list)
-        for step in program.steps:
-            for tensor in step.reads():
-                self._readers[tensor].append(step)
+        self._exposed = {*program.outputs, *program.written()}
+        self._readers = program.readers()
         self.packed: dict[Tensor, Packed] = {}
         self.done: set[int] = set()  # the ids of the steps that are no longer needed
 

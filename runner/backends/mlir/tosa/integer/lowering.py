@@ -36,7 +36,7 @@ class IntegerLowering:
     def __init__(self, tosa: Tosa, program: Graph, value_of: Callable[[Tensor], Value]) -> None:
         self._tosa, self._operands = tosa, Operands(tosa, value_of)
         self.forms = self._operands.forms
-        self._written = {tensor for step in program.steps for tensor in step.writes()}
+        self._written = program.written()
         # For each result that is rounded in fixed point: by how much at most, in its float's units.
         self.slack: dict[Tensor, Array] = {}
 
