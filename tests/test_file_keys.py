@@ -10,7 +10,7 @@ from opforge.checker.bench.baseline import read_baseline
 from opforge.checker.bench.figures import Measurement, Row
 from opforge.checker.bench.limits import Limits
 from opforge.checker.bench.report import as_fields
-from opforge.checker.bench.workloads import FOLDER, _read_lines, load_workload
+from opforge.checker.bench.workloads import FOLDER, load_workload, read_lines
 from opforge.checker.cases.case_files import encode, read_cases
 from opforge.cli.main import main
 from opforge.core.paths import DATA
@@ -73,7 +73,7 @@ def test_labels_and_every_layout_are_known(tmp_path):
 def test_the_projects_own_files_open():
     assert read_cases(DATA / "benchmarks/findings/pytorch.jsonl", CATALOG)
     assert read_cases(DATA / "benchmarks/findings/executorch.jsonl", CATALOG)
-    assert min(len(_read_lines(path)) for path in FOLDER.glob("*.jsonl")) > 10
+    assert min(len(read_lines(path)) for path in FOLDER.glob("*.jsonl")) > 10
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ _TRIAL_SECONDS = 0.002
 class Timer:
     """One call, ready to be made again and again on the same inputs."""
 
-    def __init__(self, library: Library, call: Call) -> None:
+    def __init__(self, library: Library, call: Call, trial_seconds: float = _TRIAL_SECONDS) -> None:
         self._library = library
         self._call = own = library.imported(call)
         self._originals = [t.copy() for t in tensors_in([*map(call.argument, call.written)])]
@@ -47,7 +47,7 @@ class Timer:
         ]
         self._run = spellings[0]
         if len(spellings) > 1:
-            self._run = min(spellings * 2, key=lambda run: self._fastest(run, _TRIAL_SECONDS))
+            self._run = min(spellings * 2, key=lambda run: self._fastest(run, trial_seconds))
 
     def exported(self, value: Any) -> list[Array]:
         """NumPy views of a tensor or of several."""

@@ -90,7 +90,7 @@ def load_workload(
 ) -> Workload:
     """`word` is a built-in name or the path of a .jsonl file. `ops` are the only ones to keep."""
     path = FOLDER / f"{word}.jsonl" if word in built_in_names() else Path(word)
-    lines = {1: _REMAP_LINE} if word == REMAP else _read_lines(path)
+    lines = {1: _REMAP_LINE} if word == REMAP else read_lines(path)
     if ops is not None:
         lines = {n: line for n, line in lines.items() if _may_call(catalog, line["op"], ops)}
     lacking = sorted({line["op"] for line in lines.values() if not _has(catalog, line["op"])})
@@ -99,7 +99,7 @@ def load_workload(
     items = []
     for number, line in lines.items():
         try:
-            items.append(_item(catalog, line, np.random.default_rng([seed, number])))
+            items.append(item_of(catalog, line, np.random.default_rng([seed, number])))
         except BadInput as error:
             raise BadInput(f"{path}:{number}: {error}") from error
     kept = tuple(item for item in items if ops is None or item.op.schema.name in ops)
@@ -130,7 +130,7 @@ def shader_suite(catalog: Catalog, seed: int = 0) -> Workload:
     ]
     rng = np.random.default_rng(seed)
     lines = [{"op": op, "args": args, "kwargs": {}, "count": 1} for op, *args in calls]
-    return Workload("shader suite", tuple(_item(catalog, line, rng) for line in lines))
+    return Workload("shader suite", tuple(item_of(catalog, line, rng) for line in lines))
 
 
 def single_call(op: OpDef, arguments: Arguments) -> Workload:
@@ -149,7 +149,7 @@ def _may_call(catalog: Catalog, name: str, ops: Collection[str]) -> bool:
     return _has(catalog, name) and any(op.schema.name in ops for op in catalog.overloads(name))
 
 
-def _read_lines(path: Path) -> dict[int, dict[str, Any]]:
+def read_lines(path: Path) -> dict[int, dict[str, Any]]:
     lines = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
@@ -201,7 +201,7 @@ def _vet_tensor_keys(field: Any) -> None:
             raise BadInput('a tensor has "range" but no "shape"')
 
 
-def _item(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> Item:
+def item_of(catalog: Catalog, line: dict[str, Any], rng: np.random.Generator) -> Item:
     if line is _REMAP_LINE:
         return _remap_item(catalog, rng)
     kwargs = {name: _value(value, rng) for name, value in line["kwargs"].items()}
