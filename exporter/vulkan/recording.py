@@ -16,11 +16,11 @@ from opforge.core.graph import Graph, Step
 from opforge.core.op import OpDef
 from opforge.core.tensor import Tensor
 from opforge.runner.backends import get_backend
+from opforge.runner.backends.execution import step_by_step, with_data
 from opforge.runner.backends.vulkan.buffers.execution import BufferExecution
 from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
 from opforge.runner.backends.vulkan.buffers.levels import Records
-from opforge.runner.backends.vulkan.execution import step_by_step, with_data
 from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
 from opforge.runner.backends.vulkan.host.memory import Block, padded
 from opforge.runner.backends.vulkan.host.shaders import Defines

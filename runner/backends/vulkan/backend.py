@@ -17,6 +17,7 @@ from opforge.core.system.memory import check_fits
 from opforge.runner.passes.constants import Evaluator, fold_constants
 
 from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
+from ..execution import Agenda, Execution, step_by_step
 from .buffers.call import shader_file
 from .buffers.execution import BufferExecution
 from .buffers.indexing import preferred_index_bits
@@ -24,7 +25,6 @@ from .buffers.interface import interface_of
 from .buffers.kernels import Kernels
 from .buffers.launchers import has_launcher
 from .buffers.weights import fold_and_pack
-from .execution import Agenda, Execution, step_by_step
 from .host import Device, open_device
 from .host.shaders import find_compiler
 

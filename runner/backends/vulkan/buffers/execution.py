@@ -8,12 +8,11 @@ from functools import partial
 import numpy as np
 
 from opforge.core.arrays import NUMPY_DTYPES, Array
-from opforge.core.binding import tensors_of
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout, followed
 from opforge.core.tensor import Tensor
+from opforge.runner.backends.execution import Agenda, Execution
 
-from ..execution import Agenda, Execution
 from .call import Call, shader_file
 from .interface import interface_of
 from .kernels import Kernels
@@ -84,8 +83,7 @@ class BufferExecution(Execution[DeviceTensor]):
         plan, writes = step.plan, step.writes()
         if not (plan.copies or plan.operands):  # there is nothing to do, or the rules said so
             return
-        if writes and self._reads_what_it_writes(step):
-            step = self._with_copied_inputs(step)
+        step = self._reading_copies(step, self.kernels.copy)
         launch(Call(self, interface_of(step.op), step.plan, partial(shader_file, step.op)))
         for tensor in writes:
             if tensor in self._on_device:
@@ -115,21 +113,3 @@ class BufferExecution(Execution[DeviceTensor]):
     def _submit(self) -> None:
         self.kernels.batch.submit()
         self._resident |= self.kernels.constants  # not earlier: a failure discards uploads
-
-    @staticmethod
-    def _reads_what_it_writes(step: Step) -> bool:
-        written = set(step.writes())
-        tensors = tensors_of(step.op.schema, step.arguments)
-        return any(tensor in written for param, _, tensor in tensors if not param.mutable)
-
-    def _with_copied_inputs(self, step: Step) -> Step:
-        """The same step, reading a copy of each value that it also writes."""
-        copies = {t: Tensor(t.shape, t.dtype, t.strides, t.name) for t in step.writes()}
-        for original, copy in copies.items():
-            self.kernels.copy(self.value(original), self.value(copy))
-        arguments = step.arguments_from(copies)
-        arguments |= {p.name: step.arguments[p.name] for p in step.op.schema.params if p.mutable}
-        copied = Step.of(step.op, arguments, step.location, step.module)
-        for new, old in zip(copied.plan.outputs, step.plan.outputs, strict=True):
-            self._on_device[new] = self.value(old)
-        return copied

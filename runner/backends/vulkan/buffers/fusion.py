@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opforge.core.body import Body
-from opforge.core.checks import Plan
-from opforge.core.graph import Graph, last_uses
+from opforge.core.graph import Graph
 from opforge.core.schedule import Fused, Schedule
+from opforge.runner.backends.execution import Agenda, agenda_of, fused_call
 from opforge.runner.backends.fused_sources import FusedSources
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
 from opforge.runner.passes.lay_out import lay_out_as_declared
 
-from ..execution import Agenda, Work
 from .call import Call
 from .execution import BufferExecution
 from .interface import ShaderInterface
@@ -29,29 +28,13 @@ def scheduled(program: Graph, storage_buffers: int = MAX_OPERANDS) -> Schedule:
 
 def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
     schedule, sources = scheduled(program, storage_buffers), FusedSources()
-    positions = {id(step): position for position, step in enumerate(program.steps)}
-    work: list[Work] = []
-    uses = []
-    for node in schedule.nodes:
-        uses.append([layout.owner for layout in (*node.reads(), *node.writes())])
-        if isinstance(node, Fused):
-            work.append(_shader(node, sources))
-        else:
-            work.append(positions[id(node.steps[0])])
-            uses[-1] += node.steps[0].reads()  # a view among them may have been made dense
-    kept = {*program.inputs, *program.constants, *program.outputs}
-    kept |= {layout.owner for layout in schedule.outputs}
-    views = {t: schedule.layouts[t] for step in schedule.views for t in step.plan.outputs}
-    return Agenda(work, last_uses(uses, kept), views)
+    return agenda_of(
+        schedule, program, lambda node: _shader(node, sources) if isinstance(node, Fused) else None
+    )
 
 
 def _shader(node: Fused, sources: FusedSources) -> Callable[[BufferExecution], None]:
-    formula, compute = node.formula, node.compute or "float32"
-    family = "reduce" if node.over else "map"
-    operands = {":dtype": compute, ":over": node.over, **dict(formula.uniforms)}
-    operands |= {operand.name: operand.tensor for operand in formula.operands}
-    operands |= {output.step.name: output.tensor for output in formula.outputs}
-    source = sources.path(f"glsl/{family}.comp.j2", formula, compute)
-    interface = ShaderInterface(family, Body(formula=formula))
-    plan = Plan(compute=compute, operands=operands)
+    family, plan = fused_call(node)
+    source = sources.path(f"glsl/{family}.comp.j2", node.formula, plan.operands[":dtype"])
+    interface = ShaderInterface(family, Body(formula=node.formula))
     return lambda execution: launch(Call(execution, interface, plan, lambda variant: source))

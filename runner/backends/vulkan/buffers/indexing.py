@@ -8,6 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opforge.core.errors import BadInput
+from opforge.runner.backends.dims import Dim as Dim
+from opforge.runner.backends.dims import ceil_div as ceil_div
+from opforge.runner.backends.dims import collapsed
+from opforge.runner.backends.dims import dims_of as dims_of
+from opforge.runner.backends.dims import in_memory_order as in_memory_order
+from opforge.runner.backends.dims import power_of_two_from as power_of_two_from
 
 GROUP_SIZE = 128  # OF_GROUP_SIZE
 MAX_COUNT = 1 << 30  # elements of one dispatch, so that no 32-bit index wraps
@@ -26,24 +32,10 @@ def fits_16_bits(lowest: int, highest: int) -> bool:
     return highest < 2**16 if lowest >= 0 else lowest >= -(2**15) and highest < 2**15
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_from(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def grid(groups: int, most_along_x: int) -> tuple[int, int, int]:
     """At least `groups` workgroups, as `of_group_index` counts them."""
     lines = max(ceil_div(groups, most_along_x), 1)
     return ceil_div(groups, lines), lines, 1
-
-
-@dataclass(frozen=True)
-class Dim:
-    extent: int
-    strides: tuple[int, ...]  # of each operand
 
 
 @dataclass(frozen=True)
@@ -55,18 +47,7 @@ class Nest:
 
     @staticmethod
     def of(dims: Sequence[Dim], starts: Sequence[int]) -> Nest:
-        """Drops dims of one element, and merges those that every operand walks as one."""
-        merged: list[Dim] = []
-        for dim in dims:
-            if dim.extent == 1:
-                continue
-            if merged and dim.strides == tuple(merged[-1].extent * s for s in merged[-1].strides):
-                merged[-1] = Dim(merged[-1].extent * dim.extent, merged[-1].strides)
-            else:
-                merged.append(dim)
-        if any(dim.extent == 0 for dim in merged):
-            merged = [Dim(0, (0,) * len(starts))]
-        return Nest(tuple(merged) or (Dim(1, (0,) * len(starts)),), tuple(starts))
+        return Nest(tuple(collapsed(dims, len(starts))), tuple(starts))
 
     @property
     def count(self) -> int:
@@ -121,13 +102,3 @@ class Nest:
             rows.append((x.extent, y.extent, z.extent, x.extent * y.extent * z.extent))
             rows += zip(x.strides, y.strides, z.strides, starts, strict=True)
         return rows
-
-
-def dims_of(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Dim]:
-    """In the order of `shape`, given each operand's strides."""
-    return [Dim(n, tuple(each[d] for each in strides)) for d, n in enumerate(shape)]
-
-
-def in_memory_order(dims: Sequence[Dim], operand: int) -> list[Dim]:
-    """Innermost first, so that neighbouring invocations touch the operand's neighbours."""
-    return sorted(dims, key=lambda dim: -abs(dim.strides[operand]))[::-1]

@@ -10,6 +10,7 @@ from opforge.core.body import Body
 from opforge.core.checks import Plan
 from opforge.core.expr import FLOAT_FUNCTIONS, Apply, Expr, Formula, parts_in
 from opforge.core.op import OpDef
+from opforge.runner.backends.operands import Conversions
 
 from .indexing import Row
 from .tensors import as_words, bits_of
@@ -42,17 +43,15 @@ class ShaderInterface:
     def __init__(self, family: str, body: Body) -> None:
         self.launcher = body.routine or ("nest" if body.nest else family)
         self.arguments = body.arguments
-        self._formula = formula = body.formula or Formula((), (), (), (), ())
+        formula = body.formula or Formula((), (), (), (), ())
         steps = formula.steps
         self.outputs = [output.step.name for output in formula.outputs]
         self.row_outputs = [output.step.name for output in formula.outputs if output.step.per_row]
         self.operands = [operand.name for operand in formula.operands]
         self.uniforms = [name for name, _ in formula.uniforms]
         self.flags = [name for name, _ in formula.flags]
-        self.integers = formula.integer_uniforms | {
-            o.name for o in formula.operands if o.is_integer
-        }
-        self._truths = {operand.name for operand in formula.operands if operand.is_truth}
+        self.conversions = Conversions(formula)
+        self.integers = self.conversions.integers
         self.reduces_integers = any(step.is_integer and step.reducer for step in steps)
         self.reducers = sum(step.reducer is not None for step in steps)
         self.searches = sum(step.is_position for step in steps)
@@ -70,16 +69,6 @@ class ShaderInterface:
     def uniform_rows(self, plan: Plan) -> list[Row]:
         bits = (bits_of(plan.operands[n], *self.conversions(plan, n)) for n in self.uniforms)
         return [*map(as_words, bits), *((int(plan.operands[name]),) for name in self.flags)]
-
-    def conversions(self, plan: Plan, name: str) -> tuple[str, str]:
-        """The dtype that an operand or a number passes through, and the one that it ends in."""
-        assert plan.compute is not None
-        if name in self.integers:
-            return "int64", "int64"
-        if name in self._truths:
-            return "bool", plan.compute
-        is_rounded = self._formula.is_rounded(name, getattr(plan.operands[name], "rank", 0))
-        return plan.operands[":dtype"] if is_rounded else plan.compute, plan.compute
 
 
 @functools.lru_cache(maxsize=1024)

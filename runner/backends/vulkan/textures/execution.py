@@ -9,10 +9,10 @@ from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.tensor import Tensor
+from opforge.runner.backends.execution import Agenda, Execution
 
 from ..buffers.interface import interface_of
 from ..buffers.kernels import Kernels
-from ..execution import Agenda, Execution
 from . import convolution, map
 from .dispatch import Dispatcher, Texture
 from .elements import View, repacked

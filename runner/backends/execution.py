@@ -1,4 +1,4 @@
-"""Runs a program's steps in one batch. Its values stay on the device from step to step."""
+"""Runs a program's steps on a GPU. Its values stay on the device from step to step."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opforge.core.arrays import Array, empty_array
-from opforge.core.binding import Arguments
-from opforge.core.graph import Graph, Step
+from opforge.core.binding import Arguments, tensors_of
+from opforge.core.graph import Graph, Step, last_uses
+from opforge.core.plan import Plan
 from opforge.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from opforge.core.layout import Layout
+    from opforge.core.schedule import Fused, Node, Schedule
 
 Stored = TypeVar("Stored")
-# A step, by its position because its seed may change; or a fused shader, given the execution.
+# A step, by its position because its seed may change; or a fused kernel, given the execution.
 Work = int | Callable[[Any], None]
 
 
@@ -31,6 +33,33 @@ def step_by_step(program: Graph) -> Agenda:
     return Agenda(range(len(program.steps)), program.last_uses(), {})
 
 
+def agenda_of(schedule: Schedule, program: Graph, fused: Callable[[Node], Work | None]) -> Agenda:
+    """`fused` gives a node's kernel, or None if the node is a call of its one step."""
+    positions = {id(step): position for position, step in enumerate(program.steps)}
+    work: list[Work] = []
+    uses = []
+    for node in schedule.nodes:
+        uses.append([layout.owner for layout in (*node.reads(), *node.writes())])
+        if kernel := fused(node):
+            work.append(kernel)
+        else:
+            work.append(positions[id(node.steps[0])])
+            uses[-1] += node.steps[0].reads()  # a view among them may have been made dense
+    kept = {*program.inputs, *program.constants, *program.outputs}
+    kept |= {layout.owner for layout in schedule.outputs}
+    views = {t: schedule.layouts[t] for step in schedule.views for t in step.plan.outputs}
+    return Agenda(work, last_uses(uses, kept), views)
+
+
+def fused_call(node: Fused) -> tuple[str, Plan]:
+    """Its family, and a plan like those of that family's ops, but with layouts for tensors."""
+    formula, compute = node.formula, node.compute or "float32"
+    operands = {":dtype": compute, ":over": node.over, **dict(formula.uniforms)}
+    operands |= {operand.name: operand.tensor for operand in formula.operands}
+    operands |= {output.step.name: output.tensor for output in formula.outputs}
+    return "reduce" if node.over else "map", Plan(compute=compute, operands=operands)
+
+
 class Execution(Generic[Stored]):
     """A subclass says how a value is stored on the device, and launches the steps."""
 
@@ -38,7 +67,7 @@ class Execution(Generic[Stored]):
         self._program = program
         self._agenda = agenda
         self._inputs = dict(zip(program.inputs, inputs, strict=True))
-        # A value is in either place or in both. An input is uploaded when a shader first needs it.
+        # A value is in either place or in both. An input is uploaded when a kernel first needs it.
         self._on_host = {**program.constants, **self._inputs}
         self._on_device: dict[Tensor, Stored] = {}
 
@@ -83,6 +112,21 @@ class Execution(Generic[Stored]):
         elif tensor in self._on_device or tensor in self._agenda.views:
             self._download(self.value(tensor), array)
         return array
+
+    def _reading_copies(self, step: Step, copy: Callable[[Stored, Stored], object]) -> Step:
+        """The same step, reading a copy of each value that it also writes."""
+        written, tensors = step.writes(), tensors_of(step.op.schema, step.arguments)
+        if not (written and any(t in written for param, _, t in tensors if not param.mutable)):
+            return step
+        copies = {t: Tensor(t.shape, t.dtype, t.strides, t.name) for t in written}
+        for original, new in copies.items():
+            copy(self.value(original), self.value(new))
+        arguments = step.arguments_from(copies)
+        arguments |= {p.name: step.arguments[p.name] for p in step.op.schema.params if p.mutable}
+        copied = Step.of(step.op, arguments, step.location, step.module)
+        for new, old in zip(copied.plan.outputs, step.plan.outputs, strict=True):
+            self._on_device[new] = self.value(old)
+        return copied
 
     def _launch(self, step: Step) -> None:
         raise NotImplementedError
