@@ -1,19 +1,23 @@
-"""`call` and `program` that give torch tensors. Importing this imports PyTorch.
+"""`call` and `program` that give torch tensors, and the backend of `torch.compile`. Importing
+this imports PyTorch.
 
 y = opforge.torch.call("gelu", x)
 net = opforge.torch.program("model.pt2")
+fast = torch.compile(model, backend="opforge")
 """
 
 from __future__ import annotations
 
 import importlib
 import os
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import load
 from .api.routes import Routes
 from .core.arrays import flatten
 from .core.binding import as_array, written_values
+from .core.errors import BadInput, did_you_mean
 from .core.system.forking import delaying_fork
 from .core.tensor import dense_strides
 from .core.torch_tensors import as_result, is_torch_tensor
@@ -24,7 +28,7 @@ if TYPE_CHECKING:
     from .runner.runnable import Runnable
     from .runner.runnable_model import RunnableModel
 
-__all__ = ["call", "program"]
+__all__ = ["call", "compile_graph", "program"]
 
 _torch: Any = importlib.import_module("torch")
 _ops = load()
@@ -91,3 +95,18 @@ def program(
     """As `opforge.program`, but results are torch tensors. A model's have the memory format that
     they had when it was exported."""
     return _ops.ready_program(path, backend, fold, seed, gives_torch=True)
+
+
+def compile_graph(
+    graph: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Any:
+    """What `torch.compile(model, backend="opforge")` calls for each graph. `options` may name a
+    "registry" with more ops, and one of our backends as "backend"."""
+    from .runner.dynamo.backend import compiled
+
+    chosen = {"backend": "cpu", "registry": None, **(options or {})}
+    backend, registry = chosen.pop("backend"), chosen.pop("registry")
+    for name in chosen:
+        hint = did_you_mean(name, ["backend", "registry"]) or "; it has 'backend' and 'registry'"
+        raise BadInput(f"the opforge backend has no option '{name}'{hint}")
+    return compiled(graph, examples, load(registry) if registry else _ops, get_backend(backend))

@@ -80,9 +80,21 @@ def _identity(node: Product) -> tuple[object, ...]:
 
 
 def _place(array: Array) -> tuple[object, ...]:
-    """One number, as a scale for a whole tensor is, has a new address each time."""
-    where = array.ctypes.data if any(array.strides) else array.flat[0].tobytes()
+    """One number, as a scale for a whole tensor is, has a new address each time. Memory that has
+    been rewritten, as a module's parameter may be, comes with a new owner."""
+    where = (
+        (id(_owner(array)), array.ctypes.data) if any(array.strides) else array.flat[0].tobytes()
+    )
     return where, array.dtype, array.shape, array.strides
+
+
+def _owner(array: Array) -> object:
+    owner: object = array
+    while True:
+        below = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+        if below is None:
+            return owner
+        owner = below
 
 
 def _most_bytes(node: Product, width: int) -> int:
@@ -99,11 +111,9 @@ def _most_bytes(node: Product, width: int) -> int:
 
 def release(array: Array) -> None:
     """Gives back the pages of an array in a mapped file. Whoever reads it again gets them anew."""
-    owner: object = array
-    while owner is not None and not isinstance(owner, mmap.mmap):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    owner = _owner(array)
     # A mapping that can be written may hold changes that its file does not.
-    if owner is None or not array.size or not memoryview(owner).readonly:
+    if not isinstance(owner, mmap.mmap) or not array.size or not memoryview(owner).readonly:
         return
     origin = np.frombuffer(owner, np.uint8).ctypes.data
     low, high = (address - origin for address in byte_bounds(array))

@@ -128,7 +128,7 @@ def save_decomposed(request: Request, target: Path) -> None:
         exported = torch.export.export(
             traced, (examples,), dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False
         )
-        exported = exported.run_decompositions(_table(request.kept))
+        exported = exported.run_decompositions(decomposition_table(request.kept))
     for node in exported.graph.find_nodes(
         op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
     ):
@@ -161,7 +161,7 @@ def _dynamic_dims(form: Form) -> Any:
     return (auto if form.dtype == INTEGER else dims) if dims else None
 
 
-def _table(kept: frozenset[str]) -> Any:
+def decomposition_table(kept: frozenset[str]) -> Any:
     """PyTorch's own, less what we run as it is."""
     table = torch.export.default_decompositions()
     for op in filter(None, map(overload, kept)):

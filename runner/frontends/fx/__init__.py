@@ -1,0 +1,1 @@
+"""The graphs of `torch.compile`, as programs. The modules here import PyTorch."""
