@@ -1611,7 +1611,7 @@ ops:
     copy: {from: moved, to: out}
     fold:
       to: self
-      when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)
+      when: ascending(d for d in dims if self.shape[d] != 1) and out.shape == self.shape
 
   slice_copy.Tensor:
     doc: Every `step`-th element from `start` to `end` along a dim.

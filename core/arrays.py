@@ -17,6 +17,7 @@ from .tensor import Tensor
 Array = NDArray[Any]
 Result = Array | tuple[Array, ...] | list[Array]
 
+ALIGNMENT = 64  # OF_SCRATCH_ALIGNMENT, and a cache line
 _BUILT_IN = {name: np.dtype(name) for name in dtypes.NAMES if name not in dtypes.NOT_IN_NUMPY}
 _BUILT_IN_NAMES = {dtype: name for name, dtype in _BUILT_IN.items()}
 
@@ -139,3 +140,15 @@ def empty_array(tensor: Tensor) -> Array:
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel * dtypes.ITEM_SIZE[tensor.dtype] for tensor in tensors)
+
+
+def aligned_bytes(size: int) -> Array:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
+
+
+def aligned_copy(array: Array) -> Array:
+    """Row-major. Vector loads from it straddle no cache lines."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -14,6 +14,7 @@ from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, describe, dtype_named
 from .errors import OpError, did_you_mean
 from .refusals import FLOAT8_IS_STORED
 from .schema import MAX_RANK, MAX_TENSORS, REQUIRED, Kind, Param, Schema
+from .sizes import is_symbolic
 from .tensor import Tensor
 from .torch_tensors import is_torch_tensor, memory_of, values_of, why_unwritable
 
@@ -206,7 +207,9 @@ def _number(value: Any, kind: Kind) -> bool | int | float:
         if not -(2**63) <= number < 2**63:
             shown = number if number.bit_length() < 200 else f"a {number.bit_length()}-bit integer"
             raise _Wrong(f" is {shown}, but the limit is what fits int64")
-        return float(number) if kind is Kind.FLOAT else int(number)
+        if kind is Kind.FLOAT:
+            return float(number)
+        return number if is_symbolic(number) else int(number)
     elif isinstance(number, float) and kind not in (Kind.BOOL, Kind.INT):
         return float(number)
     raise _mismatch(value, kind)

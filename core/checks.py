@@ -36,6 +36,8 @@ from .refusals import checked as checked
 from .refusals import position as position
 from .refusals import refusal as refusal
 from .schema import MAX_RANK
+from .sizes import as_float as as_float
+from .sizes import is_symbolic
 from .tensor import Tensor as Tensor
 from .views import at_most as at_most
 from .views import box as box
@@ -77,6 +79,8 @@ def divide(a: float, b: float) -> float:
 
 
 def truncate(value: float) -> int:
+    if isinstance(value, int) and is_symbolic(value):
+        return checked(value)
     if not math.isfinite(value):
         raise Refusal(OVERFLOW)
     return checked(int(value))

@@ -19,6 +19,7 @@ from .errors import BadInput, Location, OpError, SourceError, Unsupported
 from .paths import REGISTRY
 from .refusals import ABSENT, NoData, Refusal, UnknownData
 from .schema import NESTS, Kind, Param, Schema
+from .sizes import is_symbolic
 from .system.memory import check_fits
 from .tensor import Tensor
 
@@ -176,5 +177,5 @@ def tensor_of(name: str, value: Any) -> Tensor:
         dtype = DTYPE_NAMES.get(value.dtype) or value.dtype.name  # which is slow
         return Tensor(list(value.shape), dtype, strides, name, value)
     tensor = Tensor.of_number(value)
-    tensor.name, tensor.data = name, np.array(value)
+    tensor.name, tensor.data = name, None if is_symbolic(value) else np.array(value)
     return tensor

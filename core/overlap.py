@@ -34,6 +34,17 @@ def separated(schema: Schema, arguments: Arguments) -> Arguments:
     return with_tensors(schema, arguments, apart)
 
 
+def are_plainly_apart(written: Sequence[Named], read: Sequence[Named]) -> bool:
+    """A quick test, which may miss: each that is written is dense, in an allocation of its own."""
+    owners = [x if x.base is None else x.base for _, x in (*written, *read)]
+    return (
+        len(set(map(id, owners[: len(written)])) - set(map(id, owners[len(written) :])))
+        == len(written)
+        and all(type(owner) is np.ndarray and owner.flags.owndata for owner in owners)
+        and all(x.flags.c_contiguous for _, x in written)
+    )
+
+
 def require_distinct(op: str, buffers: Sequence[Named]) -> None:
     """Refuses buffers in which two elements share memory: no result would be the right one."""
     spans = sorted((byte_bounds(array), i) for i, (_, array) in enumerate(buffers) if array.size)

@@ -130,6 +130,7 @@ class Attention(Node):
     scores: Formula  # its first operand is the dot products, which are never stored whole
     rounded_to: str  # the dtype that the softmax passes through
     is_guarded: bool  # a row of -inf gets weights of 0, not NaN
+    reads_cache: bool = False  # then hidden keys and values are not read, even to find a NaN
 
     def operands(self) -> list[Layout]:
         """The formula's, apart from the dot products."""
@@ -149,6 +150,8 @@ class Schedule:
     outputs: list[Layout] = field(default_factory=list)  # each is a buffer of its own, whole
     views: list[Step] = field(default_factory=list)
     layouts: dict[Tensor, Layout] = field(default_factory=dict)  # of the graph's values
+    # For a node that changes an input early, the one that takes that back if a later one refuses.
+    undoing: dict[Node, Node] = field(default_factory=dict)
 
     def explanation(self) -> list[str]:
         lines = [f"{step} is a view, and moves nothing" for step in self.views]

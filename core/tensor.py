@@ -77,7 +77,7 @@ class Tensor:
 
     @staticmethod
     def of_number(number: bool | int | float) -> Tensor:
-        dtype = {bool: "bool", int: "int64", float: "float32"}[type(number)]
+        dtype = {bool: "bool", int: "int64", float: "float32"}[number.__class__]
         return Tensor([], dtype, [], number=number)
 
     @property

@@ -14,7 +14,7 @@ from .tensor import Noise, Tensor, Threshold, View, dense_strides, reach
 def require_shape(shape: list[int], item_size: int) -> None:
     if len(shape) > MAX_RANK:
         raise Refusal(TOO_MANY_DIMS)
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise refusal("the shape %l has a negative size", shape)
     if math.prod(max(n, 1) for n in shape) * item_size >= 2**63:
         raise refusal("the size of shape %l overflows 64 bits (a limit)", shape)

@@ -3,8 +3,9 @@ needs no copy of that input, which for a cache would cost more than the step tha
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array
@@ -12,6 +13,7 @@ from opforge.core.binding import with_tensors
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.refusals import UnknownData
+from opforge.core.sizes import Values, is_symbolic
 from opforge.core.tensor import Tensor
 
 from .backends import Backend
@@ -46,21 +48,35 @@ class Foresight:
         self._compute = backend.prepare(self._integers) if shown else None
         self._is_blind = False
 
-    def is_safe(self, inputs: Mapping[Tensor, Array]) -> bool:
-        """False if a step refuses, or if its rules read what only the run will show."""
+    def is_safe(self, inputs: Mapping[Tensor, Array], values: Callable[[Any], Any]) -> bool:
+        """False if a step refuses, or if its rules read what only the run will show. `values` are
+        those of the program's sizes."""
         if self._is_blind:
             return False
         try:
             given = [inputs[tensor] for tensor in self._integers.inputs]
-            arrays = self._compute(given, draw=0) if self._compute else []
+            compute: Any = self._compute
+            compute = compute.at(values) if compute and isinstance(values, Values) else compute
+            arrays = compute(given, draw=0) if compute else []
             known = dict(zip(self._integers.outputs, arrays, strict=True))
-            plans = (step.op.plan(step.arguments_from(known)) for step in self._checked)
+            plans = (x.op.plan(_plain(x.arguments_from(known), values)) for x in self._checked)
             self._is_blind = any(plan.left_out_rules for plan in plans)
         except (UnknownData, Unsupported):
             self._is_blind = True
         except OpError:
             return False
         return not self._is_blind
+
+
+def _plain(value: Any, values: Callable[[Any], Any]) -> Any:
+    """With no symbolic size."""
+    if isinstance(value, dict):
+        return {name: _plain(each, values) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_plain(each, values) for each in value]
+    if isinstance(value, Tensor) and is_symbolic(*value.shape):
+        return Tensor([*map(values, value.shape)], value.dtype, [*map(values, value.strides)])
+    return values(value)
 
 
 def _early_values(program: Graph) -> set[Tensor]:

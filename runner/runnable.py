@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from opforge.core.arrays import Array, describe, total_bytes
+from opforge.core.arrays import NUMPY_DTYPES, Array, describe, total_bytes
 from opforge.core.binding import as_array, memory_behind
 from opforge.core.errors import OpError, Unsupported, did_you_mean
 from opforge.core.graph import Graph
-from opforge.core.overlap import require_apart, require_distinct
+from opforge.core.overlap import are_plainly_apart, require_apart, require_distinct
 from opforge.core.seeds import Draws
+from opforge.core.sizes import Values, example_of, is_at_least
 from opforge.core.tensor import Tensor
 from opforge.core.torch_tensors import as_result, mark_written
 
@@ -73,10 +75,24 @@ class Runnable:
         self._draws = draws if any(step.is_random for step in program.steps) else None
         self._written = dict.fromkeys(program.written_inputs())
         # Only a replay from C cannot stop midway for another cause, such as a lack of memory.
-        is_large = total_bytes(self._written) >= LEAST_BYTES
+        is_large = is_at_least(total_bytes(self._written), LEAST_BYTES)
         is_replayed = backend.name == "cpu" and not plain
         self._foresight = Foresight(program, backend) if is_large and is_replayed else None
         self._only_read = [t for t in program.read_inputs() if t not in self._written]
+        self.is_symbolic = False
+        self._values: Callable[[Any], Any] = example_of
+        self._forms = self._forms_at(example_of)
+
+    def at(self, values: Values) -> Runnable:
+        """For those values of its program's symbolic sizes."""
+        fitted = copy.copy(self)
+        fitted._run, fitted._forms = cast(Any, self._run).at(values), self._forms_at(values)
+        fitted._values, fitted.is_symbolic = values, True
+        return fitted
+
+    def _forms_at(self, value_of: Callable[[Any], Any]) -> dict[Tensor, tuple[Any, ...]]:
+        inputs = self.program.inputs
+        return {x: (NUMPY_DTYPES[x.dtype], tuple(map(value_of, x.shape))) for x in inputs}
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{tensor.name}: {tensor}" for tensor in self.program.inputs)
@@ -94,17 +110,19 @@ class Runnable:
         if not self._written:
             return self._run_anew(arrays)
         written = [(tensor.name, arrays[tensor]) for tensor in self._written]
-        require_distinct(title, written)
-        require_apart(title, written, [(t.name, memory_behind(given[t])) for t in self._only_read])
-        is_safe = self._foresight is not None and self._foresight.is_safe(arrays)
+        read = [(tensor.name, memory_behind(given[tensor])) for tensor in self._only_read]
+        if not are_plainly_apart(written, read):
+            require_distinct(title, written)
+            require_apart(title, written, read)
+        is_safe = self._foresight is not None and self._foresight.is_safe(arrays, self._values)
         copies = {
             tensor: np.array(arrays[tensor], arrays[tensor].dtype.newbyteorder("="), order="C")
             for tensor in (() if is_safe else self._written)
         }
         results = self._run_anew(arrays | copies)
-        for tensor, copy in copies.items():
-            arrays[tensor][...] = copy
-        mark_written(given[tensor] for tensor in self._written)
+        for tensor, changed in copies.items():
+            arrays[tensor][...] = changed
+        mark_written(given[x] for x in self._written if given[x] is not arrays[x])
         return results
 
     def _run_anew(self, inputs: Mapping[Tensor, Array]) -> list[Array]:
@@ -119,8 +137,15 @@ class Runnable:
         return [given[name] for name in names]
 
     def _array(self, tensor: Tensor, value: Any) -> Array:
-        title = self.program.name
+        title, form = self.program.name, self._forms[tensor]
+        if (
+            type(value) is np.ndarray
+            and (value.dtype, value.shape) == form
+            and value.flags.writeable
+        ):
+            return value
         array = as_array(title, tensor.name, value, tensor in self._written)
-        if describe(array) != str(tensor):
-            raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {tensor}")
+        if (array.dtype.name, array.shape) != (tensor.dtype, form[1]):
+            wanted = Tensor.dense(form[1], tensor.dtype)
+            raise OpError(f"{title}: {tensor.name} is {describe(array)}, but must be {wanted}")
         return array

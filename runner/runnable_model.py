@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opforge.core.arrays import Array, describe
+from opforge.core.arrays import Array, aligned_copy, describe
 from opforge.core.binding import as_array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph
@@ -22,8 +22,7 @@ from .frontends.pt2.model import Model, Specialised
 from .frontends.pt2.nesting import ABSENT, Misfit
 from .frontends.pt2.sizes import INTEGER
 from .runnable import Runnable, inputs_by_name, must_be_named
-
-MOST_SHAPES = 32  # that stay prepared
+from .shapes import Shapes
 
 
 class RunnableModel:
@@ -32,14 +31,21 @@ class RunnableModel:
     `state` holds the buffers that the model changes, from one call to the next.
     """
 
-    def __init__(self, model: Model, prepare: Callable[[Graph], Runnable]) -> None:
+    def __init__(
+        self, model: Model, prepare: Callable[[Graph], Runnable], is_symbolic: bool = False
+    ) -> None:
+        """`is_symbolic` if `prepare` takes symbolic sizes."""
         self.model = model
-        self._prepare = prepare
-        self._prepared: dict[Any, tuple[Specialised, Runnable]] = {}
+        self._shapes = Shapes(model, prepare, is_symbolic)
         self._lock = threading.Lock()
-        specialised, first = self._for_shapes(model.sizes.traced)
-        self.program, self.backend = first.program, first.backend
-        self.state = {name: array.copy() for name, array in specialised.state.items()}
+        specialised, first = self._shapes.ready_for(model.sizes.traced)
+        self.backend = first.backend
+        self.state = {name: aligned_copy(array) for name, array in specialised.state.items()}
+
+    @property
+    def program(self) -> Graph:
+        """For the example's shapes."""
+        return self._shapes.traced_program
 
     def __repr__(self) -> str:
         sizes = self.model.sizes
@@ -50,7 +56,7 @@ class RunnableModel:
         exported = self.model.exported
         exported.archive.require_unchanged()
         tensors, shapes = self._bind(args, kwargs)
-        specialised, runnable = self._for_shapes(shapes)
+        specialised, runnable = self._shapes.ready_for(shapes)
         if self.model.merged:
             self.model.require_merged_alike(runnable.program, tensors)
         tensors |= self.state
@@ -76,18 +82,6 @@ class RunnableModel:
                 yield as_result(array) if gives_torch else array
             else:
                 yield next(remaining).item()
-
-    def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> tuple[Specialised, Runnable]:
-        key = tuple(shapes.values())
-        if found := self._prepared.get(key):
-            return found
-        with delaying_fork(), self._lock:
-            if key not in self._prepared:
-                specialised = self.model.program(shapes)
-                if len(self._prepared) == MOST_SHAPES:
-                    del self._prepared[next(iter(self._prepared))]
-                self._prepared[key] = specialised, self._prepare(specialised.program)
-            return self._prepared[key]
 
     def _bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -104,7 +104,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                     start = rt.floor_divide(rt.checked(j * rt.at(size, i)), rt.at(output_size_2, i))
                     adaptive_count = rule_adaptive_count(j, rt.at(size, i), rt.at(output_size_2, i))
                     adaptive_count_2 = rule_adaptive_count(j, rt.at(size, i), rt.at(output_size_2, i))
-                    divisor = float(adaptive_count_2)
+                    divisor = rt.as_float(adaptive_count_2)
                     call.add_window(i, start, adaptive_count, 1, divisor)
 
     call.list_windows = list_windows

@@ -71,12 +71,12 @@ def rule_check_pixels(t: rt.Tensor, axes: int) -> bool:
 
 def rule_source_step(n: int, m: int, factor: float, align_corners: bool) -> float:
     if align_corners:
-        return rt.divide(float(rt.checked(n - 1)), float(rt.checked(m - 1))) if m > 1 else 0.0
-    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(float(n), float(m))
+        return rt.divide(rt.as_float(rt.checked(n - 1)), rt.as_float(rt.checked(m - 1))) if m > 1 else 0.0
+    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(rt.as_float(n), rt.as_float(m))
 
 
 def rule_tent_start(o: int, step: float) -> int:
-    return max(rt.truncate(rt.scalar(((step * (float(o) + 0.5)) - (1.0 if 1.0 > step else step)) + 0.5)), 0)
+    return max(rt.truncate(rt.scalar(((step * (rt.as_float(o) + 0.5)) - (1.0 if 1.0 > step else step)) + 0.5)), 0)
 
 
 def rule_tent_weight(o: int, step: float, k: int, n: int) -> float:
@@ -84,7 +84,7 @@ def rule_tent_weight(o: int, step: float, k: int, n: int) -> float:
     tap = rt.checked(tent_start + k)
     result = 0.0
     if tap < n:
-        value = (float(tap) + 0.5) - (step * (float(o) + 0.5))
+        value = (rt.as_float(tap) + 0.5) - (step * (rt.as_float(o) + 0.5))
         side = 0.0 - value
         side_2 = 1.0 - rt.divide(side if side > value else value, 1.0 if 1.0 > step else step)
         result = 0.0 if 0.0 > side_2 else side_2
@@ -155,7 +155,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         step = chosen if i == 0 else chosen_2
         n = size[i]
         side = (2.0 * (1.0 if 1.0 > step else step)) + 1.0
-        side_2 = float(n)
+        side_2 = rt.as_float(n)
         rt.push(taps, rt.ceil(side_2 if side_2 < side else side))
     call.plan_windows(self, out, 2)
     dtype = out.dtype

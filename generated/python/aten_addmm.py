@@ -113,7 +113,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'product': out,
         'beta': beta,
         'alpha': alpha,
-        'beta_test': float(beta) == 0.0,
-        'K_test': float(alpha) == 0.0 or K == 0,
+        'beta_test': rt.as_float(beta) == 0.0,
+        'K_test': rt.as_float(alpha) == 0.0 or K == 0,
         'out': out,
     }

@@ -61,9 +61,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     T = dtype if dtype_given else ('int64' if whole else 'float32')
     if T == 'bool':
         raise rt.refusal('dtype must not be bool')
-    if not (0.0 <= float(end) and float(end) < float('inf')):
+    if not (0.0 <= rt.as_float(end) and rt.as_float(end) < float('inf')):
         raise rt.refusal('end %n must be finite, and 0 or more', end)
-    out = call.new([rt.truncate(end) if whole or T == 'int64' else rt.ceil(float(end))], T, list[int]())
+    out = call.new([rt.truncate(end) if whole or T == 'int64' else rt.ceil(rt.as_float(end))], T, list[int]())
     index = rt.positions(out.shape)
     rt.require_broadcast('index', index, out.shape)
     dtype_2 = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(index)))

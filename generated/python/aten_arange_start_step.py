@@ -82,18 +82,18 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     T = dtype if dtype_given else ('int64' if whole else 'float32')
     if T == 'bool':
         raise rt.refusal('dtype must not be bool')
-    if not (float('-inf') < float(start) and float(start) < float('inf') and float('-inf') < float(end) and float(end) < float('inf')):
+    if not (float('-inf') < rt.as_float(start) and rt.as_float(start) < float('inf') and float('-inf') < rt.as_float(end) and rt.as_float(end) < float('inf')):
         raise rt.refusal('start %n and end %n must be finite', start, end)
-    if not (float(step) > 0.0 or float(step) < 0.0):
+    if not (rt.as_float(step) > 0.0 or rt.as_float(step) < 0.0):
         raise rt.refusal('step %n must be above or below zero', step)
-    if not (float(end) >= float(start) if float(step) > 0.0 else float(end) <= float(start)):
+    if not (rt.as_float(end) >= rt.as_float(start) if rt.as_float(step) > 0.0 else rt.as_float(end) <= rt.as_float(start)):
         raise rt.refusal('step %n leads away from end %n, with start %n', step, end, start)
     if not (rt.is_float(T) or (rt.fits(start, 'int64') and rt.fits(step, 'int64'))):
         raise rt.refusal('start %n and step %n must fit int64 for a result of %d', start, step, T)
     truncated = whole or T == 'int64'
     if not (not truncated or rt.truncate(step) != 0):
         raise rt.refusal('step %n is 0 as %d', step, T)
-    out = call.new([rt.checked(0 - rt.floor_divide(rt.checked(rt.truncate(start) - rt.truncate(end)), rt.truncate(step))) if truncated else rt.ceil(rt.divide(float(end) - float(start), float(step)))], T, list[int]())
+    out = call.new([rt.checked(0 - rt.floor_divide(rt.checked(rt.truncate(start) - rt.truncate(end)), rt.truncate(step))) if truncated else rt.ceil(rt.divide(rt.as_float(end) - rt.as_float(start), rt.as_float(step)))], T, list[int]())
     index = rt.positions(out.shape)
     rt.require_broadcast('index', index, out.shape)
     dtype_2 = 'float64' if rt.is_float(T) else 'int64'

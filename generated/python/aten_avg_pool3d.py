@@ -216,7 +216,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                     else:
                         averaged_count = rule_averaged_count(rt.checked(rt.checked(j * rt.at(steps, i)) - rt.at(padding_3, i)), rt.at(kernel_size_2, i), rt.at(self.shape, rt.checked(i - 3)), rt.at(counted, i))
                         chosen = averaged_count
-                    divisor = float(chosen)
+                    divisor = rt.as_float(chosen)
                     call.add_window(i, start, count, 1, divisor)
 
     call.list_windows = list_windows

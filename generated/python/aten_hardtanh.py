@@ -55,7 +55,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     fits_truncated_2 = rule_fits_truncated(max_val, self.dtype)
     if not fits_truncated_2:
         raise rt.refusal('max_val %n does not fit %d', max_val, self.dtype)
-    if not (self.dtype != 'uint8' or (float(min_val) > -1.0 and float(max_val) > -1.0)):
+    if not (self.dtype != 'uint8' or (rt.as_float(min_val) > -1.0 and rt.as_float(max_val) > -1.0)):
         raise rt.refusal('min_val %n and max_val %n must not be negative for uint8', min_val, max_val)
     out = call.new(self.shape, self.dtype, list[int]())
     rt.require_broadcast('self', self, out.shape)

@@ -106,7 +106,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     T = dtype if dtype_given else self.dtype
     if rt.elected(rt.join_votes(rt.dtype_vote(self.dtype), rt.dtype_vote(T))) != T:
         raise rt.refusal('dtype is %d, but must be a float that holds %d', T, self.dtype)
-    if float(ord) < 0.0 or float(ord) == float('inf'):
+    if rt.as_float(ord) < 0.0 or rt.as_float(ord) == float('inf'):
         rule_check_filled(self, axes)
     reduced = rule_reduced(self.shape, axes, keepdim)
     call.new(reduced, T, list[int]())

@@ -61,7 +61,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     out = call.new(input.shape, input.dtype, list[int]())
     mask = call.new(input.shape, 'bool', list[int]())
     u = rt.noise(input.shape, seed, 0)
-    least = rt.divide(float(rt.ceil(chance * 16777216.0)), 16777216.0)
+    least = rt.divide(rt.as_float(rt.ceil(chance * 16777216.0)), 16777216.0)
     scale = rt.divide(1.0, 1.0 - chance) if chance < 1.0 else 0.0
     rt.require_broadcast('u_', u, out.shape)
     rt.require_broadcast('input', input, out.shape)

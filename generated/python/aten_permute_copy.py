@@ -32,7 +32,7 @@ SCHEMA = Schema(
         '  copy: {from: moved, to: out}\n'
         '  fold:\n'
         '    to: self\n'
-        '    when: out.shape == self.shape and ascending(d for d in dims if self.shape[d] != 1)'
+        '    when: ascending(d for d in dims if self.shape[d] != 1) and out.shape == self.shape'
     ),
 )
 
@@ -57,15 +57,12 @@ def folds(call: rt.Plan, args: Mapping[str, Any], made_by: rt.MadeBy) -> Iterato
     dims_2 = rt.axes('dims', dims, self.rank)
     moved = rt.permute(self, dims_2)
     out = call.new(moved.shape, self.dtype, list[int]())
-    holds = out.shape == self.shape
-    if holds:
-        ascending_result = True
-        previous = -9223372036854775808
-        for i in range(len(dims_2)):
-            d = dims_2[i]
-            if rt.at(self.shape, d) != 1:
-                ascending_result = ascending_result and previous <= d
-                previous = d
-        holds = ascending_result
-    if holds:
+    ascending_result = True
+    previous = -9223372036854775808
+    for i in range(len(dims_2)):
+        d = dims_2[i]
+        if rt.at(self.shape, d) != 1:
+            ascending_result = ascending_result and previous <= d
+            previous = d
+    if ascending_result and out.shape == self.shape:
         yield rt.Rewrite(9, None, {'': self})

@@ -48,11 +48,11 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     exponent = args['exponent']
     T = rt.elected(rt.join_votes(rt.tensor_vote(self), rt.scalar_vote(exponent)))
-    if not (rt.is_float(T) or float(exponent) >= 0.0):
+    if not (rt.is_float(T) or rt.as_float(exponent) >= 0.0):
         raise rt.refusal('exponent %n is negative, but self is %d', exponent, self.dtype)
     if not (T == 'float32' or T == 'float64' or rt.fits(exponent, T)):
         raise rt.refusal('exponent %n does not fit %d', exponent, T)
-    is_root = T != 'float16' and (float(exponent) == 0.5 or float(exponent) == -0.5)
+    is_root = T != 'float16' and (rt.as_float(exponent) == 0.5 or rt.as_float(exponent) == -0.5)
     out = call.new(self.shape, T, list[int]())
     rt.require_broadcast('self', self, out.shape)
     dtype = rt.elected(rt.join_votes(rt.dtype_vote(out.dtype), rt.tensor_vote(self)))
@@ -61,9 +61,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         ':dtype': dtype,
         'self': self,
         'exponent': exponent,
-        'exponent_test': float(exponent) == 2.0,
-        'exponent_test_': float(exponent) == 3.0,
-        'exponent_test_5': float(exponent) > 0.0,
+        'exponent_test': rt.as_float(exponent) == 2.0,
+        'exponent_test_': rt.as_float(exponent) == 3.0,
+        'exponent_test_5': rt.as_float(exponent) > 0.0,
         'is_root': is_root,
         'out': out,
     }

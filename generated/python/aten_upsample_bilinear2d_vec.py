@@ -72,7 +72,7 @@ def rule_resized(t: rt.Tensor, output_size_given: bool, output_size: list[int], 
         for i in range(length):
             n = t.shape[low:t.rank][i]
             f = scale_factors[i]
-            rt.push(size, rt.truncate(rt.scalar(float(n) * f)))
+            rt.push(size, rt.truncate(rt.scalar(rt.as_float(n) * f)))
     else:
         rt.extend(size, output_size if output_size_given else list[int]())
     min_result = 9223372036854775807
@@ -90,8 +90,8 @@ def rule_resized(t: rt.Tensor, output_size_given: bool, output_size: list[int], 
 
 def rule_source_step(n: int, m: int, factor: float, align_corners: bool) -> float:
     if align_corners:
-        return rt.divide(float(rt.checked(n - 1)), float(rt.checked(m - 1))) if m > 1 else 0.0
-    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(float(n), float(m))
+        return rt.divide(rt.as_float(rt.checked(n - 1)), rt.as_float(rt.checked(m - 1))) if m > 1 else 0.0
+    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(rt.as_float(n), rt.as_float(m))
 
 
 def rule_linear_source(o: int, n: int, m: int, factor: float, align_corners: bool) -> float:
@@ -103,16 +103,16 @@ def rule_linear_source(o: int, n: int, m: int, factor: float, align_corners: boo
         step = source_step
     chosen = 0.0
     if align_corners:
-        chosen = step * float(o)
+        chosen = step * rt.as_float(o)
     else:
-        side = (step * (float(o) + 0.5)) - 0.5
+        side = (step * (rt.as_float(o) + 0.5)) - 0.5
         chosen = 0.0 if 0.0 > side else side
-    side = float(rt.checked(n - 1))
+    side = rt.as_float(rt.checked(n - 1))
     return side if side < chosen else chosen
 
 
 def rule_fraction(x: float) -> float:
-    return x - float(rt.floor(x))
+    return x - rt.as_float(rt.floor(x))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -158,7 +158,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
                         at_2 = rt.position(i, 2)
                         linear_source_2 = rule_linear_source(j, rt.at(input.shape, rt.checked(2 + i)), rt.at(out.shape, rt.checked(2 + i)), (0.0 if not scale_factors_given else rt.at(scale_factors, 0)) if at_2 == 0 else (0.0 if not scale_factors_given else rt.at(scale_factors, 1)), align_corners)
                         fraction = rule_fraction(linear_source_2)
-                        value = float(rt.checked(1 - k)) - fraction
+                        value = rt.as_float(rt.checked(1 - k)) - fraction
                         side = 0.0 - value
                         weight = side if side > value else value
                         call.add_weight(i, weight)

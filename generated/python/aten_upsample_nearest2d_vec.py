@@ -59,7 +59,7 @@ def rule_resized(t: rt.Tensor, output_size_given: bool, output_size: list[int], 
         for i in range(length):
             n = t.shape[low:t.rank][i]
             f = scale_factors[i]
-            rt.push(size, rt.truncate(rt.scalar(float(n) * f)))
+            rt.push(size, rt.truncate(rt.scalar(rt.as_float(n) * f)))
     else:
         rt.extend(size, output_size if output_size_given else list[int]())
     min_result = 9223372036854775807
@@ -77,16 +77,16 @@ def rule_resized(t: rt.Tensor, output_size_given: bool, output_size: list[int], 
 
 def rule_source_step(n: int, m: int, factor: float, align_corners: bool) -> float:
     if align_corners:
-        return rt.divide(float(rt.checked(n - 1)), float(rt.checked(m - 1))) if m > 1 else 0.0
-    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(float(n), float(m))
+        return rt.divide(rt.as_float(rt.checked(n - 1)), rt.as_float(rt.checked(m - 1))) if m > 1 else 0.0
+    return rt.divide(1.0, factor) if factor > 0.0 else rt.divide(rt.as_float(n), rt.as_float(m))
 
 
 def rule_nearest_source(o: int, n: int, m: int, factor: float) -> int:
     if m == n or m == rt.checked(2 * n):
         return rt.floor_divide(rt.checked(o * n), m)
     source_step = rule_source_step(n, m, factor, False)
-    side = rt.single(rt.single(float(o)) * rt.single(source_step))
-    side_2 = float(rt.checked(n - 1))
+    side = rt.single(rt.single(rt.as_float(o)) * rt.single(source_step))
+    side_2 = rt.as_float(rt.checked(n - 1))
     return rt.floor(side_2 if side_2 < side else side)
 
 

@@ -127,7 +127,7 @@ def rule_check_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
 
 
 def rule_check_real_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
-    if not (not rt.is_float(zeros.dtype) or rt.count_within(zeros, float(low), float(high)) == zeros.numel):
+    if not (not rt.is_float(zeros.dtype) or rt.count_within(zeros, rt.as_float(low), rt.as_float(high)) == zeros.numel):
         raise rt.refusal('weight_zero_points %t holds NaN, or a value outside the levels from %i to %i', zeros, low, high)
     result = rule_check_zero_points(zeros, low, high)
     return result

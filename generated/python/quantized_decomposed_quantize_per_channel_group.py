@@ -131,7 +131,7 @@ def rule_per_block_(values: rt.Tensor, counts: list[int]) -> rt.Tensor:
 
 
 def rule_level_in(level: int, T: str) -> int:
-    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(float(min(level, 2147483520)))))
+    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(rt.as_float(min(level, 2147483520)))))
 
 
 def rule_check_scales(scales: rt.Tensor) -> bool:
@@ -150,7 +150,7 @@ def rule_check_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
 
 
 def rule_check_real_zero_points(zeros: rt.Tensor, low: int, high: int) -> bool:
-    if not (not rt.is_float(zeros.dtype) or rt.count_within(zeros, float(low), float(high)) == zeros.numel):
+    if not (not rt.is_float(zeros.dtype) or rt.count_within(zeros, rt.as_float(low), rt.as_float(high)) == zeros.numel):
         raise rt.refusal('zero_points %t holds NaN, or a value outside the levels from %i to %i', zeros, low, high)
     result = rule_check_zero_points(zeros, low, high)
     return result

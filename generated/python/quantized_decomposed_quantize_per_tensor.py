@@ -80,7 +80,7 @@ def rule_check_qparams(scale: float, zero_point: int, low: int, high: int) -> bo
 
 
 def rule_level_in(level: int, T: str) -> int:
-    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(float(min(level, 2147483520)))))
+    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(rt.as_float(min(level, 2147483520)))))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:

@@ -90,7 +90,7 @@ def rule_the_element_(t: rt.Tensor) -> rt.Tensor:
 
 
 def rule_level_in(level: int, T: str) -> int:
-    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(float(min(level, 2147483520)))))
+    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(rt.as_float(min(level, 2147483520)))))
 
 
 def rule_check_scales(scales: rt.Tensor) -> bool:

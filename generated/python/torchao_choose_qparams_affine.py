@@ -138,7 +138,7 @@ def rule_block_counts(t: rt.Tensor, block_size: list[int]) -> list[int]:
 
 
 def rule_level_in(level: int, T: str) -> int:
-    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(float(min(level, 2147483520)))))
+    return level if T == 'float64' else rt.truncate(rt.scalar(rt.single(rt.as_float(min(level, 2147483520)))))
 
 
 def rule_interleaved(a: list[int], b: list[int]) -> list[int]:
@@ -201,7 +201,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if Z == 'bool':
         raise rt.refusal('zero_point_dtype must not be bool')
     steps = rt.checked(highest - low)
-    middle = rt.truncate(rt.scalar(rt.divide(float(rt.checked(rt.checked(highest + low) + 1)), 2.0)))
+    middle = rt.truncate(rt.scalar(rt.divide(rt.as_float(rt.checked(rt.checked(highest + low) + 1)), 2.0)))
     high = rule_level_in(highest, 'float32')
     shape = list[int]()
     for i in range(min(min(len(counts), len(block_size)), input.rank)):

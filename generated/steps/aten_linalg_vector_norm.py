@@ -62,7 +62,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     T = dtype if dtype_given else self.dtype
     if rt.elected(rt.join_votes(rt.dtype_vote(self.dtype), rt.dtype_vote(T))) != T:
         raise rt.refusal('dtype is %d, but must be a float that holds %d', T, self.dtype)
-    if float(ord) < 0.0 or float(ord) == float('inf'):
+    if rt.as_float(ord) < 0.0 or rt.as_float(ord) == float('inf'):
         rule_check_filled(self, axes)
     reduced = rule_reduced(self.shape, axes, keepdim)
     out = call.new(reduced, T, list[int]())
@@ -75,7 +75,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         x = rt.at(the_steps.call('aten::_to_copy', [self, wide, None, None, None, False, None]), 0)
         x_3 = x
     out_8 = rt.ABSENT
-    if float(ord) == 2.0:
+    if rt.as_float(ord) == 2.0:
         operand = the_steps.stored(x_3)
         operand_2 = the_steps.stored(x_3)
         mul = rt.at(the_steps.call('aten::mul.Tensor', [operand, operand_2]), 0)
@@ -84,28 +84,28 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         out_8 = out_2
     else:
         out_9 = rt.ABSENT
-        if float(ord) == 1.0:
+        if rt.as_float(ord) == 1.0:
             operand = the_steps.stored(x_3)
             abs = rt.at(the_steps.call('aten::abs', [operand]), 0)
             out_2 = rt.at(the_steps.call('aten::sum.dim_IntList', [abs, axes, keepdim, None]), 0)
             out_9 = out_2
         else:
             out_10 = rt.ABSENT
-            if float(ord) == 0.0:
+            if rt.as_float(ord) == 0.0:
                 operand = the_steps.stored(x_3)
                 ne = rt.at(the_steps.call('aten::ne.Scalar', [operand, rt.scalar(0)]), 0)
                 out_2 = rt.at(the_steps.call('aten::sum.dim_IntList', [ne, axes, keepdim, None]), 0)
                 out_10 = out_2
             else:
                 out_11 = rt.ABSENT
-                if float(ord) == float('inf'):
+                if rt.as_float(ord) == float('inf'):
                     operand = the_steps.stored(x_3)
                     abs = rt.at(the_steps.call('aten::abs', [operand]), 0)
                     out_2 = rt.at(the_steps.call('aten::amax', [abs, axes, keepdim]), 0)
                     out_11 = out_2
                 else:
                     out_12 = rt.ABSENT
-                    if float(ord) == float('-inf'):
+                    if rt.as_float(ord) == float('-inf'):
                         operand = the_steps.stored(x_3)
                         abs = rt.at(the_steps.call('aten::abs', [operand]), 0)
                         out_2 = rt.at(the_steps.call('aten::amin', [abs, axes, keepdim]), 0)
@@ -115,7 +115,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
                         abs = rt.at(the_steps.call('aten::abs', [operand]), 0)
                         pow = rt.at(the_steps.call('aten::pow.Tensor_Scalar', [abs, ord]), 0)
                         sum = rt.at(the_steps.call('aten::sum.dim_IntList', [pow, axes, keepdim, None]), 0)
-                        out_2 = rt.at(the_steps.call('aten::pow.Tensor_Scalar', [sum, rt.scalar(rt.divide(1.0, float(ord)))]), 0)
+                        out_2 = rt.at(the_steps.call('aten::pow.Tensor_Scalar', [sum, rt.scalar(rt.divide(1.0, rt.as_float(ord)))]), 0)
                         out_12 = out_2
                     out_11 = out_12
                 out_10 = out_11

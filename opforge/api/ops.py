@@ -165,4 +165,5 @@ class Ops(Catalog):
         from opforge.runner.frontends.pt2.model import Model
         from opforge.runner.runnable_model import RunnableModel
 
-        return RunnableModel(Model(Path(path), self, seed, keeps_formats=gives_torch), ready)
+        model = Model(Path(path), self, seed, keeps_formats=gives_torch)
+        return RunnableModel(model, ready, is_symbolic=fold and chosen.takes_symbols)

@@ -61,6 +61,8 @@ def check_inputs(program: Graph, inputs: Sequence[Array]) -> None:
 
 class Backend:
     has_fixed_point = False  # whether `slack` may be above 0
+    # Whether `prepare` takes sizes that are symbolic. What it gives then has a method `at`.
+    takes_symbols = False
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -12,6 +12,7 @@ from opforge.core.expr import Expr, Formula
 from opforge.core.layout import Layout
 from opforge.core.schedule import Attention, Copy, Node, Schedule
 from opforge.core.schema import MAX_RANK
+from opforge.core.sizes import is_at_least
 
 from .copies import drop_unread
 from .formulas import FLOATS, Builder, Unfit
@@ -34,7 +35,9 @@ def find_attention(schedule: Schedule, least: int) -> None:
     passed = set[Node]()
     for node, (weights, _) in products:
         batch = [n for n in weights.shape[:-2] if n > 1]
-        while weights.numel >= least and len(batch) + 2 <= MAX_RANK and flow.may_move(node):
+        while (
+            is_at_least(weights.numel, least) and len(batch) + 2 <= MAX_RANK and flow.may_move(node)
+        ):
             try:
                 match = _Match(flow, node, batch)
             except Finer as finer:

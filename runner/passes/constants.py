@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,10 +13,13 @@ from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout, as_views
 from opforge.core.op import OpDef
+from opforge.core.sizes import NotGeneral, is_symbolic
 from opforge.core.tensor import Tensor
 
 # A step may make this many elements, such as a mask's, however few it reads.
 MOST_MADE_UP = 1 << 18
+# A larger mask that follows from sizes alone is worth a plan of its own, which need not store it.
+MOST_SIZED = 1 << 22
 
 
 class Evaluator(Protocol):
@@ -30,9 +33,17 @@ def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) 
     so is one that the backend `keeps`."""
     written = program.written()
     known, steps = set(program.constants), []
+    sized: set[Tensor] = set()  # constant but for symbolic sizes
     for step in program.steps:
         reads, made = step.reads(), step.plan.outputs
-        if not made or not known.issuperset(reads) or not written.isdisjoint(made):
+        if not made or not written.isdisjoint(made):
+            continue
+        if not all(tensor in known or tensor in sized for tensor in reads):
+            continue
+        if not sized.isdisjoint(reads) or is_symbolic(*_numbers_in(step)):
+            sized.update(made)
+            if any(is_symbolic(t.numel) and t.numel > MOST_SIZED for t in made):
+                raise NotGeneral(str(step))
             continue
         if keeps and keeps(step):
             continue
@@ -41,6 +52,11 @@ def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) 
             known.update(made)
             steps.append(step)
     return steps
+
+
+def _numbers_in(step: Step) -> Iterator[object]:
+    for value in step.arguments.values():
+        yield from value if isinstance(value, list) else [value]
 
 
 def fold_constants(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from opforge.core.arrays import number_as
 from opforge.core.layout import Buffer, Layout, reindexed
 from opforge.core.schedule import Copy, Fused, Node, Product, Schedule
+from opforge.core.sizes import is_at_least
 
 from .formulas import FLOATS, LEVELS, NARROW, Builder
 from .simplify import value_at
@@ -83,7 +84,7 @@ def copies_as_formulas(schedule: Schedule, least: int) -> None:
 
 def _is_like_a_map(copy: Copy, least: int) -> bool:
     source, target = copy.source, copy.target
-    if source.is_constant or target.numel < max(least, 2):
+    if source.is_constant or not is_at_least(target.numel, max(least, 2)):
         return False
     inner = target.dim_order[-1]
     is_along = source.expanded(target.shape).strides[inner] == target.strides[inner] == 1

@@ -14,6 +14,7 @@ from opforge.core.arrays import number_as
 from opforge.core.expr import Apply, Expr, Formula, Number
 from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
+from opforge.core.sizes import is_symbolic
 from opforge.core.tensor import Tensor
 
 FLOATS = ("float32", "bfloat16", "float16")  # that compute in float32
@@ -65,13 +66,15 @@ class Builder:
     def load(self, layout: Layout) -> Expr:
         """As a real."""
         if layout.is_number:
-            return self.uniform(layout.array().flat[0].item())
+            return self.uniform(layout.distinct.array().flat[0].item())
         load = self._loads.setdefault(layout, f.Load(f"x{len(self._loads)}"))
         self._layouts[load] = layout
         return self.apply("number", self.apply("nonzero", load)) if layout.dtype == "bool" else load
 
     def uniform(self, number: float, *through: str) -> Expr:
         """Kernels that differ only in their uniforms are compiled once."""
+        if is_symbolic(number):
+            raise Unfit
         value = number_as(number, *through, self.compute).item()
         uniform = self._uniforms.setdefault(repr(value), f.Uniform(f"u{len(self._uniforms)}"))
         self._numbers[uniform] = value
@@ -224,15 +227,14 @@ class Builder:
         if any(arg in self._steps for arg in args) or not all(x.is_constant for x in layouts):
             return None
         shape = layouts[0].shape
-        distinct = tuple(
-            slice(None if any(x.strides[d] for x in layouts) else 1) for d in range(len(shape))
-        )
-        if slice(1) not in distinct:
+        if any(is_symbolic(x.offset, *x.distinct.shape, *x.strides) for x in layouts):
+            return None
+        if all(any(x.strides[d] for x in layouts) for d in range(len(shape))):
             return None
         with np.errstate(all="ignore"):
             values = (
                 np.asarray(
-                    self._layouts[a].array()[distinct] if a in self._layouts else self.number(a)
+                    self._layouts[a].distinct.array() if a in self._layouts else self.number(a)
                 )
                 for a in args
             )

@@ -14,6 +14,7 @@ from dataclasses import replace
 from opforge.core.expr import FLOAT_FUNCTIONS, Apply, Expr, Formula, Load, Local
 from opforge.core.layout import Buffer, Layout, reindexed
 from opforge.core.schedule import Fused, Node, Product, Schedule
+from opforge.core.sizes import is_at_least
 
 from .formulas import NARROW, Builder, Unfit
 
@@ -117,7 +118,7 @@ class _Fuser:
         wanted = [layout for layout in reader.reads() if layout.buffer in made]
         size, compute = math.prod(reader.shape), node.compute or reader.compute
         repeats = size * len(wanted) > math.prod(node.shape) * len(made)
-        if size < self.least or (repeats and not may_repeat):
+        if not is_at_least(size, self.least) or (repeats and not may_repeat):
             return None
         if reader.compute not in (None, compute):
             return None

@@ -12,6 +12,7 @@ from opforge.core.binding import tensors_of
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Box, Layout, as_views, followed, lasting_copies
 from opforge.core.schedule import Call, Copy, Fused, Schedule
+from opforge.core.sizes import is_at_least, is_symbolic
 from opforge.core.tensor import Tensor
 
 from .formulas import LEVELS, Unfit, results_of
@@ -69,6 +70,9 @@ class _DeclaredLayouts:
             made = call.results
         self.layouts.update(zip(step.plan.outputs, made, strict=True))
 
+    def _is_large(self, value: Layout | Tensor) -> bool:
+        return is_at_least(value.numel, self.least)
+
     def _specialised(self, step: Step) -> list[Layout] | None:
         family = step.op.schema.family
         if family in ("map", "reduce"):
@@ -108,7 +112,7 @@ class _DeclaredLayouts:
             results[layout.expanded(shape)] = value
         formula = builder.finish(results)
         # An op's own kernel is slow to store levels, and cannot change their sign.
-        if any(x.dtype in LEVELS and x.numel >= self.least for x in results) and self.stores_levels:
+        if self.stores_levels and any(x.dtype in LEVELS and self._is_large(x) for x in results):
             plain = None if builder.asked_compute == "float32" else plain
         self.schedule.nodes.append(
             Fused([step], tuple(shape), over, builder.asked_compute, formula, plain)
@@ -143,7 +147,7 @@ class _FreeLayouts(_DeclaredLayouts):
         return self._special(self.schedule, step) or super()._specialised(step)
 
     def _freely(self, tensor: Tensor, like: Iterable[Layout]) -> Layout | None:
-        return _laid_out(tensor, like) if tensor.numel >= self.least else None
+        return _laid_out(tensor, like) if self._is_large(tensor) else None
 
     def _call(self, step: Step, results: list[Layout]) -> Call:
         arguments = {tensor: self.layouts[tensor] for tensor in step.reads()}
@@ -151,7 +155,7 @@ class _FreeLayouts(_DeclaredLayouts):
             # Hand-written routines take any strides, but are tuned for dense rows.
             for tensor, layout in arguments.items():
                 is_across = tensor.rank > 2 and abs(layout.strides[-1]) > 1 and layout.is_whole
-                if is_across and tensor.numel >= self.least and tensor not in self._written:
+                if is_across and self._is_large(tensor) and tensor not in self._written:
                     arguments[tensor] = self.schedule.copied(layout, step)
         for tensor in _merged_in_vain(step, arguments):
             dense = Layout.declared(tensor)
@@ -168,6 +172,8 @@ class _FreeLayouts(_DeclaredLayouts):
     def _copies(self, step: Step) -> list[Layout] | None:
         """Results keep the order of their sources' dims, so that a join transposes nothing."""
         copies = lasting_copies(step.plan)
+        if is_symbolic(*(source.number for source, _ in copies)):
+            return None
         sources = [
             Layout.of(np.array(t.number)) if t.number is not None else followed(t, self.layouts)
             for t, _ in copies
@@ -226,7 +232,8 @@ def _box_of(target: Tensor) -> Box | None:
     """None unless it is a result, or a box within one."""
     box: Box = {}
     while view := target.view:
-        if view.kind != "slice" or view.args[3] != 1 or view.args[0] in box:
+        is_plain = view.kind == "slice" and not is_symbolic(*view.args)  # as a range must be
+        if not is_plain or view.args[3] != 1 or view.args[0] in box:
             return None
         box[view.args[0]], target = range(view.args[1], view.args[1] + view.args[2]), view.base
     return box

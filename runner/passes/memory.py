@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from opforge.core.graph import Value, last_uses
 
@@ -18,15 +18,25 @@ def lifetimes(uses: Uses[Value]) -> Iterator[tuple[list[Value], list[Value]]]:
 def in_arena(uses: Uses[Value], size_of: Callable[[Value], int]) -> tuple[dict[Value, int], int]:
     """Each value's offset in one block, and that block's size. The lowest gap that fits is taken,
     which keeps the work in the same few cache lines."""
+    return in_turn(lifetimes(uses), size_of)
+
+
+def in_turn(
+    turns: Iterable[tuple[list[Value], list[Value]]], size_of: Callable[[Value], int]
+) -> tuple[dict[Value, int], int]:
+    """`in_arena`, from the `lifetimes`."""
     offsets: dict[Value, int] = {}
+    ends: dict[Value, int] = {}
     gaps: list[tuple[int, int]] = []  # start and end, in order; none touches another
     size = 0
-    for new, finished in lifetimes(uses):
+    for new, finished in turns:
         for value in new:
-            offsets[value] = _take(gaps, size_of(value), size)
-            size = max(size, offsets[value] + size_of(value))
+            room = size_of(value)
+            offsets[value] = _take(gaps, room, size)
+            ends[value] = offsets[value] + room
+            size = max(size, ends[value])
         for value in finished:
-            _give_back(gaps, offsets[value], offsets[value] + size_of(value))
+            _give_back(gaps, offsets[value], ends[value])
     return offsets, size
 
 

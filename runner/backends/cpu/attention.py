@@ -40,6 +40,7 @@ def arguments(node: Attention, formula: int) -> list[tuple[Kind, Any]]:
         (Kind.INT, dtypes.CODES[node.rounded_to]),
         (Kind.BOOL, node.is_guarded),
         (Kind.INT, math.prod(node.out.shape[d] for d in shared)),
+        (Kind.BOOL, node.reads_cache),
     ]
 
 

@@ -61,6 +61,7 @@ class NativeBackend(Backend):
         super().__init__(name)
         self.flags = (*TUNED_FLAGS, *native_flags()) if name == "cpu" else PORTABLE_FLAGS
         self.threads = thread_count() if name == "cpu" else 1
+        self.takes_symbols = name == "cpu"
         self._kernels: dict[OpDef, Kernel] = {}
         self._composed: dict[OpDef, ComposedCalls] = {}
 

@@ -10,6 +10,7 @@ from opforge.core.arrays import Array, converted
 from opforge.core.expr import Expr
 from opforge.core.layout import Layout, followed
 from opforge.core.schedule import Product, Routine, Scaling
+from opforge.core.sizes import is_at_least
 from opforge.runner.passes.formulas import FLOATS, Builder
 
 from .operands import MIN_COLUMNS, ZERO, Operands, along, as_rows, channels_last, one_of
@@ -47,7 +48,8 @@ def add_pool(operands: Operands) -> list[Layout] | None:
         return None
     if len(image.shape) != given["axes"] + 2 or image.dtype not in FLOATS or given["weighted"]:
         return None
-    if image.shape[1] < MIN_COLUMNS or image.numel < operands.least or image.dtype != out.dtype:
+    is_large = image.shape[1] >= MIN_COLUMNS and is_at_least(image.numel, operands.least)
+    if not is_large or image.dtype != out.dtype:
         return None
     levels = operands.levels(image)
     if levels and not (levels.scale.is_constant and one_of(levels.scale).array() > 0):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from opforge.core import dtypes
 from opforge.core.abi import CList, CTensor
+from opforge.core.arrays import ALIGNMENT
 from opforge.core.binding import Arguments
 from opforge.core.composed import Called, ComposedOp, Steps
 from opforge.core.graph import Graph, program_of_call
@@ -20,7 +21,6 @@ from opforge.core.op import OpDef
 from opforge.core.schedule import Node
 from opforge.core.seeds import takes_seed
 
-from .arena import ALIGNMENT
 from .build import Library
 from .launches import Compiled
 from .prepared import PreparedProgram
@@ -137,7 +137,7 @@ def _program(graph: Graph, prepared: PreparedProgram) -> _Program:
         workspace.array(c_char_p, names).items,
         workspace.array(CTensor, results),
         len(graph.inputs),
-        workspace.arena_bytes + ALIGNMENT,  # never 0, so that there is an address
+        workspace.extent.arena_bytes + ALIGNMENT,  # never 0, so that there is an address
         workspace.scratch_bytes,
         any(step.plan.left_out_rules for step in steps),
     )

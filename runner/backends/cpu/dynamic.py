@@ -14,6 +14,7 @@ from opforge.core.expr import Expr
 from opforge.core.graph import Graph
 from opforge.core.layout import Buffer, Layout, followed
 from opforge.core.schedule import Call, Fused, Node, Schedule
+from opforge.core.sizes import is_at_least
 from opforge.runner.passes.formulas import FLOATS, LEVELS, Builder, Unfit, results_of
 
 _ROUNDING = f.ROUND_TO + "float32"
@@ -34,8 +35,9 @@ def quantize_by_formulas(schedule: Schedule, program: Graph, least: int) -> None
             singles.update(layout.buffer for layout in made)
         if not isinstance(node, Call) or step.op.schema.family != "map" or step.is_random:
             continue
-        is_large = len(made) == 1 and made[0].dtype in LEVELS and made[0].numel >= max(least, 1)
-        if is_large and step.plan.left_out_rules and written.isdisjoint(step.reads()):
+        is_large = len(made) == 1 and is_at_least(made[0].numel, max(least, 1))
+        is_fit = is_large and made[0].dtype in LEVELS
+        if is_fit and step.plan.left_out_rules and written.isdisjoint(step.reads()):
             with contextlib.suppress(Unfit):
                 nodes[-1:] = replace(node, only_checks=True), _as_formula(node, singles)
     schedule.nodes = nodes

@@ -12,6 +12,7 @@ from opforge.core.expr import Expr
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
 from opforge.core.schedule import Copy, Fused, Scaling, Schedule
+from opforge.core.sizes import is_at_least
 from opforge.core.tensor import Tensor
 from opforge.runner.passes.formulas import FLOATS, LEVELS, NARROW, Builder
 
@@ -37,7 +38,8 @@ class Operands:
 
     def weights(self, layout: Layout, rows: Layout) -> tuple[Array, Scaling | None] | None:
         """[*depth, columns] weights, if they are constant and packing them pays."""
-        if max(rows.numel, layout.numel) < self.least or layout.shape[-1] < MIN_COLUMNS:
+        is_large = any(is_at_least(each.numel, self.least) for each in (rows, layout))
+        if not is_large or layout.shape[-1] < MIN_COLUMNS:
             return None
         if not layout.is_constant:
             return self.dequantized.weights(self.schedule, layout)

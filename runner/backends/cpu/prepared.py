@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
 from opforge.core.schedule import Attention, Call, Node, Product, Schedule
 from opforge.core.schema import RULES_ALONE
+from opforge.core.sizes import Values, example_of
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
 from opforge.runner.passes.attention import find_attention
@@ -20,12 +22,15 @@ from opforge.runner.passes.constants import constant_steps, fold_constants
 from opforge.runner.passes.copies import copies_as_formulas, quantize_pieces
 from opforge.runner.passes.formulas import LEVELS
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
+from opforge.runner.passes.in_place import update_in_place
 from opforge.runner.passes.lay_out import lay_out
+from opforge.runner.passes.memory import in_turn, lifetimes
 from opforge.runner.passes.repeats import merge_repeats
 
+from ..base import Redrawable
 from ..fused_sources import kernel_key
 from . import attention, winograd
-from .arena import place
+from .arena import Arenas, arena_uses, place, room_for
 from .backend import NativeBackend, returns_early
 from .dynamic import quantize_by_formulas
 from .gemm import add_packed
@@ -35,7 +40,7 @@ from .narrowing import narrow
 from .operands import Operands
 from .quantized import is_weighted, weights_to_keep
 from .weights import release
-from .workspace import Machine, Workspace
+from .workspace import Extent, Machine, Workspace
 
 MOST_KERNELS = 48  # if a program would need more of its own, only its larger steps get them
 
@@ -93,6 +98,8 @@ def _does_nothing(node: Node) -> bool:
 
 def explained(program: Graph, backend: NativeBackend) -> list[str]:
     schedule, lines = planned(program, backend, LEAST_ELEMENTS)
+    update_in_place(schedule)
+    lines += (f"{node.steps[0]} writes in place" for node in schedule.undoing)
     for node in schedule.nodes:
         if isinstance(node, Product) and is_weighted(node.steps[0]):
             how = " for Winograd's method" if node.routine == "winograd" else ""
@@ -119,73 +126,95 @@ class PreparedProgram:
     ) -> None:
         """One of a composed op's calls has `shared` kernels. It only makes workspaces, for the
         dispatcher to run in memory that it lends."""
-        self._holds_memory = shared is None
         compiled = shared or Compiled(backend)
         self._title = program.name
         self._written = [program.inputs.index(tensor) for tensor in program.written_inputs()]
         self._dtypes = [NUMPY_DTYPES[tensor.dtype] for tensor in program.inputs]
         schedule, _ = planned(program, backend, least, compiled)
-        launcher = Launcher(schedule.nodes, compiled, program.name)
+        if shared is None:  # the dispatcher undoes nothing
+            update_in_place(schedule)
+        undoing = schedule.undoing
+        launcher = Launcher([*schedule.nodes, *undoing.values()], compiled, program.name)
         self.nodes = schedule.nodes
         self._launches = [launcher.launch(node) for node in schedule.nodes]
+        self._undoing = {node: launcher.launch(undo) for node, undo in undoing.items()}
         self.packed = launcher.packed  # held, so that other programs can share them
         self._machine = Machine(launcher.replay, backend.threads, launcher.pool)
-        self._outputs = schedule.outputs
+        self._outputs = [(layout, layout.dim_order) for layout in schedule.outputs]
         self._arrays = [*schedule.inputs, *(layout.buffer for layout in schedule.outputs)]
-        self._placed = place(schedule)
-        check_fits(
-            sum(layout.buffer.nbytes for layout in schedule.outputs), f"{self._title}: a run"
-        )
-        self._idle = [self.new_workspace()] if self._holds_memory else []
+        self._lifetimes = list(lifetimes(arena_uses(schedule)))
+        self._extent = self._extent_at(example_of)
+        self._arenas = Arenas.of(program.name)
+        self._idle = [] if shared else [self.new_workspace()]
+        if not shared:  # so that too large a program is refused now
+            size = self._extent.arena_bytes + self._idle[0].scratch_bytes
+            self._arenas.give_back(self._arenas.take(size))
         for array in program.constants.values():
             release(array)
 
+    def at(self, values: Values) -> Redrawable:
+        """For those values of the program's symbolic sizes."""
+        return functools.partial(self, extent=self._extent_at(values))
+
+    def _extent_at(self, value_of: Callable[[Any], Any]) -> Extent:
+        results = sum(value_of(layout.buffer.nbytes) for layout, _ in self._outputs)
+        check_fits(results, f"{self._title}: a run")
+        room = functools.cache(lambda size: room_for(value_of(size)))
+        return Extent(value_of, *in_turn(self._lifetimes, lambda buffer: room(buffer.nbytes)))
+
     def __call__(
-        self, inputs: Sequence[Array], seconds: Array | None = None, *, draw: int = 0
+        self,
+        inputs: Sequence[Array],
+        seconds: Array | None = None,
+        *,
+        draw: int = 0,
+        extent: Extent | None = None,
     ) -> list[Array]:
         """`seconds`, if given, is a float64 array that gets the time of each of `nodes`."""
+        extent, block = extent or self._extent, None
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self.new_workspace()
         try:
-            given = [
-                _dense(array, dtype) for array, dtype in zip(inputs, self._dtypes, strict=True)
-            ]
-            results = [_fresh(layout) for layout in self._outputs]
-            workspace.run([*given, *results], seconds, draw)
+            if workspace.extent is not extent:
+                workspace.fit(extent)
+            block = self._arenas.take(extent.arena_bytes + workspace.scratch_bytes)
+            given = [_dense(*each) for each in zip(inputs, self._dtypes, strict=True)]
+            results = [_fresh(*output, extent) for output in self._outputs]
+            addresses = [address for _, address in given] + [x.ctypes.data for x in results]
+            workspace.run(addresses, block[1], seconds, draw)
         except MemoryError:
             raise OpError(
                 f"{self._title}: a run needs more memory than is available (a limit)"
             ) from None
         finally:
             self._idle.append(workspace)
+            if block:
+                self._arenas.give_back(block)
         for position in self._written:
-            if given[position] is not inputs[position]:
-                inputs[position][...] = given[position]
+            if given[position][0] is not inputs[position]:
+                inputs[position][...] = given[position][0]
         return results
 
     def new_workspace(self) -> Workspace:
-        return Workspace(
-            self._launches,
-            self._arrays,
-            self._placed,
-            self._machine,
-            self._title,
-            self._holds_memory,
-        )
+        return Workspace(self._launches, self._undoing, self._arrays, self._machine, self._extent)
 
 
-def _dense(array: Array, dtype: np.dtype[np.generic]) -> Array:
+def _dense(array: Array, dtype: np.dtype[np.generic]) -> tuple[Array, int]:
+    """With its address."""
+    address = array.ctypes.data
     # NumPy aligns a complex number only to one of its parts.
-    is_usable = array.flags.c_contiguous and array.ctypes.data % dtype.itemsize == 0
-    return array if is_usable and array.dtype == dtype else np.array(array, dtype, order="C")
+    if array.flags.c_contiguous and address % dtype.itemsize == 0 and array.dtype == dtype:
+        return array, address
+    array = np.array(array, dtype, order="C")
+    return array, array.ctypes.data
 
 
-def _fresh(layout: Layout) -> Array:
-    order = layout.dim_order
-    array = np.empty([layout.shape[d] for d in order], NUMPY_DTYPES[layout.dtype])
-    moved = [d for d in order if layout.shape[d] != 1]
-    if moved == sorted(moved) or not layout.numel:
-        return array.reshape(layout.shape)
+def _fresh(layout: Layout, order: list[int], extent: Extent) -> Array:
+    shape = [*map(extent.value_of, layout.shape)]
+    array = np.empty([shape[d] for d in order], NUMPY_DTYPES[layout.dtype])
+    moved = [d for d in order if shape[d] != 1]
+    if moved == sorted(moved) or not array.size:
+        return array.reshape(shape)
     return array.transpose([order.index(d) for d in range(len(order))])

@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from opforge.core.arrays import Array
+from opforge.core.arrays import Array, aligned_bytes
 from opforge.core.schedule import Product
 from opforge.core.system.memory import check_fits
 
 from . import winograd
-from .arena import aligned, aligned_bytes
+from .arena import aligned
 from .panels import Format, Panels, packed_panels, word_of
 
 

@@ -1,11 +1,13 @@
-"""The memory of one run, and the launches with their arguments bound to it, as C structures."""
+"""The launches of one run with their arguments bound, as C structures."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import Structure, c_int, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.abi import MESSAGE_BYTES, CList, CTensor, CValue, Packer
@@ -13,11 +15,11 @@ from opforge.core.arrays import Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Step
 from opforge.core.layout import Buffer, Layout
-from opforge.core.schedule import Call
+from opforge.core.schedule import Call, Node
+from opforge.core.schema import Kind
 from opforge.core.seeds import seed_in
-from opforge.core.system.memory import check_fits
+from opforge.core.sizes import is_symbolic
 
-from .arena import aligned_bytes
 from .launches import Launch
 
 
@@ -29,10 +31,6 @@ class _Launch(Structure):
         ("outputs", CList),
         ("scratch_bytes", c_int64),
     )
-
-
-class _Patch(Structure):
-    _fields_ = (("tensor", c_void_p), ("array", c_int64), ("offset", c_int64))
 
 
 class _Replay(Structure):
@@ -53,35 +51,57 @@ class Machine(NamedTuple):
     parallel: int  # the address of `of_pool_run`
 
 
+class Extent(NamedTuple):
+    """What follows from the values of a program's sizes."""
+
+    value_of: Callable[[Any], Any]
+    offsets: Mapping[Buffer, int]  # in the arena
+    arena_bytes: int
+
+
 class Workspace(Packer):
     """For one run at a time. `arrays` are the buffers that each run brings: inputs and results.
-    One that `holds_memory` has its own arena and scratch; otherwise the dispatcher lends those."""
+    `undoing` has the launch that takes back each node's write to an input."""
+
+    extent: Extent
+    scratch_bytes: int
 
     def __init__(
         self,
         launches: Sequence[Launch],
+        undoing: Mapping[Node, Launch],
         arrays: Sequence[Buffer],
-        placed: tuple[Mapping[Buffer, int], int],
         machine: Machine,
-        title: str,
-        holds_memory: bool,
+        extent: Extent,
     ) -> None:
         super().__init__()
         self._launches, self._library = launches, machine.library
         self._numbers = {buffer: number for number, buffer in enumerate(arrays)}
-        self._offsets, self.arena_bytes = placed
-        self._patches: list[_Patch] = []
+        self._patched: list[tuple[int, Buffer, int]] = []  # a tensor's address, buffer and offset
+        self._symbolic: list[tuple[int, int]] = []  # the address of each size, and that size
         self._seeds: list[tuple[Step, CValue]] = []  # of the random steps
+        self._undoing = {node: self._bound(launch) for node, launch in undoing.items()}
         bound = self.array(_Launch, [self._bound(launch) for launch in launches])
-        self._replay = _Replay(bound, self.array(_Patch, self._patches), *machine[1:])
+        # The last array is the arena.
+        patches = [(at, self._numbers.get(x, len(arrays)), 0) for at, x, _ in self._patched]
+        self._patches = np.array(patches, np.int64).reshape(-1, 3)
+        self._replay = _Replay(bound, CList(self._patches.ctypes.data, len(patches)), *machine[1:])
         self._addresses = c_void_p * (len(arrays) + 1)
+        self._sizes = {size: None for _, size in self._symbolic}
+        places = {size: place for place, size in enumerate(self._sizes)}
+        self._slots = np.array([(at, places[size]) for at, size in self._symbolic], np.int64)
+        self.fit(extent)
+
+    def fit(self, extent: Extent) -> None:
+        """Writes those sizes into the structures, and runs the launches' rules on them."""
+        value_of, offsets, _ = extent
+        self.extent = Extent(value_of, {}, 0)  # it fits no run, if a rule refuses
+        self._patches[:, 2] = [offsets.get(x, 0) + value_of(skip) for _, x, skip in self._patched]
+        values = (c_int64 * len(self._sizes))(*map(value_of, self._sizes))
+        slots = c_void_p(self._slots.ctypes.data)
+        self._library.of_replay_resize(slots, c_int64(len(self._slots)), values)
         self._check(self._library.of_replay_plan(ctypes.byref(self._replay)))
-        self.scratch_bytes: int = self._replay.scratch_bytes
-        if holds_memory:
-            check_fits(self.arena_bytes + self.scratch_bytes, f"{title}: a run")
-            self._arena = aligned_bytes(self.arena_bytes)
-            self._scratch = aligned_bytes(self.scratch_bytes)
-            self._replay.scratch = self._scratch.ctypes.data
+        self.extent, self.scratch_bytes = extent, self._replay.scratch_bytes
 
     def addresses(self) -> tuple[int | None, ...]:
         """Of `of_replay_run`, the replay, and the replay's `scratch` and `message`."""
@@ -91,43 +111,75 @@ class Workspace(Packer):
         )
         return run.value, replay, replay + _Replay.scratch.offset, replay + _Replay.message.offset
 
-    def run(self, arrays: Sequence[Array], seconds: Array | None, draw: int) -> None:
-        """`seconds`, if given, gets the time of each launch."""
+    def run(self, arrays: Sequence[int], memory: int, seconds: Array | None, draw: int) -> None:
+        """Takes addresses. `memory` holds the arena and then the scratch. `seconds`, if given, gets
+        the time of each launch."""
         for step, seed in self._seeds:
             seed.member.integer = seed_in(draw, step)
-        addresses = self._addresses(*[array.ctypes.data for array in (*arrays, self._arena)])
+        self._replay.scratch = memory + self.extent.arena_bytes
+        replay = ctypes.byref(self._replay)
         clock = None if seconds is None else c_void_p(seconds.ctypes.data)
-        self._check(self._library.of_replay_run(ctypes.byref(self._replay), addresses, clock))
+        refused = self._library.of_replay_run(replay, self._addresses(*arrays, memory), clock)
+        for launch in reversed(self._launches[:refused]) if refused > 0 else ():
+            if launch.node in self._undoing:
+                self._library.of_replay_one(replay, ctypes.byref(self._undoing[launch.node]))
+        self._check(refused)
 
     def _check(self, refused: int) -> None:
         if refused >= 0:
-            step = self._launches[refused].node.steps[0]
+            step = self._launches[refused].node.steps[-1]
             with step.blamed():
                 cause = self._replay.message.decode(errors="replace")
                 raise OpError(f"{step.op.schema.short_name}: {cause}")
 
     def _bound(self, launch: Launch) -> _Launch:
-        args = self.values(launch.arguments)
+        args = self.values((kind, _stand_in(kind, value)) for kind, value in launch.arguments)
+        for position, (kind, value) in enumerate(launch.arguments):
+            member = CValue.from_address(args + position * ctypes.sizeof(CValue)).member
+            if kind is Kind.INTS and value:
+                self._numbers_at(member.list.items, value)
+            elif kind is Kind.INT:
+                self._numbers_at(ctypes.addressof(member), [value])
+            elif kind is Kind.SCALAR:
+                integer = type(member.scalar).integer.offset
+                self._numbers_at(ctypes.addressof(member) + integer, [value])
         if isinstance(launch.node, Call) and (step := launch.node.steps[0]).is_random:
             position = [param.is_seed for param in step.op.schema.params].index(True)
             self._seeds.append((step, CValue.from_address(args + position * ctypes.sizeof(CValue))))
         return _Launch(launch.plan, launch.run, args, self.tensors(launch.results))
 
+    def _numbers_at(self, address: int, numbers: Iterable[int]) -> list[int]:
+        """Of an array of int64. They are given back with 0 for each that `fit` will write."""
+        plain = []
+        for place, number in enumerate(numbers):
+            if is_symbolic(number):
+                self._symbolic.append((address + 8 * place, number))
+                number = 0
+            plain.append(number)
+        return plain
+
     def describe(self, tensor: CTensor, value: Layout | float) -> None:
+        address = ctypes.addressof(tensor)
         if not isinstance(value, Layout):
-            super().describe(tensor, value)
+            super().describe(tensor, _stand_in(Kind.SCALAR, value))
+            self._numbers_at(tensor.data, [value])  # type: ignore[list-item]
             return
-        buffer = value.buffer
-        tensor.describe(value.dtype, value.shape, _usual_strides(value))
-        offset = value.offset * dtypes.ITEM_SIZE[value.dtype]
-        if value.numel and not buffer.numel:  # a result that is not wanted
+        shape = self._numbers_at(address + CTensor.shape.offset, value.shape)
+        strides = self._numbers_at(address + CTensor.strides.offset, _usual_strides(value))
+        tensor.describe(value.dtype, shape, strides)
+        buffer, offset = value.buffer, value.offset * dtypes.ITEM_SIZE[value.dtype]
+        if not buffer.numel and value.numel:  # a result that is not wanted
             tensor.data = None
         elif buffer.constant is not None:
-            tensor.data = buffer.constant.ctypes.data + offset
+            (tensor.data,) = self._numbers_at(address, [buffer.constant.ctypes.data + offset])
         else:
-            array = self._numbers.get(buffer, len(self._numbers))  # the last is the arena
-            offset += self._offsets.get(buffer, 0)
-            self._patches.append(_Patch(ctypes.addressof(tensor), array, offset))
+            self._patched.append((address, buffer, offset))
+
+
+def _stand_in(kind: Kind, value: Any) -> Any:
+    if kind is Kind.INTS and value:
+        return [0 if is_symbolic(each) else each for each in value]
+    return 0 if kind in (Kind.INT, Kind.SCALAR) and is_symbolic(value) else value
 
 
 def _usual_strides(layout: Layout) -> list[int]:

@@ -36,7 +36,7 @@ def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _bounded(number: Any) -> Any:
-    if isinstance(number, int) and number.bit_length() > _MOST_BITS:
+    if type(number) is int and number.bit_length() > _MOST_BITS:
         raise OverflowError("a size is too large")
     return number
 

@@ -137,7 +137,7 @@ class Model:
             replace(exported.graph, outputs=tuple(refs_in(exported.returned))),
             exported.mutations,
             self.sizes,
-            {name: tuple(shape) for name, shape in shapes.items()},
+            {name: tuple(map(int, shape)) for name, shape in shapes.items()},
             frozenset(op for op in self._known if op.startswith("aten::")),
             {op: names for op in ops if (names := written_arguments(op, self.catalog))},
         )

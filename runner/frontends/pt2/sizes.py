@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from opforge.core.errors import OpError
 
@@ -64,16 +64,20 @@ class Sizes:
                         known[symbol] = (actual - start) // (after - start)
         return known
 
-    def completed(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-        """With the other inputs' shapes, which follow from these or else are the example's."""
-        known = self.symbols(self.traced) | self.symbols(shapes)
+    def shapes_at(self, known: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+        """The inputs' shapes for these symbols. A dim that they leave open is the example's."""
 
         def dim(size: Size, traced: int) -> int:
             with contextlib.suppress(Unknown):
-                return max(int(size_of(size, known)), 0)
+                return cast(int, size_of(size, known))
             return traced
 
-        others = {n: tuple(map(dim, f.shape, self.traced[n])) for n, f in self.forms.items()}
+        return {n: tuple(map(dim, f.shape, self.traced[n])) for n, f in self.forms.items()}
+
+    def completed(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+        """With the other inputs' shapes, which follow from these or else are the example's."""
+        found = self.shapes_at(self.symbols(self.traced) | self.symbols(shapes))
+        others = {name: tuple(max(n, 0) for n in shape) for name, shape in found.items()}
         return others | {name: tuple(shape) for name, shape in shapes.items()}
 
     def solve(self, shapes: Shapes) -> dict[str, int]:
@@ -100,10 +104,10 @@ class Sizes:
                     wanted = wanted if others else f"a size such as {wanted}"
                     got = self._described(name, shape)
                     raise OpError(f"{name} is {got}, but its dim {dim} must be {wanted}{why}")
-        are_traced = all(tuple(shape) == self.traced[name] for name, shape in shapes.items())
+        traced = {name: self.traced[name] for name in shapes}
         for condition in self._conditions:
             holds = _value(condition.holds, known, None)
-            if holds is None and condition.is_guard and not are_traced:
+            if holds is None and condition.is_guard and _as_tuples(shapes) != traced:
                 raise OpError(
                     f"it was exported for {condition.text[:200]!r}, which cannot be tested here, "
                     "so it takes only the sizes of its example"
@@ -131,6 +135,10 @@ class Sizes:
     def _described(self, name: str, shape: Sequence[int]) -> str:
         dtype, dims = self.forms[name].dtype, ",".join(map(str, shape))
         return dims if dtype == INTEGER else f"{dtype}[{dims}]"
+
+
+def _as_tuples(shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def _value(expression: Expression, known: Mapping[str, int], otherwise: Any) -> Any:

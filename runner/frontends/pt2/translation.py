@@ -371,7 +371,7 @@ class Translation:
         form = self.graph.forms[name]
         with contextlib.suppress(Unknown):
             shape = [size_of(size, self._symbols) for size in form.shape]
-            if all(type(size) is int and size >= 0 for size in shape):
+            if all(isinstance(size, int) and size >= 0 for size in shape):
                 return Tensor.dense(shape, form.dtype)
         return None
 

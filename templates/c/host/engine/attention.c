@@ -21,6 +21,7 @@ GEMM_SETUP int64_t arrange(attention *a, const of_value *args, const of_context 
         .weights = (of_dtype)args[9].as.integer,
         .is_guarded = args[10].as.flag,
         .group = args[11].as.integer,
+        .reads_cache = args[12].as.flag && args[4].as.tensors.count,
         .scratch = context->scratch,
     };
     const int64_t rows = a->q->rank - 2;
@@ -37,8 +38,8 @@ GEMM_SETUP int64_t arrange(attention *a, const of_value *args, const of_context 
                        of_min(a->items, of_ceil_div(tasks, a->heads / a->group)));
 
     a->worker_bytes = row_memory_at(a, NULL, &(row_memory){0});
-    if (is_few) return a->worker_bytes * context->threads;
-    a->worker_bytes = of_max(a->worker_bytes, panel_memory_at(a, NULL, &(panel_task){0}));
+    if (!is_few)
+        a->worker_bytes = of_max(a->worker_bytes, panel_memory_at(a, NULL, &(panel_task){0}));
     int64_t used = a->worker_bytes * context->threads;
     for (int64_t n = 0; n < a->operands.count; n++) {
         const int64_t count = range_table_of(&a->operands.items[n]).count;
@@ -54,8 +55,16 @@ static void attend(void *closure, int64_t index, int worker) {
     const int64_t first = a->items * share / a->shares;
     const int64_t count = a->items * (share + 1) / a->shares - first;
     char *scratch = a->scratch + worker * a->worker_bytes;
-    if (has_few_queries(a)) attend_rows(a, scratch, group * a->items + first, count);
-    else attend_panels(a, scratch, group, first, count);
+    if (!has_few_queries(a)) {
+        attend_panels(a, scratch, group, first, count);
+        return;
+    }
+    attention filled = *a;
+    float beyond = -INFINITY;
+    const int64_t row = group * a->items + first;
+    if (a->reads_cache) filled.keys = filled_keys(a, row, count, &beyond);
+    if (!attend_rows(&filled, scratch, row, count, beyond))
+        attend_rows(a, scratch, row, count, -INFINITY);
 }
 
 of_status of_attention_plan(const of_value *args, of_call *call) {
@@ -69,7 +78,7 @@ of_status of_attention_run(const of_value *args, of_call *call) {
     of_context context = call->context, alone = call->context;
     arrange(&a, args, &context);
     alone.threads = 1;
-    for (int64_t n = 0; n < a.operands.count && !has_few_queries(&a); n++) {
+    for (int64_t n = 0; n < a.operands.count && (a.reads_cache || !has_few_queries(&a)); n++) {
         range_table table = range_table_of(&a.operands.items[n]);
         const bool is_small = of_numel(&table.distinct) < LEAST_SHARED_WORK;
         table.ranges = a.ranges[n];

@@ -25,6 +25,9 @@ typedef struct {
 } attention_formula;
 
 #define RANGE_UNKNOWN ((range){NAN, NAN})
+/* Dots whose keys have not been read are taken to lie in this. */
+#define RANGE_UNREAD ((range){-0x1p80f, 0x1p80f})
+#define VANISHING 128.0f /* exp of minus this is 0 */
 #define RANGE_EITHER ((range){0, 1})
 /* For a vector function that never falls. */
 #define RANGE_RISING(function, a) \

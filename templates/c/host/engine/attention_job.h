@@ -17,6 +17,7 @@ typedef struct {
     float q_factor, k_factor;
     of_dtype weights; /* what the softmax is rounded to */
     bool is_guarded;  /* a wholly masked row has weights of 0, not NaN */
+    bool reads_cache; /* hidden keys and values are then not read, even to find a NaN */
     int64_t heads, group, queries, keys, depth, width;
     /* A group's work is a list of rows or panels, which `shares` tasks divide. */
     int64_t items, shares;

@@ -13,7 +13,6 @@ enum { TASK_PANELS = 512 / PANEL_QUERIES };
  * weight of 0 hides a value. From TINY on no product is denormal. Both are a float32's bits. */
 #define HUGE_BITS ((127u + 40) << 23)
 #define TINY_BITS ((127u - 50) << 23)
-#define VANISHING 128.0f /* exp of minus this is 0 */
 
 typedef struct {
     float largest;
@@ -160,20 +159,27 @@ OF_INLINE bool is_hidden(const panel *p, float highest) {
     return true;
 }
 
+static bool is_hidden_from_all(const attention *a, const panel *panels, int64_t count,
+                               int64_t first) {
+    range scores;
+    float steady[ATTENTION_STEADY];
+    for (const panel *p = panels; p < panels + count; p++) {
+        bound_block(a, p->ranges, first, RANGE_UNREAD, &scores, steady);
+        if (!is_hidden(p, scores.high)) return false;
+    }
+    return true;
+}
+
 GEMM_OUTLINE void attend_block(panel_task *t, panel *p, int64_t first, int64_t keys,
                                float largest_key) {
     const attention *a = t->a;
     const int64_t lanes = p->vectors * OF_LANES, padded = (keys + 3) & -4;
     const float factor = t->key_words ? a->q_factor * a->k_factor : 1;
     const float limit = 1.001f * (float)a->depth * p->largest * largest_key * fabsf(factor);
-    range given[1 + ATTENTION_OPERANDS], scores;
+    range scores;
     float steady[ATTENTION_STEADY];
-    given[0] = (range){-limit, limit};
-    for (int64_t n = 0; n < a->operands.count; n++) {
-        const of_tensor *operand = &a->operands.items[n];
-        given[1 + n] = p->ranges[n][operand->strides[operand->rank - 1] ? first / BLOCK_KEYS : 0];
-    }
-    const bool is_steady = a->formula->bound(a->uniforms, given, &scores, steady);
+    const bool is_steady =
+        bound_block(a, p->ranges, first, (range){-limit, limit}, &scores, steady);
     if (is_hidden(p, scores.high)) return;
 
     multiply_block(t->key_words, p->vectors,
@@ -222,8 +228,9 @@ GEMM_OUTLINE bool attend_in(panel_task *t, panel *panels, int64_t count) {
     const attention *a = t->a;
     const int64_t pitch = whole_vectors(t->depth), width = whole_vectors(a->width);
     const matrix k = matrix_of(a->k, panels->head, 0), v = matrix_of(a->v, panels->head, 0);
-    /* Hidden blocks are read too, since 0 times an infinite value is NaN. */
     for (int64_t first = 0; first < a->keys; first += BLOCK_KEYS) {
+        /* Other hidden blocks are read, since 0 times an infinite value is NaN. */
+        if (a->reads_cache && is_hidden_from_all(a, panels, count, first)) continue;
         const int64_t keys = of_min(BLOCK_KEYS, a->keys - first), padded = (keys + 3) & -4;
         read_depths(t, t->keys, matrix_from(k, first, 0), keys, padded, a->k_factor);
         const sizes of_keys = sizes_of(t->key_words, t->keys, keys * pitch);
@@ -269,7 +276,7 @@ static void attend_panels(const attention *a, char *scratch, int64_t group, int6
     for (const panel *p = panels; p < panels + count; p++)
         for (int64_t i = 0; p->goes_by_rows && i < p->count; i += most_rows(a))
             attend_rows(a, scratch, p->head * a->queries + p->first + i,
-                        of_min(most_rows(a), p->count - i));
+                        of_min(most_rows(a), p->count - i), -INFINITY);
 }
 
 #endif

@@ -36,6 +36,40 @@ static const range *ranges_of(const of_tensor *t, const range *all, int64_t head
     return all;
 }
 
+/* Of a panel's scores in the block of keys from `first` on. `ranges` has each operand's for that
+ * panel. Returns what the formula's `bound` does. */
+GEMM_OUTLINE bool bound_block(const attention *a, const range *const *ranges, int64_t first,
+                              range dots, range *scores, float *steady) {
+    range given[1 + ATTENTION_OPERANDS];
+    given[0] = dots;
+    for (int64_t n = 0; n < a->operands.count; n++) {
+        const of_tensor *operand = &a->operands.items[n];
+        given[1 + n] = ranges[n][operand->strides[operand->rank - 1] ? first / BLOCK_KEYS : 0];
+    }
+    return a->formula->bound(a->uniforms, given, scores, steady);
+}
+
+/* How many keys these rows of few queries need. `beyond` gets a bound on the others' scores. */
+static int64_t filled_keys(const attention *a, int64_t first, int64_t rows, float *beyond) {
+    const range *ranges[ATTENTION_OPERANDS] = {0};
+    float steady[ATTENTION_STEADY];
+    int64_t filled = 1;
+    for (int64_t head = first / a->queries; head * a->queries < first + rows; head++) {
+        bool is_new = false;
+        for (int64_t n = 0; n < a->operands.count; n++) {
+            const range *own = ranges_of(&a->operands.items[n], a->ranges[n], head, 0);
+            is_new |= own != ranges[n], ranges[n] = own;
+        }
+        for (int64_t end = of_ceil_div(a->keys, BLOCK_KEYS); is_new && end > filled; end--) {
+            range scores;
+            bound_block(a, ranges, (end - 1) * BLOCK_KEYS, RANGE_UNREAD, &scores, steady);
+            if (scores.high < -0x1p100f) *beyond = fmaxf(*beyond, scores.high);
+            else filled = end;
+        }
+    }
+    return of_min(filled * BLOCK_KEYS, a->keys);
+}
+
 static void find_ranges(void *closure, int64_t index, int worker) {
     const range_table *table = closure;
     const int64_t first_row = index % table->panels * PANEL_QUERIES;

@@ -107,9 +107,9 @@ OF_INLINE matrix lines_of(matrix m, int64_t rows, int64_t count, float *spare) {
         for (; row < rows; row++) FOR_DTYPE(dtype, function, 1, memory, row, __VA_ARGS__); \
     } while (0)
 
-/* Turns one query's dots into its weights. */
-GEMM_OUTLINE void weigh_row(const attention *a, float *scores, float *operands, int64_t head,
-                            int64_t query) {
+/* Turns one query's dots into its weights. Returns the largest score. */
+GEMM_OUTLINE float weigh_row(const attention *a, float *scores, float *operands, int64_t head,
+                             int64_t query) {
     const int64_t count = whole_vectors(a->keys);
     for (int64_t first = 0; first < a->keys; first += ROW_PIECE) {
         const int64_t piece = of_min(ROW_PIECE, a->keys - first);
@@ -125,7 +125,7 @@ GEMM_OUTLINE void weigh_row(const attention *a, float *scores, float *operands, 
     const float top = largest_lane(tops);
     if (a->is_guarded && top == -INFINITY) {
         fill_floats(scores, count, 0);
-        return;
+        return top;
     }
     double total = 0;
     for (int64_t first = 0; first < count; first += ROW_PIECE) {
@@ -144,10 +144,13 @@ GEMM_OUTLINE void weigh_row(const attention *a, float *scores, float *operands, 
         if (a->weights == OF_FLOAT16) weight = v_round_to_float16(weight);
         v_store(scores + j, weight);
     }
+    return top;
 }
 
-/* Up to `most_rows` that share their keys. Rows are counted through all the heads. */
-GEMM_OUTLINE void attend_rows(const attention *a, char *scratch, int64_t first, int64_t rows) {
+/* Up to `most_rows` that share their keys. Rows are counted through all the heads. Returns
+ * false, with nothing written, if further keys with scores up to `beyond` would have a weight. */
+GEMM_OUTLINE bool attend_rows(const attention *a, char *scratch, int64_t first, int64_t rows,
+                              float beyond) {
     const int64_t each = a->queries;
     const matrix keys = matrix_of(a->k, first / each, 0), values = matrix_of(a->v, first / each, 0);
     const int64_t padded = of_ceil_div(rows, ROWS_TOGETHER) * ROWS_TOGETHER;
@@ -162,14 +165,17 @@ GEMM_OUTLINE void attend_rows(const attention *a, char *scratch, int64_t first, 
         const matrix lines = lines_of(matrix_from(keys, j, 0), a->keys - j, a->depth, m.lines);
         FOR_ROWS(rows, lines.dtype, dots_as, &m, j, lines, a->k_factor);
     }
-    for (int64_t r = 0, at = first; r < rows; r++, at++)
-        weigh_row(a, m.scores + r * m.keys, m.operands, at / each, at % each);
+    for (int64_t r = 0, at = first; r < rows; r++, at++) {
+        const float top = weigh_row(a, m.scores + r * m.keys, m.operands, at / each, at % each);
+        if (beyond > -INFINITY && !(beyond - top < -VANISHING)) return false;
+    }
     for (int64_t j = 0; j < a->keys; j += OF_LANES) {
         const matrix lines = lines_of(matrix_from(values, j, 0), a->keys - j, a->width, m.lines);
         FOR_ROWS(rows, lines.dtype, mix_as, &m, j, lines);
     }
     for (int64_t r = 0, at = first; r < rows; r++, at++)
         write_rows(matrix_of(a->out, at / each, at % each), m.sums + r * m.width, 1, a->width);
+    return true;
 }
 
 #endif

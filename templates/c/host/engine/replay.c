@@ -45,9 +45,20 @@ static double now(void) {
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
-/* Sizes the scratch. Both functions return the number of the launch that refused, or -1. */
+/* A field of an argument that depends on a model's dynamic dims. */
+typedef struct {
+    int64_t *field, size;
+} slot;
+
+void of_replay_resize(const slot *slots, int64_t count, const int64_t *sizes) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(slots[i].field, &sizes[slots[i].size], sizeof *sizes);
+}
+
+/* Sizes the scratch. This and the next return the number of the launch that refused, or -1. */
 int of_replay_plan(replay *r) {
     of_call call = {0};
+    r->scratch_bytes = 0;
     for (launch *l = r->launches; l < r->launches + r->launch_count; l++) {
         if (!l->plan) continue;
         if (!enter(r, l, l->plan, &call)) return (int)(l - r->launches);
@@ -69,6 +80,9 @@ int of_replay_run(replay *r, char *const *arrays, double *seconds) {
     }
     return -1;
 }
+
+/* After a run, a launch that is not among its own, and needs no scratch. */
+void of_replay_one(replay *r, const launch *l) { enter(r, l, l->run, &(of_call){0}); }
 
 of_status of_copy_run(const of_value *args, of_call *call) {
     of_copy(&call->context, args[0].as.tensor, args[1].as.tensor);
