@@ -125,15 +125,20 @@ class CInterface:
         return None if self.schema.returns_list else len(self.schema.results)
 
 
+def parameter_name(wanted: str, index: int) -> str:
+    """One that C and C++ can take."""
+    name = safe_name(wanted) if wanted.isascii() and wanted.isidentifier() else f"argument_{index}"
+    looks_taken = name in _TAKEN or re.fullmatch(r"[A-Z0-9]{3,}|.*_t", name)
+    return f"{name}_" if looks_taken else name
+
+
 def interface_of(
     schema: Schema, symbol: str, dtypes_for: Callable[[Param], tuple[str, ...]]
 ) -> CInterface:
     """`dtypes_for` gives those that a tensor or dtype parameter takes."""
     params: list[CParam] = []
     for index, param in enumerate(schema.params):
-        name = safe_name(param.name) if param.name.isascii() else f"argument_{index}"
-        looks_taken = name in _TAKEN or re.fullmatch(r"[A-Z0-9]{3,}|.*_t", name)
-        name += "_" if looks_taken else ""
+        name = parameter_name(param.name, index)
         while name.startswith(symbol) or any(name == p.name for p in params):
             name = f"my_{name}"
         has_dtypes = param.dtypes or param.kind is Kind.DTYPE

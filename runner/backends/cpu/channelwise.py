@@ -13,7 +13,7 @@ from opforge.core.schedule import Product, Routine, Scaling
 from opforge.core.sizes import is_at_least
 from opforge.runner.passes.formulas import FLOATS, Builder
 
-from .operands import MIN_COLUMNS, ZERO, Operands, along, as_rows, channels_last, one_of
+from .operands import ZERO, Operands, along, as_rows, channels_last, one_of
 from .quantized import Levels
 from .windows import Windows, as_windows, pool_windows
 
@@ -48,7 +48,7 @@ def add_pool(operands: Operands) -> list[Layout] | None:
         return None
     if len(image.shape) != given["axes"] + 2 or image.dtype not in FLOATS or given["weighted"]:
         return None
-    is_large = image.shape[1] >= MIN_COLUMNS and is_at_least(image.numel, operands.least)
+    is_large = image.shape[1] >= operands.least_columns and is_at_least(image.numel, operands.least)
     if not is_large or image.dtype != out.dtype:
         return None
     levels = operands.levels(image)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .backend import NativeBackend
 
 _FOLDER = C_FOLDER / "host" / "engine"
+_PORTABLE_PANELS = ("-DOF_VECTOR_REGISTERS=32",)  # which makes them four columns wide
 Argument = tuple[Kind, Any]  # a tensor is a layout, a Python number or None
 
 
@@ -60,12 +61,19 @@ class Compiled:
     """The kernels that have been loaded. Finding one in the cache again would take milliseconds,
     so programs that differ only in their shapes can share this."""
 
+    shares_kernels = True  # a step that joins no other keeps its op's kernel, which is cached
+
     def __init__(self, backend: NativeBackend) -> None:
         self.backend = backend
+        self.is_portable = backend.name == "portable"  # only exports plan for that
         self.sources = FusedSources()
         self.libraries: dict[Library, ctypes.CDLL] = {}
         self.pool = 0  # the address of `of_pool_run`
-        self.traits = Library(_FOLDER / "traits.c", backend.flags)
+        own_flags = _PORTABLE_PANELS if self.is_portable else ()
+        self.traits = Library(_FOLDER / "traits.c", backend.flags, own_flags)
+
+    def address(self, library: Library, name: str) -> int:
+        return ctypes.cast(self.libraries[library][name], ctypes.c_void_p).value or 0
 
     def has_bfloat16(self) -> bool:
         """Whether there is an instruction for its products."""
@@ -113,6 +121,7 @@ class Launcher:
             ]
         )
         self._loaded, self.pool = compiled.libraries, compiled.pool
+        self._address, self._is_portable = compiled.address, compiled.is_portable
         self.replay = self._loaded[self._replay]
         floats = next(
             (self._loaded[self._routines[n]] for n in products if n.routine == "winograd"), None
@@ -139,9 +148,6 @@ class Launcher:
             (Kind.INTS, node.over),
         ]
         return Launch(node, self._address(self._own[node], "fused_kernel_run"), arguments)
-
-    def _address(self, library: Library, name: str) -> int:
-        return ctypes.cast(self._loaded[library][name], ctypes.c_void_p).value or 0
 
     def _call(self, node: Call) -> Launch:
         step = node.steps[0]
@@ -185,15 +191,17 @@ class Launcher:
             (Kind.INT, panels.least_input),
         ]
         library = self._routines[node]
-        run, plan = (self._address(library, f"of_{node.routine}_{x}") for x in ("run", "plan"))
+        run = self._address(library, f"of_{node.routine}_run")
+        plan = None if self._is_portable else self._address(library, f"of_{node.routine}_plan")
         return Launch(node, run, arguments, plan)
 
 
 def _routines(node: Product, backend: NativeBackend) -> Library:
+    define = f"-DROWS_INPUT=OF_{node.starts.dtype.upper()}"
+    if backend.name == "portable":
+        return Library(_FOLDER / "portable.c", backend.flags, (define, *_PORTABLE_PANELS))
     source = "products.c" if node.routine in ("product", "winograd") else "depthwise.c"
-    return Library(
-        _FOLDER / source, backend.flags, (f"-DROWS_INPUT=OF_{node.starts.dtype.upper()}",)
-    )
+    return Library(_FOLDER / source, backend.flags, (define,))
 
 
 def _table(array: Array | None) -> Layout | None:

@@ -29,7 +29,10 @@ class Operands:
     schedule: Schedule
     step: Step
 
-    def __init__(self, program: Graph, least: int, has_bfloat16: Callable[[], bool]) -> None:
+    def __init__(
+        self, program: Graph, least: int, has_bfloat16: Callable[[], bool], is_scalar: bool
+    ) -> None:
+        self.least_columns = 1 if is_scalar else MIN_COLUMNS
         self.dequantized = Dequantized(program)
         self.least, self._has_bfloat16 = least, has_bfloat16
         self.read = {*program.outputs, *(x for step in program.steps for x in step.reads())}
@@ -39,7 +42,7 @@ class Operands:
     def weights(self, layout: Layout, rows: Layout) -> tuple[Array, Scaling | None] | None:
         """[*depth, columns] weights, if they are constant and packing them pays."""
         is_large = any(is_at_least(each.numel, self.least) for each in (rows, layout))
-        if not is_large or layout.shape[-1] < MIN_COLUMNS:
+        if not is_large or layout.shape[-1] < self.least_columns:
             return None
         if not layout.is_constant:
             return self.dequantized.weights(self.schedule, layout)

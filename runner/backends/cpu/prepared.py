@@ -12,7 +12,7 @@ from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
-from opforge.core.schedule import Attention, Call, Node, Product, Schedule
+from opforge.core.schedule import Attention, Call, Fused, Node, Product, Schedule
 from opforge.core.schema import RULES_ALONE
 from opforge.core.sizes import Values, example_of
 from opforge.core.system.collector import collector_paused
@@ -66,20 +66,25 @@ def planned(
         compiled.load(backend.library(*build) for build in builds)
     program, notes = fold_constants(program, backend, keeps)
     while True:
-        operands = Operands(program, least, compiled.has_bfloat16)
+        operands = Operands(program, least, compiled.has_bfloat16, compiled.is_portable)
         schedule = lay_out(program, least, functools.partial(add_packed, operands))
         look_up_levels(schedule, operands.dequantized)
         operands.dequantized.finish(schedule, backend)
         quantize_by_formulas(schedule, program, least)
-        winograd.choose(schedule)
-        find_attention(schedule, least)
+        if not compiled.is_portable:
+            winograd.choose(schedule)
+            find_attention(schedule, least)
         quantize_pieces(schedule)
         copies_as_formulas(schedule, least)
+        for node in () if compiled.shares_kernels else schedule.nodes:
+            if isinstance(node, Fused) and isinstance(node.plain, Call):
+                node.plain = None
         fuse(schedule, least)
         schedule.nodes = [node for node in schedule.nodes if not _does_nothing(node)]
         narrow(schedule, compiled.native_levels)
         kernels = filter(None, map(own_kernel, schedule.nodes))
-        if len({kernel_key(each.formula, each.compute) for each in kernels}) <= MOST_KERNELS:
+        count = len({kernel_key(each.formula, each.compute) for each in kernels})
+        if count <= MOST_KERNELS or not compiled.shares_kernels:
             return schedule, notes
         least = 16 * max(least, LEAST_ELEMENTS)
 

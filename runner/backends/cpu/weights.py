@@ -57,6 +57,7 @@ def pack_all(
             panels = packed_panels(node, width, traits.of_block_depth, take)
         else:
             panels = Panels(Format.READY, 0, 0, take(sizes[key]))
+            panels.values[:] = 0  # an export stores the padding too
             values = panels.values.view(np.float32)
             if node.routine == "winograd":
                 assert floats is not None

@@ -165,7 +165,7 @@ class Workspace(Packer):
             self._numbers_at(tensor.data, [value])  # type: ignore[list-item]
             return
         shape = self._numbers_at(address + CTensor.shape.offset, value.shape)
-        strides = self._numbers_at(address + CTensor.strides.offset, _usual_strides(value))
+        strides = self._numbers_at(address + CTensor.strides.offset, usual_strides(value))
         tensor.describe(value.dtype, shape, strides)
         buffer, offset = value.buffer, value.offset * dtypes.ITEM_SIZE[value.dtype]
         if not buffer.numel and value.numel:  # a result that is not wanted
@@ -182,7 +182,7 @@ def _stand_in(kind: Kind, value: Any) -> Any:
     return 0 if kind in (Kind.INT, Kind.SCALAR) and is_symbolic(value) else value
 
 
-def _usual_strides(layout: Layout) -> list[int]:
+def usual_strides(layout: Layout) -> list[int]:
     """A dim of size 1 continues the next, as in a dense array: kernels know those as dense."""
     strides, reach = list(layout.strides), 1
     for dim in reversed(range(len(strides))):

@@ -7,12 +7,16 @@
 #include "maths.h"
 #include "rounded.h"
 
-#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
+#if OF_COMPUTE == OF_FLOAT32
 
 typedef uint16_t of_bfloat16, of_float16;
 typedef int32_t of_int32;
 typedef int8_t of_int8;
 typedef uint8_t of_uint8;
+
+#ifdef OF_PORTABLE
+#include "narrow_portable.h"
+#else
 
 #if (OF_VECTOR_BYTES == 64 && defined(__AVX512F__)) || (OF_VECTOR_BYTES == 32 && defined(__AVX2__))
 #define NARROW_X86
@@ -162,6 +166,8 @@ OF_INLINE of_vec v_round_to_uint8(of_vec x) { return v_real_of(narrow_wrapped(x)
 OF_INLINE of_vec v_round_to_int8(of_vec x) {
     return v_real_of(((narrow_wrapped(x) & 255) ^ 128) - 128);
 }
+
+#endif
 
 /* As in lanes.h. */
 #define NARROW_BROADCASTS(dtype)                                                      \

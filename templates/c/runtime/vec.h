@@ -60,7 +60,9 @@ typedef of_bits of_real;
 
 #define OF_INLINE static inline
 #define OF_LANES 1
+#ifndef OF_VECTOR_REGISTERS
 #define OF_VECTOR_REGISTERS 16
+#endif
 typedef of_real of_vec;
 typedef of_signed of_mask; /* 0 or -1 */
 #define OF_LANE(vector, lane) (*((void)(lane), &(vector)))
@@ -81,10 +83,12 @@ OF_INLINE of_vec v_select(of_mask m, of_vec a, of_vec b) { return m ? a : b; }
 #define OF_VECTOR_BYTES 16
 #endif
 #endif
+#ifndef OF_VECTOR_REGISTERS
 #if defined(__AVX512F__) || defined(__aarch64__)
 #define OF_VECTOR_REGISTERS 32
 #else
 #define OF_VECTOR_REGISTERS 16
+#endif
 #endif
 
 #define OF_INLINE static inline __attribute__((always_inline))

@@ -1,5 +1,7 @@
 /* Runs a program's launches in order. runner/backends/cpu/workspace.py lays these structures out.
  */
+#define _POSIX_C_SOURCE 200809L /* for the clock, under -std=c11 too */
+
 #include <string.h>
 #include <time.h>
 

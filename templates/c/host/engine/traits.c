@@ -2,6 +2,8 @@
 #include "gemm_dot.h"
 #include "gemm_grid.h"
 
+int64_t of_vector_bytes(void) { return sizeof(of_vec); }
+
 int64_t of_panel_columns(void) { return GEMM_COLUMNS; }
 
 int64_t of_block_depth(int64_t depth) { return gemm_block_depth(depth, GEMM_MAX_DEPTH); }
