@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,8 @@ from opforge.core.graph import Step
 from opforge.core.layout import Layout, followed
 from opforge.core.sizes import is_symbolic
 from opforge.core.tensor import Tensor
+
+from .constants import MOST_MADE_UP
 
 FLOATS = ("float32", "bfloat16", "float16")  # that compute in float32
 LEVELS = ("int8", "uint8")
@@ -230,6 +233,10 @@ class Builder:
         if any(is_symbolic(x.offset, *x.distinct.shape, *x.strides) for x in layouts):
             return None
         if all(any(x.strides[d] for x in layouts) for d in range(len(shape))):
+            return None
+        # A row and a column, as in ALiBi's bias, would make a constant as large as the scores.
+        shapes = [x.distinct.shape for x in layouts]
+        if math.prod(np.broadcast_shapes(*shapes)) > max(MOST_MADE_UP, *map(math.prod, shapes)):
             return None
         with np.errstate(all="ignore"):
             values = (
