@@ -177,7 +177,7 @@ def test_memory_is_linear_even_with_a_mask_that_the_program_makes(rng, mask):
     arrays = dict.fromkeys("qkv", np.broadcast_to(np.float32(0), shape))
     program, _ = program_of(steps(arrays, AS_BIAS, before=mask.format(16384)), **arrays)
     workspace = prepare(program, threads=16).new_workspace()
-    assert workspace.arena_bytes + workspace.scratch_bytes < 12e6
+    assert workspace.extent.arena_bytes + workspace.scratch_bytes < 12e6
 
 
 @pytest.mark.parametrize("diagonal", [-63, -1, 0, 1, 62, 127])
@@ -233,10 +233,11 @@ def test_what_only_looks_like_attention_is_left_alone(ending):
     assert Attention not in kinds(f"s = bmm(x, x)\n {ending}", **arrays)
 
 
-@pytest.mark.parametrize(("queries", "groups"), [(1, 2), (20, 1), (20, 2)])
-def test_a_few_queries_for_keys_of_their_own_keep_the_gemms(rng, queries, groups):
-    arrays = {**tensors(rng, queries, 256, heads=(2, 2, groups)), "m": causal(queries, 256)}
-    assert (Attention in kinds(steps(arrays), **arrays)) == ((queries, groups) != (20, 2))
+@pytest.mark.parametrize("case", [(1, 256, 2), (20, 256, 1), (20, 256, 2), (20, 4096, 2)])
+def test_a_few_queries_for_a_few_keys_of_their_own_keep_the_gemms(rng, case):
+    *size, groups = case
+    arrays = {**tensors(rng, *size, heads=(2, 2, groups)), "m": causal(*size)}
+    assert (Attention in kinds(steps(arrays), **arrays)) == (case != (20, 256, 2))
 
 
 def test_the_explanation_names_it(rng):

@@ -15,7 +15,7 @@ _BOUNDED = {
     *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "select", "number"),
     *(f.TESTS - {"isnan", "isinf"}),
 }
-_RISING = {"tanh", "exp", "erf", "atan", "floor", "ceil", "trunc", "round", *f.CASTS}
+RISING = {"tanh", "exp", "erf", "atan", "floor", "ceil", "trunc", "round", *f.CASTS}
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ def range_code(node: f.Expr) -> str:
     arguments = ", ".join(map(range_code, node.args))
     if name in _BOUNDED:
         return f"range_{name}({arguments})"
-    if name in _RISING:
+    if name in RISING:
         return f"RANGE_RISING(v_{name}, {arguments})"
     return "RANGE_EITHER" if name in f.TESTS else "RANGE_UNKNOWN"

@@ -15,6 +15,7 @@ from opforge.core.plan import Plan
 from opforge.core.tensor import Tensor
 
 if TYPE_CHECKING:
+    from opforge.core.expr import Formula
     from opforge.core.layout import Layout
     from opforge.core.schedule import Fused, Node, Schedule
 
@@ -33,13 +34,19 @@ def step_by_step(program: Graph) -> Agenda:
     return Agenda(range(len(program.steps)), program.last_uses(), {})
 
 
+def values_of(node: Node) -> list[Tensor]:
+    """Those that it reads or writes. A constant that a pass made is none."""
+    layouts = (*node.reads(), *node.writes())
+    return [layout.owner for layout in layouts if layout.buffer.value is not None]
+
+
 def agenda_of(schedule: Schedule, program: Graph, fused: Callable[[Node], Work | None]) -> Agenda:
     """`fused` gives a node's kernel, or None if the node is a call of its one step."""
     positions = {id(step): position for position, step in enumerate(program.steps)}
     work: list[Work] = []
     uses = []
     for node in schedule.nodes:
-        uses.append([layout.owner for layout in (*node.reads(), *node.writes())])
+        uses.append(values_of(node))
         if kernel := fused(node):
             work.append(kernel)
         else:
@@ -52,12 +59,17 @@ def agenda_of(schedule: Schedule, program: Graph, fused: Callable[[Node], Work |
 
 
 def fused_call(node: Fused) -> tuple[str, Plan]:
-    """Its family, and a plan like those of that family's ops, but with layouts for tensors."""
-    formula, compute = node.formula, node.compute or "float32"
-    operands = {":dtype": compute, ":over": node.over, **dict(formula.uniforms)}
+    """Its family, and a plan like those of that family's ops."""
+    plan = plan_of(node.formula, node.compute or "float32", {":over": node.over})
+    return "reduce" if node.over else "map", plan
+
+
+def plan_of(formula: Formula, compute: str, others: dict[str, Any]) -> Plan:
+    """For a formula that a pass made, with layouts for tensors."""
+    operands = {":dtype": compute, **others, **dict(formula.uniforms)}
     operands |= {operand.name: operand.tensor for operand in formula.operands}
     operands |= {output.step.name: output.tensor for output in formula.outputs}
-    return "reduce" if node.over else "map", Plan(compute=compute, operands=operands)
+    return Plan(compute=compute, operands=operands)
 
 
 class Execution(Generic[Stored]):

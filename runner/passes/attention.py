@@ -5,10 +5,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from opforge.core import expr as f
 from opforge.core.expr import Expr, Formula
+from opforge.core.graph import Graph
 from opforge.core.layout import Layout
 from opforge.core.schedule import Attention, Copy, Node, Schedule
 from opforge.core.schema import MAX_RANK
@@ -17,16 +19,40 @@ from opforge.core.sizes import is_at_least
 from .copies import drop_unread
 from .formulas import FLOATS, Builder, Unfit
 from .fuse import MAX_STEPS
-from .tracing import Finer, Flow, Tracer, factors_of, formula_of, moved
+from .tracing import STORED_AS, Finer, Flow, Tracer, factors_of, formula_of, moved
 
 MOST_OPERANDS = 8  # of the formula, beside the dots
 MOST_DEPTH = 1024  # of queries and values, beyond which a panel leaves the cache
 FEW_QUERIES = 16  # fewer may fill no vector, and then read keys and values in place
 _BETWEEN = range(9, 28)  # queries: too many to go by rows, and too few to repay packing the keys
+_CACHED = 1 << 18  # scores; with more, storing them costs more than that packing
 _FACTORS = 2.0**-20, 2.0**20  # these can move past a sum without overflow or underflow
 
 
-def find_attention(schedule: Schedule, least: int) -> None:
+def may_attend(program: Graph) -> bool:
+    return sum(step.op.schema.family == "matmul" for step in program.steps) > 1
+
+
+def explanation(node: Attention) -> str:
+    *heads, queries, _ = node.queries.shape
+    size = f"{math.prod(heads)} x {queries} x {node.keys.shape[-2]}"
+    return f"{node.steps[-1]} ends attention, whose {size} scores are never stored whole"
+
+
+def suits_a_cpu(node: Attention) -> bool:
+    *heads, queries, _ = node.queries.shape
+    keys, is_grouped = node.keys.shape[-2], node.keys.is_broadcast
+    is_cached = not is_at_least(math.prod(heads) * queries * keys, _CACHED)
+    if is_cached and queries in _BETWEEN and keys >= 256 and not is_grouped:
+        return False
+    is_dense = node.keys.strides[-1] == node.values.strides[-1] == 1
+    fills_vectors = queries >= FEW_QUERIES or (is_dense and math.prod(heads) * queries >= 4)
+    return fills_vectors and node.rounded_to in FLOATS
+
+
+def find_attention(
+    schedule: Schedule, least: int, suits: Callable[[Attention], bool] = suits_a_cpu
+) -> None:
     """With fewer than `least` scores, it would not repay compiling."""
     products = [(node, sides) for node in schedule.nodes if (sides := factors_of(node))]
     if len(products) < 2:
@@ -45,7 +71,7 @@ def find_attention(schedule: Schedule, least: int) -> None:
                 continue
             except Unfit:
                 break
-            if replaced.keys().isdisjoint(match.absorbed):
+            if suits(match.found) and replaced.keys().isdisjoint(match.absorbed):
                 replaced |= {**dict.fromkeys(match.absorbed), node: match.found}
                 passed |= match.passed
                 flow.note(match.found)
@@ -60,11 +86,12 @@ class _Match:
 
     def __init__(self, flow: Flow, second: Node, batch: list[int]) -> None:
         self._flow, self._batch = flow, batch
+        self._compute = compute = second.steps[0].plan.compute or ""
         weights, values = map(self._by_head, factors_of(second) or ())
-        tracer = Tracer(flow, weights.shape)
+        tracer = Tracer(flow, weights.shape, compute)
         scores, rounded_to, is_guarded = _softmax_of(tracer, tracer.value(weights))
         formula = _finished(tracer, scores)
-        if tracer.product is None or not _is_bare_product(second):
+        if tracer.product is None or not _is_bare_product(second, compute):
             raise Unfit
         within = {*tracer.dependent, second}
         made = {layout.buffer for node in tracer.dependent for layout in node.writes()}
@@ -80,7 +107,8 @@ class _Match:
         self.found = Attention(
             steps, out, queries, keys, values, factors, formula, rounded_to, is_guarded
         )
-        if not _pays(self.found) or any(x.buffer in made for x in self.found.reads()):
+        is_deep = max(queries.shape[-1], values.shape[-1]) > MOST_DEPTH
+        if is_deep or any(x.buffer in made for x in self.found.reads()):
             raise Unfit
 
     def _by_head(self, layout: Layout) -> Layout:
@@ -92,28 +120,29 @@ class _Match:
 
     def _source(self, layout: Layout, takes_factor: bool = True) -> tuple[Layout, float]:
         """Where it lay before it was copied, widened or multiplied by a number."""
-        factor = 1.0
+        factor, compute, floats = 1.0, self._compute, STORED_AS[self._compute]
         with contextlib.suppress(Unfit):
             while node := self._flow.maker(layout.buffer):
-                formula = formula_of(node)
-                source, by = _scaled_operand(formula)
-                is_exact = layout.dtype == "float32" or (by == 1 and source.dtype == layout.dtype)
+                formula = formula_of(node, compute)
+                source, by = _scaled_operand(formula, compute)
+                is_exact = layout.dtype == compute or (by == 1 and source.dtype == layout.dtype)
                 may_scale = takes_factor and factor == 1 and _FACTORS[0] <= abs(by) <= _FACTORS[1]
-                if source.dtype not in FLOATS or not is_exact or not (by == 1 or may_scale):
+                if source.dtype not in floats or not is_exact or not (by == 1 or may_scale):
                     break
                 layout, factor = moved(source, formula.outputs[0].tensor, layout), factor * by
         return layout, factor
 
     def _target(self, out: Layout) -> tuple[Layout, list[Node]]:
         """Where copies and casts would take the result, and those."""
-        copies: list[Node] = []
+        copies, compute = list[Node](), self._compute
         with contextlib.suppress(Unfit):
             while out.buffer not in self._flow.delivered:
                 copy, *others = self._flow.readers[out.buffer] or [None]
                 if others or not isinstance(copy, Copy) or copy.source.shape != copy.target.shape:
                     break
                 source, target = copy.source, copy.target
-                rounds_once = target.dtype in FLOATS and out.dtype in ("float32", target.dtype)
+                is_float = target.dtype in STORED_AS[compute]
+                rounds_once = is_float and out.dtype in (compute, target.dtype)
                 if not (rounds_once and source.is_whole and self._flow.maker(target.buffer)):
                     break
                 if (seen := moved(target, source, out)).strides[-1] != out.strides[-1]:
@@ -127,27 +156,16 @@ def _turned(layout: Layout) -> Layout:
     return layout.permuted([*range(rank - 2), rank - 1, rank - 2])
 
 
-def _pays(node: Attention) -> bool:
-    *heads, queries, depth = node.queries.shape
-    if max(depth, node.values.shape[-1]) > MOST_DEPTH:
-        return False
-    is_grouped = node.keys.is_broadcast
-    if queries in _BETWEEN and node.keys.shape[-2] >= 256 and not is_grouped:
-        return False
-    is_dense = node.keys.strides[-1] == node.values.strides[-1] == 1
-    return queries >= FEW_QUERIES or (is_dense and math.prod(heads) * queries >= 4)
+def _is_bare_product(node: Node, compute: str) -> bool:
+    sums = Layout.new(node.writes()[0].shape, compute)
+    return _scaled_operand(formula_of(node, compute, sums), compute) == (sums, 1)
 
 
-def _is_bare_product(node: Node) -> bool:
-    sums = Layout.new(node.writes()[0].shape, "float32")
-    return _scaled_operand(formula_of(node, sums)) == (sums, 1)
-
-
-def _scaled_operand(formula: Formula) -> tuple[Layout, float]:
+def _scaled_operand(formula: Formula, compute: str) -> tuple[Layout, float]:
     """Its only operand, and the number that it multiplies that by. Raises Unfit for any other."""
     if len(formula.operands) != 1 or formula.reduces:
         raise Unfit
-    builder, layout = Builder("float32"), formula.operands[0].tensor
+    builder, layout = Builder(compute), formula.operands[0].tensor
     (value,) = builder.inline_bound(formula, builder.load, formula.outputs)
     if value == (operand := builder.load(layout)):
         return layout, 1
@@ -160,9 +178,9 @@ def _scaled_operand(formula: Formula) -> tuple[Layout, float]:
 
 def _softmax_of(tracer: Tracer, weights: Expr) -> tuple[Expr, str, bool]:
     """The scores, the dtype that their softmax is rounded to, and whether it has the guard."""
-    roundings, guard = set(), None
+    roundings, guard, narrower = set(), None, STORED_AS[tracer.compute][1:]
     while True:
-        if narrow := [name for name in FLOATS[1:] if tracer.arguments(weights, f.ROUND_TO + name)]:
+        if narrow := [name for name in narrower if tracer.arguments(weights, f.ROUND_TO + name)]:
             roundings.add(narrow[0])
             (weights,) = tracer.arguments(weights, f.ROUND_TO + narrow[0])
         elif guard is None and (chosen := tracer.arguments(weights, "select")):
@@ -177,7 +195,7 @@ def _softmax_of(tracer: Tracer, weights: Expr) -> tuple[Expr, str, bool]:
         raise Unfit
     if len(roundings) > 1 or (guard and not _is_all_masked(tracer, guard, scores)):
         raise Unfit
-    return scores, roundings.pop() if roundings else "float32", guard is not None
+    return scores, roundings.pop() if roundings else tracer.compute, guard is not None
 
 
 def _parts(tracer: Tracer, value: Expr, *names: str) -> tuple[Expr, ...]:
@@ -208,7 +226,7 @@ def _is_all_masked(tracer: Tracer, test: Expr, scores: Expr) -> bool:
 
 
 def _finished(tracer: Tracer, scores: Expr) -> Formula:
-    """The kernel reads every operand as float32."""
+    """The kernel reads every operand as a real."""
     formula = tracer.finish({tracer.dots: scores}, first=tracer.dots)
     fits = len(formula.operands) <= 1 + MOST_OPERANDS and len(formula.steps) <= MAX_STEPS
     if formula.reduces or not fits or [x.tensor for x in formula.operands[:1]] != [tracer.dots]:

@@ -19,6 +19,8 @@ from opforge.core.tensor import Tensor, Threshold
 
 from .formulas import FLOATS, Builder, Unfit, results_of
 
+# For each compute dtype, those that its kernels read and write.
+STORED_AS = {"float32": FLOATS, "float64": ("float64",)}
 _MOST_FOLLOWED = 6  # operands in place of one
 _EXACT = 1 << 24  # float32 holds every integer up to this
 
@@ -79,29 +81,30 @@ def moved(layout: Layout, whole: Layout, wanted: Layout) -> Layout:
 
 
 def factors_of(node: Node) -> tuple[Layout, Layout] | None:
-    """The left and right operands of a GEMM that runs its op's own kernel, in float32."""
+    """The left and right operands of a GEMM that runs its op's own kernel, in floats."""
     if not isinstance(node, Call):
         return None
     plan = node.steps[0].plan
-    if node.steps[0].op.schema.family != "matmul" or plan.compute != "float32":
+    if node.steps[0].op.schema.family != "matmul" or plan.compute not in STORED_AS:
         return None
     left, right = (followed(plan.operands[side], node.arguments) for side in (":left", ":right"))
     if left is None or right is None or len(node.results) != 1 or not (left.numel and right.numel):
         return None
     shape = (*left.shape[:-1], right.shape[-1])
-    if {left.dtype, right.dtype} - set(FLOATS) or node.results[0].shape != shape:
+    floats = STORED_AS[plan.compute]
+    if left.dtype not in floats or right.dtype not in floats or node.results[0].shape != shape:
         return None
     return left, right.expanded([*shape[:-2], *right.shape[-2:]])
 
 
-def formula_of(node: Node, sums: Layout | None = None) -> Formula:
-    """What it computes, in float32. `sums` stands for a GEMM's product. Raises Unfit."""
+def formula_of(node: Node, compute: str, sums: Layout | None = None) -> Formula:
+    """What it computes, in that dtype. `sums` stands for a GEMM's product. Raises Unfit."""
     if isinstance(node, Fused):
-        return node.formula if node.compute in (None, "float32") else _in_floats(node.formula)
+        return node.formula if node.compute in (None, compute) else _in_floats(node.formula)
     if isinstance(node, Copy):
-        if node.target.dtype not in (*FLOATS, "bool") or node.source.dtype not in (*FLOATS, "bool"):
+        if not {node.source.dtype, node.target.dtype} <= {*STORED_AS[compute], "bool"}:
             raise Unfit
-        builder = Builder("float32")
+        builder = Builder(compute)
         return builder.finish({node.target: builder.load(node.source.expanded(node.target.shape))})
     if not isinstance(node, Call) or not (sums or node.steps[0].op.schema.family == "map"):
         raise Unfit
@@ -109,7 +112,9 @@ def formula_of(node: Node, sums: Layout | None = None) -> Formula:
     layouts = {**node.arguments, **_diagonals(step)}
     summed: Callable[[Builder], Expr] | None = (lambda b: b.load(sums)) if sums else None
     builder, results = results_of(step, layouts, out.shape, summed)
-    if builder.compute != "float32" or [x for x, _, _ in results] != list(step.plan.outputs):
+    if builder.asked_compute not in (None, compute) or [x for x, _, _ in results] != list(
+        step.plan.outputs
+    ):
         raise Unfit
     return builder.finish({out: results[0][1]})
 
@@ -165,11 +170,11 @@ class Tracer(Builder):
 
     DEEPEST = 24
 
-    def __init__(self, flow: Flow, shape: Sequence[int]) -> None:
-        super().__init__("float32")
+    def __init__(self, flow: Flow, shape: Sequence[int], compute: str) -> None:
+        super().__init__(compute)
         self._flow, self._shape = flow, tuple(shape)
         self.product: Node | None = None
-        self.dots = Layout.new(shape, "float32")
+        self.dots = Layout.new(shape, compute)
         self.dependent: dict[Node, None] = {}  # on the dots, in an order in which they can run
         self.passed: set[Node] = set()
         self._traced: dict[Layout, tuple[Expr, frozenset[Layout]]] = {}
@@ -187,7 +192,7 @@ class Tracer(Builder):
 
     def unrounded(self, value: Expr) -> Expr:
         """Rounding to the compute dtype changes no value."""
-        return self._applied(value, f.ROUND_TO + "float32") or value
+        return self._applied(value, f.ROUND_TO + self.compute) or value
 
     def _trace(self, layout: Layout, depth: int) -> tuple[Expr, frozenset[Layout]]:
         """Its value, and what that reads."""
@@ -204,7 +209,7 @@ class Tracer(Builder):
         is_alike = whole.shape[-2:] == self._shape[-2:] and wanted == whole.reshaped(self._shape)
         if self.product in (None, node) and is_alike and factors_of(node):
             sums = self.dots.as_row_major(whole.shape)
-        formula, leaves = formula_of(node, sums), set[Layout]()
+        formula, leaves = formula_of(node, self.compute, sums), set[Layout]()
         self.product = node if sums else self.product
         if isinstance(node, Fused) and node.over:
             self._check_rows(node, wanted)

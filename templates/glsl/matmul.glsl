@@ -61,26 +61,20 @@ shared of_real of_left_tile[OF_STEP * (OF_DOWN * OF_MOST_ROWS + 4)], of_right_ti
 shared of_real of_left_tile[1], of_right_tile[OF_GROUP_SIZE];
 #endif
 
-// The (k, line) that this invocation fetches in a turn. Neighbours fetch neighbours in memory.
-uvec2 of_fetched(uint turn, uint lines, bool along_k) {
-    const uint i = turn * OF_GROUP_SIZE + gl_LocalInvocationIndex;
-    return along_k ? uvec2(i % OF_STEP, i / OF_STEP) : uvec2(i / lines, i % lines);
-}
-
 void of_fetch_tiles(uvec3 corner, uint k, uint end) {
     const uvec4 left = OF_LEFT, right = OF_RIGHT;
     const uvec2 room = OF_PRODUCT_SIZE.xy - corner.xy;
     const uint left_at = left.w + k * left.x + corner.y * left.y + corner.z * left.z;
     const uint right_at = right.w + k * right.x + corner.x * right.y + corner.z * right.z;
     OF_UNROLLED(turn, OF_STEP * OF_TILE_HEIGHT / OF_GROUP_SIZE) {
-        const uvec2 p = of_fetched(turn, OF_TILE_HEIGHT, OF_LEFT_ALONG_K);
+        const uvec2 p = of_fetched(turn, uvec2(OF_STEP, OF_TILE_HEIGHT), OF_LEFT_ALONG_K);
         of_real value = of_real(0);
         if (k + p.x < end && p.y < room.y)
             value = load_of_left(left_at + p.x * left.x + p.y * left.y);
         of_left_tile[p.x * OF_LEFT_PITCH + p.y] = value;
     }
     OF_UNROLLED(turn, OF_STEP * OF_TILE_WIDTH / OF_GROUP_SIZE) {
-        const uvec2 p = of_fetched(turn, OF_TILE_WIDTH, OF_RIGHT_ALONG_K);
+        const uvec2 p = of_fetched(turn, uvec2(OF_STEP, OF_TILE_WIDTH), OF_RIGHT_ALONG_K);
         of_real value = of_real(0);
         if (k + p.x < end && p.y < room.x)
             value = load_of_right(right_at + p.x * right.x + p.y * right.y);

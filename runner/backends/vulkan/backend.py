@@ -91,16 +91,21 @@ class VulkanBackend(Backend):
         return redrawable(functools.partial(self._run_program, resident=resident), program)
 
     def explain(self, program: Graph) -> list[str]:
-        from .buffers.fusion import scheduled
+        from .buffers.fusion import explained
 
         program, lines = self.folded(program, self)
-        return lines + (scheduled(program).explanation() if self.fuses else [])
+        return lines + (explained(program) if self.fuses else [])
 
     def folded(self, program: Graph, evaluator: Evaluator) -> tuple[Graph, list[str]]:
         """Inlined, and with its weights as the shaders read them."""
+        from opforge.runner.passes.attention import may_attend
+
         program = self.inlined(program, folds=True)
         fold = fold_and_pack if self.packs_weights else fold_constants
-        return fold(program, evaluator) if program.constants else (program, [])
+        # The pass that finds attention looks at the positions that a mask is made from.
+        return (
+            fold(program, evaluator) if program.constants or may_attend(program) else (program, [])
+        )
 
     def _run_program(
         self, program: Graph, inputs: Sequence[Array], resident: Resident

@@ -35,7 +35,7 @@ def binding_budget(
 
     def need(extents: Extents) -> int:
         steps = zip(shape(extents), tensor.strides, strict=True)
-        return sum(max(n - 1, 0) * stride for n, stride in steps)
+        return sum(max(n - 1, 0) * abs(stride) for n, stride in steps)
 
     limit = "binding size limit (maxStorageBufferRange), in elements past the first,"
     return Budget(need, kernels.reach(tensor), "more", limit)

@@ -52,7 +52,12 @@ class BufferExecution(Execution[DeviceTensor]):
         return super().read_back(tensor)
 
     def laid_out(self, layout: Layout) -> DeviceTensor:
-        buffer = self.value(layout.owner).buffer
+        if layout.buffer.value is not None:
+            buffer = self.value(layout.owner).buffer
+        else:  # a pass made it
+            array = layout.buffer.constant
+            assert array is not None
+            buffer = self.kernels.constant(array, Layout.of(array).strides, layout.buffer).buffer
         return DeviceTensor(buffer, layout.dtype, layout.shape, layout.strides, layout.offset)
 
     def packed_view(self, tensor: Tensor) -> DeviceTensor | None:

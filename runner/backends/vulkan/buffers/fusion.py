@@ -1,4 +1,4 @@
-"""Fuses a program's formulas, by the same passes as `cpu`, and makes a shader of each."""
+"""Makes the shaders of what the passes fuse in a program: its attention and its formulas."""
 
 from __future__ import annotations
 
@@ -6,35 +6,59 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opforge.core.body import Body
+from opforge.core.expr import Formula
 from opforge.core.graph import Graph
-from opforge.core.schedule import Fused, Schedule
+from opforge.core.plan import Plan
+from opforge.core.schedule import Attention, Fused, Node, Schedule
 from opforge.runner.backends.execution import Agenda, agenda_of, fused_call
 from opforge.runner.backends.fused_sources import FusedSources
+from opforge.runner.passes.attention import explanation
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
 from opforge.runner.passes.lay_out import lay_out_as_declared
 
+from .attention import attention_call, fuse_attention
 from .call import Call
 from .execution import BufferExecution
 from .interface import ShaderInterface
 from .launchers import launch
 from .weights import packed_in
 
+Launch = Callable[[BufferExecution], None]
+
+
+def _with_attention(program: Graph) -> Schedule:
+    schedule = lay_out_as_declared(replace(program, inputs=(*program.inputs, *packed_in(program))))
+    fuse_attention(schedule, program, LEAST_ELEMENTS)
+    return schedule
+
 
 def scheduled(program: Graph, storage_buffers: int = MAX_OPERANDS) -> Schedule:
-    schedule = lay_out_as_declared(replace(program, inputs=(*program.inputs, *packed_in(program))))
+    schedule = _with_attention(program)
     fuse(schedule, LEAST_ELEMENTS, min(MAX_OPERANDS, storage_buffers))
     return schedule
 
 
+def explained(program: Graph) -> list[str]:
+    schedule = scheduled(program)
+    found = (node for node in schedule.nodes if isinstance(node, Attention))
+    return [*map(explanation, found), *schedule.explanation()]
+
+
 def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
     schedule, sources = scheduled(program, storage_buffers), FusedSources()
-    return agenda_of(
-        schedule, program, lambda node: _shader(node, sources) if isinstance(node, Fused) else None
-    )
+    return agenda_of(schedule, program, lambda node: _shader(node, sources))
 
 
-def _shader(node: Fused, sources: FusedSources) -> Callable[[BufferExecution], None]:
-    family, plan = fused_call(node)
-    source = sources.path(f"glsl/{family}.comp.j2", node.formula, plan.operands[":dtype"])
-    interface = ShaderInterface(family, Body(formula=node.formula))
+def _shader(node: Node, sources: FusedSources) -> Launch | None:
+    if isinstance(node, Attention):
+        return _launch("attention", *attention_call(node), sources)
+    if isinstance(node, Fused):
+        return _launch(*fused_call(node), node.formula, sources)
+    return None
+
+
+def _launch(name: str, plan: Plan, formula: Formula, sources: FusedSources) -> Launch:
+    """`name` is that of the template and of the launcher."""
+    source = sources.path(f"glsl/{name}.comp.j2", formula, plan.operands[":dtype"])
+    interface = ShaderInterface(name, Body(formula=formula))
     return lambda execution: launch(Call(execution, interface, plan, lambda variant: source))

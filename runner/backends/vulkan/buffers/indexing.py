@@ -16,6 +16,7 @@ from opforge.runner.backends.dims import in_memory_order as in_memory_order
 from opforge.runner.backends.dims import power_of_two_from as power_of_two_from
 
 GROUP_SIZE = 128  # OF_GROUP_SIZE
+BUSY_GROUPS = 256  # workgroups that keep a large GPU busy
 MAX_COUNT = 1 << 30  # elements of one dispatch, so that no 32-bit index wraps
 Row = Sequence[int]  # up to four words of a shader's parameters
 

@@ -19,7 +19,7 @@ from ..boxes import (
     workgroup_budget,
 )
 from ..call import Call
-from ..indexing import GROUP_SIZE, Row, ceil_div
+from ..indexing import BUSY_GROUPS, GROUP_SIZE, Row, ceil_div
 from ..kernels import Bound, Kernels, Shader
 from ..tensors import DeviceTensor
 
@@ -27,7 +27,6 @@ READS_LEVELS = True
 _TILE_WIDTH, _TILE_STEP, _DOWN = 64, 16, 8  # OF_TILE_WIDTH, OF_STEP and OF_DOWN
 _THIN = 4  # with no more rows or columns than this, most of a tile would be idle
 _SMALL = 128  # likewise with so few elements in a matrix
-_BUSY = 256  # workgroups that keep a large GPU busy
 _SHORTEST_PART = 256  # terms of an invocation that are worth a workgroup of their own
 _COALESCED = 32  # invocations whose reads should be neighbours
 _STEPS_A_TERM = 64
@@ -112,7 +111,7 @@ class _Product:
     def _tiles(self) -> Tiling:
         tall = Tiling(Path.TILES, 8, 1, _is_along_k(self.left), _is_along_k(self.right))
         # Tall tiles of 64-bit elements pass the shared memory that every device has.
-        pays = self.whole[1] >= 64 and tall.groups(self.whole) >= _BUSY // 4
+        pays = self.whole[1] >= 64 and tall.groups(self.whole) >= BUSY_GROUPS // 4
         return tall if pays and dtypes.ITEM_SIZE[self.compute] < 8 else replace(tall, rows=4)
 
     def _dots(self) -> Tiling:
@@ -138,7 +137,7 @@ class _Product:
         # Too few workgroups for the device: each takes only a part of the sum.
         groups = tiling.groups(size)
         parts = min(
-            min(_BUSY, budgets[-2].most) // groups if groups < _BUSY // 4 else 1,
+            min(BUSY_GROUPS, budgets[-2].most) // groups if groups < BUSY_GROUPS // 4 else 1,
             depth // (_SHORTEST_PART * tiling.lanes),
             kernels.reach(sums) // math.prod(size),
             self.terms,
