@@ -42,9 +42,3 @@ def arguments(node: Attention, formula: int) -> list[tuple[Kind, Any]]:
         (Kind.INT, math.prod(node.out.shape[d] for d in shared)),
         (Kind.BOOL, node.reads_cache),
     ]
-
-
-def explanation(node: Attention) -> str:
-    *heads, queries, _ = node.queries.shape
-    size = f"{math.prod(heads)} x {queries} x {node.keys.shape[-2]}"
-    return f"{node.steps[-1]} ends attention, whose {size} scores are never stored whole"

@@ -17,7 +17,7 @@ from opforge.core.schema import RULES_ALONE
 from opforge.core.sizes import Values, example_of
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.memory import check_fits
-from opforge.runner.passes.attention import find_attention
+from opforge.runner.passes.attention import explanation, find_attention
 from opforge.runner.passes.constants import constant_steps, fold_constants
 from opforge.runner.passes.copies import copies_as_formulas, quantize_pieces
 from opforge.runner.passes.formulas import LEVELS
@@ -29,7 +29,7 @@ from opforge.runner.passes.repeats import merge_repeats
 
 from ..base import Redrawable
 from ..fused_sources import kernel_key
-from . import attention, winograd
+from . import winograd
 from .arena import Arenas, arena_uses, place, room_for
 from .backend import NativeBackend, returns_early
 from .dynamic import quantize_by_formulas
@@ -111,7 +111,7 @@ def explained(program: Graph, backend: NativeBackend) -> list[str]:
             how = ", and multiplies levels" if node.starts.dtype in LEVELS else how
             lines.append(f"{node.steps[0]} has its weights packed{how}")
         elif isinstance(node, Attention):
-            lines.append(attention.explanation(node))
+            lines.append(explanation(node))
     launches, size = len(schedule.nodes), place(schedule)[1]
     totals = f"kernel launches: {launches}; bytes for values between them: {size:,}"
     return [*lines, *schedule.explanation(), totals]
