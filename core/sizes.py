@@ -28,6 +28,7 @@ class Symbols:
         self.factors: list[str | tuple[int, int]] = [*example]
         self.guards: dict[Size, set[int]] = {}  # the signs that each may have
         self.is_general = True  # kept here, since a library may swallow `NotGeneral`
+        self.is_needed = False  # in an export, which cannot plan for each size instead
         self.example = Values(self, example)
         self._made: dict[frozenset[tuple[Monomial, int]], Size] = {}
         self._quotients: dict[tuple[int, int], int] = {}

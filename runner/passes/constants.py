@@ -13,7 +13,7 @@ from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout, as_views
 from opforge.core.op import OpDef
-from opforge.core.sizes import NotGeneral, is_symbolic
+from opforge.core.sizes import NotGeneral, Size, is_symbolic
 from opforge.core.tensor import Tensor
 
 # A step may make this many elements, such as a mask's, however few it reads.
@@ -42,7 +42,7 @@ def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) 
             continue
         if not sized.isdisjoint(reads) or is_symbolic(*_numbers_in(step)):
             sized.update(made)
-            if any(is_symbolic(t.numel) and t.numel > MOST_SIZED for t in made):
+            if any(_is_large_mask(tensor.numel) for tensor in made):
                 raise NotGeneral(str(step))
             continue
         if keeps and keeps(step):
@@ -52,6 +52,10 @@ def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) 
             known.update(made)
             steps.append(step)
     return steps
+
+
+def _is_large_mask(count: int) -> bool:
+    return isinstance(count, Size) and not count.symbols.is_needed and count > MOST_SIZED
 
 
 def _numbers_in(step: Step) -> Iterator[object]:

@@ -64,6 +64,12 @@ class Sizes:
                         known[symbol] = (actual - start) // (after - start)
         return known
 
+    def limits(self, symbol: str) -> tuple[int, int | None]:
+        """Its lowest and its highest value, if it has one. Guards may rule out more."""
+        terms = [each.holds.term for each in self._conditions if not each.is_guard]
+        ends = {kind: end for kind, size, end in terms if size == symbol}
+        return ends.get("Ge", 1), ends.get("Le")
+
     def shapes_at(self, known: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         """The inputs' shapes for these symbols. A dim that they leave open is the example's."""
 
