@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -75,6 +76,15 @@ def lower(
             "needs, and print their scales and zero points.",
         ),
     ] = False,
+    ranges: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--range",
+            metavar="INPUT=LOW:HIGH",
+            help="The least and the most that an integer input holds, so that TOSA can compute "
+            "with it in int32. Repeat it for each input.",
+        ),
+    ] = None,
     explain: Explain = False,
     no_fold: NoFold = False,
     seed: Seed = 0,
@@ -96,6 +106,7 @@ def lower(
         output=output,
         weights=weights,
         integer_io=integer_io,
+        ranges=dict(map(_read_range, ranges or [])),
         fold=not no_fold,
         seed=seed,
         observer=_Explaining() if explain and not as_json else Terminal(),
@@ -105,10 +116,16 @@ def lower(
         raise BadInput(f"the module has {len(text) >> 20} MB of text; give -o FILE, or redirect it")
     if as_json:
         fields = {"dialect": to, "steps": module.steps, "folds": module.folds}
-        fields["levels"] = list(map(asdict, module.levels))
+        fields |= {"levels": list(map(asdict, module.levels)), "ranges": module.ranges}
         print_json({**fields, "weights": list(module.weights), "module": text.rstrip("\n")})
     elif not output:
         print(text, end="", flush=True)
+
+
+def _read_range(text: str) -> tuple[str, tuple[int, int]]:
+    if not (found := re.fullmatch(r"(\w+)=(-?[0-9]{1,20}):(-?[0-9]{1,20})", text)):
+        raise BadInput(f"--range takes INPUT=LOW:HIGH, such as ids=0:1000, but got {text!r}")
+    return found[1], (int(found[2]), int(found[3]))
 
 
 class _Explaining(Terminal):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .arrays import Array
+from .errors import Unsupported
 from .graph import Graph, Step
 from .system.kept import Kept
 from .tensor import Tensor
@@ -47,9 +48,8 @@ class While:
 
 @dataclass(frozen=True, eq=False)
 class Rest:
-    """The rest of a region, whose steps cannot be planned until some data is known: the values of
-    `numbers`, or the shapes that `call` gives. It is a region's last block, and gives its outputs.
-    """
+    """The rest of a graph, whose steps cannot be planned until some data is known: the values of
+    `numbers`, or the shapes that `call` gives. It gives what those steps would."""
 
     cause: str  # for a user: which op needs the data
     numbers: tuple[Tensor, ...]  # each 0-d
@@ -115,6 +115,14 @@ class Flow:
         """None if every shape is known."""
         return next((block for block in self.body.walk() if isinstance(block, Rest)), None)
 
+    def refusal(self) -> Unsupported:
+        """From what takes only a Graph."""
+        rest = self.first_rest()
+        return Unsupported(
+            f"{self.name}: {rest.cause if rest else 'it has control flow'}, but this takes only a "
+            "straight-line model with fixed shapes; run, check and opforge.program take any"
+        )
+
 
 def regions_of(block: Block) -> tuple[Region, ...]:
     if isinstance(block, Cond):
@@ -139,9 +147,15 @@ def region_of(
     outputs: Sequence[Tensor],
     constants: Mapping[Tensor, Array],
 ) -> Region:
-    """Each list of steps becomes a part, which gives those of its values that are needed later."""
+    """Steps in a row become a part, which gives those of its values that are needed later."""
+    joined: list[list[Step] | Block] = []
+    for piece in filter(None, pieces):
+        if joined and isinstance(piece, list) and isinstance(joined[-1], list):
+            joined[-1] = joined[-1] + piece
+        else:
+            joined.append(piece)
     needed, blocks = set(outputs), list[Block]()
-    for piece in filter(None, reversed(pieces)):
+    for piece in reversed(joined):
         if isinstance(piece, list):
             made = dict.fromkeys(tensor for step in piece for tensor in step.plan.outputs)
             read = dict.fromkeys(t for step in piece for t in step.reads() if t not in made)

@@ -11,6 +11,7 @@ import numpy as np
 from opforge.core.arrays import NUMPY_DTYPES, Array, describe, total_bytes
 from opforge.core.binding import as_array, memory_behind
 from opforge.core.errors import OpError, Unsupported, did_you_mean
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.overlap import are_plainly_apart, require_apart, require_distinct
 from opforge.core.seeds import Draws
@@ -20,16 +21,38 @@ from opforge.core.torch_tensors import as_result, mark_written
 
 from .backends import Backend
 from .backends.base import Redrawable, redrawable
+from .backends.flow_runner import FlowRunner, Way
 from .foresight import LEAST_BYTES, Foresight
+from .passes.fold import fold
+from .passes.inline import catalog_of
 
 
-def runner_of(program: Graph, backend: Backend, plain: bool = False) -> Redrawable:
+def runner_of(program: Graph | Flow, backend: Backend, plain: bool = False) -> Redrawable:
     """Raises Unsupported with every op that the backend lacks, if there are several."""
-    ops = dict.fromkeys(step.op for step in program.steps)
+    if isinstance(program, Flow):
+        return flow_runner_of(program, backend, plain, backend.takes_symbols and not plain)
+    _require_ops(program.name, [program], backend)
+    return redrawable(backend.run_program, program) if plain else backend.prepare(program)
+
+
+def flow_runner_of(
+    flow: Flow, backend: Backend, plain: bool, is_symbolic: bool = False
+) -> FlowRunner:
+    """Unless it is `plain`, each part is folded. `is_symbolic` lets one plan serve many of the
+    sizes that come from data."""
+
+    def prepare(graph: Graph) -> Redrawable:
+        return runner_of(graph if plain else fold(graph, catalog_of(graph))[0], backend, plain)
+
+    _require_ops(flow.name, flow.body.graphs(), backend)
+    return FlowRunner(flow, Way(backend, plain, is_symbolic, prepare))
+
+
+def _require_ops(title: str, graphs: Sequence[Graph], backend: Backend) -> None:
+    ops = dict.fromkeys(step.op for graph in graphs for step in graph.steps)
     lacking = [f"\n  {op.schema.name}: {why}" for op in ops if (why := backend.lacks(op))]
     if len(lacking) > 1:
-        raise Unsupported(f"{program.name} needs ops that {backend.name} lacks:{''.join(lacking)}")
-    return redrawable(backend.run_program, program) if plain else backend.prepare(program)
+        raise Unsupported(f"{title} needs ops that {backend.name} lacks:{''.join(lacking)}")
 
 
 def must_be_named(title: str, names: Sequence[str]) -> OpError:
@@ -61,7 +84,7 @@ class Runnable:
 
     def __init__(
         self,
-        program: Graph,
+        program: Graph | Flow,
         backend: Backend,
         draws: Draws,
         plain: bool = False,
@@ -72,12 +95,15 @@ class Runnable:
         self.backend = backend
         self.gives_torch = gives_torch
         self._run = runner_of(program, backend, plain)
-        self._draws = draws if any(step.is_random for step in program.steps) else None
+        is_steady = isinstance(program, Graph) and not any(step.is_random for step in program.steps)
+        self._draws = None if is_steady else draws
         self._written = dict.fromkeys(program.written_inputs())
         # Only a replay from C cannot stop midway for another cause, such as a lack of memory.
         is_large = is_at_least(total_bytes(self._written), LEAST_BYTES)
         is_replayed = backend.name == "cpu" and not plain
-        self._foresight = Foresight(program, backend) if is_large and is_replayed else None
+        self._foresight: Foresight | None = None
+        if is_large and is_replayed and isinstance(program, Graph):
+            self._foresight = Foresight(program, backend)
         self._only_read = [t for t in program.read_inputs() if t not in self._written]
         self.is_symbolic = False
         self._values: Callable[[Any], Any] = example_of

@@ -12,6 +12,7 @@ import numpy as np
 from opforge.core.arrays import Array, aligned_copy, describe
 from opforge.core.binding import as_array
 from opforge.core.errors import OpError
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.system.forking import delaying_fork
 from opforge.core.tensor import Tensor
@@ -32,7 +33,7 @@ class RunnableModel:
     """
 
     def __init__(
-        self, model: Model, prepare: Callable[[Graph], Runnable], is_symbolic: bool = False
+        self, model: Model, prepare: Callable[[Graph | Flow], Runnable], is_symbolic: bool = False
     ) -> None:
         """`is_symbolic` if `prepare` takes symbolic sizes."""
         self.model = model
@@ -43,7 +44,7 @@ class RunnableModel:
         self.state = {name: aligned_copy(array) for name, array in specialised.state.items()}
 
     @property
-    def program(self) -> Graph:
+    def program(self) -> Graph | Flow:
         """For the example's shapes."""
         return self._shapes.traced_program
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from opforge.core.errors import OpError, Unsupported
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.sizes import NotGeneral, Symbols
 from opforge.core.system.forking import delaying_fork
@@ -33,7 +34,9 @@ class _General(NamedTuple):
 class Shapes:
     """With `is_symbolic`, one plan serves all the shapes that meet its guards."""
 
-    def __init__(self, model: Model, prepare: Callable[[Graph], Runnable], is_symbolic: bool):
+    def __init__(
+        self, model: Model, prepare: Callable[[Graph | Flow], Runnable], is_symbolic: bool
+    ):
         self._model, self._prepare, self._is_symbolic = model, prepare, is_symbolic
         self._ready: OrderedDict[tuple[tuple[int, ...], ...], Ready] = OrderedDict()
         self._general: list[_General] = []
@@ -53,7 +56,7 @@ class Shapes:
             return ready
 
     @cached_property
-    def traced_program(self) -> Graph:
+    def traced_program(self) -> Graph | Flow:
         """With plain sizes."""
         traced = self._model.sizes.traced
         runnable = self.ready_for(traced)[1]
@@ -61,7 +64,7 @@ class Shapes:
 
     def _planned(self, shapes: Mapping[str, tuple[int, ...]]) -> Ready:
         specialised = self._model.program(shapes)
-        return specialised, self._prepare(specialised.program)
+        return specialised, self._prepare(specialised.body)
 
     def _fitted(self, shapes: Mapping[str, tuple[int, ...]]) -> Ready | None:
         """From a plan with symbolic sizes, if one can serve."""

@@ -231,14 +231,17 @@ def reading_a_number(dtype="int64"):
     return net, x, net.node("_local_scalar_dense.default", "#", self=n)
 
 
-@pytest.mark.parametrize("function", ["_operator.eq", "_operator.ne", "torch.sym_ite"])
-def test_a_number_from_data_is_not_compared_at_load(function):
+@pytest.mark.parametrize(
+    ("function", "factors"),
+    [("_operator.eq", [0, 1]), ("_operator.ne", [1, 0]), ("torch.sym_ite", [4, 3])],
+)
+def test_a_number_from_data_is_not_compared_at_load(function, factors):
     net, x, n = reading_a_number()
     more = {"c": 4} if function == "torch.sym_ite" else {}
     factor = net.node(function, "#", a=n, b=3, **more)
     y = net.node("mul.Tensor", form([3], "int64"), self=x, other=factor)
-    with pytest.raises(opforge.Unsupported, match="needs a number that depends on data"):
-        loaded(net.members(y))
+    model = loaded(net.members(y))
+    assert [model(np.ones(3, np.int64), np.array([n]))[0] for n in (0, 3)] == factors
 
 
 def test_a_number_from_data_may_be_asserted_on_multiplied_by_and_returned(capsys):
@@ -333,7 +336,6 @@ def test_missing_ops_are_listed_at_once(capsys, command):
     text = said(capsys, *command.split(), with_gaps(), status=3)
     assert "acme::warp (2 calls, the first in block.warp)" in text
     assert "aten::lgamma (1 call at the top level)" in text
-    assert "aten::nonzero (1 call at the top level): its result's shape depends on data" in text
     assert "pip install 'opforge[torch]'" in text
 
 
@@ -344,11 +346,7 @@ def test_list_counts_ops_and_says_what_each_backend_lacks(capsys):
     assert counts == {"acme::warp": 2} | {
         f"aten::{name}": 1 for name in ("mm", "relu", "tanh", "lgamma", "nonzero")
     }
-    assert (
-        report["lacks"]["cpu"]
-        == report["missing"]
-        == ["acme::warp", "aten::lgamma", "aten::nonzero"]
-    )
+    assert report["lacks"]["cpu"] == report["missing"] == ["acme::warp", "aten::lgamma"]
 
     with open("wide.ops", "w") as stream:
         stream.write("def main(x: f64[2]):\n    return relu(x)\n")

@@ -40,7 +40,7 @@ def specialise(
         arrays |= {} if is_random else {name: array}
 
     specialised = model.program(shapes)
-    program = specialised.program
+    program = specialised.listed
     arrays |= specialised.state
     examples = _examples(model, note) if forms.keys() - given.keys() else {}
     for tensor in program.inputs:

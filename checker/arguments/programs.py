@@ -14,8 +14,10 @@ from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array, describe
 from opforge.core.binding import as_array
 from opforge.core.errors import OpError, did_you_mean
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.schema import Kind, Param
+from opforge.core.spelling import counted
 from opforge.core.system.memory import check_fits
 from opforge.core.tensor_files import TensorFile, load_tensor, tensor_names
 from opforge.runner.frontends.ops_file import read_program
@@ -30,6 +32,7 @@ from .values import Misread, quoted
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog
+    from opforge.runner.frontends.pt2.model import Specialised
 
 Note = Callable[[str], None]
 
@@ -48,22 +51,46 @@ class Prepared:
         return [*map(str, self.changes), summary]
 
 
+@dataclass(frozen=True)
+class PreparedFlow:
+    """A model with control flow, or with sizes from data. Its runner folds each part."""
+
+    flow: Flow
+    listed: Graph  # all of its steps, which cannot be run like this
+    is_plain: bool
+    result_names: Sequence[str]
+
+    def explanation(self) -> list[str]:
+        rest = self.flow.first_rest()
+        lines = [f"it has {counted(len(self.flow.body.graphs()), 'straight-line part')}"]
+        return [*lines, f"{rest.cause}, so the rest is prepared during the run"] if rest else lines
+
+
 def _unsaid(note: str) -> None:
     pass
 
 
-def prepare(
-    program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0, note: Note = _unsaid
-) -> Prepared:
-    """A model gets the shapes of its example inputs."""
-    if isinstance(program, Path) and is_model(program):
-        from opforge.runner.frontends.pt2.model import Model
+def open_model(
+    path: Path, catalog: Catalog, no_fold: bool, seed: int, note: Note
+) -> Prepared | PreparedFlow:
+    """With the shapes of its example inputs."""
+    from opforge.runner.frontends.pt2.model import Model
 
-        model = Model(program, catalog, seed)
-        for merged in model.merged:  # there are no inputs to compare
-            note(str(merged))
-        program = model.program().program
-    elif isinstance(program, Path):
+    model = Model(path, catalog, seed)
+    for merged in model.merged:  # there are no inputs to compare
+        note(str(merged))
+    return _prepared(model.program(), catalog, no_fold)
+
+
+def _prepared(found: Specialised, catalog: Catalog, no_fold: bool) -> Prepared | PreparedFlow:
+    if isinstance(found.body, Flow):
+        return PreparedFlow(found.body, found.listed, no_fold, found.result_names)
+    return replace(prepare(found.body, catalog, no_fold), result_names=found.result_names)
+
+
+def prepare(program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:
+    """A path is that of a `.ops` file."""
+    if isinstance(program, Path):
         program = read_program(program, catalog, seed)
     return Prepared(program, *((program, []) if no_fold else fold(program, catalog)), no_fold)
 
@@ -71,6 +98,16 @@ def prepare(
 def prepare_with_inputs(
     path: Path, catalog: Catalog, args: Args | None, no_fold: bool, seed: int, note: Note = _unsaid
 ) -> tuple[Prepared, list[Array]]:
+    """`open_with_inputs`, which raises Unsupported unless it is straight-line."""
+    prepared, inputs = open_with_inputs(path, catalog, args, no_fold, seed, note)
+    if isinstance(prepared, PreparedFlow):
+        raise prepared.flow.refusal()
+    return prepared, inputs
+
+
+def open_with_inputs(
+    path: Path, catalog: Catalog, args: Args | None, no_fold: bool, seed: int, note: Note = _unsaid
+) -> tuple[Prepared | PreparedFlow, list[Array]]:
     """A model gets the shapes that `args` give."""
     if not is_model(path):
         prepared = prepare(path, catalog, no_fold, seed)
@@ -80,8 +117,7 @@ def prepare_with_inputs(
     from .models import specialise
 
     specialised, inputs = specialise(Model(path, catalog, seed), args, seed, note)
-    prepared = prepare(specialised.program, catalog, no_fold)
-    return replace(prepared, result_names=specialised.result_names), inputs
+    return _prepared(specialised, catalog, no_fold), inputs
 
 
 def read_inputs(program: Graph, args: Args | None, seed: int) -> list[Array]:

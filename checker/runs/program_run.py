@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opforge.core.arrays import Array
+from opforge.core.flow import Flow
+from opforge.core.graph import Graph
 from opforge.runner.runnable import runner_of
 
 from ..arguments.programs import Prepared
@@ -20,28 +22,22 @@ if TYPE_CHECKING:
     from opforge.runner.backends import Backend
 
 
-class ProgramRun:
-    def __init__(self, file: str, prepared: Prepared, inputs: list[Array]) -> None:
-        self.program, self.folded, self.inputs = prepared.written, prepared.folded, inputs
-        self._is_plain = prepared.is_plain
-        self.title = self.program.name
-        self.identity: dict[str, Any] = {
-            "program": file,
-            "steps": len(self.folded.steps),
-            "folds": [str(change) for change in prepared.changes],
-        }
-        self.arguments = {t.name: a for t, a in zip(self.program.inputs, inputs, strict=True)}
-        self._written = [tensor.name for tensor in self.program.written_inputs()]
-        self._results = self._result_names(prepared.result_names)
-        self._runner = functools.cache(lambda on: runner_of(self.folded, on, prepared.is_plain))
-        masks = undefined_elements(self.program, inputs)
-        named = zip([*self._results, *self._written], masks, strict=True)
-        self.undefined_elements = {name: mask for name, mask in named if mask is not None}
-        self.undefined: Sequence[str] = [n for n, m in self.undefined_elements.items() if m.all()]
+class ProgramResults:
+    """What a program takes and gives, by name."""
+
+    identity: dict[str, Any]
+
+    def __init__(self, program: Graph | Flow, names: Sequence[str], inputs: list[Array]) -> None:
+        self.title, self.inputs, self._outputs = program.name, inputs, program.outputs
+        self.arguments = {t.name: a for t, a in zip(program.inputs, inputs, strict=True)}
+        self._written = [tensor.name for tensor in program.written_inputs()]
+        self._results = self._result_names(names)
+        self.undefined_elements: dict[str, Array] = {}
+        self.undefined: Sequence[str] = ()
 
     def _result_names(self, given: Sequence[str]) -> list[str]:
         """As the program calls them, if that tells them apart."""
-        names = [*given] or [tensor.name for tensor in self.program.outputs]
+        names = [*given] or [tensor.name for tensor in self._outputs]
         if all(names) and len({*names, *self._written}) == len(names) + len(self._written):
             return names
         stem = "out"
@@ -50,12 +46,35 @@ class ProgramRun:
         return [stem] if len(names) == 1 else [f"{stem}_{i}" for i in range(len(names))]
 
     def result_dtypes(self) -> list[str]:
-        return [tensor.dtype for tensor in self.program.outputs]
+        return [tensor.dtype for tensor in self._outputs]
 
-    def run(self, backend: Backend) -> Outcome:
-        arrays = iter(effects_of(self._runner(backend), self.folded, self.inputs))
+    def _outcome(self, effects: Sequence[Array]) -> Outcome:
+        arrays = iter(effects)
         results = {name: next(arrays) for name in self._results}
         return Outcome(results, {name: next(arrays) for name in self._written})
+
+    def _fresh_inputs(self) -> list[Array]:
+        return [a.copy() if name in self._written else a for name, a in self.arguments.items()]
+
+
+class ProgramRun(ProgramResults):
+    def __init__(self, file: str, prepared: Prepared, inputs: list[Array]) -> None:
+        super().__init__(prepared.written, prepared.result_names, inputs)
+        self.program, self.folded = prepared.written, prepared.folded
+        self._is_plain = prepared.is_plain
+        self.identity = {
+            "program": file,
+            "steps": len(self.folded.steps),
+            "folds": [str(change) for change in prepared.changes],
+        }
+        self._runner = functools.cache(lambda on: runner_of(self.folded, on, prepared.is_plain))
+        masks = undefined_elements(self.program, inputs)
+        named = zip([*self._results, *self._written], masks, strict=True)
+        self.undefined_elements = {name: mask for name, mask in named if mask is not None}
+        self.undefined = [name for name, mask in self.undefined_elements.items() if mask.all()]
+
+    def run(self, backend: Backend) -> Outcome:
+        return self._outcome(effects_of(self._runner(backend), self.folded, self.inputs))
 
     def against_reference(self, backend: Backend) -> Outcome:
         ran = self.run(backend)
@@ -75,5 +94,4 @@ class ProgramRun:
         return compare_run(self.program, self.inputs, got, names, on, self._is_plain, wanted)
 
     def ready_call(self, backend: Backend) -> Callable[[], object]:
-        used = [a.copy() if name in self._written else a for name, a in self.arguments.items()]
-        return functools.partial(self._runner(backend), used)
+        return functools.partial(self._runner(backend), self._fresh_inputs())

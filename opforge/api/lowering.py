@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from opforge.checker.arguments.calls import Args, call_of
-from opforge.checker.arguments.programs import prepare, prepare_with_inputs
+from opforge.checker.arguments.programs import (
+    Prepared,
+    PreparedFlow,
+    open_model,
+    open_with_inputs,
+    prepare,
+)
 from opforge.core import dtypes
 from opforge.core.arrays import Array
-from opforge.core.errors import BadInput
-from opforge.core.graph import program_of_call
+from opforge.core.errors import BadInput, did_you_mean
+from opforge.core.flow import Flow
+from opforge.core.graph import Graph, program_of_call
 from opforge.core.spelling import option
 from opforge.core.system.atomic import replacing
+from opforge.core.tensor import Tensor
 from opforge.core.tensor_files import check_target, save_tensors
 from opforge.runner.backends import mlir
 from opforge.runner.backends.mlir.tools import flatbuffer
@@ -54,6 +63,8 @@ class Module:
     weights: dict[str, Array] = field(repr=False)  # those kept out of the text, by name
     text: str = field(repr=False)
     levels: list[Levels] = field(default_factory=list)  # what `integer_io` changed
+    # The least and the most that each of these inputs may hold, for its arithmetic to fit int32.
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.text
@@ -69,6 +80,7 @@ def lower(
     output: PathLike | None = None,
     weights: PathLike | None = None,
     integer_io: bool = False,
+    ranges: Mapping[str, tuple[int, int]] | None = None,
     fold: bool = True,
     seed: int = 0,
     observer: Observer = SILENT,
@@ -80,6 +92,9 @@ def lower(
 
     With `integer_io`, a statically quantized model takes and gives int8 levels in TOSA, as an NPU
     needs. An `output` that ends in .tosa gets TOSA's binary form, which does need tosa-tools.
+
+    TOSA has no int64. `ranges` gives the least and the most that integer inputs hold, by name, so
+    that their arithmetic can be proved to fit int32.
     """
     parameters.require_among("to", to, mlir.DIALECTS)
     parameters.require_integer("seed", seed, 0)
@@ -91,27 +106,41 @@ def lower(
     is_binary = file is not None and file.suffix == _FLATBUFFER
     if to != "tosa" and (integer_io or is_binary):
         raise BadInput(f"{_integer_io() if integer_io else file} is for TOSA, not for {to}")
+    if to != "tosa" and ranges:
+        raise BadInput(f"{_ranges()} is for TOSA, not for {to}, which has int64")
+    prepared: Prepared | PreparedFlow
     if not (path := parameters.program_path(subject)):
         op, arguments = call_of(catalog, parameters.text_of("subject", subject), args, seed)
         op.plan(arguments)
         prepared = prepare(program_of_call(op, arguments)[0], catalog, not fold)
+    elif args is None and is_model(path):
+        prepared = open_model(path, catalog, not fold, seed, observer.note)
     elif args is None:
-        prepared = prepare(path, catalog, not fold, seed, observer.note)
+        prepared = prepare(path, catalog, not fold, seed)
     elif is_model(path):
-        prepared, _ = prepare_with_inputs(path, catalog, args, not fold, seed, observer.note)
+        prepared, _ = open_with_inputs(path, catalog, args, not fold, seed, observer.note)
     else:
         raise BadInput(f"{subject} states its own shapes, so it takes no arguments here")
     observer.starting("", path is None, prepared.explanation())
+    program = prepared.folded if isinstance(prepared, Prepared) else prepared.flow
     lowered = mlir.lower(
-        prepared.folded, to, weights_apart=apart is not None, integer_io=integer_io
+        program,
+        to,
+        weights_apart=apart is not None,
+        integer_io=integer_io,
+        ranges=_by_input(program, ranges or {}),
+        is_model=path is not None and is_model(path),
+        folds=fold and isinstance(program, Flow),
     )
     levels = _levels_of(lowered)
     if integer_io and not levels:
         raise BadInput(
-            f"{_integer_io()} needs a statically quantized model, but {prepared.folded.name} "
+            f"{_integer_io()} needs a statically quantized model, but {program.name} "
             "neither quantizes an input nor dequantizes a result with one fixed scale"
         )
-    for note in (*map(str, levels), *_float_notes(lowered, integer_io)):
+    asked = {port.tensor.name: port.bounds for port in lowered.parameters if port.bounds}
+    bounds = (f"input {name} must be from {low} to {high}" for name, (low, high) in asked.items())
+    for note in (*map(str, levels), *bounds, *_float_notes(lowered, integer_io)):
         observer.note(note)
     # The module takes its place only if the weights could be saved too.
     with replacing(file) if file else contextlib.nullcontext() as stream:
@@ -119,8 +148,39 @@ def lower(
             stream.write(flatbuffer(lowered.text) if is_binary else lowered.text.encode())
         if apart:
             save_tensors(apart, lowered.weights)
-    folds = [str(change) for change in prepared.changes]
-    return Module(to, len(prepared.folded.steps), folds, lowered.weights, lowered.text, levels)
+    if isinstance(prepared, Prepared):
+        steps, folds = len(prepared.folded.steps), [str(change) for change in prepared.changes]
+    else:
+        steps, folds = len(prepared.listed.steps), []
+    return Module(to, steps, folds, lowered.weights, lowered.text, levels, asked)
+
+
+def _ranges() -> str:
+    return option("ranges", "--range")
+
+
+def _by_input(
+    program: Graph | Flow, ranges: Mapping[str, tuple[int, int]]
+) -> dict[Tensor, tuple[int, int]]:
+    if not isinstance(ranges, Mapping):
+        raise BadInput(f"{_ranges()} must be a dict, such as {{'ids': (0, 1000)}}")
+    inputs, found = {tensor.name: tensor for tensor in program.inputs}, {}
+    for name, pair in ranges.items():
+        if name not in inputs:
+            hint = did_you_mean(str(name), inputs) or f"; it has {', '.join(inputs) or 'none'}"
+            raise BadInput(f"{_ranges()}: {program.name} has no input '{name}'{hint}")
+        if (dtype := inputs[name].dtype) not in dtypes.INTEGERS:
+            raise BadInput(f"{_ranges()}: {name} is {dtype}, but must hold integers")
+        least, most = dtypes.integer_range("int32" if dtype == "int64" else dtype)
+        match pair:
+            case (int() | np.integer() as low, int() | np.integer() as high) if (
+                least <= low <= high <= most
+            ):
+                found[inputs[name]] = int(low), int(high)
+            case _:
+                wanted = f"two integers in order, from {least} to {most}"
+                raise BadInput(f"{_ranges()}: that of {name} is {pair!r}, but must be {wanted}")
+    return found
 
 
 def _integer_io() -> str:

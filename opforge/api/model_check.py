@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from opforge.checker.arguments.calls import Args
-from opforge.checker.arguments.programs import prepare_with_inputs
+from opforge.checker.arguments.programs import Prepared, open_with_inputs
 from opforge.checker.findings import Finding as Finding
 from opforge.checker.findings import Status as Status
+from opforge.checker.runs.flow_run import sampled
 from opforge.checker.runs.in_process import InProcess
 from opforge.checker.runs.localize import Pinned, Pinning
 from opforge.checker.runs.steps import Place
@@ -38,8 +39,10 @@ class _Opener:
     args: Args | None = field(compare=False)  # the same for as long as a worker lives
 
     def __call__(self, catalog: Catalog) -> tuple[Graph, list[Array]]:
-        prepared, inputs = prepare_with_inputs(Path(self.file), catalog, self.args, True, self.seed)
-        return prepared.written, inputs
+        prepared, inputs = open_with_inputs(Path(self.file), catalog, self.args, True, self.seed)
+        if isinstance(prepared, Prepared):
+            return prepared.written, inputs
+        return sampled(prepared.flow, inputs)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ def open_program(
     if impl and ":" in impl and not patterns:
         example = option("give ops=OP", f"opforge check {file} OP --impl {impl}")
         raise BadInput(f"name the op that {impl} implements: {example}")
-    program = prepare_with_inputs(Path(file), catalog, args, True, seed, observer.note)[0].written
+    prepared = open_with_inputs(Path(file), catalog, args, True, seed, observer.note)[0]
+    program = prepared.written if isinstance(prepared, Prepared) else prepared.listed
+    if not isinstance(prepared, Prepared):
+        observer.note("only the steps that these inputs reach are checked, and a loop's first turn")
     chosen = {op.schema.name for op in catalog.select(patterns)} if patterns else None
     if chosen is not None and not any(step.op.schema.name in chosen for step in program.steps):
         listing = option(f"opforge.survey({file!r})", f"opforge list --for {shlex.quote(file)}")

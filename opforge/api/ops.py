@@ -22,7 +22,7 @@ from opforge.runner.out_buffers import require_buffers, run_into
 from .routes import Routes, form_of
 
 if TYPE_CHECKING:
-    from opforge.core.graph import Graph
+    from opforge.core.flow import Flow
     from opforge.core.op import OpDef
     from opforge.runner.runnable import Runnable
     from opforge.runner.runnable_model import RunnableModel
@@ -144,6 +144,7 @@ class Ops(Catalog):
         seed: int | None,
         gives_torch: bool = False,
     ) -> Runnable | RunnableModel:
+        from opforge.core.graph import Graph
         from opforge.runner.frontends.ops_file import read_program
         from opforge.runner.passes import fold as folding
         from opforge.runner.runnable import Runnable
@@ -156,8 +157,9 @@ class Ops(Catalog):
         seed = None if seed is None else int(seed)
         draws = Draws(is_seeded=seed is not None)  # one sequence for all of a model's shapes
 
-        def ready(program: Graph) -> Runnable:
-            program = folding.fold(program, self)[0] if fold else program
+        def ready(program: Graph | Flow) -> Runnable:
+            if fold and isinstance(program, Graph):
+                program = folding.fold(program, self)[0]
             return Runnable(program, chosen, draws, plain=not fold, gives_torch=gives_torch)
 
         if not is_model(path):

@@ -108,13 +108,17 @@ def run(
     what: Subject
     folds = ["nothing was folded: a single call runs as it is"] * explain
     if path:
-        from opforge.checker.arguments.programs import prepare_with_inputs
+        from opforge.checker.arguments.programs import Prepared, open_with_inputs
+        from opforge.checker.runs.flow_run import FlowRun
         from opforge.checker.runs.program_run import ProgramRun
 
-        prepared, inputs = prepare_with_inputs(path, catalog, args, not fold, seed, observer.note)
-        what, spelled = ProgramRun(name, prepared, inputs), [shell_word(name), *spelled]
-        if explain:
-            folds = prepared.explanation() + (chosen.explain(prepared.folded) if fold else [])
+        prepared, inputs = open_with_inputs(path, catalog, args, not fold, seed, observer.note)
+        spelled, folds = [shell_word(name), *spelled], prepared.explanation() if explain else []
+        if isinstance(prepared, Prepared):
+            what = ProgramRun(name, prepared, inputs)
+            folds += chosen.explain(prepared.folded) if explain and fold else []
+        else:
+            what = FlowRun(name, prepared, inputs)
     else:
         copies = COPIES_TO_CHECK if check and not expect else 1
         op, arguments = call_of(catalog, name, args, seed, copies)

@@ -40,7 +40,7 @@ def survey(catalog: Catalog, /, path: PathLike, ops: Names | None = None) -> Sur
     path, patterns = path_of("path", path), names_of("ops", ops)
     model = Model(path, catalog) if is_model(path) else None
     found = model.survey() if model else None
-    program = found.program if found else read_program(path, catalog)
+    program = found.listed if found else read_program(path, catalog)
     needs = _needs(program)
     for gap in found.gaps if found else ():
         need = needs.setdefault(gap.op, _Need())
@@ -87,6 +87,8 @@ def _refusal(step: Step, backend: str) -> str | None:
     narrow an int64 depends on the steps around, so only `lower` can tell that."""
     tensors = [*step.reads(), *step.plan.outputs]
     if backend not in DIALECTS or any(tensor.dtype == "int64" for tensor in tensors):
+        return None
+    if step.op.schema.shapes_read_data and not step.plan.outputs:  # it is lowered for its data
         return None
     alone = replace(step, location=None, module="")
     inputs = tuple(dict.fromkeys(step.reads()))

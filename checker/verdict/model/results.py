@@ -19,6 +19,7 @@ from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.composed import ComposedOp
 from opforge.core.errors import OpError
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph, Step
 from opforge.core.schema import RULES_ALONE
 from opforge.core.tensor import Tensor
@@ -85,7 +86,7 @@ def effects(program: Graph, backend: Backend, inputs: Sequence[Array]) -> list[A
     return effects_of(functools.partial(backend.run_program, program), program, inputs)
 
 
-def effects_of(run: Prepared, program: Graph, inputs: Sequence[Array]) -> list[Array]:
+def effects_of(run: Prepared, program: Graph | Flow, inputs: Sequence[Array]) -> list[Array]:
     """The outputs, then the inputs that were written. `inputs` themselves stay as they are."""
     written = set(program.written_inputs())
     used = {t: a.copy() if t in written else a for t, a in zip(program.inputs, inputs, strict=True)}
@@ -147,7 +148,7 @@ def compare_results(
         undefined, eps = undefined_elements(program, inputs), coarsest_eps(program)
         saved: Sequence[Array | None] = [None] * len(got) if expected is None else expected
         results = [*map(Result, names, got, right, saved, undefined, eps)]
-        return _worst(_verdicts(program, inputs, results, slack or {}))
+        return worst(_verdicts(program, inputs, results, slack or {}))
 
 
 def _verdicts(
@@ -179,7 +180,7 @@ def _verdicts(
     return verdicts
 
 
-def _worst(verdicts: Sequence[Comparison]) -> Comparison:
+def worst(verdicts: Sequence[Comparison]) -> Comparison:
     if wrong := [verdict for verdict in verdicts if verdict.failed]:
         return wrong[0]
     doubt = next((verdict.doubt for verdict in verdicts if verdict.doubt), None)

@@ -16,6 +16,7 @@ from opforge.core.arrays import NUMPY_DTYPES, Array, Result, empty_array, total_
 from opforge.core.binding import Arguments
 from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph, program_of_call
+from opforge.core.integer_bounds import Bounds, within
 from opforge.core.op import OpDef
 from opforge.core.overlap import separated
 from opforge.core.system.memory import check_fits
@@ -26,20 +27,21 @@ from . import Lowered
 from .dialects import require_tool
 from .ir.constants import has_denormals
 from .lowered import Port
-from .module import lacks, lower_program, reads_data
+from .module import Ranges, lacks, lower_program, reads_data
 from .tools import TOOLS, crash
 
 # In scalar operations. The interpreter takes about a microsecond for each; XLA needs tens of
 # milliseconds to compile, and flushes denormals to zero.
 _WORTH_COMPILING = 50_000
 _TOO_SLOW_TO_INTERPRET = 30_000_000
+_MOST_MODULES = 4  # of one program, for different ranges of its integers
 
 
 class MlirBackend(Backend):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.has_fixed_point = name == "tosa"
-        self._lowered: dict[int, Lowered] = {}  # by the identity of a program that still lives
+        self._lowered: dict[int, list[Lowered]] = {}  # by the identity of a program that lives
 
     def lacks_kernel(self, op: OpDef) -> str | None:
         return lacks(op, self.name)
@@ -57,7 +59,8 @@ class MlirBackend(Backend):
 
     def slack(self, program: Graph) -> list[Array]:
         program = self.inlined(program, folds=True)
-        found = lower_program(program, self.name, weights_apart=True).slack
+        ranges = Ranges(seen=dict.fromkeys(program.inputs, (0, 0)), may_ask=True)
+        found = lower_program(program, self.name, weights_apart=True, ranges=ranges).slack
         return [found.get(tensor, np.zeros(())) for tensor in program.outputs]
 
     def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
@@ -76,16 +79,18 @@ class MlirBackend(Backend):
                     _check_steps(program, [position], given, {})
             unchanged.difference_update(step.writes())
         try:
-            return self._run(program, inputs, late)
+            return self._run(program, inputs, late, may_ask=True)
         except Unsupported:
             check_inputs(program, inputs)
             raise
 
-    def _run(self, program: Graph, inputs: Sequence[Array], late: list[int]) -> list[Array]:
+    def _run(
+        self, program: Graph, inputs: Sequence[Array], late: list[int], may_ask: bool = False
+    ) -> list[Array]:
         check_fits(total_bytes(program.outputs), f"{program.name}: the call")
-        lowered = self._lower(program, late)
-        require_tool(self.name)
         given = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+        lowered = self._lower(program, late, given, may_ask)
+        require_tool(self.name)
         size = total_bytes(port.tensor for port in lowered.parameters)
         check_fits(size, f"{program.name}: the call")
         arrays = [_stored(port, given[port.tensor]) for port in lowered.parameters]
@@ -108,14 +113,36 @@ class MlirBackend(Backend):
             given[tensor][...] = _restored(tensor, found[None].get(tensor))
         return outputs
 
-    def _lower(self, program: Graph, late: list[int]) -> Lowered:
-        key = id(program)
-        if key not in self._lowered:
-            self._lowered[key] = lower_program(
-                program, self.name, frozenset(late), weights_apart=True
-            )
+    def _lower(
+        self, program: Graph, late: list[int], given: Mapping[Tensor, Array], may_ask: bool
+    ) -> Lowered:
+        """A module that takes these inputs. TOSA's may depend on the ranges of their integers."""
+        if (key := id(program)) not in self._lowered:
+            self._lowered[key] = []
             weakref.finalize(program, self._lowered.pop, key, None)
-        return self._lowered[key]
+        modules, seen = self._lowered[key], {}
+        if may_ask and self.name == "tosa":
+            integers = (t for t in program.inputs if t.dtype in ("int32", "int64") and t.numel)
+            seen = {tensor: _range_of(given[tensor]) for tensor in integers}
+        for module in modules:
+            asking = (port for port in module.parameters if port.tensor in seen)
+            if all(
+                port.bounds is None or within(seen[port.tensor], port.bounds) for port in asking
+            ):
+                return module
+        ranges = Ranges(seen=seen, may_ask=may_ask)
+        try:
+            module = lower_program(program, self.name, frozenset(late), True, ranges=ranges)
+        except Unsupported:
+            if not modules:
+                raise
+            return modules[0]  # which refuses the input that is too large, by name
+        modules[:] = [module, *modules[: _MOST_MODULES - 1]]
+        return module
+
+
+def _range_of(array: Array) -> Bounds:
+    return int(array.min()), int(array.max())
 
 
 def _check_steps(
@@ -152,7 +179,7 @@ def _stored(port: Port, array: Array) -> Array:
         array = np.stack([array.real, array.imag], axis=-1)
     if port.bounds or (port.tensor.dtype, port.dtype) == ("int64", "int32"):
         low, high = port.bounds or dtypes.integer_range("int32")
-        for value in (int(array.min()), int(array.max())):
+        for value in _range_of(array):
             if not low <= value <= high:
                 cause = f"{port.tensor.name} holds {value}, but TOSA 1.0 has no int64 to carry it"
                 limits = f"; this module's arithmetic needs it from {low} to {high}"

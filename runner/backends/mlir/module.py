@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array, converted
-from opforge.core.errors import BadInput, Unsupported, did_you_mean
+from opforge.core.errors import Unsupported
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph, Step
 from opforge.core.nest import arrays_read
 from opforge.core.op import OpDef
 from opforge.core.schema import HAS_NO_BODY, NO_BODY, RULES_ALONE
+from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
 from opforge.core.tensor import Tensor
 
-from .dialects import DIALECTS
 from .ir import printing
 from .ir.builder import Builder
 from .ir.constants import MOST_LISTED
@@ -28,12 +29,14 @@ from .lowered import Lowered, Port
 from .ops.views import Views, held_as, zeros
 from .stablehlo.builder import StableHlo
 from .steps import StepLowering
+from .tosa.asserted import asserted_ranges
 from .tosa.builder import Tosa
 from .tosa.integer.boundary import input_grids
 from .tosa.integer.lowering import IntegerLowering
 from .tosa.narrowing import sources_of_overflow, widest_bounds
 
 _BUILDERS: dict[str, type[Builder]] = {"tosa": Tosa, "stablehlo": StableHlo}
+_NONE: Mapping[Tensor, Bounds] = {}
 
 
 def lacks(op: OpDef, dialect: str) -> str | None:
@@ -56,6 +59,16 @@ def reads_data(step: Step) -> list[Tensor]:
     return [each for each in step.reads() if "float" not in each.dtype or each in checked]
 
 
+@dataclass(frozen=True)
+class Ranges:
+    """What is known of the integer inputs, for a dialect that must prove that int32 will do."""
+
+    given: Mapping[Tensor, Bounds] = field(default_factory=dict)  # by the user
+    # Of a run's own inputs. Such a module is theirs, and must get as far as a failing assertion.
+    seen: Mapping[Tensor, Bounds] | None = None
+    may_ask: bool = False  # whether the module may choose bounds for the other inputs
+
+
 @collector_paused()
 def lower_program(
     program: Graph,
@@ -63,24 +76,41 @@ def lower_program(
     checked_late: Collection[int] = (),
     weights_apart: bool = False,
     integer_io: bool = False,
+    ranges: Ranges = Ranges(),
 ) -> Lowered:
     """The steps at the positions `checked_late` have their rules checked after the run. What those
     read becomes further results, and indices are made harmless meanwhile."""
-    if dialect not in DIALECTS:
-        hint = did_you_mean(str(dialect), DIALECTS) or f"; the dialects are {', '.join(DIALECTS)}"
-        raise BadInput(f"there is no dialect '{dialect}'{hint}")
+    checked, given = _index_bounds(program, checked_late), dict(ranges.given)
+    weights_apart = weights_apart and bool(program.constants)
 
-    def built(asked: dict[Tensor, Bounds]) -> _Module:
-        module = _Module(program, dialect, _index_bounds(program, checked_late), asked, integer_io)
+    def built(asked: dict[Tensor, Bounds]) -> Module:
+        asked = {tensor: bounds for tensor, bounds in asked.items() if tensor not in checked}
+        module = Module(program, dialect, checked, asked | given, integer_io)
         for position, step in enumerate(program.steps):
             module.lower(step, position if position in checked_late else None)
         return module
 
     module = built({})
-    has_nest = any(step.op.body.nest for step in program.steps)
-    if has_nest and (unbounded := module.unbounded_inputs()):
-        module = built(widest_bounds(lambda asked: built(asked).unbounded_inputs(), unbounded))
-    return module.finish(weights_apart and bool(program.constants))
+    try:
+        return module.finish(weights_apart)
+    except Unsupported as error:
+        if not (unbounded := module.unbounded_inputs()):
+            raise
+        refusal = error
+    if ranges.seen is None and (asserted := asserted_ranges(program)):
+        given = {tensor: asserted[tensor] for tensor in unbounded if tensor in asserted} | given
+        if (unbounded := (module := built({})).unbounded_inputs()) is None:
+            return module.finish(weights_apart)
+    if ranges.may_ask or any(step.op.body.nest for step in program.steps):
+        found = widest_bounds(lambda a: built(a).unbounded_inputs(), unbounded, ranges.seen or {})
+        if found:
+            return built(found).finish(weights_apart)
+    if ranges.seen is not None or not unbounded:
+        raise refusal
+    names = [tensor.name for tensor in program.inputs if tensor in unbounded]
+    example = option(f"ranges={{{names[0]!r}: (0, 1000)}}", f"--range {names[0]}=0:1000")
+    advice = f"int32 will do if the range of {', '.join(names)} is small enough, as in {example}"
+    raise Unsupported(f"{refusal}; {advice}")
 
 
 def _index_bounds(program: Graph, checked_late: Collection[int]) -> dict[Tensor, Bounds]:
@@ -96,17 +126,17 @@ def _index_bounds(program: Graph, checked_late: Collection[int]) -> dict[Tensor,
     return bounds
 
 
-class _Module:
+class Module:
     def __init__(
         self,
-        program: Graph,
+        program: Graph | Flow,
         dialect: str,
-        checked: dict[Tensor, Bounds],
-        asked: dict[Tensor, Bounds],
-        integer_io: bool,
+        checked: Mapping[Tensor, Bounds] = _NONE,
+        asked: Mapping[Tensor, Bounds] = _NONE,
+        integer_io: bool = False,
     ) -> None:
         """The rules keep inputs within `checked`, and the caller must keep them within `asked`."""
-        self.asked = {tensor: bounds for tensor, bounds in asked.items() if tensor not in checked}
+        self.asked = asked
         self.program = program
         self.dialect = dialect
         self.builder = builder = _BUILDERS[dialect]()
@@ -119,10 +149,10 @@ class _Module:
         self.deferred: dict[Tensor, tuple[int, Step]] = {}
         self._turns = itertools.count()
         self.integers: IntegerLowering | None = None
-        if isinstance(builder, Tosa):
+        self.integer_io, self.has_levels, self.grids = integer_io, False, {}
+        if isinstance(builder, Tosa) and isinstance(program, Graph):
             self.integers = IntegerLowering(builder, program, self._value_of)
-        self.integer_io, self.has_levels = integer_io, False
-        self.grids = input_grids(program) if integer_io else {}
+            self.grids = input_grids(program) if integer_io else {}
         for tensor in program.inputs:
             if self.integers and tensor in self.grids:
                 pair = self.integers.parameter(tensor, self.grids[tensor])
@@ -132,7 +162,9 @@ class _Module:
             parameter = builder.add(
                 Made.INPUT, builder.stored_shape(shape), dtype, name=tensor.name or "arg"
             )
-            parameter.bounds = checked.get(tensor) or asked.get(tensor)
+            parameter.bounds = min(
+                filter(None, (checked.get(tensor), asked.get(tensor))), key=_span, default=None
+            )
             # A model's int64 inputs are ids and masks, so it can ask its caller for narrower ones.
             if program.constants and dtype == "int64" and not parameter.bounds:
                 parameter.bounds = dtypes.integer_range(builder.stored_dtype(dtype))
@@ -140,8 +172,12 @@ class _Module:
             self.values[tensor] = (
                 builder.reshape(parameter, shape) if tensor.numel else zeros(builder, tensor)
             )
-        for tensor, array in program.constants.items():
-            self.values[tensor] = self._constant(tensor, array)
+        self.add_constants(program.constants)
+
+    def add_constants(self, constants: Mapping[Tensor, Array]) -> None:
+        for tensor, array in constants.items():
+            if tensor not in self.values:
+                self.values[tensor] = self._constant(tensor, array)
 
     def _constant(self, tensor: Tensor, array: Array) -> Value:
         if tensor.numel == 0:
@@ -224,12 +260,12 @@ class _Module:
             if value.made not in (Made.INPUT, Made.CONSTANT):
                 for part in (*value.operands, value):
                     if part is value or part.made in (Made.INPUT, Made.CONSTANT):
-                        self._require(builder.obstacle(part), value.step)
+                        self.require(builder.obstacle(part), value.step)
         for port, value in results:
             maker = self.makers.get(port.tensor)
-            self._require(builder.obstacle(value), maker)
+            self.require(builder.obstacle(value), maker)
             if port.checked_by is None:
-                self._require(builder.result_obstacle(value), maker)
+                self.require(builder.result_obstacle(value), maker)
         parameters = self._parameters(set(live))
         known = [value for value in live if value.known is not None]
         large = (value for value in known if value.known.size > MOST_LISTED)
@@ -259,7 +295,7 @@ class _Module:
             _in_float(live),
         )
 
-    def _require(self, obstacle: str | None, step: Step | None) -> None:
+    def require(self, obstacle: str | None, step: Step | None) -> None:
         if obstacle and step:
             _refuse(step, obstacle)
         if obstacle:
@@ -320,6 +356,10 @@ class _Module:
         elif (list(port.shape), port.dtype) != (tensor.shape, tensor.dtype):
             self.notes.append(f"Carried as {self.builder.type_of(value)}: {label}, {tensor}.")
         return port
+
+
+def _span(bounds: Bounds) -> int:
+    return bounds[1] - bounds[0]
 
 
 def _in_float(values: list[Value]) -> tuple[Step, ...]:

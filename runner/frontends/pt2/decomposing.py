@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +63,7 @@ def decompose(exported: Exported, request: Request) -> Exported:
     title = exported.archive.name
     contents = _cached(digest.hexdigest(), lambda target: _run_helper(request, target, title))
     inner = Exported(Archive(f"{title}, once decomposed,", contents))
-    nodes = (_restored(n, request) if n.op == OPAQUE else n for n in inner.graph.nodes)
-    inner.graph = replace(inner.graph, nodes=tuple(nodes))
+    inner.graph = inner.graph.changed(lambda n: _restored(n, request) if n.op == OPAQUE else n)
     return inner
 
 
@@ -108,7 +107,7 @@ def _run_helper(request: Request, target: Path, title: str) -> None:
 
 def _restored(standin: Node, request: Request) -> Node:
     tensors, numbers, _, number = standin.arguments.values()
-    node, tensors, numbers = request.graph.nodes[number], iter(tensors), iter(numbers)
+    node, tensors, numbers = request.graph.all_nodes[number], iter(tensors), iter(numbers)
 
     def operand(old: Any) -> Any:
         if not isinstance(old, Ref):
@@ -119,7 +118,7 @@ def _restored(standin: Node, request: Request) -> Node:
     made = iter(standin.results)
     results = [next(made) if name in request.graph.forms else None for name in node.results]
     copied = node.copied or written_by(node, request)
-    return Node(node.op, arguments, (*results, *made), node.module, copied)
+    return Node(node.op, arguments, (*results, *made), node.module, copied, origin=node.origin)
 
 
 def written_by(node: Node, request: Request) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
-"""A model's graph, read from its JSON into one flat list of nodes."""
+"""A model's graph, read from its JSON into a list of nodes. Only control flow nests."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from opforge.core.dtypes import DTYPES
@@ -41,7 +42,11 @@ _NAME = re.compile(r"\w{1,1000}")
 _TARGET = re.compile(r"[\w.]{1,200}")
 # How many arguments come before the graph that each wraps.
 _WRAPPERS = {"higher_order::wrap_with_set_grad_enabled": 1, "higher_order::wrap_with_autocast": 4}
-_FUNCTIONALISED = ("higher_order::auto_functionalized", "higher_order::auto_functionalized_v2")
+FUNCTIONALISED = "higher_order::auto_functionalized_v2"
+COND, WHILE_LOOP, SCAN, MAP = CONTROL = tuple(
+    f"higher_order::{name}" for name in ("cond", "while_loop", "scan", "map_impl")
+)
+SAME = "opforge_model::same"  # its results are its `values`
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,17 @@ class Node:
     copied: tuple[str, ...] = ()
     autocast: bool | None = None  # whether it is on, inside the model's own `torch.autocast`
     operands_as: str | None = None  # the dtype that its float operands are to be converted to
+    bodies: tuple[ExportedGraph, ...] = ()  # of control flow; their arguments here are None
+    origin: str = ""  # the function that the model's code called, if the file says
+
+    @property
+    def called(self) -> str:
+        """The op, or the one that it wraps."""
+        return str(self.arguments.get("0")) if self.op == FUNCTIONALISED else self.op
+
+    @property
+    def title(self) -> str:
+        return title_of(self.called, self.origin)
 
     def reads(self) -> list[str]:
         return [ref.name for ref in refs_in(list(self.arguments.values()))]
@@ -91,12 +107,31 @@ class ExportedGraph:
     inputs: tuple[Any, ...]  # each a Ref, or the constant for which the model was traced
     nodes: tuple[Node, ...]
     outputs: tuple[Any, ...]
-    forms: Mapping[str, Form]  # of every tensor
+    forms: Mapping[str, Form]  # of every tensor, in the graphs inside and around it too
+
+    @cached_property
+    def all_nodes(self) -> list[Node]:
+        """With those of the graphs inside it."""
+        return [
+            each
+            for node in self.nodes
+            for each in (node, *(inner for body in node.bodies for inner in body.all_nodes))
+        ]
+
+    def changed(self, change: Callable[[Node], Node]) -> ExportedGraph:
+        """With each node changed, at any depth."""
+
+        def whole(node: Node) -> Node:
+            bodies = tuple(body.changed(change) for body in node.bodies)
+            return replace(node, bodies=bodies) if bodies else change(node)
+
+        return replace(self, nodes=tuple(map(whole, self.nodes)))
 
     def used(self) -> set[str]:
-        """The values that a node reads, or that are outputs."""
-        outputs = (ref.name for ref in refs_in(list(self.outputs)))
-        return {*outputs, *(name for node in self.nodes for name in node.reads())}
+        """The values that a node reads, or that are outputs, at any depth."""
+        graphs = (self, *(body for node in self.all_nodes for body in node.bodies))
+        outputs = (ref.name for graph in graphs for ref in refs_in(list(graph.outputs)))
+        return {*outputs, *(name for node in self.all_nodes for name in node.reads())}
 
     def default_dtype_in(self, node: Node) -> str | None:
         """PyTorch's default float dtype at export, if this node shows it: it makes floats, and
@@ -107,6 +142,12 @@ class ExportedGraph:
         named = [each.name for each in node.arguments.values() if isinstance(each, Word)]
         named += [self.forms[name].dtype for name in node.reads() if name in self.forms]
         return None if any("float" in name or "complex" in name for name in named) else made.dtype
+
+
+def title_of(op: str, origin: str) -> str:
+    """An op, after the function that it comes from if that has another name."""
+    stem = op.rpartition("::")[2].partition(".")[0].removesuffix("_copy")
+    return f"{origin}, by way of {op}" if origin.strip("_") not in ("", stem.strip("_")) else op
 
 
 def refs_in(value: Any) -> Iterator[Ref]:
@@ -187,6 +228,12 @@ def _module_path(node: Any) -> str:
     return "".join(c if c.isprintable() else "?" for c in path[:200])
 
 
+def _origin(node: Any) -> str:
+    """From text such as `pinv_1;builtin_function_or_method.pinv`."""
+    called = typed(str, node["metadata"].get("torch_fn", "")).rpartition(";")[2].split(".")
+    return called[1] if len(called) > 1 and _NAME.fullmatch(called[1]) else ""
+
+
 def _argument(entry: Any, named: Callable[[str, bool], Any]) -> Any:
     """`named` is given each value's name, and whether it is a tensor's."""
     kind, value = variant(entry)
@@ -216,7 +263,7 @@ def _argument(entry: Any, named: Callable[[str, bool], Any]) -> Any:
         case "as_operator":
             return _op_name(value)
         case "as_none" | "as_graph" | "as_custom_obj" | "as_string_to_argument":
-            return None  # the last three belong to ops that no registry can have
+            return None  # a graph is read apart, and no registry can have an op with the last two
     raise Damage(f"an argument is of the unknown kind {kind[:40]!r}")
 
 
@@ -228,6 +275,7 @@ class _Reader:
         self.nodes: list[Node] = []
         self.forms: dict[str, Form] = {}
         self._taken: set[str] = set()
+        self._count = 0
 
     def define(self, entry: Any, graph: Any, scope: dict[str, Any]) -> Any:
         def new(name: str, is_tensor: bool) -> Ref:
@@ -250,7 +298,8 @@ class _Reader:
                 raise Damage(f"the value {name[:60]!r} is used before it is made")
             return scope[name]
 
-        if len(self.nodes) + len(graph["nodes"]) > MAX_STEPS:
+        self._count += len(graph["nodes"])
+        if self._count > MAX_STEPS:
             raise BadInput(
                 f"{self.title}: a program may have at most {MAX_STEPS:,} steps (a limit)"
             )
@@ -263,9 +312,23 @@ class _Reader:
             names = [typed(str, each["name"]) or str(i) for i, each in enumerate(listed)]
             made = [self.define(each, graph, scope) for each in node["outputs"]]
             arguments, module = dict(zip(names, values, strict=True)), _module_path(node)
-            plain = Node(op, arguments, _flat_names(made), module, autocast=autocast)
-            self.nodes.append(_defunctionalised(plain) if op in _FUNCTIONALISED else plain)
+            plain = Node(
+                op, arguments, _flat_names(made), module, autocast=autocast, origin=_origin(node)
+            )
+            if op in CONTROL:
+                inner = (each["arg"]["as_graph"] for each in listed if "as_graph" in each["arg"])
+                plain = replace(
+                    plain, bodies=tuple(self._inner(g["graph"], autocast) for g in inner)
+                )
+            self.nodes.append(_defunctionalised(plain) if op == FUNCTIONALISED else plain)
         return [_argument(each, used) for each in graph["outputs"]]
+
+    def _inner(self, graph: Any, autocast: bool | None) -> ExportedGraph:
+        outer, self.nodes, scope = self.nodes, [], dict[str, Any]()
+        inputs = [self.define(each, graph, scope) for each in graph["inputs"]]
+        outputs = self.body(graph, scope, autocast)
+        nodes, self.nodes = self.nodes, outer
+        return ExportedGraph(tuple(inputs), tuple(nodes), tuple(outputs), self.forms)
 
     def _unwrap(
         self, node: Any, values: list[Any], at: int, scope: dict[str, Any], autocast: bool | None
@@ -299,8 +362,10 @@ def _defunctionalised(node: Node) -> Node:
         for key, index in marks.items()
         if key.endswith("_base_index")
     }
-    if not bases or len(marks) > len(indices) or set(indices.values()) != set(range(len(bases))):
+    if not bases or not len(marks) == len(indices) == len(bases):
+        return node
+    if set(indices.values()) != set(range(len(bases))):
         return node
     arguments |= {name: bases[index] for name, index in indices.items()}
     copied = tuple(sorted(indices, key=indices.__getitem__))
-    return Node(op, arguments, node.results, node.module, copied)
+    return replace(node, op=op, arguments=arguments, copied=copied)

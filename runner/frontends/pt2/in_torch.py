@@ -7,6 +7,7 @@ under the names that their schemas have; no text from the archive becomes code.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from opforge.core.errors import Unsupported
 
 from .arithmetic import Expression, Unknown, size_of
 from .decomposing import OPAQUE, Request, written_by
-from .graph import ExportedGraph, Form, Node, Ref, refs_in
+from .graph import COND, WHILE_LOOP, ExportedGraph, Form, Node, Ref, refs_in
 from .sizes import INTEGER
 from .torch_autocast import has_halves, with_casts, wrong_dtypes
 from .torch_calls import (
@@ -57,20 +58,44 @@ def replay(
     given = dict(zip(names, inputs, strict=True))
     # The graph may return an input's old value, or make it another's new one.
     values = given | {n: call(torch.ops.aten.clone.default, (given[n],), {}) for n in mutations}
-    for number, node in enumerate(graph.nodes):
-        if node.op in IGNORED:
-            continue
-        with around(node):
-            if (function := function_of(node)) is None:
-                made = other(number, lambda value: looked_up(value, values))
-            else:
-                made = called(node, function, values, graph.forms, call)
-            results = {name: each for name, each in zip(node.results, made, strict=False) if name}
-            verify(node, results)
-            if node.operands_as and len(results) > 1:
-                for name in [name for name in results if name in graph.forms]:
-                    results[name] = converted(results[name], graph.forms[name].dtype, call)
-        values.update(results)
+    numbers = {id(node): number for number, node in enumerate(graph.all_nodes)}
+
+    def inner(body: ExportedGraph, is_test: bool, *operands: Any) -> Any:
+        pairs = zip(body.inputs, operands, strict=True)
+        own = {ref.name: each for named, each in pairs for ref in refs_in(named)}
+        run(body, own)
+        outputs = tuple(looked_up(output, own) for output in body.outputs)
+        return outputs[0] if is_test else outputs
+
+    def control(node: Node, values: Mapping[str, Any]) -> Results:
+        tests = (node.op == WHILE_LOOP, False)
+        bodies = (functools.partial(inner, *pair) for pair in zip(node.bodies, tests, strict=False))
+        plain = (looked_up(each, values) for each in node.arguments.values())
+        lists = tuple if node.op in (COND, WHILE_LOOP) else list
+        args = [next(bodies) if a is None else lists(a) if type(a) is list else a for a in plain]
+        function = getattr(torch.ops.higher_order, node.op.partition("::")[2])
+        made: Results = function(*args)
+        return made
+
+    def run(graph: ExportedGraph, values: dict[str, Any]) -> None:
+        for node in graph.nodes:
+            if node.op in IGNORED:
+                continue
+            with around(node):
+                if node.bodies:
+                    made = control(node, values)
+                elif (function := function_of(node)) is None:
+                    made = other(numbers[id(node)], lambda value: looked_up(value, values))
+                else:
+                    made = called(node, function, values, graph.forms, call)
+                results = {n: each for n, each in zip(node.results, made, strict=False) if n}
+                verify(node, results)
+                if node.operands_as and len(results) > 1:
+                    for name in [name for name in results if name in graph.forms]:
+                        results[name] = converted(results[name], graph.forms[name].dtype, call)
+            values.update(results)
+
+    run(graph, values)
     for name, last in mutations.items():
         call(torch.ops.aten.copy_.default, (given[name], values[last.name]), {})
     return [looked_up(output, values) for output in graph.outputs]
@@ -88,6 +113,8 @@ def eager_module(request: Request, weights: Mapping[str, Any], find: Finder) -> 
     not among `weights`, and returns a tuple. `find` gives the ops that are not ATen's."""
     built, holder, inputs = torch.fx.Graph(), torch.nn.Module(), []
     graph = with_casts(request)
+    if any(node.bodies for node in graph.nodes):
+        raise Unsupported("a model with control flow cannot be rebuilt for eager PyTorch")
     for number, ref in enumerate(refs_in(list(graph.inputs))):
         if ref.name in weights:
             holder.register_buffer(f"weight_{number}", weights[ref.name])
@@ -129,16 +156,18 @@ def save_decomposed(request: Request, target: Path) -> None:
             traced, (examples,), dynamic_shapes=(dynamic,) if any(dynamic) else None, strict=False
         )
         exported = exported.run_decompositions(decomposition_table(request.kept))
-    for node in exported.graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
-    ):
-        exported.graph.erase_node(node)
-    for node in exported.graph.nodes:
-        path = [*node.meta.get("nn_module_stack", {}).values()][-1:]
-        module = traced.paths.get(path[0][0], "") if path else ""
-        node.meta["nn_module_stack"] = {"": (module, "")}
-        for unread in ("stack_trace", "from_node"):
-            node.meta.pop(unread, None)
+    for graph in (m.graph for m in exported.graph_module.modules() if hasattr(m, "graph")):
+        for node in graph.find_nodes(
+            op="call_function", target=torch.ops.aten._assert_tensor_metadata.default
+        ):
+            graph.erase_node(node)
+        for node in graph.nodes:
+            path = [*node.meta.get("nn_module_stack", {}).values()][-1:]
+            module, origin = traced.paths.get(path[0][0] if path else "", ("", ""))
+            node.meta["nn_module_stack"] = {"": (module, "")}
+            node.meta["torch_fn"] = ("", f".{origin}")
+            for unread in ("stack_trace", "from_node"):
+                node.meta.pop(unread, None)
     exported.example_inputs = None
     with target.open("wb") as stream:
         torch.export.save(exported, stream)
@@ -146,7 +175,7 @@ def save_decomposed(request: Request, target: Path) -> None:
 
 @contextlib.contextmanager
 def _default_dtype_of(graph: ExportedGraph) -> Iterator[None]:
-    shown = next(filter(None, map(graph.default_dtype_in, graph.nodes)), "float32")
+    shown = next(filter(None, map(graph.default_dtype_in, graph.all_nodes)), "float32")
     before = torch.get_default_dtype()
     torch.set_default_dtype(getattr(torch, shown))
     try:
@@ -175,7 +204,7 @@ def decomposition_table(kept: frozenset[str]) -> Any:
 
 def _traced(request: Request, names: Sequence[str]) -> Any:
     """A module that replays the graph. Export records which submodule makes each call, so there
-    is one for each module path, and `paths` says what its name stands for."""
+    is one for each module path and origin, and `paths` says what its name stands for."""
     graph = with_casts(request)
     used = graph.used() | {ref.name for ref in request.mutations.values()}
 
@@ -200,7 +229,7 @@ def _traced(request: Request, names: Sequence[str]) -> Any:
             shapes = {n: getattr(x, "shape", [x]) for n, x in given if n in request.sizes.forms}
 
             def around(node: Node) -> Any:
-                scopes.append(getattr(self, submodules[node.module]))
+                scopes.append(getattr(self, submodules[node.module, node.origin]))
                 return contextlib.nullcontext()
 
             def call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -213,7 +242,7 @@ def _traced(request: Request, names: Sequence[str]) -> Any:
 
             return tuple(replay(graph, inputs, request.mutations, call, opaque, around, verify))
 
-    paths = dict.fromkeys(node.module for node in graph.nodes)
+    paths = dict.fromkeys((node.module, node.origin) for node in graph.all_nodes)
     submodules = {path: f"scope_{number}" for number, path in enumerate(paths)}
     model = Model()
     for name in submodules.values():
@@ -226,7 +255,12 @@ def _opaque(
     request: Request, number: int, look_up: Callable[[Any], Any], symbols: Mapping[str, Any]
 ) -> Results:
     """Results of the recorded shapes, and new values for the arguments that the node writes."""
-    node, forms = request.graph.nodes[number], request.graph.forms
+    node, forms = request.graph.all_nodes[number], request.graph.forms
+    symbols = dict(symbols)
+    for name in filter(forms.__contains__, node.reads()):  # some sizes may be from data
+        for size, actual in zip(forms[name].shape, look_up(Ref(name)).shape, strict=True):
+            if isinstance(size, Expression) and isinstance(size.term, str):
+                symbols.setdefault(size.term, actual)
     results = [forms[name] for name in node.results if name and name in forms]
     try:
         shapes = [[size_of(size, symbols) for size in form.shape] for form in results]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -16,35 +17,49 @@ import numpy as np
 from opforge.core import checks
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError, Unsupported
+from opforge.core.flow import FROM_DATA, Flow
 from opforge.core.graph import Graph
 from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
+from opforge.core.system.kept import Kept
 from opforge.core.tensor import Tensor
 
 from .arithmetic import Unknown, size_of
+from .control import FlowTranslation
 from .decomposing import NoTorch, Request, decompose
 from .examples import merged_inputs, saved_examples
 from .exported import Exported
 from .formats import open_archive
-from .graph import Ref, refs_in
+from .graph import Form, Ref, refs_in
 from .sizes import INTEGER, Shapes
+from .stages import Staged
 from .translation import LEFT_TO_PYTORCH, Gap, Translation, functional_ops, written_arguments
 from .weights import Weights
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog
 
+MOST_STAGE_BYTES = 256 << 20  # of what stays prepared for sizes that came from data
+
 
 @dataclass(frozen=True)
 class Specialised:
     """The program's inputs are the model's tensors, and then the buffers that it changes."""
 
-    program: Graph
+    body: Graph | Flow
+    listed: Graph  # every step of it, to be looked at; of a flow, they cannot be run like this
     state: dict[str, Array]  # those buffers, as they were saved
     returned: tuple[Any, ...]  # the program's outputs, with any results that are no tensors
     result_names: tuple[str, ...]  # of its outputs
     gaps: tuple[Gap, ...]  # if there are any, the program cannot be run
     turns: dict[Tensor, list[int]]  # for an output whose dims are in memory order, the way back
+
+    @property
+    def program(self) -> Graph:
+        """Raises Unsupported unless it is straight-line, with fixed shapes."""
+        if isinstance(self.body, Flow):
+            raise self.body.refusal()
+        return self.body
 
 
 class Model:
@@ -62,6 +77,7 @@ class Model:
         self.merged = merged_inputs(self.exported)
         self._known = functional_ops(catalog) - LEFT_TO_PYTORCH
         self._decompositions: list[Exported] = []
+        self._stages = Kept(MOST_STAGE_BYTES)
         self._lacks_torch, self._keeps_formats = False, keeps_formats
 
     def examples(self) -> dict[str, Array]:
@@ -69,7 +85,7 @@ class Model:
         them would take code."""
         return {name: np.array(x, order="C") for name, x in saved_examples(self.exported).items()}
 
-    def require_merged_alike(self, program: Graph, given: Mapping[str, Any]) -> None:
+    def require_merged_alike(self, program: Graph | Flow, given: Mapping[str, Any]) -> None:
         """Refuses inputs that differ where the graph takes them to be one tensor."""
         written = {tensor.name for tensor in program.written_inputs()}
         for merged in self.merged:
@@ -96,7 +112,7 @@ class Model:
     def require_no_gaps(self, gaps: Sequence[Gap]) -> None:
         kinds = collections.defaultdict(list)
         for gap in (gap for gap in gaps if gap.why):
-            kinds[gap.op, gap.why].append(gap)
+            kinds[gap.title, gap.why].append(gap)
         if not kinds:
             return
         lines = [f"{self.path} cannot run, for want of these ops:"]
@@ -132,7 +148,7 @@ class Model:
     def _request(self, shapes: Shapes) -> Request:
         """The graph as PyTorch is to be given it."""
         exported = self.exported
-        ops = {node.op for node in exported.graph.nodes}
+        ops = {node.op for node in exported.graph.all_nodes}
         return Request(
             replace(exported.graph, outputs=tuple(refs_in(exported.returned))),
             exported.mutations,
@@ -143,7 +159,7 @@ class Model:
         )
 
     def _needs_decomposing(self) -> bool:
-        ops = {node.op for node in self.exported.graph.nodes if not node.copied}
+        ops = {node.op for node in self.exported.graph.all_nodes if not node.copied}
         unknown = (op.startswith(("aten::", "prims::")) for op in ops - self._known)
         return any(unknown) or any(written_arguments(op, self.catalog) for op in ops)
 
@@ -181,40 +197,54 @@ class Model:
         """`source` is the model's own graph, or a decomposition of it."""
         given = {name: self._input(name, shapes[name]) for name in self.sizes.forms}
         values, weights = self._first_values(source, given)
-        translation = Translation(
+        arrays = weights.constants | weights.state
+        if verified:
+            arrays = {tensor: weights.loaded(tensor) for tensor in arrays}
+        state = {tensor.name: arrays.pop(tensor) for tensor in weights.state}
+        inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
+        begin = functools.partial(
+            FlowTranslation,
             source.graph,
             self.catalog,
-            values,
-            weights.constants,
-            symbols,
-            self.seed,
-            source.mutations,
+            weights=arrays,
+            symbols=symbols,
+            seed=self.seed,
+            changing=source.mutations,
+            name=self.name,
+            kept=self._stages,
         )
-        translation.run()
-        if (gaps := translation.gaps) and shapes != self.sizes.traced and not self.survey().gaps:
+        translation = whole = begin(values=dict(values))
+        if (stop := translation.advance()) or translation.is_staged:
+            (whole := begin(values=values, guesses=True)).advance()
+        gaps = whole.gaps if any(gap.why for gap in whole.gaps) else translation.gaps
+        if gaps and shapes != self.sizes.traced and not self.survey().gaps:
             raise OpError(f"inputs of these sizes fail in {gaps[0].module or 'it'}: {gaps[0].why}")
 
         # PyTorch is not given the results that are constants, and may make constants of others.
         results = iter(refs_in(source.returned) if source is self.exported else source.returned)
-        returned = [next(results) if type(r) is Ref else r for r in self.exported.returned]
-        returned = [values.get(r.name) if type(r) is Ref else r for r in returned]
-        if not gaps:
+        traced = [next(results) if type(r) is Ref else r for r in self.exported.returned]
+        turns = {}
+        if stop:
+            forms = source.graph.forms
+            returned = [_later(forms.get(r.name), symbols) if type(r) is Ref else r for r in traced]
+        else:
+            returned = [translation.values.get(r.name) if type(r) is Ref else r for r in traced]
+        if not (gaps or stop):
             _write_back(translation, source.mutations, returned)
-        turns = (
-            self._turn(translation, returned, shapes) if self._keeps_formats and not gaps else {}
-        )
+            turns = self._turn(translation, returned, shapes) if self._keeps_formats else {}
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
-        read = {*outputs, *(tensor for step in translation.steps for tensor in step.reads())}
-        arrays = weights.constants | weights.state
-        if verified:  # those that only gave a number too
-            arrays = {tensor: weights.loaded(tensor) for tensor in arrays}
-        arrays = {tensor: array for tensor, array in arrays.items() if tensor in read}
-        state = {tensor.name: arrays.pop(tensor) for tensor in weights.state if tensor in arrays}
-        inputs = (*(each for each in given.values() if isinstance(each, Tensor)), *weights.state)
-        program = Graph(self.name, inputs, tuple(translation.steps), outputs, arrays)
+        steps = (*whole.steps, *whole.elsewhere)
+        read = {*outputs, *(tensor for step in steps for tensor in step.reads())}
+        constants = {tensor: array for tensor, array in arrays.items() if tensor in read}
+        body: Graph | Flow
+        body = listed = Graph(self.name, inputs, steps, outputs, constants)
+        if (stop or translation.cuts) and not gaps:
+            end = functools.partial(_last_outputs, [*refs_in(traced)], source.mutations)
+            pieces = translation.ended(stop, end, [*outputs])[0] if stop else translation.pieces()
+            body = translation.flow_of(inputs, translation.region_of(pieces, outputs))
         leaves = zip(self.exported.gives.paths(), returned, strict=True)
         names = _result_names([path for path, each in leaves if isinstance(each, Tensor)])
-        return Specialised(program, state, tuple(returned), names, tuple(gaps), turns)
+        return Specialised(body, listed, state, tuple(returned), names, tuple(gaps), turns)
 
     def _turn(
         self, translation: Translation, returned: list[Any], shapes: Shapes
@@ -268,6 +298,23 @@ def _result_names(paths: Sequence[tuple[Any, ...]]) -> tuple[str, ...]:
     if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
         return names
     return ("out",) if len(names) == 1 else tuple(f"out_{number}" for number in range(len(names)))
+
+
+def _later(form: Form | None, symbols: Mapping[str, int]) -> Tensor:
+    """What stands for a result that comes after a size from data. A number is 0-d."""
+
+    def size(recorded: Any) -> int:
+        with contextlib.suppress(Unknown):
+            return int(size_of(recorded, symbols))
+        return FROM_DATA
+
+    return Tensor.dense([*map(size, form.shape)], form.dtype) if form else Tensor.dense([], "int64")
+
+
+def _last_outputs(refs: Sequence[Ref], mutations: dict[str, Ref], last: Staged) -> list[Tensor]:
+    returned = [last.as_tensor(last.values[ref.name]) for ref in refs]
+    _write_back(last, mutations, returned)
+    return returned
 
 
 def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:

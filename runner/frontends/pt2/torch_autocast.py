@@ -34,7 +34,7 @@ def with_casts(request: Request) -> ExportedGraph:
     shape_env = importlib.import_module("torch.fx.experimental.symbolic_shapes").ShapeEnv()
     with torch._subclasses.FakeTensorMode(shape_env=shape_env), _quiet():
         search = _Search(request)
-        return replace(graph, nodes=tuple(map(search.settled, graph.nodes)))
+        return graph.changed(search.settled)
 
 
 class _Search:
@@ -43,7 +43,7 @@ class _Search:
         self._forms, self._symbols = graph.forms, request.sizes.symbols(request.shapes)
         self._used = graph.used() | {ref.name for ref in request.mutations.values()}
         self._numbers = {n: request.shapes[n][0] for n in inputs if inputs[n].dtype == INTEGER}
-        unmarked = (node for node in graph.nodes if node.autocast is None)
+        unmarked = (node for node in graph.all_nodes if node.autocast is None)
         self._around_export = any(map(self._shows_autocast, map(_without_mask, unmarked)))
 
     def settled(self, node: Node) -> Node:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.binding import bind
+from opforge.core.checks import Plan
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Step
 from opforge.core.seeds import takes_seed
@@ -21,8 +22,20 @@ from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
 from .decompositions import AT_ITEM, DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
-from .graph import ExportedGraph, Node, Ref, Word, refs_in, substituted
+from .graph import (
+    FUNCTIONALISED,
+    ExportedGraph,
+    Form,
+    Node,
+    Ref,
+    Word,
+    refs_in,
+    substituted,
+    title_of,
+)
+from .items import NeedsData, Site, with_items
 from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
+from .written_views import call_on_views
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog
@@ -47,8 +60,7 @@ _AS_NUMBER = {
     **{name: "int32" for name in dtypes.INTEGERS if dtypes.ITEM_SIZE[name] < 4},
 }
 _NO_SUCH_OP = "no registry has it"
-_CONTROL_FLOW = "a program has no branches, loops or other graphs inside it"
-_DATA_DEPENDENT = "it needs a number that depends on data, and a program's shapes are fixed"
+_CONTROL_FLOW = "of the ops that hold graphs, only cond, while_loop, scan and map can run"
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,11 @@ class Gap:
     dtype: str | None
     module: str
     why: str | None  # None if only the shape of an operand is unknown, after another gap
+    origin: str = ""
+
+    @property
+    def title(self) -> str:
+        return title_of(self.op, self.origin)
 
     @property
     def is_missing(self) -> bool:
@@ -98,36 +115,36 @@ class Translation:
         self.graph, self.catalog, self.values = graph, catalog, values
         self.steps: list[Step] = []
         self.gaps: list[Gap] = []
-        self._weights, self._symbols, self._seeds = weights, symbols, random.Random(seed)
+        self._weights, self._symbols = weights, symbols
+        self._seed, self._seeds = seed, random.Random(seed)
         self._known = functional_ops(catalog)
         self._module = ""
         self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
         self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
-        self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
         self._changing = {values[name] for name in changing}
-        self._write_backs = _write_backs(graph)
         self._turn = 0
-        self._last_turns = {
-            name: turn
-            for turn, node in enumerate(graph.nodes)
-            for name in (
-                node.reads()
-                if node.results not in self._write_backs
-                else [node.arguments["src"].name]
-            )
-        }
-        self._needed = self._needed_values(self._is_always_live)
-        self._needed_for_results = self._needed_values(lambda node: node.op not in self._known)
+        self._study()
 
-    def run(self) -> None:
+    def _study(self) -> None:
+        graph = self.graph
+        self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
+        self._write_backs = _write_backs(graph)
+        reads = [node.reads() for node in graph.nodes]
+        self._last_reads = {name: turn for turn, names in enumerate(reads) for name in names}
+        self._needed: set[str | None] = set(self._returned)
+        for node, names in zip(reversed(graph.nodes), reversed(reads), strict=True):
+            if self._is_live(node):
+                self._needed.update(names)
+
+    def run(self, start: int = 0) -> None:
         """Raises OpError if the model asserts that its inputs' sizes are wrong."""
-        for turn, node in enumerate(self.graph.nodes):
+        for turn, node in enumerate(self.graph.nodes[start:], start):
             if node.op in IGNORED:
                 continue
             self._turn = turn
             self._module, before = node.module, len(self.steps)
             why = self._translate(node)
-            is_live = self._is_always_live(node) or not self._needed.isdisjoint(node.results)
+            is_live = self._is_live(node)
             if why is not None or not is_live:
                 del self.steps[before:]
             if why is not None:
@@ -137,9 +154,8 @@ class Translation:
                     self.graph.forms.get(name or "") for name in [*node.reads(), *node.results]
                 )
                 dtype = next((form.dtype for form in forms if form), None)
-                self.gaps.append(
-                    Gap(RENAMED.get(node.op, node.op), dtype, node.module, why or None)
-                )
+                op = RENAMED.get(node.op, node.called)
+                self.gaps.append(Gap(op, dtype, node.module, why or None, node.origin))
         self._module = ""
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,25 +163,33 @@ class Translation:
         op = self.catalog.op(name if "::" in name else f"aten::{name}")
         if is_random := takes_seed(op) and kwargs.get("seed") is None:
             kwargs["seed"] = self._seeds.getrandbits(63)
-        step = Step.of(op, bind(op.schema, args, kwargs), module=self._module)
-        self.steps.append(replace(step, is_random=True) if is_random else step)
+        arguments = bind(op.schema, args, kwargs)
+        try:
+            step = Step.of(op, arguments, module=self._module)
+        except Unsupported:
+            if not (op.schema.shapes_read_data or op.schema.trimmed):
+                raise
+            made = self._sized_by_data(Step(op, arguments, Plan(False), module=self._module))
+        else:
+            self.steps.append(replace(step, is_random=True) if is_random else step)
+            made = step.plan.outputs
         if returned := op.schema.returned_argument:
-            return step.arguments[returned]
-        several = op.schema.returns_list or len(op.schema.results) > 1
-        return list(step.plan.outputs) if several else step.plan.outputs[0]
+            return arguments[returned]
+        return list(made) if op.schema.returns_list or len(op.schema.results) > 1 else made[0]
 
-    def _is_always_live(self, node: Node) -> bool:
-        return node.op not in self._known or node.op in ASSERTIONS
+    def _sized_by_data(self, call: Step) -> list[Tensor]:
+        raise NeedsData(call)
 
-    def _needed_values(self, is_live: Callable[[Node], bool]) -> set[str | None]:
-        needed: set[str | None] = set(self._returned)
-        for node in reversed(self.graph.nodes):
-            if is_live(node) or not needed.isdisjoint(node.results):
-                needed.update(node.reads())
-        return needed
+    def _without_data(self, node: Node, need: NeedsData) -> str | None:
+        return str(need)
+
+    def _is_live(self, node: Node) -> bool:
+        is_always = node.called not in self._known or node.op in ASSERTIONS or bool(node.bodies)
+        return is_always or not self._needed.isdisjoint(node.results)
 
     def _is_tensor_op(self, node: Node) -> bool:
-        return not any(node.op in ops for ops in (NUMBER_OPS, _ON_NUMBERS, ASSERTIONS))
+        others = (NUMBER_OPS, _ON_NUMBERS, ASSERTIONS)
+        return not node.bodies and not any(node.op in ops for ops in others)
 
     def _assert(self, op: str, arguments: Mapping[str, Any]) -> None:
         for condition, text in conditions(self.call, op, arguments):
@@ -178,8 +202,8 @@ class Translation:
 
     def _translate(self, node: Node) -> str | None:
         """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
-        if node.op not in self._known:
-            return _CONTROL_FLOW if node.op.startswith("higher_order::") else _NO_SUCH_OP
+        if node.called not in self._known:
+            return _CONTROL_FLOW if node.called.startswith("higher_order::") else _NO_SUCH_OP
         if written_arguments(node.op, self.catalog) and not node.copied:
             return "it writes in place"
         if not all(name in self.values for name in node.reads()):
@@ -189,18 +213,22 @@ class Translation:
             self._keep(node, self._in_recorded_precision(node, arguments))
         except _FalseAssertion as message:
             raise OpError(f"its inputs' sizes fail an assertion: {message}") from None
+        except NeedsData as need:
+            return self._without_data(node, need)
         except (OpError, Unsupported) as error:
-            return self._blamed(node, str(error).removeprefix(f"{node.op.partition('::')[2]}: "))
+            cause = str(error).removeprefix(f"{node.op.partition('::')[2]}: ")
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, Unknown) as e:
-            return self._blamed(node, f"its arguments are not those of PyTorch's op ({e})")
-        return None
+            cause = f"its arguments are not those of PyTorch's op ({e})"
+        else:
+            return None
+        if self._items_of(node) and not node.bodies and node.op not in ASSERTIONS:
+            return self._without_data(node, NeedsData())
+        return cause
 
-    def _blamed(self, node: Node, cause: str) -> str:
-        return _DATA_DEPENDENT if self._reads_item(node) else cause
-
-    def _reads_item(self, node: Node) -> bool:
-        operands = (self.values[name] for name in node.reads())
-        return any(isinstance(each, Tensor) and each in self._items for each in operands)
+    def _items_of(self, node: Node) -> list[str]:
+        """The numbers among its operands that are 0-d tensors here."""
+        numbers = (name for name in node.reads() if name not in self.graph.forms)
+        return [name for name in numbers if isinstance(self.values[name], Tensor)]
 
     def _value(self, named: Ref | Word) -> Any:
         if isinstance(named, Ref):
@@ -243,8 +271,6 @@ class Translation:
         if op in NUMBER_OPS:
             number = on_items(self.call, op, list(arguments.values()))
             if isinstance(number, Tensor):
-                if not self._needed_for_results.isdisjoint(node.results):
-                    raise Unsupported(_DATA_DEPENDENT)
                 self._items.add(number)
             return number
         if op in _ON_NUMBERS:
@@ -252,12 +278,17 @@ class Translation:
         if op in VIEWS:
             base = self._bases.get(viewed := node.arguments["self"].name, viewed)
             self._bases.update((name, base) for name in node.results if name)
-        if op in ("aten::as_strided", "aten::as_strided_copy"):
-            return self._as_strided(node.arguments["self"].name, **_without(arguments, "self"))
         if op.startswith("aten::"):
             if arguments.get("layout") not in (None, "strided"):
                 raise Unsupported("it makes a sparse tensor")
             arguments = _without(arguments, *_PLACEMENT)
+        has_items = bool(self._items and self._items_of(node))
+        if has_items and op not in AT_ITEM and not node.copied:
+            return self._with_items(node, arguments)
+        if op == FUNCTIONALISED:
+            return self._on_views(node, arguments)
+        if op in ("aten::as_strided", "aten::as_strided_copy"):
+            return self._as_strided(node.arguments["self"].name, **_without(arguments, "self"))
         if self.graph.default_dtype_in(node) == "float64":
             arguments = self._in_float64(op, arguments)
         if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
@@ -270,7 +301,7 @@ class Translation:
             statistics = ("running_mean", "running_var")
             node = replace(node, op=op.removesuffix("_functional"), copied=statistics)
         run = functools.partial(self.call, RENAMED.get(node.op, node.op))
-        if op in AT_ITEM and self._reads_item(node):
+        if op in AT_ITEM and has_items:
             run = functools.partial(AT_ITEM[op], self.call)
         if not node.copied:
             return run(**arguments)
@@ -286,14 +317,41 @@ class Translation:
         made = run(**arguments | copied)
         return _listed(made)[: len(node.results) - len(copies)] + copies
 
+    def _with_items(self, node: Node, arguments: dict[str, Any]) -> Any:
+        items, first = {*map(Ref, self._items_of(node))}, next(iter(node.results), None)
+        held = [key for key in arguments if not items.isdisjoint(refs_in(node.arguments[key]))]
+        target = arguments.get("self")
+        site = Site(
+            self.call,
+            self._recorded(first) if first and first in self.graph.forms else None,
+            isinstance(target, Tensor) and self._is_spent(target, node),
+        )
+        return with_items(site, self.catalog, RENAMED.get(node.op, node.op), arguments, held)
+
+    def _on_views(self, node: Node, arguments: dict[str, Any]) -> list[Any]:
+        def strided(number: int, whole: Tensor, size: Any, stride: Any, offset: int) -> Any:
+            form = self.graph.forms[node.arguments["_all_bases"][number].name]
+            return self._strided(whole, form, size, stride, offset)
+
+        written = written_arguments(node.called, self.catalog)
+        made, bases = call_on_views(self.call, strided, written, arguments)
+        return made[: len(node.results) - len(bases)] + bases
+
     def _is_spent(self, value: Tensor, node: Node) -> bool:
         """Whether it is a changing input, such as a cache, whose old contents die with the node."""
         if value not in self._changing:
             return False
         names = [name for name, each in self.values.items() if each is value]
         operands = [ref for ref in refs_in(list(node.arguments.values())) if ref.name in names]
-        is_last = all(self._last_turns.get(name, 0) <= self._turn for name in names)
-        return is_last and len(operands) == 1 and self._returned.isdisjoint(names)
+        if len(operands) != 1 or not self._returned.isdisjoint(names):
+            return False
+        last = max(self._last_reads.get(name, 0) for name in names)
+        return all(
+            later.arguments["src"].name not in names
+            if later.results in self._write_backs
+            else not any(name in names for name in later.reads())
+            for later in self.graph.nodes[self._turn + 1 : last + 1]
+        )
 
     def _in_float64(self, op: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Our ops default to float32, and widening their results would bring back no digit."""
@@ -327,16 +385,18 @@ class Translation:
         self, viewed: str, size: Any, stride: Any, storage_offset: int | None = None
     ) -> Any:
         """It addresses PyTorch's memory: that of the tensor behind any views, in its dim order."""
-        name = self._bases.get(viewed, viewed)
-        base, form = self.values[name], self.graph.forms[name]
+        name, forms = self._bases.get(viewed, viewed), self.graph.forms
+        if storage_offset is None:
+            storage_offset = size_of(forms[viewed].offset, self._symbols)
+        return self._strided(self.values[name], forms[name], size, stride, storage_offset)
+
+    def _strided(self, base: Tensor, form: Form, size: Any, stride: Any, start: Any) -> Any:
         strides = [size_of(step, self._symbols) for step in form.strides]
         order = sorted(range(base.rank), key=lambda dim: -strides[dim])
         dims = zip(base.shape, strides, dense_strides(base.shape, order), strict=True)
         if any(count > 1 and step != dense for count, step, dense in dims):
             raise Unsupported("it addresses the memory of a tensor that is not dense")
-        if storage_offset is None:
-            storage_offset = size_of(self.graph.forms[viewed].offset, self._symbols)
-        offset = storage_offset - size_of(form.offset, self._symbols)
+        offset = start - size_of(form.offset, self._symbols)
         return self.call(
             "as_strided_copy", self.call("permute_copy", base, order), size, stride, offset
         )
@@ -363,7 +423,7 @@ class Translation:
     def _converted(self, node: Node, result: Tensor, dtype: str) -> Any:
         """A result may only be rounded, unless a tensor that stands for a number set its dtype."""
         is_rounded = node.op.startswith("aten::") and only_rounds(result.dtype, dtype)
-        if not is_rounded and not self._reads_item(node):
+        if not is_rounded and not self._items_of(node):
             raise Unsupported(f"it gives {result.dtype} here, but gave {dtype} in PyTorch")
         return self.call("_to_copy", result, dtype=dtype)
 

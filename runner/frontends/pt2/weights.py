@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 
+import numpy as np
+
 from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 from opforge.core.tensor import Tensor
@@ -25,9 +27,12 @@ class Weights:
     def add(self, owner: Exported, name: str, changes: bool) -> Tensor:
         array, weight = owner.array(name), owner.weights[name]
         neighbours = self._by_member[owner, weight.place]
-        if neighbours and (changes or not self.state.keys().isdisjoint(neighbours.values())):
+        unsteady = (each for each in neighbours.values() if changes or each in self.state)
+        arrays = (self.state.get(each, self.constants.get(each)) for each in unsteady)
+        if any(np.shares_memory(array, other) for other in arrays):
             cause = "shares its memory with another weight, and one of them changes"
-            raise Unsupported(f"{owner.archive.name}: {weight.title} {cause}")
+            advice = "give it a copy of its own, with clone()"
+            raise Unsupported(f"{owner.archive.name}: {weight.title} {cause}; {advice}")
         if weight.form not in neighbours:
             tensor = neighbours[weight.form] = Tensor.dense(list(array.shape), array.dtype.name)
             tensor.name = name

@@ -6,10 +6,11 @@ every op. A dialect fills in the `emit_` methods, which see only what is left.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -169,6 +170,15 @@ class Builder(ABC):
     def add(self, made: Made, shape: Shape, dtype: str, **fields: Any) -> Value:
         self.values.append(Value(self, made, shape, dtype, step=self.step, **fields))
         return self.values[-1]
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[list[Value]]:
+        """What is built meanwhile ends up in that list instead, and nothing later reuses it."""
+        outer, self.values, self._built = (self.values, self._built), [], dict(self._built)
+        try:
+            yield self.values
+        finally:
+            self.values, self._built = outer
 
     def op(
         self,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from .builder import Builder
-from .value import Loop, Made, Value
+from .value import Body, Loop, Made, Value
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_]|^(?=[0-9])")
 _NOT_IN_A_COMMENT = re.compile(r"[^ -~]")
@@ -66,21 +66,41 @@ def _lines(values: Sequence[Value], names: _Names, indent: str) -> Iterator[str]
             yield f"{indent}{names.assign(value)}{':2' * value.is_second_result} = {text}"
         elif value.loop:
             yield from _loop_lines(value, value.loop, names, indent)
+        elif value.branches:
+            yield from _branch_lines(value, names, indent)
 
 
 def _loop_lines(value: Value, loop: Loop, names: _Names, indent: str) -> Iterator[str]:
     pairs = zip(loop.arguments, value.operands, strict=False)
     states = ", ".join(f"{names.assign(argument)} = {names[start]}" for argument, start in pairs)
-    types, inner = ", ".join(map(value.builder.type_of, loop.arguments)), indent + "  "
+    types = _types(loop.arguments)
     name = f"{names.assign(value)}:{len(loop.arguments)}"
     yield f"{indent}{name} = stablehlo.while({states}) : {types}"
     yield f"{indent}cond {{"
-    yield from _lines([loop.test], names, inner)
-    yield f"{inner}stablehlo.return {names[loop.test]} : tensor<i1>"
+    yield from _body_lines(loop.test, names, indent + "  ")
     yield f"{indent}}} do {{"
-    yield from _lines(loop.body, names, inner)
-    yield f"{inner}stablehlo.return {', '.join(names[each] for each in loop.results)} : {types}"
+    yield from _body_lines(loop.body, names, indent + "  ")
     yield f"{indent}}}"
+
+
+def _branch_lines(value: Value, names: _Names, indent: str) -> Iterator[str]:
+    then, otherwise = value.branches
+    name = f"{names.assign(value)}:{len(then.results)}"
+    yield f'{indent}{name} = "stablehlo.if"({names[value.operands[0]]}) ({{'
+    yield from _body_lines(then, names, indent + "  ")
+    yield f"{indent}}}, {{"
+    yield from _body_lines(otherwise, names, indent + "  ")
+    yield f"{indent}}}) : (tensor<i1>) -> ({_types(then.results)})"
+
+
+def _body_lines(body: Body, names: _Names, indent: str) -> Iterator[str]:
+    yield from _lines(body.values, names, indent)
+    returned = ", ".join(names[each] for each in body.results)
+    yield f"{indent}stablehlo.return {returned} : {_types(body.results)}"
+
+
+def _types(values: Sequence[Value]) -> str:
+    return ", ".join(value.builder.type_of(value) for value in values)
 
 
 def module_text(
@@ -92,7 +112,7 @@ def module_text(
 ) -> str:
     names = _Names()
     declared = ", ".join(f"{names.assign(p)}: {builder.type_of(p)}" for p in parameters)
-    types = ", ".join(map(builder.type_of, results))
+    types = _types(results)
     returns = "" if not results else f" -> {types}" if len(results) == 1 else f" -> ({types})"
     lines = [f"// {_NOT_IN_A_COMMENT.sub('?', comment)}" for comment in comments]
     lines += ["module {", f"  func.func @main({declared}){returns} {{"]

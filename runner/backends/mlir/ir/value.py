@@ -23,16 +23,22 @@ class Made(enum.Enum):
     OP = enum.auto()
     ALIAS = enum.auto()  # its operand under another dtype, which the dialect stores the same way
     IMPOSSIBLE = enum.auto()  # an error only if a result needs it
-    LOOP = enum.auto()  # its operands are the first states, and then all else that its body uses
-    PART = enum.auto()  # one of a loop's last states
+    # A loop or a branch. Its operands are the first states or the predicate, then all else it uses.
+    CONTROL = enum.auto()
+    PART = enum.auto()  # one of its results
+
+
+@dataclass(frozen=True)
+class Body:
+    values: list[Value]
+    results: list[Value]
 
 
 @dataclass(frozen=True)
 class Loop:
     arguments: list[Value]  # the states
-    test: Value
-    body: list[Value]
-    results: list[Value]  # the next states
+    test: Body
+    body: Body  # gives the next states
 
 
 @dataclass(eq=False, slots=True)
@@ -59,6 +65,7 @@ class Value:
     is_either_zero: bool = False  # a zero whose sign does not matter
     stays_inline: bool = False  # a constant that its op cannot take from a parameter
     loop: Loop | None = None
+    branches: tuple[Body, ...] = ()  # for true, and for false
 
     @property
     def rank(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from ..ir.printing import needed
-from ..ir.value import Loop, Made, Shape, Value
+from ..ir.value import Body, Loop, Made, Shape, Value
 
 Turn = Callable[[Value, list[Value]], list[Value]]
 
@@ -32,16 +32,20 @@ def counted_loop(trips: Value, states: Sequence[Value], turn: Turn, expected: in
     used = [trips, *results, *(operand for value in body for operand in value.operands)]
     captured = dict.fromkeys(value for value in used if value not in varying)
     loop = builder.add(
-        Made.LOOP,
+        Made.CONTROL,
         (),
         "int64",
         operands=(*starts, *captured),
-        loop=Loop(arguments, test, body, results),
+        loop=Loop(arguments, Body([test], [test]), Body(body, results)),
         work=expected * sum(value.work or value.numel for value in body),
     )
+    return parts_of(loop, arguments)[1:]
+
+
+def parts_of(whole: Value, likes: Sequence[Value]) -> list[Value]:
     return [
-        builder.add(Made.PART, state.shape, state.dtype, operands=(loop,), text=f"#{i + 1}")
-        for i, state in enumerate(states)
+        whole.builder.add(Made.PART, like.shape, like.dtype, operands=(whole,), text=f"#{i}")
+        for i, like in enumerate(likes)
     ]
 
 

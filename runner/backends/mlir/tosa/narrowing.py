@@ -5,9 +5,9 @@ fit only if the module says how much smaller."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from opforge.core.integer_bounds import INT32
+from opforge.core.integer_bounds import INT32, within
 from opforge.core.tensor import Tensor
 
 from ..ir.printing import needed
@@ -21,19 +21,27 @@ _WIDTHS = (30, 28, 24, 20, 15, 10)  # in bits, besides the sign
 Trial = Callable[[dict[Tensor, Bounds]], set[Tensor] | None]
 
 
-def widest_bounds(trial: Trial, unbounded: set[Tensor]) -> dict[Tensor, Bounds]:
+def widest_bounds(
+    trial: Trial, unbounded: set[Tensor], seen: Mapping[Tensor, Bounds]
+) -> dict[Tensor, Bounds]:
     """Under which the trial succeeds, or none if it cannot. What is only moved or compared keeps
-    all of int32."""
+    all of int32. They take in the values that have been `seen`, and may end up as just those."""
     fitting = {tensor: INT32 for tensor in unbounded if tensor.dtype == "int64"}
     summed = trial(fitting) if fitting else unbounded
     if summed is None:
         return fitting
 
-    for width in _WIDTHS if summed else ():
-        narrowed = fitting | dict.fromkeys(summed, (-(2**width), 2**width - 1))
-        if trial(narrowed) is None:
-            return narrowed
-    return {}
+    own = {tensor: seen[tensor] for tensor in summed if tensor in seen}
+    ways = [dict.fromkeys(summed, (-(2**width), 2**width - 1)) for width in _WIDTHS]
+    ways = [way for way in ways if all(within(own[tensor], way[tensor]) for tensor in own)]
+    if own and all(within(bounds, INT32) for bounds in own.values()):
+        ways += [{tensor: _rounded_out(*bounds) for tensor, bounds in own.items()}, own]
+    return next((fitting | way for way in ways if way and trial(fitting | way) is None), {})
+
+
+def _rounded_out(low: int, high: int) -> Bounds:
+    """To powers of two, so that a number which keeps growing seldom needs a new module."""
+    return -(2 ** (~low).bit_length()) if low < 0 else 0, 2 ** max(high, 0).bit_length() - 1
 
 
 def sources_of_overflow(values: Sequence[Value], results: Iterable[Value]) -> set[Value] | None:
