@@ -121,7 +121,7 @@ class _Folder:
                 str(rewrite.op), arguments, step, rule
             )
             made = [replacement] if isinstance(replacement, Tensor) else replacement.plan.outputs
-            if [str(tensor) for tensor in made] != [str(result)]:
+            if [(each.dtype, each.shape) for each in made] != [(result.dtype, result.shape)]:
                 got = ", ".join(map(str, made))
                 raise SourceError(rule, f"this fold turns {step}, which is {result}, into {got}")
             # A number is no value of the program, and a result keeps its memory format.
