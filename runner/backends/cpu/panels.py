@@ -98,7 +98,7 @@ def _of_levels(
 
     def table(values: Array, dtype: type[np.generic]) -> Array:
         by_group = np.broadcast_to(values, (entries, columns)).astype(dtype).T
-        return _in_panels(by_group, width, entries, new).view(dtype)
+        return _in_panels(by_group, width, block // group, new).view(dtype)
 
     scales = None if scaling.scales is None else table(scaling.scales, np.float32)
     if word == 4 and not are_nibbles:

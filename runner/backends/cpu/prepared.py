@@ -43,6 +43,8 @@ from .weights import release
 from .workspace import Extent, Machine, Workspace
 
 MOST_KERNELS = 48  # if a program would need more of its own, only its larger steps get them
+# So long a program repeats its layers, and then each kernel of its own saves many launches.
+MANY_STEPS, LEAST_AMONG_MANY = 1000, 32
 
 
 def planned(
@@ -65,6 +67,8 @@ def planned(
         builds = {(step.op.sources()["c"], step.plan.compute) for step in computed}
         compiled.load(backend.library(*build) for build in builds)
     program, notes = fold_constants(program, backend, keeps)
+    if len(program.steps) >= MANY_STEPS:
+        least = min(least, LEAST_AMONG_MANY)
     while True:
         operands = Operands(program, least, compiled.has_bfloat16, compiled.is_portable)
         schedule = lay_out(program, least, functools.partial(add_packed, operands))
@@ -86,7 +90,7 @@ def planned(
         count = len({kernel_key(each.formula, each.compute) for each in kernels})
         if count <= MOST_KERNELS or not compiled.shares_kernels:
             return schedule, notes
-        least = 16 * max(least, LEAST_ELEMENTS)
+        least = max(16 * least, LEAST_ELEMENTS)
 
 
 def _is_dear(step: Step) -> bool:

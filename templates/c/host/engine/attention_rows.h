@@ -31,9 +31,10 @@ OF_INLINE int64_t row_memory_at(const attention *a, char *base, row_memory *m) {
     return used;
 }
 
-/* Some queries times OF_LANES keys. The sums of OF_LANES dots are added across together. */
+/* Some queries times OF_LANES keys. The sums of OF_LANES dots are added across together.
+ * Meanwhile it fetches as much from the two places `ahead`. */
 OF_INLINE void dots_as(const of_dtype dtype, const int rows, const row_memory *m, int64_t row,
-                       int64_t first, const matrix keys, float factor) {
+                       int64_t first, const matrix keys, float factor, const matrix *ahead) {
     const int each = OF_LANES / rows;
     const float *queries = m->queries + row * m->depth;
     for (int done = 0; done < OF_LANES; done += each) {
@@ -41,6 +42,8 @@ OF_INLINE void dots_as(const of_dtype dtype, const int rows, const row_memory *m
         GEMM_UNROLL for (int i = 0; i < OF_LANES; i++) sums[i] = v_splat(0);
         for (int64_t d = 0; d < m->depth; d += OF_LANES) {
             GEMM_UNROLL for (int j = 0; j < each; j++) {
+                GEMM_UNROLL for (int i = 0; i < 2; i++) GEMM_PREFETCH_TO_L2(
+                    ahead[i].data, (done + j) * ahead[i].row_bytes + d * of_item_size(dtype));
                 const of_vec key =
                     load_as(dtype, keys.data + (done + j) * keys.row_bytes, d) * factor;
                 GEMM_UNROLL for (int r = 0; r < rows; r++) sums[r * each + j] =
@@ -80,13 +83,8 @@ OF_INLINE void mix_as(const of_dtype dtype, const int rows, const row_memory *m,
 
 /* OF_LANES rows of whole vectors, in place if they are that already. */
 OF_INLINE matrix lines_of(matrix m, int64_t rows, int64_t count, float *spare) {
-    const int64_t pitch = whole_vectors(count), bytes = count * of_item_size(m.dtype);
-    if (rows >= OF_LANES && count == pitch && m.step == 1) {
-        for (int j = 0; j < OF_LANES; j++)
-            for (int64_t i = 0; i < bytes; i += 64)
-                GEMM_PREFETCH(m.data, (OF_LANES + j) * m.row_bytes + i);
-        return m;
-    }
+    const int64_t pitch = whole_vectors(count);
+    if (rows >= OF_LANES && count == pitch && m.step == 1) return m;
     rows = of_min(rows, OF_LANES);
     read_rows(spare, m, rows, count, 1);
     fill_floats(spare + rows * pitch, (OF_LANES - rows) * pitch, 0);
@@ -163,7 +161,9 @@ GEMM_OUTLINE bool attend_rows(const attention *a, char *scratch, int64_t first, 
                   a->q_factor);
     for (int64_t j = 0; j < a->keys; j += OF_LANES) {
         const matrix lines = lines_of(matrix_from(keys, j, 0), a->keys - j, a->depth, m.lines);
-        FOR_ROWS(rows, lines.dtype, dots_as, &m, j, lines, a->k_factor);
+        const int64_t next = of_min(j + OF_LANES, a->keys - 1);
+        const matrix ahead[] = {matrix_from(keys, next, 0), matrix_from(values, j, 0)};
+        FOR_ROWS(rows, lines.dtype, dots_as, &m, j, lines, a->k_factor, ahead);
     }
     for (int64_t r = 0, at = first; r < rows; r++, at++) {
         const float top = weigh_row(a, m.scores + r * m.keys, m.operands, at / each, at % each);

@@ -2,8 +2,8 @@
  *
  * They are [depth block][panel][step][GEMM_COLUMNS], the last panel completed with zeros. A step is
  * one word of the input: a float32, 2 bfloat16 or 4 bytes. The tables for quantized weights are
- * [panel][group][GEMM_COLUMNS], where a group is a run if there are several in a block, and
- * otherwise a block. */
+ * [depth block][panel][group][GEMM_COLUMNS], so they stream too. A group is a run if there are
+ * several in a block, and otherwise a block. */
 #ifndef OF_PANELS_H
 #define OF_PANELS_H
 
@@ -74,7 +74,8 @@ static inline int64_t panels_groups(const panels *p, int64_t steps) {
 
 /* Where a panel's entries for the block at `k` begin, in each table. */
 static inline int64_t panels_entry(const panels *p, int64_t k, int64_t column) {
-    return column * panels_groups(p, p->depth) + k / p->group_depth * GEMM_COLUMNS;
+    const int64_t groups = panels_groups(p, of_min(p->block_depth, p->depth - k));
+    return k / p->group_depth * p->width + column * groups;
 }
 
 #endif

@@ -81,18 +81,18 @@ static float *product_panels(const product_job *job, const product_part *part, i
     const int64_t entry = panels_entry(weights, k, columns.first);
     const int64_t steps = of_min(weights->block_depth, weights->depth - k);
     terms->scales = weights->scales ? weights->scales + entry : NULL;
-    terms->totals_stride = terms->scales_stride = panels_entry(weights, 0, GEMM_COLUMNS);
+    const int64_t groups = panels_groups(weights, steps);
+    terms->stride = groups * GEMM_COLUMNS;
     if (weights->format == PANELS_READY) {
         terms->totals = weights->totals ? weights->totals + entry : NULL;
         return (float *)panels_block(weights, k, columns.first);
     }
     int32_t *totals = (int32_t *)(part->widened + job->widened_size);
-    const int64_t groups = panels_groups(weights, steps);
     for (int64_t j = 0; j < columns.count; j += GEMM_COLUMNS)
         widening_run_panel(&(widening){weights, k, columns.first + j,
                                        .to = part->widened + j * steps,
                                        .totals = totals + j * groups});
-    terms->totals = totals, terms->totals_stride = groups * GEMM_COLUMNS;
+    terms->totals = totals;
     return part->widened;
 }
 

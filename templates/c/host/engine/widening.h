@@ -7,7 +7,7 @@
 #include "narrow.h"
 #include "panels.h"
 
-enum { WIDENING_ROWS = 4, WIDENING_AHEAD_BYTES = 2048 };
+enum { WIDENING_ROWS = 4, WIDENING_AHEAD_BYTES = 1024 };
 
 typedef struct {
     const panels *weights;
@@ -25,7 +25,12 @@ OF_INLINE of_mask widening_zeros(const panels *p, int64_t entry) {
 
 OF_INLINE void widening_fetch(const char *from, const int bytes) {
     GEMM_UNROLL for (int line = 0; line < bytes; line += 64)
-        GEMM_PREFETCH(from, WIDENING_AHEAD_BYTES + line);
+        GEMM_PREFETCH_TO_L2(from, WIDENING_AHEAD_BYTES + line);
+}
+
+OF_INLINE void widening_fetch_scales(const panels *p, int64_t entry) {
+    GEMM_UNROLL for (int j = 0; j < GEMM_COLUMNS; j += GEMM_LINE)
+        GEMM_PREFETCH(p->scales, (entry + j) * OF_REAL_BYTES + WIDENING_AHEAD_BYTES / 2);
 }
 
 #if PANELS_OF_BYTES
@@ -65,6 +70,7 @@ OF_INLINE void widening_run(const int rows, const widening given) {
             GEMM_UNROLL for (int r = 0; r < rows; r++) sums[r][v] = (gemm_words){0};
         }
         const bool accumulate = w->k || step;
+        if (p->scales) widening_fetch_scales(p, entry);
         for (const int64_t end = of_min(step + p->group_depth, depth); step < end;
              step += 2, from += GEMM_COLUMNS) {
             widening_fetch((const char *)from, GEMM_COLUMNS * 4);
@@ -124,6 +130,7 @@ OF_INLINE void widening_run_format(const int rows, const panels_format format, c
             scales[v] =
                 format >= PANELS_INT8 ? v_load(p->scales + entry + v * OF_LANES) : v_splat(1);
         }
+        if (format >= PANELS_INT8) widening_fetch_scales(p, entry);
         for (const int64_t end = of_min(step + p->group_depth, depth); step < end;
              step += 1 + are_nibbles, from += row_bytes) {
             widening_fetch(from, row_bytes);

@@ -15,7 +15,7 @@ typedef struct {
     bool zeros_vary, has_groups;  /* with groups, each run is one */
     const int32_t *totals;
     const float *scales;
-    int64_t totals_stride, scales_stride; /* from panel to panel */
+    int64_t stride; /* of both tables, from panel to panel */
 } word_terms;
 
 OF_INLINE void word_start(const int rows, const int vectors, gemm_words sums[][GEMM_VECTORS],
@@ -73,8 +73,7 @@ OF_INLINE void word_tiles(const gemm_kind kind, const int rows, const int vector
              entry += GEMM_COLUMNS, accumulate = true) {
             gemm_words sums[GEMM_ROWS][GEMM_VECTORS];
             word_start(rows, vectors, sums, terms,
-                       PANELS_OF_BYTES ? terms->totals + panel * terms->totals_stride + entry
-                                       : NULL);
+                       PANELS_OF_BYTES ? terms->totals + panel * terms->stride + entry : NULL);
             for (const gemm_span *last = terms->has_groups ? run + 1 : runs_end; run < last; run++)
                 step = gemm_dot_steps(kind, rows, vectors, sums, a, run->first,
                                       run->first + run->count, step, &ahead, pace);
@@ -82,7 +81,7 @@ OF_INLINE void word_tiles(const gemm_kind kind, const int rows, const int vector
     word_store(rows, vectors, is_scaled, accumulate, sums, c, stored_rows, target->row_stride, \
                scales)
             if (PANELS_OF_BYTES && terms->scales) {
-                const float *scales = terms->scales + panel * terms->scales_stride + entry;
+                const float *scales = terms->scales + panel * terms->stride + entry;
                 if (accumulate) WORD_STORE(true, true, scales);
                 else WORD_STORE(true, false, scales);
             } else if (accumulate) WORD_STORE(false, true, NULL);
