@@ -57,6 +57,25 @@ defs: |
   def row_major_strides(shape):
       return [prod(shape[d + 1:]) for d in range(len(shape))]
 
+  def check_strided(self, size, stride, offset):
+      assert len(stride) == len(size), "{size=} and {stride=} must have the same length"
+      last = -1 if 0 in size else offset + sum((n - 1) * step for n, step in zip(size, stride))
+      assert last < self.numel, \
+          "{size=} and {stride=} reach element {last}, which is outside {self=}"
+      return True
+
+  def diagonal_shape(t, offset, dim1, dim2):
+      assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"
+      rows, columns = t.shape[dim1], t.shape[dim2]
+      count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)
+      return reduced(t.shape, [dim1, dim2], False) + [count]
+
+  def diagonal_strides(steps, dim1, dim2):
+      return reduced(steps, [dim1, dim2], False) + [steps[dim1] + steps[dim2]]
+
+  def diagonal_start(steps, offset, dim1, dim2):
+      return offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]
+
   def power(base, exponent):
       return prod(base for _ in range(exponent))
 
@@ -111,6 +130,11 @@ defs: |
   def real_dtype(a, b):
       T = promote(a, b)
       assert T != bool, "{a=} and {b=} must not both be bool"
+      return T
+
+  def float_dtype(a, b):
+      T = promote(a, b)
+      assert is_float(T), "{a=} or {b=} must have a float dtype"
       return T
 
   def bits_dtype(a, b):
@@ -273,6 +297,23 @@ defs: |
       assert ascending(offsets.data), "{offsets=} must never fall"
       return True
 
+  def check_segments(offsets, limit):  # of each row
+      assert all(0 <= o <= limit for o in offsets.data), \
+          "{offsets=} holds {o}, which is not from 0 to {limit}"
+      n = offsets.shape[-1]
+      assert all(ascending(offsets.data[r * n:r * n + n]) for r in range(offsets.numel // n)), \
+          "{offsets=} must never fall along its last dim"
+      return True
+
+  def check_lengths(lengths, total, may_fall_short):  # of each row
+      assert all(0 <= v <= total for v in lengths.data), \
+          "{lengths=} holds {v}, which is not from 0 to {total}"
+      n = lengths.shape[-1]
+      assert all((0 if may_fall_short else total) <= sum(lengths.data[r * n:r * n + n]) <= total
+                 for r in range(prod(lengths.shape[:-1]))), \
+          "each row of {lengths=} must add up to {total}, but row {r} does not"
+      return True
+
   def only_level(offsets):
       assert len(offsets) > 0, "the list of offsets is empty"
       assert len(offsets) == 1, "there are {len(offsets)} jagged dims, but 1 is the limit"
@@ -345,6 +386,18 @@ defs: |
       assert bias is None or bias.dtype == P, "bias is {bias.dtype}, but running_mean is {P}"
       return P
 
+  def check_norm_gradient(grad_out, input, mean, rstd, weight, output_mask):
+      assert grad_out.shape == input.shape and grad_out.dtype == input.dtype, \
+          "{grad_out=} must have the shape and dtype of {input=}"
+      P = mean.dtype
+      assert P == input.dtype or (P == f32 and input.dtype != f64), \
+          "mean is {P}, but input is {input.dtype}"
+      assert rstd.dtype == P and rstd.shape == mean.shape, \
+          "{rstd=} must have the shape and dtype of {mean=}"
+      assert weight is None or weight.dtype == P, "weight is {weight.dtype}, but mean is {P}"
+      assert weight is not None or output_mask[1] == 0, "{output_mask=} asks for the gradient of no weight"
+      return P
+
   # A mean summed as offsets from one element is exact for a constant row.
   # The scale prevents overflow.
   def scaled_pivot(element):
@@ -395,6 +448,12 @@ defs: |
 
   def adaptive_count(o, n, m):  # of the inputs under output o, as n are cut into m windows
       return ((o + 1) * n - 1) // m + 1 - o * n // m
+
+  def adaptive_share(o, i, n, m):  # that input i has in output o
+      return 1 / adaptive_count(o, n, m) if o * n // m <= i else 0.0
+
+  def first_window(i, taps, step, pad):  # that holds input i
+      return max((i + pad - taps) // step + 1, 0)
 
   def averaged_count(start, taps, n, pad):  # that lie within the input and that much padding
       return min(start + taps, n + pad) - max(start, -pad)
@@ -790,6 +849,59 @@ ops:
     args: "self: Any, other: Any"
     rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
     map: out = min(self, other)
+
+  fmax:
+    doc: The larger of each pair; NaN only if both are.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
+    map: out = other if other > self or isnan(self) else self
+
+  fmin:
+    doc: The smaller of each pair; NaN only if both are.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), promote(self, other))
+    map: out = other if other < self or isnan(self) else self
+
+  copysign.Tensor:
+    doc: The size of `self`, with the sign of `other`. NaN counts as positive.
+    args: "self: Any, other: Any"
+    rules: out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))
+    map: out = copysign(1.0 * self, 1.0 * other)
+
+  hypot:
+    doc: The length of the vector (self, other), whose squares need not fit the dtype.
+    args: "self: Any, other: Any"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), float_dtype(self, other))
+      large = 1e120 if out.dtype == f64 else 1e15
+      up = 4.149515568880993e+180 if out.dtype == f64 else 1.2379400392853803e+27  # powers of two
+      small, down = 1 / large, 1 / up
+    map: |
+      size = max(abs(1.0 * self), abs(1.0 * other))
+      scale = down if size > large else up if size < small else 1
+      length = sqrt((self * scale) ** 2 + (other * scale) ** 2)
+      out = inf if isinf(self) or isinf(other) else length * (up if size > large else down if size < small else 1)
+
+  nextafter:
+    doc: The next float after `self` in the direction of `other`.
+    args: "self: Any, other: Any"
+    rules: |
+      T = float_dtype(self, other)
+      out = new(broadcast(self.shape, other.shape), T)
+      eps = 1 / (2**52 if T == f64 else 2**23 if T == f32 else 2**10 if T == f16 else 2**7)
+      largest = (2 - eps) * (8.98846567431158e+307 if T == f64 else 32768 if T == f16 else 1.7014118346046923e+38)
+      # Small numbers are scaled by 2**60, so that no step is denormal. This is the least step then.
+      least = 2**62 / largest * (1 - eps / 2) * eps
+      nudge = 0.625 * eps
+    map: |
+      x = cast(self, T)
+      y = cast(other, T)
+      is_small = abs(x) < 1
+      scaled = x * 1152921504606846976.0 if is_small else x
+      step = max(abs(scaled) * nudge, least if is_small else 0)
+      moved = (scaled + step if y > x else scaled - step) * (1 / 1152921504606846976.0 if is_small else 1)
+      out = (y if x == y else x + y if isnan(x) or isnan(y)
+             else sign(x) * largest if isinf(x) else x * 0 if moved == 0 and x != 0 else moved)
 
   clamp:
     doc: Limits to [min, max]. Where `min` is the larger, the result is `max`.
@@ -1209,6 +1321,121 @@ ops:
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
     map: out = atanh(self)
+
+  # Special functions. generator/formulas/special.py has their approximations.
+
+  erfc:
+    doc: One less the error function, accurate where that is near 1.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = erfc(1.0 * self)
+
+  special_erfcx:
+    doc: "`exp(self * self) * erfc(self)`, which does not underflow."
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = erfcx(1.0 * self)
+
+  erfinv:
+    doc: The inverse of the error function.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = erfinv(1.0 * self)
+
+  special_ndtri:
+    doc: The quantile function of the standard normal distribution.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = ndtri(self)
+
+  lgamma:
+    doc: The logarithm of the gamma function's absolute value.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = lgamma(1.0 * self)
+
+  digamma:
+    doc: The derivative of `lgamma`.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = digamma(1.0 * self)
+
+  _trigamma:
+    doc: The derivative of `digamma`. A step of `polygamma`.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = trigamma(1.0 * self)
+
+  polygamma:
+    doc: Derivative number `n` of `digamma`.
+    args: "n: Nat, self: Any"
+    rules: |
+      out = new(self.shape, as_float(self.dtype))
+      wide, factors = promote(out.dtype, f32), min(n, 172 + n % 2)  # whose product overflows
+    compose: |
+      factorial = None if n < 2 else prod(arange.start_step(-factors, 0, dtype=wide))
+      out = (digamma(self) if n == 0 else _trigamma(self) if factorial is None
+             else mul(special_zeta(n + 1.0, _to_copy(self, dtype=wide)), neg(factorial)))
+
+  special_zeta:
+    doc: The Hurwitz zeta function, which is the sum of `(other + k) ** -self` for every k from 0 on.
+    args: "self: Any, other: Any"
+    rules: |
+      out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))
+      left, right = expand(self, out.shape), expand(other, out.shape)
+      s, q = reshape(left, out.shape + [1]), reshape(right, out.shape + [1])
+      term = positions([30])
+    compute: out.dtype
+    work: 500 * prod(broadcast(self.shape, other.shape))
+    reduce:
+      over: -1
+      # Nine terms and a tail make a sum. The terms below 0 are the difference of two more sums.
+      do: |
+        place = 1.0 * term
+        k = place - (0 if place < 10 else 10 if place < 20 else 20)
+        base = k + (1.0 * q if not q < 0 else q - floor(q) if place < 10 else ceil(q) - q if place < 20 else 1.0 - q)
+        raised = base ** (1.0 - s if k == 9 else -1.0 * s)
+        size = raised * _zeta_tail(1.0 * s, base) if k == 9 and raised > 0 else raised
+        is_added = (floor(0.5 * s) == 0.5 * s) == (place < 20)
+        is_infinite = s == 1 or (not s < 1 and q <= 0 and q == floor(q))
+        is_undefined = s < 1 or isnan(s) or (q < 0 and s != floor(s))
+        out = SUM(inf if is_infinite else inf - inf if is_undefined
+                  else size if place < 10 else 0 if not q < 0 else size if is_added else -size)
+
+  igamma:
+    doc: The regularised lower incomplete gamma function of shape `self`, at `other`.
+    args: "self: Any, other: Any"
+    rules: &rules_of_igamma |
+      out = new(broadcast(self.shape, other.shape), float_dtype(self, other))
+    work: &work_of_igamma 1000 * prod(broadcast(self.shape, other.shape))
+    map: out = _incomplete_gamma(cast(self, out.dtype), cast(other, out.dtype), 0)
+
+  igammac:
+    doc: One less `igamma`, accurate where that is near 1.
+    args: "self: Any, other: Any"
+    rules: *rules_of_igamma
+    work: *work_of_igamma
+    map: out = _incomplete_gamma(cast(self, out.dtype), cast(other, out.dtype), 1)
+
+  special_i0e:
+    doc: The modified Bessel function of order 0, times `exp(-abs(self))`.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = i0e(1.0 * self)
+
+  special_i1e:
+    doc: The modified Bessel function of order 1, times `exp(-abs(self))`.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: out = i1e(1.0 * self)
+
+  i0:
+    doc: The modified Bessel function of order 0.
+    args: "self: Any"
+    rules: out = new(self.shape, as_float(self.dtype))
+    map: |
+      root = exp(0.5 * abs(1.0 * self))  # whose square may overflow before the result does
+      out = inf if root == inf else i0e(1.0 * self) * root * root
 
   # Complex numbers
 
@@ -1654,28 +1881,19 @@ ops:
     doc: Reads `self`, taken in row-major order, with other sizes and strides.
     args: "self: Any | Float8, size: Shape, stride: Shape, storage_offset: Nat | None = None"
     rules: |
-      assert len(stride) == len(size), "{size=} and {stride=} must have the same length"
       out = new(size, self.dtype)
       offset = default(storage_offset, 0)
-      last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1
-      assert last < self.numel, \
-          "{size=} and {stride=} reach element {last}, which is outside {self=}"
+      check_strided(self, size, stride, offset)
     copy: {from: "strided(flat(self), size, stride, offset)", to: out}
 
   diagonal_copy:
     doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.
     args: "self: Any | Float8, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"
     rules: |
-      assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"
-      rows = self.shape[dim1]
-      columns = self.shape[dim2]
-      count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)
-      others = [d for d in range(self.rank) if d != dim1 and d != dim2]
-      out = new([self.shape[d] for d in others] + [count], self.dtype)
+      out = new(diagonal_shape(self, offset, dim1, dim2), self.dtype)
       steps = row_major_strides(self.shape)
-      start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]
-      diagonal = strided(flat(self), out.shape,
-                         [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)
+      start = 0 if out.shape[-1] == 0 else diagonal_start(steps, offset, dim1, dim2)
+      diagonal = strided(flat(self), out.shape, diagonal_strides(steps, dim1, dim2), start)
     copy: {from: diagonal, to: out}
 
   unfold_copy:
@@ -1995,21 +2213,134 @@ ops:
     rules: *rules_of_scatter_src
     scatter: {onto: self, from: values, dim: dim, index: picks, to: target, combine: add}
 
+  _scatter_combine:
+    doc: A copy with elements of `src` multiplied in, or the extremes kept. A step of `scatter_reduce`.
+    args: "self: Any, dim: Dim[self], index: Index, src: Any, reduce: Literal['prod', 'amax', 'amin']"
+    rules: *rules_of_scatter_src
+    scatter:
+      onto: self
+      from: values
+      dim: dim
+      index: picks
+      to: target
+      combine: mul if reduce == 'prod' else max if reduce == 'amax' else min
+
   scatter_reduce.two:
-    doc: A copy in which each element that `index` reaches is a sum or a mean of those from `src`.
+    doc: A copy in which each element that `index` reaches is reduced with those from `src`. NaN wins.
     args: >
-      self: Any, dim: Dim[self], index: Index, src: Any, reduce: Literal['sum', 'mean'], *,
-      include_self: bool = True
+      self: Any, dim: Dim[self], index: Index, src: Any,
+      reduce: Literal['sum', 'mean', 'prod', 'amax', 'amin'], *, include_self: bool = True
     rules: |
-      assert reduce == 'sum' or self.dtype != bool, "{self=} has no mean"
+      assert reduce != 'mean' or self.dtype != bool, "{self=} has no mean"
       out = new(self.shape, self.dtype)
     compose: |
-      total = scatter_add(self if include_self else scatter.value(self, dim, index, 0), dim, index, src)
-      counts = None if reduce == 'sum' else clamp(scatter_add(
-          full(self.shape, int(include_self), dtype=i32), dim, index, ones(index.shape, dtype=i32)), 1)
+      start = (self if include_self
+               else scatter.src(self, dim, index, src) if reduce in ['amax', 'amin']
+               else scatter.value(self, dim, index, int(reduce == 'prod')))
+      total = (scatter_add(start, dim, index, src) if reduce in ['sum', 'mean']
+               else _scatter_combine(start, dim, index, src, reduce))
+      counts = None if reduce != 'mean' else clamp(scatter_add(
+          full(self.shape, int(include_self), dtype=i32), dim, index,
+          expand(ones([], dtype=i32), index.shape)), 1)
       out = (total if counts is None
              else div.Tensor(total, counts) if is_float(self.dtype)
              else floor_divide(total, counts))
+
+  index_reduce:
+    doc: A copy in which each slice that `index` names is reduced with slices of `source`.
+    args: >
+      self: Any, dim: Dim[self], index: Index, source: Any,
+      reduce: Literal['mean', 'prod', 'amax', 'amin'], *, include_self: bool = True
+    rules: |
+      base, slices = at_least_1d(self), at_least_1d(source)
+      assert index.rank <= 1, "{index=} must have 0 or 1 dims"
+      assert source.dtype == self.dtype, "source is {source.dtype}, but self is {self.dtype}"
+      assert reduce != 'mean' or self.dtype != bool, "{self=} has no mean"
+      assert source.rank == self.rank and slices.shape == replace(base.shape, dim, index.numel), \
+          "{source=} must have the shape of {self=}, with a slice in dim {dim} for each of {index=}"
+      out = new(self.shape, self.dtype)
+      after = [1] * (base.rank - 1 - dim)
+      assert all(0 <= v < base.shape[dim] for v in index.data), \
+          "index holds {v}, which is outside dim {dim} of {self=}"
+    compose: |
+      picks = expand(reshape(index, [index.numel] + after), slices.shape)
+      total = (scatter_reduce(base, dim, picks, slices, 'sum', include_self=include_self) if reduce == 'mean'
+               else scatter_reduce(base, dim, picks, slices, reduce, include_self=include_self))
+      counts = None if reduce != 'mean' else reshape(clamp(scatter_add(
+          full([base.shape[dim]], int(include_self), dtype=i32), 0, at_least_1d(index),
+          ones([index.numel], dtype=i32)), 1), [base.shape[dim]] + after)
+      out = reshape(total if counts is None
+                    else div.Tensor(total, counts) if is_float(self.dtype)
+                    else floor_divide(total, counts), out.shape)
+
+  _reduce_segments:
+    doc: Reduces the rows between neighbouring offsets, for each matrix. A step of `segment_reduce`.
+    args: >
+      data: Float[A, L, B], offsets: Index[A, P], reduce: Literal['sum', 'mean', 'prod', 'max', 'min'],
+      initial: Scalar | None = None
+    rules: |
+      assert P > 0, "{offsets=} lacks its last offset"
+      has_initial = initial is not None
+      first = 1.0 * default(initial, 1 if reduce == 'prod' else -inf if reduce == 'max'
+                                     else inf if reduce == 'min' else 0)
+      assert fits(first, data.dtype), "initial is {first}, which does not fit {data.dtype}"
+      out = new([A, P - 1, B], data.dtype)
+      check_segments(offsets, L)
+    indexed: |
+      low, high = offsets[a, s], offsets[a, s + 1]
+      if reduce == 'sum' or reduce == 'mean':
+          out[a, s, b] = ((first + SUM(data[a, j, b] for j in range(low, high)))
+                          / (1 if reduce == 'sum' else max(high - low, 1) if has_initial else high - low))
+      if reduce == 'prod':
+          out[a, s, b] = first * PROD(data[a, j, b] for j in range(low, high))
+      if reduce == 'max':
+          out[a, s, b] = max(first, MAX(data[a, j, b] for j in range(low, high)))
+      if reduce == 'min':
+          out[a, s, b] = min(first, MIN(data[a, j, b] for j in range(low, high)))
+
+  segment_reduce:
+    doc: Reduces consecutive segments of a dim, given their `lengths` or `offsets` in a last dim.
+    args: >
+      data: Float[_, *_], reduce: Literal['sum', 'mean', 'prod', 'max', 'min'], *,
+      lengths: Index | None = None, indices: Index | None = None, offsets: Index | None = None,
+      axis: Dim[data] = 0, unsafe: bool = False, initial: Scalar | None = None
+    rules: |
+      assert indices is None, "indices must be None; give lengths or offsets"
+      assert (lengths is None) != (offsets is None), "give exactly one of lengths and offsets"
+      given = offsets if offsets is not None else default(lengths, data)
+      assert given.rank == axis + 1 and given.shape[:-1] == data.shape[:axis], \
+          "the lengths or offsets are {given}, but need the dims of {data=} before {axis=}, and one more"
+      A, L, B, width = prod(data.shape[:axis]), data.shape[axis], prod(data.shape[axis + 1:]), given.shape[-1]
+      assert offsets is None or width > 0, "offsets is {offsets}, which lacks its last offset"
+      out = new(replace(data.shape, axis, width if offsets is None else width - 1), data.dtype)
+      if lengths is not None:
+          check_lengths(lengths, L, unsafe)
+      if offsets is not None:
+          check_segments(offsets, L)
+    compose: |
+      rows = view_copy(given, [A, width])
+      edges = constant_pad_nd(cumsum(rows, 1), [1, 0]) if offsets is None else rows
+      matrices = reshape(data, [A, L, B]) if axis < 2 and data.rank < axis + 3 else view_copy(data, [A, L, B])
+      out = reshape(_reduce_segments(matrices, edges, reduce, initial), out.shape)
+
+  embedding_dense_backward:
+    doc: The gradient of `embedding`, which is the sum of the gradients that each row's lookups got.
+    args: >
+      grad_output: Float[*S, D], indices: Index, num_weights: Nat, padding_idx: int,
+      scale_grad_by_freq: bool
+    rules: |
+      assert S == indices.shape, "{grad_output=} must have a row for each of {indices=}"
+      out = new([num_weights, D], grad_output.dtype)
+      rows, ids = reshape(flat(grad_output), [indices.numel, D]), flat(indices)
+      counted = num_weights if scale_grad_by_freq else 0
+      assert all(0 <= v < num_weights for v in indices.data), "indices holds {v}, but {num_weights=}"
+    indexed: |
+      for v in range(counted):
+          uses[v] = 0
+      if scale_grad_by_freq:
+          uses[ids[j]] += 1
+      if ids[j] != padding_idx:
+          out[ids[j], d] += rows[j, d] / uses[ids[j]] if scale_grad_by_freq else rows[j, d]
 
   select_scatter:
     doc: A copy with one position along a dim replaced by `src`.
@@ -2035,6 +2366,32 @@ ops:
       part = slice(out, dim, low, slice_length(low, clamped(default(end, n), n), step), step)
       assert src.shape == part.shape, "{src=} must have the slice's shape, {part.shape}"
     copy: {from: "[self, src]", to: "[out, part]"}
+
+  diagonal_scatter:
+    doc: A copy with the diagonal of two dims replaced by `src`.
+    args: "self: Any, src: Any, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"
+    rules: |
+      shape = diagonal_shape(self, offset, dim1, dim2)
+      assert src.shape == shape, "{src=} must have the diagonal's shape, {shape}"
+      out = new(self.shape, self.dtype)
+      steps = row_major_strides(self.shape)
+    compose: |
+      out = clone(self) if src.numel == 0 else as_strided_scatter(
+          self, src, shape, diagonal_strides(steps, dim1, dim2), diagonal_start(steps, offset, dim1, dim2))
+
+  as_strided_scatter:
+    doc: A copy with the elements that `as_strided_copy` reads replaced by `src`. The last write wins.
+    args: "self: Any, src: Any, size: Shape, stride: Shape, storage_offset: Nat | None = None"
+    rules: |
+      offset = default(storage_offset, 0)
+      check_strided(self, size, stride, offset)
+      assert src.shape == size, "{src=} must have {size=}"
+      out = new(self.shape, self.dtype)
+      elements = flat(self)
+    compose: |
+      places = as_strided_copy(arange(self.numel), size, stride, offset)
+      values = reshape(_to_copy(src, dtype=self.dtype), [src.numel])
+      out = reshape(scatter.src(elements, 0, reshape(places, [src.numel]), values), out.shape)
 
   index.Tensor:
     doc: Advanced indexing, by integer tensors and masks. None keeps a dim whole.
@@ -2436,6 +2793,71 @@ ops:
       over: "[2, 3]"
       do: *formula_of_native_layer_norm
 
+  native_layer_norm_backward:
+    doc: The gradients of `native_layer_norm`. One that `output_mask` leaves out is empty.
+    args: >
+      grad_out: Float, input: Float, normalized_shape: Shape, mean: Float, rstd: Float,
+      weight: Float | None, bias: Float | None, output_mask: bool[3]
+    rules: |
+      lead = input.rank - len(normalized_shape)
+      assert len(normalized_shape) > 0 and lead >= 0 and input.shape[lead:] == normalized_shape, \
+          "{input=} must end with {normalized_shape=}, which must not be empty"
+      P = check_norm_gradient(grad_out, input, mean, rstd, weight, output_mask)
+      M, N = prod(input.shape[:lead]), prod(normalized_shape)
+      assert mean.numel == M, "{mean=} must have an element for each of {M} rows"
+      assert weight is None or weight.shape == normalized_shape, \
+          "{weight=} must have {normalized_shape=}"
+      assert bias is None or (bias.shape == normalized_shape and bias.dtype == P), \
+          "bias is {bias}, but must be {P} with {normalized_shape=}"
+      assert bias is not None or output_mask[2] == 0, "{output_mask=} asks for the gradient of no bias"
+      grad_input = new(input.shape if output_mask[0] == 1 else [0], input.dtype)
+      grad_weight = new(normalized_shape if output_mask[1] == 1 else [0], P)
+      grad_bias = new(normalized_shape if output_mask[2] == 1 else [0], P)
+      dy, x = reshape(flat(grad_out), [M, N]), reshape(flat(input), [M, N])
+      centre, scale, gain = flat(mean), flat(rstd), flat(weight)
+      rows = M * output_mask[0]
+      dx = reshape(grad_input, [rows, N])
+      dw, db = reshape(grad_weight, [grad_weight.numel]), reshape(grad_bias, [grad_bias.numel])
+    indexed: |
+      normal, g = (x[m, n] - centre[m]) * scale[m], dy[m, n] * default(gain[n], 1)
+      for m in range(rows):
+          level[m] = SUM(g for n in range(N)) / N
+          slope[m] = SUM(g * normal for n in range(N)) / N
+          dx[m, n] = (g - level[m] - normal * slope[m]) * scale[m]
+      dw[n] = SUM(dy[m, n] * normal for m in range(M))
+      db[n] = SUM(dy[m, n] for m in range(M))
+
+  native_group_norm_backward:
+    doc: The gradients of `native_group_norm`. One that `output_mask` leaves out is empty.
+    args: >
+      grad_out: Float, input: Float, mean: Float, rstd: Float, weight: Float | None, N: Nat, C: Nat,
+      HxW: Nat, group: Pos, output_mask: bool[3]
+    rules: |
+      assert C % group == 0, "{C=} must be a multiple of {group=}"
+      assert input.rank >= 2 and input.numel == N * C * HxW, \
+          "{input=} must have 2 dims or more, and hold {N=} by {C=} by {HxW=} elements"
+      P = check_norm_gradient(grad_out, input, mean, rstd, weight, output_mask)
+      assert mean.shape == [N, group], "{mean=} must have {N=} rows of {group=} elements"
+      assert weight is None or weight.shape == [C], "{weight=} must have {C=} elements in one dim"
+      grad_input = new(input.shape if output_mask[0] == 1 else [0], input.dtype)
+      grad_weight = new([C * output_mask[1]], P)
+      grad_bias = new([C * output_mask[2]], P)
+      K = C // group
+      dy, x = reshape(flat(grad_out), [N, group, K, HxW]), reshape(flat(input), [N, group, K, HxW])
+      gain = reshape(weight, [group, K])
+      dx = reshape(grad_input, [N * output_mask[0], group, K, HxW])
+      dw = reshape(grad_weight, [group * output_mask[1], K])
+      db = reshape(grad_bias, [group * output_mask[2], K])
+    indexed: |
+      normal, factor = (x[n, g, k, i] - mean[n, g]) * rstd[n, g], default(gain[g, k], 1)
+      total[n, g, k] = SUM(dy[n, g, k, i] for i in range(HxW))
+      moment[n, g, k] = SUM(dy[n, g, k, i] * normal for i in range(HxW))
+      level[n, g] = SUM(total[n, g, k] * factor for k in range(K)) / (K * HxW)
+      slope[n, g] = SUM(moment[n, g, k] * factor for k in range(K)) / (K * HxW)
+      dx[n, g, k, i] = (dy[n, g, k, i] * factor - level[n, g] - normal * slope[n, g]) * rstd[n, g]
+      dw[g, k] = SUM(moment[n, g, k] for n in range(N))
+      db[g, k] = SUM(total[n, g, k] for n in range(N))
+
   _native_batch_norm_legit.no_stats:
     doc: Normalises each channel by the batch's statistics, and returns those too.
     args: >
@@ -2572,6 +2994,30 @@ ops:
         averaged_count(o * steps[a] - padding[a], kernel_size[a], self.shape[a - 2], counted[a])
       do: out = SUM(self)
 
+  avg_pool2d_backward:
+    doc: The gradient of `avg_pool2d`. Each element gets its share from every window that holds it.
+    args: >
+      grad_output: Float, self: Float, kernel_size: Pos[2], stride: OneOrMore, padding: Nat[2],
+      ceil_mode: bool, count_include_pad: bool, divisor_override: int | None
+    rules: |
+      assert default(divisor_override, 1) != 0, "divisor_override must not be zero"
+      steps = pool_stride(stride, kernel_size)
+      shape = pooled(self, kernel_size, steps, padding, [1, 1], ceil_mode)
+      assert grad_output.shape == shape and grad_output.dtype == self.dtype, \
+          "grad_output is {grad_output}, but must be {self.dtype} of the pooled shape, {shape}"
+      out = new(self.shape, self.dtype)
+      counted = padding if count_include_pad else [0, 0]
+    window:
+      axes: 2
+      start: first_window(o, kernel_size[a], steps[a], padding[a])
+      count: min((kernel_size[a] - 1) // steps[a] + 1, shape[a - 2])
+      weight: >
+        0.0 if first_window(o, kernel_size[a], steps[a], padding[a]) + k > (o + padding[a]) // steps[a] else
+        1 / ((divisor_override if a == 0 else 1) if divisor_override is not None else
+             averaged_count((first_window(o, kernel_size[a], steps[a], padding[a]) + k) * steps[a] - padding[a],
+                            kernel_size[a], self.shape[a - 2], counted[a]))
+      do: out = SUM(grad_output)
+
   avg_pool1d:
     doc: The mean of each window along the last dim.
     args: >
@@ -2689,6 +3135,27 @@ ops:
       divisor: adaptive_count(o, size[a], output_size[a])
       do: out = SUM(self)
 
+  _adaptive_avg_pool2d_backward:
+    doc: The gradient of `_adaptive_avg_pool2d`.
+    args: "grad_output: Float, self: Float"
+    rules: |
+      assert self.rank in [3, 4], "{self=} must have 3 or 4 dims"
+      assert grad_output.rank == self.rank and grad_output.shape[:-2] == self.shape[:-2], \
+          "{grad_output=} may differ from {self=} only in its height and width"
+      assert grad_output.dtype == self.dtype, \
+          "grad_output is {grad_output.dtype}, but self is {self.dtype}"
+      check_pixels(self, 2)
+      check_pixels(grad_output, 2)
+      out = new(self.shape, self.dtype)
+      size, counts = self.shape[-2:], grad_output.shape[-2:]
+      taps = [1 if n % m == 0 else min((m - 1) // n + 2, m) for n, m in zip(size, counts)]
+    window:
+      axes: 2
+      start: o * counts[a] // size[a]
+      count: taps[a]
+      weight: adaptive_share(o * counts[a] // size[a] + k, o, size[a], counts[a])
+      do: out = SUM(grad_output)
+
   adaptive_avg_pool1d:
     doc: The mean of each of `output_size` windows that cover the last dim.
     args: "self: Float, output_size: Nat[1]"
@@ -2730,6 +3197,35 @@ ops:
     args: "self: Float, output_size: Nat[3]"
     rules: *rules_of_adaptive_max_pool
     window: *window_of_adaptive_max_pool
+
+  col2im:
+    doc: Adds each column of `self` into its window of an image, as `fold` does.
+    args: >
+      self: Float, output_size: Pos[2], kernel_size: Pos[2], dilation: Pos[2], padding: Nat[2],
+      stride: Pos[2]
+    rules: |
+      check_images(self, 1)
+      taps = prod(kernel_size)
+      assert self.shape[-2] % taps == 0, "the rows of {self=} must be a multiple of the {taps} taps"
+      counts = [window_count(n, k, s, p, d, False)
+                for n, k, s, p, d in zip(output_size, kernel_size, stride, padding, dilation)]
+      assert min(counts) > 0, "{kernel_size=} with {dilation=} does not fit {output_size=}"
+      assert self.shape[-1] == prod(counts), "{self=} must have a column for each of {counts} windows"
+      out = new(self.shape[:-2] + [self.shape[-2] // taps] + output_size, self.dtype)
+      planes, H, W = prod(out.shape[:-2]), output_size[0], output_size[1]
+      images = reshape(out, [planes, H, W])
+      columns = reshape(flat(self), [planes] + kernel_size + counts)
+      top, down, below = -padding[0], stride[0], dilation[0]
+      left, across, beside = -padding[1], stride[1], dilation[1]
+      KH, KW, I, J = kernel_size[0], kernel_size[1], counts[0], counts[1]
+    indexed: |
+      h, w = top + i * down + p * below, left + j * across + q * beside
+      for p in range(KH):
+          for q in range(KW):
+              for i in range(I):
+                  for j in range(J):
+                      if 0 <= h < H and 0 <= w < W:
+                          images[c, h, w] += columns[c, p, q, i, j]
 
   # Resampling
 

@@ -184,9 +184,16 @@ def is_fixed(clause: Clause) -> bool:
 def free_indices(node: Expr) -> frozenset[str]:
     if isinstance(node, Index):
         return frozenset([node.name])
-    if isinstance(node, Reduce):
-        return free_under(node.clauses, node.value)
-    return frozenset[str]().union(*map(free_indices, children_of(node)))
+    if not isinstance(node, Apply | Element | Reduce):
+        return frozenset()
+    known: dict[str, frozenset[str]] = vars(node)  # it is asked again for each node above this one
+    if "_free" not in known:
+        known["_free"] = (
+            free_under(node.clauses, node.value)
+            if isinstance(node, Reduce)
+            else frozenset[str]().union(*map(free_indices, children_of(node)))
+        )
+    return known["_free"]
 
 
 def free_under(clauses: Sequence[Clause], *nodes: Expr) -> frozenset[str]:

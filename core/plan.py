@@ -31,6 +31,10 @@ def require_gather(source: Tensor, dim: int, index: Tensor, target: Tensor) -> N
         raise refusal("cannot gather %t along dim %i of %t by %t", target, dim, source, index)
 
 
+# How a scatter's update meets what is there. Its operand `combine` is a position in this.
+COMBINES = ("set", "add", "mul", "max", "min")
+
+
 def require_scatter(source: Tensor, dim: int, index: Tensor, target: Tensor) -> None:
     require_broadcast("the source", source, index.shape)
     fitting = index.rank == target.rank and 0 <= dim < target.rank

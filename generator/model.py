@@ -21,7 +21,7 @@ class Kernel:
     formula: Formula | None = None
     copies: ir.Block = ()  # copy: the statements that move the data
     routine: str | None = None  # own: its name; `values` are then its arguments, in order
-    reducer: str | None = None  # window: sum, max, min or pick; scatter: set or add
+    reducer: str | None = None  # window: sum, max, min or pick; scatter: set or combine
     tables: ir.Block = ()  # window: the statements that list the windows and their weights
     weighted: bool = False
     nest: Nest | None = None  # indexed and scan

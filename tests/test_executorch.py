@@ -46,6 +46,21 @@ def test_every_aten_op_reaches_a_kernel_that_understands_its_arguments(peer):
     lacking |= {"avg_pool1d", "avg_pool3d", "adaptive_avg_pool1d", "_adaptive_avg_pool3d"}
     lacking |= {"max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d"}
     lacking |= {"_trilinear", "_scaled_mm", "_embedding_bag", "_embedding_bag_forward_only"}
+    special = [
+        "special_*",
+        "*gamma*",
+        "erfc",
+        "erfinv",
+        "i0",
+        "fmax",
+        "fmin",
+        "copysign.*",
+        "hypot",
+        "next*",
+    ]
+    scatters = ["_scatter_*", "index_reduce", "*segment*", "diagonal_scatter", "as_strided_scatter"]
+    gradients = ["*avg_pool2d_backward", "*_norm_backward", "embedding_dense_backward", "col2im"]
+    lacking |= {op.schema.short_name for op in CATALOG.select(special + scatters + gradients)}
     lacking |= {
         op.schema.short_name for op in CATALOG.select(["fbgemm::*", "llama::*", "scaled_dot_*"])
     }

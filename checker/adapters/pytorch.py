@@ -25,8 +25,11 @@ from .quantized_calls import QUANTIZED_DEPARTURES, is_written_in_python
 from .sparse_calls import SPARSE_DEPARTURES, as_fbgemm_takes, is_given_row_major, with_flat_rows
 from .torch_calls import as_our_results, as_torch, imported_call, torch_function
 
-# Their first argument: one would address its storage, and the others' callers make it dense.
-_GIVEN_ROW_MAJOR = ("aten::as_strided_copy", "aten::native_group_norm", "aten::_pdist_forward")
+# Their first argument: two would address its storage, and the others' callers make it dense.
+_GIVEN_ROW_MAJOR = (
+    *("aten::as_strided_copy", "aten::as_strided_scatter"),
+    *("aten::native_group_norm", "aten::_pdist_forward"),
+)
 _REFUSALS = RuntimeError, IndexError, TypeError, ValueError, OverflowError, AssertionError
 
 
@@ -58,6 +61,8 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
+        if call.name == "aten::native_group_norm_backward":
+            call = replace(call, args=(call.args[0].copy(), call.args[1].copy(), *call.args[2:]))
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
         if is_executorchs := call.name.startswith("llama::"):
             require_executorch_takes(call)

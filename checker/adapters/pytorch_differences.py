@@ -47,8 +47,8 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
 
 ONLY_WE_REFUSE = (
     Difference(
-        "opforge has only sums and means",
-        "scatter_reduce.two",
+        "opforge takes no mean of bools, and one name for each reduction",
+        "scatter_reduce.two index_reduce segment_reduce",
         lambda _, words: re.search(r": (reduce is |self .* has no mean)", words),
     ),
     Difference(
@@ -172,6 +172,11 @@ ONLY_IT_REFUSES = (
         "opforge takes int32 indices, as both do in scatter_add",
         "scatter_reduce.two",
         lambda a, _: a["index"].dtype == np.int32,
+    ),
+    Difference(
+        "PyTorch takes the dtype of the statistics, and the form of a gradient, from the weight",
+        "native_*_norm_backward",
+        lambda a, words: a["weight"] is None and re.search("scalar type|have a device", words),
     ),
     Difference(
         "opforge lets a window be larger than the input, as both do in two dims",

@@ -24,6 +24,12 @@ if TYPE_CHECKING:
 
 _LIBRARIES = {"fbgemm": "fbgemm_gpu", "llama": "executorch.extension.llm.custom_ops.custom_ops"}
 _ONLY_OURS = ("seed", "pin_memory")  # we ignore the second, for which it would need an accelerator
+# Ops with an `output_mask`, and an argument that has the dtype of their parameters' gradients.
+_MASKED_GRADIENTS = {
+    "aten::convolution_backward": 0,
+    "aten::native_layer_norm_backward": 3,
+    "aten::native_group_norm_backward": 2,
+}
 
 
 def start_torch(threads: int) -> Any:
@@ -135,7 +141,8 @@ def as_our_results(call: Call, answer: Any) -> Any:
         return call.args[0].new_zeros(1)
     if call.name.startswith("fbgemm::permute_") and answer[2] is None:
         return *answer[:2], answer[1].new_empty(0)
-    if call.name != "aten::convolution_backward":
+    if call.name not in _MASKED_GRADIENTS:
         return answer
-    wanted = zip(answer, call.args[-1], strict=True)
-    return [each if is_wanted else call.args[0].new_empty(0) for each, is_wanted in wanted]
+    saved = call.args[_MASKED_GRADIENTS[call.name]]
+    wanted = zip(answer, call.args[-1], (call.args[0], saved, saved), strict=True)
+    return [each if is_wanted else like.new_empty(0) for each, is_wanted, like in wanted]

@@ -11,6 +11,7 @@ import numpy as np
 from opforge.core.arrays import Array
 from opforge.core.binding import Arguments
 from opforge.core.op import OpDef
+from opforge.core.plan import COMBINES
 from opforge.runner.references.numbers import convert
 
 from ..tensors import equal
@@ -99,7 +100,7 @@ def _any_write(got: Array, targets: Array, values: Array) -> Masks:
 def _scattered(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
     operands = op.plan(arguments).operands
     source, index = operands["from"], operands["index"].data
-    if operands["add"] or index is None or index.size == 0 or len(got) > 1:
+    if COMBINES[operands["combine"]] != "set" or index is None or index.size == 0 or len(got) > 1:
         return [False] * len(got)
     places = list(np.indices(index.shape, sparse=True))
     places[operands["dim"]] = index

@@ -5,6 +5,30 @@
 #include "flat.h"
 #include "copy.h"
 
+static bool rule_check_strided(of_call *call, const of_tensor *self, of_ints size, of_ints stride, int64_t offset) {
+    if (stride.count != size.count) {
+        of_refuse(call, "size %l and stride %l must have the same length", size, stride);
+        return false;
+    }
+    int64_t last = 0;
+    if (of_contains(size, 0)) {
+        last = -1;
+    } else {
+        int64_t sum_result = 0;
+        for (int64_t i = 0; i < of_min(size.count, stride.count) && of_ok(call); i++) {
+            int64_t n = size.items[i];
+            int64_t step = stride.items[i];
+            sum_result = of_add(call, sum_result, of_multiply(call, of_subtract(call, n, 1), step));
+        }
+        last = of_add(call, offset, sum_result);
+    }
+    if (last >= of_numel(self)) {
+        of_refuse(call, "size %l and stride %l reach element %i, which is outside self %t", size, stride, last, self);
+        return false;
+    }
+    return true;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -33,26 +57,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(!storage_offset_given || storage_offset >= 0)) {
         return of_refuse(call, "storage_offset is %i, but must be 0 or more", storage_offset);
     }
-    if (stride.count != size.count) {
-        return of_refuse(call, "size %l and stride %l must have the same length", size, stride);
-    }
     const of_tensor *out = of_new(call, size, of_dtype_of(self), OF_NO_INTS);
     int64_t offset = storage_offset_given ? storage_offset : 0;
-    int64_t last = 0;
-    if (of_numel(out) > 0) {
-        int64_t sum_result = 0;
-        for (int64_t i = 0; i < of_min(size.count, stride.count) && of_ok(call); i++) {
-            int64_t n = size.items[i];
-            int64_t step = stride.items[i];
-            sum_result = of_add(call, sum_result, of_multiply(call, of_subtract(call, n, 1), step));
-        }
-        last = of_add(call, offset, sum_result);
-    } else {
-        last = -1;
-    }
-    if (last >= of_numel(self)) {
-        return of_refuse(call, "size %l and stride %l reach element %i, which is outside self %t", size, stride, last, self);
-    }
+    rule_check_strided(call, self, size, stride, offset);
     of_tensor flat_result = of_flat(call, self);
     of_tensor source = of_strided(call, &flat_result, size, stride, offset);
     of_plan_copy(call, &source, out);

@@ -5,6 +5,32 @@
 #include "flat.h"
 #include "copy.h"
 
+static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool keep) {
+    of_dims result = {0};
+    for (int64_t i = 0; i < shape.count && of_ok(call); i++) {
+        int64_t s = shape.items[i];
+        if (keep || !of_contains(axes, i)) {
+            of_push(call, &result, of_contains(axes, i) ? 1 : s);
+        }
+    }
+    return result;
+}
+
+static of_dims rule_diagonal_shape(of_call *call, const of_tensor *t, int64_t offset, int64_t dim1, int64_t dim2) {
+    if (dim1 == dim2) {
+        of_refuse(call, "dim1 and dim2 are both dim %i", dim1);
+        return (of_dims){0};
+    }
+    int64_t rows = of_int_at(call, of_shape(t), dim1);
+    int64_t columns = of_int_at(call, of_shape(t), dim2);
+    int64_t count = of_max(offset >= 0 ? of_min(rows, of_subtract(call, columns, offset)) : of_min(of_add(call, rows, offset), columns), 0);
+    of_dims reduced = rule_reduced(call, of_shape(t), OF_INTS(dim1, dim2), false);
+    of_dims result = {0};
+    of_extend(call, &result, of_list(&reduced));
+    of_push(call, &result, count);
+    return result;
+}
+
 static of_dims rule_row_major_strides(of_call *call, of_ints shape) {
     of_dims result = {0};
     int64_t length = of_max(shape.count, 0);
@@ -20,6 +46,18 @@ static of_dims rule_row_major_strides(of_call *call, of_ints shape) {
     return result;
 }
 
+static int64_t rule_diagonal_start(of_call *call, of_ints steps, int64_t offset, int64_t dim1, int64_t dim2) {
+    return offset >= 0 ? of_multiply(call, offset, of_int_at(call, steps, dim2)) : of_multiply(call, of_subtract(call, 0, offset), of_int_at(call, steps, dim1));
+}
+
+static of_dims rule_diagonal_strides(of_call *call, of_ints steps, int64_t dim1, int64_t dim2) {
+    of_dims reduced = rule_reduced(call, steps, OF_INTS(dim1, dim2), false);
+    of_dims result = {0};
+    of_extend(call, &result, of_list(&reduced));
+    of_push(call, &result, of_add(call, of_int_at(call, steps, dim1), of_int_at(call, steps, dim2)));
+    return result;
+}
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
     const of_tensor *self = args[0].as.tensor;
@@ -30,33 +68,19 @@ static of_status evaluate(const of_value *args, of_call *call) {
     (void)(dim1_2);
     int64_t dim2_2 = of_axis(call, "dim2", dim2, self->rank);
     (void)(dim2_2);
-    if (dim1_2 == dim2_2) {
-        return of_refuse(call, "dim1 and dim2 are both dim %i", dim1_2);
-    }
-    int64_t rows = of_int_at(call, of_shape(self), dim1_2);
-    int64_t columns = of_int_at(call, of_shape(self), dim2_2);
-    int64_t count = of_max(offset >= 0 ? of_min(rows, of_subtract(call, columns, offset)) : of_min(of_add(call, rows, offset), columns), 0);
-    of_dims dims = {0};
-    int64_t length = of_max(self->rank, 0);
-    for (int64_t i = 0; i < length && of_ok(call); i++) {
-        if (i != dim1_2 && i != dim2_2) {
-            of_push(call, &dims, of_int_at(call, of_shape(self), i));
-        }
-    }
-    of_push(call, &dims, count);
-    const of_tensor *out = of_new(call, of_list(&dims), of_dtype_of(self), OF_NO_INTS);
+    of_dims diagonal_shape = rule_diagonal_shape(call, self, offset, dim1_2, dim2_2);
+    const of_tensor *out = of_new(call, of_list(&diagonal_shape), of_dtype_of(self), OF_NO_INTS);
     of_dims steps = rule_row_major_strides(call, of_shape(self));
-    int64_t start = count == 0 ? 0 : (offset >= 0 ? of_multiply(call, offset, of_int_at(call, of_list(&steps), dim2_2)) : of_multiply(call, of_subtract(call, 0, offset), of_int_at(call, of_list(&steps), dim1_2)));
-    of_tensor flat_result = of_flat(call, self);
-    of_dims dims_2 = {0};
-    int64_t length_2 = of_max(self->rank, 0);
-    for (int64_t i = 0; i < length_2 && of_ok(call); i++) {
-        if (i != dim1_2 && i != dim2_2) {
-            of_push(call, &dims_2, of_int_at(call, of_list(&steps), i));
-        }
+    int64_t start = 0;
+    if (of_int_at(call, of_shape(out), -1) == 0) {
+        start = 0;
+    } else {
+        int64_t diagonal_start = rule_diagonal_start(call, of_list(&steps), offset, dim1_2, dim2_2);
+        start = diagonal_start;
     }
-    of_push(call, &dims_2, of_add(call, of_int_at(call, of_list(&steps), dim1_2), of_int_at(call, of_list(&steps), dim2_2)));
-    of_tensor diagonal = of_strided(call, &flat_result, of_shape(out), of_list(&dims_2), start);
+    of_tensor flat_result = of_flat(call, self);
+    of_dims diagonal_strides = rule_diagonal_strides(call, of_list(&steps), dim1_2, dim2_2);
+    of_tensor diagonal = of_strided(call, &flat_result, of_shape(out), of_list(&diagonal_strides), start);
     of_plan_copy(call, &diagonal, out);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 

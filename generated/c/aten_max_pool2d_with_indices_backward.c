@@ -251,7 +251,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype = of_dtype_of(&images);
     of_compute_in(call, dtype, false);
     if (!of_ok(call)) return call->status;
-    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_add_scratch(call->context.threads, &images, 1, &index));
+    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_scratch(call->context.threads, &images, 1, &index, 1));
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(&index) > 0) {
@@ -263,7 +263,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
-    of_scatter(&call->context, &images, &onto, &source, 1, &index, true);
+    of_scatter(&call->context, &images, &onto, &source, 1, &index, 1);
     return call->status;
 }
 

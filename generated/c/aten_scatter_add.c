@@ -94,7 +94,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_dtype dtype = of_dtype_of(&target);
     of_compute_in(call, dtype, false);
     if (!of_ok(call)) return call->status;
-    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_add_scratch(call->context.threads, &target, dim_2, &picks));
+    call->scratch_bytes = of_add(call, call->scratch_bytes, of_scatter_scratch(call->context.threads, &target, dim_2, &picks, 1));
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     if (of_numel(&picks) > 0) {
@@ -106,7 +106,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
-    of_scatter(&call->context, &target, self, &values, dim_2, &picks, true);
+    of_scatter(&call->context, &target, self, &values, dim_2, &picks, 1);
     return call->status;
 }
 

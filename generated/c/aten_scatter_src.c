@@ -102,7 +102,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
-    of_scatter(&call->context, &target, self, &values, dim_2, &picks, false);
+    of_scatter(&call->context, &target, self, &values, dim_2, &picks, 0);
     return call->status;
 }
 

@@ -5,4 +5,4 @@ from opforge.runner.backends.mlir.steps import StepLowering
 
 
 def lower(step: StepLowering) -> None:
-    step.scatter(add=False)
+    step.scatter()

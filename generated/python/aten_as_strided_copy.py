@@ -19,27 +19,39 @@ SCHEMA = Schema(
     family='copy',
     doc='Reads `self`, taken in row-major order, with other sizes and strides.',
     rules=(
-        'assert len(stride) == len(size), "{size=} and {stride=} must have the same length"\n'
         'out = new(size, self.dtype)\n'
         'offset = default(storage_offset, 0)\n'
-        'last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1\n'
-        'assert last < self.numel, \\\n'
-        '    "{size=} and {stride=} reach element {last}, which is outside {self=}"'
+        'check_strided(self, size, stride, offset)'
     ),
     entry=(
         'as_strided_copy:\n'
         '  doc: Reads `self`, taken in row-major order, with other sizes and strides.\n'
         '  args: "self: Any | Float8, size: Shape, stride: Shape, storage_offset: Nat | None = None"\n'
         '  rules: |\n'
-        '    assert len(stride) == len(size), "{size=} and {stride=} must have the same length"\n'
         '    out = new(size, self.dtype)\n'
         '    offset = default(storage_offset, 0)\n'
-        '    last = offset + sum((n - 1) * step for n, step in zip(size, stride)) if out.numel > 0 else -1\n'
-        '    assert last < self.numel, \\\n'
-        '        "{size=} and {stride=} reach element {last}, which is outside {self=}"\n'
+        '    check_strided(self, size, stride, offset)\n'
         '  copy: {from: "strided(flat(self), size, stride, offset)", to: out}'
     ),
 )
+
+
+def rule_check_strided(self: rt.Tensor, size: list[int], stride: list[int], offset: int) -> bool:
+    if len(stride) != len(size):
+        raise rt.refusal('size %l and stride %l must have the same length', size, stride)
+    last = 0
+    if 0 in size:
+        last = -1
+    else:
+        sum_result = 0
+        for i in range(min(len(size), len(stride))):
+            n = size[i]
+            step = stride[i]
+            sum_result = rt.checked(sum_result + rt.checked(rt.checked(n - 1) * step))
+        last = rt.checked(offset + sum_result)
+    if last >= self.numel:
+        raise rt.refusal('size %l and stride %l reach element %i, which is outside self %t', size, stride, last, self)
+    return True
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -62,22 +74,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
             raise rt.refusal('stride is %l, but each entry must be 0 or more', stride)
     if not (not storage_offset_given or storage_offset >= 0):
         raise rt.refusal('storage_offset is %i, but must be 0 or more', storage_offset)
-    if len(stride) != len(size):
-        raise rt.refusal('size %l and stride %l must have the same length', size, stride)
     out = call.new(size, self.dtype, list[int]())
     offset = storage_offset if storage_offset_given else 0
-    last = 0
-    if out.numel > 0:
-        sum_result = 0
-        for i in range(min(len(size), len(stride))):
-            n = size[i]
-            step = stride[i]
-            sum_result = rt.checked(sum_result + rt.checked(rt.checked(n - 1) * step))
-        last = rt.checked(offset + sum_result)
-    else:
-        last = -1
-    if last >= self.numel:
-        raise rt.refusal('size %l and stride %l reach element %i, which is outside self %t', size, stride, last, self)
+    rule_check_strided(self, size, stride, offset)
     flat_result = rt.flat(self)
     source = rt.strided(flat_result, size, stride, offset)
     call.plan_copy(source, out)

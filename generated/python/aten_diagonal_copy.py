@@ -19,35 +19,45 @@ SCHEMA = Schema(
     family='copy',
     doc='The diagonal of two dims, as the last dim. A positive `offset` is above the main one.',
     rules=(
-        'assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"\n'
-        'rows = self.shape[dim1]\n'
-        'columns = self.shape[dim2]\n'
-        'count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)\n'
-        'others = [d for d in range(self.rank) if d != dim1 and d != dim2]\n'
-        'out = new([self.shape[d] for d in others] + [count], self.dtype)\n'
+        'out = new(diagonal_shape(self, offset, dim1, dim2), self.dtype)\n'
         'steps = row_major_strides(self.shape)\n'
-        'start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]\n'
-        'diagonal = strided(flat(self), out.shape,\n'
-        '                   [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)'
+        'start = 0 if out.shape[-1] == 0 else diagonal_start(steps, offset, dim1, dim2)\n'
+        'diagonal = strided(flat(self), out.shape, diagonal_strides(steps, dim1, dim2), start)'
     ),
     entry=(
         'diagonal_copy:\n'
         '  doc: The diagonal of two dims, as the last dim. A positive `offset` is above the main one.\n'
         '  args: "self: Any | Float8, offset: int = 0, dim1: Dim[self] = 0, dim2: Dim[self] = 1"\n'
         '  rules: |\n'
-        '    assert dim1 != dim2, "dim1 and dim2 are both dim {dim1}"\n'
-        '    rows = self.shape[dim1]\n'
-        '    columns = self.shape[dim2]\n'
-        '    count = max(min(rows, columns - offset) if offset >= 0 else min(rows + offset, columns), 0)\n'
-        '    others = [d for d in range(self.rank) if d != dim1 and d != dim2]\n'
-        '    out = new([self.shape[d] for d in others] + [count], self.dtype)\n'
+        '    out = new(diagonal_shape(self, offset, dim1, dim2), self.dtype)\n'
         '    steps = row_major_strides(self.shape)\n'
-        '    start = 0 if count == 0 else offset * steps[dim2] if offset >= 0 else -offset * steps[dim1]\n'
-        '    diagonal = strided(flat(self), out.shape,\n'
-        '                       [steps[d] for d in others] + [steps[dim1] + steps[dim2]], start)\n'
+        '    start = 0 if out.shape[-1] == 0 else diagonal_start(steps, offset, dim1, dim2)\n'
+        '    diagonal = strided(flat(self), out.shape, diagonal_strides(steps, dim1, dim2), start)\n'
         '  copy: {from: diagonal, to: out}'
     ),
 )
+
+
+def rule_reduced(shape: list[int], axes: list[int], keep: bool) -> list[int]:
+    result = list[int]()
+    for i in range(len(shape)):
+        s = shape[i]
+        if keep or i not in axes:
+            rt.push(result, 1 if i in axes else s)
+    return result
+
+
+def rule_diagonal_shape(t: rt.Tensor, offset: int, dim1: int, dim2: int) -> list[int]:
+    if dim1 == dim2:
+        raise rt.refusal('dim1 and dim2 are both dim %i', dim1)
+    rows = rt.at(t.shape, dim1)
+    columns = rt.at(t.shape, dim2)
+    count = max(min(rows, rt.checked(columns - offset)) if offset >= 0 else min(rt.checked(rows + offset), columns), 0)
+    reduced = rule_reduced(t.shape, [dim1, dim2], False)
+    result = list[int]()
+    rt.extend(result, reduced)
+    rt.push(result, count)
+    return result
 
 
 def rule_row_major_strides(shape: list[int]) -> list[int]:
@@ -63,6 +73,18 @@ def rule_row_major_strides(shape: list[int]) -> list[int]:
     return result
 
 
+def rule_diagonal_start(steps: list[int], offset: int, dim1: int, dim2: int) -> int:
+    return rt.checked(offset * rt.at(steps, dim2)) if offset >= 0 else rt.checked(rt.checked(0 - offset) * rt.at(steps, dim1))
+
+
+def rule_diagonal_strides(steps: list[int], dim1: int, dim2: int) -> list[int]:
+    reduced = rule_reduced(steps, [dim1, dim2], False)
+    result = list[int]()
+    rt.extend(result, reduced)
+    rt.push(result, rt.checked(rt.at(steps, dim1) + rt.at(steps, dim2)))
+    return result
+
+
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     offset = args['offset']
@@ -72,26 +94,16 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     call.note('dim1', dim1_2)
     dim2_2 = rt.axis('dim2', dim2, self.rank)
     call.note('dim2', dim2_2)
-    if dim1_2 == dim2_2:
-        raise rt.refusal('dim1 and dim2 are both dim %i', dim1_2)
-    rows = rt.at(self.shape, dim1_2)
-    columns = rt.at(self.shape, dim2_2)
-    count = max(min(rows, rt.checked(columns - offset)) if offset >= 0 else min(rt.checked(rows + offset), columns), 0)
-    dims = list[int]()
-    length = max(self.rank, 0)
-    for i in range(length):
-        if i != dim1_2 and i != dim2_2:
-            rt.push(dims, rt.at(self.shape, i))
-    rt.push(dims, count)
-    out = call.new(dims, self.dtype, list[int]())
+    diagonal_shape = rule_diagonal_shape(self, offset, dim1_2, dim2_2)
+    out = call.new(diagonal_shape, self.dtype, list[int]())
     steps = rule_row_major_strides(self.shape)
-    start = 0 if count == 0 else (rt.checked(offset * rt.at(steps, dim2_2)) if offset >= 0 else rt.checked(rt.checked(0 - offset) * rt.at(steps, dim1_2)))
+    start = 0
+    if rt.at(out.shape, -1) == 0:
+        start = 0
+    else:
+        diagonal_start = rule_diagonal_start(steps, offset, dim1_2, dim2_2)
+        start = diagonal_start
     flat_result = rt.flat(self)
-    dims_2 = list[int]()
-    length_2 = max(self.rank, 0)
-    for i in range(length_2):
-        if i != dim1_2 and i != dim2_2:
-            rt.push(dims_2, rt.at(steps, i))
-    rt.push(dims_2, rt.checked(rt.at(steps, dim1_2) + rt.at(steps, dim2_2)))
-    diagonal = rt.strided(flat_result, out.shape, dims_2, start)
+    diagonal_strides = rule_diagonal_strides(steps, dim1_2, dim2_2)
+    diagonal = rt.strided(flat_result, out.shape, diagonal_strides, start)
     call.plan_copy(diagonal, out)

@@ -256,7 +256,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'dim': 1,
         'index': index,
         'to': images,
-        'add': True,
+        'combine': 1,
     }
     if not call.has_data:
         call.left_out_rules = True

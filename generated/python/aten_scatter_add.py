@@ -114,7 +114,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'dim': dim_2,
         'index': picks,
         'to': target,
-        'add': True,
+        'combine': 1,
     }
     if not call.has_data:
         call.left_out_rules = True

@@ -14,29 +14,34 @@ SCHEMA = Schema(
         Param(name='dim', kind=Kind.INT, annotation='Dim[self]', axis_of='self'),
         Param(name='index', kind=Kind.TENSOR, annotation='Index', dtypes=('int32', 'int64')),
         Param(name='src', kind=Kind.TENSOR, annotation='Any', dtypes=rt.dtypes.ALL),
-        Param(name='reduce', kind=Kind.STR, annotation="Literal['sum', 'mean']", choices=('sum', 'mean')),
+        Param(name='reduce', kind=Kind.STR, annotation="Literal['sum', 'mean', 'prod', 'amax', 'amin']", choices=('sum', 'mean', 'prod', 'amax', 'amin')),
         Param(name='include_self', kind=Kind.BOOL, annotation='bool', keyword_only=True, default=True),
     ),
     results=('out',),
     family='compose',
-    doc='A copy in which each element that `index` reaches is a sum or a mean of those from `src`.',
+    doc='A copy in which each element that `index` reaches is reduced with those from `src`. NaN wins.',
     rules=(
-        'assert reduce == \'sum\' or self.dtype != bool, "{self=} has no mean"\n'
+        'assert reduce != \'mean\' or self.dtype != bool, "{self=} has no mean"\n'
         'out = new(self.shape, self.dtype)'
     ),
     entry=(
         'scatter_reduce.two:\n'
-        '  doc: A copy in which each element that `index` reaches is a sum or a mean of those from `src`.\n'
+        '  doc: A copy in which each element that `index` reaches is reduced with those from `src`. NaN wins.\n'
         '  args: >\n'
-        "    self: Any, dim: Dim[self], index: Index, src: Any, reduce: Literal['sum', 'mean'], *,\n"
-        '    include_self: bool = True\n'
+        '    self: Any, dim: Dim[self], index: Index, src: Any,\n'
+        "    reduce: Literal['sum', 'mean', 'prod', 'amax', 'amin'], *, include_self: bool = True\n"
         '  rules: |\n'
-        '    assert reduce == \'sum\' or self.dtype != bool, "{self=} has no mean"\n'
+        '    assert reduce != \'mean\' or self.dtype != bool, "{self=} has no mean"\n'
         '    out = new(self.shape, self.dtype)\n'
         '  compose: |\n'
-        '    total = scatter_add(self if include_self else scatter.value(self, dim, index, 0), dim, index, src)\n'
-        "    counts = None if reduce == 'sum' else clamp(scatter_add(\n"
-        '        full(self.shape, int(include_self), dtype=i32), dim, index, ones(index.shape, dtype=i32)), 1)\n'
+        '    start = (self if include_self\n'
+        "             else scatter.src(self, dim, index, src) if reduce in ['amax', 'amin']\n"
+        "             else scatter.value(self, dim, index, int(reduce == 'prod')))\n"
+        "    total = (scatter_add(start, dim, index, src) if reduce in ['sum', 'mean']\n"
+        '             else _scatter_combine(start, dim, index, src, reduce))\n'
+        "    counts = None if reduce != 'mean' else clamp(scatter_add(\n"
+        '        full(self.shape, int(include_self), dtype=i32), dim, index,\n'
+        '        expand(ones([], dtype=i32), index.shape)), 1)\n'
         '    out = (total if counts is None\n'
         '           else div.Tensor(total, counts) if is_float(self.dtype)\n'
         '           else floor_divide(total, counts))'
@@ -53,8 +58,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('index is %t, but must be int32 or int64', index)
     dim_2 = rt.axis('dim', dim, self.rank)
     call.note('dim', dim_2)
-    if not (reduce == 'sum' or reduce == 'mean'):
-        raise rt.refusal("reduce is '%s', but must be 'sum' or 'mean'", reduce)
-    if not (reduce == 'sum' or self.dtype != 'bool'):
+    if not (reduce == 'sum' or reduce == 'mean' or reduce == 'prod' or reduce == 'amax' or reduce == 'amin'):
+        raise rt.refusal("reduce is '%s', but must be 'sum', 'mean', 'prod', 'amax' or 'amin'", reduce)
+    if not (not (reduce == 'mean') or self.dtype != 'bool'):
         raise rt.refusal('self %t has no mean', self)
     call.new(self.shape, self.dtype, list[int]())

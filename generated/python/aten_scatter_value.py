@@ -89,7 +89,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'dim': dim_2,
         'index': picks,
         'to': target,
-        'add': False,
+        'combine': 0,
     }
     if not call.has_data:
         call.left_out_rules = True

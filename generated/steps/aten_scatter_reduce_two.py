@@ -7,7 +7,7 @@ from typing import Any
 from opforge.core import checks as rt
 from opforge.core.composed import Steps
 
-CALLEES = ('aten::scatter.value', 'aten::scatter_add', 'aten::full', 'aten::ones', 'aten::clamp', 'aten::div.Tensor', 'aten::floor_divide')
+CALLEES = ('aten::scatter.src', 'aten::scatter.value', 'aten::scatter_add', 'aten::_scatter_combine', 'aten::full', 'aten::ones', 'aten::clamp', 'aten::div.Tensor', 'aten::floor_divide')
 
 
 def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
@@ -21,41 +21,58 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         raise rt.refusal('index is %t, but must be int32 or int64', index)
     dim_2 = rt.axis('dim', dim, self.rank)
     call.note('dim', dim_2)
-    if not (reduce == 'sum' or reduce == 'mean'):
-        raise rt.refusal("reduce is '%s', but must be 'sum' or 'mean'", reduce)
-    if not (reduce == 'sum' or self.dtype != 'bool'):
+    if not (reduce == 'sum' or reduce == 'mean' or reduce == 'prod' or reduce == 'amax' or reduce == 'amin'):
+        raise rt.refusal("reduce is '%s', but must be 'sum', 'mean', 'prod', 'amax' or 'amin'", reduce)
+    if not (not (reduce == 'mean') or self.dtype != 'bool'):
         raise rt.refusal('self %t has no mean', self)
     out = call.new(self.shape, self.dtype, list[int]())
 
-    chosen_3 = rt.ABSENT
+    start_4 = rt.ABSENT
     if include_self:
-        chosen_3 = self
+        start_4 = self
     else:
-        chosen = rt.at(the_steps.call('aten::scatter.value', [self, dim_2, index, rt.scalar(0)]), 0)
-        chosen_3 = chosen
-    operand = the_steps.stored(chosen_3)
-    total = rt.at(the_steps.call('aten::scatter_add', [operand, dim_2, index, src]), 0)
+        start_5 = rt.ABSENT
+        if reduce == 'amax' or reduce == 'amin':
+            start = rt.at(the_steps.call('aten::scatter.src', [self, dim_2, index, src]), 0)
+            start_5 = start
+        else:
+            start = rt.at(the_steps.call('aten::scatter.value', [self, dim_2, index, rt.scalar(rt.truncate(rt.scalar(reduce == 'prod')))]), 0)
+            start_5 = start
+        start_4 = start_5
+    total_3 = rt.ABSENT
+    if reduce == 'sum' or reduce == 'mean':
+        operand = the_steps.stored(start_4)
+        total = rt.at(the_steps.call('aten::scatter_add', [operand, dim_2, index, src]), 0)
+        total_3 = total
+    else:
+        operand = the_steps.stored(start_4)
+        total = rt.at(the_steps.call('aten::_scatter_combine', [operand, dim_2, index, src, reduce]), 0)
+        total_3 = total
     counts_3 = rt.ABSENT
     counts_given_2 = False
-    if not (reduce == 'sum'):
+    if reduce == 'mean':
         full = rt.at(the_steps.call('aten::full', [self.shape, rt.scalar(rt.truncate(rt.scalar(include_self))), 'int32', None, None, None]), 0)
-        ones = rt.at(the_steps.call('aten::ones', [index.shape, 'int32', None, None, None]), 0)
-        scatter_add = rt.at(the_steps.call('aten::scatter_add', [full, dim_2, index, ones]), 0)
+        ones = rt.at(the_steps.call('aten::ones', [list[int](), 'int32', None, None, None]), 0)
+        expand_result = rt.expand(ones, index.shape)
+        operand = the_steps.stored(expand_result)
+        scatter_add = rt.at(the_steps.call('aten::scatter_add', [full, dim_2, index, operand]), 0)
         counts = rt.at(the_steps.call('aten::clamp', [scatter_add, rt.scalar(1), None]), 0)
         counts_3 = counts
         counts_given_2 = True
     out_5 = rt.ABSENT
     if not counts_given_2:
-        out_5 = total
+        out_5 = total_3
     else:
         out_6 = rt.ABSENT
         if rt.is_float(self.dtype):
+            operand = the_steps.stored(total_3)
             operand_2 = the_steps.stored(counts_3)
-            out_2 = rt.at(the_steps.call('aten::div.Tensor', [total, operand_2]), 0)
+            out_2 = rt.at(the_steps.call('aten::div.Tensor', [operand, operand_2]), 0)
             out_6 = out_2
         else:
+            operand = the_steps.stored(total_3)
             operand_2 = the_steps.stored(counts_3)
-            out_2 = rt.at(the_steps.call('aten::floor_divide', [total, operand_2]), 0)
+            out_2 = rt.at(the_steps.call('aten::floor_divide', [operand, operand_2]), 0)
             out_6 = out_2
         out_5 = out_6
     the_steps.deliver('out', out, out_5)

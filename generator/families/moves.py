@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+
 from opforge.core.errors import SourceError
+from opforge.core.plan import COMBINES
 from opforge.core.schema import Kind
 
 from ..model import Kernel
 from ..rules import ir, lists, values
+from ..rules.expressions import located
 from ..rules.lists import Seq, Value
 from ..rules.primitives import apply, minus
 from .base import Family
@@ -62,17 +66,35 @@ def analyze_gather(family: Family) -> Kernel:
 def analyze_scatter(family: Family) -> Kernel:
     keys = ("onto", "from", "dim", "index", "to")
     given = {key: family.typed(key, Kind.INT if key == "dim" else Kind.TENSOR) for key in keys}
-    combine = family.entry.family_fields.get("combine")
-    if combine and combine.text not in ("set", "add"):
-        raise SourceError(combine.locate(), "'combine' is set or add")
-    reducer = combine.text if combine else "set"
+    combine = _combine(family)
+    reducer = "set" if combine == ir.integer(COMBINES.index("set")) else "combine"
     family.require_new("to", given["to"])
     family.do("require_broadcast", ir.text("onto"), given["onto"], apply("shape", given["to"]))
     family.do("require_scatter", *(given[key] for key in keys[1:]))
-    if reducer == "add":
+    if reducer != "set":
         family.compute_in(lambda: apply("dtype", given["to"]))
     _require_in_range(family, given["index"], given["to"], given["dim"], used_by=given["index"])
-    return Kernel((*given.items(), ("add", ir.Const(reducer == "add", Kind.BOOL))), reducer=reducer)
+    return Kernel((*given.items(), ("combine", combine)), reducer=reducer)
+
+
+def _combine(family: Family) -> ir.Expr:
+    """A position in COMBINES. A conditional may choose among those that compute."""
+    snippet = family.entry.family_fields.get("combine")
+    if snippet is None or snippet.text == "set":
+        return ir.integer(COMBINES.index("set"))
+
+    def numbered(node: ast.expr) -> ast.expr:
+        match node:
+            case ast.IfExp(test, then, otherwise):
+                return ast.copy_location(ast.IfExp(test, numbered(then), numbered(otherwise)), node)
+            case ast.Name(name) if name in COMBINES[1:]:
+                return ast.copy_location(ast.Constant(COMBINES.index(name)), node)
+        cause = "'combine' is set, or else add, mul, max, min or a conditional that chooses one"
+        raise SourceError(snippet.locate(), cause)
+
+    node, scope = numbered(snippet.expression()), family.rules.scope.within(snippet)
+    with located(scope, node):
+        return family.builder.let("combine", family.rules.typed(node, scope, Kind.INT))
 
 
 def _require_in_range(

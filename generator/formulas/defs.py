@@ -13,6 +13,7 @@ from ..registry.source import Snippet, moved_to
 from ..rules.defs import Definitions, read_defs
 from ..rules.scope import CONSTANTS
 from ..rules.site import wrong_count
+from .special import SPECIAL_FUNCTIONS
 
 # A registry's own def of the same name comes first.
 _SHORTHANDS = """\
@@ -35,7 +36,8 @@ Keep = Callable[[str, ast.expr], ast.expr]
 
 @functools.cache
 def shorthands() -> Definitions:
-    return read_defs(Snippet(_SHORTHANDS, _SHORTHANDS, Location(__name__, 1, 1)), {})
+    text = _SHORTHANDS + SPECIAL_FUNCTIONS
+    return read_defs(Snippet(text, text, Location(__name__, 1, 1)), {})
 
 
 def parameters_of(function: ast.FunctionDef, call: ast.Call) -> list[str]:

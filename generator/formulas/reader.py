@@ -310,7 +310,8 @@ class FormulaReader:
             if not self._varies(node) and (name in defs or name in BUILTINS):
                 return self._from_rules(node)
             family = next((f for f, names in special.items() if name in names), None)
-            hint = for_formula_function(name, [*known, *shorthands()])
+            public = (each for each in shorthands() if not each.startswith("_"))
+            hint = for_formula_function(name, [*known, *public])
             if family or name in VIEW_BUILTINS:
                 hint = f"; it belongs in {f'a {family} formula' if family else 'the rules'}"
             if family and self.family in special:

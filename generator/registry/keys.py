@@ -79,7 +79,7 @@ FAMILIES = {
             **_INDEXED,
             "to": "The result.",
         },
-        {"combine": "set, or add."},
+        {"combine": "set; or add, mul, max, min, or a conditional that chooses one."},
     ),
     "window": FamilyKeys(
         "Pools or resamples the last dims.",

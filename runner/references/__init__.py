@@ -17,6 +17,8 @@ __all__ = ["TOPICS", "Reference", "find", "number_tensor"]
 TOPICS = (
     "elementwise",
     "maths",
+    "special",
+    "gammas",
     "activations",
     "logic",
     "movement",
@@ -26,6 +28,8 @@ TOPICS = (
     "matmuls",
     "rearranging",
     "indexing",
+    "scattered",
+    "backward",
     "ranking",
     "pooling",
     "resampling",

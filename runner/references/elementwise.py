@@ -147,3 +147,34 @@ def maximum(self: Array, other: Array) -> Array:
 def minimum(self: Array, other: Array) -> Array:
     a, b = in_common_dtype(self, other)
     return convert(np.minimum(widen(a), widen(b)), a.dtype)
+
+
+@reference("fmax")
+def fmax(self: Array, other: Array) -> Array:
+    a, b = in_common_dtype(self, other)
+    return convert(np.fmax(widen(a), widen(b)), a.dtype)
+
+
+@reference("fmin")
+def fmin(self: Array, other: Array) -> Array:
+    a, b = in_common_dtype(self, other)
+    return convert(np.fmin(widen(a), widen(b)), a.dtype)
+
+
+@reference("copysign.Tensor", exact=True)
+def copysign(self: Array, other: Array) -> Array:
+    dtype = float_or_default(promote(self, other))
+    size, sign = operand(self, dtype), operand(other, dtype)
+    return convert(np.copysign(size, np.where(np.isnan(sign), 1, sign)), dtype)
+
+
+@reference("hypot")
+def hypot(self: Array, other: Array) -> Array:
+    dtype = promote(self, other)
+    return rounded(np.hypot(operand(self, dtype), operand(other, dtype)), dtype)
+
+
+@reference("nextafter", exact=True)
+def nextafter(self: Array, other: Array) -> Array:
+    a, b = in_common_dtype(self, other)
+    return np.where(a == b, b, np.nextafter(a, b))

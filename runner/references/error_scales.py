@@ -107,3 +107,14 @@ def unless_lost(of_product: Array, value: Array, factor: Array, dtype: DType) ->
     """Infinite where a factor that may be flushed to zero meets an infinity, and so gives NaN."""
     tiny = _limits(dtype).tiny
     return np.where(np.isinf(value) & (factor != 0) & (np.abs(factor) < tiny), np.inf, of_product)
+
+
+def of_product(
+    size: Array, large: Array, small: Array, is_infinite: Array, count: int, dtype: DType
+) -> Array:
+    """Each factor adds a rounding. In some order, the `large` or the `small` ones may all meet."""
+    scale = size_of(size) * (1 + max(math.sqrt(count) / 2, leaning(count)))
+    # What an underflow loses, the large factors then scale. Times infinity, it is NaN.
+    lost = np.where(is_infinite, np.inf, large)
+    scale = scale + np.where(small < _limits(dtype).tiny, lost * underflow_in(dtype), 0)
+    return np.where(np.isfinite(unless_overflowing(large, dtype)), scale, np.inf)

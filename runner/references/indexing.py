@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .error_scales import finite, leaning, of_sum, size_of, unless_overflowing
-from .numbers import Array, Scalar, convert, is_float, rounded, widen
+from .error_scales import finite, leaning, of_sum, size_of
+from .numbers import Array, Scalar, convert, rounded, widen
 from .table import reference
 
 Indices = list[Array | None]
@@ -17,7 +17,7 @@ Indices = list[Array | None]
 Writes = tuple[Array, Array, Array]
 
 
-def _overwritten(self: Array, positions: Array, values: Array) -> Array:
+def overwritten(self: Array, positions: Array, values: Array) -> Array:
     """The last write to a position wins. NumPy's own assignment does not promise an order."""
     out = self.flatten()
     targets, last = np.unique(positions.reshape(-1)[::-1], return_index=True)
@@ -25,16 +25,16 @@ def _overwritten(self: Array, positions: Array, values: Array) -> Array:
     return out.reshape(self.shape)
 
 
-def _added(self: Array, positions: Array, values: Array) -> Array:
+def added(self: Array, positions: Array, values: Array) -> Array:
     out = widen(self).flatten()
     np.add.at(out, positions.reshape(-1), widen(values).reshape(-1))
     return rounded(out.reshape(self.shape), self.dtype)
 
 
-def _of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:
+def of_added(writes: Callable[..., Writes]) -> Callable[..., list[Array]]:
     def error_scale(*arguments: Any) -> list[Array]:
         self, positions, values = writes(*arguments)
-        total, sizes = (_added(part(self), positions, part(values)) for part in (finite, size_of))
+        total, sizes = (added(part(self), positions, part(values)) for part in (finite, size_of))
         counts = np.bincount(positions.reshape(-1), minlength=self.size).reshape(self.shape)
         most = int(counts.max(initial=0))
         # The other terms are in half of the partial sums, on average. What was there is in all.
@@ -48,7 +48,7 @@ def _positions(self: Array) -> Array:
     return np.arange(self.size).reshape(self.shape)
 
 
-def _scattered(self: Array, dim: int, index: Array, src: Array | Scalar) -> Writes:
+def scattered(self: Array, dim: int, index: Array, src: Array | Scalar) -> Writes:
     if index.size == 0:
         return self, np.zeros(0, np.int64), np.zeros(0, self.dtype)
     picks, values = np.atleast_1d(index), convert(src, self.dtype)
@@ -60,38 +60,12 @@ def _scattered(self: Array, dim: int, index: Array, src: Array | Scalar) -> Writ
 
 @reference("scatter.src", "scatter.value", exact=True)
 def scatter(self: Array, dim: int, index: Array, src: Array | Scalar) -> Array:
-    return _overwritten(*_scattered(self, dim, index, src))
+    return overwritten(*scattered(self, dim, index, src))
 
 
-@reference("scatter_add", error_scale=_of_added(_scattered))
+@reference("scatter_add", error_scale=of_added(scattered))
 def scatter_add(self: Array, dim: int, index: Array, src: Array) -> Array:
-    return _added(*_scattered(self, dim, index, src))
-
-
-def _reduced_parts(
-    self: Array, dim: int, index: Array, src: Array, reduce: str, include_self: bool
-) -> tuple[Writes, Array]:
-    """What is added, and what each total is divided by."""
-    _, positions, values = _scattered(self, dim, index, src)
-    counts = np.bincount(positions.reshape(-1), minlength=self.size).reshape(self.shape)
-    start = self if include_self else np.where(counts > 0, np.zeros_like(self), self)
-    divisors = np.maximum(counts + include_self, 1) if reduce == "mean" else np.ones_like(counts)
-    return (start, positions, values), divisors
-
-
-def _of_reduced(*arguments: Any, **options: Any) -> list[Array]:
-    writes, divisors = _reduced_parts(*arguments, **options)
-    return [unless_overflowing(_of_added(lambda: writes)()[0], writes[0].dtype) / divisors]
-
-
-@reference("scatter_reduce.two", error_scale=_of_reduced)
-def scatter_reduce(
-    self: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool
-) -> Array:
-    """The total is stored before it is divided, so an integer one wraps."""
-    writes, divisors = _reduced_parts(self, dim, index, src, reduce, include_self)
-    total = widen(_added(*writes))
-    return rounded(total / divisors if is_float(self.dtype) else total // divisors, self.dtype)
+    return added(*scattered(self, dim, index, src))
 
 
 def _unpooled(grad_output: Array, self: Array, *rest: Any) -> Writes:
@@ -99,9 +73,9 @@ def _unpooled(grad_output: Array, self: Array, *rest: Any) -> Writes:
     return np.zeros_like(self), planes * math.prod(self.shape[-2:]) + rest[-1], grad_output
 
 
-@reference("max_pool2d_with_indices_backward", error_scale=_of_added(_unpooled))
+@reference("max_pool2d_with_indices_backward", error_scale=of_added(_unpooled))
 def max_pool_backward(grad_output: Array, self: Array, *geometry_and_indices: Any) -> Array:
-    return _added(*_unpooled(grad_output, self, *geometry_and_indices))
+    return added(*_unpooled(grad_output, self, *geometry_and_indices))
 
 
 @reference("index.Tensor", exact=True)
@@ -120,12 +94,12 @@ def _put(self: Array, indices: Indices, values: Array, *_: object) -> Writes:
 
 
 def _of_put(self: Array, indices: Indices, values: Array, accumulate: bool) -> list[Any]:
-    return _of_added(_put)(self, indices, values) if accumulate else [None]
+    return of_added(_put)(self, indices, values) if accumulate else [None]
 
 
 @reference("index_put", error_scale=_of_put)
 def index_put(self: Array, indices: Indices, values: Array, accumulate: bool) -> Array:
-    return (_added if accumulate else _overwritten)(*_put(self, indices, values))
+    return (added if accumulate else overwritten)(*_put(self, indices, values))
 
 
 @reference("index_put_", error_scale=_of_put)
@@ -144,7 +118,7 @@ def masked_select(self: Array, mask: Array) -> Array:
 def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
     spread, chosen = np.broadcast_arrays(self, mask)
     positions = np.flatnonzero(chosen)
-    return _overwritten(spread, positions, source.reshape(-1)[: len(positions)])
+    return overwritten(spread, positions, source.reshape(-1)[: len(positions)])
 
 
 @reference("nonzero")

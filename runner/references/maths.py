@@ -78,7 +78,7 @@ _EXACT: dict[str, Unary] = {
 }
 
 
-def _real(function: Unary) -> Unary:
+def of_reals(function: Unary) -> Unary:
     def apply(self: Array) -> Array:
         dtype = float_or_default(self.dtype)
         return rounded(function(widen(convert(self, dtype))), dtype)
@@ -91,7 +91,7 @@ def _exact(function: Unary) -> Unary:
 
 
 for _name, _function in _REAL.items():
-    reference(_name)(_real(_function))
+    reference(_name)(of_reals(_function))
 for _name, _function in _EXACT.items():
     reference(_name, exact=True)(_exact(_function))
 

@@ -121,6 +121,37 @@ _add_average("_adaptive_avg_pool2d", _adaptive_windows, 2)
 _add_average("_adaptive_avg_pool3d", _adaptive_windows, 3)
 
 
+def _spread(grad: Array, self: Array, axes: list[Taps], divisor: Array) -> Array:
+    """Each window's gradient, shared among its taps."""
+    x = grad / divisor
+    for (positions, inside), length in zip(axes, self.shape[-len(axes) :], strict=True):
+        windows = np.moveaxis(x, -len(axes), 0)
+        totals = np.zeros((length, *windows.shape[1:]))
+        np.add.at(totals, positions[inside], windows[np.nonzero(inside)[0]])
+        x = np.moveaxis(totals, 0, -1)
+    return x
+
+
+def _add_gradient(name: str, windows: Callable[..., Windows]) -> None:
+    def error_scale(grad: Array, self: Array, *geometry: Any) -> list[Array]:
+        axes, divisor = windows(grad, self, *geometry)
+        total = _spread(finite(grad), self, axes, divisor)
+        sizes = _spread(size_of(grad), self, axes, size_of(divisor))
+        overlaps = (np.bincount(positions[inside]).max(initial=1) for positions, inside in axes)
+        return [unless_overflowing(of_sum(total, sizes, int(math.prod(overlaps))), self.dtype)]
+
+    @reference(name, error_scale=error_scale)
+    def gradient(grad: Array, self: Array, *geometry: Any) -> Array:
+        return rounded(_spread(widen(grad), self, *windows(grad, self, *geometry)), self.dtype)
+
+
+_add_gradient("avg_pool2d_backward", lambda _, *arguments: _regular_windows(2, *arguments))
+_add_gradient(
+    "_adaptive_avg_pool2d_backward",
+    lambda grad, self: _adaptive_windows(2, self, list(grad.shape[-2:])),
+)
+
+
 def _winners(values: Array, origins: Array, taps: Taps, rank: int) -> tuple[Array, Array]:
     """Along the last dim, the first of the largest or else the last NaN. Then rotates the dims."""
     positions, inside = taps

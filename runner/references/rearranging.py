@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from .indexing import overwritten
 from .movement import slice_along
 from .numbers import Array, Scalar, convert
 from .table import reference
@@ -136,6 +139,15 @@ def select_scatter(self: Array, src: Array, dim: int, index: int) -> Array:
     out = self.copy()
     np.moveaxis(out, dim, 0)[index, ...] = convert(src, self.dtype)
     return out
+
+
+def _through(view: Callable[..., Array], self: Array, src: Array, *geometry: Any) -> Array:
+    positions = view(np.arange(self.size).reshape(self.shape), *geometry)
+    return overwritten(self, positions, convert(src, self.dtype))
+
+
+reference("diagonal_scatter", exact=True)(partial(_through, diagonal))
+reference("as_strided_scatter", exact=True)(partial(_through, as_strided))
 
 
 @reference("view_as_real_copy", exact=True)

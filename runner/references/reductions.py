@@ -6,7 +6,14 @@ import math
 
 import numpy as np
 
-from .error_scales import finite, leaning, of_sum, size_of, underflow_in, unless_overflowing
+from .error_scales import (
+    finite,
+    of_product,
+    of_sum,
+    size_of,
+    underflow_in,
+    unless_overflowing,
+)
 from .numbers import (
     BOOL,
     INT64,
@@ -111,7 +118,6 @@ def _factors(self: Array, dtype: DType | None) -> Array:
 def _of_product(
     self: Array, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None
 ) -> list[Array | None]:
-    """Each factor adds a rounding. In some order, the large or the small ones may all meet."""
     factors, dims = _factors(self, dtype), None if dim is None else [dim]
     if not is_float(factors.dtype):
         return [None]
@@ -120,15 +126,9 @@ def _of_product(
         np.prod(sizes, axes, keepdims=keepdim, where=among)
         for among in (sizes > 1, (sizes > 0) & (sizes < 1))
     )
-    count = _count(self, dims)
-    roundings = 1 + max(math.sqrt(count) / 2, leaning(count))
-    scale = size_of(np.prod(sizes, axes, keepdims=keepdim)) * roundings
-    in_range = np.isfinite(unless_overflowing(large, factors.dtype))
-    underflows = small < np.finfo(working_dtype(factors.dtype)).tiny
-    # What an underflow loses, the large factors then scale. Times infinity, it is NaN.
-    lost = np.where(np.isinf(widen(factors)).any(axes, keepdims=keepdim), np.inf, large)
-    scale = scale + np.where(underflows, lost * underflow_in(factors.dtype), 0)
-    return [np.where(in_range, scale, np.inf)]
+    is_infinite = np.isinf(widen(factors)).any(axes, keepdims=keepdim)
+    product = np.prod(sizes, axes, keepdims=keepdim)
+    return [of_product(product, large, small, is_infinite, _count(self, dims), factors.dtype)]
 
 
 @reference("prod", "prod.dim_int", error_scale=_of_product)

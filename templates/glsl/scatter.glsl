@@ -1,5 +1,5 @@
-// The whole of the scatter family: target[p, with one dim replaced by picks[p]] = source[p], or +=
-// when there is an OF_REAL.
+// The whole of the scatter family: target[p, with one dim replaced by picks[p]] = source[p]. When
+// there is an OF_REAL, the two are combined instead.
 //
 // Only the elements of one line along that dim can collide. A line belongs to a power of two of
 // lanes, which take a tile of it at a time; of those that pick one place, the first does the work
@@ -22,16 +22,25 @@ const uint NOWHERE = 0xffffffffu;
 shared uint places[OF_GROUP_SIZE];
 shared uvec2 values[OF_GROUP_SIZE];
 
+#ifdef OF_REAL
+// The ways are numbered as in core/plan.py.
+of_real combined(of_real old, of_real update) {
+    const uint way = of_parameter(1).w;
+    if (way == 2) return of_mul(old, update);
+    return way == 3 ? of_max(old, update) : way == 4 ? of_min(old, update) : of_add(old, update);
+}
+#endif
+
 // For the lane at `local`, among the lanes from `first` up to `end`.
 void settle(uint at, uint first, uint local, uint end) {
     const uint place = places[local];
     for (uint other = first; other < local; other++)
         if (places[other] == place) return;
 #ifdef OF_REAL
-    of_real sum = load_target(at);
+    of_real total = load_target(at);
     for (uint other = local; other < end; other++)
-        if (places[other] == place) sum = of_add(sum, decode_source(values[other]));
-    store_target(at, sum);
+        if (places[other] == place) total = combined(total, decode_source(values[other]));
+    store_target(at, total);
 #else
     uint last = local;
     for (uint other = local + 1; other < end; other++)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opforge.core.checks import ABSENT, Plan
+from opforge.core.plan import COMBINES
 from opforge.core.tensor import Tensor
 
 from ..advanced_indexing import LONG_SUM
@@ -50,7 +51,7 @@ class StepLowering:
         picks = self.read(index) if 0 in shape else self._index(index, source.shape[dim])
         return gather(self.read(source), dim, picks, tuple(shape))
 
-    def scatter(self, *, add: bool) -> None:
+    def scatter(self) -> None:
         builder, target, index, dim = self.builder, self["to"], self["index"], self["dim"]
         onto, updates = (
             builder.broadcast(builder.convert(self.read_compact(self[name]), target.dtype), shape)
@@ -58,7 +59,8 @@ class StepLowering:
         )
         if index.numel:
             picks, may_drift = self._index(index, target.shape[dim]), index.shape[dim] > LONG_SUM
-            onto = scatter(onto, dim, picks, updates, add=add, may_drift=may_drift)
+            combine = COMBINES[self["combine"]]
+            onto = scatter(onto, dim, picks, updates, combine=combine, may_drift=may_drift)
         self.write(target, onto)
 
     def pool(self, reducer: str, *, is_weighted: bool = False) -> None:

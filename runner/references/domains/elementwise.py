@@ -38,6 +38,7 @@ Operand = Array | Scalar
 @domain(
     "sign reciprocal sqrt rsqrt exp exp2 expm1 log log1p log2 log10 erf sigmoid",
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh logical_not isnan isinf",
+    "erfc special_erfcx erfinv special_ndtri lgamma digamma _trigamma special_i0e special_i1e i0",
     "mul.Scalar div.Scalar eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar",
     "alias_copy detach_copy lift_fresh_copy _conj_physical nonzero prod any",
 )
@@ -53,10 +54,21 @@ def signed(self: Array) -> None:
 @domain(
     "mul.Tensor div.Tensor atan2 maximum minimum logical_and logical_or logical_xor",
     "eq.Tensor ne.Tensor lt.Tensor le.Tensor gt.Tensor ge.Tensor",
+    "fmax fmin copysign.Tensor special_zeta",
 )
 def combined(*operands: Operand) -> DType:
     common_shape(*map(np.shape, operands))
     return promote(*operands)
+
+
+@domain("hypot nextafter igamma igammac")
+def of_floats(self: Array, other: Array) -> None:
+    need(is_float(combined(self, other)))
+
+
+@domain("polygamma")
+def polygamma(n: int, self: Array) -> None:
+    at_least(0, n)
 
 
 @domain("add.Tensor add.Scalar")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from .terms import (
     common_shape,
     dim_of,
     domain,
+    floats,
     holds,
     is_index,
     need,
     one_dtype,
+    position,
     sizes_of,
     spreads_over,
     within,
@@ -60,7 +63,58 @@ def scatter(self: Array, dim: int, index: Array, src: Array) -> None:
 @domain("scatter_reduce.two")
 def scatter_reduce(self: Array, dim: int, index: Array, src: Array, reduce: str, _: bool) -> None:
     scatter(self, dim, index, src)
-    need(reduce == "sum" or (reduce == "mean" and self.dtype != bool))
+    need(reduce in ("sum", "prod", "amax", "amin") or (reduce == "mean" and self.dtype != bool))
+
+
+@domain("_scatter_combine")
+def scatter_combine(self: Array, dim: int, index: Array, src: Array, reduce: str) -> None:
+    scatter(self, dim, index, src)
+    need(reduce in ("prod", "amax", "amin"))
+
+
+@domain("index_reduce")
+def index_reduce(self: Array, dim: int, index: Array, source: Array, reduce: str, _: bool) -> None:
+    index_select(self, dim, index)
+    one_dtype(self, source)
+    along = dim_of(self, dim)
+    need(source.shape == tuple(index.size if d == along else n for d, n in enumerate(self.shape)))
+    need(reduce in ("prod", "amax", "amin") or (reduce == "mean" and self.dtype != bool))
+
+
+def _segments(data: Array, offsets: Array, reduce: str, initial: Scalar | None) -> None:
+    floats(data)
+    need(0 < offsets.ndim <= data.ndim and offsets.shape[-1] > 0)
+    need(offsets.shape[:-1] == data.shape[: offsets.ndim - 1])
+    within(offsets, 0, data.shape[offsets.ndim - 1] + 1)
+    need((np.diff(offsets) >= 0).all() and reduce in ("sum", "mean", "prod", "max", "min"))
+    holds(data.dtype, initial or 0)
+
+
+@domain("_reduce_segments")
+def reduce_segments(data: Array, offsets: Array, reduce: str, initial: Scalar | None) -> None:
+    need(data.ndim == 3 and offsets.ndim == 2)
+    _segments(data, offsets, reduce, initial)
+
+
+@domain("segment_reduce")
+def segment_reduce(data: Array, reduce: str, lengths: Any, indices: Any, *rest: Any) -> None:
+    offsets, axis, unsafe, initial = rest
+    need(indices is None and (lengths is None) != (offsets is None))
+    along = position(axis, data.ndim)
+    if offsets is None:
+        need(lengths.ndim > 0)
+        within(lengths, 0, data.shape[along] + 1)
+        offsets = np.insert(np.cumsum(lengths, -1), 0, 0, -1)
+        need(unsafe or (offsets[..., -1] == data.shape[along]).all())
+    need(offsets.ndim == along + 1)
+    _segments(data, offsets, reduce, initial)
+
+
+@domain("embedding_dense_backward")
+def embedding_backward(grad: Array, indices: Array, num_weights: int, *_: object) -> None:
+    floats(grad)
+    need(grad.ndim > 0 and grad.shape[:-1] == indices.shape and num_weights >= 0)
+    within(indices, 0, num_weights)
 
 
 @domain("scatter.value")

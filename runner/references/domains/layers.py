@@ -161,6 +161,39 @@ def max_pool_backward(grad: Array, self: Array, *rest: Any) -> None:
     within(indices, 0, math.prod(self.shape[-2:]))
 
 
+@domain("avg_pool2d_backward")
+def average_pool_backward(grad: Array, self: Array, *rest: Any) -> None:
+    kernel_size, stride, padding, ceil_mode, _, divisor = rest
+    floats(self)
+    one_dtype(grad, self)
+    need(divisor != 0 and grad.shape == _pooled(self, kernel_size, stride, padding, [1], ceil_mode))
+
+
+@domain("_adaptive_avg_pool2d_backward")
+def adaptive_pool_backward(grad: Array, self: Array) -> None:
+    floats(self)
+    one_dtype(grad, self)
+    images(self, 2)
+    images(grad, 2)
+    need(grad.shape[:-2] == self.shape[:-2])
+
+
+@domain("col2im")
+def col2im(self: Array, *geometry: list[int]) -> None:
+    floats(self)
+    images(self, 1)
+    options = [
+        per_axis(numbers, 2, least)
+        for numbers, least in zip(geometry, (1, 1, 1, 0, 1), strict=True)
+    ]
+    counts = [
+        -(-(length + 2 * pad - (taps - 1) * gap) // step)
+        for length, taps, gap, pad, step in zip(*options, strict=True)
+    ]
+    at_least(1, *counts)
+    need(self.shape[-2] % math.prod(options[1]) == 0 and self.shape[-1] == math.prod(counts))
+
+
 def _adaptive_pool(axes: int, self: Array, output_size: list[int]) -> None:
     floats(self)
     need(self.ndim - axes in (1, 2) and 0 not in self.shape[-axes:])

@@ -201,6 +201,20 @@ def diagonal(self: Array, offset: int, *dims: int) -> None:
     dims_of(self, dims)
 
 
+@domain("as_strided_scatter")
+def as_strided_scatter(self: Array, src: Array, size: list[int], *rest: Any) -> None:
+    as_strided(self, size, *rest)
+    need(list(src.shape) == size)
+
+
+@domain("diagonal_scatter")
+def diagonal_scatter(self: Array, src: Array, offset: int, *dims: int) -> None:
+    taken = dims_of(self, dims)
+    rows, columns = (self.shape[dim] for dim in dims)
+    count = len(range(max(-offset, 0), min(rows, columns - offset)))
+    need(src.shape == (*(n for d, n in enumerate(self.shape) if d not in taken), count))
+
+
 @domain("unfold_copy")
 def unfold(self: Array, dim: int, size: int, step: int) -> None:
     need(0 <= size <= sizes_of(self)[dim_of(self, dim)])

@@ -128,6 +128,30 @@ def group_norm(
     _norm(input, (channels,), weight, bias)
 
 
+def _saved(grad: Array, input: Array, mean: Array, rstd: Array, *parameters: Array | None) -> None:
+    one_dtype(grad, input)
+    one_dtype(mean, *parameters)
+    need(grad.shape == input.shape)
+    _norm(input, mean.shape, mean, rstd)
+
+
+@domain("native_layer_norm_backward")
+def layer_norm_backward(grad: Array, input: Array, shape: list[int], *rest: Any) -> None:
+    mean, rstd, weight, bias, wanted = rest
+    layer_norm(input, shape, weight, bias, 0)
+    _saved(grad, input, mean, rstd, weight, bias)
+    need(mean.size == math.prod(input.shape[: -len(shape)]) and len(wanted) == 3)
+    need(not (wanted[1] and weight is None) and not (wanted[2] and bias is None))
+
+
+@domain("native_group_norm_backward")
+def group_norm_backward(grad: Array, input: Array, *rest: Any) -> None:
+    mean, rstd, weight, batch, channels, area, groups, wanted = rest
+    group_norm(input, weight, None, batch, channels, area, groups, 0)
+    _saved(grad, input, mean, rstd, weight)
+    need(mean.shape == (batch, groups) and len(wanted) == 3 and not (wanted[1] and weight is None))
+
+
 @domain("_native_batch_norm_legit_no_training")
 def batch_norm(input: Array, *rest: Any) -> None:
     need(input.ndim >= 2)

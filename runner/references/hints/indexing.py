@@ -15,7 +15,7 @@ HINTS = {
         s = [size() if d == dim % max(self.rank, 1) else pick(n, n, n // 2) for d, n in enumerate(self.shape)]
         index = ints(s, 0, self.shape[dim] if self.rank > 0 else 1)
     """,
-    "scatter.src scatter_add scatter_reduce.two": """
+    "scatter.src scatter_add _scatter_combine scatter_reduce.two": """
         self = tuned(self, tensor([between(20, 50), between(70, 100)]), tensor([1, 2]), tensor([900]), tensor([300, 40]))
         dim = tuned(dim, 0)
         s = self.shape or [1]
@@ -23,6 +23,53 @@ HINTS = {
                       repeated(ints([60, 1], 0, s[0]), [60, s[1]]), ints([4500, 2], 0, 1), ints([4500], 0, 900),
                       ints([4200, 40], 0, 2))
         src = tensor([n + pick(0, 0, 1) for n in index.shape], self.dtype)
+    """,
+    "index_reduce": """
+        s = self.shape or [1]
+        index = ints([size() if s[dim] > 0 else 0] if self.rank > 0 else pick([], [1]), 0, s[dim])
+        source = tensor(replace(self.shape, dim % len(s), index.numel), self.dtype)
+    """,
+    "_reduce_segments": """
+        data = tensor([pick(0, 1, 1, 2, 3), size(), pick(1, 1, 3, size())])
+        count = pick(1, 2, 3, 9, 40)
+        offsets = from_list([sorted([between(0, data.shape[1]) for _ in range(count)]) for _ in range(data.shape[0])], pick(i32, i64)) if data.shape[0] > 0 else ints([0, count], 0, 1)
+        initial = pick(None, None, 1, -0.5)
+    """,
+    "segment_reduce": """
+        outer = pick([], [], [2], [3, 1])
+        data = tensor(outer + [size()] + shape()[:2])
+        axis = pick(len(outer), len(outer) - data.rank)
+        cuts = [[0] + sorted([between(0, data.shape[axis]) for _ in range(count)]) + [data.shape[axis]] for count in [pick(0, 1, 4, 20)] * prod(outer)]
+        by_length = pick(False, True)
+        rows = [[b - a for a, b in zip(row, row[1:])] for row in cuts] if by_length else cuts
+        given = from_list(rows[0] if len(outer) == 0 else rows if len(outer) == 1 else [[row] for row in rows], pick(i32, i64))
+        lengths = given if by_length else None
+        offsets = None if by_length else given
+        indices = None
+        initial = pick(None, None, 1, -0.5)
+    """,
+    "embedding_dense_backward": """
+        num_weights = size() + 1
+        indices = ints(shape()[:3], 0, num_weights)
+        grad_output = tensor(indices.shape + [size()])
+        padding_idx = pick(-1, 0, num_weights - 1)
+    """,
+    "diagonal_scatter": """
+        self = tensor(shape()[:3] + [size(), size()])
+        dims = shuffled(range(self.rank))
+        dim1 = dims[0]
+        dim2 = pick(dims[1], dims[1] - self.rank)
+        offset = pick(0, 0, 1, -1, 3, -20)
+        src = tensor(diagonal_shape(self, offset, dim1, dims[1]))
+    """,
+    "as_strided_scatter": """
+        size = shape()[:3]
+        order = shuffled(range(len(size)))
+        gap = pick(1, 1, 2)
+        stride = [gap * prod([size[e] + 1 for e in range(len(size)) if order[e] > order[d]]) for d in range(len(size))]
+        storage_offset = pick(None, 0, 1, 5)
+        self = tensor([(8 + sum([max(n - 1, 0) * step for n, step in zip(size, stride)])) // 2, 2])
+        src = tensor(size)
     """,
     "scatter.value": """
         s = self.shape or [1]

@@ -33,6 +33,31 @@ HINTS = {
         bias = pick(None, tensor([C], input.dtype))
         eps = pick(1e-5, 0.5)
     """,
+    "native_layer_norm_backward": """
+        input = tensor(shape()[:3] + [size()])
+        grad_out = tensor(input.shape, input.dtype)
+        lead = pick(*range(input.rank))
+        normalized_shape = input.shape[lead:]
+        P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+        mean = tensor(input.shape[:lead] + [1] * len(normalized_shape), P)
+        rstd = uniform(mean.shape, 0.1, 4, P)
+        output_mask = pick([True, True, True], [True, False, False], [pick(False, True) for _ in range(3)])
+        weight = tensor(normalized_shape, P) if output_mask[1] or pick(False, True) else None
+        bias = tensor(normalized_shape, P) if output_mask[2] or pick(False, True) else None
+    """,
+    "native_group_norm_backward": """
+        group = pick(1, 2, 3)
+        N = pick(0, 1, 1, 2, 3)
+        C = group * pick(1, 2, 5)
+        input = tensor([N, C] + [size() + 1 for _ in range(pick(0, 1, 2))])
+        grad_out = tensor(input.shape, input.dtype)
+        HxW = prod(input.shape[2:])
+        P = pick(input.dtype, input.dtype, f64 if input.dtype == f64 else f32)
+        mean = tensor([N, group], P)
+        rstd = uniform(mean.shape, 0.1, 4, P)
+        output_mask = pick([True, True, True], [True, False, False], [pick(False, True) for _ in range(3)])
+        weight = tensor([C], P) if output_mask[1] or pick(False, True) else None
+    """,
     "_native_batch_norm_legit.no_stats": """
         training = True
         input = tuned(tensor([size(), size()] + shape()[:3]), repeated(tensor([1, 5, 1]), [3, 5, 7]))

@@ -52,6 +52,28 @@ HINTS = {
         grad_output = tensor(self.shape[:-2] + counts, self.dtype)
         indices = ints(grad_output.shape, 0, prod(self.shape[-2:]))
     """,
+    "avg_pool2d_backward": """
+        kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3, 7), pick(1, 2, 3, 5)])
+        stride = [pick(1, 2, 3), pick(1, 2, 4)]
+        padding = [pick(0, k // 2) for k in kernel_size]
+        self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3), size() + 5, size() + 3]),
+                     laid_out(tensor([2, between(33, 50), 13, 17]), [0, 2, 3, 1]))
+        counts = [window_count(n, k, s, p, 1, ceil_mode) for n, k, s, p in zip(self.shape[-2:], kernel_size, stride, padding)]
+        grad_output = tensor(self.shape[:-2] + counts, self.dtype)
+    """,
+    "_adaptive_avg_pool2d_backward": """
+        self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1])
+        grad_output = tensor(self.shape[:-2] + pick([1, 1], [pick(1, 2, 3, 7), pick(1, 2, 5, 20)]), self.dtype)
+    """,
+    "col2im": """
+        kernel_size = pick([2, 2], [3, 3], [pick(1, 2, 3), pick(1, 2, 5)])
+        stride = pick([1, 1], kernel_size, [pick(1, 2, 3), pick(1, 2, 3)])
+        dilation = pick([1, 1], [1, 1], [pick(1, 2), pick(1, 3)])
+        padding = [pick(0, 0, 1, 3), pick(0, 1, 2)]
+        output_size = [size() + 2, size() + 3]
+        counts = [max(window_count(n, k, s, p, d, False), 1) for n, k, s, p, d in zip(output_size, kernel_size, stride, padding, dilation)]
+        self = tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3) * prod(kernel_size), prod(counts)])
+    """,
     "_adaptive_avg_pool2d adaptive_max_pool2d": """
         self = tuned(tensor(pick([], [pick(0, 1, 1, 2)]) + [pick(1, 3, 9), size() + 1, size() + 1]),
                      laid_out(tensor([2, between(33, 50), 13, 14]), [0, 2, 3, 1]),

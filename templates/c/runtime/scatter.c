@@ -48,6 +48,12 @@ typedef void (*updater)(void *to, const int64_t *index, const void *from, int64_
 #define SET(old, new) (new)
 #define ADD(old, new) ((old) + (new))
 #define EITHER(old, new) (((old) | (new)) != 0)
+#define MUL(old, new) ((old) * (new))
+/* NaN wins. Its test stands apart, so that the comparison needs no branch. */
+#define LARGER(old, new) ((new) != (new) ? (new) : (new) > (old) ? (new) : (old))
+#define SMALLER(old, new) ((new) != (new) ? (new) : (new) < (old) ? (new) : (old))
+#define WHOLE_LARGER(old, new) ((new) > (old) ? (new) : (old))
+#define WHOLE_SMALLER(old, new) ((new) < (old) ? (new) : (old))
 UPDATER(set8, uint8_t, SET)
 UPDATER(set16, uint16_t, SET)
 UPDATER(set32, uint32_t, SET)
@@ -59,8 +65,23 @@ UPDATER(add32, uint32_t, ADD)
 UPDATER(add64, uint64_t, ADD)
 UPDATER(add_float32, float, ADD)
 UPDATER(add_float64, double, ADD)
+UPDATER(mul64, uint64_t, MUL)
+UPDATER(mul_float32, float, MUL)
+UPDATER(mul_float64, double, MUL)
+UPDATER(max64, int64_t, WHOLE_LARGER)
+UPDATER(max_float32, float, LARGER)
+UPDATER(max_float64, double, LARGER)
+UPDATER(min64, int64_t, WHOLE_SMALLER)
+UPDATER(min_float32, float, SMALLER)
+UPDATER(min_float64, double, SMALLER)
 
-static updater updater_for(of_dtype dtype, bool add) {
+static updater updater_for(of_dtype dtype, int64_t combine) {
+    static const updater wide[][3] = {{mul64, mul_float32, mul_float64},
+                                      {max64, max_float32, max_float64},
+                                      {min64, min_float32, min_float64}};
+    if (combine >= OF_SCATTER_MUL)
+        return wide[combine - OF_SCATTER_MUL][(dtype != OF_INT64) + (dtype == OF_FLOAT64)];
+    const bool add = combine == OF_SCATTER_ADD;
     if (add && dtype == OF_BOOL) return add_bool;
     if (add && of_is_float(dtype)) return dtype == OF_FLOAT64 ? add_float64 : add_float32;
     switch (of_item_size(dtype)) {
@@ -146,9 +167,10 @@ static void scatter_tiles(const void *closure, int64_t first, int64_t stop, int 
 static int64_t size_along(const of_tensor *t, int64_t dim) { return t->rank ? t->shape[dim] : 1; }
 
 /* The dtype that a place is updated in. */
-static of_dtype working_dtype(const of_tensor *to, bool add, bool is_long) {
-    if (!add || !of_is_float(to->dtype) || to->dtype == OF_FLOAT64) return to->dtype;
-    return is_long ? OF_FLOAT64 : OF_FLOAT32;
+static of_dtype working_dtype(const of_tensor *to, int64_t combine, bool is_long) {
+    if (combine == OF_SCATTER_SET || to->dtype == OF_FLOAT64) return to->dtype;
+    if (!of_is_float(to->dtype)) return combine == OF_SCATTER_ADD ? to->dtype : OF_INT64;
+    return is_long && combine == OF_SCATTER_ADD ? OF_FLOAT64 : OF_FLOAT32;
 }
 
 /* Whether some place seems to get a long sum. It counts a sample of each line's indices in hashed
@@ -188,9 +210,9 @@ static int64_t widened_bytes(const of_tensor *to, int64_t dim, of_dtype dtype) {
     return of_ceil_div(bytes, OF_SCRATCH_ALIGNMENT) * OF_SCRATCH_ALIGNMENT;
 }
 
-int64_t of_scatter_add_scratch(int threads, const of_tensor *to, int64_t dim,
-                               const of_tensor *index) {
-    const of_dtype dtype = working_dtype(to, true, size_along(index, dim) > LONG_SUM);
+int64_t of_scatter_scratch(int threads, const of_tensor *to, int64_t dim, const of_tensor *index,
+                           int64_t combine) {
+    const of_dtype dtype = working_dtype(to, combine, size_along(index, dim) > LONG_SUM);
     if (dtype == to->dtype || of_numel(to) == 0) return 0;
     /* No such tensor can be allocated, and the product below would overflow. */
     if (of_numel(to) > INT64_MAX / 16 / threads) return INT64_MAX / 2;
@@ -207,7 +229,7 @@ static int64_t tile_width(const scattering *c, int threads) {
 }
 
 void of_scatter(const of_context *context, const of_tensor *to, const of_tensor *onto,
-                const of_tensor *from, int64_t dim, const of_tensor *index, bool add) {
+                const of_tensor *from, int64_t dim, const of_tensor *index, int64_t combine) {
     if (of_numel(index) == 0 || of_numel(to) == 0) {
         of_copy(context, to, onto);
         return;
@@ -227,11 +249,12 @@ void of_scatter(const of_context *context, const of_tensor *to, const of_tensor 
         else of_loop_add(&c.lines, index->shape[d], strides);
     }
     of_loop_finish(&c.lines);
-    const bool may_be_long = c.length > LONG_SUM && working_dtype(to, add, true) != to->dtype;
-    const of_dtype dtype = working_dtype(to, add, may_be_long && has_long_sum(&c));
+    const bool may_be_long = c.length > LONG_SUM &&
+                             working_dtype(to, combine, true) != working_dtype(to, combine, false);
+    const of_dtype dtype = working_dtype(to, combine, may_be_long && has_long_sum(&c));
     c.operands[TO] = (of_operand){to, dtype, dtype};
     c.operands[FROM] = (of_operand){from, dtype, to->dtype};
-    c.update = updater_for(dtype, add);
+    c.update = updater_for(dtype, combine);
     c.tile = tile_width(&c, context->threads);
     if (dtype != to->dtype) {
         c.tile = of_min(c.tile, widened_lines(to, dim));

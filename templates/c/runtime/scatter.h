@@ -4,13 +4,16 @@
 
 #include "opforge.h"
 
-/* Sums of 16-bit floats are made in float32, and long sums in float64. */
-int64_t of_scatter_add_scratch(int threads, const of_tensor *to, int64_t dim,
-                               const of_tensor *index);
+/* The values of `combine`, as in core/plan.py. */
+enum { OF_SCATTER_SET, OF_SCATTER_ADD, OF_SCATTER_MUL, OF_SCATTER_MAX, OF_SCATTER_MIN };
 
-/* Copies `onto` into `to`, then sets or adds each element of `from` where `index`, which is in
+/* 16-bit floats are combined in float32, and long sums are made in float64. */
+int64_t of_scatter_scratch(int threads, const of_tensor *to, int64_t dim, const of_tensor *index,
+                           int64_t combine);
+
+/* Copies `onto` into `to`, then sets or combines each element of `from` where `index`, which is in
  * range, says along `dim`. One thread walks each line along `dim`, in order. */
 void of_scatter(const of_context *context, const of_tensor *to, const of_tensor *onto,
-                const of_tensor *from, int64_t dim, const of_tensor *index, bool add);
+                const of_tensor *from, int64_t dim, const of_tensor *index, int64_t combine);
 
 #endif

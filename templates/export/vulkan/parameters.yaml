@@ -105,6 +105,7 @@ scatter.glsl:
     - uint window_start: The first index that this dispatch serves. Others are skipped.
       uint window_length: How many it serves.
       int window_step: The target's stride along a line.
+      uint combine: 0 sets, 1 adds, 2 multiplies, 3 keeps the larger and 4 the smaller.
     - nest: {prefix: "", over: lines}
 
 window.glsl:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from opforge.core import dtypes
@@ -17,20 +18,20 @@ def scatter(
     index: Value,
     updates: Value,
     *,
-    add: bool = False,
+    combine: str = "set",
     may_drift: bool = False,
 ) -> Value:
     """`onto`, where the element at p, with p[dim] replaced by index[p], is set to updates[p] or
-    has it added. `updates` has the rank and dtype of `onto`, and is no larger in the other dims.
-    `index` broadcasts to it and is in range. Of updates that set one element, the last wins.
+    combined with it. `updates` has the rank and dtype of `onto`, and is no larger in the other
+    dims. `index` broadcasts to it and is in range. Of updates that set one element, the last wins.
     `may_drift` says that many may be added to one."""
     builder, shape = onto.builder, updates.shape
     if updates.numel == 0 or onto.numel == 0:
         return onto
     in_float32 = dtypes.compute_dtype(onto.dtype) == "float32"
-    if add and may_drift and in_float32 and builder.SCATTERS_IN_TURN:
+    if combine == "add" and may_drift and in_float32 and builder.SCATTERS_IN_TURN:
         sums, terms = builder.convert(onto, "float64"), builder.convert(updates, "float64")
-        return builder.convert(scatter(sums, dim, index, terms, add=True), onto.dtype)
+        return builder.convert(scatter(sums, dim, index, terms, combine="add"), onto.dtype)
     index = builder.reshape(index, aligned(index.shape, onto.rank))
     others = [d for d in range(onto.rank) if d != dim]
     corner = onto
@@ -44,7 +45,8 @@ def scatter(
     batches, width = (math.prod(shape[d] for d in dims) for dims in (batch, window))
 
     index = builder.broadcast(index, [1 if d in window else n for d, n in enumerate(shape)])
-    table = (_added if add else overwritten)(
+    update = overwritten if combine == "set" else functools.partial(_combined, combine)
+    table = update(
         builder.reshape(builder.transpose(corner, order), (batches, onto.shape[dim], width)),
         builder.reshape(builder.transpose(index, order), (batches, shape[dim])),
         builder.reshape(builder.transpose(updates, order), (batches, shape[dim], width)),
@@ -54,11 +56,12 @@ def scatter(
     return placed(onto, corner, (0,) * onto.rank)
 
 
-def _added(table: Value, index: Value, updates: Value) -> Value:
+def _combined(combine: str, table: Value, index: Value, updates: Value) -> Value:
     builder = table.builder
     dtype = dtypes.compute_dtype(table.dtype)
+    reducer = {"add": "sum", "mul": "prod"}.get(combine, combine)
     total = builder.emit_scatter(
-        "sum", builder.convert(table, dtype), index, builder.convert(updates, dtype)
+        reducer, builder.convert(table, dtype), index, builder.convert(updates, dtype)
     )
     return builder.convert(total, table.dtype)
 

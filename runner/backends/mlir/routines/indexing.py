@@ -63,7 +63,8 @@ def _put(
         table = builder.pad(table, 1, 0, 1)
     updates = builder.broadcast(updates, indexing.result_shape(self.shape, picks))
     updates = builder.reshape(updates, (outer, rows.numel, inner))
-    table = scatter(table, 1, rows, updates, add=accumulate, may_drift=indexing.has_long_sums)
+    combine = "add" if accumulate else "set"
+    table = scatter(table, 1, rows, updates, combine=combine, may_drift=indexing.has_long_sums)
     table = builder.slice(table, 1, 0, length)
     order = [*indexing.before, *indexing.picked, *indexing.after]
     table = builder.reshape(table, [self.shape[d] for d in order])

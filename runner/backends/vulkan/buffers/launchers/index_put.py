@@ -65,4 +65,4 @@ def _add(kernels: Kernels, found: Located, values: DeviceTensor, pick_dims: rang
         Bound(merged(values, run.extent, run.strides[0]), values.dtype),
         Bound(merged(found.picks, run.extent, 1)),
     ]
-    scatter(kernels, Shader(SOURCE, found.origins.dtype), tensors, first)
+    scatter(kernels, Shader(SOURCE, found.origins.dtype), tensors, first, "add")

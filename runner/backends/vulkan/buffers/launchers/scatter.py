@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 
+from opforge.core.plan import COMBINES
 from opforge.runner.backends.advanced_indexing import LONG_SUM
 from opforge.runner.backends.vulkan.host import GLSL
 from opforge.runner.backends.vulkan.host.errors import past_limit
@@ -39,14 +40,15 @@ def launch(call: Call) -> None:
     if operands["index"].numel == 0:
         return
     source, picks = call.tensor("from", result.dtype), Bound(call.tensor("index"))
-    if not operands["add"]:
+    if (combine := COMBINES[operands["combine"]]) == "set":
         bits = [Bound(tensor) for tensor in as_bits(result, source)]
-        scatter(kernels, Shader(SOURCE), [*bits, picks], operands["dim"])
+        scatter(kernels, Shader(SOURCE), [*bits, picks], operands["dim"], combine)
         return
-    compute = summing_dtype(call, may_drift=picks.tensor.shape[operands["dim"]] > LONG_SUM)
+    is_long = picks.tensor.shape[operands["dim"]] > LONG_SUM
+    compute = summing_dtype(call, may_drift=is_long and combine == "add")
     sums = result if compute == result.dtype else kernels.dense(result, compute)  # to round once
     tensors = [Bound(sums), Bound(source, result.dtype), picks]
-    scatter(kernels, Shader(SOURCE, compute), tensors, operands["dim"])
+    scatter(kernels, Shader(SOURCE, compute), tensors, operands["dim"], combine)
     if sums is not result:
         kernels.copy(sums, result)
 
@@ -58,8 +60,8 @@ def summing_dtype(call: Call, may_drift: bool) -> str:
     return "float64" if widens else compute
 
 
-def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) -> None:
-    """`tensors` are the target, the source and the picks. The shader adds if it computes."""
+def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int, combine: str) -> None:
+    """`tensors` are the target, the source and the picks. Unless it sets, the shader computes."""
     target, source, picks = (bound.tensor for bound in tensors)
     if (size := target.shape[dim]) >= 2**32:
         raise past_limit(f"a dim of {size} elements is indexed", "32-bit index limit", 2**32)
@@ -80,6 +82,7 @@ def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) ->
         _bindable(kernels, picks, along.strides[2], along.extent),
     )
     shader = kernels.suited(shader, is_short=True)
+    way = COMBINES.index(combine)
 
     for low, first in itertools.product(range(0, size, window), range(0, along.extent, stretch)):
         places, length = min(window, size - low), min(stretch, along.extent - first)
@@ -87,7 +90,7 @@ def scatter(kernels: Kernels, shader: Shader, tensors: list[Bound], dim: int) ->
         starts = [b.tensor.offset + (first if k else low) * s for k, (b, s) in enumerate(steps)]
         beyond = [((length if k else places) - 1) * s for k, (_, s) in enumerate(steps)]
         reaches = [kernels.reach(b.tensor) - far for b, far in zip(tensors, beyond, strict=True)]
-        head = [(length, *along.strides[1:], lanes), (low, places, along.strides[0])]
+        head = [(length, *along.strides[1:], lanes), (low, places, along.strides[0], way)]
         for lines in Nest.of(dims, starts).pieces(reaches, MAX_COUNT // lanes):
             bound, found = kernels.bound_along(lines, tensors, beyond)
             kernels.dispatch(
