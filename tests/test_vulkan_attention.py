@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 from test_engine_attention import AS_BIAS, CHOSEN, POSITIONS, TRIANGLE, causal, steps, tensors
 from test_engine_low_precision import dequantized, program_of
-from test_export_vulkan import EXAMPLES
+from test_export_vulkan import EXAMPLES, Exported
 from vulkan_setup import check, data, minimal_device, validated_device
 
 import opforge
@@ -229,3 +229,18 @@ def test_weights_that_stay_as_levels_keep_the_gemms(rng):
         body = f"k = {weight}\n return mm(_softmax(mm(x, k), -1, False), t_copy(k))"
         lines = get_backend("vulkan").explain(program_of(body, **arrays)[0])
         assert any("ends attention, whose 1 x 64 x 64" in line for line in lines) == is_fused
+
+
+@slow
+def test_the_export_has_it(tmp_path):
+    calls = [
+        f"{SDPA} 1x2x600x8 1x1x600x8 1x1x600x8 is_causal=true enable_gqa=true",
+        "capped_attention 2x40x8 2x50x8 2x50x8",
+    ]
+    exported = Exported(tmp_path, "--registry", str(EXAMPLES), calls=calls)
+    assert not any(exported.manifest["requires"].values())
+    for call, name in exported.names.items():
+        exported.check(name, call)
+        assert any("attention" in each["pipeline"] for each in exported.dispatches(name))
+        sizes = (each["bytes"] for each in exported.manifest["calls"][name]["buffers"].values())
+        assert max(sizes) < 600 * 600

@@ -142,6 +142,9 @@ class Parameters:
             fields = {key: text for key, text in row.items() if " " in key}
             if "pass" in row:
                 self._pass(step, int(module.defines["OF_PASS"]))
+            elif "numbers" in row:
+                for number in range(module.uniforms):
+                    self._row({f"real v_u{number}": row["numbers"]})
             elif "nest" in row:
                 operands = [name for name in tensors.values() if name != "of_partials"]
                 self._nest([*operands, *entry.get("operands", ())], **row["nest"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,12 +19,14 @@ from opforge.core.tensor import Tensor
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.execution import step_by_step, with_data
 from opforge.runner.backends.vulkan.buffers.execution import BufferExecution
+from opforge.runner.backends.vulkan.buffers.fusion import Launch, attention_agenda
 from opforge.runner.backends.vulkan.buffers.interface import interface_of
 from opforge.runner.backends.vulkan.buffers.kernels import Kernels
 from opforge.runner.backends.vulkan.buffers.levels import Records
 from opforge.runner.backends.vulkan.host import Batch, Buffer, BufferRange, Device, Features, Limits
 from opforge.runner.backends.vulkan.host.memory import Block, padded
 from opforge.runner.backends.vulkan.host.shaders import Defines
+from opforge.runner.passes.attention import may_attend
 
 # What Vulkan 1.1 promises of every device, and the cap that lavapipe puts on loops.
 GUARANTEED = Limits(
@@ -96,7 +99,11 @@ def record(program: Graph, inputs: Sequence[Array], tuned: bool) -> Recording:
     for step in program.steps:
         with step.blamed():
             refuse_unrecordable(step.op)
-    return _Recorder(program, inputs, tuned).record()
+    agenda = attention_agenda(program) if may_attend(program) else []
+    if any(fused for _, fused in agenda):
+        with contextlib.suppress(Unsupported):  # it may be past a limit that its steps are within
+            return _Recorder(program, inputs, tuned).record(agenda)
+    return _Recorder(program, inputs, tuned).record([(step, None) for step in program.steps])
 
 
 def refuse_unrecordable(op: OpDef) -> None:
@@ -165,17 +172,21 @@ class _Recorder(BufferExecution):
         device, batch = cast(Device, self._notebook), cast(Batch, self._notebook)
         super().__init__(Kernels(device, batch, 16), program, inputs, {}, step_by_step(program))
 
-    def record(self) -> Recording:
+    def record(self, agenda: Sequence[tuple[Step, Launch | None]]) -> Recording:
         program = self._program
+        positions = {id(step): position for position, step in enumerate(program.steps)}
         for tensor in program.inputs:
             self._on_device[tensor] = self.kernels.empty(tensor.shape, tensor.dtype, tensor.strides)
-        for position, step in enumerate(program.steps):
+        for step, fused in agenda:
             self._notebook.step = step
+            if fused:
+                fused(self)
+                continue
             with step.blamed():
                 if step.op.schema.shapes_read_data:  # to learn which values the shapes follow
                     step.op.plan(with_data(step, self.read_back), has_data=False)
                 if step.op.body.rules_read_data and self._rules_need_a_run(step):
-                    self._recording.unchecked.append(position)
+                    self._recording.unchecked.append(positions[id(step)])
                 self._launch(step)
         for tensor in (*self._on_device, *program.outputs):
             buffer = self.value(tensor).buffer

@@ -6,7 +6,8 @@
 #   constants  the meaning of each specialisation constant that is the shader's own
 #   rows       each a row of four words, as `TYPE name: meaning` in order; or
 #              `nest` for a loop nest, or `each` for a row for every tensor from some binding on; or
-#              `pass` for those that a pass of an `indexed` or `scan` op has
+#              `pass` for those that a pass of an `indexed` or `scan` op has; or
+#              `numbers`, with their meaning, for those of a formula that fusion made
 #   operands   of a nest, after the tensors: they count something, and have no binding
 
 map.comp.j2:
@@ -94,6 +95,40 @@ matmul.glsl:
     - each: 4
       ivec3 {}_strides: Along columns, rows and matrices; 0 where it is broadcast.
       uint {}_start: *start
+
+attention.glsl:
+  groups:
+    OF_PATH:
+      0: matrices_count * ceil_div(rows_count, 8 * OF_ROWS) * parts
+      1: matrices_count * ceil_div(keys, 64)
+      2: ceil_div(matrices_count * rows_count * width, 128)
+  constants:
+    OF_PATH: 0 to attend, 1 to find the largest key and value of each block, and 2 to merge the parts.
+    OF_SPLIT: Whether the sums go to `of_partials`.
+    OF_ROWS: Of an invocation's tile.
+    OF_SPANS: The width, in units of 64 columns.
+    OF_SKIPS: Whether hidden blocks are skipped. That needs their sizes in `of_partials`.
+    OF_KEYS_ALONG_K: Whether the keys are dense along their depth. It changes only the speed.
+    OF_VALUES_ALONG_K: Whether the values are dense from key to key. It changes only the speed.
+  rows:
+    - numbers: A number of the formula on the scores.
+    - uint keys: How many this dispatch takes.
+      uint depth: Of the queries and keys.
+      uint width: Columns of the values and the result that this dispatch takes.
+      uint shift: Until they are divided by their sum, weights are scaled by 2 to the minus this.
+    - uint parts: Into how many parts the keys are cut.
+      uint part_keys: Keys of a part, a multiple of 64. The parts must cover `keys`.
+      uint resumes: 1 if an earlier dispatch has left records for these parts.
+      uint is_guarded: 1 if a wholly masked row has weights of 0, not NaN.
+    - real query_factor: Multiplies the queries.
+    - real key_factor: Multiplies the keys.
+    - uint rows_nest: Where `rows_count` lies, in rows of 16 bytes after that of `keys`.
+      uint records: Where the parts' records start in `of_partials`, after the blocks' sizes.
+    - each: 2
+      int {}_key_step: The stride from key to key.
+      int {}_inner_step: The stride along the depth or the width.
+    - nest: {prefix: matrices_, over: heads with keys or values of their own}
+    - nest: {prefix: rows_, over: queries of all the heads that share those}
 
 scatter.glsl:
   groups: ceil_div(count * lanes, 128)

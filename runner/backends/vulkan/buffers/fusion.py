@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from opforge.core.body import Body
 from opforge.core.expr import Formula
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, Step
 from opforge.core.plan import Plan
 from opforge.core.schedule import Attention, Fused, Node, Schedule
-from opforge.runner.backends.execution import Agenda, agenda_of, fused_call
+from opforge.runner.backends.execution import Agenda, agenda_of, fused_call, values_of
 from opforge.runner.backends.fused_sources import FusedSources
 from opforge.runner.passes.attention import explanation
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
@@ -47,6 +47,23 @@ def explained(program: Graph) -> list[str]:
 def fused_agenda(program: Graph, storage_buffers: int) -> Agenda:
     schedule, sources = scheduled(program, storage_buffers), FusedSources()
     return agenda_of(schedule, program, lambda node: _shader(node, sources))
+
+
+def attention_agenda(program: Graph) -> list[tuple[Step, Launch | None]]:
+    """For a host that runs every other step by its op's own shader, views included. Attention
+    takes the turn of its last step."""
+    schedule, sources = _with_attention(program), FusedSources()
+    found = {id(node.steps[-1]): node for node in schedule.nodes}
+    views = set(map(id, schedule.views))
+    needed, agenda = set(program.outputs), list[tuple[Step, Launch | None]]()
+    for step in reversed(program.steps):
+        if isinstance(node := found.get(id(step)), Attention):
+            agenda.append((step, _shader(node, sources)))
+            needed.update(values_of(node))
+        elif node or (id(step) in views and not needed.isdisjoint(step.plan.outputs)):
+            agenda.append((step, None))
+            needed.update(step.reads())
+    return agenda[::-1]
 
 
 def _shader(node: Node, sources: FusedSources) -> Launch | None:
