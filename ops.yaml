@@ -367,6 +367,24 @@ defs: |
       size = bits & sign - 1
       return infinity | infinity >> 1 if size > infinity else 0 if size == 0 else bits
 
+  # Fourier transforms
+
+  def check_transform(t, rank, dim, normalization):
+      dims = axes(dim, rank)
+      assert rank > 0 or len(dim) == 0, "{t=} has no dim to transform"
+      assert all(t.shape[d] > 0 for d in dims), "{t=} is empty in dim {d}, which is transformed"
+      assert 0 <= normalization <= 2, "{normalization=} must be 0 (none), 1 (by root) or 2 (by size)"
+      return dims
+
+  def last_transformed(dims):
+      assert len(dims) > 0, "dim must not be empty"
+      return dims[-1]
+
+  def check_spectrum(t, d, length):
+      assert t.shape[d] > length // 2, \
+          "{t=} needs {length // 2 + 1} frequencies in dim {d}, for a signal of {length}"
+      return length // 2 + 1
+
   # Normalisation and distances
 
   def statistics_dtype(input, weight, bias):
@@ -1437,7 +1455,7 @@ ops:
       root = exp(0.5 * abs(1.0 * self))  # whose square may overflow before the result does
       out = inf if root == inf else i0e(1.0 * self) * root * root
 
-  # Complex numbers
+  # Complex numbers and FFTs
 
   view_as_real_copy:
     doc: The real and imaginary parts, as a new last dim.
@@ -1456,6 +1474,59 @@ ops:
       conjugates = parts(out)
       is_real = at_most(pairs.shape[-1:], [1], 0)
     map: conjugates = pairs if is_real else -pairs
+
+  view_as_complex_copy:
+    doc: Complex numbers from a last dim of real and imaginary parts.
+    args: "self: (f32 | f64)[*S, 2]"
+    rules: out = new(S, c64 if self.dtype == f32 else c128)
+    copy: {from: self, to: parts(out)}
+
+  _fft_parts:
+    doc: The FFT over dims, of numbers whose parts are the last dim. `length` is the result's in `dim[-1]`.
+    args: >
+      self: (f32 | f64)[*S, P], dim: Ints, normalization: int,
+      kind: Literal['forward', 'inverse', 'from_real', 'to_real'], length: Pos
+    rules: |
+      assert P == (1 if kind == 'from_real' else 2), \
+          "{self=} must end with a dim of 2 parts, or of 1 if kind is 'from_real'"
+      dims = check_transform(self, len(S), dim, normalization)
+      last = last_transformed(dims)
+      n = S[last]
+      assert kind == 'to_real' or length == n or (kind == 'from_real' and length == n // 2 + 1), \
+          "{length=} must be {n}, or for half the spectrum of a real signal, {n // 2 + 1}"
+      used = check_spectrum(self, last, length) if kind == 'to_real' else n
+      out = new(replace(S, last, length) + [1 if kind == 'to_real' else 2], self.dtype)
+      source = slice(self, last, 0, used, 1)
+      is_inverse = kind in ['inverse', 'to_real']
+    own: fft(out, source, dims, is_inverse, normalization)
+
+  _fft_c2c:
+    doc: The FFT of complex numbers over dims, or its inverse.
+    args: "self: Complex, dim: Ints, normalization: int, forward: bool"
+    rules: |
+      dims = check_transform(self, self.rank, dim, normalization)
+      out = new(self.shape, self.dtype)
+    compose: |
+      out = view_as_complex_copy(parts(self) if len(dims) == 0 else _fft_parts(
+          parts(self), dims, normalization, 'forward' if forward else 'inverse', self.shape[dims[-1]]))
+
+  _fft_r2c:
+    doc: The FFT of real numbers over dims. With `onesided`, the last of those keeps its first half.
+    args: "self: f32 | f64, dim: Ints, normalization: int, onesided: bool"
+    rules: |
+      last = last_transformed(check_transform(self, self.rank, dim, normalization))
+      length = self.shape[last] // 2 + 1 if onesided else self.shape[last]
+      out = new(replace(self.shape, last, length), c64 if self.dtype == f32 else c128)
+    compose: out = view_as_complex_copy(_fft_parts(parts(self), dim, normalization, 'from_real', length))
+
+  _fft_c2r:
+    doc: The inverse of a one-sided `_fft_r2c`, for a signal that has `last_dim_size` in `dim[-1]`.
+    args: "self: Complex, dim: Ints, normalization: int, last_dim_size: Pos"
+    rules: |
+      last = last_transformed(check_transform(self, self.rank, dim, normalization))
+      check_spectrum(self, last, last_dim_size)
+      out = new(replace(self.shape, last, last_dim_size), f32 if self.dtype == c64 else f64)
+    compose: out = reshape(_fft_parts(parts(self), dim, normalization, 'to_real', last_dim_size), out.shape)
 
   # Activations
 
@@ -1692,6 +1763,99 @@ ops:
     map: |
       mask = u >= least
       out = input * mask * scale
+
+  randint.low:
+    doc: Random whole numbers from `low` up to, but not including, `high`.
+    args: >
+      low: int, high: int, size: Shape, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None, seed: Seed
+    rules: |
+      T = default(dtype, i64)
+      assert low < high, "{low=} must be below {high=}"
+      assert (0 <= low and high <= 2 if T == bool else
+              fits(low, T) and fits(high - 1, T) and (T != u8 or low >= 0)), \
+          "the numbers from {low=} up to {high=} do not fit {T}"
+      digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8
+      assert not is_float(T) or -power(2, digits) <= low and high - 1 <= power(2, digits), \
+          "{T} does not hold every number from {low=} up to {high=}"
+      out = new(size, T)
+      N = out.numel
+      span = high - low
+      is_wide = span > 2**16
+    compute: f32
+    own: randint(out, low, span, is_wide, seed)
+    compose: |
+      # Each row has 24 random bits. The remainder is of 31 of them, or of 63.
+      words = _to_copy(mul(rand([3 if is_wide else 2, N], seed=seed), 2**24), dtype=i64 if is_wide else i32)
+      top = add.Tensor(bitwise_right_shift(slice(words, 0, 1, 1, 1), 0 if is_wide else 17),
+                       slice(words, 0, 0, 1, 1), alpha=2**24 if is_wide else 2**7)
+      bits = add.Tensor(bitwise_right_shift(slice(words, 0, 2, 1, 1), 9), top, alpha=2**15) if is_wide else top
+      drawn = _to_copy(remainder(bits, span), dtype=i64)
+      out = reshape(drawn if low == 0 else add.Scalar(drawn, low), size)
+
+  randperm:
+    doc: The numbers below `n` in a random order.
+    args: >
+      n: Nat, *, dtype: DType | None = None, layout: Layout | None = None,
+      device: Device | None = None, pin_memory: bool | None = None, seed: Seed
+    rules: |
+      T = default(dtype, i64)
+      digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8
+      assert T != bool, "dtype must not be bool"
+      assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \
+          "{T} does not hold every number below {n=}"
+      out = new([n], T)
+    compose: |
+      # Keys of 24 bits often tie, so a second order breaks the ties of the first.
+      orders = topk(rand([2, n], seed=seed), n, 1, False)[1]
+      out = index_select(reshape(slice(orders, 0, 1, 1, 1), [n]), 0, reshape(slice(orders, 0, 0, 1, 1), [n]))
+
+  bernoulli.p:
+    doc: A tensor like `self`, in which each element is 1 with probability `p`, and otherwise 0.
+    args: "self: Any, p: float, *, seed: Seed"
+    rules: |
+      assert 0 <= p <= 1, "{p=} must be from 0 to 1"
+      out = new(self.shape, self.dtype)
+      u = noise(self.shape, seed, 0)
+      limit = ceil(p * 2**24) / 2**24  # exact in float32, as u is
+    compute: f32
+    map: out = 1 if u < limit else 0
+
+  exponential:
+    doc: A tensor like `self`, of random numbers from the exponential distribution of rate `lambd`.
+    args: "self: Float, lambd: float = 1.0, *, seed: Seed"
+    rules: |
+      assert lambd > 0, "{lambd=} must be above 0"
+      out = new(self.shape, self.dtype)
+      is_wide = self.dtype == f64
+      u = noise(self.shape, seed, 0)
+      v = noise(self.shape if is_wide else [], seed, 1)
+      least = 1 / 2**49 if is_wide else 1 / 2**25  # half a step, so that no result is 0
+    compute: promote(self.dtype, f32)
+    map: out = -log1p(-max(u + v / 16777216 if is_wide else u, least)) / lambd
+
+  multinomial:
+    doc: Random positions in each row, with chances in proportion to the row's elements.
+    args: "self: Float[*B, N], num_samples: Pos, replacement: bool = False, *, seed: Seed"
+    rules: |
+      assert self.rank <= 2 and N > 0, "{self=} must have 1 or 2 dims, and rows that are not empty"
+      assert replacement or num_samples <= N, \
+          "{num_samples=} is more than a row of {self=} can give without replacement"
+      out = new(B + [num_samples], i64)
+      wide = promote(self.dtype, f32)
+      rows = reshape(self, [prod(B), N])
+      assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \
+          "{self=} holds a weight that is negative, infinite or NaN"
+      assert all(count_within(slice(rows, 0, r, 1, 1), 0, 0) < N for r in range(prod(B))), \
+          "every weight in row {r} of {self=} is 0"
+    compose: |
+      given = self if self.dtype == wide else _to_copy(self, dtype=wide)
+      weights = div.Tensor(given, amax(given, [-1], True))
+      # A sum in another order may rise at a weight of 0, which must never be drawn.
+      totals = cummax(mul.Tensor(cumsum(weights, -1), gt(weights, 0)), -1)[0] if replacement else None
+      out = (topk(div.Tensor(weights, exponential(weights, seed=seed)), num_samples)[1] if totals is None
+             else searchsorted(totals, mul.Tensor(rand(out.shape, dtype=wide, seed=seed),
+                                                  slice(totals, self.rank - 1, N - 1, 1, 1)), right=True))
 
   # Copies and conversions
 
@@ -2653,7 +2817,7 @@ ops:
         values = MIN(self)
         indices = ARGMIN(self)
 
-  # Top-k and scans
+  # Ranks and scans
 
   topk:
     doc: The `k` largest or smallest elements along a dim, in order, and their positions.
@@ -2681,6 +2845,68 @@ ops:
     rules: *rules_of_sort
     compose: *steps_of_sort
 
+  kthvalue:
+    doc: The `k`-th smallest element along a dim, counting from 1, and its position.
+    args: "self: Real, k: Pos, dim: Dim[self] = -1, keepdim: bool = False"
+    rules: |
+      n = at_least_1d(self).shape[dim]
+      assert k <= n, "{k=} is larger than dim {dim} of {self=}"
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+    own: pick(values, indices, at_least_1d(self), dim, 'rank', k - 1)
+    compose: |
+      least, places = topk(at_least_1d(self), k, dim, False)
+      values = reshape(slice(least, dim, k - 1, 1, 1), values.shape)
+      indices = reshape(slice(places, dim, k - 1, 1, 1), values.shape)
+
+  median.dim:
+    doc: The middle element along a dim, or the lower of two, and its position. NaN wins.
+    args: "self: Real, dim: Dim[self], keepdim: bool = False"
+    rules: |
+      check_filled(self, [dim])
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+      n = at_least_1d(self).shape[dim]
+      skips_nan = False
+    own: pick(values, indices, at_least_1d(self), dim, 'median', 0)
+    compose: &steps_of_median_dim |
+      ranked, places = topk(at_least_1d(self), n, dim, False)
+      numbers = sum(eq.Tensor(ranked, ranked), [dim], True, dtype=i32 if n < 2**31 else i64)
+      rank = (bitwise_right_shift(sub.Scalar(clamp(numbers, 1, n), 1), 1) if skips_nan
+              else masked_fill(numbers, eq(numbers, n), (n - 1) // 2))
+      values = reshape(gather(ranked, dim, rank), values.shape)
+      indices = reshape(gather(places, dim, rank), values.shape)
+
+  nanmedian.dim:
+    doc: The same as `median.dim`, but of the elements that are not NaN, if there are any.
+    args: "self: Real, dim: Dim[self], keepdim: bool = False"
+    rules: |
+      check_filled(self, [dim])
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+      n = at_least_1d(self).shape[dim]
+      skips_nan = True
+    own: pick(values, indices, at_least_1d(self), dim, 'nanmedian', 0)
+    compose: *steps_of_median_dim
+
+  mode:
+    doc: The commonest element along a dim, or the smallest of those, and its last position.
+    args: "self: Any, dim: Dim[self] = -1, keepdim: bool = False"
+    rules: |
+      check_filled(self, [dim])
+      values = new(reduced(self.shape, [dim], keepdim), self.dtype)
+      indices = new(values.shape, i64)
+      source = at_least_1d(self)
+      n = source.shape[dim]
+    own: pick(values, indices, source, dim, 'mode', 0)
+    compose: |
+      ranked, places = sort(source, dim)
+      ranks = reshape(arange(n, dtype=i32 if n < 2**31 else i64), replace([1] * source.rank, dim, n))
+      run_starts = cummax(mul.Tensor(ne.Tensor(ranked, roll(ranked, [1], [dim])), ranks), dim)[0]
+      rank = argmax(sub.Tensor(ranks, run_starts), dim, True)
+      values = reshape(gather(ranked, dim, rank), values.shape)
+      indices = reshape(gather(places, dim, rank), values.shape)
+
   cumsum:
     doc: Running sums along a dim. Integers and bools are summed as int64.
     args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"
@@ -2694,6 +2920,106 @@ ops:
       do: |
         total = total + self
         out = total
+
+  cumprod:
+    doc: Running products along a dim. Integers and bools are multiplied as int64.
+    args: "self: Any, dim: Dim[self], *, dtype: DType | None = None"
+    rules: |
+      T = default(dtype, as_total(self.dtype))
+      out = new(self.shape, T)
+      assert T != bool or self.rank == 0 or self.numel == 0, "dtype must not be bool"
+    compute: T
+    own: cumprod(at_least_1d(out), at_least_1d(self), dim)
+
+  cummax:
+    doc: The largest element so far along a dim, and its last position. NaN wins.
+    args: "self: Any, dim: Dim[self]"
+    rules: *rules_of_sort
+    own: cummax(at_least_1d(values), at_least_1d(indices), at_least_1d(self), dim, True)
+
+  cummin:
+    doc: The smallest element so far along a dim, and its last position. NaN wins.
+    args: "self: Any, dim: Dim[self]"
+    rules: *rules_of_sort
+    own: cummax(at_least_1d(values), at_least_1d(indices), at_least_1d(self), dim, False)
+
+  logcumsumexp:
+    doc: The logarithm of the running sum of exponentials along a dim.
+    args: "self: Float, dim: Dim[self]"
+    rules: out = new(self.shape, self.dtype)
+    scan:
+      over: dim
+      start: top, others = -inf, -1.0
+      do: |
+        # `others` is the sum without its largest term, as a multiple of that term.
+        ratio = 1 if self == top else exp(-abs(self - top))
+        others = (others + 1) * ratio if self > top else others + ratio
+        top = max(top, self)
+        out = top + log1p(others)
+
+  # Bins
+
+  searchsorted.Tensor:
+    doc: Where each element would go in a sorted row; after its equals if `right`, else before them.
+    args: >
+      sorted_sequence: Real[*B, N], self: Real, *, out_int32: bool = False, right: bool = False,
+      side: Literal['left', 'right'] | None = None, sorter: i64[*B, N] | None = None
+    rules: |
+      assert len(B) == 0 or self.rank > 0 and self.shape[:-1] == B, \
+          "{sorted_sequence=} must have 1 dim, or the dims of {self=} before the last"
+      assert not right or side is None or side == 'right', "side is 'left', but right is True"
+      assert not out_int32 or N < 2**31, "the positions in {sorted_sequence=} do not fit int32"
+      out = new(self.shape, i32 if out_int32 else i64)
+      shape = [prod(B), self.numel if len(B) == 0 else self.shape[-1]]
+      rows = reshape(flat(sorted_sequence), [prod(B), N])
+      order = reshape(flat(sorter), rows.shape)
+      keys = reshape(flat(self), shape)
+      found = reshape(out, shape)
+      T = promote(sorted_sequence, self)
+      passes_equals = right or (side is not None and side == 'right')
+      assert sorter is None or all(0 <= v < N for v in sorter.data), \
+          "sorter holds {v}, which is outside a row of {sorted_sequence=}"
+    compute: T
+    own: bisect(found, rows, order, keys, T, passes_equals)
+
+  bincount:
+    doc: How often each whole number from 0 up occurs, or the sum of its weights.
+    args: "self: Integer[N], weights: Any[N] | None = None, minlength: Nat = 0"
+    rules: |
+      assert all(0 <= v < 2**62 for v in self.data), "self holds {v}, which is no bin"
+      T = i64 if weights is None or N == 0 else f32 if weights.dtype == f32 else f64
+      out = new([max(max(self.data) + 1 if N > 0 else 0, minlength)], T)
+    compute: f32
+    own: bincount(out, self, weights)
+    compose: |
+      terms = expand(ones([], dtype=T), [N]) if weights is None else _to_copy(weights, dtype=T)
+      out = scatter_add(zeros(out.shape, dtype=T), 0, self if self.dtype == i64 else _to_copy(self, dtype=i32), terms)
+
+  histc:
+    doc: Counts the elements in equal bins from `min` to `max`; if those are equal, over all of them.
+    args: "self: Float, bins: Pos = 100, min: Scalar = 0, max: Scalar = 0"
+    rules: |
+      assert -inf < min <= max < inf, "{min=} and {max=} must be finite, and in order"
+      out = new([bins], self.dtype)
+      x = flat(self)
+      N = self.numel
+      is_given = min < max
+      assert is_given or count_within(self, -1.7976931348623157e308, 1.7976931348623157e308) == N, \
+          "{self=} holds an infinity or NaN, so it needs a min and a max"
+    indexed: |
+      for k in range(1):
+          least[k] = min if is_given else MIN(x[j] for j in range(N))
+          most[k] = max if is_given else MAX(x[j] for j in range(N))
+      margin = 1 if least[0] == most[0] else 0
+      low = least[0] - margin
+      high = most[0] + margin
+      for i in range(N):
+          place = int((x[i] - low) * bins / (high - low))
+          chosen[i] = (0 if place < 0 else place if place < bins else bins - 1) if low <= x[i] and x[i] <= high else bins
+      for b in range(bins + 1):
+          count[b] = 0
+      count[chosen[i]] += 1
+      out[b] = count[b]
 
   # Softmax and normalisation
 

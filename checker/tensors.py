@@ -41,6 +41,11 @@ def is_float(array: Array) -> bool:
     return array.dtype.kind not in "biuc"  # bfloat16 is of kind V
 
 
+def as_real(array: Array) -> Array:
+    """A complex number's two parts are compared apart, along a last dim."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
 def floats_in(value: Any) -> list[Array]:
     return list(filter(is_float, tensors_in(value)))
 

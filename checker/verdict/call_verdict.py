@@ -12,6 +12,7 @@ from opforge.core.arrays import Array
 from opforge.core.errors import BadInput, OpError, Unsupported
 
 from ..implementation import Dispute, is_our_limit
+from ..tensors import as_real
 from ..traits import is_exact
 from .compare import Comparison, compare, same_bits, wrong_elements
 from .oracle import Bounds, Oracle, WiderOracle, error_scales, forms, rounded_bounds
@@ -50,6 +51,9 @@ def compare_call(
             raise BadInput(str(error)) from None
         cause = f"{oracle.backend.name} raised {type(error).__name__}: {error}"
         return CallVerdict(Comparison(f"the rules accept this call, but {cause}", np.inf))
+    if not is_exact(op) and forms(list(got.values())) == forms(expected):
+        oracle, expected = replace(oracle, in_parts=True), list(map(as_real, expected))
+        got = {name: as_real(result) for name, result in got.items()}
     comparer = _Comparer(oracle, arguments, got, expected)
     with np.errstate(all="ignore"):
         if oracle.external and any(param.is_seed for param in op.schema.params):
@@ -63,6 +67,7 @@ def compare_call(
             oracle.external,
             [x.dtype for x in expected],
             between_steps=oracle.between_steps,
+            in_parts=oracle.in_parts,
         )
         try:
             comparer = _Comparer(wider, arguments, got, wider.answer(arguments))
@@ -83,6 +88,7 @@ def against_saved(
     )
     if forms(ours) != forms(theirs):
         return against(ours, theirs)
+    ours, theirs = list(map(as_real, ours)), list(map(as_real, theirs))
     with np.errstate(all="ignore"):
         for scales in error_scales(op, arguments, ours):
             comparison = against(ours, theirs, bounds=rounded_bounds(theirs, scales))

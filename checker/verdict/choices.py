@@ -66,6 +66,16 @@ def _sorted(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Ar
     return [False] * 2 if arguments.get("stable") else _top(op, arguments, got, expected)
 
 
+def _running(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
+    """Any position up to its own that holds the extreme."""
+    positions, wanted = (
+        np.moveaxis(np.atleast_1d(x), arguments["dim"], -1) for x in (got[1], expected[0])
+    )
+    right = _pointing_at(_rows(arguments), positions, wanted)
+    right &= positions <= np.arange(positions.shape[-1])
+    return [False, np.moveaxis(right, -1, arguments["dim"]).reshape(got[1].shape)]
+
+
 def _pooled(op: OpDef, arguments: Arguments, got: list[Array], expected: list[Array]) -> Masks:
     """Any position in the window that holds the extreme."""
     plan = op.plan(arguments)
@@ -125,6 +135,9 @@ _Accept = Callable[[OpDef, Arguments, list[Array], list[Array]], Masks]
 _BY_FAMILY: dict[str, _Accept] = {"window": _pooled, "scatter": _scattered}
 _BY_NAME: dict[str, _Accept] = {
     **{f"aten::{name}": _extreme for name in ("argmax", "argmin", "max.dim", "min.dim")},
+    **{f"aten::{name}": _extreme for name in ("kthvalue", "median.dim", "nanmedian.dim", "mode")},
+    "aten::cummax": _running,
+    "aten::cummin": _running,
     "aten::topk": _top,
     "aten::sort": _sorted,
     "aten::sort.stable": _sorted,

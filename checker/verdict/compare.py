@@ -11,7 +11,7 @@ import numpy as np
 from opforge.core.arrays import Array, describe, finfo
 
 from ..guards import poison_for
-from ..tensors import equal
+from ..tensors import as_real, equal
 from .bounds import Bound, in_statistics, is_narrow, rounded_once
 from .decoys import DECOYS, decoy_of, is_surely_sharp
 
@@ -65,7 +65,7 @@ def compare(
             return Comparison(f"{name} is {describe(ours)}, expected {describe(theirs)}", np.inf)
         if values and ours.size:
             with np.errstate(all="ignore"):
-                ours, theirs = _as_real(ours), _as_real(theirs)
+                ours, theirs = as_real(ours), as_real(theirs)
                 if rtol is None and atol is None:
                     parts.append(_within_bound(name, ours, theirs, bound, exact))
                 else:
@@ -86,14 +86,14 @@ def default_names(count: int) -> list[str]:
 def wrong_elements(got: Array, expected: Array, bound: Bound | None, *, exact: bool) -> Array:
     """Those that `compare` would reject by themselves. `got` has the expected shape and dtype."""
     with np.errstate(all="ignore"):
-        wrong = _Errors.of(_as_real(got), _as_real(expected), bound, exact).wrong
+        wrong = _Errors.of(as_real(got), as_real(expected), bound, exact).wrong
     return np.asarray(wrong.any(-1) if got.dtype.kind == "c" else wrong)
 
 
 def same_bits(a: Array, b: Array) -> bool:
     if a.dtype != b.dtype:
         return False
-    a, b = _as_real(a), _as_real(b)
+    a, b = as_real(a), as_real(b)
     return np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}"))
 
 
@@ -109,11 +109,6 @@ def distance(got: Array, expected: Array) -> Array:
     if (undefined := np.isnan(gap)).any():
         gap[undefined] = np.where(equal(a, b), 0, np.inf)[undefined]
     return gap
-
-
-def _as_real(array: Array) -> Array:
-    """A complex number's two parts are compared apart, along a last dim."""
-    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from opforge.runner.references.error_scales import Adding, adding
 from opforge.runner.references.numbers import convert
 
 from ..guards import fresh_arguments
-from ..tensors import floats_in, is_float, map_tensors, named_tensors, tensors_in
+from ..tensors import as_real, floats_in, is_float, map_tensors, named_tensors, tensors_in
 from ..traits import is_exact
 from .bounds import Bound, distinct_values, is_half, is_narrow, rounded_at_each_step, rounded_once
 
@@ -59,10 +59,12 @@ class Oracle:
     external: bool  # either side is someone else's code, which may round 16-bit floats at each step
     # The 16-bit dtype in which a composed op holds values between its steps.
     between_steps: np.dtype[Any] | None = field(default=None, kw_only=True)
+    in_parts: bool = field(default=False, kw_only=True)  # whether complex answers come `as_real`
 
     def answer(self, arguments: Arguments) -> list[Array]:
         own = fresh_arguments(self.op, arguments)
-        return list(effects(self.op, self.backend.run(self.op, own), own).values())
+        results = effects(self.op, self.backend.run(self.op, own), own).values()
+        return list(map(as_real, results) if self.in_parts else results)
 
     def bounds(self, arguments: Arguments, expected: list[Array]) -> Iterator[Bounds]:
         """The first is the tightest and the last the widest. Later ones can cost more than the
@@ -202,7 +204,7 @@ def _independent_groups(op: OpDef, arguments: Arguments) -> int:
 def _widened(value: Any) -> Any:
     if isinstance(value, np.dtype):
         wider = np.dtype(np.float32 if is_half(value) else np.float64)
-        return value if value.kind in "biuc" else wider
+        return value if value.kind in "biu" else np.dtype(complex) if value.kind == "c" else wider
     return map_tensors(lambda x: x.astype(_widened(x.dtype)), value)
 
 

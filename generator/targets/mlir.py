@@ -16,7 +16,8 @@ _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 # The routines that have a lowering, each with its module in runner/backends/mlir/routines/.
 _MODULES = {
     **{name: name for name in ("batch_norm", "convolution", "convolution_backward", "cumsum")},
-    **{name: name for name in ("grid_sample", "pdist", "topk")},
+    **{name: name for name in ("bisect", "fft", "grid_sample", "pdist", "topk")},
+    **dict.fromkeys(("cummax", "cumprod"), "cumsum"),
     **dict.fromkeys(("index", "index_put"), "indexing"),
     **dict.fromkeys(("masked_scatter", "masked_select", "nonzero"), "compaction"),
     "repeat_interleave": "compaction",

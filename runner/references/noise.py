@@ -9,7 +9,7 @@ import numpy as np
 
 from opforge.core.dtypes import DTYPES, NARROW_FLOATS
 
-from .numbers import FLOAT32, Array, DType, convert, rounded, widen
+from .numbers import FLOAT32, INT64, Array, DType, convert, operand, rounded, widen, working_dtype
 from .table import reference
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -73,3 +73,51 @@ def dropout(input: Array, p: float, train: bool | None, *, seed: int) -> tuple[A
         return input, np.ones(input.shape, bool)
     mask = np.asarray(_uniforms(input.shape, seed)[0] >= p)
     return rounded(widen(input) * mask * (0 if p == 1 else 1 / (1 - p)), input.dtype), mask
+
+
+@reference("randint.low", exact=True)
+def randint(
+    low: int, high: int, size: list[int], *, dtype: DType | None, seed: int, **_: object
+) -> Array:
+    """The remainder of 31 bits, or of 63 for more than 2**16 choices."""
+    a, b, c = (_uniforms([3, math.prod(size)], seed)[0] * 2**24).astype(INT64)
+    bits = (a * 2**24 + b) * 2**15 + c // 2**9
+    drawn = low + (bits if high - low > 2**16 else bits // 2**32) % (high - low)
+    return convert(drawn.reshape(size), INT64 if dtype is None else dtype)
+
+
+@reference("randperm", exact=True)
+def randperm(n: int, *, dtype: DType | None, seed: int, **_: object) -> Array:
+    first, second = np.argsort(_uniforms([2, n], seed)[0], kind="stable")
+    return convert(second[first], INT64 if dtype is None else dtype)
+
+
+@reference("bernoulli.p", exact=True)
+def bernoulli(self: Array, p: float, *, seed: int) -> Array:
+    return convert(_uniforms(self.shape, seed)[0] < p, self.dtype)
+
+
+def _waits(like: Array, seed: int) -> Array:
+    u, v = _uniforms(like.shape, seed)
+    is_wide = like.dtype.itemsize == 8
+    share = np.maximum(u + v * 2.0**-24, 2.0**-49) if is_wide else np.maximum(u, 2.0**-25)
+    return np.asarray(-np.log1p(-share))
+
+
+@reference("exponential")
+def exponential(self: Array, lambd: float, *, seed: int) -> Array:
+    return rounded(_waits(self, seed) / operand(lambd, self.dtype), self.dtype)
+
+
+@reference("multinomial")
+def multinomial(self: Array, num_samples: int, replacement: bool, *, seed: int) -> Array:
+    """Without replacement, the positions race, each at its weight's rate."""
+    weights = widen(self) / widen(self).max(-1, keepdims=True)
+    if not replacement:
+        return np.argsort(_waits(self, seed) / np.abs(weights), kind="stable")[..., :num_samples]
+    size, totals = [*self.shape[:-1], num_samples], np.cumsum(weights, -1)
+    marks = rand(size, dtype=working_dtype(self.dtype), seed=seed) * totals[..., -1:]
+    drawn = np.empty(size, INT64)
+    for row in np.ndindex(self.shape[:-1]):
+        drawn[row] = np.searchsorted(totals[row], marks[row], "right")
+    return drawn

@@ -52,3 +52,46 @@ def topk(self: Array, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Ar
 @reference("sort", "sort.stable", exact=True)
 def sort(self: Array, dim: int, descending: bool, **_: object) -> tuple[Array, Array]:
     return topk(self, self.shape[dim] if self.ndim else 1, dim, descending, True)
+
+
+def _at_rank(self: Array, rank: Array | int, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    """`rank` has size 1 in that dim, or is the same for all rows."""
+    if self.ndim == 0:
+        return self, np.zeros((), np.int64)
+    order = np.argsort(widen(self), dim, kind="stable")
+    ranks = np.full([1] * self.ndim, rank) if isinstance(rank, int) else rank
+    return _with_values(self, np.take_along_axis(order, ranks, dim), dim, keepdim)
+
+
+def _numbers(self: Array, dim: int) -> tuple[Array, int]:
+    """How many of each row are not NaN, and how many there are."""
+    rows = np.atleast_1d(self)
+    return np.sum(rows == rows, dim, keepdims=True), rows.shape[dim]
+
+
+@reference("kthvalue", exact=True)
+def kthvalue(self: Array, k: int, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return _at_rank(self, k - 1, dim, keepdim)
+
+
+@reference("median.dim", exact=True)
+def median(self: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    numbers, count = _numbers(self, dim)
+    return _at_rank(self, np.where(numbers < count, numbers, (count - 1) // 2), dim, keepdim)
+
+
+@reference("nanmedian.dim", exact=True)
+def nanmedian(self: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    return _at_rank(self, np.maximum(_numbers(self, dim)[0] - 1, 0) // 2, dim, keepdim)
+
+
+@reference("mode", exact=True)
+def mode(self: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+    """No NaN equals another."""
+    rows = np.sort(np.atleast_1d(widen(self)).swapaxes(dim, -1))
+    is_first = np.ones(rows.shape, bool)
+    is_first[..., 1:] = rows[..., 1:] != rows[..., :-1]
+    runs = np.cumsum(is_first).reshape(rows.shape)
+    counts = np.bincount(runs.ravel())[runs]
+    ranks = np.argmax(counts, -1, keepdims=True) + counts.max(-1, keepdims=True) - 1
+    return _at_rank(self, ranks.swapaxes(dim, -1), dim, keepdim)

@@ -13,10 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from opforge.checker.cases.contents import random_array
-from opforge.checker.tensors import get
+from opforge.checker.tensors import as_real, get
 from opforge.checker.traits import rounded_between_steps
 from opforge.core import dtypes
 from opforge.core.arrays import NUMPY_DTYPES, Array
+from opforge.core.binding import bind
 from opforge.core.composed import ComposedOp
 from opforge.core.errors import OpError
 from opforge.core.flow import Flow
@@ -26,6 +27,7 @@ from opforge.core.tensor import Tensor
 from opforge.runner.backends import Backend
 from opforge.runner.backends.base import Prepared
 from opforge.runner.backends.reference import has_reference
+from opforge.runner.catalog import load_catalog
 from opforge.runner.passes.inline import inline
 
 from ..compare import Comparison, compare, default_names, same_bits
@@ -113,6 +115,16 @@ def _as_judged(program: Graph) -> Graph:
     return program if opened is program else replace(opened, steps=steps)
 
 
+def _in_parts(program: Graph) -> Graph:
+    """With each complex output as `as_real` gives it."""
+    parts = {}
+    for tensor in (each for each in program.outputs if each.dtype in dtypes.COMPLEX):
+        op = load_catalog().op("aten::view_as_real_copy")
+        parts[tensor] = Step.of(op, bind(op.schema, (tensor,), {}))
+    outputs = (parts[t].plan.outputs[0] if t in parts else t for t in program.outputs)
+    return replace(program, steps=(*program.steps, *parts.values()), outputs=tuple(outputs))
+
+
 def without_reference(program: Graph) -> str | None:
     """Why the reference cannot run it."""
     ops = (step.op for step in _as_judged(program).steps if not has_reference(step.op))
@@ -144,6 +156,8 @@ def compare_results(
         if (forms := compare(got, right, values=False, names=names)).failed:
             return forms
     names = names or default_names(len(got))
+    program, got, right = _in_parts(program), [*map(as_real, got)], [*map(as_real, right)]
+    expected = expected and [*map(as_real, expected)]
     with np.errstate(all="ignore"):
         undefined, eps = undefined_elements(program, inputs), coarsest_eps(program)
         saved: Sequence[Array | None] = [None] * len(got) if expected is None else expected

@@ -38,7 +38,6 @@ from .translation import IGNORED
 _ALSO_DECOMPOSED = (
     "aten::tril_indices",
     "aten::triu_indices",
-    "aten::bucketize.Tensor",
     "aten::ldexp.Tensor",
 )
 

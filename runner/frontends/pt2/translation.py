@@ -21,7 +21,8 @@ from opforge.core.tensor import Tensor, dense_strides
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
 from .decompositions import AT_ITEM, DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
-from .decompositions.complexes import MAKERS, Pair, is_complex, on_complex
+from .decompositions.complexes import MAKERS, on_complex
+from .decompositions.pairs import Pair, Stacked, is_complex, joined, require_form
 from .graph import (
     FUNCTIONALISED,
     ExportedGraph,
@@ -407,9 +408,10 @@ class Translation:
         for name, value in zip(node.results, made, strict=False):
             if name is None:
                 continue
-            if isinstance(value, Pair):
+            if isinstance(value, Pair | Stacked):
+                require_form(value, self._recorded(name) if name in self._needed else None)
                 if name in self._returned:
-                    raise Unsupported("a model cannot return a complex tensor")
+                    value = joined(self.call, value)
             elif name in self._needed and name in self.graph.forms:
                 recorded = self._recorded(name)
                 if not isinstance(value, Tensor) or (recorded and recorded.shape != value.shape):

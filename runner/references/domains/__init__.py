@@ -7,7 +7,18 @@ nothing of opforge's limits, such as 16 dims and 64-bit sizes.
 
 from __future__ import annotations
 
-from . import attention, elementwise, indexing, layers, movement, quantized, reductions, sparse
+from . import (
+    attention,
+    elementwise,
+    fourier,
+    indexing,
+    layers,
+    movement,
+    quantized,
+    reductions,
+    sparse,
+    statistics,
+)
 from .terms import DOMAINS, Outside
 
 __all__ = [
@@ -15,10 +26,12 @@ __all__ = [
     "Outside",
     "attention",
     "elementwise",
+    "fourier",
     "indexing",
     "layers",
     "movement",
     "quantized",
     "reductions",
     "sparse",
+    "statistics",
 ]

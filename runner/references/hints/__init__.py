@@ -12,24 +12,28 @@ import textwrap
 from . import (
     attention,
     elementwise,
+    fourier,
     indexing,
     matmuls,
     movement,
     quantized,
     reductions,
     sparse,
+    statistics,
     windows,
 )
 
 _TOPICS = (
     attention,
     elementwise,
+    fourier,
     indexing,
     matmuls,
     movement,
     quantized,
     reductions,
     sparse,
+    statistics,
     windows,
 )
 

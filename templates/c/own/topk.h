@@ -6,16 +6,11 @@
 #define OF_TOPK_H
 
 #include "maths_native.h"
-#include "pieces.h"
 #include "shares.h"
+#include "topk_sort.h"
 
-enum { TOPK_MOST_INSERTED = 32, TOPK_LEAST_PILE = 256, TOPK_DIGITS = 256 };
+enum { TOPK_MOST_INSERTED = 32, TOPK_LEAST_PILE = 256 };
 enum { TOPK_SHORT_WORK = 256 }; /* the most that k times a short row's length is */
-
-typedef struct {
-    of_bits key; /* lower is better */
-    int64_t index;
-} topk_entry;
 
 typedef struct {
     const of_tensor *values, *indices, *source;
@@ -25,29 +20,6 @@ typedef struct {
     bool largest;
     topk_entry *scratch;
 } topk_job;
-
-typedef struct {
-    topk_entry *entries, *spare;
-    int64_t count;
-    bool has_bar;
-    of_bits bar; /* the key to beat */
-} topk_pile;
-
-#define TOPK_TOP_BIT ((of_bits)((of_bits)1 << (8 * OF_REAL_BYTES - 1)))
-
-/* Unsigned integers in the order of the values. All NaNs are equal, and so are both zeros. */
-OF_INLINE of_bits topk_rank(of_real x) {
-    of_bits bits;
-    memcpy(&bits, &x, sizeof bits);
-#if OF_IS_FLOAT
-    const of_bits size = bits & ~TOPK_TOP_BIT;
-    if (x != x) return (of_bits)-1;
-    const of_bits negative = (of_bits)0 - (bits >> (8 * OF_REAL_BYTES - 1)); /* with no branch */
-    return TOPK_TOP_BIT + ((size ^ negative) - negative);
-#else
-    return OF_IS_SIGNED ? bits ^ TOPK_TOP_BIT : bits;
-#endif
-}
 
 OF_INLINE of_real topk_value_of(of_bits rank) {
     of_real x;
@@ -83,27 +55,6 @@ static inline int64_t topk_skip(const of_real *from, int64_t i, int64_t count, o
         while (i + OF_LANES <= count && !topk_any(v_not(v_ge(v_load(from + i), bar))))
             i += OF_LANES;
     return i;
-}
-
-/* A stable radix sort, so that equal keys stay in the order of their indices. */
-static void topk_sort(topk_pile *pile) {
-    const int64_t count = pile->count;
-    of_bits differing = 0;
-    for (int64_t i = 0; i < count; i++) differing |= pile->entries[i].key ^ pile->entries[0].key;
-    for (int shift = 0; shift < 8 * OF_REAL_BYTES; shift += 8) {
-        if ((uint8_t)(differing >> shift) == 0) continue;
-        topk_entry *from = pile->entries, *to = pile->spare;
-        int64_t places[TOPK_DIGITS] = {0};
-        for (int64_t i = 0; i < count; i++) places[(uint8_t)(from[i].key >> shift)]++;
-        for (int64_t digit = 0, place = 0; digit < TOPK_DIGITS; digit++) {
-            const int64_t equal = places[digit];
-            places[digit] = place;
-            place += equal;
-        }
-        for (int64_t i = 0; i < count; i++) to[places[(uint8_t)(from[i].key >> shift)]++] = from[i];
-        pile->entries = to;
-        pile->spare = from;
-    }
 }
 
 static inline void topk_admit(const topk_job *job, topk_pile *pile, topk_entry entry) {
@@ -164,17 +115,6 @@ static void topk_select(const topk_job *job, topk_entry *entries, int64_t offset
     }
 }
 
-static int64_t topk_row_offset(const topk_job *job, int64_t row) {
-    const of_tensor *source = job->source;
-    int64_t offset = 0;
-    for (int64_t d = source->rank - 1; row; d--) {
-        if (d == job->dim) continue;
-        offset += row % source->shape[d] * source->strides[d];
-        row /= source->shape[d];
-    }
-    return offset;
-}
-
 static void topk_rows(const void *closure, int64_t first, int64_t end, int worker) {
     const topk_job *job = closure;
     const int64_t stride = job->source->strides[job->dim];
@@ -183,7 +123,7 @@ static void topk_rows(const void *closure, int64_t first, int64_t end, int worke
     const bool is_short = OF_REAL_BYTES <= 4 && job->length <= TOPK_SHORT_WORK / job->k;
     for (int64_t row = first; row < end; row++) {
         topk_pile pile = {.entries = entries, .spare = entries + job->capacity};
-        const int64_t offset = topk_row_offset(job, row);
+        const int64_t offset = topk_row_offset(job->source, job->dim, row);
         if (is_short) topk_select(job, entries, offset);
         else topk_scan(job, &pile, offset);
         int64_t at = row / job->inner * job->k * job->inner + row % job->inner;

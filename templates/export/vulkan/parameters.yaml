@@ -281,3 +281,31 @@ own/topk.comp.j2:
       int source_step: The source's stride along a row.
       int result_step: The results' stride along a row.
     - nest: {prefix: "", over: the entries of all runs}
+
+own/fft.comp.j2:
+  groups: *each_element
+  constants: *width
+  rows:
+    - uint radix: How many numbers of the source go into one result.
+      uint source_step: From one of them to the next.
+    - nest: {prefix: "", over: the complex results}
+
+own/bisect.comp.j2:
+  groups: *each_element
+  constants: *width
+  rows:
+    - uint length: Of a sorted row.
+      uint has_order: 1 if `order` holds the op's `sorter`.
+      uint passes_equals: 1 if a key goes after the elements that equal it.
+    - nest: {prefix: "", over: keys}
+
+own/cummax.comp.j2:
+  groups: *each_element
+  constants: *width
+  operands: [place]
+  rows:
+    - uint span: How many elements each entry of `earlier` covers. With 1, it is unused.
+      uint fan: How many entries this dispatch compares.
+      uint largest: 1 or 0.
+      uint finishes: 1 if this dispatch writes the values.
+    - nest: {prefix: "", over: elements}

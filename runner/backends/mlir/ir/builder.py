@@ -88,6 +88,10 @@ class Builder(ABC):
         """The int64 index of the first "max" or "min", if one op finds it."""
         return None
 
+    def emit_fft(self, rows: Value, is_inverse: bool) -> Value | None:
+        """The unscaled transform of each of [R, N, 2], if one op makes it."""
+        return None
+
     def is_set(self, value: Value) -> Value:
         """Whether it is not zero, where a count that the host made must agree."""
         return self.convert(value, "bool")

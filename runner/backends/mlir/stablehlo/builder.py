@@ -13,6 +13,7 @@ from ..ir.builder import Builder, aligned
 from ..ir.geometry import Geometry, Sliding, with_bias
 from ..ir.value import Ends, Shape, Value, replaced
 from .bits import bits_of
+from .fft import fft
 from .regions import REDUCERS, choosing, combiner, combining
 from .sorting import ranking
 
@@ -289,6 +290,9 @@ class StableHlo(Builder):
             work=table.numel + 12 * updates.numel,
         )
         return self.reshape(result, table.shape)
+
+    def emit_fft(self, rows: Value, is_inverse: bool) -> Value:
+        return fft(rows, is_inverse)
 
     def emit_ranking(self, rows: Value, k: int, largest: bool) -> Value:
         return ranking(rows, k, largest)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import caches, composites
+from . import caches, composites, counting, sampling
 from .table import AT_ITEM, DECOMPOSITIONS, WITHOUT_INDICES
 
 __all__ = [
@@ -13,6 +13,8 @@ __all__ = [
     "WITHOUT_INDICES",
     "caches",
     "composites",
+    "counting",
+    "sampling",
 ]
 
 VIEWS = {
@@ -25,6 +27,7 @@ VIEWS = {
 }
 RENAMED = {
     **VIEWS,
+    "aten::_neg_view": "aten::neg",
     "aten::_unsafe_view": "aten::view_copy",
     "aten::_unsafe_index.Tensor": "aten::index.Tensor",
     "aten::_unsafe_index_put": "aten::index_put",

@@ -1,65 +1,132 @@
-"""Complex tensors inside a model, as rotary embeddings use them: each is a pair of real ones."""
+"""The ops of a model that take or make complex values."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from opforge.core import dtypes
 from opforge.core.errors import Unsupported
 from opforge.core.tensor import Tensor
 
-from .table import Call
+from . import complex_maths as maths
+from .pairs import Pair, Stacked, is_complex, part_dtype, split, stacked
+from .table import Call, Steps, qualified
 
-MAKERS = ("aten::view_as_complex", "aten::view_as_complex_copy", "aten::polar", "aten::complex")
-_ON_EACH_PART = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("view_copy", "unsqueeze_copy", "squeeze_copy.dim", "squeeze_copy.dims", "permute_copy"),
-        *("slice_copy.Tensor", "select_copy.int", "expand_copy", "alias_copy", "clone"),
-        *("index.Tensor", "index_select"),
-    )
+MAKERS = qualified("view_as_complex view_as_complex_copy polar complex _fft_r2c _conj angle")
+# These do the same to each part, given that part of each argument that holds values.
+_ON_EACH_PART = qualified(
+    "alias_copy cat clone constant_pad_nd copy cumsum detach_copy diagonal_copy diagonal_scatter"
+    " embedding empty.memory_format expand_copy fill.Scalar fill.Tensor flip full full_like gather"
+    " index.Tensor index_put index_select lift_fresh_copy masked_fill.Scalar masked_select mean"
+    " mean.dim narrow_copy neg permute_copy reflection_pad1d reflection_pad2d repeat"
+    " replication_pad1d replication_pad2d roll scalar_tensor scatter.src scatter.value scatter_add"
+    " select_copy.int select_scatter slice_copy.Tensor slice_scatter split_copy.Tensor"
+    " split_with_sizes_copy squeeze_copy.dim squeeze_copy.dims stack sum.dim_IntList t_copy"
+    " transpose_copy.int tril unbind_copy.int unfold_copy unsqueeze_copy view_copy where.self zeros"
 )
-
-
-@dataclass(frozen=True)
-class Pair:
-    real: Tensor
-    imaginary: Tensor
-
-
-def is_complex(value: Any) -> bool:
-    return isinstance(value, Pair) or (isinstance(value, Tensor) and value.dtype in dtypes.COMPLEX)
+_VALUES = ("self", "other", "src", "tensors", "values", "value", "fill_value", "s", "weight")
+_FUNCTIONS = {
+    "abs": maths.magnitude,
+    "angle": maths.angle,
+    "cos": maths.cosine,
+    "div": maths.divide,
+    "eq": maths.equal,
+    "exp": maths.exp,
+    "log": maths.log,
+    "mul": maths.multiply,
+    "polar": maths.polar,
+    "pow": maths.power,
+    "sgn": maths.sign,
+    "sin": maths.sine,
+    "sqrt": maths.sqrt,
+}
 
 
 def on_complex(call: Call, op: str, arguments: Mapping[str, Any]) -> Any:
-    def unstacked(stacked: Tensor) -> Pair:
-        return Pair(*(call("select_copy.int", stacked, -1, part) for part in (0, 1)))
+    if op in _ON_EACH_PART:
+        return _on_each_part(call, op, arguments)
+    name, t, alpha = op.removeprefix("aten::").partition(".")[0], Steps(call), 1
+    if name in ("add", "sub", "rsub", "addmm"):
+        alpha = arguments.get("alpha", 1)
+    match name, *arguments.values():
+        case _, *operands if name in _FUNCTIONS and "rounding_mode" not in arguments:
+            return _FUNCTIONS[name](call, *operands)  # type: ignore[operator]
+        case "_fft_c2c" | "_fft_r2c" | "_fft_c2r", x, dim, normalization, option:
+            return _transformed(call, name, x, dim, normalization, option)
+        case "view_as_complex" | "view_as_complex_copy", parts:
+            return Stacked(parts)
+        case "view_as_real_copy", x:
+            return stacked(call, x)
+        case "complex", a, b:
+            shape = call("add.Tensor", a, b).shape if a.shape != b.shape else a.shape
+            return Pair(*(x if x.shape == shape else t.expand_copy(x, shape) for x in (a, b)))
+        case "_to_copy", x, *_:
+            return _converted(call, x, arguments.get("dtype"))
+        case "_conj" | "_conj_physical", x:
+            a, b = split(call, x)
+            return Pair(a, t.neg(b)) if is_complex(x) else x
+        case ("add" | "sub", x, y, *_) | ("rsub", y, x, *_):
+            return maths.add(call, x, y, alpha, "add.Tensor" if name == "add" else "sub.Tensor")
+        case "mm" | "bmm", x, y:
+            return maths.multiply(call, x, y, name)
+        case "addmm", bias, x, y, *_:
+            product = maths.multiply(call, maths.multiply(call, x, y, "mm"), alpha)
+            beta = arguments.get("beta", 1)
+            return maths.add(call, product, bias, beta) if beta else product
+        case "reciprocal", x:
+            return maths.divide(call, 1.0, x)
+        case "ne", x, y:
+            return t.logical_not(maths.equal(call, x, y))
+        case "isnan" | "isinf", x:
+            return t.logical_or(*(call(name, part) for part in split(call, x)))
+        case "linalg_vector_norm", x, *_:
+            rest = {"self": maths.magnitude(call, x), "dtype": part_dtype(arguments.get("dtype"))}
+            return call(op, **{**arguments, **rest})
+        case "ones", size, *_:
+            return _on_each_part(call, "full", {**arguments, "size": size, "fill_value": 1})
+        case "randn", size, *_:
+            parts = call("randn", [*size, 2], dtype=part_dtype(arguments["dtype"]))
+            return Stacked(t.mul(parts, math.sqrt(0.5)))
+    raise Unsupported("it takes no complex numbers here; use it on the parts, from view_as_real")
 
-    def times(a: Any, b: Any) -> Any:
-        return call("mul.Tensor", a, b)
 
-    operands = [
-        unstacked(call("view_as_real_copy", each))
-        if is_complex(each) and type(each) is Tensor
-        else each
-        for each in arguments.values()
-    ]
-    match op.removeprefix("aten::"), *operands:
-        case "view_as_complex" | "view_as_complex_copy", Tensor() as stacked:
-            return unstacked(stacked)
-        case "polar", Tensor() as length, Tensor() as angle:
-            return Pair(times(length, call("cos", angle)), times(length, call("sin", angle)))
-        case "complex", Tensor() as a, Tensor() as b if a.shape == b.shape:
-            return Pair(a, b)
-        case "view_as_real_copy", Pair(a, b):
-            return call("stack", [a, b], -1)
-        case "mul.Tensor", Pair(a, b), Pair(c, d):
-            real = call("sub.Tensor", times(a, c), times(b, d))
-            return Pair(real, call("add.Tensor", times(a, d), times(b, c)))
-        case ("mul.Tensor", Pair(a, b), factor) | ("mul.Tensor", factor, Pair(a, b)):
-            return Pair(times(a, factor), times(b, factor))
-        case _, Pair(a, b), *_ if op in _ON_EACH_PART:
-            return Pair(*(call(op, **{**arguments, "self": part}) for part in (a, b)))
-    raise Unsupported("complex tensors can only be made, moved, multiplied and taken apart")
+def _on_each_part(call: Call, op: str, arguments: Mapping[str, Any]) -> Any:
+    def parts(key: str, value: Any) -> tuple[Any, Any]:
+        if key not in _VALUES or value is None:
+            return (part_dtype(value),) * 2
+        if isinstance(value, list):
+            real, imaginary = zip(*map(functools.partial(split, call), value), strict=True)
+            return list(real), list(imaginary)
+        return split(call, value)
+
+    if op == "aten::copy" and not is_complex(arguments["self"]):
+        return call(op, arguments["self"], _converted(call, arguments["src"], None).real)
+    each = {key: parts(key, value) for key, value in arguments.items()}
+    a, b = (call(op, **{key: pair[part] for key, pair in each.items()}) for part in (0, 1))
+    return list(map(Pair, a, b)) if isinstance(a, list) else Pair(a, b)
+
+
+def _converted(call: Call, x: Any, dtype: Any) -> Any:
+    if dtype is None or is_complex(dtype):
+        return Pair(*(call("_to_copy", part, dtype=part_dtype(dtype)) for part in split(call, x)))
+    if dtype.kind == "b":
+        return call("logical_or", *split(call, x))
+    return call("_to_copy", split(call, x)[0], dtype=dtype)
+
+
+def _transformed(
+    call: Call, name: str, x: Any, dim: list[int], normalization: int, option: int
+) -> Any:
+    """`option` is the op's last argument."""
+    if not dim:
+        return x
+    parts: Tensor = call("unsqueeze_copy", x, -1) if name == "_fft_r2c" else stacked(call, x)
+    transform = functools.partial(call, "_fft_parts", parts, dim, normalization)
+    if name == "_fft_c2r":
+        return call("squeeze_copy.dim", transform("to_real", option), -1)
+    size = parts.shape[:-1][dim[-1]]
+    if name == "_fft_r2c":
+        return Stacked(transform("from_real", size // 2 + 1 if option else size))
+    return Stacked(transform("forward" if option else "inverse", size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,29 @@ DECOMPOSITIONS: dict[str, Decomposition] = {}
 WITHOUT_INDICES: dict[str, Decomposition] = {}
 # For ops of the registry, where a number among the arguments was read from a tensor. It is 0-d.
 AT_ITEM: dict[str, Decomposition] = {}
+
+
+_USUAL_OVERLOADS = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "ge"), ".Tensor"),
+    **dict.fromkeys(("copysign", "searchsorted", "slice_copy"), ".Tensor"),
+    "masked_fill": ".Scalar",
+    "select_copy": ".int",
+    "where": ".self",
+}
+
+
+class Steps:
+    """`Steps(call).mul(a, b)` is `call("mul.Tensor", a, b)`, for formulas of many steps."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __getattr__(self, name: str) -> Call:
+        return functools.partial(self._call, name + _USUAL_OVERLOADS.get(name, ""))
+
+
+def qualified(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
 
 
 def decomposes(
