@@ -26,6 +26,9 @@ defs: |
   def replace(shape, d, n):
       return [n if i == d else s for i, s in enumerate(shape)]
 
+  def item_bytes(T):
+      return 8 if T in [i64, f64] else 4 if T in [i32, f32] else 2 if T in [i16, f16, bf16] else 1
+
   def at_least_1d(t):
       return reshape(t, t.shape if t.rank > 0 else [1])
 
@@ -1949,6 +1952,20 @@ ops:
       out = new([self.numel // known if n == -1 else n for n in size], self.dtype)
     copy: {from: self, to: "reshape(out, self.shape)"}
     fold: {to: self, when: out.shape == self.shape}
+
+  view_copy.dtype:
+    doc: The same bytes as another dtype. If its size differs, the last dim grows or shrinks.
+    args: "self: Real | Float8, dtype: DType | Float8"
+    rules: |
+      assert dtype != bool, "dtype must not be bool, whose bytes hold only 0 or 1"
+      before = item_bytes(self.dtype)
+      after = item_bytes(dtype)
+      assert self.rank > 0 or before == after, "{self=} has no last dim to hold elements of {dtype=}"
+      row = before * (self.shape[-1] if self.rank > 0 else 1)
+      assert row % after == 0, "a row of {self=} is not a whole number of elements of {dtype=}"
+      out = new(replace(self.shape, self.rank - 1, row // after), dtype)
+    compute: f32  # it only moves bytes, so one build serves every dtype
+    own: bitcast(out, self)
 
   unsqueeze_copy:
     doc: Inserts a dim of size 1.

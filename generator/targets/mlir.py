@@ -21,6 +21,7 @@ _MODULES = {
     **dict.fromkeys(("index", "index_put"), "indexing"),
     **dict.fromkeys(("masked_scatter", "masked_select", "nonzero"), "compaction"),
     "repeat_interleave": "compaction",
+    "bitcast": "bitcast",
 }
 
 

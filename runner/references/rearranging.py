@@ -150,6 +150,11 @@ reference("diagonal_scatter", exact=True)(partial(_through, diagonal))
 reference("as_strided_scatter", exact=True)(partial(_through, as_strided))
 
 
+@reference("view_copy.dtype", exact=True)
+def view_as(self: Array, dtype: np.dtype[np.generic]) -> Array:
+    return np.array(self, self.dtype.newbyteorder("="), order="C").view(dtype)
+
+
 @reference("view_as_real_copy", exact=True)
 def view_as_real(self: Array) -> Array:
     return np.stack([self.real, self.imag], -1)

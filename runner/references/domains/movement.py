@@ -70,6 +70,13 @@ def view(self: Array, size: list[int]) -> None:
         need(self.size == math.prod(size))
 
 
+@domain("view_copy.dtype")
+def view_as(self: Array, dtype: Any) -> None:
+    need("b" not in (self.dtype.kind, dtype.kind))
+    if self.itemsize != dtype.itemsize:
+        need(self.ndim and self.shape[-1] * self.itemsize % dtype.itemsize == 0)
+
+
 @domain("view_as_real_copy")
 def view_as_real(self: Array) -> None:
     need(self.dtype.kind == "c")

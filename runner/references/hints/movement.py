@@ -19,6 +19,10 @@ HINTS = {
         size = shuffled(self.shape + pick([], [1]))
         size = pick(size, [self.numel], replace(size, 0, -1) if self.numel > 0 else size)
     """,
+    "view_copy.dtype": """
+        self = pick(self, tensor(shape()[:2] + [8 * size()]), tensor(shape()[:2] + [8 * size()]))
+        dtype = pick(u8, i8, i16, i32, i64, f16, bf16, f32, f64, f8e4m3, f8e5m2)
+    """,
     "unsqueeze_copy": "dim = pick(*range(-self.rank - 1, self.rank + 1))",
     "t_copy": """
         self = tensor(tuned(pick([size(), size()], [size(), size()], shape()[:2]),

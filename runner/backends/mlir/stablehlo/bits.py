@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from opforge.core import dtypes
 
-from ..ir.value import Value
+from ..ir.value import Shape, Value
 
 
-def bitcast(value: Value, dtype: str) -> Value:
-    builder = value.builder
-    types = f"({builder.type_of(value)}) -> {builder.type(value.shape, dtype)}"
-    return builder.op(f"stablehlo.bitcast_convert %s : {types}", [value], value.shape, dtype)
+def bitcast(value: Value, dtype: str, shape: Shape | None = None) -> Value:
+    """Between two widths, the result has a `shape` of its own."""
+    builder, shape = value.builder, value.shape if shape is None else shape
+    types = f"({builder.type_of(value)}) -> {builder.type(shape, dtype)}"
+    return builder.op(f"stablehlo.bitcast_convert %s : {types}", [value], shape, dtype)
 
 
 def bits_of(value: Value) -> tuple[Value, Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import caches, composites, counting, sampling
+from . import bits, caches, composites, counting, sampling
 from .table import AT_ITEM, DECOMPOSITIONS, WITHOUT_INDICES
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "RENAMED",
     "VIEWS",
     "WITHOUT_INDICES",
+    "bits",
     "caches",
     "composites",
     "counting",
