@@ -92,6 +92,14 @@ class Scaling:
     rounded_to: str = "float32"  # each product. Only a float input can meet 16-bit ones.
 
 
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """An epilogue that needs no kernel of its own; see templates/c/host/engine/affine.h."""
+
+    table: Array
+    residual: Layout | None
+
+
 @dataclass(eq=False)
 class Product(Node):
     """Rows of an input times constant weights; see templates/c/host/engine/rows.h."""
@@ -106,9 +114,12 @@ class Product(Node):
     bias: Layout | None = None  # a convolution's, which the epilogue or a later node adds
     scaling: Scaling | None = None
     zeros: Layout | None = None  # each row's zero point, in a product of levels
+    affine: Affine | None = None  # in place of `epilogue`
 
     def operands(self) -> list[Layout]:
         """The epilogue's, apart from the sum."""
+        if self.affine and self.affine.residual:
+            return [self.affine.residual]
         return [operand.tensor for operand in self.epilogue.operands[1:]] if self.epilogue else []
 
     def reads(self) -> list[Layout]:

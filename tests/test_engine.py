@@ -320,3 +320,24 @@ def test_mapped_weights_leave_memory_once_packed(tmp_path):
     maps = Path("/proc/self/smaps").read_text()
     assert re.search(rf"{re.escape(str(tmp_path))}/weights.*?Rss: +(\d+)", maps, re.S)[1] == "0"
     assert compare_results(program, inputs, results).problem is None
+
+
+@pytest.mark.parametrize("columns", [16, 24, 50, 72, 137])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "clamp(add(mul(sub(y, w_a), w_b), w_a), -0.5, 6.0)",
+        "relu(add(skip, add(y, w_a)))",
+        "constant_pad_nd(mul(y, 0.5), [0, 0, 1, 2])",
+    ],
+)
+def test_a_short_epilogue_is_applied_in_registers(columns, ending):
+    program, inputs = program_of(f"""
+def main(x: f32[7, 41, 13], skip: f32[7, 41, {columns}], w_t: f32[13, {columns}],
+         w_a: f32[{columns}], w_b: f32[{columns}]):
+    y = view_copy(mm(view_copy(x, [287, 13]), w_t), [7, 41, {columns}])
+    return {ending}
+""")
+    inputs[0][3, 5, 2], inputs[0][6, 40, 0] = np.nan, np.inf
+    prepared = assert_right(program, inputs)
+    assert "pad" in ending or [node.affine is not None for node in prepared.nodes] == [True]

@@ -15,7 +15,7 @@ from opforge.core.errors import Unsupported
 from opforge.core.expr import Formula, Operand, Output
 from opforge.core.graph import Step
 from opforge.core.layout import Buffer, Layout, followed
-from opforge.core.schedule import Attention, Call, Copy, Node, Schedule
+from opforge.core.schedule import Affine, Attention, Call, Copy, Node, Schedule
 
 
 def update_in_place(schedule: Schedule) -> None:
@@ -142,6 +142,8 @@ def _moved(part: Any, homes: dict[Buffer, Buffer]) -> Any:
         case Formula():
             operands, outputs = _moved(part.operands, homes), _moved(part.outputs, homes)
             return replace(part, operands=operands, outputs=outputs)
+        case Affine():
+            return replace(part, residual=_moved(part.residual, homes))
         case list() | tuple():
             return type(part)(_moved(each, homes) for each in part)
         case dict():

@@ -80,6 +80,10 @@ class Compiled:
         self.load([self.traits])
         return bool(self.libraries[self.traits].of_has_bfloat16())
 
+    def block_depth(self, depth: int) -> int:
+        self.load([self.traits])
+        return int(self.libraries[self.traits].of_block_depth(ctypes.c_int64(depth)))
+
     def native_levels(self) -> str:
         """The dtype that its instruction for bytes takes on the left."""
         self.load([self.traits])
@@ -176,7 +180,7 @@ class Launcher:
             (Kind.INTS, [run // word for run in node.runs]),
             (Kind.INT, node.run_length // word),
             (Kind.INT, self._address(self._own[node], "fused_kernel_rows") if fused else None),
-            (Kind.TENSOR, Layout.of(uniforms)),
+            (Kind.TENSOR, Layout.of(node.affine.table if node.affine else uniforms)),
             (Kind.TENSORS, node.operands()),
             (Kind.INT, int(panels.format)),
             (Kind.INT, panels.block_depth),
@@ -200,6 +204,9 @@ def _routines(node: Product, backend: NativeBackend) -> Library:
     define = f"-DROWS_INPUT=OF_{node.starts.dtype.upper()}"
     if backend.name == "portable":
         return Library(_FOLDER / "portable.c", backend.flags, (define, *_PORTABLE_PANELS))
+    if node.affine:
+        source = "affine_products.c" if node.routine == "product" else "depthwise.c"
+        return Library(_FOLDER / source, backend.flags, (define, "-DDEPTHWISE_AFFINE=1"))
     source = "products.c" if node.routine in ("product", "winograd") else "depthwise.c"
     return Library(_FOLDER / source, backend.flags, (define,))
 

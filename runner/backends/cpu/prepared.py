@@ -30,6 +30,7 @@ from opforge.runner.passes.repeats import merge_repeats
 from ..base import Redrawable
 from ..fused_sources import kernel_key
 from . import winograd
+from .affine import finish_in_registers
 from .arena import Arenas, arena_uses, place, room_for
 from .backend import NativeBackend, returns_early
 from .dynamic import quantize_by_formulas
@@ -86,6 +87,8 @@ def planned(
         fuse(schedule, least)
         schedule.nodes = [node for node in schedule.nodes if not _does_nothing(node)]
         narrow(schedule, compiled.native_levels)
+        if not compiled.is_portable:
+            finish_in_registers(schedule, compiled.block_depth)
         kernels = filter(None, map(own_kernel, schedule.nodes))
         count = len({kernel_key(each.formula, each.compute) for each in kernels})
         if count <= MOST_KERNELS or not compiled.shares_kernels:

@@ -1,8 +1,12 @@
 /* A depthwise convolution, or a pool, of a channels-last input. A run is one tap, the weights are
  * [taps][channels], and the lanes are channels. Sums of levels are exact in float32. */
 
+#include "affine.h"
 #include "narrow.h"
-#include "rows.h"
+
+#ifndef DEPTHWISE_AFFINE
+#define DEPTHWISE_AFFINE 0 /* whether that is its epilogue, so that the sums are never stored */
+#endif
 
 OF_INLINE of_vec depthwise_load(const float *start, int64_t at) {
     const void *row = start;
@@ -29,10 +33,31 @@ enum {
     DEPTHWISE_COST = 4 /* of a tap, in multiply-adds of a product */
 };
 
+typedef struct {
+    rows_problem problem;
+    affine epilogue;
+    int64_t threads;
+    int width;
+    float *scratch; /* for the sums, unless they are made in the result */
+    int64_t scratch_size;
+} depthwise_job;
+
+OF_INLINE void depthwise_store(const depthwise_job *job, const of_vec *sums,
+                               const float *const *outs, int64_t rows, int64_t column) {
+    affine_terms terms;
+    if (DEPTHWISE_AFFINE) terms = affine_terms_at(&job->epilogue, column);
+    GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) {
+        if (r >= rows) break;
+        v_store((float *)outs[r] + column,
+                DEPTHWISE_AFFINE ? affine_clamped(&terms, affine_scaled(&terms, sums[r]))
+                                 : sums[r]);
+    }
+}
+
 /* The last vector overlaps the one before. */
-OF_INLINE void depthwise_strip(const bool is_maximum, const rows_problem *problem,
-                               const float *const *starts, float *out, int64_t row_stride,
-                               int64_t rows) {
+OF_INLINE void depthwise_strip(const bool is_maximum, const depthwise_job *job,
+                               const float *const *starts, const float *const *outs, int64_t rows) {
+    const rows_problem *problem = &job->problem;
     const int64_t columns = problem->columns, taps = problem->runs.count;
     const int64_t *runs = problem->runs.items;
     const float *a[DEPTHWISE_ROWS];
@@ -54,16 +79,15 @@ OF_INLINE void depthwise_strip(const bool is_maximum, const rows_problem *proble
                         OF_SIZE_OF(ROWS_INPUT) == 1 ? v_at_least(sums[r], x) : v_max(sums[r], x);
             }
         }
-        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) {
-            if (r < rows) v_store(out + r * row_stride + j, sums[r]);
-        }
+        depthwise_store(job, sums, outs, rows, j);
     }
 }
 
 /* For a full strip of windows that are `stride` taps apart, with lines of `width` neighbouring
  * taps. Each element is then loaded once for all the windows that it is in. */
-OF_INLINE void depthwise_slide(const int width, const int stride, const rows_problem *problem,
-                               const float *start, float *out, int64_t row_stride) {
+OF_INLINE void depthwise_slide(const int width, const int stride, const depthwise_job *job,
+                               const float *start, const float *const *outs) {
+    const rows_problem *problem = &job->problem;
     const int64_t columns = problem->columns, taps = problem->runs.count;
     for (int64_t done = 0; done < columns; done += OF_LANES) {
         const int64_t j = of_min(done, columns - OF_LANES);
@@ -85,8 +109,7 @@ OF_INLINE void depthwise_slide(const int width, const int stride, const rows_pro
                 }
             }
         }
-        GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++)
-            v_store(out + r * row_stride + j, sums[r]);
+        depthwise_store(job, sums, outs, DEPTHWISE_ROWS, j);
     }
 }
 
@@ -107,14 +130,6 @@ static int64_t depthwise_part_rows(const rows_problem *problem) {
     return of_min(of_max(strips, 1) * DEPTHWISE_ROWS, DEPTHWISE_MAX_PART);
 }
 
-typedef struct {
-    rows_problem problem;
-    int64_t threads;
-    int width;
-    float *scratch; /* for the sums, unless they are made in the result */
-    int64_t scratch_size;
-} depthwise_job;
-
 OF_INLINE void depthwise_part(const bool is_maximum, const depthwise_job *job, int64_t index,
                               int worker) {
     const rows_problem *problem = &job->problem;
@@ -123,7 +138,10 @@ OF_INLINE void depthwise_part(const bool is_maximum, const depthwise_job *job, i
     const int64_t stride = problem->out ? problem->row_stride : problem->columns;
     float *sums =
         problem->out ? problem->out + first * stride : job->scratch + worker * job->scratch_size;
-    const float *starts[DEPTHWISE_MAX_PART];
+    const float *starts[DEPTHWISE_MAX_PART], *outs[DEPTHWISE_MAX_PART];
+    if (DEPTHWISE_AFFINE) affine_locate(outs, problem->result, (gemm_span){first, rows});
+    else
+        for (int64_t r = 0; r < rows; r++) outs[r] = sums + r * stride;
     rows_locate(starts, problem->starts, first, rows);
     const int64_t inner = problem->starts->rank - 1, length = problem->starts->shape[inner];
     const int64_t apart = problem->starts->strides[inner];
@@ -135,30 +153,34 @@ OF_INLINE void depthwise_part(const bool is_maximum, const depthwise_job *job, i
         const bool is_long = slides && length >= DEPTHWISE_ROWS && end - r >= DEPTHWISE_ROWS;
         for (; r < end; r += DEPTHWISE_ROWS) {
             if (!is_long) {
-                depthwise_strip(is_maximum, problem, starts + r, sums + r * stride, stride,
+                depthwise_strip(is_maximum, job, starts + r, outs + r,
                                 of_min(DEPTHWISE_ROWS, end - r));
                 continue;
             }
             const int64_t at =
                 of_min(r, end - DEPTHWISE_ROWS); /* the last overlaps the one before */
-#define DEPTHWISE_SLIDE(width)                                                        \
-    (apart == problem->columns                                                        \
-         ? depthwise_slide(width, 1, problem, starts[at], sums + at * stride, stride) \
-         : depthwise_slide(width, 2, problem, starts[at], sums + at * stride, stride))
+#define DEPTHWISE_SLIDE(width)                                                         \
+    (apart == problem->columns ? depthwise_slide(width, 1, job, starts[at], outs + at) \
+                               : depthwise_slide(width, 2, job, starts[at], outs + at))
             if (job->width == 3) DEPTHWISE_SLIDE(3);
             else DEPTHWISE_SLIDE(5);
 #undef DEPTHWISE_SLIDE
         }
     }
-    rows_deliver(problem, sums, stride, (gemm_span){first, rows}, (gemm_span){0, problem->columns});
+    if (!DEPTHWISE_AFFINE)
+        rows_deliver(problem, sums, stride, (gemm_span){first, rows},
+                     (gemm_span){0, problem->columns});
 }
 
 static depthwise_job depthwise_job_of(const of_value *args, const of_context *context) {
     const rows_problem problem = rows_problem_of(args);
     const double taps = (double)problem.rows * (double)problem.columns * (double)problem.runs.count;
     return (depthwise_job){
-        problem, gemm_useful_threads(context->threads, DEPTHWISE_COST * taps),
-        depthwise_width(&problem), context->scratch,
+        problem,
+        DEPTHWISE_AFFINE ? affine_of(args) : (affine){0},
+        gemm_useful_threads(context->threads, DEPTHWISE_COST * taps),
+        depthwise_width(&problem),
+        context->scratch,
         problem.out ? 0 : gemm_aligned(depthwise_part_rows(&problem) * problem.columns)};
 }
 
