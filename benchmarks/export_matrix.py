@@ -18,6 +18,7 @@ from pathlib import Path
 SIZES = {"size", "sizes"}  # of float32 add: on Cortex-M4, or on several processors
 SIZE_LIMIT = 8192
 STRICT = "-Wall -Wextra -Werror"
+SMALL = f"-std=c11 -Os {STRICT} -ffunction-sections -fdata-sections -Wl,--gc-sections"
 CORTEX_M4 = "-mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16"
 AARCH64 = "--target=aarch64-linux-gnu"
 QEMU = "qemu-aarch64;-L;/usr/aarch64-linux-gnu"
@@ -100,7 +101,6 @@ def size_of_add(work, everywhere):
     export(source, "add.Tensor", "float32")
     (work / "caller.c").write_text(CALLER)
     files = [work / "caller.c", *sorted(source.glob("src/**/*.c")), f"-I{source / 'include'}"]
-    small = f"-std=c11 -Os {STRICT} -ffunction-sections -fdata-sections -Wl,--gc-sections"
     compilers = {"Cortex-M4": f"arm-none-eabi-gcc {CORTEX_M4} --specs=nano.specs"}
     if everywhere:
         compilers["Cortex-M0+"] = "arm-none-eabi-gcc -mcpu=cortex-m0plus --specs=nano.specs"
@@ -109,7 +109,7 @@ def size_of_add(work, everywhere):
             compilers[f"{name} without messages"] = f"{compiler} -DOPFORGE_OPS_MESSAGES=0"
     sizes = {}
     for name, compiler in compilers.items():
-        run(*f"{compiler} {small} -nostartfiles".split(), *files, "-lm", "-o", program)
+        run(*f"{compiler} {SMALL} -nostartfiles".split(), *files, "-lm", "-o", program)
         sizes[name] = sum(map(int, run("size", program).splitlines()[1].split()[:2]))
     said = ", ".join(f"{name} {size}" for name, size in sizes.items())
     if sizes["Cortex-M4"] >= SIZE_LIMIT:

@@ -1,4 +1,4 @@
-"""`opforge export`: chosen ops as a project that builds without opforge."""
+"""`opforge export`: chosen ops or a whole model, as a project that builds without opforge."""
 
 from __future__ import annotations
 
@@ -9,13 +9,20 @@ import typer
 
 from opforge.core.errors import BadInput
 from opforge.core.spelling import counted
-from opforge.exporter import TARGETS
+from opforge.exporter import CPUS, TARGETS
 
 from .options import Json, Registry, complete_among, complete_op, open_ops
 from .output import Terminal, note, print_json, say
 
 
 def export(
+    model: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[MODEL]", help="A .pt2 model or an .ops program, to export whole as C."
+        ),
+    ] = None,
+    *,
     to: Annotated[
         str,
         typer.Option(
@@ -35,7 +42,7 @@ def export(
     ] = None,
     needed_by: Annotated[
         Path | None,
-        typer.Option("--for", metavar="MODEL", help="Just what this model or program needs."),
+        typer.Option("--for", metavar="MODEL", help="Just the kernels that a model needs."),
     ] = None,
     dtypes: Annotated[
         list[str] | None,
@@ -58,19 +65,34 @@ def export(
             "For vulkan, use optional features.",
         ),
     ] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CPU",
+            help=f"What a whole model is tuned for: {', '.join(CPUS)}. By default, the first.",
+            autocompletion=complete_among(CPUS),
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most that a tuned model can run on. By default, 16."),
+    ] = None,
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Write ops as a project that builds without opforge. Your own files are never replaced.
+    """Write ops or a whole model as a project that builds without opforge. Your own files are
+    never replaced.
 
     \b
+      opforge export model.pt2 --to c --namespace net -o net
       opforge export --to c --ops add.Tensor,mm --dtypes float32 -o kernels
       opforge export --to c --for model.pt2 -o kernels
       opforge export --to torch --registry my_ops.yaml -o my_package
       opforge export --to vulkan --call 'mm 128x768 768x768' -o shaders
     """
     done = open_ops(registry).export(
-        needed_by,
+        model,
+        needed_by=needed_by,
         to=to,
         output=output,
         ops=_items("--ops", ops),
@@ -78,6 +100,8 @@ def export(
         calls=calls or None,
         namespace=namespace,
         tuned=tuned,
+        target=target,
+        threads=threads,
         observer=Terminal(),
     )
     if as_json:
@@ -87,8 +111,9 @@ def export(
         note(line)
     counts = {"written": done.written, "unchanged": done.unchanged, "removed": done.removed}
     tally = ", ".join(f"{len(names)} {what}" for what, names in counts.items() if names)
-    say(f"Exported {counted(len(done.ops), 'op')} as {done.name} (files: {tally}).")
-    say(f"{output / 'README.md'} says how to use them.")
+    what = model if done.is_model else counted(len(done.ops), "op")
+    say(f"Exported {what} as {done.name} (files: {tally}).")
+    say(f"{output / 'README.md'} says how to use {'it' if done.is_model else 'them'}.")
 
 
 def _items(option: str, given: list[str] | None) -> list[str] | None:

@@ -1,4 +1,4 @@
-"""Turns chosen ops into a project that builds without opforge."""
+"""Turns chosen ops, or a whole model, into a project that builds without opforge."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ Note = Callable[[str], None]  # tells the user of something that is not an error
 
 # Each has a project.py with `export(selection, note) -> Project`, which is imported when used.
 TARGETS = ("c", "torch", "executorch", "vulkan")
+# What a whole model can be tuned for; see model/targets.py.
+CPUS = ("native", "x86-64", "avx2", "avx512", "avx512-vnni", "neon", "neon-dotprod", "neon-i8mm")
 
 
 class Project(NamedTuple):

@@ -32,4 +32,5 @@ def _markdown(text: object) -> str:
 def _environment() -> jinja2.Environment:
     environment = new_environment()
     environment.filters.update(c_number=c_number, c_string=c_string, markdown=_markdown)
+    environment.filters["format_with"] = lambda value, pattern: pattern % value
     return environment

@@ -186,7 +186,7 @@ def test_bench_times_a_closure_and_saves_nothing_of_a_wrong_one():
 
 def test_lower_and_export_do_what_their_commands_do(capsys):
     module = opforge.lower("block.ops", to="tosa", output="block.mlir")
-    done = opforge.export("model.pt2", to="c", output="out")
+    done = opforge.export(needed_by="model.pt2", to="c", output="out")
     assert capsys.readouterr() == ("", "")
     assert main(["lower", "block.ops", "--to", "tosa"]) == 0
     assert capsys.readouterr().out == str(module) == Path("block.mlir").read_text()

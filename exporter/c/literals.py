@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array
-from opforge.core.schema import Kind, Param
+from opforge.core.schema import Kind
 from opforge.generator.rules.printing import c_number, c_string
 from opforge.generator.rules.spellings import SPELLINGS
 
@@ -38,21 +38,21 @@ def braced(numbers: Any) -> str:
     return f"{{{', '.join(map(c_number, numbers)) or 0}}}"
 
 
-def argument(param: Param, value: Any) -> str:
+def argument(kind: Kind, value: Any, is_written: bool = False) -> str:
     if value is None:
         return "{.none = true}"
-    return f"{{.as.{SPELLINGS[param.kind].c_member} = {_member(param, value)}}}"
+    return f"{{.as.{SPELLINGS[kind].c_member} = {_member(kind, value, is_written)}}}"
 
 
-def _member(param: Param, value: Any) -> str:
-    match param.kind:
+def _member(kind: Kind, value: Any, is_written: bool) -> str:
+    match kind:
         case Kind.TENSOR:
-            return f"&(const of_tensor){_tensor(value, param.mutable)}"
+            return f"&(const of_tensor){_tensor(value, is_written)}"
         case Kind.TENSORS:
-            tensors = ",\n".join(_tensor(item, param.mutable) for item in value)
+            tensors = ",\n".join(_tensor(item, is_written) for item in value)
             return f"{{(const of_tensor[]){{\n{tensors}}}, {len(value)}}}" if value else "{NULL, 0}"
         case Kind.INTS | Kind.FLOATS:
-            items = np.array(value, np.int64 if param.kind is Kind.INTS else np.float64)
+            items = np.array(value, np.int64 if kind is Kind.INTS else np.float64)
             return f"{{{elements(items)}, {len(value)}}}"
         case Kind.SCALAR:
             integer, real = (0, value) if isinstance(value, float) else (int(value), 0)

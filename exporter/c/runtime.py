@@ -50,7 +50,11 @@ class Runtime:
 def external_names(texts: Mapping[str, str]) -> list[str]:
     """What the shared routines define, which each export must call by names of its own."""
     sources = [text for path, text in texts.items() if path.endswith(".c")]
-    return sorted({name for text in sources for name in _EXTERNAL.findall(text)})
+    return sorted({name for text in sources for name in defined_in(text)})
+
+
+def defined_in(text: str) -> list[str]:
+    return _EXTERNAL.findall(text)
 
 
 def _place(source: Path) -> str:

@@ -63,7 +63,8 @@ def suite_of(selection: Selection, exported: ExportedOp) -> Suite:
 
 
 def _args(op: OpDef, call: Arguments) -> list[str]:
-    return [argument(param, call[param.name]) for param in op.schema.params] or ["{.none = true}"]
+    args = [argument(param.kind, call[param.name], param.mutable) for param in op.schema.params]
+    return args or ["{.none = true}"]
 
 
 def _written_places(op: OpDef, call: Arguments) -> list[tuple[int, int]]:

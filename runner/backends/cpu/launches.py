@@ -171,6 +171,8 @@ class Launcher:
         fused = node.epilogue
         uniforms = np.array([*(dict(fused.uniforms).values() if fused else ()), 0], np.float32)
         panels = self.packed[node].panels
+        if self._is_portable and node.routine != "product" and (node.weights == 1).all():
+            panels = replace(panels, values=panels.values[:0])  # a pool's would only fill flash
         word = word_of(node) if node.routine == "product" else 1
         rounded_to = node.scaling.rounded_to if node.scaling else "float32"
         arguments: list[Argument] = [

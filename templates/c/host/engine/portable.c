@@ -41,7 +41,7 @@ static void each_tile(const of_value *args, void (*fill)(tile *, const of_value 
         for (int r = (int)t.rows.count; r < TILE_ROWS; r++) t.starts[r] = t.starts[0];
         for (int64_t first = 0; first < t.problem.columns; first += TILE_COLUMNS) {
             t.columns = (gemm_span){first, of_min(TILE_COLUMNS, t.problem.columns - first)};
-            fill(&t, args + ROWS_ARGUMENTS);
+            fill(&t, args);
             rows_deliver(&t.problem, t.sums[0], TILE_COLUMNS, t.rows, t.columns);
         }
     }
@@ -128,6 +128,7 @@ static void multiply_panel(tile *t, const panels *p, int column, const int32_t *
 }
 
 static void multiply(tile *t, const of_value *args) {
+    args += ROWS_ARGUMENTS;
     const panels weights = panels_of(&t->problem, args);
     int32_t zeros[TILE_ROWS] = {0};
     if (PANELS_OF_BYTES) {
@@ -141,25 +142,27 @@ static void multiply(tile *t, const of_value *args) {
         multiply_panel(t, &weights, column, zeros);
 }
 
-static void over_taps(tile *t, bool is_maximum) {
+/* With no weights, each is 1. */
+static void over_taps(tile *t, const of_value *args, bool is_maximum) {
+    const bool is_weighted = args[2].as.tensor->shape[0] > 0;
     const ptrdiff_t first = (ptrdiff_t)t->columns.first, columns = (ptrdiff_t)t->problem.columns;
     const int count = (int)t->columns.count, taps = (int)t->problem.runs.count;
     for (int r = 0; r < (int)t->rows.count; r++) {
         float *sums = t->sums[r];
         for (int c = 0; c < count; c++) sums[c] = is_maximum ? -INFINITY : 0;
         for (int tap = 0; tap < taps; tap++) {
-            const float *weights = t->problem.weights + tap * columns + first;
+            const float *weights = is_weighted ? t->problem.weights + tap * columns + first : NULL;
             const ptrdiff_t at = (ptrdiff_t)t->problem.runs.items[tap] + first;
             for (int c = 0; c < count; c++) {
                 const float x = widened(t->starts[r], ROWS_INPUT, at + c);
-                sums[c] = is_maximum ? v_max(sums[c], x) : sums[c] + x * weights[c];
+                sums[c] = is_maximum ? v_max(sums[c], x) : sums[c] + (weights ? x * weights[c] : x);
             }
         }
     }
 }
 
-static void add_taps(tile *t, const of_value *args) { (void)args, over_taps(t, false); }
-static void pick_taps(tile *t, const of_value *args) { (void)args, over_taps(t, true); }
+static void add_taps(tile *t, const of_value *args) { over_taps(t, args, false); }
+static void pick_taps(tile *t, const of_value *args) { over_taps(t, args, true); }
 
 of_status of_product_run(const of_value *args, of_call *call) {
     (void)call, each_tile(args, multiply);
