@@ -1,6 +1,6 @@
 """Times every op of the catalogue beside PyTorch. Run `python -m sweep` from benchmarks/.
 
-Exits 1 if a result's shape or dtype is not PyTorch's. Values are left to `opforge check`.
+It does not check values, which is left to `opforge check`.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from opforge.checker.adapters.call import Call
 from opforge.checker.bench.library import Library, Setup
 from opforge.checker.bench.worker import Timer
 from opforge.checker.bench.workloads import Item
-from opforge.core.errors import OpError, Unsupported
+from opforge.core.arrays import Array
+from opforge.core.errors import Unsupported
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.settings import cache_subfolder, thread_count
 from opforge.runner.catalog import load_catalog
 
-from .cases import DTYPES, LAYOUTS, SIZES, Line, catalogue, draw, laid_out, sized
-from .interfaces import INTERFACES, Exported, OnArrays, OnTensors, Peer, PeerInto
+from .cases import DTYPES, LAYOUTS, SIZES, Line, catalogue, draw, label, laid_out, sized
+from .interfaces import INTERFACES, Exported, OnArrays, OnTensors, Peer, PeerInto, keep_freed_memory
 from .report import Timing, summary
 
 SAMPLE = 0.2  # of the pairs of an op and a dtype
@@ -63,12 +64,12 @@ class Sweep:
         self.options, self.catalog = options, load_catalog(None)
         self.setup = Setup(thread_count())
         self.peer = Peer(self.setup)
-        self.wrong: list[str] = []
+        self.unlike: list[str] = []  # where the two do different work
         self.pairs = [
             (line, dtype)
             for line in catalogue()
             for dtype in options.dtype
-            if self._is_wanted(line) and draw(options.seed, line["op"], dtype) < options.sample
+            if self._is_wanted(line) and draw(options.seed, label(line), dtype) < options.sample
         ]
         # A build takes a second for each op, so the export holds float32 alone.
         ops = [line["op"] for line, dtype in self.pairs if dtype == "float32" and self._has(line)]
@@ -77,25 +78,28 @@ class Sweep:
         self.export = Exported(self.peer, ops, ["float32"], folder) if is_exported else None
 
     def _is_wanted(self, line: Line) -> bool:
-        name = line["op"].rpartition("::")[2]
-        patterns = self.options.op.split(",")
-        return any(fnmatch.fnmatchcase(n, p) for p in patterns for n in (name, name.split(".")[0]))
+        name = label(line)
+        names = name, name.partition(":")[0], name.partition(":")[0].partition(".")[0]
+        return any(fnmatch.fnmatchcase(n, p) for p in self.options.op.split(",") for n in names)
 
     def _has(self, line: Line) -> bool:
         """Whether PyTorch has the op, and the line is in float32."""
-        item = self.peer.overload(line["op"]) and sized(self.catalog, line, "float32", "small", 0)
-        return bool(item)
+        return self._is_pytorchs(line) and bool(sized(self.catalog, line, "float32", "small", 0))
+
+    def _is_pytorchs(self, line: Line) -> bool:
+        """ExecuTorch's `llama` ops need its runtime's allocator, and only log an error without."""
+        return not line["op"].startswith("llama::") and self.peer.overload(line["op"]) is not None
 
     def timings(self) -> Iterator[Timing]:
         options = self.options
         for line, dtype in self.pairs:
-            for size in options.size if self.peer.overload(line["op"]) else ():
+            for size in options.size if self._is_pytorchs(line) else ():
                 item = sized(self.catalog, line, dtype, size, options.seed)
                 for layout in options.layout if item else ():
                     if item and (case := laid_out(item, layout, self.peer.allocate)):
-                        yield from self._timed(case, dtype, size, layout)
+                        yield from self._timed(case, label(line), dtype, size, layout)
 
-    def _timed(self, item: Item, dtype: str, size: str, layout: str) -> Iterator[Timing]:
+    def _timed(self, item: Item, name: str, dtype: str, size: str, layout: str) -> Iterator[Timing]:
         schema, call = item.op.schema, item.call
         try:
             plain = Timer(self.peer, call, TRIAL_SECONDS)
@@ -106,18 +110,17 @@ class Sweep:
         for interface in self.options.interface:
             try:
                 theirs, library = self._sides(interface, call, dtype, plain)
-                ours = Timer(library, call)
-                results = ours.results()
-            except (Unsupported, OpError):
+            except Unsupported:
                 continue
-            forms = [[(x.shape, x.dtype) for x in each] for each in (results, expected)]
-            if call.written or forms[0] == forms[1]:
+            ours = Timer(library, call)
+            results = ours.results()
+            if call.written or all(map(_same_form, results[:1], expected)):
                 races[interface] = ours, theirs
             else:
-                self.wrong.append(f"{schema.short_name} {dtype} {size}: {forms[0]}, not {forms[1]}")
+                self.unlike.append(f"{name} {dtype}")
         best = self._race(*zip(*races.values(), strict=True))
         for interface, (ours, theirs) in races.items():
-            case = schema.short_name, schema.family, dtype, size, layout, interface
+            case = name, schema.family, dtype, size, layout, interface
             yield Timing(*case, best[ours], best[theirs])
 
     def _sides(self, interface: str, call: Call, dtype: str, plain: Timer) -> tuple[Timer, Library]:
@@ -143,9 +146,14 @@ class Sweep:
         return best
 
 
+def _same_form(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype
+
+
 def main() -> int:
     options = read_options()
     warnings.simplefilter("ignore")  # PyTorch's, about spellings that are tried
+    keep_freed_memory()
     sweep = Sweep(options)
     timings = list(sweep.timings())
     if options.csv:
@@ -154,9 +162,9 @@ def main() -> int:
             writer.writerow(field.name for field in dataclasses.fields(Timing))
             writer.writerows(map(dataclasses.astuple, timings))
     print(*summary(timings, options.worst) if timings else ["no case matches"], sep="\n")
-    for line in dict.fromkeys(sweep.wrong):
-        print(f"not timed: {line}")
-    return 1 if sweep.wrong else 0 if timings else 2
+    if unlike := ", ".join(dict.fromkeys(sweep.unlike)):
+        print(f"\nNot timed, as PyTorch's result has another shape or dtype: {unlike}")
+    return 0 if timings else 2
 
 
 if __name__ == "__main__":

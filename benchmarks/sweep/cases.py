@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,13 @@ Line = dict[str, Any]
 
 
 def catalogue() -> list[Line]:
-    return list(read_lines(FOLDER / "catalogue.jsonl").values())
+    files = FOLDER / "catalogue.jsonl", Path(__file__).with_name("more_calls.jsonl")
+    return [line for file in files for line in read_lines(file).values()]
+
+
+def label(line: Line) -> str:
+    name = line["op"].rpartition("::")[2]
+    return f"{name}:{line['id']}" if "id" in line else str(name)
 
 
 def draw(seed: int, *names: str) -> float:

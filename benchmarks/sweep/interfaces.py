@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import subprocess
@@ -27,6 +28,15 @@ INTERFACES = ("call", "torch", "out", "export")
 NAMESPACE = "sweep"
 
 Run = Callable[[], Any]
+
+
+def keep_freed_memory() -> None:
+    """opforge pools its results. glibc may return PyTorch's to the system, which then spends up to
+    20 times the op's own time on page faults, depending on what was freed before."""
+    trim_threshold, mmap_threshold = -1, -3
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(trim_threshold, 1 << 30)
+        set_option(mmap_threshold, 32 << 20)
 
 
 class Peer(Torch):
