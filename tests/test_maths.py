@@ -1,4 +1,4 @@
-"""The functions that formulas may call, against float64 NumPy and Python's own arithmetic."""
+"""The functions that formulas may call, against NumPy in long double and Python's own arithmetic."""
 
 import ctypes
 import functools
@@ -18,6 +18,7 @@ RUNTIME = Path(__file__).parents[1] / "templates" / "c" / "runtime"
 
 APPROXIMATE = {
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[float]),
@@ -51,6 +52,7 @@ EXACT = {
     "isnan": np.isnan,
 }
 FORMULAS = {name: f"{name}(a)" for name in APPROXIMATE | EXACT} | {
+    "exp2": "2 ** a",
     "min": "min(a, b)",
     "max": "max(a, b)",
     "floor_div": "a // b",
@@ -116,6 +118,9 @@ def samples(dtype, count=60_000):
     rng = np.random.default_rng(0)
     any_bits = np.frombuffer(rng.bytes(count * np.dtype(dtype).itemsize), dtype)
     ranges = [(-0.1, 0.1), (0.6, 1.5), (-10, 10), (-110, 90), (-180, -170), (88.72, 88.725)]
+    if dtype == "float64":
+        ranges += [(-750, 712), (-1430, -1410), (709.78, 709.785), (710.47, 710.48), (1020, 1025)]
+        ranges += [(-1080, -1020), (-(2**21), 2**21)]
     spread = [rng.uniform(low, high, count).astype(dtype) for low, high in ranges]
     spread.append(rng.uniform(89.41, 89.42, count // 10).astype(dtype))
     right_angles = (np.arange(3 * count) * (np.pi / 2)).astype(dtype)
@@ -127,6 +132,8 @@ def sample_pairs(dtype, count=20_000):
     """Edges, any bits, whole powers of either sign, and powers that span the range of results."""
     rng = np.random.default_rng(2)
     anything = rng.choice(samples(dtype)[:60_000], (3, count))
+    info = np.finfo(dtype)
+    powers = info.minexp - info.nmant - 3, info.maxexp + 2
     everyday = rng.uniform(-4, 4, (3, count))
     bases = np.concatenate([np.abs(anything[2]), rng.uniform(0.5, 2, count)]).astype(dtype)
     groups = [
@@ -134,7 +141,7 @@ def sample_pairs(dtype, count=20_000):
         anything[:2],
         everyday[:2],
         (everyday[2], rng.integers(-40, 40, count)),
-        (bases, rng.uniform(-152, 130, len(bases)) / np.log2(bases)),
+        (bases, rng.uniform(*powers, len(bases)) / np.log2(bases)),
     ]
     return np.concatenate(groups, axis=1).astype(dtype)
 
@@ -147,7 +154,7 @@ def near_multiples(dtype, count=20_000):
     """Pairs whose quotient is a rounding error from a whole number."""
     rng = np.random.default_rng(4)
     b = rng.normal(size=count).astype(dtype)
-    return b * np.rint(2 ** rng.uniform(0, 26, count)).astype(dtype), b
+    return b * np.rint(2 ** rng.uniform(0, np.finfo(dtype).nmant + 3, count)).astype(dtype), b
 
 
 def assert_same(got, expected):
@@ -155,6 +162,10 @@ def assert_same(got, expected):
     np.testing.assert_array_equal(got, expected, strict=True)
     zero = expected == 0
     np.testing.assert_array_equal(np.signbit(got[zero]), np.signbit(expected[zero]))
+
+
+def widened(x):
+    return x.astype(float if x.dtype == np.float32 else np.longdouble)
 
 
 def assert_within_4_ulp(got, exact, x):
@@ -170,36 +181,44 @@ def assert_within_4_ulp(got, exact, x):
 @floats
 @pytest.mark.parametrize("name", APPROXIMATE)
 def test_is_within_4_ulp(apply, name, dtype):
-    x = samples(dtype) if dtype == "float32" else samples(dtype, 1000)
-    assert_within_4_ulp(apply(name, x), APPROXIMATE[name](x.astype(float)), x)
+    x = samples(dtype) if dtype == "float32" else samples(dtype, 4000)
+    assert_within_4_ulp(apply(name, x), APPROXIMATE[name](widened(x)), x)
 
 
 @floats
 @pytest.mark.parametrize(("name", "exact"), OF_TWO.items())
 def test_function_of_two_is_within_4_ulp(apply, name, exact, dtype):
     a, b = sample_pairs(dtype)
-    assert_within_4_ulp(apply(name, a, b), exact(a.astype(float), b.astype(float)), a)
+    assert_within_4_ulp(apply(name, a, b), exact(widened(a), widened(b)), a)
 
 
-def test_a_power_that_fits_a_float_is_exact(apply):
-    cases = [(a, b, a**b) for a in range(-4096, 4097) for b in range(25) if abs(a**b) <= 2**24]
-    cases += [(2, b, 2.0**b) for b in range(-149, 128)]
+def whole_powers_of_two(dtype):
+    info = np.finfo(dtype)
+    return np.arange(info.minexp - info.nmant, info.maxexp)
+
+
+@floats
+def test_a_power_that_fits_a_float_is_exact(apply, dtype):
+    most, twos = 2 ** (np.finfo(dtype).nmant + 1), whole_powers_of_two(dtype)
+    cases = [(a, b, a**b) for a in range(-4096, 4097) for b in range(54) if abs(a**b) <= most]
+    cases += [(2, b, math.ldexp(1, b)) for b in twos.tolist()]
     cases += [(a * a, 0.5, a) for a in range(4097)]
-    a, b, expected = np.float32(cases).T
+    a, b, expected = np.array(cases, dtype).T
     assert_same(apply("pow", a, b), expected)
+    assert_same(apply("exp2", twos.astype(dtype)), np.ldexp(np.ones(1, dtype), twos))
 
 
-@pytest.mark.parametrize(
-    ("name", "base", "powers"), [("log2", 2, (-149, 128)), ("log10", 10, (0, 11))]
-)
-def test_logarithm_of_a_power_of_its_base_is_whole(apply, name, base, powers):
-    whole = np.arange(*powers, dtype=float)
-    assert_same(apply(name, np.float32(base**whole)), np.float32(whole))
+@floats
+def test_logarithm_of_a_power_of_its_base_is_whole(apply, dtype):
+    twos, tens = whole_powers_of_two(dtype), range(11 if dtype == "float32" else 23)
+    assert_same(apply("log2", np.ldexp(np.ones(1, dtype), twos)), twos.astype(dtype))
+    assert_same(apply("log10", np.array([10**n for n in tens], dtype)), np.array(tens, dtype))
 
 
+@floats
 @pytest.mark.parametrize("name", ["sin", "cos"])
-def test_waves_reach_one_and_never_pass_it(apply, name):
-    assert np.nanmax(np.abs(apply(name, samples("float32")))) == 1
+def test_waves_reach_one_and_never_pass_it(apply, name, dtype):
+    assert np.nanmax(np.abs(apply(name, samples(dtype, 4000)))) == 1
 
 
 @floats
@@ -209,12 +228,15 @@ def test_is_exact(apply, name, dtype):
     assert_same(apply(name, x), EXACT[name](x).astype(dtype))
 
 
-@pytest.mark.parametrize(("name", "start"), [("erf", 3.95), ("tanh", 9.1)])
-def test_saturates_to_exactly_one(apply, name, start):
-    beyond = np.append(np.geomspace(start, 3e38, 500), np.inf).astype(np.float32)
+@pytest.mark.parametrize(
+    ("name", "dtype", "start"),
+    [("erf", "f4", 3.95), ("tanh", "f4", 9.1), ("erf", "f8", 6), ("tanh", "f8", 19.1)],
+)
+def test_saturates_to_exactly_one(apply, name, dtype, start):
+    beyond = np.append(np.geomspace(start, 3e38, 500), np.inf).astype(dtype)
     assert_same(apply(name, beyond), np.ones_like(beyond))
     assert_same(apply(name, -beyond), -np.ones_like(beyond))
-    assert apply(name, np.linspace(start / 2, start, 500_000, dtype=np.float32)).max() == 1
+    assert apply(name, np.linspace(start / 2, start, 500_000, dtype=dtype)).max() == 1
 
 
 def test_softmax_sees_exact_ones_and_zeros(apply):
@@ -270,7 +292,10 @@ def wrapped(numbers, dtype):
 
 @integers
 def test_integer_pairs_follow_python_and_never_trap(apply, dtype):
-    a, b = pairs(integer_edges(dtype))
+    # Whole vectors of int64 are divided as doubles, up to 2^52.
+    sizes = np.array([0, 1, 2, 3, 7, 2**26 + 1, 2**52 - 2, 2**52 - 1, 2**52, 2**53 + 1])
+    quick, beyond = (np.concatenate([n, -n]).astype(dtype) for n in (sizes[:-2], sizes))
+    a, b = np.hstack([pairs(quick), pairs(beyond), pairs(integer_edges(dtype))])
     for name, exact in {
         "floor_div": lambda p, q: p // q if q else 0,
         "mod": lambda p, q: p % q if q else 0,
@@ -295,7 +320,7 @@ def test_functions_of_one_integer(apply, dtype):
 HARNESS = """
 #include "maths.h"
 #define EXPORT(name, ...) \\
-    void run_##name(float *out, const float *a, const float *b, int count) { \\
+    void run_##name(of_real *out, const of_real *a, const of_real *b, int count) { \\
         for (int i = 0; i < count; i += OF_LANES) v_store(out + i, v_##name(__VA_ARGS__)); \\
     }
 #define ONE(name) EXPORT(name, v_load(a + i))
@@ -304,13 +329,15 @@ ONE(sqrt) ONE(floor) ONE(ceil) ONE(trunc) ONE(round) TWO(min) TWO(max) TWO(mod) 
 """ + " ".join(f"ONE({name})" for name in APPROXIMATE)
 
 
-@pytest.mark.parametrize("vector_bytes", [16, 64])
-def test_holds_without_fma_or_recent_instructions(tmp_path, vector_bytes):
+@pytest.mark.parametrize(
+    ("dtype", "vector_bytes"), [("float32", 16), ("float32", 64), ("float64", 16)]
+)
+def test_holds_without_fma_or_recent_instructions(tmp_path, dtype, vector_bytes):
     """The oldest instruction set has no 64-byte vectors, so that width takes every fallback."""
     source, library = tmp_path / "harness.c", tmp_path / "harness.so"
     source.write_text(HARNESS)
     flags = ["-O1", "-ffp-contract=off", "-w", "-fPIC", "-shared", f"-I{RUNTIME}"]
-    flags.append(f"-DOF_VECTOR_BYTES={vector_bytes}")
+    flags += [f"-DOF_VECTOR_BYTES={vector_bytes}", f"-DOF_COMPUTE=OF_{dtype.upper()}"]
     subprocess.run([*find_compiler().command, *flags, source, "-o", library, "-lm"], check=True)
 
     def apply(name, a, b=None):
@@ -320,14 +347,14 @@ def test_holds_without_fma_or_recent_instructions(tmp_path, vector_bytes):
         function(*(x.ctypes for x in arrays), len(arrays[0]))
         return arrays[0][:count]
 
-    x = samples("float32")
+    x = samples(dtype) if dtype == "float32" else samples(dtype, 4000)
     for name, exact in APPROXIMATE.items():
-        assert_within_4_ulp(apply(name, x), exact(x.astype(float)), x)
+        assert_within_4_ulp(apply(name, x), exact(widened(x)), x)
     for name in ["sqrt", "floor", "ceil", "trunc", "round"]:
         assert_same(apply(name, x), EXACT[name](x))
-    a, b = np.append(sample_pairs("float32"), near_multiples("float32"), axis=1)
+    a, b = np.append(sample_pairs(dtype), near_multiples(dtype), axis=1)
     for name, exact in OF_TWO.items():
-        assert_within_4_ulp(apply(name, a, b), exact(a.astype(float), b.astype(float)), a)
+        assert_within_4_ulp(apply(name, a, b), exact(widened(a), widened(b)), a)
     assert_same(apply("mod", a, b), np.remainder(a, b))
     np.testing.assert_array_equal(apply("min", a, b), np.minimum(a, b))
     np.testing.assert_array_equal(apply("max", a, b), np.maximum(a, b))

@@ -32,6 +32,8 @@ def vector_code(node: f.Expr, formula: Formula) -> str:
         case f.Apply("nonzero", (f.Load(name),)):
             if any(operand.name == name and operand.is_truth for operand in formula.operands):
                 return name
+        case f.Apply("pow", (f.Number(2), power)) if not node.is_integer:
+            return f"v_exp2({vector_code(power, formula)})"
         case f.Apply("select", (f.Flag(), _, _) as args):
             return "({} ? {} : {})".format(*(vector_code(arg, formula) for arg in args))
     assert isinstance(node, f.Apply)

@@ -82,10 +82,11 @@ OF_BY_LANE(v_sqrt, OF_LIBM(sqrt))
 #endif
 OF_INLINE of_vec v_rsqrt(of_vec a) { return v_div(v_splat(1), v_sqrt(a)); }
 
-#if OF_COMPUTE == OF_FLOAT32 && !defined(OF_PORTABLE)
-#include "maths_float32.h"
+#ifndef OF_PORTABLE
+#include "maths_vector.h"
 #else
 OF_BY_LANE(v_exp, OF_LIBM(exp))
+OF_BY_LANE(v_exp2, OF_LIBM(exp2))
 OF_BY_LANE(v_log, OF_LIBM(log))
 OF_BY_LANE(v_tanh, OF_LIBM(tanh))
 OF_BY_LANE(v_erf, OF_LIBM(erf))

@@ -1,20 +1,25 @@
-/* An exact fmod on float32 vectors. Included by maths_float32.h. */
+/* An exact fmod. Included by maths_vector.h. */
 #ifndef OF_MATHS_FMOD_H
 #define OF_MATHS_FMOD_H
+
+#if OF_COMPUTE == OF_FLOAT64 && !defined(OF_NATIVE_FMA)
+OF_BY_LANE_PAIR(v_fmod, fmod)
+#else
 
 OF_OUT_OF_LINE __attribute__((cold)) of_vec v_redo_fmod(of_vec rest, of_mask m, of_vec a,
                                                         of_vec b) {
     for (int i = 0; i < OF_LANES; i++)
-        if (m[i]) rest[i] = fmodf(a[i], b[i]);
+        if (m[i]) rest[i] = OF_LIBM(fmod)(a[i], b[i]);
     return rest;
 }
 
-/* Below 2^23, the rounded quotient truncates to the true whole part or to one more. Either way
- * what is left over fits a float, provided that the product is not rounded. */
+/* Below OF_ALL_WHOLE, the rounded quotient truncates to the true whole part or to one more. Either
+ * way what is left over fits a float, provided that the product is not rounded. */
 OF_INLINE of_vec v_fmod(of_vec a, of_vec b) {
     of_vec size = v_abs(a), step = v_abs(b), quotient = size / step;
-    of_mask quick = v_lt(quotient, v_splat(0x1p23f)) & v_lt(step, v_splat(INFINITY));
-    of_vec whole = OF_TO_FLOATS(__builtin_convertvector(v_only_where(quick, quotient), of_mask));
+    of_mask quick = v_lt(quotient, v_splat(OF_ALL_WHOLE)) & v_lt(step, v_splat(INFINITY));
+    of_vec whole = v_only_where(quick, quotient);
+    whole = OF_BY_WIDTH(v_from_whole(__builtin_convertvector(whole, of_mask)), v_trunc(whole));
 #ifdef OF_NATIVE_FMA
     of_vec rest = OF_NATIVE_FMA(-whole, step, size);
 #else
@@ -24,4 +29,5 @@ OF_INLINE of_vec v_fmod(of_vec a, of_vec b) {
     return v_any(~quick) ? v_redo_fmod(rest, ~quick, a, b) : rest;
 }
 
+#endif
 #endif

@@ -34,8 +34,12 @@
 #define OF_NATIVE_ROUND(a, way) OF_X86(rndscale, _mask)(a, way, a, -1, OF_USUAL_ROUNDING)
 #define OF_NATIVE_SCALE(a, power) OF_X86(scalef, 512_mask)(a, power, a, -1, OF_USUAL_ROUNDING)
 #define OF_NATIVE_FMA(a, b, c) OF_X86(vfmadd, 512_mask)(a, b, c, -1, OF_USUAL_ROUNDING)
-#if OF_COMPUTE == OF_FLOAT32
 #define OF_NOT_EQUAL 4
+#if OF_COMPUTE == OF_FLOAT64
+typedef long long of_quadwords __attribute__((vector_size(64)));
+#define OF_NATIVE_ANY(m) \
+    __builtin_ia32_cmpq512_mask((of_quadwords)(m), (of_quadwords){0}, OF_NOT_EQUAL, -1)
+#else
 #define OF_NATIVE_ANY(m) __builtin_ia32_cmpd512_mask(m, (of_mask){0}, OF_NOT_EQUAL, -1)
 #ifdef __clang__
 #define OF_NATIVE_PICK __builtin_ia32_permvarsf512

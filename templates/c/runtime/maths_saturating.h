@@ -1,6 +1,21 @@
-/* tanh and erf on float32 vectors. Included by maths_float32.h. */
+/* tanh and erf. Included by maths_vector.h. */
 #ifndef OF_MATHS_SATURATING_H
 #define OF_MATHS_SATURATING_H
+
+#if OF_COMPUTE == OF_FLOAT64
+
+OF_INLINE of_vec v_tanh(of_vec x) {
+    const of_vec rise = v_expm1(2 * v_at_most(v_abs(x), v_splat(20)));
+    return v_with_sign(rise / (rise + 2), x);
+}
+
+OF_INLINE of_vec v_erf(of_vec x) {
+    const of_vec a = v_at_most(v_abs(x), v_splat(6));
+    const of_vec near = a + a * v_erf_curve(a * a), far = 1 - v_exp(v_log_erfc(a - 1));
+    return v_with_sign(v_select(v_lt(a, v_splat(1)), near, far), x);
+}
+
+#else
 
 /* Both are p / (p + q) of |x|, with the sign of x. Unlike a plain ratio, this damps
  * the rounding errors of p and q as the result nears 1, and is exactly 1 once q is lost in p. */
@@ -64,5 +79,6 @@ OF_INLINE of_vec v_erf(of_vec x) {
     return v_saturating_ratio(p, q, x);
 }
 
+#endif
 #endif
 #endif

@@ -1,10 +1,10 @@
-/* Trigonometry on float32 vectors. Included by maths_float32.h. */
+/* Trigonometry. Included by maths_vector.h. */
 #ifndef OF_MATHS_TRIG_H
 #define OF_MATHS_TRIG_H
 
-#define OF_HALF_PI 1.57079633f
+#define OF_HALF_PI OF_BY_WIDTH(1.57079633f, 1.5707963267948966)
 /* Up to here, an angle is reduced to full precision by the digits of pi below. */
-#define OF_LARGEST_QUICK_ANGLE 0x1p18f
+#define OF_LARGEST_QUICK_ANGLE OF_BY_WIDTH(0x1p18f, 0x1p20)
 
 /* The angle n pi/2 + r, where |r| < 0.8. Only the low bits of `quarters` are those of n. */
 typedef struct {
@@ -13,8 +13,13 @@ typedef struct {
 } of_turns;
 
 OF_INLINE of_turns v_turns(of_vec a) {
-    of_vec shifted = a * 0.63661977f + OF_ROUNDER, n = shifted - OF_ROUNDER;
-#ifdef OF_NATIVE_FMA
+    of_vec shifted = a * OF_BY_WIDTH(0.63661977f, 0.6366197723675814) + OF_ROUNDER,
+           n = shifted - OF_ROUNDER;
+#if OF_COMPUTE == OF_FLOAT64
+    /* The first three parts of pi/2 have exact products with n. */
+    of_vec r = a - n * 0x1.921fb544p0 - n * 0x1.0b4611a6p-34 - n * 0x1.3198a2ep-69 -
+               n * 0x1.b839a252049c1p-104;
+#elif defined(OF_NATIVE_FMA)
     of_vec r = OF_NATIVE_FMA(n, v_splat(-0x1.921fb6p0f), a);
     r = OF_NATIVE_FMA(n, v_splat(0x1.777a5cp-25f), r);
     r = OF_NATIVE_FMA(n, v_splat(0x1.ee59dap-50f), r);
@@ -25,54 +30,50 @@ OF_INLINE of_turns v_turns(of_vec a) {
     return (of_turns){r, (of_vec_bits)shifted};
 }
 
-OF_OUT_OF_LINE __attribute__((cold)) of_vec v_redo_huge(of_vec y, of_vec x, float (*libm)(float)) {
+OF_OUT_OF_LINE __attribute__((cold)) of_vec v_redo_huge(of_vec y, of_vec x,
+                                                        of_real (*libm)(of_real)) {
     for (int i = 0; i < OF_LANES; i++)
-        if (fabsf(x[i]) > OF_LARGEST_QUICK_ANGLE) y[i] = libm(x[i]);
+        if (OF_LIBM(fabs)(x[i]) > OF_LARGEST_QUICK_ANGLE) y[i] = libm(x[i]);
     return y;
 }
 
 /* Hands huge angles to libm. The other lanes keep their y. */
-OF_INLINE of_vec v_mend_huge(of_vec y, of_vec x, float (*libm)(float)) {
+OF_INLINE of_vec v_mend_huge(of_vec y, of_vec x, of_real (*libm)(of_real)) {
     return v_any(v_gt(v_abs(x), v_splat(OF_LARGEST_QUICK_ANGLE))) ? v_redo_huge(y, x, libm) : y;
 }
 
-OF_INLINE of_mask v_is_odd(of_vec_bits n) { return OF_MASK((of_mask)(n << 31) < 0); }
+OF_INLINE of_mask v_is_odd(of_vec_bits n) { return OF_MASK((of_mask)(n << OF_SIGN_AT) < 0); }
 
 OF_INLINE of_vec v_sin_of(of_turns angle) {
     of_vec r = angle.r, square = r * r;
-    of_vec sin_r =
-        r + r * square * (-0.16666654f + square * (8.332095e-3f + square * -1.950554e-4f));
-    of_vec cos_r = OF_HORNER(square, 1, -0.5f, 4.166664e-2f, -1.388713e-3f, 2.441208e-5f);
-    return v_flip_sign(v_select(v_is_odd(angle.quarters), cos_r, sin_r), angle.quarters << 30);
+    of_vec sin_r = r + r * square * v_sin_curve(square), cos_r = v_cos_near_zero(square);
+    return v_flip_sign(v_select(v_is_odd(angle.quarters), cos_r, sin_r),
+                       angle.quarters << (OF_SIGN_AT - 1));
 }
 
 OF_INLINE of_vec v_sin(of_vec x) {
-    return v_mend_huge(v_flip_sign(v_sin_of(v_turns(v_abs(x))), (of_vec_bits)x), x, sinf);
+    return v_mend_huge(v_flip_sign(v_sin_of(v_turns(v_abs(x))), (of_vec_bits)x), x, OF_LIBM(sin));
 }
 
 OF_INLINE of_vec v_cos(of_vec x) {
     of_turns angle = v_turns(v_abs(x));
     angle.quarters += 1;
-    return v_mend_huge(v_sin_of(angle), x, cosf);
+    return v_mend_huge(v_sin_of(angle), x, OF_LIBM(cos));
 }
 
 OF_INLINE of_vec v_tan(of_vec x) {
     of_turns angle = v_turns(v_abs(x));
     of_vec r = angle.r, square = r * r;
-    of_vec curve = OF_HORNER(square, 0.33333355f, 0.13332468f, 5.408268e-2f, 2.1161972e-2f,
-                             1.1153055e-2f + square * (-3.185465e-4f + square * 4.5800116e-3f));
-    of_vec tan_r = r + r * square * curve;
+    of_vec tan_r = r + r * square * v_tan_curve(square);
     of_vec y = v_select(v_is_odd(angle.quarters), -1 / tan_r, tan_r);
-    return v_mend_huge(v_flip_sign(y, (of_vec_bits)x), x, tanf);
+    return v_mend_huge(v_flip_sign(y, (of_vec_bits)x), x, OF_LIBM(tan));
 }
 
 /* asin(a), or where a is steep, asin(sqrt((1 - a) / 2)), which is half of acos(a). */
 OF_INLINE of_vec v_folded_asin(of_vec a, of_mask steep) {
     of_vec square = v_select(steep, 0.5f - 0.5f * a, a * a);
     of_vec s = v_select(steep, v_sqrt(square), a);
-    of_vec curve =
-        OF_HORNER(square, 0.16666752f, 7.4953094e-2f, 4.546915e-2f, 2.4184778e-2f, 4.2158306e-2f);
-    return s + s * square * curve;
+    return s + s * square * v_asin_curve(square);
 }
 
 OF_INLINE of_vec v_asin(of_vec x) {
@@ -91,11 +92,7 @@ OF_INLINE of_vec v_acos(of_vec x) {
 /* atan(t) for 0 <= t <= 1, or where the slope is steep, atan(1 / t). */
 OF_INLINE of_vec v_folded_atan(of_vec t, of_mask steep) {
     of_vec square = t * t;
-    of_vec curve =
-        OF_HORNER(square, -0.33333153f, 0.19993769f, -0.14211024f, 0.10665893f,
-                  -7.5519934e-2f +
-                      square * (4.3209426e-2f + square * (-1.636652e-2f + square * 2.9203598e-3f)));
-    of_vec atan_t = t + t * square * curve;
+    of_vec atan_t = t + t * square * v_atan_curve(square);
     return v_select(steep, OF_HALF_PI - atan_t, atan_t);
 }
 
