@@ -22,7 +22,7 @@ from .core.system.forking import delaying_fork
 from .core.tensor import dense_strides
 from .core.torch_tensors import as_result, is_torch_tensor
 from .runner.backends import get_backend
-from .runner.frontends.torch_formats import formats_of
+from .runner.frontends.torch_formats import orders_of
 
 if TYPE_CHECKING:
     from .runner.runnable import Runnable
@@ -55,13 +55,12 @@ def _call(
         tensors = [
             x if is_torch_tensor(x) else as_result(as_array(op, "out", x, True)) for x in own
         ]
+        if not returned:
+            get_backend(backend).note_orders(chosen, args, kwargs, [])
     else:
-        formats = formats_of(chosen, arguments, arrays)
-        tensors = list(map(_in_order, map(as_result, arrays), formats.orders))
-        if formats.for_kernel is not None and (shortcut := get_backend(backend).shortcut(chosen)):
-            from .runner.backends.cpu.backend import note_order
-
-            note_order(shortcut, args, kwargs, formats.for_kernel)
+        orders = orders_of(chosen, arguments, arrays)
+        tensors = list(map(_in_order, map(as_result, arrays), orders))
+        get_backend(backend).note_orders(chosen, args, kwargs, orders)
     return type(result)(tensors) if isinstance(result, list | tuple) else tensors[0]
 
 

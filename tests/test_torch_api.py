@@ -58,11 +58,16 @@ def test_results_are_torch_tensors_of_any_dtype(torch, ours, dtype, backend):
 def test_a_repeated_call_needs_no_python(torch, ours, slow_calls):
     x, out = torch.randn(2, 3, 4, 5), torch.empty(2, 3, 4, 5)
     last, weight = laid_out(x, [0, 2, 3, 1]), torch.nn.Parameter(x.clone())
+    turned = laid_out(x, [3, 1, 2, 0])
 
     def calls(alpha):
         assert torch.equal(ours.call("add", x, weight, alpha=alpha), x + alpha * x)
         assert torch.equal(ours.call("add", last, x, alpha=alpha), x + alpha * x)
         assert ours.call("neg", x, out=out) is out and torch.equal(out, -x)
+        assert ours.call("neg", x, out=turned) is turned and torch.equal(turned, -x)
+        assert ours.call("neg", turned, out=turned) is turned and torch.equal(turned, x)
+        assert torch.equal(ours.call("flip", last, [2]), x.flip(2))
+        assert torch.equal(ours.call("sort", last)[0], x.sort()[0])
         assert ours.call("copy_", out, x) is out and torch.equal(out, x)
         assert ours.call("view_copy", x, torch.Size([6, 20])).shape == (6, 20)
         assert type(opforge.call("neg", x)) is np.ndarray

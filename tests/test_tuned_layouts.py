@@ -7,7 +7,7 @@ import pytest
 from test_native import python
 
 import opforge
-from opforge.core.arrays import NUMPY_DTYPES
+from opforge.core.arrays import NUMPY_DTYPES, flatten
 
 rng = np.random.default_rng(0)
 
@@ -16,8 +16,11 @@ def normal(*shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def any_bits(*shape):
-    return rng.integers(0, 2**32, shape, np.uint32).view(np.float32)
+def any_bits(*shape, dtype="float32"):
+    return np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
+
+
+every_size = pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
 
 
 def assert_same_bits(found, wanted):
@@ -25,26 +28,40 @@ def assert_same_bits(found, wanted):
     assert found.tobytes() == wanted.tobytes()
 
 
-def test_transposing_keeps_every_bit():
-    sides = (1, 2, 3, 4, 5, 7, 8, 9, 17, 64, 67)
-    large = [(256, 1024), (1024, 256), (19, 1027), (1501, 1403)]
+@every_size
+def test_transposing_keeps_every_bit(dtype):
+    sides = (1, 2, 3, 4, 5, 7, 8, 9, 17, 33, 64, 67)
+    large = [(256, 1024), (1024, 256), (19, 1027), (501, 403)]
     for shape in [*itertools.product(sides, sides), *large]:
-        x = any_bits(*shape)
+        x = any_bits(*shape, dtype=dtype)
         assert_same_bits(opforge.call("permute_copy", x, [1, 0]), x.T)
-    page_apart = any_bits(256, 1024)[:, :67]
+    page_apart = any_bits(256, 2048, dtype=dtype)[:, :67]
     assert_same_bits(opforge.call("permute_copy", page_apart, [1, 0]), page_apart.T)
-    wide = np.zeros((67, 256), np.float32)
+    wide = np.zeros((67, 256), dtype)
     opforge.call("copy_", wide[:, :69], page_apart[:69].T)
     assert_same_bits(wide, np.pad(page_apart[:69].T, [(0, 0), (0, 187)]))
 
 
-def test_every_order_of_short_dims_is_copied():
-    x = any_bits(3, 2, 9, 4, 11)
+@every_size
+def test_every_order_of_short_dims_is_copied(dtype):
+    x = any_bits(3, 2, 9, 4, 11, dtype=dtype)
     for order in itertools.permutations(range(5)):
         assert_same_bits(opforge.call("permute_copy", x, list(order)), x.transpose(order))
+    for run in 2, 3, 4, 8, 15, 63:
+        x = any_bits(2, 37, 21, run, dtype=dtype)
+        assert_same_bits(opforge.call("permute_copy", x, [0, 2, 1, 3]), x.swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+@every_size
+def test_short_rows_and_transposed_indices_are_gathered(dtype):
+    for width in 1, 2, 3, 5, 9, 17, 40, 65, 600:
+        table, rows = any_bits(19, width, dtype=dtype), rng.integers(0, 19, 50)
+        assert_same_bits(opforge.call("embedding", table, rows), table[rows])
+    x, index = any_bits(70, 50, dtype=dtype), rng.integers(0, 50, (37, 70)).T
+    assert_same_bits(opforge.call("gather", x, 1, index), np.take_along_axis(x, index, 1))
+
+
+@every_size
 def test_short_runs_are_copied_reversed_and_padded(dtype):
     for n in (*range(3, 20), 63, 64, 65, 128, 129):
         x = rng.integers(0, 256, (2, 11, n)).astype(dtype)
@@ -55,16 +72,20 @@ def test_short_runs_are_copied_reversed_and_padded(dtype):
             assert_same_bits(opforge.call(op, x, [2, min(n - 1, 9), 1, 2]), wanted)
 
 
-def test_dense_conversions_agree_with_strided_ones():
+def test_vector_conversions_agree_with_portable_ones():
     edges = [np.nan, np.inf, -np.inf, 2.0**31, -(2.0**31), 2.0**31 - 128, 1e19, 1e-40, -0.0]
     floats = np.concatenate([normal(70) * 300, normal(70) * 1e8, edges, normal(70)])
     integers = rng.integers(-(2**62), 2**62, 200) >> rng.integers(0, 63, 200)
     dtypes = [dtype for name, dtype in NUMPY_DTYPES.items() if "complex" not in name]
     for source, target in itertools.product(dtypes, dtypes):
         x = opforge.call("_to_copy", integers if source.kind in "iu" else floats, dtype=source)
-        dense = opforge.call("_to_copy", x, dtype=target)
-        strided = opforge.call("_to_copy", np.repeat(x, 2)[::2], dtype=target)
-        np.testing.assert_array_equal(dense.astype(np.float64), strided.astype(np.float64))
+        x = x[: len(x) // 20 * 20].reshape(20, -1)
+        for view in x, np.repeat(x, 2, 1)[:, ::2], np.tile(x, (4, 4)).T:
+            found, wanted = (
+                opforge.call("_to_copy", view, dtype=target, backend=backend).astype(np.float64)
+                for backend in ("cpu", "portable")
+            )
+            np.testing.assert_array_equal(found, wanted)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8, 15, 16, 17, 33, 70, 1030])
@@ -74,7 +95,27 @@ def test_maps_take_repeated_and_transposed_operands(count):
         for other in (normal(count), normal(rows, 1), normal(count, rows).T):
             assert_same_bits(opforge.call("mul.Tensor", x, other), x * other)
             assert_same_bits(opforge.call("where.self", mask, other, x), np.where(mask, other, x))
+        turned = normal(count, rows).T
+        assert_same_bits(opforge.call("mul.Tensor", turned, turned[::-1]), turned * turned[::-1])
+        assert_same_bits(opforge.call("mul.Tensor", turned, turned), turned * turned)
+        assert_same_bits(
+            opforge.call("full", [rows, count], 0.3, dtype="float16"),
+            np.full_like(x, 0.3, np.float16),
+        )
         assert_same_bits(opforge.call("tril", x, -2), np.tril(x, -2))
+
+
+@pytest.mark.parametrize("count", [16, 33, 1024, 1027, 3100, 5500, 17000])
+def test_staged_rows_give_what_dense_float32_ones_do(count):
+    x, gain = normal(2, 37, count).astype(np.float16), normal(count).astype(np.float16)
+    wide = x.astype(np.float32)
+    for op, rest in ("_softmax", (2, False)), ("native_layer_norm", ([count], gain, gain, 0.1)):
+        rest32 = [a.astype(np.float32) if a is gain else a for a in rest]
+        wanted = flatten(opforge.call(op, wide, *rest32))[0]
+        found = flatten(opforge.call(op, x, *rest))[0]
+        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-5)
+        found = flatten(opforge.call(op, wide.swapaxes(1, 2).copy().swapaxes(1, 2), *rest32))[0]
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 7, 8, 15, 16, 33, 49, 384, 385, 1024, 1027, 1600, 3100])

@@ -13,6 +13,7 @@ static int64_t rule_adaptive_count(of_call *call, int64_t o, int64_t n, int64_t 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints output_size = args[1].as.ints;
     if (!of_is_float(of_dtype_of(self))) {
@@ -77,7 +78,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, &of_no_tensor, self, 2);
+    if (!of_window_pool(call, out, &of_no_tensor, self, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

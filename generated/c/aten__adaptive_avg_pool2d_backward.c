@@ -50,6 +50,7 @@ static double rule_adaptive_share(of_call *call, int64_t o, int64_t i, int64_t n
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *grad_output = args[0].as.tensor;
     const of_tensor *self = args[1].as.tensor;
     if (!of_is_float(of_dtype_of(grad_output))) {
@@ -117,7 +118,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, &of_no_tensor, grad_output, 2);
+    if (!of_window_pool(call, out, &of_no_tensor, grad_output, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

@@ -283,6 +283,7 @@ static of_dims rule_broadcast_(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *x1 = args[0].as.tensor;
     const of_tensor *x2 = args[1].as.tensor;
     double p = args[2].as.real;
@@ -372,6 +373,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 3,
+        .input_count = 2,
         .per_row = 1 << 2,
         .over = of_list(&over),
         .lanes = OF_LANES,

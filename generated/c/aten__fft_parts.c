@@ -51,6 +51,9 @@ static of_dims rule_replace(of_call *call, of_ints shape, int64_t d, int64_t n) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef FFT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_ints dim = args[1].as.ints;
     int64_t normalization = args[2].as.integer;
@@ -103,6 +106,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = fft_scratch(call->context.threads, out, &source, of_list(&dims), is_inverse, normalization);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef FFT_WRITES_OTHER_LAYOUTS
+    if (!fft_writes(out, &source, of_list(&dims), is_inverse, normalization)) return of_refuse_layout(call);
+#endif
     fft_run(&call->context, out, &source, of_list(&dims), is_inverse, normalization);
     return call->status;
 }

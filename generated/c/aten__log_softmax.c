@@ -229,6 +229,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     bool half_to_float = args[2].as.flag;
@@ -262,6 +263,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 0,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -27,6 +27,9 @@ static of_dtype rule_running_dtype(of_call *call, const of_tensor *input, bool w
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef BATCH_NORM_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weight_given = !args[1].none;
@@ -93,6 +96,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = batch_norm_scratch(call->context.threads, out, save_mean, save_invstd, input, weight, bias, running_mean, running_var, training, momentum, eps);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef BATCH_NORM_WRITES_OTHER_LAYOUTS
+    if (!batch_norm_writes(out, save_mean, save_invstd, input, weight, bias, running_mean, running_var, training, momentum, eps)) return of_refuse_layout(call);
+#endif
     batch_norm_run(&call->context, out, save_mean, save_invstd, input, weight, bias, running_mean, running_var, training, momentum, eps);
     return call->status;
 }

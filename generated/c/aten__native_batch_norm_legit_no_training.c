@@ -4,6 +4,7 @@
 #include "rules.h"
 #include "lanes.h"
 #include "map.h"
+#include "narrow.h"
 
 typedef struct {
     of_real eps;
@@ -71,6 +72,52 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
     }
 }
 
+#ifdef OF_READS_HALVES
+static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+    const uniforms u = *(const uniforms *)closure;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        of_float16 *out_row = of_stream_row(&streams[0], row);
+        const of_float16 *input_row = of_stream_row(&streams[1], row);
+        const bool input_dense = streams[1].step;
+        const of_vec input = v_splat(input_dense ? 0 : *(const of_real *)(const void *)input_row);
+        const of_float16 *mean_row = of_stream_row(&streams[2], row);
+        const bool mean_dense = streams[2].step;
+        const of_vec mean = v_splat(mean_dense ? 0 : *(const of_real *)(const void *)mean_row);
+        const of_float16 *variance_row = of_stream_row(&streams[3], row);
+        const bool variance_dense = streams[3].step;
+        const of_vec variance = v_splat(variance_dense ? 0 : *(const of_real *)(const void *)variance_row);
+        const of_float16 *gain_row = of_stream_row(&streams[4], row);
+        const bool gain_dense = streams[4].step;
+        const of_vec gain = v_splat(gain_dense ? 0 : *(const of_real *)(const void *)gain_row);
+        const of_float16 *shift_row = of_stream_row(&streams[5], row);
+        const bool shift_dense = streams[5].step;
+        const of_vec shift = v_splat(shift_dense ? 0 : *(const of_real *)(const void *)shift_row);
+        if (input_dense && !mean_dense && !variance_dense && !gain_dense && !shift_dense) {
+            results step = formula(u, v_load_halves(the_dtype, input_row + 0), mean, variance, gain, shift);
+            for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+                const results the_done = step;
+                the_next = i + OF_LANES < end ? i + OF_LANES : end;
+                if (i < end) step = formula(u, v_load_halves(the_dtype, input_row + the_next), mean, variance, gain, shift);
+                v_store_halves(the_dtype, out_row + i, the_done.out);
+                if (i == end) break;
+            }
+            continue;
+        }
+        results step = formula(u, !input_dense ? input : v_load_halves(the_dtype, input_row + 0), !mean_dense ? mean : v_load_halves(the_dtype, mean_row + 0), !variance_dense ? variance : v_load_halves(the_dtype, variance_row + 0), !gain_dense ? gain : v_load_halves(the_dtype, gain_row + 0), !shift_dense ? shift : v_load_halves(the_dtype, shift_row + 0));
+        for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+            const results the_done = step;
+            the_next = i + OF_LANES < end ? i + OF_LANES : end;
+            if (i < end) step = formula(u, !input_dense ? input : v_load_halves(the_dtype, input_row + the_next), !mean_dense ? mean : v_load_halves(the_dtype, mean_row + the_next), !variance_dense ? variance : v_load_halves(the_dtype, variance_row + the_next), !gain_dense ? gain : v_load_halves(the_dtype, gain_row + the_next), !shift_dense ? shift : v_load_halves(the_dtype, shift_row + the_next));
+            v_store_halves(the_dtype, out_row + i, the_done.out);
+            if (i == end) break;
+        }
+    }
+}
+#else
+#define the_kernel_in_halves NULL
+#endif
+
 static of_dtype rule_running_dtype(of_call *call, const of_tensor *input, bool weight_given, const of_tensor *weight, bool bias_given, const of_tensor *bias, const of_tensor *running_mean, const of_tensor *running_var) {
     of_dtype P = of_dtype_of(running_mean);
     if (!(P == of_dtype_of(input) || (P == OF_FLOAT32 && of_dtype_of(input) != OF_FLOAT64))) {
@@ -94,6 +141,7 @@ static of_dtype rule_running_dtype(of_call *call, const of_tensor *input, bool w
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weight_given = !args[1].none;
@@ -183,6 +231,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,
+        .in_halves = the_kernel_in_halves,
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 6,

@@ -16,6 +16,9 @@ static of_dtype rule_as_float(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef PDIST_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     double p = args[1].as.real;
     if (self->rank != 2) {
@@ -37,6 +40,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = pdist_scratch(call->context.threads, out, self, norm_order);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef PDIST_WRITES_OTHER_LAYOUTS
+    if (!pdist_writes(out, self, norm_order)) return of_refuse_layout(call);
+#endif
     pdist_run(&call->context, out, self, norm_order);
     return call->status;
 }

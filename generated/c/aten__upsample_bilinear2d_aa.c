@@ -53,6 +53,7 @@ static double rule_unless_zero(of_call *call, double x) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints output_size = args[1].as.ints;
     bool align_corners = args[2].as.flag;
@@ -166,7 +167,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, &of_no_tensor, self, 2);
+    if (!of_window_pool(call, out, &of_no_tensor, self, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

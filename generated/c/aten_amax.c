@@ -157,6 +157,7 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints dim = args[1].as.ints;
     bool keepdim = args[2].as.flag;
@@ -188,6 +189,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 1 << 1,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -122,6 +122,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *out = of_new(call, OF_NO_INTS, of_dtype_of(self) == OF_UINT8 ? OF_UINT8 : OF_BOOL, OF_NO_INTS);
     of_dims dims = {0};
@@ -148,6 +149,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 1 << 1,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -31,6 +31,7 @@ static bool rule_check_strided(of_call *call, const of_tensor *self, of_ints siz
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints size = args[1].as.ints;
     of_ints stride = args[2].as.ints;

@@ -123,6 +123,7 @@ static int64_t rule_averaged_count(of_call *call, int64_t start, int64_t taps, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints kernel_size = args[1].as.ints;
     of_ints stride = args[2].as.ints;
@@ -215,7 +216,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, &of_no_tensor, self, 2);
+    if (!of_window_pool(call, out, &of_no_tensor, self, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

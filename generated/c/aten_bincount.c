@@ -6,6 +6,9 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef BINCOUNT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *weights = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weights_given = !args[1].none;
@@ -49,6 +52,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = bincount_scratch(call->context.threads, out, self, weights);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef BINCOUNT_WRITES_OTHER_LAYOUTS
+    if (!bincount_writes(out, self, weights)) return of_refuse_layout(call);
+#endif
     bincount_run(&call->context, out, self, weights);
     return call->status;
 }

@@ -37,6 +37,7 @@ static of_dtype rule_joined_dtype(of_call *call, of_tensors tensors) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     of_tensors tensors = args[0].as.tensors;
     int64_t dim = args[1].as.integer;
     if (tensors.count > 10000) {

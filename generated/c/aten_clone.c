@@ -30,6 +30,7 @@ static of_dims rule_dim_order(of_call *call, bool memory_format_given, const cha
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const char *memory_format = args[1].none ? "" : args[1].as.text;
     bool memory_format_given = !args[1].none;

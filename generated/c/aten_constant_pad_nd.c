@@ -15,6 +15,7 @@ static of_dims rule_pads(of_call *call, of_ints padding, int64_t rank, int64_t s
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints pad = args[1].as.ints;
     of_scalar value = args[2].as.scalar;

@@ -86,6 +86,9 @@ static of_dims rule_convolved(of_call *call, const of_tensor *input, const of_te
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef CONVOLUTION_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].as.tensor;
     const of_tensor *bias = args[2].none ? &of_no_tensor : args[2].as.tensor;
@@ -218,6 +221,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = convolution_scratch(call->context.threads, out, input, weight, bias, of_list(&stride_2), of_list(&padding_2), of_list(&dilation_2), transposed, groups);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef CONVOLUTION_WRITES_OTHER_LAYOUTS
+    if (!convolution_writes(out, input, weight, bias, of_list(&stride_2), of_list(&padding_2), of_list(&dilation_2), transposed, groups)) return of_refuse_layout(call);
+#endif
     convolution_run(&call->context, out, input, weight, bias, of_list(&stride_2), of_list(&padding_2), of_list(&dilation_2), transposed, groups);
     return call->status;
 }

@@ -22,6 +22,7 @@ static bool rule_broadcasts_into(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *src = args[1].as.tensor;
     bool broadcasts_into = rule_broadcasts_into(call, of_shape(src), of_shape(self));

@@ -11,6 +11,9 @@ static of_tensor rule_at_least_1d(of_call *call, const of_tensor *t) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef CUMMAX_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     int64_t dim_2 = of_axis(call, "dim", dim, self->rank);
@@ -26,6 +29,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = cummax_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, &at_least_1d_3, dim_2, false);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef CUMMAX_WRITES_OTHER_LAYOUTS
+    if (!cummax_writes(&at_least_1d, &at_least_1d_2, &at_least_1d_3, dim_2, false)) return of_refuse_layout(call);
+#endif
     cummax_run(&call->context, &at_least_1d, &at_least_1d_2, &at_least_1d_3, dim_2, false);
     return call->status;
 }

@@ -16,6 +16,9 @@ static of_tensor rule_at_least_1d(of_call *call, const of_tensor *t) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef CUMPROD_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     of_dtype dtype = args[2].none ? OF_BOOL : args[2].as.dtype;
@@ -35,6 +38,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = cumprod_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, dim_2);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef CUMPROD_WRITES_OTHER_LAYOUTS
+    if (!cumprod_writes(&at_least_1d, &at_least_1d_2, dim_2)) return of_refuse_layout(call);
+#endif
     cumprod_run(&call->context, &at_least_1d, &at_least_1d_2, dim_2);
     return call->status;
 }

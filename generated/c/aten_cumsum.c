@@ -11,6 +11,9 @@ static of_dtype rule_as_total(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef CUMSUM_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     of_dtype dtype = args[2].none ? OF_BOOL : args[2].as.dtype;
@@ -31,6 +34,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = cumsum_scratch(call->context.threads, &out_2, &source, dim_3);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef CUMSUM_WRITES_OTHER_LAYOUTS
+    if (!cumsum_writes(&out_2, &source, dim_3)) return of_refuse_layout(call);
+#endif
     cumsum_run(&call->context, &out_2, &source, dim_3);
     return call->status;
 }

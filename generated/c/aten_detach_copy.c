@@ -6,6 +6,7 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
     of_plan_copy(call, self, out);

@@ -60,6 +60,7 @@ static of_dims rule_diagonal_strides(of_call *call, of_ints steps, int64_t dim1,
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     int64_t offset = args[1].as.integer;
     int64_t dim1 = args[2].as.integer;

@@ -4,6 +4,7 @@
 #include "rules.h"
 #include "lanes.h"
 #include "map.h"
+#include "narrow.h"
 
 typedef struct {
     of_real other;
@@ -40,6 +41,29 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+#ifdef OF_READS_HALVES
+static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+    const uniforms u = *(const uniforms *)closure;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        of_float16 *out_row = of_stream_row(&streams[0], row);
+        const of_float16 *self_row = of_stream_row(&streams[1], row);
+        const bool self_dense = streams[1].step;
+        const of_vec self = v_splat(self_dense ? 0 : *(const of_real *)(const void *)self_row);
+        results step = formula(u, !self_dense ? self : v_load_halves(the_dtype, self_row + 0));
+        for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+            const results the_done = step;
+            the_next = i + OF_LANES < end ? i + OF_LANES : end;
+            if (i < end) step = formula(u, !self_dense ? self : v_load_halves(the_dtype, self_row + the_next));
+            v_store_halves(the_dtype, out_row + i, the_done.out);
+            if (i == end) break;
+        }
+    }
+}
+#else
+#define the_kernel_in_halves NULL
+#endif
+
 static of_dtype rule_as_float(of_call *call, of_dtype T) {
     (void)call;
     return of_is_float(T) ? T : OF_FLOAT32;
@@ -47,6 +71,7 @@ static of_dtype rule_as_float(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_scalar other = args[1].as.scalar;
     of_dtype as_float = rule_as_float(call, of_elected(of_join_votes(of_tensor_vote(self), of_scalar_vote(other))));
@@ -66,6 +91,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,
+        .in_halves = the_kernel_in_halves,
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,

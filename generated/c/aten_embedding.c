@@ -11,6 +11,7 @@ static of_tensor rule_at_least_1d(of_call *call, const of_tensor *t) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *weight = args[0].as.tensor;
     const of_tensor *indices = args[1].as.tensor;
     if (weight->rank != 2) {

@@ -44,6 +44,7 @@ static of_dims rule_expanded(of_call *call, of_ints shape, of_ints size) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints size = args[1].as.ints;
     if (size.count > 16) {

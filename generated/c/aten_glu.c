@@ -4,6 +4,7 @@
 #include "rules.h"
 #include "lanes.h"
 #include "map.h"
+#include "narrow.h"
 
 typedef struct {
     char unused;
@@ -57,8 +58,46 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
     }
 }
 
+#ifdef OF_READS_HALVES
+static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+    const uniforms u = *(const uniforms *)closure;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        of_float16 *out_row = of_stream_row(&streams[0], row);
+        const of_float16 *value_row = of_stream_row(&streams[1], row);
+        const bool value_dense = streams[1].step;
+        const of_vec value = v_splat(value_dense ? 0 : *(const of_real *)(const void *)value_row);
+        const of_float16 *gate_row = of_stream_row(&streams[2], row);
+        const bool gate_dense = streams[2].step;
+        const of_vec gate = v_splat(gate_dense ? 0 : *(const of_real *)(const void *)gate_row);
+        if (value_dense && !gate_dense) {
+            results step = formula(u, v_load_halves(the_dtype, value_row + 0), gate);
+            for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+                const results the_done = step;
+                the_next = i + OF_LANES < end ? i + OF_LANES : end;
+                if (i < end) step = formula(u, v_load_halves(the_dtype, value_row + the_next), gate);
+                v_store_halves(the_dtype, out_row + i, the_done.out);
+                if (i == end) break;
+            }
+            continue;
+        }
+        results step = formula(u, !value_dense ? value : v_load_halves(the_dtype, value_row + 0), !gate_dense ? gate : v_load_halves(the_dtype, gate_row + 0));
+        for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+            const results the_done = step;
+            the_next = i + OF_LANES < end ? i + OF_LANES : end;
+            if (i < end) step = formula(u, !value_dense ? value : v_load_halves(the_dtype, value_row + the_next), !gate_dense ? gate : v_load_halves(the_dtype, gate_row + the_next));
+            v_store_halves(the_dtype, out_row + i, the_done.out);
+            if (i == end) break;
+        }
+    }
+}
+#else
+#define the_kernel_in_halves NULL
+#endif
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     if (!of_is_float(of_dtype_of(self))) {
@@ -91,6 +130,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,
+        .in_halves = the_kernel_in_halves,
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 3,

@@ -6,6 +6,9 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef GRID_SAMPLE_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *grid = args[1].as.tensor;
     int64_t interpolation_mode = args[2].as.integer;
@@ -64,6 +67,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = grid_sample_scratch(call->context.threads, out, input, grid, interpolation_mode, padding_mode, align_corners);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef GRID_SAMPLE_WRITES_OTHER_LAYOUTS
+    if (!grid_sample_writes(out, input, grid, interpolation_mode, padding_mode, align_corners)) return of_refuse_layout(call);
+#endif
     grid_sample_run(&call->context, out, input, grid, interpolation_mode, padding_mode, align_corners);
     return call->status;
 }

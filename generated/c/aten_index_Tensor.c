@@ -192,6 +192,9 @@ static bool rule_check_index_values(of_call *call, const of_tensor *self, of_ten
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef INDEX_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_tensors indices = args[1].as.tensors;
     if (indices.count > 10000) {
@@ -215,6 +218,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_index_values(call, self, indices, of_list(&at));
     if (!of_ok(call)) return call->status;
 
+#ifdef INDEX_WRITES_OTHER_LAYOUTS
+    if (!index_writes(out, self, indices)) return of_refuse_layout(call);
+#endif
     index_run(&call->context, out, self, indices);
     return call->status;
 }

@@ -256,6 +256,9 @@ static bool rule_check_put_data(of_call *call, const of_tensor *self, of_tensors
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef INDEX_PUT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_tensors indices = args[1].as.tensors;
     const of_tensor *values = args[2].as.tensor;
@@ -279,6 +282,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     rule_check_put_data(call, self, indices, values, of_list(&at));
     if (!of_ok(call)) return call->status;
 
+#ifdef INDEX_PUT_WRITES_OTHER_LAYOUTS
+    if (!index_put_writes(self, self, indices, values, accumulate)) return of_refuse_layout(call);
+#endif
     index_put_run(&call->context, self, self, indices, values, accumulate);
     return call->status;
 }

@@ -20,6 +20,7 @@ static of_dims rule_replace(of_call *call, of_ints shape, int64_t d, int64_t n) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     const of_tensor *index = args[2].as.tensor;

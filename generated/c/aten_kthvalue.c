@@ -22,6 +22,9 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef PICK_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t k = args[1].as.integer;
     int64_t dim = args[2].as.integer;
@@ -49,6 +52,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = pick_scratch(call->context.threads, values, indices, &at_least_1d_2, dim_2, "rank", of_subtract(call, k, 1));
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef PICK_WRITES_OTHER_LAYOUTS
+    if (!pick_writes(values, indices, &at_least_1d_2, dim_2, "rank", of_subtract(call, k, 1))) return of_refuse_layout(call);
+#endif
     pick_run(&call->context, values, indices, &at_least_1d_2, dim_2, "rank", of_subtract(call, k, 1));
     return call->status;
 }

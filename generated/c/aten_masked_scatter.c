@@ -37,6 +37,9 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef MASKED_SCATTER_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *mask = args[1].as.tensor;
     const of_tensor *source = args[2].as.tensor;
@@ -60,6 +63,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
+#ifdef MASKED_SCATTER_WRITES_OTHER_LAYOUTS
+    if (!masked_scatter_writes(out, &base, &chosen, source)) return of_refuse_layout(call);
+#endif
     masked_scatter_run(&call->context, out, &base, &chosen, source);
     return call->status;
 }

@@ -37,6 +37,9 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef MASKED_SELECT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *mask = args[1].as.tensor;
     if (of_dtype_of(mask) != OF_BOOL) {
@@ -51,6 +54,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = masked_select_scratch(call->context.threads, out, &expand_result, &chosen);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef MASKED_SELECT_WRITES_OTHER_LAYOUTS
+    if (!masked_select_writes(out, &expand_result, &chosen)) return of_refuse_layout(call);
+#endif
     masked_select_run(&call->context, out, &expand_result, &chosen);
     return call->status;
 }

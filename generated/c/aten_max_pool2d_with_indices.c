@@ -119,6 +119,7 @@ static of_dims rule_pooled(of_call *call, const of_tensor *t, of_ints kernel_siz
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints kernel_size = args[1].as.ints;
     of_ints stride = args[2].as.ints;
@@ -228,7 +229,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, indices, self, 2);
+    if (!of_window_pool(call, out, indices, self, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

@@ -120,6 +120,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_dtype dtype = args[1].none ? OF_BOOL : args[1].as.dtype;
     bool dtype_given = !args[1].none;
@@ -155,6 +156,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 1 << 1,
         .over = of_list(&over),
         .lanes = OF_LANES,

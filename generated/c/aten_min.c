@@ -133,6 +133,7 @@ static bool rule_check_filled(of_call *call, const of_tensor *t, of_ints axes) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_dims dims = {0};
     int64_t length = of_max(self->rank, 0);
@@ -165,6 +166,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 1 << 1,
         .over = of_list(&over),
         .lanes = OF_LANES,

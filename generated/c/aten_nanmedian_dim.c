@@ -35,6 +35,9 @@ static of_tensor rule_at_least_1d(of_call *call, const of_tensor *t) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef PICK_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t dim = args[1].as.integer;
     bool keepdim = args[2].as.flag;
@@ -56,6 +59,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = pick_scratch(call->context.threads, values, indices, &at_least_1d_2, dim_2, "nanmedian", 0);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef PICK_WRITES_OTHER_LAYOUTS
+    if (!pick_writes(values, indices, &at_least_1d_2, dim_2, "nanmedian", 0)) return of_refuse_layout(call);
+#endif
     pick_run(&call->context, values, indices, &at_least_1d_2, dim_2, "nanmedian", 0);
     return call->status;
 }

@@ -500,6 +500,7 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     of_ints normalized_shape = args[1].as.ints;
     const of_tensor *weight = args[2].none ? &of_no_tensor : args[2].as.tensor;
@@ -592,6 +593,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 6,
+        .input_count = 3,
         .per_row = 1 << 4 | 1 << 5,
         .over = of_list(&over),
         .lanes = OF_LANES,

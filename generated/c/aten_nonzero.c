@@ -7,6 +7,9 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef NONZERO_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *out = of_new(call, OF_INTS(of_count_nonzero(call, self), self->rank), OF_INT64, OF_NO_INTS);
     of_compute_in(call, OF_FLOAT32, false);
@@ -14,6 +17,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = nonzero_scratch(call->context.threads, out, self);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef NONZERO_WRITES_OTHER_LAYOUTS
+    if (!nonzero_writes(out, self)) return of_refuse_layout(call);
+#endif
     nonzero_run(&call->context, out, self);
     return call->status;
 }

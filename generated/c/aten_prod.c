@@ -125,6 +125,7 @@ static of_dtype rule_as_total(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_dtype dtype = args[1].none ? OF_BOOL : args[1].as.dtype;
     bool dtype_given = !args[1].none;
@@ -154,6 +155,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 2,
+        .input_count = 1,
         .per_row = 1 << 1,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -4,6 +4,7 @@
 #include "rules.h"
 #include "lanes.h"
 #include "map.h"
+#include "narrow.h"
 
 typedef struct {
     of_real levels;
@@ -57,8 +58,35 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
     }
 }
 
+#ifdef OF_READS_HALVES
+static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+    const uniforms u = *(const uniforms *)closure;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        of_float16 *out_row = of_stream_row(&streams[0], row);
+        const of_float16 *u__row = of_stream_row(&streams[1], row);
+        const bool u__dense = streams[1].step;
+        const of_vec u_ = v_splat(u__dense ? 0 : *(const of_real *)(const void *)u__row);
+        const of_float16 *v_row = of_stream_row(&streams[2], row);
+        const bool v_dense = streams[2].step;
+        const of_vec v = v_splat(v_dense ? 0 : *(const of_real *)(const void *)v_row);
+        results step = formula(u, !u__dense ? u_ : v_load_halves(the_dtype, u__row + 0), !v_dense ? v : v_load_halves(the_dtype, v_row + 0));
+        for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+            const results the_done = step;
+            the_next = i + OF_LANES < end ? i + OF_LANES : end;
+            if (i < end) step = formula(u, !u__dense ? u_ : v_load_halves(the_dtype, u__row + the_next), !v_dense ? v : v_load_halves(the_dtype, v_row + the_next));
+            v_store_halves(the_dtype, out_row + i, the_done.out);
+            if (i == end) break;
+        }
+    }
+}
+#else
+#define the_kernel_in_halves NULL
+#endif
+
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     of_ints size = args[0].as.ints;
     of_dtype dtype = args[1].none ? OF_BOOL : args[1].as.dtype;
     bool dtype_given = !args[1].none;
@@ -108,6 +136,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,
+        .in_halves = the_kernel_in_halves,
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 3,

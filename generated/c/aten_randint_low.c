@@ -15,6 +15,9 @@ static int64_t rule_power(of_call *call, int64_t base, int64_t exponent) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef RANDINT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     int64_t low = args[0].as.integer;
     int64_t high = args[1].as.integer;
     of_ints size = args[2].as.ints;
@@ -69,6 +72,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = randint_scratch(call->context.threads, out, low, span, is_wide, seed);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef RANDINT_WRITES_OTHER_LAYOUTS
+    if (!randint_writes(out, low, span, is_wide, seed)) return of_refuse_layout(call);
+#endif
     randint_run(&call->context, out, low, span, is_wide, seed);
     return call->status;
 }

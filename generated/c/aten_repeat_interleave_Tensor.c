@@ -17,6 +17,9 @@ static int64_t rule_total_count(of_call *call, const of_tensor *repeats) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef REPEAT_INTERLEAVE_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *repeats = args[0].as.tensor;
     int64_t output_size = args[1].none ? 0 : args[1].as.integer;
     bool output_size_given = !args[1].none;
@@ -53,6 +56,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
+#ifdef REPEAT_INTERLEAVE_WRITES_OTHER_LAYOUTS
+    if (!repeat_interleave_writes(out, repeats)) return of_refuse_layout(call);
+#endif
     repeat_interleave_run(&call->context, out, repeats);
     return call->status;
 }

@@ -181,6 +181,7 @@ static of_tensor rule_pad_target(of_call *call, const of_tensor *out, of_ints si
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints padding = args[1].as.ints;
     if (of_dtype_of(self) == OF_BOOL) {

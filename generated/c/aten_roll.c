@@ -46,6 +46,7 @@ static of_tensor rule_rolled_box(of_call *call, const of_tensor *t, of_ints shif
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints shifts = args[1].as.ints;
     of_ints dims = args[2].as.ints;

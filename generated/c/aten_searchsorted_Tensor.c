@@ -7,6 +7,9 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef BISECT_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *sorted_sequence = args[0].as.tensor;
     const of_tensor *self = args[1].as.tensor;
     bool out_int32 = args[2].as.flag;
@@ -98,6 +101,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
+#ifdef BISECT_WRITES_OTHER_LAYOUTS
+    if (!bisect_writes(&found, &rows, &order, &keys, T, passes_equals)) return of_refuse_layout(call);
+#endif
     bisect_run(&call->context, &found, &rows, &order, &keys, T, passes_equals);
     return call->status;
 }

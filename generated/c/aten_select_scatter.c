@@ -17,6 +17,7 @@ static of_dims rule_reduced(of_call *call, of_ints shape, of_ints axes, bool kee
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *src = args[1].as.tensor;
     int64_t dim = args[2].as.integer;

@@ -14,6 +14,7 @@ static int64_t rule_slice_length(of_call *call, int64_t low, int64_t high, int64
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *src = args[1].as.tensor;
     int64_t dim = args[2].as.integer;

@@ -263,6 +263,7 @@ static of_dims rule_broadcast__(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *other = args[1].as.tensor;
     of_dims broadcast = rule_broadcast(call, of_shape(self), of_shape(other));
@@ -310,6 +311,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 6,
+        .input_count = 5,
         .per_row = 1 << 5,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -22,6 +22,7 @@ static bool rule_broadcasts_into(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     of_ints split_sizes = args[1].as.ints;
     int64_t dim = args[2].as.integer;

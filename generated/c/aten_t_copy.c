@@ -6,6 +6,7 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     if (self->rank > 2) {
         return of_refuse(call, "self %t must have at most 2 dims", self);

@@ -20,6 +20,9 @@ static of_dims rule_replace(of_call *call, of_ints shape, int64_t d, int64_t n) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef TOPK_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     int64_t k = args[1].as.integer;
     int64_t dim = args[2].as.integer;
@@ -47,6 +50,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = topk_scratch(call->context.threads, &at_least_1d, &at_least_1d_2, &source, dim_2, largest);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef TOPK_WRITES_OTHER_LAYOUTS
+    if (!topk_writes(&at_least_1d, &at_least_1d_2, &source, dim_2, largest)) return of_refuse_layout(call);
+#endif
     topk_run(&call->context, &at_least_1d, &at_least_1d_2, &source, dim_2, largest);
     return call->status;
 }

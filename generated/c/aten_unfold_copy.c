@@ -36,6 +36,7 @@ static of_dims rule_row_major_strides(of_call *call, of_ints shape) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     int64_t dimension = args[1].as.integer;
     int64_t size = args[2].as.integer;

@@ -97,6 +97,7 @@ static double rule_fraction(of_call *call, double x) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     of_ints output_size = args[1].none ? OF_NO_INTS : args[1].as.ints;
     bool output_size_given = !args[1].none;
@@ -147,7 +148,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pool(call, out, &of_no_tensor, input, 2);
+    if (!of_window_pool(call, out, &of_no_tensor, input, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

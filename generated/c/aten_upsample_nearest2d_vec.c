@@ -81,6 +81,7 @@ static int64_t rule_nearest_source(of_call *call, int64_t o, int64_t n, int64_t 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     of_ints output_size = args[1].none ? OF_NO_INTS : args[1].as.ints;
     bool output_size_given = !args[1].none;
@@ -109,7 +110,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         }
     }
     if (!of_ok(call)) return call->status;
-    of_window_pick(call, out, input, 2);
+    if (!of_window_pick(call, out, input, 2))
+        of_refuse_layout(call);
     return call->status;
 }
 

@@ -6,6 +6,7 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *self = args[0].as.tensor;
     if (!(of_dtype_of(self) == OF_COMPLEX64 || of_dtype_of(self) == OF_COMPLEX128)) {
         return of_refuse(call, "self is %t, but must be complex64 or complex128", self);

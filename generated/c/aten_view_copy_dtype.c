@@ -20,6 +20,9 @@ static of_dims rule_replace(of_call *call, of_ints shape, int64_t d, int64_t n) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef BITCAST_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_dtype dtype = args[1].as.dtype;
     if (of_dtype_of(self) == OF_BOOL) {
@@ -44,6 +47,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = bitcast_scratch(call->context.threads, out, self);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef BITCAST_WRITES_OTHER_LAYOUTS
+    if (!bitcast_writes(out, self)) return of_refuse_layout(call);
+#endif
     bitcast_run(&call->context, out, self);
     return call->status;
 }

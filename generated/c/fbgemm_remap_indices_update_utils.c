@@ -6,6 +6,9 @@
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef REMAP_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     int64_t iter = args[0].as.integer;
     const of_tensor *buffer_idx = args[1].as.tensor;
     const of_tensor *feature_lengths = args[2].as.tensor;
@@ -195,6 +198,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     if (!of_ok(call)) return call->status;
 
+#ifdef REMAP_WRITES_OTHER_LAYOUTS
+    if (!remap_writes(values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update)) return of_refuse_layout(call);
+#endif
     remap_run(&call->context, values, buffer_idx, feature_lengths, feature_offsets, address_lookup, row_util, buffer_offsets, full, update);
     return call->status;
 }

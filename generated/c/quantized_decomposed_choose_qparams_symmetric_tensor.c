@@ -172,6 +172,7 @@ static bool rule_check_levels(of_call *call, int64_t low, int64_t high, of_dtype
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     int64_t quant_min = args[1].as.integer;
     int64_t quant_max = args[2].as.integer;
@@ -231,6 +232,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 3,
+        .input_count = 1,
         .per_row = 1 << 1 | 1 << 2,
         .over = of_list(&over),
         .lanes = OF_LANES,

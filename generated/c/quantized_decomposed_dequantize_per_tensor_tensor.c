@@ -5,6 +5,7 @@
 #include "count.h"
 #include "lanes.h"
 #include "map.h"
+#include "narrow.h"
 
 #include "rounded.h"
 
@@ -71,6 +72,35 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
         v_store(out_row + end, last.out);
     }
 }
+
+#ifdef OF_READS_HALVES
+static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, int64_t rows, int64_t count, const void *closure) {
+    const uniforms u = *(const uniforms *)closure;
+    const ptrdiff_t end = (ptrdiff_t)count - OF_LANES;
+    for (ptrdiff_t row = 0; row < (ptrdiff_t)rows; row++) {
+        of_float16 *out_row = of_stream_row(&streams[0], row);
+        const of_float16 *input_row = of_stream_row(&streams[1], row);
+        const bool input_dense = streams[1].step;
+        const of_vec input = v_splat(input_dense ? 0 : *(const of_real *)(const void *)input_row);
+        const of_float16 *zero_row = of_stream_row(&streams[2], row);
+        const bool zero_dense = streams[2].step;
+        const of_vec zero = v_splat(zero_dense ? 0 : *(const of_real *)(const void *)zero_row);
+        const of_float16 *step__row = of_stream_row(&streams[3], row);
+        const bool step__dense = streams[3].step;
+        const of_vec step_ = v_splat(step__dense ? 0 : *(const of_real *)(const void *)step__row);
+        results step = formula(u, !input_dense ? input : v_load_halves(the_dtype, input_row + 0), !zero_dense ? zero : v_load_halves(the_dtype, zero_row + 0), !step__dense ? step_ : v_load_halves(the_dtype, step__row + 0));
+        for (ptrdiff_t i = 0, the_next; ; i = the_next) {
+            const results the_done = step;
+            the_next = i + OF_LANES < end ? i + OF_LANES : end;
+            if (i < end) step = formula(u, !input_dense ? input : v_load_halves(the_dtype, input_row + the_next), !zero_dense ? zero : v_load_halves(the_dtype, zero_row + the_next), !step__dense ? step_ : v_load_halves(the_dtype, step__row + the_next));
+            v_store_halves(the_dtype, out_row + i, the_done.out);
+            if (i == end) break;
+        }
+    }
+}
+#else
+#define the_kernel_in_halves NULL
+#endif
 
 static int64_t rule_lowest_level(of_call *call, of_dtype T) {
     (void)call;
@@ -145,6 +175,7 @@ static bool rule_check_zero_points(of_call *call, const of_tensor *zeros, int64_
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *scale = args[1].as.tensor;
     const of_tensor *zero_point = args[2].as.tensor;
@@ -201,6 +232,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     };
     of_map(&call->context, &(of_map_job){
         .kernel = kernel,
+        .in_halves = the_kernel_in_halves,
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 4,

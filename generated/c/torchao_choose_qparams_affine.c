@@ -308,6 +308,7 @@ static of_dims rule_interleaved(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     const char *mapping_type = args[1].as.text;
     of_ints block_size = args[2].as.ints;
@@ -423,6 +424,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         .uniforms = &the_uniforms,
         .operands = the_operands,
         .operand_count = 3,
+        .input_count = 1,
         .per_row = 1 << 1 | 1 << 2,
         .over = of_list(&over),
         .lanes = OF_LANES,

@@ -20,6 +20,8 @@ from opforge.core.seeds import redrawn
 
 # Takes a call's args and kwargs as they came. Returns NotImplemented when they need binding.
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+# For each result, its dims from the outermost in memory, or None for the order that it has.
+Orders = Sequence[Sequence[int] | None]
 # `run_program` for one program.
 Prepared = Callable[[Sequence[Array]], list[Array]]
 
@@ -147,3 +149,10 @@ class Backend:
     def shortcut(self, op: OpDef) -> Shortcut | None:
         """A quicker way to make later calls, for an op that has run."""
         return None
+
+    def note_orders(
+        self, op: OpDef, args: tuple[Any, ...], kwargs: dict[str, Any], orders: Orders
+    ) -> None:
+        """Tells the shortcut how to lay out the torch tensors of calls like this one. There are no
+        `orders` for a call with `out`, which may have any layout."""
+        return

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from opforge.core.arrays import Array
 from opforge.core.binding import Arguments, tensors_of
 from opforge.core.op import OpDef
-from opforge.core.tensor import Tensor
 
 Order = list[int]  # outermost first
 
@@ -37,22 +35,14 @@ _CHANNELS_LAST = {
 }
 
 
-class Formats(NamedTuple):
-    orders: list[Order | None]  # of each result; None for the one that it has
-    # A kernel writes them so if its tensors' dims are put in this order. It is empty if they need
-    # no change, and None if the results must be copied.
-    for_kernel: Order | None
-
-
-def formats_of(op: OpDef, arguments: Arguments, results: Sequence[Array]) -> Formats:
+def orders_of(op: OpDef, arguments: Arguments, results: Sequence[Array]) -> list[Order | None]:
+    """For each result. None stands for the order that it has."""
     tensors = [x for _, _, x in tensors_of(op.schema, arguments) if isinstance(x, np.ndarray)]
     is_open = arguments.get("memory_format") in (None, "preserve_format")
     orders = [
         _order(op, arguments, tensors, x.shape) if is_open and tensors else None for x in results
     ]
-    if all(order is None or order == sorted(order) for order in orders):
-        return Formats([None] * len(results), [])
-    return Formats(orders, orders[0] if _ignores_positions(op, arguments, results) else None)
+    return [None if order is None or order == sorted(order) else order for order in orders]
 
 
 def _order(
@@ -113,12 +103,3 @@ def _is_channels_last(x: Array) -> bool:
             return False
         least = x.strides[dim] * x.shape[dim]
     return True
-
-
-def _ignores_positions(op: OpDef, arguments: Arguments, results: Sequence[Array]) -> bool:
-    """Whether each result's element comes from just the arguments' elements at its place."""
-    if op.schema.family not in ("map", "copy") or len({x.shape for x in results}) > 1:
-        return False
-    plan = op.plan(arguments, has_data=False)
-    used = [*plan.operands.values(), *(tensor for pair in plan.copies for tensor in pair)]
-    return not any(x.view or x.is_positions for x in used if isinstance(x, Tensor))

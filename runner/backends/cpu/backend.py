@@ -30,7 +30,7 @@ from opforge.core.system.memory import check_fits
 from opforge.core.system.settings import thread_count
 from opforge.core.torch_tensors import exchange_parts
 
-from ..base import Backend, Redrawable, Shortcut
+from ..base import Backend, Orders, Redrawable, Shortcut
 from .build import C_FOLDER, Library, build
 from .toolchain import native_flags, python_headers
 
@@ -130,6 +130,22 @@ class NativeBackend(Backend):
             result = kernel(*given)
         return result
 
+    def note_orders(
+        self, op: OpDef, args: tuple[Any, ...], kwargs: dict[str, Any], orders: Orders
+    ) -> None:
+        if op not in self._kernels:
+            return
+        listed = [n for order in orders for n in (len(order or ()), *(order or ()))] * any(orders)
+        if listed or not orders:
+            _dispatcher.add_copier(self._kernels[op], self._copier)
+        if orders:
+            _dispatcher.note_order(self._kernels[op], args, kwargs, bytes(listed))
+
+    @functools.cached_property
+    def _copier(self) -> int | None:
+        library = Library(C_FOLDER / "runtime" / "copy.c", self.flags)
+        return ctypes.cast(self.loaded([library])[0][library].of_copy, ctypes.c_void_p).value
+
     def library(self, source: Path, compute: str | None) -> Library:
         define = f"-DOF_COMPUTE=OF_{(compute or 'float32').upper()}"
         return Library(source, self.flags, (define,))
@@ -186,6 +202,7 @@ class NativeBackend(Backend):
             names.index(returned) if returned else -1,
             schema.returns_list,
             schema.shapes_read_data,
+            bool(schema.trimmed),
             self.threads,
             self._composed[op].idle if op in self._composed else None,
         )
@@ -210,13 +227,6 @@ def meet_torch(torch: Any) -> None:
     """From now on the dispatcher reads PyTorch's tensors itself."""
     if parts := exchange_parts(torch):
         _dispatcher.meet_torch(*parts)
-
-
-def note_order(
-    shortcut: Shortcut, args: tuple[Any, ...], kwargs: dict[str, Any], order: Sequence[int]
-) -> None:
-    """For calls like this one that give torch tensors; see templates/c/host/dim_orders.h."""
-    _dispatcher.note_order(shortcut, args, kwargs, bytes(order))
 
 
 def _options(param: Param) -> int:

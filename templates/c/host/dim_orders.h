@@ -1,8 +1,7 @@
 /* The order in memory of results for PyTorch, which follows that of the arguments. Part of
- * dispatch.c. runner/frontends/torch_formats.py decides it, once for each key.
- *
- * Kernels write row-major results. An elementwise op is therefore given its tensors with their dims
- * in the wanted order, outermost first. */
+ * dispatch.c. runner/frontends/torch_formats.py decides it, once for each key: for each result in
+ * turn, a byte for how many dims it lists, and then those, outermost first. With none, it stays as
+ * planned. */
 
 enum { MOST_ORDERS = 256 }; /* for each op */
 
@@ -33,36 +32,20 @@ static PyObject *order_key(const of_value *values, const param *params, int coun
     return PyBytes_FromStringAndSize((char *)words, key.count * (Py_ssize_t)sizeof *words);
 }
 
-static void put_in_order(of_tensor *t, const char *order, int64_t rank) {
-    if (t->origin != OF_STORED || t->rank == 0) return;
-    const of_tensor given = *t;
-    t->rank = rank;
-    for (int64_t d = 0; d < rank; d++) {
-        const int64_t from = order[d] - (rank - given.rank);
-        t->shape[d] = from < 0 ? 1 : given.shape[from];
-        t->strides[d] = from < 0 ? 0 : given.strides[from];
-    }
-}
-
-/* False if Python must decide. `*order` becomes NULL if the results are right as they are planned.
- */
-static bool take_order(PyObject *orders, const of_value *values, const param *params, int count,
-                       arena *a, const char **order) {
-    *order = NULL;
+/* False if Python must decide. `*found` is a new reference, or NULL if all stay as planned. */
+static bool take_orders(PyObject *orders, const of_value *values, const param *params, int count,
+                        PyObject **found) {
     if (all_have_usual_strides(values, params, count)) return true;
     PyObject *key = order_key(values, params, count);
-    PyObject *found = key ? PyDict_GetItemWithError(orders, key) : NULL;
+    PyObject *known = key ? PyDict_GetItemWithError(orders, key) : NULL;
     Py_XDECREF(key);
-    if (!found) return false;
-    const int64_t rank = PyBytes_GET_SIZE(found);
-    if (rank == 0) return true;
-    char *kept = arena_take(a, OF_MAX_RANK);
-    if (!kept) return false;
-    *order = memcpy(kept, PyBytes_AS_STRING(found), (size_t)rank);
-    for (int i = 0; i < count; i++) {
-        const of_tensors tensors = tensors_in(&values[i], &params[i]);
-        for (int64_t j = 0; j < tensors.count; j++)
-            put_in_order((of_tensor *)&tensors.items[j], kept, rank);
-    }
-    return true;
+    if (known && PyBytes_GET_SIZE(known)) *found = Py_NewRef(known);
+    return known;
+}
+
+static void put_in_order(of_tensor *results, int64_t count, PyObject *orders) {
+    const char *next = PyBytes_AS_STRING(orders), *end = next + PyBytes_GET_SIZE(orders);
+    for (of_tensor *t = results; t < results + count && next < end; t++, next += 1 + *next)
+        for (int64_t d = *next, step = 1; d > 0; d--)
+            t->strides[(int)next[d]] = step, step *= of_max(t->shape[(int)next[d]], 1);
 }

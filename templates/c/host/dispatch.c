@@ -145,15 +145,15 @@ static void free_kernel(PyObject *capsule) {
     PyMem_Free(k);
 }
 
-/* new_kernel(name, params, positional, returned, returns_list, shapes_read_data, threads,
+/* new_kernel(name, params, positional, returned, returns_list, shapes_read_data, trims, threads,
  * programs) */
 static PyObject *new_kernel(PyObject *module, PyObject *args) {
     static PyMethodDef method = {"shortcut", (PyCFunction)(void (*)(void))call_shortcut,
                                  METH_FASTCALL, NULL};
     kernel k = {.description = args};
     PyObject *params;
-    if (!PyArg_ParseTuple(args, "UO!iippiO", &k.name, &PyTuple_Type, &params, &k.positional,
-                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.threads,
+    if (!PyArg_ParseTuple(args, "UO!iipppiO", &k.name, &PyTuple_Type, &params, &k.positional,
+                          &k.returned, &k.returns_list, &k.shapes_read_data, &k.trims, &k.threads,
                           &k.programs))
         return NULL;
     if ((k.param_count = (int)PyTuple_GET_SIZE(params)) > MOST_PARAMS)
@@ -193,6 +193,17 @@ static PyObject *add_build(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* add_copier(shortcut, the address of of_copy) */
+static PyObject *add_copier(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *shortcut;
+    unsigned long long address;
+    kernel *k = PyArg_ParseTuple(args, "OK", &shortcut, &address) ? kernel_of(shortcut) : NULL;
+    if (!k) return NULL;
+    k->copy = (copier)(uintptr_t)address;
+    Py_RETURN_NONE;
+}
+
 /* key_of(shortcut, plain arguments by name) -> the key of their program */
 static PyObject *key_of(PyObject *module, PyObject *args) {
     (void)module;
@@ -212,7 +223,7 @@ static PyObject *key_of(PyObject *module, PyObject *args) {
     return key;
 }
 
-/* note_order(shortcut, a call's args, its kwargs, the order of its results' dims as bytes) */
+/* note_order(shortcut, a call's args, its kwargs, the orders of its results' dims as bytes) */
 static PyObject *note_order(PyObject *module, PyObject *args) {
     (void)module;
     PyObject *shortcut, *positional, *named, *order;
@@ -228,8 +239,7 @@ static PyObject *note_order(PyObject *module, PyObject *args) {
     arena_start(&a);
     a.gives_torch = true;
     const bool is_plain = read_request(&r, positional, named) && match_arguments(k, &r, &m) &&
-                          read_arguments(k, &m, values, &a) &&
-                          PyBytes_GET_SIZE(order) <= OF_MAX_RANK;
+                          read_arguments(k, &m, values, &a);
     PyObject *key = is_plain ? order_key(values, k->params, k->param_count) : NULL;
     arena_free(&a);
     if (PyDict_GET_SIZE(k->orders) >= MOST_ORDERS) PyDict_Clear(k->orders);
@@ -257,6 +267,7 @@ PyMODINIT_FUNC PyInit_opforge_dispatch(void) {
         {"new_kernel", new_kernel, METH_VARARGS, NULL},
         {"new_router", new_router, METH_VARARGS, NULL},
         {"add_build", add_build, METH_VARARGS, NULL},
+        {"add_copier", add_copier, METH_VARARGS, NULL},
         {"key_of", key_of, METH_VARARGS, NULL},
         {"meet_torch", meet_torch, METH_VARARGS, NULL},
         {"note_order", note_order, METH_VARARGS, NULL},

@@ -10,12 +10,14 @@ typedef struct {
     of_entry_point plan, run;
 } build;
 
+typedef void (*copier)(const of_context *, const of_tensor *target, const of_tensor *source);
+
 typedef struct {
     PyObject *description; /* owns the objects below */
     PyObject *name;
     int positional, param_count, threads;
     int returned; /* the parameter that is written and returned, or -1 */
-    int returns_list, shapes_read_data;
+    int returns_list, shapes_read_data, trims;
     bool writes_in_place;
     param params[MOST_PARAMS];
     build builds[OF_DTYPE_COUNT];
@@ -23,6 +25,7 @@ typedef struct {
     plan_cache plans;
     PyObject *programs; /* of a composed op, or None; see programs.h */
     PyObject *orders;   /* see dim_orders.h */
+    copier copy;        /* NULL until a result may have to change its layout */
 } kernel;
 
 /* A call as Python made it. Every reference is borrowed. */
@@ -110,6 +113,7 @@ static of_entry_point plan(kernel *k, const of_value *values, of_call *call, are
 typedef struct {
     PyObject *const *arrays;
     of_tensor *tensors;
+    bool are_apart; /* from every argument */
 } buffers;
 
 /* False unless they are plain, apart from all else that is written, and of the results' shapes and
@@ -124,15 +128,15 @@ static bool take_buffers(const kernel *k, PyObject *const *out, const of_value *
     if (!b->arrays || k->returned >= 0 || count != call->output_count || count > MOST_WRITTEN)
         return false;
     if (!(b->tensors = arena_take(a, (size_t)count * sizeof *b->tensors))) return false;
+    b->are_apart = true;
     for (Py_ssize_t i = 0; i < count; i++) {
         of_tensor *t = &b->tensors[i], *result = &call->outputs[i];
         if (!read_tensor(b->arrays[i], WRITTEN | COMPLEX | FLOAT8, t, a) || !same_form(t, result) ||
             !nests(t) || !is_apart(t, (of_tensors){b->tensors, i}) ||
             !is_apart_from_written(t, values, k->params, k->param_count))
             return false;
-        if (same_strides(t, result) &&
-            is_apart_from_arguments(t, values, k->params, k->param_count))
-            result->data = t->data;
+        if (!is_apart_from_arguments(t, values, k->params, k->param_count)) b->are_apart = false;
+        else if (same_strides(t, result)) result->data = t->data;
     }
     return true;
 }
@@ -171,7 +175,8 @@ static bool check_memory(PyObject *damage, const of_call *call, PyObject *const 
     return !scratch || check_guards(damage, "the scratch", scratch, scratch_bytes, NAN_POISON);
 }
 
-static bool compute(const kernel *k, of_entry_point run, const of_value *values, of_call *call,
+/* False on an error of Python's. A refusal is left in the call. */
+static bool attempt(const kernel *k, of_entry_point run, const of_value *values, of_call *call,
                     const arena *a, PyObject *const *results, PyObject *damage) {
     const int64_t count = call->output_count;
     const size_t bytes = (size_t)call->scratch_bytes;
@@ -187,7 +192,48 @@ static bool compute(const kernel *k, of_entry_point run, const of_value *values,
     if (noted && rehearses && call->status == OF_OK && rehearsed != digest_of_results(call))
         noted = note(damage, PyUnicode_FromString("the result depends on what the scratch held"));
     if (scratch) (damage ? guarded_give : of_block_give)(scratch);
-    return noted && (call->status == OF_OK || refuse(k, call));
+    return noted;
+}
+
+static bool compute(const kernel *k, of_entry_point run, const of_value *values, of_call *call,
+                    const arena *a, PyObject *const *results, PyObject *damage) {
+    return attempt(k, run, values, call, a, results, damage) &&
+           (call->status == OF_OK || refuse(k, call));
+}
+
+static bool all_have_data(const of_call *call) {
+    for (int64_t i = 0; i < call->output_count; i++)
+        if (!call->outputs[i].data) return false;
+    return true;
+}
+
+/* Offers the kernel results in a layout that it did not plan. If it cannot write that, it refuses
+ * before it writes anything. `call` is left as it was. */
+static bool writes_directly(const kernel *k, of_entry_point run, const of_value *values,
+                            const of_call *call, const arena *a, of_tensor *results) {
+    of_call offer = *call;
+    offer.outputs = results, offer.output_capacity = call->output_count;
+    if (!attempt(k, run, values, &offer, a, NULL, NULL)) return PyErr_Clear(), false;
+    return offer.status == OF_OK;
+}
+
+/* Results that have no address are computed in blocks of their own, and copied to `wanted`. */
+static bool compute_and_copy(const kernel *k, of_entry_point run, const of_value *values,
+                             of_call *call, const arena *a, const of_tensor *wanted) {
+    const int64_t count = call->output_count;
+    of_tensor *const results = call->outputs;
+    bool done = true;
+    for (of_tensor *t = results; done && t < results + count; t++)
+        if (!t->data && !(t->data = of_block_take((size_t)(of_numel(t) * of_item_size(t->dtype)))))
+            done = PyErr_NoMemory() != NULL;
+    done = done && compute(k, run, values, call, a, NULL, NULL);
+    PyThreadState *state = a->elements >= UNLOCKED_ELEMENTS ? PyEval_SaveThread() : NULL;
+    for (int64_t i = 0; done && i < count; i++)
+        if (results[i].data != wanted[i].data) k->copy(&call->context, &wanted[i], &results[i]);
+    if (state) PyEval_RestoreThread(state);
+    for (int64_t i = 0; i < count; i++)
+        if (results[i].data && results[i].data != wanted[i].data) of_block_give(results[i].data);
+    return done;
 }
 
 static PyObject *shaped_as_schema(const kernel *k, const matched *m, PyObject *const *results,
@@ -224,12 +270,16 @@ static bool finish(PyObject **result, const of_tensor *t, PyObject *buffer) {
 
 /* Kernels refuse before they write, and a buffer that they may not write is filled afterwards. */
 static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
-                         const of_value *values, of_call *call, arena *a, PyObject *const *out,
+                         const of_value *values, of_call *call, arena *a, const buffers *given,
                          PyObject *damage) {
     const int64_t count = call->output_count;
+    PyObject *const *out = given->arrays;
     PyObject **results = arena_take(a, (size_t)count * sizeof *results);
     if (!results) return PyErr_NoMemory();
     if (!has_room(k, call, a)) return NULL;
+    if (given->are_apart && !all_have_data(call) &&
+        writes_directly(k, run, values, call, a, given->tensors))
+        return shaped_as_schema(k, m, out, count);
     int64_t made = 0;
     for (; made < count; made++) {
         of_tensor *t = &call->outputs[made];
@@ -243,24 +293,32 @@ static PyObject *deliver(const kernel *k, const matched *m, of_entry_point run,
     return result;
 }
 
-/* Every buffer in `out` must have been given to its result. */
+/* `orders` is for new results; see dim_orders.h. */
 static PyObject *deliver_to_torch(const kernel *k, const matched *m, of_entry_point run,
                                   const of_value *values, of_call *call, arena *a,
-                                  PyObject *const *out, const char *order) {
+                                  const buffers *given, PyObject *orders, bool takes_offers) {
     const int64_t count = call->output_count;
+    PyObject *const *out = given->arrays;
     PyObject **results = arena_take(a, (size_t)count * sizeof *results);
     dl_managed **memory = arena_take(a, (size_t)count * sizeof *memory);
-    if (!results || !memory) return PyErr_NoMemory();
+    of_tensor *wanted = out      ? given->tensors
+                        : orders ? arena_take(a, (size_t)count * sizeof *wanted)
+                                 : call->outputs;
+    if (!results || !memory || !wanted) return PyErr_NoMemory();
     if (!has_room(k, call, a)) return NULL;
+    if (orders)
+        put_in_order(memcpy(wanted, call->outputs, (size_t)count * sizeof *wanted), count, orders);
     int64_t taken = 0, made = 0;
-    while (!out && taken < count && (memory[taken] = new_torch_result(&call->outputs[taken])))
-        taken++;
-    bool done = out || taken == count ? compute(k, run, values, call, a, NULL, NULL)
-                                      : PyErr_NoMemory() != NULL;
+    for (; !out && taken < count && (memory[taken] = new_torch_result(&wanted[taken])); taken++)
+        if (same_strides(&wanted[taken], &call->outputs[taken]))
+            call->outputs[taken].data = wanted[taken].data;
+    bool done = out || taken == count || PyErr_NoMemory();
+    if (done && all_have_data(call)) done = compute(k, run, values, call, a, NULL, NULL);
+    else if (done && !(takes_offers && writes_directly(k, run, values, call, a, wanted)))
+        done = compute_and_copy(k, run, values, call, a, wanted);
     for (struct held *h = a->written; done && h; h = h->next) done = bump_version(h->object);
     for (; done && made < count; made++) {
-        results[made] =
-            out ? Py_NewRef(out[made]) : as_torch_tensor(memory[made], &call->outputs[made], order);
+        results[made] = out ? Py_NewRef(out[made]) : as_torch_tensor(memory[made], &wanted[made]);
         done = results[made];
     }
     PyObject *result = done ? shaped_as_schema(k, m, results, count) : NULL;
@@ -274,7 +332,7 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
     of_value values[MOST_PARAMS + 1];
     of_tensor outputs[FEW_RESULTS];
     of_entry_point run = NULL;
-    buffers out = {NULL, NULL};
+    buffers out = {NULL, NULL, false};
     arena a;
     arena_start(&a);
     a.gives_torch = r->gives_torch;
@@ -286,9 +344,9 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
                  (!k->writes_in_place || r->is_separated ||
                   written_are_apart(values, k->params, k->param_count));
     const bool has_buffers = m->buffers && (k->returned < 0 || m->buffers != m->given[k->returned]);
-    const char *order = NULL;
+    PyObject *orders = NULL;
     if (plain && r->gives_torch && !has_buffers && k->returned < 0)
-        plain = take_order(k->orders, values, k->params, k->param_count, &a, &order);
+        plain = take_orders(k->orders, values, k->params, k->param_count, &orders);
     borrowed_program fused;
     const bool is_fused = plain && k->programs != Py_None &&
                           borrow_program(k->programs, values, k->params, k->param_count, &fused);
@@ -298,8 +356,12 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
         plain = !r->damage && take_buffers(k, &m->buffers, values, &call, &a, &out);
     for (int64_t i = 0; is_fused && run && fused.program->may_refuse && i < call.output_count; i++)
         call.outputs[i].data = NULL; /* the caller's buffers are then filled afterwards */
-    for (int64_t i = 0; plain && r->gives_torch && out.arrays && i < call.output_count; i++)
-        plain = call.outputs[i].data;
+    /* A program has its results' strides built in, and a trimmed result changes its shape. */
+    const bool is_rigid = is_fused || k->trims;
+    out.are_apart &= !is_rigid;
+    if (plain && call.status == OF_OK && r->gives_torch &&
+        (orders || (out.arrays && !all_have_data(&call))))
+        plain = k->copy && !k->trims;
     PyObject *result = NULL;
     if (is_stale && !note(r->damage, PyUnicode_FromString("the remembered plan was wrong"))) {
         result = NULL;
@@ -307,16 +369,14 @@ static PyObject *call_kernel(kernel *k, const request *r, const matched *m) {
         PyErr_Clear();
         result = Py_NewRef(Py_NotImplemented);
     } else if (call.status == OF_OK && r->gives_torch) {
-        result = deliver_to_torch(k, m, run, values, &call, &a, out.arrays, order);
+        result = deliver_to_torch(k, m, run, values, &call, &a, &out, orders,
+                                  out.arrays ? out.are_apart : !is_rigid);
     } else if (call.status == OF_OK) {
-        result = deliver(k, m, run, values, &call, &a, out.arrays, r->damage);
+        result = deliver(k, m, run, values, &call, &a, &out, r->damage);
     } else {
         result = call.status == OF_NEED_ROOM ? PyErr_NoMemory() : refuse(k, &call);
     }
-    if (!result && order && call.status == OF_INVALID) { /* Python names the caller's own shapes */
-        PyErr_Clear();
-        result = Py_NewRef(Py_NotImplemented);
-    }
+    Py_XDECREF(orders);
     if (!result && PyErr_ExceptionMatches(PyExc_MemoryError))
         PyErr_Format(op_error, "%U: the call needs more memory than is available (a limit)",
                      k->name);

@@ -109,12 +109,10 @@ static dl_managed *new_torch_result(of_tensor *t) {
     return managed;
 }
 
-/* Takes `managed` over. Dim `d` of the finished result is dim `order[d]` of the tensor. */
-static PyObject *as_torch_tensor(dl_managed *managed, const of_tensor *t, const char *order) {
-    for (int d = 0; d < t->rank; d++) {
-        const int place = order ? order[d] : d;
-        managed->tensor.shape[place] = t->shape[d], managed->tensor.strides[place] = t->strides[d];
-    }
+/* Takes `managed` over. */
+static PyObject *as_torch_tensor(dl_managed *managed, const of_tensor *t) {
+    for (int d = 0; d < t->rank; d++)
+        managed->tensor.shape[d] = t->shape[d], managed->tensor.strides[d] = t->strides[d];
     void *object = NULL;
     return torch.exchange->import_managed(managed, &object) ? NULL : object;
 }

@@ -43,4 +43,26 @@ static inline void of_copy_bytes(char *to, const char *from, int64_t bytes) {
 }
 
 #endif
+
+/* For a short run, calling memcpy costs more than the copying. The last piece overlaps the one
+ * before. A loop over runs of one length predicts all of these tests. */
+static inline void of_copy_run(char *to, const char *from, int64_t bytes) {
+#ifndef OF_PORTABLE
+#define OF_BOTH_ENDS(piece) \
+    (void)memcpy(to, from, piece), (void)memcpy(to + bytes - piece, from + bytes - piece, piece)
+    if (bytes >= 64 && bytes <= 512) {
+        for (int64_t at = 0; at < bytes - 64; at += 64) memcpy(to + at, from + at, 64);
+        memcpy(to + bytes - 64, from + bytes - 64, 64);
+    } else if (bytes > 512 || bytes < 2) of_copy_bytes(to, from, bytes);
+    else if (bytes >= 32) OF_BOTH_ENDS(32);
+    else if (bytes >= 16) OF_BOTH_ENDS(16);
+    else if (bytes >= 8) OF_BOTH_ENDS(8);
+    else if (bytes >= 4) OF_BOTH_ENDS(4);
+    else OF_BOTH_ENDS(2);
+#undef OF_BOTH_ENDS
+#else
+    of_copy_bytes(to, from, bytes);
+#endif
+}
+
 #endif

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "bytes.h"
+#include "narrow.h"
 #include "noise.h"
 
 enum { BLOCK = 256 };
@@ -164,7 +165,8 @@ static void fill(char *to, const char *from, int64_t size, int64_t count) {
 
 static void move(char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t size,
                  int64_t count) {
-    if (to_stride == 1 && count * size >= 32 && (from_stride == 0 || from_stride == 1)) {
+    if (to_stride == 1 && count * size >= 32 &&
+        (from_stride == 1 || (from_stride == 0 && size <= 8))) {
         if (from_stride) of_copy_bytes(to, from, count * size);
         else fill(to, from, size, count);
         return;
@@ -173,7 +175,8 @@ static void move(char *to, int64_t to_stride, const char *from, int64_t from_str
     case 1: MOVE(1);
     case 2: MOVE(2);
     case 4: MOVE(4);
-    default: MOVE(8);
+    case 8: MOVE(8);
+    default: MOVE(16);
     }
 }
 
@@ -202,6 +205,9 @@ void of_convert(void *to, of_dtype to_dtype, int64_t to_stride, const void *from
     }
     if (to_stride == 1 && from_stride == 1 && count >= 8)
         done = convert_dense(to, to_dtype, from, from_dtype, count);
+    if (done == 0 && count >= GROUP &&
+        convert_in_steps(to, to_dtype, to_stride, from, from_dtype, from_stride, count))
+        return;
     for (; done < count; done += BLOCK) {
         int64_t n = of_min(BLOCK, count - done);
         char *target = (char *)to + done * to_stride * to_size;

@@ -16,17 +16,10 @@ enum { GROUP = 32 };
 #define TRUNCATED_GROUPS(To) \
     GROUPS_WHILE(fit_int32((const float *)from + done), To, float, (int32_t)x)
 
-#if defined(__F16C__)
-#define CONVERTS_FLOAT16
-typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
-typedef short halves __attribute__((vector_size(16), aligned(2), may_alias));
-#if defined(__clang__) && __clang_major__ >= 18 /* which retires the x86 builtin */
-typedef _Float16 float16s __attribute__((vector_size(16)));
-#define WIDEN_HALVES(h) __builtin_convertvector((float16s)(h), floats)
-#else
-#define WIDEN_HALVES __builtin_ia32_vcvtph2ps256
-#endif
-#endif
+#define VECTORS(To, From, store, load)                                         \
+    _Pragma("GCC unroll 4") for (; done + OF_LANES <= count; done += OF_LANES) \
+        store((To *)to + done, load((const From *)from + done));               \
+    return done
 
 static inline bool fit_int32(const float *group) {
     int32_t strays = 0;
@@ -49,9 +42,10 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_FLOAT32, OF_BOOL): GROUPS(float, uint8_t, x < 1 ? x : 1);
     case PAIR(OF_FLOAT32, OF_UINT8): GROUPS(float, uint8_t, x);
     case PAIR(OF_FLOAT32, OF_INT8): GROUPS(float, int8_t, x);
+    case PAIR(OF_FLOAT32, OF_INT16): GROUPS(float, int16_t, x);
     case PAIR(OF_FLOAT32, OF_INT32): GROUPS(float, int32_t, x);
     case PAIR(OF_FLOAT32, OF_INT64): GROUPS(float, int64_t, x);
-    case PAIR(OF_FLOAT32, OF_BFLOAT16): GROUPS(float, uint16_t, widen_bfloat16(x));
+    case PAIR(OF_FLOAT32, OF_BFLOAT16): VECTORS(float, uint16_t, v_store, v_load_bfloat16);
     case PAIR(OF_FLOAT32, OF_FLOAT64): GROUPS(float, double, x);
     case PAIR(OF_BOOL, OF_FLOAT32): GROUPS(uint8_t, float, x != 0);
     case PAIR(OF_UINT8, OF_FLOAT32):
@@ -59,11 +53,16 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_UINT8, OF_FLOAT64):
     case PAIR(OF_INT8, OF_FLOAT64):
         GROUPS_WHILE(doubles_fit_int32((const double *)from + done), uint8_t, double, (int32_t)x);
+    case PAIR(OF_INT64, OF_FLOAT64):
+        GROUPS_WHILE(doubles_fit_int32((const double *)from + done), int64_t, double, (int32_t)x);
+    case PAIR(OF_INT16, OF_FLOAT32): TRUNCATED_GROUPS(uint16_t);
     case PAIR(OF_INT32, OF_FLOAT32): TRUNCATED_GROUPS(int32_t);
     case PAIR(OF_INT64, OF_FLOAT32): TRUNCATED_GROUPS(int64_t);
-    case PAIR(OF_BFLOAT16, OF_FLOAT32): GROUPS(uint16_t, float, narrow_bfloat16(x));
+    case PAIR(OF_BFLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_bfloat16, v_load);
     case PAIR(OF_BFLOAT16, OF_INT8): GROUPS(uint16_t, int8_t, bits_of_float(x) >> 16);
     case PAIR(OF_FLOAT64, OF_FLOAT32): GROUPS(double, float, x);
+    case PAIR(OF_FLOAT64, OF_INT64): GROUPS(double, int64_t, x);
+    case PAIR(OF_INT64, OF_INT16): GROUPS(int64_t, int16_t, x);
     case PAIR(OF_INT64, OF_BOOL): GROUPS(int64_t, uint8_t, x < 1 ? x : 1);
     case PAIR(OF_INT64, OF_INT32): GROUPS(int64_t, int32_t, x);
     case PAIR(OF_INT64, OF_UINT8): GROUPS(int64_t, uint8_t, x);
@@ -71,16 +70,42 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_INT32, OF_UINT8): GROUPS(int32_t, uint8_t, x);
     case PAIR(OF_INT32, OF_INT8): GROUPS(int32_t, int8_t, x);
     case PAIR(OF_INT32, OF_INT64): GROUPS(uint32_t, int64_t, x);
-#ifdef CONVERTS_FLOAT16
-    case PAIR(OF_FLOAT32, OF_FLOAT16):
-        for (int64_t i = 0; i < count / 8; i++)
-            ((floats *)to)[i] = WIDEN_HALVES(((const halves *)from)[i]);
-        return count / 8 * 8;
-    case PAIR(OF_FLOAT16, OF_FLOAT32):
-        for (int64_t i = 0; i < count / 8; i++)
-            ((halves *)to)[i] = __builtin_ia32_vcvtps2ph256(((const floats *)from)[i], 0);
-        return count / 8 * 8;
+    case PAIR(OF_INT16, OF_INT64): GROUPS(uint16_t, int64_t, x);
+    case PAIR(OF_UINT8, OF_INT64):
+    case PAIR(OF_INT8, OF_INT64): GROUPS(uint8_t, int64_t, x);
+    case PAIR(OF_BOOL, OF_INT64): GROUPS(uint8_t, int64_t, x != 0);
+#ifdef OF_CONVERTS_FLOAT16
+    case PAIR(OF_FLOAT32, OF_FLOAT16): VECTORS(float, uint16_t, v_store, v_load_float16);
+    case PAIR(OF_FLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_float16, v_load);
 #endif
     default: return 0;
     }
+}
+
+/* A dtype that has dense conversions with both ends, and changes no result by coming between them.
+ * It is `from` if there is none. */
+static of_dtype stepping_stone(of_dtype to, of_dtype from) {
+    if (to == OF_FLOAT32 || from == OF_FLOAT32) return from;
+    if (OF_IS_IN(OF_SET_NARROW_FLOATS, to) || OF_IS_IN(OF_SET_NARROW_FLOATS, from))
+        return OF_FLOAT32;
+    return of_is_float(from) || to == OF_INT64 ? from : OF_INT64;
+}
+
+/* Splits a conversion in two, on the way to steps that are each fast: gathering, dense conversions
+ * and scattering. False if it is one of those already. */
+static bool convert_in_steps(char *to, of_dtype to_dtype, int64_t to_stride, const char *from,
+                             of_dtype from_dtype, int64_t from_stride, int64_t count) {
+    const of_dtype between = from_stride != 1 ? from_dtype
+                             : to_stride != 1 ? to_dtype
+                                              : stepping_stone(to_dtype, from_dtype);
+    if (between == from_dtype && from_stride == 1) return false;
+    _Alignas(64) int64_t block[BLOCK];
+    for (int64_t done = 0; done < count; done += BLOCK) {
+        const int64_t n = of_min(BLOCK, count - done);
+        of_convert(block, between, 1, from + done * from_stride * of_item_size(from_dtype),
+                   from_dtype, from_stride, n);
+        of_convert(to + done * to_stride * of_item_size(to_dtype), to_dtype, to_stride, block,
+                   between, 1, n);
+    }
+    return true;
 }

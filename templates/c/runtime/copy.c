@@ -1,18 +1,17 @@
 #include "copy.h"
 
-#include <string.h>
-
 #include "bytes.h"
 #include "convert.h"
 #include "loops.h"
 #include "rectangle.h"
 
 enum { TARGET, SOURCE };
-enum { LINE = 16, BAND_ROWS = 512 };
+enum { LINE = 16, BAND_ROWS = 512, SHORT_RUN_BYTES = 64 };
 
 typedef struct {
     const of_tensor *target, *source;
     of_loop loop;
+    int64_t run; /* in bytes, if the loop moves whole runs */
 } copying;
 
 static void visit_stored(const void *closure, const int64_t *offsets, int64_t rows, int64_t count) {
@@ -37,18 +36,42 @@ static void visit_made_up(const void *closure, const int64_t *offsets, int64_t r
 /* Makes the source's dense dim the second innermost, so that a rectangle holds the transposition.
  */
 static bool arrange_transposition(of_loop *loop) {
-    if (loop->strides[0][TARGET] != 1 || loop->strides[0][SOURCE] == 0) return false;
-    for (int d = 1; d < loop->rank; d++) {
-        if (loop->strides[d][SOURCE] != 1 || loop->strides[0][SOURCE] == 1) continue;
-        int64_t size = loop->shape[d], target_step = loop->strides[d][TARGET];
-        loop->shape[d] = loop->shape[1];
-        memmove(loop->strides[d], loop->strides[1], sizeof loop->strides[d]);
-        loop->shape[1] = size;
-        loop->strides[1][TARGET] = target_step;
-        loop->strides[1][SOURCE] = 1;
-        return true;
+    const int64_t *step = loop->strides[0];
+    return step[TARGET] == 1 && step[SOURCE] != 0 && step[SOURCE] != 1 &&
+           of_loop_bring_in(loop, SOURCE, 1, 1);
+}
+
+/* A transposition of short runs, in tiles that use the cache lines of both sides whole. */
+static void visit_runs(const void *closure, const int64_t *offsets, int64_t rows, int64_t count) {
+    enum { TILE = 16 };
+    const copying *c = closure;
+    const int64_t size = of_item_size(c->target->dtype), run = c->run;
+    const int64_t step = c->loop.strides[0][SOURCE] * size;
+    const int64_t row_step = c->loop.strides[1][TARGET] * size;
+    char *const to = of_address(c->target, offsets[TARGET]);
+    char *const from = of_address(c->source, offsets[SOURCE]);
+    const of_dtype whole = run == 2 ? OF_INT16 : run == 4 ? OF_INT32 : OF_INT64;
+    if (run == of_item_size(whole) && step % run == 0 && row_step % run == 0) {
+        of_copy_rectangle((of_rectangle){to, whole, 1, row_step / run},
+                          (of_rectangle){from, whole, step / run, 1}, rows, count);
+        return;
     }
-    return false;
+    for (int64_t left = 0; left < count; left += TILE)
+        for (int64_t r = 0; r < rows; r++)
+            for (int64_t i = left; i < of_min(left + TILE, count); i++)
+                of_copy_run(to + r * row_step + i * run, from + i * step + r * run, run);
+}
+
+/* If short runs stay whole but trade places, takes them out of the loop and returns their bytes. */
+static int64_t arrange_runs(of_loop *loop, int64_t size) {
+    const int64_t length = loop->shape[0];
+    if (loop->strides[0][TARGET] != 1 || loop->strides[0][SOURCE] != 1 ||
+        length * size >= SHORT_RUN_BYTES || loop->strides[1][TARGET] != length ||
+        !of_loop_bring_in(loop, SOURCE, length, 2))
+        return 0;
+    for (int d = 1; d < loop->rank; d++) of_loop_swap(loop, d - 1, d);
+    loop->rank--, loop->total /= length;
+    return length * size;
 }
 
 void of_copy(const of_context *context, const of_tensor *target, const of_tensor *source) {
@@ -70,7 +93,9 @@ void of_copy(const of_context *context, const of_tensor *target, const of_tensor
         of_loop_add(&c.loop, target->shape[d], strides);
     }
     of_loop_finish(&c.loop);
-    const bool transposes = is_stored && arrange_transposition(&c.loop);
+    const bool is_plain = is_stored && source->dtype == target->dtype;
+    c.run = is_plain ? arrange_runs(&c.loop, of_item_size(target->dtype)) : 0;
+    const bool transposes = c.run || (is_stored && arrange_transposition(&c.loop));
     /* A border's cost is in its cache lines. Sharing it out finds them on the core that wrote the
      * rest of them. */
     const int64_t *shape = c.loop.shape;
@@ -80,7 +105,11 @@ void of_copy(const of_context *context, const of_tensor *target, const of_tensor
     const int64_t cost = is_border ? LINE : transposes || target->dtype != source->dtype ? 2 : 1;
     /* Thin bands of a transposition would read the source in scraps. */
     const int64_t band =
-        transposes ? of_min(total / context->threads, shape[0] * of_min(shape[1], BAND_ROWS)) : 1;
-    of_loop_run_coarsely(context, &c.loop, cost, band, is_stored ? visit_stored : visit_made_up,
+        transposes ? of_min(c.loop.total / context->threads, shape[0] * of_min(shape[1], BAND_ROWS))
+                   : 1;
+    of_loop_run_coarsely(context, &c.loop, cost, band,
+                         c.run       ? visit_runs
+                         : is_stored ? visit_stored
+                                     : visit_made_up,
                          &c);
 }

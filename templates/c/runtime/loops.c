@@ -44,6 +44,22 @@ void of_loop_finish(of_loop *loop) {
     }
 }
 
+void of_loop_swap(of_loop *loop, int first_dim, int second_dim) {
+    const int64_t size = loop->shape[first_dim];
+    loop->shape[first_dim] = loop->shape[second_dim], loop->shape[second_dim] = size;
+    for (int k = 0; k < loop->operand_count; k++) {
+        const int64_t stride = loop->strides[first_dim][k];
+        loop->strides[first_dim][k] = loop->strides[second_dim][k];
+        loop->strides[second_dim][k] = stride;
+    }
+}
+
+bool of_loop_bring_in(of_loop *loop, int k, int64_t stride, int place) {
+    for (int d = place; d < loop->rank; d++)
+        if (loop->strides[d][k] == stride) return of_loop_swap(loop, place, d), true;
+    return false;
+}
+
 void of_loop_offsets(const of_loop *loop, int first_dim, int64_t index, int64_t *offsets) {
     for (int k = 0; k < loop->operand_count; k++) offsets[k] = 0;
     for (int d = first_dim; d < loop->rank && index; d++) {

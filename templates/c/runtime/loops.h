@@ -41,6 +41,17 @@ static inline int64_t of_run_length(const of_tensor *t) {
     return length;
 }
 
+/* The stride with which the dims from `first` on can be walked as one, or 0 if they cannot. */
+static inline int64_t of_merged_stride(const of_tensor *t, int64_t first) {
+    int64_t stride = 1, length = 1;
+    for (int64_t d = t->rank - 1; d >= first; length *= t->shape[d--]) {
+        if (t->shape[d] == 1) continue;
+        if (length == 1) stride = t->strides[d];
+        if (t->strides[d] != stride * length) return 0;
+    }
+    return stride;
+}
+
 /* About 2.5 microseconds of work, in additions: a task shorter than that costs more to hand over
  * than it saves. */
 #define OF_WORK_PER_TASK 16384
@@ -50,6 +61,10 @@ void of_loop_start(of_loop *loop, int operand_count);
 void of_loop_add(of_loop *loop, int64_t size, const int64_t *strides);
 /* Merges the neighbouring dims that every operand walks as one. */
 void of_loop_finish(of_loop *loop);
+
+void of_loop_swap(of_loop *loop, int first_dim, int second_dim);
+/* If operand k has this stride in a dim from `place` outwards, moves that dim to `place`. */
+bool of_loop_bring_in(of_loop *loop, int k, int64_t stride, int place);
 
 /* Each operand's offset at position `index` of the dims from `first_dim` outwards. */
 void of_loop_offsets(const of_loop *loop, int first_dim, int64_t index, int64_t *offsets);

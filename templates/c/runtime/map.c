@@ -11,17 +11,49 @@
 
 /* Operands that the kernel cannot read in place pass through blocks. Where one is transposed, a
  * block is a tile of rows, so that its cache lines are used whole. */
-enum { BLOCK_BYTES = 4096, TILE_ROWS = 16, FEW = 16 };
+enum {
+    BLOCK_BYTES = 4096,
+    ALL_BLOCKS = OF_MAX_OPERANDS * BLOCK_BYTES,
+    TILE_ROWS = 16,
+    FEW = 16,
+    MOST_LANES = 64
+};
+
+enum { NO_HALVES = OF_FLOAT32 };
 
 typedef struct {
     const of_map_job *job;
     of_loop loop;
     bool in_place[OF_MAX_OPERANDS];
     bool is_single[OF_MAX_OPERANDS];
-    int64_t singles[OF_MAX_OPERANDS]; /* one-element operands, converted once */
+    int64_t singles[OF_MAX_OPERANDS]; /* one-element inputs and constant results, converted once */
     bool all_in_place, transposes;
-    int64_t block; /* in elements */
+    bool rows_in_place; /* only inputs that are one value along a row need a block */
+    of_dtype halves;    /* for the job's `in_halves`, or else NO_HALVES */
+    int64_t block, block_bytes, tile_rows; /* `block` counts elements */
 } mapping;
+
+static void run_kernel(const of_map_job *job, of_dtype halves, const of_stream *streams,
+                       int64_t rows, int64_t count) {
+    if (halves == NO_HALVES) job->kernel(streams, rows, count, job->uniforms);
+    else job->in_halves(halves, streams, rows, count, job->uniforms);
+}
+
+/* The 16-bit dtype that all float operands share, leaving out those in `still_bits`. */
+static of_dtype shared_halves(const of_map_job *job, unsigned still_bits) {
+    of_dtype shared = NO_HALVES;
+    for (int k = 0; job->in_halves && k < job->operand_count; k++) {
+        const of_operand *operand = &job->operands[k];
+        const of_dtype dtype = operand->tensor->dtype;
+        if (still_bits >> k & 1 || operand->dtype != OF_FLOAT32) continue;
+        if ((dtype != OF_FLOAT16 && dtype != OF_BFLOAT16) ||
+            (shared != NO_HALVES && dtype != shared) ||
+            (operand->through != dtype && operand->through != OF_FLOAT32))
+            return NO_HALVES;
+        shared = dtype;
+    }
+    return shared;
+}
 
 static of_stream stream_in_place(const mapping *m, int k, int64_t offset) {
     const of_tensor *t = m->job->operands[k].tensor;
@@ -39,8 +71,8 @@ static void transfer(const mapping *m, int k, char *block, int64_t offset, int64
     const int64_t step = m->loop.strides[0][k], row_step = m->loop.strides[1][k];
     const bool is_plain = t->origin != OF_POSITION &&
                           (operand->through == operand->dtype || operand->through == t->dtype);
-    if (row_step == step * count) count *= rows, rows = 1;
     if (!is_plain && k >= m->job->output_count) {
+        if (row_step == step * count) count *= rows, rows = 1;
         for (int64_t row = 0; row < rows; row++)
             of_read(block + row * count * size, operand->dtype, operand->through, t,
                     offset + row * row_step, step, count);
@@ -55,20 +87,24 @@ static void transfer(const mapping *m, int k, char *block, int64_t offset, int64
 static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t all_rows,
                             int64_t all_columns) {
     const of_map_job *job = m->job;
-    _Alignas(64) int64_t blocks[OF_MAX_OPERANDS][BLOCK_BYTES / 8];
+    _Alignas(64) char blocks[ALL_BLOCKS];
     int64_t at[OF_MAX_OPERANDS];
     struct {
         int64_t offset, rows, count;
     } held[OF_MAX_OPERANDS] = {{0}};
     of_stream streams[OF_MAX_OPERANDS];
     bool packed[OF_MAX_OPERANDS];
-    const int64_t width = m->block / (m->transposes ? of_min(TILE_ROWS, all_rows) : 1);
+    int64_t width = m->block / (m->transposes ? of_min(m->tile_rows, all_rows) : 1);
     int64_t band = m->block / of_min(width, all_columns);
+    if (m->rows_in_place && all_columns >= job->lanes) width = all_columns, band = m->block;
     if (band > TILE_ROWS) band -= band % TILE_ROWS; /* joined rows then fill whole vectors */
     for (int64_t row = 0; row < all_rows; row += band) {
-        for (int64_t column = 0; column < all_columns; column += width) {
-            int64_t rows = of_min(band, all_rows - row),
-                    count = of_min(width, all_columns - column);
+        for (int64_t column = 0, count; column < all_columns; column += count) {
+            const int64_t rows = of_min(band, all_rows - row), rest = all_columns - column;
+            /* A wide row never ends in less than a vector. */
+            count = rest <= width            ? rest
+                    : width < 2 * job->lanes ? width
+                                             : of_min(width, rest - job->lanes);
             /* Rows shorter than a vector are joined into one, which is padded if still too short.
              */
             const bool joined = count < job->lanes, padded = rows * count < job->lanes;
@@ -81,10 +117,11 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
                     streams[k] = stream_in_place(m, k, at[k]);
                     continue;
                 }
-                char *block = (char *)blocks[k];
+                char *block = blocks + k * m->block_bytes;
                 const int64_t size = of_item_size(job->operands[k].dtype);
                 /* An input that is constant along a row is converted once for it. */
-                const bool is_steady = step == 0 && k >= job->output_count && !joined;
+                const bool is_steady =
+                    step == 0 && k >= job->output_count && (!joined || rows == 1);
                 const int64_t length = is_steady ? 1 : count;
                 streams[k] = (of_stream){block, length * size, !is_steady};
                 /* An operand that repeats from band to band is packed once. */
@@ -95,10 +132,10 @@ static void visit_in_blocks(const mapping *m, const int64_t *offsets, int64_t al
                 transfer(m, k, block, at[k], rows, length);
                 held[k].offset = at[k], held[k].rows = rows, held[k].count = count;
             }
-            if (joined) job->kernel(streams, 1, of_max(rows * count, job->lanes), job->uniforms);
-            else job->kernel(streams, rows, count, job->uniforms);
+            if (joined) run_kernel(job, m->halves, streams, 1, of_max(rows * count, job->lanes));
+            else run_kernel(job, m->halves, streams, rows, count);
             for (int k = 0; k < job->output_count; k++)
-                if (packed[k]) transfer(m, k, (char *)blocks[k], at[k], rows, count);
+                if (packed[k]) transfer(m, k, blocks + k * m->block_bytes, at[k], rows, count);
         }
     }
 }
@@ -111,25 +148,72 @@ static void visit(const void *closure, const int64_t *offsets, int64_t rows, int
     }
     of_stream streams[OF_MAX_OPERANDS];
     for (int k = 0; k < m->job->operand_count; k++) streams[k] = stream_in_place(m, k, offsets[k]);
-    m->job->kernel(streams, rows, count, m->job->uniforms);
+    run_kernel(m->job, m->halves, streams, rows, count);
+}
+
+/* If no input varies, one vector is computed, and the results are filled. */
+static void compute_constants(mapping *m) {
+    const of_map_job *job = m->job;
+    int64_t vectors[OF_MAX_OPERANDS][MOST_LANES];
+    of_stream streams[OF_MAX_OPERANDS];
+    for (int k = 0; k < job->operand_count; k++)
+        streams[k] = k < job->output_count ? (of_stream){(char *)vectors[k], 0, 1}
+                                           : stream_in_place(m, k, 0);
+    job->kernel(streams, 1, job->lanes, job->uniforms);
+    for (int k = 0; k < job->output_count; k++)
+        of_convert(&m->singles[k], job->operands[k].tensor->dtype, 1, vectors[k],
+                   job->operands[k].dtype, 1, 1);
+}
+
+static void visit_constants(const void *closure, const int64_t *offsets, int64_t rows,
+                            int64_t count) {
+    const mapping *m = closure;
+    for (int k = 0; k < m->job->output_count; k++) {
+        const of_tensor *t = m->job->operands[k].tensor;
+        of_copy_rectangle(of_loop_rectangle(&m->loop, k, t, offsets[k]),
+                          (of_rectangle){(char *)&m->singles[k], t->dtype, 0, 0}, rows, count);
+    }
+}
+
+/* If an operand is transposed, its dense dim becomes one of the two inner ones. Rows then run along
+ * whichever of those leaves fewer operands to be turned. */
+static bool arrange_transposition(of_loop *loop, const of_map_job *job) {
+    bool transposes = false;
+    int votes = 0;
+    for (int k = 0; k < job->operand_count && !transposes; k++)
+        transposes = loop->strides[0][k] > 1 && job->operands[k].tensor->origin == OF_STORED &&
+                     of_loop_bring_in(loop, k, 1, 1);
+    for (int k = 0; k < job->operand_count && transposes; k++) {
+        const int64_t step = loop->strides[0][k], row_step = loop->strides[1][k];
+        if (job->operands[k].tensor->origin != OF_STORED) return true; /* it is made by rows */
+        votes += (step > 1 && row_step == 1) - (step == 1 && row_step > 1);
+    }
+    if (votes > 0 && loop->shape[1] >= job->lanes) of_loop_swap(loop, 0, 1);
+    return transposes;
 }
 
 /* Most small calls are one row for one thread, and would spend longer arranging a loop. */
 static bool map_one_row(const of_map_job *job, int64_t count) {
     of_stream streams[OF_MAX_OPERANDS];
     int64_t singles[OF_MAX_OPERANDS];
+    unsigned single_bits = 0;
+    bool converts = false;
     for (int k = 0; k < job->operand_count; k++) {
         const of_operand *operand = &job->operands[k];
         const int64_t length = of_run_length(operand->tensor);
-        if (length == count && of_needs_no_conversion(operand)) {
+        if (length == count && (operand->dtype == OF_FLOAT32 || of_needs_no_conversion(operand))) {
+            converts |= !of_needs_no_conversion(operand);
             streams[k] = (of_stream){operand->tensor->data, 0, 1};
             continue;
         }
         if (length != 1 || k < job->output_count) return false;
         of_read(&singles[k], operand->dtype, operand->through, operand->tensor, 0, 1, 1);
         streams[k] = (of_stream){(char *)&singles[k], 0, 0};
+        single_bits |= 1u << k;
     }
-    job->kernel(streams, 1, count, job->uniforms);
+    const of_dtype halves = converts ? shared_halves(job, single_bits) : NO_HALVES;
+    if (converts && halves == NO_HALVES) return false;
+    run_kernel(job, halves, streams, 1, count);
     return true;
 }
 
@@ -172,7 +256,18 @@ void of_map(const of_context *context, const of_map_job *job) {
         of_loop_add(&m.loop, domain->shape[d], strides);
     }
     of_loop_finish(&m.loop);
-    m.all_in_place = true, m.transposes = false, m.block = BLOCK_BYTES;
+    m.transposes = arrange_transposition(&m.loop, job);
+    unsigned still_bits = 0;
+    for (int k = job->output_count; k < job->operand_count; k++)
+        still_bits |= (unsigned)(m.loop.strides[0][k] == 0) << k;
+    /* Rows shorter than a vector are joined, and no operand is then one value along them. */
+    m.halves = m.loop.shape[0] >= job->lanes ? shared_halves(job, still_bits) : NO_HALVES;
+    for (int k = 0; m.halves != NO_HALVES && k < job->operand_count; k++)
+        if (!(still_bits >> k & 1) && operands[k].dtype == OF_FLOAT32)
+            operands[k].dtype = operands[k].through = m.halves;
+    m.all_in_place = m.rows_in_place = true;
+    bool is_constant = true;
+    int64_t widest = 2, narrowest = 4;
     for (int k = 0; k < job->operand_count; k++) {
         const of_operand *operand = &job->operands[k];
         const bool is_input = k >= job->output_count;
@@ -183,11 +278,21 @@ void of_map(const of_context *context, const of_map_job *job) {
         m.in_place[k] = m.is_single[k] ||
                         (of_needs_no_conversion(operand) && (step == 1 || (step == 0 && is_input)));
         m.all_in_place &= m.in_place[k];
-        m.transposes |=
-            step > 1 && m.loop.strides[1][k] == 1 && operand->tensor->origin == OF_STORED;
-        m.block =
-            of_min(m.block, of_item_size(operand->dtype) > 4 ? BLOCK_BYTES / 8 : BLOCK_BYTES / 4);
+        m.rows_in_place &= m.in_place[k] || (step == 0 && is_input);
+        is_constant &= m.is_single[k] || !is_input;
+        if (m.is_single[k]) continue;
+        widest = of_max(widest, of_item_size(operand->dtype));
+        narrowest = of_min(narrowest, of_item_size(operand->tensor->dtype));
     }
+    if (is_constant && !m.all_in_place && m.halves == NO_HALVES) {
+        compute_constants(&m);
+        of_loop_run(context, &m.loop, 1, visit_constants, &m);
+        return;
+    }
+    m.block_bytes =
+        2 * BLOCK_BYTES * job->operand_count <= ALL_BLOCKS / 2 ? 2 * BLOCK_BYTES : BLOCK_BYTES;
+    m.block = m.block_bytes / widest;
+    m.tile_rows = narrowest < 4 ? 2 * TILE_ROWS : TILE_ROWS;
     of_loop_run(context, &m.loop, job->cost + (m.all_in_place ? 0 : 3), visit, &m);
 }
 

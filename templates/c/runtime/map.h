@@ -18,6 +18,10 @@ static inline void *of_stream_row(const of_stream *stream, int64_t row) {
 typedef struct {
     /* `count` is never below `lanes`, and results are always dense. */
     void (*kernel)(const of_stream *streams, int64_t rows, int64_t count, const void *uniforms);
+    /* NULL, or the same for floats that are all of one 16-bit dtype, and are not converted. Only an
+     * input that is one value along a row is still float32. */
+    void (*in_halves)(of_dtype dtype, const of_stream *streams, int64_t rows, int64_t count,
+                      const void *uniforms);
     const void *uniforms;
     const of_operand *operands; /* results first; all are broadcast to the first one's shape */
     int operand_count;

@@ -1,5 +1,5 @@
 /* Loads and stores of the dtypes that are narrower than the float32 they compute in. With these, a
- * program's own kernels read and write them in place, where an op's kernel converts in blocks. */
+ * kernel reads and writes them in place, and need not convert them in blocks. */
 #ifndef OF_NARROW_H
 #define OF_NARROW_H
 
@@ -124,6 +124,7 @@ OF_INLINE void v_store_bfloat16(of_bfloat16 *to, of_vec x) {
 }
 
 #if defined(NARROW_X86) && defined(__F16C__)
+#define OF_CONVERTS_FLOAT16
 OF_INLINE of_vec v_load_float16(const of_float16 *from) {
     of_vec wide;
     NARROW_WIDEN("vcvtph2ps", uint16_t, wide, from);
@@ -133,6 +134,7 @@ OF_INLINE void v_store_float16(of_float16 *to, of_vec x) {
     __asm__("vcvtps2ph $0, %1, %0" : "=m"(*(uint16_t (*)[OF_LANES])to) : NARROW_REGISTER(x));
 }
 #elif defined(__aarch64__) && OF_VECTOR_BYTES == 16
+#define OF_CONVERTS_FLOAT16
 OF_INLINE of_vec v_load_float16(const of_float16 *from) {
     double halves;
     of_vec wide;
@@ -155,6 +157,29 @@ OF_INLINE void v_store_float16(of_float16 *to, of_vec x) {
     of_convert(to, OF_FLOAT16, 1, &x, OF_FLOAT32, 1, OF_LANES);
 }
 #endif
+
+/* For a kernel that serves both 16-bit floats, by a test that is always predicted. */
+#if defined(OF_CONVERTS_FLOAT16) && OF_SET_NARROW_FLOATS & OF_DTYPES
+#define OF_READS_HALVES
+OF_INLINE of_vec v_load_halves(of_dtype dtype, const uint16_t *from) {
+    return dtype == OF_FLOAT16 ? v_load_float16(from) : v_load_bfloat16(from);
+}
+OF_INLINE void v_store_halves(of_dtype dtype, uint16_t *to, of_vec x) {
+    if (dtype == OF_FLOAT16) v_store_float16(to, x);
+    else v_store_bfloat16(to, x);
+}
+#endif
+
+/* From element `at` on, of a constant dtype. */
+OF_INLINE of_vec v_load_as(const of_dtype dtype, const void *row, int64_t at) {
+    switch (dtype) {
+    case OF_BFLOAT16: return v_load_bfloat16((const of_bfloat16 *)row + at);
+    case OF_FLOAT16: return v_load_float16((const of_float16 *)row + at);
+    case OF_INT8: return v_load_int8((const of_int8 *)row + at);
+    case OF_UINT8: return v_load_uint8((const of_uint8 *)row + at);
+    default: return v_load((const float *)row + at);
+    }
+}
 
 /* What a store and a load would give; see of_convert. Beyond 2^31 a float32 is a multiple of 256,
  * until int64 saturates. */

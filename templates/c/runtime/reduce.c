@@ -19,6 +19,8 @@ typedef struct {
     bool across;
     int64_t parts; /* of each row */
     int pass;
+    unsigned staged; /* a bit for each operand; see reduce_staged.h */
+    int64_t staged_rows;
 } reducing;
 
 /* Whether operand k is one value all along a line. */
@@ -26,6 +28,13 @@ static bool stands_still(const of_loop *line, int k) {
     for (int d = 0; d < line->rank; d++)
         if (line->strides[d][k]) return false;
     return true;
+}
+
+static bool is_dense(const of_loop *line, int k) {
+    bool dense = line->strides[0][k] == 1;
+    for (int d = 1; d < line->rank; d++)
+        dense &= line->strides[d][k] == line->strides[d - 1][k] * line->shape[d - 1];
+    return dense;
 }
 
 /* A run is a stretch of a line's innermost dim. */
@@ -97,6 +106,20 @@ static void visit(const void *closure, const int64_t *first, int64_t lines, int6
             else job->along(&r->problem, offsets, rows, NULL, job->uniforms);
         }
     }
+}
+
+#ifdef OF_PORTABLE
+#define plan_stage(r) false
+#define visit_staged visit
+#else
+#include "reduce_staged.h"
+#endif
+
+/* Whether some operand is dense along the rows, and would have to be gathered across them. */
+static bool crosses_the_grain(const reducing *r) {
+    for (int k = 0; k < r->job->operand_count; k++)
+        if (r->problem.reduced.strides[0][k] == 1 && r->kept.strides[0][k] > 1) return true;
+    return false;
 }
 
 static int64_t part_start(const reducing *r, int64_t part) {
@@ -184,14 +207,14 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
     const int64_t neighbours = r.kept.shape[0];
     const bool rows_interleave = r.kept.strides[0][0] == 1 && reduced->strides[0][0] != 1;
     const int64_t short_row = reduced->rank > 1 ? SHORT_ROW : of_max(job->lanes, SHORT_ROW);
-    r.across = (rows_interleave && neighbours >= SHORT_ROW) ||
-               (reduced->shape[0] < short_row && neighbours >= 2 * SHORT_ROW);
+    const bool may_stage = plan_stage(&r);
+    r.across =
+        (rows_interleave && neighbours >= SHORT_ROW && !(may_stage && crosses_the_grain(&r))) ||
+        (reduced->shape[0] < short_row && neighbours >= 2 * SHORT_ROW);
     problem->in_place_bits = problem->still_bits = 0;
     const of_loop *line = problem->line = r.across ? &r.kept : reduced;
     for (int k = 0; k < job->operand_count; k++) {
-        bool dense = line->strides[0][k] == 1;
-        for (int d = 1; !r.across && d < line->rank; d++)
-            dense &= line->strides[d][k] == line->strides[d - 1][k] * line->shape[d - 1];
+        const bool dense = r.across ? line->strides[0][k] == 1 : is_dense(line, k);
         const of_operand *operand = &job->operands[k];
         problem->in_place[k] =
             dense && of_needs_no_conversion(operand) ? operand->tensor->data : NULL;
@@ -205,6 +228,7 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
         /* Narrow lines would have every thread walk all of the memory. */
         const int64_t width = of_max(of_min(neighbours / context->threads, OF_LINE / 2), 32);
         of_loop_run_coarsely(context, &r.kept, job->cost * of_min(problem->count + 16, 1 << 20),
-                             r.across ? width : 1, visit, &r);
+                             r.across ? width : 1, may_stage && !r.across ? visit_staged : visit,
+                             &r);
     }
 }

@@ -47,7 +47,7 @@ typedef struct {
                    const void *uniforms);
     const void *uniforms;
     const of_operand *operands; /* `over` names dims of the first, and the rest broadcast to it */
-    int operand_count;
+    int operand_count, input_count; /* the inputs come first */
     unsigned per_row; /* a bit for each operand that is a result with one element per row */
     of_ints over;
     int64_t lanes;

@@ -77,12 +77,22 @@ static void scan_part(void *closure, int64_t part, int worker) {
                           : scan_64(values, count, (uint64_t)s->low, s->span);
 }
 
+/* Whether every element lies within the first `count` in memory, as those of a transpose do. */
+static bool lies_within(const of_tensor *t, int64_t count) {
+    for (int64_t d = 0; d < t->rank; d++) {
+        if (t->shape[d] > 1 && t->strides[d] < 0) return false;
+        count -= (t->shape[d] - 1) * t->strides[d];
+    }
+    return count == 1;
+}
+
 static int64_t quickly_passed(const of_context *context, const of_tensor *t, int64_t start,
                               int64_t count, int64_t low, int64_t high) {
     const bool narrow = t->dtype == OF_INT32;
     if (narrow) low = of_max(low, INT32_MIN), high = of_min(high, INT32_MAX);
-    if (count < GROUP || low > high || !of_is_row_major(t) || !(narrow || t->dtype == OF_INT64))
-        return 0;
+    if (count < GROUP || low > high || !(narrow || t->dtype == OF_INT64)) return 0;
+    const bool in_order = of_is_row_major(t);
+    if (!in_order && !(count == of_numel(t) && lies_within(t, count))) return 0;
     /* A wider range is cut to the numbers that are not negative, which are the usual ones. */
     if ((uint64_t)high - (uint64_t)low > (uint64_t)(narrow ? INT32_MAX : INT64_MAX)) low = 0;
     const int64_t worthwhile = count / (BYTES_PER_PART / of_item_size(t->dtype));
@@ -94,7 +104,11 @@ static int64_t quickly_passed(const of_context *context, const of_tensor *t, int
     int64_t passed = 0;
     for (int64_t part = 0; part < parts && passed == part * s.part; part++)
         passed += s.passed[part];
-    return passed;
+    if (in_order) return passed;
+    /* Places in memory are not positions, so all pass or none does. */
+    s.start = count - GROUP, s.count = GROUP;
+    scan_part(&s, 0, 0);
+    return passed >= s.start && s.passed[0] ? count : 0;
 }
 
 /* The first stray element has position 0 along each dim that only repeats. */

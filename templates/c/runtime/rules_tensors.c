@@ -1,9 +1,10 @@
 #include "rules.h"
 
-static bool is_as_planned(const of_tensor *t, const of_tensor *planned) {
+static bool is_as_planned(const of_tensor *t, const of_tensor *planned, bool any_layout) {
     bool matches = t->dtype == planned->dtype && t->origin == OF_STORED && t->rank == planned->rank;
     for (int d = 0; matches && d < (int)t->rank; d++)
-        matches = t->shape[d] == planned->shape[d] && t->strides[d] == planned->strides[d];
+        matches = t->shape[d] == planned->shape[d] &&
+                  (any_layout || t->strides[d] == planned->strides[d]);
     return matches;
 }
 
@@ -26,7 +27,12 @@ const of_tensor *of_new_in_order(of_call *call, of_ints shape, of_dtype dtype, o
     described->origin = OF_STORED;
     of_make_dense(described, shape, dim_order);
     if (!call->running) return result;
-    if (!is_as_planned(result, &planned))
+#ifdef OF_EXPORTED /* only opforge's own callers know that a result does not overlap itself */
+    const bool any_layout = false;
+#else
+    const bool any_layout = call->any_layout;
+#endif
+    if (!is_as_planned(result, &planned, any_layout))
         of_refuse(call, "result %i must be a dense %t", (int64_t)count, &planned);
 #ifdef OF_EXPORTED /* opforge's own callers make results that are sure to be sound */
     else of_require_data(call, "a result", result);

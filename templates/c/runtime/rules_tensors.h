@@ -3,6 +3,10 @@
 /* Planning describes the next result. Running returns the caller's, once it is seen to match. */
 const of_tensor *of_new_in_order(of_call *call, of_ints shape, of_dtype dtype, of_ints dim_order);
 /* Inline, so that an op which gives no order does not link the check of one. */
+/* For a kernel that sets `any_layout`, and cannot write these results after all. */
+static inline of_status of_refuse_layout(of_call *call) {
+    return of_refuse(call, "the results must be row-major");
+}
 static inline const of_tensor *of_new(of_call *call, of_ints shape, of_dtype dtype, of_ints order) {
     if (order.count && of_valid_shape(call, shape, of_item_size(dtype)))
         of_valid_order(call, order, shape.count);

@@ -26,6 +26,7 @@ void of_describe_windows(of_windows *w, const of_call *call, const of_tensor *to
         const int64_t rows = from->shape[--leading];
         w->axes[OF_HEIGHT] = (of_window_axis){NULL, NULL, rows, from->strides[leading], 0, rows};
     }
+    w->output_step = of_merged_stride(to, leading);
     w->outputs = 1;
     for (int a = 0; a < OF_AXES; a++) w->outputs *= w->axes[a].outputs;
 

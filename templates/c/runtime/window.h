@@ -21,8 +21,9 @@ typedef struct {
     const of_tensor *from, *to;
     int64_t *positions; /* NULL when they are not wanted */
     of_window_axis axes[OF_AXES];
-    of_loop planes;  /* operand 0 is `from`, and operand 1 is `to` */
-    int64_t outputs; /* in a plane */
+    of_loop planes;      /* operand 0 is `from`, and operand 1 is `to` */
+    int64_t outputs;     /* in a plane */
+    int64_t output_step; /* between them; 0 if they are not evenly apart */
     void *scratch;
 } of_windows;
 
@@ -74,6 +75,11 @@ bool of_follows_pattern(const of_window_axis *axis, of_window_pattern pattern);
 /* Whether neighbouring planes lie side by side in the input, as channels-last ones do. */
 static inline bool of_planes_interleave(const of_windows *w) {
     return w->planes.strides[0][0] == 1 && w->axes[OF_WIDTH].stride != 1;
+}
+
+/* Whether they do in the result too, where `output_step` then spans them. */
+static inline bool of_results_interleave(const of_windows *w) {
+    return of_planes_interleave(w) && w->planes.strides[0][1] == 1 && w->output_step;
 }
 
 #endif

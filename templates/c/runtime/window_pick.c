@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "bytes.h"
 #include "counted.h"
 #include "shares.h"
 #include "window.h"
@@ -116,17 +117,47 @@ static void pick_units(const void *closure, int64_t first, int64_t stop, int wor
     }
 }
 
-void of_window_pick(const of_call *call, const of_tensor *to, const of_tensor *from, int64_t axes) {
-    if (of_numel(to) == 0) return;
+/* Each output is one run of neighbouring planes. A unit of work is a row of those. */
+static void pick_pixels(const void *closure, int64_t first, int64_t stop, int worker) {
+    (void)worker;
+    const of_windows *w = closure;
+    const of_window_axis *depth = &w->axes[OF_DEPTH], *height = &w->axes[OF_HEIGHT];
+    const of_window_axis *width = &w->axes[OF_WIDTH];
+    const int64_t size = of_item_size(w->to->dtype), bytes = w->planes.shape[0] * size;
+    const int64_t rows = w->outputs / width->outputs, step = w->output_step * size;
+    for (int64_t unit = first; unit < stop; unit++) {
+        int64_t at[OF_MAX_OPERANDS];
+        of_loop_offsets(&w->planes, 1, unit / rows, at);
+        const of_taps slab = of_taps_at(depth, unit % rows / height->outputs);
+        const of_taps line = of_taps_at(height, unit % height->outputs);
+        const int64_t source = at[0] + slab.first * depth->stride + line.first * height->stride;
+        char *to = of_address(w->to, at[1]) + unit % rows * width->outputs * step;
+        for (int64_t x = 0; x < width->outputs; x++, to += step) {
+            const of_taps taps = of_taps_at(width, x);
+            if (!slab.count || !line.count || !taps.count) memset(to, 0, (size_t)bytes);
+            else of_copy_run(to, of_address(w->from, source + taps.first * width->stride), bytes);
+        }
+    }
+}
+
+bool of_window_pick(const of_call *call, const of_tensor *to, const of_tensor *from, int64_t axes) {
+    if (of_numel(to) == 0) return true;
     of_counted number;
     from = of_as_counted(from, &number);
     picking p;
     of_describe_windows(&p.w, call, to, &(of_tensor){.origin = OF_ABSENT}, from, axes, false);
     const int64_t width = p.w.axes[OF_WIDTH].outputs, inner = p.w.planes.shape[0];
+    if (of_run_length(to) < 0) {
+        const int64_t rows = of_numel(to) / inner / width;
+        if (!of_results_interleave(&p.w)) return false;
+        of_share(&call->context, rows, (double)(width * (inner + 16)), pick_pixels, &p.w);
+        return true;
+    }
     p.group = of_planes_interleave(&p.w) ? INTERLEAVED_PLANES : 1;
     p.groups = of_ceil_div(inner, p.group);
     p.bands = of_ceil_div(p.w.outputs / width, BAND);
     const int64_t units =
         of_ceil_div(width, TILE) * (p.w.planes.total / inner) * p.groups * p.bands;
     of_share(&call->context, units, 2 * (double)of_numel(to) / (double)units, pick_units, &p);
+    return true;
 }

@@ -4,6 +4,7 @@
 
 #include "opforge.h"
 
-void of_window_pick(const of_call *call, const of_tensor *to, const of_tensor *from, int64_t axes);
+/* False, with nothing written, if `to` is neither row-major nor channels-last as `from` is. */
+bool of_window_pick(const of_call *call, const of_tensor *to, const of_tensor *from, int64_t axes);
 
 #endif

@@ -7,6 +7,9 @@
 #include "shares.h"
 #include "window_lanes.h"
 
+/* After window_lanes.h, which may change OF_COMPUTE. */
+#include "narrow.h"
+
 /* A unit of work is a run of outputs in each of a group of planes. */
 enum { POINT_RUN = 32, GROUP_VECTORS = 4, POINT_GROUP = GROUP_VECTORS * OF_LANES };
 
@@ -31,10 +34,9 @@ typedef struct {
     bool skipped;
 } box_row;
 
-static window_box box_at(const of_window_axis *axes, int64_t z, int64_t y, int64_t x) {
+OF_INLINE window_box box_at(const of_window_axis *axes, of_taps z, of_taps y, int64_t x) {
     const of_window_axis *height = &axes[OF_HEIGHT], *width = &axes[OF_WIDTH];
-    window_box b = {of_taps_at(&axes[OF_DEPTH], z), of_taps_at(height, y), of_taps_at(width, x), 0,
-                    1};
+    window_box b = {z, y, of_taps_at(width, x), 0, 1};
     b.divisor = b.z.divisor * b.y.divisor * b.x.divisor;
     if (!b.z.count || !b.y.count || !b.x.count) {
         b.z.count = 0;
@@ -69,11 +71,13 @@ OF_INLINE of_real divided(of_wide sum, double divisor) {
 #if OF_IS_FLOAT
     return (of_real)(sum / divisor);
 #else
-    int64_t whole, by;
-    of_convert(&by, OF_INT64, 1, &divisor, OF_FLOAT64, 1, 1);
-    of_real narrow;
-    of_convert(&narrow, OF_WINDOW_BUILD, 1, &sum, OF_COMPUTE, 1, 1);
-    of_convert(&whole, OF_INT64, 1, &narrow, OF_WINDOW_BUILD, 1, 1);
+    int64_t whole = sum, by = fabs(divisor) < 0x1p63 ? (int64_t)divisor : 0;
+    if (by == 0) of_convert(&by, OF_INT64, 1, &divisor, OF_FLOAT64, 1, 1);
+    if (OF_WINDOW_BUILD != OF_COMPUTE) {
+        of_real narrow;
+        of_convert(&narrow, OF_WINDOW_BUILD, 1, &sum, OF_COMPUTE, 1, 1);
+        of_convert(&whole, OF_INT64, 1, &narrow, OF_WINDOW_BUILD, 1, 1);
+    }
     return (of_real)(by == 0 ? 0 : by == -1 ? (int64_t)(0 - (uint64_t)whole) : whole / by);
 #endif
 }
@@ -147,6 +151,9 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
     enum { TAPS_PER_BLOCK = 128 };
     const int64_t stride = b->x.step * w->axes[OF_WIDTH].stride;
     const bool is_long = OF_WINDOW_SUMS && b->z.count * b->y.count * b->x.count > TAPS_PER_BLOCK;
+#ifdef OF_READS_HALVES
+    const of_dtype dtype = w->from->dtype;
+#endif
     of_pooled pooled[GROUP_VECTORS];
     of_real buffer[POINT_GROUP];
     of_wide totals[POINT_GROUP];
@@ -164,11 +171,20 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
                 if (OF_WINDOW_WEIGHTED && b->x.weights[k] == 0) continue;
                 const of_real weight =
                     OF_WINDOW_WEIGHTED ? row.weight * (of_real)b->x.weights[k] : 1;
-                const of_real *taps =
-                    dense_taps(w->from, plane + row.offset + k * stride, 1, n, buffer);
+                const int64_t at = plane + row.offset + k * stride;
                 const of_mask position = v_same_position(row.position + k * b->x.step);
-                EACH_VECTOR pooled[v] = v_pool(pooled[v], v_load(taps + starts[v]), v_splat(weight),
-                                               position, v_same_position(-1));
+#define TAKE_IN(x) \
+    EACH_VECTOR pooled[v] = v_pool(pooled[v], x, v_splat(weight), position, v_same_position(-1))
+#ifdef OF_READS_HALVES
+                if (dtype == OF_FLOAT16 || dtype == OF_BFLOAT16) {
+                    TAKE_IN(v_load_halves(dtype, (const uint16_t *)w->from->data + at + starts[v]));
+                } else
+#endif
+                {
+                    const of_real *taps = dense_taps(w->from, at, 1, n, buffer);
+                    TAKE_IN(v_load(taps + starts[v]));
+                }
+#undef TAKE_IN
                 if (!is_long || ++in_block < TAPS_PER_BLOCK) continue;
                 in_block = 0;
                 EACH_VECTOR {
@@ -194,9 +210,9 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
 }
 
 /* Results are gathered with planes innermost. */
-static void write_points(const of_tensor *to, int64_t at, int64_t plane_step, void *results,
-                         of_dtype dtype, int64_t planes, int64_t outputs) {
-    of_copy_rectangle((of_rectangle){of_address(to, at), to->dtype, 1, plane_step},
+static void write_points(const of_tensor *to, int64_t at, int64_t step, int64_t plane_step,
+                         void *results, of_dtype dtype, int64_t planes, int64_t outputs) {
+    of_copy_rectangle((of_rectangle){of_address(to, at), to->dtype, step, plane_step},
                       (of_rectangle){results, dtype, POINT_GROUP, 1}, planes, outputs);
 }
 
@@ -216,20 +232,27 @@ static void pool_points(const void *closure, int64_t first, int64_t stop, int wo
         const int64_t outputs = of_min(plan->run, w->outputs - start);
         of_loop_offsets(&w->planes, 0, group / plan->groups * inner + plane, at);
         int64_t x = start % width, y = start / width % height, z = start / width / height;
-        for (int64_t i = 0; i < outputs; i++) {
-            const window_box b = box_at(w->axes, z, y, x);
-            if (plan->across && planes >= OF_LANES) {
-                pool_across(w, &b, at[0], planes, values[i], positions[i]);
-            } else {
+        const int64_t step = w->output_step, place = at[1] + start * step;
+        const bool is_direct = plane_steps[1] == 1 && w->to->dtype == OF_COMPUTE;
+        for (int64_t i = 0; i < outputs; x = 0) {
+            const of_taps slab = of_taps_at(&w->axes[OF_DEPTH], z);
+            const of_taps line = of_taps_at(&w->axes[OF_HEIGHT], y);
+            for (; i < outputs && x < width; i++, x++) {
+                const window_box b = box_at(w->axes, slab, line, x);
+                of_real *value = is_direct ? (of_real *)w->to->data + place + i * step : values[i];
+                if (plan->across && planes >= OF_LANES) {
+                    pool_across(w, &b, at[0], planes, value, positions[i]);
+                    continue;
+                }
                 for (int64_t p = 0; p < planes; p++)
-                    pool_along(w, &b, at[0] + p * plane_steps[0], &values[i][p], &positions[i][p]);
+                    pool_along(w, &b, at[0] + p * plane_steps[0], &value[p], &positions[i][p]);
             }
-            if (++x == width) x = 0, y++;
-            if (y == height) y = 0, z++;
+            if (++y == height) y = 0, z++;
         }
-        write_points(w->to, at[1] + start, plane_steps[1], values, OF_COMPUTE, planes, outputs);
+        if (!is_direct)
+            write_points(w->to, place, step, plane_steps[1], values, OF_COMPUTE, planes, outputs);
         if (OF_WINDOW_LOCATES && w->positions)
-            write_points(&all_positions, at[1] + start, plane_steps[1], positions, OF_INT64, planes,
+            write_points(&all_positions, place, step, plane_steps[1], positions, OF_INT64, planes,
                          outputs);
     }
 }
