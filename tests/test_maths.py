@@ -1,4 +1,4 @@
-"""The functions that formulas may call, against NumPy in long double and Python's own arithmetic."""
+"""The functions that formulas may call, against NumPy in a wider float and Python's arithmetic."""
 
 import ctypes
 import functools
