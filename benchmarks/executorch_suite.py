@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import fnmatch
 import importlib
 import itertools
 import pkgutil
 import sys
 import tempfile
+import unittest
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -60,7 +62,9 @@ def tests(patterns: list[str]) -> Iterator[tuple[str, Callable[..., None], dict[
 def models(patterns: list[str]) -> Iterator[tuple[str, Any, tuple[Any, ...], Any]]:
     for name, function, parameters in tests(patterns):
         torch.manual_seed(zlib.crc32(name.encode()))
-        function(collector := Collector(), **parameters)
+        collector = Collector()
+        with contextlib.suppress(unittest.SkipTest):  # as the suite does for its own backends
+            function(collector, **parameters)
         for number, model in enumerate(collector.models):
             yield f"{name}[{number}]", *model
 

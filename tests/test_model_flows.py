@@ -99,11 +99,19 @@ def models(torch):
         kept = torch.linalg.pinv(x)[x.t() > 0]
         return torch.cond(x.sum() > 0, lambda t: torch.special.airy_ai(t), torch.neg, (kept,))
 
+    def bits(self, x):
+        halves = x.view(torch.int16)
+        return (
+            (x.view(torch.int32) >> 23) & 255,
+            halves.view(torch.float32),
+            (x > 0).view(torch.int8),
+        )
+
     xs = [(torch.rand(3, 4) + shift,) for shift in (-0.5, -2, 1)]
     turns = [(torch.rand(3, 4) - 0.3, torch.tensor(n)) for n in (3, 0, 4)]
     places = [(torch.rand(1, 4), torch.tensor([at])) for at in (2, 0, 13, 5)]
     counts = [(xs[0][0], torch.tensor(each)) for each in ([1, 2, 3], [0, 0, 0], [4, 0, 1])]
-    calls = dict.fromkeys([uneven, rows, masked, experts, missing], xs)
+    calls = dict.fromkeys([bits, uneven, rows, masked, experts, missing], xs)
     calls |= {nested: turns, picking: turns, cached: places, growing: places, repeated: counts}
     calls |= {forward: [(torch.tensor(2),)] for forward in (filled, noisy)}
     return {forward.__name__: (forward, each) for forward, each in calls.items()}
@@ -148,7 +156,7 @@ def assert_runs(path, calls, **options):
 
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-QUICK = ["nested", "cached", "growing", "masked", "repeated"]
+QUICK = ["nested", "cached", "growing", "masked", "repeated", "bits"]
 NAMES = [*QUICK, *map(slow, ["uneven", "picking", "rows", "experts"])]
 
 
@@ -299,7 +307,20 @@ def test_tosa_takes_a_range_from_the_models_assertions(saved):
     assert "// Must be from 0 to 13: input position." in module.text
 
 
-@pytest.mark.parametrize("form", ["plain", "core"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["nested", "rows", "masked"])
+def test_a_dynamic_dim_goes_with_them(torch, tmp_path, name):
+    forward, calls = models(torch)[name]
+    module, (x, *others) = module_of(torch, forward, fc=torch.nn.Linear(4, 4)), calls[0]
+    dims = ({0: torch.export.Dim("rows")}, *(None for _ in others))
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        exported = torch.export.export(module, calls[0], dynamic_shapes=dims)
+        torch.export.save(exported.run_decompositions(), tmp_path / "net.pt2")
+        calls = [(torch.cat([x, -x, x])[:count], *others) for count in (3, 7, 1)]
+        assert_runs(tmp_path / "net.pt2", [(arrays(c), arrays(module(*c))) for c in calls])
+
+
+@pytest.mark.parametrize("form", [slow("plain"), "core"])
 def test_a_custom_op_writes_views_of_buffers_that_share_a_storage(
     torch, decomposed_here, tmp_path, form
 ):

@@ -40,7 +40,8 @@ def lower(
     from opforge.runner.passes.inline import catalog_of, inline
 
     from .flows import lower_flow
-    from .module import Ranges, lacks, lower_program
+    from .module import lacks
+    from .programs import Ranges, lower_program
 
     if dialect not in DIALECTS:
         hint = did_you_mean(str(dialect), DIALECTS) or f"; the dialects are {', '.join(DIALECTS)}"
@@ -53,4 +54,6 @@ def lower(
     if not isinstance(program, Graph):
         return lower_flow(program, dialect, ready, weights_apart)
     known = Ranges(ranges or {}, may_ask=is_model)
-    return lower_program(ready(program), dialect, (), weights_apart, integer_io, known)
+    return lower_program(
+        ready(program), dialect, ranges=known, weights_apart=weights_apart, integer_io=integer_io
+    )

@@ -27,7 +27,8 @@ from . import Lowered
 from .dialects import require_tool
 from .ir.constants import has_denormals
 from .lowered import Port
-from .module import Ranges, lacks, lower_program, reads_data
+from .module import lacks, reads_data
+from .programs import Ranges, lower_program
 from .tools import TOOLS, crash
 
 # In scalar operations. The interpreter takes about a microsecond for each; XLA needs tens of
@@ -132,7 +133,9 @@ class MlirBackend(Backend):
                 return module
         ranges = Ranges(seen=seen, may_ask=may_ask)
         try:
-            module = lower_program(program, self.name, frozenset(late), True, ranges=ranges)
+            module = lower_program(
+                program, self.name, frozenset(late), ranges=ranges, weights_apart=True
+            )
         except Unsupported:
             if not modules:
                 raise

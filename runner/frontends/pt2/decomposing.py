@@ -27,7 +27,15 @@ OPAQUE = "opforge_model::opaque"
 # These decide what is cached.
 REBUILDING_SOURCES = [
     Path(__file__).with_name(f"{name}.py")
-    for name in ("graph", "in_torch", "precision", "subclasses", "torch_autocast", "torch_calls")
+    for name in (
+        "graph",
+        "graph_json",
+        "in_torch",
+        "precision",
+        "subclasses",
+        "torch_autocast",
+        "torch_calls",
+    )
 ]
 
 

@@ -13,17 +13,8 @@ from opforge.core.errors import BadInput, Unsupported
 from .archive import Archive, Damage, reading
 from .conditions import read_guards, read_ranges
 from .formats import model_in
-from .graph import (
-    ExportedGraph,
-    Form,
-    Ref,
-    names_in,
-    read_form,
-    read_graph,
-    read_size,
-    typed,
-    variant,
-)
+from .graph import ExportedGraph, Form, Ref, typed
+from .graph_json import names_in, read_form, read_graph, read_size, variant
 from .nesting import Tree, read_tree
 from .pickles import Subclass
 from .sizes import INTEGER, Sizes

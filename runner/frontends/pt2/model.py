@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import re
@@ -17,9 +16,8 @@ import numpy as np
 from opforge.core import checks
 from opforge.core.arrays import NUMPY_DTYPES, Array
 from opforge.core.errors import OpError, Unsupported
-from opforge.core.flow import FROM_DATA, Flow
+from opforge.core.flow import Flow
 from opforge.core.graph import Graph
-from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
 from opforge.core.system.kept import Kept
 from opforge.core.tensor import Tensor
@@ -30,10 +28,11 @@ from .decomposing import NoTorch, Request, decompose
 from .examples import merged_inputs, saved_examples
 from .exported import Exported
 from .formats import open_archive
-from .graph import Form, Ref, refs_in
+from .gaps import Gap, require_none
+from .graph import Ref, refs_in
+from .results import last_outputs, later, result_names, write_back
 from .sizes import INTEGER, Shapes
-from .stages import Staged
-from .translation import LEFT_TO_PYTORCH, Gap, Translation, functional_ops, written_arguments
+from .translation import LEFT_TO_PYTORCH, Translation, functional_ops, written_arguments
 from .weights import Weights
 
 if TYPE_CHECKING:
@@ -110,25 +109,7 @@ class Model:
             raise OpError(f"{self.path}: {error}") from None
 
     def require_no_gaps(self, gaps: Sequence[Gap]) -> None:
-        kinds = collections.defaultdict(list)
-        for gap in (gap for gap in gaps if gap.why):
-            kinds[gap.title, gap.why].append(gap)
-        if not kinds:
-            return
-        lines = [f"{self.path} cannot run, for want of these ops:"]
-        for (op, why), (first, *more) in sorted(kinds.items()):
-            calls = f"{len(more) + 1} calls, the first" if more else "1 call"
-            place = f"in {first.module}" if first.module else "at the top level"
-            lines.append(f"  {op} ({calls} {place})" + ("" if first.is_missing else f": {why}"))
-        if self._lacks_torch:
-            lines.append(
-                "PyTorch could decompose those that are not Core ATen: pip install "
-                "'opforge[torch]', or call run_decompositions() on the model before saving it."
-            )
-        elif any(gap.is_missing for gap in gaps):
-            naming = option("opforge.load", "--registry")
-            lines.append(f"Write them in a registry of your own, and name it with {naming}.")
-        raise Unsupported("\n".join(lines))
+        require_none(str(self.path), gaps, self._lacks_torch)
 
     def in_torch(self, find: Callable[[str], Any] = lambda op: None) -> Any:
         """As eager PyTorch runs it: a GraphModule from the tensors that it takes, in order, to a
@@ -226,11 +207,11 @@ class Model:
         turns = {}
         if stop:
             forms = source.graph.forms
-            returned = [_later(forms.get(r.name), symbols) if type(r) is Ref else r for r in traced]
+            returned = [later(forms.get(r.name), symbols) if type(r) is Ref else r for r in traced]
         else:
             returned = [translation.values.get(r.name) if type(r) is Ref else r for r in traced]
         if not (gaps or stop):
-            _write_back(translation, source.mutations, returned)
+            write_back(translation, source.mutations, returned)
             turns = self._turn(translation, returned, shapes) if self._keeps_formats else {}
         outputs = tuple(each for each in returned if isinstance(each, Tensor))
         steps = (*whole.steps, *whole.elsewhere)
@@ -239,11 +220,11 @@ class Model:
         body: Graph | Flow
         body = listed = Graph(self.name, inputs, steps, outputs, constants)
         if (stop or translation.cuts) and not gaps:
-            end = functools.partial(_last_outputs, [*refs_in(traced)], source.mutations)
+            end = functools.partial(last_outputs, [*refs_in(traced)], source.mutations)
             pieces = translation.ended(stop, end, [*outputs])[0] if stop else translation.pieces()
             body = translation.flow_of(inputs, translation.region_of(pieces, outputs))
         leaves = zip(self.exported.gives.paths(), returned, strict=True)
-        names = _result_names([path for path, each in leaves if isinstance(each, Tensor)])
+        names = result_names([path for path, each in leaves if isinstance(each, Tensor)])
         return Specialised(body, listed, state, tuple(returned), names, tuple(gaps), turns)
 
     def _turn(
@@ -290,42 +271,3 @@ class Model:
         tensor = checks.Plan().new(list(shape), form.dtype, [])
         tensor.name = name
         return tensor
-
-
-def _result_names(paths: Sequence[tuple[Any, ...]]) -> tuple[str, ...]:
-    """`out`, or `out_0` and so on, or their keys in a dict."""
-    names = tuple("_".join(map(str, path)) for path in paths)
-    if all(map(str.isidentifier, names)) and len(set(names)) == len(names):
-        return names
-    return ("out",) if len(names) == 1 else tuple(f"out_{number}" for number in range(len(names)))
-
-
-def _later(form: Form | None, symbols: Mapping[str, int]) -> Tensor:
-    """What stands for a result that comes after a size from data. A number is 0-d."""
-
-    def size(recorded: Any) -> int:
-        with contextlib.suppress(Unknown):
-            return int(size_of(recorded, symbols))
-        return FROM_DATA
-
-    return Tensor.dense([*map(size, form.shape)], form.dtype) if form else Tensor.dense([], "int64")
-
-
-def _last_outputs(refs: Sequence[Ref], mutations: dict[str, Ref], last: Staged) -> list[Tensor]:
-    returned = [last.as_tensor(last.values[ref.name]) for ref in refs]
-    _write_back(last, mutations, returned)
-    return returned
-
-
-def _write_back(translation: Translation, mutations: dict[str, Ref], returned: list[Any]) -> None:
-    """Copies each new value into its input, once what is still needed of the old ones is safe."""
-    values = translation.values
-    targets = [values[name] for name in mutations]
-
-    def safe(value: Any) -> Any:
-        return translation.call("clone", value) if any(value is t for t in targets) else value
-
-    returned[:] = map(safe, returned)
-    pairs = zip(targets, (values[ref.name] for ref in mutations.values()), strict=True)
-    for target, source in [(target, safe(new)) for target, new in pairs if new is not target]:
-        translation.call("copy_", target, source)

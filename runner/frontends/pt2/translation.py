@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from opforge.core import dtypes
@@ -23,6 +23,7 @@ from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
 from .decompositions import AT_ITEM, DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, on_complex
 from .decompositions.pairs import Pair, Stacked, is_complex, joined, require_form
+from .gaps import NO_SUCH_OP, OTHER_CONTROL_FLOW, Gap
 from .graph import (
     FUNCTIONALISED,
     ExportedGraph,
@@ -32,11 +33,10 @@ from .graph import (
     Word,
     refs_in,
     substituted,
-    title_of,
 )
 from .items import NeedsData, Site, with_items
 from .precision import CAST_BY_AUTOCAST, autocast_dtype, only_rounds
-from .written_views import call_on_views
+from .written_views import call_on_views, write_backs
 
 if TYPE_CHECKING:
     from opforge.runner.catalog import Catalog
@@ -60,27 +60,6 @@ _AS_NUMBER = {
     **dict.fromkeys(dtypes.NARROW_FLOATS + dtypes.FLOAT8, "float32"),
     **{name: "int32" for name in dtypes.INTEGERS if dtypes.ITEM_SIZE[name] < 4},
 }
-_NO_SUCH_OP = "no registry has it"
-_CONTROL_FLOW = "of the ops that hold graphs, only cond, while_loop, scan and map can run"
-
-
-@dataclass(frozen=True)
-class Gap:
-    """A node that has no steps."""
-
-    op: str
-    dtype: str | None
-    module: str
-    why: str | None  # None if only the shape of an operand is unknown, after another gap
-    origin: str = ""
-
-    @property
-    def title(self) -> str:
-        return title_of(self.op, self.origin)
-
-    @property
-    def is_missing(self) -> bool:
-        return self.why == _NO_SUCH_OP
 
 
 class _FalseAssertion(Exception):
@@ -129,7 +108,7 @@ class Translation:
     def _study(self) -> None:
         graph = self.graph
         self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
-        self._write_backs = _write_backs(graph)
+        self._write_backs = write_backs(graph)
         reads = [node.reads() for node in graph.nodes]
         self._last_reads = {name: turn for turn, names in enumerate(reads) for name in names}
         self._needed: set[str | None] = set(self._returned)
@@ -204,7 +183,7 @@ class Translation:
     def _translate(self, node: Node) -> str | None:
         """None, or why it cannot be done; that is empty if an earlier gap is to blame."""
         if node.called not in self._known:
-            return _CONTROL_FLOW if node.called.startswith("higher_order::") else _NO_SUCH_OP
+            return OTHER_CONTROL_FLOW if node.called.startswith("higher_order::") else NO_SUCH_OP
         if written_arguments(node.op, self.catalog) and not node.copied:
             return "it writes in place"
         if not all(name in self.values for name in node.reads()):
@@ -444,23 +423,6 @@ class Translation:
                 self.values[name] = recorded
             else:
                 self.values.pop(name, None)
-
-
-def _write_backs(graph: ExportedGraph) -> set[tuple[str | None, ...]]:
-    """The results of the copies by which PyTorch gives a written argument its new value."""
-    written = {name for node in graph.nodes if node.copied for name in node.results}
-    found = set()
-    for node in graph.nodes:
-        target, source = node.arguments.get("self"), node.arguments.get("src")
-        if (
-            node.op == "aten::copy"
-            and type(target) is type(source) is Ref
-            and source.name in written
-        ):
-            old, new = graph.forms.get(target.name), graph.forms.get(source.name)
-            if old and new and (old.dtype, old.shape) == (new.dtype, new.shape):
-                found.add(node.results)
-    return found
 
 
 def _listed(made: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from opforge.core.errors import Unsupported
 from opforge.core.tensor import Tensor, reach
 
 from .decompositions.table import Call
+from .graph import ExportedGraph, Ref
 
 _SLICED = ("slice_dim", "slice_start", "slice_end")
 _STRIDED = ("size", "stride", "storage_offset")
@@ -69,6 +70,23 @@ def call_on_views(
             new = call("slice_scatter", base, new, *view.sliced)
         bases[view.base] = new
     return made if isinstance(made, list) else [made], bases
+
+
+def write_backs(graph: ExportedGraph) -> set[tuple[str | None, ...]]:
+    """The results of the copies by which PyTorch gives a written argument its new value."""
+    written = {name for node in graph.nodes if node.copied for name in node.results}
+    found = set()
+    for node in graph.nodes:
+        target, source = node.arguments.get("self"), node.arguments.get("src")
+        if (
+            node.op == "aten::copy"
+            and type(target) is type(source) is Ref
+            and source.name in written
+        ):
+            old, new = graph.forms.get(target.name), graph.forms.get(source.name)
+            if old and new and (old.dtype, old.shape) == (new.dtype, new.shape):
+                found.add(node.results)
+    return found
 
 
 def _require_apart(base: Tensor, views: list[_View]) -> None:

@@ -92,6 +92,12 @@ class Builder(ABC):
         """The unscaled transform of each of [R, N, 2], if one op makes it."""
         return None
 
+    def bitcast(self, value: Value, dtype: str, shape: Shape) -> Value:
+        """Between two widths, the narrower side has a last dim for the parts of one element."""
+        return self.impossible(
+            f"{self.TITLE} has no op that reinterprets bits", shape, dtype, value
+        )
+
     def is_set(self, value: Value) -> Value:
         """Whether it is not zero, where a count that the host made must agree."""
         return self.convert(value, "bool")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from opforge.core.dtypes import INTEGERS, ITEM_SIZE
 from opforge.core.tensor import Tensor
 
-from ..stablehlo import bits
 from ..steps import StepLowering
 
 
@@ -16,13 +15,10 @@ def bitcast(step: StepLowering, out: Tensor, self: Tensor) -> None:
     before, after = ITEM_SIZE[self.dtype], ITEM_SIZE[out.dtype]
     if self.dtype == out.dtype or (before == after and {self.dtype, out.dtype} <= {*INTEGERS}):
         made = builder.convert(value, out.dtype)
-    elif not builder.HAS_BITCAST:
-        why = f"{builder.TITLE} has no op that reinterprets bits"
-        made = builder.impossible(why, tuple(out.shape), out.dtype, value)
-    else:  # the narrower side has a last dim for the parts of one element
+    else:
         parts = max(before, after) // min(before, after)
         wide = (min(self.numel, out.numel),)
         narrow = (*wide, parts) if parts > 1 else wide
         source, target = (wide, narrow) if before > after else (narrow, wide)
-        made = bits.bitcast(builder.reshape(value, source), out.dtype, target)
+        made = builder.bitcast(builder.reshape(value, source), out.dtype, target)
     step.write(out, builder.reshape(made, out.shape))

@@ -12,7 +12,7 @@ from ..ir import constants, maths
 from ..ir.builder import Builder, aligned
 from ..ir.geometry import Geometry, Sliding, with_bias
 from ..ir.value import Ends, Shape, Value, replaced
-from .bits import bits_of
+from .bits import bitcast, bits_of
 from .fft import fft
 from .regions import REDUCERS, choosing, combiner, combining
 from .sorting import ranking
@@ -119,6 +119,9 @@ class StableHlo(Builder):
         whole = self._op("stablehlo.convert %s", [inside], value.shape, "int64")
         whole = (value >= end).choose(2**63 - 1, (value <= -end).choose(-(2**63), whole))
         return self.convert(whole, dtype)
+
+    def bitcast(self, value: Value, dtype: str, shape: Shape) -> Value:
+        return bitcast(value, dtype, shape)
 
     def is_set(self, value: Value) -> Value:
         """By its bits, since XLA compares a denormal equal to zero."""
