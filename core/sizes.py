@@ -68,8 +68,10 @@ class Symbols:
                 break
             whole[tuple((Counter(monomial) - Counter(lead)).elements())] = times // count
             rest = a - self.size(whole) * b
-        if not _is_size(rest) and 0 <= rest <= 1 and rest < b:
-            return self.size(whole)
+        times = self.example(rest) // self.example(b)
+        left = rest - times * b
+        if _seems_natural(left) and _seems_natural(b - 1 - left) and 0 <= left < b:
+            return self.size(whole) + cast(int, times)
         return self.size(whole) + self._factor(rest, b)
 
     def _factor(self, a: int, b: int) -> int:
@@ -253,6 +255,13 @@ def _is_size(number: object) -> TypeGuard[Any]:
 
 def _terms(size: int) -> Terms:
     return size.terms if _is_size(size) else {(): size}
+
+
+def _seems_natural(size: int) -> bool:
+    """Whether it is 0 or more wherever each factor is 2 or more, so a guard costs no plan."""
+    terms = _terms(size).items()
+    least = sum(count << len(monomial) for monomial, count in terms)
+    return least >= 0 and all(count >= 0 for monomial, count in terms if monomial)
 
 
 def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:

@@ -104,3 +104,12 @@ def test_a_size_that_becomes_a_float_gets_plans_of_its_own(torch, tmp_path, plan
     for length in 9, 16:
         np.testing.assert_allclose(net(np.ones(length, np.float32)), length**-0.5, rtol=1e-6)
     assert len(plans) == 4  # symbolic sizes are tried once
+
+
+def test_a_multiple_of_a_size_divides_with_no_new_factor():
+    """Grouped heads split a stride so, and attention is only matched if that is seen through."""
+    symbols = Symbols({"n": 5})
+    n = symbols.dims["n"]
+    assert [divmod(3 * n, 9 * n), divmod(12 * n, 9 * n)] == [(0, 3 * n), (1, 3 * n)]
+    assert divmod(576, 576 * n) == (0, 576) and symbols.factors == ["n"]
+    assert all(symbols.values({"n": other}) for other in (2, 9, 1000))
