@@ -17,6 +17,7 @@ import itertools
 import pkgutil
 import sys
 import tempfile
+import types
 import unittest
 import warnings
 import zlib
@@ -37,7 +38,7 @@ TOLERANCE = 1e-4  # of a result's largest element; the suite itself allows 4%
 class Collector:
     """Stands in for the suite's `test_runner` fixture."""
 
-    _flow = None
+    _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self) -> None:
         self.models: list[tuple[Any, tuple[Any, ...], Any]] = []

@@ -269,13 +269,14 @@ def test_run_finds_a_part_that_goes_wrong_in_a_later_turn(saved, monkeypatch, tm
     assert opforge.run(path, calls[0][0]).message.startswith("in turn 2, ")
 
 
-def test_check_and_list_see_the_steps_after_a_size_from_data(saved, capsys):
+def test_the_commands_see_the_steps_after_a_size_from_data(saved, capsys, tmp_path):
     path = saved("masked")[0]
     report = opforge.check(path)
     assert report.ok
     checked = {place.op for place, _ in report.checks[0].pinned.steps}
     assert checked >= {"aten::index.Tensor", "aten::mul.Tensor", "aten::nonzero"}
     assert {op["name"] for op in opforge.survey(path).ops} >= checked - {"aten::scalar_tensor"}
+    assert len(opforge.export(needed_by=path, to="c", output=tmp_path).ops) >= len(checked)
     assert main(["lower", str(path), "--to", "stablehlo"]) == 3
     assert "gives a shape that depends on data" in capsys.readouterr().err
 

@@ -80,12 +80,15 @@ def export(
     if not path:
         patterns += parameters.names_of("subject", subject)
     if path := path or parameters.path_or_none("needed_by", needed_by):
-        from opforge.checker.arguments.programs import prepare_with_inputs
+        from opforge.checker.arguments.programs import Prepared, open_with_inputs
 
         # Another runtime will call every op of the graph, but Vulkan replays what we record.
         no_fold = to != "vulkan"
-        prepared, inputs = prepare_with_inputs(path, catalog, None, no_fold, 0, observer.note)
-        examples.append(Example(prepared.folded, inputs))
+        prepared, inputs = open_with_inputs(path, catalog, None, no_fold, 0, observer.note)
+        if not isinstance(prepared, Prepared) and to == "vulkan":
+            raise prepared.flow.refusal()
+        called = prepared.folded if isinstance(prepared, Prepared) else prepared.listed
+        examples.append(Example(called, inputs))
     notes: list[str] = []
     selection = select(
         catalog,
