@@ -25,6 +25,7 @@ _LANGUAGES = {
     "c": "c",
     "glsl": "glsl",
     "texture": "glsl",
+    "triton": "python",
     "tosa": "python",
     "stablehlo": "python",
     "tests": "python",

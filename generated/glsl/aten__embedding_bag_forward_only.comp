@@ -875,16 +875,15 @@ void of_run(uint point) {
     const bool v_offset2bag_test = of_flag(2);
     const of_integer v_P = of_int_of(of_uniform_bits(3));
     const of_integer v_L = of_int_of(of_uniform_bits(4));
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const uint start_offset2bag_claims = of_parameter(6).x;
-    const uint stride0_offset2bag_claims = of_parameter(6).y;
-    const uint start_offsets_ = of_parameter(7).x;
-    const uint stride0_offsets_ = of_parameter(7).y;
+    const uint start_offset2bag_claims = of_parameter(5).x;
+    const uint stride0_offset2bag_claims = of_parameter(5).y;
+    const uint start_offsets_ = of_parameter(6).x;
+    const uint stride0_offsets_ = of_parameter(6).y;
     if (v_offset2bag_test) {
         OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
         OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(1, k_j_1, stop_2) {
-            atomicMax(OF_WORD(offset2bag_claims, start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
+            atomicMax(OF_WORD(offset2bag_claims, start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), of_low_word(of_int_add(i_b, of_integer(1))));
         }
     }
 }
@@ -904,18 +903,17 @@ void of_run(uint point) {
     const bool v_offset2bag_test = of_flag(2);
     const of_integer v_P = of_int_of(of_uniform_bits(3));
     const of_integer v_L = of_int_of(of_uniform_bits(4));
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const uint start_offset2bag = of_parameter(6).x;
-    const uint stride0_offset2bag = of_parameter(6).y;
-    const uint start_offsets_ = of_parameter(7).x;
-    const uint stride0_offsets_ = of_parameter(7).y;
-    const uint start_offset2bag_claims = of_parameter(8).x;
-    const uint stride0_offset2bag_claims = of_parameter(8).y;
+    const uint start_offset2bag = of_parameter(5).x;
+    const uint stride0_offset2bag = of_parameter(5).y;
+    const uint start_offsets_ = of_parameter(6).x;
+    const uint stride0_offsets_ = of_parameter(6).y;
+    const uint start_offset2bag_claims = of_parameter(7).x;
+    const uint stride0_offset2bag_claims = of_parameter(7).y;
     if (v_offset2bag_test) {
         OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_b) * stride0_offsets_), OF_DTYPE(offsets_));
         OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_b, of_integer(1)), v_P) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_L);
         OF_LOOP(1, k_j_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_offset2bag_claims(start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), OF_DTYPE(offset2bag_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
+            if (of_int_eq(of_int_decode(read_offset2bag_claims(start_offset2bag_claims + of_low_word(k_j_1) * stride0_offset2bag_claims), OF_DTYPE(offset2bag_claims)), of_int_add(i_b, of_integer(1)))) {
                 write_offset2bag(start_offset2bag + of_low_word(k_j_1) * stride0_offset2bag, of_int_encode(i_b, OF_DTYPE(offset2bag)));
             }
         }

@@ -54,17 +54,16 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_s = of_next_index(point, 1);
-    const of_integer v_N = of_int_of(of_uniform_bits(2));
-    const uint start_target_claims = of_parameter(3).x;
-    const uint stride0_target_claims = of_parameter(3).y;
-    const uint start_sizes = of_parameter(4).x;
-    const uint stride0_sizes = of_parameter(4).y;
-    const uint start_ends = of_parameter(5).x;
-    const uint stride0_ends = of_parameter(5).y;
+    const uint start_target_claims = of_parameter(2).x;
+    const uint stride0_target_claims = of_parameter(2).y;
+    const uint start_sizes = of_parameter(3).x;
+    const uint stride0_sizes = of_parameter(3).y;
+    const uint start_ends = of_parameter(4).x;
+    const uint stride0_ends = of_parameter(4).y;
     OF_UNLESS_PAST(0) k_k_1 = of_integer(0);
     OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes));
     OF_LOOP(1, k_k_1, stop_2) {
-        atomicMax(OF_WORD(target_claims, start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
+        atomicMax(OF_WORD(target_claims, start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), of_low_word(of_int_add(i_s, of_integer(1))));
     }
 }
 
@@ -83,23 +82,22 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_s = of_next_index(point, 1);
-    const of_integer v_N = of_int_of(of_uniform_bits(2));
-    const uint start_target = of_parameter(3).x;
-    const uint stride0_target = of_parameter(3).y;
-    const uint start_sizes = of_parameter(4).x;
-    const uint stride0_sizes = of_parameter(4).y;
-    const uint start_target_claims = of_parameter(5).x;
-    const uint stride0_target_claims = of_parameter(5).y;
-    const uint start_ends = of_parameter(6).x;
-    const uint stride0_ends = of_parameter(6).y;
-    const uint start_source = of_parameter(7).x;
-    const uint stride0_source = of_parameter(7).y;
-    const uint start_source_ends = of_parameter(8).x;
-    const uint stride0_source_ends = of_parameter(8).y;
+    const uint start_target = of_parameter(2).x;
+    const uint stride0_target = of_parameter(2).y;
+    const uint start_sizes = of_parameter(3).x;
+    const uint stride0_sizes = of_parameter(3).y;
+    const uint start_target_claims = of_parameter(4).x;
+    const uint stride0_target_claims = of_parameter(4).y;
+    const uint start_ends = of_parameter(5).x;
+    const uint stride0_ends = of_parameter(5).y;
+    const uint start_source = of_parameter(6).x;
+    const uint stride0_source = of_parameter(6).y;
+    const uint start_source_ends = of_parameter(7).x;
+    const uint stride0_source_ends = of_parameter(7).y;
     OF_UNLESS_PAST(0) k_k_1 = of_integer(0);
     OF_UNLESS_PAST(0) stop_2 = of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes));
     OF_LOOP(1, k_k_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_target_claims(start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), OF_DTYPE(target_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
+        if (of_int_eq(of_int_decode(read_target_claims(start_target_claims + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target_claims), OF_DTYPE(target_claims)), of_int_add(i_s, of_integer(1)))) {
             store_target(start_target + of_low_word(of_int_add(of_int_sub(of_int_decode(read_ends(start_ends + of_low_word(i_s) * stride0_ends), OF_DTYPE(ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_target, load_source(start_source + of_low_word(of_int_add(of_int_sub(of_int_decode(read_source_ends(start_source_ends + of_low_word(i_s) * stride0_source_ends), OF_DTYPE(source_ends)), of_int_decode(read_sizes(start_sizes + of_low_word(i_s) * stride0_sizes), OF_DTYPE(sizes))), k_k_1)) * stride0_source));
         }
     }

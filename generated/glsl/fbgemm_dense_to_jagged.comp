@@ -68,15 +68,14 @@ of_integer stop_2 = of_integer(0);
 void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 1);
     const of_integer v_M = of_int_of(of_uniform_bits(2));
-    const of_integer v_B = of_int_of(of_uniform_bits(3));
-    const uint start_out_claims = of_parameter(4).x;
-    const uint stride0_out_claims = of_parameter(4).y;
-    const uint start_edges = of_parameter(5).x;
-    const uint stride0_edges = of_parameter(5).y;
+    const uint start_out_claims = of_parameter(3).x;
+    const uint stride0_out_claims = of_parameter(3).y;
+    const uint start_edges = of_parameter(4).x;
+    const uint stride0_edges = of_parameter(4).y;
     OF_UNLESS_PAST(0) k_m_1 = of_integer(0);
     OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
     OF_LOOP(1, k_m_1, stop_2) {
-        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1))));
+        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), of_low_word(of_int_add(i_b, of_integer(1))));
     }
 }
 
@@ -95,22 +94,21 @@ void of_run(uint point) {
     const of_integer i_d = of_next_index(point, 2);
     const of_integer i_b = of_next_index(point, 1);
     const of_integer v_M = of_int_of(of_uniform_bits(3));
-    const of_integer v_B = of_int_of(of_uniform_bits(4));
-    const uint start_out = of_parameter(5).x;
-    const uint stride0_out = of_parameter(5).y;
-    const uint stride1_out = of_parameter(5).z;
-    const uint start_edges = of_parameter(6).x;
-    const uint stride0_edges = of_parameter(6).y;
-    const uint start_out_claims = of_parameter(7).x;
-    const uint stride0_out_claims = of_parameter(7).y;
-    const uint start_dense = of_parameter(8).x;
-    const uint stride0_dense = of_parameter(8).y;
-    const uint stride1_dense = of_parameter(8).z;
-    const uint stride2_dense = of_parameter(8).w;
+    const uint start_out = of_parameter(4).x;
+    const uint stride0_out = of_parameter(4).y;
+    const uint stride1_out = of_parameter(4).z;
+    const uint start_edges = of_parameter(5).x;
+    const uint stride0_edges = of_parameter(5).y;
+    const uint start_out_claims = of_parameter(6).x;
+    const uint stride0_out_claims = of_parameter(6).y;
+    const uint start_dense = of_parameter(7).x;
+    const uint stride0_dense = of_parameter(7).y;
+    const uint stride1_dense = of_parameter(7).z;
+    const uint stride2_dense = of_parameter(7).w;
     OF_UNLESS_PAST(0) k_m_1 = of_integer(0);
     OF_UNLESS_PAST(0) stop_2 = of_int_min(of_int_sub(of_int_decode(read_edges(start_edges + of_low_word(of_int_add(i_b, of_integer(1))) * stride0_edges), OF_DTYPE(edges)), of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges))), v_M);
     OF_LOOP(1, k_m_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_B), i_b), of_integer(1)))) {
+        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(i_b, of_integer(1)))) {
             store_out(start_out + of_low_word(of_int_add(of_int_decode(read_edges(start_edges + of_low_word(i_b) * stride0_edges), OF_DTYPE(edges)), k_m_1)) * stride0_out + of_low_word(i_d) * stride1_out, load_dense(start_dense + of_low_word(i_b) * stride0_dense + of_low_word(k_m_1) * stride1_dense + of_low_word(i_d) * stride2_dense));
         }
     }

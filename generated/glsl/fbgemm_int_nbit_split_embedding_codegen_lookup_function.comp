@@ -103,20 +103,19 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(2));
-    const uint start_out_claims = of_parameter(3).x;
-    const uint stride0_out_claims = of_parameter(3).y;
-    const uint start_weights_tys = of_parameter(4).x;
-    const uint stride0_weights_tys = of_parameter(4).y;
-    const uint start_rights = of_parameter(5).x;
-    const uint stride0_rights = of_parameter(5).y;
-    const uint start_lefts = of_parameter(6).x;
-    const uint stride0_lefts = of_parameter(6).y;
+    const uint start_out_claims = of_parameter(2).x;
+    const uint stride0_out_claims = of_parameter(2).y;
+    const uint start_weights_tys = of_parameter(3).x;
+    const uint stride0_weights_tys = of_parameter(3).y;
+    const uint start_rights = of_parameter(4).x;
+    const uint stride0_rights = of_parameter(4).y;
+    const uint start_lefts = of_parameter(5).x;
+    const uint stride0_lefts = of_parameter(5).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(0))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1))));
+            atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims), of_low_word(of_int_add(i_t, of_integer(1))));
         }
     }
 }
@@ -145,37 +144,36 @@ of_integer stop_6 = of_integer(0);
 void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 2);
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(3));
-    const bool v_pooling_mode_test = of_flag(4);
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const bool v_indice_weights_test = of_flag(6);
-    const of_integer v_alignment = of_int_of(of_uniform_bits(7));
-    const uint start_out = of_parameter(8).x;
-    const uint stride0_out = of_parameter(8).y;
-    const uint stride1_out = of_parameter(8).z;
-    const uint start_weights_tys = of_parameter(9).x;
-    const uint stride0_weights_tys = of_parameter(9).y;
-    const uint start_rights = of_parameter(10).x;
-    const uint stride0_rights = of_parameter(10).y;
-    const uint start_lefts = of_parameter(11).x;
-    const uint stride0_lefts = of_parameter(11).y;
-    const uint start_out_claims = of_parameter(12).x;
-    const uint stride0_out_claims = of_parameter(12).y;
-    const uint start_offsets_ = of_parameter(13).x;
-    const uint stride0_offsets_ = of_parameter(13).y;
-    const uint start_indices = of_parameter(14).x;
-    const uint stride0_indices = of_parameter(14).y;
-    const uint start_indice_weights = of_parameter(15).x;
-    const uint stride0_indice_weights = of_parameter(15).y;
-    const uint start_dev_weights = of_parameter(16).x;
-    const uint stride0_dev_weights = of_parameter(16).y;
-    const uint start_weights_offsets = of_parameter(17).x;
-    const uint stride0_weights_offsets = of_parameter(17).y;
+    const bool v_pooling_mode_test = of_flag(3);
+    const of_integer v_B = of_int_of(of_uniform_bits(4));
+    const bool v_indice_weights_test = of_flag(5);
+    const of_integer v_alignment = of_int_of(of_uniform_bits(6));
+    const uint start_out = of_parameter(7).x;
+    const uint stride0_out = of_parameter(7).y;
+    const uint stride1_out = of_parameter(7).z;
+    const uint start_weights_tys = of_parameter(8).x;
+    const uint stride0_weights_tys = of_parameter(8).y;
+    const uint start_rights = of_parameter(9).x;
+    const uint stride0_rights = of_parameter(9).y;
+    const uint start_lefts = of_parameter(10).x;
+    const uint stride0_lefts = of_parameter(10).y;
+    const uint start_out_claims = of_parameter(11).x;
+    const uint stride0_out_claims = of_parameter(11).y;
+    const uint start_offsets_ = of_parameter(12).x;
+    const uint stride0_offsets_ = of_parameter(12).y;
+    const uint start_indices = of_parameter(13).x;
+    const uint stride0_indices = of_parameter(13).y;
+    const uint start_indice_weights = of_parameter(14).x;
+    const uint stride0_indice_weights = of_parameter(14).y;
+    const uint start_dev_weights = of_parameter(15).x;
+    const uint stride0_dev_weights = of_parameter(15).y;
+    const uint start_weights_offsets = of_parameter(16).x;
+    const uint stride0_weights_offsets = of_parameter(16).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(0))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1)))) {
+            if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(i_t, of_integer(1)))) {
                 OF_UNLESS_PAST(1) sum_3 = of_real(0);
                 OF_UNLESS_PAST(1) lost_4 = of_real(0);
                 OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(of_int_mul(i_t, v_B), i_b)) * stride0_offsets_), OF_DTYPE(offsets_));
@@ -272,20 +270,19 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(2));
-    const uint start_out_claims_2 = of_parameter(3).x;
-    const uint stride0_out_claims_2 = of_parameter(3).y;
-    const uint start_weights_tys = of_parameter(4).x;
-    const uint stride0_weights_tys = of_parameter(4).y;
-    const uint start_rights = of_parameter(5).x;
-    const uint stride0_rights = of_parameter(5).y;
-    const uint start_lefts = of_parameter(6).x;
-    const uint stride0_lefts = of_parameter(6).y;
+    const uint start_out_claims_2 = of_parameter(2).x;
+    const uint stride0_out_claims_2 = of_parameter(2).y;
+    const uint start_weights_tys = of_parameter(3).x;
+    const uint stride0_weights_tys = of_parameter(3).y;
+    const uint start_rights = of_parameter(4).x;
+    const uint stride0_rights = of_parameter(4).y;
+    const uint start_lefts = of_parameter(5).x;
+    const uint stride0_lefts = of_parameter(5).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(1))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            atomicMax(OF_WORD(out_claims_2, start_out_claims_2 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_2), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1))));
+            atomicMax(OF_WORD(out_claims_2, start_out_claims_2 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_2), of_low_word(of_int_add(i_t, of_integer(1))));
         }
     }
 }
@@ -314,37 +311,36 @@ of_integer stop_6 = of_integer(0);
 void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 2);
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(3));
-    const bool v_pooling_mode_test = of_flag(4);
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const bool v_indice_weights_test = of_flag(6);
-    const of_integer v_alignment = of_int_of(of_uniform_bits(7));
-    const uint start_out = of_parameter(8).x;
-    const uint stride0_out = of_parameter(8).y;
-    const uint stride1_out = of_parameter(8).z;
-    const uint start_weights_tys = of_parameter(9).x;
-    const uint stride0_weights_tys = of_parameter(9).y;
-    const uint start_rights = of_parameter(10).x;
-    const uint stride0_rights = of_parameter(10).y;
-    const uint start_lefts = of_parameter(11).x;
-    const uint stride0_lefts = of_parameter(11).y;
-    const uint start_out_claims_2 = of_parameter(12).x;
-    const uint stride0_out_claims_2 = of_parameter(12).y;
-    const uint start_offsets_ = of_parameter(13).x;
-    const uint stride0_offsets_ = of_parameter(13).y;
-    const uint start_indices = of_parameter(14).x;
-    const uint stride0_indices = of_parameter(14).y;
-    const uint start_indice_weights = of_parameter(15).x;
-    const uint stride0_indice_weights = of_parameter(15).y;
-    const uint start_dev_weights = of_parameter(16).x;
-    const uint stride0_dev_weights = of_parameter(16).y;
-    const uint start_weights_offsets = of_parameter(17).x;
-    const uint stride0_weights_offsets = of_parameter(17).y;
+    const bool v_pooling_mode_test = of_flag(3);
+    const of_integer v_B = of_int_of(of_uniform_bits(4));
+    const bool v_indice_weights_test = of_flag(5);
+    const of_integer v_alignment = of_int_of(of_uniform_bits(6));
+    const uint start_out = of_parameter(7).x;
+    const uint stride0_out = of_parameter(7).y;
+    const uint stride1_out = of_parameter(7).z;
+    const uint start_weights_tys = of_parameter(8).x;
+    const uint stride0_weights_tys = of_parameter(8).y;
+    const uint start_rights = of_parameter(9).x;
+    const uint stride0_rights = of_parameter(9).y;
+    const uint start_lefts = of_parameter(10).x;
+    const uint stride0_lefts = of_parameter(10).y;
+    const uint start_out_claims_2 = of_parameter(11).x;
+    const uint stride0_out_claims_2 = of_parameter(11).y;
+    const uint start_offsets_ = of_parameter(12).x;
+    const uint stride0_offsets_ = of_parameter(12).y;
+    const uint start_indices = of_parameter(13).x;
+    const uint stride0_indices = of_parameter(13).y;
+    const uint start_indice_weights = of_parameter(14).x;
+    const uint stride0_indice_weights = of_parameter(14).y;
+    const uint start_dev_weights = of_parameter(15).x;
+    const uint stride0_dev_weights = of_parameter(15).y;
+    const uint start_weights_offsets = of_parameter(16).x;
+    const uint stride0_weights_offsets = of_parameter(16).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(1))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_out_claims_2(start_out_claims_2 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_2), OF_DTYPE(out_claims_2)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1)))) {
+            if (of_int_eq(of_int_decode(read_out_claims_2(start_out_claims_2 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_2), OF_DTYPE(out_claims_2)), of_int_add(i_t, of_integer(1)))) {
                 OF_UNLESS_PAST(1) sum_3 = of_real(0);
                 OF_UNLESS_PAST(1) lost_4 = of_real(0);
                 OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(of_int_mul(i_t, v_B), i_b)) * stride0_offsets_), OF_DTYPE(offsets_));
@@ -441,20 +437,19 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(2));
-    const uint start_out_claims_3 = of_parameter(3).x;
-    const uint stride0_out_claims_3 = of_parameter(3).y;
-    const uint start_weights_tys = of_parameter(4).x;
-    const uint stride0_weights_tys = of_parameter(4).y;
-    const uint start_rights = of_parameter(5).x;
-    const uint stride0_rights = of_parameter(5).y;
-    const uint start_lefts = of_parameter(6).x;
-    const uint stride0_lefts = of_parameter(6).y;
+    const uint start_out_claims_3 = of_parameter(2).x;
+    const uint stride0_out_claims_3 = of_parameter(2).y;
+    const uint start_weights_tys = of_parameter(3).x;
+    const uint stride0_weights_tys = of_parameter(3).y;
+    const uint start_rights = of_parameter(4).x;
+    const uint stride0_rights = of_parameter(4).y;
+    const uint start_lefts = of_parameter(5).x;
+    const uint stride0_lefts = of_parameter(5).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(2))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            atomicMax(OF_WORD(out_claims_3, start_out_claims_3 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_3), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1))));
+            atomicMax(OF_WORD(out_claims_3, start_out_claims_3 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_3), of_low_word(of_int_add(i_t, of_integer(1))));
         }
     }
 }
@@ -483,37 +478,36 @@ of_integer stop_6 = of_integer(0);
 void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 2);
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(3));
-    const bool v_pooling_mode_test = of_flag(4);
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const bool v_indice_weights_test = of_flag(6);
-    const of_integer v_alignment = of_int_of(of_uniform_bits(7));
-    const uint start_out = of_parameter(8).x;
-    const uint stride0_out = of_parameter(8).y;
-    const uint stride1_out = of_parameter(8).z;
-    const uint start_weights_tys = of_parameter(9).x;
-    const uint stride0_weights_tys = of_parameter(9).y;
-    const uint start_rights = of_parameter(10).x;
-    const uint stride0_rights = of_parameter(10).y;
-    const uint start_lefts = of_parameter(11).x;
-    const uint stride0_lefts = of_parameter(11).y;
-    const uint start_out_claims_3 = of_parameter(12).x;
-    const uint stride0_out_claims_3 = of_parameter(12).y;
-    const uint start_offsets_ = of_parameter(13).x;
-    const uint stride0_offsets_ = of_parameter(13).y;
-    const uint start_indices = of_parameter(14).x;
-    const uint stride0_indices = of_parameter(14).y;
-    const uint start_indice_weights = of_parameter(15).x;
-    const uint stride0_indice_weights = of_parameter(15).y;
-    const uint start_dev_weights = of_parameter(16).x;
-    const uint stride0_dev_weights = of_parameter(16).y;
-    const uint start_weights_offsets = of_parameter(17).x;
-    const uint stride0_weights_offsets = of_parameter(17).y;
+    const bool v_pooling_mode_test = of_flag(3);
+    const of_integer v_B = of_int_of(of_uniform_bits(4));
+    const bool v_indice_weights_test = of_flag(5);
+    const of_integer v_alignment = of_int_of(of_uniform_bits(6));
+    const uint start_out = of_parameter(7).x;
+    const uint stride0_out = of_parameter(7).y;
+    const uint stride1_out = of_parameter(7).z;
+    const uint start_weights_tys = of_parameter(8).x;
+    const uint stride0_weights_tys = of_parameter(8).y;
+    const uint start_rights = of_parameter(9).x;
+    const uint stride0_rights = of_parameter(9).y;
+    const uint start_lefts = of_parameter(10).x;
+    const uint stride0_lefts = of_parameter(10).y;
+    const uint start_out_claims_3 = of_parameter(11).x;
+    const uint stride0_out_claims_3 = of_parameter(11).y;
+    const uint start_offsets_ = of_parameter(12).x;
+    const uint stride0_offsets_ = of_parameter(12).y;
+    const uint start_indices = of_parameter(13).x;
+    const uint stride0_indices = of_parameter(13).y;
+    const uint start_indice_weights = of_parameter(14).x;
+    const uint stride0_indice_weights = of_parameter(14).y;
+    const uint start_dev_weights = of_parameter(15).x;
+    const uint stride0_dev_weights = of_parameter(15).y;
+    const uint start_weights_offsets = of_parameter(16).x;
+    const uint stride0_weights_offsets = of_parameter(16).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(2))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_out_claims_3(start_out_claims_3 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_3), OF_DTYPE(out_claims_3)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1)))) {
+            if (of_int_eq(of_int_decode(read_out_claims_3(start_out_claims_3 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_3), OF_DTYPE(out_claims_3)), of_int_add(i_t, of_integer(1)))) {
                 OF_UNLESS_PAST(1) sum_3 = of_real(0);
                 OF_UNLESS_PAST(1) lost_4 = of_real(0);
                 OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(of_int_mul(i_t, v_B), i_b)) * stride0_offsets_), OF_DTYPE(offsets_));
@@ -610,20 +604,19 @@ of_integer stop_2 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(2));
-    const uint start_out_claims_4 = of_parameter(3).x;
-    const uint stride0_out_claims_4 = of_parameter(3).y;
-    const uint start_weights_tys = of_parameter(4).x;
-    const uint stride0_weights_tys = of_parameter(4).y;
-    const uint start_rights = of_parameter(5).x;
-    const uint stride0_rights = of_parameter(5).y;
-    const uint start_lefts = of_parameter(6).x;
-    const uint stride0_lefts = of_parameter(6).y;
+    const uint start_out_claims_4 = of_parameter(2).x;
+    const uint stride0_out_claims_4 = of_parameter(2).y;
+    const uint start_weights_tys = of_parameter(3).x;
+    const uint stride0_weights_tys = of_parameter(3).y;
+    const uint start_rights = of_parameter(4).x;
+    const uint stride0_rights = of_parameter(4).y;
+    const uint start_lefts = of_parameter(5).x;
+    const uint stride0_lefts = of_parameter(5).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(3))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            atomicMax(OF_WORD(out_claims_4, start_out_claims_4 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_4), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1))));
+            atomicMax(OF_WORD(out_claims_4, start_out_claims_4 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_4), of_low_word(of_int_add(i_t, of_integer(1))));
         }
     }
 }
@@ -652,37 +645,36 @@ of_integer stop_6 = of_integer(0);
 void of_run(uint point) {
     const of_integer i_b = of_next_index(point, 2);
     const of_integer i_t = of_next_index(point, 1);
-    const of_integer v_T = of_int_of(of_uniform_bits(3));
-    const bool v_pooling_mode_test = of_flag(4);
-    const of_integer v_B = of_int_of(of_uniform_bits(5));
-    const bool v_indice_weights_test = of_flag(6);
-    const of_integer v_alignment = of_int_of(of_uniform_bits(7));
-    const uint start_out = of_parameter(8).x;
-    const uint stride0_out = of_parameter(8).y;
-    const uint stride1_out = of_parameter(8).z;
-    const uint start_weights_tys = of_parameter(9).x;
-    const uint stride0_weights_tys = of_parameter(9).y;
-    const uint start_rights = of_parameter(10).x;
-    const uint stride0_rights = of_parameter(10).y;
-    const uint start_lefts = of_parameter(11).x;
-    const uint stride0_lefts = of_parameter(11).y;
-    const uint start_out_claims_4 = of_parameter(12).x;
-    const uint stride0_out_claims_4 = of_parameter(12).y;
-    const uint start_offsets_ = of_parameter(13).x;
-    const uint stride0_offsets_ = of_parameter(13).y;
-    const uint start_indices = of_parameter(14).x;
-    const uint stride0_indices = of_parameter(14).y;
-    const uint start_indice_weights = of_parameter(15).x;
-    const uint stride0_indice_weights = of_parameter(15).y;
-    const uint start_dev_weights = of_parameter(16).x;
-    const uint stride0_dev_weights = of_parameter(16).y;
-    const uint start_weights_offsets = of_parameter(17).x;
-    const uint stride0_weights_offsets = of_parameter(17).y;
+    const bool v_pooling_mode_test = of_flag(3);
+    const of_integer v_B = of_int_of(of_uniform_bits(4));
+    const bool v_indice_weights_test = of_flag(5);
+    const of_integer v_alignment = of_int_of(of_uniform_bits(6));
+    const uint start_out = of_parameter(7).x;
+    const uint stride0_out = of_parameter(7).y;
+    const uint stride1_out = of_parameter(7).z;
+    const uint start_weights_tys = of_parameter(8).x;
+    const uint stride0_weights_tys = of_parameter(8).y;
+    const uint start_rights = of_parameter(9).x;
+    const uint stride0_rights = of_parameter(9).y;
+    const uint start_lefts = of_parameter(10).x;
+    const uint stride0_lefts = of_parameter(10).y;
+    const uint start_out_claims_4 = of_parameter(11).x;
+    const uint stride0_out_claims_4 = of_parameter(11).y;
+    const uint start_offsets_ = of_parameter(12).x;
+    const uint stride0_offsets_ = of_parameter(12).y;
+    const uint start_indices = of_parameter(13).x;
+    const uint stride0_indices = of_parameter(13).y;
+    const uint start_indice_weights = of_parameter(14).x;
+    const uint stride0_indice_weights = of_parameter(14).y;
+    const uint start_dev_weights = of_parameter(15).x;
+    const uint stride0_dev_weights = of_parameter(15).y;
+    const uint start_weights_offsets = of_parameter(16).x;
+    const uint stride0_weights_offsets = of_parameter(16).y;
     if (of_int_eq(of_int_decode(read_weights_tys(start_weights_tys + of_low_word(i_t) * stride0_weights_tys), OF_DTYPE(weights_tys)), of_integer(3))) {
         OF_UNLESS_PAST(0) k_d_1 = of_integer(0);
         OF_UNLESS_PAST(0) stop_2 = of_int_sub(of_int_decode(read_rights(start_rights + of_low_word(i_t) * stride0_rights), OF_DTYPE(rights)), of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)));
         OF_LOOP(1, k_d_1, stop_2) {
-            if (of_int_eq(of_int_decode(read_out_claims_4(start_out_claims_4 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_4), OF_DTYPE(out_claims_4)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_T), i_t), of_integer(1)))) {
+            if (of_int_eq(of_int_decode(read_out_claims_4(start_out_claims_4 + of_low_word(of_int_add(of_int_decode(read_lefts(start_lefts + of_low_word(i_t) * stride0_lefts), OF_DTYPE(lefts)), k_d_1)) * stride0_out_claims_4), OF_DTYPE(out_claims_4)), of_int_add(i_t, of_integer(1)))) {
                 OF_UNLESS_PAST(1) sum_3 = of_real(0);
                 OF_UNLESS_PAST(1) lost_4 = of_real(0);
                 OF_UNLESS_PAST(1) k_j_5 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(of_int_mul(i_t, v_B), i_b)) * stride0_offsets_), OF_DTYPE(offsets_));

@@ -49,12 +49,11 @@ OF_INPUT(2, permute)
 
 void of_run(uint point) {
     const of_integer i_i = of_next_index(point, 1);
-    const of_integer v_N = of_int_of(of_uniform_bits(2));
-    const uint start_out_claims = of_parameter(3).x;
-    const uint stride0_out_claims = of_parameter(3).y;
-    const uint start_permute = of_parameter(4).x;
-    const uint stride0_permute = of_parameter(4).y;
-    atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1))));
+    const uint start_out_claims = of_parameter(2).x;
+    const uint stride0_out_claims = of_parameter(2).y;
+    const uint start_permute = of_parameter(3).x;
+    const uint stride0_permute = of_parameter(3).y;
+    atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), of_low_word(of_int_add(i_i, of_integer(1))));
 }
 
 #elif OF_PASS == 3
@@ -67,14 +66,13 @@ OF_INPUT(3, permute)
 
 void of_run(uint point) {
     const of_integer i_i = of_next_index(point, 1);
-    const of_integer v_N = of_int_of(of_uniform_bits(2));
-    const uint start_out = of_parameter(3).x;
-    const uint stride0_out = of_parameter(3).y;
-    const uint start_out_claims = of_parameter(4).x;
-    const uint stride0_out_claims = of_parameter(4).y;
-    const uint start_permute = of_parameter(5).x;
-    const uint stride0_permute = of_parameter(5).y;
-    if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_i), of_integer(1)))) {
+    const uint start_out = of_parameter(2).x;
+    const uint stride0_out = of_parameter(2).y;
+    const uint start_out_claims = of_parameter(3).x;
+    const uint stride0_out_claims = of_parameter(3).y;
+    const uint start_permute = of_parameter(4).x;
+    const uint stride0_permute = of_parameter(4).y;
+    if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(i_i, of_integer(1)))) {
         write_out(start_out + of_low_word(of_int_decode(read_permute(start_permute + of_low_word(i_i) * stride0_permute), OF_DTYPE(permute))) * stride0_out, of_int_encode(i_i, OF_DTYPE(out)));
     }
 }

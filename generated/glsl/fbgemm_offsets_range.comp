@@ -67,7 +67,7 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
     OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
     OF_LOOP(1, k_j_1, stop_2) {
-        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(k_j_1) * stride0_out_claims), of_low_word(of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1))));
+        atomicMax(OF_WORD(out_claims, start_out_claims + of_low_word(k_j_1) * stride0_out_claims), of_low_word(of_int_add(i_s, of_integer(1))));
     }
 }
 
@@ -94,7 +94,7 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_j_1 = of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_));
     OF_UNLESS_PAST(0) stop_2 = (of_int_lt(of_int_add(i_s, of_integer(1)), v_N) ? of_int_decode(read_offsets_(start_offsets_ + of_low_word(of_int_add(i_s, of_integer(1))) * stride0_offsets_), OF_DTYPE(offsets_)) : v_range_size);
     OF_LOOP(1, k_j_1, stop_2) {
-        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(k_j_1) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(of_int_add(of_int_mul(of_integer(0), v_N), i_s), of_integer(1)))) {
+        if (of_int_eq(of_int_decode(read_out_claims(start_out_claims + of_low_word(k_j_1) * stride0_out_claims), OF_DTYPE(out_claims)), of_int_add(i_s, of_integer(1)))) {
             write_out(start_out + of_low_word(k_j_1) * stride0_out, of_int_encode(of_int_sub(k_j_1, of_int_decode(read_offsets_(start_offsets_ + of_low_word(i_s) * stride0_offsets_), OF_DTYPE(offsets_))), OF_DTYPE(out)));
         }
     }

@@ -140,7 +140,8 @@ def claimed(
     rank, and then writes to those where no later turn has."""
     rank: Expr = ZERO
     for loop in racing:
-        rank = integer("add", integer("mul", rank, loop.stop), Index(loop.index))
+        earlier = rank if rank == ZERO else integer("mul", rank, loop.stop)
+        rank = integer("add", earlier, Index(loop.index))
     rank = integer("add", rank, ONE)
     # An index that only moves along its own dim needs no claims of its own.
     subscripts, clauses = dict(enumerate(store.target.subscripts)), list(store.clauses)
@@ -192,7 +193,8 @@ class _Splitter:
         inner = substituted(replace(node, clauses=node.clauses[at + 1 :]), {loop.index: index})
         assert isinstance(inner, Reduce)
         clauses = (*node.clauses[:at], Range(loop.index, ZERO, count), *inner.clauses)
-        partial = self._stored(replace(inner, clauses=clauses), guards, _runs_along_rows(node))
+        is_along = runs_along_rows(node.value, loop.index)
+        partial = self._stored(replace(inner, clauses=clauses), guards, is_along)
         return Reduce(node.name, (self._part,), partial, node.is_integer)
 
     def _search(self, node: Reduce, guards: tuple[Clause, ...]) -> Expr:
@@ -226,8 +228,8 @@ def _end_of(loop: Range) -> Expr:
     return loop.stop if loop.start == ZERO else integer("max", loop.start, loop.stop)
 
 
-def _runs_along_rows(node: Reduce) -> bool:
-    index = next(clause.index for clause in node.clauses if isinstance(clause, Range))
-    elements = [part for part in parts_of(node.value) if isinstance(part, Element)]
+def runs_along_rows(node: Expr, index: str) -> bool:
+    """Whether the index moves along the last dim of the array with the most dims."""
+    elements = [part for part in parts_of(node) if isinstance(part, Element)]
     deepest = max(elements, key=lambda each: len(each.subscripts), default=None)
     return not (deepest and deepest.subscripts) or index in free_indices(deepest.subscripts[-1])

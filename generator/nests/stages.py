@@ -132,5 +132,15 @@ class Stages:
         return self.passes[-1]
 
 
+_last: list[tuple[Nest, Stages]] = []
+
+
+def stages_of(nest: Nest) -> Stages:
+    """The targets of one op share them."""
+    found = next((stages for known, stages in _last if known is nest), None) or Stages(nest)
+    _last[:] = [(nest, found)]
+    return found
+
+
 def _indices(loops: Sequence[Range]) -> tuple[Index, ...]:
     return tuple(Index(each.index) for each in loops)

@@ -8,6 +8,7 @@ from .python import PYTHON
 from .steps import STEPS
 from .tests import TESTS
 from .texture import TEXTURE
+from .triton import TRITON
 
 TARGETS = (
     PYTHON,
@@ -16,6 +17,7 @@ TARGETS = (
     C,
     GLSL,
     TEXTURE,
+    TRITON,
     MLIR,
     TESTS,
 )

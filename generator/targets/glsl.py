@@ -5,7 +5,7 @@ from __future__ import annotations
 from opforge.core.paths import TEMPLATES
 
 from ..model import AnalysedOp
-from ..nests.stages import Stages
+from ..nests.stages import stages_of
 from . import glsl_formula
 from .base import Target
 from .glsl_nest import PassCode
@@ -32,5 +32,5 @@ GLSL = Target(
         "glsl_name": glsl_formula.name,
         "glsl_value": glsl_formula.value,
     },
-    functions={"glsl_passes": lambda nest: Stages(nest).passes, "glsl_pass_code": PassCode},
+    functions={"glsl_passes": lambda nest: stages_of(nest).passes, "glsl_pass_code": PassCode},
 )

@@ -16,6 +16,7 @@ _CLASSES = {
     "portable": ("cpu.backend", "NativeBackend"),
     "vulkan": ("vulkan.backend", "VulkanBackend"),
     "vulkan-texture": ("vulkan.texture_backend", "VulkanTextureBackend"),
+    "triton": ("triton.backend", "TritonBackend"),
     "tosa": ("mlir.backend", "MlirBackend"),
     "stablehlo": ("mlir.backend", "MlirBackend"),
     "reference": ("reference", "ReferenceBackend"),

@@ -1,0 +1,174 @@
+"""The `triton` backend: the generated Triton kernels, on a GPU or in Triton's interpreter."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from opforge.core.arrays import Array, Result, total_bytes
+from opforge.core.binding import Arguments
+from opforge.core.errors import Unsupported
+from opforge.core.graph import Graph
+from opforge.core.op import OpDef
+from opforge.core.overlap import separated
+from opforge.core.system.forking import delaying_fork
+from opforge.core.system.memory import check_fits
+from opforge.core.system.requirements import require_recent
+
+from ..base import Backend, Redrawable, as_result, check_inputs, redrawable
+from .device import Device, wants_interpreter
+
+if TYPE_CHECKING:
+    from opforge.core.layout import Layout
+    from opforge.core.schedule import Schedule
+    from opforge.core.tensor import Tensor
+
+    from ..execution import Agenda
+    from .resident import ResidentCall
+
+_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
+_INSTALL = "pip install 'opforge[triton]'"
+_NO_GPU = (
+    "the triton backend found no GPU: run it on an NVIDIA or AMD GPU that PyTorch can use, or set "
+    "TRITON_INTERPRET=1 to run its kernels on the CPU, in Triton's interpreter"
+)
+
+
+def open_device() -> Device:
+    """The interpreter if TRITON_INTERPRET asks for it, and otherwise PyTorch's current GPU."""
+    if wants_interpreter():
+        return open_interpreter()
+    if gpu := find_gpu():
+        return gpu
+    advice = "" if importlib.util.find_spec("triton") else f"; either way, first run: {_INSTALL}"
+    raise Unsupported(_NO_GPU + advice)
+
+
+@functools.cache
+def open_interpreter() -> Device:
+    _require("triton")
+    with delaying_fork():
+        from .interpreter import Interpreter
+
+    return Interpreter()
+
+
+@functools.cache
+def find_gpu() -> Device | None:
+    if not any(map(os.path.exists, _DRIVERS)):  # PyTorch would take seconds to say the same
+        return None
+    _require("triton", "torch")
+    with delaying_fork():
+        from .gpu import Gpu, current_gpu
+
+    place = current_gpu()
+    return Gpu(place) if place else None
+
+
+def _require(*packages: str) -> None:
+    if absent := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise Unsupported(f"the triton backend needs {' and '.join(absent)}; run: {_INSTALL}")
+    require_recent("triton")
+
+
+class TritonBackend(Backend):
+    def __init__(self, name: str, device: Device | None = None) -> None:
+        super().__init__(name)
+        self._device = device
+
+    @property
+    def device(self) -> Device:
+        return self._device or open_device()
+
+    def lacks_kernel(self, op: OpDef) -> str | None:
+        if op.schema.template:
+            return f"its routine is written in C alone, in {op.schema.template}"
+        if "triton" in op.sources():
+            return None
+        what = "its own routine" if op.body.routine else f"its form of {op.schema.family}"
+        return f"{what} has no Triton kernel"
+
+    def run(self, op: OpDef, arguments: Arguments) -> Result:
+        if self.runs_as_steps(op):
+            return self.run_as_steps(op, arguments)
+        call = self.resident(op, arguments)
+        call.launch()
+        return as_result(op, arguments, call.results())
+
+    def resident(self, op: OpDef, arguments: Arguments) -> ResidentCall:
+        """Checks a call of an op that has a kernel."""
+        from opforge.core.plan import Plan
+
+        described = op.described(separated(op.schema, arguments))
+        plan = op.run_rules(Plan(), described)
+        self.require(op)
+        check_fits(total_bytes(plan.outputs), f"{op.schema.short_name}: the call")
+        device = self.device
+        from .resident import ResidentCall
+
+        return ResidentCall(device, op, described, plan)
+
+    def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
+        from ..execution import step_by_step
+
+        program = self.inlined(program)
+        return self._execute(program, inputs, {}, step_by_step(program))
+
+    def prepare(self, program: Graph) -> Redrawable:
+        """What follows from constants alone is computed here, once, and stays on the device."""
+        program, _ = self._folded(program)
+        try:
+            self._require_steps(program)
+        except Unsupported:
+            return super().prepare(program)  # whose runs first look for an invalid input
+        from .execution import fused_agenda
+
+        agenda, constants = fused_agenda(scheduled(program), program), {}
+        return redrawable(lambda drawn, x: self._execute(drawn, x, constants, agenda), program)
+
+    def explain(self, program: Graph) -> list[str]:
+        program, lines = self._folded(program)
+        return lines + scheduled(program).explanation()
+
+    def _folded(self, program: Graph) -> tuple[Graph, list[str]]:
+        from opforge.runner.passes.constants import fold_constants
+
+        program = self.inlined(program, folds=True)
+        return fold_constants(program, self) if program.constants else (program, [])
+
+    def _require_steps(self, program: Graph) -> Device:
+        for step in program.steps:
+            with step.blamed():
+                self.require(step.op)
+        return self.device
+
+    def _execute(
+        self,
+        program: Graph,
+        inputs: Sequence[Array],
+        constants: dict[Tensor, Layout],
+        agenda: Agenda,
+    ) -> list[Array]:
+        check_fits(total_bytes(program.outputs), f"{program.name}: the call")
+        try:
+            device = self._require_steps(program)
+        except Unsupported:
+            check_inputs(program, inputs)
+            raise
+        from .execution import TritonExecution
+
+        return TritonExecution(device, program, inputs, constants, agenda).run(checks_data=True)
+
+
+def scheduled(program: Graph) -> Schedule:
+    from opforge.runner.passes.attention import find_attention
+    from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
+    from opforge.runner.passes.lay_out import lay_out_as_declared
+
+    schedule = lay_out_as_declared(program)
+    find_attention(schedule, LEAST_ELEMENTS)
+    fuse(schedule, LEAST_ELEMENTS)
+    return schedule

@@ -1,0 +1,1 @@
+"""The host side of each family: tile sizes, grids and arguments."""

@@ -1,0 +1,67 @@
+"""The copy, gather and scatter families."""
+
+from __future__ import annotations
+
+from opforge.core import dtypes
+from opforge.core.layout import Layout
+from opforge.core.tensor import Tensor
+
+from ..call import Call
+from ..kernels import moves
+from . import copies
+from .tiling import for_each_element
+
+
+def copy(call: Call) -> None:
+    for source, target in call.plan.copies:
+        copies.copy(call.device, call.view(source, target.dtype), call.view(target))
+
+
+def gather(call: Call) -> None:
+    operands = call.operands
+    if operands["to"].numel:
+        target = call.view(operands["to"])
+        source = _in_dtype(call, operands["from"], target.dtype)
+        take(call, target, source, operands["dim"], call.view(operands["index"]))
+
+
+def take(call: Call, target: Layout, source: Layout, dim: int, picks: Layout) -> None:
+    tensors = [copies.as_bits(target), copies.as_bits(source.sliced(dim, 0, 1)), picks]
+    picked = [source.shape[dim], source.strides[dim]]
+    for_each_element(call.device, moves.gather, target.shape, tensors, picked)
+
+
+def scatter(call: Call) -> None:
+    operands = call.operands
+    if not operands["to"].numel:
+        return
+    target = call.view(operands["to"])
+    copies.copy(call.device, call.view(operands["onto"], target.dtype), target)
+    if operands["index"].numel:
+        source = _in_dtype(call, operands["from"], target.dtype)
+        put(call, target, source, operands["dim"], call.view(operands["index"]), operands["add"])
+
+
+def put(call: Call, target: Layout, source: Layout, dim: int, picks: Layout, adds: bool) -> None:
+    def launch(action: str, target: Layout, source: Layout, claims: Layout) -> None:
+        turns = picks.seen_as(picks.shape, [int(d == dim) for d in range(len(picks.shape))])
+        tensors = [target.sliced(dim, 0, 1), source, picks, claims.sliced(dim, 0, 1), turns]
+        picked = [target.shape[dim], target.strides[dim], claims.strides[dim]]
+        for_each_element(call.device, moves.scatter, picks.shape, tensors, picked, ACTION=action)
+
+    if adds:
+        # Atomic sums come in any order, which hardly shows once a float64 is rounded.
+        sums = call.converted(target, "float64" if dtypes.is_float(target.dtype) else "int64")
+        launch("add", sums, source, picks)
+        copies.copy(call.device, sums, target)
+    else:
+        claims = call.zeros(target.shape, "int32" if picks.shape[dim] < 2**31 else "int64")
+        for action in ("claim", "write"):
+            launch(action, copies.as_bits(target), copies.as_bits(source), claims)
+
+
+def _in_dtype(call: Call, tensor: Tensor, dtype: str) -> Layout:
+    layout = call.view(tensor, dtype)
+    if layout.dtype == dtype:
+        return layout
+    return call.converted(layout.distinct, dtype).expanded(layout.shape)
