@@ -54,7 +54,8 @@ def main():
             print(fault, flush=True)
     binaries = [b for each in compiler.compiled.values() for v in each.values() for b in v.values()]
     shared = max((each.metadata.shared for each in binaries), default=0)
-    print(f"{len(ops)} ops, {len(compiler.compiled)} kernels, {len(binaries)} binaries, {faults} faults")
+    kernels = f"{len(compiler.compiled)} kernels, {len(binaries)} binaries"
+    print(f"{len(ops)} ops, {kernels}, {faults} faults")
     print(f"The most shared memory that one needs is {shared} bytes.")
     return 1 if faults else 0
 

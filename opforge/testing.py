@@ -19,11 +19,12 @@ from .core.errors import BadInput, Unsupported
 from .pytest_plugin import chosen
 from .runner.backends import BACKENDS as BACKENDS
 from .runner.backends import Backend, get_backend
+from .runner.backends.triton.backend import TritonBackend
 from .runner.catalog import Catalog, load_catalog
 
 COMPLETE = ("cpu", "portable", "reference")  # these may call nothing unsupported
 JUDGED = tuple(name for name in BACKENDS if name != "reference")
-_CALLS = {"cpu": 10, "vulkan": 1, "vulkan-texture": 1}
+_CALLS = {"cpu": 10, "vulkan": 1, "vulkan-texture": 1, "triton": 1}
 _CALLS_ELSEWHERE = 4
 
 
@@ -87,9 +88,9 @@ def _call_count(backend: Backend) -> int:
 @functools.cache
 def _missing_tool(name: str) -> str | None:
     try:
-        get_backend(name).run(
-            *load_catalog().resolve("mul.Scalar", [np.ones(1, np.float32), 2], {})
-        )
+        if isinstance(backend := get_backend(name), TritonBackend):
+            backend.interpret_without_gpu()
+        backend.run(*load_catalog().resolve("mul.Scalar", [np.ones(1, np.float32), 2], {}))
     except Unsupported as error:
         return str(error)
     return None

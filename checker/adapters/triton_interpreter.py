@@ -1,5 +1,5 @@
 """Runs Triton kernels on CPU tensors, whether or not TRITON_INTERPRET was set before they were
-defined. Triton's interpreter takes bfloat16 for an integer, so that is mended here too."""
+defined."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ import functools
 import importlib
 import inspect
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from opforge.core.arrays import NUMPY_DTYPES
 from opforge.core.errors import Unsupported
+from opforge.runner.backends.triton.patches import (
+    Patch,
+    bfloat16_patches,
+    call_patches,
+    interpreted,
+    libdevice_patches,
+    patched,
+)
 
-_MISSING = object()
 # What the interpreter says of libdevice and of inline assembly.
 _GPU_ONLY = ("not supported in interpreter mode", "cannot convert None")
 
@@ -40,24 +43,16 @@ def interpreting(as_on_gpu: bool = False) -> Iterator[None]:
     if patches and as_on_gpu:
         tensor = sys.modules["torch"].Tensor
         patches = [*patches, (tensor, "is_cuda", True), (tensor, "cuda", lambda x, *_, **__: x)]
-    with contextlib.ExitStack() as stack:
-        for owner, name, value in patches:
-            usual = vars(owner).get(name, _MISSING)
-            setattr(owner, name, value)
-            if usual is _MISSING:
-                stack.callback(delattr, owner, name)
-            else:
-                stack.callback(setattr, owner, name, usual)
+    with patched(patches):
         yield
 
 
 @functools.cache
-def _patches() -> list[tuple[Any, str, Any]]:
+def _patches() -> list[Patch]:
     interpreter = importlib.import_module("triton.runtime.interpreter")
     compiled = importlib.import_module("triton.runtime.jit").JITFunction
     tuner = importlib.import_module("triton.runtime.autotuner").Autotuner
     modes = importlib.import_module("torch.utils._python_dispatch")
-    interpreted = functools.cache(interpreter.InterpretedFunction)
     usual_run = interpreter.InterpretedFunction.run
 
     standard = importlib.import_module("triton.language.standard")
@@ -75,75 +70,24 @@ def _patches() -> list[tuple[Any, str, Any]]:
         finally:
             scope.restore()
 
-    def call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        return interpreted(kernel.fn).rewrite()(*args, **kwargs)
-
-    def bound(kernel: Any, instance: Any, owner: Any = None) -> Any:
-        return kernel if instance is None else types.MethodType(kernel, instance)  # as in x.sum()
-
     return [
         (compiled, "run", run),
-        (compiled, "__call__", call),
-        (compiled, "__get__", bound),
         (interpreter.InterpretedFunction, "run", run),
-        (interpreter.InterpretedFunction, "__call__", call),
         (tuner, "_bench", lambda *_, **__: [0.0] * 3),  # the first configuration wins
-        *_bfloat16_patches(interpreter),
-        *_libdevice_patches(interpreter),
+        *call_patches(interpreter),
+        *bfloat16_patches(interpreter),
+        *libdevice_patches(interpreter, _libdevice_functions()),
     ]
 
 
-def _bfloat16_patches(interpreter: Any) -> list[tuple[Any, str, Any]]:
-    tl, handle, builder = interpreter.tl, interpreter.TensorHandle, interpreter.InterpreterBuilder
-    bfloat16, usual_cast = NUMPY_DTYPES["bfloat16"], builder.cast_impl
-
-    def is_narrow(x: Any) -> bool:
-        return isinstance(x, handle) and bool(x.dtype.scalar == tl.bfloat16)
-
-    def widened(x: Any) -> Any:
-        return handle(x.data.view(bfloat16).astype(np.float32), tl.float32) if is_narrow(x) else x
-
-    def narrowed(x: Any) -> Any:
-        return handle(x.data.astype(np.float32).astype(bfloat16).view(np.uint16), tl.bfloat16)
-
-    def cast(self: Any, source: Any, target: Any) -> Any:
-        source = widened(source)
-        is_narrowing = target.scalar == tl.bfloat16
-        return narrowed(source) if is_narrowing else usual_cast(self, source, target)
-
-    def in_float32(usual: Callable[..., Any], typed_by: int) -> Callable[..., Any]:
-        def method(self: Any, *args: Any) -> Any:
-            result = usual(self, *map(widened, args))
-            is_rounded = is_narrow(args[typed_by]) and result.data.dtype != bool
-            return narrowed(result) if is_rounded else result
-
-        return method
-
-    typed_by = {"binary_op": 0, "unary_op": 0, "create_fma": 2, "create_dot": 2}
-    methods = {name: in_float32(getattr(builder, name), at) for name, at in typed_by.items()}
-    return [(builder, name, method) for name, method in {**methods, "cast_impl": cast}.items()]
-
-
-def _libdevice_patches(interpreter: Any) -> list[tuple[Any, str, Any]]:
+def _libdevice_functions() -> dict[str, Callable[..., Any]]:
     """The maths functions that kernels take from the GPU's library."""
-    tl, semantic = interpreter.tl, interpreter.interpreter_semantic
     torch = sys.modules["torch"]
 
     def by_torch(name: str) -> Callable[..., Any]:
-        def function(first: Any, *others: Any) -> Any:
-            arrays = (semantic.to_tensor(x).handle.data for x in (first, *others))
-            result = getattr(torch, name)(*map(torch.tensor, arrays)).numpy()
-            data = result.astype(first.handle.data.dtype)
-            return tl.tensor(interpreter.TensorHandle(data, first.dtype), first.type)
-
-        return function
+        return lambda *arrays: getattr(torch, name)(*map(torch.tensor, arrays)).numpy()
 
     same = "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1 floor fmod"
     same += " hypot lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc"
     names = {name: name for name in same.split()} | {"rint": "round", "nearbyint": "round"}
-    modules = ("triton.language.extra.libdevice", "triton.language.extra.cuda.libdevice")
-    return [
-        (module, name, by_torch(theirs))
-        for module in filter(None, map(sys.modules.get, modules))
-        for name, theirs in names.items()
-    ]
+    return {name: by_torch(theirs) for name, theirs in names.items()}

@@ -42,6 +42,7 @@ def doctor(registry: PathLike | None = None) -> dict[str, Finding]:
         "cache": lambda: _cache(settings.cache_folder()),
         "generated": lambda: _generated(path_or_none("registry", registry)),
         "vulkan": _vulkan,
+        "triton": lambda: _optional(_triton, "triton"),
         "tosa": lambda: _optional(_dialect, "tosa"),
         "stablehlo": lambda: _optional(_dialect, "stablehlo"),
         "torch": lambda: _optional(_peer, "torch"),
@@ -143,6 +144,12 @@ def _optional(probe: Callable[[str], Finding], extra: str) -> Finding:
         return probe(extra)
     except Unsupported as error:
         return Finding("note", f"optional, and not usable: {error}")
+
+
+def _triton(_: str) -> Finding:
+    from opforge.runner.backends.triton.backend import open_device
+
+    return Finding("ok", str(open_device()))
 
 
 def _dialect(name: str) -> Finding:

@@ -16,6 +16,7 @@ from opforge.core.nest import FROM_BITS, TO_BITS
 Reals = Literal["float", "number", "any"]
 
 _CHOICE, _COMPARISON, _OR, _XOR, _AND, _SUM, _PRODUCT, _PREFIX, _ATOM = range(9)
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INFIX = {
     "add": ("+", _SUM),
     "sub": ("-", _SUM),
@@ -23,10 +24,7 @@ _INFIX = {
     **dict.fromkeys(("and", "bit_and"), ("&", _AND)),
     **dict.fromkeys(("or", "bit_or"), ("|", _OR)),
     "bit_xor": ("^", _XOR),
-    **{
-        name: (sign, _COMPARISON)
-        for name, sign in dict(eq="==", ne="!=", lt="<", le="<=", gt=">", ge=">=").items()
-    },
+    **{name: (sign, _COMPARISON) for name, sign in _COMPARISONS.items()},
 }
 _PREFIXES = {"neg": "-", "not": "~", "bit_not": "~"}
 _FUNCTIONS = {
@@ -39,10 +37,47 @@ _FUNCTIONS = {
     "div": "of.divide",
 }
 # What kernels and their modules use, and then the variables of Triton's own launch code.
-_RESERVED = """of tl triton libdevice launch nests call nest range float len max _ index inside
-    REAL INDEX ROWS COLUMNS LANES DEPTH PARTS PASS
-    grid warmup debug options params specialization specialize_impl backend interpreter_semantic
-    num_warps num_stages num_ctas device device_type stream arch""".split()
+_RESERVED = [
+    "of",
+    "tl",
+    "triton",
+    "libdevice",
+    "launch",
+    "nests",
+    "call",
+    "nest",
+    "range",
+    "float",
+    "len",
+    "max",
+    "_",
+    "index",
+    "inside",
+    "REAL",
+    "INDEX",
+    "ROWS",
+    "COLUMNS",
+    "LANES",
+    "DEPTH",
+    "PARTS",
+    "PASS",
+    "grid",
+    "warmup",
+    "debug",
+    "options",
+    "params",
+    "specialization",
+    "specialize_impl",
+    "backend",
+    "interpreter_semantic",
+    "num_warps",
+    "num_stages",
+    "num_ctas",
+    "device",
+    "device_type",
+    "stream",
+    "arch",
+]
 
 
 class Code(NamedTuple):
@@ -147,9 +182,9 @@ class Printer:
 
     def applied(self, node: Apply) -> Code:
         name, args = node.name, node.args
-        if name == "pow" and args[1] == Number(2, node.is_integer):
-            if (base := self.code(args[0])).text.isidentifier():
-                return Code(f"{base.text} * {base.text}", _PRODUCT)
+        is_square = name == "pow" and args[1] == Number(2, node.is_integer)
+        if is_square and not isinstance(args[0], Apply | Number):
+            return Code(" * ".join([self.text(args[0])] * 2), _PRODUCT)
         may_add_bools = name == "add" and self._reals == "any" and not node.is_integer
         if name in _INFIX and not may_add_bools:
             (sign, precedence), (a, b) = _INFIX[name], self.pair(args)

@@ -35,14 +35,18 @@ class NestCode:
         self._names = Names(f"{op.identifier}_{n + 1}" for n in range(len(stages.passes)))
         own = (*stages.arrays, *(name for name, _ in (*nest.uniforms, *nest.flags)))
         self._shared = {name: self._names.new(name) for name in own}
-        nodes = (part for each in nest.statements for n in evaluated_by(each) for part in parts_of(n))
+        nodes = (
+            part for each in nest.statements for n in evaluated_by(each) for part in parts_of(n)
+        )
         self._reals = reals_of(nodes, otherwise="number")
         self.kernels: list[KernelCode] = []
         self._declared: dict[str, str] = {}  # the launcher's variables, each after those it reads
         self._launches: list[str] = []
         for stage in stages.stages:
             self._stage(stage)
-        self.launcher = [f"{name} = {text}" for name, text in self._declared.items()] + self._launches
+        self.launcher = [
+            f"{name} = {text}" for name, text in self._declared.items()
+        ] + self._launches
 
     def _stage(self, stage: Stage) -> None:
         if stage.contracted and _is_one_product(stage):
@@ -107,7 +111,10 @@ class NestCode:
         ]
         kernel = KernelCode(
             f"{self._identifier}_{len(self.kernels) + 1}",
-            [self._shared[n] if n == made else self._array(self._arrays[n]) for n in printer.tensors],
+            [
+                self._shared[n] if n == made else self._array(self._arrays[n])
+                for n in printer.tensors
+            ],
             [self._size(each) for each in numbers],
             [self._size(each) for each in printer.numbers if isinstance(each, Flag)],
             constants,

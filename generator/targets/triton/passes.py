@@ -80,7 +80,9 @@ class ProductPrinter(PassPrinter):
     def multiply(self, product: Contraction, epilogue: Store) -> None:
         batch, rows, columns = (self.names.new(hint) for hint in ("batch", "rows", "columns"))
         counts = f"{self.count(product.rows)}, {self.count(product.columns)}"
-        self.emit(f"{batch}, {rows}, {columns} = of.product_tile({counts}, ROWS, COLUMNS, tl.int64)")
+        self.emit(
+            f"{batch}, {rows}, {columns} = of.product_tile({counts}, ROWS, COLUMNS, tl.int64)"
+        )
         self._unravel(product.batch, batch)
         self.scope = replace(self.scope, ends={})  # no program is past the last matrix
         self._unravel(product.rows, rows)

@@ -14,6 +14,7 @@ from opforge.core.errors import Unsupported
 from opforge.core.graph import Graph
 from opforge.core.op import OpDef
 from opforge.core.overlap import separated
+from opforge.core.plan import Plan
 from opforge.core.system.forking import delaying_fork
 from opforge.core.system.memory import check_fits
 from opforge.core.system.requirements import require_recent
@@ -24,7 +25,6 @@ from .device import Device, wants_interpreter
 if TYPE_CHECKING:
     from opforge.core.layout import Layout
     from opforge.core.schedule import Schedule
-    from opforge.core.tensor import Tensor
 
     from ..execution import Agenda
     from .resident import ResidentCall
@@ -83,6 +83,11 @@ class TritonBackend(Backend):
     def device(self) -> Device:
         return self._device or open_device()
 
+    def interpret_without_gpu(self) -> None:
+        """For tests, which should not depend on TRITON_INTERPRET."""
+        if not (wants_interpreter() or find_gpu()):
+            self._device = open_interpreter()
+
     def lacks_kernel(self, op: OpDef) -> str | None:
         if op.schema.template:
             return f"its routine is written in C alone, in {op.schema.template}"
@@ -100,8 +105,6 @@ class TritonBackend(Backend):
 
     def resident(self, op: OpDef, arguments: Arguments) -> ResidentCall:
         """Checks a call of an op that has a kernel."""
-        from opforge.core.plan import Plan
-
         described = op.described(separated(op.schema, arguments))
         plan = op.run_rules(Plan(), described)
         self.require(op)
@@ -126,12 +129,17 @@ class TritonBackend(Backend):
             return super().prepare(program)  # whose runs first look for an invalid input
         from .execution import fused_agenda
 
-        agenda, constants = fused_agenda(scheduled(program), program), {}
+        agenda, constants = fused_agenda(scheduled(program), program), dict[object, "Layout"]()
         return redrawable(lambda drawn, x: self._execute(drawn, x, constants, agenda), program)
 
     def explain(self, program: Graph) -> list[str]:
+        from opforge.core.schedule import Attention
+        from opforge.runner.passes.attention import explanation
+
         program, lines = self._folded(program)
-        return lines + scheduled(program).explanation()
+        schedule = scheduled(program)
+        lines += (explanation(node) for node in schedule.nodes if isinstance(node, Attention))
+        return lines + schedule.explanation()
 
     def _folded(self, program: Graph) -> tuple[Graph, list[str]]:
         from opforge.runner.passes.constants import fold_constants
@@ -149,7 +157,7 @@ class TritonBackend(Backend):
         self,
         program: Graph,
         inputs: Sequence[Array],
-        constants: dict[Tensor, Layout],
+        constants: dict[object, Layout],
         agenda: Agenda,
     ) -> list[Array]:
         check_fits(total_bytes(program.outputs), f"{program.name}: the call")
@@ -164,11 +172,12 @@ class TritonBackend(Backend):
 
 
 def scheduled(program: Graph) -> Schedule:
-    from opforge.runner.passes.attention import find_attention
     from opforge.runner.passes.fuse import LEAST_ELEMENTS, fuse
     from opforge.runner.passes.lay_out import lay_out_as_declared
 
+    from ..attention import fuse_attention
+
     schedule = lay_out_as_declared(program)
-    find_attention(schedule, LEAST_ELEMENTS)
+    fuse_attention(schedule, program, LEAST_ELEMENTS, lambda node: True)
     fuse(schedule, LEAST_ELEMENTS)
     return schedule

@@ -81,7 +81,9 @@ class Device:
         address, holder = self._uploaded(host_bytes(low, high - low), array)
         memory = Memory(dtype, (high - low) // size, address=address, holder=holder)
         start = (array.__array_interface__["data"][0] - low) // size
-        return Layout(memory, (), (), start).seen_as(array.shape, [n // size for n in array.strides])
+        return Layout(memory, (), (), start).seen_as(
+            array.shape, [n // size for n in array.strides]
+        )
 
     def number(self, value: Array) -> Layout:
         """Uploaded once, since an upload waits for the device."""

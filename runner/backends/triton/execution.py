@@ -7,16 +7,16 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from opforge.core import dtypes
 from opforge.core.arrays import Array, empty_array
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout
-from opforge.core.plan import Plan
 from opforge.core.schedule import Attention, Fused, Node, Schedule
 from opforge.core.tensor import Tensor
 
-from ..execution import Agenda, Execution, Work, agenda_of, fused_call
+from ..attention import operands_of
+from ..execution import Agenda, Execution, Work, agenda_of, fused_call, plan_of
 from ..fused_sources import FusedSources
 from .call import Call
 from .device import Device
@@ -29,7 +29,7 @@ class TritonExecution(Execution[Layout]):
         device: Device,
         program: Graph,
         inputs: Sequence[Array],
-        constants: dict[Tensor, Layout],
+        constants: dict[object, Layout],
         agenda: Agenda,
     ) -> None:
         """`constants` has those that earlier runs left on the device, and gains the rest."""
@@ -38,7 +38,14 @@ class TritonExecution(Execution[Layout]):
         self._written = program.written()
 
     def laid_out(self, layout: Layout) -> Layout:
-        return replace(layout, buffer=self.value(layout.owner).buffer)
+        buffer = layout.buffer
+        if buffer.value is not None:
+            whole = self.value(buffer.value)
+        else:  # a pass made it
+            assert buffer.constant is not None
+            whole = self._constants.get(buffer) or self.device.upload(buffer.constant)
+            self._constants[buffer] = whole
+        return replace(layout, buffer=whole.buffer, offset=whole.offset + layout.offset)
 
     def read_back(self, tensor: Tensor) -> Array:
         if tensor not in self._on_host:
@@ -85,21 +92,14 @@ def fused_agenda(schedule: Schedule, program: Graph) -> Agenda:
         if isinstance(node, Fused):
             formula, (template, plan) = node.formula, fused_call(node)
         elif isinstance(node, Attention):
-            formula, template, plan = node.scores, "attention", _attention_plan(node)
+            formula, template = node.scores, "attention"
+            plan = plan_of(formula, dtypes.compute_dtype(node.rounded_to), operands_of(node))
         else:
             return None
         launch = _loaded(sources.path(f"triton/{template}.py.j2", formula, plan.operands[":dtype"]))
         return lambda run: Call(run.device, plan, run.laid_out, formula).run(launch)
 
     return agenda_of(schedule, program, kernel_of)
-
-
-def _attention_plan(node: Attention) -> Plan:
-    fields = "out", "queries", "keys", "values", "factors", "rounded_to", "is_guarded"
-    operands: dict[str, Any] = {f":{field}": getattr(node, field) for field in fields}
-    operands |= {operand.name: operand.tensor for operand in node.scores.operands}
-    operands |= {":dtype": "float32", **dict(node.scores.uniforms)}
-    return Plan(compute="float32", operands=operands)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -89,7 +89,9 @@ def bfloat16_patches(interpreter: Any) -> list[Patch]:
     return [(builder, name, method) for name, method in {**methods, "cast_impl": cast}.items()]
 
 
-def libdevice_patches(interpreter: Any, functions: Mapping[str, Callable[..., Array]]) -> list[Patch]:
+def libdevice_patches(
+    interpreter: Any, functions: Mapping[str, Callable[..., Array]]
+) -> list[Patch]:
     """These functions of arrays stand in for those of the GPU's maths library."""
     tl, semantic = interpreter.tl, interpreter.interpreter_semantic
 

@@ -250,7 +250,11 @@ def shift_right(a, count):
 def dot(a, b, total):
     """`total + a @ b`. Tensor cores get the factors whose products they make exactly, so float32
     is never rounded to TF32."""
-    if total.dtype == tl.float32 and a.dtype == b.dtype and (a.dtype.is_fp16() or a.dtype.is_bf16()):
+    if (
+        total.dtype == tl.float32
+        and a.dtype == b.dtype
+        and (a.dtype.is_fp16() or a.dtype.is_bf16())
+    ):
         total = tl.dot(a, b, total)
     elif total.dtype == tl.int32 and a.dtype == tl.int8 and b.dtype == tl.int8:
         total = tl.dot(a, b, total, out_dtype=tl.int32)

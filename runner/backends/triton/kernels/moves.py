@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from .maths import cast
+from .reducers import fold
 from .tiles import address, load, offset, read, store, tile, within
 
 
@@ -96,7 +97,7 @@ def scatter(
     COLUMNS: tl.constexpr,
 ):
     """So that the last write wins, one launch has each element "claim" its place with its turn,
-    and a second has the winners "write". An "add" needs neither."""
+    and a second has the winners "write". Any other action is a kind of reducer."""
     index, inside = tile(rows, columns, ROWS, COLUMNS, INDEX)
     pick = load(picks, index, inside, tl.int64)
     inside &= within(pick, size)
@@ -104,12 +105,26 @@ def scatter(
     x = load(source, index, inside, target[0].dtype.element_ty)
     claim = address(claims, index) + pick * claim_stride
     turn = offset(index, turns[1]).to(claims[0].dtype.element_ty)
-    if ACTION == "add":
-        tl.atomic_add(place, x, inside, sem="relaxed")
-    elif ACTION == "claim":
+    if ACTION == "claim":
         tl.atomic_max(claim, turn, inside, sem="relaxed")
-    else:
+    elif ACTION == "write":
         tl.store(place, x, inside & (tl.load(claim, inside) == turn))
+    elif ACTION == "sum":
+        tl.atomic_add(place, x, inside, sem="relaxed")
+    else:
+        _update(ACTION, tl.where(inside, place, target[0]), x, inside)
+
+
+@triton.jit
+def _update(kind: tl.constexpr, place, x, pending):
+    """Atomically, on 64-bit elements. Triton has no product, and its extremes lose NaN. A lane that
+    is done swaps a value for itself, since a swap has no mask."""
+    words = place.to(tl.pointer_type(tl.int64))
+    old = tl.load(words)
+    while tl.max(pending.to(tl.int32)) > 0:
+        new = fold(kind, old.to(x.dtype, bitcast=True), x, pending).to(tl.int64, bitcast=True)
+        seen = tl.atomic_cas(words, old, new, sem="relaxed")
+        pending, old = pending & (seen != old), seen
 
 
 @triton.jit

@@ -20,8 +20,12 @@ def copy(device: Device, source: Layout, target: Layout) -> None:
     """The source is broadcast and converted."""
     if source.dtype == target.dtype:
         source, target = as_bits(source), as_bits(target)
-    to_float8, from_float8 = (x.dtype if dtypes.is_float8(x.dtype) else "" for x in (target, source))
-    tensors = [reinterpreted(x, "uint8") if x.dtype in dtypes.FLOAT8 else x for x in (target, source)]
+    to_float8, from_float8 = (
+        x.dtype if dtypes.is_float8(x.dtype) else "" for x in (target, source)
+    )
+    tensors = [
+        reinterpreted(x, "uint8") if x.dtype in dtypes.FLOAT8 else x for x in (target, source)
+    ]
     for_each_element(
         device, moves.copy, target.shape, tensors, FROM_FLOAT8=from_float8, TO_FLOAT8=to_float8
     )

@@ -73,7 +73,9 @@ def launch_reduce(call: Call, kernel: Any) -> None:
     parts = max(min(_BUSY // programs, turns // _FEWEST_TURNS), ceil_div(turns, _MOST_TURNS))
     parts = block(parts, _MOST_PARTIALS // height)
     slots = sum(bool(step.reducer) for step in formula.steps) + searches
-    partials = call.device.empty([slots * programs * height * parts], "int64") if parts > 1 else None
+    partials = (
+        call.device.empty([slots * programs * height * parts], "int64") if parts > 1 else None
+    )
     arguments = [*along([*rows[::-1], *columns[::-1]], tensors), *numbers]
     arguments += [extents(rows[::-1]), extents(columns[::-1]), length]
     arguments += [ceil_div(turns, parts) * width, partials]

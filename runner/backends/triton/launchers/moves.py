@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opforge.core import dtypes
 from opforge.core.layout import Layout
+from opforge.core.plan import COMBINES
 from opforge.core.tensor import Tensor
 
 from ..call import Call
@@ -39,20 +40,21 @@ def scatter(call: Call) -> None:
     copies.copy(call.device, call.view(operands["onto"], target.dtype), target)
     if operands["index"].numel:
         source = _in_dtype(call, operands["from"], target.dtype)
-        put(call, target, source, operands["dim"], call.view(operands["index"]), operands["add"])
+        picks, combine = call.view(operands["index"]), COMBINES[operands["combine"]]
+        put(call, target, source, operands["dim"], picks, combine)
 
 
-def put(call: Call, target: Layout, source: Layout, dim: int, picks: Layout, adds: bool) -> None:
+def put(call: Call, target: Layout, source: Layout, dim: int, picks: Layout, combine: str) -> None:
     def launch(action: str, target: Layout, source: Layout, claims: Layout) -> None:
         turns = picks.seen_as(picks.shape, [int(d == dim) for d in range(len(picks.shape))])
         tensors = [target.sliced(dim, 0, 1), source, picks, claims.sliced(dim, 0, 1), turns]
         picked = [target.shape[dim], target.strides[dim], claims.strides[dim]]
         for_each_element(call.device, moves.scatter, picks.shape, tensors, picked, ACTION=action)
 
-    if adds:
-        # Atomic sums come in any order, which hardly shows once a float64 is rounded.
+    if combine != "set":
+        # Atomic updates come in any order, which hardly shows once a float64 is rounded.
         sums = call.converted(target, "float64" if dtypes.is_float(target.dtype) else "int64")
-        launch("add", sums, source, picks)
+        launch({"add": "sum", "mul": "prod"}.get(combine, combine), sums, source, picks)
         copies.copy(call.device, sums, target)
     else:
         claims = call.zeros(target.shape, "int32" if picks.shape[dim] < 2**31 else "int64")

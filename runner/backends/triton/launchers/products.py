@@ -9,18 +9,15 @@ from opforge.core import dtypes
 from opforge.core.layout import Layout
 from opforge.runner.backends.dims import ceil_div
 
-from ..arguments import triton_dtype
+from ..arguments import number_argument, triton_dtype
 from ..call import Call
 from .formulas import operands_of, results_of
 from .tiling import block, index_dtype
 
 _SMALLEST = 16  # side of a `tl.dot`
-_MOST_DEPTH = 128  # of the queries or values that a program of attention holds at once
 
 
-def product_tiles(
-    compute: str, left: str, right: str, rows: int, columns: int
-) -> dict[str, int]:
+def product_tiles(compute: str, left: str, right: str, rows: int, columns: int) -> dict[str, int]:
     """By the dtypes, as `of.dot` tells them apart. Each fits in 64 KB of shared memory."""
     if left == right and (compute, dtypes.ITEM_SIZE[left]) == ("float32", 2):
         side, depth = 128, 32
@@ -52,7 +49,9 @@ def launch_matmul(call: Call, kernel: Any) -> None:
     product = [each.name for each in formula.operands if each.tensor == formula.outputs[0].tensor]
     operands, numbers = operands_of(call, without=product)
     through = call.operands[":dtype"]
-    left, right = (call.operand(call.operands[key], through, compute) for key in (":left", ":right"))
+    left, right = (
+        call.operand(call.operands[key], through, compute) for key in (":left", ":right")
+    )
     *_, batch, rows, columns = 1, *result.shape
     tensors = [_as_batch(each) for each in (result, *operands, left, right)]
     tiles = product_tiles(compute, left.dtype, right.dtype, rows, columns)
@@ -75,34 +74,24 @@ def launch_attention(call: Call, kernel: Any) -> None:
     given = call.operands
     assert call.formula is not None
     operands, numbers = operands_of(call, without=[call.formula.operands[0].name])
-    keys = ":out", ":queries", ":keys", ":values"
-    out, queries, keys_, values = (call.view(given[key]) for key in keys)
-    *heads, count, depth = queries.shape
-    length, width = values.shape[-2:]
-    tensors = [out, *operands, queries, keys_, values]
-    is_narrow = all(x.dtype == given[":rounded_to"] != "float32" for x in (queries, keys_, values))
-    rows, columns = _side(count, 64 if is_narrow else 32), _side(width, _MOST_DEPTH)
-    tiles = {"ROWS": rows, "COLUMNS": columns, "DEPTH": _side(depth, _MOST_DEPTH)}
-    tensors = [x.expanded([1, *x.shape]) if not heads else x for x in tensors]
+    out, *inputs = (call.view(given[f":{key}"]) for key in ("out", "queries", "keys", "values"))
+    (*heads, count, depth), (length, width) = inputs[0].shape, inputs[2].shape[-2:]
+    is_narrow = all(x.dtype == given[":rounded_to"] != call.compute for x in inputs)
+    side, deepest = (64, 128) if is_narrow else (32, 64) if call.compute == "float32" else (16, 64)
+    tiles = {"ROWS": _side(count, side), "COLUMNS": _side(width, deepest)}
+    tensors = [x.expanded(x.shape if heads else [1, *x.shape]) for x in (out, *operands, *inputs)]
+    factor = number_argument(math.prod(given[":factors"], start=1.0), call.compute)
     call.device.launch(
         kernel,
         [product_programs(math.prod(heads), count, width, tiles)],
-        [
-            *tensors[:-3],
-            *numbers,
-            *tensors[-3:],
-            math.prod(given[":factors"], start=1.0),
-            heads or [1],
-            count,
-            length,
-            width,
-        ],
+        [*tensors[:-3], *numbers, *tensors[-3:], factor, heads or [1], count, length, width],
         HEAD_SIZE=depth,
         GUARDED=given[":is_guarded"],
         WEIGHTS=triton_dtype(given[":rounded_to"]),
-        REAL=triton_dtype("float32"),
+        REAL=triton_dtype(call.compute),
         INDEX=index_dtype(tensors, out.numel, length),
-        KEYS=_side(length, 64 if is_narrow else 32),
-        num_stages=2 if depth <= _MOST_DEPTH else 1,
+        KEYS=_side(length, side),
+        DEPTH=_side(depth, deepest),
+        num_stages=2 if depth <= deepest else 1,
         **tiles,
     )

@@ -16,7 +16,9 @@ from ..call import Call
 from ..kernels import sums
 from .copies import as_bits
 from .formulas import row_tile
-from .tiling import TILE, along, broadcast_dims, extents, index_dtype, over_tiles
+from .tiling import TILE, along, block, broadcast_dims, extents, index_dtype
+
+_FEW_TAPS = 16  # a thread takes so many by itself
 
 
 def window(call: Call) -> None:
@@ -35,8 +37,8 @@ def window(call: Call) -> None:
     locates = operands["positions"] is not ABSENT
     positions = as_planes("positions") if locates else target
     taps = [Taps.identity(1, is_weighted)] * (3 - axes)
-    for windows, length in zip(call.plan.windows(), source.shape[-axes:], strict=True):
-        taps.append(Taps.of(windows, length, is_weighted))
+    for listed, length in zip(call.plan.windows(), source.shape[-axes:], strict=True):
+        taps.append(Taps.of(listed, length, is_weighted))
     compute = "float32" if kind == "pick" else call.compute
     weights = compute if dtypes.is_float(compute) else "int64"
     tensors = [target, positions, source]
@@ -46,10 +48,23 @@ def window(call: Call) -> None:
         [device.upload(converted(each.numbers, weights)) for each in taps],
         [each.most for each in taps],
         source.shape[1:],
+        target.shape,
     ]
-    constants = {"KIND": kind, "WEIGHTED": bool(is_weighted), "LOCATES": locates}
-    constants |= {"REAL": triton_dtype(compute), "INDEX": index_dtype(tensors, target.numel)}
-    over_tiles(device, sums.window, target.shape, arguments, TILE, constants)
+    most = math.prod(each.most for each in taps)
+    lanes = block(most, TILE) if kind != "pick" and most > _FEW_TAPS else 1
+    windows = block(target.numel, TILE // lanes)
+    device.launch(
+        sums.window,
+        [ceil_div(target.numel, windows)],
+        arguments,
+        KIND=kind,
+        WEIGHTED=bool(is_weighted),
+        LOCATES=locates,
+        REAL=triton_dtype(compute),
+        INDEX=index_dtype(tensors, target.numel, source.numel, most),
+        WINDOWS=windows,
+        TAPS=lanes,
+    )
     call.deliver(target, result)
     if locates:
         call.deliver(positions, call.view(operands["positions"]))

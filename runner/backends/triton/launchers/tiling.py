@@ -1,4 +1,4 @@
-"""Cuts elementwise work into tiles. The sizes here are those of published Triton kernels."""
+"""Cuts elementwise work into tiles."""
 
 from __future__ import annotations
 
@@ -67,22 +67,14 @@ def for_each_element(
         rows.insert(0, rows.pop(rows.index(turned)))
         widest = TILE // block(turned.extent, _TRANSPOSED_SIDE)
     dims = [*(rows[::-1] or [Dim(1, (0,) * len(tensors))]), columns]
-    constants["INDEX"] = index_dtype(tensors, math.prod(shape))
-    over_tiles(device, kernel, extents(dims), [*along(dims, tensors), *numbers], widest, constants)
-
-
-def over_tiles(
-    device: Device,
-    kernel: Any,
-    shape: Sequence[int],
-    arguments: Sequence[Any],
-    widest: int,
-    constants: dict[str, Any],
-) -> None:
-    *rows, columns = shape
-    width = block(columns, widest)
-    height = block(math.prod(rows), TILE // width)
-    programs = ceil_div(math.prod(rows), height) * ceil_div(columns, width)
+    count, width = math.prod(extents(rows)), block(columns.extent, widest)
+    height = block(count, TILE // width)
     device.launch(
-        kernel, [programs], [*arguments, rows, columns], **constants, ROWS=height, COLUMNS=width
+        kernel,
+        [ceil_div(count, height) * ceil_div(columns.extent, width)],
+        [*along(dims, tensors), *numbers, extents(dims[:-1]), columns.extent],
+        **constants,
+        INDEX=index_dtype(tensors, math.prod(shape)),
+        ROWS=height,
+        COLUMNS=width,
     )

@@ -10,13 +10,14 @@ from opforge.core.expr import Formula
 from opforge.core.graph import Graph, Step
 from opforge.core.plan import Plan
 from opforge.core.schedule import Attention, Fused, Node, Schedule
+from opforge.runner.backends.attention import fuse_attention
 from opforge.runner.backends.execution import Agenda, agenda_of, fused_call, values_of
 from opforge.runner.backends.fused_sources import FusedSources
 from opforge.runner.passes.attention import explanation
 from opforge.runner.passes.fuse import LEAST_ELEMENTS, MAX_OPERANDS, fuse
 from opforge.runner.passes.lay_out import lay_out_as_declared
 
-from .attention import attention_call, fuse_attention
+from .attention import attention_call
 from .call import Call
 from .execution import BufferExecution
 from .interface import ShaderInterface
@@ -27,8 +28,13 @@ Launch = Callable[[BufferExecution], None]
 
 
 def _with_attention(program: Graph) -> Schedule:
-    schedule = lay_out_as_declared(replace(program, inputs=(*program.inputs, *packed_in(program))))
-    fuse_attention(schedule, program, LEAST_ELEMENTS)
+    packed = packed_in(program)
+    schedule = lay_out_as_declared(replace(program, inputs=(*program.inputs, *packed)))
+
+    def reads_floats(node: Attention) -> bool:
+        return not any(layout.buffer.value in packed for layout in node.reads())
+
+    fuse_attention(schedule, program, LEAST_ELEMENTS, reads_floats)
     return schedule
 
 
