@@ -22,7 +22,7 @@ test: setup
 
 # Other compilers and vector widths, leaks, validation layers, sanitizers and peers.
 test-slow: setup
-	$(VENV)/bin/python -m pytest -q -n auto -m slow tests
+	$(VENV)/bin/python -m pytest -q -n auto -m slow
 
 setup: $(VENV)/.installed
 

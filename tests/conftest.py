@@ -12,6 +12,13 @@ def missing(what):
     pytest.skip(f"{what} is not installed")
 
 
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes 0.1 s for an op. test_triton.py has a sample for `make test`."""
+    for item in items:
+        if item.name == "test_valid_calls_match_the_reference[triton]":
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def torch():
     try:

@@ -121,6 +121,8 @@ class Trial:
 
     def warm_up(self, op: OpDef) -> None:
         """Until an op has run, a backend may refuse through the Python checks and not its own."""
+        if self.backend.checks_in_python:
+            return
         try:
             self.backend.run(op, generate_valid(op, np.random.default_rng(0), plain=True))
         except Unsupported as error:

@@ -23,15 +23,15 @@ def aten_col2im_1(
 
 @triton.jit
 def aten_col2im_2(
-    images_held, columns,
-    prod_result_2, count_, count_9, count_11, count_13, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4,
+    columns, images_held,
+    count_, count_9, count_11, count_13, prod_result_2, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ):
-    prod_result_2 = of.number(prod_result_2, tl.int64)
     count_ = of.number(count_, tl.int64)
     count_9 = of.number(count_9, tl.int64)
     count_11 = of.number(count_11, tl.int64)
     count_13 = of.number(count_13, tl.int64)
+    prod_result_2 = of.number(prod_result_2, tl.int64)
     top = of.number(top, tl.int64)
     down = of.number(down, tl.int64)
     below = of.number(below, tl.int64)
@@ -44,23 +44,13 @@ def aten_col2im_2(
     columns_size_2 = of.number(columns_size_2, tl.int64)
     columns_size_3 = of.number(columns_size_3, tl.int64)
     columns_size_4 = of.number(columns_size_4, tl.int64)
-    _, c = of.grid_tile((1,), prod_result_2, ROWS, COLUMNS)
-    for p_turn in range(0, count_):
-        p = tl.cast(p_turn, tl.int64)
-        for q_turn in range(0, count_9):
-            q = tl.cast(q_turn, tl.int64)
-            for i_turn in range(0, count_11):
-                i = tl.cast(i_turn, tl.int64)
-                for j_turn in range(0, count_13):
-                    j = tl.cast(j_turn, tl.int64)
-                    part = (0 <= left + j * across + q * beside) & (left + j * across + q * beside < W)
-                    part_2 = (0 <= top + i * down + p * below) & (top + i * down + p * below < H) & part
-                    images_held_at = top + i * down + p * below
-                    images_held_at_2 = left + j * across + q * beside
-                    images_held_value = of.load(images_held, (c, images_held_at, images_held_at_2), (c < prod_result_2) & of.within(images_held_at, H) & of.within(images_held_at_2, W), REAL)
-                    columns_value = of.load(columns, (c, p, q, i, j), (c < prod_result_2) & of.within(p, columns_size_1) & of.within(q, columns_size_2) & of.within(i, columns_size_3) & of.within(j, columns_size_4), REAL)
-                    of.store(images_held, (c, images_held_at, images_held_at_2), images_held_value + columns_value, (c < prod_result_2) & part_2 & of.within(images_held_at, H) & of.within(images_held_at_2, W))
-                    tl.debug_barrier()
+    p, q, i, j, c = of.grid_tile((count_, count_9, count_11, count_13), prod_result_2, ROWS, COLUMNS)
+    part = (0 <= left + j * across + q * beside) & (left + j * across + q * beside < W)
+    part_2 = (0 <= top + i * down + p * below) & (top + i * down + p * below < H) & part
+    columns_value = of.load(columns, (c, p, q, i, j), (c < prod_result_2) & of.within(p, columns_size_1) & of.within(q, columns_size_2) & of.within(i, columns_size_3) & of.within(j, columns_size_4), REAL)
+    images_held_at = top + i * down + p * below
+    images_held_at_2 = left + j * across + q * beside
+    of.accumulate(images_held, (c, images_held_at, images_held_at_2), columns_value, (p < count_) & (c < prod_result_2) & part_2 & of.within(images_held_at, H) & of.within(images_held_at_2, W))
 
 
 @triton.jit
@@ -100,6 +90,6 @@ def launch(call):
     columns_size_3 = nest.integer('columns_size_3')
     columns_size_4 = nest.integer('columns_size_4')
     nest.run(aten_col2im_1, [prod_result_2, H, W], [images_held, prod_result_2, H, W])
-    nest.run(aten_col2im_2, [prod_result_2], [images_held, columns, prod_result_2, count_, count_9, count_11, count_13, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4], is_serial=True)
+    nest.run(aten_col2im_2, [count_, count_9, count_11, count_13, prod_result_2], [columns, images_held, count_, count_9, count_11, count_13, prod_result_2, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4])
     if images_held is not images:
         nest.run(aten_col2im_3, [prod_result_2, H, W], [images_held, images, prod_result_2, H, W])

@@ -27,12 +27,9 @@ def aten_embedding_dense_backward_2(
 ):
     ids_size_0 = of.number(ids_size_0, tl.int64)
     count_ = of.number(count_, tl.int64)
-    for j_turn in range(0, ids_size_0):
-        j = tl.cast(j_turn, tl.int64)
-        ids_value = of.load(ids, (j,), True, tl.int64)
-        uses_value = of.load(uses, (ids_value,), of.within(ids_value, count_), tl.int64)
-        of.store(uses, (ids_value,), uses_value + 1, of.within(ids_value, count_))
-        tl.debug_barrier()
+    _, j = of.grid_tile((1,), ids_size_0, ROWS, COLUMNS)
+    ids_value = of.load(ids, (j,), j < ids_size_0, tl.int64)
+    of.accumulate(uses, (ids_value,), of.constant(1, tl.int64), (j < ids_size_0) & of.within(ids_value, count_))
 
 
 @triton.jit
@@ -49,28 +46,24 @@ def aten_embedding_dense_backward_3(
 
 @triton.jit
 def aten_embedding_dense_backward_4(
-    ids, out_held, rows_, uses,
-    D, ids_size_0, padding_idx, num_weights, rows_size_0, count_,
+    ids, rows_, uses, out_held,
+    ids_size_0, D, padding_idx, rows_size_0, count_, num_weights,
     scale_grad_by_freq: tl.constexpr,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ):
-    D = of.number(D, tl.int64)
     ids_size_0 = of.number(ids_size_0, tl.int64)
+    D = of.number(D, tl.int64)
     padding_idx = of.number(padding_idx, tl.int64)
-    num_weights = of.number(num_weights, tl.int64)
     rows_size_0 = of.number(rows_size_0, tl.int64)
     count_ = of.number(count_, tl.int64)
-    _, d = of.grid_tile((1,), D, ROWS, COLUMNS)
-    for j_turn in range(0, ids_size_0):
-        j = tl.cast(j_turn, tl.int64)
-        ids_value = of.load(ids, (j,), True, tl.int64)
-        guard = ids_value != padding_idx
-        out_held_value = of.load(out_held, (ids_value, d), of.within(ids_value, num_weights) & (d < D), REAL)
-        rows_value = of.load(rows_, (j, d), of.within(j, rows_size_0) & (d < D), REAL)
-        uses_value = of.load(uses, (ids_value,), of.within(ids_value, count_), tl.int64)
-        part = of.divide(rows_value, uses_value.to(REAL)) if scale_grad_by_freq else rows_value
-        of.store(out_held, (ids_value, d), out_held_value + part, (d < D) & guard & of.within(ids_value, num_weights))
-        tl.debug_barrier()
+    num_weights = of.number(num_weights, tl.int64)
+    j, d = of.grid_tile((ids_size_0,), D, ROWS, COLUMNS)
+    ids_value = of.load(ids, (j,), j < ids_size_0, tl.int64)
+    guard = ids_value != padding_idx
+    rows_value = of.load(rows_, (j, d), of.within(j, rows_size_0) & (d < D), REAL)
+    uses_value = of.load(uses, (ids_value,), of.within(ids_value, count_), tl.int64)
+    part = of.divide(rows_value, uses_value.to(REAL)) if scale_grad_by_freq else rows_value
+    of.accumulate(out_held, (ids_value, d), part, (j < ids_size_0) & (d < D) & guard & of.within(ids_value, num_weights))
 
 
 @triton.jit
@@ -102,8 +95,8 @@ def launch(call):
     rows_size_0 = nest.integer('rows_size_0')
     nest.run(aten_embedding_dense_backward_1, [count_], [uses, count_])
     if scale_grad_by_freq:
-        nest.run(aten_embedding_dense_backward_2, [], [uses, ids, ids_size_0, count_], is_serial=True)
+        nest.run(aten_embedding_dense_backward_2, [ids_size_0], [uses, ids, ids_size_0, count_])
     nest.run(aten_embedding_dense_backward_3, [num_weights, D], [out_held, num_weights, D])
-    nest.run(aten_embedding_dense_backward_4, [D], [ids, out_held, rows_, uses, D, ids_size_0, padding_idx, num_weights, rows_size_0, count_, scale_grad_by_freq], is_serial=True)
+    nest.run(aten_embedding_dense_backward_4, [ids_size_0, D], [ids, rows_, uses, out_held, ids_size_0, D, padding_idx, rows_size_0, count_, num_weights, scale_grad_by_freq])
     if out_held is not out:
         nest.run(aten_embedding_dense_backward_5, [num_weights, D], [out_held, out, num_weights, D])

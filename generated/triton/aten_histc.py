@@ -115,13 +115,10 @@ def aten_histc_7(
 ):
     count_ = of.number(count_, tl.int64)
     count_11 = of.number(count_11, tl.int64)
-    for i_turn in range(0, count_):
-        i = tl.cast(i_turn, tl.int64)
-        chosen_value = of.load(chosen, (i,), True, tl.int64)
-        guard = (chosen_value >= 0) & (chosen_value < count_11)
-        count_12_value = of.load(count_12, (chosen_value,), of.within(chosen_value, count_11), tl.int64)
-        of.store(count_12, (chosen_value,), count_12_value + 1, guard & of.within(chosen_value, count_11))
-        tl.debug_barrier()
+    _, i = of.grid_tile((1,), count_, ROWS, COLUMNS)
+    chosen_value = of.load(chosen, (i,), i < count_, tl.int64)
+    guard = (chosen_value >= 0) & (chosen_value < count_11)
+    of.accumulate(count_12, (chosen_value,), of.constant(1, tl.int64), (i < count_) & guard & of.within(chosen_value, count_11))
 
 
 @triton.jit
@@ -160,5 +157,5 @@ def launch(call):
     nest.run(aten_histc_4, [1], [most_max, most, max_, is_given])
     nest.run(aten_histc_5, [count_], [least, most, x, chosen, count_, x_size_0, bins])
     nest.run(aten_histc_6, [count_11], [count_12, count_11])
-    nest.run(aten_histc_7, [], [chosen, count_12, count_, count_11], is_serial=True)
+    nest.run(aten_histc_7, [count_], [chosen, count_12, count_, count_11])
     nest.run(aten_histc_8, [bins], [count_12, out, bins, count_11])

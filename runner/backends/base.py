@@ -62,6 +62,7 @@ def check_inputs(program: Graph, inputs: Sequence[Array]) -> None:
 
 
 class Backend:
+    checks_in_python = False  # whether every call is refused by `op.plan`, and by nothing else
     has_fixed_point = False  # whether `slack` may be above 0
     # Whether `prepare` takes sizes that are symbolic. What it gives then has a method `at`.
     takes_symbols = False

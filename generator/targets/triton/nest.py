@@ -11,6 +11,7 @@ from opforge.core.nest import Array, Store, evaluated_by, is_fixed
 
 from ...model import AnalysedOp
 from ...nests.passes import Pass
+from ...nests.rewrites import is_whole
 from ...nests.stages import Stage, stages_of
 from .blocks import reduces
 from .expressions import Names, reals_of
@@ -51,6 +52,12 @@ class NestCode:
     def _stage(self, stage: Stage) -> None:
         if stage.contracted and _is_one_product(stage):
             self._multiply(stage)
+        elif self._may_add_atomically(whole := stage.whole):
+            (store,) = whole.stores
+            loops = tuple(each for each in store.ranges if is_whole(each))
+            rest = tuple(each for each in store.clauses if each not in loops)
+            stores = (replace(store, clauses=rest),)
+            self._run(replace(whole, grid=(*loops, *whole.grid), stores=stores, is_atomic=True))
         elif stage.claimed:
             claim, write = stage.claimed
             racing = [each for each in write.grid if each not in stage.whole.grid]
@@ -66,6 +73,12 @@ class NestCode:
             self._run(stage.whole, "    ")
         else:
             self._run(stage.whole)
+
+    def _may_add_atomically(self, each: Pass) -> bool:
+        """A scattered sum, such as a histogram. A temporary's dtype always has atomics."""
+        store = each.stores[0]
+        is_temporary = self._arrays[store.target.name].tensor is None
+        return not each.over and store.combine == "add" and bool(store.ranges) and is_temporary
 
     def _run(self, each: Pass, indent: str = "", made: str = "") -> None:
         store, tests = each.stores[0], []

@@ -66,12 +66,13 @@ class PassPrinter(BlockPrinter):
 
     def write(self, store: Store, is_atomic: bool = False) -> None:
         target, value = store.target, store.value
-        if store.combine:
+        if store.combine and not is_atomic:
             value = Apply(store.combine, (target, value), target.is_integer)
         text = self.text(value)
         place, bounds = self.place(target)
         mask = conjunction([*self.scope.mask, *bounds])
-        self.emit(f"of.{'claim' if is_atomic else 'store'}({place}, {text}, {mask})")
+        action = ("accumulate" if store.combine else "claim") if is_atomic else "store"
+        self.emit(f"of.{action}({place}, {text}, {mask})")
 
 
 class ProductPrinter(PassPrinter):

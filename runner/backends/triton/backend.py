@@ -75,6 +75,8 @@ def _require(*packages: str) -> None:
 
 
 class TritonBackend(Backend):
+    checks_in_python = True
+
     def __init__(self, name: str, device: Device | None = None) -> None:
         super().__init__(name)
         self._device = device

@@ -38,6 +38,7 @@ from .reducers import nowhere as nowhere
 from .reducers import part_of as part_of
 from .reducers import reduce as reduce
 from .reducers import seek as seek
+from .tiles import accumulate as accumulate
 from .tiles import address as address
 from .tiles import claim as claim
 from .tiles import columns_from as columns_from

@@ -44,17 +44,28 @@ def load(tensor, index, mask, dtype: tl.constexpr):
 
 
 @triton.jit
-def store(tensor, index, value, mask):
+def _writes(tensor, index, value, mask):
     pointers, mask = tl.broadcast(address(tensor, index), mask)
     pointers, value = tl.broadcast(pointers, cast(value, tensor[0].dtype.element_ty))
+    return pointers, value, mask
+
+
+@triton.jit
+def store(tensor, index, value, mask):
+    pointers, value, mask = _writes(tensor, index, value, mask)
     tl.store(pointers, value, mask)
+
+
+@triton.jit
+def accumulate(tensor, index, term, mask):
+    pointers, term, mask = _writes(tensor, index, term, mask)
+    tl.atomic_add(pointers, term, mask, sem="relaxed")
 
 
 @triton.jit
 def claim(tensor, index, turn, mask):
     """Of the turns that meet at an element, the highest stays."""
-    pointers, mask = tl.broadcast(address(tensor, index), mask)
-    pointers, turn = tl.broadcast(pointers, turn)
+    pointers, turn, mask = _writes(tensor, index, turn, mask)
     tl.atomic_max(pointers, turn, mask, sem="relaxed")
 
 
