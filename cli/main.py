@@ -15,9 +15,10 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from opforge.core.errors import BadInput, ToolCrash, Unsupported
 from opforge.core.spelling import ON_COMMAND_LINE
+from opforge.core.system.progress import TRACKER
 
 from .option_values import convert_plainly
-from .output import complain, say
+from .output import complain, progress, say
 
 # Each command's module, function and summary. Only the one that is asked for is imported.
 COMMANDS = {
@@ -128,6 +129,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may know only ASCII
     earlier = ON_COMMAND_LINE.set(True)
+    # The other commands that compile have bars of their own.
+    tracker = TRACKER.set(progress if words[:1] in (["run"], ["export"]) else None)
     try:
         names = words[:1] if words and words[0] in COMMANDS else COMMANDS
         command = typer.main.get_command(_application(names))
@@ -144,6 +147,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_unwritable_output()
     finally:
         ON_COMMAND_LINE.reset(earlier)
+        TRACKER.reset(tracker)
     if status == INTERRUPTED:
         from opforge.core.system.cache_upkeep import sweep
 

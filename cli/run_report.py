@@ -10,6 +10,7 @@ import numpy as np
 
 from opforge.api.running import RunReport
 from opforge.core.arrays import Array, describe, is_from_ml_dtypes
+from opforge.core.spelling import counted, format_megabytes
 
 from .output import format_seconds, print_json, say
 
@@ -19,9 +20,10 @@ WHOLE_UP_TO = 64  # a tensor of no more elements is shown in full
 
 def print_text(report: RunReport) -> None:
     subject, outcome = report.subject, report.outcome
-    given = ((name, value) for name, value in subject.arguments.items() if value is not None)
+    state = set(subject.state)
+    given = (x for x in subject.arguments.items() if x[1] is not None and x[0] not in state)
     say((subject.title, "bold"), f"({', '.join(f'{n}={_shown(value)}' for n, value in given)})")
-    tensors = list(outcome.tensors.items())
+    tensors = [(name, array) for name, array in outcome.tensors.items() if name not in state]
     for name, array in tensors[:MOST_LISTED]:
         remark = "  written in place" if name in outcome.written else ""
         say(f"  {name}: ", (describe(array), "bold"), (remark, "faint"))
@@ -29,9 +31,18 @@ def print_text(report: RunReport) -> None:
             say(preview(array, indent=4))
     if len(tensors) > MOST_LISTED:
         say(f"  and {len(tensors) - MOST_LISTED} more; --json and --save have them all")
+    if state:
+        say(f"  state: {_summed_up(subject.arguments, outcome.tensors, state)}")
     if report.saved_to:
         say(f"saved {_listed(report.saved_names) or 'no tensors'} to {report.saved_to}")
     _print_verdict(report)
+
+
+def _summed_up(before: dict[str, Array], after: dict[str, Array], names: set[str]) -> str:
+    size = sum(before[name].nbytes for name in names)
+    changed = sum(before[x].tobytes() != after[x].tobytes() for x in names if x in after)
+    shown = format_megabytes(size) if size >= 100_000 else counted(size, "byte")
+    return f"{counted(len(names), 'buffer')} of {shown} in all; the call changed {changed}"
 
 
 def _print_verdict(report: RunReport) -> None:

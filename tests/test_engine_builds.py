@@ -22,6 +22,7 @@ ENGINE = C_FOLDER / "host" / "engine"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 INPUTS = {"products.c": ["FLOAT32", "BFLOAT16", "INT8", "UINT8"]}
 INPUTS["depthwise.c"] = [*INPUTS["products.c"], "FLOAT16"]
+INPUTS |= {"affine_products.c": ["FLOAT32"], "packed_winograd.c": ["FLOAT32"]}
 
 
 @pytest.mark.parametrize(("kind", "count"), [("plain", 100), ("varied", 20), ("chain", 8)])

@@ -325,7 +325,7 @@ def with_gaps():
     net, y = layer()
     for _ in range(2):
         y = net.node("torch.ops.acme.warp.default", [2, 4], module="block.warp", x=y)
-    y = net.node("lgamma.default", [2, 4], self=net.node("tanh.default", [2, 4], self=y))
+    y = net.node("special_airy_ai.default", [2, 4], x=net.node("tanh.default", [2, 4], self=y))
     unknown = {"as_expr": {"expr_str": "Symbol('u0')", "hint": None}}
     found = form([1, 2], "int64") | {"sizes": [unknown, {"as_int": 2}]}
     return saved(net.members(net.node("nonzero.default", found, self=y)))
@@ -335,7 +335,7 @@ def with_gaps():
 def test_missing_ops_are_listed_at_once(capsys, command):
     text = said(capsys, *command.split(), with_gaps(), status=3)
     assert "acme::warp (2 calls, the first in block.warp)" in text
-    assert "aten::lgamma (1 call at the top level)" in text
+    assert "aten::special_airy_ai (1 call at the top level)" in text
     assert "pip install 'opforge[torch]'" in text
 
 
@@ -344,9 +344,9 @@ def test_list_counts_ops_and_says_what_each_backend_lacks(capsys):
     report = json.loads(capsys.readouterr().out)
     counts = {op["name"]: op["count"] for op in report["ops"]}
     assert counts == {"acme::warp": 2} | {
-        f"aten::{name}": 1 for name in ("mm", "relu", "tanh", "lgamma", "nonzero")
+        f"aten::{name}": 1 for name in ("mm", "relu", "tanh", "special_airy_ai", "nonzero")
     }
-    assert report["lacks"]["cpu"] == report["missing"] == ["acme::warp", "aten::lgamma"]
+    assert report["lacks"]["cpu"] == report["missing"] == ["acme::warp", "aten::special_airy_ai"]
 
     with open("wide.ops", "w") as stream:
         stream.write("def main(x: f64[2]):\n    return relu(x)\n")

@@ -44,6 +44,7 @@ class Prepared:
     changes: list[Change]
     is_plain: bool = False  # each step is to run as it stands
     result_names: Sequence[str] = ()  # of a model
+    state_names: Sequence[str] = ()
 
     def explanation(self) -> list[str]:
         before, after = len(self.written.steps), len(self.folded.steps)
@@ -59,6 +60,7 @@ class PreparedFlow:
     listed: Graph  # all of its steps, which cannot be run like this
     is_plain: bool
     result_names: Sequence[str]
+    state_names: Sequence[str]
 
     def explanation(self) -> list[str]:
         rest = self.flow.first_rest()
@@ -83,9 +85,10 @@ def open_model(
 
 
 def _prepared(found: Specialised, catalog: Catalog, no_fold: bool) -> Prepared | PreparedFlow:
+    results, state = found.result_names, [*found.state]
     if isinstance(found.body, Flow):
-        return PreparedFlow(found.body, found.listed, no_fold, found.result_names)
-    return replace(prepare(found.body, catalog, no_fold), result_names=found.result_names)
+        return PreparedFlow(found.body, found.listed, no_fold, results, state)
+    return replace(prepare(found.body, catalog, no_fold), result_names=results, state_names=state)
 
 
 def prepare(program: Graph | Path, catalog: Catalog, no_fold: bool, seed: int = 0) -> Prepared:

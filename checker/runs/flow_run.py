@@ -43,7 +43,7 @@ _Run = Callable[[], list[Array]]
 
 class FlowRun(ProgramResults):
     def __init__(self, file: str, prepared: PreparedFlow, inputs: list[Array]) -> None:
-        super().__init__(prepared.flow, prepared.result_names, inputs)
+        super().__init__(prepared.flow, prepared, inputs)
         self.flow, self._is_plain = prepared.flow, prepared.is_plain
         self.identity = {"program": file, "steps": len(prepared.listed.steps), "folds": []}
         self._runner = functools.cache(lambda on: flow_runner_of(self.flow, on, self._is_plain))

@@ -11,7 +11,7 @@ from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.runner.runnable import runner_of
 
-from ..arguments.programs import Prepared
+from ..arguments.programs import Prepared, PreparedFlow
 from ..verdict.compare import Comparison
 from ..verdict.model.fixed_point import compare_run
 from ..verdict.model.results import effects_of, without_reference
@@ -27,11 +27,14 @@ class ProgramResults:
 
     identity: dict[str, Any]
 
-    def __init__(self, program: Graph | Flow, names: Sequence[str], inputs: list[Array]) -> None:
+    def __init__(
+        self, program: Graph | Flow, prepared: Prepared | PreparedFlow, inputs: list[Array]
+    ) -> None:
+        self.state = prepared.state_names
         self.title, self.inputs, self._outputs = program.name, inputs, program.outputs
         self.arguments = {t.name: a for t, a in zip(program.inputs, inputs, strict=True)}
         self._written = [tensor.name for tensor in program.written_inputs()]
-        self._results = self._result_names(names)
+        self._results = self._result_names(prepared.result_names)
         self.undefined_elements: dict[str, Array] = {}
         self.undefined: Sequence[str] = ()
 
@@ -59,7 +62,7 @@ class ProgramResults:
 
 class ProgramRun(ProgramResults):
     def __init__(self, file: str, prepared: Prepared, inputs: list[Array]) -> None:
-        super().__init__(prepared.written, prepared.result_names, inputs)
+        super().__init__(prepared.written, prepared, inputs)
         self.program, self.folded = prepared.written, prepared.folded
         self._is_plain = prepared.is_plain
         self.identity = {

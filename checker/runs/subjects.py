@@ -55,6 +55,7 @@ class Subject(Protocol):
     arguments: dict[str, Any]
     undefined: Sequence[str]  # the results whose contents mean nothing
     undefined_elements: dict[str, Array]  # as masks, of results that have any
+    state: Sequence[str]  # the arguments that are a model's own buffers
 
     def result_dtypes(self) -> list[str]:
         """Known without running it."""
@@ -71,6 +72,8 @@ class Subject(Protocol):
 
 
 class Call:
+    state: Sequence[str] = ()
+
     def __init__(self, op: OpDef, arguments: Arguments) -> None:
         self.op = op
         self.arguments = arguments

@@ -9,7 +9,7 @@ import re
 import shlex
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from opforge.core.paths import TEMPLATES
 from opforge.core.system import cache
 from opforge.core.system.forking import delaying_fork
 from opforge.core.system.locks import locked
+from opforge.core.system.progress import tracked
 from opforge.core.system.settings import cache_subfolder, usable_cores
 
 from .toolchain import Compiler, cpu_identity, find_compiler
@@ -46,6 +47,7 @@ def build(libraries: Sequence[Library]) -> list[Path]:
     keys = _Keys(compiler)
     objects: dict[Path, list[str]] = {}
     links: dict[Path, list[str]] = {}
+    sizes: dict[Path, int] = {}
     paths = []
     for library in libraries:
         own = (*library.flags, *library.own_flags)
@@ -58,14 +60,17 @@ def build(libraries: Sequence[Library]) -> list[Path]:
         include = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
         for unit, (source, flags) in units.items():
             objects[unit] = [*flags, "-fPIC", "-pipe", *include, "-c", str(source)]
+            sizes[unit] = sum(len(keys.contents[path]) for path in keys.reached_from(source))
         lookup = (
             ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
         )
         links[paths[-1]] = ["-shared", *lookup, *map(str, units), "-lm", "-pthread"]
     if links:
         with locked(keys.folder, fcntl.LOCK_SH):  # or `cache clear` might take an object
-            for step in (objects, links):
-                _run_all(compiler, step, keys)
+            # The longest go first, so that no core is left alone with one at the end.
+            order = sorted(objects, key=lambda unit: -sizes[unit])
+            _run_all(compiler, {unit: objects[unit] for unit in order}, keys, "compiling kernels")
+            _run_all(compiler, links, keys, "linking kernels")
     return paths
 
 
@@ -115,7 +120,7 @@ class _Keys:
         return all(path.read_bytes() == content for path, content in self.contents.items())
 
 
-def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys) -> None:
+def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys, label: str) -> None:
     def make(partial: Path) -> None:
         answer = compiler.run(*jobs[keys.folder / partial.name], "-o", str(partial))
         if answer.returncode or not partial.exists():
@@ -128,26 +133,33 @@ def _run_all(compiler: Compiler, jobs: dict[Path, list[str]], keys: _Keys) -> No
         if not keys.still_hold():
             raise Unsupported("a C source changed while it was being compiled; try again")
 
-    _side_by_side(lambda target: cache.file(target, make), list(jobs))
+    shown = tracked(list(jobs), label, lambda target: target.name.rpartition("-")[0])
+    _side_by_side(lambda target: cache.file(target, make), shown, len(jobs))
 
 
-def _side_by_side(run: Callable[[Path], object], targets: Sequence[Path]) -> None:
+def _side_by_side(run: Callable[[Path], object], targets: Iterable[Path], count: int) -> None:
     """Not concurrent.futures, which stops taking work while a fork waits for this to end."""
-    waiting = iter(targets)
+    waiting, taking = iter(targets), threading.Lock()
     errors: list[BaseException] = []
+
+    def take() -> Path | None:
+        with taking:
+            return None if errors else next(waiting, None)
 
     def work() -> None:
         try:
-            while not errors and (target := next(waiting, None)):
+            while target := take():
                 run(target)
         except BaseException as error:  # Ctrl-C too: the others must stop, and tidy up
             errors.append(error)
 
-    helpers = [threading.Thread(target=work) for _ in targets[1 : usable_cores()]]
+    helpers = [threading.Thread(target=work) for _ in range(1, min(count, usable_cores()))]
     for helper in helpers:
         helper.start()
     work()
     for helper in helpers:
         helper.join()
     if errors:
+        if isinstance(waiting, Generator):
+            waiting.close()  # which takes its bar off the screen
         raise next((error for error in errors if not isinstance(error, Exception)), errors[0])

@@ -206,10 +206,11 @@ def _routines(node: Product, backend: NativeBackend) -> Library:
     define = f"-DROWS_INPUT=OF_{node.starts.dtype.upper()}"
     if backend.name == "portable":
         return Library(_FOLDER / "portable.c", backend.flags, (define, *_PORTABLE_PANELS))
-    if node.affine:
-        source = "affine_products.c" if node.routine == "product" else "depthwise.c"
-        return Library(_FOLDER / source, backend.flags, (define, "-DDEPTHWISE_AFFINE=1"))
-    source = "products.c" if node.routine in ("product", "winograd") else "depthwise.c"
+    if node.routine in ("depthwise", "maximum"):
+        affine = f"-DDEPTHWISE_AFFINE={int(node.affine is not None)}"
+        return Library(_FOLDER / "depthwise.c", backend.flags, (define, affine))
+    source = "affine_products.c" if node.affine else "products.c"
+    source = "packed_winograd.c" if node.routine == "winograd" else source
     return Library(_FOLDER / source, backend.flags, (define,))
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from opforge.core.errors import BadInput, Unsupported
 from opforge.core.system import cache
+from opforge.core.system.progress import tracked
 from opforge.core.system.requirements import require_recent
 from opforge.core.system.settings import cache_subfolder
 
@@ -104,7 +105,8 @@ def _run_helper(request: Request, target: Path, title: str) -> None:
 
     try:
         with SoleWorker(f"{__package__}.in_torch") as worker:
-            worker.ask("save_decomposed", request, target)
+            for job in tracked(["save_decomposed"], "decomposing the model with PyTorch"):
+                worker.ask(job, request, target)
     except (WorkerError, WorkerLost, BadInput, Unsupported) as error:
         require_recent("torch")  # the likeliest cause
         if str(error).startswith(("ImportError", "ModuleNotFoundError")):

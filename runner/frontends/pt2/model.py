@@ -30,6 +30,7 @@ from .exported import Exported
 from .formats import open_archive
 from .gaps import Gap, require_none
 from .graph import Ref, refs_in
+from .plain import plain_graph
 from .results import last_outputs, later, result_names, write_back
 from .sizes import INTEGER, Shapes
 from .translation import LEFT_TO_PYTORCH, Translation, functional_ops, written_arguments
@@ -75,6 +76,12 @@ class Model:
         self.sizes = self.exported.sizes
         self.merged = merged_inputs(self.exported)
         self._known = functional_ops(catalog) - LEFT_TO_PYTORCH
+        self._graph = self.exported.graph  # as it was saved
+        plain = (
+            plain_graph(self._graph, functional_ops(catalog)) if self._has_composites() else None
+        )
+        self._is_plain = plain is not None and not self._has_writing_ops()
+        self.exported.graph = plain or self._graph
         self._decompositions: list[Exported] = []
         self._stages = Kept(MOST_STAGE_BYTES)
         self._lacks_torch, self._keeps_formats = False, keeps_formats
@@ -103,6 +110,11 @@ class Model:
         shapes = self.sizes.completed(shapes or {})
         try:
             symbols = self.sizes.solve(shapes)
+            if self._is_plain:
+                found = self._translated(self.exported, symbols, shapes, verified)
+                if not found.gaps:
+                    return found
+                self._is_plain = False
             source, symbols = self._decomposed(shapes) or (self.exported, symbols)
             return self._translated(source, symbols, shapes, verified)
         except OpError as error:
@@ -129,9 +141,9 @@ class Model:
     def _request(self, shapes: Shapes) -> Request:
         """The graph as PyTorch is to be given it."""
         exported = self.exported
-        ops = {node.op for node in exported.graph.all_nodes}
+        ops = {node.op for node in self._graph.all_nodes}
         return Request(
-            replace(exported.graph, outputs=tuple(refs_in(exported.returned))),
+            replace(self._graph, outputs=tuple(refs_in(exported.returned))),
             exported.mutations,
             self.sizes,
             {name: tuple(map(int, shape)) for name, shape in shapes.items()},
@@ -139,14 +151,18 @@ class Model:
             {op: names for op in ops if (names := written_arguments(op, self.catalog))},
         )
 
-    def _needs_decomposing(self) -> bool:
-        ops = {node.op for node in self.exported.graph.all_nodes if not node.copied}
-        unknown = (op.startswith(("aten::", "prims::")) for op in ops - self._known)
-        return any(unknown) or any(written_arguments(op, self.catalog) for op in ops)
+    def _has_composites(self) -> bool:
+        """Ops that PyTorch could decompose."""
+        ops = {node.op for node in self._graph.all_nodes if not node.copied}
+        return any(op.startswith(("aten::", "prims::")) for op in ops - self._known)
+
+    def _has_writing_ops(self) -> bool:
+        ops = {node.op for node in self._graph.all_nodes if not node.copied}
+        return any(written_arguments(op, self.catalog) for op in ops)
 
     def _decomposed(self, shapes: Shapes) -> tuple[Exported, dict[str, int]] | None:
         """One trace serves every shape, unless PyTorch had to assume more than the model did."""
-        if self._lacks_torch or not self._needs_decomposing():
+        if self._lacks_torch or not (self._has_composites() or self._has_writing_ops()):
             return None
         try:
             if not self._decompositions:

@@ -20,7 +20,7 @@ from opforge.core.tensor import Tensor, dense_strides
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
-from .decompositions import AT_ITEM, DECOMPOSITIONS, RENAMED, VIEWS, WITHOUT_INDICES
+from .decompositions import AT_ITEM, DECOMPOSITIONS, LAYERS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, on_complex
 from .decompositions.pairs import Pair, Stacked, is_complex, joined, require_form
 from .gaps import NO_SUCH_OP, OTHER_CONTROL_FLOW, Gap
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # Every value's shape and dtype are compared with the file's anyway.
 IGNORED = frozenset({"aten::_assert_tensor_metadata", "aten::_print"})
-# Ours serves only where PyTorch is absent: its decomposition also takes dropout and autocast.
+# Where PyTorch decomposes a graph it does this too, since it also takes dropout and autocast.
 LEFT_TO_PYTORCH = frozenset({"aten::scaled_dot_product_attention"})
 _ON_NUMBERS = frozenset(
     f"aten::{name}"
@@ -97,7 +97,7 @@ class Translation:
         self.gaps: list[Gap] = []
         self._weights, self._symbols = weights, symbols
         self._seed, self._seeds = seed, random.Random(seed)
-        self._known = functional_ops(catalog)
+        self._known = functional_ops(catalog).union(LAYERS)
         self._module = ""
         self._bases: dict[str, str] = {}  # of the values that PyTorch holds as views
         self._items: set[Tensor] = set()  # 0-d tensors that stand for numbers
@@ -273,8 +273,8 @@ class Translation:
             arguments = self._in_float64(op, arguments)
         if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
             return on_complex(self.call, RENAMED.get(op, op), arguments)
-        if op in DECOMPOSITIONS and op not in self.catalog.names:
-            return DECOMPOSITIONS[op](self.call, **arguments)
+        if op not in self.catalog.names and (steps := DECOMPOSITIONS.get(op) or LAYERS.get(op)):
+            return steps(self.call, **arguments)
         if op in WITHOUT_INDICES and self._needed.isdisjoint(filter(None, node.results[1:])):
             return WITHOUT_INDICES[op](self.call, **arguments)
         if op == _FUNCTIONAL_BATCH_NORM:

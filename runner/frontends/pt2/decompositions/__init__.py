@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from . import bits, caches, composites, counting, sampling
+from .layers import LAYERS
 from .table import AT_ITEM, DECOMPOSITIONS, WITHOUT_INDICES
 
 __all__ = [
     "AT_ITEM",
     "DECOMPOSITIONS",
+    "LAYERS",
     "RENAMED",
     "VIEWS",
     "WITHOUT_INDICES",

@@ -2,8 +2,6 @@
  *
  * The arguments are those of the direct product, but for the weights, which are laid out by
  * runner/backends/cpu/winograd.py: the planes, the kernels for direct sums, and the bias. */
-#ifndef OF_PACKED_WINOGRAD_H
-#define OF_PACKED_WINOGRAD_H
 
 #include "rows.h"
 #include "winograd.h"
@@ -107,5 +105,3 @@ of_status of_winograd_run(const of_value *args, of_call *call) {
     winograd_run(&call->context, &self.job);
     return OF_OK;
 }
-
-#endif
