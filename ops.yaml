@@ -424,6 +424,13 @@ defs: |
   def scaled_pivot(element):
       return element * (1 / 4294967296) if abs(element) < inf else 0
 
+  def distances_shape(x1, x2, p, compute_mode):
+      assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"
+      assert p >= 0, "{p=} must be 0 or more"
+      assert 0 <= default(compute_mode, 0) <= 2, \
+          "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"
+      return [*broadcast(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2]]
+
   def norm_order(p):  # one that float32 cannot hold is infinite
       return inf if single(p) == inf else p
 
@@ -3260,13 +3267,18 @@ ops:
 
   _cdist_forward:
     doc: The p-norm distance from each row of `x1` to each row of `x2`.
-    args: "x1: Float[*A, P, M], x2: Float[*B, R, M], p: float, compute_mode: int | None"
+    args: &args_of_cdist "x1: Float[*A, P, M], x2: Float[*B, R, M], p: float, compute_mode: int | None"
     rules: |
-      assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"
-      assert p >= 0, "{p=} must be 0 or more"
-      assert 0 <= default(compute_mode, 0) <= 2, \
-          "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"
-      out = new([*broadcast(A, B), P, R], x1.dtype)
+      out = new(distances_shape(x1, x2, p, compute_mode), x1.dtype)
+    compute: promote(x1.dtype, f32)
+    own: cdist(out, x1, x2, norm_order(p))
+    compose: out = _cdist_by_rows(x1, x2, p, compute_mode)
+
+  opforge::_cdist_by_rows:
+    doc: The same, as a reduction of each pair's row of differences. It serves the other backends.
+    args: *args_of_cdist
+    rules: |
+      out = new(distances_shape(x1, x2, p, compute_mode), x1.dtype)
       left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])
       right = reshape(x2, [*B, 1, R, M])
       p = norm_order(p)

@@ -179,6 +179,7 @@ def test_peers_make_the_same_calls(torch):
     assert reasons <= {"no such op", "only a pointwise convolution is a product"}
     without_torch = [row.call.split()[0] for row in done.rows if "torch" not in row.seconds]
     only_ours = {"remap_indices_update_utils", "_copy_segments_", "_attend_in_place"}
+    only_ours.add("_cdist_by_rows")
     only_ours |= {"update_cache.tensor", "custom_sdpa.tensor", "_attend_in_place.tensor"}
     assert set(without_torch) == only_ours
 

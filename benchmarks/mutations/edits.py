@@ -68,6 +68,7 @@ OPS_OF_FILE = {
     "runtime/loops": ["add.Tensor", "permute_copy"],
     "runtime/map": ["add.Tensor"],
     "runtime/maths_exp": ["exp", "expm1", "sinh", "cosh"],
+    "runtime/maths_float": ["exp", "sinh", "log", "sin", "tan", "asin", "atan", "erf"],
     "runtime/maths_fmod": ["fmod.Tensor"],
     "runtime/maths_integer": [
         "floor_divide",
@@ -119,6 +120,8 @@ OPS_OF_FILE = {
     "own/nonzero": ["nonzero"],
     "own/pieces": ["cumsum", "_native_batch_norm_legit", "_pdist_forward"],
     "own/repeat_interleave": ["repeat_interleave.Tensor"],
+    "own/distances": ["_pdist_forward", "_cdist_forward"],
+    "own/cdist": ["_cdist_forward"],
     "own/pdist": ["_pdist_forward"],
     "own/remap": ["fbgemm::remap_indices_update_utils"],
     "own/topk": ["topk"],

@@ -28,7 +28,7 @@ from .choices import Masks, other_choices
 from .levels import beside_a_tie, of_no_number
 
 _SQUARE_OVERFLOWS = 1e18  # in float32, near enough
-_SQUARING = "*_norm *_norm_legit *_norm_legit.no_stats var* _cdist_forward _pdist_forward"
+_SQUARING = "*_norm *_norm_legit *_norm_legit.no_stats var* *_cdist_* _pdist_forward"
 _INDICES = ("int32", "int64")
 _MILD = 4.0  # in float32, its erf and its tanh are not yet 1
 

@@ -16,44 +16,18 @@ SCHEMA = Schema(
         Param(name='compute_mode', kind=Kind.INT, annotation='int | None', optional=True),
     ),
     results=('out',),
-    family='reduce',
+    family='own',
     doc='The p-norm distance from each row of `x1` to each row of `x2`.',
-    rules=(
-        'assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"\n'
-        'assert p >= 0, "{p=} must be 0 or more"\n'
-        'assert 0 <= default(compute_mode, 0) <= 2, \\\n'
-        '    "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
-        'out = new([*broadcast(A, B), P, R], x1.dtype)\n'
-        'left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
-        'right = reshape(x2, [*B, 1, R, M])\n'
-        'p = norm_order(p)'
-    ),
+    rules='out = new(distances_shape(x1, x2, p, compute_mode), x1.dtype)',
     entry=(
         '_cdist_forward:\n'
         '  doc: The p-norm distance from each row of `x1` to each row of `x2`.\n'
-        '  args: "x1: Float[*A, P, M], x2: Float[*B, R, M], p: float, compute_mode: int | None"\n'
+        '  args: &args_of_cdist "x1: Float[*A, P, M], x2: Float[*B, R, M], p: float, compute_mode: int | None"\n'
         '  rules: |\n'
-        '    assert x1.dtype == x2.dtype, "x1 is {x1.dtype}, but x2 is {x2.dtype}"\n'
-        '    assert p >= 0, "{p=} must be 0 or more"\n'
-        '    assert 0 <= default(compute_mode, 0) <= 2, \\\n'
-        '        "compute_mode is {default(compute_mode, 0)}, but must be 0, 1 or 2"\n'
-        '    out = new([*broadcast(A, B), P, R], x1.dtype)\n'
-        '    left = expand(reshape(x1, [*A, P, 1, M]), [*out.shape, M])\n'
-        '    right = reshape(x2, [*B, 1, R, M])\n'
-        '    p = norm_order(p)\n'
+        '    out = new(distances_shape(x1, x2, p, compute_mode), x1.dtype)\n'
         '  compute: promote(x1.dtype, f32)\n'
-        '  reduce:\n'
-        '    over: -1\n'
-        '    do: |\n'
-        '      d = abs(left - right)\n'
-        '      total = SUM(d * d if p == 2\n'
-        '                  else d if p == 1 or p == inf\n'
-        '                  else min(ceil(d), 1) if p == 0\n'
-        '                  else d ** p)\n'
-        '      out = (sqrt(total) if p == 2\n'
-        '             else max(MAX(d), 0) if p == inf\n'
-        '             else total if p == 0 or p == 1\n'
-        '             else total ** (1 / p))'
+        '  own: cdist(out, x1, x2, norm_order(p))\n'
+        '  compose: out = _cdist_by_rows(x1, x2, p, compute_mode)'
     ),
 )
 
@@ -73,41 +47,34 @@ def rule_broadcast(a: list[int], b: list[int]) -> list[int]:
         p = x[i]
         q = y[i]
         if not (p == q or p == 1 or q == 1):
-            raise rt.refusal('A %l and B %l do not broadcast', a, b)
+            raise rt.refusal('x1.shape[:-2] %l and x2.shape[:-2] %l do not broadcast', a, b)
     result = list[int]()
     for i in range(min(len(x), len(y))):
         p = x[i]
         q = y[i]
         rt.push(result, q if p == 1 else p)
+    return result
+
+
+def rule_distances_shape(x1: rt.Tensor, x2: rt.Tensor, p: float, compute_mode_given: bool, compute_mode: int) -> list[int]:
+    if x1.dtype != x2.dtype:
+        raise rt.refusal('x1 is %d, but x2 is %d', x1.dtype, x2.dtype)
+    if not (p >= 0.0):
+        raise rt.refusal('p %f must be 0 or more', p)
+    if not (0 <= (compute_mode if compute_mode_given else 0) and (compute_mode if compute_mode_given else 0) <= 2):
+        raise rt.refusal('compute_mode is %i, but must be 0, 1 or 2', compute_mode if compute_mode_given else 0)
+    high = rt.bound(-2, x1.rank)
+    high_2 = rt.bound(-2, x2.rank)
+    broadcast = rule_broadcast(x1.shape[0:high], x2.shape[0:high_2])
+    result = list[int]()
+    rt.extend(result, broadcast)
+    rt.push(result, rt.at(x1.shape, -2))
+    rt.push(result, rt.at(x2.shape, -2))
     return result
 
 
 def rule_norm_order(p: float) -> float:
     return float('inf') if rt.single(p) == float('inf') else p
-
-
-def rule_broadcast_(a: list[int], b: list[int]) -> list[int]:
-    x = list[int]()
-    length = max(rt.checked(len(b) - len(a)), 0)
-    for _turn in range(length):
-        rt.push(x, 1)
-    rt.extend(x, a)
-    y = list[int]()
-    length_2 = max(rt.checked(len(a) - len(b)), 0)
-    for _turn in range(length_2):
-        rt.push(y, 1)
-    rt.extend(y, b)
-    for i in range(min(len(x), len(y))):
-        p = x[i]
-        q = y[i]
-        if not (p == q or p == 1 or q == 1):
-            raise rt.refusal('left.shape %l and right.shape %l do not broadcast', a, b)
-    result = list[int]()
-    for i in range(min(len(x), len(y))):
-        p = x[i]
-        q = y[i]
-        rt.push(result, q if p == 1 else p)
-    return result
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -120,65 +87,23 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('x1 is %t, but must have a float dtype', x1)
     if x1.rank < 2:
         raise rt.refusal('x1 is %t, but must have at least 2 dims', x1)
-    high = rt.bound(-2, x1.rank)
-    A = x1.shape[0:high]
-    P = rt.at(x1.shape, -2)
+    rt.at(x1.shape, -2)
     M = rt.at(x1.shape, -1)
     if not rt.is_float(x2.dtype):
         raise rt.refusal('x2 is %t, but must have a float dtype', x2)
     if x2.rank < 2:
         raise rt.refusal('x2 is %t, but must have at least 2 dims', x2)
-    high_2 = rt.bound(-2, x2.rank)
-    B = x2.shape[0:high_2]
-    R = rt.at(x2.shape, -2)
+    rt.at(x2.shape, -2)
     if rt.at(x2.shape, -1) != M:
         raise rt.refusal('x2 is %t, but its dim -1 must be %i, to match x1 %t', x2, M, x1)
-    if x1.dtype != x2.dtype:
-        raise rt.refusal('x1 is %d, but x2 is %d', x1.dtype, x2.dtype)
-    if not (p >= 0.0):
-        raise rt.refusal('p %f must be 0 or more', p)
-    if not (0 <= (compute_mode if compute_mode_given else 0) and (compute_mode if compute_mode_given else 0) <= 2):
-        raise rt.refusal('compute_mode is %i, but must be 0, 1 or 2', compute_mode if compute_mode_given else 0)
-    broadcast = rule_broadcast(A, B)
-    dims = list[int]()
-    rt.extend(dims, broadcast)
-    rt.push(dims, P)
-    rt.push(dims, R)
-    out = call.new(dims, x1.dtype, list[int]())
-    dims_2 = list[int]()
-    rt.extend(dims_2, A)
-    rt.push(dims_2, P)
-    rt.push(dims_2, 1)
-    rt.push(dims_2, M)
-    reshape_result = rt.reshape(x1, dims_2)
-    dims_3 = list[int]()
-    rt.extend(dims_3, out.shape)
-    rt.push(dims_3, M)
-    left = rt.expand(reshape_result, dims_3)
-    dims_4 = list[int]()
-    rt.extend(dims_4, B)
-    rt.push(dims_4, 1)
-    rt.push(dims_4, R)
-    rt.push(dims_4, M)
-    right = rt.reshape(x2, dims_4)
-    p_2 = rule_norm_order(p)
-    shape = rule_broadcast_(left.shape, right.shape)
-    left_2 = rt.expand(left, shape)
-    over = rt.axes('the reduced dim', [-1], left_2.rank)
-    rt.require_broadcast('right', right, left_2.shape)
-    rt.require_row_result(out, left_2, over)
+    distances_shape = rule_distances_shape(x1, x2, p, compute_mode_given, compute_mode)
+    out = call.new(distances_shape, x1.dtype, list[int]())
+    norm_order = rule_norm_order(p)
     dtype = rt.elected(rt.join_votes(rt.dtype_vote(x1.dtype), rt.dtype_vote('float32')))
-    call.compute_in(dtype, True)
+    call.compute_in(dtype, False)
     call.operands = {
-        ':dtype': dtype,
-        ':over': over,
-        'left': left_2,
-        'right': right,
-        'p': rt.scalar(p_2),
-        'p_test': p_2 == 2.0,
-        'inf_test': p_2 == 1.0 or p_2 == float('inf'),
-        'p_test_': p_2 == 0.0,
-        'inf_test_': p_2 == float('inf'),
-        'p_test_11': p_2 == 0.0 or p_2 == 1.0,
         'out': out,
+        'x1': x1,
+        'x2': x2,
+        'norm_order(p)': norm_order,
     }

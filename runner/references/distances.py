@@ -40,7 +40,9 @@ def _gaps_across(x1: Array, x2: Array) -> Array:
 
 
 @reference(
-    "_cdist_forward", error_scale=lambda x1, x2, p, _: _of_norm(_gaps_across(x1, x2), p, x1.dtype)
+    "_cdist_forward",
+    "opforge::_cdist_by_rows",
+    error_scale=lambda x1, x2, p, _: _of_norm(_gaps_across(x1, x2), p, x1.dtype),
 )
 def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None) -> Array:
     return rounded(_norm(_gaps_across(x1, x2), p), x1.dtype)

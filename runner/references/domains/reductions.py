@@ -171,7 +171,7 @@ def batch_norm_alone(input: Array, weight: Any, bias: Any, training: bool, *_: o
     need(training and input.size > 0)
 
 
-@domain("_cdist_forward")
+@domain("_cdist_forward opforge::_cdist_by_rows")
 def distances_between(x1: Array, x2: Array, p: float, compute_mode: int | None) -> None:
     floats(x1)
     one_dtype(x1, x2)

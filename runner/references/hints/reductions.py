@@ -77,10 +77,10 @@ HINTS = {
         running_var = uniform(input.shape[1:2], 0.1, 4, P)
         eps = pick(1e-5, 0.001, 0.5)
     """,
-    "_cdist_forward": """
+    "_cdist_forward opforge::_cdist_by_rows": """
         s = shape()[:2]
-        x1 = tensor(shrunk(s) + [pick(0, 1, 2, 5), size()])
-        x2 = tensor(shrunk(s) + [size(), x1.shape[-1]], x1.dtype)
+        x1 = tensor(tuned(shrunk(s) + [pick(0, 1, 2, 5), size()], [18, 130], [2, 3, 1100]))
+        x2 = tensor(tuned(shrunk(s) + [size(), x1.shape[-1]], [270, x1.shape[-1]], [37, x1.shape[-1]]), x1.dtype)
         p = pick(0.0, 0.5, 1.0, 2.0, 2.0, 3.0, inf)
         compute_mode = pick(None, 0, 1, 2)
     """,
