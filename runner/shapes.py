@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.flow import Flow
@@ -16,13 +16,23 @@ from opforge.core.graph import Graph
 from opforge.core.sizes import NotGeneral, Symbols
 from opforge.core.system.forking import delaying_fork
 
-from .frontends.pt2.model import Model, Specialised
+from .frontends.pt2.model import Specialised
+from .frontends.pt2.sizes import Sizes
 from .runnable import Runnable
 
 MOST_SHAPES = 32  # that stay prepared
 MOST_GENERAL = 8  # plans with symbolic sizes
 
 Ready = tuple[Specialised, Runnable]
+
+
+class Source(Protocol):
+    """A model, or a part of a graph of `torch.compile`."""
+
+    @property
+    def sizes(self) -> Sizes: ...
+
+    def program(self, shapes: Mapping[str, Sequence[int]], /) -> Specialised: ...
 
 
 class _General(NamedTuple):
@@ -35,7 +45,7 @@ class Shapes:
     """With `is_symbolic`, one plan serves all the shapes that meet its guards."""
 
     def __init__(
-        self, model: Model, prepare: Callable[[Graph | Flow], Runnable], is_symbolic: bool
+        self, model: Source, prepare: Callable[[Graph | Flow], Runnable], is_symbolic: bool
     ):
         self._model, self._prepare, self._is_symbolic = model, prepare, is_symbolic
         self._ready: OrderedDict[tuple[tuple[int, ...], ...], Ready] = OrderedDict()

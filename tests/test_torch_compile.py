@@ -31,8 +31,8 @@ def programs(torch, monkeypatch):
     """Those that are prepared. None may fall back on PyTorch as it runs."""
     from opforge.runner.dynamo import segment
 
-    seen, prepare = [], segment.runner_of
-    monkeypatch.setattr(segment, "runner_of", lambda g, b: seen.append(g) or prepare(g, b))
+    seen, prepare = [], segment.Runnable
+    monkeypatch.setattr(segment, "Runnable", lambda g, *more: seen.append(g) or prepare(g, *more))
     monkeypatch.setattr(segment, "module_of", None)
     return seen
 
@@ -109,13 +109,13 @@ def test_dynamic_shapes_buffers_layouts_and_aliases(torch, compiled, programs):
 
     model = Counter()
     twin, fast = copy.deepcopy(model), compiled(model, dynamic=True)
-    for shape in [(3, 4), (5, 2), (3, 4)]:
+    for shape in [(3, 4), (5, 2), (6, 7)]:
         x = torch.randn(shape)
         results = fast(x)
         torch.testing.assert_close(results, twin(x), check_stride=True)
         assert results[1].data_ptr() == results[0][1].data_ptr()
         assert results[2].data_ptr() == x.data_ptr()
-    assert model.total == 11 and len(programs) == 2
+    assert model.total == 14 and len(programs) == 1
 
 
 def test_other_ops_stay_with_pytorch_and_one_line_names_them(torch, compiled, programs, caplog):

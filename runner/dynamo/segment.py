@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from opforge.core.errors import OpError, Unsupported
+from opforge.core.flow import Flow
+from opforge.core.graph import Graph
+from opforge.core.seeds import Draws
 from opforge.core.system.forking import delaying_fork
 from opforge.core.torch_tensors import as_result
 
 from ..backends import Backend
-from ..backends.base import Prepared
 from ..catalog import Catalog
 from ..frontends.fx.nodes import FxNode, is_tensor
 from ..frontends.fx.partition import module_of
-from ..frontends.fx.pieces import Piece, Specialised, Strided
+from ..frontends.fx.pieces import Piece, Variant
 from ..passes.fold import fold
-from ..runnable import runner_of
-from ..runnable_model import MOST_SHAPES
-from .weights import Contents, array_of, contents_of
+from ..runnable import Runnable
+from ..shapes import MOST_SHAPES, Shapes
+from .weights import Contents, array_of, contents_of, order_of
 
 log = logging.getLogger("opforge")
 _lock = threading.RLock()  # graphs share the watches on their weights
-_Ready = tuple[Specialised, Prepared] | None  # None: left to PyTorch
 
 
 class Segment:
@@ -38,64 +39,76 @@ class Segment:
     ) -> None:
         """`weights` are the inputs that are likely to be the same at each call."""
         self._piece, self._catalog, self._backend = piece, catalog, backend
-        tensors = [place for place, node in enumerate(piece.inputs) if is_tensor(node)]
-        self._weights = [place for place in tensors if piece.inputs[place] in weights]
-        self._tensors = set(tensors)
-        # By the weights' contents, and then by the layouts. Modules of one class share a graph.
-        self._ready: dict[object, dict[object, _Ready]] = {}
+        self._names = [node.name for node in piece.inputs]
+        self._tensors = [node.name for node in piece.inputs if is_tensor(node)]
+        self._weights = [n.name for n in piece.inputs if is_tensor(n) and n in weights]
+        self._integers = [name for name in piece.sizes.forms if name not in self._tensors]
+        self._numbers = [name for name in self._names if name not in piece.sizes.forms]
+        # By the weights' contents, as modules of one class share a graph, and then by what else a
+        # Variant fixes.
+        self._plans: dict[object, dict[object, Shapes]] = {}
         self._departures: dict[object, list[weakref.ref[Contents]]] = {}
+        self._has_warned = False
 
     def run(self, *inputs: Any) -> Sequence[Any]:
+        given = dict(zip(self._names, inputs, strict=True))
+        shapes = {name: given[name].shape for name in self._tensors}
+        shapes |= {name: (given[name],) for name in self._integers}
         with delaying_fork(), _lock:
-            ready = self._ready_for(inputs)
-        if ready is not None:
-            specialised, prepared = ready
-            # PyTorch has its own exception for a call that we refuse, or may even accept it.
-            with contextlib.suppress(OpError):
-                arrays = prepared([array_of(inputs[place]) for place in specialised.taken])
-                return [
-                    as_result(np.ascontiguousarray(array)).as_strided_(*layout)
-                    for array, layout in zip(arrays, specialised.results, strict=True)
-                ]
-        return self._in_torch(*inputs)
+            plans, taken = self._plans_for(given)
+        try:
+            specialised, runnable = plans.ready_for(shapes)
+        except (OpError, Unsupported) as error:
+            if not self._has_warned:
+                log.warning("opforge leaves part of a graph to PyTorch for some shapes: %s", error)
+            self._has_warned = True
+            return self._in_torch(*inputs)
+        try:
+            arrays = runnable.run([array_of(given[name]) for name in taken])
+        except OpError:  # PyTorch has its own exception for the call, or may even accept it
+            return self._in_torch(*inputs)
+        numbers = iter(specialised.returned)
+        return [
+            as_result(np.ascontiguousarray(array)).as_strided_(
+                [*islice(numbers, array.ndim)], [*islice(numbers, array.ndim)]
+            )
+            for array in arrays
+        ]
 
     @functools.cached_property
     def _in_torch(self) -> Callable[..., Sequence[Any]]:
         return module_of(self._piece)
 
-    def _ready_for(self, inputs: Sequence[Any]) -> _Ready:
-        known = {at: found for at in self._weights if (found := contents_of(inputs[at]))}
-        weights = tuple((at, c.serial, inputs[at].storage_offset()) for at, c in known.items())
-        # A float goes by its text, which tells -0.0 from 0.0 and matches NaN.
-        layouts = tuple(
-            (each.shape, each.stride()) if at in self._tensors else repr(each)
-            for at, each in enumerate(inputs)
-        )
-        if (by_layouts := self._ready.get(weights)) is None:
-            by_layouts = self._ready[weights] = {}
+    def _plans_for(self, given: Mapping[str, Any]) -> tuple[Shapes, list[str]]:
+        """And the inputs that they take."""
+        known = {name: found for name in self._weights if (found := contents_of(given[name]))}
+        weights = tuple((n, each.serial, given[n].storage_offset()) for n, each in known.items())
+        if (variants := self._plans.get(weights)) is None:
+            variants = self._plans[weights] = {}
             forget = functools.partial(self._forget, weights)
             self._departures[weights] = [weakref.ref(each, forget) for each in known.values()]
-        if layouts not in by_layouts:
-            ready = self._prepared(inputs, known)
-            if len(by_layouts) == MOST_SHAPES:
-                del by_layouts[next(iter(by_layouts))]
-            by_layouts[layouts] = ready
-        return by_layouts[layouts]
+        taken = [name for name in self._tensors if name not in known]
+        # A float goes by its text, which tells -0.0 from 0.0 and matches NaN.
+        key = (
+            *(None if given[name].is_contiguous() else (*order_of(given[name]),) for name in taken),
+            *(repr(given[name]) for name in self._numbers),
+        )
+        if key not in variants:
+            if len(variants) == MOST_SHAPES:
+                del variants[next(iter(variants))]
+            variant = Variant(
+                self._piece,
+                {name: order_of(given[name]) for name in self._tensors},
+                {name: given[name] for name in self._numbers},
+                {name: contents.array(given[name]) for name, contents in known.items()},
+            )
+            variants[key] = Shapes(variant, self._prepared, self._backend.takes_symbols)
+        return variants[key], taken
 
     def _forget(self, weights: object, _: object) -> None:
-        self._ready.pop(weights, None)
+        self._plans.pop(weights, None)
         self._departures.pop(weights, None)
 
-    def _prepared(self, inputs: Sequence[Any], known: dict[int, Contents]) -> _Ready:
-        given = [
-            Strided(each.shape, each.stride()) if at in self._tensors else each
-            for at, each in enumerate(inputs)
-        ]
-        constants = {at: contents.array(inputs[at]) for at, contents in known.items()}
-        try:
-            specialised = self._piece.specialised(given, constants)
-            program = fold(specialised.program, self._catalog)[0]
-            return specialised, runner_of(program, self._backend)
-        except (OpError, Unsupported) as error:
-            log.warning("opforge leaves part of a graph to PyTorch for these shapes: %s", error)
-            return None
+    def _prepared(self, program: Graph | Flow) -> Runnable:
+        assert isinstance(program, Graph)
+        return Runnable(fold(program, self._catalog)[0], self._backend, Draws(is_seeded=False))

@@ -133,11 +133,18 @@ class _Memory:
         self.__array_interface__ = interface
 
 
+def order_of(tensor: Any) -> list[int]:
+    """Its dims, from outermost to innermost."""
+    is_plain = tensor.is_contiguous()
+    return [*range(tensor.dim())] if is_plain else Strided(tensor.shape, tensor.stride()).order
+
+
 def array_of(tensor: Any) -> Array:
     """A read-only view with the dims in memory order, which does not keep the tensor alive.
     `numpy()` would ask for a pointer that can write, and forbid resizing the tensor for good."""
     dtype, size = NUMPY_DTYPES[dtype_of(tensor)], tensor.element_size()
-    shape, strides = Strided(tensor.shape, tensor.stride()).in_order
+    shape, strides, order = tensor.shape, tensor.stride(), order_of(tensor)
+    shape, strides = [shape[dim] for dim in order], [strides[dim] for dim in order]
     if 0 in shape:
         return np.empty(shape, dtype)
     interface = {

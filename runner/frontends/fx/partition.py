@@ -85,7 +85,7 @@ class Partition:
                 elif self._shows_gaps and not (_is_free(node) or is_dense(each.meta["val"])):
                     return False
             piece = Piece(self._with_free([node, *items]), results, self._catalog)
-            steps = piece.specialised(piece.examples(), {}).program.steps
+            steps = piece.traced_program().steps
         except (OpError, Unsupported):
             return False
         return not any(self._lacks(step.op) for step in steps)

@@ -14,7 +14,8 @@ from opforge.core.tensor import Tensor, dense_strides
 
 from ..pt2.arithmetic import Unknown, size_of
 from ..pt2.graph import Form
-from ..pt2.sizes import Sizes
+from ..pt2.model import Specialised
+from ..pt2.sizes import Shapes, Sizes
 from ..pt2.torch_calls import torch
 from ..pt2.translation import Translation
 from .nodes import FxNode, example_of, exported, form_of, is_tensor
@@ -41,21 +42,6 @@ class Strided(NamedTuple):
         dims = zip(self.shape, self.strides, dense_strides(self.shape, self.order), strict=True)
         return 0 in self.shape or all(size == 1 or a == b for size, a, b in dims)
 
-    @property
-    def in_order(self) -> Strided:
-        order = self.order
-        return Strided([self.shape[d] for d in order], [self.strides[d] for d in order])
-
-
-@dataclass(frozen=True)
-class Specialised:
-    """The program takes and gives each tensor with its dims in the order that they have in memory,
-    so that a transposed or channels-last one needs no copy."""
-
-    program: Graph
-    taken: tuple[int, ...]  # for each of its inputs, the position among the piece's
-    results: tuple[Strided, ...]  # as PyTorch expects them
-
 
 class Piece:
     def __init__(
@@ -65,59 +51,77 @@ class Piece:
         own = set(nodes)
         read = (each for node in nodes for each in node.all_input_nodes if each not in own)
         self.inputs: list[FxNode] = list(dict.fromkeys(read))
-        self.nodes, self.outputs, self._catalog = nodes, outputs, catalog
-        self._graph = exported(self.inputs, nodes, outputs)
+        self.nodes, self.outputs, self.catalog = nodes, outputs, catalog
+        self.graph = exported(self.inputs, nodes, outputs)
         values = {node.name: node.meta.get("val") for node in self.inputs}
         sized = torch.Tensor | torch.SymInt
-        self._sizes = Sizes({n: form_of(x) for n, x in values.items() if isinstance(x, sized)}, [])
+        self.sizes = Sizes({n: form_of(x) for n, x in values.items() if isinstance(x, sized)}, [])
 
-    def examples(self) -> list[Any]:
-        """The inputs that it was traced with, as `specialised` takes them."""
-        return [
-            _traced(node.meta["val"]) if is_tensor(node) else example_of(node.meta.get("val"))
-            for node in self.inputs
-        ]
+    def traced_program(self) -> Graph:
+        """For the inputs that it was traced with. Raises Unsupported or OpError."""
+        fakes = {node.name: node.meta.get("val") for node in self.inputs}
+        orders = {n.name: _traced(fakes[n.name]).order for n in self.inputs if is_tensor(n)}
+        numbers = {name: example_of(x) for name, x in fakes.items() if name not in orders}
+        return Variant(self, orders, numbers, {}).program(self.sizes.traced).program
 
-    def specialised(self, given: Sequence[Any], constants: Mapping[int, Array]) -> Specialised:
-        """`given` has a Strided or a number for each input. `constants` has the values of some,
-        by position and with their dims in memory order. Raises Unsupported or OpError."""
-        named = {node.name: each for node, each in zip(self.inputs, given, strict=True)}
-        shapes = {name: getattr(named[name], "shape", [named[name]]) for name in self._sizes.forms}
-        symbols = self._sizes.symbols(shapes)
-        values = {name: self._value(name, each) for name, each in named.items()}
-        translation = Translation(self._graph, self._catalog, values, {}, symbols, 0)
-        stored: dict[int, Tensor] = {}
-        for place, (name, each) in enumerate(named.items()):
-            if isinstance(each, Strided):
-                stored[place], order = values[name], each.order
-                if order != sorted(order):
-                    stored[place] = self._value(name, each.in_order)
-                    back = [order.index(dim) for dim in range(len(order))]
-                    values[name] = translation.call("permute_copy", stored[place], back)
+
+@dataclass(frozen=True)
+class Variant:
+    """A piece for all that is fixed besides its shapes. Its programs take and give each tensor with
+    the dims in the order that they have in memory, so a transposed one needs no copy."""
+
+    piece: Piece
+    orders: Mapping[str, Sequence[int]]  # of each tensor's dims
+    numbers: Mapping[str, Any]  # the inputs that are neither tensors nor symbolic integers
+    constants: Mapping[str, Array]
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.piece.sizes
+
+    def program(self, shapes: Shapes) -> Specialised:
+        """It takes the tensors that are not constants. `returned` has each result's shape and then
+        its strides, as PyTorch expects them. Raises Unsupported or OpError."""
+        piece, symbols = self.piece, self.sizes.symbols(shapes)
+        stored = {
+            name: self._tensor(name, [shapes[name][dim] for dim in order])
+            for name, order in self.orders.items()
+        }
+        integers = {name: shape[0] for name, shape in shapes.items() if name not in stored}
+        values = {**self.numbers, **integers, **stored}
+        translation = Translation(piece.graph, piece.catalog, values, {}, symbols, 0)
+
+        def turned(tensor: Tensor, dims: Sequence[int]) -> Any:
+            is_same = [*dims] == sorted(dims)
+            return tensor if is_same else translation.call("permute_copy", tensor, dims)
+
+        for name, order in self.orders.items():
+            values[name] = turned(stored[name], [order.index(dim) for dim in range(len(order))])
         translation.run()
         for gap in translation.gaps:
             raise Unsupported(f"{gap.op}: {gap.why}")
-        outputs, results = [], []
-        for node, ref in zip(self.outputs, self._graph.outputs, strict=True):
-            if isinstance(made := values.get(ref.name), Tensor) and is_tensor(node):
-                results.append(_expected(node, self._graph.forms[ref.name], made.shape, symbols))
-                order = results[-1].order
-                is_turned = order != sorted(order)
-                outputs.append(translation.call("permute_copy", made, order) if is_turned else made)
-        taken = tuple(place for place in stored if place not in constants)
+        outputs, layouts = [], list[int]()
+        for node, ref in zip(piece.outputs, piece.graph.outputs, strict=True):
+            if is_tensor(node):
+                if not isinstance(made := values.get(ref.name), Tensor):
+                    raise Unsupported(f"{node.name} is no plain tensor here")
+                order = _traced(node.meta["val"]).order
+                layouts += [
+                    *made.shape,
+                    *_strides(piece.graph.forms[ref.name], made, order, symbols),
+                ]
+                outputs.append(turned(made, order))
         program = Graph(
             "torch.compile",
-            tuple(stored[place] for place in taken),
+            tuple(tensor for name, tensor in stored.items() if name not in self.constants),
             tuple(translation.steps),
             tuple(outputs),
-            {stored[place]: array for place, array in constants.items()},
+            {stored[name]: array for name, array in self.constants.items()},
         )
-        return Specialised(program, taken, tuple(results))
+        return Specialised(program, program, {}, tuple(layouts), (), (), {})
 
-    def _value(self, name: str, given: Any) -> Any:
-        if not isinstance(given, Strided):
-            return given
-        tensor = Tensor.dense(list(given.shape), self._graph.forms[name].dtype)
+    def _tensor(self, name: str, shape: list[int]) -> Tensor:
+        tensor = Tensor.dense(shape, self.sizes.forms[name].dtype)
         tensor.name = name
         return tensor
 
@@ -131,9 +135,10 @@ def _traced(fake: Any) -> Strided:
     return Strided([*map(example_of, fake.shape)], [*map(example_of, fake.stride())])
 
 
-def _expected(node: FxNode, form: Form, shape: list[int], symbols: Mapping[str, int]) -> Strided:
-    """Later views depend on the strides that were traced."""
+def _strides(form: Form, made: Tensor, order: list[int], symbols: Mapping[str, int]) -> list[int]:
+    """Those that were traced, even for a dim of 1: PyTorch infers a memory format from them."""
+    dense = dense_strides(made.shape, order)
     with contextlib.suppress(Unknown):
-        if (exact := Strided(shape, [size_of(step, symbols) for step in form.strides])).is_dense:
-            return exact
-    return Strided(shape, dense_strides(shape, _traced(node.meta["val"]).order))
+        dims = zip(made.shape, form.strides, dense, strict=True)
+        return [size_of(traced, symbols) if size == 1 else step for size, traced, step in dims]
+    return dense
