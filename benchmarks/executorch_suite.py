@@ -49,6 +49,17 @@ class Collector:
         self.models.append((model.eval(), tuple(inputs), dynamic_shapes))
 
 
+class Flattened(torch.nn.Module):
+    """A file cannot hold the named tuples that ops such as `median` return."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any) -> Any:
+        return tree_leaves(self.model(*inputs))
+
+
 def tests(patterns: list[str]) -> Iterator[tuple[str, Callable[..., None], dict[str, Any]]]:
     """Each one's name, function and parameters."""
     for found in pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__):
@@ -88,7 +99,9 @@ def outcome(
         return [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
 
     try:
-        exported = torch.export.export(model, tuple(fresh()), dynamic_shapes=dynamic)
+        exported = torch.export.export(
+            model if dynamic else Flattened(model), tuple(fresh()), dynamic_shapes=dynamic
+        )
         torch.export.save(exported.run_decompositions(), path)
         expected = tree_leaves(model(*fresh()))
     except Exception as error:

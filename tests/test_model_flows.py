@@ -275,8 +275,8 @@ def test_the_commands_see_the_steps_after_a_size_from_data(saved, capsys, tmp_pa
     assert report.ok
     checked = {place.op for place, _ in report.checks[0].pinned.steps}
     assert checked >= {"aten::index.Tensor", "aten::mul.Tensor", "aten::nonzero"}
-    assert {op["name"] for op in opforge.survey(path).ops} >= checked - {"aten::scalar_tensor"}
-    assert len(opforge.export(needed_by=path, to="c", output=tmp_path).ops) >= len(checked)
+    assert {op["name"] for op in opforge.survey(path).ops} == checked
+    assert {*opforge.export(needed_by=path, to="c", output=tmp_path).ops} == checked
     assert main(["lower", str(path), "--to", "stablehlo"]) == 3
     assert "gives a shape that depends on data" in capsys.readouterr().err
 

@@ -220,8 +220,10 @@ class Model:
         # PyTorch is not given the results that are constants, and may make constants of others.
         results = iter(refs_in(source.returned) if source is self.exported else source.returned)
         traced = [next(results) if type(r) is Ref else r for r in self.exported.returned]
-        turns = {}
+        end, turns = functools.partial(last_outputs, [*refs_in(traced)], source.mutations), {}
         if stop:
+            with contextlib.suppress(KeyError, OpError):  # only to list its steps, with guesses
+                end(whole)
             forms = source.graph.forms
             returned = [later(forms.get(r.name), symbols) if type(r) is Ref else r for r in traced]
         else:
@@ -236,7 +238,6 @@ class Model:
         body: Graph | Flow
         body = listed = Graph(self.name, inputs, steps, outputs, constants)
         if (stop or translation.cuts) and not gaps:
-            end = functools.partial(last_outputs, [*refs_in(traced)], source.mutations)
             pieces = translation.ended(stop, end, [*outputs])[0] if stop else translation.pieces()
             body = translation.flow_of(inputs, translation.region_of(pieces, outputs))
         leaves = zip(self.exported.gives.paths(), returned, strict=True)
