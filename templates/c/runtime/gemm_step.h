@@ -22,7 +22,9 @@ enum {
 #define GEMM_TUNED_FLOAT32 0
 #else
 #ifdef __clang__
-#define GEMM_UNROLL _Pragma("unroll")
+/* A plain `unroll` is applied before inlining shows the count, which leaves a tile in memory. */
+#define GEMM_UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
 #define GEMM_OUTLINE static __attribute__((noinline, unused))
 #define GEMM_SETUP GEMM_OUTLINE
 #else
