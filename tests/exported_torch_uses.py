@@ -1,5 +1,7 @@
 """What test_export_frameworks.py asks of the ops of an installed export."""
 
+import re
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -78,3 +80,39 @@ def check_tracing(ops):
     assert counter.frame_count == 1
     with pytest.raises(RuntimeError, match="has no gradient"):
         compiled(*inputs).sum().backward()
+
+
+def check_triton(ops, error, monkeypatch):
+    """On a GPU, or else by sending CPU tensors to the CUDA kernel, in Triton's interpreter."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(device == "cpu")))
+
+    def on_gpu(op, *args, **kwargs):
+        keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        return op.default.redispatch(keys, *args, **kwargs)
+
+    def agrees(op, *args, **kwargs):
+        there = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), args)
+        assert_close(on_gpu(op, *there, **kwargs), op(*args, **kwargs), check_device=False)
+
+    x, weight = torch.randn(40, 6).t(), torch.randn(80)[::2]
+    ids = torch.tensor([[0, 5, 5], [2, 1, 0]])
+    agrees(ops.rms_norm, x, weight)
+    agrees(ops.rotary, x, *torch.randn(2, 6, 20))
+    agrees(ops.capped_attention, *torch.randn(3, 2, 5, 8), cap=2.0)
+    agrees(ops.cap, x, "c", limit=0.5)
+    agrees(ops.cat, [x, x[:0], x[2:]])
+    agrees(ops.bag, x, ids)
+
+    x, ids = x.to(device), ids.to(device)
+    with pytest.raises(error) as on_cpu:
+        ops.bag(x.cpu(), ids.cpu() + 1)
+    with pytest.raises(error, match=re.escape(str(on_cpu.value))):
+        on_gpu(ops.bag, x, ids + 1)
+    with pytest.raises(error, match=r"swiglu: gate is on c\S+, but up is on meta"):
+        on_gpu(ops.swiglu, x, x.to("meta"))
+    with pytest.raises(NotImplementedError, match="nonzero takes CPU tensors only"):
+        on_gpu(ops.nonzero, x)
+    line = torch.arange(5.0, device=device)
+    on_gpu(ops.copy_, line[1:], line[:-1])
+    assert line.tolist() == [0, 0, 1, 2, 3] and line._version

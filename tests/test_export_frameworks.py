@@ -118,7 +118,7 @@ def both_registries(tmp_path):
 
 @pytest.mark.slow
 def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, monkeypatch):
-    ops = "acme::* cap copy_ nonzero split_copy.Tensor cat rand"
+    ops = "acme::* cap bag copy_ nonzero split_copy.Tensor cat rand"
     write(files_of("torch", both_registries, ops.split(), namespace="trial"), tmp_path / "export")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     run(tmp_path, *pip, "--target", "site", "./export")
@@ -129,6 +129,9 @@ def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, m
     uses.check_refusals(torch.ops.trial, error)
     uses.check_writing_in_place(torch.ops.trial, error)
     uses.check_tracing(torch.ops.trial)
+    if not importlib.util.find_spec("triton"):
+        missing("triton")
+    uses.check_triton(torch.ops.trial, error, monkeypatch)
 
 
 @pytest.mark.slow

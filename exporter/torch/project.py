@@ -10,6 +10,7 @@ from ..rendering import FOLDER, render
 from ..selection import Selection
 from .fakes import definitions, python_files
 from .schemas import problems, public_schema, require_distinct, require_expressible
+from .triton import triton_files
 
 
 def export(selection: Selection, note: Note) -> Project:
@@ -27,7 +28,8 @@ def export(selection: Selection, note: Note) -> Project:
         "c": c,
         "schemas": [(op, public_schema(selection, op)) for op in c.ops],
     }
-    modules = definitions(selection, c.ops) | python_files("torch/package")
+    modules = triton_files(c.ops, note) | definitions(selection, c.ops)
+    modules |= python_files("torch/package")
     modules["__init__.py"] = render("torch/package/__init__.py.j2", **context)
     files = {
         **{f"python/{package}/{path}": text for path, text in modules.items()},

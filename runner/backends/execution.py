@@ -156,13 +156,13 @@ class Execution(Generic[Stored]):
 
 def with_data(step: Step, read: Callable[[Tensor], Array]) -> Arguments:
     def deferred(tensor: Tensor) -> Tensor:
-        data = _Deferred(lambda: read(tensor))
+        data = Deferred(lambda: read(tensor))
         return Tensor(tensor.shape, tensor.dtype, tensor.strides, tensor.name, data)
 
     return step.arguments_from({tensor: deferred(tensor) for tensor in step.reads()})
 
 
-class _Deferred(NDArrayOperatorsMixin):
+class Deferred(NDArrayOperatorsMixin):
     """An array that is read back only if a rule looks at its elements; making a view is no look."""
 
     def __init__(self, make: Callable[[], Array]) -> None:
@@ -174,12 +174,12 @@ class _Deferred(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("reshape", "swapaxes", "transpose"):
-            return lambda *args: _Deferred(lambda: getattr(self._array, name)(*args))
+            return lambda *args: Deferred(lambda: getattr(self._array, name)(*args))
         return getattr(self._array, name)
 
-    def __getitem__(self, key: Any) -> _Deferred:
-        return _Deferred(lambda: self._array[key])
+    def __getitem__(self, key: Any) -> Deferred:
+        return Deferred(lambda: self._array[key])
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        arrays = (each._array if isinstance(each, _Deferred) else each for each in inputs)
+        arrays = (each._array if isinstance(each, Deferred) else each for each in inputs)
         return getattr(ufunc, method)(*arrays, **options)

@@ -46,5 +46,8 @@ class Gpu(Device):
         return holder.data_ptr(), holder
 
     def _downloaded(self, memory: Memory) -> Array:
-        data: Array = memory.holder.cpu().numpy()
+        count = memory.nbytes // memory.holder.element_size()
+        data: Array = (
+            memory.holder.detach().as_strided([count], [1]).view(torch.uint8).cpu().numpy()
+        )
         return data

@@ -1,4 +1,4 @@
-"""Registers the compiled kernels with PyTorch's dispatcher."""
+"""Registers the kernels with PyTorch's dispatcher."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ import torch
 
 from . import _binding
 from ._autograd import autograd_kernel, define_refusal
-from ._fakes import fake_for
+from ._fakes import check_call, fake_for
+from ._gpu_ops import LACKING
 from ._op import Op, library, name_is_taken
 from ._overlap import separate
-from ._rules import dtypes
+from ._rules import checks, dtypes
 from ._rules.schema import Kind
 
+# From a value for each parameter to the new tensors.
+Run = Callable[[list[Any]], Sequence[torch.Tensor]]
 # What csrc/binding.c calls each kind of parameter.
 _LETTERS = {
     Kind.BOOL: b"b",
@@ -47,8 +50,9 @@ def register(ops: Sequence[Op]) -> None:
         key = "CPU" if has_tensor else "CompositeExplicitAutograd"
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name, key):
             raise name_is_taken(op.name)
-        kernel = _kernel(number, op)
+        kernel = _kernel(op, _in_c(number, op))
         library(namespace).impl(name, kernel, key)
+        library(namespace).impl(name, _kernel(op, _in_triton(op)), "CUDA")  # AMD's GPUs too
         library(namespace).impl(name, autograd_kernel(op, kernel), "Autograd", with_keyset=True)
 
 
@@ -67,21 +71,46 @@ def _parallel_for() -> int:
     return ctypes.cast(function, ctypes.c_void_p).value
 
 
-def _kernel(number: int, op: Op) -> Callable[..., Any]:
+def _in_c(number: int, op: Op) -> Run:
     params = op.schema.params
     kinds = b"".join(_LETTERS[param.kind] for param in params)
 
+    def run(values: list[Any]) -> Sequence[torch.Tensor]:
+        try:
+            return _binding.run(number, kinds, values, torch.get_num_threads())
+        except _Refusal as refusal:
+            position, cause = refusal.args
+            raise op.error(f"{params[position].name} {cause}" if position >= 0 else cause) from None
+
+    return run
+
+
+def _in_triton(op: Op) -> Run:
+    def run(values: list[Any]) -> Sequence[torch.Tensor]:
+        try:
+            check_call(op, values)
+        except checks.Refusal as refusal:
+            raise op.error(refusal) from None
+        if why := LACKING.get(op.schema.name):
+            raise NotImplementedError(f"{op.name} takes CPU tensors only: {why}")
+        try:
+            from . import _gpu
+        except ModuleNotFoundError as error:
+            cause = f"{op.name} needs {error.name} for GPU tensors"
+            raise ImportError(f"{cause}; install {__package__} with its extra [triton]") from None
+        return _gpu.run(op, values)
+
+    return run
+
+
+def _kernel(op: Op, run: Run) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         values = op.values(args, kwargs)
         if op.is_random and values[op.positions["seed"]] is None:
             values[op.positions["seed"]] = torch.randint(2**63 - 1, (), device="cpu").item()
         if op.writes:
             values = separate(op, values)
-        try:
-            results = _binding.run(number, kinds, values, torch.get_num_threads())
-        except _Refusal as refusal:
-            position, cause = refusal.args
-            raise op.error(f"{params[position].name} {cause}" if position >= 0 else cause) from None
+        results = run(values)
         if op.writes:
             written = [tensor for param, tensor in op.tensors(values) if param.mutable]
             torch.autograd.graph.increment_version(written)

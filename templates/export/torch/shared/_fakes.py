@@ -24,7 +24,7 @@ def fake_for(op: Op) -> Callable[..., Any]:
     def fake(*args: Any, **kwargs: Any) -> Any:
         values = op.values(args, kwargs)
         try:
-            _check(op, values)
+            check_call(op, values)
             return op.returned([] if op.returns_nothing else _results(op, values))
         except checks.Refusal as refusal:
             raise op.error(refusal) from None
@@ -32,9 +32,13 @@ def fake_for(op: Op) -> Callable[..., Any]:
     return fake
 
 
-def _check(op: Op, values: Sequence[Any]) -> None:
+def check_call(op: Op, values: Sequence[Any]) -> None:
     """On the sizes of the example, which adds no guard. The kernel checks every call again."""
     tensors = [*op.tensors(values)]
+    for param, tensor in tensors:
+        if tensor.device != (device := tensors[0][1].device):
+            places = f"{tensors[0][0].name} is on {device}, but {param.name} is on {tensor.device}"
+            raise checks.Refusal(places)
     given = [(param, _name(tensor.dtype)) for param, tensor in tensors]
     pairs = zip(op.schema.params, values, strict=True)
     given += [(p, _name(value)) for p, value in pairs if p.kind is Kind.DTYPE and value is not None]
@@ -48,7 +52,7 @@ def _check(op: Op, values: Sequence[Any]) -> None:
             cause = f"has {tensor.dim()} dims, but the limit is rank {MAX_RANK}"
             raise checks.Refusal(f"{param.name} {cause}")
     with contextlib.suppress(_NoExample, NoData):
-        op.checks.plan(checks.Plan(has_data=False), _arguments(op, values, _example))
+        op.checks.plan(checks.Plan(has_data=False), arguments_of(op, values, _example))
     for param, dtype in given:
         if dtype not in op.dtypes.get(param.name, [dtype]):
             raise checks.Refusal(f"{param.name} needs {dtype}, which was not exported")
@@ -57,7 +61,7 @@ def _check(op: Op, values: Sequence[Any]) -> None:
 def _results(op: Op, values: Sequence[Any]) -> list[torch.Tensor]:
     shapes = importlib.import_module(f"._shapes.{op.module}", __package__)
     plan = _symbolic.Plan()
-    shapes.plan(plan, _arguments(op, values, lambda number: number))
+    shapes.plan(plan, arguments_of(op, values))
     if op.schema.shapes_read_data:
         _symbolic.rename_unknown_sizes(plan.outputs, values)
     if op.schema.trimmed:
@@ -72,7 +76,9 @@ def _results(op: Op, values: Sequence[Any]) -> list[torch.Tensor]:
     ]
 
 
-def _arguments(op: Op, values: Sequence[Any], number: Callable[[Any], Any]) -> dict[str, Any]:
+def arguments_of(
+    op: Op, values: Sequence[Any], number: Callable[[Any], Any] = lambda number: number
+) -> dict[str, Any]:
     """As the rules take them. Each number, sizes too, passes through `number`."""
 
     def described(param: Param, value: Any) -> Any:
