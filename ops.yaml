@@ -1815,10 +1815,13 @@ ops:
       assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \
           "{T} does not hold every number below {n=}"
       out = new([n], T)
+    compute: f32
+    own: randperm(out, seed)
     compose: |
-      # Keys of 24 bits often tie, so a second order breaks the ties of the first.
-      orders = topk(rand([2, n], seed=seed), n, 1, False)[1]
-      out = index_select(reshape(slice(orders, 0, 1, 1, 1), [n]), 0, reshape(slice(orders, 0, 0, 1, 1), [n]))
+      # Keys of 24 bits often tie, so second keys break the ties.
+      first_keys, second_keys = unbind_copy(rand([2, n], seed=seed))
+      order = sort(second_keys)[1]
+      out = index_select(order, 0, sort(index_select(first_keys, 0, order))[1])
 
   bernoulli.p:
     doc: A tensor like `self`, in which each element is 1 with probability `p`, and otherwise 0.
@@ -3013,8 +3016,6 @@ ops:
       assert all(0 <= v < 2**62 for v in self.data), "self holds {v}, which is no bin"
       T = i64 if weights is None or N == 0 else f32 if weights.dtype == f32 else f64
       out = new([max(max(self.data) + 1 if N > 0 else 0, minlength)], T)
-    compute: f32
-    own: bincount(out, self, weights)
     compose: |
       terms = expand(ones([], dtype=T), [N]) if weights is None else _to_copy(weights, dtype=T)
       out = scatter_add(zeros(out.shape, dtype=T), 0, self if self.dtype == i64 else _to_copy(self, dtype=i32), terms)
@@ -3037,9 +3038,12 @@ ops:
       margin = 1 if least[0] == most[0] else 0
       low = least[0] - margin
       high = most[0] + margin
+      shrink = 1 if (high - low) * bins < inf else 1 / 2**40
       for i in range(N):
-          place = int((x[i] - low) * bins / (high - low))
-          chosen[i] = (0 if place < 0 else place if place < bins else bins - 1) if low <= x[i] and x[i] <= high else bins
+          place = (x[i] * shrink - low * shrink) * bins / (high * shrink - low * shrink)
+          # Large ends may be equal even after the margin. The last bin is for those outside.
+          inside = min(max(int(min(max(place, 0), bins)), 0), bins - 1) if low < high else bins // 2
+          chosen[i] = inside if low <= x[i] and x[i] <= high else bins
       for b in range(bins + 1):
           count[b] = 0
       count[chosen[i]] += 1

@@ -16,6 +16,7 @@ from .data_checks import data_total as data_total
 from .data_checks import first_outside as first_outside
 from .data_checks import first_shared as first_shared
 from .data_checks import first_taken_outside as first_taken_outside
+from .data_checks import highest as highest
 from .data_checks import item as item
 from .data_checks import taken_total as taken_total
 from .dtypes import can_cast as can_cast

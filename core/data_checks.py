@@ -110,6 +110,10 @@ def _taken(
     return _values(table).reshape(-1)[table_start:table_stop][picks]
 
 
+def highest(tensor: Tensor) -> int:
+    return int(_distinct(_values(tensor)).max()) if tensor.numel else -(2**63)
+
+
 def all_distinct(tensor: Tensor) -> bool:
     if not tensor.numel:
         return True

@@ -18,9 +18,11 @@ from opforge.checker.cases.valid import generate_valid
 from opforge.checker.findings import Status
 from opforge.checker.runs.worker import Target
 from opforge.checker.runs.workers import PATIENCE, Nursery, Worker
+from opforge.core.seeds import takes_seed
 
 CATALOG = opforge.load()
 ATEN = [name.removeprefix("aten::") for name in CATALOG.names if name.startswith("aten::")]
+ATEN.remove("_fft_parts")  # a step of ours
 PYTORCH = Target("torch", is_impl=True)
 VALID_CALLS, INVALID_CALLS = 12, 7
 
@@ -86,7 +88,8 @@ def calls(op):
 def test_pytorch_gives_the_same_results_and_refuses_the_same_calls(worker, name):
     op, agreed = CATALOG.op(name), 0
     # Another generator's numbers can fail for their distribution, but never be ok.
-    best = Status.INCONCLUSIVE if name in ("rand", "randn") else Status.PASSED
+    is_random = takes_seed(op) and name != "native_dropout"
+    best = Status.INCONCLUSIVE if is_random else Status.PASSED
     for arguments, valid in calls(op):
         attempt = worker.attempt(PYTORCH, op, record(op, arguments, valid), PATIENCE)
         finding = attempt.finding

@@ -28,7 +28,7 @@ from .torch_calls import as_our_results, as_torch, imported_call, torch_function
 # Their first argument: two would address its storage, and the others' callers make it dense.
 _GIVEN_ROW_MAJOR = (
     *("aten::as_strided_copy", "aten::as_strided_scatter"),
-    *("aten::native_group_norm", "aten::_pdist_forward"),
+    *("aten::native_group_norm", "aten::_pdist_forward", "aten::view_as_complex_copy"),
 )
 _REFUSALS = RuntimeError, IndexError, TypeError, ValueError, OverflowError, AssertionError
 
@@ -63,6 +63,10 @@ class PyTorch(Implementation):
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
         if call.name == "aten::native_group_norm_backward":
             call = replace(call, args=(call.args[0].copy(), call.args[1].copy(), *call.args[2:]))
+        if call.name.startswith("aten::_fft_"):  # its callers make the dims non-negative
+            signal, dims, *rest = call.args
+            dims = [dim + np.ndim(signal) * (dim < 0) for dim in dims]
+            call = replace(call, args=(signal, dims, *rest))
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
         if is_executorchs := call.name.startswith("llama::"):
             require_executorch_takes(call)

@@ -85,7 +85,27 @@ def _coordinates_rounded(arguments: Arguments, result: Dispute) -> Array | bool:
     return np.asarray(inside | ~in_range)
 
 
+def _bins_overflow(arguments: Arguments, result: Dispute) -> Array | bool:
+    span = np.ptp(_real(arguments["self"])) if arguments["min"] == arguments["max"] else 0
+    return bool(span * arguments["bins"] > float(finfo(result.got.dtype).max))
+
+
 DEPARTURES = (
+    Departure(
+        "PyTorch's sort for mode has no order for NaN",
+        "mode",
+        lambda a, result: (
+            np.isnan(_real(a["self"])).any(a["dim"] if np.ndim(a["self"]) else None)
+        ).reshape(result.got.shape),
+    ),
+    Departure(
+        "PyTorch finds bins and counts in 16 bits, where opforge uses float32 and integers",
+        "histc",
+        lambda _, result: is_half(result.got.dtype),
+    ),
+    Departure(
+        "opforge finds the right bin even where a step would overflow", "histc", _bins_overflow
+    ),
     Departure(
         "PyTorch negates alpha as an int64, so the lowest one makes it add floats",
         "sub.* rsub.*",

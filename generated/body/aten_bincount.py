@@ -3,7 +3,4 @@
 
 from opforge.core.body import Body
 
-BODY = Body(
-    routine='bincount',
-    arguments=('out', 'self', 'weights'),
-)
+BODY = Body()

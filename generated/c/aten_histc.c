@@ -121,6 +121,7 @@ static bool check_4(const nest_frame *frame, of_call *call) {
         const of_vec number_value = v_number(v_eq(least_value, most_value));
         const of_vec sub_value = v_sub(least_value, number_value);
         const of_vec add_value = v_add(most_value, number_value);
+        const bool lt_value = v_holds(v_lt(sub_value, add_value));
         for (int64_t i = 0; i < count_; i++) {
             const of_vec x_value = v_at(&x, i * x.strides[0]);
             bool chosen_2 = 0;
@@ -136,57 +137,7 @@ static bool check_4(const nest_frame *frame, of_call *call) {
                 chosen_2 = false;
             }
             if (chosen_2) {
-                if ((uint64_t)i >= (uint64_t)x_size_0) {
-                    of_refuse(call, "in %s is %i, but %s has size %i", "x[i], i", (int64_t)i, "dim 0 of x", (int64_t)x_size_0);
-                    return false;
-                }
-            }
-        }
-    }
-    return true;
-}
-
-/* In x[i], i */
-static bool check_5(const nest_frame *frame, of_call *call) {
-    OF_MAYBE_UNUSED const bool is_plain = false;
-    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
-    (void)frame;
-    const of_array least = of_open(frame->least, 1, 1u << OF_COMPUTE, OF_COMPUTE, false);
-    const of_array most = of_open(frame->most, 1, 1u << OF_COMPUTE, OF_COMPUTE, false);
-    const of_array x = of_open(frame->x, 1, OF_DTYPES, OF_ANY_DTYPE, false);
-    const int64_t count_ = frame->count_;
-    const int64_t x_size_0 = frame->x_size_0;
-    const int64_t bins = frame->bins;
-    if (0 < count_) {
-        const of_vec least_value = v_at(&least, 0);
-        const of_vec most_value = v_at(&most, 0);
-        const of_vec number_value = v_number(v_eq(least_value, most_value));
-        const of_vec sub_value = v_sub(least_value, number_value);
-        const of_vec add_value = v_add(most_value, number_value);
-        const of_vec real_value = v_splat((of_real)bins);
-        const of_vec sub_value_2 = v_sub(add_value, sub_value);
-        for (int64_t i = 0; i < count_; i++) {
-            const of_vec x_value = v_at(&x, i * x.strides[0]);
-            bool chosen_2 = 0;
-            if (v_holds(v_le(sub_value, x_value))) {
-                of_vec chosen_3 = v_splat(0);
-                if ((i >= 0) && (i < x_size_0)) {
-                    chosen_3 = x_value;
-                } else {
-                    chosen_3 = v_splat(0);
-                }
-                chosen_2 = v_holds(v_le(chosen_3, add_value));
-            } else {
-                chosen_2 = false;
-            }
-            if (chosen_2) {
-                of_vec chosen_4 = v_splat(0);
-                if ((i >= 0) && (i < x_size_0)) {
-                    chosen_4 = x_value;
-                } else {
-                    chosen_4 = v_splat(0);
-                }
-                if (!(of_integer_from(v_first_lane(v_div(v_mul(v_sub(chosen_4, sub_value), real_value), sub_value_2))) < 0)) {
+                if (lt_value) {
                     if ((uint64_t)i >= (uint64_t)x_size_0) {
                         of_refuse(call, "in %s is %i, but %s has size %i", "x[i], i", (int64_t)i, "dim 0 of x", (int64_t)x_size_0);
                         return false;
@@ -198,63 +149,8 @@ static bool check_5(const nest_frame *frame, of_call *call) {
     return true;
 }
 
-/* In x[i], i */
-static bool check_6(const nest_frame *frame, of_call *call) {
-    OF_MAYBE_UNUSED const bool is_plain = false;
-    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
-    (void)frame;
-    const of_array least = of_open(frame->least, 1, 1u << OF_COMPUTE, OF_COMPUTE, false);
-    const of_array most = of_open(frame->most, 1, 1u << OF_COMPUTE, OF_COMPUTE, false);
-    const of_array x = of_open(frame->x, 1, OF_DTYPES, OF_ANY_DTYPE, false);
-    const int64_t count_ = frame->count_;
-    const int64_t x_size_0 = frame->x_size_0;
-    const int64_t bins = frame->bins;
-    if (0 < count_) {
-        const of_vec least_value = v_at(&least, 0);
-        const of_vec most_value = v_at(&most, 0);
-        const of_vec number_value = v_number(v_eq(least_value, most_value));
-        const of_vec sub_value = v_sub(least_value, number_value);
-        const of_vec add_value = v_add(most_value, number_value);
-        const of_vec real_value = v_splat((of_real)bins);
-        const of_vec sub_value_2 = v_sub(add_value, sub_value);
-        for (int64_t i = 0; i < count_; i++) {
-            const of_vec x_value = v_at(&x, i * x.strides[0]);
-            bool chosen_2 = 0;
-            if (v_holds(v_le(sub_value, x_value))) {
-                of_vec chosen_3 = v_splat(0);
-                if ((i >= 0) && (i < x_size_0)) {
-                    chosen_3 = x_value;
-                } else {
-                    chosen_3 = v_splat(0);
-                }
-                chosen_2 = v_holds(v_le(chosen_3, add_value));
-            } else {
-                chosen_2 = false;
-            }
-            if (chosen_2) {
-                of_vec chosen_4 = v_splat(0);
-                if ((i >= 0) && (i < x_size_0)) {
-                    chosen_4 = x_value;
-                } else {
-                    chosen_4 = v_splat(0);
-                }
-                const int64_t int_value = of_integer_from(v_first_lane(v_div(v_mul(v_sub(chosen_4, sub_value), real_value), sub_value_2)));
-                if (!(int_value < 0)) {
-                    if (int_value < bins) {
-                        if ((uint64_t)i >= (uint64_t)x_size_0) {
-                            of_refuse(call, "in %s is %i, but %s has size %i", "x[i], i", (int64_t)i, "dim 0 of x", (int64_t)x_size_0);
-                            return false;
-                        }
-                    }
-                }
-            }
-        }
-    }
-    return true;
-}
-
 /* In count[chosen[i]], chosen[i] */
-static bool check_7(const nest_frame *frame, of_call *call) {
+static bool check_5(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
@@ -272,7 +168,7 @@ static bool check_7(const nest_frame *frame, of_call *call) {
 }
 
 /* In count[b], b */
-static bool check_8(const nest_frame *frame, of_call *call) {
+static bool check_6(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
@@ -383,10 +279,14 @@ OF_INLINE void stage_2_loops(const nest_frame *frame, const of_dtype stored, int
             const of_vec number_value = v_number(v_eq(least_value, most_value));
             const of_vec sub_value = v_sub(least_value, number_value);
             const of_vec add_value = v_add(most_value, number_value);
+            const bool lt_value = v_holds(v_lt(sub_value, add_value));
             const of_vec real_value = v_splat((of_real)bins);
-            const of_vec sub_value_2 = v_sub(add_value, sub_value);
+            const of_vec select_value_3 = v_select(v_lt(v_mul(v_sub(add_value, sub_value), real_value), v_splat(INFINITY)), v_splat(1), v_div(v_splat(1), v_splat((of_real)of_integer_pow(2, 40))));
+            const of_vec mul_value = v_mul(sub_value, select_value_3);
+            const of_vec sub_value_2 = v_sub(v_mul(add_value, select_value_3), mul_value);
             const int64_t sub_value_3 = of_integer_sub(bins, 1);
-            OF_ALONG_2(i, i_first, i_stop, {
+            const int64_t floor_value = of_quotient(bins, 2);
+            OF_ALONG_4(i, i_first, i_stop, {
                 OF_LET(of_vec, x_value, v_row(&x, OF_LEAD(i) * x.strides[0], x.strides[0], active));
                 OF_LET(of_mask, taken, v_le(sub_value, x_value[u]));
                 OF_LET(of_mask, arm, v_mask_from(false));
@@ -405,27 +305,20 @@ OF_INLINE void stage_2_loops(const nest_frame *frame, const of_dtype stored, int
                 OF_LET(of_integers, arm_3, v_int_splat(0));
                 OF_LET(of_active, on_3, active & v_active(taken_3[u]));
                 if (of_any_lane(on_3, vectors)) {
-                    OF_LET(of_mask, taken_4, v_and(v_ramp_ge(OF_LEAD(i), 0), v_ramp_lt(OF_LEAD(i), x_size_0)));
-                    OF_LET(of_vec, arm_4, v_splat(0));
-                    OF_LET(of_active, on_4, on_3[u] & v_active(taken_4[u]));
-                    if (of_any_lane(on_4, vectors)) {
-                        OF_EACH(arm_4[u] = x_value[u]);
-                    }
-                    OF_LET(of_vec, select_value_2, v_select(taken_4[u], arm_4[u], v_splat(0)));
-                    OF_LET(of_integers, int_value, v_int_int(v_div(v_mul(v_sub(select_value_2[u], sub_value), real_value), sub_value_2)));
-                    OF_LET(of_mask, taken_5, v_int_lt(int_value[u], v_int_splat(0)));
-                    OF_LET(of_integers, arm_5, v_int_splat(0));
-                    OF_LET(of_active, on_5, on_3[u] & v_active(v_not(taken_5[u])));
-                    if (of_any_lane(on_5, vectors)) {
-                        OF_LET(of_mask, taken_6, v_int_lt(int_value[u], v_int_splat(bins)));
-                        OF_LET(of_integers, arm_6, v_int_splat(0));
-                        OF_LET(of_active, on_6, on_5[u] & v_active(taken_6[u]));
-                        if (of_any_lane(on_6, vectors)) {
-                            OF_EACH(arm_6[u] = int_value[u]);
+                    OF_LET(of_integers, chosen_2, v_int_splat(0));
+                    if (lt_value) {
+                        OF_LET(of_mask, taken_4, v_and(v_ramp_ge(OF_LEAD(i), 0), v_ramp_lt(OF_LEAD(i), x_size_0)));
+                        OF_LET(of_vec, arm_4, v_splat(0));
+                        OF_LET(of_active, on_4, on_3[u] & v_active(taken_4[u]));
+                        if (of_any_lane(on_4, vectors)) {
+                            OF_EACH(arm_4[u] = x_value[u]);
                         }
-                        OF_EACH(arm_5[u] = v_int_select(taken_6[u], arm_6[u], v_int_splat(sub_value_3)));
+                        OF_LET(of_vec, select_value_2, v_select(taken_4[u], arm_4[u], v_splat(0)));
+                        OF_EACH(chosen_2[u] = v_int_min(v_int_max(v_int_int(v_min(v_max(v_div(v_mul(v_sub(v_mul(select_value_2[u], select_value_3), mul_value), real_value), sub_value_2), v_splat(0)), real_value)), v_int_splat(0)), v_int_splat(sub_value_3)));
+                    } else {
+                        OF_EACH(chosen_2[u] = v_int_splat(floor_value));
                     }
-                    OF_EACH(arm_3[u] = v_int_select(taken_5[u], v_int_splat(0), arm_5[u]));
+                    OF_EACH(arm_3[u] = chosen_2[u]);
                 }
                 OF_EACH(v_int_put_row(&chosen, OF_LEAD(i) * chosen.strides[0], chosen.strides[0], active, v_int_select(taken_3[u], arm_3[u], v_int_splat(bins))));
             })
@@ -539,7 +432,7 @@ static void nest_plan(of_call *call, nest_frame *frame) {
     frame->chosen = of_temporary(call, &frame->chosen_memory, OF_INT64, OF_INTS(frame->count_), NULL, false);
     frame->count_12 = of_temporary(call, &frame->count_12_memory, OF_INT64, OF_INTS(frame->count_11), NULL, false);
     frame->stage_1 = of_tiling_of(call, OF_INTS(1), (0.75 + (double)frame->count_ * 1.0) + (0.75 + (double)frame->count_ * 1.0), 8 * OF_LANES, 16384);
-    frame->stage_2 = of_tiling_of(call, OF_INTS(frame->count_), 7.75, 8 * OF_LANES, 16384);
+    frame->stage_2 = of_tiling_of(call, OF_INTS(frame->count_), 11.0, 8 * OF_LANES, 16384);
     frame->stage_3 = of_tiling_of(call, OF_INTS(frame->count_11), 0.5, 8 * OF_LANES, 16384);
     frame->stage_4 = of_tiling_of(call, OF_NO_INTS, (double)frame->count_ * 4.0, 1, 16384);
     frame->stage_5 = of_tiling_of(call, OF_INTS(frame->bins), 1.25, 8 * OF_LANES, 16384);
@@ -552,11 +445,9 @@ static void nest_run(of_call *call, const nest_frame *frame) {
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->x_size_0)) && !check_2(frame, call)) return;
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->x_size_0)) && !check_3(frame, call)) return;
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->x_size_0)) && !check_4(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->x_size_0)) && !check_5(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->x_size_0)) && !check_6(frame, call)) return;
     of_run_tiles(&call->context, &frame->stage_2, stage_2, frame);
-    if (!(of_is_below(of_span_either(of_span_either(of_exactly(0), of_span_either(of_span_at_most(of_span_at_least(of_span_anything(), of_exactly(0)), of_span_sub(of_exactly(frame->bins), of_exactly(1))), of_span_sub(of_span_at_most(of_exactly(frame->bins), of_span_at_least(of_span_anything(), of_exactly(0))), of_exactly(1)))), of_exactly(frame->bins)), frame->count_11)) && !check_7(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->bins), of_exactly(1))), frame->count_11)) && !check_8(frame, call)) return;
+    if (!(of_is_below(of_span_either(of_span_either(of_span_min(of_span_max(of_span_anything(), of_exactly(0)), of_span_sub(of_exactly(frame->bins), of_exactly(1))), of_span_floor_div(of_exactly(frame->bins), of_exactly(2))), of_exactly(frame->bins)), frame->count_11)) && !check_5(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->bins), of_exactly(1))), frame->count_11)) && !check_6(frame, call)) return;
     of_run_tiles(&call->context, &frame->stage_3, stage_3, frame);
     of_run_tiles(&call->context, &frame->stage_4, stage_4, frame);
     of_run_tiles(&call->context, &frame->stage_5, stage_5, frame);

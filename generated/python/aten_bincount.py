@@ -15,7 +15,7 @@ SCHEMA = Schema(
         Param(name='minlength', kind=Kind.INT, annotation='Nat', default=0, minimum=0),
     ),
     results=('out',),
-    family='own',
+    family='compose',
     doc='How often each whole number from 0 up occurs, or the sum of its weights.',
     shapes_read_data=True,
     rules=(
@@ -31,8 +31,6 @@ SCHEMA = Schema(
         '    assert all(0 <= v < 2**62 for v in self.data), "self holds {v}, which is no bin"\n'
         '    T = i64 if weights is None or N == 0 else f32 if weights.dtype == f32 else f64\n'
         '    out = new([max(max(self.data) + 1 if N > 0 else 0, minlength)], T)\n'
-        '  compute: f32\n'
-        '  own: bincount(out, self, weights)\n'
         '  compose: |\n'
         '    terms = expand(ones([], dtype=T), [N]) if weights is None else _to_copy(weights, dtype=T)\n'
         '    out = scatter_add(zeros(out.shape, dtype=T), 0, self if self.dtype == i64 else _to_copy(self, dtype=i32), terms)'
@@ -61,19 +59,4 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         v = rt.item(self, culprit)
         raise rt.refusal('self holds %i, which is no bin', v)
     T = 'int64' if not weights_given or N == 0 else ('float32' if weights.dtype == 'float32' else 'float64')
-    chosen = 0
-    if N > 0:
-        max_result = -9223372036854775808
-        length = self.numel
-        for i in range(length):
-            max_result = max(max_result, rt.item(self, i))
-        chosen = rt.checked(max_result + 1)
-    else:
-        chosen = 0
-    out = call.new([max(chosen, minlength)], T, list[int]())
-    call.compute_in('float32', False)
-    call.operands = {
-        'out': out,
-        'self': self,
-        'weights': weights,
-    }
+    call.new([max(rt.checked(rt.highest(self) + 1) if N > 0 else 0, minlength)], T, list[int]())

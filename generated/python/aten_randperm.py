@@ -18,7 +18,7 @@ SCHEMA = Schema(
         Param(name='seed', kind=Kind.INT, annotation='Seed', keyword_only=True, is_seed=True),
     ),
     results=('out',),
-    family='compose',
+    family='own',
     doc='The numbers below `n` in a random order.',
     rules=(
         'T = default(dtype, i64)\n'
@@ -41,10 +41,13 @@ SCHEMA = Schema(
         '    assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
         '        "{T} does not hold every number below {n=}"\n'
         '    out = new([n], T)\n'
+        '  compute: f32\n'
+        '  own: randperm(out, seed)\n'
         '  compose: |\n'
-        '    # Keys of 24 bits often tie, so a second order breaks the ties of the first.\n'
-        '    orders = topk(rand([2, n], seed=seed), n, 1, False)[1]\n'
-        '    out = index_select(reshape(slice(orders, 0, 1, 1, 1), [n]), 0, reshape(slice(orders, 0, 0, 1, 1), [n]))'
+        '    # Keys of 24 bits often tie, so second keys break the ties.\n'
+        '    first_keys, second_keys = unbind_copy(rand([2, n], seed=seed))\n'
+        '    order = sort(second_keys)[1]\n'
+        '    out = index_select(order, 0, sort(index_select(first_keys, 0, order))[1])'
     ),
 )
 
@@ -65,6 +68,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     layout_given = args['layout'] is not None
     device = '' if args['device'] is None else args['device']
     device_given = args['device'] is not None
+    seed = args['seed']
     if n < 0:
         raise rt.refusal('n is %i, but must be 0 or more', n)
     if not (not layout_given or layout == 'strided'):
@@ -83,4 +87,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         chosen = rt.fits(rt.scalar(max(rt.checked(n - 1), 0)), T)
     if not chosen:
         raise rt.refusal('%d does not hold every number below n %i', T, n)
-    call.new([n], T, list[int]())
+    out = call.new([n], T, list[int]())
+    call.compute_in('float32', False)
+    call.operands = {
+        'out': out,
+        'seed': seed,
+    }

@@ -31,16 +31,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         v = rt.item(self, culprit)
         raise rt.refusal('self holds %i, which is no bin', v)
     T = 'int64' if not weights_given or N == 0 else ('float32' if weights.dtype == 'float32' else 'float64')
-    chosen = 0
-    if N > 0:
-        max_result = -9223372036854775808
-        length = self.numel
-        for i in range(length):
-            max_result = max(max_result, rt.item(self, i))
-        chosen = rt.checked(max_result + 1)
-    else:
-        chosen = 0
-    out = call.new([max(chosen, minlength)], T, list[int]())
+    out = call.new([max(rt.checked(rt.highest(self) + 1) if N > 0 else 0, minlength)], T, list[int]())
 
     terms_3 = rt.ABSENT
     if not weights_given:
@@ -51,13 +42,13 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         terms = rt.at(the_steps.call('aten::_to_copy', [weights, T, None, None, None, False, None]), 0)
         terms_3 = terms
     zeros = rt.at(the_steps.call('aten::zeros', [out.shape, T, None, None, None]), 0)
-    chosen_4 = rt.ABSENT
+    chosen_3 = rt.ABSENT
     if self.dtype == 'int64':
-        chosen_4 = self
+        chosen_3 = self
     else:
-        chosen_2 = rt.at(the_steps.call('aten::_to_copy', [self, 'int32', None, None, None, False, None]), 0)
-        chosen_4 = chosen_2
-    operand = the_steps.stored(chosen_4)
+        chosen = rt.at(the_steps.call('aten::_to_copy', [self, 'int32', None, None, None, False, None]), 0)
+        chosen_3 = chosen
+    operand = the_steps.stored(chosen_3)
     operand_2 = the_steps.stored(terms_3)
     out_2 = rt.at(the_steps.call('aten::scatter_add', [zeros, 0, operand, operand_2]), 0)
     the_steps.deliver('out', out, out_2)

@@ -7,7 +7,7 @@ from typing import Any
 from opforge.core import checks as rt
 from opforge.core.composed import Steps
 
-CALLEES = ('aten::rand', 'aten::topk', 'aten::index_select')
+CALLEES = ('aten::rand', 'aten::unbind_copy.int', 'aten::sort', 'aten::index_select')
 
 
 def rule_power(base: int, exponent: int) -> int:
@@ -48,14 +48,18 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     out = call.new([n], T, list[int]())
 
     rand = rt.at(the_steps.call('aten::rand', [[2, n], None, None, None, None, seed]), 0)
-    results = the_steps.call('aten::topk', [rand, n, 1, False, True])
-    rt.at(results, 0)
-    indices = rt.at(results, 1)
-    slice_result = rt.slice(indices, 0, 1, 1, 1)
-    reshape_result = rt.reshape(slice_result, [n])
-    slice_result_2 = rt.slice(indices, 0, 0, 1, 1)
-    reshape_result_2 = rt.reshape(slice_result_2, [n])
-    operand = the_steps.stored(reshape_result)
-    operand_2 = the_steps.stored(reshape_result_2)
-    out_2 = rt.at(the_steps.call('aten::index_select', [operand, 0, operand_2]), 0)
+    results = the_steps.call('aten::unbind_copy.int', [rand, 0])
+    the_steps.expect('(first_keys, second_keys)', 2, len(results))
+    first_keys = rt.at(results, 0)
+    second_keys = rt.at(results, 1)
+    operand = the_steps.stored(second_keys)
+    results_2 = the_steps.call('aten::sort', [operand, -1, False])
+    rt.at(results_2, 0)
+    indices = rt.at(results_2, 1)
+    operand_2 = the_steps.stored(first_keys)
+    index_select = rt.at(the_steps.call('aten::index_select', [operand_2, 0, indices]), 0)
+    results_3 = the_steps.call('aten::sort', [index_select, -1, False])
+    rt.at(results_3, 0)
+    indices_2 = rt.at(results_3, 1)
+    out_2 = rt.at(the_steps.call('aten::index_select', [indices, 0, indices_2]), 0)
     the_steps.deliver('out', out, out_2)

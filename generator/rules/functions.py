@@ -136,6 +136,8 @@ def _min(site: Site, a: Value, b: Value = None) -> Value:
 
 @builtin
 def _max(site: Site, a: Value, b: Value = None) -> Value:
+    if b is None and isinstance(a, Data) and a.is_whole:
+        return apply("highest", a.tensor)
     if b is None:
         return _fold(site, a, "max", ir.integer(-(2**63)))
     return _extreme(site, "max", a, b)

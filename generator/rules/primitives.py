@@ -142,6 +142,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "first_outside": _function("first_outside", INT, refuses=True, reads_data=True),
     "first_taken_outside": _function("first_taken_outside", INT, refuses=True, reads_data=True),
     "first_shared": _function("first_shared", INT, refuses=True, reads_data=True),
+    "highest": _function("highest", INT, refuses=True, reads_data=True, header="total.h"),
     "all_distinct": _function("all_distinct", BOOL, refuses=True, reads_data=True),
     # The plan
     "new": _planning("new", TENSOR),

@@ -74,5 +74,8 @@ def histc(self: Array, bins: int, min: Scalar, max: Scalar) -> Array:
     low, high = (convert(end, dtype) for end in ends)
     if low == high:
         low, high = low - 1, high + 1
-    places = convert((x[(low <= x) & (x <= high)] - low) * dtype.type(bins) / (high - low), INT64)
+    x, count = x[(low <= x) & (x <= high)], dtype.type(bins)
+    if np.isinf((high - low) * count):
+        x, low, high = (np.ldexp(each, -40) for each in (x, low, high))
+    places = convert((x - low) * count / (high - low), INT64) + (bins // 2 if low == high else 0)
     return convert(np.bincount(np.clip(places, 0, bins - 1), minlength=bins), self.dtype)

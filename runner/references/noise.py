@@ -88,8 +88,8 @@ def randint(
 
 @reference("randperm", exact=True)
 def randperm(n: int, *, dtype: DType | None, seed: int, **_: object) -> Array:
-    first, second = np.argsort(_uniforms([2, n], seed)[0], kind="stable")
-    return convert(second[first], INT64 if dtype is None else dtype)
+    first, second = _uniforms([2, n], seed)[0]
+    return convert(np.lexsort((second, first)), INT64 if dtype is None else dtype)
 
 
 @reference("bernoulli.p", exact=True)

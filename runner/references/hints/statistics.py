@@ -29,7 +29,7 @@ HINTS = {
         low = pick(0, 0, 0, 1, -5, -2**40)
         high = low + pick(1, 2, 7, 100, 2**16, 2**16 + 1, 2**62 + 5)
     """,
-    "randperm": "n = size()",
+    "randperm": "n = tuned(size(), 20_000, 270_000)",
     "bernoulli.p": "p = pick(0.0, 0.1, 0.5, 0.9, 1.0)",
     "exponential": "lambd = pick(1.0, 0.25, 3.0, 100.0)",
     # Rounding decides a close race, so the rows are short enough to have none.

@@ -1,4 +1,4 @@
-/* `sum` and `ascending` of a tensor's data, in rules. */
+/* `sum`, `max` and `ascending` of a tensor's data, in rules. */
 #ifndef OF_TOTAL_H
 #define OF_TOTAL_H
 
@@ -91,6 +91,19 @@ static inline bool of_ascends(of_call *call, const of_tensor *t) {
         previous = current;
     }
     return true;
+}
+
+/* INT64_MIN if it has no elements. Only a group that holds something larger is read one by one. */
+static inline int64_t of_highest(of_call *call, const of_tensor *t) {
+    const int64_t count = of_numel(t);
+    int64_t highest = INT64_MIN;
+    for (int64_t i = 0; i < count && of_ok(call);) {
+        for (const int64_t end = of_min(i + 8 * OF_TOTAL_GROUP, count); i < end; i++)
+            highest = of_max(highest, of_item(call, t, i));
+        const int64_t within = of_first_outside(call, t, i, count, INT64_MIN, highest);
+        i = within < 0 ? count : i + within;
+    }
+    return highest;
 }
 
 #endif

@@ -183,7 +183,7 @@ def item(*_: object) -> Any:
     return _unknown_size() - _unknown_size()
 
 
-data_total = taken_total = first_outside = first_taken_outside = first_shared = item
+data_total = highest = taken_total = first_outside = first_taken_outside = first_shared = item
 
 
 def all_distinct(tensor: Tensor) -> bool:
