@@ -99,6 +99,9 @@ defs: |
   def as_float(T):
       return T if is_float(T) else f32
 
+  def last_whole(T):  # up to which a float dtype holds every whole number
+      return 2**53 if T == f64 else 2**24 if T == f32 else 2**11 if T == f16 else 2**8
+
   def as_total(T):  # the dtype of a sum or a product
       return T if is_float(T) else i64
 
@@ -374,9 +377,9 @@ defs: |
 
   def check_transform(t, rank, dim, normalization):
       dims = axes(dim, rank)
-      assert rank > 0 or len(dim) == 0, "{t=} has no dim to transform"
+      assert all(d < rank for d in dims), "{t=} has no dim to transform"
       assert all(t.shape[d] > 0 for d in dims), "{t=} is empty in dim {d}, which is transformed"
-      assert 0 <= normalization <= 2, "{normalization=} must be 0 (none), 1 (by root) or 2 (by size)"
+      assert 0 <= normalization <= 2, "{normalization=} must be 0, 1 or 2"
       return dims
 
   def last_transformed(dims):
@@ -1492,7 +1495,7 @@ ops:
     copy: {from: self, to: parts(out)}
 
   _fft_parts:
-    doc: The FFT over dims, of numbers whose parts are the last dim. `length` is the result's in `dim[-1]`.
+    doc: An FFT of numbers whose parts are the last dim, to `length` in `dim[-1]`. A step of the FFTs.
     args: >
       self: (f32 | f64)[*S, P], dim: Ints, normalization: int,
       kind: Literal['forward', 'inverse', 'from_real', 'to_real'], length: Pos
@@ -1517,8 +1520,9 @@ ops:
       dims = check_transform(self, self.rank, dim, normalization)
       out = new(self.shape, self.dtype)
     compose: |
+      kind = 'forward' if forward else 'inverse'
       out = view_as_complex_copy(parts(self) if len(dims) == 0 else _fft_parts(
-          parts(self), dims, normalization, 'forward' if forward else 'inverse', self.shape[dims[-1]]))
+          parts(self), dims, normalization, kind, self.shape[dims[-1]]))
 
   _fft_r2c:
     doc: The FFT of real numbers over dims. With `onesided`, the last of those keeps its first half.
@@ -1527,7 +1531,8 @@ ops:
       last = last_transformed(check_transform(self, self.rank, dim, normalization))
       length = self.shape[last] // 2 + 1 if onesided else self.shape[last]
       out = new(replace(self.shape, last, length), c64 if self.dtype == f32 else c128)
-    compose: out = view_as_complex_copy(_fft_parts(parts(self), dim, normalization, 'from_real', length))
+    compose: |
+      out = view_as_complex_copy(_fft_parts(parts(self), dim, normalization, 'from_real', length))
 
   _fft_c2r:
     doc: The inverse of a one-sided `_fft_r2c`, for a signal that has `last_dim_size` in `dim[-1]`.
@@ -1536,7 +1541,8 @@ ops:
       last = last_transformed(check_transform(self, self.rank, dim, normalization))
       check_spectrum(self, last, last_dim_size)
       out = new(replace(self.shape, last, last_dim_size), f32 if self.dtype == c64 else f64)
-    compose: out = reshape(_fft_parts(parts(self), dim, normalization, 'to_real', last_dim_size), out.shape)
+    compose: |
+      out = reshape(_fft_parts(parts(self), dim, normalization, 'to_real', last_dim_size), out.shape)
 
   # Activations
 
@@ -1785,8 +1791,7 @@ ops:
       assert (0 <= low and high <= 2 if T == bool else
               fits(low, T) and fits(high - 1, T) and (T != u8 or low >= 0)), \
           "the numbers from {low=} up to {high=} do not fit {T}"
-      digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8
-      assert not is_float(T) or -power(2, digits) <= low and high - 1 <= power(2, digits), \
+      assert not is_float(T) or -last_whole(T) <= low and high - 1 <= last_whole(T), \
           "{T} does not hold every number from {low=} up to {high=}"
       out = new(size, T)
       N = out.numel
@@ -1796,10 +1801,12 @@ ops:
     own: randint(out, low, span, is_wide, seed)
     compose: |
       # Each row has 24 random bits. The remainder is of 31 of them, or of 63.
-      words = _to_copy(mul(rand([3 if is_wide else 2, N], seed=seed), 2**24), dtype=i64 if is_wide else i32)
+      shares = rand([3 if is_wide else 2, N], seed=seed)
+      words = _to_copy(mul(shares, 2**24), dtype=i64 if is_wide else i32)
       top = add.Tensor(bitwise_right_shift(slice(words, 0, 1, 1, 1), 0 if is_wide else 17),
                        slice(words, 0, 0, 1, 1), alpha=2**24 if is_wide else 2**7)
-      bits = add.Tensor(bitwise_right_shift(slice(words, 0, 2, 1, 1), 9), top, alpha=2**15) if is_wide else top
+      bits = (add.Tensor(bitwise_right_shift(slice(words, 0, 2, 1, 1), 9), top, alpha=2**15)
+              if is_wide else top)
       drawn = _to_copy(remainder(bits, span), dtype=i64)
       out = reshape(drawn if low == 0 else add.Scalar(drawn, low), size)
 
@@ -1810,9 +1817,8 @@ ops:
       device: Device | None = None, pin_memory: bool | None = None, seed: Seed
     rules: |
       T = default(dtype, i64)
-      digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8
       assert T != bool, "dtype must not be bool"
-      assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \
+      assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \
           "{T} does not hold every number below {n=}"
       out = new([n], T)
     compute: f32
@@ -1859,16 +1865,21 @@ ops:
       rows = reshape(self, [prod(B), N])
       assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \
           "{self=} holds a weight that is negative, infinite or NaN"
-      assert all(count_within(slice(rows, 0, r, 1, 1), 0, 0) < N for r in range(prod(B))), \
+      assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \
           "every weight in row {r} of {self=} is 0"
+    compute: wide
+    own: multinomial(reshape(out, [prod(B), num_samples]), rows, replacement, seed)
     compose: |
       given = self if self.dtype == wide else _to_copy(self, dtype=wide)
-      weights = div.Tensor(given, amax(given, [-1], True))
-      # A sum in another order may rise at a weight of 0, which must never be drawn.
-      totals = cummax(mul.Tensor(cumsum(weights, -1), gt(weights, 0)), -1)[0] if replacement else None
-      out = (topk(div.Tensor(weights, exponential(weights, seed=seed)), num_samples)[1] if totals is None
-             else searchsorted(totals, mul.Tensor(rand(out.shape, dtype=wide, seed=seed),
-                                                  slice(totals, self.rank - 1, N - 1, 1, 1)), right=True))
+      largest, likeliest = max.dim(given, -1, True)
+      weights = div.Tensor(given, largest)
+      totals = cumsum(weights, -1) if replacement else None
+      drawn = (topk(div.Tensor(weights, exponential(weights, seed=seed)), num_samples)[1]
+               if totals is None else searchsorted(totals, mul.Tensor(
+                   rand(out.shape, dtype=wide, seed=seed), slice(totals, self.rank - 1, N - 1, 1, 1)),
+                   right=True))
+      # By rounding, a running sum may rise at a weight of 0, which must never be drawn.
+      out = where(gt(gather(weights, -1, drawn), 0), drawn, likeliest) if replacement else drawn
 
   # Copies and conversions
 
@@ -3016,9 +3027,12 @@ ops:
       assert all(0 <= v < 2**62 for v in self.data), "self holds {v}, which is no bin"
       T = i64 if weights is None or N == 0 else f32 if weights.dtype == f32 else f64
       out = new([max(max(self.data) + 1 if N > 0 else 0, minlength)], T)
+    compute: f32
+    own: bincount(out, self, weights)
     compose: |
       terms = expand(ones([], dtype=T), [N]) if weights is None else _to_copy(weights, dtype=T)
-      out = scatter_add(zeros(out.shape, dtype=T), 0, self if self.dtype == i64 else _to_copy(self, dtype=i32), terms)
+      bins = self if self.dtype == i64 else _to_copy(self, dtype=i32)
+      out = scatter_add(zeros(out.shape, dtype=T), 0, bins, terms)
 
   histc:
     doc: Counts the elements in equal bins from `min` to `max`; if those are equal, over all of them.

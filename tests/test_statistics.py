@@ -62,9 +62,9 @@ def test_histc_where_its_steps_would_overflow_or_vanish():
         opforge.call("histc", f32(0, INF))
 
 
-def test_bincount_finds_a_late_largest_bin():
+def test_bincount_finds_a_late_largest_bin(backend):
     bins = np.append(RNG.integers(0, 9, 5000), [40, 3])
-    same(opforge.call("bincount", bins), np.bincount(bins))
+    same(opforge.call("bincount", bins.astype(np.int32), backend=backend), np.bincount(bins))
 
 
 def test_a_seed_draws_the_same_on_every_backend(backend):

@@ -126,6 +126,16 @@ ONLY_WE_REFUSE = (
 )
 ONLY_IT_REFUSES = (
     Difference(
+        "opforge takes parts with any strides",
+        "view_as_complex_copy",
+        lambda _, words: "stride" in words,
+    ),
+    Difference(
+        "opforge ignores the frequencies that a signal of that length does not have",
+        "_fft_c2r",
+        lambda a, _: a["self"].shape[a["dim"][-1]] > a["last_dim_size"] // 2 + 1,
+    ),
+    Difference(
         "PyTorch takes a mask together with is_causal only in its fused kernel",
         "scaled_dot_product_attention",
         lambda _, words: "Explicit attn_mask" in words,

@@ -3,4 +3,7 @@
 
 from opforge.core.body import Body
 
-BODY = Body()
+BODY = Body(
+    routine='bincount',
+    arguments=('out', 'self', 'weights'),
+)

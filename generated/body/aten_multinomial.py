@@ -4,6 +4,8 @@
 from opforge.core.body import Body
 
 BODY = Body(
+    routine='multinomial',
+    arguments=('reshape(out, [prod(B), num_samples])', 'rows', 'replacement', 'seed'),
     rules_read_data=True,
     rules_count_floats=True,
 )

@@ -13,9 +13,12 @@ of_callee aten__fft_c2c_callees[2];
 
 static of_dims rule_check_transform(of_call *call, const of_tensor *t, int64_t rank, of_ints dim, int64_t normalization) {
     of_dims dims = of_axes(call, "dim", dim, rank);
-    if (!(rank > 0 || dim.count == 0)) {
-        of_refuse(call, "self %t has no dim to transform", t);
-        return (of_dims){0};
+    for (int64_t i = 0; i < dims.count && of_ok(call); i++) {
+        int64_t d = dims.items[i];
+        if (d >= rank) {
+            of_refuse(call, "self %t has no dim to transform", t);
+            return (of_dims){0};
+        }
     }
     for (int64_t i = 0; i < dims.count && of_ok(call); i++) {
         int64_t d = dims.items[i];
@@ -25,7 +28,7 @@ static of_dims rule_check_transform(of_call *call, const of_tensor *t, int64_t r
         }
     }
     if (!(0 <= normalization && normalization <= 2)) {
-        of_refuse(call, "normalization %i must be 0 (none), 1 (by root) or 2 (by size)", normalization);
+        of_refuse(call, "normalization %i must be 0, 1 or 2", normalization);
         return (of_dims){0};
     }
     return dims;
@@ -48,6 +51,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
 
     of_steps the_steps = OF_STEPS(aten__fft_c2c_callees);
     while (of_next_pass(call, &the_steps)) {
+        const char *kind = forward ? "forward" : "inverse";
         of_tensor chosen_3 = *(&of_no_tensor);
         if (dims.count == 0) {
             of_tensor chosen = of_parts(call, self);
@@ -55,7 +59,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
         } else {
             of_tensor parts_result = of_parts(call, self);
             of_tensor operand = of_step_stored(call, &the_steps, &parts_result);
-            const of_tensor *chosen = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, of_list(&dims)), OF_PASS(integer, normalization), OF_PASS(text, forward ? "forward" : "inverse"), OF_PASS(integer, of_int_at(call, of_shape(self), of_int_at(call, of_list(&dims), -1)))), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *chosen = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(ints, of_list(&dims)), OF_PASS(integer, normalization), OF_PASS(text, kind), OF_PASS(integer, of_int_at(call, of_shape(self), of_int_at(call, of_list(&dims), -1)))), OF_ROOM(1), OF_NO_TENSORS), 0);
             chosen_3 = *chosen;
         }
         of_tensor operand = of_step_stored(call, &the_steps, &chosen_3);

@@ -13,9 +13,12 @@ of_callee aten__fft_r2c_callees[2];
 
 static of_dims rule_check_transform(of_call *call, const of_tensor *t, int64_t rank, of_ints dim, int64_t normalization) {
     of_dims dims = of_axes(call, "dim", dim, rank);
-    if (!(rank > 0 || dim.count == 0)) {
-        of_refuse(call, "self %t has no dim to transform", t);
-        return (of_dims){0};
+    for (int64_t i = 0; i < dims.count && of_ok(call); i++) {
+        int64_t d = dims.items[i];
+        if (d >= rank) {
+            of_refuse(call, "self %t has no dim to transform", t);
+            return (of_dims){0};
+        }
     }
     for (int64_t i = 0; i < dims.count && of_ok(call); i++) {
         int64_t d = dims.items[i];
@@ -25,7 +28,7 @@ static of_dims rule_check_transform(of_call *call, const of_tensor *t, int64_t r
         }
     }
     if (!(0 <= normalization && normalization <= 2)) {
-        of_refuse(call, "normalization %i must be 0 (none), 1 (by root) or 2 (by size)", normalization);
+        of_refuse(call, "normalization %i must be 0, 1 or 2", normalization);
         return (of_dims){0};
     }
     return dims;

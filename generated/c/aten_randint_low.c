@@ -4,13 +4,9 @@
 #include "rules.h"
 #include "own/randint.h"
 
-static int64_t rule_power(of_call *call, int64_t base, int64_t exponent) {
-    int64_t result = 1;
-    int64_t length = of_max(exponent, 0);
-    for (int64_t i = 0; i < length && of_ok(call); i++) {
-        result = of_multiply(call, result, base);
-    }
-    return result;
+static int64_t rule_last_whole(of_call *call, of_dtype T) {
+    (void)call;
+    return T == OF_FLOAT64 ? 9007199254740992 : (T == OF_FLOAT32 ? 16777216 : (T == OF_FLOAT16 ? 2048 : 256));
 }
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
@@ -50,14 +46,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!(T == OF_BOOL ? 0 <= low && high <= 2 : of_fits(of_int_scalar(low), T) && of_fits(of_int_scalar(of_subtract(call, high, 1)), T) && (T != OF_UINT8 || low >= 0))) {
         return of_refuse(call, "the numbers from low %i up to high %i do not fit %d", low, high, T);
     }
-    int64_t digits = T == OF_FLOAT64 ? 53 : (T == OF_FLOAT32 ? 24 : (T == OF_FLOAT16 ? 11 : 8));
     bool holds = !of_is_float(T);
     if (!holds) {
-        int64_t power = rule_power(call, 2, digits);
-        bool holds_2 = of_subtract(call, 0, power) <= low;
+        int64_t last_whole = rule_last_whole(call, T);
+        bool holds_2 = of_subtract(call, 0, last_whole) <= low;
         if (holds_2) {
-            int64_t power_2 = rule_power(call, 2, digits);
-            holds_2 = of_subtract(call, high, 1) <= power_2;
+            int64_t last_whole_2 = rule_last_whole(call, T);
+            holds_2 = of_subtract(call, high, 1) <= last_whole_2;
         }
         holds = holds_2;
     }

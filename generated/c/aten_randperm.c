@@ -4,17 +4,16 @@
 #include "rules.h"
 #include "own/randperm.h"
 
-static int64_t rule_power(of_call *call, int64_t base, int64_t exponent) {
-    int64_t result = 1;
-    int64_t length = of_max(exponent, 0);
-    for (int64_t i = 0; i < length && of_ok(call); i++) {
-        result = of_multiply(call, result, base);
-    }
-    return result;
+static int64_t rule_last_whole(of_call *call, of_dtype T) {
+    (void)call;
+    return T == OF_FLOAT64 ? 9007199254740992 : (T == OF_FLOAT32 ? 16777216 : (T == OF_FLOAT16 ? 2048 : 256));
 }
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifdef RANDPERM_WRITES_OTHER_LAYOUTS
+    call->any_layout = true;
+#endif
     int64_t n = args[0].as.integer;
     of_dtype dtype = args[1].none ? OF_BOOL : args[1].as.dtype;
     bool dtype_given = !args[1].none;
@@ -33,14 +32,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "device is '%s', but must be 'cpu'", device);
     }
     of_dtype T = dtype_given ? dtype : OF_INT64;
-    int64_t digits = T == OF_FLOAT64 ? 53 : (T == OF_FLOAT32 ? 24 : (T == OF_FLOAT16 ? 11 : 8));
     if (T == OF_BOOL) {
         return of_refuse(call, "dtype must not be bool");
     }
     bool chosen = false;
     if (of_is_float(T)) {
-        int64_t power = rule_power(call, 2, digits);
-        chosen = n <= of_add(call, power, 1);
+        int64_t last_whole = rule_last_whole(call, T);
+        chosen = n <= of_add(call, last_whole, 1);
     } else {
         chosen = of_fits(of_int_scalar(of_max(of_subtract(call, n, 1), 0)), T);
     }
@@ -53,6 +51,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     call->scratch_bytes = randperm_scratch(call->context.threads, out, seed);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
+#ifdef RANDPERM_WRITES_OTHER_LAYOUTS
+    if (!randperm_writes(out, seed)) return of_refuse_layout(call);
+#endif
     randperm_run(&call->context, out, seed);
     return call->status;
 }

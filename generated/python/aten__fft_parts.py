@@ -18,7 +18,7 @@ SCHEMA = Schema(
     ),
     results=('out',),
     family='own',
-    doc="The FFT over dims, of numbers whose parts are the last dim. `length` is the result's in `dim[-1]`.",
+    doc='An FFT of numbers whose parts are the last dim, to `length` in `dim[-1]`. A step of the FFTs.',
     rules=(
         "assert P == (1 if kind == 'from_real' else 2), \\\n"
         '    "{self=} must end with a dim of 2 parts, or of 1 if kind is \'from_real\'"\n'
@@ -34,7 +34,7 @@ SCHEMA = Schema(
     ),
     entry=(
         '_fft_parts:\n'
-        "  doc: The FFT over dims, of numbers whose parts are the last dim. `length` is the result's in `dim[-1]`.\n"
+        '  doc: An FFT of numbers whose parts are the last dim, to `length` in `dim[-1]`. A step of the FFTs.\n'
         '  args: >\n'
         '    self: (f32 | f64)[*S, P], dim: Ints, normalization: int,\n'
         "    kind: Literal['forward', 'inverse', 'from_real', 'to_real'], length: Pos\n"
@@ -57,14 +57,16 @@ SCHEMA = Schema(
 
 def rule_check_transform(t: rt.Tensor, rank: int, dim: list[int], normalization: int) -> list[int]:
     dims = rt.axes('dim', dim, rank)
-    if not (rank > 0 or len(dim) == 0):
-        raise rt.refusal('self %t has no dim to transform', t)
+    for i in range(len(dims)):
+        d = dims[i]
+        if d >= rank:
+            raise rt.refusal('self %t has no dim to transform', t)
     for i in range(len(dims)):
         d = dims[i]
         if rt.at(t.shape, d) <= 0:
             raise rt.refusal('self %t is empty in dim %i, which is transformed', t, d)
     if not (0 <= normalization and normalization <= 2):
-        raise rt.refusal('normalization %i must be 0 (none), 1 (by root) or 2 (by size)', normalization)
+        raise rt.refusal('normalization %i must be 0, 1 or 2', normalization)
     return dims
 
 

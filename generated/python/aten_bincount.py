@@ -15,7 +15,7 @@ SCHEMA = Schema(
         Param(name='minlength', kind=Kind.INT, annotation='Nat', default=0, minimum=0),
     ),
     results=('out',),
-    family='compose',
+    family='own',
     doc='How often each whole number from 0 up occurs, or the sum of its weights.',
     shapes_read_data=True,
     rules=(
@@ -31,9 +31,12 @@ SCHEMA = Schema(
         '    assert all(0 <= v < 2**62 for v in self.data), "self holds {v}, which is no bin"\n'
         '    T = i64 if weights is None or N == 0 else f32 if weights.dtype == f32 else f64\n'
         '    out = new([max(max(self.data) + 1 if N > 0 else 0, minlength)], T)\n'
+        '  compute: f32\n'
+        '  own: bincount(out, self, weights)\n'
         '  compose: |\n'
         '    terms = expand(ones([], dtype=T), [N]) if weights is None else _to_copy(weights, dtype=T)\n'
-        '    out = scatter_add(zeros(out.shape, dtype=T), 0, self if self.dtype == i64 else _to_copy(self, dtype=i32), terms)'
+        '    bins = self if self.dtype == i64 else _to_copy(self, dtype=i32)\n'
+        '    out = scatter_add(zeros(out.shape, dtype=T), 0, bins, terms)'
     ),
 )
 
@@ -59,4 +62,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         v = rt.item(self, culprit)
         raise rt.refusal('self holds %i, which is no bin', v)
     T = 'int64' if not weights_given or N == 0 else ('float32' if weights.dtype == 'float32' else 'float64')
-    call.new([max(rt.checked(rt.highest(self) + 1) if N > 0 else 0, minlength)], T, list[int]())
+    out = call.new([max(rt.checked(rt.highest(self) + 1) if N > 0 else 0, minlength)], T, list[int]())
+    call.compute_in('float32', False)
+    call.operands = {
+        'out': out,
+        'self': self,
+        'weights': weights,
+    }

@@ -16,7 +16,7 @@ SCHEMA = Schema(
         Param(name='seed', kind=Kind.INT, annotation='Seed', keyword_only=True, is_seed=True),
     ),
     results=('out',),
-    family='compose',
+    family='own',
     doc="Random positions in each row, with chances in proportion to the row's elements.",
     rules=(
         'assert self.rank <= 2 and N > 0, "{self=} must have 1 or 2 dims, and rows that are not empty"\n'
@@ -27,7 +27,7 @@ SCHEMA = Schema(
         'rows = reshape(self, [prod(B), N])\n'
         'assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \\\n'
         '    "{self=} holds a weight that is negative, infinite or NaN"\n'
-        'assert all(count_within(slice(rows, 0, r, 1, 1), 0, 0) < N for r in range(prod(B))), \\\n'
+        'assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
         '    "every weight in row {r} of {self=} is 0"'
     ),
     entry=(
@@ -43,16 +43,21 @@ SCHEMA = Schema(
         '    rows = reshape(self, [prod(B), N])\n'
         '    assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \\\n'
         '        "{self=} holds a weight that is negative, infinite or NaN"\n'
-        '    assert all(count_within(slice(rows, 0, r, 1, 1), 0, 0) < N for r in range(prod(B))), \\\n'
+        '    assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
         '        "every weight in row {r} of {self=} is 0"\n'
+        '  compute: wide\n'
+        '  own: multinomial(reshape(out, [prod(B), num_samples]), rows, replacement, seed)\n'
         '  compose: |\n'
         '    given = self if self.dtype == wide else _to_copy(self, dtype=wide)\n'
-        '    weights = div.Tensor(given, amax(given, [-1], True))\n'
-        '    # A sum in another order may rise at a weight of 0, which must never be drawn.\n'
-        '    totals = cummax(mul.Tensor(cumsum(weights, -1), gt(weights, 0)), -1)[0] if replacement else None\n'
-        '    out = (topk(div.Tensor(weights, exponential(weights, seed=seed)), num_samples)[1] if totals is None\n'
-        '           else searchsorted(totals, mul.Tensor(rand(out.shape, dtype=wide, seed=seed),\n'
-        '                                                slice(totals, self.rank - 1, N - 1, 1, 1)), right=True))'
+        '    largest, likeliest = max.dim(given, -1, True)\n'
+        '    weights = div.Tensor(given, largest)\n'
+        '    totals = cumsum(weights, -1) if replacement else None\n'
+        '    drawn = (topk(div.Tensor(weights, exponential(weights, seed=seed)), num_samples)[1]\n'
+        '             if totals is None else searchsorted(totals, mul.Tensor(\n'
+        '                 rand(out.shape, dtype=wide, seed=seed), slice(totals, self.rank - 1, N - 1, 1, 1)),\n'
+        '                 right=True))\n'
+        '    # By rounding, a running sum may rise at a weight of 0, which must never be drawn.\n'
+        '    out = where(gt(gather(weights, -1, drawn), 0), drawn, likeliest) if replacement else drawn'
     ),
 )
 
@@ -61,6 +66,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     self = args['self']
     num_samples = args['num_samples']
     replacement = args['replacement']
+    seed = args['seed']
     if not rt.is_float(self.dtype):
         raise rt.refusal('self is %t, but must have a float dtype', self)
     if self.rank < 1:
@@ -77,11 +83,23 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     dims = list[int]()
     rt.extend(dims, B)
     rt.push(dims, num_samples)
-    call.new(dims, 'int64', list[int]())
+    out = call.new(dims, 'int64', list[int]())
+    wide = rt.elected(rt.join_votes(rt.dtype_vote(self.dtype), rt.dtype_vote('float32')))
     prod_result = 1
     for i in range(len(B)):
         prod_result = rt.checked(prod_result * B[i])
     rows = rt.reshape(self, [prod_result, N])
+    prod_result_3 = 1
+    for i in range(len(B)):
+        prod_result_3 = rt.checked(prod_result_3 * B[i])
+    reshape_result = rt.reshape(out, [prod_result_3, num_samples])
+    call.compute_in(wide, False)
+    call.operands = {
+        'reshape(out, [prod(B), num_samples])': reshape_result,
+        'rows': rows,
+        'replacement': replacement,
+        'seed': seed,
+    }
     if not call.has_data:
         call.left_out_rules = True
         return
@@ -93,5 +111,5 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     length = max(prod_result_2, 0)
     for i in range(length):
         slice_result = rt.slice(rows, 0, i, 1, 1)
-        if rt.count_within(slice_result, 0.0, 0.0) >= N:
+        if rt.count_nonzero(slice_result) <= 0:
             raise rt.refusal('every weight in row %i of self %t is 0', i, self)

@@ -28,8 +28,7 @@ SCHEMA = Schema(
         'assert (0 <= low and high <= 2 if T == bool else\n'
         '        fits(low, T) and fits(high - 1, T) and (T != u8 or low >= 0)), \\\n'
         '    "the numbers from {low=} up to {high=} do not fit {T}"\n'
-        'digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8\n'
-        'assert not is_float(T) or -power(2, digits) <= low and high - 1 <= power(2, digits), \\\n'
+        'assert not is_float(T) or -last_whole(T) <= low and high - 1 <= last_whole(T), \\\n'
         '    "{T} does not hold every number from {low=} up to {high=}"\n'
         'out = new(size, T)\n'
         'N = out.numel\n'
@@ -48,8 +47,7 @@ SCHEMA = Schema(
         '    assert (0 <= low and high <= 2 if T == bool else\n'
         '            fits(low, T) and fits(high - 1, T) and (T != u8 or low >= 0)), \\\n'
         '        "the numbers from {low=} up to {high=} do not fit {T}"\n'
-        '    digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8\n'
-        '    assert not is_float(T) or -power(2, digits) <= low and high - 1 <= power(2, digits), \\\n'
+        '    assert not is_float(T) or -last_whole(T) <= low and high - 1 <= last_whole(T), \\\n'
         '        "{T} does not hold every number from {low=} up to {high=}"\n'
         '    out = new(size, T)\n'
         '    N = out.numel\n'
@@ -59,22 +57,20 @@ SCHEMA = Schema(
         '  own: randint(out, low, span, is_wide, seed)\n'
         '  compose: |\n'
         '    # Each row has 24 random bits. The remainder is of 31 of them, or of 63.\n'
-        '    words = _to_copy(mul(rand([3 if is_wide else 2, N], seed=seed), 2**24), dtype=i64 if is_wide else i32)\n'
+        '    shares = rand([3 if is_wide else 2, N], seed=seed)\n'
+        '    words = _to_copy(mul(shares, 2**24), dtype=i64 if is_wide else i32)\n'
         '    top = add.Tensor(bitwise_right_shift(slice(words, 0, 1, 1, 1), 0 if is_wide else 17),\n'
         '                     slice(words, 0, 0, 1, 1), alpha=2**24 if is_wide else 2**7)\n'
-        '    bits = add.Tensor(bitwise_right_shift(slice(words, 0, 2, 1, 1), 9), top, alpha=2**15) if is_wide else top\n'
+        '    bits = (add.Tensor(bitwise_right_shift(slice(words, 0, 2, 1, 1), 9), top, alpha=2**15)\n'
+        '            if is_wide else top)\n'
         '    drawn = _to_copy(remainder(bits, span), dtype=i64)\n'
         '    out = reshape(drawn if low == 0 else add.Scalar(drawn, low), size)'
     ),
 )
 
 
-def rule_power(base: int, exponent: int) -> int:
-    result = 1
-    length = max(exponent, 0)
-    for _turn in range(length):
-        result = rt.checked(result * base)
-    return result
+def rule_last_whole(T: str) -> int:
+    return 9007199254740992 if T == 'float64' else (16777216 if T == 'float32' else (2048 if T == 'float16' else 256))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -103,14 +99,13 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('low %i must be below high %i', low, high)
     if not (0 <= low and high <= 2 if T == 'bool' else rt.fits(rt.scalar(low), T) and rt.fits(rt.scalar(rt.checked(high - 1)), T) and (T != 'uint8' or low >= 0)):
         raise rt.refusal('the numbers from low %i up to high %i do not fit %d', low, high, T)
-    digits = 53 if T == 'float64' else (24 if T == 'float32' else (11 if T == 'float16' else 8))
     holds = not rt.is_float(T)
     if not holds:
-        power = rule_power(2, digits)
-        holds_2 = rt.checked(0 - power) <= low
+        last_whole = rule_last_whole(T)
+        holds_2 = rt.checked(0 - last_whole) <= low
         if holds_2:
-            power_2 = rule_power(2, digits)
-            holds_2 = rt.checked(high - 1) <= power_2
+            last_whole_2 = rule_last_whole(T)
+            holds_2 = rt.checked(high - 1) <= last_whole_2
         holds = holds_2
     if not holds:
         raise rt.refusal('%d does not hold every number from low %i up to high %i', T, low, high)

@@ -22,9 +22,8 @@ SCHEMA = Schema(
     doc='The numbers below `n` in a random order.',
     rules=(
         'T = default(dtype, i64)\n'
-        'digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8\n'
         'assert T != bool, "dtype must not be bool"\n'
-        'assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
+        'assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
         '    "{T} does not hold every number below {n=}"\n'
         'out = new([n], T)'
     ),
@@ -36,9 +35,8 @@ SCHEMA = Schema(
         '    device: Device | None = None, pin_memory: bool | None = None, seed: Seed\n'
         '  rules: |\n'
         '    T = default(dtype, i64)\n'
-        '    digits = 53 if T == f64 else 24 if T == f32 else 11 if T == f16 else 8\n'
         '    assert T != bool, "dtype must not be bool"\n'
-        '    assert n <= power(2, digits) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
+        '    assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
         '        "{T} does not hold every number below {n=}"\n'
         '    out = new([n], T)\n'
         '  compute: f32\n'
@@ -52,12 +50,8 @@ SCHEMA = Schema(
 )
 
 
-def rule_power(base: int, exponent: int) -> int:
-    result = 1
-    length = max(exponent, 0)
-    for _turn in range(length):
-        result = rt.checked(result * base)
-    return result
+def rule_last_whole(T: str) -> int:
+    return 9007199254740992 if T == 'float64' else (16777216 if T == 'float32' else (2048 if T == 'float16' else 256))
 
 
 def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
@@ -76,13 +70,12 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     if not (not device_given or device == 'cpu'):
         raise rt.refusal("device is '%s', but must be 'cpu'", device)
     T = dtype if dtype_given else 'int64'
-    digits = 53 if T == 'float64' else (24 if T == 'float32' else (11 if T == 'float16' else 8))
     if T == 'bool':
         raise rt.refusal('dtype must not be bool')
     chosen = False
     if rt.is_float(T):
-        power = rule_power(2, digits)
-        chosen = n <= rt.checked(power + 1)
+        last_whole = rule_last_whole(T)
+        chosen = n <= rt.checked(last_whole + 1)
     else:
         chosen = rt.fits(rt.scalar(max(rt.checked(n - 1), 0)), T)
     if not chosen:

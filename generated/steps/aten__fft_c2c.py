@@ -12,14 +12,16 @@ CALLEES = ('aten::_fft_parts', 'aten::view_as_complex_copy')
 
 def rule_check_transform(t: rt.Tensor, rank: int, dim: list[int], normalization: int) -> list[int]:
     dims = rt.axes('dim', dim, rank)
-    if not (rank > 0 or len(dim) == 0):
-        raise rt.refusal('self %t has no dim to transform', t)
+    for i in range(len(dims)):
+        d = dims[i]
+        if d >= rank:
+            raise rt.refusal('self %t has no dim to transform', t)
     for i in range(len(dims)):
         d = dims[i]
         if rt.at(t.shape, d) <= 0:
             raise rt.refusal('self %t is empty in dim %i, which is transformed', t, d)
     if not (0 <= normalization and normalization <= 2):
-        raise rt.refusal('normalization %i must be 0 (none), 1 (by root) or 2 (by size)', normalization)
+        raise rt.refusal('normalization %i must be 0, 1 or 2', normalization)
     return dims
 
 
@@ -35,6 +37,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     dims = rule_check_transform(self, self.rank, dim, normalization)
     out = call.new(self.shape, self.dtype, list[int]())
 
+    kind = 'forward' if forward else 'inverse'
     chosen_3 = rt.ABSENT
     if len(dims) == 0:
         chosen = rt.parts(self)
@@ -42,7 +45,7 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     else:
         parts_result = rt.parts(self)
         operand = the_steps.stored(parts_result)
-        chosen = rt.at(the_steps.call('aten::_fft_parts', [operand, dims, normalization, ('forward' if forward else 'inverse'), rt.at(self.shape, rt.at(dims, -1))]), 0)
+        chosen = rt.at(the_steps.call('aten::_fft_parts', [operand, dims, normalization, kind, rt.at(self.shape, rt.at(dims, -1))]), 0)
         chosen_3 = chosen
     operand = the_steps.stored(chosen_3)
     out_2 = rt.at(the_steps.call('aten::view_as_complex_copy', [operand]), 0)

@@ -12,14 +12,16 @@ CALLEES = ('aten::_fft_parts', 'aten::view_as_complex_copy')
 
 def rule_check_transform(t: rt.Tensor, rank: int, dim: list[int], normalization: int) -> list[int]:
     dims = rt.axes('dim', dim, rank)
-    if not (rank > 0 or len(dim) == 0):
-        raise rt.refusal('self %t has no dim to transform', t)
+    for i in range(len(dims)):
+        d = dims[i]
+        if d >= rank:
+            raise rt.refusal('self %t has no dim to transform', t)
     for i in range(len(dims)):
         d = dims[i]
         if rt.at(t.shape, d) <= 0:
             raise rt.refusal('self %t is empty in dim %i, which is transformed', t, d)
     if not (0 <= normalization and normalization <= 2):
-        raise rt.refusal('normalization %i must be 0 (none), 1 (by root) or 2 (by size)', normalization)
+        raise rt.refusal('normalization %i must be 0, 1 or 2', normalization)
     return dims
 
 

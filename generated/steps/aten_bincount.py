@@ -41,14 +41,14 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     else:
         terms = rt.at(the_steps.call('aten::_to_copy', [weights, T, None, None, None, False, None]), 0)
         terms_3 = terms
-    zeros = rt.at(the_steps.call('aten::zeros', [out.shape, T, None, None, None]), 0)
-    chosen_3 = rt.ABSENT
+    bins_3 = rt.ABSENT
     if self.dtype == 'int64':
-        chosen_3 = self
+        bins_3 = self
     else:
-        chosen = rt.at(the_steps.call('aten::_to_copy', [self, 'int32', None, None, None, False, None]), 0)
-        chosen_3 = chosen
-    operand = the_steps.stored(chosen_3)
+        bins = rt.at(the_steps.call('aten::_to_copy', [self, 'int32', None, None, None, False, None]), 0)
+        bins_3 = bins
+    zeros = rt.at(the_steps.call('aten::zeros', [out.shape, T, None, None, None]), 0)
+    operand = the_steps.stored(bins_3)
     operand_2 = the_steps.stored(terms_3)
     out_2 = rt.at(the_steps.call('aten::scatter_add', [zeros, 0, operand, operand_2]), 0)
     the_steps.deliver('out', out, out_2)

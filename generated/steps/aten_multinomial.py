@@ -7,7 +7,7 @@ from typing import Any
 from opforge.core import checks as rt
 from opforge.core.composed import Steps
 
-CALLEES = ('aten::_to_copy', 'aten::amax', 'aten::div.Tensor', 'aten::cumsum', 'aten::gt.Scalar', 'aten::mul.Tensor', 'aten::cummax', 'aten::exponential', 'aten::topk', 'aten::rand', 'aten::searchsorted.Tensor')
+CALLEES = ('aten::_to_copy', 'aten::max.dim', 'aten::div.Tensor', 'aten::cumsum', 'aten::exponential', 'aten::topk', 'aten::rand', 'aten::mul.Tensor', 'aten::searchsorted.Tensor', 'aten::gather', 'aten::gt.Scalar', 'aten::where.self')
 
 
 def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
@@ -45,34 +45,41 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         given = rt.at(the_steps.call('aten::_to_copy', [self, wide, None, None, None, False, None]), 0)
         given_3 = given
     operand = the_steps.stored(given_3)
-    amax = rt.at(the_steps.call('aten::amax', [operand, [-1], True]), 0)
+    results = the_steps.call('aten::max.dim', [operand, -1, True])
+    values = rt.at(results, 0)
+    indices = rt.at(results, 1)
     operand_2 = the_steps.stored(given_3)
-    weights = rt.at(the_steps.call('aten::div.Tensor', [operand_2, amax]), 0)
-    totals_2 = rt.ABSENT
+    weights = rt.at(the_steps.call('aten::div.Tensor', [operand_2, values]), 0)
+    totals_3 = rt.ABSENT
     totals_given_2 = False
     if replacement:
-        cumsum = rt.at(the_steps.call('aten::cumsum', [weights, -1, None]), 0)
-        gt = rt.at(the_steps.call('aten::gt.Scalar', [weights, rt.scalar(0)]), 0)
-        mul = rt.at(the_steps.call('aten::mul.Tensor', [cumsum, gt]), 0)
-        results = the_steps.call('aten::cummax', [mul, -1])
-        values = rt.at(results, 0)
-        rt.at(results, 1)
-        totals_2 = values
+        totals = rt.at(the_steps.call('aten::cumsum', [weights, -1, None]), 0)
+        totals_3 = totals
         totals_given_2 = True
-    out_4 = rt.ABSENT
+    drawn_3 = rt.ABSENT
     if not totals_given_2:
         exponential = rt.at(the_steps.call('aten::exponential', [weights, 1.0, seed]), 0)
         div = rt.at(the_steps.call('aten::div.Tensor', [weights, exponential]), 0)
-        results = the_steps.call('aten::topk', [div, num_samples, -1, True, True])
-        rt.at(results, 0)
-        indices = rt.at(results, 1)
-        out_4 = indices
+        results_2 = the_steps.call('aten::topk', [div, num_samples, -1, True, True])
+        rt.at(results_2, 0)
+        indices_2 = rt.at(results_2, 1)
+        drawn_3 = indices_2
     else:
         rand = rt.at(the_steps.call('aten::rand', [out.shape, wide, None, None, None, seed]), 0)
-        slice_result = rt.slice(totals_2, rt.checked(self.rank - 1), rt.checked(N - 1), 1, 1)
+        slice_result = rt.slice(totals_3, rt.checked(self.rank - 1), rt.checked(N - 1), 1, 1)
         operand_3 = the_steps.stored(slice_result)
         mul = rt.at(the_steps.call('aten::mul.Tensor', [rand, operand_3]), 0)
-        operand_4 = the_steps.stored(totals_2)
-        out_2 = rt.at(the_steps.call('aten::searchsorted.Tensor', [operand_4, mul, False, True, None, None]), 0)
+        operand_4 = the_steps.stored(totals_3)
+        drawn = rt.at(the_steps.call('aten::searchsorted.Tensor', [operand_4, mul, False, True, None, None]), 0)
+        drawn_3 = drawn
+    out_4 = rt.ABSENT
+    if replacement:
+        operand_3 = the_steps.stored(drawn_3)
+        gather = rt.at(the_steps.call('aten::gather', [weights, -1, operand_3, False]), 0)
+        gt = rt.at(the_steps.call('aten::gt.Scalar', [gather, rt.scalar(0)]), 0)
+        operand_4 = the_steps.stored(drawn_3)
+        out_2 = rt.at(the_steps.call('aten::where.self', [gt, operand_4, indices]), 0)
         out_4 = out_2
+    else:
+        out_4 = drawn_3
     the_steps.deliver('out', out, out_4)

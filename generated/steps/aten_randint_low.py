@@ -10,12 +10,8 @@ from opforge.core.composed import Steps
 CALLEES = ('aten::rand', 'aten::mul.Scalar', 'aten::_to_copy', 'aten::bitwise_right_shift.Tensor_Scalar', 'aten::add.Tensor', 'aten::remainder.Scalar', 'aten::add.Scalar')
 
 
-def rule_power(base: int, exponent: int) -> int:
-    result = 1
-    length = max(exponent, 0)
-    for _turn in range(length):
-        result = rt.checked(result * base)
-    return result
+def rule_last_whole(T: str) -> int:
+    return 9007199254740992 if T == 'float64' else (16777216 if T == 'float32' else (2048 if T == 'float16' else 256))
 
 
 def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
@@ -44,14 +40,13 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         raise rt.refusal('low %i must be below high %i', low, high)
     if not (0 <= low and high <= 2 if T == 'bool' else rt.fits(rt.scalar(low), T) and rt.fits(rt.scalar(rt.checked(high - 1)), T) and (T != 'uint8' or low >= 0)):
         raise rt.refusal('the numbers from low %i up to high %i do not fit %d', low, high, T)
-    digits = 53 if T == 'float64' else (24 if T == 'float32' else (11 if T == 'float16' else 8))
     holds = not rt.is_float(T)
     if not holds:
-        power = rule_power(2, digits)
-        holds_2 = rt.checked(0 - power) <= low
+        last_whole = rule_last_whole(T)
+        holds_2 = rt.checked(0 - last_whole) <= low
         if holds_2:
-            power_2 = rule_power(2, digits)
-            holds_2 = rt.checked(high - 1) <= power_2
+            last_whole_2 = rule_last_whole(T)
+            holds_2 = rt.checked(high - 1) <= last_whole_2
         holds = holds_2
     if not holds:
         raise rt.refusal('%d does not hold every number from low %i up to high %i', T, low, high)
@@ -60,8 +55,8 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     span = rt.checked(high - low)
     is_wide = span > 65536
 
-    rand = rt.at(the_steps.call('aten::rand', [[3 if is_wide else 2, N], None, None, None, None, seed]), 0)
-    mul = rt.at(the_steps.call('aten::mul.Scalar', [rand, rt.scalar(16777216)]), 0)
+    shares = rt.at(the_steps.call('aten::rand', [[3 if is_wide else 2, N], None, None, None, None, seed]), 0)
+    mul = rt.at(the_steps.call('aten::mul.Scalar', [shares, rt.scalar(16777216)]), 0)
     words = rt.at(the_steps.call('aten::_to_copy', [mul, ('int64' if is_wide else 'int32'), None, None, None, False, None]), 0)
     slice_result = rt.slice(words, 0, 1, 1, 1)
     operand = the_steps.stored(slice_result)

@@ -10,12 +10,8 @@ from opforge.core.composed import Steps
 CALLEES = ('aten::rand', 'aten::unbind_copy.int', 'aten::sort', 'aten::index_select')
 
 
-def rule_power(base: int, exponent: int) -> int:
-    result = 1
-    length = max(exponent, 0)
-    for _turn in range(length):
-        result = rt.checked(result * base)
-    return result
+def rule_last_whole(T: str) -> int:
+    return 9007199254740992 if T == 'float64' else (16777216 if T == 'float32' else (2048 if T == 'float16' else 256))
 
 
 def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
@@ -34,13 +30,12 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     if not (not device_given or device == 'cpu'):
         raise rt.refusal("device is '%s', but must be 'cpu'", device)
     T = dtype if dtype_given else 'int64'
-    digits = 53 if T == 'float64' else (24 if T == 'float32' else (11 if T == 'float16' else 8))
     if T == 'bool':
         raise rt.refusal('dtype must not be bool')
     chosen = False
     if rt.is_float(T):
-        power = rule_power(2, digits)
-        chosen = n <= rt.checked(power + 1)
+        last_whole = rule_last_whole(T)
+        chosen = n <= rt.checked(last_whole + 1)
     else:
         chosen = rt.fits(rt.scalar(max(rt.checked(n - 1), 0)), T)
     if not chosen:

@@ -140,7 +140,11 @@ class Backend:
         op.plan(apart)
         self.require(op)
         program, inputs = program_of_call(op, apart)
+        for tensor, array in zip(program.inputs, inputs, strict=True):
+            tensor.data = array if op.schema.shapes_read_data else None  # to plan the steps
         program = self.inlined(program, folds=True, is_checked=True)
+        for tensor in program.inputs:
+            tensor.data = None
         return as_result(op, arguments, self.prepare(program)(inputs))
 
     def require(self, op: OpDef) -> None:

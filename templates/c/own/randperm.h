@@ -53,8 +53,10 @@ static void randperm_run(const of_context *context, const of_tensor *out, int64_
     const bool often_ties = n > (1 << RANDPERM_KEY) / OF_NOISE_RUN;
     if (often_ties) randperm_entries(spare, seed, n, 0, n);
     for (int64_t at = 0, end; at < n; at = end) {
+        for (; at + 1 < n && (entries[at + 1] ^ entries[at]) > RANDPERM_PLACES; at++)
+            entries[at] &= RANDPERM_PLACES;
         for (end = at + 1; end < n && (entries[end] ^ entries[at]) <= RANDPERM_PLACES;) end++;
-        for (int64_t i = at; end > at + 1 && i < end; i++) {
+        for (int64_t i = at; i < end; i++) {
             const int64_t place = (int64_t)(entries[i] & RANDPERM_PLACES);
             if (often_ties) entries[i] = spare[place];
             else randperm_entries(entries + i, seed, n, place, 1);
