@@ -22,7 +22,8 @@ from opforge.core.seeds import takes_seed
 
 CATALOG = opforge.load()
 ATEN = [name.removeprefix("aten::") for name in CATALOG.names if name.startswith("aten::")]
-ATEN.remove("_fft_parts")  # a step of ours
+OUR_STEPS = ("_fft_parts", "_reduce_segments", "_scatter_combine")  # which PyTorch lacks
+ATEN = [name for name in ATEN if name not in OUR_STEPS]
 PYTORCH = Target("torch", is_impl=True)
 VALID_CALLS, INVALID_CALLS = 12, 7
 

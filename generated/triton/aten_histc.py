@@ -88,12 +88,15 @@ def aten_histc_5(
     most_value = of.load(most, (of.constant(0, tl.int64),), True, REAL)
     x_value = of.load(x, (i,), of.within(i, x_size_0), REAL)
     part = tl.where((i >= 0) & (i < x_size_0), x_value, 0) <= most_value + (least_value == most_value).to(REAL)
-    part_2 = tl.where((i >= 0) & (i < x_size_0), x_value, 0) - (least_value - (least_value == most_value).to(REAL))
+    part_2 = least_value - (least_value == most_value).to(REAL) < most_value + (least_value == most_value).to(REAL)
     part_3 = most_value + (least_value == most_value).to(REAL) - (least_value - (least_value == most_value).to(REAL))
-    part_4 = tl.where(of.cast(of.divide(part_2 * bins.to(REAL), part_3), tl.int64) < bins, of.cast(of.divide(part_2 * bins.to(REAL), part_3), tl.int64), bins - 1)
-    part_5 = tl.where(of.cast(of.divide(part_2 * bins.to(REAL), part_3), tl.int64) < 0, 0, part_4)
-    part_6 = tl.where((least_value - (least_value == most_value).to(REAL) <= x_value) & part, part_5, bins)
-    of.store(chosen, (i,), part_6, i < count_)
+    part_4 = tl.where(part_3 * bins.to(REAL) < of.constant(float("inf"), REAL), 1, of.divide(1, of.pow(of.constant(2, tl.int64), 40).to(REAL)))
+    part_5 = tl.where((i >= 0) & (i < x_size_0), x_value, 0) * part_4 - (least_value - (least_value == most_value).to(REAL)) * part_4
+    part_6 = (most_value + (least_value == most_value).to(REAL)) * part_4 - (least_value - (least_value == most_value).to(REAL)) * part_4
+    part_7 = of.minimum(of.maximum(of.divide(part_5 * bins.to(REAL), part_6), 0), bins.to(REAL))
+    part_8 = tl.where(part_2, of.minimum(of.maximum(of.cast(part_7, tl.int64), 0), bins - 1), of.floor_div(bins, 2))
+    part_9 = tl.where((least_value - (least_value == most_value).to(REAL) <= x_value) & part, part_8, bins)
+    of.store(chosen, (i,), part_9, i < count_)
 
 
 @triton.jit

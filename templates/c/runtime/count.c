@@ -33,12 +33,16 @@ static int64_t nonzero_in_row(const of_tensor *t, int64_t offset, int64_t stride
 
 static int64_t within_in_row(const of_tensor *t, int64_t offset, int64_t stride, int64_t count,
                              const double *ends) {
+    const double low = ends[0], high = ends[1];
     double values[GROUP];
     int64_t total = 0;
     for (int64_t done = 0; done < count; done += GROUP) {
         const int64_t n = of_min(GROUP, count - done);
         of_read(values, OF_FLOAT64, OF_FLOAT64, t, offset + done * stride, stride, n);
-        for (int64_t i = 0; i < n; i++) total += ends[0] <= values[i] && values[i] <= ends[1];
+        if (n < GROUP)
+            for (int64_t i = 0; i < n; i++) total += low <= values[i] && values[i] <= high;
+        else /* a fixed count lets the compiler use vectors */
+            for (int i = 0; i < GROUP; i++) total += (low <= values[i]) & (values[i] <= high);
     }
     return total;
 }
