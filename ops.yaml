@@ -932,7 +932,7 @@ ops:
       step = max(abs(scaled) * nudge, least if is_small else 0)
       moved = (scaled + step if y > x else scaled - step) * (1 / 1152921504606846976.0 if is_small else 1)
       out = (y if x == y else x + y if isnan(x) or isnan(y)
-             else sign(x) * largest if isinf(x) else x * 0 if moved == 0 and x != 0 else moved)
+             else sign(x) * largest if isinf(x) else -abs(moved) if x < 0 else moved)
 
   clamp:
     doc: Limits to [min, max]. Where `min` is the larger, the result is `max`.
@@ -1415,23 +1415,27 @@ ops:
       out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))
       left, right = expand(self, out.shape), expand(other, out.shape)
       s, q = reshape(left, out.shape + [1]), reshape(right, out.shape + [1])
-      term = positions([30])
+      length = 10 if out.dtype == f64 else 5
+      term = positions([3 * length])
     compute: out.dtype
     work: 500 * prod(broadcast(self.shape, other.shape))
     reduce:
       over: -1
-      # Nine terms and a tail make a sum. The terms below 0 are the difference of two more sums.
+      # A few terms and a tail make a sum. The terms below 0 are the difference of two more sums.
       do: |
         place = 1.0 * term
-        k = place - (0 if place < 10 else 10 if place < 20 else 20)
-        base = k + (1.0 * q if not q < 0 else q - floor(q) if place < 10 else ceil(q) - q if place < 20 else 1.0 - q)
-        raised = base ** (1.0 - s if k == 9 else -1.0 * s)
-        size = raised * _zeta_tail(1.0 * s, base) if k == 9 and raised > 0 else raised
-        is_added = (floor(0.5 * s) == 0.5 * s) == (place < 20)
+        is_first = place < length
+        is_last = place >= 2 * length
+        k = place - (0 if is_first else 2 * length if is_last else length)
+        base = k + (1.0 * q if not q < 0 else q - floor(q) if is_first else 1.0 - q if is_last else ceil(q) - q)
+        is_tail = k == length - 1
+        raised = base ** (1.0 - s if is_tail else -1.0 * s)
+        size = raised * _zeta_tail(1.0 * s, base) if is_tail and raised > 0 else raised
+        is_added = (floor(0.5 * s) == 0.5 * s) != is_last
         is_infinite = s == 1 or (not s < 1 and q <= 0 and q == floor(q))
         is_undefined = s < 1 or isnan(s) or (q < 0 and s != floor(s))
         out = SUM(inf if is_infinite else inf - inf if is_undefined
-                  else size if place < 10 else 0 if not q < 0 else size if is_added else -size)
+                  else size if is_first else 0 if not q < 0 else size if is_added else -size)
 
   igamma:
     doc: The regularised lower incomplete gamma function of shape `self`, at `other`.
@@ -2442,8 +2446,7 @@ ops:
       total = (scatter_add(start, dim, index, src) if reduce in ['sum', 'mean']
                else _scatter_combine(start, dim, index, src, reduce))
       counts = None if reduce != 'mean' else clamp(scatter_add(
-          full(self.shape, int(include_self), dtype=i32), dim, index,
-          expand(ones([], dtype=i32), index.shape)), 1)
+          full(self.shape, int(include_self), dtype=i32), dim, index, ones(index.shape, dtype=i32)), 1)
       out = (total if counts is None
              else div.Tensor(total, counts) if is_float(self.dtype)
              else floor_divide(total, counts))
@@ -2589,10 +2592,11 @@ ops:
       check_strided(self, size, stride, offset)
       assert src.shape == size, "{src=} must have {size=}"
       out = new(self.shape, self.dtype)
-      elements = flat(self)
+      elements, updates = flat(self), flat(src)
     compose: |
-      places = as_strided_copy(arange(self.numel), size, stride, offset)
-      values = reshape(_to_copy(src, dtype=self.dtype), [src.numel])
+      numbers = arange(self.numel, dtype=i32 if self.numel < 2**31 else i64)
+      places = as_strided_copy(numbers, size, stride, offset)
+      values = updates if src.dtype == self.dtype else _to_copy(updates, dtype=self.dtype)
       out = reshape(scatter.src(elements, 0, reshape(places, [src.numel]), values), out.shape)
 
   index.Tensor:
@@ -3592,13 +3596,17 @@ ops:
       left, across, beside = -padding[1], stride[1], dilation[1]
       KH, KW, I, J = kernel_size[0], kernel_size[1], counts[0], counts[1]
     indexed: |
-      h, w = top + i * down + p * below, left + j * across + q * beside
-      for p in range(KH):
-          for q in range(KW):
-              for i in range(I):
-                  for j in range(J):
-                      if 0 <= h < H and 0 <= w < W:
-                          images[c, h, w] += columns[c, p, q, i, j]
+      row, column = top + p * below, left + q * beside  # of this tap in the first window
+      for c in range(planes):
+          for p in range(KH):
+              for q in range(KW):
+                  for i in range(max(-(row // down), 0), min((H - 1 - row) // down + 1, I)):
+                      if across == 1:  # which is vectorised
+                          for j in range(max(-column, 0), min(W - column, J)):
+                              images[c, row + i * down, column + j] += columns[c, p, q, i, j]
+                      else:
+                          for j in range(max(-(column // across), 0), min((W - 1 - column) // across + 1, J)):
+                              images[c, row + i * down, column + j * across] += columns[c, p, q, i, j]
 
   # Resampling
 

@@ -16,9 +16,10 @@ from .options import Json, OpName, Patterns, Registry, complete_among, open_ops
 from .output import has_colour, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from opforge.api.browsing import OpSummary
+    from opforge.api.browsing import Coverage, OpSummary
     from opforge.api.surveying import Survey
 
+_MOST_NAMED = 5
 _LANGUAGES = {
     "python": "python",
     "steps": "python",
@@ -46,7 +47,10 @@ def list_ops(
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """List the ops, and the backends that have each. `show` says why one does not."""
+    """List the ops, the backends that have each, and how much of Core ATen each backend covers.
+
+    `show` says why a backend lacks an op.
+    """
     if markdown and (needed_by or as_json):
         raise BadInput(f"give one of --markdown and {'--for' if needed_by else '--json'}")
     ops = open_ops(registry)
@@ -64,9 +68,12 @@ def list_ops(
 
         sys.stdout.write(printable(reference_page(ops, patterns or None)))
     elif as_json:
-        print_json({"ops": [each._asdict() for each in ops.list_ops(patterns or None)]})
+        listed = {"ops": [each._asdict() for each in ops.list_ops(patterns or None)]}
+        print_json(listed if patterns else {**listed, "core_aten": ops.coverage()._asdict()})
     else:
         _print_list(ops.list_ops(patterns or None))
+        if not patterns:
+            _print_coverage(ops.coverage())
 
 
 def _print_list(ops: list[OpSummary]) -> None:
@@ -82,6 +89,16 @@ def _print_list(ops: list[OpSummary]) -> None:
         for op in ops
     ]
     print_table([["op", "family", *BACKENDS, "doc"], *rows])
+
+
+def _print_coverage(coverage: Coverage) -> None:
+    total, rows = len(coverage.ops), []
+    for backend, lacking in coverage.lacking.items():
+        named = ", ".join(name.removeprefix("aten::") for name in lacking[:_MOST_NAMED])
+        more = f" and {len(lacking) - _MOST_NAMED} more" * (len(lacking) > _MOST_NAMED)
+        rows.append([backend, f"{total - len(lacking)} of {total}", named + more])
+    say()
+    print_table([["backend", f"Core ATen {coverage.torch_release}", "lacks"], *rows])
 
 
 def show(

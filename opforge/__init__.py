@@ -36,10 +36,11 @@ if TYPE_CHECKING:
     call, run, check = _built_in.call, _built_in.run, _built_in.check  # noqa: F821
     bench, lower, export = _built_in.bench, _built_in.lower, _built_in.export  # noqa: F821
     list_ops, show, survey = _built_in.list_ops, _built_in.show, _built_in.survey  # noqa: F821
+    coverage = _built_in.coverage  # noqa: F821
 
 __all__ = ["BadInput", "Observer", "OpError", "ToolCrash", "Unsupported", "load", "program"]
 __all__ += ["bench", "call", "check", "export", "list_ops", "lower", "run", "show", "survey"]
-__all__ += ["Example", "cache", "doctor", "gen", "new", "write_junit"]
+__all__ += ["Example", "cache", "coverage", "doctor", "gen", "new", "write_junit"]
 
 # The module in api/ of each name that is no method of Ops.
 _MODULES = {"cache": "caching", "doctor": "health", "gen": "generating", "new": "generating"}

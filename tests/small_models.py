@@ -80,3 +80,13 @@ def relative_error(got, expected):
     """As a fraction of the largest element."""
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     return np.abs(got.astype(np.float64) - expected).max() / np.abs(expected).max()
+
+
+def assert_same(torch, got, expected):
+    tree = torch.utils._pytree
+    pairs = zip(tree.tree_leaves(got), tree.tree_leaves(expected), strict=True)
+    for number, (ours, theirs) in enumerate(pairs):
+        if isinstance(theirs, torch.Tensor):
+            assert (ours.shape, f"torch.{ours.dtype}") == (theirs.shape, str(theirs.dtype)), number
+            ours, theirs = ours.astype(float), theirs.detach().double().numpy()
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=f"result {number}")

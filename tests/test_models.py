@@ -13,7 +13,7 @@ import pytest
 from conftest import missing
 from fuzz._archives import Sketch, zipped
 from registries import load
-from small_models import BUILDERS, module_of, relative_error, small_model
+from small_models import BUILDERS, assert_same, module_of, relative_error, small_model
 
 import opforge
 from opforge.cli.main import main
@@ -43,16 +43,6 @@ def saved(torch, tmp_path, decomposed_here):
         return tmp_path / "net.pt2"
 
     return export
-
-
-def assert_same(torch, got, expected):
-    tree = torch.utils._pytree
-    pairs = zip(tree.tree_leaves(got), tree.tree_leaves(expected), strict=True)
-    for number, (ours, theirs) in enumerate(pairs):
-        if isinstance(theirs, torch.Tensor):
-            assert (ours.shape, f"torch.{ours.dtype}") == (theirs.shape, str(theirs.dtype)), number
-            ours, theirs = ours.astype(float), theirs.detach().double().numpy()
-        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-5, err_msg=f"result {number}")
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -11,7 +11,7 @@ STEPS = (
     f.Step('scaled', f.Apply('select', (f.Local('is_small'), f.Apply('mul', (f.Local('x'), f.Number(1.152921504606847e+18))), f.Local('x')))),
     f.Step('step_', f.Apply('max', (f.Apply('mul', (f.Apply('abs', (f.Local('scaled'),)), f.Uniform('nudge'))), f.Apply('select', (f.Local('is_small'), f.Uniform('least'), f.Number(0)))))),
     f.Step('moved', f.Apply('mul', (f.Apply('select', (f.Apply('gt', (f.Local('y'), f.Local('x'))), f.Apply('add', (f.Local('scaled'), f.Local('step_'))), f.Apply('sub', (f.Local('scaled'), f.Local('step_'))))), f.Apply('select', (f.Local('is_small'), f.Number(8.673617379884035e-19), f.Number(1)))))),
-    f.Step('out', f.Apply('select', (f.Apply('eq', (f.Local('x'), f.Local('y'))), f.Local('y'), f.Apply('select', (f.Apply('or', (f.Apply('isnan', (f.Local('x'),)), f.Apply('isnan', (f.Local('y'),)))), f.Apply('add', (f.Local('x'), f.Local('y'))), f.Apply('select', (f.Apply('isinf', (f.Local('x'),)), f.Apply('mul', (f.Apply('sign', (f.Local('x'),)), f.Uniform('largest'))), f.Apply('select', (f.Apply('and', (f.Apply('eq', (f.Local('moved'), f.Number(0))), f.Apply('ne', (f.Local('x'), f.Number(0))))), f.Apply('mul', (f.Local('x'), f.Number(0))), f.Local('moved')))))))))),
+    f.Step('out', f.Apply('select', (f.Apply('eq', (f.Local('x'), f.Local('y'))), f.Local('y'), f.Apply('select', (f.Apply('or', (f.Apply('isnan', (f.Local('x'),)), f.Apply('isnan', (f.Local('y'),)))), f.Apply('add', (f.Local('x'), f.Local('y'))), f.Apply('select', (f.Apply('isinf', (f.Local('x'),)), f.Apply('mul', (f.Apply('sign', (f.Local('x'),)), f.Uniform('largest'))), f.Apply('select', (f.Apply('lt', (f.Local('x'), f.Number(0))), f.Apply('neg', (f.Apply('abs', (f.Local('moved'),)),)), f.Local('moved')))))))))),
 )
 
 BODY = Body(

@@ -71,18 +71,25 @@ static of_status evaluate(const of_value *args, of_call *call) {
         return of_refuse(call, "src %t must have size %l", src, size);
     }
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
-    of_tensor elements = of_flat(call, self);
+    of_tensor flat_result = of_flat(call, self);
+    of_tensor flat_result_2 = of_flat(call, src);
 
     of_steps the_steps = OF_STEPS(aten_as_strided_scatter_callees);
     while (of_next_pass(call, &the_steps)) {
-        const of_tensor *arange = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(scalar, of_int_scalar(of_numel(self))), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
-        const of_tensor *places = of_tensor_at(call, of_step(call, &the_steps, 1, OF_VALUES(OF_PASS(tensor, arange), OF_PASS(ints, size), OF_PASS(ints, stride), OF_PASS(integer, offset)), OF_ROOM(1), OF_NO_TENSORS), 0);
-        const of_tensor *to_copy = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, src), OF_PASS(dtype, of_dtype_of(self)), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
-        of_tensor values = of_reshape(call, to_copy, OF_INTS(of_numel(src)));
+        const of_tensor *numbers = of_tensor_at(call, of_step(call, &the_steps, 0, OF_VALUES(OF_PASS(scalar, of_int_scalar(of_numel(self))), OF_PASS(dtype, of_numel(self) < 2147483648 ? OF_INT32 : OF_INT64), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
+        const of_tensor *places = of_tensor_at(call, of_step(call, &the_steps, 1, OF_VALUES(OF_PASS(tensor, numbers), OF_PASS(ints, size), OF_PASS(ints, stride), OF_PASS(integer, offset)), OF_ROOM(1), OF_NO_TENSORS), 0);
+        of_tensor values_3 = *(&of_no_tensor);
+        if (of_dtype_of(src) == of_dtype_of(self)) {
+            values_3 = flat_result_2;
+        } else {
+            of_tensor operand = of_step_stored(call, &the_steps, &flat_result_2);
+            const of_tensor *values = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(dtype, of_dtype_of(self)), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE, OF_PASS(flag, false), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
+            values_3 = *values;
+        }
         of_tensor reshape_result = of_reshape(call, places, OF_INTS(of_numel(src)));
-        of_tensor operand = of_step_stored(call, &the_steps, &elements);
+        of_tensor operand = of_step_stored(call, &the_steps, &flat_result);
         of_tensor operand_2 = of_step_stored(call, &the_steps, &reshape_result);
-        of_tensor operand_3 = of_step_stored(call, &the_steps, &values);
+        of_tensor operand_3 = of_step_stored(call, &the_steps, &values_3);
         const of_tensor *scatter = of_tensor_at(call, of_step(call, &the_steps, 3, OF_VALUES(OF_PASS(tensor, &operand), OF_PASS(integer, 0), OF_PASS(tensor, &operand_2), OF_PASS(tensor, &operand_3)), OF_ROOM(1), OF_NO_TENSORS), 0);
         of_tensor out_2 = of_reshape(call, scatter, of_shape(out));
         of_step_deliver(call, &the_steps, "out", out, &out_2);

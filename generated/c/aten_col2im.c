@@ -12,26 +12,29 @@ typedef struct {
     const of_tensor *images;
     const of_tensor *images_held;
     int64_t top;
-    int64_t down;
     int64_t below;
     int64_t left;
-    int64_t across;
     int64_t beside;
-    int64_t count_;
-    int64_t count_9;
-    int64_t count_11;
-    int64_t count_13;
-    int64_t H;
-    int64_t W;
     int64_t prod_result_2;
+    int64_t count_;
+    int64_t count_8;
+    int64_t down;
+    int64_t H;
+    int64_t I___;
+    int64_t W;
+    int64_t J;
     int64_t columns_size_1;
     int64_t columns_size_2;
     int64_t columns_size_3;
     int64_t columns_size_4;
+    int64_t across;
+    bool across_test;
+    bool across_test_;
     of_tensor images_held_memory;
     of_tiling stage_1;
     of_tiling stage_2;
     of_tiling stage_3;
+    of_tiling stage_4;
 } nest_frame;
 
 /* In columns[c, p, q, i, j], p */
@@ -40,42 +43,33 @@ static bool check_1(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
     const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
-    const int64_t columns_size_1 = frame->columns_size_1;
+    const bool across_test = frame->across_test;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
     const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
-    if (0 < count_) {
+    const int64_t J = frame->J;
+    const int64_t columns_size_1 = frame->columns_size_1;
+    if (0 < count_ && 0 < count_8) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                OF_MAYBE_UNUSED const int64_t settled_4 = p;
-                if (!of_is_below(of_exactly(settled_4), columns_size_1)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)p >= (uint64_t)columns_size_1) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], p", (int64_t)p, "dim 1 of columns", (int64_t)columns_size_1);
-                                            return false;
-                                        }
-                                    }
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    for (int64_t q = 0; q < count_8; q++) {
+                        if (lt_value) {
+                            const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                            if (of_integer_max(of_integer_neg(add_value_2), 0) < of_integer_min(of_integer_sub(W, add_value_2), J)) {
+                                if ((uint64_t)p >= (uint64_t)columns_size_1) {
+                                    of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], p", (int64_t)p, "dim 1 of columns", (int64_t)columns_size_1);
+                                    return false;
                                 }
                             }
                         }
@@ -93,41 +87,33 @@ static bool check_2(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
     const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
-    const int64_t columns_size_2 = frame->columns_size_2;
+    const bool across_test = frame->across_test;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
     const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
-    if (0 < count_) {
+    const int64_t J = frame->J;
+    const int64_t columns_size_2 = frame->columns_size_2;
+    if (0 < count_ && 0 < count_8) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                if (!of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), columns_size_2)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)q >= (uint64_t)columns_size_2) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], q", (int64_t)q, "dim 2 of columns", (int64_t)columns_size_2);
-                                            return false;
-                                        }
-                                    }
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    for (int64_t q = 0; q < count_8; q++) {
+                        if (lt_value) {
+                            const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                            if (of_integer_max(of_integer_neg(add_value_2), 0) < of_integer_min(of_integer_sub(W, add_value_2), J)) {
+                                if ((uint64_t)q >= (uint64_t)columns_size_2) {
+                                    of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], q", (int64_t)q, "dim 2 of columns", (int64_t)columns_size_2);
+                                    return false;
                                 }
                             }
                         }
@@ -146,38 +132,47 @@ static bool check_3(const nest_frame *frame, of_call *call) {
     (void)frame;
     const int64_t count_ = frame->count_;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
-    const int64_t columns_size_3 = frame->columns_size_3;
+    const bool across_test = frame->across_test;
+    const int64_t count_8 = frame->count_8;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
     const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_3 = frame->columns_size_3;
     if (0 < count_) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                if (!of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))), columns_size_3)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)i >= (uint64_t)columns_size_3) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], i", (int64_t)i, "dim 3 of columns", (int64_t)columns_size_3);
-                                            return false;
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = W;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = J;
+                    if (!of_is_below(of_span_between(of_exactly(settled_2), of_span_sub(of_exactly(settled_3), of_exactly(1))), columns_size_3)) {
+                        if (0 < count_8) {
+                            const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                            const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (max_value < min_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const bool lt_value = of_integer_max(of_integer_neg(add_value_2), 0) < of_integer_min(of_integer_sub(W, add_value_2), J);
+                                    for (int64_t i = max_value; i < min_value; i++) {
+                                        if (lt_value) {
+                                            if ((uint64_t)i >= (uint64_t)columns_size_3) {
+                                                of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], i", (int64_t)i, "dim 3 of columns", (int64_t)columns_size_3);
+                                                return false;
+                                            }
                                         }
                                     }
                                 }
@@ -198,38 +193,55 @@ static bool check_4(const nest_frame *frame, of_call *call) {
     (void)frame;
     const int64_t count_ = frame->count_;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
-    const int64_t columns_size_4 = frame->columns_size_4;
+    const bool across_test = frame->across_test;
+    const int64_t count_8 = frame->count_8;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
     const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_4 = frame->columns_size_4;
     if (0 < count_) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                if (!of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_3), of_exactly(1))), columns_size_4)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)j >= (uint64_t)columns_size_4) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], j", (int64_t)j, "dim 4 of columns", (int64_t)columns_size_4);
-                                            return false;
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = W;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = J;
+                    if (!of_is_below(of_span_between(of_span_max(of_span_neg(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_5)))), of_exactly(0)), of_span_sub(of_span_min(of_span_sub(of_exactly(settled_6), of_span_add(of_exactly(settled_7), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_8)))), of_exactly(settled_9)), of_exactly(1))), columns_size_4)) {
+                        if (0 < count_8) {
+                            const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (lt_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const int64_t j_bound = of_integer_max(of_integer_neg(add_value_2), 0);
+                                    const int64_t j_bound_2 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                    if (j_bound < j_bound_2) {
+                                        const int64_t j_bound_3 = of_integer_max(of_integer_neg(add_value_2), 0);
+                                        const int64_t j_bound_4 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                        if (!of_is_ramp_below(j_bound_3, j_bound_4, of_integer_max(of_integer_neg(add_value_2), 0), 1, columns_size_4)) {
+                                            const int64_t j_bound_5 = of_integer_max(of_integer_neg(add_value_2), 0);
+                                            const int64_t j_bound_6 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                            if (j_bound_5 < j_bound_6) {
+                                                for (int64_t j = j_bound_5; j < j_bound_6; j++) {
+                                                    if ((uint64_t)j >= (uint64_t)columns_size_4) {
+                                                        of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], j", (int64_t)j, "dim 4 of columns", (int64_t)columns_size_4);
+                                                        return false;
+                                                    }
+                                                }
+                                            }
                                         }
                                     }
                                 }
@@ -243,47 +255,56 @@ static bool check_4(const nest_frame *frame, of_call *call) {
     return true;
 }
 
-/* In images[c, h, w], h */
+/* In images[c, row + i * down, column + j], row + i * down */
 static bool check_5(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
     const int64_t count_ = frame->count_;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
+    const bool across_test = frame->across_test;
+    const int64_t count_8 = frame->count_8;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
     const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
+    const int64_t J = frame->J;
     if (0 < count_) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                OF_MAYBE_UNUSED const int64_t settled_4 = top;
-                OF_MAYBE_UNUSED const int64_t settled_5 = down;
-                OF_MAYBE_UNUSED const int64_t settled_6 = of_integer_mul(p, below);
-                if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_2), of_exactly(1))), of_exactly(settled_5))), of_exactly(settled_6)), H)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)add_value >= (uint64_t)H) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "images[c, h, w], h", (int64_t)add_value, "dim 1 of images", (int64_t)H);
-                                            return false;
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = W;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = J;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = add_value;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = down;
+                    if (!of_is_below(of_span_add(of_exactly(settled_10), of_span_mul(of_span_between(of_exactly(settled_2), of_span_sub(of_exactly(settled_3), of_exactly(1))), of_exactly(settled_11))), H)) {
+                        if (0 < count_8) {
+                            const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                            const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (max_value < min_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const bool lt_value = of_integer_max(of_integer_neg(add_value_2), 0) < of_integer_min(of_integer_sub(W, add_value_2), J);
+                                    for (int64_t i = max_value; i < min_value; i++) {
+                                        if (lt_value) {
+                                            const int64_t subscript = of_integer_add(add_value, of_integer_mul(i, down));
+                                            if ((uint64_t)subscript >= (uint64_t)H) {
+                                                of_refuse(call, "in %s is %i, but %s has size %i", "images[c, row + i * down, column + j], row + i * down", (int64_t)subscript, "dim 1 of images", (int64_t)H);
+                                                return false;
+                                            }
                                         }
                                     }
                                 }
@@ -297,47 +318,437 @@ static bool check_5(const nest_frame *frame, of_call *call) {
     return true;
 }
 
-/* In images[c, h, w], w */
+/* In images[c, row + i * down, column + j], column + j */
 static bool check_6(const nest_frame *frame, of_call *call) {
     OF_MAYBE_UNUSED const bool is_plain = false;
     OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
     (void)frame;
     const int64_t count_ = frame->count_;
     const int64_t prod_result_2 = frame->prod_result_2;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
+    const bool across_test = frame->across_test;
+    const int64_t count_8 = frame->count_8;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
-    const int64_t top = frame->top;
-    const int64_t down = frame->down;
-    const int64_t below = frame->below;
-    const int64_t H = frame->H;
+    const int64_t J = frame->J;
     if (0 < count_) {
         if (0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                OF_MAYBE_UNUSED const int64_t settled = count_9;
-                OF_MAYBE_UNUSED const int64_t settled_2 = count_11;
-                OF_MAYBE_UNUSED const int64_t settled_3 = count_13;
-                OF_MAYBE_UNUSED const int64_t settled_4 = left;
-                OF_MAYBE_UNUSED const int64_t settled_5 = across;
-                OF_MAYBE_UNUSED const int64_t settled_6 = beside;
-                if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled_3), of_exactly(1))), of_exactly(settled_5))), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_6))), W)) {
-                    if (0 < count_9 && 0 < count_11 && 0 < count_13) {
-                        const int64_t mul_value = of_integer_mul(p, below);
-                        for (int64_t q = 0; q < count_9; q++) {
-                            const int64_t mul_value_2 = of_integer_mul(q, beside);
-                            for (int64_t i = 0; i < count_11; i++) {
-                                const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                                const bool and_value = (0 <= add_value) && (add_value < H);
-                                for (int64_t j = 0; j < count_13; j++) {
-                                    const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                                    if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                        if ((uint64_t)add_value_2 >= (uint64_t)W) {
-                                            of_refuse(call, "in %s is %i, but %s has size %i", "images[c, h, w], w", (int64_t)add_value_2, "dim 2 of images", (int64_t)W);
-                                            return false;
+            if (across_test) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = W;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = J;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = beside;
+                    if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_10), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_11))), of_span_between(of_span_max(of_span_neg(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_5)))), of_exactly(0)), of_span_sub(of_span_min(of_span_sub(of_exactly(settled_6), of_span_add(of_exactly(settled_7), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_8)))), of_exactly(settled_9)), of_exactly(1)))), W)) {
+                        if (0 < count_8) {
+                            const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (lt_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const int64_t j_bound = of_integer_max(of_integer_neg(add_value_2), 0);
+                                    const int64_t j_bound_2 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                    if (j_bound < j_bound_2) {
+                                        const int64_t j_bound_3 = of_integer_max(of_integer_neg(add_value_2), 0);
+                                        const int64_t j_bound_4 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                        if (!of_is_ramp_below(j_bound_3, j_bound_4, of_integer_add(add_value_2, of_integer_max(of_integer_neg(add_value_2), 0)), 1, W)) {
+                                            const int64_t j_bound_5 = of_integer_max(of_integer_neg(add_value_2), 0);
+                                            const int64_t j_bound_6 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                                            if (j_bound_5 < j_bound_6) {
+                                                for (int64_t j = j_bound_5; j < j_bound_6; j++) {
+                                                    const int64_t subscript = of_integer_add(add_value_2, j);
+                                                    if ((uint64_t)subscript >= (uint64_t)W) {
+                                                        of_refuse(call, "in %s is %i, but %s has size %i", "images[c, row + i * down, column + j], column + j", (int64_t)subscript, "dim 2 of images", (int64_t)W);
+                                                        return false;
+                                                    }
+                                                }
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In columns[c, p, q, i, j], p */
+static bool check_7(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_1 = frame->columns_size_1;
+    if (0 < count_ && 0 < count_8) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    for (int64_t q = 0; q < count_8; q++) {
+                        if (lt_value) {
+                            const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                            if (of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J)) {
+                                if ((uint64_t)p >= (uint64_t)columns_size_1) {
+                                    of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], p", (int64_t)p, "dim 1 of columns", (int64_t)columns_size_1);
+                                    return false;
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In columns[c, p, q, i, j], q */
+static bool check_8(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_2 = frame->columns_size_2;
+    if (0 < count_ && 0 < count_8) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    for (int64_t q = 0; q < count_8; q++) {
+                        if (lt_value) {
+                            const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                            if (of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J)) {
+                                if ((uint64_t)q >= (uint64_t)columns_size_2) {
+                                    of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], q", (int64_t)q, "dim 2 of columns", (int64_t)columns_size_2);
+                                    return false;
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In columns[c, p, q, i, j], i */
+static bool check_9(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_3 = frame->columns_size_3;
+    if (0 < count_) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = sub_value_2;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = J;
+                    if (!of_is_below(of_span_between(of_exactly(settled_2), of_span_sub(of_exactly(settled_3), of_exactly(1))), columns_size_3)) {
+                        if (0 < count_8) {
+                            const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                            const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (max_value < min_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                    for (int64_t i = max_value; i < min_value; i++) {
+                                        if (lt_value) {
+                                            if ((uint64_t)i >= (uint64_t)columns_size_3) {
+                                                of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], i", (int64_t)i, "dim 3 of columns", (int64_t)columns_size_3);
+                                                return false;
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In columns[c, p, q, i, j], j */
+static bool check_10(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    const int64_t columns_size_4 = frame->columns_size_4;
+    if (0 < count_) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = sub_value_2;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = J;
+                    if (!of_is_below(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_5))), of_exactly(settled_6))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_exactly(settled_7), of_span_add(of_exactly(settled_8), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_9)))), of_exactly(settled_10)), of_exactly(1)), of_exactly(settled_11)), of_exactly(1))), columns_size_4)) {
+                        if (0 < count_8) {
+                            const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (lt_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const int64_t j_bound = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                    const int64_t j_bound_2 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                    if (j_bound < j_bound_2) {
+                                        const int64_t j_bound_3 = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                        const int64_t j_bound_4 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                        if (!of_is_ramp_below(j_bound_3, j_bound_4, of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0), 1, columns_size_4)) {
+                                            const int64_t j_bound_5 = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                            const int64_t j_bound_6 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                            if (j_bound_5 < j_bound_6) {
+                                                for (int64_t j = j_bound_5; j < j_bound_6; j++) {
+                                                    if ((uint64_t)j >= (uint64_t)columns_size_4) {
+                                                        of_refuse(call, "in %s is %i, but %s has size %i", "columns[c, p, q, i, j], j", (int64_t)j, "dim 4 of columns", (int64_t)columns_size_4);
+                                                        return false;
+                                                    }
+                                                }
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In images[c, row + i * down, column + j * across], row + i * down */
+static bool check_11(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    if (0 < count_) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = sub_value_2;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = J;
+                    OF_MAYBE_UNUSED const int64_t settled_12 = add_value;
+                    OF_MAYBE_UNUSED const int64_t settled_13 = down;
+                    if (!of_is_below(of_span_add(of_exactly(settled_12), of_span_mul(of_span_between(of_exactly(settled_2), of_span_sub(of_exactly(settled_3), of_exactly(1))), of_exactly(settled_13))), H)) {
+                        if (0 < count_8) {
+                            const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                            const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (max_value < min_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                    for (int64_t i = max_value; i < min_value; i++) {
+                                        if (lt_value) {
+                                            const int64_t subscript = of_integer_add(add_value, of_integer_mul(i, down));
+                                            if ((uint64_t)subscript >= (uint64_t)H) {
+                                                of_refuse(call, "in %s is %i, but %s has size %i", "images[c, row + i * down, column + j * across], row + i * down", (int64_t)subscript, "dim 1 of images", (int64_t)H);
+                                                return false;
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return true;
+}
+
+/* In images[c, row + i * down, column + j * across], column + j * across */
+static bool check_12(const nest_frame *frame, of_call *call) {
+    OF_MAYBE_UNUSED const bool is_plain = false;
+    OF_MAYBE_UNUSED const of_dtype stored = OF_ANY_DTYPE;
+    (void)frame;
+    const int64_t count_ = frame->count_;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const bool across_test_ = frame->across_test_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
+    const int64_t W = frame->W;
+    const int64_t J = frame->J;
+    if (0 < count_) {
+        if (0 < prod_result_2) {
+            if (across_test_) {
+                const int64_t sub_value = of_integer_sub(H, 1);
+                const int64_t sub_value_2 = of_integer_sub(W, 1);
+                for (int64_t p = 0; p < count_; p++) {
+                    OF_MAYBE_UNUSED const int64_t settled = count_8;
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    OF_MAYBE_UNUSED const int64_t settled_2 = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    OF_MAYBE_UNUSED const int64_t settled_3 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    OF_MAYBE_UNUSED const int64_t settled_4 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_5 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_6 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_7 = sub_value_2;
+                    OF_MAYBE_UNUSED const int64_t settled_8 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_9 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_10 = across;
+                    OF_MAYBE_UNUSED const int64_t settled_11 = J;
+                    OF_MAYBE_UNUSED const int64_t settled_12 = left;
+                    OF_MAYBE_UNUSED const int64_t settled_13 = beside;
+                    OF_MAYBE_UNUSED const int64_t settled_14 = across;
+                    if (!of_is_below(of_span_add(of_span_add(of_exactly(settled_12), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_13))), of_span_mul(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(settled_4), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_5))), of_exactly(settled_6))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_exactly(settled_7), of_span_add(of_exactly(settled_8), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(settled), of_exactly(1))), of_exactly(settled_9)))), of_exactly(settled_10)), of_exactly(1)), of_exactly(settled_11)), of_exactly(1))), of_exactly(settled_14))), W)) {
+                        if (0 < count_8) {
+                            const bool lt_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0) < of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                            for (int64_t q = 0; q < count_8; q++) {
+                                if (lt_value) {
+                                    const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                                    const int64_t j_bound = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                    const int64_t j_bound_2 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                    if (j_bound < j_bound_2) {
+                                        const int64_t j_bound_3 = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                        const int64_t j_bound_4 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                        if (!of_is_ramp_below(j_bound_3, j_bound_4, of_integer_add(add_value_2, of_integer_mul(of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0), across)), across, W)) {
+                                            const int64_t j_bound_5 = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                                            const int64_t j_bound_6 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                                            if (j_bound_5 < j_bound_6) {
+                                                for (int64_t j = j_bound_5; j < j_bound_6; j++) {
+                                                    const int64_t subscript = of_integer_add(add_value_2, of_integer_mul(j, across));
+                                                    if ((uint64_t)subscript >= (uint64_t)W) {
+                                                        of_refuse(call, "in %s is %i, but %s has size %i", "images[c, row + i * down, column + j * across], column + j * across", (int64_t)subscript, "dim 2 of images", (int64_t)W);
+                                                        return false;
+                                                    }
+                                                }
+                                            }
                                         }
                                     }
                                 }
@@ -362,15 +773,15 @@ OF_INLINE void stage_1_loops(const nest_frame *frame, const of_dtype stored, int
     of_find_tile(tiling, 3, first, at);
     for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 3, at)) {
         OF_MAYBE_UNUSED const int64_t c = at[0];
-        OF_MAYBE_UNUSED const int64_t h = at[1];
-        OF_MAYBE_UNUSED const int64_t w_first = at[2];
-        OF_MAYBE_UNUSED const int64_t w_stop = w_first + of_min(tiling->block, W - w_first);
-        if (w_first < w_stop) {
+        OF_MAYBE_UNUSED const int64_t i_1 = at[1];
+        OF_MAYBE_UNUSED const int64_t i_2_first = at[2];
+        OF_MAYBE_UNUSED const int64_t i_2_stop = i_2_first + of_min(tiling->block, W - i_2_first);
+        if (i_2_first < i_2_stop) {
             if (images_held.strides[2] == 1) {
-                of_clear_row(&images_held, c * images_held.strides[0] + h * images_held.strides[1] + w_first * images_held.strides[2], w_stop - w_first);
+                of_clear_row(&images_held, c * images_held.strides[0] + i_1 * images_held.strides[1] + i_2_first * images_held.strides[2], i_2_stop - i_2_first);
             } else {
-                OF_ALONG_4(w, w_first, w_stop, {
-                    OF_EACH(v_put_row(&images_held, c * images_held.strides[0] + h * images_held.strides[1] + OF_LEAD(w) * images_held.strides[2], images_held.strides[2], active, v_splat(0)));
+                OF_ALONG_4(i_2, i_2_first, i_2_stop, {
+                    OF_EACH(v_put_row(&images_held, c * images_held.strides[0] + i_1 * images_held.strides[1] + OF_LEAD(i_2) * images_held.strides[2], images_held.strides[2], active, v_splat(0)));
                 })
             }
         }
@@ -390,44 +801,45 @@ static void stage_1(const void *closure, int64_t first, int64_t stop, int worker
 OF_INLINE void stage_2_loops(const nest_frame *frame, const of_dtype stored, int64_t first, int64_t stop, int worker) {
     OF_MAYBE_UNUSED const bool is_plain = stored != OF_ANY_DTYPE;
     (void)frame, (void)first, (void)stop, (void)worker;
-    const of_array images_held = of_open(frame->images_held, 3, 1u << OF_COMPUTE, is_plain ? OF_COMPUTE : OF_ANY_DTYPE, false);
-    const of_array columns = of_open(frame->columns, 5, OF_DTYPES, OF_ANY_DTYPE, false);
-    const int64_t H = frame->H;
-    const int64_t count_ = frame->count_;
-    const int64_t count_9 = frame->count_9;
-    const int64_t count_11 = frame->count_11;
-    const int64_t count_13 = frame->count_13;
+    const of_array images_held = of_open(frame->images_held, 3, 1u << OF_COMPUTE, is_plain ? OF_COMPUTE : OF_ANY_DTYPE, is_plain);
+    const of_array columns = of_open(frame->columns, 5, OF_DTYPES, stored, is_plain);
     const int64_t prod_result_2 = frame->prod_result_2;
+    const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
     const int64_t top = frame->top;
-    const int64_t down = frame->down;
     const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t H = frame->H;
+    const int64_t I___ = frame->I___;
+    const bool across_test = frame->across_test;
     const int64_t left = frame->left;
-    const int64_t across = frame->across;
     const int64_t beside = frame->beside;
     const int64_t W = frame->W;
+    const int64_t J = frame->J;
     const of_tiling *tiling = &frame->stage_2;
-    int64_t at[1];
-    of_find_tile(tiling, 0, first, at);
-    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 0, at)) {
-        OF_MAYBE_UNUSED const int64_t owned_first = of_owned_from(tiling, at[0], H);
-        OF_MAYBE_UNUSED const int64_t owned_stop = of_owned_from(tiling, at[0] + 1, H);
-        if (0 < count_ && 0 < count_9 && 0 < count_11 && 0 < count_13 && 0 < prod_result_2) {
-            for (int64_t p = 0; p < count_; p++) {
-                const int64_t mul_value = of_integer_mul(p, below);
-                for (int64_t q = 0; q < count_9; q++) {
-                    const int64_t mul_value_2 = of_integer_mul(q, beside);
-                    for (int64_t i = 0; i < count_11; i++) {
-                        const int64_t add_value = of_integer_add(of_integer_add(top, of_integer_mul(i, down)), mul_value);
-                        const bool and_value = (0 <= add_value) && (add_value < H);
-                        const bool ge_value = add_value >= owned_first;
-                        const bool lt_value = add_value < owned_stop;
-                        for (int64_t j = 0; j < count_13; j++) {
-                            const int64_t add_value_2 = of_integer_add(of_integer_add(left, of_integer_mul(j, across)), mul_value_2);
-                            if (and_value && ((0 <= add_value_2) && (add_value_2 < W))) {
-                                if (ge_value) {
-                                    if (lt_value) {
-                                        OF_ALONG_1(c, 0, prod_result_2, {
-                                            OF_EACH(v_put_row(&images_held, OF_LEAD(c) * images_held.strides[0] + add_value * images_held.strides[1] + add_value_2 * images_held.strides[2], images_held.strides[0], active, v_add(v_row(&images_held, OF_LEAD(c) * images_held.strides[0] + add_value * images_held.strides[1] + add_value_2 * images_held.strides[2], images_held.strides[0], active), v_row(&columns, OF_LEAD(c) * columns.strides[0] + p * columns.strides[1] + q * columns.strides[2] + i * columns.strides[3] + j * columns.strides[4], columns.strides[0], active))));
+    int64_t at[2];
+    of_find_tile(tiling, 1, first, at);
+    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 1, at)) {
+        OF_MAYBE_UNUSED const int64_t c_first = at[0];
+        OF_MAYBE_UNUSED const int64_t c_stop = c_first + of_min(tiling->block, prod_result_2 - c_first);
+        if (c_first < c_stop && 0 < count_ && 0 < count_8) {
+            const int64_t sub_value = of_integer_sub(H, 1);
+            for (int64_t c = c_first; c < c_stop; c++) {
+                for (int64_t p = 0; p < count_; p++) {
+                    const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                    const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                    const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                    for (int64_t q = 0; q < count_8; q++) {
+                        if (max_value < min_value) {
+                            const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                            const int64_t max_value_2 = of_integer_max(of_integer_neg(add_value_2), 0);
+                            const int64_t min_value_2 = of_integer_min(of_integer_sub(W, add_value_2), J);
+                            for (int64_t i = max_value; i < min_value; i++) {
+                                if (across_test) {
+                                    if (max_value_2 < min_value_2) {
+                                        const int64_t add_value_3 = of_integer_add(add_value, of_integer_mul(i, down));
+                                        OF_ALONG_4(j, max_value_2, min_value_2, {
+                                            OF_EACH(v_put_row(&images_held, c * images_held.strides[0] + add_value_3 * images_held.strides[1] + of_integer_add(add_value_2, OF_LEAD(j)) * images_held.strides[2], images_held.strides[2], active, v_add(v_row(&images_held, c * images_held.strides[0] + add_value_3 * images_held.strides[1] + of_integer_add(add_value_2, OF_LEAD(j)) * images_held.strides[2], images_held.strides[2], active), v_row(&columns, c * columns.strides[0] + p * columns.strides[1] + q * columns.strides[2] + i * columns.strides[3] + OF_LEAD(j) * columns.strides[4], columns.strides[4], active))));
                                         })
                                     }
                                 }
@@ -442,36 +854,76 @@ OF_INLINE void stage_2_loops(const nest_frame *frame, const of_dtype stored, int
 
 static void stage_2(const void *closure, int64_t first, int64_t stop, int worker) {
     const nest_frame *frame = closure;
-    const of_dtype stored = OF_COMPUTE;
+    const of_dtype stored = frame->columns->dtype;
     const bool is_plain = OF_NEST_TUNED &&
-        of_is_plain(frame->images_held, OF_COMPUTE, false);
+        of_is_plain(frame->images_held, OF_COMPUTE, true) &&
+        of_is_plain(frame->columns, stored, true);
     if (is_plain && stored == OF_COMPUTE) stage_2_loops(frame, OF_COMPUTE, first, stop, worker);
+    else if (OF_NEST_FLOAT32 && OF_HAS(OF_BFLOAT16) && is_plain && stored == OF_BFLOAT16)
+        stage_2_loops(frame, OF_BFLOAT16, first, stop, worker);
+    else if (OF_NEST_FLOAT16 && OF_HAS(OF_FLOAT16) && is_plain && stored == OF_FLOAT16)
+        stage_2_loops(frame, OF_FLOAT16, first, stop, worker);
     else stage_2_loops(frame, OF_ANY_DTYPE, first, stop, worker);
 }
 
-/* Writes images */
+/* Writes images_held */
 OF_INLINE void stage_3_loops(const nest_frame *frame, const of_dtype stored, int64_t first, int64_t stop, int worker) {
     OF_MAYBE_UNUSED const bool is_plain = stored != OF_ANY_DTYPE;
     (void)frame, (void)first, (void)stop, (void)worker;
-    const of_array images = of_open(frame->images, 3, OF_DTYPES, stored, is_plain);
-    const of_array images_held = of_open(frame->images_held, 3, 1u << OF_COMPUTE, is_plain ? OF_COMPUTE : OF_ANY_DTYPE, is_plain);
+    const of_array images_held = of_open(frame->images_held, 3, 1u << OF_COMPUTE, is_plain ? OF_COMPUTE : OF_ANY_DTYPE, false);
+    const of_array columns = of_open(frame->columns, 5, OF_DTYPES, OF_ANY_DTYPE, false);
+    const int64_t H = frame->H;
+    const int64_t count_ = frame->count_;
+    const int64_t count_8 = frame->count_8;
+    const int64_t prod_result_2 = frame->prod_result_2;
+    const int64_t top = frame->top;
+    const int64_t below = frame->below;
+    const int64_t down = frame->down;
+    const int64_t I___ = frame->I___;
+    const bool across_test_ = frame->across_test_;
+    const int64_t left = frame->left;
+    const int64_t beside = frame->beside;
+    const int64_t across = frame->across;
     const int64_t W = frame->W;
+    const int64_t J = frame->J;
     const of_tiling *tiling = &frame->stage_3;
-    int64_t at[4];
-    of_find_tile(tiling, 3, first, at);
-    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 3, at)) {
-        OF_MAYBE_UNUSED const int64_t c = at[0];
-        OF_MAYBE_UNUSED const int64_t h = at[1];
-        OF_MAYBE_UNUSED const int64_t w_first = at[2];
-        OF_MAYBE_UNUSED const int64_t w_stop = w_first + of_min(tiling->block, W - w_first);
-        if (frame->images != frame->images_held) {
-            if (w_first < w_stop) {
-                if (of_is_alike(&images, images.strides[2], &images_held, images_held.strides[2])) {
-                    of_copy_row(&images, c * images.strides[0] + h * images.strides[1] + w_first * images.strides[2], &images_held, c * images_held.strides[0] + h * images_held.strides[1] + w_first * images_held.strides[2], w_stop - w_first);
-                } else {
-                    OF_ALONG_4(w, w_first, w_stop, {
-                        OF_EACH(v_put_row(&images, c * images.strides[0] + h * images.strides[1] + OF_LEAD(w) * images.strides[2], images.strides[2], active, v_row(&images_held, c * images_held.strides[0] + h * images_held.strides[1] + OF_LEAD(w) * images_held.strides[2], images_held.strides[2], active)));
-                    })
+    int64_t at[1];
+    of_find_tile(tiling, 0, first, at);
+    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 0, at)) {
+        OF_MAYBE_UNUSED const int64_t owned_first = of_owned_from(tiling, at[0], H);
+        OF_MAYBE_UNUSED const int64_t owned_stop = of_owned_from(tiling, at[0] + 1, H);
+        if (0 < count_ && 0 < count_8 && 0 < prod_result_2) {
+            const int64_t sub_value = of_integer_sub(H, 1);
+            const int64_t sub_value_2 = of_integer_sub(W, 1);
+            for (int64_t p = 0; p < count_; p++) {
+                const int64_t add_value = of_integer_add(top, of_integer_mul(p, below));
+                const int64_t max_value = of_integer_max(of_integer_neg(of_quotient(add_value, down)), 0);
+                const int64_t min_value = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value, add_value), down), 1), I___);
+                for (int64_t q = 0; q < count_8; q++) {
+                    if (max_value < min_value) {
+                        const int64_t add_value_2 = of_integer_add(left, of_integer_mul(q, beside));
+                        const int64_t max_value_2 = of_integer_max(of_integer_neg(of_quotient(add_value_2, across)), 0);
+                        const int64_t min_value_2 = of_integer_min(of_integer_add(of_quotient(of_integer_sub(sub_value_2, add_value_2), across), 1), J);
+                        for (int64_t i = max_value; i < min_value; i++) {
+                            if (across_test_) {
+                                if (max_value_2 < min_value_2) {
+                                    const bool ge_value = of_integer_add(add_value, of_integer_mul(i, down)) >= owned_first;
+                                    const bool lt_value = of_integer_add(add_value, of_integer_mul(i, down)) < owned_stop;
+                                    const int64_t add_value_3 = of_integer_add(add_value, of_integer_mul(i, down));
+                                    for (int64_t j = max_value_2; j < min_value_2; j++) {
+                                        if (ge_value) {
+                                            if (lt_value) {
+                                                const int64_t add_value_4 = of_integer_add(add_value_2, of_integer_mul(j, across));
+                                                OF_ALONG_1(c, 0, prod_result_2, {
+                                                    OF_EACH(v_put_row(&images_held, OF_LEAD(c) * images_held.strides[0] + add_value_3 * images_held.strides[1] + add_value_4 * images_held.strides[2], images_held.strides[0], active, v_add(v_row(&images_held, OF_LEAD(c) * images_held.strides[0] + add_value_3 * images_held.strides[1] + add_value_4 * images_held.strides[2], images_held.strides[0], active), v_row(&columns, OF_LEAD(c) * columns.strides[0] + p * columns.strides[1] + q * columns.strides[2] + i * columns.strides[3] + j * columns.strides[4], columns.strides[0], active))));
+                                                })
+                                            }
+                                        }
+                                    }
+                                }
+                            }
+                        }
+                    }
                 }
             }
         }
@@ -480,37 +932,83 @@ OF_INLINE void stage_3_loops(const nest_frame *frame, const of_dtype stored, int
 
 static void stage_3(const void *closure, int64_t first, int64_t stop, int worker) {
     const nest_frame *frame = closure;
+    const of_dtype stored = OF_COMPUTE;
+    const bool is_plain = OF_NEST_TUNED &&
+        of_is_plain(frame->images_held, OF_COMPUTE, false);
+    if (is_plain && stored == OF_COMPUTE) stage_3_loops(frame, OF_COMPUTE, first, stop, worker);
+    else stage_3_loops(frame, OF_ANY_DTYPE, first, stop, worker);
+}
+
+/* Writes images */
+OF_INLINE void stage_4_loops(const nest_frame *frame, const of_dtype stored, int64_t first, int64_t stop, int worker) {
+    OF_MAYBE_UNUSED const bool is_plain = stored != OF_ANY_DTYPE;
+    (void)frame, (void)first, (void)stop, (void)worker;
+    const of_array images = of_open(frame->images, 3, OF_DTYPES, stored, is_plain);
+    const of_array images_held = of_open(frame->images_held, 3, 1u << OF_COMPUTE, is_plain ? OF_COMPUTE : OF_ANY_DTYPE, is_plain);
+    const int64_t W = frame->W;
+    const of_tiling *tiling = &frame->stage_4;
+    int64_t at[4];
+    of_find_tile(tiling, 3, first, at);
+    for (int64_t tile = first; tile < stop; tile++, of_next_tile(tiling, 3, at)) {
+        OF_MAYBE_UNUSED const int64_t c = at[0];
+        OF_MAYBE_UNUSED const int64_t i_1 = at[1];
+        OF_MAYBE_UNUSED const int64_t i_2_first = at[2];
+        OF_MAYBE_UNUSED const int64_t i_2_stop = i_2_first + of_min(tiling->block, W - i_2_first);
+        if (frame->images != frame->images_held) {
+            if (i_2_first < i_2_stop) {
+                if (of_is_alike(&images, images.strides[2], &images_held, images_held.strides[2])) {
+                    of_copy_row(&images, c * images.strides[0] + i_1 * images.strides[1] + i_2_first * images.strides[2], &images_held, c * images_held.strides[0] + i_1 * images_held.strides[1] + i_2_first * images_held.strides[2], i_2_stop - i_2_first);
+                } else {
+                    OF_ALONG_4(i_2, i_2_first, i_2_stop, {
+                        OF_EACH(v_put_row(&images, c * images.strides[0] + i_1 * images.strides[1] + OF_LEAD(i_2) * images.strides[2], images.strides[2], active, v_row(&images_held, c * images_held.strides[0] + i_1 * images_held.strides[1] + OF_LEAD(i_2) * images_held.strides[2], images_held.strides[2], active)));
+                    })
+                }
+            }
+        }
+    }
+}
+
+static void stage_4(const void *closure, int64_t first, int64_t stop, int worker) {
+    const nest_frame *frame = closure;
     const of_dtype stored = frame->images->dtype;
     const bool is_plain = OF_NEST_TUNED &&
         of_is_plain(frame->images, stored, true) &&
         of_is_plain(frame->images_held, OF_COMPUTE, true);
-    if (is_plain && stored == OF_COMPUTE) stage_3_loops(frame, OF_COMPUTE, first, stop, worker);
+    if (is_plain && stored == OF_COMPUTE) stage_4_loops(frame, OF_COMPUTE, first, stop, worker);
     else if (OF_NEST_FLOAT32 && OF_HAS(OF_BFLOAT16) && is_plain && stored == OF_BFLOAT16)
-        stage_3_loops(frame, OF_BFLOAT16, first, stop, worker);
+        stage_4_loops(frame, OF_BFLOAT16, first, stop, worker);
     else if (OF_NEST_FLOAT16 && OF_HAS(OF_FLOAT16) && is_plain && stored == OF_FLOAT16)
-        stage_3_loops(frame, OF_FLOAT16, first, stop, worker);
-    else stage_3_loops(frame, OF_ANY_DTYPE, first, stop, worker);
+        stage_4_loops(frame, OF_FLOAT16, first, stop, worker);
+    else stage_4_loops(frame, OF_ANY_DTYPE, first, stop, worker);
 }
 
 static void nest_plan(of_call *call, nest_frame *frame) {
     frame->images_held = of_temporary(call, &frame->images_held_memory, OF_COMPUTE, OF_INTS(frame->prod_result_2, frame->H, frame->W), frame->images, false);
     frame->stage_1 = of_tiling_of(call, OF_INTS(frame->prod_result_2, frame->H, frame->W), 0.5, 8 * OF_LANES, 16384);
-    frame->stage_2 = of_tiling_of(call, OF_NO_INTS, (double)frame->count_ * (double)frame->count_9 * (double)frame->count_11 * (double)frame->count_13 * (double)frame->prod_result_2 * 1.0, 1, 16384);
-    of_add_owners(&frame->stage_2, call->context.threads);
-    frame->stage_3 = of_tiling_of(call, OF_INTS(frame->prod_result_2, frame->H, frame->W), 1.0, 8 * OF_LANES, 16384);
+    frame->stage_2 = of_tiling_of(call, OF_INTS(frame->prod_result_2), (double)frame->count_ * (double)frame->count_8 * 32 * 32 * 1.0, 1, 16384);
+    frame->stage_3 = of_tiling_of(call, OF_NO_INTS, (double)frame->prod_result_2 * (double)frame->count_ * (double)frame->count_8 * 32 * 32 * 1.0, 1, 16384);
+    of_add_owners(&frame->stage_3, call->context.threads);
+    frame->stage_4 = of_tiling_of(call, OF_INTS(frame->prod_result_2, frame->H, frame->W), 1.0, 8 * OF_LANES, 16384);
 }
 
 /* Every subscript is checked before the first write to a tensor. */
 static void nest_run(of_call *call, const nest_frame *frame) {
     if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->columns_size_1)) && !check_1(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_9), of_exactly(1))), frame->columns_size_2)) && !check_2(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_11), of_exactly(1))), frame->columns_size_3)) && !check_3(frame, call)) return;
-    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_13), of_exactly(1))), frame->columns_size_4)) && !check_4(frame, call)) return;
-    if (!(of_is_below(of_span_at_most(of_span_at_least(of_span_add(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_11), of_exactly(1))), of_exactly(frame->down))), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_exactly(0)), of_span_sub(of_exactly(frame->H), of_exactly(1))), frame->H)) && !check_5(frame, call)) return;
-    if (!(of_is_below(of_span_at_most(of_span_at_least(of_span_add(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_13), of_exactly(1))), of_exactly(frame->across))), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_9), of_exactly(1))), of_exactly(frame->beside))), of_exactly(0)), of_span_sub(of_exactly(frame->W), of_exactly(1))), frame->W)) && !check_6(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), frame->columns_size_2)) && !check_2(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_exactly(frame->down))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->H), of_exactly(1)), of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below)))), of_exactly(frame->down)), of_exactly(1)), of_exactly(frame->I___)), of_exactly(1))), frame->columns_size_3)) && !check_3(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_span_max(of_span_neg(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(0)), of_span_sub(of_span_min(of_span_sub(of_exactly(frame->W), of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(frame->J)), of_exactly(1))), frame->columns_size_4)) && !check_4(frame, call)) return;
+    if (!(of_is_below(of_span_add(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_span_mul(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_exactly(frame->down))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->H), of_exactly(1)), of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below)))), of_exactly(frame->down)), of_exactly(1)), of_exactly(frame->I___)), of_exactly(1))), of_exactly(frame->down))), frame->H)) && !check_5(frame, call)) return;
+    if (!(of_is_below(of_span_add(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside))), of_span_between(of_span_max(of_span_neg(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(0)), of_span_sub(of_span_min(of_span_sub(of_exactly(frame->W), of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(frame->J)), of_exactly(1)))), frame->W)) && !check_6(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), frame->columns_size_1)) && !check_7(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), frame->columns_size_2)) && !check_8(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_exactly(frame->down))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->H), of_exactly(1)), of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below)))), of_exactly(frame->down)), of_exactly(1)), of_exactly(frame->I___)), of_exactly(1))), frame->columns_size_3)) && !check_9(frame, call)) return;
+    if (!(of_is_below(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside))), of_exactly(frame->across))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->W), of_exactly(1)), of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(frame->across)), of_exactly(1)), of_exactly(frame->J)), of_exactly(1))), frame->columns_size_4)) && !check_10(frame, call)) return;
+    if (!(of_is_below(of_span_add(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_span_mul(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below))), of_exactly(frame->down))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->H), of_exactly(1)), of_span_add(of_exactly(frame->top), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_), of_exactly(1))), of_exactly(frame->below)))), of_exactly(frame->down)), of_exactly(1)), of_exactly(frame->I___)), of_exactly(1))), of_exactly(frame->down))), frame->H)) && !check_11(frame, call)) return;
+    if (!(of_is_below(of_span_add(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside))), of_span_mul(of_span_between(of_span_max(of_span_neg(of_span_floor_div(of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside))), of_exactly(frame->across))), of_exactly(0)), of_span_sub(of_span_min(of_span_add(of_span_floor_div(of_span_sub(of_span_sub(of_exactly(frame->W), of_exactly(1)), of_span_add(of_exactly(frame->left), of_span_mul(of_span_between(of_exactly(0), of_span_sub(of_exactly(frame->count_8), of_exactly(1))), of_exactly(frame->beside)))), of_exactly(frame->across)), of_exactly(1)), of_exactly(frame->J)), of_exactly(1))), of_exactly(frame->across))), frame->W)) && !check_12(frame, call)) return;
     of_run_tiles(&call->context, &frame->stage_1, stage_1, frame);
     of_run_tiles(&call->context, &frame->stage_2, stage_2, frame);
     of_run_tiles(&call->context, &frame->stage_3, stage_3, frame);
+    of_run_tiles(&call->context, &frame->stage_4, stage_4, frame);
 }
 
 static bool rule_check_pixels(of_call *call, const of_tensor *t, int64_t axes) {
@@ -725,9 +1223,7 @@ static of_status evaluate(const of_value *args, of_call *call) {
     int64_t I_ = of_int_at(call, of_list(&counts), 0);
     int64_t J = of_int_at(call, of_list(&counts), 1);
     int64_t count__2 = of_max(KH, 0);
-    int64_t count_9_2 = of_max(KW, 0);
-    int64_t count_11_2 = of_max(I_, 0);
-    int64_t count_13_2 = of_max(J, 0);
+    int64_t count_8_2 = of_max(KW, 0);
     if (columns.rank != 5) {
         return of_refuse(call, "columns is %t, but is given 5 subscripts", &columns);
     }
@@ -742,22 +1238,24 @@ static of_status evaluate(const of_value *args, of_call *call) {
     the_frame.columns = &columns;
     the_frame.images = &images;
     the_frame.top = top;
-    the_frame.down = down;
     the_frame.below = below;
     the_frame.left = left;
-    the_frame.across = across;
     the_frame.beside = beside;
-    the_frame.count_ = count__2;
-    the_frame.count_9 = count_9_2;
-    the_frame.count_11 = count_11_2;
-    the_frame.count_13 = count_13_2;
-    the_frame.H = H;
-    the_frame.W = W;
     the_frame.prod_result_2 = prod_result_2;
+    the_frame.count_ = count__2;
+    the_frame.count_8 = count_8_2;
+    the_frame.down = down;
+    the_frame.H = H;
+    the_frame.I___ = I_;
+    the_frame.W = W;
+    the_frame.J = J;
     the_frame.columns_size_1 = columns_size_1_2;
     the_frame.columns_size_2 = columns_size_2_2;
     the_frame.columns_size_3 = columns_size_3_2;
     the_frame.columns_size_4 = columns_size_4_2;
+    the_frame.across = across;
+    the_frame.across_test = across == 1;
+    the_frame.across_test_ = across != 1;
     if (of_ok(call)) nest_plan(call, &the_frame);
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 

@@ -29,7 +29,7 @@ OF_INLINE results formula(const uniforms u, of_vec self, of_vec other) {
     const of_vec scaled = v_select(is_small, v_mul(x, v_splat(1.152921504606847e+18)), x);
     const of_vec step_ = v_max(v_mul(v_abs(scaled), v_splat(u.nudge)), v_select(is_small, v_splat(u.least), v_splat(0)));
     const of_vec moved = v_mul(v_select(v_gt(y, x), v_add(scaled, step_), v_sub(scaled, step_)), v_select(is_small, v_splat(8.673617379884035e-19), v_splat(1)));
-    const of_vec out = v_select(v_eq(x, y), y, v_select(v_or(v_isnan(x), v_isnan(y)), v_add(x, y), v_select(v_isinf(x), v_mul(v_sign(x), v_splat(u.largest)), v_select(v_and(v_eq(moved, v_splat(0)), v_ne(x, v_splat(0))), v_mul(x, v_splat(0)), moved))));
+    const of_vec out = v_select(v_eq(x, y), y, v_select(v_or(v_isnan(x), v_isnan(y)), v_add(x, y), v_select(v_isinf(x), v_mul(v_sign(x), v_splat(u.largest)), v_select(v_lt(x, v_splat(0)), v_neg(v_abs(moved)), moved))));
     return (results){out};
 }
 

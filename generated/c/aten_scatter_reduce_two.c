@@ -62,10 +62,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
         bool counts_given_2 = false;
         if (strcmp(reduce, "mean") == 0) {
             const of_tensor *full = of_tensor_at(call, of_step(call, &the_steps, 4, OF_VALUES(OF_PASS(ints, of_shape(self)), OF_PASS(scalar, of_int_scalar(of_truncate(call, of_bool_scalar(include_self)))), OF_PASS(dtype, OF_INT32), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
-            const of_tensor *ones = of_tensor_at(call, of_step(call, &the_steps, 5, OF_VALUES(OF_PASS(ints, OF_NO_INTS), OF_PASS(dtype, OF_INT32), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
-            of_tensor expand_result = of_expand(call, ones, of_shape(index));
-            of_tensor operand = of_step_stored(call, &the_steps, &expand_result);
-            const of_tensor *scatter_add = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, full), OF_PASS(integer, dim_2), OF_PASS(tensor, index), OF_PASS(tensor, &operand)), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *ones = of_tensor_at(call, of_step(call, &the_steps, 5, OF_VALUES(OF_PASS(ints, of_shape(index)), OF_PASS(dtype, OF_INT32), OF_PASS_NONE, OF_PASS_NONE, OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
+            const of_tensor *scatter_add = of_tensor_at(call, of_step(call, &the_steps, 2, OF_VALUES(OF_PASS(tensor, full), OF_PASS(integer, dim_2), OF_PASS(tensor, index), OF_PASS(tensor, ones)), OF_ROOM(1), OF_NO_TENSORS), 0);
             const of_tensor *counts = of_tensor_at(call, of_step(call, &the_steps, 6, OF_VALUES(OF_PASS(tensor, scatter_add), OF_PASS(scalar, of_int_scalar(1)), OF_PASS_NONE), OF_ROOM(1), OF_NO_TENSORS), 0);
             counts_3 = *counts;
             counts_given_2 = true;

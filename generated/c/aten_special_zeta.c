@@ -8,6 +8,9 @@
 #include "reduce_integers.h"
 
 typedef struct {
+    of_real length;
+    of_real length_;
+    of_real length_22;
     bool q_is_integer;
     bool s_is_integer;
 } uniforms;
@@ -22,8 +25,8 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     of_real s_buffer[OF_LINE];
     of_integer q_int_buffer[OF_LINE];
     of_integer s_int_buffer[OF_LINE];
-    of_vec the_batch_sum_10[OF_BATCH_ROWS];
-    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_10[i] = v_splat(0);
+    of_vec the_batch_sum_13[OF_BATCH_ROWS];
+    for (int i = 0; i < OF_BATCH_ROWS; i++) the_batch_sum_13[i] = v_splat(0);
     const int64_t the_start = the_part ? the_part->start : 0, the_stop = the_part ? the_part->stop : count;
     int64_t the_strides[6];
     memcpy(the_strides, problem->row_strides, sizeof the_strides);
@@ -32,7 +35,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
     const of_mask fresh = v_fresh_lanes(the_stop - the_start);
     for (int64_t row = 0; row < rows; row += the_batch) {
         const int64_t the_rows = of_min(the_batch, rows - row);
-        of_total sum_10_total = {0, 0};
+        of_total sum_13_total = {0, 0};
         for (int64_t start = the_part && the_part->pass != 0 ? the_stop : the_start, n; start < the_stop; start += n) {
             n = of_min(the_stop - start, OF_LINE);
             const int64_t end = of_max(n - OF_LANES, 0);
@@ -52,7 +55,7 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     : of_fetch_line(problem, 3, offsets[3] + (row + the_row) * the_strides[3], start, n, q_int_buffer);
                 const of_integer *s_int_line = OF_LIKELY(s_int_at) ? s_int_at + the_row * the_strides[4]
                     : of_fetch_line(problem, 4, offsets[4] + (row + the_row) * the_strides[4], start, n, s_int_buffer);
-                of_partial sum_10_partial = of_partial_from(0);
+                of_partial sum_13_partial = of_partial_from(0);
                 int64_t i = 0;
                 for (; i + OF_LANES <= n; i += OF_LANES) {
                     const of_vec term = v_load(term_line + i);
@@ -61,16 +64,19 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_integers q_int = v_int_load(q_int_line + i);
                     const of_integers s_int = v_int_load(s_int_line + i);
                     const of_vec place = v_mul(v_splat(1.0), term);
-                    const of_vec k = v_sub(place, v_select(v_lt(place, v_splat(10)), v_splat(0), v_select(v_lt(place, v_splat(20)), v_splat(10), v_splat(20))));
-                    const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(v_lt(place, v_splat(10)), v_sub(q, v_floor(q)), v_select(v_lt(place, v_splat(20)), v_sub(v_ceil(q), q), v_sub(v_splat(1.0), q)))));
-                    const of_vec raised = v_pow(base, v_select(v_eq(k, v_splat(9)), v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
+                    const of_mask is_first = v_lt(place, v_splat(u.length));
+                    const of_mask is_last = v_ge(place, v_splat(u.length_));
+                    const of_vec k = v_sub(place, v_select(is_first, v_splat(0), v_select(is_last, v_splat(u.length_), v_splat(u.length))));
+                    const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(is_first, v_sub(q, v_floor(q)), v_select(is_last, v_sub(v_splat(1.0), q), v_sub(v_ceil(q), q)))));
+                    const of_mask is_tail = v_eq(k, v_splat(u.length_22));
+                    const of_vec raised = v_pow(base, v_select(is_tail, v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
                     const of_vec my__zeta_tail_s = v_mul(v_splat(1.0), s);
                     const of_vec my__zeta_tail_inverse = v_div(v_splat(1), base);
-                    const of_vec size = v_select(v_and(v_eq(k, v_splat(9)), v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
-                    const of_mask is_added = v_eq(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(v_lt(place, v_splat(20))));
+                    const of_vec size = v_select(v_and(is_tail, v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
+                    const of_mask is_added = v_ne(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(is_last));
                     const of_mask is_infinite = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_eq(s_int, v_int_splat(1))) : v_number(v_eq(s, v_splat(1))))), v_and(v_not(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1)))))), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_le(q_int, v_int_splat(0))) : v_number(v_le(q, v_splat(0))))), v_nonzero((u.q_is_integer ? v_number(v_int_eq(q_int, q_int)) : v_number(v_eq(q, v_floor(q))))))));
                     const of_mask is_undefined = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1))))), v_or(v_isnan(s), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0))))), v_nonzero((u.s_is_integer ? v_number(v_int_ne(s_int, s_int)) : v_number(v_ne(s, v_floor(s))))))));
-                    OF_ACCUMULATE(sum_10_partial, v_add, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(v_lt(place, v_splat(10)), size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))));
+                    OF_ACCUMULATE(sum_13_partial, v_add, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(is_first, size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))));
                 }
                 if (i < n) {
                     i = end;
@@ -80,31 +86,34 @@ static void reduce_along(const of_reduction *problem, const int64_t *offsets, in
                     const of_integers q_int = v_int_load(q_int_line + i);
                     const of_integers s_int = v_int_load(s_int_line + i);
                     const of_vec place = v_mul(v_splat(1.0), term);
-                    const of_vec k = v_sub(place, v_select(v_lt(place, v_splat(10)), v_splat(0), v_select(v_lt(place, v_splat(20)), v_splat(10), v_splat(20))));
-                    const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(v_lt(place, v_splat(10)), v_sub(q, v_floor(q)), v_select(v_lt(place, v_splat(20)), v_sub(v_ceil(q), q), v_sub(v_splat(1.0), q)))));
-                    const of_vec raised = v_pow(base, v_select(v_eq(k, v_splat(9)), v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
+                    const of_mask is_first = v_lt(place, v_splat(u.length));
+                    const of_mask is_last = v_ge(place, v_splat(u.length_));
+                    const of_vec k = v_sub(place, v_select(is_first, v_splat(0), v_select(is_last, v_splat(u.length_), v_splat(u.length))));
+                    const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(is_first, v_sub(q, v_floor(q)), v_select(is_last, v_sub(v_splat(1.0), q), v_sub(v_ceil(q), q)))));
+                    const of_mask is_tail = v_eq(k, v_splat(u.length_22));
+                    const of_vec raised = v_pow(base, v_select(is_tail, v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
                     const of_vec my__zeta_tail_s = v_mul(v_splat(1.0), s);
                     const of_vec my__zeta_tail_inverse = v_div(v_splat(1), base);
-                    const of_vec size = v_select(v_and(v_eq(k, v_splat(9)), v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
-                    const of_mask is_added = v_eq(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(v_lt(place, v_splat(20))));
+                    const of_vec size = v_select(v_and(is_tail, v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
+                    const of_mask is_added = v_ne(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(is_last));
                     const of_mask is_infinite = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_eq(s_int, v_int_splat(1))) : v_number(v_eq(s, v_splat(1))))), v_and(v_not(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1)))))), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_le(q_int, v_int_splat(0))) : v_number(v_le(q, v_splat(0))))), v_nonzero((u.q_is_integer ? v_number(v_int_eq(q_int, q_int)) : v_number(v_eq(q, v_floor(q))))))));
                     const of_mask is_undefined = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1))))), v_or(v_isnan(s), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0))))), v_nonzero((u.s_is_integer ? v_number(v_int_ne(s_int, s_int)) : v_number(v_ne(s, v_floor(s))))))));
-                    sum_10_partial.next = v_add(sum_10_partial.next, v_select(fresh, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(v_lt(place, v_splat(10)), size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))), v_splat(0)));
+                    sum_13_partial.next = v_add(sum_13_partial.next, v_select(fresh, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(is_first, size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))), v_splat(0)));
                 }
-                the_batch_sum_10[the_row] = of_merge_sum(sum_10_partial);
+                the_batch_sum_13[the_row] = of_merge_sum(sum_13_partial);
             }
-            if (the_long) sum_10_total.value = of_fold_sum(sum_10_total.value, of_finish_vector_sum(the_batch_sum_10[0]));
+            if (the_long) sum_13_total.value = of_fold_sum(sum_13_total.value, of_finish_vector_sum(the_batch_sum_13[0]));
         }
         if (the_part && the_part->pass == 0) {
-            of_part_totals(the_part, 0)[the_part->own] = sum_10_total;
+            of_part_totals(the_part, 0)[the_part->own] = sum_13_total;
             return;
         }
         for (int64_t i = 0; the_part && i < the_part->count; i++) {
             const of_total left = of_part_totals(the_part, 0)[the_part->first + i];
-            sum_10_total.value = of_fold_sum(sum_10_total.value, left.value);
+            sum_13_total.value = of_fold_sum(sum_13_total.value, left.value);
         }
-        const of_vec sum_10 = the_long ? v_splat((of_real)sum_10_total.value) : of_finish_batch_sum(the_batch_sum_10);
-        const of_vec out = sum_10;
+        const of_vec sum_13 = the_long ? v_splat((of_real)sum_13_total.value) : of_finish_batch_sum(the_batch_sum_13);
+        const of_vec out = sum_13;
         of_batch_results(problem, 5, offsets[5] + row * the_strides[5], the_rows, out);
     }
 }
@@ -119,13 +128,13 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
     of_integer q_int_buffer[OF_LINE];
     of_integer s_int_buffer[OF_LINE];
     const int64_t end = of_max(n - OF_LANES, 0), tile = of_ceil_div(n, OF_LANES);
-    of_vec sum_10_row[OF_LINE / OF_LANES];
+    of_vec sum_13_row[OF_LINE / OF_LANES];
     of_vec out_row[OF_LINE / OF_LANES];
     int64_t the_strides[6];
     memcpy(the_strides, problem->reduced.strides[0], sizeof the_strides);
 
-    of_wide sum_10_total[OF_LINE];
-    for (int64_t j = 0; j < tile; j++) sum_10_row[j] = v_splat(0);
+    of_wide sum_13_total[OF_LINE];
+    for (int64_t j = 0; j < tile; j++) sum_13_row[j] = v_splat(0);
     for (int64_t step = 0, the_steps; step < count; step += the_steps) {
         the_steps = of_min(count - step, of_steps_at_once(problem, 1 << 0 | 1 << 1 | 1 << 2 | 1 << 3 | 1 << 4, n, step));
         const of_real *term_line = of_line_in(problem, 0, offsets[0] + of_step_offset(problem, 0, step), 0, n, term_buffer);
@@ -135,7 +144,7 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
         const of_integer *s_int_line = of_integer_line_in(problem, 4, offsets[4] + of_step_offset(problem, 4, step), 0, n, s_int_buffer);
         for (int64_t j = 0; j < tile; j++) {
             const int64_t i = of_min(j * OF_LANES, end);
-            of_vec sum_10_partial = sum_10_row[j];
+            of_vec sum_13_partial = sum_13_row[j];
             for (int64_t the_step = 0; the_step < the_steps; the_step++) {
                 const of_vec term = v_load(term_line + i + the_step * the_strides[0]);
                 const of_vec q = v_load(q_line + i + the_step * the_strides[1]);
@@ -143,24 +152,27 @@ static void reduce_across(const of_reduction *problem, const int64_t *offsets, i
                 const of_integers q_int = v_int_load(q_int_line + i + the_step * the_strides[3]);
                 const of_integers s_int = v_int_load(s_int_line + i + the_step * the_strides[4]);
                 const of_vec place = v_mul(v_splat(1.0), term);
-                const of_vec k = v_sub(place, v_select(v_lt(place, v_splat(10)), v_splat(0), v_select(v_lt(place, v_splat(20)), v_splat(10), v_splat(20))));
-                const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(v_lt(place, v_splat(10)), v_sub(q, v_floor(q)), v_select(v_lt(place, v_splat(20)), v_sub(v_ceil(q), q), v_sub(v_splat(1.0), q)))));
-                const of_vec raised = v_pow(base, v_select(v_eq(k, v_splat(9)), v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
+                const of_mask is_first = v_lt(place, v_splat(u.length));
+                const of_mask is_last = v_ge(place, v_splat(u.length_));
+                const of_vec k = v_sub(place, v_select(is_first, v_splat(0), v_select(is_last, v_splat(u.length_), v_splat(u.length))));
+                const of_vec base = v_add(k, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_mul(v_splat(1.0), q), v_select(is_first, v_sub(q, v_floor(q)), v_select(is_last, v_sub(v_splat(1.0), q), v_sub(v_ceil(q), q)))));
+                const of_mask is_tail = v_eq(k, v_splat(u.length_22));
+                const of_vec raised = v_pow(base, v_select(is_tail, v_sub(v_splat(1.0), s), v_mul(v_splat(-1.0), s)));
                 const of_vec my__zeta_tail_s = v_mul(v_splat(1.0), s);
                 const of_vec my__zeta_tail_inverse = v_div(v_splat(1), base);
-                const of_vec size = v_select(v_and(v_eq(k, v_splat(9)), v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
-                const of_mask is_added = v_eq(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(v_lt(place, v_splat(20))));
+                const of_vec size = v_select(v_and(is_tail, v_gt(raised, v_splat(0))), v_mul(raised, v_add(v_div(v_splat(1), v_sub(my__zeta_tail_s, v_splat(1))), v_mul(my__zeta_tail_inverse, v_add(v_splat(0.5), v_mul(v_mul(v_mul(my__zeta_tail_s, my__zeta_tail_inverse), v_splat(0.08333333333333333)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.01666666666666667), v_mul(v_add(my__zeta_tail_s, v_splat(1)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(2)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.023809523809523805), v_mul(v_add(my__zeta_tail_s, v_splat(3)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(4)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025000000000000005), v_mul(v_add(my__zeta_tail_s, v_splat(5)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(6)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025252525252525252), v_mul(v_add(my__zeta_tail_s, v_splat(7)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(8)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02531135531135531), v_mul(v_add(my__zeta_tail_s, v_splat(9)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(10)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025325615050651232), v_mul(v_add(my__zeta_tail_s, v_splat(11)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(12)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.025329131652661062), v_mul(v_add(my__zeta_tail_s, v_splat(13)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(14)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533000550403749), v_mul(v_add(my__zeta_tail_s, v_splat(15)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(16)), my__zeta_tail_inverse)), v_add(v_splat(1), v_mul(v_mul(v_mul(v_splat(-0.02533022338183393), v_mul(v_add(my__zeta_tail_s, v_splat(17)), my__zeta_tail_inverse)), v_mul(v_add(my__zeta_tail_s, v_splat(18)), my__zeta_tail_inverse)), v_splat(1)))))))))))))))))))))))), raised);
+                const of_mask is_added = v_ne(v_number(v_eq(v_floor(v_mul(v_splat(0.5), s)), v_mul(v_splat(0.5), s))), v_number(is_last));
                 const of_mask is_infinite = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_eq(s_int, v_int_splat(1))) : v_number(v_eq(s, v_splat(1))))), v_and(v_not(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1)))))), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_le(q_int, v_int_splat(0))) : v_number(v_le(q, v_splat(0))))), v_nonzero((u.q_is_integer ? v_number(v_int_eq(q_int, q_int)) : v_number(v_eq(q, v_floor(q))))))));
                 const of_mask is_undefined = v_or(v_nonzero((u.s_is_integer ? v_number(v_int_lt(s_int, v_int_splat(1))) : v_number(v_lt(s, v_splat(1))))), v_or(v_isnan(s), v_and(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0))))), v_nonzero((u.s_is_integer ? v_number(v_int_ne(s_int, s_int)) : v_number(v_ne(s, v_floor(s))))))));
-                sum_10_partial = v_add(sum_10_partial, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(v_lt(place, v_splat(10)), size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))));
+                sum_13_partial = v_add(sum_13_partial, v_select(is_infinite, v_splat(INFINITY), v_select(is_undefined, v_sub(v_splat(INFINITY), v_splat(INFINITY)), v_select(is_first, size, v_select(v_not(v_nonzero((u.q_is_integer ? v_number(v_int_lt(q_int, v_int_splat(0))) : v_number(v_lt(q, v_splat(0)))))), v_splat(0), v_select(is_added, size, v_neg(size)))))));
             }
-            sum_10_row[j] = sum_10_partial;
+            sum_13_row[j] = sum_13_partial;
         }
-        of_carry_columns(sum_10_total, sum_10_row, tile, step + the_steps - 1, count);
+        of_carry_columns(sum_13_total, sum_13_row, tile, step + the_steps - 1, count);
     }
     for (int64_t j = 0; j < tile; j++) {
-        const of_vec sum_10 = sum_10_row[j];
-        out_row[j] = sum_10;
+        const of_vec sum_13 = sum_13_row[j];
+        out_row[j] = sum_13;
     }
     for (int64_t j = 0; j < tile; j++)
         of_row_results(problem, 5, offsets[5], of_min(j * OF_LANES, end), n, out_row[j]);
@@ -279,7 +291,8 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_extend(call, &dims_2, of_shape(out));
     of_push(call, &dims_2, 1);
     of_tensor reshape_result_2 = of_reshape(call, &expand_result_2, of_list(&dims_2));
-    of_tensor term = of_positions(call, OF_INTS(30));
+    int64_t length = of_dtype_of(out) == OF_FLOAT64 ? 10 : 5;
+    of_tensor term = of_positions(call, OF_INTS(of_multiply(call, 3, length)));
     of_dims shape = rule_broadcast_(call, of_shape(&term), of_shape(&reshape_result_2));
     of_dims shape_2 = rule_broadcast__(call, of_list(&shape), of_shape(&reshape_result));
     of_tensor term_2 = of_expand(call, &term, of_list(&shape_2));
@@ -289,10 +302,15 @@ static of_status evaluate(const of_value *args, of_call *call) {
     of_require_row_result(call, out, &term_2, of_list(&over));
     of_dtype dtype = of_dtype_of(out);
     of_compute_in(call, dtype, true);
+    of_scalar length_ = of_int_scalar(of_multiply(call, 2, length));
+    of_scalar length_22 = of_int_scalar(of_subtract(call, length, 1));
     if (!of_built_for(call, OF_COMPUTE)) return call->status;
     if (!call->running || !of_has_scratch(call, call->scratch_bytes)) return call->status;
 
     const uniforms the_uniforms = {
+        .length = of_real_from(of_int_scalar(length), OF_COMPUTE),
+        .length_ = of_real_from(length_, OF_COMPUTE),
+        .length_22 = of_real_from(length_22, OF_COMPUTE),
         .q_is_integer = !of_is_float(of_dtype_of(&reshape_result_2)),
         .s_is_integer = !of_is_float(of_dtype_of(&reshape_result)),
     };

@@ -14,14 +14,14 @@ OF_OUTPUT(1, images_held)
 #define OF_EACH_VARIABLE(X)
 
 void of_run(uint point) {
-    const of_integer i_w = of_next_index(point, 3);
-    const of_integer i_h = of_next_index(point, 2);
+    const of_integer i_i_2 = of_next_index(point, 3);
+    const of_integer i_i_1 = of_next_index(point, 2);
     const of_integer i_c = of_next_index(point, 1);
     const uint start_images_held = of_parameter(4).x;
     const uint stride0_images_held = of_parameter(4).y;
     const uint stride1_images_held = of_parameter(4).z;
     const uint stride2_images_held = of_parameter(4).w;
-    store_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(i_h) * stride1_images_held + of_low_word(i_w) * stride2_images_held, of_real(0));
+    store_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(i_i_1) * stride1_images_held + of_low_word(i_i_2) * stride2_images_held, of_real(0));
 }
 
 #elif OF_PASS == 1
@@ -29,26 +29,28 @@ void of_run(uint point) {
 OF_OUTPUT(1, images_held)
 OF_INPUT(2, columns)
 #define OF_STATE_BINDING 3
-#define OF_EACH_VARIABLE(X) X(1, integer, k_p_1) X(2, integer, k_q_2) X(3, integer, k_i_3) X(4, integer, k_j_4)
+#define OF_EACH_VARIABLE(X) X(1, integer, k_p_1) X(2, integer, k_q_2) X(3, integer, k_i_3) X(4, integer, stop_4) X(5, integer, k_j_5) X(6, integer, stop_6)
 of_integer k_p_1 = of_integer(0);
 of_integer k_q_2 = of_integer(0);
 of_integer k_i_3 = of_integer(0);
-of_integer k_j_4 = of_integer(0);
+of_integer stop_4 = of_integer(0);
+of_integer k_j_5 = of_integer(0);
+of_integer stop_6 = of_integer(0);
 
 void of_run(uint point) {
     const of_integer i_c = of_next_index(point, 1);
     const of_integer v_count_ = of_int_of(of_uniform_bits(2));
-    const of_integer v_count_9 = of_int_of(of_uniform_bits(3));
-    const of_integer v_count_11 = of_int_of(of_uniform_bits(4));
-    const of_integer v_count_13 = of_int_of(of_uniform_bits(5));
-    const of_integer v_top = of_int_of(of_uniform_bits(6));
-    const of_integer v_down = of_int_of(of_uniform_bits(7));
-    const of_integer v_below = of_int_of(of_uniform_bits(8));
-    const of_integer v_H = of_int_of(of_uniform_bits(9));
+    const of_integer v_count_8 = of_int_of(of_uniform_bits(3));
+    const of_integer v_top = of_int_of(of_uniform_bits(4));
+    const of_integer v_below = of_int_of(of_uniform_bits(5));
+    const of_integer v_down = of_int_of(of_uniform_bits(6));
+    const of_integer v_H = of_int_of(of_uniform_bits(7));
+    const of_integer v_I__ = of_int_of(of_uniform_bits(8));
+    const bool v_across_test = of_flag(9);
     const of_integer v_left = of_int_of(of_uniform_bits(10));
-    const of_integer v_across = of_int_of(of_uniform_bits(11));
-    const of_integer v_beside = of_int_of(of_uniform_bits(12));
-    const of_integer v_W = of_int_of(of_uniform_bits(13));
+    const of_integer v_beside = of_int_of(of_uniform_bits(11));
+    const of_integer v_W = of_int_of(of_uniform_bits(12));
+    const of_integer v_J = of_int_of(of_uniform_bits(13));
     const uint start_images_held = of_parameter(14).x;
     const uint stride0_images_held = of_parameter(14).y;
     const uint stride1_images_held = of_parameter(14).z;
@@ -62,13 +64,15 @@ void of_run(uint point) {
     OF_UNLESS_PAST(0) k_p_1 = of_integer(0);
     OF_LOOP(1, k_p_1, v_count_) {
         OF_UNLESS_PAST(1) k_q_2 = of_integer(0);
-        OF_LOOP(2, k_q_2, v_count_9) {
-            OF_UNLESS_PAST(2) k_i_3 = of_integer(0);
-            OF_LOOP(3, k_i_3, v_count_11) {
-                OF_UNLESS_PAST(3) k_j_4 = of_integer(0);
-                OF_LOOP(4, k_j_4, v_count_13) {
-                    if (((of_int_le(of_integer(0), of_int_add(of_int_add(v_top, of_int_mul(k_i_3, v_down)), of_int_mul(k_p_1, v_below))) && of_int_lt(of_int_add(of_int_add(v_top, of_int_mul(k_i_3, v_down)), of_int_mul(k_p_1, v_below)), v_H)) && (of_int_le(of_integer(0), of_int_add(of_int_add(v_left, of_int_mul(k_j_4, v_across)), of_int_mul(k_q_2, v_beside))) && of_int_lt(of_int_add(of_int_add(v_left, of_int_mul(k_j_4, v_across)), of_int_mul(k_q_2, v_beside)), v_W)))) {
-                        store_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_i_3, v_down)), of_int_mul(k_p_1, v_below))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_j_4, v_across)), of_int_mul(k_q_2, v_beside))) * stride2_images_held, of_add(load_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_i_3, v_down)), of_int_mul(k_p_1, v_below))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_j_4, v_across)), of_int_mul(k_q_2, v_beside))) * stride2_images_held), load_columns(start_columns + of_low_word(i_c) * stride0_columns + of_low_word(k_p_1) * stride1_columns + of_low_word(k_q_2) * stride2_columns + of_low_word(k_i_3) * stride3_columns + of_low_word(k_j_4) * stride4_columns)));
+        OF_LOOP(2, k_q_2, v_count_8) {
+            OF_UNLESS_PAST(2) k_i_3 = of_int_max(of_int_neg(of_int_floor_div(of_int_add(v_top, of_int_mul(k_p_1, v_below)), v_down)), of_integer(0));
+            OF_UNLESS_PAST(2) stop_4 = of_int_min(of_int_add(of_int_floor_div(of_int_sub(of_int_sub(v_H, of_integer(1)), of_int_add(v_top, of_int_mul(k_p_1, v_below))), v_down), of_integer(1)), v_I__);
+            OF_LOOP(3, k_i_3, stop_4) {
+                if (v_across_test) {
+                    OF_UNLESS_PAST(3) k_j_5 = of_int_max(of_int_neg(of_int_add(v_left, of_int_mul(k_q_2, v_beside))), of_integer(0));
+                    OF_UNLESS_PAST(3) stop_6 = of_int_min(of_int_sub(v_W, of_int_add(v_left, of_int_mul(k_q_2, v_beside))), v_J);
+                    OF_LOOP(4, k_j_5, stop_6) {
+                        store_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_p_1, v_below)), of_int_mul(k_i_3, v_down))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_q_2, v_beside)), k_j_5)) * stride2_images_held, of_add(load_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_p_1, v_below)), of_int_mul(k_i_3, v_down))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_q_2, v_beside)), k_j_5)) * stride2_images_held), load_columns(start_columns + of_low_word(i_c) * stride0_columns + of_low_word(k_p_1) * stride1_columns + of_low_word(k_q_2) * stride2_columns + of_low_word(k_i_3) * stride3_columns + of_low_word(k_j_5) * stride4_columns)));
                     }
                 }
             }
@@ -78,14 +82,71 @@ void of_run(uint point) {
 
 #elif OF_PASS == 2
 
+OF_OUTPUT(1, images_held)
+OF_INPUT(2, columns)
+#define OF_STATE_BINDING 3
+#define OF_EACH_VARIABLE(X) X(1, integer, k_p_1) X(2, integer, k_q_2) X(3, integer, k_i_3) X(4, integer, stop_4) X(5, integer, k_j_5) X(6, integer, stop_6)
+of_integer k_p_1 = of_integer(0);
+of_integer k_q_2 = of_integer(0);
+of_integer k_i_3 = of_integer(0);
+of_integer stop_4 = of_integer(0);
+of_integer k_j_5 = of_integer(0);
+of_integer stop_6 = of_integer(0);
+
+void of_run(uint point) {
+    const of_integer i_c = of_next_index(point, 1);
+    const of_integer v_count_ = of_int_of(of_uniform_bits(2));
+    const of_integer v_count_8 = of_int_of(of_uniform_bits(3));
+    const of_integer v_top = of_int_of(of_uniform_bits(4));
+    const of_integer v_below = of_int_of(of_uniform_bits(5));
+    const of_integer v_down = of_int_of(of_uniform_bits(6));
+    const of_integer v_H = of_int_of(of_uniform_bits(7));
+    const of_integer v_I__ = of_int_of(of_uniform_bits(8));
+    const bool v_across_test_ = of_flag(9);
+    const of_integer v_left = of_int_of(of_uniform_bits(10));
+    const of_integer v_beside = of_int_of(of_uniform_bits(11));
+    const of_integer v_across = of_int_of(of_uniform_bits(12));
+    const of_integer v_W = of_int_of(of_uniform_bits(13));
+    const of_integer v_J = of_int_of(of_uniform_bits(14));
+    const uint start_images_held = of_parameter(15).x;
+    const uint stride0_images_held = of_parameter(15).y;
+    const uint stride1_images_held = of_parameter(15).z;
+    const uint stride2_images_held = of_parameter(15).w;
+    const uint start_columns = of_parameter(16).x;
+    const uint stride0_columns = of_parameter(16).y;
+    const uint stride1_columns = of_parameter(16).z;
+    const uint stride2_columns = of_parameter(16).w;
+    const uint stride3_columns = of_parameter(17).x;
+    const uint stride4_columns = of_parameter(17).y;
+    OF_UNLESS_PAST(0) k_p_1 = of_integer(0);
+    OF_LOOP(1, k_p_1, v_count_) {
+        OF_UNLESS_PAST(1) k_q_2 = of_integer(0);
+        OF_LOOP(2, k_q_2, v_count_8) {
+            OF_UNLESS_PAST(2) k_i_3 = of_int_max(of_int_neg(of_int_floor_div(of_int_add(v_top, of_int_mul(k_p_1, v_below)), v_down)), of_integer(0));
+            OF_UNLESS_PAST(2) stop_4 = of_int_min(of_int_add(of_int_floor_div(of_int_sub(of_int_sub(v_H, of_integer(1)), of_int_add(v_top, of_int_mul(k_p_1, v_below))), v_down), of_integer(1)), v_I__);
+            OF_LOOP(3, k_i_3, stop_4) {
+                if (v_across_test_) {
+                    OF_UNLESS_PAST(3) k_j_5 = of_int_max(of_int_neg(of_int_floor_div(of_int_add(v_left, of_int_mul(k_q_2, v_beside)), v_across)), of_integer(0));
+                    OF_UNLESS_PAST(3) stop_6 = of_int_min(of_int_add(of_int_floor_div(of_int_sub(of_int_sub(v_W, of_integer(1)), of_int_add(v_left, of_int_mul(k_q_2, v_beside))), v_across), of_integer(1)), v_J);
+                    OF_LOOP(4, k_j_5, stop_6) {
+                        store_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_p_1, v_below)), of_int_mul(k_i_3, v_down))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_q_2, v_beside)), of_int_mul(k_j_5, v_across))) * stride2_images_held, of_add(load_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(of_int_add(of_int_add(v_top, of_int_mul(k_p_1, v_below)), of_int_mul(k_i_3, v_down))) * stride1_images_held + of_low_word(of_int_add(of_int_add(v_left, of_int_mul(k_q_2, v_beside)), of_int_mul(k_j_5, v_across))) * stride2_images_held), load_columns(start_columns + of_low_word(i_c) * stride0_columns + of_low_word(k_p_1) * stride1_columns + of_low_word(k_q_2) * stride2_columns + of_low_word(k_i_3) * stride3_columns + of_low_word(k_j_5) * stride4_columns)));
+                    }
+                }
+            }
+        }
+    }
+}
+
+#elif OF_PASS == 3
+
 OF_OUTPUT(1, images)
 OF_INPUT(2, images_held)
 #define OF_STATE_BINDING 3
 #define OF_EACH_VARIABLE(X)
 
 void of_run(uint point) {
-    const of_integer i_w = of_next_index(point, 3);
-    const of_integer i_h = of_next_index(point, 2);
+    const of_integer i_i_2 = of_next_index(point, 3);
+    const of_integer i_i_1 = of_next_index(point, 2);
     const of_integer i_c = of_next_index(point, 1);
     const uint start_images = of_parameter(4).x;
     const uint stride0_images = of_parameter(4).y;
@@ -95,7 +156,7 @@ void of_run(uint point) {
     const uint stride0_images_held = of_parameter(5).y;
     const uint stride1_images_held = of_parameter(5).z;
     const uint stride2_images_held = of_parameter(5).w;
-    store_images(start_images + of_low_word(i_c) * stride0_images + of_low_word(i_h) * stride1_images + of_low_word(i_w) * stride2_images, load_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(i_h) * stride1_images_held + of_low_word(i_w) * stride2_images_held));
+    store_images(start_images + of_low_word(i_c) * stride0_images + of_low_word(i_i_1) * stride1_images + of_low_word(i_i_2) * stride2_images, load_images_held(start_images_held + of_low_word(i_c) * stride0_images_held + of_low_word(i_i_1) * stride1_images_held + of_low_word(i_i_2) * stride2_images_held));
 }
 
 #endif

@@ -26,7 +26,7 @@ void formula(of_real v_self, of_real v_other, out of_real to_out) {
     const of_real v_scaled = (v_is_small ? of_mul(v_x, OF_NUMBER(1.152921504606847e+18, 0x0u, 0x43b00000u)) : v_x);
     const of_real v_step_ = of_max(of_mul(of_abs(v_scaled), v_nudge), (v_is_small ? v_least : of_real(0)));
     const of_real v_moved = of_mul((of_gt(v_y, v_x) ? of_add(v_scaled, v_step_) : of_sub(v_scaled, v_step_)), (v_is_small ? OF_NUMBER(8.673617379884035e-19, 0x0u, 0x3c300000u) : of_real(1)));
-    const of_real v_out = (of_eq(v_x, v_y) ? v_y : ((of_isnan(v_x) || of_isnan(v_y)) ? of_add(v_x, v_y) : (of_isinf(v_x) ? of_mul(of_sign(v_x), v_largest) : ((of_eq(v_moved, of_real(0)) && of_ne(v_x, of_real(0))) ? of_mul(v_x, of_real(0)) : v_moved))));
+    const of_real v_out = (of_eq(v_x, v_y) ? v_y : ((of_isnan(v_x) || of_isnan(v_y)) ? of_add(v_x, v_y) : (of_isinf(v_x) ? of_mul(of_sign(v_x), v_largest) : (of_lt(v_x, of_real(0)) ? of_neg(of_abs(v_moved)) : v_moved))));
     to_out = v_out;
 }
 

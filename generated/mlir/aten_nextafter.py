@@ -17,5 +17,5 @@ def lower(step: StepLowering) -> None:
     scaled = formula.apply("select", is_small, x * formula.number(1.152921504606847e+18), x)
     step_ = formula.apply("max", formula.apply("abs", scaled) * nudge, formula.apply("select", is_small, least, formula.number(0)))
     moved = formula.apply("select", formula.apply("gt", y, x), scaled + step_, scaled - step_) * formula.apply("select", is_small, formula.number(8.673617379884035e-19), formula.number(1))
-    out = formula.apply("select", formula.apply("eq", x, y), y, formula.apply("select", formula.apply("or", formula.apply("isnan", x), formula.apply("isnan", y)), x + y, formula.apply("select", formula.apply("isinf", x), formula.apply("sign", x) * largest, formula.apply("select", formula.apply("and", formula.apply("eq", moved, formula.number(0)), formula.apply("ne", x, formula.number(0))), x * formula.number(0), moved))))
+    out = formula.apply("select", formula.apply("eq", x, y), y, formula.apply("select", formula.apply("or", formula.apply("isnan", x), formula.apply("isnan", y)), x + y, formula.apply("select", formula.apply("isinf", x), formula.apply("sign", x) * largest, formula.apply("select", formula.apply("lt", x, formula.number(0)), formula.apply("neg", formula.apply("abs", moved)), moved))))
     formula.store("out", out)

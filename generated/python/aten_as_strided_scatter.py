@@ -24,7 +24,7 @@ SCHEMA = Schema(
         'check_strided(self, size, stride, offset)\n'
         'assert src.shape == size, "{src=} must have {size=}"\n'
         'out = new(self.shape, self.dtype)\n'
-        'elements = flat(self)'
+        'elements, updates = flat(self), flat(src)'
     ),
     entry=(
         'as_strided_scatter:\n'
@@ -35,10 +35,11 @@ SCHEMA = Schema(
         '    check_strided(self, size, stride, offset)\n'
         '    assert src.shape == size, "{src=} must have {size=}"\n'
         '    out = new(self.shape, self.dtype)\n'
-        '    elements = flat(self)\n'
+        '    elements, updates = flat(self), flat(src)\n'
         '  compose: |\n'
-        '    places = as_strided_copy(arange(self.numel), size, stride, offset)\n'
-        '    values = reshape(_to_copy(src, dtype=self.dtype), [src.numel])\n'
+        '    numbers = arange(self.numel, dtype=i32 if self.numel < 2**31 else i64)\n'
+        '    places = as_strided_copy(numbers, size, stride, offset)\n'
+        '    values = updates if src.dtype == self.dtype else _to_copy(updates, dtype=self.dtype)\n'
         '    out = reshape(scatter.src(elements, 0, reshape(places, [src.numel]), values), out.shape)'
     ),
 )
@@ -89,3 +90,4 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         raise rt.refusal('src %t must have size %l', src, size)
     call.new(self.shape, self.dtype, list[int]())
     rt.flat(self)
+    rt.flat(src)

@@ -58,13 +58,17 @@ SCHEMA = Schema(
         '    left, across, beside = -padding[1], stride[1], dilation[1]\n'
         '    KH, KW, I, J = kernel_size[0], kernel_size[1], counts[0], counts[1]\n'
         '  indexed: |\n'
-        '    h, w = top + i * down + p * below, left + j * across + q * beside\n'
-        '    for p in range(KH):\n'
-        '        for q in range(KW):\n'
-        '            for i in range(I):\n'
-        '                for j in range(J):\n'
-        '                    if 0 <= h < H and 0 <= w < W:\n'
-        '                        images[c, h, w] += columns[c, p, q, i, j]'
+        '    row, column = top + p * below, left + q * beside  # of this tap in the first window\n'
+        '    for c in range(planes):\n'
+        '        for p in range(KH):\n'
+        '            for q in range(KW):\n'
+        '                for i in range(max(-(row // down), 0), min((H - 1 - row) // down + 1, I)):\n'
+        '                    if across == 1:  # which is vectorised\n'
+        '                        for j in range(max(-column, 0), min(W - column, J)):\n'
+        '                            images[c, row + i * down, column + j] += columns[c, p, q, i, j]\n'
+        '                    else:\n'
+        '                        for j in range(max(-(column // across), 0), min((W - 1 - column) // across + 1, J)):\n'
+        '                            images[c, row + i * down, column + j * across] += columns[c, p, q, i, j]'
     ),
 )
 
@@ -236,9 +240,7 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     I_ = rt.at(counts, 0)
     J = rt.at(counts, 1)
     count__2 = max(KH, 0)
-    count_9_2 = max(KW, 0)
-    count_11_2 = max(I_, 0)
-    count_13_2 = max(J, 0)
+    count_8_2 = max(KW, 0)
     if columns.rank != 5:
         raise rt.refusal('columns is %t, but is given 5 subscripts', columns)
     columns_size_1_2 = rt.at(columns.shape, 1)
@@ -251,20 +253,22 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         'columns': columns,
         'images': images,
         'top': rt.scalar(top),
-        'down': rt.scalar(down),
         'below': rt.scalar(below),
         'left': rt.scalar(left),
-        'across': rt.scalar(across),
         'beside': rt.scalar(beside),
-        'count_': rt.scalar(count__2),
-        'count_9': rt.scalar(count_9_2),
-        'count_11': rt.scalar(count_11_2),
-        'count_13': rt.scalar(count_13_2),
-        'H': rt.scalar(H),
-        'W': rt.scalar(W),
         'prod_result_2': rt.scalar(prod_result_2),
+        'count_': rt.scalar(count__2),
+        'count_8': rt.scalar(count_8_2),
+        'down': rt.scalar(down),
+        'H': rt.scalar(H),
+        'I__': rt.scalar(I_),
+        'W': rt.scalar(W),
+        'J': rt.scalar(J),
         'columns_size_1': rt.scalar(columns_size_1_2),
         'columns_size_2': rt.scalar(columns_size_2_2),
         'columns_size_3': rt.scalar(columns_size_3_2),
         'columns_size_4': rt.scalar(columns_size_4_2),
+        'across': rt.scalar(across),
+        'across_test': across == 1,
+        'across_test_': across != 1,
     }

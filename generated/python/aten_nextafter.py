@@ -45,7 +45,7 @@ SCHEMA = Schema(
         '    step = max(abs(scaled) * nudge, least if is_small else 0)\n'
         '    moved = (scaled + step if y > x else scaled - step) * (1 / 1152921504606846976.0 if is_small else 1)\n'
         '    out = (y if x == y else x + y if isnan(x) or isnan(y)\n'
-        '           else sign(x) * largest if isinf(x) else x * 0 if moved == 0 and x != 0 else moved)'
+        '           else sign(x) * largest if isinf(x) else -abs(moved) if x < 0 else moved)'
     ),
 )
 

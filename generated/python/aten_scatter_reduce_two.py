@@ -40,8 +40,7 @@ SCHEMA = Schema(
         "    total = (scatter_add(start, dim, index, src) if reduce in ['sum', 'mean']\n"
         '             else _scatter_combine(start, dim, index, src, reduce))\n'
         "    counts = None if reduce != 'mean' else clamp(scatter_add(\n"
-        '        full(self.shape, int(include_self), dtype=i32), dim, index,\n'
-        '        expand(ones([], dtype=i32), index.shape)), 1)\n'
+        '        full(self.shape, int(include_self), dtype=i32), dim, index, ones(index.shape, dtype=i32)), 1)\n'
         '    out = (total if counts is None\n'
         '           else div.Tensor(total, counts) if is_float(self.dtype)\n'
         '           else floor_divide(total, counts))'

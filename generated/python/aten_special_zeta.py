@@ -21,7 +21,8 @@ SCHEMA = Schema(
         'out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))\n'
         'left, right = expand(self, out.shape), expand(other, out.shape)\n'
         's, q = reshape(left, out.shape + [1]), reshape(right, out.shape + [1])\n'
-        'term = positions([30])'
+        'length = 10 if out.dtype == f64 else 5\n'
+        'term = positions([3 * length])'
     ),
     entry=(
         'special_zeta:\n'
@@ -31,23 +32,27 @@ SCHEMA = Schema(
         '    out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))\n'
         '    left, right = expand(self, out.shape), expand(other, out.shape)\n'
         '    s, q = reshape(left, out.shape + [1]), reshape(right, out.shape + [1])\n'
-        '    term = positions([30])\n'
+        '    length = 10 if out.dtype == f64 else 5\n'
+        '    term = positions([3 * length])\n'
         '  compute: out.dtype\n'
         '  work: 500 * prod(broadcast(self.shape, other.shape))\n'
         '  reduce:\n'
         '    over: -1\n'
-        '    # Nine terms and a tail make a sum. The terms below 0 are the difference of two more sums.\n'
+        '    # A few terms and a tail make a sum. The terms below 0 are the difference of two more sums.\n'
         '    do: |\n'
         '      place = 1.0 * term\n'
-        '      k = place - (0 if place < 10 else 10 if place < 20 else 20)\n'
-        '      base = k + (1.0 * q if not q < 0 else q - floor(q) if place < 10 else ceil(q) - q if place < 20 else 1.0 - q)\n'
-        '      raised = base ** (1.0 - s if k == 9 else -1.0 * s)\n'
-        '      size = raised * _zeta_tail(1.0 * s, base) if k == 9 and raised > 0 else raised\n'
-        '      is_added = (floor(0.5 * s) == 0.5 * s) == (place < 20)\n'
+        '      is_first = place < length\n'
+        '      is_last = place >= 2 * length\n'
+        '      k = place - (0 if is_first else 2 * length if is_last else length)\n'
+        '      base = k + (1.0 * q if not q < 0 else q - floor(q) if is_first else 1.0 - q if is_last else ceil(q) - q)\n'
+        '      is_tail = k == length - 1\n'
+        '      raised = base ** (1.0 - s if is_tail else -1.0 * s)\n'
+        '      size = raised * _zeta_tail(1.0 * s, base) if is_tail and raised > 0 else raised\n'
+        '      is_added = (floor(0.5 * s) == 0.5 * s) != is_last\n'
         '      is_infinite = s == 1 or (not s < 1 and q <= 0 and q == floor(q))\n'
         '      is_undefined = s < 1 or isnan(s) or (q < 0 and s != floor(s))\n'
         '      out = SUM(inf if is_infinite else inf - inf if is_undefined\n'
-        '                else size if place < 10 else 0 if not q < 0 else size if is_added else -size)'
+        '                else size if is_first else 0 if not q < 0 else size if is_added else -size)'
     ),
 )
 
@@ -144,7 +149,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.extend(dims_2, out.shape)
     rt.push(dims_2, 1)
     reshape_result_2 = rt.reshape(expand_result_2, dims_2)
-    term = rt.positions([30])
+    length = 10 if out.dtype == 'float64' else 5
+    term = rt.positions([rt.checked(3 * length)])
     shape = rule_broadcast_(term.shape, reshape_result_2.shape)
     shape_2 = rule_broadcast__(shape, reshape_result.shape)
     term_2 = rt.expand(term, shape_2)
@@ -154,6 +160,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
     rt.require_row_result(out, term_2, over)
     dtype = out.dtype
     call.compute_in(dtype, True)
+    length_ = rt.scalar(rt.checked(2 * length))
+    length_22 = rt.scalar(rt.checked(length - 1))
     call.operands = {
         ':dtype': dtype,
         ':over': over,
@@ -162,6 +170,9 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         's': reshape_result,
         'q_int': rt.constant(0) if rt.is_float(reshape_result_2.dtype) else reshape_result_2,
         's_int': rt.constant(0) if rt.is_float(reshape_result.dtype) else reshape_result,
+        'length': rt.scalar(length),
+        'length_': length_,
+        'length_22': length_22,
         'q_is_integer': not rt.is_float(reshape_result_2.dtype),
         's_is_integer': not rt.is_float(reshape_result.dtype),
         'out': out,

@@ -54,16 +54,22 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     if src.shape != size:
         raise rt.refusal('src %t must have size %l', src, size)
     out = call.new(self.shape, self.dtype, list[int]())
-    elements = rt.flat(self)
+    flat_result = rt.flat(self)
+    flat_result_2 = rt.flat(src)
 
-    arange = rt.at(the_steps.call('aten::arange', [rt.scalar(self.numel), None, None, None, None]), 0)
-    places = rt.at(the_steps.call('aten::as_strided_copy', [arange, size, stride, offset]), 0)
-    to_copy = rt.at(the_steps.call('aten::_to_copy', [src, self.dtype, None, None, None, False, None]), 0)
-    values = rt.reshape(to_copy, [src.numel])
+    numbers = rt.at(the_steps.call('aten::arange', [rt.scalar(self.numel), ('int32' if self.numel < 2147483648 else 'int64'), None, None, None]), 0)
+    places = rt.at(the_steps.call('aten::as_strided_copy', [numbers, size, stride, offset]), 0)
+    values_3 = rt.ABSENT
+    if src.dtype == self.dtype:
+        values_3 = flat_result_2
+    else:
+        operand = the_steps.stored(flat_result_2)
+        values = rt.at(the_steps.call('aten::_to_copy', [operand, self.dtype, None, None, None, False, None]), 0)
+        values_3 = values
     reshape_result = rt.reshape(places, [src.numel])
-    operand = the_steps.stored(elements)
+    operand = the_steps.stored(flat_result)
     operand_2 = the_steps.stored(reshape_result)
-    operand_3 = the_steps.stored(values)
+    operand_3 = the_steps.stored(values_3)
     scatter = rt.at(the_steps.call('aten::scatter.src', [operand, 0, operand_2, operand_3]), 0)
     out_2 = rt.reshape(scatter, out.shape)
     the_steps.deliver('out', out, out_2)

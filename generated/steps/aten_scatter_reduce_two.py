@@ -52,10 +52,8 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
     counts_given_2 = False
     if reduce == 'mean':
         full = rt.at(the_steps.call('aten::full', [self.shape, rt.scalar(rt.truncate(rt.scalar(include_self))), 'int32', None, None, None]), 0)
-        ones = rt.at(the_steps.call('aten::ones', [list[int](), 'int32', None, None, None]), 0)
-        expand_result = rt.expand(ones, index.shape)
-        operand = the_steps.stored(expand_result)
-        scatter_add = rt.at(the_steps.call('aten::scatter_add', [full, dim_2, index, operand]), 0)
+        ones = rt.at(the_steps.call('aten::ones', [index.shape, 'int32', None, None, None]), 0)
+        scatter_add = rt.at(the_steps.call('aten::scatter_add', [full, dim_2, index, ones]), 0)
         counts = rt.at(the_steps.call('aten::clamp', [scatter_add, rt.scalar(1), None]), 0)
         counts_3 = counts
         counts_given_2 = True

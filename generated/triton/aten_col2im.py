@@ -17,44 +17,87 @@ def aten_col2im_1(
     prod_result_2 = of.number(prod_result_2, tl.int64)
     H = of.number(H, tl.int64)
     W = of.number(W, tl.int64)
-    c, h, w = of.grid_tile((prod_result_2, H), W, ROWS, COLUMNS)
-    of.store(images_held, (c, h, w), of.constant(0, REAL), (c < prod_result_2) & (w < W))
+    c, i_1, i_2 = of.grid_tile((prod_result_2, H), W, ROWS, COLUMNS)
+    of.store(images_held, (c, i_1, i_2), of.constant(0, REAL), (c < prod_result_2) & (i_2 < W))
 
 
 @triton.jit
 def aten_col2im_2(
     columns, images_held,
-    count_, count_9, count_11, count_13, prod_result_2, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4,
+    count_, count_8, prod_result_2, top, below, down, H, I__, left, beside, W, J, columns_size_1, columns_size_2, columns_size_3, columns_size_4,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ):
     count_ = of.number(count_, tl.int64)
-    count_9 = of.number(count_9, tl.int64)
-    count_11 = of.number(count_11, tl.int64)
-    count_13 = of.number(count_13, tl.int64)
+    count_8 = of.number(count_8, tl.int64)
     prod_result_2 = of.number(prod_result_2, tl.int64)
     top = of.number(top, tl.int64)
-    down = of.number(down, tl.int64)
     below = of.number(below, tl.int64)
+    down = of.number(down, tl.int64)
     H = of.number(H, tl.int64)
+    I__ = of.number(I__, tl.int64)
     left = of.number(left, tl.int64)
-    across = of.number(across, tl.int64)
     beside = of.number(beside, tl.int64)
     W = of.number(W, tl.int64)
+    J = of.number(J, tl.int64)
     columns_size_1 = of.number(columns_size_1, tl.int64)
     columns_size_2 = of.number(columns_size_2, tl.int64)
     columns_size_3 = of.number(columns_size_3, tl.int64)
     columns_size_4 = of.number(columns_size_4, tl.int64)
-    p, q, i, j, c = of.grid_tile((count_, count_9, count_11, count_13), prod_result_2, ROWS, COLUMNS)
-    part = (0 <= left + j * across + q * beside) & (left + j * across + q * beside < W)
-    part_2 = (0 <= top + i * down + p * below) & (top + i * down + p * below < H) & part
-    columns_value = of.load(columns, (c, p, q, i, j), (c < prod_result_2) & of.within(p, columns_size_1) & of.within(q, columns_size_2) & of.within(i, columns_size_3) & of.within(j, columns_size_4), REAL)
-    images_held_at = top + i * down + p * below
-    images_held_at_2 = left + j * across + q * beside
-    of.accumulate(images_held, (c, images_held_at, images_held_at_2), columns_value, (p < count_) & (c < prod_result_2) & part_2 & of.within(images_held_at, H) & of.within(images_held_at_2, W))
+    p, q, c = of.grid_tile((count_, count_8), prod_result_2, ROWS, COLUMNS)
+    i_start = of.maximum(-of.floor_div(top + p * below, down), 0)
+    i_stop = of.minimum(of.floor_div(H - 1 - (top + p * below), down) + 1, I__)
+    for i_turn in range(0, of.longest(i_start, i_stop, (p < count_) & (c < prod_result_2))):
+        i = i_start + tl.cast(i_turn, tl.int64)
+        j_start = of.maximum(-(left + q * beside), 0)
+        j_stop = of.minimum(W - (left + q * beside), J)
+        for j_turn in range(0, of.longest(j_start, j_stop, (p < count_) & (c < prod_result_2) & (i < i_stop)), LANES):
+            j = j_start + of.lanes_from(j_turn, LANES)
+            columns_value = of.load(columns, (c, p, q, i, j), (c < prod_result_2) & of.within(p, columns_size_1) & of.within(q, columns_size_2) & of.within(i, columns_size_3) & of.within(j, columns_size_4), REAL)
+            images_held_at = top + p * below + i * down
+            images_held_at_2 = left + q * beside + j
+            of.accumulate(images_held, (c, images_held_at, images_held_at_2), columns_value, (p < count_) & (c < prod_result_2) & (i < i_stop) & (j < j_stop) & of.within(images_held_at, H) & of.within(images_held_at_2, W))
 
 
 @triton.jit
 def aten_col2im_3(
+    columns, images_held,
+    count_, count_8, prod_result_2, top, below, down, H, I__, left, beside, across, W, J, columns_size_1, columns_size_2, columns_size_3, columns_size_4,
+    REAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
+):
+    count_ = of.number(count_, tl.int64)
+    count_8 = of.number(count_8, tl.int64)
+    prod_result_2 = of.number(prod_result_2, tl.int64)
+    top = of.number(top, tl.int64)
+    below = of.number(below, tl.int64)
+    down = of.number(down, tl.int64)
+    H = of.number(H, tl.int64)
+    I__ = of.number(I__, tl.int64)
+    left = of.number(left, tl.int64)
+    beside = of.number(beside, tl.int64)
+    across = of.number(across, tl.int64)
+    W = of.number(W, tl.int64)
+    J = of.number(J, tl.int64)
+    columns_size_1 = of.number(columns_size_1, tl.int64)
+    columns_size_2 = of.number(columns_size_2, tl.int64)
+    columns_size_3 = of.number(columns_size_3, tl.int64)
+    columns_size_4 = of.number(columns_size_4, tl.int64)
+    p, q, c = of.grid_tile((count_, count_8), prod_result_2, ROWS, COLUMNS)
+    i_start = of.maximum(-of.floor_div(top + p * below, down), 0)
+    i_stop = of.minimum(of.floor_div(H - 1 - (top + p * below), down) + 1, I__)
+    for i_turn in range(0, of.longest(i_start, i_stop, (p < count_) & (c < prod_result_2))):
+        i = i_start + tl.cast(i_turn, tl.int64)
+        j_start = of.maximum(-of.floor_div(left + q * beside, across), 0)
+        j_stop = of.minimum(of.floor_div(W - 1 - (left + q * beside), across) + 1, J)
+        for j_turn in range(0, of.longest(j_start, j_stop, (p < count_) & (c < prod_result_2) & (i < i_stop)), LANES):
+            j = j_start + of.lanes_from(j_turn, LANES)
+            columns_value = of.load(columns, (c, p, q, i, j), (c < prod_result_2) & of.within(p, columns_size_1) & of.within(q, columns_size_2) & of.within(i, columns_size_3) & of.within(j, columns_size_4), REAL)
+            images_held_at = top + p * below + i * down
+            images_held_at_2 = left + q * beside + j * across
+            of.accumulate(images_held, (c, images_held_at, images_held_at_2), columns_value, (p < count_) & (c < prod_result_2) & (i < i_stop) & (j < j_stop) & of.within(images_held_at, H) & of.within(images_held_at_2, W))
+
+
+@triton.jit
+def aten_col2im_4(
     images_held, images,
     prod_result_2, H, W,
     REAL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
@@ -62,9 +105,9 @@ def aten_col2im_3(
     prod_result_2 = of.number(prod_result_2, tl.int64)
     H = of.number(H, tl.int64)
     W = of.number(W, tl.int64)
-    c, h, w = of.grid_tile((prod_result_2, H), W, ROWS, COLUMNS)
-    images_held_value = of.load(images_held, (c, h, w), (c < prod_result_2) & (w < W), REAL)
-    of.store(images, (c, h, w), images_held_value, (c < prod_result_2) & (w < W))
+    c, i_1, i_2 = of.grid_tile((prod_result_2, H), W, ROWS, COLUMNS)
+    images_held_value = of.load(images_held, (c, i_1, i_2), (c < prod_result_2) & (i_2 < W), REAL)
+    of.store(images, (c, i_1, i_2), images_held_value, (c < prod_result_2) & (i_2 < W))
 
 
 def launch(call):
@@ -74,22 +117,27 @@ def launch(call):
     H = nest.integer('H')
     W = nest.integer('W')
     images_held = nest.temporary([prod_result_2, H, W], home=images)
+    across_test = nest.flag('across_test')
     columns = nest.tensor('columns', 5)
     count_ = nest.integer('count_')
-    count_9 = nest.integer('count_9')
-    count_11 = nest.integer('count_11')
-    count_13 = nest.integer('count_13')
+    count_8 = nest.integer('count_8')
     top = nest.integer('top')
-    down = nest.integer('down')
     below = nest.integer('below')
+    down = nest.integer('down')
+    I__ = nest.integer('I__')
     left = nest.integer('left')
-    across = nest.integer('across')
     beside = nest.integer('beside')
+    J = nest.integer('J')
     columns_size_1 = nest.integer('columns_size_1')
     columns_size_2 = nest.integer('columns_size_2')
     columns_size_3 = nest.integer('columns_size_3')
     columns_size_4 = nest.integer('columns_size_4')
+    across_test_ = nest.flag('across_test_')
+    across = nest.integer('across')
     nest.run(aten_col2im_1, [prod_result_2, H, W], [images_held, prod_result_2, H, W])
-    nest.run(aten_col2im_2, [count_, count_9, count_11, count_13, prod_result_2], [columns, images_held, count_, count_9, count_11, count_13, prod_result_2, top, down, below, H, left, across, beside, W, columns_size_1, columns_size_2, columns_size_3, columns_size_4])
+    if across_test:
+        nest.run(aten_col2im_2, [count_, count_8, prod_result_2], [columns, images_held, count_, count_8, prod_result_2, top, below, down, H, I__, left, beside, W, J, columns_size_1, columns_size_2, columns_size_3, columns_size_4], lanes=[None], lanes_are_neighbours=True)
+    if across_test_:
+        nest.run(aten_col2im_3, [count_, count_8, prod_result_2], [columns, images_held, count_, count_8, prod_result_2, top, below, down, H, I__, left, beside, across, W, J, columns_size_1, columns_size_2, columns_size_3, columns_size_4], lanes=[None], lanes_are_neighbours=True)
     if images_held is not images:
-        nest.run(aten_col2im_3, [prod_result_2, H, W], [images_held, images, prod_result_2, H, W])
+        nest.run(aten_col2im_4, [prod_result_2, H, W], [images_held, images, prod_result_2, H, W])

@@ -28,7 +28,7 @@ def aten_nextafter(
     scaled = tl.where(is_small, x * of.constant(1.152921504606847e+18, REAL), x)
     step_ = of.maximum(tl.abs(scaled) * nudge, tl.where(is_small, least, of.constant(0, REAL)))
     moved = tl.where(y > x, of.add(scaled, step_), scaled - step_) * tl.where(is_small, of.constant(8.673617379884035e-19, REAL), of.constant(1, REAL))
-    out = tl.where(x == y, y, tl.where(of.isnan(x) | of.isnan(y), of.add(x, y), tl.where(of.isinf(x), of.sign(x) * largest, tl.where((moved == of.constant(0, REAL)) & (x != of.constant(0, REAL)), x * of.constant(0, REAL), moved))))
+    out = tl.where(x == y, y, tl.where(of.isnan(x) | of.isnan(y), of.add(x, y), tl.where(of.isinf(x), of.sign(x) * largest, tl.where(x < of.constant(0, REAL), -tl.abs(moved), moved))))
     of.store(out_tensor, index, out, inside)
 
 

@@ -11,6 +11,7 @@ from opforge.runner.backends.triton.launchers import formulas
 @triton.jit
 def aten_special_zeta(
     out_tensor, term_tensor, q_tensor, s_tensor, q_int_tensor, s_int_tensor,
+    length_2, length_, length_22,
     q_is_integer: tl.constexpr, s_is_integer: tl.constexpr,
     rows, columns, length, part_length, partials,
     REAL: tl.constexpr, INDEX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -18,8 +19,11 @@ def aten_special_zeta(
 ):
     row, has_row = of.row_block(rows, ROWS, INDEX)
     first, end = of.part_of(length, part_length, INDEX)
+    length_2 = of.number(length_2, REAL)
+    length_ = of.number(length_, REAL)
+    length_22 = of.number(length_22, REAL)
 
-    sum_10 = of.identity("sum", (ROWS, COLUMNS), REAL)
+    sum_13 = of.identity("sum", (ROWS, COLUMNS), REAL)
     if PARTS == 1 or PASS == 0:
         for start in range(first, end, COLUMNS):
             column = start + tl.arange(0, COLUMNS).to(INDEX)[None, :]
@@ -30,18 +34,21 @@ def aten_special_zeta(
             q_int = of.load(q_int_tensor, index, inside, tl.int64)
             s_int = of.load(s_int_tensor, index, inside, tl.int64)
             place = 1.0 * term
-            k = place - tl.where(place < 10, 0, tl.where(place < 20, of.constant(10, REAL), 20))
-            base = k + tl.where(~(((q_int < 0).to(REAL) if q_is_integer else (q < 0).to(REAL)) != 0), 1.0 * q, tl.where(place < 10, q - of.floor(q), tl.where(place < 20, of.ceil(q) - q, 1.0 - q)))
-            raised = of.pow(base, tl.where(k == 9, 1.0 - s, -1.0 * s))
+            is_first = place < length_2
+            is_last = place >= length_
+            k = place - tl.where(is_first, 0, tl.where(is_last, length_, length_2))
+            base = k + tl.where(~(((q_int < 0).to(REAL) if q_is_integer else (q < 0).to(REAL)) != 0), 1.0 * q, tl.where(is_first, q - of.floor(q), tl.where(is_last, 1.0 - q, of.ceil(q) - q)))
+            is_tail = k == length_22
+            raised = of.pow(base, tl.where(is_tail, 1.0 - s, -1.0 * s))
             my__zeta_tail_s = 1.0 * s
             my__zeta_tail_inverse = of.divide(1, base)
-            size = tl.where((k == 9) & (raised > 0), raised * (of.divide(1, my__zeta_tail_s - 1) + my__zeta_tail_inverse * (0.5 + my__zeta_tail_s * my__zeta_tail_inverse * 0.08333333333333333 * (1 + -0.01666666666666667 * ((my__zeta_tail_s + 1) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 2) * my__zeta_tail_inverse) * (1 + -0.023809523809523805 * ((my__zeta_tail_s + 3) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 4) * my__zeta_tail_inverse) * (1 + -0.025000000000000005 * ((my__zeta_tail_s + 5) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 6) * my__zeta_tail_inverse) * (1 + -0.025252525252525252 * ((my__zeta_tail_s + 7) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 8) * my__zeta_tail_inverse) * (1 + -0.02531135531135531 * ((my__zeta_tail_s + 9) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 10) * my__zeta_tail_inverse) * (1 + -0.025325615050651232 * ((my__zeta_tail_s + 11) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 12) * my__zeta_tail_inverse) * (1 + -0.025329131652661062 * ((my__zeta_tail_s + 13) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 14) * my__zeta_tail_inverse) * (1 + -0.02533000550403749 * ((my__zeta_tail_s + 15) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 16) * my__zeta_tail_inverse) * (1 + -0.02533022338183393 * ((my__zeta_tail_s + 17) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 18) * my__zeta_tail_inverse) * 1))))))))))), raised)
-            is_added = (of.floor(0.5 * s) == 0.5 * s).to(REAL) == (place < 20).to(REAL)
+            size = tl.where(is_tail & (raised > 0), raised * (of.divide(1, my__zeta_tail_s - 1) + my__zeta_tail_inverse * (0.5 + my__zeta_tail_s * my__zeta_tail_inverse * 0.08333333333333333 * (1 + -0.01666666666666667 * ((my__zeta_tail_s + 1) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 2) * my__zeta_tail_inverse) * (1 + -0.023809523809523805 * ((my__zeta_tail_s + 3) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 4) * my__zeta_tail_inverse) * (1 + -0.025000000000000005 * ((my__zeta_tail_s + 5) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 6) * my__zeta_tail_inverse) * (1 + -0.025252525252525252 * ((my__zeta_tail_s + 7) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 8) * my__zeta_tail_inverse) * (1 + -0.02531135531135531 * ((my__zeta_tail_s + 9) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 10) * my__zeta_tail_inverse) * (1 + -0.025325615050651232 * ((my__zeta_tail_s + 11) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 12) * my__zeta_tail_inverse) * (1 + -0.025329131652661062 * ((my__zeta_tail_s + 13) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 14) * my__zeta_tail_inverse) * (1 + -0.02533000550403749 * ((my__zeta_tail_s + 15) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 16) * my__zeta_tail_inverse) * (1 + -0.02533022338183393 * ((my__zeta_tail_s + 17) * my__zeta_tail_inverse) * ((my__zeta_tail_s + 18) * my__zeta_tail_inverse) * 1))))))))))), raised)
+            is_added = (of.floor(0.5 * s) == 0.5 * s).to(REAL) != is_last.to(REAL)
             is_infinite = (((s_int == 1).to(REAL) if s_is_integer else (s == 1).to(REAL)) != 0) | (~(((s_int < 1).to(REAL) if s_is_integer else (s < 1).to(REAL)) != 0) & ((((q_int <= 0).to(REAL) if q_is_integer else (q <= 0).to(REAL)) != 0) & (((q_int == q_int).to(REAL) if q_is_integer else (q == of.floor(q)).to(REAL)) != 0)))
             is_undefined = (((s_int < 1).to(REAL) if s_is_integer else (s < 1).to(REAL)) != 0) | (of.isnan(s) | ((((q_int < 0).to(REAL) if q_is_integer else (q < 0).to(REAL)) != 0) & (((s_int != s_int).to(REAL) if s_is_integer else (s != of.floor(s)).to(REAL)) != 0)))
-            sum_10 = of.fold("sum", sum_10, tl.where(is_infinite, float("inf"), tl.where(is_undefined, of.constant(float("inf"), REAL) - float("inf"), tl.where(place < 10, size, tl.where(~(((q_int < 0).to(REAL) if q_is_integer else (q < 0).to(REAL)) != 0), 0, tl.where(is_added, size, -size))))), inside)
-    sum_10 = of.finish("sum", sum_10, partials, 0, PARTS, PASS)
-    out = sum_10
+            sum_13 = of.fold("sum", sum_13, tl.where(is_infinite, float("inf"), tl.where(is_undefined, of.constant(float("inf"), REAL) - float("inf"), tl.where(is_first, size, tl.where(~(((q_int < 0).to(REAL) if q_is_integer else (q < 0).to(REAL)) != 0), 0, tl.where(is_added, size, -size))))), inside)
+    sum_13 = of.finish("sum", sum_13, partials, 0, PARTS, PASS)
+    out = sum_13
 
     if PASS == 1:
         of.store(out_tensor, row, out, has_row & (first == 0))

@@ -5,7 +5,7 @@ these functions and of the built-in ops."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import factorial
 
 from . import fits
@@ -42,13 +42,17 @@ def _zeta_terms() -> str:
     return text
 
 
-def _from_the_last(terms: int, step: str) -> str:
-    """Lines that leave in `rest` a series or a continued fraction. `step` takes in term N."""
-    steps = (
-        step.replace("(2 * N + 1)", str(2 * n + 1)).replace("N", str(n))
-        for n in range(terms, 0, -1)
-    )
-    return "\n".join(f"    rest = {each}" for each in ("0", *steps))
+def _from_the_last(terms: int, step: Callable[[int], tuple[str, str]]) -> str:
+    """Lines that leave in `p` a series or a continued fraction. `step` takes a term into the
+    fraction p / q. It is divided out only now and then, as a division is long code on a GPU."""
+    lines = ["p = 0", "q = 1"]
+    for n in range(terms, 0, -1):
+        above, below = step(n)
+        if n % 7 == 1:
+            lines += [f"p = {above} / ({below})", "q = 1"]
+        else:
+            lines += [f"r = {above}", f"q = {below}", "p = r"]
+    return "\n".join(f"    {line}" for line in lines)
 
 
 _POLYNOMIALS = {
@@ -123,7 +127,7 @@ def digamma(x):
     reflected = value - pi / tan(pi * offset) if offset != 0 else offset / offset
     return reflected if x <= -0.5 else value
 
-def _zeta_tail(s, w):  # the sum of (w + k)^-s over w^(1 - s), for w of 9 or more
+def _zeta_tail(s, w):  # the sum of (w + k)^-s over w^(1 - s), from w = 9 on, or 4 in float32
     inverse = 1 / w
     return 1 / (s - 1) + inverse * (0.5 + s * inverse * (1 / 12) * ({_zeta_terms()}))
 
@@ -149,15 +153,15 @@ def _temme(eta, a):  # for a of 50 or more, and eta within 0.48 of 0
     inverse = 1 / a
     return {_TEMME}
 def _lower_series(a, x):
-{_from_the_last(76, "x / (a + N) * (1 + rest)")}
-    return 1 + rest
+{_from_the_last(76, lambda n: ("x * (q + p)", f"(a + {n}) * q"))}
+    return 1 + p
 def _upper_fraction(a, x):  # for x of 1.5 or more
     gap = x - a
-{_from_the_last(64, "N * (a - N) / (gap + (2 * N + 1) + rest)")}
-    return a / (gap + 1 + rest)
+{_from_the_last(64, lambda n: (f"{n} * (a - {n}) * q", f"(gap + {2 * n + 1}) * q + p"))}
+    return a / (gap + 1 + p)
 def _upper_series(a, x):  # for x below 1.5
-{_from_the_last(21, "x * (1 / N) * (1 / (a + N) - rest)")}
-    return a * rest
+{_from_the_last(21, lambda n: (f"x * {1 / n} * (q - (a + {n}) * p)", f"(a + {n}) * q"))}
+    return a * p
 def _incomplete_gamma(a, x, is_upper):  # The smaller part is found, and taken from 1 for the other.
     gap = _log_gap(x, a)
     lead = a * log(x) - _lgamma1p(a)

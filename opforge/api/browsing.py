@@ -1,4 +1,4 @@
-"""`list_ops` and `show`. They run none of a registry's code, and need no compiler."""
+"""`list_ops`, `coverage` and `show`. They run no registry's code, and need no compiler."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ class OpSummary(NamedTuple):
     unsupported: dict[str, str]  # why, for each of the other backends
     expected_failures: dict[str, list[str]]  # the reasons, by backend
     doc: str
+
+
+class Coverage(NamedTuple):
+    torch_release: str  # whose Core ATen this is
+    ops: list[str]
+    lacking: dict[str, list[str]]  # by backend
 
 
 class OpDetails:
@@ -44,6 +50,21 @@ class OpDetails:
 def list_ops(catalog: Catalog, /, ops: Names | None = None) -> list[OpSummary]:
     """The ops of those names or globs, or all, with the backends that have each."""
     return [_summary(op) for op in catalog.select(names_of("ops", ops))]
+
+
+def coverage(catalog: Catalog, /) -> Coverage:
+    """The ops of Core ATen, and those of them that each backend lacks. PyTorch is not needed."""
+    from opforge.runner.backends import BACKENDS, get_backend
+    from opforge.runner.frontends.pt2.core_aten import CORE_ATEN, TORCH_RELEASE, ops_for
+
+    def lacks(backend: str, op: str) -> bool:
+        return op not in catalog.names or bool(get_backend(backend).lacks(catalog.op(op)))
+
+    lacking = {
+        backend: [name for name in CORE_ATEN if any(lacks(backend, op) for op in ops_for(name))]
+        for backend in BACKENDS
+    }
+    return Coverage(TORCH_RELEASE, list(CORE_ATEN), lacking)
 
 
 def show(catalog: Catalog, /, op: str) -> OpDetails:

@@ -56,11 +56,12 @@ class Ops(Catalog):
         export = exporting.export
         survey = surveying.survey
         list_ops = browsing.list_ops
+        coverage = browsing.coverage
         show = browsing.show
     else:
         run, check, bench = _Method("running"), _Method("checking"), _Method("benchmarking")
         lower, export, survey = _Method("lowering"), _Method("exporting"), _Method("surveying")
-        list_ops, show = _Method("browsing"), _Method("browsing")
+        list_ops, coverage, show = _Method("browsing"), _Method("browsing"), _Method("browsing")
 
     def __init__(self, catalog: Catalog) -> None:
         super().__init__(catalog.parts, catalog.registry)

@@ -16,7 +16,7 @@ from opforge.core.checks import Plan
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Step
 from opforge.core.seeds import takes_seed
-from opforge.core.tensor import Tensor, dense_strides
+from opforge.core.tensor import Tensor, dense_strides, is_row_major
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
 from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
@@ -49,7 +49,7 @@ _ON_NUMBERS = frozenset(
     f"aten::{name}"
     for name in (
         *("sym_size.int", "sym_numel", "sym_stride.int", "sym_storage_offset"),
-        "_local_scalar_dense",
+        *("sym_is_contiguous", "_local_scalar_dense"),
     )
 )
 _FUNCTIONAL_BATCH_NORM = "aten::_native_batch_norm_legit_functional"
@@ -269,6 +269,8 @@ class Translation:
             return self._on_views(node, arguments)
         if op in ("aten::as_strided", "aten::as_strided_copy"):
             return self._as_strided(node.arguments["self"].name, **_without(arguments, "self"))
+        if op == "aten::as_strided_scatter":
+            return self._strided_scatter(self.graph.forms[node.arguments["self"].name], arguments)
         if self.graph.default_dtype_in(node) == "float64":
             arguments = self._in_float64(op, arguments)
         if op in MAKERS or (op.startswith("aten::") and any(map(is_complex, arguments.values()))):
@@ -353,6 +355,12 @@ class Translation:
                 return size_of(form.strides[arguments["dim"]], self._symbols)
             case "sym_storage_offset":
                 return size_of(form.offset, self._symbols)
+            case "sym_is_contiguous":
+                order = [*range(tensor.rank)]
+                if str(arguments.get("memory_format")).startswith("channels_last"):
+                    order = [*order[:1], *order[2:], *order[1:2]]
+                strides = [size_of(form.strides[dim], self._symbols) for dim in order]
+                return is_row_major([tensor.shape[dim] for dim in order], strides)
         if tensor in self._weights:
             return self._weights[tensor].item()
         item = self.call("view_copy", tensor, [])
@@ -371,15 +379,28 @@ class Translation:
         return self._strided(self.values[name], forms[name], size, stride, storage_offset)
 
     def _strided(self, base: Tensor, form: Form, size: Any, stride: Any, start: Any) -> Any:
+        memory = self.call("permute_copy", base, self._memory_order(base, form))
+        offset = start - size_of(form.offset, self._symbols)
+        return self.call("as_strided_copy", memory, size, stride, offset)
+
+    def _strided_scatter(self, form: Form, arguments: dict[str, Any]) -> Any:
+        """It too addresses PyTorch's memory."""
+        order = self._memory_order(base := arguments["self"], form)
+        start, own = arguments.get("storage_offset"), size_of(form.offset, self._symbols)
+        moved = {
+            "self": self.call("permute_copy", base, order),
+            "storage_offset": 0 if start is None else start - own,
+        }
+        written = self.call("as_strided_scatter", **arguments | moved)
+        return self.call("permute_copy", written, [order.index(dim) for dim in range(base.rank)])
+
+    def _memory_order(self, base: Tensor, form: Form) -> list[int]:
         strides = [size_of(step, self._symbols) for step in form.strides]
         order = sorted(range(base.rank), key=lambda dim: -strides[dim])
         dims = zip(base.shape, strides, dense_strides(base.shape, order), strict=True)
         if any(count > 1 and step != dense for count, step, dense in dims):
             raise Unsupported("it addresses the memory of a tensor that is not dense")
-        offset = start - size_of(form.offset, self._symbols)
-        return self.call(
-            "as_strided_copy", self.call("permute_copy", base, order), size, stride, offset
-        )
+        return order
 
     def _keep(self, node: Node, made: Sequence[Any]) -> None:
         if not self._needed.isdisjoint(filter(None, node.results[len(made) :])):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import bits, caches, composites, counting, sampling
+from . import bits, caches, composites, counting, elementwise, sampling, scatters, windows
 from .layers import LAYERS
 from .table import AT_ITEM, DECOMPOSITIONS, WITHOUT_INDICES
 
@@ -17,7 +17,10 @@ __all__ = [
     "caches",
     "composites",
     "counting",
+    "elementwise",
     "sampling",
+    "scatters",
+    "windows",
 ]
 
 VIEWS = {
@@ -34,6 +37,9 @@ RENAMED = {
     "aten::_unsafe_view": "aten::view_copy",
     "aten::_unsafe_index.Tensor": "aten::index.Tensor",
     "aten::_unsafe_index_put": "aten::index_put",
+    "aten::copysign.Scalar": "aten::copysign.Tensor",
+    "aten::special_zeta.self_scalar": "aten::special_zeta",
+    "aten::special_zeta.other_scalar": "aten::special_zeta",
     "aten::__lshift__.Tensor": "aten::bitwise_left_shift.Tensor",
     "aten::__lshift__.Scalar": "aten::bitwise_left_shift.Tensor_Scalar",
     "aten::__rshift__.Tensor": "aten::bitwise_right_shift.Tensor",

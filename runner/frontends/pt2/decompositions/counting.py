@@ -8,16 +8,12 @@ from typing import Any
 from opforge.core import dtypes
 from opforge.core.tensor import Tensor
 
-from .table import Call, Steps, decomposes
-
-
-def _flat(call: Call, x: Tensor) -> Any:
-    return call("view_copy", x, [x.numel])
+from .table import Call, Steps, decomposes, flat
 
 
 def _median_of_all(call: Call, op: str, x: Tensor) -> Any:
     if x.numel:
-        return call(op, _flat(call, x), 0)[0]
+        return call(op, flat(call, x), 0)[0]
     return call("_to_copy", call("full", [], math.nan), dtype=x.dtype)
 
 
@@ -48,14 +44,14 @@ def _bucketize(call: Call, self: Any, boundaries: Tensor, **options: bool) -> An
 def _runs(call: Call, self: Tensor, dim: int | None = None, **wanted: bool) -> list[Any]:
     """The first of each run of equal slices, the run of each slice, and the runs' lengths."""
     if dim is None:
-        values, inverse, counts = _runs(call, _flat(call, self), 0)
+        values, inverse, counts = _runs(call, flat(call, self), 0)
         return [values, call("view_copy", inverse, self.shape), counts]
     t, count, dim = Steps(call), self.shape[dim], dim % self.rank
     if count == 0:
         return [self, t.arange(0), t.arange(0)]
     changes = t.ne(t.slice_copy(self, dim, 1), t.slice_copy(self, dim, 0, count - 1))
     changes = call("any.dims", changes, [d for d in range(self.rank) if d != dim])
-    starts = _flat(call, t.nonzero(t.constant_pad_nd(changes, [1, 0], True)))
+    starts = flat(call, t.nonzero(t.constant_pad_nd(changes, [1, 0], True)))
     ends = t.constant_pad_nd(t.slice_copy(starts, 0, 1), [0, 1], count)
     inverse = t.constant_pad_nd(t.cumsum(changes, 0), [1, 0])
     return [t.index_select(self, dim, starts), inverse, t.sub(ends, starts)]
@@ -65,7 +61,7 @@ def _runs(call: Call, self: Tensor, dim: int | None = None, **wanted: bool) -> l
 def _unique(call: Call, self: Tensor, dim: int | None = None, **wanted: bool) -> list[Any]:
     """Slices are sorted by each of their elements in turn, from the last."""
     if dim is None:
-        values, inverse, counts = _unique(call, _flat(call, self), 0)
+        values, inverse, counts = _unique(call, flat(call, self), 0)
         return [values, call("view_copy", inverse, self.shape), counts]
     t, count, dim = Steps(call), self.shape[dim], dim % self.rank
     keys = t.permute_copy(self, [*(d for d in range(self.rank) if d != dim), dim])
@@ -133,7 +129,7 @@ def _histogram_of_points(
     size = math.prod(shape)
     place = t.masked_fill(place, t.logical_not(inside), size)
     counter = "int32" if self.numel <= dtypes.integer_range("int32")[1] else "int64"
-    terms = t.ones(place.shape, dtype=counter) if weight is None else _flat(call, weight)
+    terms = t.ones(place.shape, dtype=counter) if weight is None else flat(call, weight)
     totals = t.scatter_add(t.zeros([size + 1], dtype=terms.dtype), 0, place, terms)
     totals = t.view_copy(t._to_copy(t.slice_copy(totals, 0, 0, size), dtype=self.dtype), shape)
     if density:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from opforge.core.tensor import Tensor
+
 Call = Callable[..., Any]
 Decomposition = Callable[..., Any]
 
@@ -17,7 +19,7 @@ AT_ITEM: dict[str, Decomposition] = {}
 
 
 _USUAL_OVERLOADS = {
-    **dict.fromkeys(("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "ge"), ".Tensor"),
+    **dict.fromkeys(("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"), ".Tensor"),
     **dict.fromkeys(("copysign", "searchsorted", "slice_copy"), ".Tensor"),
     "masked_fill": ".Scalar",
     "select_copy": ".int",
@@ -47,3 +49,12 @@ def decomposes(
         return decomposition
 
     return register
+
+
+def flat(call: Call, x: Tensor) -> Any:
+    return call("view_copy", x, [x.numel])
+
+
+def widened(call: Call, x: Tensor) -> Any:
+    """As a float that steps can compute in, so that their result is rounded only once."""
+    return x if x.dtype in ("float32", "float64") else call("_to_copy", x, dtype="float32")
