@@ -16,7 +16,8 @@ from .refusals import Refusal
 from .strided import Strided
 from .tensor import Tensor, dense_strides
 
-Box = dict[int, range]  # for each dim that is cut, the part that is kept
+# For each dim that is cut, the part that is kept. The ends of a slice may be symbolic.
+Box = Mapping[int, range | slice]
 
 
 @dataclass(eq=False)
@@ -116,7 +117,7 @@ class Layout(Strided):
     def boxed(self, box: Box) -> Layout:
         layout = self
         for dim, part in box.items():
-            layout = layout.sliced(dim, part.start, len(part))
+            layout = layout.sliced(dim, part.start, part.stop - part.start)
         return layout
 
     def reshaped(self, shape: Sequence[int]) -> Layout | None:

@@ -178,7 +178,7 @@ class Schedule:
 
     def fill_around(self, step: Step, value: Layout, whole: Layout, box: Box) -> None:
         for dim, part in sorted(box.items()):
-            for side in (range(part.start), range(part.stop, whole.shape[dim])):
-                if side:
+            for side in (slice(0, part.start), slice(part.stop, whole.shape[dim])):
+                if side.start < side.stop:
                     self.nodes.append(Copy([step], value, whole.boxed({dim: side})))
             whole = whole.boxed({dim: part})

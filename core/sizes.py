@@ -6,6 +6,7 @@ the same for any other values that meet the guards."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections import Counter
@@ -239,6 +240,10 @@ def is_symbolic(*numbers: object) -> bool:
     return not {Size, _Real}.isdisjoint(map(type, numbers))
 
 
+def must_stay_symbolic(*numbers: object) -> bool:
+    return any(_is_size(each) and each.symbols.is_needed for each in numbers)
+
+
 def example_of(size: Any) -> Any:
     """Its value in the example, unguarded."""
     return size.symbols.example(size) if type(size) is Size else size
@@ -259,9 +264,12 @@ def _terms(size: int) -> Terms:
 
 def _seems_natural(size: int) -> bool:
     """Whether it is 0 or more wherever each factor is 2 or more, so a guard costs no plan."""
-    terms = _terms(size).items()
-    least = sum(count << len(monomial) for monomial, count in terms)
-    return least >= 0 and all(count >= 0 for monomial, count in terms if monomial)
+    shifted: Counter[Monomial] = Counter()  # with 2 + x for each factor x
+    for monomial, count in _terms(size).items():
+        for kept in range(len(monomial) + 1):
+            for factors in itertools.combinations(monomial, kept):
+                shifted[factors] += count << (len(monomial) - kept)
+    return all(count >= 0 for count in shifted.values())
 
 
 def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:

@@ -221,6 +221,22 @@ def test_a_decoder_generates_tokens_under_the_sanitizers(torch, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_image_of_any_size_within_its_bounds(torch, tmp_path):
+    nn, dim = torch.nn, torch.export.Dim
+    module = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
+    dims = ({2: dim("height", min=8, max=60), 3: dim("width", min=8, max=60)},)
+    path = saved(torch, tmp_path / "m.pt2", module, torch.ones(1, 3, 20, 24), dynamic_shapes=dims)
+    net = Net(path, tmp_path / "m").load()
+    for size in (8, 8), (60, 60), (9, 33), (34, 13):
+        x = torch.randn(1, 3, *size)
+        expected = module(x).detach().numpy()
+        (got,) = net.results(*size, x.numpy(), like=[expected])
+        assert relative_error(got, expected) < 1e-5
+    for size in (7, 8), (8, 61), (-1, 8):
+        assert net.call("run", net.arena, *size, x.numpy(), got) == BAD_SIZE
+
+
+@pytest.mark.slow
 def test_control_flow_in_bfloat16_with_cmake(torch, tmp_path, require_tool):
     def forward(self, x, count):
         def turn(i, a, b):

@@ -13,7 +13,7 @@ from opforge.core.errors import OpError, Unsupported
 from opforge.core.graph import Graph, Step
 from opforge.core.layout import Layout, as_views
 from opforge.core.op import OpDef
-from opforge.core.sizes import NotGeneral, Size, is_symbolic
+from opforge.core.sizes import NotGeneral, is_symbolic, must_stay_symbolic
 from opforge.core.tensor import Tensor
 
 # A step may make this many elements, such as a mask's, however few it reads.
@@ -55,7 +55,7 @@ def constant_steps(program: Graph, keeps: Callable[[Step], bool] | None = None) 
 
 
 def _is_large_mask(count: int) -> bool:
-    return isinstance(count, Size) and not count.symbols.is_needed and count > MOST_SIZED
+    return is_symbolic(count) and not must_stay_symbolic(count) and count > MOST_SIZED
 
 
 def _numbers_in(step: Step) -> Iterator[object]:

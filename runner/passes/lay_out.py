@@ -230,7 +230,7 @@ def _laid_out(tensor: Tensor, like: Iterable[Layout]) -> Layout:
 
 def _box_of(target: Tensor) -> Box | None:
     """None unless it is a result, or a box within one."""
-    box: Box = {}
+    box: dict[int, range] = {}
     while view := target.view:
         is_plain = view.kind == "slice" and not is_symbolic(*view.args)  # as a range must be
         if not is_plain or view.args[3] != 1 or view.args[0] in box:

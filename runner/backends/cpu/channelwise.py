@@ -10,7 +10,7 @@ from opforge.core.arrays import Array, converted
 from opforge.core.expr import Expr
 from opforge.core.layout import Layout, followed
 from opforge.core.schedule import Product, Routine, Scaling
-from opforge.core.sizes import is_at_least
+from opforge.core.sizes import is_at_least, must_stay_symbolic
 from opforge.runner.passes.formulas import FLOATS, Builder
 
 from .operands import ZERO, Operands, along, as_rows, channels_last, one_of
@@ -55,6 +55,8 @@ def add_pool(operands: Operands) -> list[Layout] | None:
     if levels and not (levels.scale.is_constant and one_of(levels.scale).array() > 0):
         levels = None
     if not (levels and reducer in ("max", "sum")) and (reducer, image.strides[1]) != ("max", 1):
+        return None
+    if must_stay_symbolic(*image.shape[2:]):  # its windows could not be listed
         return None
     if (found := pool_windows(plan.windows(), image)) is None:
         return None

@@ -71,8 +71,8 @@ def as_windows(
     if any((*windows.before, *windows.after)) or not is_ready:
         order = [0, *range(2, len(image.shape)), 1]
         whole = Layout.new([images, channels + spare, *windows.padded(image)], dtype, order)
-        box = {d: range(p, p + image.shape[d]) for d, p in enumerate(windows.before, 2)}
-        inside = box | {1: range(channels)}
+        box = {d: slice(p, p + image.shape[d]) for d, p in enumerate(windows.before, 2)}
+        inside = box | {1: slice(0, channels)}
         # Spare channels meet weights of 0, which only a float can spoil.
         schedule.fill_around(step, filler, whole, inside if dtypes.is_float(dtype) else box)
         schedule.nodes.append(Copy([step], image, whole.boxed(inside)))
