@@ -38,7 +38,7 @@ class Analysis:
     defs: str  # the source of every def that its ops may call
 
 
-def analyze(path: Path) -> Analysis:
+def analyze(path: Path, share: slice = slice(None)) -> Analysis:
     """A user's registry may call the built-in defs, but not reuse a built-in op's name."""
     registry = load(path)
     built_in, definitions = (None, {}) if path == REGISTRY else _built_in(read_text(REGISTRY))
@@ -54,7 +54,7 @@ def analyze(path: Path) -> Analysis:
             raise SourceError(entry.location, f"{cause}; choose another name or namespace")
     analyser = _Analyser(definitions, built_in.entries if built_in else (), registry.entries, path)
     try:
-        ops = [analyser.op(entry.name) for entry in registry.entries]
+        ops = [analyser.op(entry.name) for entry in registry.entries[share]]
     except _Named as error:
         raise SourceError(error.location, error.cause) from None
     return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))

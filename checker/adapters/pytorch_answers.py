@@ -90,6 +90,11 @@ def _bins_overflow(arguments: Arguments, result: Dispute) -> Array | bool:
     return bool(span * arguments["bins"] > float(finfo(result.got.dtype).max))
 
 
+def _growth_overflows(arguments: Arguments, result: Dispute) -> Array:
+    largest = float(working_limits(result.got.dtype).max)
+    return np.asarray(np.abs(_real(arguments["self"])) > np.log(largest))
+
+
 DEPARTURES = (
     Departure(
         "PyTorch's sort for mode has no order for NaN",
@@ -140,6 +145,26 @@ DEPARTURES = (
         "PyTorch rounds a 16-bit quotient before cutting it to a whole number",
         "div.*_mode floor_divide*",
         _quotient_rounded,
+    ),
+    Departure(
+        "opforge takes every NaN to be positive",
+        "copysign.*",
+        lambda a, r: np.isnan(_real(a["other"])) & (np.abs(r.got) == np.abs(r.expected)),
+    ),
+    Departure(
+        "PyTorch's exp(x) overflows before the Bessel function does",
+        "i0",
+        _growth_overflows,
+    ),
+    Departure(
+        "PyTorch rounds pi times a negative x, and so misses the poles of polygamma(1, x)",
+        "polygamma",
+        lambda a, r: (a["n"] == 1) & (_real(a["self"]) < 0),
+    ),
+    Departure(
+        "PyTorch gives NaN for the zeta function's limits at infinity",
+        "special_zeta polygamma",
+        lambda a, r: _any_not_finite(a) & (np.isnan(r.got) | np.isnan(r.expected)),
     ),
     Departure(
         "with alpha 0, PyTorch skips the product for only some dtypes",
