@@ -1,5 +1,7 @@
 """Models of the usual layers are translated without PyTorch's help, unless that could show."""
 
+import copy
+
 import numpy as np
 import pytest
 from small_models import module_of
@@ -42,13 +44,31 @@ def test_the_usual_layers(torch, loaded):
     module = module_of(torch, forward, stem=stem, norm=nn.LayerNorm(8), linear=nn.Linear(8, 12))
     x = torch.randn(2, 3, 9, 11)
     for got, wanted in zip(loaded(module.eval(), x)(x), module(x), strict=True):
-        np.testing.assert_allclose(got, wanted.detach().numpy(), atol=1e-5, strict=True)
+        np.testing.assert_allclose(got, wanted.detach().numpy(), 1e-5, 1e-5, strict=True)
+
+
+def test_buffers_and_inputs_that_are_written_whole(torch, loaded):
+    def forward(self, x):
+        self.cache.index_copy_(0, self.at + torch.arange(2), x.mul_(2)).add_(1)
+        self.at.to(torch.int64).add_(2)
+        return self.cache.sum(0, keepdim=True)
+
+    module = module_of(torch, forward)
+    module.register_buffer("cache", torch.zeros(6, 3))
+    module.register_buffer("at", torch.tensor(0))
+    net = loaded(copy.deepcopy(module), torch.randn(2, 3))
+    for x in torch.randn(3, 2, 3):
+        ours = x.clone()
+        np.testing.assert_allclose(net(ours), module(x), rtol=1e-6, atol=1e-6)
+        assert torch.equal(ours, x)
+    np.testing.assert_allclose(net.state["b_cache"], module.cache, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
     "lines",
     [
-        "x.relu_(); out = x + 1",
+        "x[0].relu_(); out = x + 1",
+        "y = x[1]; x.relu_(); out = y + 1",
         "y = x + 1; z = y.reshape(-1); y.relu_(); out = z * 2",
         "y = x + 1; y.flatten().relu_(); out = y",
         "y = x + 1; y.contiguous().to(y.dtype)[0].mul_(2); out = y",

@@ -46,7 +46,7 @@ def suits_a_cpu(node: Attention) -> bool:
     if is_cached and queries in _BETWEEN and keys >= 256 and not is_grouped:
         return False
     is_dense = node.keys.strides[-1] == node.values.strides[-1] == 1
-    fills_vectors = queries >= FEW_QUERIES or (is_dense and math.prod(heads) * queries >= 4)
+    fills_vectors = (is_dense and math.prod(heads) * queries >= 4) or queries >= FEW_QUERIES
     return fills_vectors and node.rounded_to in FLOATS
 
 

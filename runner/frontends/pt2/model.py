@@ -29,7 +29,7 @@ from .examples import merged_inputs, saved_examples
 from .exported import Exported
 from .formats import open_archive
 from .gaps import Gap, require_none
-from .graph import Ref, refs_in
+from .graph import ExportedGraph, Ref, refs_in
 from .plain import plain_graph
 from .results import last_outputs, later, result_names, write_back
 from .sizes import INTEGER, Shapes
@@ -76,12 +76,13 @@ class Model:
         self.sizes = self.exported.sizes
         self.merged = merged_inputs(self.exported)
         self._known = functional_ops(catalog) - LEFT_TO_PYTORCH
-        self._graph = self.exported.graph  # as it was saved
-        plain = (
-            plain_graph(self._graph, functional_ops(catalog)) if self._has_composites() else None
-        )
-        self._is_plain = plain is not None and not self._has_writing_ops()
-        self.exported.graph = plain or self._graph
+        self._graph, self._mutations = self.exported.graph, self.exported.mutations  # as saved
+        plain = None
+        if not (self._is_core() or self._mutations):
+            plain = plain_graph(self._graph, functional_ops(catalog))
+        self._is_plain = plain is not None and not self._has_writing_ops(plain[0])
+        if plain and self._is_plain:
+            self.exported.graph, self.exported.mutations = plain
         self._decompositions: list[Exported] = []
         self._stages = Kept(MOST_STAGE_BYTES)
         self._lacks_torch, self._keeps_formats = False, keeps_formats
@@ -144,25 +145,25 @@ class Model:
         ops = {node.op for node in self._graph.all_nodes}
         return Request(
             replace(self._graph, outputs=tuple(refs_in(exported.returned))),
-            exported.mutations,
+            self._mutations,
             self.sizes,
             {name: tuple(map(int, shape)) for name, shape in shapes.items()},
             frozenset(op for op in self._known if op.startswith("aten::")),
             {op: names for op in ops if (names := written_arguments(op, self.catalog))},
         )
 
-    def _has_composites(self) -> bool:
-        """Ops that PyTorch could decompose."""
+    def _is_core(self) -> bool:
         ops = {node.op for node in self._graph.all_nodes if not node.copied}
-        return any(op.startswith(("aten::", "prims::")) for op in ops - self._known)
+        has_others = any(op.startswith(("aten::", "prims::")) for op in ops - self._known)
+        return not (has_others or self._has_writing_ops(self._graph))
 
-    def _has_writing_ops(self) -> bool:
-        ops = {node.op for node in self._graph.all_nodes if not node.copied}
+    def _has_writing_ops(self, graph: ExportedGraph) -> bool:
+        ops = {node.op for node in graph.all_nodes if not node.copied}
         return any(written_arguments(op, self.catalog) for op in ops)
 
     def _decomposed(self, shapes: Shapes) -> tuple[Exported, dict[str, int]] | None:
         """One trace serves every shape, unless PyTorch had to assume more than the model did."""
-        if self._lacks_torch or not (self._has_composites() or self._has_writing_ops()):
+        if self._lacks_torch or self._is_core():
             return None
         try:
             if not self._decompositions:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from .decompositions import LAYERS, VIEWS
 from .decompositions.table import qualified
@@ -20,43 +20,73 @@ _ALIASING = {
     *qualified("view.dtype _neg_view view_as_complex _conj numpy_T"),
 }
 _SEEING_MEMORY = qualified("as_strided as_strided_copy as_strided_scatter sym_stride.int")
-_ELEMENTWISE = qualified(
+# Each has a twin that writes its first operand, whose name ends in an underscore.
+_WRITING = qualified(
     "add.Tensor sub.Tensor mul.Tensor div.Tensor relu relu6 hardtanh hardswish hardsigmoid silu "
-    "leaky_relu elu gelu sigmoid tanh clamp dropout masked_fill.Scalar"
+    "leaky_relu elu gelu sigmoid tanh clamp dropout masked_fill.Scalar copy index_copy index_put"
 )
 
 
-def plain_graph(graph: ExportedGraph, known: Collection[str]) -> ExportedGraph | None:
-    """With new values in place of writes, such as that of `relu_`. None unless it has only `known`
-    ops and usual layers, no autocast, and no write that could be seen through another value."""
+@dataclass
+class _Memory:
+    """What some values may share in PyTorch."""
+
+    last_read: int  # the turn
+    input: str = ""  # of the graph, if it is one's
+    whole: tuple[str | None, ...] = ()  # the values that surely are all of that input
+
+
+def plain_graph(
+    graph: ExportedGraph, known: Collection[str]
+) -> tuple[ExportedGraph, dict[str, Ref]] | None:
+    """With new values in place of writes, such as that of `relu_`, and the last value of each input
+    that changes. None unless it has only `known` ops and usual layers, no autocast, and no write
+    that could be seen through another value."""
     last_reads = {name: turn for turn, node in enumerate(graph.nodes) for name in node.reads()}
     last_reads |= {ref.name: len(graph.nodes) for ref in refs_in(list(graph.outputs))}
-    # For each value, the last turn at which anything that shares its memory is read.
-    sharing: dict[str, list[int]] = {
-        ref.name: [len(graph.nodes)] for ref in refs_in(list(graph.inputs))
-    }
-    nodes = []
+    inputs = [ref.name for ref in refs_in(list(graph.inputs))]
+    memory = {name: _Memory(last_reads.get(name, 0), name, (name,)) for name in inputs}
+    nodes, mutations = [], {}
     for turn, node in enumerate(graph.nodes):
         name, dot, overload = node.op.partition(".")
         functional, first = name.removesuffix("_") + dot + overload, _first_operand(node)
-        if functional != node.op and functional in _ELEMENTWISE:
-            if first not in sharing or sharing[first][0] > turn:
+        shared = memory.get(first)
+        if functional != node.op and functional in _WRITING:
+            (result,) = node.results
+            if not (shared and result) or shared.last_read > turn:
                 return None
-            node = replace(node, op=functional)
+            if shared.input:
+                if first not in shared.whole:
+                    return None
+                mutations[shared.input] = Ref(result)
+            node, shared = replace(node, op=functional), _Memory(turn, shared.input, (result,))
+        elif node.op not in _ALIASING and "::" in node.op:
+            shared = None
+        elif shared and first in shared.whole and _is_identity(node, graph):
+            shared.whole += node.results
         is_ours = node.op in known or node.op in LAYERS or not node.op.startswith(("aten", "prims"))
         if not is_ours or node.op in _SEEING_MEMORY or node.bodies or _has_autocast(node, graph):
             return None
-        for result in filter(None, node.results):
-            is_alias = first in sharing and (node.op in _ALIASING or "::" not in node.op)
-            sharing[result] = shared = sharing[first] if is_alias else [turn]
-            shared[0] = max(shared[0], last_reads.get(result, turn))
+        for made in filter(None, node.results):
+            own = memory[made] = shared or _Memory(turn)
+            own.last_read = max(own.last_read, last_reads.get(made, turn))
         nodes.append(node)
-    return replace(graph, nodes=tuple(nodes))
+    outputs = *graph.outputs, *mutations.values()
+    return replace(graph, nodes=tuple(nodes), outputs=outputs), mutations
 
 
 def _first_operand(node: Node) -> str:
     first = next(iter(node.arguments.values()), None)
     return first.name if isinstance(first, Ref) else ""
+
+
+def _is_identity(node: Node, graph: ExportedGraph) -> bool:
+    """Whether it is a `to` that gives its operand itself."""
+    if not node.op.startswith("aten::to.") or node.arguments.get("copy"):
+        return False
+    old, new = (graph.forms.get(name or "") for name in (_first_operand(node), *node.results[:1]))
+    is_alike = old is not None and new is not None and (old, old.device) == (new, new.device)
+    return is_alike and node.arguments.get("memory_format") is None
 
 
 def _has_autocast(node: Node, graph: ExportedGraph) -> bool:

@@ -192,6 +192,13 @@ def _and(call: Call, self: Tensor, other: Tensor) -> Any:
     return call("bitwise_and.Tensor", self, other)
 
 
+@_layer("index_copy")
+def _index_copy(call: Call, self: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    if index.rank != 1 or source.rank != self.rank:
+        raise Unsupported("it has a 0-d operand")
+    return call("index_put", self, [*[None] * (dim % self.rank), index], source)
+
+
 @_layer("diff")
 def _diff(
     call: Call, self: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
