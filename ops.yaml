@@ -1824,6 +1824,7 @@ ops:
       assert T != bool, "dtype must not be bool"
       assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \
           "{T} does not hold every number below {n=}"
+      assert n < 2**32, "{n=} must be below 2^32 (a limit)"
       out = new([n], T)
     compute: f32
     own: randperm(out, seed)
@@ -1869,7 +1870,8 @@ ops:
       rows = reshape(self, [prod(B), N])
       assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \
           "{self=} holds a weight that is negative, infinite or NaN"
-      assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \
+      assert all(count_nonzero(box(rows, [r, 0], [1, min(N, 16)])) > 0  # which usually settles it
+                 or count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \
           "every weight in row {r} of {self=} is 0"
     compute: wide
     own: multinomial(reshape(out, [prod(B), num_samples]), rows, replacement, seed)

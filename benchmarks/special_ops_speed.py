@@ -1,7 +1,7 @@
-"""Times special functions, scatters and backward ops beside PyTorch, at a small and a large size.
+"""Times special functions, scatters, backward ops, ranks, random draws and FFTs beside PyTorch.
 
-Prints PyTorch's time over ours, and exits 1 if any is under 0.8. Arguments are globs of ops.
-OPFORGE_THREADS sets the threads of both sides.
+Prints PyTorch's time over ours at a small and a large size, and exits 1 if any is under 0.8, or 0.5
+for an FFT. Arguments are globs of ops. OPFORGE_THREADS sets the threads of both sides.
 """
 
 import fnmatch
@@ -15,7 +15,7 @@ import opforge
 from opforge.checker.adapters.torch_calls import exact_overload
 from opforge.core.system.settings import thread_count
 
-WANTED = 0.8
+WANTED, WANTED_OF_FFT = 0.8, 0.5
 ALL = [True] * 3
 
 
@@ -67,6 +67,28 @@ def calls(n):
     )
 
 
+def ranks_draws_and_ffts(n):
+    x, weights = torch.randn(n, n), torch.rand(n, n)
+    z = torch.randn(n, n, dtype=torch.complex64)
+    for remark, t in (("", x), (" of a vector", x.flatten())):
+        yield f"kthvalue{remark}", t, t.shape[-1] // 3
+        yield f"mode{remark}", (4 * t).round()
+        yield f"cumprod{remark}", 1 + t / n, -1
+        for name in ("sort", "median.dim", "nanmedian.dim", "cummax", "cummin", "logcumsumexp"):
+            yield name + remark, t, -1
+    yield from [("searchsorted.Tensor", x[0].sort()[0], x), ("histc", x)]
+    yield "bincount", torch.randint(n, (n * n,))
+    yield from [("randint.low", 0, 50_000, [n, n]), ("randperm", n * n)]
+    yield from [("bernoulli.p", x, 0.3), ("exponential", x), ("multinomial", weights, 1)]
+    yield "multinomial with replacement", weights, 8, True
+    yield "view_as_complex_copy", torch.randn(n, n, 2)
+    yield from [("_fft_c2c", z, [1], 0, True), ("_fft_c2c of two dims", z, [0, 1], 0, True)]
+    yield "_fft_c2c of a vector", z.flatten(), [0], 0, True
+    yield "_fft_c2c of a prime length", z[:, : n - 3].contiguous(), [1], 0, True
+    yield "_fft_r2c", x, [1], 0, True
+    yield "_fft_c2r", z[:, : n // 2 + 1].contiguous(), [1], 2, n
+
+
 def seconds(call):
     call()
     number = max(int(0.002 / timeit.timeit(call, number=1)), 1)
@@ -85,13 +107,14 @@ def main(globs):
     torch.set_num_threads(thread_count())
     torch.manual_seed(0)
     print(f"{'op':38}{'32 x 32':>9}{'512 x 512':>11}")
-    lowest = float("inf")
-    for small, large in zip(calls(32), calls(512), strict=True):
+    is_slow = False
+    sizes = ([*calls(n), *ranks_draws_and_ffts(n)] for n in (32, 512))
+    for small, large in zip(*sizes, strict=True):
         if any(fnmatch.fnmatch(small[0], glob) for glob in globs):
             ratios = ratio(*small), ratio(*large)
-            lowest = min(lowest, *ratios)
+            is_slow |= min(ratios) < (WANTED_OF_FFT if "fft" in small[0] else WANTED)
             print(f"{small[0]:38}{ratios[0]:9.2f}{ratios[1]:11.2f}", flush=True)
-    return lowest < WANTED
+    return is_slow
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ def test_complex_operands_and_results(torch, tmp_path):
             "parts": z.abs() + z.angle() + z.real + z.conj().imag,
             "moved": torch.cat([z.flip(0), x.expand(3, 4)]).T[1:].sum(0),
             "chosen": torch.where(x > 0, z, 1j),
+            "masked": (z * 2)[:, x > 0] * 1j,
             "matmul": z @ z.mH,
             "equal": (z == z.roll(0)) & (z != w),
             "made": torch.polar(x.abs(), x) + torch.complex(x, x[:1]) + torch.ones_like(w),
@@ -58,7 +59,8 @@ def test_a_spectrogram_of_any_length_is_right_and_checked(torch, tmp_path):
         frames = torch.stft(x, 20, 8, window=torch.ones(20) / 2, return_complex=True)
         spectrum = torch.fft.rfft(x, norm="ortho")
         filtered = torch.fft.irfft(spectrum * spectrum.conj(), x.shape[-1])
-        return {"frames": frames, "power": frames.abs() ** 2, "filtered": filtered}
+        bands = torch.fft.fftfreq(7, 0.5).dot(torch.arange(7.0)) + torch.fft.rfftfreq(7)
+        return {"bands": bands, "frames": frames, "power": frames.abs() ** 2, "filtered": filtered}
 
     x, dims = torch.randn(2, 90), ({1: torch.export.Dim.AUTO},)
     path = saved(torch, tmp_path, forward, x, dynamic_shapes=dims)

@@ -61,8 +61,13 @@ static of_status evaluate(const of_value *args, of_call *call) {
     }
     int64_t length = of_max(prod_result_2, 0);
     for (int64_t i = 0; i < length && of_ok(call); i++) {
-        of_tensor slice_result = of_slice(call, &rows, 0, i, 1, 1);
-        if (of_count_nonzero(call, &slice_result) <= 0) {
+        of_tensor box_result = of_box(call, &rows, OF_INTS(i, 0), OF_INTS(1, of_min(N, 16)));
+        bool holds = of_count_nonzero(call, &box_result) > 0;
+        if (!holds) {
+            of_tensor slice_result = of_slice(call, &rows, 0, i, 1, 1);
+            holds = of_count_nonzero(call, &slice_result) > 0;
+        }
+        if (!holds) {
             return of_refuse(call, "every weight in row %i of self %t is 0", i, self);
         }
     }

@@ -45,6 +45,9 @@ static of_status evaluate(const of_value *args, of_call *call) {
     if (!chosen) {
         return of_refuse(call, "%d does not hold every number below n %i", T, n);
     }
+    if (n >= 4294967296) {
+        return of_refuse(call, "n %i must be below 2^32 (a limit)", n);
+    }
     const of_tensor *out = of_new(call, OF_INTS(n), T, OF_NO_INTS);
     of_compute_in(call, OF_FLOAT32, false);
     if (!of_built_for(call, OF_COMPUTE)) return call->status;

@@ -27,7 +27,8 @@ SCHEMA = Schema(
         'rows = reshape(self, [prod(B), N])\n'
         'assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \\\n'
         '    "{self=} holds a weight that is negative, infinite or NaN"\n'
-        'assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
+        'assert all(count_nonzero(box(rows, [r, 0], [1, min(N, 16)])) > 0  # which usually settles it\n'
+        '           or count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
         '    "every weight in row {r} of {self=} is 0"'
     ),
     entry=(
@@ -43,7 +44,8 @@ SCHEMA = Schema(
         '    rows = reshape(self, [prod(B), N])\n'
         '    assert count_within(self, 0, 1.7976931348623157e308) == self.numel, \\\n'
         '        "{self=} holds a weight that is negative, infinite or NaN"\n'
-        '    assert all(count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
+        '    assert all(count_nonzero(box(rows, [r, 0], [1, min(N, 16)])) > 0  # which usually settles it\n'
+        '               or count_nonzero(slice(rows, 0, r, 1, 1)) > 0 for r in range(prod(B))), \\\n'
         '        "every weight in row {r} of {self=} is 0"\n'
         '  compute: wide\n'
         '  own: multinomial(reshape(out, [prod(B), num_samples]), rows, replacement, seed)\n'
@@ -110,6 +112,10 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         prod_result_2 = rt.checked(prod_result_2 * B[i])
     length = max(prod_result_2, 0)
     for i in range(length):
-        slice_result = rt.slice(rows, 0, i, 1, 1)
-        if rt.count_nonzero(slice_result) <= 0:
+        box_result = rt.box(rows, [i, 0], [1, min(N, 16)])
+        holds = rt.count_nonzero(box_result) > 0
+        if not holds:
+            slice_result = rt.slice(rows, 0, i, 1, 1)
+            holds = rt.count_nonzero(slice_result) > 0
+        if not holds:
             raise rt.refusal('every weight in row %i of self %t is 0', i, self)

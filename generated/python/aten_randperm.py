@@ -25,6 +25,7 @@ SCHEMA = Schema(
         'assert T != bool, "dtype must not be bool"\n'
         'assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
         '    "{T} does not hold every number below {n=}"\n'
+        'assert n < 2**32, "{n=} must be below 2^32 (a limit)"\n'
         'out = new([n], T)'
     ),
     entry=(
@@ -38,6 +39,7 @@ SCHEMA = Schema(
         '    assert T != bool, "dtype must not be bool"\n'
         '    assert n <= last_whole(T) + 1 if is_float(T) else fits(max(n - 1, 0), T), \\\n'
         '        "{T} does not hold every number below {n=}"\n'
+        '    assert n < 2**32, "{n=} must be below 2^32 (a limit)"\n'
         '    out = new([n], T)\n'
         '  compute: f32\n'
         '  own: randperm(out, seed)\n'
@@ -80,6 +82,8 @@ def plan(call: rt.Plan, args: Mapping[str, Any]) -> None:
         chosen = rt.fits(rt.scalar(max(rt.checked(n - 1), 0)), T)
     if not chosen:
         raise rt.refusal('%d does not hold every number below n %i', T, n)
+    if n >= 4294967296:
+        raise rt.refusal('n %i must be below 2^32 (a limit)', n)
     out = call.new([n], T, list[int]())
     call.compute_in('float32', False)
     call.operands = {

@@ -40,6 +40,8 @@ def steps(call: rt.Plan, args: Mapping[str, Any], the_steps: Steps) -> None:
         chosen = rt.fits(rt.scalar(max(rt.checked(n - 1), 0)), T)
     if not chosen:
         raise rt.refusal('%d does not hold every number below n %i', T, n)
+    if n >= 4294967296:
+        raise rt.refusal('n %i must be below 2^32 (a limit)', n)
     out = call.new([n], T, list[int]())
 
     rand = rt.at(the_steps.call('aten::rand', [[2, n], None, None, None, None, seed]), 0)

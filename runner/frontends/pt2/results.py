@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opforge.core import dtypes
+from opforge.core.errors import Unsupported
 from opforge.core.flow import FROM_DATA
 from opforge.core.tensor import Tensor
 
@@ -44,6 +46,8 @@ def write_back(translation: Translation, mutations: dict[str, Ref], returned: li
     """Copies each new value into its input, once what is still needed of the old ones is safe."""
     values = translation.values
     targets = [values[name] for name in mutations]
+    if written := [target.name for target in targets if target.dtype in dtypes.COMPLEX]:
+        raise Unsupported(f"the model writes {written[0]}, but no op here writes a complex tensor")
 
     def safe(value: Any) -> Any:
         return translation.call("clone", value) if any(value is t for t in targets) else value

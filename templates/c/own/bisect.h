@@ -1,10 +1,18 @@
-/* Where each key goes in its sorted row, by PyTorch's bisection. Keys take each step together, with
- * no branch, so that their loads overlap. */
+/* Where each key goes in its sorted row, by PyTorch's bisection. A few keys take each step
+ * together, with no branch, so that their loads overlap. */
 #ifndef OF_BISECT_H
 #define OF_BISECT_H
 
 #include "pieces.h"
 #include "shares.h"
+
+enum { BISECT_TOGETHER = 4 };
+
+#ifdef OF_PORTABLE
+#define BISECT_EACH for (int k = 0; k < BISECT_TOGETHER; k++)
+#else
+#define BISECT_EACH _Pragma("GCC unroll 4") for (int k = 0; k < BISECT_TOGETHER; k++)
+#endif
 
 /* All are row-major matrices. The rows are in the compute dtype, and in order. */
 typedef struct {
@@ -15,15 +23,29 @@ typedef struct {
     bool passes_equals;
 } bisect_job;
 
-/* A search that is over stays at `low`, which may be the row's end. */
-OF_INLINE void bisect_step(int64_t *low, int64_t *left, const of_real *row, int64_t length,
-                           const of_real *keys, int64_t count, bool passes_equals) {
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t half = left[i] >> 1;
-        const of_real held = row[of_min(low[i] + half, length - 1)];
-        const int64_t goes_on = !(passes_equals ? held > keys[i] : held >= keys[i]) & (left[i] > 0);
-        low[i] += (half + 1) & -goes_on;
-        left[i] = (left[i] - goes_on) >> 1;
+/* `left` elements from `low` on are undecided. If there are none, `held` may be anything. */
+OF_INLINE void bisect_step(int64_t *low, int64_t *left, of_real held, of_real key,
+                           bool passes_equals) {
+    const int64_t goes_on = !(passes_equals ? held > key : held >= key);
+    *low += ((*left >> 1) + 1) & -goes_on;
+    *left = (*left - goes_on) >> 1;
+}
+
+/* Every search takes the same steps, but for a last one. */
+OF_INLINE void bisect_keys(int64_t *found, const of_real *row, int64_t length, const of_real *keys,
+                           int64_t count, bool passes_equals) {
+    for (int64_t i = 0; i < count; i += BISECT_TOGETHER) {
+        int64_t low[BISECT_TOGETHER], left[BISECT_TOGETHER];
+        of_real key[BISECT_TOGETHER];
+        BISECT_EACH low[k] = 0, left[k] = length, key[k] = keys[of_min(i + k, count - 1)];
+        for (int64_t fewest = length; fewest > 0; fewest = (fewest - 1) >> 1)
+            BISECT_EACH bisect_step(low + k, left + k, row[low[k] + (left[k] >> 1)], key[k],
+                                    passes_equals);
+        BISECT_EACH {
+            const int64_t undecided = left[k], before = low[k];
+            bisect_step(low + k, left + k, row[of_min(before, length - 1)], key[k], passes_equals);
+            found[i + k] = before + ((low[k] - before) & undecided);
+        }
     }
 }
 
@@ -32,17 +54,15 @@ static void bisect_pieces(const void *closure, int64_t first, int64_t end, int w
     const bisect_job *job = closure;
     const int64_t width = job->out->shape[1], length = job->length;
     of_real buffer[PIECE];
-    int64_t low[PIECE], left[PIECE];
+    int64_t low[PIECE];
     for (int64_t piece = first; piece < end; piece++) {
         const int64_t row = piece / job->pieces, column = piece % job->pieces * PIECE;
         const int64_t at = row * width + column, count = of_min(PIECE, width - column);
         const of_real *keys = piece_read(buffer, job->keys, job->common, at, 1, count);
-        for (int64_t i = 0; i < count; i++) low[i] = 0, left[i] = length;
-        for (int64_t most = length; most; most >>= 1) {
-            const of_real *sorted = job->rows + row * length;
-            if (job->passes_equals) bisect_step(low, left, sorted, length, keys, count, true);
-            else bisect_step(low, left, sorted, length, keys, count, false);
-        }
+        if (length == 0) memset(low, 0, sizeof low);
+        else if (job->passes_equals)
+            bisect_keys(low, job->rows + row * length, length, keys, count, true);
+        else bisect_keys(low, job->rows + row * length, length, keys, count, false);
         of_convert(of_address(job->out, at), job->out->dtype, 1, low, OF_INT64, 1, count);
     }
 }

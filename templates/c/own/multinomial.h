@@ -53,8 +53,16 @@ static void multinomial_look_up(const void *closure, int64_t first, int64_t end,
         double total = 0;
         for (int64_t done = 0; done < length; done += PIECE) {
             const of_real *from = multinomial_piece(buffer, job->weights, row, done);
-            for (int64_t i = 0; i < of_min(PIECE, length - done); i++)
-                sums[done + i] = total += from[i] / unit;
+            const int64_t count = of_min(PIECE, length - done);
+            double *to = sums + done;
+            int64_t i = 0;
+            for (; i + 4 <= count; i += 4) { /* only every fourth addition waits for the total */
+                const double a = from[i] / unit, b = a + from[i + 1] / unit;
+                const double c = b + from[i + 2] / unit, d = c + from[i + 3] / unit;
+                to[i] = total + a, to[i + 1] = total + b, to[i + 2] = total + c;
+                to[i + 3] = total += d;
+            }
+            for (; i < count; i++) to[i] = total += from[i] / unit;
         }
         for (int64_t draw = 0; draw < draws; draw++) {
             const int64_t at = row * draws + draw;

@@ -12,7 +12,7 @@ from opforge.core.tensor import Tensor
 
 from . import complex_maths as maths
 from .pairs import Pair, Stacked, is_complex, part_dtype, split, stacked
-from .table import Call, Steps, qualified
+from .table import Call, Steps, decomposes, qualified
 
 MAKERS = qualified("view_as_complex view_as_complex_copy polar complex _fft_r2c _conj angle")
 # These do the same to each part, given that part of each argument that holds values.
@@ -130,3 +130,16 @@ def _transformed(
     if name == "_fft_r2c":
         return Stacked(transform("from_real", size // 2 + 1 if option else size))
     return Stacked(transform("forward" if option else "inverse", size))
+
+
+@decomposes("fft_fftfreq")
+def _frequencies(call: Call, n: int, d: float = 1.0, dtype: Any = None) -> Any:
+    t, places = Steps(call), call("arange", n)
+    signed = t.where(t.lt(places, (n + 1) // 2), places, t.sub(places, n))
+    return t.div(t._to_copy(signed, dtype="float32" if dtype is None else dtype), n * d)
+
+
+@decomposes("fft_rfftfreq")
+def _frequencies_from_zero(call: Call, n: int, d: float = 1.0, dtype: Any = None) -> Any:
+    places = call("arange", n // 2 + 1, dtype="float32" if dtype is None else dtype)
+    return call("div.Tensor", places, n * d)

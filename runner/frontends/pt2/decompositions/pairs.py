@@ -18,10 +18,26 @@ class Pair:
     real: Tensor
     imaginary: Tensor  # of the same shape and dtype
 
+    @property
+    def shape(self) -> list[int]:
+        return self.real.shape
+
+    @property
+    def numel(self) -> int:
+        return self.real.numel
+
 
 @dataclass(frozen=True)
 class Stacked:
     parts: Tensor  # with a last dim of 2
+
+    @property
+    def shape(self) -> list[int]:
+        return self.parts.shape[:-1]
+
+    @property
+    def numel(self) -> int:
+        return self.parts.numel // 2
 
 
 def is_complex(value: Any) -> bool:
@@ -60,7 +76,6 @@ def joined(call: Call, value: Pair | Stacked) -> Any:
 
 
 def require_form(value: Pair | Stacked, recorded: Tensor | None) -> None:
-    part = value.real if isinstance(value, Pair) else value.parts
-    shape = part.shape if isinstance(value, Pair) else part.shape[:-1]
+    shape, part = value.shape, value.real if isinstance(value, Pair) else value.parts
     if recorded and (shape, part.dtype) != (recorded.shape, dtypes.PART_OF.get(recorded.dtype)):
         raise Unsupported(f"it gives {shape} pairs of {part.dtype}, but gave {recorded} in PyTorch")
