@@ -224,6 +224,22 @@ def test_attention_is_one_kernel(launched, tmp_path, dtype, bound):
     assert "attention" in dict(launched) and not any("mm" in name for name, _ in launched)
 
 
+def test_a_benchmark_leaves_its_tensors_on_the_device(backend, monkeypatch):
+    from opforge.checker.adapters.call import Call
+    from opforge.checker.bench.library import Setup
+    from opforge.checker.bench.worker import Server
+
+    server, (a, v, x) = Server(), (floats(3, 4), floats(4), floats(3))
+    server.start("opforge", Setup(1, "triton"))
+    (product,), _ = server.prepare(0, Call("aten::addmv", (x, a, v), {}))
+    _, (written,) = server.prepare(1, Call("aten::copy_", (floats(3), x), {}, written=(0,)))
+    np.testing.assert_allclose(product, x + a @ v, atol=1e-6)
+    np.testing.assert_array_equal(written, x)
+    for transfer in ("upload", "download"):
+        monkeypatch.delattr(module.Device, transfer)
+    assert len(server.time([0, 1], 0.0)) == 2
+
+
 def test_with_no_gpu_it_says_both_ways_on(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(module, "find_gpu", lambda: None)

@@ -42,12 +42,15 @@ class Timer:
         spellings = library.spellings(own)
         if not spellings:
             raise Unsupported("no such op")
-        self.written = [
-            tensor for place in call.written for tensor in self.exported(own.argument(place))
-        ]
         self._run = spellings[0]
         if len(spellings) > 1:
             self._run = min(spellings * 2, key=lambda run: self._fastest(run, trial_seconds))
+
+    @property
+    def written(self) -> list[Array]:
+        return [
+            t for place in self._call.written for t in self.exported(self._call.argument(place))
+        ]
 
     def exported(self, value: Any) -> list[Array]:
         """NumPy views of a tensor or of several."""
@@ -69,7 +72,7 @@ class Timer:
         clock = time.perf_counter
         best, runs, deadline = float("inf"), 0, clock() + seconds
         while not runs or (runs < _FEWEST_RUNS and best < _LONG_SECONDS) or clock() < deadline:
-            if self.written:
+            if self._originals:
                 self._restore()
             start = clock()
             run()
@@ -79,6 +82,13 @@ class Timer:
 
 
 def _open(name: str, setup: Setup) -> Library:
+    if setup.backend == "triton" and name in (OURS, "torch"):
+        from opforge.runner.backends.triton.device import wants_interpreter
+
+        from .on_triton import ResidentOpforge, TorchOnGpu
+
+        if name == OURS or not wants_interpreter():
+            return ResidentOpforge(setup) if name == OURS else TorchOnGpu(setup)
     if name == OURS:
         return Opforge(setup)
     if is_compiled(name):

@@ -85,6 +85,10 @@ class Execution(Generic[Stored]):
 
     def run(self, checks_data: bool) -> list[Array]:
         """Writes the caller's inputs only after the last step has succeeded."""
+        self.launch_all(checks_data)
+        return self.delivered()
+
+    def launch_all(self, checks_data: bool) -> None:
         program = self._program
         for work, finished in zip(self._agenda.work, self._agenda.finished, strict=True):
             if isinstance(work, int):
@@ -98,6 +102,9 @@ class Execution(Generic[Stored]):
             for tensor in finished:
                 self._on_host.pop(tensor, None)
                 self._on_device.pop(tensor, None)
+
+    def delivered(self) -> list[Array]:
+        program = self._program
         outputs = [self._fetch(tensor) for tensor in program.outputs]
         written = {t: self._fetch(t) for t in program.written_inputs() if t in self._on_device}
         self._submit()

@@ -14,6 +14,10 @@ _SHARED = {
     "scatter": ("moves", "scatter"),
     "window": ("sums", "window"),
     "cumsum": ("sums", "cumsum"),
+    "bitcast": ("moves", "bitcast"),
+    "convolution": ("convolution", "convolution"),
+    "index": ("indexing", "index"),
+    "index_put": ("indexing", "index_put"),
 }
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from opforge.core.arrays import Array, Result, total_bytes
 from opforge.core.binding import Arguments
 from opforge.core.errors import Unsupported
-from opforge.core.graph import Graph
+from opforge.core.graph import Graph, program_of_call
 from opforge.core.op import OpDef
 from opforge.core.overlap import separated
 from opforge.core.plan import Plan
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from opforge.core.schedule import Schedule
 
     from ..execution import Agenda
-    from .resident import ResidentCall
+    from .resident import ResidentCall, ResidentSteps
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and either under WSL
 _INSTALL = "pip install 'opforge[triton]'"
@@ -105,16 +105,22 @@ class TritonBackend(Backend):
         call.launch()
         return as_result(op, arguments, call.results())
 
-    def resident(self, op: OpDef, arguments: Arguments) -> ResidentCall:
-        """Checks a call of an op that has a kernel."""
-        described = op.described(separated(op.schema, arguments))
+    def resident(self, op: OpDef, arguments: Arguments) -> ResidentCall | ResidentSteps:
+        """Checks a call, which can then be launched again and again."""
+        apart = separated(op.schema, arguments)
+        described = op.described(apart)
         plan = op.run_rules(Plan(), described)
         self.require(op)
         check_fits(total_bytes(plan.outputs), f"{op.schema.short_name}: the call")
         device = self.device
-        from .resident import ResidentCall
+        from .execution import fused_agenda
+        from .resident import ResidentCall, ResidentSteps
 
-        return ResidentCall(device, op, described, plan)
+        if not self.runs_as_steps(op):
+            return ResidentCall(device, op, described, plan)
+        program, inputs = program_of_call(op, apart)
+        program, _ = self._folded(self.inlined(program, folds=True, is_checked=True))
+        return ResidentSteps(device, program, inputs, fused_agenda(scheduled(program), program))
 
     def run_program(self, program: Graph, inputs: Sequence[Array]) -> list[Array]:
         from ..execution import step_by_step

@@ -37,6 +37,10 @@ class TritonExecution(Execution[Layout]):
         self.device, self._constants = device, constants
         self._written = program.written()
 
+    def keep_inputs(self) -> None:
+        """Later runs find them on the device, as they do the constants."""
+        self._constants |= {tensor: self.value(tensor) for tensor in self._program.inputs}
+
     def laid_out(self, layout: Layout) -> Layout:
         buffer = layout.buffer
         if buffer.value is not None:

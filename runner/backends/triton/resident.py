@@ -1,16 +1,22 @@
-"""One call whose tensors stay on the device, so that it can be repeated without copies."""
+"""Calls whose tensors stay on the device, so that they can be repeated without copies."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from opforge.core.arrays import Array, empty_array
 from opforge.core.binding import Arguments, tensors_of
+from opforge.core.graph import Graph
 from opforge.core.layout import Layout
 from opforge.core.op import OpDef
 from opforge.core.plan import Plan
 from opforge.core.tensor import Tensor
 
+from ..execution import Agenda
 from .call import Call
 from .device import Device
+from .execution import TritonExecution
 
 
 class ResidentCall:
@@ -40,3 +46,20 @@ class ResidentCall:
                 else self._device.upload(tensor.data)
             )
         return self._values[tensor]
+
+
+class ResidentSteps:
+    """Likewise for a composed op, whose steps are fused."""
+
+    def __init__(
+        self, device: Device, program: Graph, inputs: Sequence[Array], agenda: Agenda
+    ) -> None:
+        self._start = functools.partial(TritonExecution, device, program, inputs, {}, agenda)
+        self._start().keep_inputs()
+
+    def launch(self) -> None:
+        self._last = self._start()
+        self._last.launch_all(checks_data=False)
+
+    def results(self) -> list[Array]:
+        return self._last.delivered()

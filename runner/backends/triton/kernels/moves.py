@@ -80,6 +80,24 @@ def gather(
 
 
 @triton.jit
+def append_digit(
+    picks,
+    digits,
+    size,
+    rows,
+    columns,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """`picks * size + digits`, where a negative digit counts from the end."""
+    index, inside = tile(rows, columns, ROWS, COLUMNS, INDEX)
+    digit = load(digits, index, inside, tl.int64)
+    digit = tl.where(digit < 0, digit + size, digit)
+    store(picks, index, read(picks, index, inside) * size + digit, inside)
+
+
+@triton.jit
 def scatter(
     target,
     source,
@@ -108,7 +126,7 @@ def scatter(
     if ACTION == "claim":
         tl.atomic_max(claim, turn, inside, sem="relaxed")
     elif ACTION == "write":
-        tl.store(place, x, inside & (tl.load(claim, inside) == turn))
+        tl.store(place, x, inside & (tl.load(claim, inside, 0) == turn))
     elif ACTION == "sum":
         tl.atomic_add(place, x, inside, sem="relaxed")
     else:

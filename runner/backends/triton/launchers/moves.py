@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from opforge.core import dtypes
 from opforge.core.layout import Layout
 from opforge.core.plan import COMBINES
@@ -18,11 +20,20 @@ def copy(call: Call) -> None:
         copies.copy(call.device, call.view(source, target.dtype), call.view(target))
 
 
+def bitcast(call: Call) -> None:
+    out, source = call.operands.values()
+    if out.numel:
+        dense = Layout(
+            replace(call.view(out).buffer, dtype=source.dtype, numel=source.numel), (), ()
+        )
+        copies.copy(call.device, call.view(source), dense.as_row_major(source.shape))
+
+
 def gather(call: Call) -> None:
     operands = call.operands
     if operands["to"].numel:
         target = call.view(operands["to"])
-        source = _in_dtype(call, operands["from"], target.dtype)
+        source = in_dtype(call, operands["from"], target.dtype)
         take(call, target, source, operands["dim"], call.view(operands["index"]))
 
 
@@ -39,7 +50,7 @@ def scatter(call: Call) -> None:
     target = call.view(operands["to"])
     copies.copy(call.device, call.view(operands["onto"], target.dtype), target)
     if operands["index"].numel:
-        source = _in_dtype(call, operands["from"], target.dtype)
+        source = in_dtype(call, operands["from"], target.dtype)
         picks, combine = call.view(operands["index"]), COMBINES[operands["combine"]]
         put(call, target, source, operands["dim"], picks, combine)
 
@@ -57,12 +68,15 @@ def put(call: Call, target: Layout, source: Layout, dim: int, picks: Layout, com
         launch({"add": "sum", "mul": "prod"}.get(combine, combine), sums, source, picks)
         copies.copy(call.device, sums, target)
     else:
-        claims = call.zeros(target.shape, "int32" if picks.shape[dim] < 2**31 else "int64")
+        # Lines that have the same picks share their claims.
+        lines = enumerate(zip(target.shape, picks.strides, strict=True))
+        shape = [size if step or d == dim else 1 for d, (size, step) in lines]
+        claims = call.zeros(shape, "int32" if picks.shape[dim] < 2**31 else "int64")
         for action in ("claim", "write"):
             launch(action, copies.as_bits(target), copies.as_bits(source), claims)
 
 
-def _in_dtype(call: Call, tensor: Tensor, dtype: str) -> Layout:
+def in_dtype(call: Call, tensor: Tensor, dtype: str) -> Layout:
     layout = call.view(tensor, dtype)
     if layout.dtype == dtype:
         return layout
