@@ -10,7 +10,16 @@ import ml_dtypes
 import nest_entries
 import numpy as np
 import pytest
-from lowerings import dialects, installed, numbers, ops_of, program, together
+from lowerings import (
+    all_agree,
+    dialects,
+    installed,
+    numbers,
+    ops_of,
+    program,
+    together,
+    unoptimised_c,
+)
 from registries import write
 
 import opforge
@@ -253,7 +262,8 @@ def test_tosa_says_what_it_needs_of_a_call(catalog):
     text = text_of(catalog, "tosa", "paste", *arguments)
     assert f"// Must be from {-(2**28)} to {2**28 - 1}: input source." in text
     with pytest.raises(Unsupported, match=f"source holds {2**28}, .* to {2**28 - 1}"):
-        together("tosa", [("t::paste", *arguments)], catalog)
+        get_backend(installed("tosa")).run(*catalog.resolve("t::paste", arguments, {}))
+    all_agree("tosa", [("t::paste", *arguments)], catalog, unoptimised_c())  # as a program
 
 
 @dialects

@@ -282,7 +282,7 @@ def test_the_commands_see_the_steps_after_a_size_from_data(saved, capsys, tmp_pa
 
 
 @pytest.mark.slow
-def test_what_is_missing_is_listed_at_once_under_the_users_names(saved):
+def test_what_is_missing_is_listed_at_once_under_the_users_names(saved, decomposed_here):
     with pytest.raises(opforge.Unsupported) as refusal:
         opforge.program(saved("missing")[0])
     assert "linalg_pinv" in str(refusal.value)

@@ -254,6 +254,15 @@ def test_a_number_from_data_may_be_asserted_on_multiplied_by_and_returned(capsys
     assert "out_0: float32[]" in said(capsys, *run)
 
 
+def test_an_unused_value_is_not_carried_past_a_size_from_data():
+    net, x, n = reading_a_number()
+    unused = net.node("neg.default", form([3], "int64"), self=x)
+    unknown = {"as_expr": {"expr_str": "Symbol('u0')", "hint": None}}
+    y = net.node("slice.Tensor", form([1], "int64") | {"sizes": [unknown]}, self=x, dim=0, end=n)
+    net.node("abs.default", form([3], "int64"), self=unused)
+    assert loaded(net.members(y))(np.arange(3), np.array([2])).tolist() == [0, 1]
+
+
 def test_a_weight_that_only_gives_a_number_is_compared_with_its_checksum():
     net, value = Sketch(), np.array([1.2345], np.float32)
     number = net.node("_local_scalar_dense.default", "#", self=net.weight("w", value))

@@ -243,7 +243,8 @@ class Staged(Translation):
 
     def _live_names(self, wanted: Sequence[str]) -> list[str]:
         live = {*self._returned, *self._changing_names}
-        live.update(name for name in self.values if self._last_reads.get(name, -1) >= self._turn)
+        made = (name for name in self.values if name in self._needed)  # a dead node has no steps
+        live.update(name for name in made if self._last_reads.get(name, -1) >= self._turn)
         if any(each.op.startswith("aten::as_strided") for each in self.graph.nodes[self._turn :]):
             live.update([self._bases[name] for name in live if name in self._bases])
         # A predicate that is a tensor becomes a number for its `cond` alone.
