@@ -116,7 +116,7 @@ def show(
     registry: Registry = None,
     as_json: Json = False,
 ) -> None:
-    """Show an op's schema, its rules and its generated source."""
+    """Show an op's schema, its rules, its gradient and its generated source."""
     op = open_ops(registry).show(name)
     files = {each: op.sources[each] for each in _LANGUAGES if each in op.sources}
     if target is not None:
@@ -131,6 +131,7 @@ def show(
     if as_json:
         sources = {each: {"path": files[each], "text": texts[each]} for each in files}
         entry = {"registry": op.registry, "entry": op.entry}
+        entry |= {"gradient": op.gradient, "why_no_gradient": op.why_no_gradient}
         print_json({**op.summary._asdict(), **entry, "sources": sources})
     elif target is not None:
         _print_source(texts[target], _LANGUAGES.get(target, "text"))
@@ -146,7 +147,11 @@ def show(
             say(f"known to fail on {backend}: {'; '.join(reasons)}")
         if op.overloads:
             say(f"other overloads: {', '.join(op.overloads)}")
+        if op.why_no_gradient:
+            say(f"no gradient: {op.why_no_gradient}")
         _print_section(f"entry: {op.registry}", op.entry, "yaml")
+        if op.gradient:
+            _print_section("gradient", op.gradient, "yaml")
         for each, path in files.items():
             _print_section(f"{each}: {path}", texts[each], _LANGUAGES.get(each, "text"))
 

@@ -58,7 +58,7 @@ def check(
     contiguous: Contiguous = False,
     finite: Finite = False,
     gradients: Annotated[
-        bool, typer.Option("--gradients", help="Compare the example's gradients too.")
+        bool, typer.Option("--gradients", help="Check ops' gradients, or the example's too.")
     ] = False,
     deterministic: Annotated[
         bool | None,
@@ -140,10 +140,11 @@ def check(
       opforge check --sanitize --shard 1/4 --junit report.xml
     """
     from opforge.api.check_report import OpsReport
+    from opforge.api.gradient_check import GradientReport
     from opforge.core.system.atomic import require_writable
     from opforge.core.tensor_files import TensorFile
 
-    from .check_report import print_ops
+    from .check_report import print_gradients, print_ops
 
     if junit:
         require_writable(junit)  # now, and not after a long run
@@ -195,6 +196,8 @@ def check(
         print_json(report.as_dict())
     elif isinstance(report, OpsReport):
         print_ops(report)
+    elif isinstance(report, GradientReport):
+        print_gradients(report)
     elif of_pair:
         from .check_pair import print_pair
 
@@ -206,7 +209,7 @@ def check(
     if not report.ok:
         if of_pair:
             raise Unsupported(report.why_nothing_was_compared())
-        what = "result" if isinstance(report, OpsReport) else "step"
+        what = "result" if isinstance(report, OpsReport | GradientReport) else "step"
         raise Unsupported(f"no {what} was compared: {report.why_nothing_was_compared()}")
 
 

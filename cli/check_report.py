@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from opforge.api.check_report import Check, OpsReport, distinct
+from opforge.api.check_report import Check, CheckReport, OpsReport, distinct
+from opforge.api.gradient_check import GradientReport
 from opforge.core.quoting import one_line
 from opforge.core.spelling import counted
 
@@ -22,6 +23,21 @@ def print_ops(report: OpsReport) -> None:
         _print_failures(check)
     for advice in report.stray:
         say(("FAIL", "bad"), f" {advice}")
+    _print_verdict(report)
+
+
+def print_gradients(report: GradientReport) -> None:
+    rows = [
+        [c.op, c.backend, str(c.compared), str(len(c.failures)), c.status] for c in report.checks
+    ]
+    print_table([["op", "backend", "gradients", "failed", "status"], *rows])
+    say()
+    for failure in report.failures:
+        say(("FAIL", "bad"), str(failure).removeprefix("FAIL"))
+    _print_verdict(report)
+
+
+def _print_verdict(report: CheckReport) -> None:
     verdict = "passed" if report.ok else "failed" if report.failed else "not checked"
     say((verdict, "good" if report.ok else "bad"), f": {report.summary()}")
 

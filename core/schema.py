@@ -14,6 +14,7 @@ MAX_LISTED = 64  # tensors in a list that the steps of a composed op make
 NO_BODY = "none"  # the family of an entry that only says which calls are valid
 RULES_ALONE = "rules"  # the family of a step that only checks the data of a composed op
 HAS_NO_BODY = "its entry has no body, such as 'map'; `check --impl` tests a kernel of yours"
+GRADIENT_SUFFIX = "_vjp"  # vector-Jacobian product; many ops are already called `*_backward`
 NESTS = ("indexed", "scan")  # the families whose bodies are loop nests
 # In the order of their numbers in PyTorch.
 MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")

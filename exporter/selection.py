@@ -17,7 +17,7 @@ from opforge.core.schema import HAS_NO_BODY, NO_BODY, Kind, Param
 from opforge.core.spelling import option
 from opforge.generator.c_interface import DEFAULT_NAME, namespace_problem
 from opforge.generator.model import identifier_of
-from opforge.runner.catalog import Catalog
+from opforge.runner.catalog import Catalog, Gradient
 
 from . import Note
 
@@ -39,6 +39,10 @@ class Selection:
     # By an op's name, where it needs fewer than `dtypes`, as a model's ops do.
     narrowed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     examples: tuple[Example, ...] = ()
+    catalog: Catalog | None = None
+    named: tuple[OpDef, ...] = ()  # those that were asked for by name, and not by a glob
+    # By an op's name, its gradient among `ops` or why it has none, if the target has gradients.
+    gradients: Mapping[str, Gradient | str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -114,13 +118,18 @@ def select(
     if not wanted:
         raise BadInput("there is no op to export")
     union = _in_order(set().union(*wanted.values()))
+    derived = {
+        op.schema.name: op for op in (*asked, *called) if op.schema.name not in catalog.names
+    }
     selection = Selection(
-        tuple(catalog.op(name) for name in catalog.names if name in wanted),
+        (*(catalog.op(name) for name in catalog.names if name in wanted), *derived.values()),
         union,
         namespace,
         tuned,
         {name: _in_order(names) for name, names in wanted.items() if len(names) < len(union)},
         tuple(examples),
+        catalog,
+        tuple(required),
     )
     _refuse_clashes(selection)
     unusable = [op for op in asked if dtypes and _is_uncallable(selection, op)]

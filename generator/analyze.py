@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from .model import AnalysedOp, identifier_of
 from .registry import keys
 from .registry.load import Entry, Registry, load, read_registry
 from .registry.signature import read_signature
-from .registry.source import read_text
+from .registry.source import Snippet, read_text
 from .registry.template_files import template_sources
 from .registry.yaml_file import YamlFile
 from .rules import ir
@@ -39,42 +40,67 @@ class Analysis:
 
 
 def analyze(path: Path, share: slice = slice(None)) -> Analysis:
-    """A user's registry may call the built-in defs, but not reuse a built-in op's name."""
-    registry = load(path)
-    built_in, definitions = (None, {}) if path == REGISTRY else _built_in(read_text(REGISTRY))
-    if registry.defs:
-        definitions = read_defs(registry.defs, definitions)
-    sources = [each.defs for each in (built_in, registry) if each and each.defs]
-    # Some file systems ignore case.
-    taken = {identifier_of(e.name).lower(): e for e in built_in.entries} if built_in else {}
-    for entry in registry.entries:
-        other = taken.setdefault(identifier_of(entry.name).lower(), entry)
-        if other is not entry:
-            cause = f"{entry.name} clashes with {other.name} at {other.location}"
-            raise SourceError(entry.location, f"{cause}; choose another name or namespace")
-    analyser = _Analyser(definitions, built_in.entries if built_in else (), registry.entries, path)
+    analyser = Analyser(path)
     try:
-        ops = [analyser.op(entry.name) for entry in registry.entries[share]]
+        ops = [analyser.op(entry.name) for entry in analyser.own[share]]
+        for entry in (entry for entry in analyser.own[share] if "backward" in entry.fields):
+            analyser.check_backward(entry)
     except _Named as error:
         raise SourceError(error.location, error.cause) from None
-    return Analysis(tuple(ops), "\n".join(snippet.text for snippet in sources))
+    return Analysis(tuple(ops), "\n".join(snippet.text for snippet in analyser.def_sources))
 
 
 class _Named(SourceError):
     """One that names the entry that it is in."""
 
 
-class _Analyser:
-    """Analyses each op once, and when a step first calls it if that is sooner."""
+class Analyser:
+    """Analyses each op once, and when a step first calls it if that is sooner.
 
-    def __init__(
-        self, definitions: Definitions, built_in: Sequence[Entry], own: Sequence[Entry], path: Path
-    ) -> None:
-        self._definitions, self._folder = definitions, path.parent
-        self._built_in, self._all = Signatures(built_in), Signatures([*built_in, *own])
+    A user's registry may call the built-in defs, but not reuse a built-in op's name."""
+
+    def __init__(self, path: Path) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.def_sources: list[Snippet] = []
+        self._homes: dict[str, tuple[Signatures, Path]] = {}  # what each entry may call, and where
         self._lowered: Lowered = {}
         self._ops: dict[str, AnalysedOp] = {}
         self._callers: list[str] = []
+        built_in, self._definitions = _built_in(read_text(REGISTRY))
+        self.def_sources += filter(None, [built_in.defs])
+        self.add(replace(built_in, defs=None))
+        registry = built_in if path == REGISTRY else load(path)
+        if registry.extends:
+            base = path.parent / registry.extends.text
+            if (below := load(base)).extends:
+                raise SourceError(registry.extends.start, f"{base} itself extends another")
+            self.add(below, base.parent)
+        if registry is not built_in:
+            self.add(registry, path.parent)
+        self.own = registry.entries
+
+    def add(self, registry: Registry, folder: Path = REGISTRY.parent) -> None:
+        """Its entries may call each other, and those added before."""
+        if registry.defs:
+            self._definitions = read_defs(registry.defs, self._definitions)
+            self.def_sources.append(registry.defs)
+        # Some file systems ignore case.
+        taken = {identifier_of(name).lower(): entry for name, entry in self.entries.items()}
+        for entry in registry.entries:
+            other = taken.setdefault(identifier_of(entry.name).lower(), entry)
+            if other is not entry:
+                cause = f"{entry.name} clashes with {other.name} at {other.location}"
+                raise SourceError(entry.location, f"{cause}; choose another name or namespace")
+        self.entries |= {entry.name: entry for entry in registry.entries}
+        home = Signatures(self.entries.values()), folder
+        self._homes |= {entry.name: home for entry in registry.entries}
+
+    def defs(self) -> DefCalls:
+        """For one op."""
+        return DefCalls(self._definitions, self._lowered)
+
+    def callees(self, entry: Entry) -> Callees:
+        return Callees(entry.name, self._homes[entry.name][0], self.op)
 
     def op(self, name: str) -> AnalysedOp:
         if name in self._callers:
@@ -84,27 +110,44 @@ class _Analyser:
             raise Mistake(f"composed ops may be nested at most {MAX_CALLS} deep (a limit)")
         if name not in self._ops:
             self._callers.append(name)
-            self._ops[name] = self._analysed(self._all.entries[name])
-            self._callers.pop()
+            try:
+                self._ops[name] = self._analysed(self.entries[name])
+            finally:
+                self._callers.pop()
         return self._ops[name]
 
+    def check_backward(self, entry: Entry) -> None:
+        """Its steps may call the op itself, so this comes once that has been analysed."""
+        from .gradients.overrides import Override
+
+        with _naming(entry):
+            gradient = Override(entry, self.defs()).as_entry()
+            _analyze_entry(
+                gradient, self.defs(), replace(self.callees(entry), caller=gradient.name)
+            )
+
     def _analysed(self, entry: Entry) -> AnalysedOp:
-        signatures = self._built_in if entry.name in self._built_in.entries else self._all
-        callees = Callees(entry.name, signatures, self.op)
-        try:
-            op = _analyze_entry(entry, DefCalls(self._definitions, self._lowered), callees)
+        with _naming(entry):
+            op = _analyze_entry(entry, self.defs(), self.callees(entry))
             if "template" in entry.fields:
-                op = replace(op, templates=tuple(template_sources(entry, self._folder).items()))
+                sources = template_sources(entry, self._homes[entry.name][1])
+                op = replace(op, templates=tuple(sources.items()))
             return op
-        except _Named:
-            raise
-        except SourceError as error:
-            name = entry.name.removeprefix("aten::")
-            raise _Named(error.location, f"{name}: {error.cause}") from None
-        except Mistake as mistake:
-            raise _Named(entry.location, f"{entry.name}: {mistake}") from None
-        except RecursionError:
-            raise _Named(entry.location, f"{entry.name}: nested too deep (a limit)") from None
+
+
+@contextlib.contextmanager
+def _naming(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except _Named:
+        raise
+    except SourceError as error:
+        name = entry.name.removeprefix("aten::")
+        raise _Named(error.location, f"{name}: {error.cause}") from None
+    except Mistake as mistake:
+        raise _Named(entry.location, f"{entry.name}: {mistake}") from None
+    except RecursionError:
+        raise _Named(entry.location, f"{entry.name}: nested too deep (a limit)") from None
 
 
 @functools.lru_cache(maxsize=1)
@@ -116,7 +159,7 @@ def _built_in(text: str) -> tuple[Registry, Definitions]:
 def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp:
     params = read_signature(entry.fields["args"])
     rules = OpRules(defs, entry.fields["args"], params)
-    rules.lower_all(entry.fields["rules"], _words_of_body(entry))
+    rules.lower_all(entry.fields["rules"], entry.body_words)
     folds = read_folds(entry, rules, callees.signatures)
     fold_reads = tuple(statement for fold in folds for statement in fold.reads)
     fold_rules = without_checks(tuple(rules.builder.statements), fold_reads)
@@ -168,12 +211,6 @@ def _analyze_entry(entry: Entry, defs: DefCalls, callees: Callees) -> AnalysedOp
         folds,
         composition=composition,
     )
-
-
-def _words_of_body(entry: Entry) -> set[str]:
-    others = (entry.fields[key] for key in ("compute", "compose") if key in entry.fields)
-    snippets = (*entry.family_fields.values(), *others)
-    return {word for snippet in snippets for word in re.findall(r"\w+", snippet.text)}
 
 
 def _check_scratch(entry: Entry, defs: DefCalls, block: ir.Block) -> None:

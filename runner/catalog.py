@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import fnmatch
+import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opforge.core.binding import Arguments, bind, tensors_of
 from opforge.core.composed import ComposedOp
-from opforge.core.errors import BadInput, Location, OpError, did_you_mean
+from opforge.core.errors import BadInput, Location, OpError, Unsupported, did_you_mean
 from opforge.core.op import OpDef
 from opforge.core.paths import GENERATED, REGISTRY
+from opforge.core.schema import GRADIENT_SUFFIX
 from opforge.core.system import cache
 from opforge.core.system.settings import cache_subfolder
 from opforge.generator.fingerprint import INDEX, fingerprint
+
+_DERIVED = "gradients.yaml"
 
 
 def _locate(registry: Path, op: str, key: str, line: int, column: int) -> Location:
@@ -74,6 +80,17 @@ class _Generated:
         return index
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """`op` takes a gradient for each of `results`, and then the forward op's arguments. It gives a
+    gradient for each of `params`."""
+
+    op: OpDef
+    results: tuple[str, ...]
+    params: tuple[str, ...]
+    helpers: tuple[OpDef, ...]  # the derived ops that it calls
+
+
 class Catalog:
     def __init__(self, parts: Sequence[_Generated], registry: Path | None = None) -> None:
         self.parts = parts
@@ -88,8 +105,52 @@ class Catalog:
         if not isinstance(name, str):
             raise OpError(f"the first argument must be an op's name, not {type(name).__name__}")
         if name not in self._overloads:
-            self._overloads[name] = [self._owners[n].op(n) for n in self._matching(name)]
+            if forward := self.differentiated(name):
+                self._overloads[name] = self._gradient_ops(forward)
+            else:
+                self._overloads[name] = [self._owners[n].op(n) for n in self._matching(name)]
         return self._overloads[name]
+
+    def differentiated(self, name: str) -> list[OpDef]:
+        """The ops whose gradients the name means, if it is no op's own."""
+        forward, count = re.subn(rf"{GRADIENT_SUFFIX}(?=\.|$)", "", name, count=1)
+        spellings = (_spellings(known) + _dotted_spellings(known) for known in self.names)
+        if not count or any(_plain(name) in each for each in spellings):
+            return []
+        found = self.overloads(forward)
+        return found[:1] if is_exact(found[0], forward) else found
+
+    def _gradient_ops(self, ops: Sequence[OpDef]) -> list[OpDef]:
+        found = self.gradients(ops)
+        if derived := [each.op for each in found.values() if isinstance(each, Gradient)]:
+            return derived
+        raise Unsupported(f"{ops[0].schema.short_name} has no gradient: {found[ops[0]]}")
+
+    def gradients(self, ops: Sequence[OpDef]) -> dict[OpDef, Gradient | str]:
+        """Each op's gradient, or why it has none. They are derived now, into the cache."""
+        from opforge.generator.derive import derive
+
+        found: dict[OpDef, Gradient | str] = dict.fromkeys(ops, "it is a gradient itself")
+        if not (ops := [op for op in ops if op.schema.name in self._owners]):
+            return found
+        owner = max((self._owners[op.schema.name] for op in ops), key=self.parts.index)
+        derivation = derive(owner.registry, [op.schema.name for op in ops])
+        found |= {op: why for op in ops if (why := derivation.reasons.get(op.schema.name))}
+        if not derivation.gradients:
+            return found
+        # The stamp has the generated code follow every source that the owner's does.
+        text = f"# Derived by opforge from {owner.stamp}.\n{derivation.text}".encode()
+        home = cache_subfolder("generated") / hashlib.sha256(text).hexdigest()[:32]
+        registry = cache.folder(home, lambda at: (at / _DERIVED).write_bytes(text)) / _DERIVED
+        part = _Generated(registry, fingerprint(registry), None, owner)
+        for op in ops:
+            if each := derivation.gradients.get(op.schema.name):
+                called = [part.op(each.name)]
+                for caller in called:
+                    callees = caller.callees if isinstance(caller, ComposedOp) else ()
+                    called += [c for c in callees if c.registry == registry and c not in called]
+                found[op] = Gradient(called[0], each.results, each.params, tuple(called[1:]))
+        return found
 
     def _matching(self, name: str) -> list[str]:
         plain = _plain(name)
@@ -116,9 +177,11 @@ class Catalog:
     def select(self, patterns: Sequence[str]) -> list[OpDef]:
         """By name or glob. An op's exact name selects that one overload; no pattern selects all."""
         chosen = set() if patterns else set(self.names)
+        derived: list[OpDef] = []
         for pattern in patterns:
             if not set(pattern) & set("*?["):
                 ops = self.overloads(pattern)
+                derived += [op for op in ops if op.schema.name not in self._owners]
                 chosen |= {op.schema.name for op in (ops[:1] if is_exact(ops[0], pattern) else ops)}
                 continue
             matches = {
@@ -131,7 +194,7 @@ class Catalog:
             if not matches:
                 raise BadInput(f"no op matches '{pattern}'; `opforge list` shows them all")
             chosen |= matches
-        return [self._owners[name].op(name) for name in self.names if name in chosen]
+        return [self._owners[name].op(name) for name in self.names if name in chosen] + derived
 
     def resolve(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]

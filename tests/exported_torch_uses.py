@@ -78,8 +78,22 @@ def check_tracing(ops):
         inputs = torch.randn(batch, tokens, 8), torch.randn(tokens, 4)
         assert_close(compiled(*inputs), block(*inputs))
     assert counter.frame_count == 1
-    with pytest.raises(RuntimeError, match="has no gradient"):
+    with pytest.raises(RuntimeError, match="cat has no gradient: it takes a list of tensors"):
         compiled(*inputs).sum().backward()
+
+
+def check_gradients(ops):
+    from gradients import training_gap
+
+    assert training_gap(ops)[1] < 1e-4
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in [(2, 5, 8), (8,)])
+    torch.library.opcheck(ops.rms_norm, (x, weight))
+    (gradient,) = torch.autograd.grad(ops.rms_norm(x, weight, eps=0.5).sum(), x, create_graph=True)
+    assert_close(gradient, *torch.autograd.grad(functional.rms_norm(x, [8], weight, 0.5).sum(), x))
+    with pytest.raises(RuntimeError, match="rms_norm_vjp has no gradient: it is a gradient itself"):
+        gradient.sum().backward()
+    kept = ops.drop(x)
+    assert_close(torch.autograd.grad(kept.sum(), x)[0], 2.0 * (kept != 0))
 
 
 def check_triton(ops, error, monkeypatch):

@@ -42,6 +42,12 @@ ops:
     args: "table: f32[E, D], ids: Index[B, L]"
     rules: out = new([B, D], f32)
     indexed: out[b, d] = SUM(table[ids[b, j], d] for j in range(L))
+  odd::drop:
+    args: "x: f32, *, seed: Seed"
+    rules: |
+      out = new(x.shape, f32)
+      chance = noise(x.shape, seed, 0)
+    map: out = 2 * x if chance < 0.5 else 0
   odd::placed:
     args: "x: f32, device: Device"
     rules: out = new(x.shape, f32)
@@ -118,7 +124,7 @@ def both_registries(tmp_path):
 
 @pytest.mark.slow
 def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, monkeypatch):
-    ops = "acme::* cap bag copy_ nonzero split_copy.Tensor cat rand"
+    ops = "acme::* cap bag drop copy_ nonzero split_copy.Tensor cat rand"
     write(files_of("torch", both_registries, ops.split(), namespace="trial"), tmp_path / "export")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     run(tmp_path, *pip, "--target", "site", "./export")
@@ -129,6 +135,7 @@ def test_the_torch_export_installs_and_works(torch, both_registries, tmp_path, m
     uses.check_refusals(torch.ops.trial, error)
     uses.check_writing_in_place(torch.ops.trial, error)
     uses.check_tracing(torch.ops.trial)
+    uses.check_gradients(torch.ops.trial)
     if not importlib.util.find_spec("triton"):
         missing("triton")
     uses.check_triton(torch.ops.trial, error, monkeypatch)

@@ -80,11 +80,20 @@ def definitions(selection: Selection, ops: Sequence[OpDef]) -> Files:
             op.identifier,
             _narrowed(selection, op),
             str(public_schema(selection, op)) if op.schema.torch_returns else None,
+            _gradient(selection, op),
         )
         for op in ops
     ]
     files["_definitions.py"] = render("torch/definitions.py.j2", ops=listed)
     return files
+
+
+def _gradient(selection: Selection, op: OpDef) -> object:
+    """As `Op` takes it."""
+    found = selection.gradients.get(op.schema.name)
+    if found is None or isinstance(found, str):
+        return found
+    return torch_schema(selection, found.op).name, found.results, found.params
 
 
 def python_files(folder: str) -> Files:

@@ -9,6 +9,7 @@ from ..c.sources import c_sources
 from ..rendering import FOLDER, render
 from ..selection import Selection
 from .fakes import definitions, python_files
+from .gradients import with_gradients
 from .schemas import problems, public_schema, require_distinct, require_expressible
 from .triton import triton_files
 
@@ -16,6 +17,7 @@ from .triton import triton_files
 def export(selection: Selection, note: Note) -> Project:
     found = ((op, reason) for op in selection.ops for reason in problems(selection, op))
     require_expressible("PyTorch", found)
+    selection = with_gradients(selection, note)
     require_distinct(selection)
     c = c_sources(replace(selection, tuned=True), note)
     for schema in (op.schema for op in c.ops if not op.schema.returned_argument):

@@ -63,7 +63,9 @@ class TorchSchema:
 
 def torch_name(selection: Selection, op: OpDef) -> str:
     """Built-in ops move to the export's namespace, since their own belong to others."""
-    if op.registry == REGISTRY or op.schema.name.startswith("aten::"):
+    pairs = ((each, selection.gradients.get(each.schema.name)) for each in selection.ops)
+    forward = next((each for each, found in pairs if getattr(found, "op", None) is op), op)
+    if forward.registry == REGISTRY or op.schema.name.startswith("aten::"):
         return f"{selection.name}::{op.schema.short_name}"
     return selection.name_of(op)
 

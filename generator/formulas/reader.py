@@ -48,7 +48,7 @@ from ..rules.scope import CONSTANTS
 from ..rules.view_functions import VIEW_BUILTINS
 from .defs import inlined, parameters_of, shorthands
 
-_OPERATORS: dict[type[ast.AST], str] = {
+SIGNS: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",
     ast.Mult: "mul",
@@ -256,8 +256,8 @@ class FormulaReader:
                 return Uniform(self._name("COUNT", "COUNT"))
             case ast.Compare() | ast.BoolOp() if not (self._varies(node) or _has_bits(node)):
                 return self._from_rules(node)
-            case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-                return self._apply(_OPERATORS[type(sign)], left, right)
+            case ast.BinOp(left, sign, right) if type(sign) in SIGNS:
+                return self._apply(SIGNS[type(sign)], left, right)
             case ast.UnaryOp(ast.USub(), inner):
                 return self._apply("neg", inner)
             case ast.UnaryOp(ast.UAdd(), inner):
@@ -266,11 +266,11 @@ class FormulaReader:
                 return self._apply("bit_not", inner)
             case ast.UnaryOp(ast.Not(), inner) if self._varies(inner) or _has_bits(inner):
                 return Apply("not", (self._truth(self._node(inner)),))
-            case ast.Compare(first, tests, rest) if all(type(t) in _OPERATORS for t in tests):
+            case ast.Compare(first, tests, rest) if all(type(t) in SIGNS for t in tests):
                 pairs = zip(tests, [first, *rest], rest, strict=False)
-                return _joined("and", [self._apply(_OPERATORS[type(t)], a, b) for t, a, b in pairs])
+                return _joined("and", [self._apply(SIGNS[type(t)], a, b) for t, a, b in pairs])
             case ast.BoolOp(sign, parts):
-                return _joined(_OPERATORS[type(sign)], [self._truth(self._node(p)) for p in parts])
+                return _joined(SIGNS[type(sign)], [self._truth(self._node(p)) for p in parts])
             case ast.IfExp(test, then, otherwise):
                 return self._choice(test, then, otherwise)
             case ast.Call(ast.Name(name), args, []) as call:

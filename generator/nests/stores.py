@@ -74,13 +74,8 @@ class Stores:
         self.writes[array.name] += 1
 
     def covers(self, store: Store) -> bool:
-        """Whether it sets every element of its array."""
-        clauses = {*store.clauses, *([self.sweep] if self.sweep else [])}
-        pairs = zip(store.target.subscripts, self.arrays[store.target.name].shape, strict=True)
-        dims = [pair for pair in pairs if pair != (ZERO, ONE)]
-        wanted = {Range(getattr(subscript, "name", ""), ZERO, size) for subscript, size in dims}
-        are_bare = all(isinstance(subscript, Index) for subscript, _ in dims)
-        return are_bare and len(wanted) == len(dims) and wanted == clauses and not store.combine
+        swept = (self.sweep,) if self.sweep else ()
+        return covers(replace(store, clauses=swept + store.clauses), self.arrays[store.target.name])
 
     def add(self, store: Store, loops: Loops, shown: str) -> None:
         inner = (part.clauses for part in parts_of(store.value) if isinstance(part, Reduce))
@@ -148,6 +143,20 @@ class Stores:
                     pairs = zip(a.subscripts, b.subscripts, strict=True)
                     if not any(p == q and step_of(p, index) == ONE for p, q in pairs):
                         raise Mistake(f"{(a.spelling or b.spelling or [shown])[0]}: {_RECURRENCE}")
+
+
+def covers(store: Store, array: Array) -> bool:
+    """Whether it sets every element of its array."""
+    dims = [
+        pair
+        for pair in zip(store.target.subscripts, array.shape, strict=True)
+        if pair != (ZERO, ONE)
+    ]
+    wanted = {Range(getattr(subscript, "name", ""), ZERO, size) for subscript, size in dims}
+    are_bare = all(isinstance(subscript, Index) for subscript, _ in dims)
+    return (
+        are_bare and len(wanted) == len(dims) and wanted == {*store.clauses} and not store.combine
+    )
 
 
 def _elements_read(store: Store) -> list[Element]:

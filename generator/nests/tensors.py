@@ -13,7 +13,7 @@ from opforge.core.spelling import counted
 
 from ..ownership import Roots
 from ..registry.source import moved_to
-from ..rules import ir, values
+from ..rules import ir
 from ..rules.lists import Maybe, Value, is_a, unwrapped
 from ..rules.op_rules import OpRules
 from ..rules.possible_dtypes import FLOATS, PossibleDtypes
@@ -86,7 +86,7 @@ class Tensors:
         """Lowers text of our own as if it stood at that place."""
         node = ast.parse(text, mode="eval").body
         moved_to(node, getattr(place, "lineno", 1), getattr(place, "col_offset", 0))
-        return values.named(self._builder, hint, self._rules.lower(node, scope, hint))
+        return self._rules.named(node, scope, hint)
 
     def root_of(self, value: Value) -> str:
         """The argument or result that it looks into. For a view that cannot be written, no name."""

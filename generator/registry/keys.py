@@ -14,6 +14,7 @@ FREE_KEY = r"(x-|\.).*"  # at the top, a home for YAML anchors
 TOP = {
     "version": f"The version of this format, which is {VERSION} when left out.",
     "defs": "Functions for rules and formulas to call, as def statements.",
+    "extends": "In a registry of derived gradients, the one whose ops and defs they use.",
     "ops": "The ops, each under its name: namespace::name.overload.",
 }
 TEXTS = {
@@ -21,6 +22,7 @@ TEXTS = {
     "args": "The parameters, as in a Python function.",
     "rules": "Checks, and the results' shapes and dtypes.",
     "compute": "The dtype that operands are rounded to, if not the usual one.",
+    "backward": "Steps, as in `compose`, from grad_out to grad_x: the op's gradient.",
     "template": "The Jinja template, relative to the registry, of the C routine that `own` calls.",
     "torch_returns": "What the op returns once exported to PyTorch, if not just its results.",
     "trim": "The results whose first dim the routine of `own` shortens, to the length it returns.",

@@ -34,11 +34,19 @@ class Entry:
     family_fields: Mapping[str, Snippet]
     folds: tuple[Mapping[str, Snippet], ...]
 
+    @property
+    def body_words(self) -> set[str]:
+        """Among them are the names that its body takes from its rules."""
+        others = (self.fields[key] for key in ("compute", "compose") if key in self.fields)
+        snippets = (*self.family_fields.values(), *others)
+        return {word for snippet in snippets for word in re.findall(r"\w+", snippet.text)}
+
 
 @dataclass(frozen=True)
 class Registry:
     defs: Snippet | None
     entries: tuple[Entry, ...]
+    extends: Snippet | None = None
 
 
 def load(path: Path) -> Registry:
@@ -91,8 +99,10 @@ def read_registry(file: YamlFile) -> Registry:
         if (first := entries.setdefault(entry.name, entry)) is not entry:
             cause = f"{entry.name} was already given on line {first.location.line}; keep one"
             raise file.error(key, cause)
-    defs = file.snippet(top["defs"][1], "'defs'") if "defs" in top else None
-    return Registry(defs, tuple(entries.values()))
+    defs, extends = (
+        file.snippet(top[key][1], f"'{key}'") if key in top else None for key in ("defs", "extends")
+    )
+    return Registry(defs, tuple(entries.values()), extends)
 
 
 def name_problem(name: str) -> str | None:

@@ -88,6 +88,10 @@ class OpRules(Statements):
             cause += "Mut argument"
             raise SourceError(rules.locate(), cause + (", not both" if self.results else ""))
 
+    def named(self, node: ast.expr, scope: Scope, hint: str) -> Value:
+        """A value that the body's family adds to the rules."""
+        return values.named(self.builder, hint, self.lower(node, scope, hint))
+
     def names_any(self, dtypes: Collection[str]) -> bool:
         """Whether a parameter's type or a rule so far has one of these dtypes."""
         read = ir.read_by(tuple(self.builder.statements))

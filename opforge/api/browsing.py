@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
 from opforge.core.op import OpDef
-from opforge.runner.catalog import Catalog
+from opforge.runner.catalog import Catalog, Gradient
 
 from .parameters import Names, names_of
 
@@ -28,8 +29,8 @@ class Coverage(NamedTuple):
 
 
 class OpDetails:
-    def __init__(self, op: OpDef, overloads: list[str]) -> None:
-        self._op = op
+    def __init__(self, op: OpDef, overloads: list[str], catalog: Catalog) -> None:
+        self._op, self._catalog = op, catalog
         self.registry: Path = op.registry
         self.sources: dict[str, Path] = op.sources()  # the generated files, by target
         if lowering := self.sources.pop("mlir", None):
@@ -41,6 +42,21 @@ class OpDetails:
         from opforge.checker.cases.hints import entry_with_hint
 
         return entry_with_hint(self._op)
+
+    @property
+    def gradient(self) -> str | None:
+        """The entries of its gradient and of the derived ops that that calls, if it has one."""
+        if isinstance(found := self._gradient, str):
+            return None
+        return "\n".join(f"{op.schema.entry.rstrip()}\n" for op in (found.op, *found.helpers))
+
+    @property
+    def why_no_gradient(self) -> str | None:
+        return self._gradient if isinstance(self._gradient, str) else None
+
+    @functools.cached_property
+    def _gradient(self) -> Gradient | str:
+        return self._catalog.gradients([self._op])[self._op]
 
     @property
     def summary(self) -> OpSummary:
@@ -68,10 +84,13 @@ def coverage(catalog: Catalog, /) -> Coverage:
 
 
 def show(catalog: Catalog, /, op: str) -> OpDetails:
-    """An op's summary, its entry in the registry and its generated files."""
+    """An op's summary, its entry in the registry, its gradient and its generated files."""
     found = catalog.op(op)
-    overloads = catalog.overloads(found.schema.name.partition(".")[0])
-    return OpDetails(found, [other.schema.name for other in overloads if other is not found])
+    name = found.schema.name
+    overloads = catalog.overloads(name.partition(".")[0])
+    return OpDetails(
+        found, [other.schema.name for other in overloads if other.schema.name != name], catalog
+    )
 
 
 def _summary(op: OpDef) -> OpSummary:

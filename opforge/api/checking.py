@@ -84,6 +84,8 @@ def check(
     It runs in worker processes, so that a crash or a hang costs one call, unless it cannot be sent
     to one or `in_process` is set. The other parameters are the options of `opforge check`.
 
+    With `gradients`, each op's gradient is compared with finite differences of its reference.
+
     A wrong result raises nothing: see the report's `ok` and `failures`.
     """
     parameters.require_seconds("budget", budget)
@@ -114,7 +116,7 @@ def check(
         return pairs.check_pair(request, options, observer)
 
     of_pairs = {"fixed": fixed, "device": device, "rtol": rtol, "atol": atol}
-    switches = {"contiguous": contiguous, "finite": finite, "gradients": gradients}
+    switches = {"contiguous": contiguous, "finite": finite}
     of_pairs |= {key: value or None for key, value in switches.items()}
     parameters.refuse_given(
         {
@@ -126,6 +128,25 @@ def check(
     if callable(subject):
         forms = "check(kernel, against=reference, examples=[...]); or check(OP, impl=kernel)"
         raise BadInput(f"give a reference, or name an op and give the function as impl: {forms}")
+    is_program = parameters.program_path(subject)
+    patterns = [] if is_program else parameters.names_of("subject", subject)
+    if gradients or (any(map(catalog.differentiated, patterns)) and not (impl or against or cases)):
+        from .gradient_check import Calls, check_gradients, differentiated_ops
+
+        others: dict[str, object] = {"impl": impl, "against": against, "cases": cases, "ops": ops}
+        others |= {"budget": budget, "timeout": timeout, "sanitize": sanitize or None}
+        others |= {"shard": None if tuple(shard) == (1, 1) else shard}
+        parameters.refuse_given(
+            {option(key): value for key, value in others.items()} | {"a model": is_program},
+            "does not go with a check of gradients",
+        )
+        wanted = parameters.dtype_names(option("dtypes", "--dtype"), dtypes)
+        return check_gradients(
+            catalog,
+            differentiated_ops(catalog, patterns, gradients),
+            _target_names(backend, None, False),
+            Calls(int(seed), count, only, wanted),
+        )
     name = parameters.impl_name(impl)
     parameters.require_one_target(backend, name, against)
     name, against = parameters.with_tensors(tensors, name, cast(str | None, against))
@@ -135,7 +156,7 @@ def check(
     flags = ["--sanitize"] * sanitize + ["--timeout", f"{timeout or 0:g}"] * bool(timeout)
     workers = _workers(targets, sanitize, in_process, observer)
 
-    if parameters.program_path(subject):
+    if is_program:
         from .model_check import check_program, open_program
 
         unfit = {"cases": cases, "dtypes": dtypes, "count": count, "only": only, "budget": budget}
@@ -149,7 +170,6 @@ def check(
             return check_program(program, worker, targets, timeout, folder, flags, observer)
 
     parameters.refuse_given({"args": args, "ops": ops}, "is for a model or a program, not for ops")
-    patterns = parameters.names_of("subject", subject)
     chosen = _chosen_ops(catalog, patterns, name, has_file=file is not None)
     selection = Selection(
         seed=int(seed),

@@ -10,13 +10,14 @@ from opforge.core.quoting import printable
 from opforge.core.system.atomic import replacing
 
 from .check_report import Check, CheckReport, Failure, OpsReport, distinct
+from .gradient_check import GradientReport
 from .pair_report import PairReport
 from .parameters import PathLike, path_of
 
 
 def write_junit(report: CheckReport, path: PathLike) -> None:
     """Writes the report of a check of ops: a suite for each backend, and a test for each op."""
-    if not isinstance(report, OpsReport | PairReport):
+    if not isinstance(report, OpsReport | PairReport | GradientReport):
         raise BadInput("report must be what `check` returns for ops or a pair, not for a program")
     root = Element("testsuites", name="opforge check")
     suites: dict[str, Element] = {}
@@ -33,6 +34,11 @@ def write_junit(report: CheckReport, path: PathLike) -> None:
         test = new_test(report.reference, _text(report.kernel))
         _fill_failures(test, report.failures)
         SubElement(test, "system-out").text = report.summary()
+    elif isinstance(report, GradientReport):
+        for each in report.checks:
+            _fill_failures(test := new_test(each.backend, each.op), each.failures[:1])
+            if not (each.compared or each.failures):
+                SubElement(test, "skipped", message=_text(each.status))
     else:
         for check in report.checks:
             test = new_test(check.target.name, check.label, check.seconds)

@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "binding_ops.h"
 
@@ -21,11 +22,23 @@ typedef struct {
     Py_ssize_t position; /* of the argument that is being read, or -1 */
 } arena;
 
+/* Large blocks come fresh from the system, where a fault for each page costs more than a kernel. */
+static void prefer_huge_pages(void *block, size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    const size_t page = (size_t)2 << 20, skipped = -(uintptr_t)block % page;
+    if (bytes >= 2 * page)
+        madvise((char *)block + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+#else
+    (void)block, (void)bytes;
+#endif
+}
+
 static void *take(arena *a, int64_t count, size_t size) {
     const size_t unit = sizeof(max_align_t), bytes = ((size_t)count * size / unit + 1) * unit;
     if (bytes <= STACK_BYTES - a->used) return a->stack + (a->used += bytes) - bytes;
     char *block = PyMem_Malloc(unit + bytes);
     if (!block) return PyErr_NoMemory();
+    prefer_huge_pages(block, bytes);
     *(void **)block = a->heap;
     a->heap = block;
     return block + unit;
@@ -202,6 +215,7 @@ static PyObject *new_results(of_call *call) {
                                   tuple_of(t->strides, t->rank), PyTuple_GetItem(dtypes, t->dtype));
         if (!tensor || PyTuple_SetItem(results, i, tensor) || !read_address(tensor, &t->data))
             Py_CLEAR(results);
+        else prefer_huge_pages(t->data, (size_t)(of_numel(t) * of_item_size(t->dtype)));
     }
     return results;
 }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from . import _binding
-from ._autograd import autograd_kernel, define_refusal
+from ._autograd import autograd_kernel, define_refusal, new_seed
 from ._fakes import check_call, fake_for
 from ._gpu_ops import LACKING
 from ._op import Op, library, name_is_taken
@@ -107,7 +107,7 @@ def _kernel(op: Op, run: Run) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         values = op.values(args, kwargs)
         if op.is_random and values[op.positions["seed"]] is None:
-            values[op.positions["seed"]] = torch.randint(2**63 - 1, (), device="cpu").item()
+            values[op.positions["seed"]] = new_seed()
         if op.writes:
             values = separate(op, values)
         results = run(values)

@@ -51,10 +51,18 @@ def name_is_taken(name: str) -> ImportError:
 
 class Op:
     def __init__(
-        self, schema: str, module: str, dtypes: Mapping[str, Sequence[str]], public: str = ""
+        self,
+        schema: str,
+        module: str,
+        dtypes: Mapping[str, Sequence[str]],
+        public: str = "",
+        gradient: tuple[str, Sequence[str], Sequence[str]] | str = "it is a gradient itself",
     ) -> None:
         """`dtypes` holds the parameters that were exported with only some of theirs. `public` is
-        the schema that users call, if that returns more than the kernel does."""
+        the schema that users call, if that returns more than the kernel does. `gradient` is why
+        it has none, or else an op's name, the results whose gradients that takes ahead of this
+        op's arguments, and the parameters whose gradients it gives."""
+        self.gradient = gradient
         self._public = public
         self.torch_schema = schema
         self.name = schema.partition("(")[0]
