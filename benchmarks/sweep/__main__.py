@@ -71,8 +71,9 @@ class Sweep:
             for dtype in options.dtype
             if self._is_wanted(line) and draw(options.seed, label(line), dtype) < options.sample
         ]
-        # A build takes a second for each op, so the export holds float32 alone.
-        ops = [line["op"] for line, dtype in self.pairs if dtype == "float32" and self._has(line)]
+        # Each build of an op takes a second, so the export holds ATen's ops in float32 alone.
+        names = (line["op"] for line, dtype in self.pairs if dtype == "float32")
+        ops = sorted({name for name in names if name.startswith("aten::")})
         folder = cache_subfolder("peers") / "sweep"
         is_exported = "export" in options.interface and ops
         self.export = Exported(self.peer, ops, ["float32"], folder) if is_exported else None
@@ -81,10 +82,6 @@ class Sweep:
         name = label(line)
         names = name, name.partition(":")[0], name.partition(":")[0].partition(".")[0]
         return any(fnmatch.fnmatchcase(n, p) for p in self.options.op.split(",") for n in names)
-
-    def _has(self, line: Line) -> bool:
-        """Whether PyTorch has the op, and the line is in float32."""
-        return self._is_pytorchs(line) and bool(sized(self.catalog, line, "float32", "small", 0))
 
     def _is_pytorchs(self, line: Line) -> bool:
         """ExecuTorch's `llama` ops need its runtime's allocator, and only log an error without."""

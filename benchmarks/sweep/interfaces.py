@@ -122,9 +122,9 @@ class Exported(OnTensors):
             command = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
             subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
             stamp.touch()
-        sys.path.insert(0, str(folder))
-        importlib.import_module(done.name)
-        self.ops = frozenset(done.ops)
+        sys.path.insert(0, str(folder / "python"))
+        importlib.import_module(f"{NAMESPACE}_ops")
+        self.ops = frozenset(ops)
 
     def spellings(self, call: Call) -> list[Run]:
         function = self._peer.overload(f"{NAMESPACE}::{call.name.partition('::')[2]}")
