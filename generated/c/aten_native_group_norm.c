@@ -490,7 +490,6 @@ static of_dtype rule_statistics_dtype(of_call *call, const of_tensor *input, boo
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
-    call->any_layout = true;
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weight_given = !args[1].none;

@@ -15,23 +15,41 @@ enum { GROUP = 32 };
 #define GROUPS(To, From, expression) GROUPS_WHILE(true, To, From, expression)
 #define TRUNCATED_GROUPS(To) \
     GROUPS_WHILE(fit_int32((const float *)from + done), To, float, (int32_t)x)
+#define TRUNCATED_DOUBLES(To) \
+    GROUPS_WHILE(doubles_fit_int32((const double *)from + done), To, double, (int32_t)x)
 
-#define VECTORS(To, From, store, load)                                         \
-    _Pragma("GCC unroll 4") for (; done + OF_LANES <= count; done += OF_LANES) \
-        store((To *)to + done, load((const From *)from + done));               \
-    return done
-
-static inline bool fit_int32(const float *group) {
+OF_INLINE bool fit_int32(const float *group) {
     int32_t strays = 0;
     for (int i = 0; i < GROUP; i++)
         strays |= -((int32_t)(bits_of_float(group[i]) & INT32_MAX) >= (127 + 31) << 23);
     return !strays;
 }
 
-static inline bool doubles_fit_int32(const double *group) {
+OF_INLINE bool doubles_fit_int32(const double *group) {
     int64_t strays = 0;
     for (int i = 0; i < GROUP; i++) strays |= -(int64_t)!(__builtin_fabs(group[i]) < 0x1p31);
     return !strays;
+}
+
+#define VECTORS(To, From, store, load)                                         \
+    _Pragma("GCC unroll 4") for (; done + OF_LANES <= count; done += OF_LANES) \
+        store((To *)to + done, load((const From *)from + done));               \
+    return done
+
+/* Not inlined: beside its assembly, gcc forgets `restrict`, and makes no vectors of the groups. */
+static __attribute__((noinline)) int64_t convert_halves(void *to, of_dtype to_dtype,
+                                                        const void *from, of_dtype from_dtype,
+                                                        int64_t count) {
+    int64_t done = 0;
+    switch (PAIR(to_dtype, from_dtype)) {
+    case PAIR(OF_FLOAT32, OF_BFLOAT16): VECTORS(float, uint16_t, v_store, v_load_bfloat16);
+    case PAIR(OF_BFLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_bfloat16, v_load);
+#ifdef OF_CONVERTS_FLOAT16
+    case PAIR(OF_FLOAT32, OF_FLOAT16): VECTORS(float, uint16_t, v_store, v_load_float16);
+    case PAIR(OF_FLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_float16, v_load);
+#endif
+    default: return 0;
+    }
 }
 
 /* Returns how many leading elements were converted. */
@@ -45,20 +63,19 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_FLOAT32, OF_INT16): GROUPS(float, int16_t, x);
     case PAIR(OF_FLOAT32, OF_INT32): GROUPS(float, int32_t, x);
     case PAIR(OF_FLOAT32, OF_INT64): GROUPS(float, int64_t, x);
-    case PAIR(OF_FLOAT32, OF_BFLOAT16): VECTORS(float, uint16_t, v_store, v_load_bfloat16);
     case PAIR(OF_FLOAT32, OF_FLOAT64): GROUPS(float, double, x);
     case PAIR(OF_BOOL, OF_FLOAT32): GROUPS(uint8_t, float, x != 0);
     case PAIR(OF_UINT8, OF_FLOAT32):
     case PAIR(OF_INT8, OF_FLOAT32): TRUNCATED_GROUPS(uint8_t);
     case PAIR(OF_UINT8, OF_FLOAT64):
-    case PAIR(OF_INT8, OF_FLOAT64):
-        GROUPS_WHILE(doubles_fit_int32((const double *)from + done), uint8_t, double, (int32_t)x);
-    case PAIR(OF_INT64, OF_FLOAT64):
-        GROUPS_WHILE(doubles_fit_int32((const double *)from + done), int64_t, double, (int32_t)x);
+    case PAIR(OF_INT8, OF_FLOAT64): TRUNCATED_DOUBLES(uint8_t);
+    case PAIR(OF_INT16, OF_FLOAT64): TRUNCATED_DOUBLES(uint16_t);
+    case PAIR(OF_INT32, OF_FLOAT64): TRUNCATED_DOUBLES(int32_t);
+    case PAIR(OF_BOOL, OF_FLOAT64): GROUPS(uint8_t, double, x != 0);
+    case PAIR(OF_INT64, OF_FLOAT64): TRUNCATED_DOUBLES(int64_t);
     case PAIR(OF_INT16, OF_FLOAT32): TRUNCATED_GROUPS(uint16_t);
     case PAIR(OF_INT32, OF_FLOAT32): TRUNCATED_GROUPS(int32_t);
     case PAIR(OF_INT64, OF_FLOAT32): TRUNCATED_GROUPS(int64_t);
-    case PAIR(OF_BFLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_bfloat16, v_load);
     case PAIR(OF_BFLOAT16, OF_INT8): GROUPS(uint16_t, int8_t, bits_of_float(x) >> 16);
     case PAIR(OF_FLOAT64, OF_FLOAT32): GROUPS(double, float, x);
     case PAIR(OF_FLOAT64, OF_INT64): GROUPS(double, int64_t, x);
@@ -74,11 +91,7 @@ static int64_t convert_dense(void *restrict to, of_dtype to_dtype, const void *r
     case PAIR(OF_UINT8, OF_INT64):
     case PAIR(OF_INT8, OF_INT64): GROUPS(uint8_t, int64_t, x);
     case PAIR(OF_BOOL, OF_INT64): GROUPS(uint8_t, int64_t, x != 0);
-#ifdef OF_CONVERTS_FLOAT16
-    case PAIR(OF_FLOAT32, OF_FLOAT16): VECTORS(float, uint16_t, v_store, v_load_float16);
-    case PAIR(OF_FLOAT16, OF_FLOAT32): VECTORS(uint16_t, float, v_store_float16, v_load);
-#endif
-    default: return 0;
+    default: return convert_halves(to, to_dtype, from, from_dtype, count);
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include "convert.h"
 #include "rectangle.h"
+#include "span.h"
 
 #ifdef OF_PORTABLE
 #include "map_compact.h"
@@ -192,16 +193,29 @@ static bool arrange_transposition(of_loop *loop, const of_map_job *job) {
     return transposes;
 }
 
+static bool has_layout_of(const of_tensor *t, const of_tensor *model) {
+    bool same = t->rank == model->rank;
+    for (int64_t d = 0; same && d < t->rank; d++)
+        same = t->shape[d] == model->shape[d] &&
+               (t->shape[d] == 1 || t->strides[d] == model->strides[d]);
+    return same;
+}
+
 /* Most small calls are one row for one thread, and would spend longer arranging a loop. */
 static bool map_one_row(const of_map_job *job, int64_t count) {
     of_stream streams[OF_MAX_OPERANDS];
     int64_t singles[OF_MAX_OPERANDS];
     unsigned single_bits = 0;
     bool converts = false;
+    const of_tensor *domain = job->operands[0].tensor;
+    const bool is_row_major = of_run_length(domain) == count;
+    if (!is_row_major && !of_fills_its_span(domain)) return false;
     for (int k = 0; k < job->operand_count; k++) {
         const of_operand *operand = &job->operands[k];
         const int64_t length = of_run_length(operand->tensor);
-        if (length == count && (operand->dtype == OF_FLOAT32 || of_needs_no_conversion(operand))) {
+        const bool is_alike =
+            is_row_major ? length == count : has_layout_of(operand->tensor, domain);
+        if (is_alike && (operand->dtype == OF_FLOAT32 || of_needs_no_conversion(operand))) {
             converts |= !of_needs_no_conversion(operand);
             streams[k] = (of_stream){operand->tensor->data, 0, 1};
             continue;

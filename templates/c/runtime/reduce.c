@@ -207,9 +207,11 @@ void of_reduce(const of_context *context, const of_reduce_job *job) {
     const int64_t neighbours = r.kept.shape[0];
     const bool rows_interleave = r.kept.strides[0][0] == 1 && reduced->strides[0][0] != 1;
     const int64_t short_row = reduced->rank > 1 ? SHORT_ROW : of_max(job->lanes, SHORT_ROW);
+    /* A line that is less than a vector would be fetched a step at a time. */
+    const int64_t narrow_line = of_min(of_max(job->lanes, SHORT_ROW), 2 * SHORT_ROW);
     const bool may_stage = plan_stage(&r);
     r.across =
-        (rows_interleave && neighbours >= SHORT_ROW && !(may_stage && crosses_the_grain(&r))) ||
+        (rows_interleave && neighbours >= narrow_line && !(may_stage && crosses_the_grain(&r))) ||
         (reduced->shape[0] < short_row && neighbours >= 2 * SHORT_ROW);
     problem->in_place_bits = problem->still_bits = 0;
     const of_loop *line = problem->line = r.across ? &r.kept : reduced;

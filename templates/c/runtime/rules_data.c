@@ -1,5 +1,7 @@
 #include "rules.h"
 
+#include "span.h"
+
 static bool readable(of_call *call, const of_tensor *t) {
     if (OF_IS_IN(OF_SET_FLOATS | OF_SET_FLOAT8 | OF_SET_COMPLEX, t->dtype) ||
         (!t->data && of_numel(t)))
@@ -77,22 +79,13 @@ static void scan_part(void *closure, int64_t part, int worker) {
                           : scan_64(values, count, (uint64_t)s->low, s->span);
 }
 
-/* Whether every element lies within the first `count` in memory, as those of a transpose do. */
-static bool lies_within(const of_tensor *t, int64_t count) {
-    for (int64_t d = 0; d < t->rank; d++) {
-        if (t->shape[d] > 1 && t->strides[d] < 0) return false;
-        count -= (t->shape[d] - 1) * t->strides[d];
-    }
-    return count == 1;
-}
-
 static int64_t quickly_passed(const of_context *context, const of_tensor *t, int64_t start,
                               int64_t count, int64_t low, int64_t high) {
     const bool narrow = t->dtype == OF_INT32;
     if (narrow) low = of_max(low, INT32_MIN), high = of_min(high, INT32_MAX);
     if (count < GROUP || low > high || !(narrow || t->dtype == OF_INT64)) return 0;
     const bool in_order = of_is_row_major(t);
-    if (!in_order && !(count == of_numel(t) && lies_within(t, count))) return 0;
+    if (!in_order && !(count == of_numel(t) && of_fills_its_span(t))) return 0;
     /* A wider range is cut to the numbers that are not negative, which are the usual ones. */
     if ((uint64_t)high - (uint64_t)low > (uint64_t)(narrow ? INT32_MAX : INT64_MAX)) low = 0;
     const int64_t worthwhile = count / (BYTES_PER_PART / of_item_size(t->dtype));

@@ -145,7 +145,7 @@ OF_INLINE void pool_along(const of_windows *w, const window_box *b, int64_t plan
     *value = OF_WINDOW_SUMS && b->z.count ? divided(sum, b->divisor) : best;
 }
 
-/* n neighbouring planes, at least a vector of them. Vectors past the end overlap the last. */
+/* n neighbouring planes, at least a vector of them. The last vector overlaps the one before. */
 OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t plane, int64_t n,
                            of_real *values, int64_t *positions) {
     enum { TAPS_PER_BLOCK = 128 };
@@ -158,8 +158,9 @@ OF_INLINE void pool_across(const of_windows *w, const window_box *b, int64_t pla
     of_real buffer[POINT_GROUP];
     of_wide totals[POINT_GROUP];
     int64_t starts[GROUP_VECTORS], in_block = 0;
-#define EACH_VECTOR OF_FULLY_UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
-    EACH_VECTOR {
+#define EACH_VECTOR \
+    OF_FULLY_UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) if (v == 0 || v * OF_LANES < n)
+    OF_FULLY_UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
         starts[v] = of_min(v * OF_LANES, n - OF_LANES);
         pooled[v] = v_pool_start(v_same_position(b->first_position));
     }
