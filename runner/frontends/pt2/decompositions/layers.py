@@ -5,6 +5,7 @@ PyTorch takes seconds to decompose a model, so one that has only these is transl
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from opforge.core import dtypes
@@ -16,7 +17,7 @@ from .table import Call, Decomposition, Steps, decomposes
 LAYERS: dict[str, Decomposition] = {}
 
 
-def _layer(*names: str) -> Any:
+def _layer(*names: str) -> Callable[[Decomposition], Decomposition]:
     return decomposes(*names, into=LAYERS)
 
 
