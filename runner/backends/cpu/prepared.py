@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -141,7 +142,7 @@ class PreparedProgram:
         compiled = shared or Compiled(backend)
         self._title = program.name
         self._written = [program.inputs.index(tensor) for tensor in program.written_inputs()]
-        self._dtypes = [NUMPY_DTYPES[tensor.dtype] for tensor in program.inputs]
+        self._inputs = [_Input(tensor.dtype) for tensor in program.inputs]
         schedule, _ = planned(program, backend, least, compiled)
         if shared is None:  # the dispatcher undoes nothing
             update_in_place(schedule)
@@ -192,7 +193,7 @@ class PreparedProgram:
             if workspace.extent is not extent:
                 workspace.fit(extent)
             block = self._arenas.take(extent.arena_bytes + workspace.scratch_bytes)
-            given = [_dense(*each) for each in zip(inputs, self._dtypes, strict=True)]
+            given = [each.dense(array) for each, array in zip(self._inputs, inputs, strict=True)]
             results = [_fresh(*output, extent) for output in self._outputs]
             addresses = [address for _, address in given] + [x.ctypes.data for x in results]
             workspace.run(addresses, block[1], seconds, draw)
@@ -213,14 +214,27 @@ class PreparedProgram:
         return Workspace(self._launches, self._undoing, self._arrays, self._machine, self._extent)
 
 
-def _dense(array: Array, dtype: np.dtype[np.generic]) -> tuple[Array, int]:
-    """With its address."""
-    address = array.ctypes.data
-    # NumPy aligns a complex number only to one of its parts.
-    if array.flags.c_contiguous and address % dtype.itemsize == 0 and array.dtype == dtype:
-        return array, address
-    array = np.array(array, dtype, order="C")
-    return array, array.ctypes.data
+class _Input:
+    """Finding an array's address takes longer than a small kernel, and a decoder brings the same
+    hundred buffers to every call. So that of the last view is kept; a view cannot be resized."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = NUMPY_DTYPES[dtype]
+        self._last: tuple[Callable[[], Array | None], int] = lambda: None, 0
+
+    def dense(self, array: Array) -> tuple[Array, int]:
+        """With its address."""
+        last, address = self._last
+        if last() is not array:
+            address = array.ctypes.data
+            if array.base is not None:
+                self._last = weakref.ref(array), address
+        # NumPy aligns a complex number only to one of its parts.
+        is_aligned = address % self._dtype.itemsize == 0
+        if array.flags.c_contiguous and is_aligned and array.dtype == self._dtype:
+            return array, address
+        array = np.array(array, self._dtype, order="C")
+        return array, array.ctypes.data
 
 
 def _fresh(layout: Layout, order: list[int], extent: Extent) -> Array:
