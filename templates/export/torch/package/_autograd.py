@@ -83,6 +83,8 @@ def autograd_kernel(op: Op, cpu_kernel: Callable[..., Any]) -> Callable[..., Any
     overload = overload_named(op.name)
 
     def below_autograd(keys: Any, args: Any, kwargs: Any) -> Any:
+        if keys.raw_repr() == _PLAIN_CPU:  # saves a second trip through the dispatcher
+            return cpu_kernel(*args, **kwargs)
         with _C._AutoDispatchBelowAutograd():
             return overload.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
 
@@ -107,8 +109,6 @@ def autograd_kernel(op: Op, cpu_kernel: Callable[..., Any]) -> Callable[..., Any
         has_gradients = torch.is_grad_enabled() and _C._any_requires_grad(*args, **kwargs)
         if has_gradients or forward_ad._current_level >= 0:
             return recorded(keys, args, kwargs)
-        if keys.raw_repr() == _PLAIN_CPU:  # saves a second trip through the dispatcher
-            return cpu_kernel(*args, **kwargs)
         return below_autograd(keys, args, kwargs)
 
     return kernel
