@@ -17,7 +17,7 @@ ops:
       w = permute(w, [1, 0])
       out = new([M, N], promote(x, w))
     map: |
-      y = x * w + default(bias, 0)
+      y = x * w if bias is None else x * w + bias * bias
       out = (y if y > 0 else 0.1 * y) if leaky else relu(y)
     reference: gradient_references.py:affine_relu
 

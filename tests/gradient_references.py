@@ -15,7 +15,7 @@ def functions(x, y):
 
 
 def affine_relu(x, w, bias, leaky):
-    y = x * w.T + (0 if bias is None else bias)
+    y = x * w.T + (0 if bias is None else bias * bias)
     return np.maximum(y, 0.1 * y * leaky)
 
 

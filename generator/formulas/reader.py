@@ -357,7 +357,9 @@ class FormulaReader:
         fallback = self._node(otherwise)
         if not isinstance(fallback, Number):
             raise Mistake("the default of a tensor must be a constant")
-        value = self.rules.lower(optional, self.scope)
+        # Under a test that it is given, it is still an operand of the calls where it is not.
+        declared = self.rules.scope.values.get(ast.unparse(optional))
+        value = self.rules.lower(optional, self.scope) if declared is None else declared
         return self._operand(ast.unparse(node), _hint(optional), value, fallback.value)
 
     def _product(self, args: list[ast.expr]) -> Expr:
