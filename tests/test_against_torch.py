@@ -52,6 +52,7 @@ PYTORCH_BUGS += [
     Difference("a bug", "_weight_int8pack_mm", lambda a, _: is_ragged_bfloat16(a["self"])),
     Difference("a bug", "_weight_int8pack_mm", lambda a, _: is_strided(a["scales"])),
     Difference("a bug", "fake_quantize_per_channel_affine", lambda a, _: a["scale"].size == 0),
+    Difference("a bug", "*median.dim", lambda a, _: 0 in a["self"].strides),
     Difference("a bug", "addmv", lambda a, _: a["mat"].size == 0),
     Difference("a bug", "_adaptive_avg_pool3d", lambda a, _: a["self"].itemsize == 2),
     Difference("a bug", "native_group_norm", lambda a, _: is_strided(a["weight"], a["bias"])),

@@ -161,6 +161,10 @@ CALLS: Calls = {
         lambda: bags([10.0, 100], [0, 1], [0, 1], mode="mean", include_last_offset=True),
         lambda: tensor([[10.0]]),
     ),
+    "median of an expanded tensor": (
+        lambda: tensor([5.0, 1, 1])[:1].expand(3).median(0).values,
+        lambda: tensor([5.0, 5, 5]).median(0).values,
+    ),
     "embedding_bag maximum of a NaN": (
         lambda: bags([1, torch.nan], [0, 1], [0], mode="max"),
         lambda: bags([1, torch.nan], [1, 0], [0], mode="max"),

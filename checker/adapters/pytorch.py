@@ -43,9 +43,11 @@ class PyTorch(Implementation):
 
     def checks_calls(self, op: OpDef) -> bool:
         """FBGEMM trusts its offsets and lengths, and reads or writes wherever they point.
-        ExecuTorch's cache ops abort, or only log."""
+        ExecuTorch's cache ops abort, or only log. The FFT ops leave their checks to torch.fft."""
         name = op.schema.name
-        return not (name.startswith(("fbgemm::", "llama::")) or is_written_in_python(name))
+        return not (
+            name.startswith(("fbgemm::", "llama::", "aten::_fft_")) or is_written_in_python(name)
+        )
 
     def may_accept(self, op: OpDef, arguments: Arguments, refusal: str) -> str | None:
         return super().may_accept(op, arguments, refusal) or differences.find(

@@ -47,6 +47,11 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
 
 ONLY_WE_REFUSE = (
     Difference(
+        "PyTorch lets a bool pass where it is promoted, or has no dims",
+        "kthvalue median.dim nanmedian.dim searchsorted.Tensor",
+        lambda _, words: "must not be bool" in words,
+    ),
+    Difference(
         "opforge takes no mean of bools, and one name for each reduction",
         "scatter_reduce.two index_reduce segment_reduce",
         lambda _, words: re.search(r": (reduce is |self .* has no mean)", words),

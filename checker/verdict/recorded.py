@@ -13,7 +13,7 @@ from opforge.runner.backends.reference import has_reference
 
 from ..cases.case_files import Fields, Recorded, decode, encode, tensor_fields
 from ..guards import fresh_arguments
-from ..tensors import is_float, tensors_in
+from ..tensors import as_real, is_float, tensors_in
 from ..traits import is_exact
 from .bounds import as_tolerances
 from .compare import compare
@@ -93,6 +93,6 @@ def _answer(op: OpDef, value: Any, error_scale: Array | None) -> Any:
     if isinstance(value, list):
         return [_answer(op, item, None) for item in value]
     fields = encode(value.copy())
-    if is_float(value) and not is_exact(op):
-        fields["rtol"], fields["atol"] = as_tolerances(value, error_scale)
+    if is_float(parts := as_real(value)) and not is_exact(op):
+        fields["rtol"], fields["atol"] = as_tolerances(parts, error_scale)
     return fields

@@ -10,7 +10,7 @@ import numpy as np
 from opforge.checker.cases.changes import ways_to_change
 from opforge.checker.cases.rng import Rng
 from opforge.checker.guards import fresh_arguments
-from opforge.checker.tensors import tensors_in
+from opforge.checker.tensors import as_real, is_float, tensors_in
 from opforge.checker.traits import is_exact, rounded_between_steps
 from opforge.checker.verdict.bounds import as_tolerances
 from opforge.checker.verdict.oracle import Bounds, Oracle, error_scales
@@ -108,8 +108,8 @@ def _valid_case(op: OpDef, call: Arguments) -> Case:
         if bound:
             largest = np.max(bound.allowed, where=np.isfinite(bound.allowed), initial=0)
             fields.append(f".absolute = {largest:.3g}")
-        elif dtypes.is_float(array.dtype.name) and not is_exact(op):
-            fields.append(_allowance(array, scales[number] if number < len(scales) else None))
+        elif is_float(parts := as_real(array)) and not is_exact(op):
+            fields.append(_allowance(parts, scales[number] if number < len(scales) else None))
         # An integer that follows from rounded values may be a close call.
         if op.schema.writes_values and (bound or not stepwise):
             fields.append(f".values = {elements(array)}")

@@ -72,7 +72,7 @@ def weighting(weights: Array) -> Stage:
 
 
 def parts_of(numbers: Array, dtype: str) -> Array:
-    return np.stack([numbers.real, numbers.imag], -1).astype(dtype)
+    return np.asarray(np.stack([numbers.real, numbers.imag], -1), dtype)
 
 
 def _radices(length: int) -> list[int] | None:

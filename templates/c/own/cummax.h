@@ -12,7 +12,7 @@ typedef struct {
 
 OF_INLINE of_real running_step(running_state *state, of_real x, int64_t position, int64_t *places,
                                int64_t at, bool largest) {
-    if (x != x || (largest ? x >= state->best : x <= state->best))
+    if ((OF_IS_FLOAT && isnan((double)x)) || (largest ? x >= state->best : x <= state->best))
         *state = (running_state){x, position};
     places[at] = state->place;
     return state->best;

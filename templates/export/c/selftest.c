@@ -85,10 +85,10 @@ static double value_of(const void *element, of_dtype dtype) {
     return bits >> 15 ? -size : size;
 }
 
-static bool agree(const void *got, const void *wanted, const expected_tensor *e) {
-    if (!memcmp(got, wanted, (size_t)of_item_size(e->dtype))) return true;
-    if (!of_is_float(e->dtype)) return false;
-    const double a = value_of(got, e->dtype), b = value_of(wanted, e->dtype);
+static bool agree(const void *got, const void *wanted, of_dtype dtype, const expected_tensor *e) {
+    if (!memcmp(got, wanted, (size_t)of_item_size(dtype))) return true;
+    if (!of_is_float(dtype)) return false;
+    const double a = value_of(got, dtype), b = value_of(wanted, dtype);
     if (!isfinite(b)) return isnan(a) && isnan(b);
     return fabs(a - b) <= e->absolute + e->relative * fabs(b);
 }
@@ -97,15 +97,19 @@ static bool compare(const of_tensor *t, const expected_tensor *e, int number) {
     bool same = t->dtype == e->dtype && t->rank == e->rank;
     for (int d = 0; same && d < e->rank; d++) same = t->shape[d] == e->shape[d];
     if (!same) return FAIL("result %d has the wrong shape or dtype", number);
+    const of_dtype part = e->dtype == OF_COMPLEX64    ? OF_FLOAT32
+                          : e->dtype == OF_COMPLEX128 ? OF_FLOAT64
+                                                      : e->dtype;
     for (int64_t i = 0; e->values && i < of_numel(t); i++) {
         int64_t offset = 0, rest = i;
         for (int d = e->rank - 1; d >= 0; rest /= t->shape[d--])
             offset += rest % t->shape[d] * t->strides[d];
         const char *got = of_address(t, offset);
         const char *wanted = (const char *)e->values + i * of_item_size(e->dtype);
-        if (!agree(got, wanted, e))
-            return FAIL("element %ld of result %d is %.17g, expected %.17g", (long)i, number,
-                        value_of(got, e->dtype), value_of(wanted, e->dtype));
+        for (int64_t at = 0; at < of_item_size(e->dtype); at += of_item_size(part))
+            if (!agree(got + at, wanted + at, part, e))
+                return FAIL("element %ld of result %d is %.17g, expected %.17g", (long)i, number,
+                            value_of(got + at, part), value_of(wanted + at, part));
     }
     return true;
 }

@@ -50,7 +50,8 @@ def on_complex(call: Call, op: str, arguments: Mapping[str, Any]) -> Any:
     name, t, alpha = op.removeprefix("aten::").partition(".")[0], Steps(call), 1
     if name in ("add", "sub", "rsub", "addmm"):
         alpha = arguments.get("alpha", 1)
-    match name, *arguments.values():
+    called: list[Any] = [name, *arguments.values()]
+    match called:
         case _, *operands if name in _FUNCTIONS and "rounding_mode" not in arguments:
             return _FUNCTIONS[name](call, *operands)  # type: ignore[operator]
         case "_fft_c2c" | "_fft_r2c" | "_fft_c2r", x, dim, normalization, option:

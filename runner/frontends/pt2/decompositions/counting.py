@@ -74,7 +74,7 @@ def _unique(call: Call, self: Tensor, dim: int | None = None, **wanted: bool) ->
 
 
 @decomposes("_unique")
-def _unique_without_counts(call: Call, self: Tensor, **wanted: bool) -> list[Any]:
+def _unique_without_counts(call: Call, self: Tensor, **wanted: bool) -> Any:
     return _unique(call, self)[:2]
 
 
