@@ -19,6 +19,7 @@ from opforge.checker.adapters.call import Call
 from opforge.checker.bench.library import Library, Setup
 from opforge.checker.bench.worker import Timer
 from opforge.checker.bench.workloads import Item
+from opforge.checker.tensors import tensors_in
 from opforge.core.arrays import Array
 from opforge.core.errors import Unsupported
 from opforge.core.system.collector import collector_paused
@@ -72,8 +73,8 @@ class Sweep:
             if self._is_wanted(line) and draw(options.seed, label(line), dtype) < options.sample
         ]
         # Each build of an op takes a second, so the export holds ATen's ops in float32 alone.
-        names = (line["op"] for line, dtype in self.pairs if dtype == "float32")
-        ops = sorted({name for name in names if name.startswith("aten::")})
+        lines = (line for line, dtype in self.pairs if dtype == "float32")
+        ops = sorted({line["op"] for line in lines if self._is_exported(line)})
         folder = cache_subfolder("peers") / "sweep"
         is_exported = "export" in options.interface and ops
         self.export = Exported(self.peer, ops, ["float32"], folder) if is_exported else None
@@ -82,6 +83,14 @@ class Sweep:
         name = label(line)
         names = name, name.partition(":")[0], name.partition(":")[0].partition(".")[0]
         return any(fnmatch.fnmatchcase(n, p) for p in self.options.op.split(",") for n in names)
+
+    def _is_exported(self, line: Line) -> bool:
+        item = sized(self.catalog, line, "float32", "small", 0)
+        if item is None or not line["op"].startswith("aten::"):
+            return False
+        given = {x.dtype.name for x in tensors_in([*item.arguments.values()])}
+        made = {x.dtype for x in item.op.plan(item.arguments).outputs}
+        return "float32" in (given or made) and given | made <= {"float32", "int64", "bool"}
 
     def _is_pytorchs(self, line: Line) -> bool:
         """ExecuTorch's `llama` ops need its runtime's allocator, and only log an error without."""
