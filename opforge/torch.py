@@ -97,10 +97,15 @@ def program(
 
 
 def compile_graph(
-    graph: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    graph: Any,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Any:
     """What `torch.compile(model, backend="opforge")` calls for each graph. `options` may name a
-    "registry" with more ops, and one of our backends as "backend"."""
+    "registry" with more ops, and one of our backends as "backend". `mode` is for Inductor, and
+    is ignored."""
     from .runner.dynamo.backend import compiled
 
     chosen = {"backend": "cpu", "registry": None, **(options or {})}

@@ -138,7 +138,7 @@ class _Function:
         far_left, left, right, far_right = (float(each.sum()) / _STEP for each in changes)
         near, far = (right - left) / 2, (far_right - far_left) / 4
         kink = abs(4 * (right + left) - (far_right + far_left))
-        rounding = np.finfo(np.float64).eps * float(np.linalg.norm(self._centre)) / _STEP
+        rounding = math.ulp(1.0) * float(np.linalg.norm(self._centre)) / _STEP
         # Many small jumps look like a slope, until the step is shorter than they are apart.
         fine = (
             float((self._terms(name, _STEP / 256 * direction) - self._centre).sum()) * 256 / _STEP
