@@ -1919,6 +1919,7 @@ ops:
     rules: out = new(self.shape, self.dtype)
     copy: {from: self, to: out}
     fold: {to: self}
+    backward: grad_self = full(self.shape, 0, dtype=grad_out.dtype)
 
   lift_fresh_copy:
     doc: A copy of a constant.
@@ -2357,6 +2358,8 @@ ops:
       dim: 0
       index: reshape(rows, [*rows.shape, 1])
       to: reshape(out, [*rows.shape, D])
+    backward: |
+      grad_weight = embedding_dense_backward(grad_out, indices, V, padding_idx, scale_grad_by_freq)
 
   index_select:
     doc: Picks whole slices along a dim.
@@ -2394,6 +2397,7 @@ ops:
       dim: dim
       index: picks
       to: reshape(out, picks.shape)
+    backward: grad_self = scatter_add(full(self.shape, 0, dtype=grad_out.dtype), dim, index, grad_out)
 
   scatter.src:
     doc: A copy with elements of `src` written at `index` along a dim. The last of duplicates wins.

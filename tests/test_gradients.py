@@ -63,6 +63,7 @@ def test_kinks_ties_and_overflow():
     assert_allclose(gate, [0, 0.07232949, 0.5, 1], rtol=1e-5)
     assert_allclose(up, [0, -0.26894142, 0, 200], rtol=1e-6)
     assert_array_equal(opforge.call("relu_vjp", ones, x, backend="portable"), [0, 0, 0, 1])
+    assert not opforge.call("detach_copy_vjp", ones, x, backend="portable").any()
 
 
 def test_a_wrong_gradient_fails_and_can_be_rerun(capsys, trials):

@@ -22,7 +22,8 @@ SCHEMA = Schema(
         '  args: "self: Any | Float8"\n'
         '  rules: out = new(self.shape, self.dtype)\n'
         '  copy: {from: self, to: out}\n'
-        '  fold: {to: self}'
+        '  fold: {to: self}\n'
+        '  backward: grad_self = full(self.shape, 0, dtype=grad_out.dtype)'
     ),
 )
 

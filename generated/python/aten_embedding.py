@@ -38,7 +38,9 @@ SCHEMA = Schema(
         '    from: weight\n'
         '    dim: 0\n'
         '    index: reshape(rows, [*rows.shape, 1])\n'
-        '    to: reshape(out, [*rows.shape, D])'
+        '    to: reshape(out, [*rows.shape, D])\n'
+        '  backward: |\n'
+        '    grad_weight = embedding_dense_backward(grad_out, indices, V, padding_idx, scale_grad_by_freq)'
     ),
 )
 

@@ -49,7 +49,8 @@ SCHEMA = Schema(
         '    from: source\n'
         '    dim: dim\n'
         '    index: picks\n'
-        '    to: reshape(out, picks.shape)'
+        '    to: reshape(out, picks.shape)\n'
+        '  backward: grad_self = scatter_add(full(self.shape, 0, dtype=grad_out.dtype), dim, index, grad_out)'
     ),
 )
 
