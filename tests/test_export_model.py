@@ -47,6 +47,13 @@ def main(table: f32[7, 6], ids: i64[5], int: f32[6], total: f32[5, 6]):
     copy_(total, add(total, rows))
     return tanh(mul(rows, arange(6, dtype=f32))), rand([3]), ids
 """
+CACHED = """
+def main(cache: f32[4, 2], at: i64[1], new: f32[1, 2], ids: i64[1]):
+    updated = index_put(cache, [at], new)
+    row = embedding(updated, ids)
+    copy_(cache, updated)
+    return row
+"""
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DPAINTED_BYTES=0"]
 
 
@@ -218,6 +225,17 @@ def test_a_decoder_generates_tokens_under_the_sanitizers(torch, tmp_path):
     assert run(generate, 1, *[0] * 41) == f"status {BAD_SIZE}: "
     assert "status 1: words: embedding: indices holds 40" in run(generate, 1, 40)
     assert "status 1: places: embedding: indices holds 48" in run(generate, 10, *range(40))
+
+
+@pytest.mark.slow
+def test_a_refused_run_takes_back_its_update_of_a_cache(tmp_path):
+    (tmp_path / "p.ops").write_text(CACHED)
+    net = Net(tmp_path / "p.ops", tmp_path / "p").load()
+    cache, new, out = np.zeros((4, 2), np.float32), np.ones((1, 2), np.float32), np.zeros(2, "f")
+    assert net.call("run", net.arena, cache, np.array([1]), new, np.array([4]), out) == REFUSED
+    assert net.call("failed_step", net.arena) == 2 and not cache.any()
+    assert net.call("run", net.arena, cache, np.array([1]), new, np.array([1]), out) == OK
+    assert cache.sum(1).tolist() == [0, 2, 0, 0] and out.all()
 
 
 @pytest.mark.slow

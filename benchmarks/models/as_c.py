@@ -67,7 +67,6 @@ def tokenizer():
 def built(source, compiler):
     build = source.with_name(f"{source.name}-{compiler}")
     if build.exists():
-        run("cmake", "--build", build)
         return build
     settings = [f"-DCMAKE_C_COMPILER={compiler}", "-DCMAKE_C_FLAGS=-Wall -Wextra -Werror"]
     began, used = time.perf_counter(), sum(os.times()[2:4])
@@ -77,6 +76,11 @@ def built(source, compiler):
     print(f"  {compiler} built it in {took}", flush=True)
     run("ctest", "--test-dir", build, "--output-on-failure")
     return build
+
+
+def distance(got, expected):
+    pairs = zip(got, expected, strict=True)
+    return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
 
 
 def least_seconds(calls, seconds):
@@ -115,17 +119,19 @@ def compare(name, folder, options):
             pool = cpu.loaded([])[1], ctypes.addressof(threads)
             assert net.call("set_threads", net.arena, threads.value, *pool) == 0
         got = net.results(*dims, *inputs, like=expected)
-        pairs = zip(got, expected, strict=True)
-        error = max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
+        error = distance(got, expected)
         print(f"  {compiler}: {error:.1e} from PyTorch", flush=True)
         passed &= error < ALLOWED[name]
         if options.seconds and not options.portable:
             if program is None:
-                (program := opforge.program(path))(*inputs)
+                results = (program := opforge.program(path))(*inputs)
+                results = results if isinstance(results, tuple) else [results]
+                print(f"  opforge.program: {distance(results, expected):.1e} from PyTorch")
             words = net.arena, *[1] * len(dims), *timed, *got
             calls = [lambda n=net, w=words: n.call("run", *w), lambda p=program: p(*timed)]
             ours, theirs = (1e3 * each for each in least_seconds(calls, options.seconds))
-            print(f"  {compiler}: {ours:.2f} ms, {ours / theirs:.3f} of opforge.program's time")
+            ratio = f"{ours / theirs:.3f} of opforge.program's time"
+            print(f"  {compiler}: {ours:.2f} ms, {ratio}", flush=True)
     if name == "smollm2":
         main, library = build / "generate", [f"-L{build}", "-llm", f"-Wl,-rpath,{build}"]
         run("cc", DATA / "tests/generate_tokens.c", f"-I{source}/include", *library, "-o", main)

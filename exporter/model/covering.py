@@ -51,23 +51,24 @@ def _plan_at(
     fixed = {name: value for name, value in point.items() if value < 2}
     symbols = Symbols({name: n for name, n in point.items() if name not in fixed})
     symbols.is_needed = True
-    cause = None
-    for domain in Domain(dims, fixed, symbols), Domain(dims, point):
-        sizes = {**point, **(symbols.dims if domain.symbols else {})}
-        made: Plan | Domain = domain
-        try:
-            made = planner(subject.body_at({dim.symbol: sizes[dim.name] for dim in dims}), domain)
-        except OpError:
-            pass
-        except (NotGeneral, Unsupported) as error:
-            if not domain.symbols:
-                raise
-            cause, symbols.is_general = str(error), False
-        if symbols.is_general or not domain.symbols:
-            break
-        cause = cause or "a size"
-    domain.prune()
-    return made, cause
+    general, plain, cause = Domain(dims, fixed, symbols), Domain(dims, point), None
+
+    def planned(domain: Domain, sizes: Point) -> Plan:
+        return planner(subject.body_at({dim.symbol: sizes[dim.name] for dim in dims}), domain)
+
+    try:
+        plan = planned(general, {**fixed, **symbols.dims})
+        if symbols.is_general:
+            general.prune()
+            return plan, None
+    except OpError:  # plain sizes will show whether the model is to blame
+        pass
+    except (NotGeneral, Unsupported) as error:
+        cause, symbols.is_general = str(error), False
+    try:
+        return planned(plain, point), cause
+    except OpError:
+        return general if symbols.is_general else plain, None
 
 
 def _too_many(subject: Subject, dims: Sequence[Dim], causes: Sequence[str]) -> str:
