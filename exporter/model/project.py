@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.errors import BadInput, Unsupported
+from opforge.core.errors import BadInput
 from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.spelling import option
@@ -93,10 +93,9 @@ def export_model(
     state = _state(subject, memory, weights)
     weights.seal()
     rehearsal = Rehearsal(plans[0], memory, stand_in)
-    try:
-        rehearsal.run(subject.inputs)
-    except TimeoutError:
-        raise Unsupported(f"{path.name}: a loop does not end on the example inputs") from None
+    rehearsal.run(subject.inputs)
+    if rehearsal.is_cut_short:
+        note(f"a loop is long, so the self-test checks only the first {rehearsal.turns:,} steps")
     if rehearsal.refusal:
         note(f"the self-test's inputs are refused, so it stops there: {rehearsal.refusal}")
     flags = [*CSources.flags]

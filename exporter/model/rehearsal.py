@@ -29,7 +29,7 @@ _HUGE = 1e30
 # another order there, and a value that is rounded to few bits may then fall the other way.
 _ROUNDING = {"float16": 2**-10, "bfloat16": 2**-7} | dict.fromkeys(LEVELS + dtypes.FLOAT8, 2**-7)
 _SINGLE_ROUNDING = 2**-17
-_MOST_TURNS = 1 << 20
+_MOST_REPEATS = 10_000  # of steps in loops, which take Python far longer than they take C
 
 
 class Check(NamedTuple):
@@ -61,6 +61,7 @@ class Rehearsal:
         self.checks: list[Check] = []
         self.refusal: str | None = None
         self.turns = self.stack = 0
+        self.is_cut_short = False
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """`inputs` end with the state, and the results are flat. Of a step in a loop, the first and
@@ -73,7 +74,7 @@ class Rehearsal:
         runs: Counter[int] = Counter()
         kept: dict[tuple[int, bool], list[Check]] = {}
         number = 0
-        while number < flat.end and self.refusal is None:
+        while number < flat.end and self.refusal is None and not self.is_cut_short:
             step = self._plan.steps[number]
             if isinstance(step, Jump):
                 stays = step.unless is not None and self._array(step.unless).any()
@@ -82,9 +83,10 @@ class Rehearsal:
             if self._launched(step, scratch[number]):
                 kept[number, runs[number] > 0] = self._checks(step, number)
                 runs[number], self.turns, number = runs[number] + 1, self.turns + 1, number + 1
-            if self.turns > _MOST_TURNS:
-                raise TimeoutError
+            self.is_cut_short = self.turns - len(runs) > _MOST_REPEATS
         self.checks = sorted(check for each in kept.values() for check in each)
+        if self.is_cut_short:  # no result was reached, so these must decide
+            self.checks = [check._replace(is_result=True) for check in self.checks]
         return [self._given[layout.buffer] for layout in flat.outputs]
 
     def _launched(self, launch: Launch, scratch: Scratch) -> bool:

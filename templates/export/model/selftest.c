@@ -61,12 +61,14 @@ int main(void) {
     of_arena *arena = of_arena_at(ready_example());
     if (arena) arena->observer = observe;
     const int status = run_example();
-    const bool passed = status == expected_status && turns == expected_turns && !wrong_results;
+    const bool went_as_far = is_cut_short ? turns >= expected_turns : turns == expected_turns;
+    const bool passed = status == expected_status && went_as_far && !wrong_results;
     printf("%s %s: %ld steps ran\n", passed ? "ok" : "FAIL", MODEL_NAME, turns);
     if (status != expected_status)
         printf("  the status is %d, expected %d. %s\n", status, expected_status,
                model_message(arena));
-    else if (turns != expected_turns) printf("  expected %ld steps\n", expected_turns);
+    else if (!went_as_far) printf("  expected %ld steps\n", expected_turns);
+    if (is_cut_short) printf("  only the first %ld were checked\n", expected_turns);
     if (first_wrong)
         printf("  the first step that differs is %d, %s: by %ld millionths of its norm, "
                "where rounding explains %ld\n",
