@@ -30,6 +30,8 @@ _GIVEN_ROW_MAJOR = (
     *("aten::as_strided_copy", "aten::as_strided_scatter"),
     *("aten::native_group_norm", "aten::_pdist_forward", "aten::view_as_complex_copy"),
 )
+# They read their tensors as if those were row-major.
+_IGNORING_STRIDES = ("aten::native_layer_norm_backward", "aten::native_group_norm_backward")
 _REFUSALS = RuntimeError, IndexError, TypeError, ValueError, OverflowError, AssertionError
 
 
@@ -63,8 +65,6 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
-        if call.name == "aten::native_group_norm_backward":
-            call = replace(call, args=(call.args[0].copy(), call.args[1].copy(), *call.args[2:]))
         if call.name.startswith("aten::_fft_"):  # its callers make the dims non-negative
             signal, dims, *rest = call.args
             dims = [dim + np.ndim(signal) * (dim < 0) for dim in dims]
@@ -72,7 +72,8 @@ class PyTorch(Implementation):
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
         if is_executorchs := call.name.startswith("llama::"):
             require_executorch_takes(call)
-        convert = self._row_major if is_executorchs or is_given_row_major(call) else self._imported
+        is_dense = is_executorchs or is_given_row_major(call) or call.name in _IGNORING_STRIDES
+        convert = self._row_major if is_dense else self._imported
         try:
             theirs = imported_call(call, convert)
             with warnings.catch_warnings(action="ignore"):

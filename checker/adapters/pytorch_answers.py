@@ -167,6 +167,16 @@ DEPARTURES = (
         lambda a, r: _any_not_finite(a) & (np.isnan(r.got) | np.isnan(r.expected)),
     ),
     Departure(
+        "PyTorch's incomplete gamma functions have about 9 digits in float64",
+        "igamma igammac",
+        lambda _, r: np.isclose(_real(r.got), _real(r.expected), 1e-8, 0),
+    ),
+    Departure(
+        "PyTorch's series for i1e loses a digit near 8 in float32",
+        "special_i1e",
+        lambda _, r: (r.got.itemsize == 4) & np.isclose(_real(r.got), _real(r.expected), 3e-6, 0),
+    ),
+    Departure(
         "with alpha 0, PyTorch skips the product for only some dtypes",
         "addmm addmv",
         lambda a, result: (a["alpha"] == 0 and _any_not_finite(a)) & np.isnan(result.got),
