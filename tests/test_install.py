@@ -225,7 +225,7 @@ def test_compile_jobs_follow_the_cpu_quota(container, monkeypatch):
     helpers, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda self: (helpers.append(self), start(self)))
     done = []
-    build._side_by_side(done.append, range(1, 21))
+    build._side_by_side(done.append, range(1, 21), 20)
     assert (len(helpers) + 1, sorted(done)) == (3, [*range(1, 21)])
 
 
