@@ -1,8 +1,5 @@
 """The Triton backend, in Triton's interpreter unless there is a GPU."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -250,17 +247,51 @@ def test_with_no_gpu_it_says_both_ways_on(monkeypatch):
         opforge.call("mm", floats(2, 3), floats(4, 2), backend="triton")
 
 
+@pytest.fixture
+def compiled(backend, monkeypatch, tmp_path):
+    """Each launch is compiled for both makers' GPUs. Gives the kernels' names."""
+    from opforge.runner.backends.triton.compiler import Compiler
+
+    if module.wants_interpreter():
+        pytest.skip("Triton compiles nothing with TRITON_INTERPRET set")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "binaries"))
+    compiler = Compiler(["sm_90", "gfx942"], variants=8)
+    monkeypatch.setattr(backend, "_device", compiler)
+    yield lambda: {kernel.__name__ for kernel in compiler.compiled}
+    for variant in (each for variants in compiler.compiled.values() for each in variants.values()):
+        assert variant["sm_90"].asm["cubin"] and variant["gfx942"].asm["hsaco"]
+        assert max(binary.metadata.shared for binary in variant.values()) <= 2**16
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "words",
-    [
-        "gelu max.dim addmm permute_copy scatter_reduce.two max_pool2d_with_indices invert_permute",
-        "--registry examples/kernels.yaml int4_linear selective_scan",
-        "--registry examples/ops.yaml capped_attention --variants 2",
-    ],
-)
-def test_a_sample_compiles_for_nvidia_and_amd(backend, tmp_path, words):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "benchmarks/triton_compile.py", "--calls", "1", *words.split()]
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and " 0 binaries" not in done.stdout, done.stdout + done.stderr
+@pytest.mark.parametrize(("dtype", "depth"), [("bf16", 128), ("f32", 128), ("f64", 24)])
+def test_attention_compiles(compiled, tmp_path, dtype, depth):
+    text = ATTENTION.format(dtype).replace("24]", f"{depth}]").replace("20]", f"{depth}]")
+    shapes = (2, 40, depth), (2, 70, depth), (2, 70, depth), (40, 70)
+    inputs = [floats(*shape, dtype=NAMES_IN_RULES[dtype]) for shape in shapes]
+    opforge.program(write(tmp_path, text, "p.ops"), backend="triton")(*inputs)
+    assert "attention" in compiled()
+
+
+@pytest.mark.slow
+def test_products_compile_in_each_kind_of_dtype(compiled):
+    for dtype in ("float16", "float32", "float64", "int16"):
+        agrees("mm", *np.ones((2, 128, 128), dtype))
+    agrees("_int_mm", *np.ones((2, 128, 128), np.int8))
+    image = np.ones((1, 4, 5, 5), np.float16)
+    for weight, groups in ((np.ones((4, 4, 3, 3), "f2"), 1), (np.ones((4, 1, 3, 3), "f2"), 4)):
+        agrees("convolution", image, weight, None, [1], [1], [1], False, [0], groups)
+    assert compiled() >= {"aten_mm", "aten__int_mm", "as_product", "directly"}
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_other_kernels_compiles(compiled, ops):
+    x, at = floats(300, 3), RNG.integers(0, 4, 300)
+    agrees("max.dim", floats(1, 40_000), 1)
+    agrees("add.Tensor", x > 0, x > 1)
+    agrees("floor_divide", at.astype(np.int8), np.array([3], np.int8))
+    agrees("_to_copy", x, dtype="float8_e4m3fn")
+    agrees("scatter_reduce.two", x[:4, 0], 0, at, x[:, 1], "amax")
+    ops.call("place", x, at, 4, backend="triton")
+    ops.call("bag", x, at, np.array([0, 7, 300]), backend="triton")
+    assert compiled() >= {"aten_max_dim", "copy", "scatter", "acme_bag_1"}

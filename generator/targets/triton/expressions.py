@@ -162,7 +162,7 @@ class Printer:
 
     def pair(self, nodes: Sequence[Expr], is_converted: bool = False) -> list[Code]:
         """A literal stays bare beside a tensor, if it then gets that tensor's dtype."""
-        codes = []
+        codes: list[Code] = []
         for node, other in zip(nodes, nodes[::-1], strict=True):
             may_be_bare = isinstance(node, Number) and (codes or not isinstance(other, Number))
             if isinstance(node, Number) and may_be_bare and (is_converted or self._fits(node)):

@@ -22,8 +22,11 @@ class FormulaCode(Printer):
         super().__init__(reals, formula.integers or "int64")
         names = Names(reserved.split())
         self.kernel = names.new(op.identifier if op else "fused")
-        tensors = [*(each.step for each in formula.outputs), *formula.operands]
-        values = [each.name for each in (*formula.operands, *formula.steps)]
+        tensors: list[Step | Operand] = [
+            *(each.step for each in formula.outputs),
+            *formula.operands,
+        ]
+        values = [each.name for each in formula.operands] + [step.name for step in formula.steps]
         values += (name for name, _ in (*formula.uniforms, *formula.flags))
         self.names = {name: names.new(name) for name in values}
         self.tensors = {each.name: names.new(f"{each.name}_tensor") for each in tensors}

@@ -47,7 +47,7 @@ def reinterpreted(layout: Layout, dtype: str) -> Layout:
 
 def host_bytes(address: int, count: int) -> Array:
     """In place. The caller keeps them allocated."""
-    return np.frombuffer((ctypes.c_uint8 * count).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * count).from_address(address)), np.uint8)
 
 
 class Device:
