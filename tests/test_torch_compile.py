@@ -96,6 +96,17 @@ def test_a_checkpoints_weights_are_constants_and_numpys_are_not(
     assert [len(program.constants) for program in programs] == [3]
 
 
+def test_a_view_into_a_file_is_moved_only_if_nobody_holds_its_base(torch, tmp_path):
+    from opforge.runner.dynamo.weights import contents_of
+
+    np.ones(4, np.float32).tofile(path := str(tmp_path / "floats"))
+    lone, base = torch.from_file(path, size=4).view(2, 2), torch.from_file(path, size=4)
+    held = base.view(2, 2)
+    assert contents_of(lone) and contents_of(held) is None
+    base[0] = 5
+    assert held[0, 0] == 5
+
+
 def test_dynamic_shapes_buffers_layouts_and_aliases(torch, compiled, programs):
     class Counter(torch.nn.Module):
         def __init__(self):

@@ -42,8 +42,8 @@ class Segment:
         self._names = [node.name for node in piece.inputs]
         self._tensors = [node.name for node in piece.inputs if is_tensor(node)]
         self._weights = [n.name for n in piece.inputs if is_tensor(n) and n in weights]
-        self._integers = [name for name in piece.sizes.forms if name not in self._tensors]
-        self._numbers = [name for name in self._names if name not in piece.sizes.forms]
+        sized = {*self._tensors, *piece.sizes.forms}
+        self._numbers = [name for name in self._names if name not in sized]
         # By the weights' contents, as modules of one class share a graph, and then by what else a
         # Variant fixes.
         self._plans: dict[object, dict[object, Shapes]] = {}
@@ -52,8 +52,7 @@ class Segment:
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         given = dict(zip(self._names, inputs, strict=True))
-        shapes = {name: given[name].shape for name in self._tensors}
-        shapes |= {name: (given[name],) for name in self._integers}
+        shapes = {n: getattr(given[n], "shape", (given[n],)) for n in self._piece.sizes.forms}
         with delaying_fork(), _lock:
             plans, taken = self._plans_for(given)
         try:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import sys
 import zlib
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -84,7 +85,7 @@ def contents_of(tensor: Any) -> Contents | None:
     if (watch := _watches.get(storage)) is None:
         if not (tensor.numel() and Strided(tensor.shape, tensor.stride()).is_dense):
             return None
-        if not storage.resizable() and _is_alone(storage) and _is_in_checkpoint(tensor):
+        if not storage.resizable() and _is_alone(tensor, storage) and _is_in_checkpoint(tensor):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
             storage = tensor.untyped_storage()
@@ -94,7 +95,7 @@ def contents_of(tensor: Any) -> Contents | None:
 
 def _mark(tensor: Any, storage: Any) -> bool:
     """A storage that cannot be resized has been shown to NumPy, or is not PyTorch's own."""
-    if not (storage.resizable() or _is_alone(storage)) or storage.is_shared():
+    if not (storage.resizable() or _is_alone(tensor, storage)) or storage.is_shared():
         return False
     try:
         torch._lazy_clone(tensor.detach())
@@ -103,9 +104,19 @@ def _mark(tensor: Any, storage: Any) -> bool:
     return True
 
 
-def _is_alone(storage: Any) -> bool:
-    """Whether only one tensor has it, and so no array that `numpy()` gave."""
-    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2)
+def _is_alone(tensor: Any, storage: Any) -> bool:
+    """Whether no other tensor has its storage, and so no array that `numpy()` gave. The base of a
+    view does not count, if nothing else holds that."""
+    if is_view := tensor._is_view():
+        with torch.inference_mode(False):
+            lone = torch.empty(1, device="cpu").view(1)
+        if _holders_of_base(tensor) != _holders_of_base(lone):
+            return False
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= 2 + is_view)
+
+
+def _holders_of_base(view: Any) -> tuple[int, int]:
+    return sys.getrefcount(view._base), view._base._use_count()
 
 
 def _is_in_checkpoint(tensor: Any) -> bool:

@@ -55,7 +55,9 @@ class Piece:
         self.graph = exported(self.inputs, nodes, outputs)
         values = {node.name: node.meta.get("val") for node in self.inputs}
         sized = torch.Tensor | torch.SymInt
-        self.sizes = Sizes({n: form_of(x) for n, x in values.items() if isinstance(x, sized)}, [])
+        forms = {name: form_of(x) for name, x in values.items() if isinstance(x, sized)}
+        # Of the inputs with dynamic dims. Dynamo guards the others' shapes.
+        self.sizes = Sizes({n: form for n, form in forms.items() if form.shape != form.traced}, [])
 
     def traced_program(self) -> Graph:
         """For the inputs that it was traced with. Raises Unsupported or OpError."""
@@ -84,8 +86,8 @@ class Variant:
         its strides, as PyTorch expects them. Raises Unsupported or OpError."""
         piece, symbols = self.piece, self.sizes.symbols(shapes)
         stored = {
-            name: self._tensor(name, [shapes[name][dim] for dim in order])
-            for name, order in self.orders.items()
+            name: self._tensor(name, shapes.get(name) or piece.graph.forms[name].shape)
+            for name in self.orders
         }
         integers = {name: shape[0] for name, shape in shapes.items() if name not in stored}
         values = {**self.numbers, **integers, **stored}
@@ -120,8 +122,9 @@ class Variant:
         )
         return Specialised(program, program, {}, tuple(layouts), (), (), {})
 
-    def _tensor(self, name: str, shape: list[int]) -> Tensor:
-        tensor = Tensor.dense(shape, self.sizes.forms[name].dtype)
+    def _tensor(self, name: str, shape: Sequence[Any]) -> Tensor:
+        stored = [shape[dim] for dim in self.orders[name]]
+        tensor = Tensor.dense(stored, self.piece.graph.forms[name].dtype)
         tensor.name = name
         return tensor
 
