@@ -35,7 +35,7 @@ $(VENV)/.installed: pyproject.toml
 dev: setup
 	$(VENV)/bin/python -m pip install -q -c constraints.txt $$(grep '^torch==' constraints.txt)
 	$(VENV)/bin/python -m pip install -q -c constraints.txt -e '.[dev]'
-	$(VENV)/bin/python -m pip install -q --no-deps triton==3.9.0
+	$(VENV)/bin/python -m pip install -q -c constraints.txt --no-deps triton
 	$(VENV)/bin/python -m pip install -q -c constraints.txt --no-deps fbgemm-gpu-cpu
 
 # After an edit of ops.yaml, a template, the generator or the table of dtypes.

@@ -174,7 +174,7 @@ def test_show(opforge):
     status, out, _ = opforge("show", "mm")
     assert status == 0 and out.startswith(f"{op.schema}\nThe matrix product.")
     assert "out = new([M, N], self.dtype)" in out
-    targets = {"python": "python", "c": "c", "glsl": "glsl"}
+    targets = {"python": "python", "c": "c", "glsl": "glsl", "triton": "triton"}
     targets |= {"tosa": "mlir", "stablehlo": "mlir", "tests": "tests"}
     for target, folder in targets.items():
         path = op.sources()[folder]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from opforge.runner.backends import get_backend
 from opforge.runner.backends.base import as_result
 from opforge.runner.backends.triton.backend import TritonBackend
 from opforge.runner.catalog import load_catalog
@@ -21,7 +22,7 @@ class ResidentOpforge(Opforge):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._catalog = load_catalog(setup.registry_path)
-        self._backend = TritonBackend("triton")
+        self._backend = cast(TritonBackend, get_backend("triton"))
         self.version += f" with {self._backend.device}"
 
     def spellings(self, call: Call) -> list[Callable[[], Any]]:
