@@ -1371,30 +1371,35 @@ ops:
     doc: The inverse of the error function.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = erfinv(1.0 * self)
 
   special_ndtri:
     doc: The quantile function of the standard normal distribution.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = ndtri(self)
 
   lgamma:
     doc: The logarithm of the gamma function's absolute value.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = lgamma(1.0 * self)
 
   digamma:
     doc: The derivative of `lgamma`.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = digamma(1.0 * self)
 
   _trigamma:
     doc: The derivative of `digamma`. A step of `polygamma`.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 4000 * self.numel
     map: out = trigamma(1.0 * self)
 
   polygamma:
@@ -1403,6 +1408,7 @@ ops:
     rules: |
       out = new(self.shape, as_float(self.dtype))
       wide, factors = promote(out.dtype, f32), min(n, 172 + n % 2)  # whose product overflows
+    work: 4000 * self.numel
     compose: |
       factorial = None if n < 2 else prod(arange.start_step(-factors, 0, dtype=wide))
       out = (digamma(self) if n == 0 else _trigamma(self) if factorial is None
@@ -1418,7 +1424,7 @@ ops:
       length = 10 if out.dtype == f64 else 5
       term = positions([3 * length])
     compute: out.dtype
-    work: 500 * prod(broadcast(self.shape, other.shape))
+    work: 4000 * prod(broadcast(self.shape, other.shape))
     reduce:
       over: -1
       # A few terms and a tail make a sum. The terms below 0 are the difference of two more sums.
@@ -1442,7 +1448,7 @@ ops:
     args: "self: Any, other: Any"
     rules: &rules_of_igamma |
       out = new(broadcast(self.shape, other.shape), float_dtype(self, other))
-    work: &work_of_igamma 1000 * prod(broadcast(self.shape, other.shape))
+    work: &work_of_igamma 4000 * prod(broadcast(self.shape, other.shape))
     map: out = _incomplete_gamma(cast(self, out.dtype), cast(other, out.dtype), 0)
 
   igammac:
@@ -1456,12 +1462,14 @@ ops:
     doc: The modified Bessel function of order 0, times `exp(-abs(self))`.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = i0e(1.0 * self)
 
   special_i1e:
     doc: The modified Bessel function of order 1, times `exp(-abs(self))`.
     args: "self: Any"
     rules: out = new(self.shape, as_float(self.dtype))
+    work: 1000 * self.numel
     map: out = i1e(1.0 * self)
 
   i0:

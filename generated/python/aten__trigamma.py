@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The derivative of `digamma`. A step of `polygamma`.',
+    work='4000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         '_trigamma:\n'
         '  doc: The derivative of `digamma`. A step of `polygamma`.\n'
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 4000 * self.numel\n'
         '  map: out = trigamma(1.0 * self)'
     ),
 )

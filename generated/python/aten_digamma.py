@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The derivative of `lgamma`.',
+    work='1000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'digamma:\n'
         '  doc: The derivative of `lgamma`.\n'
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 1000 * self.numel\n'
         '  map: out = digamma(1.0 * self)'
     ),
 )

@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The inverse of the error function.',
+    work='1000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'erfinv:\n'
         '  doc: The inverse of the error function.\n'
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 1000 * self.numel\n'
         '  map: out = erfinv(1.0 * self)'
     ),
 )

@@ -16,7 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The regularised lower incomplete gamma function of shape `self`, at `other`.',
-    work='1000 * prod(broadcast(self.shape, other.shape))',
+    work='4000 * prod(broadcast(self.shape, other.shape))',
     rules='out = new(broadcast(self.shape, other.shape), float_dtype(self, other))',
     entry=(
         'igamma:\n'
@@ -24,7 +24,7 @@ SCHEMA = Schema(
         '  args: "self: Any, other: Any"\n'
         '  rules: &rules_of_igamma |\n'
         '    out = new(broadcast(self.shape, other.shape), float_dtype(self, other))\n'
-        '  work: &work_of_igamma 1000 * prod(broadcast(self.shape, other.shape))\n'
+        '  work: &work_of_igamma 4000 * prod(broadcast(self.shape, other.shape))\n'
         '  map: out = _incomplete_gamma(cast(self, out.dtype), cast(other, out.dtype), 0)'
     ),
 )

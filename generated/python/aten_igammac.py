@@ -16,7 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='One less `igamma`, accurate where that is near 1.',
-    work='1000 * prod(broadcast(self.shape, other.shape))',
+    work='4000 * prod(broadcast(self.shape, other.shape))',
     rules='out = new(broadcast(self.shape, other.shape), float_dtype(self, other))',
     entry=(
         'igammac:\n'
@@ -24,7 +24,7 @@ SCHEMA = Schema(
         '  args: "self: Any, other: Any"\n'
         '  rules: |\n'
         '    out = new(broadcast(self.shape, other.shape), float_dtype(self, other))\n'
-        '  work: 1000 * prod(broadcast(self.shape, other.shape))\n'
+        '  work: 4000 * prod(broadcast(self.shape, other.shape))\n'
         '  map: out = _incomplete_gamma(cast(self, out.dtype), cast(other, out.dtype), 1)'
     ),
 )

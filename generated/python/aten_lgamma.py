@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc="The logarithm of the gamma function's absolute value.",
+    work='1000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'lgamma:\n'
         "  doc: The logarithm of the gamma function's absolute value.\n"
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 1000 * self.numel\n'
         '  map: out = lgamma(1.0 * self)'
     ),
 )

@@ -16,6 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='compose',
     doc='Derivative number `n` of `digamma`.',
+    work='4000 * self.numel',
     rules=(
         'out = new(self.shape, as_float(self.dtype))\n'
         'wide, factors = promote(out.dtype, f32), min(n, 172 + n % 2)  # whose product overflows'
@@ -27,6 +28,7 @@ SCHEMA = Schema(
         '  rules: |\n'
         '    out = new(self.shape, as_float(self.dtype))\n'
         '    wide, factors = promote(out.dtype, f32), min(n, 172 + n % 2)  # whose product overflows\n'
+        '  work: 4000 * self.numel\n'
         '  compose: |\n'
         '    factorial = None if n < 2 else prod(arange.start_step(-factors, 0, dtype=wide))\n'
         '    out = (digamma(self) if n == 0 else _trigamma(self) if factorial is None\n'

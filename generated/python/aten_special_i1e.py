@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The modified Bessel function of order 1, times `exp(-abs(self))`.',
+    work='1000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'special_i1e:\n'
         '  doc: The modified Bessel function of order 1, times `exp(-abs(self))`.\n'
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 1000 * self.numel\n'
         '  map: out = i1e(1.0 * self)'
     ),
 )

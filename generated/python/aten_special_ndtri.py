@@ -15,12 +15,14 @@ SCHEMA = Schema(
     results=('out',),
     family='map',
     doc='The quantile function of the standard normal distribution.',
+    work='1000 * self.numel',
     rules='out = new(self.shape, as_float(self.dtype))',
     entry=(
         'special_ndtri:\n'
         '  doc: The quantile function of the standard normal distribution.\n'
         '  args: "self: Any"\n'
         '  rules: out = new(self.shape, as_float(self.dtype))\n'
+        '  work: 1000 * self.numel\n'
         '  map: out = ndtri(self)'
     ),
 )

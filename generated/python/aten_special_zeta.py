@@ -16,7 +16,7 @@ SCHEMA = Schema(
     results=('out',),
     family='reduce',
     doc='The Hurwitz zeta function, which is the sum of `(other + k) ** -self` for every k from 0 on.',
-    work='500 * prod(broadcast(self.shape, other.shape))',
+    work='4000 * prod(broadcast(self.shape, other.shape))',
     rules=(
         'out = new(broadcast(self.shape, other.shape), as_float(promote(self, other)))\n'
         'left, right = expand(self, out.shape), expand(other, out.shape)\n'
@@ -35,7 +35,7 @@ SCHEMA = Schema(
         '    length = 10 if out.dtype == f64 else 5\n'
         '    term = positions([3 * length])\n'
         '  compute: out.dtype\n'
-        '  work: 500 * prod(broadcast(self.shape, other.shape))\n'
+        '  work: 4000 * prod(broadcast(self.shape, other.shape))\n'
         '  reduce:\n'
         '    over: -1\n'
         '    # A few terms and a tail make a sum. The terms below 0 are the difference of two more sums.\n'

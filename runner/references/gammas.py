@@ -39,11 +39,20 @@ def _is_pole(x: Array) -> Array:
     return np.asarray((x <= 0) & (x == np.floor(x)))
 
 
-def _stirling(x: Array) -> Array:
+def _in_inverse_squares(x: Array, coefficients: list[Any]) -> Array:
     total, inverse_square = np.zeros_like(x), 1 / (x * x)
-    for m, b in reversed(_BERNOULLI):
-        total = total * inverse_square + b / (m * (m - 1))
-    return np.asarray(total / x)
+    for coefficient in reversed(coefficients):
+        total = total * inverse_square + coefficient
+    return total
+
+
+def _stirling(x: Array) -> Array:
+    return np.asarray(_in_inverse_squares(x, [b / (m * (m - 1)) for m, b in _BERNOULLI]) / x)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    """Of a positive base. `**` takes several times as long in long double."""
+    return np.where(base == 1, 1, np.exp(exponent * np.log(base)))
 
 
 def _log_gamma(x: Array) -> Array:
@@ -74,7 +83,7 @@ def _of_lgamma(self: Array) -> list[Array]:
 def _digamma_terms(x: Array) -> list[Array]:
     y = np.where(x < 0, 1 - x, x)
     z = y + _SHIFT
-    series = 1 / (2 * z) + sum(b / (m * z**m) for m, b in _BERNOULLI)
+    series = 1 / (2 * z) + _in_inverse_squares(z, [b / m for m, b in _BERNOULLI]) / (z * z)
     cotangent = np.where(_is_pole(x), np.nan, PI / np.tan(PI * (x - np.rint(x))))
     steps = 1 / y + sum(1 / (y + k) for k in range(1, _SHIFT))
     return [np.log(z), -series - steps, np.where(x < 0, -cotangent, 0)]
@@ -95,12 +104,12 @@ reference("digamma", error_scale=_of_digamma)(of_reals(_digamma))
 def _hurwitz(s: Array, q: Array) -> Array:
     """For s above 1 and q above 0, by Euler and Maclaurin's formula."""
     w = q + _SHIFT
-    rest, tail, rising = w ** (1 - s), 1 / (s - 1) + 1 / (2 * w), s / (w * w)
+    rest, tail, rising = _power(w, 1 - s), 1 / (s - 1) + 1 / (2 * w), s / (w * w)
     for m, b in _BERNOULLI:
         tail = tail + b / math.factorial(m) * rising
         rising = rising * ((s + m - 1) / w) * ((s + m) / w)
     return np.asarray(
-        sum((q + k) ** -s for k in range(_SHIFT)) + np.where(rest > 0, rest * tail, 0)
+        sum(_power(q + k, -s) for k in range(_SHIFT)) + np.where(rest > 0, rest * tail, 0)
     )
 
 
@@ -110,7 +119,7 @@ def _zeta(s: Array, q: Array) -> tuple[Array, Array]:
     value, scale = np.full(s.shape, np.nan, np.longdouble), np.zeros(s.shape, np.longdouble)
     above, below = (s > 1) & (q > 0), (s > 1) & (q < 0) & (s == np.floor(s)) & ~_is_pole(q)
     value[above] = _hurwitz(power := s[above], base := q[above])
-    scale[above] = value[above] + size_of(power) / 2 * size_of(value[above] - base**-power)
+    scale[above] = value[above] + size_of(power) / 2 * size_of(value[above] - _power(base, -power))
     power, base = s[below], q[below]
     parts = [_hurwitz(power, x) for x in (base - np.floor(base), np.ceil(base) - base, 1 - base)]
     value[below] = parts[0] + np.where(np.fmod(power, 2) == 1, -1, 1) * (parts[1] - parts[2])
@@ -206,7 +215,7 @@ def _small_upper(a: Array, x: Array) -> Array:
     """Integrates the power series of exp(-t) from x to 1.5, where the fraction takes over."""
     edge, total = np.full_like(x, 1.5), np.zeros_like(x)
     for n in range(30):
-        rise = -np.expm1((a + n) * np.log(x / edge)) * edge ** (a + n) / (a + n)
+        rise = -np.expm1((a + n) * np.log(x / edge)) * _power(edge, a + n) / (a + n)
         total = total + (-1) ** n * rise / _factorial(n)
     return np.asarray(
         (total + edge**a * np.exp(-edge) * _upper_fraction(a, edge)) * np.exp(-_log_gamma(a))

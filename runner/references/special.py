@@ -22,9 +22,10 @@ def longer(x: Array) -> Array:
 
 def _erfcx(x: Array) -> Array:
     y = longer(x)
+    far = np.where(x > 25, np.minimum(y, 1e300), 25)  # as x87 is slow on NaN and infinities
     term = total = np.ones_like(y)
     for k in range(1, 10):
-        term = term * (1 - 2 * k) / (2 * y * y)
+        term = term * (1 - 2 * k) / (2 * far * far)
         total = total + term
     return np.where(x > 25, total / (y * np.sqrt(PI)), np.exp(y * y) * on_each(math.erfc, x))
 
@@ -35,12 +36,14 @@ def _inverse(centre: Array, tail: Array) -> Array:
     is_inside = (tail > 0) & (tail <= 1)
     start = on_each(NormalDist().inv_cdf, np.where(is_inside, np.maximum(tail / 2, 5e-324), 0.5))
     y = np.abs(start) / math.sqrt(2)
+    limit = np.where(tail == 0, np.inf, np.nan)
+    centre, tail = np.where(is_inside, centre, 0), np.where(is_inside, tail, 1)
     for _ in range(2):
         square, scaled = np.square(longer(y)), _erfcx(y)
         by_centre = (centre - on_each(math.erf, y)) * np.exp(square)
         by_tail = (np.log(scaled / tail) - square) * scaled
         y = (y + np.where(centre < 0.5, by_centre, by_tail) * np.sqrt(PI) / 2).astype(FLOAT64)
-    return np.where(is_inside, y, np.where(tail == 0, np.inf, np.nan))
+    return np.where(is_inside, y, limit)
 
 
 def _erfinv(x: Array) -> Array:
@@ -54,7 +57,8 @@ def _ndtri(p: Array) -> Array:
 
 def _scaled_bessel(order: int, x: Array) -> Array:
     y = np.abs(longer(x))
-    near, far = np.minimum(y, 25), np.maximum(y, 25)
+    is_near, is_far = y < 25, (y >= 25) & np.isfinite(y)
+    near, far = y[is_near], y[is_far]
     term = series = np.exp(-near) * (near / 2) ** order
     for k in range(1, 50):
         term = term * (near * near / (4 * k * (k + order)))
@@ -63,7 +67,8 @@ def _scaled_bessel(order: int, x: Array) -> Array:
     for k in range(1, 25):
         term = term * (((2 * k - 1) ** 2 - 4 * order) / (8 * k * far))
         expansion = expansion + term
-    size = np.where(y < 25, series, expansion)
+    size = np.where(np.isnan(y), y, 0)
+    size[is_near], size[is_far] = series, expansion
     return np.asarray(np.copysign(size, x) if order else size)
 
 
