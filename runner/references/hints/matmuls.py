@@ -53,6 +53,7 @@ HINTS = {
                   [pick(5, 7, size() + 1, size() + 1) for _ in range(n)],
                   pick([1], [2], [pick(1, 2, 3) for _ in range(n)]), pick(False, False, True)],
             [2, between(20, 40), 1, 1, [3, 3], [between(9, 20), between(17, 30)], [1], False],
+            [2, between(41, 50), 1, 1, [5, 3], [between(12, 20), between(23, 30)], [pick(1, 2)], False],
             [1, 5, 1, pick(1, 2), [3, 3], [between(185, 200), between(185, 200)], [2], False],
             [1, 4, 1, 1, [5, 7], [between(60, 80), between(90, 130)], [pick(1, 2)], False],
             [2, 3, 1, 1, [pick(4, 71)], [between(1100, 1500)], [1], True],
@@ -68,9 +69,10 @@ HINTS = {
         weight = tensor(sides + kernel)
         input = tensor([images, groups * inputs] + space, weight.dtype)
         # Two choices take Winograd's method. Only the first is channels-last and has a bias.
+        # The depthwise choice with the most groups is channels-last too.
         is_winograd = inputs >= 128 and kernel == [3, 3]
         is_first = is_winograd and outputs >= 100
-        input = laid_out(input, [0, 2, 3, 1]) if is_first else input
+        input = laid_out(input, [0, 2, 3, 1]) if is_first or groups > 40 else input
         bias = tensor([groups * outputs], weight.dtype)
         bias = bias if is_first else None if is_winograd else pick(None, bias)
         padding = tuned(pick([0], [1], [pick(0, 1, 2) for _ in kernel]), [k // 2 for k in kernel])
