@@ -72,12 +72,23 @@ def test_buffers_and_inputs_that_are_written_whole(torch, loaded):
         "y = x + 1; z = y.reshape(-1); y.relu_(); out = z * 2",
         "y = x + 1; y.flatten().relu_(); out = y",
         "y = x + 1; y.contiguous().to(y.dtype)[0].mul_(2); out = y",
+        "out = x.half().mul_(x * 1e-9)",  # the factor must not be rounded to 16 bits
     ],
 )
-def test_a_write_that_another_value_sees_is_left_to_pytorch(torch, loaded, lines):
+def test_a_write_that_is_no_plain_new_value_is_left_to_pytorch(torch, loaded, lines):
     def forward(self, x):
         exec(lines, names := {"x": x})
         return names["out"]
 
     with pytest.raises(opforge.Unsupported, match="PyTorch could decompose"):
         loaded(module_of(torch, forward), torch.randn(2, 3))
+
+
+def test_statistics_change_even_if_the_result_is_unused(torch, loaded):
+    def forward(self, x):
+        self.norm(x)
+        return x + self.norm.running_mean
+
+    module = module_of(torch, forward, norm=torch.nn.BatchNorm1d(3)).train()
+    with pytest.raises(opforge.Unsupported, match="PyTorch could decompose"):
+        loaded(module, torch.randn(2, 3))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from .decompositions import LAYERS, VIEWS
 from .decompositions.table import qualified
 from .graph import ExportedGraph, Node, Ref, refs_in
+from .precision import autocast_dtype
 
 _CASTS = qualified(
     "to.dtype to.dtype_layout to.device type_as new_ones softmax.int log_softmax.int"
@@ -53,7 +54,7 @@ def plain_graph(
         shared = memory.get(first)
         if functional != node.op and functional in _WRITING:
             (result,) = node.results
-            if not (shared and result) or shared.last_read > turn:
+            if not (shared and result) or shared.last_read > turn or _narrows(node, graph):
                 return None
             if shared.input:
                 if first not in shared.whole:
@@ -67,6 +68,8 @@ def plain_graph(
         is_ours = node.op in known or node.op in LAYERS or not node.op.startswith(("aten", "prims"))
         if not is_ours or node.op in _SEEING_MEMORY or node.bodies or _has_autocast(node, graph):
             return None
+        if node.op == "aten::batch_norm" and node.arguments.get("training"):
+            return None  # it writes its statistics, even if nothing needs its result
         for made in filter(None, node.results):
             own = memory[made] = shared or _Memory(turn)
             own.last_read = max(own.last_read, last_reads.get(made, turn))
@@ -87,6 +90,13 @@ def _is_identity(node: Node, graph: ExportedGraph) -> bool:
     old, new = (graph.forms.get(name or "") for name in (_first_operand(node), *node.results[:1]))
     is_alike = old is not None and new is not None and (old, old.device) == (new, new.device)
     return is_alike and node.arguments.get("memory_format") is None
+
+
+def _narrows(node: Node, graph: ExportedGraph) -> bool:
+    """Whether it computes in float32 and writes 16 bits. As a new value, that would be taken for
+    autocast, which rounds the operands first."""
+    dtype = autocast_dtype(node, graph.forms, node.results)
+    return node.op != "aten::copy_" and dtype not in (None, "float32")
 
 
 def _has_autocast(node: Node, graph: ExportedGraph) -> bool:
