@@ -72,6 +72,9 @@ def models(torch):
         self.cache[at : at + 1] = row
         return (self.cache[: at + 1] * row).sum(0)
 
+    def tail(self, position):
+        return self.cache[position.item() :].sum(0)
+
     def masked(self, x):
         kept = x[x > 0]
         return kept * 2, kept.shape[0], x.nonzero(), torch.masked_select(x, x < 0)
@@ -113,6 +116,7 @@ def models(torch):
     counts = [(xs[0][0], torch.tensor(each)) for each in ([1, 2, 3], [0, 0, 0], [4, 0, 1])]
     calls = dict.fromkeys([bits, uneven, rows, masked, experts, missing], xs)
     calls |= {nested: turns, picking: turns, cached: places, growing: places, repeated: counts}
+    calls[tail] = [(torch.tensor(at),) for at in (3, 14, -2, 20)]
     calls |= {forward: [(torch.tensor(2),)] for forward in (filled, noisy)}
     return {forward.__name__: (forward, each) for forward, each in calls.items()}
 
@@ -156,7 +160,7 @@ def assert_runs(path, calls, **options):
 
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-QUICK = ["nested", "cached", "growing", "masked", "repeated", "bits"]
+QUICK = ["nested", "cached", "growing", "masked", "repeated", "bits", "tail"]
 NAMES = [*QUICK, *map(slow, ["uneven", "picking", "rows", "experts"])]
 
 

@@ -13,6 +13,7 @@ from opforge.core.tensor import Tensor
 
 from .arithmetic import calculate
 from .decompositions.table import Call
+from .graph import ExportedGraph, Ref
 
 _RANGES = {"aten::sym_constrain_range": None, "aten::sym_constrain_range_for_size": 0}  # least
 ASSERTIONS = frozenset(
@@ -57,6 +58,15 @@ def conditions(call: Call, op: str, arguments: Mapping[str, Any]) -> Iterator[tu
         if limit is not None:
             holds = on_items(call, f"_operator.{comparison}", [subject, limit])
             yield holds, f"a number must be at {word} {limit}"
+
+
+def truisms(graph: ExportedGraph) -> set[str | None]:
+    """The conditions that a view's offset is not negative. PyTorch asserts one for a slice whose
+    start comes from data, and does not record what that offset is."""
+    offsets = (node.results for node in graph.nodes if node.op == "aten::sym_storage_offset")
+    operands = [[Ref(name), 0] for (name,) in offsets if name]
+    tests = (node for node in graph.nodes if node.op == "_operator.ge")
+    return {node.results[0] for node in tests if [*node.arguments.values()] in operands}
 
 
 def refuse_zero(call: Call, condition: Tensor) -> None:

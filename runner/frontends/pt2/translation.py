@@ -19,7 +19,7 @@ from opforge.core.seeds import takes_seed
 from opforge.core.tensor import Tensor, dense_strides, is_row_major
 
 from .arithmetic import NUMBER_OPS, Unknown, size_of
-from .assertions import ASSERTIONS, conditions, on_items, refuse_zero
+from .assertions import ASSERTIONS, conditions, on_items, refuse_zero, truisms
 from .decompositions import AT_ITEM, DECOMPOSITIONS, LAYERS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, on_complex
 from .decompositions.pairs import Pair, Stacked, is_complex, joined, require_form
@@ -108,7 +108,7 @@ class Translation:
     def _study(self) -> None:
         graph = self.graph
         self._returned = {ref.name for ref in refs_in(list(graph.outputs))}
-        self._write_backs = write_backs(graph)
+        self._write_backs, self._truisms = write_backs(graph), truisms(graph)
         reads = [node.reads() for node in graph.nodes]
         self._last_reads = {name: turn for turn, names in enumerate(reads) for name in names}
         self._needed: set[str | None] = set(self._returned)
@@ -164,7 +164,8 @@ class Translation:
         return str(need)
 
     def _is_live(self, node: Node) -> bool:
-        is_always = node.called not in self._known or node.op in ASSERTIONS or bool(node.bodies)
+        may_fail = node.op in ASSERTIONS and self._truisms.isdisjoint(node.reads())
+        is_always = node.called not in self._known or may_fail or bool(node.bodies)
         return is_always or not self._needed.isdisjoint(node.results)
 
     def _is_tensor_op(self, node: Node) -> bool:
