@@ -79,7 +79,7 @@ def _as_copies(node: Node, inputs: set[Buffer]) -> Sequence[Node]:
     if not isinstance(node, Call) or len(node.results) != 1:
         return [node]
     plan = node.steps[0].plan
-    if plan.left_out_rules or _changed(node) or len(plan.copies) < 2:
+    if plan.left_out_rules or plan.operands or _changed(node) or len(plan.copies) < 2:
         return [node]
     made, copies = {plan.outputs[0]: node.results[0]}, []
     for source, target in plan.copies:
