@@ -6,15 +6,19 @@ the same for any other values that meet the guards."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeGuard, cast
+from typing import Any, NoReturn, TypeGuard, TypeVar, cast
+
+from .errors import OpError, Unsupported
 
 Monomial = tuple[int, ...]  # the numbers of its factors, in order
 Terms = dict[Monomial, int]
+_Plan = TypeVar("_Plan")
 
 
 class NotGeneral(Exception):
@@ -52,6 +56,13 @@ class Symbols:
         except (ZeroDivisionError, KeyError):
             return None
         return values if holds else None
+
+    def planned(self, plan: Callable[[], _Plan]) -> _Plan | None:
+        """None if it takes plain sizes to make that plan, or to word its refusal."""
+        with contextlib.suppress(NotGeneral, OpError, Unsupported):
+            made = plan()
+            return made if self.is_general else None
+        return None
 
     def quotient(self, a: int, b: int) -> int:
         """`a // b`. What does not divide evenly becomes a new factor."""
@@ -183,7 +194,13 @@ class Size:
     __gt__, __ge__ = _comparison(1), _comparison(0, 1)
     __hash__ = object.__hash__
     __index__ = __int__ = __float__ = __array__ = __reduce_ex__ = refuse
-    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __and__ = __rand__ = __rshift__ = refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __lshift__ = __rlshift__ = refuse
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __rshift__ = __rrshift__ = refuse
+
+    def __pos__(self) -> int:
+        return cast(int, self)
+
+    __trunc__ = __floor__ = __ceil__ = __round__ = __pos__
 
     def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other

@@ -10,10 +10,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from opforge.core.errors import OpError, Unsupported
 from opforge.core.flow import Flow
 from opforge.core.graph import Graph
-from opforge.core.sizes import NotGeneral, Symbols
+from opforge.core.sizes import Symbols
 from opforge.core.system.forking import delaying_fork
 
 from .frontends.pt2.model import Specialised
@@ -98,8 +97,6 @@ class Shapes:
 
     def _generalised(self, dims: Mapping[str, int], fixed: Mapping[str, int]) -> _General:
         symbols = Symbols({name: value for name, value in dims.items() if name not in fixed})
-        try:
-            ready = self._planned(self._model.sizes.shapes_at({**fixed, **symbols.dims}))
-        except (NotGeneral, OpError, Unsupported):  # plain sizes will give the words for a refusal
-            return _General(fixed, symbols, None)
-        return _General(fixed, symbols, ready if symbols.is_general else None)
+        shapes_at = self._model.sizes.shapes_at
+        ready = symbols.planned(lambda: self._planned(shapes_at({**fixed, **symbols.dims})))
+        return _General(fixed, symbols, ready)

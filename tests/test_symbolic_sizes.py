@@ -1,6 +1,7 @@
 """One plan with symbolic sizes gives, for each shape, what PyTorch does."""
 
 import itertools
+import math
 import operator
 import random
 
@@ -46,13 +47,22 @@ def test_exact_quotients_need_no_new_factor():
 
 
 @pytest.mark.parametrize(
-    "use", [range, float, np.zeros, np.array, lambda n: n / 2, lambda n: as_float(n) * 2.0]
+    "use",
+    [
+        *(range, float, np.zeros, np.array, lambda n: n / 2, lambda n: as_float(n) * 2.0),
+        *(lambda n: n | 1, lambda n: 64 >> n, lambda n: 1 << n),
+    ],
 )
 def test_a_size_never_passes_for_its_example(use):
     symbols = Symbols({"n": 3})
     with pytest.raises(NotGeneral):
         use(symbols.dims["n"])
     assert not symbols.is_general
+
+
+def test_rounding_leaves_a_size_as_it_is():
+    n = Symbols({"n": 3}).dims["n"]
+    assert all(use(n) is n for use in (math.trunc, math.floor, math.ceil, round, operator.pos))
 
 
 @pytest.fixture

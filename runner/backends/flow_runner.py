@@ -3,7 +3,6 @@ branches and turns, so a loop that never ends stops on Ctrl-C."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -12,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 from opforge.core.arrays import Array, flatten, total_bytes
-from opforge.core.errors import OpError, Unsupported
+from opforge.core.errors import OpError
 from opforge.core.flow import Block, Cond, Flow, Part, Region, Rest, While, reads, regions_of
 from opforge.core.graph import Graph, Step, last_uses
-from opforge.core.sizes import NotGeneral, Symbols, Values, example_of
+from opforge.core.sizes import Symbols, Values, example_of
 from opforge.core.system.memory import check_fits
 from opforge.core.tensor import Tensor
 
@@ -107,11 +106,9 @@ class _Stage:
 
     def _general(self, dims: dict[str, int]) -> tuple[tuple[Symbols, FlowRunner | None], int]:
         symbols = Symbols(dims)
-        with contextlib.suppress(NotGeneral, OpError, Unsupported):  # plain sizes give the words
-            runner, size = self._planned(symbols.dims)
-            if symbols.is_general:
-                return (symbols, runner), size
-        return (symbols, None), _BYTES_PER_STEP
+        made = symbols.planned(lambda: self._planned(symbols.dims))
+        runner, size = made or (None, _BYTES_PER_STEP)
+        return (symbols, runner), size
 
     def _planned(self, dims: Mapping[str, int]) -> tuple[FlowRunner, int]:
         numbers, *shapes = self._with(dims)
