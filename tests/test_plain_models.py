@@ -72,7 +72,7 @@ def test_buffers_and_inputs_that_are_written_whole(torch, loaded):
         "y = x + 1; z = y.reshape(-1); y.relu_(); out = z * 2",
         "y = x + 1; y.flatten().relu_(); out = y",
         "y = x + 1; y.contiguous().to(y.dtype)[0].mul_(2); out = y",
-        "out = x.half().mul_(x * 1e-9)",  # the factor must not be rounded to 16 bits
+        "out = (x + 1).half().mul_(x * 1e-9)",  # the factor must not be rounded to 16 bits
     ],
 )
 def test_a_write_that_is_no_plain_new_value_is_left_to_pytorch(torch, loaded, lines):
