@@ -28,6 +28,8 @@
 
 #include "kernel.h"
 
+#include "delivery.h"
+
 static PyObject *backend_name, *default_backend;
 
 static kernel *kernel_of(PyObject *shortcut) {
