@@ -1,5 +1,6 @@
 """`export MODEL --to c`, built and run. benchmarks/models/as_c.py does that for pretrained ones."""
 
+import itertools
 import platform
 import subprocess
 import sys
@@ -30,8 +31,10 @@ import opforge
 from opforge.cli.main import main
 from opforge.core.arrays import aligned_bytes, aligned_copy
 from opforge.core.paths import DATA
+from opforge.core.sizes import Symbols
 from opforge.exporter import CPUS
-from opforge.exporter.model.dims import Domain
+from opforge.exporter.model import unserved
+from opforge.exporter.model.dims import Dim, Domain
 from opforge.exporter.model.flattening import Flattened
 from opforge.exporter.model.memory import Memory
 from opforge.exporter.model.plans import Plan
@@ -147,6 +150,7 @@ def test_it_has_no_heap_no_state_and_only_its_own_names(built, require_tool):
     assert [name for _, part, name in symbols if part in (".bss", ".data") and name != part] == []
     assert [name for kind, _, name in symbols if kind == "g" and name[:4] != "net_"] == []
     needed = " ".join(name for _, part, name in symbols if part == "*UND*")
+    assert not any("aten_copy" in name for _, _, name in symbols)  # a copy brings no rules
     assert "tanhf" in needed and not any(x in needed for x in ("alloc", "printf", "pthread"))
 
 
@@ -179,13 +183,14 @@ def test_bad_options_are_named(words, cause, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_all_that_cannot_be_exported_is_listed(torch, tmp_path, capsys):
-    module = module_of(torch, lambda _, x: x.nonzero())
+@pytest.mark.parametrize("op", ["nonzero", "special_airy_ai"])
+def test_all_that_cannot_be_exported_is_listed(op, torch, tmp_path, capsys):
+    module = module_of(torch, lambda _, x: getattr(torch.ops.aten, op)(x))
     dims = ({0: torch.export.Dim("n")},)
     path = saved(torch, tmp_path / "m.pt2", module, torch.ones(4), dynamic_shapes=dims)
     assert main(["export", str(path), "--to", "c", "-o", str(tmp_path / "out")]) == 3
     said = capsys.readouterr().err
-    assert "nonzero" in said and "x_dim0 has no upper bound" in said
+    assert op in said and "x_dim0 has no upper bound" in said
     assert not (tmp_path / "out").exists()
 
 
@@ -349,3 +354,54 @@ def test_int8_keyword_spotting_on_a_cortex_m(torchao, tmp_path, require_tool, mo
     import keywords
 
     assert not keywords.main(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["topk", "run"])
+def test_a_model_may_have_a_name_that_its_code_uses(name, tmp_path):
+    (tmp_path / f"{name}.ops").write_text("def main(x: f32[4]):\n    return topk(x, 2)\n")
+    folder = opforge.export(tmp_path / f"{name}.ops", to="c", output=tmp_path / "out").folder
+    sources = [*folder.glob("src/*.c"), *folder.glob("src/kernels/*.c"), *folder.glob("test/*.c")]
+    run("cc", "-fsyntax-only", "-Werror", *sources)
+
+
+def test_the_search_finds_each_size_that_no_plan_serves(monkeypatch):
+    dims = [Dim(name, name, 1, 40, 2) for name in "hw"]
+
+    def domain_at(point):
+        fixed = {name: value for name, value in point.items() if value < 2}
+        symbols = Symbols({name: n for name, n in point.items() if name not in fixed})
+        h, w = map({**fixed, **symbols.dims}.get, "hw")
+        _ = h % 2 == 0, w % 2 == 0, h == 37 and w == 19, h * w > 12
+        return Domain(dims, fixed, symbols)
+
+    domains, search = [], unserved.Search(dims)
+    while point := search.outside(domains):
+        assert not any(each.values_at(point) for each in domains)
+        domains.append(domain_at(point))
+    for h, w in itertools.product(range(1, 41), repeat=2):
+        assert any(each.values_at({"h": h, "w": w}) for each in domains)
+    monkeypatch.setattr(unserved, "MOST_TESTS", 100)
+    with pytest.raises(unserved.TooIntricate):
+        unserved.Search(dims).outside(domains)
+
+
+@pytest.mark.slow
+def test_a_position_may_be_0_and_shapes_are_those_of_every_plan(torch, tmp_path):
+    def forward(_, x, table, start):
+        torch._check(start >= 0)
+        torch._check(start <= 3)
+        return x * x.shape[0] ** 0.5 + table[start : start + 2], torch.cat([x, x])
+
+    dims = ({0: torch.export.Dim("n", max=3)}, None, torch.export.Dim.DYNAMIC)
+    x, table = torch.ones(3, 2), torch.arange(5.0)
+    path = saved(
+        torch, tmp_path / "p.pt2", module_of(torch, forward), x, table, 2, dynamic_shapes=dims
+    )
+    net = Net(path, tmp_path / "p").load()
+    for n, start in (1, 0), (3, 0), (2, 3):
+        expected = [each.numpy() for each in forward(None, x[:n], table, start)]
+        got = net.results(n, start, x.numpy(), table.numpy(), like=expected)
+        assert relative_error(got[0], expected[0]) < 1e-6
+    assert net.call("run", net.arena, 1, -1, x.numpy(), table.numpy(), *got) == BAD_SIZE
+    readme = (net.folder / "README.md").read_text()
+    assert "`float32[x_dim0, 2]`, result" in readme and "`float32[at most 6, 2]`, result" in readme

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from opforge.core.errors import OpError, Unsupported
 from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.sizes import NotGeneral, Symbols
 
-from .dims import Dim, Domain, Point, points_of
+from .. import Note
+from .dims import Dim, Domain, Point, are_few, points_of
 from .plans import Plan
 from .subject import Subject
+from .unserved import Search, TooIntricate
 
 MOST_PLANS = 32
 
 Planner = Callable[[Graph | Flow, Domain], Plan]
 
 
-def plans_for(subject: Subject, dims: Sequence[Dim], planner: Planner) -> list[Plan]:
+def plans_for(subject: Subject, dims: Sequence[Dim], planner: Planner, note: Note) -> list[Plan]:
     """The first serves the example. The engine plans with symbolic sizes where it can, and says
     which guards such a plan needs; the next plan is for a point that those leave out."""
     if not dims:
@@ -27,7 +29,21 @@ def plans_for(subject: Subject, dims: Sequence[Dim], planner: Planner) -> list[P
     plans: list[Plan] = []
     refused: list[Domain] = []  # where the model itself is invalid
     causes: list[str] = []
-    for point in [{dim.name: dim.example for dim in dims}, *points_of(dims)]:
+
+    def points() -> Iterator[Point]:
+        yield {dim.name: dim.example for dim in dims}
+        yield from points_of(dims)
+        search = None if are_few(dims) else Search(dims)
+        try:
+            while search and (point := search.outside([*(x.domain for x in plans), *refused])):
+                yield point
+        except TooIntricate:
+            note(
+                "the dims have too many combinations to show that each is served; one that needs "
+                "steps of its own is refused as a bad size"
+            )
+
+    for point in points():
         plan = next((x for x in plans if x.domain.values_at(point)), None)
         if plan is None and any(domain.values_at(point) for domain in refused):
             continue

@@ -29,7 +29,7 @@ def points_of(dims: Sequence[Dim]) -> Iterator[Point]:
     """From the largest down. If they are too many: a coarse grid, each edge, and the diagonal."""
     ranges = [range(dim.highest, dim.lowest - 1, -1) for dim in dims]
     found: list[tuple[int, ...]] = []
-    if _are_few(dims):
+    if are_few(dims):
         found += itertools.product(*ranges)
     else:
         each = round(_MOST_POINTS ** (1 / len(dims)) / 2)
@@ -43,7 +43,7 @@ def points_of(dims: Sequence[Dim]) -> Iterator[Point]:
     return (dict(zip(names, values, strict=True)) for values in dict.fromkeys(found))
 
 
-def _are_few(dims: Sequence[Dim]) -> bool:
+def are_few(dims: Sequence[Dim]) -> bool:
     return math.prod(dim.highest - dim.lowest + 1 for dim in dims) <= _MOST_POINTS
 
 
@@ -108,8 +108,7 @@ class Domain:
         """Drops the guards that the dims' ranges make true."""
         guards = self.symbols.guards if self.symbols else {}
         for size, signs in [*guards.items()]:
-            low, high = (_sign(end) for end in span_of(size, self.dims))  # type: ignore[arg-type]
-            if signs.issuperset(range(low, high + 1)):
+            if signs >= signs_within(*span_of(size, self.dims)):  # type: ignore[arg-type]
                 del guards[size]
 
     def values_at(self, point: Point) -> Any:
@@ -137,7 +136,7 @@ class Domain:
     def _telling_guards(self, symbols: Symbols) -> Iterator[tuple[Any, set[int]]]:
         """Where every point can be tried, only the guards that rule out one more."""
         own = [replace(d, lowest=max(d.lowest, 2)) for d in self.dims if d.name in symbols.dims]
-        if not _are_few(own):
+        if not are_few(own):
             yield from symbols.guards.items()
             return
         left = [Values(symbols, point) for point in points_of(own)]
@@ -145,6 +144,10 @@ class Domain:
             if len(meeting := [each for each in left if _sign(each(size)) in signs]) < len(left):
                 left = meeting
                 yield size, signs
+
+
+def signs_within(low: int, high: int) -> set[int]:
+    return set(range(_sign(low), _sign(high) + 1))
 
 
 def _sign(number: int) -> int:

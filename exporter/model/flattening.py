@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from opforge.core.arrays import Array
 from opforge.core.flow import Cond, Flow, Part, Region, While
 from opforge.core.graph import Graph
-from opforge.core.layout import Buffer, Layout
+from opforge.core.layout import Buffer, Layout, followed
 from opforge.core.op import Ops
-from opforge.core.schedule import Copy, Node
+from opforge.core.schedule import Call, Copy, Node
 from opforge.core.tensor import Tensor
 from opforge.runner.backends.cpu.backend import NativeBackend
 from opforge.runner.backends.cpu.prepared import planned
@@ -69,7 +69,8 @@ class Flattened:
             self.undoing = schedule.undoing
         for buffer, tensor in zip(schedule.inputs, graph.inputs, strict=True):
             self._homes[buffer] = self._layouts[tensor].buffer
-        self.entries += schedule.nodes
+        for node in schedule.nodes:
+            self.entries += (node not in self.undoing and _as_copies(node)) or [node]
         return schedule.outputs
 
     def _flow(self, body: Region, constants: Mapping[Tensor, Array]) -> list[Layout]:
@@ -132,3 +133,21 @@ class Flattened:
         target = Layout.declared(like) if like else Layout.new(layout.shape, layout.dtype)
         self.entries.append(Copy([], layout, target))
         return target
+
+
+def _as_copies(node: Node) -> list[Copy] | None:
+    """A step that only moves elements needs none of its op's code. The engine keeps that code
+    where a value is written in place, as the state is."""
+    if not isinstance(node, Call) or node.snapshots:
+        return None
+    step = node.steps[0]
+    if step.op.schema.family != "copy" or step.plan.left_out_rules or step.is_random:
+        return None
+    layouts = {**node.arguments, **dict(zip(step.plan.outputs, node.results, strict=True))}
+    copies = []
+    for source, target in step.plan.copies:
+        read, written = followed(source, layouts), followed(target, layouts)
+        if read is None or written is None:
+            return None
+        copies.append(Copy(node.steps, read, written))
+    return copies

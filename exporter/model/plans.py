@@ -17,7 +17,7 @@ from opforge.core.schema import Kind
 from opforge.runner.backends.cpu.launches import Launch, Launcher
 from opforge.runner.backends.cpu.workspace import usual_strides
 
-from .dims import Domain, Point, thinned
+from .dims import Domain, Point, are_few, thinned
 from .flattening import Flattened, Jump
 from .targets import StandIn
 
@@ -134,7 +134,7 @@ def scratch_sizes(plan: Plan, threads: int) -> list[int]:
     distinct = {key: step for key, step in zip(keys, plan.steps, strict=True) if key}
     ordered = sorted(plan.points, key=lambda point: math.prod(point.values()))
     tried = thinned(ordered, _MOST_BOUND // max(len(distinct), 1))
-    spare = 1 if len(tried) == len(ordered) else 1.25
+    spare = 1 if len(tried) == len(ordered) and are_few(plan.domain.dims) else 1.25
     points = [*map(plan.domain.values_at, tried)]
     needs = {
         key: math.ceil(spare * max(_scratch(step, values, threads) for values in points))

@@ -16,7 +16,6 @@ from opforge.core.flow import Flow
 from opforge.core.graph import Graph
 from opforge.core.spelling import option
 from opforge.core.system.collector import collector_paused
-from opforge.core.tensor import Tensor
 from opforge.generator.c_interface import namespace_problem
 from opforge.runner.backends import get_backend
 from opforge.runner.backends.cpu.backend import NativeBackend
@@ -30,10 +29,11 @@ from . import weights as weights_file
 from .covering import plans_for
 from .dims import Domain
 from .flattening import Flattened
-from .interface import Interface, Names, Port
+from .interface import Interface, Names
 from .kernels import Kernels
 from .memory import Memory
 from .plans import Plan, may_refuse, written_by
+from .ports import ports_of
 from .rehearsal import Rehearsal
 from .subject import Subject
 from .table import Table
@@ -76,15 +76,15 @@ def export_model(
     assert isinstance(evaluator, NativeBackend)
     stem = re.sub(r"[^A-Za-z0-9]+", "_", path.stem)
     name = namespace or ("model" if _name_problem(stem) else stem)
-    dims, unbounded = subject.dims(names := Names(name))
-    subject.require_exportable(evaluator, unbounded)
+    subject.require_exportable(evaluator)
+    dims = subject.dims(names := Names(name))
     stand_in = StandIn(target)
 
     def planner(body: Graph | Flow, domain: Domain) -> Plan:
         return Plan.of(Flattened(body, catalog, evaluator, stand_in), domain, stand_in)
 
-    plans = plans_for(subject, dims, planner)
-    interface = Interface(dims, _ports(subject, plans, names))
+    plans = plans_for(subject, dims, planner, note)
+    interface = Interface(dims, ports_of(subject, plans, names))
     memory = Memory(plans, subject.port_count, threads, not target.is_portable)
     kernels, weights = Kernels(name), Weights(16 if target.is_portable else 64)
     table = Table(kernels, weights, memory, interface.ports)
@@ -102,7 +102,7 @@ def export_model(
     if not target.is_portable:
         flags += [*CSources.tuned_flags, *target.flags]
         kernels.runtime.add_header(FOLDER.parent / "c" / "runtime" / "gemm_dot.h")
-    stack = rehearsal.stack + _REPLAY_STACK + 304 * table.most["tensors"]
+    stack = rehearsal.stack + _REPLAY_STACK + table.argument_bytes
     context: dict[str, Any] = {
         "name": name,
         "title": path.name,
@@ -116,7 +116,7 @@ def export_model(
         "state": state,
         "rehearsal": rehearsal,
         "flags": flags,
-        "stack": -(-(stack + 32 * table.most["arguments"]) // 512) * 512,
+        "stack": -(-stack // 512) * 512,
         "traits": not target.is_portable and stand_in.traits_in_c("bfloat16" in table.dtypes),
     }
     files = _library(kernels, plans, context) | _self_test(subject, interface, context)
@@ -128,22 +128,6 @@ def export_model(
 def _name_problem(name: str) -> str | None:
     is_taken = name.lower() in _TAKEN
     return "C or CMake has that name already" if is_taken else namespace_problem(name)
-
-
-def _ports(subject: Subject, plans: Sequence[Plan], names: Names) -> list[Port]:
-    def tensors(body: Graph | Flow) -> list[Tensor]:
-        return [*body.inputs[: subject.port_count], *body.outputs]
-
-    given, written = subject.body.inputs[: subject.port_count], subject.body.written_inputs()
-    roles = [(x.name, "written in place" if x in written else "input") for x in given]
-    roles += ((name, "result") for name in subject.result_names)
-    general = min(plans, key=lambda plan: len(plan.domain.fixed or ()))
-    ports = []
-    for place, (example, (name, role)) in enumerate(zip(tensors(subject.body), roles, strict=True)):
-        most = max(plan.most(tensors(plan.flat.program)[place].numel) for plan in plans)
-        shape = [*map(str, tensors(general.flat.program)[place].shape)]
-        ports.append(Port(names.new(name), role, example.dtype, shape, most, example.numel))
-    return ports
 
 
 def _state(subject: Subject, memory: Memory, weights: Weights) -> list[_StatePiece]:

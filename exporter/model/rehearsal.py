@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opforge.core import dtypes
-from opforge.core.arrays import NUMPY_DTYPES, Array, aligned_bytes
+from opforge.core.arrays import ALIGNMENT, NUMPY_DTYPES, Array
 from opforge.core.layout import Buffer, Layout
 from opforge.runner.backends.cpu.build import Library
 from opforge.runner.backends.cpu.launches import Launch
@@ -54,8 +54,9 @@ class Rehearsal:
         stand_in.load([probe])
         self._probed_run = stand_in.libraries[probe].of_probed_run
         self._probed_run.argtypes = [ctypes.c_void_p] * 4
-        self._arena = aligned_bytes(memory.size)
-        self._arena[:] = 0
+        # It is sized for the largest dims, and pages that the example leaves alone cost nothing.
+        block = np.zeros(memory.size + ALIGNMENT, np.uint8)
+        self._arena = block[-block.ctypes.data % ALIGNMENT :]
         self._given: dict[Buffer, Array] = {}
         self._variance = 0.0  # of the roundings so far
         self.checks: list[Check] = []

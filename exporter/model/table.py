@@ -67,7 +67,16 @@ class Table:
 
     @property
     def word_bits(self) -> int:
-        return 32 if self._largest <= _MOST_IN_32_BITS else 64
+        largest = max(self._largest, self._memory.size, self._weights.size)  # for the state
+        return 32 if largest <= _MOST_IN_32_BITS else 64
+
+    @property
+    def argument_bytes(self) -> int:
+        """That `of_replay` has on its stack."""
+        most = self.most
+        return (
+            _VALUE_BYTES * most["arguments"] + _TENSOR_BYTES * most["tensors"] + 8 * most["numbers"]
+        )
 
     @property
     def size(self) -> int:

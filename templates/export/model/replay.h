@@ -6,6 +6,7 @@
 #define OF_REPLAY_H
 
 #include "opforge.h"
+#include OF_MODEL_HEADER
 
 typedef OF_WORD of_word;
 
