@@ -9,7 +9,7 @@ from typing import Literal
 from .arrays import Array
 from .expr import Formula
 from .graph import Step
-from .layout import Box, Buffer, Layout
+from .layout import Box, Buffer, Layout, followed
 from .tensor import Tensor
 
 Routine = Literal["product", "depthwise", "maximum", "winograd"]
@@ -52,6 +52,17 @@ class Call(Node):
 class Copy(Node):
     source: Layout
     target: Layout
+
+    @staticmethod
+    def planned_by(step: Step, layouts: Mapping[Tensor, Layout]) -> list[Copy]:
+        """From the layouts of its arguments and its results. Empty unless strides describe all."""
+        copies = []
+        for source, target in step.plan.copies:
+            read, written = followed(source, layouts), followed(target, layouts)
+            if read is None or written is None:
+                return []
+            copies.append(Copy([step], read, written))
+        return copies
 
     def reads(self) -> list[Layout]:
         return [self.source]

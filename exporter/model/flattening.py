@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from opforge.core.arrays import Array
 from opforge.core.flow import Cond, Flow, Part, Region, While
 from opforge.core.graph import Graph
-from opforge.core.layout import Buffer, Layout, followed
+from opforge.core.layout import Buffer, Layout
 from opforge.core.op import Ops
 from opforge.core.schedule import Call, Copy, Node
 from opforge.core.tensor import Tensor
@@ -143,11 +143,5 @@ def _as_copies(node: Node) -> list[Copy] | None:
     step = node.steps[0]
     if step.op.schema.family != "copy" or step.plan.left_out_rules or step.is_random:
         return None
-    layouts = {**node.arguments, **dict(zip(step.plan.outputs, node.results, strict=True))}
-    copies = []
-    for source, target in step.plan.copies:
-        read, written = followed(source, layouts), followed(target, layouts)
-        if read is None or written is None:
-            return None
-        copies.append(Copy(node.steps, read, written))
-    return copies
+    made = dict(zip(step.plan.outputs, node.results, strict=True))
+    return Copy.planned_by(step, {**node.arguments, **made})

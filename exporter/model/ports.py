@@ -39,7 +39,7 @@ def ports_of(subject: Subject, plans: Sequence[Plan], names: Names) -> list[Port
 
 def _spelled(sizes: Mapping[Plan, int]) -> str:
     """One plan's size, or a dim, if the others agree with it. Otherwise only a bound is known."""
-    cases = [
+    cases: list[tuple[Point, int]] = [
         (point, _value(size, point))
         for plan, size in sizes.items()
         for point in thinned(plan.points, _POINTS_OF_A_PLAN)

@@ -14,7 +14,7 @@ from opforge.core.binding import bind
 from opforge.core.errors import Unsupported
 from opforge.core.expr import Formula, Operand, Output
 from opforge.core.graph import Step
-from opforge.core.layout import Buffer, Layout, followed
+from opforge.core.layout import Buffer, Layout
 from opforge.core.schedule import Affine, Attention, Call, Copy, Node, Schedule
 
 
@@ -81,13 +81,8 @@ def _as_copies(node: Node, inputs: set[Buffer]) -> Sequence[Node]:
     plan = node.steps[0].plan
     if plan.left_out_rules or plan.operands or _changed(node) or len(plan.copies) < 2:
         return [node]
-    made, copies = {plan.outputs[0]: node.results[0]}, []
-    for source, target in plan.copies:
-        read, written = followed(source, node.arguments), followed(target, made)
-        if read is None or written is None:
-            return [node]
-        copies.append(Copy(node.steps, read, written))
-    is_update = copies[0].source.buffer in inputs and copies[0].target == node.results[0]
+    copies = Copy.planned_by(node.steps[0], {**node.arguments, plan.outputs[0]: node.results[0]})
+    is_update = copies and copies[0].source.buffer in inputs and copies[0].target == node.results[0]
     return copies if is_update else [node]
 
 

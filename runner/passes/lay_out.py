@@ -196,12 +196,7 @@ class _FreeLayouts(_DeclaredLayouts):
     def _regrouped(self, step: Step) -> list[Layout] | None:
         """Copies into any views of the results, which need no kernel of the op's own either."""
         made = {tensor: Layout.declared(tensor) for tensor in step.plan.outputs}
-        nodes = []
-        for source, target in step.plan.copies:
-            read, written = followed(source, self.layouts), followed(target, made)
-            if read is None or written is None:
-                return None
-            nodes.append(Copy([step], read, written))
+        nodes = Copy.planned_by(step, {x: self.layouts[x] for x in step.reads()} | made)
         self.schedule.nodes += nodes
         return list(made.values()) if nodes else None
 
