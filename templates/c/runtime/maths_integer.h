@@ -24,11 +24,19 @@ OF_INLINE of_vec v_divide(of_vec a, of_vec b) {
     for (int i = 0; i < OF_LANES; i++) any |= beyond[i];
     if (__builtin_expect(any != 0, 0)) return v_divide_by_lane(a, b);
 #endif
-    typedef double doubles __attribute__((vector_size(8 * OF_LANES)));
+    /* One register of doubles at a time: at -O0, gcc 12 crashes on converting int32 to two. */
+    typedef double doubles __attribute__((vector_size(OF_VECTOR_BYTES)));
+    typedef of_real part __attribute__((vector_size(OF_VECTOR_BYTES / 8 * OF_REAL_BYTES)));
     const of_mask is_small = v_eq(b, v_splat(0)) | v_eq(b, v_splat(-1));
-    const doubles quotient = __builtin_convertvector(a, doubles) /
-                             __builtin_convertvector(v_select(is_small, v_splat(1), b), doubles);
-    return v_select(is_small, v_neg(a) & b, __builtin_convertvector(quotient, of_vec));
+    union {
+        of_vec whole;
+        part parts[8 / OF_REAL_BYTES];
+    } x = {a}, y = {v_select(is_small, v_splat(1), b)};
+    for (int i = 0; i < 8 / OF_REAL_BYTES; i++)
+        x.parts[i] = __builtin_convertvector(__builtin_convertvector(x.parts[i], doubles) /
+                                                 __builtin_convertvector(y.parts[i], doubles),
+                                             part);
+    return v_select(is_small, v_neg(a) & b, x.whole);
 }
 
 OF_INLINE of_vec v_fmod(of_vec a, of_vec b) {
