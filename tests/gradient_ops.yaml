@@ -81,6 +81,34 @@ ops:
       out = cat([mul(gate, up), slice(x, 1, 1, 2, 2)], 1)
     reference: gradient_references.py:gated
 
+  trial::normalized:  # the root's slope is infinite for a row of zeros
+    args: "x: Float[M, N]"
+    rules: out = new([M, N], x.dtype)
+    reduce:
+      over: -1
+      do: |
+        size = sqrt(SUM(x * x))
+        out = x / max(size, 0.01)
+
+  trial::normalized_by_index:
+    args: "x: Float[M, N]"
+    rules: out = new([M, N], x.dtype)
+    indexed: |
+      size[m] = sqrt(SUM(x[m, n] * x[m, n] for n in range(N)))
+      out[m, n] = x[m, n] / max(size[m], 0.01)
+
+  trial::kinks:
+    args: "x: Float[M, N], y: Float[M, N]"
+    rules: |
+      assert N > 0
+      elu = new([M, N], x.dtype)
+      top = new([M], x.dtype)
+    reduce:
+      over: -1
+      do: |
+        elu = max(x, 0) + min(expm1(x), 0)
+        top = MAX(y)
+
   trial::cubed:
     args: "x: Float"
     rules: out = new(x.shape, x.dtype)

@@ -66,6 +66,22 @@ def test_kinks_ties_and_overflow():
     assert not opforge.call("detach_copy_vjp", ones, x, backend="portable").any()
 
 
+@pytest.mark.parametrize("name", ["normalized", "normalized_by_index"])
+def test_the_loser_of_a_max_does_no_harm(trials, name):
+    x = np.float32([[0, 0], [3, 4]])
+    found = trials.call(f"{name}_vjp", np.ones_like(x), x, backend="portable")
+    assert_allclose(found, [[100, 100], [0.032, -0.024]], rtol=1e-5)
+
+
+def test_a_nan_keeps_its_gradient_and_elu_is_smooth(trials):
+    x, ones = np.float32([[0, 0], [np.nan, 1]]), np.ones((2, 2), np.float32)
+    found = trials.call("kinks_vjp", ones, ones[0] * 10, x, ones, backend="portable")
+    assert_array_equal(found[0], [[1, 1], [np.nan, 1]])
+    found = trials.call("kinks_vjp", ones, ones[0] * 10, ones, x, backend="portable")
+    assert_array_equal(found[1], [[5, 5], [10, 0]])
+    assert opforge.call("relu_vjp", ones, x, backend="portable").tolist() == [[0, 0], [1, 1]]
+
+
 def test_a_wrong_gradient_fails_and_can_be_rerun(capsys, trials):
     x = np.float32([0.3, 1.7])
     assert_array_equal(trials.call("round_through_vjp", x, x + 1, backend="portable"), x)

@@ -165,7 +165,7 @@ class Adjoints:
             if self._is_active(store):
                 clauses = (*store.clauses, *self._is_last_write(store, done))
                 gains = defaultdict[tuple[Element, tuple[Clause, ...]], list[Expr]](list)
-                for term in self._rule.terms(store.value, seed, clauses):
+                for term in self._rule.terms(store.target.name, store.value, seed, clauses):
                     gains[element_of(term), term.clauses].append(term.value)
                 for (element, under), terms in gains.items():
                     gain = Store(element, total(terms), under, "add")

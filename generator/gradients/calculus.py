@@ -7,7 +7,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from opforge.core.expr import ROUND_TO, Apply, Clause, Element, Expr, Number, Reduce, parts_of
+from opforge.core.expr import (
+    ROUND_TO,
+    Apply,
+    Clause,
+    Element,
+    Expr,
+    Load,
+    Local,
+    Number,
+    Range,
+    Reduce,
+    parts_of,
+)
 from opforge.core.nest import FROM_BITS, TO_BITS, is_integer, is_truth
 
 from .drafts import NoGradient
@@ -82,6 +94,11 @@ class Term(NamedTuple):
     value: Expr
     clauses: tuple[Clause, ...]
 
+    @property
+    def name(self) -> str:
+        assert isinstance(self.leaf, Load | Local | Element)
+        return self.leaf.name
+
 
 # Reduces a value in the way of a reducer such as "sum", over the loop that is being differentiated.
 Reducing = Callable[[str, Expr], Expr]
@@ -92,7 +109,7 @@ def share_of(reducer: str, x: Expr, y: Expr, seed: Expr, reduce: Reducing) -> Ex
     if reducer == "sum":
         return seed
     if reducer in ("max", "min"):
-        wins = call("eq", x, y)
+        wins = call("or", call("eq", x, y), call("ne", x, x))
         return call("select", wins, call("div", seed, reduce("sum", call("number", wins))), 0)
     assert reducer == "prod"
     is_zero = call("eq", x, 0)
@@ -113,9 +130,8 @@ class ChainRule:
     ) -> None:
         """`is_active` says whether a leaf has a gradient, and `behind` what a name stands for."""
         self._is_active, self._behind = is_active, behind
-        # Beside abs, as in softplus, max(x, 0) is part of a smooth function, and is no ReLU.
-        parts = (part for node in body for part in parts_of(node))
-        self._has_relus = not any(isinstance(p, Apply) and p.name == "abs" for p in parts)
+        self._has_relus = not any(_may_smooth(part) for node in body for part in parts_of(node))
+        self._in_arms: set[str] = set()  # the names that an arm reads, and those behind them
 
     def reaches(self, node: Expr) -> bool:
         """Whether any gradient passes through it."""
@@ -130,20 +146,43 @@ class ChainRule:
                 return self.reaches(value)
         return not isinstance(node, Number) and self._is_active(node)
 
-    def terms(self, node: Expr, seed: Expr, clauses: tuple[Clause, ...] = ()) -> Iterator[Term]:
+    def terms(
+        self, name: str, value: Expr, seed: Expr, clauses: tuple[Clause, ...] = ()
+    ) -> Iterator[Term]:
+        """Of the line that gives `name` its value. Lines must come from the last to the first.
+
+        Where the arms that read it are not taken its seed is 0, which must not meet its
+        infinities. A sum of products is left as it is, so that its gradients are GEMMs."""
+        is_in_arm = name in self._in_arms
+        is_product = isinstance(value, Reduce) and getattr(value.value, "name", "") == "mul"
+        for term in self._terms(value, seed, clauses):
+            if is_in_arm or not all(isinstance(c, Range) for c in term.clauses[len(clauses) :]):
+                self._in_arms.add(term.name)
+            if is_in_arm and not is_product and term.value != seed:
+                term = term._replace(value=call("select", call("eq", seed, 0), 0, term.value))
+            yield term
+
+    def _terms(self, node: Expr, seed: Expr, clauses: tuple[Clause, ...]) -> Iterator[Term]:
         """An arm that is not taken gets no term at all, so its infinities do no harm."""
         if not self.reaches(node):
             return
         match node:
             case Apply("select", (test, then, otherwise)):
-                yield from self.terms(then, seed, (*clauses, test))
-                yield from self.terms(otherwise, seed, (*clauses, call("not", test)))
+                yield from self._terms(then, seed, (*clauses, test))
+                yield from self._terms(otherwise, seed, (*clauses, call("not", test)))
+            case Apply("max", (x, Number(0)) | (Number(0), x)) if self._has_relus:
+                yield from self._terms(x, seed, (*clauses, call("not", call("le", x, 0))))
+            case Apply("max" | "min" as name, (a, b)):
+                share = call("select", call("eq", a, b), times(0.5, seed), seed)
+                for own, other in (a, b), (b, a):  # neither loses to a NaN, as in PyTorch
+                    loses = call("lt" if name == "max" else "gt", own, other)
+                    yield from self._terms(own, share, (*clauses, call("not", loses)))
             case Apply(name, args):
                 for arg, value in self._partials(name, args, node, seed):
-                    yield from self.terms(arg, value, clauses)
+                    yield from self._terms(arg, value, clauses)
             case Reduce(name, loops, x):
                 seed = share_of(name, x, node, seed, lambda how, term: Reduce(how, loops, term))
-                yield from self.terms(x, seed, (*clauses, *loops))
+                yield from self._terms(x, seed, (*clauses, *loops))
             case _:
                 yield Term(node, seed, clauses)
 
@@ -184,11 +223,6 @@ class ChainRule:
             case "atan2":
                 scaled = call("div", g, call("add", times(a, a), times(b, b)))
                 return [(a, times(scaled, b)), (b, call("neg", times(scaled, a)))]
-            case "max" | "min":
-                beats = "gt" if name == "max" else "lt"
-                is_relu = self._has_relus and name == "max" and NOUGHT in args
-                tie = NOUGHT if is_relu else call("select", call("eq", a, b), times(0.5, g), 0)
-                return [(p, call("select", call(beats, p, q), g, tie)) for p, q in ((a, b), (b, a))]
         raise NoGradient(f"{name} has no derivative")
 
     def _logistic(self, divisor: Expr) -> Expr | None:
@@ -199,6 +233,13 @@ class ChainRule:
                     case Apply("exp", (power,)):
                         return power
         return None
+
+
+def _may_smooth(node: Expr) -> bool:
+    """Whether its kink may cancel that of max(x, 0), as in softplus and ELU."""
+    return isinstance(node, Apply) and (
+        node.name == "abs" or (node.name == "min" and NOUGHT in node.args)
+    )
 
 
 def _is_cast(outer: str, inner: str) -> bool:

@@ -158,9 +158,8 @@ class FormulaGradient:
     def _operands_terms(self) -> dict[str, list[Expr]]:
         """Adds steps for the gradients of the formula's own, from the last to the first."""
         forward, gained = self._forward, defaultdict[str, list[Expr]](list)
-        along_rows = defaultdict[str, list[Expr]](
-            list
-        )  # for a row's value, a term for each element
+        # For a row's value, a term for each element.
+        along_rows = defaultdict[str, list[Expr]](list)
         for output, target in self._targets.items():
             result = forward.rules.result_seen_through(output.tensor)
             if result and result.name in forward.incoming and output.step.name in self._active:
@@ -179,10 +178,10 @@ class FormulaGradient:
             if step.name not in gained:
                 continue
             seed_of_step = self._add(f"grad_{step.name}", total(gained.pop(step.name)))
-            for term in self._rule.terms(step.value, self._share(step, seed_of_step)):
-                source = self._steps.get(_name(term.leaf)) if isinstance(term.leaf, Local) else None
+            for term in self._rule.terms(step.name, step.value, self._share(step, seed_of_step)):
+                source = self._steps.get(term.name) if isinstance(term.leaf, Local) else None
                 widens = source and source.per_row and (step.reducer or not step.per_row)
-                (along_rows if widens else gained)[_name(term.leaf)].append(_guarded(term))
+                (along_rows if widens else gained)[term.name].append(_guarded(term))
         sums = defaultdict[str, list[Expr]](list)
         for name in (name for name in self._tensors if name in gained):
             sums[self._tensors[name]] += gained[name]
