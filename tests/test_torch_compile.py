@@ -70,6 +70,35 @@ def test_every_change_of_a_weight_is_seen(torch, compiled, programs):
             torch.testing.assert_close(fast(x), model(x))
 
 
+@pytest.mark.parametrize("is_early", [True, False])
+def test_one_element_is_seen_to_change_through_any_array(torch, compiled, is_early):
+    def by_address(bias):
+        return np.ctypeslib.as_array((ctypes.c_float * len(bias)).from_address(bias.data_ptr()))
+
+    for name, share in [
+        ("weight", torch.Tensor.numpy),
+        ("weight", torch.from_dlpack),
+        ("weight", lambda weight: torch.from_dlpack(weight.detach())),
+        ("bias", by_address),
+    ]:
+        model, x = torch.nn.Linear(64, 32).requires_grad_(False), torch.randn(3, 64)
+        fast = compiled(model)
+        if not is_early:
+            fast(x)
+        array = share(getattr(model, name))
+        fast(x)
+        array.reshape(-1)[5] += 1
+        torch.testing.assert_close(fast(x), model(x))
+
+
+def test_frozen_weights_are_constants_in_training_unless_shared(torch, compiled, programs):
+    model = layers(torch).requires_grad_(False)
+    shared = torch.from_dlpack(model[0].bias)
+    compiled(model)(torch.randn(3, 8, requires_grad=True))
+    assert len(programs[0].constants) == 3
+    assert [each.shape for each in programs[0].inputs].count([*shared.shape]) == 1
+
+
 def test_reading_a_weight_keeps_its_program_and_modules_do_not_mix(torch, compiled, programs):
     models, x = [layers(torch), layers(torch)], torch.randn(3, 8)
     with torch.no_grad():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..backends import Backend
@@ -21,16 +21,14 @@ _functorch: Any = importlib.import_module("functorch.compile")
 
 
 def compiled(module: Any, examples: Sequence[Any], catalog: Catalog, backend: Backend) -> Any:
-    def compiler(weights: Callable[[Any], set[FxNode]]) -> Callable[..., Any]:
-        def compile_graph(graph: Any, _: object) -> Any:
-            partition, fixed = Partition(graph, catalog, backend.lacks), weights(graph)
-            if partition.left:
-                calls = (f"{op} ({count})" for op, count in sorted(partition.left.items()))
-                log.warning("opforge leaves these ops to PyTorch: %s", ", ".join(calls))
-            runnable = partition.module(lambda piece: Segment(piece, fixed, catalog, backend).run)
-            return _functorch.make_boxed_func(runnable.forward)
-
-        return compile_graph
+    def compile_graph(graph: Any, _: object, trains: bool = True, is_forward: bool = True) -> Any:
+        partition = Partition(graph, catalog, backend.lacks)
+        if partition.left:
+            calls = (f"{op} ({count})" for op, count in sorted(partition.left.items()))
+            log.warning("opforge leaves these ops to PyTorch: %s", ", ".join(calls))
+        fixed = _weights(graph, trains) if is_forward else set()
+        whole = partition.module(lambda piece: Segment(piece, fixed, trains, catalog, backend).run)
+        return _functorch.make_boxed_func(whole.forward)
 
     kept = frozenset(op for op in functional_ops(catalog) if op.startswith("aten::"))
     table = dict(_decompositions(kept - LEFT_TO_PYTORCH))
@@ -38,9 +36,9 @@ def compiled(module: Any, examples: Sequence[Any], catalog: Catalog, backend: Ba
         # This decomposition does not give the log-sum-exp that the backward op takes.
         table.pop(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default, None)
     return _common.aot_autograd(
-        inference_compiler=compiler(functools.partial(_weights, trains=False)),
-        fw_compiler=compiler(functools.partial(_weights, trains=True)),
-        bw_compiler=compiler(lambda graph: set()),
+        inference_compiler=functools.partial(compile_graph, trains=False),
+        fw_compiler=compile_graph,
+        bw_compiler=functools.partial(compile_graph, is_forward=False),
         partition_fn=_functorch.min_cut_rematerialization_partition,
         decompositions=table,
     )(module, examples)

@@ -35,10 +35,15 @@ _lock = threading.RLock()  # graphs share the watches on their weights
 
 class Segment:
     def __init__(
-        self, piece: Piece, weights: Collection[FxNode], catalog: Catalog, backend: Backend
+        self,
+        piece: Piece,
+        weights: Collection[FxNode],
+        trains: bool,
+        catalog: Catalog,
+        backend: Backend,
     ) -> None:
         """`weights` are the inputs that are likely to be the same at each call."""
-        self._piece, self._catalog, self._backend = piece, catalog, backend
+        self._piece, self._trains, self._catalog, self._backend = piece, trains, catalog, backend
         self._names = [node.name for node in piece.inputs]
         self._tensors = [node.name for node in piece.inputs if is_tensor(node)]
         self._weights = [n.name for n in piece.inputs if is_tensor(n) and n in weights]
@@ -80,7 +85,7 @@ class Segment:
 
     def _plans_for(self, given: Mapping[str, Any]) -> tuple[Shapes, list[str]]:
         """And the inputs that they take."""
-        known = {name: found for name in self._weights if (found := contents_of(given[name]))}
+        known = {n: found for n in self._weights if (found := contents_of(given[n], self._trains))}
         weights = tuple((n, each.serial, given[n].storage_offset()) for n, each in known.items())
         if (variants := self._plans.get(weights)) is None:
             variants = self._plans[weights] = {}

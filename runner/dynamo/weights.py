@@ -23,7 +23,9 @@ from ..frontends.pt2.torch_calls import dtype_of, torch
 
 FIRST_PATIENCE = 4  # calls without a change, before a weight that has changed is a constant again
 _MOST_PATIENCE = 1024
-_SAMPLES = 8
+_SAMPLES = 8  # the bytes of a weight that each call compares
+_SMALL = 4096  # up to so many, it compares them all
+_HELD_IN_TRAINING = 2  # autograd's references to each input, while a forward graph runs
 _is_marked = torch._C._is_cow_tensor
 _serials = itertools.count()
 
@@ -50,25 +52,25 @@ class _Watch:
         self._samples: memoryview | None = None  # None unless the storage is marked
         self._seen = b""
 
-    def look(self, tensor: Any, storage: Any) -> Contents | None:
-        """The samples catch a rewrite through a raw pointer that was taken before the mark."""
+    def look(self, tensor: Any, storage: Any, trains: bool) -> Contents | None:
+        """The samples catch a rewrite through an address that someone has kept."""
         address = tensor.const_data_ptr() - tensor.storage_offset() * tensor.element_size()
-        is_marked = self._samples is not None and _is_marked(tensor) and address == self._address
+        is_marked = _is_marked(tensor) and address == self._address
         if not (is_marked and self._samples is not None and self._samples.tobytes() == self._seen):
-            self._mark_again(tensor, storage, address)
+            self._mark_again(tensor, storage, address, trains)
         if self.contents is None and self._samples is not None:
             if self._calm >= self._patience:
                 self.contents = Contents(zlib.crc32(_bytes_at(address, storage.nbytes())))
             self._calm += 1
         return self.contents
 
-    def _mark_again(self, tensor: Any, storage: Any, address: int) -> None:
+    def _mark_again(self, tensor: Any, storage: Any, address: int, trains: bool) -> None:
         """Some who ask for a pointer only read, as `torch.save` does."""
         old, was_there = self.contents, address == self._address
         self.contents, self._samples, self._address, self._calm = None, None, address, 0
-        if _mark(tensor, storage):
+        if _is_alone(tensor, storage, trains) and _mark(tensor, storage):
             memory = _bytes_at(address, storage.nbytes())
-            self._samples = memory[:: (len(memory) // _SAMPLES) | 1]
+            self._samples = memory[:: 1 if len(memory) <= _SMALL else (len(memory) // _SAMPLES) | 1]
             self._seen = self._samples.tobytes()
             if old and was_there and zlib.crc32(memory) == old.checksum:
                 self.contents = old
@@ -79,23 +81,23 @@ class _Watch:
 _watches: WeakKeyDictionary[Any, _Watch] = WeakKeyDictionary()
 
 
-def contents_of(tensor: Any) -> Contents | None:
+def contents_of(tensor: Any, trains: bool = False) -> Contents | None:
     """None if the tensor changed lately, or could change unnoticed. Call it under one lock."""
     storage = tensor.untyped_storage()
     if (watch := _watches.get(storage)) is None:
         if not (tensor.numel() and Strided(tensor.shape, tensor.stride()).is_dense):
             return None
-        if not storage.resizable() and _is_alone(tensor, storage) and _is_in_checkpoint(tensor):
+        is_foreign = not storage.resizable()
+        if is_foreign and _is_alone(tensor, storage, trains) and _is_in_checkpoint(tensor):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = tensor.detach().clone()
             storage = tensor.untyped_storage()
         watch = _watches[storage] = _Watch()
-    return watch.look(tensor, storage)
+    return watch.look(tensor, storage, trains)
 
 
 def _mark(tensor: Any, storage: Any) -> bool:
-    """A storage that cannot be resized has been shown to NumPy, or is not PyTorch's own."""
-    if not (storage.resizable() or _is_alone(tensor, storage)) or storage.is_shared():
+    if storage.is_shared():
         return False
     try:
         torch._lazy_clone(tensor.detach())
@@ -104,9 +106,12 @@ def _mark(tensor: Any, storage: Any) -> bool:
     return True
 
 
-def _is_alone(tensor: Any, storage: Any) -> bool:
-    """Whether no other tensor has its storage, and so no array that `numpy()` gave. The base of a
-    view does not count, if nothing else holds that."""
+def _is_alone(tensor: Any, storage: Any, trains: bool) -> bool:
+    """Whether nothing else holds its memory. An array from `numpy()` or DLPack holds either the
+    tensor or another on its storage. A view's base does not count, if nothing else holds that."""
+    # Autograd may hold one that requires grad, which DLPack refuses.
+    if not tensor.requires_grad and tensor._use_count() > 1 + trains * _HELD_IN_TRAINING:
+        return False
     if is_view := tensor._is_view():
         with torch.inference_mode(False):
             lone = torch.empty(1, device="cpu").view(1)
