@@ -55,6 +55,11 @@ def test_every_example_has_one_unless_it_writes_in_place():
         )
 
 
+def test_a_rows_maximum_is_not_found_again_for_each_element():
+    text = derive(EXAMPLES / "kernels.yaml", ["acme::cross_entropy"]).text
+    assert text.count("MAX(") == text.count("] = MAX(") == 1
+
+
 def test_kinks_ties_and_overflow():
     x, ones = np.float32([-200, -1, 0, 200]), np.ones(4, np.float32)
     gate, up = opforge.load(EXAMPLES / "ops.yaml").call(

@@ -117,7 +117,7 @@ def share_of(reducer: str, x: Expr, y: Expr, seed: Expr, reduce: Reducing) -> Ex
         reduce("sum", call("number", is_zero)),
         reduce("prod", call("select", is_zero, 1, x)),
     )
-    alone = call("select", call("and", is_zero, call("eq", zeros, 1)), rest, 0)
+    alone = call("select", call("and", call("eq", zeros, 1), is_zero), rest, 0)
     return times(seed, call("select", call("eq", zeros, 0), call("div", rest, x), alone))
 
 

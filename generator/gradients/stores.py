@@ -97,7 +97,9 @@ def with_reductions_stored(store: Store, arrays: Arrays, known: Stored) -> list[
                 arms = (then, test), (otherwise, Apply("not", (test,)))
                 args = (test, *(rewritten(arm, (*clauses, guard)) for arm, guard in arms))
                 return replace(node, args=args)
-            case Apply(name, args) if name not in ("and", "or"):
+            case Apply("and" | "or", (first, *rest)):  # which may not be reached
+                return replace(node, args=(rewritten(first, clauses), *rest))
+            case Apply(_, args):
                 return replace(node, args=tuple(rewritten(arg, clauses) for arg in args))
             case Reduce():
                 under = _needed(clauses, free_indices(node))
