@@ -192,6 +192,12 @@ static void product_task(void *closure, int64_t index, int worker) {
         part.stream.ahead =
             (uintptr_t)(next == weights->depth ? panels_block(weights, 0, following)
                                                : panels_block(weights, next, columns.first));
+        if (rows.count <= GEMM_ROWS && weights->format == PANELS_READY) {
+            /* One strip reads each weight once, so it fetches just ahead of itself. */
+            part.stream.ahead =
+                (uintptr_t)panels_block(weights, k, columns.first) + 2 * WIDENING_AHEAD_BYTES;
+            part.stream.pace = 4 * GEMM_COLUMNS * OF_REAL_BYTES;
+        }
         product_run_block(job, &part, k);
     }
 }
