@@ -13,9 +13,10 @@ def missing(what):
 
 
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter takes 0.1 s for an op. test_triton.py has a sample for `make test`."""
+    """These take 0.2 s or more for each op. `make test` keeps the backends' hand-written tests."""
     for item in items:
-        if item.name == "test_valid_calls_match_the_reference[triton]":
+        is_generated = "generated" in item.path.parts
+        if is_generated and item.name.endswith(("[triton]", "[stablehlo]", "[vulkan-texture]")):
             item.add_marker(pytest.mark.slow)
 
 

@@ -141,7 +141,7 @@ def test_a_warm_run_imports_neither_the_generator_nor_rich():
     "line, expected",
     [
         ("sh", ["show"]),
-        ("run mul", ["mul.Scalar", "mul.Tensor"]),
+        ("run mul", ["mul.Scalar", "mul.Tensor", "multinomial"]),
         ("run gelu 2 --backend por", ["portable"]),
         ("export --to v", ["vulkan"]),
         ("run gelu 2 app", ["approximate="]),

@@ -46,7 +46,10 @@ def verdicts(op, arguments):
             ).comparison
 
 
-@pytest.mark.parametrize("name", CATALOG.names)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[pytest.mark.slow] * bool(n % 8)) for n, x in enumerate(CATALOG.names)],
+)
 def test_decoys_never_pass_and_mostly_fail(name):
     op, seen = CATALOG.op(name), Counter()
     for dtype in [

@@ -88,8 +88,9 @@ def test_an_edited_template_runs_at_once(checkout, file, old, new):
 
 
 def test_a_wrong_template_is_located(checkout):
-    edit(checkout / "templates/c/gather.c.j2", 'kernel.value("to")', "kernle")
+    edit(template := checkout / "templates/c/gather.c.j2", 'kernel.value("to")', "kernle")
+    line = template.read_text().partition("kernle")[0].count("\n") + 1
     answer = python(checkout, "opforge", "gen")
     assert answer.returncode == 2
-    assert "templates/c/gather.c.j2:6:" in answer.stderr
+    assert f"templates/c/gather.c.j2:{line}:" in answer.stderr
     assert "Traceback" not in answer.stderr

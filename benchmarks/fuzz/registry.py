@@ -92,7 +92,7 @@ def probe(rng: random.Random, folder: Path) -> None:
     path.write_text(mutated(rng, text, _WORDS, 0 if is_made_up else 3), encoding="utf-8")
     analysis = analyze(path)
     try:
-        files = render(analysis, path, "", path.name)
+        files = render(analysis, path, path.name).files
     except SourceError as error:
         assert error.location.file == str(path), "our template is blamed for the entry"
         raise

@@ -9,7 +9,8 @@ import numpy as np
 
 from opforge.core import dtypes
 from opforge.core.arrays import Array
-from opforge.core.binding import Arguments
+from opforge.core.binding import Arguments, with_tensors
+from opforge.core.errors import OpError
 from opforge.core.schema import REQUIRED, Kind, Param
 
 from ..tensors import tensors_in
@@ -40,8 +41,24 @@ def example_words(op: OpDef, seed: int) -> list[str]:
         if _typing_effort(drawn[-1]) <= EXAMPLE_CHARACTERS:
             break
     seeds = tuple(f"{param.name}=" for param in op.schema.params if param.is_seed)
-    words = spell_call(op, min(drawn, key=_typing_effort))
+    shortest = min(drawn, key=_typing_effort)
+    words = spell_call(op, shortest, all_values=_minds_signs(op, shortest))
     return [word for word in words if not word.startswith(seeds)]  # --seed stands for them
+
+
+def _minds_signs(op: OpDef, arguments: Arguments) -> bool:
+    """Whether the rules would refuse random floats in place of its only tensor."""
+
+    def negative(param: Param, place: object, value: Any) -> Any:
+        is_float = isinstance(value, np.ndarray) and dtypes.is_float(value.dtype.name)
+        return np.full_like(value, -1) if is_float else value
+
+    try:
+        if len([*tensors_in(list(arguments.values()))]) == 1:
+            op.plan(with_tensors(op.schema, arguments, negative))
+    except OpError:
+        return True
+    return False
 
 
 def _typing_effort(arguments: Arguments) -> int:
