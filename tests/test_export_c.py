@@ -1,5 +1,6 @@
 """`export --to c`, built and run. benchmarks/export_matrix.py does that for the whole catalogue."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 
 from opforge.cli.main import main
 from opforge.core.paths import DATA
+from opforge.runner.backends.cpu.build import C_FOLDER
 
 STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 CALLER_PRINTS = """\
@@ -152,3 +154,11 @@ def test_float32_add_is_under_8_kb_on_cortex_m4(require_tool):
     require_tool("arm-none-eabi-gcc")
     script = DATA / "benchmarks/export_matrix.py"
     assert "size: bytes" in run(sys.executable, script, "size")
+
+
+def test_any_parts_of_the_runtime_can_be_linked_together():
+    sources = (C_FOLDER / "runtime").glob("*.c")
+    pattern = re.compile(r"^(?!static|OF_INLINE)\w[\w ]* \*?(of_\w+)\(", re.MULTILINE)
+    names = [name for path in sources for name in set(pattern.findall(path.read_text()))]
+    assert len(names) > 100
+    assert [name for name in set(names) if names.count(name) > 1] == []

@@ -55,8 +55,9 @@ of_taps of_clipped_taps(const of_window_axis *axis, int64_t output) {
     return taps;
 }
 
-of_span of_span_of(const of_window_axis *axis, int64_t first_output, int64_t outputs) {
-    if (!axis->windows) return (of_span){first_output, outputs};
+of_window_span of_window_span_of(const of_window_axis *axis, int64_t first_output,
+                                 int64_t outputs) {
+    if (!axis->windows) return (of_window_span){first_output, outputs};
     int64_t low = INT64_MAX, high = -1;
     for (int64_t output = first_output; output < first_output + outputs; output++) {
         const of_taps taps = of_taps_at(axis, output);
@@ -64,15 +65,15 @@ of_span of_span_of(const of_window_axis *axis, int64_t first_output, int64_t out
         low = of_min(low, taps.first);
         high = of_max(high, taps.first + (taps.count - 1) * taps.step);
     }
-    return high < 0 ? (of_span){0, 0} : (of_span){low, high - low + 1};
+    return high < 0 ? (of_window_span){0, 0} : (of_window_span){low, high - low + 1};
 }
 
 int64_t of_longest_span(const of_window_axis *axis, int64_t group) {
     if (!axis->windows) return of_min(group, axis->outputs);
     int64_t longest = 0;
     for (int64_t first = 0; first < axis->outputs; first += group)
-        longest =
-            of_max(longest, of_span_of(axis, first, of_min(group, axis->outputs - first)).count);
+        longest = of_max(
+            longest, of_window_span_of(axis, first, of_min(group, axis->outputs - first)).count);
     return longest;
 }
 

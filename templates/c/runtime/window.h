@@ -57,9 +57,9 @@ static inline double of_tap_weight(const of_taps *taps, int64_t k) {
 /* The inputs from `low` to `low + count` hold every tap of some outputs. */
 typedef struct {
     int64_t low, count;
-} of_span;
+} of_window_span;
 
-of_span of_span_of(const of_window_axis *axis, int64_t first_output, int64_t outputs);
+of_window_span of_window_span_of(const of_window_axis *axis, int64_t first_output, int64_t outputs);
 /* The longest span, when outputs are taken `group` at a time. */
 int64_t of_longest_span(const of_window_axis *axis, int64_t group);
 int64_t of_most_taps(const of_window_axis *axis);

@@ -41,7 +41,7 @@ typedef struct {
     of_mask middle_columns[OF_WINDOW_LOCATES ? MIDDLE_VECTORS : 1];
     of_real staged[STAGED_ELEMENTS + OF_LANES];
     int64_t first, count, vectors; /* the tile's outputs */
-    of_span span;                  /* the input columns that it reads */
+    of_window_span span;           /* the input columns that it reads */
     bool divides;
 } column_tile;
 
@@ -87,7 +87,7 @@ static void write_recipe(column_tile *t, const column_plan *plan, int64_t first)
     t->first = first;
     t->count = of_min(plan->tile, axis->outputs - first);
     t->vectors = of_ceil_div(t->count, OF_LANES);
-    t->span = of_span_of(axis, first, t->count);
+    t->span = of_window_span_of(axis, first, t->count);
     t->span.count = of_min(of_max(t->span.count, OF_LANES), axis->size);
     t->span.low = axis->size < OF_LANES ? 0 : of_min(t->span.low, axis->size - t->span.count);
     t->divides = false;
@@ -279,7 +279,8 @@ static void pool_band(column_tile *t, const column_plan *plan, const int64_t *at
     const int64_t corner = at[0] + z.first * depth->stride + t->span.low * width->stride;
     const int64_t n = t->span.count, pitch = t->vectors * OF_LANES;
     const bool rows_first = OF_WINDOW_SUMS && plan->rows_first;
-    const of_span rows = rows_first ? (of_span){0, 0} : of_span_of(height, first, count);
+    const of_window_span rows =
+        rows_first ? (of_window_span){0, 0} : of_window_span_of(height, first, count);
     row_taps list;
     for (int64_t row = 0; rows_first && row < count; row++) {
         const of_taps y = of_taps_at(height, first + row);
