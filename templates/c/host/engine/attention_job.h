@@ -57,10 +57,8 @@ GEMM_OUTLINE matrix matrix_of(const of_tensor *t, int64_t head, int64_t row) {
 }
 
 OF_INLINE of_vec load_as(const of_dtype dtype, const char *row, int64_t i) {
-    if (dtype == OF_BFLOAT16) return v_load_bfloat16((const of_bfloat16 *)row + i);
-    if (dtype == OF_FLOAT16) return v_load_float16((const of_float16 *)row + i);
     if (dtype == OF_BOOL) return v_number(v_load_truth((const uint8_t *)row + i));
-    return v_load((const float *)row + i);
+    return v_load_as(dtype, row, i);
 }
 
 OF_INLINE void read_as(const of_dtype dtype, float *to, const matrix m, int64_t rows, int64_t count,

@@ -8,17 +8,6 @@
 #define DEPTHWISE_AFFINE 0 /* whether that is its epilogue, so that the sums are never stored */
 #endif
 
-OF_INLINE of_vec depthwise_load(const float *start, int64_t at) {
-    const void *row = start;
-    switch (ROWS_INPUT) {
-    case OF_BFLOAT16: return v_load_bfloat16((const of_bfloat16 *)row + at);
-    case OF_FLOAT16: return v_load_float16((const of_float16 *)row + at);
-    case OF_INT8: return v_load_int8((const of_int8 *)row + at);
-    case OF_UINT8: return v_load_uint8((const of_uint8 *)row + at);
-    default: return v_load(start + at);
-    }
-}
-
 #ifdef __clang__
 #define DEPTHWISE_UNROLL GEMM_UNROLL
 #else
@@ -72,7 +61,7 @@ OF_INLINE void depthwise_strip(const bool is_maximum, const depthwise_job *job,
                 is_maximum ? v_splat(0) : v_load(problem->weights + tap * columns + j);
             const int64_t at = runs[tap] + j;
             GEMM_UNROLL for (int r = 0; r < DEPTHWISE_ROWS; r++) {
-                const of_vec x = depthwise_load(a[r], at);
+                const of_vec x = v_load_as(ROWS_INPUT, a[r], at);
                 if (!is_maximum) sums[r] = gemm_fma(x, weight, sums[r]);
                 else
                     sums[r] =
@@ -99,7 +88,7 @@ OF_INLINE void depthwise_slide(const int width, const int stride, const depthwis
                 v_load(problem->weights + (tap + t) * columns + j);
             DEPTHWISE_UNROLL for (int i = 0; i < (DEPTHWISE_ROWS - 1) * stride + width;
                                   i++, at += columns) {
-                const of_vec x = depthwise_load(start, at);
+                const of_vec x = v_load_as(ROWS_INPUT, start, at);
                 GEMM_UNROLL for (int t = 0; t < width; t++) {
                     const int r = (i - t) / stride;
                     if (i < t || (i - t) % stride || r >= DEPTHWISE_ROWS) continue;
