@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from fuzz._archives import GRAPH, Sketch, form, zipped
+from small_models import module_of
 
 import opforge
 from opforge.cli.main import main
@@ -148,3 +149,20 @@ def test_an_item_must_be_in_its_range(tmp_path, op, limits, admitted):
     for outside in {*range(-2, 3)} - {*admitted}:
         with pytest.raises(opforge.OpError, match="a number must be at"):
             model(np.array(outside))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("call", "bad", "words"),
+    [
+        ("torch.normal(x, x)", -1, "std must be 0 or more"),
+        ("torch.histogram(x, 4)[0]", np.inf, "range must be finite"),
+    ],
+)
+def test_data_that_pytorchs_op_refuses_is_refused(torch, tmp_path, call, bad, words):
+    module = module_of(torch, lambda self, x: eval(call, {"torch": torch, "x": x}))
+    torch.export.save(torch.export.export(module, (torch.ones(3),)), tmp_path / "m.pt2")
+    net = opforge.program(tmp_path / "m.pt2", backend="reference")
+    assert np.isfinite(net(np.float32([1, 2, 3]))).all()
+    with pytest.raises(opforge.OpError, match=words):
+        net(np.float32([1, bad, 3]))

@@ -23,6 +23,7 @@ from .assertions import ASSERTIONS, conditions, on_items, refuse_zero, truisms
 from .decompositions import AT_ITEM, DECOMPOSITIONS, LAYERS, RENAMED, VIEWS, WITHOUT_INDICES
 from .decompositions.complexes import MAKERS, on_complex
 from .decompositions.pairs import Pair, Stacked, is_complex, joined, require_form
+from .decompositions.table import ASSERT
 from .gaps import NO_SUCH_OP, OTHER_CONTROL_FLOW, Gap
 from .graph import (
     FUNCTIONALISED,
@@ -140,6 +141,8 @@ class Translation:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Adds a step. Several results come as a list."""
+        if name == ASSERT:
+            return self._assert(name, dict(zip(("self", "message"), args, strict=True)))
         op = self.catalog.op(name if "::" in name else f"aten::{name}")
         if is_random := takes_seed(op) and kwargs.get("seed") is None:
             kwargs["seed"] = self._seeds.getrandbits(63)
@@ -165,6 +168,7 @@ class Translation:
 
     def _is_live(self, node: Node) -> bool:
         may_fail = node.op in ASSERTIONS and self._truisms.isdisjoint(node.reads())
+        may_fail |= node.op == "aten::batch_norm" and bool(node.arguments.get("training"))
         is_always = node.called not in self._known or may_fail or bool(node.bodies)
         return is_always or not self._needed.isdisjoint(node.results)
 

@@ -8,7 +8,7 @@ from typing import Any
 from opforge.core import dtypes
 from opforge.core.tensor import Tensor
 
-from .table import Call, Steps, decomposes, flat
+from .table import Call, Steps, decomposes, flat, refuse_any
 
 
 def _median_of_all(call: Call, op: str, x: Tensor) -> Any:
@@ -90,6 +90,7 @@ def _edges(call: Call, x: Tensor, bins: int, ends: list[float] | None) -> Any:
     """As by linspace, each half counts from its own end."""
     t = Steps(call)
     if ends is None and x.numel:
+        refuse_any(call, t.logical_or(t.isnan(x), t.isinf(x)), "a histogram's range must be finite")
         low, high = t.min(x), t.max(x)
     else:
         low, high = (t.full([], end, dtype=x.dtype) for end in ends or (0, 1))

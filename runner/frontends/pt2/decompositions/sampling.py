@@ -9,7 +9,7 @@ from opforge.core import dtypes
 from opforge.core.errors import OpError
 from opforge.core.tensor import Tensor
 
-from .table import Call, Steps, decomposes
+from .table import Call, Steps, decomposes, refuse_any
 
 
 def _working(like: Tensor) -> str:
@@ -56,6 +56,8 @@ def _bernoulli(call: Call, self: Tensor, p: Tensor | None = None) -> Any:
 def _normal_like(call: Call, self: Tensor, mean: Any = 0.0, std: Any = 1.0) -> Any:
     _require(isinstance(std, Tensor) or std >= 0, f"std is {std}, but must be 0 or more")
     t = Steps(call)
+    if isinstance(std, Tensor):
+        refuse_any(call, t.logical_not(t.ge(std, 0)), "each std must be 0 or more")
     return _as(call, t.add(t.mul(t.randn(self.shape, dtype=_working(self)), std), mean), self)
 
 

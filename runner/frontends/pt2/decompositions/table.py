@@ -11,6 +11,7 @@ from opforge.core.tensor import Tensor
 Call = Callable[..., Any]
 Decomposition = Callable[..., Any]
 
+ASSERT = "aten::_assert_async.msg"  # `call` takes it too, with one bool and a message
 DECOMPOSITIONS: dict[str, Decomposition] = {}
 # For ops of the registry, where a model uses only their first result.
 WITHOUT_INDICES: dict[str, Decomposition] = {}
@@ -35,6 +36,10 @@ class Steps:
 
     def __getattr__(self, name: str) -> Call:
         return functools.partial(self._call, name + _USUAL_OVERLOADS.get(name, ""))
+
+
+def refuse_any(call: Call, wrong: Any, message: str) -> None:
+    call(ASSERT, call("logical_not", call("any", wrong)), message)
 
 
 def qualified(names: str) -> frozenset[str]:
