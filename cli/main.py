@@ -149,9 +149,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ON_COMMAND_LINE.reset(earlier)
         TRACKER.reset(tracker)
     if status == INTERRUPTED:
-        from opforge.core.system.cache_upkeep import sweep
+        from opforge.core.system.cache_upkeep import sweep_after_kill
 
-        sweep()  # workers were killed, perhaps while they compiled
+        sweep_after_kill()  # workers were killed, perhaps while they compiled
     return status
 
 

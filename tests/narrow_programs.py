@@ -10,8 +10,8 @@ from unittest import mock
 import numpy as np
 from test_engine_low_precision import SPELLINGS, program_of
 
-from opforge.core.arrays import NUMPY_DTYPES
-from opforge.runner.backends.cpu import arena, workspace
+from opforge.core.arrays import NUMPY_DTYPES, aligned_bytes
+from opforge.runner.backends.cpu import arena
 from opforge.runner.backends.cpu.backend import TUNED_FLAGS, NativeBackend
 from opforge.runner.backends.cpu.launches import Compiled
 from opforge.runner.backends.cpu.prepared import PreparedProgram
@@ -317,14 +317,14 @@ def run_guarded(program, inputs, compiled):
     """In an arena and scratch that are full of NaN, and have guard bytes after them."""
     guards = []
 
-    def guarded(size):
-        block = arena.aligned_bytes(size + GUARD)
+    def guarded(self, size):
+        block = aligned_bytes(size + GUARD)
         block[:] = 255
         guards.append(block[size:])
-        return block[:size]
+        return block[:size], block.ctypes.data
 
     with (
-        mock.patch.object(workspace, "aligned_bytes", guarded),
+        mock.patch.object(arena.Arenas, "take", guarded),
         mock.patch("opforge.runner.backends.cpu.prepared.Compiled", lambda _: compiled),
     ):
         results = PreparedProgram(program, compiled.backend, least=0)([x.copy() for x in inputs])

@@ -22,7 +22,8 @@ from opforge.core.seeds import takes_seed
 
 CATALOG = opforge.load()
 ATEN = [name.removeprefix("aten::") for name in CATALOG.names if name.startswith("aten::")]
-OUR_STEPS = ("_fft_parts", "_reduce_segments", "_scatter_combine")  # which PyTorch lacks
+# The steps of composed ops, which PyTorch lacks.
+OUR_STEPS = ("_fft_parts", "_reduce_segments", "_scatter_combine", "_trigamma")
 ATEN = [name for name in ATEN if name not in OUR_STEPS]
 PYTORCH = Target("torch", is_impl=True)
 VALID_CALLS, INVALID_CALLS = 12, 7
@@ -35,6 +36,7 @@ PYTORCH_BUGS = [
         "_native_batch_norm_legit* max_pool2d_with_indices_backward": "crashed",
         "max_pool2d_with_indices_backward": "accepted .* the index",
         "convolution_backward": "crashed",
+        "native_layer_norm_backward": "crashed|accepted .* must have the shape",
         "pixel_*shuffle max_pool3d_with_indices": "Unsupported memory format",
         "pixel_unshuffle native_dropout": r"(out|mask) is \w+\[(\d+,)*0[],]",
         "_adaptive_avg_pool2d re*_pad?d": "made a tensor of shape",

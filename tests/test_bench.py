@@ -175,11 +175,19 @@ def test_peers_make_the_same_calls(torch):
         Workload("all", items), Setup(1, "reference"), ["torch", "numpy"], turns=1
     )
     assert (done.failures, done.missing_peers) == ([], {})
-    reasons = {reason for row in done.rows for reason in row.skipped.values()}
+    # PyTorch's incomplete gamma functions have too few digits to pass, so they may not be timed.
+    rows = [row for row in done.rows if not row.call.startswith("igamma")]
+    reasons = {reason for row in rows for reason in row.skipped.values()}
     assert reasons <= {"no such op", "only a pointwise convolution is a product"}
-    without_torch = [row.call.split()[0] for row in done.rows if "torch" not in row.seconds]
+    without_torch = [row.call.split()[0] for row in rows if "torch" not in row.seconds]
     only_ours = {"remap_indices_update_utils", "_copy_segments_", "_attend_in_place"}
-    only_ours.add("_cdist_by_rows")
+    only_ours |= {
+        "_cdist_by_rows",
+        "_fft_parts",
+        "_reduce_segments",
+        "_scatter_combine",
+        "_trigamma",
+    }
     only_ours |= {"update_cache.tensor", "custom_sdpa.tensor", "_attend_in_place.tensor"}
     assert set(without_torch) == only_ours
 

@@ -216,7 +216,7 @@ def test_pytorch_is_given_no_op_that_touches_files(saved, tmp_path):
 def test_each_version_of_pytorch_has_its_own_decomposition(torch, saved, tmp_path, monkeypatch):
     assert torch.__version__.encode() in decomposing.torch_version()
     monkeypatch.setenv("OPFORGE_CACHE", str(tmp_path / "cache"))
-    module, x = module_of(torch, lambda _, x: x @ x), torch.randn(2, 2)
+    module, x = module_of(torch, lambda _, x: torch.kron(x, x)), torch.randn(2, 2)
     path, helper, runs = saved(module, x), decomposing._run_helper, []
     monkeypatch.setattr(decomposing, "_run_helper", lambda *args: runs.append(helper(*args)))
 

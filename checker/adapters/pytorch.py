@@ -65,10 +65,6 @@ class PyTorch(Implementation):
             raise Unsupported(f"PyTorch has no {call.name}")
         if call.name in _GIVEN_ROW_MAJOR:
             call = replace(call, args=(call.args[0].copy(), *call.args[1:]))
-        if call.name.startswith("aten::_fft_"):  # its callers make the dims non-negative
-            signal, dims, *rest = call.args
-            dims = [dim + np.ndim(signal) * (dim < 0) for dim in dims]
-            call = replace(call, args=(signal, dims, *rest))
         call, function = as_fbgemm_takes(call), with_flat_rows(function, call)
         if is_executorchs := call.name.startswith("llama::"):
             require_executorch_takes(call)

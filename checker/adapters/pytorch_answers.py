@@ -167,9 +167,16 @@ DEPARTURES = (
         lambda a, r: _any_not_finite(a) & (np.isnan(r.got) | np.isnan(r.expected)),
     ),
     Departure(
-        "PyTorch's incomplete gamma functions have about 9 digits in float64",
+        "PyTorch's incomplete gamma functions have about 9 digits in float64, and 4 in float32",
         "igamma igammac",
-        lambda _, r: np.isclose(_real(r.got), _real(r.expected), 1e-8, 0),
+        lambda _, r: np.isclose(
+            _real(r.got), _real(r.expected), 1e-8 if r.got.itemsize == 8 else 1e-4, 0
+        ),
+    ),
+    Departure(
+        "PyTorch's reflection of a negative x loses a digit in float64",
+        "digamma",
+        lambda a, r: (_real(a["self"]) < 0) & np.isclose(_real(r.got), _real(r.expected), 2e-14, 0),
     ),
     Departure(
         "PyTorch's series for i1e loses a digit near 8 in float32",

@@ -47,6 +47,11 @@ def _wrong_channel_count(arguments: Arguments) -> bool:
 
 ONLY_WE_REFUSE = (
     Difference(
+        "in opforge a bool is true or false, and has no bits to view",
+        "view_copy.dtype",
+        lambda _, words: "bool" in words,
+    ),
+    Difference(
         "PyTorch lets a bool pass where it is promoted, or has no dims",
         "kthvalue median.dim nanmedian.dim searchsorted.Tensor",
         lambda _, words: "must not be bool" in words,
@@ -73,7 +78,7 @@ ONLY_WE_REFUSE = (
     ),
     Difference(
         "opforge finds gradients only of floats",
-        "convolution_backward",
+        "convolution_backward embedding_dense_backward col2im",
         lambda _, words: "must have a float dtype" in words,
     ),
     Difference(
@@ -132,7 +137,7 @@ ONLY_WE_REFUSE = (
 ONLY_IT_REFUSES = (
     Difference(
         "opforge takes parts with any strides",
-        "view_as_complex_copy",
+        "view_as_complex_copy view_copy.dtype",
         lambda _, words: "stride" in words,
     ),
     Difference(

@@ -73,6 +73,10 @@ def eager_model(torch: Any, model: Model) -> Any:
 def imported_call(call: Call, convert: Callable[[Any], Any]) -> Call:
     """With each argument converted, and without those that mean something to us alone."""
     kwargs = {name: value for name, value in call.kwargs.items() if name not in _ONLY_OURS}
+    if call.name.startswith("aten::_fft_"):  # its callers make the dims non-negative
+        signal, dims, *rest = call.args
+        dims = [dim + np.ndim(signal) * (dim < 0) for dim in dims]
+        call = replace(call, args=(signal, dims, *rest))
     return replace(call, kwargs=kwargs).converted(convert)
 
 

@@ -94,6 +94,15 @@ def sweep() -> list[Entry]:
     return [entry for entry in found if not entry.is_unfinished]
 
 
+def sweep_after_kill() -> None:
+    """A process that was just killed holds its files for a moment longer."""
+    for _ in range(10):
+        sweep()
+        if not any(entry.is_unfinished for kind in KINDS for entry in entries(kind)):
+            return
+        time.sleep(0.05)
+
+
 def _may_be_building(path: Path) -> bool:
     """The folder's lock says so too, but perhaps only on the machine that took it."""
     if not (match := _BUILDING.fullmatch(path.name)):

@@ -86,7 +86,9 @@ static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *out = of_new(call, of_shape(self), of_dtype_of(self), OF_NO_INTS);
     of_tensor pairs = of_parts(call, self);

@@ -141,7 +141,9 @@ static of_dtype rule_running_dtype(of_call *call, const of_tensor *input, bool w
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *weight = args[1].none ? &of_no_tensor : args[1].as.tensor;
     bool weight_given = !args[1].none;

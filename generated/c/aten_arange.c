@@ -67,7 +67,9 @@ static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     of_scalar end = args[0].as.scalar;
     of_dtype dtype = args[1].none ? OF_BOOL : args[1].as.dtype;
     bool dtype_given = !args[1].none;

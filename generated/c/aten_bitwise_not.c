@@ -67,7 +67,9 @@ static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     if (of_is_float(of_dtype_of(self))) {
         return of_refuse(call, "self %t must be an integer or bool", self);

@@ -75,7 +75,9 @@ static of_dtype rule_bits_dtype(of_call *call, const of_tensor *a, of_scalar b) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar other = args[1].as.scalar;
     of_dtype bits_dtype = rule_bits_dtype(call, self, other);

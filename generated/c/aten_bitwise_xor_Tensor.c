@@ -125,7 +125,9 @@ static of_dtype rule_bits_dtype(of_call *call, const of_tensor *a, const of_tens
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *other = args[1].as.tensor;
     of_dims broadcast = rule_broadcast(call, of_shape(self), of_shape(other));

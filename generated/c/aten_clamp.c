@@ -70,7 +70,9 @@ static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar min_ = args[1].none ? of_int_scalar(0) : args[1].as.scalar;
     bool min_given = !args[1].none;

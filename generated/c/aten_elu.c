@@ -44,7 +44,9 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar alpha = args[1].as.scalar;
     of_scalar scale = args[2].as.scalar;

@@ -48,7 +48,9 @@ static of_dtype rule_as_float(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_dtype as_float = rule_as_float(call, of_dtype_of(self));
     const of_tensor *out = of_new(call, of_shape(self), as_float, OF_NO_INTS);

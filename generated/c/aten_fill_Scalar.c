@@ -38,7 +38,9 @@ static void kernel(const of_stream *streams, int64_t rows, int64_t count, const 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar value = args[1].as.scalar;
     if (!of_fits(value, of_dtype_of(self))) {

@@ -62,7 +62,9 @@ static of_dims rule_dim_order(of_call *call, bool memory_format_given, const cha
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar fill_value = args[1].as.scalar;
     of_dtype dtype = args[2].none ? OF_BOOL : args[2].as.dtype;

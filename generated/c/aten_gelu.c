@@ -55,7 +55,9 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const char *approximate = args[1].as.text;
     if (!of_is_float(of_dtype_of(self))) {

@@ -71,7 +71,9 @@ static bool rule_fits_truncated(of_call *call, of_scalar number, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar min_val = args[1].as.scalar;
     of_scalar max_val = args[2].as.scalar;

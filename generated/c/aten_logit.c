@@ -61,7 +61,9 @@ static of_dtype rule_as_float(of_call *call, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     double eps = args[1].none ? 0.0 : args[1].as.real;
     bool eps_given = !args[1].none;

@@ -116,7 +116,9 @@ static of_dims rule_broadcast(of_call *call, of_ints a, of_ints b) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     const of_tensor *other = args[1].as.tensor;
     of_dims broadcast = rule_broadcast(call, of_shape(self), of_shape(other));

@@ -95,7 +95,9 @@ static void the_kernel_in_halves(of_dtype the_dtype, const of_stream *streams, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     double p = args[1].as.real;
     bool train = args[2].none ? false : args[2].as.flag;

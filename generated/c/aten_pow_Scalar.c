@@ -51,7 +51,9 @@ static of_dtype rule_real_dtype(of_call *call, of_scalar a, const of_tensor *b) 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     of_scalar self = args[0].as.scalar;
     const of_tensor *exponent = args[1].as.tensor;
     of_dtype real_dtype = rule_real_dtype(call, self, exponent);

@@ -75,7 +75,9 @@ OF_INTERLEAVED static void kernel(const of_stream *streams, int64_t rows, int64_
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar exponent = args[1].as.scalar;
     of_dtype T = of_elected(of_join_votes(of_tensor_vote(self), of_scalar_vote(exponent)));

@@ -68,7 +68,9 @@ static bool rule_check_scalar_divisor(of_call *call, of_scalar divisor, const of
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *self = args[0].as.tensor;
     of_scalar other = args[1].as.scalar;
     of_dtype real_dtype = rule_real_dtype(call, self, other);

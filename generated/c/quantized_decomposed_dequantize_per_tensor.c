@@ -121,7 +121,9 @@ static bool rule_check_qparams(of_call *call, double scale, int64_t zero_point, 
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     double scale = args[1].as.real;
     int64_t zero_point = args[2].as.integer;

@@ -193,7 +193,9 @@ static bool rule_check_real_zero_points(of_call *call, const of_tensor *zeros, i
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *scales = args[1].as.tensor;
     const of_tensor *zero_points = args[2].as.tensor;

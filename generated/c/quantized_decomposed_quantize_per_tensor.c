@@ -120,7 +120,9 @@ static int64_t rule_level_in(of_call *call, int64_t level, of_dtype T) {
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     double scale = args[1].as.real;
     int64_t zero_point = args[2].as.integer;

@@ -172,7 +172,9 @@ static bool rule_check_zero_points(of_call *call, const of_tensor *zeros, int64_
 
 /* Planning stops before any data is read. Running checks everything again, then computes. */
 static of_status evaluate(const of_value *args, of_call *call) {
+#ifndef OF_EXPORTED
     call->any_layout = true;
+#endif
     const of_tensor *input = args[0].as.tensor;
     const of_tensor *scale = args[1].as.tensor;
     const of_tensor *zero_point = args[2].as.tensor;

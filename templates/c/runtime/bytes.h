@@ -46,7 +46,7 @@ static inline void of_copy_bytes(char *to, const char *from, int64_t bytes) {
 
 /* For a short run, calling memcpy costs more than the copying. The last piece overlaps the one
  * before. A loop over runs of one length predicts all of these tests. */
-static inline void of_copy_run(char *to, const char *from, int64_t bytes) {
+static inline void of_copy_line(char *to, const char *from, int64_t bytes) {
 #ifndef OF_PORTABLE
 #define OF_BOTH_ENDS(piece) \
     (void)memcpy(to, from, piece), (void)memcpy(to + bytes - piece, from + bytes - piece, piece)

@@ -59,7 +59,7 @@ static void visit_runs(const void *closure, const int64_t *offsets, int64_t rows
     for (int64_t left = 0; left < count; left += TILE)
         for (int64_t r = 0; r < rows; r++)
             for (int64_t i = left; i < of_min(left + TILE, count); i++)
-                of_copy_run(to + r * row_step + i * run, from + i * step + r * run, run);
+                of_copy_line(to + r * row_step + i * run, from + i * step + r * run, run);
 }
 
 /* If short runs stay whole but trade places, takes them out of the loop and returns their bytes. */

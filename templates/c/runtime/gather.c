@@ -89,7 +89,7 @@ static void visit_rows(const void *closure, const int64_t *offsets, int64_t rows
         char *const to = of_address(target, offsets[TARGET]) + first * to_row;
         const char *const from = of_address(source, offsets[SOURCE]) + first * from_row;
 #define PICKED(i) (from + (i * from_row + of_min(of_max(indices[i], 0), last) * stride))
-        for (int64_t i = 0; is_run && i < n; i++) of_copy_run(to + i * to_row, PICKED(i), bytes);
+        for (int64_t i = 0; is_run && i < n; i++) of_copy_line(to + i * to_row, PICKED(i), bytes);
         for (int64_t i = 0; !is_run && i < n; i++)
             of_convert(to + i * to_row, target->dtype, step[TARGET], PICKED(i), source->dtype,
                        step[SOURCE], count);

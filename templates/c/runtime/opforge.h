@@ -191,8 +191,7 @@ typedef struct {
     int64_t scratch_capacity; /* exported code alone: the scratch's size, or 0 for "as planned" */
     of_dtype compute;
     bool running;
-    bool any_layout; /* the kernel's own: its rules take results with strides that were not planned
-                      */
+    bool any_layout; /* the kernel's own: it takes results with other strides than planned */
     of_status status;
     char message[512];
     /* The kernel's own, while it runs. */

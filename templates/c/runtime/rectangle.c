@@ -9,7 +9,7 @@ enum { TILE = 32, SHORT_ROW = 8, LONG_TILE = 256 };
 
 static void copy_runs(char *to, int64_t to_row, const char *from, int64_t from_row, int64_t rows,
                       int64_t bytes) {
-    for (int64_t r = 0; r < rows; r++) of_copy_run(to + r * to_row, from + r * from_row, bytes);
+    for (int64_t r = 0; r < rows; r++) of_copy_line(to + r * to_row, from + r * from_row, bytes);
 }
 
 #if defined(__has_builtin) && !defined(OF_PORTABLE)

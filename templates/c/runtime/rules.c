@@ -8,7 +8,9 @@ of_status of_evaluate(of_entry_point rules, const of_value *args, of_call *call,
     void *const scratch = call->context.scratch;
     const int64_t planned = running ? call->scratch_bytes : 0;
     call->running = running;
+#ifndef OF_EXPORTED
     call->any_layout = false;
+#endif
     call->status = OF_OK;
     call->message[0] = '\0';
     call->output_count = 0;

@@ -135,7 +135,7 @@ static void pick_pixels(const void *closure, int64_t first, int64_t stop, int wo
         for (int64_t x = 0; x < width->outputs; x++, to += step) {
             const of_taps taps = of_taps_at(width, x);
             if (!slab.count || !line.count || !taps.count) memset(to, 0, (size_t)bytes);
-            else of_copy_run(to, of_address(w->from, source + taps.first * width->stride), bytes);
+            else of_copy_line(to, of_address(w->from, source + taps.first * width->stride), bytes);
         }
     }
 }
